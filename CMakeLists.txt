@@ -1,0 +1,38 @@
+cmake_minimum_required(VERSION 3.18)
+project(lockstep VERSION 0.1.0 LANGUAGES C)
+
+option(LOCKSTEP_CUDA "Build the CUDA device when nvcc is found" ON)
+option(LOCKSTEP_WERROR "Treat compiler warnings as errors" OFF)
+set(LOCKSTEP_TEST_HOST "" CACHE PATH "Prefix of a llama.cpp installation: builds the tests against it")
+
+if(NOT CMAKE_BUILD_TYPE)
+    set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_STANDARD_REQUIRED ON)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+find_package(Threads REQUIRED)
+include_directories(${PROJECT_SOURCE_DIR})
+add_compile_definitions(_GNU_SOURCE LS_VERSION="${PROJECT_VERSION}")
+# Results are defined operation by operation, so the compiler may not merge a multiply and an add.
+add_compile_options("$<$<COMPILE_LANGUAGE:C>:-Wall;-Wextra;-Wshadow;-Wstrict-prototypes;-ffp-contract=off>")
+if(LOCKSTEP_WERROR)
+    add_compile_options($<$<COMPILE_LANGUAGE:C>:-Werror>)
+endif()
+
+add_library(lockstep-env STATIC env/knobs.c env/log.c)
+target_link_libraries(lockstep-env PUBLIC Threads::Threads)
+
+include(cmake/plugin.cmake OPTIONAL)
+if(EXISTS ${PROJECT_SOURCE_DIR}/tools/CMakeLists.txt)
+    add_subdirectory(tools)
+endif()
+if(LOCKSTEP_TEST_HOST AND EXISTS ${PROJECT_SOURCE_DIR}/tests/CMakeLists.txt)
+    add_subdirectory(tests)
+endif()

@@ -1,0 +1,215 @@
+#include "env/knobs.h"
+
+#include "env/log.h"
+
+#include <ctype.h>
+#include <pthread.h>
+#include <stddef.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <unistd.h>
+
+#define PREFIX "LOCKSTEP_"
+#define FIELD(name) offsetof(struct ls_knobs, name)
+
+enum { MAX_NAMES = 3, MAX_CHOICES = 4, MAX_VALUE = 4096 };
+enum kind { BOOLEAN, CHOICE, INTEGER, PATH };
+
+struct knob {
+    const char *names[MAX_NAMES]; /* the first that holds a good value wins */
+    const char *choices[MAX_CHOICES];
+    const char *help;
+    size_t field;
+    enum kind kind;
+    int fallback;
+    int max; /* an INTEGER lies in 0..max */
+};
+
+static const struct knob table[] = {
+    {.names = {PREFIX "BATCH_INVARIANT", "GGML_CUDA_BATCH_INVARIANT", "BATCH_INVARIANT"},
+     .kind = BOOLEAN,
+     .field = FIELD(batch_invariant),
+     .fallback = 1,
+     .help = "keep a token's bits independent of its batch"},
+    {.names = {PREFIX "DEVICE"},
+     .kind = CHOICE,
+     .field = FIELD(device),
+     .choices = {"auto", "cuda", "reference"},
+     .help = "which devices the plugin offers"},
+    {.names = {PREFIX "LOG"},
+     .kind = CHOICE,
+     .field = FIELD(log),
+     .choices = {"error", "warn", "info", "plan"},
+     .fallback = LS_LOG_INFO,
+     .help = "how much goes to stderr"},
+    {.names = {PREFIX "GRAPHS"},
+     .kind = BOOLEAN,
+     .field = FIELD(graphs),
+     .fallback = 1,
+     .help = "replay repeated work as a CUDA graph"},
+    {.names = {PREFIX "FUSION"},
+     .kind = BOOLEAN,
+     .field = FIELD(fusion),
+     .fallback = 1,
+     .help = "run neighbouring nodes as one kernel"},
+    {.names = {PREFIX "OVERLAP"},
+     .kind = BOOLEAN,
+     .field = FIELD(overlap),
+     .fallback = 1,
+     .help = "start a kernel while the one before it drains"},
+    {.names = {PREFIX "THREADS"},
+     .kind = INTEGER,
+     .field = FIELD(threads),
+     .max = 256,
+     .help = "threads of the reference device, 0 for one per core"},
+    {.names = {PREFIX "SIMD"},
+     .kind = CHOICE,
+     .field = FIELD(simd),
+     .choices = {"auto", "baseline", "avx2", "avx512"},
+     .help = "widest instruction set of the reference device"},
+    {.names = {PREFIX "HOST"},
+     .kind = PATH,
+     .field = FIELD(host),
+     .help = "the llama.cpp installation that the lockstep command uses"},
+};
+enum { KNOB_COUNT = sizeof table / sizeof table[0] };
+
+static struct ls_knobs knobs;
+
+const char *ls_env_foreign(const char *name) {
+    const char *value = getenv(name);
+    return value && *value ? value : NULL;
+}
+
+/* Copies the variable without the white space around it. False when nothing is left. */
+static bool read_trimmed(const char *name, char value[MAX_VALUE]) {
+    const char *text = name ? ls_env_foreign(name) : NULL;
+    if (!text) {
+        return false;
+    }
+    while (isspace((unsigned char)*text)) {
+        text++;
+    }
+    size_t length = strlen(text);
+    while (length > 0 && isspace((unsigned char)text[length - 1])) {
+        length--;
+    }
+    snprintf(value, MAX_VALUE, "%.*s", (int)length, text);
+    return length > 0;
+}
+
+static int find_word(const char *const *words, int count, const char *value) {
+    for (int i = 0; i < count && words[i]; i++) {
+        if (strcasecmp(words[i], value) == 0) {
+            return i;
+        }
+    }
+    return -1;
+}
+
+/* The value's meaning, or -1 when the knob does not allow it. */
+static int parse(const struct knob *knob, const char *value) {
+    static const char *const booleans[] = {"0", "1", "off", "on", "false", "true", "no", "yes"};
+    if (knob->kind == BOOLEAN) {
+        const int index = find_word(booleans, sizeof booleans / sizeof booleans[0], value);
+        return index < 0 ? -1 : index % 2;
+    }
+    if (knob->kind == CHOICE) {
+        return find_word(knob->choices, MAX_CHOICES, value);
+    }
+    char *end = NULL;
+    const long number = strtol(value, &end, 10);
+    return *end == '\0' && number >= 0 && number <= knob->max ? (int)number : -1;
+}
+
+static int *number_of(const struct knob *knob) {
+    return (int *)((char *)&knobs + knob->field);
+}
+
+static void load(void) {
+    char value[MAX_VALUE];
+    for (const struct knob *knob = table; knob < table + KNOB_COUNT; knob++) {
+        if (knob->kind == PATH) {
+            *(const char **)((char *)&knobs + knob->field) =
+                read_trimmed(knob->names[0], value) ? strdup(value) : NULL;
+            continue;
+        }
+        int parsed = -1;
+        for (int i = 0; i < MAX_NAMES && parsed < 0; i++) {
+            parsed = read_trimmed(knob->names[i], value) ? parse(knob, value) : -1;
+        }
+        *number_of(knob) = parsed < 0 ? knob->fallback : parsed;
+    }
+}
+
+const struct ls_knobs *ls_knobs(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, load);
+    return &knobs;
+}
+
+static void append(char *list, size_t size, const char *word) {
+    const size_t used = strlen(list);
+    snprintf(list + used, size - used, "%s%s", used ? ", " : "", word);
+}
+
+static void warn_bad_value(const struct knob *knob, const char *name, const char *value) {
+    char allowed[128] = "";
+    char used[32];
+    const int number = *number_of(knob);
+    if (knob->kind == BOOLEAN) {
+        append(allowed, sizeof allowed, "1/0, on/off, true/false, yes/no");
+        snprintf(used, sizeof used, "%s", number ? "on" : "off");
+    } else if (knob->kind == CHOICE) {
+        for (int i = 0; i < MAX_CHOICES && knob->choices[i]; i++) {
+            append(allowed, sizeof allowed, knob->choices[i]);
+        }
+        snprintf(used, sizeof used, "%s", knob->choices[number]);
+    } else {
+        snprintf(allowed, sizeof allowed, "0 to %d", knob->max);
+        snprintf(used, sizeof used, "%d", number);
+    }
+    ls_log(LS_LOG_WARN, "%s=\"%.64s\" is not valid (%s). Allowed: %s. Using %s.", name, value, knob->help,
+           allowed, used);
+}
+
+static void warn_if_unknown(const char *assignment) {
+    const size_t length = strcspn(assignment, "=");
+    char value[MAX_VALUE];
+    char name[128];
+    char known[512] = "";
+    snprintf(name, sizeof name, "%.*s", (int)length, assignment);
+    for (const struct knob *knob = table; knob < table + KNOB_COUNT; knob++) {
+        if (strcmp(knob->names[0], name) == 0) {
+            return;
+        }
+        append(known, sizeof known, knob->names[0]);
+    }
+    if (read_trimmed(name, value)) {
+        ls_log(LS_LOG_WARN, "%s is not a knob and is ignored. Allowed: %s.", name, known);
+    }
+}
+
+static void warn(void) {
+    char value[MAX_VALUE];
+    ls_knobs();
+    for (const struct knob *knob = table; knob < table + KNOB_COUNT; knob++) {
+        for (int i = 0; i < MAX_NAMES && knob->kind != PATH; i++) {
+            if (read_trimmed(knob->names[i], value) && parse(knob, value) < 0) {
+                warn_bad_value(knob, knob->names[i], value);
+            }
+        }
+    }
+    for (char **entry = environ; entry && *entry; entry++) {
+        if (strncmp(*entry, PREFIX, strlen(PREFIX)) == 0) {
+            warn_if_unknown(*entry);
+        }
+    }
+}
+
+void ls_knobs_warn(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, warn);
+}

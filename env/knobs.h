@@ -1,0 +1,32 @@
+/* The knobs: every environment variable that Lockstep reads, parsed once from one table. */
+#ifndef LS_ENV_KNOBS_H
+#define LS_ENV_KNOBS_H
+
+#include <stdbool.h>
+
+enum ls_device_choice { LS_DEVICE_AUTO, LS_DEVICE_CUDA, LS_DEVICE_REFERENCE };
+enum ls_log_level { LS_LOG_ERROR, LS_LOG_WARN, LS_LOG_INFO, LS_LOG_PLAN };
+enum ls_simd_choice { LS_SIMD_AUTO, LS_SIMD_BASELINE, LS_SIMD_AVX2, LS_SIMD_AVX512 };
+
+struct ls_knobs {
+    int batch_invariant;
+    int device; /* enum ls_device_choice */
+    int log;    /* enum ls_log_level */
+    int graphs;
+    int fusion;
+    int overlap;
+    int threads;      /* 0: one per available core */
+    int simd;         /* enum ls_simd_choice */
+    const char *host; /* NULL when unset */
+};
+
+/* The knobs in force. The first call reads the environment. Prints nothing. Thread-safe. */
+const struct ls_knobs *ls_knobs(void);
+
+/* Prints one warning for each bad value and each unknown LOCKSTEP_ name, once per process. */
+void ls_knobs_warn(void);
+
+/* Another program's variable (PATH, LLAMA_ARG_DEVICE, ...), or NULL when it is unset or empty. */
+const char *ls_env_foreign(const char *name);
+
+#endif

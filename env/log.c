@@ -1,0 +1,17 @@
+#include "env/log.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+void ls_log(enum ls_log_level level, const char *format, ...) {
+    static const char *const labels[] = {"error: ", "warning: ", "", "plan: "};
+    if (!ls_log_enabled(level)) {
+        return;
+    }
+    char text[1024];
+    va_list args;
+    va_start(args, format);
+    vsnprintf(text, sizeof text, format, args); // NOLINT(clang-analyzer-valist.Uninitialized)
+    va_end(args);
+    fprintf(stderr, "lockstep: %s%s\n", labels[level], text);
+}
