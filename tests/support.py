@@ -1,0 +1,87 @@
+"""Paths, models and process helpers for every test. Import it before anything from toolkit."""
+
+from __future__ import annotations
+
+import functools
+import subprocess
+import tempfile
+import unittest
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Callable, TypeVar
+
+import settings
+
+from toolkit import host
+from toolkit.build import PLUGIN_NAME
+from toolkit.errors import OfflineError
+from toolkit.generate import generated
+from toolkit.shapes import SHAPES
+from toolkit.smollm2 import converted
+
+ROOT = host.ROOT
+BUILD = settings.build
+HOST = settings.host
+MODELS = settings.models
+PEER = settings.peer
+PLUGIN = BUILD / PLUGIN_NAME
+LOCKSTEP = BUILD / "lockstep"
+
+Test = TypeVar("Test", bound=Callable[..., Any])
+
+
+def run(
+    argv: Sequence[object], env: Mapping[str, object] | None = None, timeout: float = 300
+) -> subprocess.CompletedProcess[str]:
+    """Runs a program with no input. `env` is added to an environment free of the user's knobs."""
+    return host.execute(argv, host.clean_environment(env), timeout)
+
+
+def succeed(
+    argv: Sequence[object], env: Mapping[str, object] | None = None, timeout: float = 300
+) -> subprocess.CompletedProcess[str]:
+    """As run(), and the test fails with the program's last lines unless it exits with 0."""
+    result = run(argv, env, timeout)
+    if result.returncode != 0:
+        raise AssertionError(host.describe(result))
+    return result
+
+
+def scratch(test: unittest.TestCase) -> Path:
+    """An empty directory, with a space in its name, that is removed after the test."""
+    directory = tempfile.TemporaryDirectory(prefix="lockstep test ")
+    test.addCleanup(directory.cleanup)
+    return Path(directory.name)
+
+
+def tiny_model(shape: str, quant: str) -> Path:
+    """`shape` is 8b, 1b, 12b, 30b, qwen2 or qwen3, or an architecture ("llama" is 8b); `quant` as in q4_k_m."""
+    tiny = {name: entry for name, entry in SHAPES.items() if name.startswith("tiny-")}
+    for name, entry in tiny.items():
+        if shape.lower() in (name, name.removeprefix("tiny-"), entry.architecture):
+            return generated(MODELS, name, quant.lower())
+    raise ValueError(f"{shape} is none of {', '.join(tiny)}")
+
+
+def smollm2(quant: str, layers: int | None = None) -> Path:
+    """Skips the calling test when the model is neither at hand nor reachable."""
+    try:
+        return converted(MODELS, HOST, quant.lower(), layers)
+    except OfflineError as error:
+        raise unittest.SkipTest(f"no SmolLM2: {error}") from error
+
+
+@functools.cache
+def gpu_name() -> str | None:
+    """The GPU that the plugin offers first, or None when it offers the reference device."""
+    name = host.device_description(HOST, PLUGIN, host.DEVICE, host.clean_environment())
+    return None if name.startswith(host.REFERENCE) else name
+
+
+def needs_gpu(test: Test) -> Test:
+    """For a test method or class."""
+    return unittest.skipUnless(PLUGIN.is_file() and gpu_name(), "no GPU")(test)
+
+
+def needs_peer(test: Test) -> Test:
+    return unittest.skipUnless(PEER, "no stock ggml-cuda given with --peer")(needs_gpu(test))

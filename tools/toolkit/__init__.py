@@ -1,0 +1,1 @@
+"""What the scripts in tools/ and the tests share. It needs the standard library alone."""

@@ -1,0 +1,104 @@
+"""The GGUF container, version 3, little-endian: enough of it to write a model."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Union
+
+ALIGNMENT = 32
+
+Scalar = Union[bool, int, float, str]
+Value = Union[Scalar, Sequence[int], Sequence[float], Sequence[str]]
+
+
+@dataclass(frozen=True)
+class TensorType:
+    name: str
+    number: int
+    block_values: int
+    block_bytes: int
+
+
+F32 = TensorType("f32", 0, 1, 4)
+F16 = TensorType("f16", 1, 1, 2)
+BF16 = TensorType("bf16", 30, 1, 2)
+Q4_0 = TensorType("q4_0", 2, 32, 18)
+Q5_0 = TensorType("q5_0", 6, 32, 22)
+Q8_0 = TensorType("q8_0", 8, 32, 34)
+Q4_K = TensorType("q4_k", 12, 256, 144)
+Q5_K = TensorType("q5_k", 13, 256, 176)
+Q6_K = TensorType("q6_k", 14, 256, 210)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    type: TensorType
+    shape: tuple[int, ...]  # in ggml's order: the row length comes first
+
+    def __post_init__(self) -> None:
+        if self.shape[0] % self.type.block_values:
+            raise ValueError(f"{self.name}: rows of {self.shape[0]} are not whole {self.type.name} blocks")
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[1:])
+
+    @property
+    def row_bytes(self) -> int:
+        return self.shape[0] // self.type.block_values * self.type.block_bytes
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A file is `header`, then each tensor's bytes at its offset, with zeros between and up to `size`."""
+
+    header: bytes
+    offsets: list[int]
+    size: int
+
+
+def _string(text: str) -> bytes:
+    data = text.encode()
+    return struct.pack("<Q", len(data)) + data
+
+
+def _value(value: Value) -> bytes:
+    """llama.cpp reads single integers as uint32, arrays of them as int32, and reals as float32."""
+    if isinstance(value, bool):
+        return struct.pack("<I?", 7, value)
+    if isinstance(value, int):
+        return struct.pack("<II", 4, value)
+    if isinstance(value, float):
+        return struct.pack("<If", 6, value)
+    if isinstance(value, str):
+        return struct.pack("<I", 8) + _string(value)
+    if isinstance(value[0], str):
+        return struct.pack("<IIQ", 9, 8, len(value)) + b"".join(_string(str(item)) for item in value)
+    number, code = (5, "i") if isinstance(value[0], int) else (6, "f")
+    return struct.pack(f"<IIQ{len(value)}{code}", 9, number, len(value), *value)
+
+
+def _aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
+def lay_out(metadata: Mapping[str, Value], tensors: Sequence[Tensor]) -> Layout:
+    parts = [b"GGUF", struct.pack("<IQQ", 3, len(tensors), len(metadata))]
+    parts += [_string(key) + _value(value) for key, value in metadata.items()]
+    offsets = []
+    end = 0
+    for tensor in tensors:
+        rank = len(tensor.shape)
+        parts += [
+            _string(tensor.name),
+            struct.pack(f"<I{rank}QIQ", rank, *tensor.shape, tensor.type.number, end),
+        ]
+        offsets.append(end)
+        end = _aligned(end + tensor.rows * tensor.row_bytes)
+    header = b"".join(parts)
+    start = _aligned(len(header))
+    return Layout(header, [start + offset for offset in offsets], start + end)

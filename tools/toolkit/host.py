@@ -1,0 +1,152 @@
+"""Finds or installs llama.cpp, and runs its programs."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from toolkit.errors import ToolError, note
+from toolkit.files import locked
+
+ROOT = Path(__file__).resolve().parents[2]
+LOCAL_HOST = ROOT / ".local" / "host"
+LOCAL_MODELS = ROOT / ".local" / "models"
+PACKAGE = "llama.cpp=9222"
+INSTALLERS = ("micromamba", "mamba", "conda")
+MARKER = "llama-completion"
+DEVICE = "LOCKSTEP0"
+REFERENCE = "Lockstep reference"
+
+_SETTINGS = re.compile(r"LOCKSTEP_|LLAMA_ARG_|(GGML_CUDA_)?BATCH_INVARIANT$|GGML_BACKEND_PATH$")
+
+
+def absolute(text: str) -> Path:
+    """An argparse type. The paths are handed to programs that resolve relative ones differently."""
+    return Path(text).expanduser().absolute()
+
+
+def add_host_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--host",
+        type=absolute,
+        metavar="PREFIX",
+        help=f"your llama.cpp (default: $LOCKSTEP_HOST, else {PACKAGE} installed in .local/host)",
+    )
+
+
+def add_models_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--models",
+        type=absolute,
+        default=LOCAL_MODELS,
+        metavar="DIR",
+        help="where models are kept (default: .local/models)",
+    )
+
+
+def named_host() -> Path | None:
+    name = os.environ.get("LOCKSTEP_HOST", "").strip()
+    return absolute(name) if name else None
+
+
+def find_host(given: Path | None) -> Path:
+    """The prefix of the user's llama.cpp, else of the local one, which is installed on first use."""
+    prefix = given or named_host()
+    if prefix is None:
+        return _install()
+    if prefix.name == "bin" and (prefix / MARKER).is_file():
+        return prefix.parent
+    if not (prefix / "bin" / MARKER).is_file():
+        source = "--host" if given else "LOCKSTEP_HOST"
+        raise ToolError(f"{source} names {prefix}, which is no llama.cpp prefix: it has no bin/{MARKER}")
+    return prefix
+
+
+def _install() -> Path:
+    # A conda prefix cannot be moved into place, so a stamp tells a whole one from an interrupted one.
+    stamp = LOCAL_HOST / ".installed"
+    with locked(LOCAL_HOST.parent):
+        if stamp.is_file() and stamp.read_text() == PACKAGE:
+            return LOCAL_HOST
+        installer = next(filter(None, map(shutil.which, INSTALLERS)), None)
+        if installer is None:
+            raise ToolError(
+                "llama.cpp is needed, and there is no micromamba, mamba or conda to install it with.\n"
+                "Install one of them (https://mamba.readthedocs.io) and run this again, or name your own\n"
+                "llama.cpp with --host PREFIX or LOCKSTEP_HOST."
+            )
+        note(f"Installing conda-forge's {PACKAGE} in {LOCAL_HOST}")
+        verb = "install" if (LOCAL_HOST / "conda-meta" / "history").is_file() else "create"
+        channel = ["--override-channels", "-c", "conda-forge"]
+        # Where there is a driver the solver would take the CUDA build, gigabytes that the plugin replaces.
+        capture(
+            [installer, verb, "-y", "-q", "-p", LOCAL_HOST, *channel, PACKAGE],
+            {**os.environ, "CONDA_OVERRIDE_CUDA": ""},
+        )
+        program(LOCAL_HOST, MARKER)
+        stamp.write_text(PACKAGE)
+    return LOCAL_HOST
+
+
+def program(host: Path, name: str) -> Path:
+    path = host / "bin" / name
+    if not path.is_file():
+        raise ToolError(f"the llama.cpp in {host} has no bin/{name}")
+    return path
+
+
+def clean_environment(extra: Mapping[str, object] | None = None) -> dict[str, str]:
+    """The caller's environment without the settings of the plugin and of llama.cpp, plus `extra`."""
+    kept = {name: value for name, value in os.environ.items() if not _SETTINGS.match(name)}
+    return {**kept, **{name: str(value) for name, value in (extra or {}).items()}}
+
+
+def backend_environment(library: Path | None) -> dict[str, str]:
+    """What makes llama.cpp load `library`, and keeps its Vulkan backend off the same GPU."""
+    if library and not library.is_file():
+        raise ToolError(f"the backend library {library} does not exist")
+    return {"GGML_DISABLE_VULKAN": "1", **({"GGML_BACKEND_PATH": str(library)} if library else {})}
+
+
+def execute(
+    argv: Sequence[object], env: Mapping[str, str] | None = None, timeout: float | None = None
+) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        [str(word) for word in argv],
+        env=env,
+        timeout=timeout,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+        check=False,
+    )
+
+
+def describe(result: subprocess.CompletedProcess[str]) -> str:
+    tails = [line for text in (result.stdout, result.stderr) for line in text.splitlines()[-20:]]
+    return "\n".join([f"`{shlex.join(result.args)}` ended with status {result.returncode}:", *tails])
+
+
+def capture(argv: Sequence[object], env: Mapping[str, str] | None = None) -> subprocess.CompletedProcess[str]:
+    """Runs a program that has to succeed."""
+    result = execute(argv, env)
+    if result.returncode != 0:
+        raise ToolError(describe(result))
+    return result
+
+
+def device_description(host: Path, library: Path, device: str, env: Mapping[str, str]) -> str:
+    """What `library` calls `device`. It is an error if llama.cpp does not get that device from it."""
+    argv = [program(host, "llama-bench"), "--list-devices"]
+    result = capture(argv, {**env, **backend_environment(library)})
+    found = re.search(rf"^\s*{device}: (.*) \(\d+ MiB, \d+ MiB free\)$", result.stdout, re.MULTILINE)
+    if not found:
+        raise ToolError(f"{library} gives llama.cpp no device {device}. {describe(result)}")
+    return found[1]
