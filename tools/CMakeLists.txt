@@ -1,0 +1,20 @@
+add_executable(
+    lockstep
+    ${PROJECT_SOURCE_DIR}/compat/llama_abi.c
+    cli/chain.c
+    cli/graph.c
+    cli/host.c
+    cli/locate.c
+    cli/main.c
+    cli/model.c
+    cli/options.c
+    cli/placement.c
+    cli/probe.c
+    cli/report.c
+    cli/run.c
+    cli/schedule.c
+    cli/session.c
+    cli/tool.c
+    cli/trace.c
+    cli/util.c)
+target_link_libraries(lockstep PRIVATE lockstep-env ${CMAKE_DL_LIBS} m)

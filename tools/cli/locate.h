@@ -1,0 +1,21 @@
+/* Where things are on disk. Each function fills a path or fails with what it tried. */
+#ifndef LS_CLI_LOCATE_H
+#define LS_CLI_LOCATE_H
+
+#include "tools/cli/options.h"
+
+#include <limits.h>
+
+/* The backend library, as an absolute path. */
+void locate_plugin(const struct options *options, char path[PATH_MAX]);
+
+/* The host's libllama, as an absolute path. */
+void locate_library(const struct options *options, char path[PATH_MAX]);
+
+/* The program that run starts. */
+void locate_tool(const struct options *options, char path[PATH_MAX]);
+
+/* Cuts the last component off an absolute path. */
+void path_to_parent(char *path);
+
+#endif

@@ -1,0 +1,80 @@
+#include "tools/cli/model.h"
+
+#include "compat/llama_abi.h"
+#include "tools/cli/util.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+
+static const char cache_types[] = "f32 f16 bf16 q8_0 q4_0 q4_1 iq4_nl q5_0 q5_1";
+
+void model_check_file(const char *path) {
+    char header[24]; /* magic, version, and the counts of tensors and of keys */
+    struct stat status;
+    if (stat(path, &status) == 0 && !S_ISREG(status.st_mode)) {
+        fail("the model %s is %s", path, S_ISDIR(status.st_mode) ? "a directory" : "not a regular file");
+    }
+    FILE *file = fopen(path, "rb");
+    if (!file) {
+        fail("cannot open the model %s: %s", path, strerror(errno));
+    }
+    const size_t size = fread(header, 1, sizeof header, file);
+    fclose(file);
+    if (size == 0) {
+        fail("the model %s is empty", path);
+    }
+    if (memcmp(header, "GGUF", size < 4 ? size : 4) != 0) {
+        fail("the model %s is not a GGUF file: it does not start with \"GGUF\"", path);
+    }
+    if (size < sizeof header) {
+        fail("the model %s is truncated: it ends after %zu bytes", path, size);
+    }
+}
+
+static int cache_type_named(const char *name) {
+    for (int type = 0; type <= LS_LLAMA_LAST_CACHE_TYPE && is_one_of(name, cache_types); type++) {
+        const char *known = ls_llama.ggml_type_name(type);
+        if (known && strcmp(known, name) == 0) {
+            return type;
+        }
+    }
+    fail("\"%s\" is not a cache type. Allowed: %s.", name, cache_types);
+}
+
+static bool show_loading(float fraction, void *user) {
+    (void)user;
+    progress("loading the model", (int)(fraction * 100), 100);
+    return true;
+}
+
+struct model model_load(const struct options *options, const struct devices *devices) {
+    struct model model = {.options = options,
+                          .devices = devices,
+                          .cache_type_k = cache_type_named(options->cache_type_k),
+                          .cache_type_v = cache_type_named(options->cache_type_v)};
+    /* The host's CPU is what remains when the list is empty. */
+    struct devices offloading = devices->is_cpu ? (struct devices){0} : *devices;
+    struct ls_llama_model_params params = ls_llama.llama_model_default_params();
+    params.devices = offloading.list;
+    params.n_gpu_layers = devices->is_cpu ? 0 : -1;
+    params.progress_callback = show_loading;
+    host_forget_errors();
+    model.handle = ls_llama.llama_model_load_from_file(options->model, params);
+    if (!model.handle) {
+        const char *why = host_errors();
+        const bool ends_early = strstr(why, "within the file bounds") || strstr(why, "failed to read");
+        fail("cannot load the model %s: %s%s", options->model,
+             ends_early ? "it is truncated or damaged: " : "", why);
+    }
+    model.vocabulary = ls_llama.llama_vocab_n_tokens(ls_llama.llama_model_get_vocab(model.handle));
+    model.window = ls_llama.llama_model_n_swa(model.handle);
+    if (ls_llama.llama_model_has_encoder(model.handle)) {
+        fail("%s has an encoder; the probe takes models that only decode", options->model);
+    }
+    if (model.vocabulary < 4) {
+        fail("%s has a vocabulary of %d tokens, too few to draw from", options->model, model.vocabulary);
+    }
+    return model;
+}

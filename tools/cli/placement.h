@@ -1,0 +1,19 @@
+/* Finds the nodes that the host runs somewhere other than on the chosen devices. */
+#ifndef LS_CLI_PLACEMENT_H
+#define LS_CLI_PLACEMENT_H
+
+#include "tools/cli/graph.h"
+#include "tools/cli/model.h"
+
+enum { MAX_STRAY_OPS = 128 }; /* more than ggml has */
+
+struct placement {
+    const struct devices *devices;
+    int nodes_seen;
+    int stray_count;
+    struct node_label strays[MAX_STRAY_OPS]; /* the first node of each op; never the input embedding */
+};
+
+void placement_check(const struct model *model, struct placement *placement);
+
+#endif

@@ -1,0 +1,11 @@
+/* lockstep probe. */
+#ifndef LS_CLI_PROBE_H
+#define LS_CLI_PROBE_H
+
+#include "tools/cli/host.h"
+#include "tools/cli/options.h"
+
+/* Prints the report and returns STATUS_EQUAL or STATUS_DIFFERENT. The host must be open. */
+int probe_model(const struct options *options, const struct devices *devices);
+
+#endif

@@ -1,0 +1,107 @@
+#include "tools/cli/run.h"
+
+#include "env/log.h"
+#include "tools/cli/host.h"
+#include "tools/cli/locate.h"
+#include "tools/cli/model.h"
+#include "tools/cli/probe.h"
+#include "tools/cli/tool.h"
+#include "tools/cli/util.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+static int check(const struct options *options, int names_out) {
+    /* The tool loads the plugin again and repeats all that it says, so here it gives errors alone.
+     * This program's own level was read before the fork and stays as it was. */
+    setenv("LOCKSTEP_LOG", "error", 1);
+    dup2(STDERR_FILENO, STDOUT_FILENO); /* stdout is the tool's */
+    struct devices devices;
+    host_open(options);
+    host_select(NULL, &devices);
+    if (write(names_out, devices.names, strlen(devices.names)) < 0) {
+        fail("cannot report the devices: %s", strerror(errno));
+    }
+    if (!options->probe) {
+        return STATUS_EQUAL;
+    }
+    if (options->devices && strcmp(options->devices, "auto") != 0) {
+        host_select(strcmp(options->devices, "none") == 0 ? "CPU" : options->devices, &devices);
+    }
+    return probe_model(options, &devices);
+}
+
+/* In a child, so that a crash becomes a message and the tool inherits nothing from a GPU driver. */
+static int check_in_child(const struct options *options, char names[DEVICE_NAMES_SIZE]) {
+    int channel[2];
+    signal(SIGCHLD, SIG_DFL); /* were it inherited as ignored, the child's status would be lost */
+    const pid_t child = pipe(channel) == 0 ? fork() : -1;
+    if (child < 0) {
+        fail("cannot start the device check: %s", strerror(errno));
+    }
+    if (child == 0) {
+        prctl(PR_SET_PDEATHSIG, SIGKILL); /* a probe must not keep the GPU once its parent is stopped */
+        const int status = check(options, channel[1]);
+        fflush(stdout);
+        _exit(status);
+    }
+    close(channel[1]);
+    const ssize_t length = read(channel[0], names, DEVICE_NAMES_SIZE - 1);
+    names[length > 0 ? length : 0] = '\0';
+    close(channel[0]);
+    int status = 0;
+    if (waitpid(child, &status, 0) != child) {
+        fail("lost the device check: %s", strerror(errno));
+    }
+    if (WIFSIGNALED(status)) {
+        ls_log(LS_LOG_ERROR, "the device check crashed (%s)", strsignal(WTERMSIG(status)));
+        return STATUS_ERROR;
+    }
+    return WEXITSTATUS(status);
+}
+
+static void export_plugin(const struct options *options) {
+    char plugin[PATH_MAX];
+    char earlier[PATH_MAX];
+    const char *inherited = ls_env_foreign("GGML_BACKEND_PATH");
+    locate_plugin(options, plugin);
+    if (inherited && !(realpath(inherited, earlier) && strcmp(earlier, plugin) == 0)) {
+        ls_log(LS_LOG_WARN, "GGML_BACKEND_PATH holds one library, so %s replaces %s", plugin, inherited);
+    }
+    setenv("GGML_BACKEND_PATH", plugin, 1);
+}
+
+int run_tool(const struct options *options) {
+    char program[PATH_MAX];
+    char names[DEVICE_NAMES_SIZE];
+    struct options checked = *options;
+    char *chosen = tool_chosen_devices(options->tool);
+    checked.devices = chosen;
+    ls_knobs();
+    locate_tool(options, program);
+    if (options->probe) {
+        tool_describe_for_probe(options->tool, &checked);
+        model_check_file(checked.model);
+    }
+    const int status = check_in_child(&checked, names);
+    if (status != STATUS_EQUAL) {
+        ls_knobs_warn(); /* the tool will not, and a bad knob may be the cause */
+        ls_log(LS_LOG_ERROR, "%s was not started%s", options->tool[0],
+               status == STATUS_DIFFERENT ? ", because the probe found a mismatch" : "");
+        free(chosen);
+        return status;
+    }
+    if (chosen && !host_names_include(chosen, "LOCKSTEP")) {
+        ls_log(LS_LOG_WARN, "the device asked for, %s, is not Lockstep's (%s)", chosen, names);
+    }
+    export_plugin(options);
+    host_disable_vulkan(chosen);
+    execv(program, tool_apply_defaults(options->tool, chosen ? chosen : names));
+    fail("cannot run %s: %s", program, strerror(errno));
+}

@@ -1,0 +1,194 @@
+#include "tools/cli/session.h"
+
+#include "tools/cli/util.h"
+
+#include <sched.h>
+#include <stdlib.h>
+
+enum { CELL_PADDING = 256, MOST_CPU_THREADS = 16 };
+
+uint32_t session_random(const struct session *session, int stream, int index) {
+    const uint64_t start = hash_word(hash_word(0, session->model->options->seed), (uint32_t)stream);
+    return (uint32_t)(hash_word(hash_word(start, (uint32_t)index), 0) >> 32);
+}
+
+int32_t session_token(const struct session *session, int stream, int index) {
+    return 2 * (int32_t)(session_random(session, stream, index) % (uint32_t)(session->model->vocabulary / 2));
+}
+
+int32_t session_stranger(const struct session *session, int index) {
+    return session_token(session, STREAM_STRANGERS, index) + 1;
+}
+
+int session_add(struct session *session, int sequence, int position, int32_t token, bool wants_logits) {
+    const int row = session->count++;
+    session->tokens[row] = token;
+    session->positions[row] = position;
+    session->sequences[row] = sequence;
+    session->wants_logits[row] = (int8_t)wants_logits;
+    return row;
+}
+
+void session_decode(struct session *session) {
+    int32_t ones[MAX_BATCH];
+    int32_t *sequence_lists[MAX_BATCH];
+    for (int row = 0; row < session->count; row++) {
+        ones[row] = 1;
+        sequence_lists[row] = &session->sequences[row];
+    }
+    const struct ls_llama_batch batch = {.n_tokens = session->count,
+                                         .token = session->tokens,
+                                         .pos = session->positions,
+                                         .n_seq_id = ones,
+                                         .seq_id = sequence_lists,
+                                         .logits = session->wants_logits};
+    host_forget_errors();
+    const int status = ls_llama.llama_decode(session->context, batch);
+    if (status != 0) {
+        fail("decoding %d tokens at position %d failed with status %d: %s", session->count,
+             session->positions[0], status, host_errors());
+    }
+    session->count = 0;
+}
+
+const float *session_logits(const struct session *session, int row) {
+    const float *logits = ls_llama.llama_get_logits_ith(session->context, row);
+    if (!logits) {
+        fail("the model gave no logits: %s", host_errors());
+    }
+    return logits;
+}
+
+bool session_truncate(struct session *session, int sequence, int position) {
+    return ls_llama.llama_memory_seq_rm(session->memory, sequence, position, -1);
+}
+
+static struct saved_sequence save(const struct session *session) {
+    host_forget_errors();
+    const size_t size = ls_llama.llama_state_seq_get_size(session->context, session->sequence);
+    uint8_t *bytes = allocate(size, 1);
+    if (size == 0 ||
+        ls_llama.llama_state_seq_get_data(session->context, bytes, size, session->sequence) != size) {
+        fail("cannot save the sequence: %s", host_errors());
+    }
+    return (struct saved_sequence){bytes, size};
+}
+
+static bool restore(const struct session *session, const struct saved_sequence *saved) {
+    host_forget_errors();
+    return ls_llama.llama_state_seq_set_data(session->context, saved->bytes, saved->size,
+                                             session->sequence) != 0;
+}
+
+void session_round_trip(struct session *session) {
+    const struct saved_sequence saved = save(session);
+    ls_llama.llama_memory_clear(session->memory, true);
+    if (!restore(session, &saved)) {
+        fail("cannot restore the saved sequence: %s", host_errors());
+    }
+    free(saved.bytes);
+}
+
+/* Beside a device the host's CPU only looks up embeddings, and its idle threads would spin. */
+static int thread_count(const struct model *model) {
+    cpu_set_t cores;
+    if (!model->devices->is_cpu || sched_getaffinity(0, sizeof cores, &cores) != 0) {
+        return 1;
+    }
+    return CPU_COUNT(&cores) < MOST_CPU_THREADS ? CPU_COUNT(&cores) : MOST_CPU_THREADS;
+}
+
+static void close_context(struct session *session) {
+    if (session->context) {
+        ls_llama.llama_free(session->context);
+    }
+    session->context = NULL;
+}
+
+static void open_context(struct session *session, const struct context_kind *kind) {
+    const struct model *model = session->model;
+    const uint32_t cells = (session->depth + SESSION_ROOM + CELL_PADDING - 1) / CELL_PADDING * CELL_PADDING;
+    struct ls_llama_context_params params = ls_llama.llama_context_default_params();
+    params.n_ctx = kind->layout == CACHE_SEPARATE ? cells * SEQUENCES : cells;
+    params.n_seq_max = kind->layout == CACHE_ALONE ? 1 : SEQUENCES;
+    params.kv_unified = kind->layout == CACHE_SHARED;
+    params.n_batch = MAX_BATCH;
+    params.n_ubatch = kind->ubatch;
+    params.n_threads = params.n_threads_batch = thread_count(model);
+    params.flash_attn_type = model->options->flash_attention ? LS_LLAMA_FLASH_ON : LS_LLAMA_FLASH_OFF;
+    params.type_k = model->cache_type_k;
+    params.type_v = model->cache_type_v;
+    params.swa_full =
+        false; /* as the tools have it: a window's cache wraps, and its keys fall out of order */
+    params.cb_eval = kind->observer;
+    params.cb_eval_user_data = kind->observer_data;
+    close_context(session);
+    host_forget_errors();
+    session->context = ls_llama.llama_init_from_model(model->handle, params);
+    if (!session->context) {
+        fail("cannot make a context of %u cells: %s", params.n_ctx, host_errors());
+    }
+    session->memory = ls_llama.llama_get_memory(session->context);
+    if (!session->memory) {
+        fail("%s keeps no cache, so it has no one-token decoding to compare with", model->options->model);
+    }
+    session->kind = *kind;
+    session->sequence = kind->layout == CACHE_ALONE ? 0 : 1; /* with neighbours on both sides */
+}
+
+static void prefill(struct session *session) {
+    session->prefilling = true;
+    for (int position = 0; position < session->depth; position++) {
+        const bool last = position == session->depth - 1;
+        const int32_t token = session_token(session, STREAM_PREFIX, position);
+        session_add(session, session->sequence, position, token, last);
+        if (last || session->count == MAX_BATCH) {
+            session_decode(session);
+            progress("prefilling", position + 1, session->depth);
+        }
+    }
+    session->prefilling = false;
+}
+
+/* Drops all but the prefix. False if that leaves less than the next token must see: a sliding window may
+ * have overwritten its oldest keys, and a recurrent state cannot go back at all. */
+static bool rewind_to_prefix(struct session *session) {
+    for (int sequence = 0; sequence < SEQUENCES && session->kind.layout != CACHE_ALONE; sequence++) {
+        if (sequence != session->sequence) {
+            session_truncate(session, sequence, 0);
+        }
+    }
+    if (!session_truncate(session, session->sequence, session->depth)) {
+        return false;
+    }
+    const int window = session->model->window;
+    const int oldest = ls_llama.llama_memory_seq_pos_min(session->memory, session->sequence);
+    return oldest == 0 || (oldest > 0 && window > 0 && oldest <= session->depth - window + 1);
+}
+
+void session_begin(struct session *session, const struct context_kind *kind) {
+    if (!session->context || session->kind.layout != kind->layout || session->kind.ubatch != kind->ubatch ||
+        session->kind.observer != kind->observer || session->kind.observer_data != kind->observer_data) {
+        open_context(session, kind);
+    } else if (session->depth > 0 && rewind_to_prefix(session)) {
+        return;
+    }
+    /* The cells keep what earlier schedules wrote: masked, it must not matter. */
+    ls_llama.llama_memory_clear(session->memory, false);
+    /* A deep prefix takes far longer to compute than to copy. But the host restores a sequence only into a
+     * context with as many caches as the one that saved it. */
+    const bool one_cache = kind->layout != CACHE_SEPARATE;
+    if (session->depth == 0 || (one_cache && session->prefix.bytes && restore(session, &session->prefix))) {
+        return;
+    }
+    prefill(session);
+    if (one_cache && !session->prefix.bytes) {
+        session->prefix = save(session);
+    }
+}
+
+void session_close(struct session *session) {
+    close_context(session);
+    free(session->prefix.bytes);
+    session->prefix = (struct saved_sequence){0};
+}

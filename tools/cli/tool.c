@@ -1,0 +1,201 @@
+/* Most tools share one parser, which reads a LLAMA_ARG_ variable for each flag and lets the flag win. They
+ * get their defaults through the environment, which also reaches a tool behind a wrapper such as a profiler.
+ * llama-bench has a parser of its own that reads no variable, so it gets flags. */
+#include "tools/cli/tool.h"
+
+#include "env/log.h"
+#include "tools/cli/util.h"
+
+#include <ctype.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct setting {
+    const char *flags; /* every spelling; the first is the one used here */
+    const char *variable;
+};
+
+static const struct setting device = {"-dev --device", "LLAMA_ARG_DEVICE"};
+static const struct setting layers = {"-ngl --gpu-layers --n-gpu-layers", "LLAMA_ARG_N_GPU_LAYERS"};
+static const struct setting flash = {"-fa --flash-attn", "LLAMA_ARG_FLASH_ATTN"};
+static const struct setting fit = {"-fit --fit", "LLAMA_ARG_FIT"};
+static const struct setting model = {"-m --model", "LLAMA_ARG_MODEL"};
+static const struct setting cache_k = {"-ctk --cache-type-k", "LLAMA_ARG_CACHE_TYPE_K"};
+static const struct setting cache_v = {"-ctv --cache-type-v", "LLAMA_ARG_CACHE_TYPE_V"};
+static const struct setting draft_device = {"-devd --device-draft --spec-draft-device", NULL};
+static const struct setting draft_layers = {"-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl",
+                                            "LLAMA_ARG_N_GPU_LAYERS_DRAFT"};
+static const struct setting draft_sources[] = {
+    {"-md --model-draft --spec-draft-model", "LLAMA_ARG_SPEC_DRAFT_MODEL"},
+    {"-hfd -hfrd --hf-repo-draft --spec-draft-hf", "LLAMA_ARG_SPEC_DRAFT_HF_REPO"},
+};
+/* Settings that change what is computed, or where, and that the probe does not reproduce. */
+static const struct setting unprobed[] = {
+    {"--lora --lora-scaled", NULL},
+    {"--control-vector --control-vector-scaled", NULL},
+    {"-ot --override-tensor", "LLAMA_ARG_OVERRIDE_TENSOR"},
+    {"-cmoe --cpu-moe", "LLAMA_ARG_CPU_MOE"},
+    {"-ncmoe --n-cpu-moe", "LLAMA_ARG_N_CPU_MOE"},
+    {"-nkvo --no-kv-offload", "LLAMA_ARG_NO_KV_OFFLOAD"},
+};
+
+static const char drafting_tools[] = "llama-server llama-cli llama-speculative llama-speculative-simple";
+static const char free_text_flags[] = "-p --prompt -sys --system-prompt -r --reverse-prompt";
+static const char words_for_off[] = "off disabled false 0";
+
+static const char *name_of(char *const *tool) {
+    const char *slash = strrchr(tool[0], '/');
+    return slash ? slash + 1 : tool[0];
+}
+
+static bool is_bench(char *const *tool) {
+    return strcmp(name_of(tool), "llama-bench") == 0;
+}
+
+static bool is_flag(const char *word, const char *flags) {
+    char flag[64];
+    snprintf(flag, sizeof flag, "%s", word);
+    /* The host reads --n_gpu_layers as --n-gpu-layers. */
+    for (char *c = flag; starts_with(flag, "--") && *c; c++) {
+        *c = *c == '_' ? '-' : *c;
+    }
+    return is_one_of(flag, flags);
+}
+
+/* How often the setting's flag is given. *value gets the word after the last one. */
+static int count_flag(char *const *tool, const struct setting *setting, const char **value) {
+    int count = 0;
+    for (char *const *word = tool + 1; *word; word++) {
+        if (is_flag(*word, setting->flags)) {
+            *value = word[1] ? word[1] : "";
+            count++;
+        } else if (word[1] && is_flag(*word, free_text_flags)) {
+            word++;
+        }
+    }
+    return count;
+}
+
+static bool has_flag(char *const *tool, const struct setting *setting) {
+    const char *value = NULL;
+    return count_flag(tool, setting, &value) > 0;
+}
+
+/* What the user chose, by flag or else by variable, or NULL. */
+static const char *chosen(char *const *tool, const struct setting *setting) {
+    const char *value = setting->variable ? ls_env_foreign(setting->variable) : NULL;
+    count_flag(tool, setting, &value);
+    return value;
+}
+
+static char *with_separator(const char *list, char from, char to) {
+    char *copy = text_of("%s", list);
+    for (char *c = copy; *c; c++) {
+        *c = *c == from ? to : *c;
+    }
+    return copy;
+}
+
+char *tool_chosen_devices(char *const *tool) {
+    const char *names = chosen(tool, &device);
+    return names ? with_separator(names, '/', ',') : NULL;
+}
+
+/* llama-bench runs every value of a list, and a probe of one would vouch for the others. */
+static const char *single_choice(char *const *tool, const struct setting *setting, const char *otherwise) {
+    const char *value = NULL;
+    const int count = count_flag(tool, setting, &value);
+    if (is_bench(tool) && (count > 1 || (value && strchr(value, ',')))) {
+        fail("--probe checks one configuration, but llama-bench has several values for %.*s",
+             (int)strcspn(setting->flags, " "), setting->flags);
+    }
+    /* Its variables count only where tool_apply_defaults turns them into flags. */
+    value = is_bench(tool) && setting != &flash ? value : chosen(tool, setting);
+    return value ? value : otherwise;
+}
+
+static void warn_if_unprobed(char *const *tool, const struct setting *setting) {
+    if (chosen(tool, setting)) {
+        ls_log(LS_LOG_WARN, "the probe runs the plain model, wholly on the device: it does not cover %.*s",
+               (int)strcspn(setting->flags, " "), setting->flags);
+    }
+}
+
+void tool_describe_for_probe(char *const *tool, struct options *options) {
+    options->model = single_choice(tool, &model, NULL);
+    if (!options->model || !*options->model) {
+        fail("--probe needs a local model file: give %s -m MODEL.gguf", name_of(tool));
+    }
+    single_choice(tool, &device, NULL);
+    options->cache_type_k = single_choice(tool, &cache_k, options->cache_type_k);
+    options->cache_type_v = single_choice(tool, &cache_v, options->cache_type_v);
+    options->flash_attention = !is_one_of(single_choice(tool, &flash, "on"), words_for_off);
+    const char *layer_count = chosen(tool, &layers);
+    if (layer_count && !is_one_of(layer_count, "all 99 999")) {
+        warn_if_unprobed(tool, &layers);
+    }
+    for (int i = 0; i < COUNT(unprobed); i++) {
+        warn_if_unprobed(tool, &unprobed[i]);
+    }
+}
+
+static void default_by_variable(char *const *tool, const struct setting *setting, const char *value) {
+    if (!chosen(tool, setting)) {
+        setenv(setting->variable, value, 1);
+    }
+}
+
+static char **default_by_flag(char *const *tool, const struct setting *setting, const char *value,
+                              char **end) {
+    if (!has_flag(tool, setting)) {
+        *end++ = text_of("%.*s", (int)strcspn(setting->flags, " "), setting->flags);
+        *end++ = text_of("%s", value);
+    }
+    return end;
+}
+
+static void add_bench_flags(char *const *tool, const char *devices, char **end) {
+    const char *layer_count = chosen(tool, &layers);
+    const char *attention = chosen(tool, &flash);
+    char *together = with_separator(devices, ',', '/'); /* a comma would mean one run for each */
+    end = default_by_flag(tool, &device, together, end);
+    end = default_by_flag(tool, &layers,
+                          layer_count && isdigit((unsigned char)*layer_count) ? layer_count : "999", end);
+    default_by_flag(tool, &flash, attention && is_one_of(attention, words_for_off) ? "0" : "1", end);
+    free(together);
+}
+
+static bool has_draft_model(char *const *tool) {
+    for (int i = 0; i < COUNT(draft_sources); i++) {
+        if (has_flag(tool, &draft_sources[i]) ||
+            (chosen(tool, &draft_sources[i]) && is_one_of(name_of(tool), drafting_tools))) {
+            return true;
+        }
+    }
+    return false;
+}
+
+char **tool_apply_defaults(char *const *tool, const char *devices) {
+    enum { MOST_ADDED = 6 };
+    size_t count = 0;
+    while (tool[count]) {
+        count++;
+    }
+    char **arguments = (char **)allocate(count + MOST_ADDED + 1, sizeof(char *));
+    memcpy((void *)arguments, (const void *)tool, count * sizeof(char *));
+    if (is_bench(tool)) {
+        add_bench_flags(tool, devices, arguments + count);
+        return arguments;
+    }
+    default_by_variable(tool, &device, devices);
+    default_by_variable(tool, &layers, "all");
+    default_by_variable(tool, &flash, "on");
+    default_by_variable(tool, &fit, "off");
+    default_by_variable(tool, &draft_layers, "all");
+    /* This flag has no variable. Without it a draft model takes every GPU backend that the host has. */
+    if (has_draft_model(tool)) {
+        default_by_flag(tool, &draft_device, devices, arguments + count);
+    }
+    return arguments;
+}

@@ -1,0 +1,101 @@
+#include "tools/cli/util.h"
+
+#include "env/log.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+static bool progress_on_screen;
+
+void fail(const char *format, ...) {
+    progress_clear();
+    fflush(stdout);
+    va_list args;
+    va_start(args, format);
+    fputs("lockstep: error: ", stderr);
+    vfprintf(stderr, format, args); // NOLINT(clang-analyzer-valist.Uninitialized)
+    va_end(args);
+    fputc('\n', stderr);
+    /* No exit handlers: a backend's destructors may not survive a context that is still alive. */
+    _exit(STATUS_ERROR);
+}
+
+void *allocate(size_t count, size_t size) {
+    void *memory = calloc(count ? count : 1, size);
+    if (!memory) {
+        fail("out of host memory (%zu times %zu bytes)", count, size);
+    }
+    return memory;
+}
+
+char *text_of(const char *format, ...) {
+    char *text = NULL;
+    va_list args;
+    va_start(args, format);
+    const int length = vasprintf(&text, format, args);
+    va_end(args);
+    if (length < 0) {
+        fail("out of host memory");
+    }
+    return text;
+}
+
+bool starts_with(const char *text, const char *prefix) {
+    return strncmp(text, prefix, strlen(prefix)) == 0;
+}
+
+bool is_one_of(const char *word, const char *words) {
+    while (*words) {
+        const size_t length = strcspn(words, " ");
+        if (strlen(word) == length && strncmp(word, words, length) == 0) {
+            return true;
+        }
+        words += length + (words[length] == ' ');
+    }
+    return false;
+}
+
+void progress(const char *stage, int done, int total) {
+    static double next;
+    struct timespec clock;
+    clock_gettime(CLOCK_MONOTONIC, &clock);
+    const double now = clock.tv_sec + clock.tv_nsec * 1e-9;
+    if (now < next || !ls_log_enabled(LS_LOG_INFO)) {
+        return;
+    }
+    progress_clear();
+    progress_on_screen = isatty(STDERR_FILENO);
+    next = now + (progress_on_screen ? 0.1 : 10);
+    /* The cursor goes back to the start of the line, so that a backend's message replaces this one. */
+    fprintf(stderr, "lockstep: %s: %d/%d%c", stage, done, total, progress_on_screen ? '\r' : '\n');
+}
+
+void progress_clear(void) {
+    if (progress_on_screen) {
+        fputs("\033[K", stderr);
+    }
+    progress_on_screen = false;
+}
+
+uint64_t hash_word(uint64_t hash, uint64_t word) {
+    hash = (hash ^ word) * UINT64_C(0x9e3779b97f4a7c15) + 1;
+    return hash ^ hash >> 32;
+}
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "hashes are defined on little-endian words");
+
+uint64_t hash_bytes(uint64_t hash, const void *bytes, size_t size) {
+    const unsigned char *next = bytes;
+    uint64_t word = 0;
+    for (; size >= sizeof word; size -= sizeof word, next += sizeof word) {
+        memcpy(&word, next, sizeof word);
+        hash = hash_word(hash, word);
+    }
+    word = 0;
+    memcpy(&word, next, size);
+    return hash_word(hash, word);
+}
