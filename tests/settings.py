@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
+import argparse
 import sys
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tools"))
 
-from toolkit.build import DEFAULT_BUILD
-from toolkit.host import LOCAL_HOST, LOCAL_MODELS, named_host
+from toolkit.build import DEFAULT_BUILD, add_build_flag
+from toolkit.host import LOCAL_HOST, LOCAL_MODELS, add_host_flag, add_models_flag, find_host, named_host
 
 build: Path = DEFAULT_BUILD
 host: Path = named_host() or LOCAL_HOST
 models: Path = LOCAL_MODELS
 peer: Path | None = None
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_host_flag(parser)
+    add_build_flag(parser)
+    add_models_flag(parser)
+
+
+def apply(args: argparse.Namespace) -> None:
+    global build, host, models
+    build, host, models = args.build, find_host(args.host), args.models

@@ -17,7 +17,7 @@ from toolkit.files import replacing
 from toolkit.shapes import QUANTS, SHAPES, Quant, Shape, file_name
 
 # Raise this whenever the weights change, so that files written earlier are not taken for current.
-REVISION = 1
+REVISION = 2
 PARALLEL_BYTES = 1 << 28
 
 # A gain is the root mean square of a matrix's output for an input of 1.

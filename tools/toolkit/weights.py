@@ -57,23 +57,23 @@ def _spread(low: float, high: float) -> list[float]:
     return [low + (high - low) * (byte + 0.5) / 256 for byte in range(256)]
 
 
-def _patch_halves(
-    data: bytearray, offset: int, stride: int, choice: bytearray, table: Sequence[float]
+def _patch(
+    data: bytearray, offset: int, stride: int, choice: bytearray, table: Sequence[float], code: str = "e"
 ) -> None:
-    halves = struct.pack("<256e", *table)
-    data[offset::stride] = choice.translate(halves[0::2])
-    data[offset + 1 :: stride] = choice.translate(halves[1::2])
+    """Writes the top two bytes of table[choice[n]], as an f16 ("e") or an f32 ("f"), into block n."""
+    packed = struct.pack(f"<256{code}", *table)
+    size = struct.calcsize(code)
+    for byte in range(2):
+        data[offset + byte :: stride] = choice.translate(packed[size - 2 + byte :: size])
 
 
 def _blocks(seed: str, kind: gguf.TensorType, count: int, rms: float) -> bytearray:
     stride = kind.block_bytes
     data = _noise(seed, count * stride)
     if kind not in SCALES:
-        # The top byte sets the sign and the magnitude. The bytes below it stay random.
+        limit = math.sqrt(3) * rms
         code = "e" if kind == gguf.F16 else "f"
-        size = struct.calcsize(code)
-        tops = struct.pack(f"<256{code}", *_spread(-1.6 * rms, 1.6 * rms))[size - 1 :: size]
-        data[stride - 1 :: stride] = data[stride - 1 :: stride].translate(tops)
+        _patch(data, stride - 2, stride, data[stride - 1 :: stride], _spread(-limit, limit), code)
         return data
     scales = SCALES[kind]
     choice = data[scales.offset :: stride]
@@ -81,11 +81,11 @@ def _blocks(seed: str, kind: gguf.TensorType, count: int, rms: float) -> bytearr
     if kind == gguf.Q8_0:
         data = data.replace(b"\x80", b"\x00")  # no quantizer writes -128, and some kernels rely on that
     elif scales.mean_quant:
-        _patch_halves(data, scales.offset + 2, stride, choice, [d * scales.mean_quant for d in table])
+        _patch(data, scales.offset + 2, stride, choice, [d * scales.mean_quant for d in table])
     else:
         # These quants have a mean of -1/2. Scales of both signs keep that from adding up along a row.
         table = [-d if byte % 2 else d for byte, d in enumerate(table)]
-    _patch_halves(data, scales.offset, stride, choice, table)
+    _patch(data, scales.offset, stride, choice, table)
     return data
 
 

@@ -1,0 +1,119 @@
+"""Runs the probe for the tests, and keeps the hashes that a GPU recorded in golden/models.json."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import support
+
+from toolkit.errors import ToolError
+from toolkit.files import replacing, sha256
+from toolkit.host import describe
+from toolkit.shapes import file_name
+
+GOLDEN = support.ROOT / "tests" / "golden" / "models.json"
+ON_REFERENCE = {"LOCKSTEP_DEVICE": "reference"}
+SETTINGS = ("cache_type_k", "cache_type_v", "flash_attn", "depth", "seed", "quick")
+
+
+def probe(model: Path, *flags: object, env: Mapping[str, object] | None = None) -> Any:
+    """The quick probe's report, whether it passed or not."""
+    result = support.run(
+        [support.LOCKSTEP, "probe", "--quick", "--json", "--host", support.HOST, *flags, model], env
+    )
+    if result.returncode not in (0, 1):
+        raise ToolError(describe(result))
+    report = json.loads(result.stdout)
+    if report["pass"] != (result.returncode == 0):
+        raise ToolError(f"the report and the status disagree. {describe(result)}")
+    return report
+
+
+def faults(report: Any) -> list[str]:
+    """Why a report does not show the contract kept."""
+    rows = [f"{row['name']}: {row['result']}" for row in report["schedules"] if row["result"] != "equal"]
+    strays = [f"off the device: {node}" for node in report["off_device"]]
+    return rows + strays + ([] if report["pass"] else [f"first divergence: {report['divergence']}"])
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    quant: str
+    layers: int | None = None
+    depth: int = 0
+
+    @property
+    def file(self) -> str:
+        return file_name(self.model, self.quant, self.layers)
+
+    @property
+    def name(self) -> str:
+        return self.file.removesuffix(".gguf")
+
+    def observe(self, env: Mapping[str, object]) -> tuple[Any, dict[str, Any]]:
+        """The probe's report, and the case's entry in the golden file but for the GPU's name."""
+        real = self.model == "smollm2"
+        path = (
+            support.smollm2(self.quant, self.layers) if real else support.tiny_model(self.model, self.quant)
+        )
+        report = probe(path, "--depth", self.depth, env=env)
+        if problems := faults(report):
+            raise ToolError(f"the probe fails on {self.name}: {'; '.join(problems)}")
+        settings = {key: report[key] for key in SETTINGS}
+        return report, {"sha256": sha256(path), "probe": settings, "hash": report["hash"]}
+
+
+# Every weight type, every dense architecture, both head sizes, and a history longer than one tile of keys.
+CASES = [
+    Case("smollm2", "q4_k_m", layers=4),
+    Case("smollm2", "q8_0", layers=4),
+    Case("tiny-8b", "q4_k_m"),
+    Case("tiny-1b", "f32"),
+    Case("tiny-1b", "q4_0", depth=300),
+    Case("tiny-qwen2", "f16"),
+    Case("tiny-qwen2", "q5_k_m"),
+    Case("tiny-qwen3", "bf16"),
+    Case("tiny-qwen3", "q5_0"),
+]
+
+
+def read_golden(path: Path = GOLDEN) -> Any:
+    try:
+        return json.loads(path.read_text()) if path.exists() else {"numerics_version": None, "models": {}}
+    except ValueError as error:
+        raise ToolError(f"{path} is not JSON: {error}") from error
+
+
+def mismatch(golden: Any, name: str, version: int, entry: Mapping[str, Any]) -> str | None:
+    """How an observed entry departs from the recorded one, the most basic cause first."""
+    again = "Record it on a GPU with tests/record-golden."
+    recorded = golden["models"].get(name)
+    if recorded is None:
+        return f"no hash is recorded for {name}. {again}"
+    if golden["numerics_version"] != version:
+        return f"the hash is of numerics version {golden['numerics_version']}, not {version}. {again}"
+    if recorded["sha256"] != entry["sha256"]:
+        return (
+            f"{name}.gguf is not the recorded file. Delete it if it is stale or from another llama-quantize."
+        )
+    if recorded["probe"] != entry["probe"]:
+        return f"the probe's settings were {recorded['probe']} and are now {entry['probe']}. {again}"
+    if recorded["hash"] != entry["hash"]:
+        return f"the logits hash is {entry['hash']}, and {recorded['gpu']} gave {recorded['hash']}"
+    return None
+
+
+def record(path: Path, name: str, report: Any, entry: Mapping[str, Any]) -> None:
+    """Merges one entry into the file. Entries of another numerics version go."""
+    golden = read_golden(path)
+    version = report["numerics_version"]
+    models = golden["models"] if golden["numerics_version"] == version else {}
+    models[name] = {"gpu": report["description"], **entry}
+    with replacing(path) as draft:
+        content = {"numerics_version": version, "models": dict(sorted(models.items()))}
+        draft.write_text(json.dumps(content, indent=2) + "\n")
