@@ -45,11 +45,12 @@ class Case:
     model: str
     quant: str
     layers: int | None = None
+    vocabulary: int | None = None
     depth: int = 0
 
     @property
     def file(self) -> str:
-        return file_name(self.model, self.quant, self.layers)
+        return file_name(self.model, self.quant, self.layers, self.vocabulary)
 
     @property
     def name(self) -> str:
@@ -57,10 +58,10 @@ class Case:
 
     def observe(self, env: Mapping[str, object]) -> tuple[Any, dict[str, Any]]:
         """The probe's report, and the case's entry in the golden file but for the GPU's name."""
-        real = self.model == "smollm2"
-        path = (
-            support.smollm2(self.quant, self.layers) if real else support.tiny_model(self.model, self.quant)
-        )
+        if self.model == "smollm2":
+            path = support.smollm2(self.quant, self.layers, self.vocabulary)
+        else:
+            path = support.tiny_model(self.model, self.quant)
         report = probe(path, "--depth", self.depth, env=env)
         if problems := faults(report):
             raise ToolError(f"the probe fails on {self.name}: {'; '.join(problems)}")
@@ -70,8 +71,8 @@ class Case:
 
 # Every weight type, every dense architecture, both head sizes, and a history longer than one tile of keys.
 CASES = [
-    Case("smollm2", "q4_k_m", layers=4),
-    Case("smollm2", "q8_0", layers=4),
+    Case("smollm2", "q4_k_m", layers=4, vocabulary=2048),
+    Case("smollm2", "q8_0", layers=4, vocabulary=2048),
     Case("tiny-8b", "q4_k_m"),
     Case("tiny-1b", "f32"),
     Case("tiny-1b", "q4_0", depth=300),

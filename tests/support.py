@@ -63,10 +63,10 @@ def tiny_model(shape: str, quant: str) -> Path:
     raise ValueError(f"{shape} is none of {', '.join(tiny)}")
 
 
-def smollm2(quant: str, layers: int | None = None) -> Path:
+def smollm2(quant: str, layers: int | None = None, vocabulary: int | None = None) -> Path:
     """Skips the calling test when the model is neither at hand nor reachable."""
     try:
-        return converted(MODELS, HOST, quant.lower(), layers)
+        return converted(MODELS, HOST, quant.lower(), layers, vocabulary)
     except OfflineError as error:
         raise unittest.SkipTest(f"no SmolLM2: {error}") from error
 

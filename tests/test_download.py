@@ -1,6 +1,7 @@
 """Downloading and converting SmolLM2."""
 
 import hashlib
+import json
 import os
 import unittest
 from unittest import mock
@@ -73,13 +74,25 @@ class Convert(unittest.TestCase):
     def convert(self, models, *flags):
         return run([ROOT / "tools" / "model", "smollm2", "q8_0", "--host", HOST, "--models", models, *flags])
 
-    def test_the_tokenizer_splits_digits_and_knows_the_chat_markers(self):
+    def tokens(self, model, text):
         tokenize = HOST / "bin" / "llama-tokenize"
         if not tokenize.is_file():
             self.skipTest("this llama.cpp has no llama-tokenize")
-        text = "<|im_start|>Hello world 123<|im_end|>"
-        result = succeed([tokenize, "-m", smollm2("q8_0", 4), "-p", text, "--ids", "--log-disable"])
-        self.assertEqual(result.stdout.strip(), "[1, 19556, 905, 216, 33, 34, 35, 2]")
+        return json.loads(succeed([tokenize, "-m", model, "-p", text, "--ids", "--log-disable"]).stdout)
+
+    def test_the_tokenizer_splits_digits_and_knows_the_chat_markers(self):
+        tokens = self.tokens(smollm2("q8_0", 4), "<|im_start|>Hello world 123<|im_end|>")
+        self.assertEqual(tokens, [1, 19556, 905, 216, 33, 34, 35, 2])
+
+    def test_a_cut_vocabulary_spells_a_dropped_word_in_pieces(self):
+        self.assertEqual(self.tokens(smollm2("q8_0", 4, 2048), "Hello world"), [56, 478, 95, 905])
+
+    def test_a_vocabulary_out_of_range_is_refused(self):
+        source = self.source('{"vocab_size": 49152}')
+        for size in (255, 49153):
+            result = self.convert(source.parent, "--vocabulary", size)
+            self.assertEqual(result.returncode, 1)
+            self.assertIn(f"cannot keep {size} tokens: keep 256 to 49152", result.stderr)
 
     def test_more_layers_than_there_are_is_refused(self):
         source = self.source('{"num_hidden_layers": 30}')

@@ -134,6 +134,7 @@ class ModelCommand(unittest.TestCase):
             "not a positive integer": ["tiny-1b", "f16", "--layers", 0],
             "not a regular file": ["tiny-1b", "f16", "--output", directory],
             "--seed is for random weights": ["smollm2", "f16", "--seed", 1],
+            "--vocabulary is for SmolLM2": ["tiny-1b", "f16", "--vocabulary", 512],
         }
         for cause, arguments in cases.items():
             with self.subTest(cause):

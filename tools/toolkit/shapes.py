@@ -84,5 +84,6 @@ QUANTS = {
 }
 
 
-def file_name(model: str, quant: str, layers: int | None = None) -> str:
-    return f"{model}-{layers}l-{quant}.gguf" if layers else f"{model}-{quant}.gguf"
+def file_name(model: str, quant: str, layers: int | None = None, vocabulary: int | None = None) -> str:
+    cut = (f"-{layers}l" if layers else "") + (f"-{vocabulary}v" if vocabulary else "")
+    return f"{model}{cut}-{quant}.gguf"

@@ -18,6 +18,8 @@ from toolkit.shapes import QUANTS, Shape, file_name
 NAME = "smollm2"
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WEIGHTS = "model.safetensors"
+EMBEDDINGS = "token_embd.weight"
+MIN_VOCABULARY = 256  # holds the control tokens and the single bytes, from which all others are merged
 FILES = {
     "config.json": None,
     "tokenizer_config.json": None,
@@ -41,9 +43,11 @@ def _json(path: Path) -> Any:
     return json.loads(path.read_bytes())
 
 
-def _shape(config: dict[str, Any], layers: int | None) -> Shape:
+def _shape(config: dict[str, Any], layers: int | None, vocabulary: int | None) -> Shape:
     if layers and layers > config["num_hidden_layers"]:
         raise ToolError(f"cannot keep {layers} layers: SmolLM2 has {config['num_hidden_layers']}")
+    if vocabulary and not MIN_VOCABULARY <= vocabulary <= config["vocab_size"]:
+        raise ToolError(f"cannot keep {vocabulary} tokens: keep {MIN_VOCABULARY} to {config['vocab_size']}")
     return Shape(
         "llama",
         layers=layers or config["num_hidden_layers"],
@@ -52,24 +56,26 @@ def _shape(config: dict[str, Any], layers: int | None) -> Shape:
         heads=config["num_attention_heads"],
         kv_heads=config["num_key_value_heads"],
         head_size=config["hidden_size"] // config["num_attention_heads"],
-        vocabulary=config["vocab_size"],
+        vocabulary=vocabulary or config["vocab_size"],
         context=config["max_position_embeddings"],
         rope_base=float(config["rope_theta"]),
     )
 
 
-def _tokenizer(source: Path) -> dict[str, gguf.Value]:
+def _tokenizer(source: Path, size: int) -> dict[str, gguf.Value]:
+    """Tokens are numbered in the order of their merges, so the first `size` still spell every text."""
     tokenizer, settings = _json(source / "tokenizer.json"), _json(source / "tokenizer_config.json")
-    ids = tokenizer["model"]["vocab"]
+    ids = {token: number for token, number in tokenizer["model"]["vocab"].items() if number < size}
+    merges = [pair for pair in tokenizer["model"]["merges"] if pair.replace(" ", "") in ids]
     special = {token["id"] for token in tokenizer["added_tokens"] if token["special"]}
     normal, control = 1, 3
     roles = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
     return {
         "tokenizer.ggml.model": "gpt2",
         "tokenizer.ggml.pre": "smollm",
-        "tokenizer.ggml.tokens": sorted(ids, key=ids.get),
+        "tokenizer.ggml.tokens": sorted(ids, key=ids.__getitem__),
         "tokenizer.ggml.token_type": [control if n in special else normal for n in range(len(ids))],
-        "tokenizer.ggml.merges": tokenizer["model"]["merges"],
+        "tokenizer.ggml.merges": merges,
         **{f"tokenizer.ggml.{role}_token_id": ids[settings[key]] for role, key in roles.items()},
         "tokenizer.ggml.add_bos_token": False,
         "tokenizer.ggml.add_space_prefix": False,
@@ -79,7 +85,7 @@ def _tokenizer(source: Path) -> dict[str, gguf.Value]:
 
 def _source_names(layers: int) -> dict[str, str]:
     """There is no output head: llama.cpp then uses the embeddings, as the model does."""
-    names = {"token_embd.weight": "model.embed_tokens.weight", "output_norm.weight": "model.norm.weight"}
+    names = {EMBEDDINGS: "model.embed_tokens.weight", "output_norm.weight": "model.norm.weight"}
     for index in range(layers):
         for ours, theirs in LAYER_TENSORS.items():
             names[f"blk.{index}.{ours}.weight"] = f"model.layers.{index}.{theirs}.weight"
@@ -105,20 +111,21 @@ def _pair_rows(data: bytearray, row_bytes: int, head_size: int) -> bytearray:
     return bytearray().join(rows[head + i] + rows[head + half + i] for head in heads for i in range(half))
 
 
-def _write_f32(source: Path, path: Path, layers: int | None) -> None:
+def _write_f32(source: Path, path: Path, layers: int | None, vocabulary: int | None) -> None:
     config = _json(source / "config.json")
-    shape = _shape(config, layers)
+    shape = _shape(config, layers, vocabulary)
     metadata = {
         **shape.metadata(config["rms_norm_eps"]),
         "general.name": REPOSITORY.split("/")[1] + (f" (first {layers} layers)" if layers else ""),
         "general.license": "apache-2.0",
         "general.file_type": QUANTS["f32"].file_type,
-        **_tokenizer(source),
+        **_tokenizer(source, shape.vocabulary),
     }
     with (source / WEIGHTS).open("rb") as weights, path.open("wb") as file:
         (length,) = struct.unpack("<Q", weights.read(8))
         index = json.loads(weights.read(min(length, 1 << 24)))
         entries = {ours: index[theirs] for ours, theirs in _source_names(shape.layers).items()}
+        entries[EMBEDDINGS]["shape"][0] = shape.vocabulary
         tensors = [
             gguf.Tensor(name, gguf.F32, tuple(entry["shape"][::-1])) for name, entry in entries.items()
         ]
@@ -129,11 +136,13 @@ def _write_f32(source: Path, path: Path, layers: int | None) -> None:
             if tensor.name.endswith(("attn_q.weight", "attn_k.weight")):
                 data = _pair_rows(data, tensor.row_bytes, shape.head_size)
             file.seek(offset)
-            file.write(data)
+            file.write(memoryview(data)[: tensor.rows * tensor.row_bytes])
         file.truncate(layout.size)
 
 
-def convert(path: Path, models: Path, host: Path, quant: str, layers: int | None = None) -> None:
+def convert(
+    path: Path, models: Path, host: Path, quant: str, layers: int | None = None, vocabulary: int | None = None
+) -> None:
     """Writes the model to `path`. The download stays under `models` for the next conversion."""
     source = models / "smollm2-source"
     with locked(source):
@@ -143,7 +152,7 @@ def convert(path: Path, models: Path, host: Path, quant: str, layers: int | None
     with replacing(path) as draft, tempfile.TemporaryDirectory(dir=draft.parent) as scratch:
         exact = draft if quant == "f32" else Path(scratch) / "f32.gguf"
         try:
-            _write_f32(source, exact, layers)
+            _write_f32(source, exact, layers, vocabulary)
         except (KeyError, TypeError, ValueError, struct.error) as error:
             raise ToolError(
                 f"the files in {source} are damaged ({error!r}). Delete them and try again."
@@ -152,8 +161,10 @@ def convert(path: Path, models: Path, host: Path, quant: str, layers: int | None
             capture([program(host, "llama-quantize"), exact, draft, quant.upper()], clean_environment())
 
 
-def converted(models: Path, host: Path, quant: str, layers: int | None = None) -> Path:
-    path = models / file_name(NAME, quant, layers)
+def converted(
+    models: Path, host: Path, quant: str, layers: int | None = None, vocabulary: int | None = None
+) -> Path:
+    path = models / file_name(NAME, quant, layers, vocabulary)
     if not path.is_file():
-        convert(path, models, host, quant, layers)
+        convert(path, models, host, quant, layers, vocabulary)
     return path
