@@ -5,7 +5,7 @@
 #include <sched.h>
 #include <stdlib.h>
 
-enum { CELL_PADDING = 256, MOST_CPU_THREADS = 16 };
+enum { CELL_PADDING = 256, MOST_CPU_THREADS = 16, MOST_UNUSED_SEQUENCES = 32 };
 
 uint32_t session_random(const struct session *session, int stream, int index) {
     const uint64_t start = hash_word(hash_word(0, session->model->options->seed), (uint32_t)stream);
@@ -112,6 +112,13 @@ static void open_context(struct session *session, const struct context_kind *kin
     params.n_ctx = kind->layout == CACHE_SEPARATE ? cells * SEQUENCES : cells;
     params.n_seq_max = kind->layout == CACHE_ALONE ? 1 : SEQUENCES;
     params.kv_unified = kind->layout == CACHE_SHARED;
+    if (session->depth > 0 && model->window > 0 && kind->ubatch < MAX_BATCH) {
+        /* A window's cache has one window of cells for each sequence that shares it, plus one ubatch. Unused
+         * sequences make up for the small ubatch, so that the prefix saved from another context fits. */
+        const int unused = (MAX_BATCH + model->window - 1) / model->window;
+        params.n_seq_max += unused < MOST_UNUSED_SEQUENCES ? unused : MOST_UNUSED_SEQUENCES;
+        params.kv_unified = true;
+    }
     params.n_batch = MAX_BATCH;
     params.n_ubatch = kind->ubatch;
     params.n_threads = params.n_threads_batch = thread_count(model);
@@ -138,6 +145,7 @@ static void open_context(struct session *session, const struct context_kind *kin
 
 static void prefill(struct session *session) {
     session->prefilling = true;
+    ls_llama.llama_memory_clear(session->memory, false); /* a restore that fails may leave a part behind */
     for (int position = 0; position < session->depth; position++) {
         const bool last = position == session->depth - 1;
         const int32_t token = session_token(session, STREAM_PREFIX, position);

@@ -178,7 +178,7 @@ static bool has_draft_model(char *const *tool) {
 
 char **tool_apply_defaults(char *const *tool, const char *devices) {
     enum { MOST_ADDED = 6 };
-    size_t count = 0;
+    size_t count = 1; /* the program itself */
     while (tool[count]) {
         count++;
     }

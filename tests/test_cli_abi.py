@@ -1,0 +1,62 @@
+"""The layouts in compat/llama_abi.h against the host's own llama.h."""
+
+import re
+import unittest
+
+import support
+
+HEADER = support.ROOT / "compat" / "llama_abi.h"
+
+CHECKS = r"""
+#include "llama_abi.h"
+#include <llama.h>
+
+#define SAME(ours, theirs, name)                                                         \
+    _Static_assert(offsetof(struct ours, name) == offsetof(struct theirs, name) &&       \
+                   sizeof ((struct ours *)0)->name == sizeof ((struct theirs *)0)->name, \
+                   "mismatch in " #theirs "." #name);
+#define MODEL(type, name, preset) SAME(ls_llama_model_params, llama_model_params, name)
+#define CONTEXT(type, name, preset) SAME(ls_llama_context_params, llama_context_params, name)
+#define BATCH(name) SAME(ls_llama_batch, llama_batch, name)
+#define TENSOR(name) SAME(ls_llama_tensor, ggml_tensor, name)
+#define EQUAL(ours, theirs) _Static_assert((long)(ours) == (long)(theirs), "mismatch in " #theirs);
+#define DECLARED(result, name, parameters) _Static_assert(sizeof &name, #name);
+
+LS_LLAMA_MODEL_FIELDS(MODEL)
+LS_LLAMA_CONTEXT_FIELDS(CONTEXT)
+EQUAL(offsetof(struct ls_llama_model_params, spare), sizeof(struct llama_model_params))
+EQUAL(offsetof(struct ls_llama_context_params, spare), sizeof(struct llama_context_params))
+BATCH(n_tokens) BATCH(token) BATCH(embd) BATCH(pos) BATCH(n_seq_id) BATCH(seq_id) BATCH(logits)
+EQUAL(sizeof(struct ls_llama_batch), sizeof(struct llama_batch))
+TENSOR(type) TENSOR(buffer) TENSOR(ne) TENSOR(nb) TENSOR(op) TENSOR(op_params) TENSOR(flags)
+TENSOR(src) TENSOR(view_src) TENSOR(view_offs) TENSOR(data) TENSOR(name)
+EQUAL(LS_LLAMA_LOG_ERROR, GGML_LOG_LEVEL_ERROR)
+EQUAL(LS_LLAMA_TENSOR_COMPUTED, GGML_TENSOR_FLAG_COMPUTE)
+EQUAL(LS_LLAMA_FLASH_OFF, LLAMA_FLASH_ATTN_TYPE_DISABLED)
+EQUAL(LS_LLAMA_FLASH_ON, LLAMA_FLASH_ATTN_TYPE_ENABLED)
+EQUAL(LS_LLAMA_LAST_CACHE_TYPE, GGML_TYPE_BF16)
+LS_LLAMA_DEVICE_CALLS(DECLARED)
+LS_LLAMA_MODEL_CALLS(DECLARED)
+"""
+
+
+class Layouts(unittest.TestCase):
+    def compile_against(self, declarations):
+        folder = support.scratch(self)
+        (folder / HEADER.name).write_text(declarations)
+        (folder / "checks.c").write_text(CHECKS)
+        include = support.HOST / "include"
+        return support.run(["cc", "-std=c11", "-fsyntax-only", "-I", include, folder / "checks.c"])
+
+    def test_declarations_match_the_header(self):
+        result = self.compile_against(HEADER.read_text())
+        self.assertEqual(result.returncode, 0, result.stderr)
+
+    def test_a_dropped_field_is_caught(self):
+        result = self.compile_against(re.sub(r"X\(uint32_t, n_rs_seq, 0\)", "", HEADER.read_text()))
+        self.assertIn("mismatch in llama_context_params.n_threads", result.stderr)
+
+    def test_the_command_links_no_host(self):
+        libraries = support.succeed(["ldd", support.LOCKSTEP]).stdout
+        self.assertIn("libc.so", libraries)
+        self.assertNotRegex(libraries, "libggml|libllama")

@@ -1,0 +1,204 @@
+"""lockstep run: what it hands a tool, where it finds things, and that the real tools obey."""
+
+import json
+import re
+import shutil
+import sys
+import unittest
+
+import support
+
+REFERENCE = {"LOCKSTEP_DEVICE": "reference"}  # exactly one device, whatever the machine
+DEFAULTS = {
+    "LLAMA_ARG_DEVICE": "LOCKSTEP0",
+    "LLAMA_ARG_N_GPU_LAYERS": "all",
+    "LLAMA_ARG_N_GPU_LAYERS_DRAFT": "all",
+    "LLAMA_ARG_FLASH_ATTN": "on",
+    "LLAMA_ARG_FIT": "off",
+    "GGML_DISABLE_VULKAN": "1",
+}
+ECHO = f"""#!{sys.executable}
+import json, os, sys
+print(json.dumps([sys.argv[1:], dict(os.environ)]))
+sys.exit(7)
+"""
+
+
+def run(*words, **env):
+    return support.run([support.LOCKSTEP, "run", "--host", support.HOST, *words], {**REFERENCE, **env})
+
+
+def write_echo(path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(ECHO)
+    path.chmod(0o755)
+    return path
+
+
+class Handover(unittest.TestCase):
+    def handed(self, tool, *words, flags=(), **env):
+        env = {"GGML_DISABLE_VULKAN": None, **env}
+        unset = [word for name, value in env.items() if value is None for word in ("-u", name)]
+        command = ["env", *unset, support.LOCKSTEP, "run", "--host", support.HOST, *flags, "--"]
+        result = support.run(
+            [*command, write_echo(support.scratch(self) / tool), *words], {**REFERENCE, **env}
+        )
+        self.assertEqual(result.returncode, 7, result.stderr)
+        arguments, variables = json.loads(result.stdout)
+        self.assertEqual(variables["GGML_BACKEND_PATH"], str(support.PLUGIN.resolve()))
+        self.assertNotIn("LOCKSTEP_LOG", variables)
+        self.stderr = result.stderr
+        return arguments, {name: variables[name] for name in DEFAULTS if name in variables}
+
+    def test_defaults(self):
+        words = ["-m", "a model.gguf", "-p", "--device", "--help"]
+        self.assertEqual(self.handed("llama-server", *words), (words, DEFAULTS))
+        self.assertEqual(self.stderr, "")
+
+    def test_the_users_flags_and_variables_win(self):
+        words = ["--n_gpu_layers", "3", "-fa", "off", "-ngld", "1", "-dev", "Vulkan0"]
+        self.assertEqual(
+            self.handed("llama-cli", *words, LLAMA_ARG_FIT="on"), (words, {"LLAMA_ARG_FIT": "on"})
+        )
+        self.assertIn("Vulkan0, is not Lockstep's", self.stderr)
+
+    def test_draft_models(self):
+        added = ["-devd", "LOCKSTEP0"]
+        self.assertEqual(self.handed("llama-server", "-md", "d")[0], ["-md", "d", *added])
+        self.assertEqual(self.handed("llama-server", "-md", "d", "-devd", "none")[0][2:], ["-devd", "none"])
+        self.assertEqual(self.handed("llama-server", LLAMA_ARG_SPEC_DRAFT_MODEL="d")[0], added)
+        self.assertEqual(self.handed("llama-completion", LLAMA_ARG_SPEC_DRAFT_MODEL="d")[0], [])
+
+    def test_llama_bench_gets_flags(self):
+        self.assertEqual(self.handed("llama-bench")[0], ["-dev", "LOCKSTEP0", "-ngl", "999", "-fa", "1"])
+        own = ["-fa", "0,1", "-ngl", "2", "--device", "none"]
+        self.assertEqual(self.handed("llama-bench", *own)[0], own)
+        variables = {"LLAMA_ARG_DEVICE": "A,B", "LLAMA_ARG_N_GPU_LAYERS": 5, "LLAMA_ARG_FLASH_ATTN": "off"}
+        self.assertEqual(self.handed("llama-bench", **variables)[0], ["-dev", "A/B", "-ngl", "5", "-fa", "0"])
+
+    def test_another_backend_path_is_replaced_aloud(self):
+        self.handed("llama-server", GGML_BACKEND_PATH="other.so")
+        self.assertIn("replaces other.so", self.stderr)
+
+    def test_the_probe_takes_the_tools_settings(self):
+        model = support.tiny_model("1b", "q8_0")
+        words = ["-ctk", "f16", "--lora", "x"]
+        self.handed("llama-server", *words, flags=["--probe", "--quick"], LLAMA_ARG_MODEL=model)
+        self.assertIn("PASS: 17 of 17", self.stderr)
+        self.assertIn("does not cover --lora", self.stderr)
+        result = run("--probe", "--quick", "echo", "-m", model, "-dev", "none", "-fa", "off", "-ctk", "q8_0")
+        self.assertEqual((result.returncode, result.stdout), (1, ""))
+        self.assertRegex(result.stderr, r"device +CPU.*\nsettings +cache q8_0/f16, flash attention off")
+
+    def test_refusals(self):
+        bench = write_echo(support.scratch(self) / "llama-bench")
+        for words, cause in (
+            ([], "needs a tool"),
+            (["--", "no-such-tool"], "cannot find no-such-tool"),
+            (["--", bench.parent], "not an executable file"),
+            (["-m", "x", "echo"], "flags go after its name"),
+            (["--quick", "echo"], "only with --probe"),
+            (["--plugin", bench, "echo"], "could not load the plugin"),
+            (["--probe", "echo", "-hf", "a/b"], "needs a local model"),
+            (["--probe", "echo", "-m", "absent.gguf"], "absent.gguf: No such file"),
+            (["--probe", bench, "-m", "a", "-m", "b"], "several values for -m"),
+        ):
+            with self.subTest(cause):
+                result = run(*words)
+                self.assertEqual((result.returncode, result.stdout), (2, ""))
+                self.assertIn(cause, result.stderr)
+
+    def test_a_device_that_does_not_load_stops_the_tool(self):
+        result = run("echo", "started", LOCKSTEP_DEVICE="cuda", CUDA_VISIBLE_DEVICES="-1", LOCKSTEP_TYPO=1)
+        self.assertEqual((result.returncode, result.stdout), (2, ""))
+        self.assertIn("echo was not started", result.stderr)
+        self.assertEqual(result.stderr.count("LOCKSTEP_TYPO is not a knob"), 1)
+
+
+class Finding(unittest.TestCase):
+    """In a checkout of its own. Each host holds a broken library, so the error says which was taken."""
+
+    def setUp(self):
+        self.root = support.scratch(self).resolve()
+        (self.root / "build").mkdir()
+        self.lockstep = shutil.copy(support.LOCKSTEP, self.root / "build")
+        (self.root / "build" / support.PLUGIN.name).touch()
+
+    def host(self, name, programs, libraries, tool="llama-server"):
+        write_echo(self.root / name / programs / tool)
+        (self.root / name / libraries).mkdir(exist_ok=True)
+        (self.root / name / libraries / "libllama.so").touch()
+        return self.root / name
+
+    def attempt(self, *words, **env):
+        result = support.run([self.lockstep, "run", *words], {"PATH": self.root / "nowhere", **env})
+        self.assertEqual(result.returncode, 2)
+        return result.stderr
+
+    def taken(self, *words, **env):
+        return re.search(
+            rf"cannot use {re.escape(str(self.root))}/(.*?)/libllama", self.attempt(*words, **env)
+        )[1]
+
+    def test_the_order_of_the_search(self):
+        plain = write_echo(self.root / "scripts" / "plain")
+        self.assertIn("give --host PREFIX or set LOCKSTEP_HOST", self.attempt(plain))
+        self.host(".local/host", "bin", "lib")
+        self.assertEqual(self.taken("llama-server"), ".local/host/lib")
+        env = {"PATH": self.host("on path", "bin", "lib64") / "bin"}
+        self.assertEqual(self.taken(plain, **env), "on path/lib64")
+        tool = self.host("source", "build/bin", "build/bin", "llama-cli") / "build/bin/llama-cli"
+        (self.root / "link").symlink_to(tool)
+        self.assertEqual(self.taken(self.root / "link", **env), "source/build/bin")
+        env["LOCKSTEP_HOST"] = self.host("variable", "bin", "lib")
+        self.assertEqual(self.taken(tool, **env), "variable/lib")
+        for named in ("source", "source/build", "source/build/bin"):
+            self.assertEqual(self.taken("--host", self.root / named, "llama-cli", **env), "source/build/bin")
+
+    def test_a_missing_plugin(self):
+        (self.root / "build" / support.PLUGIN.name).unlink()
+        self.assertIn(
+            "there is no libggml-lockstep.so in", self.attempt("--host", support.HOST, "llama-server")
+        )
+
+
+class RealTools(unittest.TestCase):
+    def output(self, tool, *words, flags=(), **env):
+        result = run(*flags, "--", tool, "-m", support.tiny_model("1b", "q8_0"), *words, **env)
+        self.assertEqual(result.returncode, 0, result.stderr[-2000:])
+        return result
+
+    def completion(self, *words, **options):
+        return self.output(
+            "llama-completion", "-p", "ba", "-n", 2, "-c", 256, "-no-cnv", "-v", *words, **options
+        )
+
+    def test_completion_lands_on_the_device(self):
+        log = self.completion().stderr
+        self.assertIn("offloaded 3/3 layers", log)
+        self.assertRegex(log, r"LOCKSTEP0 KV buffer size")
+        self.assertRegex(log, r"flash_attn += enabled")
+        self.assertNotRegex(log, r"fitting params|ggml_vulkan|will be overwritten")
+
+    def test_completion_obeys_the_user(self):
+        log = self.completion("-ngl", 1, "--fit", "on", LLAMA_ARG_FLASH_ATTN="off").stderr
+        self.assertIn("offloaded 1/3 layers", log)
+        self.assertRegex(log, r"flash_attn += disabled")
+        self.assertIn("fitting params", log)
+        self.assertNotIn("will be overwritten", log)
+
+    def test_the_plugin_says_things_once(self):
+        for flags in ([], ["--probe", "--quick"]):
+            log = self.completion(flags=flags, BATCH_INVARIANT="maybe", LOCKSTEP_TYPO=1).stderr
+            self.assertEqual(log.count('BATCH_INVARIANT="maybe" is not valid'), 1)
+            self.assertEqual(log.count("LOCKSTEP_TYPO is not a knob"), 1)
+
+    def test_bench(self):
+        (row,) = json.loads(self.output("llama-bench", "-p", 0, "-n", 2, "-r", 1, "-o", "json").stdout)
+        self.assertEqual((row["devices"], row["n_gpu_layers"], row["flash_attn"]), ("LOCKSTEP0", 999, True))
+
+    def test_the_draft_model_lands_on_the_device(self):
+        draft = ["-md", support.tiny_model("1b", "q4_k_m"), "--spec-type", "draft-simple"]
+        log = self.output("llama-speculative-simple", *draft, "-p", "ba", "-n", 2, "-c", 256, "-v").stderr
+        self.assertEqual(len(re.findall(r"using device LOCKSTEP0", log)), 2)
+        self.assertEqual(log.count("offloaded 3/3 layers"), 2)
