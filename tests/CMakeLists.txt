@@ -1,0 +1,18 @@
+# The C test programs. They use the host's public headers and load the plugin by path, as a host does.
+# libggml itself stays out: its registry would start every backend of the host, Vulkan included.
+foreach(part base cpu)
+    find_library(LOCKSTEP_GGML_${part} ggml-${part} PATHS ${LOCKSTEP_TEST_HOST} PATH_SUFFIXES lib lib64 bin
+                 NO_DEFAULT_PATH REQUIRED)
+endforeach()
+
+add_library(lockstep-test-common STATIC common/host.c common/util.c)
+target_include_directories(lockstep-test-common SYSTEM PUBLIC ${LOCKSTEP_TEST_HOST}/include)
+target_link_libraries(lockstep-test-common PUBLIC ${LOCKSTEP_GGML_base} ${LOCKSTEP_GGML_cpu} Threads::Threads
+                      ${CMAKE_DL_LIBS} m)
+
+add_executable(lockstep-ops
+    ops/main.c ops/problem.c ops/inputs.c ops/twins.c ops/placement.c ops/check.c ops/report.c
+    ops/oracle.c ops/oracle_rows.c ops/oracle_bytes.c ops/golden.c ops/perf.c
+    ops/cases.c ops/cases_map.c ops/cases_copy.c ops/cases_rows.c ops/cases_rope.c ops/cases_matmul.c
+    ops/cases_attention.c ops/build_attention.c ops/cases_fusion.c ops/cases_layer.c)
+target_link_libraries(lockstep-ops PRIVATE lockstep-test-common)

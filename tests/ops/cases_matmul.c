@@ -1,0 +1,317 @@
+/* MUL_MAT: weights by activations on the tensor cores, and the order-free sum for any other first operand. */
+#include "tests/ops/cases.h"
+#include "tests/ops/inputs.h"
+#include "tests/ops/twins.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+static const enum ggml_type weight_types[] = {GGML_TYPE_F32,  GGML_TYPE_F16,  GGML_TYPE_BF16,
+                                              GGML_TYPE_Q4_0, GGML_TYPE_Q5_0, GGML_TYPE_Q8_0,
+                                              GGML_TYPE_Q4_K, GGML_TYPE_Q5_K, GGML_TYPE_Q6_K};
+
+/* What is unusual about a case: its activations, their layout, or its weights. */
+#define TWISTS(X)                                                                                            \
+    X(PLAIN, "")                                                                                             \
+    X(OVERFLOWING, "/overflow")                                                                              \
+    X(TINY, "/tiny")                                                                                         \
+    X(HUGE_X, "/huge")                                                                                       \
+    X(MIXED_ROWS, "/mixed-rows")                                                                             \
+    X(SPARSE, "/sparse")                                                                                     \
+    X(WIDE_RANGE, "/wide-range")                                                                             \
+    X(BAD_TOKENS, "/bad-tokens")                                                                             \
+    X(PADDED, "/padded")                                                                                     \
+    X(UNALIGNED, "/unaligned")                                                                               \
+    X(BATCHED, "/batched")                                                                                   \
+    X(PERMUTED, "/permuted")                                                                                 \
+    X(BAD_WEIGHTS, "/bad-weights")                                                                           \
+    X(SUBNORMAL_WEIGHTS, "/subnormal-weights")                                                               \
+    X(WIDE_WEIGHTS, "/wide-weights")                                                                         \
+    X(EXTREME_WEIGHTS, "/extreme-weights")                                                                   \
+    X(SUBNORMAL_X, "/subnormal")                                                                             \
+    X(HALF_X, "/f16-activations")                                                                            \
+    X(UNKNOWN_PARAMETER, "/unknown-parameter")
+enum twist { TWISTS(ENUM_ITEM) };
+static const char *const twist_names[] = {TWISTS(NAME_ITEM)};
+
+struct product {
+    enum ggml_type type;
+    int m, k, n; /* rows of weights, their length, tokens */
+    enum twist twist;
+};
+
+static void spread_exponents(const struct draft *draft, int low, int high) {
+    for (int64_t i = 0; i < draft->length; i++) {
+        draft->values[i] = ldexpf(draft->values[i], low + (int)rng_below(draft->rng, high - low + 1));
+    }
+}
+
+static void shape_activations(const struct draft *draft, const void *arg) {
+    static const float row_sizes[] = {1, 0, 1e30F, 1e-30F, 7e4F};
+    static const float bad_values[] = {NAN, INFINITY, -INFINITY};
+    float *x = draft->values;
+    switch (((const struct product *)arg)->twist) {
+    case OVERFLOWING: /* a block whose sum passes f16's range, and one value that does */
+        for (int i = 0; i < 32; i++) {
+            x[i] = 3000;
+        }
+        x[draft->length - 1 - draft->row % 32] = 1e5F;
+        break;
+    case TINY: scale_draft(draft, 1e-30F); break;
+    case HUGE_X: scale_draft(draft, 1e30F); break;
+    case SUBNORMAL_X: scale_draft(draft, draft->row % 2 ? 1e-41F : 9e37F); break;
+    case MIXED_ROWS: scale_draft(draft, row_sizes[draft->row % COUNT(row_sizes)]); break;
+    case SPARSE:
+        for (int64_t i = 0; i < draft->length; i++) {
+            x[i] *= (float)(rng_below(draft->rng, 24) == 0);
+        }
+        break;
+    case WIDE_RANGE: spread_exponents(draft, -30, 10); break;
+    case BAD_TOKENS:
+        if (draft->row % 2) {
+            x[rng_below(draft->rng, draft->length)] = bad_values[draft->row % 3];
+        }
+        break;
+    default: break;
+    }
+}
+
+static void shape_weights(const struct draft *draft, const void *arg) {
+    switch (((const struct product *)arg)->twist) {
+    case SUBNORMAL_WEIGHTS: scale_draft(draft, 1e-6F); break;
+    case WIDE_WEIGHTS: spread_exponents(draft, -24, 14); break;
+    default: { /* rows from 1e-38 to 1e38, and some that hold the whole range */
+        const int exponent = (int)(draft->row * 23 % 253) - 127;
+        const bool whole = draft->row % 5 == 4;
+        spread_exponents(draft, whole ? -127 : exponent, whole ? 125 : exponent);
+    }
+    }
+}
+
+static tensor *make_weights(struct problem *p, const struct product *c) {
+    tensor *w = random_weights(p, c->type, c->k, c->m);
+    if (c->twist == SUBNORMAL_WEIGHTS || c->twist == WIDE_WEIGHTS || c->twist == EXTREME_WEIGHTS) {
+        fill(p, w, shape_weights, c);
+    }
+    for (int row = 1; c->twist == BAD_WEIGHTS && row < c->m; row += 5) {
+        const int64_t block = rng_below(&p->rng, c->k / ggml_blck_size(c->type));
+        uint8_t *bytes = (uint8_t *)host_data(p, w) + row * w->nb[1] + block * w->nb[0];
+        /* In a quantized block it is the scale that goes bad. Q6_K keeps it last. */
+        encode(ggml_is_quantized(c->type) ? GGML_TYPE_F16 : c->type, &(float){row % 2 ? INFINITY : NAN},
+               c->type == GGML_TYPE_Q6_K ? bytes + w->nb[0] - 2 : bytes, 1);
+    }
+    return w;
+}
+
+static tensor *make_activations(struct problem *p, const struct product *c) {
+    switch (c->twist) {
+    case PADDED: return slice(p, random_input(p, GGML_TYPE_F32, c->k + 64, c->n, 1, 1), 0, 32, c->k);
+    case UNALIGNED: return slice(p, random_input(p, GGML_TYPE_F32, c->k + 3, c->n, 1, 1), 0, 1, c->k);
+    case BATCHED: return random_input(p, GGML_TYPE_F32, c->k, c->n, 3, 2);
+    case PERMUTED: return ggml_permute(p->ctx, random_input(p, GGML_TYPE_F32, c->k, 3, c->n, 1), 0, 2, 1, 3);
+    default: break;
+    }
+    tensor *x = problem_input(p, c->twist == HALF_X ? GGML_TYPE_F16 : GGML_TYPE_F32, c->k, c->n, 1, 1);
+    fill(p, x, shape_activations, c);
+    return x;
+}
+
+static void build_product(struct problem *p, const void *params) {
+    const struct product *c = params;
+    tensor *w = make_weights(p, c);
+    tensor *y = problem_output(p, ggml_mul_mat(p->ctx, w, make_activations(p, c)));
+    if (c->twist == UNKNOWN_PARAMETER) {
+        y->op_params[COUNT(y->op_params) - 1] = 1;
+    }
+    p->bits_only = c->twist == EXTREME_WEIGHTS || c->twist == SUBNORMAL_X;
+    p->flops = 2.0 * c->k * (double)ggml_nelements(y);
+    add_alone_twins(p, y, (struct token_dims){1, {SHARED, 1}});
+    add_alone_twins(p, y, (struct token_dims){2, {SHARED, 2}});
+}
+
+static void add(unsigned flags, enum ggml_type type, int m, int k, int n, enum twist twist) {
+    const struct product c = {type, m, k, n, twist};
+    if (k % ggml_blck_size(type) == 0) {
+        ADD_CASE("MUL_MAT", flags, build_product, &c, "%s/m%d/k%d/n%d%s/", ggml_type_name(type), m, k, n,
+                 twist_names[twist]);
+    }
+}
+
+/* Row tiles are 16 and 128, token tiles 8 to 128. K goes in chunks of 256 and in up to 8 pieces. */
+static void add_edges(enum ggml_type type) {
+    static const int widths[] = {31, 32, 33, 63, 64, 65, 113, 127, 128, 129, 321, 512};
+    static const int heights[] = {1, 15, 16, 17, 127, 128, 129, 257};
+    static const int depths[] = {32, 96, 256, 288, 576, 768, 1280, 2048, 2304, 4096, 14336};
+    static const int ragged_depths[] = {1, 7, 9, 100, 255, 257, 1001, 2310};
+    for (int n = 1; n <= 17; n++) {
+        add(SMALL, type, 48, 512, n, PLAIN);
+    }
+    for (int64_t i = 0; i < COUNT(widths); i++) {
+        add(SMALL, type, 40, 512, widths[i], PLAIN);
+    }
+    for (int64_t i = 0; i < COUNT(heights); i++) {
+        add(SMALL, type, heights[i], 256, heights[i] == 1 ? 16 : 5, PLAIN);
+        add(SMALL, type, heights[i], 256, 130, PLAIN);
+    }
+    for (int64_t i = 0; i < COUNT(depths); i++) {
+        add(SMALL, type, 33, depths[i], 3, PLAIN);
+        add(SMALL, type, 19, depths[i], 70, PLAIN);
+    }
+    for (int64_t i = 0; i < COUNT(ragged_depths); i++) {
+        add(SMALL, type, 33, ragged_depths[i], 3, PLAIN);
+        add(SMALL, type, 19, ragged_depths[i], 70, PLAIN);
+    }
+}
+
+static void add_twists(enum ggml_type type) {
+    static const int overflow_widths[] = {1, 63, 64, 512};
+    for (int64_t i = 0; i < COUNT(overflow_widths); i++) {
+        add(SMALL, type, 32, 256, overflow_widths[i], OVERFLOWING);
+    }
+    for (int n = 7; n <= 70; n += 63) {
+        for (enum twist twist = TINY; twist <= BAD_WEIGHTS; twist++) {
+            add(SMALL, type, 36, 768, twist >= BATCHED && twist <= PERMUTED ? n / 3 : n, twist);
+        }
+        add(SMALL, type, 36, 256, n, SUBNORMAL_X);
+        if (!ggml_is_quantized(type)) {
+            add(SMALL, type, 36, 768, n, SUBNORMAL_WEIGHTS);
+            add(SMALL, type, 36, 768, n, WIDE_WEIGHTS);
+        }
+        if (type == GGML_TYPE_F32 || type == GGML_TYPE_BF16) {
+            add(SMALL, type, 64, 768, n, EXTREME_WEIGHTS);
+        }
+    }
+}
+
+/* The cuts of K depend on the shape of the weights, so real shapes reach code that small ones do not. */
+static void add_model_shapes(enum ggml_type type) {
+    static const int shapes[][2] = {{14336, 4096}, {4096, 14336}, {1024, 4096}, {4096, 4096}, {128256, 4096}};
+    static const int widths[] = {1, 5, 16, 32, 512};
+    /* Every type is timed on the first shape; the two of Q4_K_M on the shapes that they have there. */
+    const int64_t timed = type == GGML_TYPE_Q6_K ? 5 : type == GGML_TYPE_Q4_K ? 4 : 1;
+    for (int64_t i = 0; i < timed; i++) {
+        for (int64_t j = 0; j < COUNT(widths); j++) {
+            add(PERF, type, shapes[i][0], shapes[i][1], widths[j], PLAIN);
+        }
+    }
+    add(SMALL, type, 1536, 576, 5, PLAIN);
+    add(SMALL, type, 576, 1536, 20, PLAIN);
+    add(LARGE, type, 4096, 4096, 5, PLAIN);
+    add(LARGE, type, 1024, 4096, 321, PLAIN);
+    add(LARGE, type, 2049, 2304, 33, PLAIN);
+    add(LARGE, type, 20001, 512, 129, PLAIN);
+    if (type == GGML_TYPE_Q4_K || type == GGML_TYPE_Q6_K) {
+        add(LARGE, type, 4096, 4096, 512, PLAIN);
+        add(LARGE, type, 14336, 4096, 64, PLAIN);
+        add(LARGE, type, 4096, 14336, 16, PLAIN);
+        add(LARGE, type, 128256, 512, 8, PLAIN);
+    }
+}
+
+#define OPERANDS(X)                                                                                          \
+    X(VIEWED, "view")                                                                                        \
+    X(COMPUTED, "computed")                                                                                  \
+    X(STACKED, "batched")                                                                                    \
+    X(KEYS, "keys")                                                                                          \
+    X(VALUES, "values")
+enum operand { OPERANDS(ENUM_ITEM) };
+static const char *const operand_names[] = {OPERANDS(NAME_ITEM)};
+
+struct free_sum {
+    enum ggml_type type;
+    int m, k, n;
+    enum operand operand;
+};
+
+/* Attention weights: positive, of many sizes, and exactly zero in the cells that are masked. */
+static void shape_probabilities(const struct draft *draft, const void *unused) {
+    (void)unused;
+    spread_exponents(draft, -20, -2);
+    for (int64_t i = 0; i < draft->length; i++) {
+        draft->values[i] = i % 7 == 3 || (i + draft->at.i1) % 5 == 4 ? 0 : fabsf(draft->values[i]);
+    }
+}
+
+static void shape_values(const struct draft *draft, const void *unused) {
+    (void)unused;
+    for (int64_t i = 3; i < draft->length; i += 7) {
+        draft->values[i] = i % 2 ? NAN : INFINITY;
+    }
+}
+
+static tensor *make_first_operand(struct problem *p, const struct free_sum *c) {
+    if (c->operand == STACKED) {
+        return random_input(p, c->type, c->k, c->m, 2, 2);
+    }
+    if (c->operand == KEYS) {
+        return ggml_permute(p->ctx, random_input(p, c->type, c->k, 2, c->m, 1), 0, 2, 1, 3);
+    }
+    tensor *cache = problem_input(p, c->type, c->k + 32, c->m, c->operand == VALUES ? 2 : 1, 1);
+    fill(p, cache, c->operand == VALUES ? shape_values : NULL, NULL);
+    return slice(p, cache, 0, 0, c->k);
+}
+
+static void build_free_sum(struct problem *p, const void *params) {
+    const struct free_sum *c = params;
+    tensor *a = make_first_operand(p, c);
+    const int64_t heads = a->ne[2] * (a->ne[2] > 1 ? 3 : 1);
+    tensor *b = NULL;
+    if (c->operand == KEYS) {
+        b = ggml_permute(p->ctx, random_input(p, GGML_TYPE_F32, c->k, heads, c->n, 1), 0, 2, 1, 3);
+    } else {
+        b = problem_input(p, GGML_TYPE_F32, c->k, c->n, heads, a->ne[3] * a->ne[3]);
+        fill(p, b, c->operand == VALUES ? shape_probabilities : NULL, NULL);
+    }
+    tensor *y = problem_output(p, ggml_mul_mat(p->ctx, c->operand == COMPUTED ? ggml_cont(p->ctx, a) : a, b));
+    add_alone_twins(p, y, (struct token_dims){1, {SHARED, 1}});
+    if (p->purpose != FOR_TEST || ggml_is_quantized(c->type)) {
+        return;
+    }
+    for (int padding = 0; padding <= 301; padding += 301) {
+        const struct arrangement cells = arrange(p, c->k, padding, true);
+        tensor *moved = slice(p, rearranged(p, a, 0, cells, FILL_JUNK), 0, 0, cells.count);
+        add_twin(p, CHECK_ORDER, ggml_mul_mat(p->ctx, moved, rearranged(p, b, 0, cells, FILL_ZERO)), y,
+                 "terms shuffled among", cells.count);
+        free(cells.from);
+    }
+}
+
+static void add_free_sum(unsigned flags, struct free_sum c) {
+    ADD_CASE("MUL_MAT", flags, build_free_sum, &c, "order-free/%s/%s/m%d/k%d/n%d/", operand_names[c.operand],
+             ggml_type_name(c.type), c.m, c.k, c.n);
+}
+
+static void add_free_sums(void) {
+    static const int shapes[][3] = {{16, 1, 2}, {33, 64, 1}, {64, 129, 5}, {17, 256, 33}, {24, 1056, 3}};
+    for (int64_t i = 0; i < 3; i++) {
+        for (enum operand operand = VIEWED; operand <= VALUES; operand++) {
+            for (int64_t j = 0; j < COUNT(shapes); j++) {
+                add_free_sum(SMALL, (struct free_sum){weight_types[i], shapes[j][0], shapes[j][1],
+                                                      shapes[j][2], operand});
+            }
+        }
+    }
+    add_free_sum(SMALL, (struct free_sum){GGML_TYPE_Q8_0, 100, 64, 5, KEYS});
+    add_free_sum(SMALL, (struct free_sum){GGML_TYPE_Q4_0, 100, 128, 5, KEYS});
+    add_free_sum(LARGE, (struct free_sum){GGML_TYPE_F16, 128, 29000, 5, VALUES});
+    add_free_sum(LARGE, (struct free_sum){GGML_TYPE_F16, 70000, 64, 2, KEYS});
+}
+
+void add_matmul_cases(void) {
+    for (int64_t i = 0; i < COUNT(weight_types); i++) {
+        add_edges(weight_types[i]);
+        add_twists(weight_types[i]);
+        add_model_shapes(weight_types[i]);
+    }
+    /* More tiles than a grid's second dimension can count, of rows and then of tokens. */
+    add(LARGE, GGML_TYPE_Q8_0, 16 * 65537, 32, 2, PLAIN);
+    add(LARGE, GGML_TYPE_F16, 16, 32, 65792, PLAIN);
+    add(LARGE, GGML_TYPE_F32, 16, 32, 65792, PLAIN);
+    add_free_sums();
+    add(SMALL | REFUSED, GGML_TYPE_IQ2_XXS, 16, 256, 1, PLAIN);
+    add(SMALL | REFUSED, GGML_TYPE_IQ2_XXS, 16, 256, 512, PLAIN);
+    add(SMALL, GGML_TYPE_Q8_0, 16, 256, 3, HALF_X);
+    add(SMALL, GGML_TYPE_F16, 16, 256, 3, HALF_X);
+    add(SMALL | REFUSED, GGML_TYPE_F16, 16, 256, 1, UNKNOWN_PARAMETER);
+}

@@ -1,0 +1,327 @@
+/* lockstep-ops: the op suite. See docs/op-suite.md. */
+#include "tests/common/host.h"
+#include "tests/ops/check.h"
+#include "tests/ops/golden.h"
+#include "tests/ops/perf.h"
+
+#include <getopt.h>
+#include <ggml-cpu.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <malloc.h>
+#include <math.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static const char usage[] =
+    "usage: lockstep-ops [test|support|perf] [options]\n"
+    "  --plugin LIB   the backend library (default: libggml-lockstep.so beside this program)\n"
+    "  --device NAME  LOCKSTEP0, ..., or reference (default: the first)\n"
+    "  --op A,B       only these ops\n"
+    "  --case A,B     only cases whose name contains one of these; '+' joins parts that must all occur\n"
+    "  --size A,B     small, large, perf (default: what suits the mode and the device)\n"
+    "  --golden FILE  compare with recorded hashes\n"
+    "  --record FILE  record hashes; needs a GPU and a clean run\n"
+    "  --plant CHECK  plant a fault that this check must catch\n"
+    "  --peer LIB     perf: time another backend library in turn with the plugin\n"
+    "  -v             a line for each case, and every failure in full\n";
+
+/* For each op, so many failures are shown in full and so many more by name. */
+enum { FULL_FAILURES = 5, NAMED_FAILURES = 20 };
+
+enum mode { MODE_TEST, MODE_SUPPORT, MODE_PERF };
+enum { PLUGIN, DEVICE, OP, CASE, SIZE, GOLDEN, RECORD, PLANT, PEER, OPTION_COUNT };
+
+struct suite {
+    enum mode mode;
+    const char *options[OPTION_COUNT];
+    bool verbose;
+    unsigned sizes;
+    struct bench bench;
+    ggml_backend_t arms[ARM_COUNT];
+    struct golden *golden, *recording;
+};
+
+struct tally {
+    int run, failed, by_check[CHECK_COUNT];
+    double nmse, start;
+};
+
+/* Names the case under way if the process crashes, or hangs and is stopped. */
+static char crash_note[256];
+
+static void note_crash(int number) {
+    const ssize_t written = write(STDOUT_FILENO, crash_note, strlen(crash_note));
+    (void)written;
+    signal(number, SIG_DFL);
+    raise(number);
+}
+
+static int choose(const char *what, const char *word, const char *const *words, int count) {
+    char allowed[256] = "";
+    for (int i = 0; i < count; i++) {
+        if (strcmp(word, words[i]) == 0) {
+            return i;
+        }
+        snprintf(allowed + strlen(allowed), sizeof allowed - strlen(allowed), " %s", words[i]);
+    }
+    die("unknown %s \"%s\"; choose from:%s", what, word, allowed);
+}
+
+static bool contains_all(const char *name, char *parts) {
+    for (const char *part = strsep(&parts, "+"); part; part = strsep(&parts, "+")) {
+        if (!strstr(name, part)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool matches(const char *list, const char *name, bool whole) {
+    if (!list) {
+        return true;
+    }
+    char *copy = duplicate(list, strlen(list) + 1);
+    char *rest = copy;
+    bool found = false;
+    for (char *item = strsep(&rest, ","); item && !found; item = strsep(&rest, ",")) {
+        found = whole ? strcmp(item, name) == 0 : contains_all(name, item);
+    }
+    free(copy);
+    return found;
+}
+
+static unsigned parse_sizes(const char *list) {
+    static const char *const names[] = {"small", "large", "perf"};
+    char *copy = duplicate(list, strlen(list) + 1);
+    char *rest = copy;
+    unsigned sizes = 0;
+    for (const char *item = strsep(&rest, ","); item; item = strsep(&rest, ",")) {
+        sizes |= (unsigned)SMALL << choose("size", item, names, (int)COUNT(names));
+    }
+    free(copy);
+    return sizes;
+}
+
+static void parse_arguments(struct suite *suite, int argc, char **argv) {
+    static const char *const modes[] = {"test", "support", "perf"};
+    static const struct option known[] = {
+        {"plugin", 1, NULL, PLUGIN}, {"device", 1, NULL, DEVICE}, {"op", 1, NULL, OP},
+        {"case", 1, NULL, CASE},     {"size", 1, NULL, SIZE},     {"golden", 1, NULL, GOLDEN},
+        {"record", 1, NULL, RECORD}, {"plant", 1, NULL, PLANT},   {"peer", 1, NULL, PEER},
+        {"help", 0, NULL, 'h'},      {NULL, 0, NULL, 0}};
+    for (int option = 0; (option = getopt_long(argc, argv, "vh", known, NULL)) != -1;) {
+        if (option < OPTION_COUNT) {
+            suite->options[option] = optarg;
+        } else if (option == 'v') {
+            suite->verbose = true;
+        } else {
+            fputs(usage, option == 'h' ? stdout : stderr);
+            exit(option == 'h' ? 0 : 2);
+        }
+    }
+    if (argc - optind > 1) {
+        die("unexpected argument \"%s\"", argv[optind + 1]);
+    }
+    suite->mode = optind < argc ? choose("mode", argv[optind], modes, (int)COUNT(modes)) : MODE_TEST;
+    const char *const *options = suite->options;
+    if (suite->mode != MODE_TEST && (options[GOLDEN] || options[RECORD] || options[PLANT])) {
+        die("--golden, --record and --plant belong to test mode");
+    }
+    if (suite->mode != MODE_PERF && options[PEER]) {
+        die("--peer belongs to perf mode");
+    }
+    suite->sizes = options[SIZE] ? parse_sizes(options[SIZE]) : 0;
+    suite->bench.plant =
+        options[PLANT] ? choose("check", options[PLANT], check_names, CHECK_COUNT) : CHECK_COUNT;
+    if (suite->bench.plant == CHECK_GOLDEN && !options[GOLDEN]) {
+        die("--plant golden needs --golden");
+    }
+}
+
+static ggml_backend_reg_t load_plugin(const char *path) {
+    char self[PATH_MAX] = "";
+    char beside[PATH_MAX + 32];
+    if (path) {
+        return host_load(path);
+    }
+    const char *slash = readlink("/proc/self/exe", self, sizeof self - 1) > 0 ? strrchr(self, '/') : NULL;
+    if (!slash) {
+        die("cannot tell where this program is: give --plugin");
+    }
+    snprintf(beside, sizeof beside, "%.*s/libggml-lockstep.so", (int)(slash - self), self);
+    return host_load(beside);
+}
+
+static void open_devices(struct suite *suite) {
+    ggml_backend_reg_t reg = load_plugin(suite->options[PLUGIN]);
+    ggml_backend_dev_t device = host_device(reg, suite->options[DEVICE]);
+    ggml_backend_dev_t reference = host_reference_device(reg);
+    const bool on_gpu = reference && !host_is_reference(device);
+    const int version = host_numerics_version(reg);
+    if (suite->options[RECORD] && !on_gpu) {
+        die("--record needs one of Lockstep's GPU devices: the hashes exist to check the reference device");
+    }
+    if (suite->options[RECORD]) {
+        suite->recording = golden_new(version, ggml_backend_dev_description(device));
+    }
+    if (suite->options[GOLDEN]) {
+        suite->golden = golden_read(suite->options[GOLDEN], version);
+    }
+    if (!suite->sizes) {
+        const unsigned defaults[] = {on_gpu ? SMALL | LARGE : SMALL, SMALL | LARGE | PERF, PERF};
+        suite->sizes = defaults[suite->mode];
+    }
+    suite->arms[ARM_PLUGIN] = suite->bench.backend = host_start(device);
+    suite->bench.cpu = ggml_backend_cpu_init();
+    if (reference && (on_gpu || suite->bench.plant == CHECK_REFERENCE)) {
+        suite->bench.reference = host_start(reference);
+    }
+    printf("%s: %s, numerics version %d\n", ggml_backend_dev_name(device),
+           ggml_backend_dev_description(device), version);
+    if (suite->options[PEER]) {
+        ggml_backend_dev_t peer = host_device(host_load(suite->options[PEER]), NULL);
+        suite->arms[ARM_PEER] = host_start(peer);
+        suite->arms[ARM_PEER_AGAIN] = host_start(peer);
+        printf("peer %s: %s\n", ggml_backend_dev_name(peer), ggml_backend_dev_description(peer));
+    }
+}
+
+static void close_devices(struct suite *suite) {
+    for (int i = 0; i < ARM_COUNT; i++) {
+        ggml_backend_free(suite->arms[i]);
+    }
+    ggml_backend_free(suite->bench.reference);
+    ggml_backend_free(suite->bench.cpu);
+    golden_free(suite->golden);
+    golden_free(suite->recording);
+}
+
+static void judge(const struct suite *suite, const struct test_case *c, struct verdict *verdict) {
+    if (suite->mode == MODE_PERF) {
+        perf_case(suite->arms, c, verdict);
+        return;
+    }
+    if (suite->mode == MODE_SUPPORT) {
+        check_support(&suite->bench, c, verdict);
+        return;
+    }
+    check_case(&suite->bench, c, verdict);
+    const bool has_result =
+        !(c->flags & REFUSED) && !(verdict->failed & (1U << CHECK_SUPPORT | 1U << CHECK_RUN));
+    verdict->output_hash ^= suite->bench.plant == CHECK_GOLDEN;
+    if (has_result && suite->golden && c->flags & (SMALL | LARGE)) {
+        golden_check(suite->golden, c, verdict);
+    }
+    if (has_result && suite->recording) {
+        golden_add(suite->recording, c, verdict);
+    }
+}
+
+static void print_failure(const struct test_case *c, const struct verdict *verdict, bool in_full) {
+    printf("FAIL %s %s:", c->op, c->name);
+    for (int check = 0; check < CHECK_COUNT; check++) {
+        if (verdict->failed >> check & 1) {
+            printf(" %s", check_names[check]);
+        }
+    }
+    printf("\n%s", in_full ? verdict->text : "");
+}
+
+static void run_case(const struct suite *suite, const struct test_case *c, struct tally *tally) {
+    struct verdict verdict = {0};
+    const double start = seconds();
+    snprintf(crash_note, sizeof crash_note, "FAIL %s %s: the process crashed or was stopped\n", c->op,
+             c->name);
+    judge(suite, c, &verdict);
+    tally->run++;
+    tally->nmse = fmax(tally->nmse, verdict.nmse);
+    for (int check = 0; check < CHECK_COUNT; check++) {
+        tally->by_check[check] += (int)(verdict.failed >> check & 1);
+    }
+    if (verdict.failed) {
+        tally->failed++;
+        const bool lost = !device_works(suite->bench.backend);
+        if (lost || suite->verbose || tally->failed <= FULL_FAILURES + NAMED_FAILURES) {
+            print_failure(c, &verdict, lost || suite->verbose || tally->failed <= FULL_FAILURES);
+        }
+        if (lost) {
+            printf("the device was lost in %s %s: no later case can run\n", c->op, c->name);
+            exit(1);
+        }
+    } else if (suite->mode == MODE_SUPPORT || (suite->verbose && c->flags & REFUSED)) {
+        printf("%s %s %s\n", c->flags & REFUSED ? "declined" : "accepted", c->op, c->name);
+    } else if (suite->mode == MODE_TEST && suite->verbose) {
+        printf("ok %s %s %016" PRIx64 " %016" PRIx64 " NMSE %.1e worst row %.1e %.0f ms\n", c->op, c->name,
+               verdict.input_hash, verdict.output_hash, verdict.nmse, verdict.worst_row,
+               (seconds() - start) * 1e3);
+    }
+}
+
+static void print_tally(const struct suite *suite, const char *op, const struct tally *tally) {
+    printf("%-14s %4d of %4d passed in %4.1f s", op, tally->run - tally->failed, tally->run,
+           seconds() - tally->start);
+    if (suite->mode == MODE_TEST) {
+        printf(", NMSE to %.1e", tally->nmse);
+    }
+    for (int check = 0; check < CHECK_COUNT; check++) {
+        if (tally->by_check[check]) {
+            printf(", %d failed %s", tally->by_check[check], check_names[check]);
+        }
+    }
+    printf("\n");
+}
+
+static bool is_selected(const struct suite *suite, const struct test_case *c) {
+    return c->flags & suite->sizes && !(suite->mode == MODE_PERF && c->flags & REFUSED) &&
+           matches(suite->options[OP], c->op, true) && matches(suite->options[CASE], c->name, false);
+}
+
+int main(int argc, char **argv) {
+    struct suite suite = {0};
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    /* Cases allocate and free megabytes in turn; giving them back to the kernel each time is slow. */
+    mallopt(M_MMAP_THRESHOLD, (int)(32 * MIB));
+    mallopt(M_TRIM_THRESHOLD, (int)(1024 * MIB));
+    parse_arguments(&suite, argc, argv);
+    open_devices(&suite);
+    signal(SIGSEGV, note_crash);
+    signal(SIGBUS, note_crash);
+    signal(SIGABRT, note_crash);
+    signal(SIGFPE, note_crash);
+    signal(SIGTERM, note_crash);
+    if (suite.mode == MODE_PERF) {
+        perf_heading(suite.options[PEER]);
+    }
+    int count = 0;
+    int run = 0;
+    int failed = 0;
+    const struct test_case *cases = all_cases(&count);
+    for (int i = 0; i < count;) {
+        struct tally tally = {.start = seconds()};
+        const char *op = cases[i].op;
+        for (; i < count && strcmp(cases[i].op, op) == 0; i++) {
+            if (is_selected(&suite, &cases[i])) {
+                run_case(&suite, &cases[i], &tally);
+            }
+        }
+        if (tally.run) {
+            print_tally(&suite, op, &tally);
+        }
+        run += tally.run;
+        failed += tally.failed;
+    }
+    crash_note[0] = '\0';
+    if (run == 0) {
+        die("no case matches");
+    }
+    printf("%d of %d cases passed%s\n", run - failed, run,
+           failed && suite.recording ? "; nothing recorded" : "");
+    if (suite.recording && !failed) {
+        golden_write(suite.recording, suite.options[RECORD]);
+    }
+    close_devices(&suite);
+    return failed ? 1 : 0;
+}

@@ -1,0 +1,124 @@
+#include "tests/ops/placement.h"
+
+#include "tests/common/host.h"
+
+/* A buffer is a whole number of GPU pages, filled from its end, so that a kernel that reads past the first
+ * input or the weights is likely to meet an unmapped page. */
+#define PAGE (2 * MIB)
+enum { GUARD_SIZE = 256 };
+
+static size_t round_up(size_t size, size_t unit) {
+    return (size + unit - 1) / unit * unit;
+}
+
+static bool is_placed(const struct slot *slot, enum scope scope) {
+    return scope == PLACE_ALL || slot->tensor->op == GGML_OP_NONE;
+}
+
+static bool open_buffer(struct placement *placement, struct problem *p, ggml_backend_t backend,
+                        enum scope scope, bool weights) {
+    ggml_backend_buffer_type_t type = ggml_backend_get_default_buffer_type(backend);
+    const size_t alignment = ggml_backend_buft_get_alignment(type);
+    const size_t gap = round_up(GUARD_SIZE, alignment);
+    size_t from_end[MAX_SLOTS] = {0};
+    size_t used = 0;
+    for (int i = 0; i < p->n_slots; i++) {
+        if (p->slots[i].weight == weights && is_placed(&p->slots[i], scope)) {
+            from_end[i] =
+                used + round_up(ggml_backend_buft_get_alloc_size(type, p->slots[i].tensor), alignment);
+            used = from_end[i] + gap;
+        }
+    }
+    if (used == 0) {
+        return true;
+    }
+    const size_t size = round_up(used, PAGE);
+    ggml_backend_buffer_t buffer = placement->buffers[weights] = ggml_backend_buft_alloc_buffer(type, size);
+    if (!buffer) {
+        return false;
+    }
+    /* Not every host sets the usage, so the runs under ggml's allocators go without. */
+    if (weights && scope == PLACE_ALL) {
+        ggml_backend_buffer_set_usage(buffer, GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+    }
+    char *end = (char *)ggml_backend_buffer_get_base(buffer) + size;
+    tensor all = host_window(buffer, end - used, used);
+    ggml_backend_tensor_memset(&all, GUARD_BYTE, 0, used);
+    for (int i = 0; i < p->n_slots; i++) {
+        if (from_end[i] &&
+            ggml_backend_tensor_alloc(buffer, p->slots[i].tensor, end - from_end[i]) != GGML_STATUS_SUCCESS) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static void upload(const struct slot *slot) {
+    tensor *t = slot->tensor;
+    if (slot->source) {
+        ggml_backend_tensor_copy(slot->source->tensor, t);
+        return;
+    }
+    ggml_backend_tensor_set(t, slot->initial, 0, slot->period);
+    const size_t size = ggml_nbytes(t);
+    for (size_t done = slot->period; done < size; done *= 2) {
+        const size_t step = size - done < done ? size - done : done;
+        const tensor from = host_window(t->buffer, t->data, step);
+        tensor to = host_window(t->buffer, (char *)t->data + done, step);
+        ggml_backend_tensor_copy(&from, &to);
+    }
+}
+
+bool placement_open(struct placement *placement, struct problem *p, ggml_backend_t backend,
+                    enum scope scope) {
+    *placement = (struct placement){{NULL, NULL}};
+    for (tensor *t = ggml_get_first_tensor(p->ctx); t; t = ggml_get_next_tensor(p->ctx, t)) {
+        t->buffer = NULL;
+        t->data = t->extra = NULL;
+    }
+    if (!open_buffer(placement, p, backend, scope, false) ||
+        !open_buffer(placement, p, backend, scope, true)) {
+        return false;
+    }
+    for (tensor *t = ggml_get_first_tensor(p->ctx); t; t = ggml_get_next_tensor(p->ctx, t)) {
+        if (t->view_src && t->view_src->data && ggml_backend_view_init(t) != GGML_STATUS_SUCCESS) {
+            return false;
+        }
+    }
+    for (const struct slot *slot = p->slots; slot < p->slots + p->n_slots; slot++) {
+        if (slot->tensor->op == GGML_OP_NONE) {
+            upload(slot);
+        }
+    }
+    return true;
+}
+
+void placement_close(struct placement *placement) {
+    ggml_backend_buffer_free(placement->buffers[0]);
+    ggml_backend_buffer_free(placement->buffers[1]);
+}
+
+void placement_reset(const struct problem *p, uint8_t poison) {
+    for (const struct slot *slot = p->slots; slot < p->slots + p->n_slots; slot++) {
+        if (slot->written && slot->initial) {
+            upload(slot);
+        } else if (slot->written) {
+            ggml_backend_tensor_memset(slot->tensor, poison, 0, ggml_nbytes(slot->tensor));
+        }
+    }
+}
+
+struct ggml_tensor guard_after(const struct slot *slot) {
+    ggml_backend_buffer_t buffer = slot->tensor->buffer;
+    char *start = (char *)slot->tensor->data + ggml_backend_buffer_get_alloc_size(buffer, slot->tensor);
+    const char *end = (char *)ggml_backend_buffer_get_base(buffer) + ggml_backend_buffer_get_size(buffer);
+    const size_t alignment = ggml_backend_buffer_get_alignment(buffer);
+    const size_t size = (size_t)(end - start) % alignment + round_up(GUARD_SIZE, alignment);
+    return host_window(buffer, start, (size_t)min64((int64_t)size, end - start));
+}
+
+uint8_t *download(const tensor *t) {
+    uint8_t *bytes = allocate(ggml_nbytes(t));
+    ggml_backend_tensor_get(t, bytes, 0, ggml_nbytes(t));
+    return bytes;
+}

@@ -1,0 +1,29 @@
+/* A problem's tensors on one device. A problem has one placement at a time. */
+#ifndef LS_TESTS_PLACEMENT_H
+#define LS_TESTS_PLACEMENT_H
+
+#include "tests/ops/problem.h"
+
+#include <ggml-backend.h>
+
+enum scope { PLACE_ALL, PLACE_INPUTS /* ggml's allocator will place the rest */ };
+
+struct placement {
+    ggml_backend_buffer_t buffers[2]; /* everything else; weights */
+};
+
+/* Allocates with guard bytes between the tensors and uploads the inputs. False when memory is short. */
+bool placement_open(struct placement *placement, struct problem *p, ggml_backend_t backend, enum scope scope);
+void placement_close(struct placement *placement);
+
+/* Before a run: restores the inputs that the graph overwrites and fills its results with `poison`. */
+void placement_reset(const struct problem *p, uint8_t poison);
+
+/* The guard bytes that follow a slot's tensor. */
+struct ggml_tensor guard_after(const struct slot *slot);
+enum { GUARD_BYTE = 0xff }; /* NaN in every float type, so that a stray read shows too */
+
+/* A tensor's bytes on the device. The caller frees them. */
+uint8_t *download(const tensor *t);
+
+#endif
