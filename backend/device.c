@@ -1,0 +1,112 @@
+#include "backend/device.h"
+
+#include "backend/buffer.h"
+#include "backend/stream.h"
+#include "env/log.h"
+#include "ops/ops.h"
+
+#include <pthread.h>
+#include <stdio.h>
+
+static struct ls_device *device_of(struct gg_device *handle) {
+    return handle->context;
+}
+
+static const char *get_name(struct gg_device *handle) {
+    return device_of(handle)->name;
+}
+
+static const char *get_description(struct gg_device *handle) {
+    return device_of(handle)->description;
+}
+
+static void get_memory(struct gg_device *handle, size_t *available, size_t *total) {
+    device_of(handle)->driver->memory(device_of(handle), available, total);
+}
+
+/* The reference device too: llama.cpp puts layers on no other type. */
+static int get_type(struct gg_device *handle) {
+    (void)handle;
+    return GG_DEVICE_TYPE_GPU;
+}
+
+static void get_props(struct gg_device *handle, struct gg_device_props *props) {
+    const struct ls_device *device = device_of(handle);
+    *props = (struct gg_device_props){.name = device->name,
+                                      .description = device->description,
+                                      .type = get_type(handle),
+                                      .device_id = device->bus_id[0] ? device->bus_id : NULL,
+                                      .async = true,
+                                      .host_buffer = true,
+                                      .events = true};
+    get_memory(handle, &props->memory_free, &props->memory_total);
+}
+
+static struct gg_buffer_type *get_buffer_type(struct gg_device *handle) {
+    return &device_of(handle)->memory;
+}
+
+static struct gg_buffer_type *get_host_buffer_type(struct gg_device *handle) {
+    return &device_of(handle)->pinned;
+}
+
+/* Both strings are literals, so their addresses identify them. */
+static bool is_news(const char *op, const char *why) {
+    enum { REMEMBERED = 256 };
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static const char *told[REMEMBERED][2];
+    static int count;
+    pthread_mutex_lock(&lock);
+    int at = 0;
+    while (at < count && (told[at][0] != op || told[at][1] != why)) {
+        at++;
+    }
+    const bool news = at == count && count < REMEMBERED;
+    if (news) {
+        told[count][0] = op;
+        told[count++][1] = why;
+    }
+    pthread_mutex_unlock(&lock);
+    return news;
+}
+
+static bool supports_op(struct gg_device *handle, const struct gg_tensor *node) {
+    const char *why = ls_why_declined(&device_of(handle)->target, node);
+    if (why && is_news(ls_host.op_name(node), why)) {
+        const struct ls_subject subject = ls_subject_of(node);
+        char text[LS_DESCRIPTION_SIZE];
+        ls_log(LS_LOG_WARN, "declined %s: %s. If the host runs it elsewhere, logits may depend on the batch.",
+               ls_describe(&subject, text, sizeof text), why);
+    }
+    return !why;
+}
+
+static bool supports_buffer_type(struct gg_device *handle, struct gg_buffer_type *type) {
+    return type == get_buffer_type(handle);
+}
+
+static bool offload_op(struct gg_device *handle, const struct gg_tensor *node) {
+    (void)handle;
+    return ls_wants_offload(node);
+}
+
+void ls_init_device(struct ls_device *device, struct gg_registry *registry, int number) {
+    snprintf(device->name, sizeof device->name, "LOCKSTEP%d", number);
+    device->handle = (struct gg_device){.vtable = {.get_name = get_name,
+                                                   .get_description = get_description,
+                                                   .get_memory = get_memory,
+                                                   .get_type = get_type,
+                                                   .get_props = get_props,
+                                                   .init_backend = ls_open_stream,
+                                                   .get_buffer_type = get_buffer_type,
+                                                   .get_host_buffer_type = get_host_buffer_type,
+                                                   .supports_op = supports_op,
+                                                   .supports_buft = supports_buffer_type,
+                                                   .offload_op = offload_op,
+                                                   .event_new = ls_new_event,
+                                                   .event_free = ls_free_event,
+                                                   .event_synchronize = ls_await_event},
+                                        .registry = registry,
+                                        .context = device};
+    ls_init_buffer_types(device);
+}

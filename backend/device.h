@@ -1,0 +1,10 @@
+/* The host's device object: what a device is, and which work it takes. */
+#ifndef LS_BACKEND_DEVICE_H
+#define LS_BACKEND_DEVICE_H
+
+#include "backend/driver.h"
+
+/* Completes a device that its driver has described, as LOCKSTEP<number>. */
+void ls_init_device(struct ls_device *device, struct gg_registry *registry, int number);
+
+#endif

@@ -1,0 +1,68 @@
+/* What a kind of device must provide. There are two: a CUDA GPU and the reference device. */
+#ifndef LS_BACKEND_DRIVER_H
+#define LS_BACKEND_DRIVER_H
+
+#include "compat/ggml_abi.h"
+#include "compat/tiles.h"
+
+#include <stdatomic.h>
+
+enum { LS_MAX_DEVICES = 16, LS_BUFFER_ALIGNMENT = 128 };
+
+struct ls_driver;
+
+struct ls_device {
+    struct gg_device handle;
+    struct gg_buffer_type memory, pinned;
+    const struct ls_driver *driver;
+    struct ls_target target;
+    int ordinal;
+    atomic_bool broken; /* a transfer or a kernel has failed, so its memory cannot be trusted */
+    char name[32], pinned_name[40], description[320], bus_id[32];
+};
+
+/* Rows of bytes. Either side may be host memory or any device's of the same driver. */
+struct ls_transfer {
+    void *to;
+    const void *from;
+    size_t size, rows, to_pitch, from_pitch;
+};
+
+/* Functions that return int give 0 or a code for `explain`. Those that return a pointer give NULL on failure.
+ */
+struct ls_driver {
+    const char *(*explain)(int code);
+    void (*memory)(const struct ls_device *, size_t *available, size_t *total);
+    int (*allocate)(const struct ls_device *, size_t size, void **memory);
+    void (*release)(const struct ls_device *, void *memory);
+    void *(*allocate_pinned)(const struct ls_device *, size_t size); /* kernels can write it too */
+    void (*release_pinned)(void *memory);
+    int (*fill)(const struct ls_device *, void *memory, uint8_t value, size_t size);
+    /* With no queue, it returns when the bytes have arrived. */
+    int (*transfer)(const struct ls_device *, void *queue, const struct ls_transfer *);
+
+    int (*open_queue)(const struct ls_device *, void **queue);
+    void (*close_queue)(const struct ls_device *, void *queue);
+    int (*drain)(const struct ls_device *, void *queue);
+    int (*launch)(const struct ls_device *, int kernel, const union ls_kernel_args *,
+                  const struct ls_launch *);
+
+    /* The rest are NULL on a device that finishes each call before it returns. */
+    void *(*new_event)(const struct ls_device *);
+    void (*free_event)(void *event);
+    int (*signal)(const struct ls_device *, void *queue, void *event);
+    int (*await)(const struct ls_device *, void *queue, void *event); /* with no queue, the caller waits */
+
+    int (*begin_recording)(const struct ls_device *, void *queue);
+    void *(*end_recording)(void *queue);
+    int (*replay)(const struct ls_device *, void *queue, void *recording);
+    void (*free_recording)(void *recording);
+};
+
+/* Fills in the driver, target, ordinal, description and bus id of each usable GPU, and returns their number.
+ * With none, *why says why. */
+int ls_find_cuda_devices(struct ls_device devices[LS_MAX_DEVICES], const char **why);
+
+void ls_make_reference_device(struct ls_device *device);
+
+#endif

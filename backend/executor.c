@@ -1,0 +1,266 @@
+#include "backend/executor.h"
+
+#include "env/log.h"
+
+#include <stdlib.h>
+
+enum { STEP_BITS = 20, SERIALS = (1 << (32 - STEP_BITS)) - 1, SHORTEST_RECORDING = 3 };
+
+static uint32_t tag_of(const struct ls_kept_plan *kept, int step) {
+    return kept->serial << STEP_BITS | (uint32_t)step % (1U << STEP_BITS);
+}
+
+static const char *describe_tag(const struct ls_executor *executor, uint32_t tag,
+                                char text[LS_DESCRIPTION_SIZE]) {
+    const int step = (int)(tag % (1U << STEP_BITS));
+    for (const struct ls_kept_plan *kept = executor->kept; kept < executor->kept + LS_KEPT_PLANS; kept++) {
+        if (kept->serial == tag >> STEP_BITS && step < kept->plan.count) {
+            return ls_describe(&kept->plan.steps[step].subject, text, LS_DESCRIPTION_SIZE);
+        }
+    }
+    return "work outside the current graphs";
+}
+
+static void report(struct ls_executor *executor, int code, uint32_t tag) {
+    char text[LS_DESCRIPTION_SIZE];
+    ls_log(LS_LOG_ERROR, "%s: %s failed: %s", executor->device->name, describe_tag(executor, tag, text),
+           executor->device->driver->explain(code));
+}
+
+bool ls_executor_check(struct ls_executor *executor, int code) {
+    if (code && !atomic_exchange(&executor->device->broken, true)) {
+        report(executor, code, executor->trace->running);
+    }
+    return !code;
+}
+
+static bool saw_bad_index(struct ls_executor *executor) {
+    const uint32_t tag = executor->trace->bad_index;
+    if (tag) {
+        char text[LS_DESCRIPTION_SIZE];
+        ls_log(LS_LOG_ERROR, "%s: %s was given a row index out of range", executor->device->name,
+               describe_tag(executor, tag, text));
+        executor->trace->bad_index = 0;
+        executor->owes_failure = true;
+    }
+    return tag;
+}
+
+bool ls_executor_drain(struct ls_executor *executor) {
+    const bool drained =
+        ls_executor_check(executor, executor->device->driver->drain(executor->device, executor->queue));
+    return !saw_bad_index(executor) && drained && !atomic_load(&executor->device->broken);
+}
+
+static void forget_recording(const struct ls_executor *executor, struct ls_kept_plan *kept) {
+    if (kept->recording) {
+        executor->device->driver->free_recording(kept->recording);
+    }
+    kept->recording = NULL;
+    kept->runs = 0;
+}
+
+/* Recordings hold the address of the scratch, so they go with it. */
+static void release_scratch(struct ls_executor *executor) {
+    if (!executor->scratch) {
+        return;
+    }
+    ls_executor_drain(executor);
+    for (int i = 0; i < LS_KEPT_PLANS; i++) {
+        forget_recording(executor, &executor->kept[i]);
+    }
+    executor->device->driver->release(executor->device, executor->scratch);
+    executor->scratch = NULL;
+    executor->scratch_size = 0;
+}
+
+enum gg_status ls_executor_reserve(struct ls_executor *executor, int64_t scratch) {
+    const struct ls_device *device = executor->device;
+    scratch = ls_max(scratch, device->target.is_reference ? 0 : LS_SPLIT_SCRATCH);
+    if (scratch <= executor->scratch_size) {
+        return GG_SUCCESS;
+    }
+    release_scratch(executor);
+    void *block = NULL;
+    const int code = device->driver->allocate(device, (size_t)scratch, &block);
+    if (code) {
+        ls_log(LS_LOG_ERROR, "%s: cannot allocate %.1f MiB of scratch: %s", device->name,
+               (double)scratch / (1 << 20), device->driver->explain(code));
+        return GG_ALLOC_FAILED;
+    }
+    executor->scratch = block;
+    executor->scratch_size = scratch;
+    return GG_SUCCESS;
+}
+
+bool ls_executor_open(struct ls_executor *executor, struct ls_device *device) {
+    *executor = (struct ls_executor){.device = device};
+    const int code = device->driver->open_queue(device, &executor->queue);
+    if (code) {
+        ls_log(LS_LOG_ERROR, "%s: cannot start: %s", device->name, device->driver->explain(code));
+        return false;
+    }
+    executor->trace = device->driver->allocate_pinned(device, sizeof *executor->trace);
+    if (!executor->trace) {
+        ls_log(LS_LOG_ERROR, "%s: cannot start: out of pinned host memory", device->name);
+        device->driver->close_queue(device, executor->queue);
+        return false;
+    }
+    *executor->trace = (struct ls_trace){0};
+    return true;
+}
+
+void ls_executor_close(struct ls_executor *executor) {
+    ls_executor_drain(executor);
+    release_scratch(executor);
+    for (int i = 0; i < LS_KEPT_PLANS; i++) {
+        forget_recording(executor, &executor->kept[i]);
+        free(executor->kept[i].plan.steps);
+    }
+    free(executor->fresh.steps);
+    executor->device->driver->release_pinned(executor->trace);
+    executor->device->driver->close_queue(executor->device, executor->queue);
+}
+
+/* A graph's uid vouches for its wiring. This covers what a program can still change under that uid. */
+static uint64_t digest_of(const struct gg_graph *graph) {
+    enum { PARAM_WORDS = GG_MAX_PARAMS / 2, WORDS = PARAM_WORDS + 10 };
+    uint64_t lanes[WORDS] = {0};
+    for (int i = 0; i < graph->n_nodes; i++) {
+        const struct gg_tensor *node = graph->nodes[i];
+        uint64_t words[WORDS] = {(uintptr_t)node->data + (uint64_t)node->flags};
+        for (int s = 0; s < GG_MAX_SOURCES && node->src[s]; s++) {
+            words[1] = words[1] * 31 + (uintptr_t)node->src[s]->data;
+        }
+        memcpy(words + 2, node->ne, sizeof node->ne);
+        memcpy(words + 6, node->nb, sizeof node->nb);
+        memcpy(words + 10, node->op_params, sizeof node->op_params);
+        for (int w = 0; w < WORDS; w++) {
+            lanes[w] = ((lanes[w] << 23 | lanes[w] >> 41) ^ words[w]) * 0x9E3779B97F4A7C15U;
+        }
+    }
+    uint64_t digest = (uint64_t)graph->n_nodes;
+    for (int w = 0; w < WORDS; w++) {
+        digest = digest * 0x9E3779B97F4A7C15U + lanes[w];
+    }
+    return digest;
+}
+
+/* The slot that holds the fresh plan: one with the same steps, else the one that has lain longest. */
+static struct ls_kept_plan *keep_fresh_plan(struct ls_executor *executor) {
+    const struct ls_plan fresh = executor->fresh;
+    struct ls_kept_plan *oldest = executor->kept;
+    for (struct ls_kept_plan *kept = executor->kept; kept < executor->kept + LS_KEPT_PLANS; kept++) {
+        if (kept->plan.count == fresh.count &&
+            (!fresh.count ||
+             memcmp(kept->plan.steps, fresh.steps, (size_t)fresh.count * sizeof *fresh.steps) == 0)) {
+            return kept;
+        }
+        oldest = kept->last_use < oldest->last_use ? kept : oldest;
+    }
+    forget_recording(executor, oldest);
+    executor->fresh = oldest->plan;
+    oldest->plan = fresh;
+    oldest->serial = executor->serials++ % SERIALS + 1;
+    return oldest;
+}
+
+static enum gg_status find_plan(struct ls_executor *executor, const struct gg_graph *graph,
+                                struct ls_kept_plan **found) {
+    const uint64_t digest = graph->uid ? digest_of(graph) : 0;
+    for (int i = 0; graph->uid && i < LS_KEPT_PLANS; i++) {
+        if (executor->kept[i].uid == graph->uid && executor->kept[i].digest == digest) {
+            *found = &executor->kept[i];
+            return GG_SUCCESS;
+        }
+    }
+    const enum gg_status status = ls_plan_graph(&executor->device->target, graph, &executor->fresh);
+    if (status == GG_SUCCESS) {
+        *found = keep_fresh_plan(executor);
+        (*found)->uid = graph->uid;
+        (*found)->digest = digest;
+    }
+    return status;
+}
+
+/* Returns 0, or the code of the first launch that was refused and its tag. */
+static int launch_steps(const struct ls_executor *executor, const struct ls_kept_plan *kept, uint32_t *tag) {
+    const struct ls_device *device = executor->device;
+    struct ls_launch how = {.queue = executor->queue,
+                            .scratch = executor->scratch,
+                            .trace = executor->trace,
+                            .processors = device->target.processors,
+                            .overlap = ls_knobs()->overlap};
+    int code = 0;
+    for (int i = 0; i < kept->plan.count && !code; i++) {
+        *tag = how.tag = tag_of(kept, i);
+        how.opens_graph = i == 0;
+        code = device->driver->launch(device, kept->plan.steps[i].kernel, &kept->plan.steps[i].args, &how);
+    }
+    return code;
+}
+
+/* The work has been launched already, so recording overlaps it and a failure here costs only speed. */
+static void record(const struct ls_executor *executor, struct ls_kept_plan *kept) {
+    const struct ls_driver *driver = executor->device->driver;
+    if (!driver->begin_recording || !ls_knobs()->graphs || kept->plan.count < SHORTEST_RECORDING ||
+        driver->begin_recording(executor->device, executor->queue)) {
+        return;
+    }
+    uint32_t tag = 0;
+    const int code = launch_steps(executor, kept, &tag);
+    kept->recording = driver->end_recording(executor->queue);
+    if (code) {
+        forget_recording(executor, kept);
+    }
+}
+
+static enum gg_status launch_plan(struct ls_executor *executor, struct ls_kept_plan *kept) {
+    const struct ls_device *device = executor->device;
+    if (kept->recording) {
+        const int code = device->driver->replay(device, executor->queue, kept->recording);
+        return ls_executor_check(executor, code) ? GG_SUCCESS : GG_FAILED;
+    }
+    uint32_t tag = 0;
+    const int code = launch_steps(executor, kept, &tag);
+    if (code) {
+        /* A launch is also refused when an earlier kernel has faulted, and then that one is to blame. */
+        if (ls_executor_check(executor, device->driver->drain(device, executor->queue))) {
+            report(executor, code, tag);
+        }
+        return GG_FAILED;
+    }
+    if (kept->runs < 2 && ++kept->runs == 2) {
+        record(executor, kept);
+    }
+    return GG_SUCCESS;
+}
+
+static bool settles_failure(struct ls_executor *executor) {
+    saw_bad_index(executor);
+    const bool owed = executor->owes_failure;
+    executor->owes_failure = false;
+    return owed;
+}
+
+enum gg_status ls_executor_run(struct ls_executor *executor, const struct gg_graph *graph) {
+    if (atomic_load(&executor->device->broken)) {
+        ls_log(LS_LOG_ERROR, "%s cannot compute after its earlier error; restart the process",
+               executor->device->name);
+        return GG_FAILED;
+    }
+    if (settles_failure(executor)) {
+        return GG_FAILED;
+    }
+    struct ls_kept_plan *kept = NULL;
+    enum gg_status status = find_plan(executor, graph, &kept);
+    if (status == GG_SUCCESS) {
+        kept->last_use = ++executor->uses;
+        status = ls_executor_reserve(executor, kept->plan.scratch);
+    }
+    if (status == GG_SUCCESS) {
+        status = launch_plan(executor, kept);
+    }
+    /* On a GPU the kernels may still be running, and the next synchronize looks instead. */
+    return executor->device->target.is_reference && settles_failure(executor) ? GG_FAILED : status;
+}

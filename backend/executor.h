@@ -1,0 +1,48 @@
+/* Runs graphs on one queue: keeps their plans and recordings, the scratch they share, and the blame for
+ * faults. */
+#ifndef LS_BACKEND_EXECUTOR_H
+#define LS_BACKEND_EXECUTOR_H
+
+#include "backend/driver.h"
+#include "ops/ops.h"
+
+/* Enough for a server that alternates between drafting, verifying and prefilling. */
+enum { LS_KEPT_PLANS = 16 };
+
+struct ls_kept_plan {
+    struct ls_plan plan;
+    void *recording;      /* NULL until the plan has come twice */
+    uint64_t uid, digest; /* of the graph that last gave this plan */
+    uint64_t last_use;
+    uint32_t serial; /* the high bits of its steps' tags */
+    int runs;
+};
+
+struct ls_executor {
+    struct ls_device *device;
+    void *queue;
+    struct ls_trace *trace;
+    char *scratch;
+    int64_t scratch_size;
+    struct ls_plan fresh;
+    struct ls_kept_plan kept[LS_KEPT_PLANS];
+    uint64_t uses;
+    uint32_t serials;
+    bool owes_failure; /* a fault came to light where no status could be returned */
+};
+
+/* Failures are logged. */
+bool ls_executor_open(struct ls_executor *executor, struct ls_device *device);
+void ls_executor_close(struct ls_executor *executor);
+
+enum gg_status ls_executor_reserve(struct ls_executor *executor, int64_t scratch);
+enum gg_status ls_executor_run(struct ls_executor *executor, const struct gg_graph *graph);
+
+/* Takes the code of a call on the queue. A failure is logged with the step that was running, and breaks the
+ * device. Returns whether `code` is 0. */
+bool ls_executor_check(struct ls_executor *executor, int code);
+
+/* Waits for the queue. False if its results cannot be trusted. */
+bool ls_executor_drain(struct ls_executor *executor);
+
+#endif

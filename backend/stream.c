@@ -1,0 +1,218 @@
+#include "backend/stream.h"
+
+#include "backend/buffer.h"
+#include "backend/executor.h"
+#include "env/log.h"
+
+#include <stdlib.h>
+
+enum { TRACKED_DOWNLOADS = 64 };
+
+struct stream {
+    struct gg_backend handle;
+    struct ls_executor executor;
+    void *handover; /* an event for copies to other streams, made on first use */
+    /* Downloads since the last synchronize, to be spoiled if the work behind them turns out to have failed.
+     */
+    struct ls_transfer downloads[TRACKED_DOWNLOADS];
+    int download_count;
+    bool busy; /* hosts synchronize several times for each token, mostly with nothing queued */
+};
+
+static const uint8_t guid[16] = {'L',  'o',  'c',  'k',  's',  't',  'e',  'p',
+                                 0x7a, 0x41, 0xd3, 0x0e, 0x95, 0x62, 0xbc, 0x18};
+
+static struct stream *queue_on(struct gg_backend *backend) {
+    struct stream *stream = backend->context;
+    stream->busy = true;
+    return stream;
+}
+
+static const char *get_name(struct gg_backend *backend) {
+    return ((struct stream *)backend->context)->executor.device->name;
+}
+
+static void synchronize(struct gg_backend *backend) {
+    struct stream *stream = backend->context;
+    if (stream->busy && !ls_executor_drain(&stream->executor)) {
+        for (int i = 0; i < stream->download_count; i++) {
+            ls_spoil(&stream->downloads[i]);
+        }
+    }
+    stream->download_count = 0;
+    stream->busy = false;
+}
+
+static void close_stream(struct gg_backend *backend) {
+    struct stream *stream = backend->context;
+    const struct ls_driver *driver = stream->executor.device->driver;
+    ls_executor_close(&stream->executor);
+    if (stream->handover) {
+        driver->free_event(stream->handover);
+    }
+    free(stream);
+}
+
+static bool enqueue(struct stream *stream, const struct ls_transfer *rows) {
+    struct ls_executor *executor = &stream->executor;
+    return ls_executor_check(executor,
+                             executor->device->driver->transfer(executor->device, executor->queue, rows));
+}
+
+static void set_rows(struct gg_backend *backend, struct gg_tensor *tensor, const void *data, size_t offset,
+                     size_t size, size_t rows, size_t tensor_pitch, size_t data_pitch) {
+    const struct ls_transfer upload = ls_upload(tensor, data, offset, size, rows, tensor_pitch, data_pitch);
+    enqueue(queue_on(backend), &upload);
+}
+
+static void get_rows(struct gg_backend *backend, const struct gg_tensor *tensor, void *data, size_t offset,
+                     size_t size, size_t rows, size_t tensor_pitch, size_t data_pitch) {
+    if (((struct stream *)backend->context)->download_count == TRACKED_DOWNLOADS) {
+        synchronize(backend);
+    }
+    struct stream *stream = queue_on(backend);
+    const struct ls_transfer download =
+        ls_download(tensor, data, offset, size, rows, tensor_pitch, data_pitch);
+    if (enqueue(stream, &download)) {
+        stream->downloads[stream->download_count++] = download;
+    } else {
+        ls_spoil(&download);
+    }
+}
+
+static void set_tensor(struct gg_backend *backend, struct gg_tensor *tensor, const void *data, size_t offset,
+                       size_t size) {
+    set_rows(backend, tensor, data, offset, size, 1, 0, 0);
+}
+
+static void get_tensor(struct gg_backend *backend, const struct gg_tensor *tensor, void *data, size_t offset,
+                       size_t size) {
+    get_rows(backend, tensor, data, offset, size, 1, 0, 0);
+}
+
+/* The copy joins the source's queue, and the target's queue waits for it. False has the host copy instead. */
+static bool copy_tensor(struct gg_backend *from, struct gg_backend *to, const struct gg_tensor *src,
+                        struct gg_tensor *dst) {
+    if (from->guid != guid || to->guid != guid) {
+        return false;
+    }
+    struct stream *source = queue_on(from);
+    struct ls_executor *target = &queue_on(to)->executor;
+    const struct ls_device *device = source->executor.device;
+    const struct ls_driver *driver = device->driver;
+    if (ls_device_holding(src) != device || ls_device_holding(dst) != target->device ||
+        target->device->driver != driver) {
+        return false;
+    }
+    const bool hands_over = from != to && driver->new_event;
+    if (hands_over && !source->handover) {
+        source->handover = driver->new_event(device);
+    }
+    if (hands_over && !source->handover) {
+        return false;
+    }
+    const struct ls_transfer copy = ls_tensor_to_tensor(src, dst);
+    if (enqueue(source, &copy) && hands_over &&
+        ls_executor_check(&source->executor,
+                          driver->signal(device, source->executor.queue, source->handover))) {
+        ls_executor_check(target, driver->await(target->device, target->queue, source->handover));
+    }
+    if (atomic_load(&device->broken)) {
+        atomic_store(&target->device->broken, true);
+    }
+    return true;
+}
+
+static enum gg_status compute(struct gg_backend *backend, struct gg_graph *graph) {
+    return ls_executor_run(&queue_on(backend)->executor, graph);
+}
+
+/* The host calls this for its largest graphs when it makes a context, so scratch does not grow in
+ * mid-request. If reserving fails here, it is tried again, with a status, when a graph needs it. */
+static void optimize(struct gg_backend *backend, struct gg_graph *graph) {
+    struct ls_executor *executor = &((struct stream *)backend->context)->executor;
+    if (ls_knobs()->fusion) {
+        ls_arrange_graph(graph);
+    }
+    ls_executor_reserve(executor, ls_graph_scratch(&executor->device->target, graph));
+}
+
+static void record_event(struct gg_backend *backend, struct gg_event *event) {
+    struct ls_executor *executor = &queue_on(backend)->executor;
+    if (event->context) {
+        ls_executor_check(
+            executor, executor->device->driver->signal(executor->device, executor->queue, event->context));
+    }
+}
+
+static void wait_for_event(struct gg_backend *backend, struct gg_event *event) {
+    struct ls_executor *executor = &queue_on(backend)->executor;
+    const struct ls_driver *driver = executor->device->driver;
+    if (event->device->vtable.event_new != ls_new_event ||
+        ((struct ls_device *)event->device->context)->driver != driver) {
+        event->device->vtable.event_synchronize(event->device, event);
+    } else if (event->context) {
+        ls_executor_check(executor, driver->await(executor->device, executor->queue, event->context));
+    }
+}
+
+struct gg_backend *ls_open_stream(struct gg_device *handle, const char *params) {
+    (void)params;
+    struct stream *stream = calloc(1, sizeof *stream);
+    if (!stream) {
+        ls_log(LS_LOG_ERROR, "cannot start a backend: out of host memory");
+        return NULL;
+    }
+    if (!ls_executor_open(&stream->executor, handle->context)) {
+        free(stream);
+        return NULL;
+    }
+    stream->handle = (struct gg_backend){.guid = guid,
+                                         .vtable = {.get_name = get_name,
+                                                    .free = close_stream,
+                                                    .set_tensor_async = set_tensor,
+                                                    .get_tensor_async = get_tensor,
+                                                    .set_tensor_2d_async = set_rows,
+                                                    .get_tensor_2d_async = get_rows,
+                                                    .cpy_tensor_async = copy_tensor,
+                                                    .synchronize = synchronize,
+                                                    .graph_compute = compute,
+                                                    .event_record = record_event,
+                                                    .event_wait = wait_for_event,
+                                                    .graph_optimize = optimize},
+                                         .device = handle,
+                                         .context = stream};
+    return &stream->handle;
+}
+
+struct gg_event *ls_new_event(struct gg_device *handle) {
+    const struct ls_device *device = handle->context;
+    struct gg_event *event = calloc(1, sizeof *event);
+    if (!event) {
+        return NULL;
+    }
+    event->device = handle;
+    if (device->driver->new_event) {
+        event->context = device->driver->new_event(device);
+        if (!event->context) {
+            free(event);
+            return NULL;
+        }
+    }
+    return event;
+}
+
+void ls_free_event(struct gg_device *handle, struct gg_event *event) {
+    if (event->context) {
+        ((struct ls_device *)handle->context)->driver->free_event(event->context);
+    }
+    free(event);
+}
+
+void ls_await_event(struct gg_device *handle, struct gg_event *event) {
+    struct ls_device *device = handle->context;
+    if (event->context) {
+        ls_succeeded(device, device->driver->await(device, NULL, event->context), "waiting for an event of",
+                     device->name);
+    }
+}

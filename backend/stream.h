@@ -1,0 +1,13 @@
+/* The host's backend object, which is one ordered stream of work on a device, and its events. */
+#ifndef LS_BACKEND_STREAM_H
+#define LS_BACKEND_STREAM_H
+
+#include "backend/driver.h"
+
+/* These are rows of the device's vtable. */
+struct gg_backend *ls_open_stream(struct gg_device *handle, const char *params);
+struct gg_event *ls_new_event(struct gg_device *handle);
+void ls_free_event(struct gg_device *handle, struct gg_event *event);
+void ls_await_event(struct gg_device *handle, struct gg_event *event);
+
+#endif

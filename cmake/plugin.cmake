@@ -1,0 +1,61 @@
+# libggml-lockstep.so
+
+add_library(ggml-lockstep MODULE
+    backend/buffer.c backend/device.c backend/driver_reference.c backend/executor.c backend/registry.c
+    backend/stream.c
+    compat/host.c compat/tiles.c
+    ops/attention.c ops/copy.c ops/graph.c ops/map.c ops/matmul.c ops/matmul_fusion.c ops/norm.c ops/rope.c
+    ops/table.c ops/tensor.c
+    kernels/reference/pool.c kernels/reference/simd.c)
+target_link_libraries(ggml-lockstep PRIVATE lockstep-env Threads::Threads ${CMAKE_DL_LIBS} m)
+# nodelete: buffers and the CUDA runtime's threads can outlive the host's dlclose.
+target_link_options(ggml-lockstep PRIVATE
+    LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map LINKER:--no-undefined LINKER:-z,nodelete
+    LINKER:--as-needed)
+set_target_properties(ggml-lockstep PROPERTIES LINK_DEPENDS ${PROJECT_SOURCE_DIR}/cmake/exports.map)
+
+function(add_reference_kernels name)
+    add_library(reference-${name} OBJECT
+        kernels/reference/attention.c kernels/reference/dot.c kernels/reference/items.c
+        kernels/reference/matmul.c kernels/reference/rows.c)
+    target_compile_definitions(reference-${name} PRIVATE LS_SIMD=${name})
+    target_compile_options(reference-${name} PRIVATE -fopenmp-simd -fno-math-errno -fno-trapping-math ${ARGN})
+    target_link_libraries(ggml-lockstep PRIVATE reference-${name})
+    if(ARGN) # lint needs only one of the builds
+        set_target_properties(reference-${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+    endif()
+endfunction()
+
+add_reference_kernels(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    add_reference_kernels(avx2 -mavx2 -mfma)
+    add_reference_kernels(avx512 -mavx2 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+endif()
+
+if(NOT LOCKSTEP_CUDA)
+    message(NOTICE "LOCKSTEP_CUDA is off: building with the reference device alone")
+    return()
+endif()
+include(CheckLanguage)
+check_language(CUDA)
+if(NOT CMAKE_CUDA_COMPILER)
+    message(NOTICE "No working nvcc was found: building with the reference device alone")
+    unset(CMAKE_CUDA_COMPILER CACHE) # look again next time
+    return()
+endif()
+
+set(CMAKE_CUDA_ARCHITECTURES OFF) # CMake before 3.27 cannot spell 90a
+enable_language(CUDA)
+find_package(CUDAToolkit 12.3 REQUIRED)
+
+file(GLOB cuda_kernels CONFIGURE_DEPENDS kernels/cuda/*.cu)
+add_library(cuda-kernels OBJECT ${cuda_kernels})
+set_target_properties(cuda-kernels PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
+target_compile_options(cuda-kernels PRIVATE
+    -gencode=arch=compute_90a,code=sm_90a -fmad=false
+    -Xcompiler=-Wall,-Wextra,-fno-exceptions,-fno-rtti,-fno-threadsafe-statics
+    $<$<BOOL:${LOCKSTEP_WERROR}>:-Werror=all-warnings -Xcompiler=-Werror>)
+
+target_sources(ggml-lockstep PRIVATE backend/driver_cuda.c)
+target_compile_definitions(ggml-lockstep PRIVATE LS_WITH_CUDA)
+target_link_libraries(ggml-lockstep PRIVATE cuda-kernels CUDA::cudart_static)

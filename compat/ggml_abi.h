@@ -1,0 +1,178 @@
+/* The host's memory layouts, declared here so that the plugin builds with no ggml present.
+ * They hold for the ggml releases that compat/host.c accepts. Op and type numbers are not part of this:
+ * they are bound by name. */
+#ifndef LS_COMPAT_GGML_ABI_H
+#define LS_COMPAT_GGML_ABI_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+    GG_API_VERSION = 2,
+    GG_MAX_SOURCES = 10,
+    GG_MAX_PARAMS = 16,
+    GG_MAX_NAME = 64,
+    GG_DEVICE_TYPE_GPU = 1,
+    GG_FLAG_OUTPUT = 2,
+    GG_FLAG_COMPUTE = 16,
+};
+
+enum gg_status { GG_ALLOC_FAILED = -2, GG_FAILED = -1, GG_SUCCESS = 0 };
+
+struct gg_backend;
+struct gg_buffer;
+struct gg_buffer_type;
+struct gg_device;
+struct gg_registry;
+
+struct gg_tensor {
+    int type;
+    struct gg_buffer *buffer;
+    int64_t ne[4];
+    size_t nb[4];
+    int op;
+    int32_t op_params[GG_MAX_PARAMS];
+    int32_t flags;
+    struct gg_tensor *src[GG_MAX_SOURCES];
+    struct gg_tensor *view_src;
+    size_t view_offs;
+    void *data;
+    char name[GG_MAX_NAME];
+    void *extra;
+    char padding[8];
+};
+
+struct gg_graph {
+    int size, n_nodes, n_leafs;
+    struct gg_tensor **nodes, **grads, **grad_accs, **leafs;
+    int32_t *use_counts; /* by slot of the set below, which a slice of a graph shares with the whole */
+    size_t slots;
+    uint32_t *slot_used;
+    struct gg_tensor **slot_keys;
+    int order;
+    uint64_t uid; /* equal and not zero: the same graph, with the same allocation */
+};
+
+struct gg_event {
+    struct gg_device *device;
+    void *context;
+};
+
+struct gg_buffer_type_vtable {
+    const char *(*get_name)(struct gg_buffer_type *);
+    struct gg_buffer *(*alloc_buffer)(struct gg_buffer_type *, size_t size);
+    size_t (*get_alignment)(struct gg_buffer_type *);
+    size_t (*get_max_size)(struct gg_buffer_type *);
+    size_t (*get_alloc_size)(struct gg_buffer_type *, const struct gg_tensor *);
+    bool (*is_host)(struct gg_buffer_type *);
+};
+
+struct gg_buffer_type {
+    struct gg_buffer_type_vtable vtable;
+    struct gg_device *device;
+    void *context;
+};
+
+struct gg_buffer_vtable {
+    void (*free_buffer)(struct gg_buffer *);
+    void *(*get_base)(struct gg_buffer *);
+    enum gg_status (*init_tensor)(struct gg_buffer *, struct gg_tensor *);
+    void (*memset_tensor)(struct gg_buffer *, struct gg_tensor *, uint8_t value, size_t offset, size_t size);
+    void (*set_tensor)(struct gg_buffer *, struct gg_tensor *, const void *data, size_t offset, size_t size);
+    void (*get_tensor)(struct gg_buffer *, const struct gg_tensor *, void *data, size_t offset, size_t size);
+    void (*set_tensor_2d)(struct gg_buffer *, struct gg_tensor *, const void *data, size_t offset,
+                          size_t size, size_t rows, size_t tensor_pitch, size_t data_pitch);
+    void (*get_tensor_2d)(struct gg_buffer *, const struct gg_tensor *, void *data, size_t offset,
+                          size_t size, size_t rows, size_t tensor_pitch, size_t data_pitch);
+    bool (*cpy_tensor)(struct gg_buffer *, const struct gg_tensor *src, struct gg_tensor *dst);
+    void (*clear)(struct gg_buffer *, uint8_t value);
+    void (*reset)(struct gg_buffer *);
+};
+
+struct gg_buffer {
+    struct gg_buffer_vtable vtable;
+    struct gg_buffer_type *type;
+    void *context;
+    size_t size;
+    int usage;
+};
+
+struct gg_backend_vtable {
+    const char *(*get_name)(struct gg_backend *);
+    void (*free)(struct gg_backend *);
+    void (*set_tensor_async)(struct gg_backend *, struct gg_tensor *, const void *data, size_t offset,
+                             size_t size);
+    void (*get_tensor_async)(struct gg_backend *, const struct gg_tensor *, void *data, size_t offset,
+                             size_t size);
+    void (*set_tensor_2d_async)(struct gg_backend *, struct gg_tensor *, const void *data, size_t offset,
+                                size_t size, size_t rows, size_t tensor_pitch, size_t data_pitch);
+    void (*get_tensor_2d_async)(struct gg_backend *, const struct gg_tensor *, void *data, size_t offset,
+                                size_t size, size_t rows, size_t tensor_pitch, size_t data_pitch);
+    bool (*cpy_tensor_async)(struct gg_backend *from, struct gg_backend *to, const struct gg_tensor *src,
+                             struct gg_tensor *dst);
+    void (*synchronize)(struct gg_backend *);
+    void (*graph_plan_functions[4])(void); /* no host calls them */
+    enum gg_status (*graph_compute)(struct gg_backend *, struct gg_graph *);
+    void (*event_record)(struct gg_backend *, struct gg_event *);
+    void (*event_wait)(struct gg_backend *, struct gg_event *);
+    void (*graph_optimize)(struct gg_backend *, struct gg_graph *);
+};
+
+struct gg_backend {
+    const uint8_t *guid; /* 16 bytes */
+    struct gg_backend_vtable vtable;
+    struct gg_device *device;
+    void *context;
+};
+
+struct gg_device_props {
+    const char *name, *description;
+    size_t memory_free, memory_total;
+    int type;
+    const char *device_id;
+    bool async, host_buffer, buffer_from_host_ptr, events;
+};
+
+struct gg_device_vtable {
+    const char *(*get_name)(struct gg_device *);
+    const char *(*get_description)(struct gg_device *);
+    void (*get_memory)(struct gg_device *, size_t *available, size_t *total);
+    int (*get_type)(struct gg_device *);
+    void (*get_props)(struct gg_device *, struct gg_device_props *);
+    struct gg_backend *(*init_backend)(struct gg_device *, const char *params);
+    struct gg_buffer_type *(*get_buffer_type)(struct gg_device *);
+    struct gg_buffer_type *(*get_host_buffer_type)(struct gg_device *);
+    struct gg_buffer *(*buffer_from_host_ptr)(struct gg_device *, void *, size_t size, size_t largest_tensor);
+    bool (*supports_op)(struct gg_device *, const struct gg_tensor *);
+    bool (*supports_buft)(struct gg_device *, struct gg_buffer_type *);
+    bool (*offload_op)(struct gg_device *, const struct gg_tensor *);
+    struct gg_event *(*event_new)(struct gg_device *);
+    void (*event_free)(struct gg_device *, struct gg_event *);
+    void (*event_synchronize)(struct gg_device *, struct gg_event *);
+};
+
+struct gg_device {
+    struct gg_device_vtable vtable;
+    struct gg_registry *registry;
+    void *context;
+};
+
+struct gg_registry_vtable {
+    const char *(*get_name)(struct gg_registry *);
+    size_t (*get_device_count)(struct gg_registry *);
+    struct gg_device *(*get_device)(struct gg_registry *, size_t index);
+    void *(*get_proc_address)(struct gg_registry *, const char *name);
+};
+
+struct gg_registry {
+    int api_version;
+    struct gg_registry_vtable vtable;
+    void *context;
+};
+
+struct gg_feature {
+    const char *name, *value;
+};
+
+#endif

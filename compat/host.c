@@ -1,0 +1,137 @@
+#include "compat/host.h"
+
+#include "env/log.h"
+
+#include <dlfcn.h>
+#include <link.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* The 0.x releases whose layouts are those of ggml_abi.h. The device properties grew during 0.19. */
+enum { OLDEST_MINOR = 10, NEWEST_MINOR = 18 };
+enum { CACHED_TYPES = 256 };
+
+struct ls_host ls_host;
+
+static const struct {
+    const char *name;
+    size_t field;
+} symbols[] = {
+    {"ggml_version", offsetof(struct ls_host, version)},
+    {"ggml_op_desc", offsetof(struct ls_host, op_name)},
+    {"ggml_type_name", offsetof(struct ls_host, type_name)},
+    {"ggml_type_size", offsetof(struct ls_host, type_size)},
+    {"ggml_blck_size", offsetof(struct ls_host, block_size)},
+    {"ggml_nbytes", offsetof(struct ls_host, tensor_bytes)},
+    {"ggml_backend_buffer_init", offsetof(struct ls_host, buffer_init)},
+    {"ggml_backend_cpu_buffer_type", offsetof(struct ls_host, cpu_buffer_type)},
+    {"ggml_backend_cpu_buffer_from_ptr", offsetof(struct ls_host, cpu_buffer_from_ptr)},
+};
+
+/* A handle on a library that is loaded already, if ggml can be reached through it. NULL names the program. */
+static void *open_with_ggml(const char *path) {
+    void *library = dlopen(path, RTLD_NOW | RTLD_NOLOAD);
+    if (library && !dlsym(library, "ggml_type_name")) {
+        dlclose(library);
+        return NULL;
+    }
+    return library;
+}
+
+static int find_base_library(struct dl_phdr_info *info, size_t size, void *path) {
+    (void)size;
+    if (!strstr(info->dlpi_name, "libggml-base")) {
+        return 0;
+    }
+    *(const char **)path = info->dlpi_name;
+    return 1;
+}
+
+/* Python hosts load ggml with RTLD_LOCAL, and may hold several copies, so the caller's own comes first. */
+static void *find_ggml(const void *caller) {
+    Dl_info info;
+    void *library = dladdr(caller, &info) ? open_with_ggml(info.dli_fname) : NULL;
+    if (!library) {
+        library = open_with_ggml(NULL);
+    }
+    const char *path = NULL;
+    if (!library && dl_iterate_phdr(find_base_library, (void *)&path)) {
+        library = open_with_ggml(path);
+    }
+    return library;
+}
+
+static bool is_known_version(const char *version) {
+    if (strncmp(version, "0.", 2) != 0) {
+        return false;
+    }
+    const long minor = strtol(version + 2, NULL, 10);
+    return minor >= OLDEST_MINOR && minor <= NEWEST_MINOR;
+}
+
+bool ls_host_bind(const void *caller) {
+    void *library = find_ggml(caller);
+    if (!library) {
+        ls_log(LS_LOG_ERROR, "this process has no ggml library to bind to, so no device is offered");
+        return false;
+    }
+    const char *missing = NULL;
+    for (size_t i = 0; i < sizeof symbols / sizeof symbols[0]; i++) {
+        void *address = dlsym(library, symbols[i].name);
+        memcpy((char *)&ls_host + symbols[i].field, (const void *)&address, sizeof address);
+        missing = address || missing ? missing : symbols[i].name;
+    }
+    if (!dlsym(library, "ggml_backend_tensor_set_2d")) { /* arrived with the vtables of 0.10 */
+        missing = missing ? missing : "ggml_backend_tensor_set_2d";
+    }
+    const char *version = ls_host.version ? ls_host.version() : "of unknown version";
+    if (missing || !is_known_version(version)) {
+        ls_log(LS_LOG_ERROR,
+               "unknown host: ggml %s%s%s. No device is offered. Use a host with ggml 0.%d to 0.%d, such as "
+               "llama.cpp 9222",
+               version, missing ? " without " : "", missing ? missing : "", OLDEST_MINOR, NEWEST_MINOR);
+        return false;
+    }
+    return true;
+}
+
+static enum ls_type match_type(int number) {
+#define TYPE_NAME(name, host, elements, bytes) host,
+    static const char *const names[] = {LS_TYPES(TYPE_NAME)};
+    for (int type = 0; type < LS_TYPE_UNKNOWN; type++) {
+        if (strcmp(ls_host.type_name(number), names[type]) == 0 &&
+            ls_host.type_size(number) == (size_t)ls_block_bytes(type) &&
+            ls_host.block_size(number) == ls_block_elements(type)) {
+            return (enum ls_type)type;
+        }
+    }
+    return LS_TYPE_UNKNOWN;
+}
+
+enum ls_type ls_host_type(const struct gg_tensor *tensor) {
+    /* The host does not say how many types it has, so each is bound when a tensor first shows it. */
+    static atomic_uchar bound[CACHED_TYPES]; /* the type plus one */
+    if (tensor->type < 0 || tensor->type >= CACHED_TYPES) {
+        return LS_TYPE_UNKNOWN;
+    }
+    int known = atomic_load_explicit(&bound[tensor->type], memory_order_relaxed);
+    if (!known) {
+        known = (int)match_type(tensor->type) + 1;
+        atomic_store_explicit(&bound[tensor->type], (unsigned char)known, memory_order_relaxed);
+    }
+    return (enum ls_type)(known - 1);
+}
+
+int ls_host_use_count(const struct gg_graph *graph, const struct gg_tensor *tensor) {
+    for (size_t probe = 0; graph->use_counts && probe < graph->slots; probe++) {
+        const size_t slot = (((uintptr_t)tensor >> 4) + probe) % graph->slots;
+        if (!(graph->slot_used[slot / 32] >> slot % 32 & 1)) {
+            break;
+        }
+        if (graph->slot_keys[slot] == tensor) {
+            return graph->use_counts[slot];
+        }
+    }
+    return -1;
+}

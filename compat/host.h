@@ -1,0 +1,32 @@
+/* The ggml that loaded the plugin: its functions, and its ops and types by name. */
+#ifndef LS_COMPAT_HOST_H
+#define LS_COMPAT_HOST_H
+
+#include "compat/ggml_abi.h"
+#include "kernels/numerics/formats.h"
+
+struct ls_host {
+    const char *(*version)(void);
+    const char *(*op_name)(const struct gg_tensor *); /* of a unary or gated op, the function's name */
+    const char *(*type_name)(int type);
+    size_t (*type_size)(int type);
+    int64_t (*block_size)(int type);
+    size_t (*tensor_bytes)(const struct gg_tensor *);
+    struct gg_buffer *(*buffer_init)(struct gg_buffer_type *, struct gg_buffer_vtable, void *context,
+                                     size_t size);
+    struct gg_buffer_type *(*cpu_buffer_type)(void);
+    struct gg_buffer *(*cpu_buffer_from_ptr)(void *memory, size_t size);
+};
+
+/* Valid once ls_host_bind has succeeded. */
+extern struct ls_host ls_host;
+
+/* Finds the ggml that the code at `caller` uses. For an unknown host it says why and returns false. */
+bool ls_host_bind(const void *caller);
+
+enum ls_type ls_host_type(const struct gg_tensor *tensor);
+
+/* How many nodes of the whole graph read the tensor, or -1 when the graph does not say. */
+int ls_host_use_count(const struct gg_graph *graph, const struct gg_tensor *tensor);
+
+#endif

@@ -1,0 +1,88 @@
+#include "compat/tiles.h"
+
+enum { SCRATCH_ALIGNMENT = 256 };
+
+/* Few tiles would leave most processors idle, so their pieces are dealt out to several blocks. */
+static int matmul_splits(const struct ls_target *target, int64_t tiles, int pieces) {
+    int splits = 1;
+    while (splits * 2 <= pieces && tiles * splits * 2 <= target->processors) {
+        splits *= 2;
+    }
+    return splits;
+}
+
+int64_t ls_tile_matmul(const struct ls_target *target, struct ls_matmul_args *args) {
+#define TOKENS(tokens) tokens,
+    static const int tile_tokens[] = {LS_NARROW_TILES(TOKENS) LS_WIDE_TILES(TOKENS)};
+    int tile = 0;
+    while (tile + 1 < LS_MATMUL_TILE_COUNT && tile_tokens[tile] < args->tokens) {
+        tile++;
+    }
+    const bool wide = !target->is_reference && ls_matmul_tile_is_wide(tile);
+    /* The reference device keeps each activation as a value and an exponent. */
+    const int64_t operand_bytes = target->is_reference ? 8 : 2;
+    args->tile = tile;
+    args->padded_tokens = wide ? (int)ls_round_up(args->tokens, tile_tokens[tile]) : args->tokens;
+    args->scales_at = operand_bytes * args->padded_tokens * ls_matmul_chunks(args->k) * LS_CHUNK;
+    args->pieces_at =
+        args->scales_at + ls_round_up(args->padded_tokens * (int64_t)sizeof(float), SCRATCH_ALIGNMENT);
+    args->splits = 1;
+    if (!wide) {
+        return args->pieces_at;
+    }
+    const int pieces = ls_matmul_pieces(args->k);
+    const int64_t tiles =
+        (int64_t)ls_matmul_all_row_tiles(args, LS_WIDE_ROWS) * (args->padded_tokens / tile_tokens[tile]);
+    const int64_t with_pieces =
+        args->pieces_at + tiles * pieces * LS_WIDE_ROWS * tile_tokens[tile] * (int64_t)sizeof(float);
+    args->splits = with_pieces <= LS_SPLIT_SCRATCH ? matmul_splits(target, tiles, pieces) : 1;
+    return args->splits > 1 ? with_pieces : args->pieces_at;
+}
+
+struct attention_tile {
+    int rows, values, keys;
+};
+
+#define ATTENTION_TILE(rows, values, keys) {rows, values, keys},
+static const struct attention_tile attention_tiles[] = {LS_ATTENTION_TILES(ATTENTION_TILE)};
+
+static int attention_shared_bytes(const struct ls_attention_args *args, const struct attention_tile *tile) {
+    return ls_attention_layout_for((int)args->k.ne[0], (int)args->v.ne[0], tile->rows, tile->keys).bytes +
+           LS_ATTENTION_STATIC_SHARED;
+}
+
+/* The first row that fits and would be more than half full. The last row fits every accepted shape. */
+static int attention_tile_for(const struct ls_attention_args *args) {
+    int tile = 0;
+    for (; tile + 1 < LS_ATTENTION_TILE_COUNT; tile++) {
+        const struct attention_tile *row = &attention_tiles[tile];
+        if (row->values >= args->v.ne[0] && attention_shared_bytes(args, row) <= LS_SHARED_MEMORY &&
+            (row->rows == 8 || row->rows < 2 * ls_attention_rows(args))) {
+            break;
+        }
+    }
+    return tile;
+}
+
+int64_t ls_tile_attention(const struct ls_target *target, struct ls_attention_args *args) {
+    if (target->is_reference) {
+        return 0;
+    }
+    args->tile = attention_tile_for(args);
+    const struct attention_tile *tile = &attention_tiles[args->tile];
+    const int64_t tiles = ls_attention_tiles(args, tile->rows);
+    const int64_t key_tiles = ls_ceil_div(args->k.ne[1], tile->keys);
+    const int64_t resident =
+        ls_min(LS_SHARED_MEMORY / attention_shared_bytes(args, tile), 2) * target->processors;
+    const int64_t tile_bytes = tile->rows * ls_split_bytes(args);
+    const int64_t wanted =
+        ls_min(ls_min(resident / tiles, key_tiles), LS_SPLIT_SCRATCH / (tiles * tile_bytes));
+    const int64_t needed = ls_ceil_div(args->k.ne[1], LS_ATTENTION_SPLIT_KEYS);
+    args->splits = (int)ls_max(ls_max(wanted, needed), 1);
+    if (args->splits == 1) {
+        args->tiles_per_launch = (int)tiles;
+        return 0;
+    }
+    args->tiles_per_launch = (int)ls_min(tiles, LS_SPLIT_SCRATCH / (args->splits * tile_bytes));
+    return args->tiles_per_launch * tile_bytes * args->splits;
+}

@@ -1,0 +1,94 @@
+/* Tile tables: how the work of a kernel is laid over a device. No row changes a result.
+ * A planner picks a row here, once, and the launcher runs exactly that row. */
+#ifndef LS_COMPAT_TILES_H
+#define LS_COMPAT_TILES_H
+
+#include "kernels/kernels.h"
+
+/* What planning needs to know of a device. */
+struct ls_target {
+    bool is_reference;
+    int processors;
+};
+
+enum {
+    LS_SHARED_MEMORY = 227 << 10,
+    /* The most scratch that splitting work across blocks may take. A GPU stream always holds this much. */
+    LS_SPLIT_SCRATCH = 40 << 20,
+    LS_NARROW_ROWS = 16,
+    LS_WIDE_ROWS = 128,
+};
+
+/* clang-format off */
+/* Matmul tiles, by their tokens: mma.sync for a few, wgmma for many. */
+#define LS_NARROW_TILES(X) X(8) X(16)
+#define LS_WIDE_TILES(X)   X(32) X(64) X(128)
+
+/* Attention tiles. A thread holds rows * values / 64 sums, which is what bounds the table.
+ *    rows values keys */
+#define LS_ATTENTION_TILES(X) \
+    X(64,  128, 128)          \
+    X(32,  128,  64)          \
+    X(16,  128,  64)          \
+    X( 8,  128,  64)          \
+    X(32,  256,  64)          \
+    X(16,  256,  64)          \
+    X( 8,  256,  64)          \
+    X(16,  512,  32)          \
+    X( 8,  512,  32)
+/* clang-format on */
+
+#define LS_MATMUL_TILE_ENUM(tokens) LS_MATMUL_TILE_##tokens,
+enum { LS_NARROW_TILES(LS_MATMUL_TILE_ENUM) LS_WIDE_TILES(LS_MATMUL_TILE_ENUM) LS_MATMUL_TILE_COUNT };
+
+#define LS_ATTENTION_TILE_ENUM(rows, values, keys) LS_ATTENTION_TILE_##rows##_##values,
+enum { LS_ATTENTION_TILES(LS_ATTENTION_TILE_ENUM) LS_ATTENTION_TILE_COUNT };
+
+LS_FN bool ls_matmul_tile_is_wide(int tile) {
+    return tile >= LS_MATMUL_TILE_32;
+}
+
+/* Tiles of `rows` weight rows in one part. A gated tile is half gate rows and half up rows. */
+LS_FN int ls_matmul_row_tiles(const struct ls_matmul_args *args, int part, int rows) {
+    const int results = args->gate == LS_IDENTITY ? rows : rows / 2;
+    return (args->parts[part].rows + results - 1) / results;
+}
+
+LS_FN int ls_matmul_all_row_tiles(const struct ls_matmul_args *args, int rows) {
+    int tiles = 0;
+    for (int part = 0; part < ls_matmul_outputs(args); part++) {
+        tiles += ls_matmul_row_tiles(args, part, rows);
+    }
+    return tiles;
+}
+
+/* Where an attention block keeps its operands in shared memory. */
+struct ls_attention_layout {
+    int k_pitch, v_pitch,
+        digit_pitch;       /* bytes per row: odd multiples of 16, so that ldmatrix meets no conflict */
+    int v_at, stage_bytes; /* two stages come first, each K and then V */
+    int q_at, digits_at, bytes;
+};
+
+enum { LS_ATTENTION_STATIC_SHARED = 6 << 10 };
+
+LS_FN struct ls_attention_layout ls_attention_layout_for(int k_size, int v_size, int rows, int keys) {
+    struct ls_attention_layout layout;
+    layout.k_pitch = (k_size + 15) / 16 * 32 + 16;
+    layout.v_pitch = (v_size + 15) / 16 * 32 + 16;
+    layout.digit_pitch = keys + 16;
+    layout.v_at = keys * layout.k_pitch;
+    layout.stage_bytes = layout.v_at + keys * layout.v_pitch;
+    layout.q_at = 2 * layout.stage_bytes;
+    layout.digits_at = layout.q_at + (rows < 16 ? 16 : rows) * layout.k_pitch;
+    layout.bytes = layout.digits_at + LS_DIGITS * rows * layout.digit_pitch;
+    return layout;
+}
+
+#ifndef __cplusplus
+/* Each fills in the tile, the splits and the scratch layout, and returns the bytes of scratch. */
+int64_t ls_tile_matmul(const struct ls_target *target, struct ls_matmul_args *args);
+int64_t ls_tile_attention(const struct ls_target *target, struct ls_attention_args *args);
+#endif
+
+#endif

@@ -1,0 +1,68 @@
+/* The boundary between the host code and the kernels: the list of kernels, and what a launch carries.
+ * Each device implements every row, as ls_cuda_NAME and ls_reference_NAME. */
+#ifndef LS_KERNELS_H
+#define LS_KERNELS_H
+
+#include "kernels/numerics/attention.h"
+#include "kernels/numerics/copy.h"
+#include "kernels/numerics/dot.h"
+#include "kernels/numerics/map.h"
+#include "kernels/numerics/matmul.h"
+#include "kernels/numerics/norm.h"
+#include "kernels/numerics/rope.h"
+#include "kernels/numerics/softmax.h"
+
+/* clang-format off */
+/*    name       argument struct */
+#define LS_KERNELS(X)               \
+    X(map,       ls_map_args)       \
+    X(copy,      ls_copy_args)      \
+    X(rope,      ls_rope_args)      \
+    X(norm,      ls_norm_args)      \
+    X(softmax,   ls_softmax_args)   \
+    X(dot_f32,   ls_dot_args)       \
+    X(dot_exact, ls_dot_args)       \
+    X(matmul,    ls_matmul_args)    \
+    X(attention, ls_attention_args)
+/* clang-format on */
+
+#define LS_KERNEL_ENUM(name, args) LS_KERNEL_##name,
+enum ls_kernel { LS_KERNELS(LS_KERNEL_ENUM) LS_KERNEL_COUNT };
+
+#define LS_KERNEL_MEMBER(name, args) struct args name;
+union ls_kernel_args {
+    LS_KERNELS(LS_KERNEL_MEMBER)
+};
+
+/* Host memory that kernels write, so that a fault can be laid at the door of a step. Each field holds a tag.
+ */
+struct ls_trace {
+    volatile uint32_t running;
+    volatile uint32_t bad_index;
+};
+
+struct ls_launch {
+    void *queue;   /* the CUDA stream */
+    char *scratch; /* holds whatever earlier steps left */
+    struct ls_trace *trace;
+    uint32_t tag; /* never 0 */
+    int processors;
+    bool overlap;     /* a kernel may start before the one ahead of it has ended */
+    bool opens_graph; /* except the first of a graph, which may follow a write to weights */
+};
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Each returns 0, or a cudaError_t or errno value. */
+#define LS_KERNEL_DECLARE(name, args)                                                                        \
+    int ls_cuda_##name(const struct args *, const struct ls_launch *);                                       \
+    int ls_reference_##name(const struct args *, const struct ls_launch *);
+LS_KERNELS(LS_KERNEL_DECLARE)
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,203 @@
+/* attention: softmax(q . k * scale + mask) . v as a function of the set of visible keys.
+ * docs/numerics.md gives the arithmetic in full.
+ *
+ * A key's weight is a 32-bit mantissa times 2^level, taken from its score alone: no maximum is subtracted.
+ * Its values are 16-bit integers times a power of two of their own. Weights are cut into bytes at absolute
+ * positions, and a row keeps the four highest positions that any of its keys reaches. The sums are integers,
+ * one per position, so any order, tile or split gives the same bits; and when a heavier key arrives, the sums
+ * move down one place and stay exact, so one pass over the cache is enough. */
+#ifndef LS_NUMERICS_ATTENTION_H
+#define LS_NUMERICS_ATTENTION_H
+
+#include "kernels/numerics/matmul.h"
+
+enum {
+    LS_ATTENTION_MAX_K_SIZE = 576,
+    LS_ATTENTION_MAX_V_SIZE = 512,
+    LS_ATTENTION_MAX_KEYS = 1 << 22,   /* the combined sums fit 64 bits */
+    LS_ATTENTION_SPLIT_KEYS = 1 << 15, /* one position's sum fits 32 bits */
+    LS_DIGITS = 4,
+    LS_NO_TOP = -(1 << 22) - 1, /* under every visible key's level, and a top like any other */
+    LS_MASKED_LEVEL = -(1 << 23),
+    LS_VALUES_NOT_FINITE = 1 << 10,
+};
+
+/* Beyond it a score has no fraction left to speak of. Such a score, or NaN, makes its row NaN. */
+#define LS_SCORE_LIMIT 0x1p21F
+
+struct ls_attention_args {
+    struct ls_view q;    /* f32 [k size, tokens, heads, streams] */
+    struct ls_view k, v; /* [size, keys, kv heads, streams], read as f16 */
+    struct ls_view mask; /* f16 [keys, tokens, heads or fewer, streams or fewer], or absent */
+    float *dst;          /* [v size, heads, tokens, streams], contiguous */
+    const float *sinks;  /* NULL, or one per head */
+    float score_scale;   /* on q . k: to log2 units, or with a cap to the argument of tanh */
+    float cap;           /* 0, or the factor on that tanh, in log2 units */
+    float max_bias;
+    int tile;             /* row of the tile table */
+    int splits;           /* above 1, that many blocks share a tile's keys and leave their sums in scratch */
+    int tiles_per_launch; /* bounds that scratch */
+};
+
+/* The query rows that share one KV head of one stream are numbered token by token, head by head. */
+struct ls_query {
+    const float *q;
+    const uint16_t *mask;
+    float *dst;
+    int head;
+};
+
+LS_FN int ls_attention_group(const struct ls_attention_args *args) {
+    return (int)args->q.ne[2] / (int)args->k.ne[2];
+}
+
+LS_FN int ls_attention_rows(const struct ls_attention_args *args) {
+    return (int)args->q.ne[1] * ls_attention_group(args);
+}
+
+/* Tiles of `rows` query rows, over all KV heads and streams. */
+LS_FN int64_t ls_attention_tiles(const struct ls_attention_args *args, int rows) {
+    return (ls_attention_rows(args) + rows - 1) / rows * args->k.ne[2] * args->k.ne[3];
+}
+
+struct ls_query_tile {
+    int first_row, kv_head, stream;
+};
+
+/* Later tokens come first: under a causal mask they have the most keys. */
+LS_FN struct ls_query_tile ls_query_tile_at(const struct ls_attention_args *args, int rows, int64_t tile) {
+    const int per_head = (ls_attention_rows(args) + rows - 1) / rows;
+    struct ls_query_tile at;
+    at.kv_head = (int)ls_peel(&tile, args->k.ne[2]);
+    at.first_row = (per_head - 1 - (int)ls_peel(&tile, per_head)) * rows;
+    at.stream = (int)tile;
+    return at;
+}
+
+LS_FN struct ls_query ls_query_at(const struct ls_attention_args *args, struct ls_query_tile tile, int row) {
+    const struct ls_view *mask = &args->mask;
+    const int group = ls_attention_group(args);
+    const int token = (tile.first_row + row) / group;
+    struct ls_query query;
+    query.head = tile.kv_head * group + (tile.first_row + row) % group;
+    query.q = (const float *)ls_row_at(&args->q, token, query.head, tile.stream);
+    query.mask = mask->data ? (const uint16_t *)ls_row_at(mask, token, ls_wrap(query.head, mask->ne[2]),
+                                                          ls_wrap(tile.stream, mask->ne[3]))
+                            : NULL;
+    query.dst =
+        args->dst + ((tile.stream * args->q.ne[1] + token) * args->q.ne[2] + query.head) * args->v.ne[0];
+    return query;
+}
+
+LS_FN float ls_mask_factor(const struct ls_attention_args *args, int head) {
+    return ls_alibi_slope(args->max_bias, head, args->q.ne[2]) * LS_LOG2E;
+}
+
+/* A score in log2 units. `factor` is the query's own scale times score_scale; `bias` is the scaled mask. */
+LS_FN float ls_score(float product, float factor, float cap, float bias) {
+    return cap == 0.0F ? fmaf(product, factor, bias) : fmaf(ls_tanh(product * factor), cap, bias);
+}
+
+LS_FN bool ls_score_is_usable(float score) {
+    return fabsf(score) <= LS_SCORE_LIMIT;
+}
+
+LS_FN int ls_level(float score) {
+    return (int)(ls_bits(score + LS_ROUNDER) - LS_ROUNDER_BITS);
+}
+
+/* 2^(score - level + 1/2) within 2e-4, as a fraction with its top bit set: the cubic stays inside [1, 2).
+ * The extra half cancels in the quotient. */
+LS_FN uint32_t ls_mantissa(float score) {
+    const float f = score - ((score + LS_ROUNDER) - LS_ROUNDER);
+    return ls_bits(fmaf(fmaf(fmaf(0.078564F, f, 0.34363F), f, 0.980259F), f, 1.414062F)) << 8;
+}
+
+/* The level of the highest bit in the byte position that holds `level`. */
+LS_FN int ls_top(int level) {
+    return level | 7;
+}
+
+/* A key's weight within the four bytes under `top`. */
+LS_FN uint32_t ls_weight(uint32_t mantissa, int level, int top) {
+#ifdef __CUDA_ARCH__
+    return __funnelshift_rc(mantissa, 0, top - level);
+#else
+    return top - level < 32 ? mantissa >> (top - level) : 0;
+#endif
+}
+
+/* The exponent of a key's values, from the f16 bits of their largest magnitude. The last 8 codes of a binade
+ * count toward the next one, so that the high byte of a value stays below 128. */
+LS_FN int ls_values_exponent(uint32_t largest) {
+    return largest >= 0x7C00 ? LS_VALUES_NOT_FINITE : (int)ls_max((largest + 8) >> 10, 1) - 15;
+}
+
+LS_FN float ls_values_factor(int exponent) {
+    return exponent == LS_VALUES_NOT_FINITE ? 0.0F : ls_pow2(14 - exponent);
+}
+
+/* Rounds a value to 256 * high + low, both signed bytes. Byte 1 of the result is high; byte 0 is low + 128.
+ */
+LS_FN uint32_t ls_value_bytes(float value, float factor) {
+    return ls_bits(fmaf(value, factor, LS_ROUNDER + 128.0F));
+}
+
+/* A row's denominator, and the top of its numerators. */
+struct ls_row_sums {
+    int64_t weight;
+    int weight_top, value_top;
+    bool spoiled;
+};
+
+/* A sink is a key without values. It may raise the top, so it is asked for before any weight is summed. */
+LS_FN float ls_sink_score(const struct ls_attention_args *args, int head) {
+    return args->sinks ? args->sinks[head] * LS_LOG2E : -INFINITY;
+}
+
+LS_FN void ls_sink_raise(struct ls_row_sums *sums, float sink) {
+    if (ls_score_is_usable(sink)) {
+        sums->weight_top = (int)ls_max(sums->weight_top, ls_top(ls_level(sink)));
+    } else {
+        sums->spoiled |= !(sink < 0.0F);
+    }
+}
+
+LS_FN uint32_t ls_sink_weight(const struct ls_row_sums *sums, float sink) {
+    return ls_score_is_usable(sink) ? ls_weight(ls_mantissa(sink), ls_level(sink), sums->weight_top) : 0;
+}
+
+/* The value of per-position sums that were taken under `top`, once the top has risen to `final_top`. */
+LS_FN int64_t ls_join_digits(const int32_t digits[LS_DIGITS], int top, int final_top) {
+    const int dropped = (final_top - top) >> 3;
+    int64_t sum = 0;
+    for (int i = LS_DIGITS - 1; i >= 0; i--) {
+        sum = i >= dropped ? sum * 256 + digits[i] : sum;
+    }
+    return sum;
+}
+
+/* The factor that turns a row's numerators into results. */
+LS_FN float ls_result_factor(const struct ls_row_sums *sums) {
+    const int exponent = sums->value_top - sums->weight_top - 6;
+    if (sums->spoiled) {
+        return ls_nan();
+    }
+    return sums->weight == 0 || exponent < -64 ? 0.0F : ls_pow2(exponent) / (float)sums->weight;
+}
+
+LS_FN float ls_attention_result(int64_t numerator, float factor) {
+    return ls_canonical((float)numerator * factor);
+}
+
+/* What one split leaves in scratch for one row: this record, then LS_DIGITS sums for each value. */
+struct ls_split_record {
+    int32_t weight[LS_DIGITS];
+    int32_t weight_top, value_top, spoiled, unused;
+};
+
+LS_FN int64_t ls_split_bytes(const struct ls_attention_args *args) {
+    return (int64_t)sizeof(struct ls_split_record) + args->v.ne[0] * LS_DIGITS * (int64_t)sizeof(int32_t);
+}
+
+#endif

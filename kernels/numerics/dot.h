@@ -1,0 +1,81 @@
+/* Matrix products that do not use tensor cores: dst[m, n] = sum over k of a[k, m] * b[k, n].
+ *
+ * dot_f32    for f32 weights. Element k goes to lane k % 32, which takes its terms by rising k with fused
+ *            multiply-adds; neighbouring lanes then add in pairs.
+ * dot_exact  for a first operand that is a cache view or a computed node, where k runs over other sequences
+ *            and padding too. Each product is rounded to f32, cut to a grid 2^-38 below the largest, and
+ * added as an integer. A term whose b is zero is absent. A term that is not finite gives NaN. */
+#ifndef LS_NUMERICS_DOT_H
+#define LS_NUMERICS_DOT_H
+
+#include "kernels/numerics/view.h"
+
+enum { LS_DOT_LANES = 32, LS_DOT_GRID_BITS = 38, LS_DOT_MAX_LENGTH = 1 << 23 };
+
+struct ls_dot_args {
+    struct ls_view dst, a, b; /* a's outer dimensions are stretched to b's */
+};
+
+struct ls_dot_operands {
+    float *dst;
+    const char *a, *b;
+};
+
+/* What one walk over the terms finds. */
+struct ls_dot_tally {
+    uint32_t largest; /* magnitude bits */
+    int64_t units;    /* the sum, on the grid that was passed in */
+};
+
+LS_FN struct ls_dot_operands ls_dot_operands_at(const struct ls_dot_args *args, int64_t output) {
+    const struct ls_index at = ls_unravel(&args->dst, args->dst.ne[0], output);
+    struct ls_dot_operands operands;
+    operands.dst = (float *)ls_element(&args->dst, at);
+    operands.a = ls_row_at(&args->a, at.i[0], at.i[2] / (args->b.ne[2] / args->a.ne[2]),
+                           at.i[3] / (args->b.ne[3] / args->a.ne[3]));
+    operands.b = ls_row_at(&args->b, at.i[1], at.i[2], at.i[3]);
+    return operands;
+}
+
+LS_FN void ls_dot_add_term(struct ls_dot_tally *tally, float a, float b, double per_unit) {
+    const float term = b == 0.0F ? 0.0F : a * b;
+    tally->largest = ls_larger_magnitude(tally->largest, term);
+    if (per_unit != 0) {
+        tally->units += (int64_t)(term * per_unit);
+    }
+}
+
+/* Walks share `first` of `shares` of the terms. With per_unit = 0 it only looks for the largest. */
+LS_FN struct ls_dot_tally ls_dot_walk(const struct ls_dot_args *args, struct ls_dot_operands operands,
+                                      int first, int shares, double per_unit) {
+    const int a_type = (int)args->a.type;
+    const int b_type = (int)args->b.type;
+    struct ls_dot_tally tally = {0, 0};
+    if (!ls_is_quantized(a_type)) {
+        for (int64_t k = first; k < args->a.ne[0]; k += shares) {
+            ls_dot_add_term(&tally, ls_load_float(a_type, operands.a + k * args->a.nb[0]),
+                            ls_load_float(b_type, operands.b + k * args->b.nb[0]), per_unit);
+        }
+        return tally;
+    }
+    for (int64_t g = first; g < args->a.ne[0] / LS_GROUP; g += shares) {
+        struct ls_group group;
+        ls_unpack(a_type, operands.a, g, &group);
+        for (int i = 0; i < LS_GROUP; i++) {
+            ls_dot_add_term(&tally, ls_group_value(&group, i),
+                            ls_load_float(b_type, operands.b + (g * LS_GROUP + i) * args->b.nb[0]), per_unit);
+        }
+    }
+    return tally;
+}
+
+/* The inverse of the grid for a largest term, or 0 when that term is not finite. */
+LS_FN double ls_dot_per_unit(uint32_t largest) {
+    return largest >= LS_INFINITY_BITS ? 0 : ldexp(1.0, LS_DOT_GRID_BITS + 127 - (int)(largest >> 23));
+}
+
+LS_FN float ls_dot_result(int64_t units, double per_unit) {
+    return per_unit == 0 ? ls_nan() : (float)((double)units / per_unit);
+}
+
+#endif

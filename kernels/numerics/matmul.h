@@ -1,0 +1,106 @@
+/* matmul: weights times activations on tensor cores. docs/numerics.md gives the arithmetic in full.
+ * Takes   up to three contiguous weight matrices that share the activations, each with an optional addend;
+ *         or a gate and an up matrix, combined by a gated unit.
+ * Sums    K is walked in chunks of 256. A chunk is four spans of 64, and its step s takes elements 4s..4s+3
+ *         of each span, so that one thread decodes one span. The chunks form up to 8 pieces, by K alone. Each
+ *         piece is one chain of tensor-core steps from zero, and the pieces are added in order in f32. */
+#ifndef LS_NUMERICS_MATMUL_H
+#define LS_NUMERICS_MATMUL_H
+
+#include "kernels/numerics/map.h"
+#include "kernels/numerics/norm.h"
+
+enum {
+    LS_STEP = 16,
+    LS_SPAN = 64,
+    LS_CHUNK = 256,
+    LS_PIECES = 8,
+    LS_MATMUL_PARTS = 3,
+};
+
+/* The weight types with a tensor-core decoder. */
+#define LS_MATMUL_TYPES(X) X(F16) X(BF16) X(Q4_0) X(Q5_0) X(Q8_0) X(Q4_K) X(Q5_K) X(Q6_K)
+
+struct ls_matmul_part {
+    const char *weights;
+    float *dst;            /* [rows, tokens], contiguous */
+    const float *addend;   /* may be NULL */
+    int64_t addend_stride; /* floats per token: 0 for a bias */
+    int64_t row_bytes;
+    int rows;
+    int type;
+};
+
+struct ls_matmul_args {
+    struct ls_normed_rows activations;
+    struct ls_matmul_part parts[LS_MATMUL_PARTS];
+    int part_count;
+    int gate; /* LS_IDENTITY, or dst of part 0 is gate(part 0) * part 1 */
+    int k, tokens;
+    int settled;       /* no kernel in flight writes the weights, so they may be fetched early */
+    int tile;          /* row of the tile table */
+    int padded_tokens; /* tokens in scratch */
+    int splits;        /* above 1, that many blocks share a tile's pieces and leave them in scratch */
+    /* Offsets into scratch. The converted activations are at 0. */
+    int64_t scales_at, pieces_at;
+};
+
+LS_FN int ls_matmul_chunks(int k) {
+    return (k + LS_CHUNK - 1) / LS_CHUNK;
+}
+
+LS_FN int ls_matmul_piece_chunks(int k) {
+    return (ls_matmul_chunks(k) + LS_PIECES - 1) / LS_PIECES;
+}
+
+LS_FN int ls_matmul_pieces(int k) {
+    return (ls_matmul_chunks(k) + ls_matmul_piece_chunks(k) - 1) / ls_matmul_piece_chunks(k);
+}
+
+/* Parts that have a result of their own. */
+LS_FN int ls_matmul_outputs(const struct ls_matmul_args *args) {
+    return args->gate == LS_IDENTITY ? args->part_count : 1;
+}
+
+LS_FN bool ls_matmul_is_bf16(const struct ls_matmul_args *args) {
+    return args->parts[0].type == LS_BF16;
+}
+
+/* The powers of two that carry a row of activations into f16's range and its results back. */
+struct ls_row_scale {
+    float in, out;
+};
+
+/* Puts the largest magnitude in [2^14, 2^15). A row that is not finite becomes zeros, and its results NaN. */
+LS_FN struct ls_row_scale ls_row_scale_for(uint32_t largest, bool bf16) {
+    const int exponent = bf16 ? 14 : (int)ls_max((int)(largest >> 23) - 127, -112);
+    const bool finite = largest < LS_INFINITY_BITS;
+    const struct ls_row_scale scale = {finite ? ls_pow2(14 - exponent) : 0.0F,
+                                       finite ? ls_pow2(exponent - 14) : ls_nan()};
+    return scale;
+}
+
+LS_FN uint16_t ls_operand(float x, struct ls_row_scale scale, bool bf16) {
+    const float scaled = scale.in == 0.0F ? 0.0F : x * scale.in;
+    return bf16 ? ls_to_bf16(scaled) : ls_to_f16(scaled);
+}
+
+LS_FN float ls_matmul_addend(const struct ls_matmul_part *part, int row, int token) {
+    return part->addend ? part->addend[token * part->addend_stride + row]
+                        : -0.0F; /* adding -0 changes nothing */
+}
+
+LS_FN void ls_matmul_store(const struct ls_matmul_part *part, int row, int token, float result) {
+    part->dst[(int64_t)token * part->rows + row] = ls_canonical(result);
+}
+
+/* The two ways from sums to a result. Each rounds where the separate nodes would. */
+LS_FN float ls_matmul_plain(float sum, float scale, float addend) {
+    return sum * scale + addend;
+}
+
+LS_FN float ls_matmul_gated(int gate, float gate_sum, float up_sum, float scale) {
+    return ls_activate(gate, gate_sum * scale) * (up_sum * scale);
+}
+
+#endif

@@ -1,0 +1,30 @@
+/* rms_norm: y[r][:] = x[r][:] / sqrt(mean(x[r][:]^2) + eps), then times gain[:] if there is one.
+ * Takes   f32 rows with unit stride.
+ * Sums    element i goes to lane (i / 8) % 1024. A lane takes its squares by rising index with fused
+ *         multiply-adds; neighbouring lanes then add in pairs. Empty lanes add zero, so a kernel may omit
+ * them. */
+#ifndef LS_NUMERICS_NORM_H
+#define LS_NUMERICS_NORM_H
+
+#include "kernels/numerics/view.h"
+
+enum { LS_NORM_RUN = 8, LS_NORM_LANES = 1024, LS_NORM_MAX_LENGTH = 1 << 24 };
+
+/* Rows as a kernel reads them: as they are, or normalised on the way in. */
+struct ls_normed_rows {
+    struct ls_view x;
+    const float *gain; /* may be NULL */
+    float eps;
+    int normalise;
+};
+
+struct ls_norm_args {
+    struct ls_normed_rows rows;
+    struct ls_view dst;
+};
+
+LS_FN float ls_norm_factor(float squares, int64_t length, float eps) {
+    return 1.0F / sqrtf(squares / (float)length + eps);
+}
+
+#endif

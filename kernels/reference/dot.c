@@ -1,0 +1,51 @@
+/* The products that use no tensor cores. */
+#include "kernels/reference/rows.h"
+
+enum { GRAIN_TERMS = 1 << 15 };
+
+static int run(ls_task *task, const struct ls_dot_args *args, const struct ls_launch *launch) {
+    return ls_pool_run(task, args, launch, args->dst.ne[0] * ls_rows(&args->dst),
+                       GRAIN_TERMS / (args->a.ne[0] + 1));
+}
+
+static int f32_task(const void *opaque, const struct ls_launch *launch, int64_t first, int64_t end) {
+    (void)launch;
+    const struct ls_dot_args *args = opaque;
+    const int64_t length = args->a.ne[0];
+    for (int64_t output = first; output < end; output++) {
+        const struct ls_dot_operands operands = ls_dot_operands_at(args, output);
+        const float *a = (const float *)operands.a;
+        const float *b = (const float *)operands.b;
+        float lanes[LS_DOT_LANES] = {0};
+        int64_t k = 0;
+        for (; k + LS_DOT_LANES <= length; k += LS_DOT_LANES) {
+            for (int lane = 0; lane < LS_DOT_LANES; lane++) {
+                lanes[lane] = fmaf(a[k + lane], b[k + lane], lanes[lane]);
+            }
+        }
+        for (int lane = 0; k + lane < length; lane++) {
+            lanes[lane] = fmaf(a[k + lane], b[k + lane], lanes[lane]);
+        }
+        *operands.dst = ls_canonical(ls_sum_in_pairs(lanes, LS_DOT_LANES));
+    }
+    return 0;
+}
+
+int LS_VARIANT(dot_f32)(const struct ls_dot_args *args, const struct ls_launch *launch) {
+    return run(f32_task, args, launch);
+}
+
+static int exact_task(const void *opaque, const struct ls_launch *launch, int64_t first, int64_t end) {
+    (void)launch;
+    const struct ls_dot_args *args = opaque;
+    for (int64_t output = first; output < end; output++) {
+        const struct ls_dot_operands operands = ls_dot_operands_at(args, output);
+        const double per_unit = ls_dot_per_unit(ls_dot_walk(args, operands, 0, 1, 0).largest);
+        *operands.dst = ls_dot_result(ls_dot_walk(args, operands, 0, 1, per_unit).units, per_unit);
+    }
+    return 0;
+}
+
+int LS_VARIANT(dot_exact)(const struct ls_dot_args *args, const struct ls_launch *launch) {
+    return run(exact_task, args, launch);
+}

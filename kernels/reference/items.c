@@ -1,0 +1,26 @@
+/* The kernels that are one shared function applied to each item, and the table of this build's kernels. */
+#include "kernels/reference/runtime.h"
+
+enum { GRAIN = 2048 };
+
+#define ITEM_KERNEL(name)                                                                                    \
+    static int name##_task(const void *args, const struct ls_launch *launch, int64_t first, int64_t end) {   \
+        for (int64_t item = first; item < end; item++) {                                                     \
+            if (!ls_##name##_item(args, item)) {                                                             \
+                __atomic_store_n(&launch->trace->bad_index, launch->tag, __ATOMIC_RELAXED);                  \
+            }                                                                                                \
+        }                                                                                                    \
+        return 0;                                                                                            \
+    }                                                                                                        \
+    int LS_VARIANT(name)(const struct ls_##name##_args *args, const struct ls_launch *launch) {              \
+        return ls_pool_run(name##_task, args, launch, ls_##name##_items(args), GRAIN);                       \
+    }
+
+ITEM_KERNEL(map)
+ITEM_KERNEL(copy)
+ITEM_KERNEL(rope)
+
+#define QUOTE_(name) #name
+#define QUOTE(name) QUOTE_(name)
+#define ROW(name, args) LS_VARIANT(name),
+const struct ls_simd LS_VARIANT(kernels) = {QUOTE(LS_SIMD), LS_KERNELS(ROW)};

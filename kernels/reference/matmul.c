@@ -1,0 +1,192 @@
+/* matmul on the CPU. A vector lane is a weight row; a task decodes 16 rows once for up to 64 tokens. */
+#include "kernels/reference/rows.h"
+#include "kernels/reference/tensor_core.h"
+
+enum { TASK_TOKENS = 64, QUAD = LS_STEP / (LS_CHUNK / LS_SPAN) };
+
+/* Where element k of a chunk comes in the order of the steps. */
+LS_FN int step_order(int k) {
+    return k % LS_SPAN / QUAD * LS_STEP + k / LS_SPAN * QUAD + k % QUAD;
+}
+
+static struct ls_operand *operands_of(const struct ls_matmul_args *args, const struct ls_launch *launch,
+                                      int64_t token) {
+    return (struct ls_operand *)launch->scratch + token * ls_matmul_chunks(args->k) * LS_CHUNK;
+}
+
+/* A scale is a power of two or NaN, which leaves its sign free to say that the token has wild operands. */
+static float *scales_of(const struct ls_matmul_args *args, const struct ls_launch *launch) {
+    return (float *)(launch->scratch + args->scales_at);
+}
+
+static int convert_task(const void *opaque, const struct ls_launch *launch, int64_t first, int64_t end) {
+    const struct ls_matmul_args *args = opaque;
+    const struct ls_normed_rows *rows = &args->activations;
+    const bool bf16 = ls_matmul_is_bf16(args);
+    for (int64_t token = first; token < end; token++) {
+        const float *x = (const float *)ls_row(&rows->x, token);
+        const float factor = ls_row_factor(rows, x);
+        uint32_t largest = 0;
+        for (int k = 0; k < args->k; k++) {
+            largest = ls_larger_magnitude(largest, ls_row_value(rows, x, factor, k));
+        }
+        const struct ls_row_scale scale = ls_row_scale_for(largest, bf16);
+        bool wild = false;
+        for (int k = 0; k < ls_matmul_chunks(args->k) * LS_CHUNK; k++) {
+            const uint16_t bits = k < args->k ? ls_operand(ls_row_value(rows, x, factor, k), scale, bf16) : 0;
+            const struct ls_operand operand = ls_operand_of(bits, bf16);
+            operands_of(args, launch, token)[k - k % LS_CHUNK + step_order(k % LS_CHUNK)] = operand;
+            wild |= ls_is_wild(operand.exponent);
+        }
+        scales_of(args, launch)[token] = wild ? -scale.out : scale.out;
+    }
+    return 0;
+}
+
+/* One rounding of a value that f32 might not hold exactly. */
+LS_FN float round_double_to_f16(double x) {
+    const uint32_t binade = ls_bits((float)x) & LS_INFINITY_BITS;
+    const uint32_t clamped = binade < 0x38800000U ? 0x38800000U : binade > 0x47800000U ? 0x47800000U : binade;
+    const double rounder = ls_from_bits(clamped + (42U << 23 | 1U << 22));
+    return (float)(x + rounder - rounder) * 0x1p112F * 0x1p-112F;
+}
+
+/* A weight is scale * q - offset in one f16 operation, after the scale and the offset are rounded to f16. */
+LS_FN void decode_group(const struct ls_group *group, float *restrict out) {
+    const float scales[2] = {ls_round_to_f16(group->scale[0]), ls_round_to_f16(group->scale[1])};
+    if (group->offset == 0.0F) {
+        for (int64_t half = 0; half < 2; half++) {
+#pragma omp simd
+            for (int i = 0; i < LS_GROUP / 2; i++) {
+                out[half * 16 + i] = ls_round_to_f16(scales[half] * (float)group->q[half * 16 + i]);
+            }
+        }
+        return;
+    }
+    const double offset = ls_round_to_f16(group->offset);
+#pragma omp simd
+    for (int i = 0; i < LS_GROUP; i++) {
+        out[i] = round_double_to_f16((double)scales[0] * group->q[i] - offset);
+    }
+}
+
+static void decode_row(const struct ls_matmul_part *part, int row, int first, int count,
+                       float *restrict out) {
+    const char *data = part->weights + row * part->row_bytes;
+    const uint16_t *halves = (const uint16_t *)data + first;
+    if (part->type == LS_F16) {
+        for (int k = 0; k < count; k++) {
+            out[k] = ls_from_f16(halves[k]);
+        }
+    } else if (part->type == LS_BF16) {
+        for (int k = 0; k < count; k++) {
+            out[k] = ls_from_bf16(halves[k]);
+        }
+    } else {
+        for (int k = 0; k < count; k += LS_GROUP) {
+            struct ls_group group;
+            ls_unpack(part->type, data, (first + k) / LS_GROUP, &group);
+            decode_group(&group, out + k);
+        }
+    }
+}
+
+/* Returns whether the panel has wild operands. */
+static bool decode_panel(const struct ls_matmul_part *part, int k, int first_row, int chunk,
+                         struct ls_lanes panel[LS_CHUNK]) {
+    const int count = (int)ls_min(k - chunk * LS_CHUNK, LS_CHUNK);
+    _Alignas(64) float rows[LS_LANES][LS_CHUNK];
+    for (int lane = 0; lane < LS_LANES; lane++) {
+        decode_row(part, (int)ls_min(first_row + lane, part->rows - 1), chunk * LS_CHUNK, count, rows[lane]);
+    }
+    if (count < LS_CHUNK) {
+        memset(panel, 0, LS_CHUNK * sizeof *panel);
+    }
+    for (int i = 0; i < count; i++) {
+        for (int lane = 0; lane < LS_LANES; lane++) {
+            panel[step_order(i)].value[lane] = rows[lane][i];
+        }
+    }
+    return ls_set_exponents(panel, LS_CHUNK, part->type == LS_BF16);
+}
+
+struct tile {
+    int first_row, first_token, tokens;
+};
+
+static void sum_tile(const struct ls_matmul_args *args, const struct ls_launch *launch,
+                     const struct ls_matmul_part *part, struct tile tile,
+                     float totals[TASK_TOKENS][LS_LANES]) {
+    const int chunks = ls_matmul_chunks(args->k);
+    const int piece_chunks = ls_matmul_piece_chunks(args->k);
+    struct ls_lanes panel[LS_CHUNK];
+    float sums[TASK_TOKENS][LS_LANES];
+    memset(totals, 0, (size_t)tile.tokens * sizeof *totals);
+    for (int first = 0; first < chunks; first += piece_chunks) {
+        bool wild = false;
+        memset(sums, 0, (size_t)tile.tokens * sizeof *sums);
+        for (int chunk = first; chunk < first + piece_chunks && chunk < chunks; chunk++) {
+            wild |= decode_panel(part, args->k, tile.first_row, chunk, panel);
+            for (int t = 0; t < tile.tokens; t++) {
+                const int token = tile.first_token + t;
+                ls_chain(panel, operands_of(args, launch, token) + (int64_t)chunk * LS_CHUNK, LS_CHUNK,
+                         wild || signbit(scales_of(args, launch)[token]), sums[t]);
+            }
+        }
+        for (int t = 0; t < tile.tokens; t++) {
+            for (int lane = 0; lane < LS_LANES; lane++) {
+                totals[t][lane] += sums[t][lane];
+            }
+        }
+    }
+}
+
+static void finish_tile(const struct ls_matmul_args *args, const struct ls_launch *launch,
+                        const struct ls_matmul_part *part, struct tile tile) {
+    float totals[2][TASK_TOKENS][LS_LANES];
+    const bool gated = args->gate != LS_IDENTITY;
+    for (int i = 0; i <= gated; i++) {
+        sum_tile(args, launch, part + i, tile, totals[i]);
+    }
+    for (int t = 0; t < tile.tokens; t++) {
+        const int token = tile.first_token + t;
+        const float scale = fabsf(scales_of(args, launch)[token]);
+        for (int lane = 0; lane < LS_LANES && tile.first_row + lane < part->rows; lane++) {
+            const int row = tile.first_row + lane;
+            ls_matmul_store(
+                part, row, token,
+                gated ? ls_matmul_gated(args->gate, totals[0][t][lane], totals[1][t][lane], scale)
+                      : ls_matmul_plain(totals[0][t][lane], scale, ls_matmul_addend(part, row, token)));
+        }
+    }
+}
+
+static int64_t tiles_of(const struct ls_matmul_args *args, int part) {
+    return ls_ceil_div(args->parts[part].rows, LS_LANES) * ls_ceil_div(args->tokens, TASK_TOKENS);
+}
+
+static int tile_task(const void *opaque, const struct ls_launch *launch, int64_t first, int64_t end) {
+    const struct ls_matmul_args *args = opaque;
+    for (int64_t item = first; item < end; item++) {
+        int64_t rest = item;
+        int part = 0;
+        for (; rest >= tiles_of(args, part); part++) {
+            rest -= tiles_of(args, part);
+        }
+        struct tile tile = {.first_row = (int)ls_peel(&rest, ls_ceil_div(args->parts[part].rows, LS_LANES)) *
+                                         LS_LANES};
+        tile.first_token = (int)rest * TASK_TOKENS;
+        tile.tokens = (int)ls_min(args->tokens - tile.first_token, TASK_TOKENS);
+        finish_tile(args, launch, &args->parts[part], tile);
+    }
+    return 0;
+}
+
+int LS_VARIANT(matmul)(const struct ls_matmul_args *args, const struct ls_launch *launch) {
+    int64_t tiles = 0;
+    for (int part = 0; part < ls_matmul_outputs(args); part++) {
+        tiles += tiles_of(args, part);
+    }
+    ls_pool_run(convert_task, args, launch, args->tokens, 2);
+    return ls_pool_run(tile_task, args, launch, tiles, 1);
+}

@@ -1,0 +1,48 @@
+/* Copies, conversions and row lookups. */
+#include "ops/planner.h"
+
+static const char *plan_copy(enum ls_copy_mode mode, const struct gg_tensor *node,
+                             const struct gg_tensor *index, struct ls_step *step) {
+    struct ls_copy_args *args = &step->args.copy;
+    step->kernel = LS_KERNEL_copy;
+    args->mode = mode;
+    args->dst = ls_view_of(node);
+    args->src = ls_view_of(node->src[0]);
+    args->index = ls_view_of(index);
+    const enum ls_type from = (enum ls_type)args->src.type;
+    const enum ls_type to = (enum ls_type)args->dst.type;
+    if (index && args->index.type != LS_I32 && args->index.type != LS_I64) {
+        return "the indices are not i32 or i64";
+    }
+    if (ls_is_quantized(from) || ls_is_quantized(to)) {
+        const bool decodes = ls_has_rows_of(node->src[0], from) && to == LS_F32;
+        const bool encodes = from == LS_F32 && ls_can_quantize(to);
+        if (!decodes && !encodes) {
+            return "there is no conversion between these types";
+        }
+        return args->src.ne[0] % LS_GROUP || args->dst.ne[0] % LS_GROUP ? "a row is not whole blocks" : NULL;
+    }
+    const bool converts = (ls_is_float(from) && ls_is_float(to)) || (from == LS_I32 && to == LS_I32);
+    return converts ? NULL : "there is no conversion between these types";
+}
+
+const char *ls_plan_copy(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
+                         struct ls_step *step) {
+    (void)target, (void)op;
+    return plan_copy(LS_COPY_IN_ORDER, node, NULL, step);
+}
+
+const char *ls_plan_get_rows(const struct ls_target *target, const struct ls_op *op,
+                             const struct gg_tensor *node, struct ls_step *step) {
+    (void)target, (void)op;
+    if (ls_block_bytes(ls_host_type(node)) != 4) {
+        return "the result is not f32 or i32";
+    }
+    return plan_copy(LS_COPY_GATHER, node, node->src[1], step);
+}
+
+const char *ls_plan_set_rows(const struct ls_target *target, const struct ls_op *op,
+                             const struct gg_tensor *node, struct ls_step *step) {
+    (void)target, (void)op;
+    return plan_copy(LS_COPY_SCATTER, node, node->src[1], step);
+}

@@ -1,0 +1,147 @@
+/* A whole graph: one step per node, then the fusions. */
+#include "env/log.h"
+#include "ops/planner.h"
+
+#include <stdlib.h>
+
+/* The first that takes a window wins. */
+static ls_fusion *const fusions[] = {ls_fuse_matmul, ls_fuse_norm, ls_fuse_rope};
+
+bool ls_can_elide(const struct ls_window *window, const struct gg_tensor *tensor, int readers) {
+    return !tensor->view_src && !(tensor->flags & GG_FLAG_OUTPUT) &&
+           ls_host_use_count(window->graph, tensor) == readers;
+}
+
+static const struct gg_buffer *buffer_of(const struct gg_tensor *tensor) {
+    return tensor->view_src ? tensor->view_src->buffer : tensor->buffer;
+}
+
+/* The buffers that a graph writes: in llama.cpp its compute buffer and its caches. */
+struct written {
+    const struct gg_buffer *buffers[8];
+    size_t count; /* past the array's length: any buffer */
+};
+
+static bool is_written(const struct written *written, const struct gg_buffer *buffer) {
+    bool found = written->count > sizeof written->buffers / sizeof written->buffers[0];
+    for (size_t i = 0; i < written->count && !found; i++) {
+        found = written->buffers[i] == buffer;
+    }
+    return found;
+}
+
+static void note_written(struct written *written, const struct gg_buffer *buffer) {
+    if (!is_written(written, buffer) &&
+        written->count++ < sizeof written->buffers / sizeof written->buffers[0]) {
+        written->buffers[written->count - 1] = buffer;
+    }
+}
+
+/* Lets a product fetch its weights before the kernels ahead of it have ended, if none of them writes there.
+ */
+static void mark_settled(const struct written *written, const struct ls_window *window,
+                         struct ls_step *step) {
+    if (step->kernel != LS_KERNEL_matmul) {
+        return;
+    }
+    step->args.matmul.settled = 1;
+    for (int i = 0; i < step->nodes; i++) {
+        if (window->steps[i].kernel == LS_KERNEL_matmul &&
+            is_written(written, buffer_of(window->nodes[i]->src[0]))) {
+            step->args.matmul.settled = 0;
+        }
+    }
+}
+
+static void fuse(const struct ls_window *window, struct ls_step *step) {
+    for (size_t i = 0; ls_knobs()->fusion && i < sizeof fusions / sizeof fusions[0]; i++) {
+        *step = window->steps[0];
+        step->nodes = fusions[i](window, step);
+        if (step->nodes) {
+            return;
+        }
+    }
+    *step = window->steps[0];
+}
+
+static void log_step(const struct ls_window *window, const struct ls_step *step, int number) {
+#define KERNEL_NAME(name, args) #name,
+    static const char *const kernels[] = {LS_KERNELS(KERNEL_NAME)};
+    char text[LS_DESCRIPTION_SIZE];
+    for (int i = 0; i < step->nodes; i++) {
+        ls_log(LS_LOG_PLAN, "%s: step %d, kernel %s%s, %lld bytes of scratch",
+               ls_describe(&window->steps[i].subject, text, sizeof text), number, kernels[step->kernel],
+               step->nodes > 1 ? " (fused)" : "", (long long)step->scratch);
+    }
+}
+
+static enum gg_status plan_nodes(const struct ls_target *target, const struct gg_graph *graph,
+                                 const struct gg_tensor **nodes, struct ls_plan *plan) {
+    struct written written = {0};
+    int count = 0;
+    for (int i = 0; i < graph->n_nodes; i++) {
+        const struct gg_tensor *node = graph->nodes[i];
+        if (!ls_does_work(node)) {
+            continue;
+        }
+        const char *why = ls_plan_node(target, node, &plan->steps[count]);
+        plan->steps[count].subject = ls_subject_of(node);
+        if (why || !node->data) {
+            char text[LS_DESCRIPTION_SIZE];
+            ls_log(LS_LOG_ERROR, "cannot compute %s: %s",
+                   ls_describe(&plan->steps[count].subject, text, sizeof text),
+                   why ? why : "it has no memory");
+            return GG_FAILED;
+        }
+        note_written(&written, buffer_of(node));
+        nodes[count++] = node;
+    }
+    for (int at = 0; at < count;) {
+        const struct ls_window window = {target, graph, nodes + at, plan->steps + at, count - at};
+        struct ls_step step;
+        fuse(&window, &step);
+        mark_settled(&written, &window, &step);
+        if (ls_log_enabled(LS_LOG_PLAN)) {
+            log_step(&window, &step, plan->count);
+        }
+        at += step.nodes;
+        plan->scratch = ls_max(plan->scratch, step.scratch);
+        plan->steps[plan->count++] = step;
+    }
+    return GG_SUCCESS;
+}
+
+enum gg_status ls_plan_graph(const struct ls_target *target, const struct gg_graph *graph,
+                             struct ls_plan *plan) {
+    plan->count = 0;
+    plan->scratch = 0;
+    if (graph->n_nodes == 0) {
+        return GG_SUCCESS;
+    }
+    if (plan->capacity < graph->n_nodes) {
+        free(plan->steps);
+        plan->steps = malloc((size_t)graph->n_nodes * sizeof *plan->steps);
+        plan->capacity = plan->steps ? graph->n_nodes : 0;
+    }
+    const struct gg_tensor **nodes =
+        (const struct gg_tensor **)calloc((size_t)graph->n_nodes, sizeof(void *));
+    enum gg_status status = GG_ALLOC_FAILED;
+    if (nodes && plan->steps) {
+        status = plan_nodes(target, graph, nodes, plan);
+    } else {
+        ls_log(LS_LOG_ERROR, "out of host memory while planning %d nodes", graph->n_nodes);
+    }
+    free((void *)nodes);
+    return status;
+}
+
+int64_t ls_graph_scratch(const struct ls_target *target, const struct gg_graph *graph) {
+    int64_t scratch = 0;
+    for (int i = 0; i < graph->n_nodes; i++) {
+        struct ls_step step;
+        if (ls_does_work(graph->nodes[i]) && !ls_plan_node(target, graph->nodes[i], &step)) {
+            scratch = ls_max(scratch, step.scratch);
+        }
+    }
+    return scratch;
+}

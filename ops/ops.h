@@ -1,0 +1,55 @@
+/* From the host's nodes to kernel launches. An op is supported exactly when it can be planned. */
+#ifndef LS_OPS_OPS_H
+#define LS_OPS_OPS_H
+
+#include "compat/host.h"
+#include "compat/tiles.h"
+
+enum { LS_SUBJECT_TENSORS = 4 };
+
+/* What a step computes, kept for messages: the host may free its graph before a fault comes to light. */
+struct ls_subject {
+    const char *op;
+    char name[GG_MAX_NAME];
+    const char *types[LS_SUBJECT_TENSORS]; /* the result, then the sources; NULL where there is none */
+    int64_t ne[LS_SUBJECT_TENSORS][4];
+};
+
+/* One launch. Unused bytes are zero, so equal work compares equal with memcmp. */
+struct ls_step {
+    int kernel; /* enum ls_kernel */
+    int nodes;  /* above 1 for a fusion */
+    int64_t scratch;
+    union ls_kernel_args args;
+    struct ls_subject subject;
+};
+
+struct ls_plan {
+    struct ls_step *steps; /* owned; reused from one graph to the next */
+    int count, capacity;
+    int64_t scratch;
+};
+
+/* NULL if the node can be computed, else why not. Reads no data, and the token count plays no part. */
+const char *ls_why_declined(const struct ls_target *target, const struct gg_tensor *node);
+
+/* Whether the node should run here although its weights lie in host memory. */
+bool ls_wants_offload(const struct gg_tensor *node);
+
+/* Replaces the plan's steps with those of an allocated graph. Failures are logged. */
+enum gg_status ls_plan_graph(const struct ls_target *target, const struct gg_graph *graph,
+                             struct ls_plan *plan);
+
+/* Before allocation: moves nodes that can share a launch next to each other. */
+void ls_arrange_graph(struct gg_graph *graph);
+
+/* Before allocation: the most scratch that any one node needs. */
+int64_t ls_graph_scratch(const struct ls_target *target, const struct gg_graph *graph);
+
+struct ls_subject ls_subject_of(const struct gg_tensor *node);
+
+/* Writes, for example, `MUL_MAT "q-0" f32 64x3 from q4_K 256x64, f32 256x3`, and returns `text`. */
+const char *ls_describe(const struct ls_subject *subject, char *text, size_t size);
+enum { LS_DESCRIPTION_SIZE = 512 };
+
+#endif

@@ -1,0 +1,67 @@
+/* What the planners and fusions share. */
+#ifndef LS_OPS_PLANNER_H
+#define LS_OPS_PLANNER_H
+
+#include "ops/ops.h"
+
+struct ls_op;
+
+/* Fills in a zeroed step. Returns NULL, or why the node is declined. */
+typedef const char *ls_planner(const struct ls_target *, const struct ls_op *, const struct gg_tensor *node,
+                               struct ls_step *);
+
+struct ls_op {
+    const char *name;
+    ls_planner *plan; /* NULL for an op that only gives another view of its source */
+    int variant;      /* for a planner that serves several ops */
+    int sources;      /* a node with more sources or parameters than these comes from a host we do not know */
+    int params;
+};
+
+ls_planner ls_plan_binary, ls_plan_unary, ls_plan_scale, ls_plan_gated, ls_plan_copy, ls_plan_get_rows,
+    ls_plan_set_rows, ls_plan_rope, ls_plan_rms_norm, ls_plan_softmax, ls_plan_matmul, ls_plan_attention;
+
+/* The node's row in the op table, or NULL. */
+const struct ls_op *ls_op_of(const struct gg_tensor *node);
+
+/* False for views, empty tensors and branches that the host has switched off. */
+bool ls_does_work(const struct gg_tensor *node);
+
+const char *ls_plan_node(const struct ls_target *target, const struct gg_tensor *node, struct ls_step *step);
+
+/* The nodes still to be placed, each with the step that would compute it alone. */
+struct ls_window {
+    const struct ls_target *target;
+    const struct gg_graph *graph;
+    const struct gg_tensor *const *nodes;
+    const struct ls_step *steps;
+    int count;
+};
+
+/* Given a copy of the window's first step, makes it do the work of more nodes, with the same bits.
+ * Returns how many nodes it now stands for, or 0 to have the copy thrown away. */
+typedef int ls_fusion(const struct ls_window *, struct ls_step *);
+
+ls_fusion ls_fuse_matmul, ls_fuse_norm, ls_fuse_rope;
+
+/* Whether `tensor` need not be written when its `readers` join its launch. */
+bool ls_can_elide(const struct ls_window *window, const struct gg_tensor *tensor, int readers);
+
+/* For a window that starts with a norm: folds in the product by its gain if that follows.
+ * Returns how many nodes `rows` then stands for. */
+int ls_take_gain(const struct ls_window *window, struct ls_normed_rows *rows);
+
+/* Whether the node is a product with a weight matrix, as opposed to a cache view or a computed operand. */
+bool ls_is_weight_product(const struct gg_tensor *node);
+
+/* ops/tensor.c */
+struct ls_view ls_view_of(const struct gg_tensor *tensor); /* all zero for NULL */
+float ls_float_param(const struct gg_tensor *node, int index);
+bool ls_is_contiguous(const struct gg_tensor *tensor);
+bool ls_has_rows_of(const struct gg_tensor *tensor, enum ls_type type); /* that type, with unit stride */
+bool ls_is_f32_vector(const struct gg_tensor *tensor, int64_t length);
+bool ls_same_shape(const struct gg_tensor *a, const struct gg_tensor *b);
+bool ls_overlap(const struct gg_tensor *a, const struct gg_tensor *b);       /* false if either is NULL */
+bool ls_overlap_askew(const struct gg_tensor *a, const struct gg_tensor *b); /* other than exactly in place */
+
+#endif
