@@ -10,9 +10,19 @@ target_include_directories(lockstep-test-common SYSTEM PUBLIC ${LOCKSTEP_TEST_HO
 target_link_libraries(lockstep-test-common PUBLIC ${LOCKSTEP_GGML_base} ${LOCKSTEP_GGML_cpu} Threads::Threads
                       ${CMAKE_DL_LIBS} m)
 
-add_executable(lockstep-ops
-    ops/main.c ops/problem.c ops/inputs.c ops/twins.c ops/placement.c ops/check.c ops/report.c
-    ops/oracle.c ops/oracle_rows.c ops/oracle_bytes.c ops/golden.c ops/perf.c
+add_library(lockstep-test-cases STATIC
+    ops/problem.c ops/inputs.c ops/twins.c ops/placement.c
     ops/cases.c ops/cases_map.c ops/cases_copy.c ops/cases_rows.c ops/cases_rope.c ops/cases_matmul.c
     ops/cases_attention.c ops/build_attention.c ops/cases_fusion.c ops/cases_layer.c)
-target_link_libraries(lockstep-ops PRIVATE lockstep-test-common)
+target_link_libraries(lockstep-test-cases PUBLIC lockstep-test-common)
+
+add_executable(lockstep-ops
+    ops/main.c ops/check.c ops/report.c ops/oracle.c ops/oracle_rows.c ops/oracle_bytes.c ops/golden.c ops/perf.c)
+target_link_libraries(lockstep-ops PRIVATE lockstep-test-cases)
+
+add_executable(lockstep-scenarios
+    plugin/main.c plugin/faults.c plugin/chain.c plugin/device.c plugin/copies.c plugin/graphs.c plugin/errors.c
+    plugin/sizes.c)
+target_link_libraries(lockstep-scenarios PRIVATE lockstep-test-cases)
+
+add_library(lockstep-mock-ggml MODULE plugin/mock_ggml.c)

@@ -3,7 +3,9 @@
 #include "tests/common/util.h"
 
 #include <dlfcn.h>
+#include <limits.h>
 #include <string.h>
+#include <unistd.h>
 
 /* ggml's own backends export ggml_backend_init only when they were built as plugins. */
 static const char *const entry_points[] = {"ggml_backend_init", "ggml_backend_cuda_reg",
@@ -17,7 +19,19 @@ static void log_warnings(enum ggml_log_level level, const char *text, void *unus
     }
 }
 
+static const char *plugin_beside_program(void) {
+    static char beside[PATH_MAX + 32];
+    char self[PATH_MAX] = "";
+    const char *slash = readlink("/proc/self/exe", self, sizeof self - 1) > 0 ? strrchr(self, '/') : NULL;
+    if (!slash) {
+        die("cannot tell where this program is: give --plugin");
+    }
+    snprintf(beside, sizeof beside, "%.*s/libggml-lockstep.so", (int)(slash - self), self);
+    return beside;
+}
+
 ggml_backend_reg_t host_load(const char *path) {
+    path = path ? path : plugin_beside_program();
     ggml_log_set(log_warnings, NULL);
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     if (!library) {

@@ -7,7 +7,6 @@
 #include <getopt.h>
 #include <ggml-cpu.h>
 #include <inttypes.h>
-#include <limits.h>
 #include <malloc.h>
 #include <math.h>
 #include <signal.h>
@@ -141,22 +140,8 @@ static void parse_arguments(struct suite *suite, int argc, char **argv) {
     }
 }
 
-static ggml_backend_reg_t load_plugin(const char *path) {
-    char self[PATH_MAX] = "";
-    char beside[PATH_MAX + 32];
-    if (path) {
-        return host_load(path);
-    }
-    const char *slash = readlink("/proc/self/exe", self, sizeof self - 1) > 0 ? strrchr(self, '/') : NULL;
-    if (!slash) {
-        die("cannot tell where this program is: give --plugin");
-    }
-    snprintf(beside, sizeof beside, "%.*s/libggml-lockstep.so", (int)(slash - self), self);
-    return host_load(beside);
-}
-
 static void open_devices(struct suite *suite) {
-    ggml_backend_reg_t reg = load_plugin(suite->options[PLUGIN]);
+    ggml_backend_reg_t reg = host_load(suite->options[PLUGIN]);
     ggml_backend_dev_t device = host_device(reg, suite->options[DEVICE]);
     ggml_backend_dev_t reference = host_reference_device(reg);
     const bool on_gpu = reference && !host_is_reference(device);
