@@ -27,7 +27,7 @@ static struct llama_batch batch;
 static ggml_backend_sched_eval_callback observer;
 static bool observed;
 
-/* Where to spoil a node: in one token's part of a batch of one size, or in one stream's part. */
+/* Where to spoil a node: in one token's part of a lone sequence's batch of one size, or in one stream's. */
 static long target(const struct ggml_tensor *node) {
     if (!getenv("FAULT_NODE") || strcmp(node->name, getenv("FAULT_NODE")) != 0 ||
         strcmp(ggml_op_desc(node), getenv("FAULT_OP")) != 0) return -1;
@@ -35,6 +35,7 @@ static long target(const struct ggml_tensor *node) {
         return node->ne[3] == 4 ? number("FAULT_STREAM") * (long)node->nb[3] : -1;
     const int row = number("FAULT_POSITION") - batch.pos[0];
     if (batch.n_tokens != number("FAULT_BATCH") || row < 0 || row >= batch.n_tokens) return -1;
+    if (batch.seq_id[0][0] != batch.seq_id[batch.n_tokens - 1][0]) return -1;
     if (node->op == GGML_OP_SET_ROWS) return number("FAULT_POSITION") * node->nb[1];
     if (node->op == GGML_OP_SOFT_MAX) return row * node->nb[1];
     return row * (ggml_nbytes(node) / batch.n_tokens);

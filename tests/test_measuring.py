@@ -25,7 +25,7 @@ from toolkit.timing import Arm, check_device
 
 PLACES = ["--host", HOST, "--build", BUILD, "--models", MODELS]
 BENCH = [ROOT / "tools" / "bench", *PLACES, "--repetitions", 1]
-ACCURACY = [ROOT / "tools" / "accuracy", *PLACES, "--layers", 4, "--context", 64, "--chunks", 2]
+ACCURACY = [ROOT / "tools" / "accuracy", *PLACES, "--layers", 4, "--context", 64, "--chunks", 4]
 
 
 class Bench(unittest.TestCase):
@@ -80,7 +80,9 @@ class Accuracy(unittest.TestCase):
             self.skipTest("this llama.cpp has no llama-perplexity")
         for quant in ("f32", "q8_0", "q4_k_m"):
             smollm2(quant, 4)
-        table = succeed([*ACCURACY, "--text", ROOT / "LICENSE"]).stdout
+        text = scratch(self) / "text"
+        text.write_text(2 * (ROOT / "LICENSE").read_text())  # once is too short for four chunks
+        table = succeed([*ACCURACY, "--text", text]).stdout
         self.assertRegex(table, r"\nq8_0 .*±.*±.* ok\nq4_k_m .*±.*±.* ok\n")
 
     def test_a_worse_result_is_told_from_noise(self):

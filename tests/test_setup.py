@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+import tempfile
 import unittest
 from pathlib import Path
 
@@ -77,8 +78,9 @@ class FindHost(unittest.TestCase):
 class Quickstart(unittest.TestCase):
     def test_without_nvcc_or_the_hub_it_builds_generates_and_probes_and_says_what_is_missing(self):
         directory = scratch(self)
-        tools = directory / "bin"
-        tools.mkdir()
+        plain = tempfile.TemporaryDirectory()  # make cannot run from a path with a space
+        self.addCleanup(plain.cleanup)
+        tools = Path(plain.name)
         # A PATH with everything but nvcc, which may share its directory with the C compiler.
         for folder in filter(os.path.isdir, os.environ["PATH"].split(os.pathsep)):
             for entry in Path(folder).absolute().iterdir():

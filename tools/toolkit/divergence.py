@@ -18,7 +18,10 @@ class Divergence:
     def parse(output: str) -> Divergence:
         found = re.search(r"^Mean +KLD: +(\S+) ± +(\S+)$", output, re.MULTILINE)
         if not found:
-            raise ToolError("llama-perplexity printed no mean KL divergence")
+            raise ToolError(
+                "llama-perplexity printed no mean KL divergence. It needs 100 scored tokens, and scores half "
+                "of each chunk: give a longer --text, or raise --chunks or --context."
+            )
         return Divergence(float(found[1]), float(found[2]))
 
     def no_worse_than(self, other: Divergence) -> bool:
