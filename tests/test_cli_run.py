@@ -164,6 +164,8 @@ class Finding(unittest.TestCase):
 
 class RealTools(unittest.TestCase):
     def output(self, tool, *words, flags=(), **env):
+        if not (support.HOST / "bin" / tool).is_file():
+            self.skipTest(f"this llama.cpp has no {tool}")
         result = run(*flags, "--", tool, "-m", support.tiny_model("1b", "q8_0"), *words, **env)
         self.assertEqual(result.returncode, 0, result.stderr[-2000:])
         return result
