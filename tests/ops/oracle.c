@@ -13,8 +13,8 @@ enum { ROW_SLACK = 8, SHORTEST_ROW = 16 };
 
 struct row_error {
     int64_t row;
-    double error, energy; /* sums of squares */
-    int64_t worst;        /* the element farthest off, with its values */
+    double error, energy, floor; /* sums of squares */
+    int64_t worst;               /* the element farthest off, with its values */
     double got, want;
 };
 
@@ -46,6 +46,7 @@ static void survey_rows(void *arg, int64_t begin, int64_t end) {
         const struct row_index at = row_index(node, row->row);
         survey->oracle.evaluate(&(struct row_query){survey->p, node, at, want, room, room + longest});
         decode_row(node, survey->got, at, room);
+        row->floor = survey->oracle.faint * survey->oracle.faint * (double)node->ne[0];
         double largest = -1;
         for (int64_t i = 0; i < node->ne[0]; i++) {
             const double error = squared_error(room[i], want[i]);
@@ -67,6 +68,10 @@ static double nmse(double error, double energy) {
     return error == 0 ? 0 : error / energy;
 }
 
+static double row_nmse(const struct row_error *row) {
+    return nmse(row->error, fmax(row->energy, row->floor));
+}
+
 static void check_rows(struct survey survey, struct verdict *verdict) {
     const tensor *node = survey.node;
     const int64_t total = ggml_nrows(node);
@@ -84,10 +89,10 @@ static void check_rows(struct survey survey, struct verdict *verdict) {
     for (const struct row_error *row = survey.rows; row < survey.rows + count; row++) {
         error += row->error;
         energy += row->energy;
-        worst = nmse(row->error, row->energy) > nmse(worst->error, worst->energy) ? row : worst;
+        worst = row_nmse(row) > row_nmse(worst) ? row : worst;
     }
     const double overall = nmse(error, energy);
-    const double worst_row = node->ne[0] < SHORTEST_ROW ? overall : nmse(worst->error, worst->energy);
+    const double worst_row = node->ne[0] < SHORTEST_ROW ? overall : row_nmse(worst);
     verdict->nmse = fmax(verdict->nmse, overall);
     verdict->worst_row = fmax(verdict->worst_row, worst_row);
     if (!(overall <= survey.oracle.bound && worst_row <= survey.oracle.bound * ROW_SLACK)) {

@@ -21,6 +21,7 @@ struct row_oracle {
     void (*evaluate)(const struct row_query *query);
     double bound; /* on the NMSE */
     int64_t cost; /* operations for one row */
+    double faint; /* a row is judged as if its elements were at least this large */
 };
 
 /* `evaluate` is NULL for an op that only moves or converts data. */

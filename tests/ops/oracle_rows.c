@@ -268,32 +268,37 @@ static double mul_mat_bound(const tensor *w) {
     return w->type == GGML_TYPE_BF16 ? BOUND_BF16 : BOUND_F16;
 }
 
+static struct row_oracle costing(void (*evaluate)(const struct row_query *), double bound, int64_t cost) {
+    return (struct row_oracle){.evaluate = evaluate, .bound = bound, .cost = cost};
+}
+
 static struct row_oracle oracle_in_f32(const struct problem *p, const tensor *node) {
     const int64_t n = node->ne[0];
     switch (node->op) {
-    case GGML_OP_MUL_MAT:
-        return (struct row_oracle){mul_mat, mul_mat_bound(node->src[0]), n * node->src[0]->ne[0]};
+    case GGML_OP_MUL_MAT: return costing(mul_mat, mul_mat_bound(node->src[0]), n * node->src[0]->ne[0]);
     case GGML_OP_FLASH_ATTN_EXT: {
         const tensor *k = node->src[1];
-        return (struct row_oracle){attention, k->ne[1] > DEEP_KEYS ? BOUND_DEEP_ATTENTION : BOUND_ATTENTION,
-                                   k->ne[1] * (k->ne[0] + n)};
+        return costing(attention, k->ne[1] > DEEP_KEYS ? BOUND_DEEP_ATTENTION : BOUND_ATTENTION,
+                       k->ne[1] * (k->ne[0] + n));
     }
-    case GGML_OP_SOFT_MAX: return (struct row_oracle){soft_max, BOUND_F32_SUM, n};
-    case GGML_OP_RMS_NORM: return (struct row_oracle){rms_norm, BOUND_F32, n};
-    case GGML_OP_ROPE: return (struct row_oracle){rope, rope_bound(p, node), n};
+    case GGML_OP_SOFT_MAX: return costing(soft_max, BOUND_F32_SUM, n);
+    case GGML_OP_RMS_NORM: return costing(rms_norm, BOUND_F32, n);
+    case GGML_OP_ROPE: return costing(rope, rope_bound(p, node), n);
     case GGML_OP_ADD:
     case GGML_OP_SUB:
     case GGML_OP_MUL:
-    case GGML_OP_DIV: return (struct row_oracle){binary, BOUND_ONE_ROUNDING, n};
-    case GGML_OP_SCALE: return (struct row_oracle){scale, BOUND_ONE_ROUNDING, n};
-    case GGML_OP_UNARY: return (struct row_oracle){unary, BOUND_F32, n};
-    case GGML_OP_GLU: return (struct row_oracle){glu, BOUND_F32, n};
-    default: return (struct row_oracle){NULL, 0, 0};
+    case GGML_OP_DIV: return costing(binary, BOUND_ONE_ROUNDING, n);
+    case GGML_OP_SCALE: return costing(scale, BOUND_ONE_ROUNDING, n);
+    case GGML_OP_UNARY: return costing(unary, BOUND_F32, n);
+    case GGML_OP_GLU: return costing(glu, BOUND_F32, n);
+    default: return costing(NULL, 0, 0);
     }
 }
 
 struct row_oracle row_oracle_for(const struct problem *p, const tensor *node) {
     struct row_oracle oracle = oracle_in_f32(p, node);
     oracle.bound += node->type == GGML_TYPE_F16 ? BOUND_F16 : node->type == GGML_TYPE_BF16 ? BOUND_BF16 : 0;
+    /* A sink can take all but 1e-30 of a row's weight, and what is left lies under the grid of the sum. */
+    oracle.faint = node->op == GGML_OP_FLASH_ATTN_EXT && node->src[4] ? 1e-4 : 0;
     return oracle;
 }

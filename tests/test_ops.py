@@ -1,0 +1,232 @@
+"""The op suite: it passes, it covers the op table, and each of its checks catches a planted fault."""
+
+from __future__ import annotations
+
+import functools
+import re
+import unittest
+
+import support
+
+OPS = support.BUILD / "lockstep-ops"
+GOLDEN = support.ROOT / "tests/golden/ops.txt"
+REFERENCE = {"LOCKSTEP_DEVICE": "reference"}
+CPU_BACKEND = support.HOST / "lib/libggml-cpu.so"
+ONE_NORM = ["--op", "RMS_NORM", "--case", "f32/576x3/"]
+
+# A few cases of every kernel.
+SAMPLE = [
+    "--case",
+    "/edges/,/awkward/,/yarn/,/sinks/+130x7,8193x,m33/k288/,m33/k257/,m36/k768/n7/wide-range/,"
+    "order-free/values/f16/m64,types/+/q2/,model/+/n5/",
+]
+
+
+def failures(output: str) -> list[set[str]]:
+    """The checks that failed, for each case that did."""
+    return [set(checks.split()) for checks in re.findall(r"^FAIL \S+ \S+:(.*)$", output, re.M)]
+
+
+def hashes(arguments: list[str], env: dict[str, str]) -> list[str]:
+    """Lines as a golden file has them."""
+    output = support.succeed([OPS, "-v", "--size", "small", *arguments], env).stdout
+    return re.findall(r"^ok (\S+ \S+ \w{16} \w{16}) ", output, re.M)
+
+
+@functools.cache
+def reference_run():
+    return support.run([OPS, *(["--golden", GOLDEN] if GOLDEN.is_file() else [])], REFERENCE, timeout=900)
+
+
+class OnReference(unittest.TestCase):
+    def test_every_case_passes(self):
+        result = reference_run()
+        self.assertRegex(result.stdout, r"\d{4} cases passed\n$", result.stderr)
+        self.assertEqual(
+            set(re.findall(r"\d+ failed (\w+)", result.stdout)) - {"golden"}, set(), result.stdout
+        )
+
+    @unittest.skipUnless(GOLDEN.is_file(), "tests/golden/ops.txt has not been recorded on a GPU")
+    def test_hashes_are_those_of_the_gpu(self):
+        result = reference_run()
+        self.assertEqual(result.returncode, 0, result.stdout + result.stderr)
+
+
+class AcrossSettings(unittest.TestCase):
+    def test_threads_instruction_set_and_fusion_change_no_bit(self):
+        usual = hashes(SAMPLE, REFERENCE)
+        self.assertGreater(len(usual), 100)
+        for setting in (
+            {"LOCKSTEP_SIMD": "baseline", "LOCKSTEP_THREADS": "1"},
+            {"LOCKSTEP_SIMD": "avx2", "LOCKSTEP_THREADS": "3", "LOCKSTEP_FUSION": "0"},
+        ):
+            with self.subTest(**setting):
+                self.assertEqual(hashes(SAMPLE, {**REFERENCE, **setting}), usual)
+
+
+@support.needs_gpu
+class OnGpu(unittest.TestCase):
+    def test_every_case_passes(self):
+        result = support.run([OPS, *(["--golden", GOLDEN] if GOLDEN.is_file() else [])], timeout=900)
+        self.assertEqual(result.returncode, 0, result.stdout + result.stderr)
+
+    def test_a_large_graph_is_the_same_in_fresh_processes(self):
+        """Each process also compares its first run with its replays."""
+        encoder = [OPS, "-v", "--op", "FUSED", "--case", "encoder/+layers12/"]
+        seen = set()
+        for process in range(20):
+            output = support.succeed(encoder, {"LOCKSTEP_GRAPHS": int(process > 0)}).stdout
+            seen.add(re.search(r"^ok \S+ \S+ \w{16} (\w{16}) ", output, re.M)[1])
+        self.assertEqual(len(seen), 1)
+
+
+class Coverage(unittest.TestCase):
+    def test_every_op_in_the_table_has_cases(self):
+        table = re.findall(r'^\s*\{"(\w+)",\s+ls_plan_', (support.ROOT / "ops/table.c").read_text(), re.M)
+        self.assertIn("MUL_MAT", table)
+        output = support.succeed([OPS, "support", "--size", "small"]).stdout
+        self.assertEqual(set(re.findall(r"^accepted (\w+) ", output, re.M)) - {"FUSED"}, set(table))
+
+    def test_large_and_timed_cases_are_accepted(self):
+        output = support.succeed([OPS, "support", "--size", "large,perf"]).stdout
+        self.assertIn("kv262144", output)
+
+    def test_fusion_cases_reach_the_fusions(self):
+        """Fused equals unfused says nothing about a run that was never fused."""
+        for case, ops in {
+            "norm-gain-alone/+/n1/": {"RMS_NORM", "MUL"},
+            "norm-gain-qkv-bias/q4_K-q8_0/+/n1/": {"RMS_NORM", "MUL", "MUL_MAT", "ADD"},
+            "norm-gain-swiglu/+/n5/over-input-askew/": {"RMS_NORM", "MUL", "MUL_MAT", "SWIGLU"},
+            "product-residual/+/n5/over-addend/": {"MUL_MAT", "ADD"},
+            "rope-cache/f16/d128/+/n34/": {"ROPE", "SET_ROWS"},
+        }.items():
+            with self.subTest(case):
+                log = support.succeed([OPS, "--op", "FUSED", "--case", case], {"LOCKSTEP_LOG": "plan"}).stderr
+                self.assertEqual(set(re.findall(r"^lockstep: plan: (\w+) .*\(fused\)", log, re.M)), ops)
+
+
+class PlantedFaults(unittest.TestCase):
+    def assert_caught(self, check, arguments):
+        support.succeed([OPS, *arguments], REFERENCE)
+        result = support.run([OPS, "--plant", check, *arguments], REFERENCE)
+        self.assertEqual(result.returncode, 1, result.stdout + result.stderr)
+        self.assertRegex(result.stdout, r"\n0 of \d+ cases passed\n$")
+        for checks in failures(result.stdout):
+            self.assertIn(check, checks)
+        return result.stdout
+
+    def test_each_check_catches_its_fault(self):
+        attention = ["--op", "FLASH_ATTN_EXT", "--case", "draft/+d64+/q3/"]
+        fused = ["--op", "FUSED", "--case", "norm-gain-swiglu/q4_K-q4_K/+/n13/"]
+        planted = dict.fromkeys(["support", "run", "oracle", "alone", "order", "repeat"], attention)
+        planted |= dict.fromkeys(["fusion", "allocator", "guard", "input", "reference"], fused)
+        known = support.run([OPS, "--plant", "?"]).stderr.split("choose from:")[1].split()
+        self.assertEqual({*planted, "golden"}, set(known))
+        for check, arguments in planted.items():
+            with self.subTest(check):
+                self.assert_caught(check, arguments)
+
+    def test_the_oracle_of_every_op_catches_a_wrong_element(self):
+        for op, case in {
+            "ADD,SUB,MUL,DIV,SCALE,SILU,GELU,RELU,TANH,SWIGLU,GEGLU,REGLU": "f32/31x3/",
+            "CPY": "f32/67x6x3x2/to/f16/+awkward",
+            "CONT,DUP": "f16/+transposed",
+            "GET_ROWS,SET_ROWS": "q8_0/96x40/n1/",
+            "RMS_NORM": "f32/576x3/",
+            "SOFT_MAX": "32x5/no-mask,33x5/f32",
+            "ROPE": "f32/64x3x+halves",
+            "MUL_MAT": "/m48/k512/n2/",
+        }.items():
+            with self.subTest(op):
+                self.assert_caught("oracle", ["--op", op, "--case", case])
+
+    def test_a_failure_says_where_and_how_many(self):
+        output = self.assert_caught("repeat", ONE_NORM)
+        self.assertIn("FAIL RMS_NORM f32/576x3/: repeat\n", output)
+        got, want = re.search(r"1 of 1728 differ: \[0,0\] (\w{8}) want (\w{8})", output).groups()
+        self.assertEqual(int(got, 16) ^ int(want, 16), 1)
+
+    @unittest.skipUnless(CPU_BACKEND.is_file(), "the host has no lib/libggml-cpu.so")
+    def test_ggml_cpu_is_near_the_oracle_and_depends_on_order(self):
+        """An implementation by other hands vouches for the oracle, and has real faults for the bit checks."""
+        cases = {
+            "SUB,MUL,SILU,GELU,TANH,SWIGLU,GEGLU,REGLU": "f32/257x17/,/swapped/,/tiled/",
+            "SCALE": "/bias/",
+            "RMS_NORM": "f32/576x",
+            "SOFT_MAX": "no-mask/sinks",
+            "ROPE": "f32/80x3x5x2/+/partial/,f32/80x3x5x2/+/factors/,f32/80x3x5x2/+/yarn/",
+            "MUL_MAT": "/m48/k512/n5/",
+            "FLASH_ATTN_EXT": "feature/+/q3/kv400/alibi/,feature/+/q3/kv400/softcap/,feature/+/q3/kv400/sinks/",
+        }
+        outputs = {
+            op: support.run([OPS, "--plugin", CPU_BACKEND, "--op", op, "--case", case]).stdout
+            for op, case in cases.items()
+        }
+        errors = dict(re.findall(r"^(\w+) .* NMSE to ([^,\s]+)", "".join(outputs.values()), re.M))
+        self.assertEqual(set(errors), set(",".join(cases).split(",")))
+        for op, error in errors.items():
+            self.assertLess(float(error), 5e-4, op)
+        self.assertIn("failed order", outputs["FLASH_ATTN_EXT"])
+
+
+class GoldenFile(unittest.TestCase):
+    def setUp(self):
+        self.path = support.scratch(self) / "ops.txt"
+        (self.line,) = hashes(ONE_NORM, REFERENCE)
+        self.version = int(re.search(r"numerics version (\d+)", support.succeed([OPS, *ONE_NORM]).stdout)[1])
+
+    def check(self, line, *arguments, version=None):
+        self.path.write_text(f"numerics {version or self.version}\ngpu Some Card\n{line}\n")
+        result = support.run([OPS, *ONE_NORM, "--golden", self.path, *arguments], REFERENCE)
+        return result.returncode, result.stdout + result.stderr
+
+    def test_only_the_recorded_hash_passes(self):
+        op, case, inputs, outputs = self.line.split()
+        self.assertEqual(self.check(self.line)[0], 0)
+        for (status, output), expected, message in (
+            (self.check(self.line, "--plant", "golden"), 1, "on Some Card"),
+            (self.check(f"{op} {case} {inputs} {inputs}"), 1, "on Some Card"),
+            (self.check(f"{op} {case} {outputs} {outputs}"), 1, "inputs are not those recorded"),
+            (self.check(f"{op} other/ {inputs} {outputs}"), 1, "no hash for this case"),
+            (self.check(f"{op} {case} nonsense"), 2, "line 3"),
+            (self.check(self.line, version=self.version + 1), 2, "record it again"),
+        ):
+            with self.subTest(message):
+                self.assertEqual(status, expected, output)
+                self.assertIn(message, output)
+
+    def test_the_reference_device_cannot_record(self):
+        result = support.run([OPS, *ONE_NORM, "--record", self.path], REFERENCE)
+        self.assertEqual(result.returncode, 2)
+        self.assertIn("GPU", result.stderr)
+        self.assertFalse(self.path.exists())
+
+    @support.needs_gpu
+    def test_a_gpu_records_what_the_reference_device_gives(self):
+        self.assertEqual(
+            support.run([OPS, *ONE_NORM, "--record", self.path, "--plant", "repeat"]).returncode, 1
+        )
+        self.assertFalse(self.path.exists())
+        support.succeed([OPS, *ONE_NORM, "--record", self.path])
+        support.succeed([OPS, *ONE_NORM, "--golden", self.path], REFERENCE)
+
+
+class CommandLine(unittest.TestCase):
+    def test_bad_arguments_are_named(self):
+        for arguments, message in (
+            (["bench"], 'unknown mode "bench"'),
+            (["--op", "MATMUL"], "no case matches"),
+            (["--size", "huge"], 'unknown size "huge"'),
+            (["--device", "CUDA0"], "no device named CUDA0"),
+            (["--plugin", "absent.so"], "absent.so"),
+            (["--golden", "absent.txt"], "cannot read absent.txt"),
+            (["--peer", support.PLUGIN], "perf mode"),
+        ):
+            with self.subTest(message):
+                result = support.run([OPS, *arguments])
+                self.assertEqual(result.returncode, 2)
+                self.assertIn(message, result.stderr)
+
+    def test_perf_mode_prints_a_row_beside_the_peer(self):
+        arguments = ["perf", "--op", "RMS_NORM", "--case", "f32/4096x1/", "--peer", support.PLUGIN]
+        self.assertRegex(support.succeed([OPS, *arguments]).stdout, r"\nf32/4096x1/( +[\d.]+){6}\n")
