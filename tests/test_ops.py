@@ -104,6 +104,14 @@ class Coverage(unittest.TestCase):
                 log = support.succeed([OPS, "--op", "FUSED", "--case", case], {"LOCKSTEP_LOG": "plan"}).stderr
                 self.assertEqual(set(re.findall(r"^lockstep: plan: (\w+) .*\(fused\)", log, re.M)), ops)
 
+    def test_cache_writes_that_would_race_are_not_one_launch(self):
+        """The reference device takes a launch's jobs in order, so only the plan shows such a race."""
+        for twist in ("in-place", "queries-over-values", "values-over-keys"):
+            with self.subTest(twist):
+                arguments = ["--op", "FUSED", "--case", f"rope-cache/+/n34/halves/{twist}/"]
+                log = support.succeed([OPS, *arguments], {"LOCKSTEP_LOG": "plan"}).stderr
+                self.assertEqual(": step 1," in log, twist != "in-place")
+
 
 class PlantedFaults(unittest.TestCase):
     def assert_caught(self, check, arguments):
@@ -156,7 +164,7 @@ class PlantedFaults(unittest.TestCase):
             "SOFT_MAX": "no-mask/sinks",
             "ROPE": "f32/80x3x5x2/+/partial/,f32/80x3x5x2/+/factors/,f32/80x3x5x2/+/yarn/",
             "MUL_MAT": "/m48/k512/n5/",
-            "FLASH_ATTN_EXT": "feature/+/q3/kv400/alibi/,feature/+/q3/kv400/softcap/,feature/+/q3/kv400/sinks/",
+            "FLASH_ATTN_EXT": "/q3/kv400/alibi/,/q3/kv400/softcap/,/q3/kv400/sinks/",
         }
         outputs = {
             op: support.run([OPS, "--plugin", CPU_BACKEND, "--op", op, "--case", case]).stdout

@@ -128,6 +128,7 @@ static void build_run(struct problem *p, const void *params) {
     struct parts parts = {.p = p, .c = params};
     make_activations(&parts);
     tensor *last = make_body(&parts);
+    GGML_ASSERT(parts.first_product || parts.c->twist != OVER_WEIGHTS);
     switch (parts.c->twist) {
     case OVER_INPUT: overlay(last, parts.input, 0); break;
     case ASKEW_INPUT: overlay(last, parts.input, parts.input->nb[1] / 2); break;

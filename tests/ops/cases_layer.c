@@ -6,7 +6,7 @@
 #include <math.h>
 
 enum { HEAD_SIZE = 64, HEADS = 4, KV_HEADS = 2, WIDTH = HEAD_SIZE * HEADS, KV_WIDTH = HEAD_SIZE * KV_HEADS };
-enum { HIDDEN = 256, VOCABULARY = 100, HISTORY = 90 };
+enum { HIDDEN = 256, VOCABULARY = 100, HISTORY = 90, CELLS = 256 };
 
 #define STYLES(X)                                                                                            \
     X(LLAMA, "llama")                                                                                        \
@@ -71,7 +71,7 @@ static tensor *heads_of(const struct batch *b, tensor *x, int64_t heads, bool ro
 /* Writes the batch's rows to a new cache, and returns the whole cache by heads. */
 static tensor *cached(const struct batch *b, tensor *rows) {
     struct ggml_context *ctx = b->p->ctx;
-    const int64_t cells = b->mask->ne[0];
+    const int64_t cells = CELLS;
     tensor *cache = random_input(b->p, b->c->cache_type, KV_WIDTH, cells, 1, 1);
     problem_expand(b->p,
                    ggml_set_rows(ctx, cache, ggml_reshape_2d(ctx, rows, KV_WIDTH, b->c->n), b->positions));
@@ -113,7 +113,7 @@ static void build_model(struct problem *p, const void *params) {
         table = random_weights(p, GGML_TYPE_F32, WIDTH, HISTORY + c->n);
         x = ggml_add(p->ctx, x, ggml_get_rows(p->ctx, table, b.positions));
     } else {
-        b.mask = problem_input(p, GGML_TYPE_F16, 256, c->n, 1, 1);
+        b.mask = problem_input(p, GGML_TYPE_F16, CELLS, c->n, 1, 1);
         fill_whole(p, b.mask, shape_causal, NULL);
     }
     for (int i = 0; i < c->layers; i++) {

@@ -4,9 +4,11 @@
 #include "tests/ops/oracle.h"
 #include "tests/ops/placement.h"
 
+#include <fcntl.h>
 #include <ggml-alloc.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 /* The plugin captures a CUDA graph on the second run and replays it on the third. Each run starts from
  * another poison, so an element that is never written differs between them. */
@@ -247,10 +249,25 @@ void check_support(const struct bench *bench, const struct test_case *c, struct 
     problem_free(trial.p);
 }
 
+/* The plugin explains each refusal on stderr. Those that are expected would bury the results. */
+static void check_refusal(const struct bench *bench, const struct test_case *c, struct verdict *verdict) {
+    const int saved = dup(STDERR_FILENO);
+    const int nowhere = open("/dev/null", O_WRONLY);
+    dup2(nowhere, STDERR_FILENO);
+    check_support(bench, c, verdict);
+    dup2(saved, STDERR_FILENO);
+    close(nowhere);
+    close(saved);
+}
+
 void check_case(const struct bench *bench, const struct test_case *c, struct verdict *verdict) {
+    if (c->flags & REFUSED) {
+        check_refusal(bench, c, verdict);
+        return;
+    }
     const struct trial trial = {bench, build_case(c, FOR_TEST), verdict};
-    check_nodes_supported(&trial, c->flags & REFUSED);
-    if (verdict->failed || c->flags & REFUSED) {
+    check_nodes_supported(&trial, false);
+    if (verdict->failed) {
         problem_free(trial.p);
         return;
     }

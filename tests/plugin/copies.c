@@ -136,7 +136,7 @@ static void check_queue_order(const struct stage *stage, uint8_t *memory, int ro
     chain_free(&chain);
 }
 
-enum { QUEUED_ROUNDS = 150, QUEUED_BYTES = QUEUED_ROUNDS * (CHAIN_WIDTH + CHAIN_ROWS) * sizeof(float) };
+enum { QUEUED_ROUNDS = 150, QUEUED_BYTES = sizeof(float) * (CHAIN_WIDTH + CHAIN_ROWS) * QUEUED_ROUNDS };
 
 void check_async(const struct stage *stage) {
     struct mirror m = mirror_new(ggml_backend_dev_buffer_type(stage->device), REGION_ROWS, 3);
