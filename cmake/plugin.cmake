@@ -44,13 +44,14 @@ if(NOT CMAKE_CUDA_COMPILER)
     return()
 endif()
 
-set(CMAKE_CUDA_ARCHITECTURES OFF) # CMake before 3.27 cannot spell 90a
 enable_language(CUDA)
 find_package(CUDAToolkit 12.3 REQUIRED)
 
 file(GLOB cuda_kernels CONFIGURE_DEPENDS kernels/cuda/*.cu)
 add_library(cuda-kernels OBJECT ${cuda_kernels})
 set_target_properties(cuda-kernels PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
+# CMake before 3.27 cannot spell 90a, and linking as CUDA would bring in the C++ library.
+set_target_properties(cuda-kernels ggml-lockstep PROPERTIES CUDA_ARCHITECTURES OFF LINKER_LANGUAGE C)
 target_compile_options(cuda-kernels PRIVATE
     -gencode=arch=compute_90a,code=sm_90a -fmad=false
     -Xcompiler=-Wall,-Wextra,-fno-exceptions,-fno-rtti,-fno-threadsafe-statics

@@ -8,7 +8,7 @@ static int matmul_splits(const struct ls_target *target, int64_t tiles, int piec
     while (splits * 2 <= pieces && tiles * splits * 2 <= target->processors) {
         splits *= 2;
     }
-    return splits;
+    return (int)ls_ceil_div(pieces, ls_ceil_div(pieces, splits)); /* none is left without a piece */
 }
 
 int64_t ls_tile_matmul(const struct ls_target *target, struct ls_matmul_args *args) {
@@ -48,7 +48,7 @@ static const struct attention_tile attention_tiles[] = {LS_ATTENTION_TILES(ATTEN
 
 static int attention_shared_bytes(const struct ls_attention_args *args, const struct attention_tile *tile) {
     return ls_attention_layout_for((int)args->k.ne[0], (int)args->v.ne[0], tile->rows, tile->keys).bytes +
-           LS_ATTENTION_STATIC_SHARED;
+           LS_ATTENTION_OTHER_SHARED;
 }
 
 /* The first row that fits and would be more than half full. The last row fits every accepted shape. */
@@ -65,6 +65,7 @@ static int attention_tile_for(const struct ls_attention_args *args) {
 }
 
 int64_t ls_tile_attention(const struct ls_target *target, struct ls_attention_args *args) {
+    enum { UNSPLIT_TURNS = 4 }; /* merging costs about as much as walking this many tiles of keys */
     if (target->is_reference) {
         return 0;
     }
@@ -73,16 +74,21 @@ int64_t ls_tile_attention(const struct ls_target *target, struct ls_attention_ar
     const int64_t tiles = ls_attention_tiles(args, tile->rows);
     const int64_t key_tiles = ls_ceil_div(args->k.ne[1], tile->keys);
     const int64_t resident =
-        ls_min(LS_SHARED_MEMORY / attention_shared_bytes(args, tile), 2) * target->processors;
+        target->processors * ls_min(LS_SHARED_MEMORY / attention_shared_bytes(args, tile),
+                                    LS_ATTENTION_BLOCKS(tile->rows, tile->values));
     const int64_t tile_bytes = tile->rows * ls_split_bytes(args);
-    const int64_t wanted =
-        ls_min(ls_min(resident / tiles, key_tiles), LS_SPLIT_SCRATCH / (tiles * tile_bytes));
+    const int64_t wanted = ls_min(ls_min(resident / tiles, key_tiles > UNSPLIT_TURNS ? key_tiles : 1),
+                                  LS_SPLIT_SCRATCH / (tiles * tile_bytes));
     const int64_t needed = ls_ceil_div(args->k.ne[1], LS_ATTENTION_SPLIT_KEYS);
     args->splits = (int)ls_max(ls_max(wanted, needed), 1);
+    args->tiles_per_launch = (int)tiles;
     if (args->splits == 1) {
-        args->tiles_per_launch = (int)tiles;
         return 0;
     }
-    args->tiles_per_launch = (int)ls_min(tiles, LS_SPLIT_SCRATCH / (args->splits * tile_bytes));
+    const int64_t fitting = LS_SPLIT_SCRATCH / (args->splits * tile_bytes);
+    if (fitting < tiles) { /* whole waves of blocks, where there is room for one */
+        const int64_t waves = fitting * args->splits / resident;
+        args->tiles_per_launch = (int)(waves ? ls_max(waves * resident / args->splits, 1) : fitting);
+    }
     return args->tiles_per_launch * tile_bytes * args->splits;
 }

@@ -62,28 +62,29 @@ LS_FN int ls_matmul_all_row_tiles(const struct ls_matmul_args *args, int rows) {
     return tiles;
 }
 
-/* Where an attention block keeps its operands in shared memory. */
+/* Where an attention block keeps its operands in shared memory, as panels whose rows are 128 bytes. */
 struct ls_attention_layout {
-    int k_pitch, v_pitch,
-        digit_pitch;       /* bytes per row: odd multiples of 16, so that ldmatrix meets no conflict */
     int v_at, stage_bytes; /* two stages come first, each K and then V */
     int q_at, digits_at, bytes;
 };
 
-enum { LS_ATTENTION_STATIC_SHARED = 6 << 10 };
+/* A block's records, and the slack for aligning its panels. */
+enum { LS_ATTENTION_OTHER_SHARED = 7 << 10 };
 
 LS_FN struct ls_attention_layout ls_attention_layout_for(int k_size, int v_size, int rows, int keys) {
+    const int k_bytes = (k_size + 63) / 64 * 128;
+    const int v_bytes = (v_size + 63) / 64 * 128;
     struct ls_attention_layout layout;
-    layout.k_pitch = (k_size + 15) / 16 * 32 + 16;
-    layout.v_pitch = (v_size + 15) / 16 * 32 + 16;
-    layout.digit_pitch = keys + 16;
-    layout.v_at = keys * layout.k_pitch;
-    layout.stage_bytes = layout.v_at + keys * layout.v_pitch;
+    layout.v_at = keys * k_bytes;
+    layout.stage_bytes = layout.v_at + keys * v_bytes;
     layout.q_at = 2 * layout.stage_bytes;
-    layout.digits_at = layout.q_at + (rows < 16 ? 16 : rows) * layout.k_pitch;
-    layout.bytes = layout.digits_at + LS_DIGITS * rows * layout.digit_pitch;
+    layout.digits_at = layout.q_at + rows * k_bytes;
+    layout.bytes = layout.digits_at + LS_DIGITS * rows * 128;
     return layout;
 }
+
+/* How many of its blocks the registers of one processor can hold. */
+#define LS_ATTENTION_BLOCKS(rows, values) ((rows) * (values) <= 16 * 128 ? 2 : 1)
 
 #ifndef __cplusplus
 /* Each fills in the tile, the splits and the scratch layout, and returns the bytes of scratch. */

@@ -5,7 +5,8 @@ enum { PRECISION_F32 = 10, MAX_QUERY_ROWS = 1 << 30 };
 
 static bool is_cache(const struct gg_tensor *tensor) {
     const enum ls_type type = ls_host_type(tensor);
-    return (ls_is_float(type) || ls_can_quantize(type)) && ls_has_rows_of(tensor, type);
+#define IS_TYPE(name) type == LS_##name ||
+    return (LS_CACHE_TYPES(IS_TYPE) false) && ls_has_rows_of(tensor, type);
 }
 
 static const char *take_sinks(const struct gg_tensor *sinks, int64_t heads, const float **data) {

@@ -18,12 +18,15 @@ enum {
     LS_ATTENTION_SPLIT_KEYS = 1 << 15, /* one position's sum fits 32 bits */
     LS_DIGITS = 4,
     LS_NO_TOP = -(1 << 22) - 1, /* under every visible key's level, and a top like any other */
-    LS_MASKED_LEVEL = -(1 << 23),
     LS_VALUES_NOT_FINITE = 1 << 10,
 };
 
 /* Beyond it a score has no fraction left to speak of. Such a score, or NaN, makes its row NaN. */
 #define LS_SCORE_LIMIT 0x1p21F
+/* Stands for a masked score: its level is so far under LS_NO_TOP that it weighs nothing, whatever its values. */
+#define LS_HIDDEN_SCORE (-0x1.002p22F)
+
+#define LS_CACHE_TYPES(X) X(F32) X(F16) X(BF16) X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q8_0)
 
 struct ls_attention_args {
     struct ls_view q;    /* f32 [k size, tokens, heads, streams] */
@@ -193,7 +196,7 @@ LS_FN float ls_attention_result(int64_t numerator, float factor) {
 /* What one split leaves in scratch for one row: this record, then LS_DIGITS sums for each value. */
 struct ls_split_record {
     int32_t weight[LS_DIGITS];
-    int32_t weight_top, value_top, spoiled, unused;
+    int32_t weight_top, value_top, spoiled, head;
 };
 
 LS_FN int64_t ls_split_bytes(const struct ls_attention_args *args) {

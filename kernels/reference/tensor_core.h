@@ -31,7 +31,8 @@ struct ls_lanes {
 LS_FN int32_t ls_operand_exponent(float value, bool bf16) {
     const int32_t exponent = (int32_t)(ls_magnitude_bits(value) >> 23) - 127;
     const int32_t lowest = bf16 ? -126 : -14;
-    return ls_magnitude_bits(value) == 0 ? LS_ZERO_EXPONENT : exponent < lowest ? lowest : exponent;
+    const int32_t zero = -(int32_t)(ls_magnitude_bits(value) == 0); /* a branch would stop vectorization */
+    return (zero & LS_ZERO_EXPONENT) | (~zero & (exponent < lowest ? lowest : exponent));
 }
 
 LS_FN struct ls_operand ls_operand_of(uint16_t bits, bool bf16) {
@@ -47,10 +48,12 @@ LS_FN bool ls_is_wild(int32_t exponent) {
 LS_FN bool ls_set_exponents(struct ls_lanes *elements, int count, bool bf16) {
     int32_t wild[LS_LANES] = {0};
     for (int k = 0; k < count; k++) {
+        struct ls_lanes *restrict element = elements + k;
 #pragma omp simd
         for (int lane = 0; lane < LS_LANES; lane++) {
-            elements[k].exponent[lane] = ls_operand_exponent(elements[k].value[lane], bf16);
-            wild[lane] |= ls_is_wild(elements[k].exponent[lane]);
+            const int32_t exponent = ls_operand_exponent(element->value[lane], bf16);
+            element->exponent[lane] = exponent;
+            wild[lane] |= ls_is_wild(exponent);
         }
     }
     for (int lane = 1; lane < LS_LANES; lane++) {

@@ -1,0 +1,93 @@
+/* How every kernel is launched, and how it begins. */
+#ifndef LS_CUDA_LAUNCH_CUH
+#define LS_CUDA_LAUNCH_CUH
+
+#include "compat/tiles.h"
+#include "kernels/cuda/ptx.cuh"
+
+#include <cuda_runtime.h>
+
+/* A kernel's first parameter. */
+struct ticket {
+    char *scratch;
+    ls_trace *trace;
+    uint32_t tag;
+};
+
+/* Lets the next kernel take its place on the card. It computes nothing until this one has ended. */
+DEVICE void admit_next_kernel() {
+    asm volatile("griddepcontrol.launch_dependents;");
+}
+
+/* Before this a kernel may write nothing, and read only what no kernel in flight writes. Every kernel calls
+ * it, so one that has ended vouches for all before it. */
+DEVICE void await_earlier_kernels(const ticket &job) {
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    if (threadIdx.x == 0 && blockIdx.x == 0) {
+        job.trace->running = job.tag;
+    }
+}
+
+struct grid_shape {
+    int64_t blocks;
+    int threads;
+    int shared_bytes = 0;
+    int cluster = 1;
+};
+
+/* For kernels that stride over their items. */
+static inline int64_t blocks_for(int64_t items, int per_block) {
+    return ls_min(ls_ceil_div(items, per_block), 1 << 20);
+}
+
+/* Kernels that ask for different shares of shared memory cannot be on a processor together, so all ask alike.
+ */
+template <auto kernel> static cudaError_t configure_once() {
+    static uint64_t configured; /* a bit for each device */
+    int device = 0;
+    cudaError_t code = cudaGetDevice(&device);
+    const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
+    if (code || __atomic_load_n(&configured, __ATOMIC_ACQUIRE) & bit) {
+        return code;
+    }
+    cudaFuncAttributes attributes;
+    code = cudaFuncGetAttributes(&attributes, kernel);
+    code = code ? code
+                : cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                       LS_SHARED_MEMORY - static_cast<int>(attributes.sharedSizeBytes));
+    code = code ? code : cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100);
+    __atomic_fetch_or(&configured, code ? 0 : bit, __ATOMIC_RELEASE);
+    return code;
+}
+
+template <auto kernel, typename... Arguments>
+static int launch(const ls_launch *how, grid_shape shape, const Arguments &...arguments) {
+    if (shape.blocks > INT32_MAX) {
+        return cudaErrorInvalidConfiguration;
+    }
+    cudaLaunchAttribute attributes[2] = {};
+    attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[0].val.programmaticStreamSerializationAllowed = how->overlap && !how->opens_graph;
+    attributes[1].id = cudaLaunchAttributeClusterDimension;
+    attributes[1].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+    cudaLaunchConfig_t config = {};
+    config.gridDim = static_cast<unsigned>(shape.blocks);
+    config.blockDim = shape.threads;
+    config.dynamicSmemBytes = shape.shared_bytes;
+    config.stream = static_cast<cudaStream_t>(how->queue);
+    config.attrs = attributes;
+    config.numAttrs = shape.cluster > 1 ? 2 : 1;
+    const cudaError_t code = configure_once<kernel>();
+    return code ? code
+                : cudaLaunchKernelEx(&config, kernel, ticket{how->scratch, how->trace, how->tag},
+                                     arguments...);
+}
+
+/* For the kernels of a step after its first. */
+static inline ls_launch follow_up(const ls_launch *how) {
+    ls_launch next = *how;
+    next.opens_graph = false;
+    return next;
+}
+
+#endif

@@ -1,0 +1,188 @@
+/* Single instructions that CUDA C++ has no name for. Shared memory goes by its 32-bit address. */
+#ifndef LS_CUDA_PTX_CUH
+#define LS_CUDA_PTX_CUH
+
+#include <stdint.h>
+
+#define DEVICE static __device__ __forceinline__
+#define METHOD __device__ __forceinline__
+
+constexpr int WARP = 32;
+constexpr unsigned ALL_LANES = 0xFFFFFFFFU;
+
+DEVICE int lane_index() {
+    return static_cast<int>(threadIdx.x) % WARP;
+}
+
+/* Through a shuffle, so that the compiler knows it to be the same in every lane. */
+DEVICE int warp_index() {
+    return __shfl_sync(ALL_LANES, static_cast<int>(threadIdx.x) / WARP, 0);
+}
+
+DEVICE uint32_t shared_address(const void *pointer) {
+    return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+/* Copies 16 bytes. Both addresses are multiples of 16. */
+DEVICE void copy_async(uint32_t to, const void *from) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+/* Reads only `size` of them, and writes zeros for the rest. */
+DEVICE void copy_async(uint32_t to, const void *from, int size) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(size) : "memory");
+}
+
+DEVICE void commit_copies() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+template <int PENDING> DEVICE void await_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+/* L2 is coherent, so a prefetch is safe even while an earlier kernel still writes there. */
+DEVICE void prefetch_line(const void *address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+DEVICE void touch_line(const void *address) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(address) : "memory");
+}
+
+/* The address and the size are multiples of 16. */
+DEVICE void prefetch_bulk(const void *address, uint32_t size) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(size));
+}
+
+/* Makes this thread's writes to shared memory visible to wgmma, once a barrier has followed. */
+DEVICE void publish_to_tensor_cores() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+DEVICE void load_matrices(uint32_t (&out)[4], uint32_t row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+                 : "r"(row)
+                 : "memory");
+}
+
+DEVICE void load_matrices_transposed(uint32_t (&out)[4], uint32_t row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+                 : "r"(row)
+                 : "memory");
+}
+
+/* One tensor-core step for 16 rows and 8 columns. */
+template <bool BF16> DEVICE void mma(float *sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#define LS_MMA(type)                                                                                         \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                       \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                    \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                         \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+    if constexpr (BF16) {
+        LS_MMA("bf16");
+    } else {
+        LS_MMA("f16");
+    }
+#undef LS_MMA
+}
+
+/* (value & mask) | bits in one instruction; left to itself the compiler spends two, on two constants. */
+DEVICE uint32_t mask_and_set(uint32_t value, uint32_t mask, uint32_t bits) {
+    uint32_t result;
+    asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(value), "r"(mask), "r"(bits));
+    return result;
+}
+
+/* Pairs of f16, rounded to nearest. The explicit rounding keeps the assembler from fusing them. */
+DEVICE uint32_t subtract_pairs(uint32_t a, uint32_t b) {
+    uint32_t result;
+    asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+    return result;
+}
+
+DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+    uint32_t result;
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+    return result;
+}
+
+DEVICE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+    uint32_t result;
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    return result;
+}
+
+/* NaN wins. The signs of the result mean nothing. */
+DEVICE uint32_t larger_magnitudes(uint32_t a, uint32_t b) {
+    uint32_t result;
+    asm("max.NaN.xorsign.abs.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+    return result;
+}
+
+DEVICE uint32_t pack_f16(float low, float high) {
+    uint32_t result;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(result) : "f"(high), "f"(low));
+    return result;
+}
+
+DEVICE void init_barrier(uint32_t barrier, int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+DEVICE void await_barrier(uint32_t barrier, uint32_t parity) {
+    asm volatile("{\n"
+                 ".reg .pred done;\n"
+                 "again:\n"
+                 "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+                 "@!done bra again;\n"
+                 "}" ::"r"(barrier),
+                 "r"(parity)
+                 : "memory");
+}
+
+/* If `arrives`, arrives at the barrier that has this address in block `rank` of the cluster. */
+DEVICE void arrive_in_block(uint32_t barrier, uint32_t rank, bool arrives) {
+    asm volatile("{\n"
+                 ".reg .pred arrives;\n"
+                 ".reg .b32 remote;\n"
+                 "setp.ne.u32 arrives, %2, 0;\n"
+                 "mapa.shared::cluster.u32 remote, %0, %1;\n"
+                 "@arrives mbarrier.arrive.shared::cluster.b64 _, [remote];\n"
+                 "}" ::"r"(barrier),
+                 "r"(rank), "r"(static_cast<uint32_t>(arrives))
+                 : "memory");
+}
+
+DEVICE void expect_bytes(uint32_t barrier, uint32_t size) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(size)
+                 : "memory");
+}
+
+DEVICE void copy_bulk(uint32_t to, const void *from, uint32_t size, uint32_t barrier) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+        "l"(from), "r"(size), "r"(barrier)
+        : "memory");
+}
+
+/* To the same address, and the same barrier, in each block of the mask. */
+DEVICE void copy_bulk_to_blocks(uint32_t to, const void *from, uint32_t size, uint32_t barrier,
+                                uint16_t blocks) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+                 "[%0], [%1], %2, [%3], %4;" ::"r"(to),
+                 "l"(from), "r"(size), "r"(barrier), "h"(blocks)
+                 : "memory");
+}
+
+DEVICE void publish_barriers() {
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+DEVICE void sync_cluster() {
+    asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+}
+
+#endif
