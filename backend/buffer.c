@@ -115,7 +115,9 @@ static struct gg_buffer *allocate(struct gg_buffer_type *type, size_t size) {
     };
     struct ls_device *device = type->context;
     void *block = NULL;
-    const int code = device->driver->allocate(device, size, &block);
+    /* Kernels read weights in aligned units of 16 bytes. */
+    const size_t padded = size > SIZE_MAX - 15 ? size : (size + 15) / 16 * 16;
+    const int code = device->driver->allocate(device, padded, &block);
     if (code) {
         size_t available = 0;
         size_t total = 0;

@@ -48,6 +48,16 @@ enable_language(CUDA)
 find_package(CUDAToolkit 12.3 REQUIRED)
 
 file(GLOB cuda_kernels CONFIGURE_DEPENDS kernels/cuda/*.cu)
+# Each row of the attention tile table is a source file of its own, so that they build in parallel.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS compat/tiles.h)
+file(READ compat/tiles.h tables)
+string(REGEX MATCHALL "X\\( *[0-9]+, +[0-9]+, +[0-9]+\\)" attention_tiles "${tables}")
+foreach(tile IN LISTS attention_tiles)
+    string(REGEX MATCHALL "[0-9]+" columns "${tile}")
+    list(POP_FRONT columns rows values keys)
+    configure_file(cmake/attention_tile.cu.in attention_${rows}_${values}.cu)
+    list(APPEND cuda_kernels ${PROJECT_BINARY_DIR}/attention_${rows}_${values}.cu)
+endforeach()
 add_library(cuda-kernels OBJECT ${cuda_kernels})
 set_target_properties(cuda-kernels PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
 # CMake before 3.27 cannot spell 90a, and linking as CUDA would bring in the C++ library.

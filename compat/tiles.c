@@ -47,8 +47,8 @@ struct attention_tile {
 static const struct attention_tile attention_tiles[] = {LS_ATTENTION_TILES(ATTENTION_TILE)};
 
 static int attention_shared_bytes(const struct ls_attention_args *args, const struct attention_tile *tile) {
-    return ls_attention_layout_for((int)args->k.ne[0], (int)args->v.ne[0], tile->rows, tile->keys).bytes +
-           LS_ATTENTION_OTHER_SHARED;
+    return ls_attention_layout_for(args, tile->rows, tile->keys).bytes +
+           LS_ATTENTION_OTHER_SHARED(tile->rows);
 }
 
 /* The first row that fits and would be more than half full. The last row fits every accepted shape. */

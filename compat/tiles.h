@@ -28,7 +28,7 @@ enum {
  *    rows values keys */
 #define LS_ATTENTION_TILES(X) \
     X(64,  128, 128)          \
-    X(32,  128,  64)          \
+    X(32,  128, 128)          \
     X(16,  128,  64)          \
     X( 8,  128,  64)          \
     X(32,  256,  64)          \
@@ -65,26 +65,42 @@ LS_FN int ls_matmul_all_row_tiles(const struct ls_matmul_args *args, int rows) {
 /* Where an attention block keeps its operands in shared memory, as panels whose rows are 128 bytes. */
 struct ls_attention_layout {
     int v_at, stage_bytes; /* two stages come first, each K and then V */
-    int q_at, digits_at, bytes;
+    int q_at, digits_at;
+    int staging_at[2], staging_pitch[2]; /* quantized cells of K and of V, before they are decoded */
+    int bytes;
+    int group; /* query heads for each KV head */
 };
 
 /* A block's records, and the slack for aligning its panels. */
-enum { LS_ATTENTION_OTHER_SHARED = 7 << 10 };
+#define LS_ATTENTION_OTHER_SHARED(rows) (4352 + 72 * (rows))
 
-LS_FN struct ls_attention_layout ls_attention_layout_for(int k_size, int v_size, int rows, int keys) {
-    const int k_bytes = (k_size + 63) / 64 * 128;
-    const int v_bytes = (v_size + 63) / 64 * 128;
+/* How many of its blocks the registers of one processor can hold. */
+#define LS_ATTENTION_BLOCKS(rows, values) ((rows) <= 16 && (values) == 128 ? 2 : 1)
+
+/* A cell may start 14 bytes into its first unit of 16, and its decoder reads 4 bytes on. An odd number of
+ * units spreads the cells over the banks. */
+LS_FN int ls_staging_pitch(const struct ls_view *cache) {
+    const int64_t bytes = 14 + cache->ne[0] / LS_GROUP * cache->nb[0] + 4;
+    return ls_is_quantized((int)cache->type) ? (int)(ls_ceil_div(bytes, 16) | 1) * 16 : 0;
+}
+
+LS_FN struct ls_attention_layout ls_attention_layout_for(const struct ls_attention_args *args, int rows,
+                                                         int keys) {
+    const int k_bytes = (int)ls_round_up(args->k.ne[0] * 2, 128);
+    const int v_bytes = (int)ls_round_up(args->v.ne[0] * 2, 128);
     struct ls_attention_layout layout;
     layout.v_at = keys * k_bytes;
     layout.stage_bytes = layout.v_at + keys * v_bytes;
     layout.q_at = 2 * layout.stage_bytes;
     layout.digits_at = layout.q_at + rows * k_bytes;
-    layout.bytes = layout.digits_at + LS_DIGITS * rows * 128;
+    layout.staging_pitch[0] = ls_staging_pitch(&args->k);
+    layout.staging_pitch[1] = ls_staging_pitch(&args->v);
+    layout.staging_at[0] = layout.digits_at + LS_DIGITS * rows * 128;
+    layout.staging_at[1] = layout.staging_at[0] + keys * layout.staging_pitch[0];
+    layout.bytes = layout.staging_at[1] + keys * layout.staging_pitch[1];
+    layout.group = ls_attention_group(args);
     return layout;
 }
-
-/* How many of its blocks the registers of one processor can hold. */
-#define LS_ATTENTION_BLOCKS(rows, values) ((rows) * (values) <= 16 * 128 ? 2 : 1)
 
 #ifndef __cplusplus
 /* Each fills in the tile, the splits and the scratch layout, and returns the bytes of scratch. */

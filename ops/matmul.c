@@ -1,7 +1,13 @@
 /* Matrix products. The arithmetic follows from the first operand alone, never from the batch. */
 #include "ops/planner.h"
 
-enum { PRECISION_F32 = 10, HINT_HADAMARD = 1, MAX_EXTENT = 1 << 30, WEIGHT_ALIGNMENT = 16 };
+enum {
+    PRECISION_F32 = 10,
+    HINT_HADAMARD = 1,
+    MAX_ROWS = 1 << 23,
+    MAX_TOKENS = 1 << 30,
+    WEIGHT_ALIGNMENT = 16
+};
 
 static bool has_decoder(enum ls_type type) {
 #define IS_TYPE(name) type == LS_##name ||
@@ -28,8 +34,8 @@ static const char *plan_tensor_cores(const struct ls_target *target, const struc
     }
     step->kernel = LS_KERNEL_matmul;
     args->activations.x = ls_view_of(node->src[1]);
-    if (weights->ne[1] > MAX_EXTENT || ls_rows(&args->activations.x) > MAX_EXTENT) {
-        return "there are more than 2^30 rows or columns";
+    if (weights->ne[1] > MAX_ROWS || ls_rows(&args->activations.x) > MAX_TOKENS) {
+        return "there are more than 2^23 rows or 2^30 columns";
     }
     const enum ls_type type = ls_host_type(weights);
     args->k = (int)weights->ne[0];

@@ -143,6 +143,16 @@ static bool is_only_reader(const struct ls_window *window, const struct gg_tenso
     return ls_can_elide(window, rope, 1);
 }
 
+/* Rows that are only copied, cut into as many heads as one item takes, if they divide. */
+static struct ls_view as_heads(const struct ls_view *rows) {
+    const int64_t heads = rows->ne[0] / 2 % LS_ROPE_HEADS ? 1 : LS_ROPE_HEADS;
+    const int64_t size = rows->ne[0] / heads;
+    return (struct ls_view){.data = rows->data,
+                            .ne = {size, heads, rows->ne[1], 1},
+                            .nb = {rows->nb[0], rows->nb[0] * size, rows->nb[1], 0},
+                            .type = rows->type};
+}
+
 /* Sends a job's tokens to the cache rows of a write. */
 static void redirect(struct ls_rope_job *job, const struct ls_copy_args *write) {
     job->dst =
@@ -190,10 +200,7 @@ int ls_fuse_rope(const struct ls_window *window, struct ls_step *step) {
             redirect(&args->jobs[jobs - 1], write);
             *last = (struct footprint){node, last->reads, node->src[1]};
         } else if (jobs < LS_ROPE_JOBS && is_cache_write(next)) {
-            args->jobs[jobs].src = (struct ls_view){.data = write->src.data,
-                                                    .ne = {write->src.ne[0], 1, write->src.ne[1], 1},
-                                                    .nb = {write->src.nb[0], 0, write->src.nb[1], 0},
-                                                    .type = LS_F32};
+            args->jobs[jobs].src = as_heads(&write->src);
             redirect(&args->jobs[jobs], write);
             footprints[jobs++] = (struct footprint){node, node->src[0], node->src[1]};
         } else if (jobs < LS_ROPE_JOBS && next->kernel == LS_KERNEL_rope && same_angles(first, node)) {

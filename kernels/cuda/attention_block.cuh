@@ -1,5 +1,5 @@
-/* One block of attention: ROWS query rows of one KV head, against its share of the keys, KEYS at a time.
- * The arithmetic is in kernels/numerics/attention.h.
+/* The two warpgroups that sum an attention block: ROWS query rows of one KV head, against its share of the
+ * keys, KEYS at a time. The arithmetic is in kernels/numerics/attention.h.
  *
  * For each tile: scores on tensor cores, with a thread holding a few rows for many keys; the rows' tops are
  * raised; the weights go to shared memory as four planes of bytes; and wgmma adds values times bytes to
@@ -9,7 +9,7 @@
 #ifndef LS_CUDA_ATTENTION_BLOCK_CUH
 #define LS_CUDA_ATTENTION_BLOCK_CUH
 
-#include "kernels/cuda/attention_mask.cuh"
+#include "kernels/cuda/attention_loader.cuh"
 #include "kernels/cuda/rows.cuh"
 
 /* Byte p of word i becomes byte i of word p. */
@@ -30,37 +30,24 @@ DEVICE void lower_digits(int32_t &d0, int32_t &d1, int32_t &d2, int32_t &d3, uin
     d3 = rise == 0 ? d3 : 0;
 }
 
-template <int ROWS, int KEYS> struct attention_shared {
-    ls_split_record records[ROWS];
-    const uint16_t *masks[ROWS];
-    float *results[ROWS];
-    float factors[ROWS], mask_factors[ROWS];
-    alignas(8) int summed_tops[ROWS]; /* the value top that a row's sums stand under */
-    /* Of each key's values. A key whose values are not finite adds NaN to its scores. */
-    alignas(8) int exponents[KEYS];
-    alignas(8) float value_factors[KEYS], poisons[KEYS];
-    tile_survey<KEYS> survey;
-};
-
 template <int ROWS, int VALUES, int KEYS> struct attention_block {
     /* For scores, warps form a grid of row groups and key groups. With few keys, some have none. */
     static constexpr int Q_ROWS = ROWS < 16 ? 16 : ROWS;
     static constexpr int ROW_GROUPS = Q_ROWS / 16;
     static constexpr int MY_ROWS = ROWS < 16 ? 1 : 2;
-    static constexpr int EVEN_SHARE = KEYS * ROW_GROUPS * WARP / ATTENTION_THREADS;
+    static constexpr int EVEN_SHARE = KEYS * ROW_GROUPS * WARP / SUMMERS;
     static constexpr int WARP_KEYS = EVEN_SHARE < 16 ? 16 : EVEN_SHARE;
     static constexpr int SCORES = WARP_KEYS / 2;
     /* For sums, a warpgroup takes every other panel of 64 values. */
     static constexpr int MY_PANELS = VALUES / 128;
     static_assert(KEYS <= PANEL_ROW && KEYS % 32 == 0, "a row's bytes for one tile fit one panel");
     static_assert(ROWS < 64 || WARP_KEYS == 64, "wgmma_panels gives 64 columns");
-    static_assert(sizeof(attention_shared<ROWS, KEYS>) + PANEL_ALIGNMENT <= LS_ATTENTION_OTHER_SHARED,
-                  "the plan must hold");
 
     const ls_attention_args &args;
     const ls_attention_layout &layout;
     attention_shared<ROWS, KEYS> &shared;
     char *memory;
+    const tile_notes<KEYS> *notes = shared.notes;
     int warp = warp_index();
     int t = lane_index() % 4;
     int first_row = warp % ROW_GROUPS * 16 + lane_index() / 4; /* and the one 8 further on */
@@ -86,81 +73,42 @@ template <int ROWS, int VALUES, int KEYS> struct attention_block {
         return (panel * 2 + warp / 4) * 64;
     }
 
-    /* Reads no tensor. A row past the last repeats it, and is not stored. */
-    METHOD void describe_rows(ls_query_tile tile, int rows) {
-        const int row = static_cast<int>(threadIdx.x);
-        if (row < ROWS) {
-            const ls_query query = ls_query_at(&args, tile, min(row, rows - 1));
-            shared.records[row] = {{}, LS_NO_TOP, LS_NO_TOP, 0, query.head};
-            shared.masks[row] = query.mask;
-            shared.results[row] = query.dst;
-            shared.mask_factors[row] = ls_mask_factor(&args, query.head);
-            shared.summed_tops[row] = LS_NO_TOP;
-        }
-        shared.survey.clear();
-    }
-
     /* The rows are read twice, for their largest magnitude and then from L1. */
-    METHOD void load_queries(ls_query_tile tile, int rows) {
-        constexpr int LANES = ATTENTION_THREADS / ROWS;
+    template <bool ALIGNED> METHOD void load_queries() {
+        constexpr int LANES = SUMMERS / ROWS;
+        constexpr int BATCH = ALIGNED && LANES < 16 ? 16 / LANES : 1; /* a head of 128 travels at once */
         const int row = static_cast<int>(threadIdx.x) / LANES;
         const int size = static_cast<int>(args.k.ne[0]);
-        const float *q = ls_query_at(&args, tile, min(row, rows - 1)).q;
         uint32_t largest = 0;
-#pragma unroll 2
-        for (int unit = threadIdx.x % LANES; unit < units_of(size); unit += LANES) {
-            alignas(16) float x[UNIT_ELEMENTS];
-            load_run(q, unit * UNIT_ELEMENTS, size, x);
+        ls_row_scale scale = {};
+#pragma unroll 1
+        for (int pass = 0; pass < 2; pass++) {
+#pragma unroll 1
+            for (int first = threadIdx.x % LANES; first < units_of(size); first += BATCH * LANES) {
+                float x[BATCH][UNIT_ELEMENTS];
 #pragma unroll
-            for (const float value : x) {
-                largest = max(largest, ls_magnitude_bits(value));
+                for (int i = 0; i < BATCH; i++) {
+                    load_run<ALIGNED>(shared.queries[row], (first + i * LANES) * UNIT_ELEMENTS, size, 0.0F,
+                                      x[i]);
+                }
+#pragma unroll
+                for (int i = 0; i < BATCH; i++) {
+#pragma unroll
+                    for (float &value : x[i]) {
+                        largest = max(largest, ls_magnitude_bits(value));
+                        value = scale.in == 0.0F ? 0.0F : value * scale.in;
+                    }
+                    if (first + i * LANES < units_of(size)) {
+                        *reinterpret_cast<uint4 *>(memory + layout.q_at +
+                                                   panel_offset(ROWS, row, first + i * LANES)) =
+                            pack_unit(x[i]);
+                    }
+                }
             }
+            scale = ls_row_scale_for(largest_of_lanes<LANES>(largest), false);
         }
-        const ls_row_scale scale = ls_row_scale_for(largest_of_lanes<LANES>(largest), false);
         if (threadIdx.x % LANES == 0) {
             shared.factors[row] = scale.out * args.score_scale;
-        }
-#pragma unroll 1
-        for (int unit = threadIdx.x % LANES; unit < units_of(size); unit += LANES) {
-            alignas(16) float x[UNIT_ELEMENTS];
-            load_run(q, unit * UNIT_ELEMENTS, size, x);
-#pragma unroll
-            for (float &value : x) {
-                value = scale.in == 0.0F ? 0.0F : value * scale.in;
-            }
-            *reinterpret_cast<uint4 *>(memory + layout.q_at + panel_offset(ROWS, row, unit)) = pack_unit(x);
-        }
-    }
-
-    template <int LANES> static METHOD uint32_t largest_of_lanes(uint32_t mine) {
-#pragma unroll
-        for (int distance = 1; distance < LANES; distance *= 2) {
-            mine = max(mine, __shfl_xor_sync(ALL_LANES, mine, distance));
-        }
-        return mine;
-    }
-
-    METHOD void measure_values(const char *values) {
-        constexpr int LANES = ATTENTION_THREADS / KEYS;
-        const int key = static_cast<int>(threadIdx.x) / LANES;
-        const int units = units_of(static_cast<int>(args.v.ne[0]));
-        uint32_t pair = 0;
-#pragma unroll
-        for (int i = 0; i < VALUES / UNIT_ELEMENTS / LANES; i++) {
-            /* Lanes start half a panel apart, so that neighbouring keys meet in no bank. */
-            const int mine = static_cast<int>(threadIdx.x) % LANES;
-            const int unit = i / (8 / LANES) * 8 + mine * (8 / LANES) + i % (8 / LANES);
-            const uint4 x =
-                *reinterpret_cast<const uint4 *>(values + panel_offset(KEYS, key, min(unit, units - 1)));
-            pair = larger_magnitudes(larger_magnitudes(pair, larger_magnitudes(x.x, x.y)),
-                                     larger_magnitudes(x.z, x.w));
-        }
-        const int exponent =
-            ls_values_exponent(largest_of_lanes<LANES>(max(pair & 0x7FFF, pair >> 16 & 0x7FFF)));
-        if (threadIdx.x % LANES == 0) {
-            shared.exponents[key] = exponent;
-            shared.value_factors[key] = ls_values_factor(exponent);
-            shared.poisons[key] = exponent == LS_VALUES_NOT_FINITE ? ls_nan() : 0.0F;
         }
     }
 
@@ -168,17 +116,34 @@ template <int ROWS, int VALUES, int KEYS> struct attention_block {
         const uint32_t q = shared_address(memory + layout.q_at);
         const int units = units_of(static_cast<int>(args.k.ne[0]));
         if constexpr (ROWS == 64) {
-            begin_products();
+            const uint64_t a = panel_descriptor(q);
+            const uint64_t b = panel_descriptor(shared_address(keys) + first_key * PANEL_ROW);
+            const auto step = [&](int unit) {
+                wgmma_panels(scores, a + panel_offset(ROWS, 0, unit) / UNIT,
+                             b + panel_offset(KEYS, 0, unit) / UNIT, unit);
+            };
+            pin(scores);
+            if (units == 16) { /* a loop spends longer on addresses than on the products */
+                begin_products();
+#pragma unroll
+                for (int unit = 0; unit < 16; unit += 2) {
+                    step(unit);
+                }
+                commit_products();
+                await_products<0>();
+            } else {
 #pragma unroll 1
-            for (int unit = 0; unit < units; unit += 2) {
-                wgmma_panels(scores, panel_descriptor(q + panel_offset(ROWS, 0, unit)),
-                             panel_descriptor(shared_address(keys) + panel_offset(KEYS, first_key, unit)),
-                             unit);
+                for (int unit = 0; unit < units; unit += 2) {
+                    begin_products();
+                    step(unit);
+                    commit_products();
+                }
+                await_products<0>();
             }
-            commit_products();
+            pin(scores);
         } else if (has_keys()) {
             const int lane = lane_index();
-#pragma unroll 4
+#pragma unroll 2
             for (int unit = 0; unit < units; unit += 2) {
                 uint32_t a[4];
                 load_matrices(
@@ -207,14 +172,16 @@ template <int ROWS, int VALUES, int KEYS> struct attention_block {
             const int row = first_row + r * 8;
             const float factor = shared.factors[row];
             const float mask_factor = shared.mask_factors[row];
-            const uint16_t *mask = shared.masks[row];
+            const uint16_t *mask = shared.masks[row] + tile * KEYS + key_of(0);
+            const bool is_masked = shared.masks[row];
             bool usable = true;
 #pragma unroll
             for (int n = 0; n < SCORES / 2; n++) {
                 const int i = n / 2 * 4 + r * 2 + n % 2;
-                const uint16_t bits = UNEVEN && mask ? mask[tile * KEYS + min(key_of(i), last_key)] : 0;
+                const uint16_t bits =
+                    UNEVEN ? load_if(is_masked && key_of(i) <= last_key, mask + (key_of(i) - key_of(0))) : 0;
                 const bool hidden = UNEVEN && (bits == LS_F16_MINUS_INFINITY || key_of(i) > last_key);
-                const float poison = shared.poisons[key_of(i)];
+                const float poison = notes->poisons[key_of(i)];
                 const float bias = UNEVEN ? fmaf(ls_from_f16(bits), mask_factor, poison) : poison;
                 const float score = ls_score(scores[i], factor, CAPPED ? args.cap : 0.0F, bias);
                 usable &= hidden || ls_score_is_usable(score);
@@ -238,7 +205,7 @@ template <int ROWS, int VALUES, int KEYS> struct attention_block {
                 const int i = n / 2 * 4 + r * 2 + n % 2;
                 const int level = ls_level(scores[i]) + LS_ROUNDER_BITS;
                 weight_top = max(weight_top, level);
-                value_top = __viaddmax_s32(level, shared.exponents[key_of(i)], value_top);
+                value_top = __viaddmax_s32(level, notes->exponents[key_of(i)], value_top);
             }
             if (weight_top - LS_ROUNDER_BITS > weight_tops[r] ||
                 value_top - LS_ROUNDER_BITS > value_tops[r]) {
@@ -292,7 +259,7 @@ template <int ROWS, int VALUES, int KEYS> struct attention_block {
                     const uint32_t weight = ls_weight(mantissa, level, weight_tops[r]);
                     whole += weight;
                     odd += __byte_perm(weight, 0, 0x4341);
-                    word[n] = ls_weight(mantissa, level + shared.exponents[key_of(i)], value_tops[r]);
+                    word[n] = ls_weight(mantissa, level + notes->exponents[key_of(i)], value_tops[r]);
                 }
                 transpose_bytes(word);
                 char *to = memory + layout.digits_at +
@@ -311,11 +278,7 @@ template <int ROWS, int VALUES, int KEYS> struct attention_block {
     }
 
     /* This warp's 16 values of 16 keys, as two registers of high bytes and two of low ones. */
-    METHOD void split_values(uint32_t values, int first, int key, uint32_t *high, uint32_t *low) const {
-        uint32_t pairs[4];
-        const int unit = (first + warp % 4 * 16) / UNIT_ELEMENTS + lane_index() / 16;
-        load_matrices_transposed(pairs,
-                                 values + panel_offset(KEYS, lane_index() % 16, unit) + key * PANEL_ROW);
+    METHOD void split_values(const uint32_t (&pairs)[4], int key, uint32_t *high, uint32_t *low) const {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             uint32_t word[4];
@@ -323,7 +286,7 @@ template <int ROWS, int VALUES, int KEYS> struct attention_block {
             for (int n = 0; n < 4; n++) {
                 word[n] =
                     ls_value_bytes(ls_from_f16(static_cast<uint16_t>(pairs[half * 2 + n / 2] >> n % 2 * 16)),
-                                   shared.value_factors[key + n / 2 * 8 + 2 * t + n % 2]);
+                                   notes->value_factors[key + n / 2 * 8 + 2 * t + n % 2]);
             }
             transpose_bytes(word);
             low[half] = word[0] ^ 0x80808080U;
@@ -339,14 +302,24 @@ template <int ROWS, int VALUES, int KEYS> struct attention_block {
             if (first_value(panel) >= args.v.ne[0]) {
                 break;
             }
+            const int unit = (first_value(panel) + warp % 4 * 16) / UNIT_ELEMENTS + lane_index() / 16;
+            const uint32_t mine = shared_address(values) + panel_offset(KEYS, lane_index() % 16, unit);
+            uint32_t pairs[2][4];
+            load_matrices_transposed(pairs[0], mine);
+            load_matrices_transposed(pairs[1], mine + 16 * PANEL_ROW);
             pin(sums[panel]);
             uint32_t high[KEYS / 32][4];
             uint32_t low[KEYS / 32][4];
 #pragma unroll
             for (int step = 0; step < KEYS / 32; step++) {
-                split_values(shared_address(values), first_value(panel), step * 32, high[step], low[step]);
-                split_values(shared_address(values), first_value(panel), step * 32 + 16, high[step] + 2,
-                             low[step] + 2);
+#pragma unroll
+                for (int half = 0; half < 2; half++) {
+                    const int key = step * 32 + half * 16;
+                    split_values(pairs[half], key, high[step] + 2 * half, low[step] + 2 * half);
+                    if (key + 32 < KEYS) {
+                        load_matrices_transposed(pairs[half], mine + (key + 32) * PANEL_ROW);
+                    }
+                }
                 pin(high[step]);
                 pin(low[step]);
                 begin_products();
@@ -363,17 +336,9 @@ template <int ROWS, int VALUES, int KEYS> struct attention_block {
         }
     }
 
-    /* The tile is in `stage`, and a barrier has passed since. */
     METHOD void take_tile(const char *stage, int tile, bool uneven) {
         float scores[SCORES] = {};
-        pin(scores);
         multiply_keys(stage, scores);
-        measure_values(stage + layout.v_at);
-        if constexpr (ROWS == 64) {
-            await_products<0>();
-            pin(scores);
-        }
-        __syncthreads();
         bool raised = false;
         if (has_keys()) {
             args.cap != 0.0F ? finish_scores<true, true>(scores, tile)
@@ -381,22 +346,44 @@ template <int ROWS, int VALUES, int KEYS> struct attention_block {
                              : finish_scores<false, false>(scores, tile);
             raised = raise_tops(scores);
         }
-        raised = __syncthreads_or(raised);
+        raised = any_among<AMONG_SUMMERS, SUMMERS>(raised);
+        int summed_top = 0;
         if (raised) {
             follow_tops();
+            summed_top = shared.records[threadIdx.x % ROWS].value_top;
         }
         if (has_keys()) {
             write_weights(scores);
         }
         publish_to_tensor_cores();
-        __syncthreads();
+        sync_among<AMONG_SUMMERS, SUMMERS>();
         if (raised && threadIdx.x < ROWS) {
-            shared.summed_tops[threadIdx.x] = shared.records[threadIdx.x].value_top;
+            shared.summed_tops[threadIdx.x] = summed_top;
         }
         add_values(stage + layout.v_at);
     }
 
-    /* Completes the records. A barrier must follow. */
+    METHOD void run(const ticket &job) {
+        await_earlier_kernels(job);
+        is_in_runs(args.q) ? load_queries<true>() : load_queries<false>();
+        publish_to_tensor_cores();
+        sync_among<AMONG_SUMMERS, SUMMERS>();
+#pragma unroll 1
+        for (ring_cursor<STAGES> ring(shared.stages, STAGES);; ring.advance()) {
+            ring.await_filled();
+            notes = &shared.notes[ring.slot];
+            if (notes->tile == NO_TILE) {
+                break;
+            }
+            take_tile(memory + ring.slot * layout.stage_bytes, notes->tile, notes->uneven);
+            __syncwarp();
+            arrive_if(lane_index() == 0, ring.emptied());
+        }
+        total_weights();
+        sync_among<AMONG_SUMMERS, SUMMERS>();
+    }
+
+    /* Completes the records. */
     METHOD void total_weights() {
 #pragma unroll
         for (int i = 0; i < MY_ROWS * LS_DIGITS; i++) {
@@ -409,7 +396,7 @@ template <int ROWS, int VALUES, int KEYS> struct attention_block {
         }
     }
 
-    /* Calls visit(row, value, digits) for each of this thread's sums. */
+    /* Calls visit(exists, row, value, digits) for each of this thread's sums. */
     template <typename Visitor> METHOD void for_each_sum(int rows, Visitor visit) const {
 #pragma unroll
         for (int panel = 0; panel < MY_PANELS; panel++) {
@@ -419,9 +406,7 @@ template <int ROWS, int VALUES, int KEYS> struct attention_block {
                 const int value = first_value(panel) + warp % 4 * 16 + i / 2 % 2 * 8 + lane_index() / 4;
                 const int32_t digits[LS_DIGITS] = {sums[panel][0][i], sums[panel][1][i], sums[panel][2][i],
                                                    sums[panel][3][i]};
-                if (row < rows && value < args.v.ne[0]) {
-                    visit(row, value, digits);
-                }
+                visit(row < rows && value < static_cast<int>(args.v.ne[0]), row, value, digits);
             }
         }
     }

@@ -81,24 +81,30 @@ DEVICE step_pairs scaled(step_pairs q, uint32_t scale, uint32_t addend) {
 
 template <int TYPE> struct decoder;
 
-/* A row's chunk in shared memory. Spans of 128 bytes would share their banks, so 16 bytes follow each. */
-template <int TYPE> struct chunk_layout {
-    static constexpr bool IS_PLAIN = TYPE == LS_F16 || TYPE == LS_BF16;
-#define LS_CHUNK_BYTES(name) TYPE == LS_##name ? LS_CHUNK / LS_##name##_ELEMENTS *LS_##name##_BYTES:
-    static constexpr int BYTES = LS_MATMUL_TYPES(LS_CHUNK_BYTES) 0;
-#undef LS_CHUNK_BYTES
-    static constexpr bool IS_ALIGNED = IS_PLAIN || TYPE == LS_Q4_K || TYPE == LS_Q5_K;
+template <int TYPE> struct chunk_format {
+#define LS_ELEMENTS_OF(name) TYPE == LS_##name ? LS_##name##_ELEMENTS:
+#define LS_BYTES_OF(name) TYPE == LS_##name ? LS_##name##_BYTES:
+    static constexpr int ELEMENTS = LS_MATMUL_TYPES(LS_ELEMENTS_OF) 0; /* of a block */
+    static constexpr int BLOCK_BYTES = LS_MATMUL_TYPES(LS_BYTES_OF) 0;
+#undef LS_ELEMENTS_OF
+#undef LS_BYTES_OF
+    static constexpr int BYTES = LS_CHUNK / ELEMENTS * BLOCK_BYTES;
+    static constexpr bool IS_ALIGNED = ELEMENTS == 1 || BLOCK_BYTES % 16 == 0;
     /* Otherwise a chunk starts up to 14 bytes into its first unit of 16. */
-    static constexpr int UNITS = IS_ALIGNED ? BYTES / 16 : (BYTES + 14 + 15) / 16;
-    /* An odd number of units spreads the rows over the banks. */
-    static constexpr int PITCH = IS_PLAIN ? BYTES + 64 : (UNITS | 1) * 16;
-    static_assert(IS_ALIGNED || PITCH >= 14 + BYTES + 4, "even_bytes must stay inside the row");
+    static constexpr int UNITS = IS_ALIGNED ? BYTES / 16 : (14 + BYTES + 15) / 16;
 };
+
+/* Bytes of shared memory for so many chunks of a row: room for even_bytes to read on, and an odd number of
+ * units, which spreads the rows over the banks. */
+template <int TYPE> constexpr __host__ __device__ int row_pitch(int chunks) {
+    const int bytes = chunks * chunk_format<TYPE>::BYTES + (chunk_format<TYPE>::IS_ALIGNED ? 0 : 14 + 4);
+    return ((bytes + 15) / 16 | 1) * 16;
+}
 
 template <> struct decoder<LS_F16> {
     const char *bytes;
 
-    METHOD decoder(const char *chunk, int span) : bytes(chunk + span * (LS_SPAN * 2 + 16)) {}
+    METHOD decoder(const char *chunk, int span) : bytes(chunk + span * LS_SPAN * 2) {}
 
     METHOD void quarter(int q, step_pairs (&out)[QUARTER_STEPS]) {
         const words pairs[2] = {load_words(bytes + q * 32), load_words(bytes + q * 32 + 16)};

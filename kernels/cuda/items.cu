@@ -21,4 +21,3 @@ constexpr int THREADS = 128;
 
 ITEM_KERNEL(map)
 ITEM_KERNEL(copy)
-ITEM_KERNEL(rope)

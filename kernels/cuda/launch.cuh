@@ -28,6 +28,19 @@ DEVICE void await_earlier_kernels(const ticket &job) {
     }
 }
 
+/* A launch finds the instruction caches cold, and a small kernel spends most of its time filling them. So
+ * while it waits for its turn it rehearses: body(false) takes the same path and touches no global memory. */
+template <typename Body> DEVICE void rehearse_and_run(const ticket &job, bool rehearses, Body body) {
+#pragma unroll 1
+    for (int pass = opaque(!rehearses); pass < 2; pass++) {
+        if (pass) {
+            await_earlier_kernels(job);
+        }
+        body(pass != 0);
+        __syncthreads();
+    }
+}
+
 struct grid_shape {
     int64_t blocks;
     int threads;

@@ -34,69 +34,63 @@ DEVICE void transpose_spans(uint32_t (&word)[4], int span) {
     }
 }
 
-DEVICE void store_run(const ls_matmul_args &args, char *scratch, int token, int chunk, uint32_t (&word)[4]) {
+/* Where this lane's unit of chunk 0 goes. */
+template <bool WIDE> DEVICE int64_t place_of(const ls_matmul_args &args, int token) {
     const int span = lane_index() / 8;
-    const int j = lane_index() % 8;
-    char *to = scratch + static_cast<int64_t>(chunk) * args.padded_tokens * (LS_CHUNK * 2);
-    if (ls_matmul_tile_is_wide(args.tile)) {
-        transpose_spans(word, span);
-        to += (static_cast<int64_t>(j / 2) * args.padded_tokens + token) * PANEL_ROW +
-              ((j * 4 + span) ^ token) % 8 * UNIT;
-    } else {
-        to += ((j * args.padded_tokens + token) * 4 + span) * UNIT;
-    }
-    *reinterpret_cast<uint4 *>(to) = {word[0], word[1], word[2], word[3]};
+    const int64_t j = lane_index() % 8;
+    return WIDE ? (j / 2 * args.padded_tokens + token) * PANEL_ROW + ((j * 4 + span) ^ token) % 8 * UNIT
+                : ((j * args.padded_tokens + token) * 4 + span) * UNIT;
 }
 
-DEVICE uint32_t operand_pair(float low, float high, ls_row_scale scale, bool bf16) {
-    if (bf16) {
-        return ls_operand(low, scale, true) | static_cast<uint32_t>(ls_operand(high, scale, true)) << 16;
-    }
-    return scale.in == 0.0F ? 0 : pack_f16(low * scale.in, high * scale.in);
-}
-
-/* With at most 96 registers it fits wherever one block of the narrow kernel has ended. */
-template <int RUNS>
-static __global__ void __maxnreg__(96)
+/* With at most 112 registers it fits wherever one block of the narrow kernel has ended. */
+template <typename Kind, bool WIDE>
+static __global__ void __maxnreg__(112)
     convert_kernel(ticket job, const __grid_constant__ ls_matmul_args args) {
     admit_next_kernel();
     prefetch_gain(args.activations);
-    await_earlier_kernels(job);
     const int token = static_cast<int>(blockIdx.x);
-    const int chunks = ls_matmul_chunks(args.k);
-    if (token >= args.tokens) {
-        for (int chunk = warp_index(); chunk < chunks; chunk += ROW_WARPS) {
-            uint32_t zeros[4] = {};
-            store_run(args, job.scratch, token, chunk, zeros);
-        }
-        return;
-    }
-    row_reader<RUNS> reader(args.activations, token);
-    uint32_t largest = 0;
-    reader.for_each_run(args.k, [&](int, const float(&x)[LS_NORM_RUN]) {
-#pragma unroll
-        for (const float value : x) {
-            largest = max(largest, ls_magnitude_bits(value));
-        }
-    });
+    const float *x = reinterpret_cast<const float *>(ls_row(&args.activations.x, token));
+    float *scale_out = reinterpret_cast<float *>(job.scratch + args.scales_at) + token;
+    char *operands = job.scratch + place_of<WIDE>(args, token);
+    const int64_t chunk_bytes = static_cast<int64_t>(args.padded_tokens) * LS_CHUNK * 2;
+    const int padded_k = ls_matmul_chunks(args.k) * LS_CHUNK;
     const bool bf16 = ls_matmul_is_bf16(&args);
-    const ls_row_scale scale = ls_row_scale_for(largest_in_block(largest), bf16);
-    if (threadIdx.x == 0) {
-        reinterpret_cast<float *>(job.scratch + args.scales_at)[token] = scale.out;
-    }
-    reader.for_each_run(chunks * LS_CHUNK, [&](int first, const float(&x)[LS_NORM_RUN]) {
-        uint32_t word[4] = {operand_pair(x[0], x[2], scale, bf16), operand_pair(x[1], x[3], scale, bf16),
-                            operand_pair(x[4], x[6], scale, bf16), operand_pair(x[5], x[7], scale, bf16)};
-        store_run(args, job.scratch, token, first / LS_CHUNK, word);
+    rehearse_and_run(job, gridDim.x <= 64, [&](bool real) {
+        row_reader<Kind> reader(args.activations, x, real && token < args.tokens ? args.k : 0);
+        uint32_t largest = 0;
+        reader.for_each_run(reader.length, [&](int, const float(&run)[LS_NORM_RUN]) {
+#pragma unroll
+            for (const float value : run) {
+                largest = max(largest, ls_magnitude_bits(value));
+            }
+        });
+        const ls_row_scale scale = ls_row_scale_for(largest_in_block(largest), bf16);
+        store_if(real && threadIdx.x == 0, scale_out, scale.out);
+        const int end = real ? padded_k : 0;
+        reader.for_each_run(end, [&](int first, const float(&run)[LS_NORM_RUN]) {
+            uint32_t word[4];
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                const float low = run[i / 2 * 4 + i % 2] * scale.in;
+                const float high = run[i / 2 * 4 + i % 2 + 2] * scale.in;
+                word[i] = scale.in == 0.0F ? 0 : bf16 ? pack_bf16(low, high) : pack_f16(low, high);
+            }
+            if (WIDE) {
+                transpose_spans(word, lane_index() / 8);
+            }
+            store_if(first < end, operands + first / LS_CHUNK * chunk_bytes,
+                     uint4{word[0], word[1], word[2], word[3]});
+        });
     });
 }
 
 int ls_cuda_matmul(const ls_matmul_args *args, const ls_launch *how) {
-    const grid_shape shape = {args->padded_tokens, ROW_THREADS};
-    const int code = is_short_row(args->k) ? launch<convert_kernel<SHORT_RUNS>>(how, shape, *args)
-                                           : launch<convert_kernel<LONG_RUNS>>(how, shape, *args);
+    const bool wide = ls_matmul_tile_is_wide(args->tile);
+    const int code = with_row_kind(args->activations, true, [&](auto kind) {
+        const grid_shape shape = {args->padded_tokens, ROW_THREADS};
+        return wide ? launch<convert_kernel<decltype(kind), true>>(how, shape, *args)
+                    : launch<convert_kernel<decltype(kind), false>>(how, shape, *args);
+    });
     const ls_launch next = follow_up(how);
-    return code                                 ? code
-           : ls_matmul_tile_is_wide(args->tile) ? launch_wide_matmul(*args, &next)
-                                                : launch_narrow_matmul(*args, &next);
+    return code ? code : wide ? launch_wide_matmul(*args, &next) : launch_narrow_matmul(*args, &next);
 }

@@ -3,39 +3,31 @@
  * Bound   by memory: one read and one write per element. */
 #include "kernels/cuda/rows.cuh"
 
-template <int RUNS>
+template <typename Kind>
 static __global__ void __launch_bounds__(ROW_THREADS)
     norm_kernel(ticket job, const __grid_constant__ ls_norm_args args) {
     admit_next_kernel();
     prefetch_gain(args.rows);
+    const int length = static_cast<int>(args.dst.ne[0]);
+    const float *x = reinterpret_cast<const float *>(ls_row(&args.rows.x, blockIdx.x));
+    float *dst = reinterpret_cast<float *>(ls_row(&args.dst, blockIdx.x));
     await_earlier_kernels(job);
-    for (int64_t row = blockIdx.x; row < ls_rows(&args.dst); row += gridDim.x) {
-        row_reader<RUNS> reader(args.rows, row);
-        float *dst = reinterpret_cast<float *>(ls_row(&args.dst, row));
-        const int length = reader.length;
-        reader.for_each_run(length, [&](int first, const float(&x)[LS_NORM_RUN]) {
-            if (first + LS_NORM_RUN <= length && reinterpret_cast<uintptr_t>(dst) % sizeof(float4) == 0) {
+    /* A GPU's own NaN is the canonical one. */
+    row_reader<Kind>(args.rows, x, length).for_each_run(length, [&](int first, const float(&y)[LS_NORM_RUN]) {
 #pragma unroll
-                for (int i = 0; i < LS_NORM_RUN; i += 4) {
-                    *reinterpret_cast<float4 *>(dst + first +
-                                                i) = {ls_canonical(x[i]), ls_canonical(x[i + 1]),
-                                                      ls_canonical(x[i + 2]), ls_canonical(x[i + 3])};
-                }
-                return;
+        for (int i = 0; i < LS_NORM_RUN; i += Kind::ALIGNED ? 4 : 1) {
+            if constexpr (Kind::ALIGNED) {
+                store_if(first < length, dst + first + i,
+                         uint4{ls_bits(y[i]), ls_bits(y[i + 1]), ls_bits(y[i + 2]), ls_bits(y[i + 3])});
+            } else {
+                store_if(first + i < length, dst + first + i, y[i]);
             }
-#pragma unroll
-            for (int i = 0; i < LS_NORM_RUN; i++) {
-                if (first + i < length) {
-                    dst[first + i] = ls_canonical(x[i]);
-                }
-            }
-        });
-        __syncthreads(); /* the next row reuses the sums in shared memory */
-    }
+        }
+    });
 }
 
 int ls_cuda_norm(const ls_norm_args *args, const ls_launch *how) {
-    const grid_shape shape = {blocks_for(ls_rows(&args->dst), 1), ROW_THREADS};
-    return is_short_row(args->dst.ne[0]) ? launch<norm_kernel<SHORT_RUNS>>(how, shape, *args)
-                                         : launch<norm_kernel<LONG_RUNS>>(how, shape, *args);
+    return with_row_kind(args->rows, is_in_runs(args->dst), [&](auto kind) {
+        return launch<norm_kernel<decltype(kind)>>(how, {ls_rows(&args->dst), ROW_THREADS}, *args);
+    });
 }

@@ -19,6 +19,66 @@ DEVICE int warp_index() {
     return __shfl_sync(ALL_LANES, static_cast<int>(threadIdx.x) / WARP, 0);
 }
 
+/* The value, but the compiler may assume nothing about it. */
+DEVICE int opaque(int value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
+
+/* Predicated accesses. Around an `if` the compiler may branch, and a branch into cold code stalls. */
+DEVICE float load_if(bool wanted, const float *from, float value) {
+    asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %2, 0;\n@wanted ld.global.f32 %0, [%1];\n}"
+                 : "+f"(value)
+                 : "l"(from), "r"(static_cast<uint32_t>(wanted)));
+    return value;
+}
+
+DEVICE uint16_t load_if(bool wanted, const uint16_t *from) {
+    uint16_t value = 0;
+    asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %2, 0;\n@wanted ld.global.u16 %0, [%1];\n}"
+                 : "+h"(value)
+                 : "l"(from), "r"(static_cast<uint32_t>(wanted)));
+    return value;
+}
+
+DEVICE void load_if(bool wanted, const void *from, uint4 &value) {
+    asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %5, 0;\n@wanted ld.global.v4.u32 {%0, %1, %2, "
+                 "%3}, [%4];\n}"
+                 : "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
+                 : "l"(from), "r"(static_cast<uint32_t>(wanted)));
+}
+
+DEVICE void store_if(bool wanted, float *to, float value) {
+    asm volatile(
+        "{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %2, 0;\n@wanted st.global.f32 [%0], %1;\n}" ::"l"(to),
+        "f"(value), "r"(static_cast<uint32_t>(wanted)));
+}
+
+DEVICE void store_if(bool wanted, void *to, uint4 value) {
+    asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %5, 0;\n@wanted st.global.v4.u32 [%0], {%1, %2, "
+                 "%3, %4};\n}" ::"l"(to),
+                 "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "r"(static_cast<uint32_t>(wanted)));
+}
+
+DEVICE int low_bits(const void *address, int mask) {
+    return static_cast<int>(reinterpret_cast<uintptr_t>(address)) & mask;
+}
+
+/* Barriers for a part of a block. */
+template <int BARRIER, int THREADS> DEVICE void sync_among() {
+    asm volatile("bar.sync %0, %1;" ::"n"(BARRIER), "n"(THREADS) : "memory");
+}
+
+template <int BARRIER, int THREADS> DEVICE bool any_among(bool mine) {
+    uint32_t any;
+    asm volatile("{\n.reg .pred vote;\nsetp.ne.u32 vote, %1, 0;\nbar.red.or.pred vote, %2, %3, "
+                 "vote;\nselp.u32 %0, 1, 0, vote;\n}"
+                 : "=r"(any)
+                 : "r"(static_cast<uint32_t>(mine)), "n"(BARRIER), "n"(THREADS)
+                 : "memory");
+    return any;
+}
+
 DEVICE uint32_t shared_address(const void *pointer) {
     return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
@@ -33,12 +93,13 @@ DEVICE void copy_async(uint32_t to, const void *from, int size) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(size) : "memory");
 }
 
-DEVICE void commit_copies() {
-    asm volatile("cp.async.commit_group;" ::: "memory");
+DEVICE void await_all_copies() {
+    asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
-template <int PENDING> DEVICE void await_copies() {
-    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+/* Counts as one of the barrier's arrivals, once this thread's copies so far have landed. */
+DEVICE void arrive_after_copies(uint32_t barrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 /* L2 is coherent, so a prefetch is safe even while an earlier kernel still writes there. */
@@ -48,11 +109,6 @@ DEVICE void prefetch_line(const void *address) {
 
 DEVICE void touch_line(const void *address) {
     asm volatile("prefetch.global.L1 [%0];" ::"l"(address) : "memory");
-}
-
-/* The address and the size are multiples of 16. */
-DEVICE void prefetch_bulk(const void *address, uint32_t size) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(size));
 }
 
 /* Makes this thread's writes to shared memory visible to wgmma, once a barrier has followed. */
@@ -128,6 +184,12 @@ DEVICE uint32_t pack_f16(float low, float high) {
     return result;
 }
 
+DEVICE uint32_t pack_bf16(float low, float high) {
+    uint32_t result;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(result) : "f"(high), "f"(low));
+    return result;
+}
+
 DEVICE void init_barrier(uint32_t barrier, int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
@@ -140,6 +202,13 @@ DEVICE void await_barrier(uint32_t barrier, uint32_t parity) {
                  "@!done bra again;\n"
                  "}" ::"r"(barrier),
                  "r"(parity)
+                 : "memory");
+}
+
+DEVICE void arrive_if(bool arrives, uint32_t barrier) {
+    asm volatile("{\n.reg .pred arrives;\nsetp.ne.u32 arrives, %1, 0;\n@arrives "
+                 "mbarrier.arrive.shared::cta.b64 _, [%0];\n}" ::"r"(barrier),
+                 "r"(static_cast<uint32_t>(arrives))
                  : "memory");
 }
 
@@ -166,6 +235,15 @@ DEVICE void copy_bulk(uint32_t to, const void *from, uint32_t size, uint32_t bar
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
         "l"(from), "r"(size), "r"(barrier)
         : "memory");
+}
+
+/* For bytes that are read once. They leave L2 first, so that code, activations and the KV cache can stay. */
+DEVICE void stream_bulk(uint32_t to, const void *from, uint32_t size, uint32_t barrier) {
+    asm volatile("{\n.reg .b64 policy;\ncreatepolicy.fractional.L2::evict_first.b64 policy, 1.0;\n"
+                 "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+                 "[%0], [%1], %2, [%3], policy;\n}" ::"r"(to),
+                 "l"(from), "r"(size), "r"(barrier)
+                 : "memory");
 }
 
 /* To the same address, and the same barrier, in each block of the mask. */

@@ -11,8 +11,26 @@ constexpr int ROW_WARPS = ROW_THREADS / WARP;
 constexpr int SHORT_RUNS = 2;
 constexpr int LONG_RUNS = 8;
 
-static inline bool is_short_row(int64_t length) {
-    return length <= SHORT_RUNS * ROW_THREADS * LS_NORM_RUN;
+LS_FN bool is_in_runs(const ls_view &rows) {
+    return (reinterpret_cast<uintptr_t>(rows.data) | rows.nb[1] | rows.nb[2] | rows.nb[3]) % sizeof(uint4) ==
+               0 &&
+           rows.ne[0] % LS_NORM_RUN == 0;
+}
+
+template <int RUNS_, bool ALIGNED_> struct row_kind {
+    static constexpr int RUNS = RUNS_;
+    static constexpr bool ALIGNED = ALIGNED_; /* rows are whole runs, at multiples of 16 bytes */
+    static constexpr bool IS_SHORT = ALIGNED && RUNS == SHORT_RUNS;
+};
+
+/* Returns launch_for(kind), for the kind that suits the rows. */
+template <typename Launcher>
+static int with_row_kind(const ls_normed_rows &rows, bool aligned, Launcher launch_for) {
+    if (!aligned || !is_in_runs(rows.x) || reinterpret_cast<uintptr_t>(rows.gain) % sizeof(uint4)) {
+        return launch_for(row_kind<SHORT_RUNS, false>());
+    }
+    return rows.x.ne[0] <= SHORT_RUNS * ROW_THREADS * LS_NORM_RUN ? launch_for(row_kind<SHORT_RUNS, true>())
+                                                                  : launch_for(row_kind<LONG_RUNS, true>());
 }
 
 DEVICE float sum_in_pairs(float x) {
@@ -23,16 +41,21 @@ DEVICE float sum_in_pairs(float x) {
     return x;
 }
 
-/* Zeros past the end. */
-DEVICE void load_run(const float *row, int first, int length, float (&out)[LS_NORM_RUN]) {
-    if (first + LS_NORM_RUN <= length && reinterpret_cast<uintptr_t>(row) % sizeof(float4) == 0) {
-        *reinterpret_cast<float4 *>(out) = *reinterpret_cast<const float4 *>(row + first);
-        *reinterpret_cast<float4 *>(out + 4) = *reinterpret_cast<const float4 *>(row + first + 4);
-        return;
-    }
+/* Past the end of the row, `fill`. */
+template <bool ALIGNED>
+DEVICE void load_run(const float *row, int first, int length, float fill, float (&out)[LS_NORM_RUN]) {
 #pragma unroll
-    for (int i = 0; i < LS_NORM_RUN; i++) {
-        out[i] = first + i < length ? row[first + i] : 0.0F;
+    for (int i = 0; i < LS_NORM_RUN; i += ALIGNED ? 4 : 1) {
+        if constexpr (ALIGNED) {
+            uint4 four = {ls_bits(fill), ls_bits(fill), ls_bits(fill), ls_bits(fill)};
+            load_if(first < length, row + first + i, four);
+            out[i] = ls_from_bits(four.x);
+            out[i + 1] = ls_from_bits(four.y);
+            out[i + 2] = ls_from_bits(four.z);
+            out[i + 3] = ls_from_bits(four.w);
+        } else {
+            out[i] = load_if(first + i < length, row + first + i, fill);
+        }
     }
 }
 
@@ -43,101 +66,111 @@ DEVICE void prefetch_gain(const ls_normed_rows &rows) {
     }
 }
 
-template <int RUNS> struct row_reader {
+template <typename Kind> struct row_reader {
+    static constexpr int RUNS = Kind::RUNS;
     static constexpr int BATCH = RUNS * ROW_THREADS * LS_NORM_RUN;
     static constexpr int LANES = LS_NORM_LANES / ROW_THREADS; /* of the norm's sum, in one thread */
-    static_assert(RUNS <= LANES || RUNS % LANES == 0, "a run must keep its lane from batch to batch");
 
     const ls_normed_rows &rows;
     const float *x;
-    int length;
+    int length; /* 0 reads nothing, and gives zeros */
     float factor = 1.0F;
-    alignas(16) float values[RUNS][LS_NORM_RUN];
+    float values[RUNS][LS_NORM_RUN];
+    float gains[Kind::IS_SHORT ? RUNS : 1][LS_NORM_RUN]; /* a short row's travel with it */
 
-    METHOD row_reader(const ls_normed_rows &source, int64_t row)
-        : rows(source), x(reinterpret_cast<const float *>(ls_row(&source.x, row))),
-          length(static_cast<int>(source.x.ne[0])) {
+    METHOD row_reader(const ls_normed_rows &source, const float *row, int count)
+        : rows(source), x(row), length(count) {
+        load(0);
         if (rows.normalise) {
             measure();
-        } else if (is_held()) {
-            load(0);
-        }
-        if (is_held()) {
             scale(0);
         }
     }
 
     METHOD bool is_held() const {
-        return RUNS == SHORT_RUNS || length <= BATCH;
+        return Kind::IS_SHORT || length <= BATCH;
     }
 
     static METHOD int first_of(int batch, int run) {
         return batch + (run * ROW_THREADS + static_cast<int>(threadIdx.x)) * LS_NORM_RUN;
     }
 
+    METHOD void load_gain(int batch, int run, float (&gain)[LS_NORM_RUN]) const {
+        load_run<Kind::ALIGNED>(rows.gain, first_of(batch, run), rows.gain ? length : 0, 1.0F, gain);
+    }
+
     METHOD void load(int batch) {
 #pragma unroll
         for (int run = 0; run < RUNS; run++) {
-            load_run(x, first_of(batch, run), length, values[run]);
+            load_run<Kind::ALIGNED>(x, first_of(batch, run), length, 0.0F, values[run]);
+            if constexpr (Kind::IS_SHORT) {
+                load_gain(batch, run, gains[run]);
+            }
         }
     }
 
     METHOD void measure() {
         __shared__ float warp_sums[LANES][ROW_WARPS];
         float lanes[LANES] = {};
-        for (int batch = 0; batch < length; batch += BATCH) {
-            load(batch);
+#pragma unroll 1
+        for (int batch = 0; batch == 0 || (!is_held() && batch < length); batch += BATCH) {
+            if (batch) {
+                load(batch);
+            }
 #pragma unroll
             for (int run = 0; run < RUNS; run++) {
 #pragma unroll
-                for (const float value : values[run]) {
-                    lanes[run % LANES] = fmaf(value, value, lanes[run % LANES]);
+                for (int lane = run % LANES; lane < LANES;
+                     lane += RUNS) { /* short batches take turns at the lanes */
+                    const bool mine =
+                        RUNS >= LANES || lane / RUNS == batch / BATCH % (LANES / min(RUNS, LANES));
+#pragma unroll
+                    for (const float value : values[run]) {
+                        lanes[lane] = mine ? fmaf(value, value, lanes[lane]) : lanes[lane];
+                    }
                 }
             }
         }
 #pragma unroll
         for (int lane = 0; lane < LANES; lane++) {
-            const float sum = lane < RUNS ? sum_in_pairs(lanes[lane]) : 0.0F;
-            if (threadIdx.x % WARP == 0) {
+            const float sum = Kind::IS_SHORT && lane >= RUNS ? 0.0F : sum_in_pairs(lanes[lane]);
+            if (lane_index() == 0) {
                 warp_sums[lane][threadIdx.x / WARP] = sum;
             }
         }
         __syncthreads();
-        const int mine = static_cast<int>(threadIdx.x) % WARP;
-        factor =
-            ls_norm_factor(sum_in_pairs(warp_sums[mine / ROW_WARPS][mine % ROW_WARPS]), length, rows.eps);
+        const float squares = sum_in_pairs(warp_sums[lane_index() / ROW_WARPS][lane_index() % ROW_WARPS]);
+        factor = ls_norm_factor(length ? squares : 1.0F, rows.x.ne[0], rows.eps);
     }
 
     METHOD void scale(int batch) {
-        if (!rows.normalise) {
-            return;
-        }
 #pragma unroll
         for (int run = 0; run < RUNS; run++) {
-            const int first = first_of(batch, run);
-            alignas(16) float gain[LS_NORM_RUN] = {1, 1, 1, 1, 1, 1, 1, 1};
-            if (rows.gain) {
-                load_run(rows.gain, first, length, gain);
+            auto &gain = gains[Kind::IS_SHORT ? run : 0];
+            if constexpr (!Kind::IS_SHORT) {
+                load_gain(batch, run, gain);
             }
 #pragma unroll
             for (int i = 0; i < LS_NORM_RUN; i++) {
-                values[run][i] = first + i < length ? values[run][i] * factor * gain[i] : 0.0F;
+                const bool exists = first_of(batch, run) + (Kind::ALIGNED ? 0 : i) < length;
+                values[run][i] = values[run][i] * (exists ? factor : 0.0F) * gain[i];
             }
         }
     }
 
-    /* Calls visit(first, values) for this thread's runs that start before `end`. */
+    /* Calls visit(first, values) for this thread's runs in every batch that starts before `end`. */
     template <typename Visitor> METHOD void for_each_run(int end, Visitor visit) {
-        for (int batch = 0; batch < end; batch += BATCH) {
-            if (!is_held()) {
+#pragma unroll 1
+        for (int batch = 0; batch == 0 || (!Kind::IS_SHORT && batch < end); batch += BATCH) {
+            if (!is_held() || batch) {
                 load(batch);
-                scale(batch);
+                if (rows.normalise) {
+                    scale(batch);
+                }
             }
 #pragma unroll
             for (int run = 0; run < RUNS; run++) {
-                if (first_of(batch, run) < end) {
-                    visit(first_of(batch, run), values[run]);
-                }
+                visit(first_of(batch, run), values[run]);
             }
         }
     }

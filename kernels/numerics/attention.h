@@ -23,7 +23,8 @@ enum {
 
 /* Beyond it a score has no fraction left to speak of. Such a score, or NaN, makes its row NaN. */
 #define LS_SCORE_LIMIT 0x1p21F
-/* Stands for a masked score: its level is so far under LS_NO_TOP that it weighs nothing, whatever its values. */
+/* Stands for a masked score: its level is so far under LS_NO_TOP that it weighs nothing, whatever its values.
+ */
 #define LS_HIDDEN_SCORE (-0x1.002p22F)
 
 #define LS_CACHE_TYPES(X) X(F32) X(F16) X(BF16) X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q8_0)

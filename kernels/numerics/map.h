@@ -15,14 +15,15 @@ struct ls_map_args {
     float scale, bias; /* of LS_AFFINE */
 };
 
+/* The activations of a gated unit, as one run of instructions. */
+LS_FN float ls_gate(int activation, float x) {
+    const float argument = activation == LS_GELU ? 1.59576912F * x * fmaf(0.044715F * x, x, 1.0F) : x;
+    const float smooth = x * ls_sigmoid(argument);
+    return activation != LS_RELU ? smooth : x < 0.0F ? 0.0F : x;
+}
+
 LS_FN float ls_activate(int activation, float x) {
-    switch (activation) {
-    case LS_SILU: return x / (1.0F + ls_exp(-x));
-    case LS_GELU: return x / (1.0F + ls_exp(-1.59576912F * x * fmaf(0.044715F * x, x, 1.0F)));
-    case LS_RELU: return x < 0.0F ? 0.0F : x;
-    case LS_TANH: return ls_tanh(x);
-    default: return x;
-    }
+    return activation == LS_IDENTITY ? x : activation == LS_TANH ? ls_tanh(x) : ls_gate(activation, x);
 }
 
 LS_FN int64_t ls_map_items(const struct ls_map_args *args) {

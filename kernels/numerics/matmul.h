@@ -2,8 +2,8 @@
  * Takes   up to three contiguous weight matrices that share the activations, each with an optional addend;
  *         or a gate and an up matrix, combined by a gated unit.
  * Sums    K is walked in chunks of 256. A chunk is four spans of 64, and its step s takes elements 4s..4s+3
- *         of each span, so that one thread decodes one span. The chunks form up to 8 pieces, by K alone. Each
- *         piece is one chain of tensor-core steps from zero, and the pieces are added in order in f32. */
+ *         of each span, so that one thread decodes one span. Chunk c belongs to piece c % 8. Each piece is
+ * one chain of tensor-core steps from zero, and the pieces are added in order in f32. */
 #ifndef LS_NUMERICS_MATMUL_H
 #define LS_NUMERICS_MATMUL_H
 
@@ -49,12 +49,8 @@ LS_FN int ls_matmul_chunks(int k) {
     return (k + LS_CHUNK - 1) / LS_CHUNK;
 }
 
-LS_FN int ls_matmul_piece_chunks(int k) {
-    return (ls_matmul_chunks(k) + LS_PIECES - 1) / LS_PIECES;
-}
-
 LS_FN int ls_matmul_pieces(int k) {
-    return (ls_matmul_chunks(k) + ls_matmul_piece_chunks(k) - 1) / ls_matmul_piece_chunks(k);
+    return (int)ls_min(ls_matmul_chunks(k), LS_PIECES);
 }
 
 /* Parts that have a result of their own. */
@@ -85,22 +81,13 @@ LS_FN uint16_t ls_operand(float x, struct ls_row_scale scale, bool bf16) {
     return bf16 ? ls_to_bf16(scaled) : ls_to_f16(scaled);
 }
 
-LS_FN float ls_matmul_addend(const struct ls_matmul_part *part, int row, int token) {
-    return part->addend ? part->addend[token * part->addend_stride + row]
-                        : -0.0F; /* adding -0 changes nothing */
-}
-
-LS_FN void ls_matmul_store(const struct ls_matmul_part *part, int row, int token, float result) {
-    part->dst[(int64_t)token * part->rows + row] = ls_canonical(result);
-}
-
-/* The two ways from sums to a result. Each rounds where the separate nodes would. */
+/* The two ways from sums to a result. Each rounds where the separate nodes would. No addend is -0. */
 LS_FN float ls_matmul_plain(float sum, float scale, float addend) {
     return sum * scale + addend;
 }
 
 LS_FN float ls_matmul_gated(int gate, float gate_sum, float up_sum, float scale) {
-    return ls_activate(gate, gate_sum * scale) * (up_sum * scale);
+    return ls_gate(gate, gate_sum * scale) * (up_sum * scale);
 }
 
 #endif

@@ -39,63 +39,101 @@ LS_FN int64_t ls_rope_items(const struct ls_rope_args *args) {
     return args->job_end[LS_ROPE_JOBS - 1];
 }
 
-LS_FN void ls_rope_rotation(const struct ls_rope_args *args, int pair, int32_t position, float *sine,
-                            float *cosine) {
+/* All of an item that follows from the shapes alone. */
+struct ls_rope_place {
+    const struct ls_rope_job *job;
+    const char *from[2]; /* the pair, in the first of the heads */
+    char *to[2];         /* the same in cell 0 */
+    int64_t token;
+    double frequency; /* turns for each position, before the divisor */
+    int pair, heads;
+    bool turns;
+};
+
+LS_FN double ls_rope_frequency(const struct ls_rope_args *args, int pair) {
     double turns = 0.15915494309189535; /* per radian */
     for (int bit = 0; bit < LS_ROPE_POWERS; bit++) {
         turns *= pair >> bit & 1 ? args->decay[bit] : 1.0;
     }
-    if (args->divisors) {
-        turns /= args->divisors[pair];
-    }
     const float ramp = ((float)pair - args->ramp_start) * args->ramp_slope;
     const double mix = (1.0F - (ramp < 0.0F ? 0.0F : ramp > 1.0F ? 1.0F : ramp)) * args->extrapolation;
-    ls_sincos_turns(turns * (args->interpolation * (1 - mix) + mix) * position, sine, cosine);
-    *sine *= args->magnitude;
-    *cosine *= args->magnitude;
+    return turns * (args->interpolation * (1 - mix) + mix);
 }
 
-LS_FN bool ls_rope_item(const struct ls_rope_args *args, int64_t item) {
+LS_FN struct ls_rope_place ls_rope_locate(const struct ls_rope_args *args, int64_t item) {
     const int which = (item >= args->job_end[0]) + (item >= args->job_end[1]);
     const struct ls_rope_job *job = &args->jobs[which];
     const struct ls_view *src = &job->src;
-    const struct ls_view *dst = &job->dst;
+    struct ls_rope_place place;
     item -= which ? args->job_end[which - 1] : 0;
-    const int pair = (int)ls_peel(&item, src->ne[0] / 2);
+    place.job = job;
+    place.pair = (int)ls_peel(&item, src->ne[0] / 2);
     const int64_t head = ls_peel(&item, ls_ceil_div(src->ne[1], LS_ROPE_HEADS)) * LS_ROPE_HEADS;
-    const int64_t token = ls_peel(&item, src->ne[2]);
-    const bool turns = 2 * pair < job->rotated;
-    const int first = turns && args->split_halves ? pair : 2 * pair;
-    const int second = first + (turns && args->split_halves ? job->rotated / 2 : 1);
+    place.heads = (int)ls_min(src->ne[1] - head, LS_ROPE_HEADS);
+    place.token = ls_peel(&item, src->ne[2]);
+    place.turns = 2 * place.pair < job->rotated;
+    place.frequency = ls_rope_frequency(args, place.pair);
+    for (int i = 0; i < 2; i++) {
+        const int at =
+            place.turns && args->split_halves ? place.pair + i * job->rotated / 2 : 2 * place.pair + i;
+        place.from[i] = ls_row_at(src, head, place.token, item) + at * src->nb[0];
+        place.to[i] = ls_row_at(&job->dst, head, 0, item) + at * job->dst.nb[0];
+    }
+    return place;
+}
 
-    float x[LS_ROPE_HEADS];
-    float y[LS_ROPE_HEADS];
+/* The types are parameters so that a caller can make them constants. */
+LS_FN bool ls_rope_turn(const struct ls_rope_args *args, const struct ls_rope_place *place, int from_type,
+                        int to_type) {
+    const struct ls_rope_job *job = place->job;
+    float x[LS_ROPE_HEADS][2];
     for (int h = 0; h < LS_ROPE_HEADS; h++) {
-        const char *row = ls_row_at(src, ls_min(head + h, src->ne[1] - 1), token, item);
-        x[h] = ls_load_float((int)src->type, row + first * src->nb[0]);
-        y[h] = ls_load_float((int)src->type, row + second * src->nb[0]);
+        for (int i = 0; i < 2; i++) {
+            x[h][i] = ls_load_float(from_type, place->from[i] + (h < place->heads ? h : 0) * job->src.nb[1]);
+        }
     }
     const int64_t cell =
-        job->cells ? ls_load_index(job->cell_type, job->cells + token * ls_block_bytes(job->cell_type))
-                   : token;
-    float sine = 0.0F;
-    float cosine = 1.0F;
-    if (turns) {
-        ls_rope_rotation(args, pair, args->positions[token], &sine, &cosine);
+        job->cells
+            ? ls_load_index(job->cell_type, job->cells + place->token * (job->cell_type == LS_I64 ? 8 : 4))
+            : place->token;
+    if (place->turns) {
+        const double turns = place->frequency * args->positions[place->token];
+        float sine;
+        float cosine;
+        ls_sincos_turns(args->divisors ? turns / args->divisors[place->pair] : turns, &sine, &cosine);
+        sine *= args->magnitude;
+        cosine *= args->magnitude;
+        for (int h = 0; h < LS_ROPE_HEADS; h++) {
+            const float first = x[h][0];
+            x[h][0] = fmaf(first, cosine, -(x[h][1] * sine));
+            x[h][1] = fmaf(first, sine, x[h][1] * cosine);
+        }
     }
-    if (cell < 0 || cell >= dst->ne[2]) {
+    if (cell < 0 || cell >= job->dst.ne[2]) {
         return false;
     }
     for (int h = 0; h < LS_ROPE_HEADS; h++) {
-        if (head + h < src->ne[1]) {
-            char *row = ls_row_at(dst, head + h, cell, item);
-            ls_store_float((int)dst->type, row + first * dst->nb[0],
-                           turns ? fmaf(x[h], cosine, -(y[h] * sine)) : x[h]);
-            ls_store_float((int)dst->type, row + second * dst->nb[0],
-                           turns ? fmaf(x[h], sine, y[h] * cosine) : y[h]);
+        for (int i = 0; i < 2; i++) { /* a head past the last stores the first again */
+            ls_store_float(to_type,
+                           place->to[i] + cell * job->dst.nb[2] + (h < place->heads ? h : 0) * job->dst.nb[1],
+                           x[h][i]);
         }
     }
     return true;
+}
+
+/* Models take one of the first two ways, which run without a branch. */
+LS_FN bool ls_rope_apply(const struct ls_rope_args *args, const struct ls_rope_place *place) {
+    const int from = (int)place->job->src.type;
+    const int to = (int)place->job->dst.type;
+    return from == LS_F32 && to == LS_F32   ? ls_rope_turn(args, place, LS_F32, LS_F32)
+           : from == LS_F32 && to == LS_F16 ? ls_rope_turn(args, place, LS_F32, LS_F16)
+                                            : ls_rope_turn(args, place, from, to);
+}
+
+LS_FN bool ls_rope_item(const struct ls_rope_args *args, int64_t item) {
+    const struct ls_rope_place place = ls_rope_locate(args, item);
+    return ls_rope_apply(args, &place);
 }
 
 #endif

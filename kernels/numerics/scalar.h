@@ -147,6 +147,16 @@ LS_FN float ls_exp(float x) {
     return p * ls_pow2(n >> 1) * ls_pow2(n - (n >> 1)); /* in two steps, to reach both ends of the range */
 }
 
+/* 1 / (1 + e^-x), without a division, which on a GPU branches. Two Newton steps refine a quadratic. */
+LS_FN float ls_sigmoid(float x) {
+    const float small = ls_exp(-fabsf(x));
+    const float divisor = 1.0F + small;
+    float inverse = fmaf(fmaf(32.0F / 99, divisor, -144.0F / 99), divisor, 210.0F / 99);
+    inverse = fmaf(fmaf(-divisor, inverse, 1.0F), inverse, inverse);
+    inverse = fmaf(fmaf(-divisor, inverse, 1.0F), inverse, inverse);
+    return x < 0.0F ? small * inverse : inverse;
+}
+
 LS_FN float ls_tanh(float x) {
     const float a = fabsf(x);
     if (a < 0.3F) { /* the other form cancels here */

@@ -1,5 +1,6 @@
 /* Attention on the CPU, in the closed form: find each row's tops, then sum under them.
  * A GPU takes one pass and moves its sums as the tops rise, so equal bits check that algebra too. */
+#include "kernels/reference/operands.h"
 #include "kernels/reference/tensor_core.h"
 
 #include <errno.h>
@@ -46,9 +47,7 @@ static void read_cell(const struct ls_view *cache, struct ls_query_tile tile, in
     for (int64_t g = 0; g < size / LS_GROUP && ls_is_quantized(type); g++) {
         struct ls_group group;
         ls_unpack(type, cell, g, &group);
-        for (int i = 0; i < LS_GROUP; i++) {
-            out[g * LS_GROUP + i] = ls_round_to_f16(ls_group_value(&group, i));
-        }
+        ls_group_to_f16(&group, out + g * LS_GROUP);
     }
 }
 

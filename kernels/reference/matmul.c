@@ -1,4 +1,5 @@
 /* matmul on the CPU. A vector lane is a weight row; a task decodes 16 rows once for up to 64 tokens. */
+#include "kernels/reference/operands.h"
 #include "kernels/reference/rows.h"
 #include "kernels/reference/tensor_core.h"
 
@@ -43,33 +44,6 @@ static int convert_task(const void *opaque, const struct ls_launch *launch, int6
     return 0;
 }
 
-/* One rounding of a value that f32 might not hold exactly. */
-LS_FN float round_double_to_f16(double x) {
-    const uint32_t binade = ls_bits((float)x) & LS_INFINITY_BITS;
-    const uint32_t clamped = binade < 0x38800000U ? 0x38800000U : binade > 0x47800000U ? 0x47800000U : binade;
-    const double rounder = ls_from_bits(clamped + (42U << 23 | 1U << 22));
-    return (float)(x + rounder - rounder) * 0x1p112F * 0x1p-112F;
-}
-
-/* A weight is scale * q - offset in one f16 operation, after the scale and the offset are rounded to f16. */
-LS_FN void decode_group(const struct ls_group *group, float *restrict out) {
-    const float scales[2] = {ls_round_to_f16(group->scale[0]), ls_round_to_f16(group->scale[1])};
-    if (group->offset == 0.0F) {
-        for (int64_t half = 0; half < 2; half++) {
-#pragma omp simd
-            for (int i = 0; i < LS_GROUP / 2; i++) {
-                out[half * 16 + i] = ls_round_to_f16(scales[half] * (float)group->q[half * 16 + i]);
-            }
-        }
-        return;
-    }
-    const double offset = ls_round_to_f16(group->offset);
-#pragma omp simd
-    for (int i = 0; i < LS_GROUP; i++) {
-        out[i] = round_double_to_f16((double)scales[0] * group->q[i] - offset);
-    }
-}
-
 static void decode_row(const struct ls_matmul_part *part, int row, int first, int count,
                        float *restrict out) {
     const char *data = part->weights + row * part->row_bytes;
@@ -86,7 +60,7 @@ static void decode_row(const struct ls_matmul_part *part, int row, int first, in
         for (int k = 0; k < count; k += LS_GROUP) {
             struct ls_group group;
             ls_unpack(part->type, data, (first + k) / LS_GROUP, &group);
-            decode_group(&group, out + k);
+            ls_group_to_f16(&group, out + k);
         }
     }
 }
@@ -118,14 +92,13 @@ static void sum_tile(const struct ls_matmul_args *args, const struct ls_launch *
                      const struct ls_matmul_part *part, struct tile tile,
                      float totals[TASK_TOKENS][LS_LANES]) {
     const int chunks = ls_matmul_chunks(args->k);
-    const int piece_chunks = ls_matmul_piece_chunks(args->k);
     struct ls_lanes panel[LS_CHUNK];
     float sums[TASK_TOKENS][LS_LANES];
     memset(totals, 0, (size_t)tile.tokens * sizeof *totals);
-    for (int first = 0; first < chunks; first += piece_chunks) {
+    for (int piece = 0; piece < ls_matmul_pieces(args->k); piece++) {
         bool wild = false;
         memset(sums, 0, (size_t)tile.tokens * sizeof *sums);
-        for (int chunk = first; chunk < first + piece_chunks && chunk < chunks; chunk++) {
+        for (int chunk = piece; chunk < chunks; chunk += LS_PIECES) {
             wild |= decode_panel(part, args->k, tile.first_row, chunk, panel);
             for (int t = 0; t < tile.tokens; t++) {
                 const int token = tile.first_token + t;
@@ -149,14 +122,14 @@ static void finish_tile(const struct ls_matmul_args *args, const struct ls_launc
         sum_tile(args, launch, part + i, tile, totals[i]);
     }
     for (int t = 0; t < tile.tokens; t++) {
-        const int token = tile.first_token + t;
+        const int64_t token = tile.first_token + t;
         const float scale = fabsf(scales_of(args, launch)[token]);
         for (int lane = 0; lane < LS_LANES && tile.first_row + lane < part->rows; lane++) {
             const int row = tile.first_row + lane;
-            ls_matmul_store(
-                part, row, token,
+            const float addend = part->addend ? part->addend[token * part->addend_stride + row] : -0.0F;
+            part->dst[token * part->rows + row] = ls_canonical(
                 gated ? ls_matmul_gated(args->gate, totals[0][t][lane], totals[1][t][lane], scale)
-                      : ls_matmul_plain(totals[0][t][lane], scale, ls_matmul_addend(part, row, token)));
+                      : ls_matmul_plain(totals[0][t][lane], scale, addend));
         }
     }
 }

@@ -131,13 +131,4 @@ LS_FN void ls_chain(const struct ls_lanes *a, const struct ls_operand *b, int co
     }
 }
 
-/* What ls_from_f16(ls_to_f16(x)) gives, without branches. Adding 1.5 * 2^13 times x's binade leaves 11 bits.
- */
-LS_FN float ls_round_to_f16(float x) {
-    const uint32_t binade = ls_bits(x) & LS_INFINITY_BITS;
-    const uint32_t clamped = binade < 0x38800000U ? 0x38800000U : binade > 0x47800000U ? 0x47800000U : binade;
-    const float rounder = ls_from_bits(clamped + 0x06C00000U);
-    return (x + rounder - rounder) * 0x1p112F * 0x1p-112F; /* 65,536 and up overflow on the way */
-}
-
 #endif

@@ -1,0 +1,16 @@
+/* What the attention kernels and their merge share. */
+#ifndef LS_CUDA_ATTENTION_CUH
+#define LS_CUDA_ATTENTION_CUH
+
+#include "kernels/cuda/launch.cuh"
+
+/* Runs `count` tiles of query rows. It is built for each row of LS_ATTENTION_TILES. */
+template <int ROWS, int VALUES, int KEYS>
+int launch_attention_tiles(const ls_attention_args &args, const ls_launch *how, int first, int count);
+
+/* Scratch is [row of the launch][split]. */
+DEVICE char *split_at(const ls_attention_args &args, const ticket &job, int64_t row, int split) {
+    return job.scratch + (row * args.splits + split) * ls_split_bytes(&args);
+}
+
+#endif

@@ -1,0 +1,53 @@
+/* A ring of slots in shared memory, with two barriers for each. Every party keeps its own cursor. */
+#ifndef LS_CUDA_RING_CUH
+#define LS_CUDA_RING_CUH
+
+#include "kernels/cuda/ptx.cuh"
+
+template <int MOST_SLOTS> struct ring_barriers {
+    uint64_t filled[MOST_SLOTS], emptied[MOST_SLOTS];
+
+    /* By every thread. A barrier must follow. */
+    METHOD void init(int fillers, int emptiers) {
+        if (threadIdx.x < MOST_SLOTS) {
+            init_barrier(shared_address(filled + threadIdx.x), fillers);
+            init_barrier(shared_address(emptied + threadIdx.x), emptiers);
+            publish_barriers();
+            publish_to_tensor_cores();
+        }
+    }
+};
+
+template <int MOST_SLOTS> struct ring_cursor {
+    uint32_t barriers;
+    int slots;
+    int slot = 0;
+    uint32_t lap = 0;
+
+    METHOD ring_cursor(const ring_barriers<MOST_SLOTS> &all, int count)
+        : barriers(shared_address(&all)), slots(count) {}
+
+    METHOD uint32_t filled() const {
+        return barriers + slot * sizeof(uint64_t);
+    }
+
+    METHOD uint32_t emptied() const {
+        return filled() + MOST_SLOTS * sizeof(uint64_t);
+    }
+
+    METHOD void await_filled() const {
+        await_barrier(filled(), lap);
+    }
+
+    /* In the first lap it returns at once. */
+    METHOD void await_emptied() const {
+        await_barrier(emptied(), lap ^ 1);
+    }
+
+    METHOD void advance() {
+        lap ^= slot + 1 == slots;
+        slot = slot + 1 == slots ? 0 : slot + 1;
+    }
+};
+
+#endif
