@@ -25,4 +25,7 @@ add_executable(lockstep-scenarios
     plugin/sizes.c)
 target_link_libraries(lockstep-scenarios PRIVATE lockstep-test-cases)
 
+add_executable(lockstep-tiles tiles/main.c tiles/audit.c tiles/sweep.c tiles/suite.c ../compat/tiles.c)
+target_link_libraries(lockstep-tiles PRIVATE lockstep-test-cases)
+
 add_library(lockstep-mock-ggml MODULE plugin/mock_ggml.c)

@@ -89,6 +89,29 @@ static void add_heads(void) {
     add(SMALL, "ratio/", shape(64, 128, 1, 1, 100));
 }
 
+/* A GPU deals the keys of a few rows out to many blocks. lockstep-tiles checks that these cases reach every
+ * tile whole and split, and every number of splits. */
+static void add_splits(void) {
+    for (int size = 128; size <= 512; size *= 2) {
+        for (int queries = 7; queries < 64; queries = 2 * queries + 1) {
+            add(SMALL, "splits/", shape(size, 1, 1, queries, 70));
+            add(SMALL, "splits/", shape(size, 1, 1, queries, 670));
+        }
+    }
+    for (int key_tiles = 1; key_tiles <= 264; key_tiles++) {
+        struct attention c = shape(32, 2, 1, 1, 64 * key_tiles - key_tiles % 7);
+        c.scores = SCORES_PEAKED;
+        add(LARGE, "splits/", c);
+    }
+    for (int splits = 2; splits <= 8; splits++) {
+        add(LARGE, "splits/", shape(32, 264 / splits, 264 / splits, 1, 1100));
+    }
+    /* The splits of so many rows do not fit the scratch at once. */
+    struct attention c = shape(128, 64, 1, 170, 33000);
+    c.mask = MASK_WINDOW;
+    add(LARGE, "splits/", c);
+}
+
 static void add_types(void) {
     for (int64_t i = 0; i < COUNT(cache_types); i++) {
         for (int64_t j = 0; j < COUNT(cache_types); j++) {
@@ -215,6 +238,7 @@ void add_attention_cases(void) {
     static const int perf_queries[] = {1, 5, 512};
     add_edges();
     add_heads();
+    add_splits();
     add_types();
     add_features();
     add_accuracy(SMALL, 4096);

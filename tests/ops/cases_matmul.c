@@ -154,6 +154,7 @@ static void add_edges(enum ggml_type type) {
         add(SMALL, type, heights[i], 256, heights[i] == 1 ? 16 : 5, PLAIN);
         add(SMALL, type, heights[i], 256, 130, PLAIN);
     }
+    add(SMALL, type, 129, 256, 29, PLAIN); /* one piece, so the narrowest wide tile is not split */
     for (int64_t i = 0; i < COUNT(depths); i++) {
         add(SMALL, type, 33, depths[i], 3, PLAIN);
         add(SMALL, type, 19, depths[i], 70, PLAIN);

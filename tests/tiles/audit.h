@@ -1,0 +1,72 @@
+/* Plans a shape with the plugin's own tile planner, and checks that the plan could be launched. */
+#ifndef LS_TESTS_AUDIT_H
+#define LS_TESTS_AUDIT_H
+
+#include "compat/tiles.h"
+
+#define CHECKS(X)                                                                                            \
+    X(VALUES, "values")                                                                                      \
+    X(SHARED_MEMORY, "shared-memory")                                                                        \
+    X(SPLIT_KEYS, "split-keys")                                                                              \
+    X(LAUNCHES, "launches")                                                                                  \
+    X(SCRATCH_SIZE, "scratch-size")                                                                          \
+    X(SCRATCH_LIMIT, "scratch-limit")                                                                        \
+    X(TOKENS, "tokens")                                                                                      \
+    X(PIECES, "pieces")                                                                                      \
+    X(MATMUL_SCRATCH, "matmul-scratch")                                                                      \
+    X(RESERVED, "reserved")                                                                                  \
+    X(ROWS_REACHED, "rows-reached")                                                                          \
+    X(ROWS_TESTED, "rows-tested")                                                                            \
+    X(SPLITS_TESTED, "splits-tested")
+#define AUDIT_ITEM(item, name) AUDIT_##item,
+enum audit_check { CHECKS(AUDIT_ITEM) AUDIT_CHECK_COUNT };
+
+enum { H100_PROCESSORS = 132 };
+
+/* What a set of plans made use of. Rows are indexed by whether they were split. */
+struct usage {
+    int64_t plans, largest_attention_scratch;
+    int64_t attention_rows[LS_ATTENTION_TILE_COUNT][2], matmul_rows[LS_MATMUL_TILE_COUNT][2];
+    int64_t in_several_launches;
+    bool split_counts[H100_PROCESSORS + 1];
+};
+
+struct audit {
+    enum audit_check plant; /* AUDIT_CHECK_COUNT for none */
+    int64_t failures[AUDIT_CHECK_COUNT];
+};
+
+struct attention_shape {
+    enum ls_type k_type, v_type;
+    int k_size, v_size;
+    int heads, kv_heads, streams;
+    int tokens, keys;
+};
+
+struct matmul_shape {
+    int k, rows, tokens;
+    int parts;
+    bool gated;
+};
+
+struct attention_row {
+    int rows, values, keys;
+};
+extern const struct attention_row attention_rows[LS_ATTENTION_TILE_COUNT];
+extern const int matmul_tokens[LS_MATMUL_TILE_COUNT];
+extern const char *const audit_names[AUDIT_CHECK_COUNT];
+
+/* Counts a failure, and prints the first few of each check. */
+void audit_fail(struct audit *audit, enum audit_check check, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
+
+void audit_attention(struct audit *audit, struct usage *usage, int processors, struct attention_shape shape);
+void audit_matmul(struct audit *audit, struct usage *usage, int processors, struct matmul_shape shape);
+
+/* Shapes from end to end of what the plugin accepts, on 1 to 132 processors. */
+void sweep_shapes(struct audit *audit, struct usage *usage);
+
+/* The shapes of the op suite's cases that have one of these flags, on 132 processors. */
+void sweep_suite(struct audit *audit, struct usage *usage, unsigned flags);
+
+#endif

@@ -1,0 +1,85 @@
+/* lockstep-tiles: the tile tables against the shapes that the plugin accepts. See docs/op-suite.md. */
+#include "tests/ops/cases.h"
+#include "tests/tiles/audit.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+static enum audit_check parse_arguments(int argc, char **argv) {
+    if (argc == 1) {
+        return AUDIT_CHECK_COUNT;
+    }
+    char names[256] = "";
+    for (int check = 0; check < AUDIT_CHECK_COUNT; check++) {
+        if (argc == 3 && strcmp(argv[1], "--plant") == 0 && strcmp(argv[2], audit_names[check]) == 0) {
+            return check;
+        }
+        snprintf(names + strlen(names), sizeof names - strlen(names), " %s", audit_names[check]);
+    }
+    die("usage: lockstep-tiles [--plant CHECK]; choose from:%s", names);
+}
+
+/* Each count is a pair: plans that were not split, and plans that were. */
+static void judge_row(struct audit *audit, const char *name, const int64_t swept[2],
+                      const int64_t tested[2]) {
+    printf("%-22s %9" PRId64 " %9" PRId64 " %9" PRId64 " %9" PRId64 "\n", name, swept[0], swept[1], tested[0],
+           tested[1]);
+    if (!swept[0] && !swept[1]) {
+        audit_fail(audit, AUDIT_ROWS_REACHED, "no shape reaches %s", name);
+    }
+    for (int split = 0; split < 2; split++) {
+        if (swept[split] && !tested[split]) {
+            audit_fail(audit, AUDIT_ROWS_TESTED, "no small case reaches %s %s", name,
+                       split ? "split" : "unsplit");
+        }
+    }
+}
+
+static void judge_rows(struct audit *audit, const struct usage *swept, const struct usage *small) {
+    char name[48];
+    printf("%-22s %9s %9s %9s %9s\n", "row", "shapes", "split", "cases", "split");
+    for (int i = 0; i < LS_ATTENTION_TILE_COUNT; i++) {
+        const struct attention_row row = attention_rows[i];
+        snprintf(name, sizeof name, "attention %dx%dx%d", row.rows, row.values, row.keys);
+        judge_row(audit, name, swept->attention_rows[i], small->attention_rows[i]);
+    }
+    for (int i = 0; i < LS_MATMUL_TILE_COUNT; i++) {
+        snprintf(name, sizeof name, "matmul %d", matmul_tokens[i]);
+        judge_row(audit, name, swept->matmul_rows[i], small->matmul_rows[i]);
+    }
+}
+
+static void judge_splits(struct audit *audit, const struct usage *swept, const struct usage *tested) {
+    for (int splits = 1; splits <= H100_PROCESSORS; splits++) {
+        if (swept->split_counts[splits] && !tested->split_counts[splits]) {
+            audit_fail(audit, AUDIT_SPLITS_TESTED, "no case has its keys in %d splits", splits);
+        }
+    }
+    if (swept->in_several_launches && !tested->in_several_launches) {
+        audit_fail(audit, AUDIT_SPLITS_TESTED, "no case is large enough to take several launches");
+    }
+}
+
+int main(int argc, char **argv) {
+    struct audit audit = {.plant = parse_arguments(argc, argv)};
+    struct usage swept = {0};
+    struct usage small = {0};
+    struct usage tested = {0};
+    sweep_shapes(&audit, &swept);
+    /* These faults are a row that the planner never picks, and cases that went missing. */
+    if (audit.plant == AUDIT_ROWS_REACHED) {
+        memset(swept.attention_rows[0], 0, sizeof swept.attention_rows[0]);
+    }
+    sweep_suite(&audit, &small, audit.plant == AUDIT_ROWS_TESTED ? PERF : SMALL);
+    sweep_suite(&audit, &tested, audit.plant == AUDIT_SPLITS_TESTED ? SMALL : SMALL | LARGE);
+    judge_rows(&audit, &swept, &small);
+    judge_splits(&audit, &swept, &tested);
+    printf("%" PRId64 " shapes; attention takes at most %.1f MiB of scratch\n", swept.plans,
+           (double)swept.largest_attention_scratch / (double)MIB);
+    bool passed = true;
+    for (int check = 0; check < AUDIT_CHECK_COUNT; check++) {
+        printf("%s %s\n", audit.failures[check] ? "FAIL" : "ok", audit_names[check]);
+        passed &= !audit.failures[check];
+    }
+    return passed ? 0 : 1;
+}
