@@ -13,11 +13,12 @@ target_link_libraries(lockstep-test-common PUBLIC ${LOCKSTEP_GGML_base} ${LOCKST
 add_library(lockstep-test-cases STATIC
     ops/problem.c ops/inputs.c ops/twins.c ops/placement.c
     ops/cases.c ops/cases_map.c ops/cases_copy.c ops/cases_rows.c ops/cases_rope.c ops/cases_matmul.c
-    ops/cases_attention.c ops/build_attention.c ops/cases_fusion.c ops/cases_layer.c)
+    ops/cases_attention.c ops/build_attention.c ops/cases_fusion.c ops/cases_hadamard.c ops/cases_layer.c)
 target_link_libraries(lockstep-test-cases PUBLIC lockstep-test-common)
 
 add_executable(lockstep-ops
-    ops/main.c ops/check.c ops/report.c ops/oracle.c ops/oracle_rows.c ops/oracle_bytes.c ops/golden.c ops/perf.c)
+    ops/main.c ops/check.c ops/report.c ops/oracle.c ops/oracle_rows.c ops/oracle_bytes.c ops/golden.c ops/perf.c
+    ops/processors.c)
 target_link_libraries(lockstep-ops PRIVATE lockstep-test-cases)
 
 add_executable(lockstep-scenarios
@@ -27,5 +28,14 @@ target_link_libraries(lockstep-scenarios PRIVATE lockstep-test-cases)
 
 add_executable(lockstep-tiles tiles/main.c tiles/audit.c tiles/sweep.c tiles/suite.c ../compat/tiles.c)
 target_link_libraries(lockstep-tiles PRIVATE lockstep-test-cases)
+
+# This one is a whole host, so it does take libggml, and turns Vulkan off. It exports posix_memalign.
+foreach(library llama ggml)
+    find_library(LOCKSTEP_HOST_${library} ${library} PATHS ${LOCKSTEP_TEST_HOST} PATH_SUFFIXES lib lib64 bin
+                 NO_DEFAULT_PATH REQUIRED)
+endforeach()
+add_executable(lockstep-context plugin/context.c)
+target_link_libraries(lockstep-context PRIVATE lockstep-test-common ${LOCKSTEP_HOST_llama} ${LOCKSTEP_HOST_ggml})
+set_target_properties(lockstep-context PROPERTIES ENABLE_EXPORTS ON)
 
 add_library(lockstep-mock-ggml MODULE plugin/mock_ggml.c)

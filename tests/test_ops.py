@@ -229,6 +229,8 @@ class CommandLine(unittest.TestCase):
             (["--plugin", "absent.so"], "absent.so"),
             (["--golden", "absent.txt"], "cannot read absent.txt"),
             (["--peer", support.PLUGIN], "perf mode"),
+            (["--processors", "0"], "a number from 1 to"),
+            (["--processors", "9999"], "a number from 1 to"),
         ):
             with self.subTest(message):
                 result = support.run([OPS, *arguments])

@@ -43,6 +43,7 @@ const struct test_case *all_cases(int *count) {
         add_matmul_cases();
         add_attention_cases();
         add_fusion_cases();
+        add_hadamard_cases();
         add_layer_cases();
     }
     *count = n_cases;

@@ -43,6 +43,7 @@ void add_rope_cases(void);
 void add_matmul_cases(void);
 void add_attention_cases(void);
 void add_fusion_cases(void);
+void add_hadamard_cases(void);
 void add_layer_cases(void);
 
 #endif

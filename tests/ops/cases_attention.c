@@ -89,15 +89,29 @@ static void add_heads(void) {
     add(SMALL, "ratio/", shape(64, 128, 1, 1, 100));
 }
 
-/* A GPU deals the keys of a few rows out to many blocks. lockstep-tiles checks that these cases reach every
- * tile whole and split, and every number of splits. */
-static void add_splits(void) {
-    for (int size = 128; size <= 512; size *= 2) {
-        for (int queries = 7; queries < 64; queries = 2 * queries + 1) {
-            add(SMALL, "splits/", shape(size, 1, 1, queries, 70));
-            add(SMALL, "splits/", shape(size, 1, 1, queries, 670));
+/* A GPU gives the larger tiles only to work that fills it: many heads, or a few whose keys are split. The small
+ * cases get there with narrow keys and a window. */
+static void add_full_tiles(void) {
+    for (int values = 128; values <= 512; values *= 2) {
+        for (int rows = 8; rows * values <= 64 * 128; rows *= 2) {
+            const int heads = values == 128 ? 134 : 68;
+            struct attention c = shape(32, heads, heads, rows / 2 + 1, 20);
+            c.v_size = values == 128 ? 32 : values / 2 + 32;
+            add(SMALL, "tiles/", c);
+            c.keys = 256 * heads / 2;
+            c.heads = c.kv_heads = 2;
+            c.mask = MASK_WINDOW;
+            add(SMALL, "tiles/", c);
+            for (int64_t i = 0; i < COUNT(usual_types); i++) {
+                add(LARGE, "tiles/", typed(shape(values, heads, heads, rows - 1, 150), usual_types[i]));
+                add(LARGE, "tiles/", typed(shape(values, 2, 2, rows - 1, c.keys - 3), usual_types[i]));
+            }
         }
     }
+}
+
+/* lockstep-tiles checks that every tile is reached whole and split, and every number of splits. */
+static void add_splits(void) {
     for (int key_tiles = 1; key_tiles <= 264; key_tiles++) {
         struct attention c = shape(32, 2, 1, 1, 64 * key_tiles - key_tiles % 7);
         c.scores = SCORES_PEAKED;
@@ -238,6 +252,7 @@ void add_attention_cases(void) {
     static const int perf_queries[] = {1, 5, 512};
     add_edges();
     add_heads();
+    add_full_tiles();
     add_splits();
     add_types();
     add_features();

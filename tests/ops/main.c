@@ -3,6 +3,7 @@
 #include "tests/ops/check.h"
 #include "tests/ops/golden.h"
 #include "tests/ops/perf.h"
+#include "tests/ops/processors.h"
 
 #include <getopt.h>
 #include <ggml-cpu.h>
@@ -25,13 +26,14 @@ static const char usage[] =
     "  --record FILE  record hashes; needs a GPU and a clean run\n"
     "  --plant CHECK  plant a fault that this check must catch\n"
     "  --peer LIB     perf: time another backend library in turn with the plugin\n"
+    "  --processors N plan as if the device had only this many\n"
     "  -v             a line for each case, and every failure in full\n";
 
 /* For each op, so many failures are shown in full and so many more by name. */
 enum { FULL_FAILURES = 5, NAMED_FAILURES = 20 };
 
 enum mode { MODE_TEST, MODE_SUPPORT, MODE_PERF };
-enum { PLUGIN, DEVICE, OP, CASE, SIZE, GOLDEN, RECORD, PLANT, PEER, OPTION_COUNT };
+enum { PLUGIN, DEVICE, OP, CASE, SIZE, GOLDEN, RECORD, PLANT, PEER, PROCESSORS, OPTION_COUNT };
 
 struct suite {
     enum mode mode;
@@ -106,11 +108,12 @@ static unsigned parse_sizes(const char *list) {
 
 static void parse_arguments(struct suite *suite, int argc, char **argv) {
     static const char *const modes[] = {"test", "support", "perf"};
-    static const struct option known[] = {
-        {"plugin", 1, NULL, PLUGIN}, {"device", 1, NULL, DEVICE}, {"op", 1, NULL, OP},
-        {"case", 1, NULL, CASE},     {"size", 1, NULL, SIZE},     {"golden", 1, NULL, GOLDEN},
-        {"record", 1, NULL, RECORD}, {"plant", 1, NULL, PLANT},   {"peer", 1, NULL, PEER},
-        {"help", 0, NULL, 'h'},      {NULL, 0, NULL, 0}};
+    static const struct option known[] = {{"plugin", 1, NULL, PLUGIN}, {"device", 1, NULL, DEVICE},
+                                          {"op", 1, NULL, OP},         {"case", 1, NULL, CASE},
+                                          {"size", 1, NULL, SIZE},     {"golden", 1, NULL, GOLDEN},
+                                          {"record", 1, NULL, RECORD}, {"plant", 1, NULL, PLANT},
+                                          {"peer", 1, NULL, PEER},     {"processors", 1, NULL, PROCESSORS},
+                                          {"help", 0, NULL, 'h'},      {NULL, 0, NULL, 0}};
     for (int option = 0; (option = getopt_long(argc, argv, "vh", known, NULL)) != -1;) {
         if (option < OPTION_COUNT) {
             suite->options[option] = optarg;
@@ -158,6 +161,12 @@ static void open_devices(struct suite *suite) {
     if (!suite->sizes) {
         const unsigned defaults[] = {on_gpu ? SMALL | LARGE : SMALL, SMALL | LARGE | PERF, PERF};
         suite->sizes = defaults[suite->mode];
+    }
+    if (suite->options[PROCESSORS]) {
+        if (!reference) {
+            die("--processors needs one of Lockstep's devices");
+        }
+        limit_processors(device, suite->options[PROCESSORS]);
     }
     suite->arms[ARM_PLUGIN] = suite->bench.backend = host_start(device);
     suite->bench.cpu = ggml_backend_cpu_init();

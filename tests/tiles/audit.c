@@ -27,7 +27,6 @@ void audit_fail(struct audit *audit, enum audit_check check, const char *format,
     }
 }
 
-/* A planner reads no data, so a view needs none. */
 static struct ls_view dense_view(enum ls_type type, int64_t size, int64_t rows, int64_t heads,
                                  int64_t streams) {
     const int64_t row_bytes = size / ls_block_elements(type) * ls_block_bytes(type);
@@ -76,11 +75,13 @@ static unsigned attention_faults(const struct ls_attention_args *args, int64_t s
 }
 
 void audit_attention(struct audit *audit, struct usage *usage, int processors, struct attention_shape shape) {
+    static _Alignas(CACHE_ALIGNMENT) char cache[CACHE_ALIGNMENT];
     struct ls_attention_args args = {
         .q = dense_view(LS_F32, shape.k_size, shape.tokens, shape.heads, shape.streams),
         .k = dense_view(shape.k_type, shape.k_size, shape.keys, shape.kv_heads, shape.streams),
         .v = dense_view(shape.v_type, shape.v_size, shape.keys, shape.kv_heads, shape.streams),
         .mask = dense_view(LS_F16, shape.keys, shape.tokens, 1, shape.streams)};
+    args.k.data = args.v.data = cache + shape.offset;
     int64_t scratch = ls_tile_attention(&(struct ls_target){.processors = processors}, &args);
     spoil_attention(audit->plant, &args, &scratch);
     const unsigned faults = attention_faults(&args, scratch);

@@ -21,7 +21,7 @@
 #define AUDIT_ITEM(item, name) AUDIT_##item,
 enum audit_check { CHECKS(AUDIT_ITEM) AUDIT_CHECK_COUNT };
 
-enum { H100_PROCESSORS = 132 };
+enum { H100_PROCESSORS = 132, CACHE_ALIGNMENT = 16 };
 
 /* What a set of plans made use of. Rows are indexed by whether they were split. */
 struct usage {
@@ -41,6 +41,7 @@ struct attention_shape {
     int k_size, v_size;
     int heads, kv_heads, streams;
     int tokens, keys;
+    int offset; /* bytes by which the caches lie off their best alignment */
 };
 
 struct matmul_shape {

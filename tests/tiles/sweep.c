@@ -85,6 +85,7 @@ static struct attention_shape draw_attention(struct rng *rng) {
     shape.streams = draw_count(rng, 3);
     shape.tokens = draw_count(rng, 14);
     shape.keys = draw_count(rng, 22);
+    shape.offset = 2 * (int)rng_below(rng, CACHE_ALIGNMENT / 2);
     return shape;
 }
 
@@ -103,8 +104,11 @@ void sweep_shapes(struct audit *audit, struct usage *usage) {
     for (int64_t i = 0; i < COUNT(cache_types) * COUNT(cache_types); i++) {
         shape.k_type = cache_types[i / COUNT(cache_types)];
         shape.v_type = cache_types[i % COUNT(cache_types)];
-        sweep_sizes(audit, usage, shape);
+        for (shape.offset = 2; shape.offset >= 0; shape.offset -= 2) {
+            sweep_sizes(audit, usage, shape);
+        }
     }
+    shape.offset = 0;
     for (int64_t i = 0; i < COUNT(head_sizes); i++) {
         shape.k_size = head_sizes[i][0];
         shape.v_size = head_sizes[i][1];
