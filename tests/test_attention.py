@@ -59,7 +59,7 @@ def caches(k: str, v: str, flash: bool = True) -> list[str]:
     return ["--cache-type-k", k, "--cache-type-v", v, "--flash-attn", "on" if flash else "off"]
 
 
-# Every type is a K cache and a V cache. The host rotates a quantized one, and wants flash attention for such a V.
+# Every type serves for K and for V. The host rotates a quantized cache. A quantized V needs flash attention.
 FLASH_CACHES = [
     ("8b", caches("q8_0", "q8_0")),
     ("1b", caches("q4_0", "q4_0")),
@@ -105,6 +105,9 @@ class Caches(ProbeTest):
 class Depth(ProbeTest):
     def test_1056_tokens_in_f16_and_q8_0(self):
         self.assert_all_kept([("1b", ["--depth", 1056, *caches(kind, kind)]) for kind in ("f16", "q8_0")])
+
+    def test_a_window_whose_quantized_cache_has_wrapped(self):
+        self.assert_kept("12b", "--depth", WRAPPED, *caches("q8_0", "q8_0"))
 
 
 @support.needs_gpu
@@ -159,7 +162,7 @@ def live(device: str, k: str, v: str, attention: str, *fault: str) -> Life:
         return Life(path.read_bytes(), result.stderr)
 
 
-# The bound on the logits' NMSE from the CPU backend's. A coarse cache turns small differences into other codes.
+# Bounds on the logits' NMSE from the CPU backend's. A coarse cache turns small differences into other codes.
 SHIFTS = {
     ("f16", "f16", "flash"): 1e-5,
     ("f16", "f16", "plain"): 1e-5,

@@ -41,7 +41,8 @@ static float steered_score(const struct attention *c, int64_t key) {
 static void shape_key(const struct draft *draft, const void *arg) {
     const struct attention *c = arg;
     if (is_steered(c)) {
-        draft->values[0] = steered_score(c, key_of(c, draft)) * sqrtf((float)c->k_size) / STEERING;
+        const float lift = (float)c->lift * (float)M_LN2;
+        draft->values[0] = (steered_score(c, key_of(c, draft)) + lift) * sqrtf((float)c->k_size) / STEERING;
     }
 }
 

@@ -54,6 +54,7 @@ struct attention {
     enum score_kind scores;
     enum value_kind values;
     enum layout_kind layout;
+    int lift; /* steered scores are raised so that every weight is 2^lift times as large */
     bool alibi, softcap, sinks;
     bool unknown_source;
 };

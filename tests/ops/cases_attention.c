@@ -184,6 +184,16 @@ static void add_accuracy(unsigned flags, int keys) {
         c.values = kinds[i].values;
         add(flags, "accuracy/", c);
     }
+    /* Weights are cut into bytes at fixed places. Where a sink falls in its byte sets what the others keep. */
+    for (int i = 0; i < 2 * 7; i++) {
+        struct attention c = shape(64, 4, 1, 1, keys);
+        c.scores = SCORES_SINK;
+        c.values = i % 2 ? VALUES_SMALL_SINK : VALUES_NORMAL;
+        c.lift = 1 + i / 2;
+        char group[32];
+        snprintf(group, sizeof group, "accuracy/lift%d/", c.lift);
+        add(flags, group, c);
+    }
 }
 
 /* Faults that other backends have had with drafts, neighbours and sizes. */

@@ -157,7 +157,7 @@ void add_hadamard_cases(void) {
     for (enum form form = FORM_DENSE; form <= FORM_PERMUTED; form++) {
         add_transform(SMALL, (struct transform){{64, 33, 3, 2}, form});
     }
-    add_transform(LARGE, (struct transform){{64, 4 * 65792, 1, 1}, FORM_DENSE});
+    add_transform(LARGE, (struct transform){{64, 263168, 1, 1}, FORM_DENSE});
     add_caches(1);
     add_caches(34);
     for (int n = 1; n <= 512; n *= 512) {

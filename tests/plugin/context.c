@@ -24,14 +24,14 @@ static atomic_int allocations;
 
 /* The reference device takes its buffers and its scratch from here, and this definition comes before libc's.
  * What its threads take for themselves has another alignment. */
-__attribute__((visibility("default"))) int posix_memalign(void **block, size_t alignment, size_t size) {
+__attribute__((visibility("default"))) int posix_memalign(void **memptr, size_t alignment, size_t size) {
     Dl_info caller;
     if (plugin_base && dladdr(__builtin_return_address(0), &caller) && caller.dli_fbase == plugin_base &&
         alignment == buffer_alignment) {
         allocations++;
     }
-    *block = memalign(alignment, size);
-    return *block ? 0 : ENOMEM;
+    *memptr = memalign(alignment, size);
+    return *memptr ? 0 : ENOMEM;
 }
 
 static struct gg_device_vtable real_device;
