@@ -4,8 +4,8 @@ add_library(ggml-lockstep MODULE
     backend/buffer.c backend/device.c backend/driver_reference.c backend/executor.c backend/registry.c
     backend/stream.c
     compat/host.c compat/tiles.c
-    ops/attention.c ops/copy.c ops/graph.c ops/map.c ops/matmul.c ops/matmul_fusion.c ops/norm.c ops/rope.c
-    ops/table.c ops/tensor.c
+    ops/attention.c ops/copy.c ops/graph.c ops/head_fusion.c ops/map.c ops/matmul.c ops/matmul_fusion.c
+    ops/norm.c ops/rope.c ops/table.c ops/tensor.c
     kernels/reference/pool.c kernels/reference/simd.c)
 target_link_libraries(ggml-lockstep PRIVATE lockstep-env Threads::Threads ${CMAKE_DL_LIBS} m)
 # nodelete: buffers and the CUDA runtime's threads can outlive the host's dlclose.

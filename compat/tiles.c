@@ -39,6 +39,8 @@ int64_t ls_tile_matmul(const struct ls_target *target, struct ls_matmul_args *ar
     return args->splits > 1 ? with_pieces : args->pieces_at;
 }
 
+enum { UNSPLIT_KEYS = 256 }; /* merging splits costs about as much as walking this many keys */
+
 struct attention_tile {
     int rows, values, keys;
 };
@@ -51,33 +53,43 @@ static int attention_shared_bytes(const struct ls_attention_args *args, const st
            LS_ATTENTION_OTHER_SHARED(tile->rows);
 }
 
-/* The first row that fits and would be more than half full. The last row fits every accepted shape. */
-static int attention_tile_for(const struct ls_attention_args *args) {
-    int tile = 0;
-    for (; tile + 1 < LS_ATTENTION_TILE_COUNT; tile++) {
+static int64_t resident_blocks(const struct ls_target *target, const struct ls_attention_args *args,
+                               const struct attention_tile *tile) {
+    return target->processors * ls_min(LS_SHARED_MEMORY / attention_shared_bytes(args, tile),
+                                       LS_ATTENTION_BLOCKS(tile->rows, tile->values));
+}
+
+/* Among the rows that fit, larger ones do more for each key that they read, and smaller ones end sooner. So a row
+ * is passed over if it would be at most half full, or if the work is so small that the next one takes it in one
+ * wave. The last row fits every accepted shape. */
+static int attention_tile_for(const struct ls_target *target, const struct ls_attention_args *args) {
+    int chosen = -1;
+    for (int tile = 0; tile < LS_ATTENTION_TILE_COUNT; tile++) {
         const struct attention_tile *row = &attention_tiles[tile];
-        if (row->values >= args->v.ne[0] && attention_shared_bytes(args, row) <= LS_SHARED_MEMORY &&
-            (row->rows == 8 || row->rows < 2 * ls_attention_rows(args))) {
-            break;
+        if (row->values < args->v.ne[0] || attention_shared_bytes(args, row) > LS_SHARED_MEMORY ||
+            (chosen >= 0 && row->rows >= attention_tiles[chosen].rows)) {
+            continue;
+        }
+        const int64_t blocks = ls_attention_tiles(args, row->rows) * ls_ceil_div(args->k.ne[1], UNSPLIT_KEYS);
+        if (chosen < 0 || ls_attention_rows(args) <= row->rows ||
+            blocks <= resident_blocks(target, args, row)) {
+            chosen = tile;
         }
     }
-    return tile;
+    return chosen;
 }
 
 int64_t ls_tile_attention(const struct ls_target *target, struct ls_attention_args *args) {
-    enum { UNSPLIT_TURNS = 4 }; /* merging costs about as much as walking this many tiles of keys */
     if (target->is_reference) {
         return 0;
     }
-    args->tile = attention_tile_for(args);
+    args->tile = attention_tile_for(target, args);
     const struct attention_tile *tile = &attention_tiles[args->tile];
     const int64_t tiles = ls_attention_tiles(args, tile->rows);
     const int64_t key_tiles = ls_ceil_div(args->k.ne[1], tile->keys);
-    const int64_t resident =
-        target->processors * ls_min(LS_SHARED_MEMORY / attention_shared_bytes(args, tile),
-                                    LS_ATTENTION_BLOCKS(tile->rows, tile->values));
+    const int64_t resident = resident_blocks(target, args, tile);
     const int64_t tile_bytes = tile->rows * ls_split_bytes(args);
-    const int64_t wanted = ls_min(ls_min(resident / tiles, key_tiles > UNSPLIT_TURNS ? key_tiles : 1),
+    const int64_t wanted = ls_min(ls_min(resident / tiles, args->k.ne[1] > UNSPLIT_KEYS ? key_tiles : 1),
                                   LS_SPLIT_SCRATCH / (tiles * tile_bytes));
     const int64_t needed = ls_ceil_div(args->k.ne[1], LS_ATTENTION_SPLIT_KEYS);
     args->splits = (int)ls_max(ls_max(wanted, needed), 1);

@@ -72,15 +72,16 @@ struct ls_attention_layout {
 };
 
 /* A block's records, and the slack for aligning its panels. */
-#define LS_ATTENTION_OTHER_SHARED(rows) (4352 + 72 * (rows))
+#define LS_ATTENTION_OTHER_SHARED(rows) (4352 + 68 * (rows))
 
 /* How many of its blocks the registers of one processor can hold. */
 #define LS_ATTENTION_BLOCKS(rows, values) ((rows) <= 16 && (values) == 128 ? 2 : 1)
 
-/* A cell may start 14 bytes into its first unit of 16, and its decoder reads 4 bytes on. An odd number of
- * units spreads the cells over the banks. */
+/* A cell may start some bytes into its first unit of 16. An odd number of units spreads cells over the banks. */
 LS_FN int ls_staging_pitch(const struct ls_view *cache) {
-    const int64_t bytes = 14 + cache->ne[0] / LS_GROUP * cache->nb[0] + 4;
+    const int64_t low_bits = (int64_t)(uintptr_t)cache->data | cache->nb[1] | cache->nb[2] | cache->nb[3];
+    const int64_t early = low_bits % 16 == 0 ? 0 : low_bits % 8 == 0 ? 8 : 14;
+    const int64_t bytes = early + cache->ne[0] / LS_GROUP * cache->nb[0];
     return ls_is_quantized((int)cache->type) ? (int)(ls_ceil_div(bytes, 16) | 1) * 16 : 0;
 }
 
@@ -97,7 +98,8 @@ LS_FN struct ls_attention_layout ls_attention_layout_for(const struct ls_attenti
     layout.staging_pitch[1] = ls_staging_pitch(&args->v);
     layout.staging_at[0] = layout.digits_at + LS_DIGITS * rows * 128;
     layout.staging_at[1] = layout.staging_at[0] + keys * layout.staging_pitch[0];
-    layout.bytes = layout.staging_at[1] + keys * layout.staging_pitch[1];
+    layout.bytes =
+        layout.staging_at[1] + keys * layout.staging_pitch[1] + 16; /* a decoder reads a word too far */
     layout.group = ls_attention_group(args);
     return layout;
 }

@@ -11,6 +11,7 @@
 #include "kernels/numerics/norm.h"
 #include "kernels/numerics/rope.h"
 #include "kernels/numerics/softmax.h"
+#include "kernels/numerics/transform.h"
 
 /* clang-format off */
 /*    name       argument struct */
@@ -18,6 +19,7 @@
     X(map,       ls_map_args)       \
     X(copy,      ls_copy_args)      \
     X(rope,      ls_rope_args)      \
+    X(transform, ls_rope_args)      \
     X(norm,      ls_norm_args)      \
     X(softmax,   ls_softmax_args)   \
     X(dot_f32,   ls_dot_args)       \

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 /* The first that takes a window wins. */
-static ls_fusion *const fusions[] = {ls_fuse_matmul, ls_fuse_norm, ls_fuse_rope};
+static ls_fusion *const fusions[] = {ls_fuse_matmul, ls_fuse_norm, ls_fuse_heads};
 
 bool ls_can_elide(const struct ls_window *window, const struct gg_tensor *tensor, int readers) {
     return !tensor->view_src && !(tensor->flags & GG_FLAG_OUTPUT) &&

@@ -70,6 +70,9 @@ const char *ls_plan_matmul(const struct ls_target *target, const struct ls_op *o
     if (a->ne[0] > LS_DOT_MAX_LENGTH) {
         return "a row is longer than 2^23";
     }
+    if (node->op_params[1] == HINT_HADAMARD && ls_plan_hadamard(node, step)) {
+        return NULL;
+    }
     const bool is_weights = is_weight_matrix(a) && ls_has_rows_of(b, LS_F32) && ls_is_contiguous(node);
     if (is_weights && ls_is_quantized(type) && !has_decoder(type)) {
         return "the weight type is not implemented";

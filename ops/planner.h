@@ -42,7 +42,13 @@ struct ls_window {
  * Returns how many nodes it now stands for, or 0 to have the copy thrown away. */
 typedef int ls_fusion(const struct ls_window *, struct ls_step *);
 
-ls_fusion ls_fuse_matmul, ls_fuse_norm, ls_fuse_rope;
+ls_fusion ls_fuse_matmul, ls_fuse_norm, ls_fuse_heads;
+
+/* Plans a product with a Hadamard matrix as a fast transform, if it has a shape for that. */
+bool ls_plan_hadamard(const struct gg_tensor *node, struct ls_step *step);
+
+/* Numbers the items of a rope or transform step, once its jobs are filled in. */
+void ls_count_head_items(struct ls_step *step);
 
 /* Whether `tensor` need not be written when its `readers` join its launch. */
 bool ls_can_elide(const struct ls_window *window, const struct gg_tensor *tensor, int readers);

@@ -1,5 +1,5 @@
-/* The warpgroup that feeds an attention block. It reads the mask, skips the tiles of keys that no row can
- * see, and hands over the others as f16, with the exponent of each key's values. */
+/* The warpgroup that feeds an attention block. It reads the mask, skips the tiles of keys that no row can see, and
+ * hands over the others as f16, with the exponent of each key's values. */
 #ifndef LS_CUDA_ATTENTION_LOADER_CUH
 #define LS_CUDA_ATTENTION_LOADER_CUH
 
@@ -40,8 +40,7 @@ template <int LANES> DEVICE uint32_t largest_of_lanes(uint32_t mine) {
     return mine;
 }
 
-/* A block's turns are the tiles split, split + splits, ..., so that visible keys spread evenly over the
- * splits. */
+/* A block's turns are the tiles split, split + splits, ..., so that visible keys spread evenly over the splits. */
 template <int ROWS, int KEYS> struct attention_loader {
     static constexpr int TILE_UNITS = KEYS / UNIT_ELEMENTS;
     static constexpr int SURVEY_TURNS = WARPGROUP / TILE_UNITS;
@@ -174,6 +173,13 @@ template <int ROWS, int KEYS> struct attention_loader {
                 });
             }
             const int ahead = next();
+            /* With few rows nobody else reads these cells, and one tile on its way would not fill the bus. */
+            const int wanted = !is_staged
+                                   ? ahead / 2
+                                   : tile_of(surveyed - SURVEY_TURNS + __ffs(static_cast<int>(visible)) - 1);
+            if (ROWS < 64 && (is_staged ? visible : ahead != NO_TILE)) {
+                for_keys_and_values([&](const auto &reader, int) { reader.prefetch(wanted); });
+            }
             await_all_copies();
             publish_to_tensor_cores();
             sync_among<AMONG_LOADERS, WARPGROUP>();

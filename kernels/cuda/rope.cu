@@ -1,6 +1,5 @@
 /* rope. The arithmetic is in kernels/numerics/rope.h.
- * Split   a thread for each item, which finds its places and its frequency while earlier kernels still run.
- */
+ * Split   a thread for each item, which finds its places and its frequency while earlier kernels still run. */
 #include "kernels/cuda/launch.cuh"
 
 constexpr int THREADS = 128;
@@ -10,8 +9,8 @@ static __global__ void __launch_bounds__(THREADS)
     admit_next_kernel();
     const int64_t item = static_cast<int64_t>(blockIdx.x) * THREADS + threadIdx.x;
     const ls_rope_place place = ls_rope_locate(&args, ls_min(item, ls_rope_items(&args) - 1));
-    if (args.divisors) {
-        prefetch_line(args.divisors + (place.turns ? place.pair : 0));
+    if (args.angles.divisors) {
+        prefetch_line(args.angles.divisors + (place.turns ? place.pair : 0));
     }
     await_earlier_kernels(job);
     if (item < ls_rope_items(&args) && !ls_rope_apply(&args, &place)) {

@@ -1,8 +1,8 @@
 /* rope: rotates pairs of a head's elements by an angle proportional to the token's position.
  * Takes   up to three jobs of shape [size, heads, tokens, streams] that share the angles. A job may skip the
- *         rotation and may scatter its tokens to cache rows, so a layer's queries, keys and values are one
- * launch. Angles  are formed in f64, so position 262,144 is as accurate as position 1. Split   one item is
- * one pair in each of up to four heads. */
+ *         rotation and may scatter its tokens to cache rows, so queries, keys and values are one launch.
+ * Angles  are formed in f64, so position 262,144 is as accurate as position 1.
+ * Split   one item is one pair in each of up to four heads. */
 #ifndef LS_NUMERICS_ROPE_H
 #define LS_NUMERICS_ROPE_H
 
@@ -14,12 +14,11 @@ struct ls_rope_job {
     struct ls_view dst, src;
     const char *cells; /* NULL, or for each token its index along dst's third dimension */
     int cell_type;
-    int rotated; /* leading elements of a head that turn; the rest are copied */
+    int rotated;       /* leading elements of a head that turn; the rest are copied */
+    int64_t transform; /* for kernels/numerics/transform.h: 0, or the length of each transform in a head */
 };
 
-struct ls_rope_args {
-    struct ls_rope_job jobs[LS_ROPE_JOBS];
-    int64_t job_end[LS_ROPE_JOBS]; /* running item count */
+struct ls_rope_angles {
     const int32_t *positions;
     const float *divisors;        /* NULL, or one per pair for its frequency */
     double decay[LS_ROPE_POWERS]; /* the ratio of neighbouring frequencies, to the powers 1, 2, 4, ... */
@@ -28,6 +27,12 @@ struct ls_rope_args {
     float ramp_start, ramp_slope; /* and the pairs over which one gives way to the other */
     float magnitude;
     int split_halves; /* a pair is (i, i + rotated / 2), not (2i, 2i + 1) */
+};
+
+struct ls_rope_args {
+    struct ls_rope_job jobs[LS_ROPE_JOBS];
+    int64_t job_end[LS_ROPE_JOBS]; /* running item count */
+    struct ls_rope_angles angles;
 };
 
 LS_FN int64_t ls_rope_job_items(const struct ls_rope_job *job) {
@@ -53,19 +58,57 @@ struct ls_rope_place {
 LS_FN double ls_rope_frequency(const struct ls_rope_args *args, int pair) {
     double turns = 0.15915494309189535; /* per radian */
     for (int bit = 0; bit < LS_ROPE_POWERS; bit++) {
-        turns *= pair >> bit & 1 ? args->decay[bit] : 1.0;
+        turns *= pair >> bit & 1 ? args->angles.decay[bit] : 1.0;
     }
-    const float ramp = ((float)pair - args->ramp_start) * args->ramp_slope;
-    const double mix = (1.0F - (ramp < 0.0F ? 0.0F : ramp > 1.0F ? 1.0F : ramp)) * args->extrapolation;
-    return turns * (args->interpolation * (1 - mix) + mix);
+    const float ramp = ((float)pair - args->angles.ramp_start) * args->angles.ramp_slope;
+    const double mix = (1.0F - (ramp < 0.0F ? 0.0F : ramp > 1.0F ? 1.0F : ramp)) * args->angles.extrapolation;
+    return turns * (args->angles.interpolation * (1 - mix) + mix);
+}
+
+/* Also makes *item count from the job's first. */
+LS_FN const struct ls_rope_job *ls_rope_job_of(const struct ls_rope_args *args, int64_t *item) {
+    const int which = (*item >= args->job_end[0]) + (*item >= args->job_end[1]);
+    *item -= which ? args->job_end[which - 1] : 0;
+    return &args->jobs[which];
+}
+
+/* Where in its head member 0 or 1 of a pair lies. */
+LS_FN int ls_rope_member(const struct ls_rope_args *args, const struct ls_rope_job *job, int pair,
+                         int member) {
+    return 2 * pair < job->rotated && args->angles.split_halves ? pair + member * job->rotated / 2
+                                                                : 2 * pair + member;
+}
+
+LS_FN int64_t ls_rope_cell(const struct ls_rope_job *job, int64_t token) {
+    return job->cells ? ls_load_index(job->cell_type, job->cells + token * (job->cell_type == LS_I64 ? 8 : 4))
+                      : token;
+}
+
+struct ls_angle {
+    float sine, cosine; /* times the magnitude */
+};
+
+LS_FN struct ls_angle ls_rope_angle(const struct ls_rope_args *args, double frequency, int pair,
+                                    int64_t token) {
+    const double turns = frequency * args->angles.positions[token];
+    struct ls_angle angle;
+    ls_sincos_turns(args->angles.divisors ? turns / args->angles.divisors[pair] : turns, &angle.sine,
+                    &angle.cosine);
+    angle.sine *= args->angles.magnitude;
+    angle.cosine *= args->angles.magnitude;
+    return angle;
+}
+
+LS_FN void ls_rope_rotate(struct ls_angle angle, float pair[2]) {
+    const float first = pair[0];
+    pair[0] = fmaf(first, angle.cosine, -(pair[1] * angle.sine));
+    pair[1] = fmaf(first, angle.sine, pair[1] * angle.cosine);
 }
 
 LS_FN struct ls_rope_place ls_rope_locate(const struct ls_rope_args *args, int64_t item) {
-    const int which = (item >= args->job_end[0]) + (item >= args->job_end[1]);
-    const struct ls_rope_job *job = &args->jobs[which];
+    const struct ls_rope_job *job = ls_rope_job_of(args, &item);
     const struct ls_view *src = &job->src;
     struct ls_rope_place place;
-    item -= which ? args->job_end[which - 1] : 0;
     place.job = job;
     place.pair = (int)ls_peel(&item, src->ne[0] / 2);
     const int64_t head = ls_peel(&item, ls_ceil_div(src->ne[1], LS_ROPE_HEADS)) * LS_ROPE_HEADS;
@@ -74,8 +117,7 @@ LS_FN struct ls_rope_place ls_rope_locate(const struct ls_rope_args *args, int64
     place.turns = 2 * place.pair < job->rotated;
     place.frequency = ls_rope_frequency(args, place.pair);
     for (int i = 0; i < 2; i++) {
-        const int at =
-            place.turns && args->split_halves ? place.pair + i * job->rotated / 2 : 2 * place.pair + i;
+        const int at = ls_rope_member(args, job, place.pair, i);
         place.from[i] = ls_row_at(src, head, place.token, item) + at * src->nb[0];
         place.to[i] = ls_row_at(&job->dst, head, 0, item) + at * job->dst.nb[0];
     }
@@ -92,21 +134,11 @@ LS_FN bool ls_rope_turn(const struct ls_rope_args *args, const struct ls_rope_pl
             x[h][i] = ls_load_float(from_type, place->from[i] + (h < place->heads ? h : 0) * job->src.nb[1]);
         }
     }
-    const int64_t cell =
-        job->cells
-            ? ls_load_index(job->cell_type, job->cells + place->token * (job->cell_type == LS_I64 ? 8 : 4))
-            : place->token;
+    const int64_t cell = ls_rope_cell(job, place->token);
     if (place->turns) {
-        const double turns = place->frequency * args->positions[place->token];
-        float sine;
-        float cosine;
-        ls_sincos_turns(args->divisors ? turns / args->divisors[place->pair] : turns, &sine, &cosine);
-        sine *= args->magnitude;
-        cosine *= args->magnitude;
+        const struct ls_angle angle = ls_rope_angle(args, place->frequency, place->pair, place->token);
         for (int h = 0; h < LS_ROPE_HEADS; h++) {
-            const float first = x[h][0];
-            x[h][0] = fmaf(first, cosine, -(x[h][1] * sine));
-            x[h][1] = fmaf(first, sine, x[h][1] * cosine);
+            ls_rope_rotate(angle, x[h]);
         }
     }
     if (cell < 0 || cell >= job->dst.ne[2]) {

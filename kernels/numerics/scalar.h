@@ -16,6 +16,14 @@
 #define LS_FN static inline __attribute__((always_inline))
 #endif
 
+/* Limits the unrolling of the next loop on a GPU, where code that runs once costs more to fetch than to run. */
+#ifdef __CUDA_ARCH__
+#define LS_PRAGMA(text) _Pragma(#text)
+#define LS_UNROLL(times) LS_PRAGMA(unroll times)
+#else
+#define LS_UNROLL(times)
+#endif
+
 /* Raised by any change to the bits of any result. */
 #define LS_NUMERICS_VERSION 1
 

@@ -3,11 +3,15 @@
 
 enum { GRAIN = 2048 };
 
+static void report_bad_index(const struct ls_launch *launch) {
+    __atomic_store_n(&launch->trace->bad_index, launch->tag, __ATOMIC_RELAXED);
+}
+
 #define ITEM_KERNEL(name)                                                                                    \
     static int name##_task(const void *args, const struct ls_launch *launch, int64_t first, int64_t end) {   \
         for (int64_t item = first; item < end; item++) {                                                     \
             if (!ls_##name##_item(args, item)) {                                                             \
-                __atomic_store_n(&launch->trace->bad_index, launch->tag, __ATOMIC_RELAXED);                  \
+                report_bad_index(launch);                                                                    \
             }                                                                                                \
         }                                                                                                    \
         return 0;                                                                                            \
@@ -19,6 +23,21 @@ enum { GRAIN = 2048 };
 ITEM_KERNEL(map)
 ITEM_KERNEL(copy)
 ITEM_KERNEL(rope)
+
+static int transform_task(const void *args, const struct ls_launch *launch, int64_t first, int64_t end) {
+    for (int64_t item = first; item < end; item++) {
+        float x[LS_TRANSFORM_MAX_SIZE];
+        const struct ls_head head = ls_head_at(args, item);
+        if (!ls_transform_head(args, &head, x, 0, 1)) {
+            report_bad_index(launch);
+        }
+    }
+    return 0;
+}
+
+int LS_VARIANT(transform)(const struct ls_rope_args *args, const struct ls_launch *launch) {
+    return ls_pool_run(transform_task, args, launch, ls_rope_items(args), GRAIN / 128);
+}
 
 #define QUOTE_(name) #name
 #define QUOTE(name) QUOTE_(name)

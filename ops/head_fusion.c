@@ -1,0 +1,219 @@
+/* Fusion of what lies between a layer's projections and its attention. Up to three jobs, each
+ *     [rope]  [Hadamard transform]  [write to a cache]
+ * become one launch, however the host has interleaved their nodes. */
+#include "ops/planner.h"
+
+/* The memory that one job touches. */
+struct footprint {
+    const struct gg_tensor *writes, *reads, *cells;
+};
+
+struct jobs {
+    struct ls_rope_args *args;
+    struct footprint footprints[LS_ROPE_JOBS];
+    const struct gg_tensor *rope; /* the first, whose angles all share */
+    int count;
+};
+
+static bool same_angles(const struct gg_tensor *a, const struct gg_tensor *b) {
+    return a->src[1] == b->src[1] && a->src[2] == b->src[2] &&
+           memcmp(a->op_params, b->op_params, sizeof a->op_params) == 0;
+}
+
+static bool is_cache_write(const struct ls_step *step) {
+    const struct ls_copy_args *args = &step->args.copy;
+    return step->kernel == LS_KERNEL_copy && args->mode == LS_COPY_SCATTER && args->src.type == LS_F32 &&
+           args->src.nb[0] == sizeof(float) && args->dst.type != LS_F32 &&
+           args->dst.nb[0] == ls_block_bytes((int)args->dst.type) && args->src.ne[0] % 2 == 0 &&
+           args->src.ne[2] * args->src.ne[3] == 1 &&
+           args->index.nb[0] == ls_block_bytes((int)args->index.type);
+}
+
+static bool is_dense_f32(const struct gg_tensor *tensor) {
+    return ls_host_type(tensor) == LS_F32 && ls_is_contiguous(tensor);
+}
+
+/* Whether `view` is all of `result` in another shape, and nothing else reads either. */
+static bool is_only_reader(const struct ls_window *window, const struct gg_tensor *result,
+                           const struct gg_tensor *view) {
+    if (view->data != result->data || !is_dense_f32(view) || !is_dense_f32(result) ||
+        ls_host.tensor_bytes(view) != ls_host.tensor_bytes(result)) {
+        return false;
+    }
+    for (; view != result; view = view->src[0]) {
+        if (view->view_src != result || ls_does_work(view) || (view->flags & GG_FLAG_OUTPUT) ||
+            ls_host_use_count(window->graph, view) != 1) {
+            return false;
+        }
+    }
+    return ls_can_elide(window, result, 1);
+}
+
+/* The job whose result only this operand reads, or -1. */
+static int job_behind(const struct ls_window *window, const struct jobs *jobs,
+                      const struct gg_tensor *operand) {
+    for (int i = 0; i < jobs->count; i++) {
+        if (!jobs->footprints[i].cells && is_only_reader(window, jobs->footprints[i].writes, operand)) {
+            return i;
+        }
+    }
+    return -1;
+}
+
+/* Rows of floats, cut into heads of `size`. */
+static struct ls_view as_heads(char *data, const struct ls_view *rows, int64_t size) {
+    return (struct ls_view){.data = data,
+                            .ne = {size, rows->ne[0] / size, rows->ne[1], 1},
+                            .nb = {rows->nb[0], rows->nb[0] * size, rows->nb[1], 0},
+                            .type = rows->type};
+}
+
+/* Sends a job's tokens to the cache rows of a write. */
+static void redirect(struct ls_rope_job *job, const struct ls_copy_args *write) {
+    const int64_t blocks = job->src.ne[0] / ls_block_elements((int)write->dst.type);
+    job->dst = (struct ls_view){.data = write->dst.data,
+                                .ne = {job->src.ne[0], job->src.ne[1], write->dst.ne[1], 1},
+                                .nb = {write->dst.nb[0], write->dst.nb[0] * blocks, write->dst.nb[1], 0},
+                                .type = write->dst.type};
+    job->cells = write->index.data;
+    job->cell_type = (int)write->index.type;
+}
+
+static bool take_write(const struct ls_window *window, struct jobs *jobs, int at) {
+    const struct gg_tensor *node = window->nodes[at];
+    const struct ls_copy_args *write = &window->steps[at].args.copy;
+    const int64_t length = write->src.ne[0];
+    const int64_t grain = ls_max(ls_block_elements((int)write->dst.type), 2);
+    const int behind = job_behind(window, jobs, node->src[0]);
+    if (behind < 0 && jobs->count == LS_ROPE_JOBS) {
+        return false;
+    }
+    const int which = behind < 0 ? jobs->count : behind;
+    struct ls_rope_job *job = &jobs->args->jobs[which];
+    const int64_t size = job->src.ne[0];
+    if (behind < 0) {
+        /* As many heads as one item of rope takes, or for the other kernel as many blocks as a warp does. */
+        const int64_t wanted = grain == 2 ? length / LS_ROPE_HEADS : 4 * grain;
+        job->src = as_heads(write->src.data, &write->src,
+                            wanted % grain || !wanted || length % wanted ? grain : wanted);
+        jobs->footprints[jobs->count++].reads = node->src[0];
+    } else if (size % grain || length % size) {
+        return false;
+    } else if (!job->rotated && is_dense_f32(jobs->footprints[which].reads)) {
+        job->src = as_heads(job->src.data, &write->src, size);
+    } else if (size * job->src.ne[1] != length || job->src.ne[3] != 1) {
+        return false;
+    }
+    redirect(job, write);
+    jobs->footprints[which].writes = node;
+    jobs->footprints[which].cells = node->src[1];
+    return true;
+}
+
+static bool take_transform(const struct ls_window *window, struct jobs *jobs, int at) {
+    const struct gg_tensor *node = window->nodes[at];
+    const struct ls_rope_job *alone = &window->steps[at].args.transform.jobs[0];
+    const int behind = job_behind(window, jobs, node->src[1]);
+    if (behind >= 0) {
+        struct ls_rope_job *job = &jobs->args->jobs[behind];
+        if (job->transform || job->src.ne[0] % alone->transform || !is_dense_f32(node)) {
+            return false;
+        }
+        job->transform = alone->transform;
+        job->dst.data = node->data;
+        jobs->footprints[behind].writes = node;
+    } else if (jobs->count < LS_ROPE_JOBS) {
+        jobs->args->jobs[jobs->count] = *alone;
+        jobs->footprints[jobs->count++] = (struct footprint){node, node->src[1], NULL};
+    } else {
+        return false;
+    }
+    return true;
+}
+
+static bool take_rope(const struct ls_window *window, struct jobs *jobs, int at) {
+    const struct gg_tensor *node = window->nodes[at];
+    const struct ls_rope_args *alone = &window->steps[at].args.rope;
+    if (jobs->count == LS_ROPE_JOBS || (jobs->rope && !same_angles(jobs->rope, node))) {
+        return false;
+    }
+    jobs->rope = node;
+    jobs->args->angles = alone->angles;
+    jobs->args->jobs[jobs->count] = alone->jobs[0];
+    jobs->footprints[jobs->count++] = (struct footprint){node, node->src[0], NULL};
+    return true;
+}
+
+/* A head is read whole before it is written, so a job may work in place, in whatever shape. */
+static bool overwrites_itself(const struct footprint *job) {
+    return ls_overlap_askew(job->writes, job->reads) &&
+           !(job->writes->data == job->reads->data && is_dense_f32(job->writes) && is_dense_f32(job->reads));
+}
+
+/* Jobs run in any order, so none may write what another one touches. */
+static bool are_independent(const struct jobs *jobs) {
+    const struct footprint *all = jobs->footprints;
+    for (int i = 0; i < jobs->count; i++) {
+        const struct gg_tensor *writes = all[i].writes;
+        if (overwrites_itself(&all[i]) || (jobs->rope && (ls_overlap(writes, jobs->rope->src[1]) ||
+                                                          ls_overlap(writes, jobs->rope->src[2])))) {
+            return false;
+        }
+        for (int j = 0; j < jobs->count; j++) {
+            if (ls_overlap(writes, all[j].cells) ||
+                (j != i && (ls_overlap(writes, all[j].writes) || ls_overlap(writes, all[j].reads)))) {
+                return false;
+            }
+        }
+    }
+    return true;
+}
+
+/* Whether a job reads what another was to compute on its way, which is then never written. */
+static bool reads_a_taken_node(const struct ls_window *window, const struct jobs *jobs, int taken) {
+    for (int i = 0; i < jobs->count; i++) {
+        const struct gg_tensor *reads = jobs->footprints[i].reads;
+        for (int at = 0; at < taken; at++) {
+            if (window->nodes[at] == reads || window->nodes[at] == reads->view_src) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+/* Only the slower kernel transforms and quantizes. Returns -1 if it is needed and cannot take some job. */
+static int kernel_for(const struct jobs *jobs) {
+    bool needed = false;
+    bool able = true;
+    for (const struct ls_rope_job *job = jobs->args->jobs; job < jobs->args->jobs + jobs->count; job++) {
+        needed |= job->transform || ls_is_quantized((int)job->dst.type);
+        able &= job->src.type == LS_F32 && job->src.nb[0] == sizeof(float) &&
+                job->src.ne[0] <= LS_TRANSFORM_MAX_SIZE;
+    }
+    return !needed ? LS_KERNEL_rope : able ? LS_KERNEL_transform : -1;
+}
+
+int ls_fuse_heads(const struct ls_window *window, struct ls_step *step) {
+    if (step->kernel != LS_KERNEL_rope && step->kernel != LS_KERNEL_transform) {
+        return 0;
+    }
+    memset(&step->args, 0, sizeof step->args);
+    struct jobs jobs = {.args = &step->args.rope};
+    int taken = 0;
+    for (; taken < window->count; taken++) {
+        const struct ls_step *next = &window->steps[taken];
+        if (is_cache_write(next) && take_write(window, &jobs, taken)) {
+            step->subject = next->subject; /* a bad index is the write's fault */
+        } else if (!(next->kernel == LS_KERNEL_rope && take_rope(window, &jobs, taken)) &&
+                   !(next->kernel == LS_KERNEL_transform && take_transform(window, &jobs, taken))) {
+            break;
+        }
+    }
+    step->kernel = kernel_for(&jobs);
+    ls_count_head_items(step);
+    return taken > 1 && step->kernel >= 0 && are_independent(&jobs) &&
+                   !reads_a_taken_node(window, &jobs, taken)
+               ? taken
+               : 0;
+}
