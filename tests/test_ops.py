@@ -99,6 +99,7 @@ class Coverage(unittest.TestCase):
             "norm-gain-swiglu/+/n5/over-input-askew/": {"RMS_NORM", "MUL", "MUL_MAT", "SWIGLU"},
             "product-residual/+/n5/over-addend/": {"MUL_MAT", "ADD"},
             "rope-cache/f16/d128/+/n34/": {"ROPE", "SET_ROWS"},
+            "hadamard/q8_0-q8_0/d128/h6-3/n34/": {"ROPE", "MUL_MAT", "SET_ROWS"},
         }.items():
             with self.subTest(case):
                 log = support.succeed([OPS, "--op", "FUSED", "--case", case], {"LOCKSTEP_LOG": "plan"}).stderr

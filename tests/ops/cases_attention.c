@@ -89,8 +89,8 @@ static void add_heads(void) {
     add(SMALL, "ratio/", shape(64, 128, 1, 1, 100));
 }
 
-/* A GPU gives the larger tiles only to work that fills it: many heads, or a few whose keys are split. The small
- * cases get there with narrow keys and a window. */
+/* A GPU gives the larger tiles only to work that fills it: many heads, or a few whose keys are split. The
+ * small cases get there with narrow keys and a window. */
 static void add_full_tiles(void) {
     for (int values = 128; values <= 512; values *= 2) {
         for (int rows = 8; rows * values <= 64 * 128; rows *= 2) {
@@ -184,7 +184,8 @@ static void add_accuracy(unsigned flags, int keys) {
         c.values = kinds[i].values;
         add(flags, "accuracy/", c);
     }
-    /* Weights are cut into bytes at fixed places. Where a sink falls in its byte sets what the others keep. */
+    /* Weights are cut into bytes at fixed places. Where a sink falls in its byte sets what the others
+     * keep. */
     for (int i = 0; i < 2 * 7; i++) {
         struct attention c = shape(64, 4, 1, 1, keys);
         c.scores = SCORES_SINK;

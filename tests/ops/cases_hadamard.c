@@ -1,5 +1,5 @@
-/* The Hadamard rotation that the host puts around a quantized cache: alone, on a head's way into the cache, and
- * in a context shift. The oracle multiplies by the matrix, whatever the plugin makes of the hint. */
+/* The Hadamard rotation that the host puts around a quantized cache: alone, on a head's way into the cache,
+ * and in a context shift. The oracle multiplies by the matrix, whatever the plugin makes of the hint. */
 #include "tests/ops/cases.h"
 #include "tests/ops/inputs.h"
 #include "tests/ops/twins.h"

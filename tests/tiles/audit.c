@@ -151,8 +151,8 @@ static unsigned matmul_faults(const struct ls_matmul_args *args, int64_t scratch
            (unsigned)!apart << AUDIT_MATMUL_SCRATCH | (unsigned)(scratch > reserved) << AUDIT_RESERVED;
 }
 
-/* A context reserves for its widest batch with each node planned alone, and never less than the splits' share.
- * No narrower batch, fused or not, may then need more. */
+/* A context reserves for its widest batch with each node planned alone, and never less than the splits'
+ * share. No narrower batch, fused or not, may then need more. */
 static int64_t least_reserved(int processors, struct matmul_shape shape) {
     int64_t least = INT64_MAX;
     for (int widest = shape.tokens; widest <= shape.tokens + 1; widest++) {

@@ -1,5 +1,5 @@
-/* The row follows from the heads and the splits from the counts, so each is swept densely against a few of the
- * other. Seeded draws then vary everything at once. */
+/* The row follows from the heads and the splits from the counts, so each is swept densely against a few of
+ * the other. Seeded draws then vary everything at once. */
 #include "tests/common/util.h"
 #include "tests/tiles/audit.h"
 
