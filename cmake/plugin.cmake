@@ -1,12 +1,8 @@
 # libggml-lockstep.so
 
-add_library(ggml-lockstep MODULE
-    backend/buffer.c backend/device.c backend/driver_reference.c backend/executor.c backend/registry.c
-    backend/stream.c
-    compat/host.c compat/tiles.c
-    ops/attention.c ops/copy.c ops/graph.c ops/head_fusion.c ops/map.c ops/matmul.c ops/matmul_fusion.c
-    ops/norm.c ops/rope.c ops/table.c ops/tensor.c
-    kernels/reference/pool.c kernels/reference/simd.c)
+file(GLOB host_code CONFIGURE_DEPENDS backend/*.c compat/*.c ops/*.c)
+list(FILTER host_code EXCLUDE REGEX "(_cuda|/llama_abi)\.c$")
+add_library(ggml-lockstep MODULE ${host_code} kernels/reference/pool.c kernels/reference/simd.c)
 target_link_libraries(ggml-lockstep PRIVATE lockstep-env Threads::Threads ${CMAKE_DL_LIBS} m)
 # nodelete: buffers and the CUDA runtime's threads can outlive the host's dlclose.
 target_link_options(ggml-lockstep PRIVATE
@@ -14,10 +10,10 @@ target_link_options(ggml-lockstep PRIVATE
     LINKER:--as-needed)
 set_target_properties(ggml-lockstep PROPERTIES LINK_DEPENDS ${PROJECT_SOURCE_DIR}/cmake/exports.map)
 
+file(GLOB reference_kernels CONFIGURE_DEPENDS kernels/reference/*.c)
+list(FILTER reference_kernels EXCLUDE REGEX "/(pool|simd)\.c$")
 function(add_reference_kernels name)
-    add_library(reference-${name} OBJECT
-        kernels/reference/attention.c kernels/reference/dot.c kernels/reference/items.c
-        kernels/reference/matmul.c kernels/reference/rows.c)
+    add_library(reference-${name} OBJECT ${reference_kernels})
     target_compile_definitions(reference-${name} PRIVATE LS_SIMD=${name})
     target_compile_options(reference-${name} PRIVATE -fopenmp-simd -fno-math-errno -fno-trapping-math ${ARGN})
     target_link_libraries(ggml-lockstep PRIVATE reference-${name})
@@ -67,6 +63,7 @@ target_compile_options(cuda-kernels PRIVATE
     -Xcompiler=-Wall,-Wextra,-fno-exceptions,-fno-rtti,-fno-threadsafe-statics
     $<$<BOOL:${LOCKSTEP_WERROR}>:-Werror=all-warnings -Xcompiler=-Werror>)
 
-target_sources(ggml-lockstep PRIVATE backend/driver_cuda.c)
+file(GLOB cuda_host_code CONFIGURE_DEPENDS backend/*_cuda.c)
+target_sources(ggml-lockstep PRIVATE ${cuda_host_code})
 target_compile_definitions(ggml-lockstep PRIVATE LS_WITH_CUDA)
 target_link_libraries(ggml-lockstep PRIVATE cuda-kernels CUDA::cudart_static)

@@ -49,13 +49,14 @@ struct attention_tile {
 static const struct attention_tile attention_tiles[] = {LS_ATTENTION_TILES(ATTENTION_TILE)};
 
 static int attention_shared_bytes(const struct ls_attention_args *args, const struct attention_tile *tile) {
-    return ls_attention_layout_for(args, tile->rows, tile->keys).bytes +
+    return ls_attention_layout_for(args, tile->rows, tile->values, tile->keys).bytes +
            LS_ATTENTION_OTHER_SHARED(tile->rows);
 }
 
 static int64_t resident_blocks(const struct ls_target *target, const struct ls_attention_args *args,
                                const struct attention_tile *tile) {
-    return target->processors * ls_min(LS_SHARED_MEMORY / attention_shared_bytes(args, tile),
+    return target->processors * ls_min((LS_SHARED_MEMORY + LS_SHARED_PER_BLOCK) /
+                                           (attention_shared_bytes(args, tile) + LS_SHARED_PER_BLOCK),
                                        LS_ATTENTION_BLOCKS(tile->rows, tile->values));
 }
 

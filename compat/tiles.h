@@ -12,7 +12,8 @@ struct ls_target {
 };
 
 enum {
-    LS_SHARED_MEMORY = 227 << 10,
+    LS_SHARED_MEMORY = 227 << 10,  /* for one block */
+    LS_SHARED_PER_BLOCK = 1 << 10, /* what each further block on a processor costs */
     /* The most scratch that splitting work across blocks may take. A GPU stream always holds this much. */
     LS_SPLIT_SCRATCH = 40 << 20,
     LS_NARROW_ROWS = 16,
@@ -27,8 +28,8 @@ enum {
 /* Attention tiles. A thread holds rows * values / 64 sums, which is what bounds the table.
  *    rows values keys */
 #define LS_ATTENTION_TILES(X) \
-    X(64,  128, 128)          \
-    X(32,  128, 128)          \
+    X(64,  128,  64)          \
+    X(32,  128,  64)          \
     X(16,  128,  64)          \
     X( 8,  128,  64)          \
     X(32,  256,  64)          \
@@ -62,20 +63,27 @@ LS_FN int ls_matmul_all_row_tiles(const struct ls_matmul_args *args, int rows) {
     return tiles;
 }
 
-/* Where an attention block keeps its operands in shared memory, as panels whose rows are 128 bytes. */
+/* Tiles of keys, or of values, in an attention block's shared memory. */
+struct ls_attention_ring {
+    int at, slot_bytes, slots;
+    int staging_at, staging_pitch; /* quantized cells before they are decoded */
+};
+
+/* Where the block keeps its operands, as panels whose rows are 128 bytes. */
 struct ls_attention_layout {
-    int v_at, stage_bytes; /* two stages come first, each K and then V */
-    int q_at, digits_at;
-    int staging_at[2], staging_pitch[2]; /* quantized cells of K and of V, before they are decoded */
-    int bytes;
+    struct ls_attention_ring rings[2]; /* K and V */
+    int q_at, digits_at, bytes;
     int group; /* query heads for each KV head */
 };
 
+/* Keys have two slots. Values stay until both warpgroups have summed them, so up to three tiles are in use. */
+enum { LS_MOST_VALUE_SLOTS = 5, LS_DIGIT_SLOTS = 3 };
+
 /* A block's records, and the slack for aligning its panels. */
-#define LS_ATTENTION_OTHER_SHARED(rows) (4352 + 68 * (rows))
+#define LS_ATTENTION_OTHER_SHARED(rows) (5376 + 76 * (rows))
 
 /* How many of its blocks the registers of one processor can hold. */
-#define LS_ATTENTION_BLOCKS(rows, values) ((rows) <= 16 && (values) == 128 ? 2 : 1)
+#define LS_ATTENTION_BLOCKS(rows, values) ((rows) == 8 && (values) == 128 ? 2 : 1)
 
 /* A cell may start some bytes into its first unit of 16. An odd number of units spreads cells over the banks. */
 LS_FN int ls_staging_pitch(const struct ls_view *cache) {
@@ -86,20 +94,28 @@ LS_FN int ls_staging_pitch(const struct ls_view *cache) {
 }
 
 LS_FN struct ls_attention_layout ls_attention_layout_for(const struct ls_attention_args *args, int rows,
-                                                         int keys) {
-    const int k_bytes = (int)ls_round_up(args->k.ne[0] * 2, 128);
-    const int v_bytes = (int)ls_round_up(args->v.ne[0] * 2, 128);
+                                                         int values, int keys) {
     struct ls_attention_layout layout;
-    layout.v_at = keys * k_bytes;
-    layout.stage_bytes = layout.v_at + keys * v_bytes;
-    layout.q_at = 2 * layout.stage_bytes;
-    layout.digits_at = layout.q_at + rows * k_bytes;
-    layout.staging_pitch[0] = ls_staging_pitch(&args->k);
-    layout.staging_pitch[1] = ls_staging_pitch(&args->v);
-    layout.staging_at[0] = layout.digits_at + LS_DIGITS * rows * 128;
-    layout.staging_at[1] = layout.staging_at[0] + keys * layout.staging_pitch[0];
-    layout.bytes =
-        layout.staging_at[1] + keys * layout.staging_pitch[1] + 16; /* a decoder reads a word too far */
+    int staging_bytes = 16; /* a decoder reads a word too far */
+    for (int i = 0; i < 2; i++) {
+        layout.rings[i].slot_bytes = keys * (int)ls_round_up((i ? &args->v : &args->k)->ne[0] * 2, 128);
+        layout.rings[i].staging_pitch = ls_staging_pitch(i ? &args->v : &args->k);
+        staging_bytes += keys * layout.rings[i].staging_pitch;
+    }
+    struct ls_attention_ring *k = &layout.rings[0];
+    struct ls_attention_ring *v = &layout.rings[1];
+    layout.q_at = 0;
+    layout.digits_at = k->slot_bytes / keys * rows;
+    k->at = layout.digits_at + LS_DIGIT_SLOTS * LS_DIGITS * rows * keys;
+    k->slots = 2;
+    v->at = k->at + k->slots * k->slot_bytes;
+    const int share =
+        (LS_SHARED_MEMORY + LS_SHARED_PER_BLOCK) / LS_ATTENTION_BLOCKS(rows, values) - LS_SHARED_PER_BLOCK;
+    const int room = share - LS_ATTENTION_OTHER_SHARED(rows) - v->at - staging_bytes;
+    v->slots = (int)ls_min(ls_max(room / ls_max(v->slot_bytes, 1), 2), LS_MOST_VALUE_SLOTS);
+    k->staging_at = v->at + v->slots * v->slot_bytes;
+    v->staging_at = k->staging_at + keys * k->staging_pitch;
+    layout.bytes = k->staging_at + staging_bytes;
     layout.group = ls_attention_group(args);
     return layout;
 }

@@ -10,20 +10,17 @@ target_include_directories(lockstep-test-common SYSTEM PUBLIC ${LOCKSTEP_TEST_HO
 target_link_libraries(lockstep-test-common PUBLIC ${LOCKSTEP_GGML_base} ${LOCKSTEP_GGML_cpu} Threads::Threads
                       ${CMAKE_DL_LIBS} m)
 
-add_library(lockstep-test-cases STATIC
-    ops/problem.c ops/inputs.c ops/twins.c ops/placement.c
-    ops/cases.c ops/cases_map.c ops/cases_copy.c ops/cases_rows.c ops/cases_rope.c ops/cases_matmul.c
-    ops/cases_attention.c ops/build_attention.c ops/cases_fusion.c ops/cases_hadamard.c ops/cases_layer.c)
+file(GLOB cases CONFIGURE_DEPENDS ops/cases*.c ops/build_*.c)
+add_library(lockstep-test-cases STATIC ${cases} ops/problem.c ops/inputs.c ops/twins.c ops/placement.c)
 target_link_libraries(lockstep-test-cases PUBLIC lockstep-test-common)
 
-add_executable(lockstep-ops
-    ops/main.c ops/check.c ops/report.c ops/oracle.c ops/oracle_rows.c ops/oracle_bytes.c ops/golden.c ops/perf.c
-    ops/processors.c)
+file(GLOB oracles CONFIGURE_DEPENDS ops/oracle*.c)
+add_executable(lockstep-ops ${oracles} ops/main.c ops/check.c ops/report.c ops/golden.c ops/perf.c ops/processors.c)
 target_link_libraries(lockstep-ops PRIVATE lockstep-test-cases)
 
-add_executable(lockstep-scenarios
-    plugin/main.c plugin/faults.c plugin/chain.c plugin/device.c plugin/copies.c plugin/graphs.c plugin/errors.c
-    plugin/sizes.c)
+file(GLOB scenarios CONFIGURE_DEPENDS plugin/*.c)
+list(FILTER scenarios EXCLUDE REGEX "/(context|mock_ggml)\.c$")
+add_executable(lockstep-scenarios ${scenarios})
 target_link_libraries(lockstep-scenarios PRIVATE lockstep-test-cases)
 
 add_executable(lockstep-tiles tiles/main.c tiles/audit.c tiles/sweep.c tiles/suite.c ../compat/tiles.c)

@@ -1,6 +1,5 @@
-/* A tile of keys or values, from the cache as the host stores it to f16 panels in shared memory, by one
- * warpgroup. Aligned f16 is copied there. Quantized cells stop in a staging area first, and other floats pass
- * through registers. */
+/* A tile of keys or values, from the cache as the host stores it to f16 panels in shared memory, by one warpgroup.
+ * Aligned f16 is copied there. Quantized cells stop in a staging area first, and other floats pass through registers. */
 #ifndef LS_CUDA_ATTENTION_CACHE_CUH
 #define LS_CUDA_ATTENTION_CACHE_CUH
 
@@ -29,9 +28,10 @@ template <int TYPE> DEVICE void decode_block(const char *block, uint4 (&units)[4
                                           : HAS_FIFTH     ? 16
                                                           : 8) *
                                              BOTH;
-    const even_bytes bytes(block + (HAS_MINIMUM ? 4 : 2));
-    const uint32_t scale = scale_at(block);
-    const uint32_t minimum = HAS_MINIMUM ? scale_at(block + 2) : 0;
+    even_words<TYPE == LS_Q8_0 ? 8 : 4 + HAS_FIFTH> bytes;
+    bytes.load(block + (HAS_MINIMUM ? 4 : 2));
+    const uint32_t scale = both(half_at(block), 0);
+    const uint32_t minimum = HAS_MINIMUM ? both(half_at(block + 2), 0) : 0;
     uint32_t pairs[LS_GROUP / 2];
 #pragma unroll
     for (int i = 0; i < LS_GROUP / 2; i++) {
@@ -51,72 +51,71 @@ template <int TYPE> DEVICE void decode_block(const char *block, uint4 (&units)[4
 
 /* A cell past the last repeats it, and counts as masked. */
 template <int KEYS> struct cache_reader {
-    const ls_view &cache;
     const char *head;
-    int cell_bytes;
+    int64_t pitch;
+    int size, last, cell_bytes;
+    int type;          /* LS_TYPE_UNKNOWN for f16 that can be copied as it is */
     int staging_pitch; /* 0 unless the cells are quantized */
-    bool is_direct;
 
-    METHOD cache_reader(const ls_view &view, ls_query_tile at, int pitch)
-        : cache(view), head(ls_row_at(&view, 0, at.kv_head, at.stream)),
-          cell_bytes(static_cast<int>(view.nb[0]) * (pitch ? size() / LS_GROUP : size())),
-          staging_pitch(pitch),
-          is_direct(view.type == LS_F16 && (low_bits(head, 15) | view.nb[1] | cell_bytes) % UNIT == 0) {}
+    METHOD cache_reader(const ls_view &view, ls_query_tile at, int staged_pitch)
+        : head(ls_row_at(&view, 0, at.kv_head, at.stream)), pitch(view.nb[1]),
+          size(static_cast<int>(view.ne[0])), last(static_cast<int>(view.ne[1]) - 1),
+          cell_bytes(static_cast<int>(view.nb[0]) * (staged_pitch ? size / LS_GROUP : size)),
+          type(view.type == LS_F16 && (low_bits(head, 15) | pitch | cell_bytes) % UNIT == 0
+                   ? LS_TYPE_UNKNOWN
+                   : static_cast<int>(view.type)),
+          staging_pitch(staged_pitch) {}
 
     static METHOD int thread() {
-        return static_cast<int>(threadIdx.x) % WARPGROUP;
-    }
-
-    METHOD int size() const {
-        return static_cast<int>(cache.ne[0]);
+        return static_cast<int>(threadIdx.x % WARPGROUP);
     }
 
     METHOD const char *cell(int tile, int key) const {
-        return head + min(tile * KEYS + key, static_cast<int>(cache.ne[1]) - 1) * cache.nb[1];
+        return head + min(tile * KEYS + key, last) * pitch;
     }
 
     METHOD void prefetch(int tile) const {
 #pragma unroll 1
-        for (int at = thread() / KEYS * 64; at < cell_bytes; at += WARPGROUP / KEYS * 64) {
+        for (int at = thread() / KEYS * 64; at < cell_bytes && last >= 0; at += WARPGROUP / KEYS * 64) {
             prefetch_line(cell(tile, thread() % KEYS) + at);
         }
     }
 
-    /* Copies start and end at multiples of 16, so they may read up to 14 bytes of a neighbour or of padding.
-     */
+    /* Copies start and end at multiples of 16, so they may read up to 14 bytes of a neighbour or of padding. */
     METHOD void stage(int tile, uint32_t staging) const {
-        constexpr int LANES = 4;
-#pragma unroll 2
-        for (int key = thread() / LANES; staging_pitch && key < KEYS; key += WARPGROUP / LANES) {
-            const char *from = cell(tile, key);
-            const int early = low_bits(from, 15);
+        constexpr int LANES = WARPGROUP / KEYS;
+        constexpr int BATCH = 5; /* a head of 128 in q8_0 */
+        const char *first = cell(tile, thread() / LANES);
+        const int skipped = thread() % LANES * UNIT - low_bits(first, 15);
+        const char *from = first + skipped;
+        uint32_t to = staging + thread() / LANES * staging_pitch + thread() % LANES * UNIT;
 #pragma unroll 1
-            for (int at = thread() % LANES * UNIT; at < early + cell_bytes; at += LANES * UNIT) {
-                copy_async(staging + key * staging_pitch + at, from - early + at);
+        for (int left = cell_bytes - skipped; left > 0;) {
+#pragma unroll
+            for (int at = 0; at < BATCH * LANES * UNIT; at += LANES * UNIT) {
+                if (at < left) {
+                    copy_async(to + at, from + at);
+                }
             }
+            left -= BATCH * LANES * UNIT, from += BATCH * LANES * UNIT, to += BATCH * LANES * UNIT;
         }
     }
 
     METHOD void copy(int tile, uint32_t panels) const {
         constexpr int PASS = WARPGROUP / PANEL_UNITS;
         const int key = thread() / PANEL_UNITS;
-        const bool is_whole = (tile + 1) * KEYS <= cache.ne[1];
-#pragma unroll 1
-        for (int unit = thread() % PANEL_UNITS; unit < units_of(size()); unit += PANEL_UNITS) {
-            const uint32_t to = panels + panel_offset(KEYS, key, unit);
-            if (is_whole && unit * UNIT < cell_bytes) {
-                const char *from = cell(tile, key) + unit * UNIT;
+        const int first = thread() % PANEL_UNITS * UNIT;
+        const char *rows[KEYS / PASS];
 #pragma unroll
-                for (int i = 0; i < KEYS; i += PASS, from += PASS * cache.nb[1]) {
-                    copy_async(to + i * PANEL_ROW, from);
-                }
-                continue;
-            }
+        for (int i = 0; i < KEYS / PASS; i++) {
+            rows[i] = cell(tile, key + i * PASS);
+        }
+        uint32_t to = panels + panel_offset(KEYS, key, thread() % PANEL_UNITS);
 #pragma unroll 1
-            for (int i = 0; i < KEYS; i += PASS) {
-                const bool exists = unit * UNIT < cell_bytes;
-                copy_async(to + i * PANEL_ROW, cell(tile, key + i) + (exists ? unit * UNIT : 0),
-                           exists ? UNIT : 0);
+        for (int at = first; at < units_of(size) * UNIT; at += PANEL_ROW, to += KEYS * PANEL_ROW) {
+#pragma unroll
+            for (int i = 0; i < KEYS / PASS; i++) {
+                copy_async_or_zeros(to + i * PASS * PANEL_ROW, rows[i] + at, at >= cell_bytes);
             }
         }
     }
@@ -125,8 +124,8 @@ template <int KEYS> struct cache_reader {
     template <int TYPE> METHOD void decode(int tile, const char *staging, char *panels) const {
         const int key = thread() % KEYS;
         const char *blocks = staging + key * staging_pitch + low_bits(cell(tile, key), 15);
-#pragma unroll 2
-        for (int block = thread() / KEYS; block < size() / LS_GROUP; block += WARPGROUP / KEYS) {
+#pragma unroll 1
+        for (int block = thread() / KEYS; block < size / LS_GROUP; block += WARPGROUP / KEYS) {
             uint4 units[4];
             decode_block<TYPE>(blocks + block * ls_block_bytes(TYPE), units);
             const int first = panel_offset(KEYS, key, block * 4);
@@ -139,15 +138,15 @@ template <int KEYS> struct cache_reader {
 
     template <int TYPE> METHOD void convert(int tile, char *panels) const {
 #pragma unroll 1
-        for (int unit = thread() % PANEL_UNITS; unit < units_of(size()); unit += PANEL_UNITS) {
-#pragma unroll 2
+        for (int unit = thread() % PANEL_UNITS; unit < units_of(size); unit += PANEL_UNITS) {
+#pragma unroll 1
             for (int key = thread() / PANEL_UNITS; key < KEYS; key += WARPGROUP / PANEL_UNITS) {
                 float x[UNIT_ELEMENTS];
 #pragma unroll
                 for (int i = 0; i < UNIT_ELEMENTS; i++) {
                     const int at = unit * UNIT_ELEMENTS + i;
                     x[i] =
-                        at < size() ? ls_load_float(TYPE, cell(tile, key) + at * ls_block_bytes(TYPE)) : 0.0F;
+                        at < size ? ls_load_float(TYPE, cell(tile, key) + at * ls_block_bytes(TYPE)) : 0.0F;
                 }
                 *reinterpret_cast<uint4 *>(panels + panel_offset(KEYS, key, unit)) = pack_unit(x);
             }
@@ -156,7 +155,7 @@ template <int KEYS> struct cache_reader {
 
     /* The tile is there once the warpgroup's copies have landed. */
     METHOD void load(int tile, const char *staging, char *panels) const {
-        if (is_direct) {
+        if (type == LS_TYPE_UNKNOWN) {
             copy(tile, shared_address(panels));
             return;
         }
@@ -168,7 +167,7 @@ template <int KEYS> struct cache_reader {
             decode<LS_##name>(tile, staging, panels);                                                        \
         }                                                                                                    \
         break;
-        switch (cache.type) { LS_CACHE_TYPES(LS_LOAD) }
+        switch (type) { LS_CACHE_TYPES(LS_LOAD) }
 #undef LS_LOAD
     }
 };

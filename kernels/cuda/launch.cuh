@@ -19,8 +19,8 @@ DEVICE void admit_next_kernel() {
     asm volatile("griddepcontrol.launch_dependents;");
 }
 
-/* Before this a kernel may write nothing, and read only what no kernel in flight writes. Every kernel calls
- * it, so one that has ended vouches for all before it. */
+/* Before this a kernel may write nothing, and read only what no kernel in flight writes. Every kernel calls it,
+ * so one that has ended vouches for all before it. */
 DEVICE void await_earlier_kernels(const ticket &job) {
     asm volatile("griddepcontrol.wait;" ::: "memory");
     if (threadIdx.x == 0 && blockIdx.x == 0) {
@@ -28,8 +28,8 @@ DEVICE void await_earlier_kernels(const ticket &job) {
     }
 }
 
-/* A launch finds the instruction caches cold, and a small kernel spends most of its time filling them. So
- * while it waits for its turn it rehearses: body(false) takes the same path and touches no global memory. */
+/* A launch finds the instruction caches cold, and a small kernel spends most of its time filling them. So while it
+ * waits for its turn it rehearses: body(false) takes the same path and touches no global memory. */
 template <typename Body> DEVICE void rehearse_and_run(const ticket &job, bool rehearses, Body body) {
 #pragma unroll 1
     for (int pass = opaque(!rehearses); pass < 2; pass++) {
@@ -53,8 +53,7 @@ static inline int64_t blocks_for(int64_t items, int per_block) {
     return ls_min(ls_ceil_div(items, per_block), 1 << 20);
 }
 
-/* Kernels that ask for different shares of shared memory cannot be on a processor together, so all ask alike.
- */
+/* Kernels that ask for different shares of shared memory cannot be on a processor together, so all ask alike. */
 template <auto kernel> static cudaError_t configure_once() {
     static uint64_t configured; /* a bit for each device */
     int device = 0;

@@ -1,9 +1,8 @@
 /* matmul for up to 16 tokens, with mma.sync.
- * Split   a block takes slabs in turn. One warp feeds a ring, whose slot is a round: the slab's next chunk of
- * every piece, which is one run of bytes in each row. A warp for each piece sums. One more adds the pieces.
- * Bound   by memory. The ring fills while the small kernels before this one still run, and the other warps
- * rehearse. Weights come by the copy engine, because ordinary loads return in order and would hold up the
- * activations. */
+ * Split   a block takes slabs in turn. One warp feeds a ring, whose slot is a round: the slab's next chunk of every
+ *         piece, which is one run of bytes in each row. A warp for each piece sums. One more adds the pieces.
+ * Bound   by memory. The ring fills while the small kernels before this one still run, and the other warps rehearse.
+ *         Weights come by the copy engine, because ordinary loads return in order and would hold up the activations. */
 #include "kernels/cuda/ring.cuh"
 #include "kernels/cuda/slab_results.cuh"
 
@@ -31,8 +30,7 @@ template <int GROUPS> struct narrow_shared {
     float4 pieces[LS_PIECES][GROUPS][WARP];
 };
 
-/* Copies start and end at multiples of 16, so they may read up to 14 bytes of a neighbouring row or of
- * padding. */
+/* Copies start and end at multiples of 16, so they may read up to 14 bytes of a neighbouring row or of padding. */
 DEVICE void feed(const ls_matmul_args &args, const narrow_layout &layout, ring_cursor<MOST_SLOTS> ring,
                  uint32_t slots) {
     const int lane = lane_index();
@@ -83,10 +81,14 @@ template <int GROUPS> struct activation_queue {
 template <int TYPE, int GROUPS>
 DEVICE void sum_chunk(decoder<TYPE> (&halves)[2], activation_queue<GROUPS> &queue, bool real, int chunk,
                       int next_chunk, float (&sums)[GROUPS][4]) {
+    fetch_quarter(halves, 0);
 #pragma unroll
     for (int quarter = 0; quarter < QUARTERS; quarter++) {
         uint32_t a[QUARTER_STEPS][4];
         decode_quarter(halves, quarter, a);
+        if (quarter + 1 < QUARTERS) {
+            fetch_quarter(halves, quarter + 1);
+        }
 #pragma unroll
         for (int s = 0; s < QUARTER_STEPS; s++) {
             const int j = quarter * 2 + s / 2;
@@ -188,7 +190,7 @@ DEVICE void finish(const ls_matmul_args &args, const ticket &job, const narrow_l
     for (int tile = blockIdx.x; tile < layout.tiles.count; real = true) {
         const slab_results<GROUPS * 4> results(args, job, slab(args, layout.tiles, tile, SLAB_ROWS, 0), 0,
                                                real ? args.tokens : 0);
-        const auto inputs = results.load();
+        const auto inputs = results.load(true);
         if (real) {
             handover.await_filled();
         }
@@ -199,7 +201,7 @@ DEVICE void finish(const ls_matmul_args &args, const ticket &job, const narrow_l
                        real ? LS_PIECES : 0);
         }
         arrive_if(real, handover.emptied());
-        results.store(total, inputs);
+        results.store(args.gate, total, inputs);
         if (real) {
             handover.advance();
             tile += gridDim.x;
@@ -218,6 +220,7 @@ static __global__ void __launch_bounds__(THREADS, BLOCKS_PER_PROCESSOR)
     admit_next_kernel();
     shared.rounds.init(SLAB_ROWS, LS_PIECES);
     shared.handover.init(LS_PIECES * WARP, WARP);
+    publish_barriers();
     __syncthreads();
     const int warp = warp_index();
     if (warp == FEEDER) {

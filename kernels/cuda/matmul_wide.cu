@@ -1,9 +1,9 @@
 /* matmul for many tokens, with wgmma.
- * Split   a block takes tiles of 128 rows in turn. Each of 8 warps decodes and sums a slab, four fetch the
- * weights, and one thread feeds the activations. Two blocks with the same tokens share that feed, since L2
- * could not supply each alone. When tiles are few, several blocks share one's pieces, and a second kernel
- * adds them. Sums    a piece in one set of registers, and the total in another. Bound   by the tensor cores,
- * as long as a warp decodes a quarter in the time that the other warpgroup's takes. */
+ * Split   a block takes tiles of 128 rows in turn. Each of 8 warps decodes and sums a slab, four fetch the weights,
+ *         and one thread feeds the activations. Two blocks with the same tokens share that feed, since L2 could not
+ *         supply each alone. When tiles are few, several blocks share one's pieces, and a second kernel adds them.
+ * Sums    a piece in one set of registers, and the total in another.
+ * Bound   by the tensor cores, as long as a warp decodes a quarter in the time that the other warpgroup's takes. */
 #include "kernels/cuda/ring.cuh"
 #include "kernels/cuda/slab_results.cuh"
 #include "kernels/cuda/wgmma.cuh"
@@ -175,8 +175,8 @@ template <int TOKENS> struct summer {
     }
 
     /* Calls take(sums) for each piece. One quarter is decoded while the one before it is in the tensor cores.
-     * Nothing is in flight from one chunk to the next: the assembler would keep those operands' registers for
-     * the whole kernel, for each type. */
+     * Nothing is in flight from one chunk to the next: the assembler would keep those operands' registers for the
+     * whole kernel, for each type. */
     template <int TYPE, typename Taker>
     METHOD void sum_pieces(wide_job work, const slab &rows, int warp, Taker take) {
         const int lane =
@@ -189,6 +189,7 @@ template <int TOKENS> struct summer {
         stages.await_filled();
         decoder<TYPE> halves[2] = {decoder_of<TYPE>(starts, 0, work.chunk, row, lane % 4),
                                    decoder_of<TYPE>(starts, 1, work.chunk, row, lane % 4)};
+        fetch_quarter(halves, 0);
         decode_quarter(halves, 0, a[0]);
         bool keep = false;
 #pragma unroll 1
@@ -206,17 +207,16 @@ template <int TOKENS> struct summer {
                     if (!work.is_done()) { /* else what follows decodes stale bytes, which nothing uses */
                         stages.await_filled();
                     }
+                    halves[0] = decoder_of<TYPE>(starts, 0, work.chunk, row, lane % 4);
+                    halves[1] = decoder_of<TYPE>(starts, 1, work.chunk, row, lane % 4);
                 }
+                fetch_quarter(halves, (quarter + 1) % QUARTERS);
                 panels.await_filled();
                 const uint64_t panel = first_panel + panels.slot * (TOKENS * PANEL_ROW / UNIT);
                 begin_products();
 #pragma unroll
                 for (int s = 0; s < QUARTER_STEPS; s++) {
                     wgmma<TYPE == LS_BF16>(sums, a[quarter % 2][s], panel + s * 2, quarter || s || keep);
-                    if (quarter == QUARTERS - 1 && s == 0) {
-                        halves[0] = decoder_of<TYPE>(starts, 0, work.chunk, row, lane % 4);
-                        halves[1] = decoder_of<TYPE>(starts, 1, work.chunk, row, lane % 4);
-                    }
                 }
                 commit_products();
                 if (quarter > 0) {
@@ -248,16 +248,19 @@ DEVICE float4 *pieces_of(const ls_matmul_args &args, const ticket &job, const wi
 }
 
 /* A loop over batches of tokens, with the sums moving down to meet it, since registers cannot be indexed. */
-template <int SUMS> DEVICE void store_tile(const slab_results<16> &results, float (&total)[SUMS]) {
+template <bool GATED, int SUMS>
+DEVICE void store_tile(slab_results<16> results, int gate, float (&total)[SUMS]) {
     constexpr int BATCH = 16;
-    auto inputs = results.load();
+    auto inputs = results.load(!GATED);
 #pragma unroll 1
-    for (int token = 0; token < 2 * SUMS; token += 2 * BATCH) {
+    for (int done = 0; done < SUMS; done += BATCH) {
         const auto current = inputs;
+        const slab_results<BATCH> batch = results;
         if (SUMS > BATCH) {
-            inputs = results.load(token + 2 * BATCH);
+            results.advance();
+            inputs = results.load(!GATED);
         }
-        results.store(total, current, token);
+        GATED ? batch.store_gated(gate, total, current) : batch.store_plain(total, current);
 #pragma unroll
         for (int i = 0; i + BATCH < SUMS; i++) {
             total[i] = total[i + BATCH];
@@ -291,7 +294,9 @@ DEVICE void sum_tiles(const ls_matmul_args &args, const ticket &job, const wide_
                          [&](auto tag) { self.template sum_pieces<tag.value>(work, rows, warp, take); });
         if (args.splits == 1) {
             const int token = work.token_tile * TOKENS;
-            store_tile({args, job, rows, token, min(args.tokens, token + TOKENS)}, total);
+            const slab_results<16> results(args, job, rows, token, min(args.tokens, token + TOKENS));
+            rows.gated ? store_tile<true>(results, args.gate, total)
+                       : store_tile<false>(results, args.gate, total);
         }
     }
 }
@@ -307,10 +312,11 @@ static __global__ void __launch_bounds__(THREADS, 1)
     const char *stages = panels + layout.panels * TOKENS * PANEL_ROW;
     barriers.panels.init(1, SLABS * layout.cluster);
     barriers.stages.init(WARPGROUP, SLABS);
+    publish_barriers();
     layout.cluster == 1 ? __syncthreads() : sync_cluster();
     const int warp = warp_index();
     if (warp < SLABS) {
-        asm volatile("setmaxnreg.inc.sync.aligned.u32 216;");
+        grow_to_registers<216>();
         await_earlier_kernels(job);
         sum_tiles<TOKENS>(args, job, layout,
                           {layout,
@@ -320,14 +326,14 @@ static __global__ void __launch_bounds__(THREADS, 1)
                            stages},
                           warp);
     } else if (warp < SLABS + 4) {
-        asm volatile("setmaxnreg.dec.sync.aligned.u32 48;");
+        shrink_to_registers<48>();
         if (!args.settled) {
             await_earlier_kernels(job);
         }
         fetch_weights(args, layout, {barriers.stages, layout.stages}, shared_address(stages),
                       (warp - SLABS) * 2);
     } else {
-        asm volatile("setmaxnreg.dec.sync.aligned.u32 32;");
+        shrink_to_registers<32>();
         if (threadIdx.x == THREADS - WARP) {
             await_earlier_kernels(job);
             feed_activations<TOKENS>(args, job, layout, {barriers.panels, layout.panels},
@@ -348,11 +354,11 @@ static __global__ void __launch_bounds__(SUMMERS)
     const slab_results<4> results(args, job, rows, tile % layout.token_tiles * TOKENS + group * 8,
                                   args.tokens);
     await_earlier_kernels(job);
-    const auto inputs = results.load();
+    const auto inputs = results.load(true);
     float total[4];
     add_pieces(total, pieces_of<TOKENS>(args, job, layout, tile, 0) + group * SUMMERS, GROUPS * SUMMERS,
                layout.pieces);
-    results.store(total, inputs);
+    results.store(args.gate, total, inputs);
 }
 
 template <int TOKENS> static int launch_tiles(const ls_matmul_args &args, const ls_launch *how) {

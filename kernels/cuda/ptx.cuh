@@ -64,19 +64,18 @@ DEVICE int low_bits(const void *address, int mask) {
     return static_cast<int>(reinterpret_cast<uintptr_t>(address)) & mask;
 }
 
-/* Barriers for a part of a block. */
-template <int BARRIER, int THREADS> DEVICE void sync_among() {
-    asm volatile("bar.sync %0, %1;" ::"n"(BARRIER), "n"(THREADS) : "memory");
+/* A barrier for a part of a block. */
+template <int THREADS> DEVICE void sync_among(int barrier) {
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
 }
 
-template <int BARRIER, int THREADS> DEVICE bool any_among(bool mine) {
-    uint32_t any;
-    asm volatile("{\n.reg .pred vote;\nsetp.ne.u32 vote, %1, 0;\nbar.red.or.pred vote, %2, %3, "
-                 "vote;\nselp.u32 %0, 1, 0, vote;\n}"
-                 : "=r"(any)
-                 : "r"(static_cast<uint32_t>(mine)), "n"(BARRIER), "n"(THREADS)
-                 : "memory");
-    return any;
+/* Moves registers between the warpgroups of a block, each of which must call one of these. */
+template <int REGISTERS> DEVICE void grow_to_registers() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+template <int REGISTERS> DEVICE void shrink_to_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
 DEVICE uint32_t shared_address(const void *pointer) {
@@ -86,6 +85,13 @@ DEVICE uint32_t shared_address(const void *pointer) {
 /* Copies 16 bytes. Both addresses are multiples of 16. */
 DEVICE void copy_async(uint32_t to, const void *from) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+DEVICE void copy_async_or_zeros(uint32_t to, const void *from, bool zeros) {
+    asm volatile("{\n.reg .pred zeros;\nsetp.ne.u32 zeros, %2, 0;\ncp.async.cg.shared.global [%0], [%1], 16, "
+                 "zeros;\n}" ::"r"(to),
+                 "l"(from), "r"(static_cast<uint32_t>(zeros))
+                 : "memory");
 }
 
 /* Reads only `size` of them, and writes zeros for the rest. */
@@ -257,6 +263,9 @@ DEVICE void copy_bulk_to_blocks(uint32_t to, const void *from, uint32_t size, ui
 
 DEVICE void publish_barriers() {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    if (threadIdx.x < WARP) {
+        publish_to_tensor_cores();
+    }
 }
 
 DEVICE void sync_cluster() {

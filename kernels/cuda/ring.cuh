@@ -7,13 +7,11 @@
 template <int MOST_SLOTS> struct ring_barriers {
     uint64_t filled[MOST_SLOTS], emptied[MOST_SLOTS];
 
-    /* By every thread. A barrier must follow. */
+    /* By every thread. A barrier must follow, after publish_barriers if the copy engine or another block is a party. */
     METHOD void init(int fillers, int emptiers) {
         if (threadIdx.x < MOST_SLOTS) {
             init_barrier(shared_address(filled + threadIdx.x), fillers);
             init_barrier(shared_address(emptied + threadIdx.x), emptiers);
-            publish_barriers();
-            publish_to_tensor_cores();
         }
     }
 };
@@ -42,6 +40,13 @@ template <int MOST_SLOTS> struct ring_cursor {
     /* In the first lap it returns at once. */
     METHOD void await_emptied() const {
         await_barrier(emptied(), lap ^ 1);
+    }
+
+    METHOD ring_cursor before() const {
+        ring_cursor earlier = *this;
+        earlier.lap ^= slot == 0;
+        earlier.slot = (slot ? slot : slots) - 1;
+        return earlier;
     }
 
     METHOD void advance() {

@@ -1,5 +1,5 @@
-/* One row read by one block, normalised on the way if asked. A thread takes runs of 8 elements, 256 runs
- * apart, and keeps RUNS of them in registers; a longer row is read again, batch by batch, in each pass. */
+/* One row read by one block, normalised on the way if asked. A thread takes runs of 8 elements, 256 runs apart,
+ * and keeps RUNS of them in registers; a longer row is read again, batch by batch, in each pass. */
 #ifndef LS_CUDA_ROWS_CUH
 #define LS_CUDA_ROWS_CUH
 

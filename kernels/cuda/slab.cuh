@@ -1,6 +1,6 @@
 /* A slab is the 16 weight rows of one tensor-core step, in the narrow and the wide product alike. It has two
- * halves of 8 rows. In a gated product those are the same rows of the gate and of the up matrix, so that one
- * thread holds both sums of a result. */
+ * halves of 8 rows. In a gated product those are the same rows of the gate and of the up matrix, so that one thread
+ * holds both sums of a result. */
 #ifndef LS_CUDA_SLAB_CUH
 #define LS_CUDA_SLAB_CUH
 
@@ -72,6 +72,11 @@ struct slab {
         return part[gated ? half : 0].weights + number * part->row_bytes;
     }
 };
+
+template <int TYPE> DEVICE void fetch_quarter(decoder<TYPE> (&halves)[2], int quarter) {
+    halves[0].fetch(quarter);
+    halves[1].fetch(quarter);
+}
 
 template <int TYPE>
 DEVICE void decode_quarter(decoder<TYPE> (&halves)[2], int quarter, uint32_t (&operands)[QUARTER_STEPS][4]) {

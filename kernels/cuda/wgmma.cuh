@@ -40,8 +40,8 @@ template <int PENDING> DEVICE void await_products() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-/* The compiler takes a product to be done when it is issued. This keeps a register's other uses on their side
- * of a begin or an await. */
+/* The compiler takes a product to be done when it is issued. This keeps a register's other uses on their side of
+ * a begin or an await. */
 DEVICE void pin(float &value) {
     asm volatile("" : "+f"(value)::"memory");
 }
@@ -122,6 +122,13 @@ DEVICE void wgmma_panels(float (&sums)[32], uint64_t a, uint64_t b, uint32_t kee
                  "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" LS_SLOTS_32 "}, %32, %33, keep, 1, 1, 0, 0;\n}"
                  : LS_SUMS_32("+f", 0)
                  : "l"(a), "l"(b), "r"(keep));
+}
+
+/* The same from zero, so that the sums need no value before. */
+DEVICE void first_wgmma_panels(float (&sums)[32], uint64_t a, uint64_t b) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" LS_SLOTS_32 "}, %32, %33, 0, 1, 1, 0, 0;"
+                 : LS_SUMS_32("=f", 0)
+                 : "l"(a), "l"(b));
 }
 /* clang-format on */
 

@@ -60,8 +60,8 @@ static unsigned attention_faults(const struct ls_attention_args *args, int64_t s
         return 1U << AUDIT_LAUNCHES;
     }
     const struct attention_row row = attention_rows[args->tile];
-    const int64_t shared =
-        ls_attention_layout_for(args, row.rows, row.keys).bytes + LS_ATTENTION_OTHER_SHARED(row.rows);
+    const int64_t shared = ls_attention_layout_for(args, row.rows, row.values, row.keys).bytes +
+                           LS_ATTENTION_OTHER_SHARED(row.rows);
     const int64_t split_keys = ls_ceil_div(ls_ceil_div(args->k.ne[1], row.keys), args->splits) * row.keys;
     const int64_t tiles = ls_min(ls_attention_tiles(args, row.rows), args->tiles_per_launch);
     const int64_t blocks = tiles * (args->splits > 1 ? ls_max(args->splits, row.rows) : 1);

@@ -1,0 +1,78 @@
+/* What the four warpgroups of an attention block share, apart from the panels. */
+#ifndef LS_CUDA_ATTENTION_SHARED_CUH
+#define LS_CUDA_ATTENTION_SHARED_CUH
+
+#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/ring.cuh"
+#include "kernels/cuda/wgmma.cuh"
+
+constexpr int SUMMERS = 2 * WARPGROUP; /* these threads come first */
+constexpr int LOADERS = 2 * WARPGROUP;
+constexpr int NO_TILE = -1;
+
+enum named_barrier {
+    AMONG_SUMMERS = 1,
+    AMONG_LOADERS,
+    AMONG_EVEN_SCORERS,
+    AMONG_ODD_SCORERS,
+    AMONG_KEY_LOADERS,
+    AMONG_VALUE_LOADERS
+};
+
+/* What goes with a tile's values. A key whose values are not finite adds NaN to its scores. */
+template <int KEYS> struct tile_notes {
+    alignas(8) int exponents[KEYS];
+    alignas(8) float value_factors[KEYS], poisons[KEYS];
+    /* Its number, times two, plus 1 if its mask is not all zeros or it runs past the last cell. Or NO_TILE. */
+    int tile;
+};
+
+template <int ROWS, int KEYS> struct attention_shared {
+    /* Keys leave their slots before values do, but both arrive through `tiles`. Where the key loader splits the
+     * values, it learns through `keys.filled` that they have been measured. */
+    ring_barriers<LS_MOST_VALUE_SLOTS> tiles, keys;
+    ring_barriers<LS_DIGIT_SLOTS> digits;
+    ring_barriers<2> tops; /* a warpgroup has raised them for its tile */
+    tile_notes<KEYS> notes[LS_MOST_VALUE_SLOTS];
+    int digit_tops[LS_DIGIT_SLOTS][ROWS]; /* the value top that a slot's bytes stand under */
+    uint2 surveys[2][LOADERS / WARP];
+    ls_split_record records[ROWS];
+    const float *queries[ROWS];
+    const uint16_t *masks[ROWS];
+    float *results[ROWS];
+    float factors[ROWS], mask_factors[ROWS];
+};
+
+template <int LANES> DEVICE uint32_t largest_of_lanes(uint32_t mine) {
+#pragma unroll
+    for (int distance = 1; distance < LANES; distance *= 2) {
+        mine = max(mine, __shfl_xor_sync(ALL_LANES, mine, distance));
+    }
+    return mine;
+}
+
+/* Byte p of word i becomes byte i of word p. */
+DEVICE void transpose_bytes(uint32_t (&word)[4]) {
+    const uint32_t low[2] = {__byte_perm(word[0], word[1], 0x5140), __byte_perm(word[2], word[3], 0x5140)};
+    const uint32_t high[2] = {__byte_perm(word[0], word[1], 0x7362), __byte_perm(word[2], word[3], 0x7362)};
+    word[0] = __byte_perm(low[0], low[1], 0x5410);
+    word[1] = __byte_perm(low[0], low[1], 0x7632);
+    word[2] = __byte_perm(high[0], high[1], 0x5410);
+    word[3] = __byte_perm(high[0], high[1], 0x7632);
+}
+
+/* Moves sums down by one position for each 8 levels that their top has risen. */
+DEVICE void lower_digits(int32_t &d0, int32_t &d1, int32_t &d2, int32_t &d3, uint32_t rise) {
+    d0 = rise == 0 ? d0 : rise == 8 ? d1 : rise == 16 ? d2 : rise == 24 ? d3 : 0;
+    d1 = rise == 0 ? d1 : rise == 8 ? d2 : rise == 16 ? d3 : 0;
+    d2 = rise == 0 ? d2 : rise == 8 ? d3 : 0;
+    d3 = rise == 0 ? d3 : 0;
+}
+
+/* A row of a slot of digits is its keys' lowest bytes, then their next, and so on. Within 16 keys the order is
+ * 2t, 2t + 1, 2t + 8, 2t + 9 for t = 0..3, which is how both the scores and the transposed values reach thread t. */
+template <int ROWS, int KEYS> DEVICE int digit_offset(int row, int digit, int key) {
+    return panel_offset(ROWS, row, (digit * KEYS + key) / UNIT);
+}
+
+#endif
