@@ -14,7 +14,7 @@
 #define PREFIX "LOCKSTEP_"
 #define FIELD(name) offsetof(struct ls_knobs, name)
 
-enum { MAX_NAMES = 3, MAX_CHOICES = 4, MAX_VALUE = 4096 };
+enum { MAX_NAMES = 3, MAX_CHOICES = 9, MAX_VALUE = 4096 };
 enum kind { BOOLEAN, CHOICE, INTEGER, PATH };
 
 struct knob {
@@ -59,6 +59,22 @@ static const struct knob table[] = {
      .field = FIELD(overlap),
      .fallback = 1,
      .help = "start a kernel while the one before it drains"},
+    {.names = {PREFIX "PTQ1_MMVQ_MAX", "GGML_CUDA_PTQ1_MMVQ_MAX", "PTQ1_MMVQ_MAX"},
+     .kind = INTEGER,
+     .field = FIELD(ptq1_mmvq_max),
+     .fallback = 8,
+     .max = 8,
+     .help = "widest batch that PTQ1_0 sends to the mat-vec kernel"},
+    {.names = {PREFIX "EXPERTS"},
+     .kind = CHOICE,
+     .field = FIELD(experts),
+     .choices = {"auto", "sorted", "unsorted"},
+     .help = "whether tokens are sorted by expert before a product"},
+    {.names = {PREFIX "TILES"},
+     .kind = CHOICE,
+     .field = FIELD(tiles),
+     .choices = {"auto", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "sm_121"},
+     .help = "whose table of matmul tiles is used"},
     {.names = {PREFIX "THREADS"},
      .kind = INTEGER,
      .field = FIELD(threads),

@@ -7,6 +7,7 @@
 enum ls_device_choice { LS_DEVICE_AUTO, LS_DEVICE_CUDA, LS_DEVICE_REFERENCE };
 enum ls_log_level { LS_LOG_ERROR, LS_LOG_WARN, LS_LOG_INFO, LS_LOG_PLAN };
 enum ls_simd_choice { LS_SIMD_AUTO, LS_SIMD_BASELINE, LS_SIMD_AVX2, LS_SIMD_AVX512 };
+enum ls_dispatch_choice { LS_DISPATCH_AUTO, LS_DISPATCH_SORTED, LS_DISPATCH_UNSORTED };
 
 struct ls_knobs {
     int batch_invariant;
@@ -15,8 +16,11 @@ struct ls_knobs {
     int graphs;
     int fusion;
     int overlap;
-    int threads;      /* 0: one per available core */
-    int simd;         /* enum ls_simd_choice */
+    int ptq1_mmvq_max;
+    int experts; /* enum ls_dispatch_choice */
+    int tiles;   /* 0: the GPU's own table, else one more than the table's place in compat/tile_tables.h */
+    int threads; /* 0: one per available core */
+    int simd;    /* enum ls_simd_choice */
     const char *host; /* NULL when unset */
 };
 

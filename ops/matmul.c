@@ -57,6 +57,9 @@ const char *ls_plan_matmul(const struct ls_target *target, const struct ls_op *o
     const struct gg_tensor *a = node->src[0];
     const struct gg_tensor *b = node->src[1];
     const enum ls_type type = ls_host_type(a);
+    if (node->src[2]) {
+        return "experts are not implemented";
+    }
     if ((node->op_params[0] != 0 && node->op_params[0] != PRECISION_F32) ||
         (node->op_params[1] != 0 && node->op_params[1] != HINT_HADAMARD)) {
         return "the precision or the hint is unknown";

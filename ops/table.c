@@ -10,6 +10,7 @@ static const struct ls_op table[] = {
     {"PERMUTE",        NULL,              0,       0,  0},
     {"TRANSPOSE",      NULL,              0,       0,  0},
     {"MUL_MAT",        ls_plan_matmul,    0,       2,  2},
+    {"MUL_MAT_ID",     ls_plan_matmul,    0,       3,  2},
     {"ADD",            ls_plan_binary,    LS_ADD,  2,  0},
     {"SUB",            ls_plan_binary,    LS_SUB,  2,  0},
     {"MUL",            ls_plan_binary,    LS_MUL,  2,  0},
