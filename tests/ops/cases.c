@@ -3,7 +3,7 @@
 #include <stdarg.h>
 #include <string.h>
 
-enum { MAX_CASES = 4096 };
+enum { MAX_CASES = 16384 };
 
 static struct test_case cases[MAX_CASES];
 static int n_cases;
@@ -40,6 +40,7 @@ const struct test_case *all_cases(int *count) {
         add_copy_cases();
         add_row_cases();
         add_rope_cases();
+        add_model_cases();
         add_matmul_cases();
         add_attention_cases();
         add_fusion_cases();

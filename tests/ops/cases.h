@@ -40,6 +40,7 @@ void add_map_cases(void);
 void add_copy_cases(void);
 void add_row_cases(void);
 void add_rope_cases(void);
+void add_model_cases(void);
 void add_matmul_cases(void);
 void add_attention_cases(void);
 void add_fusion_cases(void);

@@ -155,7 +155,7 @@ static void add_op(const struct map_op *op) {
 }
 
 void add_map_cases(void) {
-    static const struct map_op unknown = {"HARDSWISH", UNARY, GGML_UNARY_OP_HARDSWISH};
+    static const struct map_op unknown = {"SILU_BACK", BINARY, GGML_OP_SILU_BACK};
     for (const struct map_op *op = map_ops; op < map_ops + COUNT(map_ops); op++) {
         add_op(op);
         const bool residual = op->family == BINARY && op->code == GGML_OP_ADD;

@@ -122,7 +122,7 @@ void oracle_check(const struct problem *p, const tensor *node, const uint8_t *go
         uint8_t *result = pack(node, got);
         unpack(node, result, want);
         free(result);
-    } else {
+    } else if (!model_oracle_bytes(p, node, want)) {
         oracle_bytes(p, node, want);
     }
     report_bits(verdict, CHECK_ORACLE, ggml_op_desc(node), slot->tensor, got, want);

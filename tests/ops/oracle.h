@@ -30,4 +30,9 @@ struct row_oracle row_oracle_for(const struct problem *p, const tensor *node);
 /* For such an op: writes the result into `slot_bytes`, which hold the node's slot as it was before. */
 void oracle_bytes(const struct problem *p, const tensor *node, uint8_t *slot_bytes);
 
+/* The ops of routers, samplers and recurrent layers. These are asked first: the one gives a NULL `evaluate`, and
+ * the other false, for a node that it does not define. */
+struct row_oracle model_oracle_for(const struct problem *p, const tensor *node);
+bool model_oracle_bytes(const struct problem *p, const tensor *node, uint8_t *slot_bytes);
+
 #endif
