@@ -61,7 +61,7 @@ class Case:
         if self.model == "smollm2":
             path = support.smollm2(self.quant, self.layers, self.vocabulary)
         else:
-            path = support.tiny_model(self.model, self.quant)
+            path = support.tiny_model(self.model, self.quant, self.layers)
         report = probe(path, "--depth", self.depth, env=env)
         if problems := faults(report):
             raise ToolError(f"the probe fails on {self.name}: {'; '.join(problems)}")
@@ -80,6 +80,9 @@ CASES = [
     Case("tiny-qwen2", "q5_k_m"),
     Case("tiny-qwen3", "bf16"),
     Case("tiny-qwen3", "q5_0"),
+    Case("tiny-1b", "tq1_0"),
+    Case("tiny-1b", "mixed", layers=3),
+    Case("tiny-30b", "q4_k_m"),
 ]
 
 

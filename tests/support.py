@@ -54,12 +54,12 @@ def scratch(test: unittest.TestCase) -> Path:
     return Path(directory.name)
 
 
-def tiny_model(shape: str, quant: str) -> Path:
+def tiny_model(shape: str, quant: str, layers: int | None = None) -> Path:
     """`shape` is 8b, 1b, 12b, 30b, qwen2, qwen3 or an architecture, where "llama" means 8b."""
     tiny = {name: entry for name, entry in SHAPES.items() if name.startswith("tiny-")}
     for name, entry in tiny.items():
         if shape.lower() in (name, name.removeprefix("tiny-"), entry.architecture):
-            return generated(MODELS, name, quant.lower())
+            return generated(MODELS, name, quant.lower(), layers)
     raise ValueError(f"{shape} is none of {', '.join(tiny)}")
 
 

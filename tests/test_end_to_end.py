@@ -6,7 +6,7 @@ import unittest
 from support import HOST, LOCKSTEP, PEER, needs_gpu, needs_peer, smollm2, succeed, tiny_model
 
 from probing import ON_REFERENCE, faults, probe
-from toolkit.shapes import QUANTS
+from toolkit.shapes import COMMON_QUANTS
 
 DENSE = ("8b", "1b", "qwen2", "qwen3")
 
@@ -43,8 +43,8 @@ class Placement(unittest.TestCase):
 
 
 class Probe(unittest.TestCase):
-    def test_every_weight_type_keeps_the_contract(self):
-        for index, quant in enumerate(QUANTS):
+    def test_every_common_weight_type_keeps_the_contract(self):
+        for index, quant in enumerate(COMMON_QUANTS):
             shape = DENSE[index % len(DENSE)]
             with self.subTest(shape=shape, quant=quant):
                 self.assertEqual(faults(probe(tiny_model(shape, quant))), [])
@@ -90,7 +90,7 @@ class GpuHash(HashTest):
         self.assert_one_hash(tiny_model("8b", "q4_k_m"), {}, *knobs)
 
     def test_it_is_the_reference_devices(self):
-        for index, quant in enumerate(QUANTS):
+        for index, quant in enumerate(COMMON_QUANTS):
             shape = DENSE[(index + 1) % len(DENSE)]
             with self.subTest(shape=shape, quant=quant):
                 gpu, reference = self.assert_one_hash(tiny_model(shape, quant), {}, ON_REFERENCE)

@@ -13,10 +13,10 @@ from toolkit import gguf, weights
 from toolkit.errors import ToolError
 from toolkit.files import sha256
 from toolkit.generate import generate, parts
-from toolkit.shapes import QUANTS, SHAPES
+from toolkit.shapes import COMMON_QUANTS, QUANTS, RARE_TYPES, SHAPES
 
 MODEL_TOOL = ROOT / "tools" / "model"
-TYPES = [gguf.F32, gguf.F16, gguf.BF16, *weights.SCALES]
+TYPES = [gguf.F32, gguf.F16, gguf.BF16, *weights.SCALES, *weights.FP4_SCALES]
 
 
 def decode(kind, data):
@@ -62,7 +62,7 @@ class Weights(unittest.TestCase):
 class Generator(unittest.TestCase):
     def test_every_shape_and_format_generates_varied_text(self):
         cases = [(shape, "q4_k_m") for shape in SHAPES if shape.startswith("tiny-")]
-        for shape, quant in cases + [("1b", quant) for quant in QUANTS]:
+        for shape, quant in cases + [("1b", quant) for quant in (*COMMON_QUANTS, "mixed")]:
             with self.subTest(shape=shape, quant=quant):
                 text = complete(tiny_model(shape, quant), "--check-tensors")
                 self.assertTrue(text.strip().startswith("Hello there") and text.isascii(), text)
@@ -100,6 +100,10 @@ class Generator(unittest.TestCase):
             count = sum(math.prod(part.tensor.shape) for part in parts(SHAPES[name], QUANTS["q4_k_m"]))
             self.assertAlmostEqual(count / 1e9, billions, places=2, msg=name)
 
+    def test_three_mixed_layers_hold_every_rare_type(self):
+        content = parts(replace(SHAPES["tiny-1b"], layers=3), QUANTS["mixed"])
+        self.assertEqual({part.tensor.type for part in content}, {*RARE_TYPES, gguf.F32, gguf.Q8_0})
+
     def test_q4_k_m_has_q6_k_in_the_head_and_in_odd_layers(self):
         content = parts(replace(SHAPES["8b"], layers=3), QUANTS["q4_k_m"])
         self.assertEqual(
@@ -134,6 +138,7 @@ class ModelCommand(unittest.TestCase):
             "not a positive integer": ["tiny-1b", "f16", "--layers", 0],
             "not a regular file": ["tiny-1b", "f16", "--output", directory],
             "--seed is for random weights": ["smollm2", "f16", "--seed", 1],
+            "iq1_s is for generated models": ["smollm2", "iq1_s", "--host", HOST],
             "--vocabulary is for SmolLM2": ["tiny-1b", "f16", "--vocabulary", 512],
         }
         for cause, arguments in cases.items():

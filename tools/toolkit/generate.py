@@ -88,13 +88,21 @@ def _layer(shape: Shape, quant: Quant, index: int) -> Iterator[Matrix | Vector]:
     yield matrix(f"ffn_down{suffix}", sensitive, shape.ffn, shape.width, *experts)
 
 
+def _layers(shape: Shape, quant: Quant) -> Iterator[Matrix | Vector]:
+    kinds = itertools.cycle(quant.in_turn)
+    for index in range(shape.layers):
+        for part in _layer(shape, quant, index):
+            takes_turn = quant.in_turn and part.tensor.type != gguf.F32
+            yield replace(part, tensor=replace(part.tensor, type=next(kinds))) if takes_turn else part
+
+
 def parts(shape: Shape, quant: Quant) -> list[Matrix | Vector]:
     table = (shape.width, shape.vocabulary)
     # Embeddings enter the first layer with a root mean square of 1. gemma3 scales them up itself.
     embedding_gain = 1.0 if shape.architecture == "gemma3" else math.sqrt(shape.width)
     return [
         Matrix(gguf.Tensor("token_embd.weight", quant.most, table), embedding_gain),
-        *(part for index in range(shape.layers) for part in _layer(shape, quant, index)),
+        *_layers(shape, quant),
         _vector("output_norm.weight", shape.width),
         Matrix(gguf.Tensor("output.weight", quant.sensitive, table), LOGIT_GAIN, QUIET_TOKENS),
     ]

@@ -13,7 +13,7 @@ from toolkit.download import download
 from toolkit.errors import ToolError, note
 from toolkit.files import locked, replacing
 from toolkit.host import capture, clean_environment, program
-from toolkit.shapes import QUANTS, Shape, file_name
+from toolkit.shapes import COMMON_QUANTS, QUANTS, Shape, file_name
 
 NAME = "smollm2"
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -144,6 +144,8 @@ def convert(
     path: Path, models: Path, host: Path, quant: str, layers: int | None = None, vocabulary: int | None = None
 ) -> None:
     """Writes the model to `path`. The download stays under `models` for the next conversion."""
+    if quant not in COMMON_QUANTS:
+        raise ToolError(f"{quant} is for generated models; SmolLM2 comes as {', '.join(COMMON_QUANTS)}")
     source = models / "smollm2-source"
     with locked(source):
         for name, digest in FILES.items():

@@ -7,6 +7,7 @@ a block's quants are raw random bytes, and its scale is patched in with a stride
 
 from __future__ import annotations
 
+import bisect
 import hashlib
 import math
 import struct
@@ -24,18 +25,23 @@ class Scales:
 
     offset: int
     unit_rms: float
-    mean_quant: float = 0.0  # in formats with a second scale, for the minimum, which follows the first
+    minimum: float = 0.0  # in formats where a second scale follows: its ratio to the first for a mean of 0
 
 
 def _mean_square(low: int, high: int) -> float:
     return sum(n * n for n in range(low, high + 1)) / (high - low + 1)
 
 
-def _with_minimum(top: int) -> Scales:
-    """A value is sc * q - mean * m, with q in 0..top and both sc and m in 0..63."""
-    mean = top / 2
-    square = _mean_square(0, 63) * (_mean_square(0, top) + mean * mean) - 2 * mean * mean * 31.5 * 31.5
-    return Scales(0, math.sqrt(square), mean)
+def _with_minimum(top: int, top_scale: int = 63, offset: int = 0) -> Scales:
+    """A value is sc * q - mean * m, with q in 0..top and both sc and m in 0..top_scale."""
+    mean, mean_scale = top / 2, top_scale / 2
+    square = _mean_square(0, top_scale) * (_mean_square(0, top) + mean * mean)
+    return Scales(offset, math.sqrt(square - 2 * mean * mean * mean_scale * mean_scale), mean)
+
+
+def _with_offset(top: int) -> Scales:
+    """A value is q - mean, with q in 0..top."""
+    return Scales(0, math.sqrt(_mean_square(0, top) - top * top / 4), -top / 2)
 
 
 SCALES = {
@@ -45,7 +51,37 @@ SCALES = {
     gguf.Q4_K: _with_minimum(15),
     gguf.Q5_K: _with_minimum(31),
     gguf.Q6_K: Scales(208, math.sqrt(_mean_square(-128, 127) * _mean_square(-32, 31))),
+    gguf.Q4_1: _with_offset(15),
+    gguf.Q5_1: _with_offset(31),
+    gguf.Q2_K: _with_minimum(3, 15, offset=80),
+    gguf.Q3_K: Scales(108, math.sqrt(_mean_square(-32, 31) * _mean_square(-4, 3))),
+    gguf.Q1_0: Scales(0, 1.0),
+    gguf.TQ1_0: Scales(52, math.sqrt(2 / 3)),
+    gguf.TQ2_0: Scales(64, math.sqrt(2 / 3)),
+    # The IQ formats look their values up in tables, so these are measured on the host's decoders.
+    gguf.IQ1_S: Scales(0, 7.16),
+    gguf.IQ1_M: Scales(48, 7.16),
+    gguf.IQ2_XXS: Scales(0, 53.3),
+    gguf.IQ2_XS: Scales(0, 55.6),
+    gguf.IQ2_S: Scales(0, 56.4),
+    gguf.IQ3_XXS: Scales(0, 143.0),
+    gguf.IQ3_S: Scales(0, 141.0),
+    gguf.IQ4_NL: Scales(0, 67.4),
+    gguf.IQ4_XS: Scales(0, 1250.0),
 }
+
+# The FP4 formats start a block with one-byte scales: how many, and what each byte stands for.
+FP4_RMS = math.sqrt(sum(n * n for n in (0, 1, 2, 3, 4, 6, 8, 12)) / 8)
+FP4_SCALES = {
+    gguf.MXFP4: (1, [math.ldexp(1, byte - 128) for byte in range(255)]),
+    gguf.NVFP4: (
+        4,
+        [math.ldexp(byte % 8 + (8 if byte > 7 else 0), max(byte // 8, 1) - 11) for byte in range(127)],
+    ),
+}
+
+# Each byte as four 2-bit digits below 3.
+TERNARY_DIGITS = bytes(sum(byte * 81 // 256 // 3**n % 3 << 2 * n for n in range(4)) for byte in range(256))
 
 
 def _noise(seed: str, size: int) -> bytearray:
@@ -67,9 +103,33 @@ def _patch(
         data[offset + byte :: stride] = choice.translate(packed[size - 2 + byte :: size])
 
 
+def _patch_nibbles(
+    data: bytearray, offset: int, stride: int, choice: bytearray, table: Sequence[float]
+) -> None:
+    """As _patch, for IQ1_M, which spreads its f16 over the top nibbles of four 16-bit words."""
+    halves = struct.unpack("<256H", struct.pack("<256e", *table))
+    for word in range(4):
+        place = slice(offset + 2 * word + 1, None, stride)
+        kept = data[place].translate(bytes(byte & 15 for byte in range(256)))
+        added = choice.translate(bytes((half >> 4 * word & 15) << 4 for half in halves))
+        data[place] = (int.from_bytes(kept, "big") | int.from_bytes(added, "big")).to_bytes(len(kept), "big")
+
+
+def _patch_fp4(data: bytearray, kind: gguf.TensorType, rms: float) -> None:
+    count, meanings = FP4_SCALES[kind]
+    # These scales are coarse. Rounding their squares to the nearest keeps the mean square.
+    edges = [(low * low + high * high) / 2 for low, high in zip(meanings, meanings[1:])]
+    table = bytes(bisect.bisect(edges, d * d) for d in _spread(0.5 * rms / FP4_RMS, 1.5 * rms / FP4_RMS))
+    for offset in range(count):
+        data[offset :: kind.block_bytes] = data[offset :: kind.block_bytes].translate(table)
+
+
 def _blocks(seed: str, kind: gguf.TensorType, count: int, rms: float) -> bytearray:
     stride = kind.block_bytes
     data = _noise(seed, count * stride)
+    if kind in FP4_SCALES:
+        _patch_fp4(data, kind, rms)
+        return data
     if kind not in SCALES:
         limit = math.sqrt(3) * rms
         code = "e" if kind == gguf.F16 else "f"
@@ -80,12 +140,17 @@ def _blocks(seed: str, kind: gguf.TensorType, count: int, rms: float) -> bytearr
     table = _spread(0.5 * rms / scales.unit_rms, 1.5 * rms / scales.unit_rms)
     if kind == gguf.Q8_0:
         data = data.replace(b"\x80", b"\x00")  # no quantizer writes -128, and some kernels rely on that
-    elif scales.mean_quant:
-        _patch(data, scales.offset + 2, stride, choice, [d * scales.mean_quant for d in table])
+    elif kind == gguf.TQ2_0:
+        data = data.translate(TERNARY_DIGITS)  # likewise for the digit 3
+    elif scales.minimum:
+        _patch(data, scales.offset + 2, stride, choice, [d * scales.minimum for d in table])
     else:
-        # These quants have a mean of -1/2. Scales of both signs keep that from adding up along a row.
+        # Most quants have a mean other than 0. Scales of both signs keep that from adding up along a row.
         table = [-d if byte % 2 else d for byte, d in enumerate(table)]
-    _patch(data, scales.offset, stride, choice, table)
+    if kind == gguf.IQ1_M:
+        _patch_nibbles(data, scales.offset, stride, choice, table)
+    else:
+        _patch(data, scales.offset, stride, choice, table)
     return data
 
 
