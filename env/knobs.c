@@ -15,7 +15,8 @@
 #define FIELD(name) offsetof(struct ls_knobs, name)
 
 enum { MAX_NAMES = 3, MAX_CHOICES = 9, MAX_VALUE = 4096 };
-enum kind { BOOLEAN, CHOICE, INTEGER, PATH };
+enum { QUOTED = 64 }; /* of the user's text, so that the rest of a warning fits its line */
+enum kind { BOOLEAN, CHOICE, INTEGER, LIMIT /* an integer that is clamped to its range */, PATH };
 
 struct knob {
     const char *names[MAX_NAMES]; /* the first that holds a good value wins */
@@ -24,7 +25,7 @@ struct knob {
     size_t field;
     enum kind kind;
     int fallback;
-    int max; /* an INTEGER lies in 0..max */
+    int max; /* an INTEGER or a LIMIT lies in 0..max */
 };
 
 static const struct knob table[] = {
@@ -60,7 +61,7 @@ static const struct knob table[] = {
      .fallback = 1,
      .help = "start a kernel while the one before it drains"},
     {.names = {PREFIX "PTQ1_MMVQ_MAX", "GGML_CUDA_PTQ1_MMVQ_MAX", "PTQ1_MMVQ_MAX"},
-     .kind = INTEGER,
+     .kind = LIMIT,
      .field = FIELD(ptq1_mmvq_max),
      .fallback = 8,
      .max = 8,
@@ -99,9 +100,8 @@ const char *ls_env_foreign(const char *name) {
     return value && *value ? value : NULL;
 }
 
-/* Copies the variable without the white space around it. False when nothing is left. */
-static bool read_trimmed(const char *name, char value[MAX_VALUE]) {
-    const char *text = name ? ls_env_foreign(name) : NULL;
+/* Copies the text without the white space around it. False when nothing is left. */
+static bool trim(const char *text, char value[MAX_VALUE]) {
     if (!text) {
         return false;
     }
@@ -114,6 +114,10 @@ static bool read_trimmed(const char *name, char value[MAX_VALUE]) {
     }
     snprintf(value, MAX_VALUE, "%.*s", (int)length, text);
     return length > 0;
+}
+
+static bool read_trimmed(const char *name, char value[MAX_VALUE]) {
+    return name && trim(ls_env_foreign(name), value);
 }
 
 static int find_word(const char *const *words, int count, const char *value) {
@@ -137,7 +141,17 @@ static int parse(const struct knob *knob, const char *value) {
     }
     char *end = NULL;
     const long number = strtol(value, &end, 10);
-    return *end == '\0' && number >= 0 && number <= knob->max ? (int)number : -1;
+    const long clamped = number < 0 ? 0 : number > knob->max ? knob->max : number;
+    return *end == '\0' && (number == clamped || knob->kind == LIMIT) ? (int)clamped : -1;
+}
+
+/* What is wrong with the value, or NULL. */
+static const char *fault_of(const struct knob *knob, const char *value) {
+    const int meaning = parse(knob, value);
+    if (meaning < 0) {
+        return "not valid";
+    }
+    return knob->kind == LIMIT && meaning != strtol(value, NULL, 10) ? "out of range" : NULL;
 }
 
 static int *number_of(const struct knob *knob) {
@@ -171,8 +185,8 @@ static void append(char *list, size_t size, const char *word) {
     snprintf(list + used, size - used, "%s%s", used ? ", " : "", word);
 }
 
-static void warn_bad_value(const struct knob *knob, const char *name, const char *value) {
-    char allowed[128] = "";
+static void warn_bad_value(const struct knob *knob, const char *name, const char *value, const char *fault) {
+    char allowed[LS_LOG_LINE] = "";
     char used[32];
     const int number = *number_of(knob);
     if (knob->kind == BOOLEAN) {
@@ -187,24 +201,23 @@ static void warn_bad_value(const struct knob *knob, const char *name, const char
         snprintf(allowed, sizeof allowed, "0 to %d", knob->max);
         snprintf(used, sizeof used, "%d", number);
     }
-    ls_log(LS_LOG_WARN, "%s=\"%.64s\" is not valid (%s). Allowed: %s. Using %s.", name, value, knob->help,
-           allowed, used);
+    ls_log(LS_LOG_WARN, "%s=\"%.*s\" is %s (%s). Allowed: %s. Using %s.", name, QUOTED, value, fault,
+           knob->help, allowed, used);
 }
 
 static void warn_if_unknown(const char *assignment) {
     const size_t length = strcspn(assignment, "=");
     char value[MAX_VALUE];
-    char name[128];
-    char known[512] = "";
-    snprintf(name, sizeof name, "%.*s", (int)length, assignment);
+    char known[LS_LOG_LINE] = "";
     for (const struct knob *knob = table; knob < table + KNOB_COUNT; knob++) {
-        if (strcmp(knob->names[0], name) == 0) {
+        if (strlen(knob->names[0]) == length && strncmp(knob->names[0], assignment, length) == 0) {
             return;
         }
         append(known, sizeof known, knob->names[0]);
     }
-    if (read_trimmed(name, value)) {
-        ls_log(LS_LOG_WARN, "%s is not a knob and is ignored. Allowed: %s.", name, known);
+    if (assignment[length] && trim(assignment + length + 1, value)) {
+        ls_log(LS_LOG_WARN, "%.*s is not a knob and is ignored. Allowed: %s.",
+               (int)(length < QUOTED ? length : QUOTED), assignment, known);
     }
 }
 
@@ -213,8 +226,9 @@ static void warn(void) {
     ls_knobs();
     for (const struct knob *knob = table; knob < table + KNOB_COUNT; knob++) {
         for (int i = 0; i < MAX_NAMES && knob->kind != PATH; i++) {
-            if (read_trimmed(knob->names[i], value) && parse(knob, value) < 0) {
-                warn_bad_value(knob, knob->names[i], value);
+            const char *fault = read_trimmed(knob->names[i], value) ? fault_of(knob, value) : NULL;
+            if (fault) {
+                warn_bad_value(knob, knob->names[i], value, fault);
             }
         }
     }

@@ -8,7 +8,7 @@ void ls_log(enum ls_log_level level, const char *format, ...) {
     if (!ls_log_enabled(level)) {
         return;
     }
-    char text[1024];
+    char text[LS_LOG_LINE];
     va_list args;
     va_start(args, format);
     vsnprintf(text, sizeof text, format, args); // NOLINT(clang-analyzer-valist.Uninitialized)

@@ -4,6 +4,8 @@
 
 #include "env/knobs.h"
 
+enum { LS_LOG_LINE = 1024 }; /* a longer message is cut */
+
 static inline bool ls_log_enabled(enum ls_log_level level) {
     return (int)level <= ls_knobs()->log;
 }

@@ -9,7 +9,9 @@ import unittest
 import support
 
 SCENARIOS = support.BUILD / "lockstep-scenarios"
+PAGE = support.ROOT / "docs" / "knobs.md"
 NAMES = ("LOCKSTEP_BATCH_INVARIANT", "GGML_CUDA_BATCH_INVARIANT", "BATCH_INVARIANT")
+LIMITS = ("LOCKSTEP_PTQ1_MMVQ_MAX", "GGML_CUDA_PTQ1_MMVQ_MAX", "PTQ1_MMVQ_MAX")
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
@@ -26,6 +28,17 @@ def invariance(env: dict[str, str]) -> tuple[str, list[str]]:
 
 def warnings(lines: list[str]) -> list[str]:
     return [line for line in lines if line.startswith("lockstep: warning: ")]
+
+
+def table() -> list[tuple[list[str], list[str]]]:
+    """The names and the choices of each row of env/knobs.c."""
+    source = (support.ROOT / "env" / "knobs.c").read_text().replace('PREFIX "', '"LOCKSTEP_')
+
+    def words(field: str, row: str) -> list[str]:
+        return re.findall(r'"(\w+)"', "".join(re.findall(rf"\.{field} = {{(.*?)}}", row, re.S)))
+
+    rows = re.findall(r"{\.names = .*?\.help", source, re.S)
+    return [(words("names", row), words("choices", row)) for row in rows]
 
 
 class Booleans(unittest.TestCase):
@@ -86,11 +99,79 @@ class BadValues(unittest.TestCase):
             warning, "LOCKSTEP_BATCH_INVARIENT .*ignored.*LOCKSTEP_BATCH_INVARIANT, LOCKSTEP_DEVICE"
         )
 
+    def test_no_warning_is_cut_short(self):
+        (warning,) = warnings(load({"LOCKSTEP_" + "X" * 5000: "1"})[1])
+        self.assertTrue(warning.endswith(f"Allowed: {', '.join(names[0] for names, _ in table())}."), warning)
+        for names, choices in table():
+            if choices:
+                with self.subTest(names[0]):
+                    (warning,) = warnings(load({names[0]: "x" * 5000})[1])
+                    self.assertRegex(warning, rf"Allowed: {', '.join(choices)}\. Using \w+\.$")
+
     def test_many_backends_and_graphs_do_not_repeat_a_warning(self):
         result = support.succeed(
             [SCENARIOS, "threads"], {**NO_GPU, "LOCKSTEP_FUSION": "x", "LOCKSTEP_X": "1"}
         )
         self.assertEqual(len(warnings(result.stderr.splitlines())), 2)
+
+
+class Limit(unittest.TestCase):
+    """A warning says which value is in force, so a name that holds nonsense shows what the others gave."""
+
+    def told(self, *values):
+        lines = warnings(load({name: value for name, value in zip(LIMITS, values) if value})[1])
+        pattern = r'lockstep: warning: (\w+)=".*" is (.*) \(.*\)\. Allowed: 0 to 8\. Using (\d)\.'
+        return [re.fullmatch(pattern, line).groups() for line in lines]
+
+    def test_a_value_in_range_is_taken_in_silence(self):
+        for value in ("0", "1", " 5\r", "8"):
+            with self.subTest(value):
+                self.assertEqual(self.told(value, "3", "x"), [(LIMITS[2], "not valid", value.strip())])
+
+    def test_a_value_out_of_range_is_clamped_with_one_warning(self):
+        for value, used in {
+            "9": 8,
+            "24": 8,
+            "-3": 0,
+            "4294967297": 8,
+            "9" * 40: 8,
+            "-" + "9" * 40: 0,
+        }.items():
+            for place, name in enumerate(LIMITS):
+                with self.subTest(name=name, value=value):
+                    values = [""] * place + [value, "3", "3"]
+                    self.assertEqual(self.told(*values), [(name, "out of range", str(used))])
+
+    def test_the_most_specific_name_wins(self):
+        self.assertEqual(self.told("2", "24", "5"), [(LIMITS[1], "out of range", "2")])
+        self.assertEqual(self.told("", "0", "24"), [(LIMITS[2], "out of range", "0")])
+
+    def test_what_is_no_number_gives_way_to_the_next_name_or_the_default(self):
+        default = re.search(rf"^\| `{LIMITS[0]}`.*?\| 0 to 8 \| (\d) \|", PAGE.read_text(), re.M)[1]
+        for value in ("many", "4x", "2.5", "-", "0x4"):
+            with self.subTest(value):
+                self.assertEqual(self.told(value, "", "3"), [(LIMITS[0], "not valid", "3")])
+                self.assertEqual(self.told(value), [(LIMITS[0], "not valid", default)])
+
+
+class Page(unittest.TestCase):
+    @staticmethod
+    def missing(page):
+        """The names and choices that their knob's row of the page lacks."""
+        rows = dict(re.findall(r"^\| `(LOCKSTEP_\w+)`(.*)$", page, re.M))
+        return [
+            word
+            for (name, *aliases), choices in table()
+            for word in ([name] if name not in rows else aliases + choices)
+            if f"`{word}`" not in rows.get(name, "")
+        ]
+
+    def test_it_lists_every_knob_with_its_names_and_choices(self):
+        self.assertEqual(self.missing(PAGE.read_text()), [])
+
+    def test_an_omission_is_caught(self):
+        for word in ("LOCKSTEP_OVERLAP", "GGML_CUDA_PTQ1_MMVQ_MAX", "avx2"):
+            self.assertEqual(self.missing(PAGE.read_text().replace(f"`{word}`", "")), [word])
 
 
 class Device(unittest.TestCase):
