@@ -55,7 +55,7 @@ def scratch(test: unittest.TestCase) -> Path:
 
 
 def tiny_model(shape: str, quant: str, layers: int | None = None) -> Path:
-    """`shape` is 8b, 1b, 12b, 30b, qwen2, qwen3 or an architecture, where "llama" means 8b."""
+    """`shape` is a tiny shape, with or without "tiny-", or an architecture, where "llama" means 8b."""
     tiny = {name: entry for name, entry in SHAPES.items() if name.startswith("tiny-")}
     for name, entry in tiny.items():
         if shape.lower() in (name, name.removeprefix("tiny-"), entry.architecture):

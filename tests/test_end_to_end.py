@@ -6,7 +6,7 @@ import unittest
 from support import HOST, LOCKSTEP, PEER, needs_gpu, needs_peer, smollm2, succeed, tiny_model
 
 from probing import ON_REFERENCE, faults, probe
-from toolkit.shapes import COMMON_QUANTS
+from toolkit.quants import COMMON_QUANTS
 
 DENSE = ("8b", "1b", "qwen2", "qwen3")
 

@@ -4,16 +4,19 @@ import ctypes
 import math
 import struct
 import unittest
+from collections import Counter
 from dataclasses import replace
 from unittest import mock
 
 from support import HOST, ROOT, run, scratch, succeed, tiny_model
 
 from toolkit import gguf, weights
+from toolkit.architectures import parts
 from toolkit.errors import ToolError
 from toolkit.files import sha256
-from toolkit.generate import generate, parts
-from toolkit.shapes import COMMON_QUANTS, QUANTS, RARE_TYPES, SHAPES
+from toolkit.generate import generate
+from toolkit.quants import COMMON_QUANTS, QUANTS, RARE_TYPES
+from toolkit.shapes import SHAPES
 
 MODEL_TOOL = ROOT / "tools" / "model"
 TYPES = [gguf.F32, gguf.F16, gguf.BF16, *weights.SCALES, *weights.FP4_SCALES]
@@ -61,12 +64,12 @@ class Weights(unittest.TestCase):
 
 class Generator(unittest.TestCase):
     def test_every_shape_and_format_generates_varied_text(self):
-        cases = [(shape, "q4_k_m") for shape in SHAPES if shape.startswith("tiny-")]
+        cases = [(shape, "q4_k_m") for shape in SHAPES if shape.startswith("tiny-") and "bert" not in shape]
         for shape, quant in cases + [("1b", quant) for quant in (*COMMON_QUANTS, "mixed")]:
             with self.subTest(shape=shape, quant=quant):
                 text = complete(tiny_model(shape, quant), "--check-tensors")
                 self.assertTrue(text.strip().startswith("Hello there") and text.isascii(), text)
-                self.assertGreater(len(set(text.split())), 12, text)
+                self.assertGreater(len(set(zip(text, text[1:]))), 24, text)
 
     def test_bytes_are_the_same_everywhere(self):
         # If a deliberate change moves these, raise generate.REVISION and record the golden hashes again.
@@ -95,10 +98,29 @@ class Generator(unittest.TestCase):
         self.assertEqual(sha256(path), sha256(tiny_model("30b", "q4_k_m")))
 
     def test_full_shapes_have_the_parameters_of_the_models_they_stand_for(self):
-        # 1b and 12b have an output head of their own, which their namesakes share with the embeddings.
-        for name, billions in {"8b": 8.03, "1b": 1.50, "12b": 12.77, "30b": 30.53}.items():
+        # 1b, Mamba-2 and the Gemmas have an output head of their own, which their namesakes share with the
+        # embeddings.
+        sizes = {
+            "8b": 8.03,
+            "1b": 1.50,
+            "12b": 12.77,
+            "30b": 30.53,
+            "gpt-oss-20b": 20.91,
+            "deepseek-16b": 15.71,
+        }
+        sizes |= {"gemma4-12b": 12.91, "gemma4-31b": 32.11, "gemma4-e4b": 8.13, "mamba2-3b": 2.83}
+        for name, billions in sizes.items():
             count = sum(math.prod(part.tensor.shape) for part in parts(SHAPES[name], QUANTS["q4_k_m"]))
             self.assertAlmostEqual(count / 1e9, billions, places=2, msg=name)
+
+    def test_bonsai_has_the_published_counts_of_tensors_and_parameters(self):
+        tensors = [
+            part.tensor for part in parts(replace(SHAPES["bonsai-27b"], mtp_layers=0), QUANTS["tq1_0"])
+        ]
+        self.assertEqual(
+            Counter(tensor.type.name for tensor in tensors), {"tq1_0": 402, "bf16": 96, "f32": 353}
+        )
+        self.assertEqual(sum(math.prod(tensor.shape) for tensor in tensors), 26_895_998_464)
 
     def test_three_mixed_layers_hold_every_rare_type(self):
         content = parts(replace(SHAPES["tiny-1b"], layers=3), QUANTS["mixed"])

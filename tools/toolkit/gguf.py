@@ -96,7 +96,7 @@ def _value(value: Value) -> bytes:
         return struct.pack("<I", 8) + _string(value)
     if isinstance(value[0], str):
         return struct.pack("<IIQ", 9, 8, len(value)) + b"".join(_string(str(item)) for item in value)
-    number, code = (5, "i") if isinstance(value[0], int) else (6, "f")
+    number, code = {bool: (7, "?"), int: (5, "i"), float: (6, "f")}[type(value[0])]
     return struct.pack(f"<IIQ{len(value)}{code}", 9, number, len(value), *value)
 
 

@@ -1,10 +1,118 @@
-"""The model shapes and weight formats that the generator knows."""
+"""The model shapes that the generator knows, and the metadata that tells llama.cpp of each."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from toolkit import gguf
+
+CONVOLUTION_WIDTH = 4
+
+Keys = dict[str, gguf.Value]
+
+
+@dataclass(frozen=True)
+class Gemma4:
+    """The shape's own KV heads and head size are those of the sliding layers."""
+
+    global_kv_heads: int
+    period: int = 6  # the last layer of each period is global
+    shared_kv_layers: int = 0  # the last layers, which read the caches of earlier ones
+    input_per_layer: int = 0
+    global_head_size: int = 512
+
+    def slides(self, layer: int) -> bool:
+        return (layer + 1) % self.period != 0
+
+    def sharing_layers(self, layers: int) -> int:
+        """In a cut, one period is kept to share from. llama.cpp wants it to end with a global layer."""
+        owning = max(layers - self.shared_kv_layers, 1)
+        return max(layers - (owning + -owning % self.period), 0)
+
+    def keys(self, shape: Shape) -> Keys:
+        pattern = [self.slides(layer) for layer in range(shape.layers)]
+        keys: Keys = {
+            "attention.sliding_window_pattern": pattern,
+            "attention.head_count_kv": [
+                shape.kv_heads if slides else self.global_kv_heads for slides in pattern
+            ],
+            "attention.shared_kv_layers": self.sharing_layers(shape.layers),
+            "embedding_length_per_layer_input": self.input_per_layer,
+            "final_logit_softcapping": 30.0,
+            "rope.freq_base": 1e6,
+            "rope.freq_base_swa": 1e4,
+        }
+        for name in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+            keys[name], keys[f"{name}_swa"] = self.global_head_size, shape.head_size
+        return keys
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """Mamba-2's state, or a gated delta net's, whose key heads are the groups."""
+
+    heads: int
+    head_size: int
+    groups: int
+    attention_period: int = 0  # in a hybrid, the last layer of each period has attention instead
+    size: int = 128
+
+    @property
+    def inner(self) -> int:
+        return self.heads * self.head_size
+
+    @property
+    def channels(self) -> int:
+        return self.inner + 2 * self.groups * self.size
+
+    def keys(self, shape: Shape) -> Keys:
+        keys: Keys = {
+            "ssm.conv_kernel": CONVOLUTION_WIDTH,
+            "ssm.inner_size": self.inner,
+            "ssm.state_size": self.size,
+            "ssm.time_step_rank": self.heads,
+            "ssm.group_count": self.groups,
+        }
+        if self.attention_period:
+            keys["full_attention_interval"] = self.attention_period
+            keys["nextn_predict_layers"] = shape.mtp_layers
+            keys["rope.dimension_count"] = 64
+            keys["rope.dimension_sections"] = [11, 11, 10, 0]
+        return keys
+
+
+@dataclass(frozen=True)
+class Latent:
+    """DeepSeek's attention and experts. The shape's head size is that of values and of unrotated keys."""
+
+    dense_ffn: int  # of the first layer
+    shared_experts: int
+    query_rank: int = 0
+    expert_groups: int = 0  # if given, routing is DeepSeek-V3's: sigmoid, a bias, and half of the groups
+    rank: int = 512
+    rotated: int = 64
+
+    def keys(self, shape: Shape) -> Keys:
+        keys: Keys = {
+            "feed_forward_length": self.dense_ffn,
+            "leading_dense_block_count": 1,
+            "expert_shared_count": self.shared_experts,
+            "attention.q_lora_rank": self.query_rank,
+            "attention.kv_lora_rank": self.rank,
+            "attention.key_length": self.rank + self.rotated,
+            "attention.value_length": self.rank,
+            "attention.key_length_mla": shape.head_size + self.rotated,
+            "attention.value_length_mla": shape.head_size,
+            "rope.dimension_count": self.rotated,
+            "rope.scaling.yarn_log_multiplier": 0.1,
+        }
+        if self.expert_groups:
+            keys["expert_group_count"] = self.expert_groups
+            keys["expert_group_used_count"] = self.expert_groups // 2
+            keys["expert_gating_func"] = 2
+            keys["expert_weights_norm"] = True
+            keys["expert_weights_scale"] = 2.5
+        return keys
 
 
 @dataclass(frozen=True)
@@ -22,10 +130,15 @@ class Shape:
     experts_used: int = 0
     context: int = 131072
     rope_base: float = 500000.0
+    yarn: int = 0  # the factor by which the context is stretched
+    mtp_layers: int = 0  # behind the others
+    gemma4: Gemma4 | None = None
+    recurrence: Recurrence | None = None
+    latent: Latent | None = None
 
-    def metadata(self, epsilon: float) -> dict[str, gguf.Value]:
-        keys: dict[str, gguf.Value] = {
-            "block_count": self.layers,
+    def metadata(self, epsilon: float) -> Keys:
+        keys: Keys = {
+            "block_count": self.layers + self.mtp_layers,
             "context_length": self.context,
             "embedding_length": self.width,
             "feed_forward_length": self.ffn,
@@ -44,71 +157,83 @@ class Shape:
             keys["expert_count"] = self.experts
             keys["expert_used_count"] = self.experts_used
             keys["expert_feed_forward_length"] = self.ffn
+        if self.yarn:
+            keys["rope.scaling.type"] = "yarn"
+            keys["rope.scaling.factor"] = float(self.yarn)
+            keys["rope.scaling.original_context_length"] = self.context // self.yarn
+        if self.architecture == "bert":
+            keys["attention.layer_norm_epsilon"] = keys.pop("attention.layer_norm_rms_epsilon")
+            keys["attention.causal"] = False
+            keys["pooling_type"] = 1  # the mean
+        for detail in (self.gemma4, self.recurrence, self.latent):
+            keys.update(detail.keys(self) if detail else {})
         prefixed = {f"{self.architecture}.{key}": value for key, value in keys.items()}
+        if self.architecture == "bert":
+            prefixed["tokenizer.ggml.token_type_count"] = 2
         return {"general.architecture": self.architecture, **prefixed}
 
 
-# Every row length is a multiple of 256, so that each shape exists in each format. The tiny gemma3 has
-# six layers because the sixth is its first without a window.
+# The tiny gemma3 has six layers because the sixth is its first without a window.
 SHAPES = {
     "8b": Shape("llama", 32, 4096, 14336, 32, 8, 128, 128256),
     "1b": Shape("llama", 16, 2048, 8192, 32, 8, 64, 128256),
     "12b": Shape("gemma3", 48, 3840, 15360, 16, 8, 256, 262144, window=1024),
     "30b": Shape("qwen3moe", 48, 2048, 768, 32, 4, 128, 151936, experts=128, experts_used=8),
+    "gemma4-12b": Shape("gemma4", 48, 3840, 15360, 16, 8, 256, 262144, window=1024, gemma4=Gemma4(1)),
+    "gemma4-31b": Shape("gemma4", 60, 5376, 21504, 32, 16, 256, 262144, window=1024, gemma4=Gemma4(4)),
+    "gemma4-e4b": Shape(
+        "gemma4", 42, 2560, 10240, 8, 2, 256, 262144, window=512, gemma4=Gemma4(2, 6, 18, 256)
+    ),
+    "bonsai-27b": Shape(
+        "qwen35",
+        64,
+        5120,
+        17408,
+        24,
+        4,
+        256,
+        248320,
+        context=262144,
+        rope_base=1e7,
+        mtp_layers=1,
+        recurrence=Recurrence(48, 128, 16, 4),
+    ),
+    "mamba2-3b": Shape("mamba2", 64, 2560, 0, 80, 0, 64, 50288, recurrence=Recurrence(80, 64, 1)),
+    "gpt-oss-20b": Shape("gpt-oss", 24, 2880, 2880, 64, 8, 64, 201088, 128, 32, 4, rope_base=1.5e5, yarn=32),
+    "deepseek-16b": Shape(
+        "deepseek2",
+        27,
+        2048,
+        1408,
+        16,
+        1,
+        128,
+        102400,
+        0,
+        64,
+        6,
+        163840,
+        1e4,
+        yarn=40,
+        latent=Latent(10944, 2),
+    ),
     "tiny-8b": Shape("llama", 2, 512, 768, 4, 1, 128, 1024),
     "tiny-1b": Shape("llama", 2, 256, 512, 4, 1, 64, 1024),
     "tiny-12b": Shape("gemma3", 6, 256, 512, 2, 1, 256, 1024, window=64),
     "tiny-30b": Shape("qwen3moe", 2, 256, 256, 4, 1, 128, 1024, experts=16, experts_used=4),
     "tiny-qwen2": Shape("qwen2", 2, 256, 512, 4, 2, 64, 1000),
     "tiny-qwen3": Shape("qwen3", 2, 256, 512, 4, 2, 128, 1000),
-}
-
-
-@dataclass(frozen=True)
-class Quant:
-    file_type: int  # llama.cpp's number for the mixture
-    most: gguf.TensorType
-    sensitive: gguf.TensorType  # the output head, and attn_v and ffn_down in odd layers
-    in_turn: tuple[gguf.TensorType, ...] = ()  # if given, the layers' matrices take these types instead
-
-
-# The rarer types, each with llama.cpp's number for a file that is mostly of it.
-RARE_TYPES = {
-    gguf.Q4_1: 3,
-    gguf.Q5_1: 9,
-    gguf.Q2_K: 10,
-    gguf.Q3_K: 11,
-    gguf.IQ1_S: 24,
-    gguf.IQ1_M: 31,
-    gguf.IQ2_XXS: 19,
-    gguf.IQ2_XS: 20,
-    gguf.IQ2_S: 28,
-    gguf.IQ3_XXS: 23,
-    gguf.IQ3_S: 26,
-    gguf.IQ4_NL: 25,
-    gguf.IQ4_XS: 30,
-    gguf.MXFP4: 38,
-    gguf.NVFP4: 39,
-    gguf.Q1_0: 40,
-    gguf.TQ1_0: 36,
-    gguf.TQ2_0: 37,
-}
-
-COMMON_QUANTS = {
-    "f32": Quant(0, gguf.F32, gguf.F32),
-    "f16": Quant(1, gguf.F16, gguf.F16),
-    "bf16": Quant(32, gguf.BF16, gguf.BF16),
-    "q4_0": Quant(2, gguf.Q4_0, gguf.Q4_0),
-    "q5_0": Quant(8, gguf.Q5_0, gguf.Q5_0),
-    "q8_0": Quant(7, gguf.Q8_0, gguf.Q8_0),
-    "q4_k_m": Quant(15, gguf.Q4_K, gguf.Q6_K),
-    "q5_k_m": Quant(17, gguf.Q5_K, gguf.Q6_K),
-    "q6_k": Quant(18, gguf.Q6_K, gguf.Q6_K),
-}
-QUANTS = {
-    **COMMON_QUANTS,
-    **{kind.name: Quant(number, kind, kind) for kind, number in RARE_TYPES.items()},
-    "mixed": Quant(7, gguf.Q8_0, gguf.Q8_0, tuple(RARE_TYPES)),
+    "tiny-gemma4": Shape("gemma4", 2, 256, 256, 2, 2, 256, 512, window=32, gemma4=Gemma4(1, 2)),
+    "tiny-e4b": Shape("gemma4", 4, 256, 256, 1, 1, 256, 512, window=32, gemma4=Gemma4(1, 2, 2, 64)),
+    "tiny-qwen35": Shape(
+        "qwen35", 2, 256, 256, 2, 1, 256, 512, mtp_layers=1, recurrence=Recurrence(4, 128, 2, 2)
+    ),
+    "tiny-mamba2": Shape("mamba2", 2, 256, 0, 8, 0, 64, 512, recurrence=Recurrence(8, 64, 2)),
+    "tiny-gpt-oss": Shape("gpt-oss", 2, 160, 160, 8, 1, 64, 512, 32, 8, 4, rope_base=1.5e5, yarn=32),
+    "tiny-deepseek": Shape(
+        "deepseek2", 2, 256, 128, 2, 1, 128, 512, 0, 16, 3, yarn=32, latent=Latent(256, 1, 128, 4)
+    ),
+    "tiny-bert": Shape("bert", 2, 128, 256, 4, 4, 32, 512, context=512),
 }
 
 

@@ -13,7 +13,8 @@ from toolkit.download import download
 from toolkit.errors import ToolError, note
 from toolkit.files import locked, replacing
 from toolkit.host import capture, clean_environment, program
-from toolkit.shapes import COMMON_QUANTS, QUANTS, Shape, file_name
+from toolkit.quants import COMMON_QUANTS, QUANTS
+from toolkit.shapes import Shape, file_name
 
 NAME = "smollm2"
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
