@@ -1,5 +1,6 @@
 #include "backend/executor.h"
 
+#include "compat/codebooks.h"
 #include "env/log.h"
 
 #include <stdlib.h>
@@ -38,8 +39,8 @@ static bool saw_bad_index(struct ls_executor *executor) {
     const uint32_t tag = executor->trace->bad_index;
     if (tag) {
         char text[LS_DESCRIPTION_SIZE];
-        ls_log(LS_LOG_ERROR, "%s: %s was given a row index out of range", executor->device->name,
-               describe_tag(executor, tag, text));
+        ls_log(LS_LOG_ERROR, "%s: %s was given a row index or an expert id out of range",
+               executor->device->name, describe_tag(executor, tag, text));
         executor->trace->bad_index = 0;
         executor->owes_failure = true;
     }
@@ -93,9 +94,30 @@ enum gg_status ls_executor_reserve(struct ls_executor *executor, int64_t scratch
     return GG_SUCCESS;
 }
 
+static int upload_codebooks(struct ls_executor *executor) {
+    const struct ls_device *device = executor->device;
+    const size_t size = (size_t)ls_book_at(LS_BOOK_END);
+    int code = device->driver->allocate(device, size, &executor->books);
+    if (!code) {
+        const struct ls_transfer all = {
+            .to = executor->books, .from = ls_codebooks(), .size = size, .rows = 1};
+        code = device->driver->transfer(device, NULL, &all);
+        if (code) {
+            device->driver->release(device, executor->books);
+        }
+    }
+    return code;
+}
+
 bool ls_executor_open(struct ls_executor *executor, struct ls_device *device) {
     *executor = (struct ls_executor){.device = device};
-    const int code = device->driver->open_queue(device, &executor->queue);
+    int code = upload_codebooks(executor);
+    if (!code) {
+        code = device->driver->open_queue(device, &executor->queue);
+        if (code) {
+            device->driver->release(device, executor->books);
+        }
+    }
     if (code) {
         ls_log(LS_LOG_ERROR, "%s: cannot start: %s", device->name, device->driver->explain(code));
         return false;
@@ -104,6 +126,7 @@ bool ls_executor_open(struct ls_executor *executor, struct ls_device *device) {
     if (!executor->trace) {
         ls_log(LS_LOG_ERROR, "%s: cannot start: out of pinned host memory", device->name);
         device->driver->close_queue(device, executor->queue);
+        device->driver->release(device, executor->books);
         return false;
     }
     *executor->trace = (struct ls_trace){0};
@@ -118,6 +141,7 @@ void ls_executor_close(struct ls_executor *executor) {
         free(executor->kept[i].plan.steps);
     }
     free(executor->fresh.steps);
+    executor->device->driver->release(executor->device, executor->books);
     executor->device->driver->release_pinned(executor->trace);
     executor->device->driver->close_queue(executor->device, executor->queue);
 }
@@ -174,7 +198,8 @@ static enum gg_status find_plan(struct ls_executor *executor, const struct gg_gr
             return GG_SUCCESS;
         }
     }
-    const enum gg_status status = ls_plan_graph(&executor->device->target, graph, &executor->fresh);
+    const enum gg_status status =
+        ls_plan_graph(&executor->device->target, executor->books, graph, &executor->fresh);
     if (status == GG_SUCCESS) {
         *found = keep_fresh_plan(executor);
         (*found)->uid = graph->uid;

@@ -22,6 +22,7 @@ struct ls_executor {
     struct ls_device *device;
     void *queue;
     struct ls_trace *trace;
+    void *books; /* the codebooks, in the device's memory */
     char *scratch;
     int64_t scratch_size;
     struct ls_plan fresh;

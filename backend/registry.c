@@ -65,12 +65,23 @@ static int find_gpus(const char **why) {
 #endif
 }
 
+/* The reference device plans Hopper's tiles, so that its log shows what the GPU would run. */
+static void choose_kernels(struct ls_target *target) {
+    const struct ls_knobs *knobs = ls_knobs();
+    target->table = knobs->tiles ? knobs->tiles - 1 : LS_TABLE_sm_90;
+    target->dispatch = knobs->experts == LS_DISPATCH_SORTED     ? LS_SORTED
+                       : knobs->experts == LS_DISPATCH_UNSORTED ? LS_UNSORTED
+                                                                : LS_DENSE;
+    target->ptq1_mmvq_max = knobs->ptq1_mmvq_max;
+}
+
 static void find_devices(void) {
     const char *why = NULL;
     const int gpus = find_gpus(&why);
     reference = &devices[gpus];
     ls_make_reference_device(reference);
     for (int i = 0; i <= gpus; i++) {
+        choose_kernels(&devices[i].target);
         ls_init_device(&devices[i], &registry, i);
     }
     if (gpus) {

@@ -2,7 +2,8 @@
 
 file(GLOB host_code CONFIGURE_DEPENDS backend/*.c compat/*.c ops/*.c)
 list(FILTER host_code EXCLUDE REGEX "(_cuda|/llama_abi)\.c$")
-add_library(ggml-lockstep MODULE ${host_code} kernels/reference/pool.c kernels/reference/simd.c)
+add_library(ggml-lockstep MODULE ${host_code} kernels/reference/pool.c kernels/reference/simd.c
+            kernels/reference/unpack.c)
 target_link_libraries(ggml-lockstep PRIVATE lockstep-env Threads::Threads ${CMAKE_DL_LIBS} m)
 # nodelete: buffers and the CUDA runtime's threads can outlive the host's dlclose.
 target_link_options(ggml-lockstep PRIVATE
@@ -11,7 +12,7 @@ target_link_options(ggml-lockstep PRIVATE
 set_target_properties(ggml-lockstep PROPERTIES LINK_DEPENDS ${PROJECT_SOURCE_DIR}/cmake/exports.map)
 
 file(GLOB reference_kernels CONFIGURE_DEPENDS kernels/reference/*.c)
-list(FILTER reference_kernels EXCLUDE REGEX "/(pool|simd)\.c$")
+list(FILTER reference_kernels EXCLUDE REGEX "/(pool|simd|unpack)\.c$")
 function(add_reference_kernels name)
     add_library(reference-${name} OBJECT ${reference_kernels})
     target_compile_definitions(reference-${name} PRIVATE LS_SIMD=${name})
@@ -53,6 +54,17 @@ foreach(tile IN LISTS attention_tiles)
     list(POP_FRONT columns rows values keys)
     configure_file(cmake/attention_tile.cu.in attention_${rows}_${values}.cu)
     list(APPEND cuda_kernels ${PROJECT_BINARY_DIR}/attention_${rows}_${values}.cu)
+endforeach()
+# So is each family of weight types, for each of Hopper's matmul kernels.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS kernels/numerics/formats.h)
+file(STRINGS kernels/numerics/formats.h families REGEX "^#define LS_FAMILIES")
+string(REGEX MATCHALL " X\\([A-Z]+" families "${families}")
+list(TRANSFORM families REPLACE " X\\(" "")
+foreach(family IN LISTS families)
+    foreach(kernel narrow wide)
+        configure_file(cmake/matmul_family.cu.in matmul_${kernel}_${family}.cu)
+        list(PREPEND cuda_kernels ${PROJECT_BINARY_DIR}/matmul_${kernel}_${family}.cu)
+    endforeach()
 endforeach()
 add_library(cuda-kernels OBJECT ${cuda_kernels})
 set_target_properties(cuda-kernels PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)

@@ -26,6 +26,15 @@ struct gg_buffer_type;
 struct gg_device;
 struct gg_registry;
 
+struct gg_type_traits {
+    const char *name;
+    int64_t block_size, interleave;
+    size_t type_size;
+    bool is_quantized;
+    void (*to_float)(const void *blocks, float *values, int64_t count);
+    void (*from_float)(const float *values, void *blocks, int64_t count);
+};
+
 struct gg_tensor {
     int type;
     struct gg_buffer *buffer;

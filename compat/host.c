@@ -1,5 +1,6 @@
 #include "compat/host.h"
 
+#include "compat/codebooks.h"
 #include "env/log.h"
 
 #include <dlfcn.h>
@@ -82,6 +83,8 @@ bool ls_host_bind(const void *caller) {
         memcpy((char *)&ls_host + symbols[i].field, (const void *)&address, sizeof address);
         missing = address || missing ? missing : symbols[i].name;
     }
+    const void *traits = dlsym(library, "ggml_get_type_traits");
+    memcpy((void *)&ls_host.type_traits, (const void *)&traits, sizeof traits);
     if (!dlsym(library, "ggml_backend_tensor_set_2d")) { /* arrived with the vtables of 0.10 */
         missing = missing ? missing : "ggml_backend_tensor_set_2d";
     }
@@ -96,8 +99,8 @@ bool ls_host_bind(const void *caller) {
     return true;
 }
 
-static enum ls_type match_type(int number) {
-#define TYPE_NAME(name, host, elements, bytes) host,
+enum ls_type ls_match_type(int number) {
+#define TYPE_NAME(name, host, ...) host,
     static const char *const names[] = {LS_TYPES(TYPE_NAME)};
     for (int type = 0; type < LS_TYPE_UNKNOWN; type++) {
         if (strcmp(ls_host.type_name(number), names[type]) == 0 &&
@@ -117,7 +120,8 @@ enum ls_type ls_host_type(const struct gg_tensor *tensor) {
     }
     int known = atomic_load_explicit(&bound[tensor->type], memory_order_relaxed);
     if (!known) {
-        known = (int)match_type(tensor->type) + 1;
+        const enum ls_type type = ls_match_type(tensor->type);
+        known = (int)(ls_has_codebook(ls_book_of(type)) ? type : LS_TYPE_UNKNOWN) + 1;
         atomic_store_explicit(&bound[tensor->type], (unsigned char)known, memory_order_relaxed);
     }
     return (enum ls_type)(known - 1);

@@ -11,6 +11,7 @@ struct ls_host {
     const char *(*type_name)(int type);
     size_t (*type_size)(int type);
     int64_t (*block_size)(int type);
+    const struct gg_type_traits *(*type_traits)(int type); /* NULL if the host lacks it */
     size_t (*tensor_bytes)(const struct gg_tensor *);
     struct gg_buffer *(*buffer_init)(struct gg_buffer_type *, struct gg_buffer_vtable, void *context,
                                      size_t size);
@@ -24,6 +25,10 @@ extern struct ls_host ls_host;
 /* Finds the ggml that the code at `caller` uses. For an unknown host it says why and returns false. */
 bool ls_host_bind(const void *caller);
 
+/* The type that the host numbers so, by its name and its sizes. */
+enum ls_type ls_match_type(int number);
+
+/* The same for a tensor, and unknown if the type's codebook could not be read. */
 enum ls_type ls_host_type(const struct gg_tensor *tensor);
 
 /* How many nodes of the whole graph read the tensor, or -1 when the graph does not say. */

@@ -3,12 +3,16 @@
 #ifndef LS_COMPAT_TILES_H
 #define LS_COMPAT_TILES_H
 
+#include "compat/tile_tables.h"
 #include "kernels/kernels.h"
 
 /* What planning needs to know of a device. */
 struct ls_target {
     bool is_reference;
     int processors;
+    int table;         /* enum ls_tile_table */
+    int dispatch;      /* of routed products: LS_SORTED, LS_UNSORTED, or LS_DENSE to leave the choice */
+    int ptq1_mmvq_max; /* the most tokens that PTQ1_0 sends to a table's first row */
 };
 
 enum {
@@ -16,15 +20,9 @@ enum {
     LS_SHARED_PER_BLOCK = 1 << 10, /* what each further block on a processor costs */
     /* The most scratch that splitting work across blocks may take. A GPU stream always holds this much. */
     LS_SPLIT_SCRATCH = 40 << 20,
-    LS_NARROW_ROWS = 16,
-    LS_WIDE_ROWS = 128,
 };
 
 /* clang-format off */
-/* Matmul tiles, by their tokens: mma.sync for a few, wgmma for many. */
-#define LS_NARROW_TILES(X) X(8) X(16)
-#define LS_WIDE_TILES(X)   X(32) X(64) X(128)
-
 /* Attention tiles. A thread holds rows * values / 64 sums, which is what bounds the table.
  *    rows values keys */
 #define LS_ATTENTION_TILES(X) \
@@ -39,26 +37,19 @@ enum {
     X( 8,  512,  32)
 /* clang-format on */
 
-#define LS_MATMUL_TILE_ENUM(tokens) LS_MATMUL_TILE_##tokens,
-enum { LS_NARROW_TILES(LS_MATMUL_TILE_ENUM) LS_WIDE_TILES(LS_MATMUL_TILE_ENUM) LS_MATMUL_TILE_COUNT };
-
 #define LS_ATTENTION_TILE_ENUM(rows, values, keys) LS_ATTENTION_TILE_##rows##_##values,
 enum { LS_ATTENTION_TILES(LS_ATTENTION_TILE_ENUM) LS_ATTENTION_TILE_COUNT };
 
-LS_FN bool ls_matmul_tile_is_wide(int tile) {
-    return tile >= LS_MATMUL_TILE_32;
-}
-
-/* Tiles of `rows` weight rows in one part. A gated tile is half gate rows and half up rows. */
-LS_FN int ls_matmul_row_tiles(const struct ls_matmul_args *args, int part, int rows) {
-    const int results = args->gate == LS_IDENTITY ? rows : rows / 2;
+/* Tiles of weight rows in one part. A gated tile is half gate rows and half up rows. */
+LS_FN int ls_matmul_row_tiles(const struct ls_matmul_args *args, int part) {
+    const int results = args->gate == LS_IDENTITY ? args->tile.rows : args->tile.rows / 2;
     return (args->parts[part].rows + results - 1) / results;
 }
 
-LS_FN int ls_matmul_all_row_tiles(const struct ls_matmul_args *args, int rows) {
+LS_FN int ls_matmul_all_row_tiles(const struct ls_matmul_args *args) {
     int tiles = 0;
     for (int part = 0; part < ls_matmul_outputs(args); part++) {
-        tiles += ls_matmul_row_tiles(args, part, rows);
+        tiles += ls_matmul_row_tiles(args, part);
     }
     return tiles;
 }

@@ -2,6 +2,7 @@
 #include "env/log.h"
 #include "ops/planner.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 /* The first that takes a window wins. */
@@ -37,8 +38,7 @@ static void note_written(struct written *written, const struct gg_buffer *buffer
     }
 }
 
-/* Lets a product fetch its weights before the kernels ahead of it have ended, if none of them writes there.
- */
+/* Lets a product fetch its weights before the kernels ahead of it have ended, if none of them writes there. */
 static void mark_settled(const struct written *written, const struct ls_window *window,
                          struct ls_step *step) {
     if (step->kernel != LS_KERNEL_matmul) {
@@ -50,6 +50,15 @@ static void mark_settled(const struct written *written, const struct ls_window *
             is_written(written, buffer_of(window->nodes[i]->src[0]))) {
             step->args.matmul.settled = 0;
         }
+    }
+}
+
+static void give_codebooks(const int8_t *books, struct ls_step *step) {
+    switch (step->kernel) {
+    case LS_KERNEL_matmul: step->args.matmul.books = books; break;
+    case LS_KERNEL_dot_exact: step->args.dot_exact.books = books; break;
+    case LS_KERNEL_copy: step->args.copy.books = books; break;
+    default: break;
     }
 }
 
@@ -67,16 +76,25 @@ static void fuse(const struct ls_window *window, struct ls_step *step) {
 static void log_step(const struct ls_window *window, const struct ls_step *step, int number) {
 #define KERNEL_NAME(name, args) #name,
     static const char *const kernels[] = {LS_KERNELS(KERNEL_NAME)};
+    static const char *const tile_kernels[] = {"narrow", "wide", "portable"};
+    static const char *const dispatches[] = {"", ", unsorted", ", sorted"};
     char text[LS_DESCRIPTION_SIZE];
+    char tile[64] = "";
+    if (step->kernel == LS_KERNEL_matmul) {
+        const struct ls_matmul_args *args = &step->args.matmul;
+        snprintf(tile, sizeof tile, ", tile %s %dx%d%s", tile_kernels[args->tile.kernel], args->tile.rows,
+                 args->tile.tokens, dispatches[args->dispatch]);
+    }
     for (int i = 0; i < step->nodes; i++) {
-        ls_log(LS_LOG_PLAN, "%s: step %d, kernel %s%s, %lld bytes of scratch",
+        ls_log(LS_LOG_PLAN, "%s: step %d, kernel %s%s%s, %lld bytes of scratch",
                ls_describe(&window->steps[i].subject, text, sizeof text), number, kernels[step->kernel],
-               step->nodes > 1 ? " (fused)" : "", (long long)step->scratch);
+               step->nodes > 1 ? " (fused)" : "", tile, (long long)step->scratch);
     }
 }
 
-static enum gg_status plan_nodes(const struct ls_target *target, const struct gg_graph *graph,
-                                 const struct gg_tensor **nodes, struct ls_plan *plan) {
+static enum gg_status plan_nodes(const struct ls_target *target, const int8_t *books,
+                                 const struct gg_graph *graph, const struct gg_tensor **nodes,
+                                 struct ls_plan *plan) {
     struct written written = {0};
     int count = 0;
     for (int i = 0; i < graph->n_nodes; i++) {
@@ -101,6 +119,7 @@ static enum gg_status plan_nodes(const struct ls_target *target, const struct gg
         struct ls_step step;
         fuse(&window, &step);
         mark_settled(&written, &window, &step);
+        give_codebooks(books, &step);
         if (ls_log_enabled(LS_LOG_PLAN)) {
             log_step(&window, &step, plan->count);
         }
@@ -111,8 +130,8 @@ static enum gg_status plan_nodes(const struct ls_target *target, const struct gg
     return GG_SUCCESS;
 }
 
-enum gg_status ls_plan_graph(const struct ls_target *target, const struct gg_graph *graph,
-                             struct ls_plan *plan) {
+enum gg_status ls_plan_graph(const struct ls_target *target, const int8_t *books,
+                             const struct gg_graph *graph, struct ls_plan *plan) {
     plan->count = 0;
     plan->scratch = 0;
     if (graph->n_nodes == 0) {
@@ -127,7 +146,7 @@ enum gg_status ls_plan_graph(const struct ls_target *target, const struct gg_gra
         (const struct gg_tensor **)calloc((size_t)graph->n_nodes, sizeof(void *));
     enum gg_status status = GG_ALLOC_FAILED;
     if (nodes && plan->steps) {
-        status = plan_nodes(target, graph, nodes, plan);
+        status = plan_nodes(target, books, graph, nodes, plan);
     } else {
         ls_log(LS_LOG_ERROR, "out of host memory while planning %d nodes", graph->n_nodes);
     }

@@ -1,45 +1,48 @@
-/* Matrix products. The arithmetic follows from the first operand alone, never from the batch. */
+/* Matrix products, plain and with experts. The arithmetic follows from the first operand alone, never from the batch. */
 #include "ops/planner.h"
 
-enum {
-    PRECISION_F32 = 10,
-    HINT_HADAMARD = 1,
-    MAX_ROWS = 1 << 23,
-    MAX_TOKENS = 1 << 30,
-    WEIGHT_ALIGNMENT = 16
-};
+enum { PRECISION_F32 = 10, HINT_HADAMARD = 1, MAX_ROWS = 1 << 23, MAX_TOKENS = 1 << 30 };
 
-static bool has_decoder(enum ls_type type) {
-#define IS_TYPE(name) type == LS_##name ||
-    return LS_MATMUL_TYPES(IS_TYPE) false;
-}
-
-/* A matrix that is given, not computed: its rows have a fixed length, so the order of a sum can be fixed too.
- */
-static bool is_weight_matrix(const struct gg_tensor *a) {
-    return !a->src[0] && !a->view_src && a->ne[0] > 0 && a->ne[2] * a->ne[3] == 1 && ls_is_contiguous(a);
+/* Matrices that are given, not computed: their rows have a fixed length, so the order of a sum can be fixed too. */
+static bool is_weights(const struct gg_tensor *a) {
+    return !a->src[0] && !a->view_src && a->ne[0] > 0 && a->ne[2] * a->ne[3] <= LS_MOST_EXPERTS &&
+           ls_is_contiguous(a);
 }
 
 bool ls_is_weight_product(const struct gg_tensor *node) {
     const struct ls_op *op = ls_op_of(node);
-    return op && op->plan == ls_plan_matmul && is_weight_matrix(node->src[0]);
+    return op && op->plan == ls_plan_matmul && !node->src[2] && is_weights(node->src[0]);
+}
+
+static struct ls_experts experts_of(const struct gg_tensor *node) {
+    const struct gg_tensor *ids = node->src[2];
+    struct ls_experts experts = {.ne = {node->ne[1], node->ne[2], node->ne[3]},
+                                 .stacks = {node->src[0]->ne[2], node->src[0]->ne[3]}};
+    if (ids) { /* before allocation, any address says that there are ids */
+        experts.ids = ids->data ? ids->data : (const char *)ids;
+        experts.id_nb[0] = (int64_t)ids->nb[0];
+        experts.id_nb[1] = (int64_t)ids->nb[1];
+    }
+    return experts;
 }
 
 static const char *plan_tensor_cores(const struct ls_target *target, const struct gg_tensor *node,
                                      struct ls_step *step) {
     const struct gg_tensor *weights = node->src[0];
     struct ls_matmul_args *args = &step->args.matmul;
-    if ((uintptr_t)weights->data % WEIGHT_ALIGNMENT) {
+    const int64_t columns = node->ne[1] * node->ne[2] * node->ne[3];
+    if ((uintptr_t)weights->data % LS_UNIT) {
         return "the weights are not aligned as the buffer type asks";
     }
-    step->kernel = LS_KERNEL_matmul;
-    args->activations.x = ls_view_of(node->src[1]);
-    if (weights->ne[1] > MAX_ROWS || ls_rows(&args->activations.x) > MAX_TOKENS) {
+    if (weights->ne[1] > MAX_ROWS || columns > MAX_TOKENS) {
         return "there are more than 2^23 rows or 2^30 columns";
     }
     const enum ls_type type = ls_host_type(weights);
+    step->kernel = LS_KERNEL_matmul;
+    args->activations.x = ls_view_of(node->src[1]);
+    args->experts = experts_of(node);
     args->k = (int)weights->ne[0];
-    args->tokens = (int)ls_rows(&args->activations.x);
+    args->tokens = (int)columns;
     args->part_count = 1;
     args->parts[0] =
         (struct ls_matmul_part){.weights = weights->data,
@@ -47,8 +50,28 @@ static const char *plan_tensor_cores(const struct ls_target *target, const struc
                                 .row_bytes = weights->ne[0] / ls_block_elements(type) * ls_block_bytes(type),
                                 .rows = (int)weights->ne[1],
                                 .type = (int)type};
-    step->scratch = ls_tile_matmul(target, args);
+    step->scratch = columns ? ls_tile_matmul(target, args) : 0;
     return NULL;
+}
+
+static const char *check_operands(const struct gg_tensor *node) {
+    const struct gg_tensor *a = node->src[0];
+    const struct gg_tensor *ids = node->src[2];
+    const enum ls_type type = ls_host_type(a);
+    if ((node->op_params[0] != 0 && node->op_params[0] != PRECISION_F32) ||
+        (node->op_params[1] != 0 && (ids || node->op_params[1] != HINT_HADAMARD))) {
+        return "the precision or the hint is unknown";
+    }
+    if (!ls_is_float(type) && !(ls_is_quantized(type) && ls_has_rows_of(a, type))) {
+        return "the weight type is not implemented";
+    }
+    if (!ls_is_float(ls_host_type(node->src[1])) || ls_host_type(node) != LS_F32) {
+        return "the activations are not floats, or the result is not f32";
+    }
+    if (ids && (ls_host_type(ids) != LS_I32 || a->ne[2] < 1 || a->ne[3] != 1)) {
+        return "the ids are not i32, or the experts are not one stack";
+    }
+    return a->ne[0] > LS_DOT_MAX_LENGTH ? "a row is longer than 2^23" : NULL;
 }
 
 const char *ls_plan_matmul(const struct ls_target *target, const struct ls_op *op,
@@ -57,36 +80,18 @@ const char *ls_plan_matmul(const struct ls_target *target, const struct ls_op *o
     const struct gg_tensor *a = node->src[0];
     const struct gg_tensor *b = node->src[1];
     const enum ls_type type = ls_host_type(a);
-    if (node->src[2]) {
-        return "experts are not implemented";
+    const char *why = check_operands(node);
+    if (why || (node->op_params[1] == HINT_HADAMARD && ls_plan_hadamard(node, step))) {
+        return why;
     }
-    if ((node->op_params[0] != 0 && node->op_params[0] != PRECISION_F32) ||
-        (node->op_params[1] != 0 && node->op_params[1] != HINT_HADAMARD)) {
-        return "the precision or the hint is unknown";
-    }
-    if (!ls_is_float(type) && !(ls_is_quantized(type) && ls_has_rows_of(a, type))) {
-        return "the weight type is not implemented";
-    }
-    if (!ls_is_float(ls_host_type(b)) || ls_host_type(node) != LS_F32) {
-        return "the activations are not floats, or the result is not f32";
-    }
-    if (a->ne[0] > LS_DOT_MAX_LENGTH) {
-        return "a row is longer than 2^23";
-    }
-    if (node->op_params[1] == HINT_HADAMARD && ls_plan_hadamard(node, step)) {
-        return NULL;
-    }
-    const bool is_weights = is_weight_matrix(a) && ls_has_rows_of(b, LS_F32) && ls_is_contiguous(node);
-    if (is_weights && ls_is_quantized(type) && !has_decoder(type)) {
-        return "the weight type is not implemented";
-    }
+    const bool is_given = is_weights(a) && ls_has_rows_of(b, LS_F32) && ls_is_contiguous(node);
     /* The tile loader moves 16 bytes at a time, and cannot realign 2-byte elements for free. */
-    if (is_weights && has_decoder(type) && (ls_is_quantized(type) || a->ne[0] % 8 == 0)) {
+    if (is_given && type != LS_F32 && a->ne[0] % 8 == 0) {
         return plan_tensor_cores(target, node, step);
     }
-    const bool is_f32_weights = is_weights && type == LS_F32;
+    const bool is_f32_weights = is_given && type == LS_F32;
     step->kernel = is_f32_weights ? LS_KERNEL_dot_f32 : LS_KERNEL_dot_exact;
-    *(is_f32_weights ? &step->args.dot_f32 : &step->args.dot_exact) =
-        (struct ls_dot_args){.dst = ls_view_of(node), .a = ls_view_of(a), .b = ls_view_of(b)};
+    *(is_f32_weights ? &step->args.dot_f32 : &step->args.dot_exact) = (struct ls_dot_args){
+        .dst = ls_view_of(node), .a = ls_view_of(a), .b = ls_view_of(b), .experts = experts_of(node)};
     return NULL;
 }

@@ -1,7 +1,7 @@
 /* Fusion around products with weights:
  *     [norm [gain]]  then  product [add], up to three times on the same activations
  *                    or    gate product, up product, gated unit
- * The activations are converted into scratch before any result is written, so a result may overlap them. */
+ * The activations and the ids are read before any result is written, so a result may overlap them. */
 #include "ops/planner.h"
 
 struct group {
@@ -13,6 +13,23 @@ struct group {
 static bool is_product_of(const struct ls_window *window, int at, const struct gg_tensor *activations) {
     return at < window->count && window->steps[at].kernel == LS_KERNEL_matmul &&
            window->nodes[at]->src[1] == activations;
+}
+
+/* Whether the product at `at` can be a part of the launch that begins with the one at `first`. */
+static bool can_join(const struct ls_window *window, int first, int at) {
+    const struct gg_tensor *leader = window->nodes[first];
+    if (!is_product_of(window, at, leader->src[1]) || window->nodes[at]->src[2] != leader->src[2] ||
+        memcmp(window->nodes[at]->src[0]->ne + 2, leader->src[0]->ne + 2, 2 * sizeof(int64_t)) != 0) {
+        return false;
+    }
+    for (int other = first; other < at; other++) {
+        if (window->steps[other].kernel == LS_KERNEL_matmul &&
+            !ls_types_share_launch(window->steps[other].args.matmul.parts[0].type,
+                                   window->steps[at].args.matmul.parts[0].type)) {
+            return false;
+        }
+    }
+    return true;
 }
 
 /* The bias or residual that the node after `at` adds to the product there, or NULL. */
@@ -35,7 +52,7 @@ static const struct gg_tensor *addend_after(const struct ls_window *window, int 
 /* Takes two products and their gated unit. Returns the node after them, or `at`. */
 static int take_gated(const struct ls_window *window, int at, struct ls_matmul_args *args,
                       struct group *group) {
-    if (at + 2 >= window->count || !is_product_of(window, at + 1, window->nodes[at]->src[1]) ||
+    if (at + 2 >= window->count || !can_join(window, at, at + 1) ||
         ls_op_of(window->nodes[at + 2])->plan != ls_plan_gated) {
         return at;
     }
@@ -65,10 +82,9 @@ static int take_gated(const struct ls_window *window, int at, struct ls_matmul_a
 static int take_products(const struct ls_window *window, int at, struct ls_matmul_args *args,
                          struct group *group) {
     const struct gg_tensor *activations = window->nodes[at]->src[1];
-    const bool bf16 = ls_matmul_is_bf16(&window->steps[at].args.matmul);
+    const int first = at;
     int count = 0;
-    while (count < LS_MATMUL_PARTS && is_product_of(window, at, activations) &&
-           ls_matmul_is_bf16(&window->steps[at].args.matmul) == bf16) {
+    while (count < LS_MATMUL_PARTS && can_join(window, first, at)) {
         struct ls_matmul_part *part = &args->parts[count];
         const struct gg_tensor *addend = addend_after(window, at);
         *part = window->steps[at].args.matmul.parts[0];
@@ -81,7 +97,8 @@ static int take_products(const struct ls_window *window, int at, struct ls_matmu
             part->addend = addend->data;
             part->addend_stride = ls_same_shape(addend, group->results[count]) ? part->rows : 0;
         }
-        if (ls_overlap(group->results[count++], activations)) {
+        const struct gg_tensor *result = group->results[count++];
+        if (ls_overlap(result, activations) || ls_overlap(result, window->nodes[first]->src[2])) {
             break; /* alone, a later product would read what this one wrote */
         }
     }
@@ -112,7 +129,8 @@ int ls_fuse_matmul(const struct ls_window *window, struct ls_step *step) {
     struct ls_normed_rows rows = normed ? step->args.norm.rows : step->args.matmul.activations;
     const int first = normed ? ls_take_gain(window, &rows) : 0;
     const struct gg_tensor *activations = normed ? window->nodes[first - 1] : window->nodes[0]->src[1];
-    if (!is_product_of(window, first, activations)) {
+    if (!is_product_of(window, first, activations) ||
+        (normed && window->steps[first].args.matmul.dispatch != LS_DENSE)) {
         return 0;
     }
     struct ls_matmul_args *args = &step->args.matmul;

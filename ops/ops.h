@@ -36,9 +36,10 @@ const char *ls_why_declined(const struct ls_target *target, const struct gg_tens
 /* Whether the node should run here although its weights lie in host memory. */
 bool ls_wants_offload(const struct gg_tensor *node);
 
-/* Replaces the plan's steps with those of an allocated graph. Failures are logged. */
-enum gg_status ls_plan_graph(const struct ls_target *target, const struct gg_graph *graph,
-                             struct ls_plan *plan);
+/* Replaces the plan's steps with those of an allocated graph. `books` are the codebooks, in the device's
+ * memory. Failures are logged. */
+enum gg_status ls_plan_graph(const struct ls_target *target, const int8_t *books,
+                             const struct gg_graph *graph, struct ls_plan *plan);
 
 /* Before allocation: moves nodes that can share a launch next to each other. */
 void ls_arrange_graph(struct gg_graph *graph);

@@ -3,7 +3,7 @@
 #ifndef LS_CUDA_ATTENTION_CACHE_CUH
 #define LS_CUDA_ATTENTION_CACHE_CUH
 
-#include "kernels/cuda/decoders.cuh"
+#include "kernels/cuda/decoders_legacy.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/wgmma.cuh"
 
@@ -28,7 +28,7 @@ template <int TYPE> DEVICE void decode_block(const char *block, uint4 (&units)[4
                                           : HAS_FIFTH     ? 16
                                                           : 8) *
                                              BOTH;
-    even_words<TYPE == LS_Q8_0 ? 8 : 4 + HAS_FIFTH> bytes;
+    loose_words<TYPE == LS_Q8_0 ? 8 : 4 + HAS_FIFTH> bytes;
     bytes.load(block + (HAS_MINIMUM ? 4 : 2));
     const uint32_t scale = both(half_at(block), 0);
     const uint32_t minimum = HAS_MINIMUM ? both(half_at(block + 2), 0) : 0;

@@ -1,60 +1,121 @@
 /* The products that use no tensor cores. The arithmetic is in kernels/numerics/dot.h.
- * Split   dot_f32: a warp takes 4 weight rows for 8 tokens. dot_exact: a warp takes one output. */
+ * Split   dot_f32: a warp takes a tile of weight rows by columns. dot_exact: a warp takes one output. */
 #include "kernels/cuda/rows.cuh"
 
 constexpr int THREADS = 128;
 constexpr int WARPS = THREADS / WARP;
-constexpr int ROWS = 4;
-constexpr int TOKENS = 8;
-static_assert(LS_DOT_LANES == WARP && ROWS * TOKENS == WARP, "a lane is a thread, and stores one result");
+static_assert(LS_DOT_LANES == WARP && LS_DOT_RUN == 4, "a lane is a thread, and its run one load");
 
 DEVICE int64_t first_warp_item() {
     return blockIdx.x * WARPS + threadIdx.x / WARP;
 }
 
+DEVICE void store(const ticket &job, const ls_dot_operands &operands, float result) {
+    *operands.dst = operands.is_valid ? ls_canonical(result) : ls_nan();
+    if (!operands.is_valid) {
+        job.trace->bad_index = job.tag;
+    }
+}
+
+static __device__ __noinline__ ls_dot_operands operands_at(const ls_dot_args &args, int64_t output) {
+    return ls_dot_operands_at(&args, output);
+}
+
+/* Past the end of the row, zeros. */
+template <bool ALIGNED> DEVICE float4 run_at(const char *row, int k, int length) {
+    const float *from = reinterpret_cast<const float *>(row) + k;
+    if constexpr (ALIGNED) {
+        return k < length ? *reinterpret_cast<const float4 *>(from) : float4{};
+    }
+    return {k < length ? from[0] : 0.0F, k + 1 < length ? from[1] : 0.0F, k + 2 < length ? from[2] : 0.0F,
+            k + 3 < length ? from[3] : 0.0F};
+}
+
+/* The columns of a tile share their matrix. DEPTH runs of each operand are in flight at once. */
+template <int ROWS, int COLUMNS, int DEPTH, bool ALIGNED>
 static __global__ void __launch_bounds__(THREADS)
     f32_kernel(ticket job, const __grid_constant__ ls_dot_args args, int64_t tiles) {
+    constexpr int SUMS = ROWS * COLUMNS;
     admit_next_kernel();
     await_earlier_kernels(job);
-    const int lane = static_cast<int>(threadIdx.x) % WARP;
+    const int lane = lane_index();
+    const int length = static_cast<int>(args.a.ne[0]);
     const int64_t rows = args.dst.ne[0];
-    const int64_t tokens = ls_rows(&args.dst);
+    const int64_t columns = ls_rows(&args.dst);
     for (int64_t tile = first_warp_item(); tile < tiles; tile += gridDim.x * WARPS) {
         int64_t rest = tile;
-        const int64_t token = ls_peel(&rest, ls_ceil_div(tokens, TOKENS)) * TOKENS;
+        const int64_t column = ls_peel(&rest, ls_ceil_div(columns, COLUMNS)) * COLUMNS;
         const int64_t row = rest * ROWS;
-        const float *a[ROWS];
-        const float *b[TOKENS];
+        /* Lane i looks after column i. */
+        ls_dot_operands mine = operands_at(args, ls_min(column + lane % COLUMNS, columns - 1) * rows + row);
+        const char *b[COLUMNS];
 #pragma unroll
-        for (int i = 0; i < TOKENS; i++) {
-            a[i % ROWS] =
-                reinterpret_cast<const float *>(ls_row_at(&args.a, ls_min(row + i % ROWS, rows - 1), 0, 0));
-            b[i] = reinterpret_cast<const float *>(ls_row(&args.b, ls_min(token + i, tokens - 1)));
+        for (int i = 0; i < COLUMNS; i++) {
+            b[i] = reinterpret_cast<const char *>(
+                __shfl_sync(ALL_LANES, reinterpret_cast<uintptr_t>(mine.b), i));
         }
-        float sums[WARP] = {};
-#pragma unroll 4
-        for (int k = lane; k < args.a.ne[0]; k += WARP) {
+        float sums[SUMS] = {};
+#pragma unroll 1
+        for (int first = 0; first < length; first += DEPTH * WARP * LS_DOT_RUN) {
+            float4 weights[DEPTH][ROWS];
+            float4 values[DEPTH][COLUMNS];
 #pragma unroll
-            for (int i = 0; i < WARP; i++) {
-                sums[i] = fmaf(a[i % ROWS][k], b[i / ROWS][k], sums[i]);
+            for (int i = 0; i < DEPTH * (ROWS + COLUMNS); i++) {
+                const int k = first + (i % DEPTH * WARP + lane) * LS_DOT_RUN;
+                const int n = i / DEPTH;
+                if (n < ROWS) {
+                    weights[i % DEPTH][n] =
+                        run_at<ALIGNED>(mine.a + (row + n < rows ? n : 0) * args.a.nb[1], k, length);
+                } else {
+                    values[i % DEPTH][n - ROWS] = run_at<ALIGNED>(b[n - ROWS], k, length);
+                }
+            }
+#pragma unroll
+            for (int i = 0; i < DEPTH * SUMS; i++) {
+                const float4 w = weights[i / SUMS][i % SUMS / COLUMNS];
+                const float4 x = values[i / SUMS][i % COLUMNS];
+                sums[i % SUMS] =
+                    fmaf(w.w, x.w, fmaf(w.z, x.z, fmaf(w.y, x.y, fmaf(w.x, x.x, sums[i % SUMS]))));
             }
         }
-        float mine = 0.0F;
 #pragma unroll
-        for (int i = 0; i < WARP; i++) {
-            const float sum = sum_in_pairs(sums[i]);
-            mine = i == lane ? sum : mine;
-        }
-        if (row + lane % ROWS < rows && token + lane / ROWS < tokens) {
-            reinterpret_cast<float *>(ls_row(&args.dst, token + lane / ROWS))[row + lane % ROWS] =
-                ls_canonical(mine);
+        for (int n = 0; n < ROWS; n++, mine.dst++) {
+            float result = 0.0F;
+#pragma unroll
+            for (int i = 0; i < COLUMNS; i++) {
+                const float sum = sum_in_pairs(sums[n * COLUMNS + i]);
+                result = i == lane ? sum : result;
+            }
+            if (row + n < rows && lane < COLUMNS && column + lane < columns) {
+                store(job, mine,
+                      result + 0.0F); /* no zero keeps a sign, so padding with zeros changes nothing */
+            }
         }
     }
 }
 
+template <int ROWS, int COLUMNS, int DEPTH, bool ALIGNED>
+static int launch_f32(const ls_dot_args &args, const ls_launch *how) {
+    const int64_t tiles = ls_ceil_div(args.dst.ne[0], ROWS) * ls_ceil_div(ls_rows(&args.dst), COLUMNS);
+    return launch<f32_kernel<ROWS, COLUMNS, DEPTH, ALIGNED>>(how, {blocks_for(tiles, WARPS), THREADS}, args,
+                                                             tiles);
+}
+
+/* Small tiles fill the card when there are few results. Large ones load less for each. */
 int ls_cuda_dot_f32(const ls_dot_args *args, const ls_launch *how) {
-    const int64_t tiles = ls_ceil_div(args->dst.ne[0], ROWS) * ls_ceil_div(ls_rows(&args->dst), TOKENS);
-    return launch<f32_kernel>(how, {blocks_for(tiles, WARPS), THREADS}, *args, tiles);
+    const int64_t columns = ls_rows(&args->dst);
+    const int64_t per_processor = args->dst.ne[0] * columns / how->processors;
+    const uintptr_t low = reinterpret_cast<uintptr_t>(args->a.data) |
+                          reinterpret_cast<uintptr_t>(args->b.data) | args->a.ne[0] * sizeof(float) |
+                          args->b.nb[1] | args->b.nb[2] | args->b.nb[3];
+    if (low % sizeof(float4)) {
+        return launch_f32<1, 1, 2, false>(*args, how);
+    }
+    if (columns == 1 || per_processor < 32 || args->experts.ids || ls_expert_count(&args->experts) > 1) {
+        return launch_f32<1, 1, 8, true>(*args, how);
+    }
+    return columns <= 8 || per_processor < 1024 ? launch_f32<4, 8, 2, true>(*args, how)
+                                                : launch_f32<8, 8, 1, true>(*args, how);
 }
 
 static __global__ void __launch_bounds__(THREADS)
@@ -63,7 +124,7 @@ static __global__ void __launch_bounds__(THREADS)
     await_earlier_kernels(job);
     const int lane = static_cast<int>(threadIdx.x) % WARP;
     for (int64_t output = first_warp_item(); output < outputs; output += gridDim.x * WARPS) {
-        const ls_dot_operands operands = ls_dot_operands_at(&args, output);
+        const ls_dot_operands operands = operands_at(args, output);
         const double per_unit = ls_dot_per_unit(
             __reduce_max_sync(ALL_LANES, ls_dot_walk(&args, operands, lane, WARP, 0).largest));
         int64_t units = ls_dot_walk(&args, operands, lane, WARP, per_unit).units;
@@ -71,7 +132,7 @@ static __global__ void __launch_bounds__(THREADS)
             units += __shfl_xor_sync(ALL_LANES, units, distance);
         }
         if (lane == 0) {
-            *operands.dst = ls_dot_result(units, per_unit);
+            store(job, operands, ls_dot_result(units, per_unit));
         }
     }
 }

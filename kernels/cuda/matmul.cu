@@ -1,9 +1,9 @@
-/* matmul's first kernel: activations to tensor-core operands in scratch, with their scales.
- * Split   one block per token. A warp's runs are one chunk: lane 8 * span + j holds steps 2j and 2j + 1.
- * Gives   for the narrow kernel, [chunk][j][token][span] of 16 bytes, which a thread loads as they are;
- *         for the wide one, a panel of all tokens for each quarter of a chunk. */
+/* matmul's conversion: activations to tensor-core operands in scratch, with their scales.
+ * Split   one block for each place. A warp's runs are one chunk: lane 8 * span + j holds steps 2j and 2j + 1.
+ * Gives   for mma.sync, [chunk][j][token][span] of 16 bytes, which a thread loads as they are;
+ *         for wgmma, a panel of all tokens for each quarter of a chunk. A place without a column is zeros. */
+#include "kernels/cuda/matmul.cuh"
 #include "kernels/cuda/rows.cuh"
-#include "kernels/cuda/slab.cuh"
 #include "kernels/cuda/wgmma.cuh"
 
 static_assert(WARP * LS_NORM_RUN == LS_CHUNK, "a warp's runs are one chunk");
@@ -42,6 +42,25 @@ template <bool WIDE> DEVICE int64_t place_of(const ls_matmul_args &args, int tok
                 : ((j * args.padded_tokens + token) * 4 + span) * UNIT;
 }
 
+/* The column of a routed product's place, with no activations if it has none. Unsorted, a column is its own cohort. */
+static __device__ __noinline__ ls_column route_place(const ls_matmul_args &args, ticket job, int place) {
+    const int number = args.dispatch == LS_SORTED
+                           ? reinterpret_cast<const int32_t *>(job.scratch + args.routes_at)[place]
+                           : place;
+    if (number < 0 || number >= args.tokens) {
+        return {{0, 0}, nullptr, true};
+    }
+    const ls_column column = ls_column_at(&args.experts, &args.activations.x, number);
+    if (threadIdx.x == 0 && args.dispatch == LS_UNSORTED) {
+        reinterpret_cast<ls_cohort *>(job.scratch + args.cohorts_at)[place] = {
+            ls_expert_of(&args.experts, column), place, 1, 0};
+    }
+    if (threadIdx.x == 0 && !column.is_valid) {
+        job.trace->bad_index = job.tag;
+    }
+    return column;
+}
+
 /* With at most 112 registers it fits wherever one block of the narrow kernel has ended. */
 template <typename Kind, bool WIDE>
 static __global__ void __maxnreg__(112)
@@ -56,8 +75,15 @@ static __global__ void __maxnreg__(112)
     const int padded_k = ls_matmul_chunks(args.k) * LS_CHUNK;
     const bool bf16 = ls_matmul_is_bf16(&args);
     rehearse_and_run(job, gridDim.x <= 64, [&](bool real) {
-        row_reader<Kind> reader(args.activations, x, real && token < args.tokens ? args.k : 0);
+        bool exists = real && token < args.tokens;
         uint32_t largest = 0;
+        if (real && args.dispatch != LS_DENSE) {
+            const ls_column column = route_place(args, job, token);
+            x = reinterpret_cast<const float *>(column.activations);
+            exists = x;
+            largest = column.is_valid ? 0 : LS_INFINITY_BITS;
+        }
+        row_reader<Kind> reader(args.activations, x, exists ? args.k : 0);
         reader.for_each_run(reader.length, [&](int, const float(&run)[LS_NORM_RUN]) {
 #pragma unroll
             for (const float value : run) {
@@ -84,13 +110,33 @@ static __global__ void __maxnreg__(112)
     });
 }
 
-int ls_cuda_matmul(const ls_matmul_args *args, const ls_launch *how) {
-    const bool wide = ls_matmul_tile_is_wide(args->tile);
-    const int code = with_row_kind(args->activations, true, [&](auto kind) {
-        const grid_shape shape = {args->padded_tokens, ROW_THREADS};
-        return wide ? launch<convert_kernel<decltype(kind), true>>(how, shape, *args)
-                    : launch<convert_kernel<decltype(kind), false>>(how, shape, *args);
+static int launch_conversion(const ls_matmul_args &args, const ls_launch *how) {
+    return with_row_kind(args.activations, true, [&](auto kind) {
+        const grid_shape shape = {args.padded_tokens, ROW_THREADS};
+        return args.tile.kernel == LS_WIDE ? launch<convert_kernel<decltype(kind), true>>(how, shape, args)
+                                           : launch<convert_kernel<decltype(kind), false>>(how, shape, args);
     });
+}
+
+static int launch_sums(const ls_matmul_args &args, const ls_launch *how) {
+    if (args.tile.kernel == LS_PORTABLE) {
+        return launch_portable_matmul(args, how);
+    }
+#define LAUNCH(family)                                                                                       \
+    case LS_FAMILY_##family:                                                                                 \
+        return args.tile.kernel == LS_WIDE ? launch_wide_matmul<LS_FAMILY_##family>(args, how)               \
+                                           : launch_narrow_matmul<LS_FAMILY_##family>(args, how);
+    switch (ls_family_of(args.parts[0].type)) {
+        LS_FAMILIES(LAUNCH)
+    default: return cudaErrorInvalidValue;
+    }
+}
+
+int ls_cuda_matmul(const ls_matmul_args *args, const ls_launch *how) {
     const ls_launch next = follow_up(how);
-    return code ? code : wide ? launch_wide_matmul(*args, &next) : launch_narrow_matmul(*args, &next);
+    const bool sorted = args->dispatch == LS_SORTED;
+    int code = sorted ? launch_routing(*args, how) : 0;
+    code = code ? code : launch_conversion(*args, sorted ? &next : how);
+    code = code ? code : launch_sums(*args, &next);
+    return code || args->splits == 1 ? code : launch_adding_pieces(*args, &next);
 }

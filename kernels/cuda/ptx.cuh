@@ -33,6 +33,10 @@ DEVICE float load_if(bool wanted, const float *from, float value) {
     return value;
 }
 
+DEVICE int32_t load_if(bool wanted, const int32_t *from, int32_t value) {
+    return __float_as_int(load_if(wanted, reinterpret_cast<const float *>(from), __int_as_float(value)));
+}
+
 DEVICE uint16_t load_if(bool wanted, const uint16_t *from) {
     uint16_t value = 0;
     asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %2, 0;\n@wanted ld.global.u16 %0, [%1];\n}"
@@ -99,6 +103,15 @@ DEVICE void copy_async(uint32_t to, const void *from, int size) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(size) : "memory");
 }
 
+DEVICE void commit_copies() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+/* Waits for all but the last PENDING groups that this thread has committed. */
+template <int PENDING> DEVICE void await_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
 DEVICE void await_all_copies() {
     asm volatile("cp.async.wait_all;" ::: "memory");
 }
@@ -155,6 +168,13 @@ template <bool BF16> DEVICE void mma(float *sums, const uint32_t (&a)[4], uint32
 DEVICE uint32_t mask_and_set(uint32_t value, uint32_t mask, uint32_t bits) {
     uint32_t result;
     asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(value), "r"(mask), "r"(bits));
+    return result;
+}
+
+/* __byte_perm without its masking of the selector, whose nibbles from 8 up give a byte's sign. */
+DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
+    uint32_t result;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
     return result;
 }
 

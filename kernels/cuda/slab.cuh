@@ -1,38 +1,56 @@
-/* A slab is the 16 weight rows of one tensor-core step, in the narrow and the wide product alike. It has two
- * halves of 8 rows. In a gated product those are the same rows of the gate and of the up matrix, so that one thread
- * holds both sums of a result. */
+/* A slab is the 16 weight rows of one tensor-core step, in every matmul kernel. It has two halves of 8 rows. In a gated
+ * product those are the same rows of the gate and of the up matrix, so that one thread holds both sums of a result. */
 #ifndef LS_CUDA_SLAB_CUH
 #define LS_CUDA_SLAB_CUH
 
-#include "kernels/cuda/decoders.cuh"
-#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/decoders_grid.cuh"
+#include "kernels/cuda/decoders_legacy.cuh"
+#include "kernels/cuda/decoders_nibble.cuh"
+#include "kernels/cuda/decoders_ternary.cuh"
+#include "kernels/cuda/matmul.cuh"
+#include "kernels/cuda/tile_loads.h"
 
 constexpr int SLAB_ROWS = 16;
 constexpr int HALF_ROWS = 8;
-
-/* The launchers of matmul_narrow.cu and matmul_wide.cu, for activations that are in scratch. */
-int launch_narrow_matmul(const ls_matmul_args &args, const ls_launch *how);
-int launch_wide_matmul(const ls_matmul_args &args, const ls_launch *how);
+constexpr int EVERY_FAMILY = LS_FAMILY_NONE;
 
 template <int TYPE> struct type_tag { static constexpr int value = TYPE; };
 
-/* Calls visit(type_tag<type>()). */
-#pragma nv_exec_check_disable
-template <typename Visitor>
-static __host__ __device__ __forceinline__ void with_weight_type(int type, Visitor visit) {
-#define LS_VISIT(name)                                                                                       \
-    case LS_##name: visit(type_tag<LS_##name>()); break;
+/* Calls visit(type_tag<type>()), if the type is of the family. */
+template <int FAMILY, typename Visitor> DEVICE void with_weight_type(int type, Visitor visit) {
+#define LS_VISIT(name, ...)                                                                                  \
+    case LS_##name:                                                                                          \
+        if constexpr (FAMILY == EVERY_FAMILY || FAMILY == ls_family_of(LS_##name)) {                         \
+            visit(type_tag<LS_##name>());                                                                    \
+        }                                                                                                    \
+        break;
     switch (type) { LS_MATMUL_TYPES(LS_VISIT) }
 #undef LS_VISIT
 }
 
-/* The largest size_of(type_tag) among the parts. */
-template <typename Sizer> static int largest_of_parts(const ls_matmul_args &args, Sizer size_of) {
-    int64_t largest = 0;
-    for (int part = 0; part < args.part_count; part++) {
-        with_weight_type(args.parts[part].type, [&](auto tag) { largest = ls_max(largest, size_of(tag)); });
+template <int TYPE> struct chunk_format {
+    static constexpr int ELEMENTS = ls_block_elements(TYPE); /* of a block */
+    static constexpr int BYTES = ls_chunk_bytes(TYPE);
+    static constexpr bool IS_ALIGNED = ls_most_early(TYPE) == 0;
+};
+
+/* By every thread, before a barrier. No kernel writes the books. */
+template <int FAMILY> DEVICE void load_book(const ls_matmul_args &args, char *book) {
+    if constexpr (FAMILY != LS_FAMILY_COMMON && FAMILY != LS_FAMILY_TERNARY) {
+        const uint4 *from = reinterpret_cast<const uint4 *>(args.books + ls_book_at(args.book));
+        for (int unit = threadIdx.x; unit < ls_book_bytes(args.book) / LS_UNIT; unit += blockDim.x) {
+            reinterpret_cast<uint4 *>(book)[unit] = from[unit];
+        }
     }
-    return static_cast<int>(largest);
+}
+
+/* Past the last, or unless `wanted`, an empty one. */
+DEVICE ls_cohort routed_cohort(const ls_matmul_args &args, const ticket &job, int number,
+                               bool wanted = true) {
+    uint4 words = {};
+    load_if(wanted && number < args.cohorts,
+            reinterpret_cast<const ls_cohort *>(job.scratch + args.cohorts_at) + number, words);
+    return {static_cast<int>(words.x), static_cast<int>(words.y), static_cast<int>(words.z), 0};
 }
 
 /* The tiles of the parts, numbered through. */
@@ -41,12 +59,12 @@ struct tile_numbers {
     int count;
 };
 
-static inline tile_numbers number_tiles(const ls_matmul_args &args, int tile_rows) {
+static inline tile_numbers number_tiles(const ls_matmul_args &args) {
     tile_numbers tiles = {};
     for (int part = 0; part < LS_MATMUL_PARTS; part++) {
         const bool exists = part < ls_matmul_outputs(&args);
         tiles.first[part] = exists ? tiles.count : INT32_MAX;
-        tiles.count += exists ? ls_matmul_row_tiles(&args, part, tile_rows) : 0;
+        tiles.count += exists ? ls_matmul_row_tiles(&args, part) : 0;
     }
     return tiles;
 }
@@ -67,9 +85,10 @@ struct slab {
     }
 
     /* A row past the last repeats it, and its sums are dropped. */
-    METHOD const char *weights_of(int half, int row) const {
+    METHOD const char *weights_of(int expert, int half, int row) const {
         const int number = min(first_row + (gated ? 0 : half * HALF_ROWS) + row, part->rows - 1);
-        return part[gated ? half : 0].weights + number * part->row_bytes;
+        return part[gated ? half : 0].weights +
+               (static_cast<int64_t>(expert) * part->rows + number) * part->row_bytes;
     }
 };
 

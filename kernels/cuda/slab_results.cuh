@@ -10,34 +10,38 @@ template <int SUMS> struct slab_results {
     static constexpr int TOKENS = SUMS / 2; /* of this thread */
 
     struct inputs {
+        int columns[TOKENS];
         float scales[TOKENS];
         float addends[SUMS];
     };
 
     const float *scales, *addends;
+    const int32_t *routes;
     float *dst;
     int rows, addend_stride;
-    int rows_left, addend_rows_left, tokens_left;
+    int rows_left, addend_rows_left, tokens_left, place;
+    bool sorted;
 
-    /* With no `tokens`, it touches no memory. */
-    METHOD slab_results(const ls_matmul_args &args, const ticket &job, const slab &of, int first_token,
-                        int tokens)
-        : rows(of.part->rows), addend_stride(static_cast<int>(of.part->addend_stride)) {
+    /* For `tokens` places from `first`. With none, it touches no memory. */
+    METHOD slab_results(const ls_matmul_args &args, const ticket &job, const slab &of, int first, int tokens)
+        : rows(of.part->rows), addend_stride(static_cast<int>(of.part->addend_stride)),
+          sorted(args.dispatch == LS_SORTED) {
         const int row = of.first_row + lane_index() / 4;
-        const int64_t token = first_token + lane_index() % 4 * 2;
-        scales = reinterpret_cast<const float *>(job.scratch + args.scales_at) + token;
-        addends = of.part->addend + token * addend_stride + row;
-        dst = of.part->dst + token * rows + row;
+        place = first + lane_index() % 4 * 2;
+        scales = reinterpret_cast<const float *>(job.scratch + args.scales_at) + place;
+        routes = reinterpret_cast<const int32_t *>(job.scratch + args.routes_at) + place;
+        addends = of.part->addend + row;
+        dst = of.part->dst + row;
         rows_left = rows - row;
         addend_rows_left = of.part->addend ? rows_left : 0;
-        tokens_left = tokens - static_cast<int>(token);
+        tokens_left = tokens - lane_index() % 4 * 2;
     }
 
     /* On to the next tokens. */
     METHOD void advance() {
         scales += 2 * SUMS;
-        addends += 2 * SUMS * addend_stride;
-        dst += 2 * SUMS * rows;
+        routes += 2 * SUMS;
+        place += 2 * SUMS;
         tokens_left -= 2 * SUMS;
     }
 
@@ -55,7 +59,8 @@ template <int SUMS> struct slab_results {
 #pragma unroll
         for (int n = 0; n < TOKENS; n++) {
             const bool exists = token_of(n) < tokens_left;
-            const float *addend = addends + token_of(n) * addend_stride;
+            in.columns[n] = load_if(exists && sorted, routes + token_of(n), place + token_of(n));
+            const float *addend = addends + static_cast<int64_t>(in.columns[n]) * addend_stride;
             in.scales[n] = load_if(exists, scales + token_of(n), 0.0F);
 #pragma unroll
             for (int half = 0; with_addends && half < 2; half++) {
@@ -70,7 +75,8 @@ template <int SUMS> struct slab_results {
     METHOD void store_gated(int gate, const float *sums, const inputs &in) const {
 #pragma unroll
         for (int n = 0; n < TOKENS; n++) {
-            store_if(token_of(n) < tokens_left && rows_left > 0, dst + token_of(n) * rows,
+            store_if(token_of(n) < tokens_left && rows_left > 0,
+                     dst + static_cast<int64_t>(in.columns[n]) * rows,
                      ls_matmul_gated(gate, sums[index_of(n, 0)], sums[index_of(n, 1)], in.scales[n]));
         }
     }
@@ -78,7 +84,7 @@ template <int SUMS> struct slab_results {
     METHOD void store_plain(const float *sums, const inputs &in) const {
 #pragma unroll
         for (int n = 0; n < TOKENS; n++) {
-            float *to = dst + token_of(n) * rows;
+            float *to = dst + static_cast<int64_t>(in.columns[n]) * rows;
 #pragma unroll
             for (int half = 0; half < 2; half++) {
                 const int i = index_of(n, half);
@@ -92,6 +98,27 @@ template <int SUMS> struct slab_results {
         gate == LS_IDENTITY ? store_plain(sums, in) : store_gated(gate, sums, in);
     }
 };
+
+/* A loop over batches of tokens, with the sums moving down to meet it, since registers cannot be indexed. */
+template <bool GATED, int SUMS>
+DEVICE void store_tile(slab_results<16> results, int gate, float (&total)[SUMS]) {
+    constexpr int BATCH = 16;
+    auto inputs = results.load(!GATED);
+#pragma unroll 1
+    for (int done = 0; done < SUMS; done += BATCH) {
+        const auto current = inputs;
+        const slab_results<BATCH> batch = results;
+        if (SUMS > BATCH) {
+            results.advance();
+            inputs = results.load(!GATED);
+        }
+        GATED ? batch.store_gated(gate, total, current) : batch.store_plain(total, current);
+#pragma unroll
+        for (int i = 0; i + BATCH < SUMS; i++) {
+            total[i] = total[i + BATCH];
+        }
+    }
+}
 
 /* Adds pieces in order, from zero. */
 DEVICE void add_pieces(float *total, const float4 *first, int stride, int pieces) {

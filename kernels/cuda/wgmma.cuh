@@ -4,12 +4,13 @@
 #ifndef LS_CUDA_WGMMA_CUH
 #define LS_CUDA_WGMMA_CUH
 
+#include "compat/tile_tables.h"
 #include "kernels/cuda/ptx.cuh"
 
 constexpr int WARPGROUP = 128;
-constexpr int PANEL_ROW = 128;
-constexpr int PANEL_ALIGNMENT = 1024;
-constexpr int UNIT = 16;
+constexpr int PANEL_ROW = LS_PANEL_ROW;
+constexpr int PANEL_ALIGNMENT = LS_PANEL_ALIGNMENT;
+constexpr int UNIT = LS_UNIT;
 
 /* Where a unit lies in panels of `rows` rows that follow one another along K. */
 DEVICE int panel_offset(int rows, int row, int unit) {

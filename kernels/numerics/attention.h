@@ -23,8 +23,7 @@ enum {
 
 /* Beyond it a score has no fraction left to speak of. Such a score, or NaN, makes its row NaN. */
 #define LS_SCORE_LIMIT 0x1p21F
-/* Stands for a masked score: its level is so far under LS_NO_TOP that it weighs nothing, whatever its values.
- */
+/* Stands for a masked score: its level is so far under LS_NO_TOP that it weighs nothing, whatever its values. */
 #define LS_HIDDEN_SCORE (-0x1.002p22F)
 
 #define LS_CACHE_TYPES(X) X(F32) X(F16) X(BF16) X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q8_0)
@@ -141,8 +140,7 @@ LS_FN float ls_values_factor(int exponent) {
     return exponent == LS_VALUES_NOT_FINITE ? 0.0F : ls_pow2(14 - exponent);
 }
 
-/* Rounds a value to 256 * high + low, both signed bytes. Byte 1 of the result is high; byte 0 is low + 128.
- */
+/* Rounds a value to 256 * high + low, both signed bytes. Byte 1 of the result is high; byte 0 is low + 128. */
 LS_FN uint32_t ls_value_bytes(float value, float factor) {
     return ls_bits(fmaf(value, factor, LS_ROUNDER + 128.0F));
 }

@@ -5,6 +5,7 @@
 #define LS_NUMERICS_COPY_H
 
 #include "kernels/numerics/quantize.h"
+#include "kernels/numerics/unpack.h"
 #include "kernels/numerics/view.h"
 
 enum ls_copy_mode {
@@ -15,6 +16,7 @@ enum ls_copy_mode {
 
 struct ls_copy_args {
     struct ls_view dst, src, index;
+    const int8_t *books;
     int64_t mode;
 };
 
@@ -43,7 +45,7 @@ LS_FN void ls_copy_group(const struct ls_copy_args *args, struct ls_index to, st
     const char *src = ls_row_at(&args->src, from.i[1], from.i[2], from.i[3]);
     if (ls_is_quantized((int)args->src.type)) {
         struct ls_group group;
-        ls_unpack((int)args->src.type, src, from.i[0], &group);
+        ls_unpack((int)args->src.type, args->books, src, from.i[0], &group);
         for (int i = 0; i < LS_GROUP; i++) {
             ls_store_float((int)args->dst.type, dst + (to.i[0] * LS_GROUP + i) * args->dst.nb[0],
                            ls_group_value(&group, i));

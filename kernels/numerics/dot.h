@@ -1,24 +1,29 @@
 /* Matrix products that do not use tensor cores: dst[m, n] = sum over k of a[k, m] * b[k, n].
  *
- * dot_f32    for f32 weights. Element k goes to lane k % 32, which takes its terms by rising k with fused
+ * dot_f32    for f32 weights. Element k goes to lane k / 4 % 32, which takes its terms by rising k with fused
  *            multiply-adds; neighbouring lanes then add in pairs.
  * dot_exact  for a first operand that is a cache view or a computed node, where k runs over other sequences
- *            and padding too. Each product is rounded to f32, cut to a grid 2^-38 below the largest, and
- * added as an integer. A term whose b is zero is absent. A term that is not finite gives NaN. */
+ *            and padding too. Each product is rounded to f32, cut to a grid 2^-38 below the largest, and added
+ *            as an integer. A term whose b is zero is absent. A term that is not finite gives NaN.
+ * Both fail on an expert id out of range, and give NaN in its column. */
 #ifndef LS_NUMERICS_DOT_H
 #define LS_NUMERICS_DOT_H
 
-#include "kernels/numerics/view.h"
+#include "kernels/numerics/experts.h"
+#include "kernels/numerics/unpack.h"
 
-enum { LS_DOT_LANES = 32, LS_DOT_GRID_BITS = 38, LS_DOT_MAX_LENGTH = 1 << 23 };
+enum { LS_DOT_LANES = 32, LS_DOT_RUN = 4, LS_DOT_GRID_BITS = 38, LS_DOT_MAX_LENGTH = 1 << 23 };
 
 struct ls_dot_args {
-    struct ls_view dst, a, b; /* a's outer dimensions are stretched to b's */
+    struct ls_view dst, a, b;
+    struct ls_experts experts;
+    const int8_t *books;
 };
 
 struct ls_dot_operands {
     float *dst;
     const char *a, *b;
+    bool is_valid;
 };
 
 /* What one walk over the terms finds. */
@@ -28,12 +33,13 @@ struct ls_dot_tally {
 };
 
 LS_FN struct ls_dot_operands ls_dot_operands_at(const struct ls_dot_args *args, int64_t output) {
-    const struct ls_index at = ls_unravel(&args->dst, args->dst.ne[0], output);
+    const int64_t row = ls_peel(&output, args->dst.ne[0]);
+    const struct ls_column column = ls_column_at(&args->experts, &args->b, output);
     struct ls_dot_operands operands;
-    operands.dst = (float *)ls_element(&args->dst, at);
-    operands.a = ls_row_at(&args->a, at.i[0], at.i[2] / (args->b.ne[2] / args->a.ne[2]),
-                           at.i[3] / (args->b.ne[3] / args->a.ne[3]));
-    operands.b = ls_row_at(&args->b, at.i[1], at.i[2], at.i[3]);
+    operands.dst = (float *)(ls_row(&args->dst, output) + row * args->dst.nb[0]);
+    operands.a = ls_row_at(&args->a, row, column.matrix[0], column.matrix[1]);
+    operands.b = column.activations;
+    operands.is_valid = column.is_valid;
     return operands;
 }
 
@@ -60,7 +66,7 @@ LS_FN struct ls_dot_tally ls_dot_walk(const struct ls_dot_args *args, struct ls_
     }
     for (int64_t g = first; g < args->a.ne[0] / LS_GROUP; g += shares) {
         struct ls_group group;
-        ls_unpack(a_type, operands.a, g, &group);
+        ls_unpack(a_type, args->books, operands.a, g, &group);
         for (int i = 0; i < LS_GROUP; i++) {
             ls_dot_add_term(&tally, ls_group_value(&group, i),
                             ls_load_float(b_type, operands.b + (g * LS_GROUP + i) * args->b.nb[0]), per_unit);

@@ -1,12 +1,14 @@
 /* matmul: weights times activations on tensor cores. docs/numerics.md gives the arithmetic in full.
- * Takes   up to three contiguous weight matrices that share the activations, each with an optional addend;
- *         or a gate and an up matrix, combined by a gated unit.
- * Sums    K is walked in chunks of 256. A chunk is four spans of 64, and its step s takes elements 4s..4s+3
- *         of each span, so that one thread decodes one span. Chunk c belongs to piece c % 8. Each piece is
- * one chain of tensor-core steps from zero, and the pieces are added in order in f32. */
+ * Takes   up to three contiguous weight matrices that share the activations, each with an optional addend; or a
+ *         gate and an up matrix, combined by a gated unit. In a routed product each is a stack of experts.
+ * Sums    K is walked in chunks of 256. A chunk is four spans of 64, and its step s takes elements 4s..4s+3 of
+ *         each span, so that one thread decodes one span. Chunk c belongs to piece c % 8. Each piece is one chain
+ *         of tensor-core steps from zero, and the pieces are added in order in f32.
+ * Fails   on an expert id out of range, and gives NaN in its column. */
 #ifndef LS_NUMERICS_MATMUL_H
 #define LS_NUMERICS_MATMUL_H
 
+#include "kernels/numerics/experts.h"
 #include "kernels/numerics/map.h"
 #include "kernels/numerics/norm.h"
 
@@ -16,10 +18,30 @@ enum {
     LS_CHUNK = 256,
     LS_PIECES = 8,
     LS_MATMUL_PARTS = 3,
+    LS_MOST_EXPERTS = 4096,
+    LS_RUN_ALIGNMENT = 8, /* of the first place of each expert's columns, once they are sorted */
 };
 
-/* The weight types with a tensor-core decoder. */
-#define LS_MATMUL_TYPES(X) X(F16) X(BF16) X(Q4_0) X(Q5_0) X(Q8_0) X(Q4_K) X(Q5_K) X(Q6_K)
+/* A column's converted activations have a place in scratch. Unless the columns are sorted by expert, it is the
+ * column's own number. */
+enum ls_dispatch { LS_DENSE, LS_UNSORTED, LS_SORTED };
+
+/* Neighbouring places that go through one tile with one expert. In a routed product, scratch holds a list of
+ * these, with the empty ones last. */
+struct ls_cohort {
+    int32_t expert, first, count, unused;
+};
+
+/* A row of a table in compat/tile_tables.h. */
+enum ls_tile_kernel { LS_NARROW, LS_WIDE, LS_PORTABLE };
+struct ls_tile {
+    int kernel, rows, tokens, most_stages;
+};
+
+/* A block's shared memory: panels of activations, stages of weights, then the codebook. */
+struct ls_tile_memory {
+    int panels, stages, stage_bytes, book_at, bytes;
+};
 
 struct ls_matmul_part {
     const char *weights;
@@ -34,15 +56,23 @@ struct ls_matmul_part {
 struct ls_matmul_args {
     struct ls_normed_rows activations;
     struct ls_matmul_part parts[LS_MATMUL_PARTS];
+    struct ls_experts experts;
+    const int8_t *books;
     int part_count;
     int gate; /* LS_IDENTITY, or dst of part 0 is gate(part 0) * part 1 */
     int k, tokens;
-    int settled;       /* no kernel in flight writes the weights, so they may be fetched early */
-    int tile;          /* row of the tile table */
-    int padded_tokens; /* tokens in scratch */
+    int settled; /* no kernel in flight writes the weights, so they may be fetched early */
+    /* The rest come from compat/tiles.c. */
+    struct ls_tile tile;
+    struct ls_tile_memory memory;
+    int book;
+    int dispatch;
+    int padded_tokens; /* places in scratch */
+    int cohorts;       /* if sorted, the most that there can be */
+    int routes;        /* if sorted, scratch holds so many columns, one for each place; -1 stands for none */
     int splits;        /* above 1, that many blocks share a tile's pieces and leave them in scratch */
     /* Offsets into scratch. The converted activations are at 0. */
-    int64_t scales_at, pieces_at;
+    int64_t scales_at, cohorts_at, routes_at, pieces_at;
 };
 
 LS_FN int ls_matmul_chunks(int k) {
@@ -56,6 +86,12 @@ LS_FN int ls_matmul_pieces(int k) {
 /* Parts that have a result of their own. */
 LS_FN int ls_matmul_outputs(const struct ls_matmul_args *args) {
     return args->gate == LS_IDENTITY ? args->part_count : 1;
+}
+
+/* Whether weights of two types can be parts of one launch. */
+LS_FN bool ls_types_share_launch(int a, int b) {
+    return ls_family_of(a) == ls_family_of(b) && (a == LS_BF16) == (b == LS_BF16) &&
+           (ls_book_of(a) == ls_book_of(b) || ls_book_of(a) == LS_BOOK_NONE || ls_book_of(b) == LS_BOOK_NONE);
 }
 
 LS_FN bool ls_matmul_is_bf16(const struct ls_matmul_args *args) {

@@ -46,7 +46,7 @@ static void read_cell(const struct ls_view *cache, struct ls_query_tile tile, in
     }
     for (int64_t g = 0; g < size / LS_GROUP && ls_is_quantized(type); g++) {
         struct ls_group group;
-        ls_unpack(type, cell, g, &group);
+        ls_unpack(type, NULL, cell, g, &group);
         ls_group_to_f16(&group, out + g * LS_GROUP);
     }
 }

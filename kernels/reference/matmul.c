@@ -1,9 +1,10 @@
-/* matmul on the CPU. A vector lane is a weight row; a task decodes 16 rows once for up to 64 tokens. */
+/* matmul on the CPU. A vector lane is a weight row; a task decodes 16 rows once for up to 128 tokens. */
 #include "kernels/reference/operands.h"
+#include "kernels/reference/routes.h"
 #include "kernels/reference/rows.h"
 #include "kernels/reference/tensor_core.h"
 
-enum { TASK_TOKENS = 64, QUAD = LS_STEP / (LS_CHUNK / LS_SPAN) };
+enum { TASK_TOKENS = 128, QUAD = LS_STEP / (LS_CHUNK / LS_SPAN) };
 
 /* Where element k of a chunk comes in the order of the steps. */
 LS_FN int step_order(int k) {
@@ -25,9 +26,10 @@ static int convert_task(const void *opaque, const struct ls_launch *launch, int6
     const struct ls_normed_rows *rows = &args->activations;
     const bool bf16 = ls_matmul_is_bf16(args);
     for (int64_t token = first; token < end; token++) {
-        const float *x = (const float *)ls_row(&rows->x, token);
+        const struct ls_column column = ls_column_at(&args->experts, &rows->x, token);
+        const float *x = (const float *)column.activations;
         const float factor = ls_row_factor(rows, x);
-        uint32_t largest = 0;
+        uint32_t largest = column.is_valid ? 0 : LS_INFINITY_BITS;
         for (int k = 0; k < args->k; k++) {
             largest = ls_larger_magnitude(largest, ls_row_value(rows, x, factor, k));
         }
@@ -40,12 +42,15 @@ static int convert_task(const void *opaque, const struct ls_launch *launch, int6
             wild |= ls_is_wild(operand.exponent);
         }
         scales_of(args, launch)[token] = wild ? -scale.out : scale.out;
+        if (!column.is_valid) {
+            ls_report_bad_index(launch);
+        }
     }
     return 0;
 }
 
-static void decode_row(const struct ls_matmul_part *part, int row, int first, int count,
-                       float *restrict out) {
+static void decode_row(const struct ls_matmul_part *part, const int8_t *books, int64_t row, int first,
+                       int count, float *restrict out) {
     const char *data = part->weights + row * part->row_bytes;
     const uint16_t *halves = (const uint16_t *)data + first;
     if (part->type == LS_F16) {
@@ -59,19 +64,26 @@ static void decode_row(const struct ls_matmul_part *part, int row, int first, in
     } else {
         for (int k = 0; k < count; k += LS_GROUP) {
             struct ls_group group;
-            ls_unpack(part->type, data, (first + k) / LS_GROUP, &group);
+            ls_unpack(part->type, books, data, (first + k) / LS_GROUP, &group);
             ls_group_to_f16(&group, out + k);
         }
     }
 }
 
+struct tile {
+    int first_row, expert, tokens;
+    int columns[TASK_TOKENS];
+};
+
 /* Returns whether the panel has wild operands. */
-static bool decode_panel(const struct ls_matmul_part *part, int k, int first_row, int chunk,
-                         struct ls_lanes panel[LS_CHUNK]) {
-    const int count = (int)ls_min(k - chunk * LS_CHUNK, LS_CHUNK);
+static bool decode_panel(const struct ls_matmul_args *args, const struct ls_matmul_part *part,
+                         const struct tile *tile, int chunk, struct ls_lanes panel[LS_CHUNK]) {
+    const int count = (int)ls_min(args->k - chunk * LS_CHUNK, LS_CHUNK);
     _Alignas(64) float rows[LS_LANES][LS_CHUNK];
     for (int lane = 0; lane < LS_LANES; lane++) {
-        decode_row(part, (int)ls_min(first_row + lane, part->rows - 1), chunk * LS_CHUNK, count, rows[lane]);
+        const int64_t row =
+            (int64_t)tile->expert * part->rows + ls_min(tile->first_row + lane, part->rows - 1);
+        decode_row(part, args->books, row, chunk * LS_CHUNK, count, rows[lane]);
     }
     if (count < LS_CHUNK) {
         memset(panel, 0, LS_CHUNK * sizeof *panel);
@@ -84,29 +96,25 @@ static bool decode_panel(const struct ls_matmul_part *part, int k, int first_row
     return ls_set_exponents(panel, LS_CHUNK, part->type == LS_BF16);
 }
 
-struct tile {
-    int first_row, first_token, tokens;
-};
-
 static void sum_tile(const struct ls_matmul_args *args, const struct ls_launch *launch,
-                     const struct ls_matmul_part *part, struct tile tile,
+                     const struct ls_matmul_part *part, const struct tile *tile,
                      float totals[TASK_TOKENS][LS_LANES]) {
     const int chunks = ls_matmul_chunks(args->k);
     struct ls_lanes panel[LS_CHUNK];
     float sums[TASK_TOKENS][LS_LANES];
-    memset(totals, 0, (size_t)tile.tokens * sizeof *totals);
+    memset(totals, 0, (size_t)tile->tokens * sizeof *totals);
     for (int piece = 0; piece < ls_matmul_pieces(args->k); piece++) {
         bool wild = false;
-        memset(sums, 0, (size_t)tile.tokens * sizeof *sums);
+        memset(sums, 0, (size_t)tile->tokens * sizeof *sums);
         for (int chunk = piece; chunk < chunks; chunk += LS_PIECES) {
-            wild |= decode_panel(part, args->k, tile.first_row, chunk, panel);
-            for (int t = 0; t < tile.tokens; t++) {
-                const int token = tile.first_token + t;
+            wild |= decode_panel(args, part, tile, chunk, panel);
+            for (int t = 0; t < tile->tokens; t++) {
+                const int token = tile->columns[t];
                 ls_chain(panel, operands_of(args, launch, token) + (int64_t)chunk * LS_CHUNK, LS_CHUNK,
                          wild || signbit(scales_of(args, launch)[token]), sums[t]);
             }
         }
-        for (int t = 0; t < tile.tokens; t++) {
+        for (int t = 0; t < tile->tokens; t++) {
             for (int lane = 0; lane < LS_LANES; lane++) {
                 totals[t][lane] += sums[t][lane];
             }
@@ -115,17 +123,17 @@ static void sum_tile(const struct ls_matmul_args *args, const struct ls_launch *
 }
 
 static void finish_tile(const struct ls_matmul_args *args, const struct ls_launch *launch,
-                        const struct ls_matmul_part *part, struct tile tile) {
+                        const struct ls_matmul_part *part, const struct tile *tile) {
     float totals[2][TASK_TOKENS][LS_LANES];
     const bool gated = args->gate != LS_IDENTITY;
     for (int i = 0; i <= gated; i++) {
         sum_tile(args, launch, part + i, tile, totals[i]);
     }
-    for (int t = 0; t < tile.tokens; t++) {
-        const int64_t token = tile.first_token + t;
+    for (int t = 0; t < tile->tokens; t++) {
+        const int64_t token = tile->columns[t];
         const float scale = fabsf(scales_of(args, launch)[token]);
-        for (int lane = 0; lane < LS_LANES && tile.first_row + lane < part->rows; lane++) {
-            const int row = tile.first_row + lane;
+        for (int lane = 0; lane < LS_LANES && tile->first_row + lane < part->rows; lane++) {
+            const int row = tile->first_row + lane;
             const float addend = part->addend ? part->addend[token * part->addend_stride + row] : -0.0F;
             part->dst[token * part->rows + row] = ls_canonical(
                 gated ? ls_matmul_gated(args->gate, totals[0][t][lane], totals[1][t][lane], scale)
@@ -135,7 +143,25 @@ static void finish_tile(const struct ls_matmul_args *args, const struct ls_launc
 }
 
 static int64_t tiles_of(const struct ls_matmul_args *args, int part) {
-    return ls_ceil_div(args->parts[part].rows, LS_LANES) * ls_ceil_div(args->tokens, TASK_TOKENS);
+    return ls_ceil_div(args->parts[part].rows, LS_LANES) *
+           (args->dispatch == LS_DENSE ? ls_ceil_div(args->tokens, TASK_TOKENS) : args->cohorts);
+}
+
+static void take_cohort(const struct ls_matmul_args *args, const struct ls_launch *launch, int number,
+                        struct tile *tile) {
+    const int32_t *routes = (const int32_t *)(launch->scratch + args->routes_at);
+    struct ls_cohort cohort = {0};
+    if (args->dispatch == LS_DENSE) {
+        cohort.first = number * TASK_TOKENS;
+        cohort.count = (int)ls_min(args->tokens - cohort.first, TASK_TOKENS);
+    } else {
+        cohort = ((const struct ls_cohort *)(launch->scratch + args->cohorts_at))[number];
+    }
+    tile->expert = cohort.expert;
+    tile->tokens = cohort.count;
+    for (int t = 0; t < cohort.count; t++) {
+        tile->columns[t] = args->dispatch == LS_SORTED ? routes[cohort.first + t] : cohort.first + t;
+    }
 }
 
 static int tile_task(const void *opaque, const struct ls_launch *launch, int64_t first, int64_t end) {
@@ -146,11 +172,12 @@ static int tile_task(const void *opaque, const struct ls_launch *launch, int64_t
         for (; rest >= tiles_of(args, part); part++) {
             rest -= tiles_of(args, part);
         }
-        struct tile tile = {.first_row = (int)ls_peel(&rest, ls_ceil_div(args->parts[part].rows, LS_LANES)) *
-                                         LS_LANES};
-        tile.first_token = (int)rest * TASK_TOKENS;
-        tile.tokens = (int)ls_min(args->tokens - tile.first_token, TASK_TOKENS);
-        finish_tile(args, launch, &args->parts[part], tile);
+        struct tile tile;
+        tile.first_row = (int)ls_peel(&rest, ls_ceil_div(args->parts[part].rows, LS_LANES)) * LS_LANES;
+        take_cohort(args, launch, (int)rest, &tile);
+        if (tile.tokens) {
+            finish_tile(args, launch, &args->parts[part], &tile);
+        }
     }
     return 0;
 }
@@ -160,6 +187,7 @@ int LS_VARIANT(matmul)(const struct ls_matmul_args *args, const struct ls_launch
     for (int part = 0; part < ls_matmul_outputs(args); part++) {
         tiles += tiles_of(args, part);
     }
+    ls_route(args, launch->scratch);
     ls_pool_run(convert_task, args, launch, args->tokens, 2);
     return ls_pool_run(tile_task, args, launch, tiles, 1);
 }

@@ -2,10 +2,9 @@
 #ifndef LS_REFERENCE_OPERANDS_H
 #define LS_REFERENCE_OPERANDS_H
 
-#include "kernels/numerics/formats.h"
+#include "kernels/numerics/unpack.h"
 
-/* What ls_from_f16(ls_to_f16(x)) gives, without branches. Adding 1.5 * 2^13 times x's binade leaves 11 bits.
- */
+/* What ls_from_f16(ls_to_f16(x)) gives, without branches. Adding 1.5 * 2^13 times x's binade leaves 11 bits. */
 LS_FN float ls_round_to_f16(float x) {
     const uint32_t binade = ls_bits(x) & LS_INFINITY_BITS;
     const uint32_t clamped = binade < 0x38800000U ? 0x38800000U : binade > 0x47800000U ? 0x47800000U : binade;
@@ -21,23 +20,23 @@ LS_FN float ls_round_double_to_f16(double x) {
     return (float)(x + rounder - rounder) * 0x1p112F * 0x1p-112F;
 }
 
-/* An element is scale * q - offset in one f16 operation, after the scale and the offset are rounded to f16.
- */
+/* An element is scale * q - offset in one f16 operation, after the scale and the offset are rounded to f16. */
 LS_FN void ls_group_to_f16(const struct ls_group *group, float *restrict out) {
-    const float scales[2] = {ls_round_to_f16(group->scale[0]), ls_round_to_f16(group->scale[1])};
-    if (group->offset == 0.0F) {
-        for (int64_t half = 0; half < 2; half++) {
+    for (int64_t half = 0; half < 2; half++) {
+        const int8_t *q = group->q + half * 16;
+        const float scale = ls_round_to_f16(group->scale[half]);
+        const double offset = ls_round_to_f16(group->offset[half]);
+        if (offset == 0) {
 #pragma omp simd
             for (int i = 0; i < LS_GROUP / 2; i++) {
-                out[half * 16 + i] = ls_round_to_f16(scales[half] * (float)group->q[half * 16 + i]);
+                out[half * 16 + i] = ls_round_to_f16(scale * (float)q[i]);
+            }
+        } else {
+#pragma omp simd
+            for (int i = 0; i < LS_GROUP / 2; i++) {
+                out[half * 16 + i] = ls_round_double_to_f16((double)scale * q[i] - offset);
             }
         }
-        return;
-    }
-    const double offset = ls_round_to_f16(group->offset);
-#pragma omp simd
-    for (int i = 0; i < LS_GROUP; i++) {
-        out[i] = ls_round_double_to_f16((double)scales[0] * group->q[i] - offset);
     }
 }
 

@@ -11,6 +11,10 @@ typedef int ls_task(const void *args, const struct ls_launch *, int64_t first, i
 /* Runs `items` items in tasks of `grain`, and returns a code that one of them gave. Calls take turns. */
 int ls_pool_run(ls_task *task, const void *args, const struct ls_launch *, int64_t items, int64_t grain);
 
+static inline void ls_report_bad_index(const struct ls_launch *launch) {
+    __atomic_store_n(&launch->trace->bad_index, launch->tag, __ATOMIC_RELAXED);
+}
+
 /* The workers live while somebody holds the pool. */
 void ls_pool_hold(void);
 void ls_pool_drop(void);

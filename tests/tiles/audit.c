@@ -3,18 +3,17 @@
 #include <limits.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 enum { SHOWN = 3, MOST_SCRATCH = 512 << 20 };
 _Static_assert((int)LS_SPLIT_SCRATCH < (int)MOST_SCRATCH, "scratch stays under 512 MiB at any depth");
 
 #define ATTENTION_ROW(rows, values, keys) {rows, values, keys},
 const struct attention_row attention_rows[] = {LS_ATTENTION_TILES(ATTENTION_ROW)};
-#define MATMUL_ROW(tokens) tokens,
-const int matmul_tokens[] = {LS_NARROW_TILES(MATMUL_ROW) LS_WIDE_TILES(MATMUL_ROW)};
 #define AUDIT_NAME(item, name) name,
 const char *const audit_names[] = {CHECKS(AUDIT_NAME)};
-#define TYPE_NAME(name, host, elements, bytes) host,
-static const char *const type_names[] = {LS_TYPES(TYPE_NAME)};
+#define TYPE_NAME(name, host, ...) host,
+const char *const type_names[] = {LS_TYPES(TYPE_NAME)};
 
 void audit_fail(struct audit *audit, enum audit_check check, const char *format, ...) {
     if (audit->failures[check]++ < SHOWN) {
@@ -24,6 +23,10 @@ void audit_fail(struct audit *audit, enum audit_check check, const char *format,
         vprintf(format, args); // NOLINT(clang-analyzer-valist.Uninitialized)
         printf("\n");
         va_end(args);
+    }
+    if (check == audit->plant) { /* found: the rest of the sweep would only take time */
+        printf("FAIL %s\n", audit_names[check]);
+        exit(1);
     }
 }
 
@@ -105,80 +108,5 @@ void audit_attention(struct audit *audit, struct usage *usage, int processors, s
         args.tiles_per_launch < ls_attention_tiles(&args, attention_rows[args.tile].rows);
     if (processors == H100_PROCESSORS && args.splits <= H100_PROCESSORS) {
         usage->split_counts[args.splits] = true;
-    }
-}
-
-static int64_t plan_matmul(int processors, struct matmul_shape shape, struct ls_matmul_args *args) {
-    *args = (struct ls_matmul_args){.activations.x = dense_view(LS_F32, shape.k, shape.tokens, 1, 1),
-                                    .part_count = shape.parts,
-                                    .gate = shape.gated ? LS_SILU : LS_IDENTITY,
-                                    .k = shape.k,
-                                    .tokens = shape.tokens};
-    for (int part = 0; part < shape.parts; part++) {
-        args->parts[part] =
-            (struct ls_matmul_part){.row_bytes = 2 * (int64_t)shape.k, .rows = shape.rows, .type = LS_F16};
-    }
-    return ls_tile_matmul(&(struct ls_target){.processors = processors}, args);
-}
-
-static void spoil_matmul(enum audit_check plant, struct ls_matmul_args *args, int64_t *scratch) {
-    switch (plant) {
-    case AUDIT_TOKENS: args->padded_tokens = args->tokens; break;
-    case AUDIT_PIECES: args->splits += args->splits > 1; break;
-    case AUDIT_MATMUL_SCRATCH: *scratch -= 1; break;
-    case AUDIT_RESERVED: *scratch += args->splits > 1 ? LS_SPLIT_SCRATCH : 0; break;
-    default: break;
-    }
-}
-
-static unsigned matmul_faults(const struct ls_matmul_args *args, int64_t scratch, int64_t reserved) {
-    if (args->tile < 0 || args->tile >= LS_MATMUL_TILE_COUNT || args->splits < 1) {
-        return 1U << AUDIT_LAUNCHES;
-    }
-    const int tokens = matmul_tokens[args->tile];
-    const int64_t padded = args->padded_tokens;
-    const bool wide = ls_matmul_tile_is_wide(args->tile);
-    const bool covered = padded >= args->tokens && (wide ? padded % tokens == 0 : padded <= tokens);
-    const int pieces = ls_matmul_pieces(args->k);
-    const bool dealt =
-        wide ? (args->splits - 1) * ls_ceil_div(pieces, args->splits) < pieces : args->splits == 1;
-    const int64_t sums =
-        args->splits > 1 ? padded * ls_matmul_all_row_tiles(args, LS_WIDE_ROWS) * LS_WIDE_ROWS : 0;
-    const bool apart = padded * ls_matmul_chunks(args->k) * LS_CHUNK * 2 <= args->scales_at &&
-                       args->scales_at + padded * (int64_t)sizeof(float) <= args->pieces_at &&
-                       args->pieces_at + sums * pieces * (int64_t)sizeof(float) <= scratch;
-    return (unsigned)!covered << AUDIT_TOKENS | (unsigned)!dealt << AUDIT_PIECES |
-           (unsigned)!apart << AUDIT_MATMUL_SCRATCH | (unsigned)(scratch > reserved) << AUDIT_RESERVED;
-}
-
-/* A context reserves for its widest batch with each node planned alone, and never less than the splits'
- * share. No narrower batch, fused or not, may then need more. */
-static int64_t least_reserved(int processors, struct matmul_shape shape) {
-    int64_t least = INT64_MAX;
-    for (int widest = shape.tokens; widest <= shape.tokens + 1; widest++) {
-        struct ls_matmul_args args;
-        const struct matmul_shape alone = {.k = shape.k, .rows = shape.rows, .tokens = widest, .parts = 1};
-        least = ls_min(least, plan_matmul(processors, alone, &args));
-    }
-    return ls_max(least, LS_SPLIT_SCRATCH);
-}
-
-void audit_matmul(struct audit *audit, struct usage *usage, int processors, struct matmul_shape shape) {
-    struct ls_matmul_args args;
-    int64_t scratch = plan_matmul(processors, shape, &args);
-    spoil_matmul(audit->plant, &args, &scratch);
-    const unsigned faults = matmul_faults(&args, scratch, least_reserved(processors, shape));
-    for (int check = 0; faults >> check; check++) {
-        if (faults >> check & 1) {
-            audit_fail(audit, check,
-                       "m%d/k%d/n%d/parts%d%s on %d processors: row %d, %d tokens, %d splits, %lld bytes of "
-                       "scratch",
-                       shape.rows, shape.k, shape.tokens, shape.parts, shape.gated ? "/gated" : "",
-                       processors, args.tile, args.padded_tokens, args.splits, (long long)scratch);
-        }
-    }
-    usage->plans++;
-    if (!(faults >> AUDIT_LAUNCHES & 1)) {
-        usage->matmul_rows[args.tile][args.splits > 1]++;
     }
 }

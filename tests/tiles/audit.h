@@ -12,6 +12,10 @@
     X(SCRATCH_SIZE, "scratch-size")                                                                          \
     X(SCRATCH_LIMIT, "scratch-limit")                                                                        \
     X(TOKENS, "tokens")                                                                                      \
+    X(ACTIVATION_PADDING, "activation-padding")                                                              \
+    X(EXPERT_ID_PADDING, "expert-id-padding")                                                                \
+    X(COHORTS, "cohorts")                                                                                    \
+    X(STAGES, "stages")                                                                                      \
     X(PIECES, "pieces")                                                                                      \
     X(MATMUL_SCRATCH, "matmul-scratch")                                                                      \
     X(RESERVED, "reserved")                                                                                  \
@@ -21,12 +25,12 @@
 #define AUDIT_ITEM(item, name) AUDIT_##item,
 enum audit_check { CHECKS(AUDIT_ITEM) AUDIT_CHECK_COUNT };
 
-enum { H100_PROCESSORS = 132, CACHE_ALIGNMENT = 16 };
+enum { H100_PROCESSORS = 132, CACHE_ALIGNMENT = 16, MOST_TABLE_ROWS = 6 };
 
 /* What a set of plans made use of. Rows are indexed by whether they were split. */
 struct usage {
-    int64_t plans, largest_attention_scratch;
-    int64_t attention_rows[LS_ATTENTION_TILE_COUNT][2], matmul_rows[LS_MATMUL_TILE_COUNT][2];
+    int64_t plans, matmul_plans, largest_attention_scratch;
+    int64_t attention_rows[LS_ATTENTION_TILE_COUNT][2], matmul_rows[LS_TABLE_COUNT][MOST_TABLE_ROWS][2];
     int64_t in_several_launches;
     bool split_counts[H100_PROCESSORS + 1];
 };
@@ -45,16 +49,25 @@ struct attention_shape {
 };
 
 struct matmul_shape {
+    enum ls_type type;
     int k, rows, tokens;
     int parts;
     bool gated;
+    int experts, used; /* with none, a dense product; with none used, a stack of matrices without ids */
+};
+
+struct matmul_table {
+    const char *name;
+    int shared;
+    struct ls_tile rows[MOST_TABLE_ROWS + 1]; /* then one of zeros */
 };
 
 struct attention_row {
     int rows, values, keys;
 };
 extern const struct attention_row attention_rows[LS_ATTENTION_TILE_COUNT];
-extern const int matmul_tokens[LS_MATMUL_TILE_COUNT];
+extern const struct matmul_table matmul_tables[LS_TABLE_COUNT];
+extern const char *const type_names[LS_TYPE_UNKNOWN];
 extern const char *const audit_names[AUDIT_CHECK_COUNT];
 
 /* Counts a failure, and prints the first few of each check. */
@@ -62,10 +75,11 @@ void audit_fail(struct audit *audit, enum audit_check check, const char *format,
     __attribute__((format(printf, 3, 4)));
 
 void audit_attention(struct audit *audit, struct usage *usage, int processors, struct attention_shape shape);
-void audit_matmul(struct audit *audit, struct usage *usage, int processors, struct matmul_shape shape);
+void audit_matmul(struct audit *audit, struct usage *usage, struct ls_target target,
+                  struct matmul_shape shape);
 
-/* Shapes from end to end of what the plugin accepts, on 1 to 132 processors. */
-void sweep_shapes(struct audit *audit, struct usage *usage);
+/* Shapes from end to end of what the plugin accepts, on 1 to 132 processors. Unless `in_full`, a few suffice. */
+void sweep_shapes(struct audit *audit, struct usage *usage, bool in_full);
 
 /* The shapes of the op suite's cases that have one of these flags, on 132 processors. */
 void sweep_suite(struct audit *audit, struct usage *usage, unsigned flags);

@@ -43,9 +43,13 @@ static void judge_rows(struct audit *audit, const struct usage *swept, const str
         snprintf(name, sizeof name, "attention %dx%dx%d", row.rows, row.values, row.keys);
         judge_row(audit, name, swept->attention_rows[i], small->attention_rows[i]);
     }
-    for (int i = 0; i < LS_MATMUL_TILE_COUNT; i++) {
-        snprintf(name, sizeof name, "matmul %d", matmul_tokens[i]);
-        judge_row(audit, name, swept->matmul_rows[i], small->matmul_rows[i]);
+    for (int table = 0; table < LS_TABLE_COUNT; table++) {
+        const struct ls_tile *rows = matmul_tables[table].rows;
+        for (int i = 0; rows[i].tokens; i++) {
+            snprintf(name, sizeof name, "matmul %s %dx%d", matmul_tables[table].name, rows[i].rows,
+                     rows[i].tokens);
+            judge_row(audit, name, swept->matmul_rows[table][i], small->matmul_rows[table][i]);
+        }
     }
 }
 
@@ -65,7 +69,7 @@ int main(int argc, char **argv) {
     struct usage swept = {0};
     struct usage small = {0};
     struct usage tested = {0};
-    sweep_shapes(&audit, &swept);
+    sweep_shapes(&audit, &swept, audit.plant == AUDIT_CHECK_COUNT);
     /* These faults are a row that the planner never picks, and cases that went missing. */
     if (audit.plant == AUDIT_ROWS_REACHED) {
         memset(swept.attention_rows[0], 0, sizeof swept.attention_rows[0]);
@@ -74,8 +78,9 @@ int main(int argc, char **argv) {
     sweep_suite(&audit, &tested, audit.plant == AUDIT_SPLITS_TESTED ? SMALL : SMALL | LARGE);
     judge_rows(&audit, &swept, &small);
     judge_splits(&audit, &swept, &tested);
-    printf("%" PRId64 " shapes; attention takes at most %.1f MiB of scratch\n", swept.plans,
-           (double)swept.largest_attention_scratch / (double)MIB);
+    printf("%" PRId64 " matmul and %" PRId64
+           " attention shapes; attention takes at most %.1f MiB of scratch\n",
+           swept.matmul_plans, swept.plans, (double)swept.largest_attention_scratch / (double)MIB);
     bool passed = true;
     for (int check = 0; check < AUDIT_CHECK_COUNT; check++) {
         printf("%s %s\n", audit.failures[check] ? "FAIL" : "ok", audit_names[check]);

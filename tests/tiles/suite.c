@@ -5,7 +5,7 @@
 #include <string.h>
 
 static enum ls_type type_of(const tensor *t) {
-#define MATCH_TYPE(name, host, elements, bytes)                                                              \
+#define MATCH_TYPE(name, host, ...)                                                                          \
     if (strcmp(ggml_type_name(t->type), host) == 0) {                                                        \
         return LS_##name;                                                                                    \
     }
@@ -31,10 +31,9 @@ static struct attention_shape attention_of(const tensor *node) {
 /* Other products may go to kernels that have no tiles, so they are not counted. */
 static bool is_tiled_product(const tensor *node) {
     const tensor *weights = node->src[0];
-#define IS_TYPE(name) type_of(weights) == LS_##name ||
     return node->op == GGML_OP_MUL_MAT && weights->op == GGML_OP_NONE && ggml_is_matrix(weights) &&
-           ggml_is_quantized(weights->type) && (LS_MATMUL_TYPES(IS_TYPE) false) &&
-           node->src[1]->type == GGML_TYPE_F32 && ggml_is_contiguous(node->src[1]);
+           ggml_is_quantized(weights->type) && node->src[1]->type == GGML_TYPE_F32 &&
+           ggml_is_contiguous(node->src[1]);
 }
 
 void sweep_suite(struct audit *audit, struct usage *usage, unsigned flags) {
@@ -50,11 +49,17 @@ void sweep_suite(struct audit *audit, struct usage *usage, unsigned flags) {
         if (node->op == GGML_OP_FLASH_ATTN_EXT) {
             audit_attention(audit, usage, H100_PROCESSORS, attention_of(node));
         } else if (is_tiled_product(node)) {
-            const struct matmul_shape shape = {.k = (int)node->src[0]->ne[0],
+            const struct matmul_shape shape = {.type = type_of(node->src[0]),
+                                               .k = (int)node->src[0]->ne[0],
                                                .rows = (int)node->ne[0],
                                                .tokens = (int)ggml_nrows(node),
                                                .parts = 1};
-            audit_matmul(audit, usage, H100_PROCESSORS, shape);
+            for (int table = 0; table < LS_TABLE_COUNT; table++) {
+                audit_matmul(
+                    audit, usage,
+                    (struct ls_target){.processors = H100_PROCESSORS, .table = table, .ptq1_mmvq_max = 8},
+                    shape);
+            }
         }
         problem_free(p);
     }

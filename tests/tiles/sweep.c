@@ -3,7 +3,7 @@
 #include "tests/common/util.h"
 #include "tests/tiles/audit.h"
 
-enum { MAX_QUERY_ROWS = 1 << 30, DRAWS = 200000 };
+enum { MAX_QUERY_ROWS = 1 << 30, DRAWS = 200000, MATMUL_DRAWS = 10 << 20, FEW_DRAWS = 50000 };
 
 #define CACHE_TYPE(name) LS_##name,
 static const enum ls_type cache_types[] = {LS_CACHE_TYPES(CACHE_TYPE)};
@@ -90,16 +90,31 @@ static struct attention_shape draw_attention(struct rng *rng) {
 }
 
 static struct matmul_shape draw_matmul(struct rng *rng) {
-    struct matmul_shape shape;
-    shape.k = 8 * draw_count(rng, 20);
+    struct matmul_shape shape = {.type = LS_F16 + (int)rng_below(rng, LS_TYPE_UNKNOWN - LS_F16)};
+    shape.k = (int)ls_max(ls_block_elements(shape.type), 8) * draw_count(rng, 15);
     shape.rows = draw_count(rng, 23);
-    shape.tokens = draw_count(rng, 20);
+    shape.tokens = draw_count(rng, 17);
     shape.parts = 1 + (int)rng_below(rng, LS_MATMUL_PARTS);
     shape.gated = shape.parts == 2 && rng_below(rng, 2);
+    if (rng_below(rng, 2)) {
+        shape.experts = draw_count(rng, 12);
+        shape.used = (int)rng_below(rng, 17);
+    }
     return shape;
 }
 
-void sweep_shapes(struct audit *audit, struct usage *usage) {
+static void sweep_matmuls(struct audit *audit, struct usage *usage, int draws) {
+    struct rng rng = {2};
+    for (int i = 0; i < draws; i++) {
+        const struct ls_target target = {.processors = 1 + (int)rng_below(&rng, 2 * (int64_t)H100_PROCESSORS),
+                                         .table = i % LS_TABLE_COUNT,
+                                         .dispatch = i % 3,
+                                         .ptq1_mmvq_max = (int)rng_below(&rng, 9)};
+        audit_matmul(audit, usage, target, draw_matmul(&rng));
+    }
+}
+
+static void sweep_heads(struct audit *audit, struct usage *usage) {
     struct attention_shape shape = {.heads = 1, .kv_heads = 1, .streams = 1};
     for (int64_t i = 0; i < COUNT(cache_types) * COUNT(cache_types); i++) {
         shape.k_type = cache_types[i / COUNT(cache_types)];
@@ -119,10 +134,15 @@ void sweep_shapes(struct audit *audit, struct usage *usage) {
             sweep_counts(audit, usage, shape);
         }
     }
+}
+
+void sweep_shapes(struct audit *audit, struct usage *usage, bool in_full) {
     struct rng rng = {1};
-    for (int i = 0; i < DRAWS; i++) {
-        const int processors = 1 + i % H100_PROCESSORS;
-        audit_attention(audit, usage, processors, draw_attention(&rng));
-        audit_matmul(audit, usage, processors, draw_matmul(&rng));
+    for (int i = 0; i < (in_full ? DRAWS : FEW_DRAWS); i++) {
+        audit_attention(audit, usage, 1 + i % H100_PROCESSORS, draw_attention(&rng));
+    }
+    sweep_matmuls(audit, usage, in_full ? MATMUL_DRAWS : FEW_DRAWS);
+    if (in_full || audit->plant == AUDIT_SPLITS_TESTED) {
+        sweep_heads(audit, usage);
     }
 }

@@ -1,43 +1,5 @@
+/* The choice of an attention tile, and of its splits. */
 #include "compat/tiles.h"
-
-enum { SCRATCH_ALIGNMENT = 256 };
-
-/* Few tiles would leave most processors idle, so their pieces are dealt out to several blocks. */
-static int matmul_splits(const struct ls_target *target, int64_t tiles, int pieces) {
-    int splits = 1;
-    while (splits * 2 <= pieces && tiles * splits * 2 <= target->processors) {
-        splits *= 2;
-    }
-    return (int)ls_ceil_div(pieces, ls_ceil_div(pieces, splits)); /* none is left without a piece */
-}
-
-int64_t ls_tile_matmul(const struct ls_target *target, struct ls_matmul_args *args) {
-#define TOKENS(tokens) tokens,
-    static const int tile_tokens[] = {LS_NARROW_TILES(TOKENS) LS_WIDE_TILES(TOKENS)};
-    int tile = 0;
-    while (tile + 1 < LS_MATMUL_TILE_COUNT && tile_tokens[tile] < args->tokens) {
-        tile++;
-    }
-    const bool wide = !target->is_reference && ls_matmul_tile_is_wide(tile);
-    /* The reference device keeps each activation as a value and an exponent. */
-    const int64_t operand_bytes = target->is_reference ? 8 : 2;
-    args->tile = tile;
-    args->padded_tokens = wide ? (int)ls_round_up(args->tokens, tile_tokens[tile]) : args->tokens;
-    args->scales_at = operand_bytes * args->padded_tokens * ls_matmul_chunks(args->k) * LS_CHUNK;
-    args->pieces_at =
-        args->scales_at + ls_round_up(args->padded_tokens * (int64_t)sizeof(float), SCRATCH_ALIGNMENT);
-    args->splits = 1;
-    if (!wide) {
-        return args->pieces_at;
-    }
-    const int pieces = ls_matmul_pieces(args->k);
-    const int64_t tiles =
-        (int64_t)ls_matmul_all_row_tiles(args, LS_WIDE_ROWS) * (args->padded_tokens / tile_tokens[tile]);
-    const int64_t with_pieces =
-        args->pieces_at + tiles * pieces * LS_WIDE_ROWS * tile_tokens[tile] * (int64_t)sizeof(float);
-    args->splits = with_pieces <= LS_SPLIT_SCRATCH ? matmul_splits(target, tiles, pieces) : 1;
-    return args->splits > 1 ? with_pieces : args->pieces_at;
-}
 
 enum { UNSPLIT_KEYS = 256 }; /* merging splits costs about as much as walking this many keys */
 

@@ -1,0 +1,102 @@
+/* The matmul tiles of each GPU architecture, and what a tile needs. No row changes a result.
+ * kernels/cuda/tile_guard.cu holds every row against the kernels' loads when it is compiled. */
+#ifndef LS_COMPAT_TILE_TABLES_H
+#define LS_COMPAT_TILE_TABLES_H
+
+#include "kernels/numerics/matmul.h"
+
+/* clang-format off */
+/* In the order of the choices of LOCKSTEP_TILES. The figure is the most KiB of shared memory that a block can have. */
+#define LS_TILE_TABLES(X) \
+    X(sm_75, 64) X(sm_80, 163) X(sm_86, 99) X(sm_89, 99) X(sm_90, 227) X(sm_100, 227) X(sm_120, 99) X(sm_121, 99)
+
+/* By rising tokens; the first row has 8. Only Hopper has wgmma, and only its rows have been timed.
+ *             kernel      rows tokens most stages */
+#define LS_TILES_sm_75(X, table)      \
+    X(table, LS_PORTABLE,  64,   8, 2) \
+    X(table, LS_PORTABLE,  64,  32, 2) \
+    X(table, LS_PORTABLE,  64,  64, 2)
+#define LS_TILES_sm_80(X, table)      \
+    X(table, LS_PORTABLE,  64,   8, 4) \
+    X(table, LS_PORTABLE,  64,  32, 4) \
+    X(table, LS_PORTABLE, 128,  64, 3)
+#define LS_TILES_sm_86(X, table)      \
+    X(table, LS_PORTABLE,  64,   8, 3) \
+    X(table, LS_PORTABLE,  64,  32, 3) \
+    X(table, LS_PORTABLE, 128,  64, 2)
+#define LS_TILES_sm_90(X, table)      \
+    X(table, LS_NARROW,    16,   8, 6) \
+    X(table, LS_NARROW,    16,  16, 6) \
+    X(table, LS_WIDE,     128,  32, 8) \
+    X(table, LS_WIDE,     128,  64, 8) \
+    X(table, LS_WIDE,     128, 128, 8)
+#define LS_TILES_sm_89  LS_TILES_sm_86
+#define LS_TILES_sm_100 LS_TILES_sm_80
+#define LS_TILES_sm_120 LS_TILES_sm_86
+#define LS_TILES_sm_121 LS_TILES_sm_86
+/* clang-format on */
+
+#define LS_TABLE_ENUM(table, shared) LS_TABLE_##table,
+enum ls_tile_table { LS_TILE_TABLES(LS_TABLE_ENUM) LS_TABLE_COUNT };
+
+enum {
+    LS_UNIT = 16,       /* bytes that are copied at once, from and to a multiple of that */
+    LS_READ_ON = 4,     /* a decoder may read a word past its chunk */
+    LS_PANEL_ROW = 128, /* a quarter of a chunk of one token */
+    LS_PANEL_ALIGNMENT = 1024,
+    LS_MOST_PANELS = 16,
+    LS_STATIC_SHARED = 1 << 10, /* for barriers */
+    LS_NARROW_STATIC_SHARED = 9 << 10,
+    LS_NARROW_ROOM = 75 << 10, /* two blocks leave room on a processor for the small kernel after them */
+};
+
+LS_CONSTANT_FN int ls_chunk_bytes(int type) {
+    return LS_CHUNK / ls_block_elements(type) * ls_block_bytes(type);
+}
+
+/* How far into a unit a row can start. */
+LS_CONSTANT_FN int ls_most_early(int type) {
+    const int bytes = ls_block_bytes(type);
+    return ls_block_elements(type) == 1 || bytes % LS_UNIT == 0 ? 0 : LS_UNIT - (bytes & -bytes);
+}
+
+/* Bytes from one row of a stage to the next. An odd number of units spreads the rows over the banks. In the wide
+ * kernel the spans of a 16-bit type would share their banks, so there a unit follows each. */
+LS_CONSTANT_FN int ls_row_pitch(int kernel, int type) {
+    const int bytes = (kernel == LS_NARROW ? LS_PIECES : 1) * ls_chunk_bytes(type);
+    if (kernel == LS_WIDE && ls_block_elements(type) == 1) {
+        return bytes + LS_CHUNK / LS_SPAN * LS_UNIT;
+    }
+    return ((bytes + (ls_most_early(type) ? ls_most_early(type) + LS_READ_ON : 0) + LS_UNIT - 1) / LS_UNIT |
+            1) *
+           LS_UNIT;
+}
+
+struct ls_tile_needs {
+    struct ls_tile_memory memory;
+    int activation_padding; /* places after a tile's last token whose activations it may load */
+    int expert_id_padding;  /* and whose routes are read, to fill those places */
+};
+
+/* For weights whose widest ls_row_pitch is `pitch`, where a block may have `shared` bytes. */
+LS_CONSTANT_FN struct ls_tile_needs ls_needs_of(struct ls_tile tile, int shared, int pitch, int book) {
+    const int panel = tile.kernel == LS_WIDE ? tile.tokens * LS_PANEL_ROW : 0;
+    const int slack = tile.kernel == LS_WIDE ? LS_PANEL_ALIGNMENT : 0;
+    const int room =
+        (tile.kernel == LS_NARROW ? LS_NARROW_ROOM : shared - LS_STATIC_SHARED) - slack - ls_book_bytes(book);
+    const int stage = tile.rows * pitch;
+    const int fitting = (room - LS_MOST_PANELS / 2 * panel) / stage;
+    const int fewest = tile.kernel == LS_WIDE ? 2 : 1;
+    const int stages = fitting < fewest ? fewest : fitting < tile.most_stages ? fitting : tile.most_stages;
+    const int spare = panel ? (room - stages * stage) / panel : 0;
+    const int panels = spare < LS_MOST_PANELS ? spare : LS_MOST_PANELS;
+    const int book_at = panels * panel + stages * stage;
+    const int activation_padding = tile.kernel == LS_NARROW ? 0 : tile.tokens - 1;
+    const int expert_id_padding = tile.kernel == LS_NARROW ? 0 : tile.tokens - 1;
+    const int bytes = slack + book_at + ls_book_bytes(book);
+    const struct ls_tile_needs needs = {
+        {panels, stages, stage, book_at, bytes}, activation_padding, expert_id_padding};
+    return needs;
+}
+
+#endif

@@ -1,0 +1,50 @@
+"""The compile-time guard of the tile tables: each mutation of a rule must fail the build, and name the table."""
+
+import re
+import shutil
+import tempfile
+import unittest
+from pathlib import Path
+
+import support
+
+TABLES = "compat/tile_tables.h"
+LOADS = "kernels/cuda/tile_loads.h"
+EVERY_TABLE = {"sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "sm_121"}
+PADDING = "_padding = tile.kernel == LS_NARROW ? 0 : tile.tokens - "
+
+# The file, its text, the replacement, the message, and the tables that must be named.
+MUTATIONS = [
+    (TABLES, f"activation{PADDING}1", f"activation{PADDING}2", "activation padding", EVERY_TABLE),
+    (TABLES, f"expert_id{PADDING}1", f"expert_id{PADDING}2", "expert-id padding", EVERY_TABLE),
+    (TABLES, f"activation{PADDING}1", f"activation{PADDING}1 - tile.tokens / 128", "activation padding", {"sm_90"}),
+    (TABLES, "ls_most_early(type) + LS_READ_ON", "0", "shared memory is short", EVERY_TABLE),
+    (TABLES, "LS_PORTABLE,  64,  64, 2", "LS_PORTABLE, 128,  64, 2", "less shared memory", {"sm_75"}),
+    (LOADS, "wanted < count ? wanted", "wanted <= count ? wanted", "activation padding", {"sm_90"}),
+]
+
+
+@unittest.skipUnless(shutil.which("g++"), "needs g++")
+class TileGuard(unittest.TestCase):
+    def compile(self, file: str = TABLES, old: str = "", new: str = ""):
+        text = (support.ROOT / file).read_text()
+        self.assertIn(old, text)
+        with tempfile.TemporaryDirectory() as folder:
+            mutant = Path(folder) / file
+            mutant.parent.mkdir(parents=True)
+            mutant.write_text(text.replace(old, new, 1))
+            guard = support.ROOT / "kernels/cuda/tile_guard.cu"
+            flags = ["-std=c++17", "-fsyntax-only", "-x", "c++", "-I", folder, "-I", support.ROOT]
+            return support.run(["g++", *flags, guard])
+
+    def test_the_tables_pass(self):
+        result = self.compile()
+        self.assertEqual(result.returncode, 0, result.stderr)
+
+    def test_each_mutation_fails_and_names_its_tables(self):
+        for file, old, new, message, tables in MUTATIONS:
+            with self.subTest(new):
+                result = self.compile(file, old, new)
+                self.assertNotEqual(result.returncode, 0)
+                named = re.findall(rf"assertion failed: tile table (\w+), row .*{message}", result.stderr)
+                self.assertEqual(set(named), tables, result.stderr)
