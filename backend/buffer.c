@@ -1,9 +1,11 @@
 #include "backend/buffer.h"
 
+#include "backend/memory.h"
 #include "compat/host.h"
 #include "env/log.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 
 bool ls_succeeded(struct ls_device *device, int code, const char *action, const char *name) {
     if (code && !atomic_exchange(&device->broken, true)) {
@@ -15,7 +17,7 @@ bool ls_succeeded(struct ls_device *device, int code, const char *action, const 
 
 void ls_spoil(const struct ls_transfer *download) {
     for (size_t row = 0; row < download->rows; row++) {
-        memset((char *)download->to + row * download->to_pitch, 0xFF, download->size);
+        memset((char *)download->to + row * download->to_pitch, LS_NAN_BYTE, download->size);
     }
 }
 
@@ -38,23 +40,24 @@ static struct ls_device *owner(const struct gg_buffer *buffer) {
 }
 
 static void free_buffer(struct gg_buffer *buffer) {
-    owner(buffer)->driver->release(owner(buffer), buffer->context);
+    ls_release(owner(buffer), buffer->context);
+    free(buffer->context);
 }
 
 static void *get_base(struct gg_buffer *buffer) {
-    return buffer->context;
+    return ((struct ls_memory *)buffer->context)->data;
 }
 
 static void memset_tensor(struct gg_buffer *buffer, struct gg_tensor *tensor, uint8_t value, size_t offset,
                           size_t size) {
     struct ls_device *device = owner(buffer);
-    ls_succeeded(device, device->driver->fill(device, (char *)tensor->data + offset, value, size), "filling",
-                 tensor->name);
+    ls_succeeded(device, device->driver->fill(device, NULL, (char *)tensor->data + offset, value, size),
+                 "filling", tensor->name);
 }
 
 static void clear(struct gg_buffer *buffer, uint8_t value) {
     struct ls_device *device = owner(buffer);
-    ls_succeeded(device, device->driver->fill(device, buffer->context, value, buffer->size),
+    ls_succeeded(device, device->driver->fill(device, NULL, get_base(buffer), value, buffer->size),
                  "clearing a buffer of", device->name);
 }
 
@@ -114,19 +117,23 @@ static struct gg_buffer *allocate(struct gg_buffer_type *type, size_t size) {
         .clear = clear,
     };
     struct ls_device *device = type->context;
-    void *block = NULL;
-    /* Kernels read weights in aligned units of 16 bytes. */
-    const size_t padded = size > SIZE_MAX - 15 ? size : (size + 15) / 16 * 16;
-    const int code = device->driver->allocate(device, padded, &block);
+    struct ls_memory *memory = malloc(sizeof *memory);
+    if (!memory) {
+        ls_log(LS_LOG_ERROR, "%s: cannot make a buffer: out of host memory", device->name);
+        return NULL;
+    }
+    const int code = ls_acquire(device, size, memory);
     if (code) {
         size_t available = 0;
         size_t total = 0;
         device->driver->memory(device, &available, &total);
-        ls_log(LS_LOG_ERROR, "%s: cannot allocate %.1f MiB, with %zu of %zu MiB free: %s", device->name,
-               (double)size / (1 << 20), available >> 20, total >> 20, device->driver->explain(code));
+        ls_log(LS_LOG_ERROR, "%s: cannot allocate %.1f MiB%s, with %zu of %zu MiB free: %s", device->name,
+               (double)size / (1 << 20), ls_fence_note(), available >> 20, total >> 20,
+               device->driver->explain(code));
+        free(memory);
         return NULL;
     }
-    return ls_host.buffer_init(type, vtable, block, size);
+    return ls_host.buffer_init(type, vtable, memory, size);
 }
 
 static void free_pinned(struct gg_buffer *buffer) {
@@ -155,14 +162,13 @@ static const char *type_name(struct gg_buffer_type *type) {
     return type == &device->pinned ? device->pinned_name : device->name;
 }
 
-static size_t alignment(struct gg_buffer_type *type) {
-    (void)type;
-    return LS_BUFFER_ALIGNMENT;
-}
-
 /* The reference device's memory says no too, or other backends would take over work on it. */
 static bool is_host(struct gg_buffer_type *type) {
     return type == &((struct ls_device *)type->context)->pinned;
+}
+
+static size_t alignment(struct gg_buffer_type *type) {
+    return is_host(type) ? LS_BUFFER_ALIGNMENT : ls_tensor_alignment();
 }
 
 void ls_init_buffer_types(struct ls_device *device) {

@@ -37,8 +37,10 @@ struct ls_driver {
     void (*release)(const struct ls_device *, void *memory);
     void *(*allocate_pinned)(const struct ls_device *, size_t size); /* kernels can write it too */
     void (*release_pinned)(void *memory);
-    int (*fill)(const struct ls_device *, void *memory, uint8_t value, size_t size);
-    /* With no queue, it returns when the bytes have arrived. */
+    int (*map_pages)(const struct ls_device *, size_t *size, void **pages); /* rounds the size up */
+    void (*unmap_pages)(const struct ls_device *, void *pages, size_t size);
+    /* With no queue, these two return when the bytes have arrived. */
+    int (*fill)(const struct ls_device *, void *queue, void *memory, uint8_t value, size_t size);
     int (*transfer)(const struct ls_device *, void *queue, const struct ls_transfer *);
 
     int (*open_queue)(const struct ls_device *, void **queue);

@@ -1,5 +1,6 @@
 /* A GPU, through the CUDA runtime. */
 #include "backend/driver.h"
+#include "backend/pages.h"
 #include "env/log.h"
 
 #include <cuda_runtime_api.h>
@@ -52,9 +53,10 @@ static int drain(const struct ls_device *device, void *queue) {
     return ON_DEVICE(device, cudaStreamSynchronize(queue));
 }
 
-static int fill(const struct ls_device *device, void *block, uint8_t value, size_t size) {
-    const int code = ON_DEVICE(device, cudaMemsetAsync(block, value, size, cudaStreamPerThread));
-    return code ? code : drain(device, cudaStreamPerThread);
+static int fill(const struct ls_device *device, void *queue, void *block, uint8_t value, size_t size) {
+    cudaStream_t stream = queue ? queue : cudaStreamPerThread;
+    const int code = ON_DEVICE(device, cudaMemsetAsync(block, value, size, stream));
+    return code || queue ? code : drain(device, stream);
 }
 
 static int transfer(const struct ls_device *device, void *queue, const struct ls_transfer *rows) {
@@ -144,6 +146,8 @@ static const struct ls_driver driver = {
     .release = release,
     .allocate_pinned = allocate_pinned,
     .release_pinned = release_pinned,
+    .map_pages = ls_map_cuda_pages,
+    .unmap_pages = ls_unmap_cuda_pages,
     .fill = fill,
     .transfer = transfer,
     .open_queue = open_queue,

@@ -1,5 +1,6 @@
 /* The reference device: host memory, and kernels that have ended when their launch returns. */
 #include "backend/driver.h"
+#include "backend/pages.h"
 #include "kernels/reference/runtime.h"
 
 #include <errno.h>
@@ -48,8 +49,8 @@ static void *allocate_pinned(const struct ls_device *device, size_t size) {
     return allocate(device, size, &block) ? NULL : block;
 }
 
-static int fill(const struct ls_device *device, void *block, uint8_t value, size_t size) {
-    (void)device;
+static int fill(const struct ls_device *device, void *queue, void *block, uint8_t value, size_t size) {
+    (void)device, (void)queue;
     memset(block, value, size);
     return 0;
 }
@@ -99,6 +100,8 @@ static const struct ls_driver driver = {
     .release = release,
     .allocate_pinned = allocate_pinned,
     .release_pinned = free,
+    .map_pages = ls_map_host_pages,
+    .unmap_pages = ls_unmap_host_pages,
     .fill = fill,
     .transfer = transfer,
     .open_queue = open_queue,

@@ -1,5 +1,6 @@
 #include "backend/executor.h"
 
+#include "backend/guard.h"
 #include "compat/codebooks.h"
 #include "env/log.h"
 
@@ -63,34 +64,29 @@ static void forget_recording(const struct ls_executor *executor, struct ls_kept_
 
 /* Recordings hold the address of the scratch, so they go with it. */
 static void release_scratch(struct ls_executor *executor) {
-    if (!executor->scratch) {
+    if (!executor->scratch.data) {
         return;
     }
     ls_executor_drain(executor);
     for (int i = 0; i < LS_KEPT_PLANS; i++) {
         forget_recording(executor, &executor->kept[i]);
     }
-    executor->device->driver->release(executor->device, executor->scratch);
-    executor->scratch = NULL;
-    executor->scratch_size = 0;
+    ls_release(executor->device, &executor->scratch);
 }
 
 enum gg_status ls_executor_reserve(struct ls_executor *executor, int64_t scratch) {
     const struct ls_device *device = executor->device;
-    scratch = ls_max(scratch, device->target.is_reference ? 0 : LS_SPLIT_SCRATCH);
-    if (scratch <= executor->scratch_size) {
+    scratch = ls_max(scratch, device->target.is_reference || ls_knobs()->guard ? 0 : LS_SPLIT_SCRATCH);
+    if ((size_t)scratch <= executor->scratch.size) {
         return GG_SUCCESS;
     }
     release_scratch(executor);
-    void *block = NULL;
-    const int code = device->driver->allocate(device, (size_t)scratch, &block);
+    const int code = ls_acquire(device, (size_t)scratch, &executor->scratch);
     if (code) {
-        ls_log(LS_LOG_ERROR, "%s: cannot allocate %.1f MiB of scratch: %s", device->name,
-               (double)scratch / (1 << 20), device->driver->explain(code));
+        ls_log(LS_LOG_ERROR, "%s: cannot allocate %.1f MiB of scratch%s: %s", device->name,
+               (double)scratch / (1 << 20), ls_fence_note(), device->driver->explain(code));
         return GG_ALLOC_FAILED;
     }
-    executor->scratch = block;
-    executor->scratch_size = scratch;
     return GG_SUCCESS;
 }
 
@@ -209,10 +205,10 @@ static enum gg_status find_plan(struct ls_executor *executor, const struct gg_gr
 }
 
 /* Returns 0, or the code of the first launch that was refused and its tag. */
-static int launch_steps(const struct ls_executor *executor, const struct ls_kept_plan *kept, uint32_t *tag) {
+static int launch_steps(struct ls_executor *executor, const struct ls_kept_plan *kept, uint32_t *tag) {
     const struct ls_device *device = executor->device;
     struct ls_launch how = {.queue = executor->queue,
-                            .scratch = executor->scratch,
+                            .scratch = executor->scratch.data,
                             .trace = executor->trace,
                             .processors = device->target.processors,
                             .overlap = ls_knobs()->overlap};
@@ -220,16 +216,18 @@ static int launch_steps(const struct ls_executor *executor, const struct ls_kept
     for (int i = 0; i < kept->plan.count && !code; i++) {
         *tag = how.tag = tag_of(kept, i);
         how.opens_graph = i == 0;
-        code = device->driver->launch(device, kept->plan.steps[i].kernel, &kept->plan.steps[i].args, &how);
+        const struct ls_step *step = &kept->plan.steps[i];
+        code = ls_knobs()->guard ? ls_launch_guarded(device, &executor->scratch, step, how)
+                                 : device->driver->launch(device, step->kernel, &step->args, &how);
     }
     return code;
 }
 
 /* The work has been launched already, so recording overlaps it and a failure here costs only speed. */
-static void record(const struct ls_executor *executor, struct ls_kept_plan *kept) {
+static void record(struct ls_executor *executor, struct ls_kept_plan *kept) {
     const struct ls_driver *driver = executor->device->driver;
-    if (!driver->begin_recording || !ls_knobs()->graphs || kept->plan.count < SHORTEST_RECORDING ||
-        driver->begin_recording(executor->device, executor->queue)) {
+    if (!driver->begin_recording || !ls_knobs()->graphs || ls_knobs()->guard ||
+        kept->plan.count < SHORTEST_RECORDING || driver->begin_recording(executor->device, executor->queue)) {
         return;
     }
     uint32_t tag = 0;

@@ -3,7 +3,7 @@
 #ifndef LS_BACKEND_EXECUTOR_H
 #define LS_BACKEND_EXECUTOR_H
 
-#include "backend/driver.h"
+#include "backend/memory.h"
 #include "ops/ops.h"
 
 /* Enough for a server that alternates between drafting, verifying and prefilling. */
@@ -23,8 +23,7 @@ struct ls_executor {
     void *queue;
     struct ls_trace *trace;
     void *books; /* the codebooks, in the device's memory */
-    char *scratch;
-    int64_t scratch_size;
+    struct ls_memory scratch;
     struct ls_plan fresh;
     struct ls_kept_plan kept[LS_KEPT_PLANS];
     uint64_t uses;

@@ -1,0 +1,38 @@
+#include "backend/guard.h"
+
+#include "env/knobs.h"
+
+static int hand_out(const struct ls_device *device, struct ls_memory *scratch, size_t size,
+                    struct ls_launch *how) {
+    int code = 0;
+    size_t offset = 0;
+    switch (ls_knobs()->guard) {
+    case LS_GUARD_AFTER: offset = scratch->size - size; break;
+    case LS_GUARD_EXACT:
+        ls_release(device, scratch);
+        code = ls_acquire(device, size, scratch);
+        break;
+    case LS_GUARD_NAN:
+        code = device->driver->fill(device, how->queue, scratch->data, LS_NAN_BYTE, size);
+        how->opens_graph = true; /* only a kernel can be overlapped */
+        break;
+    default: break;
+    }
+    how->scratch = code ? NULL : scratch->data + offset;
+    return code;
+}
+
+int ls_launch_guarded(const struct ls_device *device, struct ls_memory *scratch, const struct ls_step *step,
+                      struct ls_launch how) {
+    /* A kernel can fault before it has written its tag. So where faults are sought, steps run one at a time
+     * and the tag is written for them. */
+    const bool alone = ls_knobs()->guard != LS_GUARD_NAN;
+    if (alone) {
+        how.trace->running = how.tag;
+    }
+    const size_t size = (size_t)ls_round_up(step->scratch, LS_MEMORY_UNIT);
+    how.scratch = NULL;
+    int code = size ? hand_out(device, scratch, size, &how) : 0;
+    code = code ? code : device->driver->launch(device, step->kernel, &step->args, &how);
+    return code || !alone ? code : device->driver->drain(device, how.queue);
+}
