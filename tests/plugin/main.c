@@ -13,7 +13,11 @@ static const char usage[] =
     "usage: lockstep-scenarios [--plugin LIB] [--device NAME] [--plant FAULT] [SCENARIO...]\n";
 
 enum { SHOWN = 5 };
-enum { NEEDS_GPU = 1, BY_NAME = 2 /* runs only when it is named */ };
+enum {
+    NEEDS_GPU = 1,
+    BY_NAME = 2, /* runs only when it is named */
+    GUARD = 4,   /* likewise, since it passes only under one value of LOCKSTEP_GUARD */
+};
 
 static const struct entry {
     const char *name;
@@ -36,6 +40,18 @@ static const struct entry {
     {"bad-indices", check_bad_indices, 0},
     {"huge-mask", check_huge_mask, NEEDS_GPU},
     {"wild-pointer", check_wild_pointer, NEEDS_GPU | BY_NAME}, /* the process cannot use the GPU afterwards */
+    {"read-past-end", check_read_past_end, GUARD},
+    {"write-past-end", check_write_past_end, GUARD},
+    {"weights-past-end", check_weights_past_end, GUARD},
+    {"scratch-past-end", check_scratch_past_end, GUARD},
+    {"read-before-start", check_read_before_start, GUARD},
+    {"write-before-start", check_write_before_start, GUARD},
+    {"scratch-before-start", check_scratch_before_start, GUARD},
+    {"unwritten", check_unwritten, GUARD},
+    {"scratch-at-end", check_scratch_at_end, GUARD},
+    {"scratch-at-start", check_scratch_at_start, GUARD},
+    {"scratch-unwritten", check_scratch_unwritten, GUARD},
+    {"exact-sizes", check_exact_sizes, GUARD},
 };
 
 static atomic_int failures;
@@ -116,11 +132,19 @@ static bool passes(const struct entry *entry, struct stage *stage) {
     return !failures;
 }
 
+static void print_names(unsigned guard) {
+    for (int64_t i = 0; i < COUNT(entries); i++) {
+        if ((entries[i].flags & GUARD) == guard) {
+            printf(" %s", entries[i].name);
+        }
+    }
+}
+
 static void print_help(void) {
     printf("%sscenarios:", usage);
-    for (int64_t i = 0; i < COUNT(entries); i++) {
-        printf(" %s", entries[i].name);
-    }
+    print_names(0);
+    printf("\nguards:");
+    print_names(GUARD);
     printf("\nfaults:");
     for (int i = 0; fault_name(i); i++) {
         printf(" %s", fault_name(i));
@@ -161,7 +185,7 @@ int main(int argc, char **argv) {
         passed &= passes(find_entry(argv[i]), &stage);
     }
     for (int64_t i = 0; optind == argc && i < COUNT(entries); i++) {
-        passed &= entries[i].flags & BY_NAME || passes(&entries[i], &stage);
+        passed &= entries[i].flags & (BY_NAME | GUARD) || passes(&entries[i], &stage);
     }
     return passed ? 0 : 1;
 }

@@ -35,4 +35,9 @@ scenario check_replay, check_rotation, check_threads, check_empty, check_launche
 scenario check_out_of_memory, check_bad_indices, check_wild_pointer;               /* errors.c */
 scenario check_huge_mask;                                                          /* sizes.c */
 
+/* These hold under one value of LOCKSTEP_GUARD each: strays.c, then layout.c. */
+scenario check_read_past_end, check_write_past_end, check_weights_past_end, check_scratch_past_end;
+scenario check_read_before_start, check_write_before_start, check_scratch_before_start, check_unwritten;
+scenario check_scratch_at_end, check_scratch_at_start, check_scratch_unwritten, check_exact_sizes;
+
 #endif
