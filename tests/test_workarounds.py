@@ -1,0 +1,176 @@
+"""Each workaround of compat/workarounds.ini is still needed by the tested host."""
+
+from __future__ import annotations
+
+import configparser
+import json
+import re
+import shutil
+import sys
+import unittest
+
+import support
+
+from toolkit import host
+
+TABLE = support.ROOT / "compat" / "workarounds.ini"
+TESTED = any(support.HOST.glob(f"conda-meta/{host.PACKAGE.replace('=', '-')}-*.json"))
+WITH_PLUGIN = {
+    **host.backend_environment(None),
+    "LOCKSTEP_DEVICE": "reference",
+    "GGML_BACKEND_PATH": support.PLUGIN,
+}
+
+API_VERSION = """
+import ctypes, sys
+registry = ctypes.CDLL(sys.argv[1]).ggml_backend_cpu_reg
+registry.restype = ctypes.POINTER(ctypes.c_int)
+print(registry()[0])
+"""
+LOAD_PLUGIN = """
+import ctypes, os, sys
+ggml, scope, plugin = sys.argv[1:]
+load = ctypes.CDLL(ggml, getattr(ctypes, scope)).ggml_backend_load
+load.restype = ctypes.c_void_p
+assert load(os.fsencode(plugin))
+print("global" if hasattr(ctypes.CDLL(None), "ggml_type_name") else "local")
+"""
+
+
+def rows(text: str) -> dict[str, configparser.SectionProxy]:
+    table = configparser.ConfigParser(interpolation=None)
+    table.read_string(text)
+    return {name: table[name] for name in table.sections()}
+
+
+def library(name: str):
+    return support.HOST / "lib" / f"lib{name}.so"
+
+
+def output(*argv, **env) -> str:
+    result = support.succeed(argv, {**WITH_PLUGIN, **env})
+    return result.stdout + result.stderr
+
+
+def completion(*flags) -> str:
+    model = support.tiny_model("1b", "q8_0")
+    short = ["-p", "ba", "-n", 1, "-c", 256, "-t", 1, "-no-cnv", "--no-warmup", "-v"]
+    return output(host.program(support.HOST, "llama-completion"), "-m", model, *short, *flags)
+
+
+def bench(*flags, **env) -> dict[str, object] | None:
+    """The one row of a run, or None if llama-bench refuses."""
+    short = ["-m", support.tiny_model("1b", "q8_0"), "-p", 0, "-n", 1, "-r", 1, "-t", 1, "-o", "json"]
+    result = support.run([host.program(support.HOST, "llama-bench"), *short, *flags], {**WITH_PLUGIN, **env})
+    return None if result.returncode else json.loads(result.stdout)[0]
+
+
+@unittest.skipUnless(TESTED, f"the host is not conda-forge's {host.PACKAGE}")
+class StillNeeded(unittest.TestCase):
+    """Each test looks for its quirk in the host, and in a stand-in for a host that has been put right."""
+
+    def assert_needed(self, has_quirk, actual, repaired):
+        test = self.id().rpartition(".")[2]
+        ((name, row),) = [item for item in rows(TABLE.read_text()).items() if item[1]["test"] == test]
+        self.assertFalse(has_quirk(repaired), f"this test would not notice if {name} could be retired")
+        if not has_quirk(actual):
+            self.fail(f"the workaround {name} can be retired: see {row['function']} in {row['file']}")
+
+    def assert_not_exported(self, name, pattern, example):
+        if not shutil.which("nm"):
+            self.skipTest("no binutils")
+        symbols = output("nm", "--dynamic", "--defined-only", library(name)).split()
+        self.assertIn("T", symbols)
+        self.assert_needed(
+            lambda words: not any(re.fullmatch(pattern, word) for word in words), symbols, [*symbols, example]
+        )
+
+    def test_the_api_version_is_still_2(self):
+        version = int(output(sys.executable, "-c", API_VERSION, library("ggml-cpu")))
+        self.assert_needed(lambda number: number == 2, version, 3)
+
+    def test_ggml_stays_local_when_it_loads_a_plugin(self):
+        def is_local(scope):
+            return (
+                "local"
+                in output(
+                    sys.executable, "-c", LOAD_PLUGIN, library("ggml"), scope, support.PLUGIN
+                ).splitlines()
+            )
+
+        self.assert_needed(is_local, "RTLD_LOCAL", "RTLD_GLOBAL")
+
+    def test_ggml_does_not_list_its_types(self):
+        self.assert_not_exported(
+            "ggml-base", r"ggml_\w*(type_count|n_types|type_(from|by)_name)", "ggml_type_count"
+        )
+
+    def test_ggml_does_not_export_use_counts(self):
+        self.assert_not_exported("ggml-base", r"ggml_\w*(use_count|n_uses)\w*", "ggml_node_get_use_count")
+
+    def test_libllama_does_not_tell_its_build(self):
+        self.assert_not_exported("llama", r"llama_(\w+_)?(version|build_number)", "llama_version")
+
+    def test_tools_ignore_a_plugin_unless_its_device_is_named(self):
+        self.assert_needed(
+            lambda flags: "using device LOCKSTEP0" not in completion(*flags), [], ["--device", "LOCKSTEP0"]
+        )
+
+    def test_fit_is_on_by_default(self):
+        self.assert_needed(lambda flags: "fitting params" in completion(*flags), [], ["--fit", "off"])
+
+    def test_the_draft_device_has_no_variable(self):
+        entries = re.split(r"\n(?=-)", output(host.program(support.HOST, "llama-server"), "--help"))
+
+        def has_no_variable(flag):
+            (entry,) = [entry for entry in entries if flag in re.split("[, ]", entry.splitlines()[0])]
+            return "(env: " not in entry
+
+        self.assert_needed(has_no_variable, "-devd", "-dev")
+
+    def test_llama_bench_reads_no_variable(self):
+        def ignores_device(flags):
+            return bench(*flags, LLAMA_ARG_DEVICE="LOCKSTEP0")["devices"] != "LOCKSTEP0"
+
+        self.assert_needed(ignores_device, [], ["-dev", "LOCKSTEP0"])
+
+    def test_llama_bench_goes_on_without_its_plugin(self):
+        missing = support.scratch(self) / "missing.so"
+        self.assert_needed(lambda flags: bench(*flags, GGML_BACKEND_PATH=missing), [], ["-dev", "LOCKSTEP0"])
+
+    def test_vulkan_starts_unasked(self):
+        if not library("ggml-vulkan").exists():
+            self.skipTest("this variant of the package has no Vulkan backend")
+        self.assert_needed(lambda name: "libggml-vulkan" in output("ldd", library(name)), "ggml", "ggml-base")
+
+
+class Table(unittest.TestCase):
+    @staticmethod
+    def faults(text):
+        page = (support.ROOT / "docs" / "guards.md").read_text()
+        tests = set(unittest.defaultTestLoader.getTestCaseNames(StillNeeded))
+        found = []
+        for name, row in rows(text).items():
+            source = (support.ROOT / row["file"]).read_text()
+            checks = {
+                "function": re.search(rf"^\w.*\b{row['function']}\(", source, re.M),
+                "reason": row.get("reason"),
+                "test": row["test"] in tests,
+                "documentation": f"`{name}`" in page,
+            }
+            found += [f"{name} has no {what}" for what, holds in checks.items() if not holds]
+            tests.discard(row["test"])
+        return found + [f"{test} has no row" for test in tests]
+
+    def test_each_row_has_its_code_reason_test_and_documentation(self):
+        self.assertEqual(self.faults(TABLE.read_text()), [])
+
+    def test_a_stale_row_is_caught(self):
+        for old, new, faults in (
+            ("= find_ggml", "= find_host", ["search-for-ggml has no function"]),
+            ("reason = --fit", "note = --fit", ["fit-off has no reason"]),
+            ("[fit-off]", "[no-fit]", ["no-fit has no documentation"]),
+            ("_unasked", "", ["vulkan-off has no test", "test_vulkan_starts_unasked has no row"]),
+        ):
+            with self.subTest(old):
+                self.assertEqual(self.faults(TABLE.read_text().replace(old, new)), faults)
