@@ -11,12 +11,14 @@ target_link_libraries(lockstep-test-common PUBLIC ${LOCKSTEP_GGML_base} ${LOCKST
                       ${CMAKE_DL_LIBS} m)
 
 file(GLOB cases CONFIGURE_DEPENDS ops/cases*.c ops/build_*.c)
-add_library(lockstep-test-cases STATIC ${cases} ops/problem.c ops/inputs.c ops/twins.c ops/placement.c)
+add_library(lockstep-test-cases STATIC ${cases} ops/problem.c ops/inputs.c ops/formats.c ops/fork.c ops/twins.c
+            ops/placement.c)
 target_link_libraries(lockstep-test-cases PUBLIC lockstep-test-common)
 
 file(GLOB oracles CONFIGURE_DEPENDS ops/oracle*.c)
 add_executable(lockstep-ops ${oracles} ops/main.c ops/check.c ops/report.c ops/golden.c ops/perf.c ops/processors.c)
 target_link_libraries(lockstep-ops PRIVATE lockstep-test-cases)
+set_target_properties(lockstep-ops PROPERTIES ENABLE_EXPORTS ON) # the type functions of ops/fork.c
 
 file(GLOB scenarios CONFIGURE_DEPENDS plugin/*.c)
 list(FILTER scenarios EXCLUDE REGEX "/(context|mock_ggml)\.c$")

@@ -40,9 +40,16 @@ double seconds(void) {
     return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
 }
 
+static int sharers = 1;
+
+void share_cores(int processes) {
+    sharers = processes;
+}
+
 int core_count(void) {
     cpu_set_t set;
-    return sched_getaffinity(0, sizeof set, &set) == 0 ? (int)min64(CPU_COUNT(&set), MAX_THREADS) : 1;
+    const int cores = sched_getaffinity(0, sizeof set, &set) == 0 ? CPU_COUNT(&set) : 1;
+    return (int)max64(1, min64(cores / sharers, MAX_THREADS));
 }
 
 struct share {

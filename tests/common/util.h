@@ -16,7 +16,10 @@ void *allocate(size_t size);
 void *duplicate(const void *data, size_t size);
 
 double seconds(void);
+
+/* The cores that this process may keep busy: all it can run on, or its part of them. */
 int core_count(void);
+void share_cores(int processes);
 
 /* Calls body over ranges that cover 0..count, on every core when count * cost operations repay it. */
 void parallel_for(int64_t count, int64_t cost, void (*body)(void *arg, int64_t begin, int64_t end),

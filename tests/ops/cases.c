@@ -3,34 +3,53 @@
 #include <stdarg.h>
 #include <string.h>
 
-enum { MAX_CASES = 16384 };
+enum { MAX_CASES = 16384, BUCKETS = 2 * MAX_CASES };
 
-static struct test_case cases[MAX_CASES];
+static struct test_case added[MAX_CASES], cases[MAX_CASES];
 static int n_cases;
+
+static uint64_t seed_of(const struct test_case *c) {
+    return hash_bytes(hash_bytes(0, c->op, strlen(c->op)), c->name, strlen(c->name));
+}
+
+/* Where the case of this op and name is, or would be, kept. */
+static struct test_case **bucket_for(const struct test_case *c) {
+    static struct test_case *buckets[BUCKETS];
+    uint64_t i = seed_of(c) % BUCKETS;
+    while (buckets[i] && (strcmp(buckets[i]->op, c->op) != 0 || strcmp(buckets[i]->name, c->name) != 0)) {
+        i = (i + 1) % BUCKETS;
+    }
+    return &buckets[i];
+}
 
 void add_case(const char *op, unsigned flags, builder *build, const void *params, size_t size,
               const char *format, ...) {
-    struct test_case c = {.op = op, .flags = flags, .build = build};
+    struct test_case c = {.op = op, .build = build};
     va_list args;
     va_start(args, format);
     const int length = vsnprintf(c.name, sizeof c.name, format, args); // NOLINT(clang-analyzer-valist.*)
     va_end(args);
     GGML_ASSERT(n_cases < MAX_CASES && length < (int)sizeof c.name);
-    int place = n_cases;
-    for (int i = 0; i < n_cases; i++) {
-        if (strcmp(cases[i].op, op) != 0) {
-            continue;
-        }
-        /* Sweeps cross, and a name spells out every parameter, so this is the same case. */
-        if (strcmp(cases[i].name, c.name) == 0) {
-            cases[i].flags |= flags;
-            return;
-        }
-        place = i + 1;
+    /* Sweeps cross, and a name spells out every parameter, so a known name is the same case. */
+    struct test_case **bucket = bucket_for(&c);
+    if (!*bucket) {
+        c.params = duplicate(params, size);
+        *bucket = &added[n_cases++];
+        **bucket = c;
     }
-    c.params = duplicate(params, size);
-    memmove(&cases[place + 1], &cases[place], (size_t)(n_cases++ - place) * sizeof c);
-    cases[place] = c;
+    (*bucket)->flags |= flags;
+}
+
+static void group_by_op(void) {
+    for (int first = 0, done = 0; first < n_cases; first++) {
+        const char *op = added[first].op;
+        for (int i = first; op && i < n_cases; i++) {
+            if (added[i].op && strcmp(added[i].op, op) == 0) {
+                cases[done++] = added[i];
+                added[i].op = NULL;
+            }
+        }
+    }
 }
 
 const struct test_case *all_cases(int *count) {
@@ -42,18 +61,21 @@ const struct test_case *all_cases(int *count) {
         add_rope_cases();
         add_model_cases();
         add_matmul_cases();
+        add_order_free_cases();
+        add_format_cases();
+        add_expert_cases();
         add_attention_cases();
         add_fusion_cases();
         add_hadamard_cases();
         add_layer_cases();
+        group_by_op();
     }
     *count = n_cases;
     return cases;
 }
 
 struct problem *build_case(const struct test_case *c, enum purpose purpose) {
-    const uint64_t seed = hash_bytes(hash_bytes(0, c->op, strlen(c->op)), c->name, strlen(c->name));
-    struct problem *p = problem_new(seed, c->flags & REFUSED ? FOR_SUPPORT : purpose);
+    struct problem *p = problem_new(seed_of(c), c->flags & REFUSED ? FOR_SUPPORT : purpose);
     c->build(p, c->params);
     return p;
 }

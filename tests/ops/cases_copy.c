@@ -170,7 +170,6 @@ static void add_lookups(void) {
     add_lookup(SMALL, (struct lookup){set, GGML_TYPE_F16, i64, {1, 4096, 1, 1}, .count = 640});
     add_lookup(LARGE, (struct lookup){get, GGML_TYPE_Q8_0, i32, {32, 70000, 1, 1}, .count = 65792});
     add_lookup(LARGE, (struct lookup){set, GGML_TYPE_Q8_0, i64, {32, 70000, 2, 1}, .count = 65792});
-    add_lookup(SMALL | REFUSED, (struct lookup){get, GGML_TYPE_IQ2_XXS, i32, {256, 4, 1, 1}, .count = 1});
     add_lookup(SMALL | REFUSED, (struct lookup){set, GGML_TYPE_IQ4_NL, i64, {256, 4, 1, 1}, .count = 1});
 }
 

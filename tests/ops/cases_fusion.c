@@ -181,6 +181,18 @@ static void add_plain_runs(void) {
     }
 }
 
+/* Each type's products share a launch with their own kind and with another, as in a mixed file. */
+static void add_mixed_runs(unsigned flags, int n) {
+    const int count = weight_type_count();
+    for (int i = 0; i < count; i++) {
+        const enum ggml_type type = weight_type(i);
+        const enum ggml_type other = weight_type((i + n) % count);
+        add(flags, (struct run){GAINED, THREE_BIASED, type, other, 68, 256, n, PLAIN});
+        add(flags, (struct run){GAINED, SWIGLU, type, type, 73, 256, n, PLAIN});
+        add(LARGE, (struct run){GAINED, SWIGLU, type, other, 73, 256, n, PLAIN});
+    }
+}
+
 static void add_twisted_runs(int n) {
     static const struct {
         enum start start;
@@ -293,6 +305,8 @@ static void add_cache_writes(void) {
 void add_fusion_cases(void) {
     static const int timed_widths[] = {1, 5, 16, 32, 512};
     add_plain_runs();
+    add_mixed_runs(SMALL, 2);
+    add_mixed_runs(LARGE, 37);
     add_twisted_runs(5);
     add_twisted_runs(70);
     add_model_runs(LARGE, 5);

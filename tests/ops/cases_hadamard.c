@@ -1,5 +1,5 @@
-/* The Hadamard rotation that the host puts around a quantized cache: alone, on a head's way into the cache,
- * and in a context shift. The oracle multiplies by the matrix, whatever the plugin makes of the hint. */
+/* The Hadamard rotation: alone, before ternary weights, on a head's way into a quantized cache, and in a
+ * context shift. The oracle multiplies by the matrix, whatever the plugin makes of the hint. */
 #include "tests/ops/cases.h"
 #include "tests/ops/inputs.h"
 #include "tests/ops/twins.h"
@@ -49,6 +49,36 @@ static void build_transform(struct problem *p, const void *params) {
 static void add_transform(unsigned flags, struct transform c) {
     ADD_CASE("MUL_MAT", flags, build_transform, &c, "hadamard/%s%s/", shape_name(c.ne).text,
              form_names[c.form]);
+}
+
+struct rotated_weights {
+    enum ggml_type type;
+    int order, k, n;
+};
+
+static void shape_signs(const struct draft *draft, const void *unused) {
+    (void)unused;
+    for (int64_t i = 0; i < draft->length; i++) {
+        draft->values[i] = copysignf(1, draft->values[i]);
+    }
+}
+
+/* Two ternary products share the signs and the rotation, and one in bf16 reads the activations before them. */
+static void build_rotated_weights(struct problem *p, const void *params) {
+    const struct rotated_weights *c = params;
+    tensor *x = random_input(p, GGML_TYPE_F32, c->k, c->n, 1, 1);
+    tensor *signs = formed_input(p, GGML_TYPE_F32, (int64_t[]){c->k, 1, 1, 1}, FORM_DENSE, shape_signs, NULL);
+    tensor *rotated = transformed(p, hadamard_matrix(p, c->order), ggml_mul(p->ctx, x, signs));
+    problem_output(p, ggml_mul_mat(p->ctx, random_weights(p, c->type, c->k, 40), rotated));
+    problem_output(p, ggml_mul_mat(p->ctx, random_weights(p, c->type, c->k, 24), rotated));
+    problem_output(p, ggml_mul_mat(p->ctx, random_weights(p, GGML_TYPE_BF16, c->k, 48), x));
+}
+
+static void add_rotated_weights(unsigned flags, struct rotated_weights c) {
+    if (!is_added_type(c.type) || can_add_types()) {
+        ADD_CASE(FUSED, flags, build_rotated_weights, &c, "hadamard/weights/%s/order%d/k%d/n%d/",
+                 ggml_type_name(c.type), c.order, c.k, c.n);
+    }
 }
 
 #define TWISTS(X)                                                                                            \
@@ -152,12 +182,15 @@ static void add_caches(int n) {
 
 void add_hadamard_cases(void) {
     for (int order = 2; order <= 4096; order *= 2) {
-        add_transform(order <= 1024 ? SMALL : LARGE, (struct transform){{order, 5, 1, 1}, FORM_DENSE});
+        add_transform(SMALL, (struct transform){{order, 5, 1, 1}, FORM_DENSE});
     }
     for (enum form form = FORM_DENSE; form <= FORM_PERMUTED; form++) {
         add_transform(SMALL, (struct transform){{64, 33, 3, 2}, form});
     }
     add_transform(LARGE, (struct transform){{64, 263168, 1, 1}, FORM_DENSE});
+    add_rotated_weights(SMALL, (struct rotated_weights){TYPE_PQ2_0, 512, 1024, 1});
+    add_rotated_weights(SMALL, (struct rotated_weights){TYPE_PTQ1_0, 512, 1536, 18});
+    add_rotated_weights(LARGE, (struct rotated_weights){TYPE_PTQ1_0, 1024, 5120, 5});
     add_caches(1);
     add_caches(34);
     for (int n = 1; n <= 512; n *= 512) {

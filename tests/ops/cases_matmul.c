@@ -1,15 +1,9 @@
-/* MUL_MAT: weights by activations on the tensor cores, and the order-free sum for any other first operand. */
+/* MUL_MAT of weights by activations. */
 #include "tests/ops/cases.h"
 #include "tests/ops/inputs.h"
 #include "tests/ops/twins.h"
 
 #include <math.h>
-#include <stdlib.h>
-#include <string.h>
-
-static const enum ggml_type weight_types[] = {GGML_TYPE_F32,  GGML_TYPE_F16,  GGML_TYPE_BF16,
-                                              GGML_TYPE_Q4_0, GGML_TYPE_Q5_0, GGML_TYPE_Q8_0,
-                                              GGML_TYPE_Q4_K, GGML_TYPE_Q5_K, GGML_TYPE_Q6_K};
 
 /* What is unusual about a case: its activations, their layout, or its weights. */
 #define TWISTS(X)                                                                                            \
@@ -26,6 +20,10 @@ static const enum ggml_type weight_types[] = {GGML_TYPE_F32,  GGML_TYPE_F16,  GG
     X(BATCHED, "/batched")                                                                                   \
     X(PERMUTED, "/permuted")                                                                                 \
     X(BAD_WEIGHTS, "/bad-weights")                                                                           \
+    X(WILD_SCALES, "/wild-scales")                                                                           \
+    X(STACKED_WEIGHTS, "/stacked-weights") /* 2 by 2 matrices, each serving several of the batches */        \
+    X(PADDED_WEIGHTS, "/padded-weights")                                                                     \
+    X(PERMUTED_WEIGHTS, "/permuted-weights")                                                                 \
     X(SUBNORMAL_WEIGHTS, "/subnormal-weights")                                                               \
     X(WIDE_WEIGHTS, "/wide-weights")                                                                         \
     X(EXTREME_WEIGHTS, "/extreme-weights")                                                                   \
@@ -40,12 +38,6 @@ struct product {
     int m, k, n; /* rows of weights, their length, tokens */
     enum twist twist;
 };
-
-static void spread_exponents(const struct draft *draft, int low, int high) {
-    for (int64_t i = 0; i < draft->length; i++) {
-        draft->values[i] = ldexpf(draft->values[i], low + (int)rng_below(draft->rng, high - low + 1));
-    }
-}
 
 static void shape_activations(const struct draft *draft, const void *arg) {
     static const float row_sizes[] = {1, 0, 1e30F, 1e-30F, 7e4F};
@@ -89,17 +81,29 @@ static void shape_weights(const struct draft *draft, const void *arg) {
     }
 }
 
+static bool has_stacked_weights(const struct product *c) {
+    return c->twist == STACKED_WEIGHTS || c->twist == PERMUTED_WEIGHTS;
+}
+
 static tensor *make_weights(struct problem *p, const struct product *c) {
-    tensor *w = random_weights(p, c->type, c->k, c->m);
+    const int64_t stack = has_stacked_weights(c) ? 2 : 1;
+    const enum form form = c->twist == PADDED_WEIGHTS     ? FORM_PADDED
+                           : c->twist == PERMUTED_WEIGHTS ? FORM_PERMUTED
+                                                          : FORM_DENSE;
+    tensor *w = formed_weights(p, c->type, (int64_t[]){c->k, c->m, stack, stack}, form,
+                               c->twist == WILD_SCALES ? SCALES_WILD : SCALES_SANE);
     if (c->twist == SUBNORMAL_WEIGHTS || c->twist == WIDE_WEIGHTS || c->twist == EXTREME_WEIGHTS) {
         fill(p, w, shape_weights, c);
     }
     for (int row = 1; c->twist == BAD_WEIGHTS && row < c->m; row += 5) {
         const int64_t block = rng_below(&p->rng, c->k / ggml_blck_size(c->type));
         uint8_t *bytes = (uint8_t *)host_data(p, w) + row * w->nb[1] + block * w->nb[0];
-        /* In a quantized block it is the scale that goes bad. Q6_K keeps it last. */
-        encode(ggml_is_quantized(c->type) ? GGML_TYPE_F16 : c->type, &(float){row % 2 ? INFINITY : NAN},
-               c->type == GGML_TYPE_Q6_K ? bytes + w->nb[0] - 2 : bytes, 1);
+        const float bad = row % 2 ? INFINITY : NAN;
+        if (ggml_is_quantized(c->type)) {
+            set_half_scale(c->type, bytes, ggml_fp32_to_fp16(bad));
+        } else {
+            encode(c->type, &bad, bytes, 1);
+        }
     }
     return w;
 }
@@ -109,6 +113,8 @@ static tensor *make_activations(struct problem *p, const struct product *c) {
     case PADDED: return slice(p, random_input(p, GGML_TYPE_F32, c->k + 64, c->n, 1, 1), 0, 32, c->k);
     case UNALIGNED: return slice(p, random_input(p, GGML_TYPE_F32, c->k + 3, c->n, 1, 1), 0, 1, c->k);
     case BATCHED: return random_input(p, GGML_TYPE_F32, c->k, c->n, 3, 2);
+    case STACKED_WEIGHTS:
+    case PERMUTED_WEIGHTS: return random_input(p, GGML_TYPE_F32, c->k, c->n, 4, c->n % 2 ? 4 : 2);
     case PERMUTED: return ggml_permute(p->ctx, random_input(p, GGML_TYPE_F32, c->k, 3, c->n, 1), 0, 2, 1, 3);
     default: break;
     }
@@ -124,10 +130,14 @@ static void build_product(struct problem *p, const void *params) {
     if (c->twist == UNKNOWN_PARAMETER) {
         y->op_params[COUNT(y->op_params) - 1] = 1;
     }
-    p->bits_only = c->twist == EXTREME_WEIGHTS || c->twist == SUBNORMAL_X;
+    /* Wild scales take weights out of f16's range, but for NVFP4's. */
+    p->bits_only = c->twist == EXTREME_WEIGHTS || c->twist == SUBNORMAL_X ||
+                   (c->twist == WILD_SCALES && c->type != GGML_TYPE_NVFP4);
     p->flops = 2.0 * c->k * (double)ggml_nelements(y);
     add_alone_twins(p, y, (struct token_dims){1, {SHARED, 1}});
-    add_alone_twins(p, y, (struct token_dims){2, {SHARED, 2}});
+    if (!has_stacked_weights(c)) {
+        add_alone_twins(p, y, (struct token_dims){2, {SHARED, 2}});
+    }
 }
 
 static void add(unsigned flags, enum ggml_type type, int m, int k, int n, enum twist twist) {
@@ -135,6 +145,63 @@ static void add(unsigned flags, enum ggml_type type, int m, int k, int n, enum t
     if (k % ggml_blck_size(type) == 0) {
         ADD_CASE("MUL_MAT", flags, build_product, &c, "%s/m%d/k%d/n%d%s/", ggml_type_name(type), m, k, n,
                  twist_names[twist]);
+    }
+}
+
+/* Every type meets each tile of tokens and each end of a tile of rows, with rows of an odd number of blocks. */
+static void add_tiles(enum ggml_type type) {
+    static const int widths[] = {31, 32, 33, 63, 64, 65, 113, 127, 128, 129, 321, 2048};
+    static const int heights[] = {1, 15, 16, 17, 63, 64, 65, 127, 128, 129};
+    const int block = length_step(type);
+    const int odd = block == 256 ? block : 256 + block;
+    for (int n = 2; n <= 17; n++) {
+        add(n == 2 || n == 9 || n == 17 ? SMALL : LARGE, type, 48, 512, n, PLAIN);
+    }
+    for (int64_t i = 0; i < COUNT(widths); i++) {
+        add(widths[i] == 65 ? SMALL : LARGE, type, 40, 512, widths[i], PLAIN);
+    }
+    for (int64_t i = 0; i < COUNT(heights); i++) {
+        const unsigned flags = heights[i] == 15 || heights[i] == 129 ? SMALL : LARGE;
+        add(flags, type, heights[i], odd, heights[i] == 1 ? 16 : 1, PLAIN);
+        add(flags, type, heights[i], odd, i % 2 ? 33 : 130, PLAIN);
+    }
+}
+
+/* K goes in chunks of 256, eight to a round. Every number of blocks can be left for the last chunk. */
+static void add_depths(enum ggml_type type, int n) {
+    const int block = length_step(type);
+    for (int k = block; k <= 256; k += block < 32 ? 3 * block : block) {
+        add(k == block ? SMALL : LARGE, type, 19, k, n, PLAIN);
+    }
+    add(SMALL, type, 17, 2304 + block, n, PLAIN);
+    add(LARGE, type, 17, 4096 - block, n, PLAIN);
+}
+
+static void add_operands(enum ggml_type type, int n) {
+    const unsigned flags = n < 16 ? SMALL : LARGE;
+    const int k = 3 * length_step(type);
+    add(SMALL, type, 17, k, n, STACKED_WEIGHTS);
+    add(flags, type, 17, k, n, PADDED_WEIGHTS);
+    add(flags, type, 17, k, n, PERMUTED_WEIGHTS);
+    add(flags, type, 32, 256, n, OVERFLOWING);
+    if (ggml_is_quantized(type)) {
+        add(flags, type, 128, 2048, n, PLAIN); /* holds each of 2,048 grid entries 16 times on average */
+        add(flags, type, 256, 256, n, WILD_SCALES);
+    } else {
+        add(flags, type, 17, 99, n, STACKED_WEIGHTS);
+    }
+    if (has_half_scale(type)) {
+        add(flags, type, 36, 256, n, BAD_WEIGHTS);
+    }
+}
+
+static void add_timings(enum ggml_type type) {
+    static const int widths[] = {1, 5, 512};
+    for (int64_t i = 0; i < COUNT(widths); i++) {
+        add(PERF, type, 14336, 4096, widths[i], PLAIN);
+    }
+    for (int n = 1; n <= 8 && (type == TYPE_PQ2_0 || type == TYPE_PTQ1_0); n++) {
+        add(PERF, type, 17408, 5120, n, PLAIN);
     }
 }
 
@@ -189,7 +256,7 @@ static void add_twists(enum ggml_type type) {
 static void add_model_shapes(enum ggml_type type) {
     static const int shapes[][2] = {{14336, 4096}, {4096, 14336}, {1024, 4096}, {4096, 4096}, {128256, 4096}};
     static const int widths[] = {1, 5, 16, 32, 512};
-    /* Every type is timed on the first shape; the two of Q4_K_M on the shapes that they have there. */
+    /* Each is timed on the first shape; the two of Q4_K_M on the shapes that they have there. */
     const int64_t timed = type == GGML_TYPE_Q6_K ? 5 : type == GGML_TYPE_Q4_K ? 4 : 1;
     for (int64_t i = 0; i < timed; i++) {
         for (int64_t j = 0; j < COUNT(widths); j++) {
@@ -210,108 +277,29 @@ static void add_model_shapes(enum ggml_type type) {
     }
 }
 
-#define OPERANDS(X)                                                                                          \
-    X(VIEWED, "view")                                                                                        \
-    X(COMPUTED, "computed")                                                                                  \
-    X(STACKED, "batched")                                                                                    \
-    X(KEYS, "keys")                                                                                          \
-    X(VALUES, "values")
-enum operand { OPERANDS(ENUM_ITEM) };
-static const char *const operand_names[] = {OPERANDS(NAME_ITEM)};
-
-struct free_sum {
-    enum ggml_type type;
-    int m, k, n;
-    enum operand operand;
-};
-
-/* Attention weights: positive, of many sizes, and exactly zero in the cells that are masked. */
-static void shape_probabilities(const struct draft *draft, const void *unused) {
-    (void)unused;
-    spread_exponents(draft, -20, -2);
-    for (int64_t i = 0; i < draft->length; i++) {
-        draft->values[i] = i % 7 == 3 || (i + draft->at.i1) % 5 == 4 ? 0 : fabsf(draft->values[i]);
-    }
-}
-
-static void shape_values(const struct draft *draft, const void *unused) {
-    (void)unused;
-    for (int64_t i = 3; i < draft->length; i += 7) {
-        draft->values[i] = i % 2 ? NAN : INFINITY;
-    }
-}
-
-static tensor *make_first_operand(struct problem *p, const struct free_sum *c) {
-    if (c->operand == STACKED) {
-        return random_input(p, c->type, c->k, c->m, 2, 2);
-    }
-    if (c->operand == KEYS) {
-        return ggml_permute(p->ctx, random_input(p, c->type, c->k, 2, c->m, 1), 0, 2, 1, 3);
-    }
-    tensor *cache = problem_input(p, c->type, c->k + 32, c->m, c->operand == VALUES ? 2 : 1, 1);
-    fill(p, cache, c->operand == VALUES ? shape_values : NULL, NULL);
-    return slice(p, cache, 0, 0, c->k);
-}
-
-static void build_free_sum(struct problem *p, const void *params) {
-    const struct free_sum *c = params;
-    tensor *a = make_first_operand(p, c);
-    const int64_t heads = a->ne[2] * (a->ne[2] > 1 ? 3 : 1);
-    tensor *b = NULL;
-    if (c->operand == KEYS) {
-        b = ggml_permute(p->ctx, random_input(p, GGML_TYPE_F32, c->k, heads, c->n, 1), 0, 2, 1, 3);
-    } else {
-        b = problem_input(p, GGML_TYPE_F32, c->k, c->n, heads, a->ne[3] * a->ne[3]);
-        fill(p, b, c->operand == VALUES ? shape_probabilities : NULL, NULL);
-    }
-    tensor *y = problem_output(p, ggml_mul_mat(p->ctx, c->operand == COMPUTED ? ggml_cont(p->ctx, a) : a, b));
-    add_alone_twins(p, y, (struct token_dims){1, {SHARED, 1}});
-    if (p->purpose != FOR_TEST || ggml_is_quantized(c->type)) {
-        return;
-    }
-    for (int padding = 0; padding <= 301; padding += 301) {
-        const struct arrangement cells = arrange(p, c->k, padding, true);
-        tensor *moved = slice(p, rearranged(p, a, 0, cells, FILL_JUNK), 0, 0, cells.count);
-        add_twin(p, CHECK_ORDER, ggml_mul_mat(p->ctx, moved, rearranged(p, b, 0, cells, FILL_ZERO)), y,
-                 "terms shuffled among", cells.count);
-        free(cells.from);
-    }
-}
-
-static void add_free_sum(unsigned flags, struct free_sum c) {
-    ADD_CASE("MUL_MAT", flags, build_free_sum, &c, "order-free/%s/%s/m%d/k%d/n%d/", operand_names[c.operand],
-             ggml_type_name(c.type), c.m, c.k, c.n);
-}
-
-static void add_free_sums(void) {
-    static const int shapes[][3] = {{16, 1, 2}, {33, 64, 1}, {64, 129, 5}, {17, 256, 33}, {24, 1056, 3}};
-    for (int64_t i = 0; i < 3; i++) {
-        for (enum operand operand = VIEWED; operand <= VALUES; operand++) {
-            for (int64_t j = 0; j < COUNT(shapes); j++) {
-                add_free_sum(SMALL, (struct free_sum){weight_types[i], shapes[j][0], shapes[j][1],
-                                                      shapes[j][2], operand});
-            }
-        }
-    }
-    add_free_sum(SMALL, (struct free_sum){GGML_TYPE_Q8_0, 100, 64, 5, KEYS});
-    add_free_sum(SMALL, (struct free_sum){GGML_TYPE_Q4_0, 100, 128, 5, KEYS});
-    add_free_sum(LARGE, (struct free_sum){GGML_TYPE_F16, 128, 29000, 5, VALUES});
-    add_free_sum(LARGE, (struct free_sum){GGML_TYPE_F16, 70000, 64, 2, KEYS});
-}
-
 void add_matmul_cases(void) {
-    for (int64_t i = 0; i < COUNT(weight_types); i++) {
-        add_edges(weight_types[i]);
-        add_twists(weight_types[i]);
-        add_model_shapes(weight_types[i]);
+    static const enum ggml_type common[] = {GGML_TYPE_F32,  GGML_TYPE_F16,  GGML_TYPE_BF16,
+                                            GGML_TYPE_Q4_0, GGML_TYPE_Q5_0, GGML_TYPE_Q8_0,
+                                            GGML_TYPE_Q4_K, GGML_TYPE_Q5_K, GGML_TYPE_Q6_K};
+    for (int64_t i = 0; i < COUNT(common); i++) {
+        add_edges(common[i]);
+        add_twists(common[i]);
+        add_model_shapes(common[i]);
+    }
+    for (int i = 0; i < weight_type_count(); i++) {
+        const enum ggml_type type = weight_type(i);
+        add_tiles(type);
+        for (int n = 3; n <= 18; n += 15) {
+            add_depths(type, n);
+            add_operands(type, n);
+        }
+        add(LARGE, type, 20001, 256, 2, PLAIN); /* several tiles for each processor */
+        add_timings(type);
     }
     /* More tiles than a grid's second dimension can count, of rows and then of tokens. */
     add(LARGE, GGML_TYPE_Q8_0, 16 * 65537, 32, 2, PLAIN);
     add(LARGE, GGML_TYPE_F16, 16, 32, 65792, PLAIN);
     add(LARGE, GGML_TYPE_F32, 16, 32, 65792, PLAIN);
-    add_free_sums();
-    add(SMALL | REFUSED, GGML_TYPE_IQ2_XXS, 16, 256, 1, PLAIN);
-    add(SMALL | REFUSED, GGML_TYPE_IQ2_XXS, 16, 256, 512, PLAIN);
     add(SMALL, GGML_TYPE_Q8_0, 16, 256, 3, HALF_X);
     add(SMALL, GGML_TYPE_F16, 16, 256, 3, HALF_X);
     add(SMALL | REFUSED, GGML_TYPE_F16, 16, 256, 1, UNKNOWN_PARAMETER);

@@ -40,14 +40,45 @@ static bool succeeded(const struct trial *trial, enum ggml_status status, const 
     return !(trial->verdict->failed >> CHECK_RUN & 1);
 }
 
+static bool reads_bad_id(const struct problem *p, struct ggml_cgraph *graph) {
+    for (int i = 0; p->bad_ids && i < ggml_graph_n_nodes(graph); i++) {
+        const tensor *node = ggml_graph_node(graph, i);
+        const tensor *ids = node->src[2];
+        for (int64_t j = 0; node->op == GGML_OP_MUL_MAT_ID && j < ggml_nelements(ids); j++) {
+            const int32_t expert = expert_at(p, ids, j % ids->ne[0], j / ids->ne[0]);
+            if (expert < 0 || expert >= node->src[0]->ne[2]) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+/* A bad id must fail one call: its own or, since a GPU learns of it late, the next. */
+static bool compute_on(const struct trial *trial, ggml_backend_t backend, struct ggml_cgraph *graph,
+                       const char *what) {
+    enum ggml_status status = ggml_backend_graph_compute(backend, graph);
+    if (reads_bad_id(trial->p, graph)) {
+        struct ggml_cgraph *nothing = ggml_new_graph_custom(trial->p->ctx, 1, false);
+        const int failures = (trial->bench->plant == CHECK_RUN) + (status != GGML_STATUS_SUCCESS) +
+                             (ggml_backend_graph_compute(backend, nothing) != GGML_STATUS_SUCCESS);
+        if (failures != 1) {
+            report(trial->verdict, CHECK_RUN, "%s: an id out of range failed %d calls, and should fail 1",
+                   what, failures);
+        }
+        status = GGML_STATUS_SUCCESS;
+    }
+    return succeeded(trial, status, what);
+}
+
 static bool compute(const struct trial *trial, struct ggml_cgraph *graph, const char *what) {
-    return succeeded(trial, ggml_backend_graph_compute(trial->bench->backend, graph), what);
+    return compute_on(trial, trial->bench->backend, graph, what);
 }
 
 static bool place(const struct trial *trial, struct placement *placement, ggml_backend_t backend,
                   enum scope scope) {
     const bool placed = placement_open(placement, trial->p, backend, scope);
-    return succeeded(trial, placed ? GGML_STATUS_SUCCESS : GGML_STATUS_ALLOC_FAILED, "placing the tensors");
+    return placed || succeeded(trial, GGML_STATUS_ALLOC_FAILED, "placing the tensors");
 }
 
 static void compare_slot(const struct trial *trial, enum check check, const char *what,
@@ -75,6 +106,25 @@ static bool has_several_steps(const struct problem *p) {
     return steps > 1;
 }
 
+static void keep(struct slot *slot, uint8_t *bytes) {
+    if (slot->now != slot->initial) {
+        free(slot->now);
+    }
+    slot->now = bytes;
+}
+
+/* Results are not poisoned first, so that a sanitizer can tell which bytes were never written. */
+static bool run_once(const struct trial *trial) {
+    if (!compute(trial, trial->p->graph, "the only run")) {
+        return false;
+    }
+    for (int i = 0; i < trial->p->n_outputs; i++) {
+        struct slot *slot = slot_of(trial->p, trial->p->outputs[i]);
+        keep(slot, download(slot->tensor));
+    }
+    return true;
+}
+
 /* Computes one node at a time, holds each against the oracle, and keeps the results for the bit checks. */
 static bool run_steps(const struct trial *trial) {
     struct problem *p = trial->p;
@@ -96,24 +146,22 @@ static bool run_steps(const struct trial *trial) {
         struct slot *slot = slot_of(p, node);
         uint8_t *got = download(slot->tensor);
         oracle_check(p, node, got, trial->verdict);
-        if (slot->now != slot->initial) {
-            free(slot->now);
-        }
-        slot->now = got;
+        keep(slot, got);
     }
     return true;
 }
 
 static bool run_again(const struct trial *trial) {
-    static const char *const labels[] = {"first run", "second run", "third run"};
+    static const char *const labels[] = {"first run", "second run", "third run", "a later run"};
     const bool several = has_several_steps(trial->p);
-    for (int64_t run = several ? 0 : 1; run < COUNT(poisons); run++) {
-        placement_reset(trial->p, poisons[several ? (run + 1) % COUNT(poisons) : run]);
-        if (!compute(trial, trial->p->graph, labels[run])) {
+    for (int64_t run = several ? 0 : 1; run < COUNT(poisons) + trial->bench->repeats; run++) {
+        const char *label = labels[min64(run, COUNT(poisons))];
+        placement_reset(trial->p, poisons[(run + several) % COUNT(poisons)]);
+        if (!compute(trial, trial->p->graph, label)) {
             return false;
         }
         if (!(trial->verdict->failed >> CHECK_FUSION & 1)) {
-            compare_outputs(trial, run == 0 ? CHECK_FUSION : CHECK_REPEAT, labels[run]);
+            compare_outputs(trial, run == 0 ? CHECK_FUSION : CHECK_REPEAT, label);
         }
     }
     return true;
@@ -148,10 +196,13 @@ static bool run_twins(const struct trial *trial) {
 static void check_surroundings(const struct trial *trial) {
     for (int i = 0; i < trial->p->n_slots; i++) {
         const struct slot *slot = &trial->p->slots[i];
+        if (!slot->tensor->buffer) {
+            continue;
+        }
         char label[64];
         snprintf(label, sizeof label, "tensor %d (%s %s)", i, ggml_type_name(slot->tensor->type),
                  slot->initial ? "input" : ggml_op_desc(slot->tensor));
-        if (slot->initial && !slot->written) {
+        if (slot->initial && !slot->written && !trial->bench->once) {
             plant(trial, CHECK_INPUT, slot->tensor);
             compare_slot(trial, CHECK_INPUT, label, slot);
         }
@@ -197,8 +248,8 @@ static void run_with_scheduler(const struct trial *trial) {
 static void run_on_reference(const struct trial *trial) {
     struct placement placement;
     const struct problem *p = trial->p;
-    if (place(trial, &placement, trial->bench->reference, PLACE_ALL) &&
-        succeeded(trial, ggml_backend_graph_compute(trial->bench->reference, p->graph), "reference device")) {
+    if (place(trial, &placement, trial->bench->reference, PLACE_MAIN) &&
+        compute_on(trial, trial->bench->reference, p->graph, "reference device")) {
         plant(trial, CHECK_REFERENCE, p->outputs[0]);
         for (int i = 0; i < p->n_outputs; i++) {
             const struct slot *slot = slot_of(p, p->outputs[i]);
@@ -235,7 +286,7 @@ static void check_nodes_supported(const struct trial *trial, bool refused) {
             continue;
         }
         const bool accepted =
-            ggml_backend_supports_op(trial->bench->backend, t) != (trial->bench->plant == CHECK_SUPPORT);
+            backend_accepts(trial->bench->backend, t) != (trial->bench->plant == CHECK_SUPPORT);
         if (accepted == (refused && t == p->outputs[0])) {
             report(trial->verdict, CHECK_SUPPORT, "%s was %s", ggml_op_desc(t),
                    accepted ? "accepted, and should be declined" : "declined");
@@ -273,8 +324,9 @@ void check_case(const struct bench *bench, const struct test_case *c, struct ver
     }
     problem_finish(trial.p);
     struct placement placement;
-    const bool ran = place(&trial, &placement, bench->backend, PLACE_ALL) && run_steps(&trial) &&
-                     run_again(&trial) && run_twins(&trial);
+    const bool ran = bench->once ? place(&trial, &placement, bench->backend, PLACE_MAIN) && run_once(&trial)
+                                 : place(&trial, &placement, bench->backend, PLACE_ALL) &&
+                                       run_steps(&trial) && run_again(&trial) && run_twins(&trial);
     if (ran) {
         check_surroundings(&trial);
         take_hashes(trial.p, verdict);
@@ -283,7 +335,8 @@ void check_case(const struct bench *bench, const struct test_case *c, struct ver
     if (ran && bench->reference) {
         run_on_reference(&trial);
     }
-    if (ran && has_several_steps(trial.p) && !(verdict->failed >> CHECK_FUSION & 1)) {
+    if (ran && !bench->once && has_several_steps(trial.p) && !trial.p->bad_ids &&
+        !(verdict->failed >> CHECK_FUSION & 1)) {
         run_with_allocator(&trial);
         run_with_scheduler(&trial);
     }

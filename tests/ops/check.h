@@ -11,6 +11,8 @@ struct bench {
     ggml_backend_t reference; /* NULL when there is nothing to compare with */
     ggml_backend_t cpu;       /* ggml's scheduler insists on one */
     enum check plant;         /* the check that a planted fault must trip; CHECK_COUNT for none */
+    bool once;                /* compute and hash each case, with no check that needs more work */
+    int repeats;              /* runs to add to the usual three */
 };
 
 void check_support(const struct bench *bench, const struct test_case *c, struct verdict *verdict);

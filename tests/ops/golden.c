@@ -39,6 +39,19 @@ static void append(struct golden *golden, const struct entry *entry) {
     golden->entries = entries;
 }
 
+static int by_op_and_name(const void *left, const void *right) {
+    const struct entry *a = left;
+    const struct entry *b = right;
+    const int order = strcmp(a->op, b->op);
+    return order ? order : strcmp(a->name, b->name);
+}
+
+static void sort(const struct golden *golden) {
+    if (golden->entries) {
+        qsort(golden->entries, (size_t)golden->count, sizeof *golden->entries, by_op_and_name);
+    }
+}
+
 struct golden *golden_read(const char *path, int numerics_version) {
     FILE *file = fopen(path, "r");
     if (!file) {
@@ -62,30 +75,34 @@ struct golden *golden_read(const char *path, int numerics_version) {
         die("%s: line %d is not an op, a case and two hashes", path, golden->count + 3);
     }
     fclose(file);
+    sort(golden);
     return golden;
 }
 
-void golden_check(const struct golden *golden, const struct test_case *c, struct verdict *verdict) {
-    for (int i = 0; i < golden->count; i++) {
-        const struct entry *entry = &golden->entries[i];
-        if (strcmp(entry->name, c->name) != 0 || strcmp(entry->op, c->op) != 0) {
-            continue;
-        }
-        if (entry->inputs != verdict->input_hash) {
-            report(verdict, CHECK_GOLDEN, "the inputs are not those recorded: record again on a GPU");
-        } else if (entry->outputs != verdict->output_hash) {
-            report(verdict, CHECK_GOLDEN, "hash %016" PRIx64 ", but %016" PRIx64 " on %s",
-                   verdict->output_hash, entry->outputs, golden->gpu);
-        }
-        return;
-    }
-    report(verdict, CHECK_GOLDEN, "no hash for this case: record again on a GPU");
-}
-
-void golden_add(struct golden *golden, const struct test_case *c, const struct verdict *verdict) {
+static struct entry entry_for(const struct test_case *c, const struct verdict *verdict) {
     struct entry entry = {.inputs = verdict->input_hash, .outputs = verdict->output_hash};
     snprintf(entry.op, sizeof entry.op, "%s", c->op);
     snprintf(entry.name, sizeof entry.name, "%s", c->name);
+    return entry;
+}
+
+void golden_check(const struct golden *golden, const struct test_case *c, struct verdict *verdict) {
+    const struct entry got = entry_for(c, verdict);
+    const struct entry *want =
+        golden->entries ? bsearch(&got, golden->entries, (size_t)golden->count, sizeof got, by_op_and_name)
+                        : NULL;
+    if (!want) {
+        report(verdict, CHECK_GOLDEN, "no hash for this case: record again on a GPU");
+    } else if (want->inputs != got.inputs) {
+        report(verdict, CHECK_GOLDEN, "the inputs are not those recorded: record again on a GPU");
+    } else if (want->outputs != got.outputs) {
+        report(verdict, CHECK_GOLDEN, "hash %016" PRIx64 ", but %016" PRIx64 " on %s", got.outputs,
+               want->outputs, golden->gpu);
+    }
+}
+
+void golden_add(struct golden *golden, const struct test_case *c, const struct verdict *verdict) {
+    const struct entry entry = entry_for(c, verdict);
     append(golden, &entry);
 }
 
@@ -95,6 +112,7 @@ void golden_write(const struct golden *golden, const char *path) {
     if (!file) {
         die("cannot write %s: %s", path, strerror(errno));
     }
+    sort(golden);
     fprintf(file, "numerics %d\ngpu %s\n", golden->version, golden->gpu);
     for (int i = 0; i < golden->count; i++) {
         const struct entry *entry = &golden->entries[i];

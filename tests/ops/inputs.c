@@ -8,17 +8,6 @@
 /* Timing needs plausible values, not distinct ones, and gigabytes take long to draw. */
 #define TIMING_PERIOD MIB
 
-/* Where a block keeps its f16 scale and, after it, its offset. The sizes give weights of about 0.1. */
-static const struct block_format {
-    enum ggml_type type;
-    int scale_at;
-    float scale, offset;
-} block_formats[] = {
-    {GGML_TYPE_Q4_0, 0, 2e-2F, 0},      {GGML_TYPE_Q4_1, 0, 2e-2F, -0.15F}, {GGML_TYPE_Q5_0, 0, 1e-2F, 0},
-    {GGML_TYPE_Q5_1, 0, 1e-2F, -0.15F}, {GGML_TYPE_Q8_0, 0, 1e-3F, 0},      {GGML_TYPE_Q4_K, 0, 4e-4F, 3e-3F},
-    {GGML_TYPE_Q5_K, 0, 2e-4F, 3e-3F},  {GGML_TYPE_Q6_K, 208, 6e-5F, 0},
-};
-
 const char *const form_names[] = {FORMS(NAME_ITEM)};
 
 struct filling {
@@ -26,8 +15,8 @@ struct filling {
     uint64_t seed;
     shaper *shape;
     const void *arg;
-    const struct block_format *format;
-    bool whole;
+    bool blocks, whole;
+    enum scales scales; /* of blocks */
 };
 
 void encode(enum ggml_type type, const float *values, void *bytes, int64_t count) {
@@ -35,21 +24,6 @@ void encode(enum ggml_type type, const float *values, void *bytes, int64_t count
         memcpy(bytes, values, (size_t)count * sizeof *values);
     } else {
         ggml_get_type_traits(type)->from_float_ref(values, bytes, count);
-    }
-}
-
-static void draw_blocks(const struct block_format *format, struct rng *rng, uint8_t *bytes, size_t size) {
-    for (size_t i = 0; i < size; i += sizeof(uint64_t)) {
-        const uint64_t word = rng_next(rng);
-        memcpy(bytes + i, &word, size - i < sizeof word ? size - i : sizeof word);
-    }
-    const size_t block_size = ggml_type_size(format->type);
-    for (size_t i = 0; i < size; i += block_size) {
-        const float sign = rng_below(rng, 2) ? 1 : -1;
-        const float scale = sign * format->scale * (1 + rng_normal(rng) / 4);
-        const float offset = sign * format->offset * (1 + rng_normal(rng) / 4);
-        const float head[2] = {scale, offset};
-        encode(GGML_TYPE_F16, head, bytes + i + format->scale_at, format->offset != 0 ? 2 : 1);
     }
 }
 
@@ -61,8 +35,8 @@ static void fill_rows(void *arg, int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; row++) {
         struct rng rng = {hash_bytes(job->seed, &row, sizeof row)};
         uint8_t *bytes = job->slot->initial + (size_t)row * t->nb[1];
-        if (job->format) {
-            draw_blocks(job->format, &rng, bytes, t->nb[1]);
+        if (job->blocks) {
+            draw_blocks(t->type, job->scales, &rng, bytes, t->nb[1]);
             continue;
         }
         for (int64_t i = 0; i < t->ne[0]; i++) {
@@ -102,6 +76,12 @@ void scale_draft(const struct draft *draft, float factor) {
     }
 }
 
+void spread_exponents(const struct draft *draft, int low, int high) {
+    for (int64_t i = 0; i < draft->length; i++) {
+        draft->values[i] = ldexpf(draft->values[i], low + (int)rng_below(draft->rng, high - low + 1));
+    }
+}
+
 tensor *random_input(struct problem *p, enum ggml_type type, int64_t ne0, int64_t ne1, int64_t ne2,
                      int64_t ne3) {
     tensor *t = problem_input(p, type, ne0, ne1, ne2, ne3);
@@ -109,8 +89,8 @@ tensor *random_input(struct problem *p, enum ggml_type type, int64_t ne0, int64_
     return t;
 }
 
-tensor *formed_input(struct problem *p, enum ggml_type type, const int64_t ne[4], enum form form,
-                     shaper *shape, const void *arg) {
+static tensor *formed(struct problem *p, enum ggml_type type, const int64_t ne[4], enum form form,
+                      struct filling job) {
     const int64_t block = ggml_blck_size(type);
     int64_t stored[4] = {ne[0] + (form == FORM_PADDED ? 3 * block : 0), ne[1], ne[2], ne[3]};
     if (form == FORM_PERMUTED || form == FORM_TRANSPOSED) {
@@ -119,13 +99,18 @@ tensor *formed_input(struct problem *p, enum ggml_type type, const int64_t ne[4]
         stored[other] = ne[1];
     }
     tensor *leaf = problem_input(p, type, stored[0], stored[1], stored[2], stored[3]);
-    fill(p, leaf, shape, arg);
+    run_filling(p, leaf, job);
     switch (form) {
     case FORM_PADDED: return slice(p, leaf, 0, block, ne[0]);
-    case FORM_PERMUTED: return ggml_permute(p->ctx, leaf, 0, 2, 1, 3);
+    case FORM_PERMUTED: return permuted(p, leaf);
     case FORM_TRANSPOSED: return ggml_transpose(p->ctx, leaf);
     default: return leaf;
     }
+}
+
+tensor *formed_input(struct problem *p, enum ggml_type type, const int64_t ne[4], enum form form,
+                     shaper *shape, const void *arg) {
+    return formed(p, type, ne, form, (struct filling){.shape = shape, .arg = arg});
 }
 
 struct shape_name shape_name(const int64_t ne[4]) {
@@ -166,17 +151,16 @@ static void shape_weights(const struct draft *draft, const void *unused) {
     scale_draft(draft, 0.1F);
 }
 
-tensor *random_weights(struct problem *p, enum ggml_type type, int64_t k, int64_t rows) {
-    tensor *t = problem_input(p, type, k, rows, 1, 1);
-    struct filling job = {.shape = shape_weights};
-    for (int64_t i = 0; i < COUNT(block_formats); i++) {
-        if (block_formats[i].type == type) {
-            job.format = &block_formats[i];
-        }
-    }
-    run_filling(p, t, job);
+tensor *formed_weights(struct problem *p, enum ggml_type type, const int64_t ne[4], enum form form,
+                       enum scales scales) {
+    const struct filling job = {.shape = shape_weights, .blocks = ggml_is_quantized(type), .scales = scales};
+    tensor *t = formed(p, type, ne, form, job);
     slot_of(p, t)->weight = true;
     return t;
+}
+
+tensor *random_weights(struct problem *p, enum ggml_type type, int64_t k, int64_t rows) {
+    return formed_weights(p, type, (int64_t[]){k, rows, 1, 1}, FORM_DENSE, SCALES_SANE);
 }
 
 tensor *random_indices(struct problem *p, enum ggml_type type, int64_t limit, int64_t ne0, int64_t ne1,

@@ -2,6 +2,7 @@
 #ifndef LS_TESTS_INPUTS_H
 #define LS_TESTS_INPUTS_H
 
+#include "tests/ops/formats.h"
 #include "tests/ops/problem.h"
 
 /* One row of a leaf, drawn with variance 1, for a case to reshape before it is stored. */
@@ -18,6 +19,7 @@ typedef void shaper(const struct draft *draft, const void *arg);
 void fill(struct problem *p, tensor *leaf, shaper *shape, const void *arg);
 void fill_whole(struct problem *p, tensor *leaf, shaper *shape, const void *arg);
 void scale_draft(const struct draft *draft, float factor);
+void spread_exponents(const struct draft *draft, int low, int high); /* each value by a power of two */
 
 /* A leaf of values with variance 1. */
 tensor *random_input(struct problem *p, enum ggml_type type, int64_t ne0, int64_t ne1, int64_t ne2,
@@ -48,8 +50,9 @@ void shape_varied_rows(const struct draft *draft, const void *unused);
 void shape_edges(const struct draft *draft, const void *unused);
 void shape_edges_and_nan(const struct draft *draft, const void *unused);
 
-/* A matrix in the buffer of weights. Quantized blocks are random bytes under a sane scale, which reaches
- * codes that a quantizer seldom writes. */
+/* Weights, or a view of some, in the buffer of weights. Quantized ones are drawn as blocks. */
+tensor *formed_weights(struct problem *p, enum ggml_type type, const int64_t ne[4], enum form form,
+                       enum scales scales);
 tensor *random_weights(struct problem *p, enum ggml_type type, int64_t k, int64_t rows);
 
 /* Row numbers below `limit`, I32 or I64, distinct within each run of ne0 while the limit allows. */

@@ -8,6 +8,7 @@
 #include <getopt.h>
 #include <ggml-cpu.h>
 #include <inttypes.h>
+#include <limits.h>
 #include <malloc.h>
 #include <math.h>
 #include <signal.h>
@@ -27,19 +28,38 @@ static const char usage[] =
     "  --plant CHECK  plant a fault that this check must catch\n"
     "  --peer LIB     perf: time another backend library in turn with the plugin\n"
     "  --processors N plan as if the device had only this many\n"
+    "  --once         compute each case once and hash it; skip the oracle, the twins and the reference\n"
+    "  --repeats N    run each case N more times\n"
+    "  --shard I/N    only every Nth of the chosen cases, from the Ith\n"
     "  -v             a line for each case, and every failure in full\n";
 
 /* For each op, so many failures are shown in full and so many more by name. */
 enum { FULL_FAILURES = 5, NAMED_FAILURES = 20 };
 
 enum mode { MODE_TEST, MODE_SUPPORT, MODE_PERF };
-enum { PLUGIN, DEVICE, OP, CASE, SIZE, GOLDEN, RECORD, PLANT, PEER, PROCESSORS, OPTION_COUNT };
+enum {
+    PLUGIN,
+    DEVICE,
+    OP,
+    CASE,
+    SIZE,
+    GOLDEN,
+    RECORD,
+    PLANT,
+    PEER,
+    PROCESSORS,
+    ONCE,
+    REPEATS,
+    SHARD,
+    OPTION_COUNT
+};
 
 struct suite {
     enum mode mode;
     const char *options[OPTION_COUNT];
     bool verbose;
     unsigned sizes;
+    int shard, shards; /* the shard counts from 0 */
     struct bench bench;
     ggml_backend_t arms[ARM_COUNT];
     struct golden *golden, *recording;
@@ -106,6 +126,33 @@ static unsigned parse_sizes(const char *list) {
     return sizes;
 }
 
+/* A number from 1 to `limit` that ends at `stop`, or 0. */
+static int parse_count(const char *text, char stop, long limit) {
+    char *end = NULL;
+    const long count = strtol(text, &end, 10);
+    return *end == stop && count >= 1 && count <= limit ? (int)count : 0;
+}
+
+static void parse_amount_of_work(struct suite *suite) {
+    const char *const *options = suite->options;
+    suite->bench.once = options[ONCE];
+    if (options[ONCE] && (options[RECORD] || options[REPEATS])) {
+        die("--once goes with neither --record nor --repeats");
+    }
+    suite->bench.repeats = options[REPEATS] ? parse_count(options[REPEATS], '\0', INT_MAX) : 0;
+    if (options[REPEATS] && !suite->bench.repeats) {
+        die("--repeats takes a positive number");
+    }
+    const char *shard = options[SHARD] ? options[SHARD] : "1/1";
+    const char *slash = strchr(shard, '/');
+    suite->shards = slash ? parse_count(slash + 1, '\0', INT_MAX) : 0;
+    suite->shard = parse_count(shard, '/', suite->shards) - 1;
+    if (suite->shard < 0) {
+        die("--shard takes I/N, with I from 1 to N");
+    }
+    share_cores(suite->shards);
+}
+
 static void parse_arguments(struct suite *suite, int argc, char **argv) {
     static const char *const modes[] = {"test", "support", "perf"};
     static const struct option known[] = {{"plugin", 1, NULL, PLUGIN}, {"device", 1, NULL, DEVICE},
@@ -113,10 +160,12 @@ static void parse_arguments(struct suite *suite, int argc, char **argv) {
                                           {"size", 1, NULL, SIZE},     {"golden", 1, NULL, GOLDEN},
                                           {"record", 1, NULL, RECORD}, {"plant", 1, NULL, PLANT},
                                           {"peer", 1, NULL, PEER},     {"processors", 1, NULL, PROCESSORS},
-                                          {"help", 0, NULL, 'h'},      {NULL, 0, NULL, 0}};
+                                          {"once", 0, NULL, ONCE},     {"repeats", 1, NULL, REPEATS},
+                                          {"shard", 1, NULL, SHARD},   {"help", 0, NULL, 'h'},
+                                          {NULL, 0, NULL, 0}};
     for (int option = 0; (option = getopt_long(argc, argv, "vh", known, NULL)) != -1;) {
         if (option < OPTION_COUNT) {
-            suite->options[option] = optarg;
+            suite->options[option] = optarg ? optarg : "";
         } else if (option == 'v') {
             suite->verbose = true;
         } else {
@@ -129,9 +178,11 @@ static void parse_arguments(struct suite *suite, int argc, char **argv) {
     }
     suite->mode = optind < argc ? choose("mode", argv[optind], modes, (int)COUNT(modes)) : MODE_TEST;
     const char *const *options = suite->options;
-    if (suite->mode != MODE_TEST && (options[GOLDEN] || options[RECORD] || options[PLANT])) {
-        die("--golden, --record and --plant belong to test mode");
+    if (suite->mode != MODE_TEST &&
+        (options[GOLDEN] || options[RECORD] || options[PLANT] || options[ONCE] || options[REPEATS])) {
+        die("--golden, --record, --plant, --once and --repeats belong to test mode");
     }
+    parse_amount_of_work(suite);
     if (suite->mode != MODE_PERF && options[PEER]) {
         die("--peer belongs to perf mode");
     }
@@ -170,7 +221,7 @@ static void open_devices(struct suite *suite) {
     }
     suite->arms[ARM_PLUGIN] = suite->bench.backend = host_start(device);
     suite->bench.cpu = ggml_backend_cpu_init();
-    if (reference && (on_gpu || suite->bench.plant == CHECK_REFERENCE)) {
+    if (reference && !suite->bench.once && (on_gpu || suite->bench.plant == CHECK_REFERENCE)) {
         suite->bench.reference = host_start(reference);
     }
     printf("%s: %s, numerics version %d\n", ggml_backend_dev_name(device),
@@ -257,7 +308,7 @@ static void run_case(const struct suite *suite, const struct test_case *c, struc
 static void print_tally(const struct suite *suite, const char *op, const struct tally *tally) {
     printf("%-14s %4d of %4d passed in %4.1f s", op, tally->run - tally->failed, tally->run,
            seconds() - tally->start);
-    if (suite->mode == MODE_TEST) {
+    if (suite->mode == MODE_TEST && !suite->bench.once) {
         printf(", NMSE to %.1e", tally->nmse);
     }
     for (int check = 0; check < CHECK_COUNT; check++) {
@@ -290,6 +341,7 @@ int main(int argc, char **argv) {
         perf_heading(suite.options[PEER]);
     }
     int count = 0;
+    int chosen = 0;
     int run = 0;
     int failed = 0;
     const struct test_case *cases = all_cases(&count);
@@ -297,7 +349,7 @@ int main(int argc, char **argv) {
         struct tally tally = {.start = seconds()};
         const char *op = cases[i].op;
         for (; i < count && strcmp(cases[i].op, op) == 0; i++) {
-            if (is_selected(&suite, &cases[i])) {
+            if (is_selected(&suite, &cases[i]) && chosen++ % suite.shards == suite.shard) {
                 run_case(&suite, &cases[i], &tally);
             }
         }
@@ -308,7 +360,7 @@ int main(int argc, char **argv) {
         failed += tally.failed;
     }
     crash_note[0] = '\0';
-    if (run == 0) {
+    if (chosen == 0) {
         die("no case matches");
     }
     printf("%d of %d cases passed%s\n", run - failed, run,

@@ -36,7 +36,7 @@ static double dot(const float *a, const float *b, int64_t count) {
 }
 
 static bool is_weight(const tensor *t) {
-    return t->op == GGML_OP_NONE && ggml_n_dims(t) <= 2;
+    return t->op == GGML_OP_NONE;
 }
 
 /* Row i1 of the matrix of t that serves a group of the batches of `wide`. */
@@ -44,18 +44,34 @@ static struct row_index grouped(const tensor *t, const tensor *wide, int64_t i1,
     return (struct row_index){i1, i2 / (wide->ne[2] / t->ne[2]), i3 / (wide->ne[3] / t->ne[3])};
 }
 
-static void mul_mat(const struct row_query *q) {
+/* The row of activations by one matrix of the first operand. */
+static void product(const struct row_query *q, struct row_index matrix) {
     const tensor *w = q->node->src[0];
     read_row(q->p, q->node->src[1], q->at, q->b);
     const bool bad_token = !isfinite(dot(q->b, q->b, w->ne[0])) && is_weight(w) && w->type != GGML_TYPE_F32;
-    for (int64_t i = 0; i < w->ne[1]; i++) {
-        read_row(q->p, w, grouped(w, q->node, i, q->at.i2, q->at.i3), q->a);
+    for (matrix.i1 = 0; matrix.i1 < w->ne[1]; matrix.i1++) {
+        read_row(q->p, w, matrix, q->a);
         /* In an order-free sum a term with a zero factor is absent. */
         for (int64_t j = 0; !is_weight(w) && j < w->ne[0]; j++) {
             q->a[j] = q->b[j] == 0 ? 0 : q->a[j];
         }
         const double sum = dot(q->a, q->b, w->ne[0]);
-        q->out[i] = bad_token ? NAN : isfinite(sum) ? sum : INFINITY;
+        q->out[matrix.i1] = bad_token ? NAN : isfinite(sum) ? sum : INFINITY;
+    }
+}
+
+static void mul_mat(const struct row_query *q) {
+    product(q, grouped(q->node->src[0], q->node, 0, q->at.i2, q->at.i3));
+}
+
+static void mul_mat_id(const struct row_query *q) {
+    const int32_t expert = expert_at(q->p, q->node->src[2], q->at.i1, q->at.i2);
+    if (expert >= 0 && expert < q->node->src[0]->ne[2]) {
+        product(q, (struct row_index){0, expert, 0});
+        return;
+    }
+    for (int64_t i = 0; i < q->node->ne[0]; i++) {
+        q->out[i] = NAN;
     }
 }
 
@@ -276,6 +292,7 @@ static struct row_oracle oracle_in_f32(const struct problem *p, const tensor *no
     const int64_t n = node->ne[0];
     switch (node->op) {
     case GGML_OP_MUL_MAT: return costing(mul_mat, mul_mat_bound(node->src[0]), n * node->src[0]->ne[0]);
+    case GGML_OP_MUL_MAT_ID: return costing(mul_mat_id, mul_mat_bound(node->src[0]), n * node->src[0]->ne[0]);
     case GGML_OP_FLASH_ATTN_EXT: {
         const tensor *k = node->src[1];
         return costing(attention, k->ne[1] > DEEP_KEYS ? BOUND_DEEP_ATTENTION : BOUND_ATTENTION,

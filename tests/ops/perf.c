@@ -76,13 +76,15 @@ static const char *prepare(struct arm *arm, const struct test_case *c) {
     int count = 0;
     size_t input_bytes = 1;
     for (tensor *t = ggml_get_first_tensor(p->ctx); t; t = ggml_get_next_tensor(p->ctx, t)) {
-        if (computes(t) && !ggml_backend_supports_op(arm->backend, t)) {
+        if (computes(t) && !backend_accepts(arm->backend, t)) {
             return "declined";
         }
         originals[count++] = t;
         input_bytes += t->op == GGML_OP_NONE ? ggml_nbytes(t) : 0;
         arm->bytes += t->view_src ? 0 : (double)ggml_nbytes(t);
     }
+    input_bytes -= p->idle_bytes;
+    arm->bytes -= (double)p->idle_bytes;
     arm->copies = min64((int64_t)(COLD_BYTES / input_bytes) + 2, min64(MAX_COPIES, MAX_SLOTS / (count + 1)));
     for (int64_t i = 1; i < arm->copies; i++) {
         add_copy(p, originals, count);

@@ -1,6 +1,10 @@
 #include "tests/ops/placement.h"
 
 #include "tests/common/host.h"
+#include "tests/ops/fork.h"
+
+#include <stdlib.h>
+#include <strings.h>
 
 /* A buffer is a whole number of GPU pages, filled from its end, so that a kernel that reads past the first
  * input or the weights is likely to meet an unmapped page. */
@@ -11,8 +15,50 @@ static size_t round_up(size_t size, size_t unit) {
     return (size + unit - 1) / unit * unit;
 }
 
+bool backend_accepts(ggml_backend_t backend, const tensor *node) {
+    ggml_backend_reg_t reg = ggml_backend_dev_backend_reg(ggml_backend_get_device(backend));
+    if (node->src[0] && is_added_type(node->src[0]->type) && !host_reference_device(reg)) {
+        return false;
+    }
+    return ggml_backend_supports_op(backend, node);
+}
+
 static bool is_placed(const struct slot *slot, enum scope scope) {
-    return scope == PLACE_ALL || slot->tensor->op == GGML_OP_NONE;
+    return scope == PLACE_ALL || (slot->used && (scope == PLACE_MAIN || slot->tensor->op == GGML_OP_NONE));
+}
+
+static bool plugin_guards_buffers(void) {
+    const char *mode = getenv("LOCKSTEP_GUARD");
+    return mode && *mode && strcasecmp(mode, "off") != 0;
+}
+
+static ggml_backend_buffer_t add_buffer(struct placement *placement, ggml_backend_buffer_type_t type,
+                                        size_t size, enum scope scope, bool weights) {
+    ggml_backend_buffer_t buffer = ggml_backend_buft_alloc_buffer(type, size);
+    placement->buffers[placement->count++] = buffer;
+    /* Not every host sets the usage, so the runs under ggml's allocators go without. */
+    if (buffer && weights && scope != PLACE_INPUTS) {
+        ggml_backend_buffer_set_usage(buffer, GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+    }
+    return buffer;
+}
+
+static bool open_own_buffers(struct placement *placement, struct problem *p, ggml_backend_t backend,
+                             enum scope scope) {
+    ggml_backend_buffer_type_t type = ggml_backend_get_default_buffer_type(backend);
+    for (const struct slot *slot = p->slots; slot < p->slots + p->n_slots; slot++) {
+        if (!is_placed(slot, scope)) {
+            continue;
+        }
+        const size_t size = ggml_backend_buft_get_alloc_size(type, slot->tensor);
+        ggml_backend_buffer_t buffer = add_buffer(placement, type, size ? size : 1, scope, slot->weight);
+        if (!buffer ||
+            ggml_backend_tensor_alloc(buffer, slot->tensor, ggml_backend_buffer_get_base(buffer)) !=
+                GGML_STATUS_SUCCESS) {
+            return false;
+        }
+    }
+    return true;
 }
 
 static bool open_buffer(struct placement *placement, struct problem *p, ggml_backend_t backend,
@@ -33,13 +79,9 @@ static bool open_buffer(struct placement *placement, struct problem *p, ggml_bac
         return true;
     }
     const size_t size = round_up(used, PAGE);
-    ggml_backend_buffer_t buffer = placement->buffers[weights] = ggml_backend_buft_alloc_buffer(type, size);
+    ggml_backend_buffer_t buffer = add_buffer(placement, type, size, scope, weights);
     if (!buffer) {
         return false;
-    }
-    /* Not every host sets the usage, so the runs under ggml's allocators go without. */
-    if (weights && scope == PLACE_ALL) {
-        ggml_backend_buffer_set_usage(buffer, GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
     }
     char *end = (char *)ggml_backend_buffer_get_base(buffer) + size;
     tensor all = host_window(buffer, end - used, used);
@@ -71,13 +113,15 @@ static void upload(const struct slot *slot) {
 
 bool placement_open(struct placement *placement, struct problem *p, ggml_backend_t backend,
                     enum scope scope) {
-    *placement = (struct placement){{NULL, NULL}};
+    placement->count = 0;
     for (tensor *t = ggml_get_first_tensor(p->ctx); t; t = ggml_get_next_tensor(p->ctx, t)) {
         t->buffer = NULL;
         t->data = t->extra = NULL;
     }
-    if (!open_buffer(placement, p, backend, scope, false) ||
-        !open_buffer(placement, p, backend, scope, true)) {
+    const bool opened = plugin_guards_buffers() ? open_own_buffers(placement, p, backend, scope)
+                                                : open_buffer(placement, p, backend, scope, false) &&
+                                                      open_buffer(placement, p, backend, scope, true);
+    if (!opened) {
         return false;
     }
     for (tensor *t = ggml_get_first_tensor(p->ctx); t; t = ggml_get_next_tensor(p->ctx, t)) {
@@ -86,7 +130,7 @@ bool placement_open(struct placement *placement, struct problem *p, ggml_backend
         }
     }
     for (const struct slot *slot = p->slots; slot < p->slots + p->n_slots; slot++) {
-        if (slot->tensor->op == GGML_OP_NONE) {
+        if (slot->tensor->op == GGML_OP_NONE && is_placed(slot, scope)) {
             upload(slot);
         }
     }
@@ -94,8 +138,9 @@ bool placement_open(struct placement *placement, struct problem *p, ggml_backend
 }
 
 void placement_close(struct placement *placement) {
-    ggml_backend_buffer_free(placement->buffers[0]);
-    ggml_backend_buffer_free(placement->buffers[1]);
+    while (placement->count > 0) {
+        ggml_backend_buffer_free(placement->buffers[--placement->count]);
+    }
 }
 
 void placement_reset(const struct problem *p, uint8_t poison) {
@@ -114,7 +159,8 @@ struct ggml_tensor guard_after(const struct slot *slot) {
     const char *end = (char *)ggml_backend_buffer_get_base(buffer) + ggml_backend_buffer_get_size(buffer);
     const size_t alignment = ggml_backend_buffer_get_alignment(buffer);
     const size_t size = (size_t)(end - start) % alignment + round_up(GUARD_SIZE, alignment);
-    return host_window(buffer, start, (size_t)min64((int64_t)size, end - start));
+    return host_window(buffer, start,
+                       plugin_guards_buffers() ? 0 : (size_t)min64((int64_t)size, end - start));
 }
 
 uint8_t *download(const tensor *t) {

@@ -1,6 +1,7 @@
 #include "tests/ops/problem.h"
 
 #include "tests/common/host.h"
+#include "tests/ops/fork.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -44,9 +45,22 @@ struct slot *slot_of(const struct problem *p, const tensor *t) {
     die("tensor %s has no slot", t->name);
 }
 
+tensor *problem_tensor(struct problem *p, enum ggml_type type, const int64_t ne[4]) {
+    if (!is_added_type(type)) {
+        return ggml_new_tensor(p->ctx, type, GGML_MAX_DIMS, ne);
+    }
+    GGML_ASSERT(ne[0] % ggml_blck_size(type) == 0);
+    const int64_t row_size = (int64_t)ggml_row_size(type, ne[0]);
+    tensor *t = ggml_new_tensor_4d(p->ctx, GGML_TYPE_I8, row_size, ne[1], ne[2], ne[3]);
+    t->type = type;
+    t->ne[0] = ne[0];
+    t->nb[0] = ggml_type_size(type);
+    return t;
+}
+
 tensor *problem_input(struct problem *p, enum ggml_type type, int64_t ne0, int64_t ne1, int64_t ne2,
                       int64_t ne3) {
-    struct slot *slot = problem_add_slot(p, ggml_new_tensor_4d(p->ctx, type, ne0, ne1, ne2, ne3));
+    struct slot *slot = problem_add_slot(p, problem_tensor(p, type, (int64_t[]){ne0, ne1, ne2, ne3}));
     slot->now = slot->initial = allocate(slot->period);
     return slot->tensor;
 }
@@ -77,15 +91,43 @@ void problem_finish(struct problem *p) {
     for (int i = 0; i < ggml_graph_n_nodes(p->graph); i++) {
         const tensor *node = ggml_graph_node(p->graph, i);
         slot_of(p, node)->written |= computes(node);
+        slot_of(p, node)->used = true;
+        for (int j = 0; j < GGML_MAX_SRC; j++) {
+            if (node->src[j]) {
+                slot_of(p, node->src[j])->used = true;
+            }
+        }
     }
 }
 
+/* As ggml would make it, were it not for the added types. */
+static tensor *whole_view(struct problem *p, tensor *t, enum ggml_op op) {
+    tensor *view = problem_tensor(p, t->type, t->ne);
+    memcpy(view->nb, t->nb, sizeof view->nb);
+    view->op = op;
+    view->src[0] = t;
+    view->view_src = t->view_src ? t->view_src : t;
+    view->view_offs = t->view_offs;
+    return view;
+}
+
 tensor *slice(struct problem *p, tensor *t, int dim, int64_t first, int64_t count) {
-    int64_t ne[4] = {t->ne[0], t->ne[1], t->ne[2], t->ne[3]};
-    ne[dim] = count;
+    GGML_ASSERT(first + count <= t->ne[dim]);
     const size_t offset = (size_t)(dim ? first : first / ggml_blck_size(t->type)) * t->nb[dim];
-    tensor *view = ggml_view_4d(p->ctx, t, ne[0], ne[1], ne[2], ne[3], t->nb[1], t->nb[2], t->nb[3], offset);
-    view->nb[0] = t->nb[0];
+    tensor *view = whole_view(p, t, GGML_OP_VIEW);
+    view->ne[dim] = count;
+    view->view_offs += offset;
+    memcpy(view->op_params, &offset, sizeof offset);
+    return view;
+}
+
+tensor *permuted(struct problem *p, tensor *t) {
+    tensor *view = whole_view(p, t, GGML_OP_PERMUTE);
+    for (int dim = 0; dim < GGML_MAX_DIMS; dim++) {
+        const int from = view->op_params[dim] = dim == 1 || dim == 2 ? 3 - dim : dim;
+        view->ne[dim] = t->ne[from];
+        view->nb[dim] = t->nb[from];
+    }
     return view;
 }
 
@@ -130,6 +172,11 @@ void decode_row(const tensor *t, const uint8_t *slot_bytes, struct row_index at,
 
 void read_row(const struct problem *p, const tensor *t, struct row_index at, float *values) {
     decode_row(t, slot_of(p, t)->now, at, values);
+}
+
+int32_t expert_at(const struct problem *p, const tensor *ids, int64_t slot, int64_t token) {
+    const uint8_t *row = slot_of(p, ids)->now + row_offset(ids, (struct row_index){token, 0, 0});
+    return *(const int32_t *)(row + (size_t)slot * ids->nb[0]);
 }
 
 static void transfer(const tensor *t, uint8_t *to, const uint8_t *from, bool packing) {

@@ -22,6 +22,7 @@ struct slot {
     size_t period;             /* initial holds this many bytes, which repeat to fill the tensor */
     const struct slot *source; /* an input with no bytes of its own copies this one on the device */
     bool written;              /* by the main graph */
+    bool used;                 /* by the main graph, and not by twins alone */
     bool weight;               /* lives in the buffer of weights */
 };
 
@@ -41,7 +42,9 @@ struct problem {
     struct rng rng;
     enum purpose purpose;
     bool bits_only; /* the inputs leave f32's range, so float64 has nothing to say */
+    bool bad_ids;   /* an expert id is out of range, so a graph that reads it must fail */
     double flops;
+    size_t idle_bytes; /* of the inputs, those of experts that no token names */
     int n_slots, n_twins, n_outputs;
     struct slot slots[MAX_SLOTS];
     struct twin twins[MAX_TWINS];
@@ -50,6 +53,9 @@ struct problem {
 
 struct problem *problem_new(uint64_t seed, enum purpose purpose);
 void problem_free(struct problem *p);
+
+/* A contiguous tensor with no slot, of any type that the host has or has been given. */
+tensor *problem_tensor(struct problem *p, enum ggml_type type, const int64_t ne[4]);
 
 /* A leaf, all zeros until it is filled. */
 tensor *problem_input(struct problem *p, enum ggml_type type, int64_t ne0, int64_t ne1, int64_t ne2,
@@ -71,6 +77,9 @@ bool computes(const tensor *node);
 /* The view of `count` entries from `first` along one dimension. */
 tensor *slice(struct problem *p, tensor *t, int dim, int64_t first, int64_t count);
 
+/* The view with dimensions 1 and 2 exchanged. */
+tensor *permuted(struct problem *p, tensor *t);
+
 /* Puts a node's result in a leaf's memory, as an allocator would once it has no more use for the leaf. */
 tensor *overlay(tensor *node, tensor *leaf, size_t offset);
 
@@ -84,6 +93,7 @@ size_t row_offset(const tensor *t, struct row_index at); /* from the start of t'
 void *host_data(const struct problem *p, const tensor *t);
 void decode_row(const tensor *t, const uint8_t *slot_bytes, struct row_index at, float *values);
 void read_row(const struct problem *p, const tensor *t, struct row_index at, float *values);
+int32_t expert_at(const struct problem *p, const tensor *ids, int64_t slot, int64_t token);
 
 /* A view's elements without the gaps between them, which the caller frees, and the way back. */
 uint8_t *pack(const tensor *t, const uint8_t *slot_bytes);

@@ -10,7 +10,7 @@
 enum { NARROW = 9, SMALLEST_TILE = 8 };
 
 tensor *node_like(struct problem *p, const tensor *node, const int64_t ne[4]) {
-    tensor *copy = ggml_new_tensor(p->ctx, node->type, GGML_MAX_DIMS, ne);
+    tensor *copy = problem_tensor(p, node->type, ne);
     copy->op = node->op;
     memcpy(copy->op_params, node->op_params, sizeof copy->op_params);
     memcpy(copy->src, node->src, sizeof copy->src);

@@ -69,7 +69,7 @@ void check_declines(const struct stage *stage) {
     tensor *node = NULL;
     for (int64_t tokens = 1; tokens <= 512; tokens *= 8) {
         tensor *x = ggml_new_tensor_2d(ctx, GGML_TYPE_F32, 256, tokens);
-        tensor *unknown_type = ggml_mul_mat(ctx, ggml_new_tensor_2d(ctx, GGML_TYPE_IQ2_XXS, 256, 16), x);
+        tensor *unknown_type = ggml_mul_mat(ctx, ggml_new_tensor_2d(ctx, GGML_TYPE_Q8_K, 256, 16), x);
         tensor *unknown_parameter = ggml_mul_mat(ctx, ggml_new_tensor_2d(ctx, GGML_TYPE_F16, 256, 16), x);
         unknown_parameter->op_params[COUNT(unknown_parameter->op_params) - 1] = 1;
         node = ggml_hardswish(ctx, x);
