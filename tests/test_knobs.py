@@ -119,7 +119,7 @@ class Limit(unittest.TestCase):
     """A warning says which value is in force, so a name that holds nonsense shows what the others gave."""
 
     def told(self, *values):
-        lines = warnings(load({name: value for name, value in zip(LIMITS, values) if value})[1])
+        lines = warnings(load(dict(zip(LIMITS, (*values, "", ""))))[1])
         pattern = r'lockstep: warning: (\w+)=".*" is (.*) \(.*\)\. Allowed: 0 to 8\. Using (\d)\.'
         return [re.fullmatch(pattern, line).groups() for line in lines]
 

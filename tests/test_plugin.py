@@ -57,7 +57,7 @@ class OnAnyDevice:
     def test_a_decline_is_told_once_for_each_op_and_reason(self):
         result = self.play("declines")
         first, second, third = messages(result, "warning")
-        self.assertRegex(first, "MUL_MAT.*iq2_xxs.*weight type")
+        self.assertRegex(first, "MUL_MAT.*q8_K.*weight type")
         self.assertRegex(second, "MUL_MAT.*parameter")
         self.assertRegex(third, "HARDSWISH.*not implemented")
         (error,) = messages(result, "error")
