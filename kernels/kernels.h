@@ -6,26 +6,44 @@
 #include "kernels/numerics/attention.h"
 #include "kernels/numerics/copy.h"
 #include "kernels/numerics/dot.h"
+#include "kernels/numerics/function.h"
+#include "kernels/numerics/linear.h"
 #include "kernels/numerics/map.h"
 #include "kernels/numerics/matmul.h"
 #include "kernels/numerics/norm.h"
+#include "kernels/numerics/place.h"
+#include "kernels/numerics/recurrence.h"
+#include "kernels/numerics/reduce.h"
 #include "kernels/numerics/rope.h"
 #include "kernels/numerics/softmax.h"
+#include "kernels/numerics/sort.h"
+#include "kernels/numerics/total.h"
 #include "kernels/numerics/transform.h"
 
 /* clang-format off */
-/*    name       argument struct */
-#define LS_KERNELS(X)               \
-    X(map,       ls_map_args)       \
-    X(copy,      ls_copy_args)      \
-    X(rope,      ls_rope_args)      \
-    X(transform, ls_rope_args)      \
-    X(norm,      ls_norm_args)      \
-    X(softmax,   ls_softmax_args)   \
-    X(dot_f32,   ls_dot_args)       \
-    X(dot_exact, ls_dot_args)       \
-    X(matmul,    ls_matmul_args)    \
-    X(attention, ls_attention_args)
+/*    name        argument struct */
+#define LS_KERNELS(X)                 \
+    X(map,        ls_map_args)        \
+    X(copy,       ls_copy_args)       \
+    X(rope,       ls_rope_args)       \
+    X(transform,  ls_rope_args)       \
+    X(norm,       ls_norm_args)       \
+    X(softmax,    ls_softmax_args)    \
+    X(function,   ls_function_args)   \
+    X(place,      ls_place_args)      \
+    X(patch,      ls_patch_args)      \
+    X(add_rows,   ls_add_rows_args)   \
+    X(convolve,   ls_convolve_args)   \
+    X(solve,      ls_solve_args)      \
+    X(reduce,     ls_reduce_args)     \
+    X(total,      ls_total_args)      \
+    X(running,    ls_total_args)      \
+    X(sort,       ls_sort_args)       \
+    X(recurrence, ls_recurrence_args) \
+    X(dot_f32,    ls_dot_args)        \
+    X(dot_exact,  ls_dot_args)        \
+    X(matmul,     ls_matmul_args)     \
+    X(attention,  ls_attention_args)
 /* clang-format on */
 
 #define LS_KERNEL_ENUM(name, args) LS_KERNEL_##name,

@@ -29,7 +29,7 @@ static const char *plan_copy(enum ls_copy_mode mode, const struct gg_tensor *nod
 const char *ls_plan_copy(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
                          struct ls_step *step) {
     (void)target, (void)op;
-    return plan_copy(LS_COPY_IN_ORDER, node, NULL, step);
+    return ls_plan_cast(node, step) ? NULL : plan_copy(LS_COPY_IN_ORDER, node, NULL, step);
 }
 
 const char *ls_plan_get_rows(const struct ls_target *target, const struct ls_op *op,

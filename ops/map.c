@@ -1,14 +1,18 @@
 /* Elementwise ops: arithmetic, activations and gated units. */
 #include "ops/planner.h"
 
+static const char *unless_floats(const struct gg_tensor *node, const struct gg_tensor *b) {
+    const bool floats = ls_is_float(ls_host_type(node)) && ls_is_float(ls_host_type(node->src[0])) &&
+                        (!b || ls_is_float(ls_host_type(b)));
+    return floats ? NULL : "an operand is not f32, f16 or bf16";
+}
+
 static const char *plan_map(const struct gg_tensor *node, const struct gg_tensor *b, struct ls_step *step) {
     step->kernel = LS_KERNEL_map;
     step->args.map.dst = ls_view_of(node);
     step->args.map.a = ls_view_of(node->src[0]);
     step->args.map.b = ls_view_of(b);
-    const bool floats = ls_is_float(ls_host_type(node)) && ls_is_float(ls_host_type(node->src[0])) &&
-                        (!b || ls_is_float(ls_host_type(b)));
-    return floats ? NULL : "an operand is not f32, f16 or bf16";
+    return unless_floats(node, b);
 }
 
 const char *ls_plan_binary(const struct ls_target *target, const struct ls_op *op,
@@ -34,18 +38,49 @@ const char *ls_plan_scale(const struct ls_target *target, const struct ls_op *op
     return plan_map(node, NULL, step);
 }
 
+/* A gated unit has two sources, or the two halves of one row, which parameter 1 swaps. */
+static const char *take_gate_and_up(const struct gg_tensor *node, struct ls_view *gate, struct ls_view *up) {
+    const bool packed = !node->src[1];
+    *gate = ls_view_of(node->src[0]);
+    *up = ls_view_of(node->src[packed ? 0 : 1]);
+    if (packed) {
+        struct ls_view *second = node->op_params[1] ? gate : up;
+        second->data = (char *)((uintptr_t)second->data + (uintptr_t)(node->ne[0] * second->nb[0]));
+        gate->ne[0] = up->ne[0] = node->ne[0];
+    }
+    return unless_floats(node, node->src[1]);
+}
+
 const char *ls_plan_gated(const struct ls_target *target, const struct ls_op *op,
                           const struct gg_tensor *node, struct ls_step *step) {
     (void)target;
     struct ls_map_args *args = &step->args.map;
-    const bool packed = !node->src[1];
-    const char *why = plan_map(node, node->src[packed ? 0 : 1], step);
+    step->kernel = LS_KERNEL_map;
+    args->dst = ls_view_of(node);
     args->activation = op->variant;
     args->combine = LS_MUL;
-    if (packed) { /* the two halves of one row; parameter 1 swaps them */
-        struct ls_view *second = node->op_params[1] ? &args->a : &args->b;
-        second->data = (char *)((uintptr_t)second->data + (uintptr_t)(node->ne[0] * second->nb[0]));
-        args->a.ne[0] = args->b.ne[0] = node->ne[0];
+    return take_gate_and_up(node, &args->a, &args->b);
+}
+
+const char *ls_plan_function(const struct ls_target *target, const struct ls_op *op,
+                             const struct gg_tensor *node, struct ls_step *step) {
+    (void)target;
+    struct ls_function_args *args = &step->args.function;
+    step->kernel = LS_KERNEL_function;
+    args->dst = ls_view_of(node);
+    args->a = ls_view_of(node->src[0]);
+    args->function = op->variant;
+    const int count = ls_constants_of(op->variant);
+    for (int i = 0; i < count; i++) { /* they are the op's last parameters */
+        args->constants[i] = ls_float_param(node, op->params - count + i);
     }
-    return why;
+    return unless_floats(node, NULL);
+}
+
+const char *ls_plan_gated_function(const struct ls_target *target, const struct ls_op *op,
+                                   const struct gg_tensor *node, struct ls_step *step) {
+    struct ls_function_args *args = &step->args.function;
+    const char *why = ls_plan_function(target, op, node, step);
+    args->gated = 1;
+    return why ? why : take_gate_and_up(node, &args->a, &args->b);
 }

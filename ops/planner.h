@@ -20,6 +20,16 @@ struct ls_op {
 
 ls_planner ls_plan_binary, ls_plan_unary, ls_plan_scale, ls_plan_gated, ls_plan_copy, ls_plan_get_rows,
     ls_plan_set_rows, ls_plan_rope, ls_plan_rms_norm, ls_plan_softmax, ls_plan_matmul, ls_plan_attention;
+ls_planner ls_plan_function, ls_plan_gated_function, ls_plan_roll, ls_plan_pad, ls_plan_concat, ls_plan_fill,
+    ls_plan_triangle, ls_plan_diagonal, ls_plan_causal_mask, ls_plan_ramp, ls_plan_patch, ls_plan_reduce,
+    ls_plan_group_norm, ls_plan_total, ls_plan_sort, ls_plan_add_rows, ls_plan_convolve, ls_plan_solve,
+    ls_plan_delta_net, ls_plan_scan, ls_plan_rwkv;
+
+/* The variants of ls_plan_sort. */
+enum { LS_SORT_ALL, LS_SORT_TOP, LS_SORT_LARGEST };
+
+/* Plans a copy between f32 and i32, if the node is one. */
+bool ls_plan_cast(const struct gg_tensor *node, struct ls_step *step);
 
 /* The node's row in the op table, or NULL. */
 const struct ls_op *ls_op_of(const struct gg_tensor *node);
@@ -63,6 +73,7 @@ bool ls_is_weight_product(const struct gg_tensor *node);
 /* ops/tensor.c */
 struct ls_view ls_view_of(const struct gg_tensor *tensor); /* all zero for NULL */
 float ls_float_param(const struct gg_tensor *node, int index);
+bool ls_is_f32(const struct gg_tensor *tensor);
 bool ls_is_contiguous(const struct gg_tensor *tensor);
 bool ls_has_rows_of(const struct gg_tensor *tensor, enum ls_type type); /* that type, with unit stride */
 bool ls_is_f32_vector(const struct gg_tensor *tensor, int64_t length);

@@ -1,7 +1,7 @@
 /* Rotary position embedding, and the Hadamard transform that shares its jobs. */
 #include "ops/planner.h"
 
-enum { MODE_ADJACENT = 0, MODE_SPLIT_HALVES = 2 };
+enum { MODE_ADJACENT = 0, MODE_SPLIT_HALVES = 2, MODE_SECTIONS = 8, MODE_INTERLEAVED = 40 };
 enum {
     ROTATED = 1,
     MODE,
@@ -11,7 +11,8 @@ enum {
     EXTRAPOLATION,
     MAGNITUDE,
     FAST_TURNS,
-    SLOW_TURNS
+    SLOW_TURNS,
+    SECTIONS
 };
 
 static const double ln2 = 0.6931471805599453;
@@ -67,6 +68,21 @@ static void plan_angles(const struct gg_tensor *node, struct ls_rope_angles *arg
     }
 }
 
+static const char *plan_sections(const struct gg_tensor *node, struct ls_rope_angles *args) {
+    for (int i = 0; i < LS_ROPE_SECTIONS; i++) {
+        args->sections[i] = node->op_params[SECTIONS + i];
+        if (args->sections[i] < 0 || args->sections[i] > 2 << LS_ROPE_POWERS) {
+            return "a section is not within 0..2048";
+        }
+        args->period += args->sections[i];
+    }
+    args->interleaved = node->op_params[MODE] == MODE_INTERLEAVED;
+    args->section_stride = node->ne[2];
+    return args->period && node->src[1]->ne[0] == LS_ROPE_SECTIONS * node->ne[2]
+               ? NULL
+               : "the sections are empty, or a token has not four positions";
+}
+
 void ls_count_head_items(struct ls_step *step) {
     struct ls_rope_args *args = &step->args.rope;
     int64_t items = 0;
@@ -83,8 +99,9 @@ const char *ls_plan_rope(const struct ls_target *target, const struct ls_op *op,
     const struct gg_tensor *divisors = node->src[2];
     const int rotated = node->op_params[ROTATED];
     const int mode = node->op_params[MODE];
-    if (mode != MODE_ADJACENT && mode != MODE_SPLIT_HALVES) {
-        return "multi-section and vision rotations are not implemented";
+    if (mode != MODE_ADJACENT && mode != MODE_SPLIT_HALVES && mode != MODE_SECTIONS &&
+        mode != MODE_INTERLEAVED) {
+        return "vision rotations are not implemented";
     }
     if (!ls_is_float(ls_host_type(node->src[0])) || !ls_has_rows_of(node->src[1], LS_I32) ||
         (divisors && !ls_has_rows_of(divisors, LS_F32))) {
@@ -104,10 +121,10 @@ const char *ls_plan_rope(const struct ls_target *target, const struct ls_op *op,
     args->jobs[0].rotated = rotated;
     args->angles.positions = node->src[1]->data;
     args->angles.divisors = divisors ? divisors->data : NULL;
-    args->angles.split_halves = mode == MODE_SPLIT_HALVES;
+    args->angles.split_halves = mode != MODE_ADJACENT;
     plan_angles(node, &args->angles);
     ls_count_head_items(step);
-    return NULL;
+    return mode & MODE_SECTIONS ? plan_sections(node, &args->angles) : NULL;
 }
 
 bool ls_plan_hadamard(const struct gg_tensor *node, struct ls_step *step) {

@@ -21,6 +21,10 @@ float ls_float_param(const struct gg_tensor *node, int index) {
     return ls_from_bits((uint32_t)node->op_params[index]);
 }
 
+bool ls_is_f32(const struct gg_tensor *tensor) {
+    return ls_host_type(tensor) == LS_F32;
+}
+
 bool ls_is_contiguous(const struct gg_tensor *tensor) {
     const enum ls_type type = ls_host_type(tensor);
     size_t expected = (size_t)ls_block_bytes(type);

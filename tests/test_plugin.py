@@ -59,9 +59,9 @@ class OnAnyDevice:
         first, second, third = messages(result, "warning")
         self.assertRegex(first, "MUL_MAT.*q8_K.*weight type")
         self.assertRegex(second, "MUL_MAT.*parameter")
-        self.assertRegex(third, "HARDSWISH.*not implemented")
+        self.assertRegex(third, "SILU_BACK.*not implemented")
         (error,) = messages(result, "error")
-        self.assertIn("HARDSWISH", error)
+        self.assertIn("SILU_BACK", error)
 
     def test_out_of_memory_is_an_error_and_not_the_end(self):
         buffer, scratch = messages(self.play("out-of-memory"), "error")

@@ -21,3 +21,17 @@ constexpr int THREADS = 128;
 
 ITEM_KERNEL(map)
 ITEM_KERNEL(copy)
+ITEM_KERNEL(function)
+ITEM_KERNEL(place)
+ITEM_KERNEL(add_rows)
+ITEM_KERNEL(convolve)
+ITEM_KERNEL(solve)
+
+int ls_cuda_patch(const ls_patch_args *args, const ls_launch *how) {
+    const bool copies = args->whole.dst.data != args->whole.src.data;
+    const ls_launch next = copies ? follow_up(how) : *how;
+    const int code = copies ? ls_cuda_copy(&args->whole, how) : 0;
+    return code         ? code
+           : args->adds ? ls_cuda_map(&args->window.add, &next)
+                        : ls_cuda_copy(&args->window.set, &next);
+}

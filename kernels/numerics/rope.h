@@ -8,7 +8,7 @@
 
 #include "kernels/numerics/view.h"
 
-enum { LS_ROPE_JOBS = 3, LS_ROPE_HEADS = 4, LS_ROPE_POWERS = 10 };
+enum { LS_ROPE_JOBS = 3, LS_ROPE_HEADS = 4, LS_ROPE_POWERS = 10, LS_ROPE_SECTIONS = 4 };
 
 struct ls_rope_job {
     struct ls_view dst, src;
@@ -27,6 +27,11 @@ struct ls_rope_angles {
     float ramp_start, ramp_slope; /* and the pairs over which one gives way to the other */
     float magnitude;
     int split_halves; /* a pair is (i, i + rotated / 2), not (2i, 2i + 1) */
+    /* A token may have a position for each section. Then the sections share out each `period` of pairs. */
+    int64_t section_stride;
+    int sections[LS_ROPE_SECTIONS]; /* pairs in each */
+    int period;                     /* 0 for one position */
+    int interleaved;
 };
 
 struct ls_rope_args {
@@ -84,12 +89,25 @@ LS_FN int64_t ls_rope_cell(const struct ls_rope_job *job, int64_t token) {
                       : token;
 }
 
+/* Sections follow one another, or the first three take turns and the fourth has the turns that they have no use for. */
+LS_FN int ls_rope_section(const struct ls_rope_angles *angles, int pair) {
+    const int *sizes = angles->sections;
+    const int place = pair % angles->period;
+    if (angles->interleaved) {
+        return place / 3 < sizes[place % 3] ? place % 3 : 3;
+    }
+    return (place >= sizes[0]) + (place >= sizes[0] + sizes[1]) + (place >= angles->period - sizes[3]);
+}
+
 struct ls_angle {
     float sine, cosine; /* times the magnitude */
 };
 
 LS_FN struct ls_angle ls_rope_angle(const struct ls_rope_args *args, double frequency, int pair,
                                     int64_t token) {
+    if (args->angles.period) {
+        token += ls_rope_section(&args->angles, pair) * args->angles.section_stride;
+    }
     const double turns = frequency * args->angles.positions[token];
     struct ls_angle angle;
     ls_sincos_turns(args->angles.divisors ? turns / args->angles.divisors[pair] : turns, &angle.sine,

@@ -23,6 +23,19 @@ static void report_bad_index(const struct ls_launch *launch) {
 ITEM_KERNEL(map)
 ITEM_KERNEL(copy)
 ITEM_KERNEL(rope)
+ITEM_KERNEL(function)
+ITEM_KERNEL(place)
+ITEM_KERNEL(add_rows)
+ITEM_KERNEL(convolve)
+ITEM_KERNEL(solve)
+
+int LS_VARIANT(patch)(const struct ls_patch_args *args, const struct ls_launch *launch) {
+    const int code =
+        args->whole.dst.data != args->whole.src.data ? LS_VARIANT(copy)(&args->whole, launch) : 0;
+    return code         ? code
+           : args->adds ? LS_VARIANT(map)(&args->window.add, launch)
+                        : LS_VARIANT(copy)(&args->window.set, launch);
+}
 
 static int transform_task(const void *args, const struct ls_launch *launch, int64_t first, int64_t end) {
     for (int64_t item = first; item < end; item++) {

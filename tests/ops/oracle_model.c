@@ -1,12 +1,268 @@
-/* The definitions of the ops of routers, samplers and recurrent layers. */
-#include "tests/ops/oracle.h"
+/* The definitions in float64 of the ops of routers, samplers and recurrent layers, and how near the plugin must come. */
+#include "tests/ops/oracle_model.h"
 
-struct row_oracle model_oracle_for(const struct problem *p, const tensor *node) {
-    (void)p, (void)node;
-    return (struct row_oracle){0};
+#include <math.h>
+#include <stdlib.h>
+
+#define BOUND_ONE_ROUNDING 4e-15
+#define BOUND_FUNCTION 1e-13
+#define BOUND_SUM 1e-12
+
+static double logistic(double x) {
+    return 1 / (1 + exp(-x));
 }
 
-bool model_oracle_bytes(const struct problem *p, const tensor *node, uint8_t *slot_bytes) {
-    (void)p, (void)node, (void)slot_bytes;
-    return false;
+static double gelu(double x) {
+    return x * erfc(-x / sqrt(2)) / 2;
+}
+
+static double xielu(const tensor *node, double x) {
+    const double curve = x > 0 ? float_parameter(node, 2) * x * x
+                               : float_parameter(node, 1) * (expm1(fmin(x, float_parameter(node, 4))) - x);
+    return curve + float_parameter(node, 3) * x;
+}
+
+static double unary(const tensor *node, double x) {
+    switch (ggml_get_unary_op(node)) {
+    case GGML_UNARY_OP_ABS: return fabs(x);
+    case GGML_UNARY_OP_SGN: return (x > 0) - (x < 0);
+    case GGML_UNARY_OP_NEG: return -x;
+    case GGML_UNARY_OP_STEP: return x > 0;
+    case GGML_UNARY_OP_ELU: return x > 0 ? x : expm1(x);
+    case GGML_UNARY_OP_SIGMOID: return logistic(x);
+    case GGML_UNARY_OP_GELU_QUICK: return x * logistic(1.702 * x);
+    case GGML_UNARY_OP_GELU_ERF: return gelu(x);
+    case GGML_UNARY_OP_HARDSIGMOID: return fmin(1, fmax(0, x / 6 + 0.5));
+    case GGML_UNARY_OP_HARDSWISH: return x * fmin(1, fmax(0, x / 6 + 0.5));
+    case GGML_UNARY_OP_EXP: return exp(x);
+    case GGML_UNARY_OP_EXPM1: return expm1(x);
+    case GGML_UNARY_OP_SOFTPLUS: return log1p(exp(x));
+    case GGML_UNARY_OP_XIELU: return xielu(node, x);
+    case GGML_UNARY_OP_FLOOR: return floor(x);
+    case GGML_UNARY_OP_CEIL: return ceil(x);
+    case GGML_UNARY_OP_ROUND: return round(x);
+    case GGML_UNARY_OP_TRUNC: return trunc(x);
+    default: die("no oracle for %s", ggml_op_desc(node));
+    }
+}
+
+static double apply(const tensor *node, double x) {
+    switch (node->op) {
+    case GGML_OP_SQR: return x * x;
+    case GGML_OP_SQRT: return sqrt(x);
+    case GGML_OP_LOG: return log(x);
+    case GGML_OP_SIN: return sin(x);
+    case GGML_OP_COS: return cos(x);
+    case GGML_OP_CLAMP: return fmax(fmin(x, float_parameter(node, 1)), float_parameter(node, 0));
+    case GGML_OP_LEAKY_RELU: return x > 0 ? x : x * float_parameter(node, 0);
+    default: return unary(node, x);
+    }
+}
+
+static void function(const struct row_query *q) {
+    read_row(q->p, q->node->src[0], q->at, q->a);
+    for (int64_t i = 0; i < q->node->ne[0]; i++) {
+        q->out[i] = apply(q->node, q->a[i]);
+    }
+}
+
+static void gated(const struct row_query *q) {
+    const tensor *node = q->node;
+    const int64_t n = node->ne[0];
+    const int64_t gate_at = !node->src[1] && node->op_params[1] ? n : 0;
+    const int64_t up_at = node->src[1] ? 0 : n - gate_at;
+    const double limit = float_parameter(node, 3);
+    read_row(q->p, node->src[0], q->at, q->a);
+    read_row(q->p, node->src[node->src[1] ? 1 : 0], q->at, q->b);
+    for (int64_t i = 0; i < n; i++) {
+        const double x = q->a[gate_at + i];
+        const double up = q->b[up_at + i];
+        const double capped = fmin(x, limit);
+        q->out[i] =
+            ggml_get_glu_op(node) == GGML_GLU_OP_GEGLU_ERF ? gelu(x) * up
+            : ggml_get_glu_op(node) == GGML_GLU_OP_GEGLU_QUICK
+                ? x * logistic(1.702 * x) * up
+                : capped * logistic(float_parameter(node, 2) * capped) * (fmax(fmin(up, limit), -limit) + 1);
+    }
+}
+
+/* Over some rows of the source: the sum of (x - centre)^power. */
+static double moment(const struct row_query *q, int64_t first, int64_t rows, double centre, int power) {
+    const tensor *x = q->node->src[0];
+    double sum = 0;
+    for (int64_t row = first; row < first + rows; row++) {
+        read_row(q->p, x, row_index(x, row), q->b);
+        for (int64_t i = 0; i < x->ne[0]; i++) {
+            sum += (q->b[i] - centre) * (power == 2 ? q->b[i] - centre : 1);
+        }
+    }
+    return sum;
+}
+
+static int64_t row_number(const tensor *t, struct row_index at) {
+    return at.i1 + t->ne[1] * (at.i2 + t->ne[2] * at.i3);
+}
+
+static void sum(const struct row_query *q) {
+    const tensor *x = q->node->src[0];
+    const double whole =
+        moment(q, row_number(x, q->at), q->node->op == GGML_OP_SUM ? ggml_nrows(x) : 1, 0, 1);
+    q->out[0] = q->node->op == GGML_OP_MEAN ? whole / (double)x->ne[0] : whole;
+}
+
+static void running_sum(const struct row_query *q) {
+    read_row(q->p, q->node->src[0], q->at, q->a);
+    for (int64_t i = 0; i < q->node->ne[0]; i++) {
+        q->out[i] = (i ? q->out[i - 1] : 0) + q->a[i];
+    }
+}
+
+static void norm(const struct row_query *q) {
+    const tensor *node = q->node;
+    const bool grouped = node->op == GGML_OP_GROUP_NORM;
+    const double eps = float_parameter(node, grouped);
+    int64_t first = row_number(node, q->at);
+    int64_t rows = 1;
+    if (grouped) {
+        const int64_t channels = (node->ne[2] + node->op_params[0] - 1) / node->op_params[0];
+        const int64_t start = q->at.i2 / channels * channels;
+        first = row_number(node, (struct row_index){0, start, q->at.i3});
+        rows = min64(channels, node->ne[2] - start) * node->ne[1];
+    }
+    const double count = (double)(rows * node->ne[0]);
+    const double mean = node->op == GGML_OP_L2_NORM ? 0 : moment(q, first, rows, 0, 1) / count;
+    const double squares = moment(q, first, rows, mean, 2);
+    const double size = node->op == GGML_OP_L2_NORM ? fmax(sqrt(squares), eps) : sqrt(squares / count + eps);
+    read_row(q->p, node->src[0], q->at, q->a);
+    for (int64_t i = 0; i < node->ne[0]; i++) {
+        q->out[i] = (q->a[i] - mean) / size;
+    }
+}
+
+static void add_id(const struct row_query *q) {
+    const int32_t id = *(const int32_t *)element_of(q->p, q->node->src[2], q->at.i1, q->at.i2, 0, 0);
+    read_row(q->p, q->node->src[0], q->at, q->a);
+    read_row(q->p, q->node->src[1], (struct row_index){id, 0, 0}, q->b);
+    for (int64_t i = 0; i < q->node->ne[0]; i++) {
+        q->out[i] = (double)q->a[i] + q->b[i];
+    }
+}
+
+static void convolution(const struct row_query *q) {
+    const tensor *taps = q->node->src[1];
+    for (int64_t channel = 0; channel < q->node->ne[0]; channel++) {
+        q->out[channel] = 0;
+        for (int64_t i = 0; i < taps->ne[0]; i++) {
+            q->out[channel] += f32_at(q->p, q->node->src[0], q->at.i1 + i, channel, q->at.i2, 0) *
+                               f32_at(q->p, taps, i, channel, 0, 0);
+        }
+    }
+}
+
+/* Finds this row of the inverse, and multiplies the right side by it. */
+static void solution(const struct row_query *q) {
+    const tensor *lower = q->node->src[0];
+    const int64_t row = q->at.i1;
+    double *inverse = allocate((size_t)(row + 1) * sizeof *inverse);
+    memset(q->out, 0, (size_t)q->node->ne[0] * sizeof *q->out);
+    inverse[row] = 1;
+    for (int64_t i = row; i >= 0; i--) {
+        const struct row_index at = {i, q->at.i2, q->at.i3};
+        read_row(q->p, lower, at, q->a);
+        read_row(q->p, q->node->src[1], at, q->b);
+        inverse[i] /= q->a[i];
+        for (int64_t j = 0; j < i; j++) {
+            inverse[j] -= inverse[i] * q->a[j];
+        }
+        for (int64_t j = 0; j < q->node->ne[0]; j++) {
+            q->out[j] += inverse[i] * q->b[j];
+        }
+    }
+    free(inverse);
+}
+
+enum { ROPE_DIMS = 1, ROPE_MODE, ROPE_SECTIONS = 11 };
+
+static int section_of(const tensor *node, int64_t pair) {
+    const int32_t *sizes = node->op_params + ROPE_SECTIONS;
+    int64_t place = pair % (sizes[0] + sizes[1] + sizes[2] + sizes[3]);
+    if (node->op_params[ROPE_MODE] == GGML_ROPE_TYPE_IMROPE) {
+        return place < (int64_t)3 * sizes[place % 3] ? (int)(place % 3) : 3;
+    }
+    int section = 0;
+    for (; place >= sizes[section]; section++) {
+        place -= sizes[section];
+    }
+    return section;
+}
+
+/* A pair turns as it would in a plain rotation by its section's positions. */
+static void sectioned_rope(const struct row_query *q) {
+    const int64_t pairs = q->node->op_params[ROPE_DIMS] / 2;
+    tensor plain = *q->node;
+    tensor positions = *plain.src[1];
+    struct row_query query = *q;
+    positions.view_src = slot_of(q->p, plain.src[1])->tensor;
+    plain.src[1] = &positions;
+    plain.op_params[ROPE_MODE] = GGML_ROPE_TYPE_NEOX;
+    query.node = &plain;
+    query.out = allocate((size_t)plain.ne[0] * sizeof *query.out);
+    for (int section = 0; section < GGML_MROPE_SECTIONS; section++) {
+        row_oracle_for(q->p, &plain).evaluate(&query);
+        for (int64_t i = 0; i < plain.ne[0]; i++) {
+            if (i >= 2 * pairs || section_of(q->node, i % pairs) == section) {
+                q->out[i] = query.out[i];
+            }
+        }
+        positions.view_offs += (size_t)plain.ne[2] * sizeof(int32_t);
+    }
+    free(query.out);
+}
+
+static bool is_common_activation(const tensor *node) {
+    if (node->op == GGML_OP_GLU) {
+        const enum ggml_glu_op op = ggml_get_glu_op(node);
+        return op == GGML_GLU_OP_SWIGLU || op == GGML_GLU_OP_GEGLU || op == GGML_GLU_OP_REGLU;
+    }
+    const enum ggml_unary_op op = ggml_get_unary_op(node);
+    return op == GGML_UNARY_OP_SILU || op == GGML_UNARY_OP_GELU || op == GGML_UNARY_OP_RELU ||
+           op == GGML_UNARY_OP_TANH;
+}
+
+static struct row_oracle within(double bound, void (*evaluate)(const struct row_query *), int64_t cost) {
+    return (struct row_oracle){.evaluate = evaluate, .bound = bound, .cost = cost};
+}
+
+struct row_oracle model_oracle_for(const struct problem *p, const tensor *node) {
+    const int64_t n = node->src[0] ? node->src[0]->ne[0] : 1;
+    switch (node->op) {
+    case GGML_OP_UNARY: return within(BOUND_FUNCTION, is_common_activation(node) ? NULL : function, n);
+    case GGML_OP_GLU: return within(BOUND_FUNCTION, is_common_activation(node) ? NULL : gated, n);
+    case GGML_OP_SQR:
+    case GGML_OP_SQRT:
+    case GGML_OP_CLAMP:
+    case GGML_OP_LEAKY_RELU: return within(BOUND_ONE_ROUNDING, function, n);
+    case GGML_OP_LOG:
+    case GGML_OP_SIN:
+    case GGML_OP_COS: return within(BOUND_FUNCTION, function, n);
+    case GGML_OP_SUM:
+    case GGML_OP_SUM_ROWS:
+    case GGML_OP_MEAN: return within(node->op == GGML_OP_SUM ? BOUND_ONE_ROUNDING : BOUND_SUM, sum, n);
+    case GGML_OP_CUMSUM: return within(BOUND_ONE_ROUNDING, running_sum, n);
+    case GGML_OP_NORM:
+    case GGML_OP_L2_NORM:
+    case GGML_OP_GROUP_NORM: return within(BOUND_FUNCTION, norm, n);
+    case GGML_OP_ADD_ID: return within(BOUND_ONE_ROUNDING, add_id, n);
+    case GGML_OP_SSM_CONV: return within(BOUND_FUNCTION, convolution, node->ne[0] * 64);
+    case GGML_OP_SOLVE_TRI: return within(BOUND_SUM, solution, n * (n + node->ne[0]));
+    case GGML_OP_ROPE:
+        return within(BOUND_FUNCTION,
+                      node->op_params[ROPE_MODE] & GGML_ROPE_TYPE_MROPE ? sectioned_rope : NULL, n);
+    case GGML_OP_GATED_DELTA_NET:
+    case GGML_OP_SSM_SCAN:
+    case GGML_OP_GATED_LINEAR_ATTN:
+    case GGML_OP_RWKV_WKV6:
+    case GGML_OP_RWKV_WKV7: return recurrence_oracle(p, node, BOUND_SUM);
+    default: return within(0, NULL, 0);
+    }
 }

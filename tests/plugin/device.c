@@ -72,7 +72,7 @@ void check_declines(const struct stage *stage) {
         tensor *unknown_type = ggml_mul_mat(ctx, ggml_new_tensor_2d(ctx, GGML_TYPE_Q8_K, 256, 16), x);
         tensor *unknown_parameter = ggml_mul_mat(ctx, ggml_new_tensor_2d(ctx, GGML_TYPE_F16, 256, 16), x);
         unknown_parameter->op_params[COUNT(unknown_parameter->op_params) - 1] = 1;
-        node = ggml_hardswish(ctx, x);
+        node = ggml_silu_back(ctx, x, x);
         EXPECT(!ggml_backend_supports_op(stage->backend, unknown_type));
         EXPECT(!ggml_backend_supports_op(stage->backend, unknown_parameter));
         EXPECT(!ggml_backend_supports_op(stage->backend, node));

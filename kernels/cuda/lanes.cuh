@@ -1,0 +1,35 @@
+/* Values that lanes and warps combine, each of them getting the result. */
+#ifndef LS_CUDA_LANES_CUH
+#define LS_CUDA_LANES_CUH
+
+#include "kernels/cuda/launch.cuh"
+
+/* Over each group of LANES threads: neighbours in pairs, then the pairs in pairs, and so on. A group of more than
+ * one warp is the whole block. `combine` is commutative. */
+template <int LANES, typename T, typename Combine> DEVICE T combine_lanes(T mine, Combine combine) {
+#pragma unroll
+    for (int distance = 1; distance < LANES && distance < WARP; distance *= 2) {
+        mine = combine(mine, __shfl_xor_sync(ALL_LANES, mine, distance));
+    }
+    if constexpr (LANES > WARP) {
+        __shared__ T of_warps[LANES / WARP];
+        if (lane_index() == 0) {
+            of_warps[threadIdx.x / WARP] = mine;
+        }
+        __syncthreads();
+        mine = of_warps[lane_index() % (LANES / WARP)];
+        __syncthreads(); /* the next call writes there */
+        mine = combine_lanes<LANES / WARP>(mine, combine);
+    }
+    return mine;
+}
+
+template <int LANES, typename T> DEVICE T add_lanes(T mine) {
+    return combine_lanes<LANES>(mine, [](T a, T b) { return a + b; });
+}
+
+DEVICE ls_team block_team() {
+    return {static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x)};
+}
+
+#endif

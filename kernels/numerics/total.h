@@ -1,0 +1,80 @@
+/* total: the sum of a whole tensor. running: the sums of each row's first 1, 2, 3, ... elements.
+ * Takes   f32 with any strides.
+ * Sums    as integers, on a grid 2^-40 of the power of two above the largest finite term. So order and zero
+ *         padding play no part, and the running sums of terms that are not negative never fall.
+ * Gives   what IEEE addition gives from the first infinity or NaN on. */
+#ifndef LS_NUMERICS_TOTAL_H
+#define LS_NUMERICS_TOTAL_H
+
+#include "kernels/numerics/view.h"
+
+/* A running sum is one 64-bit integer. A total has two, for the bits of its terms from this one up and below. */
+enum { LS_RUNNING_MAX_LENGTH = 1 << 22, LS_TOTAL_CUT = 20 };
+
+struct ls_total_args {
+    struct ls_view dst, x;
+};
+
+/* What must be known of all terms before any is added. */
+struct ls_survey {
+    int64_t largest;               /* the bits of the largest finite magnitude */
+    int64_t first_high, first_low; /* the first +infinity and the first -infinity. NaN counts as both. */
+};
+
+LS_FN struct ls_survey ls_empty_survey(void) {
+    const struct ls_survey survey = {0, INT64_MAX, INT64_MAX};
+    return survey;
+}
+
+LS_FN void ls_survey_term(struct ls_survey *survey, int64_t i, float x) {
+    if (ls_magnitude_bits(x) < LS_INFINITY_BITS) {
+        survey->largest = ls_max(survey->largest, ls_magnitude_bits(x));
+    } else {
+        survey->first_high = x < 0.0F ? survey->first_high : ls_min(survey->first_high, i);
+        survey->first_low = x > 0.0F ? survey->first_low : ls_min(survey->first_low, i);
+    }
+}
+
+/* 2^n for n in -252..254. */
+LS_FN double ls_wide_pow2(int n) {
+    return (double)ls_pow2(n >> 1) * (double)ls_pow2(n - (n >> 1));
+}
+
+LS_FN int ls_grid_exponent(const struct ls_survey *survey) {
+    return (int)(survey->largest >> 23) - 126 - 40;
+}
+
+LS_FN int64_t ls_grid_units(const struct ls_survey *survey, float x) {
+    return ls_magnitude_bits(x) < LS_INFINITY_BITS
+               ? (int64_t)rint(x * ls_wide_pow2(-ls_grid_exponent(survey)))
+               : 0;
+}
+
+/* The sum of terms 0..last, given that of their units. */
+LS_FN float ls_grid_sum(const struct ls_survey *survey, int64_t last, double units) {
+    if (last >= survey->first_high) {
+        return last >= survey->first_low ? ls_nan() : INFINITY;
+    }
+    return last >= survey->first_low ? -INFINITY : (float)(units * ls_wide_pow2(ls_grid_exponent(survey)));
+}
+
+LS_FN int64_t ls_total_terms(const struct ls_total_args *args) {
+    return args->x.ne[0] * ls_rows(&args->x);
+}
+
+LS_FN float ls_total_term(const struct ls_total_args *args, int64_t i) {
+    return *(const float *)ls_element(&args->x, ls_unravel(&args->x, args->x.ne[0], i));
+}
+
+LS_FN void ls_total_add(int64_t units, int64_t *high, int64_t *low) {
+    *high += units >> LS_TOTAL_CUT;
+    *low += units & ((1 << LS_TOTAL_CUT) - 1);
+}
+
+LS_FN void ls_total_finish(const struct ls_total_args *args, const struct ls_survey *survey, int64_t high,
+                           int64_t low) {
+    const double units = (double)high * (1 << LS_TOTAL_CUT) + (double)low;
+    *(float *)args->dst.data = ls_grid_sum(survey, ls_total_terms(args) - 1, units);
+}
+
+#endif

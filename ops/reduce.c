@@ -1,0 +1,77 @@
+/* Sums, sorts, and the norms other than RMS. */
+#include "ops/planner.h"
+
+static const char *const not_f32 = "an operand is not f32";
+
+const char *ls_plan_reduce(const struct ls_target *target, const struct ls_op *op,
+                           const struct gg_tensor *node, struct ls_step *step) {
+    (void)target;
+    struct ls_reduce_args *args = &step->args.reduce;
+    step->kernel = LS_KERNEL_reduce;
+    args->dst = ls_view_of(node);
+    args->x = ls_view_of(node->src[0]);
+    args->last_length = args->x.ne[0];
+    args->reduction = op->variant;
+    args->eps = ls_float_param(node, 0);
+    return ls_is_f32(node) && ls_is_f32(node->src[0]) ? NULL : not_f32;
+}
+
+/* A contiguous tensor with each group of `channels` planes as one row. */
+static void make_groups_rows(struct ls_view *view, int64_t channels) {
+    const int64_t plane = view->ne[0] * view->ne[1];
+    view->nb[0] = sizeof(float);
+    view->nb[1] = plane * channels * view->nb[0];
+    view->ne[0] = plane * channels;
+    view->ne[1] = ls_ceil_div(view->ne[2], channels);
+    view->ne[2] = 1;
+}
+
+const char *ls_plan_group_norm(const struct ls_target *target, const struct ls_op *op,
+                               const struct gg_tensor *node, struct ls_step *step) {
+    struct ls_reduce_args *args = &step->args.reduce;
+    const char *why = ls_plan_reduce(target, op, node, step);
+    if (why || node->op_params[0] < 1 || !ls_is_contiguous(node) || !ls_is_contiguous(node->src[0])) {
+        return why ? why : "there is no group, or an operand is not contiguous";
+    }
+    const int64_t channels = ls_max(ls_ceil_div(node->ne[2], node->op_params[0]), 1);
+    make_groups_rows(&args->dst, channels);
+    make_groups_rows(&args->x, channels);
+    args->last_length = node->ne[0] * node->ne[1] * (node->ne[2] - (args->x.ne[1] - 1) * channels);
+    args->eps = ls_float_param(node, 1);
+    return NULL;
+}
+
+const char *ls_plan_total(const struct ls_target *target, const struct ls_op *op,
+                          const struct gg_tensor *node, struct ls_step *step) {
+    (void)target;
+    step->kernel = op->variant;
+    step->args.total.dst = ls_view_of(node);
+    step->args.total.x = ls_view_of(node->src[0]);
+    if (node->ne[0] > LS_RUNNING_MAX_LENGTH) {
+        return "a row is longer than 2^22";
+    }
+    return ls_is_f32(node) && ls_is_f32(node->src[0]) ? NULL : not_f32;
+}
+
+const char *ls_plan_sort(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
+                         struct ls_step *step) {
+    (void)target;
+    struct ls_sort_args *args = &step->args.sort;
+    step->kernel = LS_KERNEL_sort;
+    args->dst = ls_view_of(node);
+    args->x = ls_view_of(node->src[0]);
+    args->descending = op->variant == LS_SORT_ALL ? node->op_params[0] : 1;
+    if (op->variant == LS_SORT_LARGEST) { /* its result is one row, with an index for each of the source's */
+        args->dst.ne[1] = args->dst.ne[0];
+        args->dst.nb[1] = args->dst.nb[0];
+        args->dst.ne[0] = 1;
+    }
+    if (args->descending != 0 && args->descending != 1) {
+        return "it has an order that this release does not know";
+    }
+    if (args->x.ne[0] > INT32_MAX || args->x.ne[0] < ls_max(args->dst.ne[0], 1)) {
+        return "a row is empty, shorter than the result or longer than 2^31";
+    }
+    step->scratch = ls_sort_scratch(args);
+    return ls_is_f32(node->src[0]) && ls_host_type(node) == LS_I32 ? NULL : "the rows are not f32";
+}

@@ -1,0 +1,119 @@
+/* ADD_ID, SSM_CONV, SOLVE_TRI, and ROPE with a position for each section. */
+#include "tests/ops/cases_model.h"
+
+#include <math.h>
+
+struct linear {
+    enum ggml_op op;
+    int64_t ne[4]; /* of the result */
+    int64_t size;  /* experts, or taps */
+    enum form form;
+};
+
+static void build_add_id(struct problem *p, const void *params) {
+    const struct linear *c = params;
+    tensor *a = formed_input(p, GGML_TYPE_F32, c->ne, c->form, NULL, NULL);
+    tensor *table =
+        formed_input(p, GGML_TYPE_F32, (const int64_t[]){c->ne[0], c->size, 1, 1}, c->form, NULL, NULL);
+    tensor *order = random_indices(p, GGML_TYPE_I32, c->size, c->ne[1] + 2, c->ne[2], 1);
+    tensor *node = ggml_add_id(p->ctx, a, table, slice(p, order, 0, 1, c->ne[1]));
+    problem_output(p, c->form == FORM_DENSE ? overlay(node, a, 0) : node);
+    add_alone_twins(p, node, (struct token_dims){2, {2, SHARED, 1}});
+}
+
+static void build_convolution(struct problem *p, const void *params) {
+    const struct linear *c = params;
+    const int64_t ne[4] = {c->ne[1] + c->size - 1, c->ne[0], c->ne[2], 1};
+    tensor *x = formed_input(p, GGML_TYPE_F32, ne, c->form, NULL, NULL);
+    tensor *taps = random_input(p, GGML_TYPE_F32, c->size, c->ne[0], 1, 1);
+    tensor *node = problem_output(p, ggml_ssm_conv(p->ctx, x, taps));
+    add_alone_twins(p, node, (struct token_dims){2, {2, SHARED}});
+    for (int64_t token = 0; p->purpose == FOR_TEST && token < c->ne[1]; token += c->ne[1] / 9 + 1) {
+        tensor *window = ggml_cont(p->ctx, slice(p, x, 0, token, c->size));
+        add_twin(p, CHECK_ALONE, ggml_ssm_conv(p->ctx, window, taps), slice(p, node, 1, token, 1), "window",
+                 token);
+    }
+}
+
+/* A heavy diagonal keeps the system well conditioned. What lies above it must not be read. */
+static void shape_lower(const struct draft *draft, const void *unused) {
+    (void)unused;
+    for (int64_t i = 0; i < draft->length; i++) {
+        const float x = draft->values[i];
+        draft->values[i] = i > draft->at.i1 ? NAN : i == draft->at.i1 ? x + copysignf(1, x) : x / 16;
+    }
+}
+
+static void build_solve(struct problem *p, const void *params) {
+    const struct linear *c = params;
+    const int64_t square[4] = {c->ne[1], c->ne[1], c->ne[2], c->ne[3]};
+    tensor *lower = formed_input(p, GGML_TYPE_F32, square, FORM_DENSE, shape_lower, NULL);
+    tensor *b = formed_input(p, GGML_TYPE_F32, c->ne, FORM_DENSE, NULL, NULL);
+    tensor *node = problem_output(p, ggml_solve_tri(p->ctx, lower, b, true, true, false));
+    add_alone_twins(p, node, (struct token_dims){0, {SHARED, 0}});
+}
+
+static void add(unsigned flags, struct linear c) {
+    builder *build = c.op == GGML_OP_ADD_ID     ? build_add_id
+                     : c.op == GGML_OP_SSM_CONV ? build_convolution
+                                                : build_solve;
+    ADD_CASE(ggml_op_name(c.op), flags, build, &c, "%s/of%d%s/", shape_name(c.ne).text, (int)c.size,
+             form_names[c.form]);
+}
+
+struct sectioned {
+    enum ggml_type type;
+    int mode, size, rotated;
+    int sections[GGML_MROPE_SECTIONS];
+};
+
+static tensor *rotate(struct problem *p, struct sectioned c, tensor *x, tensor *positions) {
+    return ggml_rope_multi(p->ctx, x, positions, NULL, c.rotated, c.sections, c.mode, 4096, 1e7F, 1, 0, 1, 32,
+                           1);
+}
+
+static void build_sectioned(struct problem *p, const void *params) {
+    enum { TOKENS = 5 };
+    const struct sectioned *c = params;
+    tensor *x = random_input(p, c->type, c->size, 6, TOKENS, 1);
+    tensor *positions = random_indices(p, GGML_TYPE_I32, 30000, (int64_t)TOKENS * GGML_MROPE_SECTIONS, 1, 1);
+    tensor *node = problem_output(p, rotate(p, *c, x, positions));
+    for (int token = 0; p->purpose == FOR_TEST && token < TOKENS; token++) {
+        tensor *own = problem_input(p, GGML_TYPE_I32, GGML_MROPE_SECTIONS, 1, 1, 1);
+        for (int i = 0; i < GGML_MROPE_SECTIONS; i++) {
+            ((int32_t *)host_data(p, own))[i] = ((int32_t *)host_data(p, positions))[i * TOKENS + token];
+        }
+        add_twin(p, CHECK_ALONE, rotate(p, *c, slice(p, x, 2, token, 1), own), slice(p, node, 2, token, 1),
+                 "token", token);
+    }
+}
+
+static void add_sectioned(unsigned flags, struct sectioned c) {
+    ADD_CASE("ROPE", flags, build_sectioned, &c, "sections/%s/mode%d/%dof%d/%d.%d.%d.%d/",
+             ggml_type_name(c.type), c.mode, c.rotated, c.size, c.sections[0], c.sections[1], c.sections[2],
+             c.sections[3]);
+}
+
+void add_linear_cases(void) {
+    static const int tokens[] = {1, 7, 8, 9, 33};
+    for (int64_t i = 0; i < COUNT(tokens); i++) {
+        const enum form form = i % 4;
+        add(SMALL, (struct linear){GGML_OP_ADD_ID, {67, 4, tokens[i], 1}, i ? 32 : 1, form});
+        add(SMALL, (struct linear){GGML_OP_SSM_CONV, {67, tokens[i], 3, 1}, 4, FORM_DENSE});
+        add(SMALL, (struct linear){GGML_OP_SSM_CONV, {130, tokens[i], 1, 1}, 1 + 2 * i, form});
+        add(SMALL,
+            (struct linear){GGML_OP_SOLVE_TRI, {tokens[4 - i], 2 * tokens[i] - 1, 2, 2}, 0, FORM_DENSE});
+    }
+    add(LARGE, (struct linear){GGML_OP_ADD_ID, {16, 8, 8224, 1}, 128, FORM_PADDED});
+    add(LARGE | PERF, (struct linear){GGML_OP_SSM_CONV, {10240, 512, 1, 1}, 4, FORM_DENSE});
+    add(PERF, (struct linear){GGML_OP_SSM_CONV, {10240, 1, 1, 1}, 4, FORM_DENSE});
+    for (int i = 0; i < 2; i++) {
+        const int mode = i ? GGML_ROPE_TYPE_IMROPE : GGML_ROPE_TYPE_MROPE;
+        add_sectioned(SMALL, (struct sectioned){GGML_TYPE_F32, mode, 256, 64, {11, 11, 10, 0}});
+        add_sectioned(SMALL, (struct sectioned){GGML_TYPE_F32, mode, 128, 128, {7, 2, 0, 3}});
+        add_sectioned(SMALL, (struct sectioned){GGML_TYPE_F16, mode, 128, 128, {24, 20, 20, 0}});
+        add_sectioned(SMALL | REFUSED, (struct sectioned){GGML_TYPE_F32, mode, 64, 64, {9, -1, 8, 0}});
+    }
+    add_sectioned(SMALL | REFUSED,
+                  (struct sectioned){GGML_TYPE_F32, GGML_ROPE_TYPE_VISION, 64, 32, {16, 16}});
+}
