@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
+import signal
 import unittest
+from concurrent.futures import ThreadPoolExecutor
 
 import support
 
@@ -67,8 +70,15 @@ class AcrossSettings(unittest.TestCase):
 @support.needs_gpu
 class OnGpu(unittest.TestCase):
     def test_every_case_passes(self):
-        result = support.run([OPS, *(["--golden", GOLDEN] if GOLDEN.is_file() else [])], timeout=900)
-        self.assertEqual(result.returncode, 0, result.stdout + result.stderr)
+        """In shards, since most of the work is the CPU's."""
+        count = min(len(os.sched_getaffinity(0)), 8)
+        suite = [OPS, *(["--golden", GOLDEN] if GOLDEN.is_file() else []), "--shard"]
+        with ThreadPoolExecutor(count) as pool:
+            shards = [
+                pool.submit(support.run, [*suite, f"{i + 1}/{count}"], timeout=900) for i in range(count)
+            ]
+        for result in (shard.result() for shard in shards):
+            self.assertEqual(result.returncode, 0, result.stdout + result.stderr)
 
     def test_a_large_graph_is_the_same_in_fresh_processes(self):
         """Each process also compares its first run with its replays."""
@@ -220,6 +230,42 @@ class GoldenFile(unittest.TestCase):
         support.succeed([OPS, *ONE_NORM, "--golden", self.path], REFERENCE)
 
 
+class LessWork(unittest.TestCase):
+    """The options that make the suite cheap enough to run many times."""
+
+    CASES = ("--case", "f32/576x3/,/m48/k512/n2/,rope-cache/+/n34/,/n5/over-,model/llama/+/n1/,/e8/u2/m20/")
+
+    def test_one_run_gives_the_hashes_of_the_full_checks(self):
+        usual = hashes([*self.CASES], {})
+        self.assertGreater(len(usual), 50)
+        self.assertEqual(hashes([*self.CASES, "--once"], {}), usual)
+
+    def test_one_run_still_catches_a_stray_write(self):
+        result = support.run([OPS, *ONE_NORM, "--once", "--plant", "guard"])
+        self.assertEqual(failures(result.stdout), [{"guard"}])
+
+    def test_under_a_guard_a_result_has_a_buffer_of_its_own(self):
+        """In a shared buffer, other tensors would follow it."""
+        guarded = {**REFERENCE, "LOCKSTEP_GUARD": "after"}
+        support.succeed([OPS, *ONE_NORM, "--once"], guarded)
+        result = support.run([OPS, *ONE_NORM, "--once", "--plant", "guard"], guarded)
+        self.assertEqual(result.returncode, -signal.SIGSEGV)
+        self.assertIn("f32/576x3/: the process crashed", result.stdout)
+
+    def test_shards_share_the_cases(self):
+        shards = [hashes([*self.CASES, "--once", "--shard", f"{i}/3"], REFERENCE) for i in (1, 2, 3)]
+        self.assertLessEqual(len(shards[0]) - len(shards[2]), 1)
+        together = sorted(line for shard in shards for line in shard)
+        self.assertEqual(together, sorted(hashes([*self.CASES, "--once"], REFERENCE)))
+
+    def test_repeats_add_runs(self):
+        def runs(*arguments):
+            log = support.succeed([OPS, *ONE_NORM, *arguments], {**REFERENCE, "LOCKSTEP_LOG": "plan"}).stderr
+            return log.count("plan: RMS_NORM")
+
+        self.assertEqual(runs("--repeats", "7"), runs() + 7)
+
+
 class CommandLine(unittest.TestCase):
     def test_bad_arguments_are_named(self):
         for arguments, message in (
@@ -230,6 +276,12 @@ class CommandLine(unittest.TestCase):
             (["--plugin", "absent.so"], "absent.so"),
             (["--golden", "absent.txt"], "cannot read absent.txt"),
             (["--peer", support.PLUGIN], "perf mode"),
+            (["--shard", "0/4"], "I from 1 to N"),
+            (["--shard", "5/4"], "I from 1 to N"),
+            (["--shard", "2"], "I from 1 to N"),
+            (["--repeats", "many"], "a positive number"),
+            (["--once", "--record", "ops.txt"], "--once goes with neither"),
+            (["perf", "--once"], "test mode"),
             (["--processors", "0"], "a number from 1 to"),
             (["--processors", "9999"], "a number from 1 to"),
         ):

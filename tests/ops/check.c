@@ -29,7 +29,7 @@ static void plant(const struct trial *trial, enum check check, tensor *t) {
     const size_t offset = check == CHECK_ORACLE ? ggml_type_size(t->type) - 1 : 0;
     uint8_t byte = 0;
     ggml_backend_tensor_get(t, &byte, offset, 1);
-    byte ^= check == CHECK_ORACLE ? 0x20 : 1;
+    byte ^= check == CHECK_ORACLE ? 0x40 : 1;
     ggml_backend_tensor_set(t, &byte, offset, 1);
 }
 
@@ -193,6 +193,16 @@ static bool run_twins(const struct trial *trial) {
     return true;
 }
 
+/* A buffer of its own leaves a tensor no guard bytes to damage. The fault is then a read just past its end. */
+static void plant_overrun(const struct trial *trial, tensor *guard) {
+    plant(trial, CHECK_GUARD, guard);
+    if (trial->bench->plant == CHECK_GUARD && plugin_guards_buffers()) {
+        const tensor *result = trial->p->outputs[0];
+        const tensor beyond = host_window(result->buffer, (char *)result->data + ggml_nbytes(result), 1);
+        free(download(&beyond));
+    }
+}
+
 static void check_surroundings(const struct trial *trial) {
     for (int i = 0; i < trial->p->n_slots; i++) {
         const struct slot *slot = &trial->p->slots[i];
@@ -207,7 +217,7 @@ static void check_surroundings(const struct trial *trial) {
             compare_slot(trial, CHECK_INPUT, label, slot);
         }
         tensor guard = guard_after(slot);
-        plant(trial, CHECK_GUARD, &guard);
+        plant_overrun(trial, &guard);
         uint8_t *intact = memset(allocate(ggml_nbytes(&guard)), GUARD_BYTE, ggml_nbytes(&guard));
         char guard_label[96];
         snprintf(guard_label, sizeof guard_label, "bytes after %s", label);

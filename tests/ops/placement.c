@@ -27,7 +27,7 @@ static bool is_placed(const struct slot *slot, enum scope scope) {
     return scope == PLACE_ALL || (slot->used && (scope == PLACE_MAIN || slot->tensor->op == GGML_OP_NONE));
 }
 
-static bool plugin_guards_buffers(void) {
+bool plugin_guards_buffers(void) {
     const char *mode = getenv("LOCKSTEP_GUARD");
     return mode && *mode && strcasecmp(mode, "off") != 0;
 }

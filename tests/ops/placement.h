@@ -20,6 +20,9 @@ struct placement {
 /* Whether the backend takes the node. Only Lockstep is asked about a type that the host was given. */
 bool backend_accepts(ggml_backend_t backend, const tensor *node);
 
+/* Whether LOCKSTEP_GUARD is on. */
+bool plugin_guards_buffers(void);
+
 /* Allocates and uploads the inputs. False when memory is short. Tensors have guard bytes between them; under
  * LOCKSTEP_GUARD each has a buffer of its own exact size instead, which is left as the plugin gives it. */
 bool placement_open(struct placement *placement, struct problem *p, ggml_backend_t backend, enum scope scope);

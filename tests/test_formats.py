@@ -1,0 +1,158 @@
+"""Weight formats and experts: what the op suite covers, and the knobs that choose kernels but no bits."""
+
+from __future__ import annotations
+
+import re
+import unittest
+
+import support
+
+OPS = support.BUILD / "lockstep-ops"
+CPU_BACKEND = support.HOST / "lib/libggml-cpu.so"
+FORK_TYPES = {"q2_0", "pq2_0", "ptq1_0"}
+TABLES = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "sm_121")
+PRODUCTS = "MUL_MAT,MUL_MAT_ID,FUSED"
+
+
+def compute(ops: str, cases: str, **knobs: object) -> tuple[dict[str, str], str]:
+    """Each small case's hash, in the order of running, and the plan."""
+    arguments = [OPS, "--once", "-v", "--size", "small", "--op", ops, "--case", cases]
+    result = support.succeed(arguments, {"LOCKSTEP_LOG": "plan", **knobs})
+    return dict(re.findall(r"^ok \S+ (\S+) \w{16} (\w{16}) ", result.stdout, re.M)), result.stderr
+
+
+def tiles(plan: str) -> list[str]:
+    return re.findall(r"tile (\w+ \d+x\d+)", plan)
+
+
+def dispatches(plan: str) -> set[str]:
+    return set(re.findall(r"\b(?:un)?sorted\b", plan))
+
+
+def plugin_types() -> set[str]:
+    """The names in the plugin's table of types, less those of indices."""
+    table = (support.ROOT / "kernels/numerics/formats.h").read_text()
+    return set(re.findall(r'X\(\w+, +"(\w+)",', table)) - {"i32", "i64"}
+
+
+class Coverage(unittest.TestCase):
+    def test_every_type_has_cases_in_every_op(self):
+        types = plugin_types()
+        self.assertGreater(types, FORK_TYPES)
+        arguments = [OPS, "support", "--size", "small", "--op", "GET_ROWS,MUL_MAT,MUL_MAT_ID"]
+        output = support.succeed(arguments).stdout
+        for op in arguments[-1].split(","):
+            with self.subTest(op):
+                covered = set(re.findall(rf"^accepted {op} (?:blocks/)?(\w+)/", output, re.M))
+                self.assertEqual(types - covered, set())
+
+    def test_every_type_is_timed(self):
+        arguments = [OPS, "support", "--size", "perf", "--op", "MUL_MAT", "--case", "/m14336/k4096/"]
+        output = support.succeed(arguments).stdout
+        for columns in (1, 5, 512):
+            timed = set(re.findall(rf"^accepted MUL_MAT (\w+)/\S+/n{columns}/", output, re.M))
+            self.assertEqual(timed, plugin_types())
+
+    def test_gate_and_up_are_fused_only_on_the_same_ids(self):
+        for twist, fused in (("", {"MUL_MAT_ID", "SWIGLU"}), ("other-ids/", set())):
+            with self.subTest(twist):
+                case = "/e16/u4/m40/k256/n3/broadcast/" + twist if twist else "q4_K/e4/u2/m21/"
+                _, plan = compute("FUSED", "experts/SWIGLU/+" + case)
+                self.assertEqual(set(re.findall(r"^lockstep: plan: (\w+) .*\(fused\)", plan, re.M)), fused)
+
+    @unittest.skipUnless(CPU_BACKEND.is_file(), "the host has no lib/libggml-cpu.so")
+    def test_ggml_cpu_is_near_the_oracle_of_experts(self):
+        """It vouches for the oracle's reading of ids and rows. The types that it lacks are kept from it."""
+        arguments = ["--op", "MUL_MAT_ID", "--case", "/e4/u2/m19/,/n3/per-slot/repeated-ids/"]
+        output = support.run([OPS, "--plugin", CPU_BACKEND, *arguments]).stdout
+        self.assertLess(float(re.search(r"NMSE to ([^,\s]+)", output)[1]), 5e-4, output)
+        self.assertIn(f", {len(FORK_TYPES)} failed support", output)
+
+
+class ForkTypes(unittest.TestCase):
+    def test_a_known_name_with_other_blocks_is_declined(self):
+        result = support.succeed([OPS, "support", "--case", "unknown-blocks/"])
+        for op in ("GET_ROWS", "MUL_MAT", "MUL_MAT_ID"):
+            self.assertIn(f"declined {op} unknown-blocks/q2_0/128-in-34/\n", result.stdout)
+        self.assertNotIn("accepted", result.stdout)
+
+    def test_the_limit_changes_the_kernel_and_never_the_bits(self):
+        widths = (1, 2, 3, 9)
+        cases = "ptq1_0/m15/k384/n1/,ptq1_0/m48/k512/n2/,ptq1_0/m17/k2432/n3/,ptq1_0/m48/k512/n9/"
+        usual, _ = compute("MUL_MAT", cases)
+        self.assertEqual(len(usual), len(widths))
+        for limit in (0, 1, 2, 8):
+            with self.subTest(limit=limit):
+                hashes, plan = compute("MUL_MAT", cases, PTQ1_MMVQ_MAX=limit, LOCKSTEP_TILES="sm_90")
+                self.assertEqual(hashes, usual)
+                columns = [int(re.search(r"/n(\d+)/", name)[1]) for name in hashes]
+                expected = ["narrow" if n <= limit else "wide" for n in columns]
+                self.assertEqual([tile.split()[0] for tile in tiles(plan)], expected)
+
+    def test_the_limit_leaves_other_types_alone(self):
+        _, plan = compute("MUL_MAT", "pq2_0/m48/k512/n2/", PTQ1_MMVQ_MAX=0, LOCKSTEP_TILES="sm_90")
+        self.assertEqual(tiles(plan), ["narrow 16x8"])
+
+
+class Experts(unittest.TestCase):
+    def test_sorted_equals_unsorted(self):
+        cases = "/e4/u2/,/e16/u4/,/e128/u8/+/n512/,/e1025/,/e3/u1/,/e8/u2/+bad-id"
+        hashes = {}
+        for dispatch in ("sorted", "unsorted"):
+            hashes[dispatch], plan = compute("MUL_MAT_ID,FUSED", cases, LOCKSTEP_EXPERTS=dispatch)
+            self.assertEqual(dispatches(plan), {dispatch})
+        self.assertGreater(len(hashes["sorted"]), 150)
+        self.assertEqual(hashes["sorted"], hashes["unsorted"])
+
+    def test_bf16_experts_do_not_depend_on_an_earlier_workload(self):
+        workload, case = "q4_0/e128/u4/m32/k64/n4096/per-slot/", "bf16/e128/u4/m48/k192/n300/per-slot/"
+        fresh, _ = compute("MUL_MAT_ID", case)
+        for dispatch in ("sorted", "unsorted"):
+            with self.subTest(dispatch):
+                hashes, plan = compute("MUL_MAT_ID", f"{workload},{case}", LOCKSTEP_EXPERTS=dispatch)
+                self.assertEqual((list(hashes), dispatches(plan)), ([workload, case], {dispatch}))
+                self.assertEqual(hashes[case], fresh[case])
+
+    def test_512_tokens_repeat_100_times(self):
+        case = "q4_K/e128/u8/m16/k256/n512/"
+        arguments = [OPS, "--op", "MUL_MAT_ID", "--case", case, "--repeats", "100"]
+        self.assertIn("1 of 1 cases passed", support.succeed(arguments).stdout)
+
+    def test_an_id_out_of_range_fails_the_call_with_a_message(self):
+        """The cases count the failed calls, hold the other columns to the oracle, and go on computing."""
+        arguments = [OPS, "--op", "MUL_MAT_ID", "--case", "/bad-id-"]
+        self.assertRegex(support.succeed(arguments).stderr, r"error: .*MUL_MAT_ID.*out of range")
+        planted = support.run([*arguments, "--plant", "run"])
+        self.assertEqual(planted.returncode, 1)
+        self.assertIn("an id out of range failed 2 calls", planted.stdout)
+
+
+class PlantedFaults(unittest.TestCase):
+    def test_each_kind_of_case_catches_a_wrong_element(self):
+        for check, op, cases in (
+            ("oracle", "GET_ROWS", "vector/+/worked/,blocks/+x7/"),
+            ("oracle", "MUL_MAT", "/m17/+/n3/+-weights/"),
+            ("oracle", "MUL_MAT_ID", "/e8/u2/m33/"),
+            ("alone", "MUL_MAT_ID", "/e4/u2/m17/"),
+            ("fusion", "FUSED", "experts/+/e4/u2/m21/"),
+        ):
+            with self.subTest(check=check, op=op):
+                result = support.run([OPS, "--size", "small", "--op", op, "--case", cases, "--plant", check])
+                count = re.search(r"\n0 of (\d+) cases passed\n$", result.stdout)
+                self.assertTrue(count, result.stdout)
+                self.assertIn(f", {count[1]} failed {check}", result.stdout)
+
+
+@support.needs_gpu
+class TileTables(unittest.TestCase):
+    def test_every_table_gives_the_same_bits(self):
+        """Every type meets each width of tile, in plain and fused products and as experts."""
+        cases = "/m15/,/m129/+/n33/,/m48/k512/n9/,/m17/+/n18/,/e4/u2/,/m68/k256/,/m73/k256/n2/"
+        usual, _ = compute(PRODUCTS, cases)
+        self.assertGreater(len(usual), 300)
+        for table in TABLES:
+            with self.subTest(table):
+                hashes, plan = compute(PRODUCTS, cases, LOCKSTEP_TILES=table)
+                kernels = {tile.split()[0] for tile in tiles(plan)}
+                self.assertEqual(kernels, {"narrow", "wide"} if table == "sm_90" else {"portable"})
+                self.assertEqual(hashes, usual)
