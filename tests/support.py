@@ -14,10 +14,11 @@ import settings
 
 from toolkit import host
 from toolkit.build import PLUGIN_NAME
+from toolkit.checkpoint import Checkpoint
 from toolkit.errors import OfflineError
-from toolkit.generate import generated
-from toolkit.shapes import SHAPES
-from toolkit.smollm2 import converted
+from toolkit.generate import generate_adapter, generated
+from toolkit.shapes import SHAPES, file_name
+from toolkit.smollm2 import SMOLLM2
 
 ROOT = host.ROOT
 BUILD = settings.build
@@ -63,12 +64,24 @@ def tiny_model(shape: str, quant: str, layers: int | None = None) -> Path:
     raise ValueError(f"{shape} is none of {', '.join(tiny)}")
 
 
-def smollm2(quant: str, layers: int | None = None, vocabulary: int | None = None) -> Path:
+def tiny_adapter(shape: str) -> Path:
+    """A LoRA adapter of rank 16 for `tiny_model(shape, ...)`."""
+    path = MODELS / file_name(f"tiny-{shape}-lora16", "f16")
+    generate_adapter(path, f"tiny-{shape}", "f16", 16)
+    return path
+
+
+def real_model(
+    checkpoint: Checkpoint, quant: str, layers: int | None = None, vocabulary: int | None = None
+) -> Path:
     """Skips the calling test when the model is neither at hand nor reachable."""
     try:
-        return converted(MODELS, HOST, quant.lower(), layers, vocabulary)
+        return checkpoint.converted(MODELS, HOST, quant.lower(), layers, vocabulary)
     except OfflineError as error:
-        raise unittest.SkipTest(f"no SmolLM2: {error}") from error
+        raise unittest.SkipTest(f"no {checkpoint.title}: {error}") from error
+
+
+smollm2 = functools.partial(real_model, SMOLLM2)
 
 
 @functools.cache
@@ -76,6 +89,12 @@ def gpu_name() -> str | None:
     """The GPU that the plugin offers first, or None when it offers the reference device."""
     name = host.device_description(HOST, PLUGIN, host.DEVICE, host.clean_environment())
     return None if name.startswith(host.REFERENCE) else name
+
+
+@functools.cache
+def has_blas() -> bool:
+    """Whether the host has its BLAS backend, which takes wide products of weights in host memory."""
+    return "BLAS:" in succeed([host.program(HOST, "llama-bench"), "--list-devices"]).stdout
 
 
 def needs_gpu(test: Test) -> Test:

@@ -161,6 +161,8 @@ class ModelCommand(unittest.TestCase):
             "not a regular file": ["tiny-1b", "f16", "--output", directory],
             "--seed is for random weights": ["smollm2", "f16", "--seed", 1],
             "iq1_s is for generated models": ["smollm2", "iq1_s", "--host", HOST],
+            "needs 6 layers or more": ["gemma4-e4b", "f16", "--layers", 5],
+            "--lora is for random weights": ["minilm", "f16", "--lora", 8],
             "--vocabulary is for SmolLM2": ["tiny-1b", "f16", "--vocabulary", 512],
         }
         for cause, arguments in cases.items():

@@ -124,9 +124,8 @@ def _gemma4_tables(shape: Shape, quant: Quant) -> Iterator[Part]:
     gemma = shape.gemma4
     assert gemma
     pairs = gemma.global_head_size // 2
-    if shape.layers >= gemma.period:  # global layers rotate a quarter of each head
-        divisors = tuple(1.0 if pair < pairs // 4 else 1e30 for pair in range(pairs))
-        yield Constants(gguf.Tensor("rope_freqs.weight", gguf.F32, (pairs,)), divisors)
+    divisors = tuple(1.0 if pair < pairs // 4 else 1e30 for pair in range(pairs))  # a quarter is rotated
+    yield Constants(gguf.Tensor("rope_freqs.weight", gguf.F32, (pairs,)), divisors)
     if gemma.input_per_layer:
         inputs = gemma.input_per_layer * shape.layers
         gain = math.sqrt(shape.layers)

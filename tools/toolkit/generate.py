@@ -57,7 +57,10 @@ def _write(path: Path, metadata: Mapping[str, gguf.Value], content: Sequence[Par
 
 
 def _shape(name: str, layers: int | None) -> Shape:
-    return replace(SHAPES[name], layers=layers or SHAPES[name].layers)
+    shape = replace(SHAPES[name], layers=layers or SHAPES[name].layers)
+    if shape.layers < shape.period:
+        raise ToolError(f"{name} needs {shape.period} layers or more: llama.cpp wants one of each kind")
+    return shape
 
 
 def _title(name: str, seed: int) -> str:

@@ -136,6 +136,13 @@ class Shape:
     recurrence: Recurrence | None = None
     latent: Latent | None = None
 
+    @property
+    def period(self) -> int:
+        """The fewest layers that hold each kind of cache that llama.cpp makes for the model."""
+        if self.gemma4:
+            return self.gemma4.period
+        return max(self.recurrence.attention_period if self.recurrence else 0, 1)
+
     def metadata(self, epsilon: float) -> Keys:
         keys: Keys = {
             "block_count": self.layers + self.mtp_layers,

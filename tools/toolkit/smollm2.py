@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-import json
-import struct
-import tempfile
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from toolkit import gguf
-from toolkit.download import download
-from toolkit.errors import ToolError, note
-from toolkit.files import locked, replacing
-from toolkit.host import capture, clean_environment, program
-from toolkit.quants import COMMON_QUANTS, QUANTS
-from toolkit.shapes import Shape, file_name
+from toolkit.checkpoint import WEIGHTS, Checkpoint, read_json, write_tensors
+from toolkit.errors import ToolError
+from toolkit.quants import QUANTS
+from toolkit.shapes import Shape
 
 NAME = "smollm2"
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WEIGHTS = "model.safetensors"
-EMBEDDINGS = "token_embd.weight"
 MIN_VOCABULARY = 256  # holds the control tokens and the single bytes, from which all others are merged
 FILES = {
     "config.json": None,
@@ -38,10 +31,6 @@ LAYER_TENSORS = {
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
 }
-
-
-def _json(path: Path) -> Any:
-    return json.loads(path.read_bytes())
 
 
 def _shape(config: dict[str, Any], layers: int | None, vocabulary: int | None) -> Shape:
@@ -65,7 +54,7 @@ def _shape(config: dict[str, Any], layers: int | None, vocabulary: int | None) -
 
 def _tokenizer(source: Path, size: int) -> dict[str, gguf.Value]:
     """Tokens are numbered in the order of their merges, so the first `size` still spell every text."""
-    tokenizer, settings = _json(source / "tokenizer.json"), _json(source / "tokenizer_config.json")
+    tokenizer, settings = read_json(source / "tokenizer.json"), read_json(source / "tokenizer_config.json")
     ids = {token: number for token, number in tokenizer["model"]["vocab"].items() if number < size}
     merges = [pair for pair in tokenizer["model"]["merges"] if pair.replace(" ", "") in ids]
     special = {token["id"] for token in tokenizer["added_tokens"] if token["special"]}
@@ -86,22 +75,11 @@ def _tokenizer(source: Path, size: int) -> dict[str, gguf.Value]:
 
 def _source_names(layers: int) -> dict[str, str]:
     """There is no output head: llama.cpp then uses the embeddings, as the model does."""
-    names = {EMBEDDINGS: "model.embed_tokens.weight", "output_norm.weight": "model.norm.weight"}
+    names = {"token_embd.weight": "model.embed_tokens.weight", "output_norm.weight": "model.norm.weight"}
     for index in range(layers):
         for ours, theirs in LAYER_TENSORS.items():
             names[f"blk.{index}.{ours}.weight"] = f"model.layers.{index}.{theirs}.weight"
     return names
-
-
-def _read_f32(file: BinaryIO, start: int, entry: dict[str, Any]) -> bytearray:
-    begin, end = entry["data_offsets"]
-    file.seek(start + begin)
-    halves = file.read(end - begin)
-    if entry["dtype"] != "BF16" or len(halves) != end - begin:
-        raise ValueError("a tensor is cut short or is not BF16")
-    data = bytearray(2 * len(halves))
-    data[2::4], data[3::4] = halves[0::2], halves[1::2]
-    return data
 
 
 def _pair_rows(data: bytearray, row_bytes: int, head_size: int) -> bytearray:
@@ -113,7 +91,7 @@ def _pair_rows(data: bytearray, row_bytes: int, head_size: int) -> bytearray:
 
 
 def _write_f32(source: Path, path: Path, layers: int | None, vocabulary: int | None) -> None:
-    config = _json(source / "config.json")
+    config = read_json(source / "config.json")
     shape = _shape(config, layers, vocabulary)
     metadata = {
         **shape.metadata(config["rms_norm_eps"]),
@@ -122,52 +100,12 @@ def _write_f32(source: Path, path: Path, layers: int | None, vocabulary: int | N
         "general.file_type": QUANTS["f32"].file_type,
         **_tokenizer(source, shape.vocabulary),
     }
-    with (source / WEIGHTS).open("rb") as weights, path.open("wb") as file:
-        (length,) = struct.unpack("<Q", weights.read(8))
-        index = json.loads(weights.read(min(length, 1 << 24)))
-        entries = {ours: index[theirs] for ours, theirs in _source_names(shape.layers).items()}
-        entries[EMBEDDINGS]["shape"][0] = shape.vocabulary
-        tensors = [
-            gguf.Tensor(name, gguf.F32, tuple(entry["shape"][::-1])) for name, entry in entries.items()
-        ]
-        layout = gguf.lay_out(metadata, tensors)
-        file.write(layout.header)
-        for tensor, offset in zip(tensors, layout.offsets):
-            data = _read_f32(weights, 8 + length, entries[tensor.name])
-            if tensor.name.endswith(("attn_q.weight", "attn_k.weight")):
-                data = _pair_rows(data, tensor.row_bytes, shape.head_size)
-            file.seek(offset)
-            file.write(memoryview(data)[: tensor.rows * tensor.row_bytes])
-        file.truncate(layout.size)
+
+    def arrange(tensor: gguf.Tensor, data: bytearray) -> bytearray:
+        rotated = tensor.name.endswith(("attn_q.weight", "attn_k.weight"))
+        return _pair_rows(data, tensor.row_bytes, shape.head_size) if rotated else data
+
+    write_tensors(source, path, metadata, _source_names(shape.layers), shape.vocabulary, arrange)
 
 
-def convert(
-    path: Path, models: Path, host: Path, quant: str, layers: int | None = None, vocabulary: int | None = None
-) -> None:
-    """Writes the model to `path`. The download stays under `models` for the next conversion."""
-    if quant not in COMMON_QUANTS:
-        raise ToolError(f"{quant} is for generated models; SmolLM2 comes as {', '.join(COMMON_QUANTS)}")
-    source = models / "smollm2-source"
-    with locked(source):
-        for name, digest in FILES.items():
-            download(REPOSITORY, name, source, digest)
-    note(f"Converting SmolLM2 to {path}")
-    with replacing(path) as draft, tempfile.TemporaryDirectory(dir=draft.parent) as scratch:
-        exact = draft if quant == "f32" else Path(scratch) / "f32.gguf"
-        try:
-            _write_f32(source, exact, layers, vocabulary)
-        except (KeyError, TypeError, ValueError, struct.error) as error:
-            raise ToolError(
-                f"the files in {source} are damaged ({error!r}). Delete them and try again."
-            ) from error
-        if exact != draft:
-            capture([program(host, "llama-quantize"), exact, draft, quant.upper()], clean_environment())
-
-
-def converted(
-    models: Path, host: Path, quant: str, layers: int | None = None, vocabulary: int | None = None
-) -> Path:
-    path = models / file_name(NAME, quant, layers, vocabulary)
-    if not path.is_file():
-        convert(path, models, host, quant, layers, vocabulary)
-    return path
+SMOLLM2 = Checkpoint(NAME, "SmolLM2", REPOSITORY, FILES, _write_f32)
