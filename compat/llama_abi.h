@@ -50,6 +50,12 @@ struct ls_llama_batch {
     int8_t *logits;
 };
 
+/* Tensors whose names match the regular expression go to that buffer type. A list ends in a NULL pattern. */
+struct ls_llama_override {
+    const char *pattern;
+    void *buft;
+};
+
 /* X(type, name, the host's default) */
 #define LS_LLAMA_MODEL_FIELDS(X)                                                                             \
     X(void **, devices, NULL)                                                                                \
@@ -145,6 +151,10 @@ struct ls_llama_context_params {
     X(int32_t, llama_vocab_n_tokens, (void *))                                                               \
     X(int32_t, llama_model_n_swa, (void *))                                                                  \
     X(bool, llama_model_has_encoder, (void *))                                                               \
+    X(bool, llama_model_is_recurrent, (void *))                                                              \
+    X(bool, llama_model_is_hybrid, (void *))                                                                 \
+    X(void *, llama_adapter_lora_init, (void *, const char *))                                               \
+    X(int32_t, llama_set_adapters_lora, (void *, void **, size_t, float *))                                  \
     X(void *, llama_init_from_model, (void *, struct ls_llama_context_params))                               \
     X(void, llama_free, (void *))                                                                            \
     X(int32_t, llama_decode, (void *, struct ls_llama_batch))                                                \
@@ -163,6 +173,7 @@ struct ls_llama_context_params {
     X(int64_t, ggml_blck_size, (int32_t))                                                                    \
     X(size_t, ggml_nbytes, (const struct ls_llama_tensor *))                                                 \
     X(void, ggml_backend_tensor_get, (const struct ls_llama_tensor *, void *, size_t, size_t))               \
+    X(void *, ggml_backend_cpu_buffer_type, (void))                                                          \
     X(bool, ggml_backend_buffer_is_host, (void *))                                                           \
     X(void *, ggml_backend_buffer_get_type, (void *))                                                        \
     X(void *, ggml_backend_buft_get_device, (void *))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from toolkit.errors import ToolError
 from toolkit.files import replacing, sha256
 from toolkit.host import describe
 from toolkit.shapes import file_name
+from toolkit.vocabulary import QUIET_TOKENS
 
 GOLDEN = support.ROOT / "tests" / "golden" / "models.json"
 ON_REFERENCE = {"LOCKSTEP_DEVICE": "reference"}
@@ -33,9 +36,33 @@ def probe(model: Path, *flags: object, env: Mapping[str, object] | None = None) 
     return report
 
 
+def score(
+    model: Path, lines: Sequence[Sequence[int]], *flags: object, env: Mapping[str, object] | None = None
+) -> list[list[float]]:
+    """For each line, the log-probabilities of all its tokens but the first."""
+    with tempfile.NamedTemporaryFile("w") as file:
+        file.writelines(json.dumps(line) + "\n" for line in lines)
+        file.flush()
+        result = support.succeed(
+            [support.LOCKSTEP, "score", "--host", support.HOST, *flags, model, file.name], env
+        )
+    return [json.loads(line)["logprobs"][1:] for line in result.stdout.splitlines()]
+
+
+def tokens(seed: int, count: int) -> list[int]:
+    """Ordinary tokens of every generated model."""
+    return [QUIET_TOKENS + byte % 250 for byte in hashlib.shake_128(bytes([seed])).digest(count)]
+
+
 def faults(report: Any) -> list[str]:
     """Why a report does not show the contract kept."""
-    rows = [f"{row['name']}: {row['result']}" for row in report["schedules"] if row["result"] != "equal"]
+    # llama.cpp keeps no earlier states of a Mamba model, so it cannot take drafts back.
+    expected = {"wrong-drafts": "skipped"} if "mamba" in Path(report["model"]).name else {}
+    rows = [
+        f"{row['name']}: {row['result']}"
+        for row in report["schedules"]
+        if row["result"] != expected.get(row["name"], "equal")
+    ]
     strays = [f"off the device: {node}" for node in report["off_device"]]
     return rows + strays + ([] if report["pass"] else [f"first divergence: {report['divergence']}"])
 

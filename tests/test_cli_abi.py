@@ -28,6 +28,8 @@ EQUAL(offsetof(struct ls_llama_model_params, spare), sizeof(struct llama_model_p
 EQUAL(offsetof(struct ls_llama_context_params, spare), sizeof(struct llama_context_params))
 BATCH(n_tokens) BATCH(token) BATCH(embd) BATCH(pos) BATCH(n_seq_id) BATCH(seq_id) BATCH(logits)
 EQUAL(sizeof(struct ls_llama_batch), sizeof(struct llama_batch))
+SAME(ls_llama_override, llama_model_tensor_buft_override, pattern)
+SAME(ls_llama_override, llama_model_tensor_buft_override, buft)
 TENSOR(type) TENSOR(buffer) TENSOR(ne) TENSOR(nb) TENSOR(op) TENSOR(op_params) TENSOR(flags)
 TENSOR(src) TENSOR(view_src) TENSOR(view_offs) TENSOR(data) TENSOR(name)
 EQUAL(LS_LLAMA_LOG_ERROR, GGML_LOG_LEVEL_ERROR)

@@ -231,7 +231,7 @@ class Verdicts(FaultyHost):
 
     def test_a_schedule_that_cannot_run_is_not_called_equal(self):
         result = self.probe("--depth", 3, FAULT="no-rollback")
-        self.assertRegex(result.stdout, r"\nwrong-drafts .* skipped")
+        self.assertRegex(result.stdout, r"\nwrong-drafts .* skipped \(not applicable: .*cannot remove tokens")
         self.assertIn("PASS: 16 of 17", result.stdout)
 
     def test_nodes_off_the_device_are_reported(self):

@@ -82,13 +82,51 @@ class Handover(unittest.TestCase):
 
     def test_the_probe_takes_the_tools_settings(self):
         model = support.tiny_model("1b", "q8_0")
-        words = ["-ctk", "f16", "--lora", "x"]
+        words = [
+            "-ctk",
+            "f16",
+            "--lora",
+            support.tiny_adapter("1b"),
+            "--control-vector",
+            "x",
+            "-ngl",
+            9,
+            "-cmoe",
+        ]
         self.handed("llama-server", *words, flags=["--probe", "--quick"], LLAMA_ARG_MODEL=model)
         self.assertIn("PASS: 17 of 17", self.stderr)
-        self.assertIn("does not cover --lora", self.stderr)
+        self.assertIn("does not cover --control-vector", self.stderr)
+        self.assertRegex(self.stderr, r"adapter .*lora16.*\nsettings .*GPU layers 9, experts in host memory")
         result = run("--probe", "--quick", "echo", "-m", model, "-dev", "none", "-fa", "off", "-ctk", "q8_0")
         self.assertEqual((result.returncode, result.stdout), (1, ""))
         self.assertRegex(result.stderr, r"device +CPU.*\nsettings +cache q8_0/f16, flash attention off")
+
+    def test_each_step_outside_the_contract_is_told_once(self):
+        causes = {
+            "--cache-reuse keeps": ["--cache_reuse", 256],
+            "--context-shift rewrites": ["--no-context-shift", "--context-shift"],
+            "--grp-attn-n rewrites": ["-gan", 2],
+            "--no-kv-offload gives": ["-nkvo"],
+            "--no-op-offload gives": ["--no-op-offload"],
+            "placeholders for their probabilities": ["-md", "d", "--spec-type", "draft-simple"],
+            "--backend-sampling a seed": ["-bs"],
+            "CPU, is not Lockstep's": ["-dev", "LOCKSTEP0,CPU"],
+        }
+        if support.has_blas():
+            causes["gives them to BLAS"] = ["-ngl", 3, "-ot", "ffn=CPU"]
+        for cause, words in causes.items():
+            with self.subTest(cause):
+                self.handed("llama-server", *words)
+                self.assertRegex(self.stderr, rf"\Alockstep: warning: .*{cause}.*\. [A-Z].*\.\n\Z")
+        self.handed("llama-server", LLAMA_ARG_CACHE_REUSE=1, LLAMA_ARG_NO_KV_OFFLOAD=1)
+        self.assertEqual(re.findall(r"warning: (\S+)", self.stderr), ["--cache-reuse", "--no-kv-offload"])
+
+    def test_harmless_values_draw_no_warning(self):
+        words = ["--cache-reuse", 0, "--no-context-shift", "-kvo", "--spec-type", "none", "-ngl", 99, "-cmoe"]
+        self.handed("llama-server", *words, "-p", "-bs", LLAMA_ARG_CONTEXT_SHIFT=1, LLAMA_ARG_CACHE_REUSE=8)
+        self.assertEqual(self.stderr, "")
+        self.handed("llama-speculative", "-md", "d")
+        self.assertEqual(self.stderr, "")
 
     def test_refusals(self):
         bench = write_echo(support.scratch(self) / "llama-bench")

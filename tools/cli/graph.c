@@ -25,3 +25,8 @@ bool node_computes(const struct ls_llama_tensor *node) {
 bool node_embeds_tokens(const struct ls_llama_tensor *node) {
     return node_is(node, "GET_ROWS") && strcmp(node->src[0]->name, "token_embd.weight") == 0;
 }
+
+bool node_looks_up_input(const struct ls_llama_tensor *node) {
+    return node_is(node, "GET_ROWS") &&
+           is_one_of(node->src[0]->name, "token_embd.weight per_layer_token_embd.weight");
+}

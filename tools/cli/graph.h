@@ -22,4 +22,7 @@ bool node_computes(const struct ls_llama_tensor *node);
 /* The look-up of the batch's tokens in the embedding table, with which every graph begins. */
 bool node_embeds_tokens(const struct ls_llama_tensor *node);
 
+/* That, or the look-up in the second table that some models have, with an input for each layer. */
+bool node_looks_up_input(const struct ls_llama_tensor *node);
+
 #endif

@@ -10,7 +10,7 @@
 #include <strings.h>
 
 static char library[PATH_MAX];
-static char errors[768];
+static _Thread_local char errors[768];
 static void *plugin;
 
 static void append(char *list, size_t size, const char *separator, const char *text) {

@@ -10,26 +10,33 @@
 
 static const char cache_types[] = "f32 f16 bf16 q8_0 q4_0 q4_1 iq4_nl q5_0 q5_1";
 
-void model_check_file(const char *path) {
+static void check_file(const char *what, const char *path) {
     char header[24]; /* magic, version, and the counts of tensors and of keys */
     struct stat status;
     if (stat(path, &status) == 0 && !S_ISREG(status.st_mode)) {
-        fail("the model %s is %s", path, S_ISDIR(status.st_mode) ? "a directory" : "not a regular file");
+        fail("the %s %s is %s", what, path, S_ISDIR(status.st_mode) ? "a directory" : "not a regular file");
     }
     FILE *file = fopen(path, "rb");
     if (!file) {
-        fail("cannot open the model %s: %s", path, strerror(errno));
+        fail("cannot open the %s %s: %s", what, path, strerror(errno));
     }
     const size_t size = fread(header, 1, sizeof header, file);
     fclose(file);
     if (size == 0) {
-        fail("the model %s is empty", path);
+        fail("the %s %s is empty", what, path);
     }
     if (memcmp(header, "GGUF", size < 4 ? size : 4) != 0) {
-        fail("the model %s is not a GGUF file: it does not start with \"GGUF\"", path);
+        fail("the %s %s is not a GGUF file: it does not start with \"GGUF\"", what, path);
     }
     if (size < sizeof header) {
-        fail("the model %s is truncated: it ends after %zu bytes", path, size);
+        fail("the %s %s is truncated: it ends after %zu bytes", what, path, size);
+    }
+}
+
+void model_check_files(const struct options *options) {
+    check_file("model", options->model);
+    if (options->lora) {
+        check_file("adapter", options->lora);
     }
 }
 
@@ -58,7 +65,11 @@ struct model model_load(const struct options *options, const struct devices *dev
     struct devices offloading = devices->is_cpu ? (struct devices){0} : *devices;
     struct ls_llama_model_params params = ls_llama.llama_model_default_params();
     params.devices = offloading.list;
-    params.n_gpu_layers = devices->is_cpu ? 0 : -1;
+    params.n_gpu_layers = devices->is_cpu ? 0 : options->gpu_layers;
+    static struct ls_llama_override experts[2] = {
+        {.pattern = "\\.ffn_\\w+exps"}}; /* the model keeps the pointer */
+    experts[0].buft = ls_llama.ggml_backend_cpu_buffer_type();
+    params.tensor_buft_overrides = options->cpu_moe ? experts : NULL;
     params.progress_callback = show_loading;
     host_forget_errors();
     model.handle = ls_llama.llama_model_load_from_file(options->model, params);
@@ -71,10 +82,19 @@ struct model model_load(const struct options *options, const struct devices *dev
     model.vocabulary = ls_llama.llama_vocab_n_tokens(ls_llama.llama_model_get_vocab(model.handle));
     model.window = ls_llama.llama_model_n_swa(model.handle);
     if (ls_llama.llama_model_has_encoder(model.handle)) {
-        fail("%s has an encoder; the probe takes models that only decode", options->model);
+        fail("%s has an encoder; this command takes models that only decode", options->model);
     }
     if (model.vocabulary < 4) {
         fail("%s has a vocabulary of %d tokens, too few to draw from", options->model, model.vocabulary);
+    }
+    model.is_recurrent =
+        ls_llama.llama_model_is_recurrent(model.handle) || ls_llama.llama_model_is_hybrid(model.handle);
+    if (options->lora) {
+        host_forget_errors();
+        model.adapter = ls_llama.llama_adapter_lora_init(model.handle, options->lora);
+        if (!model.adapter) {
+            fail("cannot load the adapter %s: %s", options->lora, host_errors());
+        }
     }
     return model;
 }

@@ -1,4 +1,4 @@
-/* The model under the probe, loaded once for all schedules. */
+/* The model with its adapter, loaded once for all contexts. */
 #ifndef LS_CLI_MODEL_H
 #define LS_CLI_MODEL_H
 
@@ -7,18 +7,20 @@
 
 struct model {
     void *handle;
+    void *adapter; /* or NULL; it is freed with the model */
     const struct options *options;
     const struct devices *devices;
     int vocabulary;
-    int window; /* of sliding-window attention, or 0 */
+    int window;        /* of sliding-window attention, or 0 */
+    bool is_recurrent; /* in all layers or in some */
     int cache_type_k;
     int cache_type_v;
 };
 
-/* Fails with the cause unless path is a readable GGUF file. Needs no host. */
-void model_check_file(const char *path);
+/* Fails with the cause unless the model and its adapter are readable GGUF files. Needs no host. */
+void model_check_files(const struct options *options);
 
-/* Loads every layer on the devices. Both arguments must outlive the model. */
+/* Loads it on the devices, as far as the options say. Both arguments must outlive the model. */
 struct model model_load(const struct options *options, const struct devices *devices);
 
 #endif

@@ -12,9 +12,13 @@
 /* Four caches of this many cells still fit the host's 32-bit sizes. */
 enum { MAX_DEPTH = 1 << 24 };
 
+static const char *const command_names[] = {
+    [COMMAND_RUN] = "run", [COMMAND_PROBE] = "probe", [COMMAND_SCORE] = "score"};
+
 static const char usage[] =
     "Usage: lockstep run [OPTION...] -- TOOL [ARG...]\n"
     "       lockstep probe [OPTION...] MODEL.gguf\n"
+    "       lockstep score [OPTION...] MODEL.gguf [INPUT.jsonl]\n"
     "       lockstep --help | --version\n"
     "\n"
     "run starts a llama.cpp tool on the plugin: every layer on its devices, flash\n"
@@ -24,16 +28,26 @@ static const char usage[] =
     "\n"
     "probe feeds the same tokens under many schedules and compares the logits, bit\n"
     "for bit, with those of one-token decoding.\n"
-    "  --device NAME[,...]  any backend's devices, such as CPU (default: the plugin's)\n"
-    "  --cache-type-k TYPE  type of the cached keys (default: f16)\n"
-    "  --cache-type-v TYPE  type of the cached values (default: f16)\n"
-    "  --flash-attn on|off  (default: on)\n"
+    "  --quick              every schedule, on few tokens (also for run --probe)\n"
     "  --depth N            prefill N tokens before the compared ones (default: 0)\n"
     "  --seed N             which tokens to draw (default: 1)\n"
     "  --json               print one JSON object in place of the table\n"
     "\n"
-    "Both take:\n"
-    "  --quick              probe every schedule, on few tokens\n"
+    "score reads a JSON list of token ids from each line of INPUT or standard input,\n"
+    "and writes a line with each token's log-probability.\n"
+    "  --context N          the most tokens in a line (default: 4096)\n"
+    "  --batch N            tokens to decode at once, 1 to 512 (default: 512)\n"
+    "\n"
+    "probe and score take:\n"
+    "  --device NAME[,...]  any backend's devices, such as CPU (default: the plugin's)\n"
+    "  --cache-type-k TYPE  type of the cached keys (default: f16)\n"
+    "  --cache-type-v TYPE  type of the cached values (default: f16)\n"
+    "  --flash-attn on|off  (default: on)\n"
+    "  --lora FILE          apply this adapter\n"
+    "  --gpu-layers N       keep only N layers in the device's memory (default: all)\n"
+    "  --cpu-moe            keep the experts' weights in host memory\n"
+    "\n"
+    "All take:\n"
     "  --host PREFIX        the llama.cpp to use (default: LOCKSTEP_HOST, the one the\n"
     "                       tool or llama-server belongs to, the checkout's .local/host)\n"
     "  --plugin PATH        the backend library (default: beside this program)\n"
@@ -69,12 +83,12 @@ static bool take_text(char ***cursor, const char *name, const char **text) {
     return value != NULL;
 }
 
-static uint64_t number_of(const char *name, const char *value, uint64_t max) {
+static uint64_t number_of(const char *name, const char *value, uint64_t min, uint64_t max) {
     char *end = NULL;
     errno = 0;
     const uint64_t number = strtoull(value, &end, 10);
-    if (!isdigit((unsigned char)*value) || *end || errno || number > max) {
-        fail("%s takes a whole number from 0 to %" PRIu64 ", not \"%s\"", name, max, value);
+    if (!isdigit((unsigned char)*value) || *end || errno || number < min || number > max) {
+        fail("%s takes a whole number from %" PRIu64 " to %" PRIu64 ", not \"%s\"", name, min, max, value);
     }
     return number;
 }
@@ -85,33 +99,59 @@ static bool take_switch(const char *word, const char *name, bool *set) {
     return found;
 }
 
-static bool take_probe_option(char ***cursor, struct options *options) {
+static bool take_count(char ***cursor, const char *name, int min, int max, int *count) {
+    const char *value = value_of(cursor, name);
+    *count = value ? (int)number_of(name, value, min, max) : *count;
+    return value != NULL;
+}
+
+static bool take_model_option(char ***cursor, struct options *options) {
     const char *value = NULL;
-    if (take_text(cursor, "--seed", &value)) {
-        options->seed = number_of("--seed", value, UINT32_MAX);
-    } else if (take_text(cursor, "--depth", &value)) {
-        options->depth = (int)number_of("--depth", value, MAX_DEPTH);
-    } else if (take_text(cursor, "--flash-attn", &value)) {
+    if (take_text(cursor, "--flash-attn", &value)) {
         if (!is_one_of(value, "on off")) {
             fail("--flash-attn takes on or off, not \"%s\"", value);
         }
         options->flash_attention = strcmp(value, "on") == 0;
     }
-    return value || take_switch(**cursor, "--json", &options->json) ||
-           take_text(cursor, "--device", &options->devices) ||
+    return value || take_text(cursor, "--device", &options->devices) ||
            take_text(cursor, "--cache-type-k", &options->cache_type_k) ||
-           take_text(cursor, "--cache-type-v", &options->cache_type_v);
+           take_text(cursor, "--cache-type-v", &options->cache_type_v) ||
+           take_text(cursor, "--lora", &options->lora) ||
+           take_count(cursor, "--gpu-layers", 0, INT32_MAX, &options->gpu_layers) ||
+           take_switch(**cursor, "--cpu-moe", &options->cpu_moe);
+}
+
+static bool take_probe_option(char ***cursor, struct options *options) {
+    const char *value = NULL;
+    if (take_text(cursor, "--seed", &value)) {
+        options->seed = number_of("--seed", value, 0, UINT32_MAX);
+    }
+    return value || take_count(cursor, "--depth", 0, MAX_DEPTH, &options->depth) ||
+           take_switch(**cursor, "--quick", &options->quick) ||
+           take_switch(**cursor, "--json", &options->json);
+}
+
+static bool take_command_option(char ***cursor, struct options *options) {
+    if (options->command == COMMAND_RUN) {
+        return take_switch(**cursor, "--probe", &options->probe) ||
+               take_switch(**cursor, "--quick", &options->quick);
+    }
+    if (options->command == COMMAND_PROBE) {
+        return take_model_option(cursor, options) || take_probe_option(cursor, options);
+    }
+    return take_model_option(cursor, options) ||
+           take_count(cursor, "--batch", 1, MAX_BATCH, &options->batch) ||
+           take_count(cursor, "--context", 1, MAX_DEPTH, &options->context);
 }
 
 static void take_option(char ***cursor, struct options *options) {
     const char *word = **cursor;
-    const bool run = options->command == COMMAND_RUN;
     answer_if_asked(word);
-    if (!take_switch(word, "--quick", &options->quick) && !take_text(cursor, "--host", &options->host) &&
-        !take_text(cursor, "--plugin", &options->plugin) &&
-        !(run ? take_switch(word, "--probe", &options->probe) : take_probe_option(cursor, options))) {
-        fail("%s has no option %s; %s", run ? "run" : "probe", word,
-             run ? "the tool's own flags go after its name" : "see lockstep --help");
+    if (!take_text(cursor, "--host", &options->host) && !take_text(cursor, "--plugin", &options->plugin) &&
+        !take_command_option(cursor, options)) {
+        fail("%s has no option %s; %s", command_names[options->command], word,
+             options->command == COMMAND_RUN ? "the tool's own flags go after its name"
+                                             : "see lockstep --help");
     }
 }
 
@@ -128,40 +168,56 @@ static void parse_run(char **cursor, struct options *options) {
     }
 }
 
-static void parse_probe(char **cursor, struct options *options) {
+static void take_file(const char *path, struct options *options) {
+    if (!options->model) {
+        options->model = path;
+    } else if (options->command == COMMAND_PROBE) {
+        fail("probe takes one model, but got %s and %s", options->model, path);
+    } else if (options->input) {
+        fail("score takes one input, but got %s and %s", options->input, path);
+    } else {
+        options->input = path;
+    }
+}
+
+static void parse_with_model(char **cursor, struct options *options) {
+    const char *command = command_names[options->command];
     bool options_ended = false;
     for (; *cursor; cursor++) {
-        if (!options_ended && **cursor == '-') {
-            if (!take_switch(*cursor, "--", &options_ended)) {
-                take_option(&cursor, options);
-            }
-        } else if (options->model) {
-            fail("probe takes one model, but got %s and %s", options->model, *cursor);
-        } else {
-            options->model = *cursor;
+        if (options_ended || **cursor != '-' || strcmp(*cursor, "-") == 0) {
+            take_file(*cursor, options);
+        } else if (!take_switch(*cursor, "--", &options_ended)) {
+            take_option(&cursor, options);
         }
     }
     if (!options->model) {
-        fail("probe needs a model, as in: lockstep probe MODEL.gguf");
+        fail("%s needs a model, as in: lockstep %s MODEL.gguf", command, command);
     }
 }
 
 struct options options_parse(char **argv) {
-    struct options options = {
-        .cache_type_k = "f16", .cache_type_v = "f16", .flash_attention = true, .seed = 1};
+    struct options options = {.cache_type_k = "f16",
+                              .cache_type_v = "f16",
+                              .flash_attention = true,
+                              .seed = 1,
+                              .gpu_layers = -1,
+                              .batch = MAX_BATCH,
+                              .context = 4096};
     if (!argv[0] || !argv[1]) {
         fputs(usage, stderr);
         exit(STATUS_ERROR);
     }
     answer_if_asked(argv[1]);
-    if (strcmp(argv[1], "run") == 0) {
-        options.command = COMMAND_RUN;
+    while (strcmp(argv[1], command_names[options.command]) != 0) {
+        if (++options.command == COUNT(command_names)) {
+            fail("there is no command \"%s\"; the commands are run, probe and score (see lockstep --help)",
+                 argv[1]);
+        }
+    }
+    if (options.command == COMMAND_RUN) {
         parse_run(argv + 2, &options);
-    } else if (strcmp(argv[1], "probe") == 0) {
-        options.command = COMMAND_PROBE;
-        parse_probe(argv + 2, &options);
     } else {
-        fail("there is no command \"%s\"; the commands are run and probe (see lockstep --help)", argv[1]);
+        parse_with_model(argv + 2, &options);
     }
     return options;
 }

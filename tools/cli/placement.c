@@ -1,5 +1,6 @@
 #include "tools/cli/placement.h"
 
+#include "env/log.h"
 #include "tools/cli/schedule.h"
 #include "tools/cli/util.h"
 
@@ -23,7 +24,7 @@ static bool is_on(const struct devices *devices, const struct ls_llama_tensor *n
 static bool observe(struct ls_llama_tensor *node, bool ask, void *data) {
     struct placement *placement = data;
     (void)ask; /* always set, since no result is ever asked for */
-    if (!node_computes(node) || node_embeds_tokens(node)) {
+    if (!node_computes(node) || node_looks_up_input(node)) {
         return false;
     }
     placement->nodes_seen++;
@@ -60,5 +61,17 @@ void placement_check(const struct model *model, struct placement *placement) {
     session_close(&session);
     if (placement->nodes_seen == 0) {
         fail("the host showed none of its graph's nodes, so where they run cannot be checked");
+    }
+}
+
+void placement_warn(const struct model *model) {
+    struct placement placement;
+    placement_check(model, &placement);
+    if (placement.stray_count > 0) {
+        progress_clear();
+        ls_log(LS_LOG_WARN,
+               "%s \"%s\" runs off the device, so results may depend on the batch. lockstep probe lists all "
+               "such ops and shows whether they do.",
+               placement.strays[0].op, placement.strays[0].name);
     }
 }

@@ -19,6 +19,11 @@ _Static_assert((int)SCHEDULE_DRAW <= MAX_BATCH, "one prefill must fit a batch");
 _Static_assert(SCHEDULE_DRAW + (SCHEDULE_DRAW / 3 + 1) * 2 * (SEQUENCES - 1) <= SESSION_ROOM,
                "a shared cache must hold two tokens of each neighbour for every block of three");
 
+struct draw probe_draw(const struct options *options, int stream) {
+    const int last = options->quick ? QUICK_DRAW : LONG_DRAW;
+    return (struct draw){stream, stream < DRAW_COUNT - 1 ? SHORT_DRAW : last};
+}
+
 static void add_row(struct report *report, struct comparison comparison) {
     report->rows[report->row_count++] = comparison;
     report_row(report, &comparison);
@@ -28,12 +33,11 @@ static void compare_all(struct session *session, struct report *report) {
     const bool quick = report->options->quick;
     for (int stream = 0; stream < DRAW_COUNT; stream++) {
         const bool last = stream == DRAW_COUNT - 1;
-        const int length = !last ? SHORT_DRAW : quick ? QUICK_DRAW : LONG_DRAW;
         char name[16];
         snprintf(name, sizeof name, "draw-%d", stream + 1);
-        const struct chain chain = chain_decode(session, (struct draw){stream, length});
+        const struct chain chain = chain_decode(session, probe_draw(report->options, stream));
         report->hash = chain_hash(&chain, report->hash);
-        add_row(report, chain_compare(&chain, session, name, &schedule_drafts, length));
+        add_row(report, chain_compare(&chain, session, name, &schedule_drafts, chain.draw.length));
         for (int i = 0; last && i < SCHEDULE_COUNT; i++) {
             add_row(report, chain_compare(&chain, session, schedules[i].name, &schedules[i],
                                           quick ? QUICK_DRAW : SCHEDULE_DRAW));

@@ -9,6 +9,8 @@
 #include <stdio.h>
 #include <string.h>
 
+static const char why_skipped[] = "not applicable: llama.cpp cannot remove tokens from this model's memory";
+
 static const char *verdict_of(const struct comparison *row) {
     return row->differing ? "different" : row->skipped ? "skipped" : "equal";
 }
@@ -40,9 +42,16 @@ void report_begin(const struct report *report) {
     if (report->devices->numerics_version) {
         printf(", numerics version %d", report->devices->numerics_version);
     }
-    printf("\nsettings  cache %s/%s, flash attention %s, depth %d, seed %" PRIu64 "%s\n\n",
-           options->cache_type_k, options->cache_type_v, options->flash_attention ? "on" : "off",
-           options->depth, options->seed, options->quick ? ", quick" : "");
+    if (options->lora) {
+        printf("\nadapter   %s", options->lora);
+    }
+    printf("\nsettings  cache %s/%s, flash attention %s, depth %d, seed %" PRIu64 "%s", options->cache_type_k,
+           options->cache_type_v, options->flash_attention ? "on" : "off", options->depth, options->seed,
+           options->quick ? ", quick" : "");
+    if (options->gpu_layers >= 0) {
+        printf(", GPU layers %d", options->gpu_layers);
+    }
+    puts(options->cpu_moe ? ", experts in host memory\n" : "\n");
     printf("%-20s %5s %10s %15s\n", "schedule", "rows", "differing", "max difference");
     fflush(stdout);
 }
@@ -52,8 +61,9 @@ void report_row(const struct report *report, const struct comparison *row) {
         return;
     }
     progress_clear();
-    printf("%-20s %5d %10d %15.3g  %s%s\n", row->name, row->rows, row->differing, row->max_difference,
-           verdict_of(row), row->skipped ? " (this model's cache cannot drop tokens)" : "");
+    printf("%-20s %5d %10d %15.3g  %s", row->name, row->rows, row->differing, row->max_difference,
+           verdict_of(row));
+    printf(row->skipped ? " (%s)\n" : "\n", why_skipped);
     fflush(stdout);
 }
 
@@ -138,6 +148,9 @@ static void json_node(const struct node_label *node) {
 static void json_row(const struct comparison *row) {
     json_text("{", "name", row->name);
     json_text(", ", "result", verdict_of(row));
+    if (row->skipped) {
+        json_text(", ", "reason", why_skipped);
+    }
     printf(", \"rows\": %d, \"differing\": %d, \"max_difference\": ", row->rows, row->differing);
     if (isfinite(row->max_difference)) {
         printf("%.9g}", row->max_difference);
@@ -168,6 +181,9 @@ static void print_json(const struct report *report) {
     static const char next[] = ",\n  ";
     const struct options *options = report->options;
     json_text("{\n  ", "model", options->model);
+    if (options->lora) {
+        json_text(next, "lora", options->lora);
+    }
     json_text(next, "device", report->devices->names);
     json_text(next, "description", description_of(report->devices));
     if (report->devices->numerics_version) {

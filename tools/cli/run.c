@@ -1,6 +1,7 @@
 #include "tools/cli/run.h"
 
 #include "env/log.h"
+#include "tools/cli/caveats.h"
 #include "tools/cli/host.h"
 #include "tools/cli/locate.h"
 #include "tools/cli/model.h"
@@ -13,6 +14,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -28,6 +30,7 @@ static int check(const struct options *options, int names_out) {
     if (write(names_out, devices.names, strlen(devices.names)) < 0) {
         fail("cannot report the devices: %s", strerror(errno));
     }
+    caveats_warn(options->tool);
     if (!options->probe) {
         return STATUS_EQUAL;
     }
@@ -77,6 +80,20 @@ static void export_plugin(const struct options *options) {
     setenv("GGML_BACKEND_PATH", plugin, 1);
 }
 
+static void warn_of_foreign_device(const char *chosen, const char *names) {
+    while (chosen && *chosen) {
+        const int length = (int)strcspn(chosen, ",");
+        if (strncasecmp(chosen, "LOCKSTEP", strlen("LOCKSTEP")) != 0) {
+            ls_log(LS_LOG_WARN,
+                   "a device asked for, %.*s, is not Lockstep's, so logits may depend on the batch. Choose "
+                   "from %s.",
+                   length, chosen, names);
+            return;
+        }
+        chosen += length + (chosen[length] == ',');
+    }
+}
+
 int run_tool(const struct options *options) {
     char program[PATH_MAX];
     char names[DEVICE_NAMES_SIZE];
@@ -87,7 +104,7 @@ int run_tool(const struct options *options) {
     locate_tool(options, program);
     if (options->probe) {
         tool_describe_for_probe(options->tool, &checked);
-        model_check_file(checked.model);
+        model_check_files(&checked);
     }
     const int status = check_in_child(&checked, names);
     if (status != STATUS_EQUAL) {
@@ -97,9 +114,7 @@ int run_tool(const struct options *options) {
         free(chosen);
         return status;
     }
-    if (chosen && !host_names_include(chosen, "LOCKSTEP")) {
-        ls_log(LS_LOG_WARN, "the device asked for, %s, is not Lockstep's (%s)", chosen, names);
-    }
+    warn_of_foreign_device(chosen, names);
     export_plugin(options);
     host_disable_vulkan(chosen);
     execv(program, tool_apply_defaults(options->tool, chosen ? chosen : names));

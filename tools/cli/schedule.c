@@ -95,11 +95,12 @@ bool schedule_play(struct session *session, const struct playback *playback) {
     const int length = playback->draw.length;
     const int stop = playback->stop_after > 0 ? playback->stop_after : length;
     struct player player = {.session = session, .playback = playback};
-    session_begin(session,
-                  &(struct context_kind){.layout = schedule->layout,
-                                         .ubatch = schedule->ubatch ? schedule->ubatch : MAX_BATCH,
-                                         .observer = playback->observer,
-                                         .observer_data = playback->observer ? playback->data : NULL});
+    session_begin(session, &(struct context_kind){
+                               .layout = schedule->layout,
+                               .ubatch = schedule->ubatch ? schedule->ubatch : MAX_BATCH,
+                               .snapshots = session->model->is_recurrent ? schedule->wrong_drafts : 0,
+                               .observer = playback->observer,
+                               .observer_data = playback->observer ? playback->data : NULL});
     for (int first = 0; first < stop; first += schedule->block, player.step++) {
         const int end = first + schedule->block < length ? first + schedule->block : length;
         progress(playback->label, first, stop);

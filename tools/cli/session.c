@@ -2,10 +2,9 @@
 
 #include "tools/cli/util.h"
 
-#include <sched.h>
 #include <stdlib.h>
 
-enum { CELL_PADDING = 256, MOST_CPU_THREADS = 16, MOST_UNUSED_SEQUENCES = 32 };
+enum { CELL_PADDING = 256, MOST_UNUSED_SEQUENCES = 32 };
 
 uint32_t session_random(const struct session *session, int stream, int index) {
     const uint64_t start = hash_word(hash_word(0, session->model->options->seed), (uint32_t)stream);
@@ -89,15 +88,6 @@ void session_round_trip(struct session *session) {
     free(saved.bytes);
 }
 
-/* Beside a device the host's CPU only looks up embeddings, and its idle threads would spin. */
-static int thread_count(const struct model *model) {
-    cpu_set_t cores;
-    if (!model->devices->is_cpu || sched_getaffinity(0, sizeof cores, &cores) != 0) {
-        return 1;
-    }
-    return CPU_COUNT(&cores) < MOST_CPU_THREADS ? CPU_COUNT(&cores) : MOST_CPU_THREADS;
-}
-
 static void close_context(struct session *session) {
     if (session->context) {
         ls_llama.llama_free(session->context);
@@ -105,10 +95,41 @@ static void close_context(struct session *session) {
     session->context = NULL;
 }
 
+struct ls_llama_context_params session_params(const struct model *model) {
+    struct ls_llama_context_params params = ls_llama.llama_context_default_params();
+    params.n_batch = params.n_ubatch = MAX_BATCH;
+    /* Beside a device the host's CPU only looks up embeddings, and its idle threads would spin. */
+    params.n_threads = params.n_threads_batch = model->devices->is_cpu ? core_count() : 1;
+    params.flash_attn_type = model->options->flash_attention ? LS_LLAMA_FLASH_ON : LS_LLAMA_FLASH_OFF;
+    params.type_k = model->cache_type_k;
+    params.type_v = model->cache_type_v;
+    /* As the tools have it: a window's cache wraps, and its keys fall out of order. */
+    params.swa_full = false;
+    return params;
+}
+
+void session_open(struct session *session, const struct ls_llama_context_params *params) {
+    const struct model *model = session->model;
+    close_context(session);
+    host_forget_errors();
+    session->context = ls_llama.llama_init_from_model(model->handle, *params);
+    if (!session->context) {
+        fail("cannot make a context of %u cells: %s", params->n_ctx, host_errors());
+    }
+    session->memory = ls_llama.llama_get_memory(session->context);
+    if (!session->memory) {
+        fail("%s keeps no cache, so it does not decode one token after another", model->options->model);
+    }
+    void *adapter = model->adapter;
+    if (adapter && ls_llama.llama_set_adapters_lora(session->context, &adapter, 1, &(float){1}) != 0) {
+        fail("cannot apply the adapter %s: %s", model->options->lora, host_errors());
+    }
+}
+
 static void open_context(struct session *session, const struct context_kind *kind) {
     const struct model *model = session->model;
     const uint32_t cells = (session->depth + SESSION_ROOM + CELL_PADDING - 1) / CELL_PADDING * CELL_PADDING;
-    struct ls_llama_context_params params = ls_llama.llama_context_default_params();
+    struct ls_llama_context_params params = session_params(model);
     params.n_ctx = kind->layout == CACHE_SEPARATE ? cells * SEQUENCES : cells;
     params.n_seq_max = kind->layout == CACHE_ALONE ? 1 : SEQUENCES;
     params.kv_unified = kind->layout == CACHE_SHARED;
@@ -119,26 +140,11 @@ static void open_context(struct session *session, const struct context_kind *kin
         params.n_seq_max += unused < MOST_UNUSED_SEQUENCES ? unused : MOST_UNUSED_SEQUENCES;
         params.kv_unified = true;
     }
-    params.n_batch = MAX_BATCH;
     params.n_ubatch = kind->ubatch;
-    params.n_threads = params.n_threads_batch = thread_count(model);
-    params.flash_attn_type = model->options->flash_attention ? LS_LLAMA_FLASH_ON : LS_LLAMA_FLASH_OFF;
-    params.type_k = model->cache_type_k;
-    params.type_v = model->cache_type_v;
-    params.swa_full =
-        false; /* as the tools have it: a window's cache wraps, and its keys fall out of order */
+    params.n_rs_seq = kind->snapshots;
     params.cb_eval = kind->observer;
     params.cb_eval_user_data = kind->observer_data;
-    close_context(session);
-    host_forget_errors();
-    session->context = ls_llama.llama_init_from_model(model->handle, params);
-    if (!session->context) {
-        fail("cannot make a context of %u cells: %s", params.n_ctx, host_errors());
-    }
-    session->memory = ls_llama.llama_get_memory(session->context);
-    if (!session->memory) {
-        fail("%s keeps no cache, so it has no one-token decoding to compare with", model->options->model);
-    }
+    session_open(session, &params);
     session->kind = *kind;
     session->sequence = kind->layout == CACHE_ALONE ? 0 : 1; /* with neighbours on both sides */
 }
@@ -176,7 +182,8 @@ static bool rewind_to_prefix(struct session *session) {
 
 void session_begin(struct session *session, const struct context_kind *kind) {
     if (!session->context || session->kind.layout != kind->layout || session->kind.ubatch != kind->ubatch ||
-        session->kind.observer != kind->observer || session->kind.observer_data != kind->observer_data) {
+        session->kind.snapshots != kind->snapshots || session->kind.observer != kind->observer ||
+        session->kind.observer_data != kind->observer_data) {
         open_context(session, kind);
     } else if (session->depth > 0 && rewind_to_prefix(session)) {
         return;

@@ -6,7 +6,6 @@
 #include "tools/cli/model.h"
 
 enum {
-    MAX_BATCH = 512,
     SEQUENCES = 4, /* in a context that has neighbours */
     /* Cells that a sequence has beyond the prefix. The same in every context, because some models choose
      * their RoPE factors by the length of the context. */
@@ -22,6 +21,7 @@ enum cache_layout {
 struct context_kind {
     enum cache_layout layout;
     int ubatch;
+    int snapshots; /* earlier recurrent states to keep, where the host can, so that tokens can be removed */
     ls_llama_observer observer; /* NULL for the runs that count: being observed changes how graphs run */
     void *observer_data;
 };
@@ -56,6 +56,10 @@ static inline bool is_stranger(int32_t token) {
     return token % 2 != 0;
 }
 enum { STREAM_PREFIX = -1, STREAM_STRANGERS = -2, STREAM_NEIGHBOURS = -3 }; /* draws count from 0 */
+
+/* The parameters that all contexts have in common, and a new, empty context in place of the session's. */
+struct ls_llama_context_params session_params(const struct model *model);
+void session_open(struct session *session, const struct ls_llama_context_params *params);
 
 /* Leaves a context of this kind that holds the prefix and nothing else. */
 void session_begin(struct session *session, const struct context_kind *kind);

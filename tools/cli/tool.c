@@ -11,46 +11,45 @@
 #include <stdlib.h>
 #include <string.h>
 
-struct setting {
-    const char *flags; /* every spelling; the first is the one used here */
-    const char *variable;
-};
-
-static const struct setting device = {"-dev --device", "LLAMA_ARG_DEVICE"};
-static const struct setting layers = {"-ngl --gpu-layers --n-gpu-layers", "LLAMA_ARG_N_GPU_LAYERS"};
-static const struct setting flash = {"-fa --flash-attn", "LLAMA_ARG_FLASH_ATTN"};
-static const struct setting fit = {"-fit --fit", "LLAMA_ARG_FIT"};
-static const struct setting model = {"-m --model", "LLAMA_ARG_MODEL"};
-static const struct setting cache_k = {"-ctk --cache-type-k", "LLAMA_ARG_CACHE_TYPE_K"};
-static const struct setting cache_v = {"-ctv --cache-type-v", "LLAMA_ARG_CACHE_TYPE_V"};
-static const struct setting draft_device = {"-devd --device-draft --spec-draft-device", NULL};
+static const struct setting device = {"-dev --device", "LLAMA_ARG_DEVICE", NULL};
+static const struct setting layers = {"-ngl --gpu-layers --n-gpu-layers", "LLAMA_ARG_N_GPU_LAYERS", NULL};
+static const struct setting flash = {"-fa --flash-attn", "LLAMA_ARG_FLASH_ATTN", NULL};
+static const struct setting fit = {"-fit --fit", "LLAMA_ARG_FIT", NULL};
+static const struct setting model = {"-m --model", "LLAMA_ARG_MODEL", NULL};
+static const struct setting cache_k = {"-ctk --cache-type-k", "LLAMA_ARG_CACHE_TYPE_K", NULL};
+static const struct setting cache_v = {"-ctv --cache-type-v", "LLAMA_ARG_CACHE_TYPE_V", NULL};
+static const struct setting lora = {"--lora", NULL, NULL};
+static const struct setting cpu_moe = {"-cmoe --cpu-moe", "LLAMA_ARG_CPU_MOE", ""};
+static const struct setting draft_device = {"-devd --device-draft --spec-draft-device", NULL, NULL};
 static const struct setting draft_layers = {"-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl",
-                                            "LLAMA_ARG_N_GPU_LAYERS_DRAFT"};
+                                            "LLAMA_ARG_N_GPU_LAYERS_DRAFT", NULL};
 static const struct setting draft_sources[] = {
-    {"-md --model-draft --spec-draft-model", "LLAMA_ARG_SPEC_DRAFT_MODEL"},
-    {"-hfd -hfrd --hf-repo-draft --spec-draft-hf", "LLAMA_ARG_SPEC_DRAFT_HF_REPO"},
+    {"-md --model-draft --spec-draft-model", "LLAMA_ARG_SPEC_DRAFT_MODEL", NULL},
+    {"-hfd -hfrd --hf-repo-draft --spec-draft-hf", "LLAMA_ARG_SPEC_DRAFT_HF_REPO", NULL},
 };
 /* Settings that change what is computed, or where, and that the probe does not reproduce. */
 static const struct setting unprobed[] = {
-    {"--lora --lora-scaled", NULL},
-    {"--control-vector --control-vector-scaled", NULL},
-    {"-ot --override-tensor", "LLAMA_ARG_OVERRIDE_TENSOR"},
-    {"-cmoe --cpu-moe", "LLAMA_ARG_CPU_MOE"},
-    {"-ncmoe --n-cpu-moe", "LLAMA_ARG_N_CPU_MOE"},
-    {"-nkvo --no-kv-offload", "LLAMA_ARG_NO_KV_OFFLOAD"},
+    {"--lora-scaled", NULL, NULL},
+    {"--control-vector --control-vector-scaled", NULL, NULL},
+    {"-ot --override-tensor", "LLAMA_ARG_OVERRIDE_TENSOR", NULL},
+    {"-ncmoe --n-cpu-moe", "LLAMA_ARG_N_CPU_MOE", NULL},
+    {"-nkvo --no-kv-offload", "LLAMA_ARG_NO_KV_OFFLOAD", NULL},
 };
 
 static const char drafting_tools[] = "llama-server llama-cli llama-speculative llama-speculative-simple";
 static const char free_text_flags[] = "-p --prompt -sys --system-prompt -r --reverse-prompt";
-static const char words_for_off[] = "off disabled false 0";
 
 static const char *name_of(char *const *tool) {
     const char *slash = strrchr(tool[0], '/');
     return slash ? slash + 1 : tool[0];
 }
 
+bool tool_is(char *const *tool, const char *names) {
+    return is_one_of(name_of(tool), names);
+}
+
 static bool is_bench(char *const *tool) {
-    return strcmp(name_of(tool), "llama-bench") == 0;
+    return tool_is(tool, "llama-bench");
 }
 
 static bool is_flag(const char *word, const char *flags) {
@@ -68,7 +67,11 @@ static int count_flag(char *const *tool, const struct setting *setting, const ch
     int count = 0;
     for (char *const *word = tool + 1; *word; word++) {
         if (is_flag(*word, setting->flags)) {
-            *value = word[1] ? word[1] : "";
+            const char *next = word[1] ? word[1] : "";
+            *value = setting->off_flags ? "on" : next;
+            count++;
+        } else if (setting->off_flags && is_flag(*word, setting->off_flags)) {
+            *value = "off";
             count++;
         } else if (word[1] && is_flag(*word, free_text_flags)) {
             word++;
@@ -82,9 +85,20 @@ static bool has_flag(char *const *tool, const struct setting *setting) {
     return count_flag(tool, setting, &value) > 0;
 }
 
-/* What the user chose, by flag or else by variable, or NULL. */
-static const char *chosen(char *const *tool, const struct setting *setting) {
+/* LLAMA_ARG_NO_X turns the switch LLAMA_ARG_X off, whatever it holds. */
+static bool is_off_by_variable(const struct setting *setting) {
+    if (!setting->variable || !setting->off_flags || !*setting->off_flags) {
+        return false;
+    }
+    char *name = text_of("LLAMA_ARG_NO_%s", setting->variable + strlen("LLAMA_ARG_"));
+    const bool found = ls_env_foreign(name) != NULL;
+    free(name);
+    return found;
+}
+
+const char *tool_chosen(char *const *tool, const struct setting *setting) {
     const char *value = setting->variable ? ls_env_foreign(setting->variable) : NULL;
+    value = is_off_by_variable(setting) ? "off" : value;
     count_flag(tool, setting, &value);
     return value;
 }
@@ -98,7 +112,7 @@ static char *with_separator(const char *list, char from, char to) {
 }
 
 char *tool_chosen_devices(char *const *tool) {
-    const char *names = chosen(tool, &device);
+    const char *names = tool_chosen(tool, &device);
     return names ? with_separator(names, '/', ',') : NULL;
 }
 
@@ -111,14 +125,14 @@ static const char *single_choice(char *const *tool, const struct setting *settin
              (int)strcspn(setting->flags, " "), setting->flags);
     }
     /* Its variables count only where tool_apply_defaults turns them into flags. */
-    value = is_bench(tool) && setting != &flash ? value : chosen(tool, setting);
+    value = is_bench(tool) && setting != &flash ? value : tool_chosen(tool, setting);
     return value ? value : otherwise;
 }
 
 static void warn_if_unprobed(char *const *tool, const struct setting *setting) {
-    if (chosen(tool, setting)) {
-        ls_log(LS_LOG_WARN, "the probe runs the plain model, wholly on the device: it does not cover %.*s",
-               (int)strcspn(setting->flags, " "), setting->flags);
+    if (tool_chosen(tool, setting)) {
+        ls_log(LS_LOG_WARN, "the probe does not cover %.*s as given here", (int)strcspn(setting->flags, " "),
+               setting->flags);
     }
 }
 
@@ -130,10 +144,21 @@ void tool_describe_for_probe(char *const *tool, struct options *options) {
     single_choice(tool, &device, NULL);
     options->cache_type_k = single_choice(tool, &cache_k, options->cache_type_k);
     options->cache_type_v = single_choice(tool, &cache_v, options->cache_type_v);
-    options->flash_attention = !is_one_of(single_choice(tool, &flash, "on"), words_for_off);
-    const char *layer_count = chosen(tool, &layers);
-    if (layer_count && !is_one_of(layer_count, "all 99 999")) {
+    options->flash_attention = !is_one_of(single_choice(tool, &flash, "on"), TOOL_OFF);
+    const char *experts = tool_chosen(tool, &cpu_moe);
+    options->cpu_moe = experts && is_one_of(experts, TOOL_ON);
+    const char *layer_count = tool_chosen(tool, &layers);
+    const size_t digits = layer_count ? strspn(layer_count, "0123456789") : 0;
+    if (digits > 0 && digits < 10 && !layer_count[digits]) {
+        options->gpu_layers = (int)strtol(layer_count, NULL, 10);
+    } else if (layer_count && !is_one_of(layer_count, "all")) {
         warn_if_unprobed(tool, &layers);
+    }
+    const char *adapter = "";
+    if (count_flag(tool, &lora, &adapter) == 1 && !strchr(adapter, ',')) {
+        options->lora = adapter;
+    } else {
+        warn_if_unprobed(tool, &lora);
     }
     for (int i = 0; i < COUNT(unprobed); i++) {
         warn_if_unprobed(tool, &unprobed[i]);
@@ -141,7 +166,7 @@ void tool_describe_for_probe(char *const *tool, struct options *options) {
 }
 
 static void default_by_variable(char *const *tool, const struct setting *setting, const char *value) {
-    if (!chosen(tool, setting)) {
+    if (!tool_chosen(tool, setting)) {
         setenv(setting->variable, value, 1);
     }
 }
@@ -156,20 +181,20 @@ static char **default_by_flag(char *const *tool, const struct setting *setting, 
 }
 
 static void add_bench_flags(char *const *tool, const char *devices, char **end) {
-    const char *layer_count = chosen(tool, &layers);
-    const char *attention = chosen(tool, &flash);
+    const char *layer_count = tool_chosen(tool, &layers);
+    const char *attention = tool_chosen(tool, &flash);
     char *together = with_separator(devices, ',', '/'); /* a comma would mean one run for each */
     end = default_by_flag(tool, &device, together, end);
     end = default_by_flag(tool, &layers,
                           layer_count && isdigit((unsigned char)*layer_count) ? layer_count : "999", end);
-    default_by_flag(tool, &flash, attention && is_one_of(attention, words_for_off) ? "0" : "1", end);
+    default_by_flag(tool, &flash, attention && is_one_of(attention, TOOL_OFF) ? "0" : "1", end);
     free(together);
 }
 
 static bool has_draft_model(char *const *tool) {
     for (int i = 0; i < COUNT(draft_sources); i++) {
         if (has_flag(tool, &draft_sources[i]) ||
-            (chosen(tool, &draft_sources[i]) && is_one_of(name_of(tool), drafting_tools))) {
+            (tool_chosen(tool, &draft_sources[i]) && tool_is(tool, drafting_tools))) {
             return true;
         }
     }

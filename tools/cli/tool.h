@@ -4,6 +4,22 @@
 
 #include "tools/cli/options.h"
 
+#define TOOL_OFF "off disabled false 0"
+#define TOOL_ON "on enabled true 1"
+
+/* A setting of llama.cpp's tools. Spellings are separated by spaces. */
+struct setting {
+    const char *flags; /* every spelling; the first is the one used here */
+    const char *variable;
+    const char *off_flags; /* NULL if the flags take a value; else it is a switch, and these turn it off */
+};
+
+/* Whether the tool has one of the space-separated names. */
+bool tool_is(char *const *tool, const char *names);
+
+/* What the user chose, by flag or else by variable, or NULL. A switch's flags give "on" and "off". */
+const char *tool_chosen(char *const *tool, const struct setting *setting);
+
 /* The devices that the user chose, separated by commas, or NULL. The caller frees the text. */
 char *tool_chosen_devices(char *const *tool);
 

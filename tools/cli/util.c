@@ -2,6 +2,7 @@
 
 #include "env/log.h"
 
+#include <sched.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -57,6 +58,15 @@ bool is_one_of(const char *word, const char *words) {
         words += length + (words[length] == ' ');
     }
     return false;
+}
+
+int core_count(void) {
+    enum { MOST_CORES = 16 };
+    cpu_set_t cores;
+    if (sched_getaffinity(0, sizeof cores, &cores) != 0) {
+        return 1;
+    }
+    return CPU_COUNT(&cores) < MOST_CORES ? CPU_COUNT(&cores) : MOST_CORES;
 }
 
 void progress(const char *stage, int done, int total) {

@@ -21,6 +21,9 @@ bool starts_with(const char *text, const char *prefix);
 /* Whether word is one of the space-separated words. */
 bool is_one_of(const char *word, const char *words);
 
+/* The cores that this process may use, up to the 16 beyond which more threads gain little. */
+int core_count(void);
+
 /* On a terminal one line that is rewritten, elsewhere a line every few seconds. */
 void progress(const char *stage, int done, int total);
 void progress_clear(void);

@@ -1,0 +1,29 @@
+/* Reads a file or a pipe by lines, and can tell whether the next one has arrived. */
+#ifndef LS_CLI_LINES_H
+#define LS_CLI_LINES_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+struct lines {
+    const char *name; /* for messages */
+    long number;      /* of the line returned last */
+    int descriptor;
+    bool ended;
+    char *buffer;
+    size_t capacity;
+    size_t start;   /* of the next line */
+    size_t scanned; /* no line ends between start and here */
+    size_t end;
+};
+
+/* NULL and "-" mean standard input. Fails with the cause. */
+struct lines lines_open(const char *path);
+
+/* The next line without its newline, and with a NUL after its `length` bytes; valid until the next call.
+ * NULL at the end of the input or, unless `wait` is set, when no whole line is there yet. */
+const char *lines_next(struct lines *lines, bool wait, size_t *length);
+
+void lines_close(struct lines *lines);
+
+#endif
