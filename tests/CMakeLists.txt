@@ -38,4 +38,7 @@ add_executable(lockstep-context plugin/context.c)
 target_link_libraries(lockstep-context PRIVATE lockstep-test-common ${LOCKSTEP_HOST_llama} ${LOCKSTEP_HOST_ggml})
 set_target_properties(lockstep-context PROPERTIES ENABLE_EXPORTS ON)
 
+add_executable(lockstep-history cli/history.c)
+target_link_libraries(lockstep-history PRIVATE lockstep-cli)
+
 add_library(lockstep-mock-ggml MODULE plugin/mock_ggml.c)

@@ -1,84 +1,122 @@
-"""llama-server under `lockstep run`: a client gets the same probabilities however it is served."""
+"""llama-server gives a client the same tokens and probabilities however it is served.
 
-import http.client
+Each check returns the ways of serving that changed an answer. On the plugin there must be none. On the
+host's CPU backend and on stock ggml-cuda there must be some, which shows that the check can fail.
+"""
+
 import json
-import socket
-import subprocess
-import tempfile
-import time
 import unittest
-from pathlib import Path
 
-from support import HOST, LOCKSTEP, tiny_model
+from support import needs_gpu, needs_peer, scratch, tiny_model
 
-from toolkit.host import clean_environment
+from probing import tokens
+from serving import HOST_CPU, PLUGIN, SAMPLINGS, STOCK_CUDA, Server, request, steps
 
-PROMPTS = [[300 + (start + 7 * index) % 700 for index in range(45 - start)] for start in (0, 11, 26)]
-PATIENCE = 120  # seconds
+CLIENTS = 8
 
 
-class Server:
-    """It listens on a Unix socket in a directory of its own, so tests never compete for a port."""
+def stream_steps(response):
+    """Reads a streamed answer to its end."""
+    with response:
+        events = [json.loads(line[len("data:") :]) for line in response if line.startswith(b"data:")]
+    return [step for event in events for step in event.get("completion_probabilities", [])], events[-1]
 
-    def __init__(self, test, *flags):
-        directory = tempfile.TemporaryDirectory()
-        test.addCleanup(directory.cleanup)
-        self.address = f"{directory.name}/server.sock"
-        log = Path(directory.name) / "log"
-        argv = [LOCKSTEP, "run", "--host", HOST, "--", "llama-server", "-m", tiny_model("qwen3", "q4_k_m")]
-        argv += ["--host", self.address, "-c", "1024", "-np", "4", "--kv-unified", "-t", "1", *flags]
-        with log.open("w") as file:
-            process = subprocess.Popen(
-                argv, env=clean_environment(), stdin=subprocess.DEVNULL, stdout=file, stderr=file
+
+class Checks:
+    backend = PLUGIN
+    shape = "1b"
+
+    def serve(self, *flags):
+        return Server(self, tiny_model(self.shape, "q4_k_m"), *flags, backend=self.backend)
+
+    def among_clients(self, *flags):
+        """Each client starts once the one before has its first token. Two pairs have the same request."""
+        server = self.serve("-np", CLIENTS, *flags)
+        samplings = list(SAMPLINGS.values())
+        bodies = [
+            request(tokens(client % 6, 36 - 5 * (client % 6)), n_predict=16, **samplings[client % 2])
+            for client in range(CLIENTS)
+        ]
+        alone = [steps(server.ask("/completion", body)) for body in bodies[:6]]
+        self.assertEqual(list(map(len, alone)), [16] * 6)
+        # A fast device would finish one client before the next arrives, so a long answer keeps it busy.
+        with server.send("/completion", request(tokens(9, 3), n_predict=250, stream=True, id_slot=0)):
+            responses = [server.send("/completion", {**body, "stream": True}) for body in bodies]
+        together, ends = zip(*map(stream_steps, responses))
+        self.assertGreater(len({end["id_slot"] for end in ends}), 1)
+        at_once = server.ask("/completion", {**bodies[0], "prompt": [body["prompt"] for body in bodies]})
+        self.assertEqual(len({answer["id_slot"] for answer in at_once}), CLIENTS)
+        greedy = sorted(at_once, key=lambda answer: answer["index"])[::2]
+        changed = [f"client {n}" for n in range(CLIENTS) if together[n] != alone[n % 6]]
+        return changed + [f"prompt {2 * n} of 8" for n in range(4) if steps(greedy[n]) != alone[2 * n % 6]]
+
+    def test_clients_in_a_shared_cache(self):
+        self.judge(self.among_clients("--kv-unified"))
+
+    def test_clients_with_a_cache_each(self):
+        self.judge(self.among_clients("--no-kv-unified"))
+
+    def test_the_prompt_cache(self):
+        server, prompt, changed = self.serve("-np", 1), tokens(1, 45), []
+        for name, sampling in SAMPLINGS.items():
+            fresh, cached = (server.complete(prompt, cache_prompt=on, **sampling) for on in (False, True))
+            self.assertEqual(fresh["timings"]["cache_n"], 0)
+            self.assertGreater(cached["timings"]["cache_n"], 0)
+            changed += [name] if steps(cached) != steps(fresh) else []
+        self.judge(changed)
+
+    def test_a_chat_split_at_its_history(self):
+        server, changed = self.serve("-np", 1, "--chat-template", "chatml"), []
+
+        def chat(*turns, **settings):
+            messages = [
+                {"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(turns)
+            ]
+            body = {**request(None, logprobs=True, top_logprobs=5, **settings), "messages": messages}
+            answer = server.ask("/v1/chat/completions", body)
+            return answer["choices"][0], answer["timings"]["cache_n"]
+
+        for name, sampling in SAMPLINGS.items():
+            first, _ = chat("ba de", **sampling)
+            turns = ("ba de", first["message"]["content"], "ko")
+            (split, reused), (whole, none) = (
+                chat(*turns, cache_prompt=on, **sampling) for on in (True, False)
             )
-        test.addCleanup(process.wait)
-        test.addCleanup(process.kill)
-        deadline = time.monotonic() + PATIENCE
-        while not self.is_ready():
-            if process.poll() is not None or time.monotonic() > deadline:
-                test.fail(f"the server did not start:\n{log.read_text(errors='replace')[-2000:]}")
-            time.sleep(0.05)
+            self.assertEqual((reused > 0, none, len(whole["logprobs"]["content"])), (True, 0, 12))
+            changed += [name] if split != whole else []
+        self.judge(changed)
 
-    def ask(self, method, path, body=None):
-        connection = http.client.HTTPConnection("localhost")
-        with socket.socket(socket.AF_UNIX) as connection.sock:
-            connection.sock.settimeout(PATIENCE)
-            connection.sock.connect(self.address)
-            connection.request(method, path, body and json.dumps(body))
-            return json.load(connection.getresponse())
-
-    def is_ready(self):
-        try:
-            return self.ask("GET", "/health") == {"status": "ok"}
-        except OSError:
-            return False
-
-    def complete(self, prompt, cached=False):
-        settings = {"n_predict": 12, "temperature": 0, "n_probs": 5, "ignore_eos": True}
-        return self.ask("POST", "/completion", {"prompt": prompt, "cache_prompt": cached, **settings})
+    def test_a_slot_restored_in_another_server(self):
+        flags = ("-np", 2, "--slot-save-path", scratch(self))
+        first, second, changed = self.serve(*flags), self.serve(*flags), []
+        for name, sampling in SAMPLINGS.items():
+            prompt = tokens(2, 30)
+            prompt += first.complete(prompt, id_slot=0, **sampling)["tokens"] + tokens(3, 4)
+            saved = first.ask("/slots/0?action=save", {"filename": "slot"})["n_saved"]
+            second.ask("/slots/1?action=restore", {"filename": "slot"})
+            restored = second.complete(prompt, id_slot=1, cache_prompt=True, **sampling)
+            self.assertEqual((saved, restored["timings"]["cache_n"]), (41, 41))
+            changed += [name] if steps(restored) != steps(first.complete(prompt, **sampling)) else []
+        self.judge(changed)
 
 
-def probabilities(answer):
-    return answer["completion_probabilities"]
+class OnThePlugin(Checks, unittest.TestCase):
+    def judge(self, changed):
+        self.assertEqual(changed, [])
 
 
-class Serving(unittest.TestCase):
-    def changes(self, server):
-        """The ways of serving a prompt that give other probabilities than serving it alone and afresh."""
-        alone = [probabilities(server.complete(prompt)) for prompt in PROMPTS]
-        self.assertEqual([len(steps) for steps in alone], [12] * len(PROMPTS))
-        again = server.complete(PROMPTS[-1], cached=True)
-        self.assertGreater(again["timings"]["cache_n"], 0)
-        together = sorted(server.complete(PROMPTS), key=lambda answer: answer["index"])
-        self.assertEqual(len({answer["id_slot"] for answer in together}), len(PROMPTS))
-        equal = {
-            "cached": probabilities(again) == alone[-1],
-            "together": list(map(probabilities, together)) == alone,
-        }
-        return [way for way in equal if not equal[way]]
+@needs_gpu
+class WithExperts(OnThePlugin):
+    shape = "30b"
 
-    def test_neighbours_and_the_prompt_cache_change_nothing(self):
-        self.assertEqual(self.changes(Server(self)), [])
 
-    def test_on_the_hosts_cpu_they_do(self):
-        self.assertNotEqual(self.changes(Server(self, "--device", "none")), [])
+class OnTheHostsCpu(Checks, unittest.TestCase):
+    backend = HOST_CPU
+
+    def judge(self, changed):
+        self.assertNotEqual(changed, [])
+
+
+@needs_peer
+class OnStockCuda(OnTheHostsCpu):
+    backend = STOCK_CUDA

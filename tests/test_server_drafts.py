@@ -1,0 +1,67 @@
+"""Speculation changes none of llama-server's tokens. Its probabilities are then placeholders."""
+
+import unittest
+
+from support import needs_gpu, needs_peer, tiny_model
+
+from probing import tokens
+from serving import HOST_CPU, PLUGIN, SAMPLINGS, STOCK_CUDA, Server, steps
+
+LENGTH = 256
+PROMPT = tokens(4, 24)  # with the answer, it crosses the 256 cells at which the host lengthens the cache
+# A random model is never sure of a draft, and by default the server would use none.
+DRAFTS = ("--spec-draft-p-min", 0, "--spec-draft-n-max", 2)
+WIDE = ("--spec-draft-n-max", 16)
+NGRAMS = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 1, "--spec-ngram-simple-size-m", 2)
+
+
+def draft_model():
+    """The model's own first layer, embeddings and head."""
+    return ("--spec-type", "draft-simple", "-md", tiny_model("1b", "q8_0", layers=1), *DRAFTS)
+
+
+class Speculation(unittest.TestCase):
+    backend = PLUGIN
+    length = LENGTH
+
+    def answers(self, shape, *flags):
+        server = Server(self, tiny_model(shape, "q8_0"), "-np", 1, *flags, backend=self.backend)
+        return {
+            name: server.complete(PROMPT, n_predict=self.length, **how) for name, how in SAMPLINGS.items()
+        }
+
+    def changes(self, shape, *speculations):
+        plain, changed = self.answers(shape), []
+        for flags in speculations:
+            for name, answer in self.answers(shape, *flags).items():
+                timings, way = answer["timings"], f"{flags[1]}, {name}"
+                self.assertEqual(len(answer["tokens"]), self.length, way)
+                self.assertTrue(0 < timings["draft_n_accepted"] < timings["draft_n"], (way, timings))
+                self.assertIn(0.0, [step["logprob"] for step in steps(answer)], "no placeholders any more")
+                changed += [way] if answer["tokens"] != plain[name]["tokens"] else []
+        return changed
+
+
+class Drafts(Speculation):
+    def test_a_draft_model_and_ngrams_change_no_token(self):
+        self.assertEqual(self.changes("1b", draft_model(), NGRAMS), [])
+
+    @needs_gpu
+    def test_nor_do_wide_drafts(self):
+        self.assertEqual(self.changes("1b", (*draft_model(), *WIDE)), [])
+
+
+class PlantedFault(Speculation):
+    backend = HOST_CPU
+    length = 48
+
+    def test_drafts_verified_on_a_coarser_cache_are_caught(self):
+        self.assertNotEqual(self.changes("1b", (*draft_model(), "-ctk", "q4_0", "-ctv", "q4_0")), [])
+
+
+@needs_peer
+class OnStockCuda(Speculation):
+    backend = STOCK_CUDA
+
+    def test_wide_drafts_change_tokens(self):
+        self.assertNotEqual(self.changes("1b", (*draft_model(), *WIDE)), [])
