@@ -17,6 +17,7 @@ struct ls_knobs {
     int graphs;
     int fusion;
     int overlap;
+    int offload;
     int ptq1_mmvq_max;
     int experts; /* enum ls_dispatch_choice */
     int tiles;   /* 0: the GPU's own table, else one more than the table's place in compat/tile_tables.h */

@@ -122,7 +122,11 @@ LS_FN bool ls_is_quantized(int type) {
 
 LS_FN float ls_load_float(int type, const char *at) {
     if (type == LS_F32) {
+#ifdef __CUDA_ARCH__
         return *(const float *)at;
+#else /* GCC's vectoriser would make this load for the other types too, past the end of their rows */
+        return *(const volatile float *)at;
+#endif
     }
     return type == LS_F16 ? ls_from_f16(*(const uint16_t *)at) : ls_from_bf16(*(const uint16_t *)at);
 }
