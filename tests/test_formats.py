@@ -60,6 +60,11 @@ class Coverage(unittest.TestCase):
                 _, plan = compute("FUSED", "experts/SWIGLU/+" + case)
                 self.assertEqual(set(re.findall(r"^lockstep: plan: (\w+) .*\(fused\)", plan, re.M)), fused)
 
+    def test_the_hadamard_hint_takes_the_fast_transform(self):
+        orders = [64 << i for i in range(7)]
+        _, plan = compute("MUL_MAT", ",".join(f"hadamard/{order}x5/" for order in orders))
+        self.assertEqual(re.findall(r"kernel (\w+)", plan), ["transform"] * len(orders))
+
     @unittest.skipUnless(CPU_BACKEND.is_file(), "the host has no lib/libggml-cpu.so")
     def test_ggml_cpu_is_near_the_oracle_of_experts(self):
         """It vouches for the oracle's reading of ids and rows. The types that it lacks are kept from it."""
@@ -96,7 +101,7 @@ class ForkTypes(unittest.TestCase):
 
 class Experts(unittest.TestCase):
     def test_sorted_equals_unsorted(self):
-        cases = "/e4/u2/,/e16/u4/,/e128/u8/+/n512/,/e1025/,/e3/u1/,/e8/u2/+bad-id"
+        cases = "/e4/u2/,/e16/u4/,/e128/u8/+/n512/,/e1025/,/e3/u1/,/e8/u2/+bad-id,routed/"
         hashes = {}
         for dispatch in ("sorted", "unsorted"):
             hashes[dispatch], plan = compute("MUL_MAT_ID,FUSED", cases, LOCKSTEP_EXPERTS=dispatch)
@@ -135,6 +140,7 @@ class PlantedFaults(unittest.TestCase):
             ("oracle", "MUL_MAT_ID", "/e8/u2/m33/"),
             ("alone", "MUL_MAT_ID", "/e4/u2/m17/"),
             ("fusion", "FUSED", "experts/+/e4/u2/m21/"),
+            ("alone", "FUSED", "routed/+/n5/"),
         ):
             with self.subTest(check=check, op=op):
                 result = support.run([OPS, "--size", "small", "--op", op, "--case", cases, "--plant", check])

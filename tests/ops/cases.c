@@ -68,6 +68,7 @@ const struct test_case *all_cases(int *count) {
         add_fusion_cases();
         add_hadamard_cases();
         add_layer_cases();
+        add_routed_cases();
         group_by_op();
     }
     *count = n_cases;

@@ -49,5 +49,6 @@ void add_attention_cases(void);
 void add_fusion_cases(void);
 void add_hadamard_cases(void);
 void add_layer_cases(void);
+void add_routed_cases(void);
 
 #endif

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { NARROW = 9, SMALLEST_TILE = 8 };
+enum { NARROW = 9, SMALLEST_TILE = 8, TWIN_NODES = 64 };
 
 tensor *node_like(struct problem *p, const tensor *node, const int64_t ne[4]) {
     tensor *copy = problem_tensor(p, node->type, ne);
@@ -42,7 +42,7 @@ struct twin *add_twin(struct problem *p, enum check check, tensor *result, tenso
     struct twin *twin = &p->twins[p->n_twins++];
     *twin = (struct twin){.check = check, .result = result, .expected = expected};
     snprintf(twin->label, sizeof twin->label, "%s %" PRId64, label, number);
-    twin->graph = ggml_new_graph_custom(p->ctx, 32, false);
+    twin->graph = ggml_new_graph_custom(p->ctx, TWIN_NODES, false);
     ggml_build_forward_expand(twin->graph, result);
     return twin;
 }
