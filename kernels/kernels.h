@@ -15,6 +15,7 @@
 #include "kernels/numerics/recurrence.h"
 #include "kernels/numerics/reduce.h"
 #include "kernels/numerics/rope.h"
+#include "kernels/numerics/route.h"
 #include "kernels/numerics/softmax.h"
 #include "kernels/numerics/sort.h"
 #include "kernels/numerics/total.h"
@@ -39,6 +40,9 @@
     X(total,      ls_total_args)      \
     X(running,    ls_total_args)      \
     X(sort,       ls_sort_args)       \
+    X(route,      ls_route_args)      \
+    X(mix,        ls_mix_args)        \
+    X(late_mix,   ls_mix_args)        \
     X(recurrence, ls_recurrence_args) \
     X(dot_f32,    ls_dot_args)        \
     X(dot_exact,  ls_dot_args)        \

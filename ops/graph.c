@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 /* The first that takes a window wins. */
-static ls_fusion *const fusions[] = {ls_fuse_matmul, ls_fuse_norm, ls_fuse_heads};
+static ls_fusion *const fusions[] = {ls_fuse_matmul, ls_fuse_norm, ls_fuse_heads, ls_fuse_route, ls_fuse_mix};
 
 bool ls_can_elide(const struct ls_window *window, const struct gg_tensor *tensor, int readers) {
     return !tensor->view_src && !(tensor->flags & GG_FLAG_OUTPUT) &&

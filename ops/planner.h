@@ -52,7 +52,7 @@ struct ls_window {
  * Returns how many nodes it now stands for, or 0 to have the copy thrown away. */
 typedef int ls_fusion(const struct ls_window *, struct ls_step *);
 
-ls_fusion ls_fuse_matmul, ls_fuse_norm, ls_fuse_heads;
+ls_fusion ls_fuse_matmul, ls_fuse_norm, ls_fuse_heads, ls_fuse_route, ls_fuse_mix;
 
 /* Plans a product with a Hadamard matrix as a fast transform, if it has a shape for that. */
 bool ls_plan_hadamard(const struct gg_tensor *node, struct ls_step *step);

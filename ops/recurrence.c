@@ -167,10 +167,13 @@ const char *ls_plan_rwkv(const struct ls_target *target, const struct ls_op *op,
         struct ls_series *series = i ? &args->vectors[i - 1] : &args->values;
         *series = series_of(source, 1);
         series->sequence = series->token * args->tokens;
-        if (op->variant == LS_RWKV6 && i - 1 == LS_BONUS) { /* a weight, of whatever shape */
-            *series = (struct ls_series){
-                .data = source->data, .head = ne[0] * (int64_t)sizeof(float), .heads = ne[1], .sharers = 1};
-            fits &= ls_is_contiguous(source) && elements_of(source) == ne[0] * ne[1];
+        if (op->variant == LS_RWKV6 && i - 1 == LS_BONUS) {
+            /* To choose a place for this weight, llama.cpp asks about a node of some other size. So its heads repeat. */
+            *series = (struct ls_series){.data = source->data,
+                                         .head = ne[0] * (int64_t)sizeof(float),
+                                         .heads = ls_min(elements_of(source) / ls_max(ne[0], 1), INT32_MAX),
+                                         .sharers = 1};
+            fits &= ls_is_contiguous(source) && series->heads > 0;
         } else {
             fits &= has_shape(source, ne[0], ne[1], ne[2], 1);
         }

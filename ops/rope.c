@@ -107,11 +107,12 @@ const char *ls_plan_rope(const struct ls_target *target, const struct ls_op *op,
         (divisors && !ls_has_rows_of(divisors, LS_F32))) {
         return "the heads are not floats, the positions not i32 or the frequency factors not f32";
     }
-    if (node->ne[0] % 2 || rotated % 2 || rotated < 2 || rotated > node->ne[0] ||
+    if (node->ne[0] % 2 || rotated % 2 || rotated < 0 || rotated > node->ne[0] ||
         rotated > 2 << LS_ROPE_POWERS) {
-        return "the head size is odd, or the rotated part is odd or not within 2..2048";
+        return "the head size is odd, or the rotated part is odd or not within 0..2048";
     }
-    if (!(ls_float_param(node, BASE) > 0.0F) || !(ls_float_param(node, INTERPOLATION) > 0.0F)) {
+    /* To choose a place for the frequency factors, llama.cpp asks about a node whose parameters are all zero. */
+    if (rotated && !(ls_float_param(node, BASE) > 0.0F && ls_float_param(node, INTERPOLATION) > 0.0F)) {
         return "the frequency base or scale is not positive";
     }
     struct ls_rope_args *args = &step->args.rope;
@@ -122,7 +123,9 @@ const char *ls_plan_rope(const struct ls_target *target, const struct ls_op *op,
     args->angles.positions = node->src[1]->data;
     args->angles.divisors = divisors ? divisors->data : NULL;
     args->angles.split_halves = mode != MODE_ADJACENT;
-    plan_angles(node, &args->angles);
+    if (rotated) {
+        plan_angles(node, &args->angles);
+    }
     ls_count_head_items(step);
     return mode & MODE_SECTIONS ? plan_sections(node, &args->angles) : NULL;
 }

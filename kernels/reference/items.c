@@ -28,6 +28,13 @@ ITEM_KERNEL(place)
 ITEM_KERNEL(add_rows)
 ITEM_KERNEL(convolve)
 ITEM_KERNEL(solve)
+ITEM_KERNEL(mix)
+
+int LS_VARIANT(late_mix)(const struct ls_mix_args *args, const struct ls_launch *launch) {
+    const struct ls_late_mix both = ls_late_mix_of(args, launch->scratch);
+    const int code = LS_VARIANT(place)(&both.copy, launch);
+    return code ? code : LS_VARIANT(mix)(&both.mix, launch);
+}
 
 int LS_VARIANT(patch)(const struct ls_patch_args *args, const struct ls_launch *launch) {
     const int code =

@@ -8,4 +8,5 @@ void add_model_cases(void) {
     add_sort_cases();
     add_linear_cases();
     add_recurrence_cases();
+    add_routing_cases();
 }

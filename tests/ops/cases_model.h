@@ -12,5 +12,6 @@ void add_reduce_cases(void);
 void add_sort_cases(void);
 void add_linear_cases(void);
 void add_recurrence_cases(void);
+void add_routing_cases(void);
 
 #endif

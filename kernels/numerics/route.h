@@ -1,0 +1,178 @@
+/* The two ends of a layer of experts, each one launch with the bits of the nodes that it stands for.
+ *
+ * route:  scores = gating(logits + offsets);  ids = the highest of scores + preferences;
+ *         weights = their scores, then perhaps their softmax, over their clamped sum, and scaled.
+ * Split   a warp for each token. The tokens of a block all read their operands before any of them writes.
+ *
+ * mix:    dst = experts[0] * weights[0] + experts[1] * weights[1] + ... + addend, from left to right.
+ * Split   one item is an element.
+ *
+ * late_mix is a mix whose result overlaps its weights. An earlier launch copies them to scratch. */
+#ifndef LS_NUMERICS_ROUTE_H
+#define LS_NUMERICS_ROUTE_H
+
+#include "kernels/numerics/elementary.h"
+#include "kernels/numerics/linear.h"
+#include "kernels/numerics/place.h"
+#include "kernels/numerics/softmax.h"
+#include "kernels/numerics/sort.h"
+
+enum ls_gating { LS_UNGATED, LS_SOFTMAX_GATING, LS_SIGMOID_GATING };
+enum {
+    LS_ROUTE_MOST_EXPERTS = 512,
+    LS_ROUTE_MOST_USED = LS_WARP_MEMBERS,
+    LS_ROUTE_ONE_BLOCK = 32, /* up to this many tokens share a block, so the results may overlap the logits */
+};
+
+struct ls_route_args {
+    const float *logits;                /* contiguous */
+    const float *offsets, *preferences; /* each NULL, or one for each expert */
+    int32_t *ids;
+    float *weights; /* contiguous */
+    int64_t id_stride, tokens;
+    int experts, used;
+    int gating;
+    int softens, normalises, scales;
+    float lowest, highest; /* of the sum */
+    float scale, bias;
+};
+
+/* A token's share of its block's memory. */
+struct ls_route_room {
+    float *scores, *weights;
+    uint32_t *ranks;
+};
+
+LS_FN int ls_route_block_tokens(const struct ls_route_args *args) {
+    return args->tokens <= LS_ROUTE_ONE_BLOCK ? (int)args->tokens : 4;
+}
+
+LS_FN int ls_route_words(const struct ls_route_args *args) {
+    return 2 * args->experts + LS_ROUTE_MOST_USED;
+}
+
+LS_FN struct ls_route_room ls_route_room_at(const struct ls_route_args *args, void *block, int token) {
+    struct ls_route_room room;
+    room.scores = (float *)block + (int64_t)token * ls_route_words(args);
+    room.weights = room.scores + args->experts;
+    room.ranks = (uint32_t *)(room.weights + LS_ROUTE_MOST_USED);
+    return room;
+}
+
+/* In place. A member reads and writes only its own elements. */
+LS_FN void ls_route_softmax(float *x, int count, struct ls_team warp) {
+    float peak = -INFINITY;
+    LS_UNROLL(1)
+    for (int i = warp.member; i < count; i += warp.size) {
+        peak = ls_softmax_peak(peak, x[i]);
+    }
+    peak = ls_warp_highest(peak);
+    int64_t units = 0;
+    LS_UNROLL(1)
+    for (int i = warp.member; i < count; i += warp.size) {
+        units += ls_softmax_units(x[i], peak);
+    }
+    units = ls_warp_total(units);
+    LS_UNROLL(1)
+    for (int i = warp.member; i < count; i += warp.size) {
+        x[i] = ls_softmax_result(x[i], peak, units);
+    }
+}
+
+/* All that reads the operands. */
+LS_FN void ls_route_score(const struct ls_route_args *args, int64_t token, struct ls_route_room room,
+                          struct ls_team warp) {
+    const float *logits = args->logits + token * args->experts;
+    for (int i = warp.member; i < args->experts; i += warp.size) {
+        ls_team_fetch(&room.scores[i], &logits[i]);
+    }
+    ls_team_await_fetches();
+    LS_UNROLL(1)
+    for (int i = warp.member; (args->offsets || args->gating == LS_SIGMOID_GATING) && i < args->experts;
+         i += warp.size) {
+        const float x = args->offsets ? room.scores[i] + args->offsets[i] : room.scores[i];
+        room.scores[i] = ls_canonical(args->gating == LS_SIGMOID_GATING ? ls_sigmoid(x) : x);
+    }
+    if (args->gating == LS_SOFTMAX_GATING) {
+        ls_route_softmax(room.scores, args->experts, warp);
+    }
+    LS_UNROLL(1)
+    for (int i = warp.member; i < args->experts; i += warp.size) {
+        room.ranks[i] =
+            ls_sort_rank(args->preferences ? room.scores[i] + args->preferences[i] : room.scores[i], true);
+    }
+}
+
+/* All that writes the results. */
+LS_FN void ls_route_choose(const struct ls_route_args *args, int64_t token, struct ls_route_room room,
+                           struct ls_team warp) {
+    uint64_t floor = 0; /* the keys below it are taken */
+    LS_UNROLL(1)
+    for (int place = 0; place < args->used; place++) {
+        uint64_t first = UINT64_MAX;
+        LS_UNROLL(4)
+        for (int i = warp.member; i < args->experts; i += warp.size) {
+            const uint64_t key = (uint64_t)room.ranks[i] << 32 | (uint32_t)i;
+            first = key >= floor && key < first ? key : first;
+        }
+        first = ls_warp_least(first);
+        floor = first + 1;
+        if (place % warp.size == warp.member) {
+            args->ids[token * args->id_stride + place] = (int32_t)(first & INT32_MAX);
+            room.weights[place] = room.scores[first & INT32_MAX];
+        }
+    }
+    if (args->softens) {
+        ls_route_softmax(room.weights, args->used, warp);
+    }
+    const float sum =
+        ls_clamp(ls_warp_sum_in_pairs(room.weights, args->used, warp), args->lowest, args->highest);
+    for (int place = warp.member; place < args->used; place += warp.size) {
+        const float x = args->normalises ? ls_canonical(room.weights[place] / sum) : room.weights[place];
+        args->weights[token * args->used + place] =
+            args->scales ? ls_canonical(fmaf(x, args->scale, args->bias)) : x;
+    }
+}
+
+struct ls_mix_args {
+    struct ls_view dst, experts, weights,
+        addend; /* element, token; element, expert, token; 1, expert, token */
+};
+
+LS_FN int64_t ls_mix_items(const struct ls_mix_args *args) {
+    return args->dst.ne[0] * args->dst.ne[1];
+}
+
+LS_FN bool ls_mix_item(const struct ls_mix_args *args, int64_t item) {
+    const int64_t i = ls_peel(&item, args->dst.ne[0]);
+    const float addend = args->addend.data ? *ls_float_at(&args->addend, i, item, 0, 0) : -0.0F;
+    float sum = -0.0F; /* adding to it changes nothing, not even a zero's sign */
+    LS_UNROLL(4)
+    for (int expert = 0; expert < (int)args->experts.ne[1]; expert++) {
+        sum += *ls_float_at(&args->experts, i, expert, item, 0) *
+               *ls_float_at(&args->weights, 0, expert, item, 0);
+    }
+    *ls_float_at(&args->dst, i, item, 0, 0) = ls_canonical(sum + addend);
+    return true;
+}
+
+struct ls_late_mix {
+    struct ls_place_args copy;
+    struct ls_mix_args mix;
+};
+
+LS_FN struct ls_late_mix ls_late_mix_of(const struct ls_mix_args *args, char *scratch) {
+    struct ls_late_mix both;
+    memset(&both, 0, sizeof both);
+    both.mix = *args;
+    both.mix.weights.data = scratch;
+    both.mix.weights.nb[1] = sizeof(float);
+    both.mix.weights.nb[2] = args->weights.ne[1] * both.mix.weights.nb[1];
+    both.copy.dst = both.mix.weights;
+    both.copy.a = args->weights;
+    both.copy.mode = LS_PLACE_WRAP;
+    both.copy.element_bytes = sizeof(float);
+    return both;
+}
+
+#endif
