@@ -10,7 +10,7 @@ static const char *plan_place(const struct gg_tensor *node, enum ls_place_mode m
     args->a = ls_view_of(node->src[0]);
     args->b = ls_view_of(node->src[1]);
     args->element_bytes = ls_block_bytes(type);
-    if (mode == LS_PLACE_WRAP || mode == LS_PLACE_JOIN) {
+    if (mode != LS_PLACE_BAND) { /* the only filler is +0, whose bits are those of the integer */
         return ls_is_float(type) || type == LS_I32 ? NULL : "the elements are not f32, f16, bf16 or i32";
     }
     return ls_is_float(type) ? NULL : "the elements are not f32, f16 or bf16";

@@ -20,6 +20,10 @@ add_executable(lockstep-ops ${oracles} ops/main.c ops/check.c ops/report.c ops/g
 target_link_libraries(lockstep-ops PRIVATE lockstep-test-cases)
 set_target_properties(lockstep-ops PROPERTIES ENABLE_EXPORTS ON) # the type functions of ops/fork.c
 
+add_executable(lockstep-support ops/support.c)
+target_link_libraries(lockstep-support PRIVATE lockstep-test-cases)
+set_target_properties(lockstep-support PROPERTIES ENABLE_EXPORTS ON)
+
 file(GLOB scenarios CONFIGURE_DEPENDS plugin/*.c)
 list(FILTER scenarios EXCLUDE REGEX "/(context|mock_ggml)\.c$")
 add_executable(lockstep-scenarios ${scenarios})

@@ -78,7 +78,7 @@ LS_FN bool ls_place_item(const struct ls_place_args *args, int64_t item) {
     } else {
         const char *from = ls_place_source(args, at);
         if (!from) {
-            ls_store_float((int)args->dst.type, to, args->filler);
+            ls_store_float(args->element_bytes == 2 ? (int)args->dst.type : LS_F32, to, args->filler);
         } else if (args->element_bytes == 2) {
             *(uint16_t *)to = *(const uint16_t *)from;
         } else {

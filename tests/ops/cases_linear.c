@@ -21,6 +21,15 @@ static void build_add_id(struct problem *p, const void *params) {
     add_alone_twins(p, node, (struct token_dims){2, {2, SHARED, 1}});
 }
 
+static void build_bad_id(struct problem *p, const void *params) {
+    enum { EXPERTS = 4 };
+    tensor *ids = random_indices(p, GGML_TYPE_I32, EXPERTS, 2, 3, 1);
+    ((int32_t *)host_data(p, ids))[3] = *(const int32_t *)params;
+    p->bad_ids = true;
+    problem_output(p, ggml_add_id(p->ctx, random_input(p, GGML_TYPE_F32, 33, 2, 3, 1),
+                                  random_input(p, GGML_TYPE_F32, 33, EXPERTS, 1, 1), ids));
+}
+
 static void build_convolution(struct problem *p, const void *params) {
     const struct linear *c = params;
     const int64_t ne[4] = {c->ne[1] + c->size - 1, c->ne[0], c->ne[2], 1};
@@ -94,6 +103,14 @@ static void add_sectioned(unsigned flags, struct sectioned c) {
              c.sections[3]);
 }
 
+/* What llama.cpp asks about to choose a place for the frequency factors. It rotates nothing. */
+static void build_placeholder(struct problem *p, const void *params) {
+    const int64_t size = *(const int64_t *)params;
+    tensor *x = random_input(p, GGML_TYPE_F32, size, 2, 3, 1);
+    tensor *factors = random_input(p, GGML_TYPE_F32, size / 2, 1, 1, 1);
+    problem_output(p, ggml_rope_ext(p->ctx, x, positions_from(p, 5, 3), factors, 0, 0, 0, 0, 0, 0, 0, 0, 0));
+}
+
 void add_linear_cases(void) {
     static const int tokens[] = {1, 7, 8, 9, 33};
     for (int64_t i = 0; i < COUNT(tokens); i++) {
@@ -104,9 +121,14 @@ void add_linear_cases(void) {
         add(SMALL,
             (struct linear){GGML_OP_SOLVE_TRI, {tokens[4 - i], 2 * tokens[i] - 1, 2, 2}, 0, FORM_DENSE});
     }
+    static const int32_t bad_ids[] = {-1, 4, INT32_MAX};
+    for (int64_t i = 0; i < COUNT(bad_ids); i++) {
+        ADD_CASE("ADD_ID", SMALL, build_bad_id, &bad_ids[i], "of4/bad-id%d/", bad_ids[i]);
+    }
     add(LARGE, (struct linear){GGML_OP_ADD_ID, {16, 8, 8224, 1}, 128, FORM_PADDED});
     add(LARGE | PERF, (struct linear){GGML_OP_SSM_CONV, {10240, 512, 1, 1}, 4, FORM_DENSE});
     add(PERF, (struct linear){GGML_OP_SSM_CONV, {10240, 1, 1, 1}, 4, FORM_DENSE});
+    ADD_CASE("ROPE", SMALL, build_placeholder, &(int64_t){64}, "placeholder/");
     for (int i = 0; i < 2; i++) {
         const int mode = i ? GGML_ROPE_TYPE_IMROPE : GGML_ROPE_TYPE_MROPE;
         add_sectioned(SMALL, (struct sectioned){GGML_TYPE_F32, mode, 256, 64, {11, 11, 10, 0}});

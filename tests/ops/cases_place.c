@@ -88,8 +88,7 @@ static void add_moves(enum ggml_type type, enum form form) {
         add(SMALL, (struct placing){GGML_OP_ROLL, type, {13, 5, 3, 2}, form, {3, -4, 2, -1}});
     }
     add(SMALL, (struct placing){GGML_OP_PAD, type, {13, 5, 3, 2}, form, {15, 2, 0, 1, true}});
-    add(type == GGML_TYPE_I32 ? SMALL | REFUSED : SMALL,
-        (struct placing){GGML_OP_PAD, type, {13, 5, 3, 2}, form, {3, 2, 0, 1}});
+    add(SMALL, (struct placing){GGML_OP_PAD, type, {13, 5, 3, 2}, form, {3, 2, 0, 1}});
 }
 
 static void add_patches(enum ggml_op op) {

@@ -10,6 +10,8 @@
     X(GAPS, "/gaps")               /* operands are views of wider tensors, as in a model */                  \
     X(SHARED_KEYS, "/shared-keys") /* all sequences have the same queries and keys */                        \
     X(EDGES, "/edges")                                                                                       \
+    X(NEGATIVE_ID, "/negative-id")                                                                           \
+    X(COUNT_AS_ID, "/count-as-id")                                                                           \
     X(UNKNOWN_SOURCE, "/unknown-source")                                                                     \
     X(UNKNOWN_PARAMETER, "/unknown-parameter")
 enum twist { TWISTS(ENUM_ITEM) };
@@ -203,7 +205,10 @@ static void build_recurrence(struct problem *p, const void *params) {
     node->src[7] = c->twist == UNKNOWN_SOURCE ? node->src[0] : NULL;
     p->bits_only = c->twist == EDGES;
     problem_output(p, node);
-    if (p->purpose == FOR_TEST) {
+    p->bad_ids = c->twist == NEGATIVE_ID || c->twist == COUNT_AS_ID;
+    if (p->bad_ids) {
+        ((int32_t *)host_data(p, all.ids))[1] = c->twist == NEGATIVE_ID ? -1 : c->sequences + SPARE_STATES;
+    } else if (p->purpose == FOR_TEST) {
         add_twins(p, c, all, node);
     }
 }
@@ -247,6 +252,8 @@ void add_recurrence_cases(void) {
     add(SMALL, (struct recurrence){delta, 32, 32, 6, 2, 5, 3, 1, SHARED_KEYS});
     add(SMALL, (struct recurrence){delta, 16, 16, 1, 1, 300, 1, 1, PLAIN});
     add(SMALL, (struct recurrence){scan, 16, 8, 6, 2, 5, 3, 1, GAPS});
+    add(SMALL, (struct recurrence){scan, 16, 8, 6, 2, 5, 3, 1, NEGATIVE_ID});
+    add(SMALL, (struct recurrence){scan, 16, 8, 6, 2, 5, 3, 1, COUNT_AS_ID});
     for (int tokens = 1; tokens <= 512; tokens *= 512) {
         add(PERF, (struct recurrence){delta, 128, 128, 48, 16, tokens, 1, 1, PLAIN});
         add(PERF, (struct recurrence){scan, 128, 64, 48, 1, tokens, 1, 1, PLAIN});

@@ -44,6 +44,9 @@ static bool reads_bad_id(const struct problem *p, struct ggml_cgraph *graph) {
     for (int i = 0; p->bad_ids && i < ggml_graph_n_nodes(graph); i++) {
         const tensor *node = ggml_graph_node(graph, i);
         const tensor *ids = node->src[2];
+        if (node->op == GGML_OP_ADD_ID || node->op == GGML_OP_SSM_SCAN) {
+            return true; /* such a case has no twins */
+        }
         for (int64_t j = 0; node->op == GGML_OP_MUL_MAT_ID && j < ggml_nelements(ids); j++) {
             const int32_t expert = expert_at(p, ids, j % ids->ne[0], j / ids->ne[0]);
             if (expert < 0 || expert >= node->src[0]->ne[2]) {

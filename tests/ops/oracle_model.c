@@ -142,9 +142,10 @@ static void norm(const struct row_query *q) {
 static void add_id(const struct row_query *q) {
     const int32_t id = *(const int32_t *)element_of(q->p, q->node->src[2], q->at.i1, q->at.i2, 0, 0);
     read_row(q->p, q->node->src[0], q->at, q->a);
-    read_row(q->p, q->node->src[1], (struct row_index){id, 0, 0}, q->b);
+    const bool valid = id >= 0 && id < q->node->src[1]->ne[1];
+    read_row(q->p, q->node->src[1], (struct row_index){valid ? id : 0, 0, 0}, q->b);
     for (int64_t i = 0; i < q->node->ne[0]; i++) {
-        q->out[i] = (double)q->a[i] + q->b[i];
+        q->out[i] = valid ? (double)q->a[i] + q->b[i] : NAN;
     }
 }
 

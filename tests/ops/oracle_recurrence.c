@@ -106,10 +106,12 @@ static void walk_row(const struct definition *how, struct moment *at, double *re
     const int64_t index = how->step == scan
                               ? *(const int32_t *)element_of(at->p, at->node->src[6], at->sequence, 0, 0, 0)
                               : at->sequence;
-    const float *initial = (const float *)host_data(at->p, state) + index * slots * whole + first;
+    const bool valid = index >= 0 && index < ggml_nelements(state) / (slots * whole);
+    const float *initial =
+        (const float *)host_data(at->p, state) + (valid ? index : 0) * slots * whole + first;
     double *snapshots = result + at->size * at->heads * at->tokens * at->sequences;
     for (int64_t i = 0; i < at->length; i++) {
-        at->s[i] = initial[i * stride];
+        at->s[i] = valid ? initial[i * stride] : NAN;
     }
     for (at->token = min64(at->tokens - slots, 0); at->token < at->tokens; at->token++) {
         if (at->token >= 0) {
