@@ -1,11 +1,10 @@
 """Whole models in unmodified llama.cpp, on the GPU where there is one and else on the reference device."""
 
-import re
 import unittest
 
 from support import HOST, LOCKSTEP, PEER, needs_gpu, needs_peer, smollm2, succeed, tiny_model
 
-from probing import ON_REFERENCE, faults, probe
+from probing import ON_REFERENCE, faults, probe, scheduled_nodes
 from toolkit.quants import COMMON_QUANTS
 
 DENSE = ("8b", "1b", "qwen2", "qwen3")
@@ -29,7 +28,7 @@ class Placement(unittest.TestCase):
         """Op and name of the nodes that ggml's scheduler gave to another backend, in any graph."""
         flags = ["-p", "Hello there " * 12, "-n", 2, "--verbose", *flags]
         log = complete(tiny_model(shape, "q4_k_m"), *flags, env={"GGML_SCHED_DEBUG": 2}).stderr
-        nodes = re.findall(r"node # *\d+ \( *(\w+)\): *(.*?) \( *\w+\) \[ *(\w+)", log)
+        nodes = scheduled_nodes(log)
         self.assertIn(("FLASH_ATTN", "LOCKS"), {(op, backend) for op, _, backend in nodes})
         return {(op, name) for op, name, backend in nodes if backend != "LOCKS"}
 

@@ -4,23 +4,27 @@ import unittest
 
 from support import BUILD, HOST, ROOT, run, scratch
 
-from probing import CASES, ON_REFERENCE, mismatch, read_golden, record
+from probing import CASES, ON_REFERENCE, faults, mismatch, read_golden, record
 
 
-def reproduces(case):
-    def test(self):
-        report, entry = case.observe(ON_REFERENCE)
-        self.assertTrue(report["description"].startswith("Lockstep reference"))
-        problem = mismatch(read_golden(), case.name, report["numerics_version"], entry)
+class Reproduction:
+    @classmethod
+    def setUpClass(cls):
+        cls.report, cls.entry = cls.case.observe(ON_REFERENCE)
+
+    def test_the_model_runs_whole_on_the_device_and_passes_the_probe(self):
+        self.assertTrue(self.report["description"].startswith("Lockstep reference"))
+        self.assertEqual(faults(self.report), [])
+
+    def test_hash(self):
+        problem = mismatch(read_golden(), self.case.name, self.report["numerics_version"], self.entry)
         self.assertFalse(problem, problem)
-
-    return test
 
 
 # A class for each case, because classes are what the runner spreads over the cores.
 for _case in CASES:
     _name = "Golden_" + _case.name.replace("-", "_")
-    globals()[_name] = type(_name, (unittest.TestCase,), {"test_hash": reproduces(_case)})
+    globals()[_name] = type(_name, (Reproduction, unittest.TestCase), {"case": _case})
 
 
 class Recording(unittest.TestCase):

@@ -11,21 +11,23 @@ LENGTH = 256
 PROMPT = tokens(4, 24)  # with the answer, it crosses the 256 cells at which the host lengthens the cache
 # A random model is never sure of a draft, and by default the server would use none.
 DRAFTS = ("--spec-draft-p-min", 0, "--spec-draft-n-max", 2)
+MTP = ("--spec-type", "draft-mtp", *DRAFTS)
 WIDE = ("--spec-draft-n-max", 16)
 NGRAMS = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 1, "--spec-ngram-simple-size-m", 2)
 
 
 def draft_model():
     """The model's own first layer, embeddings and head."""
-    return ("--spec-type", "draft-simple", "-md", tiny_model("1b", "q8_0", layers=1), *DRAFTS)
+    return ("--spec-type", "draft-simple", "-md", tiny_model("1b", "f32", layers=1), *DRAFTS)
 
 
 class Speculation(unittest.TestCase):
     backend = PLUGIN
     length = LENGTH
+    quant = "f32"  # the fastest on the reference device
 
     def answers(self, shape, *flags):
-        server = Server(self, tiny_model(shape, "q8_0"), "-np", 1, *flags, backend=self.backend)
+        server = Server(self, tiny_model(shape, self.quant), "-np", 1, *flags, backend=self.backend)
         return {
             name: server.complete(PROMPT, n_predict=self.length, **how) for name, how in SAMPLINGS.items()
         }
@@ -46,9 +48,21 @@ class Drafts(Speculation):
     def test_a_draft_model_and_ngrams_change_no_token(self):
         self.assertEqual(self.changes("1b", draft_model(), NGRAMS), [])
 
-    @needs_gpu
-    def test_nor_do_wide_drafts(self):
+
+class Mtp(Speculation):
+    def test_a_hybrid_models_own_head_changes_no_token(self):
+        self.assertEqual(self.changes("qwen35", MTP), [])
+
+
+@needs_gpu
+class Quantized(Speculation):
+    quant = "q4_k_m"
+
+    def test_wide_drafts_change_no_token(self):
         self.assertEqual(self.changes("1b", (*draft_model(), *WIDE)), [])
+
+    def test_nor_do_four_drafts_of_an_mtp_head(self):
+        self.assertEqual(self.changes("qwen35", (*MTP, "--spec-draft-n-max", 4)), [])
 
 
 class PlantedFault(Speculation):
@@ -62,6 +76,7 @@ class PlantedFault(Speculation):
 @needs_peer
 class OnStockCuda(Speculation):
     backend = STOCK_CUDA
+    quant = "q4_k_m"
 
     def test_wide_drafts_change_tokens(self):
         self.assertNotEqual(self.changes("1b", (*draft_model(), *WIDE)), [])

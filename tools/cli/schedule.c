@@ -90,17 +90,23 @@ static void let_a_neighbour_leave(struct player *player) {
     }
 }
 
+/* The host takes snapshots only in a batch that is at most one token longer than their number. After a
+ * longer one it still agrees to remove tokens, and goes on from a wrong state. */
+static int snapshots_for(const struct model *model, const struct schedule *schedule) {
+    return model->is_recurrent && schedule->wrong_drafts ? schedule->block + schedule->wrong_drafts - 1 : 0;
+}
+
 bool schedule_play(struct session *session, const struct playback *playback) {
     const struct schedule *schedule = playback->schedule;
     const int length = playback->draw.length;
     const int stop = playback->stop_after > 0 ? playback->stop_after : length;
     struct player player = {.session = session, .playback = playback};
-    session_begin(session, &(struct context_kind){
-                               .layout = schedule->layout,
-                               .ubatch = schedule->ubatch ? schedule->ubatch : MAX_BATCH,
-                               .snapshots = session->model->is_recurrent ? schedule->wrong_drafts : 0,
-                               .observer = playback->observer,
-                               .observer_data = playback->observer ? playback->data : NULL});
+    session_begin(session,
+                  &(struct context_kind){.layout = schedule->layout,
+                                         .ubatch = schedule->ubatch ? schedule->ubatch : MAX_BATCH,
+                                         .snapshots = snapshots_for(session->model, schedule),
+                                         .observer = playback->observer,
+                                         .observer_data = playback->observer ? playback->data : NULL});
     for (int first = 0; first < stop; first += schedule->block, player.step++) {
         const int end = first + schedule->block < length ? first + schedule->block : length;
         progress(playback->label, first, stop);
