@@ -106,6 +106,7 @@ class Handover(unittest.TestCase):
             "--cache-reuse keeps": ["--cache_reuse", 256],
             "--context-shift rewrites": ["--no-context-shift", "--context-shift"],
             "--grp-attn-n rewrites": ["-gan", 2],
+            "leaves layers in host memory": ["-ngl", 3, "--fit", "on"],
             "--no-kv-offload gives": ["-nkvo"],
             "--no-op-offload gives": ["--no-op-offload"],
             "placeholders for their probabilities": ["-md", "d", "--spec-type", "draft-simple"],
@@ -113,7 +114,7 @@ class Handover(unittest.TestCase):
             "CPU, is not Lockstep's": ["-dev", "LOCKSTEP0,CPU"],
         }
         if support.has_blas():
-            causes["gives them to BLAS"] = ["-ngl", 3, "-ot", "ffn=CPU"]
+            causes["gives them to BLAS"] = ["-ot", "ffn=CPU"]
         for cause, words in causes.items():
             with self.subTest(cause):
                 self.handed("llama-server", *words)

@@ -5,10 +5,9 @@ import unittest
 from support import HOST, LOCKSTEP, has_blas, needs_gpu, succeed, tiny_model
 
 from probing import faults, probe, score, tokens
+from serving import SEEDED, Server, steps
 
 LINES = [tokens(0, 40), tokens(1, 3)]
-# The host offers the plugin only work that would go to its CPU backend. BLAS claims batches of 32 first.
-WIDE_SCHEDULES = {"blocks-37", "prefill", "prefill-ubatch-48"}
 
 
 class Experts(unittest.TestCase):
@@ -26,16 +25,24 @@ class Experts(unittest.TestCase):
             self.assertEqual((faults(report), report["hash"]), ([], probe(model)["hash"]))
 
 
-class Layers(unittest.TestCase):
-    def test_they_give_the_same_hash(self):
-        model = tiny_model("1b", "q8_0", layers=1)
-        report = probe(model, "--gpu-layers", 1)  # the output head
-        self.assertEqual(report["hash"], probe(model)["hash"])
-        self.assertIn(
-            "SET_ROWS", [node["op"] for node in report["off_device"]], "its cache is in host memory"
-        )
-        unequal = {row["name"] for row in report["schedules"] if row["result"] != "equal"}
-        self.assertLessEqual(unequal, WIDE_SCHEDULES if has_blas() else set())
+class DenseWeights(unittest.TestCase):
+    def test_they_give_the_same_probabilities(self):
+        def served(*flags):
+            # F32 weights pass on a change in the last bit, which others may round away.
+            return steps(Server(self, tiny_model("1b", "f32"), *flags).complete(LINES[0], **SEEDED))
+
+        # The host offers the plugin only work that would go to its CPU backend, and BLAS claims 32 tokens first.
+        moved = ("-ot", "blk=CPU,output=CPU", "-ub", 31 if has_blas() else 512)
+        expected = served()
+        self.assertEqual(served(*moved), expected)
+        self.assertNotEqual(served(*moved, "--no-op-offload"), expected)
+
+
+class WholeLayers(unittest.TestCase):
+    def test_the_probe_shows_that_the_host_keeps_their_norms(self):
+        report = probe(tiny_model("1b", "f32"), "--gpu-layers", 1)  # the output head
+        self.assertIn("RMS_NORM", [node["op"] for node in report["off_device"]])
+        self.assertFalse(report["pass"])
 
     def test_score_warns_of_work_off_the_device_once(self):
         argv = [LOCKSTEP, "score", "--host", HOST, tiny_model("1b", "q8_0")]

@@ -34,12 +34,15 @@ static const struct caveat caveats[] = {
      .text = "--no-op-offload gives weights in host memory to llama.cpp's CPU backend, so logits may depend "
              "on the batch. Leave it out."},
     {.causes = {{{"-ngl --gpu-layers --n-gpu-layers", "LLAMA_ARG_N_GPU_LAYERS", NULL}, "all auto -1 99 999"},
-                {{"-ot --override-tensor", "LLAMA_ARG_OVERRIDE_TENSOR", NULL}, ""},
                 {{"-fit --fit", "LLAMA_ARG_FIT", NULL}, TOOL_OFF}},
+     .text = "if -ngl or --fit leaves layers in host memory, llama.cpp does part of their work on its CPU, "
+             "and logits depend on the batch. Keep every layer on the device, and move weights with "
+             "--cpu-moe or -ot."},
+    {.causes = {{{"-ot --override-tensor", "LLAMA_ARG_OVERRIDE_TENSOR", NULL}, ""}},
      .only_device = "BLAS",
-     .text = "if -ngl, -ot or --fit leaves dense weights in host memory, this llama.cpp gives them to BLAS "
-             "for batches of 32 tokens or more, and logits depend on the batch. Use --cpu-moe, -ub 31, or a "
-             "llama.cpp built without BLAS."},
+     .text =
+         "if -ot leaves dense weights in host memory, this llama.cpp gives them to BLAS for batches of 32 "
+         "tokens or more, and logits depend on the batch. Use -ub 31, or a llama.cpp built without BLAS."},
     {.causes = {{{"-md --model-draft --spec-draft-model", "LLAMA_ARG_SPEC_DRAFT_MODEL", NULL}, ""},
                 {{"-hfd -hfrd --hf-repo-draft --spec-draft-hf", "LLAMA_ARG_SPEC_DRAFT_HF_REPO", NULL}, ""},
                 {{"--spec-type", "LLAMA_ARG_SPEC_TYPE", NULL}, "none"},
