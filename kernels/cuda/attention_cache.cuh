@@ -105,12 +105,22 @@ template <int KEYS> struct cache_reader {
         constexpr int PASS = WARPGROUP / PANEL_UNITS;
         const int key = thread() / PANEL_UNITS;
         const int first = thread() % PANEL_UNITS * UNIT;
+        uint32_t to = panels + panel_offset(KEYS, key, thread() % PANEL_UNITS);
+        if (cell_bytes == 2 * PANEL_ROW &&
+            (tile + 1) * KEYS - 1 <= last) { /* the usual case, in a third of the instructions */
+            const char *from = head + (tile * KEYS + key) * pitch + first;
+#pragma unroll
+            for (int i = 0; i < KEYS / PASS; i++, from += PASS * pitch) {
+                copy_async(to + i * PASS * PANEL_ROW, from);
+                copy_async(to + (KEYS + i * PASS) * PANEL_ROW, from + PANEL_ROW);
+            }
+            return;
+        }
         const char *rows[KEYS / PASS];
 #pragma unroll
         for (int i = 0; i < KEYS / PASS; i++) {
             rows[i] = cell(tile, key + i * PASS);
         }
-        uint32_t to = panels + panel_offset(KEYS, key, thread() % PANEL_UNITS);
 #pragma unroll 1
         for (int at = first; at < units_of(size) * UNIT; at += PANEL_ROW, to += KEYS * PANEL_ROW) {
 #pragma unroll

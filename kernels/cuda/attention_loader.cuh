@@ -4,7 +4,7 @@
 #define LS_CUDA_ATTENTION_LOADER_CUH
 
 #include "kernels/cuda/attention_cache.cuh"
-#include "kernels/cuda/attention_values.cuh"
+#include "kernels/cuda/attention_shared.cuh"
 
 /* A block's turns are the tiles split, split + splits, ..., so that visible keys spread evenly over the splits. */
 template <int ROWS, int KEYS> struct attention_loader {
@@ -39,12 +39,17 @@ template <int ROWS, int KEYS> struct attention_loader {
         uint32_t set = count < UNIT_ELEMENTS;
         if (mask.data && is_aligned && count == UNIT_ELEMENTS) {
             constexpr int BATCH = ROWS < 32 ? 2 : 4; /* loads in flight */
+            const int ahead = SURVEY_TURNS * KEYS * args.splits;
+            const bool is_followed = key + ahead < static_cast<int>(args.k.ne[1]);
 #pragma unroll 1
             for (int row = 0; row < rows + stride - 1; row += BATCH * stride) {
 #pragma unroll
                 for (int i = 0; i < BATCH; i++) {
                     const uint4 m =
                         *reinterpret_cast<const uint4 *>(shared.masks[min(row + i * stride, rows - 1)] + key);
+                    if (ROWS >= 32 && is_followed) {
+                        prefetch_line(shared.masks[min(row + i * stride, rows - 1)] + key + ahead);
+                    }
                     seen |= (m.x ^ HIDDEN) | (m.y ^ HIDDEN) | (m.z ^ HIDDEN) | (m.w ^ HIDDEN);
                     set |= m.x | m.y | m.z | m.w;
                 }
@@ -110,19 +115,6 @@ template <int ROWS, int KEYS> struct attention_loader {
         notes.poisons[key] = exponent == LS_VALUES_NOT_FINITE ? ls_nan() : 0.0F;
     }
 
-    METHOD void split_all_values(char *values, const tile_notes<KEYS> &notes) const {
-        const int unit = thread() / WARP * 2;
-#pragma unroll 1
-        for (int at = 0; at < layout.rings[1].slot_bytes; at += KEYS * PANEL_ROW) {
-#pragma unroll
-            for (int key = 0; key < KEYS; key += 32) {
-                char *panel = values + at + key * PANEL_ROW;
-                store_value_bytes(panel, unit, lane_index(),
-                                  split_values(panel, unit, notes.value_factors + key, lane_index()));
-            }
-        }
-    }
-
     /* Each round hands over one tile, and starts to stage the one after it. Each summing warpgroup is told of the end
      * at its own turn, so two more rounds follow the last tile. */
     METHOD void run(const ticket &job, char *memory, ls_query_tile queries) {
@@ -154,16 +146,6 @@ template <int ROWS, int KEYS> struct attention_loader {
                         measure_values(panels, units_of(reader.size), shared.notes[tiles.slot]);
                     }
                     shared.notes[tiles.slot].tile = current;
-                }
-                if constexpr (LOADER_SPLITS_VALUES<ROWS>) {
-                    const uint32_t measured = shared_address(&shared.keys.filled[tiles.slot]);
-                    arrive_if(which, measured);
-                    if (!which && current != NO_TILE) {
-                        await_barrier(measured, tiles.lap);
-                        split_all_values(memory + layout.rings[1].at +
-                                             tiles.slot * layout.rings[1].slot_bytes,
-                                         shared.notes[tiles.slot]);
-                    }
                 }
                 arrive_if(true, tiles.filled());
                 tiles.advance();

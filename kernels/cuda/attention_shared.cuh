@@ -28,8 +28,7 @@ template <int KEYS> struct tile_notes {
 };
 
 template <int ROWS, int KEYS> struct attention_shared {
-    /* Keys leave their slots before values do, but both arrive through `tiles`. Where the key loader splits the
-     * values, it learns through `keys.filled` that they have been measured. */
+    /* Keys leave their slots before values do, but both arrive through `tiles`. */
     ring_barriers<LS_MOST_VALUE_SLOTS> tiles, keys;
     ring_barriers<LS_DIGIT_SLOTS> digits;
     ring_barriers<2> tops; /* a warpgroup has raised them for its tile */

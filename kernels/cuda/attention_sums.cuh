@@ -58,13 +58,11 @@ template <int ROWS, int VALUES, int KEYS> struct attention_sums {
         for (int panel = 0; panel < MY_PANELS; panel++) {
             const bool exists = first_value(panel) < size;
             value_bytes bytes[KEYS / 32];
+            const char *keys = values + (exists ? first_value(panel) / 64 * KEYS : 0) * PANEL_ROW;
 #pragma unroll
             for (int step = 0; step < KEYS / 32; step++) {
-                const char *keys =
-                    values + ((exists ? first_value(panel) / 64 * KEYS : 0) + step * 32) * PANEL_ROW;
-                bytes[step] = LOADER_SPLITS_VALUES<ROWS>
-                                  ? load_value_bytes(keys, warp % 4 * 2, lane)
-                                  : split_values(keys, warp % 4 * 2, notes.value_factors + step * 32, lane);
+                bytes[step] = split_values(keys + step * 32 * PANEL_ROW, warp % 4 * 2,
+                                           notes.value_factors + step * 32, lane);
             }
             if (panel == 0) {
                 follow_tops(await_digits(), lane);

@@ -4,9 +4,6 @@
 
 #include "kernels/cuda/attention_shared.cuh"
 
-/* With 64 rows the summers are the bottleneck, so a loader splits the values and leaves the bytes in their place. */
-template <int ROWS> constexpr bool LOADER_SPLITS_VALUES = ROWS == 64;
-
 struct value_bytes {
     uint32_t high[4], low[4];
 };
@@ -40,22 +37,6 @@ DEVICE value_bytes split_values(const char *panel, int unit, const float *factor
         bytes.high[i] = word[1];
     }
     return bytes;
-}
-
-/* A lane's bytes take the place of one key's values. */
-DEVICE void store_value_bytes(char *panel, int unit, int lane, const value_bytes &bytes) {
-    const int place = panel_offset(0, lane, unit);
-    __syncwarp();
-    *reinterpret_cast<uint4 *>(panel + place) = {bytes.high[0], bytes.high[1], bytes.high[2], bytes.high[3]};
-    *reinterpret_cast<uint4 *>(panel + (place ^ UNIT)) = {bytes.low[0], bytes.low[1], bytes.low[2],
-                                                          bytes.low[3]};
-}
-
-DEVICE value_bytes load_value_bytes(const char *panel, int unit, int lane) {
-    const int place = panel_offset(0, lane, unit);
-    const uint4 high = *reinterpret_cast<const uint4 *>(panel + place);
-    const uint4 low = *reinterpret_cast<const uint4 *>(panel + (place ^ UNIT));
-    return {{high.x, high.y, high.z, high.w}, {low.x, low.y, low.z, low.w}};
 }
 
 #endif

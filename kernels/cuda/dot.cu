@@ -31,6 +31,8 @@ template <bool ALIGNED> DEVICE float4 run_at(const char *row, int k, int length)
             k + 3 < length ? from[3] : 0.0F};
 }
 
+template <int ROWS> constexpr int SIDE = ROWS >= 8 ? 2 : 1;
+
 /* The columns of a tile share their matrix. DEPTH runs of each operand are in flight at once. */
 template <int ROWS, int COLUMNS, int DEPTH, bool ALIGNED>
 static __global__ void __launch_bounds__(THREADS)
@@ -43,9 +45,13 @@ static __global__ void __launch_bounds__(THREADS)
     const int64_t rows = args.dst.ne[0];
     const int64_t columns = ls_rows(&args.dst);
     for (int64_t tile = first_warp_item(); tile < tiles; tile += gridDim.x * WARPS) {
-        int64_t rest = tile;
+        /* A block's warps form a square where they can, so that each operand comes from L2 for two of them. */
+        int64_t rest = tile / SIDE<ROWS>;
         const int64_t column = ls_peel(&rest, ls_ceil_div(columns, COLUMNS)) * COLUMNS;
-        const int64_t row = rest * ROWS;
+        const int64_t row = (rest * SIDE<ROWS> + tile % SIDE<ROWS>)*ROWS;
+        if (row >= rows) {
+            continue;
+        }
         /* Lane i looks after column i. */
         ls_dot_operands mine = operands_at(args, ls_min(column + lane % COLUMNS, columns - 1) * rows + row);
         const char *b[COLUMNS];
@@ -96,7 +102,8 @@ static __global__ void __launch_bounds__(THREADS)
 
 template <int ROWS, int COLUMNS, int DEPTH, bool ALIGNED>
 static int launch_f32(const ls_dot_args &args, const ls_launch *how) {
-    const int64_t tiles = ls_ceil_div(args.dst.ne[0], ROWS) * ls_ceil_div(ls_rows(&args.dst), COLUMNS);
+    const int64_t tiles =
+        ls_round_up(ls_ceil_div(args.dst.ne[0], ROWS), SIDE<ROWS>) * ls_ceil_div(ls_rows(&args.dst), COLUMNS);
     return launch<f32_kernel<ROWS, COLUMNS, DEPTH, ALIGNED>>(how, {blocks_for(tiles, WARPS), THREADS}, args,
                                                              tiles);
 }

@@ -1,8 +1,9 @@
 /* matmul for up to 16 tokens, with mma.sync.
  * Split   a block takes slabs in turn. One warp feeds a ring, whose slot is a round: the slab's next chunk of every
  *         piece, which is one run of bytes in each row. A warp for each piece sums. One more adds the pieces.
- * Bound   by memory. The ring fills while the small kernels before this one still run, and the other warps rehearse.
- *         Weights come by the copy engine, because ordinary loads return in order and would hold up the activations. */
+ * Bound   by memory, or under 4 bits a weight by decoding. The ring fills while the small kernels before this one
+ *         still run, and the other warps rehearse. Weights come by the copy engine, because ordinary loads return in
+ *         order and would hold up the activations. */
 #ifndef LS_CUDA_MATMUL_NARROW_CUH
 #define LS_CUDA_MATMUL_NARROW_CUH
 
@@ -67,6 +68,9 @@ DEVICE void feed(const ls_matmul_args &args, const ticket &job, const narrow_lay
 #pragma unroll 1
         for (int at = 0; at < row_bytes; at += shape.round_bytes, ring.advance()) {
             const int size = narrow_loads::copy_size(early, min(row_bytes - at, shape.round_bytes));
+            if (lane < SLAB_ROWS && ring.slots == 1) { /* or memory would idle while the one slot is read */
+                prefetch_bulk(row - early + at, size);
+            }
             ring.await_emptied();
             if (lane < SLAB_ROWS) {
                 expect_bytes(ring.filled(), size);

@@ -118,6 +118,14 @@ DEVICE void fetch_weights(const ls_matmul_args &args, const ticket &job, const j
                                                                    half * HALF_ROWS * CHUNK_PITCH<tag.value>);
                     }
                 };
+#pragma unroll
+                for (int half = 0; SPAN_PADDING<tag.value> && half < HALVES;
+                     half++) { /* two stages cannot cover DRAM's latency */
+                    const int line = lane_index() % ROW_LANES * PANEL_ROW;
+                    if (line < left) {
+                        prefetch_line(rows[half] + at + line);
+                    }
+                }
                 ring.await_emptied();
                 const bool is_whole = format::IS_ALIGNED && format::ELEMENTS == LS_CHUNK;
                 is_whole || left >= wide_loads::units(tag.value) * UNIT ? fetch(type_tag<false>())

@@ -272,6 +272,10 @@ DEVICE void stream_bulk(uint32_t to, const void *from, uint32_t size, uint32_t b
                  : "memory");
 }
 
+DEVICE void prefetch_bulk(const void *from, uint32_t size) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(size) : "memory");
+}
+
 /* To the same address, and the same barrier, in each block of the mask. */
 DEVICE void copy_bulk_to_blocks(uint32_t to, const void *from, uint32_t size, uint32_t barrier,
                                 uint16_t blocks) {
