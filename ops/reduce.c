@@ -50,6 +50,10 @@ const char *ls_plan_total(const struct ls_target *target, const struct ls_op *op
     if (node->ne[0] > LS_RUNNING_MAX_LENGTH) {
         return "a row is longer than 2^22";
     }
+    /* ggml defines SUM for no others: its CPU backend would read other elements. */
+    if (op->variant == LS_KERNEL_total && !ls_has_rows_of(node->src[0], LS_F32)) {
+        return "the rows are not contiguous f32";
+    }
     return ls_is_f32(node) && ls_is_f32(node->src[0]) ? NULL : not_f32;
 }
 
