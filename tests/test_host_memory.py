@@ -31,7 +31,7 @@ class DenseWeights(unittest.TestCase):
             # F32 weights pass on a change in the last bit, which others may round away.
             return steps(Server(self, tiny_model("1b", "f32"), *flags).complete(LINES[0], **SEEDED))
 
-        # The host offers the plugin only work that would go to its CPU backend, and BLAS claims 32 tokens first.
+        # The host offers the plugin only what its CPU backend would get, and BLAS claims wide batches.
         moved = ("-ot", "blk=CPU,output=CPU", "-ub", 31 if has_blas() else 512)
         expected = served()
         self.assertEqual(served(*moved), expected)
