@@ -124,7 +124,7 @@ LS_FN void ls_sort_tile(const struct ls_sort_args *args, const struct ls_sort_pa
 
 LS_FN int64_t ls_merge_items(const struct ls_sort_args *args, const struct ls_sort_pass *pass) {
     const int64_t width = pass->width / LS_SORT_WAYS;
-    return pass->rows * ls_ceil_div(args->x.ne[0], width) * ls_sort_kept(args, 0, width);
+    return pass->rows * ls_ceil_div(args->x.ne[0], width) * ls_min(width, args->dst.ne[0]);
 }
 
 LS_FN int64_t ls_keys_below(const uint64_t *run, int64_t count, uint64_t key) {
@@ -140,7 +140,7 @@ LS_FN int64_t ls_keys_below(const uint64_t *run, int64_t count, uint64_t key) {
 
 LS_FN void ls_merge_item(const struct ls_sort_args *args, const struct ls_sort_pass *pass, int64_t item) {
     const int64_t width = pass->width / LS_SORT_WAYS;
-    int64_t rank = ls_peel(&item, ls_sort_kept(args, 0, width));
+    int64_t rank = ls_peel(&item, ls_min(width, args->dst.ne[0]));
     const int64_t run = ls_peel(&item, ls_ceil_div(args->x.ne[0], width));
     if (rank >= ls_sort_kept(args, run * width, width)) {
         return;

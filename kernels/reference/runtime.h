@@ -21,6 +21,7 @@ void ls_pool_drop(void);
 int ls_pool_threads(void);
 
 /* The kernels are compiled once for each instruction set, with LS_SIMD as its name. */
+// NOLINTNEXTLINE(bugprone-macro-parentheses): the argument names a member
 #define LS_SIMD_MEMBER(name, args) int (*name)(const struct args *, const struct ls_launch *);
 struct ls_simd {
     const char *name;
