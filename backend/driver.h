@@ -28,8 +28,7 @@ struct ls_transfer {
     size_t size, rows, to_pitch, from_pitch;
 };
 
-/* Functions that return int give 0 or a code for `explain`. Those that return a pointer give NULL on failure.
- */
+/* Functions that return int give 0 or a code for `explain`. Those that return a pointer give NULL on failure. */
 struct ls_driver {
     const char *(*explain)(int code);
     void (*memory)(const struct ls_device *, size_t *available, size_t *total);

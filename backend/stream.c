@@ -12,8 +12,7 @@ struct stream {
     struct gg_backend handle;
     struct ls_executor executor;
     void *handover; /* an event for copies to other streams, made on first use */
-    /* Downloads since the last synchronize, to be spoiled if the work behind them turns out to have failed.
-     */
+    /* Downloads since the last synchronize, to be spoiled if the work behind them turns out to have failed. */
     struct ls_transfer downloads[TRACKED_DOWNLOADS];
     int download_count;
     bool busy; /* hosts synchronize several times for each token, mostly with nothing queued */

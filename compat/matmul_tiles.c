@@ -19,8 +19,8 @@ static int dispatch_for(const struct ls_target *target, const struct ls_matmul_a
     if ((int64_t)args->tokens * args->parts[0].rows > MOST_UNSORTED_TILES) {
         return LS_SORTED;
     }
-    const bool repeats = args->experts.ids ? args->experts.ne[1] > 1 && args->tokens * (int64_t)4 > experts
-                                           : args->tokens > experts;
+    const bool repeats =
+        args->experts.ids ? args->experts.ne[1] > 1 && args->tokens > experts / 2 : args->tokens > experts;
     return target->dispatch != LS_DENSE ? target->dispatch : repeats ? LS_SORTED : LS_UNSORTED;
 }
 

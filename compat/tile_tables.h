@@ -60,13 +60,9 @@ LS_CONSTANT_FN int ls_most_early(int type) {
     return ls_block_elements(type) == 1 || bytes % LS_UNIT == 0 ? 0 : LS_UNIT - (bytes & -bytes);
 }
 
-/* Bytes from one row of a stage to the next. An odd number of units spreads the rows over the banks. In the wide
- * kernel the spans of a 16-bit type would share their banks, so there a unit follows each. */
+/* Bytes from one row of a stage to the next. An odd number of units spreads the rows over the banks. */
 LS_CONSTANT_FN int ls_row_pitch(int kernel, int type) {
     const int bytes = (kernel == LS_NARROW ? LS_PIECES : 1) * ls_chunk_bytes(type);
-    if (kernel == LS_WIDE && ls_block_elements(type) == 1) {
-        return bytes + LS_CHUNK / LS_SPAN * LS_UNIT;
-    }
     return ((bytes + (ls_most_early(type) ? ls_most_early(type) + LS_READ_ON : 0) + LS_UNIT - 1) / LS_UNIT |
             1) *
            LS_UNIT;

@@ -58,8 +58,7 @@ union ls_kernel_args {
     LS_KERNELS(LS_KERNEL_MEMBER)
 };
 
-/* Host memory that kernels write, so that a fault can be laid at the door of a step. Each field holds a tag.
- */
+/* Host memory that kernels write, so that a fault can be laid at the door of a step. Each field holds a tag. */
 struct ls_trace {
     volatile uint32_t running;
     volatile uint32_t bad_index;

@@ -4,22 +4,24 @@
 
 #include "kernels/cuda/decoder.cuh"
 
+/* These have no spans: a step is 16 neighbours, which the warp loads for its eight rows at once. */
 template <> struct decoder<LS_F16> {
-    const char *bytes;
-    words pairs[2];
+    uint32_t unit;
+    uint32_t pairs[2][4];
 
-    METHOD decoder(span_source from) : bytes(from.chunk + from.span * LS_SPAN * 2) {}
+    METHOD decoder(span_source from)
+        : unit(__shfl_sync(ALL_LANES, shared_address(from.chunk), lane_index() % 8 * 4) +
+               lane_index() / 8 * 16) {}
 
     METHOD void fetch(int q) {
-        pairs[0] = load_words(bytes + q * 32);
-        pairs[1] = load_words(bytes + q * 32 + 16);
+        load_matrices(pairs[0], unit + q * 128);
+        load_matrices(pairs[1], unit + q * 128 + 64);
     }
 
     METHOD void quarter(int, step_pairs (&out)[QUARTER_STEPS]) {
 #pragma unroll
         for (int s = 0; s < QUARTER_STEPS; s++) {
-            const uint32_t *step = pairs[s / 2].at + s % 2 * 2;
-            out[s] = {__byte_perm(step[0], step[1], 0x5410), __byte_perm(step[0], step[1], 0x7632)};
+            out[s] = {pairs[s / 2][s % 2 * 2], pairs[s / 2][s % 2 * 2 + 1]};
         }
     }
 };

@@ -1,6 +1,7 @@
 /* matmul's conversion: activations to tensor-core operands in scratch, with their scales.
- * Split   one block for each place. A warp's runs are one chunk: lane 8 * span + j holds steps 2j and 2j + 1.
- * Gives   for mma.sync, [chunk][j][token][span] of 16 bytes, which a thread loads as they are;
+ * Split   one block for each place. A warp's runs are one chunk. With spans, lane 8 * span + j holds its part of
+ *         steps 2j and 2j + 1. Without, lane l holds half of step l / 2.
+ * Gives   for mma.sync, [chunk][j][token][thread of four] of 16 bytes, which a thread loads as they are;
  *         for wgmma, a panel of all tokens for each quarter of a chunk. A place without a column is zeros. */
 #include "kernels/cuda/matmul.cuh"
 #include "kernels/cuda/rows.cuh"
@@ -18,28 +19,29 @@ DEVICE uint32_t largest_in_block(uint32_t mine) {
     return __reduce_max_sync(ALL_LANES, of_warps[threadIdx.x % ROW_WARPS]);
 }
 
-/* Afterwards word i of the lane with span s is what was word s of the lane with span i. */
-DEVICE void transpose_spans(uint32_t (&word)[4], int span) {
+/* Among four lanes that lie APART: afterwards word i of lane n is what was word n of lane i. */
+template <int APART> DEVICE void transpose_words(uint32_t (&word)[4]) {
+    const int n = lane_index() / APART;
 #pragma unroll
     for (int bit = 1; bit <= 2; bit *= 2) {
 #pragma unroll
         for (int low = 0; low < 4; low++) {
             if (!(low & bit)) {
                 const uint32_t got =
-                    __shfl_xor_sync(ALL_LANES, span & bit ? word[low] : word[low + bit], bit * 8);
-                word[low] = span & bit ? got : word[low];
-                word[low + bit] = span & bit ? word[low + bit] : got;
+                    __shfl_xor_sync(ALL_LANES, n & bit ? word[low] : word[low + bit], bit * APART);
+                word[low] = n & bit ? got : word[low];
+                word[low + bit] = n & bit ? word[low + bit] : got;
             }
         }
     }
 }
 
 /* Where this lane's unit of chunk 0 goes. */
-template <bool WIDE> DEVICE int64_t place_of(const ls_matmul_args &args, int token) {
-    const int span = lane_index() / 8;
-    const int64_t j = lane_index() % 8;
-    return WIDE ? (j / 2 * args.padded_tokens + token) * PANEL_ROW + ((j * 4 + span) ^ token) % 8 * UNIT
-                : ((j * args.padded_tokens + token) * 4 + span) * UNIT;
+template <bool WIDE, bool SPANS> DEVICE int64_t place_of(const ls_matmul_args &args, int token) {
+    const int thread = SPANS ? lane_index() / 8 : lane_index() % 4;
+    const int64_t j = SPANS ? lane_index() % 8 : lane_index() / 4;
+    return WIDE ? (j / 2 * args.padded_tokens + token) * PANEL_ROW + ((j * 4 + thread) ^ token) % 8 * UNIT
+                : ((j * args.padded_tokens + token) * 4 + thread) * UNIT;
 }
 
 /* The column of a routed product's place, with no activations if it has none. Unsorted, a column is its own cohort. */
@@ -62,7 +64,7 @@ static __device__ __noinline__ ls_column route_place(const ls_matmul_args &args,
 }
 
 /* With at most 112 registers it fits wherever one block of the narrow kernel has ended. */
-template <typename Kind, bool WIDE>
+template <typename Kind, bool WIDE, bool SPANS>
 static __global__ void __maxnreg__(112)
     convert_kernel(ticket job, const __grid_constant__ ls_matmul_args args) {
     admit_next_kernel();
@@ -70,10 +72,10 @@ static __global__ void __maxnreg__(112)
     const int token = static_cast<int>(blockIdx.x);
     const float *x = reinterpret_cast<const float *>(ls_row(&args.activations.x, token));
     float *scale_out = reinterpret_cast<float *>(job.scratch + args.scales_at) + token;
-    char *operands = job.scratch + place_of<WIDE>(args, token);
+    char *operands = job.scratch + place_of<WIDE, SPANS>(args, token);
     const int64_t chunk_bytes = static_cast<int64_t>(args.padded_tokens) * LS_CHUNK * 2;
     const int padded_k = ls_matmul_chunks(args.k) * LS_CHUNK;
-    const bool bf16 = ls_matmul_is_bf16(&args);
+    const bool bf16 = !SPANS && ls_matmul_is_bf16(&args);
     rehearse_and_run(job, gridDim.x <= 64, [&](bool real) {
         bool exists = real && token < args.tokens;
         uint32_t largest = 0;
@@ -97,12 +99,12 @@ static __global__ void __maxnreg__(112)
             uint32_t word[4];
 #pragma unroll
             for (int i = 0; i < 4; i++) {
-                const float low = run[i / 2 * 4 + i % 2] * scale.in;
-                const float high = run[i / 2 * 4 + i % 2 + 2] * scale.in;
+                const float low = run[SPANS ? i / 2 * 4 + i % 2 : 2 * i] * scale.in;
+                const float high = run[SPANS ? i / 2 * 4 + i % 2 + 2 : 2 * i + 1] * scale.in;
                 word[i] = scale.in == 0.0F ? 0 : bf16 ? pack_bf16(low, high) : pack_f16(low, high);
             }
-            if (WIDE) {
-                transpose_spans(word, lane_index() / 8);
+            if (WIDE == SPANS) {
+                transpose_words<SPANS ? 8 : 1>(word);
             }
             store_if(first < end, operands + first / LS_CHUNK * chunk_bytes,
                      uint4{word[0], word[1], word[2], word[3]});
@@ -110,11 +112,12 @@ static __global__ void __maxnreg__(112)
     });
 }
 
-static int launch_conversion(const ls_matmul_args &args, const ls_launch *how) {
+template <bool SPANS> static int launch_conversion(const ls_matmul_args &args, const ls_launch *how) {
     return with_row_kind(args.activations, true, [&](auto kind) {
         const grid_shape shape = {args.padded_tokens, ROW_THREADS};
-        return args.tile.kernel == LS_WIDE ? launch<convert_kernel<decltype(kind), true>>(how, shape, args)
-                                           : launch<convert_kernel<decltype(kind), false>>(how, shape, args);
+        return args.tile.kernel == LS_WIDE
+                   ? launch<convert_kernel<decltype(kind), true, SPANS>>(how, shape, args)
+                   : launch<convert_kernel<decltype(kind), false, SPANS>>(how, shape, args);
     });
 }
 
@@ -136,7 +139,9 @@ int ls_cuda_matmul(const ls_matmul_args *args, const ls_launch *how) {
     const ls_launch next = follow_up(how);
     const bool sorted = args->dispatch == LS_SORTED;
     int code = sorted ? launch_routing(*args, how) : 0;
-    code = code ? code : launch_conversion(*args, sorted ? &next : how);
+    code = code ? code
+                : (ls_matmul_has_spans(args) ? launch_conversion<true>
+                                             : launch_conversion<false>)(*args, sorted ? &next : how);
     code = code ? code : launch_sums(*args, &next);
     return code || args->splits == 1 ? code : launch_adding_pieces(*args, &next);
 }

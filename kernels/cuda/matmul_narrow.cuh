@@ -156,6 +156,9 @@ DEVICE void sum_pieces(const ls_matmul_args &args, const ticket &job, const narr
     ring_cursor<1> handover(shared.handover, 1);
     activation_queue<GROUPS> queue(args, job);
     const char *book = slots + args.memory.book_at;
+    /* A rehearsal decodes what only this warp writes. */
+    const char *idle = reinterpret_cast<const char *>(shared.pieces[piece]);
+    static_assert(sizeof shared.pieces[0] >= 2 * LS_CHUNK, "it holds a chunk of any type");
     bool real = opaque(false);
     unsigned number = blockIdx.x;
     narrow_tile tile(args, job, layout, number, false);
@@ -191,8 +194,9 @@ DEVICE void sum_pieces(const ls_matmul_args &args, const ticket &job, const narr
                     queue.announce(goes_on ? tile.cohort.first : next.cohort.first,
                                    goes_on ? tile.cohort.count : next.cohort.count,
                                    goes_on ? chunk + LS_PIECES : piece);
-                    decoder<tag.value> halves[2] = {span_source{slot + places[0], lane_index() % 4, book},
-                                                    span_source{slot + places[1], lane_index() % 4, book}};
+                    decoder<tag.value> halves[2] = {
+                        span_source{real ? slot + places[0] : idle, lane_index() % 4, book},
+                        span_source{real ? slot + places[1] : idle, lane_index() % 4, book}};
                     sum_chunk(halves, queue, real, sums);
                 }
                 __syncwarp();
@@ -296,10 +300,14 @@ template <int FAMILY> int launch_narrow_matmul(const ls_matmul_args &args, const
         layout.parts[part] = {LS_PIECES * ls_chunk_bytes(args.parts[part].type),
                               ls_row_pitch(LS_NARROW, args.parts[part].type)};
     }
-    /* No more blocks than it takes to end as early, which leaves room for the next kernel. */
+    /* Where memory is the limit, no more blocks than it takes to end as early, which leaves room for the next kernel.
+     * Where decoding is, every processor gets its share. */
     const int64_t tiles = static_cast<int64_t>(layout.tiles.count) * args.cohorts;
-    const int64_t turns = ls_ceil_div(tiles, BLOCKS_PER_PROCESSOR * how->processors);
-    const grid_shape shape = {ls_ceil_div(tiles, turns), THREADS, args.memory.bytes};
+    const int64_t resident = BLOCKS_PER_PROCESSOR * how->processors;
+    const bool streams = FAMILY == LS_FAMILY_HALVES || FAMILY == LS_FAMILY_COMMON;
+    const grid_shape shape = {streams ? ls_ceil_div(tiles, ls_ceil_div(tiles, resident))
+                                      : ls_min(tiles, resident),
+                              THREADS, args.memory.bytes};
 #define LAUNCH(table, kind, rows, width, stages)                                                             \
     if constexpr (kind == LS_NARROW) {                                                                       \
         static_assert(kind != LS_NARROW || (rows == SLAB_ROWS && stages <= MOST_SLOTS),                      \

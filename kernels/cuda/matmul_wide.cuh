@@ -18,14 +18,15 @@ constexpr int THREADS = SUMMERS + 2 * WARPGROUP;
 constexpr int MOST_PANELS = LS_MOST_PANELS; /* a panel is a quarter of a chunk of the tile's tokens */
 constexpr int MOST_STAGES = 8;              /* a stage is a chunk of the tile's rows */
 
-template <int TYPE> constexpr int SPAN_PADDING = wide_loads::span_padding(TYPE);
 template <int TYPE> constexpr int CHUNK_PITCH = ls_row_pitch(LS_WIDE, TYPE);
 
-struct wide_barriers {
+struct wide_shared {
     ring_barriers<MOST_PANELS> panels;
     ring_barriers<MOST_STAGES> stages;
+    /* Nothing writes here. A job's last quarter decodes it in place of a next chunk, and the result is not used. */
+    alignas(UNIT) char idle[2 * LS_CHUNK];
 };
-static_assert(sizeof(wide_barriers) <= LS_STATIC_SHARED, "the tile tables leave this much");
+static_assert(sizeof(wide_shared) <= LS_STATIC_SHARED, "the tile tables leave this much");
 
 /* Calls take(job) for each of this block's jobs. */
 template <typename Taker>
@@ -74,13 +75,13 @@ DEVICE void feed_activations(const ls_matmul_args &args, const ticket &job, cons
 /* Four lanes fetch a row's chunk, as the host laid it out. Past the end of the row they fetch zeros. */
 template <int TYPE, bool ENDS_ROW> DEVICE void fetch_chunk(const char *chunk, int bytes_left, uint32_t row) {
     /* They start at a sector's edge, so that no instruction asks for half of one that the next asks for. */
-    const int early = SPAN_PADDING<TYPE> ? 0 : low_bits(chunk, 31);
+    const int early = low_bits(chunk, 31);
     const int start = lane_index() % ROW_LANES * UNIT - early;
     const int unit = lane_index() % ROW_LANES - early / UNIT;
     constexpr int END = wide_loads::turns_end(TYPE);
 #pragma unroll
     for (int turn = 0; turn < END; turn += ROW_LANES) {
-        const uint32_t to = row + wide_loads::place(TYPE, unit, turn);
+        const uint32_t to = row + wide_loads::place(unit, turn);
         const char *from = chunk + start + turn * UNIT;
         if (wide_loads::is_wanted(TYPE, unit, turn)) {
             ENDS_ROW ? copy_async(to, from, min(max(bytes_left - start - turn * UNIT, 0), UNIT))
@@ -118,14 +119,6 @@ DEVICE void fetch_weights(const ls_matmul_args &args, const ticket &job, const j
                                                                    half * HALF_ROWS * CHUNK_PITCH<tag.value>);
                     }
                 };
-#pragma unroll
-                for (int half = 0; SPAN_PADDING<tag.value> && half < HALVES;
-                     half++) { /* two stages cannot cover DRAM's latency */
-                    const int line = lane_index() % ROW_LANES * PANEL_ROW;
-                    if (line < left) {
-                        prefetch_line(rows[half] + at + line);
-                    }
-                }
                 ring.await_emptied();
                 const bool is_whole = format::IS_ALIGNED && format::ELEMENTS == LS_CHUNK;
                 is_whole || left >= wide_loads::units(tag.value) * UNIT ? fetch(type_tag<false>())
@@ -143,16 +136,16 @@ template <int TOKENS> struct summer {
     ring_cursor<MOST_PANELS> panels;
     ring_cursor<MOST_STAGES> stages;
     uint64_t first_panel;
-    const char *first_stage, *book;
+    const char *first_stage, *book, *idle;
 
     template <int TYPE>
-    METHOD decoder<TYPE> decoder_of(const int (&starts)[2], int half, int chunk, int row, int span) const {
+    METHOD decoder<TYPE> decoder_of(const int (&starts)[2], int half, int chunk, int row, int span,
+                                    bool exists = true) const {
         using format = chunk_format<TYPE>;
         const int early = format::IS_ALIGNED ? 0 : (starts[half] + chunk * format::BYTES) & 15;
-        return span_source{first_stage + stages.slot * memory.stage_bytes +
-                               (row + half * HALF_ROWS) * CHUNK_PITCH<TYPE> + early +
-                               span * SPAN_PADDING<TYPE>,
-                           span, book};
+        const char *bytes = first_stage + stages.slot * memory.stage_bytes +
+                            (row + half * HALF_ROWS) * CHUNK_PITCH<TYPE> + early;
+        return span_source{exists ? bytes : idle, span, book};
     }
 
     /* Every block that feeds the panel must hear of it. */
@@ -190,11 +183,11 @@ template <int TOKENS> struct summer {
                     __syncwarp();
                     arrive_if(lane == 0, stages.emptied());
                     stages.advance();
-                    if (!work.is_done()) { /* else what follows decodes stale bytes, which nothing uses */
+                    if (!work.is_done()) {
                         stages.await_filled();
                     }
-                    halves[0] = decoder_of<TYPE>(starts, 0, work.chunk, row, lane % 4);
-                    halves[1] = decoder_of<TYPE>(starts, 1, work.chunk, row, lane % 4);
+                    halves[0] = decoder_of<TYPE>(starts, 0, work.chunk, row, lane % 4, !work.is_done());
+                    halves[1] = decoder_of<TYPE>(starts, 1, work.chunk, row, lane % 4, !work.is_done());
                 }
                 fetch_quarter(halves, (quarter + 1) % QUARTERS);
                 panels.await_filled();
@@ -260,13 +253,13 @@ static __global__ void __launch_bounds__(THREADS, 1)
     wide_kernel(ticket job, const __grid_constant__ ls_matmul_args args,
                 const __grid_constant__ job_layout layout) {
     extern __shared__ __align__(16) char memory[];
-    __shared__ wide_barriers barriers;
+    __shared__ wide_shared shared;
     admit_next_kernel();
     char *panels = align_to_panel(memory);
     const char *stages = panels + args.memory.panels * wide_loads::panel_bytes(TOKENS);
     load_book<FAMILY>(args, panels + args.memory.book_at);
-    barriers.panels.init(1, SLABS * layout.cluster);
-    barriers.stages.init(WARPGROUP, SLABS);
+    shared.panels.init(1, SLABS * layout.cluster);
+    shared.stages.init(WARPGROUP, SLABS);
     publish_barriers();
     layout.cluster == 1 ? __syncthreads() : sync_cluster();
     const int warp = warp_index();
@@ -276,24 +269,25 @@ static __global__ void __launch_bounds__(THREADS, 1)
         sum_tiles<FAMILY, TOKENS>(args, job, layout,
                                   {layout,
                                    args.memory,
-                                   {barriers.panels, args.memory.panels},
-                                   {barriers.stages, args.memory.stages},
+                                   {shared.panels, args.memory.panels},
+                                   {shared.stages, args.memory.stages},
                                    panel_descriptor(shared_address(panels)),
                                    stages,
-                                   panels + args.memory.book_at},
+                                   panels + args.memory.book_at,
+                                   shared.idle},
                                   warp);
     } else if (warp < SLABS + 4) {
         shrink_to_registers<48>();
         if (!args.settled || args.dispatch != LS_DENSE) {
             await_earlier_kernels(job);
         }
-        fetch_weights<FAMILY>(args, job, layout, {barriers.stages, args.memory.stages},
-                              shared_address(stages), (warp - SLABS) * 2);
+        fetch_weights<FAMILY>(args, job, layout, {shared.stages, args.memory.stages}, shared_address(stages),
+                              (warp - SLABS) * 2);
     } else {
         shrink_to_registers<32>();
         if (threadIdx.x == THREADS - WARP) {
             await_earlier_kernels(job);
-            feed_activations<TOKENS>(args, job, layout, {barriers.panels, args.memory.panels},
+            feed_activations<TOKENS>(args, job, layout, {shared.panels, args.memory.panels},
                                      shared_address(panels));
         }
     }

@@ -34,9 +34,15 @@ template <int TYPE> struct chunk_format {
     static constexpr bool IS_ALIGNED = ls_most_early(TYPE) == 0;
 };
 
+LS_CONSTANT_FN bool has_books(int family) {
+#define LS_HAS_BOOK(name, ...) (ls_family_of(LS_##name) == family && ls_book_of(LS_##name) != LS_BOOK_NONE) ||
+    return LS_MATMUL_TYPES(LS_HAS_BOOK) family == EVERY_FAMILY;
+#undef LS_HAS_BOOK
+}
+
 /* By every thread, before a barrier. No kernel writes the books. */
 template <int FAMILY> DEVICE void load_book(const ls_matmul_args &args, char *book) {
-    if constexpr (FAMILY != LS_FAMILY_COMMON && FAMILY != LS_FAMILY_TERNARY) {
+    if constexpr (has_books(FAMILY)) {
         const uint4 *from = reinterpret_cast<const uint4 *>(args.books + ls_book_at(args.book));
         for (int unit = threadIdx.x; unit < ls_book_bytes(args.book) / LS_UNIT; unit += blockDim.x) {
             reinterpret_cast<uint4 *>(book)[unit] = from[unit];

@@ -34,10 +34,9 @@ constexpr int row_end(int kernel, int type) {
         end = larger(end, narrow_loads::copy_size(early, bytes));
     }
     for (int turn = 0; kernel == LS_WIDE && turn < wide_loads::turns_end(type); turn += ROW_LANES) {
-        for (int first = wide_loads::span_padding(type) ? 0 : -1; first < ROW_LANES; first++) {
-            end = larger(end, wide_loads::is_wanted(type, first, turn)
-                                  ? wide_loads::place(type, first, turn) + LS_UNIT
-                                  : 0);
+        for (int first = -1; first < ROW_LANES; first++) {
+            end = larger(
+                end, wide_loads::is_wanted(type, first, turn) ? wide_loads::place(first, turn) + LS_UNIT : 0);
         }
     }
     for (int at = 0; kernel == LS_PORTABLE && at < portable_loads::end(early, bytes); at += LS_UNIT) {

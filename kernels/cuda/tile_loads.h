@@ -27,17 +27,13 @@ struct wide_loads {
         return tokens * LS_PANEL_ROW;
     }
 
-    LS_CONSTANT_FN int span_padding(int type) {
-        return ls_block_elements(type) == 1 ? LS_UNIT : 0;
-    }
-
     LS_CONSTANT_FN int units(int type) {
         return (ls_most_early(type) + ls_chunk_bytes(type) + LS_UNIT - 1) / LS_UNIT;
     }
 
     /* A row's lanes take its units four at a time, from a sector's edge, so a lane's first may be unit -1. */
     LS_CONSTANT_FN int turns_end(int type) {
-        return units(type) + !span_padding(type);
+        return units(type) + 1;
     }
 
     LS_CONSTANT_FN bool is_wanted(int type, int first_unit, int turn) {
@@ -45,8 +41,8 @@ struct wide_loads {
                (turn + ROW_LANES <= units(type) || first_unit + turn < units(type));
     }
 
-    LS_CONSTANT_FN int place(int type, int first_unit, int turn) {
-        return (first_unit + turn) * LS_UNIT + turn / 8 * span_padding(type);
+    LS_CONSTANT_FN int place(int first_unit, int turn) {
+        return (first_unit + turn) * LS_UNIT;
     }
 };
 

@@ -19,8 +19,8 @@
     X(I32,     "i32",       1,   4, NONE,    NONE)  \
     X(I64,     "i64",       1,   8, NONE,    NONE)
 #define LS_HALF_TYPES(X)                            \
-    X(F16,     "f16",       1,   2, COMMON,  NONE)  \
-    X(BF16,    "bf16",      1,   2, COMMON,  NONE)
+    X(F16,     "f16",       1,   2, HALVES,  NONE)  \
+    X(BF16,    "bf16",      1,   2, HALVES,  NONE)
 #define LS_BLOCK_TYPES(X)                              \
     X(Q4_0,    "q4_0",     32,  18, COMMON,  NONE)     \
     X(Q5_0,    "q5_0",     32,  22, COMMON,  NONE)     \
@@ -52,7 +52,7 @@
 #define LS_MATMUL_TYPES(X) LS_HALF_TYPES(X) LS_BLOCK_TYPES(X)
 #define LS_TYPES(X)        LS_WORD_TYPES(X) LS_MATMUL_TYPES(X)
 
-#define LS_FAMILIES(X) X(COMMON) X(SMALL) X(GRID) X(TERNARY)
+#define LS_FAMILIES(X) X(HALVES) X(COMMON) X(SMALL) X(GRID) X(TERNARY)
 
 /* Lookup tables of signed bytes. They are read from the host at run time, by compat/codebooks.c.
  *    name   entries values in each */

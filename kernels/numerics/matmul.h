@@ -1,9 +1,10 @@
 /* matmul: weights times activations on tensor cores. docs/numerics.md gives the arithmetic in full.
  * Takes   up to three contiguous weight matrices that share the activations, each with an optional addend; or a
  *         gate and an up matrix, combined by a gated unit. In a routed product each is a stack of experts.
- * Sums    K is walked in chunks of 256. A chunk is four spans of 64, and its step s takes elements 4s..4s+3 of
- *         each span, so that one thread decodes one span. Chunk c belongs to piece c % 8. Each piece is one chain
- *         of tensor-core steps from zero, and the pieces are added in order in f32.
+ * Sums    K is walked in chunks of 256, each of 16 steps. With 16-bit weights a step is 16 neighbours. Otherwise a
+ *         chunk is four spans of 64, and its step s takes elements 4s..4s+3 of each span, so that one thread decodes
+ *         one span. Chunk c belongs to piece c % 8. Each piece is one chain of tensor-core steps from zero, and the
+ *         pieces are added in order in f32.
  * Fails   on an expert id out of range, and gives NaN in its column. */
 #ifndef LS_NUMERICS_MATMUL_H
 #define LS_NUMERICS_MATMUL_H
@@ -92,6 +93,10 @@ LS_FN int ls_matmul_outputs(const struct ls_matmul_args *args) {
 LS_FN bool ls_types_share_launch(int a, int b) {
     return ls_family_of(a) == ls_family_of(b) && (a == LS_BF16) == (b == LS_BF16) &&
            (ls_book_of(a) == ls_book_of(b) || ls_book_of(a) == LS_BOOK_NONE || ls_book_of(b) == LS_BOOK_NONE);
+}
+
+LS_FN bool ls_matmul_has_spans(const struct ls_matmul_args *args) {
+    return ls_is_quantized(args->parts[0].type);
 }
 
 LS_FN bool ls_matmul_is_bf16(const struct ls_matmul_args *args) {

@@ -1,8 +1,7 @@
 /* rms_norm: y[r][:] = x[r][:] / sqrt(mean(x[r][:]^2) + eps), then times gain[:] if there is one.
  * Takes   f32 rows with unit stride.
  * Sums    element i goes to lane (i / 8) % 1024. A lane takes its squares by rising index with fused
- *         multiply-adds; neighbouring lanes then add in pairs. Empty lanes add zero, so a kernel may omit
- * them. */
+ *         multiply-adds; neighbouring lanes then add in pairs. Empty lanes add zero, so a kernel may omit them. */
 #ifndef LS_NUMERICS_NORM_H
 #define LS_NUMERICS_NORM_H
 

@@ -7,8 +7,8 @@
 enum { TASK_TOKENS = 128, QUAD = LS_STEP / (LS_CHUNK / LS_SPAN) };
 
 /* Where element k of a chunk comes in the order of the steps. */
-LS_FN int step_order(int k) {
-    return k % LS_SPAN / QUAD * LS_STEP + k / LS_SPAN * QUAD + k % QUAD;
+LS_FN int step_order(const struct ls_matmul_args *args, int k) {
+    return !ls_matmul_has_spans(args) ? k : k % LS_SPAN / QUAD * LS_STEP + k / LS_SPAN * QUAD + k % QUAD;
 }
 
 static struct ls_operand *operands_of(const struct ls_matmul_args *args, const struct ls_launch *launch,
@@ -38,7 +38,7 @@ static int convert_task(const void *opaque, const struct ls_launch *launch, int6
         for (int k = 0; k < ls_matmul_chunks(args->k) * LS_CHUNK; k++) {
             const uint16_t bits = k < args->k ? ls_operand(ls_row_value(rows, x, factor, k), scale, bf16) : 0;
             const struct ls_operand operand = ls_operand_of(bits, bf16);
-            operands_of(args, launch, token)[k - k % LS_CHUNK + step_order(k % LS_CHUNK)] = operand;
+            operands_of(args, launch, token)[k - k % LS_CHUNK + step_order(args, k % LS_CHUNK)] = operand;
             wild |= ls_is_wild(operand.exponent);
         }
         scales_of(args, launch)[token] = wild ? -scale.out : scale.out;
@@ -90,7 +90,7 @@ static bool decode_panel(const struct ls_matmul_args *args, const struct ls_matm
     }
     for (int i = 0; i < count; i++) {
         for (int lane = 0; lane < LS_LANES; lane++) {
-            panel[step_order(i)].value[lane] = rows[lane][i];
+            panel[step_order(args, i)].value[lane] = rows[lane][i];
         }
     }
     return ls_set_exponents(panel, LS_CHUNK, part->type == LS_BF16);

@@ -1,5 +1,4 @@
-/* Faults that a backend could have, planted in a loaded device's vtables to show that the scenarios notice.
- */
+/* Faults that a backend could have, planted in a loaded device's vtables to show that the scenarios notice. */
 #ifndef LS_TESTS_FAULTS_H
 #define LS_TESTS_FAULTS_H
 

@@ -195,8 +195,7 @@ void check_empty(const struct stage *stage) {
 
 enum { VARIANTS = 7 };
 
-/* Queues `rounds` batches of tokens, variant after variant, and returns their logits. The caller frees them.
- */
+/* Queues `rounds` batches of tokens, variant after variant, and returns their logits. The caller frees them. */
 static uint8_t *run_batches(struct problem *p, ggml_backend_dev_t device, int rounds) {
     ggml_backend_t backend = host_start(device);
     struct placement placement;

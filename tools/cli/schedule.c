@@ -80,8 +80,7 @@ static int build_batch(struct player *player, int first, int end) {
     return first_row;
 }
 
-/* The host fills the lowest free cells first, so the probed sequence's later keys land before earlier ones.
- */
+/* The host fills the lowest free cells first, so the probed sequence's later keys land before earlier ones. */
 static void let_a_neighbour_leave(struct player *player) {
     const int sequence = player->step % SEQUENCES;
     if (sequence != player->session->sequence) {
