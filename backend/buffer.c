@@ -9,8 +9,7 @@
 
 bool ls_succeeded(struct ls_device *device, int code, const char *action, const char *name) {
     if (code && !atomic_exchange(&device->broken, true)) {
-        ls_log(LS_LOG_ERROR, "%s: %s \"%s\" failed: %s", device->name, action, name,
-               device->driver->explain(code));
+        ls_log(LS_LOG_ERROR, "%s: %s \"%s\" failed: %s", device->name, action, name, device->driver->explain(code));
     }
     return !code;
 }
@@ -21,13 +20,13 @@ void ls_spoil(const struct ls_transfer *download) {
     }
 }
 
-struct ls_transfer ls_upload(struct gg_tensor *tensor, const void *data, size_t offset, size_t size,
-                             size_t rows, size_t tensor_pitch, size_t data_pitch) {
+struct ls_transfer ls_upload(struct gg_tensor *tensor, const void *data, size_t offset, size_t size, size_t rows,
+                             size_t tensor_pitch, size_t data_pitch) {
     return (struct ls_transfer){(char *)tensor->data + offset, data, size, rows, tensor_pitch, data_pitch};
 }
 
-struct ls_transfer ls_download(const struct gg_tensor *tensor, void *data, size_t offset, size_t size,
-                               size_t rows, size_t tensor_pitch, size_t data_pitch) {
+struct ls_transfer ls_download(const struct gg_tensor *tensor, void *data, size_t offset, size_t size, size_t rows,
+                               size_t tensor_pitch, size_t data_pitch) {
     return (struct ls_transfer){data, (char *)tensor->data + offset, size, rows, data_pitch, tensor_pitch};
 }
 
@@ -51,8 +50,8 @@ static void *get_base(struct gg_buffer *buffer) {
 static void memset_tensor(struct gg_buffer *buffer, struct gg_tensor *tensor, uint8_t value, size_t offset,
                           size_t size) {
     struct ls_device *device = owner(buffer);
-    ls_succeeded(device, device->driver->fill(device, NULL, (char *)tensor->data + offset, value, size),
-                 "filling", tensor->name);
+    ls_succeeded(device, device->driver->fill(device, NULL, (char *)tensor->data + offset, value, size), "filling",
+                 tensor->name);
 }
 
 static void clear(struct gg_buffer *buffer, uint8_t value) {
@@ -61,18 +60,17 @@ static void clear(struct gg_buffer *buffer, uint8_t value) {
                  "clearing a buffer of", device->name);
 }
 
-static void set_rows(struct gg_buffer *buffer, struct gg_tensor *tensor, const void *data, size_t offset,
-                     size_t size, size_t rows, size_t tensor_pitch, size_t data_pitch) {
+static void set_rows(struct gg_buffer *buffer, struct gg_tensor *tensor, const void *data, size_t offset, size_t size,
+                     size_t rows, size_t tensor_pitch, size_t data_pitch) {
     struct ls_device *device = owner(buffer);
     const struct ls_transfer upload = ls_upload(tensor, data, offset, size, rows, tensor_pitch, data_pitch);
     ls_succeeded(device, device->driver->transfer(device, NULL, &upload), "writing", tensor->name);
 }
 
-static void get_rows(struct gg_buffer *buffer, const struct gg_tensor *tensor, void *data, size_t offset,
-                     size_t size, size_t rows, size_t tensor_pitch, size_t data_pitch) {
+static void get_rows(struct gg_buffer *buffer, const struct gg_tensor *tensor, void *data, size_t offset, size_t size,
+                     size_t rows, size_t tensor_pitch, size_t data_pitch) {
     struct ls_device *device = owner(buffer);
-    const struct ls_transfer download =
-        ls_download(tensor, data, offset, size, rows, tensor_pitch, data_pitch);
+    const struct ls_transfer download = ls_download(tensor, data, offset, size, rows, tensor_pitch, data_pitch);
     if (!ls_succeeded(device, device->driver->transfer(device, NULL, &download), "reading", tensor->name)) {
         ls_spoil(&download);
     }
@@ -128,8 +126,7 @@ static struct gg_buffer *allocate(struct gg_buffer_type *type, size_t size) {
         size_t total = 0;
         device->driver->memory(device, &available, &total);
         ls_log(LS_LOG_ERROR, "%s: cannot allocate %.1f MiB%s, with %zu of %zu MiB free: %s", device->name,
-               (double)size / (1 << 20), ls_fence_note(), available >> 20, total >> 20,
-               device->driver->explain(code));
+               (double)size / (1 << 20), ls_fence_note(), available >> 20, total >> 20, device->driver->explain(code));
         free(memory);
         return NULL;
     }
@@ -145,8 +142,7 @@ static struct gg_buffer *allocate_pinned(struct gg_buffer_type *type, size_t siz
     struct ls_device *device = type->context;
     void *block = device->driver->allocate_pinned(device, size);
     if (!block) {
-        ls_log(LS_LOG_WARN,
-               "%s: cannot pin %.1f MiB of host memory; trying ordinary memory, which copies slower",
+        ls_log(LS_LOG_WARN, "%s: cannot pin %.1f MiB of host memory; trying ordinary memory, which copies slower",
                device->name, (double)size / (1 << 20));
         struct gg_buffer_type *ordinary = ls_host.cpu_buffer_type();
         return ordinary->vtable.alloc_buffer(ordinary, size);
@@ -172,12 +168,10 @@ static size_t alignment(struct gg_buffer_type *type) {
 }
 
 void ls_init_buffer_types(struct ls_device *device) {
-    device->memory = (struct gg_buffer_type){.vtable = {.get_name = type_name,
-                                                        .alloc_buffer = allocate,
-                                                        .get_alignment = alignment,
-                                                        .is_host = is_host},
-                                             .device = &device->handle,
-                                             .context = device};
+    device->memory = (struct gg_buffer_type){
+        .vtable = {.get_name = type_name, .alloc_buffer = allocate, .get_alignment = alignment, .is_host = is_host},
+        .device = &device->handle,
+        .context = device};
     device->pinned = device->memory;
     device->pinned.vtable.alloc_buffer = allocate_pinned;
     snprintf(device->pinned_name, sizeof device->pinned_name, "%s_Host", device->name);

@@ -10,10 +10,10 @@ void ls_init_buffer_types(struct ls_device *device);
 struct ls_device *ls_device_holding(const struct gg_tensor *tensor);
 
 /* Rows of a tensor, from or to host memory. */
-struct ls_transfer ls_upload(struct gg_tensor *tensor, const void *data, size_t offset, size_t size,
-                             size_t rows, size_t tensor_pitch, size_t data_pitch);
-struct ls_transfer ls_download(const struct gg_tensor *tensor, void *data, size_t offset, size_t size,
-                               size_t rows, size_t tensor_pitch, size_t data_pitch);
+struct ls_transfer ls_upload(struct gg_tensor *tensor, const void *data, size_t offset, size_t size, size_t rows,
+                             size_t tensor_pitch, size_t data_pitch);
+struct ls_transfer ls_download(const struct gg_tensor *tensor, void *data, size_t offset, size_t size, size_t rows,
+                               size_t tensor_pitch, size_t data_pitch);
 
 /* All of one tensor to another of the same layout. */
 struct ls_transfer ls_tensor_to_tensor(const struct gg_tensor *src, struct gg_tensor *dst);

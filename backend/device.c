@@ -89,10 +89,9 @@ static bool offload_op(struct gg_device *handle, const struct gg_tensor *node) {
     (void)handle;
     const bool wanted = ls_wants_offload(node);
     if (wanted && !ls_knobs()->offload && is_news("any", "LOCKSTEP_OFFLOAD")) {
-        ls_log(
-            LS_LOG_WARN,
-            "LOCKSTEP_OFFLOAD is off, so the host's CPU computes with the weights in host memory, and logits "
-            "may depend on the batch. Unset it, or put every layer on the device.");
+        ls_log(LS_LOG_WARN,
+               "LOCKSTEP_OFFLOAD is off, so the host's CPU computes with the weights in host memory, and logits "
+               "may depend on the batch. Unset it, or put every layer on the device.");
     }
     return wanted && ls_knobs()->offload;
 }

@@ -45,8 +45,7 @@ struct ls_driver {
     int (*open_queue)(const struct ls_device *, void **queue);
     void (*close_queue)(const struct ls_device *, void *queue);
     int (*drain)(const struct ls_device *, void *queue);
-    int (*launch)(const struct ls_device *, int kernel, const union ls_kernel_args *,
-                  const struct ls_launch *);
+    int (*launch)(const struct ls_device *, int kernel, const union ls_kernel_args *, const struct ls_launch *);
 
     /* The rest are NULL on a device that finishes each call before it returns. */
     void *(*new_event)(const struct ls_device *);

@@ -40,9 +40,7 @@ static void release(const struct ls_device *device, void *block) {
 
 static void *allocate_pinned(const struct ls_device *device, size_t size) {
     void *block = NULL;
-    return ON_DEVICE(device, cudaHostAlloc(&block, size, cudaHostAllocPortable | cudaHostAllocMapped))
-               ? NULL
-               : block;
+    return ON_DEVICE(device, cudaHostAlloc(&block, size, cudaHostAllocPortable | cudaHostAllocMapped)) ? NULL : block;
 }
 
 static void release_pinned(void *block) {
@@ -65,13 +63,13 @@ static int transfer(const struct ls_device *device, void *queue, const struct ls
     /* The two-dimensional copy takes only pitches that cover a row and fit 31 bits. */
     const size_t shorter = rows->to_pitch < rows->from_pitch ? rows->to_pitch : rows->from_pitch;
     if (rows->rows > 1 && shorter >= rows->size && (rows->to_pitch | rows->from_pitch) <= INT32_MAX) {
-        code = ON_DEVICE(device, cudaMemcpy2DAsync(rows->to, rows->to_pitch, rows->from, rows->from_pitch,
-                                                   rows->size, rows->rows, cudaMemcpyDefault, stream));
+        code = ON_DEVICE(device, cudaMemcpy2DAsync(rows->to, rows->to_pitch, rows->from, rows->from_pitch, rows->size,
+                                                   rows->rows, cudaMemcpyDefault, stream));
     } else {
         for (size_t row = 0; row < rows->rows && !code; row++) {
             code = ON_DEVICE(device, cudaMemcpyAsync((char *)rows->to + row * rows->to_pitch,
-                                                     (const char *)rows->from + row * rows->from_pitch,
-                                                     rows->size, cudaMemcpyDefault, stream));
+                                                     (const char *)rows->from + row * rows->from_pitch, rows->size,
+                                                     cudaMemcpyDefault, stream));
         }
     }
     return code || queue ? code : drain(device, stream);
@@ -87,7 +85,7 @@ static void close_queue(const struct ls_device *device, void *queue) {
 
 static int launch(const struct ls_device *device, int kernel, const union ls_kernel_args *args,
                   const struct ls_launch *how) {
-#define LAUNCH(name, type)                                                                                   \
+#define LAUNCH(name, type)                                                                                             \
     case LS_KERNEL_##name: return ON_DEVICE(device, (cudaError_t)ls_cuda_##name(&args->name, how));
     switch (kernel) {
         LS_KERNELS(LAUNCH)
@@ -177,9 +175,8 @@ int ls_find_cuda_devices(struct ls_device devices[LS_MAX_DEVICES], const char **
             continue;
         }
         if (gpu.major != 9 || gpu.minor != 0) {
-            ls_log(LS_LOG_WARN,
-                   "GPU %d, %s, has compute capability %d.%d and is left out: the kernels need 9.0", ordinal,
-                   gpu.name, gpu.major, gpu.minor);
+            ls_log(LS_LOG_WARN, "GPU %d, %s, has compute capability %d.%d and is left out: the kernels need 9.0",
+                   ordinal, gpu.name, gpu.major, gpu.minor);
             continue;
         }
         struct ls_device *device = &devices[usable++];

@@ -58,8 +58,7 @@ static int fill(const struct ls_device *device, void *queue, void *block, uint8_
 static int transfer(const struct ls_device *device, void *queue, const struct ls_transfer *rows) {
     (void)device, (void)queue;
     for (size_t row = 0; row < rows->rows; row++) {
-        memmove((char *)rows->to + row * rows->to_pitch, (const char *)rows->from + row * rows->from_pitch,
-                rows->size);
+        memmove((char *)rows->to + row * rows->to_pitch, (const char *)rows->from + row * rows->from_pitch, rows->size);
     }
     return 0;
 }
@@ -85,7 +84,7 @@ static int launch(const struct ls_device *device, int kernel, const union ls_ker
                   const struct ls_launch *how) {
     (void)device;
     how->trace->running = how->tag;
-#define LAUNCH(name, type)                                                                                   \
+#define LAUNCH(name, type)                                                                                             \
     case LS_KERNEL_##name: return ls_reference_##name(&args->name, how);
     switch (kernel) {
         LS_KERNELS(LAUNCH)

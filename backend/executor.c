@@ -12,8 +12,7 @@ static uint32_t tag_of(const struct ls_kept_plan *kept, int step) {
     return kept->serial << STEP_BITS | (uint32_t)step % (1U << STEP_BITS);
 }
 
-static const char *describe_tag(const struct ls_executor *executor, uint32_t tag,
-                                char text[LS_DESCRIPTION_SIZE]) {
+static const char *describe_tag(const struct ls_executor *executor, uint32_t tag, char text[LS_DESCRIPTION_SIZE]) {
     const int step = (int)(tag % (1U << STEP_BITS));
     for (const struct ls_kept_plan *kept = executor->kept; kept < executor->kept + LS_KEPT_PLANS; kept++) {
         if (kept->serial == tag >> STEP_BITS && step < kept->plan.count) {
@@ -40,8 +39,8 @@ static bool saw_bad_index(struct ls_executor *executor) {
     const uint32_t tag = executor->trace->bad_index;
     if (tag) {
         char text[LS_DESCRIPTION_SIZE];
-        ls_log(LS_LOG_ERROR, "%s: %s was given a row index or an expert id out of range",
-               executor->device->name, describe_tag(executor, tag, text));
+        ls_log(LS_LOG_ERROR, "%s: %s was given a row index or an expert id out of range", executor->device->name,
+               describe_tag(executor, tag, text));
         executor->trace->bad_index = 0;
         executor->owes_failure = true;
     }
@@ -83,8 +82,8 @@ enum gg_status ls_executor_reserve(struct ls_executor *executor, int64_t scratch
     release_scratch(executor);
     const int code = ls_acquire(device, (size_t)scratch, &executor->scratch);
     if (code) {
-        ls_log(LS_LOG_ERROR, "%s: cannot allocate %.1f MiB of scratch%s: %s", device->name,
-               (double)scratch / (1 << 20), ls_fence_note(), device->driver->explain(code));
+        ls_log(LS_LOG_ERROR, "%s: cannot allocate %.1f MiB of scratch%s: %s", device->name, (double)scratch / (1 << 20),
+               ls_fence_note(), device->driver->explain(code));
         return GG_ALLOC_FAILED;
     }
     return GG_SUCCESS;
@@ -95,8 +94,7 @@ static int upload_codebooks(struct ls_executor *executor) {
     const size_t size = (size_t)ls_book_at(LS_BOOK_END);
     int code = device->driver->allocate(device, size, &executor->books);
     if (!code) {
-        const struct ls_transfer all = {
-            .to = executor->books, .from = ls_codebooks(), .size = size, .rows = 1};
+        const struct ls_transfer all = {.to = executor->books, .from = ls_codebooks(), .size = size, .rows = 1};
         code = device->driver->transfer(device, NULL, &all);
         if (code) {
             device->driver->release(device, executor->books);
@@ -172,8 +170,7 @@ static struct ls_kept_plan *keep_fresh_plan(struct ls_executor *executor) {
     struct ls_kept_plan *oldest = executor->kept;
     for (struct ls_kept_plan *kept = executor->kept; kept < executor->kept + LS_KEPT_PLANS; kept++) {
         if (kept->plan.count == fresh.count &&
-            (!fresh.count ||
-             memcmp(kept->plan.steps, fresh.steps, (size_t)fresh.count * sizeof *fresh.steps) == 0)) {
+            (!fresh.count || memcmp(kept->plan.steps, fresh.steps, (size_t)fresh.count * sizeof *fresh.steps) == 0)) {
             return kept;
         }
         oldest = kept->last_use < oldest->last_use ? kept : oldest;
@@ -194,8 +191,7 @@ static enum gg_status find_plan(struct ls_executor *executor, const struct gg_gr
             return GG_SUCCESS;
         }
     }
-    const enum gg_status status =
-        ls_plan_graph(&executor->device->target, executor->books, graph, &executor->fresh);
+    const enum gg_status status = ls_plan_graph(&executor->device->target, executor->books, graph, &executor->fresh);
     if (status == GG_SUCCESS) {
         *found = keep_fresh_plan(executor);
         (*found)->uid = graph->uid;
@@ -226,8 +222,8 @@ static int launch_steps(struct ls_executor *executor, const struct ls_kept_plan 
 /* The work has been launched already, so recording overlaps it and a failure here costs only speed. */
 static void record(struct ls_executor *executor, struct ls_kept_plan *kept) {
     const struct ls_driver *driver = executor->device->driver;
-    if (!driver->begin_recording || !ls_knobs()->graphs || ls_knobs()->guard ||
-        kept->plan.count < SHORTEST_RECORDING || driver->begin_recording(executor->device, executor->queue)) {
+    if (!driver->begin_recording || !ls_knobs()->graphs || ls_knobs()->guard || kept->plan.count < SHORTEST_RECORDING ||
+        driver->begin_recording(executor->device, executor->queue)) {
         return;
     }
     uint32_t tag = 0;
@@ -268,8 +264,7 @@ static bool settles_failure(struct ls_executor *executor) {
 
 enum gg_status ls_executor_run(struct ls_executor *executor, const struct gg_graph *graph) {
     if (atomic_load(&executor->device->broken)) {
-        ls_log(LS_LOG_ERROR, "%s cannot compute after its earlier error; restart the process",
-               executor->device->name);
+        ls_log(LS_LOG_ERROR, "%s cannot compute after its earlier error; restart the process", executor->device->name);
         return GG_FAILED;
     }
     if (settles_failure(executor)) {

@@ -2,8 +2,7 @@
 
 #include "env/knobs.h"
 
-static int hand_out(const struct ls_device *device, struct ls_memory *scratch, size_t size,
-                    struct ls_launch *how) {
+static int hand_out(const struct ls_device *device, struct ls_memory *scratch, size_t size, struct ls_launch *how) {
     int code = 0;
     size_t offset = 0;
     switch (ls_knobs()->guard) {

@@ -13,10 +13,8 @@ static int place(const struct ls_device *device, size_t size, struct ls_memory *
                                  : device->driver->allocate(device, size, &start);
     if (!code) {
         const size_t offset = ls_knobs()->guard == LS_GUARD_AFTER ? mapped - size : 0;
-        *memory = (struct ls_memory){.data = (char *)start + offset,
-                                     .size = size,
-                                     .pages = is_fenced() ? start : NULL,
-                                     .mapped = mapped};
+        *memory = (struct ls_memory){
+            .data = (char *)start + offset, .size = size, .pages = is_fenced() ? start : NULL, .mapped = mapped};
     }
     return code;
 }
@@ -30,8 +28,8 @@ static size_t filled_tail(size_t size) {
 }
 
 int ls_acquire(const struct ls_device *device, size_t size, struct ls_memory *memory) {
-    const size_t units = size > SIZE_MAX - LS_MEMORY_UNIT ? SIZE_MAX / LS_MEMORY_UNIT
-                                                          : (size + LS_MEMORY_UNIT - 1) / LS_MEMORY_UNIT;
+    const size_t units =
+        size > SIZE_MAX - LS_MEMORY_UNIT ? SIZE_MAX / LS_MEMORY_UNIT : (size + LS_MEMORY_UNIT - 1) / LS_MEMORY_UNIT;
     *memory = (struct ls_memory){0};
     int code = place(device, (units ? units : 1) * LS_MEMORY_UNIT, memory);
     const size_t tail = filled_tail(memory->size);

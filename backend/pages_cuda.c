@@ -6,14 +6,14 @@
 #include <cuda_runtime_api.h>
 #include <pthread.h>
 
-#define CALLS(X)                                                                                             \
-    X(cuMemGetAllocationGranularity)                                                                         \
-    X(cuMemAddressReserve)                                                                                   \
-    X(cuMemAddressFree)                                                                                      \
-    X(cuMemCreate)                                                                                           \
-    X(cuMemRelease)                                                                                          \
-    X(cuMemMap)                                                                                              \
-    X(cuMemUnmap)                                                                                            \
+#define CALLS(X)                                                                                                       \
+    X(cuMemGetAllocationGranularity)                                                                                   \
+    X(cuMemAddressReserve)                                                                                             \
+    X(cuMemAddressFree)                                                                                                \
+    X(cuMemCreate)                                                                                                     \
+    X(cuMemRelease)                                                                                                    \
+    X(cuMemMap)                                                                                                        \
+    X(cuMemUnmap)                                                                                                      \
     X(cuMemSetAccess)
 
 #define DECLARE(name) PFN_##name##_v10020 name;
@@ -24,8 +24,7 @@ static void bind_call(const char *name, void *slot) {
     void *address = NULL;
     enum cudaDriverEntryPointQueryResult found = cudaDriverEntryPointSymbolNotFound;
 #if CUDART_VERSION >= 12050
-    const cudaError_t code =
-        cudaGetDriverEntryPointByVersion(name, &address, 12000, cudaEnableDefault, &found);
+    const cudaError_t code = cudaGetDriverEntryPointByVersion(name, &address, 12000, cudaEnableDefault, &found);
 #else
     const cudaError_t code = cudaGetDriverEntryPoint(name, &address, cudaEnableDefault, &found);
 #endif

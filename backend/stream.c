@@ -54,24 +54,22 @@ static void close_stream(struct gg_backend *backend) {
 
 static bool enqueue(struct stream *stream, const struct ls_transfer *rows) {
     struct ls_executor *executor = &stream->executor;
-    return ls_executor_check(executor,
-                             executor->device->driver->transfer(executor->device, executor->queue, rows));
+    return ls_executor_check(executor, executor->device->driver->transfer(executor->device, executor->queue, rows));
 }
 
-static void set_rows(struct gg_backend *backend, struct gg_tensor *tensor, const void *data, size_t offset,
-                     size_t size, size_t rows, size_t tensor_pitch, size_t data_pitch) {
+static void set_rows(struct gg_backend *backend, struct gg_tensor *tensor, const void *data, size_t offset, size_t size,
+                     size_t rows, size_t tensor_pitch, size_t data_pitch) {
     const struct ls_transfer upload = ls_upload(tensor, data, offset, size, rows, tensor_pitch, data_pitch);
     enqueue(queue_on(backend), &upload);
 }
 
-static void get_rows(struct gg_backend *backend, const struct gg_tensor *tensor, void *data, size_t offset,
-                     size_t size, size_t rows, size_t tensor_pitch, size_t data_pitch) {
+static void get_rows(struct gg_backend *backend, const struct gg_tensor *tensor, void *data, size_t offset, size_t size,
+                     size_t rows, size_t tensor_pitch, size_t data_pitch) {
     if (((struct stream *)backend->context)->download_count == TRACKED_DOWNLOADS) {
         synchronize(backend);
     }
     struct stream *stream = queue_on(backend);
-    const struct ls_transfer download =
-        ls_download(tensor, data, offset, size, rows, tensor_pitch, data_pitch);
+    const struct ls_transfer download = ls_download(tensor, data, offset, size, rows, tensor_pitch, data_pitch);
     if (enqueue(stream, &download)) {
         stream->downloads[stream->download_count++] = download;
     } else {
@@ -112,8 +110,7 @@ static bool copy_tensor(struct gg_backend *from, struct gg_backend *to, const st
     }
     const struct ls_transfer copy = ls_tensor_to_tensor(src, dst);
     if (enqueue(source, &copy) && hands_over &&
-        ls_executor_check(&source->executor,
-                          driver->signal(device, source->executor.queue, source->handover))) {
+        ls_executor_check(&source->executor, driver->signal(device, source->executor.queue, source->handover))) {
         ls_executor_check(target, driver->await(target->device, target->queue, source->handover));
     }
     if (atomic_load(&device->broken)) {
@@ -139,8 +136,8 @@ static void optimize(struct gg_backend *backend, struct gg_graph *graph) {
 static void record_event(struct gg_backend *backend, struct gg_event *event) {
     struct ls_executor *executor = &queue_on(backend)->executor;
     if (event->context) {
-        ls_executor_check(
-            executor, executor->device->driver->signal(executor->device, executor->queue, event->context));
+        ls_executor_check(executor,
+                          executor->device->driver->signal(executor->device, executor->queue, event->context));
     }
 }
 

@@ -17,9 +17,9 @@ static int attention_shared_bytes(const struct ls_attention_args *args, const st
 
 static int64_t resident_blocks(const struct ls_target *target, const struct ls_attention_args *args,
                                const struct attention_tile *tile) {
-    return target->processors * ls_min((LS_SHARED_MEMORY + LS_SHARED_PER_BLOCK) /
-                                           (attention_shared_bytes(args, tile) + LS_SHARED_PER_BLOCK),
-                                       LS_ATTENTION_BLOCKS(tile->rows, tile->values));
+    return target->processors *
+           ls_min((LS_SHARED_MEMORY + LS_SHARED_PER_BLOCK) / (attention_shared_bytes(args, tile) + LS_SHARED_PER_BLOCK),
+                  LS_ATTENTION_BLOCKS(tile->rows, tile->values));
 }
 
 /* Among the rows that fit, larger ones do more for each key that they read, and smaller ones end sooner. So a row
@@ -34,8 +34,7 @@ static int attention_tile_for(const struct ls_target *target, const struct ls_at
             continue;
         }
         const int64_t blocks = ls_attention_tiles(args, row->rows) * ls_ceil_div(args->k.ne[1], UNSPLIT_KEYS);
-        if (chosen < 0 || ls_attention_rows(args) <= row->rows ||
-            blocks <= resident_blocks(target, args, row)) {
+        if (chosen < 0 || ls_attention_rows(args) <= row->rows || blocks <= resident_blocks(target, args, row)) {
             chosen = tile;
         }
     }

@@ -90,10 +90,10 @@ struct gg_buffer_vtable {
     void (*memset_tensor)(struct gg_buffer *, struct gg_tensor *, uint8_t value, size_t offset, size_t size);
     void (*set_tensor)(struct gg_buffer *, struct gg_tensor *, const void *data, size_t offset, size_t size);
     void (*get_tensor)(struct gg_buffer *, const struct gg_tensor *, void *data, size_t offset, size_t size);
-    void (*set_tensor_2d)(struct gg_buffer *, struct gg_tensor *, const void *data, size_t offset,
-                          size_t size, size_t rows, size_t tensor_pitch, size_t data_pitch);
-    void (*get_tensor_2d)(struct gg_buffer *, const struct gg_tensor *, void *data, size_t offset,
-                          size_t size, size_t rows, size_t tensor_pitch, size_t data_pitch);
+    void (*set_tensor_2d)(struct gg_buffer *, struct gg_tensor *, const void *data, size_t offset, size_t size,
+                          size_t rows, size_t tensor_pitch, size_t data_pitch);
+    void (*get_tensor_2d)(struct gg_buffer *, const struct gg_tensor *, void *data, size_t offset, size_t size,
+                          size_t rows, size_t tensor_pitch, size_t data_pitch);
     bool (*cpy_tensor)(struct gg_buffer *, const struct gg_tensor *src, struct gg_tensor *dst);
     void (*clear)(struct gg_buffer *, uint8_t value);
     void (*reset)(struct gg_buffer *);
@@ -110,14 +110,12 @@ struct gg_buffer {
 struct gg_backend_vtable {
     const char *(*get_name)(struct gg_backend *);
     void (*free)(struct gg_backend *);
-    void (*set_tensor_async)(struct gg_backend *, struct gg_tensor *, const void *data, size_t offset,
-                             size_t size);
-    void (*get_tensor_async)(struct gg_backend *, const struct gg_tensor *, void *data, size_t offset,
-                             size_t size);
-    void (*set_tensor_2d_async)(struct gg_backend *, struct gg_tensor *, const void *data, size_t offset,
-                                size_t size, size_t rows, size_t tensor_pitch, size_t data_pitch);
-    void (*get_tensor_2d_async)(struct gg_backend *, const struct gg_tensor *, void *data, size_t offset,
-                                size_t size, size_t rows, size_t tensor_pitch, size_t data_pitch);
+    void (*set_tensor_async)(struct gg_backend *, struct gg_tensor *, const void *data, size_t offset, size_t size);
+    void (*get_tensor_async)(struct gg_backend *, const struct gg_tensor *, void *data, size_t offset, size_t size);
+    void (*set_tensor_2d_async)(struct gg_backend *, struct gg_tensor *, const void *data, size_t offset, size_t size,
+                                size_t rows, size_t tensor_pitch, size_t data_pitch);
+    void (*get_tensor_2d_async)(struct gg_backend *, const struct gg_tensor *, void *data, size_t offset, size_t size,
+                                size_t rows, size_t tensor_pitch, size_t data_pitch);
     bool (*cpy_tensor_async)(struct gg_backend *from, struct gg_backend *to, const struct gg_tensor *src,
                              struct gg_tensor *dst);
     void (*synchronize)(struct gg_backend *);

@@ -13,8 +13,7 @@ struct ls_host {
     int64_t (*block_size)(int type);
     const struct gg_type_traits *(*type_traits)(int type); /* NULL if the host lacks it */
     size_t (*tensor_bytes)(const struct gg_tensor *);
-    struct gg_buffer *(*buffer_init)(struct gg_buffer_type *, struct gg_buffer_vtable, void *context,
-                                     size_t size);
+    struct gg_buffer *(*buffer_init)(struct gg_buffer_type *, struct gg_buffer_vtable, void *context, size_t size);
     struct gg_buffer_type *(*cpu_buffer_type)(void);
     struct gg_buffer *(*cpu_buffer_from_ptr)(void *memory, size_t size);
 };

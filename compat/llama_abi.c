@@ -43,8 +43,8 @@ struct field {
 static const char *check_fields(const char *owner, const struct field *fields, size_t count) {
     for (size_t i = 0; i < count; i++) {
         if (!fields[i].as_declared) {
-            snprintf(reason, sizeof reason, "its %s has another layout (%s does not hold its known default)",
-                     owner, fields[i].name);
+            snprintf(reason, sizeof reason, "its %s has another layout (%s does not hold its known default)", owner,
+                     fields[i].name);
             return reason;
         }
     }

@@ -57,59 +57,59 @@ struct ls_llama_override {
 };
 
 /* X(type, name, the host's default) */
-#define LS_LLAMA_MODEL_FIELDS(X)                                                                             \
-    X(void **, devices, NULL)                                                                                \
-    X(void *, tensor_buft_overrides, NULL)                                                                   \
-    X(int32_t, n_gpu_layers, -1)                                                                             \
-    X(int32_t, split_mode, 1)                                                                                \
-    X(int32_t, main_gpu, 0)                                                                                  \
-    X(void *, tensor_split, NULL)                                                                            \
-    X(ls_llama_progress, progress_callback, NULL)                                                            \
-    X(void *, progress_callback_user_data, NULL)                                                             \
-    X(void *, kv_overrides, NULL)                                                                            \
-    X(uint8_t, vocab_only, 0)                                                                                \
-    X(uint8_t, use_mmap, 1)                                                                                  \
-    X(uint8_t, use_direct_io, 0)                                                                             \
-    X(uint8_t, use_mlock, 0)                                                                                 \
-    X(uint8_t, check_tensors, 0)                                                                             \
-    X(uint8_t, use_extra_bufts, 1)                                                                           \
-    X(uint8_t, no_host, 0)                                                                                   \
+#define LS_LLAMA_MODEL_FIELDS(X)                                                                                       \
+    X(void **, devices, NULL)                                                                                          \
+    X(void *, tensor_buft_overrides, NULL)                                                                             \
+    X(int32_t, n_gpu_layers, -1)                                                                                       \
+    X(int32_t, split_mode, 1)                                                                                          \
+    X(int32_t, main_gpu, 0)                                                                                            \
+    X(void *, tensor_split, NULL)                                                                                      \
+    X(ls_llama_progress, progress_callback, NULL)                                                                      \
+    X(void *, progress_callback_user_data, NULL)                                                                       \
+    X(void *, kv_overrides, NULL)                                                                                      \
+    X(uint8_t, vocab_only, 0)                                                                                          \
+    X(uint8_t, use_mmap, 1)                                                                                            \
+    X(uint8_t, use_direct_io, 0)                                                                                       \
+    X(uint8_t, use_mlock, 0)                                                                                           \
+    X(uint8_t, check_tensors, 0)                                                                                       \
+    X(uint8_t, use_extra_bufts, 1)                                                                                     \
+    X(uint8_t, no_host, 0)                                                                                             \
     X(uint8_t, no_alloc, 0)
 
-#define LS_LLAMA_CONTEXT_FIELDS(X)                                                                           \
-    X(uint32_t, n_ctx, 512)                                                                                  \
-    X(uint32_t, n_batch, 2048)                                                                               \
-    X(uint32_t, n_ubatch, 512)                                                                               \
-    X(uint32_t, n_seq_max, 1)                                                                                \
-    X(uint32_t, n_rs_seq, 0)                                                                                 \
-    X(int32_t, n_threads, 4)                                                                                 \
-    X(int32_t, n_threads_batch, 4)                                                                           \
-    X(int32_t, ctx_type, 0)                                                                                  \
-    X(int32_t, rope_scaling_type, -1)                                                                        \
-    X(int32_t, pooling_type, -1)                                                                             \
-    X(int32_t, attention_type, -1)                                                                           \
-    X(int32_t, flash_attn_type, -1)                                                                          \
-    X(float, rope_freq_base, 0)                                                                              \
-    X(float, rope_freq_scale, 0)                                                                             \
-    X(float, yarn_ext_factor, -1)                                                                            \
-    X(float, yarn_attn_factor, -1)                                                                           \
-    X(float, yarn_beta_fast, -1)                                                                             \
-    X(float, yarn_beta_slow, -1)                                                                             \
-    X(uint32_t, yarn_orig_ctx, 0)                                                                            \
-    X(float, defrag_thold, -1)                                                                               \
-    X(ls_llama_observer, cb_eval, NULL)                                                                      \
-    X(void *, cb_eval_user_data, NULL)                                                                       \
-    X(int32_t, type_k, 1)                                                                                    \
-    X(int32_t, type_v, 1)                                                                                    \
-    X(void *, abort_callback, NULL)                                                                          \
-    X(void *, abort_callback_data, NULL)                                                                     \
-    X(uint8_t, embeddings, 0)                                                                                \
-    X(uint8_t, offload_kqv, 1)                                                                               \
-    X(uint8_t, no_perf, 1)                                                                                   \
-    X(uint8_t, op_offload, 1)                                                                                \
-    X(uint8_t, swa_full, 1)                                                                                  \
-    X(uint8_t, kv_unified, 0)                                                                                \
-    X(void *, samplers, NULL)                                                                                \
+#define LS_LLAMA_CONTEXT_FIELDS(X)                                                                                     \
+    X(uint32_t, n_ctx, 512)                                                                                            \
+    X(uint32_t, n_batch, 2048)                                                                                         \
+    X(uint32_t, n_ubatch, 512)                                                                                         \
+    X(uint32_t, n_seq_max, 1)                                                                                          \
+    X(uint32_t, n_rs_seq, 0)                                                                                           \
+    X(int32_t, n_threads, 4)                                                                                           \
+    X(int32_t, n_threads_batch, 4)                                                                                     \
+    X(int32_t, ctx_type, 0)                                                                                            \
+    X(int32_t, rope_scaling_type, -1)                                                                                  \
+    X(int32_t, pooling_type, -1)                                                                                       \
+    X(int32_t, attention_type, -1)                                                                                     \
+    X(int32_t, flash_attn_type, -1)                                                                                    \
+    X(float, rope_freq_base, 0)                                                                                        \
+    X(float, rope_freq_scale, 0)                                                                                       \
+    X(float, yarn_ext_factor, -1)                                                                                      \
+    X(float, yarn_attn_factor, -1)                                                                                     \
+    X(float, yarn_beta_fast, -1)                                                                                       \
+    X(float, yarn_beta_slow, -1)                                                                                       \
+    X(uint32_t, yarn_orig_ctx, 0)                                                                                      \
+    X(float, defrag_thold, -1)                                                                                         \
+    X(ls_llama_observer, cb_eval, NULL)                                                                                \
+    X(void *, cb_eval_user_data, NULL)                                                                                 \
+    X(int32_t, type_k, 1)                                                                                              \
+    X(int32_t, type_v, 1)                                                                                              \
+    X(void *, abort_callback, NULL)                                                                                    \
+    X(void *, abort_callback_data, NULL)                                                                               \
+    X(uint8_t, embeddings, 0)                                                                                          \
+    X(uint8_t, offload_kqv, 1)                                                                                         \
+    X(uint8_t, no_perf, 1)                                                                                             \
+    X(uint8_t, op_offload, 1)                                                                                          \
+    X(uint8_t, swa_full, 1)                                                                                            \
+    X(uint8_t, kv_unified, 0)                                                                                          \
+    X(void *, samplers, NULL)                                                                                          \
     X(size_t, n_samplers, 0)
 
 /* Both structs travel by value, in memory, as a function's result or its last argument. `spare` takes the
@@ -125,61 +125,60 @@ struct ls_llama_context_params {
 };
 
 /* X(result, name, parameters). The host's handles are all void pointers here. */
-#define LS_LLAMA_DEVICE_CALLS(X)                                                                             \
-    X(void, llama_log_set, (ls_llama_logger, void *))                                                        \
-    X(void *, ggml_backend_load, (const char *))                                                             \
-    X(void, ggml_backend_load_all_from_path, (const char *))                                                 \
-    X(size_t, ggml_backend_reg_dev_count, (void *))                                                          \
-    X(void *, ggml_backend_reg_dev_get, (void *, size_t))                                                    \
-    X(void *, ggml_backend_reg_get_proc_address, (void *, const char *))                                     \
-    X(size_t, ggml_backend_dev_count, (void))                                                                \
-    X(void *, ggml_backend_dev_get, (size_t))                                                                \
-    X(void *, ggml_backend_dev_by_name, (const char *))                                                      \
-    X(const char *, ggml_backend_dev_name, (void *))                                                         \
-    X(const char *, ggml_backend_dev_description, (void *))                                                  \
-    X(void *, ggml_backend_dev_backend_reg, (void *))                                                        \
-    X(void *, ggml_backend_dev_init, (void *, const char *))                                                 \
+#define LS_LLAMA_DEVICE_CALLS(X)                                                                                       \
+    X(void, llama_log_set, (ls_llama_logger, void *))                                                                  \
+    X(void *, ggml_backend_load, (const char *))                                                                       \
+    X(void, ggml_backend_load_all_from_path, (const char *))                                                           \
+    X(size_t, ggml_backend_reg_dev_count, (void *))                                                                    \
+    X(void *, ggml_backend_reg_dev_get, (void *, size_t))                                                              \
+    X(void *, ggml_backend_reg_get_proc_address, (void *, const char *))                                               \
+    X(size_t, ggml_backend_dev_count, (void))                                                                          \
+    X(void *, ggml_backend_dev_get, (size_t))                                                                          \
+    X(void *, ggml_backend_dev_by_name, (const char *))                                                                \
+    X(const char *, ggml_backend_dev_name, (void *))                                                                   \
+    X(const char *, ggml_backend_dev_description, (void *))                                                            \
+    X(void *, ggml_backend_dev_backend_reg, (void *))                                                                  \
+    X(void *, ggml_backend_dev_init, (void *, const char *))                                                           \
     X(void, ggml_backend_free, (void *))
 
-#define LS_LLAMA_MODEL_CALLS(X)                                                                              \
-    X(void, llama_backend_init, (void))                                                                      \
-    X(struct ls_llama_model_params, llama_model_default_params, (void))                                      \
-    X(struct ls_llama_context_params, llama_context_default_params, (void))                                  \
-    X(void *, llama_model_load_from_file, (const char *, struct ls_llama_model_params))                      \
-    X(void, llama_model_free, (void *))                                                                      \
-    X(void *, llama_model_get_vocab, (void *))                                                               \
-    X(int32_t, llama_vocab_n_tokens, (void *))                                                               \
-    X(int32_t, llama_model_n_swa, (void *))                                                                  \
-    X(bool, llama_model_has_encoder, (void *))                                                               \
-    X(bool, llama_model_is_recurrent, (void *))                                                              \
-    X(bool, llama_model_is_hybrid, (void *))                                                                 \
-    X(void *, llama_adapter_lora_init, (void *, const char *))                                               \
-    X(int32_t, llama_set_adapters_lora, (void *, void **, size_t, float *))                                  \
-    X(void *, llama_init_from_model, (void *, struct ls_llama_context_params))                               \
-    X(void, llama_free, (void *))                                                                            \
-    X(int32_t, llama_decode, (void *, struct ls_llama_batch))                                                \
-    X(float *, llama_get_logits_ith, (void *, int32_t))                                                      \
-    X(void *, llama_get_memory, (void *))                                                                    \
-    X(void, llama_memory_clear, (void *, bool))                                                              \
-    X(bool, llama_memory_seq_rm, (void *, int32_t, int32_t, int32_t))                                        \
-    X(int32_t, llama_memory_seq_pos_min, (void *, int32_t))                                                  \
-    X(size_t, llama_state_seq_get_size, (void *, int32_t))                                                   \
-    X(size_t, llama_state_seq_get_data, (void *, uint8_t *, size_t, int32_t))                                \
-    X(size_t, llama_state_seq_set_data, (void *, const uint8_t *, size_t, int32_t))                          \
-    X(const char *, ggml_op_name, (int32_t))                                                                 \
-    X(const char *, ggml_op_desc, (const struct ls_llama_tensor *))                                          \
-    X(const char *, ggml_type_name, (int32_t))                                                               \
-    X(size_t, ggml_type_size, (int32_t))                                                                     \
-    X(int64_t, ggml_blck_size, (int32_t))                                                                    \
-    X(size_t, ggml_nbytes, (const struct ls_llama_tensor *))                                                 \
-    X(void, ggml_backend_tensor_get, (const struct ls_llama_tensor *, void *, size_t, size_t))               \
-    X(void *, ggml_backend_cpu_buffer_type, (void))                                                          \
-    X(bool, ggml_backend_buffer_is_host, (void *))                                                           \
-    X(void *, ggml_backend_buffer_get_type, (void *))                                                        \
+#define LS_LLAMA_MODEL_CALLS(X)                                                                                        \
+    X(void, llama_backend_init, (void))                                                                                \
+    X(struct ls_llama_model_params, llama_model_default_params, (void))                                                \
+    X(struct ls_llama_context_params, llama_context_default_params, (void))                                            \
+    X(void *, llama_model_load_from_file, (const char *, struct ls_llama_model_params))                                \
+    X(void, llama_model_free, (void *))                                                                                \
+    X(void *, llama_model_get_vocab, (void *))                                                                         \
+    X(int32_t, llama_vocab_n_tokens, (void *))                                                                         \
+    X(int32_t, llama_model_n_swa, (void *))                                                                            \
+    X(bool, llama_model_has_encoder, (void *))                                                                         \
+    X(bool, llama_model_is_recurrent, (void *))                                                                        \
+    X(bool, llama_model_is_hybrid, (void *))                                                                           \
+    X(void *, llama_adapter_lora_init, (void *, const char *))                                                         \
+    X(int32_t, llama_set_adapters_lora, (void *, void **, size_t, float *))                                            \
+    X(void *, llama_init_from_model, (void *, struct ls_llama_context_params))                                         \
+    X(void, llama_free, (void *))                                                                                      \
+    X(int32_t, llama_decode, (void *, struct ls_llama_batch))                                                          \
+    X(float *, llama_get_logits_ith, (void *, int32_t))                                                                \
+    X(void *, llama_get_memory, (void *))                                                                              \
+    X(void, llama_memory_clear, (void *, bool))                                                                        \
+    X(bool, llama_memory_seq_rm, (void *, int32_t, int32_t, int32_t))                                                  \
+    X(int32_t, llama_memory_seq_pos_min, (void *, int32_t))                                                            \
+    X(size_t, llama_state_seq_get_size, (void *, int32_t))                                                             \
+    X(size_t, llama_state_seq_get_data, (void *, uint8_t *, size_t, int32_t))                                          \
+    X(size_t, llama_state_seq_set_data, (void *, const uint8_t *, size_t, int32_t))                                    \
+    X(const char *, ggml_op_name, (int32_t))                                                                           \
+    X(const char *, ggml_op_desc, (const struct ls_llama_tensor *))                                                    \
+    X(const char *, ggml_type_name, (int32_t))                                                                         \
+    X(size_t, ggml_type_size, (int32_t))                                                                               \
+    X(int64_t, ggml_blck_size, (int32_t))                                                                              \
+    X(size_t, ggml_nbytes, (const struct ls_llama_tensor *))                                                           \
+    X(void, ggml_backend_tensor_get, (const struct ls_llama_tensor *, void *, size_t, size_t))                         \
+    X(void *, ggml_backend_cpu_buffer_type, (void))                                                                    \
+    X(bool, ggml_backend_buffer_is_host, (void *))                                                                     \
+    X(void *, ggml_backend_buffer_get_type, (void *))                                                                  \
     X(void *, ggml_backend_buft_get_device, (void *))
 
-#define LS_LLAMA_CALL(result, name, parameters)                                                              \
-    result(*name) parameters; // NOLINT(bugprone-macro-parentheses)
+#define LS_LLAMA_CALL(result, name, parameters) result(*name) parameters; // NOLINT(bugprone-macro-parentheses)
 struct ls_llama {
     LS_LLAMA_DEVICE_CALLS(LS_LLAMA_CALL)
     LS_LLAMA_MODEL_CALLS(LS_LLAMA_CALL)

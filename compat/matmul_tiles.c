@@ -28,14 +28,12 @@ static int dispatch_for(const struct ls_target *target, const struct ls_matmul_a
 static struct ls_tile tile_for(const struct ls_target *target, const struct ls_matmul_args *args) {
     const struct ls_tile *row = tables[target->table].rows;
     const int64_t mean = args->dispatch == LS_SORTED ? args->tokens / ls_expert_count(&args->experts) : 1;
-    const int64_t tokens =
-        args->dispatch == LS_DENSE ? args->tokens : mean + (args->experts.ids ? mean / 2 : 0);
+    const int64_t tokens = args->dispatch == LS_DENSE ? args->tokens : mean + (args->experts.ids ? mean / 2 : 0);
     bool is_tiled = false;
     for (int part = 0; part < args->part_count && args->dispatch == LS_DENSE; part++) {
         is_tiled |= args->parts[part].type == LS_PTQ1_0 && args->tokens > target->ptq1_mmvq_max;
     }
-    for (row += is_tiled;
-         row[1].tokens && (row->tokens < tokens || (is_tiled && row->kernel == LS_NARROW));) {
+    for (row += is_tiled; row[1].tokens && (row->tokens < tokens || (is_tiled && row->kernel == LS_NARROW));) {
         row++;
     }
     return *row;
@@ -104,8 +102,7 @@ int64_t ls_tile_matmul(const struct ls_target *target, struct ls_matmul_args *ar
     const int pieces = ls_matmul_pieces(args->k);
     const int64_t tiles = (int64_t)ls_matmul_all_row_tiles(args) * args->cohorts;
     int64_t with_pieces = end;
-    args->pieces_at =
-        append(&with_pieces, tiles * pieces * args->tile.rows * args->tile.tokens, sizeof(float));
+    args->pieces_at = append(&with_pieces, tiles * pieces * args->tile.rows * args->tile.tokens, sizeof(float));
     args->splits = with_pieces <= LS_SPLIT_SCRATCH ? splits_for(target, tiles, pieces) : 1;
     return args->splits > 1 ? with_pieces : end;
 }

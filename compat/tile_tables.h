@@ -63,8 +63,7 @@ LS_CONSTANT_FN int ls_most_early(int type) {
 /* Bytes from one row of a stage to the next. An odd number of units spreads the rows over the banks. */
 LS_CONSTANT_FN int ls_row_pitch(int kernel, int type) {
     const int bytes = (kernel == LS_NARROW ? LS_PIECES : 1) * ls_chunk_bytes(type);
-    return ((bytes + (ls_most_early(type) ? ls_most_early(type) + LS_READ_ON : 0) + LS_UNIT - 1) / LS_UNIT |
-            1) *
+    return ((bytes + (ls_most_early(type) ? ls_most_early(type) + LS_READ_ON : 0) + LS_UNIT - 1) / LS_UNIT | 1) *
            LS_UNIT;
 }
 
@@ -90,8 +89,7 @@ LS_CONSTANT_FN struct ls_tile_needs ls_needs_of(struct ls_tile tile, int shared,
     const int activation_padding = tile.kernel == LS_NARROW ? 0 : tile.tokens - 1;
     const int expert_id_padding = tile.kernel == LS_NARROW ? 0 : tile.tokens - 1;
     const int bytes = slack + book_at + ls_book_bytes(book);
-    const struct ls_tile_needs needs = {
-        {panels, stages, stage, book_at, bytes}, activation_padding, expert_id_padding};
+    const struct ls_tile_needs needs = {{panels, stages, stage, book_at, bytes}, activation_padding, expert_id_padding};
     return needs;
 }
 

@@ -84,8 +84,8 @@ LS_FN int ls_staging_pitch(const struct ls_view *cache) {
     return ls_is_quantized((int)cache->type) ? (int)(ls_ceil_div(bytes, 16) | 1) * 16 : 0;
 }
 
-LS_FN struct ls_attention_layout ls_attention_layout_for(const struct ls_attention_args *args, int rows,
-                                                         int values, int keys) {
+LS_FN struct ls_attention_layout ls_attention_layout_for(const struct ls_attention_args *args, int rows, int values,
+                                                         int keys) {
     struct ls_attention_layout layout;
     int staging_bytes = 16; /* a decoder reads a word too far */
     for (int i = 0; i < 2; i++) {

@@ -172,8 +172,7 @@ static void load(void) {
     char value[MAX_VALUE];
     for (const struct knob *knob = table; knob < table + KNOB_COUNT; knob++) {
         if (knob->kind == PATH) {
-            *(const char **)((char *)&knobs + knob->field) =
-                read_trimmed(knob->names[0], value) ? strdup(value) : NULL;
+            *(const char **)((char *)&knobs + knob->field) = read_trimmed(knob->names[0], value) ? strdup(value) : NULL;
             continue;
         }
         int parsed = -1;
@@ -211,8 +210,8 @@ static void warn_bad_value(const struct knob *knob, const char *name, const char
         snprintf(allowed, sizeof allowed, "0 to %d", knob->max);
         snprintf(used, sizeof used, "%d", number);
     }
-    ls_log(LS_LOG_WARN, "%s=\"%.*s\" is %s (%s). Allowed: %s. Using %s.", name, QUOTED, value, fault,
-           knob->help, allowed, used);
+    ls_log(LS_LOG_WARN, "%s=\"%.*s\" is %s (%s). Allowed: %s. Using %s.", name, QUOTED, value, fault, knob->help,
+           allowed, used);
 }
 
 static void warn_if_unknown(const char *assignment) {
@@ -226,8 +225,8 @@ static void warn_if_unknown(const char *assignment) {
         append(known, sizeof known, knob->names[0]);
     }
     if (assignment[length] && trim(assignment + length + 1, value)) {
-        ls_log(LS_LOG_WARN, "%.*s is not a knob and is ignored. Allowed: %s.",
-               (int)(length < QUOTED ? length : QUOTED), assignment, known);
+        ls_log(LS_LOG_WARN, "%.*s is not a knob and is ignored. Allowed: %s.", (int)(length < QUOTED ? length : QUOTED),
+               assignment, known);
     }
 }
 

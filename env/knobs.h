@@ -19,11 +19,11 @@ struct ls_knobs {
     int overlap;
     int offload;
     int ptq1_mmvq_max;
-    int experts; /* enum ls_dispatch_choice */
-    int tiles;   /* 0: the GPU's own table, else one more than the table's place in compat/tile_tables.h */
-    int guard;   /* enum ls_guard_choice */
-    int threads; /* 0: one per available core */
-    int simd;    /* enum ls_simd_choice */
+    int experts;      /* enum ls_dispatch_choice */
+    int tiles;        /* 0: the GPU's own table, else one more than the table's place in compat/tile_tables.h */
+    int guard;        /* enum ls_guard_choice */
+    int threads;      /* 0: one per available core */
+    int simd;         /* enum ls_simd_choice */
     const char *host; /* NULL when unset */
 };
 

@@ -79,8 +79,8 @@ extern "C" {
 #endif
 
 /* Each returns 0, or a cudaError_t or errno value. */
-#define LS_KERNEL_DECLARE(name, args)                                                                        \
-    int ls_cuda_##name(const struct args *, const struct ls_launch *);                                       \
+#define LS_KERNEL_DECLARE(name, args)                                                                                  \
+    int ls_cuda_##name(const struct args *, const struct ls_launch *);                                                 \
     int ls_reference_##name(const struct args *, const struct ls_launch *);
 LS_KERNELS(LS_KERNEL_DECLARE)
 

@@ -40,8 +40,8 @@ static const char *check_attention(const struct gg_tensor *node) {
     return node->op_params[3] == 0 || node->op_params[3] == PRECISION_F32 ? NULL : "the precision is unknown";
 }
 
-const char *ls_plan_attention(const struct ls_target *target, const struct ls_op *op,
-                              const struct gg_tensor *node, struct ls_step *step) {
+const char *ls_plan_attention(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
+                              struct ls_step *step) {
     (void)op;
     const char *why = check_attention(node);
     if (why) {
@@ -63,8 +63,8 @@ const char *ls_plan_attention(const struct ls_target *target, const struct ls_op
     return take_sinks(node->src[4], args->q.ne[2], &args->sinks);
 }
 
-const char *ls_plan_softmax(const struct ls_target *target, const struct ls_op *op,
-                            const struct gg_tensor *node, struct ls_step *step) {
+const char *ls_plan_softmax(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
+                            struct ls_step *step) {
     (void)target, (void)op;
     const struct gg_tensor *mask = node->src[1];
     if (!ls_has_rows_of(node->src[0], LS_F32) || !ls_has_rows_of(node, LS_F32) ||

@@ -1,8 +1,8 @@
 /* Copies, conversions and row lookups. */
 #include "ops/planner.h"
 
-static const char *plan_copy(enum ls_copy_mode mode, const struct gg_tensor *node,
-                             const struct gg_tensor *index, struct ls_step *step) {
+static const char *plan_copy(enum ls_copy_mode mode, const struct gg_tensor *node, const struct gg_tensor *index,
+                             struct ls_step *step) {
     struct ls_copy_args *args = &step->args.copy;
     step->kernel = LS_KERNEL_copy;
     args->mode = mode;
@@ -32,8 +32,8 @@ const char *ls_plan_copy(const struct ls_target *target, const struct ls_op *op,
     return ls_plan_cast(node, step) ? NULL : plan_copy(LS_COPY_IN_ORDER, node, NULL, step);
 }
 
-const char *ls_plan_get_rows(const struct ls_target *target, const struct ls_op *op,
-                             const struct gg_tensor *node, struct ls_step *step) {
+const char *ls_plan_get_rows(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
+                             struct ls_step *step) {
     (void)target, (void)op;
     if (ls_block_bytes(ls_host_type(node)) != 4) {
         return "the result is not f32 or i32";
@@ -41,8 +41,8 @@ const char *ls_plan_get_rows(const struct ls_target *target, const struct ls_op 
     return plan_copy(LS_COPY_GATHER, node, node->src[1], step);
 }
 
-const char *ls_plan_set_rows(const struct ls_target *target, const struct ls_op *op,
-                             const struct gg_tensor *node, struct ls_step *step) {
+const char *ls_plan_set_rows(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
+                             struct ls_step *step) {
     (void)target, (void)op;
     return plan_copy(LS_COPY_SCATTER, node, node->src[1], step);
 }

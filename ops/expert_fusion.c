@@ -23,8 +23,8 @@ static bool has_shape(const struct gg_tensor *tensor, int64_t ne0, int64_t ne1, 
 }
 
 /* Whether `operand` is all of the dense `value`, in the shape given. */
-static bool is_reshaped(const struct gg_tensor *operand, const struct gg_tensor *value, int64_t ne0,
-                        int64_t ne1, int64_t ne2) {
+static bool is_reshaped(const struct gg_tensor *operand, const struct gg_tensor *value, int64_t ne0, int64_t ne1,
+                        int64_t ne2) {
     return owner_of(operand) == owner_of(value) && operand->data == value->data && is_dense_f32(operand) &&
            has_shape(operand, ne0, ne1, ne2) && ls_host.tensor_bytes(operand) == ls_host.tensor_bytes(value);
 }
@@ -32,9 +32,8 @@ static bool is_reshaped(const struct gg_tensor *operand, const struct gg_tensor 
 /* The node `ahead` places after the chain, if it is this op. */
 static const struct gg_tensor *peek(const struct chain *chain, int ahead, const char *op) {
     const int at = chain->count + ahead;
-    return at < chain->window->count && strcmp(chain->window->steps[at].subject.op, op) == 0
-               ? chain->window->nodes[at]
-               : NULL;
+    return at < chain->window->count && strcmp(chain->window->steps[at].subject.op, op) == 0 ? chain->window->nodes[at]
+                                                                                             : NULL;
 }
 
 static const struct gg_tensor *take(struct chain *chain) {
@@ -65,8 +64,7 @@ static bool are_private(const struct chain *chain, const struct gg_tensor *kept)
         const struct gg_tensor *node = window->nodes[i];
         /* CLAMP works in place on the sum before it. Any other view would be somebody else's memory. */
         if (node != kept && node->view_src &&
-            !(i && node->view_src == window->nodes[i - 1] &&
-              strcmp(window->steps[i].subject.op, "CLAMP") == 0)) {
+            !(i && node->view_src == window->nodes[i - 1] && strcmp(window->steps[i].subject.op, "CLAMP") == 0)) {
             return false;
         }
         for (int j = -1; node != kept && j < count; j++) {
@@ -106,8 +104,7 @@ static const struct gg_tensor *take_vector(struct chain *chain, const struct gg_
     return sum->src[1];
 }
 
-static bool take_softmax(struct chain *chain, const struct gg_tensor **value, int64_t length,
-                         int64_t tokens) {
+static bool take_softmax(struct chain *chain, const struct gg_tensor **value, int64_t length, int64_t tokens) {
     const struct gg_tensor *node = peek(chain, 0, "SOFT_MAX");
     if (!node || node->src[1] || node->src[2] || ls_float_param(node, 0) != 1.0F || node->op_params[1] ||
         !is_reshaped(node->src[0], *value, length, tokens, 1) || !is_dense_f32(node)) {
@@ -120,21 +117,19 @@ static bool take_softmax(struct chain *chain, const struct gg_tensor **value, in
 /* Takes the sort of `ranked` and the lookup in `scores`, and returns the sort. */
 static const struct gg_tensor *take_choice(struct chain *chain, const struct gg_tensor *ranked,
                                            const struct gg_tensor *scores, struct ls_route_args *args) {
-    const struct gg_tensor *sort =
-        peek(chain, 0, "ARGSORT") ? peek(chain, 0, "ARGSORT") : peek(chain, 0, "TOP_K");
+    const struct gg_tensor *sort = peek(chain, 0, "ARGSORT") ? peek(chain, 0, "ARGSORT") : peek(chain, 0, "TOP_K");
     const struct gg_tensor *lookup = peek(chain, 1, "GET_ROWS");
-    if (!sort || !lookup || !chain->window->steps[chain->count].args.sort.descending ||
-        !ls_is_contiguous(sort) || !is_reshaped(sort->src[0], ranked, args->experts, args->tokens, 1) ||
+    if (!sort || !lookup || !chain->window->steps[chain->count].args.sort.descending || !ls_is_contiguous(sort) ||
+        !is_reshaped(sort->src[0], ranked, args->experts, args->tokens, 1) ||
         !is_reshaped(lookup->src[0], scores, 1, args->experts, args->tokens) || !is_dense_f32(lookup)) {
         return NULL;
     }
     /* Only the places that the lookup reads are written. */
     const struct gg_tensor *ids = lookup->src[1];
-    const bool is_start =
-        ids->src[0] == sort && !ls_does_work(ids) && ids->data == sort->data && ids->ne[0] <= sort->ne[0] &&
-        memcmp(ids->nb, sort->nb, 2 * sizeof ids->nb[0]) == 0 && ls_can_elide(chain->window, sort, 1);
-    if ((ids != sort && !is_start) || ids->ne[0] > LS_ROUTE_MOST_USED ||
-        !has_shape(ids, ids->ne[0], args->tokens, 1)) {
+    const bool is_start = ids->src[0] == sort && !ls_does_work(ids) && ids->data == sort->data &&
+                          ids->ne[0] <= sort->ne[0] && memcmp(ids->nb, sort->nb, 2 * sizeof ids->nb[0]) == 0 &&
+                          ls_can_elide(chain->window, sort, 1);
+    if ((ids != sort && !is_start) || ids->ne[0] > LS_ROUTE_MOST_USED || !has_shape(ids, ids->ne[0], args->tokens, 1)) {
         return NULL;
     }
     args->ids = sort->data;
@@ -144,15 +139,13 @@ static const struct gg_tensor *take_choice(struct chain *chain, const struct gg_
     return sort;
 }
 
-static void take_normalisation(struct chain *chain, const struct gg_tensor **weights,
-                               struct ls_route_args *args) {
+static void take_normalisation(struct chain *chain, const struct gg_tensor **weights, struct ls_route_args *args) {
     const struct gg_tensor *sum = peek(chain, 0, "SUM_ROWS");
     const struct gg_tensor *clamp = peek(chain, 1, "CLAMP");
     const struct gg_tensor *quotient = peek(chain, clamp ? 2 : 1, "DIV");
     if (sum && quotient && is_reshaped(sum->src[0], *weights, args->used, args->tokens, 1) &&
-        is_reshaped(quotient->src[0], *weights, args->used, args->tokens, 1) &&
-        (!clamp || clamp->src[0] == sum) && quotient->src[1] == (clamp ? clamp : sum) &&
-        ls_is_f32(quotient->src[1]) && is_dense_f32(quotient)) {
+        is_reshaped(quotient->src[0], *weights, args->used, args->tokens, 1) && (!clamp || clamp->src[0] == sum) &&
+        quotient->src[1] == (clamp ? clamp : sum) && ls_is_f32(quotient->src[1]) && is_dense_f32(quotient)) {
         args->normalises = 1;
         args->lowest = clamp ? ls_float_param(clamp, 0) : -INFINITY;
         args->highest = clamp ? ls_float_param(clamp, 1) : INFINITY;
@@ -163,8 +156,7 @@ static void take_normalisation(struct chain *chain, const struct gg_tensor **wei
 
 static void take_scale(struct chain *chain, const struct gg_tensor **weights, struct ls_route_args *args) {
     const struct gg_tensor *node = peek(chain, 0, "SCALE");
-    if (node && is_reshaped(node->src[0], *weights, node->ne[0], node->ne[1], node->ne[2]) &&
-        is_dense_f32(node)) {
+    if (node && is_reshaped(node->src[0], *weights, node->ne[0], node->ne[1], node->ne[2]) && is_dense_f32(node)) {
         args->scales = 1;
         args->scale = ls_float_param(node, 0);
         args->bias = ls_float_param(node, 1);
@@ -178,8 +170,7 @@ int ls_fuse_route(const struct ls_window *window, struct ls_step *step) {
         !is_dense_f32(logits)) {
         return 0;
     }
-    struct ls_route_args args = {
-        .logits = logits->data, .tokens = logits->ne[1], .experts = (int)logits->ne[0]};
+    struct ls_route_args args = {.logits = logits->data, .tokens = logits->ne[1], .experts = (int)logits->ne[0]};
     struct chain chain = {window, 0};
     const struct gg_tensor *scores = logits;
     const struct gg_tensor *offsets = take_vector(&chain, &scores);
@@ -250,8 +241,8 @@ int ls_fuse_mix(const struct ls_window *window, struct ls_step *step) {
                                      : last->src[0] == sum ? last->src[1]
                                      : last->src[1] == sum ? last->src[0]
                                                            : NULL;
-    if (addend && ls_is_f32(last) && ls_is_f32(addend) && ls_same_shape(addend, sum) &&
-        !computes(&chain, addend) && can_mix(&(struct chain){window, chain.count + 1}, addend)) {
+    if (addend && ls_is_f32(last) && ls_is_f32(addend) && ls_same_shape(addend, sum) && !computes(&chain, addend) &&
+        can_mix(&(struct chain){window, chain.count + 1}, addend)) {
         sum = take(&chain);
     } else if (can_mix(&chain, NULL)) {
         addend = NULL;

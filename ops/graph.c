@@ -32,22 +32,19 @@ static bool is_written(const struct written *written, const struct gg_buffer *bu
 }
 
 static void note_written(struct written *written, const struct gg_buffer *buffer) {
-    if (!is_written(written, buffer) &&
-        written->count++ < sizeof written->buffers / sizeof written->buffers[0]) {
+    if (!is_written(written, buffer) && written->count++ < sizeof written->buffers / sizeof written->buffers[0]) {
         written->buffers[written->count - 1] = buffer;
     }
 }
 
 /* Lets a product fetch its weights before the kernels ahead of it have ended, if none of them writes there. */
-static void mark_settled(const struct written *written, const struct ls_window *window,
-                         struct ls_step *step) {
+static void mark_settled(const struct written *written, const struct ls_window *window, struct ls_step *step) {
     if (step->kernel != LS_KERNEL_matmul) {
         return;
     }
     step->args.matmul.settled = 1;
     for (int i = 0; i < step->nodes; i++) {
-        if (window->steps[i].kernel == LS_KERNEL_matmul &&
-            is_written(written, buffer_of(window->nodes[i]->src[0]))) {
+        if (window->steps[i].kernel == LS_KERNEL_matmul && is_written(written, buffer_of(window->nodes[i]->src[0]))) {
             step->args.matmul.settled = 0;
         }
     }
@@ -92,9 +89,8 @@ static void log_step(const struct ls_window *window, const struct ls_step *step,
     }
 }
 
-static enum gg_status plan_nodes(const struct ls_target *target, const int8_t *books,
-                                 const struct gg_graph *graph, const struct gg_tensor **nodes,
-                                 struct ls_plan *plan) {
+static enum gg_status plan_nodes(const struct ls_target *target, const int8_t *books, const struct gg_graph *graph,
+                                 const struct gg_tensor **nodes, struct ls_plan *plan) {
     struct written written = {0};
     int count = 0;
     for (int i = 0; i < graph->n_nodes; i++) {
@@ -106,8 +102,7 @@ static enum gg_status plan_nodes(const struct ls_target *target, const int8_t *b
         plan->steps[count].subject = ls_subject_of(node);
         if (why || !node->data) {
             char text[LS_DESCRIPTION_SIZE];
-            ls_log(LS_LOG_ERROR, "cannot compute %s: %s",
-                   ls_describe(&plan->steps[count].subject, text, sizeof text),
+            ls_log(LS_LOG_ERROR, "cannot compute %s: %s", ls_describe(&plan->steps[count].subject, text, sizeof text),
                    why ? why : "it has no memory");
             return GG_FAILED;
         }
@@ -130,8 +125,8 @@ static enum gg_status plan_nodes(const struct ls_target *target, const int8_t *b
     return GG_SUCCESS;
 }
 
-enum gg_status ls_plan_graph(const struct ls_target *target, const int8_t *books,
-                             const struct gg_graph *graph, struct ls_plan *plan) {
+enum gg_status ls_plan_graph(const struct ls_target *target, const int8_t *books, const struct gg_graph *graph,
+                             struct ls_plan *plan) {
     plan->count = 0;
     plan->scratch = 0;
     if (graph->n_nodes == 0) {
@@ -142,8 +137,7 @@ enum gg_status ls_plan_graph(const struct ls_target *target, const int8_t *books
         plan->steps = malloc((size_t)graph->n_nodes * sizeof *plan->steps);
         plan->capacity = plan->steps ? graph->n_nodes : 0;
     }
-    const struct gg_tensor **nodes =
-        (const struct gg_tensor **)calloc((size_t)graph->n_nodes, sizeof(void *));
+    const struct gg_tensor **nodes = (const struct gg_tensor **)calloc((size_t)graph->n_nodes, sizeof(void *));
     enum gg_status status = GG_ALLOC_FAILED;
     if (nodes && plan->steps) {
         status = plan_nodes(target, books, graph, nodes, plan);

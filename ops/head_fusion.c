@@ -25,8 +25,7 @@ static bool is_cache_write(const struct ls_step *step) {
     return step->kernel == LS_KERNEL_copy && args->mode == LS_COPY_SCATTER && args->src.type == LS_F32 &&
            args->src.nb[0] == sizeof(float) && args->dst.type != LS_F32 &&
            args->dst.nb[0] == ls_block_bytes((int)args->dst.type) && args->src.ne[0] % 2 == 0 &&
-           args->src.ne[2] * args->src.ne[3] == 1 &&
-           args->index.nb[0] == ls_block_bytes((int)args->index.type);
+           args->src.ne[2] * args->src.ne[3] == 1 && args->index.nb[0] == ls_block_bytes((int)args->index.type);
 }
 
 static bool is_dense_f32(const struct gg_tensor *tensor) {
@@ -50,8 +49,7 @@ static bool is_only_reader(const struct ls_window *window, const struct gg_tenso
 }
 
 /* The job whose result only this operand reads, or -1. */
-static int job_behind(const struct ls_window *window, const struct jobs *jobs,
-                      const struct gg_tensor *operand) {
+static int job_behind(const struct ls_window *window, const struct jobs *jobs, const struct gg_tensor *operand) {
     for (int i = 0; i < jobs->count; i++) {
         if (!jobs->footprints[i].cells && is_only_reader(window, jobs->footprints[i].writes, operand)) {
             return i;
@@ -94,8 +92,8 @@ static bool take_write(const struct ls_window *window, struct jobs *jobs, int at
     if (behind < 0) {
         /* As many heads as one item of rope takes, or for the other kernel as many blocks as a warp does. */
         const int64_t wanted = grain == 2 ? length / LS_ROPE_HEADS : 4 * grain;
-        job->src = as_heads(write->src.data, &write->src,
-                            wanted % grain || !wanted || length % wanted ? grain : wanted);
+        job->src =
+            as_heads(write->src.data, &write->src, wanted % grain || !wanted || length % wanted ? grain : wanted);
         jobs->footprints[jobs->count++].reads = node->src[0];
     } else if (size % grain || length % size) {
         return false;
@@ -155,8 +153,8 @@ static bool are_independent(const struct jobs *jobs) {
     const struct footprint *all = jobs->footprints;
     for (int i = 0; i < jobs->count; i++) {
         const struct gg_tensor *writes = all[i].writes;
-        if (overwrites_itself(&all[i]) || (jobs->rope && (ls_overlap(writes, jobs->rope->src[1]) ||
-                                                          ls_overlap(writes, jobs->rope->src[2])))) {
+        if (overwrites_itself(&all[i]) ||
+            (jobs->rope && (ls_overlap(writes, jobs->rope->src[1]) || ls_overlap(writes, jobs->rope->src[2])))) {
             return false;
         }
         for (int j = 0; j < jobs->count; j++) {
@@ -188,8 +186,7 @@ static int kernel_for(const struct jobs *jobs) {
     bool able = true;
     for (const struct ls_rope_job *job = jobs->args->jobs; job < jobs->args->jobs + jobs->count; job++) {
         needed |= job->transform || ls_is_quantized((int)job->dst.type);
-        able &= job->src.type == LS_F32 && job->src.nb[0] == sizeof(float) &&
-                job->src.ne[0] <= LS_TRANSFORM_MAX_SIZE;
+        able &= job->src.type == LS_F32 && job->src.nb[0] == sizeof(float) && job->src.ne[0] <= LS_TRANSFORM_MAX_SIZE;
     }
     return !needed ? LS_KERNEL_rope : able ? LS_KERNEL_transform : -1;
 }
@@ -212,8 +209,6 @@ int ls_fuse_heads(const struct ls_window *window, struct ls_step *step) {
     }
     step->kernel = kernel_for(&jobs);
     ls_count_head_items(step);
-    return taken > 1 && step->kernel >= 0 && are_independent(&jobs) &&
-                   !reads_a_taken_node(window, &jobs, taken)
-               ? taken
-               : 0;
+    return taken > 1 && step->kernel >= 0 && are_independent(&jobs) && !reads_a_taken_node(window, &jobs, taken) ? taken
+                                                                                                                 : 0;
 }

@@ -15,22 +15,22 @@ static const char *plan_map(const struct gg_tensor *node, const struct gg_tensor
     return unless_floats(node, b);
 }
 
-const char *ls_plan_binary(const struct ls_target *target, const struct ls_op *op,
-                           const struct gg_tensor *node, struct ls_step *step) {
+const char *ls_plan_binary(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
+                           struct ls_step *step) {
     (void)target;
     step->args.map.combine = op->variant;
     return plan_map(node, node->src[1], step);
 }
 
-const char *ls_plan_unary(const struct ls_target *target, const struct ls_op *op,
-                          const struct gg_tensor *node, struct ls_step *step) {
+const char *ls_plan_unary(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
+                          struct ls_step *step) {
     (void)target;
     step->args.map.activation = op->variant;
     return plan_map(node, NULL, step);
 }
 
-const char *ls_plan_scale(const struct ls_target *target, const struct ls_op *op,
-                          const struct gg_tensor *node, struct ls_step *step) {
+const char *ls_plan_scale(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
+                          struct ls_step *step) {
     (void)target, (void)op;
     step->args.map.combine = LS_AFFINE;
     step->args.map.scale = ls_float_param(node, 0);
@@ -51,8 +51,8 @@ static const char *take_gate_and_up(const struct gg_tensor *node, struct ls_view
     return unless_floats(node, node->src[1]);
 }
 
-const char *ls_plan_gated(const struct ls_target *target, const struct ls_op *op,
-                          const struct gg_tensor *node, struct ls_step *step) {
+const char *ls_plan_gated(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
+                          struct ls_step *step) {
     (void)target;
     struct ls_map_args *args = &step->args.map;
     step->kernel = LS_KERNEL_map;
@@ -62,8 +62,8 @@ const char *ls_plan_gated(const struct ls_target *target, const struct ls_op *op
     return take_gate_and_up(node, &args->a, &args->b);
 }
 
-const char *ls_plan_function(const struct ls_target *target, const struct ls_op *op,
-                             const struct gg_tensor *node, struct ls_step *step) {
+const char *ls_plan_function(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
+                             struct ls_step *step) {
     (void)target;
     struct ls_function_args *args = &step->args.function;
     step->kernel = LS_KERNEL_function;
@@ -77,8 +77,8 @@ const char *ls_plan_function(const struct ls_target *target, const struct ls_op 
     return unless_floats(node, NULL);
 }
 
-const char *ls_plan_gated_function(const struct ls_target *target, const struct ls_op *op,
-                                   const struct gg_tensor *node, struct ls_step *step) {
+const char *ls_plan_gated_function(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
+                                   struct ls_step *step) {
     struct ls_function_args *args = &step->args.function;
     const char *why = ls_plan_function(target, op, node, step);
     args->gated = 1;

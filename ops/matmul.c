@@ -1,12 +1,11 @@
-/* Matrix products, plain and with experts. The arithmetic follows from the first operand alone, never from the batch. */
+/* Matrix products, plain and with experts. The arithmetic follows from the first operand, never from the batch. */
 #include "ops/planner.h"
 
 enum { PRECISION_F32 = 10, HINT_HADAMARD = 1, MAX_ROWS = 1 << 23, MAX_TOKENS = 1 << 30 };
 
 /* Matrices that are given, not computed: their rows have a fixed length, so the order of a sum can be fixed too. */
 static bool is_weights(const struct gg_tensor *a) {
-    return !a->src[0] && !a->view_src && a->ne[0] > 0 && a->ne[2] * a->ne[3] <= LS_MOST_EXPERTS &&
-           ls_is_contiguous(a);
+    return !a->src[0] && !a->view_src && a->ne[0] > 0 && a->ne[2] * a->ne[3] <= LS_MOST_EXPERTS && ls_is_contiguous(a);
 }
 
 bool ls_is_weight_product(const struct gg_tensor *node) {
@@ -74,8 +73,8 @@ static const char *check_operands(const struct gg_tensor *node) {
     return a->ne[0] > LS_DOT_MAX_LENGTH ? "a row is longer than 2^23" : NULL;
 }
 
-const char *ls_plan_matmul(const struct ls_target *target, const struct ls_op *op,
-                           const struct gg_tensor *node, struct ls_step *step) {
+const char *ls_plan_matmul(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
+                           struct ls_step *step) {
     (void)op;
     const struct gg_tensor *a = node->src[0];
     const struct gg_tensor *b = node->src[1];

@@ -41,17 +41,15 @@ static const struct gg_tensor *addend_after(const struct ls_window *window, int 
     const struct gg_tensor *product = window->nodes[at];
     const struct gg_tensor *sum = window->nodes[at + 1];
     const struct gg_tensor *other = sum->src[0] == product ? sum->src[1] : sum->src[0];
-    const bool fits = (sum->src[0] == product || sum->src[1] == product) &&
-                      ls_can_elide(window, product, 1) && ls_same_shape(sum, product) &&
-                      ls_host_type(sum) == LS_F32 && ls_is_contiguous(sum) && ls_host_type(other) == LS_F32 &&
-                      ls_is_contiguous(other) &&
+    const bool fits = (sum->src[0] == product || sum->src[1] == product) && ls_can_elide(window, product, 1) &&
+                      ls_same_shape(sum, product) && ls_host_type(sum) == LS_F32 && ls_is_contiguous(sum) &&
+                      ls_host_type(other) == LS_F32 && ls_is_contiguous(other) &&
                       (ls_same_shape(other, product) || ls_is_f32_vector(other, product->ne[0]));
     return fits ? other : NULL;
 }
 
 /* Takes two products and their gated unit. Returns the node after them, or `at`. */
-static int take_gated(const struct ls_window *window, int at, struct ls_matmul_args *args,
-                      struct group *group) {
+static int take_gated(const struct ls_window *window, int at, struct ls_matmul_args *args, struct group *group) {
     if (at + 2 >= window->count || !can_join(window, at, at + 1) ||
         ls_op_of(window->nodes[at + 2])->plan != ls_plan_gated) {
         return at;
@@ -79,8 +77,7 @@ static int take_gated(const struct ls_window *window, int at, struct ls_matmul_a
 }
 
 /* Takes products with their addends. Returns the node after them. */
-static int take_products(const struct ls_window *window, int at, struct ls_matmul_args *args,
-                         struct group *group) {
+static int take_products(const struct ls_window *window, int at, struct ls_matmul_args *args, struct group *group) {
     const struct gg_tensor *activations = window->nodes[at]->src[1];
     const int first = at;
     int count = 0;
@@ -110,9 +107,9 @@ static bool is_free_of_hazards(const struct group *group) {
     for (int i = 0; i < LS_MATMUL_PARTS; i++) {
         const struct gg_tensor *result = group->results[i];
         for (int j = 0; j < LS_MATMUL_PARTS; j++) {
-            const bool clashes =
-                i == j ? ls_overlap_askew(result, group->addends[j])
-                       : ls_overlap(result, group->addends[j]) || ls_overlap(result, group->results[j]);
+            const bool clashes = i == j
+                                     ? ls_overlap_askew(result, group->addends[j])
+                                     : ls_overlap(result, group->addends[j]) || ls_overlap(result, group->results[j]);
             if (clashes || ls_overlap(result, group->weights[j])) {
                 return false;
             }
@@ -143,8 +140,7 @@ int ls_fuse_matmul(const struct ls_window *window, struct ls_step *step) {
         memset(args->parts, 0, sizeof args->parts);
         end = take_products(window, first, args, &group);
     }
-    if (end == 1 || !is_free_of_hazards(&group) ||
-        (normed && !ls_can_elide(window, activations, args->part_count))) {
+    if (end == 1 || !is_free_of_hazards(&group) || (normed && !ls_can_elide(window, activations, args->part_count))) {
         return 0;
     }
     step->scratch = ls_tile_matmul(window->target, args);

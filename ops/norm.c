@@ -1,8 +1,8 @@
 /* RMS norm, alone or with the product by its gain. */
 #include "ops/planner.h"
 
-const char *ls_plan_rms_norm(const struct ls_target *target, const struct ls_op *op,
-                             const struct gg_tensor *node, struct ls_step *step) {
+const char *ls_plan_rms_norm(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
+                             struct ls_step *step) {
     (void)target, (void)op;
     if (!ls_has_rows_of(node->src[0], LS_F32) || !ls_has_rows_of(node, LS_F32)) {
         return "the rows are not contiguous f32";
@@ -39,6 +39,5 @@ int ls_fuse_norm(const struct ls_window *window, struct ls_step *step) {
     }
     const struct gg_tensor *product = window->nodes[1];
     step->args.norm.dst = ls_view_of(product);
-    return ls_overlap_askew(product, window->nodes[0]->src[0]) || ls_overlap(product, product->src[1]) ? 0
-                                                                                                       : 2;
+    return ls_overlap_askew(product, window->nodes[0]->src[0]) || ls_overlap(product, product->src[1]) ? 0 : 2;
 }

@@ -38,8 +38,8 @@ bool ls_wants_offload(const struct gg_tensor *node);
 
 /* Replaces the plan's steps with those of an allocated graph. `books` are the codebooks, in the device's
  * memory. Failures are logged. */
-enum gg_status ls_plan_graph(const struct ls_target *target, const int8_t *books,
-                             const struct gg_graph *graph, struct ls_plan *plan);
+enum gg_status ls_plan_graph(const struct ls_target *target, const int8_t *books, const struct gg_graph *graph,
+                             struct ls_plan *plan);
 
 /* Before allocation: moves nodes that can share a launch next to each other. */
 void ls_arrange_graph(struct gg_graph *graph);

@@ -52,8 +52,8 @@ const char *ls_plan_pad(const struct ls_target *target, const struct ls_op *op, 
     return plan_place(node, circular ? LS_PLACE_WRAP : LS_PLACE_PAD, step);
 }
 
-const char *ls_plan_concat(const struct ls_target *target, const struct ls_op *op,
-                           const struct gg_tensor *node, struct ls_step *step) {
+const char *ls_plan_concat(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
+                           struct ls_step *step) {
     (void)target, (void)op;
     const int dimension = node->op_params[0];
     if (dimension < 0 || dimension > 3) {
@@ -69,8 +69,8 @@ const char *ls_plan_fill(const struct ls_target *target, const struct ls_op *op,
     return plan_band(node, 1, 0, ls_float_param(node, 0), step);
 }
 
-const char *ls_plan_triangle(const struct ls_target *target, const struct ls_op *op,
-                             const struct gg_tensor *node, struct ls_step *step) {
+const char *ls_plan_triangle(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
+                             struct ls_step *step) {
     (void)target, (void)op;
     enum { UPPER_WITH_DIAGONAL, UPPER, LOWER_WITH_DIAGONAL, LOWER };
     switch (node->op_params[0]) {
@@ -82,16 +82,16 @@ const char *ls_plan_triangle(const struct ls_target *target, const struct ls_op 
     }
 }
 
-const char *ls_plan_diagonal(const struct ls_target *target, const struct ls_op *op,
-                             const struct gg_tensor *node, struct ls_step *step) {
+const char *ls_plan_diagonal(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
+                             struct ls_step *step) {
     (void)target, (void)op;
     const char *why = plan_band(node, 0, 0, 0.0F, step);
     step->args.place.a.nb[1] = 0; /* the one row serves all */
     return why;
 }
 
-const char *ls_plan_causal_mask(const struct ls_target *target, const struct ls_op *op,
-                                const struct gg_tensor *node, struct ls_step *step) {
+const char *ls_plan_causal_mask(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
+                                struct ls_step *step) {
     (void)target;
     return plan_band(node, INT64_MIN, node->op_params[0], op->variant ? -INFINITY : 0.0F, step);
 }
@@ -133,8 +133,8 @@ static int64_t extent_of(const struct ls_view *view) {
     return extent;
 }
 
-const char *ls_plan_patch(const struct ls_target *target, const struct ls_op *op,
-                          const struct gg_tensor *node, struct ls_step *step) {
+const char *ls_plan_patch(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
+                          struct ls_step *step) {
     (void)target;
     struct ls_patch_args *args = &step->args.patch;
     const enum ls_type type = ls_host_type(node);
@@ -150,8 +150,7 @@ const char *ls_plan_patch(const struct ls_target *target, const struct ls_op *op
         window.nb[d] = node->op_params[d - 1];
     }
     const int64_t extent = window.ne[0] && ls_rows(&window) ? extent_of(&window) : 0;
-    if (extent < 0 || offset < 0 || offset % window.nb[0] ||
-        offset + extent > (int64_t)ls_host.tensor_bytes(node)) {
+    if (extent < 0 || offset < 0 || offset % window.nb[0] || offset + extent > (int64_t)ls_host.tensor_bytes(node)) {
         return "the window overlaps itself, cuts elements or leaves the tensor";
     }
     step->kernel = LS_KERNEL_patch;

@@ -70,8 +70,8 @@ static void set_state_shape(struct ls_recurrence_args *args, int64_t length, int
     memcpy(args->state.ne, (const int64_t[]){length, rows, groups, states}, sizeof args->state.ne);
 }
 
-const char *ls_plan_delta_net(const struct ls_target *target, const struct ls_op *op,
-                              const struct gg_tensor *node, struct ls_step *step) {
+const char *ls_plan_delta_net(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
+                              struct ls_step *step) {
     (void)target, (void)op;
     enum { QUERY, KEY, VALUE, GATE, BETA, STATE, SOURCES };
     struct gg_tensor *const *src = node->src;
@@ -121,10 +121,8 @@ const char *ls_plan_scan(const struct ls_target *target, const struct ls_op *op,
     const int64_t groups = src[B]->ne[1];
     const bool fine = src[A]->ne[0] != 1;
     const int64_t head_bytes = size * (int64_t)sizeof(float);
-    if (groups < 1 || !divides(groups, heads) ||
-        !has_shape(src[STATE], length, size, heads, src[STATE]->ne[3]) ||
-        !has_shape(src[DT], heads, tokens, sequences, 1) ||
-        !has_shape(src[A], fine ? length : 1, heads, 1, 1) ||
+    if (groups < 1 || !divides(groups, heads) || !has_shape(src[STATE], length, size, heads, src[STATE]->ne[3]) ||
+        !has_shape(src[DT], heads, tokens, sequences, 1) || !has_shape(src[A], fine ? length : 1, heads, 1, 1) ||
         !has_shape(src[B], length, groups, tokens, sequences) || !ls_same_shape(src[B], src[C]) ||
         !has_shape(src[IDS], sequences, 1, 1, 1) || (heads > 1 && (int64_t)src[X]->nb[1] != head_bytes)) {
         return unknown_shape;
@@ -168,7 +166,7 @@ const char *ls_plan_rwkv(const struct ls_target *target, const struct ls_op *op,
         *series = series_of(source, 1);
         series->sequence = series->token * args->tokens;
         if (op->variant == LS_RWKV6 && i - 1 == LS_BONUS) {
-            /* To choose a place for this weight, llama.cpp asks about a node of some other size. So its heads repeat. */
+            /* To place this weight, llama.cpp asks about a node of some other size. So its heads repeat. */
             *series = (struct ls_series){.data = source->data,
                                          .head = ne[0] * (int64_t)sizeof(float),
                                          .heads = ls_min(elements_of(source) / ls_max(ne[0], 1), INT32_MAX),

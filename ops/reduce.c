@@ -3,8 +3,8 @@
 
 static const char *const not_f32 = "an operand is not f32";
 
-const char *ls_plan_reduce(const struct ls_target *target, const struct ls_op *op,
-                           const struct gg_tensor *node, struct ls_step *step) {
+const char *ls_plan_reduce(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
+                           struct ls_step *step) {
     (void)target;
     struct ls_reduce_args *args = &step->args.reduce;
     step->kernel = LS_KERNEL_reduce;
@@ -26,8 +26,8 @@ static void make_groups_rows(struct ls_view *view, int64_t channels) {
     view->ne[2] = 1;
 }
 
-const char *ls_plan_group_norm(const struct ls_target *target, const struct ls_op *op,
-                               const struct gg_tensor *node, struct ls_step *step) {
+const char *ls_plan_group_norm(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
+                               struct ls_step *step) {
     struct ls_reduce_args *args = &step->args.reduce;
     const char *why = ls_plan_reduce(target, op, node, step);
     if (why || node->op_params[0] < 1 || !ls_is_contiguous(node) || !ls_is_contiguous(node->src[0])) {
@@ -41,8 +41,8 @@ const char *ls_plan_group_norm(const struct ls_target *target, const struct ls_o
     return NULL;
 }
 
-const char *ls_plan_total(const struct ls_target *target, const struct ls_op *op,
-                          const struct gg_tensor *node, struct ls_step *step) {
+const char *ls_plan_total(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
+                          struct ls_step *step) {
     (void)target;
     step->kernel = op->variant;
     step->args.total.dst = ls_view_of(node);

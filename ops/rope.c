@@ -41,10 +41,9 @@ static double portable_exp(double x) {
 /* The pair that makes `turns` turns over the context that the model was trained on. */
 static double pair_with_turns(const struct gg_tensor *node, double turns, double log_base) {
     const double radians = node->op_params[TRAINED_CONTEXT] / (turns * 2 * M_PI);
-    return radians > 0 && isfinite(radians)
-               ? node->op_params[ROTATED] * portable_log(radians) / (2 * log_base)
-           : radians > 0 ? INFINITY
-                         : -INFINITY;
+    return radians > 0 && isfinite(radians) ? node->op_params[ROTATED] * portable_log(radians) / (2 * log_base)
+           : radians > 0                    ? INFINITY
+                                            : -INFINITY;
 }
 
 static void plan_angles(const struct gg_tensor *node, struct ls_rope_angles *args) {
@@ -58,10 +57,8 @@ static void plan_angles(const struct gg_tensor *node, struct ls_rope_angles *arg
     args->extrapolation = ls_float_param(node, EXTRAPOLATION);
     args->magnitude = ls_float_param(node, MAGNITUDE);
     if (args->extrapolation != 0.0F) {
-        const double start =
-            fmax(0, floor(pair_with_turns(node, ls_float_param(node, FAST_TURNS), log_base)));
-        const double end =
-            fmin(rotated - 1, ceil(pair_with_turns(node, ls_float_param(node, SLOW_TURNS), log_base)));
+        const double start = fmax(0, floor(pair_with_turns(node, ls_float_param(node, FAST_TURNS), log_base)));
+        const double end = fmin(rotated - 1, ceil(pair_with_turns(node, ls_float_param(node, SLOW_TURNS), log_base)));
         args->ramp_start = (float)start;
         args->ramp_slope = (float)(1 / fmax(0.001, end - start));
         args->magnitude *= (float)(1 - 0.1 * portable_log(args->interpolation));
@@ -87,8 +84,7 @@ void ls_count_head_items(struct ls_step *step) {
     struct ls_rope_args *args = &step->args.rope;
     int64_t items = 0;
     for (int i = 0; i < LS_ROPE_JOBS; i++) {
-        items +=
-            step->kernel == LS_KERNEL_rope ? ls_rope_job_items(&args->jobs[i]) : ls_rows(&args->jobs[i].src);
+        items += step->kernel == LS_KERNEL_rope ? ls_rope_job_items(&args->jobs[i]) : ls_rows(&args->jobs[i].src);
         args->job_end[i] = items;
     }
 }
@@ -99,16 +95,14 @@ const char *ls_plan_rope(const struct ls_target *target, const struct ls_op *op,
     const struct gg_tensor *divisors = node->src[2];
     const int rotated = node->op_params[ROTATED];
     const int mode = node->op_params[MODE];
-    if (mode != MODE_ADJACENT && mode != MODE_SPLIT_HALVES && mode != MODE_SECTIONS &&
-        mode != MODE_INTERLEAVED) {
+    if (mode != MODE_ADJACENT && mode != MODE_SPLIT_HALVES && mode != MODE_SECTIONS && mode != MODE_INTERLEAVED) {
         return "vision rotations are not implemented";
     }
     if (!ls_is_float(ls_host_type(node->src[0])) || !ls_has_rows_of(node->src[1], LS_I32) ||
         (divisors && !ls_has_rows_of(divisors, LS_F32))) {
         return "the heads are not floats, the positions not i32 or the frequency factors not f32";
     }
-    if (node->ne[0] % 2 || rotated % 2 || rotated < 0 || rotated > node->ne[0] ||
-        rotated > 2 << LS_ROPE_POWERS) {
+    if (node->ne[0] % 2 || rotated % 2 || rotated < 0 || rotated > node->ne[0] || rotated > 2 << LS_ROPE_POWERS) {
         return "the head size is odd, or the rotated part is odd or not within 0..2048";
     }
     /* To choose a place for the frequency factors, llama.cpp asks about a node whose parameters are all zero. */

@@ -58,8 +58,7 @@ bool ls_overlap(const struct gg_tensor *a, const struct gg_tensor *b) {
 }
 
 bool ls_overlap_askew(const struct gg_tensor *a, const struct gg_tensor *b) {
-    return ls_overlap(a, b) &&
-           !(a->data == b->data && ls_same_shape(a, b) && memcmp(a->nb, b->nb, sizeof a->nb) == 0);
+    return ls_overlap(a, b) && !(a->data == b->data && ls_same_shape(a, b) && memcmp(a->nb, b->nb, sizeof a->nb) == 0);
 }
 
 struct ls_subject ls_subject_of(const struct gg_tensor *node) {

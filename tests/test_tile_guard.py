@@ -1,4 +1,4 @@
-"""The compile-time guard of the tile tables: each mutation of a rule must fail the build, and name the table."""
+"""The compile-time guard of the tile tables: a mutated rule must fail the build, and name the table."""
 
 import re
 import shutil
@@ -17,7 +17,13 @@ PADDING = "_padding = tile.kernel == LS_NARROW ? 0 : tile.tokens - "
 MUTATIONS = [
     (TABLES, f"activation{PADDING}1", f"activation{PADDING}2", "activation padding", EVERY_TABLE),
     (TABLES, f"expert_id{PADDING}1", f"expert_id{PADDING}2", "expert-id padding", EVERY_TABLE),
-    (TABLES, f"activation{PADDING}1", f"activation{PADDING}1 - tile.tokens / 128", "activation padding", {"sm_90"}),
+    (
+        TABLES,
+        f"activation{PADDING}1",
+        f"activation{PADDING}1 - tile.tokens / 128",
+        "activation padding",
+        {"sm_90"},
+    ),
     (TABLES, "ls_most_early(type) + LS_READ_ON", "0", "shared memory is short", EVERY_TABLE),
     (TABLES, "LS_PORTABLE,  64,  64, 2", "LS_PORTABLE, 128,  64, 2", "less shared memory", {"sm_75"}),
     (LOADS, "wanted < count ? wanted", "wanted <= count ? wanted", "activation padding", {"sm_90"}),

@@ -13,9 +13,7 @@ static __global__ void __launch_bounds__(THREADS)
     const bool exists = tile.first_row + row < ls_attention_rows(&args);
     const char *first = split_at(args, job, blockIdx.x, 0);
     const int pitch = static_cast<int>(ls_split_bytes(&args));
-    const auto record_of = [&](int split) {
-        return reinterpret_cast<const ls_split_record *>(first + split * pitch);
-    };
+    const auto record_of = [&](int split) { return reinterpret_cast<const ls_split_record *>(first + split * pitch); };
     await_earlier_kernels(job);
     if (!exists) {
         return;
@@ -36,8 +34,7 @@ static __global__ void __launch_bounds__(THREADS)
     ls_sink_raise(&sums, sink);
 #pragma unroll 1
     for (int split = lane_index(); split < args.splits; split += WARP) {
-        sums.weight +=
-            ls_join_digits(record_of(split)->weight, record_of(split)->weight_top, sums.weight_top);
+        sums.weight += ls_join_digits(record_of(split)->weight, record_of(split)->weight_top, sums.weight_top);
     }
     for (int distance = 1; distance < WARP; distance *= 2) {
         sums.weight += __shfl_xor_sync(ALL_LANES, sums.weight, distance);
@@ -63,8 +60,7 @@ static __global__ void __launch_bounds__(THREADS)
     }
 }
 
-template <int ROWS, int VALUES, int KEYS>
-static int launch_all(const ls_attention_args &args, const ls_launch *how) {
+template <int ROWS, int VALUES, int KEYS> static int launch_all(const ls_attention_args &args, const ls_launch *how) {
     const int tiles = static_cast<int>(ls_attention_tiles(&args, ROWS));
     const ls_launch next = follow_up(how);
     int code = 0;
@@ -79,7 +75,7 @@ static int launch_all(const ls_attention_args &args, const ls_launch *how) {
 }
 
 int ls_cuda_attention(const ls_attention_args *args, const ls_launch *how) {
-#define LAUNCH(rows, values, keys)                                                                           \
+#define LAUNCH(rows, values, keys)                                                                                     \
     case LS_ATTENTION_TILE_##rows##_##values: return launch_all<rows, values, keys>(*args, how);
     switch (args->tile) {
         LS_ATTENTION_TILES(LAUNCH)

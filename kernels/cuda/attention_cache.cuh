@@ -1,5 +1,5 @@
 /* A tile of keys or values, from the cache as the host stores it to f16 panels in shared memory, by one warpgroup.
- * Aligned f16 is copied there. Quantized cells stop in a staging area first, and other floats pass through registers. */
+ * Aligned f16 is copied there. Quantized cells stop in a staging area first. Other floats pass through registers. */
 #ifndef LS_CUDA_ATTENTION_CACHE_CUH
 #define LS_CUDA_ATTENTION_CACHE_CUH
 
@@ -23,11 +23,7 @@ DEVICE uint4 pack_unit(const float (&x)[UNIT_ELEMENTS]) {
 template <int TYPE> DEVICE void decode_block(const char *block, uint4 (&units)[4]) {
     constexpr bool HAS_MINIMUM = TYPE == LS_Q4_1 || TYPE == LS_Q5_1;
     constexpr bool HAS_FIFTH = TYPE == LS_Q5_0 || TYPE == LS_Q5_1;
-    constexpr uint32_t ZERO = F16_1024 + (TYPE == LS_Q8_0 ? 128
-                                          : HAS_MINIMUM   ? 0
-                                          : HAS_FIFTH     ? 16
-                                                          : 8) *
-                                             BOTH;
+    constexpr uint32_t ZERO = F16_1024 + (TYPE == LS_Q8_0 ? 128 : HAS_MINIMUM ? 0 : HAS_FIFTH ? 16 : 8) * BOTH;
     loose_words<TYPE == LS_Q8_0 ? 8 : 4 + HAS_FIFTH> bytes;
     bytes.load(block + (HAS_MINIMUM ? 4 : 2));
     const uint32_t scale = both(half_at(block), 0);
@@ -37,9 +33,8 @@ template <int TYPE> DEVICE void decode_block(const char *block, uint4 (&units)[4
     for (int i = 0; i < LS_GROUP / 2; i++) {
         const int word = i / 2;
         const uint32_t fifth = HAS_FIFTH ? spread_fifth_bits(bytes.word(0) >> word * 4) : 0;
-        const uint32_t four = TYPE == LS_Q8_0
-                                  ? bytes.word(word) ^ 0x80808080U
-                                  : (bytes.word(HAS_FIFTH + word % 4) >> word / 4 * 4 & 0x0F0F0F0F) | fifth;
+        const uint32_t four = TYPE == LS_Q8_0 ? bytes.word(word) ^ 0x80808080U
+                                              : (bytes.word(HAS_FIFTH + word % 4) >> word / 4 * 4 & 0x0F0F0F0F) | fifth;
         const uint32_t q = subtract_pairs(__byte_perm(four, F16_1024, i % 2 ? 0x5352 : 0x5150), ZERO);
         pairs[i] = HAS_MINIMUM ? multiply_add_pairs(q, scale, minimum) : multiply_pairs(q, scale);
     }
@@ -58,8 +53,8 @@ template <int KEYS> struct cache_reader {
     int staging_pitch; /* 0 unless the cells are quantized */
 
     METHOD cache_reader(const ls_view &view, ls_query_tile at, int staged_pitch)
-        : head(ls_row_at(&view, 0, at.kv_head, at.stream)), pitch(view.nb[1]),
-          size(static_cast<int>(view.ne[0])), last(static_cast<int>(view.ne[1]) - 1),
+        : head(ls_row_at(&view, 0, at.kv_head, at.stream)), pitch(view.nb[1]), size(static_cast<int>(view.ne[0])),
+          last(static_cast<int>(view.ne[1]) - 1),
           cell_bytes(static_cast<int>(view.nb[0]) * (staged_pitch ? size / LS_GROUP : size)),
           type(view.type == LS_F16 && (low_bits(head, 15) | pitch | cell_bytes) % UNIT == 0
                    ? LS_TYPE_UNKNOWN
@@ -155,8 +150,7 @@ template <int KEYS> struct cache_reader {
 #pragma unroll
                 for (int i = 0; i < UNIT_ELEMENTS; i++) {
                     const int at = unit * UNIT_ELEMENTS + i;
-                    x[i] =
-                        at < size ? ls_load_float(TYPE, cell(tile, key) + at * ls_block_bytes(TYPE)) : 0.0F;
+                    x[i] = at < size ? ls_load_float(TYPE, cell(tile, key) + at * ls_block_bytes(TYPE)) : 0.0F;
                 }
                 *reinterpret_cast<uint4 *>(panels + panel_offset(KEYS, key, unit)) = pack_unit(x);
             }
@@ -169,13 +163,13 @@ template <int KEYS> struct cache_reader {
             copy(tile, shared_address(panels));
             return;
         }
-#define LS_LOAD(name)                                                                                        \
-    case LS_##name:                                                                                          \
-        if constexpr (LS_##name##_ELEMENTS == 1) {                                                           \
-            convert<LS_##name>(tile, panels);                                                                \
-        } else {                                                                                             \
-            decode<LS_##name>(tile, staging, panels);                                                        \
-        }                                                                                                    \
+#define LS_LOAD(name)                                                                                                  \
+    case LS_##name:                                                                                                    \
+        if constexpr (LS_##name##_ELEMENTS == 1) {                                                                     \
+            convert<LS_##name>(tile, panels);                                                                          \
+        } else {                                                                                                       \
+            decode<LS_##name>(tile, staging, panels);                                                                  \
+        }                                                                                                              \
         break;
         switch (type) { LS_CACHE_TYPES(LS_LOAD) }
 #undef LS_LOAD

@@ -67,8 +67,7 @@ template <int ROWS, int KEYS> struct attention_loader {
         }
         const uint32_t bit = turn < SURVEY_TURNS ? 1U << turn : 0;
         uint2(&findings)[LOADERS / WARP] = shared.surveys[surveyed / SURVEY_TURNS % 2];
-        const uint2 of_warp = {__reduce_or_sync(ALL_LANES, seen ? bit : 0),
-                               __reduce_or_sync(ALL_LANES, set ? bit : 0)};
+        const uint2 of_warp = {__reduce_or_sync(ALL_LANES, seen ? bit : 0), __reduce_or_sync(ALL_LANES, set ? bit : 0)};
         if (lane_index() == 0) {
             findings[thread() / WARP] = of_warp;
         }
@@ -104,12 +103,11 @@ template <int ROWS, int KEYS> struct attention_loader {
             for (int i = 0; i < RUN; i++) { /* units come in pairs */
                 const int unit = i < 2 || first + i < units ? i : 0;
                 const uint4 x = *reinterpret_cast<const uint4 *>(values + (place ^ unit * UNIT));
-                pair = larger_magnitudes(
-                    pair, larger_magnitudes(larger_magnitudes(x.x, x.y), larger_magnitudes(x.z, x.w)));
+                pair = larger_magnitudes(pair,
+                                         larger_magnitudes(larger_magnitudes(x.x, x.y), larger_magnitudes(x.z, x.w)));
             }
         }
-        const int exponent =
-            ls_values_exponent(largest_of_lanes<LANES>(max(pair & 0x7FFF, pair >> 16 & 0x7FFF)));
+        const int exponent = ls_values_exponent(largest_of_lanes<LANES>(max(pair & 0x7FFF, pair >> 16 & 0x7FFF)));
         notes.exponents[key] = exponent;
         notes.value_factors[key] = ls_values_factor(exponent);
         notes.poisons[key] = exponent == LS_VALUES_NOT_FINITE ? ls_nan() : 0.0F;

@@ -33,8 +33,7 @@ DEVICE void load_queries(const ls_attention_args &args, attention_shared<ROWS, K
                     value = scale.in == 0.0F ? 0.0F : value * scale.in;
                 }
                 if (first + i * LANES < units_of(size)) {
-                    *reinterpret_cast<uint4 *>(panels + panel_offset(ROWS, row, first + i * LANES)) =
-                        pack_unit(x[i]);
+                    *reinterpret_cast<uint4 *>(panels + panel_offset(ROWS, row, first + i * LANES)) = pack_unit(x[i]);
                 }
             }
         }
@@ -81,8 +80,8 @@ template <int ROWS, int KEYS> struct attention_scores {
         const int units = units_of(static_cast<int>(args.k.ne[0]));
         if constexpr (ROWS == 64) {
             const auto step = [&, a = panel_descriptor(queries), b = panel_descriptor(keys)](int unit) {
-                wgmma_panels(scores, a + panel_offset(ROWS, 0, unit) / UNIT,
-                             b + panel_offset(KEYS, 0, unit) / UNIT, unit);
+                wgmma_panels(scores, a + panel_offset(ROWS, 0, unit) / UNIT, b + panel_offset(KEYS, 0, unit) / UNIT,
+                             unit);
             };
             if (units == 16) { /* a loop spends longer on addresses than on the products */
                 begin_products();
@@ -138,8 +137,7 @@ template <int ROWS, int KEYS> struct attention_scores {
         }
     }
 
-    template <bool UNEVEN>
-    METHOD void finish(const tile_notes<KEYS> &notes, int tile, float (&scores)[COUNT]) {
+    template <bool UNEVEN> METHOD void finish(const tile_notes<KEYS> &notes, int tile, float (&scores)[COUNT]) {
         const int last_key = static_cast<int>(args.k.ne[1]) - 1 - tile * KEYS;
 #pragma unroll
         for (int r = 0; r < MY_ROWS; r++) {
@@ -203,9 +201,8 @@ template <int ROWS, int KEYS> struct attention_scores {
         const int place = digit_offset<ROWS, KEYS>(first_row, 0, first_key) + 4 * t;
 #pragma unroll
         for (int key = 0; key < WARP_KEYS; key += 16) {
-            const int2 exponents[2] = {
-                *reinterpret_cast<const int2 *>(notes.exponents + key_of(key / 4)),
-                *reinterpret_cast<const int2 *>(notes.exponents + key_of(key / 4 + 2))};
+            const int2 exponents[2] = {*reinterpret_cast<const int2 *>(notes.exponents + key_of(key / 4)),
+                                       *reinterpret_cast<const int2 *>(notes.exponents + key_of(key / 4 + 2))};
 #pragma unroll
             for (int r = 0; r < MY_ROWS; r++) {
                 uint32_t word[4];
@@ -215,17 +212,16 @@ template <int ROWS, int KEYS> struct attention_scores {
                     const uint32_t weight = ls_weight(ls_mantissa(score), ls_level(score), weight_tops[r]);
                     whole[r] += weight;
                     odd[r] += __byte_perm(weight, 0, 0x4341);
-                    word[n] = ls_weight(ls_mantissa(score),
-                                        ls_level(score) + (n % 2 ? exponents[n / 2].y : exponents[n / 2].x),
-                                        value_tops[r]);
+                    word[n] =
+                        ls_weight(ls_mantissa(score),
+                                  ls_level(score) + (n % 2 ? exponents[n / 2].y : exponents[n / 2].x), value_tops[r]);
                 }
                 transpose_bytes(word);
 #pragma unroll
                 for (int digit = 0; digit < LS_DIGITS; digit++) {
                     const int step = digit_offset<ROWS, KEYS>(0, digit, key);
-                    *reinterpret_cast<uint32_t *>(digits + (place ^ step % PANEL_ROW) +
-                                                  step / PANEL_ROW * PANEL_ROW + r * 8 * PANEL_ROW) =
-                        word[digit];
+                    *reinterpret_cast<uint32_t *>(digits + (place ^ step % PANEL_ROW) + step / PANEL_ROW * PANEL_ROW +
+                                                  r * 8 * PANEL_ROW) = word[digit];
                 }
             }
         }
@@ -240,8 +236,8 @@ template <int ROWS, int KEYS> struct attention_scores {
     }
 
     /* Turn `turn` of the block. Tops rise in the order of the turns, so that sums only ever move down. */
-    METHOD void take_tile(int turn, const tile_notes<KEYS> &notes, uint32_t queries, uint32_t keys,
-                          char *digits, int *digit_tops) {
+    METHOD void take_tile(int turn, const tile_notes<KEYS> &notes, uint32_t queries, uint32_t keys, char *digits,
+                          int *digit_tops) {
         t = opaque(t); /* or every address that follows from these is worked out once, and kept */
         first_row = opaque(first_row);
         float scores[COUNT] = {};
@@ -253,8 +249,7 @@ template <int ROWS, int KEYS> struct attention_scores {
             if (__builtin_expect(args.cap != 0.0F, 0)) {
                 squash(scores);
             }
-            notes.tile % 2 ? finish<true>(notes, notes.tile / 2, scores)
-                           : finish<false>(notes, notes.tile / 2, scores);
+            notes.tile % 2 ? finish<true>(notes, notes.tile / 2, scores) : finish<false>(notes, notes.tile / 2, scores);
         }
 #pragma unroll
         for (int r = 0; r < MY_ROWS; r++) {

@@ -12,8 +12,7 @@ template <int ROWS, int VALUES, int KEYS> struct attention_sums {
 
     int size; /* of a head's values */
     int warp = warp_index();
-    int tops[2] = {LS_NO_TOP,
-                   LS_NO_TOP}; /* what the sums of this lane's row, and of the 32nd after it, stand under */
+    int tops[2] = {LS_NO_TOP, LS_NO_TOP}; /* what the sums of this lane's row, and of the 32nd after it, stand under */
     int32_t sums[MY_PANELS][LS_DIGITS][ROWS / 2] = {};
 
     METHOD int first_value(int panel) const {
@@ -51,8 +50,7 @@ template <int ROWS, int VALUES, int KEYS> struct attention_sums {
     /* A low byte is worth a 256th of a high one, so its product lands one position down. await_digits() returns the
      * tops of the digits, once they are there. */
     template <typename Waiter>
-    METHOD void add_tile(const tile_notes<KEYS> &notes, const char *values, uint32_t digits,
-                         Waiter await_digits) {
+    METHOD void add_tile(const tile_notes<KEYS> &notes, const char *values, uint32_t digits, Waiter await_digits) {
         const int lane = opaque(lane_index());
 #pragma unroll
         for (int panel = 0; panel < MY_PANELS; panel++) {
@@ -61,8 +59,8 @@ template <int ROWS, int VALUES, int KEYS> struct attention_sums {
             const char *keys = values + (exists ? first_value(panel) / 64 * KEYS : 0) * PANEL_ROW;
 #pragma unroll
             for (int step = 0; step < KEYS / 32; step++) {
-                bytes[step] = split_values(keys + step * 32 * PANEL_ROW, warp % 4 * 2,
-                                           notes.value_factors + step * 32, lane);
+                bytes[step] =
+                    split_values(keys + step * 32 * PANEL_ROW, warp % 4 * 2, notes.value_factors + step * 32, lane);
             }
             if (panel == 0) {
                 follow_tops(await_digits(), lane);

@@ -21,8 +21,8 @@ constexpr __device__ int loader_registers(int rows, int values) {
 
 /* Reads no tensor. A row past the last repeats it, and is not stored. */
 template <int ROWS, int KEYS>
-DEVICE void describe_rows(const ls_attention_args &args, attention_shared<ROWS, KEYS> &shared,
-                          ls_query_tile tile, int rows) {
+DEVICE void describe_rows(const ls_attention_args &args, attention_shared<ROWS, KEYS> &shared, ls_query_tile tile,
+                          int rows) {
     const int row = static_cast<int>(threadIdx.x);
     if (row < ROWS) {
         const ls_query query = ls_query_at(&args, tile, min(row, rows - 1));
@@ -37,8 +37,7 @@ DEVICE void describe_rows(const ls_attention_args &args, attention_shared<ROWS, 
 /* In round n a warpgroup scores tile n, if it is its turn, and then sums tile n - 1. */
 template <int ROWS, int VALUES, int KEYS>
 DEVICE void walk_tiles(const ls_attention_args &args, const ls_attention_layout &layout,
-                       attention_shared<ROWS, KEYS> &shared, char *memory,
-                       attention_sums<ROWS, VALUES, KEYS> &sums) {
+                       attention_shared<ROWS, KEYS> &shared, char *memory, attention_sums<ROWS, VALUES, KEYS> &sums) {
     constexpr int DIGIT_BYTES = LS_DIGITS * ROWS * KEYS;
     const uint32_t base = shared_address(memory);
     const ls_attention_ring &keys = layout.rings[0];
@@ -55,8 +54,7 @@ DEVICE void walk_tiles(const ls_attention_args &args, const ls_attention_layout 
             if (had_tile) {
                 scores.take_tile(turn, shared.notes[tile.slot], base + layout.q_at,
                                  base + keys.at + turn % 2 * keys.slot_bytes,
-                                 memory + layout.digits_at + digits.slot * DIGIT_BYTES,
-                                 shared.digit_tops[digits.slot]);
+                                 memory + layout.digits_at + digits.slot * DIGIT_BYTES, shared.digit_tops[digits.slot]);
                 arrive_if(true, digits.filled());
             }
         }
@@ -71,8 +69,7 @@ DEVICE void walk_tiles(const ls_attention_args &args, const ls_attention_layout 
                 break;
             }
         }
-        sums.add_tile(shared.notes[tile_before.slot],
-                      memory + values.at + tile_before.slot * values.slot_bytes,
+        sums.add_tile(shared.notes[tile_before.slot], memory + values.at + tile_before.slot * values.slot_bytes,
                       base + layout.digits_at + digits_before.slot * DIGIT_BYTES, [&] {
                           digits_before.await_filled();
                           return shared.digit_tops[digits_before.slot];
@@ -91,8 +88,7 @@ DEVICE void store_results(const ls_attention_args &args, attention_shared<ROWS, 
         const float sink = ls_sink_score(&args, record.head);
         ls_row_sums sums = {0, record.weight_top, record.value_top, record.spoiled != 0};
         ls_sink_raise(&sums, sink);
-        sums.weight =
-            ls_join_digits(record.weight, record.weight_top, sums.weight_top) + ls_sink_weight(&sums, sink);
+        sums.weight = ls_join_digits(record.weight, record.weight_top, sums.weight_top) + ls_sink_weight(&sums, sink);
         shared.factors[threadIdx.x] = ls_result_factor(&sums);
     }
     sync_among<SUMMERS>(AMONG_SUMMERS);
@@ -155,8 +151,7 @@ static __global__ void __launch_bounds__(THREADS, LS_ATTENTION_BLOCKS(ROWS, VALU
 template <int ROWS, int VALUES, int KEYS>
 int launch_attention_tiles(const ls_attention_args &args, const ls_launch *how, int first, int count) {
     const ls_attention_layout layout = ls_attention_layout_for(&args, ROWS, VALUES, KEYS);
-    const grid_shape shape = {static_cast<int64_t>(count) * args.splits, THREADS,
-                              PANEL_ALIGNMENT + layout.bytes};
+    const grid_shape shape = {static_cast<int64_t>(count) * args.splits, THREADS, PANEL_ALIGNMENT + layout.bytes};
     return launch<attention_kernel<ROWS, VALUES, KEYS>>(how, shape, args, layout, first);
 }
 

@@ -15,8 +15,7 @@ DEVICE value_bytes split_values(const char *panel, int unit, const float *factor
 #pragma unroll
     for (int i = 0; i < 4; i++) {
         if (i < 2) {
-            load_matrices_transposed(pairs[i], shared_address(panel) +
-                                                   panel_offset(0, lane % 16, unit + lane / 16) +
+            load_matrices_transposed(pairs[i], shared_address(panel) + panel_offset(0, lane % 16, unit + lane / 16) +
                                                    i * 16 * PANEL_ROW);
         }
         scales[i] = *reinterpret_cast<const float2 *>(factors + i * 8 + lane % 4 * 2);
@@ -29,8 +28,7 @@ DEVICE value_bytes split_values(const char *panel, int unit, const float *factor
         for (int n = 0; n < 4; n++) {
             const float2 scale = scales[i / 2 * 2 + n / 2];
             const uint32_t pair = pairs[i / 2][i % 2 * 2 + n / 2];
-            word[n] = ls_value_bytes(ls_from_f16(static_cast<uint16_t>(pair >> n % 2 * 16)),
-                                     n % 2 ? scale.y : scale.x);
+            word[n] = ls_value_bytes(ls_from_f16(static_cast<uint16_t>(pair >> n % 2 * 16)), n % 2 ? scale.y : scale.x);
         }
         transpose_bytes(word);
         bytes.low[i] = word[0] ^ 0x80808080U;

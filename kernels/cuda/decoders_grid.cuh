@@ -26,8 +26,7 @@ struct grid_block {
     template <int SHIFT> METHOD uint32_t odd_scale(uint32_t bits, int width) const {
         constexpr uint32_t DOWN = (SHIFT << 10) * BOTH;
         const uint32_t biased = mask_and_set(bits, (1U << width) - 1, F16_1024);
-        return both(
-            multiply_pairs(multiply_add_pairs(biased, 0x4000 * BOTH - DOWN, 0xE7FF * BOTH - DOWN), scale), 0);
+        return both(multiply_pairs(multiply_add_pairs(biased, 0x4000 * BOTH - DOWN, 0xE7FF * BOTH - DOWN), scale), 0);
     }
 
     METHOD void decode(uint32_t of_quarter, uint32_t lanes, step_pairs (&out)[QUARTER_STEPS]) const {
@@ -35,8 +34,7 @@ struct grid_block {
         for (int s = 0; s < QUARTER_STEPS; s++) {
             const step_pairs magnitudes = from_bytes(entries.at[s], 0);
             const step_pairs scales = with_signs(of_quarter, lanes, s);
-            out[s] = {multiply_pairs(magnitudes.even, scales.even),
-                      multiply_pairs(magnitudes.odd, scales.odd)};
+            out[s] = {multiply_pairs(magnitudes.even, scales.even), multiply_pairs(magnitudes.odd, scales.odd)};
         }
     }
 
@@ -44,8 +42,7 @@ struct grid_block {
                                step_pairs (&out)[QUARTER_STEPS]) const {
 #pragma unroll
         for (int s = 0; s < QUARTER_STEPS; s++) {
-            out[s] =
-                scaled(from_bytes(entries.at[s], 7 + 2 * (s < 2 ? first_down : second_down)), of_quarter);
+            out[s] = scaled(from_bytes(entries.at[s], 7 + 2 * (s < 2 ? first_down : second_down)), of_quarter);
         }
     }
 };
@@ -76,8 +73,7 @@ template <> struct decoder<LS_IQ2_XXS> : grid_block {
 
     METHOD void quarter(int q, step_pairs (&out)[QUARTER_STEPS]) {
         const uint32_t rest = codes.word(q | 1);
-        decode(odd_scale<3>(rest >> 28, 4), completed_signs(rest >> q % 2 * 14, rest >> (q % 2 * 14 + 7)),
-               out);
+        decode(odd_scale<3>(rest >> 28, 4), completed_signs(rest >> q % 2 * 14, rest >> (q % 2 * 14 + 7)), out);
     }
 };
 
@@ -97,8 +93,7 @@ template <> struct decoder<LS_IQ2_XS> : grid_block {
     }
 
     METHOD void quarter(int q, step_pairs (&out)[QUARTER_STEPS]) {
-        decode(odd_scale<3>(factors >> q * 4, 4), completed_signs(codes.word(q) >> 9, codes.word(q) >> 25),
-               out);
+        decode(odd_scale<3>(factors >> q * 4, 4), completed_signs(codes.word(q) >> 9, codes.word(q) >> 25), out);
     }
 };
 
@@ -146,8 +141,7 @@ template <> struct decoder<LS_IQ3_XXS> : grid_block {
 
     METHOD void quarter(int q, step_pairs (&out)[QUARTER_STEPS]) {
         const uint32_t rest = signs.word(q / 2);
-        decode(odd_scale<2>(rest >> 28, 4), completed_signs(rest >> q % 2 * 14, rest >> (q % 2 * 14 + 7)),
-               out);
+        decode(odd_scale<2>(rest >> 28, 4), completed_signs(rest >> q % 2 * 14, rest >> (q % 2 * 14 + 7)), out);
     }
 };
 
@@ -224,8 +218,7 @@ template <> struct decoder<LS_IQ1_M> : grid_block {
 
     METHOD void quarter(int q, step_pairs (&out)[QUARTER_STEPS]) {
         if (q == 0) {
-            scale = choose_bits(0x0F0F, __byte_perm(tail.x, tail.y, 0x51) >> 4,
-                                __byte_perm(tail.x, tail.y, 0x73));
+            scale = choose_bits(0x0F0F, __byte_perm(tail.x, tail.y, 0x51) >> 4, __byte_perm(tail.x, tail.y, 0x73));
         }
         decode_shifted(odd_scale<3>(factors >> 3 * q, 3), rests >> q * 8 & 8, rests >> q * 8 & 0x80, out);
     }

@@ -76,9 +76,8 @@ template <> struct decoder<LS_Q3_K> {
     METHOD void quarter(int q, step_pairs (&out)[QUARTER_STEPS]) {
         if (q == 0) {
             const uint32_t top = high_factors.word(0, from.span * 2) << 4 & 0x30303030U;
-            scales =
-                scaled(from_bytes(mask_and_set(low_factors.word(0, from.span / 2 * 4), 0x0F0F0F0F, top), 32),
-                       both(scale, 0));
+            scales = scaled(from_bytes(mask_and_set(low_factors.word(0, from.span / 2 * 4), 0x0F0F0F0F, top), 32),
+                            both(scale, 0));
         }
 #pragma unroll
         for (int s = 0; s < QUARTER_STEPS; s++) {
@@ -89,8 +88,7 @@ template <> struct decoder<LS_Q3_K> {
                 now = choose_bits(0x03030303, pairs, thirds << 2);
                 later[q].at[s] = choose_bits(0x0C0C0C0C, pairs, thirds << 3);
             }
-            out[s] =
-                scaled(from_fields(q < 2 ? now : later[q % 2].at[s], q / 2 * 2, 3, 4), of_quarter(scales, q));
+            out[s] = scaled(from_fields(q < 2 ? now : later[q % 2].at[s], q / 2 * 2, 3, 4), of_quarter(scales, q));
         }
     }
 };
@@ -105,8 +103,7 @@ struct k_block {
     METHOD k_block(span_source from) : block(from.chunk), span(from.span) {}
 
     METHOD void unpack_head() {
-        const uint32_t spread =
-            span % 2 ? 0x4342 : 0x4140; /* the span's two bytes of a word, one to each half */
+        const uint32_t spread = span % 2 ? 0x4342 : 0x4140; /* the span's two bytes of a word, one to each half */
         const uint32_t first = __byte_perm(head.at[1], 0, spread);
         const uint32_t second = __byte_perm(head.at[2], 0, spread);
         const uint32_t third = __byte_perm(head.at[3], 0, spread);
@@ -115,10 +112,10 @@ struct k_block {
         const int shift = span & 2;
         const uint32_t scale = choose_bits(from_third, third, first >> shift);
         const uint32_t minimum = choose_bits(from_third, third >> 4, second >> shift);
-        scales = multiply_pairs(subtract_pairs(mask_and_set(scale, 63 * BOTH, F16_1024), F16_1024),
-                                both(head.at[0], 0));
-        addends = multiply_pairs(subtract_pairs(F16_1024, mask_and_set(minimum, 63 * BOTH, F16_1024)),
-                                 both(head.at[0], 1));
+        scales =
+            multiply_pairs(subtract_pairs(mask_and_set(scale, 63 * BOTH, F16_1024), F16_1024), both(head.at[0], 0));
+        addends =
+            multiply_pairs(subtract_pairs(F16_1024, mask_and_set(minimum, 63 * BOTH, F16_1024)), both(head.at[0], 1));
     }
 };
 
@@ -141,8 +138,7 @@ template <> struct decoder<LS_Q4_K> : k_block {
         }
 #pragma unroll
         for (int s = 0; s < QUARTER_STEPS; s++) {
-            out[s] = scaled(from_nibbles(nibbles[q % 2].at[s], q / 2, 0), both(scales, q / 2),
-                            both(addends, q / 2));
+            out[s] = scaled(from_nibbles(nibbles[q % 2].at[s], q / 2, 0), both(scales, q / 2), both(addends, q / 2));
         }
     }
 };
@@ -166,8 +162,7 @@ template <> struct decoder<LS_Q5_K> : k_block {
 #pragma unroll
         for (int s = 0; s < QUARTER_STEPS; s++) {
             /* Rotating takes the group's bit of each byte to bit 4, from either side. */
-            const uint32_t high =
-                __funnelshift_r(fifth.at[s], fifth.at[s], 2 * span + q / 2 - 4) & 0x10101010U;
+            const uint32_t high = __funnelshift_r(fifth.at[s], fifth.at[s], 2 * span + q / 2 - 4) & 0x10101010U;
             out[s] = scaled(from_bytes(mask_and_set(nibbles.at[s] >> q / 2 * 4, 0x0F0F0F0F, high), 0),
                             both(scales, q / 2), both(addends, q / 2));
         }
@@ -207,8 +202,8 @@ template <> struct decoder<LS_Q6_K> {
                 tops[q].at[s] = high.word(s, span % 2 * 4);
             }
             const uint32_t top = tops[q % 2].at[s] << (q < 2 ? 4 : 2) & 0x30303030U;
-            out[s] = scaled(from_bytes(mask_and_set(low.word(s, span % 2 * 4), 0x0F0F0F0F, top), 32),
-                            of_quarter(scales, q));
+            out[s] =
+                scaled(from_bytes(mask_and_set(low.word(s, span % 2 * 4), 0x0F0F0F0F, top), 32), of_quarter(scales, q));
         }
     }
 };

@@ -10,8 +10,7 @@ template <> struct decoder<LS_F16> {
     uint32_t pairs[2][4];
 
     METHOD decoder(span_source from)
-        : unit(__shfl_sync(ALL_LANES, shared_address(from.chunk), lane_index() % 8 * 4) +
-               lane_index() / 8 * 16) {}
+        : unit(__shfl_sync(ALL_LANES, shared_address(from.chunk), lane_index() % 8 * 4) + lane_index() / 8 * 16) {}
 
     METHOD void fetch(int q) {
         load_matrices(pairs[0], unit + q * 128);
@@ -69,8 +68,8 @@ template <> struct decoder<LS_Q5_0> : block_pair<LS_Q5_0_BYTES, 5, false> {
 #pragma unroll
         for (int s = 0; s < QUARTER_STEPS; s++) {
             const uint32_t high = spread_fifth_bits(bytes.word(0) >> (q % 2 * 16 + s * 4));
-            out[s] = scaled(from_bytes(mask_and_set(bytes.word(1 + s, q % 2 * 4), 0x0F0F0F0F, high), 16),
-                            both(scale, 0));
+            out[s] =
+                scaled(from_bytes(mask_and_set(bytes.word(1 + s, q % 2 * 4), 0x0F0F0F0F, high), 16), both(scale, 0));
         }
     }
 };
@@ -104,20 +103,15 @@ template <int WORDS> struct blocks_with_minimum {
         for (int s = 0; s < QUARTER_STEPS; s++) {
             const uint32_t nibbles = block.word(WORDS - 4 + s);
             const uint32_t high = spread_fifth_bits(block.word(1) >> (q % 2 * 16 + s * 4));
-            const step_pairs values =
-                WORDS == 5 ? from_nibbles(nibbles, q % 2, 0)
-                           : from_bytes(mask_and_set(nibbles >> q % 2 * 4, 0x0F0F0F0F, high), 0);
+            const step_pairs values = WORDS == 5 ? from_nibbles(nibbles, q % 2, 0)
+                                                 : from_bytes(mask_and_set(nibbles >> q % 2 * 4, 0x0F0F0F0F, high), 0);
             out[s] = scaled(values, both(block.word(0), 0), both(block.word(0), 1));
         }
     }
 };
 
-template <> struct decoder<LS_Q4_1> : blocks_with_minimum<5> {
-    using blocks_with_minimum::blocks_with_minimum;
-};
+template <> struct decoder<LS_Q4_1> : blocks_with_minimum<5> { using blocks_with_minimum::blocks_with_minimum; };
 
-template <> struct decoder<LS_Q5_1> : blocks_with_minimum<6> {
-    using blocks_with_minimum::blocks_with_minimum;
-};
+template <> struct decoder<LS_Q5_1> : blocks_with_minimum<6> { using blocks_with_minimum::blocks_with_minimum; };
 
 #endif

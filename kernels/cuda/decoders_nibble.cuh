@@ -145,8 +145,7 @@ template <> struct decoder<LS_NVFP4> {
     METHOD void quarter(int q, step_pairs (&out)[QUARTER_STEPS]) {
         if (q == 0) {
             const uint32_t kept = head & ~__vcmpeq4(head, 0x7F7F7F7F);
-            scales =
-                scaled({kept << 7 & 0x3F80 * BOTH, kept >> 1 & 0x3F80 * BOTH}, 0x5800 * BOTH); /* times 128 */
+            scales = scaled({kept << 7 & 0x3F80 * BOTH, kept >> 1 & 0x3F80 * BOTH}, 0x5800 * BOTH); /* times 128 */
         }
 #pragma unroll
         for (int word = 0; word < 2; word++) {

@@ -12,8 +12,7 @@ template <int SPANS, int WORDS> struct packed_span {
     uint32_t scale;
 
     METHOD packed_span(span_source from)
-        : block(from.chunk + from.span / SPANS * (2 + SPANS * WORDS * 4)),
-          offset(from.span % SPANS * WORDS * 4) {}
+        : block(from.chunk + from.span / SPANS * (2 + SPANS * WORDS * 4)), offset(from.span % SPANS * WORDS * 4) {}
 
     METHOD void fetch(int q) {
         if (q == 0) {
@@ -42,17 +41,15 @@ template <int SPANS> struct neighbouring_pairs : packed_span<SPANS, 4> {
 #pragma unroll
         for (int s = 0; s < QUARTER_STEPS; s++) {
             const uint32_t twice = __byte_perm(this->bits.word(q), 0, 0x1111 * s);
-            out[s] = scaled({pair_of_fields(twice, 0, 4, 2, 1), pair_of_fields(twice, 2, 6, 2, 1)},
-                            both(this->scale, 0));
+            out[s] =
+                scaled({pair_of_fields(twice, 0, 4, 2, 1), pair_of_fields(twice, 2, 6, 2, 1)}, both(this->scale, 0));
         }
     }
 };
 
 template <> struct decoder<LS_Q2_0> : neighbouring_pairs<1> { using neighbouring_pairs::neighbouring_pairs; };
 
-template <> struct decoder<LS_PQ2_0> : neighbouring_pairs<2> {
-    using neighbouring_pairs::neighbouring_pairs;
-};
+template <> struct decoder<LS_PQ2_0> : neighbouring_pairs<2> { using neighbouring_pairs::neighbouring_pairs; };
 
 template <> struct decoder<LS_TQ2_0> {
     span_source from;
@@ -86,8 +83,7 @@ DEVICE step_pairs in_lanes(uint32_t word) {
 DEVICE step_pairs from_base_3(step_pairs lanes, uint32_t power) {
     const auto digits = [&](uint32_t pair) {
         const uint32_t fraction = mask_and_set(pair * power, 0xFF * BOTH, F16_1024);
-        return subtract_pairs(multiply_add_pairs(fraction, 0x2200 * BOTH, 0x63FF * BOTH),
-                              F16_1024 + 13 * BOTH);
+        return subtract_pairs(multiply_add_pairs(fraction, 0x2200 * BOTH, 0x63FF * BOTH), F16_1024 + 13 * BOTH);
     };
     return {digits(lanes.even), digits(lanes.odd)};
 }
@@ -137,8 +133,7 @@ template <> struct decoder<LS_PTQ1_0> {
     uint32_t tail;
     step_pairs lanes[QUARTER_STEPS];
 
-    METHOD decoder(span_source from)
-        : block(from.chunk + from.span / 2 * LS_PTQ1_0_BYTES), second(from.span % 2) {}
+    METHOD decoder(span_source from) : block(from.chunk + from.span / 2 * LS_PTQ1_0_BYTES), second(from.span % 2) {}
 
     METHOD void fetch(int q) {
         if (q == 0) {

@@ -57,8 +57,7 @@ static __global__ void __launch_bounds__(THREADS)
         const char *b[COLUMNS];
 #pragma unroll
         for (int i = 0; i < COLUMNS; i++) {
-            b[i] = reinterpret_cast<const char *>(
-                __shfl_sync(ALL_LANES, reinterpret_cast<uintptr_t>(mine.b), i));
+            b[i] = reinterpret_cast<const char *>(__shfl_sync(ALL_LANES, reinterpret_cast<uintptr_t>(mine.b), i));
         }
         float sums[SUMS] = {};
 #pragma unroll 1
@@ -80,8 +79,7 @@ static __global__ void __launch_bounds__(THREADS)
             for (int i = 0; i < DEPTH * SUMS; i++) {
                 const float4 w = weights[i / SUMS][i % SUMS / COLUMNS];
                 const float4 x = values[i / SUMS][i % COLUMNS];
-                sums[i % SUMS] =
-                    fmaf(w.w, x.w, fmaf(w.z, x.z, fmaf(w.y, x.y, fmaf(w.x, x.x, sums[i % SUMS]))));
+                sums[i % SUMS] = fmaf(w.w, x.w, fmaf(w.z, x.z, fmaf(w.y, x.y, fmaf(w.x, x.x, sums[i % SUMS]))));
             }
         }
 #pragma unroll
@@ -93,8 +91,7 @@ static __global__ void __launch_bounds__(THREADS)
                 result = i == lane ? sum : result;
             }
             if (row + n < rows && lane < COLUMNS && column + lane < columns) {
-                store(job, mine,
-                      result + 0.0F); /* no zero keeps a sign, so padding with zeros changes nothing */
+                store(job, mine, result + 0.0F); /* no zero keeps a sign, so padding with zeros changes nothing */
             }
         }
     }
@@ -104,17 +101,15 @@ template <int ROWS, int COLUMNS, int DEPTH, bool ALIGNED>
 static int launch_f32(const ls_dot_args &args, const ls_launch *how) {
     const int64_t tiles =
         ls_round_up(ls_ceil_div(args.dst.ne[0], ROWS), SIDE<ROWS>) * ls_ceil_div(ls_rows(&args.dst), COLUMNS);
-    return launch<f32_kernel<ROWS, COLUMNS, DEPTH, ALIGNED>>(how, {blocks_for(tiles, WARPS), THREADS}, args,
-                                                             tiles);
+    return launch<f32_kernel<ROWS, COLUMNS, DEPTH, ALIGNED>>(how, {blocks_for(tiles, WARPS), THREADS}, args, tiles);
 }
 
 /* Small tiles fill the card when there are few results. Large ones load less for each. */
 int ls_cuda_dot_f32(const ls_dot_args *args, const ls_launch *how) {
     const int64_t columns = ls_rows(&args->dst);
     const int64_t per_processor = args->dst.ne[0] * columns / how->processors;
-    const uintptr_t low = reinterpret_cast<uintptr_t>(args->a.data) |
-                          reinterpret_cast<uintptr_t>(args->b.data) | args->a.ne[0] * sizeof(float) |
-                          args->b.nb[1] | args->b.nb[2] | args->b.nb[3];
+    const uintptr_t low = reinterpret_cast<uintptr_t>(args->a.data) | reinterpret_cast<uintptr_t>(args->b.data) |
+                          args->a.ne[0] * sizeof(float) | args->b.nb[1] | args->b.nb[2] | args->b.nb[3];
     if (low % sizeof(float4)) {
         return launch_f32<1, 1, 2, false>(*args, how);
     }
@@ -132,8 +127,8 @@ static __global__ void __launch_bounds__(THREADS)
     const int lane = static_cast<int>(threadIdx.x) % WARP;
     for (int64_t output = first_warp_item(); output < outputs; output += gridDim.x * WARPS) {
         const ls_dot_operands operands = operands_at(args, output);
-        const double per_unit = ls_dot_per_unit(
-            __reduce_max_sync(ALL_LANES, ls_dot_walk(&args, operands, lane, WARP, 0).largest));
+        const double per_unit =
+            ls_dot_per_unit(__reduce_max_sync(ALL_LANES, ls_dot_walk(&args, operands, lane, WARP, 0).largest));
         int64_t units = ls_dot_walk(&args, operands, lane, WARP, per_unit).units;
         for (int distance = 1; distance < WARP; distance *= 2) {
             units += __shfl_xor_sync(ALL_LANES, units, distance);

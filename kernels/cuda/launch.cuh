@@ -90,9 +90,7 @@ static int launch(const ls_launch *how, grid_shape shape, const Arguments &...ar
     config.attrs = attributes;
     config.numAttrs = shape.cluster > 1 ? 2 : 1;
     const cudaError_t code = configure_once<kernel>();
-    return code ? code
-                : cudaLaunchKernelEx(&config, kernel, ticket{how->scratch, how->trace, how->tag},
-                                     arguments...);
+    return code ? code : cudaLaunchKernelEx(&config, kernel, ticket{how->scratch, how->trace, how->tag}, arguments...);
 }
 
 /* For the kernels of a step after its first. */

@@ -27,8 +27,7 @@ template <int APART> DEVICE void transpose_words(uint32_t (&word)[4]) {
 #pragma unroll
         for (int low = 0; low < 4; low++) {
             if (!(low & bit)) {
-                const uint32_t got =
-                    __shfl_xor_sync(ALL_LANES, n & bit ? word[low] : word[low + bit], bit * APART);
+                const uint32_t got = __shfl_xor_sync(ALL_LANES, n & bit ? word[low] : word[low + bit], bit * APART);
                 word[low] = n & bit ? got : word[low];
                 word[low + bit] = n & bit ? word[low + bit] : got;
             }
@@ -46,16 +45,15 @@ template <bool WIDE, bool SPANS> DEVICE int64_t place_of(const ls_matmul_args &a
 
 /* The column of a routed product's place, with no activations if it has none. Unsorted, a column is its own cohort. */
 static __device__ __noinline__ ls_column route_place(const ls_matmul_args &args, ticket job, int place) {
-    const int number = args.dispatch == LS_SORTED
-                           ? reinterpret_cast<const int32_t *>(job.scratch + args.routes_at)[place]
-                           : place;
+    const int number =
+        args.dispatch == LS_SORTED ? reinterpret_cast<const int32_t *>(job.scratch + args.routes_at)[place] : place;
     if (number < 0 || number >= args.tokens) {
         return {{0, 0}, nullptr, true};
     }
     const ls_column column = ls_column_at(&args.experts, &args.activations.x, number);
     if (threadIdx.x == 0 && args.dispatch == LS_UNSORTED) {
-        reinterpret_cast<ls_cohort *>(job.scratch + args.cohorts_at)[place] = {
-            ls_expert_of(&args.experts, column), place, 1, 0};
+        reinterpret_cast<ls_cohort *>(job.scratch + args.cohorts_at)[place] = {ls_expert_of(&args.experts, column),
+                                                                               place, 1, 0};
     }
     if (threadIdx.x == 0 && !column.is_valid) {
         job.trace->bad_index = job.tag;
@@ -65,8 +63,7 @@ static __device__ __noinline__ ls_column route_place(const ls_matmul_args &args,
 
 /* With at most 112 registers it fits wherever one block of the narrow kernel has ended. */
 template <typename Kind, bool WIDE, bool SPANS>
-static __global__ void __maxnreg__(112)
-    convert_kernel(ticket job, const __grid_constant__ ls_matmul_args args) {
+static __global__ void __maxnreg__(112) convert_kernel(ticket job, const __grid_constant__ ls_matmul_args args) {
     admit_next_kernel();
     prefetch_gain(args.activations);
     const int token = static_cast<int>(blockIdx.x);
@@ -106,8 +103,7 @@ static __global__ void __maxnreg__(112)
             if (WIDE == SPANS) {
                 transpose_words<SPANS ? 8 : 1>(word);
             }
-            store_if(first < end, operands + first / LS_CHUNK * chunk_bytes,
-                     uint4{word[0], word[1], word[2], word[3]});
+            store_if(first < end, operands + first / LS_CHUNK * chunk_bytes, uint4{word[0], word[1], word[2], word[3]});
         });
     });
 }
@@ -115,9 +111,8 @@ static __global__ void __maxnreg__(112)
 template <bool SPANS> static int launch_conversion(const ls_matmul_args &args, const ls_launch *how) {
     return with_row_kind(args.activations, true, [&](auto kind) {
         const grid_shape shape = {args.padded_tokens, ROW_THREADS};
-        return args.tile.kernel == LS_WIDE
-                   ? launch<convert_kernel<decltype(kind), true, SPANS>>(how, shape, args)
-                   : launch<convert_kernel<decltype(kind), false, SPANS>>(how, shape, args);
+        return args.tile.kernel == LS_WIDE ? launch<convert_kernel<decltype(kind), true, SPANS>>(how, shape, args)
+                                           : launch<convert_kernel<decltype(kind), false, SPANS>>(how, shape, args);
     });
 }
 
@@ -125,9 +120,9 @@ static int launch_sums(const ls_matmul_args &args, const ls_launch *how) {
     if (args.tile.kernel == LS_PORTABLE) {
         return launch_portable_matmul(args, how);
     }
-#define LAUNCH(family)                                                                                       \
-    case LS_FAMILY_##family:                                                                                 \
-        return args.tile.kernel == LS_WIDE ? launch_wide_matmul<LS_FAMILY_##family>(args, how)               \
+#define LAUNCH(family)                                                                                                 \
+    case LS_FAMILY_##family:                                                                                           \
+        return args.tile.kernel == LS_WIDE ? launch_wide_matmul<LS_FAMILY_##family>(args, how)                         \
                                            : launch_narrow_matmul<LS_FAMILY_##family>(args, how);
     switch (ls_family_of(args.parts[0].type)) {
         LS_FAMILIES(LAUNCH)
@@ -140,8 +135,8 @@ int ls_cuda_matmul(const ls_matmul_args *args, const ls_launch *how) {
     const bool sorted = args->dispatch == LS_SORTED;
     int code = sorted ? launch_routing(*args, how) : 0;
     code = code ? code
-                : (ls_matmul_has_spans(args) ? launch_conversion<true>
-                                             : launch_conversion<false>)(*args, sorted ? &next : how);
+                : (ls_matmul_has_spans(args) ? launch_conversion<true> : launch_conversion<false>)(*args, sorted ? &next
+                                                                                                                 : how);
     code = code ? code : launch_sums(*args, &next);
     return code || args->splits == 1 ? code : launch_adding_pieces(*args, &next);
 }

@@ -38,10 +38,9 @@ struct narrow_tile {
     ls_cohort cohort;
 
     /* A routed product's cohorts may be read only once the wait for earlier kernels is `over`. */
-    METHOD narrow_tile(const ls_matmul_args &args, const ticket &job, const narrow_layout &layout,
-                       unsigned number, bool over)
-        : row_tile(static_cast<int>(number)), cohort{0, 0, row_tile < layout.tiles.count ? args.tokens : 0,
-                                                     0} {
+    METHOD narrow_tile(const ls_matmul_args &args, const ticket &job, const narrow_layout &layout, unsigned number,
+                       bool over)
+        : row_tile(static_cast<int>(number)), cohort{0, 0, row_tile < layout.tiles.count ? args.tokens : 0, 0} {
         if (args.dispatch != LS_DENSE) {
             const int index = static_cast<int>(number / layout.tiles.count);
             row_tile -= index * layout.tiles.count;
@@ -74,8 +73,8 @@ DEVICE void feed(const ls_matmul_args &args, const ticket &job, const narrow_lay
             ring.await_emptied();
             if (lane < SLAB_ROWS) {
                 expect_bytes(ring.filled(), size);
-                stream_bulk(slots + ring.slot * args.memory.stage_bytes + lane * shape.pitch,
-                            row - early + at, size, ring.filled());
+                stream_bulk(slots + ring.slot * args.memory.stage_bytes + lane * shape.pitch, row - early + at, size,
+                            ring.filled());
             }
         }
     }
@@ -99,8 +98,7 @@ template <int GROUPS> struct activation_queue {
             chunks[0][group] = chunks[1][group];
             chunks[1][group] =
                 first + static_cast<uint64_t>(chunk * STEP_PAIRS) * stride +
-                static_cast<unsigned>(first_place + narrow_loads::token(group, lane_index(), count)) *
-                    ROW_LANES;
+                static_cast<unsigned>(first_place + narrow_loads::token(group, lane_index(), count)) * ROW_LANES;
         }
     }
 
@@ -174,9 +172,8 @@ DEVICE void sum_pieces(const ls_matmul_args &args, const ticket &job, const narr
             for (int half = 0; half < 2; half++) {
                 places[half] =
                     (half * HALF_ROWS + lane_index() / 4) * ROUND_PITCH<tag.value> + piece * format::BYTES +
-                    (format::IS_ALIGNED
-                         ? 0
-                         : low_bits(rows.weights_of(tile.cohort.expert, half, lane_index() / 4), 15));
+                    (format::IS_ALIGNED ? 0
+                                        : low_bits(rows.weights_of(tile.cohort.expert, half, lane_index() / 4), 15));
             }
 #pragma unroll 1
             for (int chunk = piece; chunk - piece < layout.chunks; chunk += LS_PIECES) {
@@ -242,8 +239,7 @@ DEVICE void finish(const ls_matmul_args &args, const ticket &job, const narrow_l
         if (real && tile.cohort.count == 0) {
             return;
         }
-        const slab_results<GROUPS * 4> results(args, job,
-                                               slab(args, layout.tiles, tile.row_tile, SLAB_ROWS, 0),
+        const slab_results<GROUPS * 4> results(args, job, slab(args, layout.tiles, tile.row_tile, SLAB_ROWS, 0),
                                                tile.cohort.first, real ? tile.cohort.count : 0);
         const auto inputs = results.load(true);
         if (real) {
@@ -252,8 +248,7 @@ DEVICE void finish(const ls_matmul_args &args, const ticket &job, const narrow_l
         float total[GROUPS * 4];
 #pragma unroll
         for (int group = 0; group < GROUPS; group++) {
-            add_pieces(total + group * 4, &shared.pieces[0][group][lane_index()], GROUPS * WARP,
-                       real ? LS_PIECES : 0);
+            add_pieces(total + group * 4, &shared.pieces[0][group][lane_index()], GROUPS * WARP, real ? LS_PIECES : 0);
         }
         arrive_if(real, handover.emptied());
         results.store(args.gate, total, inputs);
@@ -305,16 +300,15 @@ template <int FAMILY> int launch_narrow_matmul(const ls_matmul_args &args, const
     const int64_t tiles = static_cast<int64_t>(layout.tiles.count) * args.cohorts;
     const int64_t resident = BLOCKS_PER_PROCESSOR * how->processors;
     const bool streams = FAMILY == LS_FAMILY_HALVES || FAMILY == LS_FAMILY_COMMON;
-    const grid_shape shape = {streams ? ls_ceil_div(tiles, ls_ceil_div(tiles, resident))
-                                      : ls_min(tiles, resident),
+    const grid_shape shape = {streams ? ls_ceil_div(tiles, ls_ceil_div(tiles, resident)) : ls_min(tiles, resident),
                               THREADS, args.memory.bytes};
-#define LAUNCH(table, kind, rows, width, stages)                                                             \
-    if constexpr (kind == LS_NARROW) {                                                                       \
-        static_assert(kind != LS_NARROW || (rows == SLAB_ROWS && stages <= MOST_SLOTS),                      \
-                      "the narrow kernel cannot run this row");                                              \
-        if (args.tile.tokens == width && tiles <= INT32_MAX) {                                               \
-            return launch<narrow_kernel<FAMILY, width>>(how, shape, args, layout);                           \
-        }                                                                                                    \
+#define LAUNCH(table, kind, rows, width, stages)                                                                       \
+    if constexpr (kind == LS_NARROW) {                                                                                 \
+        static_assert(kind != LS_NARROW || (rows == SLAB_ROWS && stages <= MOST_SLOTS),                                \
+                      "the narrow kernel cannot run this row");                                                        \
+        if (args.tile.tokens == width && tiles <= INT32_MAX) {                                                         \
+            return launch<narrow_kernel<FAMILY, width>>(how, shape, args, layout);                                     \
+        }                                                                                                              \
     }
     LS_TILES_sm_90(LAUNCH, sm_90);
     return cudaErrorInvalidValue;

@@ -15,8 +15,7 @@ static __global__ void adding_kernel(ticket job, const __grid_constant__ ls_matm
     await_earlier_kernels(job);
     const auto inputs = results.load(true);
     float total[4];
-    add_pieces(total, work.sums_in_scratch(args, job, layout) + group * threads, groups * threads,
-               layout.pieces);
+    add_pieces(total, work.sums_in_scratch(args, job, layout) + group * threads, groups * threads, layout.pieces);
     results.store(args.gate, total, inputs);
 }
 

@@ -8,10 +8,10 @@ constexpr int MOST_ROWS = 128;
 constexpr int MOST_GROUPS = 8;
 constexpr int MOST_STAGES = 4;
 
-#define CHECK_ROW(table, kernel, rows, tokens, stages)                                                       \
-    static_assert(kernel != LS_PORTABLE ||                                                                   \
-                      (rows <= MOST_ROWS && rows % SLAB_ROWS == 0 && tokens <= MOST_GROUPS * GROUP_TOKENS && \
-                       tokens >= GROUP_TOKENS && (tokens & (tokens - 1)) == 0 && stages <= MOST_STAGES),     \
+#define CHECK_ROW(table, kernel, rows, tokens, stages)                                                                 \
+    static_assert(kernel != LS_PORTABLE ||                                                                             \
+                      (rows <= MOST_ROWS && rows % SLAB_ROWS == 0 && tokens <= MOST_GROUPS * GROUP_TOKENS &&           \
+                       tokens >= GROUP_TOKENS && (tokens & (tokens - 1)) == 0 && stages <= MOST_STAGES),               \
                   "tile table " #table ": the portable kernel cannot run this row");
 #define CHECK_TABLE(table, kib) LS_TILES_##table(CHECK_ROW, table)
 LS_TILE_TABLES(CHECK_TABLE)
@@ -41,11 +41,10 @@ struct lane_rows {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const int start = chunk * chunk_bytes - early(chunk, half);
-            for (int at = lane_index() % ROW_LANES * LS_UNIT;
-                 at < portable_loads::end(early(chunk, half), chunk_bytes); at += ROW_LANES * LS_UNIT) {
+            for (int at = lane_index() % ROW_LANES * LS_UNIT; at < portable_loads::end(early(chunk, half), chunk_bytes);
+                 at += ROW_LANES * LS_UNIT) {
                 const int size = min(max(row_bytes - start - at, 0), LS_UNIT);
-                copy_async(shared_address(place(stage, half) + at), rows[half] + start + (size ? at : 0),
-                           size);
+                copy_async(shared_address(place(stage, half) + at), rows[half] + start + (size ? at : 0), size);
             }
         }
     }
@@ -108,8 +107,8 @@ DEVICE void take_piece(const ls_matmul_args &args, float4 *&in_scratch, float (&
 }
 
 static __global__ void __launch_bounds__(MOST_ROWS / SLAB_ROWS * WARP)
-    portable_kernel(ticket job, const __grid_constant__ ls_matmul_args args,
-                    const __grid_constant__ job_layout layout, const __grid_constant__ part_formats formats) {
+    portable_kernel(ticket job, const __grid_constant__ ls_matmul_args args, const __grid_constant__ job_layout layout,
+                    const __grid_constant__ part_formats formats) {
     extern __shared__ __align__(16) char stages[];
     admit_next_kernel();
     load_book<EVERY_FAMILY>(args, stages + args.memory.book_at);
@@ -122,13 +121,12 @@ static __global__ void __launch_bounds__(MOST_ROWS / SLAB_ROWS * WARP)
     const slab of(args, layout.tiles, work.row_tile, args.tile.rows, warp_index());
     const auto format = formats.of[of.part - args.parts];
     const int row = lane_index() / ROW_LANES;
-    const lane_rows mine = {
-        {of.weights_of(work.cohort.expert, 0, row), of.weights_of(work.cohort.expert, 1, row)},
-        stages + (warp_index() * SLAB_ROWS + row) * format.pitch,
-        static_cast<int>(of.part->row_bytes),
-        format.chunk_bytes,
-        format.pitch,
-        args.memory.stage_bytes};
+    const lane_rows mine = {{of.weights_of(work.cohort.expert, 0, row), of.weights_of(work.cohort.expert, 1, row)},
+                            stages + (warp_index() * SLAB_ROWS + row) * format.pitch,
+                            static_cast<int>(of.part->row_bytes),
+                            format.chunk_bytes,
+                            format.pitch,
+                            args.memory.stage_bytes};
     tile_job ahead = work;
     const auto fetch_next = [&](int stage) {
         if (!ahead.is_done()) {
@@ -146,8 +144,8 @@ static __global__ void __launch_bounds__(MOST_ROWS / SLAB_ROWS * WARP)
     float total[MOST_GROUPS * 4] = {};
 #pragma unroll 1
     for (int stage = 0; !work.is_done(); stage = stage + 1 == args.memory.stages ? 0 : stage + 1) {
-        const int span = opaque(lane_index()) %
-                         ROW_LANES; /* or every type's addresses are worked out once, and all kept */
+        const int span =
+            opaque(lane_index()) % ROW_LANES; /* or every type's addresses are worked out once, and all kept */
         const char *book = stages + args.memory.book_at;
         const span_source sources[2] = {{mine.place(stage, 0) + mine.early(work.chunk, 0), span, book},
                                         {mine.place(stage, 1) + mine.early(work.chunk, 1), span, book}};
@@ -158,8 +156,7 @@ static __global__ void __launch_bounds__(MOST_ROWS / SLAB_ROWS * WARP)
         fetch_next(stage);
         const uint4 *activations =
             reinterpret_cast<const uint4 *>(job.scratch) + span +
-            (static_cast<int64_t>(work.chunk) * 2 * QUARTERS * args.padded_tokens + work.cohort.first) *
-                ROW_LANES;
+            (static_cast<int64_t>(work.chunk) * 2 * QUARTERS * args.padded_tokens + work.cohort.first) * ROW_LANES;
         ls_matmul_is_bf16(&args) ? sum_chunk<true>(args, activations, a, sums)
                                  : sum_chunk<false>(args, activations, a, sums);
         if (work.advance(layout)) {
@@ -176,9 +173,8 @@ int launch_portable_matmul(const ls_matmul_args &args, const ls_launch *how) {
     const job_layout layout = lay_out_jobs(args, 1);
     part_formats formats = {};
     for (int part = 0; part < args.part_count; part++) {
-        formats.of[part] = {ls_chunk_bytes(args.parts[part].type),
-                            ls_row_pitch(LS_PORTABLE, args.parts[part].type)};
+        formats.of[part] = {ls_chunk_bytes(args.parts[part].type), ls_row_pitch(LS_PORTABLE, args.parts[part].type)};
     }
-    return launch<portable_kernel>(how, {layout.jobs, args.tile.rows / SLAB_ROWS * WARP, args.memory.bytes},
-                                   args, layout, formats);
+    return launch<portable_kernel>(how, {layout.jobs, args.tile.rows / SLAB_ROWS * WARP, args.memory.bytes}, args,
+                                   layout, formats);
 }

@@ -30,8 +30,7 @@ static_assert(sizeof(wide_shared) <= LS_STATIC_SHARED, "the tile tables leave th
 
 /* Calls take(job) for each of this block's jobs. */
 template <typename Taker>
-DEVICE void for_each_job(const ls_matmul_args &args, const ticket &job, const job_layout &layout,
-                         Taker take) {
+DEVICE void for_each_job(const ls_matmul_args &args, const ticket &job, const job_layout &layout, Taker take) {
 #pragma unroll 1
     for (int number = static_cast<int>(blockIdx.x >> (layout.cluster - 1)); number < layout.jobs;
          number += layout.clusters) {
@@ -54,9 +53,8 @@ DEVICE void feed_activations(const ls_matmul_args &args, const ticket &job, cons
 #pragma unroll 1
             for (int quarter = work.chunk * QUARTERS; quarter < (work.chunk + 1) * QUARTERS;
                  quarter++, ring.advance()) {
-                const char *from =
-                    job.scratch + offset +
-                    (static_cast<int64_t>(quarter) * args.padded_tokens + work.cohort.first) * PANEL_ROW;
+                const char *from = job.scratch + offset +
+                                   (static_cast<int64_t>(quarter) * args.padded_tokens + work.cohort.first) * PANEL_ROW;
                 const uint32_t to = panels + ring.slot * BYTES + offset;
                 ring.await_emptied();
                 expect_bytes(ring.filled(), BYTES);
@@ -66,8 +64,7 @@ DEVICE void feed_activations(const ls_matmul_args &args, const ticket &job, cons
         }
     });
 #pragma unroll 1
-    for (int i = 0; i < ring.slots;
-         i++, ring.advance()) { /* the barriers must outlive the other block's arrivals */
+    for (int i = 0; i < ring.slots; i++, ring.advance()) { /* the barriers must outlive the other block's arrivals */
         ring.await_emptied();
     }
 }
@@ -84,8 +81,7 @@ template <int TYPE, bool ENDS_ROW> DEVICE void fetch_chunk(const char *chunk, in
         const uint32_t to = row + wide_loads::place(unit, turn);
         const char *from = chunk + start + turn * UNIT;
         if (wide_loads::is_wanted(TYPE, unit, turn)) {
-            ENDS_ROW ? copy_async(to, from, min(max(bytes_left - start - turn * UNIT, 0), UNIT))
-                     : copy_async(to, from);
+            ENDS_ROW ? copy_async(to, from, min(max(bytes_left - start - turn * UNIT, 0), UNIT)) : copy_async(to, from);
         }
     }
 }
@@ -114,8 +110,7 @@ DEVICE void fetch_weights(const ls_matmul_args &args, const ticket &job, const j
 #pragma unroll
                     for (int half = 0; half < HALVES; half++) {
                         fetch_chunk<tag.value, ends_row.value>(rows[half] + at, left,
-                                                               stages + ring.slot * args.memory.stage_bytes +
-                                                                   place +
+                                                               stages + ring.slot * args.memory.stage_bytes + place +
                                                                    half * HALF_ROWS * CHUNK_PITCH<tag.value>);
                     }
                 };
@@ -143,8 +138,8 @@ template <int TOKENS> struct summer {
                                     bool exists = true) const {
         using format = chunk_format<TYPE>;
         const int early = format::IS_ALIGNED ? 0 : (starts[half] + chunk * format::BYTES) & 15;
-        const char *bytes = first_stage + stages.slot * memory.stage_bytes +
-                            (row + half * HALF_ROWS) * CHUNK_PITCH<TYPE> + early;
+        const char *bytes =
+            first_stage + stages.slot * memory.stage_bytes + (row + half * HALF_ROWS) * CHUNK_PITCH<TYPE> + early;
         return span_source{exists ? bytes : idle, span, book};
     }
 
@@ -156,10 +151,8 @@ template <int TOKENS> struct summer {
     /* Calls take(sums) for each piece. One quarter is decoded while the one before it is in the tensor cores.
      * Nothing is in flight from one chunk to the next: the assembler would keep those operands' registers for the
      * whole kernel, for each type. */
-    template <int TYPE, typename Taker>
-    METHOD void sum_pieces(tile_job work, const slab &rows, int warp, Taker take) {
-        const int lane =
-            opaque(lane_index()); /* or every type's addresses are worked out once, and all kept */
+    template <int TYPE, typename Taker> METHOD void sum_pieces(tile_job work, const slab &rows, int warp, Taker take) {
+        const int lane = opaque(lane_index()); /* or every type's addresses are worked out once, and all kept */
         const int row = warp * SLAB_ROWS + lane / 4;
         const int starts[2] = {low_bits(rows.weights_of(work.cohort.expert, 0, lane / 4), 15),
                                low_bits(rows.weights_of(work.cohort.expert, 1, lane / 4), 15)};
@@ -219,8 +212,8 @@ template <int TOKENS> struct summer {
 };
 
 template <int FAMILY, int TOKENS>
-DEVICE void sum_tiles(const ls_matmul_args &args, const ticket &job, const job_layout &layout,
-                      summer<TOKENS> self, int warp) {
+DEVICE void sum_tiles(const ls_matmul_args &args, const ticket &job, const job_layout &layout, summer<TOKENS> self,
+                      int warp) {
     for_each_job(args, job, layout, [&](const tile_job &work) {
         const slab rows(args, layout.tiles, work.row_tile, ROWS, warp);
         float total[TOKENS / 2] = {};
@@ -238,20 +231,18 @@ DEVICE void sum_tiles(const ls_matmul_args &args, const ticket &job, const job_l
                 *piece = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
             }
         };
-        with_weight_type<FAMILY>(
-            rows.part->type, [&](auto tag) { self.template sum_pieces<tag.value>(work, rows, warp, take); });
+        with_weight_type<FAMILY>(rows.part->type,
+                                 [&](auto tag) { self.template sum_pieces<tag.value>(work, rows, warp, take); });
         if (args.splits == 1) {
             const slab_results<16> results(args, job, rows, work.cohort.first, work.cohort.count);
-            rows.gated ? store_tile<true>(results, args.gate, total)
-                       : store_tile<false>(results, args.gate, total);
+            rows.gated ? store_tile<true>(results, args.gate, total) : store_tile<false>(results, args.gate, total);
         }
     });
 }
 
 template <int FAMILY, int TOKENS>
 static __global__ void __launch_bounds__(THREADS, 1)
-    wide_kernel(ticket job, const __grid_constant__ ls_matmul_args args,
-                const __grid_constant__ job_layout layout) {
+    wide_kernel(ticket job, const __grid_constant__ ls_matmul_args args, const __grid_constant__ job_layout layout) {
     extern __shared__ __align__(16) char memory[];
     __shared__ wide_shared shared;
     admit_next_kernel();
@@ -287,8 +278,7 @@ static __global__ void __launch_bounds__(THREADS, 1)
         shrink_to_registers<32>();
         if (threadIdx.x == THREADS - WARP) {
             await_earlier_kernels(job);
-            feed_activations<TOKENS>(args, job, layout, {shared.panels, args.memory.panels},
-                                     shared_address(panels));
+            feed_activations<TOKENS>(args, job, layout, {shared.panels, args.memory.panels}, shared_address(panels));
         }
     }
 }
@@ -303,13 +293,13 @@ template <int FAMILY, int TOKENS> static int launch_tiles(const ls_matmul_args &
 }
 
 template <int FAMILY> int launch_wide_matmul(const ls_matmul_args &args, const ls_launch *how) {
-#define LAUNCH(table, kind, rows, width, stages)                                                             \
-    if constexpr (kind == LS_WIDE) {                                                                         \
-        static_assert(kind != LS_WIDE || (rows == ROWS && stages <= MOST_STAGES),                            \
-                      "the wide kernel cannot run this row");                                                \
-        if (args.tile.tokens == width) {                                                                     \
-            return launch_tiles<FAMILY, width>(args, how);                                                   \
-        }                                                                                                    \
+#define LAUNCH(table, kind, rows, width, stages)                                                                       \
+    if constexpr (kind == LS_WIDE) {                                                                                   \
+        static_assert(kind != LS_WIDE || (rows == ROWS && stages <= MOST_STAGES),                                      \
+                      "the wide kernel cannot run this row");                                                          \
+        if (args.tile.tokens == width) {                                                                               \
+            return launch_tiles<FAMILY, width>(args, how);                                                             \
+        }                                                                                                              \
     }
     LS_TILES_sm_90(LAUNCH, sm_90);
     return cudaErrorInvalidValue;

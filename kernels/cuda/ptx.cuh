@@ -53,9 +53,8 @@ DEVICE void load_if(bool wanted, const void *from, uint4 &value) {
 }
 
 DEVICE void store_if(bool wanted, float *to, float value) {
-    asm volatile(
-        "{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %2, 0;\n@wanted st.global.f32 [%0], %1;\n}" ::"l"(to),
-        "f"(value), "r"(static_cast<uint32_t>(wanted)));
+    asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %2, 0;\n@wanted st.global.f32 [%0], %1;\n}" ::"l"(to),
+                 "f"(value), "r"(static_cast<uint32_t>(wanted)));
 }
 
 DEVICE void store_if(bool wanted, void *to, uint4 value) {
@@ -151,10 +150,10 @@ DEVICE void load_matrices_transposed(uint32_t (&out)[4], uint32_t row) {
 
 /* One tensor-core step for 16 rows and 8 columns. */
 template <bool BF16> DEVICE void mma(float *sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#define LS_MMA(type)                                                                                         \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                       \
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                    \
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                         \
+#define LS_MMA(type)                                                                                                   \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                                 \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                              \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                                   \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
     if constexpr (BF16) {
         LS_MMA("bf16");
@@ -252,15 +251,13 @@ DEVICE void arrive_in_block(uint32_t barrier, uint32_t rank, bool arrives) {
 }
 
 DEVICE void expect_bytes(uint32_t barrier, uint32_t size) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(size)
-                 : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(size) : "memory");
 }
 
 DEVICE void copy_bulk(uint32_t to, const void *from, uint32_t size, uint32_t barrier) {
-    asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
-        "l"(from), "r"(size), "r"(barrier)
-        : "memory");
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+                 "l"(from), "r"(size), "r"(barrier)
+                 : "memory");
 }
 
 /* For bytes that are read once. They leave L2 first, so that code, activations and the KV cache can stay. */
@@ -277,8 +274,7 @@ DEVICE void prefetch_bulk(const void *from, uint32_t size) {
 }
 
 /* To the same address, and the same barrier, in each block of the mask. */
-DEVICE void copy_bulk_to_blocks(uint32_t to, const void *from, uint32_t size, uint32_t barrier,
-                                uint16_t blocks) {
+DEVICE void copy_bulk_to_blocks(uint32_t to, const void *from, uint32_t size, uint32_t barrier, uint16_t blocks) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
                  "[%0], [%1], %2, [%3], %4;" ::"r"(to),
                  "l"(from), "r"(size), "r"(barrier), "h"(blocks)

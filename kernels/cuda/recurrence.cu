@@ -55,7 +55,7 @@ static int launch_recurrence(const ls_recurrence_args *args, const ls_launch *ho
 }
 
 int ls_cuda_recurrence(const ls_recurrence_args *args, const ls_launch *how) {
-#define LAUNCH(name, vectors)                                                                                \
+#define LAUNCH(name, vectors)                                                                                          \
     case LS_##name: return launch_recurrence<LS_##name, vectors>(args, how);
     switch (args->recurrence) {
         LS_RECURRENCES(LAUNCH)

@@ -16,8 +16,7 @@ static __global__ void __launch_bounds__(LANES *ROWS)
     for (int64_t number = blockIdx.x * ROWS + threadIdx.x / LANES; number < ls_rows(&args.x);
          number += gridDim.x * ROWS) {
         const ls_reduce_row row = ls_reduce_row_at(&args, number);
-        const float sum =
-            ls_reduce_needs_sum(&args) ? add_lanes<LANES>(ls_lane_sum(&args, &row, lane)) : 0.0F;
+        const float sum = ls_reduce_needs_sum(&args) ? add_lanes<LANES>(ls_lane_sum(&args, &row, lane)) : 0.0F;
         const float squares =
             ls_reduce_needs_squares(&args) ? add_lanes<LANES>(ls_lane_squares(&args, &row, lane, sum)) : 0.0F;
         ls_lane_finish(&args, &row, lane, sum, squares);
@@ -30,8 +29,7 @@ int ls_cuda_reduce(const ls_reduce_args *args, const ls_launch *how) {
         return launch<reduce_kernel<LS_REDUCE_FEW_LANES, SHORT_ROWS>>(
             how, {blocks_for(rows, SHORT_ROWS), LS_REDUCE_FEW_LANES * SHORT_ROWS}, *args);
     }
-    return launch<reduce_kernel<LS_REDUCE_MANY_LANES, 1>>(how, {blocks_for(rows, 1), LS_REDUCE_MANY_LANES},
-                                                          *args);
+    return launch<reduce_kernel<LS_REDUCE_MANY_LANES, 1>>(how, {blocks_for(rows, 1), LS_REDUCE_MANY_LANES}, *args);
 }
 
 template <typename Term> DEVICE ls_survey survey_of(int64_t count, Term term) {
@@ -41,8 +39,7 @@ template <typename Term> DEVICE ls_survey survey_of(int64_t count, Term term) {
         ls_survey_term(&mine, i, term(i));
     }
     const auto earlier = [](int64_t a, int64_t b) { return ls_min(a, b); };
-    mine.largest =
-        combine_lanes<TOTAL_THREADS>(mine.largest, [](int64_t a, int64_t b) { return ls_max(a, b); });
+    mine.largest = combine_lanes<TOTAL_THREADS>(mine.largest, [](int64_t a, int64_t b) { return ls_max(a, b); });
     mine.first_high = combine_lanes<TOTAL_THREADS>(mine.first_high, earlier);
     mine.first_low = combine_lanes<TOTAL_THREADS>(mine.first_low, earlier);
     return mine;
@@ -114,8 +111,7 @@ static __global__ void __launch_bounds__(TOTAL_THREADS)
             int64_t sums[RUN];
 #pragma unroll
             for (int i = 0; i < RUN; i++) {
-                sums[i] =
-                    (i ? sums[i - 1] : 0) + ls_grid_units(&survey, first + i < end ? term(first + i) : 0.0F);
+                sums[i] = (i ? sums[i - 1] : 0) + ls_grid_units(&survey, first + i < end ? term(first + i) : 0.0F);
             }
             const int64_t through = add_lower_lanes(sums[RUN - 1]);
 #pragma unroll

@@ -4,8 +4,7 @@
 
 constexpr int THREADS = 128;
 
-static __global__ void __launch_bounds__(THREADS)
-    rope_kernel(ticket job, const __grid_constant__ ls_rope_args args) {
+static __global__ void __launch_bounds__(THREADS) rope_kernel(ticket job, const __grid_constant__ ls_rope_args args) {
     admit_next_kernel();
     const int64_t item = static_cast<int64_t>(blockIdx.x) * THREADS + threadIdx.x;
     const ls_rope_place place = ls_rope_locate(&args, ls_min(item, ls_rope_items(&args) - 1));

@@ -12,8 +12,7 @@ constexpr int SHORT_RUNS = 2;
 constexpr int LONG_RUNS = 8;
 
 LS_FN bool is_in_runs(const ls_view &rows) {
-    return (reinterpret_cast<uintptr_t>(rows.data) | rows.nb[1] | rows.nb[2] | rows.nb[3]) % sizeof(uint4) ==
-               0 &&
+    return (reinterpret_cast<uintptr_t>(rows.data) | rows.nb[1] | rows.nb[2] | rows.nb[3]) % sizeof(uint4) == 0 &&
            rows.ne[0] % LS_NORM_RUN == 0;
 }
 
@@ -24,8 +23,7 @@ template <int RUNS_, bool ALIGNED_> struct row_kind {
 };
 
 /* Returns launch_for(kind), for the kind that suits the rows. */
-template <typename Launcher>
-static int with_row_kind(const ls_normed_rows &rows, bool aligned, Launcher launch_for) {
+template <typename Launcher> static int with_row_kind(const ls_normed_rows &rows, bool aligned, Launcher launch_for) {
     if (!aligned || !is_in_runs(rows.x) || reinterpret_cast<uintptr_t>(rows.gain) % sizeof(uint4)) {
         return launch_for(row_kind<SHORT_RUNS, false>());
     }
@@ -78,8 +76,7 @@ template <typename Kind> struct row_reader {
     float values[RUNS][LS_NORM_RUN];
     float gains[Kind::IS_SHORT ? RUNS : 1][LS_NORM_RUN]; /* a short row's travel with it */
 
-    METHOD row_reader(const ls_normed_rows &source, const float *row, int count)
-        : rows(source), x(row), length(count) {
+    METHOD row_reader(const ls_normed_rows &source, const float *row, int count) : rows(source), x(row), length(count) {
         load(0);
         if (rows.normalise) {
             measure();
@@ -120,10 +117,8 @@ template <typename Kind> struct row_reader {
 #pragma unroll
             for (int run = 0; run < RUNS; run++) {
 #pragma unroll
-                for (int lane = run % LANES; lane < LANES;
-                     lane += RUNS) { /* short batches take turns at the lanes */
-                    const bool mine =
-                        RUNS >= LANES || lane / RUNS == batch / BATCH % (LANES / min(RUNS, LANES));
+                for (int lane = run % LANES; lane < LANES; lane += RUNS) { /* short batches take turns at the lanes */
+                    const bool mine = RUNS >= LANES || lane / RUNS == batch / BATCH % (LANES / min(RUNS, LANES));
 #pragma unroll
                     for (const float value : values[run]) {
                         lanes[lane] = mine ? fmaf(value, value, lanes[lane]) : lanes[lane];

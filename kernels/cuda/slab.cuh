@@ -18,11 +18,11 @@ template <int TYPE> struct type_tag { static constexpr int value = TYPE; };
 
 /* Calls visit(type_tag<type>()), if the type is of the family. */
 template <int FAMILY, typename Visitor> DEVICE void with_weight_type(int type, Visitor visit) {
-#define LS_VISIT(name, ...)                                                                                  \
-    case LS_##name:                                                                                          \
-        if constexpr (FAMILY == EVERY_FAMILY || FAMILY == ls_family_of(LS_##name)) {                         \
-            visit(type_tag<LS_##name>());                                                                    \
-        }                                                                                                    \
+#define LS_VISIT(name, ...)                                                                                            \
+    case LS_##name:                                                                                                    \
+        if constexpr (FAMILY == EVERY_FAMILY || FAMILY == ls_family_of(LS_##name)) {                                   \
+            visit(type_tag<LS_##name>());                                                                              \
+        }                                                                                                              \
         break;
     switch (type) { LS_MATMUL_TYPES(LS_VISIT) }
 #undef LS_VISIT
@@ -51,8 +51,7 @@ template <int FAMILY> DEVICE void load_book(const ls_matmul_args &args, char *bo
 }
 
 /* Past the last, or unless `wanted`, an empty one. */
-DEVICE ls_cohort routed_cohort(const ls_matmul_args &args, const ticket &job, int number,
-                               bool wanted = true) {
+DEVICE ls_cohort routed_cohort(const ls_matmul_args &args, const ticket &job, int number, bool wanted = true) {
     uint4 words = {};
     load_if(wanted && number < args.cohorts,
             reinterpret_cast<const ls_cohort *>(job.scratch + args.cohorts_at) + number, words);
@@ -86,15 +85,13 @@ struct slab {
         static_assert(LS_MATMUL_PARTS == 3, "two comparisons find the part");
         const int number = (tile >= tiles.first[1]) + (tile >= tiles.first[2]);
         part = &args.parts[number];
-        first_row = ((tile - tiles.first[number]) * (tile_rows / SLAB_ROWS) + index) *
-                    (gated ? HALF_ROWS : SLAB_ROWS);
+        first_row = ((tile - tiles.first[number]) * (tile_rows / SLAB_ROWS) + index) * (gated ? HALF_ROWS : SLAB_ROWS);
     }
 
     /* A row past the last repeats it, and its sums are dropped. */
     METHOD const char *weights_of(int expert, int half, int row) const {
         const int number = min(first_row + (gated ? 0 : half * HALF_ROWS) + row, part->rows - 1);
-        return part[gated ? half : 0].weights +
-               (static_cast<int64_t>(expert) * part->rows + number) * part->row_bytes;
+        return part[gated ? half : 0].weights + (static_cast<int64_t>(expert) * part->rows + number) * part->row_bytes;
     }
 };
 

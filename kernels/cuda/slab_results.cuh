@@ -75,8 +75,7 @@ template <int SUMS> struct slab_results {
     METHOD void store_gated(int gate, const float *sums, const inputs &in) const {
 #pragma unroll
         for (int n = 0; n < TOKENS; n++) {
-            store_if(token_of(n) < tokens_left && rows_left > 0,
-                     dst + static_cast<int64_t>(in.columns[n]) * rows,
+            store_if(token_of(n) < tokens_left && rows_left > 0, dst + static_cast<int64_t>(in.columns[n]) * rows,
                      ls_matmul_gated(gate, sums[index_of(n, 0)], sums[index_of(n, 1)], in.scales[n]));
         }
     }
@@ -100,8 +99,7 @@ template <int SUMS> struct slab_results {
 };
 
 /* A loop over batches of tokens, with the sums moving down to meet it, since registers cannot be indexed. */
-template <bool GATED, int SUMS>
-DEVICE void store_tile(slab_results<16> results, int gate, float (&total)[SUMS]) {
+template <bool GATED, int SUMS> DEVICE void store_tile(slab_results<16> results, int gate, float (&total)[SUMS]) {
     constexpr int BATCH = 16;
     auto inputs = results.load(!GATED);
 #pragma unroll 1

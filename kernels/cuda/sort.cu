@@ -6,8 +6,7 @@
 constexpr int MERGE_THREADS = 128;
 
 static __global__ void __launch_bounds__(LS_SORT_TILE / 2)
-    tile_kernel(ticket job, const __grid_constant__ ls_sort_args args,
-                const __grid_constant__ ls_sort_pass pass) {
+    tile_kernel(ticket job, const __grid_constant__ ls_sort_args args, const __grid_constant__ ls_sort_pass pass) {
     extern __shared__ uint64_t keys[];
     admit_next_kernel();
     const int64_t tiles = ls_sort_tiles(&args, &pass);
@@ -18,24 +17,21 @@ static __global__ void __launch_bounds__(LS_SORT_TILE / 2)
 }
 
 static __global__ void __launch_bounds__(MERGE_THREADS)
-    merge_kernel(ticket job, const __grid_constant__ ls_sort_args args,
-                 const __grid_constant__ ls_sort_pass pass) {
+    merge_kernel(ticket job, const __grid_constant__ ls_sort_args args, const __grid_constant__ ls_sort_pass pass) {
     admit_next_kernel();
     const int64_t items = ls_merge_items(&args, &pass);
     await_earlier_kernels(job);
-    for (int64_t item = blockIdx.x * MERGE_THREADS + threadIdx.x; item < items;
-         item += gridDim.x * MERGE_THREADS) {
+    for (int64_t item = blockIdx.x * MERGE_THREADS + threadIdx.x; item < items; item += gridDim.x * MERGE_THREADS) {
         ls_merge_item(&args, &pass, item);
     }
 }
 
 static int launch_pass(const ls_sort_args *args, const ls_sort_pass &pass, const ls_launch *how) {
     if (pass.from) {
-        return launch<merge_kernel>(
-            how, {blocks_for(ls_merge_items(args, &pass), MERGE_THREADS), MERGE_THREADS}, *args, pass);
+        return launch<merge_kernel>(how, {blocks_for(ls_merge_items(args, &pass), MERGE_THREADS), MERGE_THREADS}, *args,
+                                    pass);
     }
-    const grid_shape shape = {blocks_for(ls_sort_tiles(args, &pass), 1),
-                              static_cast<int>(ls_max(pass.width / 2, WARP)),
+    const grid_shape shape = {blocks_for(ls_sort_tiles(args, &pass), 1), static_cast<int>(ls_max(pass.width / 2, WARP)),
                               static_cast<int>(pass.width * sizeof(uint64_t))};
     return launch<tile_kernel>(how, shape, *args, pass);
 }

@@ -35,8 +35,7 @@ constexpr int row_end(int kernel, int type) {
     }
     for (int turn = 0; kernel == LS_WIDE && turn < wide_loads::turns_end(type); turn += ROW_LANES) {
         for (int first = -1; first < ROW_LANES; first++) {
-            end = larger(
-                end, wide_loads::is_wanted(type, first, turn) ? wide_loads::place(first, turn) + LS_UNIT : 0);
+            end = larger(end, wide_loads::is_wanted(type, first, turn) ? wide_loads::place(first, turn) + LS_UNIT : 0);
         }
     }
     for (int at = 0; kernel == LS_PORTABLE && at < portable_loads::end(early, bytes); at += LS_UNIT) {
@@ -61,12 +60,10 @@ constexpr verdict judge(ls_tile tile, int shared) {
                                (memory.stages - 1) * memory.stage_bytes + tile.rows * pitch;
         all.activations &= last <= needs.activation_padding;
         all.expert_ids &= last <= needs.expert_id_padding;
-        all.stages &= row_end(tile.kernel, type) <= pitch && stages_end <= memory.book_at &&
-                      (!wide || memory.panels >= 2) &&
-                      (wide ? LS_PANEL_ALIGNMENT : 0) + memory.book_at + ls_book_bytes(ls_book_of(type)) <=
-                          memory.bytes;
-        all.fits &=
-            memory.bytes + (tile.kernel == LS_NARROW ? LS_NARROW_STATIC_SHARED : LS_STATIC_SHARED) <= shared;
+        all.stages &=
+            row_end(tile.kernel, type) <= pitch && stages_end <= memory.book_at && (!wide || memory.panels >= 2) &&
+            (wide ? LS_PANEL_ALIGNMENT : 0) + memory.book_at + ls_book_bytes(ls_book_of(type)) <= memory.bytes;
+        all.fits &= memory.bytes + (tile.kernel == LS_NARROW ? LS_NARROW_STATIC_SHARED : LS_STATIC_SHARED) <= shared;
     }
     return all;
 }
@@ -74,16 +71,16 @@ constexpr verdict judge(ls_tile tile, int shared) {
 template <int KERNEL, int ROWS, int TOKENS, int STAGES, int SHARED>
 constexpr verdict VERDICT = judge({KERNEL, ROWS, TOKENS, STAGES}, SHARED);
 
-#define HOLD(table, kernel, rows, tokens, stages, what, fault)                                               \
-    static_assert(VERDICT<kernel, rows, tokens, stages, table##_shared>.what,                                \
+#define HOLD(table, kernel, rows, tokens, stages, what, fault)                                                         \
+    static_assert(VERDICT<kernel, rows, tokens, stages, table##_shared>.what,                                          \
                   "tile table " #table ", row " #rows "x" #tokens ": " fault);
-#define GUARD_ROW(...)                                                                                       \
-    HOLD(__VA_ARGS__, activations, "the activation padding is short of the loads")                           \
-    HOLD(__VA_ARGS__, expert_ids, "the expert-id padding is short of the loads")                             \
-    HOLD(__VA_ARGS__, stages, "the shared memory is short of the loads")                                     \
+#define GUARD_ROW(...)                                                                                                 \
+    HOLD(__VA_ARGS__, activations, "the activation padding is short of the loads")                                     \
+    HOLD(__VA_ARGS__, expert_ids, "the expert-id padding is short of the loads")                                       \
+    HOLD(__VA_ARGS__, stages, "the shared memory is short of the loads")                                               \
     HOLD(__VA_ARGS__, fits, "the architecture has less shared memory")
-#define GUARD_TABLE(table, kib)                                                                              \
-    constexpr int table##_shared = (kib) << 10;                                                              \
+#define GUARD_TABLE(table, kib)                                                                                        \
+    constexpr int table##_shared = (kib) << 10;                                                                        \
     LS_TILES_##table(GUARD_ROW, table)
 LS_TILE_TABLES(GUARD_TABLE)
 

@@ -1,4 +1,4 @@
-/* How the wide and the portable kernel share out a product. A job is one split of one tile for each block of a cluster. */
+/* The jobs of the wide and the portable kernel. A job is one split of one tile for each block of a cluster. */
 #ifndef LS_CUDA_TILE_JOB_CUH
 #define LS_CUDA_TILE_JOB_CUH
 
@@ -31,8 +31,7 @@ struct tile_job {
 
     /* In a dense product tokens vary fastest, so that blocks that run together read the same weights. In a routed
      * one rows do, so that the empty cohorts come last. */
-    METHOD tile_job(const ls_matmul_args &args, const ticket &job, const job_layout &layout,
-                    unsigned number) {
+    METHOD tile_job(const ls_matmul_args &args, const ticket &job, const job_layout &layout, unsigned number) {
         const bool dense = args.dispatch == LS_DENSE;
         const unsigned inner = dense ? args.cohorts : layout.tiles.count;
         tile = number / args.splits;
@@ -61,8 +60,7 @@ struct tile_job {
     }
 
     /* Where this thread leaves the sums of a piece: [tile][piece][8 tokens][thread]. */
-    METHOD float4 *sums_in_scratch(const ls_matmul_args &args, const ticket &job,
-                                   const job_layout &layout) const {
+    METHOD float4 *sums_in_scratch(const ls_matmul_args &args, const ticket &job, const job_layout &layout) const {
         const int64_t size = args.tile.rows * args.tile.tokens / 4;
         return reinterpret_cast<float4 *>(job.scratch + args.pieces_at) +
                (static_cast<int64_t>(tile) * layout.pieces + piece) * size + threadIdx.x;

@@ -37,8 +37,7 @@ struct wide_loads {
     }
 
     LS_CONSTANT_FN bool is_wanted(int type, int first_unit, int turn) {
-        return (turn > 0 || first_unit >= 0) &&
-               (turn + ROW_LANES <= units(type) || first_unit + turn < units(type));
+        return (turn > 0 || first_unit >= 0) && (turn + ROW_LANES <= units(type) || first_unit + turn < units(type));
     }
 
     LS_CONSTANT_FN int place(int first_unit, int turn) {

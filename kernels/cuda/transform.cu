@@ -28,6 +28,6 @@ int ls_cuda_transform(const ls_rope_args *args, const ls_launch *how) {
         longest = static_cast<int>(ls_max(longest, job.src.ne[0]));
     }
     const int shared_bytes = WARPS * longest * static_cast<int>(sizeof(float));
-    return launch<transform_kernel>(
-        how, {ls_ceil_div(ls_rope_items(args), WARPS), WARPS * WARP, shared_bytes}, *args, longest);
+    return launch<transform_kernel>(how, {ls_ceil_div(ls_rope_items(args), WARPS), WARPS * WARP, shared_bytes}, *args,
+                                    longest);
 }

@@ -87,8 +87,7 @@ LS_FN struct ls_query ls_query_at(const struct ls_attention_args *args, struct l
     query.mask = mask->data ? (const uint16_t *)ls_row_at(mask, token, ls_wrap(query.head, mask->ne[2]),
                                                           ls_wrap(tile.stream, mask->ne[3]))
                             : NULL;
-    query.dst =
-        args->dst + ((tile.stream * args->q.ne[1] + token) * args->q.ne[2] + query.head) * args->v.ne[0];
+    query.dst = args->dst + ((tile.stream * args->q.ne[1] + token) * args->q.ne[2] + query.head) * args->v.ne[0];
     return query;
 }
 

@@ -55,14 +55,12 @@ LS_FN void ls_copy_group(const struct ls_copy_args *args, struct ls_index to, st
         for (int i = 0; i < LS_GROUP; i++) {
             x[i] = *(const float *)(src + (from.i[0] * LS_GROUP + i) * args->src.nb[0]);
         }
-        ls_quantize((int)args->dst.type, x, dst + to.i[0] * args->dst.nb[0],
-                    ls_block_bytes((int)args->dst.type), 0, 1);
+        ls_quantize((int)args->dst.type, x, dst + to.i[0] * args->dst.nb[0], ls_block_bytes((int)args->dst.type), 0, 1);
     }
 }
 
 LS_FN int64_t ls_copy_row_index(const struct ls_view *index, struct ls_index at) {
-    const struct ls_index place = {
-        {at.i[1], ls_wrap(at.i[2], index->ne[1]), ls_wrap(at.i[3], index->ne[2]), 0}};
+    const struct ls_index place = {{at.i[1], ls_wrap(at.i[2], index->ne[1]), ls_wrap(at.i[3], index->ne[2]), 0}};
     return ls_load_index((int)index->type, ls_element(index, place));
 }
 

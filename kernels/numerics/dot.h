@@ -52,8 +52,8 @@ LS_FN void ls_dot_add_term(struct ls_dot_tally *tally, float a, float b, double 
 }
 
 /* Walks share `first` of `shares` of the terms. With per_unit = 0 it only looks for the largest. */
-LS_FN struct ls_dot_tally ls_dot_walk(const struct ls_dot_args *args, struct ls_dot_operands operands,
-                                      int first, int shares, double per_unit) {
+LS_FN struct ls_dot_tally ls_dot_walk(const struct ls_dot_args *args, struct ls_dot_operands operands, int first,
+                                      int shares, double per_unit) {
     const int a_type = (int)args->a.type;
     const int b_type = (int)args->b.type;
     struct ls_dot_tally tally = {0, 0};

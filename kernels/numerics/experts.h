@@ -27,11 +27,9 @@ LS_FN struct ls_column ls_column_at(const struct ls_experts *experts, const stru
                                     int64_t number) {
     const int64_t slot = ls_peel(&number, experts->ne[0]);
     const int64_t plane = ls_peel(&number, experts->ne[1]);
-    struct ls_column column = {
-        {0, 0}, ls_row_at(activations, ls_wrap(slot, activations->ne[1]), plane, number), true};
+    struct ls_column column = {{0, 0}, ls_row_at(activations, ls_wrap(slot, activations->ne[1]), plane, number), true};
     if (experts->ids) {
-        const int32_t id =
-            *(const int32_t *)(experts->ids + slot * experts->id_nb[0] + plane * experts->id_nb[1]);
+        const int32_t id = *(const int32_t *)(experts->ids + slot * experts->id_nb[0] + plane * experts->id_nb[1]);
         column.is_valid = id >= 0 && id < experts->stacks[0];
         column.matrix[0] = column.is_valid ? id : 0;
     } else if (ls_expert_count(experts) > 1) {

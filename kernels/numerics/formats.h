@@ -76,8 +76,7 @@ enum ls_family { LS_FAMILY_NONE, LS_FAMILIES(LS_FAMILY_ENUM) };
 #define LS_BOOK_ENUM(name, ...) LS_BOOK_##name,
 enum ls_book { LS_BOOK_NONE, LS_BOOKS(LS_BOOK_ENUM) LS_BOOK_END };
 
-#define LS_TYPE_SIZES(name, host, elements, bytes, ...)                                                      \
-    LS_##name##_ELEMENTS = (elements), LS_##name##_BYTES = (bytes),
+#define LS_TYPE_SIZES(name, host, elements, bytes, ...) LS_##name##_ELEMENTS = (elements), LS_##name##_BYTES = (bytes),
 enum { LS_TYPES(LS_TYPE_SIZES) LS_GROUP = 32 };
 
 /* NOLINTBEGIN(bugprone-branch-clone, bugprone-macro-parentheses) */

@@ -76,8 +76,8 @@ LS_FN bool ls_solve_item(const struct ls_solve_args *args, int64_t item) {
     for (int64_t row = 0; row < args->dst.ne[1]; row++) {
         float rest = *ls_float_at(&args->b, column, row, i2, item);
         for (int64_t i = 0; i < row; i++) {
-            rest = fmaf(-*ls_float_at(&args->lower, i, row, i2, item),
-                        *ls_float_at(&args->dst, column, i, i2, item), rest);
+            rest = fmaf(-*ls_float_at(&args->lower, i, row, i2, item), *ls_float_at(&args->dst, column, i, i2, item),
+                        rest);
         }
         *ls_float_at(&args->dst, column, row, i2, item) =
             ls_canonical(rest / *ls_float_at(&args->lower, row, row, i2, item));

@@ -41,10 +41,7 @@ LS_FN bool ls_map_item(const struct ls_map_args *args, int64_t item) {
             repeated.i[d] = ls_wrap(at.i[d], args->b.ne[d]);
         }
         const float y = ls_load_float((int)args->b.type, ls_element(&args->b, repeated));
-        x = args->combine == LS_ADD   ? x + y
-            : args->combine == LS_SUB ? x - y
-            : args->combine == LS_MUL ? x * y
-                                      : x / y;
+        x = args->combine == LS_ADD ? x + y : args->combine == LS_SUB ? x - y : args->combine == LS_MUL ? x * y : x / y;
     }
     ls_store_float((int)args->dst.type, ls_element(&args->dst, at), x);
     return true;

@@ -48,8 +48,8 @@ LS_FN const char *ls_place_source(const struct ls_place_args *args, struct ls_in
     struct ls_index shifted;
     bool inside = true;
     for (int d = 0; d < 4; d++) {
-        shifted.i[d] = args->mode == LS_PLACE_WRAP ? ls_wrap(at.i[d] + args->shift[d], args->a.ne[d])
-                                                   : at.i[d] - args->shift[d];
+        shifted.i[d] =
+            args->mode == LS_PLACE_WRAP ? ls_wrap(at.i[d] + args->shift[d], args->a.ne[d]) : at.i[d] - args->shift[d];
         const int64_t in_a = args->mode == LS_PLACE_JOIN ? at.i[d] : shifted.i[d];
         inside &= in_a >= 0 && in_a < args->a.ne[d];
     }

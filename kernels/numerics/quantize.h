@@ -32,9 +32,7 @@ LS_FN struct ls_coding ls_coding_for(int type, const float x[LS_GROUP]) {
     coding.has_minimum = type == LS_Q4_1 || type == LS_Q5_1;
     coding.has_fifth = type == LS_Q5_0 || type == LS_Q5_1;
     const float levels = coding.has_fifth ? 32.0F : 16.0F;
-    const float range = coding.is_bytes      ? fabsf(extreme)
-                        : coding.has_minimum ? highest - coding.lowest
-                                             : extreme;
+    const float range = coding.is_bytes ? fabsf(extreme) : coding.has_minimum ? highest - coding.lowest : extreme;
     const float scale = range / (coding.is_bytes ? 127.0F : coding.has_minimum ? levels - 1 : -levels / 2);
     coding.inverse = scale != 0.0F ? 1.0F / scale : 0.0F;
     coding.scale = largest > LS_INFINITY_BITS ? ls_nan() : scale;

@@ -61,7 +61,7 @@ struct ls_recurrence_args {
     struct ls_series rate, gate;                /* by head */
     const int32_t *indices;                     /* NULL, or the state that each sequence starts from */
     float *outputs;                             /* row, group, token, sequence */
-    char *snapshots; /* the states after the last tokens, each laid out as `state` */
+    char *snapshots;                            /* the states after the last tokens, each laid out as `state` */
     int64_t snapshot_count, tokens, sequences;
     uint32_t head_rows; /* a group is whole heads */
     int recurrence;
@@ -88,8 +88,7 @@ LS_FN int ls_state_vectors(int recurrence) {
 }
 
 /* The floats that a token has in the stage: its vectors, then the scalars of each row. */
-#define LS_STAGED_FLOATS(vectors, slots)                                                                     \
-    ((vectors) * (slots)*LS_STATE_LANES + LS_STATE_SCALARS * LS_STATE_ROWS)
+#define LS_STAGED_FLOATS(vectors, slots) ((vectors) * (slots)*LS_STATE_LANES + LS_STATE_SCALARS * LS_STATE_ROWS)
 
 LS_FN int ls_staged_floats(struct ls_state_form form) {
     return LS_STAGED_FLOATS(ls_state_vectors(form.recurrence), form.slots);
@@ -130,29 +129,25 @@ LS_FN uint32_t ls_state_head(const struct ls_recurrence_args *args, struct ls_st
 }
 
 /* For the vectors. */
-LS_FN const char *ls_series_of_group(const struct ls_series *series, struct ls_state_tile tile,
-                                     int64_t token) {
+LS_FN const char *ls_series_of_group(const struct ls_series *series, struct ls_state_tile tile, int64_t token) {
     return series->data + (uint32_t)tile.group % series->heads * series->head + token * series->token +
            (uint32_t)tile.sequence / series->sharers * series->sequence;
 }
 
 /* For the other operands, which no heads or sequences share. */
-LS_FN const float *ls_series_of_head(const struct ls_series *series, uint32_t head, int64_t token,
-                                     int64_t sequence) {
-    return (const float *)(series->data + head * series->head + token * series->token +
-                           sequence * series->sequence);
+LS_FN const float *ls_series_of_head(const struct ls_series *series, uint32_t head, int64_t token, int64_t sequence) {
+    return (const float *)(series->data + head * series->head + token * series->token + sequence * series->sequence);
 }
 
 /* Where element i of a token's vector is staged. */
 LS_FN float *ls_stage_place(struct ls_state_form form, float *stage, int token, int vector, int i) {
-    const int at = token * ls_staged_floats(form) +
-                   ls_staged_element(form, vector, i % LS_STATE_LANES, i / LS_STATE_LANES);
+    const int at =
+        token * ls_staged_floats(form) + ls_staged_element(form, vector, i % LS_STATE_LANES, i / LS_STATE_LANES);
     return stage + at;
 }
 
-LS_FN void ls_stage_vector(const struct ls_recurrence_args *args, struct ls_state_form form,
-                           struct ls_state_tile tile, int vector, int64_t first, int count, float *stage,
-                           struct ls_team team) {
+LS_FN void ls_stage_vector(const struct ls_recurrence_args *args, struct ls_state_form form, struct ls_state_tile tile,
+                           int vector, int64_t first, int count, float *stage, struct ls_team team) {
     const struct ls_series *series = &args->vectors[vector];
     const char *start = ls_series_of_group(series, tile, first);
     LS_UNROLL(1)
@@ -181,12 +176,12 @@ LS_FN void ls_stage_decays(struct ls_state_form form, int count, float *stage, s
     }
 }
 
-LS_FN void ls_stage_scalars(const struct ls_recurrence_args *args, struct ls_state_form form,
-                            struct ls_state_tile tile, int64_t token, int row, float *staged) {
+LS_FN void ls_stage_scalars(const struct ls_recurrence_args *args, struct ls_state_form form, struct ls_state_tile tile,
+                            int64_t token, int row, float *staged) {
     const bool scans = form.recurrence == LS_SCAN || form.recurrence == LS_FINE_SCAN;
     const uint32_t head = ls_state_head(args, tile, row);
-    const float value = ls_series_of_head(&args->values, (uint32_t)tile.group, token,
-                                          tile.sequence)[ls_state_row(args, tile, row)];
+    const float value =
+        ls_series_of_head(&args->values, (uint32_t)tile.group, token, tile.sequence)[ls_state_row(args, tile, row)];
     const float given =
         form.recurrence <= LS_FINE_SCAN ? *ls_series_of_head(&args->rate, head, token, tile.sequence) : 0.0F;
     const float gate = form.recurrence == LS_DELTA || form.recurrence == LS_SCAN
@@ -199,9 +194,8 @@ LS_FN void ls_stage_scalars(const struct ls_recurrence_args *args, struct ls_sta
 }
 
 /* Stages `count` tokens from `first`, once every member is done with those before. */
-LS_FN void ls_stage_chunk(const struct ls_recurrence_args *args, struct ls_state_form form,
-                          struct ls_state_tile tile, int64_t first, int count, float *stage,
-                          struct ls_team team) {
+LS_FN void ls_stage_chunk(const struct ls_recurrence_args *args, struct ls_state_form form, struct ls_state_tile tile,
+                          int64_t first, int count, float *stage, struct ls_team team) {
     ls_team_meet();
     LS_UNROLL(1)
     for (int vector = 0; vector < ls_state_vectors(form.recurrence); vector++) {
@@ -228,12 +222,11 @@ struct ls_state_lane {
 };
 
 /* Fills in a lane whose place is set. Returns false if the sequence's index is out of range. */
-LS_FN bool ls_lane_load(const struct ls_recurrence_args *args, struct ls_state_form form,
-                        struct ls_state_tile tile, struct ls_state_lane *own) {
+LS_FN bool ls_lane_load(const struct ls_recurrence_args *args, struct ls_state_form form, struct ls_state_tile tile,
+                        struct ls_state_lane *own) {
     const int64_t index = args->indices ? args->indices[tile.sequence] : tile.sequence;
     const bool valid = index >= 0 && index < args->state.ne[3];
-    const char *from =
-        ls_row_at(&args->state, ls_state_row(args, tile, own->row), tile.group, valid ? index : 0);
+    const char *from = ls_row_at(&args->state, ls_state_row(args, tile, own->row), tile.group, valid ? index : 0);
     const float *gate = form.recurrence == LS_FINE_SCAN
                             ? ls_series_of_head(&args->gate, ls_state_head(args, tile, own->row), 0, 0)
                             : NULL;
@@ -250,8 +243,8 @@ LS_FN bool ls_lane_load(const struct ls_recurrence_args *args, struct ls_state_f
 
 /* The last snapshot is the state after all tokens, the one before it after all but one, and so on. Those that
  * reach back past the first token hold the state before it. Call this for each `done` from 0 to all. */
-LS_FN void ls_lane_save(const struct ls_recurrence_args *args, struct ls_state_form form,
-                        struct ls_state_tile tile, const struct ls_state_lane *own, int64_t done) {
+LS_FN void ls_lane_save(const struct ls_recurrence_args *args, struct ls_state_form form, struct ls_state_tile tile,
+                        const struct ls_state_lane *own, int64_t done) {
     const struct ls_view *state = &args->state;
     const int64_t last = args->snapshot_count - 1 - (args->tokens - done);
     if (last < 0 || !ls_state_row_exists(args, tile, own->row)) {
@@ -260,8 +253,8 @@ LS_FN void ls_lane_save(const struct ls_recurrence_args *args, struct ls_state_f
     const int64_t size = state->ne[0] * state->ne[1] * state->ne[2] * (int64_t)sizeof(float);
     LS_UNROLL(1)
     for (int64_t snapshot = done ? last : 0; snapshot <= last; snapshot++) {
-        char *to = args->snapshots + (snapshot * args->sequences + tile.sequence) * size +
-                   tile.group * state->nb[2] + (tile.first_row + own->row) * state->nb[1];
+        char *to = args->snapshots + (snapshot * args->sequences + tile.sequence) * size + tile.group * state->nb[2] +
+                   (tile.first_row + own->row) * state->nb[1];
         for (int slot = 0; slot < form.slots; slot++) {
             const int i = slot * LS_STATE_LANES + own->lane;
             if (i < (int)state->ne[0]) {
@@ -281,9 +274,8 @@ LS_FN float ls_lane_recall(struct ls_state_form form, const float *staged, struc
     float sum = 0.0F;
     for (int slot = 0; slot < form.slots; slot++) {
         if (form.recurrence != LS_RWKV7) {
-            own->s[slot] *=
-                staged[form.recurrence == LS_DELTA ? ls_staged_scalar(form, LS_ROW_DECAY, own->row)
-                                                   : ls_staged_element(form, LS_DECAY, own->lane, slot)];
+            own->s[slot] *= staged[form.recurrence == LS_DELTA ? ls_staged_scalar(form, LS_ROW_DECAY, own->row)
+                                                               : ls_staged_element(form, LS_DECAY, own->lane, slot)];
         }
         const int probe = form.recurrence == LS_RWKV7 ? LS_PROBE : LS_KEY;
         sum = fmaf(own->s[slot], staged[ls_staged_element(form, probe, own->lane, slot)], sum);
@@ -291,8 +283,7 @@ LS_FN float ls_lane_recall(struct ls_state_form form, const float *staged, struc
     return sum;
 }
 
-LS_FN float ls_lane_decay(struct ls_state_form form, const float *staged, const struct ls_state_lane *own,
-                          int slot) {
+LS_FN float ls_lane_decay(struct ls_state_form form, const float *staged, const struct ls_state_lane *own, int slot) {
     if (form.recurrence == LS_FINE_SCAN) {
         return ls_exp(staged[ls_staged_scalar(form, LS_RATE, own->row)] * own->gate[slot]);
     }
@@ -301,8 +292,7 @@ LS_FN float ls_lane_decay(struct ls_state_form form, const float *staged, const 
 }
 
 /* The rest of a token. Returns the lane's share of the output. */
-LS_FN float ls_lane_update(struct ls_state_form form, const float *staged, struct ls_state_lane *own,
-                           float recalled) {
+LS_FN float ls_lane_update(struct ls_state_form form, const float *staged, struct ls_state_lane *own, float recalled) {
     const float value = staged[ls_staged_scalar(form, LS_VALUE, own->row)];
     const float correction = (value - recalled) * staged[ls_staged_scalar(form, LS_RATE, own->row)];
     float sum = 0.0F;
@@ -322,8 +312,8 @@ LS_FN float ls_lane_update(struct ls_state_form form, const float *staged, struc
     return sum;
 }
 
-LS_FN void ls_state_output(const struct ls_recurrence_args *args, struct ls_state_tile tile, int row,
-                           int64_t token, float sum) {
+LS_FN void ls_state_output(const struct ls_recurrence_args *args, struct ls_state_tile tile, int row, int64_t token,
+                           float sum) {
     if (ls_state_row_exists(args, tile, row)) {
         const int64_t group = (tile.sequence * args->tokens + token) * args->state.ne[2] + tile.group;
         args->outputs[group * args->state.ne[1] + tile.first_row + row] = ls_canonical(sum * args->scale);

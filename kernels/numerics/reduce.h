@@ -64,8 +64,7 @@ LS_FN float ls_reduce_mean(const struct ls_reduce_row *row, float sum) {
     return sum / (float)row->length;
 }
 
-LS_FN float ls_lane_squares(const struct ls_reduce_args *args, const struct ls_reduce_row *row, int lane,
-                            float sum) {
+LS_FN float ls_lane_squares(const struct ls_reduce_args *args, const struct ls_reduce_row *row, int lane, float sum) {
     const float mean = ls_reduce_mean(row, sum);
     float squares = 0.0F;
     LS_UNROLL(4)
@@ -77,8 +76,8 @@ LS_FN float ls_lane_squares(const struct ls_reduce_args *args, const struct ls_r
 }
 
 /* Writes the lane's share of the result. */
-LS_FN void ls_lane_finish(const struct ls_reduce_args *args, const struct ls_reduce_row *row, int lane,
-                          float sum, float squares) {
+LS_FN void ls_lane_finish(const struct ls_reduce_args *args, const struct ls_reduce_row *row, int lane, float sum,
+                          float squares) {
     const float mean = ls_reduce_mean(row, sum);
     if (!ls_reduce_needs_squares(args)) {
         if (lane == 0) {
@@ -91,8 +90,7 @@ LS_FN void ls_lane_finish(const struct ls_reduce_args *args, const struct ls_red
                                                            : ls_norm_factor(squares, row->length, args->eps);
     LS_UNROLL(4)
     for (int64_t i = lane; i < row->length; i += row->lanes) {
-        ls_store_float(LS_F32, row->dst + i * args->dst.nb[0],
-                       (ls_reduce_element(args, row, i) - mean) * factor);
+        ls_store_float(LS_F32, row->dst + i * args->dst.nb[0], (ls_reduce_element(args, row, i) - mean) * factor);
     }
 }
 

@@ -78,15 +78,12 @@ LS_FN const struct ls_rope_job *ls_rope_job_of(const struct ls_rope_args *args, 
 }
 
 /* Where in its head member 0 or 1 of a pair lies. */
-LS_FN int ls_rope_member(const struct ls_rope_args *args, const struct ls_rope_job *job, int pair,
-                         int member) {
-    return 2 * pair < job->rotated && args->angles.split_halves ? pair + member * job->rotated / 2
-                                                                : 2 * pair + member;
+LS_FN int ls_rope_member(const struct ls_rope_args *args, const struct ls_rope_job *job, int pair, int member) {
+    return 2 * pair < job->rotated && args->angles.split_halves ? pair + member * job->rotated / 2 : 2 * pair + member;
 }
 
 LS_FN int64_t ls_rope_cell(const struct ls_rope_job *job, int64_t token) {
-    return job->cells ? ls_load_index(job->cell_type, job->cells + token * (job->cell_type == LS_I64 ? 8 : 4))
-                      : token;
+    return job->cells ? ls_load_index(job->cell_type, job->cells + token * (job->cell_type == LS_I64 ? 8 : 4)) : token;
 }
 
 /* Sections follow one another, or the first three take turns and the fourth has the turns that they have no use for. */
@@ -103,15 +100,13 @@ struct ls_angle {
     float sine, cosine; /* times the magnitude */
 };
 
-LS_FN struct ls_angle ls_rope_angle(const struct ls_rope_args *args, double frequency, int pair,
-                                    int64_t token) {
+LS_FN struct ls_angle ls_rope_angle(const struct ls_rope_args *args, double frequency, int pair, int64_t token) {
     if (args->angles.period) {
         token += ls_rope_section(&args->angles, pair) * args->angles.section_stride;
     }
     const double turns = frequency * args->angles.positions[token];
     struct ls_angle angle;
-    ls_sincos_turns(args->angles.divisors ? turns / args->angles.divisors[pair] : turns, &angle.sine,
-                    &angle.cosine);
+    ls_sincos_turns(args->angles.divisors ? turns / args->angles.divisors[pair] : turns, &angle.sine, &angle.cosine);
     angle.sine *= args->angles.magnitude;
     angle.cosine *= args->angles.magnitude;
     return angle;
@@ -164,8 +159,7 @@ LS_FN bool ls_rope_turn(const struct ls_rope_args *args, const struct ls_rope_pl
     }
     for (int h = 0; h < LS_ROPE_HEADS; h++) {
         for (int i = 0; i < 2; i++) { /* a head past the last stores the first again */
-            ls_store_float(to_type,
-                           place->to[i] + cell * job->dst.nb[2] + (h < place->heads ? h : 0) * job->dst.nb[1],
+            ls_store_float(to_type, place->to[i] + cell * job->dst.nb[2] + (h < place->heads ? h : 0) * job->dst.nb[1],
                            x[h][i]);
         }
     }

@@ -98,8 +98,7 @@ LS_FN void ls_route_score(const struct ls_route_args *args, int64_t token, struc
     }
     LS_UNROLL(1)
     for (int i = warp.member; i < args->experts; i += warp.size) {
-        room.ranks[i] =
-            ls_sort_rank(args->preferences ? room.scores[i] + args->preferences[i] : room.scores[i], true);
+        room.ranks[i] = ls_sort_rank(args->preferences ? room.scores[i] + args->preferences[i] : room.scores[i], true);
     }
 }
 
@@ -125,18 +124,15 @@ LS_FN void ls_route_choose(const struct ls_route_args *args, int64_t token, stru
     if (args->softens) {
         ls_route_softmax(room.weights, args->used, warp);
     }
-    const float sum =
-        ls_clamp(ls_warp_sum_in_pairs(room.weights, args->used, warp), args->lowest, args->highest);
+    const float sum = ls_clamp(ls_warp_sum_in_pairs(room.weights, args->used, warp), args->lowest, args->highest);
     for (int place = warp.member; place < args->used; place += warp.size) {
         const float x = args->normalises ? ls_canonical(room.weights[place] / sum) : room.weights[place];
-        args->weights[token * args->used + place] =
-            args->scales ? ls_canonical(fmaf(x, args->scale, args->bias)) : x;
+        args->weights[token * args->used + place] = args->scales ? ls_canonical(fmaf(x, args->scale, args->bias)) : x;
     }
 }
 
 struct ls_mix_args {
-    struct ls_view dst, experts, weights,
-        addend; /* element, token; element, expert, token; 1, expert, token */
+    struct ls_view dst, experts, weights, addend; /* element, token; element, expert, token; 1, expert, token */
 };
 
 LS_FN int64_t ls_mix_items(const struct ls_mix_args *args) {
@@ -149,8 +145,7 @@ LS_FN bool ls_mix_item(const struct ls_mix_args *args, int64_t item) {
     float sum = -0.0F; /* adding to it changes nothing, not even a zero's sign */
     LS_UNROLL(4)
     for (int expert = 0; expert < (int)args->experts.ne[1]; expert++) {
-        sum += *ls_float_at(&args->experts, i, expert, item, 0) *
-               *ls_float_at(&args->weights, 0, expert, item, 0);
+        sum += *ls_float_at(&args->experts, i, expert, item, 0) * *ls_float_at(&args->weights, 0, expert, item, 0);
     }
     *ls_float_at(&args->dst, i, item, 0, 0) = ls_canonical(sum + addend);
     return true;

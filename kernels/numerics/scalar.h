@@ -132,8 +132,7 @@ LS_FN float ls_from_bf16(uint16_t h) {
 
 LS_FN uint16_t ls_to_bf16(float x) {
     const uint32_t bits = ls_bits(x);
-    return (uint16_t)(ls_magnitude_bits(x) > LS_INFINITY_BITS ? 0x7FFF
-                                                              : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
+    return (uint16_t)(ls_magnitude_bits(x) > LS_INFINITY_BITS ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
 }
 
 /* e^x within 2 ulp. Zero below -104, infinity above 89. */

@@ -28,18 +28,15 @@ LS_FN struct ls_softmax_row ls_softmax_row_at(const struct ls_softmax_args *args
     struct ls_softmax_row row;
     row.dst = (float *)ls_element(&args->dst, at);
     row.x = (const float *)ls_element(&args->x, at);
-    row.mask = mask->data
-                   ? ls_row_at(mask, at.i[1], ls_wrap(at.i[2], mask->ne[2]), ls_wrap(at.i[3], mask->ne[3]))
-                   : NULL;
+    row.mask =
+        mask->data ? ls_row_at(mask, at.i[1], ls_wrap(at.i[2], mask->ne[2]), ls_wrap(at.i[3], mask->ne[3])) : NULL;
     row.slope = ls_alibi_slope(args->max_bias, at.i[2], args->x.ne[2]);
     row.sink = args->sinks ? args->sinks[at.i[2]] : -INFINITY;
     return row;
 }
 
-LS_FN float ls_softmax_logit(const struct ls_softmax_args *args, const struct ls_softmax_row *row,
-                             int64_t i) {
-    const float mask =
-        row->mask ? ls_load_float((int)args->mask.type, row->mask + i * args->mask.nb[0]) : 0.0F;
+LS_FN float ls_softmax_logit(const struct ls_softmax_args *args, const struct ls_softmax_row *row, int64_t i) {
+    const float mask = row->mask ? ls_load_float((int)args->mask.type, row->mask + i * args->mask.nb[0]) : 0.0F;
     return mask == -INFINITY ? mask : fmaf(row->x[i], args->scale, mask * row->slope);
 }
 

@@ -28,9 +28,7 @@ struct ls_sort_pass {
 LS_FN uint32_t ls_sort_rank(float x, bool descending) {
     const uint32_t magnitude = ls_magnitude_bits(x);
     const bool early = (ls_bits(x) >> 31) != descending;
-    return magnitude > LS_INFINITY_BITS ? UINT32_MAX
-           : early                      ? 0x80000000U - magnitude
-                                        : 0x80000000U + magnitude;
+    return magnitude > LS_INFINITY_BITS ? UINT32_MAX : early ? 0x80000000U - magnitude : 0x80000000U + magnitude;
 }
 
 LS_FN uint64_t ls_sort_key(float x, bool descending, int64_t index) {
@@ -44,9 +42,7 @@ LS_FN int64_t ls_sort_batch(const struct ls_sort_args *args) {
 }
 
 LS_FN int64_t ls_sort_scratch(const struct ls_sort_args *args) {
-    return args->x.ne[0] <= LS_SORT_TILE
-               ? 0
-               : ls_sort_batch(args) * args->x.ne[0] * 2 * (int64_t)sizeof(uint64_t);
+    return args->x.ne[0] <= LS_SORT_TILE ? 0 : ls_sort_batch(args) * args->x.ne[0] * 2 * (int64_t)sizeof(uint64_t);
 }
 
 /* Steps from a zeroed pass through all of them. Returns false after the last. */
@@ -72,16 +68,15 @@ LS_FN int64_t ls_sort_kept(const struct ls_sort_args *args, int64_t start, int64
     return ls_max(ls_min(ls_min(width, args->x.ne[0] - start), args->dst.ne[0]), 0);
 }
 
-LS_FN void ls_sort_emit(const struct ls_sort_args *args, const struct ls_sort_pass *pass, int64_t row,
-                        int64_t start, int64_t rank, uint64_t key) {
+LS_FN void ls_sort_emit(const struct ls_sort_args *args, const struct ls_sort_pass *pass, int64_t row, int64_t start,
+                        int64_t rank, uint64_t key) {
     if (rank >= ls_sort_kept(args, start, pass->width)) {
         return;
     }
     if (pass->to) {
         pass->to[row * args->x.ne[0] + start + rank] = key;
     } else {
-        *(int32_t *)(ls_row(&args->dst, pass->first_row + row) + rank * args->dst.nb[0]) =
-            (int32_t)(key & INT32_MAX);
+        *(int32_t *)(ls_row(&args->dst, pass->first_row + row) + rank * args->dst.nb[0]) = (int32_t)(key & INT32_MAX);
     }
 }
 
@@ -90,16 +85,15 @@ LS_FN int64_t ls_sort_tiles(const struct ls_sort_args *args, const struct ls_sor
 }
 
 /* A bitonic network on `keys`, which the team shares. */
-LS_FN void ls_sort_tile(const struct ls_sort_args *args, const struct ls_sort_pass *pass, int64_t tile,
-                        uint64_t *keys, struct ls_team team) {
+LS_FN void ls_sort_tile(const struct ls_sort_args *args, const struct ls_sort_pass *pass, int64_t tile, uint64_t *keys,
+                        struct ls_team team) {
     const int width = (int)pass->width;
     const int64_t start = ls_peel(&tile, ls_ceil_div(args->x.ne[0], width)) * width;
     const char *x = ls_row(&args->x, pass->first_row + tile);
     for (int i = team.member; i < width; i += team.size) {
         const int64_t at = start + i;
-        keys[i] = at < args->x.ne[0]
-                      ? ls_sort_key(*(const float *)(x + at * args->x.nb[0]), args->descending != 0, at)
-                      : UINT64_MAX;
+        keys[i] = at < args->x.ne[0] ? ls_sort_key(*(const float *)(x + at * args->x.nb[0]), args->descending != 0, at)
+                                     : UINT64_MAX;
     }
     ls_team_meet();
     for (int span = 2; span <= width; span *= 2) {

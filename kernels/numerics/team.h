@@ -18,8 +18,7 @@ LS_FN void ls_team_meet(void) {
 /* Starts a copy from global memory to the team's own. A member can have many under way, with no register for any. */
 LS_FN void ls_team_fetch(float *to, const float *from) {
 #ifdef __CUDA_ARCH__
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"((uint32_t)__cvta_generic_to_shared(to)),
-                 "l"(from)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"((uint32_t)__cvta_generic_to_shared(to)), "l"(from)
                  : "memory");
 #else
     *to = *from;
@@ -37,10 +36,10 @@ LS_FN void ls_team_await_fetches(void) {
 enum { LS_WARP_MEMBERS = 32 };
 
 #ifdef __CUDA_ARCH__
-#define LS_ACROSS_WARP(x, combined)                                                                          \
-    for (int distance = 1; distance < LS_WARP_MEMBERS; distance *= 2) {                                      \
-        const auto other = __shfl_xor_sync(0xFFFFFFFFU, x, distance);                                        \
-        x = combined;                                                                                        \
+#define LS_ACROSS_WARP(x, combined)                                                                                    \
+    for (int distance = 1; distance < LS_WARP_MEMBERS; distance *= 2) {                                                \
+        const auto other = __shfl_xor_sync(0xFFFFFFFFU, x, distance);                                                  \
+        x = combined;                                                                                                  \
     }
 #else
 #define LS_ACROSS_WARP(x, combined)

@@ -45,9 +45,7 @@ LS_FN int ls_grid_exponent(const struct ls_survey *survey) {
 }
 
 LS_FN int64_t ls_grid_units(const struct ls_survey *survey, float x) {
-    return ls_magnitude_bits(x) < LS_INFINITY_BITS
-               ? (int64_t)rint(x * ls_wide_pow2(-ls_grid_exponent(survey)))
-               : 0;
+    return ls_magnitude_bits(x) < LS_INFINITY_BITS ? (int64_t)rint(x * ls_wide_pow2(-ls_grid_exponent(survey))) : 0;
 }
 
 /* The sum of terms 0..last, given that of their units. */

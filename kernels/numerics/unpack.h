@@ -6,16 +6,15 @@
 #include "kernels/numerics/unpack_linear.h"
 #include "kernels/numerics/unpack_ternary.h"
 
-LS_FN void ls_unpack_inline(int type, const int8_t *books, const char *row, int64_t group,
-                            struct ls_group *out) {
+LS_FN void ls_unpack_inline(int type, const int8_t *books, const char *row, int64_t group, struct ls_group *out) {
     struct ls_block at;
     out->offset[0] = out->offset[1] = 0.0F;
-#define LS_TYPE_UNPACK(name, host, elements, size, family, codebook)                                         \
-    case LS_##name:                                                                                          \
-        at.bytes = (const uint8_t *)row + group / ((elements) / LS_GROUP) * (size);                          \
-        at.book = LS_BOOK_##codebook == LS_BOOK_NONE ? books : books + ls_book_at(LS_BOOK_##codebook);       \
-        at.group = (int)((uint64_t)group % ((elements) / LS_GROUP));                                         \
-        ls_unpack_##name(at, out);                                                                           \
+#define LS_TYPE_UNPACK(name, host, elements, size, family, codebook)                                                   \
+    case LS_##name:                                                                                                    \
+        at.bytes = (const uint8_t *)row + group / ((elements) / LS_GROUP) * (size);                                    \
+        at.book = LS_BOOK_##codebook == LS_BOOK_NONE ? books : books + ls_book_at(LS_BOOK_##codebook);                 \
+        at.group = (int)((uint64_t)group % ((elements) / LS_GROUP));                                                   \
+        ls_unpack_##name(at, out);                                                                                     \
         break;
     switch (type) {
         LS_BLOCK_TYPES(LS_TYPE_UNPACK)

@@ -20,8 +20,8 @@ LS_FN void ls_unpack_IQ4_NL(struct ls_block at, struct ls_group *out) {
 
 /* The scale, the high 2 and the low 4 bits of eight factors, then nibbles. */
 LS_FN void ls_unpack_IQ4_XS(struct ls_block at, struct ls_group *out) {
-    const int factor = (at.bytes[4 + at.group / 2] >> at.group % 2 * 4 & 15) |
-                       (ls_u16_at(at.bytes, 2) >> 2 * at.group & 3) << 4;
+    const int factor =
+        (at.bytes[4 + at.group / 2] >> at.group % 2 * 4 & 15) | (ls_u16_at(at.bytes, 2) >> 2 * at.group & 3) << 4;
     ls_look_up_nibbles(at, 8 + at.group * 16, 16, out->q);
     out->scale[0] = out->scale[1] = ls_f16_at(at.bytes) * (float)(factor - 32);
 }
@@ -38,14 +38,12 @@ LS_FN void ls_unpack_NVFP4(struct ls_block at, struct ls_group *out) {
     for (int half = 0; half < 2; half++) {
         const int n = 2 * at.group + half;
         ls_look_up_nibbles(at, 4 + n * 8, 8, half ? out->q + 16 : out->q);
-        out->scale[half] =
-            at.bytes[n] == 0x7F ? 0.0F : ls_from_f16((uint16_t)((at.bytes[n] & 0x7F) << 7)) * 128.0F;
+        out->scale[half] = at.bytes[n] == 0x7F ? 0.0F : ls_from_f16((uint16_t)((at.bytes[n] & 0x7F) << 7)) * 128.0F;
     }
 }
 
 /* Elements `first` and up of a group: an entry of `count` magnitudes, with the group's 32 sign bits. */
-LS_FN void ls_take_entry(struct ls_block at, int entry, int count, uint32_t signs, int first,
-                         struct ls_group *out) {
+LS_FN void ls_take_entry(struct ls_block at, int entry, int count, uint32_t signs, int first, struct ls_group *out) {
     LS_UNROLL(1)
     for (int i = 0; i < count; i++) {
         const int8_t magnitude = at.book[entry * count + i];
@@ -93,8 +91,7 @@ LS_FN void ls_unpack_IQ2_XS(struct ls_block at, struct ls_group *out) {
         const int code = ls_u16_at(at.bytes, 2 + at.group * 8 + n * 2);
         ls_take_entry(at, code & 511, 8, ls_eight_signs((uint32_t)code >> 9) << 8 * n, 8 * n, out);
     }
-    ls_set_odd_scales(ls_f16_at(at.bytes) / 8, at.bytes[66 + at.group] & 15, at.bytes[66 + at.group] >> 4,
-                      out);
+    ls_set_odd_scales(ls_f16_at(at.bytes) / 8, at.bytes[66 + at.group] & 15, at.bytes[66 + at.group] >> 4, out);
 }
 
 /* The low bytes of 32 entries, 32 bytes of signs, the entries' high 2 bits, then the factors. */
@@ -103,8 +100,7 @@ LS_FN void ls_unpack_IQ2_S(struct ls_block at, struct ls_group *out) {
         const int entry = at.bytes[2 + at.group * 4 + n] | (at.bytes[66 + at.group] >> 2 * n & 3) << 8;
         ls_take_entry(at, entry, 8, ls_u32_at(at.bytes, 34 + at.group * 4), 8 * n, out);
     }
-    ls_set_odd_scales(ls_f16_at(at.bytes) / 8, at.bytes[74 + at.group] & 15, at.bytes[74 + at.group] >> 4,
-                      out);
+    ls_set_odd_scales(ls_f16_at(at.bytes) / 8, at.bytes[74 + at.group] & 15, at.bytes[74 + at.group] >> 4, out);
 }
 
 /* 64 entries of four, then for each group a word as in IQ2_XXS. */
@@ -138,8 +134,7 @@ LS_FN void ls_take_shifted_entry(struct ls_block at, int entry, bool down, int f
 LS_FN void ls_unpack_IQ1_S(struct ls_block at, struct ls_group *out) {
     const int rest = ls_u16_at(at.bytes, 34 + at.group * 2);
     for (int n = 0; n < 4; n++) {
-        ls_take_shifted_entry(at, at.bytes[2 + at.group * 4 + n] | (rest >> 3 * n & 7) << 8, rest >> 15,
-                              8 * n, out);
+        ls_take_shifted_entry(at, at.bytes[2 + at.group * 4 + n] | (rest >> 3 * n & 7) << 8, rest >> 15, 8 * n, out);
     }
     ls_set_odd_scales(ls_f16_at(at.bytes) / 8, rest >> 12 & 7, rest >> 12 & 7, out);
 }

@@ -27,8 +27,7 @@ LS_FN void ls_unpack_k(const uint8_t *block, int group, bool has_fifth, struct l
     const int scale = group < 4 ? factors[0] & 63 : (factors[8] & 15) | (factors[0] >> 6) << 4;
     const int minimum = group < 4 ? factors[4] & 63 : factors[8] >> 4 | (factors[4] >> 6) << 4;
     for (int i = 0; i < LS_GROUP; i++) {
-        out->q[i] =
-            (int8_t)((nibbles[i] >> group % 2 * 4 & 15) | (has_fifth ? (fifth[i] >> group & 1) << 4 : 0));
+        out->q[i] = (int8_t)((nibbles[i] >> group % 2 * 4 & 15) | (has_fifth ? (fifth[i] >> group & 1) << 4 : 0));
     }
     out->scale[0] = out->scale[1] = ls_f16_at(block) * (float)scale;
     out->offset[0] = out->offset[1] = ls_f16_at(block + 2) * (float)minimum;
@@ -93,13 +92,11 @@ LS_FN void ls_unpack_Q2_K(struct ls_block at, struct ls_group *out) {
 /* 32 bytes of third bits, 64 of bit pairs, 12 of 6-bit factors, then the scale. */
 LS_FN void ls_unpack_Q3_K(struct ls_block at, struct ls_group *out) {
     for (int i = 0; i < LS_GROUP; i++) {
-        out->q[i] =
-            (int8_t)((ls_strided_pair(at.bytes + 32, at.group, i) | (at.bytes[i] >> at.group & 1) << 2) - 4);
+        out->q[i] = (int8_t)((ls_strided_pair(at.bytes + 32, at.group, i) | (at.bytes[i] >> at.group & 1) << 2) - 4);
     }
     for (int half = 0; half < 2; half++) {
         const int n = 2 * at.group + half;
-        const int factor = (at.bytes[96 + n % 8] >> n / 8 * 4 & 15) | (at.bytes[104 + n % 4] >> n / 4 * 2 & 3)
-                                                                          << 4;
+        const int factor = (at.bytes[96 + n % 8] >> n / 8 * 4 & 15) | (at.bytes[104 + n % 4] >> n / 4 * 2 & 3) << 4;
         out->scale[half] = ls_f16_at(at.bytes + 108) * (float)(factor - 32);
     }
 }

@@ -30,8 +30,7 @@ static int task_rows(const struct ls_attention_args *args) {
 }
 
 /* One cell of the cache, rounded to f16. */
-static void read_cell(const struct ls_view *cache, struct ls_query_tile tile, int64_t key,
-                      float *restrict out) {
+static void read_cell(const struct ls_view *cache, struct ls_query_tile tile, int64_t key, float *restrict out) {
     const char *cell = ls_row_at(cache, key, tile.kv_head, tile.stream);
     const int type = (int)cache->type;
     const int64_t size = cache->ne[0];
@@ -52,8 +51,7 @@ static void read_cell(const struct ls_view *cache, struct ls_query_tile tile, in
 }
 
 /* Returns the exponent of the key's values. */
-static int read_values(const struct ls_attention_args *args, struct ls_query_tile tile, int64_t key,
-                       float *values) {
+static int read_values(const struct ls_attention_args *args, struct ls_query_tile tile, int64_t key, float *values) {
     read_cell(&args->v, tile, key, values);
     uint32_t largest = 0;
     for (int64_t i = 0; i < args->v.ne[0]; i++) {
@@ -105,8 +103,7 @@ static void take_score(const struct ls_attention_args *args, struct row *row, in
     row->sums.value_top = (int)ls_max(row->sums.value_top, ls_top(ls_level(score) + exponent));
 }
 
-static void score_keys(const struct ls_attention_args *args, struct workspace *work, int64_t first,
-                       int count) {
+static void score_keys(const struct ls_attention_args *args, struct workspace *work, int64_t first, int count) {
     const int size = (int)ls_round_up(args->k.ne[0], LS_STEP);
     int exponents[LS_LANES];
     bool any = false;

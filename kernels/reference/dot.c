@@ -4,8 +4,7 @@
 enum { GRAIN_TERMS = 1 << 15 };
 
 static int run(ls_task *task, const struct ls_dot_args *args, const struct ls_launch *launch) {
-    return ls_pool_run(task, args, launch, args->dst.ne[0] * ls_rows(&args->dst),
-                       GRAIN_TERMS / (args->a.ne[0] + 1));
+    return ls_pool_run(task, args, launch, args->dst.ne[0] * ls_rows(&args->dst), GRAIN_TERMS / (args->a.ne[0] + 1));
 }
 
 static void store(const struct ls_launch *launch, struct ls_dot_operands operands, float result) {
@@ -28,8 +27,7 @@ static int f32_task(const void *opaque, const struct ls_launch *launch, int64_t 
         for (; k + ROUND <= length; k += ROUND) {
             for (int64_t lane = 0; lane < LS_DOT_LANES; lane++) {
                 for (int i = 0; i < LS_DOT_RUN; i++) {
-                    lanes[lane] =
-                        fmaf(a[k + lane * LS_DOT_RUN + i], b[k + lane * LS_DOT_RUN + i], lanes[lane]);
+                    lanes[lane] = fmaf(a[k + lane * LS_DOT_RUN + i], b[k + lane * LS_DOT_RUN + i], lanes[lane]);
                 }
             }
         }

@@ -7,17 +7,17 @@ static void report_bad_index(const struct ls_launch *launch) {
     __atomic_store_n(&launch->trace->bad_index, launch->tag, __ATOMIC_RELAXED);
 }
 
-#define ITEM_KERNEL(name)                                                                                    \
-    static int name##_task(const void *args, const struct ls_launch *launch, int64_t first, int64_t end) {   \
-        for (int64_t item = first; item < end; item++) {                                                     \
-            if (!ls_##name##_item(args, item)) {                                                             \
-                report_bad_index(launch);                                                                    \
-            }                                                                                                \
-        }                                                                                                    \
-        return 0;                                                                                            \
-    }                                                                                                        \
-    int LS_VARIANT(name)(const struct ls_##name##_args *args, const struct ls_launch *launch) {              \
-        return ls_pool_run(name##_task, args, launch, ls_##name##_items(args), GRAIN);                       \
+#define ITEM_KERNEL(name)                                                                                              \
+    static int name##_task(const void *args, const struct ls_launch *launch, int64_t first, int64_t end) {             \
+        for (int64_t item = first; item < end; item++) {                                                               \
+            if (!ls_##name##_item(args, item)) {                                                                       \
+                report_bad_index(launch);                                                                              \
+            }                                                                                                          \
+        }                                                                                                              \
+        return 0;                                                                                                      \
+    }                                                                                                                  \
+    int LS_VARIANT(name)(const struct ls_##name##_args *args, const struct ls_launch *launch) {                        \
+        return ls_pool_run(name##_task, args, launch, ls_##name##_items(args), GRAIN);                                 \
     }
 
 ITEM_KERNEL(map)
@@ -37,8 +37,7 @@ int LS_VARIANT(late_mix)(const struct ls_mix_args *args, const struct ls_launch 
 }
 
 int LS_VARIANT(patch)(const struct ls_patch_args *args, const struct ls_launch *launch) {
-    const int code =
-        args->whole.dst.data != args->whole.src.data ? LS_VARIANT(copy)(&args->whole, launch) : 0;
+    const int code = args->whole.dst.data != args->whole.src.data ? LS_VARIANT(copy)(&args->whole, launch) : 0;
     return code         ? code
            : args->adds ? LS_VARIANT(map)(&args->window.add, launch)
                         : LS_VARIANT(copy)(&args->window.set, launch);

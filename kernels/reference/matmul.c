@@ -49,8 +49,8 @@ static int convert_task(const void *opaque, const struct ls_launch *launch, int6
     return 0;
 }
 
-static void decode_row(const struct ls_matmul_part *part, const int8_t *books, int64_t row, int first,
-                       int count, float *restrict out) {
+static void decode_row(const struct ls_matmul_part *part, const int8_t *books, int64_t row, int first, int count,
+                       float *restrict out) {
     const char *data = part->weights + row * part->row_bytes;
     const uint16_t *halves = (const uint16_t *)data + first;
     if (part->type == LS_F16) {
@@ -76,13 +76,12 @@ struct tile {
 };
 
 /* Returns whether the panel has wild operands. */
-static bool decode_panel(const struct ls_matmul_args *args, const struct ls_matmul_part *part,
-                         const struct tile *tile, int chunk, struct ls_lanes panel[LS_CHUNK]) {
+static bool decode_panel(const struct ls_matmul_args *args, const struct ls_matmul_part *part, const struct tile *tile,
+                         int chunk, struct ls_lanes panel[LS_CHUNK]) {
     const int count = (int)ls_min(args->k - chunk * LS_CHUNK, LS_CHUNK);
     _Alignas(64) float rows[LS_LANES][LS_CHUNK];
     for (int lane = 0; lane < LS_LANES; lane++) {
-        const int64_t row =
-            (int64_t)tile->expert * part->rows + ls_min(tile->first_row + lane, part->rows - 1);
+        const int64_t row = (int64_t)tile->expert * part->rows + ls_min(tile->first_row + lane, part->rows - 1);
         decode_row(part, args->books, row, chunk * LS_CHUNK, count, rows[lane]);
     }
     if (count < LS_CHUNK) {
@@ -97,8 +96,7 @@ static bool decode_panel(const struct ls_matmul_args *args, const struct ls_matm
 }
 
 static void sum_tile(const struct ls_matmul_args *args, const struct ls_launch *launch,
-                     const struct ls_matmul_part *part, const struct tile *tile,
-                     float totals[TASK_TOKENS][LS_LANES]) {
+                     const struct ls_matmul_part *part, const struct tile *tile, float totals[TASK_TOKENS][LS_LANES]) {
     const int chunks = ls_matmul_chunks(args->k);
     struct ls_lanes panel[LS_CHUNK];
     float sums[TASK_TOKENS][LS_LANES];
@@ -135,9 +133,9 @@ static void finish_tile(const struct ls_matmul_args *args, const struct ls_launc
         for (int lane = 0; lane < LS_LANES && tile->first_row + lane < part->rows; lane++) {
             const int row = tile->first_row + lane;
             const float addend = part->addend ? part->addend[token * part->addend_stride + row] : -0.0F;
-            part->dst[token * part->rows + row] = ls_canonical(
-                gated ? ls_matmul_gated(args->gate, totals[0][t][lane], totals[1][t][lane], scale)
-                      : ls_matmul_plain(totals[0][t][lane], scale, addend));
+            part->dst[token * part->rows + row] =
+                ls_canonical(gated ? ls_matmul_gated(args->gate, totals[0][t][lane], totals[1][t][lane], scale)
+                                   : ls_matmul_plain(totals[0][t][lane], scale, addend));
         }
     }
 }

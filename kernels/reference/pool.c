@@ -107,10 +107,8 @@ static void withdraw(void) {
     pthread_mutex_unlock(&pool.lock);
 }
 
-int ls_pool_run(ls_task *task, const void *args, const struct ls_launch *launch, int64_t items,
-                int64_t grain) {
-    struct job job = {
-        .task = task, .args = args, .launch = launch, .items = items, .grain = ls_max(grain, 1)};
+int ls_pool_run(ls_task *task, const void *args, const struct ls_launch *launch, int64_t items, int64_t grain) {
+    struct job job = {.task = task, .args = args, .launch = launch, .items = items, .grain = ls_max(grain, 1)};
     if (items <= job.grain) {
         work_on(&job);
         return atomic_load(&job.code);

@@ -3,9 +3,8 @@
 
 enum { GRAIN_ELEMENTS = 32768, MOST_SLOTS = LS_STATE_MAX_LENGTH / LS_STATE_LANES };
 
-static void walk_token(const struct ls_recurrence_args *args, struct ls_state_form form,
-                       struct ls_state_tile tile, const float *staged, int64_t token,
-                       struct ls_state_lane *lanes) {
+static void walk_token(const struct ls_recurrence_args *args, struct ls_state_form form, struct ls_state_tile tile,
+                       const float *staged, int64_t token, struct ls_state_lane *lanes) {
     float sums[LS_STATE_LANES];
     for (int lane = 0; lane < LS_STATE_LANES; lane++) {
         sums[lane] = ls_state_recalls(form) ? ls_lane_recall(form, staged, &lanes[lane]) : 0.0F;
@@ -36,8 +35,8 @@ static int tile_task(const void *opaque, const struct ls_launch *launch, int64_t
         }
         for (int64_t token = 0; token < args->tokens; token++) {
             if (token % LS_STATE_CHUNK == 0) {
-                ls_stage_chunk(args, form, tile, token, (int)ls_min(args->tokens - token, LS_STATE_CHUNK),
-                               stage, (struct ls_team){0, 1});
+                ls_stage_chunk(args, form, tile, token, (int)ls_min(args->tokens - token, LS_STATE_CHUNK), stage,
+                               (struct ls_team){0, 1});
             }
             for (int row = 0; row < LS_STATE_ROWS; row++) {
                 walk_token(args, form, tile, stage + token % LS_STATE_CHUNK * ls_staged_floats(form), token,

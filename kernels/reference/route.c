@@ -29,6 +29,5 @@ static int route_task(const void *opaque, const struct ls_launch *launch, int64_
 }
 
 int LS_VARIANT(route)(const struct ls_route_args *args, const struct ls_launch *launch) {
-    return ls_pool_run(route_task, args, launch, ls_ceil_div(args->tokens, ls_route_block_tokens(args)),
-                       GRAIN_BLOCKS);
+    return ls_pool_run(route_task, args, launch, ls_ceil_div(args->tokens, ls_route_block_tokens(args)), GRAIN_BLOCKS);
 }

@@ -8,8 +8,7 @@ static inline int ls_expert_at(const struct ls_matmul_args *args, int column) {
     return ls_expert_of(&args->experts, ls_column_at(&args->experts, &args->activations.x, column));
 }
 
-static inline void ls_sort_columns(const struct ls_matmul_args *args, struct ls_cohort *cohorts,
-                                   int32_t *routes) {
+static inline void ls_sort_columns(const struct ls_matmul_args *args, struct ls_cohort *cohorts, int32_t *routes) {
     int32_t next[LS_MOST_EXPERTS] = {0}; /* an expert's count, then its next place */
     memset(cohorts, 0, (size_t)args->cohorts * sizeof *cohorts);
     memset(routes, -1, (size_t)args->routes * sizeof *routes);
@@ -19,8 +18,7 @@ static inline void ls_sort_columns(const struct ls_matmul_args *args, struct ls_
     for (int expert = 0, place = 0; expert < ls_expert_count(&args->experts); expert++) {
         const int count = next[expert];
         for (int done = 0; done < count; done += args->tile.tokens) {
-            *cohorts++ =
-                (struct ls_cohort){expert, place + done, (int)ls_min(count - done, args->tile.tokens), 0};
+            *cohorts++ = (struct ls_cohort){expert, place + done, (int)ls_min(count - done, args->tile.tokens), 0};
         }
         next[expert] = place;
         place += (int)ls_round_up(count, LS_RUN_ALIGNMENT);

@@ -8,9 +8,8 @@ const struct ls_simd *ls_simd(void) {
 #ifdef __x86_64__
     const int widest = ls_knobs()->simd == LS_SIMD_AUTO ? LS_SIMD_AVX512 : ls_knobs()->simd;
     const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-    if (widest >= LS_SIMD_AVX512 && avx2 && __builtin_cpu_supports("avx512f") &&
-        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512vl")) {
+    if (widest >= LS_SIMD_AVX512 && avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
         return &ls_avx512_kernels;
     }
     if (widest >= LS_SIMD_AVX2 && avx2) {
@@ -20,8 +19,8 @@ const struct ls_simd *ls_simd(void) {
     return &ls_baseline_kernels;
 }
 
-#define FORWARD(name, type)                                                                                  \
-    int ls_reference_##name(const struct type *args, const struct ls_launch *launch) {                       \
-        return ls_simd()->name(args, launch);                                                                \
+#define FORWARD(name, type)                                                                                            \
+    int ls_reference_##name(const struct type *args, const struct ls_launch *launch) {                                 \
+        return ls_simd()->name(args, launch);                                                                          \
     }
 LS_KERNELS(FORWARD)

@@ -28,8 +28,7 @@ int LS_VARIANT(sort)(const struct ls_sort_args *args, const struct ls_launch *la
     while (!code && ls_sort_advance(args, launch->scratch, &job.pass)) {
         code = job.pass.from
                    ? ls_pool_run(pass_task, &job, launch, ls_merge_items(args, &job.pass), GRAIN_KEYS)
-                   : ls_pool_run(pass_task, &job, launch, ls_sort_tiles(args, &job.pass),
-                                 GRAIN_KEYS / job.pass.width);
+                   : ls_pool_run(pass_task, &job, launch, ls_sort_tiles(args, &job.pass), GRAIN_KEYS / job.pass.width);
     }
     return code;
 }

@@ -95,8 +95,7 @@ LS_FN float ls_cut_to_f32(double x) {
 }
 
 /* The step for a chain whose operands have all been tame. */
-LS_FN void ls_tame_step(const struct ls_lanes *restrict a, const struct ls_operand *restrict b,
-                        float *restrict sums) {
+LS_FN void ls_tame_step(const struct ls_lanes *restrict a, const struct ls_operand *restrict b, float *restrict sums) {
 #pragma omp simd
     for (int lane = 0; lane < LS_LANES; lane++) {
         /* A sum is a multiple of the grid of the lowest product, so this floor cuts nothing. */
@@ -113,14 +112,13 @@ LS_FN void ls_tame_step(const struct ls_lanes *restrict a, const struct ls_opera
         for (int i = 0; i < LS_STEP; i++) {
             units += (int32_t)(a[i].value[lane] * b[i].value * per_unit);
         }
-        sums[lane] = ls_cut_to_f32((double)units + (double)(int32_t)(sums[lane] * per_unit)) *
-                     ls_pow2(top - LS_KEPT_BITS);
+        sums[lane] =
+            ls_cut_to_f32((double)units + (double)(int32_t)(sums[lane] * per_unit)) * ls_pow2(top - LS_KEPT_BITS);
     }
 }
 
 /* Carries the sums of LS_LANES rows through `count` elements. */
-LS_FN void ls_chain(const struct ls_lanes *a, const struct ls_operand *b, int count, bool wild,
-                    float sums[LS_LANES]) {
+LS_FN void ls_chain(const struct ls_lanes *a, const struct ls_operand *b, int count, bool wild, float sums[LS_LANES]) {
     for (int k = 0; k < count && !wild; k += LS_STEP) {
         ls_tame_step(a + k, b + k, sums);
     }

@@ -41,8 +41,7 @@ static void run_and_free(const struct options *options, const struct devices *de
     static const struct schedule wide = {.name = "wide", .block = MAX_BATCH};
     const struct model model = model_load(options, devices);
     struct session session = {.model = &model};
-    schedule_play(&session,
-                  &(struct playback){.label = "other", .schedule = &schedule_chain, .draw = {0, 8}});
+    schedule_play(&session, &(struct playback){.label = "other", .schedule = &schedule_chain, .draw = {0, 8}});
     schedule_play(&session, &(struct playback){.label = "other", .schedule = &wide, .draw = {0, 130}});
     session_close(&session);
     ls_llama.llama_model_free(model.handle);

@@ -8,8 +8,7 @@
 #include <unistd.h>
 
 /* ggml's own backends export ggml_backend_init only when they were built as plugins. */
-static const char *const entry_points[] = {"ggml_backend_init", "ggml_backend_cuda_reg",
-                                           "ggml_backend_cpu_reg"};
+static const char *const entry_points[] = {"ggml_backend_init", "ggml_backend_cuda_reg", "ggml_backend_cpu_reg"};
 
 /* ggml-cuda reports each graph capture at the debug level, which would bury the results. */
 static void log_warnings(enum ggml_log_level level, const char *text, void *unused) {
@@ -72,8 +71,7 @@ ggml_backend_t host_start(ggml_backend_dev_t device) {
 }
 
 struct ggml_context *host_context(size_t tensors) {
-    const struct ggml_init_params params = {.mem_size = tensors * ggml_tensor_overhead() + MIB,
-                                            .no_alloc = true};
+    const struct ggml_init_params params = {.mem_size = tensors * ggml_tensor_overhead() + MIB, .no_alloc = true};
     struct ggml_context *ctx = ggml_init(params);
     if (!ctx) {
         die("no memory for a ggml context");

@@ -5,7 +5,7 @@
 #include <ggml-backend.h>
 
 /* These four end the program with a message rather than return NULL. */
-ggml_backend_reg_t host_load(const char *path); /* NULL: the plugin beside this program */
+ggml_backend_reg_t host_load(const char *path);                           /* NULL: the plugin beside this program */
 ggml_backend_dev_t host_device(ggml_backend_reg_t reg, const char *name); /* NULL: the first */
 ggml_backend_t host_start(ggml_backend_dev_t device);
 struct ggml_context *host_context(size_t tensors); /* holds no data; has room for graphs too */

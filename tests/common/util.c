@@ -64,8 +64,7 @@ static void *run_share(void *arg) {
     return NULL;
 }
 
-void parallel_for(int64_t count, int64_t cost, void (*body)(void *arg, int64_t begin, int64_t end),
-                  void *arg) {
+void parallel_for(int64_t count, int64_t cost, void (*body)(void *arg, int64_t begin, int64_t end), void *arg) {
     const int64_t n = max64(1, min64(min64(core_count(), count), count * cost / COST_PER_THREAD));
     struct share shares[MAX_THREADS];
     pthread_t threads[MAX_THREADS];

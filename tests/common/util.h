@@ -22,8 +22,7 @@ int core_count(void);
 void share_cores(int processes);
 
 /* Calls body over ranges that cover 0..count, on every core when count * cost operations repay it. */
-void parallel_for(int64_t count, int64_t cost, void (*body)(void *arg, int64_t begin, int64_t end),
-                  void *arg);
+void parallel_for(int64_t count, int64_t cost, void (*body)(void *arg, int64_t begin, int64_t end), void *arg);
 
 /* The generator uses integers and exact float operations alone, so every machine draws the same. */
 struct rng {

@@ -90,19 +90,16 @@ static void shape_mask(const struct draft *draft, const void *arg) {
     for (int64_t key = 0; key < draft->length; key++) {
         const float distance = (float)(key - (c->keys - c->queries + draft->at.i1));
         const float noise = c->mask == MASK_RANDOM || c->mask == MASK_PER_HEAD ? draft->values[key] : 0;
-        draft->values[key] = !is_visible(c, draft, key) ? -INFINITY
-                             : c->alibi                 ? noise - fabsf(distance)
-                                                        : noise;
+        draft->values[key] = !is_visible(c, draft, key) ? -INFINITY : c->alibi ? noise - fabsf(distance) : noise;
     }
 }
 
 /* [size, rows, heads, streams], laid out as the case asks. */
-static tensor *make_operand(struct problem *p, const struct attention *c, enum ggml_type type, int size,
-                            int rows, int heads, shaper *shape) {
+static tensor *make_operand(struct problem *p, const struct attention *c, enum ggml_type type, int size, int rows,
+                            int heads, shaper *shape) {
     const bool dense = c->layout == LAYOUT_DENSE;
     const int spare = shape == shape_query ? 0 : SPARE_CELLS;
-    tensor *leaf =
-        problem_input(p, type, size, dense ? rows : heads, dense ? heads : rows + spare, c->streams);
+    tensor *leaf = problem_input(p, type, size, dense ? rows : heads, dense ? heads : rows + spare, c->streams);
     fill(p, leaf, shape, c);
     return dense ? leaf : ggml_permute(p->ctx, slice(p, leaf, 2, 0, rows), 0, 2, 1, 3);
 }
@@ -161,22 +158,22 @@ static void add_bare_twin(struct problem *p, tensor *node, int64_t query) {
     if (cells.count == 0) {
         cells.from[cells.count++] = NO_CELL;
     }
-    add_twin(p, CHECK_ORDER, with_cells(p, alone, cells), slice(p, node, 2, query, 1),
-             "only the visible keys of token", query);
+    add_twin(p, CHECK_ORDER, with_cells(p, alone, cells), slice(p, node, 2, query, 1), "only the visible keys of token",
+             query);
 }
 
 static void add_twins(struct problem *p, tensor *node, const struct attention *c) {
     add_alone_twins(p, node, token_dims);
     const int64_t scatter = rng_below(&p->rng, min64(3 * (int64_t)c->keys, 3000) + 40);
-    add_twin(p, CHECK_ORDER, with_cells(p, node_like(p, node, node->ne), arrange(p, c->keys, scatter, true)),
-             node, "keys scattered among", c->keys + scatter);
+    add_twin(p, CHECK_ORDER, with_cells(p, node_like(p, node, node->ne), arrange(p, c->keys, scatter, true)), node,
+             "keys scattered among", c->keys + scatter);
     /* Each further copy of a deep cache costs more than it could show. */
     if (c->keys > 8192) {
         return;
     }
     const int64_t padding = 256 - c->keys % 256 + 256 * rng_below(&p->rng, 8);
-    add_twin(p, CHECK_ORDER, with_cells(p, node_like(p, node, node->ne), arrange(p, c->keys, padding, false)),
-             node, "keys padded to", c->keys + padding);
+    add_twin(p, CHECK_ORDER, with_cells(p, node_like(p, node, node->ne), arrange(p, c->keys, padding, false)), node,
+             "keys padded to", c->keys + padding);
     if (node->src[SRC_MASK]) {
         add_bare_twin(p, node, rng_below(&p->rng, c->queries));
     }
@@ -195,8 +192,8 @@ void build_attention(struct problem *p, const void *params) {
                              c->mask == MASK_RANDOM ? 1 : c->streams);
         fill_whole(p, mask, shape_mask, c);
     }
-    tensor *node = ggml_flash_attn_ext(p->ctx, q, k, v, mask, 1 / sqrtf((float)c->k_size), c->alibi ? 8 : 0,
-                                       c->softcap ? 3 : 0);
+    tensor *node =
+        ggml_flash_attn_ext(p->ctx, q, k, v, mask, 1 / sqrtf((float)c->k_size), c->alibi ? 8 : 0, c->softcap ? 3 : 0);
     ggml_flash_attn_ext_set_prec(node, GGML_PREC_F32);
     if (c->sinks) {
         ggml_flash_attn_ext_add_sinks(node, random_input(p, GGML_TYPE_F32, c->heads, 1, 1, 1));

@@ -4,43 +4,43 @@
 
 #include "tests/ops/cases.h"
 
-#define MASKS(X)                                                                                             \
-    X(MASK_CAUSAL, "")                                                                                       \
-    X(MASK_NONE, "/no-mask")                                                                                 \
-    X(MASK_WINDOW, "/window")       /* each query sees the last 100 keys or so */                            \
-    X(MASK_RANDOM, "/random-mask")  /* finite values, holes, and whole tiles of holes */                     \
-    X(MASK_PER_HEAD, "/head-masks") /* the same, with a mask for each head */                                \
-    X(MASK_SEQUENCES, "/sequences") /* three sequences share the cells, and a fourth has none */             \
-    X(MASK_NEIGHBOUR, "/neighbour") /* one deep query beside another sequence's prefill */                   \
+#define MASKS(X)                                                                                                       \
+    X(MASK_CAUSAL, "")                                                                                                 \
+    X(MASK_NONE, "/no-mask")                                                                                           \
+    X(MASK_WINDOW, "/window")       /* each query sees the last 100 keys or so */                                      \
+    X(MASK_RANDOM, "/random-mask")  /* finite values, holes, and whole tiles of holes */                               \
+    X(MASK_PER_HEAD, "/head-masks") /* the same, with a mask for each head */                                          \
+    X(MASK_SEQUENCES, "/sequences") /* three sequences share the cells, and a fourth has none */                       \
+    X(MASK_NEIGHBOUR, "/neighbour") /* one deep query beside another sequence's prefill */                             \
     X(MASK_ALL, "/all-masked")
 enum mask_kind { MASKS(ENUM_ITEM) };
 
 /* How the scores are distributed. */
-#define SCORES(X)                                                                                            \
-    X(SCORES_NORMAL, "")                                                                                     \
-    X(SCORES_FLAT, "/flat")                                                                                  \
-    X(SCORES_PEAKED, "/peaked")                                                                              \
-    X(SCORES_SINK, "/sink-key") /* the first key takes most of the weight */                                 \
-    X(SCORES_RISING, "/rising")                                                                              \
-    X(SCORES_FALLING, "/falling")                                                                            \
+#define SCORES(X)                                                                                                      \
+    X(SCORES_NORMAL, "")                                                                                               \
+    X(SCORES_FLAT, "/flat")                                                                                            \
+    X(SCORES_PEAKED, "/peaked")                                                                                        \
+    X(SCORES_SINK, "/sink-key") /* the first key takes most of the weight */                                           \
+    X(SCORES_RISING, "/rising")                                                                                        \
+    X(SCORES_FALLING, "/falling")                                                                                      \
     X(SCORES_LOW, "/low") /* all far below zero */
 enum score_kind { SCORES(ENUM_ITEM) };
 
-#define VALUE_KINDS(X)                                                                                       \
-    X(VALUES_NORMAL, "")                                                                                     \
-    X(VALUES_SMALL_SINK, "/small-sink-v")                                                                    \
-    X(VALUES_OUTLIERS, "/outlier-v")                                                                         \
-    X(VALUES_OFFSET, "/offset-v")                                                                            \
-    X(VALUES_VARIED, "/varied-v") /* keys differ in size by 2^10 */                                          \
-    X(VALUES_TINY, "/tiny-v")                                                                                \
-    X(VALUES_HUGE, "/huge-v")                                                                                \
-    X(VALUES_ZERO, "/zero-v")                                                                                \
+#define VALUE_KINDS(X)                                                                                                 \
+    X(VALUES_NORMAL, "")                                                                                               \
+    X(VALUES_SMALL_SINK, "/small-sink-v")                                                                              \
+    X(VALUES_OUTLIERS, "/outlier-v")                                                                                   \
+    X(VALUES_OFFSET, "/offset-v")                                                                                      \
+    X(VALUES_VARIED, "/varied-v") /* keys differ in size by 2^10 */                                                    \
+    X(VALUES_TINY, "/tiny-v")                                                                                          \
+    X(VALUES_HUGE, "/huge-v")                                                                                          \
+    X(VALUES_ZERO, "/zero-v")                                                                                          \
     X(VALUES_BAD_LAST, "/nan-in-last-key") /* which a causal mask hides from all queries but the last */
 enum value_kind { VALUE_KINDS(ENUM_ITEM) };
 
-#define LAYOUTS(X)                                                                                           \
-    X(LAYOUT_CACHE, "") /* llama.cpp's: views of a longer cache whose cells hold all heads */                \
-    X(LAYOUT_DENSE, "/dense")                                                                                \
+#define LAYOUTS(X)                                                                                                     \
+    X(LAYOUT_CACHE, "") /* llama.cpp's: views of a longer cache whose cells hold all heads */                          \
+    X(LAYOUT_DENSE, "/dense")                                                                                          \
     X(LAYOUT_V_IN_K, "/v-in-k") /* latent attention: V is the start of each key */
 enum layout_kind { LAYOUTS(ENUM_ITEM) };
 

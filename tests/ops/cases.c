@@ -22,8 +22,8 @@ static struct test_case **bucket_for(const struct test_case *c) {
     return &buckets[i];
 }
 
-void add_case(const char *op, unsigned flags, builder *build, const void *params, size_t size,
-              const char *format, ...) {
+void add_case(const char *op, unsigned flags, builder *build, const void *params, size_t size, const char *format,
+              ...) {
     struct test_case c = {.op = op, .build = build};
     va_list args;
     va_start(args, format);

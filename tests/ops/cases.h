@@ -25,10 +25,9 @@ struct test_case {
 };
 
 /* Copies *params. The rest of the arguments format the name. */
-#define ADD_CASE(op, flags, build, params, ...)                                                              \
-    add_case(op, flags, build, params, sizeof *(params), __VA_ARGS__)
-void add_case(const char *op, unsigned flags, builder *build, const void *params, size_t size,
-              const char *format, ...) __attribute__((format(printf, 6, 7)));
+#define ADD_CASE(op, flags, build, params, ...) add_case(op, flags, build, params, sizeof *(params), __VA_ARGS__)
+void add_case(const char *op, unsigned flags, builder *build, const void *params, size_t size, const char *format, ...)
+    __attribute__((format(printf, 6, 7)));
 
 /* Every case, those of one op together. */
 const struct test_case *all_cases(int *count);

@@ -10,9 +10,8 @@ static const char *const layout_names[] = {LAYOUTS(NAME_ITEM)};
 static const enum ggml_type cache_types[] = {GGML_TYPE_F16,  GGML_TYPE_F32,  GGML_TYPE_BF16, GGML_TYPE_Q8_0,
                                              GGML_TYPE_Q4_0, GGML_TYPE_Q4_1, GGML_TYPE_Q5_0, GGML_TYPE_Q5_1};
 static const enum ggml_type usual_types[] = {GGML_TYPE_F16, GGML_TYPE_Q8_0};
-static const int head_sizes[][2] = {{32, 32},   {40, 40},   {64, 64},   {72, 72},   {80, 80},
-                                    {96, 96},   {112, 112}, {128, 128}, {192, 128}, {192, 192},
-                                    {256, 256}, {320, 256}, {512, 512}, {576, 512}};
+static const int head_sizes[][2] = {{32, 32},   {40, 40},   {64, 64},   {72, 72},   {80, 80},   {96, 96},   {112, 112},
+                                    {128, 128}, {192, 128}, {192, 192}, {256, 256}, {320, 256}, {512, 512}, {576, 512}};
 
 static struct attention shape(int size, int heads, int kv_heads, int queries, int keys) {
     return (struct attention){.k_type = GGML_TYPE_F16,
@@ -36,16 +35,14 @@ static void add(unsigned flags, const char *group, struct attention c) {
     if (c.streams > 1) {
         snprintf(streams, sizeof streams, "/streams%d", c.streams);
     }
-    ADD_CASE("FLASH_ATTN_EXT", flags, build_attention, &c, "%s%s-%s/d%d-%d/h%d-%d/q%d/kv%d%s%s%s%s%s%s%s%s/",
-             group, ggml_type_name(c.k_type), ggml_type_name(c.v_type), c.k_size, c.v_size, c.heads,
-             c.kv_heads, c.queries, c.keys, streams, mask_names[c.mask], score_names[c.scores],
-             value_names[c.values], layout_names[c.layout], c.alibi ? "/alibi" : "",
-             c.softcap ? "/softcap" : "", c.sinks ? "/sinks" : "");
+    ADD_CASE("FLASH_ATTN_EXT", flags, build_attention, &c, "%s%s-%s/d%d-%d/h%d-%d/q%d/kv%d%s%s%s%s%s%s%s%s/", group,
+             ggml_type_name(c.k_type), ggml_type_name(c.v_type), c.k_size, c.v_size, c.heads, c.kv_heads, c.queries,
+             c.keys, streams, mask_names[c.mask], score_names[c.scores], value_names[c.values], layout_names[c.layout],
+             c.alibi ? "/alibi" : "", c.softcap ? "/softcap" : "", c.sinks ? "/sinks" : "");
 }
 
 static void add_edges(void) {
-    static const int keys[] = {1,  2,   13,  14,  15,  31,  32,  33,  63,  64,
-                               65, 127, 128, 129, 255, 256, 257, 513, 1025};
+    static const int keys[] = {1, 2, 13, 14, 15, 31, 32, 33, 63, 64, 65, 127, 128, 129, 255, 256, 257, 513, 1025};
     static const int queries[] = {7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 129};
     for (int size = 64; size <= 128; size *= 2) {
         for (int64_t i = 0; i < COUNT(keys); i++) {
@@ -173,11 +170,10 @@ static void add_accuracy(unsigned flags, int keys) {
     static const struct {
         enum score_kind scores;
         enum value_kind values;
-    } kinds[] = {
-        {SCORES_FLAT, VALUES_NORMAL},     {SCORES_PEAKED, VALUES_NORMAL},   {SCORES_SINK, VALUES_NORMAL},
-        {SCORES_SINK, VALUES_SMALL_SINK}, {SCORES_NORMAL, VALUES_OUTLIERS}, {SCORES_SINK, VALUES_OUTLIERS},
-        {SCORES_FLAT, VALUES_OFFSET},     {SCORES_SINK, VALUES_OFFSET},     {SCORES_PEAKED, VALUES_VARIED},
-        {SCORES_RISING, VALUES_NORMAL},   {SCORES_FALLING, VALUES_NORMAL}};
+    } kinds[] = {{SCORES_FLAT, VALUES_NORMAL},     {SCORES_PEAKED, VALUES_NORMAL},   {SCORES_SINK, VALUES_NORMAL},
+                 {SCORES_SINK, VALUES_SMALL_SINK}, {SCORES_NORMAL, VALUES_OUTLIERS}, {SCORES_SINK, VALUES_OUTLIERS},
+                 {SCORES_FLAT, VALUES_OFFSET},     {SCORES_SINK, VALUES_OFFSET},     {SCORES_PEAKED, VALUES_VARIED},
+                 {SCORES_RISING, VALUES_NORMAL},   {SCORES_FALLING, VALUES_NORMAL}};
     for (int64_t i = 0; i < COUNT(kinds); i++) {
         struct attention c = keys > 4096 ? shape(64, 4, 1, 1, keys) : shape(128, 4, 1, 4, keys);
         c.scores = kinds[i].scores;

@@ -49,9 +49,8 @@ static void build_copy(struct problem *p, const void *params) {
         problem_output(p, ggml_cpy(p->ctx, from, formed_input(p, c->to, ne, c->to_form, NULL, NULL)));
         return;
     }
-    tensor *node =
-        problem_output(p, c->op == GGML_OP_DUP ? ggml_dup(p->ctx, from)
-                                               : ggml_cont_4d(p->ctx, from, ne[0], ne[1], ne[2], ne[3]));
+    tensor *node = problem_output(p, c->op == GGML_OP_DUP ? ggml_dup(p->ctx, from)
+                                                          : ggml_cont_4d(p->ctx, from, ne[0], ne[1], ne[2], ne[3]));
     if (!c->reshaped) {
         add_alone_twins(p, node, (struct token_dims){1, {1}});
     }
@@ -91,14 +90,12 @@ static void add_copies(void) {
         }
     }
     add_conversion(GGML_TYPE_I32, GGML_TYPE_I32);
-    add_copy(LARGE,
-             (struct copy){.op = GGML_OP_CPY, .from = f32, .to = GGML_TYPE_F16, .ne = {16, 65792, 1, 1}});
+    add_copy(LARGE, (struct copy){.op = GGML_OP_CPY, .from = f32, .to = GGML_TYPE_F16, .ne = {16, 65792, 1, 1}});
     add_copy(SMALL | REFUSED,
              (struct copy){.op = GGML_OP_CPY, .from = f32, .to = GGML_TYPE_Q4_K, .ne = {256, 1, 1, 1}});
     for (int64_t i = 0; i < COUNT(moved); i++) {
         for (enum form form = FORM_DENSE; form <= FORM_TRANSPOSED; form++) {
-            struct copy c = {GGML_OP_DUP,   moved[i],          moved[i],
-                             {33, 5, 3, 2}, .from_form = form, .awkward = true};
+            struct copy c = {GGML_OP_DUP, moved[i], moved[i], {33, 5, 3, 2}, .from_form = form, .awkward = true};
             add_copy(SMALL, c);
             c.op = GGML_OP_CONT;
             add_copy(SMALL, c);
@@ -122,9 +119,8 @@ struct lookup {
 static void build_gather(struct problem *p, const void *params) {
     const struct lookup *c = params;
     const int64_t *ne = c->table;
-    tensor *table = c->form == FORM_DENSE && ne[2] * ne[3] == 1
-                        ? random_weights(p, c->type, ne[0], ne[1])
-                        : formed_input(p, c->type, ne, c->form, NULL, NULL);
+    tensor *table = c->form == FORM_DENSE && ne[2] * ne[3] == 1 ? random_weights(p, c->type, ne[0], ne[1])
+                                                                : formed_input(p, c->type, ne, c->form, NULL, NULL);
     tensor *indices = random_indices(p, c->index_type, ne[1], c->count + 1, ne[2], ne[3]);
     tensor *node = problem_output(p, ggml_get_rows(p->ctx, table, slice(p, indices, 0, 1, c->count)));
     add_alone_twins(p, node, (struct token_dims){1, {SHARED, 0}});

@@ -7,23 +7,23 @@
 #include <stdlib.h>
 
 /* How the ids are chosen and laid out, or what else is unusual. */
-#define TWISTS(X)                                                                                            \
-    X(PLAIN, "")                                                                                             \
-    X(DENSE_IDS, "/dense-ids")        /* the others are the first columns of a ranking, as top-k gives */    \
-    X(REPEATED, "/repeated-ids")      /* a token names an expert several times */                            \
-    X(FEW_EXPERTS, "/unused-experts") /* all ids are among a few experts at either end */                    \
-    X(ONE_EXPERT, "/one-expert")                                                                             \
-    X(BAD_TOKENS, "/bad-tokens")                                                                             \
-    X(VARIED_ROWS, "/varied-rows")                                                                           \
-    X(UNALIGNED, "/unaligned")                                                                               \
-    X(PERMUTED, "/permuted")                                                                                 \
-    X(NEGATIVE_ID, "/bad-id-negative")                                                                       \
-    X(COUNT_AS_ID, "/bad-id-count")                                                                          \
-    X(HUGE_ID, "/bad-id-huge")                                                                               \
-    X(UP_FIRST, "/up-first")                                                                                 \
-    X(OTHER_IDS, "/other-ids") /* for the second product, so that the two may not be fused */                \
-    X(GATE_KEPT, "/gate-kept")                                                                               \
-    X(OVER_INPUT, "/over-input")                                                                             \
+#define TWISTS(X)                                                                                                      \
+    X(PLAIN, "")                                                                                                       \
+    X(DENSE_IDS, "/dense-ids")        /* the others are the first columns of a ranking, as top-k gives */              \
+    X(REPEATED, "/repeated-ids")      /* a token names an expert several times */                                      \
+    X(FEW_EXPERTS, "/unused-experts") /* all ids are among a few experts at either end */                              \
+    X(ONE_EXPERT, "/one-expert")                                                                                       \
+    X(BAD_TOKENS, "/bad-tokens")                                                                                       \
+    X(VARIED_ROWS, "/varied-rows")                                                                                     \
+    X(UNALIGNED, "/unaligned")                                                                                         \
+    X(PERMUTED, "/permuted")                                                                                           \
+    X(NEGATIVE_ID, "/bad-id-negative")                                                                                 \
+    X(COUNT_AS_ID, "/bad-id-count")                                                                                    \
+    X(HUGE_ID, "/bad-id-huge")                                                                                         \
+    X(UP_FIRST, "/up-first")                                                                                           \
+    X(OTHER_IDS, "/other-ids") /* for the second product, so that the two may not be fused */                          \
+    X(GATE_KEPT, "/gate-kept")                                                                                         \
+    X(OVER_INPUT, "/over-input")                                                                                       \
     X(OVER_IDS, "/over-ids")
 enum twist { TWISTS(ENUM_ITEM) };
 static const char *const twist_names[] = {TWISTS(NAME_ITEM)};
@@ -55,9 +55,7 @@ static int64_t choose_expert(struct problem *p, const struct mixture *c, const i
 
 /* The columns that the view leaves out hold ids that would fail the call. */
 static tensor *make_ids(struct problem *p, const struct mixture *c) {
-    const int64_t length = c->twist == DENSE_IDS  ? c->used
-                           : c->twist == OVER_IDS ? c->used * c->m
-                                                  : c->experts;
+    const int64_t length = c->twist == DENSE_IDS ? c->used : c->twist == OVER_IDS ? c->used * c->m : c->experts;
     tensor *leaf = problem_input(p, GGML_TYPE_I32, length, c->n, 1, 1);
     int32_t *ids = host_data(p, leaf);
     for (int64_t token = 0; token < c->n && p->purpose != FOR_SUPPORT; token++) {
@@ -84,12 +82,8 @@ static void shape_bad_tokens(const struct draft *draft, const void *unused) {
 
 static tensor *make_activations(struct problem *p, const struct mixture *c) {
     const int64_t ne[4] = {c->k, c->rows == PER_SLOT ? c->used : 1, c->n, 1};
-    const enum form form = c->twist == UNALIGNED  ? FORM_PADDED
-                           : c->twist == PERMUTED ? FORM_PERMUTED
-                                                  : FORM_DENSE;
-    shaper *shape = c->twist == BAD_TOKENS    ? shape_bad_tokens
-                    : c->twist == VARIED_ROWS ? shape_varied_rows
-                                              : NULL;
+    const enum form form = c->twist == UNALIGNED ? FORM_PADDED : c->twist == PERMUTED ? FORM_PERMUTED : FORM_DENSE;
+    shaper *shape = c->twist == BAD_TOKENS ? shape_bad_tokens : c->twist == VARIED_ROWS ? shape_varied_rows : NULL;
     return formed_input(p, GGML_TYPE_F32, ne, form, shape, NULL);
 }
 
@@ -105,8 +99,7 @@ static int64_t count_unused(const struct problem *p, const tensor *ids, int expe
     return unused;
 }
 
-static tensor *make_product(struct problem *p, const struct mixture *c, enum ggml_type type, tensor *x,
-                            tensor *ids) {
+static tensor *make_product(struct problem *p, const struct mixture *c, enum ggml_type type, tensor *x, tensor *ids) {
     tensor *w = formed_weights(p, type, (int64_t[]){c->k, c->m, c->experts, 1}, FORM_DENSE, SCALES_SANE);
     tensor *y = ggml_mul_mat_id(p->ctx, w, x, ids);
     p->flops += 2.0 * c->k * (double)ggml_nelements(y);
@@ -141,13 +134,11 @@ static void build_gated(struct problem *p, const void *params) {
 }
 
 #define MIXTURE_FORMAT "e%d/u%d/m%d/k%d/n%d/%s%s/"
-#define MIXTURE_FIELDS(c)                                                                                    \
-    (c).experts, (c).used, (c).m, (c).k, (c).n, (c).rows == PER_SLOT ? "per-slot" : "broadcast",             \
-        twist_names[(c).twist]
+#define MIXTURE_FIELDS(c)                                                                                              \
+    (c).experts, (c).used, (c).m, (c).k, (c).n, (c).rows == PER_SLOT ? "per-slot" : "broadcast", twist_names[(c).twist]
 
 static void add(unsigned flags, struct mixture c) {
-    ADD_CASE("MUL_MAT_ID", flags, build_mixture, &c, "%s/" MIXTURE_FORMAT, ggml_type_name(c.type),
-             MIXTURE_FIELDS(c));
+    ADD_CASE("MUL_MAT_ID", flags, build_mixture, &c, "%s/" MIXTURE_FORMAT, ggml_type_name(c.type), MIXTURE_FIELDS(c));
 }
 
 static void add_gated(unsigned flags, struct mixture mixture, enum ggml_type up_type, enum ggml_glu_op unit) {
@@ -167,8 +158,7 @@ static void add_type(enum ggml_type type) {
     add(LARGE, (struct mixture){type, 5, 3, 65, 2048 + ragged, 5, PER_SLOT, PLAIN});
     add(LARGE, (struct mixture){type, 3, 2, 17, 2048 + ragged, 70, BROADCAST, PLAIN});
     add_gated(SMALL, (struct mixture){type, 4, 2, 21, ragged, 2, BROADCAST, PLAIN}, type, GGML_GLU_OP_SWIGLU);
-    add_gated(LARGE, (struct mixture){type, 4, 2, 73, ragged, 70, BROADCAST, PLAIN}, type,
-              GGML_GLU_OP_SWIGLU);
+    add_gated(LARGE, (struct mixture){type, 4, 2, 73, ragged, 70, BROADCAST, PLAIN}, type, GGML_GLU_OP_SWIGLU);
     if (!ggml_is_quantized(type)) {
         add(SMALL, (struct mixture){type, 8, 2, 33, 301, 1, BROADCAST, PLAIN});
         add(SMALL, (struct mixture){type, 4, 3, 18, 7, 40, PER_SLOT, PLAIN});

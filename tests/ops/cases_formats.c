@@ -23,9 +23,8 @@ static void build_table(struct problem *p, const void *params) {
 }
 
 static void add_table(struct table c) {
-    ADD_CASE("GET_ROWS", SMALL, build_table, &c, "blocks/%s/%s/n%d%s%s/", ggml_type_name(c.type),
-             shape_name(c.ne).text, c.count, form_names[c.form],
-             c.scales == SCALES_WILD ? "/wild-scales" : "");
+    ADD_CASE("GET_ROWS", SMALL, build_table, &c, "blocks/%s/%s/n%d%s%s/", ggml_type_name(c.type), shape_name(c.ne).text,
+             c.count, form_names[c.form], c.scales == SCALES_WILD ? "/wild-scales" : "");
 }
 
 static void add_tables(enum ggml_type type) {
@@ -54,8 +53,7 @@ static const struct vector vectors[] = {
     {TYPE_Q2_0, THIRD, "worked", "55 35 " TWO_BITS, table_t},
     {TYPE_Q2_0, THIRD, "code-3", "55 35 e4 55*15", "01231"},
     {TYPE_Q2_0, 1, "ties", "00 3c 4a 55*15", "2201"},
-    {TYPE_PQ2_0, THIRD, "worked", "55 35 " TWO_BITS " 60 94 21 a8 91 18 95 90 21 09 96 91 1a a2 a8 44",
-     table_t},
+    {TYPE_PQ2_0, THIRD, "worked", "55 35 " TWO_BITS " 60 94 21 a8 91 18 95 90 21 09 96 91 1a a2 a8 44", table_t},
     {TYPE_PQ2_0, THIRD, "code-3", "55 35 e4 ff*31", "0123"},
     {TYPE_PQ2_0, 1, "ones", "00 3c aa*32", "2"},
     {TYPE_PTQ1_0, THIRD, "worked",
@@ -107,8 +105,7 @@ static void build_vector(struct problem *p, const void *params) {
 }
 
 /* No five digits are written as one of these bytes. Each decodes like the byte below it. */
-static const uint8_t unwritten[] = {0x01, 0x14, 0x28, 0x3c, 0x4f, 0x63, 0x77,
-                                    0x8a, 0x9e, 0xb2, 0xc5, 0xd9, 0xed};
+static const uint8_t unwritten[] = {0x01, 0x14, 0x28, 0x3c, 0x4f, 0x63, 0x77, 0x8a, 0x9e, 0xb2, 0xc5, 0xd9, 0xed};
 
 static tensor *unwritten_rows(struct problem *p, enum ggml_type type, int less) {
     tensor *table = problem_input(p, type, ggml_blck_size(type), COUNT(unwritten), 1, 1);

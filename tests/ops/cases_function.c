@@ -3,11 +3,11 @@
 
 #include <math.h>
 
-#define UNARY(name)                                                                                          \
+#define UNARY(name)                                                                                                    \
     { #name, GGML_OP_UNARY, GGML_UNARY_OP_##name }
-#define GATED(name)                                                                                          \
+#define GATED(name)                                                                                                    \
     { #name, GGML_OP_GLU, GGML_GLU_OP_##name }
-#define OWN(name)                                                                                            \
+#define OWN(name)                                                                                                      \
     { #name, GGML_OP_##name, 0 }
 
 static const struct function {
@@ -15,22 +15,21 @@ static const struct function {
     enum ggml_op op;
     int code;
 } functions[] = {
-    UNARY(SIGMOID),   UNARY(SOFTPLUS),    UNARY(ABS),        UNARY(SGN),        UNARY(NEG),
-    UNARY(STEP),      UNARY(ELU),         UNARY(GELU_ERF),   UNARY(GELU_QUICK), UNARY(HARDSWISH),
-    UNARY(EXP),       UNARY(HARDSIGMOID), UNARY(EXPM1),      UNARY(FLOOR),      UNARY(CEIL),
-    UNARY(ROUND),     UNARY(TRUNC),       UNARY(XIELU),      OWN(SQR),          OWN(SQRT),
-    OWN(LOG),         OWN(SIN),           OWN(COS),          OWN(CLAMP),        OWN(LEAKY_RELU),
-    GATED(GEGLU_ERF), GATED(GEGLU_QUICK), GATED(SWIGLU_OAI),
+    UNARY(SIGMOID),  UNARY(SOFTPLUS),  UNARY(ABS),         UNARY(SGN),        UNARY(NEG),   UNARY(STEP),
+    UNARY(ELU),      UNARY(GELU_ERF),  UNARY(GELU_QUICK),  UNARY(HARDSWISH),  UNARY(EXP),   UNARY(HARDSIGMOID),
+    UNARY(EXPM1),    UNARY(FLOOR),     UNARY(CEIL),        UNARY(ROUND),      UNARY(TRUNC), UNARY(XIELU),
+    OWN(SQR),        OWN(SQRT),        OWN(LOG),           OWN(SIN),          OWN(COS),     OWN(CLAMP),
+    OWN(LEAKY_RELU), GATED(GEGLU_ERF), GATED(GEGLU_QUICK), GATED(SWIGLU_OAI),
 };
 
-#define TWISTS(X)                                                                                            \
-    X(PLAIN, "")                                                                                             \
-    X(IN_PLACE, "/in-place")                                                                                 \
-    X(SIZES, "/sizes")   /* each row has one sign and one size, so none hides behind larger values */        \
-    X(HALVES, "/halves") /* ties for the roundings */                                                        \
-    X(EDGES, "/edges")                                                                                       \
-    X(PACKED, "/packed")                                                                                     \
-    X(SWAPPED, "/swapped")                                                                                   \
+#define TWISTS(X)                                                                                                      \
+    X(PLAIN, "")                                                                                                       \
+    X(IN_PLACE, "/in-place")                                                                                           \
+    X(SIZES, "/sizes")   /* each row has one sign and one size, so none hides behind larger values */                  \
+    X(HALVES, "/halves") /* ties for the roundings */                                                                  \
+    X(EDGES, "/edges")                                                                                                 \
+    X(PACKED, "/packed")                                                                                               \
+    X(SWAPPED, "/swapped")                                                                                             \
     X(UNKNOWN_PARAMETER, "/unknown-parameter")
 enum twist { TWISTS(ENUM_ITEM) };
 static const char *const twist_names[] = {TWISTS(NAME_ITEM)};

@@ -5,39 +5,39 @@
 
 #include <math.h>
 
-#define STARTS(X)                                                                                            \
-    X(GIVEN, "")                                                                                             \
-    X(NORMED, "norm-")                                                                                       \
+#define STARTS(X)                                                                                                      \
+    X(GIVEN, "")                                                                                                       \
+    X(NORMED, "norm-")                                                                                                 \
     X(GAINED, "norm-gain-")
 enum start { STARTS(ENUM_ITEM) };
 static const char *const start_names[] = {STARTS(NAME_ITEM)};
 
-#define BODIES(X)                                                                                            \
-    X(NOTHING, "alone")                                                                                      \
-    X(PRODUCT, "product")                                                                                    \
-    X(BIASED, "product-bias")                                                                                \
-    X(RESIDUAL, "product-residual")                                                                          \
-    X(THREE, "qkv")                                                                                          \
-    X(THREE_BIASED, "qkv-bias")                                                                              \
-    X(FOUR, "four-products")                                                                                 \
-    X(SWIGLU, "swiglu")                                                                                      \
-    X(GEGLU, "geglu")                                                                                        \
+#define BODIES(X)                                                                                                      \
+    X(NOTHING, "alone")                                                                                                \
+    X(PRODUCT, "product")                                                                                              \
+    X(BIASED, "product-bias")                                                                                          \
+    X(RESIDUAL, "product-residual")                                                                                    \
+    X(THREE, "qkv")                                                                                                    \
+    X(THREE_BIASED, "qkv-bias")                                                                                        \
+    X(FOUR, "four-products")                                                                                           \
+    X(SWIGLU, "swiglu")                                                                                                \
+    X(GEGLU, "geglu")                                                                                                  \
     X(REGLU, "reglu")
 enum body { BODIES(ENUM_ITEM) };
 static const char *const body_names[] = {BODIES(NAME_ITEM)};
 
-#define TWISTS(X)                                                                                            \
-    X(PLAIN, "")                                                                                             \
-    X(OVER_INPUT, "/over-input")                                                                             \
-    X(ASKEW_INPUT, "/over-input-askew")                                                                      \
-    X(OVER_ADDEND, "/over-addend")                                                                           \
-    X(OVER_WEIGHTS, "/over-weights")                                                                         \
-    X(FIRST_OVER_INPUT, "/first-over-input") /* and the later products read what it wrote */                 \
-    X(KEPT_INPUT, "/activations-kept")                                                                       \
-    X(KEPT_PRODUCT, "/product-kept")                                                                         \
-    X(READ_AGAIN, "/read-again")                                                                             \
-    X(UP_FIRST, "/up-first")                                                                                 \
-    X(NEW_WEIGHTS, "/weights-just-written")                                                                  \
+#define TWISTS(X)                                                                                                      \
+    X(PLAIN, "")                                                                                                       \
+    X(OVER_INPUT, "/over-input")                                                                                       \
+    X(ASKEW_INPUT, "/over-input-askew")                                                                                \
+    X(OVER_ADDEND, "/over-addend")                                                                                     \
+    X(OVER_WEIGHTS, "/over-weights")                                                                                   \
+    X(FIRST_OVER_INPUT, "/first-over-input") /* and the later products read what it wrote */                           \
+    X(KEPT_INPUT, "/activations-kept")                                                                                 \
+    X(KEPT_PRODUCT, "/product-kept")                                                                                   \
+    X(READ_AGAIN, "/read-again")                                                                                       \
+    X(UP_FIRST, "/up-first")                                                                                           \
+    X(NEW_WEIGHTS, "/weights-just-written")                                                                            \
     X(BAD_TOKENS, "/bad-tokens")
 enum twist { TWISTS(ENUM_ITEM) };
 static const char *const twist_names[] = {TWISTS(NAME_ITEM)};
@@ -149,9 +149,8 @@ static void build_run(struct problem *p, const void *params) {
 }
 
 static void add(unsigned flags, struct run c) {
-    ADD_CASE(FUSED, flags, build_run, &c, "%s%s/%s-%s/m%d/k%d/n%d%s/", start_names[c.start],
-             body_names[c.body], ggml_type_name(c.type), ggml_type_name(c.last_type), c.m, c.k, c.n,
-             twist_names[c.twist]);
+    ADD_CASE(FUSED, flags, build_run, &c, "%s%s/%s-%s/m%d/k%d/n%d%s/", start_names[c.start], body_names[c.body],
+             ggml_type_name(c.type), ggml_type_name(c.last_type), c.m, c.k, c.n, twist_names[c.twist]);
 }
 
 /* One width for each tile of tokens. */
@@ -169,14 +168,13 @@ static void add_plain_runs(void) {
         }
         for (int64_t j = 0; j < COUNT(types); j++) {
             add(SMALL, (struct run){GAINED, SWIGLU, types[j], types[j], 73, 256, n, PLAIN});
-            add(SMALL, (struct run){GAINED, THREE_BIASED, types[(j + 1 + i) % COUNT(types)], types[j], 132,
-                                    256, n, PLAIN});
+            add(SMALL,
+                (struct run){GAINED, THREE_BIASED, types[(j + 1 + i) % COUNT(types)], types[j], 132, 256, n, PLAIN});
         }
         add(SMALL, (struct run){GAINED, SWIGLU, q4, GGML_TYPE_Q6_K, 40, 256, n, PLAIN});
         add(SMALL, (struct run){GAINED, RESIDUAL, GGML_TYPE_F32, GGML_TYPE_F32, 40, 256, n, PLAIN});
         add(SMALL, (struct run){GAINED, THREE, GGML_TYPE_Q8_0, GGML_TYPE_Q8_0, 24, 96 << i, n, PLAIN});
-        add(SMALL,
-            (struct run){GAINED, PRODUCT, GGML_TYPE_F16, GGML_TYPE_F16, 5, i % 2 ? 8200 : 4096, n, PLAIN});
+        add(SMALL, (struct run){GAINED, PRODUCT, GGML_TYPE_F16, GGML_TYPE_F16, 5, i % 2 ? 8200 : 4096, n, PLAIN});
         add(SMALL, (struct run){GAINED, NOTHING, q4, q4, 0, i % 2 ? 127 : 8200 >> i, n, PLAIN});
     }
 }
@@ -213,8 +211,8 @@ static void add_twisted_runs(int n) {
                 {GIVEN, PRODUCT, NEW_WEIGHTS},     {GAINED, SWIGLU, NEW_WEIGHTS},
                 {GAINED, SWIGLU, BAD_TOKENS},      {GAINED, THREE_BIASED, BAD_TOKENS}};
     for (int64_t i = 0; i < COUNT(runs); i++) {
-        add(SMALL, (struct run){runs[i].start, runs[i].body, GGML_TYPE_Q8_0, GGML_TYPE_Q8_0, 136, 512, n,
-                                runs[i].twist});
+        add(SMALL,
+            (struct run){runs[i].start, runs[i].body, GGML_TYPE_Q8_0, GGML_TYPE_Q8_0, 136, 512, n, runs[i].twist});
     }
 }
 
@@ -228,14 +226,14 @@ static void add_model_runs(unsigned flags, int n) {
     add(flags, (struct run){GIVEN, RESIDUAL, q6, q6, 4096, 14336, n, PLAIN});
 }
 
-#define WRITES(X)                                                                                            \
-    X(WRITE_PLAIN, "")                                                                                       \
-    X(KEYS_ONLY, "/keys-only")                                                                               \
-    X(KEYS_KEPT, "/keys-kept")                                                                               \
-    X(OTHER_ANGLES, "/other-angles")                                                                         \
-    X(QUERIES_IN_PLACE, "/in-place")                                                                         \
-    X(KEYS_OVER_QUERIES, "/keys-over-queries")                                                               \
-    X(QUERIES_OVER_VALUES, "/queries-over-values")                                                           \
+#define WRITES(X)                                                                                                      \
+    X(WRITE_PLAIN, "")                                                                                                 \
+    X(KEYS_ONLY, "/keys-only")                                                                                         \
+    X(KEYS_KEPT, "/keys-kept")                                                                                         \
+    X(OTHER_ANGLES, "/other-angles")                                                                                   \
+    X(QUERIES_IN_PLACE, "/in-place")                                                                                   \
+    X(KEYS_OVER_QUERIES, "/keys-over-queries")                                                                         \
+    X(QUERIES_OVER_VALUES, "/queries-over-values")                                                                     \
     X(ONE_CACHE, "/values-over-keys")
 enum write { WRITES(ENUM_ITEM) };
 static const char *const write_names[] = {WRITES(NAME_ITEM)};
@@ -256,8 +254,7 @@ static void build_cache_write(struct problem *p, const void *params) {
     tensor *k = random_input(p, GGML_TYPE_F32, c->size, c->kv_heads, c->n, 1);
     tensor *v = random_input(p, GGML_TYPE_F32, row, c->n, 1, 1);
     tensor *turned_q = ggml_rope(p->ctx, q, positions, c->size, c->mode);
-    tensor *turned_k =
-        ggml_rope(p->ctx, k, positions, c->write == OTHER_ANGLES ? c->size / 2 : c->size, c->mode);
+    tensor *turned_k = ggml_rope(p->ctx, k, positions, c->write == OTHER_ANGLES ? c->size / 2 : c->size, c->mode);
     switch (c->write) {
     case QUERIES_IN_PLACE: overlay(turned_q, q, 0); break;
     case KEYS_OVER_QUERIES: overlay(turned_k, q, 0); break;
@@ -279,9 +276,8 @@ static void build_cache_write(struct problem *p, const void *params) {
 }
 
 static void add_cache_write(unsigned flags, struct cache_write c) {
-    ADD_CASE(FUSED, flags, build_cache_write, &c, "rope-cache/%s/d%d/h%d-%d/n%d/%s%s/",
-             ggml_type_name(c.type), c.size, c.heads, c.kv_heads, c.n, c.mode ? "halves" : "adjacent",
-             write_names[c.write]);
+    ADD_CASE(FUSED, flags, build_cache_write, &c, "rope-cache/%s/d%d/h%d-%d/n%d/%s%s/", ggml_type_name(c.type), c.size,
+             c.heads, c.kv_heads, c.n, c.mode ? "halves" : "adjacent", write_names[c.write]);
 }
 
 static void add_cache_writes(void) {
@@ -289,12 +285,10 @@ static void add_cache_writes(void) {
     for (int n = 1; n <= 34; n += 33) {
         for (int64_t i = 0; i < COUNT(types); i++) {
             add_cache_write(SMALL, (struct cache_write){types[i], 64, 9, 3, n, 0, WRITE_PLAIN});
-            add_cache_write(SMALL,
-                            (struct cache_write){types[i], 128, 10, 5, n, GGML_ROPE_TYPE_NEOX, WRITE_PLAIN});
+            add_cache_write(SMALL, (struct cache_write){types[i], 128, 10, 5, n, GGML_ROPE_TYPE_NEOX, WRITE_PLAIN});
         }
         for (enum write write = KEYS_ONLY; write <= ONE_CACHE; write++) {
-            add_cache_write(SMALL,
-                            (struct cache_write){GGML_TYPE_F16, 64, 5, 5, n, GGML_ROPE_TYPE_NEOX, write});
+            add_cache_write(SMALL, (struct cache_write){GGML_TYPE_F16, 64, 5, 5, n, GGML_ROPE_TYPE_NEOX, write});
         }
     }
     for (int n = 1; n <= 512; n *= 512) {

@@ -47,8 +47,7 @@ static void build_transform(struct problem *p, const void *params) {
 }
 
 static void add_transform(unsigned flags, struct transform c) {
-    ADD_CASE("MUL_MAT", flags, build_transform, &c, "hadamard/%s%s/", shape_name(c.ne).text,
-             form_names[c.form]);
+    ADD_CASE("MUL_MAT", flags, build_transform, &c, "hadamard/%s%s/", shape_name(c.ne).text, form_names[c.form]);
 }
 
 struct rotated_weights {
@@ -81,13 +80,13 @@ static void add_rotated_weights(unsigned flags, struct rotated_weights c) {
     }
 }
 
-#define TWISTS(X)                                                                                            \
-    X(PLAIN, "")                                                                                             \
-    X(HALVES, "/halves")                                                                                     \
-    X(PARTIAL, "/partial")     /* rope turns half of each head */                                            \
-    X(KEYS_KEPT, "/keys-kept") /* the keys are read again before and after their transform */                \
-    X(IN_PLACE, "/in-place")   /* the transformed queries take the place of the given ones */                \
-    X(OVER_VALUES, "/queries-over-values")                                                                   \
+#define TWISTS(X)                                                                                                      \
+    X(PLAIN, "")                                                                                                       \
+    X(HALVES, "/halves")                                                                                               \
+    X(PARTIAL, "/partial")     /* rope turns half of each head */                                                      \
+    X(KEYS_KEPT, "/keys-kept") /* the keys are read again before and after their transform */                          \
+    X(IN_PLACE, "/in-place")   /* the transformed queries take the place of the given ones */                          \
+    X(OVER_VALUES, "/queries-over-values")                                                                             \
     X(SHIFT, "/shift")
 enum twist { TWISTS(ENUM_ITEM) };
 static const char *const twist_names[] = {TWISTS(NAME_ITEM)};
@@ -124,8 +123,7 @@ static void build_writes(struct problem *p, const void *params) {
     tensor *given_k = random_input(p, GGML_TYPE_F32, c->size, c->kv_heads, c->n, 1);
     tensor *given_v = random_input(p, GGML_TYPE_F32, c->size, c->kv_heads, c->n, 1);
     tensor *q = turned(p, c, given_q, positions);
-    q = hinted_product(p, matrix,
-                       ggml_reshape_2d(p->ctx, q, matrix->ne[0], ggml_nelements(q) / matrix->ne[0]));
+    q = hinted_product(p, matrix, ggml_reshape_2d(p->ctx, q, matrix->ne[0], ggml_nelements(q) / matrix->ne[0]));
     if (c->twist == IN_PLACE || c->twist == OVER_VALUES) {
         overlay(q, c->twist == IN_PLACE ? given_q : given_v, 0);
     }
@@ -154,9 +152,9 @@ static void build_shift(struct problem *p, const void *params) {
 }
 
 static void add_cache(unsigned flags, struct rotated_cache c) {
-    ADD_CASE(FUSED, flags, c.twist == SHIFT ? build_shift : build_writes, &c,
-             "hadamard/%s-%s/d%d/h%d-%d/n%d%s/", ggml_type_name(c.k_type), ggml_type_name(c.v_type), c.size,
-             c.heads, c.kv_heads, c.n, twist_names[c.twist]);
+    ADD_CASE(FUSED, flags, c.twist == SHIFT ? build_shift : build_writes, &c, "hadamard/%s-%s/d%d/h%d-%d/n%d%s/",
+             ggml_type_name(c.k_type), ggml_type_name(c.v_type), c.size, c.heads, c.kv_heads, c.n,
+             twist_names[c.twist]);
 }
 
 static void add_caches(int n) {
@@ -166,8 +164,7 @@ static void add_caches(int n) {
     const enum ggml_type q8 = GGML_TYPE_Q8_0;
     for (int i = 0; i < COUNT(types); i++) {
         add_cache(SMALL, (struct rotated_cache){types[i], types[i], 128, 6, 3, n, PLAIN});
-        add_cache(SMALL,
-                  (struct rotated_cache){types[i], types[(i + 1) % COUNT(types)], 64, 5, 1, n, HALVES});
+        add_cache(SMALL, (struct rotated_cache){types[i], types[(i + 1) % COUNT(types)], 64, 5, 1, n, HALVES});
         add_cache(SMALL, (struct rotated_cache){types[i], types[i], 64 << i % 2, 2, 2, n, SHIFT});
     }
     for (enum twist twist = PARTIAL; twist <= OVER_VALUES; twist++) {

@@ -8,10 +8,10 @@
 enum { HEAD_SIZE = 64, HEADS = 4, KV_HEADS = 2, WIDTH = HEAD_SIZE * HEADS, KV_WIDTH = HEAD_SIZE * KV_HEADS };
 enum { HIDDEN = 256, VOCABULARY = 100, HISTORY = 90, CELLS = 256 };
 
-#define STYLES(X)                                                                                            \
-    X(LLAMA, "llama")                                                                                        \
-    X(QWEN2, "qwen2")     /* biases on the projections */                                                    \
-    X(QWEN3, "qwen3")     /* a norm on each head */                                                          \
+#define STYLES(X)                                                                                                      \
+    X(LLAMA, "llama")                                                                                                  \
+    X(QWEN2, "qwen2")     /* biases on the projections */                                                              \
+    X(QWEN3, "qwen3")     /* a norm on each head */                                                                    \
     X(ENCODER, "encoder") /* gathered position embeddings, no cache, and attention as separate nodes */
 enum style { STYLES(ENUM_ITEM) };
 static const char *const style_names[] = {STYLES(NAME_ITEM)};
@@ -73,8 +73,7 @@ static tensor *cached(const struct batch *b, tensor *rows) {
     struct ggml_context *ctx = b->p->ctx;
     const int64_t cells = CELLS;
     tensor *cache = random_input(b->p, b->c->cache_type, KV_WIDTH, cells, 1, 1);
-    problem_expand(b->p,
-                   ggml_set_rows(ctx, cache, ggml_reshape_2d(ctx, rows, KV_WIDTH, b->c->n), b->positions));
+    problem_expand(b->p, ggml_set_rows(ctx, cache, ggml_reshape_2d(ctx, rows, KV_WIDTH, b->c->n), b->positions));
     return ggml_permute(ctx, ggml_reshape_3d(ctx, cache, HEAD_SIZE, KV_HEADS, cells), 0, 2, 1, 3);
 }
 

@@ -13,8 +13,7 @@ struct linear {
 static void build_add_id(struct problem *p, const void *params) {
     const struct linear *c = params;
     tensor *a = formed_input(p, GGML_TYPE_F32, c->ne, c->form, NULL, NULL);
-    tensor *table =
-        formed_input(p, GGML_TYPE_F32, (const int64_t[]){c->ne[0], c->size, 1, 1}, c->form, NULL, NULL);
+    tensor *table = formed_input(p, GGML_TYPE_F32, (const int64_t[]){c->ne[0], c->size, 1, 1}, c->form, NULL, NULL);
     tensor *order = random_indices(p, GGML_TYPE_I32, c->size, c->ne[1] + 2, c->ne[2], 1);
     tensor *node = ggml_add_id(p->ctx, a, table, slice(p, order, 0, 1, c->ne[1]));
     problem_output(p, c->form == FORM_DENSE ? overlay(node, a, 0) : node);
@@ -39,8 +38,7 @@ static void build_convolution(struct problem *p, const void *params) {
     add_alone_twins(p, node, (struct token_dims){2, {2, SHARED}});
     for (int64_t token = 0; p->purpose == FOR_TEST && token < c->ne[1]; token += c->ne[1] / 9 + 1) {
         tensor *window = ggml_cont(p->ctx, slice(p, x, 0, token, c->size));
-        add_twin(p, CHECK_ALONE, ggml_ssm_conv(p->ctx, window, taps), slice(p, node, 1, token, 1), "window",
-                 token);
+        add_twin(p, CHECK_ALONE, ggml_ssm_conv(p->ctx, window, taps), slice(p, node, 1, token, 1), "window", token);
     }
 }
 
@@ -63,9 +61,7 @@ static void build_solve(struct problem *p, const void *params) {
 }
 
 static void add(unsigned flags, struct linear c) {
-    builder *build = c.op == GGML_OP_ADD_ID     ? build_add_id
-                     : c.op == GGML_OP_SSM_CONV ? build_convolution
-                                                : build_solve;
+    builder *build = c.op == GGML_OP_ADD_ID ? build_add_id : c.op == GGML_OP_SSM_CONV ? build_convolution : build_solve;
     ADD_CASE(ggml_op_name(c.op), flags, build, &c, "%s/of%d%s/", shape_name(c.ne).text, (int)c.size,
              form_names[c.form]);
 }
@@ -77,8 +73,7 @@ struct sectioned {
 };
 
 static tensor *rotate(struct problem *p, struct sectioned c, tensor *x, tensor *positions) {
-    return ggml_rope_multi(p->ctx, x, positions, NULL, c.rotated, c.sections, c.mode, 4096, 1e7F, 1, 0, 1, 32,
-                           1);
+    return ggml_rope_multi(p->ctx, x, positions, NULL, c.rotated, c.sections, c.mode, 4096, 1e7F, 1, 0, 1, 32, 1);
 }
 
 static void build_sectioned(struct problem *p, const void *params) {
@@ -92,15 +87,14 @@ static void build_sectioned(struct problem *p, const void *params) {
         for (int i = 0; i < GGML_MROPE_SECTIONS; i++) {
             ((int32_t *)host_data(p, own))[i] = ((int32_t *)host_data(p, positions))[i * TOKENS + token];
         }
-        add_twin(p, CHECK_ALONE, rotate(p, *c, slice(p, x, 2, token, 1), own), slice(p, node, 2, token, 1),
-                 "token", token);
+        add_twin(p, CHECK_ALONE, rotate(p, *c, slice(p, x, 2, token, 1), own), slice(p, node, 2, token, 1), "token",
+                 token);
     }
 }
 
 static void add_sectioned(unsigned flags, struct sectioned c) {
-    ADD_CASE("ROPE", flags, build_sectioned, &c, "sections/%s/mode%d/%dof%d/%d.%d.%d.%d/",
-             ggml_type_name(c.type), c.mode, c.rotated, c.size, c.sections[0], c.sections[1], c.sections[2],
-             c.sections[3]);
+    ADD_CASE("ROPE", flags, build_sectioned, &c, "sections/%s/mode%d/%dof%d/%d.%d.%d.%d/", ggml_type_name(c.type),
+             c.mode, c.rotated, c.size, c.sections[0], c.sections[1], c.sections[2], c.sections[3]);
 }
 
 /* What llama.cpp asks about to choose a place for the frequency factors. It rotates nothing. */
@@ -118,8 +112,7 @@ void add_linear_cases(void) {
         add(SMALL, (struct linear){GGML_OP_ADD_ID, {67, 4, tokens[i], 1}, i ? 32 : 1, form});
         add(SMALL, (struct linear){GGML_OP_SSM_CONV, {67, tokens[i], 3, 1}, 4, FORM_DENSE});
         add(SMALL, (struct linear){GGML_OP_SSM_CONV, {130, tokens[i], 1, 1}, 1 + 2 * i, form});
-        add(SMALL,
-            (struct linear){GGML_OP_SOLVE_TRI, {tokens[4 - i], 2 * tokens[i] - 1, 2, 2}, 0, FORM_DENSE});
+        add(SMALL, (struct linear){GGML_OP_SOLVE_TRI, {tokens[4 - i], 2 * tokens[i] - 1, 2, 2}, 0, FORM_DENSE});
     }
     static const int32_t bad_ids[] = {-1, 4, INT32_MAX};
     for (int64_t i = 0; i < COUNT(bad_ids); i++) {
@@ -136,6 +129,5 @@ void add_linear_cases(void) {
         add_sectioned(SMALL, (struct sectioned){GGML_TYPE_F16, mode, 128, 128, {24, 20, 20, 0}});
         add_sectioned(SMALL | REFUSED, (struct sectioned){GGML_TYPE_F32, mode, 64, 64, {9, -1, 8, 0}});
     }
-    add_sectioned(SMALL | REFUSED,
-                  (struct sectioned){GGML_TYPE_F32, GGML_ROPE_TYPE_VISION, 64, 32, {16, 16}});
+    add_sectioned(SMALL | REFUSED, (struct sectioned){GGML_TYPE_F32, GGML_ROPE_TYPE_VISION, 64, 32, {16, 16}});
 }

@@ -26,18 +26,18 @@ static const struct map_op {
     {"REGLU", GATED, GGML_GLU_OP_REGLU},
 };
 
-#define TWISTS(X)                                                                                            \
-    X(PLAIN, "")                                                                                             \
-    X(IN_PLACE, "/in-place")                                                                                 \
-    X(WIDE, "/wide-range")                                                                                   \
-    X(EDGES, "/edges")                                                                                       \
-    X(VECTOR, "/vector") /* the second operand is one row */                                                 \
-    X(COLUMN, "/column") /* one value for each row */                                                        \
-    X(TILED, "/tiled")   /* half the size in every dimension */                                              \
-    X(HALF_SECOND, "/f16-second")                                                                            \
-    X(PACKED, "/packed") /* gate and up are the halves of one row */                                         \
-    X(SWAPPED, "/swapped")                                                                                   \
-    X(BIASED, "/bias")                                                                                       \
+#define TWISTS(X)                                                                                                      \
+    X(PLAIN, "")                                                                                                       \
+    X(IN_PLACE, "/in-place")                                                                                           \
+    X(WIDE, "/wide-range")                                                                                             \
+    X(EDGES, "/edges")                                                                                                 \
+    X(VECTOR, "/vector") /* the second operand is one row */                                                           \
+    X(COLUMN, "/column") /* one value for each row */                                                                  \
+    X(TILED, "/tiled")   /* half the size in every dimension */                                                        \
+    X(HALF_SECOND, "/f16-second")                                                                                      \
+    X(PACKED, "/packed") /* gate and up are the halves of one row */                                                   \
+    X(SWAPPED, "/swapped")                                                                                             \
+    X(BIASED, "/bias")                                                                                                 \
     X(UNKNOWN_PARAMETER, "/unknown-parameter")
 enum twist { TWISTS(ENUM_ITEM) };
 static const char *const twist_names[] = {TWISTS(NAME_ITEM)};
@@ -140,9 +140,7 @@ static void add_op(const struct map_op *op) {
         }
     }
     /* ggml's constructors admit gaps for all but SCALE, and any order of dimensions for the arithmetic. */
-    const enum form last = op->family == BINARY    ? FORM_TRANSPOSED
-                           : op->family == SCALING ? FORM_DENSE
-                                                   : FORM_PADDED;
+    const enum form last = op->family == BINARY ? FORM_TRANSPOSED : op->family == SCALING ? FORM_DENSE : FORM_PADDED;
     for (enum form form = FORM_DENSE; form <= last; form++) {
         add(SMALL, (struct map){op, f32, {33, 5, 3, 2}, form, PLAIN});
         add(SMALL, (struct map){op, GGML_TYPE_F16, {33, 5, 3, 2}, form, PLAIN});

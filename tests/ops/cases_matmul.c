@@ -6,29 +6,29 @@
 #include <math.h>
 
 /* What is unusual about a case: its activations, their layout, or its weights. */
-#define TWISTS(X)                                                                                            \
-    X(PLAIN, "")                                                                                             \
-    X(OVERFLOWING, "/overflow")                                                                              \
-    X(TINY, "/tiny")                                                                                         \
-    X(HUGE_X, "/huge")                                                                                       \
-    X(MIXED_ROWS, "/mixed-rows")                                                                             \
-    X(SPARSE, "/sparse")                                                                                     \
-    X(WIDE_RANGE, "/wide-range")                                                                             \
-    X(BAD_TOKENS, "/bad-tokens")                                                                             \
-    X(PADDED, "/padded")                                                                                     \
-    X(UNALIGNED, "/unaligned")                                                                               \
-    X(BATCHED, "/batched")                                                                                   \
-    X(PERMUTED, "/permuted")                                                                                 \
-    X(BAD_WEIGHTS, "/bad-weights")                                                                           \
-    X(WILD_SCALES, "/wild-scales")                                                                           \
-    X(STACKED_WEIGHTS, "/stacked-weights") /* 2 by 2 matrices, each serving several of the batches */        \
-    X(PADDED_WEIGHTS, "/padded-weights")                                                                     \
-    X(PERMUTED_WEIGHTS, "/permuted-weights")                                                                 \
-    X(SUBNORMAL_WEIGHTS, "/subnormal-weights")                                                               \
-    X(WIDE_WEIGHTS, "/wide-weights")                                                                         \
-    X(EXTREME_WEIGHTS, "/extreme-weights")                                                                   \
-    X(SUBNORMAL_X, "/subnormal")                                                                             \
-    X(HALF_X, "/f16-activations")                                                                            \
+#define TWISTS(X)                                                                                                      \
+    X(PLAIN, "")                                                                                                       \
+    X(OVERFLOWING, "/overflow")                                                                                        \
+    X(TINY, "/tiny")                                                                                                   \
+    X(HUGE_X, "/huge")                                                                                                 \
+    X(MIXED_ROWS, "/mixed-rows")                                                                                       \
+    X(SPARSE, "/sparse")                                                                                               \
+    X(WIDE_RANGE, "/wide-range")                                                                                       \
+    X(BAD_TOKENS, "/bad-tokens")                                                                                       \
+    X(PADDED, "/padded")                                                                                               \
+    X(UNALIGNED, "/unaligned")                                                                                         \
+    X(BATCHED, "/batched")                                                                                             \
+    X(PERMUTED, "/permuted")                                                                                           \
+    X(BAD_WEIGHTS, "/bad-weights")                                                                                     \
+    X(WILD_SCALES, "/wild-scales")                                                                                     \
+    X(STACKED_WEIGHTS, "/stacked-weights") /* 2 by 2 matrices, each serving several of the batches */                  \
+    X(PADDED_WEIGHTS, "/padded-weights")                                                                               \
+    X(PERMUTED_WEIGHTS, "/permuted-weights")                                                                           \
+    X(SUBNORMAL_WEIGHTS, "/subnormal-weights")                                                                         \
+    X(WIDE_WEIGHTS, "/wide-weights")                                                                                   \
+    X(EXTREME_WEIGHTS, "/extreme-weights")                                                                             \
+    X(SUBNORMAL_X, "/subnormal")                                                                                       \
+    X(HALF_X, "/f16-activations")                                                                                      \
     X(UNKNOWN_PARAMETER, "/unknown-parameter")
 enum twist { TWISTS(ENUM_ITEM) };
 static const char *const twist_names[] = {TWISTS(NAME_ITEM)};

@@ -6,11 +6,11 @@
 #include <math.h>
 #include <stdlib.h>
 
-#define OPERANDS(X)                                                                                          \
-    X(VIEWED, "view")                                                                                        \
-    X(COMPUTED, "computed")                                                                                  \
-    X(STACKED, "batched")                                                                                    \
-    X(KEYS, "keys")                                                                                          \
+#define OPERANDS(X)                                                                                                    \
+    X(VIEWED, "view")                                                                                                  \
+    X(COMPUTED, "computed")                                                                                            \
+    X(STACKED, "batched")                                                                                              \
+    X(KEYS, "keys")                                                                                                    \
     X(VALUES, "values")
 enum operand { OPERANDS(ENUM_ITEM) };
 static const char *const operand_names[] = {OPERANDS(NAME_ITEM)};
@@ -85,8 +85,7 @@ void add_order_free_cases(void) {
     for (int64_t i = 0; i < COUNT(types); i++) {
         for (enum operand operand = VIEWED; operand <= VALUES; operand++) {
             for (int64_t j = 0; j < COUNT(shapes); j++) {
-                add_free_sum(SMALL,
-                             (struct free_sum){types[i], shapes[j][0], shapes[j][1], shapes[j][2], operand});
+                add_free_sum(SMALL, (struct free_sum){types[i], shapes[j][0], shapes[j][1], shapes[j][2], operand});
             }
         }
     }

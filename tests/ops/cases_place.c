@@ -18,8 +18,8 @@ struct placing {
 static tensor *make_patch(struct problem *p, const struct placing *c, tensor *b) {
     tensor *a = random_input(p, c->type, c->ne[0] + 3, c->ne[1] * 2, c->ne[2], c->ne[3]);
     const size_t rows = c->n[3] ? a->nb[1] * (size_t)c->ne[2] : a->nb[1] * (size_t)c->n[1];
-    tensor *node = (c->n[2] ? ggml_set_inplace : ggml_set)(p->ctx, a, b, rows, c->n[3] ? a->nb[1] : a->nb[2],
-                                                           a->nb[3], (size_t)c->n[0] * a->nb[0]);
+    tensor *node = (c->n[2] ? ggml_set_inplace : ggml_set)(p->ctx, a, b, rows, c->n[3] ? a->nb[1] : a->nb[2], a->nb[3],
+                                                           (size_t)c->n[0] * a->nb[0]);
     node->op = c->op; /* the two have one form */
     return node;
 }
@@ -36,9 +36,7 @@ static void shape_for_integers(const struct draft *draft, const void *unused) {
 static tensor *make_node(struct problem *p, const struct placing *c) {
     const int64_t *ne = c->ne;
     const int *n = c->n;
-    shaper *shape = c->op == GGML_OP_CPY   ? shape_for_integers
-                    : c->op == GGML_OP_ACC ? NULL
-                                           : shape_edges_and_nan;
+    shaper *shape = c->op == GGML_OP_CPY ? shape_for_integers : c->op == GGML_OP_ACC ? NULL : shape_edges_and_nan;
     tensor *x = formed_input(p, c->type, ne, c->form, shape, NULL);
     switch (c->op) {
     case GGML_OP_CONCAT: {
@@ -46,17 +44,14 @@ static tensor *make_node(struct problem *p, const struct placing *c) {
         first[n[0]] = n[1];
         return ggml_concat(p->ctx, formed_input(p, c->type, first, FORM_DENSE, NULL, NULL), x, n[0]);
     }
-    case GGML_OP_REPEAT:
-        return ggml_repeat_4d(p->ctx, x, ne[0] * n[0], ne[1] * n[1], ne[2] * n[2], ne[3] * n[3]);
+    case GGML_OP_REPEAT: return ggml_repeat_4d(p->ctx, x, ne[0] * n[0], ne[1] * n[1], ne[2] * n[2], ne[3] * n[3]);
     case GGML_OP_ROLL: return ggml_roll(p->ctx, x, n[0], n[1], n[2], n[3]);
     case GGML_OP_PAD:
-        return (n[4] ? ggml_pad_ext_circular : ggml_pad_ext)(p->ctx, x, n[0], n[1], n[2], n[3], n[1], n[2], 1,
-                                                             n[3]);
+        return (n[4] ? ggml_pad_ext_circular : ggml_pad_ext)(p->ctx, x, n[0], n[1], n[2], n[3], n[1], n[2], 1, n[3]);
     case GGML_OP_FILL: return (n[0] ? ggml_fill_inplace : ggml_fill)(p->ctx, x, n[1] ? -INFINITY : 0.3F);
     case GGML_OP_TRI: return ggml_tri(p->ctx, x, n[0]);
     case GGML_OP_DIAG: return ggml_diag(p->ctx, x);
-    case GGML_OP_DIAG_MASK_INF:
-        return (n[1] ? ggml_diag_mask_inf_inplace : ggml_diag_mask_inf)(p->ctx, x, n[0]);
+    case GGML_OP_DIAG_MASK_INF: return (n[1] ? ggml_diag_mask_inf_inplace : ggml_diag_mask_inf)(p->ctx, x, n[0]);
     case GGML_OP_DIAG_MASK_ZERO: return ggml_diag_mask_zero(p->ctx, x, n[0]);
     case GGML_OP_ARANGE: return ggml_arange(p->ctx, (float)n[0], (float)n[1], (float)n[2] / 10);
     case GGML_OP_CPY: {
@@ -74,8 +69,8 @@ static void build_placing(struct problem *p, const void *params) {
 
 static void add(unsigned flags, struct placing c) {
     ADD_CASE(ggml_op_name(c.op), flags, build_placing, &c, "%s%s/%s%s/%d.%d.%d.%d.%d/",
-             c.op == GGML_OP_CPY ? "integers/" : "", ggml_type_name(c.type), shape_name(c.ne).text,
-             form_names[c.form], c.n[0], c.n[1], c.n[2], c.n[3], c.n[4]);
+             c.op == GGML_OP_CPY ? "integers/" : "", ggml_type_name(c.type), shape_name(c.ne).text, form_names[c.form],
+             c.n[0], c.n[1], c.n[2], c.n[3], c.n[4]);
 }
 
 static void add_moves(enum ggml_type type, enum form form) {
@@ -113,8 +108,7 @@ void add_place_cases(void) {
         add(SMALL, (struct placing){GGML_OP_TRI, f32, {13, 13, 3, 2}, FORM_DENSE, {form}});
         add(SMALL, (struct placing){GGML_OP_FILL, f32, {33, 5, 3, 2}, FORM_DENSE, {form % 2, form / 2}});
         add(SMALL, (struct placing){GGML_OP_DIAG, f32, {13, 1, 3, 2}, form, {0}});
-        add(SMALL,
-            (struct placing){GGML_OP_DIAG_MASK_INF, f32, {13, 5, 3, 2}, FORM_DENSE, {form * 3, form % 2}});
+        add(SMALL, (struct placing){GGML_OP_DIAG_MASK_INF, f32, {13, 5, 3, 2}, FORM_DENSE, {form * 3, form % 2}});
     }
     add_moves(GGML_TYPE_F16, FORM_PADDED);
     add_moves(GGML_TYPE_BF16, FORM_DENSE);

@@ -4,15 +4,15 @@
 #include <math.h>
 #include <stdlib.h>
 
-#define TWISTS(X)                                                                                            \
-    X(PLAIN, "")                                                                                             \
-    X(FINE, "/fine")               /* a gate for each element of a row */                                    \
-    X(GAPS, "/gaps")               /* operands are views of wider tensors, as in a model */                  \
-    X(SHARED_KEYS, "/shared-keys") /* all sequences have the same queries and keys */                        \
-    X(EDGES, "/edges")                                                                                       \
-    X(NEGATIVE_ID, "/negative-id")                                                                           \
-    X(COUNT_AS_ID, "/count-as-id")                                                                           \
-    X(UNKNOWN_SOURCE, "/unknown-source")                                                                     \
+#define TWISTS(X)                                                                                                      \
+    X(PLAIN, "")                                                                                                       \
+    X(FINE, "/fine")               /* a gate for each element of a row */                                              \
+    X(GAPS, "/gaps")               /* operands are views of wider tensors, as in a model */                            \
+    X(SHARED_KEYS, "/shared-keys") /* all sequences have the same queries and keys */                                  \
+    X(EDGES, "/edges")                                                                                                 \
+    X(NEGATIVE_ID, "/negative-id")                                                                                     \
+    X(COUNT_AS_ID, "/count-as-id")                                                                                     \
+    X(UNKNOWN_SOURCE, "/unknown-source")                                                                               \
     X(UNKNOWN_PARAMETER, "/unknown-parameter")
 enum twist { TWISTS(ENUM_ITEM) };
 static const char *const twist_names[] = {TWISTS(NAME_ITEM)};
@@ -53,12 +53,11 @@ static void shape_operand(const struct draft *draft, const void *arg) {
     }
 }
 
-static tensor *draw(struct problem *p, const struct recurrence *c, enum role role, int64_t elements,
-                    int64_t heads, bool may_have_gaps) {
+static tensor *draw(struct problem *p, const struct recurrence *c, enum role role, int64_t elements, int64_t heads,
+                    bool may_have_gaps) {
     const bool shared = c->twist == SHARED_KEYS && role == UNIT;
     const int64_t extra = c->twist == GAPS && may_have_gaps;
-    tensor *leaf =
-        problem_input(p, GGML_TYPE_F32, elements, heads + extra, c->tokens, shared ? 1 : c->sequences);
+    tensor *leaf = problem_input(p, GGML_TYPE_F32, elements, heads + extra, c->tokens, shared ? 1 : c->sequences);
     fill(p, leaf, shape_operand, &(struct drawing){role, c->twist == EDGES});
     return extra ? slice(p, leaf, 1, 1, heads) : leaf;
 }
@@ -133,8 +132,8 @@ static tensor *copy_of(struct problem *p, const tensor *view) {
 }
 
 /* The node for a part, with one snapshot. It starts from `state`, or if that is NULL from the case's own. */
-static tensor *node_for_part(struct problem *p, const struct recurrence *c, struct operands all,
-                             struct part part, tensor *state) {
+static tensor *node_for_part(struct problem *p, const struct recurrence *c, struct operands all, struct part part,
+                             tensor *state) {
     for (int i = 0; i < MOST_OPERANDS && all.of_tokens[i]; i++) {
         tensor *x = slice(p, all.of_tokens[i], 2, part.token, part.tokens);
         all.of_tokens[i] = copy_of(p, x->ne[3] == 1 ? x : slice(p, x, 3, part.sequence, part.sequences));
@@ -165,8 +164,8 @@ static tensor *snapshot_of(struct problem *p, const struct recurrence *c, tensor
 }
 
 /* The part's outputs are the main node's, and so is the state after it if the main node keeps that. */
-static void add_part_twins(struct problem *p, const struct recurrence *c, tensor *main, tensor *node,
-                           struct part part, const char *label, int64_t number) {
+static void add_part_twins(struct problem *p, const struct recurrence *c, tensor *main, tensor *node, struct part part,
+                           const char *label, int64_t number) {
     const struct part whole = {0, c->tokens, 0, c->sequences};
     tensor *outputs = slice(p, outputs_of(p, c, main, whole), 1, part.token, part.tokens);
     add_twin(p, CHECK_ALONE, ggml_cont(p->ctx, outputs_of(p, c, node, part)),
@@ -174,8 +173,7 @@ static void add_part_twins(struct problem *p, const struct recurrence *c, tensor
     const int64_t snapshot = c->snapshots - 1 - (c->tokens - part.token - part.tokens);
     if (snapshot >= 0) {
         add_twin(p, CHECK_ALONE, ggml_cont(p->ctx, snapshot_of(p, c, node, part, 0)),
-                 slice(p, snapshot_of(p, c, main, whole, snapshot), 2, part.sequence, part.sequences), label,
-                 number);
+                 slice(p, snapshot_of(p, c, main, whole, snapshot), 2, part.sequence, part.sequences), label, number);
     }
 }
 
@@ -214,8 +212,8 @@ static void build_recurrence(struct problem *p, const void *params) {
 }
 
 static void add(unsigned flags, struct recurrence c) {
-    ADD_CASE(ggml_op_name(c.op), flags, build_recurrence, &c, "%dx%d/h%d-%d/n%d/s%d/k%d%s/", c.length, c.size,
-             c.heads, c.groups, c.tokens, c.sequences, c.snapshots, twist_names[c.twist]);
+    ADD_CASE(ggml_op_name(c.op), flags, build_recurrence, &c, "%dx%d/h%d-%d/n%d/s%d/k%d%s/", c.length, c.size, c.heads,
+             c.groups, c.tokens, c.sequences, c.snapshots, twist_names[c.twist]);
 }
 
 /* Rows are padded to 32, 64, 128 or 256 elements, a tile has 16 of them, and a chunk has 8 tokens. */
@@ -225,8 +223,7 @@ static void add_lengths(enum ggml_op op, enum twist twist) {
         const int length = shapes[i][0];
         const int size = op != GGML_OP_SSM_SCAN ? length : twist == FINE ? 1 : 13;
         const int heads = op == GGML_OP_SSM_SCAN ? 6 * (size == 1 ? 7 : 1) : length > 64 ? 2 : 4;
-        add(SMALL,
-            (struct recurrence){op, length, size, heads, 2, shapes[i][1], length > 64 ? 1 : 2, 1, twist});
+        add(SMALL, (struct recurrence){op, length, size, heads, 2, shapes[i][1], length > 64 ? 1 : 2, 1, twist});
     }
     add(SMALL, (struct recurrence){op, 20, 20, 4, 2, 3, 3, 1, EDGES});
     add(SMALL | REFUSED, (struct recurrence){op, 257, 257, 2, 2, 1, 1, 1, PLAIN});

@@ -4,11 +4,11 @@
 #include <math.h>
 #include <stdlib.h>
 
-#define TWISTS(X)                                                                                            \
-    X(PLAIN, "")                                                                                             \
-    X(IN_PLACE, "/in-place")                                                                                 \
-    X(VARIED, "/varied-rows")                                                                                \
-    X(EDGES, "/edges")                                                                                       \
+#define TWISTS(X)                                                                                                      \
+    X(PLAIN, "")                                                                                                       \
+    X(IN_PLACE, "/in-place")                                                                                           \
+    X(VARIED, "/varied-rows")                                                                                          \
+    X(EDGES, "/edges")                                                                                                 \
     X(INFINITE, "/infinite") /* one kind of infinity, the other, and both */
 enum twist { TWISTS(ENUM_ITEM) };
 static const char *const twist_names[] = {TWISTS(NAME_ITEM)};
@@ -60,15 +60,15 @@ static void build_reduction(struct problem *p, const void *params) {
         add_alone_twins(p, node, (struct token_dims){tokens, {tokens}});
     } else if (p->purpose == FOR_TEST) {
         const struct arrangement cells = arrange(p, x->ne[0], x->ne[1] > 1000 ? 3 : 700, true);
-        add_twin(p, CHECK_ORDER, ggml_sum(p->ctx, rearranged(p, x, 0, cells, FILL_ZERO)), node,
-                 "terms shuffled among", cells.count);
+        add_twin(p, CHECK_ORDER, ggml_sum(p->ctx, rearranged(p, x, 0, cells, FILL_ZERO)), node, "terms shuffled among",
+                 cells.count);
         free(cells.from);
     }
 }
 
 static void add(unsigned flags, struct reduction c) {
-    ADD_CASE(ggml_op_name(c.op), flags, build_reduction, &c, "%s%s%s/", shape_name(c.ne).text,
-             form_names[c.form], twist_names[c.twist]);
+    ADD_CASE(ggml_op_name(c.op), flags, build_reduction, &c, "%s%s%s/", shape_name(c.ne).text, form_names[c.form],
+             twist_names[c.twist]);
 }
 
 static void add_op(enum ggml_op op) {

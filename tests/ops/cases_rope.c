@@ -5,14 +5,14 @@
 
 #include <math.h>
 
-#define TWISTS(X)                                                                                            \
-    X(PLAIN, "")                                                                                             \
-    X(IN_PLACE, "/in-place") /* as a context shift does it */                                                \
-    X(PARTIAL, "/partial")                                                                                   \
-    X(FACTORS, "/factors")                                                                                   \
-    X(SCALED, "/scaled")                                                                                     \
-    X(YARN, "/yarn")                                                                                         \
-    X(EDGES, "/edges")                                                                                       \
+#define TWISTS(X)                                                                                                      \
+    X(PLAIN, "")                                                                                                       \
+    X(IN_PLACE, "/in-place") /* as a context shift does it */                                                          \
+    X(PARTIAL, "/partial")                                                                                             \
+    X(FACTORS, "/factors")                                                                                             \
+    X(SCALED, "/scaled")                                                                                               \
+    X(YARN, "/yarn")                                                                                                   \
+    X(EDGES, "/edges")                                                                                                 \
     X(SECTIONS, "/sections")
 enum twist { TWISTS(ENUM_ITEM) };
 static const char *const twist_names[] = {TWISTS(NAME_ITEM)};
@@ -36,17 +36,16 @@ static void shape_factors(const struct draft *draft, const void *unused) {
 static void build_rope(struct problem *p, const void *params) {
     const struct rope *c = params;
     const int rotated = (int)(c->twist == PARTIAL ? c->ne[0] / 8 * 2 : c->ne[0]);
-    tensor *x =
-        formed_input(p, c->type, c->ne, c->form, c->twist == EDGES ? shape_edges_and_nan : NULL, NULL);
+    tensor *x = formed_input(p, c->type, c->ne, c->form, c->twist == EDGES ? shape_edges_and_nan : NULL, NULL);
     tensor *factors = NULL;
     if (c->twist == FACTORS) {
-        factors = formed_input(p, GGML_TYPE_F32, (const int64_t[]){rotated / 2, 1, 1, 1}, FORM_DENSE,
-                               shape_factors, NULL);
+        factors =
+            formed_input(p, GGML_TYPE_F32, (const int64_t[]){rotated / 2, 1, 1, 1}, FORM_DENSE, shape_factors, NULL);
     }
     const bool scaled = c->twist == SCALED || c->twist == YARN;
-    tensor *node = ggml_rope_ext(p->ctx, x, positions_from(p, c->position, c->ne[2]), factors, rotated,
-                                 c->mode, 4096, c->mode ? 1e6F : 1e4F, scaled ? 0.3F : 1,
-                                 c->twist == YARN ? 0.75F : 0, scaled ? 1.1F : 1, 32, 1);
+    tensor *node =
+        ggml_rope_ext(p->ctx, x, positions_from(p, c->position, c->ne[2]), factors, rotated, c->mode, 4096,
+                      c->mode ? 1e6F : 1e4F, scaled ? 0.3F : 1, c->twist == YARN ? 0.75F : 0, scaled ? 1.1F : 1, 32, 1);
     if (c->twist == SECTIONS) {
         node->op_params[2] = GGML_ROPE_TYPE_MROPE;
     }
@@ -56,21 +55,18 @@ static void build_rope(struct problem *p, const void *params) {
 }
 
 static void add(unsigned flags, struct rope c) {
-    ADD_CASE("ROPE", flags, build_rope, &c, "%s/%s/%s/at%d%s%s/", ggml_type_name(c.type),
-             shape_name(c.ne).text, c.mode ? "halves" : "adjacent", c.position, form_names[c.form],
-             twist_names[c.twist]);
+    ADD_CASE("ROPE", flags, build_rope, &c, "%s/%s/%s/at%d%s%s/", ggml_type_name(c.type), shape_name(c.ne).text,
+             c.mode ? "halves" : "adjacent", c.position, form_names[c.form], twist_names[c.twist]);
 }
 
 void add_rope_cases(void) {
     /* One thread turns a pair in up to four heads. */
-    static const int heads[][2] = {{2, 1},   {64, 3},   {64, 9},  {80, 4},
-                                   {128, 5}, {128, 32}, {256, 1}, {576, 2}};
+    static const int heads[][2] = {{2, 1}, {64, 3}, {64, 9}, {80, 4}, {128, 5}, {128, 32}, {256, 1}, {576, 2}};
     static const int positions[] = {-700, 0, 29000, 262140, 4000000};
     const enum ggml_type f32 = GGML_TYPE_F32;
     for (int mode = GGML_ROPE_TYPE_NORMAL; mode <= GGML_ROPE_TYPE_NEOX; mode += GGML_ROPE_TYPE_NEOX) {
         for (int64_t i = 0; i < COUNT(heads); i++) {
-            add(SMALL,
-                (struct rope){f32, {heads[i][0], heads[i][1], i % 2 ? 17 : 3, 1}, mode, .position = 1056});
+            add(SMALL, (struct rope){f32, {heads[i][0], heads[i][1], i % 2 ? 17 : 3, 1}, mode, .position = 1056});
         }
         for (int64_t i = 0; i < COUNT(positions); i++) {
             add(SMALL, (struct rope){f32, {128, 2, 5, 1}, mode, .position = positions[i]});

@@ -10,8 +10,8 @@
 enum { WIDTH = 256 };
 enum part { GATE, UP, DOWN, PARTS };
 
-#define STYLES(X)                                                                                            \
-    X(QWEN3, "qwen3")     /* a softmax over all experts, and the chosen weights scaled to add up to 1 */     \
+#define STYLES(X)                                                                                                      \
+    X(QWEN3, "qwen3")     /* a softmax over all experts, and the chosen weights scaled to add up to 1 */               \
     X(GPT_OSS, "gpt-oss") /* a softmax over the chosen ones, biases, and a clamped unit */
 enum style { STYLES(ENUM_ITEM) };
 static const char *const style_names[] = {STYLES(NAME_ITEM)};
@@ -70,8 +70,7 @@ static void build_routed(struct problem *p, const void *params) {
     const struct routed *c = params;
     struct layer l = {.p = p, .c = c, .router = random_weights(p, GGML_TYPE_F32, WIDTH, c->experts)};
     for (enum part part = GATE; part < PARTS; part++) {
-        const int64_t ne[4] = {part == DOWN ? c->hidden : WIDTH, part == DOWN ? WIDTH : c->hidden, c->experts,
-                               1};
+        const int64_t ne[4] = {part == DOWN ? c->hidden : WIDTH, part == DOWN ? WIDTH : c->hidden, c->experts, 1};
         l.weights[part] = formed_weights(p, c->type, ne, FORM_DENSE, SCALES_SANE);
         l.biases[part] = c->style == GPT_OSS ? random_weights(p, GGML_TYPE_F32, ne[1], c->experts) : NULL;
     }

@@ -26,18 +26,18 @@ static const struct router {
     {"all", OFFSETS | SOFTMAX | PREFERENCES | TOP_K | SOFTENED | NORMALISED | SCALED},
 };
 
-#define TWISTS(X)                                                                                            \
-    X(PLAIN, "")                                                                                             \
-    X(EDGES, "/edges")                                                                                       \
-    X(OVER_INPUT, "/over-input") /* the result lies askew in the logits, or in the experts' outputs */       \
-    X(KEPT, "/kept")             /* a step on the way is an output */                                        \
-    X(READ_AGAIN, "/read-again") /* or a later node reads it */                                              \
-    X(TIES, "/ties")                                                                                         \
-    X(WHOLE_ORDER, "/whole-order")                                                                           \
-    X(ASCENDING, "/ascending")                                                                               \
-    X(OVER_WEIGHTS, "/over-weights")                                                                         \
-    X(OVER_ADDEND, "/over-addend")                                                                           \
-    X(NO_ADDEND, "/no-addend")                                                                               \
+#define TWISTS(X)                                                                                                      \
+    X(PLAIN, "")                                                                                                       \
+    X(EDGES, "/edges")                                                                                                 \
+    X(OVER_INPUT, "/over-input") /* the result lies askew in the logits, or in the experts' outputs */                 \
+    X(KEPT, "/kept")             /* a step on the way is an output */                                                  \
+    X(READ_AGAIN, "/read-again") /* or a later node reads it */                                                        \
+    X(TIES, "/ties")                                                                                                   \
+    X(WHOLE_ORDER, "/whole-order")                                                                                     \
+    X(ASCENDING, "/ascending")                                                                                         \
+    X(OVER_WEIGHTS, "/over-weights")                                                                                   \
+    X(OVER_ADDEND, "/over-addend")                                                                                     \
+    X(NO_ADDEND, "/no-addend")                                                                                         \
     X(OUT_OF_ORDER, "/out-of-order")
 enum twist { TWISTS(ENUM_ITEM) };
 static const char *const twist_names[] = {TWISTS(NAME_ITEM)};
@@ -76,17 +76,14 @@ static void keep_or_read(struct problem *p, const struct routing *c, tensor *ste
 
 static tensor *weigh(struct problem *p, const struct routing *c, tensor *weights) {
     const int features = c->router->features;
-    weights =
-        features & (SOFTENED | NORMALISED) ? ggml_reshape_2d(p->ctx, weights, c->used, c->tokens) : weights;
+    weights = features & (SOFTENED | NORMALISED) ? ggml_reshape_2d(p->ctx, weights, c->used, c->tokens) : weights;
     weights = features & SOFTENED ? ggml_soft_max(p->ctx, weights) : weights;
     if (features & NORMALISED) {
         tensor *sum = ggml_sum_rows(p->ctx, weights);
-        weights =
-            ggml_div(p->ctx, weights, features & CLAMPED ? ggml_clamp(p->ctx, sum, 0x1p-14F, INFINITY) : sum);
+        weights = ggml_div(p->ctx, weights, features & CLAMPED ? ggml_clamp(p->ctx, sum, 0x1p-14F, INFINITY) : sum);
     }
-    return features & SCALED
-               ? ggml_scale(p->ctx, ggml_reshape_3d(p->ctx, weights, 1, c->used, c->tokens), 2.5F)
-               : weights;
+    return features & SCALED ? ggml_scale(p->ctx, ggml_reshape_3d(p->ctx, weights, 1, c->used, c->tokens), 2.5F)
+                             : weights;
 }
 
 static void build_route(struct problem *p, const void *params) {
@@ -95,18 +92,13 @@ static void build_route(struct problem *p, const void *params) {
     struct ggml_context *ctx = p->ctx;
     tensor *logits = operand(p, c, c->size, c->tokens, 1);
     tensor *scores = logits;
-    scores =
-        features & OFFSETS ? ggml_add(ctx, scores, random_input(p, GGML_TYPE_F32, c->size, 1, 1, 1)) : scores;
-    scores = features & SOFTMAX   ? ggml_soft_max(ctx, scores)
-             : features & SIGMOID ? ggml_sigmoid(ctx, scores)
-                                  : scores;
-    tensor *ranked = features & PREFERENCES
-                         ? ggml_add(ctx, scores, random_input(p, GGML_TYPE_F32, c->size, 1, 1, 1))
-                         : scores;
-    tensor *order =
-        features & TOP_K
-            ? ggml_top_k(ctx, ranked, c->used)
-            : ggml_argsort(ctx, ranked, c->twist == ASCENDING ? GGML_SORT_ORDER_ASC : GGML_SORT_ORDER_DESC);
+    scores = features & OFFSETS ? ggml_add(ctx, scores, random_input(p, GGML_TYPE_F32, c->size, 1, 1, 1)) : scores;
+    scores = features & SOFTMAX ? ggml_soft_max(ctx, scores) : features & SIGMOID ? ggml_sigmoid(ctx, scores) : scores;
+    tensor *ranked =
+        features & PREFERENCES ? ggml_add(ctx, scores, random_input(p, GGML_TYPE_F32, c->size, 1, 1, 1)) : scores;
+    tensor *order = features & TOP_K
+                        ? ggml_top_k(ctx, ranked, c->used)
+                        : ggml_argsort(ctx, ranked, c->twist == ASCENDING ? GGML_SORT_ORDER_ASC : GGML_SORT_ORDER_DESC);
     tensor *ids = features & TOP_K ? order : slice(p, order, 0, 0, c->used);
     tensor *by_expert = ggml_reshape_3d(ctx, scores, 1, c->size, c->tokens);
     tensor *weights = weigh(p, c, ggml_get_rows(ctx, by_expert, ids));
@@ -145,15 +137,13 @@ static void build_mix(struct problem *p, const void *params) {
 }
 
 static void add(unsigned flags, struct routing c) {
-    ADD_CASE(FUSED, flags, c.router ? build_route : build_mix, &c, "%s%s/e%d/k%d/n%d%s/",
-             c.router ? "route/" : "mix", c.router ? c.router->name : "", c.size, c.used, c.tokens,
-             twist_names[c.twist]);
+    ADD_CASE(FUSED, flags, c.router ? build_route : build_mix, &c, "%s%s/e%d/k%d/n%d%s/", c.router ? "route/" : "mix",
+             c.router ? c.router->name : "", c.size, c.used, c.tokens, twist_names[c.twist]);
 }
 
 void add_routing_cases(void) {
     /* Experts, those used, and tokens. One block has up to 32 tokens, and beyond that 4. */
-    static const int shapes[][3] = {{8, 2, 1},   {8, 8, 3},     {60, 1, 32},
-                                    {128, 8, 1}, {160, 32, 33}, {512, 10, 32}};
+    static const int shapes[][3] = {{8, 2, 1}, {8, 8, 3}, {60, 1, 32}, {128, 8, 1}, {160, 32, 33}, {512, 10, 32}};
     for (const struct router *router = routers; router < routers + COUNT(routers); router++) {
         for (int64_t i = 0; i < COUNT(shapes); i++) {
             add(SMALL, (struct routing){router, shapes[i][0], shapes[i][1], shapes[i][2], PLAIN});

@@ -6,12 +6,12 @@
 #include <math.h>
 #include <stdlib.h>
 
-#define TWISTS(X)                                                                                            \
-    X(PLAIN, "")                                                                                             \
-    X(IN_PLACE, "/in-place")                                                                                 \
-    X(VARIED, "/varied-rows")                                                                                \
-    X(EDGES, "/edges")                                                                                       \
-    X(ALIBI, "/alibi")                                                                                       \
+#define TWISTS(X)                                                                                                      \
+    X(PLAIN, "")                                                                                                       \
+    X(IN_PLACE, "/in-place")                                                                                           \
+    X(VARIED, "/varied-rows")                                                                                          \
+    X(EDGES, "/edges")                                                                                                 \
+    X(ALIBI, "/alibi")                                                                                                 \
     X(SINKS, "/sinks")
 enum twist { TWISTS(ENUM_ITEM) };
 static const char *const twist_names[] = {TWISTS(NAME_ITEM)};
@@ -52,13 +52,11 @@ static void add_norm(unsigned flags, struct norm c) {
 
 /* A lane takes runs of 8 elements, a warp has 32 lanes and a row at most 1,024. */
 static void add_norms(void) {
-    static const int lengths[] = {1,   7,   8,    9,    64,   128,  255,  256,
-                                  257, 576, 1025, 4096, 8191, 8192, 8193, 20001};
+    static const int lengths[] = {1, 7, 8, 9, 64, 128, 255, 256, 257, 576, 1025, 4096, 8191, 8192, 8193, 20001};
     const enum ggml_type f32 = GGML_TYPE_F32;
     for (int64_t i = 0; i < COUNT(lengths); i++) {
         add_norm(SMALL, (struct norm){f32, {lengths[i], 3, 1, 1}, FORM_DENSE, PLAIN});
-        add_norm(SMALL,
-                 (struct norm){f32, {lengths[i], lengths[i] > 1025 ? 5 : 35, 2, 1}, FORM_PADDED, VARIED});
+        add_norm(SMALL, (struct norm){f32, {lengths[i], lengths[i] > 1025 ? 5 : 35, 2, 1}, FORM_PADDED, VARIED});
     }
     for (int64_t length = 128; length <= 8448; length *= 66) {
         for (enum twist twist = PLAIN; twist <= EDGES; twist++) {
@@ -92,8 +90,7 @@ static void shape_mask(const struct draft *draft, const void *unused) {
 
 static void add_order_twin(struct problem *p, tensor *node, int64_t padding) {
     const int64_t length = node->ne[0];
-    const tensor *mask =
-        node->src[1] ? node->src[1] : problem_input(p, GGML_TYPE_F32, length, node->ne[1], 1, 1);
+    const tensor *mask = node->src[1] ? node->src[1] : problem_input(p, GGML_TYPE_F32, length, node->ne[1], 1, 1);
     const struct arrangement cells = arrange(p, length, padding, true);
     tensor *moved = node_like(p, node, (const int64_t[]){cells.count, node->ne[1], node->ne[2], node->ne[3]});
     moved->src[0] = rearranged(p, node->src[0], 0, cells, FILL_JUNK);
@@ -112,10 +109,8 @@ static void build_softmax(struct problem *p, const void *params) {
     const struct softmax *c = params;
     tensor *x = formed_input(p, GGML_TYPE_F32, c->ne, FORM_DENSE, shape_rows, &c->twist);
     const int64_t mask_ne[4] = {c->ne[0], c->ne[1], 1, c->ne[3]};
-    tensor *mask =
-        c->mask == NO_MASK ? NULL : formed_input(p, c->mask, mask_ne, FORM_DENSE, shape_mask, NULL);
-    tensor *node =
-        ggml_soft_max_ext(p->ctx, x, mask, c->twist == VARIED ? 0.01F : 1.3F, c->twist == ALIBI ? 8 : 0);
+    tensor *mask = c->mask == NO_MASK ? NULL : formed_input(p, c->mask, mask_ne, FORM_DENSE, shape_mask, NULL);
+    tensor *node = ggml_soft_max_ext(p->ctx, x, mask, c->twist == VARIED ? 0.01F : 1.3F, c->twist == ALIBI ? 8 : 0);
     if (c->twist == SINKS) {
         ggml_soft_max_add_sinks(node, random_input(p, GGML_TYPE_F32, c->ne[2], 1, 1, 1));
     }

@@ -3,9 +3,9 @@
 
 #include <math.h>
 
-#define TWISTS(X)                                                                                            \
-    X(PLAIN, "")                                                                                             \
-    X(TIES, "/ties") /* few values, with zeros and NaNs of both signs */                                     \
+#define TWISTS(X)                                                                                                      \
+    X(PLAIN, "")                                                                                                       \
+    X(TIES, "/ties") /* few values, with zeros and NaNs of both signs */                                               \
     X(EDGES, "/edges")
 enum twist { TWISTS(ENUM_ITEM) };
 static const char *const twist_names[] = {TWISTS(NAME_ITEM)};
@@ -36,23 +36,20 @@ static void build_sorting(struct problem *p, const void *params) {
 
 static void add(unsigned flags, struct sorting c) {
     const char *const label = c.op == GGML_OP_ARGSORT ? "order" : "k";
-    ADD_CASE(ggml_op_name(c.op), flags, build_sorting, &c, "%s/%s%d%s%s/", shape_name(c.ne).text, label,
-             c.number, form_names[c.form], twist_names[c.twist]);
+    ADD_CASE(ggml_op_name(c.op), flags, build_sorting, &c, "%s/%s%d%s%s/", shape_name(c.ne).text, label, c.number,
+             form_names[c.form], twist_names[c.twist]);
 }
 
 static void add_each(unsigned flags, int64_t length, int64_t rows, enum form form, enum twist twist) {
     const int64_t planes = form == FORM_DENSE ? 1 : 2;
-    add(flags,
-        (struct sorting){GGML_OP_ARGSORT, {length, rows, planes, planes}, GGML_SORT_ORDER_DESC, form, twist});
-    add(flags,
-        (struct sorting){GGML_OP_TOP_K, {length, rows, planes, planes}, (int)min64(length, 40), form, twist});
+    add(flags, (struct sorting){GGML_OP_ARGSORT, {length, rows, planes, planes}, GGML_SORT_ORDER_DESC, form, twist});
+    add(flags, (struct sorting){GGML_OP_TOP_K, {length, rows, planes, planes}, (int)min64(length, 40), form, twist});
     add(flags, (struct sorting){GGML_OP_ARGMAX, {length, rows, 1, 1}, 1, form, twist});
 }
 
 void add_sort_cases(void) {
     /* A tile has 2,048 keys, and a pass merges four runs. */
-    static const int lengths[] = {1,   2,    3,    8,    60,   64,   128,  257,
-                                  512, 2047, 2048, 2049, 6150, 8192, 8193, 33000};
+    static const int lengths[] = {1, 2, 3, 8, 60, 64, 128, 257, 512, 2047, 2048, 2049, 6150, 8192, 8193, 33000};
     for (int64_t i = 0; i < COUNT(lengths); i++) {
         add_each(SMALL, lengths[i], lengths[i] > 8192 ? 1 : 3, FORM_DENSE, i % 2 ? PLAIN : TIES);
     }
@@ -61,8 +58,7 @@ void add_sort_cases(void) {
             add_each(SMALL, length, 2, form, form == FORM_PADDED ? EDGES : TIES);
         }
         for (enum twist twist = PLAIN; twist <= EDGES; twist++) {
-            add(SMALL,
-                (struct sorting){GGML_OP_ARGSORT, {length, 3, 1, 1}, GGML_SORT_ORDER_ASC, FORM_DENSE, twist});
+            add(SMALL, (struct sorting){GGML_OP_ARGSORT, {length, 3, 1, 1}, GGML_SORT_ORDER_ASC, FORM_DENSE, twist});
         }
     }
     add(SMALL, (struct sorting){GGML_OP_TOP_K, {8200, 2, 1, 1}, 3000, FORM_DENSE, TIES});

@@ -58,16 +58,15 @@ static bool reads_bad_id(const struct problem *p, struct ggml_cgraph *graph) {
 }
 
 /* A bad id must fail one call: its own or, since a GPU learns of it late, the next. */
-static bool compute_on(const struct trial *trial, ggml_backend_t backend, struct ggml_cgraph *graph,
-                       const char *what) {
+static bool compute_on(const struct trial *trial, ggml_backend_t backend, struct ggml_cgraph *graph, const char *what) {
     enum ggml_status status = ggml_backend_graph_compute(backend, graph);
     if (reads_bad_id(trial->p, graph)) {
         struct ggml_cgraph *nothing = ggml_new_graph_custom(trial->p->ctx, 1, false);
         const int failures = (trial->bench->plant == CHECK_RUN) + (status != GGML_STATUS_SUCCESS) +
                              (ggml_backend_graph_compute(backend, nothing) != GGML_STATUS_SUCCESS);
         if (failures != 1) {
-            report(trial->verdict, CHECK_RUN, "%s: an id out of range failed %d calls, and should fail 1",
-                   what, failures);
+            report(trial->verdict, CHECK_RUN, "%s: an id out of range failed %d calls, and should fail 1", what,
+                   failures);
         }
         status = GGML_STATUS_SUCCESS;
     }
@@ -78,14 +77,12 @@ static bool compute(const struct trial *trial, struct ggml_cgraph *graph, const 
     return compute_on(trial, trial->bench->backend, graph, what);
 }
 
-static bool place(const struct trial *trial, struct placement *placement, ggml_backend_t backend,
-                  enum scope scope) {
+static bool place(const struct trial *trial, struct placement *placement, ggml_backend_t backend, enum scope scope) {
     const bool placed = placement_open(placement, trial->p, backend, scope);
     return placed || succeeded(trial, GGML_STATUS_ALLOC_FAILED, "placing the tensors");
 }
 
-static void compare_slot(const struct trial *trial, enum check check, const char *what,
-                         const struct slot *slot) {
+static void compare_slot(const struct trial *trial, enum check check, const char *what, const struct slot *slot) {
     uint8_t *got = download(slot->tensor);
     report_bits(trial->verdict, check, what, slot->tensor, got, slot->now);
     free(got);
@@ -96,8 +93,7 @@ static void compare_outputs(const struct trial *trial, enum check check, const c
     for (int i = 0; i < trial->p->n_outputs; i++) {
         char label[96];
         snprintf(label, sizeof label, "%s, output %d (%s)", what, i, ggml_op_desc(trial->p->outputs[i]));
-        compare_slot(trial, check, trial->p->n_outputs > 1 ? label : what,
-                     slot_of(trial->p, trial->p->outputs[i]));
+        compare_slot(trial, check, trial->p->n_outputs > 1 ? label : what, slot_of(trial->p, trial->p->outputs[i]));
     }
 }
 
@@ -267,8 +263,7 @@ static void run_on_reference(const struct trial *trial) {
         for (int i = 0; i < p->n_outputs; i++) {
             const struct slot *slot = slot_of(p, p->outputs[i]);
             uint8_t *want = download(slot->tensor);
-            report_bits(trial->verdict, CHECK_REFERENCE, ggml_op_desc(p->outputs[i]), slot->tensor, slot->now,
-                        want);
+            report_bits(trial->verdict, CHECK_REFERENCE, ggml_op_desc(p->outputs[i]), slot->tensor, slot->now, want);
             free(want);
         }
     }
@@ -298,8 +293,7 @@ static void check_nodes_supported(const struct trial *trial, bool refused) {
         if (!computes(t)) {
             continue;
         }
-        const bool accepted =
-            backend_accepts(trial->bench->backend, t) != (trial->bench->plant == CHECK_SUPPORT);
+        const bool accepted = backend_accepts(trial->bench->backend, t) != (trial->bench->plant == CHECK_SUPPORT);
         if (accepted == (refused && t == p->outputs[0])) {
             report(trial->verdict, CHECK_SUPPORT, "%s was %s", ggml_op_desc(t),
                    accepted ? "accepted, and should be declined" : "declined");
@@ -338,8 +332,8 @@ void check_case(const struct bench *bench, const struct test_case *c, struct ver
     problem_finish(trial.p);
     struct placement placement;
     const bool ran = bench->once ? place(&trial, &placement, bench->backend, PLACE_MAIN) && run_once(&trial)
-                                 : place(&trial, &placement, bench->backend, PLACE_ALL) &&
-                                       run_steps(&trial) && run_again(&trial) && run_twins(&trial);
+                                 : place(&trial, &placement, bench->backend, PLACE_ALL) && run_steps(&trial) &&
+                                       run_again(&trial) && run_twins(&trial);
     if (ran) {
         check_surroundings(&trial);
         take_hashes(trial.p, verdict);

@@ -52,21 +52,15 @@ static void decode_ptq1_0(const void *blocks, float *values, int64_t count) {
     }
 }
 
-#define TRAITS(name, elements, bytes, decoder)                                                               \
-    {                                                                                                        \
-        .type_name = (name), .blck_size = (elements), .type_size = (bytes), .is_quantized = true,            \
-        .to_float = (decoder)                                                                                \
-    }
+#define TRAITS(name, elements, bytes, decoder)                                                                         \
+    { .type_name = (name), .blck_size = (elements), .type_size = (bytes), .is_quantized = true, .to_float = (decoder) }
 static const struct {
     enum ggml_type type;
     struct ggml_type_traits traits;
 } added[] = {
-    {TYPE_Q2_0, TRAITS("q2_0", 64, 18, decode_q2_0)},
-    {TYPE_PQ2_0, TRAITS("pq2_0", 128, 34, decode_pq2_0)},
-    {TYPE_PTQ1_0, TRAITS("ptq1_0", 128, 28, decode_ptq1_0)},
-    {TYPE_OLD_Q2_0, TRAITS("q2_0", 128, 34, decode_pq2_0)},
-    {TYPE_LONG_Q2_0, TRAITS("q2_0", 128, 18, NULL)},
-    {TYPE_FAT_PTQ1_0, TRAITS("ptq1_0", 128, 30, NULL)},
+    {TYPE_Q2_0, TRAITS("q2_0", 64, 18, decode_q2_0)},        {TYPE_PQ2_0, TRAITS("pq2_0", 128, 34, decode_pq2_0)},
+    {TYPE_PTQ1_0, TRAITS("ptq1_0", 128, 28, decode_ptq1_0)}, {TYPE_OLD_Q2_0, TRAITS("q2_0", 128, 34, decode_pq2_0)},
+    {TYPE_LONG_Q2_0, TRAITS("q2_0", 128, 18, NULL)},         {TYPE_FAT_PTQ1_0, TRAITS("ptq1_0", 128, 30, NULL)},
 };
 
 bool is_added_type(enum ggml_type type) {

@@ -62,8 +62,8 @@ struct golden *golden_read(const char *path, int numerics_version) {
         die("%s does not start with a numerics version and a GPU name", path);
     }
     if (golden->version != numerics_version) {
-        die("%s holds numerics version %d and the plugin has %d: record it again on a GPU", path,
-            golden->version, numerics_version);
+        die("%s holds numerics version %d and the plugin has %d: record it again on a GPU", path, golden->version,
+            numerics_version);
     }
     struct entry entry;
     int fields = 0;
@@ -89,15 +89,14 @@ static struct entry entry_for(const struct test_case *c, const struct verdict *v
 void golden_check(const struct golden *golden, const struct test_case *c, struct verdict *verdict) {
     const struct entry got = entry_for(c, verdict);
     const struct entry *want =
-        golden->entries ? bsearch(&got, golden->entries, (size_t)golden->count, sizeof got, by_op_and_name)
-                        : NULL;
+        golden->entries ? bsearch(&got, golden->entries, (size_t)golden->count, sizeof got, by_op_and_name) : NULL;
     if (!want) {
         report(verdict, CHECK_GOLDEN, "no hash for this case: record again on a GPU");
     } else if (want->inputs != got.inputs) {
         report(verdict, CHECK_GOLDEN, "the inputs are not those recorded: record again on a GPU");
     } else if (want->outputs != got.outputs) {
-        report(verdict, CHECK_GOLDEN, "hash %016" PRIx64 ", but %016" PRIx64 " on %s", got.outputs,
-               want->outputs, golden->gpu);
+        report(verdict, CHECK_GOLDEN, "hash %016" PRIx64 ", but %016" PRIx64 " on %s", got.outputs, want->outputs,
+               golden->gpu);
     }
 }
 
@@ -116,8 +115,7 @@ void golden_write(const struct golden *golden, const char *path) {
     fprintf(file, "numerics %d\ngpu %s\n", golden->version, golden->gpu);
     for (int i = 0; i < golden->count; i++) {
         const struct entry *entry = &golden->entries[i];
-        fprintf(file, "%s %s %016" PRIx64 " %016" PRIx64 "\n", entry->op, entry->name, entry->inputs,
-                entry->outputs);
+        fprintf(file, "%s %s %016" PRIx64 " %016" PRIx64 "\n", entry->op, entry->name, entry->inputs, entry->outputs);
     }
     if (ferror(file) || fclose(file) != 0 || rename(partial, path) != 0) {
         die("cannot write %s: %s", path, strerror(errno));

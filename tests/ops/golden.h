@@ -15,7 +15,8 @@ void golden_check(const struct golden *golden, const struct test_case *c, struct
 
 void golden_add(struct golden *golden, const struct test_case *c, const struct verdict *verdict);
 
-/* Lines are sorted, so that the files of shards merge into the same one. Replaces the file only once the new one is complete. */
+/* Lines are sorted, so that the files of shards merge into the same one.
+ * Replaces the file only once the new one is complete. */
 void golden_write(const struct golden *golden, const char *path);
 
 #endif

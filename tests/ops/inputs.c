@@ -82,15 +82,13 @@ void spread_exponents(const struct draft *draft, int low, int high) {
     }
 }
 
-tensor *random_input(struct problem *p, enum ggml_type type, int64_t ne0, int64_t ne1, int64_t ne2,
-                     int64_t ne3) {
+tensor *random_input(struct problem *p, enum ggml_type type, int64_t ne0, int64_t ne1, int64_t ne2, int64_t ne3) {
     tensor *t = problem_input(p, type, ne0, ne1, ne2, ne3);
     fill(p, t, NULL, NULL);
     return t;
 }
 
-static tensor *formed(struct problem *p, enum ggml_type type, const int64_t ne[4], enum form form,
-                      struct filling job) {
+static tensor *formed(struct problem *p, enum ggml_type type, const int64_t ne[4], enum form form, struct filling job) {
     const int64_t block = ggml_blck_size(type);
     int64_t stored[4] = {ne[0] + (form == FORM_PADDED ? 3 * block : 0), ne[1], ne[2], ne[3]};
     if (form == FORM_PERMUTED || form == FORM_TRANSPOSED) {
@@ -108,8 +106,8 @@ static tensor *formed(struct problem *p, enum ggml_type type, const int64_t ne[4
     }
 }
 
-tensor *formed_input(struct problem *p, enum ggml_type type, const int64_t ne[4], enum form form,
-                     shaper *shape, const void *arg) {
+tensor *formed_input(struct problem *p, enum ggml_type type, const int64_t ne[4], enum form form, shaper *shape,
+                     const void *arg) {
     return formed(p, type, ne, form, (struct filling){.shape = shape, .arg = arg});
 }
 
@@ -136,8 +134,7 @@ void shape_edges(const struct draft *draft, const void *unused) {
     for (int64_t i = 0; i < draft->length; i++) {
         const int64_t pick = rng_below(draft->rng, 2 * COUNT(edges));
         float *x = &draft->values[i];
-        *x = pick < COUNT(edges) ? copysignf(edges[pick], *x)
-                                 : ldexpf(*x, (int)rng_below(draft->rng, 48) - 30);
+        *x = pick < COUNT(edges) ? copysignf(edges[pick], *x) : ldexpf(*x, (int)rng_below(draft->rng, 48) - 30);
     }
 }
 
@@ -163,8 +160,7 @@ tensor *random_weights(struct problem *p, enum ggml_type type, int64_t k, int64_
     return formed_weights(p, type, (int64_t[]){k, rows, 1, 1}, FORM_DENSE, SCALES_SANE);
 }
 
-tensor *random_indices(struct problem *p, enum ggml_type type, int64_t limit, int64_t ne0, int64_t ne1,
-                       int64_t ne2) {
+tensor *random_indices(struct problem *p, enum ggml_type type, int64_t limit, int64_t ne0, int64_t ne1, int64_t ne2) {
     tensor *t = problem_input(p, type, ne0, ne1, ne2, 1);
     void *data = host_data(p, t);
     for (int64_t run = 0; run < ne1 * ne2; run++) {

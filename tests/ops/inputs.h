@@ -22,21 +22,20 @@ void scale_draft(const struct draft *draft, float factor);
 void spread_exponents(const struct draft *draft, int low, int high); /* each value by a power of two */
 
 /* A leaf of values with variance 1. */
-tensor *random_input(struct problem *p, enum ggml_type type, int64_t ne0, int64_t ne1, int64_t ne2,
-                     int64_t ne3);
+tensor *random_input(struct problem *p, enum ggml_type type, int64_t ne0, int64_t ne1, int64_t ne2, int64_t ne3);
 
 /* How an operand lies in memory. */
-#define FORMS(X)                                                                                             \
-    X(FORM_DENSE, "")                                                                                        \
-    X(FORM_PADDED, "/padded")     /* rows with gaps between them, off every alignment but their type's */    \
-    X(FORM_PERMUTED, "/permuted") /* dimensions 1 and 2 exchanged */                                         \
+#define FORMS(X)                                                                                                       \
+    X(FORM_DENSE, "")                                                                                                  \
+    X(FORM_PADDED, "/padded")     /* rows with gaps between them, off every alignment but their type's */              \
+    X(FORM_PERMUTED, "/permuted") /* dimensions 1 and 2 exchanged */                                                   \
     X(FORM_TRANSPOSED, "/transposed")
 enum form { FORMS(ENUM_ITEM) };
 extern const char *const form_names[];
 
 /* A leaf, or a view of one, filled by `shape` (which may be NULL). */
-tensor *formed_input(struct problem *p, enum ggml_type type, const int64_t ne[4], enum form form,
-                     shaper *shape, const void *arg);
+tensor *formed_input(struct problem *p, enum ggml_type type, const int64_t ne[4], enum form form, shaper *shape,
+                     const void *arg);
 
 /* "5x3x2", for a case's name. Lasts until the end of the statement. */
 struct shape_name {
@@ -51,13 +50,11 @@ void shape_edges(const struct draft *draft, const void *unused);
 void shape_edges_and_nan(const struct draft *draft, const void *unused);
 
 /* Weights, or a view of some, in the buffer of weights. Quantized ones are drawn as blocks. */
-tensor *formed_weights(struct problem *p, enum ggml_type type, const int64_t ne[4], enum form form,
-                       enum scales scales);
+tensor *formed_weights(struct problem *p, enum ggml_type type, const int64_t ne[4], enum form form, enum scales scales);
 tensor *random_weights(struct problem *p, enum ggml_type type, int64_t k, int64_t rows);
 
 /* Row numbers below `limit`, I32 or I64, distinct within each run of ne0 while the limit allows. */
-tensor *random_indices(struct problem *p, enum ggml_type type, int64_t limit, int64_t ne0, int64_t ne1,
-                       int64_t ne2);
+tensor *random_indices(struct problem *p, enum ggml_type type, int64_t limit, int64_t ne0, int64_t ne1, int64_t ne2);
 
 /* The positions of consecutive tokens. */
 tensor *positions_from(struct problem *p, int32_t first, int64_t count);

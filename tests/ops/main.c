@@ -37,22 +37,7 @@ static const char usage[] =
 enum { FULL_FAILURES = 5, NAMED_FAILURES = 20 };
 
 enum mode { MODE_TEST, MODE_SUPPORT, MODE_PERF };
-enum {
-    PLUGIN,
-    DEVICE,
-    OP,
-    CASE,
-    SIZE,
-    GOLDEN,
-    RECORD,
-    PLANT,
-    PEER,
-    PROCESSORS,
-    ONCE,
-    REPEATS,
-    SHARD,
-    OPTION_COUNT
-};
+enum { PLUGIN, DEVICE, OP, CASE, SIZE, GOLDEN, RECORD, PLANT, PEER, PROCESSORS, ONCE, REPEATS, SHARD, OPTION_COUNT };
 
 struct suite {
     enum mode mode;
@@ -187,8 +172,7 @@ static void parse_arguments(struct suite *suite, int argc, char **argv) {
         die("--peer belongs to perf mode");
     }
     suite->sizes = options[SIZE] ? parse_sizes(options[SIZE]) : 0;
-    suite->bench.plant =
-        options[PLANT] ? choose("check", options[PLANT], check_names, CHECK_COUNT) : CHECK_COUNT;
+    suite->bench.plant = options[PLANT] ? choose("check", options[PLANT], check_names, CHECK_COUNT) : CHECK_COUNT;
     if (suite->bench.plant == CHECK_GOLDEN && !options[GOLDEN]) {
         die("--plant golden needs --golden");
     }
@@ -224,8 +208,8 @@ static void open_devices(struct suite *suite) {
     if (reference && !suite->bench.once && (on_gpu || suite->bench.plant == CHECK_REFERENCE)) {
         suite->bench.reference = host_start(reference);
     }
-    printf("%s: %s, numerics version %d\n", ggml_backend_dev_name(device),
-           ggml_backend_dev_description(device), version);
+    printf("%s: %s, numerics version %d\n", ggml_backend_dev_name(device), ggml_backend_dev_description(device),
+           version);
     if (suite->options[PEER]) {
         ggml_backend_dev_t peer = host_device(host_load(suite->options[PEER]), NULL);
         suite->arms[ARM_PEER] = host_start(peer);
@@ -254,8 +238,7 @@ static void judge(const struct suite *suite, const struct test_case *c, struct v
         return;
     }
     check_case(&suite->bench, c, verdict);
-    const bool has_result =
-        !(c->flags & REFUSED) && !(verdict->failed & (1U << CHECK_SUPPORT | 1U << CHECK_RUN));
+    const bool has_result = !(c->flags & REFUSED) && !(verdict->failed & (1U << CHECK_SUPPORT | 1U << CHECK_RUN));
     verdict->output_hash ^= suite->bench.plant == CHECK_GOLDEN;
     if (has_result && suite->golden && c->flags & (SMALL | LARGE)) {
         golden_check(suite->golden, c, verdict);
@@ -278,8 +261,7 @@ static void print_failure(const struct test_case *c, const struct verdict *verdi
 static void run_case(const struct suite *suite, const struct test_case *c, struct tally *tally) {
     struct verdict verdict = {0};
     const double start = seconds();
-    snprintf(crash_note, sizeof crash_note, "FAIL %s %s: the process crashed or was stopped\n", c->op,
-             c->name);
+    snprintf(crash_note, sizeof crash_note, "FAIL %s %s: the process crashed or was stopped\n", c->op, c->name);
     judge(suite, c, &verdict);
     tally->run++;
     tally->nmse = fmax(tally->nmse, verdict.nmse);
@@ -300,14 +282,12 @@ static void run_case(const struct suite *suite, const struct test_case *c, struc
         printf("%s %s %s\n", c->flags & REFUSED ? "declined" : "accepted", c->op, c->name);
     } else if (suite->mode == MODE_TEST && suite->verbose) {
         printf("ok %s %s %016" PRIx64 " %016" PRIx64 " NMSE %.1e worst row %.1e %.0f ms\n", c->op, c->name,
-               verdict.input_hash, verdict.output_hash, verdict.nmse, verdict.worst_row,
-               (seconds() - start) * 1e3);
+               verdict.input_hash, verdict.output_hash, verdict.nmse, verdict.worst_row, (seconds() - start) * 1e3);
     }
 }
 
 static void print_tally(const struct suite *suite, const char *op, const struct tally *tally) {
-    printf("%-14s %4d of %4d passed in %4.1f s", op, tally->run - tally->failed, tally->run,
-           seconds() - tally->start);
+    printf("%-14s %4d of %4d passed in %4.1f s", op, tally->run - tally->failed, tally->run, seconds() - tally->start);
     if (suite->mode == MODE_TEST && !suite->bench.once) {
         printf(", NMSE to %.1e", tally->nmse);
     }
@@ -363,8 +343,7 @@ int main(int argc, char **argv) {
     if (chosen == 0) {
         die("no case matches");
     }
-    printf("%d of %d cases passed%s\n", run - failed, run,
-           failed && suite.recording ? "; nothing recorded" : "");
+    printf("%d of %d cases passed%s\n", run - failed, run, failed && suite.recording ? "; nothing recorded" : "");
     if (suite.recording && !failed) {
         golden_write(suite.recording, suite.options[RECORD]);
     }

@@ -6,8 +6,7 @@
 #include <string.h>
 
 static int64_t index_at(const struct problem *p, const tensor *indices, struct row_index at) {
-    const uint8_t *address = slot_of(p, indices)->now +
-                             row_offset(indices, (struct row_index){at.i2, at.i3, 0}) +
+    const uint8_t *address = slot_of(p, indices)->now + row_offset(indices, (struct row_index){at.i2, at.i3, 0}) +
                              (size_t)at.i1 * indices->nb[0];
     return indices->type == GGML_TYPE_I64 ? *(const int64_t *)address : *(const int32_t *)address;
 }

@@ -1,4 +1,4 @@
-/* The definitions in float64 of the ops of routers, samplers and recurrent layers, and how near the plugin must come. */
+/* The ops of routers, samplers and recurrent layers in float64, and how near the plugin must come. */
 #include "tests/ops/oracle_model.h"
 
 #include <math.h>
@@ -78,11 +78,10 @@ static void gated(const struct row_query *q) {
         const double x = q->a[gate_at + i];
         const double up = q->b[up_at + i];
         const double capped = fmin(x, limit);
-        q->out[i] =
-            ggml_get_glu_op(node) == GGML_GLU_OP_GEGLU_ERF ? gelu(x) * up
-            : ggml_get_glu_op(node) == GGML_GLU_OP_GEGLU_QUICK
-                ? x * logistic(1.702 * x) * up
-                : capped * logistic(float_parameter(node, 2) * capped) * (fmax(fmin(up, limit), -limit) + 1);
+        q->out[i] = ggml_get_glu_op(node) == GGML_GLU_OP_GEGLU_ERF ? gelu(x) * up
+                    : ggml_get_glu_op(node) == GGML_GLU_OP_GEGLU_QUICK
+                        ? x * logistic(1.702 * x) * up
+                        : capped * logistic(float_parameter(node, 2) * capped) * (fmax(fmin(up, limit), -limit) + 1);
     }
 }
 
@@ -105,8 +104,7 @@ static int64_t row_number(const tensor *t, struct row_index at) {
 
 static void sum(const struct row_query *q) {
     const tensor *x = q->node->src[0];
-    const double whole =
-        moment(q, row_number(x, q->at), q->node->op == GGML_OP_SUM ? ggml_nrows(x) : 1, 0, 1);
+    const double whole = moment(q, row_number(x, q->at), q->node->op == GGML_OP_SUM ? ggml_nrows(x) : 1, 0, 1);
     q->out[0] = q->node->op == GGML_OP_MEAN ? whole / (double)x->ne[0] : whole;
 }
 
@@ -226,8 +224,7 @@ static bool is_common_activation(const tensor *node) {
         return op == GGML_GLU_OP_SWIGLU || op == GGML_GLU_OP_GEGLU || op == GGML_GLU_OP_REGLU;
     }
     const enum ggml_unary_op op = ggml_get_unary_op(node);
-    return op == GGML_UNARY_OP_SILU || op == GGML_UNARY_OP_GELU || op == GGML_UNARY_OP_RELU ||
-           op == GGML_UNARY_OP_TANH;
+    return op == GGML_UNARY_OP_SILU || op == GGML_UNARY_OP_GELU || op == GGML_UNARY_OP_RELU || op == GGML_UNARY_OP_TANH;
 }
 
 static struct row_oracle within(double bound, void (*evaluate)(const struct row_query *), int64_t cost) {
@@ -257,8 +254,7 @@ struct row_oracle model_oracle_for(const struct problem *p, const tensor *node) 
     case GGML_OP_SSM_CONV: return within(BOUND_FUNCTION, convolution, node->ne[0] * 64);
     case GGML_OP_SOLVE_TRI: return within(BOUND_SUM, solution, n * (n + node->ne[0]));
     case GGML_OP_ROPE:
-        return within(BOUND_FUNCTION,
-                      node->op_params[ROPE_MODE] & GGML_ROPE_TYPE_MROPE ? sectioned_rope : NULL, n);
+        return within(BOUND_FUNCTION, node->op_params[ROPE_MODE] & GGML_ROPE_TYPE_MROPE ? sectioned_rope : NULL, n);
     case GGML_OP_GATED_DELTA_NET:
     case GGML_OP_SSM_SCAN:
     case GGML_OP_GATED_LINEAR_ATTN:

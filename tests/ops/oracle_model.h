@@ -12,13 +12,12 @@ static inline double float_parameter(const tensor *node, int index) {
     return value;
 }
 
-static inline const void *element_of(const struct problem *p, const tensor *t, int64_t i0, int64_t i1,
-                                     int64_t i2, int64_t i3) {
+static inline const void *element_of(const struct problem *p, const tensor *t, int64_t i0, int64_t i1, int64_t i2,
+                                     int64_t i3) {
     return slot_of(p, t)->now + row_offset(t, (struct row_index){i1, i2, i3}) + (size_t)i0 * t->nb[0];
 }
 
-static inline double f32_at(const struct problem *p, const tensor *t, int64_t i0, int64_t i1, int64_t i2,
-                            int64_t i3) {
+static inline double f32_at(const struct problem *p, const tensor *t, int64_t i0, int64_t i1, int64_t i2, int64_t i3) {
     return *(const float *)element_of(p, t, i0, i1, i2, i3);
 }
 

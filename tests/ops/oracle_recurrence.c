@@ -103,12 +103,10 @@ static void walk_row(const struct definition *how, struct moment *at, double *re
     const int64_t whole = at->length * at->size * at->heads;
     const int64_t stride = how->step == linear ? at->size : 1;
     const int64_t first = at->head * at->length * at->size + at->row * (how->step == linear ? 1 : at->length);
-    const int64_t index = how->step == scan
-                              ? *(const int32_t *)element_of(at->p, at->node->src[6], at->sequence, 0, 0, 0)
-                              : at->sequence;
+    const int64_t index =
+        how->step == scan ? *(const int32_t *)element_of(at->p, at->node->src[6], at->sequence, 0, 0, 0) : at->sequence;
     const bool valid = index >= 0 && index < ggml_nelements(state) / (slots * whole);
-    const float *initial =
-        (const float *)host_data(at->p, state) + (valid ? index : 0) * slots * whole + first;
+    const float *initial = (const float *)host_data(at->p, state) + (valid ? index : 0) * slots * whole + first;
     double *snapshots = result + at->size * at->heads * at->tokens * at->sequences;
     for (int64_t i = 0; i < at->length; i++) {
         at->s[i] = valid ? initial[i * stride] : NAN;

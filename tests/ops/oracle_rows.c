@@ -85,8 +85,7 @@ static double alibi_slope(double max_bias, int64_t head, int64_t heads) {
 }
 
 /* Scores to probabilities, in place. A sink takes its share and gives nothing. No score gives zeros. */
-static void normalise(const struct problem *p, double *scores, int64_t count, const tensor *sinks,
-                      int64_t head) {
+static void normalise(const struct problem *p, double *scores, int64_t count, const tensor *sinks, int64_t head) {
     const double sink = sinks ? ((const float *)host_data(p, sinks))[head] : -INFINITY;
     double top = sink;
     for (int64_t i = 0; i < count; i++) {
@@ -166,17 +165,7 @@ static void rms_norm(const struct row_query *q) {
     }
 }
 
-enum {
-    ROPE_DIMS = 1,
-    ROPE_MODE,
-    ROPE_CONTEXT = 4,
-    ROPE_BASE,
-    ROPE_SCALE,
-    ROPE_EXT,
-    ROPE_GAIN,
-    ROPE_FAST,
-    ROPE_SLOW
-};
+enum { ROPE_DIMS = 1, ROPE_MODE, ROPE_CONTEXT = 4, ROPE_BASE, ROPE_SCALE, ROPE_EXT, ROPE_GAIN, ROPE_FAST, ROPE_SLOW };
 
 /* The pair that makes `turns` turns over the original context. */
 static double yarn_pair(const tensor *node, double turns) {

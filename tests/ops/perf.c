@@ -130,8 +130,7 @@ static int by_value(const void *a, const void *b) {
 static bool measure(struct arm *arms, int n_arms, double medians[ARM_COUNT]) {
     const double start = seconds();
     int rounds = 0;
-    for (; rounds < FEWEST_SAMPLES || (rounds < MAX_SAMPLES && seconds() - start < ARM_SECONDS * n_arms);
-         rounds++) {
+    for (; rounds < FEWEST_SAMPLES || (rounds < MAX_SAMPLES && seconds() - start < ARM_SECONDS * n_arms); rounds++) {
         for (int i = 0; i < n_arms; i++) {
             struct arm *arm = &arms[(i + rounds) % n_arms];
             arm->samples[rounds] = sample(arm);
@@ -148,8 +147,7 @@ static bool measure(struct arm *arms, int n_arms, double medians[ARM_COUNT]) {
 }
 
 void perf_heading(bool with_peer) {
-    printf("%-44s %9s %6s %7s%s\n", "case", "us", "GB/s", "TFLOP/s",
-           with_peer ? "   peer us ratio noise" : "");
+    printf("%-44s %9s %6s %7s%s\n", "case", "us", "GB/s", "TFLOP/s", with_peer ? "   peer us ratio noise" : "");
 }
 
 void perf_case(ggml_backend_t const backends[ARM_COUNT], const struct test_case *c, struct verdict *verdict) {

@@ -32,8 +32,8 @@ bool plugin_guards_buffers(void) {
     return mode && *mode && strcasecmp(mode, "off") != 0;
 }
 
-static ggml_backend_buffer_t add_buffer(struct placement *placement, ggml_backend_buffer_type_t type,
-                                        size_t size, enum scope scope, bool weights) {
+static ggml_backend_buffer_t add_buffer(struct placement *placement, ggml_backend_buffer_type_t type, size_t size,
+                                        enum scope scope, bool weights) {
     ggml_backend_buffer_t buffer = ggml_backend_buft_alloc_buffer(type, size);
     placement->buffers[placement->count++] = buffer;
     /* Not every host sets the usage, so the runs under ggml's allocators go without. */
@@ -43,8 +43,7 @@ static ggml_backend_buffer_t add_buffer(struct placement *placement, ggml_backen
     return buffer;
 }
 
-static bool open_own_buffers(struct placement *placement, struct problem *p, ggml_backend_t backend,
-                             enum scope scope) {
+static bool open_own_buffers(struct placement *placement, struct problem *p, ggml_backend_t backend, enum scope scope) {
     ggml_backend_buffer_type_t type = ggml_backend_get_default_buffer_type(backend);
     for (const struct slot *slot = p->slots; slot < p->slots + p->n_slots; slot++) {
         if (!is_placed(slot, scope)) {
@@ -52,17 +51,16 @@ static bool open_own_buffers(struct placement *placement, struct problem *p, ggm
         }
         const size_t size = ggml_backend_buft_get_alloc_size(type, slot->tensor);
         ggml_backend_buffer_t buffer = add_buffer(placement, type, size ? size : 1, scope, slot->weight);
-        if (!buffer ||
-            ggml_backend_tensor_alloc(buffer, slot->tensor, ggml_backend_buffer_get_base(buffer)) !=
-                GGML_STATUS_SUCCESS) {
+        if (!buffer || ggml_backend_tensor_alloc(buffer, slot->tensor, ggml_backend_buffer_get_base(buffer)) !=
+                           GGML_STATUS_SUCCESS) {
             return false;
         }
     }
     return true;
 }
 
-static bool open_buffer(struct placement *placement, struct problem *p, ggml_backend_t backend,
-                        enum scope scope, bool weights) {
+static bool open_buffer(struct placement *placement, struct problem *p, ggml_backend_t backend, enum scope scope,
+                        bool weights) {
     ggml_backend_buffer_type_t type = ggml_backend_get_default_buffer_type(backend);
     const size_t alignment = ggml_backend_buft_get_alignment(type);
     const size_t gap = round_up(GUARD_SIZE, alignment);
@@ -70,8 +68,7 @@ static bool open_buffer(struct placement *placement, struct problem *p, ggml_bac
     size_t used = 0;
     for (int i = 0; i < p->n_slots; i++) {
         if (p->slots[i].weight == weights && is_placed(&p->slots[i], scope)) {
-            from_end[i] =
-                used + round_up(ggml_backend_buft_get_alloc_size(type, p->slots[i].tensor), alignment);
+            from_end[i] = used + round_up(ggml_backend_buft_get_alloc_size(type, p->slots[i].tensor), alignment);
             used = from_end[i] + gap;
         }
     }
@@ -111,8 +108,7 @@ static void upload(const struct slot *slot) {
     }
 }
 
-bool placement_open(struct placement *placement, struct problem *p, ggml_backend_t backend,
-                    enum scope scope) {
+bool placement_open(struct placement *placement, struct problem *p, ggml_backend_t backend, enum scope scope) {
     placement->count = 0;
     for (tensor *t = ggml_get_first_tensor(p->ctx); t; t = ggml_get_next_tensor(p->ctx, t)) {
         t->buffer = NULL;
@@ -159,8 +155,7 @@ struct ggml_tensor guard_after(const struct slot *slot) {
     const char *end = (char *)ggml_backend_buffer_get_base(buffer) + ggml_backend_buffer_get_size(buffer);
     const size_t alignment = ggml_backend_buffer_get_alignment(buffer);
     const size_t size = (size_t)(end - start) % alignment + round_up(GUARD_SIZE, alignment);
-    return host_window(buffer, start,
-                       plugin_guards_buffers() ? 0 : (size_t)min64((int64_t)size, end - start));
+    return host_window(buffer, start, plugin_guards_buffers() ? 0 : (size_t)min64((int64_t)size, end - start));
 }
 
 uint8_t *download(const tensor *t) {

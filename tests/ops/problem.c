@@ -58,8 +58,7 @@ tensor *problem_tensor(struct problem *p, enum ggml_type type, const int64_t ne[
     return t;
 }
 
-tensor *problem_input(struct problem *p, enum ggml_type type, int64_t ne0, int64_t ne1, int64_t ne2,
-                      int64_t ne3) {
+tensor *problem_input(struct problem *p, enum ggml_type type, int64_t ne0, int64_t ne1, int64_t ne2, int64_t ne3) {
     struct slot *slot = problem_add_slot(p, problem_tensor(p, type, (int64_t[]){ne0, ne1, ne2, ne3}));
     slot->now = slot->initial = allocate(slot->period);
     return slot->tensor;

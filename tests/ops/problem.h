@@ -58,8 +58,7 @@ void problem_free(struct problem *p);
 tensor *problem_tensor(struct problem *p, enum ggml_type type, const int64_t ne[4]);
 
 /* A leaf, all zeros until it is filled. */
-tensor *problem_input(struct problem *p, enum ggml_type type, int64_t ne0, int64_t ne1, int64_t ne2,
-                      int64_t ne3);
+tensor *problem_input(struct problem *p, enum ggml_type type, int64_t ne0, int64_t ne1, int64_t ne2, int64_t ne3);
 
 /* Adds a node, with whatever it needs, to the main graph. An output is also compared and hashed. */
 tensor *problem_expand(struct problem *p, tensor *node);

@@ -8,9 +8,8 @@
 
 enum { SHOWN = 3, LINE = 512 };
 
-const char *const check_names[CHECK_COUNT] = {"support", "run",    "oracle",    "alone",
-                                              "order",   "repeat", "fusion",    "allocator",
-                                              "guard",   "input",  "reference", "golden"};
+const char *const check_names[CHECK_COUNT] = {"support", "run",       "oracle", "alone", "order",     "repeat",
+                                              "fusion",  "allocator", "guard",  "input", "reference", "golden"};
 
 void report(struct verdict *verdict, enum check check, const char *format, ...) {
     if (verdict->failed >> check & 1) {

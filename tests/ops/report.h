@@ -29,8 +29,7 @@ struct verdict {
     char text[2048]; /* a line for the first failure of each check */
 };
 
-void report(struct verdict *verdict, enum check check, const char *format, ...)
-    __attribute__((format(printf, 3, 4)));
+void report(struct verdict *verdict, enum check check, const char *format, ...) __attribute__((format(printf, 3, 4)));
 
 /* Compares two packed arrays of the type and shape of `like`. Reports where and how they differ. */
 void report_bits(struct verdict *verdict, enum check check, const char *what, const struct ggml_tensor *like,

@@ -67,13 +67,13 @@ static bool takes_as(ggml_backend_dev_t device, const tensor *example, enum ggml
 }
 
 /* The ops that mix types, which have a table of their own. */
-#define USES(X)                                                                                              \
-    X(WEIGHTS, "`MUL_MAT`")                                                                                  \
-    X(EXPERTS, "`MUL_MAT_ID`")                                                                               \
-    X(CACHE, "`FLASH_ATTN_EXT`")                                                                             \
-    X(LOOKUP, "`GET_ROWS`")                                                                                  \
-    X(WRITE, "`SET_ROWS`")                                                                                   \
-    X(TO_F32, "`CPY` to f32")                                                                                \
+#define USES(X)                                                                                                        \
+    X(WEIGHTS, "`MUL_MAT`")                                                                                            \
+    X(EXPERTS, "`MUL_MAT_ID`")                                                                                         \
+    X(CACHE, "`FLASH_ATTN_EXT`")                                                                                       \
+    X(LOOKUP, "`GET_ROWS`")                                                                                            \
+    X(WRITE, "`SET_ROWS`")                                                                                             \
+    X(TO_F32, "`CPY` to f32")                                                                                          \
     X(FROM_F32, "`CPY` from f32")
 enum use { USES(ENUM_ITEM) USE_COUNT };
 static const char *const use_names[] = {USES(NAME_ITEM)};
@@ -160,8 +160,7 @@ static void write_ops(FILE *page, ggml_backend_dev_t device) {
         for (int i = 0; i < count; i++) {
             for (int type = 0; taken[i] == set && !gap && type < COUNT(plain_types); type++) {
                 if (set >> type & 1) {
-                    fprintf(page, "%s%s", set & ((1 << type) - 1) ? ", " : "| ",
-                            ggml_type_name(plain_types[type]));
+                    fprintf(page, "%s%s", set & ((1 << type) - 1) ? ", " : "| ", ggml_type_name(plain_types[type]));
                 }
             }
             if (taken[i] == set) {

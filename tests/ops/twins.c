@@ -36,8 +36,8 @@ tensor *node_for_token(struct problem *p, tensor *node, struct token_dims dims, 
     return alone;
 }
 
-struct twin *add_twin(struct problem *p, enum check check, tensor *result, tensor *expected,
-                      const char *label, int64_t number) {
+struct twin *add_twin(struct problem *p, enum check check, tensor *result, tensor *expected, const char *label,
+                      int64_t number) {
     GGML_ASSERT(p->n_twins < MAX_TWINS);
     struct twin *twin = &p->twins[p->n_twins++];
     *twin = (struct twin){.check = check, .result = result, .expected = expected};
@@ -55,8 +55,7 @@ void add_alone_twins(struct problem *p, tensor *node, struct token_dims dims) {
     const int64_t n = node->ne[dims.node];
     for (int64_t i = 0; i < n && n > 1 && p->purpose == FOR_TEST; i++) {
         if (n <= NARROW || i == 0 || i == n / 2 || i == n - 1 || is_tile_edge(i) || is_tile_edge(i + 1)) {
-            add_twin(p, CHECK_ALONE, node_for_token(p, node, dims, i), slice(p, node, dims.node, i, 1),
-                     "token", i);
+            add_twin(p, CHECK_ALONE, node_for_token(p, node, dims, i), slice(p, node, dims.node, i, 1), "token", i);
         }
     }
 }
@@ -70,10 +69,9 @@ struct arrangement arrange(struct problem *p, int64_t count, int64_t padding, bo
     return cells;
 }
 
-tensor *rearranged(struct problem *p, const tensor *t, int dim, struct arrangement cells,
-                   enum filler filler) {
-    tensor *leaf = problem_input(p, t->type, dim == 0 ? cells.count : t->ne[0],
-                                 dim == 1 ? cells.count : t->ne[1], t->ne[2], t->ne[3]);
+tensor *rearranged(struct problem *p, const tensor *t, int dim, struct arrangement cells, enum filler filler) {
+    tensor *leaf = problem_input(p, t->type, dim == 0 ? cells.count : t->ne[0], dim == 1 ? cells.count : t->ne[1],
+                                 t->ne[2], t->ne[3]);
     const size_t size = leaf->nb[dim];
     const uint8_t *old = slot_of(p, t)->initial;
     uint8_t *to = host_data(p, leaf);

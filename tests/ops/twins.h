@@ -18,8 +18,8 @@ tensor *node_like(struct problem *p, const tensor *node, const int64_t ne[4]);
 /* The node for one token, its sources copied into leaves of their own. */
 tensor *node_for_token(struct problem *p, tensor *node, struct token_dims dims, int64_t token);
 
-struct twin *add_twin(struct problem *p, enum check check, tensor *result, tensor *expected,
-                      const char *label, int64_t number);
+struct twin *add_twin(struct problem *p, enum check check, tensor *result, tensor *expected, const char *label,
+                      int64_t number);
 
 /* A twin for each token of a narrow batch; for the ends, the middle and the tile edges of a wide one. */
 void add_alone_twins(struct problem *p, tensor *node, struct token_dims dims);

@@ -69,8 +69,8 @@ float *chain_expected(const struct chain *chain) {
     float *y = allocate(ggml_nbytes(chain->y));
     for (int64_t token = 0; token < chain->y->ne[1]; token++) {
         for (int64_t i = 0; i < CHAIN_WIDTH; i++) {
-            const float sum = element(sources[X], bytes[X], i, token) * scale[0] + scale[1] +
-                              element(sources[B], bytes[B], i, token);
+            const float sum =
+                element(sources[X], bytes[X], i, token) * scale[0] + scale[1] + element(sources[B], bytes[B], i, token);
             const float product = sum * element(sources[C], bytes[C], i, token);
             for (int64_t row = 0; row < CHAIN_ROWS; row++) {
                 y[token * CHAIN_ROWS + row] += product * element(sources[W], bytes[W], i, row);

@@ -11,9 +11,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const char usage[] =
-    "usage: lockstep-context PLUGIN DEVICE MODEL K_TYPE V_TYPE flash|plain LOGITS_FILE "
-    "[no-shift|no-reserve]";
+static const char usage[] = "usage: lockstep-context PLUGIN DEVICE MODEL K_TYPE V_TYPE flash|plain LOGITS_FILE "
+                            "[no-shift|no-reserve]";
 
 enum { PLUGIN = 1, DEVICE, MODEL, K_TYPE, V_TYPE, ATTENTION, LOGITS_FILE, FAULT, ARGUMENT_COUNT };
 enum { CELLS = 256, WIDEST = 96, KEPT = 16, DISCARDED = 57, COMPARED = 4 };
@@ -49,8 +48,7 @@ static ggml_backend_dev_t open_device(const char *plugin, const char *name, bool
     ggml_backend_reg_t reg = ggml_backend_load(plugin);
     ggml_backend_dev_t device = ggml_backend_dev_by_name(name);
     Dl_info library;
-    if (!reg || !device ||
-        !dladdr(ggml_backend_reg_get_proc_address(reg, "lockstep_numerics_version"), &library)) {
+    if (!reg || !device || !dladdr(ggml_backend_reg_get_proc_address(reg, "lockstep_numerics_version"), &library)) {
         die("%s is not the plugin, or there is no device named %s", plugin, name);
     }
     buffer_alignment = ggml_backend_buft_get_alignment(ggml_backend_dev_buffer_type(device));
@@ -91,8 +89,8 @@ static struct llama_context *open_context(struct llama_model *model, char **argv
     params.n_threads = params.n_threads_batch = 1;
     params.type_k = type_named(argv[K_TYPE]);
     params.type_v = type_named(argv[V_TYPE]);
-    params.flash_attn_type = strcmp(argv[ATTENTION], "flash") == 0 ? LLAMA_FLASH_ATTN_TYPE_ENABLED
-                                                                   : LLAMA_FLASH_ATTN_TYPE_DISABLED;
+    params.flash_attn_type =
+        strcmp(argv[ATTENTION], "flash") == 0 ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
     struct llama_context *context = llama_init_from_model(model, params);
     if (!context) {
         die("cannot make a context");

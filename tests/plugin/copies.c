@@ -49,8 +49,7 @@ enum { REGION_ROWS = 64, REGION_BYTES = 8192 };
 /* With no backend, the calls are the buffer's own. */
 static void write_region(ggml_backend_t backend, tensor *t, const struct region *r, const uint8_t *data) {
     if (backend) {
-        ggml_backend_tensor_set_2d_async(backend, t, data, r->offset, r->size, r->rows, r->tensor_pitch,
-                                         r->data_pitch);
+        ggml_backend_tensor_set_2d_async(backend, t, data, r->offset, r->size, r->rows, r->tensor_pitch, r->data_pitch);
         ggml_backend_synchronize(backend);
     } else {
         ggml_backend_tensor_set_2d(t, data, r->offset, r->size, r->rows, r->tensor_pitch, r->data_pitch);
@@ -59,8 +58,7 @@ static void write_region(ggml_backend_t backend, tensor *t, const struct region 
 
 static void read_region(ggml_backend_t backend, const tensor *t, const struct region *r, uint8_t *data) {
     if (backend) {
-        ggml_backend_tensor_get_2d_async(backend, t, data, r->offset, r->size, r->rows, r->tensor_pitch,
-                                         r->data_pitch);
+        ggml_backend_tensor_get_2d_async(backend, t, data, r->offset, r->size, r->rows, r->tensor_pitch, r->data_pitch);
         ggml_backend_synchronize(backend);
     } else {
         ggml_backend_tensor_get_2d(t, data, r->offset, r->size, r->rows, r->tensor_pitch, r->data_pitch);
@@ -213,8 +211,7 @@ static void check_copy(ggml_backend_t from, ggml_backend_t to, ggml_backend_dev_
 
     ggml_backend_buffer_t buffer = pinned_buffer(pinning, 2 * size);
     uint8_t *sent = memset(ggml_backend_buffer_get_base(buffer), 0x3d, size);
-    snprintf(what, sizeof what, "a queued copy from %s to %s", ggml_backend_name(from),
-             ggml_backend_name(to));
+    snprintf(what, sizeof what, "a queued copy from %s to %s", ggml_backend_name(from), ggml_backend_name(to));
     ggml_backend_tensor_set_async(from, source.t, sent, 0, size);
     ggml_backend_tensor_copy_async(from, to, source.t, target.t);
     ggml_backend_tensor_get_async(to, target.t, memset(sent + size, 0, size), 0, size);
@@ -228,8 +225,7 @@ static void check_copy(ggml_backend_t from, ggml_backend_t to, ggml_backend_dev_
 
 void check_between(const struct stage *stage) {
     const size_t last = ggml_backend_reg_dev_count(stage->reg) - 1;
-    ggml_backend_t others[] = {host_start(stage->device),
-                               host_start(ggml_backend_reg_dev_get(stage->reg, last)),
+    ggml_backend_t others[] = {host_start(stage->device), host_start(ggml_backend_reg_dev_get(stage->reg, last)),
                                host_start(host_reference_device(stage->reg)), ggml_backend_cpu_init()};
     const int64_t rows = slow_rows(stage) / 4;
     check_copy(stage->backend, stage->backend, stage->device, rows);

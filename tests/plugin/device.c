@@ -9,8 +9,7 @@ void describe_registry(const struct stage *stage) {
         printf("%s=%s\n", ggml_backend_dev_name(device), ggml_backend_dev_description(device));
     }
     const ggml_backend_get_features_t features =
-        (ggml_backend_get_features_t)ggml_backend_reg_get_proc_address(stage->reg,
-                                                                       "ggml_backend_get_features");
+        (ggml_backend_get_features_t)ggml_backend_reg_get_proc_address(stage->reg, "ggml_backend_get_features");
     for (const struct ggml_backend_feature *f = features ? features(stage->reg) : NULL; f && f->name; f++) {
         printf("%s=%s\n", f->name, f->value);
     }
@@ -33,10 +32,10 @@ static void check_offload(ggml_backend_dev_t device) {
     struct ggml_context *ctx = host_context(32);
     tensor *w = ggml_new_tensor_2d(ctx, GGML_TYPE_Q4_K, 256, 64);
     for (int64_t tokens = 1; tokens <= 4096; tokens *= 8) {
-        EXPECT(ggml_backend_dev_offload_op(
-            device, ggml_mul_mat(ctx, w, ggml_new_tensor_2d(ctx, GGML_TYPE_F32, 256, tokens))));
-        EXPECT(!ggml_backend_dev_offload_op(
-            device, ggml_get_rows(ctx, w, ggml_new_tensor_1d(ctx, GGML_TYPE_I32, tokens))));
+        EXPECT(ggml_backend_dev_offload_op(device,
+                                           ggml_mul_mat(ctx, w, ggml_new_tensor_2d(ctx, GGML_TYPE_F32, 256, tokens))));
+        EXPECT(!ggml_backend_dev_offload_op(device,
+                                            ggml_get_rows(ctx, w, ggml_new_tensor_1d(ctx, GGML_TYPE_I32, tokens))));
     }
     ggml_free(ctx);
 }
@@ -51,10 +50,8 @@ void check_device(const struct stage *stage) {
     EXPECT(strcmp(props.description, ggml_backend_dev_description(device)) == 0);
     EXPECT(props.type == GGML_BACKEND_DEVICE_TYPE_GPU && ggml_backend_dev_type(device) == props.type);
     EXPECT(props.memory_free > 0 && props.memory_free <= props.memory_total);
-    EXPECT(props.caps.async && props.caps.events && props.caps.host_buffer &&
-           !props.caps.buffer_from_host_ptr);
-    EXPECT(ggml_backend_dev_backend_reg(device) == stage->reg &&
-           ggml_backend_get_device(stage->backend) == device);
+    EXPECT(props.caps.async && props.caps.events && props.caps.host_buffer && !props.caps.buffer_from_host_ptr);
+    EXPECT(ggml_backend_dev_backend_reg(device) == stage->reg && ggml_backend_get_device(stage->backend) == device);
 
     ggml_backend_buffer_type_t type = ggml_backend_dev_buffer_type(device);
     EXPECT(!ggml_backend_buft_is_host(type)); /* or the host's CPU backend would take over work on it */

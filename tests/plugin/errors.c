@@ -55,8 +55,7 @@ enum lookup { READ, WRITE, ROTATE_AND_WRITE };
 /* Runs the graph and one more with nothing in it, since a GPU reports at the next call. */
 static int count_failures(ggml_backend_t backend, struct ggml_context *ctx, struct ggml_cgraph *graph) {
     const int failed = ggml_backend_graph_compute(backend, graph) != GGML_STATUS_SUCCESS;
-    return failed +
-           (ggml_backend_graph_compute(backend, ggml_new_graph_custom(ctx, 1, false)) != GGML_STATUS_SUCCESS);
+    return failed + (ggml_backend_graph_compute(backend, ggml_new_graph_custom(ctx, 1, false)) != GGML_STATUS_SUCCESS);
 }
 
 /* The table is the middle of a larger tensor, so an index just outside it would land in the margins. */
@@ -67,12 +66,10 @@ static void check_bad_index(const struct stage *stage, enum lookup lookup, int64
     tensor *indices = ggml_new_tensor_1d(ctx, lookup == READ ? GGML_TYPE_I32 : GGML_TYPE_I64, TOKENS);
     tensor *rows = ggml_new_tensor_3d(ctx, GGML_TYPE_F32, ROW, 1, TOKENS);
     if (lookup == ROTATE_AND_WRITE) {
-        rows =
-            ggml_rope(ctx, rows, ggml_new_tensor_1d(ctx, GGML_TYPE_I32, TOKENS), ROW, GGML_ROPE_TYPE_NORMAL);
+        rows = ggml_rope(ctx, rows, ggml_new_tensor_1d(ctx, GGML_TYPE_I32, TOKENS), ROW, GGML_ROPE_TYPE_NORMAL);
     }
-    tensor *node = lookup == READ
-                       ? ggml_get_rows(ctx, table, indices)
-                       : ggml_set_rows(ctx, table, ggml_reshape_2d(ctx, rows, ROW, TOKENS), indices);
+    tensor *node = lookup == READ ? ggml_get_rows(ctx, table, indices)
+                                  : ggml_set_rows(ctx, table, ggml_reshape_2d(ctx, rows, ROW, TOKENS), indices);
     struct ggml_cgraph *graph = graph_of(ctx, ggml_set_name(node, "lookup"));
     ggml_backend_buffer_t buffer = place_all(ctx, ggml_backend_dev_buffer_type(stage->device));
     ggml_backend_buffer_clear(buffer, 0);
@@ -83,11 +80,9 @@ static void check_bad_index(const struct stage *stage, enum lookup lookup, int64
     for (int good = 0; good <= 1; good++) {
         const int64_t wide[TOKENS] = {2, good ? 3 : bad, 5};
         const int32_t narrow[TOKENS] = {2, (int32_t)wide[1], 5};
-        ggml_backend_tensor_set(indices, lookup == READ ? (const void *)narrow : wide, 0,
-                                ggml_nbytes(indices));
+        ggml_backend_tensor_set(indices, lookup == READ ? (const void *)narrow : wide, 0, ggml_nbytes(indices));
         const int failed = count_failures(stage->backend, ctx, graph);
-        expect(failed == !good, "%s of row %lld: %d calls failed", ggml_op_desc(node), (long long)wide[1],
-               failed);
+        expect(failed == !good, "%s of row %lld: %d calls failed", ggml_op_desc(node), (long long)wide[1], failed);
         for (int i = 0; i < TOKENS && lookup != READ; i++) {
             if (good || i != 1) {
                 memset(want[1 + wide[i]], 0, sizeof want[0]);

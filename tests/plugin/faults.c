@@ -4,17 +4,17 @@
 
 #include <string.h>
 
-#define FAULTS(X)                                                                                            \
-    X(HOST_MEMORY, "host-memory")                                                                            \
-    X(ACCEPTS_ALL, "accepts-all")                                                                            \
-    X(MEMSET_OFFSET, "memset-offset")                                                                        \
-    X(LOST_PITCH, "lost-pitch")                                                                              \
-    X(SHORT_DOWNLOAD, "short-download")                                                                      \
-    X(EARLY_EVENT, "early-event")                                                                            \
-    X(LOST_COPY, "lost-copy")                                                                                \
-    X(STALE_GRAPH, "stale-graph")                                                                            \
-    X(REFUSES_GRAPHS, "refuses-graphs")                                                                      \
-    X(OVERCOMMIT, "overcommit")                                                                              \
+#define FAULTS(X)                                                                                                      \
+    X(HOST_MEMORY, "host-memory")                                                                                      \
+    X(ACCEPTS_ALL, "accepts-all")                                                                                      \
+    X(MEMSET_OFFSET, "memset-offset")                                                                                  \
+    X(LOST_PITCH, "lost-pitch")                                                                                        \
+    X(SHORT_DOWNLOAD, "short-download")                                                                                \
+    X(EARLY_EVENT, "early-event")                                                                                      \
+    X(LOST_COPY, "lost-copy")                                                                                          \
+    X(STALE_GRAPH, "stale-graph")                                                                                      \
+    X(REFUSES_GRAPHS, "refuses-graphs")                                                                                \
+    X(OVERCOMMIT, "overcommit")                                                                                        \
     X(QUIET_FAILURE, "quiet-failure")
 #define ENUM_ITEM(item, name) item,
 #define NAME_ITEM(item, name) name,
@@ -52,9 +52,8 @@ static struct gg_buffer *alloc_buffer(struct gg_buffer_type *type, size_t size) 
     return buffer;
 }
 
-static void set_rows_densely(struct gg_backend *backend, struct gg_tensor *tensor, const void *data,
-                             size_t offset, size_t size, size_t rows, size_t tensor_pitch,
-                             size_t data_pitch) {
+static void set_rows_densely(struct gg_backend *backend, struct gg_tensor *tensor, const void *data, size_t offset,
+                             size_t size, size_t rows, size_t tensor_pitch, size_t data_pitch) {
     (void)data_pitch;
     real_backend.set_tensor_2d_async(backend, tensor, data, offset, size, rows, tensor_pitch, size);
 }

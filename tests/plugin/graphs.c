@@ -11,17 +11,17 @@
 
 enum { RUNS_TO_REPLAY = 4 };
 
-#define CHANGES(X)                                                                                           \
-    X(NOTHING, "no change")                                                                                  \
-    X(NEW_INPUT, "new input")                                                                                \
-    X(NEW_WEIGHTS, "new weights")                                                                            \
-    X(NEW_PARAMETER, "a new parameter")                                                                      \
-    X(MOVED_INPUT, "a moved input")                                                                          \
-    X(MOVED_WEIGHTS, "moved weights")                                                                        \
-    X(MOVED_RESULT, "a moved result")                                                                        \
-    X(OTHER_SOURCE, "another source")                                                                        \
-    X(FEWER_TOKENS, "fewer tokens")                                                                          \
-    X(BROADCAST, "a source of one row")                                                                      \
+#define CHANGES(X)                                                                                                     \
+    X(NOTHING, "no change")                                                                                            \
+    X(NEW_INPUT, "new input")                                                                                          \
+    X(NEW_WEIGHTS, "new weights")                                                                                      \
+    X(NEW_PARAMETER, "a new parameter")                                                                                \
+    X(MOVED_INPUT, "a moved input")                                                                                    \
+    X(MOVED_WEIGHTS, "moved weights")                                                                                  \
+    X(MOVED_RESULT, "a moved result")                                                                                  \
+    X(OTHER_SOURCE, "another source")                                                                                  \
+    X(FEWER_TOKENS, "fewer tokens")                                                                                    \
+    X(BROADCAST, "a source of one row")                                                                                \
     X(OLD_PARAMETER, "the old parameter")
 enum change { CHANGES(ENUM_ITEM) CHANGE_COUNT };
 static const char *const change_names[] = {CHANGES(NAME_ITEM)};
@@ -70,8 +70,8 @@ static void run_changes(const struct stage *stage, int64_t tokens, ggml_backend_
         }
         for (int run = 1; run <= RUNS_TO_REPLAY; run++) {
             char what[96];
-            snprintf(what, sizeof what, "%d tokens%s, run %d after %s", (int)tokens,
-                     sched ? ", scheduled" : "", run, change_names[change]);
+            snprintf(what, sizeof what, "%d tokens%s, run %d after %s", (int)tokens, sched ? ", scheduled" : "", run,
+                     change_names[change]);
             if (!sched) {
                 chain_run(&chain, stage->backend, what);
                 continue;
@@ -90,8 +90,7 @@ static void outgrow_scratch(const struct stage *stage) {
     struct ggml_cgraph *graph = ggml_new_graph_custom(ctx, 4, false);
     tensor *w = ggml_new_tensor_2d(ctx, GGML_TYPE_F16, 4096, 1);
     ggml_build_forward_expand(
-        graph,
-        ggml_mul_mat(ctx, w, ggml_new_tensor_2d(ctx, GGML_TYPE_F32, 4096, stage->on_gpu ? 16384 : 64)));
+        graph, ggml_mul_mat(ctx, w, ggml_new_tensor_2d(ctx, GGML_TYPE_F32, 4096, stage->on_gpu ? 16384 : 64)));
     ggml_backend_buffer_t buffer = place_all(ctx, ggml_backend_dev_buffer_type(stage->device));
     ggml_backend_buffer_clear(buffer, 0);
     EXPECT(ggml_backend_graph_compute(stage->backend, graph) == GGML_STATUS_SUCCESS);
@@ -115,8 +114,7 @@ void check_replay(const struct stage *stage) {
             outgrow_scratch(stage);
         }
         chain_draw(&chain, chain.x);
-        chain_run(&chain, stage->backend,
-                  run < RUNS_TO_REPLAY ? "before scratch grew" : "after scratch grew");
+        chain_run(&chain, stage->backend, run < RUNS_TO_REPLAY ? "before scratch grew" : "after scratch grew");
     }
     chain_free(&chain);
 }

@@ -10,8 +10,7 @@ static void watch_products(const struct stage *stage, spy_hook *hook) {
     struct ggml_cgraph *graph = ggml_new_graph_custom(ctx, 16, false);
     tensor *w = ggml_new_tensor_2d(ctx, GGML_TYPE_F16, 256, 16);
     for (int64_t i = 0; i < COUNT(tokens); i++) {
-        ggml_build_forward_expand(
-            graph, ggml_mul_mat(ctx, w, ggml_new_tensor_2d(ctx, GGML_TYPE_F32, 256, tokens[i])));
+        ggml_build_forward_expand(graph, ggml_mul_mat(ctx, w, ggml_new_tensor_2d(ctx, GGML_TYPE_F32, 256, tokens[i])));
     }
     ggml_backend_buffer_t buffer = place_all(ctx, ggml_backend_dev_buffer_type(stage->device));
     ggml_backend_buffer_clear(buffer, 0);
@@ -30,8 +29,7 @@ static bool starts_page(const char *address) {
 }
 
 static char *expect_at_end(char *scratch, size_t size) {
-    expect(starts_page(scratch + GGML_PAD(size, 16)), "%zu bytes at %p end inside a page", size,
-           (void *)scratch);
+    expect(starts_page(scratch + GGML_PAD(size, 16)), "%zu bytes at %p end inside a page", size, (void *)scratch);
     return scratch;
 }
 
@@ -46,8 +44,8 @@ static char *expect_nan(char *scratch, size_t size) {
 }
 
 static char *expect_own_allocation(char *scratch, size_t size) {
-    expect(spy_saw_allocation(scratch, GGML_PAD(size, 16)),
-           "%zu bytes of scratch are no allocation of their own", size);
+    expect(spy_saw_allocation(scratch, GGML_PAD(size, 16)), "%zu bytes of scratch are no allocation of their own",
+           size);
     return scratch;
 }
 

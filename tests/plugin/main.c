@@ -9,8 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const char usage[] =
-    "usage: lockstep-scenarios [--plugin LIB] [--device NAME] [--plant FAULT] [SCENARIO...]\n";
+static const char usage[] = "usage: lockstep-scenarios [--plugin LIB] [--device NAME] [--plant FAULT] [SCENARIO...]\n";
 
 enum { SHOWN = 5 };
 enum {
@@ -80,8 +79,8 @@ bool expect_bytes(const char *what, const void *got, const void *want, size_t si
         count += a[i] != b[i];
         first = a[i] != b[i] ? i : first;
     }
-    return expect(false, "%s: %zu of %zu bytes differ, first at %zu: %02x want %02x", what, count, size,
-                  first, a[first], b[first]);
+    return expect(false, "%s: %zu of %zu bytes differ, first at %zu: %02x want %02x", what, count, size, first,
+                  a[first], b[first]);
 }
 
 ggml_backend_buffer_t place_all(struct ggml_context *ctx, ggml_backend_buffer_type_t type) {

@@ -42,16 +42,15 @@ void check_huge_mask(const struct stage *stage) {
             values[i] = ggml_fp32_to_fp16(value_of(query, i));
         }
         ggml_backend_tensor_set(cache, values, (size_t)cell_of(query) * sizeof values, sizeof values);
-        ggml_backend_tensor_memset(mask, 0, (size_t)(query * CELLS + cell_of(query)) * sizeof *values,
-                                   sizeof *values);
+        ggml_backend_tensor_memset(mask, 0, (size_t)(query * CELLS + cell_of(query)) * sizeof *values, sizeof *values);
     }
     EXPECT(ggml_backend_graph_compute(stage->backend, graph) == GGML_STATUS_SUCCESS);
     float *got = allocate(ggml_nbytes(result));
     ggml_backend_tensor_get(result, got, 0, ggml_nbytes(result));
     for (int64_t i = 0; i < ggml_nelements(result); i++) {
         const float want = value_of(i / HEAD, i % HEAD);
-        expect(fabsf(got[i] - want) < 0.1F, "query %d, channel %d: %g want %g", (int)(i / HEAD),
-               (int)(i % HEAD), got[i], want);
+        expect(fabsf(got[i] - want) < 0.1F, "query %d, channel %d: %g want %g", (int)(i / HEAD), (int)(i % HEAD),
+               got[i], want);
     }
     free(got);
     ggml_backend_buffer_free(buffer);

@@ -58,8 +58,8 @@ bool spy_saw_allocation(const void *memory, size_t size) {
 bool spy_reads_nan(const void *memory, size_t size) {
     uint8_t *bytes = allocate(size);
     const struct ls_transfer download = {.to = bytes, .from = memory, .size = size, .rows = 1};
-    bool all = !(spy.queue && spy.real->drain(spy.device, spy.queue)) &&
-               !spy.real->transfer(spy.device, NULL, &download);
+    bool all =
+        !(spy.queue && spy.real->drain(spy.device, spy.queue)) && !spy.real->transfer(spy.device, NULL, &download);
     for (size_t i = 0; i < size; i++) {
         all &= bytes[i] == 0xFF;
     }

@@ -19,8 +19,7 @@ static void place_alone(const struct stage *stage, tensor *t) {
     ggml_backend_buffer_type_t type = ggml_backend_dev_buffer_type(stage->device);
     const size_t padded = GGML_PAD(ggml_nbytes(t), ggml_backend_buft_get_alignment(type)); /* as hosts do */
     ggml_backend_buffer_t buffer = ggml_backend_buft_alloc_buffer(type, padded);
-    if (!buffer ||
-        ggml_backend_tensor_alloc(buffer, t, ggml_backend_buffer_get_base(buffer)) != GGML_STATUS_SUCCESS) {
+    if (!buffer || ggml_backend_tensor_alloc(buffer, t, ggml_backend_buffer_get_base(buffer)) != GGML_STATUS_SUCCESS) {
         die("no memory in %s", ggml_backend_buft_name(type));
     }
 }

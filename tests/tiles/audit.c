@@ -30,13 +30,11 @@ void audit_fail(struct audit *audit, enum audit_check check, const char *format,
     }
 }
 
-static struct ls_view dense_view(enum ls_type type, int64_t size, int64_t rows, int64_t heads,
-                                 int64_t streams) {
+static struct ls_view dense_view(enum ls_type type, int64_t size, int64_t rows, int64_t heads, int64_t streams) {
     const int64_t row_bytes = size / ls_block_elements(type) * ls_block_bytes(type);
-    return (struct ls_view){
-        .ne = {size, rows, heads, streams},
-        .nb = {ls_block_bytes(type), row_bytes, row_bytes * rows, row_bytes * rows * heads},
-        .type = type};
+    return (struct ls_view){.ne = {size, rows, heads, streams},
+                            .nb = {ls_block_bytes(type), row_bytes, row_bytes * rows, row_bytes * rows * heads},
+                            .type = type};
 }
 
 /* A planted fault is a plan that a careless planner could have made. */
@@ -58,13 +56,12 @@ static void spoil_attention(enum audit_check plant, struct ls_attention_args *ar
 
 /* A bit for each check that the plan fails. */
 static unsigned attention_faults(const struct ls_attention_args *args, int64_t scratch) {
-    if (args->tile < 0 || args->tile >= LS_ATTENTION_TILE_COUNT || args->splits < 1 ||
-        args->tiles_per_launch < 1) {
+    if (args->tile < 0 || args->tile >= LS_ATTENTION_TILE_COUNT || args->splits < 1 || args->tiles_per_launch < 1) {
         return 1U << AUDIT_LAUNCHES;
     }
     const struct attention_row row = attention_rows[args->tile];
-    const int64_t shared = ls_attention_layout_for(args, row.rows, row.values, row.keys).bytes +
-                           LS_ATTENTION_OTHER_SHARED(row.rows);
+    const int64_t shared =
+        ls_attention_layout_for(args, row.rows, row.values, row.keys).bytes + LS_ATTENTION_OTHER_SHARED(row.rows);
     const int64_t split_keys = ls_ceil_div(ls_ceil_div(args->k.ne[1], row.keys), args->splits) * row.keys;
     const int64_t tiles = ls_min(ls_attention_tiles(args, row.rows), args->tiles_per_launch);
     const int64_t blocks = tiles * (args->splits > 1 ? ls_max(args->splits, row.rows) : 1);
@@ -72,8 +69,7 @@ static unsigned attention_faults(const struct ls_attention_args *args, int64_t s
     return (unsigned)(row.values < args->v.ne[0]) << AUDIT_VALUES |
            (unsigned)(shared > LS_SHARED_MEMORY) << AUDIT_SHARED_MEMORY |
            (unsigned)(split_keys > LS_ATTENTION_SPLIT_KEYS) << AUDIT_SPLIT_KEYS |
-           (unsigned)(blocks > INT_MAX) << AUDIT_LAUNCHES |
-           (unsigned)(written > scratch) << AUDIT_SCRATCH_SIZE |
+           (unsigned)(blocks > INT_MAX) << AUDIT_LAUNCHES | (unsigned)(written > scratch) << AUDIT_SCRATCH_SIZE |
            (unsigned)(scratch > LS_SPLIT_SCRATCH) << AUDIT_SCRATCH_LIMIT;
 }
 
@@ -93,9 +89,9 @@ void audit_attention(struct audit *audit, struct usage *usage, int processors, s
             audit_fail(audit, check,
                        "%s-%s/d%d-%d/h%d-%d/q%d/kv%d/streams%d on %d processors: row %d, %d splits, %d tiles "
                        "a launch, %lld bytes of scratch",
-                       type_names[shape.k_type], type_names[shape.v_type], shape.k_size, shape.v_size,
-                       shape.heads, shape.kv_heads, shape.tokens, shape.keys, shape.streams, processors,
-                       args.tile, args.splits, args.tiles_per_launch, (long long)scratch);
+                       type_names[shape.k_type], type_names[shape.v_type], shape.k_size, shape.v_size, shape.heads,
+                       shape.kv_heads, shape.tokens, shape.keys, shape.streams, processors, args.tile, args.splits,
+                       args.tiles_per_launch, (long long)scratch);
         }
     }
     usage->plans++;
@@ -104,8 +100,7 @@ void audit_attention(struct audit *audit, struct usage *usage, int processors, s
     }
     usage->attention_rows[args.tile][args.splits > 1]++;
     usage->largest_attention_scratch = ls_max(usage->largest_attention_scratch, scratch);
-    usage->in_several_launches +=
-        args.tiles_per_launch < ls_attention_tiles(&args, attention_rows[args.tile].rows);
+    usage->in_several_launches += args.tiles_per_launch < ls_attention_tiles(&args, attention_rows[args.tile].rows);
     if (processors == H100_PROCESSORS && args.splits <= H100_PROCESSORS) {
         usage->split_counts[args.splits] = true;
     }

@@ -4,23 +4,23 @@
 
 #include "compat/tiles.h"
 
-#define CHECKS(X)                                                                                            \
-    X(VALUES, "values")                                                                                      \
-    X(SHARED_MEMORY, "shared-memory")                                                                        \
-    X(SPLIT_KEYS, "split-keys")                                                                              \
-    X(LAUNCHES, "launches")                                                                                  \
-    X(SCRATCH_SIZE, "scratch-size")                                                                          \
-    X(SCRATCH_LIMIT, "scratch-limit")                                                                        \
-    X(TOKENS, "tokens")                                                                                      \
-    X(ACTIVATION_PADDING, "activation-padding")                                                              \
-    X(EXPERT_ID_PADDING, "expert-id-padding")                                                                \
-    X(COHORTS, "cohorts")                                                                                    \
-    X(STAGES, "stages")                                                                                      \
-    X(PIECES, "pieces")                                                                                      \
-    X(MATMUL_SCRATCH, "matmul-scratch")                                                                      \
-    X(RESERVED, "reserved")                                                                                  \
-    X(ROWS_REACHED, "rows-reached")                                                                          \
-    X(ROWS_TESTED, "rows-tested")                                                                            \
+#define CHECKS(X)                                                                                                      \
+    X(VALUES, "values")                                                                                                \
+    X(SHARED_MEMORY, "shared-memory")                                                                                  \
+    X(SPLIT_KEYS, "split-keys")                                                                                        \
+    X(LAUNCHES, "launches")                                                                                            \
+    X(SCRATCH_SIZE, "scratch-size")                                                                                    \
+    X(SCRATCH_LIMIT, "scratch-limit")                                                                                  \
+    X(TOKENS, "tokens")                                                                                                \
+    X(ACTIVATION_PADDING, "activation-padding")                                                                        \
+    X(EXPERT_ID_PADDING, "expert-id-padding")                                                                          \
+    X(COHORTS, "cohorts")                                                                                              \
+    X(STAGES, "stages")                                                                                                \
+    X(PIECES, "pieces")                                                                                                \
+    X(MATMUL_SCRATCH, "matmul-scratch")                                                                                \
+    X(RESERVED, "reserved")                                                                                            \
+    X(ROWS_REACHED, "rows-reached")                                                                                    \
+    X(ROWS_TESTED, "rows-tested")                                                                                      \
     X(SPLITS_TESTED, "splits-tested")
 #define AUDIT_ITEM(item, name) AUDIT_##item,
 enum audit_check { CHECKS(AUDIT_ITEM) AUDIT_CHECK_COUNT };
@@ -75,8 +75,7 @@ void audit_fail(struct audit *audit, enum audit_check check, const char *format,
     __attribute__((format(printf, 3, 4)));
 
 void audit_attention(struct audit *audit, struct usage *usage, int processors, struct attention_shape shape);
-void audit_matmul(struct audit *audit, struct usage *usage, struct ls_target target,
-                  struct matmul_shape shape);
+void audit_matmul(struct audit *audit, struct usage *usage, struct ls_target target, struct matmul_shape shape);
 
 /* Shapes from end to end of what the plugin accepts, on 1 to 132 processors. Unless `in_full`, a few suffice. */
 void sweep_shapes(struct audit *audit, struct usage *usage, bool in_full);

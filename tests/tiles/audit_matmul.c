@@ -8,10 +8,9 @@ const struct matmul_table matmul_tables[] = {LS_TILE_TABLES(TABLE)};
 static int64_t plan(const struct ls_target *target, struct matmul_shape shape, struct ls_matmul_args *args) {
     static const char ids;
     const int slots = shape.used ? shape.used : shape.experts ? shape.experts : 1;
-    args->experts =
-        (struct ls_experts){.ids = shape.used ? &ids : NULL,
-                            .ne = {shape.used ? slots : shape.tokens, shape.used ? shape.tokens : slots, 1},
-                            .stacks = {shape.experts ? shape.experts : 1, 1}};
+    args->experts = (struct ls_experts){.ids = shape.used ? &ids : NULL,
+                                        .ne = {shape.used ? slots : shape.tokens, shape.used ? shape.tokens : slots, 1},
+                                        .stacks = {shape.experts ? shape.experts : 1, 1}};
     args->part_count = shape.parts;
     args->gate = shape.gated ? LS_SILU : LS_IDENTITY;
     args->k = shape.k;
@@ -24,8 +23,7 @@ static int64_t plan(const struct ls_target *target, struct matmul_shape shape, s
 
 /* The padding faults are a rule that pads for the table's smallest tile, whichever is launched. */
 static void spoil(enum audit_check plant, struct ls_matmul_args *args, int64_t *scratch) {
-    const int excess =
-        args->dispatch == LS_SORTED && args->tile.kernel != LS_NARROW ? args->tile.tokens - 8 : 0;
+    const int excess = args->dispatch == LS_SORTED && args->tile.kernel != LS_NARROW ? args->tile.tokens - 8 : 0;
     switch (plant) {
     case AUDIT_TOKENS: args->cohorts -= args->dispatch == LS_DENSE; break;
     case AUDIT_ACTIVATION_PADDING: args->padded_tokens -= excess; break;
@@ -55,11 +53,9 @@ static struct reach sorted_reach(const struct ls_matmul_args *args, int64_t shar
     const int64_t rest = args->tokens - others * share;
     const int64_t last = others ? share : rest;
     const int64_t start =
-        others ? ls_round_up(rest, LS_RUN_ALIGNMENT) + (others - 1) * ls_round_up(share, LS_RUN_ALIGNMENT)
-               : 0;
-    return (struct reach){
-        end_of_loads(args->tile, start + (last - 1) / width * width, (last - 1) % width + 1),
-        ls_ceil_div(rest, width) + others * ls_ceil_div(share, width)};
+        others ? ls_round_up(rest, LS_RUN_ALIGNMENT) + (others - 1) * ls_round_up(share, LS_RUN_ALIGNMENT) : 0;
+    return (struct reach){end_of_loads(args->tile, start + (last - 1) / width * width, (last - 1) % width + 1),
+                          ls_ceil_div(rest, width) + others * ls_ceil_div(share, width)};
 }
 
 static struct reach worst_reach(const struct ls_matmul_args *args) {
@@ -78,12 +74,10 @@ static bool is_staged(const struct ls_matmul_args *args, int shared) {
     const int type = args->parts[0].type;
     const bool narrow = args->tile.kernel == LS_NARROW;
     const struct ls_tile_memory memory = args->memory;
-    const int64_t row =
-        ls_round_up(ls_most_early(type) + (narrow ? LS_PIECES : 1) * ls_chunk_bytes(type), LS_UNIT);
+    const int64_t row = ls_round_up(ls_most_early(type) + (narrow ? LS_PIECES : 1) * ls_chunk_bytes(type), LS_UNIT);
     return memory.stages >= 1 && memory.stages <= args->tile.most_stages &&
            row * args->tile.rows <= memory.stage_bytes &&
-           memory.stages * memory.stage_bytes + memory.panels * args->tile.tokens * LS_PANEL_ROW <=
-               memory.book_at &&
+           memory.stages * memory.stage_bytes + memory.panels * args->tile.tokens * LS_PANEL_ROW <= memory.book_at &&
            memory.book_at + ls_book_bytes(ls_book_of(type)) <= memory.bytes &&
            memory.bytes + (narrow ? LS_NARROW_STATIC_SHARED : LS_STATIC_SHARED) <= shared;
 }
@@ -106,10 +100,9 @@ static unsigned faults_of(const struct ls_matmul_args *args, int shared, int64_t
     const bool dense = args->dispatch == LS_DENSE;
     const bool covered = !dense || (args->cohorts == reach.cohorts && (!narrow || args->cohorts == 1));
     const int pieces = ls_matmul_pieces(args->k);
-    const bool dealt = args->splits == 1 ||
-                       (dense && !narrow && (args->splits - 1) * ls_ceil_div(pieces, args->splits) < pieces);
-    const bool routed =
-        args->dispatch != LS_SORTED || args->routes >= ls_max(reach.places, args->padded_tokens);
+    const bool dealt =
+        args->splits == 1 || (dense && !narrow && (args->splits - 1) * ls_ceil_div(pieces, args->splits) < pieces);
+    const bool routed = args->dispatch != LS_SORTED || args->routes >= ls_max(reach.places, args->padded_tokens);
     /* Panels are swizzled by place, so a cohort that starts anywhere cannot go through them. */
     const bool launches = args->dispatch != LS_UNSORTED || args->tile.kernel != LS_WIDE;
     return (unsigned)!covered << AUDIT_TOKENS |
@@ -117,8 +110,7 @@ static unsigned faults_of(const struct ls_matmul_args *args, int shared, int64_t
            (unsigned)!routed << AUDIT_EXPERT_ID_PADDING |
            (unsigned)(!dense && reach.cohorts > args->cohorts) << AUDIT_COHORTS |
            (unsigned)!is_staged(args, shared) << AUDIT_STAGES | (unsigned)!dealt << AUDIT_PIECES |
-           (unsigned)!launches << AUDIT_LAUNCHES |
-           (unsigned)!lies_apart(args, scratch) << AUDIT_MATMUL_SCRATCH |
+           (unsigned)!launches << AUDIT_LAUNCHES | (unsigned)!lies_apart(args, scratch) << AUDIT_MATMUL_SCRATCH |
            (unsigned)(scratch > reserved) << AUDIT_RESERVED;
 }
 
@@ -135,8 +127,7 @@ static int64_t least_reserved(const struct ls_target *target, struct matmul_shap
     return ls_max(least, LS_SPLIT_SCRATCH);
 }
 
-void audit_matmul(struct audit *audit, struct usage *usage, struct ls_target target,
-                  struct matmul_shape shape) {
+void audit_matmul(struct audit *audit, struct usage *usage, struct ls_target target, struct matmul_shape shape) {
     const struct matmul_table *table = &matmul_tables[target.table];
     struct ls_matmul_args args;
     int64_t scratch = plan(&target, shape, &args);

@@ -20,8 +20,7 @@ static enum audit_check parse_arguments(int argc, char **argv) {
 }
 
 /* Each count is a pair: plans that were not split, and plans that were. */
-static void judge_row(struct audit *audit, const char *name, const int64_t swept[2],
-                      const int64_t tested[2]) {
+static void judge_row(struct audit *audit, const char *name, const int64_t swept[2], const int64_t tested[2]) {
     printf("%-22s %9" PRId64 " %9" PRId64 " %9" PRId64 " %9" PRId64 "\n", name, swept[0], swept[1], tested[0],
            tested[1]);
     if (!swept[0] && !swept[1]) {
@@ -29,8 +28,7 @@ static void judge_row(struct audit *audit, const char *name, const int64_t swept
     }
     for (int split = 0; split < 2; split++) {
         if (swept[split] && !tested[split]) {
-            audit_fail(audit, AUDIT_ROWS_TESTED, "no small case reaches %s %s", name,
-                       split ? "split" : "unsplit");
+            audit_fail(audit, AUDIT_ROWS_TESTED, "no small case reaches %s %s", name, split ? "split" : "unsplit");
         }
     }
 }
@@ -46,8 +44,7 @@ static void judge_rows(struct audit *audit, const struct usage *swept, const str
     for (int table = 0; table < LS_TABLE_COUNT; table++) {
         const struct ls_tile *rows = matmul_tables[table].rows;
         for (int i = 0; rows[i].tokens; i++) {
-            snprintf(name, sizeof name, "matmul %s %dx%d", matmul_tables[table].name, rows[i].rows,
-                     rows[i].tokens);
+            snprintf(name, sizeof name, "matmul %s %dx%d", matmul_tables[table].name, rows[i].rows, rows[i].tokens);
             judge_row(audit, name, swept->matmul_rows[table][i], small->matmul_rows[table][i]);
         }
     }
@@ -78,8 +75,7 @@ int main(int argc, char **argv) {
     sweep_suite(&audit, &tested, audit.plant == AUDIT_SPLITS_TESTED ? SMALL : SMALL | LARGE);
     judge_rows(&audit, &swept, &small);
     judge_splits(&audit, &swept, &tested);
-    printf("%" PRId64 " matmul and %" PRId64
-           " attention shapes; attention takes at most %.1f MiB of scratch\n",
+    printf("%" PRId64 " matmul and %" PRId64 " attention shapes; attention takes at most %.1f MiB of scratch\n",
            swept.matmul_plans, swept.plans, (double)swept.largest_attention_scratch / (double)MIB);
     bool passed = true;
     for (int check = 0; check < AUDIT_CHECK_COUNT; check++) {

@@ -5,9 +5,9 @@
 #include <string.h>
 
 static enum ls_type type_of(const tensor *t) {
-#define MATCH_TYPE(name, host, ...)                                                                          \
-    if (strcmp(ggml_type_name(t->type), host) == 0) {                                                        \
-        return LS_##name;                                                                                    \
+#define MATCH_TYPE(name, host, ...)                                                                                    \
+    if (strcmp(ggml_type_name(t->type), host) == 0) {                                                                  \
+        return LS_##name;                                                                                              \
     }
     LS_TYPES(MATCH_TYPE)
     die("the plugin has no type %s", ggml_type_name(t->type));
@@ -32,8 +32,7 @@ static struct attention_shape attention_of(const tensor *node) {
 static bool is_tiled_product(const tensor *node) {
     const tensor *weights = node->src[0];
     return node->op == GGML_OP_MUL_MAT && weights->op == GGML_OP_NONE && ggml_is_matrix(weights) &&
-           ggml_is_quantized(weights->type) && node->src[1]->type == GGML_TYPE_F32 &&
-           ggml_is_contiguous(node->src[1]);
+           ggml_is_quantized(weights->type) && node->src[1]->type == GGML_TYPE_F32 && ggml_is_contiguous(node->src[1]);
 }
 
 void sweep_suite(struct audit *audit, struct usage *usage, unsigned flags) {
@@ -55,10 +54,9 @@ void sweep_suite(struct audit *audit, struct usage *usage, unsigned flags) {
                                                .tokens = (int)ggml_nrows(node),
                                                .parts = 1};
             for (int table = 0; table < LS_TABLE_COUNT; table++) {
-                audit_matmul(
-                    audit, usage,
-                    (struct ls_target){.processors = H100_PROCESSORS, .table = table, .ptq1_mmvq_max = 8},
-                    shape);
+                audit_matmul(audit, usage,
+                             (struct ls_target){.processors = H100_PROCESSORS, .table = table, .ptq1_mmvq_max = 8},
+                             shape);
             }
         }
         problem_free(p);

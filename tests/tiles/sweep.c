@@ -32,8 +32,7 @@ static void sweep_sizes(struct audit *audit, struct usage *usage, struct attenti
 }
 
 /* Each power of two, and one under and over. */
-static void sweep_keys(struct audit *audit, struct usage *usage, int processors,
-                       struct attention_shape shape) {
+static void sweep_keys(struct audit *audit, struct usage *usage, int processors, struct attention_shape shape) {
     for (int power = 1; power <= LS_ATTENTION_MAX_KEYS; power *= 2) {
         for (shape.keys = power - 1; shape.keys <= min64(power + 1, LS_ATTENTION_MAX_KEYS); shape.keys++) {
             audit_attention(audit, usage, processors, shape);

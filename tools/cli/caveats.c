@@ -40,9 +40,8 @@ static const struct caveat caveats[] = {
              "--cpu-moe or -ot."},
     {.causes = {{{"-ot --override-tensor", "LLAMA_ARG_OVERRIDE_TENSOR", NULL}, ""}},
      .only_device = "BLAS",
-     .text =
-         "if -ot leaves dense weights in host memory, this llama.cpp gives them to BLAS for batches of 32 "
-         "tokens or more, and logits depend on the batch. Use -ub 31, or a llama.cpp built without BLAS."},
+     .text = "if -ot leaves dense weights in host memory, this llama.cpp gives them to BLAS for batches of 32 "
+             "tokens or more, and logits depend on the batch. Use -ub 31, or a llama.cpp built without BLAS."},
     {.causes = {{{"-md --model-draft --spec-draft-model", "LLAMA_ARG_SPEC_DRAFT_MODEL", NULL}, ""},
                 {{"-hfd -hfrd --hf-repo-draft --spec-draft-hf", "LLAMA_ARG_SPEC_DRAFT_HF_REPO", NULL}, ""},
                 {{"--spec-type", "LLAMA_ARG_SPEC_TYPE", NULL}, "none"},

@@ -41,10 +41,9 @@ struct chain chain_decode(struct session *session, struct draw draw) {
                                               .data = &chain});
     /* Each row against the next, in one comparison. */
     if (same_bits(row_of(&chain, 0), row_of(&chain, 1), (size_t)(draw.length - 1) * chain.width)) {
-        fail(
-            "every token of draw %d has the same logits, so equal bits would prove nothing: the model or the "
-            "device is broken",
-            draw.stream + 1);
+        fail("every token of draw %d has the same logits, so equal bits would prove nothing: the model or the "
+             "device is broken",
+             draw.stream + 1);
     }
     return chain;
 }

@@ -110,8 +110,7 @@ static void *device_named(const char *name) {
     if (!device) {
         char known[DEVICE_NAMES_SIZE] = "";
         for (size_t i = 0; i < ls_llama.ggml_backend_dev_count(); i++) {
-            append(known, sizeof known, ", ",
-                   ls_llama.ggml_backend_dev_name(ls_llama.ggml_backend_dev_get(i)));
+            append(known, sizeof known, ", ", ls_llama.ggml_backend_dev_name(ls_llama.ggml_backend_dev_get(i)));
         }
         fail("there is no device \"%s\". The devices are: %s.", name, known);
     }

@@ -23,10 +23,8 @@ struct lines lines_open(const char *path) {
     if (S_ISDIR(status.st_mode)) {
         fail("cannot read %s: it is a directory", name);
     }
-    return (struct lines){.name = name,
-                          .descriptor = descriptor,
-                          .buffer = allocate(FIRST_CAPACITY, 1),
-                          .capacity = FIRST_CAPACITY};
+    return (struct lines){
+        .name = name, .descriptor = descriptor, .buffer = allocate(FIRST_CAPACITY, 1), .capacity = FIRST_CAPACITY};
 }
 
 /* Leaves at least half of the buffer free. */

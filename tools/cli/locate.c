@@ -131,8 +131,8 @@ void locate_library(const struct options *options, char path[PATH_MAX]) {
     char place[PATH_MAX];
     if (host) {
         if (!find_library_in(host, path)) {
-            fail("%s names %s, which holds no libllama.so: %s", options->host ? "--host" : "LOCKSTEP_HOST",
-                 host, access(host, F_OK) ? strerror(errno) : shared);
+            fail("%s names %s, which holds no libllama.so: %s", options->host ? "--host" : "LOCKSTEP_HOST", host,
+                 access(host, F_OK) ? strerror(errno) : shared);
         }
         return;
     }

@@ -93,8 +93,8 @@ void logprob_compute(const struct logprob_job *jobs, int count, int vocabulary, 
     for (int i = threads - 1; i >= 0; i--) {
         struct share *share = &shares[i];
         const int first = count * i / threads;
-        *share = (struct share){
-            .jobs = jobs + first, .count = count * (i + 1) / threads - first, .vocabulary = vocabulary};
+        *share =
+            (struct share){.jobs = jobs + first, .count = count * (i + 1) / threads - first, .vocabulary = vocabulary};
         share->has_thread = i > 0 && pthread_create(&share->thread, NULL, work, share) == 0;
         if (!share->has_thread) {
             work(share);

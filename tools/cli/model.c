@@ -66,8 +66,7 @@ struct model model_load(const struct options *options, const struct devices *dev
     struct ls_llama_model_params params = ls_llama.llama_model_default_params();
     params.devices = offloading.list;
     params.n_gpu_layers = devices->is_cpu ? 0 : options->gpu_layers;
-    static struct ls_llama_override experts[2] = {
-        {.pattern = "\\.ffn_\\w+exps"}}; /* the model keeps the pointer */
+    static struct ls_llama_override experts[2] = {{.pattern = "\\.ffn_\\w+exps"}}; /* the model keeps the pointer */
     experts[0].buft = ls_llama.ggml_backend_cpu_buffer_type();
     params.tensor_buft_overrides = options->cpu_moe ? experts : NULL;
     params.progress_callback = show_loading;
@@ -76,8 +75,7 @@ struct model model_load(const struct options *options, const struct devices *dev
     if (!model.handle) {
         const char *why = host_errors();
         const bool ends_early = strstr(why, "within the file bounds") || strstr(why, "failed to read");
-        fail("cannot load the model %s: %s%s", options->model,
-             ends_early ? "it is truncated or damaged: " : "", why);
+        fail("cannot load the model %s: %s%s", options->model, ends_early ? "it is truncated or damaged: " : "", why);
     }
     model.vocabulary = ls_llama.llama_vocab_n_tokens(ls_llama.llama_model_get_vocab(model.handle));
     model.window = ls_llama.llama_model_n_swa(model.handle);

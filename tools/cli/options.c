@@ -15,45 +15,44 @@ enum { MAX_DEPTH = 1 << 24 };
 static const char *const command_names[] = {
     [COMMAND_RUN] = "run", [COMMAND_PROBE] = "probe", [COMMAND_SCORE] = "score"};
 
-static const char usage[] =
-    "Usage: lockstep run [OPTION...] -- TOOL [ARG...]\n"
-    "       lockstep probe [OPTION...] MODEL.gguf\n"
-    "       lockstep score [OPTION...] MODEL.gguf [INPUT.jsonl]\n"
-    "       lockstep --help | --version\n"
-    "\n"
-    "run starts a llama.cpp tool on the plugin: every layer on its devices, flash\n"
-    "attention on, --fit off and Vulkan off, unless the tool's flags or LLAMA_ARG_\n"
-    "variables say otherwise.\n"
-    "  --probe              probe the tool's model first; do not start on a mismatch\n"
-    "\n"
-    "probe feeds the same tokens under many schedules and compares the logits, bit\n"
-    "for bit, with those of one-token decoding.\n"
-    "  --quick              every schedule, on few tokens (also for run --probe)\n"
-    "  --depth N            prefill N tokens before the compared ones (default: 0)\n"
-    "  --seed N             which tokens to draw (default: 1)\n"
-    "  --json               print one JSON object in place of the table\n"
-    "\n"
-    "score reads a JSON list of token ids from each line of INPUT or standard input,\n"
-    "and writes a line with each token's log-probability.\n"
-    "  --context N          the most tokens in a line (default: 4096)\n"
-    "  --batch N            tokens to decode at once, 1 to 512 (default: 512)\n"
-    "\n"
-    "probe and score take:\n"
-    "  --device NAME[,...]  any backend's devices, such as CPU (default: the plugin's)\n"
-    "  --cache-type-k TYPE  type of the cached keys (default: f16)\n"
-    "  --cache-type-v TYPE  type of the cached values (default: f16)\n"
-    "  --flash-attn on|off  (default: on)\n"
-    "  --lora FILE          apply this adapter\n"
-    "  --gpu-layers N       keep only N layers in the device's memory (default: all)\n"
-    "  --cpu-moe            keep the experts' weights in host memory\n"
-    "\n"
-    "All take:\n"
-    "  --host PREFIX        the llama.cpp to use (default: LOCKSTEP_HOST, the one the\n"
-    "                       tool or llama-server belongs to, the checkout's .local/host)\n"
-    "  --plugin PATH        the backend library (default: beside this program)\n"
-    "\n"
-    "Exit status: 0 if all is equal, 1 on a difference, 2 on an error.\n"
-    "Once run has started the tool, the status is the tool's.\n";
+static const char usage[] = "Usage: lockstep run [OPTION...] -- TOOL [ARG...]\n"
+                            "       lockstep probe [OPTION...] MODEL.gguf\n"
+                            "       lockstep score [OPTION...] MODEL.gguf [INPUT.jsonl]\n"
+                            "       lockstep --help | --version\n"
+                            "\n"
+                            "run starts a llama.cpp tool on the plugin: every layer on its devices, flash\n"
+                            "attention on, --fit off and Vulkan off, unless the tool's flags or LLAMA_ARG_\n"
+                            "variables say otherwise.\n"
+                            "  --probe              probe the tool's model first; do not start on a mismatch\n"
+                            "\n"
+                            "probe feeds the same tokens under many schedules and compares the logits, bit\n"
+                            "for bit, with those of one-token decoding.\n"
+                            "  --quick              every schedule, on few tokens (also for run --probe)\n"
+                            "  --depth N            prefill N tokens before the compared ones (default: 0)\n"
+                            "  --seed N             which tokens to draw (default: 1)\n"
+                            "  --json               print one JSON object in place of the table\n"
+                            "\n"
+                            "score reads a JSON list of token ids from each line of INPUT or standard input,\n"
+                            "and writes a line with each token's log-probability.\n"
+                            "  --context N          the most tokens in a line (default: 4096)\n"
+                            "  --batch N            tokens to decode at once, 1 to 512 (default: 512)\n"
+                            "\n"
+                            "probe and score take:\n"
+                            "  --device NAME[,...]  any backend's devices, such as CPU (default: the plugin's)\n"
+                            "  --cache-type-k TYPE  type of the cached keys (default: f16)\n"
+                            "  --cache-type-v TYPE  type of the cached values (default: f16)\n"
+                            "  --flash-attn on|off  (default: on)\n"
+                            "  --lora FILE          apply this adapter\n"
+                            "  --gpu-layers N       keep only N layers in the device's memory (default: all)\n"
+                            "  --cpu-moe            keep the experts' weights in host memory\n"
+                            "\n"
+                            "All take:\n"
+                            "  --host PREFIX        the llama.cpp to use (default: LOCKSTEP_HOST, the one the\n"
+                            "                       tool or llama-server belongs to, the checkout's .local/host)\n"
+                            "  --plugin PATH        the backend library (default: beside this program)\n"
+                            "\n"
+                            "Exit status: 0 if all is equal, 1 on a difference, 2 on an error.\n"
+                            "Once run has started the tool, the status is the tool's.\n";
 
 static void answer_if_asked(const char *word) {
     const bool help = is_one_of(word, "--help -h");
@@ -115,8 +114,7 @@ static bool take_model_option(char ***cursor, struct options *options) {
     }
     return value || take_text(cursor, "--device", &options->devices) ||
            take_text(cursor, "--cache-type-k", &options->cache_type_k) ||
-           take_text(cursor, "--cache-type-v", &options->cache_type_v) ||
-           take_text(cursor, "--lora", &options->lora) ||
+           take_text(cursor, "--cache-type-v", &options->cache_type_v) || take_text(cursor, "--lora", &options->lora) ||
            take_count(cursor, "--gpu-layers", 0, INT32_MAX, &options->gpu_layers) ||
            take_switch(**cursor, "--cpu-moe", &options->cpu_moe);
 }
@@ -127,20 +125,17 @@ static bool take_probe_option(char ***cursor, struct options *options) {
         options->seed = number_of("--seed", value, 0, UINT32_MAX);
     }
     return value || take_count(cursor, "--depth", 0, MAX_DEPTH, &options->depth) ||
-           take_switch(**cursor, "--quick", &options->quick) ||
-           take_switch(**cursor, "--json", &options->json);
+           take_switch(**cursor, "--quick", &options->quick) || take_switch(**cursor, "--json", &options->json);
 }
 
 static bool take_command_option(char ***cursor, struct options *options) {
     if (options->command == COMMAND_RUN) {
-        return take_switch(**cursor, "--probe", &options->probe) ||
-               take_switch(**cursor, "--quick", &options->quick);
+        return take_switch(**cursor, "--probe", &options->probe) || take_switch(**cursor, "--quick", &options->quick);
     }
     if (options->command == COMMAND_PROBE) {
         return take_model_option(cursor, options) || take_probe_option(cursor, options);
     }
-    return take_model_option(cursor, options) ||
-           take_count(cursor, "--batch", 1, MAX_BATCH, &options->batch) ||
+    return take_model_option(cursor, options) || take_count(cursor, "--batch", 1, MAX_BATCH, &options->batch) ||
            take_count(cursor, "--context", 1, MAX_DEPTH, &options->context);
 }
 
@@ -150,8 +145,7 @@ static void take_option(char ***cursor, struct options *options) {
     if (!take_text(cursor, "--host", &options->host) && !take_text(cursor, "--plugin", &options->plugin) &&
         !take_command_option(cursor, options)) {
         fail("%s has no option %s; %s", command_names[options->command], word,
-             options->command == COMMAND_RUN ? "the tool's own flags go after its name"
-                                             : "see lockstep --help");
+             options->command == COMMAND_RUN ? "the tool's own flags go after its name" : "see lockstep --help");
     }
 }
 
@@ -210,8 +204,7 @@ struct options options_parse(char **argv) {
     answer_if_asked(argv[1]);
     while (strcmp(argv[1], command_names[options.command]) != 0) {
         if (++options.command == COUNT(command_names)) {
-            fail("there is no command \"%s\"; the commands are run, probe and score (see lockstep --help)",
-                 argv[1]);
+            fail("there is no command \"%s\"; the commands are run, probe and score (see lockstep --help)", argv[1]);
         }
     }
     if (options.command == COMMAND_RUN) {

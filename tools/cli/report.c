@@ -37,8 +37,7 @@ void report_begin(const struct report *report) {
         return;
     }
     progress_clear();
-    printf("model     %s\ndevice    %s: %s", options->model, report->devices->names,
-           description_of(report->devices));
+    printf("model     %s\ndevice    %s: %s", options->model, report->devices->names, description_of(report->devices));
     if (report->devices->numerics_version) {
         printf(", numerics version %d", report->devices->numerics_version);
     }
@@ -61,8 +60,7 @@ void report_row(const struct report *report, const struct comparison *row) {
         return;
     }
     progress_clear();
-    printf("%-20s %5d %10d %15.3g  %s", row->name, row->rows, row->differing, row->max_difference,
-           verdict_of(row));
+    printf("%-20s %5d %10d %15.3g  %s", row->name, row->rows, row->differing, row->max_difference, verdict_of(row));
     printf(row->skipped ? " (%s)\n" : "\n", why_skipped);
     fflush(stdout);
 }
@@ -97,24 +95,18 @@ static void end_table(const struct report *report) {
         printf("every node but the input embedding ran on %s\n", report->devices->names);
     }
     if (differing == 0) {
-        printf("PASS: %d of %d schedules give the bits of one-token decoding%s\n",
-               report->row_count - skipped, report->row_count, skipped ? "; the rest were skipped" : "");
+        printf("PASS: %d of %d schedules give the bits of one-token decoding%s\n", report->row_count - skipped,
+               report->row_count, skipped ? "; the rest were skipped" : "");
         return;
     }
     print_divergence(&report->divergence);
     printf("FAIL: %d of %d schedules differ from one-token decoding%s\n", differing, report->row_count,
-           report->devices->numerics_version && !ls_knobs()->batch_invariant ? " (BATCH_INVARIANT is off)"
-                                                                             : "");
+           report->devices->numerics_version && !ls_knobs()->batch_invariant ? " (BATCH_INVARIANT is off)" : "");
 }
 
 /* The length of the UTF-8 character at text, or 0 if the bytes are not one. */
 static int character_length(const unsigned char *text) {
-    const int length = *text < 0x80   ? 1
-                       : *text < 0xc2 ? 0
-                       : *text < 0xe0 ? 2
-                       : *text < 0xf0 ? 3
-                       : *text < 0xf5 ? 4
-                                      : 0;
+    const int length = *text < 0x80 ? 1 : *text < 0xc2 ? 0 : *text < 0xe0 ? 2 : *text < 0xf0 ? 3 : *text < 0xf5 ? 4 : 0;
     for (int i = 1; i < length; i++) {
         if ((text[i] & 0xc0) != 0x80) {
             return 0;
@@ -160,8 +152,7 @@ static void json_row(const struct comparison *row) {
 }
 
 static void json_divergence(const struct divergence *divergence) {
-    static const char *const results[] = {
-        [TRACE_NOTHING] = "nothing", [TRACE_OP] = "op", [TRACE_LAYER] = "layer"};
+    static const char *const results[] = {[TRACE_NOTHING] = "nothing", [TRACE_OP] = "op", [TRACE_LAYER] = "layer"};
     if (!divergence->comparison) {
         fputs("null", stdout);
         return;

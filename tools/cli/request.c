@@ -28,9 +28,9 @@ static bool expected(struct parser *parser, const char *what) {
     if (parser->at == parser->end) {
         return refuse(parser, text_of("expected %s, but the line ends; each list must be on one line", what));
     }
-    return refuse(parser, isprint(found) ? text_of("expected %s at column %ld, not '%c'", what, column, found)
-                                         : text_of("expected %s at column %ld, not the byte 0x%02x", what,
-                                                   column, found));
+    return refuse(parser, isprint(found)
+                              ? text_of("expected %s at column %ld, not '%c'", what, column, found)
+                              : text_of("expected %s at column %ld, not the byte 0x%02x", what, column, found));
 }
 
 static void skip_spaces(struct parser *parser) {
@@ -132,10 +132,9 @@ static bool parse_token(struct parser *parser, struct request *request) {
     const size_t length = (size_t)(parser->at - start);
     const long token = strspn(start, "0123456789") == length ? strtol(start, NULL, 10) : -1;
     if (token < 0 || token >= parser->vocabulary) {
-        return refuse(parser,
-                      text_of("item %zu is %.*s%s, but this model's token ids are the whole numbers 0 to %d",
-                              request->count + 1, length < MOST_QUOTED ? (int)length : MOST_QUOTED, start,
-                              length > MOST_QUOTED ? "..." : "", parser->vocabulary - 1));
+        return refuse(parser, text_of("item %zu is %.*s%s, but this model's token ids are the whole numbers 0 to %d",
+                                      request->count + 1, length < MOST_QUOTED ? (int)length : MOST_QUOTED, start,
+                                      length > MOST_QUOTED ? "..." : "", parser->vocabulary - 1));
     }
     request->tokens[request->count++] = (int32_t)token;
     return true;
@@ -202,8 +201,7 @@ char *request_parse(const char *line, size_t length, int vocabulary, struct requ
     if (parser.at == parser.end) {
         return NULL;
     }
-    const bool parsed =
-        take_mark(&parser, "{") ? parse_object(&parser, request) : parse_tokens(&parser, request);
+    const bool parsed = take_mark(&parser, "{") ? parse_object(&parser, request) : parse_tokens(&parser, request);
     if (parsed && parser.at != parser.end) {
         expected(&parser, "the end of the line");
     }

@@ -32,13 +32,11 @@ struct player {
 
 bool schedule_wants_logits(const struct playback *playback, int index) {
     const struct schedule *schedule = playback->schedule;
-    return !schedule->last_logits_only || (index + 1) % schedule->block == 0 ||
-           index + 1 == playback->draw.length;
+    return !schedule->last_logits_only || (index + 1) % schedule->block == 0 || index + 1 == playback->draw.length;
 }
 
 static void add_stranger(struct player *player, int sequence, int position) {
-    session_add(player->session, sequence, position, session_stranger(player->session, player->strangers++),
-                true);
+    session_add(player->session, sequence, position, session_stranger(player->session, player->strangers++), true);
 }
 
 /* One or two tokens, so that the sequences of a batch differ in length. */
@@ -56,8 +54,7 @@ static int add_block(struct player *player, int first, int end) {
     const int first_row = session->count;
     for (int index = first; index < end; index++) {
         session_add(session, session->sequence, session->depth + index,
-                    session_token(session, playback->draw.stream, index),
-                    schedule_wants_logits(playback, index));
+                    session_token(session, playback->draw.stream, index), schedule_wants_logits(playback, index));
     }
     for (int i = 0; i < playback->schedule->wrong_drafts; i++) {
         add_stranger(player, session->sequence, session->depth + end + i);
@@ -100,12 +97,11 @@ bool schedule_play(struct session *session, const struct playback *playback) {
     const int length = playback->draw.length;
     const int stop = playback->stop_after > 0 ? playback->stop_after : length;
     struct player player = {.session = session, .playback = playback};
-    session_begin(session,
-                  &(struct context_kind){.layout = schedule->layout,
-                                         .ubatch = schedule->ubatch ? schedule->ubatch : MAX_BATCH,
-                                         .snapshots = snapshots_for(session->model, schedule),
-                                         .observer = playback->observer,
-                                         .observer_data = playback->observer ? playback->data : NULL});
+    session_begin(session, &(struct context_kind){.layout = schedule->layout,
+                                                  .ubatch = schedule->ubatch ? schedule->ubatch : MAX_BATCH,
+                                                  .snapshots = snapshots_for(session->model, schedule),
+                                                  .observer = playback->observer,
+                                                  .observer_data = playback->observer ? playback->data : NULL});
     for (int first = 0; first < stop; first += schedule->block, player.step++) {
         const int end = first + schedule->block < length ? first + schedule->block : length;
         progress(playback->label, first, stop);
@@ -116,8 +112,7 @@ bool schedule_play(struct session *session, const struct playback *playback) {
         session_decode(session);
         for (int index = first; index < end && playback->on_logits; index++) {
             if (schedule_wants_logits(playback, index)) {
-                playback->on_logits(playback->data, index,
-                                    session_logits(session, first_row + index - first));
+                playback->on_logits(playback->data, index, session_logits(session, first_row + index - first));
             }
         }
         if (schedule->wrong_drafts && !session_truncate(session, session->sequence, session->depth + end)) {

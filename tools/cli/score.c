@@ -53,18 +53,17 @@ static bool read_entry(struct scorer *scorer) {
         scorer->problem = request_parse(line, length, model->vocabulary, &request);
     }
     if (!scorer->problem && request.count > (size_t)model->options->context) {
-        scorer->problem = text_of("it has %zu tokens and the context holds %d; raise --context",
-                                  request.count, model->options->context);
+        scorer->problem = text_of("it has %zu tokens and the context holds %d; raise --context", request.count,
+                                  model->options->context);
     }
     if (scorer->problem) {
         request_free(&request);
         return false;
     }
-    scorer->entries[scorer->entry_count++] =
-        (struct entry){.request = request,
-                       .line = scorer->input->number,
-                       .sequence = scorer->next_sequence,
-                       .logprobs = allocate(request.count, sizeof(float))};
+    scorer->entries[scorer->entry_count++] = (struct entry){.request = request,
+                                                            .line = scorer->input->number,
+                                                            .sequence = scorer->next_sequence,
+                                                            .logprobs = allocate(request.count, sizeof(float))};
     scorer->next_sequence = (scorer->next_sequence + 1) % scorer->most_lines;
     return true;
 }
@@ -78,12 +77,10 @@ static void fill_batch(struct scorer *scorer) {
         if (i == scorer->entry_count && !read_entry(scorer)) {
             return;
         }
-        for (struct entry *entry = &scorer->entries[i]; !is_fed(entry) && session->count < room;
-             entry->fed++) {
+        for (struct entry *entry = &scorer->entries[i]; !is_fed(entry) && session->count < room; entry->fed++) {
             const int32_t *token = &entry->request.tokens[entry->fed];
             const int row = session_add(session, entry->sequence, entry->fed, token[0], true);
-            scorer->jobs[row] =
-                (struct logprob_job){.token = token[1], .result = &entry->logprobs[entry->fed + 1]};
+            scorer->jobs[row] = (struct logprob_job){.token = token[1], .result = &entry->logprobs[entry->fed + 1]};
         }
     }
 }

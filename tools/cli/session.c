@@ -44,8 +44,8 @@ void session_decode(struct session *session) {
     host_forget_errors();
     const int status = ls_llama.llama_decode(session->context, batch);
     if (status != 0) {
-        fail("decoding %d tokens at position %d failed with status %d: %s", session->count,
-             session->positions[0], status, host_errors());
+        fail("decoding %d tokens at position %d failed with status %d: %s", session->count, session->positions[0],
+             status, host_errors());
     }
     session->count = 0;
 }
@@ -66,8 +66,7 @@ static struct saved_sequence save(const struct session *session) {
     host_forget_errors();
     const size_t size = ls_llama.llama_state_seq_get_size(session->context, session->sequence);
     uint8_t *bytes = allocate(size, 1);
-    if (size == 0 ||
-        ls_llama.llama_state_seq_get_data(session->context, bytes, size, session->sequence) != size) {
+    if (size == 0 || ls_llama.llama_state_seq_get_data(session->context, bytes, size, session->sequence) != size) {
         fail("cannot save the sequence: %s", host_errors());
     }
     return (struct saved_sequence){bytes, size};
@@ -75,8 +74,7 @@ static struct saved_sequence save(const struct session *session) {
 
 static bool restore(const struct session *session, const struct saved_sequence *saved) {
     host_forget_errors();
-    return ls_llama.llama_state_seq_set_data(session->context, saved->bytes, saved->size,
-                                             session->sequence) != 0;
+    return ls_llama.llama_state_seq_set_data(session->context, saved->bytes, saved->size, session->sequence) != 0;
 }
 
 void session_round_trip(struct session *session) {

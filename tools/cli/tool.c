@@ -171,8 +171,7 @@ static void default_by_variable(char *const *tool, const struct setting *setting
     }
 }
 
-static char **default_by_flag(char *const *tool, const struct setting *setting, const char *value,
-                              char **end) {
+static char **default_by_flag(char *const *tool, const struct setting *setting, const char *value, char **end) {
     if (!has_flag(tool, setting)) {
         *end++ = text_of("%.*s", (int)strcspn(setting->flags, " "), setting->flags);
         *end++ = text_of("%s", value);
@@ -185,8 +184,8 @@ static void add_bench_flags(char *const *tool, const char *devices, char **end) 
     const char *attention = tool_chosen(tool, &flash);
     char *together = with_separator(devices, ',', '/'); /* a comma would mean one run for each */
     end = default_by_flag(tool, &device, together, end);
-    end = default_by_flag(tool, &layers,
-                          layer_count && isdigit((unsigned char)*layer_count) ? layer_count : "999", end);
+    end =
+        default_by_flag(tool, &layers, layer_count && isdigit((unsigned char)*layer_count) ? layer_count : "999", end);
     default_by_flag(tool, &flash, attention && is_one_of(attention, TOOL_OFF) ? "0" : "1", end);
     free(together);
 }

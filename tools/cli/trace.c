@@ -99,8 +99,7 @@ static bool wants(struct tracer *tracer, const struct ls_llama_tensor *node) {
         return false;
     }
     tracer->key = key_of(tracer, node);
-    return !tracer->layers_only || starts_with(node->name, "l_out") ||
-           starts_with(node->name, "result_output");
+    return !tracer->layers_only || starts_with(node->name, "l_out") || starts_with(node->name, "result_output");
 }
 
 /* A node's values, on the host. */
@@ -121,8 +120,8 @@ static void fetch_written_rows(const struct ls_llama_tensor *node, struct values
     values->shape[1] = count;
     values->strides[1] = values->row_size;
     for (int64_t row = 0; row < count; row++) {
-        ls_llama.ggml_backend_tensor_get(node, values->bytes + row * values->row_size,
-                                         cells[row] * node->nb[1], values->row_size);
+        ls_llama.ggml_backend_tensor_get(node, values->bytes + row * values->row_size, cells[row] * node->nb[1],
+                                         values->row_size);
     }
 }
 
@@ -223,8 +222,7 @@ static void compare(struct tracer *tracer, const struct ls_llama_tensor *node, c
     const struct rows *rows = count == tracer->inputs.count ? &tracer->inputs : &tracer->outputs;
     for (int row = 0; row < rows->count && count == rows->count; row++) {
         const int index = rows->index[row];
-        const bool earlier =
-            index < tracer->found_index || (index == tracer->found_index && i < tracer->found_record);
+        const bool earlier = index < tracer->found_index || (index == tracer->found_index && i < tracer->found_record);
         if (index != ABSENT && index < tracer->playback.stop_after && earlier && expected->hashes[index] &&
             expected->hashes[index] != hash_slice(values, expected->shape, row)) {
             tracer->found_index = index;

@@ -23,7 +23,9 @@ MARKER = "llama-completion"
 DEVICE = "LOCKSTEP0"
 REFERENCE = "Lockstep reference"
 
-_SETTINGS = re.compile(r"LOCKSTEP_|LLAMA_ARG_|(GGML_CUDA_)?(BATCH_INVARIANT|PTQ1_MMVQ_MAX)$|GGML_BACKEND_PATH$")
+_SETTINGS = re.compile(
+    r"LOCKSTEP_|LLAMA_ARG_|(GGML_CUDA_)?(BATCH_INVARIANT|PTQ1_MMVQ_MAX)$|GGML_BACKEND_PATH$"
+)
 
 
 def absolute(text: str) -> Path:
