@@ -35,7 +35,7 @@ static bool read_book(const struct probe *probe, const struct gg_type_traits *tr
     static const int entry_values[] = {0, LS_BOOKS(BOOK_VALUES)};
     const int book = ls_book_of(probe->type);
     int8_t *next = books + ls_book_at(book);
-    for (int code = 0; code < ls_book_bytes(book) / entry_values[book]; code++) {
+    for (int code = 0; next < books + ls_book_at(book + 1); code++) {
         _Alignas(16) uint8_t block[LARGEST_BLOCK] = {(uint8_t)probe->scale, (uint8_t)(probe->scale >> 8)};
         float values[LARGEST_BLOCK];
         block[probe->low_at] = (uint8_t)code;

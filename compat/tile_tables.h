@@ -80,7 +80,7 @@ LS_CONSTANT_FN struct ls_tile_needs ls_needs_of(struct ls_tile tile, int shared,
     const int room =
         (tile.kernel == LS_NARROW ? LS_NARROW_ROOM : shared - LS_STATIC_SHARED) - slack - ls_book_bytes(book);
     const int stage = tile.rows * pitch;
-    const int fitting = (room - LS_MOST_PANELS / 2 * panel) / stage;
+    const int fitting = (room - LS_MOST_PANELS / 2 * panel) / stage; // NOLINT(clang-analyzer-core.DivideZero)
     const int fewest = tile.kernel == LS_WIDE ? 2 : 1;
     const int stages = fitting < fewest ? fewest : fitting < tile.most_stages ? fitting : tile.most_stages;
     const int spare = panel ? (room - stages * stage) / panel : 0;

@@ -44,6 +44,7 @@ static void mark_settled(const struct written *written, const struct ls_window *
     }
     step->args.matmul.settled = 1;
     for (int i = 0; i < step->nodes; i++) {
+        // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): a fusion takes no more nodes than its window has
         if (window->steps[i].kernel == LS_KERNEL_matmul && is_written(written, buffer_of(window->nodes[i]->src[0]))) {
             step->args.matmul.settled = 0;
         }

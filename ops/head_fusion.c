@@ -95,11 +95,10 @@ static bool take_write(const struct ls_window *window, struct jobs *jobs, int at
         job->src =
             as_heads(write->src.data, &write->src, wanted % grain || !wanted || length % wanted ? grain : wanted);
         jobs->footprints[jobs->count++].reads = node->src[0];
-    } else if (size % grain || length % size) {
-        return false;
-    } else if (!job->rotated && is_dense_f32(jobs->footprints[which].reads)) {
+    } else if (size % grain == 0 && length % size == 0 && !job->rotated &&
+               is_dense_f32(jobs->footprints[which].reads)) {
         job->src = as_heads(job->src.data, &write->src, size);
-    } else if (size * job->src.ne[1] != length || job->src.ne[3] != 1) {
+    } else if (size % grain || size * job->src.ne[1] != length || job->src.ne[3] != 1) {
         return false;
     }
     redirect(job, write);

@@ -243,8 +243,7 @@ template <int ROWS, int KEYS> struct attention_scores {
         float scores[COUNT] = {};
         int2 peaks[MY_ROWS];
         multiply(queries, keys, scores);
-        __syncwarp();
-        arrive_if(lane_index() == 0, shared_address(&shared.keys.emptied[turn % 2]));
+        arrive_if(true, shared_address(&shared.keys.emptied[turn % 2]));
         if (has_keys()) {
             if (__builtin_expect(args.cap != 0.0F, 0)) {
                 squash(scores);

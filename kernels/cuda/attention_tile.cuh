@@ -74,8 +74,7 @@ DEVICE void walk_tiles(const ls_attention_args &args, const ls_attention_layout 
                           digits_before.await_filled();
                           return shared.digit_tops[digits_before.slot];
                       });
-        __syncwarp();
-        arrive_if(lane_index() == 0, tile_before.emptied());
+        arrive_if(true, tile_before.emptied());
     }
     scores.total_weights();
 }
@@ -125,8 +124,8 @@ static __global__ void __launch_bounds__(THREADS, LS_ATTENTION_BLOCKS(ROWS, VALU
     const ls_query_tile tile = ls_query_tile_at(&args, ROWS, first_tile + number);
     const int rows = min(ls_attention_rows(&args) - tile.first_row, ROWS);
     describe_rows(args, shared, tile, rows);
-    shared.tiles.init(LOADERS, SUMMERS / WARP);
-    shared.keys.init(WARPGROUP, WARPGROUP / WARP);
+    shared.tiles.init(LOADERS, SUMMERS);
+    shared.keys.init(WARPGROUP, WARPGROUP);
     shared.digits.init(WARPGROUP, 1);
     shared.tops.init(WARPGROUP, 1);
     __syncthreads();

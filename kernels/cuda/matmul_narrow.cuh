@@ -196,8 +196,7 @@ DEVICE void sum_pieces(const ls_matmul_args &args, const ticket &job, const narr
                         span_source{real ? slot + places[1] : idle, lane_index() % 4, book}};
                     sum_chunk(halves, queue, real, sums);
                 }
-                __syncwarp();
-                arrive_if(real && lane_index() == 0, ring.emptied());
+                arrive_if(real, ring.emptied());
                 if (!real) {
                     break;
                 }
@@ -205,6 +204,7 @@ DEVICE void sum_pieces(const ls_matmul_args &args, const ticket &job, const narr
             }
         });
         if (!real) {
+            __syncwarp(); /* `idle` is written next */
             await_earlier_kernels(job);
             tile = narrow_tile(args, job, layout, number, true);
             queue.announce(tile.cohort.first, tile.cohort.count, min(piece, layout.chunks - 1));
@@ -270,7 +270,7 @@ static __global__ void __launch_bounds__(THREADS, BLOCKS_PER_PROCESSOR)
     static_assert(sizeof shared <= LS_NARROW_STATIC_SHARED, "the tile tables leave this much");
     admit_next_kernel();
     load_book<FAMILY>(args, slots + args.memory.book_at);
-    shared.rounds.init(SLAB_ROWS, LS_PIECES);
+    shared.rounds.init(SLAB_ROWS, LS_PIECES * WARP);
     shared.handover.init(LS_PIECES * WARP, WARP);
     publish_barriers();
     __syncthreads();

@@ -173,8 +173,7 @@ template <int TOKENS> struct summer {
             for (int quarter = 0; quarter < QUARTERS; quarter++) {
                 pin(a[quarter % 2]);
                 if (quarter == QUARTERS - 1) {
-                    __syncwarp();
-                    arrive_if(lane == 0, stages.emptied());
+                    arrive_if(true, stages.emptied());
                     stages.advance();
                     if (!work.is_done()) {
                         stages.await_filled();
@@ -250,7 +249,7 @@ static __global__ void __launch_bounds__(THREADS, 1)
     const char *stages = panels + args.memory.panels * wide_loads::panel_bytes(TOKENS);
     load_book<FAMILY>(args, panels + args.memory.book_at);
     shared.panels.init(1, SLABS * layout.cluster);
-    shared.stages.init(WARPGROUP, SLABS);
+    shared.stages.init(WARPGROUP, SUMMERS);
     publish_barriers();
     layout.cluster == 1 ? __syncthreads() : sync_cluster();
     const int warp = warp_index();

@@ -67,8 +67,9 @@ DEVICE int low_bits(const void *address, int mask) {
     return static_cast<int>(reinterpret_cast<uintptr_t>(address)) & mask;
 }
 
-/* A barrier for a part of a block. */
+/* A barrier for a part of a block, which each warp must reach as one. */
 template <int THREADS> DEVICE void sync_among(int barrier) {
+    __syncwarp();
     asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
 }
 

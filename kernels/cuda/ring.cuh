@@ -1,4 +1,5 @@
-/* A ring of slots in shared memory, with two barriers for each. Every party keeps its own cursor. */
+/* A ring of slots in shared memory, with two barriers for each. Every party keeps its own cursor.
+ * Each thread that has read a slot arrives for itself, since racecheck does not let one lane vouch for its warp. */
 #ifndef LS_CUDA_RING_CUH
 #define LS_CUDA_RING_CUH
 
@@ -9,9 +10,10 @@ template <int MOST_SLOTS> struct ring_barriers {
 
     /* By every thread. A barrier must follow, after publish_barriers if the copy engine or another block is a party. */
     METHOD void init(int fillers, int emptiers) {
-        if (threadIdx.x < MOST_SLOTS) {
-            init_barrier(shared_address(filled + threadIdx.x), fillers);
-            init_barrier(shared_address(emptied + threadIdx.x), emptiers);
+#pragma unroll 1
+        for (int slot = 0; threadIdx.x == 0 && slot < MOST_SLOTS; slot++) {
+            init_barrier(shared_address(filled + slot), fillers);
+            init_barrier(shared_address(emptied + slot), emptiers);
         }
     }
 };

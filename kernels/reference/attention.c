@@ -55,7 +55,7 @@ static int read_values(const struct ls_attention_args *args, struct ls_query_til
     read_cell(&args->v, tile, key, values);
     uint32_t largest = 0;
     for (int64_t i = 0; i < args->v.ne[0]; i++) {
-        largest = ls_larger_magnitude(largest, values[i]);
+        largest = ls_larger_magnitude(largest, values[i]); // NOLINT(clang-analyzer-core.CallAndMessage): whole blocks
     }
     return ls_values_exponent(ls_to_f16(ls_from_bits(largest)));
 }

@@ -44,8 +44,8 @@ int LS_VARIANT(patch)(const struct ls_patch_args *args, const struct ls_launch *
 }
 
 static int transform_task(const void *args, const struct ls_launch *launch, int64_t first, int64_t end) {
+    float x[LS_TRANSFORM_MAX_SIZE] = {0};
     for (int64_t item = first; item < end; item++) {
-        float x[LS_TRANSFORM_MAX_SIZE];
         const struct ls_head head = ls_head_at(args, item);
         if (!ls_transform_head(args, &head, x, 0, 1)) {
             report_bad_index(launch);
