@@ -35,7 +35,8 @@ def run(
     argv: Sequence[object], env: Mapping[str, object] | None = None, timeout: float = 300
 ) -> subprocess.CompletedProcess[str]:
     """Runs a program with no input. `env` is added to an environment free of the user's knobs."""
-    return host.execute(argv, host.clean_environment(env), timeout)
+    # Test classes share the cores, where OpenMP threads that spin hold up the ones they wait for.
+    return host.execute(argv, host.clean_environment({"OMP_WAIT_POLICY": "passive", **(env or {})}), timeout)
 
 
 def succeed(

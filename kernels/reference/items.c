@@ -3,15 +3,11 @@
 
 enum { GRAIN = 2048 };
 
-static void report_bad_index(const struct ls_launch *launch) {
-    __atomic_store_n(&launch->trace->bad_index, launch->tag, __ATOMIC_RELAXED);
-}
-
 #define ITEM_KERNEL(name)                                                                                              \
     static int name##_task(const void *args, const struct ls_launch *launch, int64_t first, int64_t end) {             \
         for (int64_t item = first; item < end; item++) {                                                               \
             if (!ls_##name##_item(args, item)) {                                                                       \
-                report_bad_index(launch);                                                                              \
+                ls_report_bad_index(launch);                                                                           \
             }                                                                                                          \
         }                                                                                                              \
         return 0;                                                                                                      \
@@ -48,7 +44,7 @@ static int transform_task(const void *args, const struct ls_launch *launch, int6
     for (int64_t item = first; item < end; item++) {
         const struct ls_head head = ls_head_at(args, item);
         if (!ls_transform_head(args, &head, x, 0, 1)) {
-            report_bad_index(launch);
+            ls_report_bad_index(launch);
         }
     }
     return 0;
