@@ -1,15 +1,9 @@
 /* matmul on the CPU. A vector lane is a weight row; a task decodes 16 rows once for up to 128 tokens. */
-#include "kernels/reference/operands.h"
+#include "kernels/reference/panel.h"
 #include "kernels/reference/routes.h"
 #include "kernels/reference/rows.h"
-#include "kernels/reference/tensor_core.h"
 
-enum { TASK_TOKENS = 128, QUAD = LS_STEP / (LS_CHUNK / LS_SPAN) };
-
-/* Where element k of a chunk comes in the order of the steps. */
-LS_FN int step_order(const struct ls_matmul_args *args, int k) {
-    return !ls_matmul_has_spans(args) ? k : k % LS_SPAN / QUAD * LS_STEP + k / LS_SPAN * QUAD + k % QUAD;
-}
+enum { TASK_TOKENS = 128 };
 
 static struct ls_operand *operands_of(const struct ls_matmul_args *args, const struct ls_launch *launch,
                                       int64_t token) {
@@ -38,7 +32,9 @@ static int convert_task(const void *opaque, const struct ls_launch *launch, int6
         for (int k = 0; k < ls_matmul_chunks(args->k) * LS_CHUNK; k++) {
             const uint16_t bits = k < args->k ? ls_operand(ls_row_value(rows, x, factor, k), scale, bf16) : 0;
             const struct ls_operand operand = ls_operand_of(bits, bf16);
-            operands_of(args, launch, token)[k - k % LS_CHUNK + step_order(args, k % LS_CHUNK)] = operand;
+            operands_of(args, launch,
+                        token)[ls_matmul_has_spans(args) ? k - k % LS_CHUNK + ls_step_order(k % LS_CHUNK) : k] =
+                operand;
             wild |= ls_is_wild(operand.exponent);
         }
         scales_of(args, launch)[token] = wild ? -scale.out : scale.out;
@@ -47,27 +43,6 @@ static int convert_task(const void *opaque, const struct ls_launch *launch, int6
         }
     }
     return 0;
-}
-
-static void decode_row(const struct ls_matmul_part *part, const int8_t *books, int64_t row, int first, int count,
-                       float *restrict out) {
-    const char *data = part->weights + row * part->row_bytes;
-    const uint16_t *halves = (const uint16_t *)data + first;
-    if (part->type == LS_F16) {
-        for (int k = 0; k < count; k++) {
-            out[k] = ls_from_f16(halves[k]);
-        }
-    } else if (part->type == LS_BF16) {
-        for (int k = 0; k < count; k++) {
-            out[k] = ls_from_bf16(halves[k]);
-        }
-    } else {
-        for (int k = 0; k < count; k += LS_GROUP) {
-            struct ls_group group;
-            ls_unpack(part->type, books, data, (first + k) / LS_GROUP, &group);
-            ls_group_to_f16(&group, out + k);
-        }
-    }
 }
 
 struct tile {
@@ -79,18 +54,18 @@ struct tile {
 static bool decode_panel(const struct ls_matmul_args *args, const struct ls_matmul_part *part, const struct tile *tile,
                          int chunk, struct ls_lanes panel[LS_CHUNK]) {
     const int count = (int)ls_min(args->k - chunk * LS_CHUNK, LS_CHUNK);
-    _Alignas(64) float rows[LS_LANES][LS_CHUNK];
+    const char *rows[LS_LANES];
     for (int lane = 0; lane < LS_LANES; lane++) {
         const int64_t row = (int64_t)tile->expert * part->rows + ls_min(tile->first_row + lane, part->rows - 1);
-        decode_row(part, args->books, row, chunk * LS_CHUNK, count, rows[lane]);
+        rows[lane] = part->weights + row * part->row_bytes;
     }
     if (count < LS_CHUNK) {
         memset(panel, 0, LS_CHUNK * sizeof *panel);
     }
-    for (int i = 0; i < count; i++) {
-        for (int lane = 0; lane < LS_LANES; lane++) {
-            panel[step_order(args, i)].value[lane] = rows[lane][i];
-        }
+    if (ls_is_quantized(part->type)) {
+        ls_decode_blocks(part->type, args->books, rows, chunk * LS_CHUNK, count, panel);
+    } else {
+        ls_decode_halves(part->type == LS_BF16, rows, chunk * LS_CHUNK, count, panel);
     }
     return ls_set_exponents(panel, LS_CHUNK, part->type == LS_BF16);
 }

@@ -21,20 +21,29 @@ LS_FN float ls_round_double_to_f16(double x) {
 }
 
 /* An element is scale * q - offset in one f16 operation, after the scale and the offset are rounded to f16. */
+LS_FN float ls_shifted_to_f16(float scale, int32_t q, float offset) {
+    return ls_round_double_to_f16((double)scale * q - offset);
+}
+
+/* The same with no offset, where f32 is exact. */
+LS_FN float ls_scaled_to_f16(float scale, int32_t q) {
+    return ls_round_to_f16(scale * (float)q);
+}
+
 LS_FN void ls_group_to_f16(const struct ls_group *group, float *restrict out) {
     for (int64_t half = 0; half < 2; half++) {
         const int8_t *q = group->q + half * 16;
         const float scale = ls_round_to_f16(group->scale[half]);
-        const double offset = ls_round_to_f16(group->offset[half]);
+        const float offset = ls_round_to_f16(group->offset[half]);
         if (offset == 0) {
 #pragma omp simd
             for (int i = 0; i < LS_GROUP / 2; i++) {
-                out[half * 16 + i] = ls_round_to_f16(scale * (float)q[i]);
+                out[half * 16 + i] = ls_scaled_to_f16(scale, q[i]);
             }
         } else {
 #pragma omp simd
             for (int i = 0; i < LS_GROUP / 2; i++) {
-                out[half * 16 + i] = ls_round_double_to_f16((double)scale * q[i] - offset);
+                out[half * 16 + i] = ls_shifted_to_f16(scale, q[i], offset);
             }
         }
     }
