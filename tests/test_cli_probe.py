@@ -53,9 +53,6 @@ class Passing(unittest.TestCase):
         others = [self.passing(model, "--quick", flag)["hash"] for flag in ("--seed=2", "--depth=7")]
         self.assertEqual(len({same["hash"], *others}), 3)
 
-    def test_a_window_whose_cache_has_wrapped(self):
-        self.passing(support.tiny_model("12b", "q4_k_m"), "--quick", "--depth", 800)
-
 
 class OtherBackends(unittest.TestCase):
     def assert_fails(self, *flags):

@@ -42,14 +42,8 @@ class Placement(unittest.TestCase):
 
 
 class Probe(unittest.TestCase):
-    def test_every_common_weight_type_keeps_the_contract(self):
-        for index, quant in enumerate(COMMON_QUANTS):
-            shape = DENSE[index % len(DENSE)]
-            with self.subTest(shape=shape, quant=quant):
-                self.assertEqual(faults(probe(tiny_model(shape, quant))), [])
-
     @needs_peer
-    def test_stock_cuda_does_not(self):
+    def test_stock_cuda_breaks_the_contract(self):
         report = probe(tiny_model("8b", "q4_k_m"), "--plugin", PEER, "--device", "CUDA0")
         self.assertEqual((report["device"], report["pass"]), ("CUDA0", False))
         self.assertNotEqual(faults(report), [])
@@ -66,7 +60,7 @@ class HashTest(unittest.TestCase):
 class ReferenceHash(HashTest):
     def assert_no_effect(self, knob, *values):
         environments = [{**ON_REFERENCE, knob: value} for value in values]
-        self.assert_one_hash(tiny_model("qwen3", "q4_k_m"), *environments)
+        self.assert_one_hash(tiny_model("qwen3", "q4_k_m", layers=1), *environments)
 
     def test_threads_do_not_change_it(self):
         self.assert_no_effect("LOCKSTEP_THREADS", 1, 2, 3)

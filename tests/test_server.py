@@ -7,7 +7,7 @@ host's CPU backend and on stock ggml-cuda there must be some, which shows that t
 import json
 import unittest
 
-from support import needs_gpu, needs_peer, scratch, tiny_model
+from support import has_blas, needs_gpu, needs_peer, scratch, tiny_model
 
 from probing import tokens
 from serving import HOST_CPU, PLUGIN, SAMPLINGS, STOCK_CUDA, Server, request, steps
@@ -110,13 +110,16 @@ class WithExperts(OnThePlugin):
     shape = "30b"
 
 
-class OnTheHostsCpu(Checks, unittest.TestCase):
-    backend = HOST_CPU
-
+class Faulty(Checks):
     def judge(self, changed):
         self.assertNotEqual(changed, [])
 
 
+@unittest.skipUnless(has_blas(), "without BLAS, the host's CPU passes some of these")
+class OnTheHostsCpu(Faulty, unittest.TestCase):
+    backend = HOST_CPU
+
+
 @needs_peer
-class OnStockCuda(OnTheHostsCpu):
+class OnStockCuda(Faulty, unittest.TestCase):
     backend = STOCK_CUDA

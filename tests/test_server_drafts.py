@@ -16,9 +16,9 @@ WIDE = ("--spec-draft-n-max", 16)
 NGRAMS = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 1, "--spec-ngram-simple-size-m", 2)
 
 
-def draft_model():
+def draft_model(quant):
     """The model's own first layer, embeddings and head."""
-    return ("--spec-type", "draft-simple", "-md", tiny_model("1b", "f32", layers=1), *DRAFTS)
+    return ("--spec-type", "draft-simple", "-md", tiny_model("1b", quant, layers=1), *DRAFTS)
 
 
 class Speculation(unittest.TestCase):
@@ -46,7 +46,7 @@ class Speculation(unittest.TestCase):
 
 class Drafts(Speculation):
     def test_a_draft_model_and_ngrams_change_no_token(self):
-        self.assertEqual(self.changes("1b", draft_model(), NGRAMS), [])
+        self.assertEqual(self.changes("1b", draft_model(self.quant), NGRAMS), [])
 
 
 class Mtp(Speculation):
@@ -56,10 +56,10 @@ class Mtp(Speculation):
 
 @needs_gpu
 class Quantized(Speculation):
-    quant = "q4_k_m"
+    quant = "q8_0"
 
     def test_wide_drafts_change_no_token(self):
-        self.assertEqual(self.changes("1b", (*draft_model(), *WIDE)), [])
+        self.assertEqual(self.changes("1b", (*draft_model(self.quant), *WIDE)), [])
 
     def test_nor_do_four_drafts_of_an_mtp_head(self):
         self.assertEqual(self.changes("qwen35", (*MTP, "--spec-draft-n-max", 4)), [])
@@ -70,13 +70,15 @@ class PlantedFault(Speculation):
     length = 48
 
     def test_drafts_verified_on_a_coarser_cache_are_caught(self):
-        self.assertNotEqual(self.changes("1b", (*draft_model(), "-ctk", "q4_0", "-ctv", "q4_0")), [])
+        self.assertNotEqual(
+            self.changes("1b", (*draft_model(self.quant), "-ctk", "q4_0", "-ctv", "q4_0")), []
+        )
 
 
 @needs_peer
 class OnStockCuda(Speculation):
     backend = STOCK_CUDA
-    quant = "q4_k_m"
+    quant = "q8_0"
 
     def test_wide_drafts_change_tokens(self):
-        self.assertNotEqual(self.changes("1b", (*draft_model(), *WIDE)), [])
+        self.assertNotEqual(self.changes("1b", (*draft_model(self.quant), *WIDE)), [])
