@@ -63,7 +63,7 @@ struct ls_matmul_args {
     int gate; /* LS_IDENTITY, or dst of part 0 is gate(part 0) * part 1 */
     int k, tokens;
     int settled; /* no kernel in flight writes the weights, so they may be fetched early */
-    /* The rest come from compat/tiles.c. */
+    /* The rest come from compat/matmul_tiles.c. */
     struct ls_tile tile;
     struct ls_tile_memory memory;
     int book;
