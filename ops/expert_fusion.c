@@ -14,19 +14,11 @@ static const struct gg_tensor *owner_of(const struct gg_tensor *tensor) {
     return tensor->view_src ? tensor->view_src : tensor;
 }
 
-static bool is_dense_f32(const struct gg_tensor *tensor) {
-    return ls_is_f32(tensor) && ls_is_contiguous(tensor);
-}
-
-static bool has_shape(const struct gg_tensor *tensor, int64_t ne0, int64_t ne1, int64_t ne2) {
-    return tensor->ne[0] == ne0 && tensor->ne[1] == ne1 && tensor->ne[2] == ne2 && tensor->ne[3] == 1;
-}
-
 /* Whether `operand` is all of the dense `value`, in the shape given. */
 static bool is_reshaped(const struct gg_tensor *operand, const struct gg_tensor *value, int64_t ne0, int64_t ne1,
                         int64_t ne2) {
-    return owner_of(operand) == owner_of(value) && operand->data == value->data && is_dense_f32(operand) &&
-           has_shape(operand, ne0, ne1, ne2) && ls_host.tensor_bytes(operand) == ls_host.tensor_bytes(value);
+    return owner_of(operand) == owner_of(value) && operand->data == value->data && ls_is_dense_f32(operand) &&
+           ls_has_shape(operand, ne0, ne1, ne2, 1) && ls_host.tensor_bytes(operand) == ls_host.tensor_bytes(value);
 }
 
 /* The node `ahead` places after the chain, if it is this op. */
@@ -96,7 +88,7 @@ static bool computes(const struct chain *chain, const struct gg_tensor *tensor) 
 /* Takes the sum of *value and a vector, and returns the vector. */
 static const struct gg_tensor *take_vector(struct chain *chain, const struct gg_tensor **value) {
     const struct gg_tensor *sum = peek(chain, 0, "ADD");
-    if (!sum || sum->src[0] != *value || !is_dense_f32(sum) || !ls_is_f32_vector(sum->src[1], sum->ne[0]) ||
+    if (!sum || sum->src[0] != *value || !ls_is_dense_f32(sum) || !ls_is_f32_vector(sum->src[1], sum->ne[0]) ||
         computes(chain, sum->src[1])) {
         return NULL;
     }
@@ -107,7 +99,7 @@ static const struct gg_tensor *take_vector(struct chain *chain, const struct gg_
 static bool take_softmax(struct chain *chain, const struct gg_tensor **value, int64_t length, int64_t tokens) {
     const struct gg_tensor *node = peek(chain, 0, "SOFT_MAX");
     if (!node || node->src[1] || node->src[2] || ls_float_param(node, 0) != 1.0F || node->op_params[1] ||
-        !is_reshaped(node->src[0], *value, length, tokens, 1) || !is_dense_f32(node)) {
+        !is_reshaped(node->src[0], *value, length, tokens, 1) || !ls_is_dense_f32(node)) {
         return false;
     }
     *value = take(chain);
@@ -121,7 +113,7 @@ static const struct gg_tensor *take_choice(struct chain *chain, const struct gg_
     const struct gg_tensor *lookup = peek(chain, 1, "GET_ROWS");
     if (!sort || !lookup || !chain->window->steps[chain->count].args.sort.descending || !ls_is_contiguous(sort) ||
         !is_reshaped(sort->src[0], ranked, args->experts, args->tokens, 1) ||
-        !is_reshaped(lookup->src[0], scores, 1, args->experts, args->tokens) || !is_dense_f32(lookup)) {
+        !is_reshaped(lookup->src[0], scores, 1, args->experts, args->tokens) || !ls_is_dense_f32(lookup)) {
         return NULL;
     }
     /* Only the places that the lookup reads are written. */
@@ -129,7 +121,8 @@ static const struct gg_tensor *take_choice(struct chain *chain, const struct gg_
     const bool is_start = ids->src[0] == sort && !ls_does_work(ids) && ids->data == sort->data &&
                           ids->ne[0] <= sort->ne[0] && memcmp(ids->nb, sort->nb, 2 * sizeof ids->nb[0]) == 0 &&
                           ls_can_elide(chain->window, sort, 1);
-    if ((ids != sort && !is_start) || ids->ne[0] > LS_ROUTE_MOST_USED || !has_shape(ids, ids->ne[0], args->tokens, 1)) {
+    if ((ids != sort && !is_start) || ids->ne[0] > LS_ROUTE_MOST_USED ||
+        !ls_has_shape(ids, ids->ne[0], args->tokens, 1, 1)) {
         return NULL;
     }
     args->ids = sort->data;
@@ -145,7 +138,7 @@ static void take_normalisation(struct chain *chain, const struct gg_tensor **wei
     const struct gg_tensor *quotient = peek(chain, clamp ? 2 : 1, "DIV");
     if (sum && quotient && is_reshaped(sum->src[0], *weights, args->used, args->tokens, 1) &&
         is_reshaped(quotient->src[0], *weights, args->used, args->tokens, 1) && (!clamp || clamp->src[0] == sum) &&
-        quotient->src[1] == (clamp ? clamp : sum) && ls_is_f32(quotient->src[1]) && is_dense_f32(quotient)) {
+        quotient->src[1] == (clamp ? clamp : sum) && ls_is_f32(quotient->src[1]) && ls_is_dense_f32(quotient)) {
         args->normalises = 1;
         args->lowest = clamp ? ls_float_param(clamp, 0) : -INFINITY;
         args->highest = clamp ? ls_float_param(clamp, 1) : INFINITY;
@@ -156,7 +149,7 @@ static void take_normalisation(struct chain *chain, const struct gg_tensor **wei
 
 static void take_scale(struct chain *chain, const struct gg_tensor **weights, struct ls_route_args *args) {
     const struct gg_tensor *node = peek(chain, 0, "SCALE");
-    if (node && is_reshaped(node->src[0], *weights, node->ne[0], node->ne[1], node->ne[2]) && is_dense_f32(node)) {
+    if (node && is_reshaped(node->src[0], *weights, node->ne[0], node->ne[1], node->ne[2]) && ls_is_dense_f32(node)) {
         args->scales = 1;
         args->scale = ls_float_param(node, 0);
         args->bias = ls_float_param(node, 1);
@@ -167,7 +160,7 @@ static void take_scale(struct chain *chain, const struct gg_tensor **weights, st
 int ls_fuse_route(const struct ls_window *window, struct ls_step *step) {
     const struct gg_tensor *logits = window->nodes[0]->src[0];
     if (!logits || logits->ne[0] > LS_ROUTE_MOST_EXPERTS || logits->ne[2] * logits->ne[3] != 1 ||
-        !is_dense_f32(logits)) {
+        !ls_is_dense_f32(logits)) {
         return 0;
     }
     struct ls_route_args args = {.logits = logits->data, .tokens = logits->ne[1], .experts = (int)logits->ne[0]};
@@ -175,7 +168,7 @@ int ls_fuse_route(const struct ls_window *window, struct ls_step *step) {
     const struct gg_tensor *scores = logits;
     const struct gg_tensor *offsets = take_vector(&chain, &scores);
     const struct gg_tensor *sigmoid = peek(&chain, 0, "SIGMOID");
-    if (sigmoid && sigmoid->src[0] == scores && is_dense_f32(sigmoid)) {
+    if (sigmoid && sigmoid->src[0] == scores && ls_is_dense_f32(sigmoid)) {
         args.gating = LS_SIGMOID_GATING;
         scores = take(&chain);
     } else if (take_softmax(&chain, &scores, args.experts, args.tokens)) {
@@ -209,7 +202,7 @@ int ls_fuse_route(const struct ls_window *window, struct ls_step *step) {
 /* Whether `operand` is one expert's part of the weighted outputs. */
 static bool is_expert(const struct gg_tensor *operand, const struct gg_tensor *weighted, int64_t expert) {
     return operand->view_src == weighted && operand->view_offs == (size_t)expert * weighted->nb[1] &&
-           ls_has_rows_of(operand, LS_F32) && has_shape(operand, weighted->ne[0], weighted->ne[2], 1) &&
+           ls_has_rows_of(operand, LS_F32) && ls_has_shape(operand, weighted->ne[0], weighted->ne[2], 1, 1) &&
            (operand->nb[1] == weighted->nb[2] || operand->ne[1] == 1);
 }
 
@@ -222,9 +215,9 @@ static bool can_mix(const struct chain *chain, const struct gg_tensor *addend) {
 int ls_fuse_mix(const struct ls_window *window, struct ls_step *step) {
     struct chain chain = {window, 0};
     const struct gg_tensor *weighted = peek(&chain, 0, "MUL");
-    if (!weighted || weighted->ne[1] < 2 || weighted->ne[3] != 1 || !is_dense_f32(weighted) ||
+    if (!weighted || weighted->ne[1] < 2 || weighted->ne[3] != 1 || !ls_is_dense_f32(weighted) ||
         !ls_is_f32(weighted->src[0]) || !ls_is_f32(weighted->src[1]) ||
-        !has_shape(weighted->src[1], 1, weighted->ne[1], weighted->ne[2])) {
+        !ls_has_shape(weighted->src[1], 1, weighted->ne[1], weighted->ne[2], 1)) {
         return 0;
     }
     const struct gg_tensor *sum = take(&chain);

@@ -28,14 +28,10 @@ static bool is_cache_write(const struct ls_step *step) {
            args->src.ne[2] * args->src.ne[3] == 1 && args->index.nb[0] == ls_block_bytes((int)args->index.type);
 }
 
-static bool is_dense_f32(const struct gg_tensor *tensor) {
-    return ls_host_type(tensor) == LS_F32 && ls_is_contiguous(tensor);
-}
-
 /* Whether `view` is all of `result` in another shape, and nothing else reads either. */
 static bool is_only_reader(const struct ls_window *window, const struct gg_tensor *result,
                            const struct gg_tensor *view) {
-    if (view->data != result->data || !is_dense_f32(view) || !is_dense_f32(result) ||
+    if (view->data != result->data || !ls_is_dense_f32(view) || !ls_is_dense_f32(result) ||
         ls_host.tensor_bytes(view) != ls_host.tensor_bytes(result)) {
         return false;
     }
@@ -96,7 +92,7 @@ static bool take_write(const struct ls_window *window, struct jobs *jobs, int at
             as_heads(write->src.data, &write->src, wanted % grain || !wanted || length % wanted ? grain : wanted);
         jobs->footprints[jobs->count++].reads = node->src[0];
     } else if (size % grain == 0 && length % size == 0 && !job->rotated &&
-               is_dense_f32(jobs->footprints[which].reads)) {
+               ls_is_dense_f32(jobs->footprints[which].reads)) {
         job->src = as_heads(job->src.data, &write->src, size);
     } else if (size % grain || size * job->src.ne[1] != length || job->src.ne[3] != 1) {
         return false;
@@ -113,7 +109,7 @@ static bool take_transform(const struct ls_window *window, struct jobs *jobs, in
     const int behind = job_behind(window, jobs, node->src[1]);
     if (behind >= 0) {
         struct ls_rope_job *job = &jobs->args->jobs[behind];
-        if (job->transform || job->src.ne[0] % alone->transform || !is_dense_f32(node)) {
+        if (job->transform || job->src.ne[0] % alone->transform || !ls_is_dense_f32(node)) {
             return false;
         }
         job->transform = alone->transform;
@@ -144,7 +140,7 @@ static bool take_rope(const struct ls_window *window, struct jobs *jobs, int at)
 /* A head is read whole before it is written, so a job may work in place, in whatever shape. */
 static bool overwrites_itself(const struct footprint *job) {
     return ls_overlap_askew(job->writes, job->reads) &&
-           !(job->writes->data == job->reads->data && is_dense_f32(job->writes) && is_dense_f32(job->reads));
+           !(job->writes->data == job->reads->data && ls_is_dense_f32(job->writes) && ls_is_dense_f32(job->reads));
 }
 
 /* Jobs run in any order, so none may write what another one touches. */

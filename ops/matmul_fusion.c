@@ -42,8 +42,7 @@ static const struct gg_tensor *addend_after(const struct ls_window *window, int 
     const struct gg_tensor *sum = window->nodes[at + 1];
     const struct gg_tensor *other = sum->src[0] == product ? sum->src[1] : sum->src[0];
     const bool fits = (sum->src[0] == product || sum->src[1] == product) && ls_can_elide(window, product, 1) &&
-                      ls_same_shape(sum, product) && ls_host_type(sum) == LS_F32 && ls_is_contiguous(sum) &&
-                      ls_host_type(other) == LS_F32 && ls_is_contiguous(other) &&
+                      ls_same_shape(sum, product) && ls_is_dense_f32(sum) && ls_is_dense_f32(other) &&
                       (ls_same_shape(other, product) || ls_is_f32_vector(other, product->ne[0]));
     return fits ? other : NULL;
 }

@@ -74,6 +74,8 @@ bool ls_is_weight_product(const struct gg_tensor *node);
 struct ls_view ls_view_of(const struct gg_tensor *tensor); /* all zero for NULL */
 float ls_float_param(const struct gg_tensor *node, int index);
 bool ls_is_f32(const struct gg_tensor *tensor);
+bool ls_is_dense_f32(const struct gg_tensor *tensor); /* and contiguous */
+bool ls_has_shape(const struct gg_tensor *tensor, int64_t ne0, int64_t ne1, int64_t ne2, int64_t ne3);
 bool ls_is_contiguous(const struct gg_tensor *tensor);
 bool ls_has_rows_of(const struct gg_tensor *tensor, enum ls_type type); /* that type, with unit stride */
 bool ls_is_f32_vector(const struct gg_tensor *tensor, int64_t length);

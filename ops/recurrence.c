@@ -8,10 +8,6 @@ static int64_t elements_of(const struct gg_tensor *tensor) {
     return tensor->ne[0] * tensor->ne[1] * tensor->ne[2] * tensor->ne[3];
 }
 
-static bool has_shape(const struct gg_tensor *tensor, int64_t ne0, int64_t ne1, int64_t ne2, int64_t ne3) {
-    return tensor->ne[0] == ne0 && tensor->ne[1] == ne1 && tensor->ne[2] == ne2 && tensor->ne[3] == ne3;
-}
-
 static bool divides(int64_t part, int64_t whole) {
     return part == whole || (part > 0 && whole % part == 0);
 }
@@ -32,9 +28,7 @@ static const char *check_types(const struct gg_tensor *node, int floats, const s
             return "an operand is absent, or its rows are not contiguous f32";
         }
     }
-    return ls_is_f32(node) && ls_is_contiguous(node) && ls_is_contiguous(state)
-               ? NULL
-               : "the state or the result is not contiguous f32";
+    return ls_is_dense_f32(node) && ls_is_contiguous(state) ? NULL : "the state or the result is not contiguous f32";
 }
 
 /* Lays out the state, whose sizes are set, and the result. */
@@ -85,9 +79,9 @@ const char *ls_plan_delta_net(const struct ls_target *target, const struct ls_op
     const int64_t tokens = args->tokens = src[VALUE]->ne[2];
     const int64_t sequences = args->sequences = src[VALUE]->ne[3];
     const bool fine = src[GATE]->ne[0] != 1;
-    bool fits = has_shape(src[GATE], fine ? size : 1, heads, tokens, sequences) &&
-                has_shape(src[BETA], 1, heads, tokens, sequences) &&
-                has_shape(src[STATE], size * size * heads, src[STATE]->ne[1], sequences, 1);
+    bool fits = ls_has_shape(src[GATE], fine ? size : 1, heads, tokens, sequences) &&
+                ls_has_shape(src[BETA], 1, heads, tokens, sequences) &&
+                ls_has_shape(src[STATE], size * size * heads, src[STATE]->ne[1], sequences, 1);
     for (int i = QUERY; i <= KEY; i++) {
         const int64_t *ne = src[i]->ne;
         fits &= ne[0] == size && divides(ne[1], heads) && ne[2] == tokens && divides(ne[3], sequences);
@@ -121,10 +115,10 @@ const char *ls_plan_scan(const struct ls_target *target, const struct ls_op *op,
     const int64_t groups = src[B]->ne[1];
     const bool fine = src[A]->ne[0] != 1;
     const int64_t head_bytes = size * (int64_t)sizeof(float);
-    if (groups < 1 || !divides(groups, heads) || !has_shape(src[STATE], length, size, heads, src[STATE]->ne[3]) ||
-        !has_shape(src[DT], heads, tokens, sequences, 1) || !has_shape(src[A], fine ? length : 1, heads, 1, 1) ||
-        !has_shape(src[B], length, groups, tokens, sequences) || !ls_same_shape(src[B], src[C]) ||
-        !has_shape(src[IDS], sequences, 1, 1, 1) || (heads > 1 && (int64_t)src[X]->nb[1] != head_bytes)) {
+    if (groups < 1 || !divides(groups, heads) || !ls_has_shape(src[STATE], length, size, heads, src[STATE]->ne[3]) ||
+        !ls_has_shape(src[DT], heads, tokens, sequences, 1) || !ls_has_shape(src[A], fine ? length : 1, heads, 1, 1) ||
+        !ls_has_shape(src[B], length, groups, tokens, sequences) || !ls_same_shape(src[B], src[C]) ||
+        !ls_has_shape(src[IDS], sequences, 1, 1, 1) || (heads > 1 && (int64_t)src[X]->nb[1] != head_bytes)) {
         return unknown_shape;
     }
     args->recurrence = fine ? LS_FINE_SCAN : LS_SCAN;
@@ -173,7 +167,7 @@ const char *ls_plan_rwkv(const struct ls_target *target, const struct ls_op *op,
                                          .sharers = 1};
             fits &= ls_is_contiguous(source) && series->heads > 0;
         } else {
-            fits &= has_shape(source, ne[0], ne[1], ne[2], 1);
+            fits &= ls_has_shape(source, ne[0], ne[1], ne[2], 1);
         }
     }
     args->head_rows = ne[0];

@@ -48,6 +48,14 @@ bool ls_is_f32_vector(const struct gg_tensor *tensor, int64_t length) {
            tensor->ne[1] * tensor->ne[2] * tensor->ne[3] == 1;
 }
 
+bool ls_is_dense_f32(const struct gg_tensor *tensor) {
+    return ls_is_f32(tensor) && ls_is_contiguous(tensor);
+}
+
+bool ls_has_shape(const struct gg_tensor *tensor, int64_t ne0, int64_t ne1, int64_t ne2, int64_t ne3) {
+    return tensor->ne[0] == ne0 && tensor->ne[1] == ne1 && tensor->ne[2] == ne2 && tensor->ne[3] == ne3;
+}
+
 bool ls_same_shape(const struct gg_tensor *a, const struct gg_tensor *b) {
     return memcmp(a->ne, b->ne, sizeof a->ne) == 0;
 }

@@ -29,7 +29,7 @@ static int tile_task(const void *opaque, const struct ls_launch *launch, int64_t
             own->row = i / LS_STATE_LANES;
             own->lane = i % LS_STATE_LANES;
             if (!ls_lane_load(args, form, tile, own)) {
-                __atomic_store_n(&launch->trace->bad_index, launch->tag, __ATOMIC_RELAXED);
+                ls_report_bad_index(launch);
             }
             ls_lane_save(args, form, tile, own, 0);
         }
