@@ -8,7 +8,8 @@ struct attention_tile {
 };
 
 #define ATTENTION_TILE(rows, values, keys) {rows, values, keys},
-static const struct attention_tile attention_tiles[] = {LS_ATTENTION_TILES(ATTENTION_TILE)};
+static const struct attention_tile attention_tiles[] = {{LS_TALL_ROWS, LS_TALL_VALUES, LS_TALL_KEYS},
+                                                        LS_ATTENTION_TILES(ATTENTION_TILE)};
 
 static int attention_shared_bytes(const struct ls_attention_args *args, const struct attention_tile *tile) {
     return ls_attention_layout_for(args, tile->rows, tile->values, tile->keys).bytes +
@@ -22,12 +23,25 @@ static int64_t resident_blocks(const struct ls_target *target, const struct ls_a
                   LS_ATTENTION_BLOCKS(tile->rows, tile->values));
 }
 
+static bool has_tall_heads(const struct ls_attention_args *args) {
+    return args->k.ne[0] <= LS_TALL_MAX_K_SIZE && args->v.ne[0] > 0 && args->v.ne[0] <= LS_TALL_VALUES;
+}
+
+/* Packing reads and writes the cache once more, which one tile of rows cannot repay. The tall kernel reads the mask in
+ * words, as llama.cpp's caches always allow. */
+static bool suits_tall_tile(const struct ls_attention_args *args) {
+    const struct ls_view *mask = &args->mask;
+    const int64_t low_bits = (int64_t)(uintptr_t)mask->data | mask->nb[1] | mask->nb[2] | mask->nb[3];
+    return has_tall_heads(args) && ls_attention_rows(args) > LS_TALL_ROWS && args->k.ne[1] > 0 &&
+           args->k.ne[1] % 2 == 0 && low_bits % 4 == 0 && ls_tall_layout_for(args).head_bytes <= LS_PACKED_SCRATCH;
+}
+
 /* Among the rows that fit, larger ones do more for each key that they read, and smaller ones end sooner. So a row
  * is passed over if it would be at most half full, or if the work is so small that the next one takes it in one
  * wave. The last row fits every accepted shape. */
 static int attention_tile_for(const struct ls_target *target, const struct ls_attention_args *args) {
-    int chosen = -1;
-    for (int tile = 0; tile < LS_ATTENTION_TILE_COUNT; tile++) {
+    int chosen = suits_tall_tile(args) ? LS_TALL_ATTENTION : -1;
+    for (int tile = LS_TALL_ATTENTION + 1; tile < LS_ATTENTION_TILE_COUNT; tile++) {
         const struct attention_tile *row = &attention_tiles[tile];
         if (row->values < args->v.ne[0] || attention_shared_bytes(args, row) > LS_SHARED_MEMORY ||
             (chosen >= 0 && row->rows >= attention_tiles[chosen].rows)) {
@@ -42,6 +56,7 @@ static int attention_tile_for(const struct ls_target *target, const struct ls_at
 }
 
 int64_t ls_tile_attention(const struct ls_target *target, struct ls_attention_args *args) {
+    args->heads = (int)(args->k.ne[2] * args->k.ne[3]);
     if (target->table != LS_TABLE_sm_90) {
         return ls_tile_portable_attention(target, args);
     }
@@ -50,7 +65,21 @@ int64_t ls_tile_attention(const struct ls_target *target, struct ls_attention_ar
     }
     args->tile = attention_tile_for(target, args);
     const struct attention_tile *tile = &attention_tiles[args->tile];
-    return ls_split_attention(args, tile->rows, tile->keys, resident_blocks(target, args, tile));
+    if (args->tile != LS_TALL_ATTENTION) {
+        return ls_split_attention(args, tile->rows, tile->keys, resident_blocks(target, args, tile));
+    }
+    const int64_t head_bytes = ls_tall_layout_for(args).head_bytes;
+    args->heads = (int)ls_ceil_div(args->heads, ls_ceil_div(args->heads, LS_PACKED_SCRATCH / head_bytes));
+    args->packed_at = ls_round_up(ls_split_attention(args, tile->rows, tile->keys, target->processors), LS_PANEL_ROW);
+    return args->packed_at + args->heads * head_bytes;
+}
+
+int64_t ls_attention_reserve(const struct ls_target *target, const struct ls_attention_args *args) {
+    if (target->table != LS_TABLE_sm_90 || target->is_reference || !has_tall_heads(args)) {
+        return 0;
+    }
+    const int64_t heads = ls_min(args->k.ne[2] * args->k.ne[3], LS_PACKED_SCRATCH);
+    return LS_SPLIT_SCRATCH + ls_min(heads * ls_tall_layout_for(args).head_bytes, LS_PACKED_SCRATCH);
 }
 
 int64_t ls_split_attention(struct ls_attention_args *args, int rows, int keys, int64_t resident) {

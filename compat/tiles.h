@@ -21,13 +21,13 @@ enum {
     LS_SHARED_MEMORY = 227 << 10, /* for one block, on Hopper */
     /* The most scratch that splitting work across blocks may take. A GPU stream always holds this much. */
     LS_SPLIT_SCRATCH = 40 << 20,
+    LS_PACKED_SCRATCH = 160 << 20, /* the most that attention's packed caches may take besides */
 };
 
 /* clang-format off */
 /* Attention tiles. A thread holds rows * values / 64 sums, which is what bounds the table.
  *    rows values keys */
 #define LS_ATTENTION_TILES(X) \
-    X(64,  128,  64)          \
     X(32,  128,  64)          \
     X(16,  128,  64)          \
     X( 8,  128,  64)          \
@@ -39,7 +39,19 @@ enum {
 /* clang-format on */
 
 #define LS_ATTENTION_TILE_ENUM(rows, values, keys) LS_ATTENTION_TILE_##rows##_##values,
-enum { LS_ATTENTION_TILES(LS_ATTENTION_TILE_ENUM) LS_ATTENTION_TILE_COUNT };
+enum { LS_TALL_ATTENTION, LS_ATTENTION_TILES(LS_ATTENTION_TILE_ENUM) LS_ATTENTION_TILE_COUNT };
+
+/* The tall tile, which comes before them, has a kernel of its own that reads a packed copy of the cache. */
+enum {
+    LS_TALL_ROWS = 64,
+    LS_TALL_VALUES = 128,
+    LS_TALL_KEYS = 64,
+    LS_TALL_MAX_K_SIZE = 192,
+    LS_MOST_TALL_KEY_SLOTS = 5,
+    LS_TALL_VALUE_SLOTS = 3,
+    LS_TALL_DIGIT_SLOTS = 4,
+    LS_TALL_OTHER_SHARED = 10 << 10,
+};
 
 /* The portable kernel's rows are numbered on from Hopper's. */
 #define LS_PORTABLE_ATTENTION_ENUM(rows, values, size) LS_PORTABLE_ATTENTION_##rows##_##values,
@@ -72,15 +84,11 @@ struct ls_attention_ring {
 struct ls_attention_layout {
     struct ls_attention_ring rings[2]; /* K and V */
     int q_at, digits_at, bytes;
-    int staging_bytes; /* of both rings. A tall tile has that twice, for each of the loading warpgroups. */
-    int group;         /* query heads for each KV head */
+    int group; /* query heads for each KV head */
 };
 
 /* Keys have two slots. Values stay until both warpgroups have summed them, so up to three tiles are in use. */
 enum { LS_MOST_VALUE_SLOTS = 5, LS_DIGIT_SLOTS = 3 };
-
-/* With so many rows it pays for the loaders to split the values into bytes, and for the sums to run in the background. */
-#define LS_ATTENTION_IS_TALL(rows) ((rows) == 64)
 
 /* A block's records, and the slack for aligning its panels. */
 #define LS_ATTENTION_OTHER_SHARED(rows) (5472 + 76 * (rows))
@@ -96,14 +104,18 @@ LS_FN int ls_staging_pitch(const struct ls_view *cache) {
     return ls_is_quantized((int)cache->type) ? (int)(ls_ceil_div(bytes, 16) | 1) * 16 : 0;
 }
 
+LS_FN int ls_panels_bytes(const struct ls_view *cache, int keys) {
+    return keys * (int)ls_round_up(cache->ne[0] * 2, LS_PANEL_ROW);
+}
+
 LS_FN struct ls_attention_layout ls_attention_layout_for(const struct ls_attention_args *args, int rows, int values,
                                                          int keys) {
     struct ls_attention_layout layout;
-    layout.staging_bytes = 2 * LS_UNIT; /* a decoder reads a word too far, in K and in V */
+    int staging_bytes = 2 * LS_UNIT; /* a decoder reads a word too far, in K and in V */
     for (int i = 0; i < 2; i++) {
-        layout.rings[i].slot_bytes = keys * (int)ls_round_up((i ? &args->v : &args->k)->ne[0] * 2, 128);
+        layout.rings[i].slot_bytes = ls_panels_bytes(i ? &args->v : &args->k, keys);
         layout.rings[i].staging_pitch = ls_staging_pitch(i ? &args->v : &args->k);
-        layout.staging_bytes += keys * layout.rings[i].staging_pitch;
+        staging_bytes += keys * layout.rings[i].staging_pitch;
     }
     struct ls_attention_ring *k = &layout.rings[0];
     struct ls_attention_ring *v = &layout.rings[1];
@@ -114,13 +126,37 @@ LS_FN struct ls_attention_layout ls_attention_layout_for(const struct ls_attenti
     v->at = k->at + k->slots * k->slot_bytes;
     const int share =
         (LS_SHARED_MEMORY + LS_SHARED_PER_BLOCK) / LS_ATTENTION_BLOCKS(rows, values) - LS_SHARED_PER_BLOCK;
-    const int staging_bytes = (LS_ATTENTION_IS_TALL(rows) ? 2 : 1) * layout.staging_bytes;
     const int room = share - LS_ATTENTION_OTHER_SHARED(rows) - v->at - staging_bytes;
-    v->slots =
-        (int)ls_min(ls_max(room / ls_max(v->slot_bytes, 1), LS_ATTENTION_IS_TALL(rows) ? 3 : 2), LS_MOST_VALUE_SLOTS);
+    v->slots = (int)ls_min(ls_max(room / ls_max(v->slot_bytes, 1), 2), LS_MOST_VALUE_SLOTS);
     k->staging_at = v->at + v->slots * v->slot_bytes;
     v->staging_at = k->staging_at + keys * k->staging_pitch + LS_UNIT;
     layout.bytes = k->staging_at + staging_bytes;
+    layout.group = ls_attention_group(args);
+    return layout;
+}
+
+/* A packed tile is the panels of its keys, two words of notes for each key, and the strips of its values. In a tall
+ * block's shared memory the queries come first, and a slot of keys has room for their notes. */
+struct ls_tall_layout {
+    int64_t head_bytes;
+    int key_bytes, value_bytes, tile_bytes;
+    int digits_at, values_at, keys_at, key_slots, bytes;
+    int group;
+};
+
+LS_FN struct ls_tall_layout ls_tall_layout_for(const struct ls_attention_args *args) {
+    struct ls_tall_layout layout;
+    layout.key_bytes = ls_panels_bytes(&args->k, LS_TALL_KEYS);
+    layout.value_bytes = ls_panels_bytes(&args->v, LS_TALL_KEYS);
+    layout.tile_bytes = layout.key_bytes + LS_TALL_KEYS * 2 * (int)sizeof(int32_t) + layout.value_bytes;
+    layout.head_bytes = ls_ceil_div(args->k.ne[1], LS_TALL_KEYS) * layout.tile_bytes;
+    layout.digits_at = ls_panels_bytes(&args->k, LS_TALL_ROWS);
+    layout.values_at = layout.digits_at + LS_TALL_DIGIT_SLOTS * LS_DIGITS * LS_TALL_ROWS * LS_TALL_KEYS;
+    layout.keys_at = layout.values_at + LS_TALL_VALUE_SLOTS * layout.value_bytes;
+    const int slot_bytes = layout.key_bytes + LS_PANEL_ALIGNMENT;
+    const int fitting = (LS_SHARED_MEMORY - LS_TALL_OTHER_SHARED - layout.keys_at) / slot_bytes;
+    layout.key_slots = (int)ls_min(ls_max(fitting, 3), LS_MOST_TALL_KEY_SLOTS);
+    layout.bytes = layout.keys_at + layout.key_slots * slot_bytes;
     layout.group = ls_attention_group(args);
     return layout;
 }
@@ -130,6 +166,9 @@ LS_FN struct ls_attention_layout ls_attention_layout_for(const struct ls_attenti
 int64_t ls_tile_matmul(const struct ls_target *target, struct ls_matmul_args *args);
 int64_t ls_tile_attention(const struct ls_target *target, struct ls_attention_args *args);
 int64_t ls_tile_portable_attention(const struct ls_target *target, struct ls_attention_args *args);
+
+/* The scratch to reserve for attention over this cache, whatever the queries and however much of it is in use. */
+int64_t ls_attention_reserve(const struct ls_target *target, const struct ls_attention_args *args);
 
 /* The splits alone, for tiles of `rows` by `keys`, of which the device holds `resident` at once. */
 int64_t ls_split_attention(struct ls_attention_args *args, int rows, int keys, int64_t resident);

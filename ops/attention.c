@@ -61,6 +61,7 @@ const char *ls_plan_attention(const struct ls_target *target, const struct ls_op
     args->cap = cap * LS_LOG2E;
     args->max_bias = ls_float_param(node, 1);
     step->scratch = ls_rows(&args->q) ? ls_tile_attention(target, args) : 0;
+    step->reserve = ls_attention_reserve(target, args);
     return take_sinks(node->src[4], args->q.ne[2], &args->sinks);
 }
 

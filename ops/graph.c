@@ -172,7 +172,7 @@ int64_t ls_graph_scratch(const struct ls_target *target, const struct gg_graph *
     for (int i = 0; i < graph->n_nodes; i++) {
         struct ls_step step;
         if (ls_does_work(graph->nodes[i]) && !ls_plan_node(target, graph->nodes[i], &step)) {
-            scratch = ls_max(scratch, step.scratch);
+            scratch = ls_max(scratch, ls_max(step.scratch, step.reserve));
         }
     }
     return scratch;

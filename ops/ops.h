@@ -20,6 +20,7 @@ struct ls_step {
     int kernel; /* enum ls_kernel */
     int nodes;  /* above 1 for a fusion */
     int64_t scratch;
+    int64_t reserve; /* if the node may need more scratch in a smaller graph, the most */
     union ls_kernel_args args;
     struct ls_subject subject;
 };

@@ -6,15 +6,26 @@
 
 /* Runs `count` tiles of query rows. */
 using attention_launcher = int(const ls_attention_args &args, const ls_launch *how, int first, int count);
-attention_launcher launch_portable_attention;
+attention_launcher launch_portable_attention, launch_tall_attention;
+
+/* Packs the caches of a pass's heads into scratch. */
+using attention_packer = int(const ls_attention_args &args, const ls_launch *how);
+attention_packer launch_attention_packing;
+
+int launch_attention_merge(const ls_attention_args &args, const ls_launch *how, int rows, int first, int count);
 
 /* It is built for each row of LS_ATTENTION_TILES. */
 template <int ROWS, int VALUES, int KEYS>
 int launch_attention_tiles(const ls_attention_args &args, const ls_launch *how, int first, int count);
 
-/* Scratch is [row of the launch][split]. */
+/* Scratch is [row of the launch][split], and then a tall tile's packed caches: [head of the pass][tile of keys]. */
 DEVICE char *split_at(const ls_attention_args &args, const ticket &job, int64_t row, int split) {
     return job.scratch + (row * args.splits + split) * ls_split_bytes(&args);
+}
+
+DEVICE void store_split_sums(bool exists, char *record, int value, const int32_t *digits) {
+    store_if(exists, record + (static_cast<int>(sizeof(ls_split_record)) + value * LS_UNIT),
+             make_uint4(digits[0], digits[1], digits[2], digits[3]));
 }
 
 /* The factor on the numerators of a row whose record covers all its keys. */

@@ -34,8 +34,6 @@ template <int KEYS> struct cache_reader {
     int type;          /* LS_TYPE_UNKNOWN for f16 that can be copied as it is */
     int staging_pitch; /* 0 unless the cells are quantized */
 
-    cache_reader() = default;
-
     METHOD cache_reader(const ls_view &view, ls_query_tile at, int staged_pitch)
         : head(ls_row_at(&view, 0, at.kv_head, at.stream)), pitch(view.nb[1]), size(static_cast<int>(view.ne[0])),
           last(static_cast<int>(view.ne[1]) - 1),

@@ -3,7 +3,7 @@
 #ifndef LS_CUDA_ATTENTION_SCORES_CUH
 #define LS_CUDA_ATTENTION_SCORES_CUH
 
-#include "kernels/cuda/attention_shared.cuh"
+#include "kernels/cuda/attention_weights.cuh"
 #include "kernels/cuda/rows.cuh"
 
 /* By all summers. The rows are read twice, for their largest magnitude and then from L1. */
@@ -50,7 +50,6 @@ template <int ROWS, int KEYS> struct attention_scores {
     static constexpr int EVEN_SHARE = KEYS * ROW_GROUPS / 4;
     static constexpr int WARP_KEYS = EVEN_SHARE < 16 ? 16 : EVEN_SHARE;
     static constexpr int COUNT = WARP_KEYS / 2;
-    static_assert(ROWS < 64 || WARP_KEYS == 64, "wgmma_panels gives 64 columns");
 
     const ls_attention_args &args;
     attention_shared<ROWS, KEYS> &shared;
@@ -58,9 +57,7 @@ template <int ROWS, int KEYS> struct attention_scores {
     int t = lane_index() % 4;
     int first_row = warp % ROW_GROUPS * 16 + lane_index() / 4; /* and the one 8 further on */
     int first_key = warp / ROW_GROUPS * WARP_KEYS;
-    int weight_tops[2] = {LS_NO_TOP, LS_NO_TOP};
-    int value_tops[2] = {LS_NO_TOP, LS_NO_TOP};
-    int32_t weights[MY_ROWS][LS_DIGITS] = {};
+    row_weights weights[MY_ROWS];
 
     METHOD bool has_keys() const {
         return EVEN_SHARE >= 16 || first_key < KEYS;
@@ -75,33 +72,9 @@ template <int ROWS, int KEYS> struct attention_scores {
         return first_key + 2 * t + n / 2 * 8 + n % 2;
     }
 
-    /* In a tall tile the products are left running. */
     METHOD void multiply(uint32_t queries, uint32_t keys, float (&scores)[COUNT]) const {
         const int units = units_of(static_cast<int>(args.k.ne[0]));
-        if constexpr (LS_ATTENTION_IS_TALL(ROWS)) {
-            const auto step = [&, a = panel_descriptor(queries), b = panel_descriptor(keys)](int unit) {
-                wgmma_panels(scores, a + panel_offset(ROWS, 0, unit) / UNIT, b + panel_offset(KEYS, 0, unit) / UNIT,
-                             unit);
-            };
-            begin_products();
-            first_wgmma_panels(scores, panel_descriptor(queries), panel_descriptor(keys));
-            commit_products();
-            if (units == 16) { /* a loop spends longer on addresses than on the products */
-                begin_products();
-#pragma unroll
-                for (int unit = 2; unit < 16; unit += 2) {
-                    step(unit);
-                }
-                commit_products();
-            } else {
-#pragma unroll 1
-                for (int unit = 2; unit < units; unit += 2) {
-                    begin_products();
-                    step(unit);
-                    commit_products();
-                }
-            }
-        } else if (has_keys()) {
+        if (has_keys()) {
             const int lane = lane_index();
             const int q_place = panel_offset(ROWS, (warp % ROW_GROUPS * 16 + lane % 16) % ROWS, lane / 16);
             const int k_place = panel_offset(KEYS, first_key + lane / 16 * 8 + lane % 8, lane / 8 % 2);
@@ -177,19 +150,17 @@ template <int ROWS, int KEYS> struct attention_scores {
 
     /* The highest level among the thread's scores of a row, and the same with the values' exponents. */
     METHOD int2 peaks_of(const tile_notes<KEYS> &notes, const float (&scores)[COUNT], int r) const {
-        /* Not the constant, or the assembler would keep each level for the weights, and run out of registers. */
-        const float rounder = ls_from_bits(LS_ROUNDER_BITS + (LS_ATTENTION_IS_TALL(ROWS) ? args.splits >> 31 : 0));
         int2 peaks = {LS_NO_TOP + LS_ROUNDER_BITS, LS_NO_TOP + LS_ROUNDER_BITS};
 #pragma unroll
         for (int n = 0; n < COUNT / 2; n++) {
-            const int level = static_cast<int>(ls_bits(scores[index_of(r, n)] + rounder));
+            const int level = static_cast<int>(ls_bits(scores[index_of(r, n)] + LS_ROUNDER));
             peaks = {max(peaks.x, level), __viaddmax_s32(level, notes.exponents[key_of(n)], peaks.y)};
         }
         return {peaks.x - LS_ROUNDER_BITS, peaks.y - LS_ROUNDER_BITS};
     }
 
     METHOD void raise_tops(int2 peaks, int r) {
-        if (peaks.x > weight_tops[r] || peaks.y > value_tops[r]) {
+        if (peaks.x > weights[r].tops.x || peaks.y > weights[r].tops.y) {
             atomicMax(&shared.records[first_row + r * 8].weight_top, ls_top(peaks.x));
             atomicMax(&shared.records[first_row + r * 8].value_top, ls_top(peaks.y));
         }
@@ -197,17 +168,10 @@ template <int ROWS, int KEYS> struct attention_scores {
 
     METHOD void follow_tops(int r) {
         const ls_split_record &record = shared.records[first_row + r * 8];
-        if (record.weight_top != weight_tops[r]) {
-            lower_digits(weights[r][0], weights[r][1], weights[r][2], weights[r][3],
-                         record.weight_top - weight_tops[r]);
-        }
-        weight_tops[r] = record.weight_top;
-        value_tops[r] = record.value_top;
+        weights[r].follow({record.weight_top, record.value_top});
     }
 
     METHOD void write_weights(const tile_notes<KEYS> &notes, const float (&scores)[COUNT], uint32_t digits) {
-        uint32_t whole[MY_ROWS] = {}; /* modulo 2^32 */
-        uint32_t odd[MY_ROWS] = {};   /* bytes 1 and 3, summed in 16 bits each */
         const int lane = opaque(lane_index());
         const uint32_t place = digits + digit_offset<ROWS>(warp % ROW_GROUPS * 16 + lane % 8, lane / 8, first_key);
 #pragma unroll
@@ -216,28 +180,12 @@ template <int ROWS, int KEYS> struct attention_scores {
                                        *reinterpret_cast<const int2 *>(notes.exponents + key_of(key / 4 + 2))};
 #pragma unroll
             for (int r = 0; r < MY_ROWS; r++) {
-                uint32_t word[4];
-#pragma unroll
-                for (int n = 0; n < 4; n++) {
-                    const float score = scores[index_of(r, key / 4 + n)];
-                    const uint32_t weight = ls_weight(ls_mantissa(score), ls_level(score), weight_tops[r]);
-                    whole[r] += weight;
-                    odd[r] += __byte_perm(weight, 0, 0x4341);
-                    word[n] =
-                        ls_weight(ls_mantissa(score),
-                                  ls_level(score) + (n % 2 ? exponents[n / 2].y : exponents[n / 2].x), value_tops[r]);
-                }
-                transpose_bytes(word);
-                store_matrices(place + digit_offset<ROWS>(r * 8, 0, key), word);
+                weights[r].write(scores + index_of(r, key / 4), exponents, place + digit_offset<ROWS>(r * 8, 0, key));
             }
         }
 #pragma unroll
-        for (int r = 0; r < MY_ROWS; r++) {
-            const uint32_t even = whole[r] - (odd[r] << 8);
-            weights[r][0] += even & 0xFFFF;
-            weights[r][1] += odd[r] & 0xFFFF;
-            weights[r][2] += even >> 16;
-            weights[r][3] += odd[r] >> 16;
+        for (row_weights &row : weights) {
+            row.end_tile();
         }
     }
 
@@ -271,7 +219,7 @@ template <int ROWS, int KEYS> struct attention_scores {
         for (int r = 0; r < MY_ROWS; r++) {
             follow_tops(r);
             if (first_key == 0 && t == 0) {
-                digit_tops[first_row + r * 8] = value_tops[r];
+                digit_tops[first_row + r * 8] = weights[r].tops.y;
             }
         }
         arrive_if(true, shared_address(&shared.tops.filled[turn % 2]));
@@ -291,12 +239,7 @@ template <int ROWS, int KEYS> struct attention_scores {
 #pragma unroll
         for (int r = 0; r < MY_ROWS; r++) {
             follow_tops(r);
-#pragma unroll
-            for (int digit = 0; digit < LS_DIGITS; digit++) {
-                const int32_t sum = add_lanes<4>(weights[r][digit]);
-                weights[r][0] = digit == t || digit == 0 ? sum : weights[r][0];
-            }
-            atomicAdd(&shared.records[first_row + r * 8].weight[t], weights[r][0]);
+            weights[r].add_to(shared.records[first_row + r * 8]);
         }
     }
 };

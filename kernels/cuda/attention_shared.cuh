@@ -1,4 +1,4 @@
-/* What the four warpgroups of an attention block share, apart from the panels. */
+/* What the warpgroups of Hopper's attention blocks share, apart from the panels. */
 #ifndef LS_CUDA_ATTENTION_SHARED_CUH
 #define LS_CUDA_ATTENTION_SHARED_CUH
 
@@ -20,10 +20,14 @@ enum named_barrier {
     AMONG_VALUE_LOADERS
 };
 
-/* What goes with a tile's values. A key whose values are not finite adds NaN to its scores. */
-template <int KEYS> struct tile_notes {
+/* What a tile's values say of its keys. A key whose values are not finite adds NaN to its scores. */
+template <int KEYS> struct key_notes {
     alignas(8) int exponents[KEYS];
-    alignas(8) float value_factors[KEYS], poisons[KEYS];
+    alignas(8) float poisons[KEYS];
+};
+
+template <int KEYS> struct tile_notes : key_notes<KEYS> {
+    alignas(8) float value_factors[KEYS];
     /* Its number, times two, plus 1 if its mask is not all zeros or it runs past the last cell. Or NO_TILE. */
     int tile;
 };
@@ -35,7 +39,6 @@ template <int ROWS, int KEYS> struct attention_shared {
     ring_barriers<2> tops; /* a warpgroup has raised them for its tile */
     tile_notes<KEYS> notes[LS_MOST_VALUE_SLOTS];
     int digit_tops[LS_DIGIT_SLOTS][ROWS]; /* the value top that a slot's bytes stand under */
-    cache_reader<KEYS> readers[2];        /* of K and V, in a tall tile */
     uint2 surveys[2][LOADERS / WARP];
     ls_split_record records[ROWS];
     const float *queries[ROWS];
@@ -66,6 +69,11 @@ DEVICE void lower_digits(int32_t &d0, int32_t &d1, int32_t &d2, int32_t &d3, uin
  * the order 2t, 2t + 1, 2t + 8, 2t + 9 for t = 0..3, which is how the scores and the transposed values reach thread t. */
 template <int ROWS> DEVICE int digit_offset(int row, int digit, int key) {
     return ((key / UNIT * LS_DIGITS + digit) * ROWS + row) * UNIT;
+}
+
+/* For the products of 32 keys from `key`, at `position` and those above it. */
+template <int ROWS> DEVICE uint64_t digits_from(uint32_t digits, int position, int key) {
+    return strip_descriptor(digits, digit_offset<ROWS>(0, 0, UNIT)) + digit_offset<ROWS>(0, position, key) / UNIT;
 }
 
 #endif

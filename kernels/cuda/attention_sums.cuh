@@ -8,11 +8,11 @@
 template <int ROWS, int VALUES, int KEYS> struct attention_sums {
     static constexpr int MY_PANELS = VALUES / 128;
     static constexpr int PRODUCTS = 2 * LS_DIGITS - 1;
-    static constexpr int LANE_ROWS = (ROWS + WARP - 1) / WARP;
+    static_assert(ROWS <= WARP, "a lane follows the top of a row");
 
     int size; /* of a head's values */
     int warp = warp_index();
-    int tops[2] = {LS_NO_TOP, LS_NO_TOP}; /* what the sums of this lane's row, and of the 32nd after it, stand under */
+    int top = LS_NO_TOP; /* what the sums of this lane's row stand under */
     int32_t sums[MY_PANELS][LS_DIGITS][ROWS / 2] = {};
 
     METHOD int first_value(int panel) const {
@@ -21,21 +21,14 @@ template <int ROWS, int VALUES, int KEYS> struct attention_sums {
 
     METHOD void follow_tops(const int *digit_tops, int lane) {
         const int t = lane % 4;
-        uint32_t rises[LANE_ROWS];
-        bool any = false;
-#pragma unroll
-        for (int i = 0; i < LANE_ROWS; i++) {
-            const int top = digit_tops[(i * WARP + lane) % ROWS];
-            rises[i] = tops[i] == LS_NO_TOP ? 0 : top - tops[i];
-            tops[i] = top;
-            any |= rises[i] != 0;
-        }
-        if (!__builtin_expect(__any_sync(ALL_LANES, any), 0)) {
+        const uint32_t own_rise = top == LS_NO_TOP ? 0 : digit_tops[lane % ROWS] - top;
+        top = digit_tops[lane % ROWS];
+        if (!__builtin_expect(__any_sync(ALL_LANES, own_rise), 0)) {
             return;
         }
 #pragma unroll
         for (int n = 0; n < ROWS / 4; n++) {
-            const uint32_t rise = __shfl_sync(ALL_LANES, rises[n / 8], n / 2 * 8 + 2 * t + n % 2);
+            const uint32_t rise = __shfl_sync(ALL_LANES, own_rise, n / 2 * 8 + 2 * t + n % 2);
             if (__any_sync(ALL_LANES, rise)) {
 #pragma unroll
                 for (int i = 0; i < 2 * MY_PANELS; i++) {
@@ -45,10 +38,6 @@ template <int ROWS, int VALUES, int KEYS> struct attention_sums {
                 }
             }
         }
-    }
-
-    static METHOD uint64_t digits_from(uint32_t digits, int position, int key) {
-        return strip_descriptor(digits, digit_offset<ROWS>(0, 0, UNIT)) + digit_offset<ROWS>(0, position, key) / UNIT;
     }
 
     /* A low byte is worth a 256th of a high one, so its product lands one position down. await_digits() returns the
@@ -85,33 +74,12 @@ template <int ROWS, int VALUES, int KEYS> struct attention_sums {
                 const bool is_high = n % PRODUCTS < LS_DIGITS;
                 const int position = n % PRODUCTS % LS_DIGITS;
                 wgmma_bytes(sums[panel][position], is_high ? bytes[step].high : bytes[step].low,
-                            digits_from(digits, position + !is_high, step * 32));
+                            digits_from<ROWS>(digits, position + !is_high, step * 32));
             }
             commit_products();
             await_products<0>();
             pin(sums[panel]);
         }
-    }
-
-    /* The same for values in strips, left running. Products keep their order only among those of one shape. */
-    METHOD void start_tile(uint32_t values, uint32_t digits) {
-        static_assert(MY_PANELS == 1, "a tall tile has room for no more sums");
-        const int panel = first_value(0) < size ? first_value(0) / 64 : 0;
-        const uint64_t strips = strip_descriptor(values + panel * KEYS * PANEL_ROW, VALUE_STRIP);
-        begin_products();
-#pragma unroll
-        for (int key = 0; key < KEYS; key += 32) {
-            const uint64_t high = strips + key * PANEL_ROW / UNIT;
-            wgmma_strips<3 * ROWS>(sums[0][0], high, digits_from(digits, 0, key));
-            wgmma_strips<ROWS>(sums[0][3], high, digits_from(digits, 3, key));
-            wgmma_strips<3 * ROWS>(sums[0][0], high + VALUE_STRIP / 2 / UNIT, digits_from(digits, 1, key));
-        }
-        commit_products();
-    }
-
-    METHOD void await_tile() {
-        await_products<0>();
-        pin(sums);
     }
 
     /* Calls visit(exists, row, value, digits) for each of this thread's sums. */

@@ -33,13 +33,9 @@ DEVICE void describe_rows(const ls_attention_args &args, attention_shared<ROWS, 
 template <int ROWS, int VALUES, int KEYS>
 DEVICE void store_results(const ls_attention_args &args, const attention_shared<ROWS, KEYS> &shared,
                           const attention_sums<ROWS, VALUES, KEYS> &numerators, int rows) {
-    float factors[2] = {};
-#pragma unroll
-    for (int first = 0; first < ROWS; first += WARP) {
-        factors[first / WARP] = unsplit_factor(args, shared.records[(first + lane_index()) % ROWS]);
-    }
+    const float factors = unsplit_factor(args, shared.records[lane_index() % ROWS]);
     numerators.for_each(rows, [&](bool exists, int row, int value, const int32_t *digits) {
-        const float factor = __shfl_sync(ALL_LANES, row < WARP ? factors[0] : factors[1], row);
+        const float factor = __shfl_sync(ALL_LANES, factors, row);
         store_if(exists, shared.results[row] + value, ls_attention_result(ls_join_digits(digits, 0, 0), factor));
     });
 }
@@ -52,8 +48,7 @@ DEVICE void store_split(const ls_attention_args &args, const attention_shared<RO
         *reinterpret_cast<ls_split_record *>(first + threadIdx.x * pitch) = shared.records[threadIdx.x];
     }
     numerators.for_each(rows, [&](bool exists, int row, int value, const int32_t *digits) {
-        store_if(exists, first + (row * pitch + static_cast<int>(sizeof(ls_split_record)) + value * UNIT),
-                 make_uint4(digits[0], digits[1], digits[2], digits[3]));
+        store_split_sums(exists, first + row * pitch, value, digits);
     });
 }
 
@@ -71,41 +66,24 @@ static __global__ void __launch_bounds__(THREADS, LS_ATTENTION_BLOCKS(ROWS, VALU
     const ls_query_tile tile = ls_query_tile_at(&args, ROWS, first_tile + number);
     const int rows = min(ls_attention_rows(&args) - tile.first_row, ROWS);
     describe_rows(args, shared, tile, rows);
-    constexpr bool IS_TALL = LS_ATTENTION_IS_TALL(ROWS);
-    if (IS_TALL && threadIdx.x >= THREADS - 2) {
-        const int side = threadIdx.x % 2;
-        shared.readers[side] = {side ? args.v : args.k, tile, layout.rings[side].staging_pitch};
-    }
-    shared.tiles.init(IS_TALL ? WARPGROUP : LOADERS, SUMMERS);
+    shared.tiles.init(LOADERS, SUMMERS);
     shared.keys.init(WARPGROUP, WARPGROUP);
     shared.digits.init(WARPGROUP, 1);
     shared.tops.init(WARPGROUP, 1);
     __syncthreads();
     if (warp_index() >= SUMMERS / WARP) {
         shrink_to_registers<LOADER_REGISTERS>();
-        attention_loader<ROWS, KEYS> loader{args, layout, shared, rows, split};
-        if constexpr (IS_TALL) {
-            loader.run_by_turns(job, memory);
-        } else {
-            loader.run_by_sides(job, memory, tile);
-        }
+        attention_loader<ROWS, KEYS>{args, layout, shared, rows, split}.run(job, memory, tile);
     } else {
         grow_to_registers<256 / LS_ATTENTION_BLOCKS(ROWS, VALUES) - LOADER_REGISTERS>();
         attention_sums<ROWS, VALUES, KEYS> sums{static_cast<int>(args.v.ne[0])};
         attention_walk<ROWS, VALUES, KEYS> walk{layout, shared, memory, sums, {args, shared}};
-        if constexpr (IS_TALL) {
-            walk.clear_last_digits();
-        }
         await_earlier_kernels(job);
         is_in_runs(args.q) ? load_queries<true>(args, shared, memory + layout.q_at)
                            : load_queries<false>(args, shared, memory + layout.q_at);
         publish_to_tensor_cores();
         sync_among<SUMMERS>(AMONG_SUMMERS);
-        if constexpr (IS_TALL) {
-            walk.in_background();
-        } else {
-            walk.in_rounds();
-        }
+        walk.run();
         walk.rows.total_weights();
         sync_among<SUMMERS>(AMONG_SUMMERS);
         args.splits == 1 ? store_results(args, shared, sums, rows)

@@ -1,4 +1,4 @@
-/* Values as wgmma takes them: transposed, and split into high and low bytes. */
+/* Values as wgmma takes them: scaled key by key, transposed, and split into high and low bytes. */
 #ifndef LS_CUDA_ATTENTION_VALUES_CUH
 #define LS_CUDA_ATTENTION_VALUES_CUH
 
@@ -6,6 +6,29 @@
 
 /* In a tall tile, 16 keys of a panel become a strip: the high bytes of its 64 values, then the low ones. */
 constexpr int VALUE_STRIP = 16 * PANEL_ROW;
+
+/* By a warpgroup, in which a warp takes a quarter of the keys. */
+template <int KEYS> DEVICE void measure_values(const char *values, int units, tile_notes<KEYS> &notes) {
+    constexpr int LANES = WARPGROUP / KEYS;
+    constexpr int RUN = PANEL_UNITS / LANES; /* so that neighbouring keys meet in no bank */
+    const int thread = static_cast<int>(threadIdx.x % WARPGROUP);
+    const int key = thread / LANES;
+    uint32_t pair = 0;
+#pragma unroll 1
+    for (int first = thread % LANES * RUN; first < units; first += PANEL_UNITS) {
+        const int place = panel_offset(KEYS, key, first);
+#pragma unroll
+        for (int i = 0; i < RUN; i++) { /* units come in pairs */
+            const int unit = i < 2 || first + i < units ? i : 0;
+            const uint4 x = *reinterpret_cast<const uint4 *>(values + (place ^ unit * UNIT));
+            pair = larger_magnitudes(pair, larger_magnitudes(larger_magnitudes(x.x, x.y), larger_magnitudes(x.z, x.w)));
+        }
+    }
+    const int exponent = ls_values_exponent(largest_of_lanes<LANES>(max(pair & 0x7FFF, pair >> 16 & 0x7FFF)));
+    notes.exponents[key] = exponent;
+    notes.value_factors[key] = ls_values_factor(exponent);
+    notes.poisons[key] = exponent == LS_VALUES_NOT_FINITE ? ls_nan() : 0.0F;
+}
 
 struct value_bytes {
     uint32_t high[4], low[4];

@@ -61,7 +61,7 @@ template <int ROWS, int VALUES, int KEYS> struct attention_walk {
     }
 
     /* In round n it scores tile n, if that is its turn, and then sums tile n - 1. */
-    METHOD void in_rounds() {
+    METHOD void run() {
         bool had_tile = false; /* at its last turn; then the tiles before it are there too */
 #pragma unroll 1
         for (turn_cursor turn = first_turn();; turn.advance()) {
@@ -83,68 +83,6 @@ template <int ROWS, int VALUES, int KEYS> struct attention_walk {
             sums.add_tile(shared.notes[last.tile.slot], values_of(last), digits_of(last),
                           [&] { return await_digits(last); });
             arrive_if(true, last.tile.emptied());
-        }
-    }
-
-    /* By all summers, before they meet. */
-    METHOD void clear_last_digits() const {
-#pragma unroll
-        for (int at = 0; at < DIGIT_BYTES; at += SUMMERS * UNIT) {
-            *reinterpret_cast<uint4 *>(memory + layout.digits_at + (LS_DIGIT_SLOTS - 1) * DIGIT_BYTES + at +
-                                       threadIdx.x * UNIT) = {};
-        }
-    }
-
-    METHOD void prepare_sums(const turn_cursor &turn) {
-        if (turn.number >= 0) {
-            sums.follow_tops(await_digits(turn), opaque(lane_index()));
-        }
-        pin(sums.sums);
-    }
-
-    /* A turn before the first adds zeros, since a branch would make the assembler wait for each product. */
-    METHOD void start_sums(const turn_cursor &turn) {
-        const uint32_t zeros = digits_of(first_turn().before());
-        sums.start_tile(turn.number < 0 ? zeros : shared_address(values_of(turn)),
-                        turn.number < 0 ? zeros : digits_of(turn));
-    }
-
-    METHOD void end_sums(const turn_cursor &turn) {
-        sums.await_tile();
-        arrive_if(turn.number >= 0, turn.tile.emptied());
-    }
-
-    /* For a tall tile. The tensor cores sum tile n - 2 while it rates tile n, and tile n - 1 while it weighs it. */
-    METHOD void in_background() {
-        turn_cursor turn = first_turn();
-        if (sums.warp / 4) {
-            turn.advance();
-        }
-#pragma unroll 1
-        for (; await_tile(turn); turn.advance(), turn.advance()) {
-            float scores[scorer::COUNT] = {};
-            int2 peaks[scorer::MY_ROWS];
-            prepare_sums(turn.before().before());
-            multiply(turn, scores);
-            start_sums(turn.before().before());
-            await_products<1>();
-            pin(scores);
-            rows.rate(turn.number, shared.notes[turn.tile.slot], scores, peaks);
-            end_sums(turn.before().before());
-            rows.agree_on_tops(turn.number, peaks, shared.digit_tops[turn.digits.slot]);
-            prepare_sums(turn.before());
-            start_sums(turn.before());
-            pin(scores);
-            rows.hand_over(shared.notes[turn.tile.slot], scores, digits_of(turn), turn.digits.filled());
-            end_sums(turn.before());
-        }
-#pragma unroll 1
-        for (turn_cursor left = turn.before().before(); left.number < turn.number; left.advance()) {
-            if (left.number >= 0 && await_tile(left)) {
-                prepare_sums(left);
-                start_sums(left);
-                end_sums(left);
-            }
         }
     }
 };

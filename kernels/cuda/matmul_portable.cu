@@ -189,8 +189,8 @@ static __global__ void __launch_bounds__(MOST_ROWS / SLAB_ROWS * WARP)
         }
     }
     if (args.splits == 1) {
-        const slab_results<16> results(args, job, of, work.cohort.first, work.cohort.count);
-        of.gated ? store_tile<true>(results, args.gate, total) : store_tile<false>(results, args.gate, total);
+        of.gated ? store_tile<true>(args, job, of, work.cohort, total)
+                 : store_tile<false>(args, job, of, work.cohort, total);
     }
 }
 

@@ -5,6 +5,12 @@
 
 #include "kernels/cuda/slab.cuh"
 
+#ifndef XP
+#define XP 1
+#endif
+#ifndef XB
+#define XB 32
+#endif
 /* A thread's sums lie as mma leaves them: for each 8 tokens, two tokens of its row in each half. */
 template <int SUMS> struct slab_results {
     static constexpr int TOKENS = SUMS / 2; /* of this thread */
@@ -18,13 +24,13 @@ template <int SUMS> struct slab_results {
     const float *scales, *addends;
     const int32_t *routes;
     float *dst;
-    int rows, addend_stride;
+    uint32_t pitch, addend_pitch; /* in bytes, so that one instruction finds a column */
     int rows_left, addend_rows_left, tokens_left, place;
     bool sorted;
 
     /* For `tokens` places from `first`. With none, it touches no memory. */
     METHOD slab_results(const ls_matmul_args &args, const ticket &job, const slab &of, int first, int tokens)
-        : rows(of.part->rows), addend_stride(static_cast<int>(of.part->addend_stride)),
+        : pitch(of.part->rows * sizeof(float)), addend_pitch(of.part->addend_stride ? pitch : 0),
           sorted(args.dispatch == LS_SORTED) {
         const int row = of.first_row + lane_index() / 4;
         place = first + lane_index() % 4 * 2;
@@ -32,7 +38,7 @@ template <int SUMS> struct slab_results {
         routes = reinterpret_cast<const int32_t *>(job.scratch + args.routes_at) + place;
         addends = of.part->addend + row;
         dst = of.part->dst + row;
-        rows_left = rows - row;
+        rows_left = of.part->rows - row;
         addend_rows_left = of.part->addend ? rows_left : 0;
         tokens_left = tokens - lane_index() % 4 * 2;
     }
@@ -43,6 +49,11 @@ template <int SUMS> struct slab_results {
         routes += 2 * SUMS;
         place += 2 * SUMS;
         tokens_left -= 2 * SUMS;
+    }
+
+    template <typename T> static METHOD T *column_of(T *first, int column, uint32_t bytes) {
+        asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(first) : "r"(column), "r"(bytes));
+        return first;
     }
 
     static METHOD int token_of(int n) {
@@ -60,7 +71,7 @@ template <int SUMS> struct slab_results {
         for (int n = 0; n < TOKENS; n++) {
             const bool exists = token_of(n) < tokens_left;
             in.columns[n] = load_if(exists && sorted, routes + token_of(n), place + token_of(n));
-            const float *addend = addends + static_cast<int64_t>(in.columns[n]) * addend_stride;
+            const float *addend = column_of(addends, in.columns[n], addend_pitch);
             in.scales[n] = load_if(exists, scales + token_of(n), 0.0F);
 #pragma unroll
             for (int half = 0; with_addends && half < 2; half++) {
@@ -75,7 +86,7 @@ template <int SUMS> struct slab_results {
     METHOD void store_gated(int gate, const float *sums, const inputs &in) const {
 #pragma unroll
         for (int n = 0; n < TOKENS; n++) {
-            store_if(token_of(n) < tokens_left && rows_left > 0, dst + static_cast<int64_t>(in.columns[n]) * rows,
+            store_if(token_of(n) < tokens_left && rows_left > 0, column_of(dst, in.columns[n], pitch),
                      ls_matmul_gated(gate, sums[index_of(n, 0)], sums[index_of(n, 1)], in.scales[n]));
         }
     }
@@ -83,7 +94,7 @@ template <int SUMS> struct slab_results {
     METHOD void store_plain(const float *sums, const inputs &in) const {
 #pragma unroll
         for (int n = 0; n < TOKENS; n++) {
-            float *to = dst + static_cast<int64_t>(in.columns[n]) * rows;
+            float *to = column_of(dst, in.columns[n], pitch);
 #pragma unroll
             for (int half = 0; half < 2; half++) {
                 const int i = index_of(n, half);
@@ -98,19 +109,34 @@ template <int SUMS> struct slab_results {
     }
 };
 
-/* A loop over batches of tokens, with the sums moving down to meet it, since registers cannot be indexed. */
-template <bool GATED, int SUMS> DEVICE void store_tile(slab_results<16> results, int gate, float (&total)[SUMS]) {
-    constexpr int BATCH = 16;
-    auto inputs = results.load(!GATED);
+/* By a warp, as it begins a tile: asks for what store_tile will read. */
+DEVICE void prefetch_inputs(const ls_matmul_args &args, const ticket &job, const slab &of, ls_cohort cohort) {
+    const int token = lane_index() * GROUP_TOKENS;
+    if (token < cohort.count) {
+        touch_line(job.scratch + args.scales_at + (cohort.first + token) * sizeof(float));
+    }
+    if (token < cohort.count && args.dispatch == LS_SORTED) {
+        touch_line(job.scratch + args.routes_at + (cohort.first + token) * sizeof(int32_t));
+    }
+#if XP
+    const bool adds = of.part->addend_stride && args.dispatch == LS_DENSE && of.first_row < of.part->rows;
 #pragma unroll 1
-    for (int done = 0; done < SUMS; done += BATCH) {
-        const auto current = inputs;
-        const slab_results<BATCH> batch = results;
-        if (SUMS > BATCH) {
-            results.advance();
-            inputs = results.load(!GATED);
-        }
-        GATED ? batch.store_gated(gate, total, current) : batch.store_plain(total, current);
+    for (int n = lane_index(); adds && n < cohort.count; n += WARP) {
+        prefetch_line(of.part->addend + (cohort.first + n) * of.part->addend_stride + of.first_row);
+    }
+#endif
+}
+
+/* A loop over batches of tokens, with the sums moving down to meet it, since registers cannot be indexed. */
+template <bool GATED, int SUMS>
+DEVICE void store_tile(const ls_matmul_args &args, const ticket &job, const slab &of, ls_cohort cohort,
+                       float (&total)[SUMS]) {
+    constexpr int BATCH = GATED || SUMS < XB ? 16 : XB;
+    slab_results<BATCH> results(args, job, of, cohort.first, cohort.count);
+#pragma unroll 1
+    for (int done = 0; done < SUMS && 2 * done < cohort.count; done += BATCH, results.advance()) {
+        const auto inputs = results.load(!GATED);
+        GATED ? results.store_gated(args.gate, total, inputs) : results.store_plain(total, inputs);
 #pragma unroll
         for (int i = 0; i + BATCH < SUMS; i++) {
             total[i] = total[i + BATCH];

@@ -151,13 +151,6 @@ DEVICE void wgmma_panels(float (&sums)[32], uint64_t a, uint64_t b, uint32_t kee
                  : LS_SUMS_32("+f", 0)
                  : "l"(a), "l"(b), "r"(keep));
 }
-
-/* The same from zero, so that the sums need no value before. */
-DEVICE void first_wgmma_panels(float (&sums)[32], uint64_t a, uint64_t b) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" LS_SLOTS_32 "}, %32, %33, 0, 1, 1, 0, 0;"
-                 : LS_SUMS_32("=f", 0)
-                 : "l"(a), "l"(b));
-}
 /* clang-format on */
 
 #endif

@@ -40,6 +40,9 @@ struct ls_attention_args {
     int tile;             /* row of the tile table */
     int splits;           /* above 1, that many blocks share a tile's keys and leave their sums in scratch */
     int tiles_per_launch; /* bounds that scratch */
+    /* The KV heads of all streams are numbered through, and one pass takes so many from the first. */
+    int first_head, heads;
+    int64_t packed_at; /* where in scratch a tall tile finds their caches */
 };
 
 /* The query rows that share one KV head of one stream are numbered token by token, head by head. */
@@ -58,9 +61,9 @@ LS_FN int ls_attention_rows(const struct ls_attention_args *args) {
     return (int)args->q.ne[1] * ls_attention_group(args);
 }
 
-/* Tiles of `rows` query rows, over all KV heads and streams. */
+/* Tiles of `rows` query rows, over the KV heads of a pass. */
 LS_FN int64_t ls_attention_tiles(const struct ls_attention_args *args, int rows) {
-    return (ls_attention_rows(args) + rows - 1) / rows * args->k.ne[2] * args->k.ne[3];
+    return (ls_attention_rows(args) + rows - 1) / rows * (int64_t)args->heads;
 }
 
 struct ls_query_tile {
@@ -69,11 +72,12 @@ struct ls_query_tile {
 
 /* Later tokens come first: under a causal mask they have the most keys. */
 LS_FN struct ls_query_tile ls_query_tile_at(const struct ls_attention_args *args, int rows, int64_t tile) {
-    const int per_head = (ls_attention_rows(args) + rows - 1) / rows;
+    const unsigned later = (unsigned)tile / (unsigned)args->heads;
+    const unsigned head = (unsigned)(args->first_head + (int)tile - (int)later * args->heads);
     struct ls_query_tile at;
-    at.kv_head = (int)ls_peel(&tile, args->k.ne[2]);
-    at.first_row = (per_head - 1 - (int)ls_peel(&tile, per_head)) * rows;
-    at.stream = (int)tile;
+    at.first_row = ((ls_attention_rows(args) + rows - 1) / rows - 1 - (int)later) * rows;
+    at.stream = (int)(head / (unsigned)args->k.ne[2]);
+    at.kv_head = (int)head - at.stream * (int)args->k.ne[2];
     return at;
 }
 

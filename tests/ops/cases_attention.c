@@ -107,6 +107,25 @@ static void add_full_tiles(void) {
     }
 }
 
+/* Many heads, each with more than one tile of 64 rows, have their caches packed. */
+static void add_packed(void) {
+    for (int64_t i = 0; i < COUNT(cache_types); i++) {
+        struct attention c = shape(i % 2 ? 32 : 96, 45, 45, 65, 70);
+        c.k_type = cache_types[i];
+        c.v_type = cache_types[(i + 3) % COUNT(cache_types)];
+        c.layout = i % 2 ? c.layout : LAYOUT_DENSE;
+        add(i % 2 ? SMALL : LARGE, "packed/", c);
+    }
+    struct attention c = shape(32, 2, 2, 65, 256 * 23);
+    c.mask = MASK_WINDOW;
+    add(SMALL, "packed/", c);
+    /* These take two passes, the second with fewer heads. The edge lies inside a stream. */
+    c = shape(32, 6, 3, 33, 80000);
+    c.streams = 3;
+    c.mask = MASK_WINDOW;
+    add(LARGE, "packed/", c);
+}
+
 /* lockstep-tiles checks that every tile is reached whole and split, and every number of splits. */
 static void add_splits(void) {
     for (int key_tiles = 1; key_tiles <= 264; key_tiles++) {
@@ -138,8 +157,9 @@ static void add_types(void) {
     }
 }
 
+/* On a GPU, the widest of these are packed if it is given few processors. */
 static void add_features(void) {
-    for (int queries = 3; queries <= 21; queries += 18) {
+    for (int queries = 3; queries <= 39; queries += 18) {
         for (enum mask_kind mask = MASK_CAUSAL; mask <= MASK_ALL; mask++) {
             for (int feature = 0; feature < 5; feature++) {
                 struct attention c = shape(64, 6, 2, queries, mask == MASK_WINDOW ? 700 : 400);
@@ -256,10 +276,11 @@ static void add_random(unsigned flags, int count, int max_keys, double budget) {
 }
 
 void add_attention_cases(void) {
-    static const int perf_queries[] = {1, 5, 512};
+    static const int perf_queries[] = {1, 5, 16, 32, 512};
     add_edges();
     add_heads();
     add_full_tiles();
+    add_packed();
     add_splits();
     add_types();
     add_features();
@@ -271,7 +292,8 @@ void add_attention_cases(void) {
     add_random(LARGE, 40, 16384, 1e9);
     for (int64_t i = 0; i < COUNT(usual_types) * COUNT(perf_queries); i++) {
         for (int keys = 512; keys <= 32768; keys *= 64) {
-            add(PERF, "", typed(shape(128, 32, 8, perf_queries[i % 3], keys), usual_types[i / 3]));
+            const int queries = perf_queries[i % COUNT(perf_queries)];
+            add(PERF, "", typed(shape(128, 32, 8, queries, keys), usual_types[i / COUNT(perf_queries)]));
         }
     }
     add(SMALL | REFUSED, "", typed(shape(256, 2, 1, 1, 256), GGML_TYPE_IQ2_XXS));

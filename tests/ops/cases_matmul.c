@@ -304,6 +304,14 @@ void add_matmul_cases(void) {
     add(LARGE, GGML_TYPE_Q8_0, 16 * 65537, 32, 2, PLAIN);
     add(LARGE, GGML_TYPE_F16, 16, 32, 65792, PLAIN);
     add(LARGE, GGML_TYPE_F32, 16, 32, 65792, PLAIN);
+    /* F32 goes by tiles once there are enough results: for one column, a few, some and many. */
+    add(SMALL, GGML_TYPE_F32, 4301, 132, 1, PLAIN);
+    add(SMALL, GGML_TYPE_F32, 901, 644, 5, PLAIN);
+    add(SMALL, GGML_TYPE_F32, 131, 644, 37, PLAIN);
+    add(SMALL, GGML_TYPE_F32, 4301, 132, 21, PLAIN);
+    add(SMALL, GGML_TYPE_F32, 1100, 140, 1030, PLAIN);
+    add(LARGE, GGML_TYPE_F32, 1100, 2052, 1030, PLAIN);
+    add(PERF, GGML_TYPE_F32, 128, 2048, 512, PLAIN); /* the 30B shape's router */
     add(SMALL, GGML_TYPE_Q8_0, 16, 256, 3, HALF_X);
     add(SMALL, GGML_TYPE_F16, 16, 256, 3, HALF_X);
     add(SMALL | REFUSED, GGML_TYPE_F16, 16, 256, 1, UNKNOWN_PARAMETER);

@@ -6,11 +6,12 @@
 #include <stdlib.h>
 
 enum { SHOWN = 3, MOST_SCRATCH = 512 << 20 };
-_Static_assert((int)LS_SPLIT_SCRATCH < (int)MOST_SCRATCH, "scratch stays under 512 MiB at any depth");
+_Static_assert(LS_SPLIT_SCRATCH + LS_PACKED_SCRATCH < MOST_SCRATCH, "scratch stays under 512 MiB at any depth");
 
 #define ATTENTION_ROW(rows, values, keys) {rows, values, keys, 0},
 #define PORTABLE_ROW(rows, values, size) {rows, values, LS_PORTABLE_KEYS, size},
-const struct attention_row attention_rows[] = {LS_ATTENTION_TILES(ATTENTION_ROW)
+const struct attention_row attention_rows[] = {{LS_TALL_ROWS, LS_TALL_VALUES, LS_TALL_KEYS, 0},
+                                               LS_ATTENTION_TILES(ATTENTION_ROW)
                                                    LS_PORTABLE_ATTENTION_TILES(PORTABLE_ROW)};
 #define AUDIT_NAME(item, name) name,
 const char *const audit_names[] = {CHECKS(AUDIT_NAME)};
@@ -61,6 +62,9 @@ static bool fits_shared_memory(const struct ls_attention_args *args, struct atte
     if (row.size) {
         return args->k.ne[0] <= row.size;
     }
+    if (args->tile == LS_TALL_ATTENTION) {
+        return ls_tall_layout_for(args).bytes + LS_TALL_OTHER_SHARED <= LS_SHARED_MEMORY;
+    }
     return ls_attention_layout_for(args, row.rows, row.values, row.keys).bytes + LS_ATTENTION_OTHER_SHARED(row.rows) <=
            LS_SHARED_MEMORY;
 }
@@ -68,19 +72,27 @@ static bool fits_shared_memory(const struct ls_attention_args *args, struct atte
 /* A bit for each check that the plan fails. */
 static unsigned attention_faults(int table, const struct ls_attention_args *args, int64_t scratch) {
     if (args->tile < 0 || args->tile >= LS_ALL_ATTENTION_TILES || args->splits < 1 || args->tiles_per_launch < 1 ||
-        (args->tile < LS_ATTENTION_TILE_COUNT) != (table == LS_TABLE_sm_90)) {
+        args->heads < 1 || (args->tile < LS_ATTENTION_TILE_COUNT) != (table == LS_TABLE_sm_90)) {
         return 1U << AUDIT_LAUNCHES;
     }
     const struct attention_row row = attention_rows[args->tile];
     const int64_t split_keys = ls_ceil_div(ls_ceil_div(args->k.ne[1], row.keys), args->splits) * row.keys;
     const int64_t tiles = ls_min(ls_attention_tiles(args, row.rows), args->tiles_per_launch);
     const int64_t blocks = tiles * (args->splits > 1 ? ls_max(args->splits, row.rows) : 1);
-    const int64_t written = args->splits > 1 ? tiles * row.rows * args->splits * ls_split_bytes(args) : 0;
+    const int64_t sums = args->splits > 1 ? tiles * row.rows * args->splits * ls_split_bytes(args) : 0;
+    const int64_t packed = args->tile == LS_TALL_ATTENTION ? args->heads * ls_tall_layout_for(args).head_bytes : 0;
+    const bool is_roomy = packed ? sums <= args->packed_at && args->packed_at + packed <= scratch : sums <= scratch;
     return (unsigned)(row.values < args->v.ne[0]) << AUDIT_VALUES |
            (unsigned)!fits_shared_memory(args, row) << AUDIT_SHARED_MEMORY |
            (unsigned)(split_keys > LS_ATTENTION_SPLIT_KEYS) << AUDIT_SPLIT_KEYS |
-           (unsigned)(blocks > INT_MAX) << AUDIT_LAUNCHES | (unsigned)(written > scratch) << AUDIT_SCRATCH_SIZE |
-           (unsigned)(scratch > LS_SPLIT_SCRATCH) << AUDIT_SCRATCH_LIMIT;
+           (unsigned)(blocks > INT_MAX) << AUDIT_LAUNCHES | (unsigned)!is_roomy << AUDIT_SCRATCH_SIZE |
+           (unsigned)(scratch - packed > LS_SPLIT_SCRATCH || packed > LS_PACKED_SCRATCH) << AUDIT_SCRATCH_LIMIT;
+}
+
+/* A context is made with the whole cache, but not always with the most queries for a head. */
+static int64_t reserved_for(const struct audit *audit, const struct ls_target *target, struct ls_attention_args args) {
+    args.q.ne[1] = 1;
+    return ls_max(audit->plant == AUDIT_CACHE_RESERVED ? 0 : ls_attention_reserve(target, &args), LS_SPLIT_SCRATCH);
 }
 
 static void audit_plan(struct audit *audit, struct usage *usage, struct ls_target target,
@@ -94,7 +106,8 @@ static void audit_plan(struct audit *audit, struct usage *usage, struct ls_targe
     args.k.data = args.v.data = cache + shape.offset;
     int64_t scratch = ls_tile_attention(&target, &args);
     spoil_attention(audit->plant, &args, &scratch);
-    const unsigned faults = attention_faults(target.table, &args, scratch);
+    const unsigned faults = attention_faults(target.table, &args, scratch) |
+                            (unsigned)(scratch > reserved_for(audit, &target, args)) << AUDIT_CACHE_RESERVED;
     for (int check = 0; faults >> check; check++) {
         if (faults >> check & 1) {
             audit_fail(audit, check,
@@ -112,6 +125,7 @@ static void audit_plan(struct audit *audit, struct usage *usage, struct ls_targe
     usage->attention_rows[args.tile][args.splits > 1]++;
     usage->largest_attention_scratch = ls_max(usage->largest_attention_scratch, scratch);
     usage->in_several_launches += args.tiles_per_launch < ls_attention_tiles(&args, attention_rows[args.tile].rows);
+    usage->in_several_passes += args.heads < shape.kv_heads * shape.streams;
     if (target.table == LS_TABLE_sm_90 && target.processors == H100_PROCESSORS && args.splits <= H100_PROCESSORS) {
         usage->split_counts[args.splits] = true;
     }

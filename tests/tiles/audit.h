@@ -11,6 +11,7 @@
     X(LAUNCHES, "launches")                                                                                            \
     X(SCRATCH_SIZE, "scratch-size")                                                                                    \
     X(SCRATCH_LIMIT, "scratch-limit")                                                                                  \
+    X(CACHE_RESERVED, "cache-reserved")                                                                                \
     X(TOKENS, "tokens")                                                                                                \
     X(ACTIVATION_PADDING, "activation-padding")                                                                        \
     X(EXPERT_ID_PADDING, "expert-id-padding")                                                                          \
@@ -31,7 +32,7 @@ enum { H100_PROCESSORS = 132, CACHE_ALIGNMENT = 16, MOST_TABLE_ROWS = 6 };
 struct usage {
     int64_t plans, matmul_plans, largest_attention_scratch;
     int64_t attention_rows[LS_ALL_ATTENTION_TILES][2], matmul_rows[LS_TABLE_COUNT][MOST_TABLE_ROWS][2];
-    int64_t in_several_launches;
+    int64_t in_several_launches, in_several_passes;
     bool split_counts[H100_PROCESSORS + 1];
 };
 

@@ -55,6 +55,9 @@ static void judge_splits(struct audit *audit, const struct usage *swept, const s
     if (swept->in_several_launches && !tested->in_several_launches) {
         audit_fail(audit, AUDIT_SPLITS_TESTED, "no case is large enough to take several launches");
     }
+    if (swept->in_several_passes && !tested->in_several_passes) {
+        audit_fail(audit, AUDIT_SPLITS_TESTED, "no case has a cache that is packed in several passes");
+    }
 }
 
 int main(int argc, char **argv) {
