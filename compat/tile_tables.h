@@ -63,7 +63,7 @@ enum {
     LS_READ_ON = 4,             /* a decoder may read a word past its chunk */
     LS_PANEL_ROW = 128,         /* a quarter of a chunk of one token */
     LS_PANEL_ALIGNMENT = 1024,
-    LS_PANELS = 8,              /* in a wide block */
+    LS_MOST_PANELS = 16,
     LS_STATIC_SHARED = 1 << 10, /* for barriers */
     LS_NARROW_STATIC_SHARED = 9 << 10,
     LS_NARROW_ROOM = 150 << 10,    /* for the blocks of a processor, which leave room for the small kernel after them */
@@ -117,10 +117,11 @@ LS_CONSTANT_FN struct ls_tile_needs ls_needs_of(struct ls_tile tile, int shared,
     const int room = (tile.kernel == LS_NARROW ? LS_NARROW_ROOM / ls_narrow_blocks(pieces) : share - LS_STATIC_SHARED) -
                      slack - ls_book_bytes(book);
     const int stage = tile.rows * pitch;
-    const int fitting = (room - LS_PANELS * panel) / stage; // NOLINT(clang-analyzer-core.DivideZero)
+    const int fitting = (room - LS_MOST_PANELS / 2 * panel) / stage; // NOLINT(clang-analyzer-core.DivideZero)
     const int fewest = tile.kernel == LS_WIDE ? 2 : 1;
     const int stages = fitting < fewest ? fewest : fitting < tile.most_stages ? fitting : tile.most_stages;
-    const int panels = panel ? LS_PANELS : 0;
+    const int spare = panel ? (room - stages * stage) / panel : 0;
+    const int panels = spare < LS_MOST_PANELS ? spare : LS_MOST_PANELS;
     const int book_at = panels * panel + stages * stage;
     const int activation_padding = tile.kernel == LS_NARROW ? 0 : tile.tokens - 1;
     const int expert_id_padding = tile.kernel == LS_NARROW ? 0 : tile.tokens - 1;

@@ -50,6 +50,7 @@ enum {
     LS_MOST_TALL_KEY_SLOTS = 5,
     LS_TALL_VALUE_SLOTS = 3,
     LS_TALL_DIGIT_SLOTS = 4,
+    LS_TALL_BANDS = 512, /* of rows, in which the mask is surveyed */
     LS_TALL_OTHER_SHARED = 10 << 10,
 };
 
@@ -135,13 +136,14 @@ LS_FN struct ls_attention_layout ls_attention_layout_for(const struct ls_attenti
     return layout;
 }
 
-/* A packed tile is the panels of its keys, two words of notes for each key, and the strips of its values. In a tall
- * block's shared memory the queries come first, and a slot of keys has room for their notes. */
+/* A packed tile is the panels of its keys, two words of notes for each key, and the strips of its values. A head's tiles
+ * are followed by room for a survey of the mask: [band of rows][tile]. In a tall block's shared memory the queries come
+ * first, and a slot of keys has room for their notes. */
 struct ls_tall_layout {
-    int64_t head_bytes;
+    int64_t survey_at, head_bytes;
+    int tiles, bands, band_rows;
     int key_bytes, value_bytes, tile_bytes;
     int digits_at, values_at, keys_at, key_slots, bytes;
-    int group;
 };
 
 LS_FN struct ls_tall_layout ls_tall_layout_for(const struct ls_attention_args *args) {
@@ -149,7 +151,12 @@ LS_FN struct ls_tall_layout ls_tall_layout_for(const struct ls_attention_args *a
     layout.key_bytes = ls_panels_bytes(&args->k, LS_TALL_KEYS);
     layout.value_bytes = ls_panels_bytes(&args->v, LS_TALL_KEYS);
     layout.tile_bytes = layout.key_bytes + LS_TALL_KEYS * 2 * (int)sizeof(int32_t) + layout.value_bytes;
-    layout.head_bytes = ls_ceil_div(args->k.ne[1], LS_TALL_KEYS) * layout.tile_bytes;
+    layout.tiles = (int)ls_ceil_div(args->k.ne[1], LS_TALL_KEYS);
+    layout.survey_at = (int64_t)layout.tiles * layout.tile_bytes;
+    layout.head_bytes = layout.survey_at + (int64_t)layout.tiles * LS_TALL_BANDS;
+    layout.band_rows =
+        (int)ls_max(ls_ceil_div(ls_attention_rows(args), LS_TALL_ROWS * LS_TALL_BANDS), 1) * LS_TALL_ROWS;
+    layout.bands = (int)ls_ceil_div(ls_attention_rows(args), layout.band_rows);
     layout.digits_at = ls_panels_bytes(&args->k, LS_TALL_ROWS);
     layout.values_at = layout.digits_at + LS_TALL_DIGIT_SLOTS * LS_DIGITS * LS_TALL_ROWS * LS_TALL_KEYS;
     layout.keys_at = layout.values_at + LS_TALL_VALUE_SLOTS * layout.value_bytes;
@@ -157,7 +164,6 @@ LS_FN struct ls_tall_layout ls_tall_layout_for(const struct ls_attention_args *a
     const int fitting = (LS_SHARED_MEMORY - LS_TALL_OTHER_SHARED - layout.keys_at) / slot_bytes;
     layout.key_slots = (int)ls_min(ls_max(fitting, 3), LS_MOST_TALL_KEY_SLOTS);
     layout.bytes = layout.keys_at + layout.key_slots * slot_bytes;
-    layout.group = ls_attention_group(args);
     return layout;
 }
 

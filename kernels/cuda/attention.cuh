@@ -23,6 +23,17 @@ DEVICE char *split_at(const ls_attention_args &args, const ticket &job, int64_t 
     return job.scratch + (row * args.splits + split) * ls_split_bytes(&args);
 }
 
+/* What the mask says of a tile of keys, for a band of rows. Uneven is a mask that is not all zeros, or the cache's end. */
+enum tile_survey : uint8_t { TILE_HIDDEN, TILE_EVEN, TILE_UNEVEN };
+
+/* A stream's survey lies with the first of its heads that is in the pass. */
+DEVICE tile_survey *survey_of(const ls_attention_args &args, const ls_tall_layout &layout, const ticket &job,
+                              int stream, int band) {
+    const int head = max(stream * static_cast<int>(args.k.ne[2]) - args.first_head, 0);
+    return reinterpret_cast<tile_survey *>(job.scratch + args.packed_at + head * layout.head_bytes + layout.survey_at) +
+           band * layout.tiles;
+}
+
 DEVICE void store_split_sums(bool exists, char *record, int value, const int32_t *digits) {
     store_if(exists, record + (static_cast<int>(sizeof(ls_split_record)) + value * LS_UNIT),
              make_uint4(digits[0], digits[1], digits[2], digits[3]));

@@ -1,9 +1,8 @@
-/* The two warpgroups that load for an attention block that is not tall. Together they read the mask and skip the tiles
- * that no row can see. One brings the others' keys as f16, and one their values, with the exponent of each key's. */
+/* The two warpgroups that feed an attention block. Together they read the mask and skip the tiles that no row can see.
+ * One brings the others' keys as f16, and one their values, with the exponent of each key's. */
 #ifndef LS_CUDA_ATTENTION_LOADER_CUH
 #define LS_CUDA_ATTENTION_LOADER_CUH
 
-#include "kernels/cuda/attention_survey.cuh"
 #include "kernels/cuda/attention_values.cuh"
 
 /* A block's turns are the tiles split, split + splits, ..., so that visible keys spread evenly over the splits. */
@@ -26,15 +25,48 @@ template <int ROWS, int KEYS> struct attention_loader {
         return split + turn * args.splits;
     }
 
+    /* A thread looks at 8 keys. Where heads share a mask, one row of each token stands for all. */
     METHOD void survey() {
+        constexpr uint32_t HIDDEN = LS_F16_MINUS_INFINITY * BOTH;
+        const ls_view &mask = args.mask;
+        const int stride = mask.ne[2] == 1 ? layout.group : 1;
         const int turn = thread() / TILE_UNITS;
         const int key = tile_of(surveyed + turn) * KEYS + thread() % TILE_UNITS * UNIT_ELEMENTS;
-        const mask_survey<(ROWS < 32 ? 2 : 4), 1> unit(args, layout.group, shared.masks, rows, 0,
-                                                       turn < SURVEY_TURNS ? key : static_cast<int>(args.k.ne[1]),
-                                                       ROWS < 32 ? 0 : SURVEY_TURNS * KEYS * args.splits);
+        const int count = turn < SURVEY_TURNS ? min(static_cast<int>(args.k.ne[1]) - key, UNIT_ELEMENTS) : 0;
+        const bool is_aligned = (low_bits(mask.data, 15) | mask.nb[1] | mask.nb[2] | mask.nb[3]) % UNIT == 0;
+        uint32_t seen = !mask.data && count > 0;
+        uint32_t set = count < UNIT_ELEMENTS;
+        if (mask.data && is_aligned && count == UNIT_ELEMENTS) {
+            constexpr int BATCH = ROWS < 32 ? 2 : 4; /* loads in flight */
+            const int ahead = SURVEY_TURNS * KEYS * args.splits;
+            const bool is_followed = key + ahead < static_cast<int>(args.k.ne[1]);
+#pragma unroll 1
+            for (int row = 0; row < rows + stride - 1; row += BATCH * stride) {
+#pragma unroll
+                for (int i = 0; i < BATCH; i++) {
+                    const uint4 m =
+                        *reinterpret_cast<const uint4 *>(shared.masks[min(row + i * stride, rows - 1)] + key);
+                    if (ROWS >= 32 && is_followed) {
+                        prefetch_line(shared.masks[min(row + i * stride, rows - 1)] + key + ahead);
+                    }
+                    seen |= (m.x ^ HIDDEN) | (m.y ^ HIDDEN) | (m.z ^ HIDDEN) | (m.w ^ HIDDEN);
+                    set |= m.x | m.y | m.z | m.w;
+                }
+            }
+        } else if (mask.data && count > 0) {
+#pragma unroll 1
+            for (int row = 0; row < rows + stride - 1; row += stride) {
+#pragma unroll 1
+                for (int i = 0; i < count; i++) {
+                    const uint32_t m = shared.masks[min(row, rows - 1)][key + i];
+                    seen |= m ^ LS_F16_MINUS_INFINITY;
+                    set |= m;
+                }
+            }
+        }
         const uint32_t bit = turn < SURVEY_TURNS ? 1U << turn : 0;
         uint2(&findings)[LOADERS / WARP] = shared.surveys[surveyed / SURVEY_TURNS % 2];
-        const uint2 of_warp = unit.of_warp(bit);
+        const uint2 of_warp = {__reduce_or_sync(ALL_LANES, seen ? bit : 0), __reduce_or_sync(ALL_LANES, set ? bit : 0)};
         if (lane_index() == 0) {
             findings[thread() / WARP] = of_warp;
         }

@@ -16,16 +16,29 @@ struct row_splits {
         return reinterpret_cast<const ls_split_record *>(first + min(split, count - 1) * pitch);
     }
 
-    /* By a warp. */
-    METHOD ls_row_sums merge_records(float sink) const {
+    /* By a warp, which calls meanwhile() while the first records travel. */
+    template <typename Work> METHOD ls_row_sums merge_records(const ls_attention_args &args, Work meanwhile) const {
+        uint4 ends[2] = {}; /* the second halves of two records */
+        const auto load = [&](int split) {
+            load_if(true, &record(split)->weight_top, ends[0]);
+            load_if(true, &record(split + WARP)->weight_top, ends[1]);
+        };
+        load(lane_index());
+        meanwhile();
         ls_row_sums sums = {0, LS_NO_TOP, LS_NO_TOP, false};
 #pragma unroll 1
-        for (int split = lane_index(); split < count; split += 2 * WARP) {
-            const ls_split_record *two[] = {record(split), record(split + WARP)};
-            sums.weight_top = max(sums.weight_top, max(two[0]->weight_top, two[1]->weight_top));
-            sums.value_top = max(sums.value_top, max(two[0]->value_top, two[1]->value_top));
-            sums.spoiled |= (two[0]->spoiled | two[1]->spoiled) != 0;
+        for (int first = 2 * WARP;; load(first + lane_index()), first += 2 * WARP) {
+#pragma unroll
+            for (const uint4 &end : ends) {
+                sums.weight_top = max(sums.weight_top, static_cast<int>(end.x));
+                sums.value_top = max(sums.value_top, static_cast<int>(end.y));
+                sums.spoiled |= end.z != 0;
+            }
+            if (first >= count) {
+                break;
+            }
         }
+        const float sink = ls_sink_score(&args, static_cast<int>(ends[0].w));
         sums = {0, largest_in_warp(sums.weight_top), largest_in_warp(sums.value_top),
                 __any_sync(ALL_LANES, sums.spoiled) != 0};
         ls_sink_raise(&sums, sink);
@@ -62,10 +75,11 @@ struct split_batch {
     }
 };
 
+/* The counts are given as their logarithms, so that no division comes before the first load. */
 struct merge_layout {
-    int tile_rows, first_tile;
-    int rows, row_items; /* of the launch */
-    int shares;          /* warps for each item, a power of two */
+    int first_tile, rows;         /* of the launch */
+    int last_rows;                /* in each head's last tile, which comes first */
+    int tile_rows, items, shares; /* items of a row, and warps for each */
 };
 
 static __global__ void __launch_bounds__(WARPS *WARP)
@@ -73,43 +87,54 @@ static __global__ void __launch_bounds__(WARPS *WARP)
     __shared__ int64_t numerators[WARPS][WARP];
     admit_next_kernel();
     const int warp = warp_index();
-    const int share = warp & (layout.shares - 1);
-    const unsigned item = (blockIdx.x * WARPS + warp) / layout.shares;
-    const int number = static_cast<int>(item / layout.row_items);
-    const int value = static_cast<int>(item % layout.row_items) * WARP + lane_index();
+    const int shares = 1 << layout.shares;
+    const int share = warp & (shares - 1);
+    const int item = (static_cast<int>(blockIdx.x) * WARPS + warp) >> layout.shares;
+    const int number = item >> layout.items;
+    const int value = (item - (number << layout.items)) * WARP + lane_index();
     const int size = static_cast<int>(args.v.ne[0]);
-    const ls_query_tile tile = ls_query_tile_at(&args, layout.tile_rows, layout.first_tile + number / layout.tile_rows);
-    const int row = number % layout.tile_rows;
-    const bool exists = number < layout.rows && tile.first_row + row < ls_attention_rows(&args);
-    const ls_query query = ls_query_at(&args, tile, exists ? row : -tile.first_row);
+    const int tile = layout.first_tile + (number >> layout.tile_rows);
+    const int row = number & ((1 << layout.tile_rows) - 1);
+    const bool exists = number < layout.rows && (tile >= args.heads || row < layout.last_rows);
     const row_splits splits = {split_at(args, job, number, 0), static_cast<int>(ls_split_bytes(&args)), args.splits};
     await_earlier_kernels(job);
     int64_t numerator = 0;
     float factor = 0.0F;
+    float *dst = nullptr;
     if (exists) {
-        split_batch batch(splits, share, layout.shares, min(value, size - 1));
-        const ls_row_sums sums = splits.merge_records(ls_sink_score(&args, query.head));
+        split_batch batch(splits, share, shares, min(value, size - 1));
+        const ls_row_sums sums = splits.merge_records(
+            args, [&] { dst = ls_query_at(&args, ls_query_tile_at(&args, 1 << layout.tile_rows, tile), row).dst; });
 #pragma unroll 1
-        for (int first = share; first < splits.count;) {
-            numerator += batch.joined(splits, first, layout.shares, sums.value_top);
-            first += BATCH * layout.shares;
-            batch = split_batch(splits, first, layout.shares, min(value, size - 1));
+        for (int first = share;; batch = split_batch(splits, first, shares, min(value, size - 1))) {
+            numerator += batch.joined(splits, first, shares, sums.value_top);
+            first += BATCH * shares;
+            if (first >= splits.count) {
+                break;
+            }
         }
         factor = ls_result_factor(&sums);
     }
     numerators[warp][lane_index()] = numerator;
     __syncthreads();
-    for (int other = 1; share == 0 && other < layout.shares; other++) {
+#pragma unroll 1
+    for (int other = 1; share == 0 && other < shares; other++) {
         numerator += numerators[warp + other][lane_index()];
     }
-    store_if(exists && share == 0 && value < size, query.dst + value, ls_attention_result(numerator, factor));
+    store_if(exists && share == 0 && value < size, dst + value, ls_attention_result(numerator, factor));
+}
+
+static int log2_above(int64_t count) {
+    return count > 1 ? 64 - __builtin_clzll(count - 1) : 0;
 }
 
 int launch_attention_merge(const ls_attention_args &args, const ls_launch *how, int rows, int first, int count) {
-    merge_layout layout = {rows, first, count * rows, static_cast<int>(ls_ceil_div(args.v.ne[0], WARP)), 1};
-    while (layout.shares < WARPS && layout.shares * BATCH < args.splits) {
-        layout.shares *= 2;
-    }
-    const int64_t warps = static_cast<int64_t>(layout.rows) * layout.row_items * layout.shares;
+    const merge_layout layout = {first,
+                                 count * rows,
+                                 (ls_attention_rows(&args) - 1) % rows + 1,
+                                 log2_above(rows),
+                                 log2_above(ls_ceil_div(args.v.ne[0], WARP)),
+                                 log2_above(ls_min(ls_ceil_div(args.splits, BATCH), WARPS))};
+    const int64_t warps = static_cast<int64_t>(layout.rows) << (layout.items + layout.shares);
     return launch<merge_kernel>(how, {ls_ceil_div(warps, WARPS), WARPS * WARP}, args, layout);
 }

@@ -59,10 +59,10 @@ DEVICE void transpose_bytes(uint32_t (&word)[4]) {
 
 /* Moves sums down by one position for each 8 levels that their top has risen. */
 DEVICE void lower_digits(int32_t &d0, int32_t &d1, int32_t &d2, int32_t &d3, uint32_t rise) {
-    d0 = rise == 0 ? d0 : rise == 8 ? d1 : rise == 16 ? d2 : rise == 24 ? d3 : 0;
-    d1 = rise == 0 ? d1 : rise == 8 ? d2 : rise == 16 ? d3 : 0;
-    d2 = rise == 0 ? d2 : rise == 8 ? d3 : 0;
-    d3 = rise == 0 ? d3 : 0;
+    const bool two = rise & 16, one = rise & 8, all = rise >= 32;
+    d0 = two ? d2 : d0, d1 = two ? d3 : d1, d2 = two ? 0 : d2, d3 = two ? 0 : d3;
+    d0 = one ? d1 : d0, d1 = one ? d2 : d1, d2 = one ? d3 : d2, d3 = one ? 0 : d3;
+    d0 = all ? 0 : d0, d1 = all ? 0 : d1, d2 = all ? 0 : d2, d3 = all ? 0 : d3;
 }
 
 /* A slot of digits has a strip for each 16 keys: every row's lowest bytes, then their next, and so on. The keys are in

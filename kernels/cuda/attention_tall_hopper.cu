@@ -1,9 +1,8 @@
 /* attention for 64 rows at a time, from the packed cache.
- * Split   a block takes a tile of query rows and every splits-th tile of keys. All its warps first read the mask, and
- *         list the tiles that some row can see. Two warpgroups then take turns at scoring those, and two more sum.
+ * Split   a block takes a tile of query rows and every splits-th tile of keys. It first lists those that some row can
+ *         see. Two warpgroups then take turns at scoring them, and two more sum.
  * Bound   by the tensor cores and the weights' own arithmetic. With few keys, by cold code, so it is kept short. */
 #include "kernels/cuda/attention.cuh"
-#include "kernels/cuda/attention_survey.cuh"
 #include "kernels/cuda/attention_tall_scores.cuh"
 #include "kernels/cuda/attention_tall_sums.cuh"
 #include "kernels/cuda/rows.cuh"
@@ -51,10 +50,10 @@ struct query_units {
 };
 
 /* Reads no tensor. A row past the last repeats it, and is not stored. Returns this thread's query. */
-DEVICE const float *describe_rows(const tall_block &block, ls_query_tile tile, int rows) {
+DEVICE const float *describe_rows(const tall_block &block, int rows) {
     tall_shared &shared = block.shared;
     const int row = static_cast<int>(threadIdx.x) / PANEL_UNITS;
-    const ls_query query = ls_query_at(&block.args, tile, min(row, rows - 1));
+    const ls_query query = ls_query_at(&block.args, block.queries, min(row, rows - 1));
     if (threadIdx.x % PANEL_UNITS == 0) {
         shared.records[row] = {{}, LS_NO_TOP, LS_NO_TOP, 0, query.head};
         shared.tops[block.digit_slot(-1)][row] = {LS_NO_TOP, LS_NO_TOP};
@@ -65,28 +64,22 @@ DEVICE const float *describe_rows(const tall_block &block, ls_query_tile tile, i
     return query.q;
 }
 
-/* A warp for each tile. The first that are listed are sent for at once. */
-DEVICE void list_tiles(const tall_block &block, int rows, int split) {
-    const ls_attention_args &args = block.args;
-    constexpr int UNITS = KEYS / UNIT_ELEMENTS;
-#pragma unroll 1
-    for (int tile = split + warp_index() * args.splits; tile * KEYS < static_cast<int>(args.k.ne[1]);
-         tile += THREADS / WARP * args.splits) {
-        const uint2 found =
-            mask_survey<4, WARP / UNITS>(args, block.layout.group, block.shared.masks, rows, lane_index() / UNITS,
-                                         tile * KEYS + lane_index() % UNITS * UNIT_ELEMENTS, 0)
-                .of_warp(1);
-        if (found.x && lane_index() == 0) {
-            const int turn = atomicAdd(&block.shared.count, 1);
-            const int listed = tile * 2 + static_cast<int>(found.y);
-            block.shared.tiles[turn] = listed;
-            if (turn < block.layout.key_slots) {
-                block.bring_keys(listed, turn);
-            }
-            if (turn < LS_TALL_VALUE_SLOTS) {
-                block.bring_values(listed, turn);
-            }
-        }
+/* A thread for each tile. The first that are listed are sent for at once. */
+DEVICE void list_tile(const tall_block &block, const tile_survey *surveys, int split) {
+    static_assert(THREADS * KEYS >= LS_ATTENTION_SPLIT_KEYS, "no split has more tiles");
+    const int tile = split + static_cast<int>(threadIdx.x) * block.args.splits;
+    const tile_survey found = tile < block.layout.tiles ? surveys[tile] : TILE_HIDDEN;
+    if (found == TILE_HIDDEN) {
+        return;
+    }
+    const int turn = atomicAdd(&block.shared.count, 1);
+    const int listed = tile * 2 + (found == TILE_UNEVEN);
+    block.shared.tiles[turn] = listed;
+    if (turn < block.layout.key_slots) {
+        block.bring_keys(listed, turn);
+    }
+    if (turn < LS_TALL_VALUE_SLOTS) {
+        block.bring_values(listed, turn);
     }
 }
 
@@ -121,7 +114,8 @@ DEVICE void store_sums(const tall_block &block, const tall_summer &summer, int r
 
 static __global__ void __launch_bounds__(THREADS, 1)
     tall_kernel(ticket job, const __grid_constant__ ls_attention_args args,
-                const __grid_constant__ ls_tall_layout layout, int first_tile) {
+                const __grid_constant__ ls_tall_layout layout, const __grid_constant__ key_boxes boxes,
+                int first_tile) {
     extern __shared__ __align__(16) char unaligned[];
     __shared__ tall_shared shared;
     admit_next_kernel();
@@ -130,14 +124,24 @@ static __global__ void __launch_bounds__(THREADS, 1)
     const ls_query_tile tile = ls_query_tile_at(&args, ROWS, first_tile + number);
     const int rows = min(ls_attention_rows(&args) - tile.first_row, ROWS);
     const int64_t head = tile.stream * args.k.ne[2] + tile.kv_head - args.first_head;
-    const tall_block block = {args, layout, shared, align_to_panel(unaligned),
+    char *memory = align_to_panel(unaligned);
+    /* Through a shuffle, or the assembler works the address out again at each use. */
+    const tall_block block = {args,
+                              layout,
+                              boxes,
+                              tile,
+                              shared,
+                              memory,
+                              __shfl_sync(ALL_LANES, shared_address(memory), 0),
                               job.scratch + args.packed_at + head * layout.head_bytes};
     const int summers = layout.value_bytes / (KEYS * PANEL_ROW) * WARPGROUP; /* those that have values */
-    const float *query = describe_rows(block, tile, rows);
+    const float *query = describe_rows(block, rows);
+    const tile_survey *surveys = survey_of(args, layout, job, tile.stream, tile.first_row / layout.band_rows);
     shared.keys.init(1, 1);
     shared.values.init(1, 1);
     shared.digits.init(WARPGROUP, summers);
     shared.risen.init(WARPGROUP, 1);
+    shared.closed.init(SCORERS, 1);
     if (threadIdx.x == 0) {
         shared.count = 0;
     }
@@ -147,7 +151,7 @@ static __global__ void __launch_bounds__(THREADS, 1)
     query_units units;
     const int size = static_cast<int>(args.k.ne[0]);
     is_in_runs(args.q) ? units.load<true>(query, size) : units.load<false>(query, size);
-    list_tiles(block, rows, split);
+    list_tile(block, surveys, split);
     units.convert(block);
     publish_to_tensor_cores();
     __syncthreads();
@@ -157,12 +161,12 @@ static __global__ void __launch_bounds__(THREADS, 1)
         shrink_to_registers<SCORER_REGISTERS>();
         tall_scorer{block}.run(count);
         close_records(block, count, rows, split_at(args, job, number * ROWS, split), pitch);
-        sync_among<THREADS>(AMONG_SUMMERS);
+        arrive_if(true, shared_address(&shared.closed.filled));
     } else {
         grow_to_registers<SUMMER_REGISTERS>();
         tall_summer summer{block};
         summer.run(summer.warp * WARP < summers ? count : 0);
-        sync_among<THREADS>(AMONG_SUMMERS);
+        await_barrier(shared_address(&shared.closed.filled), 0);
         store_sums(block, summer, rows, split_at(args, job, number * ROWS, split), pitch);
     }
 }
@@ -170,5 +174,5 @@ static __global__ void __launch_bounds__(THREADS, 1)
 int launch_tall_attention(const ls_attention_args &args, const ls_launch *how, int first, int count) {
     const ls_tall_layout layout = ls_tall_layout_for(&args);
     const grid_shape shape = {static_cast<int64_t>(count) * args.splits, THREADS, PANEL_ALIGNMENT + layout.bytes};
-    return launch<tall_kernel>(how, shape, args, layout, first);
+    return launch<tall_kernel>(how, shape, args, layout, boxes_of(args.k), first);
 }

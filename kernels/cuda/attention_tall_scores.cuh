@@ -18,21 +18,21 @@ struct tall_scorer {
     bool usable[2] = {true, true};
 
     /* Queries and keys are filled up to whole panels with zeros, which change no sum. */
-    METHOD void multiply(uint32_t keys, float (&scores)[COUNT]) const {
-        uint64_t a = panel_descriptor(shared_address(block.memory));
-        uint64_t b = panel_descriptor(keys);
+    METHOD void start_products(int keys, float (&scores)[COUNT]) const {
         static_assert(ROWS == KEYS, "their panels have one size");
+        uint64_t a = panel_descriptor(block.address);
+        uint64_t b = panel_descriptor(block.address + keys);
+        int at = 0;
 #pragma unroll 1
-        for (int at = 0; at < block.layout.key_bytes; at += KEYS * PANEL_ROW) {
+        do {
             begin_products();
 #pragma unroll
             for (int unit = 0; unit < PANEL_UNITS; unit += 2) {
-                wgmma_panels(scores, a + at / UNIT + unit, b + at / UNIT + unit, at || unit);
+                wgmma_panels(scores, a + unit, b + unit, at || unit);
             }
             commit_products();
-        }
-        await_products<0>();
-        pin(scores);
+            a += KEYS * PANEL_ROW / UNIT, b += KEYS * PANEL_ROW / UNIT, at += KEYS * PANEL_ROW;
+        } while (at < block.layout.key_bytes);
     }
 
     METHOD float2 poisons_of(const key_notes<KEYS> &notes, int pair) const {
@@ -100,7 +100,7 @@ struct tall_scorer {
         listed & 1 ? finish_uneven(notes, factors, listed >> 1, scores) : finish_even(notes, factors, scores);
     }
 
-    /* The highest level in each row, and the same with the values' exponents. */
+    /* The thread's highest level in each row, and the same with the values' exponents. */
     METHOD void find_peaks(const key_notes<KEYS> &notes, const float (&scores)[COUNT], int2 (&peaks)[2]) const {
         /* Not the constant, or the assembler would keep each level for the weights, and run out of registers. */
         const float rounder = ls_from_bits(LS_ROUNDER_BITS + (block.args.splits >> 31));
@@ -114,67 +114,114 @@ struct tall_scorer {
         }
 #pragma unroll
         for (int2 &peak : peaks) {
-            peak = {largest_of_lanes<4>(peak.x) - LS_ROUNDER_BITS, largest_of_lanes<4>(peak.y) - LS_ROUNDER_BITS};
+            peak = {peak.x - LS_ROUNDER_BITS, peak.y - LS_ROUNDER_BITS};
         }
     }
 
     /* Before the first turn they are LS_NO_TOP. */
-    METHOD const int2 *await_tops(int turn) const {
+    METHOD void await_tops(int turn, int2 (&tops)[2]) const {
         await_barrier(shared_address(&shared.risen.filled[turn & 1]), turn >> 1 & 1);
-        return shared.tops[block.digit_slot(turn)] + first_row;
+        tops[0] = shared.tops[block.digit_slot(turn)][first_row];
+        tops[1] = shared.tops[block.digit_slot(turn)][first_row + 8];
     }
 
-    /* Tops rise in the order of the turns, so that sums only ever move down. */
-    METHOD void raise_tops(int turn, const int2 (&peaks)[2]) {
-        const int2 *earlier = await_tops(turn - 1);
+    /* Tops rise in the order of the turns, so that sums only ever move down. Those without a top yet are zeros. */
+    METHOD void raise_tops(int turn, const int2 (&earlier)[2], const int2 (&peaks)[2]) {
+        bool changes = false;
 #pragma unroll
         for (int r = 0; r < 2; r++) {
-            rows[r].follow({max(earlier[r * 8].x, ls_top(peaks[r].x)), max(earlier[r * 8].y, ls_top(peaks[r].y))});
-            if (first_key == 0) {
-                shared.tops[block.digit_slot(turn)][first_row + r * 8] = rows[r].tops;
+            changes |=
+                (max(earlier[r].x, peaks[r].x) > rows[r].tops.x) | (max(earlier[r].y, peaks[r].y) > rows[r].tops.y);
+        }
+        uint32_t rises[2] = {};
+        if (__builtin_expect(__any_sync(ALL_LANES, changes), 0)) {
+#pragma unroll
+            for (int r = 0; r < 2; r++) {
+                rows[r].follow({max(earlier[r].x, ls_top(largest_of_lanes<4>(peaks[r].x))),
+                                max(earlier[r].y, ls_top(largest_of_lanes<4>(peaks[r].y)))});
+                const uint32_t rise = rows[r].tops.y - earlier[r].y;
+                rises[r] = earlier[r].y == LS_NO_TOP ? 0 : min(rise / 8, LS_DIGITS);
             }
+        }
+#pragma unroll
+        for (int r = 0; r < 2 && first_key == 0; r++) {
+            shared.tops[block.digit_slot(turn)][first_row + r * 8] = rows[r].tops;
+            shared.rises[block.digit_slot(turn)][first_row + r * 8] = static_cast<uint8_t>(rises[r]);
         }
         arrive_if(true, shared_address(&shared.risen.filled[turn & 1]));
     }
 
-    METHOD void write_weights(const key_notes<KEYS> &notes, const float (&scores)[COUNT], uint32_t digits) {
-        const uint32_t place = digits + digit_offset<ROWS>((first_row & -16) + lane_index() % 8, lane_index() / 8, 0);
+    /* Of the pairs from FIRST to END, whose scores begin at `scores`. */
+    template <int FIRST, int END>
+    METHOD void write_weights(const key_notes<KEYS> &notes, const float *scores, int turn) {
+        const uint32_t place =
+            block.digits_at(turn) + digit_offset<ROWS>((first_row & -16) + lane_index() % 8, lane_index() / 8, 0);
 #pragma unroll
-        for (int pair = 0; pair < PAIRS; pair += 2) {
+        for (int pair = FIRST; pair < END; pair += 2, scores += 8) {
             const int2 exponents[2] = {exponents_of(notes, pair), exponents_of(notes, pair + 1)};
-            rows[0].write(scores + pair * 4, exponents, place + digit_offset<ROWS>(0, 0, pair * 8));
-            rows[1].write(scores + pair * 4 + 2, exponents, place + digit_offset<ROWS>(8, 0, pair * 8));
+            rows[0].write(scores, exponents, place + digit_offset<ROWS>(0, 0, pair * 8));
+            rows[1].write(scores + 2, exponents, place + digit_offset<ROWS>(8, 0, pair * 8));
         }
-        rows[0].end_tile();
-        rows[1].end_tile();
     }
 
-    /* Leaves the rows' records complete, once the other warpgroup has done the same. */
-    METHOD void run(int count) {
+    /* The next tile is multiplied while the last of this one's weights are written. After the last tile it multiplies the
+     * queries by themselves, since a branch would make the assembler wait for each product. */
+    METHOD void walk(int count) {
+        constexpr int LATE_PAIRS = PAIRS / 2;
         ring_cursor<LS_MOST_TALL_KEY_SLOTS> keys(shared.keys, block.layout.key_slots);
         keys.slot = warp_index() / 4;
+        int turn = keys.slot;
         float scores[COUNT] = {};
+        keys.await_filled();
+        start_products(block.keys_at(keys.slot), scores);
+        await_products<0>();
 #pragma unroll 1
-        for (int turn = keys.slot; turn < count; turn += 2, keys.advance(), keys.advance()) {
-            const char *panels = block.keys_at(keys.slot);
-            const auto &notes = *reinterpret_cast<const key_notes<KEYS> *>(panels + block.layout.key_bytes);
-            const int listed = shared.tiles[turn];
+        do {
+            const auto &notes = *reinterpret_cast<const key_notes<KEYS> *>(block.memory + block.keys_at(keys.slot) +
+                                                                           block.layout.key_bytes);
+            int2 earlier[2];
             int2 peaks[2];
-            keys.await_filled();
-            multiply(shared_address(panels), scores);
-            finish(notes, listed, scores);
-            find_peaks(notes, scores, peaks);
+            pin(scores);
+            finish(notes, shared.tiles[turn], scores);
             block.digit_ring(turn).await_emptied();
-            raise_tops(turn, peaks);
-            write_weights(notes, scores, block.digits_at(turn));
+            await_tops(turn - 1, earlier);
+            find_peaks(notes, scores, peaks);
+            raise_tops(turn, earlier, peaks);
+            write_weights<0, PAIRS - LATE_PAIRS>(notes, scores, turn);
+            float late[LATE_PAIRS * 4]; /* an addition, since a plain copy would share the products' registers */
+#pragma unroll
+            for (int i = 0; i < LATE_PAIRS * 4; i++) {
+                asm volatile("add.f32 %0, %1, 0f00000000;" : "=f"(late[i]) : "f"(scores[COUNT - LATE_PAIRS * 4 + i]));
+            }
+            keys.advance();
+            keys.advance();
+            if (turn + 2 < count) {
+                keys.await_filled();
+            }
+            pin(scores);
+            start_products(turn + 2 < count ? block.keys_at(keys.slot) : 0, scores);
+            pin(late);
+            write_weights<PAIRS - LATE_PAIRS, PAIRS>(notes, late, turn);
+            rows[0].end_tile();
+            rows[1].end_tile();
             publish_to_tensor_cores();
             arrive_if(true, block.digit_ring(turn).filled());
+            await_products<0>();
+            turn += 2;
+        } while (turn < count);
+    }
+
+    /* Leaves the rows' denominators complete, once the other warpgroup has done the same. */
+    METHOD void run(int count) {
+        if (warp_index() / 4 < count) {
+            walk(count);
         }
-        const int2 *tops = await_tops(count - 1);
+        int2 tops[2];
+        await_tops(count - 1, tops);
 #pragma unroll
         for (int r = 0; r < 2; r++) {
             ls_split_record &record = shared.records[first_row + r * 8];
-            rows[r].follow(tops[r * 8]);
+            rows[r].follow(tops[r]);
             rows[r].add_to(record);
             if (!usable[r]) {
                 atomicOr(&record.spoiled, 1);

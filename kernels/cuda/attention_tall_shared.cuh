@@ -3,6 +3,7 @@
 #define LS_CUDA_ATTENTION_TALL_SHARED_CUH
 
 #include "kernels/cuda/attention_shared.cuh"
+#include "kernels/cuda/key_boxes.cuh"
 
 constexpr int ROWS = LS_TALL_ROWS;
 constexpr int KEYS = LS_TALL_KEYS;
@@ -19,10 +20,12 @@ struct tall_shared {
     ring_barriers<LS_MOST_TALL_KEY_SLOTS> keys;
     ring_barriers<LS_TALL_VALUE_SLOTS> values;
     ring_barriers<LS_TALL_DIGIT_SLOTS> digits;
-    ring_barriers<2> risen; /* a scoring warpgroup has set the tops of its tile */
+    ring_barriers<2> risen;  /* a scoring warpgroup has set the tops of its tile */
+    ring_barriers<1> closed; /* the rows' records are complete */
     /* The visible tiles, in any order. Each is its number, times two, plus 1 if it is uneven. */
     int count, tiles[LS_ATTENTION_SPLIT_KEYS / KEYS];
-    int2 tops[LS_TALL_DIGIT_SLOTS][ROWS]; /* those that a slot's digits stand under */
+    int2 tops[LS_TALL_DIGIT_SLOTS][ROWS];                /* those that a slot's digits stand under */
+    alignas(2) uint8_t rises[LS_TALL_DIGIT_SLOTS][ROWS]; /* by how many positions the numerators move down first */
     ls_split_record records[ROWS];
     tall_result results[ROWS];
     const uint16_t *masks[ROWS];
@@ -33,8 +36,11 @@ static_assert(sizeof(tall_shared) + PANEL_ALIGNMENT <= LS_TALL_OTHER_SHARED, "th
 struct tall_block {
     const ls_attention_args &args;
     const ls_tall_layout &layout;
+    const key_boxes &boxes;
+    ls_query_tile queries;
     tall_shared &shared;
     char *memory;
+    uint32_t address;   /* of that */
     const char *packed; /* this block's head */
 
     static METHOD unsigned digit_slot(int turn) {
@@ -49,31 +55,40 @@ struct tall_block {
     }
 
     METHOD uint32_t digits_at(int turn) const {
-        return shared_address(memory) + layout.digits_at + digit_slot(turn) * DIGIT_BYTES;
+        return address + layout.digits_at + digit_slot(turn) * DIGIT_BYTES;
     }
 
-    METHOD char *keys_at(int slot) const {
-        return memory + layout.keys_at + slot * (layout.key_bytes + PANEL_ALIGNMENT);
+    METHOD int keys_at(int slot) const {
+        return layout.keys_at + slot * (layout.key_bytes + PANEL_ALIGNMENT);
     }
 
     METHOD uint32_t values_at(int slot) const {
-        return shared_address(memory) + layout.values_at + slot * layout.value_bytes;
+        return address + layout.values_at + slot * layout.value_bytes;
     }
 
-    METHOD void bring(uint32_t to, int listed, int at, int bytes, const uint64_t &barrier) const {
-        expect_bytes(shared_address(&barrier), bytes);
-        copy_bulk(to, packed + ((listed >> 1) * layout.tile_bytes + at), bytes, shared_address(&barrier));
+    METHOD const char *packed_tile(int listed) const {
+        return packed + (listed >> 1) * layout.tile_bytes;
     }
 
     /* By one thread. The notes come with the keys. */
     METHOD void bring_keys(int listed, int slot) const {
-        bring(shared_address(keys_at(slot)), listed, 0, layout.key_bytes + sizeof(key_notes<KEYS>),
-              shared.keys.filled[slot]);
+        const uint32_t to = address + keys_at(slot);
+        const uint32_t barrier = shared_address(&shared.keys.filled[slot]);
+        const int bytes = layout.key_bytes + sizeof(key_notes<KEYS>);
+        const int boxed = boxes.exist ? layout.key_bytes : 0;
+        expect_bytes(barrier, bytes);
+#pragma unroll 1
+        for (int at = 0; at < boxed; at += KEYS * PANEL_ROW) {
+            boxes.copy(to + at, at / KEYS / 2, (listed >> 1) * KEYS, queries, barrier);
+        }
+        copy_bulk(to + boxed, packed_tile(listed) + boxed, bytes - boxed, barrier);
     }
 
     METHOD void bring_values(int listed, int slot) const {
-        bring(values_at(slot), listed, layout.key_bytes + sizeof(key_notes<KEYS>), layout.value_bytes,
-              shared.values.filled[slot]);
+        const uint32_t barrier = shared_address(&shared.values.filled[slot]);
+        expect_bytes(barrier, layout.value_bytes);
+        copy_bulk(values_at(slot), packed_tile(listed) + (layout.tile_bytes - layout.value_bytes), layout.value_bytes,
+                  barrier);
     }
 };
 

@@ -12,22 +12,16 @@ struct tall_summer {
     int warp = warp_index() - SCORERS / WARP;
     int32_t sums[LS_DIGITS][ROWS / 2] = {};
 
-    /* By how many positions the sums of a row move down before this turn. Those that have no top yet are zeros. */
-    METHOD int rise_of(int turn, int row) const {
-        const int before = shared.tops[block.digit_slot(max(turn - 1, 0))][row].y;
-        const int top = shared.tops[block.digit_slot(turn)][row].y;
-        return before == LS_NO_TOP ? 0 : static_cast<int>(min(static_cast<unsigned>(top - before) / 8, LS_DIGITS));
-    }
-
-    /* Each lane gives the rises of two rows, 32 apart. */
-    METHOD void lower(int first_rise, int second_rise) {
+    /* Each lane gives the rises of two neighbouring rows, in its two low bytes. */
+    METHOD void lower(uint32_t two_rises) {
 #pragma unroll 1
-        for (; __any_sync(ALL_LANES, max(first_rise, second_rise) > 0); first_rise--, second_rise--) {
-            const uint32_t rising[2] = {__ballot_sync(ALL_LANES, first_rise > 0) >> lane_index() % 4 * 2,
-                                        __ballot_sync(ALL_LANES, second_rise > 0) >> lane_index() % 4 * 2};
+        for (uint32_t done = 0;
+             __builtin_expect(__any_sync(ALL_LANES, two_rises >> 8 > done || two_rises % 256 > done), 0); done++) {
+            const uint32_t rising[2] = {__ballot_sync(ALL_LANES, two_rises % 256 > done) >> lane_index() % 4,
+                                        __ballot_sync(ALL_LANES, two_rises >> 8 > done) >> lane_index() % 4};
 #pragma unroll
             for (int i = 0; i < ROWS / 2; i++) {
-                const bool rises = rising[i / 16] >> (i / 4 % 4 * 8 + i % 2) & 1;
+                const bool rises = rising[i % 2] >> i / 4 * 4 & 1;
 #pragma unroll
                 for (int digit = 0; digit < LS_DIGITS; digit++) {
                     sums[digit][i] = !rises ? sums[digit][i] : digit + 1 < LS_DIGITS ? sums[digit + 1][i] : 0;
@@ -74,15 +68,14 @@ struct tall_summer {
         for (int turn = 0; turn < count; turn++, keys.advance(), values.advance()) {
             values.await_filled();
             block.digit_ring(turn).await_filled();
-            const int rises[2] = {rise_of(turn, lane_index()), rise_of(turn, lane_index() + WARP)};
-            arrive_if(turn > 0, block.digit_ring(turn - 1).emptied());
-            lower(rises[0], rises[1]);
+            lower(reinterpret_cast<const uint16_t *>(shared.rises[block.digit_slot(turn)])[lane_index()]);
             start_products(block.values_at(values.slot), block.digits_at(turn));
             if (warp == 0) {
                 refill(turn, count, keys.slot, values.before().slot);
             }
             await_products<0>();
             pin(sums);
+            arrive_if(true, block.digit_ring(turn).emptied());
         }
     }
 

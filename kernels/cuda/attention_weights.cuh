@@ -12,10 +12,7 @@ struct row_weights {
     uint32_t pairs[2] = {}; /* of a tile: two digits in each, the higher from bit PAIR_BITS */
 
     METHOD void follow(int2 risen) {
-        if (risen.x != tops.x) {
-            const uint32_t rise = risen.x - tops.x;
-            lower_digits(digits[0], digits[1], digits[2], digits[3], rise);
-        }
+        lower_digits(digits[0], digits[1], digits[2], digits[3], risen.x - tops.x);
         tops = risen;
     }
 

@@ -322,7 +322,7 @@ DEVICE void finish(const ls_matmul_args &args, const ticket &job, const narrow_l
         }
         const slab_results<GROUPS * 4> results(args, job, slab(args, layout.tiles, tile.row_tile, SLAB_ROWS, 0),
                                                tile.cohort.first, real ? tile.cohort.count : 0);
-        const auto inputs = results.load(true);
+        const auto inputs = results.load();
         if (real) {
             handover.await_filled();
         }

@@ -13,7 +13,7 @@ static __global__ void adding_kernel(ticket job, const __grid_constant__ ls_matm
     const slab_results<4> results(args, job, rows, work.cohort.first + group * GROUP_TOKENS,
                                   work.cohort.count - group * GROUP_TOKENS);
     await_earlier_kernels(job);
-    const auto inputs = results.load(true);
+    const auto inputs = results.load();
     float total[4];
     add_pieces(total, work.sums_in_scratch(args, job, layout) + group * threads, groups * threads, layout.pieces);
     results.store(args.gate, total, inputs);

@@ -18,18 +18,8 @@
 constexpr int ROWS = 128;
 constexpr int SLABS = ROWS / SLAB_ROWS;
 constexpr int SUMMERS = SLABS * WARP;
-#ifndef XG
-#define XG 2
-#endif
-#ifndef XE
-#define XE 1
-#endif
-/* A panel is a quarter of a chunk of the tile's tokens. A chunk's panels come in bundles, each with its own ring. */
-constexpr int CHUNK_SLOTS = LS_PANELS / QUARTERS;
-constexpr int BUNDLES = XG;
-constexpr int BUNDLE = QUARTERS / BUNDLES;
-constexpr int NEXT_BUNDLE = sizeof(ring_barriers<CHUNK_SLOTS>); /* from a barrier to the same of the next bundle */
-constexpr int MOST_STAGES = 8; /* a stage is a chunk of the tile's rows, or a quarter of 16-bit ones */
+constexpr int MOST_PANELS = LS_MOST_PANELS; /* a panel is a quarter of a chunk of the tile's tokens */
+constexpr int MOST_STAGES = 8;              /* a stage is a chunk of the tile's rows, or a quarter of 16-bit ones */
 
 template <int TYPE> constexpr int CHUNK_PITCH = ls_row_pitch(LS_WIDE, TYPE);
 template <int FAMILY> constexpr bool IN_PANELS = FAMILY == LS_FAMILY_HALVES;
@@ -38,7 +28,7 @@ template <int FAMILY, int TOKENS> constexpr bool TAKES_ASKEW_ROWS = !IN_PANELS<F
 template <int TOKENS> constexpr int THREADS = SUMMERS + 2 * WARPGROUP / BLOCKS<TOKENS>;
 
 struct wide_shared {
-    ring_barriers<CHUNK_SLOTS> bundles[BUNDLES];
+    ring_barriers<MOST_PANELS> panels;
     ring_barriers<MOST_STAGES> stages;
     /* Nothing writes here. A job's last quarter decodes it in place of a next chunk, and the result is not used. */
     alignas(PANEL_ROW) char idle[2 * LS_CHUNK];
@@ -66,32 +56,28 @@ DEVICE void for_each_job(const ls_matmul_args &args, const ticket &job, const jo
 
 template <int TOKENS>
 DEVICE void feed_activations(const ls_matmul_args &args, const ticket &job, const job_layout &layout,
-                             ring_cursor<CHUNK_SLOTS> ring, uint32_t panels) {
+                             ring_cursor<MOST_PANELS> ring, uint32_t panels) {
     constexpr int BYTES = wide_loads::panel_bytes(TOKENS);
     const int offset = static_cast<int>(blockIdx.x) & (layout.cluster - 1) ? BYTES / 2 : 0;
-    const int64_t pitch = static_cast<int64_t>(args.padded_tokens) * PANEL_ROW;
     for_each_job(args, job, layout, [&](tile_job work) {
 #pragma unroll 1
-        for (; !work.is_done(); work.advance(layout), ring.advance()) {
-            const char *from = job.scratch + offset + operands_at(args, work.chunk, 0) +
-                               static_cast<int64_t>(work.cohort.first) * PANEL_ROW;
+        for (; !work.is_done(); work.advance(layout)) {
 #pragma unroll 1
-            for (int quarter = 0; quarter < QUARTERS; quarter++, from += pitch) {
-                const uint32_t to = panels + (ring.slot * QUARTERS + quarter) * BYTES + offset;
-                const uint32_t filled = ring.filled() + quarter / BUNDLE * NEXT_BUNDLE;
-                if (quarter % BUNDLE == 0) {
-                    await_barrier(ring.emptied() + quarter / BUNDLE * NEXT_BUNDLE, ring.lap ^ 1);
-                    expect_bytes(filled, BUNDLE * BYTES);
-                }
-                layout.cluster == 1 ? copy_bulk(to, from, BYTES, filled)
-                                    : copy_bulk_to_blocks(to, from, BYTES / 2, filled, 3);
+            for (int quarter = work.chunk * QUARTERS; quarter < (work.chunk + 1) * QUARTERS;
+                 quarter++, ring.advance()) {
+                const char *from = job.scratch + offset +
+                                   (static_cast<int64_t>(quarter) * args.padded_tokens + work.cohort.first) * PANEL_ROW;
+                const uint32_t to = panels + ring.slot * BYTES + offset;
+                ring.await_emptied();
+                expect_bytes(ring.filled(), BYTES);
+                layout.cluster == 1 ? copy_bulk(to, from, BYTES, ring.filled())
+                                    : copy_bulk_to_blocks(to, from, BYTES / 2, ring.filled(), 3);
             }
         }
     });
-    /* The barriers must outlive the other block's arrivals. */
 #pragma unroll 1
-    for (int i = 0; i < CHUNK_SLOTS * BUNDLES; i++, ring.advance()) {
-        await_barrier(ring.emptied() + i / CHUNK_SLOTS * NEXT_BUNDLE, ring.lap ^ 1 ^ (i / CHUNK_SLOTS & 1));
+    for (int i = 0; i < ring.slots; i++, ring.advance()) { /* the barriers must outlive the other block's arrivals */
+        ring.await_emptied();
     }
 }
 
@@ -181,7 +167,7 @@ DEVICE void fetch_weights(const ls_matmul_args &args, const ticket &job, const j
 template <int TOKENS> struct summer {
     const job_layout &layout;
     const ls_tile_memory &memory;
-    ring_cursor<CHUNK_SLOTS> panels;
+    ring_cursor<MOST_PANELS> panels;
     ring_cursor<MOST_STAGES> stages;
     uint64_t first_panel;
     const char *first_stage, *book, *idle;
@@ -194,10 +180,9 @@ template <int TOKENS> struct summer {
         return span_source{exists ? bytes : idle, span, book};
     }
 
-    /* Every block that feeds the panels must hear of it. */
-    METHOD void release_bundle(int bundle) const {
-        arrive_in_block(panels.emptied() + bundle * NEXT_BUNDLE, lane_index() & (layout.cluster - 1),
-                        lane_index() < layout.cluster);
+    /* Every block that feeds the panel must hear of it. */
+    METHOD void release_panel(uint32_t barrier) const {
+        arrive_in_block(barrier, lane_index() & (layout.cluster - 1), lane_index() < layout.cluster);
     }
 
     /* Calls take(sums) for each piece. One quarter is decoded while the one before it is in the tensor cores.
@@ -222,11 +207,10 @@ template <int TOKENS> struct summer {
         fetch_quarter(halves, 0);
         decode_quarter(halves, 0, a[0]);
         bool keep = false;
-        bool has_bundle = false; /* a barrier is slow to answer, so it is asked before the decoding and not after */
 #pragma unroll 1
         do {
             const bool ends_piece = work.advance(layout);
-            const uint64_t first = first_panel + panels.slot * (QUARTERS * TOKENS * PANEL_ROW / UNIT);
+            uint32_t in_use = 0; /* the barrier of the panel before */
             pin(sums);
 #pragma unroll
             for (int quarter = 0; quarter < QUARTERS; quarter++) {
@@ -242,37 +226,26 @@ template <int TOKENS> struct summer {
                     halves[1] = source_of<TYPE>(starts[1], work.chunk, lane % 4, follows);
                 }
                 fetch_quarter(halves, (quarter + 1) % QUARTERS);
-                if (quarter % BUNDLE == 0 && !has_bundle) {
-                    await_barrier(panels.filled() + quarter / BUNDLE * NEXT_BUNDLE, panels.lap);
-                }
-                const uint64_t panel = first + quarter * (TOKENS * PANEL_ROW / UNIT);
+                panels.await_filled();
+                const uint64_t panel = first_panel + panels.slot * (TOKENS * PANEL_ROW / UNIT);
                 begin_products();
 #pragma unroll
                 for (int s = 0; s < QUARTER_STEPS; s++) {
                     wgmma<TYPE == LS_BF16>(sums, a[quarter % 2][s], panel + s * 2, quarter || s || keep);
                 }
                 commit_products();
-                if (XE && (quarter + 1) % BUNDLE == 0) {
-                    auto next = panels;
-                    if (quarter + 1 == QUARTERS) {
-                        next.advance();
-                    }
-                    has_bundle =
-                        has_completed(next.filled() + (quarter + 1) % QUARTERS / BUNDLE * NEXT_BUNDLE, next.lap);
-                }
                 if (quarter > 0) {
                     await_products<1>();
-                    if (quarter % BUNDLE == 0) {
-                        release_bundle(quarter / BUNDLE - 1);
-                    }
+                    release_panel(in_use);
                 }
                 decode_quarter(halves, (quarter + 1) % QUARTERS, a[(quarter + 1) % 2]);
+                in_use = panels.emptied();
+                panels.advance();
             }
             pin(a[0]);
             await_products<0>();
             pin(sums);
-            release_bundle(BUNDLES - 1);
-            panels.advance();
+            release_panel(in_use);
             if (ends_piece) {
                 take(sums);
             }
@@ -286,7 +259,6 @@ DEVICE void sum_tiles(const ls_matmul_args &args, const ticket &job, const job_l
                       int warp) {
     for_each_job(args, job, layout, [&](const tile_job &work) {
         const slab rows(args, layout.tiles, work.row_tile, ROWS, warp);
-        prefetch_inputs(args, job, rows, work.cohort);
         float total[TOKENS / 2] = {};
         float4 *piece = work.sums_in_scratch(args, job, layout);
         const auto take = [&](const float(&sums)[TOKENS / 2]) {
@@ -319,11 +291,9 @@ static __global__ void __launch_bounds__(THREADS<TOKENS>, BLOCKS<TOKENS>)
     __shared__ wide_shared shared;
     admit_next_kernel();
     char *panels = align_to_panel(memory);
-    const char *stages = panels + LS_PANELS * wide_loads::panel_bytes(TOKENS);
+    const char *stages = panels + args.memory.panels * wide_loads::panel_bytes(TOKENS);
     load_book<FAMILY>(args, panels + args.memory.book_at);
-    for (auto &bundle : shared.bundles) {
-        bundle.init(1, SLABS * layout.cluster);
-    }
+    shared.panels.init(1, SLABS * layout.cluster);
     shared.stages.init(boxes.exist ? 1 : WARPGROUP, SUMMERS);
     publish_barriers();
     layout.cluster == 1 ? __syncthreads() : sync_cluster();
@@ -334,7 +304,7 @@ static __global__ void __launch_bounds__(THREADS<TOKENS>, BLOCKS<TOKENS>)
         sum_tiles<FAMILY, TOKENS>(args, job, layout,
                                   {layout,
                                    args.memory,
-                                   {shared.bundles[0], CHUNK_SLOTS},
+                                   {shared.panels, args.memory.panels},
                                    {shared.stages, args.memory.stages},
                                    panel_descriptor(shared_address(panels)),
                                    stages,
@@ -358,7 +328,7 @@ static __global__ void __launch_bounds__(THREADS<TOKENS>, BLOCKS<TOKENS>)
     shrink_to_registers<32>();
     if (threadIdx.x == THREADS<TOKENS> - WARP) {
         await_earlier_kernels(job);
-        feed_activations<TOKENS>(args, job, layout, {shared.bundles[0], CHUNK_SLOTS}, shared_address(panels));
+        feed_activations<TOKENS>(args, job, layout, {shared.panels, args.memory.panels}, shared_address(panels));
     } else if (threadIdx.x == THREADS<TOKENS> - 2 * WARP && boxes.exist) {
         if (!is_early) {
             await_earlier_kernels(job);

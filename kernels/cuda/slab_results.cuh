@@ -5,12 +5,11 @@
 
 #include "kernels/cuda/slab.cuh"
 
-#ifndef XP
-#define XP 1
-#endif
-#ifndef XB
-#define XB 32
-#endif
+struct token_inputs {
+    int column;
+    float scale;
+};
+
 /* A thread's sums lie as mma leaves them: for each 8 tokens, two tokens of its row in each half. */
 template <int SUMS> struct slab_results {
     static constexpr int TOKENS = SUMS / 2; /* of this thread */
@@ -43,11 +42,8 @@ template <int SUMS> struct slab_results {
         tokens_left = tokens - lane_index() % 4 * 2;
     }
 
-    /* On to the next tokens. */
+    /* On to the next tokens, for addends and results. */
     METHOD void advance() {
-        scales += 2 * SUMS;
-        routes += 2 * SUMS;
-        place += 2 * SUMS;
         tokens_left -= 2 * SUMS;
     }
 
@@ -65,19 +61,48 @@ template <int SUMS> struct slab_results {
     }
 
     /* A result may replace its own addend, and no other. */
-    METHOD inputs load(bool with_addends) const {
-        inputs in = {};
+    METHOD void load_addends(inputs &in) const {
 #pragma unroll
         for (int n = 0; n < TOKENS; n++) {
-            const bool exists = token_of(n) < tokens_left;
-            in.columns[n] = load_if(exists && sorted, routes + token_of(n), place + token_of(n));
             const float *addend = column_of(addends, in.columns[n], addend_pitch);
-            in.scales[n] = load_if(exists, scales + token_of(n), 0.0F);
 #pragma unroll
-            for (int half = 0; with_addends && half < 2; half++) {
-                in.addends[index_of(n, half)] =
-                    load_if(exists && half * HALF_ROWS < addend_rows_left, addend + half * HALF_ROWS, -0.0F);
+            for (int half = 0; half < 2; half++) {
+                in.addends[index_of(n, half)] = load_if(
+                    token_of(n) < tokens_left && half * HALF_ROWS < addend_rows_left, addend + half * HALF_ROWS, -0.0F);
             }
+        }
+    }
+
+    /* Of the token that lies `n` after this thread's first. */
+    METHOD token_inputs load_token(int n) const {
+        return {load_if(n < tokens_left && sorted, routes + n, place + n), load_if(n < tokens_left, scales + n, 0.0F)};
+    }
+
+    METHOD inputs load_tokens() const {
+        inputs in;
+#pragma unroll
+        for (int n = 0; n < TOKENS; n++) {
+            const token_inputs token = load_token(token_of(n));
+            in.columns[n] = token.column;
+            in.scales[n] = token.scale;
+        }
+        return in;
+    }
+
+    METHOD inputs load() const {
+        inputs in = load_tokens();
+        load_addends(in);
+        return in;
+    }
+
+    /* From a token in each lane. */
+    METHOD inputs spread(const token_inputs *tokens) const {
+        inputs in;
+#pragma unroll
+        for (int n = 0; n < TOKENS; n++) {
+            const int lane = token_of(n) % WARP + lane_index() % 4 * 2;
+            in.columns[n] = __shfl_sync(ALL_LANES, tokens[token_of(n) / WARP].column, lane);
+            in.scales[n] = __shfl_sync(ALL_LANES, tokens[token_of(n) / WARP].scale, lane);
         }
         return in;
     }
@@ -109,37 +134,35 @@ template <int SUMS> struct slab_results {
     }
 };
 
-/* By a warp, as it begins a tile: asks for what store_tile will read. */
-DEVICE void prefetch_inputs(const ls_matmul_args &args, const ticket &job, const slab &of, ls_cohort cohort) {
-    const int token = lane_index() * GROUP_TOKENS;
-    if (token < cohort.count) {
-        touch_line(job.scratch + args.scales_at + (cohort.first + token) * sizeof(float));
-    }
-    if (token < cohort.count && args.dispatch == LS_SORTED) {
-        touch_line(job.scratch + args.routes_at + (cohort.first + token) * sizeof(int32_t));
-    }
-#if XP
-    const bool adds = of.part->addend_stride && args.dispatch == LS_DENSE && of.first_row < of.part->rows;
-#pragma unroll 1
-    for (int n = lane_index(); adds && n < cohort.count; n += WARP) {
-        prefetch_line(of.part->addend + (cohort.first + n) * of.part->addend_stride + of.first_row);
-    }
-#endif
-}
-
 /* A loop over batches of tokens, with the sums moving down to meet it, since registers cannot be indexed. */
 template <bool GATED, int SUMS>
 DEVICE void store_tile(const ls_matmul_args &args, const ticket &job, const slab &of, ls_cohort cohort,
                        float (&total)[SUMS]) {
-    constexpr int BATCH = GATED || SUMS < XB ? 16 : XB;
+    constexpr int BATCH = GATED || SUMS < 32 ? 16 : 32;
+    constexpr int RUNS = (2 * SUMS + WARP - 1) / WARP; /* of a token for each lane */
     slab_results<BATCH> results(args, job, of, cohort.first, cohort.count);
+    token_inputs tokens[RUNS];
+#pragma unroll
+    for (int i = 0; SUMS > BATCH && i < RUNS; i++) {
+        tokens[i] = results.load_token(i * WARP + lane_index() - lane_index() % 4 * 2);
+    }
 #pragma unroll 1
-    for (int done = 0; done < SUMS && 2 * done < cohort.count; done += BATCH, results.advance()) {
-        const auto inputs = results.load(!GATED);
-        GATED ? results.store_gated(args.gate, total, inputs) : results.store_plain(total, inputs);
+    for (int done = 0; done < SUMS && (done == 0 || 2 * done < cohort.count); done += BATCH, results.advance()) {
+        auto inputs = SUMS > BATCH ? results.spread(tokens) : results.load_tokens();
+        if constexpr (GATED) {
+            results.store_gated(args.gate, total, inputs);
+        } else {
+            results.load_addends(inputs);
+            end_schedule(args.k >> 31);
+            results.store_plain(total, inputs);
+        }
 #pragma unroll
         for (int i = 0; i + BATCH < SUMS; i++) {
             total[i] = total[i + BATCH];
+        }
+#pragma unroll
+        for (int i = 0; i + 2 * BATCH / WARP < RUNS; i++) {
+            tokens[i] = tokens[i + 2 * BATCH / WARP];
         }
     }
 }

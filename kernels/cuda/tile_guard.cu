@@ -66,8 +66,7 @@ constexpr verdict judge(ls_tile tile, int shared) {
         all.activations &= last <= needs.activation_padding;
         all.expert_ids &= last <= needs.expert_id_padding;
         all.stages &=
-            row_end(tile.kernel, type) <= pitch && stages_end <= memory.book_at &&
-            (!wide || memory.panels == LS_PANELS) &&
+            row_end(tile.kernel, type) <= pitch && stages_end <= memory.book_at && (!wide || memory.panels >= 2) &&
             (wide ? LS_PANEL_ALIGNMENT : 0) + memory.book_at + ls_book_bytes(ls_book_of(type)) <= memory.bytes;
         all.fits &= memory.bytes + (tile.kernel == LS_NARROW ? LS_NARROW_STATIC_SHARED : LS_STATIC_SHARED) <= shared;
     }

@@ -11,12 +11,18 @@ static __global__ void __launch_bounds__(WARPS *WARP)
     admit_next_kernel();
     const int64_t item = static_cast<int64_t>(blockIdx.x) * WARPS + warp_index();
     const ls_head head = ls_head_at(&args, ls_min(item, ls_rope_items(&args) - 1));
+    if (args.angles.divisors && lane_index() * WARP * 2 < head.job->rotated) {
+        prefetch_line(args.angles.divisors + lane_index() * WARP);
+    }
     await_earlier_kernels(job);
     if (item >= ls_rope_items(&args)) {
         return;
     }
     if (lane_index() * WARP < head.job->src.ne[0]) { /* the whole head travels at once */
         touch_line(head.from + lane_index() * WARP * sizeof(float));
+    }
+    if (head.job->rotated) {
+        touch_line(args.angles.positions + head.token);
     }
     if (!ls_transform_head(&args, &head, heads + warp_index() * longest, lane_index(), WARP)) {
         job.trace->bad_index = job.tag;

@@ -47,6 +47,32 @@ LS_FN float ls_head_factor(const struct ls_head *head, float *room, int lane, in
     return ls_norm_factor(squares, size, head->job->eps);
 }
 
+/* On a GPU, the distances that lie within a warp, for a head of whole warps. Returns the next distance. */
+LS_FN int ls_transform_among_lanes(float *x, int size, int length, int lane) {
+#ifdef __CUDA_ARCH__
+    enum { BATCH = 4 };
+    if (length < LS_WARP_MEMBERS || size % LS_WARP_MEMBERS) {
+        return 1;
+    }
+    LS_UNROLL(1)
+    for (int first = lane; first < size; first += BATCH * LS_WARP_MEMBERS) {
+        LS_UNROLL(BATCH)
+        for (int at = first; at < first + BATCH * LS_WARP_MEMBERS; at += LS_WARP_MEMBERS) {
+            float mine = at < size ? x[at] : 0.0F;
+            LS_ACROSS_WARP(mine, other + (lane & distance ? -mine : mine))
+            if (at < size) {
+                x[at] = mine;
+            }
+        }
+    }
+    LS_JOIN_LANES();
+    return LS_WARP_MEMBERS;
+#else
+    (void)x, (void)size, (void)length, (void)lane;
+    return 1;
+#endif
+}
+
 /* `x` has room for the head. Returns false for a cell out of range. */
 LS_FN bool ls_transform_head(const struct ls_rope_args *args, const struct ls_head *head, float *x, int lane,
                              int lanes) {
@@ -70,7 +96,8 @@ LS_FN bool ls_transform_head(const struct ls_rope_args *args, const struct ls_he
     }
     LS_JOIN_LANES();
     LS_UNROLL(1)
-    for (int distance = 1; distance < job->transform; distance *= 2) {
+    for (int distance = ls_transform_among_lanes(x, size, (int)job->transform, lane); distance < job->transform;
+         distance *= 2) {
         LS_UNROLL(1)
         for (int pair = lane; pair < size / 2; pair += lanes) {
             const int first = pair + (pair & -distance);
