@@ -155,7 +155,7 @@ LS_FN struct ls_tall_layout ls_tall_layout_for(const struct ls_attention_args *a
     layout.survey_at = (int64_t)layout.tiles * layout.tile_bytes;
     layout.head_bytes = layout.survey_at + (int64_t)layout.tiles * LS_TALL_BANDS;
     layout.band_rows =
-        (int)ls_max(ls_ceil_div(ls_attention_rows(args), LS_TALL_ROWS * LS_TALL_BANDS), 1) * LS_TALL_ROWS;
+        (int)ls_max(ls_ceil_div(ls_attention_rows(args), (int64_t)LS_TALL_ROWS * LS_TALL_BANDS), 1) * LS_TALL_ROWS;
     layout.bands = (int)ls_ceil_div(ls_attention_rows(args), layout.band_rows);
     layout.digits_at = ls_panels_bytes(&args->k, LS_TALL_ROWS);
     layout.values_at = layout.digits_at + LS_TALL_DIGIT_SLOTS * LS_DIGITS * LS_TALL_ROWS * LS_TALL_KEYS;

@@ -19,6 +19,9 @@ struct row_splits {
     /* By a warp, which calls meanwhile() while the first records travel. */
     template <typename Work> METHOD ls_row_sums merge_records(const ls_attention_args &args, Work meanwhile) const {
         uint4 ends[2] = {}; /* the second halves of two records */
+        static_assert(offsetof(ls_split_record, value_top) == 20 && offsetof(ls_split_record, spoiled) == 24 &&
+                          offsetof(ls_split_record, head) == 28,
+                      "they are read as words");
         const auto load = [&](int split) {
             load_if(true, &record(split)->weight_top, ends[0]);
             load_if(true, &record(split + WARP)->weight_top, ends[1]);
