@@ -27,7 +27,6 @@ template <int ROWS, int KEYS> struct attention_loader {
 
     /* A thread looks at 8 keys. Where heads share a mask, one row of each token stands for all. */
     METHOD void survey() {
-        constexpr uint32_t HIDDEN = LS_F16_MINUS_INFINITY * BOTH;
         const ls_view &mask = args.mask;
         const int stride = mask.ne[2] == 1 ? layout.group : 1;
         const int turn = thread() / TILE_UNITS;
@@ -49,8 +48,7 @@ template <int ROWS, int KEYS> struct attention_loader {
                     if (ROWS >= 32 && is_followed) {
                         prefetch_line(shared.masks[min(row + i * stride, rows - 1)] + key + ahead);
                     }
-                    seen |= (m.x ^ HIDDEN) | (m.y ^ HIDDEN) | (m.z ^ HIDDEN) | (m.w ^ HIDDEN);
-                    set |= m.x | m.y | m.z | m.w;
+                    survey_unit(m, seen, set);
                 }
             }
         } else if (mask.data && count > 0) {

@@ -22,7 +22,6 @@ DEVICE void write_out(char *to, const void *from, int bytes) {
 
 /* Of a mask that all heads share, for whole tiles. */
 DEVICE tile_survey survey_tokens(const ls_view &mask, int stream, int first, int last, int tile) {
-    constexpr uint32_t HIDDEN = LS_F16_MINUS_INFINITY * BOTH;
     constexpr int UNITS = KEYS / UNIT_ELEMENTS;
     constexpr int BATCH = 4;
     const char *units =
@@ -34,8 +33,7 @@ DEVICE tile_survey survey_tokens(const ls_view &mask, int stream, int first, int
 #pragma unroll
         for (int i = 0; i < BATCH; i++) {
             const uint4 m = *reinterpret_cast<const uint4 *>(units + min(token + i * WARP / UNITS, last) * mask.nb[1]);
-            seen |= (m.x ^ HIDDEN) | (m.y ^ HIDDEN) | (m.z ^ HIDDEN) | (m.w ^ HIDDEN);
-            set |= m.x | m.y | m.z | m.w;
+            survey_unit(m, seen, set);
         }
     }
     return !__any_sync(ALL_LANES, seen) ? TILE_HIDDEN : __any_sync(ALL_LANES, set) ? TILE_UNEVEN : TILE_EVEN;

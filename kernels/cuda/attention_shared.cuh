@@ -47,6 +47,14 @@ template <int ROWS, int KEYS> struct attention_shared {
     float factors[ROWS], mask_factors[ROWS];
 };
 
+constexpr uint32_t HIDDEN_PAIR = LS_F16_MINUS_INFINITY * BOTH; /* of entries in a mask */
+
+/* Over 8 entries of a mask: makes `seen` nonzero if one is not hidden, and `set` if one is not zero. */
+DEVICE void survey_unit(uint4 m, uint32_t &seen, uint32_t &set) {
+    seen |= (m.x ^ HIDDEN_PAIR) | (m.y ^ HIDDEN_PAIR) | (m.z ^ HIDDEN_PAIR) | (m.w ^ HIDDEN_PAIR);
+    set |= m.x | m.y | m.z | m.w;
+}
+
 /* Byte p of word i becomes byte i of word p. */
 DEVICE void transpose_bytes(uint32_t (&word)[4]) {
     const uint32_t low[2] = {__byte_perm(word[0], word[1], 0x5140), __byte_perm(word[2], word[3], 0x5140)};

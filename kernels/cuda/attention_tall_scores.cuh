@@ -73,7 +73,7 @@ struct tall_scorer {
             const bool exists = i / 2 * 8 < left;
             entries[i / 2][i % 2] =
                 load_if(exists && block.args.mask.data, reinterpret_cast<const int32_t *>(mask) + i / 2 * 4,
-                        exists ? 0 : static_cast<int32_t>(LS_F16_MINUS_INFINITY * BOTH));
+                        exists ? 0 : static_cast<int32_t>(HIDDEN_PAIR));
         }
 #pragma unroll
         for (int i = 0; i < COUNT; i++) {
