@@ -119,6 +119,22 @@ static void add_packed(void) {
     struct attention c = shape(32, 2, 2, 65, 256 * 23);
     c.mask = MASK_WINDOW;
     add(SMALL, "packed/", c);
+    /* The longest keys leave room for only three slots. */
+    for (int64_t i = 0; i < COUNT(usual_types); i++) {
+        c = typed(shape(i ? 160 : 192, 2, 2, 65, 256 * 23), usual_types[i]);
+        c.v_size = i ? 32 : 128;
+        c.mask = MASK_WINDOW;
+        add(i ? SMALL : LARGE, "packed/", c);
+        c.mask = MASK_RANDOM;
+        add(LARGE, "packed/", c);
+    }
+    /* With so many rows, a band of the mask's survey is several tiles. */
+    for (enum mask_kind mask = MASK_WINDOW; mask <= MASK_SEQUENCES; mask++) {
+        c = shape(32, 35, 1, 2000, 330);
+        c.mask = mask;
+        add(LARGE, "packed/", c);
+    }
+    add(LARGE, "packed/", shape(32, 17, 1, 2048, 2048));
     /* These take two passes, the second with fewer heads. The edge lies inside a stream. */
     c = shape(32, 6, 3, 33, 80000);
     c.streams = 3;
