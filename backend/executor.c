@@ -1,6 +1,5 @@
 #include "backend/executor.h"
 
-#include "backend/digest.h"
 #include "backend/guard.h"
 #include "compat/codebooks.h"
 #include "env/log.h"
@@ -128,6 +127,7 @@ void ls_executor_close(struct ls_executor *executor) {
     for (int i = 0; i < LS_KEPT_PLANS; i++) {
         forget_recording(executor, &executor->kept[i]);
         free(executor->kept[i].plan.steps);
+        free((void *)executor->kept[i].digest.sources);
     }
     free(executor->fresh.steps);
     release_books_and_trace(executor);
@@ -154,21 +154,23 @@ static struct ls_kept_plan *keep_fresh_plan(struct ls_executor *executor) {
 
 static enum gg_status find_plan(struct ls_executor *executor, const struct gg_graph *graph,
                                 struct ls_kept_plan **found) {
-    const uint64_t digest = graph->uid ? ls_digest_of(graph) : 0;
-    for (int i = 0; graph->uid && i < LS_KEPT_PLANS; i++) {
-        if (executor->kept[i].uid == graph->uid && executor->kept[i].digest == digest) {
+    for (int i = 0; i < LS_KEPT_PLANS; i++) {
+        if (ls_digest_fits(&executor->kept[i].digest, graph)) {
             *found = &executor->kept[i];
             return GG_SUCCESS;
         }
     }
     const int8_t *books = (const int8_t *)executor->books.data;
     const enum gg_status status = ls_plan_graph(&executor->device->target, books, graph, &executor->fresh);
-    if (status == GG_SUCCESS) {
-        *found = keep_fresh_plan(executor);
-        (*found)->uid = graph->uid;
-        (*found)->digest = digest;
+    if (status != GG_SUCCESS) {
+        return status;
     }
-    return status;
+    *found = keep_fresh_plan(executor);
+    if (!ls_take_digest(&(*found)->digest, graph)) {
+        ls_log(LS_LOG_ERROR, "out of host memory while keeping the plan of %d nodes", graph->n_nodes);
+        return GG_ALLOC_FAILED;
+    }
+    return GG_SUCCESS;
 }
 
 /* Returns 0, or the code of the first launch that was refused and its tag. */

@@ -3,6 +3,7 @@
 #ifndef LS_BACKEND_EXECUTOR_H
 #define LS_BACKEND_EXECUTOR_H
 
+#include "backend/digest.h"
 #include "backend/memory.h"
 #include "ops/ops.h"
 
@@ -11,8 +12,8 @@ enum { LS_KEPT_PLANS = 16 };
 
 struct ls_kept_plan {
     struct ls_plan plan;
-    void *recording;      /* NULL until the plan has come twice */
-    uint64_t uid, digest; /* of the graph that last gave this plan */
+    void *recording;         /* NULL until the plan has come twice */
+    struct ls_digest digest; /* of the graph that last gave this plan */
     uint64_t last_use;
     uint32_t serial; /* the high bits of its steps' tags */
     int runs;
