@@ -5,29 +5,39 @@
 #include "kernels/cuda/lanes.cuh"
 
 constexpr int WARPS = 8;
-constexpr int BATCH = 5; /* splits in flight, for each warp */
+constexpr int BATCH = 5;                      /* splits in flight, for each warp */
+constexpr int FEWEST_KEYS_TO_REHEARSE = 4096; /* with fewer, the wait is shorter than a rehearsal */
+
+DEVICE int64_t joined(uint4 sums, int top, int final_top) {
+    const int32_t digits[LS_DIGITS] = {static_cast<int32_t>(sums.x), static_cast<int32_t>(sums.y),
+                                       static_cast<int32_t>(sums.z), static_cast<int32_t>(sums.w)};
+    return ls_join_digits(digits, top, final_top);
+}
 
 struct row_splits {
     const char *first;
-    int pitch, count;
+    int pitch, count; /* none, in a rehearsal */
 
     /* A split past the last repeats it. */
     METHOD const ls_split_record *record(int split) const {
         return reinterpret_cast<const ls_split_record *>(first + min(split, count - 1) * pitch);
     }
 
-    /* By a warp, which calls meanwhile() while the first records travel. */
-    template <typename Work> METHOD ls_row_sums merge_records(const ls_attention_args &args, Work meanwhile) const {
+    METHOD int word(const int32_t *of_record) const {
+        return load_if(count > 0, of_record, 0);
+    }
+
+    /* By a warp. */
+    METHOD ls_row_sums merge_records(const ls_attention_args &args) const {
         uint4 ends[2] = {}; /* the second halves of two records */
         static_assert(offsetof(ls_split_record, value_top) == 20 && offsetof(ls_split_record, spoiled) == 24 &&
                           offsetof(ls_split_record, head) == 28,
                       "they are read as words");
         const auto load = [&](int split) {
-            load_if(true, &record(split)->weight_top, ends[0]);
-            load_if(true, &record(split + WARP)->weight_top, ends[1]);
+            load_if(count > 0, &record(split)->weight_top, ends[0]);
+            load_if(count > 0, &record(split + WARP)->weight_top, ends[1]);
         };
         load(lane_index());
-        meanwhile();
         ls_row_sums sums = {0, LS_NO_TOP, LS_NO_TOP, false};
 #pragma unroll 1
         for (int first = 2 * WARP;; load(first + lane_index()), first += 2 * WARP) {
@@ -46,8 +56,10 @@ struct row_splits {
                 __any_sync(ALL_LANES, sums.spoiled) != 0};
         ls_sink_raise(&sums, sink);
 #pragma unroll 1
-        for (int split = lane_index(); split < count; split += WARP) {
-            sums.weight += ls_join_digits(record(split)->weight, record(split)->weight_top, sums.weight_top);
+        for (int split = lane_index(); split < max(count, 1); split += WARP) {
+            uint4 weight = {};
+            load_if(count > 0, record(split)->weight, weight);
+            sums.weight += joined(weight, word(&record(split)->weight_top), sums.weight_top);
         }
         sums.weight = add_lanes<WARP>(sums.weight) + ls_sink_weight(&sums, sink);
         return sums;
@@ -66,15 +78,13 @@ struct split_batch {
         }
     }
 
-    METHOD int64_t joined(const row_splits &splits, int first, int apart, int top) const {
-        int64_t total = 0;
+    METHOD int64_t total(const row_splits &splits, int first, int apart, int top) const {
+        int64_t sum = 0;
 #pragma unroll
         for (int i = 0; i < BATCH; i++) {
-            const int32_t digits[LS_DIGITS] = {static_cast<int32_t>(sums[i].x), static_cast<int32_t>(sums[i].y),
-                                               static_cast<int32_t>(sums[i].z), static_cast<int32_t>(sums[i].w)};
-            total += ls_join_digits(digits, splits.record(first + i * apart)->value_top, top);
+            sum += joined(sums[i], splits.word(&splits.record(first + i * apart)->value_top), top);
         }
-        return total;
+        return sum;
     }
 };
 
@@ -83,6 +93,7 @@ struct merge_layout {
     int first_tile, rows;         /* of the launch */
     int last_rows;                /* in each head's last tile, which comes first */
     int tile_rows, items, shares; /* items of a row, and warps for each */
+    bool rehearses;
 };
 
 static __global__ void __launch_bounds__(WARPS *WARP)
@@ -99,32 +110,33 @@ static __global__ void __launch_bounds__(WARPS *WARP)
     const int tile = layout.first_tile + (number >> layout.tile_rows);
     const int row = number & ((1 << layout.tile_rows) - 1);
     const bool exists = number < layout.rows && (tile >= args.heads || row < layout.last_rows);
-    const row_splits splits = {split_at(args, job, number, 0), static_cast<int>(ls_split_bytes(&args)), args.splits};
-    await_earlier_kernels(job);
-    int64_t numerator = 0;
-    float factor = 0.0F;
-    float *dst = nullptr;
-    if (exists) {
-        split_batch batch(splits, share, shares, min(value, size - 1));
-        const ls_row_sums sums = splits.merge_records(
-            args, [&] { dst = ls_query_at(&args, ls_query_tile_at(&args, 1 << layout.tile_rows, tile), row).dst; });
+    float *dst = exists ? ls_query_at(&args, ls_query_tile_at(&args, 1 << layout.tile_rows, tile), row).dst : nullptr;
+    rehearse_and_run(job, layout.rehearses, [&](bool real) {
+        const row_splits splits = {split_at(args, job, number, 0), static_cast<int>(ls_split_bytes(&args)),
+                                   real ? args.splits : 0};
+        int64_t numerator = 0;
+        float factor = 0.0F;
+        if (exists) {
+            split_batch batch(splits, share, shares, min(value, size - 1));
+            const ls_row_sums sums = splits.merge_records(args);
 #pragma unroll 1
-        for (int first = share;; batch = split_batch(splits, first, shares, min(value, size - 1))) {
-            numerator += batch.joined(splits, first, shares, sums.value_top);
-            first += BATCH * shares;
-            if (first >= splits.count) {
-                break;
+            for (int first = share;; batch = split_batch(splits, first, shares, min(value, size - 1))) {
+                numerator += batch.total(splits, first, shares, sums.value_top);
+                first += BATCH * shares;
+                if (first >= splits.count) {
+                    break;
+                }
             }
+            factor = ls_result_factor(&sums);
         }
-        factor = ls_result_factor(&sums);
-    }
-    numerators[warp][lane_index()] = numerator;
-    __syncthreads();
+        numerators[warp][lane_index()] = numerator;
+        __syncthreads();
 #pragma unroll 1
-    for (int other = 1; share == 0 && other < shares; other++) {
-        numerator += numerators[warp + other][lane_index()];
-    }
-    store_if(exists && share == 0 && value < size, dst + value, ls_attention_result(numerator, factor));
+        for (int other = 1; share == 0 && other < shares; other++) {
+            numerator += numerators[warp + other][lane_index()];
+        }
+        store_if(real && exists && share == 0 && value < size, dst + value, ls_attention_result(numerator, factor));
+    });
 }
 
 static int log2_above(int64_t count) {
@@ -132,12 +144,15 @@ static int log2_above(int64_t count) {
 }
 
 int launch_attention_merge(const ls_attention_args &args, const ls_launch *how, int rows, int first, int count) {
-    const merge_layout layout = {first,
-                                 count * rows,
-                                 (ls_attention_rows(&args) - 1) % rows + 1,
-                                 log2_above(rows),
-                                 log2_above(ls_ceil_div(args.v.ne[0], WARP)),
-                                 log2_above(ls_min(ls_ceil_div(args.splits, BATCH), WARPS))};
+    merge_layout layout = {};
+    layout.first_tile = first;
+    layout.rows = count * rows;
+    layout.last_rows = (ls_attention_rows(&args) - 1) % rows + 1;
+    layout.tile_rows = log2_above(rows);
+    layout.items = log2_above(ls_ceil_div(args.v.ne[0], WARP));
+    layout.shares = log2_above(ls_min(ls_ceil_div(args.splits, BATCH), WARPS));
     const int64_t warps = static_cast<int64_t>(layout.rows) << (layout.items + layout.shares);
+    layout.rehearses =
+        overlaps(how) && !args.sinks && args.k.ne[1] >= FEWEST_KEYS_TO_REHEARSE && warps <= 2 * WARPS * how->processors;
     return launch<merge_kernel>(how, {ls_ceil_div(warps, WARPS), WARPS * WARP}, args, layout);
 }

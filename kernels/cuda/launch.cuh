@@ -51,6 +51,11 @@ template <typename Body> DEVICE void rehearse_and_run(const ticket &job, bool re
     }
 }
 
+/* Whether the kernel may start before the one ahead of it has ended. */
+static inline bool overlaps(const ls_launch *how) {
+    return how->overlap && !how->opens_graph;
+}
+
 struct grid_shape {
     int64_t blocks;
     int threads;
@@ -91,7 +96,7 @@ static int launch(const ls_launch *how, grid_shape shape, const Arguments &...ar
     }
     cudaLaunchAttribute attributes[2] = {}; /* older GPUs know neither */
     cudaLaunchConfig_t config = {};
-    if (how->overlap && !how->opens_graph) {
+    if (overlaps(how)) {
         attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
         attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
     }

@@ -94,7 +94,7 @@ static __global__ void __maxnreg__(112) convert_kernel(ticket job, const __grid_
     const int64_t chunk_bytes = static_cast<int64_t>(args.padded_tokens) * LS_CHUNK * 2;
     const int padded_k = ls_matmul_chunks(args.k) * LS_CHUNK;
     const bool bf16 = !SPANS && ls_matmul_is_bf16(&args);
-    rehearse_and_run(job, !WIDE && gridDim.x <= 64, [&](bool real) {
+    rehearse_and_run(job, gridDim.x <= 64, [&](bool real) {
         bool exists = real && token < args.tokens;
         if (real && args.dispatch == LS_SORTED) {
             const int number = route_of(args, job, token);

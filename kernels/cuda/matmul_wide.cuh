@@ -81,9 +81,12 @@ DEVICE void feed_activations(const ls_matmul_args &args, const ticket &job, cons
     }
 }
 
-template <int CHUNK_STAGES>
+/* With few tokens the first lap is fetched while small kernels still run, and they would queue behind all of it. So it
+ * goes a stage at a time. */
+template <int CHUNK_STAGES, int TOKENS>
 DEVICE void feed_weights(const ls_matmul_args &args, const ticket &job, const job_layout &layout,
                          const weight_boxes &boxes, ring_cursor<MOST_STAGES> ring, uint32_t stages) {
+    int begun = 0;
     for_each_job(args, job, layout, [&](tile_job work) {
         const slab rows(args, layout.tiles, work.row_tile, ROWS, 0);
         const int part = static_cast<int>(rows.part - args.parts);
@@ -93,6 +96,9 @@ DEVICE void feed_weights(const ls_matmul_args &args, const ticket &job, const jo
         for (; !work.is_done(); work.advance(layout)) {
 #pragma unroll 1
             for (int stage = 0; stage < CHUNK_STAGES; stage++, ring.advance()) {
+                if (TOKENS <= 32 && begun < ring.slots && begun++) {
+                    ring.before().await_filled();
+                }
                 ring.await_emptied();
                 expect_bytes(ring.filled(), 2 * box_bytes);
 #pragma unroll
@@ -333,7 +339,7 @@ static __global__ void __launch_bounds__(THREADS<TOKENS>, BLOCKS<TOKENS>)
         if (!is_early) {
             await_earlier_kernels(job);
         }
-        feed_weights<IN_PANELS<FAMILY> ? QUARTERS : 1>(args, job, layout, boxes, ring, shared_address(stages));
+        feed_weights<IN_PANELS<FAMILY> ? QUARTERS : 1, TOKENS>(args, job, layout, boxes, ring, shared_address(stages));
     }
 }
 
