@@ -60,21 +60,18 @@ template <int KEYS> struct cache_reader {
 
     /* Copies start and end at multiples of 16, so they may read up to 14 bytes of a neighbour or of padding. */
     METHOD void stage(int tile, uint32_t staging) const {
-        constexpr int LANES = WARPGROUP / KEYS;
-        constexpr int BATCH = 5; /* a head of 128 in q8_0 */
-        const char *first = cell(tile, thread() / LANES);
-        const int skipped = thread() % LANES * UNIT - low_bits(first, 15);
-        const char *from = first + skipped;
-        uint32_t to = staging + thread() / LANES * staging_pitch + thread() % LANES * UNIT;
+        constexpr int LANES = 8; /* for each cell, so that an instruction asks for whole lines */
+        constexpr int PASS = WARPGROUP / LANES;
 #pragma unroll 1
-        for (int left = cell_bytes - skipped; left > 0;) {
+        for (int at = thread() % LANES * UNIT; at < staging_pitch; at += LANES * UNIT) {
 #pragma unroll
-            for (int at = 0; at < BATCH * LANES * UNIT; at += LANES * UNIT) {
-                if (at < left) {
-                    copy_async(to + at, from + at);
+            for (int key = 0; key < KEYS; key += PASS) {
+                const char *first = cell(tile, key + thread() / LANES);
+                const int skipped = at - low_bits(first, 15);
+                if (skipped < cell_bytes) {
+                    copy_async(staging + (key + thread() / LANES) * staging_pitch + at, first + skipped);
                 }
             }
-            left -= BATCH * LANES * UNIT, from += BATCH * LANES * UNIT, to += BATCH * LANES * UNIT;
         }
     }
 

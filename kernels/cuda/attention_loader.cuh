@@ -98,19 +98,26 @@ template <int ROWS, int KEYS> struct attention_loader {
         ring_cursor<LS_MOST_VALUE_SLOTS> tiles(shared.tiles, layout.rings[1].slots);
         reader.prefetch(split);
         await_earlier_kernels(job);
+        /* The block's first tile is most often visible, so it travels with the mask. */
+        const int guess = split * KEYS <= reader.last ? split : NO_TILE;
+        if (guess != NO_TILE && ring.staging_pitch) {
+            reader.stage(guess, shared_address(memory) + ring.staging_at);
+        }
         int current = NO_TILE;
 #pragma unroll 1
         for (int ends = -1; ends < 2;) {
             char *panels = memory + ring.at + slots.slot * ring.slot_bytes;
             slots.await_emptied();
-            if (current != NO_TILE) {
-                reader.load(current / 2, memory + ring.staging_at, panels);
+            const int tile = current >> 1; /* NO_TILE stays so */
+            const int wanted = ring.staging_pitch ? tile : ends < 0 ? guess : tile == guess ? NO_TILE : tile;
+            if (wanted != NO_TILE) {
+                reader.load(wanted, memory + ring.staging_at, panels);
             }
             const int ahead = next();
             await_all_copies();
             publish_to_tensor_cores();
             sync_among<WARPGROUP>(AMONG_KEY_LOADERS + which);
-            if (ahead != NO_TILE && ring.staging_pitch) {
+            if (ahead != NO_TILE && ahead / 2 != guess && ring.staging_pitch) {
                 reader.stage(ahead / 2, shared_address(memory) + ring.staging_at);
             }
             if (ends >= 0) {
