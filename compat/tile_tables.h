@@ -66,8 +66,9 @@ enum {
     LS_MOST_PANELS = 16,
     LS_STATIC_SHARED = 1 << 10, /* for barriers */
     LS_NARROW_STATIC_SHARED = 9 << 10,
-    LS_NARROW_ROOM = 150 << 10,    /* for the blocks of a processor, which leave room for the small kernel after them */
-    LS_SHARED_PER_BLOCK = 1 << 10, /* what each further block on a processor costs */
+    LS_NARROW_ROOM = 150 << 10, /* for the blocks of a processor, which leave room for the small kernel after them */
+    LS_LONE_NARROW_ROOM = 200 << 10, /* for a block that has its processor to itself */
+    LS_SHARED_PER_BLOCK = 1 << 10,   /* what each further block on a processor costs */
 };
 
 LS_CONSTANT_FN int ls_chunk_bytes(int type) {
@@ -103,6 +104,12 @@ LS_CONSTANT_FN int ls_narrow_blocks(int pieces) {
     return pieces <= 3 ? 4 : pieces == 4 ? 3 : 2;
 }
 
+/* Where two blocks would have a single stage each, as with 16-bit weights, one block with three streams faster. */
+LS_CONSTANT_FN int ls_narrow_room(int pieces, int stage) {
+    const int blocks = ls_narrow_blocks(pieces);
+    return blocks == 2 && 2 * stage > LS_NARROW_ROOM / blocks ? LS_LONE_NARROW_ROOM : LS_NARROW_ROOM / blocks;
+}
+
 struct ls_tile_needs {
     struct ls_tile_memory memory;
     int activation_padding; /* places after a tile's last token whose activations it may load */
@@ -114,9 +121,9 @@ LS_CONSTANT_FN struct ls_tile_needs ls_needs_of(struct ls_tile tile, int shared,
     const int panel = tile.kernel == LS_WIDE ? tile.tokens * LS_PANEL_ROW : 0;
     const int slack = tile.kernel == LS_WIDE ? LS_PANEL_ALIGNMENT : 0;
     const int share = (shared + LS_SHARED_PER_BLOCK) / ls_tile_blocks(tile.kernel, tile.tokens) - LS_SHARED_PER_BLOCK;
-    const int room = (tile.kernel == LS_NARROW ? LS_NARROW_ROOM / ls_narrow_blocks(pieces) : share - LS_STATIC_SHARED) -
-                     slack - ls_book_bytes(book);
     const int stage = tile.rows * pitch;
+    const int room = (tile.kernel == LS_NARROW ? ls_narrow_room(pieces, stage) : share - LS_STATIC_SHARED) - slack -
+                     ls_book_bytes(book);
     const int fitting = (room - LS_MOST_PANELS / 2 * panel) / stage; // NOLINT(clang-analyzer-core.DivideZero)
     const int fewest = tile.kernel == LS_WIDE ? 2 : 1;
     const int stages = fitting < fewest ? fewest : fitting < tile.most_stages ? fitting : tile.most_stages;

@@ -48,6 +48,21 @@ static void mark_settled(const struct written *written, const struct ls_window *
     }
 }
 
+/* No kernel after a routed narrow product starts until all before that product have ended. So the ids are settled unless
+ * a node from the last such product on writes them, be it one of this step. `since` counts those before this step.
+ * Returns the count for the next. */
+static int mark_ids_settled(const struct ls_window *window, int since, struct ls_step *step) {
+    struct ls_matmul_args *args = &step->args.matmul;
+    if (step->kernel != LS_KERNEL_matmul || args->tile.kernel != LS_NARROW || args->dispatch == LS_DENSE) {
+        return since + step->nodes;
+    }
+    args->ids_settled = args->dispatch == LS_UNSORTED && args->experts.ids;
+    for (int i = -since; i < step->nodes && args->ids_settled; i++) {
+        args->ids_settled = !ls_overlap(window->nodes[i], window->nodes[0]->src[2]);
+    }
+    return step->nodes;
+}
+
 /* Tells each product of the weights of the next, unless ids choose among those. */
 static void look_ahead(struct ls_plan *plan) {
     const struct ls_matmul_args *next = NULL;
@@ -94,8 +109,8 @@ static void log_step(const struct ls_window *window, const struct ls_step *step,
     char tile[64] = "";
     if (step->kernel == LS_KERNEL_matmul) {
         const struct ls_matmul_args *args = &step->args.matmul;
-        snprintf(tile, sizeof tile, ", tile %s %dx%d%s", tile_kernels[args->tile.kernel], args->tile.rows,
-                 args->tile.tokens, dispatches[args->dispatch]);
+        snprintf(tile, sizeof tile, ", tile %s %dx%d%s%s", tile_kernels[args->tile.kernel], args->tile.rows,
+                 args->tile.tokens, dispatches[args->dispatch], args->ids_settled ? ", early ids" : "");
     }
     if (step->kernel == LS_KERNEL_attention && step->args.attention.tile >= LS_ATTENTION_TILE_COUNT) {
         snprintf(tile, sizeof tile, ", portable");
@@ -127,11 +142,12 @@ static enum gg_status plan_nodes(const struct ls_target *target, const int8_t *b
         note_written(&written, gg_buffer_of(node));
         nodes[count++] = node;
     }
-    for (int at = 0; at < count;) {
+    for (int at = 0, in_flight = 0; at < count;) {
         const struct ls_window window = {target, graph, nodes + at, plan->steps + at, count - at};
         struct ls_step step;
         fuse(&window, &step);
         mark_settled(&written, &window, &step);
+        in_flight = mark_ids_settled(&window, in_flight, &step);
         give_codebooks(books, &step);
         if (ls_log_enabled(LS_LOG_PLAN)) {
             log_step(&window, &step, plan->count);

@@ -1,7 +1,7 @@
 /* Fusion around products with weights:
  *     [norm [gain]]  then  product [add], up to three times on the same activations
  *                    or    gate product, up product, gated unit
- * The activations and the ids are read before any result is written, so a result may overlap them. */
+ * A result may overlap the activations and the ids: they are then read before any is written. */
 #include "ops/planner.h"
 
 struct group {

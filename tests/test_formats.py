@@ -108,6 +108,18 @@ class Experts(unittest.TestCase):
         self.assertGreater(len(hashes["sorted"]), 150)
         self.assertEqual(hashes["sorted"], hashes["unsorted"])
 
+    def test_ids_are_read_early_only_if_no_kernel_in_flight_writes_them(self):
+        for case, early in (
+            ("routed/qwen3/+/n1/", [False, False, True]),  # gate and up follow the router; down follows them
+            ("routed/gpt-oss/+/n1/", [False, True, True]),
+            ("experts/SWIGLU/q4_K+/e4/u2/m21/", [True, True]),
+            ("experts/SWIGLU/+/n3/+/over-ids", [False, False]),
+        ):
+            with self.subTest(case):
+                _, plan = compute("FUSED", case, LOCKSTEP_TILES="sm_90", LOCKSTEP_EXPERTS="unsorted")
+                products = re.findall(r"^lockstep: plan: MUL_MAT_ID .*", plan, re.M)
+                self.assertEqual(["early ids" in line for line in products], early)
+
     def test_bf16_experts_do_not_depend_on_an_earlier_workload(self):
         workload, case = "q4_0/e128/u4/m32/k64/n4096/per-slot/", "bf16/e128/u4/m48/k192/n300/per-slot/"
         fresh, _ = compute("MUL_MAT_ID", case)

@@ -12,7 +12,7 @@ constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xFFFFFFFFU;
 
 DEVICE int lane_index() {
-    return static_cast<int>(threadIdx.x) % WARP;
+    return static_cast<int>(threadIdx.x % WARP);
 }
 
 /* Through a shuffle, so that the compiler knows it to be the same in every lane. */
@@ -84,6 +84,10 @@ template <int THREADS> DEVICE void sync_among(int barrier) {
 
 DEVICE uint32_t shared_address(const void *pointer) {
     return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+template <typename T> DEVICE T *shared_pointer(uint32_t address) {
+    return static_cast<T *>(__cvta_shared_to_generic(address));
 }
 
 #if __CUDA_ARCH__ >= 800

@@ -67,7 +67,8 @@ struct ls_matmul_args {
     int part_count;
     int gate; /* LS_IDENTITY, or dst of part 0 is gate(part 0) * part 1 */
     int k, tokens;
-    int settled; /* no kernel in flight writes the weights, so they may be fetched early */
+    int settled;     /* no kernel in flight writes the weights, so they may be fetched early */
+    int ids_settled; /* nor the ids, which the narrow kernel then reads early */
     int ahead_count;
     struct ls_bytes ahead[LS_MATMUL_PARTS]; /* the weights of the next product, which L2 may be asked for */
     /* The rest come from compat/matmul_tiles.c. */
