@@ -74,3 +74,6 @@ target_link_libraries(lockstep-mock-cublas PRIVATE ${LOCKSTEP_GGML_base})
 
 add_library(lockstep-rpc-client MODULE hosts/rpc_client.c)
 target_link_libraries(lockstep-rpc-client PRIVATE ${CMAKE_DL_LIBS})
+
+add_library(lockstep-whole-log MODULE hosts/whole_log.c)
+target_link_libraries(lockstep-whole-log PRIVATE ${CMAKE_DL_LIBS})

@@ -27,6 +27,8 @@ MODELS = settings.models
 PEER = settings.peer
 PLUGIN = BUILD / PLUGIN_NAME
 LOCKSTEP = BUILD / "lockstep"
+WHOLE_LOG = {"LD_PRELOAD": BUILD / "liblockstep-whole-log.so"}
+LOSE_OUTPUT = {"llama-completion", "llama-speculative-simple"}
 
 Test = TypeVar("Test", bound=Callable[..., Any])
 
@@ -36,9 +38,10 @@ def run(
 ) -> subprocess.CompletedProcess[str]:
     """Runs a program with no input. `env` is added to an environment free of the user's knobs."""
     # Test classes share the cores, where OpenMP threads that spin hold up the ones they wait for.
-    return process.execute(
-        argv, process.clean_environment({"OMP_WAIT_POLICY": "passive", **(env or {})}), timeout
-    )
+    usual: dict[str, object] = {"OMP_WAIT_POLICY": "passive"}
+    if any(str(word).rpartition("/")[2] in LOSE_OUTPUT for word in argv):
+        usual.update(WHOLE_LOG)
+    return process.execute(argv, process.clean_environment({**usual, **(env or {})}), timeout)
 
 
 def succeed(

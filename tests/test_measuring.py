@@ -12,6 +12,7 @@ from support import (
     PEER,
     PLUGIN,
     ROOT,
+    WHOLE_LOG,
     needs_peer,
     run,
     scratch,
@@ -116,7 +117,7 @@ class Accuracy(unittest.TestCase):
             smollm2(quant, 4)
         text = scratch(self) / "text"
         text.write_text(2 * (ROOT / "LICENSE").read_text())  # once is too short for four chunks
-        table = succeed([*ACCURACY, "--text", text]).stdout
+        table = succeed([*ACCURACY, "--text", text], WHOLE_LOG).stdout
         self.assertRegex(table, r"\nq8_0 .*±.*±.* ok\nq4_k_m .*±.*±.* ok\n")
 
     def test_a_worse_result_is_told_from_noise(self):

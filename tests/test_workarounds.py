@@ -60,7 +60,7 @@ def completion(*flags) -> str:
 
 
 def schedules(*flags, layers=0, offload=1) -> str:
-    """The log of a hybrid model's graphs. The other tools can lose the end of so long a log."""
+    """The log of a hybrid model's graphs."""
     argv = [host.program(support.HOST, "llama-bench"), "-m", support.tiny_model("qwen35", "f16"), "-v"]
     argv += ["-p", 32, "-n", 0, "-r", 1, "-t", 1, "--no-warmup", "-dev", "LOCKSTEP0", "-ngl", layers]
     return output(*argv, *flags, GGML_SCHED_DEBUG=2, LOCKSTEP_OFFLOAD=offload)
