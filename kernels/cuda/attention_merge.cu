@@ -152,6 +152,7 @@ int launch_attention_merge(const ls_attention_args &args, const ls_launch *how, 
     layout.items = log2_above(ls_ceil_div(args.v.ne[0], WARP));
     layout.shares = log2_above(ls_min(ls_ceil_div(args.splits, BATCH), WARPS));
     const int64_t warps = static_cast<int64_t>(layout.rows) << (layout.items + layout.shares);
+    /* A rehearsal would read the sinks, which a kernel in flight may be writing. */
     layout.rehearses =
         overlaps(how) && !args.sinks && args.k.ne[1] >= FEWEST_KEYS_TO_REHEARSE && warps <= 2 * WARPS * how->processors;
     return launch<merge_kernel>(how, {ls_ceil_div(warps, WARPS), WARPS * WARP}, args, layout);
