@@ -1,7 +1,7 @@
 # libggml-lockstep.so
 
 file(GLOB host_code CONFIGURE_DEPENDS backend/*.c compat/*.c ops/*.c)
-list(FILTER host_code EXCLUDE REGEX "(_cuda|/llama_abi)\.c$")
+list(FILTER host_code EXCLUDE REGEX "(_cuda|/llama_[a-z_]+)\.c$")
 add_library(ggml-lockstep MODULE ${host_code} kernels/reference/pool.c kernels/reference/simd.c
             kernels/reference/unpack.c)
 target_link_libraries(ggml-lockstep PRIVATE lockstep-env Threads::Threads ${CMAKE_DL_LIBS} m)

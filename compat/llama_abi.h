@@ -162,6 +162,7 @@ struct ls_llama_context_params {
     X(int32_t, llama_token_to_piece, (void *, int32_t, char *, int32_t, int32_t, bool))                                \
     X(const char *, llama_model_chat_template, (void *, const char *))                                                 \
     X(int32_t, llama_chat_apply_template, (const char *, const void *, size_t, bool, char *, int32_t))                 \
+    X(int32_t, llama_model_meta_val_str, (void *, const char *, char *, size_t))                                       \
     X(int32_t, llama_model_n_ctx_train, (void *))                                                                      \
     X(int32_t, llama_model_n_swa, (void *))                                                                            \
     X(bool, llama_model_has_encoder, (void *))                                                                         \

@@ -1,32 +1,6 @@
-add_library(
-    lockstep-cli STATIC
-    ${PROJECT_SOURCE_DIR}/compat/llama_abi.c
-    cli/caveats.c
-    cli/chain.c
-    cli/child.c
-    cli/doctor.c
-    cli/file.c
-    cli/graph.c
-    cli/host.c
-    cli/lines.c
-    cli/locate.c
-    cli/logprob.c
-    cli/model.c
-    cli/nvml.c
-    cli/options.c
-    cli/placement.c
-    cli/probe.c
-    cli/report.c
-    cli/request.c
-    cli/run.c
-    cli/sampler.c
-    cli/schedule.c
-    cli/score.c
-    cli/session.c
-    cli/sha256.c
-    cli/tool.c
-    cli/trace.c
-    cli/util.c)
+file(GLOB cli CONFIGURE_DEPENDS cli/*.c ${PROJECT_SOURCE_DIR}/compat/llama_*.c)
+list(FILTER cli EXCLUDE REGEX "/(main|fingerprint|generation|receipt_read|receipt_write|record|text|verify)\\.c$")
+add_library(lockstep-cli STATIC ${cli})
 target_link_libraries(lockstep-cli PUBLIC lockstep-env ${CMAKE_DL_LIBS} m)
 
 # The static library is taken where there is one, so that the command needs only the C library.
