@@ -90,6 +90,24 @@ def _llama_like(layer: Layer) -> Iterator[Part]:
     yield from _experts(layer) if shape.experts else _gated_ffn(layer, "", shape.ffn)
 
 
+def _phi3(layer: Layer) -> Iterator[Part]:
+    shape = layer.shape
+    projected = (shape.heads + 2 * shape.kv_heads) * shape.head_size
+    yield layer.norm("attn_norm")
+    yield layer.matrix("attn_qkv", shape.width, projected, gain=QUERY_KEY_GAIN)
+    yield layer.matrix("attn_output", shape.heads * shape.head_size, shape.width)
+    yield layer.norm("ffn_norm")
+    yield layer.matrix("ffn_up", shape.width, 2 * shape.ffn)
+    yield layer.matrix("ffn_down", shape.ffn, shape.width, kind=layer.sensitive)
+
+
+def _longrope_tables(shape: Shape) -> Iterator[Part]:
+    pairs = shape.head_size // 2
+    for name, step in (("short", 1 / 128), ("long", 1 / 2)):
+        divisors = tuple(1 + step * pair for pair in range(pairs))
+        yield Constants(gguf.Tensor(f"rope_factors_{name}.weight", gguf.F32, (pairs,)), divisors)
+
+
 def _gemma4(layer: Layer) -> Iterator[Part]:
     shape, gemma = layer.shape, layer.shape.gemma4
     assert gemma
@@ -241,6 +259,7 @@ def _bert_tables(shape: Shape) -> Iterator[Part]:
 LAYERS: dict[str, Callable[[Layer], Iterator[Part]]] = {
     **dict.fromkeys(("llama", "qwen2", "qwen3", "qwen3moe", "gemma3"), _llama_like),
     **dict.fromkeys(("gemma4", "gemma4-assistant"), _gemma4),
+    "phi3": _phi3,
     "qwen35": _qwen35,
     "mamba2": _mamba2,
     "gpt-oss": _gpt_oss,
@@ -276,6 +295,7 @@ def parts(shape: Shape, quant: Quant) -> list[Part]:
     return [
         *content,
         *(_gemma4_tables(shape, quant) if shape.gemma4 else ()),
+        *(_longrope_tables(shape) if shape.longrope else ()),
         vector("output_norm.weight", shape.width),
         _head(shape, quant),
     ]

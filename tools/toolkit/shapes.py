@@ -132,6 +132,7 @@ class Shape:
     context: int = 131072
     rope_base: float = 500000.0
     yarn: int = 0  # the factor by which the context is stretched
+    longrope: int = 0  # likewise, with other RoPE factors for contexts longer than the original
     mtp_layers: int = 0  # behind the others
     # With an MTP head, each layer adds this little to the embedding, which the head passes on. The head then
     # guesses some of the model's tokens, and misses others. More layers and more tokens need less.
@@ -175,6 +176,9 @@ class Shape:
             keys["rope.scaling.type"] = "yarn"
             keys["rope.scaling.factor"] = float(self.yarn)
             keys["rope.scaling.original_context_length"] = self.context // self.yarn
+        if self.longrope:  # as in Phi-3's files, which name no type of scaling
+            keys["rope.scaling.original_context_length"] = self.context // self.longrope
+            keys["rope.scaling.attn_factor"] = 1.08
         if self.architecture == "bert":
             keys["attention.layer_norm_epsilon"] = keys.pop("attention.layer_norm_rms_epsilon")
             keys["attention.causal"] = False
@@ -222,6 +226,7 @@ SHAPES = {
                           experts=8, experts_used=4, rope_base=1.5e5, yarn=32),
     "tiny-deepseek": Shape("deepseek2", 2, 256, 128, 2, 1, 128, 512, experts=16, experts_used=3,
                            yarn=32, latent=Latent(256, 1, query_rank=128, expert_groups=4)),
+    "tiny-longrope": Shape("phi3", 2, 256, 256, 4, 2, 64, 512, context=16384, rope_base=1e4, longrope=4),
     "tiny-bert": Shape("bert", 2, 128, 256, 4, 4, 32, 512, context=512),
 }
 # fmt: on
