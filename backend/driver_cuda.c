@@ -21,7 +21,9 @@ static int select_device(const struct ls_device *device) {
     return checked(cudaSetDevice(device->ordinal));
 }
 
-#define ON_DEVICE(device, call) (select_device(device) ? select_device(device) : checked(call))
+/* The code of the selection if that failed, and else of the call. Each is made at most once. */
+static _Thread_local int selection;
+#define ON_DEVICE(device, call) ((selection = select_device(device)) ? selection : checked(call))
 
 static const char *explain(int code) {
     return cudaGetErrorString((cudaError_t)code);

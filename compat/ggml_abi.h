@@ -15,6 +15,7 @@ enum {
     GG_DEVICE_TYPE_GPU = 1,
     GG_FLAG_OUTPUT = 2,
     GG_FLAG_COMPUTE = 16,
+    GG_KNOWN_FLAGS = 31, /* those two, and input, trainable and loss, which change no result */
 };
 
 enum gg_status { GG_ALLOC_FAILED = -2, GG_FAILED = -1, GG_SUCCESS = 0 };

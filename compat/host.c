@@ -100,6 +100,7 @@ bool ls_host_bind(const void *caller) {
     memcpy((void *)&ls_host.device_by_name, (const void *)&by_name, sizeof by_name);
     const char *version = ls_host.version ? ls_host.version() : "of unknown version";
     const long release = known_release(version);
+    ls_host.skips_experts = strtol(version, NULL, 10) >= 1;
     const char *strange = release && !missing ? ls_measure_layouts(release >= FIRST_WITH_UID) : NULL;
     const char *what = missing ? missing : strange;
     if (what || !release) {

@@ -21,6 +21,7 @@ struct ls_host {
     void *(*type_of_buffer)(void *), *(*device_of_type)(void *), *(*device_of_backend)(void *),
         *(*registry_of_device)(void *), *(*name_of_tensor)(void *);
     struct gg_device *(*device_by_name)(const char *name); /* NULL if the host keeps no list of devices */
+    bool skips_experts; /* an expert id of -1 stands for none; before ggml 1.0 it is out of range */
 };
 
 /* Valid once ls_host_bind has succeeded. */

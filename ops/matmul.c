@@ -58,13 +58,10 @@ static const char *plan_tensor_cores(const struct ls_target *target, const struc
 static const char *check_parameters(const struct gg_tensor *node) {
     const int32_t *params = node->op_params;
     const int least = params[ACTIVATION_PRECISION];
-    if (params[WEIGHT_PRECISION]) {
-        return "it has a parameter that this release does not know";
-    }
     if (least && (least < GG_PRECISION_F32 || least > GG_PRECISION_Q4)) {
         return "the precision of the activations is unknown";
     }
-    const bool knows_hint = !params[HINT] || (params[HINT] == HINT_HADAMARD && !node->src[2]);
+    const bool knows_hint = !params[HINT] || params[HINT] == HINT_HADAMARD;
     return gg_f32_sums_suffice(params[SUM_PRECISION]) && knows_hint ? NULL : "the precision or the hint is unknown";
 }
 

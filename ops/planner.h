@@ -14,8 +14,8 @@ struct ls_op {
     const char *name;
     ls_planner *plan; /* NULL for an op that only gives another view of its source */
     int variant;      /* for a planner that serves several ops */
-    int sources;      /* a node with more sources or parameters than these comes from a host we do not know */
-    int params;
+    /* A bit for each source and parameter that the planner understands. A node that sets any other is declined. */
+    unsigned sources, params;
 };
 
 ls_planner ls_plan_binary, ls_plan_unary, ls_plan_scale, ls_plan_gated, ls_plan_copy, ls_plan_get_rows,

@@ -162,8 +162,9 @@ const char *ls_plan_rwkv(const struct ls_target *target, const struct ls_op *op,
     /* The source that holds the values, then each vector: key, query, decay, bonus, probe. */
     static const int sources[][1 + LS_STATE_VECTORS] = {
         [LS_LINEAR] = {1, 0, 2, 3}, [LS_RWKV6] = {1, 0, 2, 4, 3}, [LS_RWKV7] = {3, 2, 0, 1, 5, 4}};
-    const struct gg_tensor *state = node->src[op->sources - 1];
-    const char *why = check_types(node, op->sources, state);
+    const int count = __builtin_popcount(op->sources);
+    const struct gg_tensor *state = node->src[count - 1];
+    const char *why = check_types(node, count, state);
     if (why) {
         return why;
     }
@@ -173,7 +174,7 @@ const char *ls_plan_rwkv(const struct ls_target *target, const struct ls_op *op,
     args->sequences = state->ne[1];
     args->tokens = ne[2] / ls_max(args->sequences, 1);
     bool fits = args->tokens * args->sequences == ne[2];
-    for (int i = 0; i < op->sources - 1; i++) {
+    for (int i = 0; i < count - 1; i++) {
         const struct gg_tensor *source = node->src[sources[op->variant][i]];
         struct ls_series *series = i ? &args->vectors[i - 1] : &args->values;
         *series = series_of(source, 1);

@@ -1,95 +1,98 @@
 /* The op table. Rows are matched to the host's ops by name. */
 #include "ops/planner.h"
 
+#define BIT(n) (1U << (n))
+#define FIRST(n) (BIT(n) - 1)
+
 /* clang-format off */
 static const struct ls_op table[] = {
-    /* name                planner                 variant          sources params */
-    {"NONE",               NULL,                   0,                 0,  0},
-    {"VIEW",               NULL,                   0,                 0,  0},
-    {"RESHAPE",            NULL,                   0,                 0,  0},
-    {"PERMUTE",            NULL,                   0,                 0,  0},
-    {"TRANSPOSE",          NULL,                   0,                 0,  0},
-    {"MUL_MAT",            ls_plan_matmul,         0,                 2,  4},
-    {"MUL_MAT_ID",         ls_plan_matmul,         0,                 3,  4},
-    {"ADD",                ls_plan_binary,         LS_ADD,            2,  0},
-    {"SUB",                ls_plan_binary,         LS_SUB,            2,  0},
-    {"MUL",                ls_plan_binary,         LS_MUL,            2,  0},
-    {"DIV",                ls_plan_binary,         LS_DIV,            2,  0},
-    {"RMS_NORM",           ls_plan_rms_norm,       0,                 1,  1},
-    {"ROPE",               ls_plan_rope,           0,                 3, 16},
-    {"SET_ROWS",           ls_plan_set_rows,       0,                 3,  0},
-    {"GET_ROWS",           ls_plan_get_rows,       0,                 2,  0},
-    {"FLASH_ATTN_EXT",     ls_plan_attention,      0,                 5,  5},
-    {"SOFT_MAX",           ls_plan_softmax,        0,                 3,  2},
-    {"SWIGLU",             ls_plan_gated,          LS_SILU,           2,  2},
-    {"GEGLU",              ls_plan_gated,          LS_GELU,           2,  2},
-    {"REGLU",              ls_plan_gated,          LS_RELU,           2,  2},
-    {"SILU",               ls_plan_unary,          LS_SILU,           1,  1},
-    {"GELU",               ls_plan_unary,          LS_GELU,           1,  1},
-    {"RELU",               ls_plan_unary,          LS_RELU,           1,  1},
-    {"TANH",               ls_plan_unary,          LS_TANH,           1,  1},
-    {"SCALE",              ls_plan_scale,          0,                 1,  2},
-    {"CPY",                ls_plan_copy,           0,                 2,  0},
-    {"CONT",               ls_plan_copy,           0,                 1,  0},
-    {"DUP",                ls_plan_copy,           0,                 1,  0},
-    {"ARGSORT",            ls_plan_sort,           LS_SORT_ALL,       1,  1},
-    {"TOP_K",              ls_plan_sort,           LS_SORT_TOP,       1,  0},
-    {"ARGMAX",             ls_plan_sort,           LS_SORT_LARGEST,   1,  0},
-    {"SUM_ROWS",           ls_plan_reduce,         LS_ROW_SUM,        1,  0},
-    {"MEAN",               ls_plan_reduce,         LS_ROW_MEAN,       1,  0},
-    {"L2_NORM",            ls_plan_reduce,         LS_UNIT_LENGTH,    1,  1},
-    {"NORM",               ls_plan_reduce,         LS_UNIT_VARIANCE,  1,  1},
-    {"GROUP_NORM",         ls_plan_group_norm,     LS_UNIT_VARIANCE,  1,  2},
-    {"SUM",                ls_plan_total,          LS_KERNEL_total,   1,  0},
-    {"CUMSUM",             ls_plan_total,          LS_KERNEL_running, 1,  0},
-    {"ADD_ID",             ls_plan_add_rows,       0,                 3,  0},
-    {"SSM_CONV",           ls_plan_convolve,       0,                 2,  0},
-    {"SOLVE_TRI",          ls_plan_solve,          0,                 2,  0},
-    {"GATED_DELTA_NET",    ls_plan_delta_net,      0,                 6,  1},
-    {"SSM_SCAN",           ls_plan_scan,           0,                 7,  1},
-    {"GATED_LINEAR_ATTN",  ls_plan_rwkv,           LS_LINEAR,         5,  1},
-    {"RWKV_WKV6",          ls_plan_rwkv,           LS_RWKV6,          6,  0},
-    {"RWKV_WKV7",          ls_plan_rwkv,           LS_RWKV7,          7,  0},
-    {"CONCAT",             ls_plan_concat,         0,                 2,  1},
-    {"REPEAT",             ls_plan_roll,           0,                 1,  0},
-    {"ROLL",               ls_plan_roll,           0,                 1,  4},
-    {"PAD",                ls_plan_pad,            0,                 1,  9},
-    {"FILL",               ls_plan_fill,           0,                 1,  1},
-    {"TRI",                ls_plan_triangle,       0,                 1,  1},
-    {"DIAG",               ls_plan_diagonal,       0,                 1,  0},
-    {"DIAG_MASK_ZERO",     ls_plan_causal_mask,    0,                 1,  1},
-    {"DIAG_MASK_INF",      ls_plan_causal_mask,    1,                 1,  1},
-    {"ARANGE",             ls_plan_ramp,           0,                 0,  3},
-    {"SET",                ls_plan_patch,          0,                 2,  5},
-    {"ACC",                ls_plan_patch,          1,                 2,  5},
-    {"SWIGLU_OAI",         ls_plan_gated_function, LS_LIMITED_SILU,   2,  4},
-    {"GEGLU_ERF",          ls_plan_gated_function, LS_GELU_ERF,       2,  2},
-    {"GEGLU_QUICK",        ls_plan_gated_function, LS_GELU_QUICK,     2,  2},
-    {"CLAMP",              ls_plan_function,       LS_CLAMP,          1,  2},
-    {"LEAKY_RELU",         ls_plan_function,       LS_LEAKY_RELU,     1,  1},
-    {"XIELU",              ls_plan_function,       LS_XIELU,          1,  5},
-    {"SIGMOID",            ls_plan_function,       LS_SIGMOID,        1,  1},
-    {"SOFTPLUS",           ls_plan_function,       LS_SOFTPLUS,       1,  1},
-    {"ABS",                ls_plan_function,       LS_ABS,            1,  1},
-    {"SGN",                ls_plan_function,       LS_SGN,            1,  1},
-    {"NEG",                ls_plan_function,       LS_NEG,            1,  1},
-    {"STEP",               ls_plan_function,       LS_UNIT_STEP,      1,  1},
-    {"ELU",                ls_plan_function,       LS_ELU,            1,  1},
-    {"GELU_ERF",           ls_plan_function,       LS_GELU_ERF,       1,  1},
-    {"GELU_QUICK",         ls_plan_function,       LS_GELU_QUICK,     1,  1},
-    {"HARDSWISH",          ls_plan_function,       LS_HARDSWISH,      1,  1},
-    {"HARDSIGMOID",        ls_plan_function,       LS_HARDSIGMOID,    1,  1},
-    {"EXP",                ls_plan_function,       LS_EXP,            1,  1},
-    {"EXPM1",              ls_plan_function,       LS_EXPM1,          1,  1},
-    {"FLOOR",              ls_plan_function,       LS_FLOOR,          1,  1},
-    {"CEIL",               ls_plan_function,       LS_CEIL,           1,  1},
-    {"ROUND",              ls_plan_function,       LS_ROUND,          1,  1},
-    {"TRUNC",              ls_plan_function,       LS_TRUNC,          1,  1},
-    {"SQR",                ls_plan_function,       LS_SQR,            1,  0},
-    {"SQRT",               ls_plan_function,       LS_SQRT,           1,  0},
-    {"LOG",                ls_plan_function,       LS_LOG,            1,  0},
-    {"SIN",                ls_plan_function,       LS_SIN,            1,  0},
-    {"COS",                ls_plan_function,       LS_COS,            1,  0},
+    /* name                planner                 variant            sources   parameters */
+    {"NONE",               NULL,                   0,                 0,        0},
+    {"VIEW",               NULL,                   0,                 0,        0},
+    {"RESHAPE",            NULL,                   0,                 0,        0},
+    {"PERMUTE",            NULL,                   0,                 0,        0},
+    {"TRANSPOSE",          NULL,                   0,                 0,        0},
+    {"MUL_MAT",            ls_plan_matmul,         0,                 FIRST(2), BIT(0) | BIT(1) | BIT(3)},
+    {"MUL_MAT_ID",         ls_plan_matmul,         0,                 FIRST(3), BIT(0) | BIT(3)},
+    {"ADD",                ls_plan_binary,         LS_ADD,            FIRST(2), 0},
+    {"SUB",                ls_plan_binary,         LS_SUB,            FIRST(2), 0},
+    {"MUL",                ls_plan_binary,         LS_MUL,            FIRST(2), 0},
+    {"DIV",                ls_plan_binary,         LS_DIV,            FIRST(2), 0},
+    {"RMS_NORM",           ls_plan_rms_norm,       0,                 FIRST(1), FIRST(1)},
+    {"ROPE",               ls_plan_rope,           0,                 FIRST(3), FIRST(16) & ~BIT(0) & ~BIT(3)},
+    {"SET_ROWS",           ls_plan_set_rows,       0,                 FIRST(3), 0},
+    {"GET_ROWS",           ls_plan_get_rows,       0,                 FIRST(2), 0},
+    {"FLASH_ATTN_EXT",     ls_plan_attention,      0,                 FIRST(5), FIRST(5)},
+    {"SOFT_MAX",           ls_plan_softmax,        0,                 FIRST(3), FIRST(2)},
+    {"SWIGLU",             ls_plan_gated,          LS_SILU,           FIRST(2), FIRST(2)},
+    {"GEGLU",              ls_plan_gated,          LS_GELU,           FIRST(2), FIRST(2)},
+    {"REGLU",              ls_plan_gated,          LS_RELU,           FIRST(2), FIRST(2)},
+    {"SILU",               ls_plan_unary,          LS_SILU,           FIRST(1), FIRST(1)},
+    {"GELU",               ls_plan_unary,          LS_GELU,           FIRST(1), FIRST(1)},
+    {"RELU",               ls_plan_unary,          LS_RELU,           FIRST(1), FIRST(1)},
+    {"TANH",               ls_plan_unary,          LS_TANH,           FIRST(1), FIRST(1)},
+    {"SCALE",              ls_plan_scale,          0,                 FIRST(1), FIRST(2)},
+    {"CPY",                ls_plan_copy,           0,                 FIRST(2), 0},
+    {"CONT",               ls_plan_copy,           0,                 FIRST(1), 0},
+    {"DUP",                ls_plan_copy,           0,                 FIRST(1), 0},
+    {"ARGSORT",            ls_plan_sort,           LS_SORT_ALL,       FIRST(1), FIRST(1)},
+    {"TOP_K",              ls_plan_sort,           LS_SORT_TOP,       FIRST(1), 0},
+    {"ARGMAX",             ls_plan_sort,           LS_SORT_LARGEST,   FIRST(1), 0},
+    {"SUM_ROWS",           ls_plan_reduce,         LS_ROW_SUM,        FIRST(1), 0},
+    {"MEAN",               ls_plan_reduce,         LS_ROW_MEAN,       FIRST(1), 0},
+    {"L2_NORM",            ls_plan_reduce,         LS_UNIT_LENGTH,    FIRST(1), FIRST(1)},
+    {"NORM",               ls_plan_reduce,         LS_UNIT_VARIANCE,  FIRST(1), FIRST(1)},
+    {"GROUP_NORM",         ls_plan_group_norm,     LS_UNIT_VARIANCE,  FIRST(1), FIRST(2)},
+    {"SUM",                ls_plan_total,          LS_KERNEL_total,   FIRST(1), 0},
+    {"CUMSUM",             ls_plan_total,          LS_KERNEL_running, FIRST(1), 0},
+    {"ADD_ID",             ls_plan_add_rows,       0,                 FIRST(3), 0},
+    {"SSM_CONV",           ls_plan_convolve,       0,                 FIRST(2), 0},
+    {"SOLVE_TRI",          ls_plan_solve,          0,                 FIRST(2), 0},
+    {"GATED_DELTA_NET",    ls_plan_delta_net,      0,                 FIRST(6), FIRST(1)},
+    {"SSM_SCAN",           ls_plan_scan,           0,                 FIRST(7), FIRST(1)},
+    {"GATED_LINEAR_ATTN",  ls_plan_rwkv,           LS_LINEAR,         FIRST(5), FIRST(1)},
+    {"RWKV_WKV6",          ls_plan_rwkv,           LS_RWKV6,          FIRST(6), 0},
+    {"RWKV_WKV7",          ls_plan_rwkv,           LS_RWKV7,          FIRST(7), 0},
+    {"CONCAT",             ls_plan_concat,         0,                 FIRST(2), FIRST(1)},
+    {"REPEAT",             ls_plan_roll,           0,                 FIRST(1), 0},
+    {"ROLL",               ls_plan_roll,           0,                 FIRST(1), FIRST(4)},
+    {"PAD",                ls_plan_pad,            0,                 FIRST(1), FIRST(9)},
+    {"FILL",               ls_plan_fill,           0,                 FIRST(1), FIRST(1)},
+    {"TRI",                ls_plan_triangle,       0,                 FIRST(1), FIRST(1)},
+    {"DIAG",               ls_plan_diagonal,       0,                 FIRST(1), 0},
+    {"DIAG_MASK_ZERO",     ls_plan_causal_mask,    0,                 FIRST(1), FIRST(1)},
+    {"DIAG_MASK_INF",      ls_plan_causal_mask,    1,                 FIRST(1), FIRST(1)},
+    {"ARANGE",             ls_plan_ramp,           0,                 0,        FIRST(3)},
+    {"SET",                ls_plan_patch,          0,                 FIRST(2), FIRST(5)},
+    {"ACC",                ls_plan_patch,          1,                 FIRST(2), FIRST(5)},
+    {"SWIGLU_OAI",         ls_plan_gated_function, LS_LIMITED_SILU,   FIRST(2), FIRST(4)},
+    {"GEGLU_ERF",          ls_plan_gated_function, LS_GELU_ERF,       FIRST(2), FIRST(2)},
+    {"GEGLU_QUICK",        ls_plan_gated_function, LS_GELU_QUICK,     FIRST(2), FIRST(2)},
+    {"CLAMP",              ls_plan_function,       LS_CLAMP,          FIRST(1), FIRST(2)},
+    {"LEAKY_RELU",         ls_plan_function,       LS_LEAKY_RELU,     FIRST(1), FIRST(1)},
+    {"XIELU",              ls_plan_function,       LS_XIELU,          FIRST(1), FIRST(5)},
+    {"SIGMOID",            ls_plan_function,       LS_SIGMOID,        FIRST(1), FIRST(1)},
+    {"SOFTPLUS",           ls_plan_function,       LS_SOFTPLUS,       FIRST(1), FIRST(1)},
+    {"ABS",                ls_plan_function,       LS_ABS,            FIRST(1), FIRST(1)},
+    {"SGN",                ls_plan_function,       LS_SGN,            FIRST(1), FIRST(1)},
+    {"NEG",                ls_plan_function,       LS_NEG,            FIRST(1), FIRST(1)},
+    {"STEP",               ls_plan_function,       LS_UNIT_STEP,      FIRST(1), FIRST(1)},
+    {"ELU",                ls_plan_function,       LS_ELU,            FIRST(1), FIRST(1)},
+    {"GELU_ERF",           ls_plan_function,       LS_GELU_ERF,       FIRST(1), FIRST(1)},
+    {"GELU_QUICK",         ls_plan_function,       LS_GELU_QUICK,     FIRST(1), FIRST(1)},
+    {"HARDSWISH",          ls_plan_function,       LS_HARDSWISH,      FIRST(1), FIRST(1)},
+    {"HARDSIGMOID",        ls_plan_function,       LS_HARDSIGMOID,    FIRST(1), FIRST(1)},
+    {"EXP",                ls_plan_function,       LS_EXP,            FIRST(1), FIRST(1)},
+    {"EXPM1",              ls_plan_function,       LS_EXPM1,          FIRST(1), FIRST(1)},
+    {"FLOOR",              ls_plan_function,       LS_FLOOR,          FIRST(1), FIRST(1)},
+    {"CEIL",               ls_plan_function,       LS_CEIL,           FIRST(1), FIRST(1)},
+    {"ROUND",              ls_plan_function,       LS_ROUND,          FIRST(1), FIRST(1)},
+    {"TRUNC",              ls_plan_function,       LS_TRUNC,          FIRST(1), FIRST(1)},
+    {"SQR",                ls_plan_function,       LS_SQR,            FIRST(1), 0},
+    {"SQRT",               ls_plan_function,       LS_SQRT,           FIRST(1), 0},
+    {"LOG",                ls_plan_function,       LS_LOG,            FIRST(1), 0},
+    {"SIN",                ls_plan_function,       LS_SIN,            FIRST(1), 0},
+    {"COS",                ls_plan_function,       LS_COS,            FIRST(1), 0},
 };
 /* clang-format on */
 
@@ -112,6 +115,20 @@ bool ls_does_work(const struct gg_tensor *node) {
     return (!op || op->plan) && (node->flags & GG_FLAG_COMPUTE) && !is_empty(node);
 }
 
+static const char *outside_masks(const struct ls_op *op, const struct gg_tensor *node) {
+    for (int i = 0; i < GG_MAX_SOURCES; i++) {
+        if (node->src[i] && !(op->sources & BIT(i))) {
+            return "it has a source that this release does not know";
+        }
+    }
+    for (int i = 0; i < GG_MAX_PARAMS; i++) {
+        if (node->op_params[i] && !(op->params & BIT(i))) {
+            return "it has a parameter that this release does not know";
+        }
+    }
+    return node->flags & ~GG_KNOWN_FLAGS ? "it has a flag that this release does not know" : NULL;
+}
+
 const char *ls_plan_node(const struct ls_target *target, const struct gg_tensor *node, struct ls_step *step) {
     const struct ls_op *op = ls_op_of(node);
     if (!op) {
@@ -122,17 +139,8 @@ const char *ls_plan_node(const struct ls_target *target, const struct gg_tensor 
     if (!op->plan) {
         return NULL;
     }
-    for (int i = op->sources; i < GG_MAX_SOURCES; i++) {
-        if (node->src[i]) {
-            return "it has a source that this release does not know";
-        }
-    }
-    for (int i = op->params; i < GG_MAX_PARAMS; i++) {
-        if (node->op_params[i]) {
-            return "it has a parameter that this release does not know";
-        }
-    }
-    return op->plan(target, op, node, step);
+    const char *why = outside_masks(op, node);
+    return why ? why : op->plan(target, op, node, step);
 }
 
 const char *ls_why_declined(const struct ls_target *target, const struct gg_tensor *node) {
@@ -141,9 +149,11 @@ const char *ls_why_declined(const struct ls_target *target, const struct gg_tens
 }
 
 bool ls_wants_offload(const struct gg_tensor *node) {
-    /* A lookup is exact anywhere, and moving it would upload the whole embedding table for every batch. */
+    /* A lookup is exact anywhere, and moving it would upload the whole embedding table for every batch. An empty node,
+     * as after the last layer's attention in a micro-batch without outputs, needs no weights; and the host, which
+     * uploads the experts that ids name, aborts if they name none. */
     const struct ls_op *op = ls_op_of(node);
-    return op && op->plan != ls_plan_get_rows;
+    return op && op->plan != ls_plan_get_rows && !is_empty(node);
 }
 
 bool ls_is_tried_out(const struct gg_tensor *node) {
