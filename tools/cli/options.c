@@ -144,7 +144,8 @@ static bool take_record_option(char ***cursor, struct options *options) {
 static bool take_command_option(char ***cursor, struct options *options) {
     switch (options->command) {
     case COMMAND_RUN:
-        return take_switch(**cursor, "--probe", &options->probe) || take_switch(**cursor, "--quick", &options->quick);
+        return take_switch(**cursor, "--probe", &options->probe) || take_switch(**cursor, "--quick", &options->quick) ||
+               take_switch(**cursor, "--strict", &options->strict);
     case COMMAND_PROBE: return take_model_option(cursor, options) || take_probe_option(cursor, options);
     case COMMAND_SCORE:
         return take_model_option(cursor, options) || take_count(cursor, "--batch", 1, MAX_BATCH, &options->batch) ||

@@ -37,6 +37,7 @@ struct options {
     bool cpu_moe;
     bool flash_attention;
     bool probe;
+    bool strict;
     bool quick;
     bool json;
     bool ids;
