@@ -77,3 +77,12 @@ target_link_libraries(lockstep-rpc-client PRIVATE ${CMAKE_DL_LIBS})
 
 add_library(lockstep-whole-log MODULE hosts/whole_log.c)
 target_link_libraries(lockstep-whole-log PRIVATE ${CMAKE_DL_LIBS})
+
+if(TARGET cuda-kernels)
+    add_executable(lockstep-selection driver/selection.c ../backend/mailbox_cuda.c ../backend/pages_cuda.c
+                   ../compat/cards.c)
+    target_compile_definitions(lockstep-selection PRIVATE "LS_CODES={90,90}")
+    target_link_libraries(lockstep-selection PRIVATE cuda-kernels lockstep-env CUDA::cudart_static m)
+    target_link_options(lockstep-selection PRIVATE LINKER:--wrap=cudaSetDevice)
+    set_target_properties(lockstep-selection PROPERTIES CUDA_ARCHITECTURES OFF LINKER_LANGUAGE C)
+endif()
