@@ -106,7 +106,11 @@ static bool copy_tensor(struct gg_buffer *buffer, const struct gg_tensor *src, s
 
 struct ls_device *ls_device_holding(const struct gg_tensor *tensor) {
     struct gg_buffer *buffer = gg_buffer_of(tensor);
-    return buffer && buffer->vtable.free_buffer == free_buffer ? owner(buffer) : NULL;
+    struct gg_buffer_vtable vtable = {0};
+    if (buffer) {
+        ls_read_vtable(LS_BUFFER, buffer, &vtable);
+    }
+    return vtable.free_buffer == free_buffer ? owner(buffer) : NULL;
 }
 
 static struct gg_buffer *allocate(struct gg_buffer_type *type, size_t size) {
@@ -137,7 +141,7 @@ static struct gg_buffer *allocate(struct gg_buffer_type *type, size_t size) {
         free(memory);
         return NULL;
     }
-    return ls_new_buffer(type, vtable, memory, size);
+    return ls_new_buffer(type, &vtable, memory, size);
 }
 
 static void free_pinned(struct gg_buffer *buffer) {
@@ -151,12 +155,14 @@ static struct gg_buffer *allocate_pinned(struct gg_buffer_type *type, size_t siz
     if (!block) {
         ls_log(LS_LOG_WARN, "%s: cannot pin %.1f MiB of host memory; trying ordinary memory, which copies slower",
                device->name, (double)size / (1 << 20));
-        struct gg_buffer_type *ordinary = ls_host.cpu_buffer_type();
-        return ordinary->vtable.alloc_buffer(ordinary, size);
+        return ls_host.alloc_buffer(ls_host.cpu_buffer_type(), size);
     }
     struct gg_buffer *buffer = ls_host.cpu_buffer_from_ptr(block, size);
     ls_body_of(buffer)->type = type;
-    buffer->vtable.free_buffer = free_pinned;
+    struct gg_buffer_vtable vtable = {0};
+    ls_read_vtable(LS_BUFFER, buffer, &vtable);
+    vtable.free_buffer = free_pinned;
+    ls_write_vtable(LS_BUFFER, buffer, &vtable);
     return buffer;
 }
 
@@ -175,13 +181,10 @@ static size_t alignment(struct gg_buffer_type *type) {
 }
 
 void ls_init_buffer_types(struct ls_device *device) {
-    device->memory = (struct gg_buffer_type){
-        .vtable = {.get_name = type_name, .alloc_buffer = allocate, .get_alignment = alignment, .is_host = is_host},
-        .device = &device->handle,
-        .context = device};
-    device->pinned = device->memory;
-    device->pinned.vtable.alloc_buffer = allocate_pinned;
-    ls_fit_buffer_type(&device->memory);
-    ls_fit_buffer_type(&device->pinned);
+    struct gg_buffer_type_vtable vtable = {
+        .get_name = type_name, .alloc_buffer = allocate, .get_alignment = alignment, .is_host = is_host};
+    ls_init_buffer_type(&device->memory, &vtable, &device->handle);
+    vtable.alloc_buffer = allocate_pinned;
+    ls_init_buffer_type(&device->pinned, &vtable, &device->handle);
     snprintf(device->pinned_name, sizeof device->pinned_name, "%s_Host", device->name);
 }

@@ -87,6 +87,12 @@ static struct gg_registry registry = {
     .vtable = {get_name, get_device_count, get_device, get_proc_address},
 };
 
+#ifdef LS_WITH_CUDA
+static const bool has_cuda = true;
+#else
+static const bool has_cuda = false;
+#endif
+
 static int find_gpus(const char **why) {
     if (ls_knobs()->device >= LS_DEVICE_REFERENCE) {
         *why = "LOCKSTEP_DEVICE=reference";
@@ -144,7 +150,12 @@ static void find_devices(void) {
         return;
     }
     listed = (size_t)offered;
-    if (!gpus) {
+    if (!gpus && has_cuda && ls_knobs()->device < LS_DEVICE_REFERENCE) {
+        ls_log(LS_LOG_WARN,
+               "no GPU can be used, so %s is the reference device, on the CPU: %s. It is far slower. Set "
+               "LOCKSTEP_DEVICE=cuda to stop instead, or LOCKSTEP_DEVICE=reference to choose it.",
+               reference->name, why);
+    } else if (!gpus) {
         ls_log(LS_LOG_INFO, "%s is the reference device, on the CPU: %s", reference->name, why);
     }
 }

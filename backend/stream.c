@@ -12,7 +12,7 @@
 enum { TRACKED_DOWNLOADS = 64 };
 
 struct stream {
-    struct gg_backend handle; /* first, since the place of its context varies with the host */
+    struct gg_backend handle; /* first, so that a backend is its stream */
     struct ls_executor executor;
     void *handover; /* an event for copies to other streams, made on first use */
     /* Downloads since the last synchronize, to be spoiled if the work behind them turns out to have failed. */
@@ -170,6 +170,20 @@ static void wait_for_event(struct gg_backend *backend, struct gg_event *event) {
 }
 
 struct gg_backend *ls_open_stream(struct gg_device *handle, const char *params) {
+    static const struct gg_backend_vtable vtable = {
+        .get_name = get_name,
+        .free = close_stream,
+        .set_tensor_async = set_tensor,
+        .get_tensor_async = get_tensor,
+        .set_tensor_2d_async = set_rows,
+        .get_tensor_2d_async = get_rows,
+        .cpy_tensor_async = copy_tensor,
+        .synchronize = synchronize,
+        .graph_compute = compute,
+        .event_record = record_event,
+        .event_wait = wait_for_event,
+        .graph_optimize = optimize,
+    };
     (void)params;
     struct stream *stream = calloc(1, sizeof *stream);
     if (!stream) {
@@ -180,22 +194,8 @@ struct gg_backend *ls_open_stream(struct gg_device *handle, const char *params) 
         free(stream);
         return NULL;
     }
-    stream->handle = (struct gg_backend){.guid = guid,
-                                         .vtable = {.get_name = get_name,
-                                                    .free = close_stream,
-                                                    .set_tensor_async = set_tensor,
-                                                    .get_tensor_async = get_tensor,
-                                                    .set_tensor_2d_async = set_rows,
-                                                    .get_tensor_2d_async = get_rows,
-                                                    .cpy_tensor_async = copy_tensor,
-                                                    .synchronize = synchronize,
-                                                    .graph_compute = compute,
-                                                    .event_record = record_event,
-                                                    .event_wait = wait_for_event,
-                                                    .graph_optimize = optimize},
-                                         .device = handle,
-                                         .context = stream};
-    ls_fit_backend(&stream->handle);
+    stream->handle.guid = guid;
+    ls_init_backend(&stream->handle, &vtable, handle);
     opened++;
     if (ls_knobs()->offload) {
         ls_claim_work(handle);

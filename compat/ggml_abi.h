@@ -1,6 +1,6 @@
-/* The host's memory layouts, declared here so that the plugin builds with no ggml present.
- * They are those of ggml 0.10 to 0.25; compat/layouts.c fits them to older and newer hosts. Op and type numbers
- * are not part of this: they are bound by name. */
+/* The host's memory layouts, declared here so that the plugin builds with no ggml present. Where the tables of
+ * functions differ between hosts, a vtable here holds only what the plugin provides, and compat/layouts.c puts each
+ * function in the host's slot of that name. Op and type numbers are not part of this: they are bound by name. */
 #ifndef LS_COMPAT_GGML_ABI_H
 #define LS_COMPAT_GGML_ABI_H
 
@@ -79,26 +79,26 @@ struct gg_event {
     void *context;
 };
 
+/* Room for any host's table and the members after it. A struct of this size is passed in memory, so a function that
+ * takes a shorter table by value reads only the start. */
+struct gg_table {
+    void *words[32];
+};
+
 struct gg_buffer_type_vtable {
     const char *(*get_name)(struct gg_buffer_type *);
     struct gg_buffer *(*alloc_buffer)(struct gg_buffer_type *, size_t size);
     size_t (*get_alignment)(struct gg_buffer_type *);
-    size_t (*get_max_size)(struct gg_buffer_type *);
-    size_t (*get_alloc_size)(struct gg_buffer_type *, const struct gg_tensor *);
     bool (*is_host)(struct gg_buffer_type *);
 };
 
 struct gg_buffer_type {
-    struct gg_buffer_type_vtable vtable;
-    struct gg_device *device;
-    void *context;
-    void *room[2]; /* for the longer table of API version 3 */
+    struct gg_table table;
 };
 
 struct gg_buffer_vtable {
     void (*free_buffer)(struct gg_buffer *);
     void *(*get_base)(struct gg_buffer *);
-    enum gg_status (*init_tensor)(struct gg_buffer *, struct gg_tensor *);
     void (*memset_tensor)(struct gg_buffer *, struct gg_tensor *, uint8_t value, size_t offset, size_t size);
     void (*set_tensor)(struct gg_buffer *, struct gg_tensor *, const void *data, size_t offset, size_t size);
     void (*get_tensor)(struct gg_buffer *, const struct gg_tensor *, void *data, size_t offset, size_t size);
@@ -108,19 +108,14 @@ struct gg_buffer_vtable {
                           size_t rows, size_t tensor_pitch, size_t data_pitch);
     bool (*cpy_tensor)(struct gg_buffer *, const struct gg_tensor *src, struct gg_tensor *dst);
     void (*clear)(struct gg_buffer *, uint8_t value);
-    void (*reset)(struct gg_buffer *);
 };
 
+/* What follows a buffer's table. */
 struct gg_buffer_body {
     struct gg_buffer_type *type;
     void *context;
     size_t size;
     int usage;
-};
-
-struct gg_buffer {
-    struct gg_buffer_vtable vtable;
-    struct gg_buffer_body body;
 };
 
 struct gg_backend_vtable {
@@ -135,18 +130,15 @@ struct gg_backend_vtable {
     bool (*cpy_tensor_async)(struct gg_backend *from, struct gg_backend *to, const struct gg_tensor *src,
                              struct gg_tensor *dst);
     void (*synchronize)(struct gg_backend *);
-    void (*graph_plan_functions[4])(void); /* no host calls them */
     enum gg_status (*graph_compute)(struct gg_backend *, struct gg_graph *);
     void (*event_record)(struct gg_backend *, struct gg_event *);
     void (*event_wait)(struct gg_backend *, struct gg_event *);
-    void (*graph_optimize)(struct gg_backend *, struct gg_graph *);
+    void (*graph_optimize)(struct gg_backend *, struct gg_graph *); /* ggml 1.0 passes more, unread */
 };
 
 struct gg_backend {
     const uint8_t *guid; /* 16 bytes */
-    struct gg_backend_vtable vtable;
-    struct gg_device *device;
-    void *context;
+    struct gg_table table;
 };
 
 struct gg_device_props {
@@ -158,6 +150,7 @@ struct gg_device_props {
     bool mmap; /* padding before ggml 0.20 */
 };
 
+/* Devices and registries are laid out as here in every accepted host, so any code may use their vtables. */
 struct gg_device_vtable {
     const char *(*get_name)(struct gg_device *);
     const char *(*get_description)(struct gg_device *);

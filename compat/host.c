@@ -27,6 +27,7 @@ static const struct {
     {"ggml_blck_size", offsetof(struct ls_host, block_size)},
     {"ggml_nbytes", offsetof(struct ls_host, tensor_bytes)},
     {"ggml_backend_buffer_init", offsetof(struct ls_host, buffer_init)},
+    {"ggml_backend_buft_alloc_buffer", offsetof(struct ls_host, alloc_buffer)},
     {"ggml_backend_cpu_buffer_type", offsetof(struct ls_host, cpu_buffer_type)},
     {"ggml_backend_cpu_buffer_from_ptr", offsetof(struct ls_host, cpu_buffer_from_ptr)},
     {"ggml_backend_buffer_is_host", offsetof(struct ls_host, is_host_buffer)},
@@ -72,6 +73,9 @@ static void *find_ggml(const void *caller) {
 
 /* The release's number, or 0 if it is outside the known range. */
 static long known_release(const char *version) {
+    if (strncmp(version, "1.0.", 4) == 0) {
+        return 10000;
+    }
     if (strncmp(version, "0.", 2) != 0) {
         return 0;
     }
@@ -101,14 +105,15 @@ bool ls_host_bind(const void *caller) {
     const char *version = ls_host.version ? ls_host.version() : "of unknown version";
     const long release = known_release(version);
     ls_host.skips_experts = strtol(version, NULL, 10) >= 1;
-    const char *strange = release && !missing ? ls_measure_layouts(release >= FIRST_WITH_UID) : NULL;
+    ls_host.graphs_have_uid = release >= FIRST_WITH_UID;
+    const char *strange = release && !missing ? ls_measure_layouts() : NULL;
     const char *what = missing ? missing : strange;
     if (what || !release) {
-        const char *how = missing ? " without " : strange ? " with another layout of " : "";
+        const char *how = missing ? " without " : strange ? ": " : "";
         ls_log(LS_LOG_ERROR,
-               "unknown host: ggml %s%s%s. No device is offered. Use a host with ggml 0.%d.%d to 0.%d, such as "
+               "unknown host: ggml %s%s%s. No device is offered. Use a host with ggml 0.%d.%d to 1.0, such as "
                "llama.cpp 9222",
-               version, how, what ? what : "", OLDEST / 100, OLDEST % 100, NEWEST_MINOR);
+               version, how, what ? what : "", OLDEST / 100, OLDEST % 100);
         return false;
     }
     return true;

@@ -13,7 +13,8 @@ struct ls_host {
     int64_t (*block_size)(int type);
     const struct gg_type_traits *(*type_traits)(int type); /* NULL if the host lacks it */
     size_t (*tensor_bytes)(const struct gg_tensor *);
-    struct gg_buffer *(*buffer_init)(struct gg_buffer_type *, struct gg_buffer_vtable, void *context, size_t size);
+    struct gg_buffer *(*buffer_init)(struct gg_buffer_type *, struct gg_table, void *context, size_t size);
+    struct gg_buffer *(*alloc_buffer)(struct gg_buffer_type *, size_t size);
     struct gg_buffer_type *(*cpu_buffer_type)(void);
     struct gg_buffer *(*cpu_buffer_from_ptr)(void *memory, size_t size);
     bool (*is_host_buffer)(struct gg_buffer *);
@@ -22,6 +23,7 @@ struct ls_host {
         *(*registry_of_device)(void *), *(*name_of_tensor)(void *);
     struct gg_device *(*device_by_name)(const char *name); /* NULL if the host keeps no list of devices */
     bool skips_experts; /* an expert id of -1 stands for none; before ggml 1.0 it is out of range */
+    bool graphs_have_uid;
 };
 
 /* Valid once ls_host_bind has succeeded. */

@@ -56,8 +56,17 @@ struct ls_llama_override {
     void *buft;
 };
 
-/* Three layouts are known, a bit for each: those of builds 8646 and 9222, and of llama-cpp-python 0.3.36. */
-enum { LS_LLAMA_ANY = 7, LS_LLAMA_UNTIL_9222 = 3, LS_LLAMA_SINCE_9222 = 6, LS_LLAMA_AFTER_9222 = 4 };
+/* A bit for each known layout: those of builds 8646 and 9222, and of llama-cpp-python 0.3.36 and 0.3.38, whose ggml
+ * is 1.0. */
+enum {
+    LS_LLAMA_ANY = 15,
+    LS_LLAMA_UNTIL_9222 = 3,
+    LS_LLAMA_SINCE_9222 = 14,
+    LS_LLAMA_AFTER_9222 = 12,
+    LS_LLAMA_BEFORE_1_0 = 7,
+    LS_LLAMA_SINCE_1_0 = 8,
+    LS_LLAMA_NEWEST = 8,
+};
 
 /* X(type, name, the host's default, the layouts that have it). Fields after these keep the host's defaults. */
 #define LS_LLAMA_MODEL_FIELDS(X)                                                                                       \
@@ -103,11 +112,13 @@ enum { LS_LLAMA_ANY = 7, LS_LLAMA_UNTIL_9222 = 3, LS_LLAMA_SINCE_9222 = 6, LS_LL
     X(float, yarn_beta_fast, -1, ANY)                                                                                  \
     X(float, yarn_beta_slow, -1, ANY)                                                                                  \
     X(uint32_t, yarn_orig_ctx, 0, ANY)                                                                                 \
-    X(float, defrag_thold, -1, ANY)                                                                                    \
+    X(float, defrag_thold, -1, BEFORE_1_0)                                                                             \
     X(ls_llama_observer, cb_eval, NULL, ANY)                                                                           \
     X(void *, cb_eval_user_data, NULL, ANY)                                                                            \
     X(int32_t, type_k, 1, ANY)                                                                                         \
     X(int32_t, type_v, 1, ANY)                                                                                         \
+    X(size_t, moe_cache_size, 0, SINCE_1_0)                                                                            \
+    X(float, moe_cache_cpu_share, 0, SINCE_1_0)                                                                        \
     X(void *, abort_callback, NULL, ANY)                                                                               \
     X(void *, abort_callback_data, NULL, ANY)                                                                          \
     X(uint8_t, embeddings, 0, ANY)                                                                                     \
@@ -120,7 +131,8 @@ enum { LS_LLAMA_ANY = 7, LS_LLAMA_UNTIL_9222 = 3, LS_LLAMA_SINCE_9222 = 6, LS_LL
     X(size_t, n_samplers, 0, ANY)
 
 /* These hold the fields of every layout. The calls below that take or give them convert to and from the host's,
- * and drop a field that it lacks. */
+ * and drop a field that it lacks. In a host with a field added, a call fails and logs an error if it sets a field
+ * whose place is in doubt. */
 #define LS_LLAMA_FIELD(type, name, preset, layouts) type name;
 struct ls_llama_model_params {
     LS_LLAMA_MODEL_FIELDS(LS_LLAMA_FIELD)
@@ -207,5 +219,8 @@ extern struct ls_llama ls_llama;
  * ls_llama_bind_models adds the rest, and tells the host's layouts by its default parameters. */
 const char *ls_llama_open(const char *library);
 const char *ls_llama_bind_models(void);
+
+/* Whether the bound host's context parameters have a field of that name. */
+bool ls_llama_context_has(const char *field);
 
 #endif

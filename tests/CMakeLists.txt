@@ -33,7 +33,7 @@ target_link_options(lockstep-graphs PRIVATE LINKER:--wrap=oracle_check) # see gr
 
 file(GLOB scenarios CONFIGURE_DEPENDS plugin/*.c)
 list(FILTER scenarios EXCLUDE REGEX "/(context|mock_ggml)\.c$")
-add_executable(lockstep-scenarios ${scenarios})
+add_executable(lockstep-scenarios ${scenarios} ../compat/layouts.c)
 target_link_libraries(lockstep-scenarios PRIVATE lockstep-test-cases)
 
 add_executable(lockstep-tiles tiles/main.c tiles/audit.c tiles/audit_matmul.c tiles/sweep.c tiles/suite.c
@@ -52,7 +52,7 @@ foreach(library llama ggml)
                  NO_DEFAULT_PATH)
 endforeach()
 if(LOCKSTEP_HOST_llama AND LOCKSTEP_HOST_ggml) # the other programs run on ggml alone
-    add_executable(lockstep-context plugin/context.c)
+    add_executable(lockstep-context plugin/context.c plugin/tables.c ../compat/layouts.c)
     target_link_libraries(lockstep-context PRIVATE lockstep-test-common ${LOCKSTEP_HOST_llama} ${LOCKSTEP_HOST_ggml})
     set_target_properties(lockstep-context PROPERTIES ENABLE_EXPORTS ON)
 endif()
@@ -71,6 +71,9 @@ add_library(lockstep-mock-ggml MODULE plugin/mock_ggml.c)
 add_library(lockstep-mock-cublas MODULE bench/mock_cublas.c)
 target_include_directories(lockstep-mock-cublas SYSTEM PRIVATE ${LOCKSTEP_TEST_HOST}/include)
 target_link_libraries(lockstep-mock-cublas PRIVATE ${LOCKSTEP_GGML_base})
+
+add_library(lockstep-mock-peer MODULE bench/mock_peer.c)
+target_link_libraries(lockstep-mock-peer PRIVATE ${CMAKE_DL_LIBS})
 
 add_library(lockstep-rpc-client MODULE hosts/rpc_client.c)
 target_link_libraries(lockstep-rpc-client PRIVATE ${CMAKE_DL_LIBS})

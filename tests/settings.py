@@ -15,6 +15,7 @@ build: Path = DEFAULT_BUILD
 host: Path = named_host() or LOCAL_HOST
 models: Path = LOCAL_MODELS
 peer: Path | None = None
+newest_host: Path | None = None
 other_hosts: list[Path] = []
 
 

@@ -110,6 +110,12 @@ def has_blas() -> bool:
     return "BLAS:" in succeed([host.program(HOST, "llama-bench"), "--list-devices"]).stdout
 
 
+@functools.cache
+def newest_host() -> Path:
+    """The prefix of llama-cpp-python, with ggml 1.0: libraries and public headers, and no tools."""
+    return settings.newest_host or host.newest_host()
+
+
 def other_hosts(*files: str) -> list[Path]:
     """Those given with --other-host that have these files. Skips the calling test when there is none."""
     found = [prefix for prefix in settings.other_hosts if all((prefix / name).exists() for name in files)]

@@ -42,7 +42,12 @@ LS_LLAMA_MODEL_CALLS(DECLARED)
 
 
 # For each known layout, the kinds of field that it lacks.
-LACKING = {"8646": "SINCE_9222|AFTER_9222", "9222": "AFTER_9222", "later": "UNTIL_9222"}
+LACKING = {
+    "8646": "SINCE_9222|AFTER_9222|SINCE_1_0",
+    "9222": "AFTER_9222|SINCE_1_0",
+    "0.3.36": "UNTIL_9222|SINCE_1_0",
+    "0.3.38": "UNTIL_9222|BEFORE_1_0",
+}
 
 
 class Layouts(unittest.TestCase):

@@ -158,7 +158,7 @@ class StandIns(unittest.TestCase):
             ((11, 8, 18), "backends"),
         ):
             self.assertIn(
-                f"unknown host: ggml 0.25.3 with another layout of {what}. No device", self.load(*slots)
+                f"unknown host: ggml 0.25.3: its {what} have", self.load(*slots)
             )
 
 

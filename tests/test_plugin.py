@@ -208,7 +208,7 @@ class Announcement(unittest.TestCase):
     def test_without_a_gpu_one_line_announces_the_reference_device(self):
         result = support.succeed([SCENARIOS, "buffers", "threads"], NO_GPU)
         (line,) = result.stderr.splitlines()
-        self.assertRegex(line, r"^lockstep: LOCKSTEP0 is the reference device.*: \w+")
+        self.assertRegex(line, r"^lockstep: .*LOCKSTEP0 is the reference device.*: \w+")
 
     @support.needs_gpu
     def test_with_a_gpu_the_reference_device_is_not_offered(self):

@@ -1,6 +1,6 @@
 /* lockstep-context: one llama.cpp context from its making through a context shift. See docs/op-suite.md. */
-#include "compat/ggml_abi.h"
 #include "tests/common/util.h"
+#include "tests/plugin/tables.h"
 
 #include <dlfcn.h>
 #include <errno.h>
@@ -38,7 +38,10 @@ static struct gg_device_vtable real_device;
 static struct gg_backend *start_without_reserving(struct gg_device *device, const char *params) {
     struct gg_backend *backend = real_device.init_backend(device, params);
     if (backend) {
-        backend->vtable.graph_optimize = NULL;
+        struct gg_backend_vtable vtable = {0};
+        ls_read_vtable(LS_BACKEND, backend, &vtable);
+        vtable.graph_optimize = NULL;
+        ls_write_vtable(LS_BACKEND, backend, &vtable);
     }
     return backend;
 }
@@ -55,6 +58,7 @@ static ggml_backend_dev_t open_device(const char *plugin, const char *name, bool
     plugin_base = library.dli_fbase;
     if (!reserves) {
         struct gg_device_vtable *vtable = &((struct gg_device *)device)->vtable;
+        measure_tables();
         real_device = *vtable;
         vtable->init_backend = start_without_reserving;
     }

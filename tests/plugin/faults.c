@@ -1,6 +1,8 @@
 #include "tests/plugin/faults.h"
 
 #include "backend/driver.h"
+#include "compat/host.h"
+#include "tests/plugin/tables.h"
 
 #include <string.h>
 
@@ -51,8 +53,10 @@ static struct gg_buffer *alloc_buffer(struct gg_buffer_type *type, size_t size) 
         real_type.alloc_buffer(type, 1);
     }
     if (buffer && planted == MEMSET_OFFSET) {
-        real_buffer = buffer->vtable;
-        buffer->vtable.memset_tensor = memset_at_start;
+        ls_read_vtable(LS_BUFFER, buffer, &real_buffer);
+        struct gg_buffer_vtable vtable = real_buffer;
+        vtable.memset_tensor = memset_at_start;
+        ls_write_vtable(LS_BUFFER, buffer, &vtable);
     }
     return buffer;
 }
@@ -112,7 +116,8 @@ static enum gg_status compute_untruthfully(struct gg_backend *backend, struct gg
 }
 
 static enum gg_status compute_as_another_family(struct gg_backend *backend, struct gg_graph *graph) {
-    int *family = &((struct ls_device *)backend->device->context)->target.arithmetic;
+    const struct gg_device *device = ls_host.device_of_backend(backend);
+    int *family = &((struct ls_device *)device->context)->target.arithmetic;
     const int own = *family;
     *family = (own + 1) % LS_ARITHMETIC_COUNT;
     const enum gg_status status = real_backend.graph_compute(backend, graph);
@@ -125,24 +130,25 @@ static struct gg_backend *init_backend(struct gg_device *device, const char *par
     if (!backend) {
         return NULL;
     }
-    struct gg_backend_vtable *vtable = &backend->vtable;
     if (!real_backend.graph_compute) {
-        real_backend = *vtable;
+        ls_read_vtable(LS_BACKEND, backend, &real_backend);
     }
+    struct gg_backend_vtable vtable = real_backend;
     switch (planted) {
-    case LOST_PITCH: vtable->set_tensor_2d_async = set_rows_densely; break;
-    case SHORT_DOWNLOAD: vtable->get_tensor_async = get_short; break;
+    case LOST_PITCH: vtable.set_tensor_2d_async = set_rows_densely; break;
+    case SHORT_DOWNLOAD: vtable.get_tensor_async = get_short; break;
     case EARLY_EVENT:
-        vtable->get_tensor_async = get_later;
-        vtable->synchronize = synchronize_with_held;
+        vtable.get_tensor_async = get_later;
+        vtable.synchronize = synchronize_with_held;
         break;
-    case LOST_COPY: vtable->cpy_tensor_async = copy_nothing; break;
-    case STALE_GRAPH: vtable->graph_compute = compute_stale; break;
-    case OTHER_FAMILY: vtable->graph_compute = compute_as_another_family; break;
+    case LOST_COPY: vtable.cpy_tensor_async = copy_nothing; break;
+    case STALE_GRAPH: vtable.graph_compute = compute_stale; break;
+    case OTHER_FAMILY: vtable.graph_compute = compute_as_another_family; break;
     case REFUSES_GRAPHS:
-    case QUIET_FAILURE: vtable->graph_compute = compute_untruthfully; break;
+    case QUIET_FAILURE: vtable.graph_compute = compute_untruthfully; break;
     default: break;
     }
+    ls_write_vtable(LS_BACKEND, backend, &vtable);
     return backend;
 }
 
@@ -157,12 +163,15 @@ bool plant_fault(void *device, const char *name) {
     struct gg_device_vtable *vtable = &((struct gg_device *)device)->vtable;
     struct gg_buffer_type *type = vtable->get_buffer_type(device);
     real_device = *vtable;
-    real_type = type->vtable;
+    measure_tables();
+    ls_read_vtable(LS_BUFFER_TYPE, type, &real_type);
     vtable->init_backend = init_backend;
-    type->vtable.alloc_buffer = alloc_buffer;
+    struct gg_buffer_type_vtable faulty_type = real_type;
+    faulty_type.alloc_buffer = alloc_buffer;
     if (planted == HOST_MEMORY) {
-        type->vtable.is_host = says_host;
+        faulty_type.is_host = says_host;
     }
+    ls_write_vtable(LS_BUFFER_TYPE, type, &faulty_type);
     if (planted == ACCEPTS_ALL) {
         vtable->supports_op = accepts;
     }

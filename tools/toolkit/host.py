@@ -6,6 +6,8 @@ import argparse
 import os
 import re
 import shutil
+import sys
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -17,6 +19,8 @@ ROOT = Path(__file__).resolve().parents[2]
 LOCAL_HOST = ROOT / ".local" / "host"
 LOCAL_MODELS = ROOT / ".local" / "models"
 PACKAGE = "llama.cpp=9222"
+NEWEST_HOST = ROOT / ".local" / "newest"
+NEWEST_VERSION = "0.3.38"  # of llama-cpp-python
 INSTALLERS = ("micromamba", "mamba", "conda")
 MARKER = "llama-completion"
 DEVICE = "LOCKSTEP0"
@@ -53,15 +57,22 @@ def named_host() -> Path | None:
 
 
 def find_host(given: Path | None) -> Path:
-    """The prefix of the user's llama.cpp, else of the local one, which is installed on first use."""
+    """The prefix of the user's llama.cpp, else of the local one, which is installed on first use.
+
+    That of llama-cpp-python is the folder that holds llama_cpp. It has the libraries, and no tools.
+    """
     prefix = given or named_host()
     if prefix is None:
         return _install()
     if prefix.name == "bin" and (prefix / MARKER).is_file():
         return prefix.parent
-    if not (prefix / "bin" / MARKER).is_file():
+    if prefix.name == "llama_cpp" and (prefix / "lib" / "libllama.so").is_file():
+        return prefix.parent
+    if not (prefix / "bin" / MARKER).is_file() and not (prefix / "lib" / "libllama.so").is_file():
         source = "--host" if given else "LOCKSTEP_HOST"
-        raise ToolError(f"{source} names {prefix}, which is no llama.cpp prefix: it has no bin/{MARKER}")
+        raise ToolError(
+            f"{source} names {prefix}, which is no llama.cpp prefix: it has no bin/{MARKER} or libllama"
+        )
     return prefix
 
 
@@ -89,6 +100,29 @@ def _install() -> Path:
         program(LOCAL_HOST, MARKER)
         stamp.write_text(PACKAGE)
     return LOCAL_HOST
+
+
+def newest_host() -> Path:
+    """The prefix of the newest tested host, llama-cpp-python. On first use pip compiles it, for minutes."""
+    package = f"llama-cpp-python=={NEWEST_VERSION}"
+    with locked(NEWEST_HOST.parent):
+        if (NEWEST_HOST / f"llama_cpp_python-{NEWEST_VERSION}.dist-info").is_dir():
+            return NEWEST_HOST
+        note(f"Compiling {package} for {NEWEST_HOST}, which takes some minutes")
+        # No test needs its multimodal library, or speed from its CPU backend.
+        options = "-DLLAVA_BUILD=OFF -DCMAKE_CXX_FLAGS_RELEASE=-O1"
+        env = {
+            **os.environ,
+            "CMAKE_ARGS": options,
+            "CMAKE_BUILD_PARALLEL_LEVEL": str(len(os.sched_getaffinity(0))),
+        }
+        with tempfile.TemporaryDirectory(dir=NEWEST_HOST.parent) as folder:
+            venv, draft = Path(folder, "venv"), Path(folder, "packages")
+            capture([sys.executable, "-m", "venv", venv])
+            capture([venv / "bin" / "pip", "install", "--quiet", "--target", draft, package], env)
+            shutil.rmtree(NEWEST_HOST, ignore_errors=True)
+            draft.rename(NEWEST_HOST)
+    return NEWEST_HOST
 
 
 def program(host: Path, name: str) -> Path:

@@ -1,0 +1,10 @@
+/* Lets a test read and write the tables of the host's objects by name, as the plugin does. */
+#ifndef LS_TESTS_PLUGIN_TABLES_H
+#define LS_TESTS_PLUGIN_TABLES_H
+
+#include "compat/layouts.h"
+
+/* Comes before any call of compat/layouts.h. */
+void measure_tables(void);
+
+#endif
