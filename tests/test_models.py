@@ -16,7 +16,7 @@ from toolkit.errors import ToolError
 from toolkit.files import sha256
 from toolkit.generate import generate
 from toolkit.quants import COMMON_QUANTS, QUANTS, RARE_TYPES
-from toolkit.shapes import SHAPES
+from toolkit.shapes import SHAPES, tiny_decoders
 
 MODEL_TOOL = ROOT / "tools" / "model"
 TYPES = [gguf.F32, gguf.F16, gguf.BF16, *weights.SCALES, *weights.FP4_SCALES]
@@ -64,7 +64,7 @@ class Weights(unittest.TestCase):
 
 class Generator(unittest.TestCase):
     def test_every_shape_and_format_generates_varied_text(self):
-        cases = [(shape, "q4_k_m") for shape in SHAPES if shape.startswith("tiny-") and "bert" not in shape]
+        cases = [(shape, "q4_k_m") for shape in tiny_decoders(newest_host=False)]
         for shape, quant in cases + [("1b", quant) for quant in (*COMMON_QUANTS, "mixed")]:
             with self.subTest(shape=shape, quant=quant):
                 text = complete(tiny_model(shape, quant), "--check-tensors")

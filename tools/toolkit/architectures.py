@@ -6,88 +6,41 @@ import itertools
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Callable
 
-from toolkit import gguf
-from toolkit.parts import Constants, Matrix, NoisyIdentity, Part, RowStarts, Vector, matrix, vector
+from toolkit import deepseek, gguf
+from toolkit.layers import (
+    QUERY_KEY_GAIN,
+    Layer,
+    attention,
+    attention_biases,
+    biased_experts,
+    experts,
+    gated_ffn,
+    head_norms,
+)
+from toolkit.parts import Constants, Matrix, NoisyIdentity, Part, RowStarts, matrix, vector
 from toolkit.quants import Quant
 from toolkit.shapes import CONVOLUTION_WIDTH, Shape
 from toolkit.vocabulary import QUIET_TOKENS
 
-QUERY_KEY_GAIN = 1.4  # scores then have a deviation near 2: attention is neither flat nor one-hot
 LOGIT_GAIN = 3.0
-
-
-@dataclass(frozen=True)
-class Layer:
-    shape: Shape
-    quant: Quant
-    index: int
-
-    @property
-    def sensitive(self) -> gguf.TensorType:
-        return self.quant.sensitive if self.index % 2 else self.quant.most
-
-    def matrix(self, name: str, *size: int, kind: gguf.TensorType | None = None, gain: float = 1.0) -> Matrix:
-        return matrix(f"blk.{self.index}.{name}.weight", kind or self.quant.most, *size, gain=gain)
-
-    def vector(self, name: str, *size: int, mean: float, spread: float = 0.25) -> Vector:
-        return vector(f"blk.{self.index}.{name}", *size, mean=mean, spread=spread)
-
-    def norm(self, name: str, *size: int, mean: float = 1.0) -> Vector:
-        return self.vector(f"{name}.weight", *(size or [self.shape.width]), mean=mean)
-
-    def bias(self, name: str, *size: int) -> Vector:
-        return self.vector(f"{name}.bias", *size, mean=0.0)
-
-
-def _attention(layer: Layer, gated: bool = False, gain: float = 1.0) -> Iterator[Part]:
-    shape = layer.shape
-    queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-    yield layer.matrix("attn_q", shape.width, queries * (2 if gated else 1), gain=QUERY_KEY_GAIN)
-    yield layer.matrix("attn_k", shape.width, keys, gain=QUERY_KEY_GAIN)
-    yield layer.matrix("attn_v", shape.width, keys, kind=layer.sensitive)
-    yield layer.matrix("attn_output", queries, shape.width, gain=gain)
-
-
-def _attention_biases(layer: Layer) -> Iterator[Part]:
-    shape = layer.shape
-    for name, heads in (("q", shape.heads), ("k", shape.kv_heads), ("v", shape.kv_heads)):
-        yield layer.bias(f"attn_{name}", heads * shape.head_size)
-
-
-def _head_norms(layer: Layer) -> Iterator[Part]:
-    for name in "qk":
-        yield layer.norm(f"attn_{name}_norm", layer.shape.head_size, mean=QUERY_KEY_GAIN)
-
-
-def _gated_ffn(layer: Layer, suffix: str, size: int, *experts: int, gain: float = 1.0) -> Iterator[Part]:
-    width = layer.shape.width
-    yield layer.matrix(f"ffn_gate{suffix}", width, size, *experts)
-    yield layer.matrix(f"ffn_up{suffix}", width, size, *experts)
-    yield layer.matrix(f"ffn_down{suffix}", size, width, *experts, kind=layer.sensitive, gain=gain)
-
-
-def _experts(layer: Layer) -> Iterator[Part]:
-    shape = layer.shape
-    yield layer.matrix("ffn_gate_inp", shape.width, shape.experts, kind=gguf.F32)
-    yield from _gated_ffn(layer, "_exps", shape.ffn, shape.experts)
 
 
 def _llama_like(layer: Layer) -> Iterator[Part]:
     shape = layer.shape
     yield layer.norm("attn_norm")
-    yield from _attention(layer)
+    yield from attention(layer)
     if shape.architecture == "qwen2":
-        yield from _attention_biases(layer)
+        yield from attention_biases(layer)
     if shape.architecture in ("qwen3", "qwen3moe", "gemma3"):
-        yield from _head_norms(layer)
+        yield from head_norms(layer)
     if shape.architecture == "gemma3":
         yield layer.norm("post_attention_norm", mean=0.5)
         yield layer.norm("post_ffw_norm", mean=0.5)
     yield layer.norm("ffn_norm")
-    yield from _experts(layer) if shape.experts else _gated_ffn(layer, "", shape.ffn)
+    yield from experts(layer) if shape.experts else gated_ffn(layer, "", shape.ffn)
 
 
 def _phi3(layer: Layer) -> Iterator[Part]:
@@ -127,7 +80,7 @@ def _gemma4(layer: Layer) -> Iterator[Part]:
     yield layer.matrix("attn_output", shape.heads * size, shape.width)
     yield layer.norm("post_attention_norm", mean=0.5)
     yield layer.norm("ffn_norm")
-    yield from _gated_ffn(layer, "", shape.ffn)
+    yield from gated_ffn(layer, "", shape.ffn)
     yield layer.norm("post_ffw_norm", mean=0.5)
     yield layer.vector("layer_output_scale.weight", 1, mean=0.9, spread=0.1)
     if gemma.input_per_layer:
@@ -162,8 +115,8 @@ def _qwen35(layer: Layer) -> Iterator[Part]:
     predicts = layer.index >= shape.layers
     yield layer.norm("attn_norm")
     if predicts or (layer.index + 1) % state.attention_period == 0:
-        yield from _attention(layer, gated=True, gain=shape.layer_gain)
-        yield from _head_norms(layer)
+        yield from attention(layer, gated=True, gain=shape.layer_gain)
+        yield from head_norms(layer)
     else:
         yield layer.matrix("attn_qkv", shape.width, state.channels)
         yield layer.matrix("attn_gate", shape.width, state.inner)
@@ -174,7 +127,7 @@ def _qwen35(layer: Layer) -> Iterator[Part]:
         yield layer.norm("ssm_norm", state.size)
         yield layer.matrix("ssm_out", state.inner, shape.width, gain=shape.layer_gain)
     yield layer.norm("post_attention_norm")
-    yield from _gated_ffn(layer, "", shape.ffn, gain=shape.layer_gain)
+    yield from gated_ffn(layer, "", shape.ffn, gain=shape.layer_gain)
     if predicts:
         name = f"blk.{layer.index}.nextn.eh_proj.weight"
         yield NoisyIdentity(gguf.Tensor(name, gguf.Q8_0, (2 * shape.width, shape.width)), noise_gain=0.1)
@@ -198,48 +151,49 @@ def _mamba2(layer: Layer) -> Iterator[Part]:
 def _gpt_oss(layer: Layer) -> Iterator[Part]:
     shape = layer.shape
     yield layer.norm("attn_norm")
-    yield from _attention(layer)
-    yield from _attention_biases(layer)
+    yield from attention(layer)
+    yield from attention_biases(layer)
     yield layer.bias("attn_output", shape.width)
     yield layer.vector("attn_sinks.weight", shape.heads, mean=2.0, spread=2.0)
     yield layer.norm("post_attention_norm")
-    yield from _experts(layer)
+    yield from experts(layer)
     yield layer.bias("ffn_gate_inp", shape.experts)
     for name, size in (("gate", shape.ffn), ("up", shape.ffn), ("down", shape.width)):
         yield layer.bias(f"ffn_{name}_exps", size, shape.experts)
 
 
-def _deepseek2(layer: Layer) -> Iterator[Part]:
-    shape, latent = layer.shape, layer.shape.latent
-    assert latent
-    queries = shape.heads * (shape.head_size + latent.rotated)
+def _minimax_01(layer: Layer) -> Iterator[Part]:
+    shape = layer.shape
+    inner = shape.heads * shape.head_size
     yield layer.norm("attn_norm")
-    if latent.query_rank:
-        yield layer.matrix("attn_q_a", shape.width, latent.query_rank)
-        yield layer.norm("attn_q_a_norm", latent.query_rank)
-        yield layer.matrix("attn_q_b", latent.query_rank, queries, gain=QUERY_KEY_GAIN)
+    if (layer.index + 1) % shape.period == 0:
+        yield from attention(layer)
     else:
-        yield layer.matrix("attn_q", shape.width, queries, gain=QUERY_KEY_GAIN)
-    yield layer.matrix("attn_kv_a_mqa", shape.width, latent.rank + latent.rotated)
-    yield layer.norm("attn_kv_a_norm", latent.rank)
-    gain = math.sqrt(shape.head_size / latent.rank)  # it is stored transposed, to act on the queries
-    yield layer.matrix("attn_k_b", shape.head_size, latent.rank, shape.heads, gain=gain)
-    yield layer.matrix("attn_v_b", latent.rank, shape.head_size, shape.heads)
-    yield layer.matrix("attn_output", shape.heads * shape.head_size, shape.width)
+        yield layer.matrix("attn_qkv", shape.width, 3 * inner)
+        yield layer.norm("attn_norm_2", inner)
+        yield layer.matrix("attn_gate", shape.width, inner)
+        yield layer.matrix("attn_output", inner, shape.width)
     yield layer.norm("ffn_norm")
-    if layer.index == 0:
-        yield from _gated_ffn(layer, "", latent.dense_ffn)
-        return
-    yield from _experts(layer)
-    yield from _gated_ffn(layer, "_shexp", shape.ffn * latent.shared_experts)
-    if latent.expert_groups:
-        yield layer.bias("exp_probs_b", shape.experts)
+    yield from experts(layer)
+
+
+def _minimax_m3(layer: Layer) -> Iterator[Part]:
+    shape, indexer = layer.shape, layer.shape.indexer
+    assert indexer
+    yield layer.norm("attn_norm")
+    yield from attention(layer)
+    yield from head_norms(layer)
+    for name, heads in (("q", indexer.heads), ("k", 1)):
+        yield layer.matrix(f"indexer.{name}_proj", shape.width, heads * indexer.head_size)
+        yield layer.norm(f"indexer.{name}_norm", indexer.head_size)
+    yield layer.norm("ffn_norm")
+    yield from biased_experts(layer)
 
 
 def _bert(layer: Layer) -> Iterator[Part]:
     shape = layer.shape
-    yield from _attention(layer, gain=0.5)
-    yield from _attention_biases(layer)
+    yield from attention(layer, gain=0.5)
+    yield from attention_biases(layer)
     yield layer.matrix("ffn_up", shape.width, shape.ffn)
     yield layer.bias("ffn_up", shape.ffn)
     yield layer.matrix("ffn_down", shape.ffn, shape.width, kind=layer.sensitive, gain=0.5)
@@ -263,7 +217,10 @@ LAYERS: dict[str, Callable[[Layer], Iterator[Part]]] = {
     "qwen35": _qwen35,
     "mamba2": _mamba2,
     "gpt-oss": _gpt_oss,
-    "deepseek2": _deepseek2,
+    **dict.fromkeys(("deepseek2", "deepseek32", "mistral4"), deepseek.latent_layer),
+    **dict.fromkeys(("deepseek4", "deepseek41"), deepseek.compressed_layer),
+    "minimax-01": _minimax_01,
+    "minimax-m3": _minimax_m3,
     "bert": _bert,
 }
 
@@ -296,6 +253,7 @@ def parts(shape: Shape, quant: Quant) -> list[Part]:
         *content,
         *(_gemma4_tables(shape, quant) if shape.gemma4 else ()),
         *(_longrope_tables(shape) if shape.longrope else ()),
+        *(deepseek.head_mixer(shape) if shape.architecture == "deepseek4" else ()),
         vector("output_norm.weight", shape.width),
         _head(shape, quant),
     ]
@@ -321,7 +279,7 @@ def adapter_parts(shape: Shape, quant: Quant, rank: int) -> list[Part]:
     content: list[Part] = []
     for part in _layers(shape, replace(quant, most=gguf.F16, sensitive=gguf.F16, in_turn=())):
         if isinstance(part, Matrix) and part.tensor.type == gguf.F16:
-            name, (inputs, outputs, *experts) = part.tensor.name, part.tensor.shape
-            content.append(matrix(f"{name}.lora_a", quant.most, inputs, rank, *experts))
-            content.append(matrix(f"{name}.lora_b", quant.most, rank, outputs, *experts, gain=part.gain / 3))
+            name, (inputs, outputs, *count) = part.tensor.name, part.tensor.shape
+            content.append(matrix(f"{name}.lora_a", quant.most, inputs, rank, *count))
+            content.append(matrix(f"{name}.lora_b", quant.most, rank, outputs, *count, gain=part.gain / 3))
     return content

@@ -25,6 +25,7 @@ class TensorType:
 F32 = TensorType("f32", 0, 1, 4)
 F16 = TensorType("f16", 1, 1, 2)
 BF16 = TensorType("bf16", 30, 1, 2)
+F8_E4M3 = TensorType("f8_e4m3", 43, 1, 1)
 Q4_0 = TensorType("q4_0", 2, 32, 18)
 Q5_0 = TensorType("q5_0", 6, 32, 22)
 Q8_0 = TensorType("q8_0", 8, 32, 34)

@@ -52,4 +52,5 @@ QUANTS = {
     **COMMON_QUANTS,
     **{kind.name: Quant(number, kind, kind) for kind, number in RARE_TYPES.items()},
     "mixed": Quant(7, gguf.Q8_0, gguf.Q8_0, tuple(RARE_TYPES)),
+    "f8_e4m3": Quant(42, gguf.F8_E4M3, gguf.F8_E4M3),  # build 9222 does not load it
 }

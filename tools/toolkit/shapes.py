@@ -7,9 +7,17 @@ from dataclasses import dataclass
 from toolkit import gguf
 
 CONVOLUTION_WIDTH = 4
-WINDOW_PERIODS = {"gemma3": 6, "gpt-oss": 2}  # llama.cpp's own: the last layer of each period has no window
+STREAMS = 4  # of the residual, in a model with hyper-connections
+# The last layer of each period has full attention. The windows' periods are llama.cpp's own.
+PERIODS = {"gemma3": 6, "gpt-oss": 2, "minimax-01": 2}
 
 Keys = dict[str, gguf.Value]
+
+FIXED_KEYS: dict[str, Keys] = {
+    "bert": {"attention.causal": False, "pooling_type": 1},  # the mean
+    "minimax-01": {"full_attention_interval": PERIODS["minimax-01"], "residual_scale": 1.0},
+    "minimax-m3": {"expert_shared_count": 1, "expert_gating_func": 2, "rope.dimension_count": 64},
+}
 
 
 @dataclass(frozen=True)
@@ -117,6 +125,58 @@ class Latent:
 
 
 @dataclass(frozen=True)
+class Indexer:
+    """Sparse attention. A key's score is a sum of rectified heads, so with two a quarter tie at zero."""
+
+    top_k: int
+    block: int = 0  # if given, the top-k is of blocks of this many keys
+    heads: int = 2
+    head_size: int = 128
+
+    def keys(self, shape: Shape) -> Keys:
+        keys: Keys = {"head_count": self.heads, "key_length": self.head_size, "top_k": self.top_k}
+        if self.block:
+            keys.update(block_size=self.block, local_blocks=1)
+        return {f"attention.indexer.{key}": value for key, value in keys.items()}
+
+
+@dataclass(frozen=True)
+class Compression:
+    """DeepSeek 4: hyper-connections, and beside the window a cache with one key for each block of tokens."""
+
+    ratios: tuple[int, ...]  # the tokens in a block, for the layers in turn; with 0 there is only the window
+    rank: int = 64  # of the queries, and of each group of the output
+    output_groups: int = 2
+
+    def ratio(self, layer: int) -> int:
+        return self.ratios[layer % len(self.ratios)]
+
+    def keys(self, shape: Shape) -> Keys:
+        ratios = [self.ratio(layer) for layer in range(shape.layers)]
+        keys: Keys = {
+            "attention.compress_ratios": ratios,
+            "attention.compress_rope_freq_base": 1.6e5,
+            "attention.q_lora_rank": self.rank,
+            "attention.output_lora_rank": self.rank,
+            "attention.output_group_count": self.output_groups,
+            "rope.dimension_count": 64,
+            "hyper_connection.count": STREAMS,
+            "hyper_connection.sinkhorn_iterations": 20,
+            "hyper_connection.epsilon": 1e-6,
+            "hash_layer_count": 0,
+            "expert_shared_count": 1,
+            "expert_gating_func": 4,  # the root of softplus
+            "expert_weights_norm": True,
+            "expert_weights_scale": 1.5,
+            "swiglu_clamp_exp": 2.0,  # low enough to be reached
+        }
+        if shape.architecture == "deepseek41":  # which can share these between layers
+            owners = [layer for layer, ratio in enumerate(ratios) if ratio]
+            keys["attention.kv_source_layers"] = keys["attention.indexer.source_layers"] = owners
+        return keys
+
+
+@dataclass(frozen=True)
 class Shape:
     architecture: str
     layers: int
@@ -141,15 +201,20 @@ class Shape:
     gemma4: Gemma4 | None = None
     recurrence: Recurrence | None = None
     latent: Latent | None = None
+    indexer: Indexer | None = None
+    compression: Compression | None = None
+    needs_newest_host: bool = False  # llama-cpp-python 0.3.38 loads every shape, and build 9222 the others
 
     @property
     def period(self) -> int:
         """The fewest layers that hold each kind of cache that llama.cpp makes for the model."""
         if self.gemma4:
             return self.gemma4.period
-        if self.window:
-            return WINDOW_PERIODS[self.architecture]
-        return max(self.recurrence.attention_period if self.recurrence else 0, 1)
+        if self.compression:
+            return len(self.compression.ratios)
+        if self.recurrence:
+            return max(self.recurrence.attention_period, 1)
+        return PERIODS.get(self.architecture, 1)
 
     def metadata(self, epsilon: float) -> Keys:
         keys: Keys = {
@@ -181,9 +246,8 @@ class Shape:
             keys["rope.scaling.attn_factor"] = 1.08
         if self.architecture == "bert":
             keys["attention.layer_norm_epsilon"] = keys.pop("attention.layer_norm_rms_epsilon")
-            keys["attention.causal"] = False
-            keys["pooling_type"] = 1  # the mean
-        for detail in (self.gemma4, self.recurrence, self.latent):
+        keys.update(FIXED_KEYS.get(self.architecture, {}))
+        for detail in (self.gemma4, self.recurrence, self.latent, self.indexer, self.compression):
             keys.update(detail.keys(self) if detail else {})
         prefixed = {f"{self.architecture}.{key}": value for key, value in keys.items()}
         if self.architecture == "bert":
@@ -227,9 +291,35 @@ SHAPES = {
     "tiny-deepseek": Shape("deepseek2", 2, 256, 128, 2, 1, 128, 512, experts=16, experts_used=3,
                            yarn=32, latent=Latent(256, 1, query_rank=128, expert_groups=4)),
     "tiny-longrope": Shape("phi3", 2, 256, 256, 4, 2, 64, 512, context=16384, rope_base=1e4, longrope=4),
+    "tiny-mistral4": Shape("mistral4", 2, 256, 128, 2, 1, 64, 512, experts=8, experts_used=2,
+                           yarn=16, latent=Latent(256, 1, query_rank=128, rank=256)),
+    "tiny-deepseek32": Shape("deepseek32", 2, 256, 128, 2, 1, 128, 512, experts=8, experts_used=2, yarn=32,
+                             latent=Latent(256, 1, query_rank=128, expert_groups=4), indexer=Indexer(8),
+                             needs_newest_host=True),
+    "tiny-deepseek4": Shape("deepseek4", 2, 128, 128, 2, 1, 512, 512, window=16, experts=4, experts_used=2,
+                            yarn=16, indexer=Indexer(4), compression=Compression((4, 128)),
+                            needs_newest_host=True),
+    "tiny-deepseek41": Shape("deepseek41", 2, 128, 128, 2, 1, 512, 512, window=16, experts=4, experts_used=2,
+                             yarn=16, indexer=Indexer(8), compression=Compression((2, 1)),
+                             needs_newest_host=True),
+    "tiny-minimax-01": Shape("minimax-01", 2, 128, 128, 2, 1, 64, 512, experts=4, experts_used=2,
+                             needs_newest_host=True),
+    "tiny-minimax-m3": Shape("minimax-m3", 2, 128, 128, 4, 2, 128, 512, experts=4, experts_used=2,
+                             indexer=Indexer(3, block=4), needs_newest_host=True),
     "tiny-bert": Shape("bert", 2, 128, 256, 4, 4, 32, 512, context=512),
 }
 # fmt: on
+
+
+def tiny_decoders(newest_host: bool) -> list[str]:
+    """The tiny shapes that write text in build 9222, or in the newest host."""
+    return [
+        name
+        for name, shape in SHAPES.items()
+        if name.startswith("tiny-")
+        and shape.architecture != "bert"
+        and (newest_host or not shape.needs_newest_host)
+    ]
 
 
 def file_name(model: str, quant: str, layers: int | None = None, vocabulary: int | None = None) -> str:

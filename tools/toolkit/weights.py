@@ -70,14 +70,14 @@ SCALES = {
     gguf.IQ4_XS: Scales(0, 1250.0),
 }
 
+# What each byte of FP8 stands for, up to the sign bit. 127 is NaN.
+E4M3 = [math.ldexp(byte % 8 + (8 if byte > 7 else 0), max(byte // 8, 1) - 10) for byte in range(127)]
+
 # The FP4 formats start a block with one-byte scales: how many, and what each byte stands for.
 FP4_RMS = math.sqrt(sum(n * n for n in (0, 1, 2, 3, 4, 6, 8, 12)) / 8)
 FP4_SCALES = {
     gguf.MXFP4: (1, [math.ldexp(1, byte - 128) for byte in range(255)]),
-    gguf.NVFP4: (
-        4,
-        [math.ldexp(byte % 8 + (8 if byte > 7 else 0), max(byte // 8, 1) - 11) for byte in range(127)],
-    ),
+    gguf.NVFP4: (4, [value / 2 for value in E4M3]),
 }
 
 # Each byte as four 2-bit digits below 3.
@@ -115,11 +115,15 @@ def _patch_nibbles(
         data[place] = (int.from_bytes(kept, "big") | int.from_bytes(added, "big")).to_bytes(len(kept), "big")
 
 
+def _nearest(meanings: Sequence[float], values: Sequence[float]) -> bytes:
+    """The byte for each magnitude. These formats are coarse: rounding the squares keeps the mean square."""
+    edges = [(low * low + high * high) / 2 for low, high in zip(meanings, meanings[1:])]
+    return bytes(bisect.bisect(edges, value * value) for value in values)
+
+
 def _patch_fp4(data: bytearray, kind: gguf.TensorType, rms: float) -> None:
     count, meanings = FP4_SCALES[kind]
-    # These scales are coarse. Rounding their squares to the nearest keeps the mean square.
-    edges = [(low * low + high * high) / 2 for low, high in zip(meanings, meanings[1:])]
-    table = bytes(bisect.bisect(edges, d * d) for d in _spread(0.5 * rms / FP4_RMS, 1.5 * rms / FP4_RMS))
+    table = _nearest(meanings, _spread(0.5 * rms / FP4_RMS, 1.5 * rms / FP4_RMS))
     for offset in range(count):
         data[offset :: kind.block_bytes] = data[offset :: kind.block_bytes].translate(table)
 
@@ -130,8 +134,11 @@ def _blocks(seed: str, kind: gguf.TensorType, count: int, rms: float) -> bytearr
     if kind in FP4_SCALES:
         _patch_fp4(data, kind, rms)
         return data
+    limit = math.sqrt(3) * rms
+    if kind == gguf.F8_E4M3:
+        magnitudes = _nearest(E4M3, _spread(0, limit)[::2])
+        return data.translate(magnitudes + bytes(byte | 128 for byte in magnitudes))
     if kind not in SCALES:
-        limit = math.sqrt(3) * rms
         code = "e" if kind == gguf.F16 else "f"
         _patch(data, stride - 2, stride, data[stride - 1 :: stride], _spread(-limit, limit), code)
         return data
