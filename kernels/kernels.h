@@ -7,11 +7,13 @@
 #include "kernels/numerics/copy.h"
 #include "kernels/numerics/dot.h"
 #include "kernels/numerics/function.h"
+#include "kernels/numerics/hyper.h"
 #include "kernels/numerics/linear.h"
 #include "kernels/numerics/map.h"
 #include "kernels/numerics/matmul.h"
 #include "kernels/numerics/norm.h"
 #include "kernels/numerics/place.h"
+#include "kernels/numerics/pooling.h"
 #include "kernels/numerics/recurrence.h"
 #include "kernels/numerics/reduce.h"
 #include "kernels/numerics/rope.h"
@@ -36,6 +38,10 @@
     X(add_rows,   ls_add_rows_args)   \
     X(convolve,   ls_convolve_args)   \
     X(solve,      ls_solve_args)      \
+    X(hyper_pre,  ls_hyper_pre_args)  \
+    X(hyper_post, ls_hyper_post_args) \
+    X(sinkhorn,   ls_sinkhorn_args)   \
+    X(pooling,    ls_pooling_args)    \
     X(reduce,     ls_reduce_args)     \
     X(total,      ls_total_args)      \
     X(running,    ls_total_args)      \

@@ -16,7 +16,7 @@ static const char *plan_copy(enum ls_copy_mode mode, const struct gg_tensor *nod
     }
     if (ls_is_quantized(from) || ls_is_quantized(to)) {
         const bool decodes = ls_has_rows_of(node->src[0], from) && to == LS_F32;
-        const bool encodes = from == LS_F32 && ls_can_quantize(to);
+        const bool encodes = ls_is_float(from) && ls_can_quantize(to);
         if (!decodes && !encodes) {
             return "there is no conversion between these types";
         }

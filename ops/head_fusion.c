@@ -16,7 +16,7 @@ struct jobs {
 };
 
 static bool same_angles(const struct gg_tensor *a, const struct gg_tensor *b) {
-    return a->src[1] == b->src[1] && a->src[2] == b->src[2] &&
+    return a->op == b->op && a->src[1] == b->src[1] && a->src[2] == b->src[2] &&
            memcmp(a->op_params, b->op_params, sizeof a->op_params) == 0;
 }
 

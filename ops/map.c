@@ -85,7 +85,7 @@ const char *ls_plan_function(const struct ls_target *target, const struct ls_op 
     args->function = op->variant;
     const int count = ls_constants_of(op->variant);
     for (int i = 0; i < count; i++) { /* they are the op's last parameters */
-        args->constants[i] = ls_float_param(node, __builtin_popcount(op->params) - count + i);
+        args->constants[i] = ls_float_param(node, 32 - __builtin_clz(op->params) - count + i);
     }
     return unless_floats(node, NULL);
 }

@@ -52,6 +52,25 @@ const char *ls_plan_pad(const struct ls_target *target, const struct ls_op *op, 
     return plan_place(node, circular ? LS_PLACE_WRAP : LS_PLACE_PAD, step);
 }
 
+static int64_t row_bytes(const struct ls_view *view) {
+    return view->ne[0] / ls_block_elements((int)view->type) * ls_block_bytes((int)view->type);
+}
+
+/* Contiguous rows are only bytes to a join, whatever their type. It moves them in the widest elements that fit. */
+static void join_as_bytes(struct ls_place_args *args) {
+    struct ls_view *const views[] = {&args->dst, &args->a, &args->b};
+    int64_t offsets = 0;
+    for (int i = 0; i < 3; i++) {
+        const struct ls_view *view = views[i];
+        offsets |= (int64_t)(uintptr_t)view->data | row_bytes(view) | view->nb[1] | view->nb[2] | view->nb[3];
+    }
+    args->element_bytes = offsets & 1 ? 1 : offsets & 3 ? 2 : offsets & 15 ? 4 : 16;
+    for (int i = 0; i < 3; i++) {
+        views[i]->ne[0] = row_bytes(views[i]) / args->element_bytes;
+        views[i]->nb[0] = args->element_bytes;
+    }
+}
+
 const char *ls_plan_concat(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
                            struct ls_step *step) {
     (void)target, (void)op;
@@ -59,8 +78,16 @@ const char *ls_plan_concat(const struct ls_target *target, const struct ls_op *o
     if (dimension < 0 || dimension > 3) {
         return "there is no such dimension";
     }
-    step->args.place.shift[dimension] = node->src[0]->ne[dimension];
-    return plan_place(node, LS_PLACE_JOIN, step);
+    struct ls_place_args *args = &step->args.place;
+    const enum ls_type type = ls_host_type(node);
+    const char *why = plan_place(node, LS_PLACE_JOIN, step);
+    const bool has_rows =
+        ls_has_rows_of(node, type) && ls_has_rows_of(node->src[0], type) && ls_has_rows_of(node->src[1], type);
+    if (has_rows) {
+        join_as_bytes(args);
+    }
+    args->shift[dimension] = args->a.ne[dimension];
+    return has_rows ? NULL : why;
 }
 
 const char *ls_plan_fill(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,

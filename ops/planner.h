@@ -24,6 +24,7 @@ ls_planner ls_plan_function, ls_plan_gated_function, ls_plan_roll, ls_plan_pad, 
     ls_plan_triangle, ls_plan_diagonal, ls_plan_causal_mask, ls_plan_ramp, ls_plan_patch, ls_plan_reduce,
     ls_plan_group_norm, ls_plan_total, ls_plan_sort, ls_plan_add_rows, ls_plan_convolve, ls_plan_solve,
     ls_plan_delta_net, ls_plan_scan, ls_plan_rwkv;
+ls_planner ls_plan_hyper_pre, ls_plan_hyper_post, ls_plan_sinkhorn, ls_plan_pooling, ls_plan_outer_product;
 
 /* The variants of ls_plan_sort. */
 enum { LS_SORT_ALL, LS_SORT_TOP, LS_SORT_LARGEST };

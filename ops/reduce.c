@@ -1,4 +1,4 @@
-/* Sums, sorts, and the norms other than RMS. */
+/* Sums, pooling, sorts, and the norms other than RMS. */
 #include "ops/planner.h"
 
 static const char *const not_f32 = "an operand is not f32";
@@ -55,6 +55,35 @@ const char *ls_plan_total(const struct ls_target *target, const struct ls_op *op
         return "the rows are not contiguous f32";
     }
     return ls_is_f32(node) && ls_is_f32(node->src[0]) ? NULL : not_f32;
+}
+
+/* The variant is the number of dimensions. After the kind, the parameters give each one's size, stride and padding. */
+const char *ls_plan_pooling(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
+                            struct ls_step *step) {
+    (void)target;
+    enum { MAXIMUM, MEAN };
+    struct ls_pooling_args *args = &step->args.pooling;
+    const int dimensions = op->variant;
+    const int kind = node->op_params[0];
+    if (kind != MAXIMUM && kind != MEAN) {
+        return "it pools in a way that this release does not know";
+    }
+    step->kernel = LS_KERNEL_pooling;
+    args->dst = ls_view_of(node);
+    args->x = ls_view_of(node->src[0]);
+    args->pooling = kind == MAXIMUM ? LS_MAXIMUM : dimensions == 1 ? LS_MEAN_INSIDE : LS_MEAN_OF_WINDOW;
+    args->size[1] = args->stride[1] = 1;
+    for (int d = 0; d < dimensions; d++) {
+        args->size[d] = node->op_params[1 + d];
+        args->stride[d] = node->op_params[1 + dimensions + d];
+        args->padding[d] = node->op_params[1 + 2 * dimensions + d];
+    }
+    if (args->size[0] < 1 || args->size[1] < 1) {
+        return "the window is empty";
+    }
+    return ls_is_float(ls_host_type(node->src[0])) && ls_is_f32(node)
+               ? NULL
+               : "the source is not floats, or the result not f32";
 }
 
 const char *ls_plan_sort(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,

@@ -5,7 +5,8 @@ enum { MODE_ADJACENT = 0, MODE_SPLIT_HALVES = 2, MODE_SECTIONS = 8, MODE_INTERLE
 enum {
     ROTATED = 1,
     MODE,
-    TRAINED_CONTEXT = 4,
+    UNROUNDED_RAMP, /* before ggml 1.0, always 0 */
+    TRAINED_CONTEXT,
     BASE,
     INTERPOLATION,
     EXTRAPOLATION,
@@ -58,8 +59,10 @@ static void plan_angles(const struct gg_tensor *node, struct ls_rope_angles *arg
     args->extrapolation = ls_float_param(node, EXTRAPOLATION);
     args->magnitude = ls_float_param(node, MAGNITUDE);
     if (args->extrapolation != 0.0F) {
-        const double start = fmax(0, floor(pair_with_turns(node, ls_float_param(node, FAST_TURNS), log_base)));
-        const double end = fmin(rotated - 1, ceil(pair_with_turns(node, ls_float_param(node, SLOW_TURNS), log_base)));
+        const double fast = pair_with_turns(node, ls_float_param(node, FAST_TURNS), log_base);
+        const double slow = pair_with_turns(node, ls_float_param(node, SLOW_TURNS), log_base);
+        const double start = fmax(0, node->op_params[UNROUNDED_RAMP] ? fast : floor(fast));
+        const double end = fmin(rotated - 1, node->op_params[UNROUNDED_RAMP] ? slow : ceil(slow));
         args->ramp_start = (float)start;
         args->ramp_slope = (float)(1 / fmax(0.001, end - start));
         args->magnitude *= (float)(1 - 0.1 * portable_log(args->interpolation));
@@ -92,15 +95,16 @@ void ls_count_head_items(struct ls_step *step) {
 
 const char *ls_plan_rope(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
                          struct ls_step *step) {
-    (void)target, (void)op;
+    (void)target;
     const struct gg_tensor *divisors = node->src[2];
     const int rotated = node->op_params[ROTATED];
+    const int offset = node->op_params[OFFSET];
     const int mode = node->op_params[MODE];
     if (mode != MODE_ADJACENT && mode != MODE_SPLIT_HALVES && mode != MODE_SECTIONS && mode != MODE_INTERLEAVED) {
         return "vision rotations are not implemented";
     }
-    if (node->op_params[OFFSET]) {
-        return "a rotation that starts inside the head is not implemented";
+    if (node->op_params[UNROUNDED_RAMP] & ~1) {
+        return "it has a form of YaRN that this release does not know";
     }
     if (!ls_is_float(ls_host_type(node->src[0])) || !ls_has_rows_of(node->src[1], LS_I32) ||
         (divisors && !ls_has_rows_of(divisors, LS_F32))) {
@@ -108,6 +112,9 @@ const char *ls_plan_rope(const struct ls_target *target, const struct ls_op *op,
     }
     if (node->ne[0] % 2 || rotated % 2 || rotated < 0 || rotated > node->ne[0] || rotated > 2 << LS_ROPE_POWERS) {
         return "the head size is odd, or the rotated part is odd or not within 0..2048";
+    }
+    if (offset % 2 || offset < 0 || offset > node->ne[0] - rotated) {
+        return "the rotated part starts at an odd element, or leaves the head";
     }
     /* To choose a place for the frequency factors, llama.cpp asks about a node whose parameters are all zero. */
     if (rotated && !(ls_float_param(node, BASE) > 0.0F && ls_float_param(node, INTERPOLATION) > 0.0F)) {
@@ -120,6 +127,8 @@ const char *ls_plan_rope(const struct ls_target *target, const struct ls_op *op,
     args->jobs[0].rotated = rotated;
     args->angles.positions = node->src[1]->data;
     args->angles.divisors = divisors ? divisors->data : NULL;
+    args->angles.backwards = op->variant;
+    args->angles.offset = offset;
     args->angles.split_halves = mode != MODE_ADJACENT;
     if (rotated) {
         plan_angles(node, &args->angles);

@@ -19,7 +19,8 @@ static const struct ls_op table[] = {
     {"MUL",                ls_plan_binary,         LS_MUL,            FIRST(2), 0},
     {"DIV",                ls_plan_binary,         LS_DIV,            FIRST(2), 0},
     {"RMS_NORM",           ls_plan_rms_norm,       0,                 FIRST(1), FIRST(1)},
-    {"ROPE",               ls_plan_rope,           0,                 FIRST(3), FIRST(16) & ~BIT(0) & ~BIT(3)},
+    {"ROPE",               ls_plan_rope,           0,                 FIRST(3), FIRST(16) & ~BIT(0)},
+    {"ROPE_BACK",          ls_plan_rope,           1,                 FIRST(3), FIRST(16) & ~BIT(0)},
     {"SET_ROWS",           ls_plan_set_rows,       0,                 FIRST(3), 0},
     {"GET_ROWS",           ls_plan_get_rows,       0,                 FIRST(2), 0},
     {"FLASH_ATTN_EXT",     ls_plan_attention,      0,                 FIRST(5), FIRST(5)},
@@ -48,6 +49,12 @@ static const struct ls_op table[] = {
     {"ADD_ID",             ls_plan_add_rows,       0,                 FIRST(3), 0},
     {"SSM_CONV",           ls_plan_convolve,       0,                 FIRST(2), 0},
     {"SOLVE_TRI",          ls_plan_solve,          0,                 FIRST(2), 0},
+    {"OUT_PROD",           ls_plan_outer_product,  0,                 FIRST(2), 0},
+    {"POOL_1D",            ls_plan_pooling,        1,                 FIRST(1), FIRST(4)},
+    {"POOL_2D",            ls_plan_pooling,        2,                 FIRST(1), FIRST(7)},
+    {"DSV4_HC_PRE",        ls_plan_hyper_pre,      0,                 FIRST(2), FIRST(2)},
+    {"DSV4_HC_COMB",       ls_plan_sinkhorn,       0,                 FIRST(3), FIRST(2)},
+    {"DSV4_HC_POST",       ls_plan_hyper_post,     0,                 FIRST(4), 0},
     {"GATED_DELTA_NET",    ls_plan_delta_net,      0,                 FIRST(6), FIRST(1)},
     {"SSM_SCAN",           ls_plan_scan,           0,                 FIRST(7), FIRST(1)},
     {"GATED_LINEAR_ATTN",  ls_plan_rwkv,           LS_LINEAR,         FIRST(5), FIRST(1)},
@@ -66,6 +73,7 @@ static const struct ls_op table[] = {
     {"SET",                ls_plan_patch,          0,                 FIRST(2), FIRST(5)},
     {"ACC",                ls_plan_patch,          1,                 FIRST(2), FIRST(5)},
     {"SWIGLU_OAI",         ls_plan_gated_function, LS_LIMITED_SILU,   FIRST(2), FIRST(4)},
+    {"SWIGLU_CLAMP",       ls_plan_gated_function, LS_CLAMPED_SILU,   FIRST(2), FIRST(2) | BIT(3)},
     {"GEGLU_ERF",          ls_plan_gated_function, LS_GELU_ERF,       FIRST(2), FIRST(2)},
     {"GEGLU_QUICK",        ls_plan_gated_function, LS_GELU_QUICK,     FIRST(2), FIRST(2)},
     {"CLAMP",              ls_plan_function,       LS_CLAMP,          FIRST(1), FIRST(2)},
@@ -158,7 +166,8 @@ bool ls_wants_offload(const struct gg_tensor *node) {
 
 bool ls_is_tried_out(const struct gg_tensor *node) {
     const struct ls_op *op = ls_op_of(node);
-    return op && (op->plan == ls_plan_attention || op->plan == ls_plan_delta_net);
+    return op && (op->plan == ls_plan_attention || op->plan == ls_plan_delta_net || op->plan == ls_plan_hyper_pre ||
+                  op->plan == ls_plan_sinkhorn || op->plan == ls_plan_hyper_post);
 }
 
 const struct gg_tensor *ls_quantized_cache_of(const struct gg_tensor *node) {

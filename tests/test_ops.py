@@ -72,12 +72,12 @@ class OnGpu(unittest.TestCase):
 class Coverage(unittest.TestCase):
     def test_every_op_in_the_table_has_cases(self):
         output = support.succeed([OPS, "support", "--size", "small"]).stdout
-        self.assertEqual(set(re.findall(r"^accepted (\w+) ", output, re.M)) - {"FUSED"}, table_of_ops())
+        self.assertEqual(set(re.findall(r"^(?:accepted|absent) (\w+) ", output, re.M)) - {"FUSED"}, table_of_ops())
 
     def test_the_golden_file_has_each_case_and_no_other(self):
         """Without a GPU the large cases do not run, and so would not miss their hashes."""
         output = support.succeed([OPS, "support", "--size", "small,large"]).stdout
-        self.assertEqual(set(re.findall(r"^accepted (\w+) (\S+)$", output, re.M)), recorded_cases())
+        self.assertEqual(set(re.findall(r"^(?:accepted|absent) (\w+) (\S+)$", output, re.M)), recorded_cases())
 
     def test_large_and_timed_cases_are_accepted(self):
         output = support.succeed([OPS, "support", "--size", "large,perf"]).stdout

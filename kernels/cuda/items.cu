@@ -26,6 +26,9 @@ ITEM_KERNEL(place)
 ITEM_KERNEL(add_rows)
 ITEM_KERNEL(convolve)
 ITEM_KERNEL(solve)
+ITEM_KERNEL(hyper_pre)
+ITEM_KERNEL(hyper_post)
+ITEM_KERNEL(sinkhorn)
 
 int ls_cuda_patch(const ls_patch_args *args, const ls_launch *how) {
     const bool copies = args->whole.dst.data != args->whole.src.data;

@@ -53,7 +53,7 @@ LS_FN void ls_copy_group(const struct ls_copy_args *args, struct ls_index to, st
     } else {
         float x[LS_GROUP];
         for (int i = 0; i < LS_GROUP; i++) {
-            x[i] = *(const float *)(src + (from.i[0] * LS_GROUP + i) * args->src.nb[0]);
+            x[i] = ls_load_float((int)args->src.type, src + (from.i[0] * LS_GROUP + i) * args->src.nb[0]);
         }
         ls_quantize((int)args->dst.type, x, dst + to.i[0] * args->dst.nb[0], ls_block_bytes((int)args->dst.type), 0, 1);
     }

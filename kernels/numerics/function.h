@@ -30,6 +30,7 @@ enum ls_function {
     LS_GELU_QUICK,
     LS_GELU_ERF,
     LS_LEAKY_RELU,   /* constants: the slope below zero */
+    LS_CLAMPED_SILU, /* a limit that also holds for b */
     LS_CLAMP,        /* the lowest and the highest value */
     LS_XIELU,        /* the factors below and above zero, the slope, and the exponent's limit */
     LS_LIMITED_SILU, /* the sigmoid's steepness, and a limit that also holds for b, to which 1 is added */
@@ -45,7 +46,7 @@ struct ls_function_args {
 };
 
 LS_FN int ls_constants_of(int function) {
-    return function < LS_LEAKY_RELU ? 0 : function == LS_LEAKY_RELU ? 1 : function == LS_XIELU ? 4 : 2;
+    return function < LS_LEAKY_RELU ? 0 : function < LS_CLAMP ? 1 : function == LS_XIELU ? 4 : 2;
 }
 
 LS_FN float ls_hard_sigmoid(float x) {
@@ -88,6 +89,7 @@ LS_FN float ls_evaluate(int function, const float *constants, float x) {
     case LS_GELU_QUICK: return x * ls_sigmoid(1.702F * x);
     case LS_GELU_ERF: return x * ls_normal_below(x);
     case LS_LEAKY_RELU: return x > 0.0F ? x : constants[0] * x;
+    case LS_CLAMPED_SILU: return ls_limited_silu(x, 1.0F, constants[0]);
     case LS_CLAMP: return ls_clamp(x, constants[0], constants[1]);
     case LS_XIELU: return ls_xielu(x, constants);
     default: return ls_limited_silu(x, constants[0], constants[1]);
@@ -104,6 +106,8 @@ LS_FN bool ls_function_item(const struct ls_function_args *args, int64_t item) {
     float b = args->gated ? ls_load_float((int)args->b.type, ls_element(&args->b, at)) : 1.0F;
     if (args->function == LS_LIMITED_SILU) {
         b = ls_clamp(b, -args->constants[1], args->constants[1]) + 1.0F;
+    } else if (args->function == LS_CLAMPED_SILU) {
+        b = ls_clamp(b, -args->constants[0], args->constants[0]);
     }
     ls_store_float((int)args->dst.type, ls_element(&args->dst, at),
                    ls_evaluate(args->function, args->constants, a) * b);

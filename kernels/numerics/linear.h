@@ -12,6 +12,7 @@ LS_FN float *ls_float_at(const struct ls_view *view, int64_t i0, int64_t i1, int
  * Fails on an id out of range, and its row reads as NaN. */
 struct ls_add_rows_args {
     struct ls_view dst, a, table, ids;
+    int64_t skips; /* the id -1 is no fault, and adds nothing */
 };
 
 LS_FN int64_t ls_add_rows_items(const struct ls_add_rows_args *args) {
@@ -23,9 +24,12 @@ LS_FN bool ls_add_rows_item(const struct ls_add_rows_args *args, int64_t item) {
     const float a = *(const float *)ls_element(&args->a, at);
     const int32_t id = *(const int32_t *)(ls_row_at(&args->ids, at.i[2], 0, 0) + at.i[1] * args->ids.nb[0]);
     const bool valid = id >= 0 && id < args->table.ne[1];
+    const bool skipped = args->skips && id == -1;
     ls_store_float(LS_F32, ls_element(&args->dst, at),
-                   valid ? a + *ls_float_at(&args->table, at.i[0], id, 0, 0) : ls_nan());
-    return valid;
+                   valid     ? a + *ls_float_at(&args->table, at.i[0], id, 0, 0)
+                   : skipped ? a
+                             : ls_nan());
+    return valid || skipped;
 }
 
 /* convolve: dst[channel, token, sequence] = sum over i of x[token + i, channel, sequence] * taps[i, channel].

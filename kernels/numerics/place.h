@@ -1,5 +1,5 @@
 /* place: makes each element of dst from one element of a source, or from a constant. Moved bits are kept.
- * Takes   elements of 2 or 4 bytes with any strides. One item is an element.
+ * Takes   elements of 1, 2, 4 or 16 bytes with any strides. One item is an element.
  *
  * patch: dst = a, then a window of dst is replaced by b or has b added. It is a copy and one more launch. */
 #ifndef LS_NUMERICS_PLACE_H
@@ -59,6 +59,19 @@ LS_FN const char *ls_place_source(const struct ls_place_args *args, struct ls_in
     return inside ? ls_element(&args->a, shifted) : NULL;
 }
 
+struct ls_sixteen_bytes {
+    uint64_t halves[2];
+} __attribute__((aligned(16)));
+
+LS_FN void ls_move_element(char *to, const char *from, int bytes) {
+    switch (bytes) {
+    case 1: *to = *from; break;
+    case 2: *(uint16_t *)to = *(const uint16_t *)from; break;
+    case 4: *(uint32_t *)to = *(const uint32_t *)from; break;
+    default: *(struct ls_sixteen_bytes *)to = *(const struct ls_sixteen_bytes *)from;
+    }
+}
+
 LS_FN int64_t ls_place_items(const struct ls_place_args *args) {
     return args->dst.ne[0] * ls_rows(&args->dst);
 }
@@ -79,10 +92,8 @@ LS_FN bool ls_place_item(const struct ls_place_args *args, int64_t item) {
         const char *from = ls_place_source(args, at);
         if (!from) {
             ls_store_float(args->element_bytes == 2 ? (int)args->dst.type : LS_F32, to, args->filler);
-        } else if (args->element_bytes == 2) {
-            *(uint16_t *)to = *(const uint16_t *)from;
         } else {
-            *(uint32_t *)to = *(const uint32_t *)from;
+            ls_move_element(to, from, args->element_bytes);
         }
     }
     return true;

@@ -16,7 +16,7 @@ struct ls_rope_job {
     struct ls_view dst, src;
     const char *cells; /* NULL, or for each token its index along dst's third dimension */
     int cell_type;
-    int rotated;       /* leading elements of a head that turn; the rest are copied */
+    int rotated;       /* elements of a head that turn; the rest are copied */
     int64_t transform; /* for kernels/numerics/transform.h: 0, or the length of each transform in a head */
     const float *gain; /* may be NULL */
     int normalises, scales;
@@ -31,6 +31,8 @@ struct ls_rope_angles {
     float extrapolation;          /* how far the high ones are spared it, */
     float ramp_start, ramp_slope; /* and the pairs over which one gives way to the other */
     float magnitude;
+    int backwards;
+    int offset;       /* the first element that turns */
     int split_halves; /* a pair is (i, i + rotated / 2), not (2i, 2i + 1) */
     /* A token may have a position for each section. Then the sections share out each `period` of pairs. */
     int64_t section_stride;
@@ -83,9 +85,14 @@ LS_FN const struct ls_rope_job *ls_rope_job_of(const struct ls_rope_args *args, 
     return &args->jobs[which];
 }
 
-/* Where in its head member 0 or 1 of a pair lies. */
+/* Where in its head member 0 or 1 of a pair lies. The pairs that turn are numbered first. */
 LS_FN int ls_rope_member(const struct ls_rope_args *args, const struct ls_rope_job *job, int pair, int member) {
-    return 2 * pair < job->rotated && args->angles.split_halves ? pair + member * job->rotated / 2 : 2 * pair + member;
+    const int offset = args->angles.offset;
+    const int adjacent = 2 * pair + member;
+    if (2 * pair < job->rotated) {
+        return offset + (args->angles.split_halves ? pair + member * job->rotated / 2 : adjacent);
+    }
+    return adjacent < job->rotated + offset ? adjacent - job->rotated : adjacent;
 }
 
 LS_FN int64_t ls_rope_cell(const struct ls_rope_job *job, int64_t token) {
@@ -113,7 +120,7 @@ LS_FN struct ls_angle ls_rope_angle(const struct ls_rope_args *args, double freq
     const double turns = frequency * args->angles.positions[token];
     struct ls_angle angle;
     ls_sincos_turns(args->angles.divisors ? turns / args->angles.divisors[pair] : turns, &angle.sine, &angle.cosine);
-    angle.sine *= args->angles.magnitude;
+    angle.sine *= args->angles.backwards ? -args->angles.magnitude : args->angles.magnitude;
     angle.cosine *= args->angles.magnitude;
     return angle;
 }

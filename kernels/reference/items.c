@@ -24,6 +24,9 @@ ITEM_KERNEL(place)
 ITEM_KERNEL(add_rows)
 ITEM_KERNEL(convolve)
 ITEM_KERNEL(solve)
+ITEM_KERNEL(hyper_pre)
+ITEM_KERNEL(hyper_post)
+ITEM_KERNEL(sinkhorn)
 ITEM_KERNEL(mix)
 
 int LS_VARIANT(late_mix)(const struct ls_mix_args *args, const struct ls_launch *launch) {

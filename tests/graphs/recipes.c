@@ -1,6 +1,7 @@
 /* The nodes of random graphs. A recipe keeps to what ggml's constructors assert, and to nothing that the plugin asks.
  * No call has two arguments that draw, since C leaves their order open and a seed must give one graph everywhere. */
 #include "tests/graphs/growth.h"
+#include "tests/ops/releases.h"
 
 #include <math.h>
 #include <string.h>
@@ -107,6 +108,16 @@ static void copy(struct growth *g, tensor *x) {
     }
 }
 
+/* In a host that has no such op, a square. */
+static tensor *causal_mask(struct growth *g, tensor *x, int past) {
+    tensor *node = ggml_sqr(g->ctx, x);
+    if (host_has_op("DIAG_MASK_ZERO")) {
+        node->op = op_named("DIAG_MASK_ZERO");
+        node->op_params[0] = past;
+    }
+    return node;
+}
+
 static void place(struct growth *g, tensor *x) {
     const int dim = (int)below(g, GGML_MAX_DIMS);
     const int count = (int)below(g, 3);
@@ -118,7 +129,7 @@ static void place(struct growth *g, tensor *x) {
         offer(g, ggml_repeat(g->ctx, x, problem_tensor(g->p, x->type, resized(x, dim, x->ne[dim] * count).ne)));
         break;
     case 2: offer(g, ggml_pad_ext(g->ctx, x, pad[0], pad[1], pad[1], pad[2], pad[2], pad[3], pad[3], pad[0])); break;
-    case 3: offer(g, ggml_diag_mask_zero(g->ctx, x, count)); break;
+    case 3: offer(g, causal_mask(g, x, count)); break;
     default:
         if (x->nb[0] == ggml_type_size(x->type) && !ggml_is_empty(x) && count < x->ne[dim]) {
             offer(g, ggml_roll(g->ctx, x, pad[0], -pad[1], pad[2], -pad[3]));

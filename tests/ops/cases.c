@@ -1,12 +1,14 @@
 #include "tests/ops/cases.h"
 
+#include "tests/ops/releases.h"
+
 #include <stdarg.h>
 #include <string.h>
 
 enum { MAX_CASES = 16384, BUCKETS = 2 * MAX_CASES };
 
 static struct test_case added[MAX_CASES], cases[MAX_CASES];
-static int n_cases;
+static int n_cases, n_absent; /* the absent ones end the list */
 
 static uint64_t seed_of(const struct test_case *c) {
     return hash_bytes(hash_bytes(0, c->op, strlen(c->op)), c->name, strlen(c->name));
@@ -43,9 +45,10 @@ void add_case(const char *op, unsigned flags, builder *build, const void *params
 static void group_by_op(void) {
     for (int first = 0, done = 0; first < n_cases; first++) {
         const char *op = added[first].op;
+        const bool lacks_op = op && strcmp(op, FUSED) != 0 && !host_has_op(op);
         for (int i = first; op && i < n_cases; i++) {
             if (added[i].op && strcmp(added[i].op, op) == 0) {
-                cases[done++] = added[i];
+                cases[lacks_op || added[i].flags & ABSENT ? n_cases - ++n_absent : done++] = added[i];
                 added[i].op = NULL;
             }
         }
@@ -64,6 +67,8 @@ const struct test_case *all_cases(int *count) {
         add_reduce_cases();
         add_sort_cases();
         add_linear_cases();
+        add_pooling_cases();
+        add_hyper_cases();
         add_recurrence_cases();
         add_routing_cases();
         add_matmul_cases();
@@ -78,8 +83,15 @@ const struct test_case *all_cases(int *count) {
         add_routed_cases();
         group_by_op();
     }
-    *count = n_cases;
+    *count = n_cases - n_absent;
     return cases;
+}
+
+const struct test_case *absent_cases(int *count) {
+    int present = 0;
+    const struct test_case *first = all_cases(&present);
+    *count = n_absent;
+    return first + present;
 }
 
 struct problem *build_case(const struct test_case *c, enum purpose purpose) {

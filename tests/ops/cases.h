@@ -5,10 +5,11 @@
 #include "tests/ops/problem.h"
 
 enum case_flags {
-    SMALL = 1,  /* quick on the reference device */
-    LARGE = 2,  /* wants a GPU */
-    PERF = 4,   /* a shape of a real model, for timing */
-    REFUSED = 8 /* the plugin must decline its last node; it is never run */
+    SMALL = 1,   /* quick on the reference device */
+    LARGE = 2,   /* wants a GPU */
+    PERF = 4,    /* a shape of a real model, for timing */
+    REFUSED = 8, /* the plugin must decline its last node; it is never run */
+    ABSENT = 16, /* this host cannot build it. A case of an op that the host lacks gets the flag by itself. */
 };
 
 /* The op of every case that has several nodes for the plugin to fuse. */
@@ -29,8 +30,9 @@ struct test_case {
 void add_case(const char *op, unsigned flags, builder *build, const void *params, size_t size, const char *format, ...)
     __attribute__((format(printf, 6, 7)));
 
-/* Every case, those of one op together. */
+/* Every case that this host can build, those of one op together; and the others. */
 const struct test_case *all_cases(int *count);
+const struct test_case *absent_cases(int *count);
 
 /* The case's graphs and inputs, not yet finished. */
 struct problem *build_case(const struct test_case *c, enum purpose purpose);
@@ -44,6 +46,8 @@ void add_place_cases(void);
 void add_reduce_cases(void);
 void add_sort_cases(void);
 void add_linear_cases(void);
+void add_pooling_cases(void);
+void add_hyper_cases(void);
 void add_recurrence_cases(void);
 void add_routing_cases(void);
 void add_matmul_cases(void);

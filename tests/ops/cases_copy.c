@@ -89,6 +89,7 @@ static void add_copies(void) {
             }
         }
     }
+    add_conversion(GGML_TYPE_BF16, GGML_TYPE_Q8_0);
     add_conversion(GGML_TYPE_I32, GGML_TYPE_I32);
     add_copy(LARGE, (struct copy){.op = GGML_OP_CPY, .from = f32, .to = GGML_TYPE_F16, .ne = {16, 65792, 1, 1}});
     add_copy(SMALL | REFUSED,
@@ -114,6 +115,7 @@ struct lookup {
     int64_t count;
     enum form form;
     bool awkward;
+    bool from_f16; /* the rows that are written */
 };
 
 static void build_gather(struct problem *p, const void *params) {
@@ -130,16 +132,21 @@ static void build_scatter(struct problem *p, const void *params) {
     const struct lookup *c = params;
     const int64_t ne[4] = {c->table[0], c->count, c->table[2], c->table[3]};
     tensor *table = formed_input(p, c->type, c->table, c->form, NULL, NULL);
-    tensor *rows = formed_input(p, GGML_TYPE_F32, ne, c->form, c->awkward ? shape_awkward : NULL, &c->type);
+    tensor *rows = formed_input(p, c->from_f16 ? GGML_TYPE_F16 : GGML_TYPE_F32, ne, c->form,
+                                c->awkward ? shape_awkward : NULL, &c->type);
     /* One list serves every entry of the last dimension. */
     tensor *indices = random_indices(p, c->index_type, c->table[1], c->count, ne[2], 1);
-    problem_output(p, ggml_set_rows(p->ctx, table, rows, indices));
+    /* Older hosts make the node for f32 rows only. */
+    tensor *node = ggml_set_rows(p->ctx, table, problem_tensor(p, GGML_TYPE_F32, ne), indices);
+    node->src[0] = rows;
+    problem_output(p, node);
 }
 
 static void add_lookup(unsigned flags, struct lookup c) {
     ADD_CASE(ggml_op_name(c.op), flags, c.op == GGML_OP_GET_ROWS ? build_gather : build_scatter, &c,
-             "%s/%s/n%d/%s%s%s/", ggml_type_name(c.type), shape_name(c.table).text, (int)c.count,
-             ggml_type_name(c.index_type), form_names[c.form], c.awkward ? "/awkward" : "");
+             "%s/%s/n%d/%s%s%s%s/", ggml_type_name(c.type), shape_name(c.table).text, (int)c.count,
+             ggml_type_name(c.index_type), form_names[c.form], c.awkward ? "/awkward" : "",
+             c.from_f16 ? "/from-f16" : "");
 }
 
 static void add_lookups(void) {
@@ -160,6 +167,7 @@ static void add_lookups(void) {
             add_lookup(SMALL, (struct lookup){set, type, i64, {1024, 40, 1, 1}, 33, .awkward = true});
             add_lookup(SMALL, (struct lookup){set, type, i32, {length, 9, 3, 2}, 5, .form = FORM_PADDED});
             add_lookup(SMALL, (struct lookup){set, type, i64, {length, 9, 3, 2}, 9, .form = FORM_PERMUTED});
+            add_lookup(SMALL, (struct lookup){set, type, i64, {length, 9, 3, 2}, 5, FORM_PADDED, .from_f16 = true});
         }
     }
     /* Without flash attention the host writes its values one element to a row. */

@@ -1,6 +1,7 @@
 /* The less common elementwise functions and gated units. */
 #include "tests/ops/cases.h"
 #include "tests/ops/inputs.h"
+#include "tests/ops/releases.h"
 #include "tests/ops/twins.h"
 
 #include <math.h>
@@ -12,16 +13,42 @@
 #define OWN(name)                                                                                                      \
     { #name, GGML_OP_##name, 0 }
 
+enum { NOT_IN_EVERY_HOST = -1 };
+
 static const struct function {
     const char *name;
     enum ggml_op op;
     int code;
 } functions[] = {
-    UNARY(SIGMOID),  UNARY(SOFTPLUS),  UNARY(ABS),         UNARY(SGN),        UNARY(NEG),   UNARY(STEP),
-    UNARY(ELU),      UNARY(GELU_ERF),  UNARY(GELU_QUICK),  UNARY(HARDSWISH),  UNARY(EXP),   UNARY(HARDSIGMOID),
-    UNARY(EXPM1),    UNARY(FLOOR),     UNARY(CEIL),        UNARY(ROUND),      UNARY(TRUNC), UNARY(XIELU),
-    OWN(SQR),        OWN(SQRT),        OWN(LOG),           OWN(SIN),          OWN(COS),     OWN(CLAMP),
-    OWN(LEAKY_RELU), GATED(GEGLU_ERF), GATED(GEGLU_QUICK), GATED(SWIGLU_OAI),
+    UNARY(SIGMOID),
+    UNARY(SOFTPLUS),
+    UNARY(ABS),
+    UNARY(SGN),
+    UNARY(NEG),
+    UNARY(STEP),
+    UNARY(ELU),
+    UNARY(GELU_ERF),
+    UNARY(GELU_QUICK),
+    UNARY(HARDSWISH),
+    UNARY(EXP),
+    UNARY(HARDSIGMOID),
+    UNARY(EXPM1),
+    UNARY(FLOOR),
+    UNARY(CEIL),
+    UNARY(ROUND),
+    UNARY(TRUNC),
+    UNARY(XIELU),
+    OWN(SQR),
+    OWN(SQRT),
+    OWN(LOG),
+    OWN(SIN),
+    OWN(COS),
+    OWN(CLAMP),
+    OWN(LEAKY_RELU),
+    GATED(GEGLU_ERF),
+    GATED(GEGLU_QUICK),
+    GATED(SWIGLU_OAI),
+    {"SWIGLU_CLAMP", GGML_OP_GLU, NOT_IN_EVERY_HOST},
 };
 
 #define TWISTS(X)                                                                                                      \
@@ -74,6 +101,7 @@ static tensor *make_node(struct problem *p, const struct application *c) {
     if (f->op == GGML_OP_GLU) {
         tensor *up = packed ? NULL : formed_input(p, c->type, ne, c->form, shape_arguments, c);
         tensor *node = f->code == GGML_GLU_OP_SWIGLU_OAI ? ggml_swiglu_oai(p->ctx, x, up, 1.702F, 4)
+                       : f->code == NOT_IN_EVERY_HOST    ? ggml_swiglu_clamp(p->ctx, x, up, 4)
                                                          : ggml_glu_split(p->ctx, x, up, f->code);
         node->op_params[1] = c->twist == SWAPPED;
         return node;
@@ -109,6 +137,14 @@ static void add(unsigned flags, struct application c) {
              shape_name(c.ne).text, form_names[c.form], twist_names[c.twist]);
 }
 
+/* The products' fusion knows no limit, so it must leave this unit alone. */
+static void build_clamped_products(struct problem *p, const void *tokens) {
+    tensor *x = random_input(p, GGML_TYPE_F32, 256, *(const int *)tokens, 1, 1);
+    tensor *gate = ggml_mul_mat(p->ctx, random_weights(p, GGML_TYPE_Q8_0, 256, 40), x);
+    tensor *up = ggml_mul_mat(p->ctx, random_weights(p, GGML_TYPE_Q8_0, 256, 40), x);
+    problem_output(p, ggml_swiglu_clamp(p->ctx, gate, up, 0x1p-6F));
+}
+
 void add_function_cases(void) {
     const enum ggml_type f32 = GGML_TYPE_F32;
     for (const struct function *f = functions; f < functions + COUNT(functions); f++) {
@@ -121,5 +157,7 @@ void add_function_cases(void) {
         add(SMALL | REFUSED, (struct application){f, f32, {32, 1, 1, 1}, FORM_DENSE, UNKNOWN_PARAMETER});
     }
     add(SMALL | REFUSED, (struct application){functions, GGML_TYPE_I32, {32, 1, 1, 1}, FORM_DENSE, PLAIN});
+    ADD_CASE(FUSED, ggml_swiglu_clamp ? SMALL : SMALL | ABSENT, build_clamped_products, &(int){3},
+             "clamped-swiglu/n3/");
     add(LARGE, (struct application){functions, f32, {16, 65792, 1, 1}, FORM_DENSE, PLAIN});
 }

@@ -14,7 +14,12 @@
     X(NORM_KEPT, "/norm-kept")                                                                                         \
     X(QUERIES_OVER_GAIN, "/queries-over-gain")                                                                         \
     X(TURNED_TWICE, "/turned-twice")                                                                                   \
-    X(SCALED_FIRST, "/scaled-first")
+    X(SCALED_FIRST, "/scaled-first")                                                                                   \
+    X(BOTH_OFFSET, "/both-offset") /* from here on, half of a head turns, under YaRN */                                \
+    X(BOTH_BACK, "/both-back")                                                                                         \
+    X(KEYS_OFFSET, "/keys-offset")                                                                                     \
+    X(KEYS_BACK, "/keys-back")                                                                                         \
+    X(KEYS_UNROUNDED, "/keys-unrounded")
 enum write { WRITES(ENUM_ITEM) };
 static const char *const write_names[] = {WRITES(NAME_ITEM)};
 
@@ -40,6 +45,18 @@ static tensor *with_norm(struct problem *p, const struct cache_write *c, tensor 
                : ggml_mul(p->ctx, ggml_rms_norm(p->ctx, x, 1e-6F), random_input(p, GGML_TYPE_F32, c->size, 1, 1, 1));
 }
 
+static tensor *turned(struct problem *p, const struct cache_write *c, tensor *x, tensor *positions, bool keys) {
+    const enum write write = c->write;
+    if (write < BOTH_OFFSET) {
+        return ggml_rope(p->ctx, x, positions, keys && write == OTHER_ANGLES ? c->size / 2 : c->size, c->mode);
+    }
+    tensor *node = (write == BOTH_BACK || (keys && write == KEYS_BACK) ? ggml_rope_ext_back : ggml_rope_ext)(
+        p->ctx, x, positions, NULL, c->size / 2, c->mode, 4096, 1e4F, 0.25F, 1, 1, 32, 1);
+    node->op_params[3] = keys && write == KEYS_UNROUNDED;
+    node->op_params[15] = write == BOTH_OFFSET || (keys && write == KEYS_OFFSET) ? 10 : 0;
+    return node;
+}
+
 static void build_cache_write(struct problem *p, const void *params) {
     const struct cache_write *c = params;
     const int64_t row = (int64_t)c->size * c->kv_heads;
@@ -49,10 +66,9 @@ static void build_cache_write(struct problem *p, const void *params) {
     tensor *k = random_input(p, GGML_TYPE_F32, c->size, c->kv_heads, c->n, 1);
     tensor *v = random_input(p, GGML_TYPE_F32, row, c->n, 1, 1);
     tensor *normed_q = with_norm(p, c, q);
-    tensor *turned_q = ggml_rope(p->ctx, c->write == SCALED_FIRST ? ggml_scale(p->ctx, normed_q, 3) : normed_q,
-                                 positions, c->size, c->mode);
-    tensor *turned_k =
-        ggml_rope(p->ctx, with_norm(p, c, k), positions, c->write == OTHER_ANGLES ? c->size / 2 : c->size, c->mode);
+    tensor *turned_q =
+        turned(p, c, c->write == SCALED_FIRST ? ggml_scale(p->ctx, normed_q, 3) : normed_q, positions, false);
+    tensor *turned_k = turned(p, c, with_norm(p, c, k), positions, true);
     if (c->write == TURNED_TWICE) {
         turned_q = ggml_rope(p->ctx, turned_q, positions, c->size, c->mode);
     }
@@ -104,7 +120,7 @@ static void add_normed_writes(int n) {
         add_cache_write(
             SMALL, (struct cache_write){types[1 + i % 3], sizes[i], 4, 1, n, GGML_ROPE_TYPE_NEOX, WRITE_PLAIN, SCALED});
     }
-    for (enum write write = KEYS_ONLY; write <= SCALED_FIRST; write++) {
+    for (enum write write = KEYS_ONLY; write <= KEYS_UNROUNDED; write++) {
         const int heads = write == QUERIES_OVER_GAIN ? 1 : 5;
         if (write != QUERIES_OVER_GAIN || n == 1) {
             add_cache_write(
@@ -124,6 +140,9 @@ void add_head_cases(void) {
         for (enum write write = KEYS_ONLY; write <= ONE_CACHE; write++) {
             add_cache_write(SMALL, (struct cache_write){GGML_TYPE_F16, 64, 5, 5, n, GGML_ROPE_TYPE_NEOX, write, BARE});
         }
+    }
+    for (enum write write = BOTH_OFFSET; write <= KEYS_UNROUNDED; write++) {
+        add_cache_write(SMALL, (struct cache_write){types[write % 2 * 3], 64, 5, 5, 3, 0, write, BARE});
     }
     for (int n = 1; n <= 512; n *= 512) {
         add_cache_write(LARGE | PERF, (struct cache_write){GGML_TYPE_F16, 128, 32, 8, n, 0, WRITE_PLAIN, BARE});

@@ -2,6 +2,7 @@
  * Their oracle is exact, so they need no twins. */
 #include "tests/ops/cases.h"
 #include "tests/ops/inputs.h"
+#include "tests/ops/releases.h"
 
 #include <math.h>
 
@@ -51,8 +52,6 @@ static tensor *make_node(struct problem *p, const struct placing *c) {
     case GGML_OP_FILL: return (n[0] ? ggml_fill_inplace : ggml_fill)(p->ctx, x, n[1] ? -INFINITY : 0.3F);
     case GGML_OP_TRI: return ggml_tri(p->ctx, x, n[0]);
     case GGML_OP_DIAG: return ggml_diag(p->ctx, x);
-    case GGML_OP_DIAG_MASK_INF: return (n[1] ? ggml_diag_mask_inf_inplace : ggml_diag_mask_inf)(p->ctx, x, n[0]);
-    case GGML_OP_DIAG_MASK_ZERO: return ggml_diag_mask_zero(p->ctx, x, n[0]);
     case GGML_OP_ARANGE: return ggml_arange(p->ctx, (float)n[0], (float)n[1], (float)n[2] / 10);
     case GGML_OP_CPY: {
         const enum ggml_type other = c->type == GGML_TYPE_F32 ? GGML_TYPE_I32 : GGML_TYPE_F32;
@@ -71,6 +70,53 @@ static void add(unsigned flags, struct placing c) {
     ADD_CASE(ggml_op_name(c.op), flags, build_placing, &c, "%s%s/%s%s/%d.%d.%d.%d.%d/",
              c.op == GGML_OP_CPY ? "integers/" : "", ggml_type_name(c.type), shape_name(c.ne).text, form_names[c.form],
              c.n[0], c.n[1], c.n[2], c.n[3], c.n[4]);
+}
+
+/* ggml 1.0 has neither op. */
+struct causal_mask {
+    const char *op;
+    int past;
+    bool in_place;
+};
+
+static void build_causal_mask(struct problem *p, const void *params) {
+    const struct causal_mask *c = params;
+    tensor *x = formed_input(p, GGML_TYPE_F32, (const int64_t[]){13, 5, 3, 2}, FORM_DENSE, shape_edges_and_nan, NULL);
+    tensor *node = (c->in_place ? ggml_sqr_inplace : ggml_sqr)(p->ctx, x);
+    node->op = op_named(c->op);
+    node->op_params[0] = c->past;
+    problem_output(p, node);
+}
+
+static void add_causal_mask(struct causal_mask c) {
+    ADD_CASE(c.op, SMALL, build_causal_mask, &c, "f32/13x5x3x2/%d.%d.0.0.0/", c.past, c.in_place);
+}
+
+struct join {
+    enum ggml_type type;
+    int dimension;
+    enum form form;
+};
+
+static void build_join(struct problem *p, const void *params) {
+    const struct join *c = params;
+    const int64_t block = ggml_blck_size(c->type);
+    int64_t ne[4] = {8 * block, 5, 3, 2};
+    tensor *first = formed_weights(p, c->type, ne, FORM_DENSE, SCALES_SANE);
+    ne[c->dimension] = c->dimension ? 4 : 16 * block;
+    problem_output(p, ggml_concat(p->ctx, first, formed_weights(p, c->type, ne, c->form, SCALES_SANE), c->dimension));
+}
+
+/* Rows of whole blocks are moved 1, 2, 4 or 16 bytes at a time, by how they are aligned. */
+static void add_joins_of_blocks(void) {
+    static const enum ggml_type types[] = {GGML_TYPE_Q8_0, GGML_TYPE_Q4_1, GGML_TYPE_MXFP4, GGML_TYPE_Q4_K};
+    for (int64_t i = 0; i < COUNT(types); i++) {
+        for (int d = 0; d < 4; d++) {
+            const struct join c = {types[i], d, (i + d) % FORM_TRANSPOSED};
+            ADD_CASE("CONCAT", SMALL, build_join, &c, "blocks/%s/along%d%s/", ggml_type_name(c.type), d,
+                     form_names[c.form]);
+        }
+    }
 }
 
 static void add_moves(enum ggml_type type, enum form form) {
@@ -108,18 +154,18 @@ void add_place_cases(void) {
         add(SMALL, (struct placing){GGML_OP_TRI, f32, {13, 13, 3, 2}, FORM_DENSE, {form}});
         add(SMALL, (struct placing){GGML_OP_FILL, f32, {33, 5, 3, 2}, FORM_DENSE, {form % 2, form / 2}});
         add(SMALL, (struct placing){GGML_OP_DIAG, f32, {13, 1, 3, 2}, form, {0}});
-        add(SMALL, (struct placing){GGML_OP_DIAG_MASK_INF, f32, {13, 5, 3, 2}, FORM_DENSE, {form * 3, form % 2}});
+        add_causal_mask((struct causal_mask){"DIAG_MASK_INF", (int)form * 3, form % 2});
     }
     add_moves(GGML_TYPE_F16, FORM_PADDED);
     add_moves(GGML_TYPE_BF16, FORM_DENSE);
     add_moves(GGML_TYPE_I32, FORM_DENSE);
     add_patches(GGML_OP_SET);
     add_patches(GGML_OP_ACC);
-    add(SMALL, (struct placing){GGML_OP_DIAG_MASK_ZERO, f32, {13, 5, 3, 2}, FORM_DENSE, {4}});
+    add_joins_of_blocks();
+    add_causal_mask((struct causal_mask){"DIAG_MASK_ZERO", 4, false});
     add(SMALL, (struct placing){GGML_OP_ARANGE, f32, {1, 1, 1, 1}, FORM_DENSE, {0, 1, 10}});
     add(SMALL, (struct placing){GGML_OP_ARANGE, f32, {1, 1, 1, 1}, FORM_DENSE, {-7, 100, 3}});
     add(LARGE, (struct placing){GGML_OP_CONCAT, f32, {16, 65792, 1, 1}, FORM_TRANSPOSED, {0, 3}});
     add(PERF, (struct placing){GGML_OP_CONCAT, f32, {512, 10240, 1, 1}, FORM_TRANSPOSED, {0, 3}});
     add(SMALL | REFUSED, (struct placing){GGML_OP_TRI, f32, {4, 4, 1, 1}, FORM_DENSE, {4}});
-    add(SMALL | REFUSED, (struct placing){GGML_OP_CONCAT, GGML_TYPE_Q8_0, {32, 2, 1, 1}, FORM_DENSE, {1, 1}});
 }

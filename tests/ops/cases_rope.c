@@ -1,4 +1,4 @@
-/* ROPE: both pairings, partial rotation, frequency factors, YaRN, and a position for each section. */
+/* ROPE and ROPE_BACK: both pairings, partial rotation, frequency factors, YaRN, and a position for each section. */
 #include "tests/ops/cases.h"
 #include "tests/ops/inputs.h"
 #include "tests/ops/twins.h"
@@ -13,8 +13,14 @@
     X(SCALED, "/scaled")                                                                                               \
     X(YARN, "/yarn")                                                                                                   \
     X(EDGES, "/edges")                                                                                                 \
+    X(OFFSET, "/offset")                                                                                               \
+    X(OFFSET_IN_PLACE, "/offset-in-place") /* up to the head's end */                                                  \
+    X(UNROUNDED, "/unrounded")             /* YaRN's bounds */                                                         \
     X(SECTIONS, "/sections")                                                                                           \
-    X(OFFSET, "/offset")
+    X(ODD_OFFSET, "/odd-offset")                                                                                       \
+    X(PAST_THE_END, "/past-the-end")                                                                                   \
+    X(UNKNOWN_YARN, "/unknown-yarn")                                                                                   \
+    X(UNKNOWN_PARAMETER, "/unknown-parameter")
 enum twist { TWISTS(ENUM_ITEM) };
 static const char *const twist_names[] = {TWISTS(NAME_ITEM)};
 
@@ -25,6 +31,7 @@ struct rope {
     int position; /* of the first token */
     enum form form;
     enum twist twist;
+    bool back;
 };
 
 static void shape_factors(const struct draft *draft, const void *unused) {
@@ -34,41 +41,64 @@ static void shape_factors(const struct draft *draft, const void *unused) {
     }
 }
 
+/* Older hosts have no call for these parameters. */
+static void twist_parameters(tensor *node, enum twist twist) {
+    enum { FIRST, ROTATED, MODE, YARN_FORM, START = 15 };
+    int32_t *params = node->op_params;
+    const int32_t spare = (int32_t)node->ne[0] - params[ROTATED];
+    switch (twist) {
+    case OFFSET: params[START] = 6; break;
+    case OFFSET_IN_PLACE: params[START] = spare; break;
+    case UNROUNDED: params[YARN_FORM] = 1; break;
+    case SECTIONS: params[MODE] = GGML_ROPE_TYPE_MROPE; break;
+    case ODD_OFFSET: params[START] = 3; break;
+    case PAST_THE_END: params[START] = spare + 2; break;
+    case UNKNOWN_YARN: params[YARN_FORM] = 2; break;
+    case UNKNOWN_PARAMETER: params[FIRST] = 1; break;
+    default: break;
+    }
+}
+
 static void build_rope(struct problem *p, const void *params) {
     const struct rope *c = params;
-    const int rotated = (int)(c->twist == PARTIAL || c->twist == OFFSET ? c->ne[0] / 8 * 2 : c->ne[0]);
+    const bool partial =
+        c->twist == PARTIAL || c->twist == OFFSET || c->twist == OFFSET_IN_PLACE || c->twist == ODD_OFFSET;
+    const int rotated = (int)(partial ? c->ne[0] / 8 * 2 : c->ne[0]);
     tensor *x = formed_input(p, c->type, c->ne, c->form, c->twist == EDGES ? shape_edges_and_nan : NULL, NULL);
     tensor *factors = NULL;
     if (c->twist == FACTORS) {
         factors =
             formed_input(p, GGML_TYPE_F32, (const int64_t[]){rotated / 2, 1, 1, 1}, FORM_DENSE, shape_factors, NULL);
     }
-    const bool scaled = c->twist == SCALED || c->twist == YARN;
-    tensor *node =
-        ggml_rope_ext(p->ctx, x, positions_from(p, c->position, c->ne[2]), factors, rotated, c->mode, 4096,
-                      c->mode ? 1e6F : 1e4F, scaled ? 0.3F : 1, c->twist == YARN ? 0.75F : 0, scaled ? 1.1F : 1, 32, 1);
-    if (c->twist == SECTIONS) {
-        node->op_params[2] = GGML_ROPE_TYPE_MROPE;
-    }
-    node->op_params[15] = c->twist == OFFSET ? 2 : 0;
+    const bool yarn = c->twist == YARN || c->twist == UNROUNDED;
+    const bool scaled = c->twist == SCALED || yarn;
+    tensor *node = (c->back ? ggml_rope_ext_back : ggml_rope_ext)(
+        p->ctx, x, positions_from(p, c->position, c->ne[2]), factors, rotated, c->mode, 4096, c->mode ? 1e6F : 1e4F,
+        scaled ? 0.3F : 1, yarn ? 0.75F : 0, scaled ? 1.1F : 1, 32, 1);
+    twist_parameters(node, c->twist);
     p->bits_only = c->twist == EDGES;
-    problem_output(p, c->twist == IN_PLACE ? overlay(node, x, 0) : node);
+    problem_output(p, c->twist == IN_PLACE || c->twist == OFFSET_IN_PLACE ? overlay(node, x, 0) : node);
     add_alone_twins(p, node, (struct token_dims){2, {2, 0, SHARED}});
 }
 
 static void add(unsigned flags, struct rope c) {
-    ADD_CASE("ROPE", flags, build_rope, &c, "%s/%s/%s/at%d%s%s/", ggml_type_name(c.type), shape_name(c.ne).text,
-             c.mode ? "halves" : "adjacent", c.position, form_names[c.form], twist_names[c.twist]);
+    ADD_CASE(c.back ? "ROPE_BACK" : "ROPE", flags, build_rope, &c, "%s/%s/%s/at%d%s%s/", ggml_type_name(c.type),
+             shape_name(c.ne).text, c.mode ? "halves" : "adjacent", c.position, form_names[c.form],
+             twist_names[c.twist]);
 }
 
 struct sectioned {
     enum ggml_type type;
     int mode, size, rotated;
     int sections[GGML_MROPE_SECTIONS];
+    int back_from; /* if not 0, the op is ROPE_BACK with this offset */
 };
 
 static tensor *rotate(struct problem *p, struct sectioned c, tensor *x, tensor *positions) {
-    return ggml_rope_multi(p->ctx, x, positions, NULL, c.rotated, c.sections, c.mode, 4096, 1e7F, 1, 0, 1, 32, 1);
+    tensor *node = (c.back_from ? ggml_rope_multi_back : ggml_rope_multi)(
+        p->ctx, x, positions, NULL, c.rotated, c.sections, c.mode, 4096, 1e7F, 1, 0, 1, 32, 1);
+    node->op_params[15] = c.back_from;
+    return node;
 }
 
 static void build_sectioned(struct problem *p, const void *params) {
@@ -88,19 +118,21 @@ static void build_sectioned(struct problem *p, const void *params) {
 }
 
 static void add_sectioned(unsigned flags, struct sectioned c) {
-    ADD_CASE("ROPE", flags, build_sectioned, &c, "sections/%s/mode%d/%dof%d/%d.%d.%d.%d/", ggml_type_name(c.type),
-             c.mode, c.rotated, c.size, c.sections[0], c.sections[1], c.sections[2], c.sections[3]);
+    ADD_CASE(c.back_from ? "ROPE_BACK" : "ROPE", flags, build_sectioned, &c, "sections/%s/mode%d/%dof%d/%d.%d.%d.%d/",
+             ggml_type_name(c.type), c.mode, c.rotated, c.size, c.sections[0], c.sections[1], c.sections[2],
+             c.sections[3]);
 }
 
 static void add_sections(void) {
     for (int i = 0; i < 2; i++) {
         const int mode = i ? GGML_ROPE_TYPE_IMROPE : GGML_ROPE_TYPE_MROPE;
-        add_sectioned(SMALL, (struct sectioned){GGML_TYPE_F32, mode, 256, 64, {11, 11, 10, 0}});
-        add_sectioned(SMALL, (struct sectioned){GGML_TYPE_F32, mode, 128, 128, {7, 2, 0, 3}});
-        add_sectioned(SMALL, (struct sectioned){GGML_TYPE_F16, mode, 128, 128, {24, 20, 20, 0}});
-        add_sectioned(SMALL | REFUSED, (struct sectioned){GGML_TYPE_F32, mode, 64, 64, {9, -1, 8, 0}});
+        add_sectioned(SMALL, (struct sectioned){GGML_TYPE_F32, mode, 256, 64, {11, 11, 10, 0}, 0});
+        add_sectioned(SMALL, (struct sectioned){GGML_TYPE_F32, mode, 256, 64, {11, 11, 10, 0}, 30});
+        add_sectioned(SMALL, (struct sectioned){GGML_TYPE_F32, mode, 128, 128, {7, 2, 0, 3}, 0});
+        add_sectioned(SMALL, (struct sectioned){GGML_TYPE_F16, mode, 128, 128, {24, 20, 20, 0}, 0});
+        add_sectioned(SMALL | REFUSED, (struct sectioned){GGML_TYPE_F32, mode, 64, 64, {9, -1, 8, 0}, 0});
     }
-    add_sectioned(SMALL | REFUSED, (struct sectioned){GGML_TYPE_F32, GGML_ROPE_TYPE_VISION, 64, 32, {16, 16}});
+    add_sectioned(SMALL | REFUSED, (struct sectioned){GGML_TYPE_F32, GGML_ROPE_TYPE_VISION, 64, 32, {16, 16}, 0});
 }
 
 /* What llama.cpp asks about to choose a place for the frequency factors. It rotates nothing. */
@@ -124,7 +156,8 @@ void add_rope_cases(void) {
             add(SMALL, (struct rope){f32, {128, 2, 5, 1}, mode, .position = positions[i]});
             add(SMALL, (struct rope){f32, {128, 2, 5, 1}, mode, positions[i], .twist = YARN});
         }
-        for (enum twist twist = PLAIN; twist <= EDGES; twist++) {
+        for (enum twist twist = PLAIN; twist <= UNROUNDED; twist++) {
+            add(SMALL, (struct rope){f32, {80, 3, 5, 2}, mode, 77, .twist = twist, .back = true});
             add(SMALL, (struct rope){f32, {80, 3, 5, 2}, mode, 77, .twist = twist});
             add(SMALL, (struct rope){GGML_TYPE_F16, {64, 5, 3, 1}, mode, 77, .twist = twist});
         }
@@ -135,8 +168,9 @@ void add_rope_cases(void) {
     add(LARGE, (struct rope){f32, {16, 1, 65792, 1}, .position = 0});
     add(LARGE | PERF, (struct rope){f32, {128, 32, 512, 1}, .position = 0});
     add(PERF, (struct rope){f32, {128, 32, 1, 1}, .position = 512});
-    add(SMALL | REFUSED, (struct rope){f32, {64, 2, 2, 1}, .twist = SECTIONS});
-    add(SMALL | REFUSED, (struct rope){f32, {64, 2, 2, 1}, .twist = OFFSET});
+    for (enum twist twist = SECTIONS; twist <= UNKNOWN_PARAMETER; twist++) {
+        add(SMALL | REFUSED, (struct rope){f32, {64, 2, 2, 1}, .twist = twist});
+    }
     add(SMALL | REFUSED, (struct rope){f32, {4096, 2, 2, 1}, .twist = PLAIN});
     ADD_CASE("ROPE", SMALL, build_placeholder, &(int64_t){64}, "placeholder/");
     add_sections();

@@ -283,6 +283,23 @@ static bool is_selected(const struct suite *suite, const struct test_case *c) {
            matches(suite->options[OP], c->op, true) && matches(suite->options[CASE], c->name, false);
 }
 
+/* Names the chosen cases that this host cannot build, so that none passes in silence. Returns how many. */
+static int print_absent(const struct suite *suite) {
+    int count = 0;
+    int chosen = 0;
+    const struct test_case *cases = absent_cases(&count);
+    for (const struct test_case *c = cases; c < cases + count; c++) {
+        chosen += is_selected(suite, c);
+        if (is_selected(suite, c) && !(c->flags & REFUSED) && (suite->verbose || suite->mode == MODE_SUPPORT)) {
+            printf("absent %s %s\n", c->op, c->name);
+        }
+    }
+    if (chosen) {
+        printf("left out, since ggml %s cannot build them: %d cases\n", ggml_version(), chosen);
+    }
+    return chosen;
+}
+
 int main(int argc, char **argv) {
     struct suite suite = {0};
     setvbuf(stdout, NULL, _IOLBF, 0);
@@ -314,8 +331,9 @@ int main(int argc, char **argv) {
         failed += tally.failed;
     }
     blame_a_crash_on(NULL, NULL);
+    const int absent = print_absent(&suite);
     if (chosen == 0) {
-        die("no case matches");
+        die("no case matches%s", absent ? " that this host can build" : "");
     }
     printf("%d of %d cases passed%s\n", run - failed, run, failed && suite.recording ? "; nothing recorded" : "");
     if (suite.recording && !failed) {

@@ -1,10 +1,10 @@
 /* The ops of routers, samplers and recurrent layers in float64, and how near the plugin must come. */
 #include "tests/ops/oracle_parts.h"
+#include "tests/ops/releases.h"
 
+#include <float.h>
 #include <math.h>
 #include <stdlib.h>
-
-#define BOUND_SUM 1e-12
 
 static double logistic(double x) {
     return 1 / (1 + exp(-x));
@@ -76,10 +76,12 @@ static void gated(const struct row_query *q) {
         const double x = q->a[gate_at + i];
         const double up = q->b[up_at + i];
         const double capped = fmin(x, limit);
-        q->out[i] = ggml_get_glu_op(node) == GGML_GLU_OP_GEGLU_ERF ? gelu(x) * up
-                    : ggml_get_glu_op(node) == GGML_GLU_OP_GEGLU_QUICK
-                        ? x * logistic(1.702 * x) * up
-                        : capped * logistic(float_parameter(node, 2) * capped) * (fmax(fmin(up, limit), -limit) + 1);
+        const double clamped = fmax(fmin(up, limit), -limit);
+        q->out[i] = is_op(node, "GEGLU_ERF")     ? gelu(x) * up
+                    : is_op(node, "GEGLU_QUICK") ? x * logistic(1.702 * x) * up
+                    : is_op(node, "SWIGLU_CLAMP")
+                        ? capped * logistic(capped) * clamped
+                        : capped * logistic(float_parameter(node, 2) * capped) * (clamped + 1);
     }
 }
 
@@ -141,7 +143,7 @@ static void add_id(const struct row_query *q) {
     const bool valid = id >= 0 && id < q->node->src[1]->ne[1];
     read_row(q->p, q->node->src[1], (struct row_index){valid ? id : 0, 0, 0}, q->b);
     for (int64_t i = 0; i < q->node->ne[0]; i++) {
-        q->out[i] = valid ? (double)q->a[i] + q->b[i] : NAN;
+        q->out[i] = valid ? (double)q->a[i] + q->b[i] : id == -1 && host_skips_experts() ? q->a[i] : NAN;
     }
 }
 
@@ -178,6 +180,44 @@ static void solution(const struct row_query *q) {
     free(inverse);
 }
 
+/* A term whose second factor is zero is absent. */
+static void outer_products(const struct row_query *q) {
+    const tensor *a = q->node->src[0];
+    const tensor *b = q->node->src[1];
+    memset(q->out, 0, (size_t)a->ne[0] * sizeof *q->out);
+    for (int64_t k = 0; k < a->ne[1]; k++) {
+        read_row(q->p, a, (struct row_index){k, q->at.i2 / (b->ne[2] / a->ne[2]), q->at.i3 / (b->ne[3] / a->ne[3])},
+                 q->a);
+        read_row(q->p, b, (struct row_index){k, q->at.i2, q->at.i3}, q->b);
+        for (int64_t i = 0; i < a->ne[0] && q->b[q->at.i1] != 0; i++) {
+            q->out[i] += (double)q->a[i] * q->b[q->at.i1];
+        }
+    }
+}
+
+/* A mean in one dimension leaves the padding out of its count, and one in two counts it. */
+static void pool(const struct row_query *q) {
+    const tensor *x = q->node->src[0];
+    const int32_t *n = q->node->op_params;
+    const bool flat = q->node->op == GGML_OP_POOL_1D;
+    const int64_t height = flat ? 1 : n[2];
+    const int64_t top = flat ? q->at.i1 : q->at.i1 * n[4] - n[6];
+    for (int64_t i = 0; i < q->node->ne[0]; i++) {
+        const int64_t left = flat ? i * n[2] - n[3] : i * n[3] - n[5];
+        double highest = -FLT_MAX;
+        double total = 0;
+        int64_t inside = 0;
+        for (int64_t row = max64(top, 0); row < min64(top + height, x->ne[1]); row++) {
+            read_row(q->p, x, (struct row_index){row, q->at.i2, q->at.i3}, q->a);
+            for (int64_t j = max64(left, 0); j < min64(left + n[1], x->ne[0]); j++, inside++) {
+                highest = isnan(highest) || isnan(q->a[j]) ? NAN : fmax(highest, q->a[j]);
+                total += q->a[j];
+            }
+        }
+        q->out[i] = n[0] == GGML_OP_POOL_MAX ? highest : total / (double)(flat ? max64(inside, 1) : n[1] * height);
+    }
+}
+
 static int section_of(const tensor *node, int64_t pair) {
     const int32_t *sizes = node->op_params + ROPE_SECTIONS;
     int64_t place = pair % (sizes[0] + sizes[1] + sizes[2] + sizes[3]);
@@ -205,7 +245,8 @@ static void sectioned_rope(const struct row_query *q) {
     for (int section = 0; section < GGML_MROPE_SECTIONS; section++) {
         row_oracle_for(q->p, &plain).evaluate(&query);
         for (int64_t i = 0; i < plain.ne[0]; i++) {
-            if (i >= 2 * pairs || section_of(q->node, i % pairs) == section) {
+            const int64_t place = i - plain.op_params[ROPE_OFFSET];
+            if (place < 0 || place >= 2 * pairs || section_of(q->node, place % pairs) == section) {
                 q->out[i] = query.out[i];
             }
         }
@@ -245,13 +286,17 @@ struct row_oracle model_oracle_for(const struct problem *p, const tensor *node) 
     case GGML_OP_ADD_ID: return costing(add_id, BOUND_ONE_ROUNDING, n);
     case GGML_OP_SSM_CONV: return costing(convolution, BOUND_F32, node->ne[0] * 64);
     case GGML_OP_SOLVE_TRI: return costing(solution, BOUND_SUM, n * (n + node->ne[0]));
+    case GGML_OP_OUT_PROD: return costing(outer_products, BOUND_F32, node->src[0]->ne[1] * (n + node->ne[1]));
+    case GGML_OP_POOL_1D:
+    case GGML_OP_POOL_2D: return costing(pool, node->op_params[0] == GGML_OP_POOL_MAX ? 0 : BOUND_SUM, n * node->ne[0]);
     case GGML_OP_ROPE:
+    case GGML_OP_ROPE_BACK:
         return costing(node->op_params[ROPE_MODE] & GGML_ROPE_TYPE_MROPE ? sectioned_rope : NULL, BOUND_F32, n);
     case GGML_OP_GATED_DELTA_NET:
     case GGML_OP_SSM_SCAN:
     case GGML_OP_GATED_LINEAR_ATTN:
     case GGML_OP_RWKV_WKV6:
     case GGML_OP_RWKV_WKV7: return recurrence_oracle(p, node, BOUND_SUM);
-    default: return costing(NULL, 0, 0);
+    default: return hyper_oracle_for(node);
     }
 }

@@ -9,18 +9,21 @@
 /* One rounding costs an NMSE of about 6e-16 in f32, 4e-8 in f16 and 3e-6 in bf16. */
 #define BOUND_ONE_ROUNDING 4e-15
 #define BOUND_F32 1e-13
+#define BOUND_SUM 1e-12
 
 enum {
     ROPE_DIMS = 1,
     ROPE_MODE,
-    ROPE_CONTEXT = 4,
+    ROPE_UNROUNDED,
+    ROPE_CONTEXT,
     ROPE_BASE,
     ROPE_SCALE,
     ROPE_EXT,
     ROPE_GAIN,
     ROPE_FAST,
     ROPE_SLOW,
-    ROPE_SECTIONS
+    ROPE_SECTIONS,
+    ROPE_OFFSET = ROPE_SECTIONS + GGML_MROPE_SECTIONS
 };
 
 static inline struct row_oracle costing(void (*evaluate)(const struct row_query *), double bound, int64_t cost) {
@@ -44,5 +47,7 @@ static inline double f32_at(const struct problem *p, const tensor *t, int64_t i0
 
 /* Works out the whole result at once. The rows that it serves last until the next call. */
 struct row_oracle recurrence_oracle(const struct problem *p, const tensor *node, double bound);
+
+struct row_oracle hyper_oracle_for(const tensor *node);
 
 #endif

@@ -1,6 +1,7 @@
 /* The ops whose results are exact: those that place elements or make them, casts with integers, and sorts. */
 #include "tests/ops/inputs.h"
 #include "tests/ops/oracle_parts.h"
+#include "tests/ops/releases.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -9,19 +10,21 @@ static int64_t modulo(int64_t value, int64_t size) {
     return (value % size + size) % size;
 }
 
+static bool is_causal_mask(const tensor *node) {
+    return is_op(node, "DIAG_MASK_INF") || is_op(node, "DIAG_MASK_ZERO");
+}
+
 static bool is_kept(const tensor *node, int64_t column, int64_t row) {
     const int32_t kind = node->op_params[0];
     switch (node->op) {
     case GGML_OP_FILL:
     case GGML_OP_ARANGE: return false;
     case GGML_OP_DIAG: return column == row;
-    case GGML_OP_DIAG_MASK_INF:
-    case GGML_OP_DIAG_MASK_ZERO: return column <= row + kind;
     case GGML_OP_TRI:
         return column == row  ? kind == GGML_TRI_TYPE_LOWER_DIAG || kind == GGML_TRI_TYPE_UPPER_DIAG
                : column < row ? kind == GGML_TRI_TYPE_LOWER_DIAG || kind == GGML_TRI_TYPE_LOWER
                               : kind == GGML_TRI_TYPE_UPPER_DIAG || kind == GGML_TRI_TYPE_UPPER;
-    default: return true;
+    default: return !is_causal_mask(node) || column <= row + kind;
     }
 }
 
@@ -43,23 +46,23 @@ static const void *origin(const struct problem *p, const tensor *node, int64_t i
         }
         i[d] = modulo(i[d], from->ne[d]);
     }
-    return element_of(p, from, i[0], i[1], i[2], i[3]);
+    return element_of(p, from, i[0] / ggml_blck_size(from->type), i[1], i[2], i[3]);
 }
 
 static float made_value(const tensor *node, int64_t column) {
     switch (node->op) {
     case GGML_OP_FILL: return (float)float_parameter(node, 0);
     case GGML_OP_ARANGE: return (float)(float_parameter(node, 0) + float_parameter(node, 2) * (double)column);
-    case GGML_OP_DIAG_MASK_INF: return -INFINITY;
-    default: return 0;
+    default: return is_op(node, "DIAG_MASK_INF") ? -INFINITY : 0;
     }
 }
 
 static void place(const struct problem *p, const tensor *node, uint8_t *slot_bytes) {
+    const int64_t block = ggml_blck_size(node->type);
     for (int64_t row = 0; row < ggml_nrows(node); row++) {
         const struct row_index at = row_index(node, row);
-        for (int64_t column = 0; column < node->ne[0]; column++) {
-            uint8_t *to = slot_bytes + row_offset(node, at) + (size_t)column * node->nb[0];
+        for (int64_t column = 0; column < node->ne[0]; column += block) {
+            uint8_t *to = slot_bytes + row_offset(node, at) + (size_t)(column / block) * node->nb[0];
             const void *from = origin(p, node, (int64_t[]){column, at.i1, at.i2, at.i3});
             if (from) {
                 memcpy(to, from, ggml_type_size(node->type));
@@ -140,6 +143,10 @@ static void sort(const struct problem *p, const tensor *node, uint8_t *slot_byte
 }
 
 bool model_oracle_bytes(const struct problem *p, const tensor *node, uint8_t *slot_bytes) {
+    if (is_causal_mask(node)) {
+        place(p, node, slot_bytes);
+        return true;
+    }
     switch (node->op) {
     case GGML_OP_CONCAT:
     case GGML_OP_REPEAT:
@@ -148,9 +155,7 @@ bool model_oracle_bytes(const struct problem *p, const tensor *node, uint8_t *sl
     case GGML_OP_FILL:
     case GGML_OP_ARANGE:
     case GGML_OP_TRI:
-    case GGML_OP_DIAG:
-    case GGML_OP_DIAG_MASK_INF:
-    case GGML_OP_DIAG_MASK_ZERO: place(p, node, slot_bytes); return true;
+    case GGML_OP_DIAG: place(p, node, slot_bytes); return true;
     case GGML_OP_SET:
     case GGML_OP_ACC: patch(p, node, slot_bytes); return true;
     case GGML_OP_ARGSORT:

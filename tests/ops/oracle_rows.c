@@ -171,18 +171,21 @@ static void rope(const struct row_query *q) {
     const double scale = float_parameter(node, ROPE_SCALE);
     const double ext = float_parameter(node, ROPE_EXT);
     const double gain = float_parameter(node, ROPE_GAIN) * (ext != 0 ? 1 - 0.1 * log(scale) : 1);
-    const double low = fmax(0, floor(yarn_pair(node, float_parameter(node, ROPE_FAST))));
-    const double high = fmin(2.0 * pairs - 1, ceil(yarn_pair(node, float_parameter(node, ROPE_SLOW))));
+    const double fast = yarn_pair(node, float_parameter(node, ROPE_FAST));
+    const double slow = yarn_pair(node, float_parameter(node, ROPE_SLOW));
+    const double low = fmax(0, node->op_params[ROPE_UNROUNDED] ? fast : floor(fast));
+    const double high = fmin(2.0 * pairs - 1, node->op_params[ROPE_UNROUNDED] ? slow : ceil(slow));
+    const double signed_position = node->op == GGML_OP_ROPE_BACK ? -position : position;
     read_row(q->p, node->src[0], q->at, q->a);
     for (int64_t i = 0; i < node->ne[0]; i++) {
         q->out[i] = q->a[i];
     }
     for (int64_t i = 0; i < pairs; i++) {
         const double unscaled = ext * (1 - fmin(1, fmax(0, ((double)i - low) / fmax(0.001, high - low))));
-        const double angle = position * pow(float_parameter(node, ROPE_BASE), -(double)i / (double)pairs) /
+        const double angle = signed_position * pow(float_parameter(node, ROPE_BASE), -(double)i / (double)pairs) /
                              (factors ? factors[i] : 1) * (scale * (1 - unscaled) + unscaled);
-        const int64_t x = neox ? i : 2 * i;
-        const int64_t y = neox ? i + pairs : 2 * i + 1;
+        const int64_t x = node->op_params[ROPE_OFFSET] + (neox ? i : 2 * i);
+        const int64_t y = x + (neox ? pairs : 1);
         q->out[x] = gain * (q->a[x] * cos(angle) - q->a[y] * sin(angle));
         q->out[y] = gain * (q->a[x] * sin(angle) + q->a[y] * cos(angle));
     }
@@ -274,7 +277,8 @@ static struct row_oracle oracle_in_f32(const struct problem *p, const tensor *no
     }
     case GGML_OP_SOFT_MAX: return costing(soft_max, BOUND_F32_SUM, n);
     case GGML_OP_RMS_NORM: return costing(rms_norm, BOUND_F32, n);
-    case GGML_OP_ROPE: return costing(rope, rope_bound(p, node), n);
+    case GGML_OP_ROPE:
+    case GGML_OP_ROPE_BACK: return costing(rope, rope_bound(p, node), n);
     case GGML_OP_ADD:
     case GGML_OP_SUB:
     case GGML_OP_MUL:
