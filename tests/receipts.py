@@ -2,17 +2,11 @@
 
 import hashlib
 import json
-import unittest
 
 from support import HOST, LOCKSTEP, ROOT, run, scratch
 
 GOLDEN = ROOT / "tests" / "golden" / "receipt.json"
 ONE_THREAD = {"LOCKSTEP_THREADS": 1}  # more gain nothing on models this small
-
-
-def needs_receipts(test):
-    built = LOCKSTEP.is_file() and b"built without Jansson" not in LOCKSTEP.read_bytes()
-    return unittest.skipUnless(built, "the command was built without Jansson")(test)
 
 
 def record(*words, host=HOST, **env):

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import support
 
-from receipts import needs_receipts, record, recorded, verify
+from receipts import record, recorded, verify
 
 FAULTY_HOST = r"""
 #define _GNU_SOURCE
@@ -42,6 +42,7 @@ static long target(const struct ggml_tensor *node) {
     const int row = number("FAULT_POSITION") - batch.pos[0];
     if (batch.n_tokens != number("FAULT_BATCH") || row < 0 || row >= batch.n_tokens) return -1;
     if (batch.seq_id[0][0] != batch.seq_id[batch.n_tokens - 1][0]) return -1;
+    if (fault("no-outputs") && batch.logits[0]) return -1;
     if (node->op == GGML_OP_SET_ROWS) return number("FAULT_POSITION") * node->nb[1];
     if (node->op == GGML_OP_SOFT_MAX) return row * node->nb[1];
     return row * (ggml_nbytes(node) / batch.n_tokens);
@@ -84,7 +85,9 @@ int32_t llama_decode(struct llama_context *context, struct llama_batch next) {
     if (fault("log")) {
         fprintf(stderr, "@batch");
         for (int i = 0; i < batch.n_tokens; i++) fprintf(stderr, " %d", batch.seq_id[i][0]);
-        fprintf(stderr, "\n");
+        int outputs[2] = {0, 0}; /* in the first ubatch of 48, and behind it */
+        for (int i = 0; i < batch.n_tokens; i++) outputs[i >= 48] += batch.logits[i];
+        fprintf(stderr, "\n@outputs %d %d\n", outputs[0], outputs[1]);
     }
     return REAL(llama_decode)(context, batch);
 }
@@ -94,7 +97,7 @@ float *llama_get_logits_ith(struct llama_context *context, int32_t row) {
     const int count = llama_vocab_n_tokens(llama_model_get_vocab(llama_get_model(context)));
     if (fault("nan") || (fault("nan-in-blocks") && batch.n_tokens == 9)) logits[7] = NAN;
     if (fault("last-bit") && batch.n_tokens == 37 && row == 36) *(char *)&logits[count - 1] ^= 1;
-    if (fault("ending") && batch.pos[0] == 4) logits[2] = 1e9f;
+    if (fault("ending") && batch.pos[row] == 4) logits[2] = 1e9f;
     if (fault("crash")) abort();
     for (int i = 0; i < count && (fault("flat") || fault("stuck")); i++) logits[i] = fault("flat") ? 0 : i;
     return logits;
@@ -177,12 +180,17 @@ class Tracing(FaultyHost):
         self.assertIn(
             'first divergence: blocks-9, position 13: MUL_MAT "ffn_up-0" [512, 9, 1, 1]', result.stdout
         )
-        self.assertIn("FAIL: 1 of 17", result.stdout)
+        self.assertIn("FAIL: 1 of 18", result.stdout)
 
     def test_a_token_that_has_no_logits(self):
         report = self.report(1, **spoil("ROPE", "Kcur-1", 23, 30))
         self.assertEqual(report["red"], ["blocks-23-last"])
         self.assert_names(report, "blocks-23-last", 30, "ROPE", "Kcur-1")
+
+    def test_a_token_in_a_ubatch_that_has_no_logits(self):
+        report = self.report(1, FAULT="no-outputs", **spoil("ROPE", "Kcur-0", 50, 0))
+        self.assertEqual(report["red"], ["prefill-ubatch-last"])
+        self.assert_names(report, "prefill-ubatch-last", 0, "ROPE", "Kcur-0")
 
     def test_behind_a_prefix(self):
         report = self.report(1, "--depth", 40, **spoil("ADD", "l_out-1", 2, 47))
@@ -243,7 +251,7 @@ class Verdicts(FaultyHost):
     def test_a_schedule_that_cannot_run_is_not_called_equal(self):
         result = self.probe("--depth", 3, FAULT="no-rollback")
         self.assertRegex(result.stdout, r"\nwrong-drafts .* skipped \(not applicable: .*cannot remove tokens")
-        self.assertIn("PASS: 16 of 17", result.stdout)
+        self.assertIn("PASS: 17 of 18", result.stdout)
 
     def test_nodes_off_the_device_are_reported(self):
         report = json.loads(self.probe("--json", FAULT="one-layer", LOCKSTEP_OFFLOAD=0).stdout)
@@ -290,14 +298,15 @@ class Verdicts(FaultyHost):
         for line in self.probe(FAULT="log").stderr.splitlines():
             kind, *words = line.split()
             if kind == "@context":
-                contexts.append({"kind": tuple(map(int, words)), "@batch": [], "@cells": []})
-            elif kind in ("@batch", "@cells"):
+                contexts.append({"kind": tuple(map(int, words)), "@batch": [], "@cells": [], "@outputs": []})
+            elif kind in ("@batch", "@cells", "@outputs"):
                 contexts[-1][kind].append(list(map(int, words)))
         alone, small, separate, shared = contexts[-4:]
         kinds = [context["kind"] for context in contexts[-4:]]
         self.assertEqual(kinds, [(512, 1, 0), (48, 1, 0), (512, 4, 0), (512, 4, 1)])
         self.assertLessEqual({1, 2, 5, 9, 23, 37, 50}, set(map(len, alone["@batch"])))
-        self.assertEqual(list(map(len, small["@cells"])), [48, 2])
+        self.assertEqual(list(map(len, small["@cells"])), [48, 2, 48, 2])
+        self.assertEqual(small["@outputs"], [[48, 2], [0, 1]])
         for batch in separate["@batch"] + shared["@batch"]:
             self.assertEqual(set(batch), {0, 1, 2, 3})
         rows = zip(sum(shared["@batch"], []), sum(shared["@cells"], []))  # noqa: RUF017
@@ -319,7 +328,6 @@ def drawn(logits, step, seed, temperature, top_k, top_p):
     return next(token for token, total in enumerate(passed) if total > target)
 
 
-@needs_receipts
 class Receipts(FaultyHost):
     def recorded(self, fault, *flags):
         return recorded(self, self.model, "--ids", "-p", "1,300", *flags, host=self.host, FAULT=fault)
@@ -344,6 +352,8 @@ class Receipts(FaultyHost):
     def test_the_end_of_the_text_is_the_last_step(self):
         receipt = self.recorded("ending", "-n", 9)
         self.assertEqual([step["token"] == 2 for step in receipt["steps"]], [False, False, False, True])
+        report = verify(self, self.model, receipt, host=self.host, FAULT="ending").stdout
+        self.assertRegex(report, r"\nend +the model ends the text\n.*\nPASS: .* as recorded\n")
 
     def test_record_decodes_and_verify_prefills(self):
         def batches(result):

@@ -11,7 +11,7 @@ import support
 DRAWS = ["draw-1", "draw-2", "draw-3", "draw-4"]
 SCHEDULES = [
     *("repeat", "save-restore", "blocks-2", "blocks-5", "blocks-9", "blocks-37", "blocks-23-last"),
-    *("wrong-drafts", "prefill", "prefill-ubatch-48"),
+    *("wrong-drafts", "prefill", "prefill-ubatch-48", "prefill-ubatch-last"),
     *("neighbours-separate", "neighbours-shared", "neighbours-leaving"),
 ]
 
@@ -33,7 +33,8 @@ class Passing(unittest.TestCase):
     def test_the_full_probe(self):
         report = self.passing(support.tiny_model("1b", "q8_0"))
         rows = [row["rows"] for row in report["schedules"]]
-        self.assertEqual(rows, [8, 8, 8, 1056] + [12 if "last" in name else 272 for name in SCHEDULES])
+        fewer = {"blocks-23-last": 12, "prefill-ubatch-last": 1}
+        self.assertEqual(rows, [8, 8, 8, 1056] + [fewer.get(name, 272) for name in SCHEDULES])
         self.assertGreater(report["numerics_version"], 0)
 
     def test_the_table_and_its_hash(self):
@@ -42,7 +43,7 @@ class Passing(unittest.TestCase):
         self.assertEqual(result.returncode, 0, result.stderr)
         self.assertEqual(re.findall(r"^(\S+) +\d+ +0 +0  equal$", result.stdout, re.M), DRAWS + SCHEDULES)
         self.assertIn("every node but the input embedding ran on LOCKSTEP0", result.stdout)
-        self.assertIn("PASS: 17 of 17", result.stdout)
+        self.assertIn("PASS: 18 of 18", result.stdout)
         self.assertRegex(result.stderr, r"lockstep: .*: \d+/\d+")
 
         odd = support.scratch(self) / os.fsdecode(b'a "name"\\\t\xc3\xa9\xff.gguf')
@@ -59,7 +60,15 @@ class Passing(unittest.TestCase):
         valid = "\u0800\U00010000\ud7ff\U0010ffff"
         link = support.scratch(self) / os.fsdecode(malformed + valid.encode())
         link.symlink_to(support.tiny_model("1b", "q8_0", layers=1))
-        self.assertIn("/" + r"\ufffd" * len(malformed) + valid, probe("--quick", "--json", link).stdout)
+        argv = [support.LOCKSTEP, "probe", "--host", support.HOST, "--quick", "--json", link]
+        output = link.with_name("report.json")
+        support.succeed(["sh", "-c", '"$@" > "$0"', output, *argv])
+        self.assertIn("/" + "\ufffd" * len(malformed) + valid, output.read_bytes().decode())
+
+    def test_a_ubatch_without_outputs_with_the_experts_in_host_memory(self):
+        self.passing(
+            support.tiny_model("30b", "q4_k_m", layers=1), "--quick", "--cpu-moe", LOCKSTEP_THREADS=1
+        )
 
 
 class OtherBackends(unittest.TestCase):
@@ -113,6 +122,15 @@ class BadInput(unittest.TestCase):
             (["--lora", model], "cannot load the adapter .*general.type"),
             (["--lora", support.tiny_adapter("8b")], "cannot load the adapter .*incorrect shape"),
             (["--gpu-layers", "half"], "--gpu-layers takes a whole number"),
+            (["--depth="], "--depth needs a value"),
+            (["--lora", "--"], "--lora needs a value"),
+            (["--moe-cache", "8"], "give --cpu-moe or --gpu-layers too"),
+            (["--moe-cache-cpu-share", "0.5"], "no effect without --moe-cache"),
+            (["--moe-cache", "8", "--cpu-moe"], "has no expert cache"),
+            (["--cpu"], "no option --cpu;"),
+            (["--quick=1"], "no option --quick=1"),
+            (["-ngl", "1"], "no option -ngl"),
+            (["--", "--quick"], "takes one model, but got .* and --quick"),
             (["--deep"], "no option --deep"),
             (["other.gguf"], "takes one model"),
             (["--cache-type-k", "q4_K"], "not a cache type. Allowed: f32"),
@@ -138,6 +156,6 @@ class BadInput(unittest.TestCase):
         bare = support.run([support.LOCKSTEP])
         self.assertEqual((bare.returncode, bare.stderr), (2, usage))
         self.assert_error(support.run([support.LOCKSTEP, "prove"]), 'no command "prove"')
-        manual = "".join((support.ROOT / "docs" / page).read_text() for page in ("command.md", "receipts.md"))
+        manual = "".join(page.read_text() for page in (support.ROOT / "docs").glob("*.md"))
         for name in re.findall(r"--[a-z-]+", usage) + SCHEDULES:
-            self.assertIn(name, manual)
+            self.assertTrue(name in manual, name)

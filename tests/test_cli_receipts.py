@@ -11,7 +11,7 @@ import unittest
 from support import HOST, LOCKSTEP, gpu_name, run, scratch, smollm2, succeed, tiny_adapter, tiny_model
 
 from probing import ON_REFERENCE, tokens
-from receipts import GOLDEN, ONE_THREAD, needs_receipts, record, recorded, sealed, verify
+from receipts import GOLDEN, ONE_THREAD, record, recorded, sealed, verify
 from toolkit.files import sha256
 
 GOLDEN_FLAGS = [
@@ -67,7 +67,6 @@ class Receipts(unittest.TestCase):
         self.assertNotRegex(result.stdout, "PASS|FAIL")
 
 
-@needs_receipts
 class Golden(Receipts):
     def test_it_verifies_on_the_cpu(self):
         report = self.assert_passes(verify(self, golden_model(), GOLDEN.read_bytes(), **ON_REFERENCE))
@@ -99,7 +98,6 @@ class Golden(Receipts):
         self.assertEqual(succeed(piped, ONE_THREAD).stdout, report)
 
 
-@needs_receipts
 class Changes(Receipts):
     def test_the_first_token_that_differs_is_named(self):
         def flip(text):
@@ -131,6 +129,20 @@ class Changes(Receipts):
         ):
             self.assert_differs(verify(self, golden_model(), receipt), "changed after it was written")
 
+    def test_a_text_that_stops_early_is_said_to(self):
+        for flags in ([], ["--context", 300]):
+            whole = recorded(self, small_model(), "-p", "a", "-n", 12, *flags)
+            report = self.assert_passes(verify(self, small_model(), whole))
+            self.assertNotIn("stops early", report)
+            report = self.assert_passes(
+                verify(self, small_model(), sealed({**whole, "steps": whole["steps"][:3]}))
+            )
+            self.assertIn(
+                "PASS: all 3 generated tokens and their logits are as recorded, but the text stops early",
+                report,
+            )
+            self.assertIn("the model would go on; the receipt has 3 of the 12 tokens", report)
+
     def test_another_llama_cpp_is_suspected(self):
         result = verify(
             self, golden_model(), {**golden("prompt", 1, to=300), "notes": {"ggml": "0.1\x1b[2J"}}
@@ -158,7 +170,6 @@ class Changes(Receipts):
             )
 
 
-@needs_receipts
 class Refusals(Receipts):
     def test_damaged_files(self):
         whole = GOLDEN.read_bytes()
@@ -169,6 +180,10 @@ class Refusals(Receipts):
             (b"<html>Not found</html>", r"not valid JSON \(line 1"),
             (whole + whole, "not valid JSON"),
             (whole.replace(b'"version": 1', b'"version": 1, "version": 1'), "duplicate object key"),
+            (whole.replace(b'"seed"', b'"s\\u0065ed": 8, "seed"'), "duplicate object key"),
+            (whole.replace(b'"seed"', b'"seed\\u0000s"'), r"holds \\u0000"),
+            (whole.replace(b'"seed"', b"'seed'"), "not valid JSON"),
+            (whole.replace(b'"ggml"', b'"\xe9"'), "not UTF-8"),
             (whole[:900] + bytes(900), "byte 901 is zero"),
             (whole.decode().encode("utf-16"), "UTF-16"),
             (whole + b" " * (32 << 20), "too large: the limit is 32 MiB"),
@@ -176,8 +191,8 @@ class Refusals(Receipts):
             (b"[" + b"{}," * (1 << 20), "too many values"),
             (b"[1]", "not a receipt"),
             (
-                b'{"format": "lockstep-receipt", "version": 2, "steps": "new"}',
-                "version 2.*use a newer lockstep",
+                b'{"format": "lockstep-receipt", "version": 3, "steps": "new"}',
+                "version 3.*use a newer lockstep",
             ),
             (golden_model().read_bytes(), "is a GGUF file"),
         ]:
@@ -206,7 +221,13 @@ class Refusals(Receipts):
             (["prompt", 0], 1 << 32, "prompt token 1 must be a whole number"),
             (["prompt"], [], "the prompt must be a list"),
             (["text\x1b"], "unchecked", r'unknown key "text\?"'),
-            (["settings", "rope_scale"], 2, '"settings" has a missing, unknown .*rope_scale'),
+            (["settings", "rope_scale"], 2, '"settings" has the unknown key "rope_scale"'),
+            (["settings", "tokens"], 40, '"settings" has the unknown key "tokens"'),
+            (["version"], 2, '"settings" has no "tokens"'),
+            (["settings"], None, '"settings" must be an object'),
+            (["settings", "context"], float("nan"), '"context" must be a whole number'),
+            (["sampling", "seed"], "7", '"seed" must be a whole number'),
+            (["model", 0, "bytes"], 1 << 70, '"bytes" must be a whole number'),
             (["settings", "flash_attn"], "on", "true or false"),
             (["settings", "cache_type_k"], "f16 bf16", "does not know"),
             (["settings", "context"], 41, "do not fit its context of 41"),
@@ -234,7 +255,6 @@ class Refusals(Receipts):
         self.assert_refused(run([LOCKSTEP, "verify", GOLDEN]), "needs a model and a receipt")
 
 
-@needs_receipts
 class Recording(Receipts):
     def test_greedy_text_is_that_of_llama_cpp(self):
         model, path = tiny_model("1b", "q8_0"), scratch(self) / "receipt.json"
@@ -273,7 +293,7 @@ class Recording(Receipts):
             file.write_bytes(content.encode())
             self.assertEqual(recorded(self, small_model(), "-f", file, "-n", 2, *flags), expected)
         ids = ",".join(map(str, expected["prompt"]))
-        self.assertEqual(recorded(self, small_model(), "--ids", "-p", ids, "--tokens=2"), expected)
+        self.assertEqual(recorded(self, small_model(), "--ids", f"-p={ids}", "--tokens=2"), expected)
         self.assertIn('"<s> caf\u00e9\\u000d\\n\\u001b</s>"', verify(self, small_model(), expected).stdout)
 
     def test_a_chat_turn_with_a_real_tokenizer(self):
@@ -322,7 +342,6 @@ class Recording(Receipts):
         self.assert_refused(verify(self, parts[0], receipt), f"{parts[1].name}: No such file")
 
 
-@needs_receipts
 class Output(Receipts):
     def setUp(self):
         self.folder = scratch(self)
@@ -336,19 +355,30 @@ class Output(Receipts):
         return run(["sh", "-c", script, "sh", *words])
 
     def test_only_a_receipt_is_replaced_and_only_when_forced(self):
-        self.path.write_text("{}")
+        self.path.write_bytes(GOLDEN.read_bytes())
         self.assert_refused(self.record(self.path), "exists.*--force")
         self.assert_refused(self.record(self.path, "--force", "--cache-type-k", "none"), "not a cache type")
-        self.assertEqual(self.path.read_text(), "{}")
+        self.assertEqual(self.path.read_bytes(), GOLDEN.read_bytes())
         self.assertEqual(self.in_shell('umask 027; "$@"').returncode, 0)
         self.assertEqual(len(json.loads(self.path.read_text())["steps"]), 20)
         self.assertEqual(
             (os.listdir(self.folder), self.path.stat().st_mode & 0o777), ([self.path.name], 0o640)
         )
-        for content in (b"GGUF", b"\xef\xbb\xbfA prompt"):
+        one_line = json.dumps(golden()).encode() + b"\n"
+        for content in (
+            b'{"tokens": [1, 2]}\n{"tokens": [3]}\n',
+            b'{"format": "another"}',
+            b"{}",
+            one_line * 2,
+            one_line + b"\0more",
+            one_line + b" " * (32 << 20) + b"more",
+            b"GGUF",
+            b"\xef\xbb\xbfA prompt",
+        ):
             self.path.write_bytes(content)
             self.assert_refused(self.record(self.path, "--force"), "not a receipt")
-        for content in (b"", b"\r\n{}", b"\xef\xbb\xbf {}"):
+            self.assertTrue(self.path.read_bytes() == content)
+        for content in (b"", b"\xef\xbb\xbf\r\n" + one_line, b'{"version": 9, "format": "lockstep-receipt"}'):
             self.path.write_bytes(content)
             self.assertEqual(self.record(self.path, "--force").returncode, 0)
         (self.folder / "link").symlink_to(self.folder / "elsewhere")
@@ -382,16 +412,20 @@ class Output(Receipts):
             "-n",
             2,
         ]
-        result = run(["sh", "-c", script, self.folder, *words])
-        self.assert_refused(result, "File exists. It is kept as")
-        self.assertEqual(self.path.read_text(), "precious\n")
-        (kept,) = self.folder.glob("lockstep-receipt-*")
-        self.assert_passes(verify(self, small_model(), kept.read_bytes()))
+        for force in ([], ["--force"]):
+            result = run(["sh", "-c", script, self.folder, *words, *force])
+            self.assert_refused(result, "File exists. It is kept as")
+            self.assertEqual(self.path.read_text(), "precious\n")
+            (kept,) = self.folder.glob("lockstep-receipt-*")
+            self.assert_passes(verify(self, small_model(), kept.read_bytes()))
+            kept.unlink()
+            self.path.unlink()
 
     def test_a_failed_write_leaves_the_old_receipt(self):
-        self.path.write_text("{}")
+        old = GOLDEN.read_text()
+        self.path.write_text(old)
         self.assert_refused(self.in_shell('trap "" XFSZ; ulimit -f 1; "$@"'), "File too large")
-        self.assertEqual((os.listdir(self.folder), self.path.read_text()), ([self.path.name], "{}"))
+        self.assertEqual((os.listdir(self.folder), self.path.read_text()), ([self.path.name], old))
 
     def test_the_receipt_outlives_the_texts_reader(self):
         self.assertIn("the receipt is written", self.in_shell('"$@" | true').stderr)
@@ -409,6 +443,9 @@ class Output(Receipts):
             (["-p", "1", "--ids", "--chat"], "does not go with --ids"),
             (["-p", "a", "--chat"], "no chat template"),
             (["-p", "a", "-n", 0], "-n takes a whole number from 1 to 65536"),
+            (["-p", "1", "--ids", "-n", 9, "--context", 9], "need a context of 10; raise --context"),
+            (["-p", "a", "-fa", "on"], "record has no option -fa"),
+            (["-p"], "-p needs a value"),
             (["-p", "a", "--seed", 3], "--seed has no effect on greedy"),
             (["-p", "a", "--temp", "0,8"], "--temp takes 0, or a number"),
             (["-p", "a", "--temp", "nan"], "--temp takes 0, or a number"),
@@ -423,7 +460,6 @@ class Output(Receipts):
         self.assertEqual(os.listdir(self.folder), [])
 
 
-@needs_receipts
 class Families(Receipts):
     def test_verify_takes_the_receipts_family(self):
         for family in ("ampere", "turing"):

@@ -85,6 +85,16 @@ class Input(unittest.TestCase):
         self.assertEqual(answers[1].pop("id"), ["a", -1500])
         self.assertEqual(answers, [{"line": line, "logprobs": values} for line, values in expected.items()])
 
+    def test_ids_are_copied_unchanged_and_other_keys_may_hold_anything(self):
+        huge = "9" * 400
+        ids = [huge, f"[-{huge} ,1.50,  1E999]", "NaN", "null", "-0", "[" * 63 + "]" * 63]
+        ids += [r'"\u00E9\/\u0000\ud800"', '"\u00e9 \' /"', '{"a": 1, "a": "\\\\"}']
+        lines = [f'{{"id":\t{text} , "other": {text}, "other": 1, "tokens": [7]}}' for text in ids]
+        result = self.scored("\n".join(lines).encode() + b'\n{"latin-1": "\xe9", "tokens": [], "id": 1}')
+        expected = [f'{{"line": {i}, "id": {text}, "logprobs": [null]}}' for i, text in enumerate(ids, 1)]
+        expected.append(f'{{"line": {len(ids) + 1}, "id": 1, "logprobs": []}}')
+        self.assertEqual(result.stdout.splitlines(), expected, result.stderr)
+
     def test_no_input_gives_no_output(self):
         result = run([*COMMAND, tiny_model("1b", "q8_0"), "-"])
         self.assertEqual((result.returncode, result.stdout), (0, ""))
@@ -106,18 +116,25 @@ class Input(unittest.TestCase):
             b"[-100]": "item 1 is -100,",
             b"[1.0]": "item 1 is 1.0,",
             b'["the"]': 'item 1 is "the",',
-            b"[[1, 2]]": "item 1 is [1, 2],",
-            b"[" + b"9" * 40 + b"]": "item 1 is " + "9" * 24 + "...,",
-            b"[1, 2": "but the line ends",
-            b"[1, 2,]": "expected a JSON value at column 7, not ']'",
-            b"[1 2]": "expected ',' or ']' at column 4, not '2'",
-            b"[1]\r[2]": "expected the end of the line at column 5",
-            b"[1,\0 2]": "not the byte 0x00",
+            b"[[1, 2]]": "item 1 is [1,2],",
+            b"[" + b"9" * 40 + b"]": "item 1 is out of range,",
+            b'["%s"]' % (b"x" * 40): 'item 1 is "' + "x" * 23 + "...,",
+            b"[null]": "item 1 is null,",
+            b"[NaN]": "item 1 is NaN,",
+            b"[1, 2": "the line ends within a value",
+            b"[1,, 2]": "not valid JSON at column 4",
+            b"[1 2]": "not valid JSON at column 4",
+            b"[1]\r[2]": "at column 5: expected the end of the line",
+            b"[1] // one": "not valid JSON at column 5",
+            b"[1,\0 2]": "byte 4 is zero",
+            b'{"tokens": [1], "id": True}': "not valid JSON at column 23",
+            b'{"tokens": [1], "id": "\t"}': "not valid JSON at column 24",
+            b'{"tokens": [1] "id": 1}': "at column 16: expected ',' or '}'",
             b"1, 2": "expected a list of token ids at column 1",
             b'{"input_ids": [1]}': 'the object has no "tokens"',
-            b"{'tokens': [1]}": "expected a name in double quotes",
+            b"{'tokens': [1]}": "at column 2: expected double quotes",
             b'{"tokens": [1], "tokens": [2]}': '"tokens" is given twice',
-            b'{"tokens": [1], "id": "\\x"}': "expected a JSON escape",
+            b'{"tokens": [1], "id": "\\x"}': "not valid JSON at column 25",
             b'{"id": ' + b"[" * 9999: "nested more than 64 deep",
             "[1]".encode("utf-16"): "UTF-16",
             b"[1, 2, 3, 4, 5]": "it has 5 tokens and the context holds 4; raise --context",

@@ -6,7 +6,7 @@ import unittest
 
 from support import BUILD, HOST, LOCKSTEP, ROOT, run, scratch, succeed, tiny_model
 
-from receipts import GOLDEN, needs_receipts
+from receipts import GOLDEN
 from toolkit.files import sha256
 
 MAN_PAGE = ROOT / "docs" / "lockstep.1.in"
@@ -22,7 +22,6 @@ class Installed(unittest.TestCase):
         (home / "lockstep").symlink_to(prefix / "bin" / "lockstep")
         return succeed(["env", "-C", home, f"PATH={home}:{HOST / 'bin'}", "lockstep", *words]).stdout
 
-    @needs_receipts
     def test_an_installation_can_be_moved(self):
         folder = scratch(self)
         succeed(["cmake", "--install", BUILD, "--prefix", folder / "first place"])
@@ -48,7 +47,7 @@ class Installed(unittest.TestCase):
             self.assertTrue((prefix / "share/doc/lockstep" / name).is_file(), name)
         for binary in (prefix / "bin" / "lockstep", *prefix.glob("lib*/**/*.so")):
             needs = succeed(["readelf", "-d", binary]).stdout
-            self.assertNotRegex(needs, r"RPATH|RUNPATH|libjansson|libcud|libstdc|libggml\.")
+            self.assertNotRegex(needs, r"RPATH|RUNPATH|libjson|libcrypto|libcud|libstdc|libggml\.")
         model = shutil.copy(tiny_model("1b", "q8_0"), folder / "a model.gguf")
         flags = ["-m", model, "-p", "a", "-n", 8, "-c", 256, "--temp", 0, "-no-cnv"]
         text = self.lockstep(prefix, "run", "--", "llama-completion", *flags)

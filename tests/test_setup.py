@@ -10,6 +10,7 @@ from pathlib import Path
 from support import BUILD, HOST, ROOT, run, scratch, succeed, tiny_model
 
 from hub import Hub
+from receipts import GOLDEN
 
 INSTALLER = """#!{python}
 import pathlib, sys
@@ -75,8 +76,72 @@ class FindHost(unittest.TestCase):
         self.assertIn("cmake is not on PATH", self.quickstart("--host", HOST))
 
 
+# It installs the libraries that the build under test found, wherever they are.
+LIBRARY_INSTALLER = """#!{python}
+import pathlib, re, sys
+prefix = pathlib.Path(sys.argv[sys.argv.index("-p") + 1])
+found = dict(re.findall(r"LOCKSTEP_(\\w+):\\w+=(.*)", pathlib.Path({cache!r}).read_text()))
+for name, headers in ("JSON_C", "json-c"), ("CRYPTO", "openssl"):
+    library = pathlib.Path(found[name])
+    for link, target in (
+        (prefix / "include" / headers, pathlib.Path(found[name + "_INCLUDE"], headers)),
+        (prefix / "lib" / library.name, library),
+    ):
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(target)
+print(*sys.argv[1:], file=open(sys.argv[0] + ".calls", "a"))
+"""
+
+
+@unittest.skipUnless((BUILD / "CMakeCache.txt").is_file(), "no CMake build directory")
+class Libraries(unittest.TestCase):
+    """In a copy of the checkout, where CMake sees none of the system's libraries."""
+
+    def setUp(self):
+        self.checkout = scratch(self).resolve() / "checkout"
+        shutil.copytree(ROOT, self.checkout, ignore=lambda folder, names: self.unneeded(Path(folder), names))
+        self.build = self.checkout / "build"
+        self.options = [
+            f"-DCMAKE_FIND_ROOT_PATH={self.checkout.parent}",
+            *(f"-DCMAKE_FIND_ROOT_PATH_MODE_{kind}=ONLY" for kind in ("INCLUDE", "LIBRARY")),
+            "-DLOCKSTEP_CUDA=OFF",
+        ]
+
+    @staticmethod
+    def unneeded(folder, names):
+        return [name for name in names if folder == ROOT and name.startswith((".", "build", "tests"))]
+
+    def test_cmake_names_the_packages_and_the_plugin_needs_none(self):
+        argv = ["cmake", "-S", self.checkout, "-B", self.build, *self.options]
+        result = run(argv)
+        self.assertEqual(result.returncode, 1)
+        self.assertRegex(
+            result.stderr, "(?s)libjson-c-dev libssl-dev.*json-c-devel openssl-devel.*conda-forge"
+        )
+        succeed([*argv, "-DLOCKSTEP_COMMAND=OFF"])
+        commands = (self.build / "compile_commands.json").read_text()
+        self.assertEqual(("backend/registry.c" in commands, "tools/cli" in commands), (True, False))
+
+    def test_the_scripts_install_them_once(self):
+        installer = scratch(self) / "micromamba"
+        installer.write_text(
+            LIBRARY_INSTALLER.format(python=sys.executable, cache=str(BUILD / "CMakeCache.txt"))
+        )
+        installer.chmod(0o755)
+        script = (
+            "import pathlib, sys, toolkit.build as b; b.configure(pathlib.Path(sys.argv[1]), sys.argv[2:])"
+        )
+        env = {"PYTHONPATH": self.checkout / "tools", "PATH": f"{installer.parent}:{os.environ['PATH']}"}
+        for build in (self.build, self.checkout / "another"):
+            succeed([sys.executable, "-c", script, build, *self.options], env)
+            cache = (build / "CMakeCache.txt").read_text()
+            self.assertIn(f"LOCKSTEP_CRYPTO:FILEPATH={self.checkout}/.local/libraries/lib/libcrypto", cache)
+        (call,) = installer.with_suffix(".calls").read_text().splitlines()
+        self.assertIn("--override-channels -c conda-forge json-c libopenssl-static", call)
+
+
 class Quickstart(unittest.TestCase):
-    def test_without_nvcc_jansson_or_the_hub_it_builds_generates_and_probes_and_says_what_is_missing(self):
+    def test_without_nvcc_or_the_hub_it_builds_generates_and_probes_and_says_what_is_missing(self):
         directory = scratch(self)
         plain = tempfile.TemporaryDirectory()  # make cannot run from a path with a space
         self.addCleanup(plain.cleanup)
@@ -88,13 +153,16 @@ class Quickstart(unittest.TestCase):
                     (tools / entry.name).symlink_to(entry)
         env = {**Hub(self).environment, "PATH": tools, "CUDACXX": "", "CUDA_PATH": ""}
         flags = ["--host", HOST, "--build", directory / "build", "--models", directory / "models"]
-        (directory / "build").mkdir()
-        (directory / "build" / "CMakeCache.txt").write_text("LOCKSTEP_JANSSON:FILEPATH=OFF\n")
         result = succeed([sys.executable, ROOT / "tools" / "quickstart", *flags], env)
-        self.assertIn("Jansson was not found", result.stderr)
-        refusal = run([directory / "build" / "lockstep", "verify", "model.gguf", "receipt.json"])
-        self.assertEqual(refusal.returncode, 2)
-        self.assertIn("Install libjansson-dev", refusal.stderr)
+        verify = [
+            directory / "build" / "lockstep",
+            "verify",
+            "--host",
+            HOST,
+            tiny_model("8b", "q4_k_m"),
+            GOLDEN,
+        ]
+        self.assertIn("\nPASS: ", succeed(verify).stdout)
         self.assertRegex(result.stderr, r"nvcc.*reference device")
         self.assertIn("Using a generated model", result.stderr)
         self.assertRegex(result.stdout, r"(?s)known for\?\s*(\S+ +){12}.*Lockstep reference.*\nPASS: ")

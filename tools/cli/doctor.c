@@ -202,9 +202,6 @@ int doctor_examine(const struct options *options) {
     unsigned failed = 0;
     int problems = 0;
     puts("lockstep  " LS_VERSION);
-#ifndef LS_WITH_RECEIPTS
-    printf("%-9s " NO_RECEIPTS "\n", "");
-#endif
     for (int i = 0; i < (options->model ? CHECK_COUNT : MODEL); i++) {
         const struct check *check = &checks[i];
         if (check->needs & failed) {

@@ -11,14 +11,45 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-char *file_read_text(const char *what, const char *path, size_t most_bytes) {
+/* At most one byte more than `most_bytes`, and a NUL behind them. NULL if the file cannot be read. */
+static char *read_bytes(const char *path, size_t most_bytes, size_t *size) {
     FILE *file = strcmp(path, "-") == 0 ? stdin : fopen(path, "rb");
-    char *text = allocate(most_bytes + 2, 1);
-    const size_t size = file ? fread(text, 1, most_bytes + 1, file) : 0;
-    if (!file || ferror(file)) {
+    if (!file) {
+        return NULL;
+    }
+    char *bytes = allocate(most_bytes + 2, 1);
+    *size = fread(bytes, 1, most_bytes + 1, file);
+    const int cause = ferror(file) ? errno : 0;
+    fclose(file);
+    if (cause) {
+        free(bytes);
+    }
+    errno = cause;
+    return cause ? NULL : bytes;
+}
+
+static char *without_mark(char *text) {
+    const size_t mark = strlen(BYTE_ORDER_MARK);
+    return starts_with(text, BYTE_ORDER_MARK) ? memmove(text, text + mark, strlen(text) - mark + 1) : text;
+}
+
+char *file_try_text(const char *path, size_t most_bytes) {
+    size_t size = 0;
+    char *text = read_bytes(path, most_bytes, &size);
+    if (text && (size > most_bytes || strlen(text) < size)) {
+        free(text);
+        errno = 0;
+        return NULL;
+    }
+    return text ? without_mark(text) : NULL;
+}
+
+char *file_read_text(const char *what, const char *path, size_t most_bytes) {
+    size_t size = 0;
+    char *text = read_bytes(path, most_bytes, &size);
+    if (!text) {
         fail("cannot read the %s %s: %s", what, path, strerror(errno));
     }
-    fclose(file);
     if (starts_with(text, "GGUF") && strlen(text) < size) {
         fail("the %s %s is a GGUF file; the model comes first", what, path);
     }
@@ -31,8 +62,7 @@ char *file_read_text(const char *what, const char *path, size_t most_bytes) {
     if (strlen(text) < size) {
         fail("the %s %s is not UTF-8 text: byte %zu is zero", what, path, strlen(text) + 1);
     }
-    const size_t mark = strlen(BYTE_ORDER_MARK);
-    return starts_with(text, BYTE_ORDER_MARK) ? memmove(text, text + mark, size - mark + 1) : text;
+    return without_mark(text);
 }
 
 static char *folder_of(const char *path) {

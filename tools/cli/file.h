@@ -9,6 +9,9 @@
  * frees it. */
 char *file_read_text(const char *what, const char *path, size_t most_bytes);
 
+/* The same, but it gives NULL in place of failing. errno is then 0 if the file could be read. */
+char *file_try_text(const char *path, size_t most_bytes);
+
 /* Fails where file_write would, so that no work is done in vain. */
 void file_check_writable(const char *what, const char *path, bool replace);
 

@@ -40,21 +40,25 @@ struct fingerprints fingerprint_sizes(const char *what, const char *path) {
 }
 
 static struct digest hash_file(const char *what, const char *path, int64_t bytes) {
-    struct sha256 hash = sha256_begin();
+    SHA256_CTX hash;
+    SHA256_Init(&hash);
+    int64_t done = 0;
     char *chunk = allocate(CHUNK, 1);
     FILE *file = fopen(path, "rb");
     while (file && !feof(file) && !ferror(file)) {
-        progress("hashing, in MiB", (int)(hash.size / CHUNK), (int)(bytes / CHUNK) + 1);
-        sha256_add(&hash, chunk, fread(chunk, 1, CHUNK, file));
+        progress("hashing, in MiB", (int)(done / CHUNK), (int)(bytes / CHUNK) + 1);
+        const size_t size = fread(chunk, 1, CHUNK, file);
+        SHA256_Update(&hash, chunk, size);
+        done += (int64_t)size;
     }
-    if (!file || ferror(file) || hash.size != (uint64_t)bytes) {
+    if (!file || ferror(file) || done != bytes) {
         fail("cannot read the %s %s: %s", what, path,
              file && feof(file) ? "it is still being written" : strerror(errno));
     }
     fclose(file);
     free(chunk);
     progress_clear();
-    return sha256_end(&hash);
+    return digest_finish(&hash);
 }
 
 void fingerprint_hash(const char *what, const char *path, struct fingerprints *files) {

@@ -2,7 +2,9 @@
 #ifndef LS_CLI_FINGERPRINT_H
 #define LS_CLI_FINGERPRINT_H
 
-#include "tools/cli/sha256.h"
+#include "tools/cli/digest.h"
+
+#include <stdint.h>
 
 enum { MAX_MODEL_PARTS = 1024 };
 

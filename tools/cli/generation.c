@@ -41,8 +41,7 @@ static void check_token(const struct model *model, const char *kind, int index, 
     }
 }
 
-void generation_begin(struct session *session, const struct receipt *receipt) {
-    const struct model *model = session->model;
+void generation_check(const struct model *model, const struct receipt *receipt) {
     for (int i = 0; i < receipt->prompt.count; i++) {
         check_token(model, "prompt", i, receipt->prompt.ids[i]);
     }
@@ -53,10 +52,13 @@ void generation_begin(struct session *session, const struct receipt *receipt) {
     const int trained = ls_llama.llama_model_n_ctx_train(model->handle);
     const int most = trained < RECEIPT_MOST_CONTEXT ? trained : RECEIPT_MOST_CONTEXT;
     if (receipt->context > most) {
-        fail("%d prompt tokens and %d more need a context of %d, and a receipt for this model may have %d",
-             receipt->prompt.count, receipt->context - receipt->prompt.count, receipt->context, most);
+        fail("%d prompt tokens and %d more have a context of %d, and a receipt for this model may have %d",
+             receipt->prompt.count, receipt->most_steps, receipt->context, most);
     }
-    struct ls_llama_context_params params = session_params(model);
+}
+
+void generation_begin(struct session *session, const struct receipt *receipt) {
+    struct ls_llama_context_params params = session_params(session->model);
     params.n_ctx = (uint32_t)receipt->context;
     session_open(session, &params);
 }
@@ -68,7 +70,7 @@ struct step generation_step(const struct session *session, int row, const struct
     if (token < 0) {
         fail("the logits for generated token %d hold NaN or infinity: the model or the device is broken", index + 1);
     }
-    return (struct step){token, sha256_of(logits, (size_t)vocabulary * sizeof *logits)};
+    return (struct step){token, digest_of(logits, (size_t)vocabulary * sizeof *logits)};
 }
 
 void generation_end(struct session *session) {

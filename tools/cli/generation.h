@@ -11,7 +11,10 @@ const char *generation_family(const struct devices *devices);
 /* Fails if any of the model's work leaves the devices. */
 void generation_require_placement(const struct model *model);
 
-/* Makes the receipt's context. Fails if its tokens or its length are not the model's. */
+/* Fails if the receipt's tokens or its length are not the model's. */
+void generation_check(const struct model *model, const struct receipt *receipt);
+
+/* Makes the context of a receipt that has passed that check. */
 void generation_begin(struct session *session, const struct receipt *receipt);
 
 /* What the logits in this row of the batch give as the receipt's step number `index`. */

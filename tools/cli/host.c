@@ -80,7 +80,9 @@ static void load_plugin(const char *path) {
 
 static void refuse_if(const char *problem) {
     if (problem) {
-        fail("cannot use %s: %s. The tested llama.cpp is build " LS_LLAMA_TESTED_BUILD ".", library, problem);
+        fail("cannot use %s: %s. The tested llama.cpp is build " LS_LLAMA_TESTED_BUILD
+             ", or that of llama-cpp-python 0.3.38.",
+             library, problem);
     }
 }
 

@@ -10,7 +10,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { FIRST_CAPACITY = 1 << 16 };
+enum { CHUNK = 1 << 16 };
 
 struct lines lines_open(const char *path) {
     const bool standard = !path || strcmp(path, "-") == 0;
@@ -23,22 +23,15 @@ struct lines lines_open(const char *path) {
     if (S_ISDIR(status.st_mode)) {
         fail("cannot read %s: it is a directory", name);
     }
-    return (struct lines){
-        .name = name, .descriptor = descriptor, .buffer = allocate(FIRST_CAPACITY, 1), .capacity = FIRST_CAPACITY};
+    /* Only the pages that a line reaches take memory. */
+    return (struct lines){.name = name, .descriptor = descriptor, .buffer = allocate(LINES_MOST_BYTES + CHUNK + 1, 1)};
 }
 
-/* Leaves at least half of the buffer free. */
-static void make_room(struct lines *lines) {
+static void drop_lines_read(struct lines *lines) {
     memmove(lines->buffer, lines->buffer + lines->start, lines->end - lines->start);
     lines->scanned -= lines->start;
     lines->end -= lines->start;
     lines->start = 0;
-    if (lines->end > lines->capacity / 2) {
-        lines->capacity *= 2;
-        char *larger = memcpy(allocate(lines->capacity, 1), lines->buffer, lines->end);
-        free(lines->buffer);
-        lines->buffer = larger;
-    }
 }
 
 /* False if nothing has arrived. */
@@ -46,8 +39,11 @@ static bool read_more(struct lines *lines, bool wait) {
     if (poll(&(struct pollfd){.fd = lines->descriptor, .events = POLLIN}, 1, wait ? -1 : 0) == 0) {
         return false;
     }
-    make_room(lines);
-    const ssize_t count = read(lines->descriptor, lines->buffer + lines->end, lines->capacity - lines->end);
+    if (lines->start > 0) {
+        drop_lines_read(lines);
+    }
+    const ssize_t count =
+        lines->end > LINES_MOST_BYTES ? 0 : read(lines->descriptor, lines->buffer + lines->end, CHUNK);
     if (count < 0 && errno != EINTR && errno != EAGAIN) {
         fail("cannot read %s: %s", lines->name, strerror(errno));
     }

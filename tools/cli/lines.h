@@ -5,13 +5,14 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+enum { LINES_MOST_BYTES = 64 << 20 };
+
 struct lines {
     const char *name; /* for messages */
     long number;      /* of the line returned last */
     int descriptor;
     bool ended;
     char *buffer;
-    size_t capacity;
     size_t start;   /* of the next line */
     size_t scanned; /* no line ends between start and here */
     size_t end;
@@ -21,7 +22,8 @@ struct lines {
 struct lines lines_open(const char *path);
 
 /* The next line without its newline, and with a NUL after its `length` bytes; valid until the next call.
- * NULL at the end of the input or, unless `wait` is set, when no whole line is there yet. */
+ * NULL at the end of the input or, unless `wait` is set, when no whole line is there yet.
+ * A line above LINES_MOST_BYTES comes cut short, though still above it, and is the last. */
 const char *lines_next(struct lines *lines, bool wait, size_t *length);
 
 void lines_close(struct lines *lines);

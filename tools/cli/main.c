@@ -30,13 +30,8 @@ int main(int argc, char **argv) {
     switch (options.command) {
     case COMMAND_RUN: return run_tool(&options);
     case COMMAND_DOCTOR: return doctor_examine(&options);
-#ifdef LS_WITH_RECEIPTS
     case COMMAND_RECORD: return record_generation(&options);
     case COMMAND_VERIFY: return verify_receipt(&options);
-#else
-    case COMMAND_RECORD:
-    case COMMAND_VERIFY: fail(NO_RECEIPTS);
-#endif
     default: return probe_or_score(&options);
     }
 }

@@ -5,6 +5,7 @@
 
 #include <errno.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 
@@ -81,7 +82,39 @@ void model_check_whole(const char *path) {
     }
 }
 
+/* The text is empty if the model lacks the key. */
+static void read_rope_key(void *handle, const char *name, char *text, size_t size) {
+    char architecture[64] = "";
+    ls_llama.llama_model_meta_val_str(handle, "general.architecture", architecture, sizeof architecture);
+    char *key = text_of("%s.rope.scaling.%s", architecture, name);
+    if (ls_llama.llama_model_meta_val_str(handle, key, text, size) < 0) {
+        *text = '\0';
+    }
+    free(key);
+}
+
+/* llama.cpp takes the long factors when a sequence's context exceeds the original one, and its tools' default is the
+ * trained one. Phi-3's files name no type of scaling. YaRN has an original context too, but one set of factors. */
+static int long_rope_context_of(void *handle) {
+    char type[16];
+    char text[16];
+    read_rope_key(handle, "type", type, sizeof type);
+    read_rope_key(handle, "original_context_length", text, sizeof text);
+    const long original = strtol(text, NULL, 10);
+    const bool extends = original > 0 && original < ls_llama.llama_model_n_ctx_train(handle);
+    return extends && (!*type || strcmp(type, "longrope") == 0) ? (int)original + 1 : 0;
+}
+
+int model_context(const struct model *model, int needed) {
+    const int least = model->options->context ? model->options->context : model->long_rope_context;
+    return needed > least ? needed : least;
+}
+
 struct model model_load(const struct options *options, const struct devices *devices) {
+    if (options->moe_cache && !ls_llama_context_has("moe_cache_size")) {
+        fail(
+            "this llama.cpp has no expert cache; --moe-cache needs one with ggml 1.0, such as llama-cpp-python 0.3.38");
+    }
     struct model model = {.options = options,
                           .devices = devices,
                           .cache_type_k = cache_type_named(options->cache_type_k),
@@ -98,6 +131,7 @@ struct model model_load(const struct options *options, const struct devices *dev
     model.handle = load(options->model, params);
     model.vocabulary = ls_llama.llama_vocab_n_tokens(ls_llama.llama_model_get_vocab(model.handle));
     model.window = ls_llama.llama_model_n_swa(model.handle);
+    model.long_rope_context = long_rope_context_of(model.handle);
     model.has_encoder = ls_llama.llama_model_has_encoder(model.handle);
     if (model.vocabulary < 4) {
         fail("%s has a vocabulary of %d tokens, too few to draw from", options->model, model.vocabulary);

@@ -11,9 +11,10 @@ struct model {
     const struct options *options;
     const struct devices *devices;
     int vocabulary;
-    int window;        /* of sliding-window attention, or 0 */
-    bool is_recurrent; /* in all layers or in some */
-    bool has_encoder;  /* a separate one, as T5 has */
+    int window;            /* of sliding-window attention, or 0 */
+    int long_rope_context; /* the shortest context that takes LongRoPE's long factors, or 0 */
+    bool is_recurrent;     /* in all layers or in some */
+    bool has_encoder;      /* a separate one, as T5 has */
     int cache_type_k;
     int cache_type_v;
 };
@@ -30,5 +31,9 @@ bool model_is_cache_type(const char *name);
 
 /* Loads it on the devices, as far as the options say. Both arguments must outlive the model. */
 struct model model_load(const struct options *options, const struct devices *devices);
+
+/* The cells for a sequence that needs this many: no fewer than --context, or without that flag, than give the RoPE
+ * factors that llama.cpp's tools take by default. */
+int model_context(const struct model *model, int needed);
 
 #endif

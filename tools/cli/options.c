@@ -5,6 +5,7 @@
 
 #include <ctype.h>
 #include <errno.h>
+#include <getopt.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -27,6 +28,64 @@ static const struct {
     [COMMAND_DOCTOR] = {"doctor", "", 0, 1},
 };
 
+/* Sets of commands. */
+enum {
+    RUN = 1 << COMMAND_RUN,
+    PROBE = 1 << COMMAND_PROBE,
+    SCORE = 1 << COMMAND_SCORE,
+    RECORD = 1 << COMMAND_RECORD,
+    VERIFY = 1 << COMMAND_VERIFY,
+    ALL = RUN | PROBE | SCORE | RECORD | VERIFY | 1 << COMMAND_DOCTOR,
+};
+
+/* Those after SWITCH take a value. */
+enum kind { ANSWER, SWITCH, TEXT, ON_OFF, WHOLE, SEED, FRACTION };
+
+struct flag {
+    const char *name;
+    unsigned commands;
+    enum kind kind;
+    size_t field; /* its offset in struct options */
+    int least;    /* for a fraction, 0 if it may be 0 */
+    int most;
+    char letter;
+};
+
+#define FIELD(name) .field = offsetof(struct options, name)
+static const struct flag flags[] = {
+    {"help", ALL, ANSWER, .letter = 'h'},
+    {"version", ALL, .kind = ANSWER},
+    {"host", ALL, TEXT, FIELD(host)},
+    {"plugin", ALL, TEXT, FIELD(plugin)},
+    {"probe", RUN, SWITCH, FIELD(probe)},
+    {"strict", RUN, SWITCH, FIELD(strict)},
+    {"quick", RUN | PROBE, SWITCH, FIELD(quick)},
+    {"device", PROBE | SCORE | RECORD | VERIFY, TEXT, FIELD(devices)},
+    {"lora", PROBE | SCORE | RECORD | VERIFY, TEXT, FIELD(lora)},
+    {"cpu-moe", PROBE | SCORE | RECORD | VERIFY, SWITCH, FIELD(cpu_moe)},
+    {"cache-type-k", PROBE | SCORE | RECORD, TEXT, FIELD(cache_type_k)},
+    {"cache-type-v", PROBE | SCORE | RECORD, TEXT, FIELD(cache_type_v)},
+    {"flash-attn", PROBE | SCORE | RECORD, ON_OFF, FIELD(flash_attention)},
+    {"context", PROBE | SCORE | RECORD, WHOLE, FIELD(context), 1, MAX_DEPTH},
+    {"gpu-layers", PROBE | SCORE, WHOLE, FIELD(gpu_layers), 0, INT32_MAX},
+    {"moe-cache", PROBE | SCORE, WHOLE, FIELD(moe_cache), 1, INT32_MAX},
+    {"moe-cache-cpu-share", PROBE | SCORE, FRACTION, FIELD(moe_cache_cpu_share), 0, 1},
+    {"seed", PROBE, SEED, FIELD(seed)},
+    {"depth", PROBE, WHOLE, FIELD(depth), 0, MAX_DEPTH},
+    {"json", PROBE, SWITCH, FIELD(json)},
+    {"batch", SCORE, WHOLE, FIELD(batch), 1, MAX_BATCH},
+    {"prompt", RECORD, TEXT, FIELD(prompt), .letter = 'p'},
+    {"prompt-file", RECORD, TEXT, FIELD(prompt_file), .letter = 'f'},
+    {"chat", RECORD, SWITCH, FIELD(chat)},
+    {"ids", RECORD, SWITCH, FIELD(ids)},
+    {"force", RECORD, SWITCH, FIELD(force)},
+    {"tokens", RECORD, WHOLE, FIELD(tokens), 1, MAX_STEPS, 'n'},
+    {"temp", RECORD, FRACTION, FIELD(sampling.temperature), 0, (int)MOST_TEMPERATURE},
+    {"seed", RECORD, SEED, FIELD(sampling.seed)},
+    {"top-k", RECORD, WHOLE, FIELD(sampling.top_k), 0, INT32_MAX},
+    {"top-p", RECORD, FRACTION, FIELD(sampling.top_p), 1, 1},
+};
+
 static void answer_if_asked(const char *word) {
     const bool help = is_one_of(word, "--help -h");
     if (help || strcmp(word, "--version") == 0) {
@@ -34,26 +93,6 @@ static void answer_if_asked(const char *word) {
         flush_output(help ? "the usage" : "the version");
         exit(EXIT_SUCCESS);
     }
-}
-
-/* The value of "NAME VALUE" or "NAME=VALUE" at *cursor, or NULL if another option stands there. */
-static const char *value_of(char ***cursor, const char *name) {
-    const char *word = **cursor;
-    const size_t length = strlen(name);
-    if (!starts_with(word, name) || (word[length] != '\0' && word[length] != '=')) {
-        return NULL;
-    }
-    const char *value = word[length] == '=' ? word + length + 1 : *++*cursor;
-    if (!value || !*value || strcmp(value, "--") == 0) {
-        fail("%s needs a value", name);
-    }
-    return value;
-}
-
-static bool take_text(char ***cursor, const char *name, const char **text) {
-    const char *value = value_of(cursor, name);
-    *text = value ? value : *text;
-    return value != NULL;
 }
 
 static uint64_t number_of(const char *name, const char *value, uint64_t min, uint64_t max) {
@@ -66,116 +105,36 @@ static uint64_t number_of(const char *name, const char *value, uint64_t min, uin
     return number;
 }
 
-static bool take_switch(const char *word, const char *name, bool *set) {
-    const bool found = strcmp(word, name) == 0;
-    *set = *set || found;
-    return found;
-}
-
-static bool take_count(char ***cursor, const char *name, int min, int max, int *count) {
-    const char *value = value_of(cursor, name);
-    *count = value ? (int)number_of(name, value, min, max) : *count;
-    return value != NULL;
-}
-
-static bool take_fraction(char ***cursor, const char *name, bool may_be_zero, double most, double *number) {
-    const char *value = value_of(cursor, name);
+static double fraction_of(const char *name, const char *value, bool may_be_zero, double most) {
     char *end = NULL;
-    *number = value ? strtod(value, &end) : *number;
-    if (value && (*end || !((may_be_zero && *number == 0) || sampler_takes(*number, most)))) {
+    const double number = strtod(value, &end);
+    if (*end || !((may_be_zero && number == 0) || sampler_takes(number, most))) {
         fail("%s takes %sa number from %g to %g, of at most %d digits, not \"%s\"", name, may_be_zero ? "0, or " : "",
              LEAST_FRACTION, most, FRACTION_DIGITS, value);
     }
-    return value != NULL;
+    return number;
 }
 
-static bool take_seed(char ***cursor, uint32_t *seed) {
-    const char *value = value_of(cursor, "--seed");
-    *seed = value ? (uint32_t)number_of("--seed", value, 0, UINT32_MAX) : *seed;
-    return value != NULL;
-}
-
-static bool take_device_option(char ***cursor, struct options *options) {
-    return take_text(cursor, "--device", &options->devices) || take_text(cursor, "--lora", &options->lora) ||
-           take_switch(**cursor, "--cpu-moe", &options->cpu_moe);
-}
-
-static bool take_context_option(char ***cursor, struct options *options) {
-    const char *value = NULL;
-    if (take_text(cursor, "--flash-attn", &value)) {
-        if (!is_one_of(value, "on off")) {
-            fail("--flash-attn takes on or off, not \"%s\"", value);
-        }
-        options->flash_attention = strcmp(value, "on") == 0;
+/* `name` is the flag as the user spelt it. */
+static void take_flag(const struct flag *flag, const char *name, const char *value, struct options *options) {
+    void *field = (char *)options + flag->field;
+    if (flag->kind > SWITCH && (!*value || strcmp(value, "--") == 0)) {
+        fail("%s needs a value", name);
     }
-    return value || take_device_option(cursor, options) ||
-           take_text(cursor, "--cache-type-k", &options->cache_type_k) ||
-           take_text(cursor, "--cache-type-v", &options->cache_type_v);
-}
-
-static bool take_model_option(char ***cursor, struct options *options) {
-    return take_context_option(cursor, options) ||
-           take_count(cursor, "--gpu-layers", 0, INT32_MAX, &options->gpu_layers);
-}
-
-static bool take_probe_option(char ***cursor, struct options *options) {
-    return take_seed(cursor, &options->seed) || take_count(cursor, "--depth", 0, MAX_DEPTH, &options->depth) ||
-           take_switch(**cursor, "--quick", &options->quick) || take_switch(**cursor, "--json", &options->json);
-}
-
-static bool take_record_option(char ***cursor, struct options *options) {
-    struct sampling *sampling = &options->sampling;
-    const char *word = **cursor;
-    if (take_seed(cursor, &sampling->seed) || take_count(cursor, "--top-k", 0, INT32_MAX, &sampling->top_k) ||
-        take_fraction(cursor, "--top-p", false, 1, &sampling->top_p)) {
-        options->sampler_flag = word;
-        return true;
+    if (flag->kind == ON_OFF && !is_one_of(value, "on off")) {
+        fail("%s takes on or off, not \"%s\"", name, value);
     }
-    return take_text(cursor, "--prompt", &options->prompt) || take_text(cursor, "-p", &options->prompt) ||
-           take_text(cursor, "--prompt-file", &options->prompt_file) ||
-           take_text(cursor, "-f", &options->prompt_file) ||
-           take_count(cursor, "--tokens", 1, MAX_STEPS, &options->tokens) ||
-           take_count(cursor, "-n", 1, MAX_STEPS, &options->tokens) ||
-           take_fraction(cursor, "--temp", true, MOST_TEMPERATURE, &sampling->temperature) ||
-           take_switch(word, "--chat", &options->chat) || take_switch(word, "--ids", &options->ids) ||
-           take_switch(word, "--force", &options->force);
-}
-
-static bool take_command_option(char ***cursor, struct options *options) {
-    switch (options->command) {
-    case COMMAND_RUN:
-        return take_switch(**cursor, "--probe", &options->probe) || take_switch(**cursor, "--quick", &options->quick) ||
-               take_switch(**cursor, "--strict", &options->strict);
-    case COMMAND_PROBE: return take_model_option(cursor, options) || take_probe_option(cursor, options);
-    case COMMAND_SCORE:
-        return take_model_option(cursor, options) || take_count(cursor, "--batch", 1, MAX_BATCH, &options->batch) ||
-               take_count(cursor, "--context", 1, MAX_DEPTH, &options->context);
-    case COMMAND_RECORD: return take_context_option(cursor, options) || take_record_option(cursor, options);
-    case COMMAND_VERIFY: return take_device_option(cursor, options);
-    default: return false;
+    switch (flag->kind) {
+    case ANSWER: answer_if_asked(name); break;
+    case SWITCH: *(bool *)field = true; break;
+    case TEXT: *(const char **)field = value; break;
+    case ON_OFF: *(bool *)field = strcmp(value, "on") == 0; break;
+    case WHOLE: *(int *)field = (int)number_of(name, value, flag->least, flag->most); break;
+    case SEED: *(uint32_t *)field = (uint32_t)number_of(name, value, 0, UINT32_MAX); break;
+    case FRACTION: *(double *)field = fraction_of(name, value, flag->least == 0, flag->most); break;
     }
-}
-
-static void take_option(char ***cursor, struct options *options) {
-    const char *word = **cursor;
-    answer_if_asked(word);
-    if (!take_text(cursor, "--host", &options->host) && !take_text(cursor, "--plugin", &options->plugin) &&
-        !take_command_option(cursor, options)) {
-        fail("%s has no option %s; %s", commands[options->command].name, word,
-             options->command == COMMAND_RUN ? "the tool's own flags go after its name" : "see lockstep --help");
-    }
-}
-
-static void parse_run(char **cursor, struct options *options) {
-    for (; *cursor && **cursor == '-' && strcmp(*cursor, "--") != 0; cursor++) {
-        take_option(&cursor, options);
-    }
-    options->tool = *cursor && strcmp(*cursor, "--") == 0 ? cursor + 1 : cursor;
-    if (!options->tool[0]) {
-        fail("run needs a tool, as in: lockstep run -- llama-server -m MODEL.gguf");
-    }
-    if (options->quick && !options->probe) {
-        fail("--quick shortens the probe, so run takes it only with --probe");
+    if (is_one_of(flag->name, "seed top-k top-p")) {
+        options->sampler_flag = flag->name;
     }
 }
 
@@ -194,20 +153,86 @@ static void take_file(const char *path, struct options *options) {
     }
 }
 
-static void parse_with_files(char **cursor, struct options *options) {
-    const char *command = commands[options->command].name;
-    const int least = commands[options->command].least_files;
-    bool options_ended = false;
-    for (; *cursor; cursor++) {
-        if (options_ended || **cursor != '-' || strcmp(*cursor, "-") == 0) {
-            take_file(*cursor, options);
-        } else if (!take_switch(*cursor, "--", &options_ended)) {
-            take_option(&cursor, options);
+/* getopt_long's codes: for a word that is no flag, and for the first of the flags that have no letter. */
+enum { CODE_FILE = 1, CODE_FLAGS = 256 };
+
+static int code_of(const struct flag *flag) {
+    return flag->letter ? flag->letter : CODE_FLAGS + (int)(flag - flags);
+}
+
+/* getopt_long also takes a name's start, and a letter with its value joined on. Both are refused, because --cpu would
+ * pass for --cpu-moe, and llama.cpp's -fa for a prompt file. */
+static void take_word(const char *word, int code, struct options *options) {
+    const struct flag *flag = flags;
+    while (flag < flags + COUNT(flags) && code_of(flag) != (code == ':' ? optopt : code)) {
+        flag++;
+    }
+    char *name = text_of("%.*s", (int)strcspn(word, "="), word);
+    const bool is_letter = word[1] != '-';
+    if (flag == flags + COUNT(flags) || strcmp(name + 2, is_letter ? "" : flag->name) != 0) {
+        fail("%s has no option %s; %s", commands[options->command].name, word,
+             options->command == COMMAND_RUN ? "the tool's own flags go after its name" : "see lockstep --help");
+    }
+    const bool keeps_equals_sign = is_letter && word[2] == '=';
+    take_flag(flag, name, code != ':' && optarg ? optarg + keeps_equals_sign : "", options);
+    free(name);
+}
+
+/* Takes the command's flags and files from the words behind its name. Returns those that are left: for run from
+ * the tool on, and otherwise those after "--". */
+static char **take_words(char **words, struct options *options) {
+    struct option known[COUNT(flags) + 1] = {{0}};
+    char letters[2 * COUNT(flags) + 3];
+    char *letter = stpcpy(letters, options->command == COMMAND_RUN ? "+:" : "-:");
+    for (int i = 0, count = 0; i < COUNT(flags); i++) {
+        const struct flag *flag = &flags[i];
+        if (flag->commands & 1U << options->command) {
+            known[count++] = (struct option){flag->name, flag->kind > SWITCH, NULL, code_of(flag)};
+            letter += flag->letter ? sprintf(letter, flag->kind > SWITCH ? "%c:" : "%c", flag->letter) : 0;
         }
     }
+    int count = 0;
+    while (words[count]) {
+        count++;
+    }
+    optind = 0; /* starts afresh */
+    for (int next = 1;; next = optind) {
+        const int code = getopt_long(count, words, letters, known, NULL);
+        if (code == -1) {
+            return words + optind;
+        }
+        if (code == CODE_FILE) {
+            take_file(optarg, options);
+        } else {
+            take_word(words[next], code, options);
+        }
+    }
+}
+
+static void check_run(const struct options *options) {
+    if (!options->tool[0]) {
+        fail("run needs a tool, as in: lockstep run -- llama-server -m MODEL.gguf");
+    }
+    if (options->quick && !options->probe) {
+        fail("--quick shortens the probe, so run takes it only with --probe");
+    }
+}
+
+static void check_files(const struct options *options) {
+    const char *command = commands[options->command].name;
+    const int least = commands[options->command].least_files;
     if ((least > 0 && !options->model) || (least > 1 && !options->receipt)) {
         fail("%s needs a model%s, as in: lockstep %s %s", command, least > 1 ? " and a receipt" : "", command,
              commands[options->command].files);
+    }
+}
+
+static void check_expert_cache(const struct options *options) {
+    if (options->moe_cache_cpu_share > 0 && !options->moe_cache) {
+        fail("--moe-cache-cpu-share has no effect without --moe-cache");
+    }
+    if (options->moe_cache && !options->cpu_moe && options->gpu_layers < 0) {
+        fail("--moe-cache holds experts from host memory; give --cpu-moe or --gpu-layers too");
     }
 }
 
@@ -219,7 +244,7 @@ static void check_record(const struct options *options) {
         fail("--chat takes a text, so it does not go with --ids");
     }
     if (options->sampler_flag && options->sampling.temperature == 0) {
-        fail("%s has no effect on greedy decoding; give --temp too", options->sampler_flag);
+        fail("--%s has no effect on greedy decoding; give --temp too", options->sampler_flag);
     }
 }
 
@@ -231,8 +256,7 @@ struct options options_parse(char **argv) {
                               .seed = 1,
                               .tokens = 128,
                               .gpu_layers = -1,
-                              .batch = MAX_BATCH,
-                              .context = 4096};
+                              .batch = MAX_BATCH};
     if (!argv[0] || !argv[1]) {
         fputs(usage, stderr);
         exit(STATUS_ERROR);
@@ -245,11 +269,17 @@ struct options options_parse(char **argv) {
                  argv[1]);
         }
     }
+    char **rest = take_words(argv + 1, &options);
     if (options.command == COMMAND_RUN) {
-        parse_run(argv + 2, &options);
-    } else {
-        parse_with_files(argv + 2, &options);
+        options.tool = rest;
+        check_run(&options);
+        return options;
     }
+    for (; *rest; rest++) {
+        take_file(*rest, &options);
+    }
+    check_files(&options);
+    check_expert_cache(&options);
     if (options.command == COMMAND_RECORD) {
         check_record(&options);
     }

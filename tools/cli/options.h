@@ -27,13 +27,15 @@ struct options {
     const char *cache_type_v;
     char **tool; /* run: the tool and its arguments, ending in NULL */
     struct sampling sampling;
-    const char *sampler_flag; /* the last flag given that only a temperature brings into effect */
+    const char *sampler_flag; /* the name of the last flag given that only a temperature brings into effect */
     uint32_t seed;
     int depth;
     int gpu_layers; /* -1: all */
     int batch;
-    int context;
+    int context; /* 0: not given */
     int tokens;
+    int moe_cache; /* MiB; 0: none */
+    double moe_cache_cpu_share;
     bool cpu_moe;
     bool flash_attention;
     bool probe;

@@ -49,7 +49,7 @@ static void compare_all(struct session *session, struct report *report) {
 int probe_model(const struct options *options, const struct devices *devices) {
     host_require_models();
     const struct model model = model_load(options, devices);
-    struct session session = {.model = &model, .depth = options->depth};
+    struct session session = {.model = &model, .depth = options->depth, .least_cells = model_context(&model, 0)};
     struct report report = {.options = options, .devices = devices};
     if (!devices->is_cpu) {
         placement_check(&model, &report.placement);

@@ -3,13 +3,12 @@
 #define LS_CLI_RECEIPT_H
 
 #include "tools/cli/fingerprint.h"
+#include "tools/cli/json.h"
 #include "tools/cli/sampler.h"
 #include "tools/cli/text.h"
 
-#include <jansson.h>
-
 #define RECEIPT_FORMAT "lockstep-receipt"
-enum { RECEIPT_VERSION = 1, RECEIPT_MOST_BYTES = 32 << 20, RECEIPT_MOST_CONTEXT = 1 << 20 };
+enum { RECEIPT_VERSION = 2, RECEIPT_MOST_BYTES = 32 << 20, RECEIPT_MOST_CONTEXT = 1 << 20 };
 
 struct step {
     int32_t token;
@@ -26,17 +25,21 @@ struct receipt {
     const char *cache_type_v;
     bool flash_attention;
     int context;
+    int most_steps; /* record's --tokens */
     struct sampling sampling;
     struct tokens prompt;
     struct step *steps;
     int step_count;
     struct digest digest; /* as read; receipt_digest gives what it should be */
-    json_t *notes;        /* unchecked; may be NULL */
-    json_t *source;
+    json_object *notes;   /* unchecked; may be NULL */
+    json_object *source;
 };
 
 /* Fails with the cause unless the file is a whole receipt, of a known version and within the limits. */
 struct receipt receipt_read(const char *path);
+
+/* Whether the text, which has no byte order mark, is one JSON object that calls itself a receipt of any version. */
+bool receipt_is_in(const char *text);
 
 /* The file's text, with the right digest. The caller frees it. */
 char *receipt_text(const struct receipt *receipt);

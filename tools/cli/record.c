@@ -10,46 +10,51 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
-/* Whether the file holds anything but a JSON object or nothing, to judge by its start. */
-static bool holds_other_content(FILE *file) {
-    char start[256];
-    const size_t size = fread(start, 1, sizeof start - 1, file);
-    start[size] = '\0';
-    const char *first = start + (starts_with(start, BYTE_ORDER_MARK) ? strlen(BYTE_ORDER_MARK) : 0);
-    first += strspn(first, " \t\r\n");
-    return ferror(file) || (size > 0 && *first != '{');
+/* Whether the file is absent, empty or a receipt, so that nothing else is lost. If not, errno is 0 or says why the
+ * file cannot be read. */
+static bool is_replaceable(const char *path) {
+    struct stat status;
+    if (lstat(path, &status) != 0) {
+        return errno == ENOENT;
+    }
+    errno = 0;
+    char *text = S_ISREG(status.st_mode) ? file_try_text(path, RECEIPT_MOST_BYTES) : NULL;
+    if (!text) {
+        return false;
+    }
+    const bool replaceable = !*text || receipt_is_in(text);
+    free(text);
+    errno = 0;
+    return replaceable;
 }
 
 /* A receipt's name stands beside the model's and the prompt's on the command line, so a slip is easy. */
 static void check_output(const struct options *options) {
     const char *path = options->receipt;
     file_check_writable("receipt", path, options->force);
-    FILE *old = fopen(path, "rb");
-    if (!old && errno != ENOENT) {
+    if (is_replaceable(path)) {
+        return;
+    }
+    if (errno) {
         fail("cannot read %s to see that it is a receipt: %s", path, strerror(errno));
     }
-    if (old && holds_other_content(old)) {
-        fail("%s is not a receipt, so not even --force replaces it", path);
-    }
-    if (old) {
-        fclose(old);
-    }
+    fail("%s is not a receipt, so not even --force replaces it", path);
 }
 
 static char *read_prompt(const struct options *options) {
-    char *text = options->prompt ? text_of("%s", options->prompt)
-                                 : file_read_text("prompt", options->prompt_file, RECEIPT_MOST_BYTES);
+    const size_t most_bytes = options->ids ? RECEIPT_MOST_BYTES : TEXT_MOST_BYTES;
+    char *text =
+        options->prompt ? text_of("%s", options->prompt) : file_read_text("prompt", options->prompt_file, most_bytes);
     size_t length = strlen(text);
     if (options->prompt_file && length > 0 && text[length - 1] == '\n') { /* an editor's, as llama.cpp has it */
         length -= length > 1 && text[length - 2] == '\r' ? 2 : 1;
         text[length] = '\0';
     }
-    json_t *valid = json_string(text);
-    if (!valid || length == 0) {
+    if (!is_utf8(text) || length == 0) {
         fail("the prompt is %s", length ? "not UTF-8 text" : "empty");
     }
-    json_decref(valid);
     return text;
 }
 
@@ -65,7 +70,7 @@ static void generate(struct session *session, struct receipt *receipt) {
         row = session_add(session, 0, i, prompt->ids[i], i == prompt->count - 1);
     }
     progress_clear();
-    receipt->steps = allocate((size_t)model->options->tokens, sizeof *receipt->steps);
+    receipt->steps = allocate((size_t)receipt->most_steps, sizeof *receipt->steps);
     for (int index = 0;; index++) {
         session_decode(session);
         const struct step step = generation_step(session, row, receipt, index);
@@ -75,8 +80,7 @@ static void generate(struct session *session, struct receipt *receipt) {
         fwrite(piece, 1, size, stdout);
         fflush(stdout);
         free(piece);
-        if (receipt->step_count == model->options->tokens ||
-            ls_llama.llama_vocab_is_eog(ls_llama.llama_model_get_vocab(model->handle), step.token)) {
+        if (receipt->step_count == receipt->most_steps || text_ends_with(model, step.token)) {
             break;
         }
         row = session_add(session, 0, prompt->count + index, step.token, true);
@@ -84,22 +88,33 @@ static void generate(struct session *session, struct receipt *receipt) {
     putchar('\n');
 }
 
-static json_t *notes_on(const struct options *options, const struct devices *devices) {
-    json_t *notes = json_pack("{ss}", "lockstep", LS_VERSION);
-    /* A name that is not UTF-8 is left out. */
-    json_object_set_new(notes, "ggml", json_string(ls_llama.ggml_version()));
-    json_object_set_new(notes, "device", json_string(ls_llama.ggml_backend_dev_description(devices->list[0])));
-    json_object_set_new(notes, "model", json_string(basename(options->model)));
+static json_object *notes_on(const struct options *options, const struct devices *devices) {
+    json_object *notes = json_made(json_object_new_object());
+    json_set(notes, "lockstep", json_text(LS_VERSION));
+    json_set(notes, "ggml", json_text(ls_llama.ggml_version()));
+    json_set(notes, "device", json_text(ls_llama.ggml_backend_dev_description(devices->list[0])));
+    json_set(notes, "model", json_text(basename(options->model)));
     if (options->lora) {
-        json_object_set_new(notes, "adapter", json_string(basename(options->lora)));
+        json_set(notes, "adapter", json_text(basename(options->lora)));
     }
     return notes;
+}
+
+static int context_for(const struct model *model, const struct receipt *receipt) {
+    const int asked = model->options->context;
+    const int needed = receipt->prompt.count + receipt->most_steps;
+    if (asked && asked < needed) {
+        fail("%d prompt tokens and %d more need a context of %d; raise --context", receipt->prompt.count,
+             receipt->most_steps, needed);
+    }
+    return model_context(model, needed);
 }
 
 int record_generation(const struct options *options) {
     struct receipt receipt = {.cache_type_k = options->cache_type_k,
                               .cache_type_v = options->cache_type_v,
                               .flash_attention = options->flash_attention,
+                              .most_steps = options->tokens,
                               .sampling = options->sampling};
     signal(SIGPIPE, SIG_IGN); /* the receipt is still due when the text's reader leaves */
     receipt.model = fingerprint_sizes("model", options->model);
@@ -121,7 +136,8 @@ int record_generation(const struct options *options) {
         receipt.prompt = text_to_tokens(&model, prompt, options->chat);
     }
     free(prompt);
-    receipt.context = receipt.prompt.count + options->tokens;
+    receipt.context = context_for(&model, &receipt);
+    generation_check(&model, &receipt);
     generation_require_placement(&model);
     struct session session = {.model = &model};
     generation_begin(&session, &receipt);
@@ -130,7 +146,8 @@ int record_generation(const struct options *options) {
     generate(&session, &receipt);
 
     char *text = receipt_text(&receipt);
-    file_write("receipt", options->receipt, text, options->force);
+    /* Another file may have taken the name while the text was generated. */
+    file_write("receipt", options->receipt, text, options->force && is_replaceable(options->receipt));
     free(text);
     const bool printed = fflush(stdout) == 0 && !ferror(stdout);
     ls_log(LS_LOG_INFO, "wrote %s: %d tokens after a prompt of %d, digest %s", options->receipt, receipt.step_count,

@@ -1,12 +1,13 @@
 #include "tools/cli/report.h"
 
 #include "env/knobs.h"
+#include "tools/cli/json.h"
 #include "tools/cli/util.h"
 
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
-#include <string.h>
+#include <stdlib.h>
 
 static const char why_skipped[] = "not applicable: llama.cpp cannot remove tokens from this model's memory";
 
@@ -46,8 +47,14 @@ void report_begin(const struct report *report) {
     printf("\nsettings  cache %s/%s, flash attention %s, depth %d, seed %" PRIu32 "%s", options->cache_type_k,
            options->cache_type_v, options->flash_attention ? "on" : "off", options->depth, options->seed,
            options->quick ? ", quick" : "");
+    if (options->context) {
+        printf(", context %d", options->context);
+    }
     if (options->gpu_layers >= 0) {
         printf(", GPU layers %d", options->gpu_layers);
+    }
+    if (options->moe_cache) {
+        printf(", expert cache %d MiB, CPU share %g", options->moe_cache, options->moe_cache_cpu_share);
     }
     puts(options->cpu_moe ? ", experts in host memory\n" : "\n");
     printf("%-20s %5s %10s %15s\n", "schedule", "rows", "differing", "max difference");
@@ -104,94 +111,89 @@ static void end_table(const struct report *report) {
            report->devices->numerics_version && !ls_knobs()->batch_invariant ? " (BATCH_INVARIANT is off)" : "");
 }
 
-static void json_text(const char *before, const char *key, const char *value) {
-    printf("%s\"%s\": ", before, key);
-    print_quoted(value, strlen(value));
-}
-
-static void json_count(const char *before, const char *key, int value, bool known) {
-    printf("%s\"%s\": ", before, key);
-    if (known) {
-        printf("%d", value);
-    } else {
-        fputs("null", stdout);
+static json_object *node_as_json(const struct node_label *node) {
+    json_object *shape = json_made(json_object_new_array());
+    for (int d = 0; d < COUNT(node->shape); d++) {
+        json_append(shape, json_whole(node->shape[d]));
     }
+    json_object *object = json_made(json_object_new_object());
+    json_set(object, "op", json_text(node->op));
+    json_set(object, "tensor", json_text(node->name));
+    json_set(object, "shape", shape);
+    return object;
 }
 
-static void json_flag(const char *before, const char *key, bool value) {
-    printf("%s\"%s\": %s", before, key, value ? "true" : "false");
-}
-
-static void json_node(const struct node_label *node) {
-    json_text("{", "op", node->op);
-    json_text(", ", "tensor", node->name);
-    fputs(", \"shape\": ", stdout);
-    print_shape(node);
-    putchar('}');
-}
-
-static void json_row(const struct comparison *row) {
-    json_text("{", "name", row->name);
-    json_text(", ", "result", verdict_of(row));
+static json_object *row_as_json(const struct comparison *row) {
+    json_object *object = json_made(json_object_new_object());
+    json_set(object, "name", json_text(row->name));
+    json_set(object, "result", json_text(verdict_of(row)));
     if (row->skipped) {
-        json_text(", ", "reason", why_skipped);
+        json_set(object, "reason", json_text(why_skipped));
     }
-    printf(", \"rows\": %d, \"differing\": %d, \"max_difference\": ", row->rows, row->differing);
-    if (isfinite(row->max_difference)) {
-        printf("%.9g}", row->max_difference);
-    } else {
-        fputs("null}", stdout);
-    }
+    json_set(object, "rows", json_whole(row->rows));
+    json_set(object, "differing", json_whole(row->differing));
+    json_set(object, "max_difference", isfinite(row->max_difference) ? json_fraction(row->max_difference, 9) : NULL);
+    return object;
 }
 
-static void json_divergence(const struct divergence *divergence) {
+static json_object *divergence_as_json(const struct divergence *divergence) {
     static const char *const results[] = {[TRACE_NOTHING] = "nothing", [TRACE_OP] = "op", [TRACE_LAYER] = "layer"};
-    if (!divergence->comparison) {
-        fputs("null", stdout);
-        return;
+    json_object *object = json_made(json_object_new_object());
+    json_set(object, "schedule", json_text(divergence->comparison->name));
+    json_set(object, "found", json_text(results[divergence->result]));
+    json_set(object, "position", json_whole(divergence->position));
+    json_set(object, "node", divergence->result == TRACE_NOTHING ? NULL : node_as_json(&divergence->node));
+    return object;
+}
+
+static json_object *setup_as_json(const struct options *options, const struct devices *devices) {
+    json_object *object = json_made(json_object_new_object());
+    json_set(object, "model", json_text(options->model));
+    if (options->lora) {
+        json_set(object, "lora", json_text(options->lora));
     }
-    json_text("{", "schedule", divergence->comparison->name);
-    json_text(", ", "found", results[divergence->result]);
-    printf(", \"position\": %d, \"node\": ", divergence->position);
-    if (divergence->result == TRACE_NOTHING) {
-        fputs("null", stdout);
-    } else {
-        json_node(&divergence->node);
+    json_set(object, "device", json_text(devices->names));
+    json_set(object, "description", json_text(description_of(devices)));
+    json_set(object, "numerics_version", devices->numerics_version ? json_whole(devices->numerics_version) : NULL);
+    json_set(object, "cache_type_k", json_text(options->cache_type_k));
+    json_set(object, "cache_type_v", json_text(options->cache_type_v));
+    json_set(object, "flash_attn", json_flag(options->flash_attention));
+    json_set(object, "gpu_layers", options->gpu_layers >= 0 ? json_whole(options->gpu_layers) : NULL);
+    json_set(object, "cpu_moe", json_flag(options->cpu_moe));
+    if (options->moe_cache) {
+        json_set(object, "moe_cache", json_whole(options->moe_cache));
+        json_set(object, "moe_cache_cpu_share", json_fraction(options->moe_cache_cpu_share, FRACTION_DIGITS));
     }
-    putchar('}');
+    if (options->context) {
+        json_set(object, "context", json_whole(options->context));
+    }
+    json_set(object, "depth", json_whole(options->depth));
+    json_set(object, "seed", json_whole(options->seed));
+    json_set(object, "quick", json_flag(options->quick));
+    return object;
 }
 
 static void print_json(const struct report *report) {
-    static const char next[] = ",\n  ";
-    const struct options *options = report->options;
-    json_text("{\n  ", "model", options->model);
-    if (options->lora) {
-        json_text(next, "lora", options->lora);
-    }
-    json_text(next, "device", report->devices->names);
-    json_text(next, "description", description_of(report->devices));
-    json_count(next, "numerics_version", report->devices->numerics_version, report->devices->numerics_version != 0);
-    json_text(next, "cache_type_k", options->cache_type_k);
-    json_text(next, "cache_type_v", options->cache_type_v);
-    json_flag(next, "flash_attn", options->flash_attention);
-    json_count(next, "gpu_layers", options->gpu_layers, options->gpu_layers >= 0);
-    json_flag(next, "cpu_moe", options->cpu_moe);
-    printf("%s\"depth\": %d%s\"seed\": %" PRIu32, next, options->depth, next, options->seed);
-    json_flag(next, "quick", options->quick);
-    printf("%s\"schedules\": [", next);
+    json_object *rows = json_made(json_object_new_array());
+    json_object *strays = json_made(json_object_new_array());
     for (int i = 0; i < report->row_count; i++) {
-        fputs(i ? ",\n    " : "\n    ", stdout);
-        json_row(&report->rows[i]);
+        json_append(rows, row_as_json(&report->rows[i]));
     }
-    printf("\n  ]%s\"hash\": \"%016" PRIx64 "\"%s\"off_device\": [", next, report->hash, next);
     for (int i = 0; i < report->placement.stray_count; i++) {
-        fputs(i ? ", " : "", stdout);
-        json_node(&report->placement.strays[i]);
+        json_append(strays, node_as_json(&report->placement.strays[i]));
     }
-    printf("]%s\"divergence\": ", next);
-    json_divergence(&report->divergence);
-    json_flag(next, "pass", !report->divergence.comparison);
-    puts("\n}");
+    char hash[17];
+    snprintf(hash, sizeof hash, "%016" PRIx64, report->hash);
+    json_object *root = setup_as_json(report->options, report->devices);
+    json_set(root, "schedules", rows);
+    json_set(root, "hash", json_text(hash));
+    json_set(root, "off_device", strays);
+    json_set(root, "divergence", report->divergence.comparison ? divergence_as_json(&report->divergence) : NULL);
+    json_set(root, "pass", json_flag(!report->divergence.comparison));
+    char *text = json_by_lines(root);
+    fputs(text, stdout);
+    free(text);
+    json_object_put(root);
 }
 
 void report_end(const struct report *report) {

@@ -1,211 +1,158 @@
 #include "tools/cli/request.h"
 
+#include "tools/cli/json.h"
+#include "tools/cli/lines.h"
 #include "tools/cli/util.h"
 
-#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_NESTING = 64, MOST_QUOTED = 24 };
+enum { MOST_VALUES = 1 << 22, MOST_NESTING = 64, MOST_QUOTED = 24 };
 
 /* Every function that takes one returns false once it has set `problem`. */
-struct parser {
+struct reader {
     const char *line;
-    const char *end;
     const char *at;
     int vocabulary;
     char *problem;
 };
 
-static bool refuse(struct parser *parser, char *problem) {
-    parser->problem = problem;
+static bool refuse(struct reader *reader, char *problem) {
+    reader->problem = problem;
     return false;
 }
 
-static bool expected(struct parser *parser, const char *what) {
-    const unsigned char found = (unsigned char)*parser->at;
-    const long column = parser->at - parser->line + 1;
-    if (parser->at == parser->end) {
-        return refuse(parser, text_of("expected %s, but the line ends; each list must be on one line", what));
-    }
-    return refuse(parser, isprint(found)
-                              ? text_of("expected %s at column %ld, not '%c'", what, column, found)
-                              : text_of("expected %s at column %ld, not the byte 0x%02x", what, column, found));
+static bool refuse_syntax(struct reader *reader, const char *cause) {
+    return refuse(reader, *reader->at
+                              ? text_of("it is not valid JSON at column %td: %s", reader->at - reader->line + 1, cause)
+                              : text_of("the line ends within a value; each list must be on one line"));
 }
 
-static void skip_spaces(struct parser *parser) {
-    parser->at += strspn(parser->at, " \t\r");
-}
-
-static bool take(struct parser *parser, const char *text) {
-    const bool found = starts_with(parser->at, text);
-    parser->at += found ? strlen(text) : 0;
+static bool take_mark(struct reader *reader, const char *mark) {
+    reader->at += strspn(reader->at, " \t\r");
+    const bool found = starts_with(reader->at, mark);
+    reader->at += found ? strlen(mark) : 0;
+    reader->at += strspn(reader->at, " \t\r");
     return found;
 }
 
-static bool take_mark(struct parser *parser, const char *mark) {
-    skip_spaces(parser);
-    const bool found = take(parser, mark);
-    skip_spaces(parser);
-    return found;
-}
-
-static bool skip_digits(struct parser *parser) {
-    const size_t count = strspn(parser->at, "0123456789");
-    parser->at += count;
-    return count > 0 || expected(parser, "a digit");
-}
-
-static bool skip_number(struct parser *parser) {
-    take(parser, "-");
-    if ((!take(parser, "0") && !skip_digits(parser)) || (take(parser, ".") && !skip_digits(parser))) {
-        return false;
+static bool read_value(struct reader *reader, json_object **value) {
+    const enum json_tokener_error error = json_read(&reader->at, MOST_NESTING, value);
+    if (error == json_tokener_error_depth) {
+        return refuse(reader, text_of("values are nested more than %d deep", MOST_NESTING));
     }
-    if (!take(parser, "e") && !take(parser, "E")) {
+    return error == json_tokener_success || refuse_syntax(reader, json_tokener_error_desc(error));
+}
+
+static bool skip_value(struct reader *reader) {
+    json_object *value = NULL;
+    const bool parsed = read_value(reader, &value);
+    json_object_put(value);
+    return parsed;
+}
+
+static bool take_token(struct reader *reader, json_object *item, struct request *request) {
+    const int64_t token = json_object_is_type(item, json_type_int) ? json_object_get_int64(item) : -1;
+    if (token >= 0 && token < reader->vocabulary) {
+        request->tokens[request->count++] = (int32_t)token;
         return true;
     }
-    parser->at += *parser->at == '+' || *parser->at == '-';
-    return skip_digits(parser);
+    const bool is_clamped = token == INT64_MAX || token == INT64_MIN;
+    const char *text = is_clamped ? "out of range" : json_object_to_json_string_ext(item, JSON_C_TO_STRING_PLAIN);
+    return refuse(reader, text_of("item %zu is %.*s%s, but this model's token ids are the whole numbers 0 to %d",
+                                  request->count + 1, MOST_QUOTED, text, strlen(text) > MOST_QUOTED ? "..." : "",
+                                  reader->vocabulary - 1));
 }
 
-static bool skip_string(struct parser *parser) {
-    if (!take(parser, "\"")) {
-        return expected(parser, "a name in double quotes");
-    }
-    while (!take(parser, "\"")) {
-        if ((unsigned char)*parser->at < ' ') {
-            return expected(parser, "a closing '\"'");
-        }
-        if (take(parser, "\\")) {
-            const bool is_code = *parser->at == 'u' && strspn(parser->at + 1, "0123456789abcdefABCDEF") >= 4;
-            if (!is_code && (!*parser->at || !strchr("\"\\/bfnrt", *parser->at))) {
-                return expected(parser, "a JSON escape");
-            }
-        }
-        parser->at++;
-    }
-    return true;
-}
-
-static bool skip_name(struct parser *parser) {
-    return skip_string(parser) && (take_mark(parser, ":") || expected(parser, "':'"));
-}
-
-static bool skip_value(struct parser *parser, int depth) { // NOLINT(misc-no-recursion)
-    const bool is_object = *parser->at == '{';
-    const char *closing = is_object ? "}" : "]";
-    if (*parser->at == '"') {
-        return skip_string(parser);
-    }
-    /* Python writes the last three for numbers that JSON lacks, and rollouts hold them. */
-    static const char *const words[] = {"true", "false", "null", "NaN", "Infinity", "-Infinity"};
-    for (int i = 0; i < COUNT(words); i++) {
-        if (take(parser, words[i])) {
-            return true;
-        }
-    }
-    if (*parser->at == '-' || isdigit((unsigned char)*parser->at)) {
-        return skip_number(parser);
-    }
-    if (!take_mark(parser, is_object ? "{" : "[")) {
-        return expected(parser, "a JSON value");
-    }
-    if (depth == MAX_NESTING) {
-        return refuse(parser, text_of("values are nested more than %d deep", MAX_NESTING));
-    }
-    if (take(parser, closing)) {
-        return true;
-    }
-    do {
-        if ((is_object && !skip_name(parser)) || !skip_value(parser, depth + 1)) {
-            return false;
-        }
-    } while (take_mark(parser, ","));
-    return take(parser, closing) || expected(parser, is_object ? "',' or '}'" : "',' or ']'");
-}
-
-static bool parse_token(struct parser *parser, struct request *request) {
-    const char *start = parser->at;
-    if (!skip_value(parser, 1)) {
-        return false;
-    }
-    const size_t length = (size_t)(parser->at - start);
-    const long token = strspn(start, "0123456789") == length ? strtol(start, NULL, 10) : -1;
-    if (token < 0 || token >= parser->vocabulary) {
-        return refuse(parser, text_of("item %zu is %.*s%s, but this model's token ids are the whole numbers 0 to %d",
-                                      request->count + 1, length < MOST_QUOTED ? (int)length : MOST_QUOTED, start,
-                                      length > MOST_QUOTED ? "..." : "", parser->vocabulary - 1));
-    }
-    request->tokens[request->count++] = (int32_t)token;
-    return true;
-}
-
-static bool parse_tokens(struct parser *parser, struct request *request) {
+static bool read_tokens(struct reader *reader, struct request *request) {
+    json_object *list = NULL;
     if (request->tokens) {
-        return refuse(parser, text_of("\"tokens\" is given twice"));
+        return refuse(reader, text_of("\"tokens\" is given twice"));
     }
-    if (!take_mark(parser, "[")) {
-        return expected(parser, "a list of token ids");
+    if (*reader->at != '[') {
+        return refuse(reader, text_of("expected a list of token ids at column %td", reader->at - reader->line + 1));
     }
-    /* A token takes two bytes or more, with its comma. */
-    request->tokens = allocate((size_t)(parser->end - parser->at) / 2 + 1, sizeof(int32_t));
-    if (take_mark(parser, "]")) {
-        return true;
-    }
-    do {
-        if (!parse_token(parser, request)) {
-            return false;
-        }
-    } while (take_mark(parser, ","));
-    return take_mark(parser, "]") || expected(parser, "',' or ']'");
-}
-
-static bool parse_member(struct parser *parser, struct request *request) {
-    const char *name = parser->at;
-    if (!skip_name(parser)) {
+    if (!read_value(reader, &list)) {
         return false;
     }
-    const char *value = parser->at;
-    if (starts_with(name, "\"tokens\"")) {
-        return parse_tokens(parser, request);
+    const size_t count = json_object_array_length(list);
+    request->tokens = allocate(count, sizeof(int32_t));
+    while (request->count < count && take_token(reader, json_object_array_get_idx(list, request->count), request)) {
     }
-    if (!skip_value(parser, 1)) {
+    json_object_put(list);
+    return !reader->problem;
+}
+
+/* json-c gets the members one by one, because the id is copied as it was written, and json-c keeps no spelling. */
+static bool read_member(struct reader *reader, struct request *request) {
+    const char *name = reader->at;
+    if (*name != '"') {
+        return refuse_syntax(reader, "expected a name in double quotes");
+    }
+    if (!skip_value(reader) || !(take_mark(reader, ":") || refuse_syntax(reader, "expected ':'"))) {
+        return false;
+    }
+    const char *value = reader->at;
+    if (starts_with(name, "\"tokens\"")) {
+        return read_tokens(reader, request);
+    }
+    if (!skip_value(reader)) {
         return false;
     }
     if (starts_with(name, "\"id\"")) {
+        int length = (int)(reader->at - value);
+        while (strchr(" \t\r", value[length - 1])) {
+            length--;
+        }
         free(request->id);
-        request->id = text_of("%.*s", (int)(parser->at - value), value);
+        request->id = text_of("%.*s", length, value);
     }
     return true;
 }
 
-static bool parse_object(struct parser *parser, struct request *request) {
-    for (bool more = *parser->at != '}'; more; more = take_mark(parser, ",")) {
-        if (!parse_member(parser, request)) {
+static bool read_object(struct reader *reader, struct request *request) {
+    for (bool more = *reader->at != '}'; more; more = take_mark(reader, ",")) {
+        if (!read_member(reader, request)) {
             return false;
         }
     }
-    if (!take_mark(parser, "}")) {
-        return expected(parser, "',' or '}'");
+    if (!take_mark(reader, "}")) {
+        return refuse_syntax(reader, "expected ',' or '}'");
     }
-    return request->tokens || refuse(parser, text_of("the object has no \"tokens\""));
+    return request->tokens || refuse(reader, text_of("the object has no \"tokens\""));
+}
+
+static bool check_text(struct reader *reader, size_t length) {
+    if (length > LINES_MOST_BYTES) {
+        return refuse(reader, text_of("it is too long: the limit is %d MiB a line", LINES_MOST_BYTES >> 20));
+    }
+    if (is_utf16(reader->line)) {
+        return refuse(reader, text_of("the text is UTF-16; save it as UTF-8"));
+    }
+    if (strlen(reader->line) < length) {
+        return refuse(reader, text_of("it is not text: byte %zu is zero", strlen(reader->line) + 1));
+    }
+    const struct json_census census = json_census_of(reader->at);
+    if (census.foreign) {
+        reader->at = census.foreign;
+        return refuse_syntax(reader, *reader->at == '\'' ? "expected double quotes" : "unexpected character");
+    }
+    return census.values <= MOST_VALUES ||
+           refuse(reader, text_of("it holds too many values: the limit is %d a line", MOST_VALUES));
 }
 
 char *request_parse(const char *line, size_t length, int vocabulary, struct request *request) {
-    struct parser parser = {.line = line, .end = line + length, .at = line, .vocabulary = vocabulary};
+    struct reader reader = {.line = line, .at = line, .vocabulary = vocabulary};
     *request = (struct request){0};
-    if (is_utf16(line)) {
-        return text_of("the text is UTF-16; save it as UTF-8");
+    take_mark(&reader, BYTE_ORDER_MARK); /* joined files have one on later lines too */
+    if (!check_text(&reader, length) || !*reader.at) {
+        return reader.problem;
     }
-    take_mark(&parser, BYTE_ORDER_MARK); /* joined files have one on later lines too */
-    if (parser.at == parser.end) {
-        return NULL;
+    const bool parsed = take_mark(&reader, "{") ? read_object(&reader, request) : read_tokens(&reader, request);
+    if (parsed && *reader.at) {
+        refuse_syntax(&reader, "expected the end of the line");
     }
-    const bool parsed = take_mark(&parser, "{") ? parse_object(&parser, request) : parse_tokens(&parser, request);
-    if (parsed && parser.at != parser.end) {
-        expected(&parser, "the end of the line");
-    }
-    return parser.problem;
+    return reader.problem;
 }
 
 void request_free(struct request *request) {

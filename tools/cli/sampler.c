@@ -1,7 +1,7 @@
 #include "tools/cli/sampler.h"
 
+#include "tools/cli/digest.h"
 #include "tools/cli/logprob.h"
-#include "tools/cli/sha256.h"
 #include "tools/cli/util.h"
 
 #include <inttypes.h>
@@ -41,7 +41,7 @@ static uint64_t threshold_for(const struct weights *weights, double goal, bool b
 
 static uint64_t random_below(uint64_t limit, uint32_t seed, int step) {
     char text[32];
-    struct digest digest = sha256_of(text, (size_t)snprintf(text, sizeof text, "%" PRIu32 ":%d", seed, step));
+    struct digest digest = digest_of(text, (size_t)snprintf(text, sizeof text, "%" PRIu32 ":%d", seed, step));
     digest.text[16] = '\0';
     return (uint64_t)((__uint128_t)strtoull(digest.text, NULL, 16) * limit >> 64);
 }

@@ -17,6 +17,8 @@ const struct schedule schedules[SCHEDULE_COUNT] = {
     {.name = "wrong-drafts", .block = 3, .wrong_drafts = 2},
     {.name = "prefill", .block = MAX_BATCH},
     {.name = "prefill-ubatch-48", .block = MAX_BATCH, .ubatch = 48},
+    /* As a server reads a long prompt. In a ubatch without outputs, the last layer's nodes are empty. */
+    {.name = "prefill-ubatch-last", .block = MAX_BATCH, .ubatch = 48, .last_logits_only = true},
     {.name = "neighbours-separate", .block = 3, .layout = CACHE_SEPARATE},
     {.name = "neighbours-shared", .block = 3, .layout = CACHE_SHARED},
     {.name = "neighbours-leaving", .block = 3, .layout = CACHE_SHARED, .neighbours_leave = true},

@@ -15,7 +15,7 @@ struct schedule {
     bool neighbours_leave;
 };
 
-enum { SCHEDULE_COUNT = 13 };
+enum { SCHEDULE_COUNT = 14 };
 extern const struct schedule schedules[SCHEDULE_COUNT];
 extern const struct schedule schedule_chain;  /* one token at a time: what all others are held against */
 extern const struct schedule schedule_drafts; /* one token and four drafts */

@@ -15,6 +15,7 @@
 
 /* Lines in a batch. A recurrent state for each can take hundreds of megabytes. */
 enum { MOST_LINES = 16, MOST_RECURRENT_LINES = 4 };
+enum { DEFAULT_CONTEXT = 4096 };
 
 struct entry {
     struct request request;
@@ -28,6 +29,7 @@ struct scorer {
     struct session session;
     struct lines *input;
     char *problem; /* with the line read last */
+    int context;
     int most_lines;
     int next_sequence;
     int entry_count;
@@ -51,9 +53,9 @@ static bool read_entry(struct scorer *scorer) {
         }
         scorer->problem = request_parse(line, length, model->vocabulary, &request);
     }
-    if (!scorer->problem && request.count > (size_t)model->options->context) {
-        scorer->problem = text_of("it has %zu tokens and the context holds %d; raise --context", request.count,
-                                  model->options->context);
+    if (!scorer->problem && request.count > (size_t)scorer->context) {
+        scorer->problem =
+            text_of("it has %zu tokens and the context holds %d; raise --context", request.count, scorer->context);
     }
     if (scorer->problem) {
         request_free(&request);
@@ -70,7 +72,7 @@ static bool read_entry(struct scorer *scorer) {
 static void fill_batch(struct scorer *scorer) {
     struct session *session = &scorer->session;
     const struct options *options = session->model->options;
-    const int free_cells = options->context - (scorer->entry_count ? scorer->entries[0].fed : 0);
+    const int free_cells = scorer->context - (scorer->entry_count ? scorer->entries[0].fed : 0);
     const int room = free_cells < options->batch ? free_cells : options->batch;
     for (int i = 0; i < scorer->most_lines && session->count < room; i++) {
         if (i == scorer->entry_count && !read_entry(scorer)) {
@@ -143,9 +145,11 @@ void score_lines(const struct options *options, const struct devices *devices, s
     }
     struct scorer scorer = {.session = {.model = &model},
                             .input = input,
+                            .context = options->context ? options->context : DEFAULT_CONTEXT,
                             .most_lines = model.is_recurrent ? MOST_RECURRENT_LINES : MOST_LINES};
     struct ls_llama_context_params params = session_params(&model);
-    params.n_ctx = (uint32_t)(options->context > scorer.most_lines ? options->context : scorer.most_lines);
+    params.n_ctx =
+        (uint32_t)model_context(&model, scorer.context > scorer.most_lines ? scorer.context : scorer.most_lines);
     params.n_seq_max = (uint32_t)scorer.most_lines;
     params.kv_unified = true;
     session_open(&scorer.session, &params);

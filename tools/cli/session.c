@@ -93,6 +93,10 @@ static void close_context(struct session *session) {
     session->context = NULL;
 }
 
+int session_cells(int context) {
+    return (context + CELL_PADDING - 1) / CELL_PADDING * CELL_PADDING;
+}
+
 struct ls_llama_context_params session_params(const struct model *model) {
     struct ls_llama_context_params params = ls_llama.llama_context_default_params();
     params.n_batch = params.n_ubatch = MAX_BATCH;
@@ -101,6 +105,8 @@ struct ls_llama_context_params session_params(const struct model *model) {
     params.flash_attn_type = model->options->flash_attention ? LS_LLAMA_FLASH_ON : LS_LLAMA_FLASH_OFF;
     params.type_k = model->cache_type_k;
     params.type_v = model->cache_type_v;
+    params.moe_cache_size = (size_t)model->options->moe_cache << 20;
+    params.moe_cache_cpu_share = (float)model->options->moe_cache_cpu_share;
     /* As the tools have it: a window's cache wraps, and its keys fall out of order. */
     params.swa_full = false;
     return params;
@@ -143,7 +149,8 @@ void session_open(struct session *session, const struct ls_llama_context_params 
 
 static void open_context(struct session *session, const struct context_kind *kind) {
     const struct model *model = session->model;
-    const uint32_t cells = (session->depth + SESSION_ROOM + CELL_PADDING - 1) / CELL_PADDING * CELL_PADDING;
+    const int needed = session->depth + SESSION_ROOM;
+    const uint32_t cells = (uint32_t)session_cells(needed > session->least_cells ? needed : session->least_cells);
     struct ls_llama_context_params params = session_params(model);
     params.n_ctx = kind->layout == CACHE_SEPARATE ? cells * SEQUENCES : cells;
     params.n_seq_max = kind->layout == CACHE_ALONE ? 1 : SEQUENCES;

@@ -33,7 +33,8 @@ struct saved_sequence {
 
 struct session {
     const struct model *model;
-    int depth; /* tokens in the common prefix */
+    int depth;       /* tokens in the common prefix */
+    int least_cells; /* of a sequence */
     bool prefilling;
     int sequence; /* the probed one */
     void *context;
@@ -56,6 +57,9 @@ static inline bool is_stranger(int32_t token) {
     return token % 2 != 0;
 }
 enum { STREAM_PREFIX = -1, STREAM_STRANGERS = -2, STREAM_NEIGHBOURS = -3 }; /* draws count from 0 */
+
+/* llama.cpp rounds a context up to this many cells. */
+int session_cells(int context);
 
 /* The parameters that all contexts have in common, and a new, empty context in place of the session's. */
 struct ls_llama_context_params session_params(const struct model *model);

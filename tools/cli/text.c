@@ -12,6 +12,16 @@ static void *vocabulary_of(const struct model *model) {
     return ls_llama.llama_vocab_type(vocabulary) ? vocabulary : NULL;
 }
 
+static void check_size(const struct model *model, const char *what, size_t size) {
+    const int trained = ls_llama.llama_model_n_ctx_train(model->handle);
+    const size_t fitting = (size_t)trained * TEXT_MOST_BYTES_A_TOKEN;
+    const size_t most = fitting < TEXT_MOST_BYTES ? fitting : TEXT_MOST_BYTES;
+    if (size > most) {
+        fail("%s has %zu bytes: the limit is %zu for this model, whose context holds %d tokens", what, size, most,
+             trained);
+    }
+}
+
 static char *as_users_turn(const struct model *model, const char *text) {
     const char *const message[] = {"user", text};
     const char *template = ls_llama.llama_model_chat_template(model->handle, NULL);
@@ -20,6 +30,7 @@ static char *as_users_turn(const struct model *model, const char *text) {
         fail("%s has %s; leave out --chat, and write the turn's special tokens into the prompt", model->options->model,
              template ? "a chat template that libllama does not know" : "no chat template");
     }
+    check_size(model, "the prompt in its chat template", (size_t)size);
     char *turn = allocate((size_t)size + 1, 1);
     ls_llama.llama_chat_apply_template(template, message, 1, true, turn, size + 1);
     return turn;
@@ -30,6 +41,7 @@ struct tokens text_to_tokens(const struct model *model, const char *text, bool c
     if (!vocabulary) {
         fail("%s has no tokenizer; give token ids, with --ids", model->options->model);
     }
+    check_size(model, "the prompt", strlen(text));
     char *whole = chat ? as_users_turn(model, text) : text_of("%s", text);
     const int length = (int)strlen(whole);
     struct tokens tokens = {.count = -ls_llama.llama_tokenize(vocabulary, whole, length, NULL, 0, true, true)};
@@ -40,6 +52,10 @@ struct tokens text_to_tokens(const struct model *model, const char *text, bool c
     ls_llama.llama_tokenize(vocabulary, whole, length, tokens.ids, tokens.count, true, true);
     free(whole);
     return tokens;
+}
+
+bool text_ends_with(const struct model *model, int32_t token) {
+    return ls_llama.llama_vocab_is_eog(ls_llama.llama_model_get_vocab(model->handle), token);
 }
 
 char *text_of_token(const struct model *model, int32_t token, bool special, size_t *size) {

@@ -79,6 +79,24 @@ static int character_length(const unsigned char *text) {
     return is_overlong || is_surrogate || is_past_unicode ? 0 : length;
 }
 
+bool is_utf8(const char *text) {
+    for (int length = 1; *text && length; text += length) {
+        length = character_length((const unsigned char *)text);
+    }
+    return !*text;
+}
+
+char *utf8_repaired(const char *text) {
+    static const char replacement[] = "\xef\xbf\xbd";
+    char *copy = allocate(strlen(text) + 1, strlen(replacement));
+    for (char *end = copy; *text;) {
+        const int length = character_length((const unsigned char *)text);
+        end = length ? mempcpy(end, text, (size_t)length) : stpcpy(end, replacement);
+        text += length ? length : 1;
+    }
+    return copy;
+}
+
 void print_quoted(const char *text, size_t size) {
     putchar('"');
     for (const unsigned char *c = (const unsigned char *)text; c < (const unsigned char *)text + size;) {

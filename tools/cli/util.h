@@ -12,10 +12,6 @@
 
 enum { STATUS_EQUAL = 0, STATUS_DIFFERENT = 1, STATUS_ERROR = 2 };
 
-#define NO_RECEIPTS                                                                                                    \
-    "this lockstep was built without Jansson, which record and verify need. Install libjansson-dev (jansson-devel) "   \
-    "and run cmake again."
-
 /* Prints the error and ends the process with STATUS_ERROR. */
 _Noreturn void fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
@@ -26,6 +22,9 @@ char *text_of(const char *format, ...) __attribute__((format(printf, 1, 2), retu
 bool starts_with(const char *text, const char *prefix);
 /* Whether the text starts with UTF-16's byte order mark. */
 bool is_utf16(const char *text);
+bool is_utf8(const char *text);
+/* A copy, which the caller frees, with U+FFFD in place of each byte that is not UTF-8. */
+char *utf8_repaired(const char *text);
 /* Whether word is one of the space-separated words. */
 bool is_one_of(const char *word, const char *words);
 

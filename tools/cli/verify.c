@@ -162,7 +162,7 @@ static void print_difference(struct session *session, const struct receipt *rece
                              const struct step *replayed) {
     const struct model *model = session->model;
     const struct step *recorded = &receipt->steps[index];
-    const char *ggml = json_string_value(json_object_get(receipt->notes, "ggml"));
+    const char *ggml = json_object_get_string(json_object_object_get(receipt->notes, "ggml"));
     const bool same_logits = same_digest(&replayed->logits, &recorded->logits);
     if (!same_logits) { /* with work off the device, the fault would be this machine's and not the receipt's */
         session_close(session);
@@ -217,6 +217,25 @@ static bool replay(struct session *session, const struct receipt *receipt) {
     return true;
 }
 
+/* Anyone can drop a receipt's last steps and compute its digest again, and what is left still replays. */
+static void print_pass(const struct model *model, const struct receipt *receipt, const struct digest *digest) {
+    const int length = receipt->prompt.count + receipt->step_count;
+    const bool ended = text_ends_with(model, token_at(receipt, length - 1));
+    const bool early = !ended && receipt->step_count < receipt->most_steps;
+    fputs("prompt    ", stdout);
+    print_tokens(model, receipt, 0, receipt->prompt.count);
+    fputs("\ntext      ", stdout);
+    print_tokens(model, receipt, receipt->prompt.count, length);
+    if (ended) {
+        puts("\nend       the model ends the text");
+    } else {
+        printf("\nend       the model would go on; the receipt has %d of the %d tokens that it allows\n",
+               receipt->step_count, receipt->most_steps);
+    }
+    printf("digest    %s\nPASS: all %d generated tokens and their logits are as recorded%s\n", digest->text,
+           receipt->step_count, early ? ", but the text stops early" : "");
+}
+
 /* The digest comes last, since a replay can say where a change lies. */
 static bool check_generation(struct verifier *verifier) {
     const struct receipt *receipt = &verifier->receipt;
@@ -225,17 +244,18 @@ static bool check_generation(struct verifier *verifier) {
     host_require_models();
     const struct model model = model_load(&verifier->options, &verifier->devices);
     struct session session = {.model = &model};
+    generation_check(&model, receipt);
     generation_begin(&session, receipt);
+    if (model.long_rope_context) {
+        progress_clear();
+        printf("LongRoPE  the %s factors\n",
+               session_cells(receipt->context) >= model.long_rope_context ? "long" : "short");
+    }
     const struct digest digest = receipt_digest(receipt);
     const bool replayed = replay(&session, receipt);
     const bool unchanged = same_digest(&digest, &receipt->digest);
     if (replayed && unchanged) {
-        fputs("prompt    ", stdout);
-        print_tokens(&model, receipt, 0, receipt->prompt.count);
-        fputs("\ntext      ", stdout);
-        print_tokens(&model, receipt, receipt->prompt.count, receipt->prompt.count + receipt->step_count);
-        printf("\ndigest    %s\nPASS: all %d generated tokens and their logits are as recorded\n", digest.text,
-               receipt->step_count);
+        print_pass(&model, receipt, &digest);
     } else if (replayed) {
         printf("FAIL: every step replays, but the receipt was changed after it was written: its digest is %s, not %s\n",
                digest.text, receipt->digest.text);

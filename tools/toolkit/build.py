@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from toolkit import conda
 from toolkit.errors import ToolError
 from toolkit.host import ROOT, absolute
 
 DEFAULT_BUILD = ROOT / "build"
 PLUGIN_NAME = "libggml-lockstep.so"
+# tools/CMakeLists.txt looks here for what the system lacks.
+LOCAL_LIBRARIES = ROOT / ".local" / "libraries"
+LIBRARIES = ("json-c", "libopenssl-static")
 
 
 def add_build_flag(parser: argparse.ArgumentParser) -> None:
@@ -31,14 +36,29 @@ def cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
-def build(directory: Path, options: Sequence[str] = ()) -> None:
-    """Configures and builds. Options that an earlier configuration set stay as they are."""
+def _cmake(*arguments: str) -> bool:
+    return subprocess.run(["cmake", *arguments], stdout=sys.stderr, check=False).returncode == 0
+
+
+def _lacks_a_library(directory: Path) -> bool:
+    cache = directory / "CMakeCache.txt"
+    return cache.is_file() and bool(re.search(rb"LOCKSTEP_(JSON_C|CRYPTO)\w*-NOTFOUND", cache.read_bytes()))
+
+
+def configure(directory: Path, options: Sequence[str] = ()) -> None:
+    """Installs the command's libraries if they are missing. Options of an earlier configuration stay."""
     if not shutil.which("cmake"):
         raise ToolError("cmake is not on PATH. Install CMake 3.18 or later, make and a C compiler.")
-    steps = {
-        "configuring": ["-S", str(ROOT), "-B", str(directory), "-DCMAKE_RULE_MESSAGES=OFF", *options],
-        "building": ["--build", str(directory), "--parallel", str(cores())],
-    }
-    for name, arguments in steps.items():
-        if subprocess.run(["cmake", *arguments], stdout=sys.stderr, check=False).returncode != 0:
-            raise ToolError(f"{name} in {directory} failed; the cause is above")
+    arguments = ["-S", str(ROOT), "-B", str(directory), "-DCMAKE_RULE_MESSAGES=OFF", *options]
+    configured = _cmake(*arguments)
+    if not configured and _lacks_a_library(directory):
+        conda.install(LOCAL_LIBRARIES, LIBRARIES, "install the packages that cmake names above")
+        configured = _cmake(*arguments)
+    if not configured:
+        raise ToolError(f"configuring in {directory} failed; the cause is above")
+
+
+def build(directory: Path, options: Sequence[str] = ()) -> None:
+    configure(directory, options)
+    if not _cmake("--build", str(directory), "--parallel", str(cores())):
+        raise ToolError(f"building in {directory} failed; the cause is above")
