@@ -1,10 +1,12 @@
 /* The plugin's entry point, and the choice of devices. */
 #include "backend/device.h"
+#include "backend/host_trial.h"
 #include "backend/self_check.h"
 #include "backend/stream.h"
 #include "compat/host.h"
 #include "compat/layouts.h"
 #include "env/log.h"
+#include "include/lockstep.h"
 
 #include <pthread.h>
 #include <stdio.h>
@@ -16,7 +18,7 @@ static struct ls_device *reference;
 
 static const char *get_name(struct gg_registry *registry) {
     (void)registry;
-    return "Lockstep";
+    return LOCKSTEP_REGISTRY;
 }
 
 static size_t get_device_count(struct gg_registry *registry) {
@@ -34,20 +36,20 @@ static int numerics_version(void) {
 }
 
 /* Beside GPUs it is of the first one's family. */
-static struct gg_device *reference_device(void) {
+static struct ggml_backend_device *reference_device(void) {
     if (reference != devices && ls_self_check(devices)) {
         reference->target.arithmetic = devices[0].target.arithmetic;
     }
-    return &reference->handle;
+    return (struct ggml_backend_device *)&reference->handle;
 }
 
-static const char *device_family(struct gg_device *handle) {
-    struct ls_device *device = handle->context;
+static const char *device_family(struct ggml_backend_device *handle) {
+    struct ls_device *device = ((struct gg_device *)handle)->context;
     return ls_self_check(device) ? ls_arithmetic_name(device->target.arithmetic) : "unknown";
 }
 
-static const char *device_self_check(struct gg_device *handle) {
-    struct ls_device *device = handle->context;
+static const char *device_self_check(struct ggml_backend_device *handle) {
+    struct ls_device *device = ((struct gg_device *)handle)->context;
     return ls_self_check(device) ? device->self_check : "it could not run";
 }
 
@@ -71,16 +73,34 @@ static void warn_of_split(const char *function) {
     }
 }
 
+/* The compiler holds each function to its type in include/lockstep.h. */
+#define ENTRY_POINT(name, function)                                                                                    \
+    {                                                                                                                  \
+#name, (void *)(name##_t) {                                                                                    \
+            function                                                                                                   \
+        }                                                                                                              \
+    }
+
 static void *get_proc_address(struct gg_registry *registry, const char *name) {
     (void)registry;
+    const struct {
+        const char *name;
+        void *function;
+    } offered[] = {
+        ENTRY_POINT(lockstep_numerics_version, numerics_version),
+        ENTRY_POINT(lockstep_reference_device, reference_device),
+        ENTRY_POINT(lockstep_device_family, device_family),
+        ENTRY_POINT(lockstep_device_self_check, device_self_check),
+        ENTRY_POINT(lockstep_backends_opened, ls_streams_opened),
+        {"ggml_backend_get_features", (void *)get_features},
+    };
     warn_of_split(name);
-    return strcmp(name, "lockstep_numerics_version") == 0    ? (void *)numerics_version
-           : strcmp(name, "lockstep_reference_device") == 0  ? (void *)reference_device
-           : strcmp(name, "lockstep_device_family") == 0     ? (void *)device_family
-           : strcmp(name, "lockstep_device_self_check") == 0 ? (void *)device_self_check
-           : strcmp(name, "lockstep_backends_opened") == 0   ? (void *)ls_streams_opened
-           : strcmp(name, "ggml_backend_get_features") == 0  ? (void *)get_features
-                                                             : NULL;
+    for (size_t i = 0; i < sizeof offered / sizeof offered[0]; i++) {
+        if (strcmp(name, offered[i].name) == 0) {
+            return offered[i].function;
+        }
+    }
+    return NULL;
 }
 
 static struct gg_registry registry = {
@@ -160,13 +180,22 @@ static void find_devices(void) {
     }
 }
 
+/* The headers and ops of every release before 0.22 are known. Since then, a version can cover several layouts. */
+static bool passes_trial(void) {
+    const char *difference = ls_host.release >= LS_GGML_0_22 ? ls_try_host(&registry) : NULL;
+    if (difference) {
+        ls_refuse_host(difference);
+    }
+    return !difference;
+}
+
 __attribute__((visibility("default"))) struct gg_registry *ggml_backend_init(void);
 
 struct gg_registry *ggml_backend_init(void) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     ls_knobs_warn();
     pthread_mutex_lock(&lock);
-    if (!reference && ls_host_bind(__builtin_return_address(0))) {
+    if (!reference && ls_host_bind(__builtin_return_address(0)) && passes_trial()) {
         registry.api_version = ls_api_version();
         find_devices();
     }

@@ -12,6 +12,8 @@ enum {
     GG_MAX_SOURCES = 10,
     GG_MAX_PARAMS = 16,
     GG_MAX_NAME = 64,
+    GG_KNOWN_TYPES = 40, /* every host has these; it does not say how many more, and aborts past the last */
+    GG_DEVICE_TYPE_CPU = 0,
     GG_DEVICE_TYPE_GPU = 1,
     GG_FLAG_OUTPUT = 2,
     GG_FLAG_COMPUTE = 16,
@@ -32,6 +34,12 @@ struct gg_buffer;
 struct gg_buffer_type;
 struct gg_device;
 struct gg_registry;
+
+struct gg_context_params {
+    size_t size;
+    void *memory;
+    bool allocates_no_data;
+};
 
 struct gg_type_traits {
     const char *name;

@@ -7,11 +7,9 @@
 #include <dlfcn.h>
 #include <link.h>
 #include <stdatomic.h>
-#include <stdlib.h>
+#include <stdio.h>
 #include <string.h>
 
-/* The 0.x releases whose ops mean what the planners take them to, as 100 * minor + patch. */
-enum { OLDEST = 911, FIRST_WITH_UID = 1000, NEWEST_MINOR = 27 };
 enum { CACHED_TYPES = 256 };
 
 struct ls_host ls_host;
@@ -71,19 +69,21 @@ static void *find_ggml(const void *caller) {
     return library;
 }
 
-/* The release's number, or 0 if it is outside the known range. */
-static long known_release(const char *version) {
-    if (strncmp(version, "1.0.", 4) == 0) {
-        return 10000;
-    }
-    if (strncmp(version, "0.", 2) != 0) {
+/* The release's number, or 0 if the text does not start with three numbers. */
+static long release_of(const char *version) {
+    unsigned parts[3] = {0};
+    if (sscanf(version, "%3u.%3u.%3u", &parts[0], &parts[1], &parts[2]) != 3 ||
+        (parts[0] | parts[1] | parts[2]) > 1023) {
         return 0;
     }
-    char *end = NULL;
-    const long minor = strtol(version + 2, &end, 10);
-    const long patch = *end == '.' ? strtol(end + 1, NULL, 10) : 0;
-    const long release = minor >= 0 && minor <= NEWEST_MINOR ? 100 * minor + ls_min(patch, 99) : 0;
-    return release >= OLDEST ? release : 0;
+    return (parts[0] * 1000L + parts[1]) * 1000 + parts[2];
+}
+
+void ls_refuse_host(const char *difference) {
+    ls_log(LS_LOG_ERROR,
+           "unknown host: ggml %s: %s. No device is offered. Use a host with ggml 0.9.11 to 1.0, such as llama.cpp "
+           "9222 or llama-cpp-python 0.3.38",
+           ls_host.version ? ls_host.version() : "of unknown version", difference);
 }
 
 bool ls_host_bind(const void *caller) {
@@ -102,21 +102,22 @@ bool ls_host_bind(const void *caller) {
     memcpy((void *)&ls_host.type_traits, (const void *)&traits, sizeof traits);
     const void *by_name = dlsym(library, "ggml_backend_dev_by_name");
     memcpy((void *)&ls_host.device_by_name, (const void *)&by_name, sizeof by_name);
-    const char *version = ls_host.version ? ls_host.version() : "of unknown version";
-    const long release = known_release(version);
-    ls_host.skips_experts = strtol(version, NULL, 10) >= 1;
-    ls_host.graphs_have_uid = release >= FIRST_WITH_UID;
-    const char *strange = release && !missing ? ls_measure_layouts() : NULL;
-    const char *what = missing ? missing : strange;
-    if (what || !release) {
-        const char *how = missing ? " without " : strange ? ": " : "";
-        ls_log(LS_LOG_ERROR,
-               "unknown host: ggml %s%s%s. No device is offered. Use a host with ggml 0.%d.%d to 1.0, such as "
-               "llama.cpp 9222",
-               version, how, what ? what : "", OLDEST / 100, OLDEST % 100);
+    if (missing) {
+        char difference[128];
+        snprintf(difference, sizeof difference, "it has no function %s", missing);
+        ls_refuse_host(difference);
         return false;
     }
-    return true;
+    ls_host.library = library;
+    ls_host.release = release_of(ls_host.version());
+    ls_host.skips_experts = ls_host.release >= LS_GGML_1_0;
+    const char *difference = !ls_host.release                   ? "that is no release number"
+                             : ls_host.release < LS_GGML_0_9_11 ? "it is too old"
+                                                                : ls_measure_layouts();
+    if (difference) {
+        ls_refuse_host(difference);
+    }
+    return !difference;
 }
 
 enum ls_type ls_match_type(int number) {

@@ -5,7 +5,12 @@
 #include "compat/ggml_abi.h"
 #include "kernels/numerics/formats.h"
 
+/* Releases of ggml, as 1,000,000 * major + 1,000 * minor + patch. */
+enum { LS_GGML_0_9_11 = 9011, LS_GGML_0_10 = 10000, LS_GGML_0_22 = 22000, LS_GGML_1_0 = 1000000 };
+
 struct ls_host {
+    void *library; /* for dlsym */
+    long release;
     const char *(*version)(void);
     const char *(*op_name)(const struct gg_tensor *); /* of a unary or gated op, the function's name */
     const char *(*type_name)(int type);
@@ -23,14 +28,16 @@ struct ls_host {
         *(*registry_of_device)(void *), *(*name_of_tensor)(void *);
     struct gg_device *(*device_by_name)(const char *name); /* NULL if the host keeps no list of devices */
     bool skips_experts; /* an expert id of -1 stands for none; before ggml 1.0 it is out of range */
-    bool graphs_have_uid;
 };
 
 /* Valid once ls_host_bind has succeeded. */
 extern struct ls_host ls_host;
 
-/* Finds the ggml that the code at `caller` uses. For an unknown host it says why and returns false. */
+/* Finds the ggml that the code at `caller` uses, and its ABI. For an unknown host it says why and returns false. */
 bool ls_host_bind(const void *caller);
+
+/* Tells the user that the bound host is refused, and why. */
+void ls_refuse_host(const char *difference);
 
 /* The type that the host numbers so, by its name and its sizes. */
 enum ls_type ls_match_type(int number);

@@ -221,6 +221,6 @@ struct gg_buffer_body *ls_body_of(struct gg_buffer *buffer) {
 
 struct gg_graph ls_read_graph(const struct gg_graph *graph) {
     struct gg_graph copy = {0};
-    memcpy(&copy, graph, ls_host.graphs_have_uid ? sizeof copy : offsetof(struct gg_graph, uid));
+    memcpy(&copy, graph, ls_host.release >= LS_GGML_0_10 ? sizeof copy : offsetof(struct gg_graph, uid));
     return copy;
 }

@@ -32,7 +32,7 @@ target_link_libraries(lockstep-graphs PRIVATE lockstep-test-checks)
 target_link_options(lockstep-graphs PRIVATE LINKER:--wrap=oracle_check) # see graphs/judge.c
 
 file(GLOB scenarios CONFIGURE_DEPENDS plugin/*.c)
-list(FILTER scenarios EXCLUDE REGEX "/(context|mock_ggml)\.c$")
+list(FILTER scenarios EXCLUDE REGEX "/context\.c$")
 add_executable(lockstep-scenarios ${scenarios} ../compat/layouts.c)
 target_link_libraries(lockstep-scenarios PRIVATE lockstep-test-cases)
 
@@ -66,7 +66,9 @@ foreach(program history cycles drafts)
 endforeach()
 
 # Libraries that a test loads.
-add_library(lockstep-mock-ggml MODULE plugin/mock_ggml.c)
+add_library(lockstep-later-host SHARED hosts/later_host.c)
+target_link_libraries(lockstep-later-host PRIVATE ${CMAKE_DL_LIBS})
+set_target_properties(lockstep-later-host PROPERTIES NO_SONAME ON) # so that a test links it by its path
 
 add_library(lockstep-mock-cublas MODULE bench/mock_cublas.c)
 target_include_directories(lockstep-mock-cublas SYSTEM PRIVATE ${LOCKSTEP_TEST_HOST}/include)

@@ -6,16 +6,18 @@ import re
 import unittest
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import support
 
 from toolkit.build import cores
+from toolkit.files import locked
 
 OPS = support.BUILD / "lockstep-ops"
 SCENARIOS = support.BUILD / "lockstep-scenarios"
 GRAPHS = support.BUILD / "lockstep-graphs"
 CONTEXT = support.BUILD / "lockstep-context"
-MOCK_GGML = support.BUILD / "liblockstep-mock-ggml.so"
+LATER_HOST = support.BUILD / "liblockstep-later-host.so"
 GOLDEN_OPS = support.ROOT / "tests/golden/ops.txt"
 CPU_BACKEND = support.HOST / "lib/libggml-cpu.so"
 
@@ -28,6 +30,20 @@ FAMILY_CASES = [
 ]
 
 needs_cpu_backend = unittest.skipUnless(CPU_BACKEND.is_file(), "the host has no lib/libggml-cpu.so")
+
+
+def built_against(host: Path, build: Path, target: str) -> Path:
+    """That C test program, built against another host. Give it the plugin with --plugin."""
+    options = ["-DLOCKSTEP_CUDA=OFF", f"-DLOCKSTEP_TEST_HOST={host}"]
+    with locked(build):
+        support.succeed(["cmake", "-S", support.ROOT, "-B", build, *options])
+        support.succeed(["cmake", "--build", build, "-t", target, "-j", cores()], timeout=1800)
+    return build / target
+
+
+def newest(target: str) -> Path:
+    """The same for the newest host, in a build that all tests share."""
+    return built_against(support.newest_host(), support.BUILD / "newest", target)
 
 
 def table_of_ops() -> set[str]:

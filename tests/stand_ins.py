@@ -6,14 +6,14 @@ import sys
 
 from support import scratch
 
-# Of two GPUs, the second holds more while the program that asks has another child.
+# Of two GPUs, the second holds more for each other child of the program that asks.
 NVIDIA_SMI = """
 import os, sys, time
 mib, *flags, period = sys.argv[1:]
 assert flags == ["--query-gpu=index,memory.used", "--format=csv,noheader,nounits"]
 while True:
     with open("/proc/{0}/task/{0}/children".format(os.getppid())) as children:
-        busy = len(children.read().split()) > 1
+        busy = len(children.read().split()) - 1
     print("0, 9000", f"1, {7 + busy * int(mib)}", sep=os.linesep)
     time.sleep(int(period.removeprefix("--loop-ms=")) / 1000)
 """

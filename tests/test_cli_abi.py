@@ -5,6 +5,8 @@ import unittest
 
 import support
 
+from toolkit.host import NEWEST_VERSION
+
 HEADER = support.ROOT / "compat" / "llama_abi.h"
 
 CHECKS = r"""
@@ -64,6 +66,9 @@ class Layouts(unittest.TestCase):
 
     def test_one_layout_matches_the_header(self):
         self.assertEqual(len(self.matching(support.HOST, HEADER.read_text())), 1)
+
+    def test_the_last_layout_matches_the_header_of_the_newest_host(self):
+        self.assertEqual(self.matching(support.newest_host(), HEADER.read_text()), [NEWEST_VERSION])
 
     def test_one_layout_matches_the_header_of_each_other_host(self):
         for prefix in support.other_hosts("include/llama.h"):

@@ -10,7 +10,7 @@ import unittest
 import support
 
 from probing import NO_GPU, ON_GPU, ON_REFERENCE
-from programs import MOCK_GGML, SCENARIOS
+from programs import LATER_HOST, SCENARIOS
 
 # The fault that each scenario is shown to catch.
 FAULTS = {
@@ -145,7 +145,7 @@ class LibraryFile(unittest.TestCase):
 
     def test_it_exports_its_entry_point_alone(self):
         self.assertEqual(self.symbols(support.PLUGIN, "--defined-only"), {"ggml_backend_init"})
-        self.assertIn("mock_set_version", self.symbols(MOCK_GGML, "--defined-only"))
+        self.assertIn("ggml_version", self.symbols(LATER_HOST, "--defined-only"))
 
     def test_it_needs_only_the_c_library(self):
         self.assertEqual(self.beyond_libc(support.PLUGIN), [])
@@ -160,10 +160,8 @@ class LibraryFile(unittest.TestCase):
 # Loads libraries as a Python host does, then asks the plugin for its registry twice.
 LOADER = """
 import ctypes, sys
-plugin, version, scope, *libraries = sys.argv[1:]
+plugin, scope, *libraries = sys.argv[1:]
 loaded = [ctypes.CDLL(path, getattr(ctypes, scope)) for path in libraries]
-if version:
-    loaded[0].mock_set_version(version.encode())
 init = ctypes.CDLL(plugin).ggml_backend_init
 init.restype = ctypes.c_void_p
 registry = init()
@@ -175,33 +173,29 @@ class Hosts(unittest.TestCase):
     def setUp(self):
         self.ggml = next(support.HOST.glob("*/libggml-base.so"))
 
-    def load(self, libraries, version="", scope="RTLD_GLOBAL"):
-        command = [sys.executable, "-c", LOADER, support.PLUGIN, version, scope, *libraries]
+    def load(self, libraries, scope="RTLD_GLOBAL"):
+        command = [sys.executable, "-c", LOADER, support.PLUGIN, scope, *libraries]
         result = support.succeed(command, ON_REFERENCE)
         return result.stdout.strip(), "\n".join(messages(result, "error"))
 
     def test_ggml_is_found_however_it_was_loaded(self):
         for scope in ("RTLD_GLOBAL", "RTLD_LOCAL"):
-            self.assertEqual(self.load([self.ggml], scope=scope), ("accepted", ""), scope)
+            for ggml in (self.ggml, support.newest_host() / "lib" / "libggml-base.so"):
+                self.assertEqual(self.load([ggml], scope=scope), ("accepted", ""), scope)
 
     def test_a_process_without_ggml_is_refused(self):
         outcome, error = self.load([])
         self.assertEqual(outcome, "refused")
         self.assertIn("no ggml", error)
 
-    def test_an_unknown_version_is_refused(self):
-        for version in ("0.9.11", "0.12.0", "0.27.2-dev"):
-            self.assertEqual(self.load([MOCK_GGML, self.ggml], version), ("accepted", ""), version)
-        for version in ("0.9.10", "0.9", "0.28.0", "0.-1.2000", "1.12.0", "nightly"):
-            with self.subTest(version):
-                outcome, error = self.load([MOCK_GGML, self.ggml], version)
-                self.assertEqual(outcome, "refused")
-                self.assertIn(f"unknown host: ggml {version}", error)
-
     def test_a_missing_function_is_named(self):
-        outcome, error = self.load([MOCK_GGML], "0.12.0")
-        self.assertEqual(outcome, "refused")
-        self.assertRegex(error, r"unknown host: ggml 0\.12\.0 without ggml_\w+")
+        lacking = support.scratch(self) / "libggml-base.so"
+        whole = (support.newest_host() / "lib" / lacking.name).read_bytes()
+        for name, version in (("ggml_version", "of unknown version"), ("ggml_set_abort_callback", "1.0.0")):
+            lacking.write_bytes(whole.replace(f"{name}\0".encode(), f"{name[:-1]}_\0".encode()))
+            outcome, error = self.load([lacking])
+            self.assertEqual(outcome, "refused")
+            self.assertIn(f"unknown host: ggml {version}: it has no function {name}.", error)
 
 
 class Announcement(unittest.TestCase):

@@ -19,7 +19,7 @@ except lockstep_llama.LockstepError as error:
 
 class Loader(unittest.TestCase):
     def setUp(self):
-        self.packages = support.other_hosts("llama_cpp/llama.py")[0]
+        self.packages = support.newest_host()
         self.model = support.tiny_model("8b", "q4_k_m")
 
     def python(self, *words, **env):
