@@ -3,12 +3,12 @@
 import json
 import re
 import shutil
-import sys
 import unittest
 
 import support
 
-REFERENCE = {"LOCKSTEP_DEVICE": "reference"}  # exactly one device, whatever the machine
+from launching import QUIET, run, write_echo
+
 DEFAULTS = {
     "LLAMA_ARG_DEVICE": "LOCKSTEP0",
     "LLAMA_ARG_N_GPU_LAYERS": "all",
@@ -17,34 +17,16 @@ DEFAULTS = {
     "LLAMA_ARG_FIT": "off",
     "GGML_DISABLE_VULKAN": "1",
 }
-ECHO = f"""#!{sys.executable}
-import json, os, sys
-print(json.dumps([sys.argv[1:], dict(os.environ)]))
-sys.exit(7)
-"""
-
-
-def run(*words, **env):
-    return support.run([support.LOCKSTEP, "run", "--host", support.HOST, *words], {**REFERENCE, **env})
-
-
-def write_echo(path):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(ECHO)
-    path.chmod(0o755)
-    return path
 
 
 class Handover(unittest.TestCase):
     def handed(self, tool, *words, flags=(), **env):
-        env = {"GGML_DISABLE_VULKAN": None, **env}
+        env = {"GGML_DISABLE_VULKAN": None, "LLAMA_ARG_MODEL": "absent.gguf", **env}
         unset = [word for name, value in env.items() if value is None for word in ("-u", name)]
         command = ["env", *unset, support.LOCKSTEP, "run", "--host", support.HOST, *flags, "--"]
-        result = support.run(
-            [*command, write_echo(support.scratch(self) / tool), *words], {**REFERENCE, **env}
-        )
+        result = support.run([*command, write_echo(support.scratch(self) / tool), *words], {**QUIET, **env})
         self.assertEqual(result.returncode, 7, result.stderr)
-        arguments, variables = json.loads(result.stdout)
+        arguments, variables, _ = json.loads(result.stdout)
         self.assertEqual(variables["GGML_BACKEND_PATH"], str(support.PLUGIN.resolve()))
         self.assertNotIn("LOCKSTEP_LOG", variables)
         self.stderr = result.stderr
@@ -94,7 +76,7 @@ class Handover(unittest.TestCase):
             "-cmoe",
         ]
         self.handed("llama-server", *words, flags=["--probe", "--quick"], LLAMA_ARG_MODEL=model)
-        self.assertIn("PASS: 17 of 17", self.stderr)
+        self.assertIn("PASS: 18 of 18", self.stderr)
         self.assertIn("does not cover --control-vector", self.stderr)
         self.assertRegex(self.stderr, r"adapter .*lora16.*\nsettings .*GPU layers 9, experts in host memory")
         result = run("--probe", "--quick", "echo", "-m", model, "-dev", "none", "-fa", "off", "-ctk", "q8_0")
@@ -169,7 +151,7 @@ class Handover(unittest.TestCase):
             (["--plugin", bench, "echo"], "could not load the plugin"),
             (["--probe", "echo", "-hf", "a/b"], "needs a local model"),
             (["--probe", "echo", "-m", "absent.gguf"], "absent.gguf: No such file"),
-            (["--probe", bench, "-m", "a", "-m", "b"], "several values for -m"),
+            (["--probe", bench, "-m", model, "-m", model], "several values for -m"),
         ):
             with self.subTest(cause):
                 result = run(*words)

@@ -1,7 +1,5 @@
 #include "tools/cli/caveats.h"
 
-#include "env/log.h"
-#include "tools/cli/tool.h"
 #include "tools/cli/util.h"
 
 enum { MOST_SETTINGS = 4 };
@@ -12,6 +10,7 @@ struct caveat {
         const char *harmless; /* the values that do not bring the caveat about */
     } causes[MOST_SETTINGS];
     const char *only_tool; /* or NULL */
+    bool only_strict;
     const char *text;
 };
 
@@ -36,18 +35,25 @@ static const struct caveat caveats[] = {
              "depend on the batch. Leave it out."},
     {.causes = {{{TOOL_DRAFT_FILE}, ""},
                 {{TOOL_DRAFT_REPOSITORY}, ""},
-                {{"--spec-type", "LLAMA_ARG_SPEC_TYPE", NULL}, "none"},
-                {{"--spec-default", NULL, ""}, TOOL_OFF}},
+                {{TOOL_DRAFT_TYPES}, "none"},
+                {{TOOL_DRAFT_DEFAULT}, TOOL_OFF}},
      .only_tool = "llama-server",
      .text = "under speculation llama-server returns the same tokens, but placeholders for their "
              "probabilities. Turn it off, or get them from lockstep score."},
     {.causes = {{{"-bs --backend-sampling", "LLAMA_ARG_BACKEND_SAMPLING", ""}, TOOL_OFF}},
      .text = "with --backend-sampling a seed draws other tokens than without it. Keep the flag the same in "
              "runs that must agree."},
+    {.causes = {{{"-sm --split-mode", "LLAMA_ARG_SPLIT_MODE", NULL}, "none layer"}},
+     .only_strict = true,
+     .text = "a --split-mode of row or tensor is outside the guarantee. Use --split-mode layer."},
+    {.causes = {{{"-mm --mmproj", "LLAMA_ARG_MMPROJ", NULL}, ""},
+                {{"-mmu --mmproj-url", "LLAMA_ARG_MMPROJ_URL", NULL}, ""}},
+     .only_strict = true,
+     .text = "--mmproj adds an encoder whose ops run cannot check. Leave it out."},
 };
 
-static bool applies(const struct caveat *caveat, char *const *tool) {
-    if (caveat->only_tool && !tool_is(tool, caveat->only_tool)) {
+static bool applies(const struct caveat *caveat, const struct tool *tool) {
+    if (caveat->only_tool && !tool_may_be(tool, caveat->only_tool)) {
         return false;
     }
     for (int i = 0; i < MOST_SETTINGS && caveat->causes[i].harmless; i++) {
@@ -59,10 +65,12 @@ static bool applies(const struct caveat *caveat, char *const *tool) {
     return false;
 }
 
-void caveats_warn(char *const *tool) {
-    for (int i = 0; i < COUNT(caveats); i++) {
-        if (applies(&caveats[i], tool)) {
-            ls_log(LS_LOG_WARN, "%s", caveats[i].text);
+void caveats_warn(const struct tool *tool, bool is_strict) {
+    const struct tool router = {.name = tool->name, .words = tool->words};
+    for (const struct caveat *caveat = caveats; caveat < caveats + COUNT(caveats); caveat++) {
+        const bool is_told = tool->preset && applies(caveat, &router);
+        if ((is_strict || !caveat->only_strict) && !is_told && applies(caveat, tool)) {
+            tool_log(tool, LS_LOG_WARN, "%s", caveat->text);
         }
     }
 }

@@ -1,8 +1,11 @@
-/* The tools' settings under which llama.cpp itself steps outside the contract. */
+/* The settings by which a user takes llama.cpp outside the guarantee. */
 #ifndef LS_CLI_CAVEATS_H
 #define LS_CLI_CAVEATS_H
 
-/* One warning for each that the tool will run with: the cause and the remedy. The host must be open. */
-void caveats_warn(char *const *tool);
+#include "tools/cli/choices.h"
+
+/* One warning for each that the tool will run with: the cause and the remedy. A routed model is not warned of what
+ * the router's own flags and variables choose. Strictness adds those that the plugin would tell of only later. */
+void caveats_warn(const struct tool *tool, bool is_strict);
 
 #endif

@@ -95,12 +95,17 @@ static bool find_tool_in(const char *host, const char *name, char path[PATH_MAX]
     return false;
 }
 
+bool locate_program(const char *name, char path[PATH_MAX]) {
+    return strchr(name, '/') ? snprintf(path, PATH_MAX, "%s", name) < PATH_MAX && is_file(path, X_OK)
+                             : find_on_path(name, path);
+}
+
 void locate_tool(const struct options *options, char path[PATH_MAX]) {
     const char *name = options->tool[0];
     const char *host = named_host(options);
     char local[PATH_MAX];
     if (strchr(name, '/')) {
-        if (snprintf(path, PATH_MAX, "%s", name) >= PATH_MAX || !is_file(path, X_OK)) {
+        if (!locate_program(name, path)) {
             fail("cannot run %s: %s", name, access(name, F_OK) ? strerror(errno) : "not an executable file");
         }
     } else if (host) {
@@ -124,9 +129,9 @@ static bool find_library_in(const char *host, char path[PATH_MAX]) {
     return false;
 }
 
-static bool find_library_of(const char *program, char path[PATH_MAX]) {
+bool locate_library_beside(const char *file, char path[PATH_MAX]) {
     char folder[PATH_MAX];
-    if (!realpath(program, folder)) {
+    if (!realpath(file, folder)) {
         return false;
     }
     path_to_parent(folder);
@@ -137,6 +142,9 @@ void locate_library(const struct options *options, char path[PATH_MAX]) {
     static const char shared[] = "llama.cpp must be built with shared libraries";
     const char *host = named_host(options);
     char place[PATH_MAX];
+    if (host && strstr(basename(host), "libllama.so") && realpath(host, path)) {
+        return;
+    }
     if (host) {
         if (!find_library_in(host, path)) {
             fail("%s names %s, which holds no libllama.so: %s", options->host ? "--host" : "LOCKSTEP_HOST", host,
@@ -146,11 +154,11 @@ void locate_library(const struct options *options, char path[PATH_MAX]) {
     }
     if (options->tool) {
         locate_tool(options, place);
-        if (find_library_of(place, path)) {
+        if (locate_library_beside(place, path)) {
             return;
         }
     }
-    if (find_on_path("llama-server", place) && find_library_of(place, path)) {
+    if (find_on_path("llama-server", place) && locate_library_beside(place, path)) {
         return;
     }
     if (!nearby_host(place) || !find_library_in(place, path)) {

@@ -1,92 +1,173 @@
 #include "tools/cli/run.h"
 
-#include "env/log.h"
 #include "tools/cli/caveats.h"
 #include "tools/cli/child.h"
-#include "tools/cli/host.h"
+#include "tools/cli/command.h"
+#include "tools/cli/examine.h"
+#include "tools/cli/faults.h"
 #include "tools/cli/locate.h"
 #include "tools/cli/model.h"
-#include "tools/cli/probe.h"
+#include "tools/cli/router.h"
 #include "tools/cli/tool.h"
 #include "tools/cli/util.h"
 
+#include <dlfcn.h>
 #include <errno.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 #include <unistd.h>
 
-static int check(const struct options *options, int names_out) {
+struct run {
+    struct options options;
+    struct command_line command;
+    /* What the check finds. */
+    char devices[DEVICE_NAMES_SIZE];
+    int numerics_version;
+    char ggml_version[64];
+    char ggml_library[PATH_MAX];
+};
+
+static int check(void *data) {
+    struct run *run = data;
     /* The tool loads the plugin again and repeats all that it says, so here it gives errors alone.
      * This program's own level was read before the fork and stays as it was. */
     setenv("LOCKSTEP_LOG", "error", 1);
-    dup2(STDERR_FILENO, STDOUT_FILENO); /* stdout is the tool's */
     struct devices devices;
-    host_open(options);
+    command_open_host(&run->command, &run->options);
     host_select(NULL, &devices);
-    if (write(names_out, devices.names, strlen(devices.names)) < 0) {
-        fail("cannot report the devices: %s", strerror(errno));
+    tool_check_models(&run->command.tool);
+    void *version = dlsym(RTLD_DEFAULT, "ggml_version");
+    Dl_info library;
+    if (!version || !dladdr(version, &library)) {
+        fail("the host's ggml does not tell its version");
     }
-    tool_check_models(options->tool);
-    caveats_warn(options->tool);
-    if (!options->probe) {
-        return STATUS_EQUAL;
-    }
-    if (options->devices && strcmp(options->devices, "auto") != 0) {
-        host_select(strcmp(options->devices, "none") == 0 ? "CPU" : options->devices, &devices);
-    }
-    return probe_model(options, &devices);
+    memcpy(run->devices, devices.names, sizeof run->devices);
+    run->numerics_version = devices.numerics_version;
+    snprintf(run->ggml_version, sizeof run->ggml_version, "%s", ((const char *(*)(void))version)());
+    snprintf(run->ggml_library, sizeof run->ggml_library, "%s", library.dli_fname);
+    return STATUS_EQUAL;
 }
 
-static void export_plugin(const struct options *options) {
+static _Noreturn void refuse(const struct run *run, int status, const char *reason) {
+    ls_log(LS_LOG_ERROR, "%s was not started%s", run->options.tool[0], reason);
+    exit(status);
+}
+
+static void check_devices(struct run *run) {
+    const bool demands_gpu = run->options.strict && ls_knobs()->device == LS_DEVICE_AUTO;
+    if (demands_gpu) {
+        setenv("LOCKSTEP_DEVICE", "cuda", 1);
+    }
+    if (child_report_crash(child_call(check, run, sizeof *run, NULL)) != STATUS_EQUAL) {
+        ls_knobs_warn(); /* the tool will not, and a bad knob may be the cause */
+        refuse(run, STATUS_ERROR,
+               demands_gpu ? ". --strict needs a GPU, unless LOCKSTEP_DEVICE=reference is set." : "");
+    }
+    /* The plugin would tell of this only once the host asks it to compute with weights in host memory. */
+    if (run->options.strict && !ls_knobs()->offload) {
+        tool_log(&run->command.tool, LS_LOG_WARN,
+                 "LOCKSTEP_OFFLOAD is off, so the host's CPU may compute with weights. Unset it.");
+    }
+}
+
+static void export_plugin(const struct run *run) {
     char plugin[PATH_MAX];
     char earlier[PATH_MAX];
     const char *inherited = ls_env_foreign("GGML_BACKEND_PATH");
-    locate_plugin(options, plugin);
+    locate_plugin(&run->options, plugin);
     if (inherited && !(realpath(inherited, earlier) && strcmp(earlier, plugin) == 0)) {
-        ls_log(LS_LOG_WARN, "GGML_BACKEND_PATH holds one library, so %s replaces %s", plugin, inherited);
+        tool_log(&run->command.tool, LS_LOG_WARN, "GGML_BACKEND_PATH holds one library, so %s replaces %s", plugin,
+                 inherited);
     }
     setenv("GGML_BACKEND_PATH", plugin, 1);
 }
 
-static void warn_of_foreign_device(const char *chosen, const char *names) {
-    while (chosen && *chosen) {
-        const int length = (int)strcspn(chosen, ",");
-        if (strncasecmp(chosen, "LOCKSTEP", strlen("LOCKSTEP")) != 0) {
-            ls_log(LS_LOG_WARN,
-                   "a device asked for, %.*s, is not Lockstep's, so logits may depend on the batch. Choose "
-                   "from %s.",
-                   length, chosen, names);
-            return;
-        }
-        chosen += length + (chosen[length] == ',');
+/* Gives a tool, or a model of a router, its cures, its warnings and its tags. */
+static void prepare(const struct run *run, const struct tool *tool, struct source model) {
+    const struct launch launch = {.tool = tool,
+                                  .ggml_version = run->ggml_version,
+                                  .model = traits_of(model, run->ggml_library),
+                                  .draft = traits_of(source_of_draft(tool), run->ggml_library)};
+    faults_cure(&launch);
+    caveats_warn(tool, run->options.strict);
+    if (launch.model.graph_warning) {
+        tool_log(tool, LS_LOG_WARN, "%s", launch.model.graph_warning);
+    }
+    char *chosen = tool_chosen_devices(tool);
+    if (!tool_warn_of_foreign_device(tool, chosen, run->devices) && run->numerics_version) {
+        tool_add_tags(tool, run->numerics_version);
+    }
+    if (tool->preset) {
+        tool_apply_defaults(tool, chosen ? chosen : run->devices);
     }
 }
 
-int run_tool(const struct options *options) {
-    char program[PATH_MAX];
-    char names[DEVICE_NAMES_SIZE];
-    struct options checked = *options;
-    char *chosen = tool_chosen_devices(options->tool);
-    checked.devices = chosen;
-    ls_knobs();
-    locate_tool(options, program);
-    if (options->probe) {
-        tool_describe_for_probe(options->tool, &checked);
-        model_check_files(&checked);
+static void stop_if_warned(const struct run *run) {
+    if (run->options.strict && tool_warning_count() > 0) {
+        refuse(run, STATUS_ERROR, ", because --strict allows no warning");
     }
-    const int status = child_check_devices(check, &checked, names, sizeof names);
+}
+
+static void examine(const struct run *run, const struct tool *tool) {
+    struct options options = run->options;
+    if (!options.strict && !options.probe) {
+        return;
+    }
+    stop_if_warned(run);
+    tool_describe(tool, &options);
+    model_check_files(&options);
+    if (options.strict) {
+        examine_strictly(&run->command, tool, &options);
+        stop_if_warned(run);
+    }
+    const int status = options.probe ? examine_by_probe(&run->command, &options) : STATUS_EQUAL;
     if (status != STATUS_EQUAL) {
-        ls_knobs_warn(); /* the tool will not, and a bad knob may be the cause */
-        ls_log(LS_LOG_ERROR, "%s was not started%s", options->tool[0],
-               status == STATUS_DIFFERENT ? ", because the probe found a mismatch" : "");
-        free(chosen);
-        return status;
+        refuse(run, status, status == STATUS_DIFFERENT ? ", because the probe found a mismatch" : "");
     }
-    warn_of_foreign_device(chosen, names);
-    export_plugin(options);
+}
+
+static void prepare_router(const struct run *run) {
+    const struct tool *tool = &run->command.tool;
+    const struct router router = router_read(tool, run->command.program);
+    caveats_warn(tool, run->options.strict);
+    prepare(run, &router.any_model, (struct source){.kind = SOURCE_REMOTE});
+    for (int i = 0; i < router.count; i++) {
+        prepare(run, &router.models[i], source_of_model(&router.models[i]));
+        faults_undo_inherited(&router.models[i], &router.any_model);
+    }
+    for (int i = 0; i < router.count; i++) {
+        examine(run, &router.models[i]);
+    }
+    if (router.count == 0) {
+        examine(run, tool);
+    }
+    router_hand_over(&router, tool);
+}
+
+static void prepare_tool(const struct run *run) {
+    const struct tool *tool = &run->command.tool;
+    struct source model = source_of_model(tool);
+    const bool is_visible = run->command.program && tool->name;
+    /* To a script or a wrapper -m may mean anything, as it does to Python. */
+    const bool has_model = model.kind != SOURCE_NONE && (tool->name || !model.path || access(model.path, F_OK) == 0);
+    if (!has_model && tool_may_be(tool, "llama-server") && (is_visible || router_has_models(tool))) {
+        prepare_router(run);
+        return;
+    }
+    prepare(run, tool, has_model || is_visible ? model : (struct source){.kind = SOURCE_REMOTE});
+    examine(run, tool);
+}
+
+int run_tool(const struct options *options) {
+    ls_knobs();
+    struct run run = {.options = *options, .command = command_read(options)};
+    const char *chosen = tool_chosen_devices(&run.command.tool);
+    run.options.devices = chosen;
+    check_devices(&run);
+    export_plugin(&run);
     host_disable_vulkan(chosen);
-    execv(program, tool_apply_defaults(options->tool, chosen ? chosen : names));
-    fail("cannot run %s: %s", program, strerror(errno));
+    prepare_tool(&run);
+    tool_apply_defaults(&run.command.tool, chosen ? chosen : run.devices);
+    execv(run.command.path, run.command.words);
+    fail("cannot run %s: %s", run.command.path, strerror(errno));
 }

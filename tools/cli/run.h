@@ -4,7 +4,7 @@
 
 #include "tools/cli/options.h"
 
-/* Becomes the tool. Returns an exit status only if it refuses to. */
+/* Becomes the tool, or ends the process with the reason why not. */
 int run_tool(const struct options *options);
 
 #endif
