@@ -5,9 +5,13 @@
 
 #include <string.h>
 
+#define LS_MIXED_TOKEN_SHIFTS                                                                                          \
+    "llama.cpp mixes up the token shifts of this RWKV model's sequences when they share a batch, so its logits "       \
+    "depend on the batch and can be wrong. Use --parallel 1."
+
 static const struct ls_varying_graph {
     const char *architecture; /* as in the model's metadata */
-    const char *node;         /* how the name of a node starts that only this graph has, at any number of tokens */
+    const char *node;         /* part of the name of a node or weight that no other model has */
     const char *warning;
 } ls_varying_graphs[] = {
     {"minimax-01", "diag_decay-",
@@ -16,14 +20,19 @@ static const struct ls_varying_graph {
     {"minimax-m3", "msa_bs-",
      "llama.cpp gives MiniMax-M3 dense attention in place of sparse when several sequences share one cache, so this "
      "model's logits depend on that. Use --no-kv-unified in all runs that must agree."},
+    {"arwkv7", "(copy of attn_norm-0 (view) (view))", LS_MIXED_TOKEN_SHIFTS},
+    {"rwkv6qwen2", "(copy of attn_norm-0 (view) (view))", LS_MIXED_TOKEN_SHIFTS},
+    {"cogvlm", ".vis_attn_qkv.",
+     "llama.cpp returns CogVLM's logits for the wrong tokens unless a batch asks for all of them, so they depend on "
+     "the batch. They are right only with --ubatch-size 1."},
 };
 
 enum { LS_VARYING_GRAPHS = sizeof ls_varying_graphs / sizeof ls_varying_graphs[0] };
 
-/* The warning for the graph that has a node of this name, or NULL. */
+/* The warning for the model that has a node or weight of this name, or NULL. */
 static inline const char *ls_warning_for_node(const char *name) {
     for (int i = 0; i < LS_VARYING_GRAPHS; i++) {
-        if (strncmp(name, ls_varying_graphs[i].node, strlen(ls_varying_graphs[i].node)) == 0) {
+        if (strstr(name, ls_varying_graphs[i].node)) {
             return ls_varying_graphs[i].warning;
         }
     }

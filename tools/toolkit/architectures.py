@@ -22,7 +22,7 @@ from toolkit.layers import (
 )
 from toolkit.parts import Constants, Matrix, NoisyIdentity, Part, RowStarts, matrix, vector
 from toolkit.quants import Quant
-from toolkit.shapes import CONVOLUTION_WIDTH, Shape
+from toolkit.shapes import CONVOLUTION_WIDTH, RWKV_RANK, Shape
 from toolkit.vocabulary import QUIET_TOKENS
 
 LOGIT_GAIN = 3.0
@@ -190,6 +190,36 @@ def _minimax_m3(layer: Layer) -> Iterator[Part]:
     yield from biased_experts(layer)
 
 
+def _arwkv7(layer: Layer) -> Iterator[Part]:
+    width, rank = layer.shape.width, RWKV_RANK
+    yield layer.norm("attn_norm")
+    yield layer.vector("time_mix_lerp_fused.weight", width, 1, 1, 6, mean=0.5)
+    for name in ("receptance", "key", "value", "output"):
+        yield layer.matrix(f"time_mix_{name}", width, width)
+    for name in "wavg":
+        yield layer.matrix(f"time_mix_{name}1", width, rank)
+        yield layer.matrix(f"time_mix_{name}2", rank, width)
+    for name in ("w0", "a0", "v0", "k_k", "k_a", "r_k"):
+        yield layer.vector(f"time_mix_{name}.weight", width, mean=0.25)
+    yield layer.norm("time_mix_ln")
+    yield layer.bias("time_mix_ln", width)
+    yield layer.norm("ffn_norm")
+    yield from gated_ffn(layer, "", layer.shape.ffn)
+
+
+def _cogvlm(layer: Layer) -> Iterator[Part]:
+    """Image tokens have weights of their own."""
+    width, size = layer.shape.width, layer.shape.ffn
+    yield layer.norm("attn_norm")
+    yield layer.norm("ffn_norm")
+    for attending, feeding in (("attn", "ffn"), ("vis_attn", "vis")):
+        yield layer.matrix(f"{attending}_qkv", width, 3 * width, gain=QUERY_KEY_GAIN)
+        yield layer.matrix(f"{attending}_output", width, width)
+        yield layer.matrix(f"{feeding}_gate", width, size)
+        yield layer.matrix(f"{feeding}_up", width, size)
+        yield layer.matrix(f"{feeding}_down", size, width)
+
+
 def _bert(layer: Layer) -> Iterator[Part]:
     shape = layer.shape
     yield from attention(layer, gain=0.5)
@@ -221,6 +251,8 @@ LAYERS: dict[str, Callable[[Layer], Iterator[Part]]] = {
     **dict.fromkeys(("deepseek4", "deepseek41"), deepseek.compressed_layer),
     "minimax-01": _minimax_01,
     "minimax-m3": _minimax_m3,
+    "arwkv7": _arwkv7,
+    "cogvlm": _cogvlm,
     "bert": _bert,
 }
 

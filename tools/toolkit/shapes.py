@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from toolkit import gguf
 
 CONVOLUTION_WIDTH = 4
+RWKV_RANK = 32
 STREAMS = 4  # of the residual, in a model with hyper-connections
 # The last layer of each period has full attention. The windows' periods are llama.cpp's own.
 PERIODS = {"gemma3": 6, "gpt-oss": 2, "minimax-01": 2}
@@ -15,6 +16,14 @@ Keys = dict[str, gguf.Value]
 
 FIXED_KEYS: dict[str, Keys] = {
     "bert": {"attention.causal": False, "pooling_type": 1},  # the mean
+    "arwkv7": {
+        "wkv.head_size": 64,
+        "token_shift_count": 1,
+        **{
+            f"attention.{name}_lora_rank": RWKV_RANK
+            for name in ("decay", "iclr", "gate", "value_residual_mix")
+        },
+    },
     "minimax-01": {"full_attention_interval": PERIODS["minimax-01"], "residual_scale": 1.0},
     "minimax-m3": {"expert_shared_count": 1, "expert_gating_func": 2, "rope.dimension_count": 64},
 }
@@ -204,6 +213,7 @@ class Shape:
     indexer: Indexer | None = None
     compression: Compression | None = None
     needs_newest_host: bool = False  # llama-cpp-python 0.3.38 loads every shape, and build 9222 the others
+    varies: bool = False  # llama.cpp's graph for it depends on the batch or the cache, so it fails the probe
 
     @property
     def period(self) -> int:
@@ -303,22 +313,23 @@ SHAPES = {
                              yarn=16, indexer=Indexer(8), compression=Compression((2, 1)),
                              needs_newest_host=True),
     "tiny-minimax-01": Shape("minimax-01", 2, 128, 128, 2, 1, 64, 512, experts=4, experts_used=2,
-                             needs_newest_host=True),
+                             needs_newest_host=True, varies=True),
     "tiny-minimax-m3": Shape("minimax-m3", 2, 128, 128, 4, 2, 128, 512, experts=4, experts_used=2,
-                             indexer=Indexer(3, block=4), needs_newest_host=True),
+                             indexer=Indexer(3, block=4), needs_newest_host=True, varies=True),
+    "tiny-arwkv7": Shape("arwkv7", 2, 128, 128, 2, 2, 64, 512, varies=True),
+    "tiny-cogvlm": Shape("cogvlm", 2, 128, 128, 2, 2, 64, 512, varies=True),
     "tiny-bert": Shape("bert", 2, 128, 256, 4, 4, 32, 512, context=512),
 }
 # fmt: on
 
 
 def tiny_decoders(newest_host: bool) -> list[str]:
-    """The tiny shapes that write text in build 9222, or in the newest host."""
+    """The tiny shapes that pass the probe in the newest host, or in build 9222."""
     return [
         name
         for name, shape in SHAPES.items()
-        if name.startswith("tiny-")
-        and shape.architecture != "bert"
-        and (newest_host or not shape.needs_newest_host)
+        if name.startswith("tiny-") and shape.architecture != "bert" and not shape.varies
+        if newest_host or not shape.needs_newest_host
     ]
 
 
