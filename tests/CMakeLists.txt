@@ -58,12 +58,14 @@ if(LOCKSTEP_HOST_llama AND LOCKSTEP_HOST_ggml) # the other programs run on ggml 
 endif()
 
 # These are made of the command's parts. tools/bench runs the last.
-add_executable(lockstep-history cli/history.c)
-add_executable(lockstep-cycles cli/cycles.c)
-add_executable(lockstep-drafts bench/drafts.c)
-foreach(program history cycles drafts)
-    target_link_libraries(lockstep-${program} PRIVATE lockstep-cli)
-endforeach()
+if(LOCKSTEP_COMMAND)
+    add_executable(lockstep-history cli/history.c)
+    add_executable(lockstep-cycles cli/cycles.c)
+    add_executable(lockstep-drafts bench/drafts.c)
+    foreach(program history cycles drafts)
+        target_link_libraries(lockstep-${program} PRIVATE lockstep-cli)
+    endforeach()
+endif()
 
 # Libraries that a test loads.
 add_library(lockstep-later-host SHARED hosts/later_host.c)

@@ -64,9 +64,11 @@ def hashes(arguments: Sequence[object], env: Mapping[str, object]) -> list[str]:
     return lines
 
 
-def errors_on_cpu(ops: str, cases: str) -> tuple[dict[str, float], str]:
+def errors_on_cpu(ops: str, cases: str, in_newest_host: bool = False) -> tuple[dict[str, float], str]:
     """Each op's NMSE on ggml's CPU backend, and the output. An op of which no case ran is left out."""
-    output = support.run([OPS, "--plugin", CPU_BACKEND, "--op", ops, "--case", cases]).stdout
+    program = newest("lockstep-ops") if in_newest_host else OPS
+    backend = support.newest_host() / "lib/libggml-cpu.so" if in_newest_host else CPU_BACKEND
+    output = support.run([program, "--plugin", backend, "--op", ops, "--case", cases]).stdout
     errors = {}
     for op, count, error, rest in re.findall(r"^(\w+) +\d+ of +(\d+) .* NMSE to ([^,\s]+)(.*)", output, re.M):
         if sum(map(int, re.findall(r"(\d+) failed (?:support|run)", rest))) < int(count):

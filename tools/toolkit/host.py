@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
+from toolkit import conda
 from toolkit.errors import ToolError, note
 from toolkit.files import locked
 from toolkit.process import capture, describe
@@ -21,7 +22,6 @@ LOCAL_MODELS = ROOT / ".local" / "models"
 PACKAGE = "llama.cpp=9222"
 NEWEST_HOST = ROOT / ".local" / "newest"
 NEWEST_VERSION = "0.3.38"  # of llama-cpp-python
-INSTALLERS = ("micromamba", "mamba", "conda")
 MARKER = "llama-completion"
 DEVICE = "LOCKSTEP0"
 REFERENCE = "Lockstep reference"
@@ -77,49 +77,30 @@ def find_host(given: Path | None) -> Path:
 
 
 def _install() -> Path:
-    # A conda prefix cannot be moved into place, so a stamp tells a whole one from an interrupted one.
-    stamp = LOCAL_HOST / ".installed"
-    with locked(LOCAL_HOST.parent):
-        if stamp.is_file() and stamp.read_text() == PACKAGE:
-            return LOCAL_HOST
-        installer = next(filter(None, map(shutil.which, INSTALLERS)), None)
-        if installer is None:
-            raise ToolError(
-                "llama.cpp is needed, and there is no micromamba, mamba or conda to install it with.\n"
-                "Install one of them (https://mamba.readthedocs.io) and run this again, or name your own\n"
-                "llama.cpp with --host PREFIX or LOCKSTEP_HOST."
-            )
-        note(f"Installing conda-forge's {PACKAGE} in {LOCAL_HOST}")
-        verb = "install" if (LOCAL_HOST / "conda-meta" / "history").is_file() else "create"
-        channel = ["--override-channels", "-c", "conda-forge"]
-        # Where there is a driver the solver would take the CUDA build, gigabytes that the plugin replaces.
-        capture(
-            [installer, verb, "-y", "-q", "-p", LOCAL_HOST, *channel, PACKAGE],
-            {**os.environ, "CONDA_OVERRIDE_CUDA": ""},
-        )
-        program(LOCAL_HOST, MARKER)
-        stamp.write_text(PACKAGE)
+    conda.install(LOCAL_HOST, [PACKAGE], "name your own llama.cpp with --host PREFIX or LOCKSTEP_HOST")
+    program(LOCAL_HOST, MARKER)
     return LOCAL_HOST
 
 
 def newest_host() -> Path:
     """The prefix of the newest tested host, llama-cpp-python. On first use pip compiles it, for minutes."""
     package = f"llama-cpp-python=={NEWEST_VERSION}"
-    with locked(NEWEST_HOST.parent):
+    # A lock of its own, so that the other host and the models can be installed meanwhile.
+    with locked(NEWEST_HOST.with_name("newest.lock")):
         if (NEWEST_HOST / f"llama_cpp_python-{NEWEST_VERSION}.dist-info").is_dir():
             return NEWEST_HOST
         note(f"Compiling {package} for {NEWEST_HOST}, which takes some minutes")
-        # No test needs its multimodal library, or speed from its CPU backend.
-        options = "-DLLAVA_BUILD=OFF -DCMAKE_CXX_FLAGS_RELEASE=-O1"
-        env = {
-            **os.environ,
-            "CMAKE_ARGS": options,
+        options = {
+            "CMAKE_ARGS": "-DLLAVA_BUILD=OFF",
+            "SKBUILD_CMAKE_DEFINE": f"CMAKE_PROJECT_INCLUDE={Path(__file__).with_name('newest_host.cmake')}",
             "CMAKE_BUILD_PARALLEL_LEVEL": str(len(os.sched_getaffinity(0))),
         }
         with tempfile.TemporaryDirectory(dir=NEWEST_HOST.parent) as folder:
             venv, draft = Path(folder, "venv"), Path(folder, "packages")
             capture([sys.executable, "-m", "venv", venv])
-            capture([venv / "bin" / "pip", "install", "--quiet", "--target", draft, package], env)
+            # Without the cache, where this reduced build would stand in for the user's next one.
+            pip = [venv / "bin" / "pip", "install", "--quiet", "--no-cache-dir"]
+            capture([*pip, "--target", draft, package], {**os.environ, **options})
             shutil.rmtree(NEWEST_HOST, ignore_errors=True)
             draft.rename(NEWEST_HOST)
     return NEWEST_HOST
