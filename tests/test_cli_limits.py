@@ -52,12 +52,15 @@ class Limits(unittest.TestCase):
 
     def test_prompts(self):
         record = ["record", self.model, self.receipt, "-f"]
-        for size, cause in (
-            (30_000_000, "too large: the limit is 8 MiB"),
-            (8 << 20, "the prompt has 8388608 bytes: the limit is 4194304 for this model"),
-            (200_000, "a receipt for this model may have 131072"),
+        too_long = "too long: the limit for this model is 131072 tokens"
+        for text, cause in (
+            ("?" * 30_000_000, "too large: the limit is 8 MiB"),
+            ("?" * (8 << 20), too_long),
+            ("</s>\u20ac" * 1_000_000, too_long),
+            # Up to the limit, the whole text is tokenized: BOS, a space and a token for each byte.
+            ("\u20ac" * 43690, "131072 prompt tokens and 128 more .* may have 131072"),
         ):
-            self.file.write_bytes(b"?" * size)
+            self.file.write_bytes(text.encode())
             self.refused(cause, *record, self.file)
         self.refused("too large: the limit is 8 MiB", *record, "-", feed="yes")
         self.refused("too large: the limit is 32 MiB", *record, "-", "--ids", feed="yes 1,")
@@ -67,8 +70,8 @@ class Limits(unittest.TestCase):
 
     def test_a_chat_turn_counts_with_its_template(self):
         model = smollm2("q8_0", layers=4, vocabulary=2048)
-        self.file.write_bytes(b"a" * (32 * 8192))
-        cause = r"the prompt in its chat template has \d+ bytes: the limit is 262144"
+        self.file.write_bytes(b"a" * (8 << 20))
+        cause = "too large with its chat template: the limit is 8 MiB"
         self.refused(cause, "record", model, self.receipt, "--chat", "-f", self.file)
 
     def test_receipts(self):

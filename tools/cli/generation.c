@@ -41,6 +41,11 @@ static void check_token(const struct model *model, const char *kind, int index, 
     }
 }
 
+int generation_most_context(const struct model *model) {
+    const int trained = ls_llama.llama_model_n_ctx_train(model->handle);
+    return trained < RECEIPT_MOST_CONTEXT ? trained : RECEIPT_MOST_CONTEXT;
+}
+
 void generation_check(const struct model *model, const struct receipt *receipt) {
     for (int i = 0; i < receipt->prompt.count; i++) {
         check_token(model, "prompt", i, receipt->prompt.ids[i]);
@@ -48,9 +53,7 @@ void generation_check(const struct model *model, const struct receipt *receipt) 
     for (int i = 0; i < receipt->step_count; i++) {
         check_token(model, "generated", i, receipt->steps[i].token);
     }
-    /* This also bounds the cache that a stranger's receipt can ask for. */
-    const int trained = ls_llama.llama_model_n_ctx_train(model->handle);
-    const int most = trained < RECEIPT_MOST_CONTEXT ? trained : RECEIPT_MOST_CONTEXT;
+    const int most = generation_most_context(model);
     if (receipt->context > most) {
         fail("%d prompt tokens and %d more have a context of %d, and a receipt for this model may have %d",
              receipt->prompt.count, receipt->most_steps, receipt->context, most);

@@ -11,6 +11,9 @@ const char *generation_family(const struct devices *devices);
 /* Fails if any of the model's work leaves the devices. */
 void generation_require_placement(const struct model *model);
 
+/* The longest context of a receipt. It also bounds the cache that a stranger's receipt can ask for. */
+int generation_most_context(const struct model *model);
+
 /* Fails if the receipt's tokens or its length are not the model's. */
 void generation_check(const struct model *model, const struct receipt *receipt);
 

@@ -133,7 +133,7 @@ int record_generation(const struct options *options) {
     receipt.notes = notes_on(options, &devices);
     const struct model model = model_load(options, &devices);
     if (!options->ids) {
-        receipt.prompt = text_to_tokens(&model, prompt, options->chat);
+        receipt.prompt = text_to_tokens(&model, prompt, options->chat, generation_most_context(&model));
     }
     free(prompt);
     receipt.context = context_for(&model, &receipt);

@@ -12,13 +12,21 @@ static void *vocabulary_of(const struct model *model) {
     return ls_llama.llama_vocab_type(vocabulary) ? vocabulary : NULL;
 }
 
-static void check_size(const struct model *model, const char *what, size_t size) {
-    const int trained = ls_llama.llama_model_n_ctx_train(model->handle);
-    const size_t fitting = (size_t)trained * TEXT_MOST_BYTES_A_TOKEN;
-    const size_t most = fitting < TEXT_MOST_BYTES ? fitting : TEXT_MOST_BYTES;
-    if (size > most) {
-        fail("%s has %zu bytes: the limit is %zu for this model, whose context holds %d tokens", what, size, most,
-             trained);
+/* llama.cpp's tokenizer takes about 70 bytes of memory for each of the text's, and time that grows with the square of
+ * the number of special tokens. So a text that is far too long is found out piece by piece. */
+static void check_length(void *vocabulary, const char *text, int length, int most_tokens) {
+    enum { PIECE = 1 << 14, MOST_ADDED_BY_A_CUT = 64 };
+    int count = 0;
+    for (int start = 0, end = PIECE; end < length; start = end, end += PIECE) {
+        while ((text[end] & 0xc0) == 0x80) { /* within a character */
+            end++;
+        }
+        count += -ls_llama.llama_tokenize(vocabulary, text + start, end - start, NULL, 0, false, true);
+        count -= MOST_ADDED_BY_A_CUT;
+        if (count > most_tokens) {
+            fail("the prompt is too long: the limit for this model is %d tokens, and its first %d bytes have more",
+                 most_tokens, end);
+        }
     }
 }
 
@@ -30,20 +38,22 @@ static char *as_users_turn(const struct model *model, const char *text) {
         fail("%s has %s; leave out --chat, and write the turn's special tokens into the prompt", model->options->model,
              template ? "a chat template that libllama does not know" : "no chat template");
     }
-    check_size(model, "the prompt in its chat template", (size_t)size);
+    if (size > TEXT_MOST_BYTES) {
+        fail("the prompt is too large with its chat template: the limit is %d MiB", TEXT_MOST_BYTES >> 20);
+    }
     char *turn = allocate((size_t)size + 1, 1);
     ls_llama.llama_chat_apply_template(template, message, 1, true, turn, size + 1);
     return turn;
 }
 
-struct tokens text_to_tokens(const struct model *model, const char *text, bool chat) {
+struct tokens text_to_tokens(const struct model *model, const char *text, bool chat, int most_tokens) {
     void *vocabulary = vocabulary_of(model);
     if (!vocabulary) {
         fail("%s has no tokenizer; give token ids, with --ids", model->options->model);
     }
-    check_size(model, "the prompt", strlen(text));
     char *whole = chat ? as_users_turn(model, text) : text_of("%s", text);
     const int length = (int)strlen(whole);
+    check_length(vocabulary, whole, length, most_tokens);
     struct tokens tokens = {.count = -ls_llama.llama_tokenize(vocabulary, whole, length, NULL, 0, true, true)};
     if (tokens.count <= 0) {
         fail("the prompt has no tokens");

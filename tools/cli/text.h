@@ -6,8 +6,7 @@
 
 #include <stddef.h>
 
-/* Tokenizing takes up to a hundred times the memory of the text. */
-enum { TEXT_MOST_BYTES = 8 << 20, TEXT_MOST_BYTES_A_TOKEN = 32 };
+enum { TEXT_MOST_BYTES = 8 << 20 };
 
 struct tokens {
     int32_t *ids;
@@ -16,8 +15,8 @@ struct tokens {
 
 /* With the tokens that the model puts around a text, such as BOS, and as a user's turn if `chat` is set.
  * Special tokens are recognised by their names. The text must be UTF-8. The caller frees the ids.
- * Fails if the text is above TEXT_MOST_BYTES, or TEXT_MOST_BYTES_A_TOKEN for each token of the trained context. */
-struct tokens text_to_tokens(const struct model *model, const char *text, bool chat);
+ * Fails early on a text that has far more than `most_tokens`. */
+struct tokens text_to_tokens(const struct model *model, const char *text, bool chat, int most_tokens);
 
 /* Whether the model ends a text with this token. */
 bool text_ends_with(const struct model *model, int32_t token);
