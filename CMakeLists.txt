@@ -32,6 +32,7 @@ target_link_libraries(lockstep-env PUBLIC Threads::Threads)
 
 include(cmake/plugin.cmake)
 add_subdirectory(tools)
+add_subdirectory(tools/timer)
 include(cmake/install.cmake)
 if(LOCKSTEP_TEST_HOST)
     add_subdirectory(tests)

@@ -2,44 +2,38 @@
 
 import json
 import shlex
+import subprocess
 import unittest
 
-from support import BUILD, HOST, LOCKSTEP, MODELS, ROOT, run, scratch, succeed, tiny_model
+from support import BUILD, HOST, LOCKSTEP, MODELS, PLUGIN, ROOT, run, scratch, succeed, tiny_model
 
 from stand_ins import stand_in_gpu, stand_in_program
 
 
 class ScriptedDrafts(unittest.TestCase):
-    def figures(self, tokens, drafts, acceptance, *flags):
-        argv = [
-            BUILD / "lockstep-drafts",
-            tokens,
-            drafts,
-            acceptance,
-            1,
-            "probe",
-            "--host",
-            HOST,
-            "--depth",
-            3,
-        ]
-        return json.loads(succeed([*argv, *flags, tiny_model("1b", "f32", layers=1)]).stdout)
+    def figures(self, backend, request):
+        argv = [BUILD / "lockstep-timer", HOST, backend, PLUGIN, tiny_model("1b", "f32", layers=1), "-1", "0"]
+        requests = f"open 1 3 512 1 1 0 0\ndrafts {request}\n"
+        output = subprocess.check_output(argv, input=requests, text=True, stderr=subprocess.DEVNULL)
+        return json.loads(output.splitlines()[-1])
 
     def test_the_benchmark_takes_drafts_at_the_rate_and_no_logit_changes(self):
-        path, model = scratch(self) / "speeds.json", tiny_model("1b", "f32", layers=1)
+        path = scratch(self) / "speeds.json"
         argv = [ROOT / "tools" / "bench", "--host", HOST, "--build", BUILD, "--peer", "cpu", "--json", path]
-        succeed(
-            [*argv, "--arms", "lockstep", "--rounds", 1, "--repetitions", 1, "--model", model, "speculation"]
-        )
-        facts = json.loads(path.read_text())["processes"][f"{model.name}/speculation"]["lockstep"]
-        self.assertEqual((facts["changed_tokens"], facts["changed_logits"]), (0, 0))
-        self.assertAlmostEqual(facts["tokens_per_step"], sum(0.63**n for n in range(5)), delta=0.01)
+        argv += ["--arms", "lockstep", "--rounds", 1, "--threads", 1]
+        for model in (tiny_model("1b", "f32", layers=1), tiny_model("qwen35", "f32")):
+            succeed([*argv, "--model", model, "speculation"])
+            facts = json.loads(path.read_text())["processes"][f"{model.name}/speculation"]["lockstep"]
+            self.assertEqual((facts["changed_tokens"], facts["changed_logits"]), (0, 0))
+            self.assertAlmostEqual(facts["tokens_per_step"], sum(0.63**n for n in range(5)), delta=0.01)
 
     def test_all_drafts_or_none_are_taken(self):
-        self.assertEqual([self.figures(10, 4, rate)["tokens_per_step"] for rate in (0, 1)], [1, 5])
+        self.assertEqual(
+            [self.figures("plugin", f"10 4 {rate}")["tokens_per_step"] for rate in (0, 100)], [1, 5]
+        )
 
     def test_the_hosts_cpu_is_caught_in_a_wide_block(self):
-        self.assertGreater(self.figures(65, 64, 1, "--device", "CPU")["changed_logits"], 0)
+        self.assertGreater(self.figures("cpu", "65 64 100")["changed_logits"], 0)
 
 
 class DeepDrafts(unittest.TestCase):

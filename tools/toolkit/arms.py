@@ -3,18 +3,40 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from toolkit.build import PLUGIN_NAME
 from toolkit.errors import ToolError
-from toolkit.host import DEVICE, absolute, device_description
-from toolkit.timing import Arm
-from toolkit.works import Work
+from toolkit.host import absolute
+from toolkit.process import clean_environment
+from toolkit.works import MAIN_MODEL, Work
 
-OURS, INVARIANCE_OFF, OFFLOAD_OFF = "lockstep", "invariance-off", "offload-off"
+OURS, INVARIANCE_OFF, OFFLOAD_OFF, OTHER_CARDS = "lockstep", "invariance-off", "offload-off", "other-cards"
 AGAIN = "-again"  # the peer runs twice: its ratio to itself shows how much of any other ratio is noise
+BUILT_IN = {
+    OURS: {},
+    INVARIANCE_OFF: {"BATCH_INVARIANT": "0"},
+    OFFLOAD_OFF: {"LOCKSTEP_OFFLOAD": "0"},
+    OTHER_CARDS: {"LOCKSTEP_TILES": "sm_89"},
+}
+
+
+@dataclass
+class Arm:
+    name: str
+    kind: str  # plugin, peer or cpu
+    library: Path | None = None
+    knobs: Mapping[str, str] = field(default_factory=dict)
+    description: dict[str, str] = field(default_factory=dict)
+    free_bytes: int = 0  # of its device
+    warnings: set[str] = field(default_factory=set)
+
+    def environment(self) -> dict[str, str]:
+        """Also without the variables that would turn the peer's CUDA graphs, fusions or graph reuse off."""
+        kept = clean_environment().items()
+        return {**{k: v for k, v in kept if not k.startswith(("GGML_CUDA_", "LLAMA_"))}, **self.knobs}
 
 
 def add_arm_flags(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +44,7 @@ def add_arm_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--arms",
         metavar="A,B",
-        help=f"only these: stock, stock{AGAIN}, {OURS}, {INVARIANCE_OFF}, {OFFLOAD_OFF}, the first as 1x",
+        help=f"only these, the first as 1x: stock, stock{AGAIN}, {', '.join(BUILT_IN)}",
     )
     parser.add_argument(
         "--arm",
@@ -32,6 +54,9 @@ def add_arm_flags(parser: argparse.ArgumentParser) -> None:
         help="add an arm: another build of the plugin, or other knobs; may be repeated",
     )
     parser.add_argument("--invariance-off", action="store_true", help=f"run {INVARIANCE_OFF} in every row")
+    parser.add_argument(
+        "--other-cards", action="store_true", help=f"run {OTHER_CARDS} in the short rows of {MAIN_MODEL}"
+    )
 
 
 @dataclass(frozen=True)
@@ -39,24 +64,26 @@ class Arms:
     known: dict[str, Arm]
     always: list[str]
     with_controls: bool
+    other_cards: bool
 
     @classmethod
     def chosen(cls, args: argparse.Namespace) -> Arms:
         on_cpu = args.peer == "cpu"
         plugin = args.build / PLUGIN_NAME
-        device = {"LOCKSTEP_DEVICE": "reference" if on_cpu else "cuda"}
+        common = {"LOCKSTEP_DEVICE": "reference" if on_cpu else "cuda"}
+        common.update({"LOCKSTEP_THREADS": str(args.threads)} if args.threads else {})
         peer = "cpu" if on_cpu else "stock"
-        backend = (None, "none") if on_cpu else (absolute(args.peer or ""), "CUDA0")
-        known = {name: Arm(name, *backend) for name in (peer, peer + AGAIN) if args.peer}
-        built_in = [OURS, f"{INVARIANCE_OFF},BATCH_INVARIANT=0", f"{OFFLOAD_OFF},LOCKSTEP_OFFLOAD=0"]
-        for text in (*built_in, *args.arm):
-            (name, _, library), *knobs = (part.partition("=") for part in text.split(","))
+        kind, library = ("cpu", None) if on_cpu else ("peer", absolute(args.peer or ""))
+        known = {name: Arm(name, kind, library) for name in (peer, peer + AGAIN) if args.peer}
+        known.update({name: Arm(name, "plugin", plugin, {**common, **own}) for name, own in BUILT_IN.items()})
+        for text in args.arm:
+            (name, _, path), *knobs = (part.partition("=") for part in text.split(","))
             if not name or not all(knob and value for knob, _, value in knobs):
                 raise ToolError(f"--arm takes NAME[=LIBRARY][,KNOB=VALUE...], not {text!r}")
             if name in known:
                 raise ToolError(f"there is already an arm called {name}")
-            settings = {**device, **{knob: value for knob, _, value in knobs}}
-            known[name] = Arm(name, absolute(library) if library else plugin, DEVICE, settings)
+            settings = {**common, **{knob: value for knob, _, value in knobs}}
+            known[name] = Arm(name, "plugin", absolute(path) if path else plugin, settings)
         always = args.arms.split(",") if args.arms else [peer, OURS]
         always += list(known)[len(known) - len(args.arm) :] + [INVARIANCE_OFF] * args.invariance_off
         for name in always:
@@ -64,26 +91,15 @@ class Arms:
                 raise ToolError(f"the arm {name} needs --peer LIBRARY; --arms can leave it out")
             if name not in known:
                 raise ToolError(f"there is no arm {name!r}; the arms are {', '.join(known)}")
-        return cls(known, list(dict.fromkeys(always)), not args.arms)
+        return cls(known, list(dict.fromkeys(always)), not args.arms, args.other_cards)
 
-    def of(self, work: Work) -> list[Arm]:
-        if not self.with_controls:
-            return [self.known[name] for name in self.always]
-        controls = [self.always[0] + AGAIN, INVARIANCE_OFF]
-        if work.in_host_memory:
-            controls = [OFFLOAD_OFF]
-        elif work.process in ("widths", "speculation"):
-            controls = []
-        return [arm for name, arm in self.known.items() if name in self.always + controls]
-
-
-def identify(arms: Sequence[Arm], host: Path) -> None:
-    """Has each library name its device, so that one that does not load stops the run before it starts."""
-    names: dict[object, str] = {}
-    for arm in arms:
-        if arm.library:
-            # The reference device's name tells its instruction set and threads.
-            key = arm.library, arm.knobs.get("LOCKSTEP_DEVICE", "cuda") == "cuda" or arm.name
-            if key not in names:
-                names[key] = device_description(host, arm.library, arm.device, arm.environment())
-            arm.description = names[key]
+    def of(self, model: str, work: Work) -> list[Arm]:
+        """The first is the same for every work."""
+        names, context = list(self.always), work.context
+        if self.with_controls and context.placement.in_host_memory:
+            names += [] if context.expert_cache_mib else [OFFLOAD_OFF]
+        elif self.with_controls and work.kind != "width" and not context.speculates:
+            names.insert(1, names[0] + AGAIN)
+        if self.other_cards and model == MAIN_MODEL and context.name.startswith(("short", "sequences")):
+            names.append(OTHER_CARDS)
+        return [self.known[name] for name in dict.fromkeys(names)]

@@ -26,6 +26,14 @@ class Peak:
     bytes: int | None = None  # None where nvidia-smi is missing or fails, or no GPU was used
 
 
+@dataclass
+class Turn:
+    """Above what was in use when the turn began. Both are 0 where there are no readings."""
+
+    peak_bytes: int = 0
+    kept_bytes: int = 0
+
+
 class Meter:
     """One nvidia-smi for a whole run. Whatever else starts to use a GPU meanwhile is counted too."""
 
@@ -81,15 +89,32 @@ class Meter:
             process.kill()
             process.wait()
 
+    def _latest(self) -> int:
+        return max(self._growths[-len(self._idle) :])
+
+    def settle(self) -> None:
+        """The driver may take a moment to get the memory of a process that has ended back."""
+        deadline = time.monotonic() + SETTLING
+        while self._await_reading() and time.monotonic() < deadline and self._latest() >= IDLE_MIB:
+            pass
+
+    @contextmanager
+    def turn(self) -> Iterator[Turn]:
+        """For a block in which one process works, while others keep what they hold."""
+        turn = Turn()
+        before = self._latest() if self._await_reading() else 0
+        start = len(self._growths)
+        yield turn
+        # The first reading to arrive may have been taken before the block ended.
+        if self._await_reading() and self._await_reading():
+            turn.peak_bytes = MIB * (max(self._growths[start:]) - before)
+            turn.kept_bytes = MIB * (self._latest() - before)
+
     @contextmanager
     def watch(self) -> Iterator[Peak]:
         """Afterwards the peak is the most that a GPU held during the block, above what it holds when idle."""
         peak = Peak()
-        # The driver may take a moment to get the memory of the process before back.
-        deadline = time.monotonic() + SETTLING
-        while self._await_reading() and time.monotonic() < deadline:
-            if max(self._growths[-len(self._idle) :]) < IDLE_MIB:
-                break
+        self.settle()
         start = len(self._growths)
         yield peak
         if self._await_reading():

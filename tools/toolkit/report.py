@@ -1,24 +1,40 @@
-"""The benchmark's figures as JSON, the bounds that they are held to, and their printed form."""
+"""The benchmark's figures as JSON, what follows from them, and their printed form."""
 
 from __future__ import annotations
 
+import json
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from toolkit.arms import AGAIN, INVARIANCE_OFF, OURS
-from toolkit.works import TABLE
+from toolkit.errors import ToolError
+from toolkit.works import GENERATED, work_named
 
 Report = dict[str, Any]
 PEERS = ("stock", "cpu")
-FACTS = {  # of a process: title, unit and digits
+FACTS = {  # of a context: title, unit and digits
     "peak_bytes": ("peak GB", 1e9, 2),
     "load_seconds": ("load s", 1, 2),
     "ready_seconds": ("ready s", 1, 2),
+    "reused_graphs": ("graphs reused %", 0.01, 0),
     "tokens_per_step": ("tokens a step", 1, 2),
     "changed_tokens": ("changed tokens", 1, 0),
 }
-COSTS = {"peak_bytes": 1.05, "load_seconds": 1.25, "ready_seconds": 1.25}  # the most, over stock's
+COSTS = {
+    "peak_bytes": "Peak GPU memory",
+    "load_seconds": "Load time",
+    "ready_seconds": "Time to the first token",
+}
+TITLES = {
+    "12b": "Gemma 3 12B",
+    "30b": "30B MoE",
+    "gemma4-12b": "Gemma 4 12B",
+    "bonsai-27b": "Bonsai 27B",
+    "gpt-oss-20b": "gpt-oss 20B",
+    "deepseek-16b": "DeepSeek 16B",
+}
 
 
 def summarize(rounds: Mapping[str, Sequence[float]]) -> dict[str, Any]:
@@ -37,70 +53,100 @@ def summarize(rounds: Mapping[str, Sequence[float]]) -> dict[str, Any]:
     return summary
 
 
-def against_stock(figures: Mapping[str, Any]) -> bool:
-    return next(iter(figures)) == "stock" and OURS in figures
+def empty() -> Report:
+    return {"arms": {}, "rows": {}, "processes": {}, "failures": []}
 
 
-def targets(report: Report) -> dict[str, Any]:
+def _merge(report: Report, other: Report) -> None:
+    for name, arm in other["arms"].items():
+        kept = report["arms"].setdefault(name, {"warnings": []})
+        kept["warnings"] = sorted({*kept["warnings"], *arm["warnings"]})
+        for key in arm.keys() - {"warnings"}:
+            kept[key] = " and ".join(dict.fromkeys([*kept.get(key, arm[key]).split(" and "), arm[key]]))
+    report["rows"].update(other["rows"])
+    report["processes"].update(other.get("processes", {}))
+    redone = tuple(f"{name}: " for name in other.get("processes", {}))
+    report["failures"] = [each for each in report["failures"] if not each.startswith(redone)]
+    report["failures"] += other.get("failures", [])
+
+
+def merged(paths: Sequence[Path]) -> Report:
+    """A later file's row replaces an earlier one whole, since a ratio holds only within a run."""
+    report = empty()
+    for path in paths:
+        try:
+            _merge(report, json.loads(path.read_bytes()))
+            list(row_lines(report)), list(closing_lines(report))
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise ToolError(f"{path} is not what --json writes: {error!r}") from error
+    return report
+
+
+def label(row: str) -> tuple[str, str]:
+    """A row's model and work, in words."""
+    model, name = row.split("/")
+    if model in GENERATED:
+        shape, quant = GENERATED[model]
+        model = f"{TITLES.get(shape, shape.upper())} {quant.upper()}"
+    work = work_named(name)
+    return model, work.words if work else name
+
+
+def is_width(row: str) -> bool:
+    work = work_named(row.split("/")[1])
+    return bool(work and work.kind == "width")
+
+
+def _speed_ratios(report: Report, arm: str, work: str, other: str) -> dict[str, float]:
+    """Wherever a model has both works in one setting, the arm's speed in one over its speed in the other."""
+    speeds = {name: row[arm]["tokens_per_second"] for name, row in report["rows"].items() if arm in row}
+    starts = [name.removesuffix(work) for name in speeds if name.endswith((f"/{work}", f"-{work}"))]
     return {
-        name: {
-            "target": TABLE[name].ratio,
-            "met": row[OURS]["ratio"] >= TABLE[name].ratio,
-            "limit": TABLE[name].limit,
-            "share_of_limit": {arm: row[arm]["tokens_per_second"] / TABLE[name].limit for arm in row},
-        }
-        for name, row in report["rows"].items()
-        if name in TABLE and against_stock(row)
+        start + work: speeds[start + work] / speeds[start + other]
+        for start in starts
+        if start + other in speeds
     }
 
 
-def _check(what: str, values: Mapping[str, float], sign: str, bound: float) -> Iterator[dict[str, Any]]:
-    """The worst of the values, if there are any."""
-    if values:
-        where = (max if sign == "<=" else min)(values, key=values.__getitem__)
-        missed = [
-            name for name, value in values.items() if (value > bound if sign == "<=" else value < bound)
-        ]
-        worst = {"worst": values[where], "at": where, "bound": f"{sign} {bound}"}
-        yield {"check": what, **worst, "count": len(values), "missed": missed}
-
-
-def _speed_ratios(report: Report, work: str, other: str) -> dict[str, float]:
-    """For each model that has both works, Lockstep's speed in one over its speed in the other."""
-    speeds = {name: row[OURS]["tokens_per_second"] for name, row in report["rows"].items() if OURS in row}
-    models = [name.split("/")[0] for name in speeds if name.endswith(f"/{work}")]
-    return {
-        model: speeds[f"{model}/{work}"] / speeds[f"{model}/{other}"]
-        for model in models
-        if f"{model}/{other}" in speeds
-    }
-
-
-def checks(report: Report) -> Iterator[dict[str, Any]]:
+def _comparisons(report: Report) -> Iterator[tuple[str, dict[str, float]]]:
     rows = report["rows"]
-    ratios = {name: row[OURS]["ratio"] for name, row in rows.items() if against_stock(row)}
-    reached = {name: ratio / TABLE[name].ratio for name, ratio in ratios.items() if name in TABLE}
-    yield from _check("ratio over target", reached, ">=", 1)
-    widths = {name: ratio for name, ratio in ratios.items() if "/width" in name}
-    yield from _check("widths over stock", widths, ">=", 1)
-    blocks = {model: 8 * ratio for model, ratio in _speed_ratios(report, "width1", "width8").items()}
-    yield from _check("time of a block of 8 over one token's", blocks, "<=", 1.2)
-    yield from _check(
-        "speculation over plain decoding", _speed_ratios(report, "drafted", "undrafted"), ">=", 1.9
-    )
-    costs = {
+    for peer in PEERS:
+        ratios = {name: row for name, row in rows.items() if next(iter(row)) == peer}
+        again = peer + AGAIN
+        yield (
+            f"Noise: {peer} over itself",
+            {n: row[again]["ratio"] for n, row in ratios.items() if again in row},
+        )
+        widths = {name: row[OURS]["ratio"] for name, row in ratios.items() if OURS in row and is_width(name)}
+        yield f"Batch widths, over {peer}", widths
+        for key, title in COSTS.items():
+            costs = {
+                name: facts[OURS][key] / facts[peer][key]
+                for name, facts in report["processes"].items()
+                if all(facts.get(arm, {}).get(key) for arm in (OURS, peer))
+            }
+            yield f"{title}, over {peer}", costs
+    blocks = _speed_ratios(report, OURS, "width8", "width1")
+    yield "Time of a batch of 8, over one token's", {name: 8 / ratio for name, ratio in blocks.items()}
+    for arm in (OURS, *PEERS):
+        yield (
+            f"Scripted drafts over plain decoding, on {arm}",
+            _speed_ratios(report, arm, "drafted", "undrafted"),
+        )
+    gains = {
         name: row[INVARIANCE_OFF]["tokens_per_second"] / row[OURS]["tokens_per_second"]
         for name, row in rows.items()
-        if {INVARIANCE_OFF, OURS} <= set(row) and "/deep" not in name
+        if {INVARIANCE_OFF, OURS} <= set(row)
     }
-    yield from _check("invariance off over on, at short context", costs, "<=", 1.05)
-    for key, bound in COSTS.items():
-        costs = {
-            name: facts[OURS][key] / facts["stock"][key]
-            for name, facts in report["processes"].items()
-            if all(facts.get(arm, {}).get(key) for arm in (OURS, "stock"))
-        }
-        yield from _check(f"{key.replace('_', ' ')} over stock's", costs, "<=", bound)
+    yield "Invariance off, over on", gains
+
+
+def ranges(report: Report) -> Iterator[tuple[str, list[tuple[str, float]]]]:
+    """Figures that span rows. Each has its least and its greatest value, with the row of each."""
+    for title, values in _comparisons(report):
+        ordered = sorted(values.items(), key=lambda item: item[1])
+        if ordered:
+            yield title, ordered[:1] + ordered[1:][-1:]
 
 
 def inexact(report: Report) -> list[str]:
@@ -115,29 +161,28 @@ def inexact(report: Report) -> list[str]:
     ]
 
 
-def _line(name: str, cells: Sequence[str], tail: str = "") -> str:
-    return f"{name:28}{cells[0]:>10}" + "".join(f"{cell:>28}" for cell in cells[1:]) + tail
+def _line(name: str, cells: Sequence[str]) -> str:
+    return f"{name:36}{cells[0]:>10}" + "".join(f"{cell:>28}" for cell in cells[1:])
+
+
+def opening_lines(report: Report) -> Iterator[str]:
+    yield "Tokens per second, and the ratio to the first arm with its range over the rounds"
+    for name, arm in report["arms"].items():
+        if not name.endswith(AGAIN):
+            yield f"{name}: " + "; ".join(
+                f"{key} {arm[key]}" for key in ("device", "ggml", "features") if arm.get(key)
+            )
 
 
 def row_lines(report: Report) -> Iterator[str]:
     """The table of speeds, with a new heading wherever the arms change."""
-    goals, heading = targets(report), ""
+    heading = ""
     for name, row in report["rows"].items():
-        wanted = _line("row", list(row), "  target       of limit" if name in goals else "")
-        if wanted != heading:
-            yield (heading := wanted)
+        if _line("row", list(row)) != heading:
+            yield (heading := _line("row", list(row)))
         base, *others = row.values()
         cell = "{tokens_per_second:.1f} {ratio:.2f}x ({ratio_min:.2f}-{ratio_max:.2f})"
-        tail = ""
-        if goal := goals.get(name):
-            shares = goal["share_of_limit"]
-            tail = f"  {goal['target']:.2f}x {'met' if goal['met'] else 'MISSED':6}"
-            tail += f" {shares[OURS]:.0%} (stock {shares['stock']:.0%})"
-            if not goal["met"]:  # a near miss rounds to its target
-                tail += f", {1 - row[OURS]['ratio'] / goal['target']:.2%} short"
-        yield _line(
-            name, [f"{base['tokens_per_second']:.1f}", *(cell.format(**each) for each in others)], tail
-        )
+        yield _line(name, [f"{base['tokens_per_second']:.1f}", *(cell.format(**each) for each in others)])
 
 
 def _process_lines(report: Report) -> Iterator[str]:
@@ -148,17 +193,16 @@ def _process_lines(report: Report) -> Iterator[str]:
             for key, (title, unit, digits) in FACTS.items()
             if all(key in facts for facts in arms.values())
         ]
-        wanted = f"{'process':28}{', '.join(arms)}"
+        wanted = f"{'context':36}{', '.join(arms)}"
         if cells and wanted != heading:
             yield (heading := wanted)
         if cells:
-            yield f"{name:27} " + " | ".join(cells)
+            yield f"{name:35} " + " | ".join(cells)
 
 
 def closing_lines(report: Report) -> Iterator[str]:
     yield from _process_lines(report)
-    for check in checks(report):
-        verdict = f"MISSED in {len(check['missed'])}" if check["missed"] else f"met in {check['count']}"
-        yield "{check} {bound}: {0} of {count}; worst {worst:.3f} at {at}".format(verdict, **check)
+    for title, ends in ranges(report):
+        yield f"{title}: " + " to ".join(f"{value:.3f} ({name})" for name, value in ends)
     yield from sorted({warning for arm in report["arms"].values() for warning in arm["warnings"]})
     yield from (f"FAILED {failure}" for failure in (*report["failures"], *inexact(report)))

@@ -1,165 +1,152 @@
-"""Times the works of one process on one backend, with llama.cpp's own benchmarks where it has one."""
+"""Drives lockstep-timer: one process that holds one arm's model, and times works on request."""
 
 from __future__ import annotations
 
 import json
-import re
 import statistics
 import subprocess
 import tempfile
-import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from toolkit import gguf
+from toolkit.arms import Arm
 from toolkit.build import cores
 from toolkit.errors import ToolError
-from toolkit.host import backend_environment, program
-from toolkit.process import clean_environment, describe
-from toolkit.works import ACCEPTANCE, DRAFTS, Work
+from toolkit.process import describe, execute
+from toolkit.works import WIDEST, Context, Placement, Work
 
-DECODE_TOKENS = 32
-SEQUENCE_PROMPT = 512
-# These stay within the cache's first 256 cells, and end with a step: the 62nd, at the expected 2.43 each.
-SPECULATION_PROMPT, SPECULATION_TOKENS = 64, 151
-SLOW_REPETITIONS = 3  # at depth each one restores gigabytes of cache
-DRAFTS_PROGRAM = "lockstep-drafts"
+PROGRAM = "lockstep-timer"
+DRAFTS, ACCEPTED_PERCENT = 4, 63
+# With the prompt these stay within the cache's first 256 cells. They end with a step: the 62nd, at 2.43 each.
+SPECULATION_TOKENS = 151
+SLOW_REPETITIONS = 3
+# Stock runs a graph twice before it captures it as a CUDA graph, and the capture is slow too.
+WARM_UP_STEPS = 4
+ROOM, ROOM_OF_SEVERAL = 2048, 256  # cells of a sequence beyond its prefix
+CACHE_TYPES = {kind.name: kind.number for kind in (gguf.F16, gguf.Q8_0)}
+HEAVY_OPS = {"MUL_MAT", "MUL_MAT_ID", "FLASH_ATTN_EXT"}
 
-
-@dataclass
-class Arm:
-    name: str
-    library: Path | None  # None for ggml's CPU backend
-    device: str
-    knobs: Mapping[str, str] = field(default_factory=dict)
-    description: str = "ggml's CPU backend"
-    warnings: set[str] = field(default_factory=set)
-
-    def environment(self) -> dict[str, str]:
-        return clean_environment({**self.knobs, **backend_environment(self.library)})
+Facts = dict[str, float]
 
 
 @dataclass(frozen=True)
-class Job:
-    """What one process does."""
-
+class Setup:
     host: Path
     build: Path
-    model: Path
-    works: Sequence[Work]
     repetitions: int
+    threads: int | None
+
+    def argv(self, arm: Arm) -> list[str]:
+        return list(map(str, (self.build / PROGRAM, self.host, arm.kind, arm.library or "-")))
 
 
-@dataclass
-class Outcome:
-    speeds: dict[Work, float]  # tokens a second
-    facts: dict[str, float] = field(default_factory=dict)
+def identify(arms: Sequence[Arm], setup: Setup) -> None:
+    """Has each arm name its device, so that one that does not load stops the run before it starts."""
+    answers = {}
+    for arm in arms:
+        key = arm.library, *arm.knobs.items()
+        if key not in answers:
+            result = execute(setup.argv(arm), arm.environment())
+            if result.returncode != 0:
+                raise ToolError(f"the arm {arm.name} does not start. {describe(result)}")
+            answers[key] = json.loads(result.stdout.splitlines()[-1])
+        answer = answers[key]
+        arm.free_bytes = answer["free_bytes"]
+        arm.description = {"device": answer["device"], "ggml": answer["ggml"]}
+        if arm.kind != "plugin":
+            arm.description["features"] = " ".join(answer["features"])
 
 
-def _run(arm: Arm, argv: Sequence[object]) -> tuple[list[Any], list[tuple[float, str]]]:
-    """The JSON lines of the output, and each line of the log with the seconds from the start to it."""
-    words = list(map(str, argv))
-    with tempfile.TemporaryFile("w+", errors="replace") as file:
-        start = time.monotonic()
-        with subprocess.Popen(
-            words,
+def cells(works: Sequence[Work]) -> int:
+    """Of each sequence, for works that share a context."""
+    context = works[0].context
+    return context.depth + max(ROOM if context.sequences == 1 else ROOM_OF_SEVERAL, *(w.width for w in works))
+
+
+def plan(work: Work, repetitions: int) -> tuple[int, int, int]:
+    """The steps in a repetition, the repetitions that warm up, and those that are timed."""
+    slow = (
+        work.context.placement.in_host_memory
+    )  # a token may take a tenth of a second, and a prefill several
+    if work.width > WIDEST:
+        count = min(repetitions, SLOW_REPETITIONS) if work.context.depth else repetitions
+        return (1, 1, 1) if slow else (1, WARM_UP_STEPS, count)
+    steps = {"decode": 16 if slow else 32, "sequences": 16}.get(work.kind, WARM_UP_STEPS)
+    return steps, 1, 1 if slow else repetitions
+
+
+class Timer:
+    def __init__(self, arm: Arm, setup: Setup, model: Path, placement: Placement) -> None:
+        self.arm, self._setup = arm, setup
+        self.held_bytes = 0  # of the GPU, as far as a meter has seen
+        self._checked: set[str] = set()  # cache types
+        self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115 - close() closes it
+        self._process = subprocess.Popen(
+            [*setup.argv(arm), str(model), str(placement.gpu_layers), str(int(placement.cpu_moe))],
             env=arm.environment(),
-            stdin=subprocess.DEVNULL,
-            stdout=file,
-            stderr=subprocess.PIPE,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
             errors="replace",
-        ) as process:
-            log = [(time.monotonic() - start, line.rstrip()) for line in process.stderr or ()]
-        file.seek(0)
-        output = file.read()
-    if process.returncode != 0:
-        errors = "\n".join(line for _, line in log)
-        raise ToolError(
-            describe(subprocess.CompletedProcess(words, process.returncode, output[-1000:], errors))
         )
-    # An op that the plugin leaves to the CPU changes what was timed, so the report repeats the warning.
-    arm.warnings.update(line for _, line in log if line.startswith("lockstep: warning"))
-    return [json.loads(line) for line in output.splitlines() if line.startswith("{")], log
 
+    def close(self) -> list[str]:
+        """Ends the process, and returns its log."""
+        if self._log.closed:
+            return []
+        self._process.kill()  # freeing a model takes longer, and changes nothing
+        with suppress(BrokenPipeError):
+            self._process.communicate()
+        with self._log:
+            self._log.seek(0)
+            lines = self._log.read().splitlines()
+        # An op that the plugin leaves to the CPU changes what was timed, so the report repeats the warning.
+        self.arm.warnings.update(line for line in lines if line.startswith("lockstep: warning"))
+        return lines
 
-def _placement(arm: Arm, work: Work) -> list[object]:
-    layers = 999 if work.gpu_layers is None else work.gpu_layers
-    threads = min(cores(), 16 if work.in_host_memory else 8)
-    experts = ["-ot", "ffn_.*_exps=CPU"] if work.cpu_moe else []
-    return ["-dev", arm.device, "-ngl", layers if arm.library else 0, "-t", threads, *experts]
+    def _ask(self, *words: object) -> dict[str, Any]:
+        assert self._process.stdin and self._process.stdout
+        with suppress(BrokenPipeError):
+            print(*words, file=self._process.stdin, flush=True)
+        for line in self._process.stdout:
+            if line.startswith("{") and line.endswith("}\n"):
+                return dict(json.loads(line))
+        status = self._process.wait()
+        raise ToolError("\n".join([f"{PROGRAM} ended with status {status}", *self.close()[-20:]]))
 
+    def _threads(self, context: Context) -> int:
+        """Where the CPU computes beside a GPU, two cores stay free: its threads spin while they wait."""
+        if self.arm.kind == "cpu":
+            return cores()
+        return max(min(cores(), 8), min(cores() - 2, 14) if context.placement.in_host_memory else 0)
 
-def check_device(arm: Arm, record: Mapping[str, Any]) -> None:
-    """llama-bench times the CPU without a word when a backend fails to load."""
-    loaded = arm.library is None or arm.description in record["gpu_info"]
-    if record["devices"] != arm.device or not loaded or not record["flash_attn"]:
-        ran = {key: record[key] for key in ("devices", "gpu_info", "backends", "flash_attn")}
-        raise ToolError(f"{arm.name} should run on {arm.device} ({arm.description}), but ran with {ran}")
+    def open(self, works: Sequence[Work]) -> Facts:
+        """Makes the context that these works share. Of the first, it tells the load times."""
+        context = works[0].context
+        cache = context.sequences, context.depth, cells(works), CACHE_TYPES[context.cache]
+        threads = self._setup.threads or self._threads(context)
+        return self._ask("open", *cache, threads, context.expert_cache_mib, DRAFTS * context.speculates)
 
+    def steps(self, work: Work) -> tuple[float, Facts]:
+        outputs = work.width if work.kind == "block" else 1
+        answer = self._ask("steps", work.width, outputs, *plan(work, self._setup.repetitions))
+        return statistics.median(answer.pop("speeds")), answer
 
-def load_times(log: Sequence[tuple[float, str]]) -> dict[str, float]:
-    """From llama-bench's progress. A backend may leave work to its first graph, which only `ready` counts."""
-    stages = ("starting", "warmup", r"\w+ run 1/")
-    found = [
-        [when for when, line in log if re.search(rf"benchmark 1/\d+: {stage}", line)] for stage in stages
-    ]
-    return {"load_seconds": found[1][0] - found[0][0], "ready_seconds": found[2][0]} if all(found) else {}
+    def speculate(self) -> Facts:
+        """The speeds of `undrafted` and `drafted`, and what the drafts changed."""
+        return self._ask("drafts", SPECULATION_TOKENS, DRAFTS, ACCEPTED_PERCENT)
 
-
-def _one_sequence(arm: Arm, job: Job) -> Outcome:
-    first = job.works[0]
-    # With weights in host memory, a token takes a tenth of a second and a prefill several.
-    count, tokens = (1, DECODE_TOKENS // 2) if first.in_host_memory else (job.repetitions, DECODE_TOKENS)
-    count = min(count, SLOW_REPETITIONS) if first.depth else count
-    argv = [program(job.host, "llama-bench"), "-m", job.model, "-fa", 1, *_placement(arm, first)]
-    argv += ["-p", ",".join(str(work.batch) for work in job.works if work.batch) or 0]
-    argv += ["-n", 0 if all(work.batch for work in job.works) else tokens, "-d", first.depth]
-    argv += ["-ctk", first.cache, "-ctv", first.cache, "-r", count, "-o", "jsonl", "--progress"]
-    records, log = _run(arm, argv)
-    speeds = {}
-    for record in records:
-        check_device(arm, record)
-        speeds[replace(first, batch=record["n_prompt"])] = statistics.median(record["samples_ts"])
-    return Outcome(speeds, load_times(log))
-
-
-def _many_sequences(arm: Arm, job: Job) -> Outcome:
-    first, counts = job.works[0], [work.sequences for work in job.works]
-    tokens = 4 * DECODE_TOKENS  # this tool has no warm-up for decoding, so the run is longer
-    argv = [program(job.host, "llama-batched-bench"), "-m", job.model, "-fa", "on", *_placement(arm, first)]
-    argv += ["--fit", "off", "-c", max(counts) * (SEQUENCE_PROMPT + tokens), "-npp", SEQUENCE_PROMPT]
-    argv += ["-ntg", tokens, "-npl", ",".join(map(str, counts)), "--output-format", "jsonl", "-lv", 4]
-    records, log = _run(arm, argv)
-    if arm.library and not any(f"{arm.device} KV buffer size" in line for _, line in log):
-        raise ToolError(f"{arm.name} should run on {arm.device}, but the KV cache was not put there")
-    return Outcome({replace(first, sequences=record["pl"]): record["speed_tg"] for record in records})
-
-
-def _speculation(arm: Arm, job: Job) -> Outcome:
-    argv: list[object] = [job.build / DRAFTS_PROGRAM, SPECULATION_TOKENS, DRAFTS, ACCEPTANCE]
-    argv += [
-        min(job.repetitions, SLOW_REPETITIONS),
-        "probe",
-        "--host",
-        job.host,
-        "--depth",
-        SPECULATION_PROMPT,
-    ]
-    argv += ["--plugin", arm.library, "--device", arm.device] if arm.library else ["--device", "CPU"]
-    records, _ = _run(arm, [*argv, job.model])
-    speeds = {
-        replace(job.works[0], drafts=drafts): statistics.median(record[key] for record in records)
-        for drafts, key in ((0, "undrafted"), (DRAFTS, "drafted"))
-    }
-    counts = ("tokens_per_step", "changed_tokens", "changed_logits")
-    return Outcome(speeds, {key: max(record[key] for record in records) for key in counts})
-
-
-def measure(arm: Arm, job: Job) -> Outcome:
-    run = {"sequences": _many_sequences, "speculation": _speculation}.get(job.works[0].process, _one_sequence)
-    outcome = run(arm, job)
-    for work in job.works:
-        if work not in outcome.speeds:
-            raise ToolError(f"{arm.name} gave no result for {work} on {job.model}")
-    return outcome
+    def check_device(self, context: Context) -> None:
+        """llama.cpp leaves to the CPU, without a word, whatever a device declines."""
+        if context.placement.in_host_memory or context.cache in self._checked or self.arm.kind == "cpu":
+            return
+        strays = self._ask("strays")["strays"]
+        remark = f"{', '.join(strays)} ran off the device"
+        if HEAVY_OPS.intersection(strays):
+            raise ToolError(remark)
+        self.arm.warnings.update([f"{self.arm.name}: {remark}"] if strays else [])
+        self._checked.add(context.cache)

@@ -1,0 +1,172 @@
+/* One backend in one host, timed through libllama. tools/bench keeps one of these alive for each arm.
+ *
+ *     lockstep-timer HOST plugin|peer|cpu LIBRARY [MODEL GPU_LAYERS CPU_MOE]
+ *
+ * Without a model it describes the device. With one, it answers each line of its input with a line of JSON:
+ *
+ *     open SEQUENCES DEPTH CELLS CACHE_TYPE THREADS EXPERT_CACHE_MIB DRAFTS    a context, in place of the last
+ *     steps WIDTH OUTPUTS STEPS WARM_UP REPETITIONS                            see steps.h
+ *     drafts TOKENS DRAFTS ACCEPTED_PERCENT                                    see drafts.h
+ *     strays                               closes the context, and lists the ops that run off the device */
+#include "tools/cli/placement.h"
+#include "tools/cli/util.h"
+#include "tools/timer/drafts.h"
+#include "tools/timer/peer.h"
+#include "tools/timer/steps.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MOST = 1 << 24 };
+
+/* Seconds from the start of the process, and of loading the model, count only towards the first context. */
+static double process_start, load_start;
+
+static int number(const char *text, int least, int most) {
+    char *end = NULL;
+    const long value = text ? strtol(text, &end, 10) : 0;
+    if (!text || end == text || *end || value < least || value > most) {
+        fail("expected a number from %d to %d, not \"%s\"", least, most, text ? text : "");
+    }
+    return (int)value;
+}
+
+static int next_number(char **words, int least, int most) {
+    return number(strsep(words, " \n"), least, most);
+}
+
+static void print_field(const char *name, const char *text) {
+    printf("\"%s\": ", name);
+    print_quoted(text, strlen(text));
+    printf(", ");
+}
+
+static void describe(void *device) {
+    struct feature {
+        const char *name, *value;
+    };
+    void *registry = ls_llama.ggml_backend_dev_backend_reg(device);
+    const struct feature *(*features)(void *) =
+        (const struct feature *(*)(void *))ls_llama.ggml_backend_reg_get_proc_address(registry,
+                                                                                      "ggml_backend_get_features");
+    size_t available = 0;
+    size_t total = 0;
+    ls_llama.ggml_backend_dev_memory(device, &available, &total);
+    printf("{");
+    print_field("device", ls_llama.ggml_backend_dev_description(device));
+    print_field("ggml", ls_llama.ggml_version());
+    printf("\"free_bytes\": %zu, \"features\": [", available);
+    const struct feature *list = features ? features(registry) : NULL;
+    for (int i = 0; list && list[i].name; i++) {
+        printf("%s", i ? ", " : "");
+        print_quoted(list[i].name, strlen(list[i].name));
+    }
+    printf("]}\n");
+}
+
+static void open_track(struct track *track, struct model *model, char **words) {
+    session_close(&track->session);
+    *track = (struct track){.session.model = model, .sequences = next_number(words, 1, MAX_BATCH)};
+    track->session.depth = next_number(words, 0, MOST);
+    track->cells = next_number(words, 1, MOST);
+    model->cache_type_k = model->cache_type_v = next_number(words, 0, LS_LLAMA_LAST_CACHE_TYPE);
+    struct ls_llama_context_params params = session_params(model);
+    params.n_seq_max = track->sequences;
+    params.n_ctx = (uint32_t)track->sequences * track->cells;
+    params.n_threads = params.n_threads_batch = next_number(words, 1, MOST);
+    params.moe_cache_size = (size_t)next_number(words, 0, MOST) << 20;
+    if (params.moe_cache_size > 0 && !ls_llama_context_has("moe_cache_size")) {
+        fail("this host has no expert cache");
+    }
+    const int drafts = next_number(words, 0, MOST_DRAFTS);
+    params.n_rs_seq = model->is_recurrent ? drafts : 0;
+    session_open(&track->session, &params);
+    const double opened = seconds_now();
+    track_step(track, 1, 1);
+    printf("{");
+    if (load_start > 0) {
+        printf("\"load_seconds\": %g, \"ready_seconds\": %g", opened - load_start, seconds_now() - process_start);
+    }
+    printf("}\n");
+    load_start = 0;
+    ls_llama.llama_memory_clear(track->session.memory, false);
+    track->position = 0;
+}
+
+static void list_strays(struct track *track, const struct model *model) {
+    static struct placement placement;
+    session_close(&track->session);
+    placement_check(model, &placement);
+    printf("{\"strays\": [");
+    for (int i = 0; i < placement.stray_count; i++) {
+        printf("%s\"%s\"", i ? ", " : "", placement.strays[i].op);
+    }
+    printf("]}\n");
+}
+
+static void answer(struct track *track, struct model *model, char *words) {
+    const char *request = strsep(&words, " \n");
+    if (strcmp(request, "open") == 0) {
+        open_track(track, model, &words);
+    } else if (strcmp(request, "strays") == 0) {
+        list_strays(track, model);
+    } else if (strcmp(request, "steps") == 0 && track->session.context) {
+        struct work work = {.width = next_number(&words, 1, track->cells)};
+        work.outputs = next_number(&words, 1, work.width);
+        work.steps = next_number(&words, 1, track->cells / work.width);
+        work.warm_up = next_number(&words, 0, MOST);
+        work.repetitions = next_number(&words, 1, MOST);
+        steps_time(track, &work);
+    } else if (strcmp(request, "drafts") == 0 && track->session.context) {
+        const int tokens = next_number(&words, 1, MOST_TOKENS);
+        const int drafts = next_number(&words, 1, MOST_DRAFTS);
+        drafts_time(track, tokens, drafts, next_number(&words, 0, 100) / 100.0);
+    } else {
+        fail("\"%s\" is no request, or needs an open context", request);
+    }
+    flush_output("an answer");
+}
+
+static void serve(const struct options *options, const struct devices *devices) {
+    model_check_files(options);
+    load_start = seconds_now();
+    struct model model = model_load(options, devices);
+    struct track track = {0};
+    char line[256];
+    while (fgets(line, sizeof line, stdin)) {
+        answer(&track, &model, line);
+    }
+    session_close(&track.session);
+    ls_llama.llama_model_free(model.handle);
+}
+
+int main(int argc, char **argv) {
+    process_start = seconds_now();
+    if ((argc != 4 && argc != 7) || !is_one_of(argv[2], "plugin peer cpu")) {
+        fail("usage: lockstep-timer HOST plugin|peer|cpu LIBRARY [MODEL GPU_LAYERS CPU_MOE]; tools/bench runs it");
+    }
+    struct options options = options_parse((char *[]){argv[0], "probe", "--", argc > 4 ? argv[4] : "", NULL});
+    const bool is_plugin = strcmp(argv[2], "plugin") == 0;
+    const char *name = is_plugin ? "LOCKSTEP0" : "CPU";
+    options.host = argv[1];
+    options.plugin = is_plugin ? argv[3] : NULL;
+    options.devices = name;
+    if (strcmp(argv[2], "peer") == 0) {
+        name = peer_open(&options, argv[3]);
+    } else {
+        host_open(&options);
+    }
+    struct devices devices;
+    host_select(name, &devices);
+    host_require_models();
+    if (argc == 4) {
+        describe(devices.list[0]);
+        flush_output("the device's description");
+    } else {
+        options.gpu_layers = number(argv[5], -1, MOST);
+        options.cpu_moe = number(argv[6], 0, 1);
+        serve(&options, &devices);
+    }
+    return 0;
+}

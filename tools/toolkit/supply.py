@@ -1,0 +1,68 @@
+"""Generates the benchmark's models, as many at once as fit, and only while nothing is being timed."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from pathlib import Path
+
+from toolkit.architectures import parts
+from toolkit.build import cores
+from toolkit.errors import note
+from toolkit.generate import generated
+from toolkit.host import ROOT
+from toolkit.process import capture
+from toolkit.quants import QUANTS
+from toolkit.shapes import SHAPES, file_name
+from toolkit.works import GENERATED
+
+MOST_BYTES = 40e9  # at once: in a container, the disk and the memory may look larger than they are
+
+
+def cached(path: Path) -> Path:
+    """Reads a file through, so that the first arm does not load it from the disk alone."""
+    buffer = bytearray(1 << 24)
+    with path.open("rb", buffering=0) as file:
+        while file.readinto(buffer):
+            pass
+    return path
+
+
+def _size(model: str) -> int:
+    shape, quant = GENERATED[model]
+    return sum(part.tensor.rows * part.tensor.row_bytes for part in parts(SHAPES[shape], QUANTS[quant]))
+
+
+def _generate(missing: Sequence[str], folder: Path) -> dict[str, Path]:
+    """The first, and those after it that fit the disk and stay in the page cache."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    room = min(0.85 * shutil.disk_usage(folder).free, 0.45 * memory, MOST_BYTES)
+    sizes = itertools.accumulate(map(_size, missing))
+    batch = missing[: max(sum(size <= room for size in sizes), 1)]
+    paths = {model: folder / file_name(*GENERATED[model]) for model in batch}
+    note(f"generating {', '.join(batch)}")
+    program = [sys.executable, ROOT / "tools" / "model"]
+    with ThreadPoolExecutor(cores()) as pool:  # writes to one file wait for each other
+        list(pool.map(capture, ([*program, *GENERATED[m], "--output", paths[m]] for m in batch)))
+    return paths
+
+
+def supplied(models: Sequence[str], directory: Path) -> Iterator[tuple[str, Path]]:
+    """Each model and its file. One that the directory lacks is removed again: large ones fill a disk."""
+    missing = [model for model in models if not (directory / file_name(*GENERATED[model])).is_file()]
+    directory.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=directory) if missing else nullcontext("") as folder:
+        made: dict[str, Path] = {}
+        for model in models:
+            if model not in missing:
+                yield model, cached(generated(directory, *GENERATED[model]))
+                continue
+            made = made or _generate(missing[missing.index(model) :], Path(folder))
+            yield model, made[model]
+            made.pop(model).unlink()

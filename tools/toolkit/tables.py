@@ -1,0 +1,63 @@
+"""The benchmark's figures as the Markdown tables of docs/performance.md."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from toolkit.arms import AGAIN, INVARIANCE_OFF, OFFLOAD_OFF, OTHER_CARDS, OURS
+from toolkit.report import Report, is_width, label, ranges
+from toolkit.works import work_named
+
+HEADINGS = {INVARIANCE_OFF: "With `BATCH_INVARIANT=0`", OFFLOAD_OFF: "With `LOCKSTEP_OFFLOAD=0`"}
+
+
+def _table(title: str, heading: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    if rows:
+        lines = [f"| {' | '.join(cells)} |".replace("|  |", "| |") for cells in (heading, *rows)]
+        yield "\n".join([f"### {title}", "", lines[0], "|---" * len(heading) + "|", *lines[1:], ""])
+
+
+def _speed(figures: Mapping[str, float]) -> str:
+    speed = figures["tokens_per_second"]
+    return f"{speed:,.{0 if speed >= 99.95 else 1}f}"
+
+
+def _ratio(figures: Mapping[str, float]) -> str:
+    return f"**{figures['ratio']:.2f}**" if figures["ratio"] < 1 else f"{figures['ratio']:.2f}"
+
+
+def _speeds(title: str, rows: Mapping[str, Any], arm: str, others: Sequence[str] = ()) -> Iterator[str]:
+    """The arm beside the first, and then any of the others that ran."""
+    for base in dict.fromkeys(next(iter(row)) for row in rows.values()):
+        chosen = {name: row for name, row in rows.items() if next(iter(row)) == base != arm and arm in row}
+        extra = [other for other in others if other != base and any(other in row for row in chosen.values())]
+        lines, last = [], ""
+        for name, row in chosen.items():
+            model, work = label(name)
+            cells = [model * (model != last), work[0].upper() + work[1:], _speed(row[base])]
+            cells += [_speed(row[arm]), _ratio(row[arm])]
+            lines.append(cells + [f"{_speed(row[x])} ({_ratio(row[x])})" if x in row else "" for x in extra])
+            last = model
+        heading = ["Model", "Work", "CPU" if base == "cpu" else base.capitalize(), "Lockstep", "Ratio"]
+        yield from _table(title, heading + [HEADINGS.get(other, other) for other in extra], lines)
+
+
+def _in_host_memory(row: str) -> bool:
+    work = work_named(row.split("/")[1])
+    return bool(work and work.context.placement.in_host_memory)
+
+
+def markdown(report: Report) -> str:
+    """Widths appear only as a range."""
+    rows = {name: row for name, row in report["rows"].items() if not is_width(name)}
+    on_card = {name: row for name, row in rows.items() if not _in_host_memory(name)}
+    others = [arm for arm in report["arms"] if arm not in (OURS, OTHER_CARDS) and not arm.endswith(AGAIN)]
+    spans = [[title, " to ".join(f"{value:.2f}" for _, value in ends)] for title, ends in ranges(report)]
+    tables = [
+        *_speeds("On the card", on_card, OURS, others),
+        *_speeds("The route of other cards", on_card, OTHER_CARDS),
+        *_speeds("Weights in host memory", {n: rows[n] for n in rows if n not in on_card}, OURS, others),
+        *_table("Memory, load time and noise", ["Figure", "Ratio"], spans),
+    ]
+    return "\n".join(tables)
