@@ -12,7 +12,7 @@ enum {
     GG_MAX_SOURCES = 10,
     GG_MAX_PARAMS = 16,
     GG_MAX_NAME = 64,
-    GG_KNOWN_TYPES = 40, /* every host has these; it does not say how many more, and aborts past the last */
+    GG_KNOWN_TYPES = 40, /* every host has these; it does not say how many more, and reads past the last */
     GG_DEVICE_TYPE_CPU = 0,
     GG_DEVICE_TYPE_GPU = 1,
     GG_FLAG_OUTPUT = 2,

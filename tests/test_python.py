@@ -47,6 +47,14 @@ class Loader(unittest.TestCase):
     def test_the_variable_names_the_plugin(self):
         self.assertEqual(self.outcome({}, GGML_BACKEND_PATH=support.PLUGIN), "opened")
 
+    def test_a_quiet_model_keeps_the_plugins_warnings(self):
+        model = support.tiny_model("30b", "f8_e4m3")
+        result = self.python("-c", OPEN, model, "{}", GGML_BACKEND_PATH=support.PLUGIN)
+        self.assertIn("lockstep: warning: declined MUL_MAT", result.stderr)
+        self.assertEqual(
+            [line for line in result.stderr.splitlines() if not line.startswith("lockstep: ")], []
+        )
+
     def test_it_raises_unless_the_plugin_is_selected(self):
         plugin = {"plugin": str(support.PLUGIN)}
         for settings, env, cause in (

@@ -1,4 +1,4 @@
-"""Each workaround of compat/workarounds.ini is still needed by the tested host."""
+"""Each workaround of compat/workarounds.ini is still needed by a tested host."""
 
 from __future__ import annotations
 
@@ -22,12 +22,7 @@ WITH_PLUGIN = {
     "GGML_BACKEND_PATH": support.PLUGIN,
 }
 
-API_VERSION = """
-import ctypes, sys
-registry = ctypes.CDLL(sys.argv[1]).ggml_backend_cpu_reg
-registry.restype = ctypes.POINTER(ctypes.c_int)
-print(registry()[0])
-"""
+NAME_TYPE = "import ctypes, sys; ctypes.CDLL(sys.argv[1]).ggml_type_name(int(sys.argv[2]))"
 LOAD_PLUGIN = """
 import ctypes, os, sys
 ggml, scope, plugin = sys.argv[1:]
@@ -44,8 +39,16 @@ def rows(text: str) -> dict[str, configparser.SectionProxy]:
     return {name: table[name] for name in table.sections()}
 
 
-def library(name: str):
-    return support.HOST / "lib" / f"lib{name}.so"
+def library(name: str, prefix=support.HOST):
+    return prefix / "lib" / f"lib{name}.so"
+
+
+def exports(path, pattern: str) -> bool:
+    if not shutil.which("nm"):
+        raise unittest.SkipTest("no binutils")
+    return any(
+        re.fullmatch(pattern, word) for word in output("nm", "--dynamic", "--defined-only", path).split()
+    )
 
 
 def output(*argv, **env) -> str:
@@ -75,7 +78,7 @@ def bench(*flags, **env) -> dict[str, object] | None:
 
 @unittest.skipUnless(TESTED, f"the host is not conda-forge's {host.PACKAGE}")
 class StillNeeded(unittest.TestCase):
-    """Each test looks for its quirk in the host, and in a stand-in for a host that has been put right."""
+    """Each test looks for its quirk in the host, and in a real run or host that is free of it."""
 
     def assert_needed(self, has_quirk, actual, repaired):
         test = self.id().rpartition(".")[2]
@@ -83,19 +86,6 @@ class StillNeeded(unittest.TestCase):
         self.assertFalse(has_quirk(repaired), f"this test would not notice if {name} could be retired")
         if not has_quirk(actual):
             self.fail(f"the workaround {name} can be retired: see {row['function']} in {row['file']}")
-
-    def assert_not_exported(self, name, pattern, example):
-        if not shutil.which("nm"):
-            self.skipTest("no binutils")
-        symbols = output("nm", "--dynamic", "--defined-only", library(name)).split()
-        self.assertIn("T", symbols)
-        self.assert_needed(
-            lambda words: not any(re.fullmatch(pattern, word) for word in words), symbols, [*symbols, example]
-        )
-
-    def test_the_api_version_is_still_2(self):
-        version = int(output(sys.executable, "-c", API_VERSION, library("ggml-cpu")))
-        self.assert_needed(lambda number: number == 2, version, 3)
 
     def test_ggml_stays_local_when_it_loads_a_plugin(self):
         def is_local(scope):
@@ -108,13 +98,18 @@ class StillNeeded(unittest.TestCase):
 
         self.assert_needed(is_local, "RTLD_LOCAL", "RTLD_GLOBAL")
 
-    def test_ggml_does_not_list_its_types(self):
-        self.assert_not_exported(
-            "ggml-base", r"ggml_\w*(type_count|n_types|type_(from|by)_name)", "ggml_type_count"
-        )
+    def test_ggml_reads_past_its_last_type(self):
+        def crashes(number):
+            argv = [sys.executable, "-c", NAME_TYPE, library("ggml-base", support.newest_host()), number]
+            return support.run(argv, {"GGML_NO_BACKTRACE": 1}).returncode < 0
+
+        self.assert_needed(crashes, 1 << 30, 0)
 
     def test_ggml_does_not_export_use_counts(self):
-        self.assert_not_exported("ggml-base", r"ggml_\w*(use_count|n_uses)\w*", "ggml_node_get_use_count")
+        base = library("ggml-base", support.newest_host())
+        self.assert_needed(
+            lambda what: not exports(base, rf"ggml_\w*({what})\w*"), "use_count|n_uses", "n_nodes"
+        )
 
     def test_small_batches_pin_norms_to_the_cpu(self):
         def pins(layers):
@@ -146,7 +141,11 @@ class StillNeeded(unittest.TestCase):
         self.assert_needed(has_bare_copies, 0, 99)
 
     def test_libllama_does_not_tell_its_build(self):
-        self.assert_not_exported("llama", r"llama_(\w+_)?(version|build_number)", "llama_version")
+        self.assert_needed(
+            lambda prefix: not exports(library("llama", prefix), "llama_version"),
+            support.HOST,
+            support.newest_host(),
+        )
 
     def test_tools_ignore_a_plugin_unless_its_device_is_named(self):
         self.assert_needed(

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import threading
 from collections.abc import Callable
 from typing import Any, cast
+from unittest import mock
 
 import llama_cpp
 
@@ -87,7 +89,10 @@ def open_model(
     with _lock:
         load_plugin(plugin)
         before = _backends_opened()
-        model = llama_cpp.Llama(os.fspath(model_path), **{"n_gpu_layers": -1, "flash_attn": True, **settings})
+        settings = {"n_gpu_layers": -1, "flash_attn": True, **settings}
+        # With verbose=False the package discards stderr while a model loads, and the plugin warns only once.
+        with mock.patch("llama_cpp._internals.suppress_stdout_stderr", lambda **_: contextlib.nullcontext()):
+            model = llama_cpp.Llama(os.fspath(model_path), **settings)
         if _backends_opened() == before:
             model.close()
             raise LockstepError("with these settings llama.cpp chose no device of the plugin")
