@@ -87,20 +87,20 @@ struct gg_tensor *ls_new_tensor(void *context, const char *type, const int64_t s
 }
 
 static bool reaches_end(void (*work)(void *, const void *), const void *argument) {
-    static void *context; /* static, so that it outlasts the jump */
-    context = NULL;
-    const bool jumped = sigsetjmp(way_out, 1);
-    if (!jumped) {
+    void *volatile context = NULL;
+    volatile bool ended = false;
+    if (sigsetjmp(way_out, 1) == 0) {
         void *(*init)(struct gg_context_params) = (void *(*)(struct gg_context_params))function_named("ggml_init");
         context = init((struct gg_context_params){.size = CONTEXT_BYTES, .allocates_no_data = true});
         work(context, argument);
+        ended = true;
     }
     void *used = context;
     context = NULL; /* if freeing it fails, that is not tried again */
     if (used) {
         LS_CALL(ggml_free, {used});
     }
-    return !jumped;
+    return ended;
 }
 
 const char *ls_attempt(void (*work)(void *context, const void *argument), const void *argument) {

@@ -57,12 +57,11 @@ if(LOCKSTEP_HOST_llama AND LOCKSTEP_HOST_ggml) # the other programs run on ggml 
     set_target_properties(lockstep-context PROPERTIES ENABLE_EXPORTS ON)
 endif()
 
-# These are made of the command's parts. tools/bench runs the last.
+# These are made of the command's parts.
 if(LOCKSTEP_COMMAND)
     add_executable(lockstep-history cli/history.c)
     add_executable(lockstep-cycles cli/cycles.c)
-    add_executable(lockstep-drafts bench/drafts.c)
-    foreach(program history cycles drafts)
+    foreach(program history cycles)
         target_link_libraries(lockstep-${program} PRIVATE lockstep-cli)
     endforeach()
 endif()

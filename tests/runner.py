@@ -19,6 +19,7 @@ LONGEST = (
     "test_ops.OnGpu",
     "test_ops.OnReference",
     "test_sanitizers.Address",
+    "test_hosts.NewestArchitectures",
     "test_attention.Caches",
     "test_attention.Depth",
     "test_sanitizers.Thread",

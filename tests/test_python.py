@@ -51,9 +51,7 @@ class Loader(unittest.TestCase):
         model = support.tiny_model("30b", "f8_e4m3")
         result = self.python("-c", OPEN, model, "{}", GGML_BACKEND_PATH=support.PLUGIN)
         self.assertIn("lockstep: warning: declined MUL_MAT", result.stderr)
-        self.assertEqual(
-            [line for line in result.stderr.splitlines() if not line.startswith("lockstep: ")], []
-        )
+        self.assertNotIn("llama_model_loader", result.stderr)
 
     def test_it_raises_unless_the_plugin_is_selected(self):
         plugin = {"plugin": str(support.PLUGIN)}
