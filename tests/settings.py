@@ -16,6 +16,7 @@ host: Path = named_host() or LOCAL_HOST
 models: Path = LOCAL_MODELS
 peer: Path | None = None
 newest_host: Path | None = None
+newest_host_failure = ""
 other_hosts: list[Path] = []
 
 

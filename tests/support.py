@@ -113,6 +113,8 @@ def has_blas() -> bool:
 @functools.cache
 def newest_host() -> Path:
     """The prefix of llama-cpp-python, with ggml 1.0: libraries and public headers, and no tools."""
+    if settings.newest_host_failure:
+        raise unittest.SkipTest(settings.newest_host_failure)
     return settings.newest_host or host.newest_host()
 
 

@@ -1,4 +1,5 @@
 /* A product of one chunk is one chain of ls_tensor_step in the device's family, with each element in its slot. */
+#include "include/lockstep.h"
 #include "kernels/numerics/tensor_step.h"
 #include "tests/plugin/scenario.h"
 
@@ -17,8 +18,7 @@ static const struct trial {
 };
 
 static int family_of(const struct stage *stage) {
-    void *address = ggml_backend_reg_get_proc_address(stage->reg, "lockstep_device_family");
-    const char *name = ((const char *(*)(ggml_backend_dev_t))address)(stage->device);
+    const char *name = LOCKSTEP_FUNCTION(stage->reg, lockstep_device_family)(stage->device);
     int family = 0;
     while (family < LS_ARITHMETIC_COUNT && strcmp(name, ls_arithmetic_name(family)) != 0) {
         family++;
