@@ -56,12 +56,16 @@ static void on_fault(int number, siginfo_t *info, void *machine) {
     }
 }
 
+void ls_about_to_call(const char *function) {
+    last_called = function;
+}
+
 static void *function_named(const char *name) {
     void *address = dlsym(ls_host.library, name);
     if (!address) {
         ls_give_up("it has no function %s", name);
     }
-    last_called = name;
+    ls_about_to_call(name);
     return address;
 }
 

@@ -12,6 +12,9 @@ const char *ls_attempt(void (*work)(void *context, const void *argument), const 
 /* The rest are for the work. */
 _Noreturn void ls_give_up(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
+/* Names what a failure is blamed on, for a call that does not go through ls_call. */
+void ls_about_to_call(const char *function);
+
 union ls_word {
     const void *pointer;
     int64_t number;

@@ -1,5 +1,6 @@
 #include "compat/host.h"
 
+#include "compat/attempt.h"
 #include "compat/codebooks.h"
 #include "compat/layouts.h"
 #include "env/log.h"
@@ -71,12 +72,20 @@ static void *find_ggml(const void *caller) {
 
 /* The release's number, or 0 if the text does not start with three numbers. */
 static long release_of(const char *version) {
-    unsigned parts[3] = {0};
-    if (sscanf(version, "%3u.%3u.%3u", &parts[0], &parts[1], &parts[2]) != 3 ||
-        (parts[0] | parts[1] | parts[2]) > 1023) {
-        return 0;
+    long major = -1;
+    long minor = -1;
+    long patch = -1;
+    sscanf(version, "%3ld.%3ld.%3ld", &major, &minor, &patch);
+    return major < 0 || minor < 0 || patch < 0 ? 0 : (major * 1000 + minor) * 1000 + patch;
+}
+
+static void measure(void *context, const void *unused) {
+    (void)context, (void)unused;
+    ls_about_to_call("accessor of an object's member");
+    const char *difference = ls_measure_layouts();
+    if (difference) {
+        ls_give_up("%s", difference);
     }
-    return (parts[0] * 1000L + parts[1]) * 1000 + parts[2];
 }
 
 void ls_refuse_host(const char *difference) {
@@ -113,6 +122,7 @@ bool ls_host_bind(const void *caller) {
     ls_host.skips_experts = ls_host.release >= LS_GGML_1_0;
     const char *difference = !ls_host.release                   ? "that is no release number"
                              : ls_host.release < LS_GGML_0_9_11 ? "it is too old"
+                             : ls_host.release >= LS_GGML_0_22  ? ls_attempt(measure, NULL)
                                                                 : ls_measure_layouts();
     if (difference) {
         ls_refuse_host(difference);

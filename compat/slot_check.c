@@ -58,6 +58,7 @@ static void make_objects(struct stubbed *objects) {
     ls_init_backend(&objects->backend, &(struct gg_backend_vtable){0}, &objects->device);
     fill_with_stubs(LS_BACKEND, &objects->backend.table);
     fill_with_stubs(LS_BUFFER, &table);
+    ls_about_to_call("ggml_backend_buffer_init");
     objects->buffer = ls_host.buffer_init(&objects->type, table, objects, sizeof answer);
     const struct gg_buffer_body *body = ls_body_of(objects->buffer);
     if (body->type != &objects->type || body->context != objects || body->size != sizeof answer) {
@@ -125,13 +126,16 @@ static void check(void *context, const void *unused) {
         {LS_BUFFER_TYPE, "get_alignment",        "ggml_backend_buft_get_alignment",   {type}},
         {LS_BUFFER_TYPE, "is_host",              "ggml_backend_buft_is_host",         {type}},
         {LS_BACKEND,     "get_name",             "ggml_backend_name",                 {backend}},
-        {LS_BACKEND,     "set_tensor_async",     "ggml_backend_tensor_set_async",     {backend, tensor, data, four, four}},
-        {LS_BACKEND,     "get_tensor_async",     "ggml_backend_tensor_get_async",     {backend, tensor, data, four, four}},
+        {LS_BACKEND,     "set_tensor_async",     "ggml_backend_tensor_set_async",
+         {backend, tensor, data, four, four}},
+        {LS_BACKEND,     "get_tensor_async",     "ggml_backend_tensor_get_async",
+         {backend, tensor, data, four, four}},
         {LS_BACKEND,     "set_tensor_2d_async",  "ggml_backend_tensor_set_2d_async",
          {backend, tensor, data, four, four, four, four, four}},
         {LS_BACKEND,     "get_tensor_2d_async",  "ggml_backend_tensor_get_2d_async",
          {backend, tensor, data, four, four, four, four, four}},
-        {LS_BACKEND,     "cpy_tensor_async",     "ggml_backend_tensor_copy_async",    {backend, backend, tensor, other}},
+        {LS_BACKEND,     "cpy_tensor_async",     "ggml_backend_tensor_copy_async",
+         {backend, backend, tensor, other}},
         {LS_BACKEND,     "synchronize",          "ggml_backend_synchronize",          {backend}},
         {LS_BACKEND,     "graph_compute",        "ggml_backend_graph_compute_async",  {backend, graph}},
         {LS_BACKEND,     "event_record",         "ggml_backend_event_record",         {event, backend}},

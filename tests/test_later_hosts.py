@@ -114,6 +114,7 @@ class Trial(LaterHost):
     def test_the_process_outlives_an_assertion_and_a_fault(self):
         self.assert_refused(self.score("abort"), "its ggml_backend_tensor_memset fails with GGML_ASSERT.*")
         self.assert_refused(self.score("fault"), "its ggml_backend_tensor_memset faults")
+        self.assert_refused(self.score("indirect"), "its accessor of an object's member faults")
 
 
 class OpParameters(LaterHost):

@@ -34,9 +34,14 @@ EXPORTED const char *ggml_version(void) {
     return getenv("LATER_VERSION");
 }
 
-/* "add KIND": the table has one more slot, so the member after it has moved. */
+// NOLINTBEGIN(bugprone-macro-parentheses): the macros define functions
+
+/* "add KIND": the table has one more slot, so the member after it has moved. "indirect": a slot returns the member. */
 #define ACCESSOR(name, kind)                                                                                           \
-    EXPORTED void *(name)(void **object) {                                                                             \
+    EXPORTED void *name(void **object) {                                                                               \
+        if (is("indirect") && is_in_plugin(__builtin_return_address(0))) {                                             \
+            return ((void *(*)(void **))object[0])(object);                                                            \
+        }                                                                                                              \
         return REAL(name)(object + (is("add") && numbers[0] == (kind) && is_in_plugin(__builtin_return_address(0))));  \
     }
 ACCESSOR(ggml_backend_buft_get_device, TYPE)
@@ -60,13 +65,14 @@ EXPORTED void *ggml_backend_buffer_init(void *type, struct gg_table table, void 
 }
 
 #define CALLS_SLOT(name, kind, object)                                                                                 \
-    EXPORTED void *(name)(void **a, void **b, void *c, void *d, void *e, void *f, void *g, void *h) {                  \
+    EXPORTED void *name(void **a, void **b, void *c, void *d, void *e, void *f, void *g, void *h) {                    \
         void **swapped = is("swap") && numbers[0] == (kind) && a ? (object) : NULL;                                    \
         swap(kind, swapped);                                                                                           \
         void *result = REAL(name)(a, b, c, d, e, f, g, h);                                                             \
         swap(kind, strstr(#name, "backend_free") ? NULL : swapped);                                                    \
         return result;                                                                                                 \
     }
+// NOLINTEND(bugprone-macro-parentheses)
 CALLS_SLOT(ggml_backend_buft_name, TYPE, a)
 CALLS_SLOT(ggml_backend_buft_alloc_buffer, TYPE, a)
 CALLS_SLOT(ggml_backend_buft_get_alignment, TYPE, a)
