@@ -93,6 +93,7 @@ void ls_count_head_items(struct ls_step *step) {
     }
 }
 
+/* The variant is 1 for ROPE_BACK. */
 const char *ls_plan_rope(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
                          struct ls_step *step) {
     (void)target;

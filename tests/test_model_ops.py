@@ -8,10 +8,7 @@ import unittest
 import support
 
 from probing import ON_REFERENCE
-from programs import OPS, errors_on_cpu, needs_cpu_backend, table_of_ops
-
-SUPPORT = support.BUILD / "lockstep-support"
-PAGE = support.ROOT / "docs/ops.md"
+from programs import OPS, errors_on_cpu, needs_cpu_backend, newest, table_of_ops
 
 # For each definition, a case that ggml's CPU backend can run too.
 EXAMPLES = {
@@ -24,8 +21,21 @@ EXAMPLES = {
     "SSM_CONV": "67x9x3/",
     "SOLVE_TRI": "8x15x2x2/",
     "ROPE": "sections/f32/+of128/",
-    "GATED_DELTA_NET": "/n7/s2/k4/",
-    "SSM_SCAN,GATED_LINEAR_ATTN,RWKV_WKV6,RWKV_WKV7": "64x+/n9/",
+    "ROPE_BACK": "/yarn/,/factors/",
+    "POOL_1D,POOL_2D": "mean/f32/200x9x3x2/3.2.4/,max/f32/200x9x3x2/32.7.5/,f32/200x9x3x2/11.5.2/",
+    "OUT_PROD": "f32/33x70x3x2/",
+    "GATED_LINEAR_ATTN,RWKV_WKV6,RWKV_WKV7": "64x+/n9/",
+}
+# Newer hosts give these ops other operands.
+OLDER_EXAMPLES = {"GATED_DELTA_NET": "/n7/s2/k4/", "SSM_SCAN": "64x+/n9/"}
+NEWER_EXAMPLES = {
+    "GATED_DELTA_NET": "^counted/",
+    "SSM_SCAN": "^counted/",
+    "DSV4_HC_PRE,DSV4_HC_POST": "/33x13x34/",
+    "DSV4_HC_COMB": "^n7/",
+    "SWIGLU_CLAMP": "/halves/,/swapped/",
+    "ADD_ID": "/no-expert/",
+    "ROPE,ROPE_BACK": "f32/+/at77/offset,f32/+/unrounded/,/64of256/",
 }
 
 
@@ -60,46 +70,62 @@ class Fusions(unittest.TestCase):
 
 
 class Oracles(unittest.TestCase):
+    def assert_caught(self, program, examples):
+        for op, case in examples.items():
+            with self.subTest(op):
+                result = support.run(
+                    [*program, "--plant", "oracle", "--op", op, "--case", case], ON_REFERENCE
+                )
+                self.assertRegex(result.stdout, r"\n0 of \d+ cases passed\n$")
+                self.assertEqual(
+                    set(re.findall(r"^FAIL (\w+) \S+ .*oracle", result.stdout, re.M)), {*op.split(",")}
+                )
+
+    def assert_near_cpu(self, examples, in_newest_host):
+        for op, case in examples.items():
+            with self.subTest(op):
+                errors, output = errors_on_cpu(op, case, in_newest_host)
+                self.assertEqual(set(errors), set(op.split(",")), output)
+                self.assertNotRegex(output, r"failed (support|run)")
+                self.assertLess(max(errors.values()), 1e-5, errors)
+
     def test_each_catches_a_wrong_element(self):
         exact = {
             "ARGSORT,TOP_K,ARGMAX": "257x3/",
             "CONCAT,REPEAT,ROLL,PAD,SET,ACC": "f32/13x5x3x2/permuted/",
             "FILL,ARANGE,TRI,DIAG,DIAG_MASK_INF,DIAG_MASK_ZERO": "x3x2/,f32/1x1/",
         }
-        for op, case in {**EXAMPLES, **exact, "SQRT,LOG": "f32/67x4/halves/"}.items():
-            with self.subTest(op):
-                result = support.run([OPS, "--plant", "oracle", "--op", op, "--case", case], ON_REFERENCE)
-                self.assertRegex(result.stdout, r"\n0 of \d+ cases passed\n$")
-                self.assertEqual(
-                    set(re.findall(r"^FAIL (\w+) \S+ .*oracle", result.stdout, re.M)), {*op.split(",")}
-                )
+        self.assert_caught([OPS], {**EXAMPLES, **OLDER_EXAMPLES, **exact, "SQRT,LOG": "f32/67x4/halves/"})
+
+    def test_each_of_the_newest_host_catches_a_wrong_element(self):
+        self.assert_caught([newest("lockstep-ops"), "--plugin", support.PLUGIN], NEWER_EXAMPLES)
 
     @needs_cpu_backend
     def test_ggml_cpu_is_near_each(self):
         """An implementation by other hands vouches for what the ops mean."""
-        for op, case in EXAMPLES.items():
-            with self.subTest(op):
-                errors, output = errors_on_cpu(op, case)
-                self.assertEqual(set(errors), set(op.split(",")), output)
-                self.assertNotRegex(output, r"failed (support|run)")
-                self.assertLess(max(errors.values()), 1e-5, errors)
+        self.assert_near_cpu({**EXAMPLES, **OLDER_EXAMPLES}, in_newest_host=False)
+
+    def test_the_newest_ggml_cpu_is_near_each(self):
+        """An op can change its meaning and keep its name and parameters."""
+        self.assert_near_cpu(EXAMPLES, in_newest_host=True)
+        self.assert_near_cpu(NEWER_EXAMPLES, in_newest_host=True)
 
 
 class Page(unittest.TestCase):
     def regenerated(self, text: str) -> str:
         copy = support.scratch(self) / "ops.md"
         copy.write_text(text)
-        result = support.run([SUPPORT, copy], ON_REFERENCE)
+        result = support.run([newest("lockstep-support"), copy, support.PLUGIN], ON_REFERENCE)
         if "admits no added types" in result.stderr:
             self.skipTest(result.stderr.strip())
         self.assertEqual(result.returncode, 0, result.stderr[-2000:])
         return copy.read_text()
 
     def test_the_tables_are_what_the_plugin_answers(self):
-        text = PAGE.read_text()
+        text = (support.ROOT / "docs/ops.md").read_text()
         stale = text.replace("| q8_0 | yes |", "| q8_0 | |")
         self.assertNotEqual(stale, text)
-        self.assertEqual(self.regenerated(stale), text, "run: build/lockstep-support docs/ops.md")
+        self.assertEqual(self.regenerated(stale), text, "rewrite them as docs/ops.md says")
 
     def test_every_op_has_its_arithmetic_written(self):
         page = (support.ROOT / "docs/numerics-ops.md").read_text()

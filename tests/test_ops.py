@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import signal
 import unittest
+from itertools import product
 
 import support
 
@@ -72,12 +73,16 @@ class OnGpu(unittest.TestCase):
 class Coverage(unittest.TestCase):
     def test_every_op_in_the_table_has_cases(self):
         output = support.succeed([OPS, "support", "--size", "small"]).stdout
-        self.assertEqual(set(re.findall(r"^(?:accepted|absent) (\w+) ", output, re.M)) - {"FUSED"}, table_of_ops())
+        self.assertEqual(
+            set(re.findall(r"^(?:accepted|absent) (\w+) ", output, re.M)) - {"FUSED"}, table_of_ops()
+        )
 
     def test_the_golden_file_has_each_case_and_no_other(self):
         """Without a GPU the large cases do not run, and so would not miss their hashes."""
         output = support.succeed([OPS, "support", "--size", "small,large"]).stdout
-        self.assertEqual(set(re.findall(r"^(?:accepted|absent) (\w+) (\S+)$", output, re.M)), recorded_cases())
+        self.assertEqual(
+            set(re.findall(r"^(?:accepted|absent) (\w+) (\S+)$", output, re.M)), recorded_cases()
+        )
 
     def test_large_and_timed_cases_are_accepted(self):
         output = support.succeed([OPS, "support", "--size", "large,perf"]).stdout
@@ -97,6 +102,13 @@ class Coverage(unittest.TestCase):
             with self.subTest(case):
                 log = support.succeed([OPS, "--op", "FUSED", "--case", case], {"LOCKSTEP_LOG": "plan"}).stderr
                 self.assertEqual(set(re.findall(r"^lockstep: plan: (\w+) .*\(fused\)", log, re.M)), ops)
+
+    def test_rotations_share_a_launch_only_if_their_angles_are_the_same(self):
+        for twist in ("both-offset", "both-back", "keys-offset", "keys-back", "keys-unrounded"):
+            with self.subTest(twist):
+                arguments = ["--op", "FUSED", "--case", f"^rope-cache/+/n3/adjacent/{twist}/"]
+                log = support.succeed([OPS, *arguments], {"LOCKSTEP_LOG": "plan"}).stderr
+                self.assertEqual(": step 1," in log, twist.startswith("keys"))
 
     def test_cache_writes_that_would_race_are_not_one_launch(self):
         """The reference device takes a launch's jobs in order, so only the plan shows such a race."""
@@ -161,9 +173,9 @@ class PlantedFaults(unittest.TestCase):
             "FLASH_ATTN_EXT": "/q3/kv400/alibi/,/q3/kv400/softcap/,/q3/kv400/sinks/",
         }
         outputs = {}
-        for ops, case in cases.items():
-            with self.subTest(ops):
-                errors, outputs[ops] = errors_on_cpu(ops, case)
+        for (ops, case), in_newest_host in product(cases.items(), (True, False)):
+            with self.subTest(ops, in_newest_host=in_newest_host):
+                errors, outputs[ops] = errors_on_cpu(ops, case, in_newest_host)
                 self.assertEqual(set(errors), set(ops.split(",")), outputs[ops])
                 self.assertLess(max(errors.values()), 5e-4, errors)
         self.assertIn("failed order", outputs["FLASH_ATTN_EXT"])

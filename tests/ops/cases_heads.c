@@ -142,7 +142,8 @@ void add_head_cases(void) {
         }
     }
     for (enum write write = BOTH_OFFSET; write <= KEYS_UNROUNDED; write++) {
-        add_cache_write(SMALL, (struct cache_write){types[write % 2 * 3], 64, 5, 5, 3, 0, write, BARE});
+        add_cache_write(SMALL,
+                        (struct cache_write){write % 2 ? GGML_TYPE_Q8_0 : GGML_TYPE_F16, 64, 5, 5, 3, 0, write, BARE});
     }
     for (int n = 1; n <= 512; n *= 512) {
         add_cache_write(LARGE | PERF, (struct cache_write){GGML_TYPE_F16, 128, 32, 8, n, 0, WRITE_PLAIN, BARE});

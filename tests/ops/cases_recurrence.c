@@ -117,7 +117,7 @@ static tensor *make_node(struct problem *p, const struct recurrence *c, struct o
         return node_by_hand(p, c->op, (int64_t)c->size * c->heads, rows,
                             (tensor *[7]){x[0], x[1], x[2], x[3], x[4], all.state});
     }
-    if (c->op == GGML_OP_SSM_SCAN) {
+    if (all.ids) { /* only SSM_SCAN has them */
         tensor *states = ggml_reshape_4d(ctx, all.state, c->length, c->size, c->heads, all.state->ne[2]);
         tensor *steps = ggml_reshape_3d(ctx, x[1], c->heads, x[1]->ne[2], x[1]->ne[3]);
         return node_by_hand(p, c->op, ggml_nelements(x[0]) + state_size(c) * all.ids->ne[0], 1,
@@ -265,6 +265,21 @@ static void add(unsigned flags, struct recurrence c) {
              c.groups, c.tokens, c.sequences, c.snapshots, twist_names[c.twist]);
 }
 
+/* A newer host's node by itself, which that host's CPU backend can run too. */
+static void build_counted(struct problem *p, const void *params) {
+    struct recurrence c = *(const struct recurrence *)params;
+    const int count = c.snapshots;
+    c.snapshots = 1;
+    tensor *older = make_node(p, &c, draw_operands(p, &c));
+    problem_output(p, counted_node(p, &c, older, count));
+    older->op = GGML_OP_NONE; /* so that no backend is asked about it */
+}
+
+static void add_counted(struct recurrence c) {
+    ADD_CASE(ggml_op_name(c.op), SMALL, build_counted, &c, "counted/n%d/k%d%s/", c.tokens, c.snapshots,
+             twist_names[c.twist]);
+}
+
 /* Rows are padded to 32, 64, 128 or 256 elements, a tile has 16 of them, and a chunk has 8 tokens. */
 static void add_lengths(enum ggml_op op, enum twist twist) {
     static const int shapes[][2] = {{5, 17}, {32, 1}, {33, 8}, {64, 9}, {128, 3}, {129, 2}, {256, 1}};
@@ -287,6 +302,12 @@ void add_recurrence_cases(void) {
     for (enum twist twist = PLAIN; twist <= FINE; twist++) {
         add_lengths(delta, twist);
         add_lengths(scan, twist);
+        for (int snapshots = 1; snapshots <= 7; snapshots += 3) {
+            add_counted((struct recurrence){delta, 32, 32, 6, 2, 7, 2, snapshots, twist});
+            /* ggml keeps one snapshot of a scan that has a gate for each element. */
+            add_counted(
+                (struct recurrence){scan, 16, twist == FINE ? 1 : 8, 6, 2, 7, 2, twist == FINE ? 1 : snapshots, twist});
+        }
         for (int tokens = 1; tokens <= 16; tokens += 3) { /* fewer than the snapshots, as many, and more */
             add(SMALL, (struct recurrence){delta, 24, 24, 3, 1, tokens, 2, 4, twist});
         }

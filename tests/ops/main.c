@@ -295,7 +295,7 @@ static int print_absent(const struct suite *suite) {
         }
     }
     if (chosen) {
-        printf("left out, since ggml %s cannot build them: %d cases\n", ggml_version(), chosen);
+        printf("cases left out, since ggml %s cannot build them: %d\n", ggml_version(), chosen);
     }
     return chosen;
 }

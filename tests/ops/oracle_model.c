@@ -286,7 +286,7 @@ struct row_oracle model_oracle_for(const struct problem *p, const tensor *node) 
     case GGML_OP_ADD_ID: return costing(add_id, BOUND_ONE_ROUNDING, n);
     case GGML_OP_SSM_CONV: return costing(convolution, BOUND_F32, node->ne[0] * 64);
     case GGML_OP_SOLVE_TRI: return costing(solution, BOUND_SUM, n * (n + node->ne[0]));
-    case GGML_OP_OUT_PROD: return costing(outer_products, BOUND_F32, node->src[0]->ne[1] * (n + node->ne[1]));
+    case GGML_OP_OUT_PROD: return costing(outer_products, BOUND_F32, node->src[1]->ne[1] * (n + node->ne[1]));
     case GGML_OP_POOL_1D:
     case GGML_OP_POOL_2D: return costing(pool, node->op_params[0] == GGML_OP_POOL_MAX ? 0 : BOUND_SUM, n * node->ne[0]);
     case GGML_OP_ROPE:

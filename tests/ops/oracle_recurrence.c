@@ -99,7 +99,10 @@ static const struct definition {
 
 static void walk_row(const struct definition *how, struct moment *at, double *result) {
     const tensor *state = at->node->src[how->state];
-    const int64_t slots = how->step == delta_net ? state->ne[1] : 1;
+    /* Newer hosts count the snapshots in a parameter, and put the newest first. */
+    const int64_t counted = how->step == delta_net || how->step == scan ? at->node->op_params[0] : 0;
+    const int64_t slots = how->step == delta_net && !counted ? state->ne[1] : 1;
+    const int64_t kept = counted ? counted : slots;
     const int64_t whole = at->length * at->size * at->heads;
     const int64_t stride = how->step == linear ? at->size : 1;
     const int64_t first = at->head * at->length * at->size + at->row * (how->step == linear ? 1 : at->length);
@@ -111,13 +114,14 @@ static void walk_row(const struct definition *how, struct moment *at, double *re
     for (int64_t i = 0; i < at->length; i++) {
         at->s[i] = valid ? initial[i * stride] : NAN;
     }
-    for (at->token = min64(at->tokens - slots, 0); at->token < at->tokens; at->token++) {
+    for (at->token = min64(at->tokens - kept, 0); at->token < at->tokens; at->token++) {
         if (at->token >= 0) {
             result[((at->sequence * at->tokens + at->token) * at->heads + at->head) * at->size + at->row] =
                 how->step(at);
         }
-        const int64_t slot = at->token - (at->tokens - slots);
-        for (int64_t i = 0; slot >= 0 && i < at->length; i++) {
+        const int64_t age = at->tokens - 1 - at->token;
+        const int64_t slot = counted ? age : kept - 1 - age;
+        for (int64_t i = 0; age < kept && i < at->length; i++) {
             snapshots[(slot * at->sequences + at->sequence) * whole + first + i * stride] = at->s[i];
         }
     }

@@ -1,4 +1,4 @@
-/* lockstep-support PAGE: asks the plugin what it takes, and writes the tables that end docs/ops.md. */
+/* lockstep-support PAGE [PLUGIN]: asks the plugin what it takes, and writes the tables that end docs/ops.md. */
 #include "tests/common/host.h"
 #include "tests/ops/cases.h"
 #include "tests/ops/formats.h"
@@ -176,9 +176,9 @@ static void write_ops(FILE *page, ggml_backend_dev_t device) {
 
 int main(int argc, char **argv) {
     static char text[1 << 16];
-    FILE *page = argc == 2 ? fopen(argv[1], "r") : NULL;
+    FILE *page = argc == 2 || argc == 3 ? fopen(argv[1], "r") : NULL;
     if (!page) {
-        die("usage: lockstep-support PAGE, where PAGE is docs/ops.md or a copy of it");
+        die("usage: lockstep-support PAGE [PLUGIN], where PAGE is docs/ops.md or a copy of it");
     }
     text[fread(text, 1, sizeof text - 1, page)] = 0;
     fclose(page);
@@ -187,7 +187,7 @@ int main(int argc, char **argv) {
         die("%s", end ? "this host's library admits no added types, so the fork's would be missing"
                       : "the page has no line that says where the tables go");
     }
-    ggml_backend_dev_t device = host_reference_device(host_load(NULL));
+    ggml_backend_dev_t device = host_reference_device(host_load(argv[2]));
     page = fopen(argv[1], "w");
     if (!page) {
         die("cannot write %s", argv[1]);
