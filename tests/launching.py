@@ -81,3 +81,14 @@ class Server(server.Server):
         connection.request("GET", f"/v1/models{query}", headers={"Connection": "close"})
         with connection.getresponse() as response:
             return {entry["id"]: entry for entry in json.load(response)["data"]}
+
+
+def cache_in_hub(cache, repository, files):
+    """Lays the files out as llama.cpp does when it has downloaded them."""
+    folder, commit = cache / f"models--{repository.replace('/', '--')}", "a" * 40
+    (folder / "refs").mkdir(parents=True)
+    (folder / "refs/main").write_text(commit)
+    for name, target in files.items():
+        link = folder / "snapshots" / commit / name
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(target)

@@ -6,6 +6,7 @@ When a test fails on the bare host, that host is mended: add its ggml's release 
 import json
 import re
 import subprocess
+import sys
 import unittest
 
 import support
@@ -18,8 +19,28 @@ from toolkit.errors import ToolError
 from toolkit.process import clean_environment
 
 SMALL = ("-c", 1024)
+GREEDY = ("-t", 1, "-no-cnv", "--temp", 0, "-n", 12, "-p", "ba de ko mu ti")
 EVERY_DRAFT = ("--spec-draft-p-min", 0, "--spec-draft-n-max", 3)
 NGRAMS = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 1, "--spec-ngram-simple-size-m", 2)
+
+# Whether the copy of a sampler that has seen token 0 still halves its logit. The arguments are the library
+# and the sampler's whole numbers, of which later hosts take one more.
+COPIED_PENALTY = """
+import sys
+from ctypes import CDLL, Structure, byref, c_bool, c_float, c_int32, c_int64, c_size_t, c_void_p, addressof
+class Token(Structure):
+    _fields_ = [("id", c_int32), ("logit", c_float), ("p", c_float)]
+class Tokens(Structure):
+    _fields_ = [("data", c_void_p), ("size", c_size_t), ("selected", c_int64), ("sorted", c_bool)]
+llama = CDLL(sys.argv[1])
+llama.llama_sampler_init_penalties.restype = llama.llama_sampler_clone.restype = c_void_p
+sampler = c_void_p(llama.llama_sampler_init_penalties(*map(int, sys.argv[2:]), *map(c_float, (2, 0, 0))))
+llama.llama_sampler_accept(sampler, 0)
+token = Token(0, 8, 0)
+copy = c_void_p(llama.llama_sampler_clone(sampler))
+llama.llama_sampler_apply(copy, byref(Tokens(addressof(token), 1, -1)))
+print(token.logit == 4)
+"""
 
 
 def scaled(scale):
@@ -31,6 +52,18 @@ class Faults:
 
     def serve(self, shape, *flags):
         return Server(self, "-m", model(shape), *flags, bare=self.bare)
+
+    def tool(self, name, *words, text=""):
+        argv, env = launch(name, self.bare)
+        return subprocess.run(
+            list(map(str, [*argv, *words])),
+            env=clean_environment({**env, **support.WHOLE_LOG}),
+            input=text,
+            capture_output=True,
+            errors="replace",
+            timeout=300,
+            check=False,
+        )
 
     def differs_from_cold(self, server, prompt, **settings):
         warm = steps(server.complete(prompt, **settings))
@@ -107,6 +140,23 @@ class Faults:
     def test_free_memory_chooses_longropes_factors(self):
         self.judge(self.rope_changes_with("--fit", "on", "--fit-target", 1 << 24, "-ngl", "all"))
 
+    def test_default_slots_take_each_others_windows(self):
+        server = self.serve("gpt-oss", *SMALL, "-b", 64)  # so that the short text is done before the long one
+        server.complete([tokens(2, 500), tokens(1, 40)], n_predict=1)
+        self.judge(self.differs_from_cold(server, tokens(1, 40), n_predict=1, cache_prompt=True))
+
+    def test_unified_slots_take_each_others_windows(self):
+        server = self.serve("gpt-oss", *SMALL, "-np", 2, "-kvu", "--swa-full", "--cache-ram", 0)
+        for seed, length, slot in ((5, 30, 0), (3, 200, 1), (7, 100, 0)):
+            server.complete(tokens(seed, length), n_predict=1, id_slot=slot)
+        self.judge(self.differs_from_cold(server, tokens(3, 80) + tokens(1, 40), n_predict=1, id_slot=1))
+
+    def test_a_session_doubles_a_token(self):
+        words = ["-m", model("1b"), *SMALL, *GREEDY, "--prompt-cache", scratch(self) / "session"]
+        first, second = (self.tool("llama-completion", *words).stdout for _ in range(2))
+        self.assertIn("ba de ko", first)
+        self.judge(first != second)
+
 
 class UnderRun(Faults, unittest.TestCase):
     def judge(self, showed):
@@ -119,32 +169,38 @@ class OnTheBareHost(Faults, unittest.TestCase):
     def judge(self, showed):
         self.assertTrue(showed)
 
-    def tool(self, name, *words, text=""):
-        argv, env = launch(name, bare=True)
-        return subprocess.run(
-            list(map(str, [*argv, "-t", 1, "-c", 512, *words])),
-            env=clean_environment({**env, **support.WHOLE_LOG}),
-            input=text,
-            capture_output=True,
-            errors="replace",
-            timeout=300,
-            check=False,
-        )
-
     def test_llama_cli_aborts_on_a_repeat(self):
-        words = ["-m", model("qwen35"), "-n", 1, "--simple-io", "--chat-template", "chatml"]
+        words = ["-m", model("qwen35"), *SMALL, "-n", 1, "--simple-io", "--chat-template", "chatml"]
         result = self.tool("llama-cli", *words, text="ba de\n/regen\n/exit\n")
         self.assertIn("failed to remove sequence", result.stderr)
 
     def test_llama_embedding_loses_tokens(self):
         def changes_beside_another(*flags):
-            words = ["-m", model("1b"), "--pooling", "mean", "--embd-output-format", "array", *flags, "-p"]
+            words = [
+                "-m",
+                model("1b"),
+                *SMALL,
+                "--pooling",
+                "mean",
+                "--embd-output-format",
+                "array",
+                *flags,
+                "-p",
+            ]
             alone, both = (
                 self.tool("llama-embedding", *words, text) for text in ("ba de ko", "ba de ko\nko")
             )
             return json.loads(alone.stdout)[0] != json.loads(both.stdout)[0]
 
         self.assertEqual([changes_beside_another(), changes_beside_another("-np", 4)], [False, True])
+
+    def test_a_tools_small_context_chooses_longropes_factors(self):
+        path = model("longrope")
+        simple = self.tool("llama-simple", "-m", path, "-n", 12, GREEDY[-1]).stdout.strip()
+        texts = [
+            self.tool("llama-completion", "-m", path, *GREEDY, *context).stdout for context in (SMALL, ())
+        ]
+        self.assertEqual([simple.endswith(text.strip()) for text in texts], [True, False])
 
     def test_each_row_names_one_of_these_tests(self):
         table = (ROOT / "tools/cli/faults.c").read_text()
@@ -156,6 +212,16 @@ class OnTheBareHost(Faults, unittest.TestCase):
 
 
 class OnASoundHost(unittest.TestCase):
+    def test_ggml_1_comes_with_a_sampler_whose_copy_keeps_its_penalties(self):
+        def keeps(host, *numbers):
+            return support.succeed(
+                [sys.executable, "-c", COPIED_PENALTY, host / "lib/libllama.so", *numbers]
+            ).stdout
+
+        self.assertEqual(
+            [keeps(support.HOST, 64), keeps(support.newest_host(), 1, 64)], ["False\n", "True\n"]
+        )
+
     def test_build_8646_repeats_a_prompt_and_needs_no_cure(self):
         for host in support.other_hosts("bin/llama-server", "lib/libggml-base.so.0.9.11"):
             server = Server(self, "-m", model("mamba2"), *SMALL, *NGRAMS[:2], host=host)

@@ -8,8 +8,8 @@ struct caveat {
     struct {
         struct setting setting;
         const char *harmless; /* the values that do not bring the caveat about */
-    } causes[MOST_SETTINGS];
-    const char *only_tool; /* or NULL */
+    } causes[MOST_SETTINGS];  /* with none, the tool itself is the cause */
+    const char *only_tool;    /* or NULL */
     bool only_strict;
     const char *text;
 };
@@ -43,6 +43,9 @@ static const struct caveat caveats[] = {
     {.causes = {{{"-bs --backend-sampling", "LLAMA_ARG_BACKEND_SAMPLING", ""}, TOOL_OFF}},
      .text = "with --backend-sampling a seed draws other tokens than without it. Keep the flag the same in "
              "runs that must agree."},
+    {.only_tool = "llama-passkey",
+     .text =
+         "llama-passkey always shifts its cache, which rewrites stored keys. Its logits are outside the guarantee."},
     {.causes = {{{"-sm --split-mode", "LLAMA_ARG_SPLIT_MODE", NULL}, "none layer"}},
      .only_strict = true,
      .text = "a --split-mode of row or tensor is outside the guarantee. Use --split-mode layer."},
@@ -62,7 +65,7 @@ static bool applies(const struct caveat *caveat, const struct tool *tool) {
             return true;
         }
     }
-    return false;
+    return !caveat->causes[0].harmless;
 }
 
 void caveats_warn(const struct tool *tool, bool is_strict) {

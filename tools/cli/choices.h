@@ -24,12 +24,9 @@ struct setting {
 #define TOOL_DRAFT_REPOSITORY "-hfd -hfrd --spec-draft-hf --hf-repo-draft", "LLAMA_ARG_SPEC_DRAFT_HF_REPO", NULL
 #define TOOL_DRAFT_TYPES "--spec-type", "LLAMA_ARG_SPEC_TYPE", NULL
 #define TOOL_DRAFT_DEFAULT "--spec-default", NULL, ""
+#define TOOL_CONTEXT "-c --ctx-size", "LLAMA_ARG_CTX_SIZE", NULL
 #define TOOL_FIT "-fit --fit", "LLAMA_ARG_FIT", NULL
 #define TOOL_TAGS "--tags", "LLAMA_ARG_TAGS", NULL
-/* Flags that stand for a model and its settings. */
-#define TOOL_FIM_FLAGS                                                                                                 \
-    "--fim-qwen-1.5b-default --fim-qwen-3b-default --fim-qwen-7b-default --fim-qwen-7b-spec --fim-qwen-14b-spec "      \
-    "--fim-qwen-30b-default"
 
 /* A program that run starts, or a model that a router will start. */
 struct tool {

@@ -13,7 +13,7 @@ static const struct setting checkpoints = {"-ctxcp --swa-checkpoints --ctx-check
                                            NULL};
 static const struct setting unified = {"-kvu --kv-unified", "LLAMA_ARG_KV_UNIFIED", "-no-kvu --no-kv-unified"};
 static const struct setting whole_window = {"--swa-full", "LLAMA_ARG_SWA_FULL", ""};
-static const struct setting context = {"-c --ctx-size", "LLAMA_ARG_CTX_SIZE", NULL};
+static const struct setting context = {TOOL_CONTEXT};
 static const struct setting parallel = {"-np --parallel", "LLAMA_ARG_N_PARALLEL", NULL};
 static const struct setting predict = {"-n --predict --n-predict", "LLAMA_ARG_N_PREDICT", NULL};
 static const struct setting fit = {TOOL_FIT};
@@ -25,18 +25,18 @@ static const struct setting reranking = {"--rerank --reranking", "LLAMA_ARG_RERA
 static const struct setting pooling = {"--pooling", "LLAMA_ARG_POOLING", NULL};
 static const struct setting penalized_tokens = {"--repeat-last-n", NULL, NULL};
 static const struct setting draft_types = {TOOL_DRAFT_TYPES};
-/* With draft_types, everything that turns drafts on. */
-static const struct setting draft_sources[] = {{TOOL_DRAFT_FILE}, {TOOL_DRAFT_REPOSITORY}, {TOOL_DRAFT_DEFAULT}};
+static const struct setting default_drafts = {TOOL_DRAFT_DEFAULT};
+static const struct setting prompt = {"-p --prompt -f --file -bf --binary-file", NULL, NULL};
+static const struct setting overrides = {"--override-kv", NULL, NULL};
 
-static bool has_draft_source(const struct tool *tool) {
-    for (int i = 0; i < COUNT(draft_sources); i++) {
-        const char *value = tool_chosen(tool, &draft_sources[i]);
-        if (value && strcmp(value, "off") != 0) {
-            return true;
-        }
-    }
-    return false;
-}
+/* What can be turned off with no change to an answer. */
+struct feature {
+    const char *is_off;
+    struct setting settings[4];
+};
+static const struct feature drafts = {
+    "drafts are off", {{TOOL_DRAFT_TYPES}, {TOOL_DRAFT_FILE}, {TOOL_DRAFT_REPOSITORY}, {TOOL_DRAFT_DEFAULT}}};
+static const struct feature sessions = {"--prompt-cache is off", {{"--prompt-cache", NULL, NULL}}};
 
 /* An MTP head's drafts are taken back from snapshots of the state, which leaves the sampler alone. */
 static bool restores_sampler(const struct launch *launch) {
@@ -49,8 +49,8 @@ static bool restores_sampler(const struct launch *launch) {
         has_other |= !is_one_of(type, "draft-mtp none");
     }
     free(types);
-    has_other |=
-        has_mtp ? tool_is_on(launch->tool, &(struct setting){TOOL_DRAFT_DEFAULT}) : has_draft_source(launch->tool);
+    has_other |= tool_is_on(launch->tool, &default_drafts);
+    has_other |= !has_mtp && source_of_draft(launch->tool).kind != SOURCE_NONE;
     return has_other && launch->model.is_recurrent && tool_number(launch->tool, &penalized_tokens, -1) != 0;
 }
 
@@ -119,38 +119,73 @@ static const char *least_long_context(const struct launch *launch) {
     return text_of("%ld", padded(launch->model.original_context + 1));
 }
 
+/* Without a number of slots the server has four that share a cache, whatever --no-kv-unified says. */
+static bool has_default_slots(const struct launch *launch) {
+    return tool_number(launch->tool, &parallel, -1) < 0;
+}
+
+static bool slots_share_windows(const struct launch *launch) {
+    const char *caching = tool_chosen(launch->tool, &cache_prompt);
+    const bool shares = has_default_slots(launch) || (sequences(launch) > 1 && tool_is_on(launch->tool, &unified));
+    return launch->model.has_window && shares && !(caching && is_one_of(caching, TOOL_OFF));
+}
+
+static bool default_slots_share_windows(const struct launch *launch) {
+    return has_default_slots(launch) && slots_share_windows(launch);
+}
+
+static bool has_small_context(const struct launch *launch) {
+    const struct traits *model = &launch->model;
+    return model->has_longrope && model->trained_context > model->original_context &&
+           !tool_chosen(launch->tool, &context) && !tool_chosen(launch->tool, &overrides);
+}
+
+static bool has_session(const struct launch *launch) {
+    const char *path = tool_chosen(launch->tool, &sessions.settings[0]);
+    return path && *path;
+}
+
+static bool has_session_for_prompt(const struct launch *launch) {
+    return has_session(launch) && !tool_chosen(launch->tool, &prompt);
+}
+
 struct fault {
     const char *tools;
     bool (*applies)(const struct launch *launch);
-    const char *sound_in; /* the releases of ggml in whose llama.cpp the test has found no fault, or NULL */
+    const char *sound_in; /* the releases of ggml in whose llama.cpp a test has found no such fault, or NULL */
     const char *what;     /* follows "llama.cpp" */
-    /* The cure is a setting, with its value or a function that gives that. Or drafts are turned off. A fault with
-     * neither comes only with a flag of the user's, and draws a warning that ends in the advice. */
+    /* The cure is a setting, with its value or a function that gives that; or to turn a feature off; or not to
+     * start. A fault with none of these draws a warning. */
     const struct setting *setting;
     const char *value;
     const char *(*value_for)(const struct launch *launch);
-    bool ends_drafts;
-    const char *advice;
-    const char *test; /* in tests/test_host_faults.py: it fails once the tested host has lost the fault */
+    const char *usual; /* the host's own value, where a router's model without the fault must get it back */
+    const struct feature *ends;
+    bool refuses;
+    const char *advice; /* a sentence that ends the line; a setting needs none */
+    const char *test;   /* in tests/test_host_faults.py: it fails once the tested host has lost the fault */
 };
 
+static const char doubles_token[] = "decodes the last token of a saved session twice";
 static const char aborts_on_repeat[] = "aborts when a recurrent model is sent exactly the tokens that it holds";
 static const char pools_a_part[] = "pools only a part of a text that shares a batch with a shorter one";
+static const char takes_cells[] =
+    "lets slots that share a sliding window's cache take cells that a cached prompt needs";
 static const char divides_context[] = "divides the context by --parallel before it chooses LongRoPE's factors";
 
 /* In this order: a row sees the cures of those above it. */
 static const struct fault faults[] = {
     {.tools = "llama-server llama-cli",
      .applies = restores_sampler,
-     .sound_in = "0.9.11",
+     .sound_in = "0.9.11 1.0.0",
      .what = "forgets the sampler's penalties when a recurrent model rejects a draft",
-     .ends_drafts = true,
+     .ends = &drafts,
      .advice = "If you use no penalty, --repeat-last-n 0 keeps them on.",
      .test = "test_drafts_lose_penalties"},
     {.tools = "llama-server llama-cli",
      .applies = has_recurrent_draft,
      .what = "aborts when a model that is not recurrent rejects a draft of one that is",
-     .ends_drafts = true,
+     .ends = &drafts,
      .advice = "Choose a draft model of the same kind.",
      .test = "test_a_recurrent_draft_model_aborts"},
     {.tools = "llama-server",
@@ -211,6 +246,37 @@ static const struct fault faults[] = {
      .setting = &fit_context,
      .value_for = least_long_context,
      .test = "test_free_memory_chooses_longropes_factors"},
+    {.tools = "llama-server",
+     .applies = default_slots_share_windows,
+     .what = takes_cells,
+     .setting = &parallel,
+     .value = "1",
+     .usual = "-1",
+     .advice = "--parallel N gives N slots, each with its own part of the context.",
+     .test = "test_default_slots_take_each_others_windows"},
+    {.tools = "llama-server",
+     .applies = slots_share_windows,
+     .what = takes_cells,
+     .setting = &cache_prompt,
+     .value = "off",
+     .test = "test_unified_slots_take_each_others_windows"},
+    {.tools = "llama-perplexity llama-imatrix llama-batched llama-simple llama-simple-chat",
+     .applies = has_small_context,
+     .what = "takes LongRoPE's short factors for this tool's small context, where the server takes the long ones",
+     .advice = "To compare the two, give both the same --ctx-size.",
+     .test = "test_a_tools_small_context_chooses_longropes_factors"},
+    {.tools = "llama-completion",
+     .applies = has_session_for_prompt,
+     .what = doubles_token,
+     .refuses = true,
+     .advice = "Give the whole text with --prompt or --file.",
+     .test = "test_a_session_doubles_a_token"},
+    {.tools = "llama-completion",
+     .applies = has_session,
+     .what = doubles_token,
+     .ends = &sessions,
+     .advice = "The file is neither read nor written.",
+     .test = "test_a_session_doubles_a_token"},
 };
 
 static bool is_same_choice(const struct setting *setting, const char *one, const char *other) {
@@ -218,7 +284,7 @@ static bool is_same_choice(const struct setting *setting, const char *one, const
 }
 
 /* The end of the line, where the fault applies only to a model that run had to assume. */
-static const char *doubt(const struct fault *fault, const struct launch *launch) {
+static const char *doubt_of(const struct fault *fault, const struct launch *launch) {
     struct launch known = *launch;
     known.model = launch->model.is_assumed ? (struct traits){0} : launch->model;
     return fault->applies(&known) ? "" : " The model may be of that kind: run has no file of it to read.";
@@ -227,24 +293,26 @@ static const char *doubt(const struct fault *fault, const struct launch *launch)
 static void cure_by_setting(const struct fault *fault, const struct launch *launch) {
     const char *value = fault->value ? fault->value : fault->value_for(launch);
     const char *chosen = tool_chosen(launch->tool, fault->setting);
+    const char *doubt = doubt_of(fault, launch);
     char *cure = tool_spell(fault->setting, value);
     if (!chosen) {
         tool_set(launch->tool, fault->setting, value);
-        tool_log(launch->tool, LS_LOG_INFO, "%s is set, because llama.cpp %s.%s", cure, fault->what,
-                 doubt(fault, launch));
+        tool_log(launch->tool, LS_LOG_INFO, "%s is set, because llama.cpp %s.%s%s%s", cure, fault->what,
+                 fault->advice ? " " : "", fault->advice ? fault->advice : "", doubt);
     } else if (!is_same_choice(fault->setting, chosen, value)) {
         char *own = tool_spell(fault->setting, chosen);
-        tool_log(launch->tool, LS_LOG_WARN, "with your %s, llama.cpp %s. Use %s.%s", own, fault->what, cure,
-                 doubt(fault, launch));
+        tool_log(launch->tool, LS_LOG_WARN, "with your %s, llama.cpp %s. Use %s.%s", own, fault->what, cure, doubt);
         free(own);
     }
     free(cure);
 }
 
-static void end_drafts(const struct tool *tool) {
-    tool_drop(tool, &draft_types);
-    for (int i = 0; i < COUNT(draft_sources); i++) {
-        tool_drop(tool, &draft_sources[i]);
+static void end_feature(const struct fault *fault, const struct launch *launch) {
+    const struct feature *feature = fault->ends;
+    tool_log(launch->tool, LS_LOG_WARN, "%s, because llama.cpp %s. %s%s", feature->is_off, fault->what, fault->advice,
+             doubt_of(fault, launch));
+    for (int i = 0; i < COUNT(feature->settings) && feature->settings[i].flags; i++) {
+        tool_drop(launch->tool, &feature->settings[i]);
     }
 }
 
@@ -256,23 +324,28 @@ void faults_cure(const struct launch *launch) {
         }
         if (fault->setting) {
             cure_by_setting(fault, launch);
-            continue;
-        }
-        tool_log(launch->tool, LS_LOG_WARN, "%sllama.cpp %s. %s%s",
-                 fault->ends_drafts ? "drafts are off, because " : "", fault->what, fault->advice,
-                 doubt(fault, launch));
-        if (fault->ends_drafts) {
-            end_drafts(launch->tool);
+        } else if (fault->ends) {
+            end_feature(fault, launch);
+        } else if (fault->refuses) {
+            fail("%s was not started, because llama.cpp %s. %s", launch->tool->words[0], fault->what, fault->advice);
+        } else {
+            tool_log(launch->tool, LS_LOG_WARN, "llama.cpp %s. %s%s", fault->what, fault->advice,
+                     doubt_of(fault, launch));
         }
     }
 }
 
-/* A cure with a value stays: run does not know the host's default. It does nothing to a model without the fault. */
+/* A cure with a value and no usual one stays. It does nothing to a model without the fault. */
 void faults_undo_inherited(const struct tool *tool, const struct tool *any_model) {
     for (const struct fault *fault = faults; fault < faults + COUNT(faults); fault++) {
         const struct setting *setting = fault->setting;
-        if (setting && setting->off_flags && !tool_chosen(tool, setting) && tool_chosen(any_model, setting)) {
+        if (!setting || tool_chosen(tool, setting) || !tool_chosen(any_model, setting)) {
+            continue;
+        }
+        if (setting->off_flags) {
             tool_set(tool, setting, tool_is_on(any_model, setting) ? "off" : "on");
+        } else if (fault->usual) {
+            tool_set(tool, setting, fault->usual);
         }
     }
 }

@@ -116,6 +116,12 @@ static void examine(const struct run *run, const struct tool *tool) {
     stop_if_warned(run);
     tool_describe(tool, &options);
     model_check_files(&options);
+    /* The checks take LongRoPE's long factors unless they are given a context. */
+    const struct traits traits = traits_of(source_of_model(tool), run->ggml_library);
+    const long context = tool_number(tool, &(struct setting){TOOL_CONTEXT}, 0);
+    if (traits.has_longrope && context > 0 && context <= traits.original_context) {
+        options.context = (int)context;
+    }
     if (options.strict) {
         examine_strictly(&run->command, tool, &options);
         stop_if_warned(run);

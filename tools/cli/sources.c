@@ -14,10 +14,12 @@ static const struct setting repository_file = {"-hff --hf-file", "LLAMA_ARG_HF_F
 static const struct setting docker = {"-dr --docker-repo", "LLAMA_ARG_DOCKER_REPO", NULL};
 static const struct setting draft_file = {TOOL_DRAFT_FILE};
 static const struct setting draft_repository = {TOOL_DRAFT_REPOSITORY};
-static const struct setting built_in = {TOOL_FIM_FLAGS " --embd-gemma-default --gpt-oss-20b-default "
-                                                       "--gpt-oss-120b-default --vision-gemma-4b-default "
-                                                       "--vision-gemma-12b-default",
-                                        NULL, ""};
+static const struct setting plain_built_in = {
+    "--fim-qwen-1.5b-default --fim-qwen-3b-default --fim-qwen-7b-default "
+    "--fim-qwen-7b-spec --fim-qwen-14b-spec --fim-qwen-30b-default --embd-gemma-default",
+    NULL, ""};
+static const struct setting windowed_built_in = {
+    "--gpt-oss-20b-default --gpt-oss-120b-default --vision-gemma-4b-default --vision-gemma-12b-default", NULL, ""};
 
 /* A cache lies under the first of its variables that is set. */
 struct place {
@@ -42,8 +44,12 @@ static char *in_cache(const struct place *place, const char *name) {
     return text_of("%s%s/%s", root ? root : "", place->below, name);
 }
 
+static struct source from_file(const char *path) {
+    return (struct source){.kind = path ? SOURCE_FILE : SOURCE_NONE, .path = path};
+}
+
 static struct source downloaded(const char *path) {
-    return path && access(path, R_OK) == 0 ? (struct source){SOURCE_FILE, path} : (struct source){SOURCE_REMOTE, NULL};
+    return path && access(path, R_OK) == 0 ? from_file(path) : (struct source){.kind = SOURCE_REMOTE};
 }
 
 static struct source from_url(const char *url) {
@@ -100,10 +106,6 @@ static struct source from_repository(const char *name, const char *file) {
     return downloaded(search.found);
 }
 
-static struct source from_file(const char *path) {
-    return (struct source){path ? SOURCE_FILE : SOURCE_NONE, path};
-}
-
 /* Beside a repository -m names a file in it, and beside a URL the place to download to. */
 struct source source_of_model(const struct tool *tool) {
     const char *path = tool_chosen(tool, &model_file);
@@ -119,7 +121,10 @@ struct source source_of_model(const struct tool *tool) {
     if (url) {
         return path ? downloaded(path) : from_url(url);
     }
-    return tool_is_on(tool, &built_in) ? (struct source){SOURCE_BUILT_IN, NULL} : from_file(path);
+    if (tool_is_on(tool, &plain_built_in) || tool_is_on(tool, &windowed_built_in)) {
+        return (struct source){.kind = SOURCE_BUILT_IN, .has_window = tool_is_on(tool, &windowed_built_in)};
+    }
+    return from_file(path);
 }
 
 struct source source_of_draft(const struct tool *tool) {

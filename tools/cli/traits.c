@@ -13,8 +13,9 @@ enum { POOLING_NONE = 0, POOLING_LAST = 3 };
 
 /* The keys of Mamba and the delta nets, of RWKV, of LFM2 and of Kimi Linear. */
 static const char *const recurrent_keys[] = {"ssm.", "wkv.", "shortconv.", "kda."};
-/* llama.cpp gives these a window even where the file names none. */
+/* llama.cpp gives these a window even where the file names none, and Phi-3 none even where it does. */
 static const char windowed_architectures[] = "gemma2 llama4 exaone4";
+static const char windowless_architectures[] = "phi3";
 
 struct reading {
     const char *library;
@@ -56,9 +57,10 @@ static int read_traits(void *data) {
     for (int i = 0; i < COUNT(recurrent_keys); i++) {
         traits->is_recurrent |= ls_gguf_has_key_starting(file, key_of(architecture, recurrent_keys[i]));
     }
-    traits->has_window = ls_gguf_has_key_starting(file, key_of(architecture, "attention.sliding_window")) ||
-                         is_one_of(architecture, windowed_architectures);
-    traits->is_encoder = strstr(architecture, "bert") != NULL;
+    traits->is_encoder = strstr(architecture, "bert") || is_one_of(architecture, "gemma-embedding t5encoder");
+    const bool names_window = ls_gguf_number(file, key_of(architecture, "attention.sliding_window")) > 0;
+    traits->has_window = !traits->is_encoder && !is_one_of(architecture, windowless_architectures) &&
+                         (names_window || is_one_of(architecture, windowed_architectures));
     const uint32_t pooling = ls_gguf_number(file, key_of(architecture, "pooling_type"));
     traits->pools_all_tokens = pooling != POOLING_NONE && pooling != POOLING_LAST;
     traits->graph_warning = ls_warning_for_architecture(architecture);
@@ -74,7 +76,7 @@ struct traits traits_of(struct source source, const char *ggml_library) {
         return worst;
     }
     if (source.kind == SOURCE_BUILT_IN) {
-        return (struct traits){.has_window = true, .pools_all_tokens = true}; /* none is recurrent or has LongRoPE */
+        return (struct traits){.has_window = source.has_window};
     }
     if (source.kind == SOURCE_NONE || stat(source.path, &status) != 0 || !S_ISREG(status.st_mode)) {
         return (struct traits){0};
