@@ -4,6 +4,7 @@ include(GNUInstallDirs)
 # A folder of its own: a llama.cpp in the same prefix must not come across the plugin among its backends.
 set(plugin_folder ${CMAKE_INSTALL_LIBDIR}/lockstep)
 install(TARGETS ggml-lockstep DESTINATION ${plugin_folder})
+install(FILES include/lockstep.h TYPE INCLUDE)
 install(FILES README.md LICENSE TYPE DOC)
 install(DIRECTORY docs TYPE DOC PATTERN *.in EXCLUDE)
 

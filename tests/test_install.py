@@ -45,6 +45,7 @@ class Installed(unittest.TestCase):
         self.assertIn(f'"lockstep {version}"', (prefix / "share/man/man1/lockstep.1").read_text())
         for name in ("LICENSE", "README.md", "docs/receipts.md"):
             self.assertTrue((prefix / "share/doc/lockstep" / name).is_file(), name)
+        self.assertTrue((prefix / "include" / "lockstep.h").is_file())
         for binary in (prefix / "bin" / "lockstep", *prefix.glob("lib*/**/*.so")):
             needs = succeed(["readelf", "-d", binary]).stdout
             self.assertNotRegex(needs, r"RPATH|RUNPATH|libjson|libcrypto|libcud|libstdc|libggml\.")

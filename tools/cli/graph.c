@@ -27,7 +27,8 @@ bool node_embeds_tokens(const struct ls_llama_tensor *node) {
 }
 
 bool node_looks_up_input(const struct ls_llama_tensor *node) {
-    return node_is(node, "GET_ROWS") && is_one_of(node->src[0]->name, "token_embd.weight per_layer_token_embd.weight");
+    return node_is(node, "GET_ROWS") &&
+           is_one_of(node->src[0]->name, "token_embd.weight per_layer_token_embd.weight value_embd.weight");
 }
 
 static bool lies_in_float_cache(const struct ls_llama_tensor *tensor) {

@@ -1,6 +1,7 @@
 #include "tools/cli/host.h"
 
 #include "compat/llama_abi.h"
+#include "include/lockstep.h"
 #include "tools/cli/locate.h"
 #include "tools/cli/util.h"
 
@@ -125,21 +126,20 @@ static void *function_of(void *device, const char *name) {
 }
 
 static int numerics_version_of(void *device) {
-    int (*version)(void) = (int (*)(void))function_of(device, "lockstep_numerics_version");
+    const lockstep_numerics_version_t version =
+        (lockstep_numerics_version_t)function_of(device, "lockstep_numerics_version");
     return version ? version() : 0;
 }
 
-static const char *ask(void *device, const char *name) {
-    const char *(*answer)(void *) = (const char *(*)(void *))function_of(device, name);
-    return answer ? answer(device) : NULL;
-}
-
 const char *host_family(void *device) {
-    return ask(device, "lockstep_device_family");
+    const lockstep_device_family_t family = (lockstep_device_family_t)function_of(device, "lockstep_device_family");
+    return family ? family(device) : NULL;
 }
 
 const char *host_self_check(void *device) {
-    return ask(device, "lockstep_device_self_check");
+    const lockstep_device_self_check_t check =
+        (lockstep_device_self_check_t)function_of(device, "lockstep_device_self_check");
+    return check ? check(device) : NULL;
 }
 
 void *host_plugin_device(int index) {
