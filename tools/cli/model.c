@@ -1,6 +1,7 @@
 #include "tools/cli/model.h"
 
 #include "compat/llama_abi.h"
+#include "compat/varying_graphs.h"
 #include "tools/cli/util.h"
 
 #include <errno.h>
@@ -83,9 +84,7 @@ void model_check_whole(const char *path) {
 }
 
 /* The text is empty if the model lacks the key. */
-static void read_rope_key(void *handle, const char *name, char *text, size_t size) {
-    char architecture[64] = "";
-    ls_llama.llama_model_meta_val_str(handle, "general.architecture", architecture, sizeof architecture);
+static void read_rope_key(void *handle, const char *architecture, const char *name, char *text, size_t size) {
     char *key = text_of("%s.rope.scaling.%s", architecture, name);
     if (ls_llama.llama_model_meta_val_str(handle, key, text, size) < 0) {
         *text = '\0';
@@ -95,11 +94,11 @@ static void read_rope_key(void *handle, const char *name, char *text, size_t siz
 
 /* llama.cpp takes the long factors when a sequence's context exceeds the original one, and its tools' default is the
  * trained one. Phi-3's files name no type of scaling. YaRN has an original context too, but one set of factors. */
-static int long_rope_context_of(void *handle) {
+static int long_rope_context_of(void *handle, const char *architecture) {
     char type[16];
     char text[16];
-    read_rope_key(handle, "type", type, sizeof type);
-    read_rope_key(handle, "original_context_length", text, sizeof text);
+    read_rope_key(handle, architecture, "type", type, sizeof type);
+    read_rope_key(handle, architecture, "original_context_length", text, sizeof text);
     const long original = strtol(text, NULL, 10);
     const bool extends = original > 0 && original < ls_llama.llama_model_n_ctx_train(handle);
     return extends && (!*type || strcmp(type, "longrope") == 0) ? (int)original + 1 : 0;
@@ -131,7 +130,10 @@ struct model model_load(const struct options *options, const struct devices *dev
     model.handle = load(options->model, params);
     model.vocabulary = ls_llama.llama_vocab_n_tokens(ls_llama.llama_model_get_vocab(model.handle));
     model.window = ls_llama.llama_model_n_swa(model.handle);
-    model.long_rope_context = long_rope_context_of(model.handle);
+    char architecture[64] = "";
+    ls_llama.llama_model_meta_val_str(model.handle, "general.architecture", architecture, sizeof architecture);
+    model.long_rope_context = long_rope_context_of(model.handle, architecture);
+    model.graph_varies = ls_warning_for_architecture(architecture) != NULL;
     model.has_encoder = ls_llama.llama_model_has_encoder(model.handle);
     if (model.vocabulary < 4) {
         fail("%s has a vocabulary of %d tokens, too few to draw from", options->model, model.vocabulary);

@@ -15,6 +15,7 @@ struct model {
     int long_rope_context; /* the shortest context that takes LongRoPE's long factors, or 0 */
     bool is_recurrent;     /* in all layers or in some */
     bool has_encoder;      /* a separate one, as T5 has */
+    bool graph_varies;     /* llama.cpp computes something else when it is batched or cached otherwise */
     int cache_type_k;
     int cache_type_v;
 };

@@ -137,6 +137,13 @@ static void retire_entries(struct scorer *scorer) {
     flush_output("the scores");
 }
 
+static int most_lines_for(const struct model *model) {
+    if (model->graph_varies) {
+        return 1;
+    }
+    return model->is_recurrent ? MOST_RECURRENT_LINES : MOST_LINES;
+}
+
 void score_lines(const struct options *options, const struct devices *devices, struct lines *input) {
     host_require_models();
     const struct model model = model_load(options, devices);
@@ -146,7 +153,7 @@ void score_lines(const struct options *options, const struct devices *devices, s
     struct scorer scorer = {.session = {.model = &model},
                             .input = input,
                             .context = options->context ? options->context : DEFAULT_CONTEXT,
-                            .most_lines = model.is_recurrent ? MOST_RECURRENT_LINES : MOST_LINES};
+                            .most_lines = most_lines_for(&model)};
     struct ls_llama_context_params params = session_params(&model);
     params.n_ctx =
         (uint32_t)model_context(&model, scorer.context > scorer.most_lines ? scorer.context : scorer.most_lines);
