@@ -23,6 +23,7 @@ static struct ls_experts experts_of(const struct gg_tensor *node) {
         experts.ids = ids->data ? ids->data : (const char *)ids;
         experts.id_nb[0] = (int64_t)ids->nb[0];
         experts.id_nb[1] = (int64_t)ids->nb[1];
+        experts.skips = ls_host.skips_experts;
     }
     return experts;
 }

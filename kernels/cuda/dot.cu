@@ -10,8 +10,7 @@ DEVICE int64_t first_warp_item() {
 }
 
 DEVICE void store(const ticket &job, const ls_dot_operands &operands, float result) {
-    *operands.dst = operands.is_valid ? ls_canonical(result) : ls_nan();
-    if (!operands.is_valid) {
+    if (!ls_dot_store(operands, result)) {
         job.trace->bad_index = job.tag;
     }
 }

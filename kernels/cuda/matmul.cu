@@ -43,13 +43,13 @@ template <bool WIDE, bool SPANS> DEVICE int64_t place_of(const ls_matmul_args &a
                 : operands_at(args, 0, token) + pair_at(token, static_cast<int>(j), thread);
 }
 
-/* A column with an id out of range gives NaN. Returns the magnitude to start from. */
-DEVICE uint32_t judge_expert(const ls_matmul_args &args, const ticket &job, int expert) {
-    if (ls_is_expert(&args.experts, expert)) {
-        return 0;
+/* An id out of range fails the graph. */
+DEVICE ls_id_kind check_id(const ls_matmul_args &args, const ticket &job, int expert) {
+    const ls_id_kind kind = ls_kind_of_id(&args.experts, expert);
+    if (kind == LS_ID_OUT_OF_RANGE) {
+        job.trace->bad_index = job.tag;
     }
-    job.trace->bad_index = job.tag;
-    return LS_INFINITY_BITS;
+    return kind;
 }
 
 DEVICE uint32_t largest_of_run(uint32_t largest, const float (&run)[LS_NORM_RUN]) {
@@ -103,14 +103,15 @@ static __global__ void __maxnreg__(112) convert_kernel(ticket job, const __grid_
         }
         const int expert = column.load_expert(exists);
         row_reader<Kind> reader(args.activations, column.x, exists ? args.k : 0);
-        uint32_t largest = judge_expert(args, job, expert);
+        const ls_id_kind id_kind = check_id(args, job, expert);
         /* Unsorted, a column is its own cohort. */
         store_if(exists && threadIdx.x == 0 && args.dispatch == LS_UNSORTED,
                  reinterpret_cast<ls_cohort *>(job.scratch + args.cohorts_at) + token,
-                 make_uint4(largest ? 0 : expert, token, 1, 0));
+                 make_uint4(id_kind == LS_ID_EXPERT ? expert : 0, token, 1, 0));
+        uint32_t largest = 0;
         reader.for_each_run(reader.length,
                             [&](int, const float(&run)[LS_NORM_RUN]) { largest = largest_of_run(largest, run); });
-        const ls_row_scale scale = ls_row_scale_for(largest_in_block(largest), bf16);
+        const ls_row_scale scale = ls_column_scale_for(id_kind, largest_in_block(largest), bf16);
         store_if(real && threadIdx.x == 0, scale_out, scale.out);
         const int end = real ? padded_k : 0;
         reader.for_each_run(end, [&](int first, const float(&run)[LS_NORM_RUN]) {
@@ -153,7 +154,7 @@ static __global__ void __launch_bounds__(ROW_THREADS)
     uint32_t largest = 0;
     for_each_run([&](int, const float(&run)[LS_NORM_RUN]) { largest = largest_of_run(largest, run); });
     const bool bf16 = !SPANS && ls_matmul_is_bf16(&args);
-    const ls_row_scale scale = ls_row_scale_for(max(largest_in_warp(largest), judge_expert(args, job, expert)), bf16);
+    const ls_row_scale scale = ls_column_scale_for(check_id(args, job, expert), largest_in_warp(largest), bf16);
     store_if(lane_index() == 0, reinterpret_cast<float *>(job.scratch + args.scales_at) + place, scale.out);
     char *operands = job.scratch + place_of<true, SPANS>(args, place);
     for_each_run([&](int chunk, const float(&run)[LS_NORM_RUN]) {

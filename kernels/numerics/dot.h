@@ -23,7 +23,7 @@ struct ls_dot_args {
 struct ls_dot_operands {
     float *dst;
     const char *a, *b;
-    bool is_valid;
+    enum ls_id_kind id_kind;
 };
 
 /* What one walk over the terms finds. */
@@ -39,8 +39,15 @@ LS_FN struct ls_dot_operands ls_dot_operands_at(const struct ls_dot_args *args, 
     operands.dst = (float *)(ls_row(&args->dst, output) + row * args->dst.nb[0]);
     operands.a = ls_row_at(&args->a, row, column.matrix[0], column.matrix[1]);
     operands.b = column.activations;
-    operands.is_valid = column.is_valid;
+    operands.id_kind = column.id_kind;
     return operands;
+}
+
+/* Returns false if the column's id is out of range. */
+LS_FN bool ls_dot_store(struct ls_dot_operands operands, float result) {
+    const enum ls_id_kind kind = operands.id_kind;
+    *operands.dst = kind == LS_ID_EXPERT ? ls_canonical(result) : kind == LS_ID_SKIPPED ? 0.0F : ls_nan();
+    return kind != LS_ID_OUT_OF_RANGE;
 }
 
 LS_FN void ls_dot_add_term(struct ls_dot_tally *tally, float a, float b, double per_unit) {

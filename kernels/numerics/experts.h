@@ -11,12 +11,16 @@ struct ls_experts {
     int64_t id_nb[2];  /* bytes between the ids of a token, and between tokens */
     int64_t ne[3];     /* the result's outer dimensions */
     int64_t stacks[2]; /* the outer dimensions of the matrices */
+    int64_t skips;     /* an id of -1 names no expert, and its column is zeros */
 };
+
+/* A column without an expert goes through the kernels with matrix 0, and its results are then replaced. */
+enum ls_id_kind { LS_ID_EXPERT, LS_ID_SKIPPED, LS_ID_OUT_OF_RANGE };
 
 struct ls_column {
     int64_t matrix[2];
     const char *activations;
-    bool is_valid; /* else its id is out of range, and it takes matrix 0 */
+    enum ls_id_kind id_kind;
 };
 
 LS_FN int64_t ls_expert_count(const struct ls_experts *experts) {
@@ -32,7 +36,8 @@ LS_FN struct ls_column ls_locate_column(const struct ls_experts *experts, const 
                                         int64_t number, const int32_t **id) {
     const int64_t slot = ls_peel(&number, experts->ne[0]);
     const int64_t plane = ls_peel(&number, experts->ne[1]);
-    struct ls_column column = {{0, 0}, ls_row_at(activations, ls_wrap(slot, activations->ne[1]), plane, number), true};
+    const char *row = ls_row_at(activations, ls_wrap(slot, activations->ne[1]), plane, number);
+    struct ls_column column = {{0, 0}, row, LS_ID_EXPERT};
     *id = experts->ids ? ls_id_at(experts, slot, plane) : NULL;
     if (!experts->ids && ls_expert_count(experts) > 1) {
         column.matrix[0] = plane * experts->stacks[0];
@@ -47,13 +52,17 @@ LS_FN bool ls_is_expert(const struct ls_experts *experts, int32_t id) {
     return id >= 0 && id < ls_expert_count(experts);
 }
 
+LS_FN enum ls_id_kind ls_kind_of_id(const struct ls_experts *experts, int32_t id) {
+    return ls_is_expert(experts, id) ? LS_ID_EXPERT : id == -1 && experts->skips ? LS_ID_SKIPPED : LS_ID_OUT_OF_RANGE;
+}
+
 LS_FN struct ls_column ls_column_at(const struct ls_experts *experts, const struct ls_view *activations,
                                     int64_t number) {
     const int32_t *id = NULL;
     struct ls_column column = ls_locate_column(experts, activations, number, &id);
     if (id) {
-        column.is_valid = ls_is_expert(experts, *id);
-        column.matrix[0] = column.is_valid ? *id : 0;
+        column.id_kind = ls_kind_of_id(experts, *id);
+        column.matrix[0] = column.id_kind == LS_ID_EXPERT ? *id : 0;
     }
     return column;
 }

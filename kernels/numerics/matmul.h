@@ -19,7 +19,7 @@ enum {
     LS_CHUNK = 256,
     LS_PIECES = 8,
     LS_MATMUL_PARTS = 3,
-    LS_MOST_EXPERTS = 4096,
+    LS_MOST_EXPERTS = 4096, /* by which columns can be sorted */
     LS_RUN_ALIGNMENT = 8, /* of the first place of each expert's columns, once they are sorted */
 };
 
@@ -125,18 +125,30 @@ LS_FN struct ls_row_scale ls_row_scale_for(uint32_t largest, bool bf16) {
     return scale;
 }
 
+/* The same for a column of a routed product. A factor of 0 on the results marks one that is skipped. */
+LS_FN struct ls_row_scale ls_column_scale_for(enum ls_id_kind kind, uint32_t largest, bool bf16) {
+    struct ls_row_scale scale = ls_row_scale_for(kind == LS_ID_EXPERT ? largest : LS_INFINITY_BITS, bf16);
+    scale.out = kind == LS_ID_SKIPPED ? 0.0F : scale.out;
+    return scale;
+}
+
 LS_FN uint16_t ls_operand(float x, struct ls_row_scale scale, bool bf16) {
     const float scaled = scale.in == 0.0F ? 0.0F : x * scale.in;
     return bf16 ? ls_to_bf16(scaled) : ls_to_f16(scaled);
 }
 
+/* A skipped column is +0 even if the matrix that stood in for its expert is not finite. */
+LS_FN float ls_scaled_sum(float sum, float scale) {
+    return scale == 0.0F ? 0.0F : sum * scale;
+}
+
 /* The two ways from sums to a result. Each rounds where the separate nodes would. No addend is -0. */
 LS_FN float ls_matmul_plain(float sum, float scale, float addend) {
-    return sum * scale + addend;
+    return ls_scaled_sum(sum, scale) + addend;
 }
 
 LS_FN float ls_matmul_gated(int gate, float gate_sum, float up_sum, float scale) {
-    return ls_gate(gate, gate_sum * scale) * (up_sum * scale);
+    return ls_gate(gate, ls_scaled_sum(gate_sum, scale)) * ls_scaled_sum(up_sum, scale);
 }
 
 #endif

@@ -8,8 +8,7 @@ static int run(ls_task *task, const struct ls_dot_args *args, const struct ls_la
 }
 
 static void store(const struct ls_launch *launch, struct ls_dot_operands operands, float result) {
-    *operands.dst = operands.is_valid ? ls_canonical(result) : ls_nan();
-    if (!operands.is_valid) {
+    if (!ls_dot_store(operands, result)) {
         ls_report_bad_index(launch);
     }
 }

@@ -10,7 +10,7 @@ static struct ls_operand *operands_of(const struct ls_matmul_args *args, const s
     return (struct ls_operand *)launch->scratch + token * ls_matmul_chunks(args->k) * LS_CHUNK;
 }
 
-/* A scale is a power of two or NaN, which leaves its sign free to say that the token has wild operands. */
+/* A scale is a power of two, zero or NaN, which leaves its sign free to say that the token has wild operands. */
 static float *scales_of(const struct ls_matmul_args *args, const struct ls_launch *launch) {
     return (float *)(launch->scratch + args->scales_at);
 }
@@ -23,11 +23,11 @@ static int convert_task(const void *opaque, const struct ls_launch *launch, int6
         const struct ls_column column = ls_column_at(&args->experts, &rows->x, token);
         const float *x = (const float *)column.activations;
         const float factor = ls_row_factor(rows, x);
-        uint32_t largest = column.is_valid ? 0 : LS_INFINITY_BITS;
+        uint32_t largest = 0;
         for (int k = 0; k < args->k; k++) {
             largest = ls_larger_magnitude(largest, ls_row_value(rows, x, factor, k));
         }
-        const struct ls_row_scale scale = ls_row_scale_for(largest, bf16);
+        const struct ls_row_scale scale = ls_column_scale_for(column.id_kind, largest, bf16);
         bool wild = false;
         for (int k = 0; k < ls_matmul_chunks(args->k) * LS_CHUNK; k++) {
             const uint16_t bits = k < args->k ? ls_operand(ls_row_value(rows, x, factor, k), scale, bf16) : 0;
@@ -38,7 +38,7 @@ static int convert_task(const void *opaque, const struct ls_launch *launch, int6
             wild |= ls_is_wild(operand.exponent);
         }
         scales_of(args, launch)[token] = wild ? -scale.out : scale.out;
-        if (!column.is_valid) {
+        if (column.id_kind == LS_ID_OUT_OF_RANGE) {
             ls_report_bad_index(launch);
         }
     }
