@@ -1,7 +1,7 @@
 /* The choice of a matmul tile, and the layout of its scratch. */
 #include "compat/tiles.h"
 
-enum { SCRATCH_ALIGNMENT = 256, MOST_ROWS = 6, MOST_UNSORTED_TILES = 1 << 30 };
+enum { SCRATCH_ALIGNMENT = 256, MOST_ROWS = 6 };
 
 #define ROW(table, kernel, rows, tokens, stages) {kernel, rows, tokens, stages},
 #define TABLE(table, kib) {(kib) << 10, {LS_TILES_##table(ROW, table)}},
@@ -16,7 +16,10 @@ static int dispatch_for(const struct ls_target *target, const struct ls_matmul_a
     if (experts <= 1 && !args->experts.ids) {
         return LS_DENSE;
     }
-    if ((int64_t)args->tokens * args->parts[0].rows > MOST_UNSORTED_TILES) {
+    if (experts > LS_MOST_EXPERTS) {
+        return LS_UNSORTED;
+    }
+    if ((int64_t)args->tokens * args->parts[0].rows > LS_MOST_UNSORTED_RESULTS) {
         return LS_SORTED;
     }
     const bool repeats =

@@ -8,6 +8,7 @@
 #include "kernels/numerics/dot.h"
 #include "kernels/numerics/function.h"
 #include "kernels/numerics/hyper.h"
+#include "kernels/numerics/indexer.h"
 #include "kernels/numerics/linear.h"
 #include "kernels/numerics/map.h"
 #include "kernels/numerics/matmul.h"
@@ -20,6 +21,7 @@
 #include "kernels/numerics/route.h"
 #include "kernels/numerics/softmax.h"
 #include "kernels/numerics/sort.h"
+#include "kernels/numerics/top_cells.h"
 #include "kernels/numerics/total.h"
 #include "kernels/numerics/transform.h"
 
@@ -51,6 +53,9 @@
     X(mix,        ls_mix_args)        \
     X(late_mix,   ls_mix_args)        \
     X(recurrence, ls_recurrence_args) \
+    X(indexer,    ls_indexer_args)    \
+    X(top_cells,  ls_top_cells_args)  \
+    X(top_k_mask, ls_top_k_mask_args) \
     X(dot_f32,    ls_dot_args)        \
     X(dot_exact,  ls_dot_args)        \
     X(matmul,     ls_matmul_args)     \

@@ -10,6 +10,12 @@ static bool is_weights(const struct gg_tensor *a) {
     return !a->src[0] && !a->view_src && a->ne[0] > 0 && a->ne[2] * a->ne[3] <= LS_MOST_EXPERTS && ls_is_contiguous(a);
 }
 
+/* Experts are weights wherever they lie. The host's expert cache shows them as a view of its slots, however many. */
+static bool takes_weights(const struct gg_tensor *node) {
+    const struct gg_tensor *a = node->src[0];
+    return node->src[2] ? a->ne[0] > 0 && ls_is_contiguous(a) : is_weights(a) && !ls_is_copied_view(a);
+}
+
 bool ls_is_weight_product(const struct gg_tensor *node) {
     const struct ls_op *op = ls_op_of(node);
     return op && op->plan == ls_plan_matmul && !node->src[2] && is_weights(node->src[0]);
@@ -38,6 +44,9 @@ static const char *plan_tensor_cores(const struct ls_target *target, const struc
     }
     if (weights->ne[1] > MAX_ROWS || columns > MAX_TOKENS) {
         return "there are more than 2^23 rows or 2^30 columns";
+    }
+    if (weights->ne[2] > LS_MOST_EXPERTS && columns * weights->ne[1] > LS_MOST_UNSORTED_RESULTS) {
+        return "there are more than 4,096 experts and more than 2^30 results";
     }
     const enum ls_type type = ls_host_type(weights);
     step->kernel = LS_KERNEL_matmul;
@@ -95,9 +104,8 @@ const char *ls_plan_matmul(const struct ls_target *target, const struct ls_op *o
     }
     /* Only the order-free product keeps its activations in f32 whatever the weights. The tensor cores get them as f16
      * after a scale for each row, which gives the range of bf16. */
-    const bool is_given = is_weights(a) && !ls_is_copied_view(a) &&
-                          node->op_params[ACTIVATION_PRECISION] != GG_PRECISION_F32 && ls_has_rows_of(b, LS_F32) &&
-                          ls_is_contiguous(node);
+    const bool is_given = takes_weights(node) && node->op_params[ACTIVATION_PRECISION] != GG_PRECISION_F32 &&
+                          ls_has_rows_of(b, LS_F32) && ls_is_contiguous(node);
     /* The tile loader moves 16 bytes at a time, and cannot realign 2-byte elements for free. */
     if (is_given && type != LS_F32 && a->ne[0] % 8 == 0) {
         return plan_tensor_cores(target, node, step);

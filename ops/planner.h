@@ -26,6 +26,12 @@ ls_planner ls_plan_function, ls_plan_gated_function, ls_plan_roll, ls_plan_pad, 
     ls_plan_delta_net, ls_plan_scan, ls_plan_rwkv;
 ls_planner ls_plan_hyper_pre, ls_plan_hyper_post, ls_plan_sinkhorn, ls_plan_pooling, ls_plan_outer_product;
 
+ls_planner ls_plan_indexer, ls_plan_top_k, ls_plan_top_k_mask;
+
+/* Whether the tensor has rows of a type that attention and the indexer read, and the reason to give if not. */
+bool ls_is_cache_type(const struct gg_tensor *tensor);
+extern const char ls_not_a_cache_type[];
+
 /* The variants of ls_plan_sort. */
 enum { LS_SORT_ALL, LS_SORT_TOP, LS_SORT_LARGEST };
 

@@ -28,15 +28,19 @@ template <int TYPE> DEVICE void decode_block(const char *block, uint4 (&units)[4
 
 /* A cell past the last repeats it, and counts as masked. */
 template <int KEYS> struct cache_reader {
+    const ticket &job;
+    const ls_cell_lists &lists;
+    int stream;
     const char *head;
     int64_t pitch;
     int size, last, cell_bytes;
     int type;          /* LS_TYPE_UNKNOWN for f16 that can be copied as it is */
     int staging_pitch; /* 0 unless the cells are quantized */
 
-    METHOD cache_reader(const ls_view &view, ls_query_tile at, int staged_pitch)
-        : head(ls_row_at(&view, 0, at.kv_head, at.stream)), pitch(view.nb[1]), size(static_cast<int>(view.ne[0])),
-          last(static_cast<int>(view.ne[1]) - 1),
+    METHOD cache_reader(const ticket &launch, const ls_cell_lists &cell_lists, const ls_view &view, ls_query_tile at,
+                        int staged_pitch)
+        : job(launch), lists(cell_lists), stream(at.stream), head(ls_row_at(&view, 0, at.kv_head, at.stream)),
+          pitch(view.nb[1]), size(static_cast<int>(view.ne[0])), last(static_cast<int>(view.ne[1]) - 1),
           cell_bytes(static_cast<int>(view.nb[0]) * (staged_pitch ? size / LS_GROUP : size)),
           type(view.type == LS_F16 && (low_bits(head, 15) | pitch | cell_bytes) % UNIT == 0
                    ? LS_TYPE_UNKNOWN
@@ -48,12 +52,21 @@ template <int KEYS> struct cache_reader {
     }
 
     METHOD const char *cell(int tile, int key) const {
-        return head + min(tile * KEYS + key, last) * pitch;
+        return head +
+               ls_cell_of_key(&lists, stream, min(tile * KEYS + key, last), &job.trace->bad_index, job.tag) * pitch;
     }
 
+    /* Brings a tile's part of the list to L1, so that its copies can start at once. */
+    METHOD void prefetch_list(int tile) const {
+        if (lists.cells && thread() < KEYS) {
+            touch_line(lists.cells + stream * lists.pitch + min(tile * KEYS + thread(), last));
+        }
+    }
+
+    /* It may run while earlier kernels do, so it reads no list. */
     METHOD void prefetch(int tile) const {
 #pragma unroll 1
-        for (int at = thread() / KEYS * 64; at < cell_bytes && last >= 0; at += WARPGROUP / KEYS * 64) {
+        for (int at = thread() / KEYS * 64; at < cell_bytes && last >= 0 && !lists.cells; at += WARPGROUP / KEYS * 64) {
             prefetch_line(cell(tile, thread() % KEYS) + at);
         }
     }
@@ -80,7 +93,7 @@ template <int KEYS> struct cache_reader {
         const int key = thread() / PANEL_UNITS;
         const int first = thread() % PANEL_UNITS * UNIT;
         uint32_t to = panels + panel_offset(KEYS, key, thread() % PANEL_UNITS);
-        if (cell_bytes == 2 * PANEL_ROW &&
+        if (!lists.cells && cell_bytes == 2 * PANEL_ROW &&
             (tile + 1) * KEYS - 1 <= last) { /* the usual case, in a third of the instructions */
             const char *from = head + (tile * KEYS + key) * pitch + first;
 #pragma unroll

@@ -93,7 +93,7 @@ template <int ROWS, int KEYS> struct attention_loader {
     METHOD void run(const ticket &job, char *memory, ls_query_tile queries) {
         const int which = warp_index() / 4 % 2;
         const ls_attention_ring &ring = layout.rings[which];
-        const cache_reader<KEYS> reader(which ? args.v : args.k, queries, ring.staging_pitch);
+        const cache_reader<KEYS> reader(job, args.lists, which ? args.v : args.k, queries, ring.staging_pitch);
         ring_cursor<LS_MOST_VALUE_SLOTS> slots(which ? shared.tiles : shared.keys, ring.slots);
         ring_cursor<LS_MOST_VALUE_SLOTS> tiles(shared.tiles, layout.rings[1].slots);
         reader.prefetch(split);
@@ -114,6 +114,9 @@ template <int ROWS, int KEYS> struct attention_loader {
                 reader.load(wanted, memory + ring.staging_at, panels);
             }
             const int ahead = next();
+            if (ahead != NO_TILE) {
+                reader.prefetch_list(ahead / 2);
+            }
             await_all_copies();
             publish_to_tensor_cores();
             sync_among<WARPGROUP>(AMONG_KEY_LOADERS + which);

@@ -65,7 +65,7 @@ DEVICE void pack(const ticket &job, const ls_attention_args &args, const ls_tall
     /* Heads vary fastest, as they do in the host's cache. */
     const int head = number % args.heads;
     const int tile = number / args.heads;
-    const cache_reader<KEYS> reader(cache, ls_query_tile_at(&args, 1, head), ls_staging_pitch(&cache));
+    const cache_reader<KEYS> reader(job, args.lists, cache, ls_query_tile_at(&args, 1, head), ls_staging_pitch(&cache));
     const int bytes = takes_values ? layout.value_bytes : layout.key_bytes;
     char *packed = job.scratch + args.packed_at + head * layout.head_bytes + tile * layout.tile_bytes;
     if (reader.size * 2 % PANEL_ROW) {
@@ -121,8 +121,7 @@ int launch_attention_packing(const ls_attention_args &args, const ls_launch *how
     const ls_tall_layout layout = ls_tall_layout_for(&args);
     const int64_t streams = (args.first_head + args.heads - 1) / args.k.ne[2] - args.first_head / args.k.ne[2] + 1;
     const int surveys = static_cast<int>(streams * layout.bands * layout.tiles);
-    const grid_shape shape = {ls_ceil_div(surveys, WARPS) +
-                                  (boxes_of(args.k).exist ? 1 : 2) * args.heads * layout.tiles,
+    const grid_shape shape = {ls_ceil_div(surveys, WARPS) + (boxes_of(args).exist ? 1 : 2) * args.heads * layout.tiles,
                               WARPGROUP, max(shared_bytes_for(args.k), shared_bytes_for(args.v))};
     return launch<pack_kernel>(how, shape, args, layout, surveys);
 }

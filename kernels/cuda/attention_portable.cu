@@ -280,8 +280,8 @@ static __global__ void __launch_bounds__(THREADS, LS_PORTABLE_ATTENTION_BLOCKS(R
     const int split = static_cast<int>(blockIdx.x % args.splits);
     const ls_query_tile at = ls_query_tile_at(&args, ROWS, first_tile + number);
     const int rows = min(ls_attention_rows(&args) - at.first_row, ROWS);
-    const cell_reader keys(args.k, at);
-    const cell_reader values(args.v, at);
+    const cell_reader keys(job, args.lists, args.k, at);
+    const cell_reader values(job, args.lists, args.v, at);
     const ls_query query = ls_query_at(&args, at, min(query_row<ROWS, SIZE>::row(), rows - 1));
     await_earlier_kernels(job);
     query_row<ROWS, SIZE> mine(args, shared, query);

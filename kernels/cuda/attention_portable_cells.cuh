@@ -4,7 +4,7 @@
 #define LS_CUDA_ATTENTION_PORTABLE_CELLS_CUH
 
 #include "kernels/cuda/attention_cell.cuh"
-#include "kernels/numerics/attention.h"
+#include "kernels/cuda/launch.cuh"
 
 constexpr int KEYS = LS_PORTABLE_KEYS;
 constexpr int SLICE = 128;
@@ -84,11 +84,15 @@ static __device__ __noinline__ void read_slice(int type, const char *first, cons
 
 /* One head of a cache. A cell past the last repeats it, and counts as masked. */
 struct cell_reader {
+    const ticket &job;
+    const ls_cell_lists &lists;
     const ls_view &view;
+    int stream;
     const char *head;
 
-    METHOD cell_reader(const ls_view &cache, ls_query_tile at)
-        : view(cache), head(ls_row_at(&cache, 0, at.kv_head, at.stream)) {}
+    METHOD cell_reader(const ticket &launch, const ls_cell_lists &cell_lists, const ls_view &cache, ls_query_tile at)
+        : job(launch), lists(cell_lists), view(cache), stream(at.stream),
+          head(ls_row_at(&cache, 0, at.kv_head, at.stream)) {}
 
     METHOD int size() const {
         return static_cast<int>(view.ne[0]);
@@ -99,7 +103,8 @@ struct cell_reader {
     }
 
     METHOD const char *cell(int tile, int half) const {
-        return head + min(tile * KEYS + key_in_row(panel_row(half)), static_cast<int>(view.ne[1]) - 1) * view.nb[1];
+        const int key = min(tile * KEYS + key_in_row(panel_row(half)), static_cast<int>(view.ne[1]) - 1);
+        return head + ls_cell_of_key(&lists, stream, key, &job.trace->bad_index, job.tag) * view.nb[1];
     }
 
     /* Starts the warp's cells on their way to L2. */

@@ -174,5 +174,5 @@ static __global__ void __launch_bounds__(THREADS, 1)
 int launch_tall_attention(const ls_attention_args &args, const ls_launch *how, int first, int count) {
     const ls_tall_layout layout = ls_tall_layout_for(&args);
     const grid_shape shape = {static_cast<int64_t>(count) * args.splits, THREADS, PANEL_ALIGNMENT + layout.bytes};
-    return launch<tall_kernel>(how, shape, args, layout, boxes_of(args.k), first);
+    return launch<tall_kernel>(how, shape, args, layout, boxes_of(args), first);
 }

@@ -20,6 +20,7 @@ constexpr int THREADS = 128;
     }
 
 ITEM_KERNEL(map)
+ITEM_KERNEL(indexer)
 ITEM_KERNEL(copy)
 ITEM_KERNEL(function)
 ITEM_KERNEL(place)

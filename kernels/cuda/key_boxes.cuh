@@ -19,8 +19,9 @@ struct key_boxes {
     }
 };
 
-/* None exist for another type, for cells that are askew, or if the driver will not map them. */
-static inline key_boxes boxes_of(const ls_view &keys) {
+/* None exist for another type, for cells that are listed or askew, or if the driver will not map them. */
+static inline key_boxes boxes_of(const ls_attention_args &args) {
+    const ls_view &keys = args.k;
     const auto wide = [](int64_t count) { return static_cast<cuuint64_t>(count); };
     const cuuint64_t sizes[] = {wide(keys.ne[0]), wide(keys.ne[1]), wide(keys.ne[2]), wide(keys.ne[3])};
     const cuuint64_t strides[] = {wide(keys.nb[1]), wide(keys.nb[2]), wide(keys.nb[3])};
@@ -28,7 +29,7 @@ static inline key_boxes boxes_of(const ls_view &keys) {
     const cuuint32_t steps[] = {1, 1, 1, 1};
     PFN_cuTensorMapEncodeTiled_v12000 encode = nullptr;
     key_boxes boxes = {};
-    boxes.exist = keys.type == LS_F16 &&
+    boxes.exist = keys.type == LS_F16 && !args.lists.cells &&
                   (reinterpret_cast<uintptr_t>(keys.data) | strides[0] | strides[1] | strides[2]) % LS_UNIT == 0 &&
                   !ls_bind_driver_function("cuTensorMapEncodeTiled", &encode) &&
                   !encode(&boxes.map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, keys.data, sizes, strides, box, steps,

@@ -28,6 +28,14 @@ enum {
 
 #define LS_CACHE_TYPES(X) X(F32) X(F16) X(BF16) X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q8_0)
 
+/* Where the streams share one cache, each may list the cell of each of its keys. A negative entry is padding, which the
+ * mask hides. */
+struct ls_cell_lists {
+    const int32_t *cells; /* NULL if key i lies in cell i */
+    int64_t pitch;        /* entries from one stream's list to the next */
+    int64_t cache_cells;
+};
+
 struct ls_attention_args {
     struct ls_view q;    /* f32 [k size, tokens, heads, streams] */
     struct ls_view k, v; /* [size, keys, kv heads, streams], read as f16 */
@@ -43,7 +51,22 @@ struct ls_attention_args {
     /* The KV heads of all streams are numbered through, and one pass takes so many from the first. */
     int first_head, heads;
     int64_t packed_at; /* where in scratch a tall tile finds their caches */
+    struct ls_cell_lists lists;
 };
+
+/* Padding stands for the last cell. So does an entry past the cache, which also sets *out_of_range to `tag`. */
+LS_FN int ls_cell_of_key(const struct ls_cell_lists *lists, int stream, int key, volatile uint32_t *out_of_range,
+                         uint32_t tag) {
+    if (!lists->cells) {
+        return key;
+    }
+    const int last = (int)lists->cache_cells - 1;
+    const int cell = lists->cells[stream * lists->pitch + key];
+    if (cell > last) {
+        *out_of_range = tag;
+    }
+    return (unsigned)cell > (unsigned)last ? last : cell;
+}
 
 /* The query rows that share one KV head of one stream are numbered token by token, head by head. */
 struct ls_query {

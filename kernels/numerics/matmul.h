@@ -20,6 +20,7 @@ enum {
     LS_PIECES = 8,
     LS_MATMUL_PARTS = 3,
     LS_MOST_EXPERTS = 4096, /* by which columns can be sorted */
+    LS_MOST_UNSORTED_RESULTS = 1 << 30,
     LS_RUN_ALIGNMENT = 8, /* of the first place of each expert's columns, once they are sorted */
 };
 

@@ -21,6 +21,7 @@ struct workspace {
     struct ls_lanes panel[LS_ATTENTION_MAX_K_SIZE];
     struct row rows[TASK_ROWS];
     struct ls_query_tile tile;
+    const struct ls_launch *launch;
     struct ls_step_kind step;
     int count;
     float scores[];
@@ -31,8 +32,15 @@ static int task_rows(const struct ls_attention_args *args) {
 }
 
 /* One cell of the cache, rounded to f16. */
-static void read_cell(const struct ls_view *cache, struct ls_query_tile tile, int64_t key, float *restrict out) {
-    const char *cell = ls_row_at(cache, key, tile.kv_head, tile.stream);
+static void read_cell(const struct ls_attention_args *args, const struct workspace *work, const struct ls_view *cache,
+                      int64_t key, float *restrict out) {
+    const struct ls_query_tile tile = work->tile;
+    uint32_t out_of_range = 0;
+    const int number = ls_cell_of_key(&args->lists, tile.stream, (int)key, &out_of_range, 1);
+    if (out_of_range) {
+        ls_report_bad_index(work->launch);
+    }
+    const char *cell = ls_row_at(cache, number, tile.kv_head, tile.stream);
     const int type = (int)cache->type;
     const int64_t size = cache->ne[0];
     if (type == LS_F16) {
@@ -52,8 +60,8 @@ static void read_cell(const struct ls_view *cache, struct ls_query_tile tile, in
 }
 
 /* Returns the exponent of the key's values. */
-static int read_values(const struct ls_attention_args *args, struct ls_query_tile tile, int64_t key, float *values) {
-    read_cell(&args->v, tile, key, values);
+static int read_values(const struct ls_attention_args *args, const struct workspace *work, int64_t key, float *values) {
+    read_cell(args, work, &args->v, key, values);
     uint32_t largest = 0;
     for (int64_t i = 0; i < args->v.ne[0]; i++) {
         largest = ls_larger_magnitude(largest, values[i]); // NOLINT(clang-analyzer-core.CallAndMessage): whole blocks
@@ -116,8 +124,8 @@ static void score_keys(const struct ls_attention_args *args, struct workspace *w
             any = true;
         }
         if (wanted) {
-            exponents[lane] = read_values(args, work->tile, first + lane, cell);
-            read_cell(&args->k, work->tile, first + lane, cell);
+            exponents[lane] = read_values(args, work, first + lane, cell);
+            read_cell(args, work, &args->k, first + lane, cell);
             for (int64_t i = 0; i < args->k.ne[0]; i++) {
                 work->panel[i].value[lane] = cell[i];
             }
@@ -141,7 +149,7 @@ static void add_key(const struct ls_attention_args *args, struct workspace *work
     float values[LS_ATTENTION_MAX_V_SIZE];
     int32_t high[LS_ATTENTION_MAX_V_SIZE];
     int32_t low[LS_ATTENTION_MAX_V_SIZE];
-    const int exponent = read_values(args, work->tile, key, values);
+    const int exponent = read_values(args, work, key, values);
     for (int64_t i = 0; i < size; i++) {
         const uint32_t bytes = ls_value_bytes(values[i], ls_values_factor(exponent));
         high[i] = (int32_t)(bytes >> 8 & 127) - (int32_t)(bytes >> 8 & 128);
@@ -192,6 +200,7 @@ static int attention_task(const void *opaque, const struct ls_launch *launch, in
                        sizeof *work + (size_t)(rows * args->k.ne[1]) * sizeof(float))) {
         return ENOMEM;
     }
+    work->launch = launch;
     work->step = (struct ls_step_kind){launch->arithmetic, false};
     for (int64_t tile = first; tile < end; tile++) {
         work->tile = ls_query_tile_at(args, rows, tile);

@@ -17,6 +17,7 @@ enum { GRAIN = 2048 };
     }
 
 ITEM_KERNEL(map)
+ITEM_KERNEL(indexer)
 ITEM_KERNEL(copy)
 ITEM_KERNEL(rope)
 ITEM_KERNEL(function)
