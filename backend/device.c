@@ -3,6 +3,7 @@
 #include "backend/buffer.h"
 #include "backend/stream.h"
 #include "compat/scheduler.h"
+#include "compat/varying_graphs.h"
 #include "env/log.h"
 #include "ops/ops.h"
 
@@ -79,6 +80,10 @@ static bool supports_op(struct gg_device *handle, const struct gg_tensor *node) 
         char text[LS_DESCRIPTION_SIZE];
         ls_log(LS_LOG_WARN, "declined %s: %s. If the host runs it elsewhere, logits may depend on the batch.",
                ls_describe(&subject, text, sizeof text), why);
+    }
+    const char *varies = ls_warning_for_node(node->name);
+    if (varies && is_news("any", varies)) {
+        ls_log(LS_LOG_WARN, "%s", varies);
     }
     const struct gg_tensor *cache = ls_quantized_cache_of(node);
     if (cache && ls_is_in_host_memory(cache) && is_news("any", "quantized in host memory")) {

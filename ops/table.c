@@ -169,7 +169,8 @@ bool ls_wants_offload(const struct gg_tensor *node) {
 bool ls_is_tried_out(const struct gg_tensor *node) {
     const struct ls_op *op = ls_op_of(node);
     return op && (op->plan == ls_plan_attention || op->plan == ls_plan_delta_net || op->plan == ls_plan_hyper_pre ||
-                  op->plan == ls_plan_sinkhorn || op->plan == ls_plan_hyper_post);
+                  op->plan == ls_plan_indexer || op->plan == ls_plan_top_k_mask || op->plan == ls_plan_sinkhorn ||
+                  op->plan == ls_plan_hyper_post);
 }
 
 const struct gg_tensor *ls_quantized_cache_of(const struct gg_tensor *node) {

@@ -5,8 +5,9 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
-enum { SRC_Q, SRC_K, SRC_V, SRC_MASK, SRC_SINKS };
+enum { SRC_Q, SRC_K, SRC_V, SRC_MASK, SRC_SINKS, SRC_LISTS };
 enum { SPARE_CELLS = 3, WINDOW = 100, F16_MINUS_INFINITY = 0xfc00 };
 
 /* A query's first channel is this, so a key's first channel can set its score. */
@@ -179,6 +180,42 @@ static void add_twins(struct problem *p, tensor *node, const struct attention *c
     }
 }
 
+/* One cache, laid out as llama.cpp's, in which key i of stream s lies in cell places[s * keys + i]. */
+static tensor *shared_cache(struct problem *p, const tensor *t, const int64_t *places, int64_t cells) {
+    tensor *leaf = problem_input(p, t->type, t->ne[0], t->ne[2], cells, 1);
+    uint8_t *bytes = host_data(p, leaf);
+    for (int64_t row = 0; row < ggml_nrows(t) && p->purpose == FOR_TEST; row++) {
+        if (row == 0) {
+            fill_junk(&p->rng, bytes, ggml_nbytes(leaf));
+        }
+        const struct row_index at = row_index(t, row);
+        memcpy(bytes + row_offset(leaf, (struct row_index){at.i2, places[at.i3 * t->ne[1] + at.i1], 0}),
+               slot_of(p, t)->initial + row_offset(t, at), leaf->nb[1]);
+    }
+    return permuted(p, leaf);
+}
+
+static tensor *with_lists(struct problem *p, const tensor *plain, const struct attention *c) {
+    const int64_t entries = (int64_t)c->keys * c->streams;
+    const bool shuffled = c->list == LIST_SHUFFLED;
+    int64_t *places = rng_permutation(&p->rng, entries + SPARE_CELLS);
+    tensor *node = node_like(p, plain, plain->ne);
+    for (int src = SRC_K; shuffled && src <= SRC_V; src++) {
+        node->src[src] = shared_cache(p, plain->src[src], places, entries + SPARE_CELLS);
+    }
+    node->src[SRC_LISTS] = problem_input(p, GGML_TYPE_I32, c->keys, c->streams, 1, 1);
+    int32_t *lists = host_data(p, node->src[SRC_LISTS]);
+    for (int64_t i = 0; i < entries && p->purpose != FOR_SUPPORT; i++) {
+        lists[i] = (int32_t)(!shuffled ? i : is_seen(p, plain->src[SRC_MASK], i % c->keys) ? places[i] : -1);
+    }
+    if (c->list == LIST_BAD) {
+        lists[0] = c->keys;
+        p->bad_ids = p->bits_only = true;
+    }
+    free(places);
+    return node;
+}
+
 void build_attention(struct problem *p, const void *params) {
     const struct attention *c = params;
     tensor *k = make_operand(p, c, c->k_type, c->k_size, c->keys, c->kv_heads, shape_key);
@@ -204,12 +241,16 @@ void build_attention(struct problem *p, const void *params) {
         }
     }
     if (c->unknown_source) {
-        node->src[SRC_SINKS + 1] = q;
+        node->src[SRC_LISTS + 1] = q;
     }
-    problem_output(p, node);
     p->flops = 2.0 * (c->k_size + c->v_size) * c->heads * c->queries * c->keys * c->streams;
     if (p->purpose == FOR_TEST) {
         spoil_unseen(p, node, c);
+    }
+    tensor *result = problem_output(p, c->list ? with_lists(p, node, c) : node);
+    if (p->purpose == FOR_TEST && !c->list) {
         add_twins(p, node, c);
+    } else if (p->purpose == FOR_TEST && c->list != LIST_BAD) {
+        add_twin(p, CHECK_ORDER, node, result, "with no list, keys", c->keys);
     }
 }

@@ -44,6 +44,14 @@ enum value_kind { VALUE_KINDS(ENUM_ITEM) };
     X(LAYOUT_V_IN_K, "/v-in-k") /* latent attention: V is the start of each key */
 enum layout_kind { LAYOUTS(ENUM_ITEM) };
 
+/* Newer hosts' lists of each stream's cells. */
+#define LISTS(X)                                                                                                       \
+    X(LIST_NONE, "")                                                                                                   \
+    X(LIST_IN_ORDER, "/listed")                                                                                        \
+    X(LIST_SHUFFLED, "/shuffled-list") /* the streams share one cache, and keys that none sees are padding */          \
+    X(LIST_BAD, "/bad-list")           /* a visible key's entry is past the cache */
+enum list_kind { LISTS(ENUM_ITEM) };
+
 struct attention {
     enum ggml_type k_type, v_type;
     int k_size, v_size;
@@ -54,6 +62,7 @@ struct attention {
     enum score_kind scores;
     enum value_kind values;
     enum layout_kind layout;
+    enum list_kind list;
     int lift; /* steered scores are raised so that every weight is 2^lift times as large */
     bool alibi, softcap, sinks;
     bool unknown_source;

@@ -76,6 +76,7 @@ const struct test_case *all_cases(int *count) {
         add_format_cases();
         add_expert_cases();
         add_attention_cases();
+        add_indexer_cases();
         add_fusion_cases();
         add_head_cases();
         add_hadamard_cases();

@@ -55,6 +55,7 @@ void add_order_free_cases(void);
 void add_format_cases(void);
 void add_expert_cases(void);
 void add_attention_cases(void);
+void add_indexer_cases(void);
 void add_fusion_cases(void);
 void add_head_cases(void);
 void add_hadamard_cases(void);

@@ -6,6 +6,7 @@ static const char *const mask_names[] = {MASKS(NAME_ITEM)};
 static const char *const score_names[] = {SCORES(NAME_ITEM)};
 static const char *const value_names[] = {VALUE_KINDS(NAME_ITEM)};
 static const char *const layout_names[] = {LAYOUTS(NAME_ITEM)};
+static const char *const list_names[] = {LISTS(NAME_ITEM)};
 
 static const enum ggml_type cache_types[] = {GGML_TYPE_F16,  GGML_TYPE_F32,  GGML_TYPE_BF16, GGML_TYPE_Q8_0,
                                              GGML_TYPE_Q4_0, GGML_TYPE_Q4_1, GGML_TYPE_Q5_0, GGML_TYPE_Q5_1};
@@ -35,10 +36,10 @@ static void add(unsigned flags, const char *group, struct attention c) {
     if (c.streams > 1) {
         snprintf(streams, sizeof streams, "/streams%d", c.streams);
     }
-    ADD_CASE("FLASH_ATTN_EXT", flags, build_attention, &c, "%s%s-%s/d%d-%d/h%d-%d/q%d/kv%d%s%s%s%s%s%s%s%s/", group,
+    ADD_CASE("FLASH_ATTN_EXT", flags, build_attention, &c, "%s%s-%s/d%d-%d/h%d-%d/q%d/kv%d%s%s%s%s%s%s%s%s%s/", group,
              ggml_type_name(c.k_type), ggml_type_name(c.v_type), c.k_size, c.v_size, c.heads, c.kv_heads, c.queries,
              c.keys, streams, mask_names[c.mask], score_names[c.scores], value_names[c.values], layout_names[c.layout],
-             c.alibi ? "/alibi" : "", c.softcap ? "/softcap" : "", c.sinks ? "/sinks" : "");
+             list_names[c.list], c.alibi ? "/alibi" : "", c.softcap ? "/softcap" : "", c.sinks ? "/sinks" : "");
 }
 
 static void add_edges(void) {
@@ -291,6 +292,39 @@ static void add_random(unsigned flags, int count, int max_keys, double budget) {
     }
 }
 
+static struct attention listed(struct attention c, enum list_kind list, int streams, enum mask_kind mask) {
+    c.list = list;
+    c.streams = streams;
+    c.mask = mask;
+    return c;
+}
+
+/* Each way of reading a cache: copied, decoded, converted and packed, whole and split. */
+static void add_lists(void) {
+    for (int64_t i = 0; i < COUNT(cache_types); i++) {
+        const enum ggml_type type = cache_types[i];
+        add(SMALL, "lists/", listed(typed(shape(128, 4, 2, 1, 300), type), LIST_SHUFFLED, 3, MASK_RANDOM));
+        add(SMALL, "lists/", listed(typed(shape(64, 4, 1, 5, 141), type), LIST_SHUFFLED, 2, MASK_SEQUENCES));
+        add(SMALL, "lists/", listed(typed(shape(32, 34, 34, 66, 70), type), LIST_SHUFFLED, 2, MASK_CAUSAL));
+    }
+    for (int64_t i = 0; i < COUNT(usual_types); i++) {
+        const enum ggml_type type = usual_types[i];
+        struct attention latent = typed(shape(576, 4, 1, 3, 140), type);
+        latent.v_size = 512;
+        latent.sinks = true;
+        add(SMALL, "lists/", listed(latent, LIST_SHUFFLED, 2, MASK_WINDOW));
+        add(SMALL, "lists/", listed(typed(shape(128, 2, 1, 2, 256), type), LIST_IN_ORDER, 1, MASK_CAUSAL));
+        add(SMALL, "lists/", listed(typed(shape(64, 2, 1, 2, 256), type), LIST_BAD, 1, MASK_CAUSAL));
+        add(LARGE, "lists/", listed(typed(shape(128, 32, 8, 130, 512), type), LIST_BAD, 1, MASK_CAUSAL));
+        add(LARGE, "lists/", listed(typed(shape(128, 32, 8, 200, 2304), type), LIST_SHUFFLED, 2, MASK_CAUSAL));
+        add(LARGE, "lists/", listed(typed(shape(256, 8, 2, 16, 33024), type), LIST_SHUFFLED, 2, MASK_CAUSAL));
+        for (int queries = 1; queries <= 512; queries *= 512) {
+            add(PERF, "", listed(typed(shape(128, 32, 8, queries, 32768), type), LIST_IN_ORDER, 1, MASK_CAUSAL));
+        }
+    }
+    add(SMALL | REFUSED, "lists/", listed(shape(64, 2, 1, 1, 256), LIST_IN_ORDER, 2, MASK_CAUSAL));
+}
+
 void add_attention_cases(void) {
     static const int perf_queries[] = {1, 5, 16, 32, 512};
     add_edges();
@@ -300,6 +334,7 @@ void add_attention_cases(void) {
     add_splits();
     add_types();
     add_features();
+    add_lists();
     add_accuracy(SMALL, 4096);
     add_accuracy(SMALL, 32768);
     add_accuracy(LARGE, 262144);

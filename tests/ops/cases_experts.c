@@ -1,6 +1,7 @@
 /* MUL_MAT_ID: each token's slots name the experts that multiply it. Alone, and as a gated pair. */
 #include "tests/ops/cases.h"
 #include "tests/ops/inputs.h"
+#include "tests/ops/releases.h"
 #include "tests/ops/twins.h"
 
 #include <math.h>
@@ -20,6 +21,9 @@
     X(NEGATIVE_ID, "/bad-id-negative")                                                                                 \
     X(COUNT_AS_ID, "/bad-id-count")                                                                                    \
     X(HUGE_ID, "/bad-id-huge")                                                                                         \
+    X(MINUS_TWO, "/bad-id-minus-two")                                                                                  \
+    X(SKIPPED, "/skipped-ids") /* a third of the ids are -1, and the first expert, which none names, is not finite */  \
+    X(CACHED, "/cached")       /* the experts are a view of more, as in the host's expert cache */                     \
     X(UP_FIRST, "/up-first")                                                                                           \
     X(OTHER_IDS, "/other-ids") /* for the second product, so that the two may not be fused */                          \
     X(GATE_KEPT, "/gate-kept")                                                                                         \
@@ -49,6 +53,7 @@ static int64_t choose_expert(struct problem *p, const struct mixture *c, const i
     case REPEATED: return ranking[rng_below(&p->rng, 2)];
     case FEW_EXPERTS: return (c->experts - 1 + (ranking[0] + slot) % (c->used + 1)) % c->experts;
     case ONE_EXPERT: return c->experts - 2;
+    case SKIPPED: return ranking[slot] % 3 ? ranking[slot] : -1;
     default: return ranking[slot];
     }
 }
@@ -65,8 +70,8 @@ static tensor *make_ids(struct problem *p, const struct mixture *c) {
         }
         free(ranking);
     }
-    if (c->twist >= NEGATIVE_ID && c->twist <= HUGE_ID) {
-        const int32_t bad[] = {-1, c->experts, INT32_MAX};
+    if (c->twist >= NEGATIVE_ID && c->twist <= MINUS_TWO) {
+        const int32_t bad[] = {-1, c->experts, INT32_MAX, -2};
         ids[c->n / 2 * length + c->used - 1] = bad[c->twist - NEGATIVE_ID];
         p->bad_ids = true;
     }
@@ -100,7 +105,12 @@ static int64_t count_unused(const struct problem *p, const tensor *ids, int expe
 }
 
 static tensor *make_product(struct problem *p, const struct mixture *c, enum ggml_type type, tensor *x, tensor *ids) {
-    tensor *w = formed_weights(p, type, (int64_t[]){c->k, c->m, c->experts, 1}, FORM_DENSE, SCALES_SANE);
+    const int others = c->twist == CACHED ? 8 : 0;
+    tensor *w = formed_weights(p, type, (int64_t[]){c->k, c->m, others + c->experts, 1}, FORM_DENSE, SCALES_SANE);
+    w = others ? slice(p, w, 2, others, c->experts) : w;
+    if (c->twist == SKIPPED) {
+        fill_junk(&p->rng, host_data(p, w), w->nb[2]);
+    }
     tensor *y = ggml_mul_mat_id(p->ctx, w, x, ids);
     p->flops += 2.0 * c->k * (double)ggml_nelements(y);
     p->idle_bytes += p->purpose == FOR_TIMING ? (size_t)count_unused(p, ids, c->experts) * w->nb[2] : 0;
@@ -112,6 +122,11 @@ static void build_mixture(struct problem *p, const void *params) {
     tensor *x = make_activations(p, c);
     tensor *y = problem_output(p, make_product(p, c, c->type, x, make_ids(p, c)));
     add_alone_twins(p, y, (struct token_dims){2, {SHARED, 2, 1}});
+    if (c->twist == CACHED && p->purpose == FOR_TEST) {
+        tensor *uncached = node_like(p, y, y->ne);
+        uncached->src[0] = leaf_from(p, y->src[0]);
+        add_twin(p, CHECK_ORDER, uncached, y, "as plain weights, experts", c->experts);
+    }
 }
 
 static void build_gated(struct problem *p, const void *params) {
@@ -192,11 +207,28 @@ static void add_tile_edges(void) {
 }
 
 static void add_bad_ids(int n) {
-    for (enum twist twist = NEGATIVE_ID; twist <= HUGE_ID; twist++) {
+    for (enum twist twist = NEGATIVE_ID; twist <= MINUS_TWO; twist++) {
         const enum ggml_type type = twist == COUNT_AS_ID ? GGML_TYPE_F32 : GGML_TYPE_Q8_0;
-        add(SMALL, (struct mixture){GGML_TYPE_Q4_K, 8, 2, 20, 256, n, PER_SLOT, twist});
-        add_gated(SMALL, (struct mixture){type, 8, 2, 20, 64, n, BROADCAST, twist}, type, GGML_GLU_OP_SWIGLU);
+        const unsigned flags = twist == NEGATIVE_ID && host_skips_experts() ? SMALL | ABSENT : SMALL;
+        add(flags, (struct mixture){GGML_TYPE_Q4_K, 8, 2, 20, 256, n, PER_SLOT, twist});
+        add_gated(flags, (struct mixture){type, 8, 2, 20, 64, n, BROADCAST, twist}, type, GGML_GLU_OP_SWIGLU);
     }
+}
+
+/* What the host's expert cache asks for. Past 4,096 slots the columns cannot be sorted. */
+static void add_expert_cache(int n) {
+    static const enum ggml_type types[] = {GGML_TYPE_Q4_K, GGML_TYPE_Q8_0, GGML_TYPE_F16, GGML_TYPE_F32};
+    const unsigned skipping = host_skips_experts() ? SMALL : SMALL | ABSENT;
+    for (int64_t i = 0; i < COUNT(types); i++) {
+        add(skipping, (struct mixture){types[i], 8, 4, 20, 256, n, PER_SLOT, SKIPPED});
+        add_gated(skipping, (struct mixture){types[i], 8, 4, 20, 256, n, BROADCAST, SKIPPED}, types[i],
+                  GGML_GLU_OP_SWIGLU);
+        add(SMALL, (struct mixture){types[i], 16, 4, 20, 256, n, PER_SLOT, CACHED});
+    }
+    add(skipping, (struct mixture){GGML_TYPE_F16, 8, 4, 20, 7, n, PER_SLOT, SKIPPED});
+    const struct mixture many = {GGML_TYPE_Q8_0, 5000, 40, 6, 32, n, BROADCAST, CACHED};
+    add(SMALL, many);
+    add_gated(SMALL, many, many.type, GGML_GLU_OP_SWIGLU);
 }
 
 static void add_gated_twists(int n) {
@@ -233,6 +265,7 @@ void add_expert_cases(void) {
     add_tile_edges();
     for (int n = 3; n <= 70; n += 67) {
         add_bad_ids(n);
+        add_expert_cache(n);
         add_gated_twists(n);
     }
     add(SMALL, (struct mixture){GGML_TYPE_F16, 128, 8, 16, 129, 512, PER_SLOT, ONE_EXPERT});

@@ -50,4 +50,8 @@ struct row_oracle recurrence_oracle(const struct problem *p, const tensor *node,
 
 struct row_oracle hyper_oracle_for(const tensor *node);
 
+/* The indexer's scores, and the mask of the cells that are picked by them. */
+struct row_oracle indexer_oracle_for(const tensor *node);
+void top_k_mask_bytes(const struct problem *p, const tensor *node, uint8_t *slot_bytes);
+
 #endif

@@ -111,6 +111,8 @@ static void cast(const struct problem *p, const tensor *node, uint8_t *slot_byte
 struct entry {
     float value;
     int32_t index;
+    const void *key; /* of the cell that an indexer gave this score */
+    size_t key_bytes;
 };
 
 static int compare_entries(const void *first, const void *second) {
@@ -119,6 +121,30 @@ static int compare_entries(const void *first, const void *second) {
     const int by_value = isnan(a->value) || isnan(b->value) ? !isnan(b->value) - !isnan(a->value)
                                                             : (a->value > b->value) - (a->value < b->value);
     return by_value ? by_value : a->index - b->index;
+}
+
+static int compare_keys(const void *first, const void *second) {
+    const struct entry *a = first;
+    const struct entry *b = second;
+    return memcmp(a->key, b->key, a->key_bytes);
+}
+
+/* Of the cells that tie for an indexer's last place, those with the first keys are kept. */
+static void prefer_first_keys(const struct problem *p, const tensor *scores, int64_t row, struct entry *entries,
+                              int64_t kept) {
+    const tensor *keys = scores->src[1];
+    const float last = entries[kept - 1].value;
+    struct entry *first = entries;
+    while (first->value != last) {
+        first++;
+    }
+    struct entry *end = first;
+    for (; end < entries + scores->ne[0] && end->value == last; end++) {
+        end->key = element_of(p, keys, 0, 0, end->index, row_index(scores, row).i3);
+        end->key_bytes = ggml_row_size(keys->type, keys->ne[0]);
+    }
+    qsort(first, (size_t)(end - first), sizeof *first, compare_keys);
+    qsort(first, (size_t)(entries + kept - first), sizeof *first, compare_entries);
 }
 
 static void sort(const struct problem *p, const tensor *node, uint8_t *slot_bytes) {
@@ -131,9 +157,12 @@ static void sort(const struct problem *p, const tensor *node, uint8_t *slot_byte
     for (int64_t row = 0; row < ggml_nrows(x); row++) {
         read_row(p, x, row_index(x, row), values);
         for (int32_t i = 0; i < x->ne[0]; i++) {
-            entries[i] = (struct entry){sign * values[i], i};
+            entries[i] = (struct entry){.value = sign * values[i], .index = i};
         }
         qsort(entries, (size_t)x->ne[0], sizeof *entries, compare_entries);
+        if (is_op(x, "LIGHTNING_INDEXER") && isfinite(entries[kept - 1].value)) {
+            prefer_first_keys(p, x, row, entries, kept);
+        }
         for (int64_t i = 0; i < kept; i++) {
             *result++ = entries[i].index;
         }
@@ -145,6 +174,10 @@ static void sort(const struct problem *p, const tensor *node, uint8_t *slot_byte
 bool model_oracle_bytes(const struct problem *p, const tensor *node, uint8_t *slot_bytes) {
     if (is_causal_mask(node)) {
         place(p, node, slot_bytes);
+        return true;
+    }
+    if (is_op(node, "TOP_K_MASK")) {
+        top_k_mask_bytes(p, node, slot_bytes);
         return true;
     }
     switch (node->op) {

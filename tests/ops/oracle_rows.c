@@ -1,5 +1,6 @@
 /* The definition of each arithmetic op in float64, a row at a time, and how near the plugin must come. */
 #include "tests/ops/oracle_parts.h"
+#include "tests/ops/releases.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -62,7 +63,7 @@ static void mul_mat_id(const struct row_query *q) {
         return;
     }
     for (int64_t i = 0; i < q->node->ne[0]; i++) {
-        q->out[i] = NAN;
+        q->out[i] = expert == -1 && host_skips_experts() ? 0 : NAN;
     }
 }
 
@@ -115,7 +116,9 @@ static void attention(const struct row_query *q) {
     const struct row_index at = {q->at.i2, q->at.i1, q->at.i3}; /* the result has heads before tokens */
     const double slope = alibi_slope(float_parameter(node, 1), at.i2, query->ne[2]);
     const double cap = float_parameter(node, 2);
-    const int64_t keys = k->ne[1];
+    const tensor *lists = node->src[5];
+    const int64_t keys = lists ? lists->ne[0] : k->ne[1];
+    const int32_t *cells = lists ? element_of(q->p, lists, 0, at.i3, 0, 0) : NULL;
     double *weights = allocate((size_t)keys * sizeof *weights);
     float *mask = allocate((size_t)keys * sizeof *mask);
     if (node->src[3]) {
@@ -125,7 +128,7 @@ static void attention(const struct row_query *q) {
     for (int64_t i = 0; i < keys; i++) {
         weights[i] = slope * mask[i];
         if (mask[i] != -INFINITY) {
-            read_row(q->p, k, grouped(k, query, i, at.i2, at.i3), q->b);
+            read_row(q->p, k, grouped(k, query, cells ? cells[i] : i, at.i2, at.i3), q->b);
             const double score = dot(q->a, q->b, k->ne[0]) * float_parameter(node, 0);
             weights[i] += cap != 0 ? cap * tanh(score / cap) : score;
         }
@@ -134,7 +137,7 @@ static void attention(const struct row_query *q) {
     memset(q->out, 0, (size_t)v->ne[0] * sizeof *q->out);
     for (int64_t i = 0; i < keys; i++) {
         if (mask[i] != -INFINITY) {
-            read_row(q->p, v, grouped(v, query, i, at.i2, at.i3), q->b);
+            read_row(q->p, v, grouped(v, query, cells ? cells[i] : i, at.i2, at.i3), q->b);
             for (int64_t j = 0; j < v->ne[0]; j++) {
                 q->out[j] += weights[i] * q->b[j];
             }
@@ -292,6 +295,7 @@ static struct row_oracle oracle_in_f32(const struct problem *p, const tensor *no
 
 struct row_oracle row_oracle_for(const struct problem *p, const tensor *node) {
     struct row_oracle oracle = model_oracle_for(p, node);
+    oracle = oracle.evaluate ? oracle : indexer_oracle_for(node);
     oracle = oracle.evaluate ? oracle : oracle_in_f32(p, node);
     oracle.bound += node->type == GGML_TYPE_F16 ? BOUND_F16 : node->type == GGML_TYPE_BF16 ? BOUND_BF16 : 0;
     /* A sink can take all but 1e-30 of a row's weight, and what is left lies under the grid of the sum. */
