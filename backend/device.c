@@ -82,6 +82,9 @@ static bool supports_op(struct gg_device *handle, const struct gg_tensor *node) 
                ls_describe(&subject, text, sizeof text), why);
     }
     const char *varies = ls_warning_for_node(node->name);
+    if (!varies && node->src[0]) {
+        varies = ls_warning_for_node(node->src[0]->name);
+    }
     if (varies && is_news("any", varies)) {
         ls_log(LS_LOG_WARN, "%s", varies);
     }

@@ -5,8 +5,7 @@
 #include <pthread.h>
 
 #define BOOK_BYTES(name, entries, values) +(entries) * (values) // NOLINT(bugprone-macro-parentheses)
-/* The host does not say how many types it has, and aborts past the last. Every known host has these. */
-enum { KNOWN_TYPES = 40, ALL_BYTES = 0 LS_BOOKS(BOOK_BYTES), LARGEST_BLOCK = 256, F16_ONE = 0x3C00 };
+enum { ALL_BYTES = 0 LS_BOOKS(BOOK_BYTES), LARGEST_BLOCK = 256, F16_ONE = 0x3C00 };
 
 /* A block of zeros with a scale of one decodes its first code to that entry of the book, times a constant. */
 static const struct probe {
@@ -55,7 +54,7 @@ static bool read_book(const struct probe *probe, const struct gg_type_traits *tr
 }
 
 static void read_books(void) {
-    for (int number = 0; ls_host.type_traits && number < KNOWN_TYPES; number++) {
+    for (int number = 0; ls_host.type_traits && number < GG_KNOWN_TYPES; number++) {
         const struct gg_type_traits *traits = ls_host.type_traits(number);
         const enum ls_type type = traits->to_float ? ls_match_type(number) : LS_TYPE_UNKNOWN;
         for (size_t i = 0; i < sizeof probes / sizeof probes[0]; i++) {

@@ -1,4 +1,5 @@
 /* The op table. Rows are matched to the host's ops by name. */
+#include "compat/param_check.h"
 #include "ops/planner.h"
 
 #define BIT(n) (1U << (n))
@@ -135,6 +136,9 @@ static const char *outside_masks(const struct ls_op *op, const struct gg_tensor 
         if (node->op_params[i] && !(op->params & BIT(i))) {
             return "it has a parameter that this release does not know";
         }
+    }
+    if (ls_has_doubtful_params(node)) {
+        return "this host gives one of its parameters another meaning";
     }
     return node->flags & ~GG_KNOWN_FLAGS ? "it has a flag that this release does not know" : NULL;
 }

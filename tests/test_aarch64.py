@@ -42,7 +42,7 @@ class Emulated(unittest.TestCase):
             *(f"-DGGML_{part}=OFF" for part in ("NATIVE", "OPENMP", "BUILD_TESTS", "BUILD_EXAMPLES")),
         ]
         cross_build(ggml_source(), BUILD / "ggml", ggml, ["install"])
-        ours = ["-DLOCKSTEP_CUDA=OFF", f"-DLOCKSTEP_TEST_HOST={BUILD}/host"]
+        ours = ["-DLOCKSTEP_CUDA=OFF", "-DLOCKSTEP_COMMAND=OFF", f"-DLOCKSTEP_TEST_HOST={BUILD}/host"]
         cross_build(support.ROOT, BUILD, ours, ["ggml-lockstep", "lockstep-ops", "lockstep-scenarios"])
 
     def test_every_small_case_gives_the_recorded_hash(self):

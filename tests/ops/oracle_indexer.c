@@ -26,7 +26,9 @@ struct row_oracle indexer_oracle_for(const tensor *node) {
     if (!is_op(node, "LIGHTNING_INDEXER")) {
         return costing(NULL, 0, 0);
     }
-    return costing(scores, BOUND_SUM, node->ne[0] * node->src[0]->ne[0] * node->src[0]->ne[1]);
+    struct row_oracle oracle = costing(scores, BOUND_SUM, node->ne[0] * node->src[0]->ne[0] * node->src[0]->ne[1]);
+    oracle.faint = 1; /* a row may have one visible cell, whose heads cancel */
+    return oracle;
 }
 
 static bool row_holds(const struct problem *p, const tensor *t, struct row_index at, int64_t value) {

@@ -299,6 +299,6 @@ struct row_oracle row_oracle_for(const struct problem *p, const tensor *node) {
     oracle = oracle.evaluate ? oracle : oracle_in_f32(p, node);
     oracle.bound += node->type == GGML_TYPE_F16 ? BOUND_F16 : node->type == GGML_TYPE_BF16 ? BOUND_BF16 : 0;
     /* A sink can take all but 1e-30 of a row's weight, and what is left lies under the grid of the sum. */
-    oracle.faint = node->op == GGML_OP_FLASH_ATTN_EXT && node->src[4] ? 1e-4 : 0;
+    oracle.faint = node->op == GGML_OP_FLASH_ATTN_EXT && node->src[4] ? 1e-4 : oracle.faint;
     return oracle;
 }
