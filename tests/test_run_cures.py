@@ -42,6 +42,7 @@ class Cures(unittest.TestCase):
             ),
             ("1b", ("--lora-scaled", "a:0.5"), {**NO_PROMPT_CACHE, "CACHE_RAM": "0"}),
             ("12b", (), {"N_PARALLEL": "1"}),
+            ("12b", slots, {**NO_PROMPT_CACHE, "CTX_CHECKPOINTS": "0"}),
             ("12b", ("-np", 4), {}),
             ("12b", ("--no-cache-prompt",), {}),
             ("12b", ("-np", 4, *mean), {**UNIFIED, **NO_PROMPT_CACHE}),
@@ -152,6 +153,13 @@ class Cures(unittest.TestCase):
         (step, *_) = steps(Server(self, "-m", model("longrope"), "-np", 4).complete(prompt))
         (scores,) = score(model("longrope"), [[*prompt, step["id"]]], env=QUIET)
         self.assertAlmostEqual(step["logprob"], scores[-1], places=4)
+
+    def test_a_slot_that_was_saved_without_the_cures_still_restores(self):
+        flags = ("-m", model("gpt-oss"), "-c", 1024, "-ub", 192, "--slot-save-path", scratch(self))
+        before, after = (Server(self, *flags, bare=bare) for bare in (True, False))
+        before.complete(tokens(1, 400), n_predict=1, id_slot=3)
+        before.ask("/slots/3?action=save", {"filename": "slot"})
+        self.assertEqual(after.ask("/slots/3?action=restore", {"filename": "slot"})["n_restored"], 400)
 
     def test_the_probe_takes_the_servers_longrope_factors(self):
         def logits_hash(*words):

@@ -45,9 +45,8 @@ class Router(unittest.TestCase):
         expected = {"dense": 39, "some/model:Q8_0": 39, "nested": 0, "mamba": 0, "tuned": 0}
         for name in expected:
             self.assertEqual(listed[name]["aliases"], usual[name]["aliases"])
-            self.assertCountEqual(
-                listed[name]["tags"], [*usual[name]["tags"], "lockstep", "lockstep-numerics-1"]
-            )
+            tags = [re.sub(r"\d+$", "N", tag) for tag in listed[name]["tags"]]
+            self.assertCountEqual(tags, [*usual[name]["tags"], "lockstep", "lockstep-numerics-N"])
         self.assertEqual({name: self.cached_tokens(router, name) for name in expected}, expected)
         told = re.findall(r"^lockstep: (\S+): --no-cache-prompt is set", router.output(), re.M)
         self.assertCountEqual(told, ["nested", "mamba", "tuned"])

@@ -1,5 +1,6 @@
 #include "tools/cli/caveats.h"
 
+#include "tools/cli/sources.h"
 #include "tools/cli/util.h"
 
 enum { MOST_SETTINGS = 4 };
@@ -18,6 +19,9 @@ static const struct caveat caveats[] = {
     {.causes = {{{"--cache-reuse", "LLAMA_ARG_CACHE_REUSE", NULL}, "0"}},
      .text = "--cache-reuse keeps keys that were computed behind other tokens, so an answer depends on "
              "earlier requests. Leave it out: the plain prompt cache is exact."},
+    {.causes = {{{TOOL_FIM_FLAGS, NULL, ""}, TOOL_OFF}},
+     .text = "the --fim-qwen flags turn on --cache-reuse, so an answer depends on earlier requests. Name the model "
+             "with --hf-repo instead."},
     {.causes = {{{"--context-shift", "LLAMA_ARG_CONTEXT_SHIFT", "--no-context-shift"}, TOOL_OFF}},
      .text = "--context-shift rewrites stored keys when the context is full, and logits then depend on when "
              "that happened. Leave it out, and raise --ctx-size."},
@@ -55,6 +59,9 @@ static const struct caveat caveats[] = {
      .text = "--mmproj adds an encoder whose ops run cannot check. Leave it out."},
 };
 
+static const struct setting finds_projector = {"--mmproj-auto", "LLAMA_ARG_MMPROJ_AUTO",
+                                               "--no-mmproj-auto --no-mmproj"};
+
 static bool applies(const struct caveat *caveat, const struct tool *tool) {
     if (caveat->only_tool && !tool_may_be(tool, caveat->only_tool)) {
         return false;
@@ -75,5 +82,10 @@ void caveats_warn(const struct tool *tool, bool is_strict) {
         if ((is_strict || !caveat->only_strict) && !is_told && applies(caveat, tool)) {
             tool_log(tool, LS_LOG_WARN, "%s", caveat->text);
         }
+    }
+    const bool takes_projector = !tool_chosen(tool, &finds_projector) || tool_is_on(tool, &finds_projector);
+    if (is_strict && takes_projector && source_of_model(tool).has_projector) {
+        tool_log(tool, LS_LOG_WARN,
+                 "the model's repository adds an encoder whose ops run cannot check. Use --no-mmproj.");
     }
 }

@@ -27,6 +27,9 @@ struct setting {
 #define TOOL_CONTEXT "-c --ctx-size", "LLAMA_ARG_CTX_SIZE", NULL
 #define TOOL_FIT "-fit --fit", "LLAMA_ARG_FIT", NULL
 #define TOOL_TAGS "--tags", "LLAMA_ARG_TAGS", NULL
+#define TOOL_FIM_FLAGS                                                                                                 \
+    "--fim-qwen-1.5b-default --fim-qwen-3b-default --fim-qwen-7b-default --fim-qwen-7b-spec "                          \
+    "--fim-qwen-14b-spec --fim-qwen-30b-default"
 
 /* A program that run starts, or a model that a router will start. */
 struct tool {

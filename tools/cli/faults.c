@@ -130,8 +130,9 @@ static bool slots_share_windows(const struct launch *launch) {
     return launch->model.has_window && shares && !(caching && is_one_of(caching, TOOL_OFF));
 }
 
+/* One slot has a smaller window's cache than four, so a slot that was saved from those may not fit it. */
 static bool default_slots_share_windows(const struct launch *launch) {
-    return has_default_slots(launch) && slots_share_windows(launch);
+    return has_default_slots(launch) && slots_share_windows(launch) && !tool_chosen(launch->tool, &slot_files);
 }
 
 static bool has_small_context(const struct launch *launch) {
@@ -259,6 +260,7 @@ static const struct fault faults[] = {
      .what = takes_cells,
      .setting = &cache_prompt,
      .value = "off",
+     .advice = "With --parallel N and no --kv-unified, the prompt cache stays on.",
      .test = "test_unified_slots_take_each_others_windows"},
     {.tools = "llama-perplexity llama-imatrix llama-batched llama-simple llama-simple-chat",
      .applies = has_small_context,

@@ -14,10 +14,7 @@ static const struct setting repository_file = {"-hff --hf-file", "LLAMA_ARG_HF_F
 static const struct setting docker = {"-dr --docker-repo", "LLAMA_ARG_DOCKER_REPO", NULL};
 static const struct setting draft_file = {TOOL_DRAFT_FILE};
 static const struct setting draft_repository = {TOOL_DRAFT_REPOSITORY};
-static const struct setting plain_built_in = {
-    "--fim-qwen-1.5b-default --fim-qwen-3b-default --fim-qwen-7b-default "
-    "--fim-qwen-7b-spec --fim-qwen-14b-spec --fim-qwen-30b-default --embd-gemma-default",
-    NULL, ""};
+static const struct setting plain_built_in = {TOOL_FIM_FLAGS " --embd-gemma-default", NULL, ""};
 static const struct setting windowed_built_in = {
     "--gpt-oss-20b-default --gpt-oss-120b-default --vision-gemma-4b-default --vision-gemma-12b-default", NULL, ""};
 
@@ -64,6 +61,7 @@ static struct search {
     const char *file;  /* its path in the repository, or NULL */
     const char *quant; /* or NULL */
     char *found;
+    bool has_projector;
 } search;
 
 static bool ends_with(const char *text, const char *end) {
@@ -84,6 +82,7 @@ static bool is_wanted(const char *path) {
 /* Where no quant is named, llama.cpp prefers Q4_K_M. */
 static int consider(const char *path, const struct stat *status, int kind, struct FTW *walk) {
     (void)status;
+    search.has_projector |= strstr(path + walk->base, "mmproj") != NULL;
     if (kind == FTW_F && is_wanted(path) && (!search.found || strcasestr(path + walk->base, "Q4_K_M"))) {
         free(search.found);
         search.found = text_of("%s", path);
@@ -103,7 +102,9 @@ static struct source from_repository(const char *name, const char *file) {
     nftw(snapshots, consider, OPEN_FOLDERS, 0);
     free(snapshots);
     free(folder);
-    return downloaded(search.found);
+    struct source source = downloaded(search.found);
+    source.has_projector = search.has_projector;
+    return source;
 }
 
 /* Beside a repository -m names a file in it, and beside a URL the place to download to. */

@@ -12,7 +12,8 @@ struct source {
         SOURCE_BUILT_IN, /* a flag such as --gpt-oss-20b-default names it */
     } kind;
     const char *path;
-    bool has_window; /* of a built-in model, none of which is recurrent or has LongRoPE */
+    bool has_projector; /* its repository has one, which llama.cpp loads unasked */
+    bool has_window;    /* of a built-in model, none of which is recurrent or has LongRoPE */
 };
 
 struct source source_of_model(const struct tool *tool);
