@@ -194,6 +194,14 @@ class OnTheBareHost(Faults, unittest.TestCase):
 
         self.assertEqual([changes_beside_another(), changes_beside_another("-np", 4)], [False, True])
 
+    def test_a_repeated_embedding_aborts(self):
+        def embed_twice(pooling):
+            server = self.serve("mamba2", *SMALL, "--embeddings", "--pooling", pooling, "--no-cache-prompt")
+            return [server.ask("/embedding", {"content": tokens(1, 40)}) for _ in range(2)]
+
+        self.assertEqual(*embed_twice("none"))
+        self.assertRaises(ToolError, embed_twice, "last")
+
     def test_a_tools_small_context_chooses_longropes_factors(self):
         path = model("longrope")
         simple = self.tool("llama-simple", "-m", path, "-n", 12, GREEDY[-1]).stdout.strip()

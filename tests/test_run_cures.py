@@ -5,12 +5,15 @@ import http.server
 import re
 import threading
 import unittest
+from unittest import mock
 
 from support import HOST, LOCKSTEP, scratch, succeed, tiny_model
 
 from launching import QUIET, Handed, Server, cache_in_hub, model, run, write_echo
 from probing import score, tokens
 from serving import steps
+from toolkit.generate import generated
+from toolkit.shapes import SHAPES, Shape
 
 CURES = ("CACHE_PROMPT", "CACHE_RAM", "CTX_CHECKPOINTS", "KV_UNIFIED", "FIT_CTX", "N_PARALLEL")
 NO_PROMPT_CACHE = {"CACHE_PROMPT": "off"}
@@ -123,6 +126,17 @@ class Cures(unittest.TestCase):
         result = run(write_echo(scratch(self) / "llama-completion"), "--prompt-cache", "file")
         self.assertEqual((result.returncode, result.stdout), (2, ""))
         self.assertIn("Give the whole text with --prompt", result.stderr)
+
+    def test_a_recurrent_model_that_pools_its_last_token_starts_only_if_its_user_insists(self):
+        metadata = {**SHAPES["tiny-mamba2"].metadata(1e-5), "mamba2.pooling_type": 3}
+        with mock.patch.object(Shape, "metadata", return_value=metadata):
+            words = ["-m", generated(scratch(self), "tiny-mamba2", "q8_0"), "--embeddings"]
+        result = run(write_echo(scratch(self) / "llama-server"), *words)
+        self.assertEqual((result.returncode, result.stdout), (2, ""))
+        self.assertIn("Use --pooling none", result.stderr)
+        for pooling, warns in (("last", True), ("none", False)):
+            said = Handed(self, "llama-server", *words, "--pooling", pooling).said
+            self.assertEqual("warning: llama.cpp aborts" in said, warns)
 
     def test_a_model_whose_graph_varies_draws_a_warning(self):
         handed = Handed(self, "llama-server", "-m", tiny_model("minimax-01", "f16"))

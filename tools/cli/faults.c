@@ -90,6 +90,20 @@ static bool pools_parts_of_texts(const struct launch *launch) {
     return embeds && pools && sequences(launch) > 1 && !launch->model.is_encoder;
 }
 
+/* This pooling reuses a slot's tokens whatever the prompt cache's setting is. */
+static bool embeds_recurrently(const struct launch *launch) {
+    return launch->model.is_recurrent && tool_is_on(launch->tool, &embeddings);
+}
+
+static bool model_pools_last_state(const struct launch *launch) {
+    return embeds_recurrently(launch) && launch->model.pools_last_token && !tool_chosen(launch->tool, &pooling);
+}
+
+static bool flag_pools_last_state(const struct launch *launch) {
+    const char *kind = tool_chosen(launch->tool, &pooling);
+    return embeds_recurrently(launch) && kind && strcmp(kind, "last") == 0;
+}
+
 static long padded(long cells) {
     return (cells + CELL_PADDING - 1) / CELL_PADDING * CELL_PADDING;
 }
@@ -169,6 +183,7 @@ struct fault {
 
 static const char doubles_token[] = "decodes the last token of a saved session twice";
 static const char aborts_on_repeat[] = "aborts when a recurrent model is sent exactly the tokens that it holds";
+static const char aborts_on_repeated_text[] = "aborts when a recurrent model embeds a text twice by its last token";
 static const char pools_a_part[] = "pools only a part of a text that shares a batch with a shorter one";
 static const char takes_cells[] =
     "lets slots that share a sliding window's cache take cells that a cached prompt needs";
@@ -225,6 +240,17 @@ static const struct fault faults[] = {
      .setting = &unified,
      .value = "on",
      .test = "test_pooling_loses_tokens"},
+    {.tools = "llama-server",
+     .applies = model_pools_last_state,
+     .what = aborts_on_repeated_text,
+     .refuses = true,
+     .advice = "Use --pooling none, whose last vector is that embedding, or take the risk with --pooling last.",
+     .test = "test_a_repeated_embedding_aborts"},
+    {.tools = "llama-server",
+     .applies = flag_pools_last_state,
+     .what = aborts_on_repeated_text,
+     .advice = "Use --pooling none, whose last vector is that embedding.",
+     .test = "test_a_repeated_embedding_aborts"},
     {.tools = "llama-embedding",
      .applies = pools_parts_of_texts,
      .what = pools_a_part,
@@ -329,7 +355,8 @@ void faults_cure(const struct launch *launch) {
         } else if (fault->ends) {
             end_feature(fault, launch);
         } else if (fault->refuses) {
-            fail("%s was not started, because llama.cpp %s. %s", launch->tool->words[0], fault->what, fault->advice);
+            tool_log(launch->tool, LS_LOG_ERROR, "llama.cpp %s. %s", fault->what, fault->advice);
+            fail("%s was not started", launch->tool->words[0]);
         } else {
             tool_log(launch->tool, LS_LOG_WARN, "llama.cpp %s. %s%s", fault->what, fault->advice,
                      doubt_of(fault, launch));

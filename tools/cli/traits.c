@@ -63,6 +63,7 @@ static int read_traits(void *data) {
                          (names_window || is_one_of(architecture, windowed_architectures));
     const uint32_t pooling = ls_gguf_number(file, key_of(architecture, "pooling_type"));
     traits->pools_all_tokens = pooling != POOLING_NONE && pooling != POOLING_LAST;
+    traits->pools_last_token = pooling == POOLING_LAST;
     traits->graph_warning = ls_warning_for_architecture(architecture);
     read_rope(file, architecture, traits);
     return 0;

@@ -10,6 +10,7 @@ struct traits {
     bool has_window;       /* its cache forgets the tokens outside a sliding window */
     bool is_encoder;       /* it has no cache */
     bool pools_all_tokens; /* by default, its embedding needs more than the last token */
+    bool pools_last_token;
     bool has_longrope;
     long original_context; /* LongRoPE takes the long factors for a larger one; 0 if it is not known */
     long trained_context;
