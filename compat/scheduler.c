@@ -73,7 +73,7 @@ static const struct gg_tensor *stored_behind(const struct gg_tensor *tensor) {
 
 /* A graph that will run is split from within ggml. Only the call stack tells a dry run from that. */
 static bool is_dry_run(void) {
-    void *frames[10];
+    void *frames[24];
     const int count = backtrace(frames, sizeof frames / sizeof frames[0]);
     for (int i = 0; i + 1 < count; i++) {
         Dl_info own;

@@ -7,9 +7,10 @@ from support import HOST, LOCKSTEP, MODELS, needs_gpu, succeed, tiny_model
 from probing import ON_GPU, tokens
 from serving import SEEDED, Server, steps
 from toolkit.generate import generated
+from toolkit.shapes import SHAPES, tiny_decoders
 
-DECODERS = ("1b", "12b", "qwen2", "qwen3", "longrope", "gemma4", "e4b", "qwen35", "mamba2")
-WITH_EXPERTS = ("30b", "gpt-oss", "deepseek")
+DECODERS = tiny_decoders(newest_host=False)
+WITH_EXPERTS = [shape for shape in DECODERS if SHAPES[shape].experts]
 PLACEMENTS = (("-ngl", 0), ("-ngl", 2), ("-ot", "blk=CPU,output=CPU"))
 
 
@@ -32,7 +33,8 @@ class WithoutOutputs(unittest.TestCase):
 
     def test_dense_and_recurrent_models_give_the_bits_of_a_full_offload(self):
         for shape in DECODERS:
-            self.assert_same_everywhere(shape, PLACEMENTS)
+            if shape not in WITH_EXPERTS:
+                self.assert_same_everywhere(shape, PLACEMENTS)
 
     def test_expert_models_give_the_bits_of_a_full_offload(self):
         for shape in WITH_EXPERTS:
