@@ -29,11 +29,6 @@ static const struct setting default_drafts = {TOOL_DRAFT_DEFAULT};
 static const struct setting prompt = {"-p --prompt -f --file -bf --binary-file", NULL, NULL};
 static const struct setting overrides = {"--override-kv", NULL, NULL};
 
-/* What can be turned off with no change to an answer. */
-struct feature {
-    const char *is_off;
-    struct setting settings[4];
-};
 static const struct feature drafts = {
     "drafts are off", {{TOOL_DRAFT_TYPES}, {TOOL_DRAFT_FILE}, {TOOL_DRAFT_REPOSITORY}, {TOOL_DRAFT_DEFAULT}}};
 static const struct feature sessions = {"--prompt-cache is off", {{"--prompt-cache", NULL, NULL}}};
@@ -164,23 +159,6 @@ static bool has_session_for_prompt(const struct launch *launch) {
     return has_session(launch) && !tool_chosen(launch->tool, &prompt);
 }
 
-struct fault {
-    const char *tools;
-    bool (*applies)(const struct launch *launch);
-    const char *sound_in; /* the releases of ggml in whose llama.cpp a test has found no such fault, or NULL */
-    const char *what;     /* follows "llama.cpp" */
-    /* The cure is a setting, with its value or a function that gives that; or to turn a feature off; or not to
-     * start. A fault with none of these draws a warning. */
-    const struct setting *setting;
-    const char *value;
-    const char *(*value_for)(const struct launch *launch);
-    const char *usual; /* the host's own value, where a router's model without the fault must get it back */
-    const struct feature *ends;
-    bool refuses;
-    const char *advice; /* a sentence that ends the line; a setting needs none */
-    const char *test;   /* in tests/test_host_faults.py: it fails once the tested host has lost the fault */
-};
-
 static const char doubles_token[] = "decodes the last token of a saved session twice";
 static const char aborts_on_repeat[] = "aborts when a recurrent model is sent exactly the tokens that it holds";
 static const char aborts_on_repeated_text[] = "aborts when a recurrent model embeds a text twice by its last token";
@@ -189,8 +167,7 @@ static const char takes_cells[] =
     "lets slots that share a sliding window's cache take cells that a cached prompt needs";
 static const char divides_context[] = "divides the context by --parallel before it chooses LongRoPE's factors";
 
-/* In this order: a row sees the cures of those above it. */
-static const struct fault faults[] = {
+const struct fault faults[] = {
     {.tools = "llama-server llama-cli",
      .applies = restores_sampler,
      .sound_in = "0.9.11 1.0.0",
@@ -305,76 +282,5 @@ static const struct fault faults[] = {
      .ends = &sessions,
      .advice = "The file is neither read nor written.",
      .test = "test_a_session_doubles_a_token"},
+    {0},
 };
-
-static bool is_same_choice(const struct setting *setting, const char *one, const char *other) {
-    return setting->off_flags ? is_one_of(one, TOOL_ON) == is_one_of(other, TOOL_ON) : strcmp(one, other) == 0;
-}
-
-/* The end of the line, where the fault applies only to a model that run had to assume. */
-static const char *doubt_of(const struct fault *fault, const struct launch *launch) {
-    struct launch known = *launch;
-    known.model = launch->model.is_assumed ? (struct traits){0} : launch->model;
-    return fault->applies(&known) ? "" : " The model may be of that kind: run has no file of it to read.";
-}
-
-static void cure_by_setting(const struct fault *fault, const struct launch *launch) {
-    const char *value = fault->value ? fault->value : fault->value_for(launch);
-    const char *chosen = tool_chosen(launch->tool, fault->setting);
-    const char *doubt = doubt_of(fault, launch);
-    char *cure = tool_spell(fault->setting, value);
-    if (!chosen) {
-        tool_set(launch->tool, fault->setting, value);
-        tool_log(launch->tool, LS_LOG_INFO, "%s is set, because llama.cpp %s.%s%s%s", cure, fault->what,
-                 fault->advice ? " " : "", fault->advice ? fault->advice : "", doubt);
-    } else if (!is_same_choice(fault->setting, chosen, value)) {
-        char *own = tool_spell(fault->setting, chosen);
-        tool_log(launch->tool, LS_LOG_WARN, "with your %s, llama.cpp %s. Use %s.%s", own, fault->what, cure, doubt);
-        free(own);
-    }
-    free(cure);
-}
-
-static void end_feature(const struct fault *fault, const struct launch *launch) {
-    const struct feature *feature = fault->ends;
-    tool_log(launch->tool, LS_LOG_WARN, "%s, because llama.cpp %s. %s%s", feature->is_off, fault->what, fault->advice,
-             doubt_of(fault, launch));
-    for (int i = 0; i < COUNT(feature->settings) && feature->settings[i].flags; i++) {
-        tool_drop(launch->tool, &feature->settings[i]);
-    }
-}
-
-void faults_cure(const struct launch *launch) {
-    for (const struct fault *fault = faults; fault < faults + COUNT(faults); fault++) {
-        const bool is_sound = fault->sound_in && is_one_of(launch->ggml_version, fault->sound_in);
-        if (is_sound || !tool_may_be(launch->tool, fault->tools) || !fault->applies(launch)) {
-            continue;
-        }
-        if (fault->setting) {
-            cure_by_setting(fault, launch);
-        } else if (fault->ends) {
-            end_feature(fault, launch);
-        } else if (fault->refuses) {
-            tool_log(launch->tool, LS_LOG_ERROR, "llama.cpp %s. %s", fault->what, fault->advice);
-            fail("%s was not started", launch->tool->words[0]);
-        } else {
-            tool_log(launch->tool, LS_LOG_WARN, "llama.cpp %s. %s%s", fault->what, fault->advice,
-                     doubt_of(fault, launch));
-        }
-    }
-}
-
-/* A cure with a value and no usual one stays. It does nothing to a model without the fault. */
-void faults_undo_inherited(const struct tool *tool, const struct tool *any_model) {
-    for (const struct fault *fault = faults; fault < faults + COUNT(faults); fault++) {
-        const struct setting *setting = fault->setting;
-        if (!setting || tool_chosen(tool, setting) || !tool_chosen(any_model, setting)) {
-            continue;
-        }
-        if (setting->off_flags) {
-            tool_set(tool, setting, tool_is_on(any_model, setting) ? "off" : "on");
-        } else if (fault->usual) {
-            tool_set(tool, setting, fault->usual);
-        }
-    }
-}

@@ -3,8 +3,8 @@
 #include "tools/cli/caveats.h"
 #include "tools/cli/child.h"
 #include "tools/cli/command.h"
+#include "tools/cli/cures.h"
 #include "tools/cli/examine.h"
-#include "tools/cli/faults.h"
 #include "tools/cli/locate.h"
 #include "tools/cli/model.h"
 #include "tools/cli/router.h"
@@ -88,7 +88,7 @@ static void prepare(const struct run *run, const struct tool *tool, struct sourc
                                   .ggml_version = run->ggml_version,
                                   .model = traits_of(model, run->ggml_library),
                                   .draft = traits_of(source_of_draft(tool), run->ggml_library)};
-    faults_cure(&launch);
+    cures_apply(&launch);
     caveats_warn(tool, run->options.strict);
     if (launch.model.graph_warning) {
         tool_log(tool, LS_LOG_WARN, "%s", launch.model.graph_warning);
@@ -139,12 +139,13 @@ static void prepare_router(const struct run *run) {
     prepare(run, &router.any_model, (struct source){.kind = SOURCE_REMOTE});
     for (int i = 0; i < router.count; i++) {
         prepare(run, &router.models[i], source_of_model(&router.models[i]));
-        faults_undo_inherited(&router.models[i], &router.any_model);
+        cures_undo_inherited(&router.models[i], &router.any_model);
     }
     for (int i = 0; i < router.count; i++) {
         examine(run, &router.models[i]);
     }
     if (router.count == 0) {
+        tool_warn_of_foreign_device(tool, run->options.devices, run->devices);
         examine(run, tool);
     }
     router_hand_over(&router, tool);
