@@ -16,13 +16,14 @@ static const char *plan_copy(enum ls_copy_mode mode, const struct gg_tensor *nod
     }
     if (ls_is_quantized(from) || ls_is_quantized(to)) {
         const bool decodes = ls_has_rows_of(node->src[0], from) && to == LS_F32;
-        const bool encodes = ls_is_float(from) && ls_can_quantize(to);
+        const bool encodes = ls_is_float(from) && (ls_can_quantize(to) || to == LS_IQ4_NL);
         if (!decodes && !encodes) {
             return "there is no conversion between these types";
         }
         return args->src.ne[0] % LS_GROUP || args->dst.ne[0] % LS_GROUP ? "a row is not whole blocks" : NULL;
     }
-    const bool converts = (ls_is_float(from) && ls_is_float(to)) || (from == LS_I32 && to == LS_I32);
+    const bool converts = (ls_is_float(from) && (ls_is_float(to) || to == LS_F8)) ||
+                          (from == LS_F8 && ls_is_float(to)) || (from == LS_I32 && to == LS_I32);
     return converts ? NULL : "there is no conversion between these types";
 }
 

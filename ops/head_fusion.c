@@ -22,9 +22,10 @@ static bool same_angles(const struct gg_tensor *a, const struct gg_tensor *b) {
 
 static bool is_cache_write(const struct ls_step *step) {
     const struct ls_copy_args *args = &step->args.copy;
+    const int type = (int)args->dst.type;
     return step->kernel == LS_KERNEL_copy && args->mode == LS_COPY_SCATTER && args->src.type == LS_F32 &&
-           args->src.nb[0] == sizeof(float) && args->dst.type != LS_F32 &&
-           args->dst.nb[0] == ls_block_bytes((int)args->dst.type) && args->src.ne[0] % 2 == 0 &&
+           args->src.nb[0] == sizeof(float) && (type == LS_F16 || type == LS_BF16 || ls_can_quantize(type)) &&
+           args->dst.nb[0] == ls_block_bytes(type) && args->src.ne[0] % 2 == 0 &&
            args->src.ne[2] * args->src.ne[3] == 1 && args->index.nb[0] == ls_block_bytes((int)args->index.type);
 }
 

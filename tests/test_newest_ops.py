@@ -1,7 +1,9 @@
-"""The ops in the newest host: the op suite, built against it, and its choice of fused ops."""
+"""The ops in the newest host: the op suite, built against it, its choice of fused ops, and its caches."""
 
 from __future__ import annotations
 
+import array
+import math
 import re
 import unittest
 
@@ -59,6 +61,29 @@ class Placement(unittest.TestCase):
                 self.assertEqual(
                     score(model, lines, "--host", support.newest_host(), "--gpu-layers", layers), whole
                 )
+
+
+class Caches(unittest.TestCase):
+    def logits_after_a_shift(self, device, cache):
+        path = support.scratch(self) / "logits"
+        model = support.tiny_model("qwen2", "f16")
+        log = support.succeed(
+            [newest("lockstep-context"), support.PLUGIN, device, model, *cache, path]
+        ).stderr
+        return array.array("f", path.read_bytes()), log
+
+    def test_those_that_attention_declines_are_written_and_shifted(self):
+        """The host aborts if the cache's own device declines to write it."""
+        for cache in (
+            ("f8_e4m3", "f8_e4m3", "flash"),
+            ("f8_e4m3", "f8_e4m3", "plain"),
+            ("iq4_nl", "iq4_nl", "flash"),
+        ):
+            with self.subTest(cache):
+                got, log = self.logits_after_a_shift("LOCKSTEP0", cache)
+                want, _ = self.logits_after_a_shift("CPU", cache)
+                self.assertLess(math.dist(got, want), 0.1 * math.hypot(*want))
+                self.assertRegex(log, "lockstep: warning: declined (FLASH_ATTN_EXT|MUL_MAT)")
 
 
 @support.needs_gpu

@@ -30,7 +30,11 @@ LS_FN int64_t ls_copy_items(const struct ls_copy_args *args) {
 }
 
 LS_FN void ls_copy_element(const struct ls_copy_args *args, char *to, const char *from) {
-    if (args->src.type != args->dst.type) {
+    if (args->dst.type == LS_F8) {
+        *(uint8_t *)to = ls_to_f8(ls_load_float((int)args->src.type, from));
+    } else if (args->src.type == LS_F8) {
+        ls_store_float((int)args->dst.type, to, ls_from_f8(*(const uint8_t *)from));
+    } else if (args->src.type != args->dst.type) {
         ls_store_float((int)args->dst.type, to, ls_load_float((int)args->src.type, from));
     } else if (ls_block_bytes((int)args->src.type) == 2) {
         *(uint16_t *)to = *(const uint16_t *)from;
@@ -55,7 +59,12 @@ LS_FN void ls_copy_group(const struct ls_copy_args *args, struct ls_index to, st
         for (int i = 0; i < LS_GROUP; i++) {
             x[i] = ls_load_float((int)args->src.type, src + (from.i[0] * LS_GROUP + i) * args->src.nb[0]);
         }
-        ls_quantize((int)args->dst.type, x, dst + to.i[0] * args->dst.nb[0], ls_block_bytes((int)args->dst.type), 0, 1);
+        char *block = dst + to.i[0] * args->dst.nb[0];
+        if (args->dst.type == LS_IQ4_NL) {
+            ls_quantize_iq4_nl(args->books + ls_book_at(LS_BOOK_IQ4), x, block);
+        } else {
+            ls_quantize((int)args->dst.type, x, block, ls_block_bytes((int)args->dst.type), 0, 1);
+        }
     }
 }
 

@@ -17,7 +17,8 @@
 #define LS_WORD_TYPES(X)                            \
     X(F32,     "f32",       1,   4, NONE,    NONE)  \
     X(I32,     "i32",       1,   4, NONE,    NONE)  \
-    X(I64,     "i64",       1,   8, NONE,    NONE)
+    X(I64,     "i64",       1,   8, NONE,    NONE)  \
+    X(F8,      "f8_e4m3",   1,   1, NONE,    NONE)
 #define LS_HALF_TYPES(X)                            \
     X(F16,     "f16",       1,   2, HALVES,  NONE)  \
     X(BF16,    "bf16",      1,   2, HALVES,  NONE)

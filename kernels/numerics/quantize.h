@@ -1,10 +1,11 @@
-/* Encoders for the 32-element formats that a KV cache can hold. For finite input they write the bytes of
+/* Encoders for the formats that a KV cache can hold. For finite input they write the bytes of
  * ggml's reference encoders. A block that holds a NaN gets a NaN scale. */
 #ifndef LS_NUMERICS_QUANTIZE_H
 #define LS_NUMERICS_QUANTIZE_H
 
 #include "kernels/numerics/formats.h"
 
+/* The types of ls_quantize. */
 LS_FN bool ls_can_quantize(int type) {
     return type == LS_Q4_0 || type == LS_Q4_1 || type == LS_Q5_0 || type == LS_Q5_1 || type == LS_Q8_0;
 }
@@ -82,6 +83,56 @@ LS_FN void ls_quantize(int type, const float x[LS_GROUP], char *block, int bytes
     for (int word = first; word < bytes / 2; word += shares) {
         ((uint16_t *)block)[word] = ls_coded_word(&coding, x, word);
     }
+}
+
+/* The nearest of 16 rising levels; of two that are as near, the higher. */
+LS_FN int ls_nearest_level(const int8_t *levels, float x) {
+    int code = 0;
+    for (int step = 8; step; step /= 2) {
+        code += x - (float)levels[code + step - 1] < (float)levels[code + step] - x ? 0 : step;
+    }
+    return code;
+}
+
+/* The element of the largest magnitude takes the lowest level. The scale is then fitted to the codes by least
+ * squares, in which each element's square is its weight. */
+LS_FN void ls_quantize_iq4_nl(const int8_t *levels, const float x[LS_GROUP], char *block) {
+    float extreme = 0.0F;
+    for (int i = 0; i < LS_GROUP; i++) {
+        extreme = fabsf(x[i]) > fabsf(extreme) ? x[i] : extreme;
+    }
+    const bool faint = fabsf(extreme) < 1e-15F;
+    const float inverse = faint ? 0.0F : 1.0F / (extreme / (float)levels[0]);
+    uint8_t *codes = (uint8_t *)block + 2;
+    float products = 0.0F;
+    float squares = 0.0F;
+    LS_UNROLL(1)
+    for (int i = 0; i < LS_GROUP; i++) {
+        const int code = ls_nearest_level(levels, inverse * x[i]);
+        const float weighted = x[i] * x[i] * (float)levels[code];
+        products += weighted * x[i];
+        squares += weighted * (float)levels[code];
+        codes[i % 16] = (uint8_t)(i < 16 ? code : codes[i % 16] | code << 4);
+    }
+    *(uint16_t *)block = ls_to_f16(faint && squares < INFINITY ? 0.0F : products / squares);
+}
+
+/* FP8 with four bits of exponent. It has no infinity, so it saturates at 448. Rounds to nearest, ties to even. */
+LS_FN uint8_t ls_to_f8(float x) {
+    const uint32_t magnitude = ls_magnitude_bits(x);
+    const uint32_t sign = ls_bits(x) >> 24 & 0x80;
+    if (magnitude >= ls_bits(448.0F)) {
+        return (uint8_t)(magnitude > LS_INFINITY_BITS ? 0x7F : sign | 0x7E);
+    }
+    if (magnitude < ls_bits(0x1p-6F)) { /* beside 2^14, a float's last bit is FP8's smallest step */
+        return (uint8_t)(sign | (ls_bits(fabsf(x) + 0x1p14F) - ls_bits(0x1p14F)));
+    }
+    return (uint8_t)(sign | (magnitude - ls_bits(0x1p-7F) + 0x7FFFF + (magnitude >> 20 & 1)) >> 20);
+}
+
+/* Its bits are those of an f16 that is 256 times smaller. */
+LS_FN float ls_from_f8(uint8_t byte) {
+    return (byte & 0x7F) == 0x7F ? ls_nan() : ls_from_f16((uint16_t)((byte & 0x80) << 8 | (byte & 0x7F) << 7)) * 256.0F;
 }
 
 #endif

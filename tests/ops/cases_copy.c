@@ -1,6 +1,7 @@
 /* Ops that move data. Their oracle is exact for every row, which settles a row alone as well. */
 #include "tests/ops/cases.h"
 #include "tests/ops/inputs.h"
+#include "tests/ops/releases.h"
 #include "tests/ops/twins.h"
 
 #include <math.h>
@@ -89,6 +90,7 @@ static void add_copies(void) {
             }
         }
     }
+    add_conversion(f32, GGML_TYPE_IQ4_NL);
     add_conversion(GGML_TYPE_BF16, GGML_TYPE_Q8_0);
     add_conversion(GGML_TYPE_I32, GGML_TYPE_I32);
     add_copy(LARGE, (struct copy){.op = GGML_OP_CPY, .from = f32, .to = GGML_TYPE_F16, .ne = {16, 65792, 1, 1}});
@@ -174,10 +176,48 @@ static void add_lookups(void) {
     add_lookup(SMALL, (struct lookup){set, GGML_TYPE_F16, i64, {1, 4096, 1, 1}, .count = 640});
     add_lookup(LARGE, (struct lookup){get, GGML_TYPE_Q8_0, i32, {32, 70000, 1, 1}, .count = 65792});
     add_lookup(LARGE, (struct lookup){set, GGML_TYPE_Q8_0, i64, {32, 70000, 2, 1}, .count = 65792});
-    add_lookup(SMALL | REFUSED, (struct lookup){set, GGML_TYPE_IQ4_NL, i64, {256, 4, 1, 1}, .count = 1});
+    add_lookup(SMALL, (struct lookup){set, GGML_TYPE_IQ4_NL, i64, {1024, 40, 1, 1}, 33, .awkward = true});
+    add_lookup(SMALL | REFUSED, (struct lookup){set, GGML_TYPE_IQ4_XS, i64, {256, 4, 1, 1}, .count = 1});
+}
+
+/* Every multiple of half an FP8 step, and its neighbours in f32, up to where FP8 saturates. */
+static void shape_around_f8(const struct draft *draft, const void *unused) {
+    (void)unused;
+    for (int64_t i = 0; i < draft->length; i++) {
+        const float x = copysignf(ldexpf((float)(i / 3 % 32), (int)(draft->row % 17) - 11), draft->values[i]);
+        draft->values[i] = i % 3 ? nextafterf(x, i % 3 == 1 ? INFINITY : -INFINITY) : x;
+    }
+}
+
+enum f8_use { F8_WRITE, F8_WRITE_EDGES, F8_ROUND_TRIP, F8_LOOKUP, F8_AFTER_ROPE };
+
+static void build_f8(struct problem *p, const void *params) {
+    enum { LENGTH = 192, ROWS = 17 };
+    const enum f8_use use = *(const enum f8_use *)params;
+    const int64_t ne[4] = {LENGTH, ROWS, 1, 1};
+    tensor *x = formed_input(p, GGML_TYPE_F32, ne, FORM_DENSE,
+                             use == F8_WRITE_EDGES ? shape_edges_and_nan : shape_around_f8, NULL);
+    tensor *cache = formed_input(p, TYPE_F8, ne, FORM_PADDED, shape_around_f8, NULL);
+    tensor *cells = random_indices(p, GGML_TYPE_I32, ROWS, ROWS, 1, 1);
+    if (use == F8_AFTER_ROPE) {
+        x = ggml_rope(p->ctx, ggml_reshape_3d(p->ctx, x, LENGTH, 1, ROWS), positions_from(p, 9, ROWS), LENGTH, 0);
+        x = ggml_reshape_2d(p->ctx, x, LENGTH, ROWS);
+    }
+    problem_output(p, use == F8_LOOKUP       ? ggml_get_rows(p->ctx, cache, cells)
+                      : use == F8_ROUND_TRIP ? ggml_cast(p->ctx, ggml_cpy(p->ctx, x, cache), GGML_TYPE_F16)
+                                             : ggml_set_rows(p->ctx, cache, x, cells));
+}
+
+static void add_f8(const char *op, enum f8_use use, const char *name) {
+    ADD_CASE(op, host_has_f8() ? SMALL : SMALL | ABSENT, build_f8, &use, "f8_e4m3/%s/", name);
 }
 
 void add_copy_cases(void) {
     add_copies();
     add_lookups();
+    add_f8("SET_ROWS", F8_WRITE, "ties");
+    add_f8("SET_ROWS", F8_WRITE_EDGES, "edges");
+    add_f8("CPY", F8_ROUND_TRIP, "there-and-back");
+    add_f8("GET_ROWS", F8_LOOKUP, "every-value");
+    add_f8(FUSED, F8_AFTER_ROPE, "after-rope");
 }

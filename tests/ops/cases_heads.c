@@ -145,6 +145,7 @@ void add_head_cases(void) {
         add_cache_write(SMALL,
                         (struct cache_write){write % 2 ? GGML_TYPE_Q8_0 : GGML_TYPE_F16, 64, 5, 5, 3, 0, write, BARE});
     }
+    add_cache_write(SMALL, (struct cache_write){GGML_TYPE_IQ4_NL, 64, 5, 5, 3, 0, WRITE_PLAIN, BARE});
     for (int n = 1; n <= 512; n *= 512) {
         add_cache_write(LARGE | PERF, (struct cache_write){GGML_TYPE_F16, 128, 32, 8, n, 0, WRITE_PLAIN, BARE});
     }

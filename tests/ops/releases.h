@@ -46,6 +46,13 @@ static inline bool host_has_op(const char *name) {
     return found;
 }
 
+/* ggml 1.0 has it. The number stands for no type in an older host. */
+#define TYPE_F8 ((enum ggml_type)43)
+
+static inline bool host_has_f8(void) {
+    return TYPE_F8 < GGML_TYPE_COUNT;
+}
+
 /* Whether an expert id of -1 stands for none. Before ggml 1.0 it is out of range. */
 static inline bool host_skips_experts(void) {
     return strtol(ggml_version(), NULL, 10) >= 1;
