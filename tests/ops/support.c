@@ -34,12 +34,12 @@ static int list_ops(const char **names) {
     return count;
 }
 
-/* The op's first case that should be accepted, or NULL. */
+/* The op's first case that should be accepted, or NULL. One in f16 would have no f32 for another type to replace. */
 static struct problem *example_of(const char *op) {
     int count = 0;
     const struct test_case *cases = all_cases(&count);
     for (const struct test_case *c = cases; c < cases + count; c++) {
-        if (strcmp(c->op, op) == 0 && !(c->flags & REFUSED)) {
+        if (strcmp(c->op, op) == 0 && !(c->flags & REFUSED) && strncmp(c->name, "f16/", 4) != 0) {
             return build_case(c, FOR_SUPPORT);
         }
     }
