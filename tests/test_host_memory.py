@@ -3,7 +3,7 @@
 import sys
 import unittest
 
-from support import HOST, LOCKSTEP, PLUGIN, needs_gpu, succeed, tiny_model
+from support import HOST, LOCKSTEP, PLUGIN, needs_gpu, newest_host, succeed, tiny_model
 
 from probing import faults, probe, score, tokens
 from serving import SEEDED, Server, steps
@@ -109,6 +109,11 @@ class WholeLayers(unittest.TestCase):
         self.assertRegex(
             succeed([*argv, tiny_model("1b", "f32"), *Q8_CACHE]).stderr, "SET_ROWS .* runs off the device"
         )
+
+    def test_nor_do_the_gathers_and_fills_of_the_newest_host(self):
+        argv = [LOCKSTEP, "score", "--host", newest_host(), "--gpu-layers", 0]
+        for shape in ("mamba2", "deepseek4"):
+            self.assertNotIn("warning", succeed([*argv, tiny_model(shape, "f16")]).stderr)
 
     def test_score_warns_of_work_off_the_device_once(self):
         argv = [LOCKSTEP, "score", "--host", HOST, tiny_model("1b", "q8_0"), "--gpu-layers", 1]

@@ -46,3 +46,7 @@ bool node_moves_cache(const struct ls_llama_tensor *node) {
     const bool clears = node_is(node, "SCALE") && node->op_params[0] == 0 && node->op_params[1] == 0;
     return (clears || node_is(node, "SET_ROWS CPY")) && node->view_src && lies_in_float_cache(node);
 }
+
+bool node_moves_values(const struct ls_llama_tensor *node) {
+    return node_is(node, "FILL REPEAT GET_ROWS") || (node_is(node, "SET_ROWS CPY") && node->type == node->src[0]->type);
+}

@@ -28,4 +28,7 @@ bool node_looks_up_input(const struct ls_llama_tensor *node);
 /* A store into a cache of f32 or f16, a fetch from one or its clearing. Every device gives these the same bits. */
 bool node_moves_cache(const struct ls_llama_tensor *node);
 
+/* A node that repeats, gathers, scatters or fills without rounding, which is the same on every device too. */
+bool node_moves_values(const struct ls_llama_tensor *node);
+
 #endif

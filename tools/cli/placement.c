@@ -31,8 +31,8 @@ static bool observe(struct ls_llama_tensor *node, bool ask, void *data) {
     if (is_on(placement->devices, node)) {
         return false;
     }
-    if (node_moves_cache(node)) {
-        placement->moves_cache = true;
+    if (node_moves_cache(node) || (placement->has_host_layers && node_moves_values(node))) {
+        placement->has_exact_moves = true;
         return false;
     }
     const struct node_label label = node_label_of(node);
@@ -54,7 +54,7 @@ void placement_check(const struct model *model, struct placement *placement) {
         int length;
     } cases[] = {{{.block = 33, .last_logits_only = true}, 34}, {{.block = 1, .layout = CACHE_SEPARATE}, 1}};
     struct session session = {.model = model};
-    *placement = (struct placement){.devices = model->devices};
+    *placement = (struct placement){.devices = model->devices, .has_host_layers = model->options->gpu_layers >= 0};
     for (int i = 0; i < COUNT(cases); i++) {
         schedule_play(&session, &(struct playback){.label = "checking where nodes run",
                                                    .schedule = &cases[i].schedule,

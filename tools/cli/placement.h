@@ -10,7 +10,8 @@ enum { MAX_STRAY_OPS = 128 }; /* more than ggml has */
 struct placement {
     const struct devices *devices;
     int nodes_seen;
-    bool moves_cache; /* some nodes elsewhere only move a cache's contents, and are no strays */
+    bool has_host_layers;
+    bool has_exact_moves; /* some nodes elsewhere only move values, and are no strays */
     int stray_count;
     struct node_label strays[MAX_STRAY_OPS]; /* the first node of each op; never the input embedding */
 };

@@ -99,7 +99,7 @@ static void end_table(const struct report *report) {
     }
     if (report->placement.nodes_seen > 0 && report->placement.stray_count == 0) {
         printf("every node but the input embedding%s ran on %s\n",
-               report->placement.moves_cache ? " and exact moves of the cache" : "", report->devices->names);
+               report->placement.has_exact_moves ? " and exact moves in host memory" : "", report->devices->names);
     }
     if (differing == 0) {
         printf("PASS: %d of %d schedules give the bits of one-token decoding%s\n", report->row_count - skipped,
