@@ -1,5 +1,6 @@
 /* Hyper-connections, which keep several residual streams for each token.
- * Takes   f32 with any strides. An item has all the terms of its sums, and takes them by rising stream. */
+ * Takes   f32 with any strides. An item has all the terms of its sums, and takes them by rising stream.
+ * In some placements llama.cpp builds hyper_pre from MUL and ADD, so products are rounded, as they are there. */
 #ifndef LS_NUMERICS_HYPER_H
 #define LS_NUMERICS_HYPER_H
 
@@ -19,11 +20,11 @@ LS_FN int64_t ls_hyper_pre_items(const struct ls_hyper_pre_args *args) {
 
 LS_FN bool ls_hyper_pre_item(const struct ls_hyper_pre_args *args, int64_t item) {
     const int64_t i = ls_peel(&item, args->dst.ne[0]);
-    float sum = 0.0F;
+    float sum = -0.0F;
     LS_UNROLL(4)
     for (int64_t s = 0; s < args->streams.ne[1]; s++) {
         const float weight = *ls_float_at(&args->weights, i, s, item, 0);
-        sum = fmaf(*ls_float_at(&args->streams, i, s, item, 0), args->gated ? ls_sigmoid(weight) : weight, sum);
+        sum += *ls_float_at(&args->streams, i, s, item, 0) * (args->gated ? ls_sigmoid(weight) : weight);
     }
     *ls_float_at(&args->dst, i, item, 0, 0) = ls_canonical(sum * args->scale);
     return true;
@@ -48,7 +49,7 @@ LS_FN bool ls_hyper_post_item(const struct ls_hyper_post_args *args, int64_t ite
     }
     LS_UNROLL(4)
     for (int64_t s = 0; s < args->mixing.ne[1]; s++) {
-        sum = fmaf(*ls_float_at(&args->streams, i, s, item, 0), *ls_float_at(&args->mixing, d, s, item, 0), sum);
+        sum += *ls_float_at(&args->streams, i, s, item, 0) * *ls_float_at(&args->mixing, d, s, item, 0);
     }
     *ls_float_at(&args->dst, i, d, item, 0) = ls_canonical(sum);
     return true;

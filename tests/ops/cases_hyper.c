@@ -13,6 +13,8 @@
 enum twist { TWISTS(ENUM_ITEM) };
 static const char *const twist_names[] = {TWISTS(NAME_ITEM)};
 
+#define GATED_SCALE 0.3F
+
 struct hyper {
     int64_t size, streams, tokens;
     bool other_form; /* gates for the weights, or no mixing matrix */
@@ -35,13 +37,29 @@ static void finish(struct problem *p, const struct hyper *c, tensor *node, struc
     add_alone_twins(p, problem_output(p, node), dims);
 }
 
+/* What llama.cpp builds in the node's place when the layers are split among devices. */
+static tensor *pre_from_products(struct problem *p, const struct hyper *c, const tensor *node) {
+    tensor *weights = c->other_form ? ggml_sigmoid(p->ctx, node->src[1])
+                                    : ggml_reshape_3d(p->ctx, node->src[1], 1, c->streams, c->tokens);
+    tensor *products = ggml_mul(p->ctx, node->src[0], weights);
+    tensor *sum = slice(p, products, 1, 0, 1);
+    for (int64_t s = 1; s < c->streams; s++) {
+        sum = ggml_add(p->ctx, sum, slice(p, products, 1, s, 1));
+    }
+    return ggml_scale_bias(p->ctx, ggml_cont_2d(p->ctx, sum, c->size, c->tokens), c->other_form ? GATED_SCALE : 1,
+                           -0.0F);
+}
+
 static void build_pre(struct problem *p, const void *params) {
     const struct hyper *c = params;
     tensor *x = operand(p, c, c->size, c->streams, c->tokens);
     tensor *node = c->other_form
-                       ? ggml_dsv4_hc_pre_gated(p->ctx, x, operand(p, c, c->size, c->streams, c->tokens), 0.3F)
+                       ? ggml_dsv4_hc_pre_gated(p->ctx, x, operand(p, c, c->size, c->streams, c->tokens), GATED_SCALE)
                        : ggml_dsv4_hc_pre(p->ctx, x, operand(p, c, c->streams, c->tokens, 1));
     finish(p, c, node, (struct token_dims){1, {2, c->other_form ? 2 : 1}});
+    if (p->purpose == FOR_TEST && c->form == FORM_DENSE) {
+        add_twin(p, CHECK_FUSION, pre_from_products(p, c, node), node, "from products of streams", c->streams);
+    }
 }
 
 static void build_post(struct problem *p, const void *params) {
