@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import replace
 from unittest import mock
 
-from support import HOST, ROOT, run, scratch, succeed, tiny_model
+from support import HOST, ROOT, newest_host, run, scratch, succeed, tiny_model
 
 from toolkit import gguf, weights
 from toolkit.architectures import parts
@@ -19,7 +19,7 @@ from toolkit.quants import COMMON_QUANTS, QUANTS, RARE_TYPES
 from toolkit.shapes import SHAPES, tiny_decoders
 
 MODEL_TOOL = ROOT / "tools" / "model"
-TYPES = [gguf.F32, gguf.F16, gguf.BF16, *weights.SCALES, *weights.FP4_SCALES]
+TYPES = [gguf.F32, gguf.F16, gguf.BF16, gguf.F8_E4M3, *weights.SCALES, *weights.FP4_SCALES]
 
 
 def decode(kind, data):
@@ -27,7 +27,8 @@ def decode(kind, data):
     if kind == gguf.F32:
         return struct.unpack(f"<{count}f", data)
     plain = {gguf.F16: "ggml_fp16_to_fp32_row", gguf.BF16: "ggml_bf16_to_fp32_row"}
-    library = ctypes.CDLL(str(next(HOST.glob("*/libggml-base.so"))))
+    host = newest_host() if kind == gguf.F8_E4M3 else HOST
+    library = ctypes.CDLL(str(next(host.glob("*/libggml-base.so"))))
     values = (ctypes.c_float * count)()
     library[plain.get(kind, f"dequantize_row_{kind.name.replace('k', 'K')}")](
         data, values, ctypes.c_int64(count)

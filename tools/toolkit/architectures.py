@@ -9,16 +9,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Callable
 
-from toolkit import deepseek, gguf
+from toolkit import deepseek, gguf, metis
 from toolkit.layers import (
     QUERY_KEY_GAIN,
     Layer,
     attention,
     attention_biases,
     biased_experts,
+    decay,
     experts,
     gated_ffn,
     head_norms,
+    mamba2,
 )
 from toolkit.parts import Constants, Matrix, NoisyIdentity, Part, RowStarts, matrix, vector
 from toolkit.quants import Quant
@@ -103,12 +105,6 @@ def _gemma4_tables(shape: Shape, quant: Quant) -> Iterator[Part]:
         yield vector("per_layer_proj_norm.weight", gemma.input_per_layer)
 
 
-def _decay(layer: Layer, *size: int) -> Iterator[Part]:
-    """A state keeps from about 0.5 to 0.99 of itself at each token."""
-    yield layer.vector("ssm_dt.bias", size[-1], mean=-2.0, spread=1.0)
-    yield layer.vector("ssm_a", *size, mean=-1.0, spread=0.9)
-
-
 def _qwen35(layer: Layer) -> Iterator[Part]:
     shape, state = layer.shape, layer.shape.recurrence
     assert state
@@ -121,7 +117,7 @@ def _qwen35(layer: Layer) -> Iterator[Part]:
         yield layer.matrix("attn_qkv", shape.width, state.channels)
         yield layer.matrix("attn_gate", shape.width, state.inner)
         yield layer.matrix("ssm_conv1d", CONVOLUTION_WIDTH, state.channels, kind=gguf.F32)
-        yield from _decay(layer, state.heads)
+        yield from decay(layer, state.heads)
         yield layer.matrix("ssm_alpha", shape.width, state.heads, kind=gguf.BF16)
         yield layer.matrix("ssm_beta", shape.width, state.heads, kind=gguf.BF16)
         yield layer.norm("ssm_norm", state.size)
@@ -133,19 +129,6 @@ def _qwen35(layer: Layer) -> Iterator[Part]:
         yield NoisyIdentity(gguf.Tensor(name, gguf.Q8_0, (2 * shape.width, shape.width)), noise_gain=0.1)
         yield layer.norm("nextn.enorm")
         yield layer.norm("nextn.hnorm")
-
-
-def _mamba2(layer: Layer) -> Iterator[Part]:
-    shape, state = layer.shape, layer.shape.recurrence
-    assert state
-    yield layer.norm("attn_norm")
-    yield layer.matrix("ssm_in", shape.width, state.inner + state.channels + state.heads)
-    yield layer.matrix("ssm_conv1d", CONVOLUTION_WIDTH, state.channels, kind=gguf.F32)
-    yield layer.bias("ssm_conv1d", state.channels)
-    yield from _decay(layer, 1, state.heads)
-    yield layer.vector("ssm_d", 1, state.heads, mean=1.0)
-    yield layer.norm("ssm_norm", state.inner // state.groups, state.groups)
-    yield layer.matrix("ssm_out", state.inner, shape.width, kind=layer.sensitive)
 
 
 def _gpt_oss(layer: Layer) -> Iterator[Part]:
@@ -245,12 +228,13 @@ LAYERS: dict[str, Callable[[Layer], Iterator[Part]]] = {
     **dict.fromkeys(("gemma4", "gemma4-assistant"), _gemma4),
     "phi3": _phi3,
     "qwen35": _qwen35,
-    "mamba2": _mamba2,
+    "mamba2": mamba2,
     "gpt-oss": _gpt_oss,
     **dict.fromkeys(("deepseek2", "deepseek32", "mistral4"), deepseek.latent_layer),
     **dict.fromkeys(("deepseek4", "deepseek41"), deepseek.compressed_layer),
     "minimax-01": _minimax_01,
     "minimax-m3": _minimax_m3,
+    "metis16": metis.layer_parts,
     "arwkv7": _arwkv7,
     "cogvlm": _cogvlm,
     "bert": _bert,
@@ -286,6 +270,7 @@ def parts(shape: Shape, quant: Quant) -> list[Part]:
         *(_gemma4_tables(shape, quant) if shape.gemma4 else ()),
         *(_longrope_tables(shape) if shape.longrope else ()),
         *(deepseek.head_mixer(shape) if shape.architecture == "deepseek4" else ()),
+        *(metis.tables(shape) if shape.architecture == "metis16" else ()),
         vector("output_norm.weight", shape.width),
         _head(shape, quant),
     ]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from toolkit import gguf
 from toolkit.parts import Matrix, Part, Vector, matrix, vector
 from toolkit.quants import Quant
-from toolkit.shapes import Shape
+from toolkit.shapes import CONVOLUTION_WIDTH, Shape
 
 QUERY_KEY_GAIN = 1.4  # scores then have a deviation near 2: attention is neither flat nor one-hot
 
@@ -74,3 +74,22 @@ def biased_experts(layer: Layer) -> Iterator[Part]:
     yield from experts(layer)
     yield from gated_ffn(layer, "_shexp", layer.shape.ffn)
     yield layer.bias("exp_probs_b", layer.shape.experts)
+
+
+def decay(layer: Layer, *size: int) -> Iterator[Part]:
+    """A state keeps from about 0.5 to 0.99 of itself at each token."""
+    yield layer.vector("ssm_dt.bias", size[-1], mean=-2.0, spread=1.0)
+    yield layer.vector("ssm_a", *size, mean=-1.0, spread=0.9)
+
+
+def mamba2(layer: Layer) -> Iterator[Part]:
+    shape, state = layer.shape, layer.shape.recurrence
+    assert state
+    yield layer.norm("attn_norm")
+    yield layer.matrix("ssm_in", shape.width, state.inner + state.channels + state.heads)
+    yield layer.matrix("ssm_conv1d", CONVOLUTION_WIDTH, state.channels, kind=gguf.F32)
+    yield layer.bias("ssm_conv1d", state.channels)
+    yield from decay(layer, 1, state.heads)
+    yield layer.vector("ssm_d", 1, state.heads, mean=1.0)
+    yield layer.norm("ssm_norm", state.inner // state.groups, state.groups)
+    yield layer.matrix("ssm_out", state.inner, shape.width, kind=layer.sensitive)

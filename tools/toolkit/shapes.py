@@ -8,9 +8,10 @@ from toolkit import gguf
 
 CONVOLUTION_WIDTH = 4
 RWKV_RANK = 32
+METIS_PASSES, METIS_SIZE = 2, 32  # the size of its memory, its routes and its adapters
 STREAMS = 4  # of the residual, in a model with hyper-connections
-# The last layer of each period has full attention. The windows' periods are llama.cpp's own.
-PERIODS = {"gemma3": 6, "gpt-oss": 2, "minimax-01": 2}
+# The layers after which a pattern repeats. Those of the windows are llama.cpp's own.
+PERIODS = {"gemma3": 6, "gpt-oss": 2, "minimax-01": 2, "metis16": 2 * METIS_PASSES}
 
 Keys = dict[str, gguf.Value]
 
@@ -23,6 +24,16 @@ FIXED_KEYS: dict[str, Keys] = {
             f"attention.{name}_lora_rank": RWKV_RANK
             for name in ("decay", "iclr", "gate", "value_residual_mix")
         },
+    },
+    "metis16": {
+        "metis.pass_count": METIS_PASSES,
+        "metis.continuation_logit_limit": 4.0,
+        **dict.fromkeys(
+            ("metis.memory_length", "metis.route_length", "attention.pass_lora_rank"), METIS_SIZE
+        ),
+        **dict.fromkeys(("moe_latent_size", "expert_shared_feed_forward_length"), 128),
+        "hyper_connection.count": STREAMS,
+        "ssm.norm_epsilon": 1e-5,
     },
     "minimax-01": {"full_attention_interval": PERIODS["minimax-01"], "residual_scale": 1.0},
     "minimax-m3": {"expert_shared_count": 1, "expert_gating_func": 2, "rope.dimension_count": 64},
@@ -222,8 +233,8 @@ class Shape:
             return self.gemma4.period
         if self.compression:
             return len(self.compression.ratios)
-        if self.recurrence:
-            return max(self.recurrence.attention_period, 1)
+        if self.recurrence and self.recurrence.attention_period:
+            return self.recurrence.attention_period
         return PERIODS.get(self.architecture, 1)
 
     def metadata(self, epsilon: float) -> Keys:
@@ -256,6 +267,10 @@ class Shape:
             keys["rope.scaling.attn_factor"] = 1.08
         if self.architecture == "bert":
             keys["attention.layer_norm_epsilon"] = keys.pop("attention.layer_norm_rms_epsilon")
+        if self.architecture == "metis16":  # every second layer is Mamba-2
+            keys["attention.head_count_kv"] = [
+                0 if layer % 2 else self.kv_heads for layer in range(self.layers)
+            ]
         keys.update(FIXED_KEYS.get(self.architecture, {}))
         for detail in (self.gemma4, self.recurrence, self.latent, self.indexer, self.compression):
             keys.update(detail.keys(self) if detail else {})
@@ -307,7 +322,7 @@ SHAPES = {
                              latent=Latent(256, 1, query_rank=128, expert_groups=4), indexer=Indexer(8),
                              needs_newest_host=True),
     "tiny-deepseek4": Shape("deepseek4", 2, 128, 128, 2, 1, 512, 512, window=16, experts=4, experts_used=2,
-                            yarn=16, indexer=Indexer(4), compression=Compression((4, 128)),
+                            yarn=16, indexer=Indexer(2), compression=Compression((4, 128)),
                             needs_newest_host=True),
     "tiny-deepseek41": Shape("deepseek41", 2, 128, 128, 2, 1, 512, 512, window=16, experts=4, experts_used=2,
                              yarn=16, indexer=Indexer(8), compression=Compression((2, 1)),
@@ -316,6 +331,8 @@ SHAPES = {
                              needs_newest_host=True, varies=True),
     "tiny-minimax-m3": Shape("minimax-m3", 2, 128, 128, 4, 2, 128, 512, experts=4, experts_used=2,
                              indexer=Indexer(3, block=4), needs_newest_host=True, varies=True),
+    "tiny-looped-mamba": Shape("metis16", 4, 128, 128, 2, 2, 64, 512, experts=8, experts_used=2,
+                               recurrence=Recurrence(2, 64, 1), needs_newest_host=True),
     "tiny-arwkv7": Shape("arwkv7", 2, 128, 128, 2, 2, 64, 512, varies=True),
     "tiny-cogvlm": Shape("cogvlm", 2, 128, 128, 2, 2, 64, 512, varies=True),
     "tiny-bert": Shape("bert", 2, 128, 256, 4, 4, 32, 512, context=512),
