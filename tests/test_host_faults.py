@@ -3,6 +3,7 @@
 When a test fails on the bare host, that host is mended: add its ggml's release to the row's `sound_in`.
 """
 
+import functools
 import json
 import re
 import subprocess
@@ -95,6 +96,30 @@ class Faults:
         self.judge(answer("-md", model("qwen35"), "--spec-type", "draft-simple", *EVERY_DRAFT) != plain)
         self.judge(answer(*NGRAMS) != plain)
         self.assertEqual(answer("--spec-type", "draft-mtp", *EVERY_DRAFT), plain)
+
+    def test_mtp_mixes_requests(self):
+        prompts = [tokens(1, 20), tokens(2, 33)]
+        for slots in ((), ("-np", 4)):
+            server = self.serve("qwen35", *SMALL, "--spec-type", "draft-mtp", *EVERY_DRAFT, *slots)
+            ask = functools.partial(server.complete, n_predict=24, cache_prompt=False)
+            alone = [ask(prompt)["tokens"] for prompt in prompts]
+            together = sorted(ask(prompts), key=lambda answer: answer["index"])
+            self.assertEqual("draft_n" in together[0]["timings"], self.bare or not slots)
+            self.judge([answer["tokens"] for answer in together] != alone)
+
+    def test_a_restore_skips_the_draft_model(self):
+        draft = ("-md", support.tiny_model("1b", "q8_0", layers=1), *EVERY_DRAFT)
+        server = self.serve("1b", *SMALL, "-np", 1, *draft, "--slot-save-path", scratch(self))
+        first = server.complete(tokens(2, 33))
+        server.ask("/slots/0?action=save", {"filename": "slot"})
+        server.complete(tokens(1, 20))
+        server.ask("/slots/0?action=restore", {"filename": "slot"})
+        try:
+            second = server.complete(tokens(2, 33))
+        except ToolError:
+            self.assertIn("failed to decode draft batch", server.output())
+            second = None
+        self.judge(not second or second["tokens"] != first["tokens"])
 
     def test_a_slot_outlives_its_adapter(self):
         server = self.serve("1b", *SMALL, "-np", 1, "--lora", tiny_adapter("1b"))

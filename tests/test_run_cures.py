@@ -93,6 +93,7 @@ class Cures(unittest.TestCase):
             ("mamba2", [], {"LLAMA_ARG_SPEC_DRAFT_MODEL": draft, "LLAMA_ARG_SPEC_TYPE": "ngram-mod"}, True),
             ("longrope", ["-md", draft], {}, True),
             ("qwen35", ["--spec-type", "draft-mtp"], {}, False),
+            ("1b", ["--spec-type", "ngram-mod", "--slot-save-path", "."], {}, False),
             ("qwen35", ["-md", draft, "--repeat-last-n", 0], {}, False),
             ("1b", ["-hfd", "a/b"], {"LLAMA_CACHE": scratch(self)}, False),
         ):

@@ -33,20 +33,36 @@ static const struct feature drafts = {
     "drafts are off", {{TOOL_DRAFT_TYPES}, {TOOL_DRAFT_FILE}, {TOOL_DRAFT_REPOSITORY}, {TOOL_DRAFT_DEFAULT}}};
 static const struct feature sessions = {"--prompt-cache is off", {{"--prompt-cache", NULL, NULL}}};
 
-/* An MTP head's drafts are taken back from snapshots of the state, which leaves the sampler alone. */
-static bool restores_sampler(const struct launch *launch) {
-    char *types = tool_all_chosen(launch->tool, &draft_types);
-    bool has_mtp = false;
-    bool has_other = false;
+struct drafters {
+    bool mtp;
+    bool model; /* a draft model that is no MTP head */
+    bool ngrams;
+};
+
+static struct drafters drafters_of(const struct tool *tool) {
+    struct drafters drafters = {.ngrams = tool_is_on(tool, &default_drafts)};
+    char *types = tool_all_chosen(tool, &draft_types);
     for (char *rest = *types ? types : NULL; rest;) {
         const char *type = strsep(&rest, ",");
-        has_mtp |= is_one_of(type, "draft-mtp");
-        has_other |= !is_one_of(type, "draft-mtp none");
+        drafters.mtp |= is_one_of(type, "draft-mtp");
+        drafters.ngrams |= starts_with(type, "ngram");
+        drafters.model |= !starts_with(type, "ngram") && !is_one_of(type, "draft-mtp none");
     }
     free(types);
-    has_other |= tool_is_on(launch->tool, &default_drafts);
-    has_other |= !has_mtp && source_of_draft(launch->tool).kind != SOURCE_NONE;
-    return has_other && launch->model.is_recurrent && tool_number(launch->tool, &penalized_tokens, -1) != 0;
+    drafters.model |= !drafters.mtp && source_of_draft(tool).kind != SOURCE_NONE;
+    return drafters;
+}
+
+/* An MTP head's drafts are taken back from snapshots of the state, which leaves the sampler alone. */
+static bool restores_sampler(const struct launch *launch) {
+    const struct drafters drafters = drafters_of(launch->tool);
+    return (drafters.model || drafters.ngrams) && launch->model.is_recurrent &&
+           tool_number(launch->tool, &penalized_tokens, -1) != 0;
+}
+
+static bool restores_beside_draft_cache(const struct launch *launch) {
+    const struct drafters drafters = drafters_of(launch->tool);
+    return (drafters.model || drafters.mtp) && tool_chosen(launch->tool, &slot_files);
 }
 
 static bool has_recurrent_state(const struct launch *launch) {
@@ -133,6 +149,14 @@ static bool has_default_slots(const struct launch *launch) {
     return tool_number(launch->tool, &parallel, -1) < 0;
 }
 
+static bool default_slots_roll_back(const struct launch *launch) {
+    return launch->model.is_recurrent && drafters_of(launch->tool).mtp && !tool_chosen(launch->tool, &parallel);
+}
+
+static bool chosen_slots_roll_back(const struct launch *launch) {
+    return launch->model.is_recurrent && drafters_of(launch->tool).mtp && sequences(launch) != 1;
+}
+
 static bool slots_share_windows(const struct launch *launch) {
     const char *caching = tool_chosen(launch->tool, &cache_prompt);
     const bool shares = has_default_slots(launch) || (sequences(launch) > 1 && tool_is_on(launch->tool, &unified));
@@ -162,6 +186,8 @@ static bool has_session_for_prompt(const struct launch *launch) {
 static const char doubles_token[] = "decodes the last token of a saved session twice";
 static const char aborts_on_repeat[] = "aborts when a recurrent model is sent exactly the tokens that it holds";
 static const char aborts_on_repeated_text[] = "aborts when a recurrent model embeds a text twice by its last token";
+static const char rolls_back_wrongly[] =
+    "gives wrong tokens when a recurrent model drafts by MTP for several requests at once";
 static const char pools_a_part[] = "pools only a part of a text that shares a batch with a shorter one";
 static const char takes_cells[] =
     "lets slots that share a sliding window's cache take cells that a cached prompt needs";
@@ -181,6 +207,24 @@ const struct fault faults[] = {
      .ends = &drafts,
      .advice = "Choose a draft model of the same kind.",
      .test = "test_a_recurrent_draft_model_aborts"},
+    {.tools = "llama-server",
+     .applies = restores_beside_draft_cache,
+     .what = "restores a slot without its draft model's cache, and then aborts",
+     .ends = &drafts,
+     .advice = "Leave out --slot-save-path, or draft by n-grams.",
+     .test = "test_a_restore_skips_the_draft_model"},
+    {.tools = "llama-server",
+     .applies = default_slots_roll_back,
+     .what = rolls_back_wrongly,
+     .setting = &parallel,
+     .value = "1",
+     .test = "test_mtp_mixes_requests"},
+    {.tools = "llama-server",
+     .applies = chosen_slots_roll_back,
+     .what = rolls_back_wrongly,
+     .ends = &drafts,
+     .advice = "--parallel 1 keeps them on.",
+     .test = "test_mtp_mixes_requests"},
     {.tools = "llama-server",
      .applies = has_recurrent_state,
      .sound_in = "0.9.11",
