@@ -1,5 +1,7 @@
 """The real llama-server under `lockstep run`, on the loopback interface."""
 
+import json
+
 from support import HOST, LOCKSTEP, PEER, scratch
 
 from toolkit import server
@@ -15,13 +17,14 @@ PLUGIN = ("--", "llama-server")
 HOST_CPU = ("--", "llama-server", "--device", "none")
 STOCK_CUDA = ("--plugin", PEER, "--", "llama-server")
 
+QUICK = ("-c", 2048, "--threads-http", 10, "--no-warmup")
+
 
 class Server(server.Server):
     """It ends with the test."""
 
-    def __init__(self, test, model, *flags, backend=PLUGIN, env=None, host=HOST):
-        argv = [LOCKSTEP, "run", "--host", host, *backend, "-m", model, "-c", 2048, "-t", 1]
-        argv += ["--threads-http", 10, "--no-warmup", *flags]
+    def __init__(self, test, model, *flags, backend=PLUGIN, env=None, host=HOST, usual=QUICK):
+        argv = [LOCKSTEP, "run", "--host", host, *backend, "-m", model, "-t", 1, *usual, *flags]
         super().__init__(argv, clean_environment(env), scratch(test) / "log", PATIENCE)
         test.addCleanup(self.stop)
 
@@ -37,3 +40,8 @@ def request(prompt, **settings):
 def steps(answer):
     """Each token, with its log-probability and those of the likeliest ones."""
     return answer["completion_probabilities"]
+
+
+def events(response):
+    """Those of a streamed answer, as they arrive."""
+    return (json.loads(line[len("data:") :]) for line in response if line.startswith(b"data: {"))

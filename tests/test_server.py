@@ -4,13 +4,12 @@ Each check returns the ways of serving that changed an answer. On the plugin the
 host's CPU backend and on stock ggml-cuda there must be some, which shows that the check can fail.
 """
 
-import json
 import unittest
 
 from support import has_blas, needs_gpu, needs_peer, scratch, tiny_model
 
 from probing import tokens
-from serving import HOST_CPU, PLUGIN, SAMPLINGS, STOCK_CUDA, Server, request, steps
+from serving import HOST_CPU, PLUGIN, SAMPLINGS, STOCK_CUDA, Server, events, request, steps
 
 CLIENTS = 8
 
@@ -18,8 +17,8 @@ CLIENTS = 8
 def stream_steps(response):
     """Reads a streamed answer to its end."""
     with response:
-        events = [json.loads(line[len("data:") :]) for line in response if line.startswith(b"data:")]
-    return [step for event in events for step in event.get("completion_probabilities", [])], events[-1]
+        parts = list(events(response))
+    return [step for part in parts for step in part.get("completion_probabilities", [])], parts[-1]
 
 
 class Checks:

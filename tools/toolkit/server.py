@@ -52,11 +52,12 @@ class Server:
     def output(self) -> str:
         return self.log.read_text(errors="replace")
 
-    def send(self, path: str, body: object) -> http.client.HTTPResponse:
-        """The open connection, once the server has begun to answer."""
+    def send(self, path: str, body: object = None) -> http.client.HTTPResponse:
+        """The open connection, once the server has begun to answer. With no body it is a GET."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=self.patience)
         try:
-            connection.request("POST", path, json.dumps(body), {"Connection": "close"})
+            method, data = ("GET", None) if body is None else ("POST", json.dumps(body))
+            connection.request(method, path, data, {"Connection": "close"})
             response = connection.getresponse()
         except OSError as error:
             raise ToolError(f"{path}: {error}\n{self.output()[-2000:]}") from error
@@ -67,6 +68,6 @@ class Server:
                 )
         return response
 
-    def ask(self, path: str, body: object) -> Any:
+    def ask(self, path: str, body: object = None) -> Any:
         with self.send(path, body) as response:
             return json.load(response)
