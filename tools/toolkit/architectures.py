@@ -131,6 +131,12 @@ def _qwen35(layer: Layer) -> Iterator[Part]:
         yield layer.norm("nextn.hnorm")
 
 
+def _granite_hybrid(layer: Layer) -> Iterator[Part]:
+    yield from mamba2(layer) if layer.index % 2 else (layer.norm("attn_norm"), *attention(layer))
+    yield layer.norm("ffn_norm")
+    yield from gated_ffn(layer, "", layer.shape.ffn)
+
+
 def _gpt_oss(layer: Layer) -> Iterator[Part]:
     shape = layer.shape
     yield layer.norm("attn_norm")
@@ -229,6 +235,7 @@ LAYERS: dict[str, Callable[[Layer], Iterator[Part]]] = {
     "phi3": _phi3,
     "qwen35": _qwen35,
     "mamba2": mamba2,
+    "granitehybrid": _granite_hybrid,
     "gpt-oss": _gpt_oss,
     **dict.fromkeys(("deepseek2", "deepseek32", "mistral4"), deepseek.latent_layer),
     **dict.fromkeys(("deepseek4", "deepseek41"), deepseek.compressed_layer),

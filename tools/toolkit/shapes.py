@@ -11,7 +11,7 @@ RWKV_RANK = 32
 METIS_PASSES, METIS_SIZE = 2, 32  # the size of its memory, its routes and its adapters
 STREAMS = 4  # of the residual, in a model with hyper-connections
 # The layers after which a pattern repeats. Those of the windows are llama.cpp's own.
-PERIODS = {"gemma3": 6, "gpt-oss": 2, "minimax-01": 2, "metis16": 2 * METIS_PASSES}
+PERIODS = {"gemma3": 6, "gpt-oss": 2, "granitehybrid": 2, "minimax-01": 2, "metis16": 2 * METIS_PASSES}
 
 Keys = dict[str, gguf.Value]
 
@@ -25,6 +25,7 @@ FIXED_KEYS: dict[str, Keys] = {
             for name in ("decay", "iclr", "gate", "value_residual_mix")
         },
     },
+    "granitehybrid": {"logit_scale": 1.0},
     "metis16": {
         "metis.pass_count": METIS_PASSES,
         "metis.continuation_logit_limit": 4.0,
@@ -267,7 +268,7 @@ class Shape:
             keys["rope.scaling.attn_factor"] = 1.08
         if self.architecture == "bert":
             keys["attention.layer_norm_epsilon"] = keys.pop("attention.layer_norm_rms_epsilon")
-        if self.architecture == "metis16":  # every second layer is Mamba-2
+        if self.architecture in ("granitehybrid", "metis16"):  # every second layer is Mamba-2
             keys["attention.head_count_kv"] = [
                 0 if layer % 2 else self.kv_heads for layer in range(self.layers)
             ]
@@ -311,6 +312,7 @@ SHAPES = {
     "tiny-qwen35": Shape("qwen35", 2, 256, 256, 2, 1, 256, 512, mtp_layers=1,
                          recurrence=Recurrence(4, 128, 2, attention_period=2)),
     "tiny-mamba2": Shape("mamba2", 2, 256, 0, 8, 0, 64, 512, recurrence=Recurrence(8, 64, 2)),
+    "tiny-granite-mamba": Shape("granitehybrid", 2, 128, 128, 2, 1, 64, 512, recurrence=Recurrence(4, 64, 1)),
     "tiny-gpt-oss": Shape("gpt-oss", 2, 160, 160, 8, 1, 64, 512, window=32,
                           experts=8, experts_used=4, rope_base=1.5e5, yarn=32),
     "tiny-deepseek": Shape("deepseek2", 2, 256, 128, 2, 1, 128, 512, experts=16, experts_used=3,
