@@ -66,7 +66,7 @@ class Server(server.Server):
 
     def __init__(self, test, *flags, bare=False, host=HOST, env=None):
         argv, usual = launch("llama-server", bare, host)
-        argv += ["-t", 1, "--threads-http", 4, "--no-warmup", *flags]
+        argv += ["-t", 1, "--threads-http", 4, *flags]
         super().__init__(argv, clean_environment({**usual, **(env or {})}), scratch(test) / "log", PATIENCE)
         test.addCleanup(self.stop)
 

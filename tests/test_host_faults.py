@@ -54,11 +54,11 @@ class Faults:
     def serve(self, shape, *flags):
         return Server(self, "-m", model(shape), *flags, bare=self.bare)
 
-    def tool(self, name, *words, text=""):
+    def tool(self, name, *words, text="", **variables):
         argv, env = launch(name, self.bare)
         return subprocess.run(
             list(map(str, [*argv, *words])),
-            env=clean_environment({**env, **support.WHOLE_LOG}),
+            env=clean_environment({**env, **support.WHOLE_LOG, **variables}),
             input=text,
             capture_output=True,
             errors="replace",
@@ -181,6 +181,15 @@ class Faults:
         first, second = (self.tool("llama-completion", *words).stdout for _ in range(2))
         self.assertIn("ba de ko", first)
         self.judge(first != second)
+
+    def test_the_warm_ups_graph_is_reused(self):
+        self.judge(self.differs_from_cold(self.serve("30b", *SMALL), tokens(1, 2)))
+        words = ["-m", model("30b"), "-md", model("30b"), "--spec-type", "draft-simple", *SMALL, "-t", 1]
+        words += ["--temp", 0, "-n", 12, "-p", "ba de"]  # the last token goes with the drafts
+        usual = self.tool("llama-speculative-simple", *words).stdout
+        rebuilt = self.tool("llama-speculative-simple", *words, LLAMA_GRAPH_REUSE_DISABLE=1).stdout
+        self.assertIn("ba de", rebuilt)
+        self.judge(usual != rebuilt)
 
 
 class UnderRun(Faults, unittest.TestCase):

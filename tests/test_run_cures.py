@@ -36,7 +36,7 @@ class Cures(unittest.TestCase):
         slots, mean = ("--slot-save-path", "."), ("--embeddings", "--pooling", "mean")
         for shape, words, expected in (
             ("1b", (*slots, "-np", 4, "--fit", "on"), {}),
-            ("gpt-oss", ("-np", 64), {}),  # YaRN has an original context too
+            ("gpt-oss", ("-np", 64, "--no-warmup"), {}),  # YaRN has an original context too
             ("qwen35", (), NO_PROMPT_CACHE),
             (
                 "mamba2",
@@ -74,6 +74,7 @@ class Cures(unittest.TestCase):
             ("qwen35", ["--cache-prompt"], {}, "--cache-prompt"),
             ("qwen35", [], {"LLAMA_ARG_CACHE_PROMPT": 1}, "--cache-prompt"),
             ("12b", ["--slot-save-path", ".", "--swa_checkpoints", 8, "-np", 1], {}, "--ctx-checkpoints 8"),
+            ("30b", ["--warmup"], {}, "--warmup"),
             ("longrope", ["-np", 4], {"LLAMA_ARG_NO_KV_UNIFIED": 1}, "--no-kv-unified"),
         ):
             with self.subTest(own):
@@ -159,7 +160,10 @@ class Cures(unittest.TestCase):
     def test_a_script_may_start_any_model(self):
         for script, words in (("serve.sh", []), ("python", ["-m", "module"]), ("llama-server", [])):
             handed = Handed(self, script, *words)
-            self.assertEqual((cures(handed), handed.words), (NO_PROMPT_CACHE, words))
+            takes_flags = script == "llama-server"
+            self.assertEqual(cures(handed), NO_PROMPT_CACHE)
+            self.assertEqual(handed.words, ["--no-warmup"] if takes_flags else words)
+            self.assertEqual("LLAMA_GRAPH_REUSE_DISABLE" in handed.variables, not takes_flags)
             self.assertIn("run has no file of it", handed.said)
         self.assertEqual(Handed(self, "serve.sh", "-m", model("1b")).said, "")
 

@@ -57,6 +57,10 @@ class Router(unittest.TestCase):
         self.assertIn("lockstep", router.models("?reload=1")["late"]["tags"])
         self.assertEqual(self.cached_tokens(router, "late"), 0)
 
+    def test_only_a_model_with_experts_loses_its_warm_up(self):
+        listed = self.serve(*self.presets(f"[a]\nm = {model('1b')}\n[b]\nm = {model('30b')}\n")).models()
+        self.assertEqual(["--no-warmup" in listed[name]["status"]["args"] for name in "ab"], [False, True])
+
     def test_a_cure_for_later_models_does_not_reach_a_known_one(self):
         router = self.serve(*self.presets(f"[dense]\nmodel = {model('1b')}\n"), "--cache-prompt")
         self.assertEqual(len(router.complete(tokens(1, 9), model="dense", n_cmpl=4)), 4)

@@ -140,8 +140,12 @@ char *tool_all_chosen(const struct tool *tool, const struct setting *setting) {
     return value ? list : extended(list, by_preset(tool, setting));
 }
 
-static char *first_flag(const struct setting *setting) {
-    return text_of("%.*s", (int)strcspn(setting->flags, " "), setting->flags);
+static const char *flags_for(const struct setting *setting, const char *value) {
+    return setting->off_flags && is_one_of(value, TOOL_OFF) ? setting->off_flags : setting->flags;
+}
+
+static char *first_of(const char *flags) {
+    return text_of("%.*s", (int)strcspn(flags, " "), flags);
 }
 
 void tool_add_flag(const struct tool *tool, const struct setting *setting, const char *value) {
@@ -149,14 +153,14 @@ void tool_add_flag(const struct tool *tool, const struct setting *setting, const
     while (*end) {
         end++;
     }
-    end[0] = first_flag(setting);
-    end[1] = text_of("%s", value);
+    end[0] = first_of(flags_for(setting, value));
+    end[1] = setting->off_flags ? NULL : text_of("%s", value);
     end[2] = NULL;
 }
 
 void tool_set(const struct tool *tool, const struct setting *setting, const char *value) {
     if (tool->preset) {
-        const char *flag = first_flag(setting);
+        const char *flag = first_of(setting->flags);
         preset_add(tool->preset, flag + strspn(flag, "-"), value);
     } else if (setting->variable) {
         setenv(setting->variable, value, 1);
@@ -184,7 +188,10 @@ void tool_drop(const struct tool *tool, const struct setting *setting) {
 }
 
 char *tool_spell(const struct setting *setting, const char *value) {
-    const char *flags = setting->off_flags && is_one_of(value, TOOL_OFF) ? setting->off_flags : setting->flags;
+    const char *flags = flags_for(setting, value);
+    if (!*flags) {
+        return text_of("%s=%s", setting->variable, value);
+    }
     const char *space = strrchr(flags, ' ');
     const char *flag = space ? space + 1 : flags;
     return setting->off_flags ? text_of("%s", flag) : text_of("%s %s", flag, value);

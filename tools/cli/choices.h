@@ -63,7 +63,7 @@ void tool_add_flag(const struct tool *tool, const struct setting *setting, const
 /* Takes the setting out of the model's own preset, or else out of the flags and the environment. */
 void tool_drop(const struct tool *tool, const struct setting *setting);
 
-/* The flag that makes this choice, with its value, for a message. The caller frees the text. */
+/* The flag, or else the variable, that makes this choice, with its value, for a message. The caller frees the text. */
 char *tool_spell(const struct setting *setting, const char *value);
 
 /* Logs a line, after the name of a routed model. Warnings are counted, whether or not the log shows them. */

@@ -28,6 +28,8 @@ static const struct setting draft_types = {TOOL_DRAFT_TYPES};
 static const struct setting default_drafts = {TOOL_DRAFT_DEFAULT};
 static const struct setting prompt = {"-p --prompt -f --file -bf --binary-file", NULL, NULL};
 static const struct setting overrides = {"--override-kv", NULL, NULL};
+static const struct setting warmup = {"--warmup", NULL, "--no-warmup"};
+static const struct setting no_graph_reuse = {"", "LLAMA_GRAPH_REUSE_DISABLE", NULL};
 
 static const struct feature drafts = {
     "drafts are off", {{TOOL_DRAFT_TYPES}, {TOOL_DRAFT_FILE}, {TOOL_DRAFT_REPOSITORY}, {TOOL_DRAFT_DEFAULT}}};
@@ -174,6 +176,16 @@ static bool has_small_context(const struct launch *launch) {
            !tool_chosen(launch->tool, &context) && !tool_chosen(launch->tool, &overrides);
 }
 
+/* An unknown program may not take the flag. */
+static bool known_tool_warms_experts(const struct launch *launch) {
+    return launch->model.has_experts && launch->tool->name;
+}
+
+static bool other_tool_warms_experts(const struct launch *launch) {
+    return launch->model.has_experts && !tool_is(launch->tool, "llama-server") &&
+           (!tool_chosen(launch->tool, &warmup) || tool_is_on(launch->tool, &warmup));
+}
+
 static bool has_session(const struct launch *launch) {
     const char *path = tool_chosen(launch->tool, &sessions.settings[0]);
     return path && *path;
@@ -188,6 +200,7 @@ static const char aborts_on_repeat[] = "aborts when a recurrent model is sent ex
 static const char aborts_on_repeated_text[] = "aborts when a recurrent model embeds a text twice by its last token";
 static const char rolls_back_wrongly[] =
     "gives wrong tokens when a recurrent model drafts by MTP for several requests at once";
+static const char reuses_warmup[] = "runs a first batch of two tokens through all experts, as it does its warm-up";
 static const char pools_a_part[] = "pools only a part of a text that shares a batch with a shorter one";
 static const char takes_cells[] =
     "lets slots that share a sliding window's cache take cells that a cached prompt needs";
@@ -326,5 +339,19 @@ const struct fault faults[] = {
      .ends = &sessions,
      .advice = "The file is neither read nor written.",
      .test = "test_a_session_doubles_a_token"},
+    {.tools = "llama-server llama-cli llama-completion llama-embedding llama-mtmd-cli llama-perplexity llama-retrieval "
+              "llama-debug",
+     .applies = known_tool_warms_experts,
+     .what = reuses_warmup,
+     .setting = &warmup,
+     .value = "off",
+     .test = "test_the_warm_ups_graph_is_reused"},
+    {.tools = "llama-server llama-speculative llama-speculative-simple llama-lookup llama-lookahead llama-parallel "
+              "llama-results",
+     .applies = other_tool_warms_experts,
+     .what = reuses_warmup,
+     .setting = &no_graph_reuse,
+     .value = "1",
+     .test = "test_the_warm_ups_graph_is_reused"},
     {0},
 };

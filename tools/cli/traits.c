@@ -64,20 +64,25 @@ static int read_traits(void *data) {
     const uint32_t pooling = ls_gguf_number(file, key_of(architecture, "pooling_type"));
     traits->pools_all_tokens = pooling != POOLING_NONE && pooling != POOLING_LAST;
     traits->pools_last_token = pooling == POOLING_LAST;
+    traits->has_experts = ls_gguf_number(file, key_of(architecture, "expert_count")) > 0;
     traits->graph_warning = ls_warning_for_architecture(architecture);
     read_rope(file, architecture, traits);
     return 0;
 }
 
 struct traits traits_of(struct source source, const char *ggml_library) {
-    static const struct traits worst = {
-        .is_assumed = true, .is_recurrent = true, .has_window = true, .pools_all_tokens = true, .has_longrope = true};
+    static const struct traits worst = {.is_assumed = true,
+                                        .is_recurrent = true,
+                                        .has_experts = true,
+                                        .has_window = true,
+                                        .pools_all_tokens = true,
+                                        .has_longrope = true};
     struct stat status;
     if (source.kind == SOURCE_REMOTE) {
         return worst;
     }
     if (source.kind == SOURCE_BUILT_IN) {
-        return (struct traits){.has_window = source.has_window};
+        return (struct traits){.has_window = source.has_window, .has_experts = true};
     }
     if (source.kind == SOURCE_NONE || stat(source.path, &status) != 0 || !S_ISREG(status.st_mode)) {
         return (struct traits){0};

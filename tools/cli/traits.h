@@ -5,9 +5,10 @@
 #include "tools/cli/sources.h"
 
 struct traits {
-    bool is_assumed;       /* the file is not at hand, so the rest is the worst case */
-    bool is_recurrent;     /* in all layers or in some */
-    bool has_window;       /* its cache forgets the tokens outside a sliding window */
+    bool is_assumed;   /* the file is not at hand, so the rest is the worst case */
+    bool is_recurrent; /* in all layers or in some */
+    bool has_window;   /* its cache forgets the tokens outside a sliding window */
+    bool has_experts;
     bool is_encoder;       /* it has no cache */
     bool pools_all_tokens; /* by default, its embedding needs more than the last token */
     bool pools_last_token;
