@@ -86,7 +86,7 @@ class Handover(unittest.TestCase):
     def test_each_step_outside_the_contract_is_told_once(self):
         causes = {
             "--cache-reuse keeps": ["--cache_reuse", 256],
-            "flags turn on --cache-reuse": ["--fim-qwen-3b-default"],
+            "flags turn on --cache-reuse": ["--fim-qwen-3b-default", "--no-warmup"],
             "--context-shift rewrites": ["--no-context-shift", "--context-shift"],
             "--grp-attn-n rewrites": ["-gan", 2],
             "--no-host lets": ["--no-host"],

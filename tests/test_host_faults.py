@@ -146,6 +146,13 @@ class Faults:
         self.judge(self.follows_another_text("mamba2", 150))
         self.judge(self.follows_another_text("gpt-oss", 400, "-ub", 32))  # its window's cache wraps
 
+    def test_a_first_tokens_checkpoint_outlives_it(self):
+        for shape, first, flags in (("gpt-oss", tokens(1, 100), ()), ("mamba2", [], ("--cache-prompt",))):
+            server = self.serve(shape, *SMALL, "-np", 1, *flags)
+            for prompt in ([1, *first], [1, *tokens(2, 100)], tokens(3, 28)):
+                server.complete(prompt, n_predict=1)
+            self.judge(self.differs_from_cold(server, tokens(3, 3) + tokens(4, 9)))
+
     def test_pooling_loses_tokens(self):
         for pooling in ("mean", "cls"):
             server = self.serve("1b", *SMALL, "--embeddings", "--pooling", pooling, "-np", 4)
@@ -184,10 +191,9 @@ class Faults:
 
     def test_the_warm_ups_graph_is_reused(self):
         self.judge(self.differs_from_cold(self.serve("30b", *SMALL), tokens(1, 2)))
-        words = ["-m", model("30b"), "-md", model("30b"), "--spec-type", "draft-simple", *SMALL, "-t", 1]
-        words += ["--temp", 0, "-n", 12, "-p", "ba de"]  # the last token goes with the drafts
-        usual = self.tool("llama-speculative-simple", *words).stdout
-        rebuilt = self.tool("llama-speculative-simple", *words, LLAMA_GRAPH_REUSE_DISABLE=1).stdout
+        words = ["-m", model("30b"), *SMALL, "-t", 1, "--temp", 0, "-n", 8, "-p", "ba de"]
+        usual = self.tool("llama-lookup", *words).stdout  # it decodes the prompt's last token apart
+        rebuilt = self.tool("llama-lookup", *words, LLAMA_GRAPH_REUSE_DISABLE=1).stdout
         self.assertIn("ba de", rebuilt)
         self.judge(usual != rebuilt)
 
@@ -269,5 +275,6 @@ class OnASoundHost(unittest.TestCase):
             server = Server(self, "-m", model("mamba2"), *SMALL, *NGRAMS[:2], host=host)
             first, second = (server.complete(tokens(1, 40), n_predict=1) for _ in range(2))
             self.assertEqual(steps(first), steps(second))
-            self.assertNotIn("because llama.cpp", server.output())
+            self.assertNotIn("--no-cache-prompt is set", server.output())
+            self.assertNotIn("drafts are off", server.output())
             self.assertIn("speculative decoding not supported", server.output())

@@ -17,6 +17,7 @@ from toolkit.shapes import SHAPES, Shape
 
 CURES = ("CACHE_PROMPT", "CACHE_RAM", "CTX_CHECKPOINTS", "KV_UNIFIED", "FIT_CTX", "N_PARALLEL")
 NO_PROMPT_CACHE = {"CACHE_PROMPT": "off"}
+NO_CHECKPOINTS = {"CTX_CHECKPOINTS": "0"}
 UNIFIED = {"KV_UNIFIED": "on"}
 
 
@@ -36,20 +37,20 @@ class Cures(unittest.TestCase):
         slots, mean = ("--slot-save-path", "."), ("--embeddings", "--pooling", "mean")
         for shape, words, expected in (
             ("1b", (*slots, "-np", 4, "--fit", "on"), {}),
-            ("gpt-oss", ("-np", 64, "--no-warmup"), {}),  # YaRN has an original context too
+            ("gpt-oss", ("-np", 64, "--no-warmup", "--swa-full"), {}),  # YaRN has an original context too
             ("qwen35", (), NO_PROMPT_CACHE),
             (
                 "mamba2",
                 ("--lora", "a", *slots),
-                {**NO_PROMPT_CACHE, "CACHE_RAM": "0", "CTX_CHECKPOINTS": "0"},
+                {**NO_PROMPT_CACHE, "CACHE_RAM": "0", **NO_CHECKPOINTS},
             ),
             ("1b", ("--lora-scaled", "a:0.5"), {**NO_PROMPT_CACHE, "CACHE_RAM": "0"}),
-            ("12b", (), {"N_PARALLEL": "1"}),
-            ("12b", slots, {**NO_PROMPT_CACHE, "CTX_CHECKPOINTS": "0"}),
-            ("12b", ("-np", 4), {}),
+            ("12b", (), {"N_PARALLEL": "1", **NO_CHECKPOINTS}),
+            ("12b", slots, {**NO_PROMPT_CACHE, **NO_CHECKPOINTS}),
+            ("12b", ("-np", 4), NO_CHECKPOINTS),
             ("12b", ("--no-cache-prompt",), {}),
             ("12b", ("-np", 4, *mean), {**UNIFIED, **NO_PROMPT_CACHE}),
-            ("12b", (*slots, "-np", 2), {"CTX_CHECKPOINTS": "0"}),
+            ("12b", (*slots, "-np", 2), NO_CHECKPOINTS),
             ("12b", (*slots, "-np", 2, "--swa-full"), {}),
             ("1b", (*mean, "--parallel", 2), UNIFIED),
             ("1b", ("--rerank", "-np", 2), UNIFIED),
@@ -71,9 +72,14 @@ class Cures(unittest.TestCase):
 
     def test_the_users_choice_wins_with_a_warning(self):
         for shape, words, env, own in (
-            ("qwen35", ["--cache-prompt"], {}, "--cache-prompt"),
-            ("qwen35", [], {"LLAMA_ARG_CACHE_PROMPT": 1}, "--cache-prompt"),
-            ("12b", ["--slot-save-path", ".", "--swa_checkpoints", 8, "-np", 1], {}, "--ctx-checkpoints 8"),
+            ("qwen35", ["--cache-prompt", "-ctxcp", 0], {}, "--cache-prompt"),
+            ("qwen35", ["-ctxcp", 0], {"LLAMA_ARG_CACHE_PROMPT": 1}, "--cache-prompt"),
+            (
+                "12b",
+                ["--slot-save-path", ".", "--swa_checkpoints", 8, "--no-cache-prompt"],
+                {},
+                "--ctx-checkpoints 8",
+            ),
             ("30b", ["--warmup"], {}, "--warmup"),
             ("longrope", ["-np", 4], {"LLAMA_ARG_NO_KV_UNIFIED": 1}, "--no-kv-unified"),
         ):
@@ -232,7 +238,7 @@ class Downloads(unittest.TestCase):
             self.assertEqual(cures(Handed(self, "llama-server", *flags, LLAMA_CACHE=cache)), NO_PROMPT_CACHE)
         for flag, expected in (
             ("--fim-qwen-3b-default", {}),
-            ("--vision-gemma-4b-default", {"N_PARALLEL": "1"}),
+            ("--vision-gemma-4b-default", {"N_PARALLEL": "1", **NO_CHECKPOINTS}),
         ):
             self.assertEqual(cures(Handed(self, "llama-server", flag)), expected)
 

@@ -84,9 +84,20 @@ static bool has_adapters(const struct launch *launch) {
     return tool_chosen(launch->tool, &adapters);
 }
 
+static bool makes_checkpoints(const struct launch *launch) {
+    return launch->model.is_recurrent || (launch->model.has_window && !tool_is_on(launch->tool, &whole_window));
+}
+
 static bool restores_beside_checkpoints(const struct launch *launch) {
-    const bool wraps = launch->model.has_window && !tool_is_on(launch->tool, &whole_window);
-    return tool_chosen(launch->tool, &slot_files) && (wraps || launch->model.is_recurrent);
+    return makes_checkpoints(launch) && tool_chosen(launch->tool, &slot_files);
+}
+
+static bool caches_prompts(const struct launch *launch) {
+    return !tool_chosen(launch->tool, &cache_prompt) || tool_is_on(launch->tool, &cache_prompt);
+}
+
+static bool resumes_from_checkpoints(const struct launch *launch) {
+    return makes_checkpoints(launch) && caches_prompts(launch);
 }
 
 static long sequences(const struct launch *launch) {
@@ -160,9 +171,8 @@ static bool chosen_slots_roll_back(const struct launch *launch) {
 }
 
 static bool slots_share_windows(const struct launch *launch) {
-    const char *caching = tool_chosen(launch->tool, &cache_prompt);
     const bool shares = has_default_slots(launch) || (sequences(launch) > 1 && tool_is_on(launch->tool, &unified));
-    return launch->model.has_window && shares && !(caching && is_one_of(caching, TOOL_OFF));
+    return launch->model.has_window && shares && caches_prompts(launch);
 }
 
 /* One slot has a smaller window's cache than four, so a slot that was saved from those may not fit it. */
@@ -322,6 +332,12 @@ const struct fault faults[] = {
      .value = "off",
      .advice = "With --parallel N and no --kv-unified, the prompt cache stays on.",
      .test = "test_unified_slots_take_each_others_windows"},
+    {.tools = "llama-server",
+     .applies = resumes_from_checkpoints,
+     .what = "keeps the checkpoint of a first token for a prompt that starts with another",
+     .setting = &checkpoints,
+     .value = "0",
+     .test = "test_a_first_tokens_checkpoint_outlives_it"},
     {.tools = "llama-perplexity llama-imatrix llama-batched llama-simple llama-simple-chat",
      .applies = has_small_context,
      .what = "takes LongRoPE's short factors for this tool's small context, where the server takes the long ones",
