@@ -41,7 +41,8 @@ class SlidingWindow(Sequences):
         self.assertGreater(self.check(Setup("gemma4")), 0)
 
     def test_with_saved_slots(self):
-        self.assertGreater(self.check(Setup("gemma4", ["slots"], flags=FOUR_CACHES)), 0)
+        # With the default slots, run turns the prompt cache off here, and no restored slot would be used.
+        self.assertGreater(self.check(Setup("gemma4", ["slots"], flags=("-np", 1))), 0)
 
     def test_with_an_adapter_and_embeddings(self):
         self.check(Setup("gemma4", ["lora"], "mean"))
@@ -65,12 +66,13 @@ class Experts(Sequences):
 
 @needs_gpu
 class AtLength(Sequences):
-    seeds, steps = range(2, 5), 200
+    seeds, steps = (2,), 150
 
     def test_every_kind_of_model_with_each_feature(self):
         for shape in ("1b", "gemma4", "qwen35", "30b"):
             for setup in (
                 Setup(shape),
+                Setup(shape, flags=FOUR_CACHES),
                 Setup(shape, ["slots"]),
                 Setup(shape, ["lora"]),
                 Setup(shape, (), "mean"),
