@@ -153,6 +153,12 @@ class Faults:
                 server.complete(prompt, n_predict=1)
             self.judge(self.differs_from_cold(server, tokens(3, 3) + tokens(4, 9)))
 
+    def test_a_pending_copy_overwrites_a_slot(self):
+        server = self.serve("1b", *SMALL, "-np", 2)
+        for seed, completions in ((2, 1), (3, 1), (1, 2)):
+            server.complete(tokens(seed, 30), n_predict=1, n_cmpl=completions)
+        self.judge(self.differs_from_cold(server, tokens(2, 30), n_predict=1))
+
     def test_pooling_loses_tokens(self):
         for pooling in ("mean", "cls"):
             server = self.serve("1b", *SMALL, "--embeddings", "--pooling", pooling, "-np", 4)

@@ -18,6 +18,7 @@ from toolkit.shapes import SHAPES, Shape
 CURES = ("CACHE_PROMPT", "CACHE_RAM", "CTX_CHECKPOINTS", "KV_UNIFIED", "FIT_CTX", "N_PARALLEL")
 NO_PROMPT_CACHE = {"CACHE_PROMPT": "off"}
 NO_CHECKPOINTS = {"CTX_CHECKPOINTS": "0"}
+NO_RAM_CACHE = {"CACHE_RAM": "0"}
 UNIFIED = {"KV_UNIFIED": "on"}
 
 
@@ -36,31 +37,36 @@ class Cures(unittest.TestCase):
     def test_each_cure_is_set_only_where_it_is_needed_and_is_told_in_a_line(self):
         slots, mean = ("--slot-save-path", "."), ("--embeddings", "--pooling", "mean")
         for shape, words, expected in (
-            ("1b", (*slots, "-np", 4, "--fit", "on"), {}),
-            ("gpt-oss", ("-np", 64, "--no-warmup", "--swa-full"), {}),  # YaRN has an original context too
+            ("1b", (*slots, "-np", 4, "--fit", "on"), NO_RAM_CACHE),
+            ("1b", ("-np", 4, "-kvu"), {}),
+            (
+                "gpt-oss",
+                ("-np", 64, "--no-warmup", "--swa-full"),
+                NO_RAM_CACHE,
+            ),  # YaRN has an original context too
             ("qwen35", (), NO_PROMPT_CACHE),
             (
                 "mamba2",
                 ("--lora", "a", *slots),
-                {**NO_PROMPT_CACHE, "CACHE_RAM": "0", **NO_CHECKPOINTS},
+                {**NO_PROMPT_CACHE, **NO_RAM_CACHE, **NO_CHECKPOINTS},
             ),
-            ("1b", ("--lora-scaled", "a:0.5"), {**NO_PROMPT_CACHE, "CACHE_RAM": "0"}),
+            ("1b", ("--lora-scaled", "a:0.5"), {**NO_PROMPT_CACHE, **NO_RAM_CACHE}),
             ("12b", (), {"N_PARALLEL": "1", **NO_CHECKPOINTS}),
             ("12b", slots, {**NO_PROMPT_CACHE, **NO_CHECKPOINTS}),
-            ("12b", ("-np", 4), NO_CHECKPOINTS),
+            ("12b", ("-np", 4), {**NO_CHECKPOINTS, **NO_RAM_CACHE}),
             ("12b", ("--no-cache-prompt",), {}),
             ("12b", ("-np", 4, *mean), {**UNIFIED, **NO_PROMPT_CACHE}),
-            ("12b", (*slots, "-np", 2), NO_CHECKPOINTS),
-            ("12b", (*slots, "-np", 2, "--swa-full"), {}),
+            ("12b", (*slots, "-np", 2), {**NO_CHECKPOINTS, **NO_RAM_CACHE}),
+            ("12b", (*slots, "-np", 2, "--swa-full"), NO_RAM_CACHE),
             ("1b", (*mean, "--parallel", 2), UNIFIED),
             ("1b", ("--rerank", "-np", 2), UNIFIED),
             ("1b", mean, {}),
-            ("1b", ("--embeddings", "--pooling", "last", "-np", 2), {}),
+            ("1b", ("--embeddings", "--pooling", "last", "-np", 2), NO_RAM_CACHE),
             ("bert", ("--embeddings", "-np", 2), {}),
             ("longrope", ("-np", 4), UNIFIED),
             ("longrope", ("-np", 2, "-c", 8192), UNIFIED),
-            ("longrope", ("-np", 2), {}),
-            ("longrope", ("-np", 2, "-c", 4096), {}),
+            ("longrope", ("-np", 2), NO_RAM_CACHE),
+            ("longrope", ("-np", 2, "-c", 4096), NO_RAM_CACHE),
             ("longrope", ("-np", 2, "--fit", "on"), {**UNIFIED, "FIT_CTX": "4352"}),
             ("longrope", ("--fit", "on", "--fit-ctx", 8192), {}),
         ):
@@ -81,7 +87,7 @@ class Cures(unittest.TestCase):
                 "--ctx-checkpoints 8",
             ),
             ("30b", ["--warmup"], {}, "--warmup"),
-            ("longrope", ["-np", 4], {"LLAMA_ARG_NO_KV_UNIFIED": 1}, "--no-kv-unified"),
+            ("longrope", ["-np", 4, "-cram", 0], {"LLAMA_ARG_NO_KV_UNIFIED": 1}, "--no-kv-unified"),
         ):
             with self.subTest(own):
                 handed = self.server(shape, *words, **env)
@@ -160,7 +166,7 @@ class Cures(unittest.TestCase):
         server = write_echo(scratch(self) / "llama-server")
         for shape, expected in (("qwen35", True), ("longrope", False)):
             # This -c is not the server's.
-            result = run("--", "sh", "-c", '"$0" "$@"', server, "-m", model(shape), "-np", 2)
+            result = run("--", "sh", "-c", '"$0" "$@"', server, "-m", model(shape), "-np", 2, "-cram", 0)
             self.assertEqual((result.returncode, "is set" in result.stderr), (7, expected), result.stderr)
 
     def test_a_script_may_start_any_model(self):

@@ -180,6 +180,12 @@ static bool default_slots_share_windows(const struct launch *launch) {
     return has_default_slots(launch) && slots_share_windows(launch) && !tool_chosen(launch->tool, &slot_files);
 }
 
+/* --kv-unified would also cover a restore from a file, but could not open a slot that was saved without it. */
+static bool copies_between_caches(const struct launch *launch) {
+    return sequences(launch) > 1 && !tool_is_on(launch->tool, &unified) && caches_prompts(launch) &&
+           !launch->model.is_encoder;
+}
+
 static bool has_small_context(const struct launch *launch) {
     const struct traits *model = &launch->model;
     return model->has_longrope && model->trained_context > model->original_context &&
@@ -338,6 +344,12 @@ const struct fault faults[] = {
      .setting = &checkpoints,
      .value = "0",
      .test = "test_a_first_tokens_checkpoint_outlives_it"},
+    {.tools = "llama-server",
+     .applies = copies_between_caches,
+     .what = "lets a copy left over from a request for several completions overwrite a prompt from its RAM cache",
+     .setting = &cache_ram,
+     .value = "0",
+     .test = "test_a_pending_copy_overwrites_a_slot"},
     {.tools = "llama-perplexity llama-imatrix llama-batched llama-simple llama-simple-chat",
      .applies = has_small_context,
      .what = "takes LongRoPE's short factors for this tool's small context, where the server takes the long ones",
