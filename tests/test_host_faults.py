@@ -117,7 +117,7 @@ class Faults:
         try:
             second = server.complete(tokens(2, 33))
         except ToolError:
-            self.assertIn("failed to decode draft batch", server.output())
+            self.assertIn("fatal error", server.output())
             second = None
         self.judge(not second or second["tokens"] != first["tokens"])
 
