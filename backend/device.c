@@ -110,6 +110,9 @@ static bool offload_op(struct gg_device *handle, const struct gg_tensor *node) {
                "LOCKSTEP_OFFLOAD is off, so the host's CPU computes with the weights in host memory, and logits "
                "may depend on the batch. Unset it, or put every layer on the device.");
     }
+    if (wanted && ls_knobs()->offload) {
+        ls_note_offload(node);
+    }
     return wanted && ls_knobs()->offload;
 }
 

@@ -4,6 +4,7 @@
 #include "backend/executor.h"
 #include "backend/self_check.h"
 #include "compat/layouts.h"
+#include "compat/looped_experts.h"
 #include "compat/scheduler.h"
 #include "env/log.h"
 
@@ -18,7 +19,8 @@ struct stream {
     /* Downloads since the last synchronize, to be spoiled if the work behind them turns out to have failed. */
     struct ls_transfer downloads[TRACKED_DOWNLOADS];
     int download_count;
-    bool busy; /* hosts synchronize several times for each token, mostly with nothing queued */
+    const struct gg_tensor *looped; /* the experts that were last uploaded whole, until a graph is computed */
+    bool busy;                      /* hosts synchronize several times for each token, mostly with nothing queued */
 };
 
 static const uint8_t guid[16] = {'L',  'o',  'c',  'k',  's',  't',  'e',  'p',
@@ -95,7 +97,13 @@ static void get_rows(struct gg_backend *backend, const struct gg_tensor *tensor,
 
 static void set_tensor(struct gg_backend *backend, struct gg_tensor *tensor, const void *data, size_t offset,
                        size_t size) {
-    set_rows(backend, tensor, data, offset, size, 1, 0, 0);
+    if (!ls_is_looped_over(tensor)) {
+        set_rows(backend, tensor, data, offset, size, 1, 0, 0);
+    } else if (stream_of(backend)->looped != tensor) {
+        /* The scheduler's source is the weights themselves, at the same offset. */
+        set_rows(backend, tensor, (const char *)data - offset, 0, ls_host.tensor_bytes(tensor), 1, 0, 0);
+        stream_of(backend)->looped = tensor;
+    }
 }
 
 static void get_tensor(struct gg_backend *backend, const struct gg_tensor *tensor, void *data, size_t offset,
@@ -137,6 +145,7 @@ static bool copy_tensor(struct gg_backend *from, struct gg_backend *to, const st
 
 static enum gg_status compute(struct gg_backend *backend, struct gg_graph *graph) {
     const struct gg_graph known = ls_read_graph(graph);
+    stream_of(backend)->looped = NULL;
     return ls_executor_run(&queue_on(backend)->executor, &known);
 }
 
@@ -144,6 +153,7 @@ static enum gg_status compute(struct gg_backend *backend, struct gg_graph *graph
  * mid-request. If reserving fails here, it is tried again, with a status, when a graph needs it. */
 static void optimize(struct gg_backend *backend, struct gg_graph *graph) {
     struct ls_executor *executor = &stream_of(backend)->executor;
+    ls_note_expert_ids(graph);
     if (ls_knobs()->fusion) {
         ls_arrange_graph(graph);
     }

@@ -10,16 +10,48 @@
 
 typedef bool supports_op(struct gg_device *, const struct gg_tensor *);
 
+enum { MOST_STEPS_FROM_WEIGHTS = 32 };
+
 static atomic_int claims;
 static struct gg_device *_Atomic claimant;
 static supports_op *_Atomic cpu_supports, *_Atomic blas_supports;
+
+static char offloaded; /* its address marks a node, in the field that ggml leaves to backends */
+
+void ls_note_offload(const struct gg_tensor *node) {
+    ((struct gg_tensor *)node)->extra = &offloaded;
+}
+
+/* A node without weights goes where its neighbours in the graph go. In a hybrid model, attention can stand between
+ * two steps on caches in host memory, and would go to the CPU. The mark shows that its scheduler has our device. */
+static bool follows_offload(const struct gg_tensor *node) {
+    for (int i = 0; i < GG_MAX_SOURCES; i++) {
+        if (gg_buffer_of(node) || (node->src[i] && node->src[i]->buffer)) {
+            return false;
+        }
+    }
+    for (int steps = 0; node && steps < MOST_STEPS_FROM_WEIGHTS; steps++) {
+        const struct gg_tensor *next = NULL;
+        for (int i = 0; i < GG_MAX_SOURCES && !next; i++) {
+            const struct gg_tensor *source = node->src[i];
+            next = source && source != node && source->src[0] && !gg_buffer_of(source) ? source : NULL;
+        }
+        if (next && next->extra == &offloaded) {
+            return true;
+        }
+        node = next;
+    }
+    return false;
+}
 
 /* llama.cpp pins these nodes to their layer's device as it makes them, if the device supports them. The scheduler
  * asks again once they are in a graph, so a model with no other device still gets them computed. */
 static bool decline_pins(struct gg_device *cpu, const struct gg_tensor *node) {
     const bool is_pin = !(node->flags & GG_FLAG_COMPUTE) && (strncmp(node->name, "norm-", strlen("norm-")) == 0 ||
                                                              strncmp(node->name, "l_last-", strlen("l_last-")) == 0);
-    return !(is_pin && claims > 0) && cpu_supports(cpu, node);
+    struct gg_device *device = claimant;
+    const bool is_ours = claims > 0 && (is_pin || (follows_offload(node) && device->vtable.supports_op(device, node)));
+    return !is_ours && cpu_supports(cpu, node);
 }
 
 /* The scheduler offers a device only the work that would go to the CPU, and BLAS comes before the CPU. */
@@ -97,9 +129,16 @@ bool ls_is_dry_run_of_host_layer(const struct gg_tensor *node) {
     return any && is_dry_run();
 }
 
-/* The scheduler's copy has no source, and is named as in "LOCKSTEP0#cache_v_l0 (view) (permuted)#0". */
+/* The scheduler's copy has no source, and is named as in "LOCKSTEP0#cache_v_l0 (view) (permuted)#0". ggml calls a
+ * computed node "node_7", and llama.cpp as in "norm-3". */
 bool ls_is_copied_view(const struct gg_tensor *tensor) {
+    static const char *const signs[] = {" (view)", " (reshaped)", " (permuted)", " (transposed)", " (cont)", "#node_"};
     const char *mark = tensor->src[0] ? NULL : strchr(tensor->name, '#');
-    return mark && (strstr(mark, " (view)") || strstr(mark, " (reshaped)") || strstr(mark, " (permuted)") ||
-                    strstr(mark, " (transposed)"));
+    for (size_t i = 0; mark && i < sizeof signs / sizeof signs[0]; i++) {
+        if (strstr(mark, signs[i])) {
+            return true;
+        }
+    }
+    const char *dash = mark ? strrchr(mark, '-') : NULL;
+    return dash && dash[1 + strspn(dash + 1, "0123456789")] == '#';
 }

@@ -9,10 +9,13 @@
 void ls_claim_work(struct gg_device *device);
 void ls_give_up_work(void);
 
+/* Tells of a node that the scheduler gives the device although its weights lie in host memory. */
+void ls_note_offload(const struct gg_tensor *node);
+
 /* Whether the node is of a layer in host memory, and the host asks about it for a graph that it will not run. */
 bool ls_is_dry_run_of_host_layer(const struct gg_tensor *node);
 
-/* Whether the tensor stands in for a view of memory that the device cannot reach. */
+/* Whether the tensor stands in for a view or a computed node that the device cannot reach. */
 bool ls_is_copied_view(const struct gg_tensor *tensor);
 
 /* Whether the tensor, or what it is a view of, has been allocated in host memory. */
