@@ -5,7 +5,7 @@ include(GNUInstallDirs)
 set(plugin_folder ${CMAKE_INSTALL_LIBDIR}/lockstep)
 install(TARGETS ggml-lockstep DESTINATION ${plugin_folder})
 install(FILES include/lockstep.h TYPE INCLUDE)
-install(FILES README.md LICENSE TYPE DOC)
+install(FILES README.md CHANGELOG.md LICENSE TYPE DOC)
 install(DIRECTORY docs TYPE DOC PATTERN *.in EXCLUDE)
 
 # A library that is linked in asks for its licence to go wherever its code does.

@@ -103,7 +103,7 @@ class WholeLayers(unittest.TestCase):
 
     def test_exact_moves_of_a_cache_draw_no_warning(self):
         argv = [LOCKSTEP, "score", "--host", HOST, "--gpu-layers", 0]
-        for shape, attention in (("qwen35", "on"), ("e4b", "off")):
+        for shape, attention in (("qwen35", "on"), ("e4b", "off"), ("granite-mamba", "on")):
             result = succeed([*argv, tiny_model(shape, "f16"), "--flash-attn", attention])
             self.assertNotIn("warning", result.stderr)
         self.assertRegex(

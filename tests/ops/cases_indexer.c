@@ -37,8 +37,8 @@ static tensor *make_scores(struct problem *p, const struct indexer *c) {
     tensor *weights = problem_input(p, GGML_TYPE_F32, c->heads, c->tokens, 1, c->streams);
     tensor *mask = problem_input(p, GGML_TYPE_F16, c->cells, c->tokens, 1, c->streams == 4 ? 2 : c->streams);
     fill(p, weights, shape_weights, NULL);
-    fill_whole(p, mask, shape_mask, NULL);
-    if (p->purpose == FOR_TEST) {
+    if (p->purpose == FOR_TEST) { /* a timed result must be finite */
+        fill_whole(p, mask, shape_mask, NULL);
         fill_junk(&p->rng, (uint8_t *)host_data(p, cache) + (size_t)(c->cells - 1) * cache->nb[1], cache->nb[1]);
     }
     p->flops = 2.0 * c->size * c->heads * c->cells * c->tokens * c->streams;

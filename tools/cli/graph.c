@@ -27,8 +27,9 @@ bool node_embeds_tokens(const struct ls_llama_tensor *node) {
 }
 
 bool node_looks_up_input(const struct ls_llama_tensor *node) {
-    return node_is(node, "GET_ROWS") &&
-           is_one_of(node->src[0]->name, "token_embd.weight per_layer_token_embd.weight value_embd.weight");
+    static const char tables[] = "token_embd.weight per_layer_token_embd.weight value_embd.weight position_embd.weight";
+    return node_is(node, "GET_ROWS") ? is_one_of(node->src[0]->name, tables)
+                                     : node_is(node, "MUL") && strcmp(node->name, "inp_scaled") == 0;
 }
 
 static bool lies_in_float_cache(const struct ls_llama_tensor *tensor) {
@@ -48,5 +49,8 @@ bool node_moves_cache(const struct ls_llama_tensor *node) {
 }
 
 bool node_moves_values(const struct ls_llama_tensor *node) {
-    return node_is(node, "FILL REPEAT GET_ROWS") || (node_is(node, "SET_ROWS CPY") && node->type == node->src[0]->type);
+    if (node_is(node, "SET_ROWS CPY")) {
+        return node->type == node->src[0]->type || starts_with(node->src[0]->name, "attn_inp_kq_mask");
+    }
+    return node_is(node, "FILL REPEAT GET_ROWS");
 }

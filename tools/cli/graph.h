@@ -22,13 +22,13 @@ bool node_computes(const struct ls_llama_tensor *node);
 /* The look-up of the batch's tokens in the embedding table, with which every graph begins. */
 bool node_embeds_tokens(const struct ls_llama_tensor *node);
 
-/* That, or the look-up in the second table that some models have, with an input for each layer. */
+/* That, a look-up in one of the further tables that some models have, or Gemma 3n's one multiplication of the rows. */
 bool node_looks_up_input(const struct ls_llama_tensor *node);
 
 /* A store into a cache of f32 or f16, a fetch from one or its clearing. Every device gives these the same bits. */
 bool node_moves_cache(const struct ls_llama_tensor *node);
 
-/* A node that repeats, gathers, scatters or fills without rounding, which is the same on every device too. */
+/* A node that repeats, gathers, scatters or fills without rounding, or casts the mask. That is the same on every device too. */
 bool node_moves_values(const struct ls_llama_tensor *node);
 
 #endif
