@@ -10,40 +10,40 @@ target_include_directories(lockstep-test-common SYSTEM PUBLIC ${LOCKSTEP_TEST_HO
 target_link_libraries(lockstep-test-common PUBLIC ${LOCKSTEP_GGML_base} ${LOCKSTEP_GGML_cpu} Threads::Threads
                       ${CMAKE_DL_LIBS} m)
 
-file(GLOB cases CONFIGURE_DEPENDS ops/cases*.c ops/build_*.c)
-add_library(lockstep-test-cases STATIC ${cases} ops/problem.c ops/inputs.c ops/formats.c ops/fork.c ops/twins.c
-            ops/placement.c)
+file(GLOB cases CONFIGURE_DEPENDS ops/cases/*.c)
+add_library(lockstep-test-cases STATIC ${cases} ops/suite/problem.c ops/suite/inputs.c ops/suite/formats.c ops/suite/fork.c ops/suite/twins.c
+            ops/suite/placement.c)
 target_link_libraries(lockstep-test-cases PUBLIC lockstep-test-common)
 
-file(GLOB oracles CONFIGURE_DEPENDS ops/oracle*.c)
-add_library(lockstep-test-checks STATIC ${oracles} ops/check.c ops/report.c)
+file(GLOB oracles CONFIGURE_DEPENDS ops/oracle/*.c)
+add_library(lockstep-test-checks STATIC ${oracles} ops/suite/check.c ops/suite/report.c)
 target_link_libraries(lockstep-test-checks PUBLIC lockstep-test-cases)
 
-add_executable(lockstep-ops ops/main.c ops/cublas.c ops/golden.c ops/perf.c ops/processors.c)
+add_executable(lockstep-ops ops/suite/main.c ops/suite/cublas.c ops/suite/golden.c ops/suite/perf.c ops/suite/processors.c)
 target_link_libraries(lockstep-ops PRIVATE lockstep-test-checks)
-set_target_properties(lockstep-ops PROPERTIES ENABLE_EXPORTS ON) # the type functions of ops/fork.c
+set_target_properties(lockstep-ops PROPERTIES ENABLE_EXPORTS ON) # the type functions of ops/suite/fork.c
 
-add_executable(lockstep-support ops/support.c)
+add_executable(lockstep-support ops/suite/support.c)
 target_link_libraries(lockstep-support PRIVATE lockstep-test-cases)
 set_target_properties(lockstep-support PROPERTIES ENABLE_EXPORTS ON)
 
-add_executable(lockstep-graphs graphs/main.c graphs/growth.c graphs/recipes.c graphs/judge.c)
+add_executable(lockstep-graphs ops/graphs/main.c ops/graphs/growth.c ops/graphs/recipes.c ops/graphs/judge.c)
 target_link_libraries(lockstep-graphs PRIVATE lockstep-test-checks)
-target_link_options(lockstep-graphs PRIVATE LINKER:--wrap=oracle_check) # see graphs/judge.c
+target_link_options(lockstep-graphs PRIVATE LINKER:--wrap=oracle_check) # see ops/graphs/judge.c
 
-file(GLOB scenarios CONFIGURE_DEPENDS plugin/*.c)
+file(GLOB scenarios CONFIGURE_DEPENDS backend/scenarios/*.c)
 list(FILTER scenarios EXCLUDE REGEX "/context\.c$")
 add_executable(lockstep-scenarios ${scenarios} ../compat/layouts.c)
 target_link_libraries(lockstep-scenarios PRIVATE lockstep-test-cases)
 
-add_executable(lockstep-tiles tiles/main.c tiles/audit.c tiles/audit_matmul.c tiles/sweep.c tiles/suite.c
+add_executable(lockstep-tiles compat/tiles/main.c compat/tiles/audit.c compat/tiles/audit_matmul.c compat/tiles/sweep.c compat/tiles/suite.c
                ../compat/attention_tiles.c ../compat/matmul_tiles.c ../compat/portable_attention_tiles.c)
 target_link_libraries(lockstep-tiles PRIVATE lockstep-test-cases)
 
-add_executable(lockstep-step steps/main.c)
+add_executable(lockstep-step ops/mma.c)
 target_link_libraries(lockstep-step PRIVATE lockstep-test-common)
 
-add_executable(lockstep-cards cards/main.c ../backend/self_check.c ../compat/cards.c)
+add_executable(lockstep-cards compat/cards.c ../backend/self_check.c ../compat/cards.c)
 target_link_libraries(lockstep-cards PRIVATE lockstep-env lockstep-test-common)
 
 # This one is a whole host, so it does take libggml, and turns Vulkan off. It exports posix_memalign.
@@ -52,7 +52,7 @@ foreach(library llama ggml)
                  NO_DEFAULT_PATH)
 endforeach()
 if(LOCKSTEP_HOST_llama AND LOCKSTEP_HOST_ggml) # the other programs run on ggml alone
-    add_executable(lockstep-context plugin/context.c plugin/tables.c ../compat/layouts.c)
+    add_executable(lockstep-context backend/scenarios/context.c backend/scenarios/tables.c ../compat/layouts.c)
     target_link_libraries(lockstep-context PRIVATE lockstep-test-common ${LOCKSTEP_HOST_llama} ${LOCKSTEP_HOST_ggml})
     set_target_properties(lockstep-context PROPERTIES ENABLE_EXPORTS ON)
 endif()
@@ -67,25 +67,25 @@ if(LOCKSTEP_COMMAND)
 endif()
 
 # Libraries that a test loads.
-add_library(lockstep-later-host SHARED hosts/later_host.c)
+add_library(lockstep-later-host SHARED compat/hosts/later_host.c)
 target_link_libraries(lockstep-later-host PRIVATE ${CMAKE_DL_LIBS})
 set_target_properties(lockstep-later-host PROPERTIES NO_SONAME ON) # so that a test links it by its path
 
-add_library(lockstep-mock-cublas MODULE bench/mock_cublas.c)
+add_library(lockstep-mock-cublas MODULE tools/mock_cublas.c)
 target_include_directories(lockstep-mock-cublas SYSTEM PRIVATE ${LOCKSTEP_TEST_HOST}/include)
 target_link_libraries(lockstep-mock-cublas PRIVATE ${LOCKSTEP_GGML_base})
 
-add_library(lockstep-mock-peer MODULE bench/mock_peer.c)
+add_library(lockstep-mock-peer MODULE tools/mock_peer.c)
 target_link_libraries(lockstep-mock-peer PRIVATE ${CMAKE_DL_LIBS})
 
-add_library(lockstep-rpc-client MODULE hosts/rpc_client.c)
+add_library(lockstep-rpc-client MODULE compat/hosts/rpc_client.c)
 target_link_libraries(lockstep-rpc-client PRIVATE ${CMAKE_DL_LIBS})
 
-add_library(lockstep-whole-log MODULE hosts/whole_log.c)
+add_library(lockstep-whole-log MODULE compat/hosts/whole_log.c)
 target_link_libraries(lockstep-whole-log PRIVATE ${CMAKE_DL_LIBS})
 
 if(TARGET cuda-kernels)
-    add_executable(lockstep-selection driver/selection.c ../backend/mailbox_cuda.c ../backend/pages_cuda.c
+    add_executable(lockstep-selection backend/selection.c ../backend/mailbox_cuda.c ../backend/pages_cuda.c
                    ../compat/cards.c)
     target_compile_definitions(lockstep-selection PRIVATE "LS_CODES={90,90}")
     target_link_libraries(lockstep-selection PRIVATE cuda-kernels lockstep-env CUDA::cudart_static m)

@@ -1,4 +1,4 @@
-"""The rows of the table in tools/cli/faults.c: the bare host has each fault, and `lockstep run` avoids it.
+"""The rows of the table in cli/run/faults.c: the bare host has each fault, and `lockstep run` avoids it.
 
 When a test fails on the bare host, that host is mended: add its ggml's release to the row's `sound_in`.
 """
@@ -257,7 +257,7 @@ class OnTheBareHost(Faults, unittest.TestCase):
         self.assertEqual([simple.endswith(text.strip()) for text in texts], [True, False])
 
     def test_each_row_names_one_of_these_tests(self):
-        table = (ROOT / "tools/cli/faults.c").read_text()
+        table = (ROOT / "cli/run/faults.c").read_text()
         named = re.findall(r'\.test = "(\w+)"', table)
         self.assertEqual(len(named), table.count("{.tools = "))
         self.assertEqual(

@@ -120,7 +120,7 @@ class Libraries(unittest.TestCase):
         )
         succeed([*argv, "-DLOCKSTEP_COMMAND=OFF"])
         commands = (self.build / "compile_commands.json").read_text()
-        self.assertEqual(("backend/registry.c" in commands, "tools/cli" in commands), (True, False))
+        self.assertEqual(("backend/registry.c" in commands, "cli/main.c" in commands), (True, False))
 
     def test_the_scripts_install_them_once(self):
         installer = scratch(self) / "micromamba"

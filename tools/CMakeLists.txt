@@ -1,45 +1,6 @@
-# The lockstep command, and the program that writes docs/knobs.md.
-
-# Finds a library among the system's, or else where tools/toolkit/build.py installs it. The static one is taken
-# where there is one, so that the command needs only the C library.
-function(link_dependency name header library)
-    set(local ${PROJECT_SOURCE_DIR}/.local/libraries)
-    if(CMAKE_CROSSCOMPILING)
-        unset(local)
-    endif()
-    find_path(LOCKSTEP_${name}_INCLUDE ${header} PATHS ${local} PATH_SUFFIXES include)
-    get_filename_component(prefix "${LOCKSTEP_${name}_INCLUDE}" DIRECTORY)
-    if(LOCKSTEP_${name}_INCLUDE)
-        find_library(LOCKSTEP_${name} NAMES lib${library}.a ${library} NAMES_PER_DIR HINTS ${prefix}
-                     PATH_SUFFIXES lib64 lib)
-    endif()
-    if(NOT LOCKSTEP_${name}_INCLUDE OR NOT LOCKSTEP_${name})
-        message(FATAL_ERROR "The lockstep command needs json-c and OpenSSL's libcrypto, and lib${library} was not "
-                "found with its headers. Install these packages, and run cmake again:\n"
-                "  Debian, Ubuntu: libjson-c-dev libssl-dev\n"
-                "  Fedora: json-c-devel openssl-devel\n"
-                "  conda-forge: json-c libopenssl-static (give cmake -DCMAKE_PREFIX_PATH=PREFIX)\n"
-                "tools/quickstart installs the last for you, without root. "
-                "To build the plugin alone, give cmake -DLOCKSTEP_COMMAND=OFF.")
-    endif()
-    target_include_directories(lockstep-cli SYSTEM PUBLIC ${LOCKSTEP_${name}_INCLUDE})
-    target_link_libraries(lockstep-cli PUBLIC ${LOCKSTEP_${name}})
-endfunction()
-
-option(LOCKSTEP_COMMAND "Build the lockstep command as well as the plugin" ON)
-if(NOT LOCKSTEP_COMMAND)
-    return()
-endif()
-
-file(GLOB cli CONFIGURE_DEPENDS cli/*.c ${PROJECT_SOURCE_DIR}/compat/llama_*.c)
-list(FILTER cli EXCLUDE REGEX "/main\\.c$")
-add_library(lockstep-cli STATIC ${cli})
-link_dependency(JSON_C json-c/json.h json-c)
-link_dependency(CRYPTO openssl/sha.h crypto)
-target_link_libraries(lockstep-cli PUBLIC lockstep-env ${CMAKE_DL_LIBS} m)
-
-add_executable(lockstep cli/main.c)
-target_link_libraries(lockstep PRIVATE lockstep-cli)
-
+# The program that writes the page of knobs, and the one that tools/bench times models with.
 add_executable(lockstep-knob-page knob_page.c)
 target_link_libraries(lockstep-knob-page PRIVATE lockstep-cli)
+
+add_executable(lockstep-timer timer/main.c timer/drafts.c timer/peer.c timer/steps.c)
+target_link_libraries(lockstep-timer PRIVATE lockstep-cli)

@@ -1,9 +1,9 @@
 /* Writes the table of env/knobs.c into the manual, between two marks.
  *
  *     lockstep-knob-page docs/knobs.md */
+#include "cli/common/file.h"
+#include "cli/common/util.h"
 #include "env/knobs.h"
-#include "tools/cli/file.h"
-#include "tools/cli/util.h"
 
 #include <ctype.h>
 #include <stdio.h>

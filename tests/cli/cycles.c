@@ -3,9 +3,9 @@
  *     lockstep-cycles COUNT probe [OPTION...] MODEL.gguf
  *
  * It then prints "done" and waits for the end of its input, so that its memory can be read from outside. */
-#include "tools/cli/chain.h"
-#include "tools/cli/probe.h"
-#include "tools/cli/util.h"
+#include "cli/common/util.h"
+#include "cli/probe/chain.h"
+#include "cli/probe/probe.h"
 
 #include <inttypes.h>
 #include <malloc.h>

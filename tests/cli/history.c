@@ -3,10 +3,10 @@
  *     lockstep-history OTHER.gguf probe [OPTION...] MODEL.gguf
  *
  * OTHER is loaded, run and freed. Then comes MODEL's hash from one context, and from two on two threads. */
-#include "tools/cli/chain.h"
-#include "tools/cli/probe.h"
-#include "tools/cli/report.h"
-#include "tools/cli/util.h"
+#include "cli/common/util.h"
+#include "cli/probe/chain.h"
+#include "cli/probe/probe.h"
+#include "cli/probe/report.h"
 
 #include <inttypes.h>
 #include <pthread.h>

@@ -1,6 +1,6 @@
 #include "tools/timer/drafts.h"
 
-#include "tools/cli/util.h"
+#include "cli/common/util.h"
 
 #include <math.h>
 #include <stdio.h>

@@ -8,8 +8,8 @@
  *     steps WIDTH OUTPUTS STEPS WARM_UP REPETITIONS                            see steps.h
  *     drafts TOKENS DRAFTS ACCEPTED_PERCENT                                    see drafts.h
  *     strays                               closes the context, and lists the ops that run off the device */
-#include "tools/cli/placement.h"
-#include "tools/cli/util.h"
+#include "cli/common/util.h"
+#include "cli/host/placement.h"
 #include "tools/timer/drafts.h"
 #include "tools/timer/peer.h"
 #include "tools/timer/steps.h"

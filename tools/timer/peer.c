@@ -1,9 +1,9 @@
 #include "tools/timer/peer.h"
 
+#include "cli/common/util.h"
+#include "cli/host/host.h"
+#include "cli/host/locate.h"
 #include "compat/llama_abi.h"
-#include "tools/cli/host.h"
-#include "tools/cli/locate.h"
-#include "tools/cli/util.h"
 
 #include <dlfcn.h>
 #include <glob.h>

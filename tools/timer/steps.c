@@ -1,6 +1,6 @@
 #include "tools/timer/steps.h"
 
-#include "tools/cli/util.h"
+#include "cli/common/util.h"
 
 #include <dlfcn.h>
 #include <stdio.h>

@@ -2,7 +2,7 @@
 #ifndef LS_TIMER_STEPS_H
 #define LS_TIMER_STEPS_H
 
-#include "tools/cli/session.h"
+#include "cli/host/session.h"
 
 struct track {
     struct session session; /* its depth is each sequence's prefix */

@@ -1,0 +1,53 @@
+/* The command line. */
+#ifndef LS_CLI_OPTIONS_H
+#define LS_CLI_OPTIONS_H
+
+#include "cli/receipts/sampler.h"
+
+#include <stdbool.h>
+#include <stdint.h>
+
+enum { MAX_BATCH = 512, MAX_STEPS = 1 << 16 };
+
+enum command { COMMAND_RUN, COMMAND_PROBE, COMMAND_SCORE, COMMAND_RECORD, COMMAND_VERIFY, COMMAND_DOCTOR };
+
+/* Strings point into argv or the environment. */
+struct options {
+    enum command command;
+    const char *host;    /* NULL: search */
+    const char *plugin;  /* NULL: the one built or installed with the command */
+    const char *devices; /* comma-separated; NULL: all of the plugin's */
+    const char *model;
+    const char *lora;  /* NULL: none */
+    const char *input; /* score; NULL: standard input */
+    const char *receipt;
+    const char *prompt; /* record has this or the next */
+    const char *prompt_file;
+    const char *cache_type_k;
+    const char *cache_type_v;
+    char **tool; /* run: the tool and its arguments, ending in NULL */
+    struct sampling sampling;
+    const char *sampler_flag; /* the name of the last flag given that only a temperature brings into effect */
+    uint32_t seed;
+    int depth;
+    int gpu_layers; /* -1: all */
+    int batch;
+    int context; /* 0: not given */
+    int tokens;
+    int moe_cache; /* MiB; 0: none */
+    double moe_cache_cpu_share;
+    bool cpu_moe;
+    bool flash_attention;
+    bool probe;
+    bool strict;
+    bool quick;
+    bool json;
+    bool ids;
+    bool chat;
+    bool force;
+};
+
+/* Ends the process itself for --help, --version and mistakes. */
+struct options options_parse(char **argv);
+
+#endif

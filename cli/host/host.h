@@ -1,0 +1,40 @@
+/* llama.cpp inside this process: its library, its backends and its devices. */
+#ifndef LS_CLI_HOST_H
+#define LS_CLI_HOST_H
+
+#include "cli/common/options.h"
+
+enum { MAX_DEVICES = 16, DEVICE_NAMES_SIZE = 512 };
+
+struct devices {
+    void *list[MAX_DEVICES + 1]; /* ends in NULL */
+    char names[DEVICE_NAMES_SIZE];
+    int count;
+    int numerics_version; /* 0 unless every device is Lockstep's */
+    bool is_cpu;          /* the host's own CPU backend */
+};
+
+/* Loads the host, and the plugin unless options name other backends' devices alone. */
+void host_open(const struct options *options);
+
+/* Looks up comma-separated names, or with NULL takes all of the plugin's devices, and starts each once. */
+void host_select(const char *names, struct devices *devices);
+
+/* One of the plugin's devices, which has not been started, or NULL past the last. */
+void *host_plugin_device(int index);
+
+/* A device's arithmetic family, and what the check of its arithmetic found. NULL for another backend's. */
+const char *host_family(void *device);
+const char *host_self_check(void *device);
+
+/* Prepares the host for loading models; refuses one whose structs are not as declared. */
+void host_require_models(void);
+
+/* Keeps Vulkan from claiming the GPU, here and in programs started later, unless names ask for it. */
+void host_disable_vulkan(const char *names);
+
+/* What the host has logged as errors since host_forget_errors. Its other messages are dropped. */
+const char *host_errors(void);
+void host_forget_errors(void);
+
+#endif

@@ -1,0 +1,40 @@
+/* The model with its adapter, loaded once for all contexts. */
+#ifndef LS_CLI_MODEL_H
+#define LS_CLI_MODEL_H
+
+#include "cli/common/options.h"
+#include "cli/host/host.h"
+
+struct model {
+    void *handle;
+    void *adapter; /* or NULL; it is freed with the model */
+    const struct options *options;
+    const struct devices *devices;
+    int vocabulary;
+    int window;            /* of sliding-window attention, or 0 */
+    int long_rope_context; /* the shortest context that takes LongRoPE's long factors, or 0 */
+    bool is_recurrent;     /* in all layers or in some */
+    bool has_encoder;      /* a separate one, as T5 has */
+    bool graph_varies;     /* llama.cpp computes something else when it is batched or cached otherwise */
+    int cache_type_k;
+    int cache_type_v;
+};
+
+/* Fails with the cause unless the model and its adapter are readable GGUF files. Needs no host. */
+void model_check_files(const struct options *options);
+/* The same for one file. Returns its size. */
+int64_t model_check_file(const char *what, const char *path);
+
+/* Also has the open host read all but the weights, if its structs are known ones. */
+void model_check_whole(const char *path);
+
+bool model_is_cache_type(const char *name);
+
+/* Loads it on the devices, as far as the options say. Both arguments must outlive the model. */
+struct model model_load(const struct options *options, const struct devices *devices);
+
+/* The cells for a sequence that needs this many: no fewer than --context, or without that flag, than give the RoPE
+ * factors that llama.cpp's tools take by default. */
+int model_context(const struct model *model, int needed);
+
+#endif

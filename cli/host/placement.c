@@ -1,0 +1,82 @@
+#include "cli/host/placement.h"
+
+#include "cli/common/util.h"
+#include "cli/host/schedule.h"
+#include "env/log.h"
+
+#include <string.h>
+
+/* A node runs where its result lies. Pinned host memory belongs to the GPU's backend, but is the CPU's. */
+static bool is_on(const struct devices *devices, const struct ls_llama_tensor *node) {
+    void *buffer = node->view_src ? node->view_src->buffer : node->buffer;
+    if (ls_llama.ggml_backend_buffer_is_host(buffer)) {
+        return devices->is_cpu;
+    }
+    const void *device = ls_llama.ggml_backend_buft_get_device(ls_llama.ggml_backend_buffer_get_type(buffer));
+    for (int i = 0; i < devices->count; i++) {
+        if (devices->list[i] == device) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool observe(struct ls_llama_tensor *node, bool ask, void *data) {
+    struct placement *placement = data;
+    (void)ask; /* always set, since no result is ever asked for */
+    if (!node_computes(node) || node_looks_up_input(node)) {
+        return false;
+    }
+    placement->nodes_seen++;
+    if (is_on(placement->devices, node)) {
+        return false;
+    }
+    if (node_moves_cache(node) || (placement->has_host_layers && node_moves_values(node))) {
+        placement->has_exact_moves = true;
+        return false;
+    }
+    const struct node_label label = node_label_of(node);
+    int known = 0;
+    while (known < placement->stray_count && strcmp(placement->strays[known].op, label.op) != 0) {
+        known++;
+    }
+    if (known == placement->stray_count && known < MAX_STRAY_OPS) {
+        placement->strays[placement->stray_count++] = label;
+    }
+    return false;
+}
+
+void placement_check(const struct model *model, struct placement *placement) {
+    /* A backend may take an op for one shape and not for another. So: a batch above the 32 tokens at which
+     * hosts begin to move work, a single token, and several caches at once. */
+    static const struct {
+        struct schedule schedule;
+        int length;
+    } cases[] = {{{.block = 33, .last_logits_only = true}, 34}, {{.block = 1, .layout = CACHE_SEPARATE}, 1}};
+    struct session session = {.model = model};
+    *placement = (struct placement){.devices = model->devices, .has_host_layers = model->options->gpu_layers >= 0};
+    for (int i = 0; i < COUNT(cases); i++) {
+        schedule_play(&session, &(struct playback){.label = "checking where nodes run",
+                                                   .schedule = &cases[i].schedule,
+                                                   .draw = {.length = cases[i].length},
+                                                   .observer = observe,
+                                                   .data = placement});
+    }
+    session_close(&session);
+    if (placement->nodes_seen == 0) {
+        fail("the host showed none of its graph's nodes, so where they run cannot be checked");
+    }
+}
+
+bool placement_warn(const struct model *model) {
+    struct placement placement;
+    placement_check(model, &placement);
+    if (placement.stray_count > 0) {
+        progress_clear();
+        ls_log(LS_LOG_WARN,
+               "%s \"%s\" runs off the device, so results may depend on the batch. lockstep probe lists all "
+               "such ops and shows whether they do.",
+               placement.strays[0].op, placement.strays[0].name);
+    }
+    return placement.stray_count > 0;
+}

@@ -1,0 +1,33 @@
+/* The chain: a draw's logits from one-token decoding, and the comparison of a schedule with them. */
+#ifndef LS_CLI_CHAIN_H
+#define LS_CLI_CHAIN_H
+
+#include "cli/host/schedule.h"
+
+struct chain {
+    struct draw draw;
+    size_t width;
+    float *logits; /* [draw.length][width]; the caller frees it */
+};
+
+struct comparison {
+    char name[32];
+    const struct schedule *schedule;
+    struct draw draw;
+    int rows;
+    int differing;
+    int first_differing;   /* index in the draw */
+    double max_difference; /* infinite if a differing logit is not finite */
+    bool skipped;          /* the model's cache cannot follow the schedule */
+};
+
+/* Fails on logits that would make equality meaningless: NaN, or the same value everywhere. */
+struct chain chain_decode(struct session *session, struct draw draw);
+
+uint64_t chain_hash(const struct chain *chain, uint64_t hash);
+
+/* Plays the chain's first `length` tokens under the schedule. */
+struct comparison chain_compare(const struct chain *chain, struct session *session, const char *name,
+                                const struct schedule *schedule, int length);
+
+#endif

@@ -1,0 +1,82 @@
+#include "cli/receipts/generation.h"
+
+#include "cli/common/util.h"
+#include "cli/host/placement.h"
+#include "env/knobs.h"
+
+#include <string.h>
+
+const char *generation_family(const struct devices *devices) {
+    const char *family = host_family(devices->list[0]);
+    for (int i = 0; i < devices->count; i++) {
+        const char *other = host_family(devices->list[i]);
+        if (!family || !other || !receipt_reference_for(other)) {
+            fail("%s is not a Lockstep device of a known family, so no other device can repeat its bits",
+                 ls_llama.ggml_backend_dev_name(devices->list[i]));
+        }
+        if (strcmp(family, other) != 0) {
+            fail("%s are of two families, %s and %s; choose those of one with --device", devices->names, family, other);
+        }
+    }
+    if (!ls_knobs()->batch_invariant) {
+        fail("BATCH_INVARIANT is off, which permits bits that depend on the batch; receipts need it on");
+    }
+    return family;
+}
+
+void generation_require_placement(const struct model *model) {
+    struct placement placement;
+    placement_check(model, &placement);
+    if (placement.stray_count > 0) {
+        fail("%s \"%s\" runs off the device, where its bits depend on the machine and the batch, so no receipt can be "
+             "made or checked. lockstep probe lists all such ops.",
+             placement.strays[0].op, placement.strays[0].name);
+    }
+}
+
+static void check_token(const struct model *model, const char *kind, int index, int32_t token) {
+    if (token >= model->vocabulary) {
+        fail("%s token %d is %d, but this model's token ids are 0 to %d", kind, index + 1, token,
+             model->vocabulary - 1);
+    }
+}
+
+int generation_most_context(const struct model *model) {
+    const int trained = ls_llama.llama_model_n_ctx_train(model->handle);
+    return trained < RECEIPT_MOST_CONTEXT ? trained : RECEIPT_MOST_CONTEXT;
+}
+
+void generation_check(const struct model *model, const struct receipt *receipt) {
+    for (int i = 0; i < receipt->prompt.count; i++) {
+        check_token(model, "prompt", i, receipt->prompt.ids[i]);
+    }
+    for (int i = 0; i < receipt->step_count; i++) {
+        check_token(model, "generated", i, receipt->steps[i].token);
+    }
+    const int most = generation_most_context(model);
+    if (receipt->context > most) {
+        fail("%d prompt tokens and %d more have a context of %d, and a receipt for this model may have %d",
+             receipt->prompt.count, receipt->most_steps, receipt->context, most);
+    }
+}
+
+void generation_begin(struct session *session, const struct receipt *receipt) {
+    struct ls_llama_context_params params = session_params(session->model);
+    params.n_ctx = (uint32_t)receipt->context;
+    session_open(session, &params);
+}
+
+struct step generation_step(const struct session *session, int row, const struct receipt *receipt, int index) {
+    const int vocabulary = session->model->vocabulary;
+    const float *logits = session_logits(session, row);
+    const int32_t token = sampler_draw(&receipt->sampling, index, logits, vocabulary);
+    if (token < 0) {
+        fail("the logits for generated token %d hold NaN or infinity: the model or the device is broken", index + 1);
+    }
+    return (struct step){token, digest_of(logits, (size_t)vocabulary * sizeof *logits)};
+}
+
+void generation_end(struct session *session) {
+    session_close(session);
+    ls_llama.llama_model_free(session->model->handle);
+}

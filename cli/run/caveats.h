@@ -1,0 +1,11 @@
+/* The settings by which a user takes llama.cpp outside the guarantee. */
+#ifndef LS_CLI_CAVEATS_H
+#define LS_CLI_CAVEATS_H
+
+#include "cli/run/choices.h"
+
+/* One warning for each that the tool will run with: the cause and the remedy. A routed model is not warned of what
+ * the router's own flags and variables choose. Strictness adds those that the plugin would tell of only later. */
+void caveats_warn(const struct tool *tool, bool is_strict);
+
+#endif

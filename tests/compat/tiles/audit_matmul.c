@@ -1,0 +1,164 @@
+/* What a matmul launch would touch, worked out apart from the planner and held against its plan. */
+#include "tests/compat/tiles/audit.h"
+
+#define ROW(table, kernel, rows, tokens, stages) {kernel, rows, tokens, stages},
+#define TABLE(table, kib) {#table, (kib) << 10, {LS_TILES_##table(ROW, table)}},
+const struct matmul_table matmul_tables[] = {LS_TILE_TABLES(TABLE)};
+
+static int64_t plan(const struct ls_target *target, struct matmul_shape shape, struct ls_matmul_args *args) {
+    static const char ids;
+    const int slots = shape.used ? shape.used : shape.experts ? shape.experts : 1;
+    args->experts = (struct ls_experts){.ids = shape.used ? &ids : NULL,
+                                        .ne = {shape.used ? slots : shape.tokens, shape.used ? shape.tokens : slots, 1},
+                                        .stacks = {shape.experts ? shape.experts : 1, 1}};
+    args->part_count = shape.parts;
+    args->gate = shape.gated ? LS_SILU : LS_IDENTITY;
+    args->k = shape.k;
+    args->tokens = shape.tokens * slots;
+    for (int part = 0; part < shape.parts; part++) {
+        args->parts[part] = (struct ls_matmul_part){.row_bytes = (int64_t)shape.k / ls_block_elements(shape.type) *
+                                                                 ls_block_bytes(shape.type),
+                                                    .rows = shape.rows,
+                                                    .type = (int)shape.type};
+    }
+    return ls_tile_matmul(target, args);
+}
+
+/* The padding faults are a rule that pads for the table's smallest tile, whichever is launched. */
+static void spoil(enum audit_check plant, struct ls_matmul_args *args, int64_t *scratch) {
+    const int excess = args->dispatch == LS_SORTED && args->tile.kernel != LS_NARROW ? args->tile.tokens - 8 : 0;
+    switch (plant) {
+    case AUDIT_TOKENS: args->cohorts -= args->dispatch == LS_DENSE; break;
+    case AUDIT_ACTIVATION_PADDING: args->padded_tokens -= excess; break;
+    case AUDIT_EXPERT_ID_PADDING: args->routes -= excess; break;
+    case AUDIT_COHORTS: args->cohorts -= args->dispatch == LS_SORTED; break;
+    case AUDIT_STAGES: args->memory.stage_bytes -= LS_UNIT * args->tile.rows; break;
+    case AUDIT_PIECES: args->splits += args->splits > 1; break;
+    case AUDIT_MATMUL_SCRATCH: *scratch -= 1; break;
+    case AUDIT_RESERVED: *scratch += args->splits > 1 ? LS_SPLIT_SCRATCH : 0; break;
+    default: break;
+    }
+}
+
+struct reach {
+    int64_t places, cohorts;
+};
+
+/* The end of the places that are loaded for a last cohort. Only the narrow kernel stops at its last token. */
+static int64_t end_of_loads(struct ls_tile tile, int64_t first, int64_t count) {
+    return first + (tile.kernel == LS_NARROW ? count : tile.tokens);
+}
+
+/* The first expert takes what is left once as many others as can have `share` columns each. */
+static struct reach sorted_reach(const struct ls_matmul_args *args, int64_t share) {
+    const int64_t width = args->tile.tokens;
+    const int64_t others = ls_min(ls_expert_count(&args->experts) - 1, (args->tokens - 1) / share);
+    const int64_t rest = args->tokens - others * share;
+    const int64_t last = others ? share : rest;
+    const int64_t start =
+        others ? ls_round_up(rest, LS_RUN_ALIGNMENT) + (others - 1) * ls_round_up(share, LS_RUN_ALIGNMENT) : 0;
+    return (struct reach){end_of_loads(args->tile, start + (last - 1) / width * width, (last - 1) % width + 1),
+                          ls_ceil_div(rest, width) + others * ls_ceil_div(share, width)};
+}
+
+static struct reach worst_reach(const struct ls_matmul_args *args) {
+    const int64_t width = args->dispatch == LS_UNSORTED ? 1 : args->tile.tokens;
+    const int64_t last = (args->tokens - 1) / width;
+    struct reach worst = {end_of_loads(args->tile, last * width, args->tokens - last * width), last + 1};
+    const int64_t shares[] = {1, width + 1};
+    for (int i = 0; i < 2 && args->dispatch == LS_SORTED; i++) {
+        const struct reach reach = sorted_reach(args, shares[i]);
+        worst = (struct reach){ls_max(worst.places, reach.places), ls_max(worst.cohorts, reach.cohorts)};
+    }
+    return worst;
+}
+
+static bool is_staged(const struct ls_matmul_args *args, int shared) {
+    const int type = args->parts[0].type;
+    const bool narrow = args->tile.kernel == LS_NARROW;
+    const struct ls_tile_memory memory = args->memory;
+    const int bytes =
+        ls_stages_are_panels(args->tile.kernel, type) ? LS_PANEL_ROW : (narrow ? LS_PIECES : 1) * ls_chunk_bytes(type);
+    const int64_t row = ls_round_up(ls_most_early(type) + bytes, LS_UNIT);
+    return memory.stages >= 1 && memory.stages <= args->tile.most_stages &&
+           row * args->tile.rows <= memory.stage_bytes &&
+           memory.stages * memory.stage_bytes + memory.panels * args->tile.tokens * LS_PANEL_ROW <= memory.book_at &&
+           memory.book_at + ls_book_bytes(ls_book_of(type)) <= memory.bytes &&
+           memory.bytes + (narrow ? LS_NARROW_STATIC_SHARED : LS_STATIC_SHARED) <= shared;
+}
+
+static bool lies_apart(const struct ls_matmul_args *args, int64_t scratch) {
+    const int64_t places = args->padded_tokens;
+    const int64_t sums = args->splits > 1 ? places * ls_matmul_all_row_tiles(args) * args->tile.rows : 0;
+    const int64_t cohorts = args->dispatch == LS_DENSE ? 0 : args->cohorts;
+    const int64_t routes_end = args->routes_at + args->routes * (int64_t)sizeof(int32_t);
+    return places * ls_matmul_chunks(args->k) * LS_CHUNK * 2 <= args->scales_at &&
+           args->scales_at + places * (int64_t)sizeof(float) <= args->cohorts_at &&
+           args->cohorts_at + cohorts * (int64_t)sizeof(struct ls_cohort) <= args->routes_at &&
+           routes_end <= (sums ? args->pieces_at : scratch) &&
+           (!sums || args->pieces_at + sums * ls_matmul_pieces(args->k) * (int64_t)sizeof(float) <= scratch);
+}
+
+static unsigned faults_of(const struct ls_matmul_args *args, int shared, int64_t scratch, int64_t reserved) {
+    const struct reach reach = worst_reach(args);
+    const bool narrow = args->tile.kernel == LS_NARROW;
+    const bool dense = args->dispatch == LS_DENSE;
+    const bool covered = !dense || (args->cohorts == reach.cohorts && (!narrow || args->cohorts == 1));
+    const int pieces = ls_matmul_pieces(args->k);
+    const bool dealt =
+        args->splits == 1 || (dense && !narrow && (args->splits - 1) * ls_ceil_div(pieces, args->splits) < pieces);
+    const bool routed = args->dispatch != LS_SORTED || args->routes >= ls_max(reach.places, args->padded_tokens);
+    /* Panels are swizzled by place, so a cohort that starts anywhere cannot go through them. */
+    const bool launches =
+        (args->dispatch != LS_UNSORTED || args->tile.kernel != LS_WIDE) &&
+        (args->parts[0].row_bytes % LS_UNIT == 0 || ls_tile_blocks(args->tile.kernel, args->tile.tokens) == 1);
+    return (unsigned)!covered << AUDIT_TOKENS |
+           (unsigned)(reach.places > args->padded_tokens) << AUDIT_ACTIVATION_PADDING |
+           (unsigned)!routed << AUDIT_EXPERT_ID_PADDING |
+           (unsigned)(!dense && reach.cohorts > args->cohorts) << AUDIT_COHORTS |
+           (unsigned)!is_staged(args, shared) << AUDIT_STAGES | (unsigned)!dealt << AUDIT_PIECES |
+           (unsigned)!launches << AUDIT_LAUNCHES | (unsigned)!lies_apart(args, scratch) << AUDIT_MATMUL_SCRATCH |
+           (unsigned)(scratch > reserved) << AUDIT_RESERVED;
+}
+
+/* A context reserves for its widest batch with each node planned alone, and never less than the splits' share.
+ * No narrower batch, fused or not, may then need more. */
+static int64_t least_reserved(const struct ls_target *target, struct matmul_shape shape) {
+    int64_t least = INT64_MAX;
+    shape.parts = 1;
+    shape.gated = false;
+    for (int wider = 0; wider < 2; wider++, shape.tokens++) {
+        struct ls_matmul_args args;
+        least = ls_min(least, plan(target, shape, &args));
+    }
+    return ls_max(least, LS_SPLIT_SCRATCH);
+}
+
+void audit_matmul(struct audit *audit, struct usage *usage, struct ls_target target, struct matmul_shape shape) {
+    const struct matmul_table *table = &matmul_tables[target.table];
+    struct ls_matmul_args args;
+    int64_t scratch = plan(&target, shape, &args);
+    const int64_t reserved = scratch <= LS_SPLIT_SCRATCH ? LS_SPLIT_SCRATCH : least_reserved(&target, shape);
+    spoil(audit->plant, &args, &scratch);
+    int row = 0;
+    while (table->rows[row].tokens && memcmp(&table->rows[row], &args.tile, sizeof args.tile) != 0) {
+        row++;
+    }
+    const unsigned faults =
+        table->rows[row].tokens ? faults_of(&args, table->shared, scratch, reserved) : 1U << AUDIT_LAUNCHES;
+    for (int check = 0; faults >> check; check++) {
+        if (faults >> check & 1) {
+            audit_fail(audit, check,
+                       "%s/m%d/k%d/n%d/parts%d%s/%d of %d experts, table %s on %d processors: tile %dx%d, %d "
+                       "places, "
+                       "%d splits, %lld bytes of scratch",
+                       type_names[shape.type], shape.rows, shape.k, shape.tokens, shape.parts,
+                       shape.gated ? "/gated" : "", shape.used, shape.experts, table->name, target.processors,
+                       args.tile.rows, args.tile.tokens, args.padded_tokens, args.splits, (long long)scratch);
+        }
+    }
+    usage->matmul_plans++;
+    if (table->rows[row].tokens) {
+        usage->matmul_rows[target.table][row][args.splits > 1]++;
+    }
+}

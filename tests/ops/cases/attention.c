@@ -1,0 +1,355 @@
+/* FLASH_ATTN_EXT: which cases there are. Key tiles are 32 to 128; tiles of query rows, which count tokens
+ * times grouped heads, are 8 to 64. */
+#include "tests/ops/cases/build_attention.h"
+
+static const char *const mask_names[] = {MASKS(NAME_ITEM)};
+static const char *const score_names[] = {SCORES(NAME_ITEM)};
+static const char *const value_names[] = {VALUE_KINDS(NAME_ITEM)};
+static const char *const layout_names[] = {LAYOUTS(NAME_ITEM)};
+static const char *const list_names[] = {LISTS(NAME_ITEM)};
+
+static const enum ggml_type cache_types[] = {GGML_TYPE_F16,  GGML_TYPE_F32,  GGML_TYPE_BF16, GGML_TYPE_Q8_0,
+                                             GGML_TYPE_Q4_0, GGML_TYPE_Q4_1, GGML_TYPE_Q5_0, GGML_TYPE_Q5_1};
+static const enum ggml_type usual_types[] = {GGML_TYPE_F16, GGML_TYPE_Q8_0};
+static const int head_sizes[][2] = {{32, 32},   {40, 40},   {64, 64},   {72, 72},   {80, 80},   {96, 96},   {112, 112},
+                                    {128, 128}, {192, 128}, {192, 192}, {256, 256}, {320, 256}, {512, 512}, {576, 512}};
+
+static struct attention shape(int size, int heads, int kv_heads, int queries, int keys) {
+    return (struct attention){.k_type = GGML_TYPE_F16,
+                              .v_type = GGML_TYPE_F16,
+                              .k_size = size,
+                              .v_size = size,
+                              .heads = heads,
+                              .kv_heads = kv_heads,
+                              .queries = queries,
+                              .keys = keys,
+                              .streams = 1};
+}
+
+static struct attention typed(struct attention c, enum ggml_type type) {
+    c.k_type = c.v_type = type;
+    return c;
+}
+
+static void add(unsigned flags, const char *group, struct attention c) {
+    char streams[24] = "";
+    if (c.streams > 1) {
+        snprintf(streams, sizeof streams, "/streams%d", c.streams);
+    }
+    ADD_CASE("FLASH_ATTN_EXT", flags, build_attention, &c, "%s%s-%s/d%d-%d/h%d-%d/q%d/kv%d%s%s%s%s%s%s%s%s%s/", group,
+             ggml_type_name(c.k_type), ggml_type_name(c.v_type), c.k_size, c.v_size, c.heads, c.kv_heads, c.queries,
+             c.keys, streams, mask_names[c.mask], score_names[c.scores], value_names[c.values], layout_names[c.layout],
+             list_names[c.list], c.alibi ? "/alibi" : "", c.softcap ? "/softcap" : "", c.sinks ? "/sinks" : "");
+}
+
+static void add_edges(void) {
+    static const int keys[] = {1, 2, 13, 14, 15, 31, 32, 33, 63, 64, 65, 127, 128, 129, 255, 256, 257, 513, 1025};
+    static const int queries[] = {7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 129};
+    for (int size = 64; size <= 128; size *= 2) {
+        for (int64_t i = 0; i < COUNT(keys); i++) {
+            add(SMALL, "keys/", shape(size, 4, 2, 1, keys[i]));
+            add(SMALL, "keys/", shape(size, 4, 1, 19, keys[i]));
+        }
+        for (int64_t i = 0; i < COUNT(queries); i++) {
+            add(SMALL, "queries/", shape(size, 1, 1, queries[i], 150));
+        }
+    }
+    add(SMALL, "queries/", shape(64, 1, 1, 512, 512));
+    add(SMALL, "queries/", shape(32, 1, 1, 2048, 96));
+    add(LARGE, "queries/", shape(128, 4, 1, 2048, 2304));
+    add(LARGE, "queries/", shape(128, 32, 8, 512, 512));
+    add(LARGE, "queries/", shape(64, 9, 3, 300, 1056));
+}
+
+/* Every head size meets every tile of query rows, and every ratio meets the smallest and largest heads. */
+static void add_heads(void) {
+    static const int queries[] = {1, 7, 13, 35};
+    for (int64_t i = 0; i < COUNT(head_sizes); i++) {
+        for (int64_t j = 0; j < COUNT(queries); j++) {
+            struct attention c = shape(head_sizes[i][0], 2, 1, queries[j], 141);
+            c.v_size = head_sizes[i][1];
+            add(SMALL, "size/", c);
+            if (c.k_size % 32 == 0 && j % 3 == 0) {
+                add(SMALL, "size/", typed(c, cache_types[3 + (i + j) % 5]));
+            }
+            if (c.k_size > c.v_size && j % 3 == 0) {
+                c.layout = LAYOUT_V_IN_K;
+                add(SMALL, "size/", c);
+            }
+        }
+    }
+    for (int ratio = 1; ratio <= 16; ratio++) {
+        add(SMALL, "ratio/", shape(64, 2 * ratio, 2, 1, 100));
+        add(SMALL, "ratio/", shape(128, ratio, 1, 5, 100));
+        add(SMALL, "ratio/", shape(ratio % 2 ? 256 : 512, ratio, 1, 3, 40));
+    }
+    add(SMALL, "ratio/", shape(64, 71, 1, 2, 100));
+    add(SMALL, "ratio/", shape(64, 128, 1, 1, 100));
+}
+
+/* A GPU gives the larger tiles only to work that fills it: many heads, or a few whose keys are split. The
+ * small cases get there with narrow keys and a window. */
+static void add_full_tiles(void) {
+    for (int values = 128; values <= 512; values *= 2) {
+        for (int rows = 8; rows * values <= 64 * 128; rows *= 2) {
+            const int heads = values == 128 ? 134 : 68;
+            struct attention c = shape(32, heads, heads, rows / 2 + 1, 20);
+            c.v_size = values == 128 ? 32 : values / 2 + 32;
+            add(SMALL, "tiles/", c);
+            c.keys = 256 * heads / 2;
+            c.heads = c.kv_heads = 2;
+            c.mask = MASK_WINDOW;
+            add(SMALL, "tiles/", c);
+            for (int64_t i = 0; i < COUNT(usual_types); i++) {
+                add(LARGE, "tiles/", typed(shape(values, heads, heads, rows - 1, 150), usual_types[i]));
+                add(LARGE, "tiles/", typed(shape(values, 2, 2, rows - 1, c.keys - 3), usual_types[i]));
+            }
+        }
+    }
+}
+
+/* Many heads, each with more than one tile of 64 rows, have their caches packed. */
+static void add_packed(void) {
+    for (int64_t i = 0; i < COUNT(cache_types); i++) {
+        struct attention c = shape(i % 2 ? 32 : 96, 45, 45, 65, 70);
+        c.k_type = cache_types[i];
+        c.v_type = cache_types[(i + 3) % COUNT(cache_types)];
+        c.layout = i % 2 ? c.layout : LAYOUT_DENSE;
+        add(i % 2 ? SMALL : LARGE, "packed/", c);
+    }
+    struct attention c = shape(32, 2, 2, 65, 256 * 23);
+    c.mask = MASK_WINDOW;
+    add(SMALL, "packed/", c);
+    /* The longest keys leave room for only three slots. */
+    for (int64_t i = 0; i < COUNT(usual_types); i++) {
+        c = typed(shape(i ? 160 : 192, 2, 2, 65, 256 * 23), usual_types[i]);
+        c.v_size = i ? 32 : 128;
+        c.mask = MASK_WINDOW;
+        add(i ? SMALL : LARGE, "packed/", c);
+        c.mask = MASK_RANDOM;
+        add(LARGE, "packed/", c);
+    }
+    /* With so many rows, a band of the mask's survey is several tiles. */
+    for (enum mask_kind mask = MASK_WINDOW; mask <= MASK_SEQUENCES; mask++) {
+        c = shape(32, 35, 1, 2000, 330);
+        c.mask = mask;
+        add(LARGE, "packed/", c);
+    }
+    add(LARGE, "packed/", shape(32, 17, 1, 2048, 2048));
+    /* These take two passes, the second with fewer heads. The edge lies inside a stream. */
+    c = shape(32, 6, 3, 33, 80000);
+    c.streams = 3;
+    c.mask = MASK_WINDOW;
+    add(LARGE, "packed/", c);
+}
+
+/* lockstep-tiles checks that every tile is reached whole and split, and every number of splits. */
+static void add_splits(void) {
+    for (int key_tiles = 1; key_tiles <= 264; key_tiles++) {
+        struct attention c = shape(32, 2, 1, 1, 64 * key_tiles - key_tiles % 7);
+        c.scores = SCORES_PEAKED;
+        add(LARGE, "splits/", c);
+    }
+    for (int splits = 2; splits <= 8; splits++) {
+        add(LARGE, "splits/", shape(32, 264 / splits, 264 / splits, 1, 1100));
+    }
+    /* The splits of so many rows do not fit the scratch at once. */
+    struct attention c = shape(128, 64, 1, 170, 33000);
+    c.mask = MASK_WINDOW;
+    add(LARGE, "splits/", c);
+}
+
+static void add_types(void) {
+    for (int64_t i = 0; i < COUNT(cache_types); i++) {
+        for (int64_t j = 0; j < COUNT(cache_types); j++) {
+            struct attention c = shape((i + j) % 2 ? 64 : 128, 4, 2, (i + j) % 3 ? 2 : 18, 77);
+            c.k_type = cache_types[i];
+            c.v_type = cache_types[j];
+            add(SMALL, "types/", c);
+        }
+        /* Three blocks a row, in rows that follow each other: the least aligned a cache can be. */
+        struct attention c = typed(shape(96, 3, 3, 4, 131), cache_types[i]);
+        c.layout = LAYOUT_DENSE;
+        add(SMALL, "types/", c);
+    }
+}
+
+/* On a GPU, the widest of these are packed if it is given few processors. */
+static void add_features(void) {
+    for (int queries = 3; queries <= 39; queries += 18) {
+        for (enum mask_kind mask = MASK_CAUSAL; mask <= MASK_ALL; mask++) {
+            for (int feature = 0; feature < 5; feature++) {
+                struct attention c = shape(64, 6, 2, queries, mask == MASK_WINDOW ? 700 : 400);
+                c.mask = mask;
+                c.alibi = feature == 1 && mask != MASK_NONE;
+                c.softcap = feature == 2;
+                c.sinks = feature == 3;
+                c.streams = feature == 4 ? 3 : 1;
+                add(SMALL, "feature/", c);
+            }
+        }
+        for (enum score_kind scores = SCORES_FLAT; scores <= SCORES_LOW; scores++) {
+            struct attention c = shape(128, 2, 1, queries, 1100);
+            c.scores = scores;
+            add(SMALL, "data/", c);
+        }
+        for (enum value_kind values = VALUES_OUTLIERS; values <= VALUES_BAD_LAST; values++) {
+            struct attention c = shape(128, 2, 1, queries, 600);
+            c.values = values;
+            add(SMALL, "data/", c);
+            c.mask = MASK_SEQUENCES;
+            add(SMALL, "data/", c);
+        }
+    }
+}
+
+static void add_accuracy(unsigned flags, int keys) {
+    static const struct {
+        enum score_kind scores;
+        enum value_kind values;
+    } kinds[] = {{SCORES_FLAT, VALUES_NORMAL},     {SCORES_PEAKED, VALUES_NORMAL},   {SCORES_SINK, VALUES_NORMAL},
+                 {SCORES_SINK, VALUES_SMALL_SINK}, {SCORES_NORMAL, VALUES_OUTLIERS}, {SCORES_SINK, VALUES_OUTLIERS},
+                 {SCORES_FLAT, VALUES_OFFSET},     {SCORES_SINK, VALUES_OFFSET},     {SCORES_PEAKED, VALUES_VARIED},
+                 {SCORES_RISING, VALUES_NORMAL},   {SCORES_FALLING, VALUES_NORMAL}};
+    for (int64_t i = 0; i < COUNT(kinds); i++) {
+        struct attention c = keys > 4096 ? shape(64, 4, 1, 1, keys) : shape(128, 4, 1, 4, keys);
+        c.scores = kinds[i].scores;
+        c.values = kinds[i].values;
+        add(flags, "accuracy/", c);
+    }
+    /* Weights are cut into bytes at fixed places. Where a sink falls in its byte sets what the others
+     * keep. */
+    for (int i = 0; i < 2 * 7; i++) {
+        struct attention c = shape(64, 4, 1, 1, keys);
+        c.scores = SCORES_SINK;
+        c.values = i % 2 ? VALUES_SMALL_SINK : VALUES_NORMAL;
+        c.lift = 1 + i / 2;
+        char group[32];
+        snprintf(group, sizeof group, "accuracy/lift%d/", c.lift);
+        add(flags, group, c);
+    }
+}
+
+/* Faults that other backends have had with drafts, neighbours and sizes. */
+static void add_field_cases(void) {
+    static const int prefills[] = {1, 2, 16, 63, 129};
+    for (int width = 1; width <= 17; width++) {
+        add(SMALL, "draft/", shape(64, 3, 1, width, 256 + width / 2));
+        add(SMALL, "draft/", shape(128, 4, 1, width, 384 + width / 2));
+    }
+    for (int64_t i = 0; i < COUNT(usual_types); i++) {
+        add(SMALL, "draft/", typed(shape(128, 8, 2, 5, 1056 + 5), usual_types[i]));
+        add(SMALL, "draft/", typed(shape(64, 1, 1, 5, 29000 + 5), usual_types[i]));
+        add(LARGE, "draft/", typed(shape(128, 8, 2, 5, 29000 + 5), usual_types[i]));
+        add(LARGE, "draft/", typed(shape(128, 4, 1, 5, 262000 + 5), usual_types[i]));
+    }
+    for (int64_t i = 0; i < COUNT(prefills); i++) {
+        struct attention c = shape(128, 4, 1, 1 + prefills[i], 20000 + prefills[i]);
+        c.mask = MASK_NEIGHBOUR;
+        add(prefills[i] == 16 ? SMALL : LARGE, "", c);
+    }
+    struct attention c = shape(64, 2, 1, 2, 65792);
+    c.streams = 2;
+    add(LARGE, "grid/", c);
+    add(LARGE, "grid/", shape(32, 1, 1, 65792, 33));
+}
+
+static int pick(struct rng *rng, int64_t count) {
+    return (int)rng_below(rng, count);
+}
+
+/* Spread evenly over the powers of two up to `limit`. */
+static int pick_size(struct rng *rng, int limit) {
+    return 1 + pick(rng, max64(2, limit >> pick(rng, 7)));
+}
+
+/* Seeded draws from everything above at once, held under a budget of multiply-adds. */
+static void add_random(unsigned flags, int count, int max_keys, double budget) {
+    struct rng rng = {(uint64_t)max_keys};
+    while (count > 0) {
+        const int *sizes = head_sizes[pick(&rng, COUNT(head_sizes))];
+        struct attention c = shape(sizes[0], 0, 1 + pick(&rng, 3), 0, 0);
+        const int64_t types = sizes[0] % 32 ? 3 : COUNT(cache_types);
+        c.v_size = sizes[1];
+        c.heads = c.kv_heads * (1 + pick(&rng, 8));
+        c.queries = 1 + pick_size(&rng, 1 << (3 + pick(&rng, 9))) % 2048;
+        c.keys = pick_size(&rng, max_keys);
+        c.k_type = cache_types[pick(&rng, types)];
+        c.v_type = cache_types[pick(&rng, types)];
+        c.streams = pick(&rng, 4) ? 1 : 2;
+        c.mask = pick(&rng, MASK_NEIGHBOUR);
+        c.scores = pick(&rng, SCORES_SINK);
+        c.values = pick(&rng, VALUES_TINY);
+        c.layout = pick(&rng, LAYOUT_V_IN_K);
+        c.alibi = pick(&rng, 4) == 0 && c.mask != MASK_NONE;
+        c.softcap = pick(&rng, 4) == 0;
+        c.sinks = pick(&rng, 4) == 0;
+        const double rows = (double)c.streams * (c.heads * (c.queries + 8.0) + 100.0 * c.kv_heads);
+        if (rows * (c.keys + 64) * (c.k_size + c.v_size) <= budget) {
+            add(flags, "random/", c);
+            count--;
+        }
+    }
+}
+
+static struct attention listed(struct attention c, enum list_kind list, int streams, enum mask_kind mask) {
+    c.list = list;
+    c.streams = streams;
+    c.mask = mask;
+    return c;
+}
+
+/* Each way of reading a cache: copied, decoded, converted and packed, whole and split. */
+static void add_lists(void) {
+    for (int64_t i = 0; i < COUNT(cache_types); i++) {
+        const enum ggml_type type = cache_types[i];
+        add(SMALL, "lists/", listed(typed(shape(128, 4, 2, 1, 300), type), LIST_SHUFFLED, 3, MASK_RANDOM));
+        add(SMALL, "lists/", listed(typed(shape(64, 4, 1, 5, 141), type), LIST_SHUFFLED, 2, MASK_SEQUENCES));
+        add(SMALL, "lists/", listed(typed(shape(32, 34, 34, 66, 70), type), LIST_SHUFFLED, 2, MASK_CAUSAL));
+    }
+    for (int64_t i = 0; i < COUNT(usual_types); i++) {
+        const enum ggml_type type = usual_types[i];
+        struct attention latent = typed(shape(576, 4, 1, 3, 140), type);
+        latent.v_size = 512;
+        latent.sinks = true;
+        add(SMALL, "lists/", listed(latent, LIST_SHUFFLED, 2, MASK_WINDOW));
+        add(SMALL, "lists/", listed(typed(shape(128, 2, 1, 2, 256), type), LIST_IN_ORDER, 1, MASK_CAUSAL));
+        add(SMALL, "lists/", listed(typed(shape(64, 2, 1, 2, 256), type), LIST_BAD, 1, MASK_CAUSAL));
+        add(LARGE, "lists/", listed(typed(shape(128, 32, 8, 130, 512), type), LIST_BAD, 1, MASK_CAUSAL));
+        add(LARGE, "lists/", listed(typed(shape(128, 32, 8, 200, 2304), type), LIST_SHUFFLED, 2, MASK_CAUSAL));
+        add(LARGE, "lists/", listed(typed(shape(256, 8, 2, 16, 33024), type), LIST_SHUFFLED, 2, MASK_CAUSAL));
+        for (int queries = 1; queries <= 512; queries *= 512) {
+            add(PERF, "", listed(typed(shape(128, 32, 8, queries, 32768), type), LIST_IN_ORDER, 1, MASK_CAUSAL));
+        }
+    }
+    add(SMALL | REFUSED, "lists/", listed(shape(64, 2, 1, 1, 256), LIST_IN_ORDER, 2, MASK_CAUSAL));
+}
+
+void add_attention_cases(void) {
+    static const int perf_queries[] = {1, 5, 16, 32, 512};
+    add_edges();
+    add_heads();
+    add_full_tiles();
+    add_packed();
+    add_splits();
+    add_types();
+    add_features();
+    add_lists();
+    add_accuracy(SMALL, 4096);
+    add_accuracy(SMALL, 32768);
+    add_accuracy(LARGE, 262144);
+    add_field_cases();
+    add_random(SMALL, 60, 2048, 4e7);
+    add_random(LARGE, 40, 16384, 1e9);
+    for (int64_t i = 0; i < COUNT(usual_types) * COUNT(perf_queries); i++) {
+        for (int keys = 512; keys <= 32768; keys *= 64) {
+            const int queries = perf_queries[i % COUNT(perf_queries)];
+            add(PERF, "", typed(shape(128, 32, 8, queries, keys), usual_types[i / COUNT(perf_queries)]));
+        }
+    }
+    add(SMALL | REFUSED, "", typed(shape(256, 2, 1, 1, 256), GGML_TYPE_IQ2_XXS));
+    add(SMALL | REFUSED, "", shape(2048, 2, 1, 1, 256));
+    struct attention c = shape(64, 2, 1, 1, 256);
+    c.unknown_source = true;
+    add(SMALL | REFUSED, "unknown-source/", c);
+}

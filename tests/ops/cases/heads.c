@@ -1,0 +1,152 @@
+/* What lies between a layer's projections and its attention, which the plugin may launch as one. */
+#include "tests/ops/cases/cases.h"
+#include "tests/ops/suite/inputs.h"
+
+#define WRITES(X)                                                                                                      \
+    X(WRITE_PLAIN, "")                                                                                                 \
+    X(KEYS_ONLY, "/keys-only")                                                                                         \
+    X(KEYS_KEPT, "/keys-kept")                                                                                         \
+    X(OTHER_ANGLES, "/other-angles")                                                                                   \
+    X(QUERIES_IN_PLACE, "/in-place")                                                                                   \
+    X(KEYS_OVER_QUERIES, "/keys-over-queries")                                                                         \
+    X(QUERIES_OVER_VALUES, "/queries-over-values")                                                                     \
+    X(ONE_CACHE, "/values-over-keys")                                                                                  \
+    X(NORM_KEPT, "/norm-kept")                                                                                         \
+    X(QUERIES_OVER_GAIN, "/queries-over-gain")                                                                         \
+    X(TURNED_TWICE, "/turned-twice")                                                                                   \
+    X(SCALED_FIRST, "/scaled-first")                                                                                   \
+    X(BOTH_OFFSET, "/both-offset") /* from here on, half of a head turns, under YaRN */                                \
+    X(BOTH_BACK, "/both-back")                                                                                         \
+    X(KEYS_OFFSET, "/keys-offset")                                                                                     \
+    X(KEYS_BACK, "/keys-back")                                                                                         \
+    X(KEYS_UNROUNDED, "/keys-unrounded")
+enum write { WRITES(ENUM_ITEM) };
+static const char *const write_names[] = {WRITES(NAME_ITEM)};
+
+/* GAINED norms the queries and keys. SCALED norms the values too, and scales the queries. */
+#define NORMS(X)                                                                                                       \
+    X(BARE, "")                                                                                                        \
+    X(GAINED, "norm-")                                                                                                 \
+    X(SCALED, "norm-scale-")
+enum norms { NORMS(ENUM_ITEM) };
+static const char *const norm_names[] = {NORMS(NAME_ITEM)};
+
+/* Queries and keys are rotated, then keys and values go to their caches. */
+struct cache_write {
+    enum ggml_type type;
+    int size, heads, kv_heads, n, mode;
+    enum write write;
+    enum norms norms;
+};
+
+static tensor *with_norm(struct problem *p, const struct cache_write *c, tensor *x) {
+    return c->norms == BARE
+               ? x
+               : ggml_mul(p->ctx, ggml_rms_norm(p->ctx, x, 1e-6F), random_input(p, GGML_TYPE_F32, c->size, 1, 1, 1));
+}
+
+static tensor *turned(struct problem *p, const struct cache_write *c, tensor *x, tensor *positions, bool keys) {
+    const enum write write = c->write;
+    if (write < BOTH_OFFSET) {
+        return ggml_rope(p->ctx, x, positions, keys && write == OTHER_ANGLES ? c->size / 2 : c->size, c->mode);
+    }
+    tensor *node = (write == BOTH_BACK || (keys && write == KEYS_BACK) ? ggml_rope_ext_back : ggml_rope_ext)(
+        p->ctx, x, positions, NULL, c->size / 2, c->mode, 4096, 1e4F, 0.25F, 1, 1, 32, 1);
+    node->op_params[3] = keys && write == KEYS_UNROUNDED;
+    node->op_params[15] = write == BOTH_OFFSET || (keys && write == KEYS_OFFSET) ? 10 : 0;
+    return node;
+}
+
+static void build_cache_write(struct problem *p, const void *params) {
+    const struct cache_write *c = params;
+    const int64_t row = (int64_t)c->size * c->kv_heads;
+    tensor *positions = positions_from(p, 1000, c->n);
+    tensor *cells = random_indices(p, c->n % 2 ? GGML_TYPE_I64 : GGML_TYPE_I32, c->n + 9, c->n, 1, 1);
+    tensor *q = random_input(p, GGML_TYPE_F32, c->size, c->heads, c->n, 1);
+    tensor *k = random_input(p, GGML_TYPE_F32, c->size, c->kv_heads, c->n, 1);
+    tensor *v = random_input(p, GGML_TYPE_F32, row, c->n, 1, 1);
+    tensor *normed_q = with_norm(p, c, q);
+    tensor *turned_q =
+        turned(p, c, c->write == SCALED_FIRST ? ggml_scale(p->ctx, normed_q, 3) : normed_q, positions, false);
+    tensor *turned_k = turned(p, c, with_norm(p, c, k), positions, true);
+    if (c->write == TURNED_TWICE) {
+        turned_q = ggml_rope(p->ctx, turned_q, positions, c->size, c->mode);
+    }
+    if (c->norms == SCALED) {
+        turned_q = ggml_scale_bias(p->ctx, turned_q, 0.3F, 0.25F);
+    }
+    switch (c->write) {
+    case QUERIES_IN_PLACE: overlay(turned_q, q, 0); break;
+    case KEYS_OVER_QUERIES: overlay(turned_k, q, 0); break;
+    case QUERIES_OVER_VALUES: overlay(turned_q, v, 0); break;
+    case QUERIES_OVER_GAIN: overlay(turned_q, normed_q->src[1], 0); break;
+    default: break;
+    }
+    if (c->write != KEYS_ONLY) {
+        problem_output(p, turned_q);
+    }
+    tensor *cache = random_input(p, c->type, row, c->n + 9, 1, 1);
+    problem_output(p, ggml_set_rows(p->ctx, cache, ggml_reshape_2d(p->ctx, turned_k, row, c->n), cells));
+    if (c->norms == SCALED) {
+        v = ggml_rms_norm(p->ctx, ggml_reshape_3d(p->ctx, v, c->size, c->kv_heads, c->n), 1e-5F);
+        v = ggml_reshape_2d(p->ctx, v, row, c->n);
+    }
+    if (c->write != KEYS_ONLY) {
+        cache = c->write == ONE_CACHE ? cache : random_input(p, c->type, row, c->n + 9, 1, 1);
+        problem_output(p, ggml_set_rows(p->ctx, cache, v, cells));
+    }
+    if (c->write == KEYS_KEPT) {
+        problem_output(p, turned_k);
+    }
+    if (c->write == NORM_KEPT) {
+        problem_output(p, normed_q);
+    }
+}
+
+static void add_cache_write(unsigned flags, struct cache_write c) {
+    ADD_CASE(FUSED, flags, build_cache_write, &c, "%srope-cache/%s/d%d/h%d-%d/n%d/%s%s/", norm_names[c.norms],
+             ggml_type_name(c.type), c.size, c.heads, c.kv_heads, c.n, c.mode ? "halves" : "adjacent",
+             write_names[c.write]);
+}
+
+static const enum ggml_type types[] = {GGML_TYPE_F16, GGML_TYPE_BF16, GGML_TYPE_F32, GGML_TYPE_Q8_0};
+
+static void add_normed_writes(int n) {
+    static const int sizes[] = {32, 64, 96, 128, 256, 512};
+    for (int64_t i = 0; i < COUNT(sizes); i++) {
+        add_cache_write(SMALL, (struct cache_write){GGML_TYPE_F16, sizes[i], 9, 3, n, 0, WRITE_PLAIN, GAINED});
+        add_cache_write(
+            SMALL, (struct cache_write){GGML_TYPE_F16, sizes[i], 10, 5, n, GGML_ROPE_TYPE_NEOX, WRITE_PLAIN, SCALED});
+        add_cache_write(
+            SMALL, (struct cache_write){types[1 + i % 3], sizes[i], 4, 1, n, GGML_ROPE_TYPE_NEOX, WRITE_PLAIN, SCALED});
+    }
+    for (enum write write = KEYS_ONLY; write <= KEYS_UNROUNDED; write++) {
+        const int heads = write == QUERIES_OVER_GAIN ? 1 : 5;
+        if (write != QUERIES_OVER_GAIN || n == 1) {
+            add_cache_write(
+                SMALL, (struct cache_write){GGML_TYPE_F16, 128, heads, heads, n, GGML_ROPE_TYPE_NEOX, write, GAINED});
+        }
+    }
+}
+
+void add_head_cases(void) {
+    for (int n = 1; n <= 34; n += 33) {
+        add_normed_writes(n);
+        for (int64_t i = 0; i < COUNT(types); i++) {
+            add_cache_write(SMALL, (struct cache_write){types[i], 64, 9, 3, n, 0, WRITE_PLAIN, BARE});
+            add_cache_write(SMALL,
+                            (struct cache_write){types[i], 128, 10, 5, n, GGML_ROPE_TYPE_NEOX, WRITE_PLAIN, BARE});
+        }
+        for (enum write write = KEYS_ONLY; write <= ONE_CACHE; write++) {
+            add_cache_write(SMALL, (struct cache_write){GGML_TYPE_F16, 64, 5, 5, n, GGML_ROPE_TYPE_NEOX, write, BARE});
+        }
+    }
+    for (enum write write = BOTH_OFFSET; write <= KEYS_UNROUNDED; write++) {
+        add_cache_write(SMALL,
+                        (struct cache_write){write % 2 ? GGML_TYPE_Q8_0 : GGML_TYPE_F16, 64, 5, 5, 3, 0, write, BARE});
+    }
+    add_cache_write(SMALL, (struct cache_write){GGML_TYPE_IQ4_NL, 64, 5, 5, 3, 0, WRITE_PLAIN, BARE});
+    for (int n = 1; n <= 512; n *= 512) {
+        add_cache_write(LARGE | PERF, (struct cache_write){GGML_TYPE_F16, 128, 32, 8, n, 0, WRITE_PLAIN, BARE});
+    }
+}

@@ -1,0 +1,19 @@
+#include "tests/ops/suite/processors.h"
+
+#include "backend/driver.h"
+#include "tests/common/util.h"
+
+#include <stdlib.h>
+
+void limit_processors(void *device, const char *count) {
+    struct ls_device *own = ((struct gg_device *)device)->context;
+    if (!own || &own->handle != device) {
+        die("--processors needs a device of the plugin that was built with this program");
+    }
+    char *end = NULL;
+    const long processors = strtol(count, &end, 10);
+    if (*end || processors < 1 || processors > own->target.processors) {
+        die("--processors takes a number from 1 to %d on %s", own->target.processors, own->name);
+    }
+    own->target.processors = (int)processors;
+}
