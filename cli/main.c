@@ -1,4 +1,4 @@
-/* The lockstep command. docs/command.md is its manual. */
+/* The lockstep command. docs/reference/command.md is its manual. */
 #include "cli/common/options.h"
 #include "cli/common/util.h"
 #include "cli/doctor/doctor.h"

@@ -1,4 +1,4 @@
-# From LOCKSTEP_CUDA_ARCHITECTURES to the GPU code that is compiled. See docs/gpus.md.
+# From LOCKSTEP_CUDA_ARCHITECTURES to the GPU code that is compiled. See docs/reference/support.md.
 
 set(lockstep_hopper_flag -gencode=arch=compute_90a,code=sm_90a)
 

@@ -27,7 +27,7 @@ if(LOCKSTEP_COMMAND)
     # The command finds the plugin from its own place, so the tree can be moved.
     file(RELATIVE_PATH to_plugin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR}/lockstep)
     target_compile_definitions(lockstep-cli PRIVATE LS_INSTALLED_PLUGIN="${to_plugin}")
-    configure_file(docs/lockstep.1.in lockstep.1 @ONLY)
+    configure_file(docs/reference/lockstep.1.in lockstep.1 @ONLY)
     install(TARGETS lockstep)
     install(FILES ${PROJECT_BINARY_DIR}/lockstep.1 DESTINATION ${CMAKE_INSTALL_MANDIR}/man1)
     install_licence(JSON_C json-c libjson-c-dev)

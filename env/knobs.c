@@ -16,14 +16,15 @@
 
 enum { QUOTED = 64 }; /* of the user's text, so that the rest of a warning fits its line */
 
-/* tools/knob_page.c makes the tables of docs/knobs.md from these rows. */
+/* tools/knob_page.c makes the tables of docs/reference/knobs.md from these rows. */
 static const struct ls_knob table[] = {
     {.names = {PREFIX "BATCH_INVARIANT", "GGML_CUDA_BATCH_INVARIANT", "BATCH_INVARIANT"},
      .kind = LS_KNOB_BOOLEAN,
      .field = FIELD(batch_invariant),
      .fallback = 1,
      .help = "keep a token's bits independent of its batch",
-     .more = "Off permits order-dependent kernels. [None is shipped](guarantee.md#what-it-costs), so it selects no "
+     .more = "Off permits order-dependent kernels. [None is shipped](../guide/guarantee.md#what-it-costs), so it "
+             "selects no "
              "other kernel."},
     {.names = {PREFIX "DEVICE"},
      .kind = LS_KNOB_CHOICE,
@@ -31,7 +32,7 @@ static const struct ls_knob table[] = {
      .choices = {"auto", "cuda", "reference", "reference-ampere", "reference-turing"},
      .help = "which devices the plugin offers",
      .more = "`auto` takes the GPUs, or the reference device when there is none. That gives Hopper's bits, unless the "
-             "value names another [family](numerics.md#a-tensor-core-step). With `cuda`, having no GPU is an error and "
+             "value names another [family](numerics.md#one-mma). With `cuda`, having no GPU is an error and "
              "no device is offered."},
     {.names = {PREFIX "LOGICAL_DEVICES"},
      .kind = LS_KNOB_INTEGER,
@@ -39,8 +40,9 @@ static const struct ls_knob table[] = {
      .fallback = 1,
      .max = 16,
      .help = "how many times each device is offered",
-     .more = "It is for trying a [layer split](guarantee.md#more-than-one-device) on one card. 0 counts as 1, and "
-             "there are at most 16 in all. Each reports the whole card's memory.",
+     .more =
+         "It is for trying a [layer split](../guide/guarantee.md#more-than-one-device) on one card. 0 counts as 1, and "
+         "there are at most 16 in all. Each reports the whole card's memory.",
      .for_testing = true},
     {.names = {PREFIX "LOG"},
      .kind = LS_KNOB_CHOICE,
@@ -73,7 +75,8 @@ static const struct ls_knob table[] = {
      .fallback = 1,
      .help = "compute with weights that are left in host memory",
      .more = "Those that `-ngl` or `--cpu-moe` leaves there are [copied to the "
-             "device](guarantee.md#models-larger-than-the-card) for each batch. Off leaves them to the host's CPU, "
+             "device](../guide/guarantee.md#models-larger-than-the-card) for each batch. Off leaves them to the host's "
+             "CPU, "
              "outside the guarantee, with a warning."},
     {.names = {PREFIX "PTQ1_MMVQ_MAX", "GGML_CUDA_PTQ1_MMVQ_MAX", "PTQ1_MMVQ_MAX"},
      .kind = LS_KNOB_LIMIT,
@@ -101,15 +104,16 @@ static const struct ls_knob table[] = {
      .field = FIELD(steps),
      .choices = {"auto", "hopper", "ampere", "turing", "fail"},
      .help = "whose tensor-core steps a GPU performs",
-     .more = "`auto` leaves it to the [self-check](gpus.md#the-self-check). A family's name gives that family's bits "
-             "on any GPU, in software, which is slow. `fail` plants a wrong bit in what the check reads.",
+     .more =
+         "`auto` leaves it to the [self-check](support.md#the-self-check). A family's name gives that family's bits "
+         "on any GPU, in software, which is slow. `fail` plants a wrong bit in what the check reads.",
      .for_testing = true},
     {.names = {PREFIX "GUARD"},
      .kind = LS_KNOB_CHOICE,
      .field = FIELD(guard),
      .choices = {"off", "after", "before", "exact", "nan"},
      .help = "how memory is laid out to expose stray reads and writes",
-     .more = "See [guards](guards.md).",
+     .more = "See [memory guards](../internals/testing.md#memory-guards).",
      .for_testing = true},
     {.names = {PREFIX "THREADS"},
      .kind = LS_KNOB_INTEGER,

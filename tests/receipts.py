@@ -29,7 +29,7 @@ def verify(test, model, receipt, *flags, host=HOST, **env):
 
 
 def sealed(receipt):
-    """With the digest that docs/receipts.md defines, as a forger would leave it."""
+    """With the digest that docs/guide/receipts.md defines, as a forger would leave it."""
     claims = {key: value for key, value in receipt.items() if key not in ("digest", "notes")}
     text = json.dumps(claims, sort_keys=True, separators=(",", ":"))
     return {**receipt, "digest": hashlib.sha256(text.encode()).hexdigest()}

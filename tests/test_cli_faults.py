@@ -317,7 +317,7 @@ class Verdicts(FaultyHost):
 
 
 def drawn(logits, step, seed, temperature, top_k, top_p):
-    """The sampler of docs/receipts.md, by sorting."""
+    """The sampler of docs/guide/receipts.md, by sorting."""
     top = max(logits)
     weights = [int(math.exp((logit - top) / temperature) * 2**32) for logit in logits]
     falling = sorted(weights, reverse=True)[: top_k or None]

@@ -156,6 +156,6 @@ class BadInput(unittest.TestCase):
         bare = support.run([support.LOCKSTEP])
         self.assertEqual((bare.returncode, bare.stderr), (2, usage))
         self.assert_error(support.run([support.LOCKSTEP, "prove"]), 'no command "prove"')
-        manual = "".join(page.read_text() for page in (support.ROOT / "docs").glob("*.md"))
+        manual = "".join(page.read_text() for page in (support.ROOT / "docs").rglob("*.md"))
         for name in re.findall(r"--[a-z-]+", usage) + SCHEDULES:
             self.assertTrue(name in manual, name)

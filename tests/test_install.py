@@ -9,7 +9,7 @@ from support import BUILD, HOST, LOCKSTEP, ROOT, run, scratch, succeed, tiny_mod
 from receipts import GOLDEN
 from toolkit.files import sha256
 
-MAN_PAGE = ROOT / "docs" / "lockstep.1.in"
+MAN_PAGE = ROOT / "docs/reference/lockstep.1.in"
 
 
 @unittest.skipUnless(
@@ -43,7 +43,7 @@ class Installed(unittest.TestCase):
         version = self.lockstep(prefix, "--version").split()[1]
         self.assertTrue(prefix.name.startswith(f"lockstep-{version}-linux-"), prefix.name)
         self.assertIn(f'"lockstep {version}"', (prefix / "share/man/man1/lockstep.1").read_text())
-        for name in ("LICENSE", "README.md", "docs/receipts.md"):
+        for name in ("LICENSE", "README.md", "docs/guide/receipts.md"):
             self.assertTrue((prefix / "share/doc/lockstep" / name).is_file(), name)
         self.assertTrue((prefix / "include" / "lockstep.h").is_file())
         for binary in (prefix / "bin" / "lockstep", *prefix.glob("lib*/**/*.so")):

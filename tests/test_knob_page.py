@@ -1,4 +1,4 @@
-"""docs/knobs.md is what its generator makes of the table in env/knobs.c."""
+"""docs/reference/knobs.md is what its generator makes of the table in env/knobs.c."""
 
 import unittest
 
@@ -9,7 +9,7 @@ GENERATOR = BUILD / "lockstep-knob-page"
 
 class Generated(unittest.TestCase):
     def setUp(self):
-        self.page = (ROOT / "docs" / "knobs.md").read_text()
+        self.page = (ROOT / "docs/reference/knobs.md").read_text()
         self.copy = scratch(self) / "knobs.md"
 
     def regenerated(self, text, **env):
@@ -18,7 +18,9 @@ class Generated(unittest.TestCase):
         return self.copy.read_text()
 
     def test_the_page_is_current(self):
-        self.assertEqual(self.regenerated(self.page), self.page, "run build/lockstep-knob-page docs/knobs.md")
+        self.assertEqual(
+            self.regenerated(self.page), self.page, "run build/lockstep-knob-page docs/reference/knobs.md"
+        )
 
     def test_a_stale_row_is_mended_whatever_the_environment(self):
         stale = self.page.replace("| 0 to 256 | 0 |", "| 0 to 64 | 2 |")

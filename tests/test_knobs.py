@@ -11,7 +11,7 @@ import support
 from probing import NO_GPU
 from programs import OPS, SCENARIOS
 
-PAGE = support.ROOT / "docs" / "knobs.md"
+PAGE = support.ROOT / "docs/reference/knobs.md"
 NAMES = ("LOCKSTEP_BATCH_INVARIANT", "GGML_CUDA_BATCH_INVARIANT", "BATCH_INVARIANT")
 LIMITS = ("LOCKSTEP_PTQ1_MMVQ_MAX", "GGML_CUDA_PTQ1_MMVQ_MAX", "PTQ1_MMVQ_MAX")
 

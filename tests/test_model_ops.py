@@ -122,12 +122,12 @@ class Page(unittest.TestCase):
         return copy.read_text()
 
     def test_the_tables_are_what_the_plugin_answers(self):
-        text = (support.ROOT / "docs/ops.md").read_text()
+        text = (support.ROOT / "docs/reference/ops.md").read_text()
         stale = text.replace("| q8_0 | yes |", "| q8_0 | |")
         self.assertNotEqual(stale, text)
-        self.assertEqual(self.regenerated(stale), text, "rewrite them as docs/ops.md says")
+        self.assertEqual(self.regenerated(stale), text, "rewrite them as docs/reference/ops.md says")
 
     def test_every_op_has_its_arithmetic_written(self):
-        page = (support.ROOT / "docs/numerics-ops.md").read_text()
+        page = (support.ROOT / "docs/reference/numerics-ops.md").read_text()
         elsewhere = {op for op in table_of_ops() if f"`{op}`" not in page}
         self.assertEqual(elsewhere, {"MUL_MAT", "MUL_MAT_ID", "FLASH_ATTN_EXT"})

@@ -183,7 +183,7 @@ class StillNeeded(unittest.TestCase):
 class Table(unittest.TestCase):
     @staticmethod
     def faults(text):
-        page = (support.ROOT / "docs" / "guards.md").read_text()
+        page = (support.ROOT / "docs/internals/hosts.md").read_text()
         tests = set(unittest.defaultTestLoader.getTestCaseNames(StillNeeded))
         found = []
         for name, row in rows(text).items():

@@ -1,6 +1,6 @@
 /* Writes the table of env/knobs.c into the manual, between two marks.
  *
- *     lockstep-knob-page docs/knobs.md */
+ *     lockstep-knob-page docs/reference/knobs.md */
 #include "cli/common/file.h"
 #include "cli/common/util.h"
 #include "env/knobs.h"
@@ -46,7 +46,7 @@ static void write_section(FILE *out, const char *title, bool for_testing) {
 
 int main(int argc, char **argv) {
     if (argc != 2) {
-        fail("usage: lockstep-knob-page docs/knobs.md");
+        fail("usage: lockstep-knob-page docs/reference/knobs.md");
     }
     clearenv(); /* so that the values in force are the defaults */
     char *old = file_read_text("page", argv[1], 1 << 20);

@@ -1,4 +1,4 @@
-/* A receipt, and its JSON. docs/receipts.md defines the format. */
+/* A receipt, and its JSON. docs/guide/receipts.md defines the format. */
 #ifndef LS_CLI_RECEIPT_H
 #define LS_CLI_RECEIPT_H
 

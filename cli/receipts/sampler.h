@@ -1,5 +1,5 @@
 /* The sampler of receipts. llama.cpp's own draws differently with another C++ library, so this one is made of
- * IEEE operations and integers alone. docs/receipts.md defines it, and stored receipts depend on every bit. */
+ * IEEE operations and integers alone. docs/guide/receipts.md defines it, and stored receipts depend on every bit. */
 #ifndef LS_CLI_SAMPLER_H
 #define LS_CLI_SAMPLER_H
 

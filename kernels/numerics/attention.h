@@ -1,5 +1,5 @@
 /* attention: softmax(q . k * scale + mask) . v as a function of the set of visible keys.
- * docs/numerics.md gives the arithmetic in full.
+ * docs/reference/numerics.md gives the arithmetic in full.
  *
  * A key's weight is a 32-bit mantissa times 2^level, taken from its score alone: no maximum is subtracted.
  * Its values are 16-bit integers times a power of two of their own. Weights are cut into bytes at absolute

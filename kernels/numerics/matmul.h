@@ -1,4 +1,4 @@
-/* matmul: weights times activations on tensor cores. docs/numerics.md gives the arithmetic in full.
+/* matmul: weights times activations on tensor cores. docs/reference/numerics.md gives the arithmetic in full.
  * Takes   up to three contiguous weight matrices that share the activations, each with an optional addend; or a
  *         gate and an up matrix, combined by a gated unit. In a routed product each is a stack of experts.
  * Sums    K is walked in chunks of 256, each of 16 steps. With 16-bit weights a step is 16 neighbours. Otherwise a

@@ -1,5 +1,5 @@
 /* One tensor-core step of any family, in integers: 16 products of f16 or bf16 operands, plus an f32 sum.
- * docs/numerics.md gives the arithmetic and its sources. An operand's index is its k slot in mma.m16n8k16. */
+ * docs/reference/numerics.md gives the arithmetic and its sources. An operand's index is its k slot in mma.m16n8k16. */
 #ifndef LS_NUMERICS_TENSOR_STEP_H
 #define LS_NUMERICS_TENSOR_STEP_H
 

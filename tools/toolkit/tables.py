@@ -1,4 +1,4 @@
-"""The benchmark's figures as the Markdown tables of docs/performance.md."""
+"""The benchmark's figures as the Markdown tables of docs/reference/performance.md."""
 
 from __future__ import annotations
 

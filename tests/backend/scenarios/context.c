@@ -1,4 +1,4 @@
-/* lockstep-context: one llama.cpp context from its making through a context shift. See docs/op-suite.md. */
+/* lockstep-context: one llama.cpp context from its making through a context shift. See docs/internals/testing.md. */
 #include "tests/backend/scenarios/tables.h"
 #include "tests/common/util.h"
 

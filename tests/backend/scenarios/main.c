@@ -1,4 +1,4 @@
-/* lockstep-scenarios: the plugin's behaviour apart from its arithmetic. See docs/op-suite.md. */
+/* lockstep-scenarios: the plugin's behaviour apart from its arithmetic. See docs/internals/testing.md. */
 #include "tests/backend/scenarios/faults.h"
 #include "tests/backend/scenarios/scenario.h"
 

@@ -1,4 +1,4 @@
-/* lockstep-tiles: the tile tables against the shapes that the plugin accepts. See docs/op-suite.md. */
+/* lockstep-tiles: the tile tables against the shapes that the plugin accepts. See docs/internals/testing.md. */
 #include "tests/compat/tiles/audit.h"
 #include "tests/ops/cases/cases.h"
 

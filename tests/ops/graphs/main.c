@@ -1,4 +1,4 @@
-/* lockstep-graphs: whatever the plugin accepts of a random graph, it computes correctly. See docs/reliability.md. */
+/* lockstep-graphs: the plugin computes rightly what it accepts of a random graph. See docs/internals/testing.md. */
 #include "tests/common/host.h"
 #include "tests/ops/graphs/growth.h"
 #include "tests/ops/graphs/judge.h"

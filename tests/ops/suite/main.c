@@ -1,4 +1,4 @@
-/* lockstep-ops: the op suite. See docs/op-suite.md. */
+/* lockstep-ops: the op suite. See docs/internals/testing.md. */
 #include "tests/common/host.h"
 #include "tests/ops/suite/check.h"
 #include "tests/ops/suite/golden.h"

@@ -1,4 +1,4 @@
-/* lockstep-support PAGE [PLUGIN]: asks the plugin what it takes, and writes the tables that end docs/ops.md. */
+/* lockstep-support PAGE [PLUGIN]: asks the plugin what it takes, and writes the tables of docs/reference/ops.md. */
 #include "tests/common/host.h"
 #include "tests/ops/cases/cases.h"
 #include "tests/ops/suite/formats.h"
@@ -180,7 +180,7 @@ int main(int argc, char **argv) {
     static char text[1 << 16];
     FILE *page = argc == 2 || argc == 3 ? fopen(argv[1], "r") : NULL;
     if (!page) {
-        die("usage: lockstep-support PAGE [PLUGIN], where PAGE is docs/ops.md or a copy of it");
+        die("usage: lockstep-support PAGE [PLUGIN], where PAGE is docs/reference/ops.md or a copy of it");
     }
     text[fread(text, 1, sizeof text - 1, page)] = 0;
     fclose(page);
