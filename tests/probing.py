@@ -15,9 +15,9 @@ import support
 
 from toolkit.errors import ToolError
 from toolkit.files import sha256, write
+from toolkit.models.shapes import file_name
+from toolkit.models.vocabulary import QUIET_TOKENS
 from toolkit.process import describe
-from toolkit.shapes import file_name
-from toolkit.vocabulary import QUIET_TOKENS
 
 GOLDEN = support.ROOT / "tests" / "golden" / "models.json"
 ON_REFERENCE = {"LOCKSTEP_DEVICE": "reference"}

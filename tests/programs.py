@@ -10,8 +10,8 @@ from pathlib import Path
 
 import support
 
-from toolkit.build import cores
 from toolkit.files import locked
+from toolkit.setup.build import cores
 
 OPS = support.BUILD / "lockstep-ops"
 SCENARIOS = support.BUILD / "lockstep-scenarios"

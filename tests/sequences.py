@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from toolkit.vocabulary import QUIET_TOKENS
+from toolkit.models.vocabulary import QUIET_TOKENS
 
 BOS = 1
 SLOTS = 4  # the server's default

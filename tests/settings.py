@@ -8,8 +8,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tools"))
 
-from toolkit.build import DEFAULT_BUILD, add_build_flag
-from toolkit.host import LOCAL_HOST, LOCAL_MODELS, add_host_flag, add_models_flag, find_host, named_host
+from toolkit.setup.build import DEFAULT_BUILD, add_build_flag
+from toolkit.setup.host import LOCAL_HOST, LOCAL_MODELS, add_host_flag, add_models_flag, find_host, named_host
 
 build: Path = DEFAULT_BUILD
 host: Path = named_host() or LOCAL_HOST

@@ -12,13 +12,14 @@ from typing import Any, Callable, TypeVar
 
 import settings
 
-from toolkit import host, process
-from toolkit.build import PLUGIN_NAME
-from toolkit.checkpoint import Checkpoint
+from toolkit import process
 from toolkit.errors import OfflineError
-from toolkit.generate import generate_adapter, generate_assistant, generated
-from toolkit.shapes import SHAPES, file_name
-from toolkit.smollm2 import SMOLLM2
+from toolkit.models.checkpoint import Checkpoint
+from toolkit.models.generate import generate_adapter, generate_assistant, generated
+from toolkit.models.shapes import SHAPES, file_name
+from toolkit.models.smollm2 import SMOLLM2
+from toolkit.setup import host
+from toolkit.setup.build import PLUGIN_NAME
 
 ROOT = host.ROOT
 BUILD = settings.build

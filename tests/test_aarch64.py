@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import support
 
 from programs import FAMILIES, GOLDEN_OPS
-from toolkit.build import cores
+from toolkit.setup.build import cores
 
 TOOLS = ("aarch64-linux-gnu-gcc", "aarch64-linux-gnu-g++", "qemu-aarch64")
 BUILD = support.BUILD / "emulated"

@@ -5,7 +5,7 @@ import unittest
 
 import support
 
-from toolkit.host import NEWEST_VERSION
+from toolkit.setup.host import NEWEST_VERSION
 
 HEADER = support.ROOT / "compat" / "llama_abi.h"
 

@@ -6,7 +6,7 @@ import unittest
 from support import HOST, PLUGIN, has_blas, needs_gpu, succeed, tiny_model
 
 from probing import ON_GPU, faults, probe, score, tokens
-from toolkit import host
+from toolkit.setup import host
 
 LINES = [tokens(0, 40), tokens(1, 3)]
 

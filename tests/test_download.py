@@ -9,9 +9,9 @@ from unittest import mock
 from support import HOST, ROOT, run, scratch, smollm2, succeed
 
 from hub import Hub
-from toolkit.download import download
 from toolkit.errors import OfflineError, ToolError
-from toolkit.smollm2 import FILES
+from toolkit.models.download import download
+from toolkit.models.smollm2 import FILES
 
 CONTENT = hashlib.shake_128(b"weights").digest(10000)
 DIGEST = hashlib.sha256(CONTENT).hexdigest()

@@ -8,7 +8,7 @@ from support import needs_gpu, needs_peer, real_model, tiny_model
 
 from probing import ON_GPU, ON_REFERENCE, tokens
 from serving import HOST_CPU, PLUGIN, STOCK_CUDA, Server
-from toolkit.minilm import MINILM
+from toolkit.models.minilm import MINILM
 
 TEXTS = [
     "A man is playing a guitar.",

@@ -6,8 +6,8 @@ from support import HOST, LOCKSTEP, MODELS, needs_gpu, succeed, tiny_model
 
 from probing import ON_GPU, tokens
 from serving import SEEDED, Server, steps
-from toolkit.generate import generated
-from toolkit.shapes import SHAPES, tiny_decoders
+from toolkit.models.generate import generated
+from toolkit.models.shapes import SHAPES, tiny_decoders
 
 DECODERS = tiny_decoders(newest_host=False)
 WITH_EXPERTS = [shape for shape in DECODERS if SHAPES[shape].experts]

@@ -5,7 +5,7 @@ import unittest
 from support import HOST, LOCKSTEP, PEER, needs_gpu, needs_peer, smollm2, succeed, tiny_model
 
 from probing import ON_GPU, ON_REFERENCE, faults, probe, scheduled_nodes
-from toolkit.quants import COMMON_QUANTS
+from toolkit.models.quants import COMMON_QUANTS
 
 DENSE = ("8b", "1b", "qwen2", "qwen3")
 

@@ -8,7 +8,7 @@ import support
 from support import LOCKSTEP, MODELS, needs_gpu, newest_host, tiny_model
 
 from probing import ON_GPU, faults, probe, tokens
-from toolkit.generate import generated
+from toolkit.models.generate import generated
 
 SMALL_CACHE = ("--cpu-moe", "--moe-cache", 3)  # MiB: 14 slots, for two layers of 16 experts
 HALF_ON_CPU = ("--moe-cache-cpu-share", 0.5)

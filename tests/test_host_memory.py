@@ -7,7 +7,7 @@ from support import HOST, LOCKSTEP, PLUGIN, needs_gpu, newest_host, succeed, tin
 
 from probing import faults, probe, score, tokens
 from serving import SEEDED, Server, steps
-from toolkit import host
+from toolkit.setup import host
 
 LINES = [tokens(0, 40), tokens(1, 3)]
 Q8_CACHE = ("--cache-type-k", "q8_0", "--cache-type-v", "q8_0")

@@ -8,8 +8,8 @@ import support
 
 from probing import faults, probe, score, tokens
 from programs import GOLDEN_OPS, built_against, in_shards, newest
-from toolkit.host import DEVICE, REFERENCE
-from toolkit.shapes import tiny_decoders
+from toolkit.models.shapes import tiny_decoders
+from toolkit.setup.host import DEVICE, REFERENCE
 
 ABI = support.ROOT / "compat" / "ggml_abi.h"
 

@@ -24,7 +24,7 @@ from support import (
 )
 
 from stand_ins import stand_in_gpu, stand_in_program
-from toolkit.divergence import Divergence
+from toolkit.bench.divergence import Divergence
 from toolkit.errors import ToolError
 
 PLACES = ["--host", HOST, "--build", BUILD, "--models", MODELS]

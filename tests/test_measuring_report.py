@@ -6,8 +6,8 @@ from xml.etree import ElementTree
 
 from support import ROOT, run, scratch
 
-from toolkit.report import ranges, summarize
-from toolkit.works import GENERATED, select
+from toolkit.bench.report import ranges, summarize
+from toolkit.bench.works import GENERATED, select
 
 SVG = "{http://www.w3.org/2000/svg}"
 SPEEDS = {

@@ -10,13 +10,13 @@ from unittest import mock
 
 from support import HOST, ROOT, newest_host, run, scratch, succeed, tiny_model
 
-from toolkit import gguf, weights
-from toolkit.architectures import parts
 from toolkit.errors import ToolError
 from toolkit.files import sha256
-from toolkit.generate import generate
-from toolkit.quants import COMMON_QUANTS, QUANTS, RARE_TYPES
-from toolkit.shapes import SHAPES, tiny_decoders
+from toolkit.models import gguf, weights
+from toolkit.models.architectures import parts
+from toolkit.models.generate import generate
+from toolkit.models.quants import COMMON_QUANTS, QUANTS, RARE_TYPES
+from toolkit.models.shapes import SHAPES, tiny_decoders
 
 MODEL_TOOL = ROOT / "tools" / "model"
 TYPES = [gguf.F32, gguf.F16, gguf.BF16, gguf.F8_E4M3, *weights.SCALES, *weights.FP4_SCALES]
@@ -94,7 +94,7 @@ class Generator(unittest.TestCase):
 
     def test_a_model_written_by_several_processes_is_the_same(self):
         path = scratch(self) / "model.gguf"
-        with mock.patch("toolkit.generate.PARALLEL_BYTES", 0):
+        with mock.patch("toolkit.models.generate.PARALLEL_BYTES", 0):
             generate(path, "tiny-30b", "q4_k_m")
         self.assertEqual(sha256(path), sha256(tiny_model("30b", "q4_k_m")))
 

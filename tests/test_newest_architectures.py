@@ -13,8 +13,8 @@ from support import needs_gpu, tiny_model
 import probing
 from probing import ON_GPU, ON_REFERENCE, faults
 from test_architectures import LINES, MEDIAN_GAP, gap
-from toolkit.generate import generate
-from toolkit.shapes import SHAPES
+from toolkit.models.generate import generate
+from toolkit.models.shapes import SHAPES
 
 SPARSE = ("deepseek32", "deepseek4", "deepseek41")
 WHOLE = ("mistral4", "looped-mamba", *SPARSE)

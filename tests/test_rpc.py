@@ -10,7 +10,8 @@ import support
 
 from probing import faults, probe
 from serving import PATIENCE
-from toolkit import host, process
+from toolkit import process
+from toolkit.setup import host
 
 CLIENT = support.BUILD / "liblockstep-rpc-client.so"
 

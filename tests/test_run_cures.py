@@ -12,8 +12,8 @@ from support import HOST, LOCKSTEP, scratch, succeed, tiny_model
 from launching import QUIET, Handed, Server, cache_in_hub, model, run, write_echo
 from probing import score, tokens
 from serving import steps
-from toolkit.generate import generated
-from toolkit.shapes import SHAPES, Shape
+from toolkit.models.generate import generated
+from toolkit.models.shapes import SHAPES, Shape
 
 CURES = ("CACHE_PROMPT", "CACHE_RAM", "CTX_CHECKPOINTS", "KV_UNIFIED", "FIT_CTX", "N_PARALLEL")
 NO_PROMPT_CACHE = {"CACHE_PROMPT": "off"}

@@ -7,8 +7,8 @@ from unittest import mock
 from support import needs_gpu, scratch
 
 from launching import Handed, cache_in_hub, model, run, write_echo
-from toolkit.generate import generated
-from toolkit.shapes import SHAPES
+from toolkit.models.generate import generated
+from toolkit.models.shapes import SHAPES
 
 NO_GPU = {"LOCKSTEP_DEVICE": "", "CUDA_VISIBLE_DEVICES": "-1"}
 

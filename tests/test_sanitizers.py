@@ -14,9 +14,9 @@ import support
 
 from probing import ON_REFERENCE, probe
 from programs import GOLDEN_OPS, GRAPHS, OPS, SCENARIOS, recorded_cases
-from toolkit.build import PLUGIN_NAME
-from toolkit.generate import generated
-from toolkit.shapes import SHAPES, Shape
+from toolkit.models.generate import generated
+from toolkit.models.shapes import SHAPES, Shape
+from toolkit.setup.build import PLUGIN_NAME
 
 COSTLY = ("FLASH_ATTN_EXT", "FUSED", "MUL_MAT", "MUL_MAT_ID")
 # Of those ops: each kernel, cache type and fusion, in sizes that fill no tile.

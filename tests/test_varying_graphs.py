@@ -9,7 +9,7 @@ import unittest
 
 import support
 
-from toolkit.shapes import SHAPES
+from toolkit.models.shapes import SHAPES
 
 SHARED = {"neighbours-shared", "neighbours-leaving"}
 # What the warning says, and the schedules in which the host departs from one-token decoding.

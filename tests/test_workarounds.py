@@ -12,7 +12,7 @@ import unittest
 import support
 
 from probing import scheduled_nodes
-from toolkit import host
+from toolkit.setup import host
 
 TABLE = support.ROOT / "compat" / "workarounds.ini"
 TESTED = any(support.HOST.glob(f"conda-meta/{host.PACKAGE.replace('=', '-')}-*.json"))

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.errors import ToolError
-from toolkit.vocabulary import QUIET_TOKENS
+from toolkit.models.vocabulary import QUIET_TOKENS
 
 # A byte token that is no character makes the server answer with status 500.
 NO_BYTES = [[token, False] for token in range(QUIET_TOKENS)]

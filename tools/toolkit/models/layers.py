@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from toolkit import gguf
-from toolkit.parts import Matrix, Part, Vector, matrix, vector
-from toolkit.quants import Quant
-from toolkit.shapes import CONVOLUTION_WIDTH, Shape
+from toolkit.models import gguf
+from toolkit.models.parts import Matrix, Part, Vector, matrix, vector
+from toolkit.models.quants import Quant
+from toolkit.models.shapes import CONVOLUTION_WIDTH, Shape
 
 QUERY_KEY_GAIN = 1.4  # scores then have a deviation near 2: attention is neither flat nor one-hot
 

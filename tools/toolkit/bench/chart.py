@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from html import escape
 
-from toolkit.arms import OURS
+from toolkit.bench.arms import OURS
+from toolkit.bench.report import Report, is_width, label
 from toolkit.errors import ToolError
-from toolkit.report import Report, is_width, label
 
 # No background, and middle tones with a contrast over 4 on white and on near black: an image cannot
 # tell which theme the page around it has.

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from toolkit.build import PLUGIN_NAME
+from toolkit.bench.works import MAIN_MODEL, Work
 from toolkit.errors import ToolError
-from toolkit.host import absolute
 from toolkit.process import clean_environment
-from toolkit.works import MAIN_MODEL, Work
+from toolkit.setup.build import PLUGIN_NAME
+from toolkit.setup.host import absolute
 
 OURS, INVARIANCE_OFF, OFFLOAD_OFF, OTHER_CARDS = "lockstep", "invariance-off", "offload-off", "other-cards"
 AGAIN = "-again"  # the peer runs twice: its ratio to itself shows how much of any other ratio is noise

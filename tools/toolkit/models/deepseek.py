@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from toolkit import gguf
-from toolkit.layers import QUERY_KEY_GAIN, Layer, biased_experts, experts, gated_ffn
-from toolkit.parts import Part, matrix, vector
-from toolkit.shapes import STREAMS, Shape
+from toolkit.models import gguf
+from toolkit.models.layers import QUERY_KEY_GAIN, Layer, biased_experts, experts, gated_ffn
+from toolkit.models.parts import Part, matrix, vector
+from toolkit.models.shapes import STREAMS, Shape
 
 OVERLAPPING_RATIO = 4  # DeepSeek 4 pools such blocks with the ones before them, and indexes them
 

@@ -11,9 +11,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from toolkit import conda
 from toolkit.errors import ToolError
-from toolkit.host import ROOT, absolute
+from toolkit.setup import conda
+from toolkit.setup.host import ROOT, absolute
 
 DEFAULT_BUILD = ROOT / "build"
 PLUGIN_NAME = "libggml-lockstep.so"

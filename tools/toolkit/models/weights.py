@@ -14,7 +14,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from toolkit import gguf
+from toolkit.models import gguf
 
 POOL_BYTES = 1 << 20
 

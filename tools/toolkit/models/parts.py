@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Union
 
-from toolkit import gguf, weights
+from toolkit.models import gguf, weights
 
 # A gain is the root mean square of a matrix's output for an input of 1.
 QUIET_GAIN = 0.5  # for control and byte tokens, so that sampled text goes on and is valid UTF-8

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Callable
 
-from toolkit import deepseek, gguf, metis
-from toolkit.layers import (
+from toolkit.models import deepseek, gguf, metis
+from toolkit.models.layers import (
     QUERY_KEY_GAIN,
     Layer,
     attention,
@@ -22,10 +22,10 @@ from toolkit.layers import (
     head_norms,
     mamba2,
 )
-from toolkit.parts import Constants, Matrix, NoisyIdentity, Part, RowStarts, matrix, vector
-from toolkit.quants import Quant
-from toolkit.shapes import CONVOLUTION_WIDTH, RWKV_RANK, Shape
-from toolkit.vocabulary import QUIET_TOKENS
+from toolkit.models.parts import Constants, Matrix, NoisyIdentity, Part, RowStarts, matrix, vector
+from toolkit.models.quants import Quant
+from toolkit.models.shapes import CONVOLUTION_WIDTH, RWKV_RANK, Shape
+from toolkit.models.vocabulary import QUIET_TOKENS
 
 LOGIT_GAIN = 3.0
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from toolkit import gguf
+from toolkit.models import gguf
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from toolkit import gguf
-from toolkit.checkpoint import WEIGHTS, Checkpoint, general_keys, kept_layers, read_json, write_tensors
 from toolkit.errors import ToolError
-from toolkit.shapes import Shape
+from toolkit.models import gguf
+from toolkit.models.checkpoint import WEIGHTS, Checkpoint, general_keys, kept_layers, read_json, write_tensors
+from toolkit.models.shapes import Shape
 
 TITLE = "MiniLM"
 REPOSITORY = "sentence-transformers/all-MiniLM-L6-v2"

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from toolkit.errors import ToolError
-from toolkit.quants import QUANTS
-from toolkit.shapes import SHAPES
+from toolkit.models.quants import QUANTS
+from toolkit.models.shapes import SHAPES
 
 DEEP, WIDEST, PREFILL = 32768, 64, 512
 SEQUENCE_PROMPT, SPECULATION_PROMPT = 256, 64

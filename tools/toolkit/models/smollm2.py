@@ -5,10 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from toolkit import gguf
-from toolkit.checkpoint import WEIGHTS, Checkpoint, general_keys, kept_layers, read_json, write_tensors
 from toolkit.errors import ToolError
-from toolkit.shapes import Shape
+from toolkit.models import gguf
+from toolkit.models.checkpoint import WEIGHTS, Checkpoint, general_keys, kept_layers, read_json, write_tensors
+from toolkit.models.shapes import Shape
 
 TITLE = "SmolLM2"
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from toolkit.arms import AGAIN, INVARIANCE_OFF, OURS
+from toolkit.bench.arms import AGAIN, INVARIANCE_OFF, OURS
+from toolkit.bench.works import GENERATED, work_named
 from toolkit.errors import ToolError
-from toolkit.works import GENERATED, work_named
 
 Report = dict[str, Any]
 PEERS = ("stock", "cpu")

@@ -12,15 +12,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
 
-from toolkit.architectures import parts
-from toolkit.build import cores
+from toolkit.bench.works import GENERATED
 from toolkit.errors import note
-from toolkit.generate import generated
-from toolkit.host import ROOT
+from toolkit.models.architectures import parts
+from toolkit.models.generate import generated
+from toolkit.models.quants import QUANTS
+from toolkit.models.shapes import SHAPES, file_name
 from toolkit.process import capture
-from toolkit.quants import QUANTS
-from toolkit.shapes import SHAPES, file_name
-from toolkit.works import GENERATED
+from toolkit.setup.build import cores
+from toolkit.setup.host import ROOT
 
 MOST_BYTES = 40e9  # at once: in a container, the disk and the memory may look larger than they are
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from toolkit.arms import AGAIN, INVARIANCE_OFF, OFFLOAD_OFF, OTHER_CARDS, OURS
-from toolkit.report import Report, is_width, label, ranges
-from toolkit.works import work_named
+from toolkit.bench.arms import AGAIN, INVARIANCE_OFF, OFFLOAD_OFF, OTHER_CARDS, OURS
+from toolkit.bench.report import Report, is_width, label, ranges
+from toolkit.bench.works import work_named
 
 HEADINGS = {INVARIANCE_OFF: "With `BATCH_INVARIANT=0`", OFFLOAD_OFF: "With `LOCKSTEP_OFFLOAD=0`"}
 

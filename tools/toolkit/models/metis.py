@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from toolkit import gguf
-from toolkit.layers import QUERY_KEY_GAIN, Layer, gated_ffn, mamba2
-from toolkit.parts import Part, matrix, vector
-from toolkit.shapes import METIS_PASSES, METIS_SIZE, STREAMS, Shape
+from toolkit.models import gguf
+from toolkit.models.layers import QUERY_KEY_GAIN, Layer, gated_ffn, mamba2
+from toolkit.models.parts import Part, matrix, vector
+from toolkit.models.shapes import METIS_PASSES, METIS_SIZE, STREAMS, Shape
 
 
 def _attention(layer: Layer) -> Iterator[Part]:

@@ -11,12 +11,12 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from toolkit import conda
 from toolkit.errors import ToolError, note
 from toolkit.files import locked
 from toolkit.process import capture, describe
+from toolkit.setup import conda
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 LOCAL_HOST = ROOT / ".local" / "host"
 LOCAL_MODELS = ROOT / ".local" / "models"
 PACKAGE = "llama.cpp=9222"

@@ -10,11 +10,11 @@ from functools import partial
 from pathlib import Path
 from typing import Callable
 
-from toolkit.arms import Arm, Arms
+from toolkit.bench.arms import Arm, Arms
+from toolkit.bench.meter import Meter
+from toolkit.bench.timing import Facts, Setup, Timer, cells
+from toolkit.bench.works import Context, Work
 from toolkit.errors import ToolError, note
-from toolkit.meter import Meter
-from toolkit.timing import Facts, Setup, Timer, cells
-from toolkit.works import Context, Work
 
 # More than an arm holds beside its weights, on the generated shapes.
 OVERHEAD_BYTES, CELL_BYTES = 3 << 30, 1 << 18

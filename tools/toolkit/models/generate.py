@@ -11,15 +11,15 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from toolkit import gguf
-from toolkit.architectures import adapter_parts, assistant_parts, parts
-from toolkit.build import cores
 from toolkit.errors import ToolError
 from toolkit.files import replacing
-from toolkit.parts import Part
-from toolkit.quants import QUANTS
-from toolkit.shapes import SHAPES, Shape, file_name
-from toolkit.vocabulary import tokenizer
+from toolkit.models import gguf
+from toolkit.models.architectures import adapter_parts, assistant_parts, parts
+from toolkit.models.parts import Part
+from toolkit.models.quants import QUANTS
+from toolkit.models.shapes import SHAPES, Shape, file_name
+from toolkit.models.vocabulary import tokenizer
+from toolkit.setup.build import cores
 
 PARALLEL_BYTES = 1 << 28
 

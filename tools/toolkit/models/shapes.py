@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from toolkit import gguf
+from toolkit.models import gguf
 
 CONVOLUTION_WIDTH = 4
 RWKV_RANK = 32

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Callable
 
-from toolkit import gguf
-from toolkit.download import download
 from toolkit.errors import ToolError, note
 from toolkit.files import locked, replacing
-from toolkit.host import program
+from toolkit.models import gguf
+from toolkit.models.download import download
+from toolkit.models.quants import COMMON_QUANTS, QUANTS
+from toolkit.models.shapes import file_name
 from toolkit.process import capture, clean_environment
-from toolkit.quants import COMMON_QUANTS, QUANTS
-from toolkit.shapes import file_name
+from toolkit.setup.host import program
 
 WEIGHTS = "model.safetensors"
 

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from toolkit import gguf
-from toolkit.arms import Arm
-from toolkit.build import cores
+from toolkit.bench.arms import Arm
+from toolkit.bench.works import WIDEST, Context, Placement, Work
 from toolkit.errors import ToolError
+from toolkit.models import gguf
 from toolkit.process import describe, execute
-from toolkit.works import WIDEST, Context, Placement, Work
+from toolkit.setup.build import cores
 
 PROGRAM = "lockstep-timer"
 DRAFTS, ACCEPTED_PERCENT = 4, 63

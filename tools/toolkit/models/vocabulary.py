@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
-from toolkit import gguf
+from toolkit.models import gguf
 
 CONTROL_TOKENS = ["<unk>", "<s>", "</s>"]
 QUIET_TOKENS = len(CONTROL_TOKENS) + 256
