@@ -31,7 +31,7 @@ struct fault {
     const struct feature *ends;
     bool refuses;
     const char *advice; /* a sentence that ends the line; a setting needs none */
-    const char *test;   /* in tests/test_host_faults.py: it fails once the tested host has lost the fault */
+    const char *test;   /* in tests/cli/test_host_faults.py: it fails once the tested host has lost the fault */
 };
 
 /* Up to a row with no tools. Their order counts: a row sees the cures of those above it. */

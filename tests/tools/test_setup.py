@@ -128,7 +128,8 @@ class Libraries(unittest.TestCase):
             LIBRARY_INSTALLER.format(python=sys.executable, cache=str(BUILD / "CMakeCache.txt"))
         )
         installer.chmod(0o755)
-        script = "import pathlib, sys, toolkit.setup.build as b; b.configure(pathlib.Path(sys.argv[1]), sys.argv[2:])"
+        script = "import pathlib, sys, toolkit.setup.build as b\n"
+        script += "b.configure(pathlib.Path(sys.argv[1]), sys.argv[2:])"
         env = {"PYTHONPATH": self.checkout / "tools", "PATH": f"{installer.parent}:{os.environ['PATH']}"}
         for build in (self.build, self.checkout / "another"):
             succeed([sys.executable, "-c", script, build, *self.options], env)
