@@ -43,7 +43,8 @@ def install() -> Path:
             f"Install Python's venv module (python3-venv on Debian and Ubuntu), {otherwise}",
         )
         _run(
-            [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", "-r", REQUIREMENTS],
+            # -E: a package on PYTHONPATH would count as installed, and be missed later.
+            [python, "-E", "-m", "pip", "install", "-q", "--disable-pip-version-check", "-r", REQUIREMENTS],
             "cannot install the Python packages",
             f"Run this again when pip can reach its index, {otherwise}",
         )
