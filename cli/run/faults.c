@@ -180,10 +180,14 @@ static bool default_slots_share_windows(const struct launch *launch) {
     return has_default_slots(launch) && slots_share_windows(launch) && !tool_chosen(launch->tool, &slot_files);
 }
 
-/* --kv-unified would also cover a restore from a file, but could not open a slot that was saved without it. */
 static bool copies_between_caches(const struct launch *launch) {
     return sequences(launch) > 1 && !tool_is_on(launch->tool, &unified) && caches_prompts(launch) &&
            !launch->model.is_encoder;
+}
+
+/* --kv-unified would keep the prompt cache, but could not open a slot that was saved without it. */
+static bool restores_beside_copies(const struct launch *launch) {
+    return copies_between_caches(launch) && tool_chosen(launch->tool, &slot_files);
 }
 
 static bool has_small_context(const struct launch *launch) {
@@ -350,6 +354,13 @@ const struct fault faults[] = {
      .setting = &cache_ram,
      .value = "0",
      .test = "test_a_pending_copy_overwrites_a_slot"},
+    {.tools = "llama-server",
+     .applies = restores_beside_copies,
+     .what = "lets a copy left over from a request for several completions overwrite a restored slot",
+     .setting = &cache_prompt,
+     .value = "off",
+     .advice = "With --parallel 1, the prompt cache stays on.",
+     .test = "test_a_pending_copy_overwrites_a_restored_slot"},
     {.tools = "llama-perplexity llama-imatrix llama-batched llama-simple llama-simple-chat",
      .applies = has_small_context,
      .what = "takes LongRoPE's short factors for this tool's small context, where the server takes the long ones",

@@ -159,6 +159,15 @@ class Faults:
             server.complete(tokens(seed, 30), n_predict=1, n_cmpl=completions)
         self.judge(self.differs_from_cold(server, tokens(2, 30), n_predict=1))
 
+    def test_a_pending_copy_overwrites_a_restored_slot(self):
+        for shape in ("1b", "gemma4"):
+            server = self.serve(shape, *SMALL, "-np", 4, "--slot-save-path", scratch(self))
+            server.complete(tokens(2, 20), n_predict=1, id_slot=1)
+            server.ask("/slots/1?action=save", {"filename": "slot"})
+            server.complete(tokens(1, 30), n_predict=1, n_cmpl=2, id_slot=0)
+            server.ask("/slots/1?action=restore", {"filename": "slot"})
+            self.judge(self.differs_from_cold(server, tokens(2, 20) + tokens(3, 5), id_slot=1))
+
     def test_pooling_loses_tokens(self):
         for pooling in ("mean", "cls"):
             server = self.serve("1b", *SMALL, "--embeddings", "--pooling", pooling, "-np", 4)

@@ -37,7 +37,9 @@ class Cures(unittest.TestCase):
     def test_each_cure_is_set_only_where_it_is_needed_and_is_told_in_a_line(self):
         slots, mean = ("--slot-save-path", "."), ("--embeddings", "--pooling", "mean")
         for shape, words, expected in (
-            ("1b", (*slots, "-np", 4, "--fit", "on"), NO_RAM_CACHE),
+            ("1b", ("-np", 4, "--fit", "on"), NO_RAM_CACHE),
+            ("1b", (*slots, "-np", 4), {**NO_RAM_CACHE, **NO_PROMPT_CACHE}),
+            ("1b", (*slots, "-np", 4, "-kvu"), {}),
             ("1b", ("-np", 4, "-kvu"), {}),
             (
                 "gpt-oss",
@@ -56,8 +58,8 @@ class Cures(unittest.TestCase):
             ("12b", ("-np", 4), {**NO_CHECKPOINTS, **NO_RAM_CACHE}),
             ("12b", ("--no-cache-prompt",), {}),
             ("12b", ("-np", 4, *mean), {**UNIFIED, **NO_PROMPT_CACHE}),
-            ("12b", (*slots, "-np", 2), {**NO_CHECKPOINTS, **NO_RAM_CACHE}),
-            ("12b", (*slots, "-np", 2, "--swa-full"), NO_RAM_CACHE),
+            ("12b", (*slots, "-np", 2), {**NO_CHECKPOINTS, **NO_RAM_CACHE, **NO_PROMPT_CACHE}),
+            ("12b", (*slots, "-np", 2, "--swa-full"), {**NO_RAM_CACHE, **NO_PROMPT_CACHE}),
             ("1b", (*mean, "--parallel", 2), UNIFIED),
             ("1b", ("--rerank", "-np", 2), UNIFIED),
             ("1b", mean, {}),
