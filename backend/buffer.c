@@ -1,8 +1,8 @@
 #include "backend/buffer.h"
 
 #include "backend/memory.h"
-#include "compat/host.h"
-#include "compat/layouts.h"
+#include "compat/ggml/host.h"
+#include "compat/ggml/layouts.h"
 #include "env/log.h"
 
 #include <stdio.h>

@@ -2,8 +2,8 @@
 
 #include "backend/buffer.h"
 #include "backend/stream.h"
-#include "compat/scheduler.h"
-#include "compat/varying_graphs.h"
+#include "compat/ggml/scheduler.h"
+#include "compat/llama/varying_graphs.h"
 #include "env/log.h"
 #include "ops/ops.h"
 

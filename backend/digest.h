@@ -3,7 +3,7 @@
 #ifndef LS_BACKEND_DIGEST_H
 #define LS_BACKEND_DIGEST_H
 
-#include "compat/ggml_abi.h"
+#include "compat/ggml/abi.h"
 
 struct ls_digest {
     uint64_t uid; /* with 0 it fits no graph */

@@ -2,8 +2,8 @@
 #ifndef LS_BACKEND_DRIVER_H
 #define LS_BACKEND_DRIVER_H
 
-#include "compat/cards.h"
-#include "compat/ggml_abi.h"
+#include "compat/ggml/abi.h"
+#include "compat/tiles/cards.h"
 #include "kernels/trial.h"
 
 #include <stdatomic.h>

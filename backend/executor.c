@@ -1,7 +1,7 @@
 #include "backend/executor.h"
 
 #include "backend/guard.h"
-#include "compat/codebooks.h"
+#include "compat/ggml/codebooks.h"
 #include "env/log.h"
 
 #include <errno.h>

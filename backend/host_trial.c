@@ -1,11 +1,11 @@
 #include "backend/host_trial.h"
 
 #include "backend/device.h"
-#include "compat/attempt.h"
-#include "compat/host.h"
-#include "compat/layouts.h"
-#include "compat/param_check.h"
-#include "compat/slot_check.h"
+#include "compat/ggml/attempt.h"
+#include "compat/ggml/host.h"
+#include "compat/ggml/layouts.h"
+#include "compat/ggml/param_check.h"
+#include "compat/ggml/slot_check.h"
 
 #include <string.h>
 

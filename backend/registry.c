@@ -3,8 +3,9 @@
 #include "backend/host_trial.h"
 #include "backend/self_check.h"
 #include "backend/stream.h"
-#include "compat/host.h"
-#include "compat/layouts.h"
+#include "compat/ggml/bind.h"
+#include "compat/ggml/host.h"
+#include "compat/ggml/layouts.h"
 #include "env/log.h"
 #include "include/lockstep.h"
 

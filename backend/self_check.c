@@ -1,7 +1,7 @@
 #include "backend/self_check.h"
 
 #include "env/log.h"
-#include "kernels/numerics/tensor_step.h"
+#include "kernels/numerics/mma.h"
 
 #include <pthread.h>
 #include <stdio.h>

@@ -1,4 +1,4 @@
-/* The check of a GPU's tensor cores against kernels/numerics/tensor_step.h. See docs/reference/support.md. */
+/* The check of a GPU's tensor cores against kernels/numerics/mma.h. See docs/reference/support.md. */
 #ifndef LS_BACKEND_SELF_CHECK_H
 #define LS_BACKEND_SELF_CHECK_H
 

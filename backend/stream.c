@@ -3,9 +3,9 @@
 #include "backend/buffer.h"
 #include "backend/executor.h"
 #include "backend/self_check.h"
-#include "compat/layouts.h"
-#include "compat/looped_experts.h"
-#include "compat/scheduler.h"
+#include "compat/ggml/layouts.h"
+#include "compat/ggml/looped_experts.h"
+#include "compat/ggml/scheduler.h"
 #include "env/log.h"
 
 #include <stdlib.h>

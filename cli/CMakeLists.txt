@@ -26,7 +26,7 @@ function(link_dependency name header library)
     target_link_libraries(lockstep-cli PUBLIC ${LOCKSTEP_${name}})
 endfunction()
 
-file(GLOB cli CONFIGURE_DEPENDS */*.c ${PROJECT_SOURCE_DIR}/compat/llama_*.c)
+file(GLOB cli CONFIGURE_DEPENDS */*.c ${PROJECT_SOURCE_DIR}/compat/llama/*.c)
 add_library(lockstep-cli STATIC ${cli})
 link_dependency(JSON_C json-c/json.h json-c)
 link_dependency(CRYPTO openssl/sha.h crypto)

@@ -1,9 +1,8 @@
 # libggml-lockstep.so
 
-file(GLOB host_code CONFIGURE_DEPENDS backend/*.c compat/*.c ops/*.c)
-list(FILTER host_code EXCLUDE REGEX "(_cuda|/llama_[a-z_]+)\.c$")
-add_library(ggml-lockstep MODULE ${host_code} kernels/reference/pool.c kernels/reference/simd.c
-            kernels/reference/unpack.c)
+file(GLOB host_code CONFIGURE_DEPENDS backend/*.c backend/cpu/*.c compat/ggml/*.c compat/tiles/*.c ops/*.c
+     ops/fusion/*.c)
+add_library(ggml-lockstep MODULE ${host_code} kernels/cpu/pool.c kernels/cpu/unpack.c)
 target_link_libraries(ggml-lockstep PRIVATE lockstep-env Threads::Threads ${CMAKE_DL_LIBS} m)
 # nodelete: buffers and the CUDA runtime's threads can outlive the host's dlclose.
 target_link_options(ggml-lockstep PRIVATE
@@ -11,8 +10,8 @@ target_link_options(ggml-lockstep PRIVATE
     LINKER:--as-needed)
 set_target_properties(ggml-lockstep PROPERTIES LINK_DEPENDS ${PROJECT_SOURCE_DIR}/cmake/exports.map)
 
-file(GLOB reference_kernels CONFIGURE_DEPENDS kernels/reference/*.c)
-list(FILTER reference_kernels EXCLUDE REGEX "/(pool|simd|unpack)\.c$")
+file(GLOB reference_kernels CONFIGURE_DEPENDS kernels/cpu/*.c)
+list(FILTER reference_kernels EXCLUDE REGEX "/(pool|unpack)\.c$")
 function(add_reference_kernels name)
     add_library(reference-${name} OBJECT ${reference_kernels})
     target_compile_definitions(reference-${name} PRIVATE LS_SIMD=${name})
@@ -47,19 +46,19 @@ find_package(CUDAToolkit 12.3 REQUIRED)
 include(cmake/architectures.cmake)
 lockstep_choose_code("${LOCKSTEP_CUDA_ARCHITECTURES}" ${CUDAToolkit_VERSION} code_pairs code_flags)
 
-# A file whose name ends in _hopper.cu is compiled for sm_90a alone, like those that are generated below.
-file(GLOB cuda_kernels CONFIGURE_DEPENDS kernels/cuda/*.cu)
-file(GLOB hopper_kernels CONFIGURE_DEPENDS kernels/cuda/*_hopper.cu)
+# A file whose name ends in _sm90.cu is compiled for sm_90a alone, like those that are generated below.
+file(GLOB cuda_kernels CONFIGURE_DEPENDS kernels/cuda/*/*.cu compat/tiles/*.cu)
+file(GLOB hopper_kernels CONFIGURE_DEPENDS kernels/cuda/*/*_sm90.cu)
 list(REMOVE_ITEM cuda_kernels ${hopper_kernels})
 # Each row of the attention tile table is a source file of its own, so that they build in parallel.
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS compat/tiles.h)
-file(READ compat/tiles.h tables)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS kernels/cuda/config/tile_layouts.h)
+file(READ kernels/cuda/config/tile_layouts.h tables)
 string(REGEX MATCHALL "X\\( *[0-9]+, +[0-9]+, +[0-9]+\\)" attention_tiles "${tables}")
 foreach(tile IN LISTS attention_tiles)
     string(REGEX MATCHALL "[0-9]+" columns "${tile}")
     list(POP_FRONT columns rows values keys)
-    configure_file(cmake/attention_tile.cu.in attention_${rows}_${values}.cu)
-    list(APPEND hopper_kernels ${PROJECT_BINARY_DIR}/attention_${rows}_${values}.cu)
+    configure_file(cmake/attention_decode.cu.in attention_decode_${rows}_${values}.cu)
+    list(APPEND hopper_kernels ${PROJECT_BINARY_DIR}/attention_decode_${rows}_${values}.cu)
 endforeach()
 # So is each family of weight types, for each of Hopper's matmul kernels.
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS kernels/numerics/formats.h)
@@ -67,9 +66,9 @@ file(STRINGS kernels/numerics/formats.h families REGEX "^#define LS_FAMILIES")
 string(REGEX MATCHALL " X\\([A-Z]+" families "${families}")
 list(TRANSFORM families REPLACE " X\\(" "")
 foreach(family IN LISTS families)
-    foreach(kernel narrow wide)
-        configure_file(cmake/matmul_family.cu.in matmul_${kernel}_${family}.cu)
-        list(PREPEND hopper_kernels ${PROJECT_BINARY_DIR}/matmul_${kernel}_${family}.cu)
+    foreach(kernel gemv gemm_sm90)
+        configure_file(cmake/matmul_type_group.cu.in ${kernel}_${family}.cu)
+        list(PREPEND hopper_kernels ${PROJECT_BINARY_DIR}/${kernel}_${family}.cu)
     endforeach()
 endforeach()
 set_source_files_properties(${cuda_kernels} PROPERTIES COMPILE_OPTIONS "${code_flags}")
@@ -89,9 +88,9 @@ target_compile_options(cuda-kernels PRIVATE
     -Xcompiler=-Wall,-Wextra,-fno-exceptions,-fno-rtti,-fno-threadsafe-statics
     $<$<BOOL:${LOCKSTEP_WERROR}>:-Werror=all-warnings -Xcompiler=-Werror>)
 
-file(GLOB cuda_host_code CONFIGURE_DEPENDS backend/*_cuda.c)
+file(GLOB cuda_host_code CONFIGURE_DEPENDS backend/cuda/*.c)
 target_sources(ggml-lockstep PRIVATE ${cuda_host_code})
 list(JOIN code_pairs "," code_pairs)
-set_source_files_properties(backend/driver_cuda.c PROPERTIES COMPILE_DEFINITIONS "LS_CODES=${code_pairs}")
+set_source_files_properties(backend/cuda/driver.c PROPERTIES COMPILE_DEFINITIONS "LS_CODES=${code_pairs}")
 target_compile_definitions(ggml-lockstep PRIVATE LS_WITH_CUDA)
 target_link_libraries(ggml-lockstep PRIVATE cuda-kernels CUDA::cudart_static)

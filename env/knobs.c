@@ -1,7 +1,5 @@
 #include "env/knobs.h"
 
-#include "env/log.h"
-
 #include <ctype.h>
 #include <pthread.h>
 #include <stddef.h>
@@ -14,6 +12,7 @@
 #define PREFIX "LOCKSTEP_"
 #define FIELD(name) offsetof(struct ls_knobs, name)
 
+enum { LIST_SIZE = 1024 };
 enum { QUOTED = 64 }; /* of the user's text, so that the rest of a warning fits its line */
 
 /* tools/knob_page.c makes the tables of docs/reference/knobs.md from these rows. */
@@ -246,8 +245,9 @@ bool ls_knob_in_force(int index, struct ls_knob_setting *setting) {
     return true;
 }
 
-static void warn_bad_value(const struct ls_knob *knob, const char *name, const char *value, const char *fault) {
-    char allowed[LS_LOG_LINE] = "";
+static void warn_bad_value(ls_logger *say, const struct ls_knob *knob, const char *name, const char *value,
+                           const char *fault) {
+    char allowed[LIST_SIZE] = "";
     struct ls_knob_setting used;
     ls_knob_in_force((int)(knob - table), &used);
     if (knob->kind == LS_KNOB_BOOLEAN) {
@@ -259,14 +259,14 @@ static void warn_bad_value(const struct ls_knob *knob, const char *name, const c
     } else {
         snprintf(allowed, sizeof allowed, "0 to %d", knob->max);
     }
-    ls_log(LS_LOG_WARN, "%s=\"%.*s\" is %s (%s). Allowed: %s. Using %s.", name, QUOTED, value, fault, knob->help,
-           allowed, used.value);
+    say(LS_LOG_WARN, "%s=\"%.*s\" is %s (%s). Allowed: %s. Using %s.", name, QUOTED, value, fault, knob->help, allowed,
+        used.value);
 }
 
-static void warn_if_unknown(const char *assignment) {
+static void warn_if_unknown(ls_logger *say, const char *assignment) {
     const size_t length = strcspn(assignment, "=");
     char value[LS_KNOB_VALUE];
-    char known[LS_LOG_LINE] = "";
+    char known[LIST_SIZE] = "";
     for (const struct ls_knob *knob = table; knob < table + KNOB_COUNT; knob++) {
         if (strlen(knob->names[0]) == length && strncmp(knob->names[0], assignment, length) == 0) {
             return;
@@ -274,30 +274,25 @@ static void warn_if_unknown(const char *assignment) {
         append(known, sizeof known, knob->names[0]);
     }
     if (assignment[length] && trim(assignment + length + 1, value)) {
-        ls_log(LS_LOG_WARN, "%.*s is not a knob and is ignored. Allowed: %s.", (int)(length < QUOTED ? length : QUOTED),
-               assignment, known);
+        say(LS_LOG_WARN, "%.*s is not a knob and is ignored. Allowed: %s.", (int)(length < QUOTED ? length : QUOTED),
+            assignment, known);
     }
 }
 
-static void warn(void) {
+void ls_knobs_check(ls_logger *say) {
     char value[LS_KNOB_VALUE];
     ls_knobs();
     for (const struct ls_knob *knob = table; knob < table + KNOB_COUNT; knob++) {
         for (int i = 0; i < LS_KNOB_NAMES && knob->kind != LS_KNOB_PATH; i++) {
             const char *fault = read_trimmed(knob->names[i], value) ? fault_of(knob, value) : NULL;
             if (fault) {
-                warn_bad_value(knob, knob->names[i], value, fault);
+                warn_bad_value(say, knob, knob->names[i], value, fault);
             }
         }
     }
     for (char **entry = environ; entry && *entry; entry++) {
         if (strncmp(*entry, PREFIX, strlen(PREFIX)) == 0) {
-            warn_if_unknown(*entry);
+            warn_if_unknown(say, *entry);
         }
     }
-}
-
-void ls_knobs_warn(void) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, warn);
 }

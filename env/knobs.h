@@ -24,12 +24,12 @@ struct ls_knobs {
     int overlap;
     int offload;
     int ptq1_mmvq_max;
-    int experts;      /* enum ls_dispatch_choice */
-    int tiles;        /* 0: the GPU's own table, else one more than the table's place in compat/tile_tables.h */
-    int steps;        /* enum ls_steps_choice */
-    int guard;        /* enum ls_guard_choice */
-    int threads;      /* 0: one per available core */
-    int simd;         /* enum ls_simd_choice */
+    int experts; /* enum ls_dispatch_choice */
+    int tiles;   /* 0: the GPU's own table, else one more than the table's place in kernels/cuda/config/tile_tables.h */
+    int steps;   /* enum ls_steps_choice */
+    int guard;   /* enum ls_guard_choice */
+    int threads; /* 0: one per available core */
+    int simd;    /* enum ls_simd_choice */
     const char *host; /* NULL when unset */
 };
 
@@ -60,8 +60,10 @@ struct ls_knob_setting {
 /* A row of the table with the value in force, or false past the last row. */
 bool ls_knob_in_force(int index, struct ls_knob_setting *setting);
 
-/* Prints one warning for each bad value and each unknown LOCKSTEP_ name, once per process. */
-void ls_knobs_warn(void);
+typedef void ls_logger(enum ls_log_level level, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+/* Gives `say` one warning for each bad value and each unknown LOCKSTEP_ name. */
+void ls_knobs_check(ls_logger *say);
 
 /* Another program's variable (PATH, LLAMA_ARG_DEVICE, ...), or NULL when it is unset or empty. */
 const char *ls_env_foreign(const char *name);

@@ -1,5 +1,6 @@
 #include "env/log.h"
 
+#include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
 
@@ -14,4 +15,13 @@ void ls_log(enum ls_log_level level, const char *format, ...) {
     vsnprintf(text, sizeof text, format, args); // NOLINT(clang-analyzer-valist.Uninitialized)
     va_end(args);
     fprintf(stderr, "lockstep: %s%s\n", labels[level], text);
+}
+
+static void warn(void) {
+    ls_knobs_check(ls_log);
+}
+
+void ls_knobs_warn(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, warn);
 }

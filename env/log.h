@@ -13,4 +13,7 @@ static inline bool ls_log_enabled(enum ls_log_level level) {
 /* Prints one line, "lockstep: [error: |warning: ]...", if LOCKSTEP_LOG admits the level. */
 void ls_log(enum ls_log_level level, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
+/* Logs what ls_knobs_check finds, once per process. */
+void ls_knobs_warn(void);
+
 #endif

@@ -1,16 +1,16 @@
 /* The boundary between the host code and the kernels: the list of kernels, and what a launch carries.
- * Each device implements every row, as ls_cuda_NAME and ls_reference_NAME. */
+ * Both devices implement every row: a GPU as ls_cuda_NAME, and the CPU as a member of struct ls_simd. */
 #ifndef LS_KERNELS_H
 #define LS_KERNELS_H
 
 #include "kernels/numerics/attention.h"
+#include "kernels/numerics/binary.h"
 #include "kernels/numerics/copy.h"
 #include "kernels/numerics/dot.h"
-#include "kernels/numerics/function.h"
+#include "kernels/numerics/hadamard.h"
 #include "kernels/numerics/hyper.h"
 #include "kernels/numerics/indexer.h"
 #include "kernels/numerics/linear.h"
-#include "kernels/numerics/map.h"
 #include "kernels/numerics/matmul.h"
 #include "kernels/numerics/norm.h"
 #include "kernels/numerics/place.h"
@@ -23,7 +23,7 @@
 #include "kernels/numerics/sort.h"
 #include "kernels/numerics/top_cells.h"
 #include "kernels/numerics/total.h"
-#include "kernels/numerics/transform.h"
+#include "kernels/numerics/unary.h"
 
 /* clang-format off */
 /*    name        argument struct */
@@ -99,10 +99,8 @@ struct ls_launch {
 extern "C" {
 #endif
 
-/* Each returns 0, or a cudaError_t or errno value. */
-#define LS_KERNEL_DECLARE(name, args)                                                                                  \
-    int ls_cuda_##name(const struct args *, const struct ls_launch *);                                                 \
-    int ls_reference_##name(const struct args *, const struct ls_launch *);
+/* Each returns 0 or a cudaError_t. */
+#define LS_KERNEL_DECLARE(name, args) int ls_cuda_##name(const struct args *, const struct ls_launch *);
 LS_KERNELS(LS_KERNEL_DECLARE)
 
 #ifdef __cplusplus

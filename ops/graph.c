@@ -1,17 +1,12 @@
 /* A whole graph: one step per node, then the fusions. */
 #include "env/log.h"
-#include "ops/planner.h"
+#include "ops/fusion/fusion.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
 /* The first that takes a window wins. */
 static ls_fusion *const fusions[] = {ls_fuse_matmul, ls_fuse_heads, ls_fuse_norm, ls_fuse_route, ls_fuse_mix};
-
-bool ls_can_elide(const struct ls_window *window, const struct gg_tensor *tensor, int readers) {
-    return !tensor->view_src && !(tensor->flags & GG_FLAG_OUTPUT) &&
-           ls_host_use_count(window->graph, tensor) == readers;
-}
 
 /* The buffers that a graph writes: in llama.cpp its compute buffer and its caches. */
 struct written {

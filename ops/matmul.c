@@ -1,5 +1,5 @@
 /* Matrix products, plain and with experts. The arithmetic follows from the first operand, never from the batch. */
-#include "compat/scheduler.h"
+#include "compat/ggml/scheduler.h"
 #include "ops/planner.h"
 
 enum { SUM_PRECISION, HINT, WEIGHT_PRECISION, ACTIVATION_PRECISION }; /* the parameters */

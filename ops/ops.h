@@ -2,8 +2,8 @@
 #ifndef LS_OPS_OPS_H
 #define LS_OPS_OPS_H
 
-#include "compat/host.h"
-#include "compat/tiles.h"
+#include "compat/ggml/types.h"
+#include "compat/tiles/tiles.h"
 
 enum { LS_SUBJECT_TENSORS = 4 };
 

@@ -46,36 +46,11 @@ bool ls_does_work(const struct gg_tensor *node);
 
 const char *ls_plan_node(const struct ls_target *target, const struct gg_tensor *node, struct ls_step *step);
 
-/* The nodes still to be placed, each with the step that would compute it alone. */
-struct ls_window {
-    const struct ls_target *target;
-    const struct gg_graph *graph;
-    const struct gg_tensor *const *nodes;
-    const struct ls_step *steps;
-    int count;
-};
-
-/* Given a copy of the window's first step, makes it do the work of more nodes, with the same bits.
- * Returns how many nodes it now stands for, or 0 to have the copy thrown away. */
-typedef int ls_fusion(const struct ls_window *, struct ls_step *);
-
-ls_fusion ls_fuse_matmul, ls_fuse_norm, ls_fuse_heads, ls_fuse_route, ls_fuse_mix;
-
 /* Plans a product with a Hadamard matrix as a fast transform, if it has a shape for that. */
 bool ls_plan_hadamard(const struct gg_tensor *node, struct ls_step *step);
 
 /* Numbers the items of a rope or transform step, once its jobs are filled in. */
 void ls_count_head_items(struct ls_step *step);
-
-/* Whether `tensor` need not be written when its `readers` join its launch. */
-bool ls_can_elide(const struct ls_window *window, const struct gg_tensor *tensor, int readers);
-
-/* For a window that starts with a norm: folds in the product by its gain if that follows.
- * Returns how many nodes `rows` then stands for. */
-int ls_take_gain(const struct ls_window *window, struct ls_normed_rows *rows);
-
-/* The bias or residual that the node after `at` adds to the result there, which nothing else reads; or NULL. */
-const struct gg_tensor *ls_addend_after(const struct ls_window *window, int at);
 
 /* Whether the node is a product with a weight matrix, as opposed to a cache view or a computed operand. */
 bool ls_is_weight_product(const struct gg_tensor *node);

@@ -1,5 +1,5 @@
 /* The op table. Rows are matched to the host's ops by name. */
-#include "compat/param_check.h"
+#include "compat/ggml/param_check.h"
 #include "ops/planner.h"
 
 #define BIT(n) (1U << (n))

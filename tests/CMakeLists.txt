@@ -33,17 +33,17 @@ target_link_options(lockstep-graphs PRIVATE LINKER:--wrap=oracle_check) # see op
 
 file(GLOB scenarios CONFIGURE_DEPENDS backend/scenarios/*.c)
 list(FILTER scenarios EXCLUDE REGEX "/context\.c$")
-add_executable(lockstep-scenarios ${scenarios} ../compat/layouts.c)
+add_executable(lockstep-scenarios ${scenarios} ../compat/ggml/layouts.c)
 target_link_libraries(lockstep-scenarios PRIVATE lockstep-test-cases)
 
 add_executable(lockstep-tiles compat/tiles/main.c compat/tiles/audit.c compat/tiles/audit_matmul.c compat/tiles/sweep.c compat/tiles/suite.c
-               ../compat/attention_tiles.c ../compat/matmul_tiles.c ../compat/portable_attention_tiles.c)
+               ../compat/tiles/attention.c ../compat/tiles/matmul.c)
 target_link_libraries(lockstep-tiles PRIVATE lockstep-test-cases)
 
 add_executable(lockstep-step ops/mma.c)
 target_link_libraries(lockstep-step PRIVATE lockstep-test-common)
 
-add_executable(lockstep-cards compat/cards.c ../backend/self_check.c ../compat/cards.c)
+add_executable(lockstep-cards compat/cards.c ../backend/self_check.c ../compat/tiles/cards.c)
 target_link_libraries(lockstep-cards PRIVATE lockstep-env lockstep-test-common)
 
 # This one is a whole host, so it does take libggml, and turns Vulkan off. It exports posix_memalign.
@@ -52,7 +52,7 @@ foreach(library llama ggml)
                  NO_DEFAULT_PATH)
 endforeach()
 if(LOCKSTEP_HOST_llama AND LOCKSTEP_HOST_ggml) # the other programs run on ggml alone
-    add_executable(lockstep-context backend/scenarios/context.c backend/scenarios/tables.c ../compat/layouts.c)
+    add_executable(lockstep-context backend/scenarios/context.c backend/scenarios/tables.c ../compat/ggml/layouts.c)
     target_link_libraries(lockstep-context PRIVATE lockstep-test-common ${LOCKSTEP_HOST_llama} ${LOCKSTEP_HOST_ggml})
     set_target_properties(lockstep-context PROPERTIES ENABLE_EXPORTS ON)
 endif()
@@ -85,8 +85,8 @@ add_library(lockstep-whole-log MODULE compat/hosts/whole_log.c)
 target_link_libraries(lockstep-whole-log PRIVATE ${CMAKE_DL_LIBS})
 
 if(TARGET cuda-kernels)
-    add_executable(lockstep-selection backend/selection.c ../backend/mailbox_cuda.c ../backend/pages_cuda.c
-                   ../compat/cards.c)
+    add_executable(lockstep-selection backend/selection.c ../backend/cuda/staging.c ../backend/cuda/pages.c
+                   ../compat/tiles/cards.c)
     target_compile_definitions(lockstep-selection PRIVATE "LS_CODES={90,90}")
     target_link_libraries(lockstep-selection PRIVATE cuda-kernels lockstep-env CUDA::cudart_static m)
     target_link_options(lockstep-selection PRIVATE LINKER:--wrap=cudaSetDevice)

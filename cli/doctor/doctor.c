@@ -8,8 +8,8 @@
 #include "cli/host/locate.h"
 #include "cli/host/placement.h"
 #include "cli/host/session.h"
-#include "compat/llama_abi.h"
-#include "env/knobs.h"
+#include "compat/llama/abi.h"
+#include "env/log.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -2,7 +2,7 @@
 #ifndef LS_CLI_GRAPH_H
 #define LS_CLI_GRAPH_H
 
-#include "compat/llama_abi.h"
+#include "compat/llama/abi.h"
 
 /* A node as a report names it. */
 struct node_label {

@@ -2,7 +2,7 @@
 
 #include "cli/common/util.h"
 #include "cli/host/locate.h"
-#include "compat/llama_abi.h"
+#include "compat/llama/abi.h"
 #include "include/lockstep.h"
 
 #include <stdio.h>

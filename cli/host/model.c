@@ -1,8 +1,8 @@
 #include "cli/host/model.h"
 
 #include "cli/common/util.h"
-#include "compat/llama_abi.h"
-#include "compat/varying_graphs.h"
+#include "compat/llama/abi.h"
+#include "compat/llama/varying_graphs.h"
 
 #include <errno.h>
 #include <stdio.h>

@@ -3,7 +3,7 @@
 #define LS_CLI_SESSION_H
 
 #include "cli/host/model.h"
-#include "compat/llama_abi.h"
+#include "compat/llama/abi.h"
 
 enum {
     SEQUENCES = 4, /* in a context that has neighbours */

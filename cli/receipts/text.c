@@ -1,7 +1,7 @@
 #include "cli/receipts/text.h"
 
 #include "cli/common/util.h"
-#include "compat/llama_abi.h"
+#include "compat/llama/abi.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -2,8 +2,8 @@
 
 #include "cli/common/child.h"
 #include "cli/common/util.h"
-#include "compat/llama_gguf.h"
-#include "compat/varying_graphs.h"
+#include "compat/llama/gguf.h"
+#include "compat/llama/varying_graphs.h"
 
 #include <stdlib.h>
 #include <string.h>

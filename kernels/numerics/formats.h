@@ -1,5 +1,5 @@
 /* Element types. The byte layouts are ggml's. A block type has a decoder in unpack.h, and one for tensor cores in
- * kernels/cuda/decoders_*.cuh. */
+ * kernels/cuda/dequant/. */
 #ifndef LS_NUMERICS_FORMATS_H
 #define LS_NUMERICS_FORMATS_H
 
@@ -55,7 +55,7 @@
 
 #define LS_FAMILIES(X) X(HALVES) X(COMMON) X(SMALL) X(GRID) X(TERNARY)
 
-/* Lookup tables of signed bytes. They are read from the host at run time, by compat/codebooks.c.
+/* Lookup tables of signed bytes. They are read from the host at run time, by compat/ggml/codebooks.c.
  *    name   entries values in each */
 #define LS_BOOKS(X)     \
     X(IQ4,       16, 1) \

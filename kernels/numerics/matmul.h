@@ -9,8 +9,8 @@
 #ifndef LS_NUMERICS_MATMUL_H
 #define LS_NUMERICS_MATMUL_H
 
+#include "kernels/numerics/binary.h"
 #include "kernels/numerics/experts.h"
-#include "kernels/numerics/map.h"
 #include "kernels/numerics/norm.h"
 
 enum {
@@ -34,7 +34,7 @@ struct ls_cohort {
     int32_t expert, first, count, unused;
 };
 
-/* A row of a table in compat/tile_tables.h. */
+/* A row of a table in kernels/cuda/config/tile_tables.h. */
 enum ls_tile_kernel { LS_NARROW, LS_WIDE, LS_PORTABLE };
 struct ls_tile {
     int kernel, rows, tokens, most_stages;
@@ -72,7 +72,7 @@ struct ls_matmul_args {
     int ids_settled; /* nor the ids, which the narrow kernel then reads early */
     int ahead_count;
     struct ls_bytes ahead[LS_MATMUL_PARTS]; /* the weights of the next product, which L2 may be asked for */
-    /* The rest come from compat/matmul_tiles.c. */
+    /* The rest come from compat/tiles/matmul.c. */
     struct ls_tile tile;
     struct ls_tile_memory memory;
     int book;

@@ -5,8 +5,8 @@
 #ifndef LS_NUMERICS_PLACE_H
 #define LS_NUMERICS_PLACE_H
 
+#include "kernels/numerics/binary.h"
 #include "kernels/numerics/copy.h"
-#include "kernels/numerics/map.h"
 
 enum ls_place_mode {
     LS_PLACE_WRAP, /* a[(i + shift) mod a's size], with no negative shift */

@@ -1,6 +1,6 @@
 /* Each call of the CUDA driver first selects its GPU. Here that fails once and then works, as after a passing fault.
  * The call must then report the failure, since it was not made. This needs no GPU. */
-#include "backend/driver_cuda.c" // NOLINT(bugprone-suspicious-include): the driver's table is private to it
+#include "backend/cuda/driver.c" // NOLINT(bugprone-suspicious-include): the driver's table is private to it
 
 static int selections;
 

@@ -67,7 +67,7 @@ class Sanitized:
 class Address(Sanitized, unittest.TestCase):
     sanitizers, runtime, targets = "address,undefined", "libasan.so", ("ggml-lockstep", "lockstep")
     faults = {  # noqa: RUF012
-        "freed-buffer": "heap-use-after-free.*kernels/reference/matmul.c",
+        "freed-buffer": "heap-use-after-free.*kernels/cpu/matmul.c",
         "odd-address": r"kernels/\S+ runtime error: .*misaligned address",
         "lost-backends": "detected memory leaks.*backend/stream.c",
     }

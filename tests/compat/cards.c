@@ -1,6 +1,6 @@
 /* lockstep-cards: the plugin's choice of code and its self-check, on made-up GPUs. See docs/reference/support.md. */
 #include "backend/self_check.h"
-#include "kernels/numerics/tensor_step.h"
+#include "kernels/numerics/mma.h"
 #include "tests/common/util.h"
 
 #include <stdio.h>

@@ -1,4 +1,4 @@
-"""The layouts in compat/llama_abi.h against each host's own llama.h."""
+"""The layouts in compat/llama/abi.h against each host's own llama.h."""
 
 import re
 import unittest
@@ -7,7 +7,7 @@ import support
 
 from toolkit.setup.host import NEWEST_VERSION
 
-HEADER = support.ROOT / "compat" / "llama_abi.h"
+HEADER = support.ROOT / "compat/llama/abi.h"
 
 CHECKS = r"""
 #include "llama_abi.h"

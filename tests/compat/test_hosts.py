@@ -11,7 +11,7 @@ from programs import GOLDEN_OPS, built_against, in_shards, newest
 from toolkit.models.shapes import tiny_decoders
 from toolkit.setup.host import DEVICE, REFERENCE
 
-ABI = support.ROOT / "compat" / "ggml_abi.h"
+ABI = support.ROOT / "compat/ggml/abi.h"
 
 LAYOUTS = r"""
 #include "ggml_abi.h"

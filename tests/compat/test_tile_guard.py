@@ -10,17 +10,18 @@ import support
 
 import programs
 
-TABLES = "compat/tile_tables.h"
-LOADS = "kernels/cuda/tile_loads.h"
+TABLES = "kernels/cuda/config/tile_tables.h"
+RULES = "compat/tiles/padding.h"
+LOADS = "kernels/cuda/config/tile_loads.h"
 EVERY_TABLE = set(programs.TABLES)
 PADDING = "_padding = tile.kernel == LS_NARROW ? 0 : tile.tokens - "
 
 # The file, its text, the replacement, the message, and the tables that must be named.
 MUTATIONS = [
-    (TABLES, f"activation{PADDING}1", f"activation{PADDING}2", "activation padding", EVERY_TABLE),
-    (TABLES, f"expert_id{PADDING}1", f"expert_id{PADDING}2", "expert-id padding", EVERY_TABLE),
+    (RULES, f"activation{PADDING}1", f"activation{PADDING}2", "activation padding", EVERY_TABLE),
+    (RULES, f"expert_id{PADDING}1", f"expert_id{PADDING}2", "expert-id padding", EVERY_TABLE),
     (
-        TABLES,
+        RULES,
         f"activation{PADDING}1",
         f"activation{PADDING}1 - tile.tokens / 128",
         "activation padding",
@@ -41,7 +42,7 @@ class TileGuard(unittest.TestCase):
             mutant = Path(folder) / file
             mutant.parent.mkdir(parents=True)
             mutant.write_text(text.replace(old, new, 1))
-            guard = support.ROOT / "kernels/cuda/tile_guard.cu"
+            guard = support.ROOT / "compat/tiles/guard.cu"
             flags = ["-std=c++17", "-fsyntax-only", "-x", "c++", "-I", folder, "-I", support.ROOT]
             return support.run(["g++", *flags, guard])
 

@@ -1,4 +1,4 @@
-"""Each model of compat/varying_graphs.h is named at load, and still needs to be.
+"""Each model of compat/llama/varying_graphs.h is named at load, and still needs to be.
 
 test_hosts.py shows that the other architectures draw no warning.
 """

@@ -1,6 +1,6 @@
 /* lockstep-step: ls_tensor_step as a filter. A line of input holds a family, f16 or bf16, and then in hex the bits of
  * 16 operands, of the 16 others and of the sum. A line of output holds the bits of the result. */
-#include "kernels/numerics/tensor_step.h"
+#include "kernels/numerics/mma.h"
 #include "tests/common/util.h"
 
 #include <stdio.h>

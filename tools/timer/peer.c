@@ -3,7 +3,7 @@
 #include "cli/common/util.h"
 #include "cli/host/host.h"
 #include "cli/host/locate.h"
-#include "compat/llama_abi.h"
+#include "compat/llama/abi.h"
 
 #include <dlfcn.h>
 #include <glob.h>

@@ -1,7 +1,7 @@
 #include "tests/backend/scenarios/faults.h"
 
 #include "backend/driver.h"
-#include "compat/host.h"
+#include "compat/ggml/host.h"
 #include "tests/backend/scenarios/tables.h"
 
 #include <string.h>

@@ -1,6 +1,6 @@
 /* A product of one chunk is one chain of ls_tensor_step in the device's family, with each element in its slot. */
 #include "include/lockstep.h"
-#include "kernels/numerics/tensor_step.h"
+#include "kernels/numerics/mma.h"
 #include "tests/backend/scenarios/scenario.h"
 
 #include <stdlib.h>

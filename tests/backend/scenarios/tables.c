@@ -1,6 +1,6 @@
 #include "tests/backend/scenarios/tables.h"
 
-#include "compat/host.h"
+#include "compat/ggml/host.h"
 #include "tests/common/util.h"
 
 #include <ggml-backend.h>

@@ -2,9 +2,9 @@
 #ifndef LS_TESTS_PLUGIN_TABLES_H
 #define LS_TESTS_PLUGIN_TABLES_H
 
-#include "compat/layouts.h"
+#include "compat/ggml/layouts.h"
 
-/* Comes before any call of compat/layouts.h. */
+/* Comes before any call of compat/ggml/layouts.h. */
 void measure_tables(void);
 
 #endif

@@ -1,7 +1,7 @@
 /* Turns a real host into a made-up later one, by standing before its libraries. LATER_VERSION is the version that it
  * gives, and LATER_CHANGE a word from below and up to three numbers. It changes only what the plugin and the command
  * see, since the host's own backends were built for the real layouts. */
-#include "compat/ggml_abi.h"
+#include "compat/ggml/abi.h"
 
 #include <dlfcn.h>
 #include <stdio.h>

@@ -2,7 +2,7 @@
 #ifndef LS_TESTS_AUDIT_H
 #define LS_TESTS_AUDIT_H
 
-#include "compat/tiles.h"
+#include "compat/tiles/tiles.h"
 
 #define CHECKS(X)                                                                                                      \
     X(VALUES, "values")                                                                                                \

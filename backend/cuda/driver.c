@@ -1,0 +1,224 @@
+/* A GPU, through the CUDA runtime. */
+#include "backend/driver.h"
+#include "backend/cuda/staging.h"
+#include "backend/pages.h"
+#include "env/log.h"
+
+#include <cuda_runtime_api.h>
+#include <stdio.h>
+
+/* The runtime also keeps each failure for the next cudaGetLastError, where it would be blamed on a launch. */
+static int checked(cudaError_t code) {
+    if (code != cudaSuccess) {
+        cudaGetLastError();
+    }
+    return (int)code;
+}
+
+/* Every call but `post` begins here, so none can overtake a posted upload. */
+static int select_device(const struct ls_device *device) {
+    ls_await_uploads();
+    return checked(cudaSetDevice(device->ordinal));
+}
+
+/* The code of the selection if that failed, and else of the call. Each is made at most once. */
+static _Thread_local int selection;
+#define ON_DEVICE(device, call) ((selection = select_device(device)) ? selection : checked(call))
+
+static const char *explain(int code) {
+    return cudaGetErrorString((cudaError_t)code);
+}
+
+static void memory(const struct ls_device *device, size_t *available, size_t *total) {
+    if (ON_DEVICE(device, cudaMemGetInfo(available, total))) {
+        *available = *total = 0;
+    }
+}
+
+static int allocate(const struct ls_device *device, size_t size, void **block) {
+    return ON_DEVICE(device, cudaMalloc(block, size));
+}
+
+static void release(const struct ls_device *device, void *block) {
+    (void)ON_DEVICE(device, cudaFree(block));
+}
+
+static void *allocate_pinned(const struct ls_device *device, size_t size) {
+    void *block = NULL;
+    return ON_DEVICE(device, cudaHostAlloc(&block, size, cudaHostAllocPortable | cudaHostAllocMapped)) ? NULL : block;
+}
+
+static void release_pinned(void *block) {
+    checked(cudaFreeHost(block));
+}
+
+static int drain(const struct ls_device *device, void *queue) {
+    return ON_DEVICE(device, cudaStreamSynchronize(queue));
+}
+
+static int fill(const struct ls_device *device, void *queue, void *block, uint8_t value, size_t size) {
+    cudaStream_t stream = queue ? queue : cudaStreamPerThread;
+    const int code = ON_DEVICE(device, cudaMemsetAsync(block, value, size, stream));
+    return code || queue ? code : drain(device, stream);
+}
+
+static int transfer(const struct ls_device *device, void *queue, const struct ls_transfer *rows) {
+    cudaStream_t stream = queue ? queue : cudaStreamPerThread;
+    int code = 0;
+    /* The two-dimensional copy takes only pitches that cover a row and fit 31 bits. */
+    const size_t shorter = rows->to_pitch < rows->from_pitch ? rows->to_pitch : rows->from_pitch;
+    if (rows->rows > 1 && shorter >= rows->size && (rows->to_pitch | rows->from_pitch) <= INT32_MAX) {
+        code = ON_DEVICE(device, cudaMemcpy2DAsync(rows->to, rows->to_pitch, rows->from, rows->from_pitch, rows->size,
+                                                   rows->rows, cudaMemcpyDefault, stream));
+    } else {
+        for (size_t row = 0; row < rows->rows && !code; row++) {
+            code = ON_DEVICE(device, cudaMemcpyAsync((char *)rows->to + row * rows->to_pitch,
+                                                     (const char *)rows->from + row * rows->from_pitch, rows->size,
+                                                     cudaMemcpyDefault, stream));
+        }
+    }
+    return code || queue ? code : drain(device, stream);
+}
+
+static bool post(const struct ls_device *device, const struct ls_transfer *upload) {
+    return upload->rows == 1 && !checked(cudaSetDevice(device->ordinal)) &&
+           ls_post_upload(device->ordinal, upload->to, upload->from, upload->size);
+}
+
+static int open_queue(const struct ls_device *device, void **queue) {
+    return ON_DEVICE(device, cudaStreamCreateWithFlags((cudaStream_t *)queue, cudaStreamNonBlocking));
+}
+
+static void close_queue(const struct ls_device *device, void *queue) {
+    (void)ON_DEVICE(device, cudaStreamDestroy(queue));
+}
+
+static int launch(const struct ls_device *device, int kernel, const union ls_kernel_args *args,
+                  const struct ls_launch *how) {
+#define LAUNCH(name, type)                                                                                             \
+    case LS_KERNEL_##name: return ON_DEVICE(device, (cudaError_t)ls_cuda_##name(&args->name, how));
+    switch (kernel) {
+        LS_KERNELS(LAUNCH)
+    default: return cudaErrorInvalidValue;
+    }
+}
+
+static int run_trial(const struct ls_device *device, enum ls_instruction instruction, bool bf16,
+                     struct ls_trial *trial) {
+    struct {
+        struct ls_trial trial;
+        struct ls_trace trace;
+    } *pinned = NULL;
+    int code = select_device(device);
+    code = code ? code : checked(cudaHostAlloc((void **)&pinned, sizeof *pinned, cudaHostAllocMapped));
+    if (code) {
+        return code;
+    }
+    const struct ls_launch how = {.queue = cudaStreamPerThread, .trace = &pinned->trace};
+    pinned->trial = *trial;
+    code = checked((cudaError_t)ls_cuda_trial(instruction, bf16, &pinned->trial, &how));
+    code = code ? code : drain(device, how.queue);
+    *trial = pinned->trial;
+    release_pinned(pinned);
+    return code;
+}
+
+static void *new_event(const struct ls_device *device) {
+    cudaEvent_t event = NULL;
+    return ON_DEVICE(device, cudaEventCreateWithFlags(&event, cudaEventDisableTiming)) ? NULL : event;
+}
+
+static void free_event(void *event) {
+    checked(cudaEventDestroy(event));
+}
+
+static int signal_event(const struct ls_device *device, void *queue, void *event) {
+    return ON_DEVICE(device, cudaEventRecord(event, queue));
+}
+
+static int await_event(const struct ls_device *device, void *queue, void *event) {
+    return ON_DEVICE(device, queue ? cudaStreamWaitEvent(queue, event, 0) : cudaEventSynchronize(event));
+}
+
+static int begin_recording(const struct ls_device *device, void *queue) {
+    return ON_DEVICE(device, cudaStreamBeginCapture(queue, cudaStreamCaptureModeRelaxed));
+}
+
+static void *end_recording(void *queue) {
+    cudaGraph_t graph = NULL;
+    cudaGraphExec_t recording = NULL;
+    if (checked(cudaStreamEndCapture(queue, &graph))) {
+        return NULL;
+    }
+    if (checked(cudaGraphInstantiate(&recording, graph, 0))) {
+        recording = NULL;
+    } else {
+        checked(cudaGraphUpload(recording, queue));
+    }
+    checked(cudaGraphDestroy(graph));
+    return recording;
+}
+
+static int replay(const struct ls_device *device, void *queue, void *recording) {
+    return ON_DEVICE(device, cudaGraphLaunch(recording, queue));
+}
+
+static void free_recording(void *recording) {
+    checked(cudaGraphExecDestroy(recording));
+}
+
+static const struct ls_driver driver = {
+    .explain = explain,
+    .memory = memory,
+    .allocate = allocate,
+    .release = release,
+    .allocate_pinned = allocate_pinned,
+    .release_pinned = release_pinned,
+    .map_pages = ls_map_cuda_pages,
+    .unmap_pages = ls_unmap_cuda_pages,
+    .fill = fill,
+    .transfer = transfer,
+    .open_queue = open_queue,
+    .close_queue = close_queue,
+    .drain = drain,
+    .launch = launch,
+    .post = post,
+    .run_trial = run_trial,
+    .new_event = new_event,
+    .free_event = free_event,
+    .signal = signal_event,
+    .await = await_event,
+    .begin_recording = begin_recording,
+    .end_recording = end_recording,
+    .replay = replay,
+    .free_recording = free_recording,
+};
+
+int ls_find_cuda_devices(struct ls_device devices[LS_MAX_DEVICES], const char **why) {
+    static const struct ls_code built[] = {LS_CODES, {0, 0}};
+    int present = 0;
+    int usable = 0;
+    const int code = checked(cudaGetDeviceCount(&present));
+    *why = code == cudaErrorInsufficientDriver ? "there is no NVIDIA driver, or it is too old for this build"
+           : code                              ? explain(code)
+                                               : "this build has code for none of the GPUs";
+    for (int ordinal = 0; !code && ordinal < present && usable < LS_MAX_DEVICES; ordinal++) {
+        struct cudaDeviceProp gpu;
+        if (checked(cudaGetDeviceProperties(&gpu, ordinal))) {
+            continue;
+        }
+        struct ls_card card = {.capability = gpu.major * 10 + gpu.minor, .shared = (int)gpu.sharedMemPerBlockOptin};
+        if (!ls_find_code(&card, built, ordinal, gpu.name)) {
+            continue;
+        }
+        struct ls_device *device = &devices[usable++];
+        device->driver = &driver;
+        device->ordinal = ordinal;
+        device->card = card;
+        device->target = (struct ls_target){.processors = gpu.multiProcessorCount};
+        snprintf(device->description, sizeof device->description, "%s", gpu.name);
+        snprintf(device->bus_id, sizeof device->bus_id, "%04x:%02x:%02x.0", gpu.pciDomainID, gpu.pciBusID,
+                 gpu.pciDeviceID);
+    }
+    return usable;
+}

@@ -1,0 +1,12 @@
+/* The lookup tables of the IQ and 4-bit float formats, read out of the host's own decoders. */
+#ifndef LS_COMPAT_GGML_CODEBOOKS_H
+#define LS_COMPAT_GGML_CODEBOOKS_H
+
+#include "kernels/numerics/formats.h"
+
+/* All of them, laid out by ls_book_at. One that the host could not give is zeros. */
+const int8_t *ls_codebooks(void);
+
+bool ls_has_codebook(enum ls_book book);
+
+#endif

@@ -1,0 +1,38 @@
+/* Which of the build's code a GPU runs, and which tile table. Architectures are numbers: 86 is sm_86. */
+#ifndef LS_COMPAT_TILES_CARDS_H
+#define LS_COMPAT_TILES_CARDS_H
+
+#include "compat/tiles/tiles.h"
+
+/* Kernels with the instructions of `source`, assembled for `binary`. The two differ only in builds for tests. */
+struct ls_code {
+    int source, binary;
+};
+
+struct ls_card {
+    int capability;
+    int shared; /* the most bytes of shared memory that a block can have */
+    struct ls_code code;
+};
+
+static inline bool ls_can_overlap(const struct ls_card *card) {
+    return card->code.source >= 90;
+}
+
+static inline bool ls_has_bf16_steps(const struct ls_card *card) {
+    return card->code.source >= 80;
+}
+
+static inline bool ls_has_wgmma(const struct ls_card *card) {
+    return card->code.source == 90;
+}
+
+/* Fills in the code, from a list that ends with zeros. If there is none, warns that the GPU is left out. */
+bool ls_find_code(struct ls_card *card, const struct ls_code *built, int ordinal, const char *name);
+
+/* The table that LOCKSTEP_TILES names, else the card's own. Only with `wgmma` can it be sm_90's. */
+int ls_table_for(const struct ls_card *card, bool wgmma, const char *name);
+
+const char *ls_table_name(int table);
+
+#endif

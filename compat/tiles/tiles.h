@@ -1,0 +1,27 @@
+/* Tile tables: how the work of a kernel is laid over a device. No row changes a result.
+ * A planner picks a row here, once, and the launcher runs exactly that row. */
+#ifndef LS_COMPAT_TILES_TILES_H
+#define LS_COMPAT_TILES_TILES_H
+
+#include "compat/tiles/padding.h"
+#include "kernels/cuda/config/tile_layouts.h"
+
+/* What planning needs to know of a device. */
+struct ls_target {
+    bool is_reference;
+    int processors;
+    int arithmetic;      /* enum ls_arithmetic */
+    bool in_software[2]; /* f16 and bf16 steps keep off the tensor cores */
+    int table;           /* enum ls_tile_table */
+    int dispatch;        /* of routed products: LS_SORTED, LS_UNSORTED, or LS_DENSE to leave the choice */
+    int ptq1_mmvq_max;   /* the most tokens that PTQ1_0 sends to a table's first row */
+};
+
+/* Each fills in the tile, the splits and the scratch layout, and returns the bytes of scratch. */
+int64_t ls_tile_matmul(const struct ls_target *target, struct ls_matmul_args *args);
+int64_t ls_tile_attention(const struct ls_target *target, struct ls_attention_args *args);
+
+/* The scratch to reserve for attention over this cache, whatever the queries and however much of it is in use. */
+int64_t ls_attention_reserve(const struct ls_target *target, const struct ls_attention_args *args);
+
+#endif

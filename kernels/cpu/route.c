@@ -1,0 +1,41 @@
+/* route: a block's tokens are one task's, and as on a GPU they all read before any writes. */
+#include "kernels/cpu/runtime.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+enum { GRAIN_BLOCKS = 16 };
+
+static int route_task(const void *opaque, const struct ls_launch *launch, int64_t first, int64_t end) {
+    (void)launch;
+    const struct ls_route_args *args = opaque;
+    const struct ls_team warp = {0, 1};
+    const int tokens = ls_route_block_tokens(args);
+    void *room = calloc((size_t)tokens * (size_t)ls_route_words(args), sizeof(float));
+    if (!room) {
+        return ENOMEM;
+    }
+    for (int64_t start = first * tokens; start < end * tokens; start += tokens) {
+        const int count = (int)ls_min(args->tokens - start, tokens);
+        for (int i = 0; i < count; i++) {
+            ls_route_fetch(args, start + i, ls_route_room_at(args, room, i), warp);
+            ls_route_score(args, ls_route_room_at(args, room, i), warp);
+        }
+        for (int i = 0; i < count; i++) {
+            ls_route_choose(args, start + i, ls_route_room_at(args, room, i), warp);
+        }
+    }
+    free(room);
+    return 0;
+}
+
+int LS_VARIANT(route)(const struct ls_route_args *args, const struct ls_launch *launch) {
+    return ls_pool_run(route_task, args, launch, ls_ceil_div(args->tokens, ls_route_block_tokens(args)), GRAIN_BLOCKS);
+}
+
+int LS_VARIANT(late_route)(const struct ls_route_args *args, const struct ls_launch *launch) {
+    struct ls_route_args route = *args;
+    const struct ls_place_args copy = ls_set_logits_aside(&route, launch->scratch);
+    const int code = LS_VARIANT(place)(&copy, launch);
+    return code ? code : LS_VARIANT(route)(&route, launch);
+}

@@ -1,0 +1,85 @@
+/* A chunk of LS_LANES weight rows as operands, in the order of the steps. The rows' words are transposed first, so
+ * that all the arithmetic runs across the lanes. */
+#ifndef LS_CPU_WEIGHT_TILE_H
+#define LS_CPU_WEIGHT_TILE_H
+
+#include "kernels/cpu/operands.h"
+#include "kernels/cpu/tensor_core.h"
+
+enum { LS_QUAD = LS_STEP / (LS_CHUNK / LS_SPAN) };
+
+/* Where element k of a chunk with spans comes in the order of the steps and their slots. On a GPU a span is a thread
+ * of four, which holds two slots in each half of a step: its even elements in the first, and its odd in the second. */
+LS_FN int ls_step_order(int k) {
+    return k % LS_SPAN / LS_QUAD * LS_STEP + k % 2 * (LS_STEP / 2) + k / LS_SPAN * 2 + k % LS_QUAD / 2;
+}
+
+LS_FN void ls_decode_halves(bool bf16, const char *const rows[LS_LANES], int first, int count,
+                            struct ls_lanes *restrict panel) {
+    for (int k = 0; k < count; k += 2) {
+        uint32_t pairs[LS_LANES];
+        for (int lane = 0; lane < LS_LANES; lane++) {
+            memcpy(&pairs[lane], (const uint16_t *)rows[lane] + first + k, sizeof pairs[lane]);
+        }
+        for (int i = 0; i < 2; i++) {
+#pragma omp simd
+            for (int lane = 0; lane < LS_LANES; lane++) {
+                const uint32_t bits = pairs[lane] >> 16 * i & 0xFFFF;
+                panel[k + i].value[lane] = bf16 ? ls_from_bits(bits << 16) : ls_from_f16((uint16_t)bits);
+            }
+        }
+    }
+}
+
+/* Half a group of each row, whose first element is element k of the chunk. */
+LS_FN void ls_decode_sixteen(const struct ls_group groups[LS_LANES], int half, int k, struct ls_lanes *restrict panel) {
+    float scales[LS_LANES];
+    float offsets[LS_LANES];
+    uint32_t any_offset = 0;
+    for (int lane = 0; lane < LS_LANES; lane++) {
+        scales[lane] = groups[lane].scale[half];
+        offsets[lane] = groups[lane].offset[half];
+    }
+#pragma omp simd reduction(| : any_offset)
+    for (int lane = 0; lane < LS_LANES; lane++) {
+        scales[lane] = ls_round_to_f16(scales[lane]);
+        offsets[lane] = ls_round_to_f16(offsets[lane]);
+        any_offset |= ls_magnitude_bits(offsets[lane]);
+    }
+    for (int quad = 0; quad < LS_GROUP / 2; quad += LS_QUAD) {
+        struct ls_lanes *to = panel + ls_step_order(k + quad);
+        uint32_t words[LS_LANES];
+        for (int lane = 0; lane < LS_LANES; lane++) {
+            memcpy(&words[lane], &groups[lane].q[half * 16 + quad], sizeof words[lane]);
+        }
+        for (int i = 0; i < LS_QUAD && !any_offset; i++) {
+#pragma omp simd
+            for (int lane = 0; lane < LS_LANES; lane++) {
+                to[ls_step_order(i)].value[lane] =
+                    ls_scaled_to_f16(scales[lane], (int32_t)(words[lane] << (24 - 8 * i)) >> 24);
+            }
+        }
+        for (int i = 0; i < LS_QUAD && any_offset; i++) {
+#pragma omp simd
+            for (int lane = 0; lane < LS_LANES; lane++) {
+                to[ls_step_order(i)].value[lane] =
+                    ls_shifted_to_f16(scales[lane], (int32_t)(words[lane] << (24 - 8 * i)) >> 24, offsets[lane]);
+            }
+        }
+    }
+}
+
+LS_FN void ls_decode_blocks(int type, const int8_t *books, const char *const rows[LS_LANES], int first, int count,
+                            struct ls_lanes *restrict panel) {
+    for (int k = 0; k < count; k += LS_GROUP) {
+        struct ls_group groups[LS_LANES];
+        for (int lane = 0; lane < LS_LANES; lane++) {
+            ls_unpack(type, books, rows[lane], (first + k) / LS_GROUP, &groups[lane]);
+        }
+        for (int half = 0; half < 2; half++) {
+            ls_decode_sixteen(groups, half, k + half * 16, panel);
+        }
+    }
+}
+
+#endif

@@ -1,0 +1,263 @@
+/* Single instructions that CUDA C++ has no name for. Shared memory goes by its 32-bit address.
+ * Each works on every architecture, through a stand-in where one lacks the instruction. */
+#ifndef LS_CUDA_ARCH_PTX_CUH
+#define LS_CUDA_ARCH_PTX_CUH
+
+#include "kernels/numerics/scalar.h"
+
+#define DEVICE static __device__ __forceinline__
+#define METHOD __device__ __forceinline__
+
+constexpr int WARP = 32;
+constexpr unsigned ALL_LANES = 0xFFFFFFFFU;
+
+DEVICE int lane_index() {
+    return static_cast<int>(threadIdx.x % WARP);
+}
+
+/* Through a shuffle, so that the compiler knows it to be the same in every lane. */
+DEVICE int warp_index() {
+    return __shfl_sync(ALL_LANES, static_cast<int>(threadIdx.x) / WARP, 0);
+}
+
+/* The value, but the compiler may assume nothing about it. */
+DEVICE int opaque(int value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
+
+/* A loop that is never entered, since its operand is zero. The assembler moves nothing across it. */
+DEVICE void end_schedule(uint32_t zero) {
+    asm volatile(
+        "{\n.reg .pred never;\nsetp.ne.u32 never, %0, 0;\nagain:\n@never nanosleep.u32 0;\n@never bra.uni again;\n}" ::
+            "r"(zero)
+        : "memory");
+}
+
+/* Predicated accesses. Around an `if` the compiler may branch, and a branch into cold code stalls. */
+DEVICE float load_if(bool wanted, const float *from, float value) {
+    asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %2, 0;\n@wanted ld.global.f32 %0, [%1];\n}"
+                 : "+f"(value)
+                 : "l"(from), "r"(static_cast<uint32_t>(wanted)));
+    return value;
+}
+
+DEVICE int32_t load_if(bool wanted, const int32_t *from, int32_t value) {
+    return __float_as_int(load_if(wanted, reinterpret_cast<const float *>(from), __int_as_float(value)));
+}
+
+DEVICE uint16_t load_if(bool wanted, const uint16_t *from) {
+    uint16_t value = 0;
+    asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %2, 0;\n@wanted ld.global.u16 %0, [%1];\n}"
+                 : "+h"(value)
+                 : "l"(from), "r"(static_cast<uint32_t>(wanted)));
+    return value;
+}
+
+DEVICE void load_if(bool wanted, const void *from, uint4 &value) {
+    asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %5, 0;\n@wanted ld.global.v4.u32 {%0, %1, %2, "
+                 "%3}, [%4];\n}"
+                 : "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
+                 : "l"(from), "r"(static_cast<uint32_t>(wanted)));
+}
+
+DEVICE void store_if(bool wanted, float *to, float value) {
+    asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %2, 0;\n@wanted st.global.f32 [%0], %1;\n}" ::"l"(to),
+                 "f"(value), "r"(static_cast<uint32_t>(wanted)));
+}
+
+DEVICE void store_if(bool wanted, void *to, uint4 value) {
+    asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %5, 0;\n@wanted st.global.v4.u32 [%0], {%1, %2, "
+                 "%3, %4};\n}" ::"l"(to),
+                 "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "r"(static_cast<uint32_t>(wanted)));
+}
+
+DEVICE int low_bits(const void *address, int mask) {
+    return static_cast<int>(reinterpret_cast<uintptr_t>(address)) & mask;
+}
+
+/* A barrier for a part of a block, which each warp must reach as one. */
+template <int THREADS> DEVICE void sync_among(int barrier) {
+    __syncwarp();
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
+}
+
+DEVICE uint32_t shared_address(const void *pointer) {
+    return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+template <typename T> DEVICE T *shared_pointer(uint32_t address) {
+    return static_cast<T *>(__cvta_shared_to_generic(address));
+}
+
+#if __CUDA_ARCH__ >= 800
+/* Copies 16 bytes. Both addresses are multiples of 16. */
+DEVICE void copy_async(uint32_t to, const void *from) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+DEVICE void copy_async_or_zeros(uint32_t to, const void *from, bool zeros) {
+    asm volatile("{\n.reg .pred zeros;\nsetp.ne.u32 zeros, %2, 0;\ncp.async.cg.shared.global [%0], [%1], 16, "
+                 "zeros;\n}" ::"r"(to),
+                 "l"(from), "r"(static_cast<uint32_t>(zeros))
+                 : "memory");
+}
+
+/* Takes only `size` of them, and writes zeros for the rest. */
+DEVICE void copy_async(uint32_t to, const void *from, int size) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(size) : "memory");
+}
+
+DEVICE void commit_copies() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+/* Waits for all but the last PENDING groups that this thread has committed. */
+template <int PENDING> DEVICE void await_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+DEVICE void await_all_copies() {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+}
+#else
+/* Turing copies through registers, so nothing is left to wait for. Unless `size` is 0 it reads the whole unit. */
+DEVICE void copy_async(uint32_t to, const void *from, int size = 16) {
+    const uint4 unit = size ? __ldcg(static_cast<const uint4 *>(from)) : uint4{};
+    const auto kept = [&](int word) { return __funnelshift_lc(~0U, 0, max(size - 4 * word, 0) * 8); };
+    *static_cast<uint4 *>(__cvta_shared_to_generic(to)) = {unit.x & kept(0), unit.y & kept(1), unit.z & kept(2),
+                                                           unit.w & kept(3)};
+}
+
+DEVICE void copy_async_or_zeros(uint32_t to, const void *from, bool zeros) {
+    copy_async(to, from, zeros ? 0 : 16);
+}
+
+DEVICE void commit_copies() {}
+
+template <int PENDING> DEVICE void await_copies() {}
+
+DEVICE void await_all_copies() {}
+#endif
+
+/* L2 is coherent, so a prefetch is safe even while an earlier kernel still writes there. */
+DEVICE void prefetch_line(const void *address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+DEVICE void touch_line(const void *address) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(address) : "memory");
+}
+
+DEVICE void load_matrices(uint32_t (&out)[4], uint32_t row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+                 : "r"(row)
+                 : "memory");
+}
+
+DEVICE void load_matrices_transposed(uint32_t (&out)[4], uint32_t row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+                 : "r"(row)
+                 : "memory");
+}
+
+/* One tensor-core step for 16 rows and 8 columns. Turing takes it in two halves, and has none for bf16. */
+template <bool BF16> DEVICE void mma(float *sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#if __CUDA_ARCH__ >= 800
+#define LS_MMA(type)                                                                                                   \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                                 \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                              \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                                   \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+    if constexpr (BF16) {
+        LS_MMA("bf16");
+    } else {
+        LS_MMA("f16");
+    }
+#undef LS_MMA
+#else
+    if (BF16) {
+        __trap();
+    }
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+            : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+            : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
+    }
+#endif
+}
+
+/* The same shape for 32 signed bytes times unsigned bytes. Turing takes 8 rows and 16 bytes at a time. */
+DEVICE void mma_bytes(int32_t (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#if __CUDA_ARCH__ >= 800
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.u8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%0, %1, %2, %3};"
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.u8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+            : "+r"(sums[i % 2 * 2]), "+r"(sums[i % 2 * 2 + 1])
+            : "r"(a[i]), "r"(i / 2 ? b1 : b0));
+    }
+#endif
+}
+
+/* (value & mask) | bits in one instruction; left to itself the compiler spends two, on two constants. */
+DEVICE uint32_t mask_and_set(uint32_t value, uint32_t mask, uint32_t bits) {
+    uint32_t result;
+    asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(value), "r"(mask), "r"(bits));
+    return result;
+}
+
+/* __byte_perm without its masking of the selector, whose nibbles from 8 up give a byte's sign. */
+DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
+    uint32_t result;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+    return result;
+}
+
+/* Pairs of f16, rounded to nearest. The explicit rounding keeps the assembler from fusing them. */
+DEVICE uint32_t subtract_pairs(uint32_t a, uint32_t b) {
+    uint32_t result;
+    asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+    return result;
+}
+
+DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+    uint32_t result;
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+    return result;
+}
+
+DEVICE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+    uint32_t result;
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    return result;
+}
+
+DEVICE uint32_t pack_f16(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+    uint32_t result;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(result) : "f"(high), "f"(low));
+    return result;
+#else
+    return ls_to_f16(low) | static_cast<uint32_t>(ls_to_f16(high)) << 16;
+#endif
+}
+
+DEVICE uint32_t pack_bf16(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+    uint32_t result;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(result) : "f"(high), "f"(low));
+    return result;
+#else
+    return ls_to_bf16(low) | static_cast<uint32_t>(ls_to_bf16(high)) << 16;
+#endif
+}
+
+#endif

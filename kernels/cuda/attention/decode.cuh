@@ -1,0 +1,101 @@
+/* The attention kernel for one row of the tile table. The build makes a source file for each row.
+ * Split   a block takes a tile of query rows and every splits-th tile of keys. With several splits, each leaves a
+ *         record and its sums for each row in scratch.
+ *         Two warpgroups load. The other two take turns at scoring tiles, and each sums half the values of every
+ *         tile, so that one is in the tensor cores while the other works out weights.
+ * Bound   by memory for a few rows, and by the weights' own arithmetic for many. */
+#ifndef LS_CUDA_ATTENTION_DECODE_CUH
+#define LS_CUDA_ATTENTION_DECODE_CUH
+
+#include "kernels/cuda/attention/attention.cuh"
+#include "kernels/cuda/attention/decode_mainloop.cuh"
+#include "kernels/cuda/attention/decode_producer.cuh"
+
+constexpr int THREADS = SUMMERS + LOADERS;
+constexpr int LOADER_REGISTERS = 48;
+
+/* Reads no tensor. A row past the last repeats it, and is not stored. */
+template <int ROWS, int KEYS>
+DEVICE void describe_rows(const ls_attention_args &args, attention_shared<ROWS, KEYS> &shared, ls_query_tile tile,
+                          int rows) {
+    const int row = static_cast<int>(threadIdx.x);
+    if (row < ROWS) {
+        const ls_query query = ls_query_at(&args, tile, min(row, rows - 1));
+        shared.records[row] = {{}, LS_NO_TOP, LS_NO_TOP, 0, query.head};
+        shared.queries[row] = query.q;
+        shared.masks[row] = query.mask;
+        shared.results[row] = query.dst;
+        shared.mask_factors[row] = ls_mask_factor(&args, query.head);
+    }
+}
+
+/* Every warp works out the rows' factors for itself, a lane for each row. */
+template <int ROWS, int VALUES, int KEYS>
+DEVICE void store_results(const ls_attention_args &args, const attention_shared<ROWS, KEYS> &shared,
+                          const attention_sums<ROWS, VALUES, KEYS> &numerators, int rows) {
+    const float factors = unsplit_factor(args, shared.records[lane_index() % ROWS]);
+    numerators.for_each(rows, [&](bool exists, int row, int value, const int32_t *digits) {
+        const float factor = __shfl_sync(ALL_LANES, factors, row);
+        store_if(exists, shared.results[row] + value, ls_attention_result(ls_join_digits(digits, 0, 0), factor));
+    });
+}
+
+template <int ROWS, int VALUES, int KEYS>
+DEVICE void store_split(const ls_attention_args &args, const attention_shared<ROWS, KEYS> &shared,
+                        const attention_sums<ROWS, VALUES, KEYS> &numerators, int rows, char *first) {
+    const int pitch = args.splits * static_cast<int>(ls_split_bytes(&args));
+    if (threadIdx.x < rows) {
+        *reinterpret_cast<ls_split_record *>(first + threadIdx.x * pitch) = shared.records[threadIdx.x];
+    }
+    numerators.for_each(rows, [&](bool exists, int row, int value, const int32_t *digits) {
+        store_split_sums(exists, first + row * pitch, value, digits);
+    });
+}
+
+template <int ROWS, int VALUES, int KEYS>
+static __global__ void __launch_bounds__(THREADS, LS_ATTENTION_BLOCKS(ROWS, VALUES))
+    attention_kernel(ticket job, const __grid_constant__ ls_attention_args args,
+                     const __grid_constant__ ls_attention_layout layout, int first_tile) {
+    extern __shared__ __align__(16) char unaligned[];
+    __shared__ attention_shared<ROWS, KEYS> shared;
+    static_assert(sizeof shared + PANEL_ALIGNMENT <= LS_ATTENTION_OTHER_SHARED(ROWS), "the plan must hold");
+    admit_next_kernel();
+    char *memory = align_to_panel(unaligned);
+    const unsigned number = blockIdx.x / args.splits;
+    const int split = static_cast<int>(blockIdx.x - number * args.splits);
+    const ls_query_tile tile = ls_query_tile_at(&args, ROWS, first_tile + number);
+    const int rows = min(ls_attention_rows(&args) - tile.first_row, ROWS);
+    describe_rows(args, shared, tile, rows);
+    shared.tiles.init(LOADERS, SUMMERS);
+    shared.keys.init(WARPGROUP, WARPGROUP);
+    shared.digits.init(WARPGROUP, 1);
+    shared.tops.init(WARPGROUP, 1);
+    __syncthreads();
+    if (warp_index() >= SUMMERS / WARP) {
+        shrink_to_registers<LOADER_REGISTERS>();
+        attention_loader<ROWS, KEYS>{args, layout, shared, rows, split}.run(job, memory, tile);
+    } else {
+        grow_to_registers<256 / LS_ATTENTION_BLOCKS(ROWS, VALUES) - LOADER_REGISTERS>();
+        attention_sums<ROWS, VALUES, KEYS> sums{static_cast<int>(args.v.ne[0])};
+        attention_walk<ROWS, VALUES, KEYS> walk{layout, shared, memory, sums, {args, shared}};
+        await_earlier_kernels(job);
+        is_in_runs(args.q) ? load_queries<true>(args, shared, memory + layout.q_at)
+                           : load_queries<false>(args, shared, memory + layout.q_at);
+        publish_to_tensor_cores();
+        sync_among<SUMMERS>(AMONG_SUMMERS);
+        walk.run();
+        walk.rows.total_weights();
+        sync_among<SUMMERS>(AMONG_SUMMERS);
+        args.splits == 1 ? store_results(args, shared, sums, rows)
+                         : store_split(args, shared, sums, rows, split_at(args, job, number * ROWS, split));
+    }
+}
+
+template <int ROWS, int VALUES, int KEYS>
+int launch_attention_tiles(const ls_attention_args &args, const ls_launch *how, int first, int count) {
+    const ls_attention_layout layout = ls_attention_layout_for(&args, ROWS, VALUES, KEYS);
+    const grid_shape shape = {static_cast<int64_t>(count) * args.splits, THREADS, PANEL_ALIGNMENT + layout.bytes};
+    return launch<attention_kernel<ROWS, VALUES, KEYS>>(how, shape, args, layout, first);
+}
+
+#endif

@@ -1,0 +1,41 @@
+/* Keys that are f16 already need no packing, since the copy engine's tensor maps bring them as panels. A box is one
+ * panel of a tile, with zeros for whatever lies outside the cache. */
+#ifndef LS_CUDA_ATTENTION_KEY_TMA_CUH
+#define LS_CUDA_ATTENTION_KEY_TMA_CUH
+
+#include "kernels/cuda/common/driver_function.h"
+#include "kernels/cuda/common/launch.cuh"
+
+/* A kernel's parameter, which must be __grid_constant__. */
+struct key_boxes {
+    CUtensorMap map;
+    bool exist;
+
+    METHOD void copy(uint32_t to, int element, int key, ls_query_tile of, uint32_t barrier) const {
+        asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                     "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
+                     "l"(&map), "r"(element), "r"(key), "r"(of.kv_head), "r"(of.stream), "r"(barrier)
+                     : "memory");
+    }
+};
+
+/* None exist for another type, for cells that are listed or askew, or if the driver will not map them. */
+static inline key_boxes boxes_of(const ls_attention_args &args) {
+    const ls_view &keys = args.k;
+    const auto wide = [](int64_t count) { return static_cast<cuuint64_t>(count); };
+    const cuuint64_t sizes[] = {wide(keys.ne[0]), wide(keys.ne[1]), wide(keys.ne[2]), wide(keys.ne[3])};
+    const cuuint64_t strides[] = {wide(keys.nb[1]), wide(keys.nb[2]), wide(keys.nb[3])};
+    const cuuint32_t box[] = {LS_PANEL_ROW / 2, LS_TALL_KEYS, 1, 1};
+    const cuuint32_t steps[] = {1, 1, 1, 1};
+    PFN_cuTensorMapEncodeTiled_v12000 encode = nullptr;
+    key_boxes boxes = {};
+    boxes.exist = keys.type == LS_F16 && !args.lists.cells &&
+                  (reinterpret_cast<uintptr_t>(keys.data) | strides[0] | strides[1] | strides[2]) % LS_UNIT == 0 &&
+                  !ls_bind_driver_function("cuTensorMapEncodeTiled", &encode) &&
+                  !encode(&boxes.map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, keys.data, sizes, strides, box, steps,
+                          CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    return boxes;
+}
+
+#endif

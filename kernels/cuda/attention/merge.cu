@@ -1,0 +1,159 @@
+/* attention's last kernel where several blocks shared a tile's keys: adds the sums that they left in scratch.
+ * Split   an item is 32 values of a row. Up to a block's warps share its splits, and each merges the records for itself.
+ * Bound   by latency for a few rows, so all that a warp reads first is asked for at once. */
+#include "kernels/cuda/attention/attention.cuh"
+#include "kernels/cuda/common/lanes.cuh"
+
+constexpr int WARPS = 8;
+constexpr int BATCH = 5;                      /* splits in flight, for each warp */
+constexpr int FEWEST_KEYS_TO_REHEARSE = 4096; /* with fewer, the wait is shorter than a rehearsal */
+
+DEVICE int64_t joined(uint4 sums, int top, int final_top) {
+    const int32_t digits[LS_DIGITS] = {static_cast<int32_t>(sums.x), static_cast<int32_t>(sums.y),
+                                       static_cast<int32_t>(sums.z), static_cast<int32_t>(sums.w)};
+    return ls_join_digits(digits, top, final_top);
+}
+
+struct row_splits {
+    const char *first;
+    int pitch, count; /* none, in a rehearsal */
+
+    /* A split past the last repeats it. */
+    METHOD const ls_split_record *record(int split) const {
+        return reinterpret_cast<const ls_split_record *>(first + min(split, count - 1) * pitch);
+    }
+
+    METHOD int word(const int32_t *of_record) const {
+        return load_if(count > 0, of_record, 0);
+    }
+
+    /* By a warp. */
+    METHOD ls_row_sums merge_records(const ls_attention_args &args) const {
+        uint4 ends[2] = {}; /* the second halves of two records */
+        static_assert(offsetof(ls_split_record, value_top) == 20 && offsetof(ls_split_record, spoiled) == 24 &&
+                          offsetof(ls_split_record, head) == 28,
+                      "they are read as words");
+        const auto load = [&](int split) {
+            load_if(count > 0, &record(split)->weight_top, ends[0]);
+            load_if(count > 0, &record(split + WARP)->weight_top, ends[1]);
+        };
+        load(lane_index());
+        ls_row_sums sums = {0, LS_NO_TOP, LS_NO_TOP, false};
+#pragma unroll 1
+        for (int first = 2 * WARP;; load(first + lane_index()), first += 2 * WARP) {
+#pragma unroll
+            for (const uint4 &end : ends) {
+                sums.weight_top = max(sums.weight_top, static_cast<int>(end.x));
+                sums.value_top = max(sums.value_top, static_cast<int>(end.y));
+                sums.spoiled |= end.z != 0;
+            }
+            if (first >= count) {
+                break;
+            }
+        }
+        const float sink = ls_sink_score(&args, static_cast<int>(ends[0].w));
+        sums = {0, largest_in_warp(sums.weight_top), largest_in_warp(sums.value_top),
+                __any_sync(ALL_LANES, sums.spoiled) != 0};
+        ls_sink_raise(&sums, sink);
+#pragma unroll 1
+        for (int split = lane_index(); split < max(count, 1); split += WARP) {
+            uint4 weight = {};
+            load_if(count > 0, record(split)->weight, weight);
+            sums.weight += joined(weight, word(&record(split)->weight_top), sums.weight_top);
+        }
+        sums.weight = add_lanes<WARP>(sums.weight) + ls_sink_weight(&sums, sink);
+        return sums;
+    }
+};
+
+/* One value's sums in BATCH splits that lie `apart`. */
+struct split_batch {
+    uint4 sums[BATCH] = {};
+
+    METHOD split_batch(const row_splits &splits, int first, int apart, int value) {
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            const int split = first + i * apart;
+            load_if(split < splits.count, reinterpret_cast<const uint4 *>(splits.record(split) + 1) + value, sums[i]);
+        }
+    }
+
+    METHOD int64_t total(const row_splits &splits, int first, int apart, int top) const {
+        int64_t sum = 0;
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            sum += joined(sums[i], splits.word(&splits.record(first + i * apart)->value_top), top);
+        }
+        return sum;
+    }
+};
+
+/* The counts are given as their logarithms, so that no division comes before the first load. */
+struct merge_layout {
+    int first_tile, rows;         /* of the launch */
+    int last_rows;                /* in each head's last tile, which comes first */
+    int tile_rows, items, shares; /* items of a row, and warps for each */
+    bool rehearses;
+};
+
+static __global__ void __launch_bounds__(WARPS *WARP)
+    merge_kernel(ticket job, const __grid_constant__ ls_attention_args args, merge_layout layout) {
+    __shared__ int64_t numerators[WARPS][WARP];
+    admit_next_kernel();
+    const int warp = warp_index();
+    const int shares = 1 << layout.shares;
+    const int share = warp & (shares - 1);
+    const int item = (static_cast<int>(blockIdx.x) * WARPS + warp) >> layout.shares;
+    const int number = item >> layout.items;
+    const int value = (item - (number << layout.items)) * WARP + lane_index();
+    const int size = static_cast<int>(args.v.ne[0]);
+    const int tile = layout.first_tile + (number >> layout.tile_rows);
+    const int row = number & ((1 << layout.tile_rows) - 1);
+    const bool exists = number < layout.rows && (tile >= args.heads || row < layout.last_rows);
+    float *dst = exists ? ls_query_at(&args, ls_query_tile_at(&args, 1 << layout.tile_rows, tile), row).dst : nullptr;
+    rehearse_and_run(job, layout.rehearses, [&](bool real) {
+        const row_splits splits = {split_at(args, job, number, 0), static_cast<int>(ls_split_bytes(&args)),
+                                   real ? args.splits : 0};
+        int64_t numerator = 0;
+        float factor = 0.0F;
+        if (exists) {
+            split_batch batch(splits, share, shares, min(value, size - 1));
+            const ls_row_sums sums = splits.merge_records(args);
+#pragma unroll 1
+            for (int first = share;; batch = split_batch(splits, first, shares, min(value, size - 1))) {
+                numerator += batch.total(splits, first, shares, sums.value_top);
+                first += BATCH * shares;
+                if (first >= splits.count) {
+                    break;
+                }
+            }
+            factor = ls_result_factor(&sums);
+        }
+        numerators[warp][lane_index()] = numerator;
+        __syncthreads();
+#pragma unroll 1
+        for (int other = 1; share == 0 && other < shares; other++) {
+            numerator += numerators[warp + other][lane_index()];
+        }
+        store_if(real && exists && share == 0 && value < size, dst + value, ls_attention_result(numerator, factor));
+    });
+}
+
+static int log2_above(int64_t count) {
+    return count > 1 ? 64 - __builtin_clzll(count - 1) : 0;
+}
+
+int launch_attention_merge(const ls_attention_args &args, const ls_launch *how, int rows, int first, int count) {
+    merge_layout layout = {};
+    layout.first_tile = first;
+    layout.rows = count * rows;
+    layout.last_rows = (ls_attention_rows(&args) - 1) % rows + 1;
+    layout.tile_rows = log2_above(rows);
+    layout.items = log2_above(ls_ceil_div(args.v.ne[0], WARP));
+    layout.shares = log2_above(ls_min(ls_ceil_div(args.splits, BATCH), WARPS));
+    const int64_t warps = static_cast<int64_t>(layout.rows) << (layout.items + layout.shares);
+    /* A rehearsal would read the sinks, which a kernel in flight may be writing. */
+    layout.rehearses =
+        overlaps(how) && !args.sinks && args.k.ne[1] >= FEWEST_KEYS_TO_REHEARSE && warps <= 2 * WARPS * how->processors;
+    return launch<merge_kernel>(how, {ls_ceil_div(warps, WARPS), WARPS * WARP}, args, layout);
+}

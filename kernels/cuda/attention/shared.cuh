@@ -1,0 +1,87 @@
+/* What the warpgroups of Hopper's attention blocks share, apart from the panels. */
+#ifndef LS_CUDA_ATTENTION_SHARED_CUH
+#define LS_CUDA_ATTENTION_SHARED_CUH
+
+#include "kernels/cuda/arch/wgmma.cuh"
+#include "kernels/cuda/attention/cache.cuh"
+#include "kernels/cuda/common/lanes.cuh"
+#include "kernels/cuda/common/pipeline.cuh"
+
+constexpr int SUMMERS = 2 * WARPGROUP; /* these threads come first */
+constexpr int LOADERS = 2 * WARPGROUP;
+constexpr int NO_TILE = -1;
+
+enum named_barrier {
+    AMONG_SUMMERS = 1,
+    AMONG_LOADERS,
+    AMONG_EVEN_SCORERS,
+    AMONG_ODD_SCORERS,
+    AMONG_KEY_LOADERS,
+    AMONG_VALUE_LOADERS
+};
+
+/* What a tile's values say of its keys. A key whose values are not finite adds NaN to its scores. */
+template <int KEYS> struct key_notes {
+    alignas(8) int exponents[KEYS];
+    alignas(8) float poisons[KEYS];
+};
+
+template <int KEYS> struct tile_notes : key_notes<KEYS> {
+    alignas(8) float value_factors[KEYS];
+    /* Its number, times two, plus 1 if its mask is not all zeros or it runs past the last cell. Or NO_TILE. */
+    int tile;
+};
+
+template <int ROWS, int KEYS> struct attention_shared {
+    /* Keys leave their slots before values do, but both arrive through `tiles`. */
+    ring_barriers<LS_MOST_VALUE_SLOTS> tiles, keys;
+    ring_barriers<LS_DIGIT_SLOTS> digits;
+    ring_barriers<2> tops; /* a warpgroup has raised them for its tile */
+    tile_notes<KEYS> notes[LS_MOST_VALUE_SLOTS];
+    int digit_tops[LS_DIGIT_SLOTS][ROWS]; /* the value top that a slot's bytes stand under */
+    uint2 surveys[2][LOADERS / WARP];
+    ls_split_record records[ROWS];
+    const float *queries[ROWS];
+    const uint16_t *masks[ROWS];
+    float *results[ROWS];
+    float factors[ROWS], mask_factors[ROWS];
+};
+
+constexpr uint32_t HIDDEN_PAIR = LS_F16_MINUS_INFINITY * BOTH; /* of entries in a mask */
+
+/* Over 8 entries of a mask: makes `seen` nonzero if one is not hidden, and `set` if one is not zero. */
+DEVICE void survey_unit(uint4 m, uint32_t &seen, uint32_t &set) {
+    seen |= (m.x ^ HIDDEN_PAIR) | (m.y ^ HIDDEN_PAIR) | (m.z ^ HIDDEN_PAIR) | (m.w ^ HIDDEN_PAIR);
+    set |= m.x | m.y | m.z | m.w;
+}
+
+/* Byte p of word i becomes byte i of word p. */
+DEVICE void transpose_bytes(uint32_t (&word)[4]) {
+    const uint32_t low[2] = {__byte_perm(word[0], word[1], 0x5140), __byte_perm(word[2], word[3], 0x5140)};
+    const uint32_t high[2] = {__byte_perm(word[0], word[1], 0x7362), __byte_perm(word[2], word[3], 0x7362)};
+    word[0] = __byte_perm(low[0], low[1], 0x5410);
+    word[1] = __byte_perm(low[0], low[1], 0x7632);
+    word[2] = __byte_perm(high[0], high[1], 0x5410);
+    word[3] = __byte_perm(high[0], high[1], 0x7632);
+}
+
+/* Moves sums down by one position for each 8 levels that their top has risen. */
+DEVICE void lower_digits(int32_t &d0, int32_t &d1, int32_t &d2, int32_t &d3, uint32_t rise) {
+    const bool two = rise & 16, one = rise & 8, all = rise >= 32;
+    d0 = two ? d2 : d0, d1 = two ? d3 : d1, d2 = two ? 0 : d2, d3 = two ? 0 : d3;
+    d0 = one ? d1 : d0, d1 = one ? d2 : d1, d2 = one ? d3 : d2, d3 = one ? 0 : d3;
+    d0 = all ? 0 : d0, d1 = all ? 0 : d1, d2 = all ? 0 : d2, d3 = all ? 0 : d3;
+}
+
+/* A slot of digits has a strip for each 16 keys: every row's lowest bytes, then their next, and so on. The keys are in
+ * the order 2t, 2t + 1, 2t + 8, 2t + 9 for t = 0..3, which is how the scores and the transposed values reach thread t. */
+template <int ROWS> DEVICE int digit_offset(int row, int digit, int key) {
+    return ((key / UNIT * LS_DIGITS + digit) * ROWS + row) * UNIT;
+}
+
+/* For the products of 32 keys from `key`, at `position` and those above it. */
+template <int ROWS> DEVICE uint64_t digits_from(uint32_t digits, int position, int key) {
+    return strip_descriptor(digits, digit_offset<ROWS>(0, 0, UNIT)) + digit_offset<ROWS>(0, position, key) / UNIT;
+}
+
+#endif

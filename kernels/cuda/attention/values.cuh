@@ -1,0 +1,103 @@
+/* Values as wgmma takes them: scaled key by key, transposed, and split into high and low bytes. */
+#ifndef LS_CUDA_ATTENTION_VALUES_CUH
+#define LS_CUDA_ATTENTION_VALUES_CUH
+
+#include "kernels/cuda/attention/shared.cuh"
+
+/* In a tall tile, 16 keys of a panel become a strip: the high bytes of its 64 values, then the low ones. */
+constexpr int VALUE_STRIP = 16 * PANEL_ROW;
+
+/* By a warpgroup, in which a warp takes a quarter of the keys. */
+template <int KEYS> DEVICE void measure_values(const char *values, int units, tile_notes<KEYS> &notes) {
+    constexpr int LANES = WARPGROUP / KEYS;
+    constexpr int RUN = PANEL_UNITS / LANES; /* so that neighbouring keys meet in no bank */
+    const int thread = static_cast<int>(threadIdx.x % WARPGROUP);
+    const int key = thread / LANES;
+    uint32_t pair = 0;
+#pragma unroll 1
+    for (int first = thread % LANES * RUN; first < units; first += PANEL_UNITS) {
+        const int place = panel_offset(KEYS, key, first);
+#pragma unroll
+        for (int i = 0; i < RUN; i++) { /* units come in pairs */
+            const int unit = i < 2 || first + i < units ? i : 0;
+            const uint4 x = *reinterpret_cast<const uint4 *>(values + (place ^ unit * UNIT));
+            pair = larger_magnitudes(pair, larger_magnitudes(larger_magnitudes(x.x, x.y), larger_magnitudes(x.z, x.w)));
+        }
+    }
+    const int exponent = ls_values_exponent(largest_of_lanes<LANES>(max(pair & 0x7FFF, pair >> 16 & 0x7FFF)));
+    notes.exponents[key] = exponent;
+    notes.value_factors[key] = ls_values_factor(exponent);
+    notes.poisons[key] = exponent == LS_VALUES_NOT_FINITE ? ls_nan() : 0.0F;
+}
+
+struct value_bytes {
+    uint32_t high[4], low[4];
+};
+
+/* A thread's share of 16 keys by 16 values. `panel` is at the first key, and the values start at `unit`. */
+struct value_square {
+    uint32_t pairs[4];
+
+    METHOD void load(const char *panel, int unit, int lane) {
+        load_matrices_transposed(pairs, shared_address(panel) + panel_offset(0, lane % 16, unit + lane / 16));
+    }
+
+    /* Gives two words of each kind, for the first 8 values and for the others. */
+    METHOD void split(const float2 (&scales)[2], uint32_t *high, uint32_t *low) const {
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            uint32_t word[4];
+#pragma unroll
+            for (int n = 0; n < 4; n++) {
+                const float value = ls_from_f16(static_cast<uint16_t>(pairs[i * 2 + n / 2] >> n % 2 * 16));
+                word[n] = ls_value_bytes(value, n % 2 ? scales[n / 2].y : scales[n / 2].x);
+            }
+            transpose_bytes(word);
+            low[i] = word[0] ^ 0x80808080U;
+            high[i] = word[1];
+        }
+    }
+};
+
+DEVICE void load_scales(const float *factors, int lane, float2 (&scales)[2]) {
+    scales[0] = *reinterpret_cast<const float2 *>(factors + lane % 4 * 2);
+    scales[1] = *reinterpret_cast<const float2 *>(factors + lane % 4 * 2 + 8);
+}
+
+/* A warp's 16 values of 32 keys. */
+DEVICE value_bytes split_values(const char *panel, int unit, const float *factors, int lane) {
+    value_square squares[2];
+    float2 scales[2][2];
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+        squares[i].load(panel + i * VALUE_STRIP, unit, lane);
+        load_scales(factors + i * 16, lane, scales[i]);
+    }
+    value_bytes bytes;
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+        squares[i].split(scales[i], bytes.high + 2 * i, bytes.low + 2 * i);
+    }
+    return bytes;
+}
+
+/* By one warp. */
+DEVICE void split_into_strip(char *keys, const float *factors) {
+    const int lane = opaque(lane_index());
+    value_square squares[PANEL_UNITS / 2];
+    float2 scales[2];
+#pragma unroll
+    for (int i = 0; i < PANEL_UNITS / 2; i++) {
+        squares[i].load(keys, 2 * i, lane);
+    }
+    load_scales(factors, lane, scales);
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < PANEL_UNITS / 2; i++) {
+        uint32_t bytes[4];
+        squares[i].split(scales, bytes, bytes + 2);
+        store_matrices(shared_address(keys) + lane / 16 * (VALUE_STRIP / 2) + (16 * i + lane % 16) * UNIT, bytes);
+    }
+}
+
+#endif

@@ -1,0 +1,47 @@
+/* Values that lanes and warps combine, each of them getting the result. */
+#ifndef LS_CUDA_COMMON_LANES_CUH
+#define LS_CUDA_COMMON_LANES_CUH
+
+#include "kernels/cuda/common/launch.cuh"
+
+/* Over each group of LANES threads: neighbours in pairs, then the pairs in pairs, and so on. A group of more than
+ * one warp is the whole block. `combine` is commutative. */
+template <int LANES, typename T, typename Combine> DEVICE T combine_lanes(T mine, Combine combine) {
+#pragma unroll
+    for (int distance = 1; distance < LANES && distance < WARP; distance *= 2) {
+        mine = combine(mine, __shfl_xor_sync(ALL_LANES, mine, distance));
+    }
+    if constexpr (LANES > WARP) {
+        __shared__ T of_warps[LANES / WARP];
+        if (lane_index() == 0) {
+            of_warps[threadIdx.x / WARP] = mine;
+        }
+        __syncthreads();
+        mine = of_warps[lane_index() % (LANES / WARP)];
+        __syncthreads(); /* the next call writes there */
+        mine = combine_lanes<LANES / WARP>(mine, combine);
+    }
+    return mine;
+}
+
+template <int LANES, typename T> DEVICE T add_lanes(T mine) {
+    return combine_lanes<LANES>(mine, [](T a, T b) { return a + b; });
+}
+
+template <int LANES, typename Integer> DEVICE Integer largest_of_lanes(Integer mine) {
+    return combine_lanes<LANES>(mine, [](Integer a, Integer b) { return max(a, b); });
+}
+
+template <typename Integer> DEVICE Integer largest_in_warp(Integer mine) {
+#if __CUDA_ARCH__ >= 800
+    return __reduce_max_sync(ALL_LANES, mine);
+#else
+    return largest_of_lanes<WARP>(mine);
+#endif
+}
+
+DEVICE ls_team block_team() {
+    return {static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x)};
+}
+
+#endif

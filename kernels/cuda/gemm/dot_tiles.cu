@@ -1,0 +1,192 @@
+/* dot_f32 for one matrix whose rows, like the activations', are whole units. The arithmetic is in numerics/dot.h.
+ * Split   a block takes a tile of weight rows by columns, and brings them to shared memory stage by stage. A thread
+ *         takes one lane of the sum for some of the results. Where fewer than 32 threads share a result, they take
+ *         the lanes in phases, which lets the tile be larger.
+ * Bound   by memory for a few columns, and by f32 multiply-adds for many. */
+#include "kernels/cuda/gemm/dot.cuh"
+
+/* LANES threads share ROWS by COLUMNS results, and a block has DOWN by ACROSS such groups. */
+template <int LANES_, int ROWS_, int COLUMNS_, int DOWN_, int ACROSS_, int STAGES_, int BLOCKS_> struct dot_tile {
+    static constexpr int LANES = LANES_, ROWS = ROWS_, COLUMNS = COLUMNS_, DOWN = DOWN_, ACROSS = ACROSS_;
+    static constexpr int STAGES = STAGES_, BLOCKS = BLOCKS_;
+    static constexpr int THREADS = LANES * DOWN * ACROSS;
+    static constexpr int ALL_ROWS = ROWS * DOWN, ALL_COLUMNS = COLUMNS * ACROSS;
+    static constexpr int STAGE_UNITS = (ALL_ROWS + ALL_COLUMNS) * LANES; /* the rows, and then the columns */
+    static constexpr int PHASES = WARP / LANES;
+    /* Neighbouring threads that read the same unit of shared memory are served together. */
+    static constexpr int APART = LANES == WARP ? 1 : 4;
+    static constexpr int PAIRED = ACROSS > 1 ? 2 : 1;
+    static constexpr int SUMS = ROWS * COLUMNS;
+    static constexpr int KEPT = SUMS > LANES ? SUMS / LANES : 1; /* by each thread, once the lanes are added */
+    static_assert(STAGES * STAGE_UNITS * LS_UNIT <= LS_LEAST_SHARED, "every architecture has room");
+};
+
+template <typename Tile> struct stage_loader {
+    static constexpr int LOADS = (Tile::STAGE_UNITS + Tile::THREADS - 1) / Tile::THREADS;
+
+    const char *sources[LOADS];
+    uint32_t stages;
+    int length;
+    int phase = 0, first = 0, slot = 0;
+
+    /* A row or a column past the last repeats it. */
+    METHOD stage_loader(const ls_dot_args &args, int64_t row, int64_t column, const void *memory)
+        : stages(shared_address(memory) + threadIdx.x * LS_UNIT), length(static_cast<int>(args.a.ne[0])) {
+#pragma unroll
+        for (int i = 0; i < LOADS; i++) {
+            const int n = (i * Tile::THREADS + static_cast<int>(threadIdx.x)) / Tile::LANES;
+            sources[i] = n < Tile::ALL_ROWS
+                             ? args.a.data + ls_min(row + n, args.a.ne[1] - 1) * args.a.nb[1]
+                             : ls_row(&args.b, ls_min(column + n - Tile::ALL_ROWS, ls_rows(&args.b) - 1));
+        }
+    }
+
+    /* Past the end of a row, zeros. */
+    METHOD void load_next() {
+        const int k = first + (phase * Tile::LANES + static_cast<int>(threadIdx.x) % Tile::LANES) * LS_DOT_RUN;
+#pragma unroll
+        for (int i = 0; i < LOADS; i++) {
+            const int unit = i * Tile::THREADS;
+            if (phase < Tile::PHASES &&
+                (unit + Tile::THREADS <= Tile::STAGE_UNITS || unit + threadIdx.x < Tile::STAGE_UNITS)) {
+                copy_async_or_zeros(stages + (slot * Tile::STAGE_UNITS + unit) * LS_UNIT,
+                                    sources[i] + k * static_cast<int>(sizeof(float)), k >= length);
+            }
+        }
+        commit_copies();
+        slot = slot + 1 == Tile::STAGES ? 0 : slot + 1;
+        first += WARP * LS_DOT_RUN;
+        phase += first >= length;
+        first = first >= length ? 0 : first;
+    }
+};
+
+/* Adds neighbouring lanes in pairs. Each time the two deal the sums out between them, while there are several.
+ * Returns the number of the first that this thread is left with. */
+template <typename Tile> DEVICE int add_and_deal(float (&sums)[Tile::SUMS], int lane) {
+    int number = 0;
+#pragma unroll
+    for (int bit = 1; bit < Tile::LANES; bit *= 2) {
+        const int half = Tile::SUMS / bit / 2;
+#pragma unroll
+        for (int i = 0; i < (Tile::SUMS + 1) / 2; i++) {
+            if (i == 0 || i < half) {
+                const float kept = lane & bit ? sums[i + half] : sums[i];
+                const float given = lane & bit ? sums[i] : sums[i + half];
+                sums[i] = kept + __shfl_xor_sync(ALL_LANES, given, bit * Tile::APART);
+            }
+        }
+        number += lane & bit ? half : 0;
+    }
+    return number;
+}
+
+/* Phases add in pairs too. A sum waits in `held` for its neighbour. */
+template <int KEPT, int SUMS> DEVICE void add_phase(int phase, float (*held)[KEPT], float (&sums)[SUMS]) {
+#pragma unroll 1
+    for (; phase % 2; phase /= 2, held++) {
+#pragma unroll
+        for (int i = 0; i < KEPT; i++) {
+            sums[i] += (*held)[i];
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < KEPT; i++) {
+        (*held)[i] = sums[i];
+    }
+}
+
+template <typename Tile> DEVICE void add_stage(const float4 *rows, const float4 *columns, float (&sums)[Tile::SUMS]) {
+    float4 weights[Tile::ROWS];
+#pragma unroll
+    for (int r = 0; r < Tile::ROWS; r++) {
+        weights[r] = rows[r * Tile::DOWN * Tile::LANES];
+    }
+#pragma unroll
+    for (int c = 0; c < Tile::COLUMNS; c++) {
+        const float4 values = columns[c * Tile::ACROSS * Tile::LANES];
+#pragma unroll
+        for (int r = 0; r < Tile::ROWS; r++) {
+            sums[c * Tile::ROWS + r] = add_run(weights[r], values, sums[c * Tile::ROWS + r]);
+        }
+    }
+}
+
+template <typename Tile>
+static __global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
+    tile_kernel(ticket job, const __grid_constant__ ls_dot_args args) {
+    extern __shared__ float4 stages[];
+    admit_next_kernel();
+    const int64_t rows = args.dst.ne[0];
+    const int64_t columns = ls_rows(&args.dst);
+    int64_t tile = blockIdx.x; /* blocks that run together read the same weights */
+    const int64_t first_column = ls_peel(&tile, ls_ceil_div(columns, Tile::ALL_COLUMNS)) * Tile::ALL_COLUMNS;
+    const int64_t first_row = tile * Tile::ALL_ROWS;
+    const int thread = static_cast<int>(threadIdx.x);
+    const int lane = thread / Tile::APART % Tile::LANES;
+    const int group = thread / Tile::APART / Tile::LANES * Tile::APART + thread % Tile::APART;
+    const int down = group / Tile::PAIRED % Tile::DOWN;
+    const int across = group / Tile::PAIRED / Tile::DOWN * Tile::PAIRED + group % Tile::PAIRED;
+    stage_loader<Tile> loader(args, first_row, first_column, stages);
+    await_earlier_kernels(job);
+#pragma unroll 1
+    for (int i = 1; i < Tile::STAGES; i++) {
+        loader.load_next();
+    }
+    float sums[Tile::SUMS];
+    float held[4][Tile::KEPT];
+    static_assert(Tile::PHASES <= 8, "a sum for each bit of the phase, and the total");
+    int number = 0;
+#pragma unroll 1
+    for (int phase = 0, slot = 0; phase < Tile::PHASES; phase++) {
+        memset(sums, 0, sizeof sums);
+#pragma unroll 1
+        for (int first = 0; first < loader.length; first += WARP * LS_DOT_RUN) {
+            await_copies<Tile::STAGES - 2>();
+            __syncthreads();
+            loader.load_next();
+            const float4 *units = stages + slot * Tile::STAGE_UNITS + lane;
+            add_stage<Tile>(units + down * Tile::LANES, units + (Tile::ALL_ROWS + across) * Tile::LANES, sums);
+            slot = slot + 1 == Tile::STAGES ? 0 : slot + 1;
+        }
+        number = add_and_deal<Tile>(sums, lane);
+        if constexpr (Tile::PHASES > 1) {
+            add_phase(phase, held, sums);
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < Tile::KEPT; i++) {
+        const int64_t row = first_row + (number + i) % Tile::ROWS * Tile::DOWN + down;
+        const int64_t column = first_column + (number + i) / Tile::ROWS * Tile::ACROSS + across;
+        /* No zero keeps a sign, so padding with zeros changes nothing. A GPU's own NaN is the canonical one. */
+        store_if(lane < Tile::SUMS && row < rows && column < columns,
+                 reinterpret_cast<float *>(args.dst.data) + column * rows + row, sums[i] + 0.0F);
+    }
+}
+
+template <typename Tile> static int64_t blocks_of(const ls_dot_args &args) {
+    return ls_ceil_div(args.dst.ne[0], Tile::ALL_ROWS) * ls_ceil_div(ls_rows(&args.dst), Tile::ALL_COLUMNS);
+}
+
+template <typename Tile> static int launch_tiles(const ls_dot_args &args, const ls_launch *how) {
+    return launch<tile_kernel<Tile>>(
+        how, {blocks_of<Tile>(args), Tile::THREADS, Tile::STAGES * Tile::STAGE_UNITS * LS_UNIT}, args);
+}
+
+/* Larger tiles load less for each result, as long as they fill the card. */
+int launch_dot_tiles(const ls_dot_args &args, const ls_launch *how) {
+    using large = dot_tile<4, 8, 16, 8, 4, 4, 2>;
+    using medium = dot_tile<32, 8, 8, 4, 2, 2, 2>;
+    const int64_t columns = ls_rows(&args.dst);
+    if (columns <= 8) {
+        return columns == 1 ? launch_tiles<dot_tile<32, 4, 1, 4, 1, 3, 8>>(args, how)
+                            : launch_tiles<dot_tile<32, 8, 8, 4, 1, 2, 4>>(args, how);
+    }
+    if (blocks_of<medium>(args) < 2 * how->processors) {
+        return launch_tiles<dot_tile<32, 4, 8, 2, 2, 4, 4>>(args, how);
+    }
+    if (columns <= 32 || blocks_of<large>(args) < 2 * how->processors) {
+        return launch_tiles<medium>(args, how);
+    }
+    return launch_tiles<large>(args, how);
+}

@@ -1,0 +1,52 @@
+/* mix. The arithmetic is in kernels/numerics/route.h.
+ * Split   a thread for each element.
+ * Bound   by latency for a few tokens, so all of a thread's loads travel at once. */
+#include "kernels/cuda/common/launch.cuh"
+
+constexpr int THREADS = 128;
+constexpr int BATCH = 8;
+
+static __global__ void __launch_bounds__(THREADS) mix_kernel(ticket job, const __grid_constant__ ls_mix_args args) {
+    admit_next_kernel();
+    int64_t token = static_cast<int64_t>(blockIdx.x) * THREADS + threadIdx.x;
+    const int64_t i = ls_peel(&token, args.dst.ne[0]);
+    const char *outputs = reinterpret_cast<const char *>(ls_float_at(&args.experts, i, 0, token, 0));
+    const char *weights = reinterpret_cast<const char *>(ls_float_at(&args.weights, 0, 0, token, 0));
+    const float *addend = ls_float_at(&args.addend, i, token, 0, 0);
+    float *dst = ls_float_at(&args.dst, i, token, 0, 0);
+    rehearse_and_run(job, gridDim.x <= 256, [&](bool real) {
+        const bool exists = real && token < args.dst.ne[1];
+        const int count = exists ? static_cast<int>(args.experts.ne[1]) : 0;
+        const float last = load_if(exists && args.addend.data, addend, -0.0F);
+        float sum = -0.0F;
+#pragma unroll 1
+        for (int first = 0; first == 0 || first < count; first += BATCH) {
+            float x[BATCH], w[BATCH];
+#pragma unroll
+            for (int n = 0; n < BATCH; n++) { /* past the last, a term is -0 */
+                const int expert = first + n;
+                x[n] = load_if(expert < count, reinterpret_cast<const float *>(outputs + expert * args.experts.nb[1]),
+                               -0.0F);
+                w[n] = load_if(expert < count, reinterpret_cast<const float *>(weights + expert * args.weights.nb[1]),
+                               1.0F);
+            }
+#pragma unroll
+            for (int n = 0; n < BATCH; n++) {
+                sum += x[n] * w[n];
+            }
+        }
+        store_if(exists, dst, sum + last); /* a GPU's own NaN is the canonical one */
+    });
+}
+
+int ls_cuda_mix(const ls_mix_args *args, const ls_launch *how) {
+    return launch<mix_kernel>(how, {ls_ceil_div(ls_mix_items(args), THREADS), THREADS}, *args);
+}
+
+int ls_cuda_late_mix(const ls_mix_args *args, const ls_launch *how) {
+    ls_mix_args mix = *args;
+    const ls_place_args copy = ls_set_aside(&mix.weights, how->scratch);
+    const ls_launch next = follow_up(how);
+    const int code = ls_cuda_place(&copy, how);
+    return code ? code : ls_cuda_mix(&mix, &next);
+}

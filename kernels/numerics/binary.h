@@ -1,0 +1,50 @@
+/* map: dst = f(a) or f(a, b), element by element, with b repeated to a's shape.
+ * Takes   f32, f16 and bf16 with any strides; computes in f32. */
+#ifndef LS_NUMERICS_BINARY_H
+#define LS_NUMERICS_BINARY_H
+
+#include "kernels/numerics/view.h"
+
+enum ls_activation { LS_IDENTITY, LS_SILU, LS_GELU, LS_RELU, LS_TANH };
+enum ls_combine { LS_ALONE, LS_ADD, LS_SUB, LS_MUL, LS_DIV, LS_AFFINE };
+
+struct ls_map_args {
+    struct ls_view dst, a, b;
+    int activation;    /* applied to a first */
+    int combine;       /* a gated unit is an activation followed by LS_MUL */
+    float scale, bias; /* of LS_AFFINE */
+};
+
+/* The activations of a gated unit, as one run of instructions. */
+LS_FN float ls_gate(int activation, float x) {
+    const float argument = activation == LS_GELU ? 1.59576912F * x * fmaf(0.044715F * x, x, 1.0F) : x;
+    const float smooth = x * ls_sigmoid(argument);
+    return activation != LS_RELU ? smooth : x < 0.0F ? 0.0F : x;
+}
+
+LS_FN float ls_activate(int activation, float x) {
+    return activation == LS_IDENTITY ? x : activation == LS_TANH ? ls_tanh(x) : ls_gate(activation, x);
+}
+
+LS_FN int64_t ls_map_items(const struct ls_map_args *args) {
+    return args->dst.ne[0] * ls_rows(&args->dst);
+}
+
+LS_FN bool ls_map_item(const struct ls_map_args *args, int64_t item) {
+    const struct ls_index at = ls_unravel(&args->dst, args->dst.ne[0], item);
+    float x = ls_activate(args->activation, ls_load_float((int)args->a.type, ls_element(&args->a, at)));
+    if (args->combine == LS_AFFINE) {
+        x = fmaf(x, args->scale, args->bias);
+    } else if (args->combine != LS_ALONE) {
+        struct ls_index repeated;
+        for (int d = 0; d < 4; d++) {
+            repeated.i[d] = ls_wrap(at.i[d], args->b.ne[d]);
+        }
+        const float y = ls_load_float((int)args->b.type, ls_element(&args->b, repeated));
+        x = args->combine == LS_ADD ? x + y : args->combine == LS_SUB ? x - y : args->combine == LS_MUL ? x * y : x / y;
+    }
+    ls_store_float((int)args->dst.type, ls_element(&args->dst, at), x);
+    return true;
+}
+
+#endif

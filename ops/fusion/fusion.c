@@ -1,0 +1,35 @@
+#include "ops/fusion/fusion.h"
+
+bool ls_can_elide(const struct ls_window *window, const struct gg_tensor *tensor, int readers) {
+    return !tensor->view_src && !(tensor->flags & GG_FLAG_OUTPUT) &&
+           ls_host_use_count(window->graph, tensor) == readers;
+}
+
+int ls_take_gain(const struct ls_window *window, struct ls_normed_rows *rows) {
+    if (window->count < 2 || ls_op_of(window->nodes[1])->plan != ls_plan_binary ||
+        window->steps[1].args.map.combine != LS_MUL) {
+        return 1;
+    }
+    const struct gg_tensor *norm = window->nodes[0];
+    const struct gg_tensor *product = window->nodes[1];
+    if (product->src[0] != norm || !ls_can_elide(window, norm, 1) || !ls_has_rows_of(product, LS_F32) ||
+        !ls_is_f32_vector(product->src[1], norm->ne[0])) {
+        return 1;
+    }
+    rows->gain = product->src[1]->data;
+    return 2;
+}
+
+const struct gg_tensor *ls_addend_after(const struct ls_window *window, int at) {
+    if (at + 1 >= window->count || window->steps[at + 1].kernel != LS_KERNEL_map ||
+        window->steps[at + 1].args.map.combine != LS_ADD) {
+        return NULL;
+    }
+    const struct gg_tensor *product = window->nodes[at];
+    const struct gg_tensor *sum = window->nodes[at + 1];
+    const struct gg_tensor *other = sum->src[0] == product ? sum->src[1] : sum->src[0];
+    const bool fits = (sum->src[0] == product || sum->src[1] == product) && ls_can_elide(window, product, 1) &&
+                      ls_same_shape(sum, product) && ls_is_dense_f32(sum) && ls_is_dense_f32(other) &&
+                      (ls_same_shape(other, product) || ls_is_f32_vector(other, product->ne[0]));
+    return fits ? other : NULL;
+}

@@ -1,0 +1,32 @@
+/* A fusion makes one launch do the work of several neighbouring nodes. These are the fusions, and what they share. */
+#ifndef LS_OPS_FUSION_FUSION_H
+#define LS_OPS_FUSION_FUSION_H
+
+#include "ops/planner.h"
+
+/* The nodes still to be placed, each with the step that would compute it alone. */
+struct ls_window {
+    const struct ls_target *target;
+    const struct gg_graph *graph;
+    const struct gg_tensor *const *nodes;
+    const struct ls_step *steps;
+    int count;
+};
+
+/* Given a copy of the window's first step, makes it do the work of more nodes, with the same bits.
+ * Returns how many nodes it now stands for, or 0 to have the copy thrown away. */
+typedef int ls_fusion(const struct ls_window *, struct ls_step *);
+
+ls_fusion ls_fuse_matmul, ls_fuse_norm, ls_fuse_heads, ls_fuse_route, ls_fuse_mix;
+
+/* Whether `tensor` need not be written when its `readers` join its launch. */
+bool ls_can_elide(const struct ls_window *window, const struct gg_tensor *tensor, int readers);
+
+/* For a window that starts with a norm: folds in the product by its gain if that follows.
+ * Returns how many nodes `rows` then stands for. */
+int ls_take_gain(const struct ls_window *window, struct ls_normed_rows *rows);
+
+/* The bias or residual that the node after `at` adds to the result there, which nothing else reads; or NULL. */
+const struct gg_tensor *ls_addend_after(const struct ls_window *window, int at);
+
+#endif

@@ -1,0 +1,293 @@
+/* Fusion of what lies between a layer's projections and its attention. Up to three jobs, each
+ *     [norm [gain]]  [rope]  [scale]  [Hadamard transform]  [write to a cache]
+ * become one launch, however the host has interleaved their nodes. */
+#include "ops/fusion/fusion.h"
+
+/* The memory that one job touches. */
+struct footprint {
+    const struct gg_tensor *writes, *reads, *cells, *gain;
+};
+
+struct jobs {
+    struct ls_rope_args *args;
+    struct footprint footprints[LS_ROPE_JOBS];
+    const struct gg_tensor *rope; /* the first, whose angles all share */
+    int count;
+};
+
+static bool same_angles(const struct gg_tensor *a, const struct gg_tensor *b) {
+    return a->op == b->op && a->src[1] == b->src[1] && a->src[2] == b->src[2] &&
+           memcmp(a->op_params, b->op_params, sizeof a->op_params) == 0;
+}
+
+static bool is_cache_write(const struct ls_step *step) {
+    const struct ls_copy_args *args = &step->args.copy;
+    const int type = (int)args->dst.type;
+    return step->kernel == LS_KERNEL_copy && args->mode == LS_COPY_SCATTER && args->src.type == LS_F32 &&
+           args->src.nb[0] == sizeof(float) && (type == LS_F16 || type == LS_BF16 || ls_can_quantize(type)) &&
+           args->dst.nb[0] == ls_block_bytes(type) && args->src.ne[0] % 2 == 0 &&
+           args->src.ne[2] * args->src.ne[3] == 1 && args->index.nb[0] == ls_block_bytes((int)args->index.type);
+}
+
+/* Whether `view` is all of `result` in another shape, and nothing else reads either. */
+static bool is_only_reader(const struct ls_window *window, const struct gg_tensor *result,
+                           const struct gg_tensor *view) {
+    if (view->data != result->data || !ls_is_dense_f32(view) || !ls_is_dense_f32(result) ||
+        ls_host.tensor_bytes(view) != ls_host.tensor_bytes(result)) {
+        return false;
+    }
+    for (; view != result; view = view->src[0]) {
+        if (view->view_src != result || ls_does_work(view) || (view->flags & GG_FLAG_OUTPUT) ||
+            ls_host_use_count(window->graph, view) != 1) {
+            return false;
+        }
+    }
+    return ls_can_elide(window, result, 1);
+}
+
+/* The job whose result only this operand reads, or -1. */
+static int job_behind(const struct ls_window *window, const struct jobs *jobs, const struct gg_tensor *operand) {
+    for (int i = 0; i < jobs->count; i++) {
+        if (!jobs->footprints[i].cells && is_only_reader(window, jobs->footprints[i].writes, operand)) {
+            return i;
+        }
+    }
+    return -1;
+}
+
+/* Rows of floats, cut into heads of `size`. */
+static struct ls_view as_heads(char *data, const struct ls_view *rows, int64_t size) {
+    return (struct ls_view){.data = data,
+                            .ne = {size, rows->ne[0] / size, rows->ne[1], 1},
+                            .nb = {rows->nb[0], rows->nb[0] * size, rows->nb[1], 0},
+                            .type = rows->type};
+}
+
+/* Sends a job's tokens to the cache rows of a write. */
+static void redirect(struct ls_rope_job *job, const struct ls_copy_args *write) {
+    const int64_t blocks = job->src.ne[0] / ls_block_elements((int)write->dst.type);
+    job->dst = (struct ls_view){.data = write->dst.data,
+                                .ne = {job->src.ne[0], job->src.ne[1], write->dst.ne[1], 1},
+                                .nb = {write->dst.nb[0], write->dst.nb[0] * blocks, write->dst.nb[1], 0},
+                                .type = write->dst.type};
+    job->cells = write->index.data;
+    job->cell_type = (int)write->index.type;
+}
+
+static bool take_write(const struct ls_window *window, struct jobs *jobs, int at) {
+    const struct gg_tensor *node = window->nodes[at];
+    const struct ls_copy_args *write = &window->steps[at].args.copy;
+    const int64_t length = write->src.ne[0];
+    const int64_t grain = ls_max(ls_block_elements((int)write->dst.type), 2);
+    const int behind = job_behind(window, jobs, node->src[0]);
+    if (behind < 0 && jobs->count == LS_ROPE_JOBS) {
+        return false;
+    }
+    const int which = behind < 0 ? jobs->count : behind;
+    struct ls_rope_job *job = &jobs->args->jobs[which];
+    const int64_t size = job->src.ne[0];
+    if (behind < 0) {
+        /* As many heads as one item of rope takes, or for the other kernel as many blocks as a warp does. */
+        const int64_t wanted = grain == 2 ? length / LS_ROPE_HEADS : 4 * grain;
+        job->src =
+            as_heads(write->src.data, &write->src, wanted % grain || !wanted || length % wanted ? grain : wanted);
+        jobs->footprints[jobs->count++].reads = node->src[0];
+    } else if (size % grain == 0 && length % size == 0 && !job->rotated && !job->normalises &&
+               ls_is_dense_f32(jobs->footprints[which].reads)) {
+        job->src = as_heads(job->src.data, &write->src, size);
+    } else if (size % grain || size * job->src.ne[1] != length || job->src.ne[3] != 1) {
+        return false;
+    }
+    redirect(job, write);
+    jobs->footprints[which].writes = node;
+    jobs->footprints[which].cells = node->src[1];
+    return true;
+}
+
+static bool take_transform(const struct ls_window *window, struct jobs *jobs, int at) {
+    const struct gg_tensor *node = window->nodes[at];
+    const struct ls_rope_job *alone = &window->steps[at].args.transform.jobs[0];
+    const int behind = job_behind(window, jobs, node->src[1]);
+    if (behind >= 0) {
+        struct ls_rope_job *job = &jobs->args->jobs[behind];
+        if (job->transform || job->src.ne[0] % alone->transform || !ls_is_dense_f32(node)) {
+            return false;
+        }
+        job->transform = alone->transform;
+        job->dst.data = node->data;
+        jobs->footprints[behind].writes = node;
+    } else if (jobs->count < LS_ROPE_JOBS) {
+        jobs->args->jobs[jobs->count] = *alone;
+        jobs->footprints[jobs->count++] = (struct footprint){.writes = node, .reads = node->src[1]};
+    } else {
+        return false;
+    }
+    return true;
+}
+
+/* Returns how many nodes it took. */
+static int take_norm(const struct ls_window *window, struct jobs *jobs, int at) {
+    const struct ls_window rest = {window->target, window->graph, window->nodes + at, window->steps + at,
+                                   window->count - at};
+    struct ls_normed_rows rows = rest.steps->args.norm.rows;
+    if (jobs->count == LS_ROPE_JOBS || rows.x.ne[0] % LS_NORM_RUN || rows.x.ne[0] > LS_LONGEST_NORMED_HEAD) {
+        return 0;
+    }
+    const int taken = ls_take_gain(&rest, &rows);
+    const struct gg_tensor *result = rest.nodes[taken - 1];
+    jobs->args->jobs[jobs->count] = (struct ls_rope_job){
+        .dst = ls_view_of(result), .src = rows.x, .gain = rows.gain, .normalises = 1, .eps = rows.eps};
+    jobs->footprints[jobs->count++] =
+        (struct footprint){.writes = result, .reads = rest.nodes[0]->src[0], .gain = rows.gain ? result->src[1] : NULL};
+    return taken;
+}
+
+/* The job that `node` goes on from, head for head, if it has come no further than its rotation. Or NULL. */
+static struct ls_rope_job *continued_job(const struct ls_window *window, struct jobs *jobs,
+                                         const struct gg_tensor *node) {
+    const int behind = job_behind(window, jobs, node->src[0]);
+    struct ls_rope_job *job = behind < 0 ? NULL : &jobs->args->jobs[behind];
+    if (!job || job->scales || job->transform || !ls_is_dense_f32(node) ||
+        memcmp(job->src.ne, node->ne, sizeof node->ne) != 0) {
+        return NULL;
+    }
+    job->dst = ls_view_of(node);
+    jobs->footprints[behind].writes = node;
+    return job;
+}
+
+static bool take_rope(const struct ls_window *window, struct jobs *jobs, int at) {
+    const struct gg_tensor *node = window->nodes[at];
+    const struct ls_rope_args *alone = &window->steps[at].args.rope;
+    if (jobs->rope && !same_angles(jobs->rope, node)) {
+        return false;
+    }
+    jobs->rope = node;
+    jobs->args->angles = alone->angles;
+    struct ls_rope_job *job = continued_job(window, jobs, node);
+    if (job) {
+        const bool is_first = !job->rotated;
+        job->rotated = alone->jobs[0].rotated;
+        return is_first;
+    }
+    if (jobs->count == LS_ROPE_JOBS) {
+        return false;
+    }
+    jobs->args->jobs[jobs->count] = alone->jobs[0];
+    jobs->footprints[jobs->count++] = (struct footprint){.writes = node, .reads = node->src[0]};
+    return true;
+}
+
+static bool take_scale(const struct ls_window *window, struct jobs *jobs, int at) {
+    const struct ls_map_args *map = &window->steps[at].args.map;
+    struct ls_rope_job *job = map->combine == LS_AFFINE ? continued_job(window, jobs, window->nodes[at]) : NULL;
+    if (job) {
+        job->scales = 1;
+        job->scale = map->scale;
+        job->bias = map->bias;
+    }
+    return job;
+}
+
+/* Returns how many nodes it took. With 0, the jobs are spoiled. */
+static int take_next(const struct ls_window *window, struct jobs *jobs, int at) {
+    switch (window->steps[at].kernel) {
+    case LS_KERNEL_norm: return take_norm(window, jobs, at);
+    case LS_KERNEL_rope: return take_rope(window, jobs, at);
+    case LS_KERNEL_map: return take_scale(window, jobs, at);
+    case LS_KERNEL_transform: return take_transform(window, jobs, at);
+    default: return is_cache_write(&window->steps[at]) && take_write(window, jobs, at);
+    }
+}
+
+/* A head is read whole before it is written, so a job may work in place, in whatever shape. */
+static bool overwrites_itself(const struct footprint *job) {
+    return ls_overlap_askew(job->writes, job->reads) &&
+           !(job->writes->data == job->reads->data && ls_is_dense_f32(job->writes) && ls_is_dense_f32(job->reads));
+}
+
+/* Jobs run in any order, so none may write what another one touches. */
+static bool are_independent(const struct jobs *jobs) {
+    const struct footprint *all = jobs->footprints;
+    for (int i = 0; i < jobs->count; i++) {
+        const struct gg_tensor *writes = all[i].writes;
+        if (overwrites_itself(&all[i]) ||
+            (jobs->rope && (ls_overlap(writes, jobs->rope->src[1]) || ls_overlap(writes, jobs->rope->src[2])))) {
+            return false;
+        }
+        for (int j = 0; j < jobs->count; j++) {
+            if (ls_overlap(writes, all[j].cells) || ls_overlap(writes, all[j].gain) ||
+                (j != i && (ls_overlap(writes, all[j].writes) || ls_overlap(writes, all[j].reads)))) {
+                return false;
+            }
+        }
+    }
+    return true;
+}
+
+/* Whether a job reads what another was to compute on its way, which is then never written. */
+static bool reads_a_taken_node(const struct ls_window *window, const struct jobs *jobs, int taken) {
+    for (int i = 0; i < 2 * jobs->count; i++) {
+        const struct gg_tensor *reads = i % 2 ? jobs->footprints[i / 2].gain : jobs->footprints[i / 2].reads;
+        for (int at = 0; reads && at < taken; at++) {
+            if (window->nodes[at] == reads || window->nodes[at] == reads->view_src) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+/* The rope kernel normalises only on a GPU, where whole warps of one block take each four heads. */
+static bool rope_can_normalise(const struct ls_target *target, const struct jobs *jobs) {
+    bool able = !target->is_reference;
+    int64_t first_item = 0;
+    for (const struct ls_rope_job *job = jobs->args->jobs; job < jobs->args->jobs + jobs->count; job++) {
+        const int64_t pairs = job->src.ne[0] / 2;
+        able &= job->src.type == LS_F32 && (job->dst.type == LS_F32 || job->dst.type == LS_F16) &&
+                (!job->normalises || (pairs >= LS_WARP_MEMBERS && !(pairs & (pairs - 1)) && first_item % pairs == 0));
+        first_item += ls_rope_job_items(job);
+    }
+    return able;
+}
+
+/* Only the slower kernel transforms and quantizes. Returns -1 if it is needed and cannot take some job. */
+static int kernel_for(const struct ls_target *target, const struct jobs *jobs) {
+    bool needed = false;
+    bool able = true;
+    for (const struct ls_rope_job *job = jobs->args->jobs; job < jobs->args->jobs + jobs->count; job++) {
+        needed |= job->transform || ls_is_quantized((int)job->dst.type) ||
+                  (job->normalises && !rope_can_normalise(target, jobs));
+        able &= job->src.type == LS_F32 && job->src.nb[0] == sizeof(float) && job->src.ne[0] <= LS_TRANSFORM_MAX_SIZE;
+    }
+    return !needed ? LS_KERNEL_rope : able ? LS_KERNEL_transform : -1;
+}
+
+/* Takes the longest run of nodes that can be one launch. */
+int ls_fuse_heads(const struct ls_window *window, struct ls_step *step) {
+    if (step->kernel != LS_KERNEL_norm && step->kernel != LS_KERNEL_rope && step->kernel != LS_KERNEL_transform) {
+        return 0;
+    }
+    struct ls_rope_args args;
+    memset(&args, 0, sizeof args);
+    memset(&step->args, 0, sizeof step->args);
+    struct jobs jobs = {.args = &args};
+    const struct ls_subject *subject = &window->steps[0].subject;
+    int fused = 0;
+    for (int taken = 0, more = 0; taken < window->count && (more = take_next(window, &jobs, taken));) {
+        if (is_cache_write(&window->steps[taken])) {
+            subject = &window->steps[taken].subject; /* a bad index is the write's fault */
+        }
+        const bool is_first = taken == 0;
+        taken += more;
+        const int kernel = kernel_for(window->target, &jobs);
+        if (!is_first && kernel >= 0 && are_independent(&jobs) && !reads_a_taken_node(window, &jobs, taken)) {
+            step->kernel = kernel;
+            memcpy(&step->args.rope, &args, sizeof args);
+            step->subject = *subject;
+            fused = taken;
+        }
+    }
+    ls_count_head_items(step);
+    return fused;
+}

@@ -1,0 +1,169 @@
+/* Fusion around products with weights:
+ *     [norm [gain]]  then  product [add], up to three times on the same activations
+ *                    or    gate product, up product, gated unit
+ * A result may overlap the activations and the ids: they are then read before any is written. */
+#include "ops/fusion/fusion.h"
+
+struct group {
+    const struct gg_tensor *weights[LS_MATMUL_PARTS];
+    const struct gg_tensor *results[LS_MATMUL_PARTS];
+    const struct gg_tensor *addends[LS_MATMUL_PARTS];
+};
+
+static bool is_product_of(const struct ls_window *window, int at, const struct gg_tensor *activations) {
+    return at < window->count && window->steps[at].kernel == LS_KERNEL_matmul &&
+           window->nodes[at]->src[1] == activations;
+}
+
+/* Whether the product at `at` can be a part of the launch that begins with the one at `first`. */
+static bool can_join(const struct ls_window *window, int first, int at) {
+    const struct gg_tensor *leader = window->nodes[first];
+    if (!is_product_of(window, at, leader->src[1]) || window->nodes[at]->src[2] != leader->src[2] ||
+        memcmp(window->nodes[at]->src[0]->ne + 2, leader->src[0]->ne + 2, 2 * sizeof(int64_t)) != 0) {
+        return false;
+    }
+    for (int other = first; other < at; other++) {
+        if (window->steps[other].kernel == LS_KERNEL_matmul &&
+            !ls_types_share_launch(window->steps[other].args.matmul.parts[0].type,
+                                   window->steps[at].args.matmul.parts[0].type)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* Takes two products and their gated unit. Returns the node after them, or `at`. */
+static int take_gated(const struct ls_window *window, int at, struct ls_matmul_args *args, struct group *group) {
+    if (at + 2 >= window->count || !can_join(window, at, at + 1) ||
+        ls_op_of(window->nodes[at + 2])->plan != ls_plan_gated) {
+        return at;
+    }
+    const struct gg_tensor *unit = window->nodes[at + 2];
+    const int gate = unit->src[0] == window->nodes[at] ? at : at + 1;
+    const int sources[2] = {gate, gate == at ? at + 1 : at};
+    for (int i = 0; i < 2; i++) {
+        const struct gg_tensor *product = window->nodes[sources[i]];
+        if (unit->src[i] != product || !ls_can_elide(window, product, 1)) {
+            return at;
+        }
+        args->parts[i] = window->steps[sources[i]].args.matmul.parts[0];
+        group->weights[i] = product->src[0];
+    }
+    if (args->parts[0].type != args->parts[1].type || !ls_is_contiguous(unit)) {
+        return at;
+    }
+    args->part_count = 2;
+    args->gate = window->steps[at + 2].args.map.activation;
+    args->parts[0].dst = unit->data;
+    args->parts[1].dst = NULL;
+    group->results[0] = unit;
+    return at + 3;
+}
+
+/* Takes products with their addends. Returns the node after them. */
+static int take_products(const struct ls_window *window, int at, struct ls_matmul_args *args, struct group *group) {
+    const struct gg_tensor *activations = window->nodes[at]->src[1];
+    const int first = at;
+    int count = 0;
+    while (count < LS_MATMUL_PARTS && can_join(window, first, at)) {
+        struct ls_matmul_part *part = &args->parts[count];
+        const struct gg_tensor *addend = ls_addend_after(window, at);
+        *part = window->steps[at].args.matmul.parts[0];
+        group->weights[count] = window->nodes[at]->src[0];
+        group->addends[count] = addend;
+        at += addend ? 2 : 1;
+        group->results[count] = window->nodes[at - 1];
+        part->dst = group->results[count]->data;
+        if (addend) {
+            part->addend = addend->data;
+            part->addend_stride = ls_same_shape(addend, group->results[count]) ? part->rows : 0;
+        }
+        const struct gg_tensor *result = group->results[count++];
+        if (ls_overlap(result, activations) || ls_overlap(result, window->nodes[first]->src[2])) {
+            break; /* alone, a later product would read what this one wrote */
+        }
+    }
+    args->part_count = count;
+    return at;
+}
+
+static bool is_free_of_hazards(const struct group *group) {
+    for (int i = 0; i < LS_MATMUL_PARTS; i++) {
+        const struct gg_tensor *result = group->results[i];
+        for (int j = 0; j < LS_MATMUL_PARTS; j++) {
+            const bool clashes = i == j
+                                     ? ls_overlap_askew(result, group->addends[j])
+                                     : ls_overlap(result, group->addends[j]) || ls_overlap(result, group->results[j]);
+            if (clashes || ls_overlap(result, group->weights[j])) {
+                return false;
+            }
+        }
+    }
+    return true;
+}
+
+int ls_fuse_matmul(const struct ls_window *window, struct ls_step *step) {
+    const bool normed = step->kernel == LS_KERNEL_norm;
+    if (!normed && step->kernel != LS_KERNEL_matmul) {
+        return 0;
+    }
+    struct ls_normed_rows rows = normed ? step->args.norm.rows : step->args.matmul.activations;
+    const int first = normed ? ls_take_gain(window, &rows) : 0;
+    const struct gg_tensor *activations = normed ? window->nodes[first - 1] : window->nodes[0]->src[1];
+    if (!is_product_of(window, first, activations) ||
+        (normed && window->steps[first].args.matmul.dispatch != LS_DENSE)) {
+        return 0;
+    }
+    struct ls_matmul_args *args = &step->args.matmul;
+    struct group group = {0};
+    *step = window->steps[first];
+    args->activations = rows;
+    int end = take_gated(window, first, args, &group);
+    if (end == first) {
+        group = (struct group){0};
+        memset(args->parts, 0, sizeof args->parts);
+        end = take_products(window, first, args, &group);
+    }
+    if (end == 1 || !is_free_of_hazards(&group) || (normed && !ls_can_elide(window, activations, args->part_count))) {
+        return 0;
+    }
+    step->scratch = ls_tile_matmul(window->target, args);
+    return end;
+}
+
+/* Whether the node after `at` adds a given bias to the product there. */
+static bool has_bias(const struct gg_graph *graph, int at) {
+    const struct gg_tensor *next = at + 1 < graph->n_nodes ? graph->nodes[at + 1] : NULL;
+    const struct ls_op *op = next ? ls_op_of(next) : NULL;
+    return op && op->plan == ls_plan_binary && op->variant == LS_ADD && !next->view_src &&
+           next->src[0] == graph->nodes[at] && !next->src[1]->src[0];
+}
+
+/* The host puts each projection's norm and rotation between it and the next projection. */
+void ls_arrange_graph(struct gg_graph *graph) {
+    enum { REACH = 24 };
+    struct gg_tensor **nodes = graph->nodes;
+    for (int first = 0; first < graph->n_nodes; first++) {
+        if (!ls_is_weight_product(nodes[first])) {
+            continue;
+        }
+        int place = first + (has_bias(graph, first) ? 2 : 1);
+        for (int at = place; at < graph->n_nodes && at < first + REACH; at++) {
+            if (nodes[at]->view_src && ls_does_work(nodes[at])) {
+                break; /* it writes in place, perhaps to an operand */
+            }
+            if (nodes[at]->src[1] != nodes[first]->src[1] || !ls_is_weight_product(nodes[at])) {
+                continue;
+            }
+            const int last = at + (has_bias(graph, at) ? 1 : 0);
+            for (int from = at; from <= last; from++, place++) {
+                struct gg_tensor *moved = nodes[from];
+                memmove((void *)&nodes[place + 1], (const void *)&nodes[place],
+                        (size_t)(from - place) * sizeof(struct gg_tensor *));
+                nodes[place] = moved;
+            }
+            at = last;
+        }
+        first = place - 1;
+    }
+}
