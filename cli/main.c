@@ -1,9 +1,9 @@
 /* The lockstep command. docs/reference/command.md is its manual. */
-#include "cli/common/options.h"
 #include "cli/common/util.h"
 #include "cli/doctor/doctor.h"
 #include "cli/host/host.h"
 #include "cli/host/model.h"
+#include "cli/options/options.h"
 #include "cli/probe/probe.h"
 #include "cli/receipts/record.h"
 #include "cli/receipts/verify.h"
@@ -15,7 +15,7 @@ static int probe_or_score(const struct options *options) {
     struct lines input = options->command == COMMAND_SCORE ? lines_open(options->input) : (struct lines){0};
     struct devices devices;
     host_open(options);
-    host_select(options->devices, &devices);
+    devices_start(options->devices, &devices);
     if (options->command == COMMAND_PROBE) {
         return probe_model(options, &devices);
     }

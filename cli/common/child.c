@@ -12,17 +12,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-static void read_answer(int channel, char *answer, size_t size) {
-    char excess[256];
-    size_t used = 0;
-    for (ssize_t count = 1; count > 0;) {
-        const size_t room = size - 1 - used;
-        count = room ? read(channel, answer + used, room) : read(channel, excess, sizeof excess);
-        used += room && count > 0 ? (size_t)count : 0;
-    }
-    answer[used] = '\0';
-}
-
 /* Returns 0 in the child. */
 static pid_t start(void) {
     signal(SIGCHLD, SIG_DFL); /* were it inherited as ignored, the child's status would be lost */
@@ -37,12 +26,7 @@ static pid_t start(void) {
     return child;
 }
 
-static _Noreturn void finish(int status) {
-    fflush(stdout);
-    _exit(status);
-}
-
-static int await(pid_t child) {
+static int wait_for(pid_t child) {
     int status = 0;
     if (waitpid(child, &status, 0) != child) {
         fail("lost a process: %s", strerror(errno));
@@ -50,30 +34,11 @@ static int await(pid_t child) {
     return WIFSIGNALED(status) ? -WTERMSIG(status) : WEXITSTATUS(status);
 }
 
-int child_run(child_work work, const struct options *options, char *answer, size_t size) {
-    int channel[2];
-    if (pipe(channel) != 0) {
-        fail("cannot make a pipe: %s", strerror(errno));
-    }
-    const pid_t child = start();
-    if (child == 0) {
-        finish(work(options, channel[1]));
-    }
-    close(channel[1]);
-    read_answer(channel[0], answer, size);
-    close(channel[0]);
-    return await(child);
-}
-
 int child_report_crash(int status) {
     if (status < 0) {
         ls_log(LS_LOG_ERROR, "the device check crashed (%s)", strsignal(-status));
     }
     return status < 0 ? STATUS_ERROR : status;
-}
-
-int child_check_devices(child_work work, const struct options *options, char *answer, size_t size) {
-    return child_report_crash(child_run(work, options, answer, size));
 }
 
 /* All that was written to a file in memory, as text. */
@@ -97,9 +62,11 @@ int child_call(int (*work)(void *data), void *data, size_t size, char **output) 
     if (child == 0) {
         dup2(sink, STDOUT_FILENO);
         dup2(sink, STDERR_FILENO);
-        finish(work(shared));
+        const int status = work(shared);
+        fflush(stdout);
+        _exit(status);
     }
-    const int status = await(child);
+    const int status = wait_for(child);
     memcpy(data, shared, size);
     munmap(shared, size);
     if (output) {

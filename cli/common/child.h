@@ -2,27 +2,16 @@
 #ifndef LS_CLI_CHILD_H
 #define LS_CLI_CHILD_H
 
-#include "cli/common/options.h"
-
 #include <stddef.h>
 
-/* Returns an exit status, and may write an answer to the descriptor. */
-typedef int (*child_work)(const struct options *options, int answer);
-
-/* Returns the work's status, or minus the signal that ended it. An answer that does not fit is cut. */
-int child_run(child_work work, const struct options *options, char *answer, size_t size);
-
-/* The same for work that loads the plugin. A crash is logged, and gives STATUS_ERROR. */
-int child_check_devices(child_work work, const struct options *options, char *answer, size_t size);
-
-/* For a status as child_run gives it: logs a crash of work that loads the plugin, and gives STATUS_ERROR for one. */
-int child_report_crash(int status);
-
-/* Returns as child_run does. What the work changes in data comes back. What it prints goes to *output, which the
- * caller frees, or with NULL to stderr. */
+/* Returns the work's exit status, or minus the signal that ended it. What the work changes in data comes back. What it
+ * prints goes to *output, which the caller frees, or to stderr if output is NULL. */
 int child_call(int (*work)(void *data), void *data, size_t size, char **output);
 
-/* The same for a program, given by its path and its arguments. */
+/* Does the same for a program, which is given by its path and its arguments. */
 int child_execute(const char *const *words, char **output);
+
+/* Takes the status of work that loads the plugin. It logs a crash and returns STATUS_ERROR for it. */
+int child_report_crash(int status);
 
 #endif

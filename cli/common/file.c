@@ -1,5 +1,6 @@
 #include "cli/common/file.h"
 
+#include "cli/common/utf8.h"
 #include "cli/common/util.h"
 
 #include <errno.h>

@@ -1,17 +1,53 @@
 #include "cli/common/json.h"
 
+#include "cli/common/utf8.h"
 #include "cli/common/util.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <json-c/json_visit.h>
+#include <regex.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+#define SPACES " \t\r\n"
 
 static void require_memory(bool had_enough) {
     if (!had_enough) {
         fail("out of host memory");
     }
+}
+
+/* Whether JSON, or Python's json module, spells a number or a constant like this. */
+static bool is_literal(const char *text, size_t length) {
+    static const char pattern[] = "^(true|false|null|NaN|-?Infinity|-?(0|[1-9][0-9]*)(\\.[0-9]+)?([eE][+-]?[0-9]+)?)$";
+    static regex_t literal;
+    static bool is_compiled;
+    if (*text != '0' && strspn(text, "0123456789") == length) {
+        return true; /* a line may hold millions of these */
+    }
+    is_compiled = is_compiled || regcomp(&literal, pattern, REG_EXTENDED | REG_NOSUB) == 0;
+    char *word = strndup(text, length);
+    require_memory(is_compiled && word);
+    const bool matches = regexec(&literal, word, 0, NULL, 0) == 0;
+    free(word);
+    return matches;
+}
+
+/* Takes a character outside a string, and returns the last character of the word that starts there. */
+static const char *count_outside_string(const char *c, struct json_census *census) {
+    const size_t length = strcspn(c, "\"{}[],:" SPACES);
+    const bool may_be_cut = !c[length] && (*c == '-' || isalnum((unsigned char)*c)); /* json-c reports a truncation */
+    if (length > 0 && !may_be_cut && !is_literal(c, length)) {
+        census->foreign = c;
+    } else if (*c == ',') {
+        const char *next = c + 1 + strspn(c + 1, SPACES);
+        census->foreign = *next == ']' || *next == '}' ? next : NULL;
+    }
+    census->values += *c == '{' ? JSON_OBJECT_WEIGHT : *c == '[' || *c == ',';
+    census->members += *c == ':';
+    return length > 0 ? c + length - 1 : c;
 }
 
 struct json_census json_census_of(const char *text) {
@@ -21,9 +57,7 @@ struct json_census json_census_of(const char *text) {
         if (*c == '"') {
             in_string = !in_string;
         } else if (!in_string) {
-            census.values += *c == '{' ? JSON_OBJECT_WEIGHT : *c == '[' || *c == ',';
-            census.members += *c == ':';
-            census.foreign = strchr("0123456789,: \t\r\n[]{}+-.E true false null NaN Infinity", *c) ? NULL : c;
+            c = count_outside_string(c, &census);
         } else if (*c == '\\' && c[1]) {
             census.has_nul = census.has_nul || starts_with(c, "\\u0000");
             c++;
@@ -34,7 +68,18 @@ struct json_census json_census_of(const char *text) {
     return census;
 }
 
-/* The strict mode is of no use: in json-c 0.18 it refuses big integers, and every string that is not ASCII. */
+const char *json_foreign_cause(const char *foreign) {
+    if (*foreign == '\'') {
+        return "expected double quotes";
+    }
+    if (*foreign == ']' || *foreign == '}') {
+        return "expected a value after the comma";
+    }
+    return *foreign == '-' || isdigit((unsigned char)*foreign) ? "malformed number" : "unexpected character";
+}
+
+/* The strict mode cannot replace the census. In json-c 0.16 it takes 1., 00 and -01, and in 0.18 it refuses big integers
+ * and every string that is not ASCII. */
 enum json_tokener_error json_read(const char **text, int most_depth, json_object **value) {
     json_tokener *tokener = json_tokener_new_ex(most_depth + 1);
     require_memory(tokener);

@@ -14,11 +14,12 @@ struct json_census {
     size_t values;  /* each object counts as JSON_OBJECT_WEIGHT */
     size_t members; /* of all objects. json-c drops a repeated key without a word. */
     bool has_nul;   /* as an escape. json-c ends a key there. */
-    /* The first character that JSON has no use for where it stands, or NULL. The counts end there. json-c would
-     * take some, such as single quotes. */
+    /* The first place that is not JSON although json-c might take it, or NULL: single quotes, a comment, a number such
+     * as 007, a bracket after a comma. The counts end there. */
     const char *foreign;
 };
 struct json_census json_census_of(const char *text);
+const char *json_foreign_cause(const char *foreign);
 
 /* Parses the value at *text, and moves *text past it and the spaces behind it, or to the error. As Python does, it
  * takes NaN, Infinity and integers of any size. The caller releases the value, which is NULL for null. */

@@ -16,21 +16,12 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MOST_SAID = 1 << 16 };
-
 #define PROBLEM "lockstep: warning: "
 
-static void speak_to(int answer) {
-    dup2(answer, STDOUT_FILENO);
-    dup2(answer, STDERR_FILENO);
-    setvbuf(stdout, NULL, _IONBF, 0);
-}
-
-static int check_knobs(const struct options *options, int answer) {
+static void check_knobs(const struct options *options) {
     static const char *const foreign[] = {"CUDA_VISIBLE_DEVICES=", "GGML_BACKEND_PATH=", "LLAMA_ARG_DEVICE="};
     struct ls_knob_setting setting;
     (void)options;
-    speak_to(answer);
     for (int i = 0; ls_knob_in_force(i, &setting); i++) {
         printf("%s=%s%s\n", setting.knob->names[0], setting.value, setting.is_default ? "" : " (not the default)");
     }
@@ -42,13 +33,11 @@ static int check_knobs(const struct options *options, int answer) {
         }
     }
     ls_knobs_warn();
-    return 0;
 }
 
-/* Apart from the list, which must show the user's log level, although that may silence warnings. */
-static int check_values(const struct options *options, int answer) {
+/* This is a check of its own because the list must show the user's log level, which may silence warnings. */
+static void check_values(const struct options *options) {
     (void)options;
-    speak_to(answer);
     ls_knobs_warn();
     if (!ls_knobs()->batch_invariant) {
         puts(PROBLEM "BATCH_INVARIANT is off, which permits logits that depend on the batch");
@@ -56,12 +45,10 @@ static int check_values(const struct options *options, int answer) {
     if (!ls_knobs()->offload) {
         puts(PROBLEM "LOCKSTEP_OFFLOAD is off, which leaves weights in host memory to llama.cpp's CPU backend");
     }
-    return 0;
 }
 
-static int check_driver(const struct options *options, int answer) {
+static void check_driver(const struct options *options) {
     (void)options;
-    speak_to(answer);
     const struct nvidia_driver driver = nvml_ask();
     if (driver.error) {
         fail("the NVIDIA driver does not answer: %s", driver.error);
@@ -72,40 +59,36 @@ static int check_driver(const struct options *options, int answer) {
     } else {
         puts("none found. If this machine has an NVIDIA GPU, install its driver, or pass the GPU to the container.");
     }
-    return 0;
 }
 
-static int check_host(const struct options *options, int answer) {
+static void open_without_plugin(const struct options *options) {
+    host_open(&(struct options){.command = options->command, .host = options->host, .devices = "CPU"});
+}
+
+static void check_host(const struct options *options) {
     char path[PATH_MAX];
-    speak_to(answer);
     locate_library(options, path);
     puts(path);
-    host_open(&(struct options){.command = options->command, .host = options->host, .devices = "CPU"});
+    open_without_plugin(options);
     printf("ggml %s\n", ls_llama.ggml_version());
-    return 0;
 }
 
-static int check_calls(const struct options *options, int answer) {
-    speak_to(answer);
-    host_open(&(struct options){.command = options->command, .host = options->host, .devices = "CPU"});
+static void check_calls(const struct options *options) {
+    open_without_plugin(options);
     host_require_models();
     puts("probe, score, record and verify can use this llama.cpp");
-    return 0;
 }
 
-static int check_plugin(const struct options *options, int answer) {
+static void check_plugin(const struct options *options) {
     char path[PATH_MAX];
-    speak_to(answer);
     locate_plugin(options, path);
     puts(path);
-    return 0;
 }
 
-static int check_devices(const struct options *options, int answer) {
+static void check_devices(const struct options *options) {
     struct devices devices;
-    speak_to(answer);
     host_open(options);
-    host_select(NULL, &devices);
+    devices_start_all(&devices);
     for (int i = 0; i < devices.count; i++) {
         void *device = devices.list[i];
         size_t available = 0;
@@ -123,17 +106,15 @@ static int check_devices(const struct options *options, int answer) {
     if (gpus > 0 && starts_with(ls_llama.ggml_backend_dev_description(devices.list[0]), "Lockstep reference")) {
         puts(PROBLEM "the driver has a GPU, but the plugin uses none");
     }
-    return 0;
 }
 
-static int check_model(const struct options *options, int answer) {
+static void check_model(const struct options *options) {
     struct devices devices;
-    speak_to(answer);
     puts(options->model);
     model_check_files(options);
     setenv("LOCKSTEP_LOG", "warn", 1);
     host_open(options);
-    host_select(NULL, &devices);
+    devices_start(NULL, &devices);
     host_require_models();
     const struct model model = model_load(options, &devices);
     if (model.has_encoder || !session_keeps_cache(&model)) {
@@ -142,7 +123,6 @@ static int check_model(const struct options *options, int answer) {
     } else if (!placement_warn(&model)) {
         printf("every node but the input embedding runs on %s\n", devices.names);
     }
-    return 0;
 }
 
 static const char correct_it[] = "Correct the variable, or unset it to get the default.";
@@ -151,7 +131,7 @@ enum { KNOBS, VALUES, DRIVER, HOST, CALLS, PLUGIN, DEVICES, MODEL, CHECK_COUNT }
 
 static const struct check {
     const char *title;
-    child_work work;
+    void (*work)(const struct options *options);
     unsigned needs; /* a bit for each check that must not have failed */
     const char *remedy;
 } checks[CHECK_COUNT] = {
@@ -176,6 +156,18 @@ static const struct check {
                "whether the logits depend on the batch."},
 };
 
+struct job {
+    const struct check *check;
+    const struct options *options;
+};
+
+static int run_check(void *data) {
+    const struct job *job = data;
+    setvbuf(stdout, NULL, _IONBF, 0); /* keeps its lines in order with those on stderr, and through a crash */
+    job->check->work(job->options);
+    return 0;
+}
+
 /* Prints the lines that no earlier check gave, and returns the number of problems among them. */
 static int relay(const char *title, char *said, char **told) {
     int problems = 0;
@@ -197,7 +189,6 @@ static int relay(const char *title, char *said, char **told) {
 }
 
 int doctor_examine(const struct options *options) {
-    char *said = allocate(MOST_SAID, 1);
     char *told = text_of("%s", "");
     unsigned failed = 0;
     int problems = 0;
@@ -209,11 +200,14 @@ int doctor_examine(const struct options *options) {
             failed |= 1U << i;
             continue;
         }
-        const int status = child_run(check->work, options, said, MOST_SAID);
+        struct job job = {check, options};
+        char *said = NULL;
+        const int status = child_call(run_check, &job, sizeof job, &said);
         const int found = relay(check->title, said, &told);
         if (status < 0) {
             printf("%-9s PROBLEM: the check crashed (%s)\n", *said ? "" : check->title, strsignal(-status));
         }
+        free(said);
         if (status != 0 || found) {
             printf("%-9s TO DO: %s\n", "", check->remedy);
             problems += found + (status < 0 || !found);
@@ -222,7 +216,6 @@ int doctor_examine(const struct options *options) {
         /* Later checks hear all that the plugin has to say, whatever the user's level. */
         setenv("LOCKSTEP_LOG", "info", 1);
     }
-    free(said);
     free(told);
     printf(problems ? "FAIL: %d problem%s\n" : "PASS: no problem found\n", problems, problems == 1 ? "" : "s");
     flush_output("the report");

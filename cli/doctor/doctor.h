@@ -2,7 +2,7 @@
 #ifndef LS_CLI_DOCTOR_H
 #define LS_CLI_DOCTOR_H
 
-#include "cli/common/options.h"
+#include "cli/options/options.h"
 
 /* Prints the report. Returns 0, or 1 if it found a problem. */
 int doctor_examine(const struct options *options);

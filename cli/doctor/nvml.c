@@ -19,9 +19,15 @@ struct nvidia_driver nvml_ask(void) {
         return driver;
     }
     int code = start();
-    code = code ? code : version(driver.version, sizeof driver.version);
-    code = code ? code : cuda(&driver.cuda);
-    code = code ? code : count(&driver.gpus);
+    if (!code) {
+        code = version(driver.version, sizeof driver.version);
+    }
+    if (!code) {
+        code = cuda(&driver.cuda);
+    }
+    if (!code) {
+        code = count(&driver.gpus);
+    }
     driver.error = code ? explain(code) : NULL;
     return driver;
 }

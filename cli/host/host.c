@@ -14,15 +14,10 @@ static char library[PATH_MAX];
 static _Thread_local char errors[768];
 static void *plugin;
 
-static void append(char *list, size_t size, const char *separator, const char *text) {
-    const size_t used = strlen(list);
-    snprintf(list + used, size - used, "%s%.*s", used ? separator : "", (int)strcspn(text, "\n"), text);
-}
-
 static void keep_errors(int level, const char *text, void *user) {
     (void)user;
     if (level == LS_LLAMA_LOG_ERROR) {
-        append(errors, sizeof errors, "; ", text);
+        append_line(errors, sizeof errors, "; ", text);
     }
 }
 
@@ -109,23 +104,11 @@ void host_require_models(void) {
     ls_llama.llama_backend_init();
 }
 
-static void *device_named(const char *name) {
-    void *device = ls_llama.ggml_backend_dev_by_name(name);
-    if (!device) {
-        char known[DEVICE_NAMES_SIZE] = "";
-        for (size_t i = 0; i < ls_llama.ggml_backend_dev_count(); i++) {
-            append(known, sizeof known, ", ", ls_llama.ggml_backend_dev_name(ls_llama.ggml_backend_dev_get(i)));
-        }
-        fail("there is no device \"%s\". The devices are: %s.", name, known);
-    }
-    return device;
-}
-
 static void *function_of(void *device, const char *name) {
     return ls_llama.ggml_backend_reg_get_proc_address(ls_llama.ggml_backend_dev_backend_reg(device), name);
 }
 
-static int numerics_version_of(void *device) {
+int host_numerics_version(void *device) {
     const lockstep_numerics_version_t version =
         (lockstep_numerics_version_t)function_of(device, "lockstep_numerics_version");
     return version ? version() : 0;
@@ -145,42 +128,4 @@ const char *host_self_check(void *device) {
 void *host_plugin_device(int index) {
     const bool exists = (size_t)index < ls_llama.ggml_backend_reg_dev_count(plugin);
     return exists ? ls_llama.ggml_backend_reg_dev_get(plugin, (size_t)index) : NULL;
-}
-
-static void add_device(struct devices *devices, void *device) {
-    const char *name = ls_llama.ggml_backend_dev_name(device);
-    if (devices->count == MAX_DEVICES) {
-        fail("llama.cpp takes at most %d devices", MAX_DEVICES);
-    }
-    /* A device can be listed and yet fail to start, for want of memory or of a working driver. */
-    host_forget_errors();
-    void *backend = ls_llama.ggml_backend_dev_init(device, NULL);
-    if (!backend) {
-        fail("the device %s does not start: %s", name, host_errors());
-    }
-    ls_llama.ggml_backend_free(backend);
-    if (devices->count == 0 || devices->numerics_version) {
-        devices->numerics_version = numerics_version_of(device);
-    }
-    devices->is_cpu = devices->is_cpu || device == ls_llama.ggml_backend_dev_by_name("CPU");
-    devices->list[devices->count++] = device;
-    append(devices->names, sizeof devices->names, ",", name);
-}
-
-void host_select(const char *names, struct devices *devices) {
-    *devices = (struct devices){0};
-    if (!names) {
-        for (int i = 0; host_plugin_device(i); i++) {
-            add_device(devices, host_plugin_device(i));
-        }
-        return;
-    }
-    char *copy = text_of("%s", names);
-    for (char *rest = copy; rest;) {
-        add_device(devices, device_named(strsep(&rest, ",")));
-    }
-    free(copy);
-    if (devices->is_cpu && devices->count > 1) {
-        fail("CPU cannot be listed with other devices");
-    }
 }

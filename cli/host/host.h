@@ -1,24 +1,11 @@
-/* llama.cpp inside this process: its library, its backends and its devices. */
+/* llama.cpp inside this process: its library, its backends and the plugin. */
 #ifndef LS_CLI_HOST_H
 #define LS_CLI_HOST_H
 
-#include "cli/common/options.h"
-
-enum { MAX_DEVICES = 16, DEVICE_NAMES_SIZE = 512 };
-
-struct devices {
-    void *list[MAX_DEVICES + 1]; /* ends in NULL */
-    char names[DEVICE_NAMES_SIZE];
-    int count;
-    int numerics_version; /* 0 unless every device is Lockstep's */
-    bool is_cpu;          /* the host's own CPU backend */
-};
+#include "cli/options/options.h"
 
 /* Loads the host, and the plugin unless options name other backends' devices alone. */
 void host_open(const struct options *options);
-
-/* Looks up comma-separated names, or with NULL takes all of the plugin's devices, and starts each once. */
-void host_select(const char *names, struct devices *devices);
 
 /* One of the plugin's devices, which has not been started, or NULL past the last. */
 void *host_plugin_device(int index);
@@ -26,6 +13,9 @@ void *host_plugin_device(int index);
 /* A device's arithmetic family, and what the check of its arithmetic found. NULL for another backend's. */
 const char *host_family(void *device);
 const char *host_self_check(void *device);
+
+/* The numerics version of a device, or 0 for another backend's. */
+int host_numerics_version(void *device);
 
 /* Prepares the host for loading models; refuses one whose structs are not as declared. */
 void host_require_models(void);

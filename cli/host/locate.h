@@ -2,7 +2,7 @@
 #ifndef LS_CLI_LOCATE_H
 #define LS_CLI_LOCATE_H
 
-#include "cli/common/options.h"
+#include "cli/options/options.h"
 
 #include <limits.h>
 

@@ -1,5 +1,6 @@
 #include "cli/host/model.h"
 
+#include "cli/common/progress.h"
 #include "cli/common/util.h"
 #include "compat/llama/abi.h"
 #include "compat/llama/varying_graphs.h"

@@ -2,8 +2,9 @@
 #ifndef LS_CLI_MODEL_H
 #define LS_CLI_MODEL_H
 
-#include "cli/common/options.h"
+#include "cli/host/devices.h"
 #include "cli/host/host.h"
+#include "cli/options/options.h"
 
 struct model {
     void *handle;

@@ -1,5 +1,6 @@
 #include "cli/host/placement.h"
 
+#include "cli/common/progress.h"
 #include "cli/common/util.h"
 #include "cli/host/schedule.h"
 #include "env/log.h"

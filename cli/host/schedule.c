@@ -1,5 +1,6 @@
 #include "cli/host/schedule.h"
 
+#include "cli/common/progress.h"
 #include "cli/common/util.h"
 
 const struct schedule schedule_chain = {.name = "chain", .block = 1};

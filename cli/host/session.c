@@ -1,5 +1,7 @@
 #include "cli/host/session.h"
 
+#include "cli/common/hash.h"
+#include "cli/common/progress.h"
 #include "cli/common/util.h"
 
 #include <stdlib.h>
@@ -62,7 +64,7 @@ bool session_truncate(struct session *session, int sequence, int position) {
     return ls_llama.llama_memory_seq_rm(session->memory, sequence, position, -1);
 }
 
-static struct saved_sequence save(const struct session *session) {
+struct saved_sequence session_save(const struct session *session) {
     host_forget_errors();
     const size_t size = ls_llama.llama_state_seq_get_size(session->context, session->sequence);
     uint8_t *bytes = allocate(size, 1);
@@ -72,15 +74,15 @@ static struct saved_sequence save(const struct session *session) {
     return (struct saved_sequence){bytes, size};
 }
 
-static bool restore(const struct session *session, const struct saved_sequence *saved) {
+bool session_restore(const struct session *session, const struct saved_sequence *saved) {
     host_forget_errors();
     return ls_llama.llama_state_seq_set_data(session->context, saved->bytes, saved->size, session->sequence) != 0;
 }
 
 void session_round_trip(struct session *session) {
-    const struct saved_sequence saved = save(session);
+    const struct saved_sequence saved = session_save(session);
     ls_llama.llama_memory_clear(session->memory, true);
-    if (!restore(session, &saved)) {
+    if (!session_restore(session, &saved)) {
         fail("cannot restore the saved sequence: %s", host_errors());
     }
     free(saved.bytes);
@@ -215,12 +217,12 @@ void session_begin(struct session *session, const struct context_kind *kind) {
     /* A deep prefix takes far longer to compute than to copy. But the host restores a sequence only into a
      * context with as many caches as the one that saved it. */
     const bool one_cache = kind->layout != CACHE_SEPARATE;
-    if (session->depth == 0 || (one_cache && session->prefix.bytes && restore(session, &session->prefix))) {
+    if (session->depth == 0 || (one_cache && session->prefix.bytes && session_restore(session, &session->prefix))) {
         return;
     }
     prefill(session);
     if (one_cache && !session->prefix.bytes) {
-        session->prefix = save(session);
+        session->prefix = session_save(session);
     }
 }
 

@@ -79,6 +79,10 @@ const float *session_logits(const struct session *session, int row);
 /* Removes a sequence's tokens from a position on. False if the model's cache cannot do that. */
 bool session_truncate(struct session *session, int sequence, int position);
 
+/* Copies the probed sequence out of the context, and back into it. The caller frees the bytes. */
+struct saved_sequence session_save(const struct session *session);
+bool session_restore(const struct session *session, const struct saved_sequence *saved);
+
 /* Saves the probed sequence, wipes the cache and restores the sequence. */
 void session_round_trip(struct session *session);
 

@@ -1,5 +1,6 @@
 #include "cli/probe/chain.h"
 
+#include "cli/common/hash.h"
 #include "cli/common/util.h"
 
 #include <math.h>

@@ -1,6 +1,7 @@
 #include "cli/probe/report.h"
 
 #include "cli/common/json.h"
+#include "cli/common/progress.h"
 #include "cli/common/util.h"
 #include "env/knobs.h"
 
@@ -93,7 +94,7 @@ static void end_table(const struct report *report) {
     }
     printf("\nlogits hash: %016" PRIx64 "\n", report->hash);
     for (int i = 0; i < report->placement.stray_count; i++) {
-        fputs("off the device, and so outside the contract: ", stdout);
+        fputs("off the device, and so outside the guarantee: ", stdout);
         print_node(&report->placement.strays[i]);
         putchar('\n');
     }

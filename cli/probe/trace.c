@@ -3,6 +3,7 @@
  * within it the earliest node: all that follows may be mere consequence. Tokens that have no logits count. */
 #include "cli/probe/trace.h"
 
+#include "cli/common/hash.h"
 #include "cli/common/util.h"
 
 #include <limits.h>

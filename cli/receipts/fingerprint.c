@@ -1,5 +1,6 @@
 #include "cli/receipts/fingerprint.h"
 
+#include "cli/common/progress.h"
 #include "cli/common/util.h"
 #include "cli/host/model.h"
 

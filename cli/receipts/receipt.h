@@ -3,8 +3,8 @@
 #define LS_CLI_RECEIPT_H
 
 #include "cli/common/json.h"
+#include "cli/logits/sampler.h"
 #include "cli/receipts/fingerprint.h"
-#include "cli/receipts/sampler.h"
 #include "cli/receipts/text.h"
 
 #define RECEIPT_FORMAT "lockstep-receipt"

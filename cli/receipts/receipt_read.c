@@ -1,6 +1,7 @@
 #include "cli/receipts/receipt.h"
 
 #include "cli/common/file.h"
+#include "cli/common/utf8.h"
 #include "cli/common/util.h"
 
 #include <ctype.h>
@@ -54,7 +55,7 @@ static char *try_parse(const char *text, json_object **value) {
         return text_of("it is empty");
     }
     if (census.foreign) {
-        return syntax_problem(text, census.foreign, "unexpected character");
+        return syntax_problem(text, census.foreign, json_foreign_cause(census.foreign));
     }
     if (census.values > MOST_VALUES) {
         return text_of("it holds too many values: the limit is %d", MOST_VALUES);

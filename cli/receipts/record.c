@@ -1,6 +1,8 @@
 #include "cli/receipts/record.h"
 
 #include "cli/common/file.h"
+#include "cli/common/progress.h"
+#include "cli/common/utf8.h"
 #include "cli/common/util.h"
 #include "cli/receipts/generation.h"
 #include "env/log.h"
@@ -126,7 +128,7 @@ int record_generation(const struct options *options) {
     }
     struct devices devices;
     host_open(options);
-    host_select(options->devices, &devices);
+    devices_start(options->devices, &devices);
     host_require_models();
     receipt.family = generation_family(&devices);
     receipt.numerics_version = devices.numerics_version;

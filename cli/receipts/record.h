@@ -2,7 +2,7 @@
 #ifndef LS_CLI_RECORD_H
 #define LS_CLI_RECORD_H
 
-#include "cli/common/options.h"
+#include "cli/options/options.h"
 
 /* Prints the text on stdout and returns 0, or fails. */
 int record_generation(const struct options *options);

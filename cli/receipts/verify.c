@@ -1,6 +1,8 @@
 #include "cli/receipts/verify.h"
 
 #include "cli/common/child.h"
+#include "cli/common/progress.h"
+#include "cli/common/utf8.h"
 #include "cli/common/util.h"
 #include "cli/receipts/generation.h"
 #include "env/log.h"
@@ -10,9 +12,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* The options with the receipt's settings, first so that a child's work can get from them to the receipt. */
 struct verifier {
-    struct options options;
+    struct options options; /* with the receipt's settings */
     struct receipt receipt;
     struct devices devices;
 };
@@ -68,18 +69,17 @@ static bool check_files(const char *what, const char *path, const struct fingerp
     return same;
 }
 
-static int name_devices_of_family(const struct options *options, int answer) {
-    const struct verifier *verifier = (const struct verifier *)options;
+struct search {
+    const struct verifier *verifier;
+    char names[DEVICE_NAMES_SIZE];
+};
+
+static int name_devices_of_family(void *data) {
+    struct search *search = data;
     setenv("LOCKSTEP_LOG", "error", 1); /* the parent loads the plugin again, and hears all that it says */
-    host_open(options);
-    const char *separator = "";
-    for (int i = 0; host_plugin_device(i); i++) {
-        const char *family = host_family(host_plugin_device(i));
-        if (family && strcmp(family, verifier->receipt.family) == 0) {
-            dprintf(answer, "%s%s", separator, ls_llama.ggml_backend_dev_name(host_plugin_device(i)));
-            separator = ",";
-        }
-    }
+    host_open(&search->verifier->options);
+    const struct inventory inventory = inventory_take();
+    inventory_names(&inventory, search->verifier->receipt.family, search->names);
     return 0;
 }
 
@@ -88,16 +88,17 @@ static void choose_devices(struct verifier *verifier) {
     const struct options *options = &verifier->options;
     const struct receipt *receipt = &verifier->receipt;
     const int choice = ls_knobs()->device;
-    char names[DEVICE_NAMES_SIZE] = "";
+    struct search search = {.verifier = verifier};
+    const char *names = search.names;
     if (choice < LS_DEVICE_REFERENCE && !options->devices &&
-        child_check_devices(name_devices_of_family, options, names, sizeof names) != 0) {
+        child_report_crash(child_call(name_devices_of_family, &search, sizeof search, NULL)) != 0) {
         exit(STATUS_ERROR);
     }
     if (choice >= LS_DEVICE_REFERENCE || (choice == LS_DEVICE_AUTO && !options->devices && !*names)) {
         setenv("LOCKSTEP_DEVICE", receipt_reference_for(receipt->family), 1);
     }
     host_open(options);
-    host_select(*names ? names : options->devices, &verifier->devices);
+    devices_start(*names ? names : options->devices, &verifier->devices);
     const char *family = generation_family(&verifier->devices);
     if (strcmp(family, receipt->family) != 0) {
         fail("the receipt is of the %s family and %s of the %s; without --device and LOCKSTEP_DEVICE, verify takes "

@@ -2,7 +2,7 @@
 #ifndef LS_CLI_VERIFY_H
 #define LS_CLI_VERIFY_H
 
-#include "cli/common/options.h"
+#include "cli/options/options.h"
 
 /* Prints the report and returns STATUS_EQUAL or STATUS_DIFFERENT, or fails if the receipt cannot be checked. */
 int verify_receipt(const struct options *options);

@@ -64,18 +64,20 @@ int tool_count_flag(const struct tool *tool, const struct setting *setting) {
 }
 
 /* LLAMA_ARG_NO_X turns the switch LLAMA_ARG_X off. */
-static const char *off_variable(const struct setting *setting, char name[64]) {
-    const bool exists = setting->variable && setting->off_flags && *setting->off_flags;
-    snprintf(name, 64, "LLAMA_ARG_NO_%s", exists ? setting->variable + strlen("LLAMA_ARG_") : "");
-    return name;
+static bool is_off_by_variable(const struct setting *setting) {
+    if (!setting->off_flags || !*setting->off_flags) {
+        return false;
+    }
+    char name[64];
+    snprintf(name, sizeof name, "LLAMA_ARG_NO_%s", setting->variable + strlen("LLAMA_ARG_"));
+    return ls_env_foreign(name);
 }
 
 static const char *by_variable(const struct tool *tool, const struct setting *setting) {
-    char off[64];
     if (!setting->variable || (tool_is(tool, "llama-bench") && !is_one_of(setting->variable, bench_variables))) {
         return NULL;
     }
-    return ls_env_foreign(off_variable(setting, off)) ? "off" : ls_env_foreign(setting->variable);
+    return is_off_by_variable(setting) ? "off" : ls_env_foreign(setting->variable);
 }
 
 static bool is_key(const char *key, const char *flags) {

@@ -2,7 +2,7 @@
 #ifndef LS_CLI_COMMAND_H
 #define LS_CLI_COMMAND_H
 
-#include "cli/common/options.h"
+#include "cli/options/options.h"
 #include "cli/run/choices.h"
 #include "cli/run/linkage.h"
 

@@ -17,7 +17,7 @@ struct subject {
 static void open_devices(const struct subject *subject, struct devices *devices) {
     const char *names = subject->options->devices;
     command_open_host(subject->command, subject->options);
-    host_select(!names || strcmp(names, "auto") == 0 ? NULL : strcmp(names, "none") == 0 ? "CPU" : names, devices);
+    devices_start(strcmp(names, "auto") == 0 ? NULL : strcmp(names, "none") == 0 ? "CPU" : names, devices);
 }
 
 /* Making a context shows the plugin every node, and it warns of those that it declines. Decoding then shows any that

@@ -4,7 +4,7 @@
 
 #include "cli/run/command.h"
 
-/* Warns unless the model, as the options describe it, runs on the devices without a word from the plugin. */
+/* The options must name the devices. Warns unless the model, as the options describe it, runs on the devices without a word from the plugin. */
 void examine_strictly(const struct command_line *command, const struct tool *tool, const struct options *options);
 
 /* Prints the probe's table on stderr, and returns its status. */

@@ -21,7 +21,8 @@ struct run {
     struct options options;
     struct command_line command;
     /* What the check finds. */
-    char devices[DEVICE_NAMES_SIZE];
+    struct inventory inventory;
+    char devices[DEVICE_NAMES_SIZE]; /* the default ones */
     int numerics_version;
     char ggml_version[64];
     char ggml_library[PATH_MAX];
@@ -34,14 +35,15 @@ static int check(void *data) {
     setenv("LOCKSTEP_LOG", "error", 1);
     struct devices devices;
     command_open_host(&run->command, &run->options);
-    host_select(NULL, &devices);
+    run->inventory = inventory_take();
+    inventory_choose(&run->inventory, run->devices);
+    devices_start_all(&devices);
     tool_check_models(&run->command.tool);
     void *version = dlsym(RTLD_DEFAULT, "ggml_version");
     Dl_info library;
     if (!version || !dladdr(version, &library)) {
         fail("the host's ggml does not tell its version");
     }
-    memcpy(run->devices, devices.names, sizeof run->devices);
     run->numerics_version = devices.numerics_version;
     snprintf(run->ggml_version, sizeof run->ggml_version, "%s", ((const char *(*)(void))version)());
     snprintf(run->ggml_library, sizeof run->ggml_library, "%s", library.dli_fname);
@@ -94,6 +96,7 @@ static void prepare(const struct run *run, const struct tool *tool, struct sourc
         tool_log(tool, LS_LOG_WARN, "%s", launch.model.graph_warning);
     }
     char *chosen = tool_chosen_devices(tool);
+    tool_warn_of_mixed_families(tool, &run->inventory);
     if (!tool_warn_of_foreign_device(tool, chosen, run->devices) && run->numerics_version) {
         tool_add_tags(tool, run->numerics_version);
     }
@@ -115,6 +118,7 @@ static void examine(const struct run *run, const struct tool *tool) {
     }
     stop_if_warned(run);
     tool_describe(tool, &options);
+    options.devices = options.devices ? options.devices : run->devices;
     model_check_files(&options);
     /* The checks take LongRoPE's long factors unless they are given a context. */
     const struct traits traits = traits_of(source_of_model(tool), run->ggml_library);
@@ -146,6 +150,7 @@ static void prepare_router(const struct run *run) {
     }
     if (router.count == 0) {
         tool_warn_of_foreign_device(tool, run->options.devices, run->devices);
+        tool_warn_of_mixed_families(tool, &run->inventory);
         examine(run, tool);
     }
     router_hand_over(&router, tool);
@@ -171,6 +176,9 @@ int run_tool(const struct options *options) {
     const char *chosen = tool_chosen_devices(&run.command.tool);
     run.options.devices = chosen;
     check_devices(&run);
+    if (!chosen) {
+        inventory_explain_choice(&run.inventory);
+    }
     export_plugin(&run);
     host_disable_vulkan(chosen);
     prepare_tool(&run);

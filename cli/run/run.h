@@ -2,7 +2,7 @@
 #ifndef LS_CLI_RUN_H
 #define LS_CLI_RUN_H
 
-#include "cli/common/options.h"
+#include "cli/options/options.h"
 
 /* Becomes the tool, or ends the process with the reason why not. */
 int run_tool(const struct options *options);

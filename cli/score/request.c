@@ -2,6 +2,7 @@
 
 #include "cli/common/json.h"
 #include "cli/common/lines.h"
+#include "cli/common/utf8.h"
 #include "cli/common/util.h"
 
 #include <stdlib.h>
@@ -135,7 +136,7 @@ static bool check_text(struct reader *reader, size_t length) {
     const struct json_census census = json_census_of(reader->at);
     if (census.foreign) {
         reader->at = census.foreign;
-        return refuse_syntax(reader, *reader->at == '\'' ? "expected double quotes" : "unexpected character");
+        return refuse_syntax(reader, json_foreign_cause(census.foreign));
     }
     return census.values <= MOST_VALUES ||
            refuse(reader, text_of("it holds too many values: the limit is %d a line", MOST_VALUES));

@@ -2,10 +2,11 @@
  * own in one shared cache, and only the last can go on into the next batch. */
 #include "cli/score/score.h"
 
+#include "cli/common/progress.h"
 #include "cli/common/util.h"
 #include "cli/host/placement.h"
 #include "cli/host/session.h"
-#include "cli/score/logprob.h"
+#include "cli/logits/logprob.h"
 #include "cli/score/request.h"
 
 #include <math.h>

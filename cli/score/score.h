@@ -3,6 +3,7 @@
 #define LS_CLI_SCORE_H
 
 #include "cli/common/lines.h"
+#include "cli/host/devices.h"
 #include "cli/host/host.h"
 
 /* Scores all of the input on stdout. After a bad line it fails, with the lines before it written. */

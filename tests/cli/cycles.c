@@ -34,7 +34,7 @@ int main(int argc, char **argv) {
     const struct options options = options_parse(argv + 1);
     struct devices devices;
     host_open(&options);
-    host_select(options.devices, &devices);
+    devices_start(options.devices, &devices);
     host_require_models();
     for (long cycle = 0; cycle < count; cycle++) {
         printf("%016" PRIx64 "\n", live_once(&options, &devices));

@@ -74,7 +74,7 @@ int main(int argc, char **argv) {
     struct devices devices;
     other.model = argv[1];
     host_open(&options);
-    host_select(options.devices, &devices);
+    devices_start(options.devices, &devices);
     host_require_models();
     run_and_free(&other, &devices);
 

@@ -1,5 +1,6 @@
 #include "tools/timer/drafts.h"
 
+#include "cli/common/progress.h"
 #include "cli/common/util.h"
 
 #include <math.h>

@@ -8,6 +8,8 @@
  *     steps WIDTH OUTPUTS STEPS WARM_UP REPETITIONS                            see steps.h
  *     drafts TOKENS DRAFTS ACCEPTED_PERCENT                                    see drafts.h
  *     strays                               closes the context, and lists the ops that run off the device */
+#include "cli/common/json.h"
+#include "cli/common/progress.h"
 #include "cli/common/util.h"
 #include "cli/host/placement.h"
 #include "tools/timer/drafts.h"
@@ -36,10 +38,9 @@ static int next_number(char **words, int least, int most) {
     return number(strsep(words, " \n"), least, most);
 }
 
-static void print_field(const char *name, const char *text) {
-    printf("\"%s\": ", name);
-    print_quoted(text, strlen(text));
-    printf(", ");
+static void print_json(json_object *object) {
+    puts(json_object_to_json_string(object));
+    json_object_put(object);
 }
 
 static void describe(void *device) {
@@ -53,16 +54,17 @@ static void describe(void *device) {
     size_t available = 0;
     size_t total = 0;
     ls_llama.ggml_backend_dev_memory(device, &available, &total);
-    printf("{");
-    print_field("device", ls_llama.ggml_backend_dev_description(device));
-    print_field("ggml", ls_llama.ggml_version());
-    printf("\"free_bytes\": %zu, \"features\": [", available);
+    json_object *names = json_made(json_object_new_array());
     const struct feature *list = features ? features(registry) : NULL;
     for (int i = 0; list && list[i].name; i++) {
-        printf("%s", i ? ", " : "");
-        print_quoted(list[i].name, strlen(list[i].name));
+        json_append(names, json_text(list[i].name));
     }
-    printf("]}\n");
+    json_object *object = json_made(json_object_new_object());
+    json_set(object, "device", json_text(ls_llama.ggml_backend_dev_description(device)));
+    json_set(object, "ggml", json_text(ls_llama.ggml_version()));
+    json_set(object, "free_bytes", json_whole((int64_t)available));
+    json_set(object, "features", names);
+    print_json(object);
 }
 
 static void open_track(struct track *track, struct model *model, char **words) {
@@ -98,11 +100,13 @@ static void list_strays(struct track *track, const struct model *model) {
     static struct placement placement;
     session_close(&track->session);
     placement_check(model, &placement);
-    printf("{\"strays\": [");
+    json_object *ops = json_made(json_object_new_array());
     for (int i = 0; i < placement.stray_count; i++) {
-        printf("%s\"%s\"", i ? ", " : "", placement.strays[i].op);
+        json_append(ops, json_text(placement.strays[i].op));
     }
-    printf("]}\n");
+    json_object *object = json_made(json_object_new_object());
+    json_set(object, "strays", ops);
+    print_json(object);
 }
 
 static void answer(struct track *track, struct model *model, char *words) {
@@ -158,7 +162,7 @@ int main(int argc, char **argv) {
         host_open(&options);
     }
     struct devices devices;
-    host_select(name, &devices);
+    devices_start(name, &devices);
     host_require_models();
     if (argc == 4) {
         describe(devices.list[0]);

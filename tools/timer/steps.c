@@ -1,16 +1,10 @@
 #include "tools/timer/steps.h"
 
+#include "cli/common/progress.h"
 #include "cli/common/util.h"
 
 #include <dlfcn.h>
 #include <stdio.h>
-#include <time.h>
-
-double seconds_now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
-}
 
 void track_step(struct track *track, int width, int outputs) {
     struct session *session = &track->session;
@@ -47,15 +41,13 @@ static void refill(struct track *track) {
     ls_llama.llama_memory_clear(session->memory, false);
     track->position = 0;
     if (prefix->bytes) {
-        if (ls_llama.llama_state_seq_set_data(session->context, prefix->bytes, prefix->size, 0) == 0) {
+        if (!session_restore(session, prefix)) {
             fail("cannot restore the prefix: %s", host_errors());
         }
     } else if (session->depth > 0) {
         track_step(track, session->depth, 1);
         if (session->model->is_recurrent && track->sequences == 1) {
-            prefix->size = ls_llama.llama_state_seq_get_size(session->context, 0);
-            prefix->bytes = allocate(prefix->size, 1);
-            ls_llama.llama_state_seq_get_data(session->context, prefix->bytes, prefix->size, 0);
+            *prefix = session_save(session);
         }
     }
 }

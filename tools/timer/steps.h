@@ -20,8 +20,6 @@ struct work {
     int repetitions;
 };
 
-double seconds_now(void);
-
 /* Decodes one step and reads its logits, which waits for the device. */
 void track_step(struct track *track, int width, int outputs);
 

@@ -1,8 +1,8 @@
-#include "cli/receipts/sampler.h"
+#include "cli/logits/sampler.h"
 
 #include "cli/common/digest.h"
 #include "cli/common/util.h"
-#include "cli/score/logprob.h"
+#include "cli/logits/logprob.h"
 
 #include <inttypes.h>
 #include <stdio.h>

@@ -1,7 +1,7 @@
-#include "cli/common/options.h"
+#include "cli/options/options.h"
 
-#include "cli/common/usage.h"
 #include "cli/common/util.h"
+#include "cli/options/usage.h"
 
 #include <ctype.h>
 #include <errno.h>

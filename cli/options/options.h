@@ -2,7 +2,7 @@
 #ifndef LS_CLI_OPTIONS_H
 #define LS_CLI_OPTIONS_H
 
-#include "cli/receipts/sampler.h"
+#include "cli/logits/sampler.h"
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -16,7 +16,7 @@ struct options {
     enum command command;
     const char *host;    /* NULL: search */
     const char *plugin;  /* NULL: the one built or installed with the command */
-    const char *devices; /* comma-separated; NULL: all of the plugin's */
+    const char *devices; /* comma-separated; NULL: the plugin's, of one family */
     const char *model;
     const char *lora;  /* NULL: none */
     const char *input; /* score; NULL: standard input */

@@ -1,4 +1,4 @@
-#include "cli/score/logprob.h"
+#include "cli/logits/logprob.h"
 
 #include "cli/common/util.h"
 

@@ -1,0 +1,22 @@
+/* The devices that a command computes on. */
+#ifndef LS_CLI_DEVICES_H
+#define LS_CLI_DEVICES_H
+
+#include "cli/host/inventory.h"
+
+struct devices {
+    void *list[MAX_DEVICES + 1]; /* ends in NULL */
+    char names[DEVICE_NAMES_SIZE];
+    int count;
+    int numerics_version; /* 0 unless every device is Lockstep's */
+    bool is_cpu;          /* the host's own CPU backend */
+};
+
+/* Looks up comma-separated names in the open host, and starts each device once to see that it works. With NULL it takes
+ * those that inventory_choose gives. */
+void devices_start(const char *names, struct devices *devices);
+
+/* Does the same for all of the plugin's devices, whatever their families. */
+void devices_start_all(struct devices *devices);
+
+#endif
