@@ -2,7 +2,7 @@
 
 #include "cli/common/util.h"
 #include "cli/host/host.h"
-#include "compat/llama_abi.h"
+#include "compat/llama/abi.h"
 #include "env/log.h"
 
 #include <stdio.h>

@@ -1,6 +1,6 @@
 /* Stands in for the plugin on a machine whose GPUs differ. It loads the plugin that REAL_PLUGIN names, and gives its
  * devices the families and the GiB of memory that DEVICES lists, as in "hopper 8 ampere 24". */
-#include "compat/ggml_abi.h"
+#include "compat/ggml/abi.h"
 
 #include <dlfcn.h>
 #include <stdlib.h>
