@@ -1,9 +1,10 @@
 """More than one device: a split by layers gives the bits of one device, and other splits are warned about."""
 
 import re
+import sys
 import unittest
 
-from support import HOST, PLUGIN, has_blas, needs_gpu, succeed, tiny_model
+from support import HOST, PLUGIN, ROOT, needs_gpu, newest_host, succeed, tiny_model
 
 from probing import ON_GPU, faults, probe, score, tokens
 from toolkit.setup import host
@@ -46,9 +47,12 @@ class LayerSplit(unittest.TestCase):
         self.assertEqual(warnings(result), [])
         self.assertIn("LOCKSTEP1 model buffer size", result.stderr)
 
-    @unittest.skipIf(has_blas(), "llama.cpp makes no pipeline when it has BLAS, which lacks events")
-    def test_it_runs_as_a_pipeline(self):
-        self.assertIn("pipeline parallelism enabled", bench().stderr)
+    def test_it_runs_with_pipeline_parallelism(self):
+        """In the newest host, since llama.cpp turns that off when it has BLAS, which lacks events."""
+        script = "import sys, lockstep_llama; lockstep_llama.open_model(*sys.argv[1:], verbose=True)"
+        env = {"PYTHONPATH": f"{ROOT / 'python'}:{newest_host()}", "PYTHONDONTWRITEBYTECODE": 1, **times(2)}
+        log = succeed([sys.executable, "-c", script, tiny_model("qwen3", "bf16"), PLUGIN], env).stderr
+        self.assertIn("pipeline parallelism enabled", log)
 
     def test_it_gives_the_hash_of_one_device(self):
         model = tiny_model("1b", "f32")  # two layers and the head: one on each device

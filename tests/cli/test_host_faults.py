@@ -15,7 +15,7 @@ from support import ROOT, scratch, tiny_adapter
 
 from launching import Server, launch, model
 from probing import tokens
-from serving import steps
+from serving import by_index, steps
 from toolkit.errors import ToolError
 from toolkit.process import clean_environment
 
@@ -103,7 +103,7 @@ class Faults:
             server = self.serve("qwen35", *SMALL, "--spec-type", "draft-mtp", *EVERY_DRAFT, *slots)
             ask = functools.partial(server.complete, n_predict=24, cache_prompt=False)
             alone = [ask(prompt)["tokens"] for prompt in prompts]
-            together = sorted(ask(prompts), key=lambda answer: answer["index"])
+            together = by_index(ask(prompts))
             self.assertEqual("draft_n" in together[0]["timings"], self.bare or not slots)
             self.judge([answer["tokens"] for answer in together] != alone)
 
@@ -231,17 +231,8 @@ class OnTheBareHost(Faults, unittest.TestCase):
 
     def test_llama_embedding_loses_tokens(self):
         def changes_beside_another(*flags):
-            words = [
-                "-m",
-                model("1b"),
-                *SMALL,
-                "--pooling",
-                "mean",
-                "--embd-output-format",
-                "array",
-                *flags,
-                "-p",
-            ]
+            words = ["-m", model("1b"), *SMALL, "--pooling", "mean", *flags]
+            words += ["--embd-output-format", "array", "-p"]
             alone, both = (
                 self.tool("llama-embedding", *words, text) for text in ("ba de ko", "ba de ko\nko")
             )

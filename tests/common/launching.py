@@ -1,6 +1,5 @@
 """Starts llama.cpp's tools under `lockstep run`, or bare: on the plugin, but with none of run's cures."""
 
-import http.client
 import json
 import sys
 
@@ -77,10 +76,7 @@ class Server(server.Server):
         return self.ask("/completion", {**body, **settings})
 
     def models(self, query=""):
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=self.patience)
-        connection.request("GET", f"/v1/models{query}", headers={"Connection": "close"})
-        with connection.getresponse() as response:
-            return {entry["id"]: entry for entry in json.load(response)["data"]}
+        return {entry["id"]: entry for entry in self.ask(f"/v1/models{query}")["data"]}
 
 
 def cache_in_hub(cache, repository, files):

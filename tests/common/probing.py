@@ -27,10 +27,16 @@ NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 SETTINGS = ("cache_type_k", "cache_type_v", "flash_attn", "depth", "seed", "quick")
 
 
+def usual_device() -> dict[str, str]:
+    """For a test that names no device: the GPU if there is one, with no falling back."""
+    return ON_GPU if support.gpu_name() else {}
+
+
 def probe(model: Path, *flags: object, env: Mapping[str, object] | None = None) -> Any:
     """The quick probe's report, whether it passed or not."""
     result = support.run(
-        [support.LOCKSTEP, "probe", "--quick", "--json", "--host", support.HOST, *flags, model], env
+        [support.LOCKSTEP, "probe", "--quick", "--json", "--host", support.HOST, *flags, model],
+        env or usual_device(),
     )
     if result.returncode not in (0, 1):
         raise ToolError(describe(result))
@@ -48,7 +54,8 @@ def score(
         file.writelines(json.dumps(line) + "\n" for line in lines)
         file.flush()
         result = support.succeed(
-            [support.LOCKSTEP, "score", "--host", support.HOST, *flags, model, file.name], env
+            [support.LOCKSTEP, "score", "--host", support.HOST, *flags, model, file.name],
+            env or usual_device(),
         )
     return [json.loads(line)["logprobs"][1:] for line in result.stdout.splitlines()]
 

@@ -28,6 +28,12 @@ FAMILY_CASES = [
     "--case",
     "/m48/k512/n5/,/m33/k288/,/wide-range/,types/+/q2/,draft/+d64+/q3/,model/+/n5/,/e8/u2/m20/,f32/576x3/",
 ]
+# A few cases of every kernel.
+SAMPLE_CASES = [
+    "--case",
+    "/edges/,/awkward/,/yarn/,/sinks/+130x7,8193x,m33/k288/,m33/k257/,m36/k768/n7/wide-range/,"
+    "order-free/values/f16/m64,types/+/q2/,model/+/n5/",
+]
 
 needs_cpu_backend = unittest.skipUnless(CPU_BACKEND.is_file(), "the host has no lib/libggml-cpu.so")
 

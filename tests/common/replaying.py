@@ -17,7 +17,7 @@ from pathlib import Path
 from support import scratch, tiny_adapter, tiny_model
 
 from sequences import Action, Clients, Step, describe
-from serving import Server, events
+from serving import Server, by_index, events, messages
 from toolkit.errors import ToolError
 from toolkit.server import NO_BYTES
 
@@ -52,10 +52,6 @@ def streamed(parts: Iterable[dict]) -> Iterator[dict]:
     for part in parts:
         if "prompt_progress" not in part:
             yield from part.get("completion_probabilities") or ({"id": token} for token in part["tokens"])
-
-
-def by_index(answers) -> list:
-    return sorted(answers, key=lambda answer: answer["index"]) if isinstance(answers, list) else [answers]
 
 
 class Client:
@@ -93,10 +89,7 @@ class Client:
             return [list(itertools.islice(streamed(events(response)), action.fields["n_predict"]))]
 
     def chat(self, action: Action) -> list:
-        messages = [
-            {"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(action.inputs)
-        ]
-        parts = self.parts("/v1/chat/completions", {"messages": messages, **action.fields})
+        parts = self.parts("/v1/chat/completions", {"messages": messages(action.inputs), **action.fields})
         choices = [part["choices"][0] for part in (parts if action.fields.get("stream") else [parts])]
         return [[entry for choice in choices for entry in choice.get("logprobs", {}).get("content", [])]]
 

@@ -4,6 +4,7 @@ import json
 
 from support import HOST, LOCKSTEP, PEER, scratch
 
+from probing import usual_device
 from toolkit import server
 from toolkit.process import clean_environment
 
@@ -25,7 +26,7 @@ class Server(server.Server):
 
     def __init__(self, test, model, *flags, backend=PLUGIN, env=None, host=HOST, usual=QUICK):
         argv = [LOCKSTEP, "run", "--host", host, *backend, "-m", model, "-t", 1, *usual, *flags]
-        super().__init__(argv, clean_environment(env), scratch(test) / "log", PATIENCE)
+        super().__init__(argv, clean_environment(env or usual_device()), scratch(test) / "log", PATIENCE)
         test.addCleanup(self.stop)
 
     def complete(self, prompt, **settings):
@@ -35,6 +36,16 @@ class Server(server.Server):
 def request(prompt, **settings):
     defaults = {"n_predict": 12, "n_probs": 5, "cache_prompt": False, "return_tokens": True, "seed": 7}
     return {"prompt": prompt, "logit_bias": server.NO_BYTES, **defaults, **settings}
+
+
+def by_index(answers):
+    """Those of one request, in the order of its prompts."""
+    return sorted(answers, key=lambda answer: answer["index"]) if isinstance(answers, list) else [answers]
+
+
+def messages(turns):
+    """A chat in which the user speaks first."""
+    return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(turns)]
 
 
 def steps(answer):

@@ -119,11 +119,11 @@ def newest_host() -> Path:
     return settings.newest_host or host.newest_host()
 
 
-def other_hosts(*files: str) -> list[Path]:
+def other_hosts(*files: str, reason: str = "") -> list[Path]:
     """Those given with --other-host that have these files. Skips the calling test when there is none."""
     found = [prefix for prefix in settings.other_hosts if all((prefix / name).exists() for name in files)]
     if not found:
-        raise unittest.SkipTest(f"no --other-host has {' and '.join(files)}")
+        raise unittest.SkipTest(reason or f"no --other-host has {' and '.join(files)}")
     return found
 
 
@@ -133,4 +133,4 @@ def needs_gpu(test: Test) -> Test:
 
 
 def needs_peer(test: Test) -> Test:
-    return unittest.skipUnless(PEER, "no stock ggml-cuda given with --peer")(needs_gpu(test))
+    return needs_gpu(unittest.skipUnless(PEER, "no stock ggml-cuda given with --peer")(test))

@@ -34,7 +34,7 @@ class ProbeTest(unittest.TestCase):
     def assert_kept(self, shape, *flags):
         """The probe passes with no node off the device, and a GPU gives the reference device's hash."""
         model = support.tiny_model(shape, "q4_k_m")
-        report = probe(model, *flags, env=ON_GPU if support.gpu_name() else ON_REFERENCE)
+        report = probe(model, *flags)
         self.assertEqual(faults(report), [])
         if support.gpu_name():
             self.assertEqual(report["hash"], probe(model, *flags, env=ON_REFERENCE)["hash"])

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from support import needs_gpu, needs_peer, real_model, tiny_model
 
 from probing import ON_GPU, ON_REFERENCE, tokens
-from serving import HOST_CPU, PLUGIN, STOCK_CUDA, Server
+from serving import HOST_CPU, PLUGIN, STOCK_CUDA, Server, by_index
 from toolkit.models.minilm import MINILM
 
 TEXTS = [
@@ -29,7 +29,7 @@ class Embedding(unittest.TestCase):
     def embed(self, server, *texts):
         """The texts of one request share a batch."""
         answers = server.ask("/embedding", {"content": texts, "embd_normalize": -1})
-        return [answer["embedding"][0] for answer in sorted(answers, key=lambda answer: answer["index"])]
+        return [answer["embedding"][0] for answer in by_index(answers)]
 
     def changes(self, server, texts):
         """The embeddings of the texts alone, and the rotations of the batch that give others."""

@@ -54,18 +54,17 @@ class HashTest(unittest.TestCase):
         reports = [probe(model, env=env) for env in environments]
         for env, report in zip(environments, reports):
             self.assertEqual((faults(report), report["hash"]), ([], reports[0]["hash"]), env)
+        return reports
 
 
 class ReferenceHash(HashTest):
     def assert_no_effect(self, knob, *values):
         environments = [{**ON_REFERENCE, knob: value} for value in values]
-        self.assert_one_hash(tiny_model("qwen3", "q4_k_m", layers=1), *environments)
+        return self.assert_one_hash(tiny_model("qwen3", "q4_k_m", layers=1), *environments)
 
     def test_threads_do_not_change_it(self):
-        self.assert_no_effect("LOCKSTEP_THREADS", 1, 2, 3)
-
-    def test_the_instruction_set_does_not_change_it(self):
-        self.assert_no_effect("LOCKSTEP_SIMD", "baseline", "avx2", "avx512")
+        for count, report in enumerate(self.assert_no_effect("LOCKSTEP_THREADS", 1, 2, 3), 1):
+            self.assertIn(f" {count} thread", report["description"])
 
     def test_fusion_does_not_change_it(self):
         self.assert_no_effect("LOCKSTEP_FUSION", 1, 0)

@@ -21,7 +21,7 @@ class Reproduction:
         self.assertFalse(problem, problem)
 
 
-# A class for each case, because classes are what the runner spreads over the cores.
+# A class for each case, because classes are what tests/run spreads over the cores.
 for _case in CASES:
     _name = "Golden_" + _case.name.replace("-", "_")
     globals()[_name] = type(_name, (Reproduction, unittest.TestCase), {"case": _case})

@@ -63,30 +63,9 @@ class WholeLayers(unittest.TestCase):
         self.assert_same_scores(tiny_model("qwen35", "f16"))
 
     def test_the_host_keeps_its_fused_ops_for_a_plain_user(self):
-        argv = [
-            host.program(HOST, "llama-completion"),
-            "-m",
-            tiny_model("qwen35", "f16"),
-            "-dev",
-            host.DEVICE,
-        ]
-        argv += [
-            "-ngl",
-            0,
-            "--fit",
-            "off",
-            "-p",
-            "ba",
-            "-n",
-            1,
-            "-c",
-            256,
-            "-t",
-            1,
-            "-no-cnv",
-            "--no-warmup",
-            "-v",
-        ]
+        argv = [host.program(HOST, "llama-completion"), "-m", tiny_model("qwen35", "f16"), "-v"]
+        argv += ["-dev", host.DEVICE, "-ngl", 0, "--fit", "off"]
+        argv += ["-p", "ba", "-n", 1, "-c", 256, "-t", 1, "-no-cnv", "--no-warmup"]
         log = succeed(argv, host.backend_environment(PLUGIN)).stderr
         self.assertIn("Flash Attention was auto, set to enabled", log)
         self.assertNotIn("set to disabled", log)

@@ -9,7 +9,18 @@ import unittest
 from support import has_blas, needs_gpu, needs_peer, scratch, tiny_model
 
 from probing import tokens
-from serving import HOST_CPU, PLUGIN, SAMPLINGS, STOCK_CUDA, Server, events, request, steps
+from serving import (
+    HOST_CPU,
+    PLUGIN,
+    SAMPLINGS,
+    STOCK_CUDA,
+    Server,
+    by_index,
+    events,
+    messages,
+    request,
+    steps,
+)
 
 CLIENTS = 8
 
@@ -45,7 +56,7 @@ class Checks:
         self.assertGreater(len({end["id_slot"] for end in ends}), 1)
         at_once = server.ask("/completion", {**bodies[0], "prompt": [body["prompt"] for body in bodies]})
         self.assertEqual(len({answer["id_slot"] for answer in at_once}), CLIENTS)
-        greedy = sorted(at_once, key=lambda answer: answer["index"])[::2]
+        greedy = by_index(at_once)[::2]
         changed = [f"client {n}" for n in range(CLIENTS) if together[n] != alone[n % 6]]
         return changed + [f"prompt {2 * n} of 8" for n in range(4) if steps(greedy[n]) != alone[2 * n % 6]]
 
@@ -68,10 +79,7 @@ class Checks:
         server, changed = self.serve("-np", 1, "--chat-template", "chatml"), []
 
         def chat(*turns, **settings):
-            messages = [
-                {"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(turns)
-            ]
-            body = {**request(None, logprobs=True, top_logprobs=5, **settings), "messages": messages}
+            body = {**request(None, logprobs=True, top_logprobs=5, **settings), "messages": messages(turns)}
             answer = server.ask("/v1/chat/completions", body)
             return answer["choices"][0], answer["timings"]["cache_n"]
 

@@ -5,7 +5,7 @@ import unittest
 from support import tiny_model
 
 from probing import scheduled_nodes, tokens
-from serving import GREEDY, SEEDED, Server
+from serving import GREEDY, SEEDED, Server, by_index
 
 PROMPTS = [tokens(seed, 4 + 3 * seed) for seed in range(3)]
 # Each sampler that llama.cpp can run on a backend. A request for probabilities would be served by the host.
@@ -15,8 +15,7 @@ FILTERS = {"top_k": 20, "top_p": 0.9, "min_p": 0.02, "n_probs": 0}
 class BackendSampling(unittest.TestCase):
     def drawn(self, server, prompts, **settings):
         answers = server.complete(prompts, n_predict=24, **FILTERS, **settings)
-        answers = sorted(answers, key=lambda answer: answer["index"]) if len(prompts) > 1 else [answers]
-        return [answer["tokens"] for answer in answers]
+        return [answer["tokens"] for answer in by_index(answers)]
 
     def test_tokens_do_not_depend_on_neighbours(self):
         flags = ("-np", len(PROMPTS), "--backend-sampling", "--verbose")

@@ -18,10 +18,11 @@ QEMU = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
 
 
 def ggml_source():
-    for source in support.other_hosts("src/ggml.c", "CMakeLists.txt"):
+    reason = "no --other-host is the source of ggml 0.12"
+    for source in support.other_hosts("src/ggml.c", "CMakeLists.txt", reason=reason):
         if "set(GGML_VERSION_MINOR 12)" in (source / "CMakeLists.txt").read_text():
             return source
-    raise unittest.SkipTest("no --other-host is the source of ggml 0.12")
+    raise unittest.SkipTest(reason)
 
 
 def cross_build(source, folder, options, targets):
@@ -33,6 +34,7 @@ def cross_build(source, folder, options, targets):
 class Emulated(unittest.TestCase):
     @classmethod
     def setUpClass(cls):
+        source = ggml_source()
         if missing := [tool for tool in TOOLS if not shutil.which(tool)]:
             raise unittest.SkipTest(f"no {' and no '.join(missing)}")
         # The test programs' ggml encodes their inputs, so it may not fuse multiplies with adds.
@@ -41,7 +43,7 @@ class Emulated(unittest.TestCase):
             "-DCMAKE_C_FLAGS=-ffp-contract=off",
             *(f"-DGGML_{part}=OFF" for part in ("NATIVE", "OPENMP", "BUILD_TESTS", "BUILD_EXAMPLES")),
         ]
-        cross_build(ggml_source(), BUILD / "ggml", ggml, ["install"])
+        cross_build(source, BUILD / "ggml", ggml, ["install"])
         ours = ["-DLOCKSTEP_CUDA=OFF", "-DLOCKSTEP_COMMAND=OFF", f"-DLOCKSTEP_TEST_HOST={BUILD}/host"]
         cross_build(support.ROOT, BUILD, ours, ["ggml-lockstep", "lockstep-ops", "lockstep-scenarios"])
 

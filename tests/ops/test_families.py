@@ -87,12 +87,6 @@ class Steps(unittest.TestCase):
 
 
 class OnReference(unittest.TestCase):
-    def test_every_instruction_set_performs_the_scalar_step(self):
-        for device in FAMILIES.values():
-            for simd in ("baseline", "avx2", "auto"):
-                with self.subTest(device=device, simd=simd):
-                    support.succeed([SCENARIOS, "steps"], {"LOCKSTEP_DEVICE": device, "LOCKSTEP_SIMD": simd})
-
     def test_a_sample_of_the_op_suite_passes_with_other_bits_where_tensor_cores_sum(self):
         hopper, ampere, turing = (
             hashes(FAMILY_CASES, {"LOCKSTEP_DEVICE": name}) for name in FAMILIES.values()

@@ -38,6 +38,13 @@ NEWER_EXAMPLES = {
     "ROPE,ROPE_BACK": "f32/+/at77/offset,f32/+/unrounded/,/64of256/",
 }
 
+# The sections of the pages on numerics that are one definition each.
+SECTIONS = {
+    "Weights on tensor cores": ("MUL_MAT", "MUL_MAT_ID"),
+    "Attention": ("FLASH_ATTN_EXT",),
+    "RoPE": ("ROPE",),
+}
+
 
 def steps(case: str, kernel: str) -> set[str]:
     """The ops that the plans of some cases give to a kernel."""
@@ -127,7 +134,32 @@ class Page(unittest.TestCase):
         self.assertNotEqual(stale, text)
         self.assertEqual(self.regenerated(stale), text, "rewrite them as docs/reference/ops.md says")
 
-    def test_every_op_has_its_arithmetic_written(self):
-        page = (support.ROOT / "docs/reference/numerics-ops.md").read_text()
-        elsewhere = {op for op in table_of_ops() if f"`{op}`" not in page}
-        self.assertEqual(elsewhere, {"MUL_MAT", "MUL_MAT_ID", "FLASH_ATTN_EXT"})
+
+def defined_ops(text: str) -> set[str]:
+    """The ops that are the subject of a table's row with a result, of a statement, or of a section.
+
+    A mere mention does not count, and neither does a statement about errors or outside the sections.
+    """
+    names = r"\**((?:`\w+`(?:, | and )?)+)"
+    subjects = []
+    for section in text.split("\n## ")[1:]:
+        heading, _, body = section.partition("\n")
+        if heading != "Error":
+            subjects += [f"`{op}`" for op in SECTIONS.get(heading, ()) if len(body.split()) > 50]
+            subjects += re.findall(rf"^\| {names} \|(?:.*\|)? *[^|\s][^|]*\|$", body, re.M)
+            subjects += re.findall(rf"(?:^|^- |\. )(?:So do )?{names}[.*]*(?: +[^\s|]+){{3}}", body, re.M)
+    return set(re.findall(r"`(\w+)`", "".join(subjects)))
+
+
+class Arithmetic(unittest.TestCase):
+    def setUp(self):
+        pages = [support.ROOT / "docs/reference" / name for name in ("numerics.md", "numerics-ops.md")]
+        self.text = "".join(re.sub(r"(?s)\A.*?(?=\n## )", "", page.read_text()) for page in pages)
+
+    def test_every_op_has_its_own_written(self):
+        self.assertEqual(table_of_ops() - defined_ops(self.text), set())
+
+    def test_an_ops_name_alone_is_not_taken_for_it(self):
+        for op, stub in (("SILU", "| `SILU` | |"), ("NORM", "See also `NORM` for the rest of this.")):
+            text = re.sub(rf"^\| `{op}` \|.*", stub, self.text, flags=re.M)
+            self.assertEqual(table_of_ops() - defined_ops(text), {op})

@@ -1,0 +1,51 @@
+"""Each instruction set of the reference device gives the bits that a GPU recorded."""
+
+import unittest
+from pathlib import Path
+
+from support import HOST, PLUGIN, succeed
+
+from probing import ON_REFERENCE, Case, faults, read_golden
+from programs import FAMILIES, GOLDEN_OPS, SAMPLE_CASES, SCENARIOS, hashes
+from toolkit.process import clean_environment
+from toolkit.setup.host import DEVICE, device_description
+
+
+class Checks:
+    simd: str
+    cpu_flags: tuple[str, ...] = ()
+
+    @classmethod
+    def setUpClass(cls):
+        """LOCKSTEP_SIMD is only an upper limit, so a narrower set could pass in this one's place."""
+        if not set(cls.cpu_flags) <= set(Path("/proc/cpuinfo").read_text().split()):
+            raise unittest.SkipTest(f"this CPU has no {cls.simd}")
+        cls.env = {**ON_REFERENCE, "LOCKSTEP_SIMD": cls.simd}
+        description = device_description(HOST, PLUGIN, DEVICE, clean_environment(cls.env))
+        if f" {cls.simd}," not in description:
+            raise AssertionError(f"the CPU has {cls.simd}, and the device is {description}")
+
+    def test_a_sample_of_the_op_suite(self):
+        self.assertGreater(len(hashes([*SAMPLE_CASES, "--once", "--golden", GOLDEN_OPS], self.env)), 100)
+
+    def test_each_familys_mma_is_the_scalar_one(self):
+        for device in FAMILIES.values():
+            with self.subTest(device):
+                succeed([SCENARIOS, "steps"], {**self.env, "LOCKSTEP_DEVICE": device})
+
+    def test_a_whole_model(self):
+        case = Case("tiny-1b", "tq1_0", layers=1)
+        report, entry = case.observe(self.env)
+        self.assertEqual((faults(report), entry["hash"]), ([], read_golden()["models"][case.name]["hash"]))
+
+
+class Baseline(Checks, unittest.TestCase):
+    simd = "baseline"
+
+
+class Avx2(Checks, unittest.TestCase):
+    simd, cpu_flags = "avx2", ("avx2", "fma")
+
+
+class Avx512(Checks, unittest.TestCase):
+    simd, cpu_flags = "avx512", ("avx2", "fma", "avx512f", "avx512bw", "avx512dq", "avx512vl")
