@@ -10,8 +10,6 @@ class Hub(HTTPServer):
     def __init__(self, test, content=None):
         super().__init__(("127.0.0.1", 0), Handler)
         self.content = content
-        self.cut_after = None  # bytes sent before each connection is dropped
-        self.honours_ranges = True
         self.requests = []  # path and first byte asked for
         self.environment = {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}/", "no_proxy": "127.0.0.1"}
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -24,14 +22,13 @@ class Handler(BaseHTTPRequestHandler):
         hub = self.server
         start = int(self.headers.get("Range", "bytes=0-")[len("bytes=") : -1])
         hub.requests.append((self.path, start))
-        start = start if hub.honours_ranges else 0
         if hub.content is None or start >= len(hub.content):
             self.send_error(404 if hub.content is None else 416)
             return
         self.send_response(206 if start else 200)
         self.send_header("Content-Length", len(hub.content) - start)
         self.end_headers()
-        self.wfile.write(hub.content[start:][: hub.cut_after])
+        self.wfile.write(hub.content[start:])
 
     def log_message(self, *_):
         pass

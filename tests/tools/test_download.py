@@ -1,17 +1,22 @@
-"""Downloading and converting SmolLM2."""
+"""Downloading and converting the real models."""
 
+import errno
 import hashlib
 import json
 import os
 import unittest
 from unittest import mock
 
-from support import HOST, ROOT, run, scratch, smollm2, succeed
+import huggingface_hub
+
+from support import HOST, MODELS, ROOT, run, scratch, smollm2, succeed
 
 from hub import Hub
 from toolkit.errors import OfflineError, ToolError
+from toolkit.files import sha256
 from toolkit.models.download import download
-from toolkit.models.smollm2 import FILES
+from toolkit.models.minilm import MINILM
+from toolkit.models.smollm2 import FILES, SMOLLM2
 
 CONTENT = hashlib.shake_128(b"weights").digest(10000)
 DIGEST = hashlib.sha256(CONTENT).hexdigest()
@@ -22,6 +27,9 @@ class Download(unittest.TestCase):
         self.hub = Hub(self, CONTENT)
         self.directory = scratch(self)
         self.partial = self.directory / "file.partial"
+        # The package's client keeps the proxy settings that it was made with.
+        huggingface_hub.close_session()
+        self.addCleanup(huggingface_hub.close_session)
 
     def fetch(self, **environment):
         with mock.patch.dict(os.environ, {**self.hub.environment, **environment}):
@@ -31,25 +39,28 @@ class Download(unittest.TestCase):
         self.assertEqual([self.fetch(), self.fetch()], [CONTENT, CONTENT])
         self.assertEqual(self.hub.requests, [("/owner/model/resolve/main/file", 0)])
 
-    def test_dropped_connections_are_resumed(self):
-        self.hub.cut_after = 2000
+    def test_an_interrupted_download_is_kept_and_resumed(self):
         self.partial.write_bytes(CONTENT[:1000])
+        self.hub.content = None
+        self.assertRaises(OfflineError, self.fetch)
+        self.assertEqual(list(self.directory.iterdir()), [self.partial])
+        self.hub.content = CONTENT
         self.assertEqual(self.fetch(), CONTENT)
-        self.assertEqual([start for _, start in self.hub.requests], [1000, 3000, 5000, 7000, 9000])
-
-    def test_a_server_may_ignore_the_range(self):
-        self.hub.honours_ranges = False
-        self.partial.write_bytes(CONTENT[:1000])
-        self.assertEqual(self.fetch(), CONTENT)
+        self.assertEqual([start for _, start in self.hub.requests], [1000, 1000])
 
     def test_a_partial_file_that_is_too_long_is_started_again(self):
         self.partial.write_bytes(CONTENT * 2)
         self.assertEqual(self.fetch(), CONTENT)
 
-    def test_a_download_that_makes_no_progress_ends_and_keeps_what_it_has(self):
-        self.hub.cut_after, self.hub.honours_ranges = 2000, False
-        self.assertRaisesRegex(OfflineError, "closed 8000 bytes early", self.fetch)
-        self.assertEqual(list(self.directory.iterdir()), [self.partial])
+    def test_a_hub_that_does_not_answer_is_told_from_a_full_disk(self):
+        self.partial.symlink_to("/dev/full")
+        with self.assertRaises(OSError) as caught:
+            self.fetch()
+        self.assertEqual(caught.exception.errno, errno.ENOSPC)
+        self.hub.shutdown()
+        self.hub.server_close()
+        with mock.patch("time.sleep"):
+            self.assertRaisesRegex(OfflineError, "resolve/main/file: .*refused", self.fetch)
 
     def test_wrong_bytes_are_discarded(self):
         self.partial.write_bytes(bytes(1000))
@@ -72,6 +83,12 @@ class Convert(unittest.TestCase):
             (source / name).write_text(text)
         return source
 
+    def downloaded(self, checkpoint):
+        try:
+            return checkpoint.downloaded(MODELS)
+        except OfflineError as error:
+            self.skipTest(f"no {checkpoint.title}: {error}")
+
     def convert(self, models, *flags):
         return run([ROOT / "tools" / "model", "smollm2", "q8_0", "--host", HOST, "--models", models, *flags])
 
@@ -87,6 +104,24 @@ class Convert(unittest.TestCase):
 
     def test_a_cut_vocabulary_spells_a_dropped_word_in_pieces(self):
         self.assertEqual(self.tokens(smollm2("q8_0", 4, 2048), "Hello world"), [56, 478, 95, 905])
+
+    def test_converted_models_keep_their_bytes(self):
+        path = scratch(self) / "model.gguf"
+        for checkpoint, layers, vocabulary, digest in (
+            (SMOLLM2, 1, 256, "5a8c82fb5fcae5748a0112f4c81ac153"),
+            (MINILM, 1, None, "9303543b1492ad082bf924a63208cbc3"),
+        ):
+            checkpoint.write_f32(self.downloaded(checkpoint), path, layers, vocabulary)
+            self.assertEqual(sha256(path)[:32], digest, checkpoint.title)
+
+    def test_weights_that_are_cut_short_are_named(self):
+        whole, source = self.downloaded(SMOLLM2), self.source("")
+        for name in FILES:
+            with (whole / name).open("rb") as file:
+                (source / name).write_bytes(file.read(1 << 23))
+        result = self.convert(source.parent)
+        self.assertEqual(result.returncode, 1)
+        self.assertIn(f"the files in {source} are damaged", result.stderr)
 
     def test_a_vocabulary_out_of_range_is_refused(self):
         source = self.source('{"vocab_size": 49152}')

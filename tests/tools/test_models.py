@@ -1,4 +1,4 @@
-"""The model generator, judged by the host's own decoders and by llama.cpp itself."""
+"""The model generator, judged by the host's own dequantizers and by llama.cpp itself."""
 
 import ctypes
 import math
@@ -8,26 +8,28 @@ from collections import Counter
 from dataclasses import replace
 from unittest import mock
 
+import gguf
+
 from support import HOST, ROOT, newest_host, run, scratch, succeed, tiny_model
 
 from toolkit.errors import ToolError
 from toolkit.files import sha256
-from toolkit.models import gguf, weights
+from toolkit.models import ggml, weights
 from toolkit.models.architectures import parts
 from toolkit.models.generate import generate
 from toolkit.models.quants import COMMON_QUANTS, QUANTS, RARE_TYPES
 from toolkit.models.shapes import SHAPES, tiny_decoders
 
 MODEL_TOOL = ROOT / "tools" / "model"
-TYPES = [gguf.F32, gguf.F16, gguf.BF16, gguf.F8_E4M3, *weights.SCALES, *weights.FP4_SCALES]
+TYPES = [ggml.F32, ggml.F16, ggml.BF16, ggml.F8_E4M3, *weights.SCALES, *weights.FP4_SCALES]
 
 
-def decode(kind, data):
+def dequantize(kind, data):
     count = len(data) // kind.block_bytes * kind.block_values
-    if kind == gguf.F32:
+    if kind == ggml.F32:
         return struct.unpack(f"<{count}f", data)
-    plain = {gguf.F16: "ggml_fp16_to_fp32_row", gguf.BF16: "ggml_bf16_to_fp32_row"}
-    host = newest_host() if kind == gguf.F8_E4M3 else HOST
+    plain = {ggml.F16: "ggml_fp16_to_fp32_row", ggml.BF16: "ggml_bf16_to_fp32_row"}
+    host = newest_host() if kind == ggml.F8_E4M3 else HOST
     library = ctypes.CDLL(str(next(host.glob("*/libggml-base.so"))))
     values = (ctypes.c_float * count)()
     library[plain.get(kind, f"dequantize_row_{kind.name.replace('k', 'K')}")](
@@ -42,11 +44,18 @@ def complete(model, *flags):
 
 
 class Weights(unittest.TestCase):
-    def test_each_type_decodes_to_centred_values_of_the_size_asked_for(self):
+    def test_the_types_agree_with_the_gguf_package(self):
+        known = {kind.name.lower(): (kind, *size) for kind, size in gguf.GGML_QUANT_SIZES.items()}
+        ours = {kind.name: (kind.number, kind.block_values, kind.block_bytes) for kind in TYPES}
+        shared = ours.keys() & known.keys()
+        self.assertGreater(len(shared), 20)
+        self.assertEqual({name: ours[name] for name in shared}, {name: known[name] for name in shared})
+
+    def test_each_type_dequantizes_to_centred_values_of_the_size_asked_for(self):
         for kind in TYPES:
             for rms in (1.0, 1 / math.sqrt(15360)):
                 with self.subTest(kind=kind.name, rms=rms):
-                    values = decode(kind, b"".join(weights.matrix("seed", kind, 1024, 128, rms)))
+                    values = dequantize(kind, b"".join(weights.matrix("seed", kind, 1024, 128, rms)))
                     self.assertEqual(len(values), 1024 * 128)
                     self.assertAlmostEqual(
                         math.sqrt(sum(v * v for v in values) / len(values)) / rms, 1, delta=0.1
@@ -54,7 +63,7 @@ class Weights(unittest.TestCase):
                     self.assertLess(abs(sum(values) / len(values)), 0.03 * rms)
 
     def test_rows_differ_in_a_matrix_larger_than_its_pool(self):
-        for kind, rows in ((gguf.Q4_K, 20000), (gguf.Q4_0, 70000), (gguf.F16, 4096)):
+        for kind, rows in ((ggml.Q4_K, 20000), (ggml.Q4_0, 70000), (ggml.F16, 4096)):
             with self.subTest(kind=kind.name):
                 pieces = list(weights.matrix("seed", kind, 1024, rows, 1.0))
                 self.assertGreater(len(pieces), 1)
@@ -77,6 +86,7 @@ class Generator(unittest.TestCase):
         expected = {
             ("tiny-1b", "bf16"): "5adffebb22caebfb483168e9c660d392",
             ("tiny-30b", "q4_k_m"): "7bf64a9970a1c44f667d4b54df1171e0",
+            ("tiny-1b", "f8_e4m3"): "a18a76ddc5ac5360e17187b9ddad3405",
             ("tiny-qwen2", "q8_0"): "5ca477860c5b92530d230eabc57029f5",
         }
         path = scratch(self) / "model.gguf"
@@ -125,12 +135,12 @@ class Generator(unittest.TestCase):
 
     def test_three_mixed_layers_hold_every_rare_type(self):
         content = parts(replace(SHAPES["tiny-1b"], layers=3), QUANTS["mixed"])
-        self.assertEqual({part.tensor.type for part in content}, {*RARE_TYPES, gguf.F32, gguf.Q8_0})
+        self.assertEqual({part.tensor.type for part in content}, {*RARE_TYPES, ggml.F32, ggml.Q8_0})
 
     def test_q4_k_m_has_q6_k_in_the_head_and_in_odd_layers(self):
         content = parts(replace(SHAPES["8b"], layers=3), QUANTS["q4_k_m"])
         self.assertEqual(
-            [part.tensor.name for part in content if part.tensor.type == gguf.Q6_K],
+            [part.tensor.name for part in content if part.tensor.type == ggml.Q6_K],
             ["blk.1.attn_v.weight", "blk.1.ffn_down.weight", "output.weight"],
         )
 
@@ -144,6 +154,12 @@ class ModelCommand(unittest.TestCase):
             texts.add(complete(path))
         self.assertEqual(len(texts), 3)
         self.assertEqual(len(list(directory.iterdir())), 3)
+
+    def test_generating_imports_nothing_that_only_converting_needs(self):
+        argv = [MODEL_TOOL, "tiny-1b", "q4_0", "--models", scratch(self)]
+        imports = succeed(argv, {"PYTHONPROFILEIMPORTTIME": 1}).stderr
+        self.assertIn("gguf.gguf_writer", imports)
+        self.assertNotRegex(imports, "huggingface_hub|safetensors|pytest")
 
     def test_a_truncated_model_is_written_again(self):
         path = scratch(self) / "model.gguf"

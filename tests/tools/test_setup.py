@@ -32,9 +32,8 @@ class FindHost(unittest.TestCase):
         self.path = scratch(self)
 
     def python(self, *arguments, **env):
-        return run(
-            [sys.executable, *arguments], {"PATH": self.path, "PYTHONPATH": self.checkout / "tools", **env}
-        )
+        modules = f"{self.checkout / 'tools'}:{os.environ.get('PYTHONPATH', '')}"
+        return run([sys.executable, *arguments], {"PATH": self.path, "PYTHONPATH": modules, **env})
 
     def quickstart(self, *flags, **env):
         result = self.python(self.checkout / "tools" / "quickstart", *flags, **env)
@@ -128,8 +127,10 @@ class Libraries(unittest.TestCase):
             LIBRARY_INSTALLER.format(python=sys.executable, cache=str(BUILD / "CMakeCache.txt"))
         )
         installer.chmod(0o755)
-        script = "import pathlib, sys, toolkit.setup.build as b\n"
-        script += "b.configure(pathlib.Path(sys.argv[1]), sys.argv[2:])"
+        script = (
+            "import pathlib, sys; from toolkit.setup.build import configure;"
+            " configure(pathlib.Path(sys.argv[1]), sys.argv[2:])"
+        )
         env = {"PYTHONPATH": self.checkout / "tools", "PATH": f"{installer.parent}:{os.environ['PATH']}"}
         for build in (self.build, self.checkout / "another"):
             succeed([sys.executable, "-c", script, build, *self.options], env)

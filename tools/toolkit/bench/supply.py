@@ -36,7 +36,7 @@ def cached(path: Path) -> Path:
 
 def _size(model: str) -> int:
     shape, quant = GENERATED[model]
-    return sum(part.tensor.rows * part.tensor.row_bytes for part in parts(SHAPES[shape], QUANTS[quant]))
+    return sum(part.tensor.size for part in parts(SHAPES[shape], QUANTS[quant]))
 
 
 def _generate(missing: Sequence[str], folder: Path) -> dict[str, Path]:

@@ -15,7 +15,7 @@ from typing import Any
 from toolkit.bench.arms import Arm
 from toolkit.bench.works import WIDEST, Context, Placement, Work
 from toolkit.errors import ToolError
-from toolkit.models import gguf
+from toolkit.models import ggml
 from toolkit.process import describe, execute
 from toolkit.setup.build import cores
 
@@ -27,7 +27,7 @@ SLOW_REPETITIONS = 3
 # Stock runs a graph twice before it captures it as a CUDA graph, and the capture is slow too.
 WARM_UP_STEPS = 4
 ROOM, ROOM_OF_SEVERAL = 2048, 256  # cells of a sequence beyond its prefix
-CACHE_TYPES = {kind.name: kind.number for kind in (gguf.F16, gguf.Q8_0)}
+CACHE_TYPES = {kind.name: kind.number for kind in (ggml.F16, ggml.Q8_0)}
 HEAVY_OPS = {"MUL_MAT", "MUL_MAT_ID", "FLASH_ATTN_EXT"}
 
 Facts = dict[str, float]

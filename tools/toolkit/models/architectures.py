@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Callable
 
-from toolkit.models import deepseek, gguf, metis
+from toolkit.models import deepseek, ggml, metis
 from toolkit.models.layers import (
     QUERY_KEY_GAIN,
     Layer,
@@ -60,7 +60,7 @@ def _longrope_tables(shape: Shape) -> Iterator[Part]:
     pairs = shape.head_size // 2
     for name, step in (("short", 1 / 128), ("long", 1 / 2)):
         divisors = tuple(1 + step * pair for pair in range(pairs))
-        yield Constants(gguf.Tensor(f"rope_factors_{name}.weight", gguf.F32, (pairs,)), divisors)
+        yield Constants(ggml.Tensor(f"rope_factors_{name}.weight", ggml.F32, (pairs,)), divisors)
 
 
 def _gemma4(layer: Layer) -> Iterator[Part]:
@@ -96,12 +96,12 @@ def _gemma4_tables(shape: Shape, quant: Quant) -> Iterator[Part]:
     assert gemma
     pairs = gemma.global_head_size // 2
     divisors = tuple(1.0 if pair < pairs // 4 else 1e30 for pair in range(pairs))  # a quarter is rotated
-    yield Constants(gguf.Tensor("rope_freqs.weight", gguf.F32, (pairs,)), divisors)
+    yield Constants(ggml.Tensor("rope_freqs.weight", ggml.F32, (pairs,)), divisors)
     if gemma.input_per_layer:
         inputs = gemma.input_per_layer * shape.layers
         gain = math.sqrt(shape.layers)
         yield matrix("per_layer_token_embd.weight", quant.most, inputs, shape.vocabulary, gain=gain)
-        yield matrix("per_layer_model_proj.weight", gguf.BF16, shape.width, inputs)
+        yield matrix("per_layer_model_proj.weight", ggml.BF16, shape.width, inputs)
         yield vector("per_layer_proj_norm.weight", gemma.input_per_layer)
 
 
@@ -116,17 +116,17 @@ def _qwen35(layer: Layer) -> Iterator[Part]:
     else:
         yield layer.matrix("attn_qkv", shape.width, state.channels)
         yield layer.matrix("attn_gate", shape.width, state.inner)
-        yield layer.matrix("ssm_conv1d", CONVOLUTION_WIDTH, state.channels, kind=gguf.F32)
+        yield layer.matrix("ssm_conv1d", CONVOLUTION_WIDTH, state.channels, kind=ggml.F32)
         yield from decay(layer, state.heads)
-        yield layer.matrix("ssm_alpha", shape.width, state.heads, kind=gguf.BF16)
-        yield layer.matrix("ssm_beta", shape.width, state.heads, kind=gguf.BF16)
+        yield layer.matrix("ssm_alpha", shape.width, state.heads, kind=ggml.BF16)
+        yield layer.matrix("ssm_beta", shape.width, state.heads, kind=ggml.BF16)
         yield layer.norm("ssm_norm", state.size)
         yield layer.matrix("ssm_out", state.inner, shape.width, gain=shape.layer_gain)
     yield layer.norm("post_attention_norm")
     yield from gated_ffn(layer, "", shape.ffn, gain=shape.layer_gain)
     if predicts:
         name = f"blk.{layer.index}.nextn.eh_proj.weight"
-        yield NoisyIdentity(gguf.Tensor(name, gguf.Q8_0, (2 * shape.width, shape.width)), noise_gain=0.1)
+        yield NoisyIdentity(ggml.Tensor(name, ggml.Q8_0, (2 * shape.width, shape.width)), noise_gain=0.1)
         yield layer.norm("nextn.enorm")
         yield layer.norm("nextn.hnorm")
 
@@ -224,7 +224,7 @@ def _bert(layer: Layer) -> Iterator[Part]:
 
 def _bert_tables(shape: Shape) -> Iterator[Part]:
     for name, rows in (("token_types", 2), ("position_embd", shape.context)):
-        yield matrix(f"{name}.weight", gguf.F32, shape.width, rows, gain=math.sqrt(shape.width) / 2)
+        yield matrix(f"{name}.weight", ggml.F32, shape.width, rows, gain=math.sqrt(shape.width) / 2)
     yield vector("token_embd_norm.weight", shape.width)
     yield vector("token_embd_norm.bias", shape.width, mean=0.0)
 
@@ -287,9 +287,9 @@ def assistant_parts(shape: Shape, target: Shape, quant: Quant) -> list[Part]:
     """Gemma 4's draft model has no keys or values of its own. This one passes the start of the target's
     embedding on to the start of the target's head, and so guesses some of its tokens."""
     head = _head(target, quant)
-    entry = gguf.Tensor("nextn.pre_projection.weight", gguf.Q8_0, (2 * target.width, shape.width))
+    entry = ggml.Tensor("nextn.pre_projection.weight", ggml.Q8_0, (2 * target.width, shape.width))
     return [
-        RowStarts(gguf.Tensor("token_embd.weight", head.tensor.type, (shape.width, shape.vocabulary)), head),
+        RowStarts(ggml.Tensor("token_embd.weight", head.tensor.type, (shape.width, shape.vocabulary)), head),
         NoisyIdentity(entry, noise_gain=0.1),
         *(part for part in _layers(shape, quant) if not re.search("attn_[kv]", part.tensor.name)),
         *_gemma4_tables(shape, quant),
@@ -301,8 +301,8 @@ def assistant_parts(shape: Shape, target: Shape, quant: Quant) -> list[Part]:
 def adapter_parts(shape: Shape, quant: Quant, rank: int) -> list[Part]:
     """A LoRA pair for each of the layers' weight matrices. At a scale of 1 it adds a third to each."""
     content: list[Part] = []
-    for part in _layers(shape, replace(quant, most=gguf.F16, sensitive=gguf.F16, in_turn=())):
-        if isinstance(part, Matrix) and part.tensor.type == gguf.F16:
+    for part in _layers(shape, replace(quant, most=ggml.F16, sensitive=ggml.F16, in_turn=())):
+        if isinstance(part, Matrix) and part.tensor.type == ggml.F16:
             name, (inputs, outputs, *count) = part.tensor.name, part.tensor.shape
             content.append(matrix(f"{name}.lora_a", quant.most, inputs, rank, *count))
             content.append(matrix(f"{name}.lora_b", quant.most, rank, outputs, *count, gain=part.gain / 3))

@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import json
-import struct
+import math
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, Callable
+from typing import Any, Callable
 
 from toolkit.errors import ToolError, note
 from toolkit.files import locked, replacing
-from toolkit.models import gguf
+from toolkit.models import ggml
 from toolkit.models.download import download
+from toolkit.models.layout import Value, lay_out
 from toolkit.models.quants import COMMON_QUANTS, QUANTS
 from toolkit.models.shapes import file_name
 from toolkit.process import capture, clean_environment
 from toolkit.setup.host import program
 
 WEIGHTS = "model.safetensors"
+
+Array = Any  # of numpy, which is imported only for a conversion
 
 
 def read_json(path: Path) -> Any:
@@ -32,7 +35,7 @@ def kept_layers(title: str, config: Mapping[str, int], layers: int | None) -> in
     return layers or config["num_hidden_layers"]
 
 
-def general_keys(repository: str, licence: str, layers: int | None) -> dict[str, gguf.Value]:
+def general_keys(repository: str, licence: str, layers: int | None) -> dict[str, Value]:
     """What an F32 model says of itself."""
     return {
         "general.name": repository.split("/")[1] + (f" (first {layers} layers)" if layers else ""),
@@ -41,44 +44,48 @@ def general_keys(repository: str, licence: str, layers: int | None) -> dict[str,
     }
 
 
-def _read_f32(file: BinaryIO, start: int, entry: dict[str, Any]) -> bytearray:
-    begin, end = entry["data_offsets"]
-    file.seek(start + begin)
-    stored = file.read(end - begin)
-    if entry["dtype"] not in ("BF16", "F32") or len(stored) != end - begin:
-        raise ValueError("a tensor is cut short, or is neither BF16 nor F32")
+def _read_weights(path: Path) -> dict[str, dict[str, Any]]:
+    """Each tensor's dtype, shape and bytes. The package's other readers need torch for BF16."""
+    import safetensors
+
+    try:
+        return dict(safetensors.deserialize(path.read_bytes()))
+    except safetensors.SafetensorError as error:
+        raise ValueError(str(error)) from error
+
+
+def _as_f32(entry: Mapping[str, Any], shape: Sequence[int]) -> Array:
+    """The tensor's first rows, which make up `shape`."""
+    import numpy as np
+
     if entry["dtype"] == "F32":
-        return bytearray(stored)
-    data = bytearray(2 * len(stored))
-    data[2::4], data[3::4] = stored[0::2], stored[1::2]
-    return data
+        return np.frombuffer(entry["data"], "<f4", math.prod(shape)).reshape(shape)
+    if entry["dtype"] != "BF16":
+        raise ValueError(f"a tensor is {entry['dtype']}, and neither BF16 nor F32")
+    top_halves = np.frombuffer(entry["data"], "<u2", math.prod(shape)).reshape(shape)
+    return np.left_shift(top_halves, 16, dtype="<u4").view("<f4")
 
 
 def write_tensors(
     source: Path,
     path: Path,
-    metadata: Mapping[str, gguf.Value],
+    metadata: Mapping[str, Value],
     names: Mapping[str, str],
     vocabulary: int,
-    arrange: Callable[[gguf.Tensor, bytearray], bytearray] | None = None,
+    arrange: Callable[[str, Array], Array] | None = None,
 ) -> None:
     """Writes an F32 model. `names` maps llama.cpp's name of each tensor to the checkpoint's."""
-    with (source / WEIGHTS).open("rb") as weights, path.open("wb") as file:
-        (length,) = struct.unpack("<Q", weights.read(8))
-        index = json.loads(weights.read(min(length, 1 << 24)))
-        entries = {ours: index[theirs] for ours, theirs in names.items()}
-        entries["token_embd.weight"]["shape"][0] = vocabulary
-        tensors = [
-            gguf.Tensor(name, gguf.F32, tuple(entry["shape"][::-1])) for name, entry in entries.items()
-        ]
-        layout = gguf.lay_out(metadata, tensors)
+    stored = _read_weights(source / WEIGHTS)
+    entries = {ours: stored[theirs] for ours, theirs in names.items()}
+    entries["token_embd.weight"]["shape"][0] = vocabulary
+    tensors = [ggml.Tensor(name, ggml.F32, tuple(entry["shape"][::-1])) for name, entry in entries.items()]
+    layout = lay_out(metadata, tensors)
+    with path.open("wb") as file:
         file.write(layout.header)
-        for tensor, offset in zip(tensors, layout.offsets):
-            data = _read_f32(weights, 8 + length, entries[tensor.name])
+        for (name, entry), offset in zip(entries.items(), layout.offsets):
+            values = _as_f32(entry, entry["shape"])
             file.seek(offset)
-            file.write(
-                memoryview(arrange(tensor, data) if arrange else data)[: tensor.rows * tensor.row_bytes]
-            )
+            file.write((arrange(name, values) if arrange else values).data)
         file.truncate(layout.size)
 
 
@@ -90,6 +97,14 @@ class Checkpoint:
     files: Mapping[str, str | None]  # each with its SHA-256, if that is pinned
     write_f32: Callable[[Path, Path, int | None, int | None], None]  # source, result, layers, vocabulary
 
+    def downloaded(self, models: Path) -> Path:
+        """The folder of the checkpoint's files, which stays under `models` for the next conversion."""
+        source = models / f"{self.name}-source"
+        with locked(source):
+            for name, digest in self.files.items():
+                download(self.repository, name, source, digest)
+        return source
+
     def convert(
         self,
         path: Path,
@@ -99,21 +114,18 @@ class Checkpoint:
         layers: int | None = None,
         vocabulary: int | None = None,
     ) -> None:
-        """Writes the model to `path`. The download stays under `models` for the next conversion."""
+        """Writes the model to `path`."""
         if quant not in COMMON_QUANTS:
             raise ToolError(
                 f"{quant} is for generated models; {self.title} comes as {', '.join(COMMON_QUANTS)}"
             )
-        source = models / f"{self.name}-source"
-        with locked(source):
-            for name, digest in self.files.items():
-                download(self.repository, name, source, digest)
+        source = self.downloaded(models)
         note(f"Converting {self.title} to {path}")
         with replacing(path) as draft, tempfile.TemporaryDirectory(dir=draft.parent) as scratch:
             exact = draft if quant == "f32" else Path(scratch) / "f32.gguf"
             try:
                 self.write_f32(source, exact, layers, vocabulary)
-            except (KeyError, TypeError, ValueError, struct.error) as error:
+            except (KeyError, TypeError, ValueError) as error:
                 raise ToolError(
                     f"the files in {source} are damaged ({error!r}). Delete them and try again."
                 ) from error

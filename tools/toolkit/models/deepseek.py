@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from toolkit.models import gguf
+from toolkit.models import ggml
 from toolkit.models.layers import QUERY_KEY_GAIN, Layer, biased_experts, experts, gated_ffn
 from toolkit.models.parts import Part, matrix, vector
 from toolkit.models.shapes import STREAMS, Shape
@@ -17,7 +17,7 @@ def _indexer_queries(layer: Layer, rank: int) -> Iterator[Part]:
     shape, indexer = layer.shape, layer.shape.indexer
     assert indexer
     yield layer.matrix("indexer.attn_q_b", rank, indexer.heads * indexer.head_size)
-    yield layer.matrix("indexer.proj", shape.width, indexer.heads, kind=gguf.F32)
+    yield layer.matrix("indexer.proj", shape.width, indexer.heads, kind=ggml.F32)
 
 
 def _indexer_keys(layer: Layer, inputs: int) -> Iterator[Part]:
@@ -59,7 +59,7 @@ def latent_layer(layer: Layer) -> Iterator[Part]:
 
 
 def _stream_mixer(name: str, width: int, mixes: int, scales: int) -> Iterator[Part]:
-    yield matrix(f"{name}_fn.weight", gguf.F32, STREAMS * width, mixes)
+    yield matrix(f"{name}_fn.weight", ggml.F32, STREAMS * width, mixes)
     yield vector(f"{name}_base.weight", mixes, mean=0.0)
     yield vector(f"{name}_scale.weight", scales)
 

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from toolkit.errors import ToolError
 from toolkit.files import replacing
-from toolkit.models import gguf
 from toolkit.models.architectures import adapter_parts, assistant_parts, parts
+from toolkit.models.layout import Layout, Value, lay_out
 from toolkit.models.parts import Part
 from toolkit.models.quants import QUANTS
 from toolkit.models.shapes import SHAPES, Shape, file_name
@@ -27,18 +27,18 @@ PARALLEL_BYTES = 1 << 28
 def _write_part(path: Path, seed: int, offset: int, part: Part) -> None:
     with path.open("r+b") as file:
         file.seek(offset)
-        file.writelines(part.pieces(f"{seed}/{part.tensor.name}"))
+        file.writelines(part.buffers(f"{seed}/{part.tensor.name}"))
 
 
-def _is_written(path: Path, layout: gguf.Layout) -> bool:
+def _is_written(path: Path, layout: Layout) -> bool:
     if not path.is_file() or path.stat().st_size != layout.size:
         return False
     with path.open("rb") as file:
         return file.read(len(layout.header)) == layout.header
 
 
-def _write(path: Path, metadata: Mapping[str, gguf.Value], content: Sequence[Part], seed: int) -> None:
-    layout = gguf.lay_out(metadata, [part.tensor for part in content])
+def _write(path: Path, metadata: Mapping[str, Value], content: Sequence[Part], seed: int) -> None:
+    layout = lay_out(metadata, [part.tensor for part in content])
     if _is_written(path, layout):
         return
     with replacing(path) as draft:
@@ -67,7 +67,7 @@ def _title(name: str, seed: int) -> str:
     return f"{name} (random weights, revision {SHAPES[name].revision}, seed {seed})"
 
 
-def _metadata(shape: Shape, name: str, quant: str, seed: int) -> dict[str, gguf.Value]:
+def _metadata(shape: Shape, name: str, quant: str, seed: int) -> dict[str, Value]:
     return {
         **shape.metadata(epsilon=1e-5),
         "general.name": _title(name, seed),
@@ -101,7 +101,7 @@ def generate_adapter(
 ) -> None:
     """Likewise a LoRA adapter, which fits that shape in any format."""
     shape = _shape(name, layers)
-    metadata: dict[str, gguf.Value] = {
+    metadata: dict[str, Value] = {
         "general.architecture": shape.architecture,
         "general.name": _title(name, seed),
         "general.type": "adapter",

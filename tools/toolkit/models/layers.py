@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from toolkit.models import gguf
+from toolkit.models import ggml
 from toolkit.models.parts import Matrix, Part, Vector, matrix, vector
 from toolkit.models.quants import Quant
 from toolkit.models.shapes import CONVOLUTION_WIDTH, Shape
@@ -20,10 +20,10 @@ class Layer:
     index: int
 
     @property
-    def sensitive(self) -> gguf.TensorType:
+    def sensitive(self) -> ggml.TensorType:
         return self.quant.sensitive if self.index % 2 else self.quant.most
 
-    def matrix(self, name: str, *size: int, kind: gguf.TensorType | None = None, gain: float = 1.0) -> Matrix:
+    def matrix(self, name: str, *size: int, kind: ggml.TensorType | None = None, gain: float = 1.0) -> Matrix:
         return matrix(f"blk.{self.index}.{name}.weight", kind or self.quant.most, *size, gain=gain)
 
     def vector(self, name: str, *size: int, mean: float, spread: float = 0.25) -> Vector:
@@ -65,7 +65,7 @@ def gated_ffn(layer: Layer, suffix: str, size: int, *count: int, gain: float = 1
 
 def experts(layer: Layer) -> Iterator[Part]:
     shape = layer.shape
-    yield layer.matrix("ffn_gate_inp", shape.width, shape.experts, kind=gguf.F32)
+    yield layer.matrix("ffn_gate_inp", shape.width, shape.experts, kind=ggml.F32)
     yield from gated_ffn(layer, "_exps", shape.ffn, shape.experts)
 
 
@@ -87,7 +87,7 @@ def mamba2(layer: Layer) -> Iterator[Part]:
     assert state
     yield layer.norm("attn_norm")
     yield layer.matrix("ssm_in", shape.width, state.inner + state.channels + state.heads)
-    yield layer.matrix("ssm_conv1d", CONVOLUTION_WIDTH, state.channels, kind=gguf.F32)
+    yield layer.matrix("ssm_conv1d", CONVOLUTION_WIDTH, state.channels, kind=ggml.F32)
     yield layer.bias("ssm_conv1d", state.channels)
     yield from decay(layer, 1, state.heads)
     yield layer.vector("ssm_d", 1, state.heads, mean=1.0)

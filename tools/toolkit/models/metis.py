@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from toolkit.models import gguf
+from toolkit.models import ggml
 from toolkit.models.layers import QUERY_KEY_GAIN, Layer, gated_ffn, mamba2
 from toolkit.models.parts import Part, matrix, vector
 from toolkit.models.shapes import METIS_PASSES, METIS_SIZE, STREAMS, Shape
@@ -33,10 +33,10 @@ def layer_parts(layer: Layer) -> Iterator[Part]:
     yield layer.norm("ffn_norm")
     yield layer.matrix("ffn_latent_down", width, width)
     yield layer.matrix("ffn_latent_up", width, width)
-    yield layer.matrix("ffn_gate_inp", width + METIS_SIZE, shape.experts, kind=gguf.F32)
+    yield layer.matrix("ffn_gate_inp", width + METIS_SIZE, shape.experts, kind=ggml.F32)
     yield layer.bias("ffn_gate_inp", shape.experts)
     yield layer.bias("exp_probs_b", shape.experts)
-    yield layer.matrix("ffn_exp_embd", METIS_SIZE, shape.experts, kind=gguf.F32)
+    yield layer.matrix("ffn_exp_embd", METIS_SIZE, shape.experts, kind=ggml.F32)
     yield layer.matrix("ffn_gate_up_exps", width, 2 * shape.ffn, shape.experts)
     yield layer.matrix("ffn_down_exps", shape.ffn, width, shape.experts)
     yield from gated_ffn(layer, "_shexp", shape.ffn)
@@ -63,7 +63,7 @@ def tables(shape: Shape) -> Iterator[Part]:
         "depth_mem_out": (size, width),
         "depth_mem_stream_gate": (width, STREAMS),
     }
-    yield from (matrix(f"{name}.weight", gguf.F32, *sides) for name, sides in {**plain, **biased}.items())
+    yield from (matrix(f"{name}.weight", ggml.F32, *sides) for name, sides in {**plain, **biased}.items())
     yield from (vector(f"{name}.bias", sides[1], mean=0.0) for name, sides in biased.items())
-    yield matrix("cont_output.weight", gguf.F32, size, 1)
+    yield matrix("cont_output.weight", ggml.F32, size, 1)
     yield vector("cont_output.bias", 1, mean=4.0)  # every token does

@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 
 from toolkit.errors import ToolError
-from toolkit.models import gguf
 from toolkit.models.checkpoint import WEIGHTS, Checkpoint, general_keys, kept_layers, read_json, write_tensors
+from toolkit.models.layout import Value
 from toolkit.models.shapes import Shape
 
 TITLE = "MiniLM"
@@ -43,7 +43,7 @@ def _spelling(piece: str) -> str:
     return piece if piece.startswith("[") and piece.endswith("]") else "\u2581" + piece
 
 
-def _tokenizer(source: Path) -> dict[str, gguf.Value]:
+def _tokenizer(source: Path) -> dict[str, Value]:
     pieces = (source / "vocab.txt").read_text(encoding="utf-8").rstrip("\n").split("\n")
     normal, control = 1, 3
     return {

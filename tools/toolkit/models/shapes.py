@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from toolkit.models import gguf
+from toolkit.models.layout import Value
 
 CONVOLUTION_WIDTH = 4
 RWKV_RANK = 32
@@ -13,7 +13,7 @@ STREAMS = 4  # of the residual, in a model with hyper-connections
 # The layers after which a pattern repeats. Those of the windows are llama.cpp's own.
 PERIODS = {"gemma3": 6, "gpt-oss": 2, "granitehybrid": 2, "minimax-01": 2, "metis16": 2 * METIS_PASSES}
 
-Keys = dict[str, gguf.Value]
+Keys = dict[str, Value]
 
 FIXED_KEYS: dict[str, Keys] = {
     "bert": {"attention.causal": False, "pooling_type": 1},  # the mean

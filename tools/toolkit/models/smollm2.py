@@ -6,8 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.errors import ToolError
-from toolkit.models import gguf
-from toolkit.models.checkpoint import WEIGHTS, Checkpoint, general_keys, kept_layers, read_json, write_tensors
+from toolkit.models.checkpoint import (
+    WEIGHTS,
+    Array,
+    Checkpoint,
+    general_keys,
+    kept_layers,
+    read_json,
+    write_tensors,
+)
+from toolkit.models.layout import Value
 from toolkit.models.shapes import Shape
 
 TITLE = "SmolLM2"
@@ -49,7 +57,7 @@ def _shape(config: dict[str, Any], layers: int | None, vocabulary: int | None) -
     )
 
 
-def _tokenizer(source: Path, size: int) -> dict[str, gguf.Value]:
+def _tokenizer(source: Path, size: int) -> dict[str, Value]:
     """Tokens are numbered in the order of their merges, so the first `size` still spell every text."""
     tokenizer, settings = read_json(source / "tokenizer.json"), read_json(source / "tokenizer_config.json")
     ids = {token: number for token, number in tokenizer["model"]["vocab"].items() if number < size}
@@ -79,12 +87,9 @@ def _source_names(layers: int) -> dict[str, str]:
     return names
 
 
-def _pair_rows(data: bytearray, row_bytes: int, head_size: int) -> bytearray:
+def _pair_rows(matrix: Array, head_size: int) -> Array:
     """Hugging Face rotates row i of a head with row i + head_size / 2; llama.cpp rotates neighbours."""
-    rows = [data[start : start + row_bytes] for start in range(0, len(data), row_bytes)]
-    half = head_size // 2
-    heads = range(0, len(rows), head_size)
-    return bytearray().join(rows[head + i] + rows[head + half + i] for head in heads for i in range(half))
+    return matrix.reshape(-1, 2, head_size // 2, matrix.shape[1]).swapaxes(1, 2).reshape(matrix.shape)
 
 
 def _write_f32(source: Path, path: Path, layers: int | None, vocabulary: int | None) -> None:
@@ -96,9 +101,9 @@ def _write_f32(source: Path, path: Path, layers: int | None, vocabulary: int | N
         **_tokenizer(source, shape.vocabulary),
     }
 
-    def arrange(tensor: gguf.Tensor, data: bytearray) -> bytearray:
-        rotated = tensor.name.endswith(("attn_q.weight", "attn_k.weight"))
-        return _pair_rows(data, tensor.row_bytes, shape.head_size) if rotated else data
+    def arrange(name: str, values: Array) -> Array:
+        rotated = name.endswith(("attn_q.weight", "attn_k.weight"))
+        return _pair_rows(values, shape.head_size) if rotated else values
 
     write_tensors(source, path, metadata, _source_names(shape.layers), shape.vocabulary, arrange)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
-from toolkit.models import gguf
+from toolkit.models.layout import Value
 
 CONTROL_TOKENS = ["<unk>", "<s>", "</s>"]
 QUIET_TOKENS = len(CONTROL_TOKENS) + 256
@@ -21,7 +21,7 @@ def _words() -> Iterator[str]:
         yield from ("\u2581" + "".join(word) for word in itertools.product(syllables, repeat=count))
 
 
-def tokenizer(size: int) -> dict[str, gguf.Value]:
+def tokenizer(size: int) -> dict[str, Value]:
     words = list(itertools.islice(_words(), size - QUIET_TOKENS))
     normal, unknown, control, byte = 1, 2, 3, 6
     return {

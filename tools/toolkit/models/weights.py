@@ -14,7 +14,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from toolkit.models import gguf
+from toolkit.models import ggml
 
 POOL_BYTES = 1 << 20
 
@@ -45,29 +45,29 @@ def _with_offset(top: int) -> Scales:
 
 
 SCALES = {
-    gguf.Q4_0: Scales(0, math.sqrt(_mean_square(-8, 7))),
-    gguf.Q5_0: Scales(0, math.sqrt(_mean_square(-16, 15))),
-    gguf.Q8_0: Scales(0, math.sqrt(_mean_square(-127, 127))),
-    gguf.Q4_K: _with_minimum(15),
-    gguf.Q5_K: _with_minimum(31),
-    gguf.Q6_K: Scales(208, math.sqrt(_mean_square(-128, 127) * _mean_square(-32, 31))),
-    gguf.Q4_1: _with_offset(15),
-    gguf.Q5_1: _with_offset(31),
-    gguf.Q2_K: _with_minimum(3, 15, offset=80),
-    gguf.Q3_K: Scales(108, math.sqrt(_mean_square(-32, 31) * _mean_square(-4, 3))),
-    gguf.Q1_0: Scales(0, 1.0),
-    gguf.TQ1_0: Scales(52, math.sqrt(2 / 3)),
-    gguf.TQ2_0: Scales(64, math.sqrt(2 / 3)),
-    # The IQ formats look their values up in tables, so these are measured on the host's decoders.
-    gguf.IQ1_S: Scales(0, 7.16),
-    gguf.IQ1_M: Scales(48, 7.16),
-    gguf.IQ2_XXS: Scales(0, 53.3),
-    gguf.IQ2_XS: Scales(0, 55.6),
-    gguf.IQ2_S: Scales(0, 56.4),
-    gguf.IQ3_XXS: Scales(0, 143.0),
-    gguf.IQ3_S: Scales(0, 141.0),
-    gguf.IQ4_NL: Scales(0, 67.4),
-    gguf.IQ4_XS: Scales(0, 1250.0),
+    ggml.Q4_0: Scales(0, math.sqrt(_mean_square(-8, 7))),
+    ggml.Q5_0: Scales(0, math.sqrt(_mean_square(-16, 15))),
+    ggml.Q8_0: Scales(0, math.sqrt(_mean_square(-127, 127))),
+    ggml.Q4_K: _with_minimum(15),
+    ggml.Q5_K: _with_minimum(31),
+    ggml.Q6_K: Scales(208, math.sqrt(_mean_square(-128, 127) * _mean_square(-32, 31))),
+    ggml.Q4_1: _with_offset(15),
+    ggml.Q5_1: _with_offset(31),
+    ggml.Q2_K: _with_minimum(3, 15, offset=80),
+    ggml.Q3_K: Scales(108, math.sqrt(_mean_square(-32, 31) * _mean_square(-4, 3))),
+    ggml.Q1_0: Scales(0, 1.0),
+    ggml.TQ1_0: Scales(52, math.sqrt(2 / 3)),
+    ggml.TQ2_0: Scales(64, math.sqrt(2 / 3)),
+    # The IQ formats look their values up in codebooks, so these are measured on the host's dequantizers.
+    ggml.IQ1_S: Scales(0, 7.16),
+    ggml.IQ1_M: Scales(48, 7.16),
+    ggml.IQ2_XXS: Scales(0, 53.3),
+    ggml.IQ2_XS: Scales(0, 55.6),
+    ggml.IQ2_S: Scales(0, 56.4),
+    ggml.IQ3_XXS: Scales(0, 143.0),
+    ggml.IQ3_S: Scales(0, 141.0),
+    ggml.IQ4_NL: Scales(0, 67.4),
+    ggml.IQ4_XS: Scales(0, 1250.0),
 }
 
 # What each byte of FP8 stands for, up to the sign bit. 127 is NaN.
@@ -76,8 +76,8 @@ E4M3 = [math.ldexp(byte % 8 + (8 if byte > 7 else 0), max(byte // 8, 1) - 10) fo
 # The FP4 formats start a block with one-byte scales: how many, and what each byte stands for.
 FP4_RMS = math.sqrt(sum(n * n for n in (0, 1, 2, 3, 4, 6, 8, 12)) / 8)
 FP4_SCALES = {
-    gguf.MXFP4: (1, [math.ldexp(1, byte - 128) for byte in range(255)]),
-    gguf.NVFP4: (4, [value / 2 for value in E4M3]),
+    ggml.MXFP4: (1, [math.ldexp(1, byte - 128) for byte in range(255)]),
+    ggml.NVFP4: (4, [value / 2 for value in E4M3]),
 }
 
 # Each byte as four 2-bit digits below 3.
@@ -109,10 +109,10 @@ def _patch_nibbles(
     """As _patch, for IQ1_M, which spreads its f16 over the top nibbles of four 16-bit words."""
     halves = struct.unpack("<256H", struct.pack("<256e", *table))
     for word in range(4):
-        place = slice(offset + 2 * word + 1, None, stride)
-        kept = data[place].translate(bytes(byte & 15 for byte in range(256)))
+        tops = slice(offset + 2 * word + 1, None, stride)
+        kept = data[tops].translate(bytes(byte & 15 for byte in range(256)))
         added = choice.translate(bytes((half >> 4 * word & 15) << 4 for half in halves))
-        data[place] = (int.from_bytes(kept, "big") | int.from_bytes(added, "big")).to_bytes(len(kept), "big")
+        data[tops] = (int.from_bytes(kept, "big") | int.from_bytes(added, "big")).to_bytes(len(kept), "big")
 
 
 def _nearest(meanings: Sequence[float], values: Sequence[float]) -> bytes:
@@ -121,48 +121,48 @@ def _nearest(meanings: Sequence[float], values: Sequence[float]) -> bytes:
     return bytes(bisect.bisect(edges, value * value) for value in values)
 
 
-def _patch_fp4(data: bytearray, kind: gguf.TensorType, rms: float) -> None:
+def _patch_fp4(data: bytearray, kind: ggml.TensorType, rms: float) -> None:
     count, meanings = FP4_SCALES[kind]
     table = _nearest(meanings, _spread(0.5 * rms / FP4_RMS, 1.5 * rms / FP4_RMS))
     for offset in range(count):
         data[offset :: kind.block_bytes] = data[offset :: kind.block_bytes].translate(table)
 
 
-def _blocks(seed: str, kind: gguf.TensorType, count: int, rms: float) -> bytearray:
+def _blocks(seed: str, kind: ggml.TensorType, count: int, rms: float) -> bytearray:
     stride = kind.block_bytes
     data = _noise(seed, count * stride)
     if kind in FP4_SCALES:
         _patch_fp4(data, kind, rms)
         return data
     limit = math.sqrt(3) * rms
-    if kind == gguf.F8_E4M3:
+    if kind == ggml.F8_E4M3:
         magnitudes = _nearest(E4M3, _spread(0, limit)[::2])
         return data.translate(magnitudes + bytes(byte | 128 for byte in magnitudes))
     if kind not in SCALES:
-        code = "e" if kind == gguf.F16 else "f"
+        code = "e" if kind == ggml.F16 else "f"
         _patch(data, stride - 2, stride, data[stride - 1 :: stride], _spread(-limit, limit), code)
         return data
     scales = SCALES[kind]
     choice = data[scales.offset :: stride]
     table = _spread(0.5 * rms / scales.unit_rms, 1.5 * rms / scales.unit_rms)
-    if kind == gguf.Q8_0:
+    if kind == ggml.Q8_0:
         data = data.replace(b"\x80", b"\x00")  # no quantizer writes -128, and some kernels rely on that
-    elif kind == gguf.TQ2_0:
+    elif kind == ggml.TQ2_0:
         data = data.translate(TERNARY_DIGITS)  # likewise for the digit 3
     elif scales.minimum:
         _patch(data, scales.offset + 2, stride, choice, [d * scales.minimum for d in table])
     else:
         # Most quants have a mean other than 0. Scales of both signs keep that from adding up along a row.
         table = [-d if byte % 2 else d for byte, d in enumerate(table)]
-    if kind == gguf.IQ1_M:
+    if kind == ggml.IQ1_M:
         _patch_nibbles(data, scales.offset, stride, choice, table)
     else:
         _patch(data, scales.offset, stride, choice, table)
     return data
 
 
-def matrix(seed: str, kind: gguf.TensorType, length: int, rows: int, rms: float) -> Iterator[memoryview]:
-    """Rows of weights with mean 0 and roughly the given root mean square, in pieces.
+def matrix(seed: str, kind: ggml.TensorType, length: int, rows: int, rms: float) -> Iterator[memoryview]:
+    """Rows of weights with mean 0 and roughly the given root mean square, as a series of buffers.
 
     A large matrix repeats a pool of blocks. The pool has at least one block for each row, and its size
     is coprime to the row length, so that no two rows start at the same block.
