@@ -19,6 +19,7 @@ from toolkit.models.architectures import parts
 from toolkit.models.generate import generate
 from toolkit.models.quants import COMMON_QUANTS, QUANTS, RARE_TYPES
 from toolkit.models.shapes import SHAPES, tiny_decoders
+from toolkit.setup import packages
 
 MODEL_TOOL = ROOT / "tools" / "model"
 TYPES = [ggml.F32, ggml.F16, ggml.BF16, ggml.F8_E4M3, *weights.SCALES, *weights.FP4_SCALES]
@@ -158,8 +159,7 @@ class ModelCommand(unittest.TestCase):
     def test_generating_imports_nothing_that_only_converting_needs(self):
         argv = [MODEL_TOOL, "tiny-1b", "q4_0", "--models", scratch(self)]
         imports = succeed(argv, {"PYTHONPROFILEIMPORTTIME": 1}).stderr
-        self.assertIn("gguf.gguf_writer", imports)
-        self.assertNotRegex(imports, "huggingface_hub|safetensors|pytest")
+        self.assertEqual(set(imports.split()) & set(packages.TESTING), set(packages.GENERATING))
 
     def test_a_truncated_model_is_written_again(self):
         path = scratch(self) / "model.gguf"

@@ -39,7 +39,7 @@ class Packages(unittest.TestCase):
         self.local = self.tools.with_name(".local")
         self.folder = scratch(self)  # of both wheels and modules
         shutil.copytree(ROOT / "tools", self.tools)
-        (self.tools / "requirements.txt").write_text("lockstep_sample\n")
+        (self.tools / "requirements.txt").write_text("lockstep_sample>=1\n")
         (self.tools / "script").write_text(SCRIPT)
         self.env = {
             "PYTHONPATH": self.folder,
@@ -61,7 +61,10 @@ class Packages(unittest.TestCase):
             self.assertIn("usage:", succeed([sys.executable, "-S", self.tools / name, "-h"], self.env).stdout)
         self.assertFalse(self.local.exists())
 
-    def test_without_venv_it_says_what_to_install(self):
+    def test_an_old_package_is_not_used_and_a_missing_venv_module_is_named(self):
+        (self.folder / "lockstep_sample.py").write_text("ORIGIN = 'user'")
+        (self.folder / "lockstep_sample-0.9.dist-info").mkdir()
+        (self.folder / "lockstep_sample-0.9.dist-info" / "METADATA").write_text("Version: 0.9\n")
         (self.folder / "venv.py").write_text("raise SystemExit('ensurepip is not available')")
         result = self.script()
         self.assertEqual(result.returncode, 1)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
-from importlib.util import find_spec
+from contextlib import suppress
+from importlib import metadata, util
 from pathlib import Path
 
 from toolkit.errors import ToolError, note
@@ -52,17 +54,32 @@ def install() -> Path:
     return python
 
 
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]
+
+
+def _is_usable(module: str) -> bool:
+    """Whether it can be imported, and is not known to be older than the requirements allow."""
+    wanted = re.search(rf"(?m)^(\S*{module})>=([\d.]+)", REQUIREMENTS.read_text())
+    with suppress(metadata.PackageNotFoundError):
+        if wanted and _release(metadata.version(wanted[1])) < _release(wanted[2]):
+            return False
+    return util.find_spec(module) is not None
+
+
 def require(modules: tuple[str, ...]) -> None:
     """Returns if this Python has the modules. Otherwise the script starts again in the virtual environment.
 
     Call it after reading the flags, so that --help installs nothing, and before any other work.
     """
-    missing = [name for name in modules if find_spec(name) is None]
+    missing = [name for name in modules if not _is_usable(name)]
     if not missing:
         return
     if Path(sys.prefix).resolve() == VENV.resolve():
-        raise ToolError(f"{VENV} lacks {', '.join(missing)}. Delete it and run this again.")
+        raise ToolError(
+            f"{VENV} lacks {', '.join(missing)}. Delete it, or the older version that PYTHONPATH leads to."
+        )
     python = install()
     # With its folder first on PATH, the scripts that this one starts need not start twice.
     path = os.pathsep.join([str(python.parent), *os.get_exec_path()])
-    os.execve(python, [python, *sys.argv], {**os.environ, "PATH": path})
+    os.execve(python, [str(python), *sys.argv], {**os.environ, "PATH": path})
