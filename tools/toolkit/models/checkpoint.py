@@ -48,8 +48,9 @@ def _read_weights(path: Path) -> dict[str, dict[str, Any]]:
     """Each tensor's dtype, shape and bytes. The package's other readers need torch for BF16."""
     import safetensors
 
+    deserialize: Callable[[bytes], Any] = safetensors.deserialize
     try:
-        return dict(safetensors.deserialize(path.read_bytes()))
+        return dict(deserialize(path.read_bytes()))
     except safetensors.SafetensorError as error:
         raise ValueError(str(error)) from error
 
