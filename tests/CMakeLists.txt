@@ -5,7 +5,7 @@ foreach(part base cpu)
                  NO_DEFAULT_PATH REQUIRED)
 endforeach()
 
-add_library(lockstep-test-common STATIC common/host.c common/util.c)
+add_library(lockstep-test-common STATIC common/host.c common/tables.c common/util.c ../compat/ggml/layouts.c)
 target_include_directories(lockstep-test-common SYSTEM PUBLIC ${LOCKSTEP_TEST_HOST}/include)
 target_link_libraries(lockstep-test-common PUBLIC ${LOCKSTEP_GGML_base} ${LOCKSTEP_GGML_cpu} Threads::Threads
                       ${CMAKE_DL_LIBS} m)
@@ -16,10 +16,10 @@ add_library(lockstep-test-cases STATIC ${cases} ops/suite/problem.c ops/suite/in
 target_link_libraries(lockstep-test-cases PUBLIC lockstep-test-common)
 
 file(GLOB oracles CONFIGURE_DEPENDS ops/oracle/*.c)
-add_library(lockstep-test-checks STATIC ${oracles} ops/suite/check.c ops/suite/report.c)
+add_library(lockstep-test-checks STATIC ${oracles} ops/faults/faults.c ops/suite/check.c ops/suite/report.c)
 target_link_libraries(lockstep-test-checks PUBLIC lockstep-test-cases)
 
-add_executable(lockstep-ops ops/suite/main.c ops/suite/cublas.c ops/suite/golden.c ops/suite/perf.c ops/suite/processors.c)
+add_executable(lockstep-ops ops/suite/main.c ops/suite/cublas.c ops/suite/golden.c ops/suite/perf.c ops/suite/sms.c)
 target_link_libraries(lockstep-ops PRIVATE lockstep-test-checks)
 set_target_properties(lockstep-ops PROPERTIES ENABLE_EXPORTS ON) # the type functions of ops/suite/fork.c
 
@@ -33,7 +33,7 @@ target_link_options(lockstep-graphs PRIVATE LINKER:--wrap=oracle_check) # see op
 
 file(GLOB scenarios CONFIGURE_DEPENDS backend/scenarios/*.c)
 list(FILTER scenarios EXCLUDE REGEX "/context\.c$")
-add_executable(lockstep-scenarios ${scenarios} ../compat/ggml/layouts.c)
+add_executable(lockstep-scenarios ${scenarios})
 target_link_libraries(lockstep-scenarios PRIVATE lockstep-test-cases)
 
 add_executable(lockstep-tiles compat/tiles/main.c compat/tiles/audit.c compat/tiles/audit_matmul.c compat/tiles/sweep.c compat/tiles/suite.c
@@ -52,7 +52,7 @@ foreach(library llama ggml)
                  NO_DEFAULT_PATH)
 endforeach()
 if(LOCKSTEP_HOST_llama AND LOCKSTEP_HOST_ggml) # the other programs run on ggml alone
-    add_executable(lockstep-context backend/scenarios/context.c backend/scenarios/tables.c ../compat/ggml/layouts.c)
+    add_executable(lockstep-context backend/scenarios/context.c)
     target_link_libraries(lockstep-context PRIVATE lockstep-test-common ${LOCKSTEP_HOST_llama} ${LOCKSTEP_HOST_ggml})
     set_target_properties(lockstep-context PROPERTIES ENABLE_EXPORTS ON)
 endif()

@@ -1,5 +1,5 @@
 /* lockstep-context: one llama.cpp context from its making through a context shift. See docs/internals/testing.md. */
-#include "tests/backend/scenarios/tables.h"
+#include "tests/common/tables.h"
 #include "tests/common/util.h"
 
 #include <dlfcn.h>

@@ -2,7 +2,7 @@
 
 #include "backend/driver.h"
 #include "compat/ggml/host.h"
-#include "tests/backend/scenarios/tables.h"
+#include "tests/common/tables.h"
 
 #include <string.h>
 

@@ -1,5 +1,6 @@
 /* lockstep-graphs: the plugin computes rightly what it accepts of a random graph. See docs/internals/testing.md. */
 #include "tests/common/host.h"
+#include "tests/ops/faults/faults.h"
 #include "tests/ops/graphs/growth.h"
 #include "tests/ops/graphs/judge.h"
 #include "tests/ops/suite/check.h"
@@ -59,11 +60,13 @@ int main(int argc, char **argv) {
     }
     const int64_t first = number_or(options[FIRST], 1);
     const int64_t count = number_or(options[GRAPHS], DEFAULT_GRAPHS);
-    struct bench bench = {.plant = check_named(options[PLANT]), .cpu = ggml_backend_cpu_init()};
+    const enum check plant = check_named(options[PLANT]);
+    struct bench bench = {.cpu = ggml_backend_cpu_init()};
     ggml_backend_reg_t reg = host_load(options[PLUGIN]);
     ggml_backend_dev_t device = host_device(reg, options[DEVICE]);
     bench.backend = host_start(device);
-    if (host_reference_device(reg) && (!host_is_reference(device) || bench.plant == CHECK_REFERENCE)) {
+    plant_fault_for(plant, bench.backend);
+    if (host_reference_device(reg) && (!host_is_reference(device) || plant == CHECK_REFERENCE)) {
         bench.reference = host_start(host_reference_device(reg));
     }
     printf("%s: %s\n", ggml_backend_dev_name(device), ggml_backend_dev_description(device));

@@ -20,21 +20,8 @@ struct trial {
     struct verdict *verdict;
 };
 
-/* A planted fault is damage to device memory, done where a faulty kernel would do it. For the bit checks
- * it is the lowest bit of one element; the oracle is given one element of the wrong size. */
-static void plant(const struct trial *trial, enum check check, tensor *t) {
-    if (trial->bench->plant != check || ggml_nbytes(t) == 0) {
-        return;
-    }
-    const size_t offset = check == CHECK_ORACLE ? ggml_type_size(t->type) - 1 : 0;
-    uint8_t byte = 0;
-    ggml_backend_tensor_get(t, &byte, offset, 1);
-    byte ^= check == CHECK_ORACLE ? 0x40 : 1;
-    ggml_backend_tensor_set(t, &byte, offset, 1);
-}
-
 static bool succeeded(const struct trial *trial, enum ggml_status status, const char *what) {
-    if (status != GGML_STATUS_SUCCESS || trial->bench->plant == CHECK_RUN) {
+    if (status != GGML_STATUS_SUCCESS) {
         report(trial->verdict, CHECK_RUN, "%s: %s", what, ggml_status_to_string(status));
     }
     return !(trial->verdict->failed >> CHECK_RUN & 1);
@@ -62,8 +49,8 @@ static bool compute_on(const struct trial *trial, ggml_backend_t backend, struct
     enum ggml_status status = ggml_backend_graph_compute(backend, graph);
     if (reads_bad_id(trial->p, graph)) {
         struct ggml_cgraph *nothing = ggml_new_graph_custom(trial->p->ctx, 1, false);
-        const int failures = (trial->bench->plant == CHECK_RUN) + (status != GGML_STATUS_SUCCESS) +
-                             (ggml_backend_graph_compute(backend, nothing) != GGML_STATUS_SUCCESS);
+        const int failures =
+            (status != GGML_STATUS_SUCCESS) + (ggml_backend_graph_compute(backend, nothing) != GGML_STATUS_SUCCESS);
         if (failures != 1) {
             report(trial->verdict, CHECK_RUN, "%s: an id out of range failed %d calls, and should fail 1", what,
                    failures);
@@ -89,7 +76,6 @@ static void compare_slot(const struct trial *trial, enum check check, const char
 }
 
 static void compare_outputs(const struct trial *trial, enum check check, const char *what) {
-    plant(trial, check, trial->p->outputs[0]);
     for (int i = 0; i < trial->p->n_outputs; i++) {
         char label[96];
         snprintf(label, sizeof label, "%s, output %d (%s)", what, i, ggml_op_desc(trial->p->outputs[i]));
@@ -97,12 +83,12 @@ static void compare_outputs(const struct trial *trial, enum check check, const c
     }
 }
 
-static bool has_several_steps(const struct problem *p) {
-    int steps = 0;
+static bool has_several_nodes(const struct problem *p) {
+    int count = 0;
     for (int i = 0; i < ggml_graph_n_nodes(p->graph); i++) {
-        steps += computes(ggml_graph_node(p->graph, i));
+        count += computes(ggml_graph_node(p->graph, i));
     }
-    return steps > 1;
+    return count > 1;
 }
 
 static void keep(struct slot *slot, uint8_t *bytes) {
@@ -125,7 +111,7 @@ static bool run_once(const struct trial *trial) {
 }
 
 /* Computes one node at a time, holds each against the oracle, and keeps the results for the bit checks. */
-static bool run_steps(const struct trial *trial) {
+static bool run_node_by_node(const struct trial *trial) {
     struct problem *p = trial->p;
     placement_reset(p, poisons[0]);
     for (int i = 0; i < ggml_graph_n_nodes(p->graph); i++) {
@@ -133,15 +119,14 @@ static bool run_steps(const struct trial *trial) {
         if (!computes(node)) {
             continue;
         }
-        struct ggml_cgraph *step = p->graph;
-        if (has_several_steps(p)) {
-            step = ggml_new_graph_custom(p->ctx, 1, false);
-            ggml_graph_add_node(step, node);
+        struct ggml_cgraph *one = p->graph;
+        if (has_several_nodes(p)) {
+            one = ggml_new_graph_custom(p->ctx, 1, false);
+            ggml_graph_add_node(one, node);
         }
-        if (!compute(trial, step, ggml_op_desc(node))) {
+        if (!compute(trial, one, ggml_op_desc(node))) {
             return false;
         }
-        plant(trial, CHECK_ORACLE, node);
         struct slot *slot = slot_of(p, node);
         uint8_t *got = download(slot->tensor);
         oracle_check(p, node, got, trial->verdict);
@@ -152,7 +137,7 @@ static bool run_steps(const struct trial *trial) {
 
 static bool run_again(const struct trial *trial) {
     static const char *const labels[] = {"first run", "second run", "third run", "a later run"};
-    const bool several = has_several_steps(trial->p);
+    const bool several = has_several_nodes(trial->p);
     for (int64_t run = several ? 0 : 1; run < COUNT(poisons) + trial->bench->repeats; run++) {
         const char *label = labels[min64(run, COUNT(poisons))];
         placement_reset(trial->p, poisons[(run + several) % COUNT(poisons)]);
@@ -187,22 +172,11 @@ static bool run_twins(const struct trial *trial) {
             }
             free(scattered);
         }
-        got[0] ^= trial->bench->plant == twin->check;
         report_bits(trial->verdict, twin->check, twin->label, twin->expected, got, want);
         free(want);
         free(got);
     }
     return true;
-}
-
-/* A buffer of its own leaves a tensor no guard bytes to damage. The fault is then a read just past its end. */
-static void plant_overrun(const struct trial *trial, tensor *guard) {
-    plant(trial, CHECK_GUARD, guard);
-    if (trial->bench->plant == CHECK_GUARD && plugin_guards_buffers()) {
-        const tensor *result = trial->p->outputs[0];
-        const tensor beyond = host_window(result->buffer, (char *)result->data + ggml_nbytes(result), 1);
-        free(download(&beyond));
-    }
 }
 
 static void check_surroundings(const struct trial *trial) {
@@ -215,11 +189,9 @@ static void check_surroundings(const struct trial *trial) {
         snprintf(label, sizeof label, "tensor %d (%s %s)", i, ggml_type_name(slot->tensor->type),
                  slot->initial ? "input" : ggml_op_desc(slot->tensor));
         if (slot->initial && !slot->written && !trial->bench->once) {
-            plant(trial, CHECK_INPUT, slot->tensor);
             compare_slot(trial, CHECK_INPUT, label, slot);
         }
         tensor guard = guard_after(slot);
-        plant_overrun(trial, &guard);
         uint8_t *intact = memset(allocate(ggml_nbytes(&guard)), GUARD_BYTE, ggml_nbytes(&guard));
         char guard_label[96];
         snprintf(guard_label, sizeof guard_label, "bytes after %s", label);
@@ -262,7 +234,6 @@ static void run_on_reference(const struct trial *trial) {
     const struct problem *p = trial->p;
     if (place(trial, &placement, trial->bench->reference, PLACE_MAIN) &&
         compute_on(trial, trial->bench->reference, p->graph, "reference device")) {
-        plant(trial, CHECK_REFERENCE, p->outputs[0]);
         for (int i = 0; i < p->n_outputs; i++) {
             const struct slot *slot = slot_of(p, p->outputs[i]);
             uint8_t *want = download(slot->tensor);
@@ -296,7 +267,7 @@ static void check_nodes_supported(const struct trial *trial, bool refused) {
         if (!computes(t)) {
             continue;
         }
-        const bool accepted = backend_accepts(trial->bench->backend, t) != (trial->bench->plant == CHECK_SUPPORT);
+        const bool accepted = backend_accepts(trial->bench->backend, t);
         if (accepted == (refused && t == p->outputs[0])) {
             report(trial->verdict, CHECK_SUPPORT, "%s was %s", ggml_op_desc(t),
                    accepted ? "accepted, and should be declined" : "declined");
@@ -335,7 +306,7 @@ void check_case(const struct bench *bench, const struct test_case *c, struct ver
     problem_finish(trial.p);
     struct placement placement;
     const bool ran = bench->once ? place(&trial, &placement, bench->backend, PLACE_MAIN) && run_once(&trial)
-                                 : place(&trial, &placement, bench->backend, PLACE_ALL) && run_steps(&trial) &&
+                                 : place(&trial, &placement, bench->backend, PLACE_ALL) && run_node_by_node(&trial) &&
                                        run_again(&trial) && run_twins(&trial);
     if (ran) {
         check_surroundings(&trial);
@@ -345,7 +316,7 @@ void check_case(const struct bench *bench, const struct test_case *c, struct ver
     if (ran && bench->reference) {
         run_on_reference(&trial);
     }
-    if (ran && !bench->once && has_several_steps(trial.p) && !trial.p->bad_ids &&
+    if (ran && !bench->once && has_several_nodes(trial.p) && !trial.p->bad_ids &&
         !(verdict->failed >> CHECK_FUSION & 1)) {
         run_with_allocator(&trial);
         run_with_scheduler(&trial);

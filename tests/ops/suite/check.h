@@ -10,7 +10,6 @@ struct bench {
     ggml_backend_t backend;
     ggml_backend_t reference; /* NULL when there is nothing to compare with */
     ggml_backend_t cpu;       /* ggml's scheduler insists on one */
-    enum check plant;         /* the check that a planted fault must trip; CHECK_COUNT for none */
     bool once;                /* compute and hash each case, with no check that needs more work */
     bool is_foreign;          /* the backend is not Lockstep */
     int repeats;              /* runs to add to the usual three */

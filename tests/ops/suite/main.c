@@ -1,9 +1,10 @@
 /* lockstep-ops: the op suite. See docs/internals/testing.md. */
 #include "tests/common/host.h"
+#include "tests/ops/faults/faults.h"
 #include "tests/ops/suite/check.h"
 #include "tests/ops/suite/golden.h"
 #include "tests/ops/suite/perf.h"
-#include "tests/ops/suite/processors.h"
+#include "tests/ops/suite/sms.h"
 
 #include <getopt.h>
 #include <ggml-cpu.h>
@@ -24,9 +25,9 @@ static const char usage[] =
     "  --size A,B     small, large, perf (default: what suits the mode and the device)\n"
     "  --golden FILE  compare with recorded hashes\n"
     "  --record FILE  record hashes; needs a GPU and a clean run\n"
-    "  --plant CHECK  plant a fault that this check must catch\n"
+    "  --plant CHECK  plant a fault in the plugin that this check must catch\n"
     "  --peer LIB     perf: time another backend library in turn with the plugin\n"
-    "  --processors N plan as if the device had only this many\n"
+    "  --processors N plan as if the device had only this many SMs\n"
     "  --once         compute each case once and hash it; skip the oracle, the twins and the reference\n"
     "  --repeats N    run each case N more times\n"
     "  --shard I/N    only every Nth of the chosen cases, from the Ith\n"
@@ -44,6 +45,7 @@ struct suite {
     bool verbose;
     unsigned sizes;
     int shard, shards; /* the shard counts from 0 */
+    enum check plant;  /* the check that a planted fault must trip, or CHECK_COUNT */
     struct bench bench;
     ggml_backend_t arms[ARM_COUNT];
     struct golden *golden, *recording;
@@ -141,18 +143,22 @@ static void parse_arguments(struct suite *suite, int argc, char **argv) {
     }
     suite->mode = optind < argc ? choose("mode", argv[optind], modes, (int)COUNT(modes)) : MODE_TEST;
     const char *const *options = suite->options;
-    if (suite->mode != MODE_TEST &&
-        (options[GOLDEN] || options[RECORD] || options[PLANT] || options[ONCE] || options[REPEATS])) {
-        die("--golden, --record, --plant, --once and --repeats belong to test mode");
+    if (suite->mode != MODE_TEST && (options[GOLDEN] || options[RECORD] || options[ONCE] || options[REPEATS])) {
+        die("--golden, --record, --once and --repeats belong to test mode");
     }
     parse_amount_of_work(suite);
     if (suite->mode != MODE_PERF && options[PEER]) {
         die("--peer belongs to perf mode");
     }
     suite->sizes = options[SIZE] ? parse_sizes(options[SIZE]) : 0;
-    suite->bench.plant = check_named(options[PLANT]);
-    if (suite->bench.plant == CHECK_GOLDEN && !options[GOLDEN]) {
+    suite->plant = check_named(options[PLANT]);
+    if (suite->plant == CHECK_GOLDEN && !options[GOLDEN]) {
         die("--plant golden needs --golden");
+    }
+    const bool times_and_checks =
+        suite->mode == MODE_PERF && (suite->plant == CHECK_RUN || suite->plant == CHECK_ORACLE);
+    if (options[PLANT] && suite->mode != MODE_TEST && !times_and_checks) {
+        die("--plant belongs to test mode; perf mode has only the checks run and oracle");
     }
 }
 
@@ -179,12 +185,13 @@ static void open_devices(struct suite *suite) {
         if (!reference) {
             die("--processors needs one of Lockstep's devices");
         }
-        limit_processors(device, suite->options[PROCESSORS]);
+        limit_sms(device, suite->options[PROCESSORS]);
     }
     suite->arms[ARM_PLUGIN] = suite->bench.backend = host_start(device);
+    plant_fault_for(suite->plant, suite->bench.backend);
     suite->bench.cpu = ggml_backend_cpu_init();
     suite->bench.is_foreign = version == 0;
-    if (reference && !suite->bench.once && (on_gpu || suite->bench.plant == CHECK_REFERENCE)) {
+    if (reference && !suite->bench.once && (on_gpu || suite->plant == CHECK_REFERENCE)) {
         suite->bench.reference = host_start(reference);
     }
     printf("%s: %s, numerics version %d\n", ggml_backend_dev_name(device), ggml_backend_dev_description(device),
@@ -218,7 +225,6 @@ static void judge(const struct suite *suite, const struct test_case *c, struct v
     }
     check_case(&suite->bench, c, verdict);
     const bool has_result = !(c->flags & REFUSED) && !(verdict->failed & (1U << CHECK_SUPPORT | 1U << CHECK_RUN));
-    verdict->output_hash ^= suite->bench.plant == CHECK_GOLDEN;
     if (has_result && suite->golden && c->flags & (SMALL | LARGE)) {
         golden_check(suite->golden, c, verdict);
     }

@@ -1,11 +1,11 @@
-#include "tests/ops/suite/processors.h"
+#include "tests/ops/suite/sms.h"
 
 #include "backend/driver.h"
 #include "tests/common/util.h"
 
 #include <stdlib.h>
 
-void limit_processors(void *device, const char *count) {
+void limit_sms(void *device, const char *count) {
     struct ls_device *own = ((struct gg_device *)device)->context;
     if (!own || &own->handle != device) {
         die("--processors needs a device of the plugin that was built with this program");

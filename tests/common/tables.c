@@ -1,4 +1,4 @@
-#include "tests/backend/scenarios/tables.h"
+#include "tests/common/tables.h"
 
 #include "compat/ggml/host.h"
 #include "tests/common/util.h"

@@ -1,9 +1,0 @@
-/* A GPU that is told it has fewer processors picks other tiles and splits, and must give the same bits. */
-#ifndef LS_TESTS_PROCESSORS_H
-#define LS_TESTS_PROCESSORS_H
-
-/* `device` is one of the plugin's, with no backend yet. Ends the program unless `count` spells a number from
- * 1 to the processors that it has. */
-void limit_processors(void *device, const char *count);
-
-#endif
