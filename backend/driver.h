@@ -48,7 +48,7 @@ struct ls_driver {
     int (*open_queue)(const struct ls_device *, void **queue);
     void (*close_queue)(const struct ls_device *, void *queue);
     int (*drain)(const struct ls_device *, void *queue);
-    int (*launch)(const struct ls_device *, int kernel, const union ls_kernel_args *, const struct ls_launch *);
+    int (*launch)(const struct ls_device *, int kernel, const union ls_kernel_args *, const struct ls_launch_config *);
 
     /* The rest are NULL on a device that finishes each call before it returns. */
     /* An upload from host memory, which has arrived for any later call. If it returns false, use `transfer`. */
@@ -60,10 +60,10 @@ struct ls_driver {
     int (*signal)(const struct ls_device *, void *queue, void *event);
     int (*await)(const struct ls_device *, void *queue, void *event); /* with no queue, the caller waits */
 
-    int (*begin_recording)(const struct ls_device *, void *queue);
-    void *(*end_recording)(void *queue);
-    int (*replay)(const struct ls_device *, void *queue, void *recording);
-    void (*free_recording)(void *recording);
+    int (*begin_capture)(const struct ls_device *, void *queue);
+    void *(*end_capture)(void *queue);
+    int (*replay)(const struct ls_device *, void *queue, void *cuda_graph);
+    void (*free_cuda_graph)(void *cuda_graph);
 };
 
 /* Fills in the driver, target, card, ordinal, description and bus id of each usable GPU, and returns their number.

@@ -7,17 +7,17 @@
 #include <errno.h>
 #include <stdlib.h>
 
-enum { STEP_BITS = 20, SERIALS = (1 << (32 - STEP_BITS)) - 1, SHORTEST_RECORDING = 3 };
+enum { LAUNCH_BITS = 20, SERIALS = (1 << (32 - LAUNCH_BITS)) - 1, SHORTEST_CUDA_GRAPH = 3 };
 
-static uint32_t tag_of(const struct ls_kept_plan *kept, int step) {
-    return kept->serial << STEP_BITS | (uint32_t)step % (1U << STEP_BITS);
+static uint32_t tag_of(const struct ls_kept_plan *kept, int launch) {
+    return kept->serial << LAUNCH_BITS | (uint32_t)launch % (1U << LAUNCH_BITS);
 }
 
 static const char *describe_tag(const struct ls_executor *executor, uint32_t tag, char text[LS_DESCRIPTION_SIZE]) {
-    const int step = (int)(tag % (1U << STEP_BITS));
+    const int launch = (int)(tag % (1U << LAUNCH_BITS));
     for (const struct ls_kept_plan *kept = executor->kept; kept < executor->kept + LS_KEPT_PLANS; kept++) {
-        if (kept->serial == tag >> STEP_BITS && step < kept->plan.count) {
-            return ls_describe(&kept->plan.steps[step].subject, text, LS_DESCRIPTION_SIZE);
+        if (kept->serial == tag >> LAUNCH_BITS && launch < kept->plan.count) {
+            return ls_describe(&kept->plan.launches[launch].subject, text, LS_DESCRIPTION_SIZE);
         }
     }
     return "work outside the current graphs";
@@ -54,11 +54,11 @@ bool ls_executor_drain(struct ls_executor *executor) {
     return !saw_bad_index(executor) && drained && !atomic_load(&executor->device->broken);
 }
 
-static void forget_recording(const struct ls_executor *executor, struct ls_kept_plan *kept) {
-    if (kept->recording) {
-        executor->device->driver->free_recording(kept->recording);
+static void forget_cuda_graph(const struct ls_executor *executor, struct ls_kept_plan *kept) {
+    if (kept->cuda_graph) {
+        executor->device->driver->free_cuda_graph(kept->cuda_graph);
     }
-    kept->recording = NULL;
+    kept->cuda_graph = NULL;
     kept->runs = 0;
 }
 
@@ -69,7 +69,7 @@ static void release_scratch(struct ls_executor *executor) {
     }
     ls_executor_drain(executor);
     for (int i = 0; i < LS_KEPT_PLANS; i++) {
-        forget_recording(executor, &executor->kept[i]);
+        forget_cuda_graph(executor, &executor->kept[i]);
     }
     ls_release(executor->device, &executor->scratch);
 }
@@ -92,14 +92,14 @@ enum gg_status ls_executor_reserve(struct ls_executor *executor, int64_t scratch
 
 static int upload_codebooks(struct ls_executor *executor) {
     const struct ls_device *device = executor->device;
-    const size_t size = (size_t)ls_book_at(LS_BOOK_END);
-    const int code = ls_acquire(device, size, &executor->books);
-    const struct ls_transfer all = {.to = executor->books.data, .from = ls_codebooks(), .size = size, .rows = 1};
+    const size_t size = (size_t)ls_codebook_at(LS_CODEBOOK_END);
+    const int code = ls_acquire(device, size, &executor->codebooks);
+    const struct ls_transfer all = {.to = executor->codebooks.data, .from = ls_codebooks(), .size = size, .rows = 1};
     return code ? code : device->driver->transfer(device, NULL, &all);
 }
 
-static void release_books_and_trace(struct ls_executor *executor) {
-    ls_release(executor->device, &executor->books);
+static void release_codebooks_and_trace(struct ls_executor *executor) {
+    ls_release(executor->device, &executor->codebooks);
     executor->device->driver->release_pinned(executor->trace);
 }
 
@@ -116,7 +116,7 @@ bool ls_executor_open(struct ls_executor *executor, struct ls_device *device) {
     code = code ? code : driver->open_queue(device, &executor->queue);
     if (code) {
         ls_log(LS_LOG_ERROR, "%s: cannot start: %s", device->name, driver->explain(code));
-        release_books_and_trace(executor);
+        release_codebooks_and_trace(executor);
     }
     return !code;
 }
@@ -125,12 +125,12 @@ void ls_executor_close(struct ls_executor *executor) {
     ls_executor_drain(executor);
     release_scratch(executor);
     for (int i = 0; i < LS_KEPT_PLANS; i++) {
-        forget_recording(executor, &executor->kept[i]);
-        free(executor->kept[i].plan.steps);
+        forget_cuda_graph(executor, &executor->kept[i]);
+        free(executor->kept[i].plan.launches);
         free((void *)executor->kept[i].digest.sources);
     }
-    free(executor->fresh.steps);
-    release_books_and_trace(executor);
+    free(executor->fresh.launches);
+    release_codebooks_and_trace(executor);
     executor->device->driver->close_queue(executor->device, executor->queue);
 }
 
@@ -140,12 +140,12 @@ static struct ls_kept_plan *keep_fresh_plan(struct ls_executor *executor) {
     struct ls_kept_plan *oldest = executor->kept;
     for (struct ls_kept_plan *kept = executor->kept; kept < executor->kept + LS_KEPT_PLANS; kept++) {
         if (kept->plan.count == fresh.count &&
-            (!fresh.count || memcmp(kept->plan.steps, fresh.steps, (size_t)fresh.count * sizeof *fresh.steps) == 0)) {
+            (!fresh.count || memcmp(kept->plan.launches, fresh.launches, (size_t)fresh.count * sizeof *fresh.launches) == 0)) {
             return kept;
         }
         oldest = kept->last_use < oldest->last_use ? kept : oldest;
     }
-    forget_recording(executor, oldest);
+    forget_cuda_graph(executor, oldest);
     executor->fresh = oldest->plan;
     oldest->plan = fresh;
     oldest->serial = executor->serials++ % SERIALS + 1;
@@ -160,8 +160,8 @@ static enum gg_status find_plan(struct ls_executor *executor, const struct gg_gr
             return GG_SUCCESS;
         }
     }
-    const int8_t *books = (const int8_t *)executor->books.data;
-    const enum gg_status status = ls_plan_graph(&executor->device->target, books, graph, &executor->fresh);
+    const int8_t *codebooks = (const int8_t *)executor->codebooks.data;
+    const enum gg_status status = ls_plan_graph(&executor->device->target, codebooks, graph, &executor->fresh);
     if (status != GG_SUCCESS) {
         return status;
     }
@@ -174,49 +174,49 @@ static enum gg_status find_plan(struct ls_executor *executor, const struct gg_gr
 }
 
 /* Returns 0, or the code of the first launch that was refused and its tag. */
-static int launch_steps(struct ls_executor *executor, const struct ls_kept_plan *kept, uint32_t *tag) {
+static int launch_all(struct ls_executor *executor, const struct ls_kept_plan *kept, uint32_t *tag) {
     const struct ls_device *device = executor->device;
-    struct ls_launch how = {.queue = executor->queue,
+    struct ls_launch_config how = {.queue = executor->queue,
                             .scratch = executor->scratch.data,
                             .trace = executor->trace,
-                            .processors = device->target.processors,
+                            .sm_count = device->target.sm_count,
                             .arithmetic = device->target.arithmetic,
                             .in_software = {device->target.in_software[0], device->target.in_software[1]},
-                            .overlap = ls_knobs()->overlap && ls_can_overlap(&device->card)};
+                            .pdl = ls_knobs()->pdl && ls_has_pdl(&device->card)};
     int code = 0;
     for (int i = 0; i < kept->plan.count && !code; i++) {
         *tag = how.tag = tag_of(kept, i);
         how.opens_graph = i == 0;
-        const struct ls_step *step = &kept->plan.steps[i];
-        code = ls_knobs()->guard ? ls_launch_guarded(device, &executor->scratch, step, how)
-                                 : device->driver->launch(device, step->kernel, &step->args, &how);
+        const struct ls_launch *launch = &kept->plan.launches[i];
+        code = ls_knobs()->guard ? ls_launch_guarded(device, &executor->scratch, launch, how)
+                                 : device->driver->launch(device, launch->kernel, &launch->args, &how);
     }
     return code;
 }
 
 /* The work has been launched already, so recording overlaps it and a failure here costs only speed. */
-static void record(struct ls_executor *executor, struct ls_kept_plan *kept) {
+static void capture(struct ls_executor *executor, struct ls_kept_plan *kept) {
     const struct ls_driver *driver = executor->device->driver;
-    if (!driver->begin_recording || !ls_knobs()->graphs || ls_knobs()->guard || kept->plan.count < SHORTEST_RECORDING ||
-        driver->begin_recording(executor->device, executor->queue)) {
+    if (!driver->begin_capture || !ls_knobs()->graphs || ls_knobs()->guard || kept->plan.count < SHORTEST_CUDA_GRAPH ||
+        driver->begin_capture(executor->device, executor->queue)) {
         return;
     }
     uint32_t tag = 0;
-    const int code = launch_steps(executor, kept, &tag);
-    kept->recording = driver->end_recording(executor->queue);
+    const int code = launch_all(executor, kept, &tag);
+    kept->cuda_graph = driver->end_capture(executor->queue);
     if (code) {
-        forget_recording(executor, kept);
+        forget_cuda_graph(executor, kept);
     }
 }
 
 static enum gg_status launch_plan(struct ls_executor *executor, struct ls_kept_plan *kept) {
     const struct ls_device *device = executor->device;
-    if (kept->recording) {
-        const int code = device->driver->replay(device, executor->queue, kept->recording);
+    if (kept->cuda_graph) {
+        const int code = device->driver->replay(device, executor->queue, kept->cuda_graph);
         return ls_executor_check(executor, code) ? GG_SUCCESS : GG_FAILED;
     }
     uint32_t tag = 0;
-    const int code = launch_steps(executor, kept, &tag);
+    const int code = launch_all(executor, kept, &tag);
     if (code) {
         /* A launch is also refused when an earlier kernel has faulted, and then that one is to blame. */
         if (ls_executor_check(executor, device->driver->drain(device, executor->queue))) {
@@ -228,7 +228,7 @@ static enum gg_status launch_plan(struct ls_executor *executor, struct ls_kept_p
         return scratch_refused || (device->target.is_reference && code == ENOMEM) ? GG_ALLOC_FAILED : GG_FAILED;
     }
     if (kept->runs < 2 && ++kept->runs == 2) {
-        record(executor, kept);
+        capture(executor, kept);
     }
     return GG_SUCCESS;
 }

@@ -12,7 +12,7 @@ enum { LS_KEPT_PLANS = 16 };
 
 struct ls_kept_plan {
     struct ls_plan plan;
-    void *recording;         /* NULL until the plan has come twice */
+    void *cuda_graph;         /* NULL until the plan has come twice */
     struct ls_digest digest; /* of the graph that last gave this plan */
     uint64_t last_use;
     uint32_t serial; /* the high bits of its steps' tags */
@@ -23,7 +23,7 @@ struct ls_executor {
     struct ls_device *device;
     void *queue;
     struct ls_trace *trace;
-    struct ls_memory books; /* the codebooks */
+    struct ls_memory codebooks; /* the codebooks */
     struct ls_memory scratch;
     struct ls_plan fresh;
     struct ls_kept_plan kept[LS_KEPT_PLANS];

@@ -2,7 +2,7 @@
 
 #include "env/knobs.h"
 
-static int hand_out(const struct ls_device *device, struct ls_memory *scratch, size_t size, struct ls_launch *how) {
+static int hand_out(const struct ls_device *device, struct ls_memory *scratch, size_t size, struct ls_launch_config *how) {
     int code = 0;
     size_t offset = 0;
     switch (ls_knobs()->guard) {
@@ -21,17 +21,17 @@ static int hand_out(const struct ls_device *device, struct ls_memory *scratch, s
     return code;
 }
 
-int ls_launch_guarded(const struct ls_device *device, struct ls_memory *scratch, const struct ls_step *step,
-                      struct ls_launch how) {
+int ls_launch_guarded(const struct ls_device *device, struct ls_memory *scratch, const struct ls_launch *launch,
+                      struct ls_launch_config how) {
     /* A kernel can fault before it has written its tag. So where faults are sought, steps run one at a time
      * and the tag is written for them. */
     const bool alone = ls_knobs()->guard != LS_GUARD_NAN;
     if (alone) {
         how.trace->running = how.tag;
     }
-    const size_t size = (size_t)ls_round_up(step->scratch, LS_UNIT);
+    const size_t size = (size_t)ls_round_up(launch->scratch, LS_VEC16);
     how.scratch = NULL;
     int code = size ? hand_out(device, scratch, size, &how) : 0;
-    code = code ? code : device->driver->launch(device, step->kernel, &step->args, &how);
+    code = code ? code : device->driver->launch(device, launch->kernel, &launch->args, &how);
     return code || !alone ? code : device->driver->drain(device, how.queue);
 }

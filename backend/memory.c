@@ -24,13 +24,13 @@ static int place(const struct ls_device *device, size_t size, struct ls_memory *
  * into the size, so where it begins is not known here. */
 static size_t filled_tail(size_t size) {
     const int guard = ls_knobs()->guard;
-    return guard == LS_GUARD_NAN ? size : guard == LS_GUARD_EXACT ? LS_UNIT - 1 : 0;
+    return guard == LS_GUARD_NAN ? size : guard == LS_GUARD_EXACT ? LS_VEC16 - 1 : 0;
 }
 
 int ls_acquire(const struct ls_device *device, size_t size, struct ls_memory *memory) {
-    const size_t units = size > SIZE_MAX - LS_UNIT ? SIZE_MAX / LS_UNIT : (size + LS_UNIT - 1) / LS_UNIT;
+    const size_t vec16s = size > SIZE_MAX - LS_VEC16 ? SIZE_MAX / LS_VEC16 : (size + LS_VEC16 - 1) / LS_VEC16;
     *memory = (struct ls_memory){0};
-    int code = place(device, (units ? units : 1) * LS_UNIT, memory);
+    int code = place(device, (vec16s ? vec16s : 1) * LS_VEC16, memory);
     const size_t tail = filled_tail(memory->size);
     if (!code && tail) {
         code = device->driver->fill(device, NULL, memory->data + memory->size - tail, LS_NAN_BYTE, tail);
@@ -52,7 +52,7 @@ void ls_release(const struct ls_device *device, struct ls_memory *memory) {
 
 /* ggml pads each tensor to the alignment, and an overrun of the last one must not hide in that padding. */
 size_t ls_tensor_alignment(void) {
-    return ls_knobs()->guard == LS_GUARD_OFF ? LS_BUFFER_ALIGNMENT : LS_UNIT;
+    return ls_knobs()->guard == LS_GUARD_OFF ? LS_BUFFER_ALIGNMENT : LS_VEC16;
 }
 
 const char *ls_fence_note(void) {

@@ -6,7 +6,7 @@
 #include <pthread.h>
 #include <stdio.h>
 
-enum { NO_FAMILY = -1, KINDS = 8, STEPS = LS_TRIAL_ROWS * LS_TRIAL_COLUMNS };
+enum { NO_FAMILY = -1, KINDS = 8, MMAS = LS_TRIAL_ROWS * LS_TRIAL_COLUMNS };
 
 /* A row or a column has its operands' exponent fields in one of these ranges. Narrow ones make sums cancel, wide
  * ones put terms across the grid, and the ends of the format reach subnormals, underflow and overflow. */
@@ -22,14 +22,14 @@ static uint32_t draw(uint64_t *state) {
     return (uint32_t)(*state >> 32);
 }
 
-static void draw_operands(uint64_t *state, bool bf16, int number, uint16_t operands[LS_STEP]) {
+static void draw_operands(uint64_t *state, bool bf16, int number, uint16_t operands[LS_MMA_K]) {
     const struct range range = ranges[bf16][number % KINDS];
     const int fraction_bits = bf16 ? 7 : 10;
     const uint32_t zeros = number / KINDS % 4 == 3 ? 12 : 1; /* of 16 */
-    for (int slot = 0; slot < LS_STEP; slot++) {
+    for (int k = 0; k < LS_MMA_K; k++) {
         const uint32_t field = (uint32_t)range.lowest + draw(state) % (uint32_t)range.count;
         const uint32_t rest = draw(state) & (0x8000 | ((1U << fraction_bits) - 1));
-        operands[slot] = draw(state) % LS_STEP < zeros ? 0 : (uint16_t)(field << fraction_bits | rest);
+        operands[k] = draw(state) % LS_MMA_K < zeros ? 0 : (uint16_t)(field << fraction_bits | rest);
     }
 }
 
@@ -60,7 +60,7 @@ static int count_misses(int family, bool bf16, const struct ls_trial *given, con
     for (int row = 0; row < LS_TRIAL_ROWS; row++) {
         for (int column = 0; column < LS_TRIAL_COLUMNS; column++) {
             const float want =
-                ls_tensor_step(family, bf16, given->rows[row], given->columns[column], given->sums[row][column]);
+                ls_emulate_mma(family, bf16, given->rows[row], given->columns[column], given->sums[row][column]);
             misses += ls_bits(ls_canonical(run->sums[row][column] + 0.0F)) != ls_bits(want);
         }
     }
@@ -72,7 +72,7 @@ struct misses {
     int of[LS_ARITHMETIC_COUNT];
 };
 
-static int try_steps(const struct ls_device *device, enum ls_instruction instruction, bool bf16,
+static int try_mmas(const struct ls_device *device, enum ls_instruction instruction, bool bf16,
                      struct misses *misses) {
     struct ls_trial given;
     draw_trial(bf16, &given);
@@ -84,7 +84,7 @@ static int try_steps(const struct ls_device *device, enum ls_instruction instruc
     const int whole = count_misses(LS_HOPPER, bf16, &given, &run);
     const int in_halves = count_misses(LS_AMPERE, bf16, &given, &run);
     for (int family = 0; family < LS_ARITHMETIC_COUNT; family++) {
-        misses->of[family] = ls_step_has_halves(family, bf16) ? in_halves : whole;
+        misses->of[family] = ls_mma_has_halves(family, bf16) ? in_halves : whole;
     }
     return code;
 }
@@ -111,22 +111,22 @@ struct verdict {
 };
 
 static int judge_mma(const struct ls_device *device, struct verdict *verdict) {
-    const bool has_bf16 = ls_has_bf16_steps(&device->card);
+    const bool has_bf16 = ls_has_bf16_mma(&device->card);
     struct misses f16;
-    struct misses bf16 = {.of[LS_AMPERE] = STEPS}; /* without the instruction, software takes them as Hopper does */
-    int code = try_steps(device, LS_MMA, false, &f16);
-    code = code || !has_bf16 ? code : try_steps(device, LS_MMA, true, &bf16);
+    struct misses bf16 = {.of[LS_AMPERE] = MMAS}; /* without the instruction, software takes them as Hopper does */
+    int code = try_mmas(device, LS_MMA, false, &f16);
+    code = code || !has_bf16 ? code : try_mmas(device, LS_MMA, true, &bf16);
     *verdict = (struct verdict){.family = family_matching(f16, bf16), .in_software = {false, !has_bf16}};
     if (fewest(f16)) {
         *verdict = (struct verdict){.family = LS_HOPPER, .in_software = {true, true}};
         snprintf(verdict->fault, sizeof verdict->fault,
-                 "its f16 steps match no family (%d of %d differ from the nearest), so all steps are done in software",
-                 fewest(f16), STEPS);
+                 "its f16 MMAs match no family (%d of %d differ from the nearest), so all MMAs are done in software",
+                 fewest(f16), MMAS);
     } else if (verdict->family == NO_FAMILY) {
         *verdict = (struct verdict){.family = family_matching(f16, f16), .in_software = {false, true}};
         snprintf(verdict->fault, sizeof verdict->fault,
-                 "%d of %d bf16 steps differ from its family's, so those of BF16 weights are done in software",
-                 bf16.of[verdict->family], STEPS);
+                 "%d of %d bf16 MMAs differ from its family's, so those of BF16 weights are done in software",
+                 bf16.of[verdict->family], MMAS);
     }
     return code;
 }
@@ -134,14 +134,14 @@ static int judge_mma(const struct ls_device *device, struct verdict *verdict) {
 static int judge_wgmma(const struct ls_device *device, struct verdict *verdict) {
     struct misses f16;
     struct misses bf16;
-    int code = try_steps(device, LS_WGMMA, false, &f16);
-    code = code ? code : try_steps(device, LS_WGMMA, true, &bf16);
+    int code = try_mmas(device, LS_WGMMA, false, &f16);
+    code = code ? code : try_mmas(device, LS_WGMMA, true, &bf16);
     const int misses = code ? 0 : f16.of[verdict->family] + bf16.of[verdict->family];
     verdict->wgmma = !misses;
     if (misses) {
         snprintf(verdict->fault, sizeof verdict->fault,
-                 "%d of %d steps of wgmma differ from those of mma.sync, so the portable kernels are used", misses,
-                 2 * STEPS);
+                 "%d of %d MMAs of wgmma differ from those of mma.sync, so the sm_80 kernels are used", misses,
+                 2 * MMAS);
     }
     return code;
 }
@@ -162,7 +162,7 @@ static void apply(struct ls_device *device, const struct verdict *verdict) {
     memcpy(target->in_software, verdict->in_software, sizeof target->in_software);
     target->table = ls_table_for(&device->card, verdict->wgmma, device->name);
     const char *found = *verdict->fault           ? verdict->fault
-                        : verdict->in_software[0] ? "not needed: LOCKSTEP_STEPS has all steps done in software"
+                        : verdict->in_software[0] ? "not needed: LOCKSTEP_STEPS has all MMAs done in software"
                         : verdict->in_software[1] ? "passed for mma.sync in f16, with bf16 in software"
                         : verdict->wgmma          ? "passed for mma.sync and wgmma, in f16 and bf16"
                                                   : "passed for mma.sync, in f16 and bf16";

@@ -21,7 +21,7 @@ struct ls_knobs {
     int log;             /* enum ls_log_level */
     int graphs;
     int fusion;
-    int overlap;
+    int pdl;
     int offload;
     int ptq1_mmvq_max;
     int experts; /* enum ls_dispatch_choice */

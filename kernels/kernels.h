@@ -28,13 +28,13 @@
 /* clang-format off */
 /*    name        argument struct */
 #define LS_KERNELS(X)                 \
-    X(map,        ls_map_args)        \
+    X(binary,        ls_binary_args)        \
     X(copy,       ls_copy_args)       \
     X(rope,       ls_rope_args)       \
-    X(transform,  ls_rope_args)       \
+    X(hadamard,  ls_rope_args)       \
     X(norm,       ls_norm_args)       \
     X(softmax,    ls_softmax_args)    \
-    X(function,   ls_function_args)   \
+    X(unary,   ls_unary_args)   \
     X(place,      ls_place_args)      \
     X(patch,      ls_patch_args)      \
     X(add_rows,   ls_add_rows_args)   \
@@ -46,12 +46,12 @@
     X(pooling,    ls_pooling_args)    \
     X(reduce,     ls_reduce_args)     \
     X(total,      ls_total_args)      \
-    X(running,    ls_total_args)      \
+    X(cumsum,    ls_total_args)      \
     X(sort,       ls_sort_args)       \
     X(route,      ls_route_args)      \
     X(late_route, ls_route_args)      \
-    X(mix,        ls_mix_args)        \
-    X(late_mix,   ls_mix_args)        \
+    X(moe_combine,        ls_moe_combine_args)        \
+    X(late_moe_combine,   ls_moe_combine_args)        \
     X(recurrence, ls_recurrence_args) \
     X(indexer,    ls_indexer_args)    \
     X(top_cells,  ls_top_cells_args)  \
@@ -83,15 +83,15 @@ LS_FN const char *ls_arithmetic_name(int arithmetic) {
     return arithmetic == LS_HOPPER ? "hopper" : arithmetic == LS_AMPERE ? "ampere" : "turing";
 }
 
-struct ls_launch {
+struct ls_launch_config {
     void *queue;   /* the CUDA stream */
     char *scratch; /* holds whatever earlier steps left */
     struct ls_trace *trace;
     uint32_t tag; /* never 0 */
-    int processors;
+    int sm_count;
     int arithmetic;      /* enum ls_arithmetic */
     bool in_software[2]; /* f16 and bf16 steps keep off the tensor cores */
-    bool overlap;        /* a kernel may start before the one ahead of it has ended */
+    bool pdl;        /* a kernel may start before the one ahead of it has ended */
     bool opens_graph;    /* except the first of a graph, which may follow a write to weights */
 };
 
@@ -100,7 +100,7 @@ extern "C" {
 #endif
 
 /* Each returns 0 or a cudaError_t. */
-#define LS_KERNEL_DECLARE(name, args) int ls_cuda_##name(const struct args *, const struct ls_launch *);
+#define LS_KERNEL_DECLARE(name, args) int ls_cuda_##name(const struct args *, const struct ls_launch_config *);
 LS_KERNELS(LS_KERNEL_DECLARE)
 
 #ifdef __cplusplus

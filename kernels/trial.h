@@ -9,7 +9,7 @@ enum ls_instruction { LS_MMA, LS_WGMMA };
 
 /* An operand's index is its slot. The results replace the sums. */
 struct ls_trial {
-    uint16_t rows[LS_TRIAL_ROWS][LS_STEP], columns[LS_TRIAL_COLUMNS][LS_STEP];
+    uint16_t rows[LS_TRIAL_ROWS][LS_MMA_K], columns[LS_TRIAL_COLUMNS][LS_MMA_K];
     float sums[LS_TRIAL_ROWS][LS_TRIAL_COLUMNS];
 };
 
@@ -18,7 +18,7 @@ extern "C" {
 #endif
 
 /* The trial lies in memory that kernels can reach. Returns 0 or a cudaError_t. */
-int ls_cuda_trial(enum ls_instruction instruction, bool bf16, struct ls_trial *trial, const struct ls_launch *how);
+int ls_cuda_trial(enum ls_instruction instruction, bool bf16, struct ls_trial *trial, const struct ls_launch_config *how);
 
 #ifdef __cplusplus
 }

@@ -59,16 +59,16 @@ static void take_cell_lists(const struct gg_tensor *lists, struct ls_attention_a
 }
 
 const char *ls_plan_attention(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                              struct ls_step *step) {
+                              struct ls_launch *launch) {
     (void)op;
     const char *why = check_attention(node);
     if (why) {
         return why;
     }
-    struct ls_attention_args *args = &step->args.attention;
+    struct ls_attention_args *args = &launch->args.attention;
     const float scale = ls_float_param(node, 0);
     const float cap = ls_float_param(node, 2);
-    step->kernel = LS_KERNEL_attention;
+    launch->kernel = LS_KERNEL_attention;
     args->q = ls_view_of(node->src[0]);
     args->k = ls_view_of(node->src[1]);
     args->v = ls_view_of(node->src[2]);
@@ -80,13 +80,13 @@ const char *ls_plan_attention(const struct ls_target *target, const struct ls_op
     args->score_scale = cap == 0.0F ? scale * LS_LOG2E : scale / cap;
     args->cap = cap * LS_LOG2E;
     args->max_bias = ls_float_param(node, 1);
-    step->scratch = ls_rows(&args->q) ? ls_tile_attention(target, args) : 0;
-    step->reserve = ls_attention_reserve(target, args);
+    launch->scratch = ls_rows(&args->q) ? ls_tile_attention(target, args) : 0;
+    launch->reserve = ls_attention_reserve(target, args);
     return take_sinks(node->src[4], args->q.ne[2], &args->sinks);
 }
 
 const char *ls_plan_softmax(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                            struct ls_step *step) {
+                            struct ls_launch *launch) {
     (void)target, (void)op;
     const struct gg_tensor *mask = node->src[1];
     if (!ls_has_rows_of(node->src[0], LS_F32) || !ls_has_rows_of(node, LS_F32) ||
@@ -96,8 +96,8 @@ const char *ls_plan_softmax(const struct ls_target *target, const struct ls_op *
     if (node->ne[0] > LS_SOFTMAX_MAX_LENGTH) {
         return "a row is longer than 2^22";
     }
-    struct ls_softmax_args *args = &step->args.softmax;
-    step->kernel = LS_KERNEL_softmax;
+    struct ls_softmax_args *args = &launch->args.softmax;
+    launch->kernel = LS_KERNEL_softmax;
     args->dst = ls_view_of(node);
     args->x = ls_view_of(node->src[0]);
     args->mask = ls_view_of(mask);

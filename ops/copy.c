@@ -2,9 +2,9 @@
 #include "ops/planner.h"
 
 static const char *plan_copy(enum ls_copy_mode mode, const struct gg_tensor *node, const struct gg_tensor *index,
-                             struct ls_step *step) {
-    struct ls_copy_args *args = &step->args.copy;
-    step->kernel = LS_KERNEL_copy;
+                             struct ls_launch *launch) {
+    struct ls_copy_args *args = &launch->args.copy;
+    launch->kernel = LS_KERNEL_copy;
     args->mode = mode;
     args->dst = ls_view_of(node);
     args->src = ls_view_of(node->src[0]);
@@ -15,9 +15,9 @@ static const char *plan_copy(enum ls_copy_mode mode, const struct gg_tensor *nod
         return "the indices are not i32 or i64";
     }
     if (ls_is_quantized(from) || ls_is_quantized(to)) {
-        const bool decodes = ls_has_rows_of(node->src[0], from) && to == LS_F32;
+        const bool dequantizes = ls_has_rows_of(node->src[0], from) && to == LS_F32;
         const bool encodes = ls_is_float(from) && (ls_can_quantize(to) || to == LS_IQ4_NL);
-        if (!decodes && !encodes) {
+        if (!dequantizes && !encodes) {
             return "there is no conversion between these types";
         }
         return args->src.ne[0] % LS_GROUP || args->dst.ne[0] % LS_GROUP ? "a row is not whole blocks" : NULL;
@@ -28,22 +28,22 @@ static const char *plan_copy(enum ls_copy_mode mode, const struct gg_tensor *nod
 }
 
 const char *ls_plan_copy(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                         struct ls_step *step) {
+                         struct ls_launch *launch) {
     (void)target, (void)op;
-    return ls_plan_cast(node, step) ? NULL : plan_copy(LS_COPY_IN_ORDER, node, NULL, step);
+    return ls_plan_cast(node, launch) ? NULL : plan_copy(LS_COPY_IN_ORDER, node, NULL, launch);
 }
 
 const char *ls_plan_get_rows(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                             struct ls_step *step) {
+                             struct ls_launch *launch) {
     (void)target, (void)op;
     if (ls_block_bytes(ls_host_type(node)) != 4) {
         return "the result is not f32 or i32";
     }
-    return plan_copy(LS_COPY_GATHER, node, node->src[1], step);
+    return plan_copy(LS_COPY_GATHER, node, node->src[1], launch);
 }
 
 const char *ls_plan_set_rows(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                             struct ls_step *step) {
+                             struct ls_launch *launch) {
     (void)target, (void)op;
-    return plan_copy(LS_COPY_SCATTER, node, node->src[1], step);
+    return plan_copy(LS_COPY_SCATTER, node, node->src[1], launch);
 }

@@ -14,41 +14,41 @@ static void flatten(struct ls_view *view) {
     view->ne[1] = view->ne[2] = view->ne[3] = 1;
 }
 
-static const char *plan_map(const struct gg_tensor *node, const struct gg_tensor *b, struct ls_step *step) {
-    step->kernel = LS_KERNEL_map;
-    step->args.map.dst = ls_view_of(node);
-    step->args.map.a = ls_view_of(node->src[0]);
-    step->args.map.b = ls_view_of(b);
+static const char *plan_binary_kernel(const struct gg_tensor *node, const struct gg_tensor *b, struct ls_launch *launch) {
+    launch->kernel = LS_KERNEL_binary;
+    launch->args.binary.dst = ls_view_of(node);
+    launch->args.binary.a = ls_view_of(node->src[0]);
+    launch->args.binary.b = ls_view_of(b);
     if (ls_is_contiguous(node) && ls_is_contiguous(node->src[0]) &&
         (!b || (ls_is_contiguous(b) && ls_same_shape(b, node)))) {
-        flatten(&step->args.map.dst); /* which spares each element its divisions */
-        flatten(&step->args.map.a);
-        flatten(&step->args.map.b);
+        flatten(&launch->args.binary.dst); /* which spares each element its divisions */
+        flatten(&launch->args.binary.a);
+        flatten(&launch->args.binary.b);
     }
     return unless_floats(node, b);
 }
 
 const char *ls_plan_binary(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                           struct ls_step *step) {
+                           struct ls_launch *launch) {
     (void)target;
-    step->args.map.combine = op->variant;
-    return plan_map(node, node->src[1], step);
+    launch->args.binary.combine = op->variant;
+    return plan_binary_kernel(node, node->src[1], launch);
 }
 
-const char *ls_plan_unary(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                          struct ls_step *step) {
+const char *ls_plan_activation(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
+                          struct ls_launch *launch) {
     (void)target;
-    step->args.map.activation = op->variant;
-    return plan_map(node, NULL, step);
+    launch->args.binary.activation = op->variant;
+    return plan_binary_kernel(node, NULL, launch);
 }
 
 const char *ls_plan_scale(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                          struct ls_step *step) {
+                          struct ls_launch *launch) {
     (void)target, (void)op;
-    step->args.map.combine = LS_AFFINE;
-    step->args.map.scale = ls_float_param(node, 0);
-    step->args.map.bias = ls_float_param(node, 1);
-    return plan_map(node, NULL, step);
+    launch->args.binary.combine = LS_AFFINE;
+    launch->args.binary.scale = ls_float_param(node, 0);
+    launch->args.binary.bias = ls_float_param(node, 1);
+    return plan_binary_kernel(node, NULL, launch);
 }
 
 /* A gated unit has two sources, or the two halves of one row, which parameter 1 swaps. */
@@ -65,21 +65,21 @@ static const char *take_gate_and_up(const struct gg_tensor *node, struct ls_view
 }
 
 const char *ls_plan_gated(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                          struct ls_step *step) {
+                          struct ls_launch *launch) {
     (void)target;
-    struct ls_map_args *args = &step->args.map;
-    step->kernel = LS_KERNEL_map;
+    struct ls_binary_args *args = &launch->args.binary;
+    launch->kernel = LS_KERNEL_binary;
     args->dst = ls_view_of(node);
     args->activation = op->variant;
     args->combine = LS_MUL;
     return take_gate_and_up(node, &args->a, &args->b);
 }
 
-const char *ls_plan_function(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                             struct ls_step *step) {
+const char *ls_plan_unary(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
+                             struct ls_launch *launch) {
     (void)target;
-    struct ls_function_args *args = &step->args.function;
-    step->kernel = LS_KERNEL_function;
+    struct ls_unary_args *args = &launch->args.unary;
+    launch->kernel = LS_KERNEL_unary;
     args->dst = ls_view_of(node);
     args->a = ls_view_of(node->src[0]);
     args->function = op->variant;
@@ -90,10 +90,10 @@ const char *ls_plan_function(const struct ls_target *target, const struct ls_op 
     return unless_floats(node, NULL);
 }
 
-const char *ls_plan_gated_function(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                                   struct ls_step *step) {
-    struct ls_function_args *args = &step->args.function;
-    const char *why = ls_plan_function(target, op, node, step);
+const char *ls_plan_gated_unary(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
+                                   struct ls_launch *launch) {
+    struct ls_unary_args *args = &launch->args.unary;
+    const char *why = ls_plan_unary(target, op, node, launch);
     args->gated = 1;
     return why ? why : take_gate_and_up(node, &args->a, &args->b);
 }

@@ -8,15 +8,15 @@ static bool is_f32_of_shape(const struct gg_tensor *tensor, int64_t ne0, int64_t
 }
 
 const char *ls_plan_hyper_pre(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                              struct ls_step *step) {
+                              struct ls_launch *launch) {
     (void)target, (void)op;
     enum { SCALE, GATED };
-    struct ls_hyper_pre_args *args = &step->args.hyper_pre;
+    struct ls_hyper_pre_args *args = &launch->args.hyper_pre;
     const struct gg_tensor *weights = node->src[1];
     const int64_t size = node->ne[0];
     const int64_t tokens = node->ne[1];
     const int64_t streams = node->src[0]->ne[1];
-    step->kernel = LS_KERNEL_hyper_pre;
+    launch->kernel = LS_KERNEL_hyper_pre;
     args->dst = ls_view_of(node);
     args->streams = ls_view_of(node->src[0]);
     args->weights = ls_view_of(weights);
@@ -39,15 +39,15 @@ const char *ls_plan_hyper_pre(const struct ls_target *target, const struct ls_op
 }
 
 const char *ls_plan_hyper_post(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                               struct ls_step *step) {
+                               struct ls_launch *launch) {
     (void)target, (void)op;
     enum { X, STREAMS, WEIGHTS, MIXING };
     struct gg_tensor *const *src = node->src;
     const int64_t size = node->ne[0];
     const int64_t streams = node->ne[1];
     const int64_t tokens = node->ne[2];
-    step->kernel = LS_KERNEL_hyper_post;
-    step->args.hyper_post = (struct ls_hyper_post_args){.dst = ls_view_of(node),
+    launch->kernel = LS_KERNEL_hyper_post;
+    launch->args.hyper_post = (struct ls_hyper_post_args){.dst = ls_view_of(node),
                                                         .x = ls_view_of(src[X]),
                                                         .streams = ls_view_of(src[STREAMS]),
                                                         .weights = ls_view_of(src[WEIGHTS]),
@@ -68,20 +68,20 @@ static struct ls_view view_after(const struct gg_tensor *tensor, int64_t count) 
 }
 
 const char *ls_plan_sinkhorn(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                             struct ls_step *step) {
+                             struct ls_launch *launch) {
     (void)target, (void)op;
     enum { LOGITS, SCALES, BIAS };
     /* Each operand starts with what the other two ops' weights are made from. */
     enum { OTHER_SCALES = 2, OTHERS = 2 * LS_SINKHORN_STREAMS, LENGTH = OTHERS + LS_SINKHORN_ELEMENTS };
     struct gg_tensor *const *src = node->src;
-    struct ls_sinkhorn_args *args = &step->args.sinkhorn;
+    struct ls_sinkhorn_args *args = &launch->args.sinkhorn;
     const int64_t tokens = node->ne[2];
     if (!is_f32_of_shape(node, LS_SINKHORN_STREAMS, LS_SINKHORN_STREAMS, tokens) ||
         !is_f32_of_shape(src[LOGITS], LENGTH, tokens, 1) || !is_f32_of_shape(src[BIAS], LENGTH, 1, 1) || !src[SCALES] ||
         !is_f32_of_shape(src[SCALES], ls_max(src[SCALES]->ne[0], OTHER_SCALES + 1), 1, 1)) {
         return misfit;
     }
-    step->kernel = LS_KERNEL_sinkhorn;
+    launch->kernel = LS_KERNEL_sinkhorn;
     args->dst = ls_view_of(node);
     args->logits = view_after(src[LOGITS], OTHERS);
     args->bias = view_after(src[BIAS], OTHERS);

@@ -7,34 +7,34 @@ static const char *unless_f32(const struct gg_tensor *node) {
 }
 
 const char *ls_plan_add_rows(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                             struct ls_step *step) {
+                             struct ls_launch *launch) {
     (void)target, (void)op;
-    step->kernel = LS_KERNEL_add_rows;
-    step->args.add_rows.dst = ls_view_of(node);
-    step->args.add_rows.a = ls_view_of(node->src[0]);
-    step->args.add_rows.table = ls_view_of(node->src[1]);
-    step->args.add_rows.ids = ls_view_of(node->src[2]);
-    step->args.add_rows.skips = ls_host.skips_experts;
+    launch->kernel = LS_KERNEL_add_rows;
+    launch->args.add_rows.dst = ls_view_of(node);
+    launch->args.add_rows.a = ls_view_of(node->src[0]);
+    launch->args.add_rows.table = ls_view_of(node->src[1]);
+    launch->args.add_rows.ids = ls_view_of(node->src[2]);
+    launch->args.add_rows.skips = ls_host.skips_experts;
     return ls_host_type(node->src[2]) == LS_I32 ? unless_f32(node) : "the ids are not i32";
 }
 
 const char *ls_plan_convolve(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                             struct ls_step *step) {
+                             struct ls_launch *launch) {
     (void)target, (void)op;
-    step->kernel = LS_KERNEL_convolve;
-    step->args.convolve.dst = ls_view_of(node);
-    step->args.convolve.x = ls_view_of(node->src[0]);
-    step->args.convolve.taps = ls_view_of(node->src[1]);
+    launch->kernel = LS_KERNEL_convolve;
+    launch->args.convolve.dst = ls_view_of(node);
+    launch->args.convolve.x = ls_view_of(node->src[0]);
+    launch->args.convolve.taps = ls_view_of(node->src[1]);
     return unless_f32(node);
 }
 
 const char *ls_plan_solve(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                          struct ls_step *step) {
+                          struct ls_launch *launch) {
     (void)target, (void)op;
-    step->kernel = LS_KERNEL_solve;
-    step->args.solve.dst = ls_view_of(node);
-    step->args.solve.lower = ls_view_of(node->src[0]);
-    step->args.solve.b = ls_view_of(node->src[1]);
+    launch->kernel = LS_KERNEL_solve;
+    launch->args.solve.dst = ls_view_of(node);
+    launch->args.solve.lower = ls_view_of(node->src[0]);
+    launch->args.solve.b = ls_view_of(node->src[1]);
     return unless_f32(node);
 }
 
@@ -49,14 +49,14 @@ static struct ls_view transposed(const struct gg_tensor *tensor) {
 
 /* Models sum values over cells with it, so it is the order-free product of the transposed operands. */
 const char *ls_plan_outer_product(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                                  struct ls_step *step) {
+                                  struct ls_launch *launch) {
     (void)target, (void)op;
     const struct gg_tensor *a = node->src[0];
     if (!ls_is_float(ls_host_type(a)) || !ls_is_float(ls_host_type(node->src[1])) || !ls_is_f32(node)) {
         return "an operand is not f32, f16 or bf16, or the result is not f32";
     }
-    step->kernel = LS_KERNEL_dot_exact;
-    step->args.dot_exact = (struct ls_dot_args){
+    launch->kernel = LS_KERNEL_dot_exact;
+    launch->args.dot_exact = (struct ls_dot_args){
         .dst = ls_view_of(node),
         .a = transposed(a),
         .b = transposed(node->src[1]),

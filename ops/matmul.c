@@ -35,11 +35,11 @@ static struct ls_experts experts_of(const struct gg_tensor *node) {
 }
 
 static const char *plan_tensor_cores(const struct ls_target *target, const struct gg_tensor *node,
-                                     struct ls_step *step) {
+                                     struct ls_launch *launch) {
     const struct gg_tensor *weights = node->src[0];
-    struct ls_matmul_args *args = &step->args.matmul;
+    struct ls_matmul_args *args = &launch->args.matmul;
     const int64_t columns = node->ne[1] * node->ne[2] * node->ne[3];
-    if ((uintptr_t)weights->data % LS_UNIT) {
+    if ((uintptr_t)weights->data % LS_VEC16) {
         return "the weights are not aligned as the buffer type asks";
     }
     if (weights->ne[1] > MAX_ROWS || columns > MAX_TOKENS) {
@@ -49,7 +49,7 @@ static const char *plan_tensor_cores(const struct ls_target *target, const struc
         return "there are more than 4,096 experts and more than 2^30 results";
     }
     const enum ls_type type = ls_host_type(weights);
-    step->kernel = LS_KERNEL_matmul;
+    launch->kernel = LS_KERNEL_matmul;
     args->activations.x = ls_view_of(node->src[1]);
     args->experts = experts_of(node);
     args->k = (int)weights->ne[0];
@@ -61,7 +61,7 @@ static const char *plan_tensor_cores(const struct ls_target *target, const struc
                                 .row_bytes = weights->ne[0] / ls_block_elements(type) * ls_block_bytes(type),
                                 .rows = (int)weights->ne[1],
                                 .type = (int)type};
-    step->scratch = columns ? ls_tile_matmul(target, args) : 0;
+    launch->scratch = columns ? ls_tile_matmul(target, args) : 0;
     return NULL;
 }
 
@@ -92,14 +92,14 @@ static const char *check_operands(const struct gg_tensor *node) {
 }
 
 const char *ls_plan_matmul(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                           struct ls_step *step) {
+                           struct ls_launch *launch) {
     (void)op;
     const struct gg_tensor *a = node->src[0];
     const struct gg_tensor *b = node->src[1];
     const enum ls_type type = ls_host_type(a);
     const char *why = check_parameters(node);
     why = why ? why : check_operands(node);
-    if (why || (node->op_params[HINT] == HINT_HADAMARD && ls_plan_hadamard(node, step))) {
+    if (why || (node->op_params[HINT] == HINT_HADAMARD && ls_plan_hadamard(node, launch))) {
         return why;
     }
     /* Only the order-free product keeps its activations in f32 whatever the weights. The tensor cores get them as f16
@@ -108,11 +108,11 @@ const char *ls_plan_matmul(const struct ls_target *target, const struct ls_op *o
                           ls_has_rows_of(b, LS_F32) && ls_is_contiguous(node);
     /* The tile loader moves 16 bytes at a time, and cannot realign 2-byte elements for free. */
     if (is_given && type != LS_F32 && a->ne[0] % 8 == 0) {
-        return plan_tensor_cores(target, node, step);
+        return plan_tensor_cores(target, node, launch);
     }
     const bool is_f32_weights = is_given && type == LS_F32;
-    step->kernel = is_f32_weights ? LS_KERNEL_dot_f32 : LS_KERNEL_dot_exact;
-    *(is_f32_weights ? &step->args.dot_f32 : &step->args.dot_exact) = (struct ls_dot_args){
+    launch->kernel = is_f32_weights ? LS_KERNEL_dot_f32 : LS_KERNEL_dot_exact;
+    *(is_f32_weights ? &launch->args.dot_f32 : &launch->args.dot_exact) = (struct ls_dot_args){
         .dst = ls_view_of(node), .a = ls_view_of(a), .b = ls_view_of(b), .experts = experts_of(node)};
     return NULL;
 }

@@ -16,7 +16,7 @@ struct ls_subject {
 };
 
 /* One launch. Unused bytes are zero, so equal work compares equal with memcmp. */
-struct ls_step {
+struct ls_launch {
     int kernel; /* enum ls_kernel */
     int nodes;  /* above 1 for a fusion */
     int64_t scratch;
@@ -26,7 +26,7 @@ struct ls_step {
 };
 
 struct ls_plan {
-    struct ls_step *steps; /* owned; reused from one graph to the next */
+    struct ls_launch *launches; /* owned; reused from one graph to the next */
     int count, capacity;
     int64_t scratch;
 };
@@ -45,7 +45,7 @@ const struct gg_tensor *ls_quantized_cache_of(const struct gg_tensor *node);
 
 /* Replaces the plan's steps with those of an allocated graph. `books` are the codebooks, in the device's
  * memory. Failures are logged. */
-enum gg_status ls_plan_graph(const struct ls_target *target, const int8_t *books, const struct gg_graph *graph,
+enum gg_status ls_plan_graph(const struct ls_target *target, const int8_t *codebooks, const struct gg_graph *graph,
                              struct ls_plan *plan);
 
 /* Before allocation: moves nodes that can share a launch next to each other. */

@@ -1,10 +1,10 @@
 /* Ops that put elements in other places, or make them from nothing. */
 #include "ops/planner.h"
 
-static const char *plan_place(const struct gg_tensor *node, enum ls_place_mode mode, struct ls_step *step) {
-    struct ls_place_args *args = &step->args.place;
+static const char *plan_place(const struct gg_tensor *node, enum ls_place_mode mode, struct ls_launch *launch) {
+    struct ls_place_args *args = &launch->args.place;
     const enum ls_type type = ls_host_type(node);
-    step->kernel = LS_KERNEL_place;
+    launch->kernel = LS_KERNEL_place;
     args->mode = mode;
     args->dst = ls_view_of(node);
     args->a = ls_view_of(node->src[0]);
@@ -17,11 +17,11 @@ static const char *plan_place(const struct gg_tensor *node, enum ls_place_mode m
 }
 
 static const char *plan_band(const struct gg_tensor *node, int64_t lowest, int64_t highest, float filler,
-                             struct ls_step *step) {
-    step->args.place.shift[0] = lowest;
-    step->args.place.shift[1] = highest;
-    step->args.place.filler = filler;
-    return plan_place(node, LS_PLACE_BAND, step);
+                             struct ls_launch *launch) {
+    launch->args.place.shift[0] = lowest;
+    launch->args.place.shift[1] = highest;
+    launch->args.place.filler = filler;
+    return plan_place(node, LS_PLACE_BAND, launch);
 }
 
 /* The shift that is not negative and moves elements `places` up. */
@@ -30,16 +30,16 @@ static int64_t wrapping_shift(int64_t places, int64_t size) {
 }
 
 const char *ls_plan_roll(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                         struct ls_step *step) {
+                         struct ls_launch *launch) {
     (void)target, (void)op;
     for (int d = 0; d < 4; d++) { /* REPEAT has no parameters, and so rolls by nothing */
-        step->args.place.shift[d] = wrapping_shift(node->op_params[d], node->src[0]->ne[d]);
+        launch->args.place.shift[d] = wrapping_shift(node->op_params[d], node->src[0]->ne[d]);
     }
-    return plan_place(node, LS_PLACE_WRAP, step);
+    return plan_place(node, LS_PLACE_WRAP, launch);
 }
 
 const char *ls_plan_pad(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                        struct ls_step *step) {
+                        struct ls_launch *launch) {
     (void)target, (void)op;
     const bool circular = node->op_params[8];
     for (int64_t d = 0; d < 4; d++) {
@@ -47,9 +47,9 @@ const char *ls_plan_pad(const struct ls_target *target, const struct ls_op *op, 
         if (circular && !node->src[0]->ne[d] && node->ne[d]) {
             return "there is nothing to wrap around";
         }
-        step->args.place.shift[d] = circular ? wrapping_shift(before, node->src[0]->ne[d]) : before;
+        launch->args.place.shift[d] = circular ? wrapping_shift(before, node->src[0]->ne[d]) : before;
     }
-    return plan_place(node, circular ? LS_PLACE_WRAP : LS_PLACE_PAD, step);
+    return plan_place(node, circular ? LS_PLACE_WRAP : LS_PLACE_PAD, launch);
 }
 
 static int64_t row_bytes(const struct ls_view *view) {
@@ -72,15 +72,15 @@ static void join_as_bytes(struct ls_place_args *args) {
 }
 
 const char *ls_plan_concat(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                           struct ls_step *step) {
+                           struct ls_launch *launch) {
     (void)target, (void)op;
     const int dimension = node->op_params[0];
     if (dimension < 0 || dimension > 3) {
         return "there is no such dimension";
     }
-    struct ls_place_args *args = &step->args.place;
+    struct ls_place_args *args = &launch->args.place;
     const enum ls_type type = ls_host_type(node);
-    const char *why = plan_place(node, LS_PLACE_JOIN, step);
+    const char *why = plan_place(node, LS_PLACE_JOIN, launch);
     const bool has_rows =
         ls_has_rows_of(node, type) && ls_has_rows_of(node->src[0], type) && ls_has_rows_of(node->src[1], type);
     if (has_rows) {
@@ -91,56 +91,56 @@ const char *ls_plan_concat(const struct ls_target *target, const struct ls_op *o
 }
 
 const char *ls_plan_fill(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                         struct ls_step *step) {
+                         struct ls_launch *launch) {
     (void)target, (void)op;
-    return plan_band(node, 1, 0, ls_float_param(node, 0), step);
+    return plan_band(node, 1, 0, ls_float_param(node, 0), launch);
 }
 
 const char *ls_plan_triangle(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                             struct ls_step *step) {
+                             struct ls_launch *launch) {
     (void)target, (void)op;
     enum { UPPER_WITH_DIAGONAL, UPPER, LOWER_WITH_DIAGONAL, LOWER };
     switch (node->op_params[0]) {
-    case UPPER_WITH_DIAGONAL: return plan_band(node, 0, INT64_MAX, 0.0F, step);
-    case UPPER: return plan_band(node, 1, INT64_MAX, 0.0F, step);
-    case LOWER_WITH_DIAGONAL: return plan_band(node, INT64_MIN, 0, 0.0F, step);
-    case LOWER: return plan_band(node, INT64_MIN, -1, 0.0F, step);
+    case UPPER_WITH_DIAGONAL: return plan_band(node, 0, INT64_MAX, 0.0F, launch);
+    case UPPER: return plan_band(node, 1, INT64_MAX, 0.0F, launch);
+    case LOWER_WITH_DIAGONAL: return plan_band(node, INT64_MIN, 0, 0.0F, launch);
+    case LOWER: return plan_band(node, INT64_MIN, -1, 0.0F, launch);
     default: return "it keeps a part that this release does not know";
     }
 }
 
 const char *ls_plan_diagonal(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                             struct ls_step *step) {
+                             struct ls_launch *launch) {
     (void)target, (void)op;
-    const char *why = plan_band(node, 0, 0, 0.0F, step);
-    step->args.place.a.nb[1] = 0; /* the one row serves all */
+    const char *why = plan_band(node, 0, 0, 0.0F, launch);
+    launch->args.place.a.nb[1] = 0; /* the one row serves all */
     return why;
 }
 
 const char *ls_plan_causal_mask(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                                struct ls_step *step) {
+                                struct ls_launch *launch) {
     (void)target;
-    return plan_band(node, INT64_MIN, node->op_params[0], op->variant ? -INFINITY : 0.0F, step);
+    return plan_band(node, INT64_MIN, node->op_params[0], op->variant ? -INFINITY : 0.0F, launch);
 }
 
 const char *ls_plan_ramp(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                         struct ls_step *step) {
+                         struct ls_launch *launch) {
     (void)target, (void)op;
-    step->args.place.filler = ls_float_param(node, 0);
-    step->args.place.step = ls_float_param(node, 2);
-    return ls_is_f32(node) ? plan_place(node, LS_PLACE_RAMP, step) : "the result is not f32";
+    launch->args.place.filler = ls_float_param(node, 0);
+    launch->args.place.step = ls_float_param(node, 2);
+    return ls_is_f32(node) ? plan_place(node, LS_PLACE_RAMP, launch) : "the result is not f32";
 }
 
-bool ls_plan_cast(const struct gg_tensor *node, struct ls_step *step) {
+bool ls_plan_cast(const struct gg_tensor *node, struct ls_launch *launch) {
     const enum ls_type from = ls_host_type(node->src[0]);
     const enum ls_type to = ls_host_type(node);
     if (!(from == LS_F32 && to == LS_I32) && !(from == LS_I32 && to == LS_F32)) {
         return false;
     }
-    step->kernel = LS_KERNEL_place;
-    step->args.place.mode = LS_PLACE_CAST;
-    step->args.place.dst = ls_view_of(node);
-    step->args.place.a = ls_view_of(node->src[0]);
+    launch->kernel = LS_KERNEL_place;
+    launch->args.place.mode = LS_PLACE_CAST;
+    launch->args.place.dst = ls_view_of(node);
+    launch->args.place.a = ls_view_of(node->src[0]);
     return true;
 }
 
@@ -161,9 +161,9 @@ static int64_t extent_of(const struct ls_view *view) {
 }
 
 const char *ls_plan_patch(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                          struct ls_step *step) {
+                          struct ls_launch *launch) {
     (void)target;
-    struct ls_patch_args *args = &step->args.patch;
+    struct ls_patch_args *args = &launch->args.patch;
     const enum ls_type type = ls_host_type(node);
     if (!(type == LS_F32 || (type == LS_I32 && !op->variant)) || ls_host_type(node->src[1]) != type ||
         !ls_is_contiguous(node)) {
@@ -180,7 +180,7 @@ const char *ls_plan_patch(const struct ls_target *target, const struct ls_op *op
     if (extent < 0 || offset < 0 || offset % window.nb[0] || offset + extent > (int64_t)ls_host.tensor_bytes(node)) {
         return "the window overlaps itself, cuts elements or leaves the tensor";
     }
-    step->kernel = LS_KERNEL_patch;
+    launch->kernel = LS_KERNEL_patch;
     args->whole.dst = ls_view_of(node);
     args->whole.src = ls_view_of(node->src[0]);
     args->adds = op->variant;

@@ -8,7 +8,7 @@ struct ls_op;
 
 /* Fills in a zeroed step. Returns NULL, or why the node is declined. */
 typedef const char *ls_planner(const struct ls_target *, const struct ls_op *, const struct gg_tensor *node,
-                               struct ls_step *);
+                               struct ls_launch *);
 
 struct ls_op {
     const char *name;
@@ -18,9 +18,9 @@ struct ls_op {
     unsigned sources, params;
 };
 
-ls_planner ls_plan_binary, ls_plan_unary, ls_plan_scale, ls_plan_gated, ls_plan_copy, ls_plan_get_rows,
+ls_planner ls_plan_binary, ls_plan_activation, ls_plan_scale, ls_plan_gated, ls_plan_copy, ls_plan_get_rows,
     ls_plan_set_rows, ls_plan_rope, ls_plan_rms_norm, ls_plan_softmax, ls_plan_matmul, ls_plan_attention;
-ls_planner ls_plan_function, ls_plan_gated_function, ls_plan_roll, ls_plan_pad, ls_plan_concat, ls_plan_fill,
+ls_planner ls_plan_unary, ls_plan_gated_unary, ls_plan_roll, ls_plan_pad, ls_plan_concat, ls_plan_fill,
     ls_plan_triangle, ls_plan_diagonal, ls_plan_causal_mask, ls_plan_ramp, ls_plan_patch, ls_plan_reduce,
     ls_plan_group_norm, ls_plan_total, ls_plan_sort, ls_plan_add_rows, ls_plan_convolve, ls_plan_solve,
     ls_plan_delta_net, ls_plan_scan, ls_plan_rwkv;
@@ -36,7 +36,7 @@ extern const char ls_not_a_cache_type[];
 enum { LS_SORT_ALL, LS_SORT_TOP, LS_SORT_LARGEST };
 
 /* Plans a copy between f32 and i32, if the node is one. */
-bool ls_plan_cast(const struct gg_tensor *node, struct ls_step *step);
+bool ls_plan_cast(const struct gg_tensor *node, struct ls_launch *launch);
 
 /* The node's row in the op table, or NULL. */
 const struct ls_op *ls_op_of(const struct gg_tensor *node);
@@ -44,13 +44,13 @@ const struct ls_op *ls_op_of(const struct gg_tensor *node);
 /* False for views, empty tensors and branches that the host has switched off. */
 bool ls_does_work(const struct gg_tensor *node);
 
-const char *ls_plan_node(const struct ls_target *target, const struct gg_tensor *node, struct ls_step *step);
+const char *ls_plan_node(const struct ls_target *target, const struct gg_tensor *node, struct ls_launch *launch);
 
 /* Plans a product with a Hadamard matrix as a fast transform, if it has a shape for that. */
-bool ls_plan_hadamard(const struct gg_tensor *node, struct ls_step *step);
+bool ls_plan_hadamard(const struct gg_tensor *node, struct ls_launch *launch);
 
 /* Numbers the items of a rope or transform step, once its jobs are filled in. */
-void ls_count_head_items(struct ls_step *step);
+void ls_count_head_items(struct ls_launch *launch);
 
 /* Whether the node is a product with a weight matrix, as opposed to a cache view or a computed operand. */
 bool ls_is_weight_product(const struct gg_tensor *node);
@@ -66,6 +66,6 @@ bool ls_has_rows_of(const struct gg_tensor *tensor, enum ls_type type); /* that 
 bool ls_is_f32_vector(const struct gg_tensor *tensor, int64_t length);
 bool ls_same_shape(const struct gg_tensor *a, const struct gg_tensor *b);
 bool ls_overlap(const struct gg_tensor *a, const struct gg_tensor *b);       /* false if either is NULL */
-bool ls_overlap_askew(const struct gg_tensor *a, const struct gg_tensor *b); /* other than exactly in place */
+bool ls_overlap_partly(const struct gg_tensor *a, const struct gg_tensor *b); /* other than exactly in place */
 
 #endif

@@ -44,8 +44,8 @@ static struct snapshots counted_snapshots(const struct gg_tensor *node) {
 
 /* Lays out the state, whose sizes are set, and the result. */
 static const char *finish(const struct gg_tensor *node, const struct gg_tensor *state, struct snapshots kept,
-                          struct ls_step *step) {
-    struct ls_recurrence_args *args = &step->args.recurrence;
+                          struct ls_launch *launch) {
+    struct ls_recurrence_args *args = &launch->args.recurrence;
     struct ls_view *view = &args->state;
     const int64_t outputs = view->ne[1] * view->ne[2] * args->tokens * args->sequences;
     const int64_t size = view->ne[0] * view->ne[1] * view->ne[2];
@@ -62,7 +62,7 @@ static const char *finish(const struct gg_tensor *node, const struct gg_tensor *
     }
     const int64_t stride = size * args->sequences * (int64_t)sizeof(float);
     const int64_t oldest = outputs * (int64_t)sizeof(float) + (kept.newest_first ? (kept.count - 1) * stride : 0);
-    step->kernel = LS_KERNEL_recurrence;
+    launch->kernel = LS_KERNEL_recurrence;
     view->data = state->data;
     view->nb[0] = sizeof(float);
     view->nb[1] = view->nb[0] * view->ne[0];
@@ -81,7 +81,7 @@ static void set_state_shape(struct ls_recurrence_args *args, int64_t length, int
 }
 
 const char *ls_plan_delta_net(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                              struct ls_step *step) {
+                              struct ls_launch *launch) {
     (void)target, (void)op;
     enum { QUERY, KEY, VALUE, GATE, BETA, STATE, SOURCES };
     struct gg_tensor *const *src = node->src;
@@ -89,7 +89,7 @@ const char *ls_plan_delta_net(const struct ls_target *target, const struct ls_op
     if (why) {
         return why;
     }
-    struct ls_recurrence_args *args = &step->args.recurrence;
+    struct ls_recurrence_args *args = &launch->args.recurrence;
     const int64_t size = src[VALUE]->ne[0];
     const int64_t heads = src[VALUE]->ne[1];
     const int64_t tokens = args->tokens = src[VALUE]->ne[2];
@@ -113,11 +113,11 @@ const char *ls_plan_delta_net(const struct ls_target *target, const struct ls_op
     args->head_rows = size;
     args->scale = 1.0F / sqrtf((float)size);
     set_state_shape(args, size, size, heads, sequences);
-    return fits ? finish(node, src[STATE], kept, step) : unknown_shape;
+    return fits ? finish(node, src[STATE], kept, launch) : unknown_shape;
 }
 
 const char *ls_plan_scan(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                         struct ls_step *step) {
+                         struct ls_launch *launch) {
     (void)target, (void)op;
     enum { STATE, X, DT, A, B, C, IDS };
     struct gg_tensor *const *src = node->src;
@@ -125,7 +125,7 @@ const char *ls_plan_scan(const struct ls_target *target, const struct ls_op *op,
     if (why || !src[IDS] || !ls_has_rows_of(src[IDS], LS_I32)) {
         return why ? why : "the state indices are not contiguous i32";
     }
-    struct ls_recurrence_args *args = &step->args.recurrence;
+    struct ls_recurrence_args *args = &launch->args.recurrence;
     const int64_t length = src[STATE]->ne[0];
     const int64_t size = args->head_rows = src[X]->ne[0];
     const int64_t heads = src[X]->ne[1];
@@ -153,11 +153,11 @@ const char *ls_plan_scan(const struct ls_target *target, const struct ls_op *op,
     args->indices = src[IDS]->data;
     args->scale = 1.0F;
     set_state_shape(args, length, heads / groups * size, groups, src[STATE]->ne[3]);
-    return finish(node, src[STATE], counted_snapshots(node), step);
+    return finish(node, src[STATE], counted_snapshots(node), launch);
 }
 
 const char *ls_plan_rwkv(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                         struct ls_step *step) {
+                         struct ls_launch *launch) {
     (void)target;
     /* The source that holds the values, then each vector: key, query, decay, bonus, probe. */
     static const int sources[][1 + LS_STATE_VECTORS] = {
@@ -168,7 +168,7 @@ const char *ls_plan_rwkv(const struct ls_target *target, const struct ls_op *op,
     if (why) {
         return why;
     }
-    struct ls_recurrence_args *args = &step->args.recurrence;
+    struct ls_recurrence_args *args = &launch->args.recurrence;
     const int64_t *ne = node->src[0]->ne; /* the sequences' tokens lie end to end */
     args->recurrence = op->variant;
     args->sequences = state->ne[1];
@@ -193,7 +193,7 @@ const char *ls_plan_rwkv(const struct ls_target *target, const struct ls_op *op,
     args->head_rows = ne[0];
     args->scale = op->variant == LS_LINEAR ? ls_float_param(node, 0) : 1.0F;
     set_state_shape(args, ne[0], ne[0], ne[1], args->sequences);
-    why = fits ? finish(node, state, (struct snapshots){1, false}, step) : unknown_shape;
+    why = fits ? finish(node, state, (struct snapshots){1, false}, launch) : unknown_shape;
     if (op->variant != LS_RWKV7) { /* the others keep a row's elements a row apart */
         args->state.nb[0] = args->state.nb[1];
         args->state.nb[1] = sizeof(float);

@@ -4,10 +4,10 @@
 static const char *const not_f32 = "an operand is not f32";
 
 const char *ls_plan_reduce(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                           struct ls_step *step) {
+                           struct ls_launch *launch) {
     (void)target;
-    struct ls_reduce_args *args = &step->args.reduce;
-    step->kernel = LS_KERNEL_reduce;
+    struct ls_reduce_args *args = &launch->args.reduce;
+    launch->kernel = LS_KERNEL_reduce;
     args->dst = ls_view_of(node);
     args->x = ls_view_of(node->src[0]);
     args->last_length = args->x.ne[0];
@@ -27,9 +27,9 @@ static void make_groups_rows(struct ls_view *view, int64_t channels) {
 }
 
 const char *ls_plan_group_norm(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                               struct ls_step *step) {
-    struct ls_reduce_args *args = &step->args.reduce;
-    const char *why = ls_plan_reduce(target, op, node, step);
+                               struct ls_launch *launch) {
+    struct ls_reduce_args *args = &launch->args.reduce;
+    const char *why = ls_plan_reduce(target, op, node, launch);
     if (why || node->op_params[0] < 1 || !ls_is_contiguous(node) || !ls_is_contiguous(node->src[0])) {
         return why ? why : "there is no group, or an operand is not contiguous";
     }
@@ -42,12 +42,12 @@ const char *ls_plan_group_norm(const struct ls_target *target, const struct ls_o
 }
 
 const char *ls_plan_total(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                          struct ls_step *step) {
+                          struct ls_launch *launch) {
     (void)target;
-    step->kernel = op->variant;
-    step->args.total.dst = ls_view_of(node);
-    step->args.total.x = ls_view_of(node->src[0]);
-    if (node->ne[0] > LS_RUNNING_MAX_LENGTH) {
+    launch->kernel = op->variant;
+    launch->args.total.dst = ls_view_of(node);
+    launch->args.total.x = ls_view_of(node->src[0]);
+    if (node->ne[0] > LS_CUMSUM_MAX_LENGTH) {
         return "a row is longer than 2^22";
     }
     /* ggml defines SUM for no others: its CPU backend would read other elements. */
@@ -59,16 +59,16 @@ const char *ls_plan_total(const struct ls_target *target, const struct ls_op *op
 
 /* The variant is the number of dimensions. After the kind, the parameters give each one's size, stride and padding. */
 const char *ls_plan_pooling(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                            struct ls_step *step) {
+                            struct ls_launch *launch) {
     (void)target;
     enum { MAXIMUM, MEAN };
-    struct ls_pooling_args *args = &step->args.pooling;
+    struct ls_pooling_args *args = &launch->args.pooling;
     const int dimensions = op->variant;
     const int kind = node->op_params[0];
     if (kind != MAXIMUM && kind != MEAN) {
         return "it pools in a way that this release does not know";
     }
-    step->kernel = LS_KERNEL_pooling;
+    launch->kernel = LS_KERNEL_pooling;
     args->dst = ls_view_of(node);
     args->x = ls_view_of(node->src[0]);
     args->pooling = kind == MAXIMUM ? LS_MAXIMUM : dimensions == 1 ? LS_MEAN_INSIDE : LS_MEAN_OF_WINDOW;
@@ -87,10 +87,10 @@ const char *ls_plan_pooling(const struct ls_target *target, const struct ls_op *
 }
 
 const char *ls_plan_sort(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                         struct ls_step *step) {
+                         struct ls_launch *launch) {
     (void)target;
-    struct ls_sort_args *args = &step->args.sort;
-    step->kernel = LS_KERNEL_sort;
+    struct ls_sort_args *args = &launch->args.sort;
+    launch->kernel = LS_KERNEL_sort;
     args->dst = ls_view_of(node);
     args->x = ls_view_of(node->src[0]);
     args->descending = op->variant == LS_SORT_ALL ? node->op_params[0] : 1;
@@ -105,6 +105,6 @@ const char *ls_plan_sort(const struct ls_target *target, const struct ls_op *op,
     if (args->x.ne[0] > INT32_MAX || args->x.ne[0] < ls_max(args->dst.ne[0], 1)) {
         return "a row is empty, shorter than the result or longer than 2^31";
     }
-    step->scratch = ls_sort_scratch(args);
+    launch->scratch = ls_sort_scratch(args);
     return ls_is_f32(node->src[0]) && ls_host_type(node) == LS_I32 ? NULL : "the rows are not f32";
 }

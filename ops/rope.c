@@ -84,18 +84,18 @@ static const char *plan_sections(const struct gg_tensor *node, struct ls_rope_an
                : "the sections are empty, or a token has not four positions";
 }
 
-void ls_count_head_items(struct ls_step *step) {
-    struct ls_rope_args *args = &step->args.rope;
+void ls_count_head_items(struct ls_launch *launch) {
+    struct ls_rope_args *args = &launch->args.rope;
     int64_t items = 0;
     for (int i = 0; i < LS_ROPE_JOBS; i++) {
-        items += step->kernel == LS_KERNEL_rope ? ls_rope_job_items(&args->jobs[i]) : ls_rows(&args->jobs[i].src);
+        items += launch->kernel == LS_KERNEL_rope ? ls_rope_job_items(&args->jobs[i]) : ls_rows(&args->jobs[i].src);
         args->job_end[i] = items;
     }
 }
 
 /* The variant is 1 for ROPE_BACK. */
 const char *ls_plan_rope(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                         struct ls_step *step) {
+                         struct ls_launch *launch) {
     (void)target;
     const struct gg_tensor *divisors = node->src[2];
     const int rotated = node->op_params[ROTATED];
@@ -121,8 +121,8 @@ const char *ls_plan_rope(const struct ls_target *target, const struct ls_op *op,
     if (rotated && !(ls_float_param(node, BASE) > 0.0F && ls_float_param(node, INTERPOLATION) > 0.0F)) {
         return "the frequency base or scale is not positive";
     }
-    struct ls_rope_args *args = &step->args.rope;
-    step->kernel = LS_KERNEL_rope;
+    struct ls_rope_args *args = &launch->args.rope;
+    launch->kernel = LS_KERNEL_rope;
     args->jobs[0].dst = ls_view_of(node);
     args->jobs[0].src = ls_view_of(node->src[0]);
     args->jobs[0].rotated = rotated;
@@ -134,19 +134,19 @@ const char *ls_plan_rope(const struct ls_target *target, const struct ls_op *op,
     if (rotated) {
         plan_angles(node, &args->angles);
     }
-    ls_count_head_items(step);
+    ls_count_head_items(launch);
     return mode & MODE_SECTIONS ? plan_sections(node, &args->angles) : NULL;
 }
 
-bool ls_plan_hadamard(const struct gg_tensor *node, struct ls_step *step) {
+bool ls_plan_hadamard(const struct gg_tensor *node, struct ls_launch *launch) {
     const int64_t size = node->ne[0];
-    if (size < 2 || size > LS_TRANSFORM_MAX_SIZE || size & (size - 1) || node->src[1]->ne[0] != size ||
+    if (size < 2 || size > LS_HADAMARD_MAX_SIZE || size & (size - 1) || node->src[1]->ne[0] != size ||
         !ls_has_rows_of(node->src[1], LS_F32) || !ls_has_rows_of(node, LS_F32)) {
         return false;
     }
-    step->kernel = LS_KERNEL_transform;
-    step->args.transform.jobs[0] =
-        (struct ls_rope_job){.dst = ls_view_of(node), .src = ls_view_of(node->src[1]), .transform = size};
-    ls_count_head_items(step);
+    launch->kernel = LS_KERNEL_hadamard;
+    launch->args.hadamard.jobs[0] =
+        (struct ls_rope_job){.dst = ls_view_of(node), .src = ls_view_of(node->src[1]), .hadamard = size};
+    ls_count_head_items(launch);
     return true;
 }

@@ -31,10 +31,10 @@ static const struct ls_op table[] = {
     {"SWIGLU",             ls_plan_gated,          LS_SILU,           FIRST(2), FIRST(2)},
     {"GEGLU",              ls_plan_gated,          LS_GELU,           FIRST(2), FIRST(2)},
     {"REGLU",              ls_plan_gated,          LS_RELU,           FIRST(2), FIRST(2)},
-    {"SILU",               ls_plan_unary,          LS_SILU,           FIRST(1), FIRST(1)},
-    {"GELU",               ls_plan_unary,          LS_GELU,           FIRST(1), FIRST(1)},
-    {"RELU",               ls_plan_unary,          LS_RELU,           FIRST(1), FIRST(1)},
-    {"TANH",               ls_plan_unary,          LS_TANH,           FIRST(1), FIRST(1)},
+    {"SILU",               ls_plan_activation,          LS_SILU,           FIRST(1), FIRST(1)},
+    {"GELU",               ls_plan_activation,          LS_GELU,           FIRST(1), FIRST(1)},
+    {"RELU",               ls_plan_activation,          LS_RELU,           FIRST(1), FIRST(1)},
+    {"TANH",               ls_plan_activation,          LS_TANH,           FIRST(1), FIRST(1)},
     {"SCALE",              ls_plan_scale,          0,                 FIRST(1), FIRST(2)},
     {"CPY",                ls_plan_copy,           0,                 FIRST(2), 0},
     {"CONT",               ls_plan_copy,           0,                 FIRST(1), 0},
@@ -48,7 +48,7 @@ static const struct ls_op table[] = {
     {"NORM",               ls_plan_reduce,         LS_UNIT_VARIANCE,  FIRST(1), FIRST(1)},
     {"GROUP_NORM",         ls_plan_group_norm,     LS_UNIT_VARIANCE,  FIRST(1), FIRST(2)},
     {"SUM",                ls_plan_total,          LS_KERNEL_total,   FIRST(1), 0},
-    {"CUMSUM",             ls_plan_total,          LS_KERNEL_running, FIRST(1), 0},
+    {"CUMSUM",             ls_plan_total,          LS_KERNEL_cumsum, FIRST(1), 0},
     {"ADD_ID",             ls_plan_add_rows,       0,                 FIRST(3), 0},
     {"SSM_CONV",           ls_plan_convolve,       0,                 FIRST(2), 0},
     {"SOLVE_TRI",          ls_plan_solve,          0,                 FIRST(2), 0},
@@ -75,35 +75,35 @@ static const struct ls_op table[] = {
     {"ARANGE",             ls_plan_ramp,           0,                 0,        FIRST(3)},
     {"SET",                ls_plan_patch,          0,                 FIRST(2), FIRST(5)},
     {"ACC",                ls_plan_patch,          1,                 FIRST(2), FIRST(5)},
-    {"SWIGLU_OAI",         ls_plan_gated_function, LS_LIMITED_SILU,   FIRST(2), FIRST(4)},
-    {"SWIGLU_CLAMP",       ls_plan_gated_function, LS_CLAMPED_SILU,   FIRST(2), FIRST(2) | BIT(3)},
-    {"GEGLU_ERF",          ls_plan_gated_function, LS_GELU_ERF,       FIRST(2), FIRST(2)},
-    {"GEGLU_QUICK",        ls_plan_gated_function, LS_GELU_QUICK,     FIRST(2), FIRST(2)},
-    {"CLAMP",              ls_plan_function,       LS_CLAMP,          FIRST(1), FIRST(2)},
-    {"LEAKY_RELU",         ls_plan_function,       LS_LEAKY_RELU,     FIRST(1), FIRST(1)},
-    {"XIELU",              ls_plan_function,       LS_XIELU,          FIRST(1), FIRST(5)},
-    {"SIGMOID",            ls_plan_function,       LS_SIGMOID,        FIRST(1), FIRST(1)},
-    {"SOFTPLUS",           ls_plan_function,       LS_SOFTPLUS,       FIRST(1), FIRST(1)},
-    {"ABS",                ls_plan_function,       LS_ABS,            FIRST(1), FIRST(1)},
-    {"SGN",                ls_plan_function,       LS_SGN,            FIRST(1), FIRST(1)},
-    {"NEG",                ls_plan_function,       LS_NEG,            FIRST(1), FIRST(1)},
-    {"STEP",               ls_plan_function,       LS_UNIT_STEP,      FIRST(1), FIRST(1)},
-    {"ELU",                ls_plan_function,       LS_ELU,            FIRST(1), FIRST(1)},
-    {"GELU_ERF",           ls_plan_function,       LS_GELU_ERF,       FIRST(1), FIRST(1)},
-    {"GELU_QUICK",         ls_plan_function,       LS_GELU_QUICK,     FIRST(1), FIRST(1)},
-    {"HARDSWISH",          ls_plan_function,       LS_HARDSWISH,      FIRST(1), FIRST(1)},
-    {"HARDSIGMOID",        ls_plan_function,       LS_HARDSIGMOID,    FIRST(1), FIRST(1)},
-    {"EXP",                ls_plan_function,       LS_EXP,            FIRST(1), FIRST(1)},
-    {"EXPM1",              ls_plan_function,       LS_EXPM1,          FIRST(1), FIRST(1)},
-    {"FLOOR",              ls_plan_function,       LS_FLOOR,          FIRST(1), FIRST(1)},
-    {"CEIL",               ls_plan_function,       LS_CEIL,           FIRST(1), FIRST(1)},
-    {"ROUND",              ls_plan_function,       LS_ROUND,          FIRST(1), FIRST(1)},
-    {"TRUNC",              ls_plan_function,       LS_TRUNC,          FIRST(1), FIRST(1)},
-    {"SQR",                ls_plan_function,       LS_SQR,            FIRST(1), 0},
-    {"SQRT",               ls_plan_function,       LS_SQRT,           FIRST(1), 0},
-    {"LOG",                ls_plan_function,       LS_LOG,            FIRST(1), 0},
-    {"SIN",                ls_plan_function,       LS_SIN,            FIRST(1), 0},
-    {"COS",                ls_plan_function,       LS_COS,            FIRST(1), 0},
+    {"SWIGLU_OAI",         ls_plan_gated_unary, LS_LIMITED_SILU,   FIRST(2), FIRST(4)},
+    {"SWIGLU_CLAMP",       ls_plan_gated_unary, LS_CLAMPED_SILU,   FIRST(2), FIRST(2) | BIT(3)},
+    {"GEGLU_ERF",          ls_plan_gated_unary, LS_GELU_ERF,       FIRST(2), FIRST(2)},
+    {"GEGLU_QUICK",        ls_plan_gated_unary, LS_GELU_QUICK,     FIRST(2), FIRST(2)},
+    {"CLAMP",              ls_plan_unary,       LS_CLAMP,          FIRST(1), FIRST(2)},
+    {"LEAKY_RELU",         ls_plan_unary,       LS_LEAKY_RELU,     FIRST(1), FIRST(1)},
+    {"XIELU",              ls_plan_unary,       LS_XIELU,          FIRST(1), FIRST(5)},
+    {"SIGMOID",            ls_plan_unary,       LS_SIGMOID,        FIRST(1), FIRST(1)},
+    {"SOFTPLUS",           ls_plan_unary,       LS_SOFTPLUS,       FIRST(1), FIRST(1)},
+    {"ABS",                ls_plan_unary,       LS_ABS,            FIRST(1), FIRST(1)},
+    {"SGN",                ls_plan_unary,       LS_SGN,            FIRST(1), FIRST(1)},
+    {"NEG",                ls_plan_unary,       LS_NEG,            FIRST(1), FIRST(1)},
+    {"STEP",               ls_plan_unary,       LS_UNIT_STEP,      FIRST(1), FIRST(1)},
+    {"ELU",                ls_plan_unary,       LS_ELU,            FIRST(1), FIRST(1)},
+    {"GELU_ERF",           ls_plan_unary,       LS_GELU_ERF,       FIRST(1), FIRST(1)},
+    {"GELU_QUICK",         ls_plan_unary,       LS_GELU_QUICK,     FIRST(1), FIRST(1)},
+    {"HARDSWISH",          ls_plan_unary,       LS_HARDSWISH,      FIRST(1), FIRST(1)},
+    {"HARDSIGMOID",        ls_plan_unary,       LS_HARDSIGMOID,    FIRST(1), FIRST(1)},
+    {"EXP",                ls_plan_unary,       LS_EXP,            FIRST(1), FIRST(1)},
+    {"EXPM1",              ls_plan_unary,       LS_EXPM1,          FIRST(1), FIRST(1)},
+    {"FLOOR",              ls_plan_unary,       LS_FLOOR,          FIRST(1), FIRST(1)},
+    {"CEIL",               ls_plan_unary,       LS_CEIL,           FIRST(1), FIRST(1)},
+    {"ROUND",              ls_plan_unary,       LS_ROUND,          FIRST(1), FIRST(1)},
+    {"TRUNC",              ls_plan_unary,       LS_TRUNC,          FIRST(1), FIRST(1)},
+    {"SQR",                ls_plan_unary,       LS_SQR,            FIRST(1), 0},
+    {"SQRT",               ls_plan_unary,       LS_SQRT,           FIRST(1), 0},
+    {"LOG",                ls_plan_unary,       LS_LOG,            FIRST(1), 0},
+    {"SIN",                ls_plan_unary,       LS_SIN,            FIRST(1), 0},
+    {"COS",                ls_plan_unary,       LS_COS,            FIRST(1), 0},
 };
 /* clang-format on */
 
@@ -143,23 +143,23 @@ static const char *outside_masks(const struct ls_op *op, const struct gg_tensor 
     return node->flags & ~GG_KNOWN_FLAGS ? "it has a flag that this release does not know" : NULL;
 }
 
-const char *ls_plan_node(const struct ls_target *target, const struct gg_tensor *node, struct ls_step *step) {
+const char *ls_plan_node(const struct ls_target *target, const struct gg_tensor *node, struct ls_launch *launch) {
     const struct ls_op *op = ls_op_of(node);
     if (!op) {
         return "the op is not implemented";
     }
-    memset(step, 0, sizeof *step);
-    step->nodes = 1;
+    memset(launch, 0, sizeof *launch);
+    launch->nodes = 1;
     if (!op->plan) {
         return NULL;
     }
     const char *why = outside_masks(op, node);
-    return why ? why : op->plan(target, op, node, step);
+    return why ? why : op->plan(target, op, node, launch);
 }
 
 const char *ls_why_declined(const struct ls_target *target, const struct gg_tensor *node) {
-    struct ls_step step;
-    return ls_plan_node(target, node, &step);
+    struct ls_launch launch;
+    return ls_plan_node(target, node, &launch);
 }
 
 bool ls_wants_offload(const struct gg_tensor *node) {

@@ -65,7 +65,7 @@ bool ls_overlap(const struct gg_tensor *a, const struct gg_tensor *b) {
            (uintptr_t)b->data < (uintptr_t)a->data + ls_host.tensor_bytes(a);
 }
 
-bool ls_overlap_askew(const struct gg_tensor *a, const struct gg_tensor *b) {
+bool ls_overlap_partly(const struct gg_tensor *a, const struct gg_tensor *b) {
     return ls_overlap(a, b) && !(a->data == b->data && ls_same_shape(a, b) && memcmp(a->nb, b->nb, sizeof a->nb) == 0);
 }
 

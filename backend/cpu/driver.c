@@ -83,7 +83,7 @@ static int drain(const struct ls_device *device, void *queue) {
 }
 
 static int launch(const struct ls_device *device, int kernel, const union ls_kernel_args *args,
-                  const struct ls_launch *how) {
+                  const struct ls_launch_config *how) {
     (void)device;
     how->trace->running = how->tag;
 #define LAUNCH(name, type)                                                                                             \
@@ -122,7 +122,7 @@ static int thread_count(void) {
 
 void ls_make_reference_device(struct ls_device *device) {
     device->driver = &driver;
-    device->target = (struct ls_target){.is_reference = true, .processors = thread_count()};
+    device->target = (struct ls_target){.is_reference = true, .sm_count = thread_count()};
     snprintf(device->description, sizeof device->description, "Lockstep reference (CPU, %s, %d thread%s)",
-             ls_simd()->name, device->target.processors, device->target.processors == 1 ? "" : "s");
+             ls_simd()->name, device->target.sm_count, device->target.sm_count == 1 ? "" : "s");
 }

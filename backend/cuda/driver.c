@@ -94,7 +94,7 @@ static void close_queue(const struct ls_device *device, void *queue) {
 }
 
 static int launch(const struct ls_device *device, int kernel, const union ls_kernel_args *args,
-                  const struct ls_launch *how) {
+                  const struct ls_launch_config *how) {
 #define LAUNCH(name, type)                                                                                             \
     case LS_KERNEL_##name: return ON_DEVICE(device, (cudaError_t)ls_cuda_##name(&args->name, how));
     switch (kernel) {
@@ -114,7 +114,7 @@ static int run_trial(const struct ls_device *device, enum ls_instruction instruc
     if (code) {
         return code;
     }
-    const struct ls_launch how = {.queue = cudaStreamPerThread, .trace = &pinned->trace};
+    const struct ls_launch_config how = {.queue = cudaStreamPerThread, .trace = &pinned->trace};
     pinned->trial = *trial;
     code = checked((cudaError_t)ls_cuda_trial(instruction, bf16, &pinned->trial, &how));
     code = code ? code : drain(device, how.queue);
@@ -140,31 +140,31 @@ static int await_event(const struct ls_device *device, void *queue, void *event)
     return ON_DEVICE(device, queue ? cudaStreamWaitEvent(queue, event, 0) : cudaEventSynchronize(event));
 }
 
-static int begin_recording(const struct ls_device *device, void *queue) {
+static int begin_capture(const struct ls_device *device, void *queue) {
     return ON_DEVICE(device, cudaStreamBeginCapture(queue, cudaStreamCaptureModeRelaxed));
 }
 
-static void *end_recording(void *queue) {
+static void *end_capture(void *queue) {
     cudaGraph_t graph = NULL;
-    cudaGraphExec_t recording = NULL;
+    cudaGraphExec_t cuda_graph = NULL;
     if (checked(cudaStreamEndCapture(queue, &graph))) {
         return NULL;
     }
-    if (checked(cudaGraphInstantiate(&recording, graph, 0))) {
-        recording = NULL;
+    if (checked(cudaGraphInstantiate(&cuda_graph, graph, 0))) {
+        cuda_graph = NULL;
     } else {
-        checked(cudaGraphUpload(recording, queue));
+        checked(cudaGraphUpload(cuda_graph, queue));
     }
     checked(cudaGraphDestroy(graph));
-    return recording;
+    return cuda_graph;
 }
 
-static int replay(const struct ls_device *device, void *queue, void *recording) {
-    return ON_DEVICE(device, cudaGraphLaunch(recording, queue));
+static int replay(const struct ls_device *device, void *queue, void *cuda_graph) {
+    return ON_DEVICE(device, cudaGraphLaunch(cuda_graph, queue));
 }
 
-static void free_recording(void *recording) {
-    checked(cudaGraphExecDestroy(recording));
+static void free_cuda_graph(void *cuda_graph) {
+    checked(cudaGraphExecDestroy(cuda_graph));
 }
 
 static const struct ls_driver driver = {
@@ -188,10 +188,10 @@ static const struct ls_driver driver = {
     .free_event = free_event,
     .signal = signal_event,
     .await = await_event,
-    .begin_recording = begin_recording,
-    .end_recording = end_recording,
+    .begin_capture = begin_capture,
+    .end_capture = end_capture,
     .replay = replay,
-    .free_recording = free_recording,
+    .free_cuda_graph = free_cuda_graph,
 };
 
 int ls_find_cuda_devices(struct ls_device devices[LS_MAX_DEVICES], const char **why) {
@@ -215,7 +215,7 @@ int ls_find_cuda_devices(struct ls_device devices[LS_MAX_DEVICES], const char **
         device->driver = &driver;
         device->ordinal = ordinal;
         device->card = card;
-        device->target = (struct ls_target){.processors = gpu.multiProcessorCount};
+        device->target = (struct ls_target){.sm_count = gpu.multiProcessorCount};
         snprintf(device->description, sizeof device->description, "%s", gpu.name);
         snprintf(device->bus_id, sizeof device->bus_id, "%04x:%02x:%02x.0", gpu.pciDomainID, gpu.pciBusID,
                  gpu.pciDeviceID);

@@ -5,36 +5,36 @@
 #include <stdatomic.h>
 #include <string.h>
 
-enum { MAILBOXES = 32, CAPACITY = 512 << 10, LARGEST = 128 << 10, ALIGNMENT = 128 };
+enum { STAGING_BUFFERS = 32, CAPACITY = 512 << 10, LARGEST = 128 << 10, ALIGNMENT = 128 };
 
 /* Each lasts as long as the process. */
-static struct mailbox {
+static struct staging_buffer {
     char *pinned;
     cudaStream_t stream;
     size_t used;
-} mailboxes[MAILBOXES];
+} staging_buffers[STAGING_BUFFERS];
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static atomic_bool is_pending;
 
-static bool is_open(struct mailbox *box) {
-    return (box->stream || !cudaStreamCreateWithFlags(&box->stream, cudaStreamNonBlocking)) &&
-           (box->pinned || !cudaHostAlloc((void **)&box->pinned, CAPACITY, cudaHostAllocDefault));
+static bool is_open(struct staging_buffer *buffer) {
+    return (buffer->stream || !cudaStreamCreateWithFlags(&buffer->stream, cudaStreamNonBlocking)) &&
+           (buffer->pinned || !cudaHostAlloc((void **)&buffer->pinned, CAPACITY, cudaHostAllocDefault));
 }
 
 bool ls_post_upload(int ordinal, void *to, const void *from, size_t size) {
-    if (ordinal >= MAILBOXES || size == 0 || size > LARGEST) {
+    if (ordinal >= STAGING_BUFFERS || size == 0 || size > LARGEST) {
         return false;
     }
-    struct mailbox *box = &mailboxes[ordinal];
+    struct staging_buffer *buffer = &staging_buffers[ordinal];
     pthread_mutex_lock(&lock);
-    bool sent = box->used + size <= CAPACITY && is_open(box);
+    bool sent = buffer->used + size <= CAPACITY && is_open(buffer);
     if (sent) {
-        memcpy(box->pinned + box->used, from, size);
-        sent = !cudaMemcpyAsync(to, box->pinned + box->used, size, cudaMemcpyHostToDevice, box->stream);
+        memcpy(buffer->pinned + buffer->used, from, size);
+        sent = !cudaMemcpyAsync(to, buffer->pinned + buffer->used, size, cudaMemcpyHostToDevice, buffer->stream);
     }
     if (sent) {
-        box->used += (size + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
+        buffer->used += (size + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
         is_pending = true;
     } else {
         cudaGetLastError();
@@ -48,11 +48,11 @@ void ls_await_uploads(void) {
         return;
     }
     pthread_mutex_lock(&lock);
-    for (struct mailbox *box = mailboxes; box < mailboxes + MAILBOXES; box++) {
-        if (box->used && cudaStreamSynchronize(box->stream)) {
+    for (struct staging_buffer *buffer = staging_buffers; buffer < staging_buffers + STAGING_BUFFERS; buffer++) {
+        if (buffer->used && cudaStreamSynchronize(buffer->stream)) {
             cudaGetLastError();
         }
-        box->used = 0;
+        buffer->used = 0;
     }
     is_pending = false;
     pthread_mutex_unlock(&lock);

@@ -4,8 +4,8 @@
 
 #include <pthread.h>
 
-#define BOOK_BYTES(name, entries, values) +(entries) * (values) // NOLINT(bugprone-macro-parentheses)
-enum { ALL_BYTES = 0 LS_BOOKS(BOOK_BYTES), LARGEST_BLOCK = 256, F16_ONE = 0x3C00 };
+#define CODEBOOK_BYTES(name, entries, values) +(entries) * (values) // NOLINT(bugprone-macro-parentheses)
+enum { ALL_BYTES = 0 LS_CODEBOOKS(CODEBOOK_BYTES), LARGEST_BLOCK = 256, F16_ONE = 0x3C00 };
 
 /* A block of zeros with a scale of one decodes its first code to that entry of the book, times a constant. */
 static const struct probe {
@@ -26,25 +26,25 @@ static const struct probe {
     /* clang-format on */
 };
 
-static _Alignas(16) int8_t books[ALL_BYTES];
-static bool is_read[LS_BOOK_END];
+static _Alignas(16) int8_t codebooks[ALL_BYTES];
+static bool is_read[LS_CODEBOOK_END];
 
-static bool read_book(const struct probe *probe, const struct gg_type_traits *traits) {
-#define BOOK_VALUES(name, entries, values) values,
-    static const int entry_values[] = {0, LS_BOOKS(BOOK_VALUES)};
-    const int book = ls_book_of(probe->type);
-    int8_t *next = books + ls_book_at(book);
-    for (int code = 0; next < books + ls_book_at(book + 1); code++) {
+static bool read_codebook(const struct probe *probe, const struct gg_type_traits *traits) {
+#define CODEBOOK_VALUES(name, entries, values) values,
+    static const int entry_values[] = {0, LS_CODEBOOKS(CODEBOOK_VALUES)};
+    const int codebook = ls_codebook_of(probe->type);
+    int8_t *next = codebooks + ls_codebook_at(codebook);
+    for (int code = 0; next < codebooks + ls_codebook_at(codebook + 1); code++) {
         _Alignas(16) uint8_t block[LARGEST_BLOCK] = {(uint8_t)probe->scale, (uint8_t)(probe->scale >> 8)};
         float values[LARGEST_BLOCK];
         block[probe->low_at] = (uint8_t)code;
         block[probe->high_at] = (uint8_t)(code >> 8);
         traits->to_float(block, values, ls_block_elements(probe->type));
-        for (int i = 0; i < entry_values[book]; i++) {
+        for (int i = 0; i < entry_values[codebook]; i++) {
             const float value = values[i] * probe->factor + probe->bias;
             /* The GPU's decoder counts on the signs of this one. */
-            const bool is_askew = book == LS_BOOK_IQ4 && (value == INT8_MAX || (value < 0) != (code < 8));
-            if (!(fabsf(value) <= INT8_MAX) || value != truncf(value) || is_askew) {
+            const bool has_wrong_sign = codebook == LS_CODEBOOK_IQ4 && (value == INT8_MAX || (value < 0) != (code < 8));
+            if (!(fabsf(value) <= INT8_MAX) || value != truncf(value) || has_wrong_sign) {
                 return false;
             }
             *next++ = (int8_t)value;
@@ -53,13 +53,13 @@ static bool read_book(const struct probe *probe, const struct gg_type_traits *tr
     return true;
 }
 
-static void read_books(void) {
+static void read_codebooks(void) {
     for (int number = 0; ls_host.type_traits && number < GG_KNOWN_TYPES; number++) {
         const struct gg_type_traits *traits = ls_host.type_traits(number);
         const enum ls_type type = traits->to_float ? ls_match_type(number) : LS_TYPE_UNKNOWN;
         for (size_t i = 0; i < sizeof probes / sizeof probes[0]; i++) {
             if (probes[i].type == type) {
-                is_read[ls_book_of(type)] = read_book(&probes[i], traits);
+                is_read[ls_codebook_of(type)] = read_codebook(&probes[i], traits);
             }
         }
     }
@@ -67,10 +67,10 @@ static void read_books(void) {
 
 const int8_t *ls_codebooks(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, read_books);
-    return books;
+    pthread_once(&once, read_codebooks);
+    return codebooks;
 }
 
-bool ls_has_codebook(enum ls_book book) {
-    return book == LS_BOOK_NONE || (ls_codebooks() && is_read[book]);
+bool ls_has_codebook(enum ls_codebook codebook) {
+    return codebook == LS_CODEBOOK_NONE || (ls_codebooks() && is_read[codebook]);
 }

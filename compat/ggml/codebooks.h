@@ -4,9 +4,9 @@
 
 #include "kernels/numerics/formats.h"
 
-/* All of them, laid out by ls_book_at. One that the host could not give is zeros. */
+/* All of them, laid out by ls_codebook_at. One that the host could not give is zeros. */
 const int8_t *ls_codebooks(void);
 
-bool ls_has_codebook(enum ls_book book);
+bool ls_has_codebook(enum ls_codebook codebook);
 
 #endif

@@ -15,7 +15,7 @@ enum ls_type ls_host_type(const struct gg_tensor *tensor) {
     int known = atomic_load_explicit(&bound[tensor->type], memory_order_relaxed);
     if (!known) {
         const enum ls_type type = ls_match_type(tensor->type);
-        known = (int)(ls_has_codebook(ls_book_of(type)) ? type : LS_TYPE_UNKNOWN) + 1;
+        known = (int)(ls_has_codebook(ls_codebook_of(type)) ? type : LS_TYPE_UNKNOWN) + 1;
         atomic_store_explicit(&bound[tensor->type], (unsigned char)known, memory_order_relaxed);
     }
     return (enum ls_type)(known - 1);

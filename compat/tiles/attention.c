@@ -8,40 +8,40 @@ struct attention_tile {
 };
 
 #define ATTENTION_TILE(rows, values, keys) {rows, values, keys},
-static const struct attention_tile attention_tiles[] = {{LS_TALL_ROWS, LS_TALL_VALUES, LS_TALL_KEYS},
-                                                        LS_ATTENTION_TILES(ATTENTION_TILE)};
+static const struct attention_tile attention_tiles[] = {{LS_PREFILL_ROWS, LS_PREFILL_VALUES, LS_PREFILL_KEYS},
+                                                        LS_DECODE_TILES(ATTENTION_TILE)};
 
 static int attention_shared_bytes(const struct ls_attention_args *args, const struct attention_tile *tile) {
-    return ls_attention_layout_for(args, tile->rows, tile->values, tile->keys).bytes +
-           LS_ATTENTION_OTHER_SHARED(tile->rows);
+    return ls_decode_layout_for(args, tile->rows, tile->values, tile->keys).bytes +
+           LS_DECODE_OTHER_SHARED(tile->rows);
 }
 
 static int64_t resident_blocks(const struct ls_target *target, const struct ls_attention_args *args,
                                const struct attention_tile *tile) {
-    return target->processors *
+    return target->sm_count *
            ls_min((LS_SHARED_MEMORY + LS_SHARED_PER_BLOCK) / (attention_shared_bytes(args, tile) + LS_SHARED_PER_BLOCK),
-                  LS_ATTENTION_BLOCKS(tile->rows, tile->values));
+                  LS_DECODE_BLOCKS(tile->rows, tile->values));
 }
 
-static bool has_tall_heads(const struct ls_attention_args *args) {
-    return args->k.ne[0] <= LS_TALL_MAX_K_SIZE && args->v.ne[0] > 0 && args->v.ne[0] <= LS_TALL_VALUES;
+static bool has_prefill_heads(const struct ls_attention_args *args) {
+    return args->k.ne[0] <= LS_PREFILL_MAX_K_SIZE && args->v.ne[0] > 0 && args->v.ne[0] <= LS_PREFILL_VALUES;
 }
 
 /* Packing reads and writes the cache once more, which one tile of rows cannot repay. The tall kernel reads the mask in
  * words, as llama.cpp's caches always allow. */
-static bool suits_tall_tile(const struct ls_attention_args *args) {
+static bool suits_prefill_tile(const struct ls_attention_args *args) {
     const struct ls_view *mask = &args->mask;
     const int64_t low_bits = (int64_t)(uintptr_t)mask->data | mask->nb[1] | mask->nb[2] | mask->nb[3];
-    return has_tall_heads(args) && ls_attention_rows(args) > LS_TALL_ROWS && args->k.ne[1] > 0 &&
-           args->k.ne[1] % 2 == 0 && low_bits % 4 == 0 && ls_tall_layout_for(args).head_bytes <= LS_PACKED_SCRATCH;
+    return has_prefill_heads(args) && ls_attention_rows(args) > LS_PREFILL_ROWS && args->k.ne[1] > 0 &&
+           args->k.ne[1] % 2 == 0 && low_bits % 4 == 0 && ls_prefill_layout_for(args).head_bytes <= LS_PACKED_SCRATCH;
 }
 
 /* Among the rows that fit, larger ones do more for each key that they read, and smaller ones end sooner. So a row
  * is passed over if it would be at most half full, or if the work is so small that the next one takes it in one
  * wave. The last row fits every accepted shape. */
 static int attention_tile_for(const struct ls_target *target, const struct ls_attention_args *args) {
-    int chosen = suits_tall_tile(args) ? LS_TALL_ATTENTION : -1;
-    for (int tile = LS_TALL_ATTENTION + 1; tile < LS_ATTENTION_TILE_COUNT; tile++) {
+    int chosen = suits_prefill_tile(args) ? LS_PREFILL_ATTENTION : -1;
+    for (int tile = LS_PREFILL_ATTENTION + 1; tile < LS_HOPPER_ATTENTION_TILES; tile++) {
         const struct attention_tile *row = &attention_tiles[tile];
         if (row->values < args->v.ne[0] || attention_shared_bytes(args, row) > LS_SHARED_MEMORY ||
             (chosen >= 0 && row->rows >= attention_tiles[chosen].rows)) {
@@ -76,53 +76,53 @@ static int64_t choose_splits(struct ls_attention_args *args, int rows, int keys,
     return args->tiles_per_launch * tile_bytes * args->splits;
 }
 
-#define PORTABLE_TILE(rows, values, size) {rows, values, size},
-static const struct portable_tile {
+#define SM80_TILE(rows, values, size) {rows, values, size},
+static const struct sm80_tile {
     int rows, values, size;
-} portable_tiles[] = {LS_PORTABLE_ATTENTION_TILES(PORTABLE_TILE)};
+} sm80_tiles[] = {LS_SM80_ATTENTION_TILES(SM80_TILE)};
 
 /* The first row that holds the heads, unless a later one does so too and holds all the query rows in fewer. The last
  * holds every accepted head. */
-static int64_t choose_portable_tile(const struct ls_target *target, struct ls_attention_args *args) {
-    const struct portable_tile *chosen = NULL;
-    for (const struct portable_tile *row = portable_tiles;
-         row < portable_tiles + sizeof portable_tiles / sizeof portable_tiles[0]; row++) {
+static int64_t choose_sm80_tile(const struct ls_target *target, struct ls_attention_args *args) {
+    const struct sm80_tile *chosen = NULL;
+    for (const struct sm80_tile *row = sm80_tiles;
+         row < sm80_tiles + sizeof sm80_tiles / sizeof sm80_tiles[0]; row++) {
         const bool holds_heads = row->values >= args->v.ne[0] && row->size >= args->k.ne[0];
         if (holds_heads && (!chosen || (row->values == chosen->values && ls_attention_rows(args) <= row->rows))) {
             chosen = row;
         }
     }
-    args->tile = LS_ATTENTION_TILE_COUNT + (int)(chosen - portable_tiles);
+    args->tile = LS_HOPPER_ATTENTION_TILES + (int)(chosen - sm80_tiles);
     if (target->is_reference) {
         return 0;
     }
-    return choose_splits(args, chosen->rows, LS_PORTABLE_KEYS,
-                         (int64_t)target->processors * LS_PORTABLE_ATTENTION_BLOCKS(chosen->rows, chosen->values));
+    return choose_splits(args, chosen->rows, LS_SM80_KEYS,
+                         (int64_t)target->sm_count * LS_SM80_ATTENTION_BLOCKS(chosen->rows, chosen->values));
 }
 
 int64_t ls_tile_attention(const struct ls_target *target, struct ls_attention_args *args) {
     args->heads = (int)(args->k.ne[2] * args->k.ne[3]);
     if (target->table != LS_TABLE_sm_90) {
-        return choose_portable_tile(target, args);
+        return choose_sm80_tile(target, args);
     }
     if (target->is_reference) {
         return 0;
     }
     args->tile = attention_tile_for(target, args);
     const struct attention_tile *tile = &attention_tiles[args->tile];
-    if (args->tile != LS_TALL_ATTENTION) {
+    if (args->tile != LS_PREFILL_ATTENTION) {
         return choose_splits(args, tile->rows, tile->keys, resident_blocks(target, args, tile));
     }
-    const int64_t head_bytes = ls_tall_layout_for(args).head_bytes;
+    const int64_t head_bytes = ls_prefill_layout_for(args).head_bytes;
     args->heads = (int)ls_ceil_div(args->heads, ls_ceil_div(args->heads, LS_PACKED_SCRATCH / head_bytes));
-    args->packed_at = ls_round_up(choose_splits(args, tile->rows, tile->keys, target->processors), LS_PANEL_ROW);
+    args->packed_at = ls_round_up(choose_splits(args, tile->rows, tile->keys, target->sm_count), LS_SMEM_TILE_ROW);
     return args->packed_at + args->heads * head_bytes;
 }
 
 int64_t ls_attention_reserve(const struct ls_target *target, const struct ls_attention_args *args) {
-    if (target->table != LS_TABLE_sm_90 || target->is_reference || !has_tall_heads(args)) {
+    if (target->table != LS_TABLE_sm_90 || target->is_reference || !has_prefill_heads(args)) {
         return 0;
     }
     const int64_t heads = ls_min(args->k.ne[2] * args->k.ne[3], LS_PACKED_SCRATCH);
-    return LS_SPLIT_SCRATCH + ls_min(heads * ls_tall_layout_for(args).head_bytes, LS_PACKED_SCRATCH);
+    return LS_SPLIT_SCRATCH + ls_min(heads * ls_prefill_layout_for(args).head_bytes, LS_PACKED_SCRATCH);
 }

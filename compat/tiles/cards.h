@@ -15,11 +15,11 @@ struct ls_card {
     struct ls_code code;
 };
 
-static inline bool ls_can_overlap(const struct ls_card *card) {
+static inline bool ls_has_pdl(const struct ls_card *card) {
     return card->code.source >= 90;
 }
 
-static inline bool ls_has_bf16_steps(const struct ls_card *card) {
+static inline bool ls_has_bf16_mma(const struct ls_card *card) {
     return card->code.source >= 80;
 }
 

@@ -17,11 +17,11 @@ constexpr int larger(int a, int b) {
 /* The last place whose activations a tile loads for a cohort of one token. The conversion fills each such place,
  * and reads its route to do so. */
 constexpr int last_token(ls_tile tile) {
-    int last = tile.kernel == LS_WIDE ? wide_loads::panel_bytes(tile.tokens) / LS_PANEL_ROW - 1 : 0;
-    for (int group = 0; tile.kernel != LS_WIDE && group < tile.tokens / GROUP_TOKENS; group++) {
+    int last = tile.kernel == LS_GEMM_SM90 ? gemm_sm90_loads::smem_tile_bytes(tile.tokens) / LS_SMEM_TILE_ROW - 1 : 0;
+    for (int group = 0; tile.kernel != LS_GEMM_SM90 && group < tile.tokens / GROUP_TOKENS; group++) {
         for (int lane = 0; lane < LANES; lane++) {
             const int token = token_of_lane(group, lane);
-            last = larger(last, tile.kernel != LS_NARROW || narrow_loads::is_wanted(token, 1) ? token : 0);
+            last = larger(last, tile.kernel != LS_GEMV || gemv_loads::is_wanted(token, 1) ? token : 0);
         }
     }
     return last;
@@ -29,22 +29,22 @@ constexpr int last_token(ls_tile tile) {
 
 /* The end of what is written to a row's place in a stage, or read there by a decoder. */
 constexpr int row_end(int kernel, int type) {
-    const int early = ls_most_early(type);
-    const int bytes = (kernel == LS_NARROW ? LS_PIECES : 1) * ls_chunk_bytes(type);
-    if (ls_stages_are_panels(kernel, type)) {
-        return wide_loads::panel_bytes(1);
+    const int offset = ls_max_row_offset(type);
+    const int bytes = (kernel == LS_GEMV ? LS_K_SLICES : 1) * ls_k_block_bytes(type);
+    if (ls_stages_are_smem_tiles(kernel, type)) {
+        return gemm_sm90_loads::smem_tile_bytes(1);
     }
-    int end = early + bytes + (early ? LS_READ_ON : 0);
-    if (kernel == LS_NARROW) {
-        end = larger(end, narrow_loads::copy_size(early, bytes));
+    int end = offset + bytes + (offset ? LS_OVERREAD : 0);
+    if (kernel == LS_GEMV) {
+        end = larger(end, gemv_loads::copy_size(offset, bytes));
     }
-    for (int turn = 0; kernel == LS_WIDE && turn < wide_loads::turns_end(type); turn += ROW_LANES) {
+    for (int turn = 0; kernel == LS_GEMM_SM90 && turn < gemm_sm90_loads::turns_end(type); turn += ROW_LANES) {
         for (int first = -1; first < ROW_LANES; first++) {
-            end = larger(end, wide_loads::is_wanted(type, first, turn) ? wide_loads::place(first, turn) + LS_UNIT : 0);
+            end = larger(end, gemm_sm90_loads::is_wanted(type, first, turn) ? gemm_sm90_loads::vec16_at(first, turn) + LS_VEC16 : 0);
         }
     }
-    for (int at = 0; kernel == LS_PORTABLE && at < portable_loads::end(early, bytes); at += LS_UNIT) {
-        end = larger(end, at + LS_UNIT);
+    for (int at = 0; kernel == LS_GEMM_SM80 && at < gemm_sm80_loads::end(offset, bytes); at += LS_VEC16) {
+        end = larger(end, at + LS_VEC16);
     }
     return end;
 }
@@ -56,20 +56,20 @@ struct verdict {
 constexpr verdict judge(ls_tile tile, int shared) {
     const int last = last_token(tile);
     verdict all;
-    for (int i = 0; i < TYPE_COUNT * (tile.kernel == LS_NARROW ? LS_PIECES : 1); i++) {
+    for (int i = 0; i < TYPE_COUNT * (tile.kernel == LS_GEMV ? LS_K_SLICES : 1); i++) {
         const int type = TYPES[i % TYPE_COUNT];
         const int pitch = ls_row_pitch(tile.kernel, type);
-        const ls_tile_needs needs = ls_needs_of(tile, shared, pitch, ls_book_of(type), LS_PIECES - i / TYPE_COUNT);
+        const ls_tile_needs needs = ls_needs_of(tile, shared, pitch, ls_codebook_of(type), LS_K_SLICES - i / TYPE_COUNT);
         const ls_tile_memory memory = needs.memory;
-        const bool wide = tile.kernel == LS_WIDE;
-        const int stages_end = memory.panels * wide_loads::panel_bytes(tile.tokens) +
+        const bool is_wgmma = tile.kernel == LS_GEMM_SM90;
+        const int stages_end = memory.smem_tiles * gemm_sm90_loads::smem_tile_bytes(tile.tokens) +
                                (memory.stages - 1) * memory.stage_bytes + tile.rows * pitch;
         all.activations &= last <= needs.activation_padding;
         all.expert_ids &= last <= needs.expert_id_padding;
         all.stages &=
-            row_end(tile.kernel, type) <= pitch && stages_end <= memory.book_at && (!wide || memory.panels >= 2) &&
-            (wide ? LS_PANEL_ALIGNMENT : 0) + memory.book_at + ls_book_bytes(ls_book_of(type)) <= memory.bytes;
-        all.fits &= memory.bytes + (tile.kernel == LS_NARROW ? LS_NARROW_STATIC_SHARED : LS_STATIC_SHARED) <= shared;
+            row_end(tile.kernel, type) <= pitch && stages_end <= memory.codebook_at && (!is_wgmma || memory.smem_tiles >= 2) &&
+            (is_wgmma ? LS_SMEM_TILE_ALIGNMENT : 0) + memory.codebook_at + ls_codebook_bytes(ls_codebook_of(type)) <= memory.bytes;
+        all.fits &= memory.bytes + (tile.kernel == LS_GEMV ? LS_GEMV_STATIC_SHARED : LS_STATIC_SHARED) <= shared;
     }
     return all;
 }

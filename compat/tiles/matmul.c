@@ -33,65 +33,65 @@ static struct ls_tile tile_for(const struct ls_target *target, const struct ls_m
     const int64_t mean = args->dispatch == LS_SORTED ? args->tokens / ls_expert_count(&args->experts) : 1;
     const int64_t tokens = args->dispatch == LS_DENSE ? args->tokens : mean + (args->experts.ids ? mean / 2 : 0);
     bool is_tiled = false;
-    bool is_askew = false;
+    bool is_misaligned = false;
     for (int part = 0; part < args->part_count; part++) {
         is_tiled |= args->dispatch == LS_DENSE && args->parts[part].type == LS_PTQ1_0 && tokens > target->ptq1_mmvq_max;
-        is_askew |= args->parts[part].row_bytes % LS_UNIT != 0;
+        is_misaligned |= args->parts[part].row_bytes % LS_VEC16 != 0;
     }
-    for (row += is_tiled; row[1].tokens && (row->tokens < tokens || (is_tiled && row->kernel == LS_NARROW) ||
-                                            (is_askew && ls_tile_blocks(row->kernel, row->tokens) > 1));) {
+    for (row += is_tiled; row[1].tokens && (row->tokens < tokens || (is_tiled && row->kernel == LS_GEMV) ||
+                                            (is_misaligned && ls_tile_blocks(row->kernel, row->tokens) > 1));) {
         row++;
     }
     return *row;
 }
 
 /* Where the widest tiles would leave half the processors idle, twice as many narrower ones beat splitting them. */
-static void narrow_if_few(const struct ls_target *target, struct ls_matmul_args *args) {
+static void shrink_tile_if_few(const struct ls_target *target, struct ls_matmul_args *args) {
     const struct ls_tile *row = tables[target->table].rows;
     while (row[2].tokens) {
         row++;
     }
     const int64_t tiles = ls_matmul_all_row_tiles(args) * ls_ceil_div(args->tokens, row->tokens);
     if (args->dispatch == LS_DENSE && args->tile.tokens > row->tokens && args->tile.rows == row->rows &&
-        tiles <= target->processors && 2 * tiles > target->processors) {
+        tiles <= target->sm_count && 2 * tiles > target->sm_count) {
         args->tile = *row;
     }
 }
 
 static struct ls_tile_needs needs_for(const struct ls_target *target, struct ls_matmul_args *args) {
     int pitch = 0;
-    args->book = LS_BOOK_NONE;
+    args->codebook = LS_CODEBOOK_NONE;
     for (int part = 0; part < args->part_count; part++) {
         pitch = (int)ls_max(pitch, ls_row_pitch(args->tile.kernel, args->parts[part].type));
-        args->book = (int)ls_max(args->book, ls_book_of(args->parts[part].type));
+        args->codebook = (int)ls_max(args->codebook, ls_codebook_of(args->parts[part].type));
     }
-    return ls_needs_of(args->tile, tables[target->table].shared, pitch, args->book, ls_matmul_pieces(args->k));
+    return ls_needs_of(args->tile, tables[target->table].shared, pitch, args->codebook, ls_matmul_k_slices(args->k));
 }
 
-static void count_places(struct ls_matmul_args *args, struct ls_tile_needs needs) {
+static void count_slots(struct ls_matmul_args *args, struct ls_tile_needs needs) {
     const int used = (int)ls_min(ls_expert_count(&args->experts), args->tokens);
-    args->routes = 0;
+    args->sorted_ids = 0;
     if (args->dispatch == LS_DENSE) {
-        args->cohorts = (int)ls_ceil_div(args->tokens, args->tile.tokens);
+        args->expert_tiles = (int)ls_ceil_div(args->tokens, args->tile.tokens);
         args->padded_tokens = (int)ls_round_up(args->tokens, needs.activation_padding + 1);
     } else if (args->dispatch == LS_UNSORTED) {
-        args->cohorts = args->tokens;
+        args->expert_tiles = args->tokens;
         args->padded_tokens = args->tokens + needs.activation_padding;
     } else {
-        const int places = args->tokens + (LS_RUN_ALIGNMENT - 1) * (int)ls_max(used - 1, 0);
-        args->cohorts = used + (args->tokens - used) / args->tile.tokens;
-        args->padded_tokens = places + needs.activation_padding;
-        args->routes = places + needs.expert_id_padding;
+        const int slots = args->tokens + (LS_EXPERT_ALIGNMENT - 1) * (int)ls_max(used - 1, 0);
+        args->expert_tiles = used + (args->tokens - used) / args->tile.tokens;
+        args->padded_tokens = slots + needs.activation_padding;
+        args->sorted_ids = slots + needs.expert_id_padding;
     }
 }
 
 /* Few tiles would leave most processors idle, so their pieces are dealt out to several blocks. */
-static int splits_for(int resident, int64_t tiles, int pieces) {
-    int splits = 1;
-    while (splits * 2 <= pieces && tiles * splits * 2 <= resident) {
-        splits *= 2;
+static int split_k_for(int resident, int64_t tiles, int k_slices) {
+    int split_k = 1;
+    while (split_k * 2 <= k_slices && tiles * split_k * 2 <= resident) {
+        split_k *= 2;
     }
-    return (int)ls_ceil_div(pieces, ls_ceil_div(pieces, splits)); /* none is left without a piece */
+    return (int)ls_ceil_div(k_slices, ls_ceil_div(k_slices, split_k)); /* none is left without a piece */
 }
 
 /* Nothing follows the last array, so that a guard page is right behind it. */
@@ -106,27 +106,27 @@ int64_t ls_tile_matmul(const struct ls_target *target, struct ls_matmul_args *ar
     args->tile = tile_for(target, args);
     /* The padding stays that of the wider tile, which a fused product may keep within its nodes' scratch. */
     const int padding = needs_for(target, args).activation_padding;
-    narrow_if_few(target, args);
+    shrink_tile_if_few(target, args);
     struct ls_tile_needs needs = needs_for(target, args);
     needs.activation_padding = padding;
     args->memory = needs.memory;
-    count_places(args, needs);
+    count_slots(args, needs);
     /* The reference device keeps a value and an exponent for each activation, by column. */
-    const int64_t places = target->is_reference ? args->tokens : args->padded_tokens;
-    int64_t end = (target->is_reference ? 8 : 2) * places * ls_matmul_chunks(args->k) * LS_CHUNK;
-    args->scales_at = append(&end, places, sizeof(float));
-    args->cohorts_at = append(&end, args->dispatch == LS_DENSE ? 0 : args->cohorts, sizeof(struct ls_cohort));
-    args->routes_at = append(&end, args->routes, sizeof(int32_t));
-    args->splits = 1;
-    args->pieces_at = 0;
-    if (target->is_reference || args->tile.kernel == LS_NARROW || args->dispatch != LS_DENSE) {
+    const int64_t slots = target->is_reference ? args->tokens : args->padded_tokens;
+    int64_t end = (target->is_reference ? 8 : 2) * slots * ls_matmul_k_blocks(args->k) * LS_K_BLOCK;
+    args->scales_at = append(&end, slots, sizeof(float));
+    args->expert_tiles_at = append(&end, args->dispatch == LS_DENSE ? 0 : args->expert_tiles, sizeof(struct ls_expert_tile));
+    args->sorted_ids_at = append(&end, args->sorted_ids, sizeof(int32_t));
+    args->split_k = 1;
+    args->k_slices_at = 0;
+    if (target->is_reference || args->tile.kernel == LS_GEMV || args->dispatch != LS_DENSE) {
         return end;
     }
-    const int pieces = ls_matmul_pieces(args->k);
-    const int64_t tiles = (int64_t)ls_matmul_all_row_tiles(args) * args->cohorts;
-    int64_t with_pieces = end;
-    args->pieces_at = append(&with_pieces, tiles * pieces * args->tile.rows * args->tile.tokens, sizeof(float));
-    const int resident = target->processors * ls_tile_blocks(args->tile.kernel, args->tile.tokens);
-    args->splits = with_pieces <= LS_SPLIT_SCRATCH ? splits_for(resident, tiles, pieces) : 1;
-    return args->splits > 1 ? with_pieces : end;
+    const int k_slices = ls_matmul_k_slices(args->k);
+    const int64_t tiles = (int64_t)ls_matmul_all_row_tiles(args) * args->expert_tiles;
+    int64_t with_k_slices = end;
+    args->k_slices_at = append(&with_k_slices, tiles * k_slices * args->tile.rows * args->tile.tokens, sizeof(float));
+    const int resident = target->sm_count * ls_tile_blocks(args->tile.kernel, args->tile.tokens);
+    args->split_k = with_k_slices <= LS_SPLIT_SCRATCH ? split_k_for(resident, tiles, k_slices) : 1;
+    return args->split_k > 1 ? with_k_slices : end;
 }

@@ -9,7 +9,7 @@
 /* What planning needs to know of a device. */
 struct ls_target {
     bool is_reference;
-    int processors;
+    int sm_count;
     int arithmetic;      /* enum ls_arithmetic */
     bool in_software[2]; /* f16 and bf16 steps keep off the tensor cores */
     int table;           /* enum ls_tile_table */

@@ -18,11 +18,11 @@ struct row {
 };
 
 struct workspace {
-    struct ls_lanes panel[LS_ATTENTION_MAX_K_SIZE];
+    struct ls_lanes operands[LS_ATTENTION_MAX_K_SIZE];
     struct row rows[TASK_ROWS];
     struct ls_query_tile tile;
-    const struct ls_launch *launch;
-    struct ls_step_kind step;
+    const struct ls_launch_config *how;
+    struct ls_mma_kind mma;
     int count;
     float scores[];
 };
@@ -38,7 +38,7 @@ static void read_cell(const struct ls_attention_args *args, const struct workspa
     uint32_t out_of_range = 0;
     const int number = ls_cell_of_key(&args->lists, tile.stream, (int)key, &out_of_range, 1);
     if (out_of_range) {
-        ls_report_bad_index(work->launch);
+        ls_report_bad_index(work->how);
     }
     const char *cell = ls_row_at(cache, number, tile.kv_head, tile.stream);
     const int type = (int)cache->type;
@@ -76,7 +76,7 @@ static void start_row(const struct ls_attention_args *args, struct row *row) {
         largest = ls_larger_magnitude(largest, row->query.q[i]);
     }
     const struct ls_row_scale scale = ls_row_scale_for(largest, false);
-    for (int i = 0; i < ls_round_up(size, LS_STEP); i++) {
+    for (int i = 0; i < ls_round_up(size, LS_MMA_K); i++) {
         row->q[i] = ls_operand_of(i < size ? ls_operand(row->query.q[i], scale, false) : 0, false);
     }
     row->factor = scale.out * args->score_scale;
@@ -108,33 +108,33 @@ static void take_score(const struct ls_attention_args *args, struct row *row, in
         return;
     }
     row->scores[key] = score;
-    row->sums.weight_top = (int)ls_max(row->sums.weight_top, ls_top(ls_level(score)));
-    row->sums.value_top = (int)ls_max(row->sums.value_top, ls_top(ls_level(score) + exponent));
+    row->sums.weight_top = (int)ls_max(row->sums.weight_top, ls_top(ls_score_exponent(score)));
+    row->sums.value_top = (int)ls_max(row->sums.value_top, ls_top(ls_score_exponent(score) + exponent));
 }
 
 static void score_keys(const struct ls_attention_args *args, struct workspace *work, int64_t first, int count) {
-    const int size = (int)ls_round_up(args->k.ne[0], LS_STEP);
+    const int size = (int)ls_round_up(args->k.ne[0], LS_MMA_K);
     int exponents[LS_LANES];
     bool any = false;
     for (int lane = 0; lane < LS_LANES; lane++) {
         float cell[LS_ATTENTION_MAX_K_SIZE];
         const bool wanted = lane < count && any_row_sees(work, first + lane);
         if (wanted && !any) {
-            memset(work->panel, 0, (size_t)size * sizeof *work->panel);
+            memset(work->operands, 0, (size_t)size * sizeof *work->operands);
             any = true;
         }
         if (wanted) {
             exponents[lane] = read_values(args, work, first + lane, cell);
             read_cell(args, work, &args->k, first + lane, cell);
             for (int64_t i = 0; i < args->k.ne[0]; i++) {
-                work->panel[i].value[lane] = cell[i];
+                work->operands[i].value[lane] = cell[i];
             }
         }
     }
-    const bool wild = any && ls_set_exponents(work->panel, size, false);
+    const bool wild = any && ls_set_exponents(work->operands, size, false);
     for (struct row *row = work->rows; row < work->rows + work->count; row++) {
         float products[LS_LANES] = {0};
-        ls_chain(work->step, work->panel, row->q, any ? size : 0, wild, products);
+        ls_chain(work->mma, work->operands, row->q, any ? size : 0, wild, products);
         for (int lane = 0; lane < count; lane++) {
             row->scores[first + lane] = -INFINITY;
             if (any && sees(row, first + lane)) {
@@ -160,8 +160,8 @@ static void add_key(const struct ls_attention_args *args, struct workspace *work
         if (score == -INFINITY) {
             continue;
         }
-        const int64_t weight = ls_weight(ls_mantissa(score), ls_level(score) + exponent, row->sums.value_top);
-        row->sums.weight += ls_weight(ls_mantissa(score), ls_level(score), row->sums.weight_top);
+        const int64_t weight = ls_weight(ls_mantissa(score), ls_score_exponent(score) + exponent, row->sums.value_top);
+        row->sums.weight += ls_weight(ls_mantissa(score), ls_score_exponent(score), row->sums.weight_top);
         for (int64_t i = 0; i < size; i++) {
             row->numerators[i] += weight * high[i] + (weight >> 8) * low[i];
         }
@@ -192,7 +192,7 @@ static void attend(const struct ls_attention_args *args, struct workspace *work)
     }
 }
 
-static int attention_task(const void *opaque, const struct ls_launch *launch, int64_t first, int64_t end) {
+static int attention_task(const void *opaque, const struct ls_launch_config *how, int64_t first, int64_t end) {
     const struct ls_attention_args *args = opaque;
     const int rows = task_rows(args);
     struct workspace *work = NULL;
@@ -200,8 +200,8 @@ static int attention_task(const void *opaque, const struct ls_launch *launch, in
                        sizeof *work + (size_t)(rows * args->k.ne[1]) * sizeof(float))) {
         return ENOMEM;
     }
-    work->launch = launch;
-    work->step = (struct ls_step_kind){launch->arithmetic, false};
+    work->how = how;
+    work->mma = (struct ls_mma_kind){how->arithmetic, false};
     for (int64_t tile = first; tile < end; tile++) {
         work->tile = ls_query_tile_at(args, rows, tile);
         work->count = (int)ls_min(ls_attention_rows(args) - work->tile.first_row, rows);
@@ -211,6 +211,6 @@ static int attention_task(const void *opaque, const struct ls_launch *launch, in
     return 0;
 }
 
-int LS_VARIANT(attention)(const struct ls_attention_args *args, const struct ls_launch *launch) {
-    return ls_pool_run(attention_task, args, launch, ls_attention_tiles(args, task_rows(args)), 1);
+int LS_VARIANT(attention)(const struct ls_attention_args *args, const struct ls_launch_config *how) {
+    return ls_pool_run(attention_task, args, how, ls_attention_tiles(args, task_rows(args)), 1);
 }

@@ -4,23 +4,23 @@
 enum { GRAIN = 2048 };
 
 #define ITEM_KERNEL(name)                                                                                              \
-    static int name##_task(const void *args, const struct ls_launch *launch, int64_t first, int64_t end) {             \
+    static int name##_task(const void *args, const struct ls_launch_config *how, int64_t first, int64_t end) {             \
         for (int64_t item = first; item < end; item++) {                                                               \
             if (!ls_##name##_item(args, item)) {                                                                       \
-                ls_report_bad_index(launch);                                                                           \
+                ls_report_bad_index(how);                                                                           \
             }                                                                                                          \
         }                                                                                                              \
         return 0;                                                                                                      \
     }                                                                                                                  \
-    int LS_VARIANT(name)(const struct ls_##name##_args *args, const struct ls_launch *launch) {                        \
-        return ls_pool_run(name##_task, args, launch, ls_##name##_items(args), GRAIN);                                 \
+    int LS_VARIANT(name)(const struct ls_##name##_args *args, const struct ls_launch_config *how) {                        \
+        return ls_pool_run(name##_task, args, how, ls_##name##_items(args), GRAIN);                                 \
     }
 
-ITEM_KERNEL(map)
+ITEM_KERNEL(binary)
 ITEM_KERNEL(indexer)
 ITEM_KERNEL(copy)
 ITEM_KERNEL(rope)
-ITEM_KERNEL(function)
+ITEM_KERNEL(unary)
 ITEM_KERNEL(place)
 ITEM_KERNEL(add_rows)
 ITEM_KERNEL(convolve)
@@ -28,35 +28,35 @@ ITEM_KERNEL(solve)
 ITEM_KERNEL(hyper_pre)
 ITEM_KERNEL(hyper_post)
 ITEM_KERNEL(sinkhorn)
-ITEM_KERNEL(mix)
+ITEM_KERNEL(moe_combine)
 
-int LS_VARIANT(late_mix)(const struct ls_mix_args *args, const struct ls_launch *launch) {
-    struct ls_mix_args mix = *args;
-    const struct ls_place_args copy = ls_set_aside(&mix.weights, launch->scratch);
-    const int code = LS_VARIANT(place)(&copy, launch);
-    return code ? code : LS_VARIANT(mix)(&mix, launch);
+int LS_VARIANT(late_moe_combine)(const struct ls_moe_combine_args *args, const struct ls_launch_config *how) {
+    struct ls_moe_combine_args moe_combine = *args;
+    const struct ls_place_args copy = ls_set_aside(&moe_combine.weights, how->scratch);
+    const int code = LS_VARIANT(place)(&copy, how);
+    return code ? code : LS_VARIANT(moe_combine)(&moe_combine, how);
 }
 
-int LS_VARIANT(patch)(const struct ls_patch_args *args, const struct ls_launch *launch) {
-    const int code = args->whole.dst.data != args->whole.src.data ? LS_VARIANT(copy)(&args->whole, launch) : 0;
+int LS_VARIANT(patch)(const struct ls_patch_args *args, const struct ls_launch_config *how) {
+    const int code = args->whole.dst.data != args->whole.src.data ? LS_VARIANT(copy)(&args->whole, how) : 0;
     return code         ? code
-           : args->adds ? LS_VARIANT(map)(&args->window.add, launch)
-                        : LS_VARIANT(copy)(&args->window.set, launch);
+           : args->adds ? LS_VARIANT(binary)(&args->window.add, how)
+                        : LS_VARIANT(copy)(&args->window.set, how);
 }
 
-static int transform_task(const void *args, const struct ls_launch *launch, int64_t first, int64_t end) {
-    float x[LS_TRANSFORM_MAX_SIZE] = {0};
+static int hadamard_task(const void *args, const struct ls_launch_config *how, int64_t first, int64_t end) {
+    float x[LS_HADAMARD_MAX_SIZE] = {0};
     for (int64_t item = first; item < end; item++) {
         const struct ls_head head = ls_head_at(args, item);
-        if (!ls_transform_head(args, &head, x, 0, 1)) {
-            ls_report_bad_index(launch);
+        if (!ls_hadamard_head(args, &head, x, 0, 1)) {
+            ls_report_bad_index(how);
         }
     }
     return 0;
 }
 
-int LS_VARIANT(transform)(const struct ls_rope_args *args, const struct ls_launch *launch) {
-    return ls_pool_run(transform_task, args, launch, ls_rope_items(args), GRAIN / 128);
+int LS_VARIANT(hadamard)(const struct ls_rope_args *args, const struct ls_launch_config *how) {
+    return ls_pool_run(hadamard_task, args, how, ls_rope_items(args), GRAIN / 128);
 }
 
 #define QUOTE_(name) #name

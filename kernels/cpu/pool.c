@@ -10,7 +10,7 @@ enum { MAX_THREADS = 256, POLLS = 200 };
 struct job {
     ls_task *task;
     const void *args;
-    const struct ls_launch *launch;
+    const struct ls_launch_config *how;
     int64_t items, grain;
     atomic_llong next;
     atomic_int code;
@@ -41,7 +41,7 @@ static void work_on(struct job *job) {
         if (first >= job->items) {
             break;
         }
-        const int code = job->task(job->args, job->launch, first, ls_min(first + job->grain, job->items));
+        const int code = job->task(job->args, job->how, first, ls_min(first + job->grain, job->items));
         if (code) {
             atomic_store(&job->code, code);
         }
@@ -98,15 +98,15 @@ static void withdraw(void) {
     pthread_mutex_unlock(&pool.lock);
 }
 
-int ls_pool_run(ls_task *task, const void *args, const struct ls_launch *launch, int64_t items, int64_t grain) {
-    struct job job = {.task = task, .args = args, .launch = launch, .items = items, .grain = ls_max(grain, 1)};
+int ls_pool_run(ls_task *task, const void *args, const struct ls_launch_config *how, int64_t items, int64_t grain) {
+    struct job job = {.task = task, .args = args, .how = how, .items = items, .grain = ls_max(grain, 1)};
     if (items <= job.grain) {
         work_on(&job);
         return atomic_load(&job.code);
     }
     pthread_mutex_lock(&pool.turn);
     /* The caller works too, so a thread that cannot be made costs only speed. */
-    while (pool.holders && pool.workers < launch->processors - 1 &&
+    while (pool.holders && pool.workers < how->sm_count - 1 &&
            pthread_create(&pool.threads[pool.workers], NULL, serve, NULL) == 0) {
         pool.workers++;
     }

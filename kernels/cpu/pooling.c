@@ -3,8 +3,8 @@
 
 enum { GRAIN_ELEMENTS = 8192 };
 
-static int pooling_task(const void *args, const struct ls_launch *launch, int64_t first, int64_t end) {
-    (void)launch;
+static int pooling_task(const void *args, const struct ls_launch_config *how, int64_t first, int64_t end) {
+    (void)how;
     const int count = ls_pooling_lanes(args);
     float lanes[LS_POOLING_LANES] = {0};
     for (int64_t number = first; number < end; number++) {
@@ -22,6 +22,6 @@ static int pooling_task(const void *args, const struct ls_launch *launch, int64_
     return 0;
 }
 
-int LS_VARIANT(pooling)(const struct ls_pooling_args *args, const struct ls_launch *launch) {
-    return ls_pool_run(pooling_task, args, launch, ls_pooling_windows(args), GRAIN_ELEMENTS / ls_pooling_area(args));
+int LS_VARIANT(pooling)(const struct ls_pooling_args *args, const struct ls_launch_config *how) {
+    return ls_pool_run(pooling_task, args, how, ls_pooling_windows(args), GRAIN_ELEMENTS / ls_pooling_area(args));
 }

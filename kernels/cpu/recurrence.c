@@ -17,7 +17,7 @@ static void walk_token(const struct ls_recurrence_args *args, struct ls_state_fo
     ls_state_output(args, tile, lanes->row, token, ls_sum_in_pairs(sums, LS_STATE_LANES));
 }
 
-static int tile_task(const void *opaque, const struct ls_launch *launch, int64_t first, int64_t end) {
+static int tile_task(const void *opaque, const struct ls_launch_config *how, int64_t first, int64_t end) {
     const struct ls_recurrence_args *args = opaque;
     const struct ls_state_form form = {args->recurrence, ls_state_slots(args->state.ne[0])};
     float stage[LS_STATE_CHUNK * LS_STAGED_FLOATS(LS_STATE_VECTORS, MOST_SLOTS)];
@@ -29,7 +29,7 @@ static int tile_task(const void *opaque, const struct ls_launch *launch, int64_t
             own->row = i / LS_STATE_LANES;
             own->lane = i % LS_STATE_LANES;
             if (!ls_lane_load(args, form, tile, own)) {
-                ls_report_bad_index(launch);
+                ls_report_bad_index(how);
             }
             ls_lane_save(args, form, tile, own, 0);
         }
@@ -47,7 +47,7 @@ static int tile_task(const void *opaque, const struct ls_launch *launch, int64_t
     return 0;
 }
 
-int LS_VARIANT(recurrence)(const struct ls_recurrence_args *args, const struct ls_launch *launch) {
+int LS_VARIANT(recurrence)(const struct ls_recurrence_args *args, const struct ls_launch_config *how) {
     const int64_t elements = LS_STATE_ROWS * args->state.ne[0] * (args->tokens + 1);
-    return ls_pool_run(tile_task, args, launch, ls_state_tiles(args), GRAIN_ELEMENTS / elements);
+    return ls_pool_run(tile_task, args, how, ls_state_tiles(args), GRAIN_ELEMENTS / elements);
 }

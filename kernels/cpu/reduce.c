@@ -3,8 +3,8 @@
 
 enum { GRAIN_ELEMENTS = 8192 };
 
-static int reduce_task(const void *opaque, const struct ls_launch *launch, int64_t first, int64_t end) {
-    (void)launch;
+static int reduce_task(const void *opaque, const struct ls_launch_config *how, int64_t first, int64_t end) {
+    (void)how;
     const struct ls_reduce_args *args = opaque;
     float lanes[LS_REDUCE_MANY_LANES];
     for (int64_t number = first; number < end; number++) {
@@ -24,44 +24,44 @@ static int reduce_task(const void *opaque, const struct ls_launch *launch, int64
     return 0;
 }
 
-int LS_VARIANT(reduce)(const struct ls_reduce_args *args, const struct ls_launch *launch) {
-    return ls_pool_run(reduce_task, args, launch, ls_rows(&args->x), GRAIN_ELEMENTS / (args->x.ne[0] + 1));
+int LS_VARIANT(reduce)(const struct ls_reduce_args *args, const struct ls_launch_config *how) {
+    return ls_pool_run(reduce_task, args, how, ls_rows(&args->x), GRAIN_ELEMENTS / (args->x.ne[0] + 1));
 }
 
-int LS_VARIANT(total)(const struct ls_total_args *args, const struct ls_launch *launch) {
-    (void)launch;
-    struct ls_survey survey = ls_empty_survey();
+int LS_VARIANT(total)(const struct ls_total_args *args, const struct ls_launch_config *how) {
+    (void)how;
+    struct ls_term_scan scan = ls_empty_scan();
     for (int64_t i = 0; i < ls_total_terms(args); i++) {
-        ls_survey_term(&survey, i, ls_total_term(args, i));
+        ls_scan_term(&scan, i, ls_total_term(args, i));
     }
     int64_t high = 0;
     int64_t low = 0;
     for (int64_t i = 0; i < ls_total_terms(args); i++) {
-        ls_total_add(ls_grid_units(&survey, ls_total_term(args, i)), &high, &low);
+        ls_total_add(ls_grid_units(&scan, ls_total_term(args, i)), &high, &low);
     }
-    ls_total_finish(args, &survey, high, low);
+    ls_total_finish(args, &scan, high, low);
     return 0;
 }
 
-static int running_task(const void *opaque, const struct ls_launch *launch, int64_t first, int64_t end) {
-    (void)launch;
+static int cumsum_task(const void *opaque, const struct ls_launch_config *how, int64_t first, int64_t end) {
+    (void)how;
     const struct ls_total_args *args = opaque;
     for (int64_t row = first; row < end; row++) {
         const char *x = ls_row(&args->x, row);
         char *dst = ls_row(&args->dst, row);
-        struct ls_survey survey = ls_empty_survey();
+        struct ls_term_scan scan = ls_empty_scan();
         for (int64_t i = 0; i < args->x.ne[0]; i++) {
-            ls_survey_term(&survey, i, *(const float *)(x + i * args->x.nb[0]));
+            ls_scan_term(&scan, i, *(const float *)(x + i * args->x.nb[0]));
         }
         int64_t units = 0;
         for (int64_t i = 0; i < args->x.ne[0]; i++) {
-            units += ls_grid_units(&survey, *(const float *)(x + i * args->x.nb[0]));
-            *(float *)(dst + i * args->dst.nb[0]) = ls_grid_sum(&survey, i, (double)units);
+            units += ls_grid_units(&scan, *(const float *)(x + i * args->x.nb[0]));
+            *(float *)(dst + i * args->dst.nb[0]) = ls_grid_sum(&scan, i, (double)units);
         }
     }
     return 0;
 }
 
-int LS_VARIANT(running)(const struct ls_total_args *args, const struct ls_launch *launch) {
-    return ls_pool_run(running_task, args, launch, ls_rows(&args->x), GRAIN_ELEMENTS / args->x.ne[0]);
+int LS_VARIANT(cumsum)(const struct ls_total_args *args, const struct ls_launch_config *how) {
+    return ls_pool_run(cumsum_task, args, how, ls_rows(&args->x), GRAIN_ELEMENTS / args->x.ne[0]);
 }

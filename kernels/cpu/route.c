@@ -6,8 +6,8 @@
 
 enum { GRAIN_BLOCKS = 16 };
 
-static int route_task(const void *opaque, const struct ls_launch *launch, int64_t first, int64_t end) {
-    (void)launch;
+static int route_task(const void *opaque, const struct ls_launch_config *how, int64_t first, int64_t end) {
+    (void)how;
     const struct ls_route_args *args = opaque;
     const struct ls_team warp = {0, 1};
     const int tokens = ls_route_block_tokens(args);
@@ -29,13 +29,13 @@ static int route_task(const void *opaque, const struct ls_launch *launch, int64_
     return 0;
 }
 
-int LS_VARIANT(route)(const struct ls_route_args *args, const struct ls_launch *launch) {
-    return ls_pool_run(route_task, args, launch, ls_ceil_div(args->tokens, ls_route_block_tokens(args)), GRAIN_BLOCKS);
+int LS_VARIANT(route)(const struct ls_route_args *args, const struct ls_launch_config *how) {
+    return ls_pool_run(route_task, args, how, ls_ceil_div(args->tokens, ls_route_block_tokens(args)), GRAIN_BLOCKS);
 }
 
-int LS_VARIANT(late_route)(const struct ls_route_args *args, const struct ls_launch *launch) {
+int LS_VARIANT(late_route)(const struct ls_route_args *args, const struct ls_launch_config *how) {
     struct ls_route_args route = *args;
-    const struct ls_place_args copy = ls_set_logits_aside(&route, launch->scratch);
-    const int code = LS_VARIANT(place)(&copy, launch);
-    return code ? code : LS_VARIANT(route)(&route, launch);
+    const struct ls_place_args copy = ls_set_logits_aside(&route, how->scratch);
+    const int code = LS_VARIANT(place)(&copy, how);
+    return code ? code : LS_VARIANT(route)(&route, how);
 }

@@ -3,8 +3,8 @@
 
 enum { GRAIN_ELEMENTS = 8192 };
 
-static int norm_task(const void *opaque, const struct ls_launch *launch, int64_t first, int64_t end) {
-    (void)launch;
+static int norm_task(const void *opaque, const struct ls_launch_config *how, int64_t first, int64_t end) {
+    (void)how;
     const struct ls_norm_args *args = opaque;
     for (int64_t row = first; row < end; row++) {
         const float *x = (const float *)ls_row(&args->rows.x, row);
@@ -18,12 +18,12 @@ static int norm_task(const void *opaque, const struct ls_launch *launch, int64_t
     return 0;
 }
 
-int LS_VARIANT(norm)(const struct ls_norm_args *args, const struct ls_launch *launch) {
-    return ls_pool_run(norm_task, args, launch, ls_rows(&args->dst), GRAIN_ELEMENTS / args->dst.ne[0]);
+int LS_VARIANT(norm)(const struct ls_norm_args *args, const struct ls_launch_config *how) {
+    return ls_pool_run(norm_task, args, how, ls_rows(&args->dst), GRAIN_ELEMENTS / args->dst.ne[0]);
 }
 
-static int softmax_task(const void *opaque, const struct ls_launch *launch, int64_t first, int64_t end) {
-    (void)launch;
+static int softmax_task(const void *opaque, const struct ls_launch_config *how, int64_t first, int64_t end) {
+    (void)how;
     const struct ls_softmax_args *args = opaque;
     const int64_t length = args->x.ne[0];
     for (int64_t number = first; number < end; number++) {
@@ -43,6 +43,6 @@ static int softmax_task(const void *opaque, const struct ls_launch *launch, int6
     return 0;
 }
 
-int LS_VARIANT(softmax)(const struct ls_softmax_args *args, const struct ls_launch *launch) {
-    return ls_pool_run(softmax_task, args, launch, ls_rows(&args->x), GRAIN_ELEMENTS / args->x.ne[0]);
+int LS_VARIANT(softmax)(const struct ls_softmax_args *args, const struct ls_launch_config *how) {
+    return ls_pool_run(softmax_task, args, how, ls_rows(&args->x), GRAIN_ELEMENTS / args->x.ne[0]);
 }

@@ -6,13 +6,13 @@
 #include "kernels/kernels.h"
 
 /* Does items first..end - 1 of a kernel. Returns 0 or an errno value. */
-typedef int ls_task(const void *args, const struct ls_launch *, int64_t first, int64_t end);
+typedef int ls_task(const void *args, const struct ls_launch_config *, int64_t first, int64_t end);
 
 /* Runs `items` items in tasks of `grain`, and returns a code that one of them gave. Calls take turns. */
-int ls_pool_run(ls_task *task, const void *args, const struct ls_launch *, int64_t items, int64_t grain);
+int ls_pool_run(ls_task *task, const void *args, const struct ls_launch_config *, int64_t items, int64_t grain);
 
-static inline void ls_report_bad_index(const struct ls_launch *launch) {
-    __atomic_store_n(&launch->trace->bad_index, launch->tag, __ATOMIC_RELAXED);
+static inline void ls_report_bad_index(const struct ls_launch_config *how) {
+    __atomic_store_n(&how->trace->bad_index, how->tag, __ATOMIC_RELAXED);
 }
 
 /* The workers live while somebody holds the pool. */
@@ -21,7 +21,7 @@ void ls_pool_drop(void);
 
 /* The kernels are compiled once for each instruction set, with LS_SIMD as its name. */
 // NOLINTNEXTLINE(bugprone-macro-parentheses): the argument names a member
-#define LS_SIMD_MEMBER(name, args) int (*name)(const struct args *, const struct ls_launch *);
+#define LS_SIMD_MEMBER(name, args) int (*name)(const struct args *, const struct ls_launch_config *);
 struct ls_simd {
     const char *name;
     LS_KERNELS(LS_SIMD_MEMBER)
@@ -31,7 +31,7 @@ struct ls_simd {
 #define LS_JOIN_(set, name) ls_##set##_##name
 #define LS_JOIN(set, name) LS_JOIN_(set, name)
 #define LS_VARIANT(name) LS_JOIN(LS_SIMD, name)
-#define LS_VARIANT_DECLARE(name, args) int LS_VARIANT(name)(const struct args *, const struct ls_launch *);
+#define LS_VARIANT_DECLARE(name, args) int LS_VARIANT(name)(const struct args *, const struct ls_launch_config *);
 LS_KERNELS(LS_VARIANT_DECLARE)
 #endif
 

@@ -8,8 +8,8 @@ struct sorting {
     struct ls_sort_pass pass;
 };
 
-static int pass_task(const void *opaque, const struct ls_launch *launch, int64_t first, int64_t end) {
-    (void)launch;
+static int pass_task(const void *opaque, const struct ls_launch_config *how, int64_t first, int64_t end) {
+    (void)how;
     const struct sorting *job = opaque;
     uint64_t keys[LS_SORT_TILE] = {0};
     for (int64_t item = first; item < end; item++) {
@@ -22,13 +22,13 @@ static int pass_task(const void *opaque, const struct ls_launch *launch, int64_t
     return 0;
 }
 
-int LS_VARIANT(sort)(const struct ls_sort_args *args, const struct ls_launch *launch) {
+int LS_VARIANT(sort)(const struct ls_sort_args *args, const struct ls_launch_config *how) {
     struct sorting job = {.args = args};
     int code = 0;
-    while (!code && ls_sort_advance(args, launch->scratch, &job.pass)) {
+    while (!code && ls_sort_advance(args, how->scratch, &job.pass)) {
         code = job.pass.from
-                   ? ls_pool_run(pass_task, &job, launch, ls_merge_items(args, &job.pass), GRAIN_KEYS)
-                   : ls_pool_run(pass_task, &job, launch, ls_sort_tiles(args, &job.pass), GRAIN_KEYS / job.pass.width);
+                   ? ls_pool_run(pass_task, &job, how, ls_merge_items(args, &job.pass), GRAIN_KEYS)
+                   : ls_pool_run(pass_task, &job, how, ls_sort_tiles(args, &job.pass), GRAIN_KEYS / job.pass.width);
     }
     return code;
 }

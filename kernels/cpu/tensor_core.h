@@ -1,4 +1,4 @@
-/* Chains of tensor-core steps for LS_LANES rows at once, with the bits of ls_tensor_step. */
+/* Chains of tensor-core steps for LS_LANES rows at once, with the bits of ls_emulate_mma. */
 #ifndef LS_CPU_TENSOR_CORE_H
 #define LS_CPU_TENSOR_CORE_H
 
@@ -58,7 +58,7 @@ LS_FN bool ls_set_exponents(struct ls_lanes *elements, int count, bool bf16) {
 }
 
 /* Which step a chain is made of. */
-struct ls_step_kind {
+struct ls_mma_kind {
     int arithmetic;
     bool bf16;
 };
@@ -68,18 +68,18 @@ LS_FN uint16_t ls_operand_bits(float value, bool bf16) {
 }
 
 /* The step for any operands, a lane at a time. */
-static inline void ls_step_by_lanes(struct ls_step_kind kind, const struct ls_lanes *a, const struct ls_operand *b,
+static inline void ls_mma_by_lanes(struct ls_mma_kind kind, const struct ls_lanes *a, const struct ls_operand *b,
                                     float sums[LS_LANES]) {
-    uint16_t row[LS_STEP];
-    uint16_t column[LS_STEP];
-    for (int i = 0; i < LS_STEP; i++) {
+    uint16_t row[LS_MMA_K];
+    uint16_t column[LS_MMA_K];
+    for (int i = 0; i < LS_MMA_K; i++) {
         column[i] = ls_operand_bits(b[i].value, kind.bf16);
     }
     for (int lane = 0; lane < LS_LANES; lane++) {
-        for (int i = 0; i < LS_STEP; i++) {
+        for (int i = 0; i < LS_MMA_K; i++) {
             row[i] = ls_operand_bits(a[i].value[lane], kind.bf16);
         }
-        sums[lane] = ls_tensor_step(kind.arithmetic, kind.bf16, row, column, sums[lane]);
+        sums[lane] = ls_emulate_mma(kind.arithmetic, kind.bf16, row, column, sums[lane]);
     }
 }
 
@@ -115,19 +115,19 @@ LS_FN void ls_tame_sum(const struct ls_lanes *restrict a, const struct ls_operan
 }
 
 /* Carries the sums of LS_LANES rows through `count` elements. */
-LS_FN void ls_chain(struct ls_step_kind kind, const struct ls_lanes *a, const struct ls_operand *b, int count,
+LS_FN void ls_chain(struct ls_mma_kind kind, const struct ls_lanes *a, const struct ls_operand *b, int count,
                     bool wild, float sums[LS_LANES]) {
     if (wild) {
-        for (int k = 0; k < count; k += LS_STEP) {
-            ls_step_by_lanes(kind, a + k, b + k, sums);
+        for (int k = 0; k < count; k += LS_MMA_K) {
+            ls_mma_by_lanes(kind, a + k, b + k, sums);
         }
-    } else if (ls_step_has_halves(kind.arithmetic, kind.bf16)) {
-        for (int k = 0; k < count; k += LS_STEP / 2) {
-            ls_tame_sum(a + k, b + k, LS_STEP / 2, LS_HALF_KEPT_BITS, sums);
+    } else if (ls_mma_has_halves(kind.arithmetic, kind.bf16)) {
+        for (int k = 0; k < count; k += LS_MMA_K / 2) {
+            ls_tame_sum(a + k, b + k, LS_MMA_K / 2, LS_HALF_KEPT_BITS, sums);
         }
     } else {
-        for (int k = 0; k < count; k += LS_STEP) {
-            ls_tame_sum(a + k, b + k, LS_STEP, LS_WHOLE_KEPT_BITS, sums);
+        for (int k = 0; k < count; k += LS_MMA_K) {
+            ls_tame_sum(a + k, b + k, LS_MMA_K, LS_WHOLE_KEPT_BITS, sums);
         }
     }
 }

@@ -6,16 +6,16 @@
 #include "kernels/cpu/operands.h"
 #include "kernels/cpu/tensor_core.h"
 
-enum { LS_QUAD = LS_STEP / (LS_CHUNK / LS_SPAN) };
+enum { LS_QUAD = LS_MMA_K / (LS_K_BLOCK / LS_K_FRAGMENT) };
 
 /* Where element k of a chunk with spans comes in the order of the steps and their slots. On a GPU a span is a thread
  * of four, which holds two slots in each half of a step: its even elements in the first, and its odd in the second. */
-LS_FN int ls_step_order(int k) {
-    return k % LS_SPAN / LS_QUAD * LS_STEP + k % 2 * (LS_STEP / 2) + k / LS_SPAN * 2 + k % LS_QUAD / 2;
+LS_FN int ls_mma_order(int k) {
+    return k % LS_K_FRAGMENT / LS_QUAD * LS_MMA_K + k % 2 * (LS_MMA_K / 2) + k / LS_K_FRAGMENT * 2 + k % LS_QUAD / 2;
 }
 
-LS_FN void ls_decode_halves(bool bf16, const char *const rows[LS_LANES], int first, int count,
-                            struct ls_lanes *restrict panel) {
+LS_FN void ls_dequantize_halves(bool bf16, const char *const rows[LS_LANES], int first, int count,
+                            struct ls_lanes *restrict operands) {
     for (int k = 0; k < count; k += 2) {
         uint32_t pairs[LS_LANES];
         for (int lane = 0; lane < LS_LANES; lane++) {
@@ -25,14 +25,14 @@ LS_FN void ls_decode_halves(bool bf16, const char *const rows[LS_LANES], int fir
 #pragma omp simd
             for (int lane = 0; lane < LS_LANES; lane++) {
                 const uint32_t bits = pairs[lane] >> 16 * i & 0xFFFF;
-                panel[k + i].value[lane] = bf16 ? ls_from_bits(bits << 16) : ls_from_f16((uint16_t)bits);
+                operands[k + i].value[lane] = bf16 ? ls_from_bits(bits << 16) : ls_from_f16((uint16_t)bits);
             }
         }
     }
 }
 
 /* Half a group of each row, whose first element is element k of the chunk. */
-LS_FN void ls_decode_sixteen(const struct ls_group groups[LS_LANES], int half, int k, struct ls_lanes *restrict panel) {
+LS_FN void ls_dequantize_sixteen(const struct ls_group groups[LS_LANES], int half, int k, struct ls_lanes *restrict operands) {
     float scales[LS_LANES];
     float offsets[LS_LANES];
     uint32_t any_offset = 0;
@@ -47,7 +47,7 @@ LS_FN void ls_decode_sixteen(const struct ls_group groups[LS_LANES], int half, i
         any_offset |= ls_magnitude_bits(offsets[lane]);
     }
     for (int quad = 0; quad < LS_GROUP / 2; quad += LS_QUAD) {
-        struct ls_lanes *to = panel + ls_step_order(k + quad);
+        struct ls_lanes *to = operands + ls_mma_order(k + quad);
         uint32_t words[LS_LANES];
         for (int lane = 0; lane < LS_LANES; lane++) {
             memcpy(&words[lane], &groups[lane].q[half * 16 + quad], sizeof words[lane]);
@@ -55,29 +55,29 @@ LS_FN void ls_decode_sixteen(const struct ls_group groups[LS_LANES], int half, i
         for (int i = 0; i < LS_QUAD && !any_offset; i++) {
 #pragma omp simd
             for (int lane = 0; lane < LS_LANES; lane++) {
-                to[ls_step_order(i)].value[lane] =
+                to[ls_mma_order(i)].value[lane] =
                     ls_scaled_to_f16(scales[lane], (int32_t)(words[lane] << (24 - 8 * i)) >> 24);
             }
         }
         for (int i = 0; i < LS_QUAD && any_offset; i++) {
 #pragma omp simd
             for (int lane = 0; lane < LS_LANES; lane++) {
-                to[ls_step_order(i)].value[lane] =
+                to[ls_mma_order(i)].value[lane] =
                     ls_shifted_to_f16(scales[lane], (int32_t)(words[lane] << (24 - 8 * i)) >> 24, offsets[lane]);
             }
         }
     }
 }
 
-LS_FN void ls_decode_blocks(int type, const int8_t *books, const char *const rows[LS_LANES], int first, int count,
-                            struct ls_lanes *restrict panel) {
+LS_FN void ls_dequantize_blocks(int type, const int8_t *codebooks, const char *const rows[LS_LANES], int first, int count,
+                            struct ls_lanes *restrict operands) {
     for (int k = 0; k < count; k += LS_GROUP) {
         struct ls_group groups[LS_LANES];
         for (int lane = 0; lane < LS_LANES; lane++) {
-            ls_unpack(type, books, rows[lane], (first + k) / LS_GROUP, &groups[lane]);
+            ls_unpack(type, codebooks, rows[lane], (first + k) / LS_GROUP, &groups[lane]);
         }
         for (int half = 0; half < 2; half++) {
-            ls_decode_sixteen(groups, half, k + half * 16, panel);
+            ls_dequantize_sixteen(groups, half, k + half * 16, operands);
         }
     }
 }

@@ -16,7 +16,7 @@ enum {
     LS_ATTENTION_MAX_V_SIZE = 512,
     LS_ATTENTION_MAX_KEYS = 1 << 22,   /* the combined sums fit 64 bits */
     LS_ATTENTION_SPLIT_KEYS = 1 << 15, /* one position's sum fits 32 bits */
-    LS_DIGITS = 4,
+    LS_LIMBS = 4,
     LS_NO_TOP = -(1 << 22) - 1, /* under every visible key's level, and a top like any other */
     LS_VALUES_NOT_FINITE = 1 << 10,
 };
@@ -131,7 +131,7 @@ LS_FN bool ls_score_is_usable(float score) {
     return fabsf(score) <= LS_SCORE_LIMIT;
 }
 
-LS_FN int ls_level(float score) {
+LS_FN int ls_score_exponent(float score) {
     return (int)(ls_bits(score + LS_ROUNDER) - LS_ROUNDER_BITS);
 }
 
@@ -143,16 +143,16 @@ LS_FN uint32_t ls_mantissa(float score) {
 }
 
 /* The level of the highest bit in the byte position that holds `level`. */
-LS_FN int ls_top(int level) {
-    return level | 7;
+LS_FN int ls_top(int score_exponent) {
+    return score_exponent | 7;
 }
 
 /* A key's weight within the four bytes under `top`. */
-LS_FN uint32_t ls_weight(uint32_t mantissa, int level, int top) {
+LS_FN uint32_t ls_weight(uint32_t mantissa, int score_exponent, int top) {
 #ifdef __CUDA_ARCH__
-    return __funnelshift_rc(mantissa, 0, top - level);
+    return __funnelshift_rc(mantissa, 0, top - score_exponent);
 #else
-    return top - level < 32 ? mantissa >> (top - level) : 0;
+    return top - score_exponent < 32 ? mantissa >> (top - score_exponent) : 0;
 #endif
 }
 
@@ -185,22 +185,22 @@ LS_FN float ls_sink_score(const struct ls_attention_args *args, int head) {
 
 LS_FN void ls_sink_raise(struct ls_row_sums *sums, float sink) {
     if (ls_score_is_usable(sink)) {
-        sums->weight_top = (int)ls_max(sums->weight_top, ls_top(ls_level(sink)));
+        sums->weight_top = (int)ls_max(sums->weight_top, ls_top(ls_score_exponent(sink)));
     } else {
         sums->spoiled |= !(sink < 0.0F);
     }
 }
 
 LS_FN uint32_t ls_sink_weight(const struct ls_row_sums *sums, float sink) {
-    return ls_score_is_usable(sink) ? ls_weight(ls_mantissa(sink), ls_level(sink), sums->weight_top) : 0;
+    return ls_score_is_usable(sink) ? ls_weight(ls_mantissa(sink), ls_score_exponent(sink), sums->weight_top) : 0;
 }
 
 /* The value of per-position sums that were taken under `top`, once the top has risen to `final_top`. */
-LS_FN int64_t ls_join_digits(const int32_t digits[LS_DIGITS], int top, int final_top) {
+LS_FN int64_t ls_join_limbs(const int32_t limbs[LS_LIMBS], int top, int final_top) {
     const int dropped = (final_top - top) >> 3;
     int64_t sum = 0;
-    for (int i = LS_DIGITS - 1; i >= 0; i--) {
-        sum = i >= dropped ? sum * 256 + digits[i] : sum;
+    for (int i = LS_LIMBS - 1; i >= 0; i--) {
+        sum = i >= dropped ? sum * 256 + limbs[i] : sum;
     }
     return sum;
 }
@@ -218,14 +218,14 @@ LS_FN float ls_attention_result(int64_t numerator, float factor) {
     return ls_canonical((float)numerator * factor);
 }
 
-/* What one split leaves in scratch for one row: this record, then LS_DIGITS sums for each value. */
+/* What one split leaves in scratch for one row: this record, then LS_LIMBS sums for each value. */
 struct ls_split_record {
-    int32_t weight[LS_DIGITS];
+    int32_t weight[LS_LIMBS];
     int32_t weight_top, value_top, spoiled, head;
 };
 
 LS_FN int64_t ls_split_bytes(const struct ls_attention_args *args) {
-    return (int64_t)sizeof(struct ls_split_record) + args->v.ne[0] * LS_DIGITS * (int64_t)sizeof(int32_t);
+    return (int64_t)sizeof(struct ls_split_record) + args->v.ne[0] * LS_LIMBS * (int64_t)sizeof(int32_t);
 }
 
 #endif

@@ -8,7 +8,7 @@
 enum ls_activation { LS_IDENTITY, LS_SILU, LS_GELU, LS_RELU, LS_TANH };
 enum ls_combine { LS_ALONE, LS_ADD, LS_SUB, LS_MUL, LS_DIV, LS_AFFINE };
 
-struct ls_map_args {
+struct ls_binary_args {
     struct ls_view dst, a, b;
     int activation;    /* applied to a first */
     int combine;       /* a gated unit is an activation followed by LS_MUL */
@@ -26,11 +26,11 @@ LS_FN float ls_activate(int activation, float x) {
     return activation == LS_IDENTITY ? x : activation == LS_TANH ? ls_tanh(x) : ls_gate(activation, x);
 }
 
-LS_FN int64_t ls_map_items(const struct ls_map_args *args) {
+LS_FN int64_t ls_binary_items(const struct ls_binary_args *args) {
     return args->dst.ne[0] * ls_rows(&args->dst);
 }
 
-LS_FN bool ls_map_item(const struct ls_map_args *args, int64_t item) {
+LS_FN bool ls_binary_item(const struct ls_binary_args *args, int64_t item) {
     const struct ls_index at = ls_unravel(&args->dst, args->dst.ne[0], item);
     float x = ls_activate(args->activation, ls_load_float((int)args->a.type, ls_element(&args->a, at)));
     if (args->combine == LS_AFFINE) {

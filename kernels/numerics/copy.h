@@ -16,7 +16,7 @@ enum ls_copy_mode {
 
 struct ls_copy_args {
     struct ls_view dst, src, index;
-    const int8_t *books;
+    const int8_t *codebooks;
     int64_t mode;
 };
 
@@ -49,7 +49,7 @@ LS_FN void ls_copy_group(const struct ls_copy_args *args, struct ls_index to, st
     const char *src = ls_row_at(&args->src, from.i[1], from.i[2], from.i[3]);
     if (ls_is_quantized((int)args->src.type)) {
         struct ls_group group;
-        ls_unpack((int)args->src.type, args->books, src, from.i[0], &group);
+        ls_unpack((int)args->src.type, args->codebooks, src, from.i[0], &group);
         for (int i = 0; i < LS_GROUP; i++) {
             ls_store_float((int)args->dst.type, dst + (to.i[0] * LS_GROUP + i) * args->dst.nb[0],
                            ls_group_value(&group, i));
@@ -61,7 +61,7 @@ LS_FN void ls_copy_group(const struct ls_copy_args *args, struct ls_index to, st
         }
         char *block = dst + to.i[0] * args->dst.nb[0];
         if (args->dst.type == LS_IQ4_NL) {
-            ls_quantize_iq4_nl(args->books + ls_book_at(LS_BOOK_IQ4), x, block);
+            ls_quantize_iq4_nl(args->codebooks + ls_codebook_at(LS_CODEBOOK_IQ4), x, block);
         } else {
             ls_quantize((int)args->dst.type, x, block, ls_block_bytes((int)args->dst.type), 0, 1);
         }

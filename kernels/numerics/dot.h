@@ -17,7 +17,7 @@ enum { LS_DOT_LANES = 32, LS_DOT_RUN = 4, LS_DOT_GRID_BITS = 38, LS_DOT_MAX_LENG
 struct ls_dot_args {
     struct ls_view dst, a, b;
     struct ls_experts experts;
-    const int8_t *books;
+    const int8_t *codebooks;
 };
 
 struct ls_dot_operands {
@@ -73,7 +73,7 @@ LS_FN struct ls_dot_tally ls_dot_walk(const struct ls_dot_args *args, struct ls_
     }
     for (int64_t g = first; g < args->a.ne[0] / LS_GROUP; g += shares) {
         struct ls_group group;
-        ls_unpack(a_type, args->books, operands.a, g, &group);
+        ls_unpack(a_type, args->codebooks, operands.a, g, &group);
         for (int i = 0; i < LS_GROUP; i++) {
             ls_dot_add_term(&tally, ls_group_value(&group, i),
                             ls_load_float(b_type, operands.b + (g * LS_GROUP + i) * args->b.nb[0]), per_unit);

@@ -27,18 +27,18 @@ LS_FN int64_t ls_expert_count(const struct ls_experts *experts) {
     return experts->stacks[0] * experts->stacks[1];
 }
 
-LS_FN const int32_t *ls_id_at(const struct ls_experts *experts, int64_t slot, int64_t token) {
-    return (const int32_t *)(experts->ids + slot * experts->id_nb[0] + token * experts->id_nb[1]);
+LS_FN const int32_t *ls_id_at(const struct ls_experts *experts, int64_t choice, int64_t token) {
+    return (const int32_t *)(experts->ids + choice * experts->id_nb[0] + token * experts->id_nb[1]);
 }
 
 /* All of a column but what its id says. *id is where that is, or NULL. */
 LS_FN struct ls_column ls_locate_column(const struct ls_experts *experts, const struct ls_view *activations,
                                         int64_t number, const int32_t **id) {
-    const int64_t slot = ls_peel(&number, experts->ne[0]);
+    const int64_t choice = ls_peel(&number, experts->ne[0]);
     const int64_t plane = ls_peel(&number, experts->ne[1]);
-    const char *row = ls_row_at(activations, ls_wrap(slot, activations->ne[1]), plane, number);
+    const char *row = ls_row_at(activations, ls_wrap(choice, activations->ne[1]), plane, number);
     struct ls_column column = {{0, 0}, row, LS_ID_EXPERT};
-    *id = experts->ids ? ls_id_at(experts, slot, plane) : NULL;
+    *id = experts->ids ? ls_id_at(experts, choice, plane) : NULL;
     if (!experts->ids && ls_expert_count(experts) > 1) {
         column.matrix[0] = plane * experts->stacks[0];
         column.matrix[1] = number * experts->stacks[1];

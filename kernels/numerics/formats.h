@@ -53,11 +53,11 @@
 #define LS_MATMUL_TYPES(X) LS_HALF_TYPES(X) LS_BLOCK_TYPES(X)
 #define LS_TYPES(X)        LS_WORD_TYPES(X) LS_MATMUL_TYPES(X)
 
-#define LS_FAMILIES(X) X(HALVES) X(COMMON) X(SMALL) X(GRID) X(TERNARY)
+#define LS_TYPE_GROUPS(X) X(HALVES) X(COMMON) X(SMALL) X(GRID) X(TERNARY)
 
 /* Lookup tables of signed bytes. They are read from the host at run time, by compat/ggml/codebooks.c.
  *    name   entries values in each */
-#define LS_BOOKS(X)     \
+#define LS_CODEBOOKS(X)     \
     X(IQ4,       16, 1) \
     X(FP4,       16, 1) \
     X(IQ1,     2048, 8) \
@@ -71,11 +71,11 @@
 #define LS_TYPE_ENUM(name, ...) LS_##name,
 enum ls_type { LS_TYPES(LS_TYPE_ENUM) LS_TYPE_UNKNOWN };
 
-#define LS_FAMILY_ENUM(name) LS_FAMILY_##name,
-enum ls_family { LS_FAMILY_NONE, LS_FAMILIES(LS_FAMILY_ENUM) };
+#define LS_TYPE_GROUP_ENUM(name) LS_TYPE_GROUP_##name,
+enum ls_type_group { LS_TYPE_GROUP_NONE, LS_TYPE_GROUPS(LS_TYPE_GROUP_ENUM) };
 
-#define LS_BOOK_ENUM(name, ...) LS_BOOK_##name,
-enum ls_book { LS_BOOK_NONE, LS_BOOKS(LS_BOOK_ENUM) LS_BOOK_END };
+#define LS_CODEBOOK_ENUM(name, ...) LS_CODEBOOK_##name,
+enum ls_codebook { LS_CODEBOOK_NONE, LS_CODEBOOKS(LS_CODEBOOK_ENUM) LS_CODEBOOK_END };
 
 #define LS_TYPE_SIZES(name, host, elements, bytes, ...) LS_##name##_ELEMENTS = (elements), LS_##name##_BYTES = (bytes),
 enum { LS_TYPES(LS_TYPE_SIZES) LS_GROUP = 32 };
@@ -91,25 +91,25 @@ LS_CONSTANT_FN int ls_block_bytes(int type) {
     return LS_TYPES(LS_TYPE_BYTES) 0;
 }
 
-LS_CONSTANT_FN int ls_family_of(int type) {
-#define LS_TYPE_FAMILY(name, host, elements, bytes, family, book) type == LS_##name ? LS_FAMILY_##family:
-    return LS_TYPES(LS_TYPE_FAMILY) LS_FAMILY_NONE;
+LS_CONSTANT_FN int ls_type_group_of(int type) {
+#define LS_GROUP_OF_TYPE(name, host, elements, bytes, type_group, codebook) type == LS_##name ? LS_TYPE_GROUP_##type_group:
+    return LS_TYPES(LS_GROUP_OF_TYPE) LS_TYPE_GROUP_NONE;
 }
 
-LS_CONSTANT_FN int ls_book_of(int type) {
-#define LS_TYPE_BOOK(name, host, elements, bytes, family, book) type == LS_##name ? LS_BOOK_##book:
-    return LS_TYPES(LS_TYPE_BOOK) LS_BOOK_NONE;
+LS_CONSTANT_FN int ls_codebook_of(int type) {
+#define LS_TYPE_CODEBOOK(name, host, elements, bytes, type_group, codebook) type == LS_##name ? LS_CODEBOOK_##codebook:
+    return LS_TYPES(LS_TYPE_CODEBOOK) LS_CODEBOOK_NONE;
 }
 
-/* The books lie one after another, each at a multiple of 16 bytes. LS_BOOK_END gives their size. */
-LS_CONSTANT_FN int ls_book_at(int book) {
-#define LS_BOOK_BEFORE(name, entries, values) +(LS_BOOK_##name < book ? (entries) * (values) : 0)
-    return 0 LS_BOOKS(LS_BOOK_BEFORE);
+/* The books lie one after another, each at a multiple of 16 bytes. LS_CODEBOOK_END gives their size. */
+LS_CONSTANT_FN int ls_codebook_at(int codebook) {
+#define LS_CODEBOOK_BEFORE(name, entries, values) +(LS_CODEBOOK_##name < codebook ? (entries) * (values) : 0)
+    return 0 LS_CODEBOOKS(LS_CODEBOOK_BEFORE);
 }
 /* NOLINTEND(bugprone-branch-clone, bugprone-macro-parentheses) */
 
-LS_CONSTANT_FN int ls_book_bytes(int book) {
-    return ls_book_at(book + 1) - ls_book_at(book);
+LS_CONSTANT_FN int ls_codebook_bytes(int codebook) {
+    return ls_codebook_at(codebook + 1) - ls_codebook_at(codebook);
 }
 
 LS_FN bool ls_is_float(int type) {

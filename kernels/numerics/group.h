@@ -6,7 +6,7 @@
 
 struct ls_block {
     const uint8_t *bytes;
-    const int8_t *book; /* of this type */
+    const int8_t *codebook; /* of this type */
     int group;          /* which 32 of its elements are wanted */
 };
 

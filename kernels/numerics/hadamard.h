@@ -9,7 +9,7 @@
 #include "kernels/numerics/rope.h"
 #include "kernels/numerics/team.h"
 
-enum { LS_TRANSFORM_MAX_SIZE = 4096 };
+enum { LS_HADAMARD_MAX_SIZE = 4096 };
 
 #ifdef __CUDA_ARCH__
 #define LS_JOIN_LANES() __syncwarp()
@@ -32,7 +32,7 @@ LS_FN struct ls_head ls_head_at(const struct ls_rope_args *args, int64_t item) {
     head.from = ls_row_at(&head.job->src, at.i[1], at.i[2], at.i[3]);
     head.to = ls_row_at(&head.job->dst, at.i[1], 0, at.i[3]);
     head.token = at.i[2];
-    head.scale = head.job->transform ? 1.0F / sqrtf((float)head.job->transform) : 1.0F;
+    head.scale = head.job->hadamard ? 1.0F / sqrtf((float)head.job->hadamard) : 1.0F;
     return head;
 }
 
@@ -48,7 +48,7 @@ LS_FN float ls_head_factor(const struct ls_head *head, float *room, int lane, in
 }
 
 /* On a GPU, the distances that lie within a warp, for a head of whole warps. Returns the next distance. */
-LS_FN int ls_transform_among_lanes(float *x, int size, int length, int lane) {
+LS_FN int ls_hadamard_among_lanes(float *x, int size, int length, int lane) {
 #ifdef __CUDA_ARCH__
     enum { BATCH = 4 };
     if (length < LS_WARP_MEMBERS || size % LS_WARP_MEMBERS) {
@@ -74,7 +74,7 @@ LS_FN int ls_transform_among_lanes(float *x, int size, int length, int lane) {
 }
 
 /* `x` has room for the head. Returns false for a cell out of range. */
-LS_FN bool ls_transform_head(const struct ls_rope_args *args, const struct ls_head *head, float *x, int lane,
+LS_FN bool ls_hadamard_head(const struct ls_rope_args *args, const struct ls_head *head, float *x, int lane,
                              int lanes) {
     const struct ls_rope_job *job = head->job;
     const int size = (int)job->src.ne[0];
@@ -96,7 +96,7 @@ LS_FN bool ls_transform_head(const struct ls_rope_args *args, const struct ls_he
     }
     LS_JOIN_LANES();
     LS_UNROLL(1)
-    for (int distance = ls_transform_among_lanes(x, size, (int)job->transform, lane); distance < job->transform;
+    for (int distance = ls_hadamard_among_lanes(x, size, (int)job->hadamard, lane); distance < job->hadamard;
          distance *= 2) {
         LS_UNROLL(1)
         for (int pair = lane; pair < size / 2; pair += lanes) {

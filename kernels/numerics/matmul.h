@@ -14,14 +14,14 @@
 #include "kernels/numerics/norm.h"
 
 enum {
-    LS_STEP = 16,
-    LS_SPAN = 64,
-    LS_CHUNK = 256,
-    LS_PIECES = 8,
+    LS_MMA_K = 16,
+    LS_K_FRAGMENT = 64,
+    LS_K_BLOCK = 256,
+    LS_K_SLICES = 8,
     LS_MATMUL_PARTS = 3,
     LS_MOST_EXPERTS = 4096, /* by which columns can be sorted */
     LS_MOST_UNSORTED_RESULTS = 1 << 30,
-    LS_RUN_ALIGNMENT = 8, /* of the first place of each expert's columns, once they are sorted */
+    LS_EXPERT_ALIGNMENT = 8, /* of the first place of each expert's columns, once they are sorted */
 };
 
 /* A column's converted activations have a place in scratch. Unless the columns are sorted by expert, it is the
@@ -30,19 +30,19 @@ enum ls_dispatch { LS_DENSE, LS_UNSORTED, LS_SORTED };
 
 /* Neighbouring places that go through one tile with one expert. In a routed product, scratch holds a list of
  * these, with the empty ones last. */
-struct ls_cohort {
+struct ls_expert_tile {
     int32_t expert, first, count, unused;
 };
 
 /* A row of a table in kernels/cuda/config/tile_tables.h. */
-enum ls_tile_kernel { LS_NARROW, LS_WIDE, LS_PORTABLE };
+enum ls_tile_kernel { LS_GEMV, LS_GEMM_SM90, LS_GEMM_SM80 };
 struct ls_tile {
     int kernel, rows, tokens, most_stages;
 };
 
 /* A block's shared memory: panels of activations, stages of weights, then the codebook. */
 struct ls_tile_memory {
-    int panels, stages, stage_bytes, book_at, bytes;
+    int smem_tiles, stages, stage_bytes, codebook_at, bytes;
 };
 
 struct ls_matmul_part {
@@ -64,33 +64,33 @@ struct ls_matmul_args {
     struct ls_normed_rows activations;
     struct ls_matmul_part parts[LS_MATMUL_PARTS];
     struct ls_experts experts;
-    const int8_t *books;
+    const int8_t *codebooks;
     int part_count;
     int gate; /* LS_IDENTITY, or dst of part 0 is gate(part 0) * part 1 */
     int k, tokens;
-    int settled;     /* no kernel in flight writes the weights, so they may be fetched early */
-    int ids_settled; /* nor the ids, which the narrow kernel then reads early */
+    int weights_prefetchable;     /* no kernel in flight writes the weights, so they may be fetched early */
+    int ids_prefetchable; /* nor the ids, which the narrow kernel then reads early */
     int ahead_count;
     struct ls_bytes ahead[LS_MATMUL_PARTS]; /* the weights of the next product, which L2 may be asked for */
     /* The rest come from compat/tiles/matmul.c. */
     struct ls_tile tile;
     struct ls_tile_memory memory;
-    int book;
+    int codebook;
     int dispatch;
     int padded_tokens; /* places in scratch */
-    int cohorts;       /* if sorted, the most that there can be */
-    int routes;        /* if sorted, scratch holds so many columns, one for each place; -1 stands for none */
-    int splits;        /* above 1, that many blocks share a tile's pieces and leave them in scratch */
+    int expert_tiles;       /* if sorted, the most that there can be */
+    int sorted_ids;        /* if sorted, scratch holds so many columns, one for each place; -1 stands for none */
+    int split_k;        /* above 1, that many blocks share a tile's pieces and leave them in scratch */
     /* Offsets into scratch. The converted activations are at 0. */
-    int64_t scales_at, cohorts_at, routes_at, pieces_at;
+    int64_t scales_at, expert_tiles_at, sorted_ids_at, k_slices_at;
 };
 
-LS_FN int ls_matmul_chunks(int k) {
-    return (k + LS_CHUNK - 1) / LS_CHUNK;
+LS_FN int ls_matmul_k_blocks(int k) {
+    return (k + LS_K_BLOCK - 1) / LS_K_BLOCK;
 }
 
-LS_FN int ls_matmul_pieces(int k) {
-    return (int)ls_min(ls_matmul_chunks(k), LS_PIECES);
+LS_FN int ls_matmul_k_slices(int k) {
+    return (int)ls_min(ls_matmul_k_blocks(k), LS_K_SLICES);
 }
 
 /* Parts that have a result of their own. */
@@ -100,11 +100,11 @@ LS_FN int ls_matmul_outputs(const struct ls_matmul_args *args) {
 
 /* Whether weights of two types can be parts of one launch. */
 LS_FN bool ls_types_share_launch(int a, int b) {
-    return ls_family_of(a) == ls_family_of(b) && (a == LS_BF16) == (b == LS_BF16) &&
-           (ls_book_of(a) == ls_book_of(b) || ls_book_of(a) == LS_BOOK_NONE || ls_book_of(b) == LS_BOOK_NONE);
+    return ls_type_group_of(a) == ls_type_group_of(b) && (a == LS_BF16) == (b == LS_BF16) &&
+           (ls_codebook_of(a) == ls_codebook_of(b) || ls_codebook_of(a) == LS_CODEBOOK_NONE || ls_codebook_of(b) == LS_CODEBOOK_NONE);
 }
 
-LS_FN bool ls_matmul_has_spans(const struct ls_matmul_args *args) {
+LS_FN bool ls_matmul_has_fragments(const struct ls_matmul_args *args) {
     return ls_is_quantized(args->parts[0].type);
 }
 

@@ -13,7 +13,7 @@ enum {
 };
 
 /* Turing has no bf16 product, so software does those steps, in Hopper's way. */
-LS_FN bool ls_step_has_halves(int arithmetic, bool bf16) {
+LS_FN bool ls_mma_has_halves(int arithmetic, bool bf16) {
     return arithmetic == LS_AMPERE || (arithmetic == LS_TURING && !bf16);
 }
 
@@ -88,12 +88,12 @@ LS_FN float ls_fused_sum(const uint16_t *a, const uint16_t *b, int count, bool b
 }
 
 /* A NaN result is ls_nan(). A zero result is +0; no result of an op depends on that sign. */
-LS_FN float ls_tensor_step(int arithmetic, bool bf16, const uint16_t a[LS_STEP], const uint16_t b[LS_STEP], float sum) {
-    if (!ls_step_has_halves(arithmetic, bf16)) {
-        return ls_fused_sum(a, b, LS_STEP, bf16, LS_WHOLE_KEPT_BITS, -133, sum);
+LS_FN float ls_emulate_mma(int arithmetic, bool bf16, const uint16_t a[LS_MMA_K], const uint16_t b[LS_MMA_K], float sum) {
+    if (!ls_mma_has_halves(arithmetic, bf16)) {
+        return ls_fused_sum(a, b, LS_MMA_K, bf16, LS_WHOLE_KEPT_BITS, -133, sum);
     }
-    for (int first = 0; first < LS_STEP; first += LS_STEP / 2) {
-        sum = ls_fused_sum(a + first, b + first, LS_STEP / 2, bf16, LS_HALF_KEPT_BITS, -132, sum);
+    for (int first = 0; first < LS_MMA_K; first += LS_MMA_K / 2) {
+        sum = ls_fused_sum(a + first, b + first, LS_MMA_K / 2, bf16, LS_HALF_KEPT_BITS, -132, sum);
     }
     return sum;
 }

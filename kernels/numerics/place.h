@@ -29,7 +29,7 @@ struct ls_patch_args {
     struct ls_copy_args whole; /* left out when dst is a */
     union {
         struct ls_copy_args set;
-        struct ls_map_args add;
+        struct ls_binary_args add;
     } window;
     int64_t adds;
 };

@@ -7,7 +7,7 @@
  * mix:    dst = experts[0] * weights[0] + experts[1] * weights[1] + ... + addend, from left to right.
  * Split   one item is an element.
  *
- * late_mix is a mix whose result overlaps its weights, and late_route a route of several blocks whose results overlap
+ * late_moe_combine is a mix whose result overlaps its weights, and late_route a route of several blocks whose results overlap
  * its logits. An earlier launch copies those to scratch. */
 #ifndef LS_NUMERICS_ROUTE_H
 #define LS_NUMERICS_ROUTE_H
@@ -150,15 +150,15 @@ LS_FN void ls_route_choose(const struct ls_route_args *args, int64_t token, stru
     }
 }
 
-struct ls_mix_args {
+struct ls_moe_combine_args {
     struct ls_view dst, experts, weights, addend; /* element, token; element, expert, token; 1, expert, token */
 };
 
-LS_FN int64_t ls_mix_items(const struct ls_mix_args *args) {
+LS_FN int64_t ls_moe_combine_items(const struct ls_moe_combine_args *args) {
     return args->dst.ne[0] * args->dst.ne[1];
 }
 
-LS_FN bool ls_mix_item(const struct ls_mix_args *args, int64_t item) {
+LS_FN bool ls_moe_combine_item(const struct ls_moe_combine_args *args, int64_t item) {
     const int64_t i = ls_peel(&item, args->dst.ne[0]);
     const float addend = args->addend.data ? *ls_float_at(&args->addend, i, item, 0, 0) : -0.0F;
     float sum = -0.0F; /* adding to it changes nothing, not even a zero's sign */

@@ -9,29 +9,29 @@
 #include "kernels/numerics/view.h"
 
 /* A running sum is one 64-bit integer. A total has two, for the bits of its terms from this one up and below. */
-enum { LS_RUNNING_MAX_LENGTH = 1 << 22, LS_TOTAL_CUT = 20 };
+enum { LS_CUMSUM_MAX_LENGTH = 1 << 22, LS_TOTAL_CUT = 20 };
 
 struct ls_total_args {
     struct ls_view dst, x;
 };
 
 /* What must be known of all terms before any is added. */
-struct ls_survey {
+struct ls_term_scan {
     int64_t largest;               /* the bits of the largest finite magnitude */
     int64_t first_high, first_low; /* the first +infinity and the first -infinity. NaN counts as both. */
 };
 
-LS_FN struct ls_survey ls_empty_survey(void) {
-    const struct ls_survey survey = {0, INT64_MAX, INT64_MAX};
-    return survey;
+LS_FN struct ls_term_scan ls_empty_scan(void) {
+    const struct ls_term_scan scan = {0, INT64_MAX, INT64_MAX};
+    return scan;
 }
 
-LS_FN void ls_survey_term(struct ls_survey *survey, int64_t i, float x) {
+LS_FN void ls_scan_term(struct ls_term_scan *scan, int64_t i, float x) {
     if (ls_magnitude_bits(x) < LS_INFINITY_BITS) {
-        survey->largest = ls_max(survey->largest, ls_magnitude_bits(x));
+        scan->largest = ls_max(scan->largest, ls_magnitude_bits(x));
     } else {
-        survey->first_high = x < 0.0F ? survey->first_high : ls_min(survey->first_high, i);
-        survey->first_low = x > 0.0F ? survey->first_low : ls_min(survey->first_low, i);
+        scan->first_high = x < 0.0F ? scan->first_high : ls_min(scan->first_high, i);
+        scan->first_low = x > 0.0F ? scan->first_low : ls_min(scan->first_low, i);
     }
 }
 
@@ -40,20 +40,20 @@ LS_FN double ls_wide_pow2(int n) {
     return (double)ls_pow2(n >> 1) * (double)ls_pow2(n - (n >> 1));
 }
 
-LS_FN int ls_grid_exponent(const struct ls_survey *survey) {
-    return (int)(survey->largest >> 23) - 126 - 40;
+LS_FN int ls_grid_exponent(const struct ls_term_scan *scan) {
+    return (int)(scan->largest >> 23) - 126 - 40;
 }
 
-LS_FN int64_t ls_grid_units(const struct ls_survey *survey, float x) {
-    return ls_magnitude_bits(x) < LS_INFINITY_BITS ? (int64_t)rint(x * ls_wide_pow2(-ls_grid_exponent(survey))) : 0;
+LS_FN int64_t ls_grid_units(const struct ls_term_scan *scan, float x) {
+    return ls_magnitude_bits(x) < LS_INFINITY_BITS ? (int64_t)rint(x * ls_wide_pow2(-ls_grid_exponent(scan))) : 0;
 }
 
 /* The sum of terms 0..last, given that of their units. */
-LS_FN float ls_grid_sum(const struct ls_survey *survey, int64_t last, double units) {
-    if (last >= survey->first_high) {
-        return last >= survey->first_low ? ls_nan() : INFINITY;
+LS_FN float ls_grid_sum(const struct ls_term_scan *scan, int64_t last, double units) {
+    if (last >= scan->first_high) {
+        return last >= scan->first_low ? ls_nan() : INFINITY;
     }
-    return last >= survey->first_low ? -INFINITY : (float)(units * ls_wide_pow2(ls_grid_exponent(survey)));
+    return last >= scan->first_low ? -INFINITY : (float)(units * ls_wide_pow2(ls_grid_exponent(scan)));
 }
 
 LS_FN int64_t ls_total_terms(const struct ls_total_args *args) {
@@ -69,10 +69,10 @@ LS_FN void ls_total_add(int64_t units, int64_t *high, int64_t *low) {
     *low += units & ((1 << LS_TOTAL_CUT) - 1);
 }
 
-LS_FN void ls_total_finish(const struct ls_total_args *args, const struct ls_survey *survey, int64_t high,
+LS_FN void ls_total_finish(const struct ls_total_args *args, const struct ls_term_scan *scan, int64_t high,
                            int64_t low) {
     const double units = (double)high * (1 << LS_TOTAL_CUT) + (double)low;
-    *(float *)args->dst.data = ls_grid_sum(survey, ls_total_terms(args) - 1, units);
+    *(float *)args->dst.data = ls_grid_sum(scan, ls_total_terms(args) - 1, units);
 }
 
 #endif

@@ -38,7 +38,7 @@ enum ls_function {
 
 enum { LS_FUNCTION_CONSTANTS = 4 };
 
-struct ls_function_args {
+struct ls_unary_args {
     struct ls_view dst, a, b;
     int function;
     int gated;
@@ -96,11 +96,11 @@ LS_FN float ls_evaluate(int function, const float *constants, float x) {
     }
 }
 
-LS_FN int64_t ls_function_items(const struct ls_function_args *args) {
+LS_FN int64_t ls_unary_items(const struct ls_unary_args *args) {
     return args->dst.ne[0] * ls_rows(&args->dst);
 }
 
-LS_FN bool ls_function_item(const struct ls_function_args *args, int64_t item) {
+LS_FN bool ls_unary_item(const struct ls_unary_args *args, int64_t item) {
     const struct ls_index at = ls_unravel(&args->dst, args->dst.ne[0], item);
     const float a = ls_load_float((int)args->a.type, ls_element(&args->a, at));
     float b = args->gated ? ls_load_float((int)args->b.type, ls_element(&args->b, at)) : 1.0F;

@@ -6,13 +6,13 @@
 #include "kernels/numerics/unpack_linear.h"
 #include "kernels/numerics/unpack_ternary.h"
 
-LS_FN void ls_unpack_inline(int type, const int8_t *books, const char *row, int64_t group, struct ls_group *out) {
+LS_FN void ls_unpack_inline(int type, const int8_t *codebooks, const char *row, int64_t group, struct ls_group *out) {
     struct ls_block at;
     out->offset[0] = out->offset[1] = 0.0F;
-#define LS_TYPE_UNPACK(name, host, elements, size, family, codebook)                                                   \
+#define LS_TYPE_UNPACK(name, host, elements, size, type_group, table)                                                   \
     case LS_##name:                                                                                                    \
         at.bytes = (const uint8_t *)row + group / ((elements) / LS_GROUP) * (size);                                    \
-        at.book = LS_BOOK_##codebook == LS_BOOK_NONE ? books : books + ls_book_at(LS_BOOK_##codebook);                 \
+        at.codebook = LS_CODEBOOK_##table == LS_CODEBOOK_NONE ? codebooks : codebooks + ls_codebook_at(LS_CODEBOOK_##table);                 \
         at.group = (int)((uint64_t)group % ((elements) / LS_GROUP));                                                   \
         ls_unpack_##name(at, out);                                                                                     \
         break;
@@ -26,11 +26,11 @@ LS_FN void ls_unpack_inline(int type, const int8_t *books, const char *row, int6
  * The decoders are too large to have a copy in every caller. */
 #ifdef __CUDACC__
 [[maybe_unused]] static inline __host__ __device__ __noinline__ void
-ls_unpack(int type, const int8_t *books, const char *row, int64_t group, struct ls_group *out) {
-    ls_unpack_inline(type, books, row, group, out);
+ls_unpack(int type, const int8_t *codebooks, const char *row, int64_t group, struct ls_group *out) {
+    ls_unpack_inline(type, codebooks, row, group, out);
 }
 #else
-void ls_unpack(int type, const int8_t *books, const char *row, int64_t group, struct ls_group *out);
+void ls_unpack(int type, const int8_t *codebooks, const char *row, int64_t group, struct ls_group *out);
 #endif
 
 #endif

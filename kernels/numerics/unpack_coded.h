@@ -8,8 +8,8 @@
 LS_FN void ls_look_up_nibbles(struct ls_block at, int offset, int count, int8_t *q) {
     LS_UNROLL(1)
     for (int i = 0; i < count; i++) {
-        q[i] = at.book[at.bytes[offset + i] & 15];
-        q[count + i] = at.book[at.bytes[offset + i] >> 4];
+        q[i] = at.codebook[at.bytes[offset + i] & 15];
+        q[count + i] = at.codebook[at.bytes[offset + i] >> 4];
     }
 }
 
@@ -46,7 +46,7 @@ LS_FN void ls_unpack_NVFP4(struct ls_block at, struct ls_group *out) {
 LS_FN void ls_take_entry(struct ls_block at, int entry, int count, uint32_t signs, int first, struct ls_group *out) {
     LS_UNROLL(1)
     for (int i = 0; i < count; i++) {
-        const int8_t magnitude = at.book[entry * count + i];
+        const int8_t magnitude = at.codebook[entry * count + i];
         out->q[first + i] = (int8_t)(signs >> (first + i) & 1 ? -magnitude : magnitude);
     }
 }
@@ -126,7 +126,7 @@ LS_FN void ls_unpack_IQ3_S(struct ls_block at, struct ls_group *out) {
 LS_FN void ls_take_shifted_entry(struct ls_block at, int entry, bool down, int first, struct ls_group *out) {
     LS_UNROLL(1)
     for (int i = 0; i < 8; i++) {
-        out->q[first + i] = (int8_t)(at.book[entry * 8 + i] - (down ? 9 : 7));
+        out->q[first + i] = (int8_t)(at.codebook[entry * 8 + i] - (down ? 9 : 7));
     }
 }
 

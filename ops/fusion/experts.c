@@ -24,7 +24,7 @@ static bool is_reshaped(const struct gg_tensor *operand, const struct gg_tensor 
 /* The node `ahead` places after the chain, if it is this op. */
 static const struct gg_tensor *peek(const struct chain *chain, int ahead, const char *op) {
     const int at = chain->count + ahead;
-    return at < chain->window->count && strcmp(chain->window->steps[at].subject.op, op) == 0 ? chain->window->nodes[at]
+    return at < chain->window->count && strcmp(chain->window->launches[at].subject.op, op) == 0 ? chain->window->nodes[at]
                                                                                              : NULL;
 }
 
@@ -56,7 +56,7 @@ static bool are_private(const struct chain *chain, const struct gg_tensor *kept)
         const struct gg_tensor *node = window->nodes[i];
         /* CLAMP works in place on the sum before it. Any other view would be somebody else's memory. */
         if (node != kept && node->view_src &&
-            !(i && node->view_src == window->nodes[i - 1] && strcmp(window->steps[i].subject.op, "CLAMP") == 0)) {
+            !(i && node->view_src == window->nodes[i - 1] && strcmp(window->launches[i].subject.op, "CLAMP") == 0)) {
             return false;
         }
         for (int j = -1; node != kept && j < count; j++) {
@@ -111,7 +111,7 @@ static const struct gg_tensor *take_choice(struct chain *chain, const struct gg_
                                            const struct gg_tensor *scores, struct ls_route_args *args) {
     const struct gg_tensor *sort = peek(chain, 0, "ARGSORT") ? peek(chain, 0, "ARGSORT") : peek(chain, 0, "TOP_K");
     const struct gg_tensor *lookup = peek(chain, 1, "GET_ROWS");
-    if (!sort || !lookup || !chain->window->steps[chain->count].args.sort.descending || !ls_is_contiguous(sort) ||
+    if (!sort || !lookup || !chain->window->launches[chain->count].args.sort.descending || !ls_is_contiguous(sort) ||
         !is_reshaped(sort->src[0], ranked, args->experts, args->tokens, 1) ||
         !is_reshaped(lookup->src[0], scores, 1, args->experts, args->tokens) || !ls_is_dense_f32(lookup)) {
         return NULL;
@@ -157,7 +157,7 @@ static void take_scale(struct chain *chain, const struct gg_tensor **weights, st
     }
 }
 
-int ls_fuse_route(const struct ls_window *window, struct ls_step *step) {
+int ls_fuse_route(const struct ls_window *window, struct ls_launch *launch) {
     const struct gg_tensor *logits = window->nodes[0]->src[0];
     if (!logits || logits->ne[0] > LS_ROUTE_MOST_EXPERTS || logits->ne[2] * logits->ne[3] != 1 ||
         !ls_is_dense_f32(logits)) {
@@ -193,11 +193,11 @@ int ls_fuse_route(const struct ls_window *window, struct ls_step *step) {
     args.offsets = offsets ? offsets->data : NULL;
     args.preferences = preferences ? preferences->data : NULL;
     args.weights = weights->data;
-    memset(&step->args, 0, sizeof step->args);
+    memset(&launch->args, 0, sizeof launch->args);
     const bool late = (ls_overlap(sort, logits) || ls_overlap(weights, logits)) && !ls_route_is_one_block(&args);
-    step->kernel = late ? LS_KERNEL_late_route : LS_KERNEL_route;
-    step->scratch = late ? (int64_t)ls_host.tensor_bytes(logits) : 0;
-    step->args.route = args;
+    launch->kernel = late ? LS_KERNEL_late_route : LS_KERNEL_route;
+    launch->scratch = late ? (int64_t)ls_host.tensor_bytes(logits) : 0;
+    launch->args.route = args;
     return chain.count;
 }
 
@@ -208,13 +208,13 @@ static bool is_expert(const struct gg_tensor *operand, const struct gg_tensor *w
            (operand->nb[1] == weighted->nb[2] || operand->ne[1] == 1);
 }
 
-static bool can_mix(const struct chain *chain, const struct gg_tensor *addend) {
+static bool can_combine(const struct chain *chain, const struct gg_tensor *addend) {
     const struct gg_tensor *dst = chain->window->nodes[chain->count - 1];
     return are_private(chain, NULL) && !ls_overlap(dst, chain->window->nodes[0]->src[0]) &&
-           !ls_overlap_askew(dst, addend);
+           !ls_overlap_partly(dst, addend);
 }
 
-int ls_fuse_mix(const struct ls_window *window, struct ls_step *step) {
+int ls_fuse_moe_combine(const struct ls_window *window, struct ls_launch *launch) {
     struct chain chain = {window, 0};
     const struct gg_tensor *weighted = peek(&chain, 0, "MUL");
     if (!weighted || weighted->ne[1] < 2 || weighted->ne[3] != 1 || !ls_is_dense_f32(weighted) ||
@@ -237,21 +237,21 @@ int ls_fuse_mix(const struct ls_window *window, struct ls_step *step) {
                                      : last->src[1] == sum ? last->src[0]
                                                            : NULL;
     if (addend && ls_is_f32(last) && ls_is_f32(addend) && ls_same_shape(addend, sum) && !computes(&chain, addend) &&
-        can_mix(&(struct chain){window, chain.count + 1}, addend)) {
+        can_combine(&(struct chain){window, chain.count + 1}, addend)) {
         sum = take(&chain);
-    } else if (can_mix(&chain, NULL)) {
+    } else if (can_combine(&chain, NULL)) {
         addend = NULL;
     } else {
         return 0;
     }
-    struct ls_mix_args *args = &step->args.mix;
-    memset(&step->args, 0, sizeof step->args);
+    struct ls_moe_combine_args *args = &launch->args.moe_combine;
+    memset(&launch->args, 0, sizeof launch->args);
     args->dst = ls_view_of(sum);
     args->experts = ls_view_of(weighted->src[0]);
     args->weights = ls_view_of(weighted->src[1]);
     args->addend = ls_view_of(addend);
     const bool late = ls_overlap(sum, weighted->src[1]);
-    step->kernel = late ? LS_KERNEL_late_mix : LS_KERNEL_mix;
-    step->scratch = late ? ls_rows(&args->weights) * (int64_t)sizeof(float) : 0;
+    launch->kernel = late ? LS_KERNEL_late_moe_combine : LS_KERNEL_moe_combine;
+    launch->scratch = late ? ls_rows(&args->weights) * (int64_t)sizeof(float) : 0;
     return chain.count;
 }

@@ -7,7 +7,7 @@ bool ls_can_elide(const struct ls_window *window, const struct gg_tensor *tensor
 
 int ls_take_gain(const struct ls_window *window, struct ls_normed_rows *rows) {
     if (window->count < 2 || ls_op_of(window->nodes[1])->plan != ls_plan_binary ||
-        window->steps[1].args.map.combine != LS_MUL) {
+        window->launches[1].args.binary.combine != LS_MUL) {
         return 1;
     }
     const struct gg_tensor *norm = window->nodes[0];
@@ -21,8 +21,8 @@ int ls_take_gain(const struct ls_window *window, struct ls_normed_rows *rows) {
 }
 
 const struct gg_tensor *ls_addend_after(const struct ls_window *window, int at) {
-    if (at + 1 >= window->count || window->steps[at + 1].kernel != LS_KERNEL_map ||
-        window->steps[at + 1].args.map.combine != LS_ADD) {
+    if (at + 1 >= window->count || window->launches[at + 1].kernel != LS_KERNEL_binary ||
+        window->launches[at + 1].args.binary.combine != LS_ADD) {
         return NULL;
     }
     const struct gg_tensor *product = window->nodes[at];

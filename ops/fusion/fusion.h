@@ -9,15 +9,15 @@ struct ls_window {
     const struct ls_target *target;
     const struct gg_graph *graph;
     const struct gg_tensor *const *nodes;
-    const struct ls_step *steps;
+    const struct ls_launch *launches;
     int count;
 };
 
 /* Given a copy of the window's first step, makes it do the work of more nodes, with the same bits.
  * Returns how many nodes it now stands for, or 0 to have the copy thrown away. */
-typedef int ls_fusion(const struct ls_window *, struct ls_step *);
+typedef int ls_fusion(const struct ls_window *, struct ls_launch *);
 
-ls_fusion ls_fuse_matmul, ls_fuse_norm, ls_fuse_heads, ls_fuse_route, ls_fuse_mix;
+ls_fusion ls_fuse_matmul, ls_fuse_norm, ls_fuse_heads, ls_fuse_route, ls_fuse_moe_combine;
 
 /* Whether `tensor` need not be written when its `readers` join its launch. */
 bool ls_can_elide(const struct ls_window *window, const struct gg_tensor *tensor, int readers);

@@ -20,10 +20,10 @@ static bool same_angles(const struct gg_tensor *a, const struct gg_tensor *b) {
            memcmp(a->op_params, b->op_params, sizeof a->op_params) == 0;
 }
 
-static bool is_cache_write(const struct ls_step *step) {
-    const struct ls_copy_args *args = &step->args.copy;
+static bool is_cache_write(const struct ls_launch *launch) {
+    const struct ls_copy_args *args = &launch->args.copy;
     const int type = (int)args->dst.type;
-    return step->kernel == LS_KERNEL_copy && args->mode == LS_COPY_SCATTER && args->src.type == LS_F32 &&
+    return launch->kernel == LS_KERNEL_copy && args->mode == LS_COPY_SCATTER && args->src.type == LS_F32 &&
            args->src.nb[0] == sizeof(float) && (type == LS_F16 || type == LS_BF16 || ls_can_quantize(type)) &&
            args->dst.nb[0] == ls_block_bytes(type) && args->src.ne[0] % 2 == 0 &&
            args->src.ne[2] * args->src.ne[3] == 1 && args->index.nb[0] == ls_block_bytes((int)args->index.type);
@@ -76,7 +76,7 @@ static void redirect(struct ls_rope_job *job, const struct ls_copy_args *write) 
 
 static bool take_write(const struct ls_window *window, struct jobs *jobs, int at) {
     const struct gg_tensor *node = window->nodes[at];
-    const struct ls_copy_args *write = &window->steps[at].args.copy;
+    const struct ls_copy_args *write = &window->launches[at].args.copy;
     const int64_t length = write->src.ne[0];
     const int64_t grain = ls_max(ls_block_elements((int)write->dst.type), 2);
     const int behind = job_behind(window, jobs, node->src[0]);
@@ -104,16 +104,16 @@ static bool take_write(const struct ls_window *window, struct jobs *jobs, int at
     return true;
 }
 
-static bool take_transform(const struct ls_window *window, struct jobs *jobs, int at) {
+static bool take_hadamard(const struct ls_window *window, struct jobs *jobs, int at) {
     const struct gg_tensor *node = window->nodes[at];
-    const struct ls_rope_job *alone = &window->steps[at].args.transform.jobs[0];
+    const struct ls_rope_job *alone = &window->launches[at].args.hadamard.jobs[0];
     const int behind = job_behind(window, jobs, node->src[1]);
     if (behind >= 0) {
         struct ls_rope_job *job = &jobs->args->jobs[behind];
-        if (job->transform || job->src.ne[0] % alone->transform || !ls_is_dense_f32(node)) {
+        if (job->hadamard || job->src.ne[0] % alone->hadamard || !ls_is_dense_f32(node)) {
             return false;
         }
-        job->transform = alone->transform;
+        job->hadamard = alone->hadamard;
         job->dst.data = node->data;
         jobs->footprints[behind].writes = node;
     } else if (jobs->count < LS_ROPE_JOBS) {
@@ -127,9 +127,9 @@ static bool take_transform(const struct ls_window *window, struct jobs *jobs, in
 
 /* Returns how many nodes it took. */
 static int take_norm(const struct ls_window *window, struct jobs *jobs, int at) {
-    const struct ls_window rest = {window->target, window->graph, window->nodes + at, window->steps + at,
+    const struct ls_window rest = {window->target, window->graph, window->nodes + at, window->launches + at,
                                    window->count - at};
-    struct ls_normed_rows rows = rest.steps->args.norm.rows;
+    struct ls_normed_rows rows = rest.launches->args.norm.rows;
     if (jobs->count == LS_ROPE_JOBS || rows.x.ne[0] % LS_NORM_RUN || rows.x.ne[0] > LS_LONGEST_NORMED_HEAD) {
         return 0;
     }
@@ -147,7 +147,7 @@ static struct ls_rope_job *continued_job(const struct ls_window *window, struct 
                                          const struct gg_tensor *node) {
     const int behind = job_behind(window, jobs, node->src[0]);
     struct ls_rope_job *job = behind < 0 ? NULL : &jobs->args->jobs[behind];
-    if (!job || job->scales || job->transform || !ls_is_dense_f32(node) ||
+    if (!job || job->scales || job->hadamard || !ls_is_dense_f32(node) ||
         memcmp(job->src.ne, node->ne, sizeof node->ne) != 0) {
         return NULL;
     }
@@ -158,7 +158,7 @@ static struct ls_rope_job *continued_job(const struct ls_window *window, struct 
 
 static bool take_rope(const struct ls_window *window, struct jobs *jobs, int at) {
     const struct gg_tensor *node = window->nodes[at];
-    const struct ls_rope_args *alone = &window->steps[at].args.rope;
+    const struct ls_rope_args *alone = &window->launches[at].args.rope;
     if (jobs->rope && !same_angles(jobs->rope, node)) {
         return false;
     }
@@ -179,30 +179,30 @@ static bool take_rope(const struct ls_window *window, struct jobs *jobs, int at)
 }
 
 static bool take_scale(const struct ls_window *window, struct jobs *jobs, int at) {
-    const struct ls_map_args *map = &window->steps[at].args.map;
-    struct ls_rope_job *job = map->combine == LS_AFFINE ? continued_job(window, jobs, window->nodes[at]) : NULL;
+    const struct ls_binary_args *binary = &window->launches[at].args.binary;
+    struct ls_rope_job *job = binary->combine == LS_AFFINE ? continued_job(window, jobs, window->nodes[at]) : NULL;
     if (job) {
         job->scales = 1;
-        job->scale = map->scale;
-        job->bias = map->bias;
+        job->scale = binary->scale;
+        job->bias = binary->bias;
     }
     return job;
 }
 
 /* Returns how many nodes it took. With 0, the jobs are spoiled. */
 static int take_next(const struct ls_window *window, struct jobs *jobs, int at) {
-    switch (window->steps[at].kernel) {
+    switch (window->launches[at].kernel) {
     case LS_KERNEL_norm: return take_norm(window, jobs, at);
     case LS_KERNEL_rope: return take_rope(window, jobs, at);
-    case LS_KERNEL_map: return take_scale(window, jobs, at);
-    case LS_KERNEL_transform: return take_transform(window, jobs, at);
-    default: return is_cache_write(&window->steps[at]) && take_write(window, jobs, at);
+    case LS_KERNEL_binary: return take_scale(window, jobs, at);
+    case LS_KERNEL_hadamard: return take_hadamard(window, jobs, at);
+    default: return is_cache_write(&window->launches[at]) && take_write(window, jobs, at);
     }
 }
 
 /* A head is read whole before it is written, so a job may work in place, in whatever shape. */
 static bool overwrites_itself(const struct footprint *job) {
-    return ls_overlap_askew(job->writes, job->reads) &&
+    return ls_overlap_partly(job->writes, job->reads) &&
            !(job->writes->data == job->reads->data && ls_is_dense_f32(job->writes) && ls_is_dense_f32(job->reads));
 }
 
@@ -256,38 +256,38 @@ static int kernel_for(const struct ls_target *target, const struct jobs *jobs) {
     bool needed = false;
     bool able = true;
     for (const struct ls_rope_job *job = jobs->args->jobs; job < jobs->args->jobs + jobs->count; job++) {
-        needed |= job->transform || ls_is_quantized((int)job->dst.type) ||
+        needed |= job->hadamard || ls_is_quantized((int)job->dst.type) ||
                   (job->normalises && !rope_can_normalise(target, jobs));
-        able &= job->src.type == LS_F32 && job->src.nb[0] == sizeof(float) && job->src.ne[0] <= LS_TRANSFORM_MAX_SIZE;
+        able &= job->src.type == LS_F32 && job->src.nb[0] == sizeof(float) && job->src.ne[0] <= LS_HADAMARD_MAX_SIZE;
     }
-    return !needed ? LS_KERNEL_rope : able ? LS_KERNEL_transform : -1;
+    return !needed ? LS_KERNEL_rope : able ? LS_KERNEL_hadamard : -1;
 }
 
 /* Takes the longest run of nodes that can be one launch. */
-int ls_fuse_heads(const struct ls_window *window, struct ls_step *step) {
-    if (step->kernel != LS_KERNEL_norm && step->kernel != LS_KERNEL_rope && step->kernel != LS_KERNEL_transform) {
+int ls_fuse_heads(const struct ls_window *window, struct ls_launch *launch) {
+    if (launch->kernel != LS_KERNEL_norm && launch->kernel != LS_KERNEL_rope && launch->kernel != LS_KERNEL_hadamard) {
         return 0;
     }
     struct ls_rope_args args;
     memset(&args, 0, sizeof args);
-    memset(&step->args, 0, sizeof step->args);
+    memset(&launch->args, 0, sizeof launch->args);
     struct jobs jobs = {.args = &args};
-    const struct ls_subject *subject = &window->steps[0].subject;
+    const struct ls_subject *subject = &window->launches[0].subject;
     int fused = 0;
     for (int taken = 0, more = 0; taken < window->count && (more = take_next(window, &jobs, taken));) {
-        if (is_cache_write(&window->steps[taken])) {
-            subject = &window->steps[taken].subject; /* a bad index is the write's fault */
+        if (is_cache_write(&window->launches[taken])) {
+            subject = &window->launches[taken].subject; /* a bad index is the write's fault */
         }
         const bool is_first = taken == 0;
         taken += more;
         const int kernel = kernel_for(window->target, &jobs);
         if (!is_first && kernel >= 0 && are_independent(&jobs) && !reads_a_taken_node(window, &jobs, taken)) {
-            step->kernel = kernel;
-            memcpy(&step->args.rope, &args, sizeof args);
-            step->subject = *subject;
+            launch->kernel = kernel;
+            memcpy(&launch->args.rope, &args, sizeof args);
+            launch->subject = *subject;
             fused = taken;
         }
     }
-    ls_count_head_items(step);
+    ls_count_head_items(launch);
     return fused;
 }

@@ -11,7 +11,7 @@ struct group {
 };
 
 static bool is_product_of(const struct ls_window *window, int at, const struct gg_tensor *activations) {
-    return at < window->count && window->steps[at].kernel == LS_KERNEL_matmul &&
+    return at < window->count && window->launches[at].kernel == LS_KERNEL_matmul &&
            window->nodes[at]->src[1] == activations;
 }
 
@@ -23,9 +23,9 @@ static bool can_join(const struct ls_window *window, int first, int at) {
         return false;
     }
     for (int other = first; other < at; other++) {
-        if (window->steps[other].kernel == LS_KERNEL_matmul &&
-            !ls_types_share_launch(window->steps[other].args.matmul.parts[0].type,
-                                   window->steps[at].args.matmul.parts[0].type)) {
+        if (window->launches[other].kernel == LS_KERNEL_matmul &&
+            !ls_types_share_launch(window->launches[other].args.matmul.parts[0].type,
+                                   window->launches[at].args.matmul.parts[0].type)) {
             return false;
         }
     }
@@ -46,14 +46,14 @@ static int take_gated(const struct ls_window *window, int at, struct ls_matmul_a
         if (unit->src[i] != product || !ls_can_elide(window, product, 1)) {
             return at;
         }
-        args->parts[i] = window->steps[sources[i]].args.matmul.parts[0];
+        args->parts[i] = window->launches[sources[i]].args.matmul.parts[0];
         group->weights[i] = product->src[0];
     }
     if (args->parts[0].type != args->parts[1].type || !ls_is_contiguous(unit)) {
         return at;
     }
     args->part_count = 2;
-    args->gate = window->steps[at + 2].args.map.activation;
+    args->gate = window->launches[at + 2].args.binary.activation;
     args->parts[0].dst = unit->data;
     args->parts[1].dst = NULL;
     group->results[0] = unit;
@@ -68,7 +68,7 @@ static int take_products(const struct ls_window *window, int at, struct ls_matmu
     while (count < LS_MATMUL_PARTS && can_join(window, first, at)) {
         struct ls_matmul_part *part = &args->parts[count];
         const struct gg_tensor *addend = ls_addend_after(window, at);
-        *part = window->steps[at].args.matmul.parts[0];
+        *part = window->launches[at].args.matmul.parts[0];
         group->weights[count] = window->nodes[at]->src[0];
         group->addends[count] = addend;
         at += addend ? 2 : 1;
@@ -92,7 +92,7 @@ static bool is_free_of_hazards(const struct group *group) {
         const struct gg_tensor *result = group->results[i];
         for (int j = 0; j < LS_MATMUL_PARTS; j++) {
             const bool clashes = i == j
-                                     ? ls_overlap_askew(result, group->addends[j])
+                                     ? ls_overlap_partly(result, group->addends[j])
                                      : ls_overlap(result, group->addends[j]) || ls_overlap(result, group->results[j]);
             if (clashes || ls_overlap(result, group->weights[j])) {
                 return false;
@@ -102,21 +102,21 @@ static bool is_free_of_hazards(const struct group *group) {
     return true;
 }
 
-int ls_fuse_matmul(const struct ls_window *window, struct ls_step *step) {
-    const bool normed = step->kernel == LS_KERNEL_norm;
-    if (!normed && step->kernel != LS_KERNEL_matmul) {
+int ls_fuse_matmul(const struct ls_window *window, struct ls_launch *launch) {
+    const bool normed = launch->kernel == LS_KERNEL_norm;
+    if (!normed && launch->kernel != LS_KERNEL_matmul) {
         return 0;
     }
-    struct ls_normed_rows rows = normed ? step->args.norm.rows : step->args.matmul.activations;
+    struct ls_normed_rows rows = normed ? launch->args.norm.rows : launch->args.matmul.activations;
     const int first = normed ? ls_take_gain(window, &rows) : 0;
     const struct gg_tensor *activations = normed ? window->nodes[first - 1] : window->nodes[0]->src[1];
     if (!is_product_of(window, first, activations) ||
-        (normed && window->steps[first].args.matmul.dispatch != LS_DENSE)) {
+        (normed && window->launches[first].args.matmul.dispatch != LS_DENSE)) {
         return 0;
     }
-    struct ls_matmul_args *args = &step->args.matmul;
+    struct ls_matmul_args *args = &launch->args.matmul;
     struct group group = {0};
-    *step = window->steps[first];
+    *launch = window->launches[first];
     args->activations = rows;
     int end = take_gated(window, first, args, &group);
     if (end == first) {
@@ -127,7 +127,7 @@ int ls_fuse_matmul(const struct ls_window *window, struct ls_step *step) {
     if (end == 1 || !is_free_of_hazards(&group) || (normed && !ls_can_elide(window, activations, args->part_count))) {
         return 0;
     }
-    step->scratch = ls_tile_matmul(window->target, args);
+    launch->scratch = ls_tile_matmul(window->target, args);
     return end;
 }
 

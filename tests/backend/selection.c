@@ -27,7 +27,7 @@ int main(void) {
     void *made = NULL;
     const struct ls_transfer copy = {.to = bytes, .from = bytes + 1, .size = 1, .rows = 1};
     const union ls_kernel_args args = {0};
-    const struct ls_launch how = {0};
+    const struct ls_launch_config how = {0};
     expect_failure("allocate", driver.allocate(&device, 1, &made));
     expect_failure("fill", driver.fill(&device, queue, bytes, 0, 1));
     expect_failure("transfer", driver.transfer(&device, queue, &copy));
@@ -36,7 +36,7 @@ int main(void) {
     expect_failure("launch", driver.launch(&device, LS_KERNEL_copy, &args, &how));
     expect_failure("signal", driver.signal(&device, queue, bytes));
     expect_failure("await", driver.await(&device, queue, bytes));
-    expect_failure("begin_recording", driver.begin_recording(&device, queue));
+    expect_failure("begin_capture", driver.begin_capture(&device, queue));
     expect_failure("replay", driver.replay(&device, queue, bytes));
     return failures != 0;
 }

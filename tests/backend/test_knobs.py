@@ -211,7 +211,7 @@ class Log(unittest.TestCase):
     def test_plan_shows_each_node_with_its_shapes_and_kernel(self):
         log = support.succeed([SCENARIOS, "declines"], {"LOCKSTEP_LOG": "plan"}).stderr
         plans = re.findall(r"^lockstep: plan: (\w+) .* (\w+ \d+x\d+) from .*kernel (\w+)", log, re.M)
-        elementwise = [(op, "f32 256x3", "map") for op in ("SCALE", "ADD", "MUL")]
+        elementwise = [(op, "f32 256x3", "binary") for op in ("SCALE", "ADD", "MUL")]
         self.assertEqual(plans, [*elementwise, ("MUL_MAT", "f32 48x3", "matmul")])
 
     def test_zero_turns_fusion_off(self):

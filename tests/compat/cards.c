@@ -6,21 +6,21 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { MOST_CODES = 16, HALF = LS_STEP / 2 };
+enum { MOST_CODES = 16, HALF = LS_MMA_K / 2 };
 
 typedef float stepper(bool bf16, const uint16_t *a, const uint16_t *b, float sum);
 
 static float hopper(bool bf16, const uint16_t *a, const uint16_t *b, float sum) {
-    return ls_tensor_step(LS_HOPPER, bf16, a, b, sum);
+    return ls_emulate_mma(LS_HOPPER, bf16, a, b, sum);
 }
 
 static float ampere(bool bf16, const uint16_t *a, const uint16_t *b, float sum) {
-    return ls_tensor_step(LS_AMPERE, bf16, a, b, sum);
+    return ls_emulate_mma(LS_AMPERE, bf16, a, b, sum);
 }
 
 /* The rest are of no family, and each is near one. */
 static float one_bit_fewer(bool bf16, const uint16_t *a, const uint16_t *b, float sum) {
-    return ls_fused_sum(a, b, LS_STEP, bf16, LS_HALF_KEPT_BITS, -132, sum);
+    return ls_fused_sum(a, b, LS_MMA_K, bf16, LS_HALF_KEPT_BITS, -132, sum);
 }
 
 static float one_bit_more(bool bf16, const uint16_t *a, const uint16_t *b, float sum) {
@@ -38,8 +38,8 @@ static float sum_last(bool bf16, const uint16_t *a, const uint16_t *b, float sum
 }
 
 static float no_subnormals(bool bf16, const uint16_t *a, const uint16_t *b, float sum) {
-    uint16_t flushed[LS_STEP];
-    for (int slot = 0; slot < LS_STEP; slot++) {
+    uint16_t flushed[LS_MMA_K];
+    for (int slot = 0; slot < LS_MMA_K; slot++) {
         flushed[slot] = a[slot] & (bf16 ? 0x7F80 : 0x7C00) ? a[slot] : 0;
     }
     return hopper(bf16, flushed, b, sum);

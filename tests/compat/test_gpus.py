@@ -81,10 +81,10 @@ class MockCards(unittest.TestCase):
     def test_each_instruction_that_is_of_no_family_is_left_unused(self):
         for strange in STRANGE:
             for card, route, cause in (
-                (f"80,163,{strange},ampere", "hopper sm_80 sm_80 software software", "f16 steps match no"),
-                (f"80,163,ampere,{strange}", "ampere sm_80 sm_80 cores software", "bf16 steps differ"),
-                (f"90,227,hopper,{strange}", "hopper sm_90 sm_89 cores software", "bf16 steps differ"),
-                (f"90,227,hopper,hopper,{strange}", "hopper sm_90 sm_89 cores cores", "steps of wgmma"),
+                (f"80,163,{strange},ampere", "hopper sm_80 sm_80 software software", "f16 MMAs match no"),
+                (f"80,163,ampere,{strange}", "ampere sm_80 sm_80 cores software", "bf16 MMAs differ"),
+                (f"90,227,hopper,{strange}", "hopper sm_90 sm_89 cores software", "bf16 MMAs differ"),
+                (f"90,227,hopper,hopper,{strange}", "hopper sm_90 sm_89 cores cores", "MMAs of wgmma"),
             ):
                 with self.subTest(card):
                     warning = f"warning: LOCKSTEP0 failed its self-check: .*{cause}"
@@ -130,7 +130,7 @@ class Planning(unittest.TestCase):
         case = [OPS, "--once", "--op", "FLASH_ATTN_EXT", "--case", "draft/+d64+/q3/"]
         for table in ("sm_75", "sm_90", "sm_121"):
             knobs = {"LOCKSTEP_DEVICE": "reference", "LOCKSTEP_TILES": table, "LOCKSTEP_LOG": "plan"}
-            self.assertEqual("attention, portable" in support.succeed(case, knobs).stderr, table != "sm_90")
+            self.assertEqual("attention, sm80" in support.succeed(case, knobs).stderr, table != "sm_90")
 
 
 @support.needs_gpu

@@ -14,7 +14,7 @@ TABLES = "kernels/cuda/config/tile_tables.h"
 RULES = "compat/tiles/padding.h"
 LOADS = "kernels/cuda/config/tile_loads.h"
 EVERY_TABLE = set(programs.TABLES)
-PADDING = "_padding = tile.kernel == LS_NARROW ? 0 : tile.tokens - "
+PADDING = "_padding = tile.kernel == LS_GEMV ? 0 : tile.tokens - "
 
 # The file, its text, the replacement, the message, and the tables that must be named.
 MUTATIONS = [
@@ -27,8 +27,8 @@ MUTATIONS = [
         "activation padding",
         {"sm_90"},
     ),
-    (TABLES, "ls_most_early(type) + LS_READ_ON", "0", "shared memory is short", EVERY_TABLE),
-    (TABLES, "LS_PORTABLE,  64,  64, 2", "LS_PORTABLE, 128,  64, 2", "less shared memory", {"sm_75"}),
+    (TABLES, "ls_max_row_offset(type) + LS_OVERREAD", "0", "shared memory is short", EVERY_TABLE),
+    (TABLES, "LS_GEMM_SM80,  64,  64, 2", "LS_GEMM_SM80, 128,  64, 2", "less shared memory", {"sm_75"}),
     (LOADS, "token < count", "token <= count", "activation padding", {"sm_90"}),
 ]
 

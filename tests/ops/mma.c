@@ -1,4 +1,4 @@
-/* lockstep-step: ls_tensor_step as a filter. A line of input holds a family, f16 or bf16, and then in hex the bits of
+/* lockstep-step: ls_emulate_mma as a filter. A line of input holds a family, f16 or bf16, and then in hex the bits of
  * 16 operands, of the 16 others and of the sum. A line of output holds the bits of the result. */
 #include "kernels/numerics/mma.h"
 #include "tests/common/util.h"
@@ -29,13 +29,13 @@ int main(void) {
     char family[16];
     char type[16];
     while (scanf("%15s %15s", family, type) == 2) {
-        uint16_t operands[2 * LS_STEP];
+        uint16_t operands[2 * LS_MMA_K];
         for (int64_t i = 0; i < COUNT(operands); i++) {
             operands[i] = (uint16_t)read_bits();
         }
         const float sum = ls_from_bits(read_bits());
         const bool bf16 = strcmp(type, "bf16") == 0;
-        printf("%08x\n", ls_bits(ls_tensor_step(family_named(family), bf16, operands, operands + LS_STEP, sum)));
+        printf("%08x\n", ls_bits(ls_emulate_mma(family_named(family), bf16, operands, operands + LS_MMA_K, sum)));
     }
     return 0;
 }

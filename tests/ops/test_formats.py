@@ -63,7 +63,7 @@ class Coverage(unittest.TestCase):
     def test_the_hadamard_hint_takes_the_fast_transform(self):
         orders = [64 << i for i in range(7)]
         _, plan = compute("MUL_MAT", ",".join(f"hadamard/{order}x5/" for order in orders))
-        self.assertEqual(re.findall(r"kernel (\w+)", plan), ["transform"] * len(orders))
+        self.assertEqual(re.findall(r"kernel (\w+)", plan), ["hadamard"] * len(orders))
 
     @needs_cpu_backend
     def test_ggml_cpu_is_near_the_oracle_of_experts(self):
@@ -90,12 +90,12 @@ class ForkTypes(unittest.TestCase):
                 hashes, plan = compute("MUL_MAT", cases, PTQ1_MMVQ_MAX=limit, LOCKSTEP_TILES="sm_90")
                 self.assertEqual(hashes, usual)
                 columns = [int(re.search(r"/n(\d+)/", name)[1]) for name in hashes]
-                expected = ["narrow" if n <= limit else "wide" for n in columns]
+                expected = ["gemv" if n <= limit else "gemm_sm90" for n in columns]
                 self.assertEqual([tile.split()[0] for tile in tiles(plan)], expected)
 
     def test_the_limit_leaves_other_types_alone(self):
         _, plan = compute("MUL_MAT", "pq2_0/m48/k512/n2/", PTQ1_MMVQ_MAX=0, LOCKSTEP_TILES="sm_90")
-        self.assertEqual(tiles(plan), ["narrow 16x8"])
+        self.assertEqual(tiles(plan), ["gemv 16x8"])
 
 
 class Experts(unittest.TestCase):
@@ -118,7 +118,7 @@ class Experts(unittest.TestCase):
             with self.subTest(case):
                 _, plan = compute("FUSED", case, LOCKSTEP_TILES="sm_90", LOCKSTEP_EXPERTS="unsorted")
                 products = re.findall(r"^lockstep: plan: MUL_MAT_ID .*", plan, re.M)
-                self.assertEqual(["early ids" in line for line in products], early)
+                self.assertEqual(["prefetchable ids" in line for line in products], early)
 
     def test_bf16_experts_do_not_depend_on_an_earlier_workload(self):
         workload, case = "q4_0/e128/u4/m32/k64/n4096/per-slot/", "bf16/e128/u4/m48/k192/n300/per-slot/"
@@ -171,5 +171,5 @@ class TileTables(unittest.TestCase):
             with self.subTest(table):
                 hashes, plan = compute(PRODUCTS, cases, LOCKSTEP_TILES=table, **ON_GPU)
                 kernels = {tile.split()[0] for tile in tiles(plan)}
-                self.assertEqual(kernels, {"narrow", "wide"} if table == "sm_90" else {"portable"})
+                self.assertEqual(kernels, {"gemv", "gemm_sm90"} if table == "sm_90" else {"gemm_sm80"})
                 self.assertEqual(hashes, usual)

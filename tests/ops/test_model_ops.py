@@ -71,7 +71,7 @@ class Fusions(unittest.TestCase):
         self.assertEqual(steps("route/qwen/+/n70/over-input/", "late_route"), {"SOFT_MAX", *choice, *norm})
 
     def test_the_experts_sum_is_one_step(self):
-        for case, kernel in {"/k17/": "mix", "/over-addend/": "mix", "/over-weights/": "late_mix"}.items():
+        for case, kernel in {"/k17/": "moe_combine", "/over-addend/": "moe_combine", "/over-weights/": "late_moe_combine"}.items():
             with self.subTest(case):
                 self.assertEqual(steps(f"mix/+{case}", kernel), {"MUL", "ADD"})
 

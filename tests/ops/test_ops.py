@@ -98,7 +98,7 @@ class Coverage(unittest.TestCase):
             with self.subTest(twist):
                 arguments = ["--op", "FUSED", "--case", f"^rope-cache/+/n3/adjacent/{twist}/"]
                 log = support.succeed([OPS, *arguments], {"LOCKSTEP_LOG": "plan"}).stderr
-                self.assertEqual(": step 1," in log, twist.startswith("keys"))
+                self.assertEqual(": launch 1," in log, twist.startswith("keys"))
 
     def test_cache_writes_that_would_race_are_not_one_launch(self):
         """The reference device takes a launch's jobs in order, so only the plan shows such a race."""
@@ -106,7 +106,7 @@ class Coverage(unittest.TestCase):
             with self.subTest(twist):
                 arguments = ["--op", "FUSED", "--case", f"rope-cache/+/n34/halves/{twist}/"]
                 log = support.succeed([OPS, *arguments], {"LOCKSTEP_LOG": "plan"}).stderr
-                self.assertEqual(": step 1," in log, twist != "in-place")
+                self.assertEqual(": launch 1," in log, twist != "in-place")
 
 
 class PlantedFaults(unittest.TestCase):

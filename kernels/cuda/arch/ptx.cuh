@@ -27,7 +27,7 @@ DEVICE int opaque(int value) {
 }
 
 /* A loop that is never entered, since its operand is zero. The assembler moves nothing across it. */
-DEVICE void end_schedule(uint32_t zero) {
+DEVICE void scheduling_barrier(uint32_t zero) {
     asm volatile(
         "{\n.reg .pred never;\nsetp.ne.u32 never, %0, 0;\nagain:\n@never nanosleep.u32 0;\n@never bra.uni again;\n}" ::
             "r"(zero)
@@ -92,11 +92,11 @@ template <typename T> DEVICE T *shared_pointer(uint32_t address) {
 
 #if __CUDA_ARCH__ >= 800
 /* Copies 16 bytes. Both addresses are multiples of 16. */
-DEVICE void copy_async(uint32_t to, const void *from) {
+DEVICE void cp_async(uint32_t to, const void *from) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
-DEVICE void copy_async_or_zeros(uint32_t to, const void *from, bool zeros) {
+DEVICE void cp_async_or_zeros(uint32_t to, const void *from, bool zeros) {
     asm volatile("{\n.reg .pred zeros;\nsetp.ne.u32 zeros, %2, 0;\ncp.async.cg.shared.global [%0], [%1], 16, "
                  "zeros;\n}" ::"r"(to),
                  "l"(from), "r"(static_cast<uint32_t>(zeros))
@@ -104,59 +104,59 @@ DEVICE void copy_async_or_zeros(uint32_t to, const void *from, bool zeros) {
 }
 
 /* Takes only `size` of them, and writes zeros for the rest. */
-DEVICE void copy_async(uint32_t to, const void *from, int size) {
+DEVICE void cp_async(uint32_t to, const void *from, int size) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(size) : "memory");
 }
 
-DEVICE void commit_copies() {
+DEVICE void cp_async_commit() {
     asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
 /* Waits for all but the last PENDING groups that this thread has committed. */
-template <int PENDING> DEVICE void await_copies() {
+template <int PENDING> DEVICE void cp_async_wait() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-DEVICE void await_all_copies() {
+DEVICE void cp_async_wait_all() {
     asm volatile("cp.async.wait_all;" ::: "memory");
 }
 #else
 /* Turing copies through registers, so nothing is left to wait for. Unless `size` is 0 it reads the whole unit. */
-DEVICE void copy_async(uint32_t to, const void *from, int size = 16) {
-    const uint4 unit = size ? __ldcg(static_cast<const uint4 *>(from)) : uint4{};
+DEVICE void cp_async(uint32_t to, const void *from, int size = 16) {
+    const uint4 vec16 = size ? __ldcg(static_cast<const uint4 *>(from)) : uint4{};
     const auto kept = [&](int word) { return __funnelshift_lc(~0U, 0, max(size - 4 * word, 0) * 8); };
-    *static_cast<uint4 *>(__cvta_shared_to_generic(to)) = {unit.x & kept(0), unit.y & kept(1), unit.z & kept(2),
-                                                           unit.w & kept(3)};
+    *static_cast<uint4 *>(__cvta_shared_to_generic(to)) = {vec16.x & kept(0), vec16.y & kept(1), vec16.z & kept(2),
+                                                           vec16.w & kept(3)};
 }
 
-DEVICE void copy_async_or_zeros(uint32_t to, const void *from, bool zeros) {
-    copy_async(to, from, zeros ? 0 : 16);
+DEVICE void cp_async_or_zeros(uint32_t to, const void *from, bool zeros) {
+    cp_async(to, from, zeros ? 0 : 16);
 }
 
-DEVICE void commit_copies() {}
+DEVICE void cp_async_commit() {}
 
-template <int PENDING> DEVICE void await_copies() {}
+template <int PENDING> DEVICE void cp_async_wait() {}
 
-DEVICE void await_all_copies() {}
+DEVICE void cp_async_wait_all() {}
 #endif
 
 /* L2 is coherent, so a prefetch is safe even while an earlier kernel still writes there. */
-DEVICE void prefetch_line(const void *address) {
+DEVICE void prefetch_l2(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-DEVICE void touch_line(const void *address) {
+DEVICE void prefetch_l1(const void *address) {
     asm volatile("prefetch.global.L1 [%0];" ::"l"(address) : "memory");
 }
 
-DEVICE void load_matrices(uint32_t (&out)[4], uint32_t row) {
+DEVICE void ldmatrix(uint32_t (&out)[4], uint32_t row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
                  : "r"(row)
                  : "memory");
 }
 
-DEVICE void load_matrices_transposed(uint32_t (&out)[4], uint32_t row) {
+DEVICE void ldmatrix_trans(uint32_t (&out)[4], uint32_t row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
                  : "r"(row)
@@ -164,12 +164,12 @@ DEVICE void load_matrices_transposed(uint32_t (&out)[4], uint32_t row) {
 }
 
 /* One tensor-core step for 16 rows and 8 columns. Turing takes it in two halves, and has none for bf16. */
-template <bool BF16> DEVICE void mma(float *sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+template <bool BF16> DEVICE void mma(float *acc, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #if __CUDA_ARCH__ >= 800
 #define LS_MMA(type)                                                                                                   \
     asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                                 \
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                              \
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                                   \
+        : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])                                                   \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
     if constexpr (BF16) {
         LS_MMA("bf16");
@@ -184,24 +184,24 @@ template <bool BF16> DEVICE void mma(float *sums, const uint32_t (&a)[4], uint32
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-            : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+            : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
             : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
     }
 #endif
 }
 
 /* The same shape for 32 signed bytes times unsigned bytes. Turing takes 8 rows and 16 bytes at a time. */
-DEVICE void mma_bytes(int32_t (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+DEVICE void mma_bytes(int32_t (&acc)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #if __CUDA_ARCH__ >= 800
     asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.u8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
         "{%0, %1, %2, %3};"
-        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+        : "+r"(acc[0]), "+r"(acc[1]), "+r"(acc[2]), "+r"(acc[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 #else
 #pragma unroll
     for (int i = 0; i < 4; i++) {
         asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.u8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
-            : "+r"(sums[i % 2 * 2]), "+r"(sums[i % 2 * 2 + 1])
+            : "+r"(acc[i % 2 * 2]), "+r"(acc[i % 2 * 2 + 1])
             : "r"(a[i]), "r"(i / 2 ? b1 : b0));
     }
 #endif

@@ -5,16 +5,16 @@
 #include "kernels/cuda/arch/ptx.cuh"
 
 /* Moves registers between the warpgroups of a block, each of which must call one of these. */
-template <int REGISTERS> DEVICE void grow_to_registers() {
+template <int REGISTERS> DEVICE void setmaxnreg_inc() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
-template <int REGISTERS> DEVICE void shrink_to_registers() {
+template <int REGISTERS> DEVICE void setmaxnreg_dec() {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
 /* Makes this thread's writes to shared memory visible to wgmma, once a barrier has followed. */
-DEVICE void publish_to_tensor_cores() {
+DEVICE void fence_async_proxy() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
@@ -25,11 +25,11 @@ DEVICE uint32_t larger_magnitudes(uint32_t a, uint32_t b) {
     return result;
 }
 
-DEVICE void init_barrier(uint32_t barrier, int arrivals) {
+DEVICE void mbarrier_init(uint32_t barrier, int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-DEVICE void await_barrier(uint32_t barrier, uint32_t parity) {
+DEVICE void mbarrier_wait(uint32_t barrier, uint32_t parity) {
     asm volatile("{\n"
                  ".reg .pred done;\n"
                  "again:\n"
@@ -40,7 +40,7 @@ DEVICE void await_barrier(uint32_t barrier, uint32_t parity) {
                  : "memory");
 }
 
-DEVICE bool has_completed(uint32_t barrier, uint32_t parity) {
+DEVICE bool mbarrier_test(uint32_t barrier, uint32_t parity) {
     uint32_t done;
     asm volatile(
         "{\n.reg .pred done;\nmbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\nselp.u32 %0, 1, 0, done;\n}"
@@ -50,7 +50,7 @@ DEVICE bool has_completed(uint32_t barrier, uint32_t parity) {
     return done;
 }
 
-DEVICE void arrive_if(bool arrives, uint32_t barrier) {
+DEVICE void mbarrier_arrive_if(bool arrives, uint32_t barrier) {
     asm volatile("{\n.reg .pred arrives;\nsetp.ne.u32 arrives, %1, 0;\n@arrives "
                  "mbarrier.arrive.shared::cta.b64 _, [%0];\n}" ::"r"(barrier),
                  "r"(static_cast<uint32_t>(arrives))
@@ -58,7 +58,7 @@ DEVICE void arrive_if(bool arrives, uint32_t barrier) {
 }
 
 /* If `arrives`, arrives at the barrier that has this address in block `rank` of the cluster. */
-DEVICE void arrive_in_block(uint32_t barrier, uint32_t rank, bool arrives) {
+DEVICE void mbarrier_arrive_in_cluster(uint32_t barrier, uint32_t rank, bool arrives) {
     asm volatile("{\n"
                  ".reg .pred arrives;\n"
                  ".reg .b32 remote;\n"
@@ -71,22 +71,22 @@ DEVICE void arrive_in_block(uint32_t barrier, uint32_t rank, bool arrives) {
 }
 
 /* Counts as one of the barrier's arrivals, once this thread's copies so far have landed. */
-DEVICE void arrive_after_copies(uint32_t barrier) {
+DEVICE void cp_async_mbarrier_arrive(uint32_t barrier) {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
-DEVICE void expect_bytes(uint32_t barrier, uint32_t size) {
+DEVICE void mbarrier_expect_tx(uint32_t barrier, uint32_t size) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(size) : "memory");
 }
 
-DEVICE void copy_bulk(uint32_t to, const void *from, uint32_t size, uint32_t barrier) {
+DEVICE void tma_load(uint32_t to, const void *from, uint32_t size, uint32_t barrier) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
                  "l"(from), "r"(size), "r"(barrier)
                  : "memory");
 }
 
 /* For bytes that are read once. They leave L2 first, so that code, activations and the KV cache can stay. */
-DEVICE void stream_bulk(uint32_t to, const void *from, uint32_t size, uint32_t barrier) {
+DEVICE void tma_load_evict_first(uint32_t to, const void *from, uint32_t size, uint32_t barrier) {
     asm volatile("{\n.reg .b64 policy;\ncreatepolicy.fractional.L2::evict_first.b64 policy, 1.0;\n"
                  "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
                  "[%0], [%1], %2, [%3], policy;\n}" ::"r"(to),
@@ -94,22 +94,22 @@ DEVICE void stream_bulk(uint32_t to, const void *from, uint32_t size, uint32_t b
                  : "memory");
 }
 
-DEVICE void prefetch_bulk(const void *from, uint32_t size) {
+DEVICE void tma_prefetch_l2(const void *from, uint32_t size) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(size) : "memory");
 }
 
 /* To the same address, and the same barrier, in each block of the mask. */
-DEVICE void copy_bulk_to_blocks(uint32_t to, const void *from, uint32_t size, uint32_t barrier, uint16_t blocks) {
+DEVICE void tma_load_multicast(uint32_t to, const void *from, uint32_t size, uint32_t barrier, uint16_t blocks) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
                  "[%0], [%1], %2, [%3], %4;" ::"r"(to),
                  "l"(from), "r"(size), "r"(barrier), "h"(blocks)
                  : "memory");
 }
 
-DEVICE void publish_barriers() {
+DEVICE void fence_barrier_init() {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     if (threadIdx.x < WARP) {
-        publish_to_tensor_cores();
+        fence_async_proxy();
     }
 }
 

@@ -2,10 +2,10 @@
 #include "kernels/cuda/attention/attention.cuh"
 
 /* One pass after another, each with its heads. A tall tile's begins by packing their caches. */
-static int launch_all(const ls_attention_args &whole, const ls_launch *how, int rows, attention_launcher *launch_tiles,
+static int launch_all(const ls_attention_args &whole, const ls_launch_config *how, int rows, attention_launcher *launch_tiles,
                       attention_packer *launch_packing) {
     const int heads = static_cast<int>(whole.k.ne[2] * whole.k.ne[3]);
-    const ls_launch next = follow_up(how);
+    const ls_launch_config next = config_for_next_kernel(how);
     int code = 0;
     for (ls_attention_args args = whole; args.first_head < heads && !code; args.first_head += args.heads) {
         args.heads = static_cast<int>(ls_min(args.heads, heads - args.first_head));
@@ -25,20 +25,20 @@ static int launch_all(const ls_attention_args &whole, const ls_launch *how, int 
     return code;
 }
 
-int ls_cuda_attention(const ls_attention_args *args, const ls_launch *how) {
+int ls_cuda_attention(const ls_attention_args *args, const ls_launch_config *how) {
 #define LAUNCH(rows, values, keys)                                                                                     \
-    case LS_ATTENTION_TILE_##rows##_##values:                                                                          \
-        return launch_all(*args, how, rows, launch_attention_tiles<rows, values, keys>, nullptr);
-#define LAUNCH_PORTABLE(rows, values, size)                                                                            \
-    case LS_PORTABLE_ATTENTION_##rows##_##values:                                                                      \
-        return launch_all(*args, how, rows, launch_portable_attention, nullptr);
+    case LS_DECODE_TILE_##rows##_##values:                                                                          \
+        return launch_all(*args, how, rows, launch_decode_attention<rows, values, keys>, nullptr);
+#define LAUNCH_SM80(rows, values, size)                                                                            \
+    case LS_SM80_ATTENTION_##rows##_##values:                                                                      \
+        return launch_all(*args, how, rows, launch_sm80_attention, nullptr);
     switch (args->tile) {
 #ifdef LS_WITH_HOPPER
-    case LS_TALL_ATTENTION:
-        return launch_all(*args, how, LS_TALL_ROWS, launch_tall_attention, launch_attention_packing);
-        LS_ATTENTION_TILES(LAUNCH)
+    case LS_PREFILL_ATTENTION:
+        return launch_all(*args, how, LS_PREFILL_ROWS, launch_prefill_attention, launch_attention_packing);
+        LS_DECODE_TILES(LAUNCH)
 #endif
-        LS_PORTABLE_ATTENTION_TILES(LAUNCH_PORTABLE)
+        LS_SM80_ATTENTION_TILES(LAUNCH_SM80)
     default: return cudaErrorInvalidValue;
     }
 }

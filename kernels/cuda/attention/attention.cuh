@@ -5,38 +5,38 @@
 #include "kernels/cuda/common/launch.cuh"
 
 /* Runs `count` tiles of query rows. */
-using attention_launcher = int(const ls_attention_args &args, const ls_launch *how, int first, int count);
-attention_launcher launch_portable_attention, launch_tall_attention;
+using attention_launcher = int(const ls_attention_args &args, const ls_launch_config *how, int first, int count);
+attention_launcher launch_sm80_attention, launch_prefill_attention;
 
 /* Packs the caches of a pass's heads into scratch. */
-using attention_packer = int(const ls_attention_args &args, const ls_launch *how);
+using attention_packer = int(const ls_attention_args &args, const ls_launch_config *how);
 attention_packer launch_attention_packing;
 
-int launch_attention_merge(const ls_attention_args &args, const ls_launch *how, int rows, int first, int count);
+int launch_attention_merge(const ls_attention_args &args, const ls_launch_config *how, int rows, int first, int count);
 
-/* It is built for each row of LS_ATTENTION_TILES. */
+/* It is built for each row of LS_DECODE_TILES. */
 template <int ROWS, int VALUES, int KEYS>
-int launch_attention_tiles(const ls_attention_args &args, const ls_launch *how, int first, int count);
+int launch_decode_attention(const ls_attention_args &args, const ls_launch_config *how, int first, int count);
 
 /* Scratch is [row of the launch][split], and then a tall tile's packed caches: [head of the pass][tile of keys]. */
-DEVICE char *split_at(const ls_attention_args &args, const ticket &job, int64_t row, int split) {
-    return job.scratch + (row * args.splits + split) * ls_split_bytes(&args);
+DEVICE char *split_at(const ls_attention_args &args, const kernel_context &ctx, int64_t row, int split) {
+    return ctx.scratch + (row * args.splits + split) * ls_split_bytes(&args);
 }
 
 /* What the mask says of a tile of keys, for a band of rows. Uneven is a mask that is not all zeros, or the cache's end. */
-enum tile_survey : uint8_t { TILE_HIDDEN, TILE_EVEN, TILE_UNEVEN };
+enum block_mask : uint8_t { TILE_HIDDEN, TILE_EVEN, TILE_UNEVEN };
 
 /* A stream's survey lies with the first of its heads that is in the pass. */
-DEVICE tile_survey *survey_of(const ls_attention_args &args, const ls_tall_layout &layout, const ticket &job,
+DEVICE block_mask *block_mask_of(const ls_attention_args &args, const ls_prefill_layout &layout, const kernel_context &ctx,
                               int stream, int band) {
     const int head = max(stream * static_cast<int>(args.k.ne[2]) - args.first_head, 0);
-    return reinterpret_cast<tile_survey *>(job.scratch + args.packed_at + head * layout.head_bytes + layout.survey_at) +
+    return reinterpret_cast<block_mask *>(ctx.scratch + args.packed_at + head * layout.head_bytes + layout.block_mask_at) +
            band * layout.tiles;
 }
 
-DEVICE void store_split_sums(bool exists, char *record, int value, const int32_t *digits) {
-    store_if(exists, record + (static_cast<int>(sizeof(ls_split_record)) + value * LS_UNIT),
-             make_uint4(digits[0], digits[1], digits[2], digits[3]));
+DEVICE void store_split_sums(bool exists, char *record, int value, const int32_t *limbs) {
+    store_if(exists, record + (static_cast<int>(sizeof(ls_split_record)) + value * LS_VEC16),
+             make_uint4(limbs[0], limbs[1], limbs[2], limbs[3]));
 }
 
 /* The factor on the numerators of a row whose record covers all its keys. */
@@ -44,7 +44,7 @@ DEVICE float unsplit_factor(const ls_attention_args &args, const ls_split_record
     const float sink = ls_sink_score(&args, record.head);
     ls_row_sums sums = {0, record.weight_top, record.value_top, record.spoiled != 0};
     ls_sink_raise(&sums, sink);
-    sums.weight = ls_join_digits(record.weight, record.weight_top, sums.weight_top) + ls_sink_weight(&sums, sink);
+    sums.weight = ls_join_limbs(record.weight, record.weight_top, sums.weight_top) + ls_sink_weight(&sums, sink);
     return ls_result_factor(&sums);
 }
 

@@ -13,16 +13,16 @@
 
 constexpr int THREADS = KEYS / 16 * WARP;
 constexpr int QUADS = KEYS / 4; /* a quad is four neighbouring keys */
-constexpr int PANEL_VALUES = PANEL_ROW / 2;
+constexpr int SMEM_TILE_VALUES = SMEM_TILE_ROW / 2;
 
 template <int ROWS, int SIZE> struct block_memory {
-    alignas(UNIT) char cells[KEYS * SLICE * 2]; /* panels of keys, then of values */
-    alignas(UNIT) char queries[ROWS * SIZE * 2];
+    alignas(VEC16) char cells[KEYS * SEGMENT * 2]; /* panels of keys, then of values */
+    alignas(VEC16) char queries[ROWS * SIZE * 2];
     /* A quad's four products, which its weights replace as a word for each position. Neighbouring rows lie in
      * different banks. */
-    alignas(UNIT) uint32_t quads[ROWS][QUADS + 4][4];
-    alignas(UNIT) int exponents[KEYS];       /* by key */
-    alignas(UNIT) float value_factors[KEYS]; /* by row of the panels */
+    alignas(VEC16) uint32_t quads[ROWS][QUADS + 4][4];
+    alignas(VEC16) int exponents[KEYS];       /* by key */
+    alignas(VEC16) float value_factors[KEYS]; /* by row of the panels */
     uint32_t rises[ROWS];                    /* of the value tops, in this tile */
     float result_factors[ROWS];
     float *results[ROWS];
@@ -35,40 +35,40 @@ DEVICE void multiply_keys(block_memory<ROWS, SIZE> &shared, const cell_reader &k
     const int row_to_load = static_cast<int>(threadIdx.x) / WARP * 16 + lane % 16;
     float products[ROWS / 8][4] = {};
 #pragma unroll 1
-    for (int unit = 0; unit < units_of(keys.size()); unit += 2) {
-        if (unit % SLICE_UNITS == 0) {
-            keys.read(tile, unit / SLICE_UNITS, shared.cells);
+    for (int vec16 = 0; vec16 < vec16s_of(keys.size()); vec16 += 2) {
+        if (vec16 % SEGMENT_VEC16S == 0) {
+            keys.read(tile, vec16 / SEGMENT_VEC16S, shared.cells);
         }
         uint32_t a[4];
-        load_matrices(a,
-                      shared_address(shared.cells) + panel_offset(KEYS, row_to_load, unit % SLICE_UNITS + lane / 16));
+        ldmatrix(a,
+                      shared_address(shared.cells) + smem_tile_offset(KEYS, row_to_load, vec16 % SEGMENT_VEC16S + lane / 16));
 #pragma unroll
         for (int group = 0; group < ROWS / 8; group++) {
             const char *words = shared.queries + lane % 4 * 4;
-            const uint32_t b0 = word_at(words + panel_offset(ROWS, group * 8 + lane / 4, unit));
-            const uint32_t b1 = word_at(words + panel_offset(ROWS, group * 8 + lane / 4, unit + 1));
+            const uint32_t b0 = word_at(words + smem_tile_offset(ROWS, group * 8 + lane / 4, vec16));
+            const uint32_t b1 = word_at(words + smem_tile_offset(ROWS, group * 8 + lane / 4, vec16 + 1));
             software == ON_TENSOR_CORES ? mma<false>(products[group], a, b0, b1)
                                         : software_mma(software, false, products[group], a, b0, b1);
         }
     }
 #pragma unroll
     for (int i = 0; i < ROWS / 2; i++) {
-        const int key = key_in_row(panel_row(i / 2 % 2));
+        const int key = key_in_row(smem_tile_row(i / 2 % 2));
         shared.quads[i / 4 * 8 + lane % 4 * 2 + i % 2][key / 4][key % 4] = ls_bits(products[i / 4][i % 4]);
     }
 }
 
 /* Finds the exponents of the warp's keys' values, and leaves the first slice of those in the panels. */
 template <int ROWS, int SIZE>
-DEVICE void survey_values(block_memory<ROWS, SIZE> &shared, const cell_reader &values, int tile) {
+DEVICE void scan_values(block_memory<ROWS, SIZE> &shared, const cell_reader &values, int tile) {
     uint32_t largest[2] = {}; /* in the high half */
 #pragma unroll 1
-    for (int slice = values.slices() - 1; slice >= 0; slice--) {
-        values.read(tile, slice, shared.cells);
+    for (int segment = values.segments() - 1; segment >= 0; segment--) {
+        values.read(tile, segment, shared.cells);
 #pragma unroll
-        for (int i = 0; i < 2 * SLICE_UNITS / 4; i++) {
-            const int unit = (i / 2 * 4) ^ (lane_index() % 8);
-            for (const uint32_t pair : load_words(shared.cells + panel_offset(KEYS, panel_row(i % 2), unit)).at) {
+        for (int i = 0; i < 2 * SEGMENT_VEC16S / 4; i++) {
+            const int vec16 = (i / 2 * 4) ^ (lane_index() % 8);
+            for (const uint32_t pair : load_words(shared.cells + smem_tile_offset(KEYS, smem_tile_row(i % 2), vec16)).at) {
                 largest[i % 2] = max(largest[i % 2], max(pair & ~SIGNS, (pair & ~SIGNS) << 16));
             }
         }
@@ -77,8 +77,8 @@ DEVICE void survey_values(block_memory<ROWS, SIZE> &shared, const cell_reader &v
     for (int half = 0; half < 2; half++) {
         const int exponent = ls_values_exponent(largest_of_lanes<4>(largest[half]) >> 16);
         if (lane_index() % 4 == 0) {
-            shared.exponents[key_in_row(panel_row(half))] = exponent;
-            shared.value_factors[panel_row(half)] = ls_values_factor(exponent);
+            shared.exponents[key_in_row(smem_tile_row(half))] = exponent;
+            shared.value_factors[smem_tile_row(half)] = ls_values_factor(exponent);
         }
     }
 }
@@ -114,9 +114,9 @@ template <int ROWS, int SIZE> struct query_row {
         }
         const ls_row_scale scale = ls_row_scale_for(largest_of_lanes<LANES>(largest), false);
         factor = scale.out * args.score_scale;
-        for (int i = quad(0); i < units_of(size) * UNIT_ELEMENTS; i += LANES) {
+        for (int i = quad(0); i < vec16s_of(size) * VEC16_ELEMENTS; i += LANES) {
             reinterpret_cast<uint16_t *>(shared.queries +
-                                         panel_offset(ROWS, row(), i / UNIT_ELEMENTS))[i % UNIT_ELEMENTS] =
+                                         smem_tile_offset(ROWS, row(), i / VEC16_ELEMENTS))[i % VEC16_ELEMENTS] =
                 i < size ? ls_operand(query.q[i], scale, false) : 0;
         }
         if (quad(0) == 0) {
@@ -152,16 +152,16 @@ template <int ROWS, int SIZE> struct query_row {
                 const bool is_sound = ls_score_is_usable(score) && exponent != LS_VALUES_NOT_FINITE;
                 record.spoiled |= sees && !is_sound;
                 score = sees && is_sound ? score : LS_HIDDEN_SCORE;
-                weight_top = max(weight_top, ls_top(ls_level(score)));
-                value_top = max(value_top, ls_top(ls_level(score) + exponent));
+                weight_top = max(weight_top, ls_top(ls_score_exponent(score)));
+                value_top = max(value_top, ls_top(ls_score_exponent(score) + exponent));
                 scores.at[i] = ls_bits(score);
             }
             store_quad(n, scores);
         }
         weight_top = largest_of_lanes<LANES>(weight_top);
         value_top = largest_of_lanes<LANES>(value_top);
-        int32_t(&digits)[LS_DIGITS] = record.weight;
-        lower_digits(digits[0], digits[1], digits[2], digits[3], weight_top - record.weight_top);
+        int32_t(&limbs)[LS_LIMBS] = record.weight;
+        lower_limbs(limbs[0], limbs[1], limbs[2], limbs[3], weight_top - record.weight_top);
         const uint32_t rise = value_top - record.value_top;
         record.weight_top = weight_top;
         record.value_top = value_top;
@@ -181,14 +181,14 @@ template <int ROWS, int SIZE> struct query_row {
             for (int i = 0; i < 4; i++) {
                 const float score = ls_from_bits(of_values.at[i]);
                 const int exponent = shared.exponents[quad(n) * 4 + i];
-                of_keys[i] = ls_weight(ls_mantissa(score), ls_level(score), record.weight_top);
-                of_values.at[i] = ls_weight(ls_mantissa(score), ls_level(score) + exponent, record.value_top);
+                of_keys[i] = ls_weight(ls_mantissa(score), ls_score_exponent(score), record.weight_top);
+                of_values.at[i] = ls_weight(ls_mantissa(score), ls_score_exponent(score) + exponent, record.value_top);
             }
             transpose_bytes(of_values.at);
             transpose_bytes(of_keys);
             store_quad(n, of_values);
 #pragma unroll
-            for (int position = 0; position < LS_DIGITS; position++) {
+            for (int position = 0; position < LS_LIMBS; position++) {
                 record.weight[position] += static_cast<int>(__dp4a(of_keys[position], 0x01010101U, 0U));
             }
         }
@@ -201,8 +201,8 @@ template <int ROWS, int SIZE> struct query_row {
     /* Makes the record that of the whole row. */
     METHOD void gather() {
 #pragma unroll
-        for (int32_t &digit : record.weight) {
-            digit = add_lanes<LANES>(digit);
+        for (int32_t &limb : record.weight) {
+            limb = add_lanes<LANES>(limb);
         }
         record.spoiled = largest_of_lanes<LANES>(record.spoiled);
     }
@@ -210,44 +210,44 @@ template <int ROWS, int SIZE> struct query_row {
 
 /* A thread's numerators. As mma leaves them, they are two values of two rows, for each panel and each 8 rows. */
 template <int ROWS, int VALUES> struct numerators {
-    static constexpr int PANELS = VALUES / PANEL_VALUES;
+    static constexpr int SMEM_TILES = VALUES / SMEM_TILE_VALUES;
 
-    int32_t sums[PANELS][ROWS / 8][LS_DIGITS][4] = {};
+    int32_t sums[SMEM_TILES][ROWS / 8][LS_LIMBS][4] = {};
 
-    static METHOD int first_value(int panel) {
-        return panel * PANEL_VALUES + static_cast<int>(threadIdx.x) / WARP * 16;
+    static METHOD int first_value(int smem_tile) {
+        return smem_tile * SMEM_TILE_VALUES + static_cast<int>(threadIdx.x) / WARP * 16;
     }
 
     /* Calls visit(row, value, digits...) for each. */
     template <typename Visitor> METHOD void for_each(Visitor visit) {
 #pragma unroll
-        for (int n = 0; n < PANELS * ROWS / 2; n++) {
-            const int panel = n / (ROWS / 2);
+        for (int n = 0; n < SMEM_TILES * ROWS / 2; n++) {
+            const int smem_tile = n / (ROWS / 2);
             const int group = n / 4 % (ROWS / 8);
-            auto &digits = sums[panel][group];
-            visit(group * 8 + lane_index() % 4 * 2 + n % 2, first_value(panel) + n / 2 % 2 * 8 + lane_index() / 4,
-                  digits[0][n % 4], digits[1][n % 4], digits[2][n % 4], digits[3][n % 4]);
+            auto &limbs = sums[smem_tile][group];
+            visit(group * 8 + lane_index() % 4 * 2 + n % 2, first_value(smem_tile) + n / 2 % 2 * 8 + lane_index() / 4,
+                  limbs[0][n % 4], limbs[1][n % 4], limbs[2][n % 4], limbs[3][n % 4]);
         }
     }
 
     /* A low byte is worth a 256th of a high one, so its product lands one position down. */
-    template <int SIZE> METHOD void add_panel(const block_memory<ROWS, SIZE> &shared, int panel) {
+    template <int SIZE> METHOD void add_smem_tile(const block_memory<ROWS, SIZE> &shared, int smem_tile) {
         const int lane = lane_index();
 #pragma unroll 1
         for (int key = 0; key < KEYS; key += 32) {
-            const value_bytes bytes = split_values(shared.cells + (panel % 2 * KEYS + key) * PANEL_ROW,
+            const value_bytes bytes = split_values(shared.cells + (smem_tile % 2 * KEYS + key) * SMEM_TILE_ROW,
                                                    threadIdx.x / WARP * 2, shared.value_factors + key, lane);
 #pragma unroll
             for (int group = 0; group < ROWS / 8; group++) {
                 const char *quad =
                     reinterpret_cast<const char *>(shared.quads[group * 8 + lane / 4][key / 4 + lane % 4]);
                 const words early = load_words(quad);
-                const words late = load_words(quad + 4 * UNIT);
+                const words late = load_words(quad + 4 * VEC16);
 #pragma unroll
-                for (int position = 0; position < LS_DIGITS; position++) {
-                    mma_bytes(sums[panel][group][position], bytes.high, early.at[position], late.at[position]);
+                for (int position = 0; position < LS_LIMBS; position++) {
+                    mma_bytes(sums[smem_tile][group][position], bytes.high, early.at[position], late.at[position]);
                     if (position > 0) {
-                        mma_bytes(sums[panel][group][position - 1], bytes.low, early.at[position], late.at[position]);
+                        mma_bytes(sums[smem_tile][group][position - 1], bytes.low, early.at[position], late.at[position]);
                     }
                 }
             }
@@ -255,35 +255,35 @@ template <int ROWS, int VALUES> struct numerators {
     }
 
     template <int SIZE> METHOD void add_tile(block_memory<ROWS, SIZE> &shared, const cell_reader &values, int tile) {
-        static_assert(SLICE == 2 * PANEL_VALUES, "a slice is two panels");
+        static_assert(SEGMENT == 2 * SMEM_TILE_VALUES, "a slice is two panels");
 #pragma unroll
-        for (int panel = 0; panel < PANELS; panel++) {
-            if (panel > 0 && panel % 2 == 0 && panel / 2 < values.slices()) {
+        for (int smem_tile = 0; smem_tile < SMEM_TILES; smem_tile++) {
+            if (smem_tile > 0 && smem_tile % 2 == 0 && smem_tile / 2 < values.segments()) {
                 __syncthreads();
-                values.read(tile, panel / 2, shared.cells);
+                values.read(tile, smem_tile / 2, shared.cells);
                 __syncthreads();
             }
-            if (first_value(panel) < values.size()) {
-                add_panel(shared, panel);
+            if (first_value(smem_tile) < values.size()) {
+                add_smem_tile(shared, smem_tile);
             }
         }
     }
 };
 
 template <int ROWS, int VALUES, int SIZE>
-static __global__ void __launch_bounds__(THREADS, LS_PORTABLE_ATTENTION_BLOCKS(ROWS, VALUES))
-    attention_kernel(ticket job, const __grid_constant__ ls_attention_args args, int first_tile, int software) {
+static __global__ void __launch_bounds__(THREADS, LS_SM80_ATTENTION_BLOCKS(ROWS, VALUES))
+    attention_sm80_kernel(kernel_context ctx, const __grid_constant__ ls_attention_args args, int first_tile, int software) {
     __shared__ block_memory<ROWS, SIZE> shared;
-    static_assert(sizeof shared <= LS_LEAST_SHARED && SIZE % PANEL_VALUES == 0, "the panels must fit every GPU");
-    admit_next_kernel();
+    static_assert(sizeof shared <= LS_LEAST_SHARED && SIZE % SMEM_TILE_VALUES == 0, "the panels must fit every GPU");
+    pdl_trigger();
     const int number = static_cast<int>(blockIdx.x / args.splits);
     const int split = static_cast<int>(blockIdx.x % args.splits);
     const ls_query_tile at = ls_query_tile_at(&args, ROWS, first_tile + number);
     const int rows = min(ls_attention_rows(&args) - at.first_row, ROWS);
-    const cell_reader keys(job, args.lists, args.k, at);
-    const cell_reader values(job, args.lists, args.v, at);
+    const cell_reader keys(ctx, args.lists, args.k, at);
+    const cell_reader values(ctx, args.lists, args.v, at);
     const ls_query query = ls_query_at(&args, at, min(query_row<ROWS, SIZE>::row(), rows - 1));
-    await_earlier_kernels(job);
+    pdl_wait(ctx);
     query_row<ROWS, SIZE> mine(args, shared, query);
     numerators<ROWS, VALUES> sums;
 #pragma unroll 1
@@ -294,19 +294,19 @@ static __global__ void __launch_bounds__(THREADS, LS_PORTABLE_ATTENTION_BLOCKS(R
         values.prefetch(tile);
         multiply_keys(shared, keys, tile, software);
         keys.prefetch(tile + args.splits);
-        survey_values(shared, values, tile);
+        scan_values(shared, values, tile);
         __syncthreads();
         const uint32_t rise = mine.score();
         mine.weigh();
         if (__syncthreads_or(rise != 0)) {
-            sums.for_each([&](int row, int, auto &...digits) { lower_digits(digits..., shared.rises[row]); });
+            sums.for_each([&](int row, int, auto &...limbs) { lower_limbs(limbs..., shared.rises[row]); });
         }
         sums.add_tile(shared, values, tile);
     }
     mine.gather();
     const auto record_of = [&](int row) {
         return reinterpret_cast<ls_split_record *>(
-            split_at(args, job, static_cast<int64_t>(number) * ROWS + row, split));
+            split_at(args, ctx, static_cast<int64_t>(number) * ROWS + row, split));
     };
     if (mine.quad(0) == 0 && mine.row() < rows) {
         if (args.splits > 1) {
@@ -316,26 +316,26 @@ static __global__ void __launch_bounds__(THREADS, LS_PORTABLE_ATTENTION_BLOCKS(R
         }
     }
     __syncthreads();
-    sums.for_each([&](int row, int value, auto... digits) {
-        const int32_t all[LS_DIGITS] = {digits...};
+    sums.for_each([&](int row, int value, auto... limbs) {
+        const int32_t all[LS_LIMBS] = {limbs...};
         if (row >= rows || value >= values.size()) {
             return;
         }
         if (args.splits > 1) {
-            reinterpret_cast<int4 *>(record_of(row) + 1)[value] = {digits...};
+            reinterpret_cast<int4 *>(record_of(row) + 1)[value] = {limbs...};
         } else {
-            shared.results[row][value] = ls_attention_result(ls_join_digits(all, 0, 0), shared.result_factors[row]);
+            shared.results[row][value] = ls_attention_result(ls_join_limbs(all, 0, 0), shared.result_factors[row]);
         }
     });
 }
 
-int launch_portable_attention(const ls_attention_args &args, const ls_launch *how, int first, int count) {
+int launch_sm80_attention(const ls_attention_args &args, const ls_launch_config *how, int first, int count) {
     const grid_shape shape = {static_cast<int64_t>(count) * args.splits, THREADS};
 #define LAUNCH(rows, values, size)                                                                                     \
-    case LS_PORTABLE_ATTENTION_##rows##_##values:                                                                      \
-        return launch<attention_kernel<rows, values, size>>(how, shape, args, first, software_family(how, false));
+    case LS_SM80_ATTENTION_##rows##_##values:                                                                      \
+        return launch<attention_sm80_kernel<rows, values, size>>(how, shape, args, first, software_family(how, false));
     switch (args.tile) {
-        LS_PORTABLE_ATTENTION_TILES(LAUNCH)
+        LS_SM80_ATTENTION_TILES(LAUNCH)
     default: return cudaErrorInvalidValue;
     }
 }

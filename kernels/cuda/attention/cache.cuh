@@ -7,7 +7,7 @@
 #include "kernels/cuda/common/launch.cuh"
 
 /* A block's 32 elements in their own order. */
-template <int TYPE> DEVICE void decode_block(const char *block, uint4 (&units)[4]) {
+template <int TYPE> DEVICE void dequantize_block(const char *block, uint4 (&vec16s)[4]) {
     using format = cell_format<TYPE>;
     loose_words<TYPE == LS_Q8_0 ? 8 : 4 + format::HAS_FIFTH> bytes;
     bytes.load(block + format::HEADER);
@@ -21,14 +21,14 @@ template <int TYPE> DEVICE void decode_block(const char *block, uint4 (&units)[4
         pairs[i] = scales.pair(codes, bytes.word(0) >> word * 4, i % 2);
     }
 #pragma unroll
-    for (int unit = 0; unit < 4; unit++) {
-        units[unit] = {pairs[unit * 4], pairs[unit * 4 + 1], pairs[unit * 4 + 2], pairs[unit * 4 + 3]};
+    for (int vec16 = 0; vec16 < 4; vec16++) {
+        vec16s[vec16] = {pairs[vec16 * 4], pairs[vec16 * 4 + 1], pairs[vec16 * 4 + 2], pairs[vec16 * 4 + 3]};
     }
 }
 
 /* A cell past the last repeats it, and counts as masked. */
 template <int KEYS> struct cache_reader {
-    const ticket &job;
+    const kernel_context &ctx;
     const ls_cell_lists &lists;
     int stream;
     const char *head;
@@ -37,12 +37,12 @@ template <int KEYS> struct cache_reader {
     int type;          /* LS_TYPE_UNKNOWN for f16 that can be copied as it is */
     int staging_pitch; /* 0 unless the cells are quantized */
 
-    METHOD cache_reader(const ticket &launch, const ls_cell_lists &cell_lists, const ls_view &view, ls_query_tile at,
+    METHOD cache_reader(const kernel_context &context, const ls_cell_lists &cell_lists, const ls_view &view, ls_query_tile at,
                         int staged_pitch)
-        : job(launch), lists(cell_lists), stream(at.stream), head(ls_row_at(&view, 0, at.kv_head, at.stream)),
+        : ctx(context), lists(cell_lists), stream(at.stream), head(ls_row_at(&view, 0, at.kv_head, at.stream)),
           pitch(view.nb[1]), size(static_cast<int>(view.ne[0])), last(static_cast<int>(view.ne[1]) - 1),
           cell_bytes(static_cast<int>(view.nb[0]) * (staged_pitch ? size / LS_GROUP : size)),
-          type(view.type == LS_F16 && (low_bits(head, 15) | pitch | cell_bytes) % UNIT == 0
+          type(view.type == LS_F16 && (low_bits(head, 15) | pitch | cell_bytes) % VEC16 == 0
                    ? LS_TYPE_UNKNOWN
                    : static_cast<int>(view.type)),
           staging_pitch(staged_pitch) {}
@@ -53,13 +53,13 @@ template <int KEYS> struct cache_reader {
 
     METHOD const char *cell(int tile, int key) const {
         return head +
-               ls_cell_of_key(&lists, stream, min(tile * KEYS + key, last), &job.trace->bad_index, job.tag) * pitch;
+               ls_cell_of_key(&lists, stream, min(tile * KEYS + key, last), &ctx.trace->bad_index, ctx.tag) * pitch;
     }
 
     /* Brings a tile's part of the list to L1, so that its copies can start at once. */
     METHOD void prefetch_list(int tile) const {
         if (lists.cells && thread() < KEYS) {
-            touch_line(lists.cells + stream * lists.pitch + min(tile * KEYS + thread(), last));
+            prefetch_l1(lists.cells + stream * lists.pitch + min(tile * KEYS + thread(), last));
         }
     }
 
@@ -67,7 +67,7 @@ template <int KEYS> struct cache_reader {
     METHOD void prefetch(int tile) const {
 #pragma unroll 1
         for (int at = thread() / KEYS * 64; at < cell_bytes && last >= 0 && !lists.cells; at += WARPGROUP / KEYS * 64) {
-            prefetch_line(cell(tile, thread() % KEYS) + at);
+            prefetch_l2(cell(tile, thread() % KEYS) + at);
         }
     }
 
@@ -76,30 +76,30 @@ template <int KEYS> struct cache_reader {
         constexpr int LANES = 8; /* for each cell, so that an instruction asks for whole lines */
         constexpr int PASS = WARPGROUP / LANES;
 #pragma unroll 1
-        for (int at = thread() % LANES * UNIT; at < staging_pitch; at += LANES * UNIT) {
+        for (int at = thread() % LANES * VEC16; at < staging_pitch; at += LANES * VEC16) {
 #pragma unroll
             for (int key = 0; key < KEYS; key += PASS) {
                 const char *first = cell(tile, key + thread() / LANES);
                 const int skipped = at - low_bits(first, 15);
                 if (skipped < cell_bytes) {
-                    copy_async(staging + (key + thread() / LANES) * staging_pitch + at, first + skipped);
+                    cp_async(staging + (key + thread() / LANES) * staging_pitch + at, first + skipped);
                 }
             }
         }
     }
 
-    METHOD void copy(int tile, uint32_t panels) const {
-        constexpr int PASS = WARPGROUP / PANEL_UNITS;
-        const int key = thread() / PANEL_UNITS;
-        const int first = thread() % PANEL_UNITS * UNIT;
-        uint32_t to = panels + panel_offset(KEYS, key, thread() % PANEL_UNITS);
-        if (!lists.cells && cell_bytes == 2 * PANEL_ROW &&
+    METHOD void copy(int tile, uint32_t smem_tiles) const {
+        constexpr int PASS = WARPGROUP / SMEM_TILE_VEC16S;
+        const int key = thread() / SMEM_TILE_VEC16S;
+        const int first = thread() % SMEM_TILE_VEC16S * VEC16;
+        uint32_t to = smem_tiles + smem_tile_offset(KEYS, key, thread() % SMEM_TILE_VEC16S);
+        if (!lists.cells && cell_bytes == 2 * SMEM_TILE_ROW &&
             (tile + 1) * KEYS - 1 <= last) { /* the usual case, in a third of the instructions */
             const char *from = head + (tile * KEYS + key) * pitch + first;
 #pragma unroll
             for (int i = 0; i < KEYS / PASS; i++, from += PASS * pitch) {
-                copy_async(to + i * PASS * PANEL_ROW, from);
-                copy_async(to + (KEYS + i * PASS) * PANEL_ROW, from + PANEL_ROW);
+                cp_async(to + i * PASS * SMEM_TILE_ROW, from);
+                cp_async(to + (KEYS + i * PASS) * SMEM_TILE_ROW, from + SMEM_TILE_ROW);
             }
             return;
         }
@@ -109,53 +109,53 @@ template <int KEYS> struct cache_reader {
             rows[i] = cell(tile, key + i * PASS);
         }
 #pragma unroll 1
-        for (int at = first; at < units_of(size) * UNIT; at += PANEL_ROW, to += KEYS * PANEL_ROW) {
+        for (int at = first; at < vec16s_of(size) * VEC16; at += SMEM_TILE_ROW, to += KEYS * SMEM_TILE_ROW) {
 #pragma unroll
             for (int i = 0; i < KEYS / PASS; i++) {
-                copy_async_or_zeros(to + i * PASS * PANEL_ROW, rows[i] + at, at >= cell_bytes);
+                cp_async_or_zeros(to + i * PASS * SMEM_TILE_ROW, rows[i] + at, at >= cell_bytes);
             }
         }
     }
 
     /* Neighbouring threads take neighbouring cells, whose pitch spreads them over the banks. */
-    template <int TYPE> METHOD void decode(int tile, const char *staging, char *panels) const {
+    template <int TYPE> METHOD void dequantize(int tile, const char *staging, char *smem_tiles) const {
         const int key = thread() % KEYS;
         const char *blocks = staging + key * staging_pitch + low_bits(cell(tile, key), 15);
 #pragma unroll 1
         for (int block = thread() / KEYS; block < size / LS_GROUP; block += WARPGROUP / KEYS) {
-            uint4 units[4];
-            decode_block<TYPE>(blocks + block * ls_block_bytes(TYPE), units);
-            const int first = panel_offset(KEYS, key, block * 4);
+            uint4 vec16s[4];
+            dequantize_block<TYPE>(blocks + block * ls_block_bytes(TYPE), vec16s);
+            const int first = smem_tile_offset(KEYS, key, block * 4);
 #pragma unroll
-            for (int unit = 0; unit < 4; unit++) {
-                *reinterpret_cast<uint4 *>(panels + (first ^ unit * UNIT)) = units[unit];
+            for (int vec16 = 0; vec16 < 4; vec16++) {
+                *reinterpret_cast<uint4 *>(smem_tiles + (first ^ vec16 * VEC16)) = vec16s[vec16];
             }
         }
     }
 
-    template <int TYPE> METHOD void convert(int tile, char *panels) const {
+    template <int TYPE> METHOD void convert(int tile, char *smem_tiles) const {
 #pragma unroll 1
-        for (int unit = thread() % PANEL_UNITS; unit < units_of(size); unit += PANEL_UNITS) {
+        for (int vec16 = thread() % SMEM_TILE_VEC16S; vec16 < vec16s_of(size); vec16 += SMEM_TILE_VEC16S) {
 #pragma unroll 1
-            for (int key = thread() / PANEL_UNITS; key < KEYS; key += WARPGROUP / PANEL_UNITS) {
-                *reinterpret_cast<uint4 *>(panels + panel_offset(KEYS, key, unit)) =
-                    convert_unit<TYPE>(cell(tile, key), unit, size);
+            for (int key = thread() / SMEM_TILE_VEC16S; key < KEYS; key += WARPGROUP / SMEM_TILE_VEC16S) {
+                *reinterpret_cast<uint4 *>(smem_tiles + smem_tile_offset(KEYS, key, vec16)) =
+                    convert_vec16<TYPE>(cell(tile, key), vec16, size);
             }
         }
     }
 
     /* The tile is there once the warpgroup's copies have landed. */
-    METHOD void load(int tile, const char *staging, char *panels) const {
+    METHOD void load(int tile, const char *staging, char *smem_tiles) const {
         if (type == LS_TYPE_UNKNOWN) {
-            copy(tile, shared_address(panels));
+            copy(tile, shared_address(smem_tiles));
             return;
         }
 #define LS_LOAD(name)                                                                                                  \
     case LS_##name:                                                                                                    \
         if constexpr (LS_##name##_ELEMENTS == 1) {                                                                     \
-            convert<LS_##name>(tile, panels);                                                                          \
+            convert<LS_##name>(tile, smem_tiles);                                                                          \
         } else {                                                                                                       \
-            decode<LS_##name>(tile, staging, panels);                                                                  \
+            dequantize<LS_##name>(tile, staging, smem_tiles);                                                                  \
         }                                                                                                              \
         break;
         switch (type) { LS_CACHE_TYPES(LS_LOAD) }

@@ -5,27 +5,27 @@
 #include "kernels/cuda/arch/wgmma.cuh"
 #include "kernels/cuda/dequant/legacy.cuh"
 
-constexpr int UNIT_ELEMENTS = UNIT / 2;
-constexpr int PANEL_UNITS = PANEL_ROW / UNIT;
+constexpr int VEC16_ELEMENTS = VEC16 / 2;
+constexpr int SMEM_TILE_VEC16S = SMEM_TILE_ROW / VEC16;
 
 /* A step reads 16 elements, so a cell is filled up to that with zeros. */
-DEVICE int units_of(int size) {
-    return (size + LS_STEP - 1) / LS_STEP * 2;
+DEVICE int vec16s_of(int size) {
+    return (size + LS_MMA_K - 1) / LS_MMA_K * 2;
 }
 
-DEVICE uint4 pack_unit(const float (&x)[UNIT_ELEMENTS]) {
+DEVICE uint4 pack_vec16(const float (&x)[VEC16_ELEMENTS]) {
     return {pack_f16(x[0], x[1]), pack_f16(x[2], x[3]), pack_f16(x[4], x[5]), pack_f16(x[6], x[7])};
 }
 
 /* Of a cell of `size` floats. */
-template <int TYPE> DEVICE uint4 convert_unit(const char *cell, int unit, int size) {
-    float x[UNIT_ELEMENTS];
+template <int TYPE> DEVICE uint4 convert_vec16(const char *cell, int vec16, int size) {
+    float x[VEC16_ELEMENTS];
 #pragma unroll
-    for (int i = 0; i < UNIT_ELEMENTS; i++) {
-        const int at = unit * UNIT_ELEMENTS + i;
+    for (int i = 0; i < VEC16_ELEMENTS; i++) {
+        const int at = vec16 * VEC16_ELEMENTS + i;
         x[i] = at < size ? ls_load_float(TYPE, cell + at * ls_block_bytes(TYPE)) : 0.0F;
     }
-    return pack_unit(x);
+    return pack_vec16(x);
 }
 
 /* A quantized block: a scale, perhaps a minimum, perhaps 32 fifth bits, then 16 bytes of nibbles or 32 bytes. */

@@ -11,12 +11,12 @@
 #include "kernels/cuda/attention/decode_mainloop.cuh"
 #include "kernels/cuda/attention/decode_producer.cuh"
 
-constexpr int THREADS = SUMMERS + LOADERS;
-constexpr int LOADER_REGISTERS = 48;
+constexpr int THREADS = CONSUMERS + PRODUCERS;
+constexpr int PRODUCER_REGISTERS = 48;
 
 /* Reads no tensor. A row past the last repeats it, and is not stored. */
 template <int ROWS, int KEYS>
-DEVICE void describe_rows(const ls_attention_args &args, attention_shared<ROWS, KEYS> &shared, ls_query_tile tile,
+DEVICE void describe_rows(const ls_attention_args &args, decode_shared<ROWS, KEYS> &shared, ls_query_tile tile,
                           int rows) {
     const int row = static_cast<int>(threadIdx.x);
     if (row < ROWS) {
@@ -31,71 +31,71 @@ DEVICE void describe_rows(const ls_attention_args &args, attention_shared<ROWS, 
 
 /* Every warp works out the rows' factors for itself, a lane for each row. */
 template <int ROWS, int VALUES, int KEYS>
-DEVICE void store_results(const ls_attention_args &args, const attention_shared<ROWS, KEYS> &shared,
-                          const attention_sums<ROWS, VALUES, KEYS> &numerators, int rows) {
+DEVICE void store_results(const ls_attention_args &args, const decode_shared<ROWS, KEYS> &shared,
+                          const decode_pv<ROWS, VALUES, KEYS> &numerators, int rows) {
     const float factors = unsplit_factor(args, shared.records[lane_index() % ROWS]);
-    numerators.for_each(rows, [&](bool exists, int row, int value, const int32_t *digits) {
+    numerators.for_each(rows, [&](bool exists, int row, int value, const int32_t *limbs) {
         const float factor = __shfl_sync(ALL_LANES, factors, row);
-        store_if(exists, shared.results[row] + value, ls_attention_result(ls_join_digits(digits, 0, 0), factor));
+        store_if(exists, shared.results[row] + value, ls_attention_result(ls_join_limbs(limbs, 0, 0), factor));
     });
 }
 
 template <int ROWS, int VALUES, int KEYS>
-DEVICE void store_split(const ls_attention_args &args, const attention_shared<ROWS, KEYS> &shared,
-                        const attention_sums<ROWS, VALUES, KEYS> &numerators, int rows, char *first) {
+DEVICE void store_split(const ls_attention_args &args, const decode_shared<ROWS, KEYS> &shared,
+                        const decode_pv<ROWS, VALUES, KEYS> &numerators, int rows, char *first) {
     const int pitch = args.splits * static_cast<int>(ls_split_bytes(&args));
     if (threadIdx.x < rows) {
         *reinterpret_cast<ls_split_record *>(first + threadIdx.x * pitch) = shared.records[threadIdx.x];
     }
-    numerators.for_each(rows, [&](bool exists, int row, int value, const int32_t *digits) {
-        store_split_sums(exists, first + row * pitch, value, digits);
+    numerators.for_each(rows, [&](bool exists, int row, int value, const int32_t *limbs) {
+        store_split_sums(exists, first + row * pitch, value, limbs);
     });
 }
 
 template <int ROWS, int VALUES, int KEYS>
-static __global__ void __launch_bounds__(THREADS, LS_ATTENTION_BLOCKS(ROWS, VALUES))
-    attention_kernel(ticket job, const __grid_constant__ ls_attention_args args,
-                     const __grid_constant__ ls_attention_layout layout, int first_tile) {
+static __global__ void __launch_bounds__(THREADS, LS_DECODE_BLOCKS(ROWS, VALUES))
+    decode_kernel(kernel_context ctx, const __grid_constant__ ls_attention_args args,
+                     const __grid_constant__ ls_decode_layout layout, int first_tile) {
     extern __shared__ __align__(16) char unaligned[];
-    __shared__ attention_shared<ROWS, KEYS> shared;
-    static_assert(sizeof shared + PANEL_ALIGNMENT <= LS_ATTENTION_OTHER_SHARED(ROWS), "the plan must hold");
-    admit_next_kernel();
-    char *memory = align_to_panel(unaligned);
+    __shared__ decode_shared<ROWS, KEYS> shared;
+    static_assert(sizeof shared + SMEM_TILE_ALIGNMENT <= LS_DECODE_OTHER_SHARED(ROWS), "the plan must hold");
+    pdl_trigger();
+    char *memory = align_to_smem_tile(unaligned);
     const unsigned number = blockIdx.x / args.splits;
     const int split = static_cast<int>(blockIdx.x - number * args.splits);
     const ls_query_tile tile = ls_query_tile_at(&args, ROWS, first_tile + number);
     const int rows = min(ls_attention_rows(&args) - tile.first_row, ROWS);
     describe_rows(args, shared, tile, rows);
-    shared.tiles.init(LOADERS, SUMMERS);
+    shared.tiles.init(PRODUCERS, CONSUMERS);
     shared.keys.init(WARPGROUP, WARPGROUP);
-    shared.digits.init(WARPGROUP, 1);
+    shared.limbs.init(WARPGROUP, 1);
     shared.tops.init(WARPGROUP, 1);
     __syncthreads();
-    if (warp_index() >= SUMMERS / WARP) {
-        shrink_to_registers<LOADER_REGISTERS>();
-        attention_loader<ROWS, KEYS>{args, layout, shared, rows, split}.run(job, memory, tile);
+    if (warp_index() >= CONSUMERS / WARP) {
+        setmaxnreg_dec<PRODUCER_REGISTERS>();
+        decode_producer<ROWS, KEYS>{args, layout, shared, rows, split}.run(ctx, memory, tile);
     } else {
-        grow_to_registers<256 / LS_ATTENTION_BLOCKS(ROWS, VALUES) - LOADER_REGISTERS>();
-        attention_sums<ROWS, VALUES, KEYS> sums{static_cast<int>(args.v.ne[0])};
-        attention_walk<ROWS, VALUES, KEYS> walk{layout, shared, memory, sums, {args, shared}};
-        await_earlier_kernels(job);
+        setmaxnreg_inc<256 / LS_DECODE_BLOCKS(ROWS, VALUES) - PRODUCER_REGISTERS>();
+        decode_pv<ROWS, VALUES, KEYS> sums{static_cast<int>(args.v.ne[0])};
+        decode_mainloop<ROWS, VALUES, KEYS> mainloop{layout, shared, memory, sums, {args, shared}};
+        pdl_wait(ctx);
         is_in_runs(args.q) ? load_queries<true>(args, shared, memory + layout.q_at)
                            : load_queries<false>(args, shared, memory + layout.q_at);
-        publish_to_tensor_cores();
-        sync_among<SUMMERS>(AMONG_SUMMERS);
-        walk.run();
-        walk.rows.total_weights();
-        sync_among<SUMMERS>(AMONG_SUMMERS);
+        fence_async_proxy();
+        sync_among<CONSUMERS>(AMONG_CONSUMERS);
+        mainloop.run();
+        mainloop.rows.total_weights();
+        sync_among<CONSUMERS>(AMONG_CONSUMERS);
         args.splits == 1 ? store_results(args, shared, sums, rows)
-                         : store_split(args, shared, sums, rows, split_at(args, job, number * ROWS, split));
+                         : store_split(args, shared, sums, rows, split_at(args, ctx, number * ROWS, split));
     }
 }
 
 template <int ROWS, int VALUES, int KEYS>
-int launch_attention_tiles(const ls_attention_args &args, const ls_launch *how, int first, int count) {
-    const ls_attention_layout layout = ls_attention_layout_for(&args, ROWS, VALUES, KEYS);
-    const grid_shape shape = {static_cast<int64_t>(count) * args.splits, THREADS, PANEL_ALIGNMENT + layout.bytes};
-    return launch<attention_kernel<ROWS, VALUES, KEYS>>(how, shape, args, layout, first);
+int launch_decode_attention(const ls_attention_args &args, const ls_launch_config *how, int first, int count) {
+    const ls_decode_layout layout = ls_decode_layout_for(&args, ROWS, VALUES, KEYS);
+    const grid_shape shape = {static_cast<int64_t>(count) * args.splits, THREADS, SMEM_TILE_ALIGNMENT + layout.bytes};
+    return launch<decode_kernel<ROWS, VALUES, KEYS>>(how, shape, args, layout, first);
 }
 
 #endif

@@ -5,24 +5,24 @@
 
 #include "kernels/cuda/attention/values.cuh"
 
-template <int ROWS, int VALUES, int KEYS> struct attention_sums {
-    static constexpr int MY_PANELS = VALUES / 128;
-    static constexpr int PRODUCTS = 2 * LS_DIGITS - 1;
+template <int ROWS, int VALUES, int KEYS> struct decode_pv {
+    static constexpr int MY_SMEM_TILES = VALUES / 128;
+    static constexpr int PRODUCTS = 2 * LS_LIMBS - 1;
     static_assert(ROWS <= WARP, "a lane follows the top of a row");
 
     int size; /* of a head's values */
     int warp = warp_index();
     int top = LS_NO_TOP; /* what the sums of this lane's row stand under */
-    int32_t sums[MY_PANELS][LS_DIGITS][ROWS / 2] = {};
+    int32_t acc[MY_SMEM_TILES][LS_LIMBS][ROWS / 2] = {};
 
-    METHOD int first_value(int panel) const {
-        return (panel * 2 + warp / 4) * 64;
+    METHOD int first_value(int smem_tile) const {
+        return (smem_tile * 2 + warp / 4) * 64;
     }
 
-    METHOD void follow_tops(const int *digit_tops, int lane) {
+    METHOD void follow_tops(const int *limb_tops, int lane) {
         const int t = lane % 4;
-        const uint32_t own_rise = top == LS_NO_TOP ? 0 : digit_tops[lane % ROWS] - top;
-        top = digit_tops[lane % ROWS];
+        const uint32_t own_rise = top == LS_NO_TOP ? 0 : limb_tops[lane % ROWS] - top;
+        top = limb_tops[lane % ROWS];
         if (!__builtin_expect(__any_sync(ALL_LANES, own_rise), 0)) {
             return;
         }
@@ -31,68 +31,68 @@ template <int ROWS, int VALUES, int KEYS> struct attention_sums {
             const uint32_t rise = __shfl_sync(ALL_LANES, own_rise, n / 2 * 8 + 2 * t + n % 2);
             if (__any_sync(ALL_LANES, rise)) {
 #pragma unroll
-                for (int i = 0; i < 2 * MY_PANELS; i++) {
-                    auto &digits = sums[i / 2];
+                for (int i = 0; i < 2 * MY_SMEM_TILES; i++) {
+                    auto &limbs = acc[i / 2];
                     const int at = n / 2 * 4 + i % 2 * 2 + n % 2;
-                    lower_digits(digits[0][at], digits[1][at], digits[2][at], digits[3][at], rise);
+                    lower_limbs(limbs[0][at], limbs[1][at], limbs[2][at], limbs[3][at], rise);
                 }
             }
         }
     }
 
-    /* A low byte is worth a 256th of a high one, so its product lands one position down. await_digits() returns the
+    /* A low byte is worth a 256th of a high one, so its product lands one position down. wait_limbs() returns the
      * tops of the digits, once they are there. */
     template <typename Waiter>
-    METHOD void add_tile(const tile_notes<KEYS> &notes, const char *values, uint32_t digits, Waiter await_digits) {
+    METHOD void add_tile(const tile_notes<KEYS> &notes, const char *values, uint32_t limbs, Waiter wait_limbs) {
         const int lane = opaque(lane_index());
 #pragma unroll
-        for (int panel = 0; panel < MY_PANELS; panel++) {
-            const bool exists = first_value(panel) < size;
+        for (int smem_tile = 0; smem_tile < MY_SMEM_TILES; smem_tile++) {
+            const bool exists = first_value(smem_tile) < size;
             value_bytes bytes[KEYS / 32];
-            const char *keys = values + (exists ? first_value(panel) / 64 * KEYS : 0) * PANEL_ROW;
+            const char *keys = values + (exists ? first_value(smem_tile) / 64 * KEYS : 0) * SMEM_TILE_ROW;
 #pragma unroll
-            for (int step = 0; step < KEYS / 32; step++) {
-                bytes[step] =
-                    split_values(keys + step * 32 * PANEL_ROW, warp % 4 * 2, notes.value_factors + step * 32, lane);
+            for (int mma_index = 0; mma_index < KEYS / 32; mma_index++) {
+                bytes[mma_index] =
+                    split_values(keys + mma_index * 32 * SMEM_TILE_ROW, warp % 4 * 2, notes.value_factors + mma_index * 32, lane);
             }
-            if (panel == 0) {
-                follow_tops(await_digits(), lane);
+            if (smem_tile == 0) {
+                follow_tops(wait_limbs(), lane);
             }
             if (!exists) {
                 break;
             }
 #pragma unroll
-            for (value_bytes &step : bytes) {
-                pin(step.high);
-                pin(step.low);
+            for (value_bytes &both_bytes : bytes) {
+                fence_operand(both_bytes.high);
+                fence_operand(both_bytes.low);
             }
-            pin(sums[panel]);
-            begin_products();
+            fence_operand(acc[smem_tile]);
+            wgmma_fence();
 #pragma unroll
             for (int n = 0; n < KEYS / 32 * PRODUCTS; n++) {
-                const int step = n / PRODUCTS;
-                const bool is_high = n % PRODUCTS < LS_DIGITS;
-                const int position = n % PRODUCTS % LS_DIGITS;
-                wgmma_bytes(sums[panel][position], is_high ? bytes[step].high : bytes[step].low,
-                            digits_from<ROWS>(digits, position + !is_high, step * 32));
+                const int mma_index = n / PRODUCTS;
+                const bool is_high = n % PRODUCTS < LS_LIMBS;
+                const int position = n % PRODUCTS % LS_LIMBS;
+                wgmma_bytes(acc[smem_tile][position], is_high ? bytes[mma_index].high : bytes[mma_index].low,
+                            limbs_from<ROWS>(limbs, position + !is_high, mma_index * 32));
             }
-            commit_products();
-            await_products<0>();
-            pin(sums[panel]);
+            wgmma_commit();
+            wgmma_wait<0>();
+            fence_operand(acc[smem_tile]);
         }
     }
 
     /* Calls visit(exists, row, value, digits) for each of this thread's sums. */
     template <typename Visitor> METHOD void for_each(int rows, Visitor visit) const {
 #pragma unroll
-        for (int panel = 0; panel < MY_PANELS; panel++) {
+        for (int smem_tile = 0; smem_tile < MY_SMEM_TILES; smem_tile++) {
 #pragma unroll
             for (int i = 0; i < ROWS / 2; i++) {
                 const int row = i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
-                const int value = first_value(panel) + warp % 4 * 16 + i / 2 % 2 * 8 + lane_index() / 4;
-                const int32_t digits[LS_DIGITS] = {sums[panel][0][i], sums[panel][1][i], sums[panel][2][i],
-                                                   sums[panel][3][i]};
-                visit(row < rows && value < size, row, value, digits);
+                const int value = first_value(smem_tile) + warp % 4 * 16 + i / 2 % 2 * 8 + lane_index() / 4;
+                const int32_t limbs[LS_LIMBS] = {acc[smem_tile][0][i], acc[smem_tile][1][i], acc[smem_tile][2][i],
+                                                   acc[smem_tile][3][i]};
+                visit(row < rows && value < size, row, value, limbs);
             }
         }
     }

@@ -8,8 +8,8 @@
 
 /* By all summers. The rows are read twice, for their largest magnitude and then from L1. */
 template <bool ALIGNED, int ROWS, int KEYS>
-DEVICE void load_queries(const ls_attention_args &args, attention_shared<ROWS, KEYS> &shared, char *panels) {
-    constexpr int LANES = SUMMERS / ROWS;
+DEVICE void load_queries(const ls_attention_args &args, decode_shared<ROWS, KEYS> &shared, char *smem_tiles) {
+    constexpr int LANES = CONSUMERS / ROWS;
     constexpr int BATCH = ALIGNED && LANES < 16 ? 16 / LANES : 1; /* a head of 128 travels at once */
     const int row = static_cast<int>(threadIdx.x) / LANES;
     const int size = static_cast<int>(args.k.ne[0]);
@@ -18,11 +18,11 @@ DEVICE void load_queries(const ls_attention_args &args, attention_shared<ROWS, K
 #pragma unroll 1
     for (int pass = 0; pass < 2; pass++) {
 #pragma unroll 1
-        for (int first = threadIdx.x % LANES; first < units_of(size); first += BATCH * LANES) {
-            float x[BATCH][UNIT_ELEMENTS];
+        for (int first = threadIdx.x % LANES; first < vec16s_of(size); first += BATCH * LANES) {
+            float x[BATCH][VEC16_ELEMENTS];
 #pragma unroll
             for (int i = 0; i < BATCH; i++) {
-                load_run<ALIGNED>(shared.queries[row], (first + i * LANES) * UNIT_ELEMENTS, size, 0.0F, x[i]);
+                load_run<ALIGNED>(shared.queries[row], (first + i * LANES) * VEC16_ELEMENTS, size, 0.0F, x[i]);
             }
 #pragma unroll
             for (int i = 0; i < BATCH; i++) {
@@ -31,8 +31,8 @@ DEVICE void load_queries(const ls_attention_args &args, attention_shared<ROWS, K
                     largest = max(largest, ls_magnitude_bits(value));
                     value = scale.in == 0.0F ? 0.0F : value * scale.in;
                 }
-                if (first + i * LANES < units_of(size)) {
-                    *reinterpret_cast<uint4 *>(panels + panel_offset(ROWS, row, first + i * LANES)) = pack_unit(x[i]);
+                if (first + i * LANES < vec16s_of(size)) {
+                    *reinterpret_cast<uint4 *>(smem_tiles + smem_tile_offset(ROWS, row, first + i * LANES)) = pack_vec16(x[i]);
                 }
             }
         }
@@ -43,7 +43,7 @@ DEVICE void load_queries(const ls_attention_args &args, attention_shared<ROWS, K
     }
 }
 
-template <int ROWS, int KEYS> struct attention_scores {
+template <int ROWS, int KEYS> struct decode_scores {
     /* The four warps form a grid of row groups and key groups. With few keys, some have none. */
     static constexpr int ROW_GROUPS = ROWS < 16 ? 1 : ROWS / 16;
     static constexpr int MY_ROWS = ROWS < 16 ? 1 : 2;
@@ -52,7 +52,7 @@ template <int ROWS, int KEYS> struct attention_scores {
     static constexpr int COUNT = WARP_KEYS / 2;
 
     const ls_attention_args &args;
-    attention_shared<ROWS, KEYS> &shared;
+    decode_shared<ROWS, KEYS> &shared;
     int warp = warp_index() % 4;
     int t = lane_index() % 4;
     int first_row = warp % ROW_GROUPS * 16 + lane_index() / 4; /* and the one 8 further on */
@@ -73,23 +73,23 @@ template <int ROWS, int KEYS> struct attention_scores {
     }
 
     METHOD void multiply(uint32_t queries, uint32_t keys, float (&scores)[COUNT]) const {
-        const int units = units_of(static_cast<int>(args.k.ne[0]));
+        const int vec16s = vec16s_of(static_cast<int>(args.k.ne[0]));
         if (has_keys()) {
             const int lane = lane_index();
-            const int q_place = panel_offset(ROWS, (warp % ROW_GROUPS * 16 + lane % 16) % ROWS, lane / 16);
-            const int k_place = panel_offset(KEYS, first_key + lane / 16 * 8 + lane % 8, lane / 8 % 2);
+            const int q_offset = smem_tile_offset(ROWS, (warp % ROW_GROUPS * 16 + lane % 16) % ROWS, lane / 16);
+            const int k_offset = smem_tile_offset(KEYS, first_key + lane / 16 * 8 + lane % 8, lane / 8 % 2);
 #pragma unroll 1
-            for (int first = 0; first < units;
-                 first += PANEL_UNITS, queries += ROWS * PANEL_ROW, keys += KEYS * PANEL_ROW) {
+            for (int first = 0; first < vec16s;
+                 first += SMEM_TILE_VEC16S, queries += ROWS * SMEM_TILE_ROW, keys += KEYS * SMEM_TILE_ROW) {
 #pragma unroll
-                for (int unit = 0; unit < PANEL_UNITS; unit += 2) {
+                for (int vec16 = 0; vec16 < SMEM_TILE_VEC16S; vec16 += 2) {
                     uint32_t a[4];
-                    load_matrices(a, queries + (q_place ^ unit * UNIT));
+                    ldmatrix(a, queries + (q_offset ^ vec16 * VEC16));
 #pragma unroll
                     for (int key = 0; key < WARP_KEYS; key += 16) {
                         uint32_t b[4];
-                        load_matrices(b, keys + (k_place ^ unit * UNIT) + key * PANEL_ROW);
-                        if (first + unit < units) {
+                        ldmatrix(b, keys + (k_offset ^ vec16 * VEC16) + key * SMEM_TILE_ROW);
+                        if (first + vec16 < vec16s) {
                             mma<false>(scores + key / 2, a, b[0], b[1]);
                             mma<false>(scores + key / 2 + 4, a, b[2], b[3]);
                         }
@@ -138,7 +138,7 @@ template <int ROWS, int KEYS> struct attention_scores {
             if (!UNEVEN && __builtin_expect(!(squares < LS_SCORE_LIMIT * LS_SCORE_LIMIT), 0)) {
 #pragma unroll
                 for (int n = 0; n < COUNT / 2; n++) {
-                    pin(scores[index_of(r, n)]);
+                    fence_operand(scores[index_of(r, n)]);
                     usable &= ls_score_is_usable(scores[index_of(r, n)]);
                 }
             }
@@ -153,8 +153,8 @@ template <int ROWS, int KEYS> struct attention_scores {
         int2 peaks = {LS_NO_TOP + LS_ROUNDER_BITS, LS_NO_TOP + LS_ROUNDER_BITS};
 #pragma unroll
         for (int n = 0; n < COUNT / 2; n++) {
-            const int level = static_cast<int>(ls_bits(scores[index_of(r, n)] + LS_ROUNDER));
-            peaks = {max(peaks.x, level), __viaddmax_s32(level, notes.exponents[key_of(n)], peaks.y)};
+            const int score_exponent = static_cast<int>(ls_bits(scores[index_of(r, n)] + LS_ROUNDER));
+            peaks = {max(peaks.x, score_exponent), __viaddmax_s32(score_exponent, notes.exponents[key_of(n)], peaks.y)};
         }
         return {peaks.x - LS_ROUNDER_BITS, peaks.y - LS_ROUNDER_BITS};
     }
@@ -171,16 +171,16 @@ template <int ROWS, int KEYS> struct attention_scores {
         weights[r].follow({record.weight_top, record.value_top});
     }
 
-    METHOD void write_weights(const tile_notes<KEYS> &notes, const float (&scores)[COUNT], uint32_t digits) {
+    METHOD void write_weights(const tile_notes<KEYS> &notes, const float (&scores)[COUNT], uint32_t limbs) {
         const int lane = opaque(lane_index());
-        const uint32_t place = digits + digit_offset<ROWS>(warp % ROW_GROUPS * 16 + lane % 8, lane / 8, first_key);
+        const uint32_t offset = limbs + limb_offset<ROWS>(warp % ROW_GROUPS * 16 + lane % 8, lane / 8, first_key);
 #pragma unroll
         for (int key = 0; key < WARP_KEYS; key += 16) {
             const int2 exponents[2] = {*reinterpret_cast<const int2 *>(notes.exponents + key_of(key / 4)),
                                        *reinterpret_cast<const int2 *>(notes.exponents + key_of(key / 4 + 2))};
 #pragma unroll
             for (int r = 0; r < MY_ROWS; r++) {
-                weights[r].write(scores + index_of(r, key / 4), exponents, place + digit_offset<ROWS>(r * 8, 0, key));
+                weights[r].write(scores + index_of(r, key / 4), exponents, offset + limb_offset<ROWS>(r * 8, 0, key));
             }
         }
 #pragma unroll
@@ -193,7 +193,7 @@ template <int ROWS, int KEYS> struct attention_scores {
     METHOD void rate(int turn, const tile_notes<KEYS> &notes, float (&scores)[COUNT], int2 (&peaks)[MY_ROWS]) {
         t = opaque(t); /* or every address that follows from these is worked out once, and kept */
         first_row = opaque(first_row);
-        arrive_if(true, shared_address(&shared.keys.emptied[turn % 2]));
+        mbarrier_arrive_if(true, shared_address(&shared.keys.empty[turn % 2]));
         if (has_keys()) {
             if (__builtin_expect(args.cap != 0.0F, 0)) {
                 squash(scores);
@@ -207,9 +207,9 @@ template <int ROWS, int KEYS> struct attention_scores {
     }
 
     /* Tops rise in the order of the turns, so that sums only ever move down. */
-    METHOD void agree_on_tops(int turn, const int2 (&peaks)[MY_ROWS], int *digit_tops) {
+    METHOD void agree_on_tops(int turn, const int2 (&peaks)[MY_ROWS], int *limb_tops) {
         /* This also says that the other warpgroup has summed the tile that had these digits' slot. */
-        await_barrier(shared_address(&shared.tops.filled[(turn + 1) % 2]), (turn - 1) >> 1 & 1);
+        mbarrier_wait(shared_address(&shared.tops.full[(turn + 1) % 2]), (turn - 1) >> 1 & 1);
 #pragma unroll
         for (int r = 0; r < MY_ROWS; r++) {
             raise_tops(peaks[r], r);
@@ -219,19 +219,19 @@ template <int ROWS, int KEYS> struct attention_scores {
         for (int r = 0; r < MY_ROWS; r++) {
             follow_tops(r);
             if (first_key == 0 && t == 0) {
-                digit_tops[first_row + r * 8] = weights[r].tops.y;
+                limb_tops[first_row + r * 8] = weights[r].tops.y;
             }
         }
-        arrive_if(true, shared_address(&shared.tops.filled[turn % 2]));
+        mbarrier_arrive_if(true, shared_address(&shared.tops.full[turn % 2]));
     }
 
-    METHOD void hand_over(const tile_notes<KEYS> &notes, const float (&scores)[COUNT], uint32_t digits,
+    METHOD void hand_over(const tile_notes<KEYS> &notes, const float (&scores)[COUNT], uint32_t limbs,
                           uint32_t barrier) {
         if (has_keys()) {
-            write_weights(notes, scores, digits);
+            write_weights(notes, scores, limbs);
         }
-        publish_to_tensor_cores();
-        arrive_if(true, barrier);
+        fence_async_proxy();
+        mbarrier_arrive_if(true, barrier);
     }
 
     /* Completes the records, once the tops are final. */

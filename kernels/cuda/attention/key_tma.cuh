@@ -7,7 +7,7 @@
 #include "kernels/cuda/common/launch.cuh"
 
 /* A kernel's parameter, which must be __grid_constant__. */
-struct key_boxes {
+struct key_tensor_map {
     CUtensorMap map;
     bool exist;
 
@@ -20,22 +20,22 @@ struct key_boxes {
 };
 
 /* None exist for another type, for cells that are listed or askew, or if the driver will not map them. */
-static inline key_boxes boxes_of(const ls_attention_args &args) {
+static inline key_tensor_map tensor_maps_of(const ls_attention_args &args) {
     const ls_view &keys = args.k;
     const auto wide = [](int64_t count) { return static_cast<cuuint64_t>(count); };
     const cuuint64_t sizes[] = {wide(keys.ne[0]), wide(keys.ne[1]), wide(keys.ne[2]), wide(keys.ne[3])};
     const cuuint64_t strides[] = {wide(keys.nb[1]), wide(keys.nb[2]), wide(keys.nb[3])};
-    const cuuint32_t box[] = {LS_PANEL_ROW / 2, LS_TALL_KEYS, 1, 1};
-    const cuuint32_t steps[] = {1, 1, 1, 1};
+    const cuuint32_t tma_tile[] = {LS_SMEM_TILE_ROW / 2, LS_PREFILL_KEYS, 1, 1};
+    const cuuint32_t mmas[] = {1, 1, 1, 1};
     PFN_cuTensorMapEncodeTiled_v12000 encode = nullptr;
-    key_boxes boxes = {};
-    boxes.exist = keys.type == LS_F16 && !args.lists.cells &&
-                  (reinterpret_cast<uintptr_t>(keys.data) | strides[0] | strides[1] | strides[2]) % LS_UNIT == 0 &&
+    key_tensor_map tma = {};
+    tma.exist = keys.type == LS_F16 && !args.lists.cells &&
+                  (reinterpret_cast<uintptr_t>(keys.data) | strides[0] | strides[1] | strides[2]) % LS_VEC16 == 0 &&
                   !ls_bind_driver_function("cuTensorMapEncodeTiled", &encode) &&
-                  !encode(&boxes.map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, keys.data, sizes, strides, box, steps,
+                  !encode(&tma.map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, keys.data, sizes, strides, tma_tile, mmas,
                           CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                           CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-    return boxes;
+    return tma;
 }
 
 #endif

@@ -6,12 +6,12 @@
 
 constexpr int WARPS = 8;
 constexpr int BATCH = 5;                      /* splits in flight, for each warp */
-constexpr int FEWEST_KEYS_TO_REHEARSE = 4096; /* with fewer, the wait is shorter than a rehearsal */
+constexpr int FEWEST_KEYS_TO_WARM = 4096; /* with fewer, the wait is shorter than a rehearsal */
 
 DEVICE int64_t joined(uint4 sums, int top, int final_top) {
-    const int32_t digits[LS_DIGITS] = {static_cast<int32_t>(sums.x), static_cast<int32_t>(sums.y),
+    const int32_t limbs[LS_LIMBS] = {static_cast<int32_t>(sums.x), static_cast<int32_t>(sums.y),
                                        static_cast<int32_t>(sums.z), static_cast<int32_t>(sums.w)};
-    return ls_join_digits(digits, top, final_top);
+    return ls_join_limbs(limbs, top, final_top);
 }
 
 struct row_splits {
@@ -93,13 +93,13 @@ struct merge_layout {
     int first_tile, rows;         /* of the launch */
     int last_rows;                /* in each head's last tile, which comes first */
     int tile_rows, items, shares; /* items of a row, and warps for each */
-    bool rehearses;
+    bool warms_icache;
 };
 
 static __global__ void __launch_bounds__(WARPS *WARP)
-    merge_kernel(ticket job, const __grid_constant__ ls_attention_args args, merge_layout layout) {
+    merge_kernel(kernel_context ctx, const __grid_constant__ ls_attention_args args, merge_layout layout) {
     __shared__ int64_t numerators[WARPS][WARP];
-    admit_next_kernel();
+    pdl_trigger();
     const int warp = warp_index();
     const int shares = 1 << layout.shares;
     const int share = warp & (shares - 1);
@@ -111,8 +111,8 @@ static __global__ void __launch_bounds__(WARPS *WARP)
     const int row = number & ((1 << layout.tile_rows) - 1);
     const bool exists = number < layout.rows && (tile >= args.heads || row < layout.last_rows);
     float *dst = exists ? ls_query_at(&args, ls_query_tile_at(&args, 1 << layout.tile_rows, tile), row).dst : nullptr;
-    rehearse_and_run(job, layout.rehearses, [&](bool real) {
-        const row_splits splits = {split_at(args, job, number, 0), static_cast<int>(ls_split_bytes(&args)),
+    warm_icache_and_run(ctx, layout.warms_icache, [&](bool real) {
+        const row_splits splits = {split_at(args, ctx, number, 0), static_cast<int>(ls_split_bytes(&args)),
                                    real ? args.splits : 0};
         int64_t numerator = 0;
         float factor = 0.0F;
@@ -143,7 +143,7 @@ static int log2_above(int64_t count) {
     return count > 1 ? 64 - __builtin_clzll(count - 1) : 0;
 }
 
-int launch_attention_merge(const ls_attention_args &args, const ls_launch *how, int rows, int first, int count) {
+int launch_attention_merge(const ls_attention_args &args, const ls_launch_config *how, int rows, int first, int count) {
     merge_layout layout = {};
     layout.first_tile = first;
     layout.rows = count * rows;
@@ -153,7 +153,7 @@ int launch_attention_merge(const ls_attention_args &args, const ls_launch *how, 
     layout.shares = log2_above(ls_min(ls_ceil_div(args.splits, BATCH), WARPS));
     const int64_t warps = static_cast<int64_t>(layout.rows) << (layout.items + layout.shares);
     /* A rehearsal would read the sinks, which a kernel in flight may be writing. */
-    layout.rehearses =
-        overlaps(how) && !args.sinks && args.k.ne[1] >= FEWEST_KEYS_TO_REHEARSE && warps <= 2 * WARPS * how->processors;
+    layout.warms_icache =
+        uses_pdl(how) && !args.sinks && args.k.ne[1] >= FEWEST_KEYS_TO_WARM && warps <= 2 * WARPS * how->sm_count;
     return launch<merge_kernel>(how, {ls_ceil_div(warps, WARPS), WARPS * WARP}, args, layout);
 }

@@ -6,11 +6,11 @@
 #include "kernels/cuda/attention/prefill_shared.cuh"
 #include "kernels/cuda/attention/values.cuh"
 
-struct tall_summer {
-    const tall_block &block;
-    tall_shared &shared = block.shared;
+struct prefill_pv {
+    const prefill_block &block;
+    prefill_shared &shared = block.shared;
     int warp = warp_index() - SCORERS / WARP;
-    int32_t sums[LS_DIGITS][ROWS / 2] = {};
+    int32_t acc[LS_LIMBS][ROWS / 2] = {};
 
     /* Each lane gives the rises of two neighbouring rows, in its two low bytes. */
     METHOD void lower(uint32_t two_rises) {
@@ -23,8 +23,8 @@ struct tall_summer {
             for (int i = 0; i < ROWS / 2; i++) {
                 const bool rises = rising[i % 2] >> i / 4 * 4 & 1;
 #pragma unroll
-                for (int digit = 0; digit < LS_DIGITS; digit++) {
-                    sums[digit][i] = !rises ? sums[digit][i] : digit + 1 < LS_DIGITS ? sums[digit + 1][i] : 0;
+                for (int limb = 0; limb < LS_LIMBS; limb++) {
+                    acc[limb][i] = !rises ? acc[limb][i] : limb + 1 < LS_LIMBS ? acc[limb + 1][i] : 0;
                 }
             }
         }
@@ -32,50 +32,50 @@ struct tall_summer {
 
     /* A low byte is worth a 256th of a high one, so its product lands one position down. Products keep their order only
      * among those of one shape. */
-    METHOD void start_products(uint32_t values, uint32_t digits) {
-        const uint64_t strips = strip_descriptor(values + warp / 4 * KEYS * PANEL_ROW, VALUE_STRIP);
-        pin(sums);
-        begin_products();
+    METHOD void start_wgmmas(uint32_t values, uint32_t limbs) {
+        const uint64_t strips = strip_descriptor(values + warp / 4 * KEYS * SMEM_TILE_ROW, VALUE_STRIP);
+        fence_operand(acc);
+        wgmma_fence();
 #pragma unroll
         for (int key = 0; key < KEYS; key += 32) {
-            const uint64_t high = strips + key * PANEL_ROW / UNIT;
-            wgmma_strips<3 * ROWS>(sums[0], high, digits_from<ROWS>(digits, 0, key));
-            wgmma_strips<ROWS>(sums[3], high, digits_from<ROWS>(digits, 3, key));
-            wgmma_strips<3 * ROWS>(sums[0], high + VALUE_STRIP / 2 / UNIT, digits_from<ROWS>(digits, 1, key));
+            const uint64_t high = strips + key * SMEM_TILE_ROW / VEC16;
+            wgmma_strips<3 * ROWS>(acc[0], high, limbs_from<ROWS>(limbs, 0, key));
+            wgmma_strips<ROWS>(acc[3], high, limbs_from<ROWS>(limbs, 3, key));
+            wgmma_strips<3 * ROWS>(acc[0], high + VALUE_STRIP / 2 / VEC16, limbs_from<ROWS>(limbs, 1, key));
         }
-        commit_products();
+        wgmma_commit();
     }
 
     /* A turn's keys are done with once its digits are there, and the values before it once all have summed those. */
-    METHOD void refill(int turn, int count, int key_slot, int last_value_slot) const {
-        if (turn + block.layout.key_slots < count && lane_index() == 0) {
-            block.bring_keys(shared.tiles[turn + block.layout.key_slots], key_slot);
+    METHOD void refill(int turn, int count, int key_stage, int last_value_stage) const {
+        if (turn + block.layout.key_stages < count && lane_index() == 0) {
+            block.bring_keys(shared.tiles[turn + block.layout.key_stages], key_stage);
         }
-        const int next = turn - 1 + LS_TALL_VALUE_SLOTS;
+        const int next = turn - 1 + LS_PREFILL_VALUE_STAGES;
         if (turn > 0 && next < count) {
-            block.digit_ring(turn - 1 + LS_TALL_DIGIT_SLOTS).await_emptied();
+            block.limb_pipeline(turn - 1 + LS_PREFILL_LIMB_STAGES).wait_empty();
             if (lane_index() == 0) {
-                block.bring_values(shared.tiles[next], last_value_slot);
+                block.bring_values(shared.tiles[next], last_value_stage);
             }
         }
         __syncwarp();
     }
 
     METHOD void run(int count) {
-        ring_cursor<LS_MOST_TALL_KEY_SLOTS> keys(shared.keys, block.layout.key_slots);
-        ring_cursor<LS_TALL_VALUE_SLOTS> values(shared.values, LS_TALL_VALUE_SLOTS);
+        pipeline_state<LS_MOST_PREFILL_KEY_STAGES> keys(shared.keys, block.layout.key_stages);
+        pipeline_state<LS_PREFILL_VALUE_STAGES> values(shared.values, LS_PREFILL_VALUE_STAGES);
 #pragma unroll 1
         for (int turn = 0; turn < count; turn++, keys.advance(), values.advance()) {
-            values.await_filled();
-            block.digit_ring(turn).await_filled();
-            lower(reinterpret_cast<const uint16_t *>(shared.rises[block.digit_slot(turn)])[lane_index()]);
-            start_products(block.values_at(values.slot), block.digits_at(turn));
+            values.wait_full();
+            block.limb_pipeline(turn).wait_full();
+            lower(reinterpret_cast<const uint16_t *>(shared.rises[block.limb_stage(turn)])[lane_index()]);
+            start_wgmmas(block.values_at(values.stage), block.limbs_at(turn));
             if (warp == 0) {
-                refill(turn, count, keys.slot, values.before().slot);
+                refill(turn, count, keys.stage, values.before().stage);
             }
-            await_products<0>();
-            pin(sums);
-            arrive_if(true, block.digit_ring(turn).emptied());
+            wgmma_wait<0>();
+            fence_operand(acc);
+            mbarrier_arrive_if(true, block.limb_pipeline(turn).empty());
         }
     }
 
@@ -89,8 +89,8 @@ struct tall_summer {
 #pragma unroll
         for (int i = 0; i < ROWS / 2; i++) {
             const int row = i / 4 * 8 + i % 2;
-            const int32_t digits[LS_DIGITS] = {sums[0][i], sums[1][i], sums[2][i], sums[3][i]};
-            visit(row < rows_left[i / 2 % 2], first_row + row, first_value + i / 2 % 2 * 8, digits);
+            const int32_t limbs[LS_LIMBS] = {acc[0][i], acc[1][i], acc[2][i], acc[3][i]};
+            visit(row < rows_left[i / 2 % 2], first_row + row, first_value + i / 2 % 2 * 8, limbs);
         }
     }
 };

@@ -6,32 +6,32 @@
 #include "kernels/cuda/attention/prefill_shared.cuh"
 #include "kernels/cuda/attention/weights.cuh"
 
-struct tall_scorer {
+struct prefill_scorer {
     static constexpr int COUNT = KEYS / 2; /* score i is of row i / 2 % 2, and of key i % 2 of pair i / 4 */
     static constexpr int PAIRS = COUNT / 4;
 
-    const tall_block &block;
-    tall_shared &shared = block.shared;
+    const prefill_block &block;
+    prefill_shared &shared = block.shared;
     int first_row = warp_index() % 4 * 16 + lane_index() / 4; /* and the one 8 further on */
     int first_key = lane_index() % 4 * 2;                     /* a pair starts at every 8th from it */
     row_weights rows[2];
     bool usable[2] = {true, true};
 
     /* Queries and keys are filled up to whole panels with zeros, which change no sum. */
-    METHOD void start_products(int keys, float (&scores)[COUNT]) const {
+    METHOD void start_wgmmas(int keys, float (&scores)[COUNT]) const {
         static_assert(ROWS == KEYS, "their panels have one size");
-        uint64_t a = panel_descriptor(block.address);
-        uint64_t b = panel_descriptor(block.address + keys);
+        uint64_t a = smem_tile_descriptor(block.address);
+        uint64_t b = smem_tile_descriptor(block.address + keys);
         int at = 0;
 #pragma unroll 1
         do {
-            begin_products();
+            wgmma_fence();
 #pragma unroll
-            for (int unit = 0; unit < PANEL_UNITS; unit += 2) {
-                wgmma_panels(scores, a + unit, b + unit, at || unit);
+            for (int vec16 = 0; vec16 < SMEM_TILE_VEC16S; vec16 += 2) {
+                wgmma_smem_tiles(scores, a + vec16, b + vec16, at || vec16);
             }
-            commit_products();
-            a += KEYS * PANEL_ROW / UNIT, b += KEYS * PANEL_ROW / UNIT, at += KEYS * PANEL_ROW;
+            wgmma_commit();
+            a += KEYS * SMEM_TILE_ROW / VEC16, b += KEYS * SMEM_TILE_ROW / VEC16, at += KEYS * SMEM_TILE_ROW;
         } while (at < block.layout.key_bytes);
     }
 
@@ -55,7 +55,7 @@ struct tall_scorer {
         if (__builtin_expect(!(squares[0] + squares[1] < LS_SCORE_LIMIT * LS_SCORE_LIMIT), 0)) {
 #pragma unroll
             for (int i = 0; i < COUNT; i++) {
-                pin(scores[i]);
+                fence_operand(scores[i]);
                 usable[i / 2 % 2] &= ls_score_is_usable(scores[i]);
             }
         }
@@ -109,8 +109,8 @@ struct tall_scorer {
         for (int i = 0; i < COUNT; i++) {
             int2 &peak = peaks[i / 2 % 2];
             const int2 exponents = exponents_of(notes, i / 4);
-            const int level = static_cast<int>(ls_bits(scores[i] + rounder));
-            peak = {max(peak.x, level), __viaddmax_s32(level, i % 2 ? exponents.y : exponents.x, peak.y)};
+            const int score_exponent = static_cast<int>(ls_bits(scores[i] + rounder));
+            peak = {max(peak.x, score_exponent), __viaddmax_s32(score_exponent, i % 2 ? exponents.y : exponents.x, peak.y)};
         }
 #pragma unroll
         for (int2 &peak : peaks) {
@@ -119,10 +119,10 @@ struct tall_scorer {
     }
 
     /* Before the first turn they are LS_NO_TOP. */
-    METHOD void await_tops(int turn, int2 (&tops)[2]) const {
-        await_barrier(shared_address(&shared.risen.filled[turn & 1]), turn >> 1 & 1);
-        tops[0] = shared.tops[block.digit_slot(turn)][first_row];
-        tops[1] = shared.tops[block.digit_slot(turn)][first_row + 8];
+    METHOD void wait_tops(int turn, int2 (&tops)[2]) const {
+        mbarrier_wait(shared_address(&shared.risen.full[turn & 1]), turn >> 1 & 1);
+        tops[0] = shared.tops[block.limb_stage(turn)][first_row];
+        tops[1] = shared.tops[block.limb_stage(turn)][first_row + 8];
     }
 
     /* Tops rise in the order of the turns, so that sums only ever move down. Those without a top yet are zeros. */
@@ -140,51 +140,51 @@ struct tall_scorer {
                 rows[r].follow({max(earlier[r].x, ls_top(largest_of_lanes<4>(peaks[r].x))),
                                 max(earlier[r].y, ls_top(largest_of_lanes<4>(peaks[r].y)))});
                 const uint32_t rise = rows[r].tops.y - earlier[r].y;
-                rises[r] = earlier[r].y == LS_NO_TOP ? 0 : min(rise / 8, LS_DIGITS);
+                rises[r] = earlier[r].y == LS_NO_TOP ? 0 : min(rise / 8, LS_LIMBS);
             }
         }
 #pragma unroll
         for (int r = 0; r < 2 && first_key == 0; r++) {
-            shared.tops[block.digit_slot(turn)][first_row + r * 8] = rows[r].tops;
-            shared.rises[block.digit_slot(turn)][first_row + r * 8] = static_cast<uint8_t>(rises[r]);
+            shared.tops[block.limb_stage(turn)][first_row + r * 8] = rows[r].tops;
+            shared.rises[block.limb_stage(turn)][first_row + r * 8] = static_cast<uint8_t>(rises[r]);
         }
-        arrive_if(true, shared_address(&shared.risen.filled[turn & 1]));
+        mbarrier_arrive_if(true, shared_address(&shared.risen.full[turn & 1]));
     }
 
     /* Of the pairs from FIRST to END, whose scores begin at `scores`. */
     template <int FIRST, int END>
     METHOD void write_weights(const key_notes<KEYS> &notes, const float *scores, int turn) {
-        const uint32_t place =
-            block.digits_at(turn) + digit_offset<ROWS>((first_row & -16) + lane_index() % 8, lane_index() / 8, 0);
+        const uint32_t offset =
+            block.limbs_at(turn) + limb_offset<ROWS>((first_row & -16) + lane_index() % 8, lane_index() / 8, 0);
 #pragma unroll
         for (int pair = FIRST; pair < END; pair += 2, scores += 8) {
             const int2 exponents[2] = {exponents_of(notes, pair), exponents_of(notes, pair + 1)};
-            rows[0].write(scores, exponents, place + digit_offset<ROWS>(0, 0, pair * 8));
-            rows[1].write(scores + 2, exponents, place + digit_offset<ROWS>(8, 0, pair * 8));
+            rows[0].write(scores, exponents, offset + limb_offset<ROWS>(0, 0, pair * 8));
+            rows[1].write(scores + 2, exponents, offset + limb_offset<ROWS>(8, 0, pair * 8));
         }
     }
 
     /* The next tile is multiplied while the last of this one's weights are written. After the last tile it multiplies the
      * queries by themselves, since a branch would make the assembler wait for each product. */
-    METHOD void walk(int count) {
+    METHOD void mainloop(int count) {
         constexpr int LATE_PAIRS = PAIRS / 2;
-        ring_cursor<LS_MOST_TALL_KEY_SLOTS> keys(shared.keys, block.layout.key_slots);
-        keys.slot = warp_index() / 4;
-        int turn = keys.slot;
+        pipeline_state<LS_MOST_PREFILL_KEY_STAGES> keys(shared.keys, block.layout.key_stages);
+        keys.stage = warp_index() / 4;
+        int turn = keys.stage;
         float scores[COUNT] = {};
-        keys.await_filled();
-        start_products(block.keys_at(keys.slot), scores);
-        await_products<0>();
+        keys.wait_full();
+        start_wgmmas(block.keys_at(keys.stage), scores);
+        wgmma_wait<0>();
 #pragma unroll 1
         do {
-            const auto &notes = *reinterpret_cast<const key_notes<KEYS> *>(block.memory + block.keys_at(keys.slot) +
+            const auto &notes = *reinterpret_cast<const key_notes<KEYS> *>(block.memory + block.keys_at(keys.stage) +
                                                                            block.layout.key_bytes);
             int2 earlier[2];
             int2 peaks[2];
-            pin(scores);
+            fence_operand(scores);
             finish(notes, shared.tiles[turn], scores);
-            block.digit_ring(turn).await_emptied();
-            await_tops(turn - 1, earlier);
+            block.limb_pipeline(turn).wait_empty();
+            wait_tops(turn - 1, earlier);
             find_peaks(notes, scores, peaks);
             raise_tops(turn, earlier, peaks);
             write_weights<0, PAIRS - LATE_PAIRS>(notes, scores, turn);
@@ -196,17 +196,17 @@ struct tall_scorer {
             keys.advance();
             keys.advance();
             if (turn + 2 < count) {
-                keys.await_filled();
+                keys.wait_full();
             }
-            pin(scores);
-            start_products(turn + 2 < count ? block.keys_at(keys.slot) : 0, scores);
-            pin(late);
+            fence_operand(scores);
+            start_wgmmas(turn + 2 < count ? block.keys_at(keys.stage) : 0, scores);
+            fence_operand(late);
             write_weights<PAIRS - LATE_PAIRS, PAIRS>(notes, late, turn);
             rows[0].end_tile();
             rows[1].end_tile();
-            publish_to_tensor_cores();
-            arrive_if(true, block.digit_ring(turn).filled());
-            await_products<0>();
+            fence_async_proxy();
+            mbarrier_arrive_if(true, block.limb_pipeline(turn).full());
+            wgmma_wait<0>();
             turn += 2;
         } while (turn < count);
     }
@@ -214,10 +214,10 @@ struct tall_scorer {
     /* Leaves the rows' denominators complete, once the other warpgroup has done the same. */
     METHOD void run(int count) {
         if (warp_index() / 4 < count) {
-            walk(count);
+            mainloop(count);
         }
         int2 tops[2];
-        await_tops(count - 1, tops);
+        wait_tops(count - 1, tops);
 #pragma unroll
         for (int r = 0; r < 2; r++) {
             ls_split_record &record = shared.records[first_row + r * 8];

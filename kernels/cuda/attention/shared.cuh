@@ -7,17 +7,17 @@
 #include "kernels/cuda/common/lanes.cuh"
 #include "kernels/cuda/common/pipeline.cuh"
 
-constexpr int SUMMERS = 2 * WARPGROUP; /* these threads come first */
-constexpr int LOADERS = 2 * WARPGROUP;
+constexpr int CONSUMERS = 2 * WARPGROUP; /* these threads come first */
+constexpr int PRODUCERS = 2 * WARPGROUP;
 constexpr int NO_TILE = -1;
 
 enum named_barrier {
-    AMONG_SUMMERS = 1,
-    AMONG_LOADERS,
+    AMONG_CONSUMERS = 1,
+    AMONG_PRODUCERS,
     AMONG_EVEN_SCORERS,
     AMONG_ODD_SCORERS,
-    AMONG_KEY_LOADERS,
-    AMONG_VALUE_LOADERS
+    AMONG_KEY_PRODUCERS,
+    AMONG_VALUE_PRODUCERS
 };
 
 /* What a tile's values say of its keys. A key whose values are not finite adds NaN to its scores. */
@@ -32,14 +32,14 @@ template <int KEYS> struct tile_notes : key_notes<KEYS> {
     int tile;
 };
 
-template <int ROWS, int KEYS> struct attention_shared {
+template <int ROWS, int KEYS> struct decode_shared {
     /* Keys leave their slots before values do, but both arrive through `tiles`. */
-    ring_barriers<LS_MOST_VALUE_SLOTS> tiles, keys;
-    ring_barriers<LS_DIGIT_SLOTS> digits;
-    ring_barriers<2> tops; /* a warpgroup has raised them for its tile */
-    tile_notes<KEYS> notes[LS_MOST_VALUE_SLOTS];
-    int digit_tops[LS_DIGIT_SLOTS][ROWS]; /* the value top that a slot's bytes stand under */
-    uint2 surveys[2][LOADERS / WARP];
+    pipeline_barriers<LS_MOST_VALUE_STAGES> tiles, keys;
+    pipeline_barriers<LS_LIMB_STAGES> limbs;
+    pipeline_barriers<2> tops; /* a warpgroup has raised them for its tile */
+    tile_notes<KEYS> notes[LS_MOST_VALUE_STAGES];
+    int limb_tops[LS_LIMB_STAGES][ROWS]; /* the value top that a slot's bytes stand under */
+    uint2 scans[2][PRODUCERS / WARP];
     ls_split_record records[ROWS];
     const float *queries[ROWS];
     const uint16_t *masks[ROWS];
@@ -50,7 +50,7 @@ template <int ROWS, int KEYS> struct attention_shared {
 constexpr uint32_t HIDDEN_PAIR = LS_F16_MINUS_INFINITY * BOTH; /* of entries in a mask */
 
 /* Over 8 entries of a mask: makes `seen` nonzero if one is not hidden, and `set` if one is not zero. */
-DEVICE void survey_unit(uint4 m, uint32_t &seen, uint32_t &set) {
+DEVICE void scan_mask_vec16(uint4 m, uint32_t &seen, uint32_t &set) {
     seen |= (m.x ^ HIDDEN_PAIR) | (m.y ^ HIDDEN_PAIR) | (m.z ^ HIDDEN_PAIR) | (m.w ^ HIDDEN_PAIR);
     set |= m.x | m.y | m.z | m.w;
 }
@@ -66,7 +66,7 @@ DEVICE void transpose_bytes(uint32_t (&word)[4]) {
 }
 
 /* Moves sums down by one position for each 8 levels that their top has risen. */
-DEVICE void lower_digits(int32_t &d0, int32_t &d1, int32_t &d2, int32_t &d3, uint32_t rise) {
+DEVICE void lower_limbs(int32_t &d0, int32_t &d1, int32_t &d2, int32_t &d3, uint32_t rise) {
     const bool two = rise & 16, one = rise & 8, all = rise >= 32;
     d0 = two ? d2 : d0, d1 = two ? d3 : d1, d2 = two ? 0 : d2, d3 = two ? 0 : d3;
     d0 = one ? d1 : d0, d1 = one ? d2 : d1, d2 = one ? d3 : d2, d3 = one ? 0 : d3;
@@ -75,13 +75,13 @@ DEVICE void lower_digits(int32_t &d0, int32_t &d1, int32_t &d2, int32_t &d3, uin
 
 /* A slot of digits has a strip for each 16 keys: every row's lowest bytes, then their next, and so on. The keys are in
  * the order 2t, 2t + 1, 2t + 8, 2t + 9 for t = 0..3, which is how the scores and the transposed values reach thread t. */
-template <int ROWS> DEVICE int digit_offset(int row, int digit, int key) {
-    return ((key / UNIT * LS_DIGITS + digit) * ROWS + row) * UNIT;
+template <int ROWS> DEVICE int limb_offset(int row, int limb, int key) {
+    return ((key / VEC16 * LS_LIMBS + limb) * ROWS + row) * VEC16;
 }
 
 /* For the products of 32 keys from `key`, at `position` and those above it. */
-template <int ROWS> DEVICE uint64_t digits_from(uint32_t digits, int position, int key) {
-    return strip_descriptor(digits, digit_offset<ROWS>(0, 0, UNIT)) + digit_offset<ROWS>(0, position, key) / UNIT;
+template <int ROWS> DEVICE uint64_t limbs_from(uint32_t limbs, int position, int key) {
+    return strip_descriptor(limbs, limb_offset<ROWS>(0, 0, VEC16)) + limb_offset<ROWS>(0, position, key) / VEC16;
 }
 
 #endif

@@ -5,22 +5,22 @@
 #include "kernels/cuda/attention/shared.cuh"
 
 /* In a tall tile, 16 keys of a panel become a strip: the high bytes of its 64 values, then the low ones. */
-constexpr int VALUE_STRIP = 16 * PANEL_ROW;
+constexpr int VALUE_STRIP = 16 * SMEM_TILE_ROW;
 
 /* By a warpgroup, in which a warp takes a quarter of the keys. */
-template <int KEYS> DEVICE void measure_values(const char *values, int units, tile_notes<KEYS> &notes) {
+template <int KEYS> DEVICE void measure_values(const char *values, int vec16s, tile_notes<KEYS> &notes) {
     constexpr int LANES = WARPGROUP / KEYS;
-    constexpr int RUN = PANEL_UNITS / LANES; /* so that neighbouring keys meet in no bank */
+    constexpr int RUN = SMEM_TILE_VEC16S / LANES; /* so that neighbouring keys meet in no bank */
     const int thread = static_cast<int>(threadIdx.x % WARPGROUP);
     const int key = thread / LANES;
     uint32_t pair = 0;
 #pragma unroll 1
-    for (int first = thread % LANES * RUN; first < units; first += PANEL_UNITS) {
-        const int place = panel_offset(KEYS, key, first);
+    for (int first = thread % LANES * RUN; first < vec16s; first += SMEM_TILE_VEC16S) {
+        const int offset = smem_tile_offset(KEYS, key, first);
 #pragma unroll
         for (int i = 0; i < RUN; i++) { /* units come in pairs */
-            const int unit = i < 2 || first + i < units ? i : 0;
-            const uint4 x = *reinterpret_cast<const uint4 *>(values + (place ^ unit * UNIT));
+            const int vec16 = i < 2 || first + i < vec16s ? i : 0;
+            const uint4 x = *reinterpret_cast<const uint4 *>(values + (offset ^ vec16 * VEC16));
             pair = larger_magnitudes(pair, larger_magnitudes(larger_magnitudes(x.x, x.y), larger_magnitudes(x.z, x.w)));
         }
     }
@@ -38,8 +38,8 @@ struct value_bytes {
 struct value_square {
     uint32_t pairs[4];
 
-    METHOD void load(const char *panel, int unit, int lane) {
-        load_matrices_transposed(pairs, shared_address(panel) + panel_offset(0, lane % 16, unit + lane / 16));
+    METHOD void load(const char *smem_tile, int vec16, int lane) {
+        ldmatrix_trans(pairs, shared_address(smem_tile) + smem_tile_offset(0, lane % 16, vec16 + lane / 16));
     }
 
     /* Gives two words of each kind, for the first 8 values and for the others. */
@@ -65,12 +65,12 @@ DEVICE void load_scales(const float *factors, int lane, float2 (&scales)[2]) {
 }
 
 /* A warp's 16 values of 32 keys. */
-DEVICE value_bytes split_values(const char *panel, int unit, const float *factors, int lane) {
+DEVICE value_bytes split_values(const char *smem_tile, int vec16, const float *factors, int lane) {
     value_square squares[2];
     float2 scales[2][2];
 #pragma unroll
     for (int i = 0; i < 2; i++) {
-        squares[i].load(panel + i * VALUE_STRIP, unit, lane);
+        squares[i].load(smem_tile + i * VALUE_STRIP, vec16, lane);
         load_scales(factors + i * 16, lane, scales[i]);
     }
     value_bytes bytes;
@@ -84,19 +84,19 @@ DEVICE value_bytes split_values(const char *panel, int unit, const float *factor
 /* By one warp. */
 DEVICE void split_into_strip(char *keys, const float *factors) {
     const int lane = opaque(lane_index());
-    value_square squares[PANEL_UNITS / 2];
+    value_square squares[SMEM_TILE_VEC16S / 2];
     float2 scales[2];
 #pragma unroll
-    for (int i = 0; i < PANEL_UNITS / 2; i++) {
+    for (int i = 0; i < SMEM_TILE_VEC16S / 2; i++) {
         squares[i].load(keys, 2 * i, lane);
     }
     load_scales(factors, lane, scales);
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < PANEL_UNITS / 2; i++) {
+    for (int i = 0; i < SMEM_TILE_VEC16S / 2; i++) {
         uint32_t bytes[4];
         squares[i].split(scales, bytes, bytes + 2);
-        store_matrices(shared_address(keys) + lane / 16 * (VALUE_STRIP / 2) + (16 * i + lane % 16) * UNIT, bytes);
+        stmatrix(shared_address(keys) + lane / 16 * (VALUE_STRIP / 2) + (16 * i + lane % 16) * VEC16, bytes);
     }
 }
 

@@ -8,15 +8,15 @@ struct row_weights {
     static constexpr int PAIR_BITS = 12; /* hold the bytes of 16 keys, the most that a thread has in a tile */
 
     int2 tops = {LS_NO_TOP, LS_NO_TOP}; /* of the denominator, and of the numerators */
-    int32_t digits[LS_DIGITS] = {};
+    int32_t limbs[LS_LIMBS] = {};
     uint32_t pairs[2] = {}; /* of a tile: two digits in each, the higher from bit PAIR_BITS */
 
     METHOD void follow(int2 risen) {
-        lower_digits(digits[0], digits[1], digits[2], digits[3], risen.x - tops.x);
+        lower_limbs(limbs[0], limbs[1], limbs[2], limbs[3], risen.x - tops.x);
         tops = risen;
     }
 
-    /* Two pairs of neighbouring keys, whose scores lie as mma leaves them. `row` is the lane's for store_matrices. */
+    /* Two pairs of neighbouring keys, whose scores lie as mma leaves them. `row` is the lane's for stmatrix. */
     METHOD void write(const float *scores, const int2 (&exponents)[2], uint32_t row) {
         /* Tops and levels both keep the rounder's bits, which cancel. */
         const int2 over = {opaque(tops.x + LS_ROUNDER_BITS), opaque(tops.y + LS_ROUNDER_BITS)};
@@ -24,21 +24,21 @@ struct row_weights {
 #pragma unroll
         for (int n = 0; n < 4; n++) {
             const float score = scores[n / 2 * 4 + n % 2];
-            const int level = static_cast<int>(ls_bits(score + LS_ROUNDER));
-            const uint32_t weight = ls_weight(ls_mantissa(score), level, over.x);
+            const int score_exponent = static_cast<int>(ls_bits(score + LS_ROUNDER));
+            const uint32_t weight = ls_weight(ls_mantissa(score), score_exponent, over.x);
             pairs[0] = __dp2a_lo(1U << (16 + PAIR_BITS) | 1U, weight, pairs[0]);
             pairs[1] = __dp2a_hi(1U << (16 + PAIR_BITS) | 1U, weight, pairs[1]);
-            word[n] = ls_weight(ls_mantissa(score), level + (n % 2 ? exponents[n / 2].y : exponents[n / 2].x), over.y);
+            word[n] = ls_weight(ls_mantissa(score), score_exponent + (n % 2 ? exponents[n / 2].y : exponents[n / 2].x), over.y);
         }
         transpose_bytes(word);
-        store_matrices(row, word);
+        stmatrix(row, word);
     }
 
     METHOD void end_tile() {
 #pragma unroll
         for (int i = 0; i < 2; i++) {
-            digits[2 * i] += pairs[i] % (1 << PAIR_BITS);
-            digits[2 * i + 1] += pairs[i] >> PAIR_BITS;
+            limbs[2 * i] += pairs[i] % (1 << PAIR_BITS);
+            limbs[2 * i + 1] += pairs[i] >> PAIR_BITS;
             pairs[i] = 0;
         }
     }
@@ -48,9 +48,9 @@ struct row_weights {
         const int t = lane_index() % 4;
         int32_t mine = 0;
 #pragma unroll
-        for (int digit = 0; digit < LS_DIGITS; digit++) {
-            const int32_t sum = add_lanes<4>(digits[digit]);
-            mine = digit == t ? sum : mine;
+        for (int limb = 0; limb < LS_LIMBS; limb++) {
+            const int32_t sum = add_lanes<4>(limbs[limb]);
+            mine = limb == t ? sum : mine;
         }
         atomicAdd(&record.weight[t], mine);
     }

@@ -8,43 +8,43 @@
 #include <cuda_runtime.h>
 
 /* A kernel's first parameter. */
-struct ticket {
+struct kernel_context {
     char *scratch;
     ls_trace *trace;
     uint32_t tag;
 };
 
 #if __CUDA_ARCH__ >= 900
-constexpr bool CAN_OVERLAP = true;
+constexpr bool HAS_PDL = true;
 #else
-constexpr bool CAN_OVERLAP = false;
+constexpr bool HAS_PDL = false;
 #endif
 
 /* Lets the next kernel take its place on the card. It computes nothing until this one has ended. */
-DEVICE void admit_next_kernel() {
-    if constexpr (CAN_OVERLAP) {
+DEVICE void pdl_trigger() {
+    if constexpr (HAS_PDL) {
         asm volatile("griddepcontrol.launch_dependents;");
     }
 }
 
 /* Before this a kernel may write nothing, and read only what no kernel in flight writes. Every kernel calls it,
  * so one that has ended vouches for all before it. */
-DEVICE void await_earlier_kernels(const ticket &job) {
-    if constexpr (CAN_OVERLAP) {
+DEVICE void pdl_wait(const kernel_context &ctx) {
+    if constexpr (HAS_PDL) {
         asm volatile("griddepcontrol.wait;" ::: "memory");
     }
     if (threadIdx.x == 0 && blockIdx.x == 0) {
-        job.trace->running = job.tag;
+        ctx.trace->running = ctx.tag;
     }
 }
 
 /* A launch finds the instruction caches cold, and a small kernel spends most of its time filling them. So while it
  * waits for its turn it rehearses: body(false) takes the same path and touches no global memory. */
-template <typename Body> DEVICE void rehearse_and_run(const ticket &job, bool rehearses, Body body) {
+template <typename Body> DEVICE void warm_icache_and_run(const kernel_context &ctx, bool warms_icache, Body body) {
 #pragma unroll 1
-    for (int pass = opaque(!rehearses || !CAN_OVERLAP); pass < 2; pass++) {
+    for (int pass = opaque(!warms_icache || !HAS_PDL); pass < 2; pass++) {
         if (pass) {
-            await_earlier_kernels(job);
+            pdl_wait(ctx);
         }
         body(pass != 0);
         __syncthreads();
@@ -52,8 +52,8 @@ template <typename Body> DEVICE void rehearse_and_run(const ticket &job, bool re
 }
 
 /* Whether the kernel may start before the one ahead of it has ended. */
-static inline bool overlaps(const ls_launch *how) {
-    return how->overlap && !how->opens_graph;
+static inline bool uses_pdl(const ls_launch_config *how) {
+    return how->pdl && !how->opens_graph;
 }
 
 struct grid_shape {
@@ -90,13 +90,13 @@ template <auto kernel> static cudaError_t configure_once() {
 }
 
 template <auto kernel, typename... Arguments>
-static int launch(const ls_launch *how, grid_shape shape, const Arguments &...arguments) {
+static int launch(const ls_launch_config *how, grid_shape shape, const Arguments &...arguments) {
     if (shape.blocks > INT32_MAX) {
         return cudaErrorInvalidConfiguration;
     }
     cudaLaunchAttribute attributes[2] = {}; /* older GPUs know neither */
     cudaLaunchConfig_t config = {};
-    if (overlaps(how)) {
+    if (uses_pdl(how)) {
         attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
         attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
     }
@@ -110,12 +110,12 @@ static int launch(const ls_launch *how, grid_shape shape, const Arguments &...ar
     config.stream = static_cast<cudaStream_t>(how->queue);
     config.attrs = attributes;
     const cudaError_t code = configure_once<kernel>();
-    return code ? code : cudaLaunchKernelEx(&config, kernel, ticket{how->scratch, how->trace, how->tag}, arguments...);
+    return code ? code : cudaLaunchKernelEx(&config, kernel, kernel_context{how->scratch, how->trace, how->tag}, arguments...);
 }
 
 /* For the kernels of a step after its first. */
-static inline ls_launch follow_up(const ls_launch *how) {
-    ls_launch next = *how;
+static inline ls_launch_config config_for_next_kernel(const ls_launch_config *how) {
+    ls_launch_config next = *how;
     next.opens_graph = false;
     return next;
 }

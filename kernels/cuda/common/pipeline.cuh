@@ -5,60 +5,60 @@
 
 #include "kernels/cuda/arch/ptx_sm90.cuh"
 
-template <int MOST_SLOTS> struct ring_barriers {
-    uint64_t filled[MOST_SLOTS], emptied[MOST_SLOTS];
+template <int MOST_STAGES> struct pipeline_barriers {
+    uint64_t full[MOST_STAGES], empty[MOST_STAGES];
 
-    /* By every thread. A barrier must follow, after publish_barriers if the copy engine or another block is a party. */
-    METHOD void init(int fillers, int emptiers) {
+    /* By every thread. A barrier must follow, after fence_barrier_init if the copy engine or another block is a party. */
+    METHOD void init(int producers, int consumers) {
 #pragma unroll 1
-        for (int slot = 0; threadIdx.x == 0 && slot < MOST_SLOTS; slot++) {
-            init_barrier(shared_address(filled + slot), fillers);
-            init_barrier(shared_address(emptied + slot), emptiers);
+        for (int stage = 0; threadIdx.x == 0 && stage < MOST_STAGES; stage++) {
+            mbarrier_init(shared_address(full + stage), producers);
+            mbarrier_init(shared_address(empty + stage), consumers);
         }
     }
 };
 
-template <int MOST_SLOTS> struct ring_cursor {
+template <int MOST_STAGES> struct pipeline_state {
     uint32_t barriers;
-    int slots;
-    int slot = 0;
-    uint32_t lap = 0;
+    int stages;
+    int stage = 0;
+    uint32_t phase = 0;
 
-    METHOD ring_cursor(const ring_barriers<MOST_SLOTS> &all, int count)
-        : barriers(shared_address(&all)), slots(count) {}
+    METHOD pipeline_state(const pipeline_barriers<MOST_STAGES> &all, int count)
+        : barriers(shared_address(&all)), stages(count) {}
 
-    METHOD uint32_t filled() const {
-        return barriers + slot * sizeof(uint64_t);
+    METHOD uint32_t full() const {
+        return barriers + stage * sizeof(uint64_t);
     }
 
-    METHOD uint32_t emptied() const {
-        return filled() + MOST_SLOTS * sizeof(uint64_t);
+    METHOD uint32_t empty() const {
+        return full() + MOST_STAGES * sizeof(uint64_t);
     }
 
-    METHOD void await_filled() const {
-        await_barrier(filled(), lap);
+    METHOD void wait_full() const {
+        mbarrier_wait(full(), phase);
     }
 
     /* In the first lap it returns at once. */
-    METHOD void await_emptied() const {
-        await_barrier(emptied(), lap ^ 1);
+    METHOD void wait_empty() const {
+        mbarrier_wait(empty(), phase ^ 1);
     }
 
     /* For the filler, without waiting: whether what it put in this slot in this lap has been read. */
     METHOD bool is_released() const {
-        return has_completed(emptied(), lap);
+        return mbarrier_test(empty(), phase);
     }
 
-    METHOD ring_cursor before() const {
-        ring_cursor earlier = *this;
-        earlier.lap ^= slot == 0;
-        earlier.slot = (slot ? slot : slots) - 1;
+    METHOD pipeline_state before() const {
+        pipeline_state earlier = *this;
+        earlier.phase ^= stage == 0;
+        earlier.stage = (stage ? stage : stages) - 1;
         return earlier;
     }
 
     METHOD void advance() {
-        lap ^= slot + 1 == slots;
-        slot = slot + 1 == slots ? 0 : slot + 1;
+        phase ^= stage + 1 == stages;
+        stage = stage + 1 == stages ? 0 : stage + 1;
     }
 };
 

@@ -52,7 +52,7 @@ DEVICE void load_run(const float *row, int first, int length, float fill, float 
 /* The gain is a weight, so it comes from DRAM unless it is asked for early. */
 DEVICE void prefetch_gain(const ls_normed_rows &rows) {
     for (int i = threadIdx.x * WARP; rows.gain && i < rows.x.ne[0]; i += ROW_THREADS * WARP) {
-        prefetch_line(rows.gain + i);
+        prefetch_l2(rows.gain + i);
     }
 }
 

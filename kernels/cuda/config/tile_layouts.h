@@ -16,7 +16,7 @@ enum {
 /* clang-format off */
 /* Attention tiles. A thread holds rows * values / 64 sums, which is what bounds the table.
  *    rows values keys */
-#define LS_ATTENTION_TILES(X) \
+#define LS_DECODE_TILES(X) \
     X(32,  128,  64)          \
     X(16,  128,  64)          \
     X( 8,  128,  64)          \
@@ -27,27 +27,27 @@ enum {
     X( 8,  512,  32)
 /* clang-format on */
 
-#define LS_ATTENTION_TILE_ENUM(rows, values, keys) LS_ATTENTION_TILE_##rows##_##values,
-enum { LS_TALL_ATTENTION, LS_ATTENTION_TILES(LS_ATTENTION_TILE_ENUM) LS_ATTENTION_TILE_COUNT };
+#define LS_DECODE_TILE_ENUM(rows, values, keys) LS_DECODE_TILE_##rows##_##values,
+enum { LS_PREFILL_ATTENTION, LS_DECODE_TILES(LS_DECODE_TILE_ENUM) LS_HOPPER_ATTENTION_TILES };
 
 /* The tall tile, which comes before them, has a kernel of its own that reads a packed copy of the cache. */
 enum {
-    LS_TALL_ROWS = 64,
-    LS_TALL_VALUES = 128,
-    LS_TALL_KEYS = 64,
-    LS_TALL_MAX_K_SIZE = 192,
-    LS_MOST_TALL_KEY_SLOTS = 5,
-    LS_TALL_VALUE_SLOTS = 3,
-    LS_TALL_DIGIT_SLOTS = 4,
-    LS_TALL_BANDS = 512, /* of rows, in which the mask is surveyed */
-    LS_TALL_OTHER_SHARED = 10 << 10,
+    LS_PREFILL_ROWS = 64,
+    LS_PREFILL_VALUES = 128,
+    LS_PREFILL_KEYS = 64,
+    LS_PREFILL_MAX_K_SIZE = 192,
+    LS_MOST_PREFILL_KEY_STAGES = 5,
+    LS_PREFILL_VALUE_STAGES = 3,
+    LS_PREFILL_LIMB_STAGES = 4,
+    LS_PREFILL_BANDS = 512, /* of rows, in which the mask is surveyed */
+    LS_PREFILL_OTHER_SHARED = 10 << 10,
 };
 
 /* The portable kernel's rows are numbered on from Hopper's. */
-#define LS_PORTABLE_ATTENTION_ENUM(rows, values, size) LS_PORTABLE_ATTENTION_##rows##_##values,
+#define LS_SM80_ATTENTION_ENUM(rows, values, size) LS_SM80_ATTENTION_##rows##_##values,
 enum {
-    LS_LAST_HOPPER_ATTENTION = LS_ATTENTION_TILE_COUNT - 1,
-    LS_PORTABLE_ATTENTION_TILES(LS_PORTABLE_ATTENTION_ENUM) LS_ALL_ATTENTION_TILES
+    LS_LAST_HOPPER_ATTENTION = LS_HOPPER_ATTENTION_TILES - 1,
+    LS_SM80_ATTENTION_TILES(LS_SM80_ATTENTION_ENUM) LS_ALL_ATTENTION_TILES
 };
 
 /* Tiles of weight rows in one part. A gated tile is half gate rows and half up rows. */
@@ -65,61 +65,61 @@ LS_FN int ls_matmul_all_row_tiles(const struct ls_matmul_args *args) {
 }
 
 /* Tiles of keys, or of values, in an attention block's shared memory. */
-struct ls_attention_ring {
-    int at, slot_bytes, slots;
+struct ls_decode_pipeline {
+    int at, stage_bytes, stages;
     int staging_at, staging_pitch; /* quantized cells before they are decoded */
 };
 
 /* Where the block keeps its operands, as panels whose rows are 128 bytes. */
-struct ls_attention_layout {
-    struct ls_attention_ring rings[2]; /* K and V */
-    int q_at, digits_at, bytes;
+struct ls_decode_layout {
+    struct ls_decode_pipeline pipelines[2]; /* K and V */
+    int q_at, limbs_at, bytes;
     int group; /* query heads for each KV head */
 };
 
 /* Keys have two slots. Values stay until both warpgroups have summed them, so up to three tiles are in use. */
-enum { LS_MOST_VALUE_SLOTS = 5, LS_DIGIT_SLOTS = 3 };
+enum { LS_MOST_VALUE_STAGES = 5, LS_LIMB_STAGES = 3 };
 
 /* A block's records, and the slack for aligning its panels. */
-#define LS_ATTENTION_OTHER_SHARED(rows) (5472 + 76 * (rows))
+#define LS_DECODE_OTHER_SHARED(rows) (5472 + 76 * (rows))
 
 /* How many of its blocks the registers of one processor can hold. */
-#define LS_ATTENTION_BLOCKS(rows, values) ((rows) == 8 && (values) == 128 ? 2 : 1)
+#define LS_DECODE_BLOCKS(rows, values) ((rows) == 8 && (values) == 128 ? 2 : 1)
 
 /* A cell may start some bytes into its first unit of 16. An odd number of units spreads cells over the banks. */
 LS_FN int ls_staging_pitch(const struct ls_view *cache) {
     const int64_t low_bits = (int64_t)(uintptr_t)cache->data | cache->nb[1] | cache->nb[2] | cache->nb[3];
-    const int64_t early = low_bits % 16 == 0 ? 0 : low_bits % 8 == 0 ? 8 : 14;
-    const int64_t bytes = early + cache->ne[0] / LS_GROUP * cache->nb[0];
+    const int64_t offset = low_bits % 16 == 0 ? 0 : low_bits % 8 == 0 ? 8 : 14;
+    const int64_t bytes = offset + cache->ne[0] / LS_GROUP * cache->nb[0];
     return ls_is_quantized((int)cache->type) ? (int)(ls_ceil_div(bytes, 16) | 1) * 16 : 0;
 }
 
-LS_FN int ls_panels_bytes(const struct ls_view *cache, int keys) {
-    return keys * (int)ls_round_up(cache->ne[0] * 2, LS_PANEL_ROW);
+LS_FN int ls_smem_tiles_bytes(const struct ls_view *cache, int keys) {
+    return keys * (int)ls_round_up(cache->ne[0] * 2, LS_SMEM_TILE_ROW);
 }
 
-LS_FN struct ls_attention_layout ls_attention_layout_for(const struct ls_attention_args *args, int rows, int values,
+LS_FN struct ls_decode_layout ls_decode_layout_for(const struct ls_attention_args *args, int rows, int values,
                                                          int keys) {
-    struct ls_attention_layout layout;
-    int staging_bytes = 2 * LS_UNIT; /* a decoder reads a word too far, in K and in V */
+    struct ls_decode_layout layout;
+    int staging_bytes = 2 * LS_VEC16; /* a decoder reads a word too far, in K and in V */
     for (int i = 0; i < 2; i++) {
-        layout.rings[i].slot_bytes = ls_panels_bytes(i ? &args->v : &args->k, keys);
-        layout.rings[i].staging_pitch = ls_staging_pitch(i ? &args->v : &args->k);
-        staging_bytes += keys * layout.rings[i].staging_pitch;
+        layout.pipelines[i].stage_bytes = ls_smem_tiles_bytes(i ? &args->v : &args->k, keys);
+        layout.pipelines[i].staging_pitch = ls_staging_pitch(i ? &args->v : &args->k);
+        staging_bytes += keys * layout.pipelines[i].staging_pitch;
     }
-    struct ls_attention_ring *k = &layout.rings[0];
-    struct ls_attention_ring *v = &layout.rings[1];
+    struct ls_decode_pipeline *k = &layout.pipelines[0];
+    struct ls_decode_pipeline *v = &layout.pipelines[1];
     layout.q_at = 0;
-    layout.digits_at = k->slot_bytes / keys * rows;
-    k->at = layout.digits_at + LS_DIGIT_SLOTS * LS_DIGITS * rows * keys;
-    k->slots = 2;
-    v->at = k->at + k->slots * k->slot_bytes;
+    layout.limbs_at = k->stage_bytes / keys * rows;
+    k->at = layout.limbs_at + LS_LIMB_STAGES * LS_LIMBS * rows * keys;
+    k->stages = 2;
+    v->at = k->at + k->stages * k->stage_bytes;
     const int share =
-        (LS_SHARED_MEMORY + LS_SHARED_PER_BLOCK) / LS_ATTENTION_BLOCKS(rows, values) - LS_SHARED_PER_BLOCK;
-    const int room = share - LS_ATTENTION_OTHER_SHARED(rows) - v->at - staging_bytes;
-    v->slots = (int)ls_min(ls_max(room / ls_max(v->slot_bytes, 1), 2), LS_MOST_VALUE_SLOTS);
-    k->staging_at = v->at + v->slots * v->slot_bytes;
-    v->staging_at = k->staging_at + keys * k->staging_pitch + LS_UNIT;
+        (LS_SHARED_MEMORY + LS_SHARED_PER_BLOCK) / LS_DECODE_BLOCKS(rows, values) - LS_SHARED_PER_BLOCK;
+    const int room = share - LS_DECODE_OTHER_SHARED(rows) - v->at - staging_bytes;
+    v->stages = (int)ls_min(ls_max(room / ls_max(v->stage_bytes, 1), 2), LS_MOST_VALUE_STAGES);
+    k->staging_at = v->at + v->stages * v->stage_bytes;
+    v->staging_at = k->staging_at + keys * k->staging_pitch + LS_VEC16;
     layout.bytes = k->staging_at + staging_bytes;
     layout.group = ls_attention_group(args);
     return layout;
@@ -128,31 +128,31 @@ LS_FN struct ls_attention_layout ls_attention_layout_for(const struct ls_attenti
 /* A packed tile is the panels of its keys, two words of notes for each key, and the strips of its values. A head's tiles
  * are followed by room for a survey of the mask: [band of rows][tile]. In a tall block's shared memory the queries come
  * first, and a slot of keys has room for their notes. */
-struct ls_tall_layout {
-    int64_t survey_at, head_bytes;
+struct ls_prefill_layout {
+    int64_t block_mask_at, head_bytes;
     int tiles, bands, band_rows;
     int key_bytes, value_bytes, tile_bytes;
-    int digits_at, values_at, keys_at, key_slots, bytes;
+    int limbs_at, values_at, keys_at, key_stages, bytes;
 };
 
-LS_FN struct ls_tall_layout ls_tall_layout_for(const struct ls_attention_args *args) {
-    struct ls_tall_layout layout;
-    layout.key_bytes = ls_panels_bytes(&args->k, LS_TALL_KEYS);
-    layout.value_bytes = ls_panels_bytes(&args->v, LS_TALL_KEYS);
-    layout.tile_bytes = layout.key_bytes + LS_TALL_KEYS * 2 * (int)sizeof(int32_t) + layout.value_bytes;
-    layout.tiles = (int)ls_ceil_div(args->k.ne[1], LS_TALL_KEYS);
-    layout.survey_at = (int64_t)layout.tiles * layout.tile_bytes;
-    layout.head_bytes = layout.survey_at + (int64_t)layout.tiles * LS_TALL_BANDS;
+LS_FN struct ls_prefill_layout ls_prefill_layout_for(const struct ls_attention_args *args) {
+    struct ls_prefill_layout layout;
+    layout.key_bytes = ls_smem_tiles_bytes(&args->k, LS_PREFILL_KEYS);
+    layout.value_bytes = ls_smem_tiles_bytes(&args->v, LS_PREFILL_KEYS);
+    layout.tile_bytes = layout.key_bytes + LS_PREFILL_KEYS * 2 * (int)sizeof(int32_t) + layout.value_bytes;
+    layout.tiles = (int)ls_ceil_div(args->k.ne[1], LS_PREFILL_KEYS);
+    layout.block_mask_at = (int64_t)layout.tiles * layout.tile_bytes;
+    layout.head_bytes = layout.block_mask_at + (int64_t)layout.tiles * LS_PREFILL_BANDS;
     layout.band_rows =
-        (int)ls_max(ls_ceil_div(ls_attention_rows(args), (int64_t)LS_TALL_ROWS * LS_TALL_BANDS), 1) * LS_TALL_ROWS;
+        (int)ls_max(ls_ceil_div(ls_attention_rows(args), (int64_t)LS_PREFILL_ROWS * LS_PREFILL_BANDS), 1) * LS_PREFILL_ROWS;
     layout.bands = (int)ls_ceil_div(ls_attention_rows(args), layout.band_rows);
-    layout.digits_at = ls_panels_bytes(&args->k, LS_TALL_ROWS);
-    layout.values_at = layout.digits_at + LS_TALL_DIGIT_SLOTS * LS_DIGITS * LS_TALL_ROWS * LS_TALL_KEYS;
-    layout.keys_at = layout.values_at + LS_TALL_VALUE_SLOTS * layout.value_bytes;
-    const int slot_bytes = layout.key_bytes + LS_PANEL_ALIGNMENT;
-    const int fitting = (LS_SHARED_MEMORY - LS_TALL_OTHER_SHARED - layout.keys_at) / slot_bytes;
-    layout.key_slots = (int)ls_min(ls_max(fitting, 3), LS_MOST_TALL_KEY_SLOTS);
-    layout.bytes = layout.keys_at + layout.key_slots * slot_bytes;
+    layout.limbs_at = ls_smem_tiles_bytes(&args->k, LS_PREFILL_ROWS);
+    layout.values_at = layout.limbs_at + LS_PREFILL_LIMB_STAGES * LS_LIMBS * LS_PREFILL_ROWS * LS_PREFILL_KEYS;
+    layout.keys_at = layout.values_at + LS_PREFILL_VALUE_STAGES * layout.value_bytes;
+    const int stage_bytes = layout.key_bytes + LS_SMEM_TILE_ALIGNMENT;
+    const int fitting = (LS_SHARED_MEMORY - LS_PREFILL_OTHER_SHARED - layout.keys_at) / stage_bytes;
+    layout.key_stages = (int)ls_min(ls_max(fitting, 3), LS_MOST_PREFILL_KEY_STAGES);
+    layout.bytes = layout.keys_at + layout.key_stages * stage_bytes;
     return layout;
 }
 

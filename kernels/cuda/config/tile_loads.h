@@ -13,45 +13,45 @@ LS_CONSTANT_FN int token_of_lane(int group, int lane) {
     return group * GROUP_TOKENS + lane / ROW_LANES;
 }
 
-struct narrow_loads {
+struct gemv_loads {
     LS_CONSTANT_FN bool is_wanted(int token, int count) {
         return token < count;
     }
 
     /* One copy brings a round of a row. It starts and ends at a unit's edge. */
-    LS_CONSTANT_FN int copy_size(int early, int bytes) {
-        return (early + bytes + LS_UNIT - 1) & ~(LS_UNIT - 1);
+    LS_CONSTANT_FN int copy_size(int offset, int bytes) {
+        return (offset + bytes + LS_VEC16 - 1) & ~(LS_VEC16 - 1);
     }
 };
 
-struct wide_loads {
+struct gemm_sm90_loads {
     /* One copy brings a panel, with a whole tile of tokens. */
-    LS_CONSTANT_FN int panel_bytes(int tokens) {
-        return tokens * LS_PANEL_ROW;
+    LS_CONSTANT_FN int smem_tile_bytes(int tokens) {
+        return tokens * LS_SMEM_TILE_ROW;
     }
 
-    LS_CONSTANT_FN int units(int type) {
-        return (ls_most_early(type) + ls_chunk_bytes(type) + LS_UNIT - 1) / LS_UNIT;
+    LS_CONSTANT_FN int vec16s(int type) {
+        return (ls_max_row_offset(type) + ls_k_block_bytes(type) + LS_VEC16 - 1) / LS_VEC16;
     }
 
     /* A row's lanes take its units four at a time, from a sector's edge, so a lane's first may be unit -1. */
     LS_CONSTANT_FN int turns_end(int type) {
-        return units(type) + 1;
+        return vec16s(type) + 1;
     }
 
-    LS_CONSTANT_FN bool is_wanted(int type, int first_unit, int turn) {
-        return (turn > 0 || first_unit >= 0) && (turn + ROW_LANES <= units(type) || first_unit + turn < units(type));
+    LS_CONSTANT_FN bool is_wanted(int type, int first_vec16, int turn) {
+        return (turn > 0 || first_vec16 >= 0) && (turn + ROW_LANES <= vec16s(type) || first_vec16 + turn < vec16s(type));
     }
 
-    LS_CONSTANT_FN int place(int first_unit, int turn) {
-        return (first_unit + turn) * LS_UNIT;
+    LS_CONSTANT_FN int vec16_at(int first_vec16, int turn) {
+        return (first_vec16 + turn) * LS_VEC16;
     }
 };
 
-struct portable_loads {
+struct gemm_sm80_loads {
     /* A row's lanes take its units in turn, up to here. */
-    LS_CONSTANT_FN int end(int early, int chunk_bytes) {
-        return early + chunk_bytes;
+    LS_CONSTANT_FN int end(int offset, int k_block_bytes) {
+        return offset + k_block_bytes;
     }
 };
 

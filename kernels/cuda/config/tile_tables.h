@@ -13,23 +13,23 @@
 /* By rising tokens; the first row has 8. Only Hopper has wgmma, and only its rows have been timed.
  *             kernel      rows tokens most stages */
 #define LS_TILES_sm_75(X, table)      \
-    X(table, LS_PORTABLE,  64,   8, 2) \
-    X(table, LS_PORTABLE,  64,  32, 2) \
-    X(table, LS_PORTABLE,  64,  64, 2)
+    X(table, LS_GEMM_SM80,  64,   8, 2) \
+    X(table, LS_GEMM_SM80,  64,  32, 2) \
+    X(table, LS_GEMM_SM80,  64,  64, 2)
 #define LS_TILES_sm_80(X, table)      \
-    X(table, LS_PORTABLE,  64,   8, 4) \
-    X(table, LS_PORTABLE,  64,  32, 4) \
-    X(table, LS_PORTABLE, 128,  64, 3)
+    X(table, LS_GEMM_SM80,  64,   8, 4) \
+    X(table, LS_GEMM_SM80,  64,  32, 4) \
+    X(table, LS_GEMM_SM80, 128,  64, 3)
 #define LS_TILES_sm_86(X, table)      \
-    X(table, LS_PORTABLE,  64,   8, 3) \
-    X(table, LS_PORTABLE,  64,  32, 3) \
-    X(table, LS_PORTABLE, 128,  64, 2)
+    X(table, LS_GEMM_SM80,  64,   8, 3) \
+    X(table, LS_GEMM_SM80,  64,  32, 3) \
+    X(table, LS_GEMM_SM80, 128,  64, 2)
 #define LS_TILES_sm_90(X, table)      \
-    X(table, LS_NARROW,    16,   8, 6) \
-    X(table, LS_NARROW,    16,  16, 6) \
-    X(table, LS_WIDE,     128,  32, 8) \
-    X(table, LS_WIDE,     128,  64, 8) \
-    X(table, LS_WIDE,     128, 128, 8)
+    X(table, LS_GEMV,    16,   8, 6) \
+    X(table, LS_GEMV,    16,  16, 6) \
+    X(table, LS_GEMM_SM90,     128,  32, 8) \
+    X(table, LS_GEMM_SM90,     128,  64, 8) \
+    X(table, LS_GEMM_SM90,     128, 128, 8)
 #define LS_TILES_sm_89  LS_TILES_sm_86
 #define LS_TILES_sm_100 LS_TILES_sm_80
 #define LS_TILES_sm_120 LS_TILES_sm_86
@@ -38,7 +38,7 @@
 /* The attention tiles of every table but sm_90's, by rising values and falling rows. A thread holds rows * values / 32
  * sums. The last figure is the largest head of keys.
  *    rows values size */
-#define LS_PORTABLE_ATTENTION_TILES(X) \
+#define LS_SM80_ATTENTION_TILES(X) \
     X(32,  128, 192)                   \
     X( 8,  128, 256)                   \
     X(16,  256, 256)                   \
@@ -54,54 +54,54 @@ LS_CONSTANT_FN int ls_table_shared(int table) {
 }
 
 /* How many portable attention blocks the registers of one processor can hold. */
-#define LS_PORTABLE_ATTENTION_BLOCKS(rows, values) ((rows) * (values) <= 8 * 128 ? 4 : 2)
+#define LS_SM80_ATTENTION_BLOCKS(rows, values) ((rows) * (values) <= 8 * 128 ? 4 : 2)
 
 enum {
     LS_LEAST_SHARED = 64 << 10, /* what a block may have under every table */
-    LS_PORTABLE_KEYS = 64,      /* in a tile of attention */
-    LS_UNIT = 16,               /* bytes that are copied at once, from and to a multiple of that */
-    LS_READ_ON = 4,             /* a decoder may read a word past its chunk */
-    LS_PANEL_ROW = 128,         /* a quarter of a chunk of one token */
-    LS_PANEL_ALIGNMENT = 1024,
-    LS_MOST_PANELS = 16,
+    LS_SM80_KEYS = 64,      /* in a tile of attention */
+    LS_VEC16 = 16,               /* bytes that are copied at once, from and to a multiple of that */
+    LS_OVERREAD = 4,             /* a decoder may read a word past its chunk */
+    LS_SMEM_TILE_ROW = 128,         /* a quarter of a chunk of one token */
+    LS_SMEM_TILE_ALIGNMENT = 1024,
+    LS_MOST_SMEM_TILES = 16,
     LS_STATIC_SHARED = 1 << 10, /* for barriers */
-    LS_NARROW_STATIC_SHARED = 9 << 10,
-    LS_NARROW_ROOM = 150 << 10, /* for the blocks of a processor, which leave room for the small kernel after them */
-    LS_LONE_NARROW_ROOM = 200 << 10, /* for a block that has its processor to itself */
+    LS_GEMV_STATIC_SHARED = 9 << 10,
+    LS_GEMV_ROOM = 150 << 10, /* for the blocks of a processor, which leave room for the small kernel after them */
+    LS_LONE_GEMV_ROOM = 200 << 10, /* for a block that has its processor to itself */
     LS_SHARED_PER_BLOCK = 1 << 10,   /* what each further block on a processor costs */
 };
 
-LS_CONSTANT_FN int ls_chunk_bytes(int type) {
-    return LS_CHUNK / ls_block_elements(type) * ls_block_bytes(type);
+LS_CONSTANT_FN int ls_k_block_bytes(int type) {
+    return LS_K_BLOCK / ls_block_elements(type) * ls_block_bytes(type);
 }
 
 /* How far into a unit a row can start. */
-LS_CONSTANT_FN int ls_most_early(int type) {
+LS_CONSTANT_FN int ls_max_row_offset(int type) {
     const int bytes = ls_block_bytes(type);
-    return ls_block_elements(type) == 1 || bytes % LS_UNIT == 0 ? 0 : LS_UNIT - (bytes & -bytes);
+    return ls_block_elements(type) == 1 || bytes % LS_VEC16 == 0 ? 0 : LS_VEC16 - (bytes & -bytes);
 }
 
 /* The wide kernel takes 16-bit weights a quarter of a chunk at a time, as panels, so that more stages fit. */
-LS_CONSTANT_FN bool ls_stages_are_panels(int kernel, int type) {
-    return kernel == LS_WIDE && ls_block_elements(type) == 1;
+LS_CONSTANT_FN bool ls_stages_are_smem_tiles(int kernel, int type) {
+    return kernel == LS_GEMM_SM90 && ls_block_elements(type) == 1;
 }
 
 /* Bytes from one row of a stage to the next. An odd number of units spreads the rows over the banks. */
 LS_CONSTANT_FN int ls_row_pitch(int kernel, int type) {
-    const int bytes = (kernel == LS_NARROW ? LS_PIECES : 1) * ls_chunk_bytes(type);
-    const int units = (bytes + (ls_most_early(type) ? ls_most_early(type) + LS_READ_ON : 0) + LS_UNIT - 1) / LS_UNIT;
-    return ls_stages_are_panels(kernel, type) ? LS_PANEL_ROW : (units | 1) * LS_UNIT;
+    const int bytes = (kernel == LS_GEMV ? LS_K_SLICES : 1) * ls_k_block_bytes(type);
+    const int vec16s = (bytes + (ls_max_row_offset(type) ? ls_max_row_offset(type) + LS_OVERREAD : 0) + LS_VEC16 - 1) / LS_VEC16;
+    return ls_stages_are_smem_tiles(kernel, type) ? LS_SMEM_TILE_ROW : (vec16s | 1) * LS_VEC16;
 }
 
 /* Decoding bounds the narrowest wide tile, so two of its blocks share a processor. They have no registers left for
  * fetching rows that start within a unit. */
 LS_CONSTANT_FN int ls_tile_blocks(int kernel, int tokens) {
-    return kernel == LS_WIDE && tokens == 32 ? 2 : 1;
+    return kernel == LS_GEMM_SM90 && tokens == 32 ? 2 : 1;
 }
 
 /* A narrow block has a warp for each piece and two more. Short rows have fewer pieces, so more blocks fit. */
-LS_CONSTANT_FN int ls_narrow_blocks(int pieces) {
-    return pieces <= 3 ? 4 : pieces == 4 ? 3 : 2;
+LS_CONSTANT_FN int ls_gemv_blocks(int k_slices) {
+    return k_slices <= 3 ? 4 : k_slices == 4 ? 3 : 2;
 }
 
 #endif

@@ -12,9 +12,9 @@
 #include "kernels/numerics/matmul.h"
 
 constexpr int QUARTERS = 4;
-constexpr int QUARTER_STEPS = 4;
+constexpr int QUARTER_MMAS = 4;
 
-struct step_pairs {
+struct mma_pairs {
     uint32_t even, odd;
 };
 
@@ -86,30 +86,30 @@ DEVICE uint32_t pair_of_fields(uint32_t word, int low_at, int high_at, int width
 }
 
 /* The same field of each byte. */
-DEVICE step_pairs from_fields(uint32_t word, int at, int width, uint32_t centre) {
+DEVICE mma_pairs from_fields(uint32_t word, int at, int width, uint32_t centre) {
     return {pair_of_fields(word, at, at, width, centre), pair_of_fields(word >> 8, at, at, width, centre)};
 }
 
-DEVICE step_pairs from_nibbles(uint32_t word, bool high, uint32_t centre) {
+DEVICE mma_pairs from_nibbles(uint32_t word, bool high, uint32_t centre) {
     return from_fields(word, high ? 4 : 0, 4, centre);
 }
 
-DEVICE step_pairs from_bytes(uint32_t word, uint32_t centre) {
+DEVICE mma_pairs from_bytes(uint32_t word, uint32_t centre) {
     const uint32_t zero = F16_1024 + centre * BOTH;
     return {subtract_pairs(__byte_perm(word, F16_1024, 0x5250), zero),
             subtract_pairs(__byte_perm(word, F16_1024, 0x5351), zero)};
 }
 
-DEVICE step_pairs scaled(step_pairs q, uint32_t scale) {
+DEVICE mma_pairs scaled(mma_pairs q, uint32_t scale) {
     return {multiply_pairs(q.even, scale), multiply_pairs(q.odd, scale)};
 }
 
-DEVICE step_pairs scaled(step_pairs q, uint32_t scale, uint32_t addend) {
+DEVICE mma_pairs scaled(mma_pairs q, uint32_t scale, uint32_t addend) {
     return {multiply_add_pairs(q.even, scale, addend), multiply_add_pairs(q.odd, scale, addend)};
 }
 
 /* Of four values in the order of a step, value q in both halves. */
-DEVICE uint32_t of_quarter(step_pairs four, int q) {
+DEVICE uint32_t of_quarter(mma_pairs four, int q) {
     return both(q % 2 ? four.odd : four.even, q / 2);
 }
 
@@ -119,17 +119,17 @@ DEVICE uint32_t sign_lanes(uint32_t word, int half) {
 }
 
 /* `value` for each weight of step s, negated where its bit is set. */
-DEVICE step_pairs with_signs(uint32_t value, uint32_t lanes, int s) {
+DEVICE mma_pairs with_signs(uint32_t value, uint32_t lanes, int s) {
     return {value ^ (lanes << (15 - 4 * s) & SIGNS), value ^ (lanes << (14 - 4 * s) & SIGNS)};
 }
 
 /* What a decoder is made from. */
-struct span_source {
-    const char *chunk; /* the first byte of the row's chunk */
-    int span;
-    const char *book;
+struct fragment_source {
+    const char *k_block; /* the first byte of the row's chunk */
+    int fragment;
+    const char *codebook;
 };
 
-template <int TYPE> struct decoder;
+template <int TYPE> struct dequantizer;
 
 #endif

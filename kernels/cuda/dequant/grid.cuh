@@ -6,20 +6,20 @@
 #include "kernels/cuda/dequant/dequantizer.cuh"
 
 struct grid_block {
-    span_source from;
+    fragment_source from;
     uint32_t scale;
     words entries; /* of a quarter */
 
-    METHOD grid_block(span_source source) : from(source) {}
+    METHOD grid_block(fragment_source source) : from(source) {}
 
     METHOD void look_up_eight(int half, uint32_t code) {
-        const uint2 entry = reinterpret_cast<const uint2 *>(from.book)[code];
+        const uint2 entry = reinterpret_cast<const uint2 *>(from.codebook)[code];
         entries.at[half * 2] = entry.x;
         entries.at[half * 2 + 1] = entry.y;
     }
 
     METHOD void look_up_four(int s, uint32_t code) {
-        entries.at[s] = word_at(from.book + code * 4);
+        entries.at[s] = word_at(from.codebook + code * 4);
     }
 
     /* The scale times (2 * factor + 1) / 2^SHIFT, for the factor of `width` bits at the bottom of `bits`. */
@@ -29,19 +29,19 @@ struct grid_block {
         return both(multiply_pairs(multiply_add_pairs(biased, 0x4000 * BOTH - DOWN, 0xE7FF * BOTH - DOWN), scale), 0);
     }
 
-    METHOD void decode(uint32_t of_quarter, uint32_t lanes, step_pairs (&out)[QUARTER_STEPS]) const {
+    METHOD void dequantize(uint32_t of_quarter, uint32_t lanes, mma_pairs (&out)[QUARTER_MMAS]) const {
 #pragma unroll
-        for (int s = 0; s < QUARTER_STEPS; s++) {
-            const step_pairs magnitudes = from_bytes(entries.at[s], 0);
-            const step_pairs scales = with_signs(of_quarter, lanes, s);
+        for (int s = 0; s < QUARTER_MMAS; s++) {
+            const mma_pairs magnitudes = from_bytes(entries.at[s], 0);
+            const mma_pairs scales = with_signs(of_quarter, lanes, s);
             out[s] = {multiply_pairs(magnitudes.even, scales.even), multiply_pairs(magnitudes.odd, scales.odd)};
         }
     }
 
-    METHOD void decode_shifted(uint32_t of_quarter, bool first_down, bool second_down,
-                               step_pairs (&out)[QUARTER_STEPS]) const {
+    METHOD void dequantize_shifted(uint32_t of_quarter, bool first_down, bool second_down,
+                               mma_pairs (&out)[QUARTER_MMAS]) const {
 #pragma unroll
-        for (int s = 0; s < QUARTER_STEPS; s++) {
+        for (int s = 0; s < QUARTER_MMAS; s++) {
             out[s] = scaled(from_bytes(entries.at[s], 7 + 2 * (s < 2 ? first_down : second_down)), of_quarter);
         }
     }
@@ -58,57 +58,57 @@ DEVICE uint32_t completed_signs(uint32_t first, uint32_t second) {
     return sign_lanes(__byte_perm(first + __popc(first) * 128, second + __popc(second) * 128, 0x4040), 0);
 }
 
-template <> struct decoder<LS_IQ2_XXS> : grid_block {
+template <> struct dequantizer<LS_IQ2_XXS> : grid_block {
     using grid_block::grid_block;
     loose_words<4> codes;
 
     METHOD void fetch(int q) {
         if (q == 0) {
-            scale = half_at(from.chunk);
-            codes.load(from.chunk + 2, from.span * 16);
+            scale = half_at(from.k_block);
+            codes.load(from.k_block + 2, from.fragment * 16);
         }
         look_up_eight(0, byte_of(codes.word(q & 2), q % 2 * 2));
         look_up_eight(1, byte_of(codes.word(q & 2), q % 2 * 2 + 1));
     }
 
-    METHOD void quarter(int q, step_pairs (&out)[QUARTER_STEPS]) {
+    METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
         const uint32_t rest = codes.word(q | 1);
-        decode(odd_scale<3>(rest >> 28, 4), completed_signs(rest >> q % 2 * 14, rest >> (q % 2 * 14 + 7)), out);
+        dequantize(odd_scale<3>(rest >> 28, 4), completed_signs(rest >> q % 2 * 14, rest >> (q % 2 * 14 + 7)), out);
     }
 };
 
-template <> struct decoder<LS_IQ2_XS> : grid_block {
+template <> struct dequantizer<LS_IQ2_XS> : grid_block {
     using grid_block::grid_block;
     loose_words<4> codes;
     uint32_t factors;
 
     METHOD void fetch(int q) {
         if (q == 0) {
-            scale = half_at(from.chunk);
-            codes.load(from.chunk + 2, from.span * 16);
-            factors = half_at(from.chunk + 66 + from.span * 2);
+            scale = half_at(from.k_block);
+            codes.load(from.k_block + 2, from.fragment * 16);
+            factors = half_at(from.k_block + 66 + from.fragment * 2);
         }
         look_up_eight(0, codes.word(q) & 511);
         look_up_eight(1, codes.word(q) >> 16 & 511);
     }
 
-    METHOD void quarter(int q, step_pairs (&out)[QUARTER_STEPS]) {
-        decode(odd_scale<3>(factors >> q * 4, 4), completed_signs(codes.word(q) >> 9, codes.word(q) >> 25), out);
+    METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
+        dequantize(odd_scale<3>(factors >> q * 4, 4), completed_signs(codes.word(q) >> 9, codes.word(q) >> 25), out);
     }
 };
 
-template <> struct decoder<LS_IQ2_S> : grid_block {
+template <> struct dequantizer<LS_IQ2_S> : grid_block {
     using grid_block::grid_block;
     loose_words<2> codes, signs;
     uint32_t high, factors;
 
     METHOD void fetch(int q) {
         if (q == 0) {
-            scale = half_at(from.chunk);
-            codes.load(from.chunk + 2, from.span * 8);
-            signs.load(from.chunk + 2, 32 + from.span * 8);
-            high = half_at(from.chunk + 66 + from.span * 2);
-            factors = half_at(from.chunk + 74 + from.span * 2);
+            scale = half_at(from.k_block);
+            codes.load(from.k_block + 2, from.fragment * 8);
+            signs.load(from.k_block + 2, 32 + from.fragment * 8);
+            high = half_at(from.k_block + 66 + from.fragment * 2);
+            factors = half_at(from.k_block + 74 + from.fragment * 2);
         }
 #pragma unroll
         for (int half = 0; half < 2; half++) {
@@ -117,35 +117,35 @@ template <> struct decoder<LS_IQ2_S> : grid_block {
         }
     }
 
-    METHOD void quarter(int q, step_pairs (&out)[QUARTER_STEPS]) {
-        decode(odd_scale<3>(factors >> q * 4, 4), sign_lanes(signs.word(q / 2), q % 2), out);
+    METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
+        dequantize(odd_scale<3>(factors >> q * 4, 4), sign_lanes(signs.word(q / 2), q % 2), out);
     }
 };
 
-template <> struct decoder<LS_IQ3_XXS> : grid_block {
+template <> struct dequantizer<LS_IQ3_XXS> : grid_block {
     using grid_block::grid_block;
     loose_words<4> codes;
     loose_words<2> signs;
 
     METHOD void fetch(int q) {
         if (q == 0) {
-            scale = half_at(from.chunk);
-            codes.load(from.chunk + 2, from.span * 16);
-            signs.load(from.chunk + 2, 64 + from.span * 8);
+            scale = half_at(from.k_block);
+            codes.load(from.k_block + 2, from.fragment * 16);
+            signs.load(from.k_block + 2, 64 + from.fragment * 8);
         }
 #pragma unroll
-        for (int s = 0; s < QUARTER_STEPS; s++) {
+        for (int s = 0; s < QUARTER_MMAS; s++) {
             look_up_four(s, byte_of(codes.word(q), s));
         }
     }
 
-    METHOD void quarter(int q, step_pairs (&out)[QUARTER_STEPS]) {
+    METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
         const uint32_t rest = signs.word(q / 2);
-        decode(odd_scale<2>(rest >> 28, 4), completed_signs(rest >> q % 2 * 14, rest >> (q % 2 * 14 + 7)), out);
+        dequantize(odd_scale<2>(rest >> 28, 4), completed_signs(rest >> q % 2 * 14, rest >> (q % 2 * 14 + 7)), out);
     }
 };
 
-template <> struct decoder<LS_IQ3_S> : grid_block {
+template <> struct dequantizer<LS_IQ3_S> : grid_block {
     using grid_block::grid_block;
     loose_words<4> codes;
     loose_words<2> signs;
@@ -153,34 +153,34 @@ template <> struct decoder<LS_IQ3_S> : grid_block {
 
     METHOD void fetch(int q) {
         if (q == 0) {
-            scale = half_at(from.chunk);
-            codes.load(from.chunk + 2, from.span * 16);
-            signs.load(from.chunk + 2, 72 + from.span * 8);
-            high = half_at(from.chunk + 66 + from.span * 2);
-            factors = byte_at(from.chunk + 106 + from.span);
+            scale = half_at(from.k_block);
+            codes.load(from.k_block + 2, from.fragment * 16);
+            signs.load(from.k_block + 2, 72 + from.fragment * 8);
+            high = half_at(from.k_block + 66 + from.fragment * 2);
+            factors = byte_at(from.k_block + 106 + from.fragment);
         }
         const uint32_t ninth = (high >> q * 4 & 15) * 0x00204081U & 0x01010101U; /* one to each byte */
 #pragma unroll
-        for (int s = 0; s < QUARTER_STEPS; s++) { /* the upper half takes the sign of that byte: zeros */
+        for (int s = 0; s < QUARTER_MMAS; s++) { /* the upper half takes the sign of that byte: zeros */
             look_up_four(s, permute(codes.word(q), ninth, 0xCC40 + 0x11 * s));
         }
     }
 
-    METHOD void quarter(int q, step_pairs (&out)[QUARTER_STEPS]) {
-        decode(odd_scale<0>(factors >> q / 2 * 4, 4), sign_lanes(signs.word(q / 2), q % 2), out);
+    METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
+        dequantize(odd_scale<0>(factors >> q / 2 * 4, 4), sign_lanes(signs.word(q / 2), q % 2), out);
     }
 };
 
-template <> struct decoder<LS_IQ1_S> : grid_block {
+template <> struct dequantizer<LS_IQ1_S> : grid_block {
     using grid_block::grid_block;
     loose_words<2> codes;
     loose_words<1> rests;
 
     METHOD void fetch(int q) {
         if (q == 0) {
-            scale = half_at(from.chunk);
-            codes.load(from.chunk + 2, from.span * 8);
-            rests.load(from.chunk + 2, 32 + from.span * 4);
+            scale = half_at(from.k_block);
+            codes.load(from.k_block + 2, from.fragment * 8);
+            rests.load(from.k_block + 2, 32 + from.fragment * 4);
         }
 #pragma unroll
         for (int half = 0; half < 2; half++) {
@@ -190,23 +190,23 @@ template <> struct decoder<LS_IQ1_S> : grid_block {
         }
     }
 
-    METHOD void quarter(int q, step_pairs (&out)[QUARTER_STEPS]) {
+    METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
         const uint32_t top = rests.word(0) >> (q / 2 * 16 + 12);
-        decode_shifted(odd_scale<3>(top, 3), top & 8, top & 8, out);
+        dequantize_shifted(odd_scale<3>(top, 3), top & 8, top & 8, out);
     }
 };
 
-template <> struct decoder<LS_IQ1_M> : grid_block {
+template <> struct dequantizer<LS_IQ1_M> : grid_block {
     using grid_block::grid_block;
     uint2 codes, tail;
     uint32_t rests, factors;
 
     METHOD void fetch(int q) {
         if (q == 0) {
-            codes = reinterpret_cast<const uint2 *>(from.chunk)[from.span];
-            rests = word_at(from.chunk + 32 + from.span * 4);
-            tail = *reinterpret_cast<const uint2 *>(from.chunk + 48);
-            factors = half_at(from.chunk + 48 + from.span * 2);
+            codes = reinterpret_cast<const uint2 *>(from.k_block)[from.fragment];
+            rests = word_at(from.k_block + 32 + from.fragment * 4);
+            tail = *reinterpret_cast<const uint2 *>(from.k_block + 48);
+            factors = half_at(from.k_block + 48 + from.fragment * 2);
         }
 #pragma unroll
         for (int half = 0; half < 2; half++) {
@@ -216,11 +216,11 @@ template <> struct decoder<LS_IQ1_M> : grid_block {
         }
     }
 
-    METHOD void quarter(int q, step_pairs (&out)[QUARTER_STEPS]) {
+    METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
         if (q == 0) {
             scale = choose_bits(0x0F0F, __byte_perm(tail.x, tail.y, 0x51) >> 4, __byte_perm(tail.x, tail.y, 0x73));
         }
-        decode_shifted(odd_scale<3>(factors >> 3 * q, 3), rests >> q * 8 & 8, rests >> q * 8 & 0x80, out);
+        dequantize_shifted(odd_scale<3>(factors >> 3 * q, 3), rests >> q * 8 & 8, rests >> q * 8 & 0x80, out);
     }
 };
 

@@ -9,82 +9,82 @@ template <int ALIGNMENT> struct strided_pairs {
     loose_words<4, ALIGNMENT> bytes;
     words kept[2];
 
-    METHOD void fetch(const char *pairs, int span, int q) {
+    METHOD void fetch(const char *pairs, int fragment, int q) {
         if (q < 2) {
-            bytes.load(pairs, span / 2 * 32 + q * 16);
+            bytes.load(pairs, fragment / 2 * 32 + q * 16);
         }
     }
 
-    METHOD step_pairs step(int span, int q, int s, uint32_t centre) {
+    METHOD mma_pairs for_mma(int fragment, int q, int s, uint32_t centre) {
         if (q < 2) {
-            kept[q].at[s] = bytes.word(s, span % 2 * 4);
+            kept[q].at[s] = bytes.word(s, fragment % 2 * 4);
         }
         return from_fields(kept[q % 2].at[s], q / 2 * 2, 2, centre);
     }
 };
 
-template <> struct decoder<LS_Q2_K> {
-    span_source from;
+template <> struct dequantizer<LS_Q2_K> {
+    fragment_source from;
     strided_pairs<4> pairs;
     uint32_t factors, head;
-    step_pairs scales, addends;
+    mma_pairs scales, addends;
 
-    METHOD decoder(span_source source) : from(source) {}
+    METHOD dequantizer(fragment_source source) : from(source) {}
 
     METHOD void fetch(int q) {
         if (q == 0) {
-            factors = word_at(from.chunk + from.span * 4);
-            head = word_at(from.chunk + 80);
+            factors = word_at(from.k_block + from.fragment * 4);
+            head = word_at(from.k_block + 80);
         }
-        pairs.fetch(from.chunk + 16, from.span, q);
+        pairs.fetch(from.k_block + 16, from.fragment, q);
     }
 
-    METHOD void quarter(int q, step_pairs (&out)[QUARTER_STEPS]) {
+    METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
         if (q == 0) {
             scales = scaled(from_nibbles(factors, false, 0), both(head, 0));
             addends = scaled(from_nibbles(factors, true, 0), both(head, 1) ^ SIGNS);
         }
 #pragma unroll
-        for (int s = 0; s < QUARTER_STEPS; s++) {
-            out[s] = scaled(pairs.step(from.span, q, s, 0), of_quarter(scales, q), of_quarter(addends, q));
+        for (int s = 0; s < QUARTER_MMAS; s++) {
+            out[s] = scaled(pairs.for_mma(from.fragment, q, s, 0), of_quarter(scales, q), of_quarter(addends, q));
         }
     }
 };
 
-template <> struct decoder<LS_Q3_K> {
-    span_source from;
+template <> struct dequantizer<LS_Q3_K> {
+    fragment_source from;
     loose_words<4> low, high;
     loose_words<1> low_factors, high_factors;
     uint32_t scale;
-    step_pairs scales;
+    mma_pairs scales;
     words later[2]; /* quarters 2 and 3, in bits 2..4 of each byte */
 
-    METHOD decoder(span_source source) : from(source) {}
+    METHOD dequantizer(fragment_source source) : from(source) {}
 
     METHOD void fetch(int q) {
         if (q == 0) {
-            low_factors.load(from.chunk, 96 + from.span % 2 * 4);
-            high_factors.load(from.chunk, 104);
-            scale = half_at(from.chunk + 108);
+            low_factors.load(from.k_block, 96 + from.fragment % 2 * 4);
+            high_factors.load(from.k_block, 104);
+            scale = half_at(from.k_block + 108);
         }
         if (q < 2) {
-            high.load(from.chunk, q * 16);
-            low.load(from.chunk, 32 + from.span / 2 * 32 + q * 16);
+            high.load(from.k_block, q * 16);
+            low.load(from.k_block, 32 + from.fragment / 2 * 32 + q * 16);
         }
     }
 
-    METHOD void quarter(int q, step_pairs (&out)[QUARTER_STEPS]) {
+    METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
         if (q == 0) {
-            const uint32_t top = high_factors.word(0, from.span * 2) << 4 & 0x30303030U;
-            scales = scaled(from_bytes(mask_and_set(low_factors.word(0, from.span / 2 * 4), 0x0F0F0F0F, top), 32),
+            const uint32_t top = high_factors.word(0, from.fragment * 2) << 4 & 0x30303030U;
+            scales = scaled(from_bytes(mask_and_set(low_factors.word(0, from.fragment / 2 * 4), 0x0F0F0F0F, top), 32),
                             both(scale, 0));
         }
 #pragma unroll
-        for (int s = 0; s < QUARTER_STEPS; s++) {
+        for (int s = 0; s < QUARTER_MMAS; s++) {
             uint32_t now = 0;
             if (q < 2) {
-                const uint32_t pairs = low.word(s, from.span % 2 * 4);
-                const uint32_t thirds = high.word(s, from.span * 2);
+                const uint32_t pairs = low.word(s, from.fragment % 2 * 4);
+                const uint32_t thirds = high.word(s, from.fragment * 2);
                 now = choose_bits(0x03030303, pairs, thirds << 2);
                 later[q].at[s] = choose_bits(0x0C0C0C0C, pairs, thirds << 3);
             }
@@ -94,22 +94,22 @@ template <> struct decoder<LS_Q3_K> {
 };
 
 /* What Q4_K and Q5_K share. A span is two groups, in the low and the high nibbles of 32 bytes. */
-struct k_block {
+struct k_quant_block {
     const char *block;
-    int span;
+    int fragment;
     words head;
     uint32_t scales, addends; /* one group in each half */
 
-    METHOD k_block(span_source from) : block(from.chunk), span(from.span) {}
+    METHOD k_quant_block(fragment_source from) : block(from.k_block), fragment(from.fragment) {}
 
     METHOD void unpack_head() {
-        const uint32_t spread = span % 2 ? 0x4342 : 0x4140; /* the span's two bytes of a word, one to each half */
+        const uint32_t spread = fragment % 2 ? 0x4342 : 0x4140; /* the span's two bytes of a word, one to each half */
         const uint32_t first = __byte_perm(head.at[1], 0, spread);
         const uint32_t second = __byte_perm(head.at[2], 0, spread);
         const uint32_t third = __byte_perm(head.at[3], 0, spread);
         /* Spans 0 and 1 have their 6 bits in one place, the others in two. */
-        const uint32_t from_third = span < 2 ? 0 : 0x0F * BOTH;
-        const int shift = span & 2;
+        const uint32_t from_third = fragment < 2 ? 0 : 0x0F * BOTH;
+        const int shift = fragment & 2;
         const uint32_t scale = choose_bits(from_third, third, first >> shift);
         const uint32_t minimum = choose_bits(from_third, third >> 4, second >> shift);
         scales =
@@ -119,8 +119,8 @@ struct k_block {
     }
 };
 
-template <> struct decoder<LS_Q4_K> : k_block {
-    using k_block::k_block;
+template <> struct dequantizer<LS_Q4_K> : k_quant_block {
+    using k_quant_block::k_quant_block;
     words nibbles[2];
 
     METHOD void fetch(int q) {
@@ -128,82 +128,82 @@ template <> struct decoder<LS_Q4_K> : k_block {
             head = load_words(block);
         }
         if (q < 2) {
-            nibbles[q] = load_words(block + 16 + span * 32 + q * 16);
+            nibbles[q] = load_words(block + 16 + fragment * 32 + q * 16);
         }
     }
 
-    METHOD void quarter(int q, step_pairs (&out)[QUARTER_STEPS]) {
+    METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
         if (q == 0) {
             unpack_head();
         }
 #pragma unroll
-        for (int s = 0; s < QUARTER_STEPS; s++) {
+        for (int s = 0; s < QUARTER_MMAS; s++) {
             out[s] = scaled(from_nibbles(nibbles[q % 2].at[s], q / 2, 0), both(scales, q / 2), both(addends, q / 2));
         }
     }
 };
 
-template <> struct decoder<LS_Q5_K> : k_block {
-    using k_block::k_block;
+template <> struct dequantizer<LS_Q5_K> : k_quant_block {
+    using k_quant_block::k_quant_block;
     words nibbles, fifth;
 
     METHOD void fetch(int q) {
         if (q == 0) {
             head = load_words(block);
         }
-        nibbles = load_words(block + 48 + span * 32 + q % 2 * 16);
+        nibbles = load_words(block + 48 + fragment * 32 + q % 2 * 16);
         fifth = load_words(block + 16 + q % 2 * 16);
     }
 
-    METHOD void quarter(int q, step_pairs (&out)[QUARTER_STEPS]) {
+    METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
         if (q == 0) {
             unpack_head();
         }
 #pragma unroll
-        for (int s = 0; s < QUARTER_STEPS; s++) {
+        for (int s = 0; s < QUARTER_MMAS; s++) {
             /* Rotating takes the group's bit of each byte to bit 4, from either side. */
-            const uint32_t high = __funnelshift_r(fifth.at[s], fifth.at[s], 2 * span + q / 2 - 4) & 0x10101010U;
+            const uint32_t high = __funnelshift_r(fifth.at[s], fifth.at[s], 2 * fragment + q / 2 - 4) & 0x10101010U;
             out[s] = scaled(from_bytes(mask_and_set(nibbles.at[s] >> q / 2 * 4, 0x0F0F0F0F, high), 0),
                             both(scales, q / 2), both(addends, q / 2));
         }
     }
 };
 
-template <> struct decoder<LS_Q6_K> {
+template <> struct dequantizer<LS_Q6_K> {
     const char *block;
-    int span;
+    int fragment;
     loose_words<4> low, high;
     loose_words<1> factors;
     uint32_t scale;
-    step_pairs scales; /* of quarters (0, 2) and (1, 3) */
+    mma_pairs scales; /* of quarters (0, 2) and (1, 3) */
     words tops[2];     /* high bits: of quarters 0 and 1 in bits 0..1 of each byte, of 2 and 3 in bits 2..3 */
 
-    METHOD decoder(span_source from) : block(from.chunk), span(from.span) {}
+    METHOD dequantizer(fragment_source from) : block(from.k_block), fragment(from.fragment) {}
 
     METHOD void fetch(int q) {
         if (q == 0) {
-            factors.load(block, 192 + span * 4);
+            factors.load(block, 192 + fragment * 4);
             scale = half_at(block + 208);
         }
-        low.load(block, span / 2 * 64 + q * 16);
+        low.load(block, fragment / 2 * 64 + q * 16);
         if (q < 2) {
-            high.load(block, 128 + span / 2 * 32 + q * 16);
+            high.load(block, 128 + fragment / 2 * 32 + q * 16);
         }
     }
 
     /* The shift that realigns a word also brings the span's half of each byte down. */
-    METHOD void quarter(int q, step_pairs (&out)[QUARTER_STEPS]) {
+    METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
         if (q == 0) {
             scales = scaled(from_bytes(factors.word(0) ^ 0x80808080U, 128), both(scale, 0));
         }
 #pragma unroll
-        for (int s = 0; s < QUARTER_STEPS; s++) {
+        for (int s = 0; s < QUARTER_MMAS; s++) {
             if (q < 2) {
-                tops[q].at[s] = high.word(s, span % 2 * 4);
+                tops[q].at[s] = high.word(s, fragment % 2 * 4);
             }
             const uint32_t top = tops[q % 2].at[s] << (q < 2 ? 4 : 2) & 0x30303030U;
             out[s] =
-                scaled(from_bytes(mask_and_set(low.word(s, span % 2 * 4), 0x0F0F0F0F, top), 32), of_quarter(scales, q));
+                scaled(from_bytes(mask_and_set(low.word(s, fragment % 2 * 4), 0x0F0F0F0F, top), 32), of_quarter(scales, q));
         }
     }
 };

@@ -8,39 +8,39 @@
 struct halves_quarter {
     uint32_t pairs[2][4];
 
-    METHOD void quarter(int, step_pairs (&out)[QUARTER_STEPS]) {
+    METHOD void quarter(int, mma_pairs (&out)[QUARTER_MMAS]) {
 #pragma unroll
-        for (int s = 0; s < QUARTER_STEPS; s++) {
+        for (int s = 0; s < QUARTER_MMAS; s++) {
             out[s] = {pairs[s / 2][s % 2 * 2], pairs[s / 2][s % 2 * 2 + 1]};
         }
     }
 };
 
-template <> struct decoder<LS_F16> : halves_quarter {
-    uint32_t unit;
+template <> struct dequantizer<LS_F16> : halves_quarter {
+    uint32_t vec16;
 
-    METHOD decoder(span_source from)
-        : unit(__shfl_sync(ALL_LANES, shared_address(from.chunk), lane_index() % 8 * 4) + lane_index() / 8 * 16) {}
+    METHOD dequantizer(fragment_source from)
+        : vec16(__shfl_sync(ALL_LANES, shared_address(from.k_block), lane_index() % 8 * 4) + lane_index() / 8 * 16) {}
 
     METHOD void fetch(int q) {
-        load_matrices(pairs[0], unit + q * 128);
-        load_matrices(pairs[1], unit + q * 128 + 64);
+        ldmatrix(pairs[0], vec16 + q * 128);
+        ldmatrix(pairs[1], vec16 + q * 128 + 64);
     }
 };
 
 /* For one quarter in a panel. `unit` is unit lane / 8 of row lane % 8. */
-struct panel_decoder : halves_quarter {
-    uint32_t unit;
+struct smem_tile_dequantizer : halves_quarter {
+    uint32_t vec16;
 
-    METHOD panel_decoder(span_source from) : unit(shared_address(from.chunk)) {}
+    METHOD smem_tile_dequantizer(fragment_source from) : vec16(shared_address(from.k_block)) {}
 
     METHOD void fetch(int) {
-        load_matrices(pairs[0], unit);
-        load_matrices(pairs[1], unit ^ 64);
+        ldmatrix(pairs[0], vec16);
+        ldmatrix(pairs[1], vec16 ^ 64);
     }
 };
 
-template <> struct decoder<LS_BF16> : decoder<LS_F16> { using decoder<LS_F16>::decoder; };
+template <> struct dequantizer<LS_BF16> : dequantizer<LS_F16> { using dequantizer<LS_F16>::dequantizer; };
 
 /* A span is two blocks, each a scale and then WORDS words. They serve two quarters, or one each if IN_HALVES. */
 template <int BYTES, int WORDS, bool IN_HALVES> struct block_pair {
@@ -48,7 +48,7 @@ template <int BYTES, int WORDS, bool IN_HALVES> struct block_pair {
     loose_words<WORDS> bytes;
     uint32_t scale;
 
-    METHOD block_pair(span_source from) : blocks(from.chunk + from.span * 2 * BYTES) {}
+    METHOD block_pair(fragment_source from) : blocks(from.k_block + from.fragment * 2 * BYTES) {}
 
     METHOD void fetch(int q) {
         if (q % 2 == 0) {
@@ -60,12 +60,12 @@ template <int BYTES, int WORDS, bool IN_HALVES> struct block_pair {
     }
 };
 
-template <> struct decoder<LS_Q4_0> : block_pair<LS_Q4_0_BYTES, 4, false> {
+template <> struct dequantizer<LS_Q4_0> : block_pair<LS_Q4_0_BYTES, 4, false> {
     using block_pair::block_pair;
 
-    METHOD void quarter(int q, step_pairs (&out)[QUARTER_STEPS]) {
+    METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
 #pragma unroll
-        for (int s = 0; s < QUARTER_STEPS; s++) {
+        for (int s = 0; s < QUARTER_MMAS; s++) {
             out[s] = scaled(from_nibbles(bytes.word(s), q % 2, 8), both(scale, 0));
         }
     }
@@ -76,12 +76,12 @@ DEVICE uint32_t spread_fifth_bits(uint32_t bits) {
     return (bits & 15) * 0x02040810U & 0x10101010U;
 }
 
-template <> struct decoder<LS_Q5_0> : block_pair<LS_Q5_0_BYTES, 5, false> {
+template <> struct dequantizer<LS_Q5_0> : block_pair<LS_Q5_0_BYTES, 5, false> {
     using block_pair::block_pair;
 
-    METHOD void quarter(int q, step_pairs (&out)[QUARTER_STEPS]) {
+    METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
 #pragma unroll
-        for (int s = 0; s < QUARTER_STEPS; s++) {
+        for (int s = 0; s < QUARTER_MMAS; s++) {
             const uint32_t high = spread_fifth_bits(bytes.word(0) >> (q % 2 * 16 + s * 4));
             out[s] =
                 scaled(from_bytes(mask_and_set(bytes.word(1 + s, q % 2 * 4), 0x0F0F0F0F, high), 16), both(scale, 0));
@@ -89,12 +89,12 @@ template <> struct decoder<LS_Q5_0> : block_pair<LS_Q5_0_BYTES, 5, false> {
     }
 };
 
-template <> struct decoder<LS_Q8_0> : block_pair<LS_Q8_0_BYTES, 4, true> {
+template <> struct dequantizer<LS_Q8_0> : block_pair<LS_Q8_0_BYTES, 4, true> {
     using block_pair::block_pair;
 
-    METHOD void quarter(int, step_pairs (&out)[QUARTER_STEPS]) {
+    METHOD void quarter(int, mma_pairs (&out)[QUARTER_MMAS]) {
 #pragma unroll
-        for (int s = 0; s < QUARTER_STEPS; s++) {
+        for (int s = 0; s < QUARTER_MMAS; s++) {
             out[s] = scaled(from_bytes(bytes.word(s) ^ 0x80808080U, 128), both(scale, 0));
         }
     }
@@ -105,7 +105,7 @@ template <int WORDS> struct blocks_with_minimum {
     const char *blocks;
     loose_words<WORDS, 4> block;
 
-    METHOD blocks_with_minimum(span_source from) : blocks(from.chunk + from.span * 2 * WORDS * 4) {}
+    METHOD blocks_with_minimum(fragment_source from) : blocks(from.k_block + from.fragment * 2 * WORDS * 4) {}
 
     METHOD void fetch(int q) {
         if (q % 2 == 0) {
@@ -113,20 +113,20 @@ template <int WORDS> struct blocks_with_minimum {
         }
     }
 
-    METHOD void quarter(int q, step_pairs (&out)[QUARTER_STEPS]) {
+    METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
 #pragma unroll
-        for (int s = 0; s < QUARTER_STEPS; s++) {
+        for (int s = 0; s < QUARTER_MMAS; s++) {
             const uint32_t nibbles = block.word(WORDS - 4 + s);
             const uint32_t high = spread_fifth_bits(block.word(1) >> (q % 2 * 16 + s * 4));
-            const step_pairs values = WORDS == 5 ? from_nibbles(nibbles, q % 2, 0)
+            const mma_pairs values = WORDS == 5 ? from_nibbles(nibbles, q % 2, 0)
                                                  : from_bytes(mask_and_set(nibbles >> q % 2 * 4, 0x0F0F0F0F, high), 0);
             out[s] = scaled(values, both(block.word(0), 0), both(block.word(0), 1));
         }
     }
 };
 
-template <> struct decoder<LS_Q4_1> : blocks_with_minimum<5> { using blocks_with_minimum::blocks_with_minimum; };
+template <> struct dequantizer<LS_Q4_1> : blocks_with_minimum<5> { using blocks_with_minimum::blocks_with_minimum; };
 
-template <> struct decoder<LS_Q5_1> : blocks_with_minimum<6> { using blocks_with_minimum::blocks_with_minimum; };
+template <> struct dequantizer<LS_Q5_1> : blocks_with_minimum<6> { using blocks_with_minimum::blocks_with_minimum; };
 
 #endif

@@ -7,17 +7,17 @@
 /* A span is two groups of 16 bytes, each with one scale. The book's first half is negative and its second is not.
  * Each half is kept in registers as bytes under 128, so that a permute gives zero for a nibble of the other. */
 template <int ALIGNMENT> struct nibble_groups {
-    span_source from;
-    words book; /* -1 less each entry, then 1 plus each */
+    fragment_source from;
+    words codebook; /* -1 less each entry, then 1 plus each */
     loose_words<4, ALIGNMENT> bytes;
-    step_pairs found[QUARTER_STEPS]; /* `even` has the entries of bytes 0 and 2, as low, high, low, high */
+    mma_pairs found[QUARTER_MMAS]; /* `even` has the entries of bytes 0 and 2, as low, high, low, high */
 
-    METHOD nibble_groups(span_source source) : from(source) {}
+    METHOD nibble_groups(fragment_source source) : from(source) {}
 
     METHOD void fetch_group(int q, const char *nibbles) {
         if (q == 0) {
-            const words entries = load_words(from.book);
-            book = {{~entries.at[0], ~entries.at[1], entries.at[2] + 0x01010101, entries.at[3] + 0x01010101}};
+            const words entries = load_words(from.codebook);
+            codebook = {{~entries.at[0], ~entries.at[1], entries.at[2] + 0x01010101, entries.at[3] + 0x01010101}};
         }
         if (q % 2 == 0) {
             bytes.load(nibbles);
@@ -26,16 +26,16 @@ template <int ALIGNMENT> struct nibble_groups {
 
     /* The entries, plus 128, of the four nibbles in two bytes of word s. */
     METHOD uint32_t look_up(int s, uint32_t which) const {
-        const uint32_t places = bytes.two_of(s, which);
-        return 0x7F7F7F7F - permute(book.at[0], book.at[1], places) + permute(book.at[2], book.at[3], places ^ 0x8888);
+        const uint32_t codes = bytes.two_of(s, which);
+        return 0x7F7F7F7F - permute(codebook.at[0], codebook.at[1], codes) + permute(codebook.at[2], codebook.at[3], codes ^ 0x8888);
     }
 
-    METHOD void decode(int q, uint32_t scale, step_pairs (&out)[QUARTER_STEPS]) {
+    METHOD void dequantize(int q, uint32_t scale, mma_pairs (&out)[QUARTER_MMAS]) {
         const auto pair = [&](uint32_t entries) {
             return subtract_pairs(__byte_perm(entries, F16_1024, q % 2 ? 0x5351 : 0x5250), F16_1024 + 128 * BOTH);
         };
 #pragma unroll
-        for (int s = 0; s < QUARTER_STEPS; s++) {
+        for (int s = 0; s < QUARTER_MMAS; s++) {
             if (q % 2 == 0) {
                 found[s] = {look_up(s, 0x20), look_up(s, 0x31)};
             }
@@ -46,34 +46,34 @@ template <int ALIGNMENT> struct nibble_groups {
 
 /* Twice the 4-bit float in one half of each byte. With its sign and its other three bits where an f16 has the sign and
  * bits 9 to 11, it is 2^-14 times its value, subnormals included. */
-DEVICE step_pairs from_small_floats(uint32_t word, bool high) {
+DEVICE mma_pairs from_small_floats(uint32_t word, bool high) {
     const uint32_t high_bytes = choose_bits(0x80808080U, high ? word : word << 4, high ? word >> 3 : word << 1);
     return scaled({high_bytes << 8 & 0x8E00 * BOTH, high_bytes & 0x8E00 * BOTH}, 0x7800 * BOTH);
 }
 
-template <> struct decoder<LS_IQ4_NL> : nibble_groups<2> {
+template <> struct dequantizer<LS_IQ4_NL> : nibble_groups<2> {
     using nibble_groups::nibble_groups;
     uint32_t scale;
 
     METHOD void fetch(int q) {
-        const char *block = from.chunk + (from.span * 2 + q / 2) * LS_IQ4_NL_BYTES;
+        const char *block = from.k_block + (from.fragment * 2 + q / 2) * LS_IQ4_NL_BYTES;
         if (q % 2 == 0) {
             scale = half_at(block);
         }
         fetch_group(q, block + 2);
     }
 
-    METHOD void quarter(int q, step_pairs (&out)[QUARTER_STEPS]) {
-        decode(q, both(scale, 0), out);
+    METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
+        dequantize(q, both(scale, 0), out);
     }
 };
 
-template <> struct decoder<LS_MXFP4> {
+template <> struct dequantizer<LS_MXFP4> {
     const char *blocks;
     loose_words<4, 1> bytes;
     uint32_t scale;
 
-    METHOD decoder(span_source from) : blocks(from.chunk + from.span * 2 * LS_MXFP4_BYTES) {}
+    METHOD dequantizer(fragment_source from) : blocks(from.k_block + from.fragment * 2 * LS_MXFP4_BYTES) {}
 
     METHOD void fetch(int q) {
         if (q % 2 == 0) {
@@ -83,48 +83,48 @@ template <> struct decoder<LS_MXFP4> {
     }
 
     /* Where a byte is no f32 exponent, at 0 and 255, its scale is zero or infinite in f16 all the same. */
-    METHOD void quarter(int q, step_pairs (&out)[QUARTER_STEPS]) {
+    METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
         if (q % 2 == 0) {
             const float half = ls_from_bits(scale << 23) * 0.5F;
             scale = pack_f16(half, half);
         }
 #pragma unroll
-        for (int s = 0; s < QUARTER_STEPS; s++) {
+        for (int s = 0; s < QUARTER_MMAS; s++) {
             out[s] = scaled(from_small_floats(bytes.word(s), q % 2), scale);
         }
     }
 };
 
-template <> struct decoder<LS_IQ4_XS> : nibble_groups<4> {
+template <> struct dequantizer<LS_IQ4_XS> : nibble_groups<4> {
     using nibble_groups::nibble_groups;
     uint32_t head, factors;
 
     METHOD void fetch(int q) {
         if (q == 0) {
-            head = word_at(from.chunk);
-            factors = byte_at(from.chunk + 4 + from.span);
+            head = word_at(from.k_block);
+            factors = byte_at(from.k_block + 4 + from.fragment);
         }
-        fetch_group(q, from.chunk + 8 + from.span * 32 + q / 2 * 16);
+        fetch_group(q, from.k_block + 8 + from.fragment * 32 + q / 2 * 16);
     }
 
-    METHOD void quarter(int q, step_pairs (&out)[QUARTER_STEPS]) {
+    METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
         if (q == 0) { /* multiplying puts the second group's bits in the upper half */
-            const uint32_t high = (head >> (16 + from.span * 4) & 15) * 0x40010;
+            const uint32_t high = (head >> (16 + from.fragment * 4) & 15) * 0x40010;
             const uint32_t six_bits = choose_bits(15 * BOTH, factors * 0x1001, high);
             factors = multiply_pairs(pair_of_fields(six_bits, 0, 0, 6, 32), both(head, 0));
         }
-        decode(q, both(factors, q / 2), out);
+        dequantize(q, both(factors, q / 2), out);
     }
 };
 
 /* A span is one block, and a quarter 8 bytes of it. */
-template <> struct decoder<LS_NVFP4> {
+template <> struct dequantizer<LS_NVFP4> {
     const char *block;
     loose_words<2, 4> bytes;
     uint32_t head;
-    step_pairs scales;
+    mma_pairs scales;
 
-    METHOD decoder(span_source from) : block(from.chunk + from.span * LS_NVFP4_BYTES) {}
+    METHOD dequantizer(fragment_source from) : block(from.k_block + from.fragment * LS_NVFP4_BYTES) {}
 
     METHOD void fetch(int q) {
         if (q == 0) {
@@ -133,13 +133,13 @@ template <> struct decoder<LS_NVFP4> {
         bytes.load(block, 4 + q * 8);
     }
 
-    METHOD void quarter(int q, step_pairs (&out)[QUARTER_STEPS]) {
+    METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
         if (q == 0) {
             const uint32_t kept = head & ~__vcmpeq4(head, 0x7F7F7F7F);
             scales = scaled({kept << 7 & 0x3F80 * BOTH, kept >> 1 & 0x3F80 * BOTH}, 0x5800 * BOTH); /* times 128 */
         }
 #pragma unroll
-        for (int s = 0; s < QUARTER_STEPS; s++) {
+        for (int s = 0; s < QUARTER_MMAS; s++) {
             out[s] = scaled(from_small_floats(bytes.word(s % 2), s / 2), of_quarter(scales, q));
         }
     }

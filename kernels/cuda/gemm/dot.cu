@@ -9,9 +9,9 @@ DEVICE int64_t first_warp_item() {
     return blockIdx.x * WARPS + threadIdx.x / WARP;
 }
 
-DEVICE void store(const ticket &job, const ls_dot_operands &operands, float result) {
+DEVICE void store(const kernel_context &ctx, const ls_dot_operands &operands, float result) {
     if (!ls_dot_store(operands, result)) {
-        job.trace->bad_index = job.tag;
+        ctx.trace->bad_index = ctx.tag;
     }
 }
 
@@ -32,10 +32,10 @@ template <bool ALIGNED> DEVICE float4 run_at(const char *row, int k, int length)
 /* DEPTH runs of each operand are in flight at once. */
 template <int DEPTH, bool ALIGNED>
 static __global__ void __launch_bounds__(THREADS)
-    f32_kernel(ticket job, const __grid_constant__ ls_dot_args args, int64_t outputs) {
-    admit_next_kernel();
+    f32_kernel(kernel_context ctx, const __grid_constant__ ls_dot_args args, int64_t outputs) {
+    pdl_trigger();
     const int length = static_cast<int>(args.a.ne[0]);
-    await_earlier_kernels(job);
+    pdl_wait(ctx);
     for (int64_t output = first_warp_item(); output < outputs; output += gridDim.x * WARPS) {
         const ls_dot_operands operands = operands_at(args, output);
         float sum = 0.0F;
@@ -48,7 +48,7 @@ static __global__ void __launch_bounds__(THREADS)
                 runs[i][0] = run_at<ALIGNED>(operands.a, k, length);
                 runs[i][1] = run_at<ALIGNED>(operands.b, k, length);
             }
-            end_schedule(length >> 31);
+            scheduling_barrier(length >> 31);
 #pragma unroll
             for (const auto &run : runs) {
                 sum = add_run(run[0], run[1], sum);
@@ -56,21 +56,21 @@ static __global__ void __launch_bounds__(THREADS)
         }
         sum = add_lanes<WARP>(sum) + 0.0F; /* no zero keeps a sign, so padding with zeros changes nothing */
         if (lane_index() == 0) {
-            store(job, operands, sum);
+            store(ctx, operands, sum);
         }
     }
 }
 
 /* An expert router for a few tokens: a warp for each result. It is bound by latency, so it rehearses. */
 static __global__ void __launch_bounds__(THREADS)
-    router_kernel(ticket job, const __grid_constant__ ls_dot_args args, int64_t outputs) {
+    router_kernel(kernel_context ctx, const __grid_constant__ ls_dot_args args, int64_t outputs) {
     constexpr int DEPTH = 16;
-    admit_next_kernel();
+    pdl_trigger();
     const ls_dot_operands mine = operands_at(args, ls_min(first_warp_item(), outputs - 1));
     for (int at = lane_index() * 128; at < args.a.ne[0] * 4; at += WARP * 128) {
-        prefetch_line(mine.a + at);
+        prefetch_l2(mine.a + at);
     }
-    rehearse_and_run(job, true, [&](bool real) {
+    warm_icache_and_run(ctx, true, [&](bool real) {
         const int bytes = real ? static_cast<int>(args.a.ne[0] * sizeof(float)) : 0;
         float sum = 0.0F;
 #pragma unroll 1
@@ -82,7 +82,7 @@ static __global__ void __launch_bounds__(THREADS)
                 load_if(at < bytes, mine.a + at, runs[i][0]);
                 load_if(at < bytes, mine.b + at, runs[i][1]);
             }
-            end_schedule(bytes >> 31);
+            scheduling_barrier(bytes >> 31);
 #pragma unroll
             for (const auto &run : runs) {
                 sum = add_run(reinterpret_cast<const float4 &>(run[0]), reinterpret_cast<const float4 &>(run[1]), sum);
@@ -93,7 +93,7 @@ static __global__ void __launch_bounds__(THREADS)
     });
 }
 
-int ls_cuda_dot_f32(const ls_dot_args *args, const ls_launch *how) {
+int ls_cuda_dot_f32(const ls_dot_args *args, const ls_launch_config *how) {
     const int64_t outputs = args->dst.ne[0] * ls_rows(&args->dst);
     const grid_shape shape = {blocks_for(outputs, WARPS), THREADS};
     const uintptr_t low = reinterpret_cast<uintptr_t>(args->a.data) | reinterpret_cast<uintptr_t>(args->b.data) |
@@ -101,7 +101,7 @@ int ls_cuda_dot_f32(const ls_dot_args *args, const ls_launch *how) {
     if (low % sizeof(float4)) {
         return launch<f32_kernel<2, false>>(how, shape, *args, outputs);
     }
-    if (outputs / how->processors < 32 && !args->experts.ids) {
+    if (outputs / how->sm_count < 32 && !args->experts.ids) {
         return launch<router_kernel>(how, shape, *args, outputs);
     }
     return args->experts.ids || ls_expert_count(&args->experts) > 1
@@ -110,21 +110,21 @@ int ls_cuda_dot_f32(const ls_dot_args *args, const ls_launch *how) {
 }
 
 static __global__ void __launch_bounds__(THREADS)
-    exact_kernel(ticket job, const __grid_constant__ ls_dot_args args, int64_t outputs) {
-    admit_next_kernel();
-    await_earlier_kernels(job);
+    exact_kernel(kernel_context ctx, const __grid_constant__ ls_dot_args args, int64_t outputs) {
+    pdl_trigger();
+    pdl_wait(ctx);
     const int lane = static_cast<int>(threadIdx.x) % WARP;
     for (int64_t output = first_warp_item(); output < outputs; output += gridDim.x * WARPS) {
         const ls_dot_operands operands = operands_at(args, output);
         const double per_unit = ls_dot_per_unit(largest_in_warp(ls_dot_walk(&args, operands, lane, WARP, 0).largest));
         const int64_t units = add_lanes<WARP>(ls_dot_walk(&args, operands, lane, WARP, per_unit).units);
         if (lane == 0) {
-            store(job, operands, ls_dot_result(units, per_unit));
+            store(ctx, operands, ls_dot_result(units, per_unit));
         }
     }
 }
 
-int ls_cuda_dot_exact(const ls_dot_args *args, const ls_launch *how) {
+int ls_cuda_dot_exact(const ls_dot_args *args, const ls_launch_config *how) {
     const int64_t outputs = args->dst.ne[0] * ls_rows(&args->dst);
     return launch<exact_kernel>(how, {blocks_for(outputs, WARPS), THREADS}, *args, outputs);
 }

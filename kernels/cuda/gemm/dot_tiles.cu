@@ -11,27 +11,27 @@ template <int LANES_, int ROWS_, int COLUMNS_, int DOWN_, int ACROSS_, int STAGE
     static constexpr int STAGES = STAGES_, BLOCKS = BLOCKS_;
     static constexpr int THREADS = LANES * DOWN * ACROSS;
     static constexpr int ALL_ROWS = ROWS * DOWN, ALL_COLUMNS = COLUMNS * ACROSS;
-    static constexpr int STAGE_UNITS = (ALL_ROWS + ALL_COLUMNS) * LANES; /* the rows, and then the columns */
+    static constexpr int STAGE_VEC16S = (ALL_ROWS + ALL_COLUMNS) * LANES; /* the rows, and then the columns */
     static constexpr int PHASES = WARP / LANES;
     /* Neighbouring threads that read the same unit of shared memory are served together. */
     static constexpr int APART = LANES == WARP ? 1 : 4;
     static constexpr int PAIRED = ACROSS > 1 ? 2 : 1;
     static constexpr int SUMS = ROWS * COLUMNS;
     static constexpr int KEPT = SUMS > LANES ? SUMS / LANES : 1; /* by each thread, once the lanes are added */
-    static_assert(STAGES * STAGE_UNITS * LS_UNIT <= LS_LEAST_SHARED, "every architecture has room");
+    static_assert(STAGES * STAGE_VEC16S * LS_VEC16 <= LS_LEAST_SHARED, "every architecture has room");
 };
 
-template <typename Tile> struct stage_loader {
-    static constexpr int LOADS = (Tile::STAGE_UNITS + Tile::THREADS - 1) / Tile::THREADS;
+template <typename Tile> struct stage_producer {
+    static constexpr int LOADS = (Tile::STAGE_VEC16S + Tile::THREADS - 1) / Tile::THREADS;
 
     const char *sources[LOADS];
     uint32_t stages;
     int length;
-    int phase = 0, first = 0, slot = 0;
+    int phase = 0, first = 0, stage = 0;
 
     /* A row or a column past the last repeats it. */
-    METHOD stage_loader(const ls_dot_args &args, int64_t row, int64_t column, const void *memory)
-        : stages(shared_address(memory) + threadIdx.x * LS_UNIT), length(static_cast<int>(args.a.ne[0])) {
+    METHOD stage_producer(const ls_dot_args &args, int64_t row, int64_t column, const void *memory)
+        : stages(shared_address(memory) + threadIdx.x * LS_VEC16), length(static_cast<int>(args.a.ne[0])) {
 #pragma unroll
         for (int i = 0; i < LOADS; i++) {
             const int n = (i * Tile::THREADS + static_cast<int>(threadIdx.x)) / Tile::LANES;
@@ -46,15 +46,15 @@ template <typename Tile> struct stage_loader {
         const int k = first + (phase * Tile::LANES + static_cast<int>(threadIdx.x) % Tile::LANES) * LS_DOT_RUN;
 #pragma unroll
         for (int i = 0; i < LOADS; i++) {
-            const int unit = i * Tile::THREADS;
+            const int vec16 = i * Tile::THREADS;
             if (phase < Tile::PHASES &&
-                (unit + Tile::THREADS <= Tile::STAGE_UNITS || unit + threadIdx.x < Tile::STAGE_UNITS)) {
-                copy_async_or_zeros(stages + (slot * Tile::STAGE_UNITS + unit) * LS_UNIT,
+                (vec16 + Tile::THREADS <= Tile::STAGE_VEC16S || vec16 + threadIdx.x < Tile::STAGE_VEC16S)) {
+                cp_async_or_zeros(stages + (stage * Tile::STAGE_VEC16S + vec16) * LS_VEC16,
                                     sources[i] + k * static_cast<int>(sizeof(float)), k >= length);
             }
         }
-        commit_copies();
-        slot = slot + 1 == Tile::STAGES ? 0 : slot + 1;
+        cp_async_commit();
+        stage = stage + 1 == Tile::STAGES ? 0 : stage + 1;
         first += WARP * LS_DOT_RUN;
         phase += first >= length;
         first = first >= length ? 0 : first;
@@ -114,9 +114,9 @@ template <typename Tile> DEVICE void add_stage(const float4 *rows, const float4 
 
 template <typename Tile>
 static __global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
-    tile_kernel(ticket job, const __grid_constant__ ls_dot_args args) {
+    tile_kernel(kernel_context ctx, const __grid_constant__ ls_dot_args args) {
     extern __shared__ float4 stages[];
-    admit_next_kernel();
+    pdl_trigger();
     const int64_t rows = args.dst.ne[0];
     const int64_t columns = ls_rows(&args.dst);
     int64_t tile = blockIdx.x; /* blocks that run together read the same weights */
@@ -127,27 +127,27 @@ static __global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
     const int group = thread / Tile::APART / Tile::LANES * Tile::APART + thread % Tile::APART;
     const int down = group / Tile::PAIRED % Tile::DOWN;
     const int across = group / Tile::PAIRED / Tile::DOWN * Tile::PAIRED + group % Tile::PAIRED;
-    stage_loader<Tile> loader(args, first_row, first_column, stages);
-    await_earlier_kernels(job);
+    stage_producer<Tile> producer(args, first_row, first_column, stages);
+    pdl_wait(ctx);
 #pragma unroll 1
     for (int i = 1; i < Tile::STAGES; i++) {
-        loader.load_next();
+        producer.load_next();
     }
     float sums[Tile::SUMS];
     float held[4][Tile::KEPT];
     static_assert(Tile::PHASES <= 8, "a sum for each bit of the phase, and the total");
     int number = 0;
 #pragma unroll 1
-    for (int phase = 0, slot = 0; phase < Tile::PHASES; phase++) {
+    for (int phase = 0, stage = 0; phase < Tile::PHASES; phase++) {
         memset(sums, 0, sizeof sums);
 #pragma unroll 1
-        for (int first = 0; first < loader.length; first += WARP * LS_DOT_RUN) {
-            await_copies<Tile::STAGES - 2>();
+        for (int first = 0; first < producer.length; first += WARP * LS_DOT_RUN) {
+            cp_async_wait<Tile::STAGES - 2>();
             __syncthreads();
-            loader.load_next();
-            const float4 *units = stages + slot * Tile::STAGE_UNITS + lane;
-            add_stage<Tile>(units + down * Tile::LANES, units + (Tile::ALL_ROWS + across) * Tile::LANES, sums);
-            slot = slot + 1 == Tile::STAGES ? 0 : slot + 1;
+            producer.load_next();
+            const float4 *vec16s = stages + stage * Tile::STAGE_VEC16S + lane;
+            add_stage<Tile>(vec16s + down * Tile::LANES, vec16s + (Tile::ALL_ROWS + across) * Tile::LANES, sums);
+            stage = stage + 1 == Tile::STAGES ? 0 : stage + 1;
         }
         number = add_and_deal<Tile>(sums, lane);
         if constexpr (Tile::PHASES > 1) {
@@ -168,13 +168,13 @@ template <typename Tile> static int64_t blocks_of(const ls_dot_args &args) {
     return ls_ceil_div(args.dst.ne[0], Tile::ALL_ROWS) * ls_ceil_div(ls_rows(&args.dst), Tile::ALL_COLUMNS);
 }
 
-template <typename Tile> static int launch_tiles(const ls_dot_args &args, const ls_launch *how) {
+template <typename Tile> static int launch_tiles(const ls_dot_args &args, const ls_launch_config *how) {
     return launch<tile_kernel<Tile>>(
-        how, {blocks_of<Tile>(args), Tile::THREADS, Tile::STAGES * Tile::STAGE_UNITS * LS_UNIT}, args);
+        how, {blocks_of<Tile>(args), Tile::THREADS, Tile::STAGES * Tile::STAGE_VEC16S * LS_VEC16}, args);
 }
 
 /* Larger tiles load less for each result, as long as they fill the card. */
-int launch_dot_tiles(const ls_dot_args &args, const ls_launch *how) {
+int launch_dot_tiles(const ls_dot_args &args, const ls_launch_config *how) {
     using large = dot_tile<4, 8, 16, 8, 4, 4, 2>;
     using medium = dot_tile<32, 8, 8, 4, 2, 2, 2>;
     const int64_t columns = ls_rows(&args.dst);
@@ -182,10 +182,10 @@ int launch_dot_tiles(const ls_dot_args &args, const ls_launch *how) {
         return columns == 1 ? launch_tiles<dot_tile<32, 4, 1, 4, 1, 3, 8>>(args, how)
                             : launch_tiles<dot_tile<32, 8, 8, 4, 1, 2, 4>>(args, how);
     }
-    if (blocks_of<medium>(args) < 2 * how->processors) {
+    if (blocks_of<medium>(args) < 2 * how->sm_count) {
         return launch_tiles<dot_tile<32, 4, 8, 2, 2, 4, 4>>(args, how);
     }
-    if (columns <= 32 || blocks_of<large>(args) < 2 * how->processors) {
+    if (columns <= 32 || blocks_of<large>(args) < 2 * how->sm_count) {
         return launch_tiles<medium>(args, how);
     }
     return launch_tiles<large>(args, how);

@@ -11,30 +11,30 @@ struct token_inputs {
 };
 
 /* A thread's sums lie as mma leaves them: for each 8 tokens, two tokens of its row in each half. */
-template <int SUMS> struct slab_results {
-    static constexpr int TOKENS = SUMS / 2; /* of this thread */
+template <int ACC> struct epilogue {
+    static constexpr int TOKENS = ACC / 2; /* of this thread */
 
     struct inputs {
         int columns[TOKENS];
         float scales[TOKENS];
-        float addends[SUMS];
+        float addends[ACC];
     };
 
     const float *scales, *addends;
-    const int32_t *routes;
+    const int32_t *sorted_ids;
     float *dst;
     uint32_t pitch, addend_pitch; /* in bytes, so that one instruction finds a column */
-    int rows_left, addend_rows_left, tokens_left, place;
+    int rows_left, addend_rows_left, tokens_left, slot;
     bool sorted;
 
     /* For `tokens` places from `first`. With none, it touches no memory. */
-    METHOD slab_results(const ls_matmul_args &args, const ticket &job, const slab &of, int first, int tokens)
+    METHOD epilogue(const ls_matmul_args &args, const kernel_context &ctx, const warp_tile &of, int first, int tokens)
         : pitch(of.part->rows * sizeof(float)), addend_pitch(of.part->addend_stride ? pitch : 0),
           sorted(args.dispatch == LS_SORTED) {
         const int row = of.first_row + lane_index() / 4;
-        place = first + lane_index() % 4 * 2;
-        scales = reinterpret_cast<const float *>(job.scratch + args.scales_at) + place;
-        routes = reinterpret_cast<const int32_t *>(job.scratch + args.routes_at) + place;
+        slot = first + lane_index() % 4 * 2;
+        scales = reinterpret_cast<const float *>(ctx.scratch + args.scales_at) + slot;
+        sorted_ids = reinterpret_cast<const int32_t *>(ctx.scratch + args.sorted_ids_at) + slot;
         addends = of.part->addend + row;
         dst = of.part->dst + row;
         rows_left = of.part->rows - row;
@@ -44,7 +44,7 @@ template <int SUMS> struct slab_results {
 
     /* On to the next tokens, for addends and results. */
     METHOD void advance() {
-        tokens_left -= 2 * SUMS;
+        tokens_left -= 2 * ACC;
     }
 
     template <typename T> static METHOD T *column_of(T *first, int column, uint32_t bytes) {
@@ -75,7 +75,7 @@ template <int SUMS> struct slab_results {
 
     /* Of the token that lies `n` after this thread's first. */
     METHOD token_inputs load_token(int n) const {
-        return {load_if(n < tokens_left && sorted, routes + n, place + n), load_if(n < tokens_left, scales + n, 0.0F)};
+        return {load_if(n < tokens_left && sorted, sorted_ids + n, slot + n), load_if(n < tokens_left, scales + n, 0.0F)};
     }
 
     METHOD inputs load_tokens() const {
@@ -108,15 +108,15 @@ template <int SUMS> struct slab_results {
     }
 
     /* A GPU's own NaN is the canonical one. */
-    METHOD void store_gated(int gate, const float *sums, const inputs &in) const {
+    METHOD void store_gated(int gate, const float *acc, const inputs &in) const {
 #pragma unroll
         for (int n = 0; n < TOKENS; n++) {
             store_if(token_of(n) < tokens_left && rows_left > 0, column_of(dst, in.columns[n], pitch),
-                     ls_matmul_gated(gate, sums[index_of(n, 0)], sums[index_of(n, 1)], in.scales[n]));
+                     ls_matmul_gated(gate, acc[index_of(n, 0)], acc[index_of(n, 1)], in.scales[n]));
         }
     }
 
-    METHOD void store_plain(const float *sums, const inputs &in) const {
+    METHOD void store_plain(const float *acc, const inputs &in) const {
 #pragma unroll
         for (int n = 0; n < TOKENS; n++) {
             float *to = column_of(dst, in.columns[n], pitch);
@@ -124,40 +124,40 @@ template <int SUMS> struct slab_results {
             for (int half = 0; half < 2; half++) {
                 const int i = index_of(n, half);
                 store_if(token_of(n) < tokens_left && half * HALF_ROWS < rows_left, to + half * HALF_ROWS,
-                         ls_matmul_plain(sums[i], in.scales[n], in.addends[i]));
+                         ls_matmul_plain(acc[i], in.scales[n], in.addends[i]));
             }
         }
     }
 
-    METHOD void store(int gate, const float *sums, const inputs &in) const {
-        gate == LS_IDENTITY ? store_plain(sums, in) : store_gated(gate, sums, in);
+    METHOD void store(int gate, const float *acc, const inputs &in) const {
+        gate == LS_IDENTITY ? store_plain(acc, in) : store_gated(gate, acc, in);
     }
 };
 
 /* A loop over batches of tokens, with the sums moving down to meet it, since registers cannot be indexed. */
-template <bool GATED, int SUMS>
-DEVICE void store_tile(const ls_matmul_args &args, const ticket &job, const slab &of, ls_cohort cohort,
-                       float (&total)[SUMS]) {
-    constexpr int BATCH = GATED || SUMS < 32 ? 16 : 32;
-    constexpr int RUNS = (2 * SUMS + WARP - 1) / WARP; /* of a token for each lane */
-    slab_results<BATCH> results(args, job, of, cohort.first, cohort.count);
+template <bool GATED, int ACC>
+DEVICE void store_tile(const ls_matmul_args &args, const kernel_context &ctx, const warp_tile &of, ls_expert_tile expert_tile,
+                       float (&total)[ACC]) {
+    constexpr int BATCH = GATED || ACC < 32 ? 16 : 32;
+    constexpr int RUNS = (2 * ACC + WARP - 1) / WARP; /* of a token for each lane */
+    epilogue<BATCH> results(args, ctx, of, expert_tile.first, expert_tile.count);
     token_inputs tokens[RUNS];
 #pragma unroll
-    for (int i = 0; SUMS > BATCH && i < RUNS; i++) {
+    for (int i = 0; ACC > BATCH && i < RUNS; i++) {
         tokens[i] = results.load_token(i * WARP + lane_index() - lane_index() % 4 * 2);
     }
 #pragma unroll 1
-    for (int done = 0; done < SUMS && (done == 0 || 2 * done < cohort.count); done += BATCH, results.advance()) {
-        auto inputs = SUMS > BATCH ? results.spread(tokens) : results.load_tokens();
+    for (int done = 0; done < ACC && (done == 0 || 2 * done < expert_tile.count); done += BATCH, results.advance()) {
+        auto inputs = ACC > BATCH ? results.spread(tokens) : results.load_tokens();
         if constexpr (GATED) {
             results.store_gated(args.gate, total, inputs);
         } else {
             results.load_addends(inputs);
-            end_schedule(args.k >> 31);
+            scheduling_barrier(args.k >> 31);
             results.store_plain(total, inputs);
         }
 #pragma unroll
-        for (int i = 0; i + BATCH < SUMS; i++) {
+        for (int i = 0; i + BATCH < ACC; i++) {
             total[i] = total[i + BATCH];
         }
 #pragma unroll
@@ -168,19 +168,19 @@ DEVICE void store_tile(const ls_matmul_args &args, const ticket &job, const slab
 }
 
 /* Adds pieces in order, from zero. */
-DEVICE void add_pieces(float *total, const float4 *first, int stride, int pieces) {
-    float4 all[LS_PIECES];
+DEVICE void add_k_slices(float *total, const float4 *first, int stride, int k_slices) {
+    float4 all[LS_K_SLICES];
 #pragma unroll
-    for (int piece = 0; piece < LS_PIECES; piece++) {
-        all[piece] = piece < pieces ? first[piece * stride] : float4{};
+    for (int k_slice = 0; k_slice < LS_K_SLICES; k_slice++) {
+        all[k_slice] = k_slice < k_slices ? first[k_slice * stride] : float4{};
     }
     total[0] = total[1] = total[2] = total[3] = 0.0F;
 #pragma unroll
-    for (const float4 &piece : all) {
-        total[0] += piece.x;
-        total[1] += piece.y;
-        total[2] += piece.z;
-        total[3] += piece.w;
+    for (const float4 &k_slice : all) {
+        total[0] += k_slice.x;
+        total[1] += k_slice.y;
+        total[2] += k_slice.z;
+        total[3] += k_slice.w;
     }
 }
 

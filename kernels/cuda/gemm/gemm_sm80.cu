@@ -11,8 +11,8 @@ constexpr int MOST_GROUPS = 8;
 constexpr int MOST_STAGES = 4;
 
 #define CHECK_ROW(table, kernel, rows, tokens, stages)                                                                 \
-    static_assert(kernel != LS_PORTABLE ||                                                                             \
-                      (rows <= MOST_ROWS && rows % SLAB_ROWS == 0 && tokens <= MOST_GROUPS * GROUP_TOKENS &&           \
+    static_assert(kernel != LS_GEMM_SM80 ||                                                                             \
+                      (rows <= MOST_ROWS && rows % WARP_TILE_ROWS == 0 && tokens <= MOST_GROUPS * GROUP_TOKENS &&           \
                        tokens >= GROUP_TOKENS && (tokens & (tokens - 1)) == 0 && stages <= MOST_STAGES),               \
                   "tile table " #table ": the portable kernel cannot run this row");
 #define CHECK_TABLE(table, kib) LS_TILES_##table(CHECK_ROW, table)
@@ -20,7 +20,7 @@ LS_TILE_TABLES(CHECK_TABLE)
 
 struct part_formats {
     struct {
-        int chunk_bytes, pitch;
+        int k_block_bytes, pitch;
     } of[LS_MATMUL_PARTS];
 };
 
@@ -28,178 +28,178 @@ struct part_formats {
 struct lane_rows {
     const char *rows[2];
     char *first_stage;
-    int row_bytes, chunk_bytes, pitch, stage_bytes;
+    int row_bytes, k_block_bytes, pitch, stage_bytes;
 
-    METHOD char *place(int stage, int half) const {
+    METHOD char *row_in_stage(int stage, int half) const {
         return first_stage + stage * stage_bytes + half * HALF_ROWS * pitch;
     }
 
-    METHOD int early(int chunk, int half) const {
-        return low_bits(rows[half] + chunk * chunk_bytes, LS_UNIT - 1);
+    METHOD int offset(int k_block, int half) const {
+        return low_bits(rows[half] + k_block * k_block_bytes, LS_VEC16 - 1);
     }
 
     /* Past the end of the row it fetches zeros. */
-    METHOD void fetch(int chunk, int stage) const {
+    METHOD void fetch(int k_block, int stage) const {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            const int start = chunk * chunk_bytes - early(chunk, half);
-            for (int at = lane_index() % ROW_LANES * LS_UNIT; at < portable_loads::end(early(chunk, half), chunk_bytes);
-                 at += ROW_LANES * LS_UNIT) {
-                const int size = min(max(row_bytes - start - at, 0), LS_UNIT);
-                copy_async(shared_address(place(stage, half) + at), rows[half] + start + (size ? at : 0), size);
+            const int start = k_block * k_block_bytes - offset(k_block, half);
+            for (int at = lane_index() % ROW_LANES * LS_VEC16; at < gemm_sm80_loads::end(offset(k_block, half), k_block_bytes);
+                 at += ROW_LANES * LS_VEC16) {
+                const int size = min(max(row_bytes - start - at, 0), LS_VEC16);
+                cp_async(shared_address(row_in_stage(stage, half) + at), rows[half] + start + (size ? at : 0), size);
             }
         }
     }
 };
 
-DEVICE void await_oldest_stage(int stages) {
-    stages == 1   ? await_copies<0>()
-    : stages == 2 ? await_copies<1>()
-    : stages == 3 ? await_copies<2>()
-                  : await_copies<3>();
+DEVICE void wait_oldest_stage(int stages) {
+    stages == 1   ? cp_async_wait<0>()
+    : stages == 2 ? cp_async_wait<1>()
+    : stages == 3 ? cp_async_wait<2>()
+                  : cp_async_wait<3>();
     __syncwarp();
 }
 
-using chunk_operands = uint32_t[QUARTERS][QUARTER_STEPS][4];
+using k_block_operands = uint32_t[QUARTERS][QUARTER_MMAS][4];
 
-DEVICE void decode_chunk(int type, const span_source (&sources)[2], chunk_operands &a) {
-    with_weight_type<EVERY_FAMILY>(type, [&](auto tag) {
-        decoder<tag.value> halves[2] = {sources[0], sources[1]};
+DEVICE void dequantize_k_block(int type, const fragment_source (&sources)[2], k_block_operands &a) {
+    with_weight_type<EVERY_TYPE_GROUP>(type, [&](auto tag) {
+        dequantizer<tag.value> halves[2] = {sources[0], sources[1]};
 #pragma unroll
         for (int quarter = 0; quarter < QUARTERS; quarter++) {
             fetch_quarter(halves, quarter);
-            decode_quarter(halves, quarter, a[quarter]);
+            dequantize_quarter(halves, quarter, a[quarter]);
         }
     });
 }
 
 /* The activations of steps 2j and 2j + 1. */
-DEVICE uint4 pair_of_steps(const char *activations, int place, int group, int j) {
-    return *reinterpret_cast<const uint4 *>(activations + token_of_lane(group, 0) * PLACE_BYTES +
-                                            pair_at(place, j, lane_index()));
+DEVICE uint4 pair_of_mmas(const char *activations, int slot, int group, int j) {
+    return *reinterpret_cast<const uint4 *>(activations + token_of_lane(group, 0) * SLOT_BYTES +
+                                            pair_at(slot, j, lane_index()));
 }
 
 template <bool BF16>
-DEVICE void sum_chunk(const ls_matmul_args &args, const char *activations, int place, const chunk_operands &a,
-                      float (&sums)[MOST_GROUPS * 4]) {
+DEVICE void mma_k_block(const ls_matmul_args &args, const char *activations, int slot, const k_block_operands &a,
+                      float (&acc)[MOST_GROUPS * 4]) {
 #pragma unroll
     for (int group = 0; group < MOST_GROUPS; group++) {
         if (group * GROUP_TOKENS < args.tile.tokens) {
 #pragma unroll
             for (int j = 0; j < 2 * QUARTERS; j++) {
-                const uint4 pair = pair_of_steps(activations, place, group, j);
-                mma<BF16>(sums + group * 4, a[j / 2][j % 2 * 2], pair.x, pair.y);
-                mma<BF16>(sums + group * 4, a[j / 2][j % 2 * 2 + 1], pair.z, pair.w);
+                const uint4 pair = pair_of_mmas(activations, slot, group, j);
+                mma<BF16>(acc + group * 4, a[j / 2][j % 2 * 2], pair.x, pair.y);
+                mma<BF16>(acc + group * 4, a[j / 2][j % 2 * 2 + 1], pair.z, pair.w);
             }
         }
     }
 }
 
 /* Its loops index copies in local memory, so that the kernel needs no more registers or code for its sake. */
-DEVICE void sum_chunk_in_software(const ls_matmul_args &args, int family, const char *activations, int place,
-                                  const chunk_operands &a, float (&sums)[MOST_GROUPS * 4]) {
-    uint32_t weights[QUARTERS * QUARTER_STEPS][4];
+DEVICE void mma_k_block_in_software(const ls_matmul_args &args, int family, const char *activations, int slot,
+                                  const k_block_operands &a, float (&acc)[MOST_GROUPS * 4]) {
+    uint32_t weights[QUARTERS * QUARTER_MMAS][4];
     float copies[MOST_GROUPS * 4];
     memcpy(weights, a, sizeof weights);
-    memcpy(copies, sums, sizeof copies);
+    memcpy(copies, acc, sizeof copies);
 #pragma unroll 1
     for (int group = 0; group * GROUP_TOKENS < args.tile.tokens; group++) {
 #pragma unroll 1
-        for (int step = 0; step < QUARTERS * QUARTER_STEPS; step++) {
-            const uint4 pair = pair_of_steps(activations, place, group, step / 2);
-            software_mma(family, ls_matmul_is_bf16(&args), copies + group * 4, weights[step],
-                         step % 2 ? pair.z : pair.x, step % 2 ? pair.w : pair.y);
+        for (int mma_index = 0; mma_index < QUARTERS * QUARTER_MMAS; mma_index++) {
+            const uint4 pair = pair_of_mmas(activations, slot, group, mma_index / 2);
+            software_mma(family, ls_matmul_is_bf16(&args), copies + group * 4, weights[mma_index],
+                         mma_index % 2 ? pair.z : pair.x, mma_index % 2 ? pair.w : pair.y);
         }
     }
-    memcpy(sums, copies, sizeof copies);
+    memcpy(acc, copies, sizeof copies);
 }
 
 /* Adds a piece to the total or leaves it in scratch, and clears the sums. */
-DEVICE void take_piece(const ls_matmul_args &args, float4 *&in_scratch, float (&sums)[MOST_GROUPS * 4],
+DEVICE void take_k_slice(const ls_matmul_args &args, float4 *&in_scratch, float (&acc)[MOST_GROUPS * 4],
                        float (&total)[MOST_GROUPS * 4]) {
 #pragma unroll
     for (int i = 0; i < MOST_GROUPS * 4; i += 4) {
-        if (args.splits > 1 && i * 2 < args.tile.tokens) {
-            *in_scratch = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+        if (args.split_k > 1 && i * 2 < args.tile.tokens) {
+            *in_scratch = {acc[i], acc[i + 1], acc[i + 2], acc[i + 3]};
             in_scratch += blockDim.x;
         }
 #pragma unroll
         for (int n = i; n < i + 4; n++) {
-            total[n] += sums[n];
-            sums[n] = 0.0F;
+            total[n] += acc[n];
+            acc[n] = 0.0F;
         }
     }
 }
 
-static __global__ void __launch_bounds__(MOST_ROWS / SLAB_ROWS * WARP)
-    portable_kernel(ticket job, const __grid_constant__ ls_matmul_args args, const __grid_constant__ job_layout layout,
+static __global__ void __launch_bounds__(MOST_ROWS / WARP_TILE_ROWS * WARP)
+    gemm_sm80_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args, const __grid_constant__ job_layout layout,
                     const __grid_constant__ part_formats formats, int software) {
     extern __shared__ __align__(16) char stages[];
-    admit_next_kernel();
-    load_book<EVERY_FAMILY>(args, stages + args.memory.book_at);
+    pdl_trigger();
+    load_codebook<EVERY_TYPE_GROUP>(args, stages + args.memory.codebook_at);
     __syncthreads();
-    await_earlier_kernels(job);
-    tile_job work(args, job, layout, blockIdx.x);
-    if (work.cohort.count == 0) {
+    pdl_wait(ctx);
+    tile_job work(args, ctx, layout, blockIdx.x);
+    if (work.expert_tile.count == 0) {
         return;
     }
-    const slab of(args, layout.tiles, work.row_tile, args.tile.rows, warp_index());
+    const warp_tile of(args, layout.tiles, work.row_tile, args.tile.rows, warp_index());
     const auto format = formats.of[of.part - args.parts];
     const int row = lane_index() / ROW_LANES;
-    const lane_rows mine = {{of.weights_of(work.cohort.expert, 0, row), of.weights_of(work.cohort.expert, 1, row)},
-                            stages + (warp_index() * SLAB_ROWS + row) * format.pitch,
+    const lane_rows mine = {{of.weights_of(work.expert_tile.expert, 0, row), of.weights_of(work.expert_tile.expert, 1, row)},
+                            stages + (warp_index() * WARP_TILE_ROWS + row) * format.pitch,
                             static_cast<int>(of.part->row_bytes),
-                            format.chunk_bytes,
+                            format.k_block_bytes,
                             format.pitch,
                             args.memory.stage_bytes};
     tile_job ahead = work;
     const auto fetch_next = [&](int stage) {
         if (!ahead.is_done()) {
-            mine.fetch(ahead.chunk, stage);
+            mine.fetch(ahead.k_block, stage);
             ahead.advance(layout);
         }
-        commit_copies();
+        cp_async_commit();
     };
 #pragma unroll 1
     for (int stage = 0; stage < args.memory.stages; stage++) {
         fetch_next(stage);
     }
-    float4 *in_scratch = work.sums_in_scratch(args, job, layout);
-    float sums[MOST_GROUPS * 4] = {};
+    float4 *in_scratch = work.acc_in_scratch(args, ctx, layout);
+    float acc[MOST_GROUPS * 4] = {};
     float total[MOST_GROUPS * 4] = {};
 #pragma unroll 1
     for (int stage = 0; !work.is_done(); stage = stage + 1 == args.memory.stages ? 0 : stage + 1) {
-        const int span =
+        const int fragment =
             opaque(lane_index()) % ROW_LANES; /* or every type's addresses are worked out once, and all kept */
-        const char *book = stages + args.memory.book_at;
-        const span_source sources[2] = {{mine.place(stage, 0) + mine.early(work.chunk, 0), span, book},
-                                        {mine.place(stage, 1) + mine.early(work.chunk, 1), span, book}};
-        chunk_operands a = {};
-        await_oldest_stage(args.memory.stages);
-        decode_chunk(of.part->type, sources, a);
+        const char *codebook = stages + args.memory.codebook_at;
+        const fragment_source sources[2] = {{mine.row_in_stage(stage, 0) + mine.offset(work.k_block, 0), fragment, codebook},
+                                        {mine.row_in_stage(stage, 1) + mine.offset(work.k_block, 1), fragment, codebook}};
+        k_block_operands a = {};
+        wait_oldest_stage(args.memory.stages);
+        dequantize_k_block(of.part->type, sources, a);
         __syncwarp();
         fetch_next(stage);
-        const int place = work.cohort.first + token_of_lane(0, lane_index());
-        const char *activations = job.scratch + operands_at(args, work.chunk, place);
-        software != ON_TENSOR_CORES ? sum_chunk_in_software(args, software, activations, place, a, sums)
-        : ls_matmul_is_bf16(&args)  ? sum_chunk<true>(args, activations, place, a, sums)
-                                    : sum_chunk<false>(args, activations, place, a, sums);
+        const int slot = work.expert_tile.first + token_of_lane(0, lane_index());
+        const char *activations = ctx.scratch + operands_at(args, work.k_block, slot);
+        software != ON_TENSOR_CORES ? mma_k_block_in_software(args, software, activations, slot, a, acc)
+        : ls_matmul_is_bf16(&args)  ? mma_k_block<true>(args, activations, slot, a, acc)
+                                    : mma_k_block<false>(args, activations, slot, a, acc);
         if (work.advance(layout)) {
-            take_piece(args, in_scratch, sums, total);
+            take_k_slice(args, in_scratch, acc, total);
         }
     }
-    if (args.splits == 1) {
-        of.gated ? store_tile<true>(args, job, of, work.cohort, total)
-                 : store_tile<false>(args, job, of, work.cohort, total);
+    if (args.split_k == 1) {
+        of.gated ? store_tile<true>(args, ctx, of, work.expert_tile, total)
+                 : store_tile<false>(args, ctx, of, work.expert_tile, total);
     }
 }
 
-int launch_gemm_sm80(const ls_matmul_args &args, const ls_launch *how) {
+int launch_gemm_sm80(const ls_matmul_args &args, const ls_launch_config *how) {
     const job_layout layout = lay_out_jobs(args, 1);
     part_formats formats = {};
     for (int part = 0; part < args.part_count; part++) {
-        formats.of[part] = {ls_chunk_bytes(args.parts[part].type), ls_row_pitch(LS_PORTABLE, args.parts[part].type)};
+        formats.of[part] = {ls_k_block_bytes(args.parts[part].type), ls_row_pitch(LS_GEMM_SM80, args.parts[part].type)};
     }
-    return launch<portable_kernel>(how, {layout.jobs, args.tile.rows / SLAB_ROWS * WARP, args.memory.bytes}, args,
+    return launch<gemm_sm80_kernel>(how, {layout.jobs, args.tile.rows / WARP_TILE_ROWS * WARP, args.memory.bytes}, args,
                                    layout, formats, software_family(how, ls_matmul_is_bf16(&args)));
 }

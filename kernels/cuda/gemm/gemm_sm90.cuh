@@ -16,38 +16,38 @@
 #include <type_traits>
 
 constexpr int ROWS = 128;
-constexpr int SLABS = ROWS / SLAB_ROWS;
-constexpr int SUMMERS = SLABS * WARP;
-constexpr int MOST_PANELS = LS_MOST_PANELS; /* a panel is a quarter of a chunk of the tile's tokens */
+constexpr int WARP_TILES = ROWS / WARP_TILE_ROWS;
+constexpr int CONSUMERS = WARP_TILES * WARP;
+constexpr int MOST_SMEM_TILES = LS_MOST_SMEM_TILES; /* a panel is a quarter of a chunk of the tile's tokens */
 constexpr int MOST_STAGES = 8;              /* a stage is a chunk of the tile's rows, or a quarter of 16-bit ones */
 
-template <int TYPE> constexpr int CHUNK_PITCH = ls_row_pitch(LS_WIDE, TYPE);
-template <int FAMILY> constexpr bool IN_PANELS = FAMILY == LS_FAMILY_HALVES;
-template <int TOKENS> constexpr int BLOCKS = ls_tile_blocks(LS_WIDE, TOKENS);
-template <int FAMILY, int TOKENS> constexpr bool TAKES_ASKEW_ROWS = !IN_PANELS<FAMILY> && BLOCKS<TOKENS> == 1;
-template <int TOKENS> constexpr int THREADS = SUMMERS + 2 * WARPGROUP / BLOCKS<TOKENS>;
+template <int TYPE> constexpr int K_BLOCK_PITCH = ls_row_pitch(LS_GEMM_SM90, TYPE);
+template <int TYPE_GROUP> constexpr bool IN_SMEM_TILES = TYPE_GROUP == LS_TYPE_GROUP_HALVES;
+template <int TOKENS> constexpr int BLOCKS = ls_tile_blocks(LS_GEMM_SM90, TOKENS);
+template <int TYPE_GROUP, int TOKENS> constexpr bool TAKES_MISALIGNED_ROWS = !IN_SMEM_TILES<TYPE_GROUP> && BLOCKS<TOKENS> == 1;
+template <int TOKENS> constexpr int THREADS = CONSUMERS + 2 * WARPGROUP / BLOCKS<TOKENS>;
 
-struct wide_shared {
-    ring_barriers<MOST_PANELS> panels;
-    ring_barriers<MOST_STAGES> stages;
+struct gemm_sm90_shared {
+    pipeline_barriers<MOST_SMEM_TILES> smem_tiles;
+    pipeline_barriers<MOST_STAGES> stages;
     /* Nothing writes here. A job's last quarter decodes it in place of a next chunk, and the result is not used. */
-    alignas(PANEL_ROW) char idle[2 * LS_CHUNK];
+    alignas(SMEM_TILE_ROW) char idle[2 * LS_K_BLOCK];
 };
-static_assert(sizeof(wide_shared) <= LS_STATIC_SHARED, "the tile tables leave this much");
+static_assert(sizeof(gemm_sm90_shared) <= LS_STATIC_SHARED, "the tile tables leave this much");
 
 /* A stage is two boxes: the tile's rows in order, or its gate rows and then its up rows. */
-DEVICE int stage_row(bool gated, int slab, int half) {
-    return gated ? half * BOX_ROWS + slab * HALF_ROWS : slab * SLAB_ROWS + half * HALF_ROWS;
+DEVICE int stage_row(bool gated, int warp_tile, int half) {
+    return gated ? half * TMA_TILE_ROWS + warp_tile * HALF_ROWS : warp_tile * WARP_TILE_ROWS + half * HALF_ROWS;
 }
 
 /* Calls take(job) for each of this block's jobs. */
 template <typename Taker>
-DEVICE void for_each_job(const ls_matmul_args &args, const ticket &job, const job_layout &layout, Taker take) {
+DEVICE void for_each_job(const ls_matmul_args &args, const kernel_context &ctx, const job_layout &layout, Taker take) {
 #pragma unroll 1
     for (int number = static_cast<int>(blockIdx.x >> (layout.cluster - 1)); number < layout.jobs;
          number += layout.clusters) {
-        const tile_job work(args, job, layout, number);
-        if (work.cohort.count == 0) {
+        const tile_job work(args, ctx, layout, number);
+        if (work.expert_tile.count == 0) {
             break;
         }
         take(work);
@@ -55,57 +55,57 @@ DEVICE void for_each_job(const ls_matmul_args &args, const ticket &job, const jo
 }
 
 template <int TOKENS>
-DEVICE void feed_activations(const ls_matmul_args &args, const ticket &job, const job_layout &layout,
-                             ring_cursor<MOST_PANELS> ring, uint32_t panels) {
-    constexpr int BYTES = wide_loads::panel_bytes(TOKENS);
+DEVICE void produce_activations(const ls_matmul_args &args, const kernel_context &ctx, const job_layout &layout,
+                             pipeline_state<MOST_SMEM_TILES> pipeline, uint32_t smem_tiles) {
+    constexpr int BYTES = gemm_sm90_loads::smem_tile_bytes(TOKENS);
     const int offset = static_cast<int>(blockIdx.x) & (layout.cluster - 1) ? BYTES / 2 : 0;
-    for_each_job(args, job, layout, [&](tile_job work) {
+    for_each_job(args, ctx, layout, [&](tile_job work) {
 #pragma unroll 1
         for (; !work.is_done(); work.advance(layout)) {
 #pragma unroll 1
-            for (int quarter = work.chunk * QUARTERS; quarter < (work.chunk + 1) * QUARTERS;
-                 quarter++, ring.advance()) {
-                const char *from = job.scratch + offset +
-                                   (static_cast<int64_t>(quarter) * args.padded_tokens + work.cohort.first) * PANEL_ROW;
-                const uint32_t to = panels + ring.slot * BYTES + offset;
-                ring.await_emptied();
-                expect_bytes(ring.filled(), BYTES);
-                layout.cluster == 1 ? copy_bulk(to, from, BYTES, ring.filled())
-                                    : copy_bulk_to_blocks(to, from, BYTES / 2, ring.filled(), 3);
+            for (int quarter = work.k_block * QUARTERS; quarter < (work.k_block + 1) * QUARTERS;
+                 quarter++, pipeline.advance()) {
+                const char *from = ctx.scratch + offset +
+                                   (static_cast<int64_t>(quarter) * args.padded_tokens + work.expert_tile.first) * SMEM_TILE_ROW;
+                const uint32_t to = smem_tiles + pipeline.stage * BYTES + offset;
+                pipeline.wait_empty();
+                mbarrier_expect_tx(pipeline.full(), BYTES);
+                layout.cluster == 1 ? tma_load(to, from, BYTES, pipeline.full())
+                                    : tma_load_multicast(to, from, BYTES / 2, pipeline.full(), 3);
             }
         }
     });
 #pragma unroll 1
-    for (int i = 0; i < ring.slots; i++, ring.advance()) { /* the barriers must outlive the other block's arrivals */
-        ring.await_emptied();
+    for (int i = 0; i < pipeline.stages; i++, pipeline.advance()) { /* the barriers must outlive the other block's arrivals */
+        pipeline.wait_empty();
     }
 }
 
 /* With few tokens the first lap is fetched while small kernels still run, and they would queue behind all of it. So it
  * goes a stage at a time. */
-template <int CHUNK_STAGES, int TOKENS>
-DEVICE void feed_weights(const ls_matmul_args &args, const ticket &job, const job_layout &layout,
-                         const weight_boxes &boxes, ring_cursor<MOST_STAGES> ring, uint32_t stages) {
+template <int K_BLOCK_STAGES, int TOKENS>
+DEVICE void produce_weights(const ls_matmul_args &args, const kernel_context &ctx, const job_layout &layout,
+                         const weight_tensor_maps &tma, pipeline_state<MOST_STAGES> pipeline, uint32_t stages) {
     int begun = 0;
-    for_each_job(args, job, layout, [&](tile_job work) {
-        const slab rows(args, layout.tiles, work.row_tile, ROWS, 0);
+    for_each_job(args, ctx, layout, [&](tile_job work) {
+        const warp_tile rows(args, layout.tiles, work.row_tile, ROWS, 0);
         const int part = static_cast<int>(rows.part - args.parts);
-        const int chunk_bytes = ls_chunk_bytes(rows.part->type);
-        const int box_bytes = BOX_ROWS * ls_row_pitch(LS_WIDE, rows.part->type);
+        const int k_block_bytes = ls_k_block_bytes(rows.part->type);
+        const int tma_tile_bytes = TMA_TILE_ROWS * ls_row_pitch(LS_GEMM_SM90, rows.part->type);
 #pragma unroll 1
         for (; !work.is_done(); work.advance(layout)) {
 #pragma unroll 1
-            for (int stage = 0; stage < CHUNK_STAGES; stage++, ring.advance()) {
-                if (TOKENS <= 32 && begun < ring.slots && begun++) {
-                    ring.before().await_filled();
+            for (int stage = 0; stage < K_BLOCK_STAGES; stage++, pipeline.advance()) {
+                if (TOKENS <= 32 && begun < pipeline.stages && begun++) {
+                    pipeline.before().wait_full();
                 }
-                ring.await_emptied();
-                expect_bytes(ring.filled(), 2 * box_bytes);
+                pipeline.wait_empty();
+                mbarrier_expect_tx(pipeline.full(), 2 * tma_tile_bytes);
 #pragma unroll
-                for (int box = 0; box < 2; box++) {
-                    boxes.copy(stages + ring.slot * args.memory.stage_bytes + box * box_bytes, rows.gated ? box : part,
-                               (work.chunk * chunk_bytes & -UNIT) + stage * PANEL_ROW,
-                               rows.first_row + (rows.gated ? 0 : box * BOX_ROWS), work.cohort.expert, ring.filled());
+                for (int tma_tile = 0; tma_tile < 2; tma_tile++) {
+                    tma.copy(stages + pipeline.stage * args.memory.stage_bytes + tma_tile * tma_tile_bytes, rows.gated ? tma_tile : part,
+                               (work.k_block * k_block_bytes & -VEC16) + stage * SMEM_TILE_ROW,
+                               rows.first_row + (rows.gated ? 0 : tma_tile * TMA_TILE_ROWS), work.expert_tile.expert, pipeline.full());
                 }
             }
         }
@@ -113,257 +113,257 @@ DEVICE void feed_weights(const ls_matmul_args &args, const ticket &job, const jo
 }
 
 /* Where there are no boxes, four lanes fetch a row's chunk. Past the end of the row they fetch zeros. */
-template <int TYPE, bool ENDS_ROW> DEVICE void fetch_chunk(const char *chunk, int bytes_left, uint32_t row) {
+template <int TYPE, bool ENDS_ROW> DEVICE void fetch_k_block(const char *k_block, int bytes_left, uint32_t row) {
     /* They start at a sector's edge, so that no instruction asks for half of one that the next asks for. */
-    const int early = low_bits(chunk, 31);
-    const int start = lane_index() % ROW_LANES * UNIT - early;
-    const int unit = lane_index() % ROW_LANES - early / UNIT;
-    constexpr int END = wide_loads::turns_end(TYPE);
+    const int offset = low_bits(k_block, 31);
+    const int start = lane_index() % ROW_LANES * VEC16 - offset;
+    const int vec16 = lane_index() % ROW_LANES - offset / VEC16;
+    constexpr int END = gemm_sm90_loads::turns_end(TYPE);
 #pragma unroll
     for (int turn = 0; turn < END; turn += ROW_LANES) {
-        const uint32_t to = row + wide_loads::place(unit, turn);
-        const char *from = chunk + start + turn * UNIT;
-        if (wide_loads::is_wanted(TYPE, unit, turn)) {
-            ENDS_ROW ? copy_async(to, from, min(max(bytes_left - start - turn * UNIT, 0), UNIT)) : copy_async(to, from);
+        const uint32_t to = row + gemm_sm90_loads::vec16_at(vec16, turn);
+        const char *from = k_block + start + turn * VEC16;
+        if (gemm_sm90_loads::is_wanted(TYPE, vec16, turn)) {
+            ENDS_ROW ? cp_async(to, from, min(max(bytes_left - start - turn * VEC16, 0), VEC16)) : cp_async(to, from);
         }
     }
 }
 
-template <int FAMILY>
-DEVICE void fetch_weights(const ls_matmul_args &args, const ticket &job, const job_layout &layout,
-                          ring_cursor<MOST_STAGES> ring, uint32_t stages, int first_slab) {
-    constexpr int HALVES = 2 * SLABS * WARP / WARPGROUP;
-    for_each_job(args, job, layout, [&](tile_job work) {
+template <int TYPE_GROUP>
+DEVICE void produce_misaligned_weights(const ls_matmul_args &args, const kernel_context &ctx, const job_layout &layout,
+                          pipeline_state<MOST_STAGES> pipeline, uint32_t stages, int first_warp_tile) {
+    constexpr int HALVES = 2 * WARP_TILES * WARP / WARPGROUP;
+    for_each_job(args, ctx, layout, [&](tile_job work) {
         const ls_matmul_part *part = nullptr;
         const char *rows[HALVES];
 #pragma unroll
         for (int half = 0; half < HALVES; half++) {
-            const slab of(args, layout.tiles, work.row_tile, ROWS, first_slab + half / 2);
-            rows[half] = of.weights_of(work.cohort.expert, half % 2, lane_index() / 4);
+            const warp_tile of(args, layout.tiles, work.row_tile, ROWS, first_warp_tile + half / 2);
+            rows[half] = of.weights_of(work.expert_tile.expert, half % 2, lane_index() / 4);
             part = of.part;
         }
-        with_weight_type<FAMILY>(part->type, [&](auto tag) {
-            using format = chunk_format<tag.value>;
+        with_weight_type<TYPE_GROUP>(part->type, [&](auto tag) {
+            using format = k_block_format<tag.value>;
             const bool gated = args.gate != LS_IDENTITY;
-            const int place = (stage_row(gated, first_slab, 0) + opaque(lane_index()) / 4) * CHUNK_PITCH<tag.value>;
+            const int row_at = (stage_row(gated, first_warp_tile, 0) + opaque(lane_index()) / 4) * K_BLOCK_PITCH<tag.value>;
 #pragma unroll 1
-            for (; !work.is_done(); work.advance(layout), ring.advance()) {
-                const int at = work.chunk * format::BYTES;
+            for (; !work.is_done(); work.advance(layout), pipeline.advance()) {
+                const int at = work.k_block * format::BYTES;
                 const int left = static_cast<int>(part->row_bytes) - at;
                 const auto fetch = [&](auto ends_row) {
 #pragma unroll
                     for (int half = 0; half < HALVES; half++) {
-                        fetch_chunk<tag.value, ends_row.value>(rows[half] + at, left,
-                                                               stages + ring.slot * args.memory.stage_bytes + place +
+                        fetch_k_block<tag.value, ends_row.value>(rows[half] + at, left,
+                                                               stages + pipeline.stage * args.memory.stage_bytes + row_at +
                                                                    stage_row(gated, half / 2, half % 2) *
-                                                                       CHUNK_PITCH<tag.value>);
+                                                                       K_BLOCK_PITCH<tag.value>);
                     }
                 };
-                ring.await_emptied();
-                const bool is_whole = format::IS_ALIGNED && format::ELEMENTS == LS_CHUNK;
-                is_whole || left >= wide_loads::units(tag.value) * UNIT ? fetch(type_tag<false>())
+                pipeline.wait_empty();
+                const bool is_whole = format::IS_ALIGNED && format::ELEMENTS == LS_K_BLOCK;
+                is_whole || left >= gemm_sm90_loads::vec16s(tag.value) * VEC16 ? fetch(type_tag<false>())
                                                                         : fetch(type_tag<true>());
-                arrive_after_copies(ring.filled());
+                cp_async_mbarrier_arrive(pipeline.full());
             }
         });
     });
-    await_all_copies();
+    cp_async_wait_all();
 }
 
-template <int TOKENS> struct summer {
+template <int TOKENS> struct consumer {
     const job_layout &layout;
     const ls_tile_memory &memory;
-    ring_cursor<MOST_PANELS> panels;
-    ring_cursor<MOST_STAGES> stages;
-    uint64_t first_panel;
-    const char *first_stage, *book, *idle;
+    pipeline_state<MOST_SMEM_TILES> smem_tiles;
+    pipeline_state<MOST_STAGES> stages;
+    uint64_t first_smem_tile;
+    const char *first_stage, *codebook, *idle;
 
     /* `start` is the lane's place in a stage, plus how far into a unit its row's first chunk starts. */
-    template <int TYPE> METHOD span_source source_of(int start, int chunk, int span, bool exists = true) const {
-        using format = chunk_format<TYPE>;
-        const int place = format::IS_ALIGNED ? start : (start & -UNIT) | ((start + chunk * format::BYTES) & 15);
-        const char *bytes = first_stage + stages.slot * memory.stage_bytes + place;
-        return span_source{exists ? bytes : idle, span, book};
+    template <int TYPE> METHOD fragment_source source_of(int start, int k_block, int fragment, bool exists = true) const {
+        using format = k_block_format<TYPE>;
+        const int row_at = format::IS_ALIGNED ? start : (start & -VEC16) | ((start + k_block * format::BYTES) & 15);
+        const char *bytes = first_stage + stages.stage * memory.stage_bytes + row_at;
+        return fragment_source{exists ? bytes : idle, fragment, codebook};
     }
 
     /* Every block that feeds the panel must hear of it. */
-    METHOD void release_panel(uint32_t barrier) const {
-        arrive_in_block(barrier, lane_index() & (layout.cluster - 1), lane_index() < layout.cluster);
+    METHOD void release_smem_tile(uint32_t barrier) const {
+        mbarrier_arrive_in_cluster(barrier, lane_index() & (layout.cluster - 1), lane_index() < layout.cluster);
     }
 
     /* Calls take(sums) for each piece. One quarter is decoded while the one before it is in the tensor cores.
      * Nothing is in flight from one chunk to the next: the assembler would keep those operands' registers for the
      * whole kernel, for each type. */
-    template <int TYPE, typename Taker> METHOD void sum_pieces(tile_job work, const slab &rows, int warp, Taker take) {
+    template <int TYPE, typename Taker> METHOD void mainloop(tile_job work, const warp_tile &rows, int warp, Taker take) {
         const int lane = opaque(lane_index()); /* or every type's addresses are worked out once, and all kept */
-        constexpr bool BY_QUARTERS = ls_stages_are_panels(LS_WIDE, TYPE);
+        constexpr bool BY_QUARTERS = ls_stages_are_smem_tiles(LS_GEMM_SM90, TYPE);
         int starts[2];
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            starts[half] = BY_QUARTERS ? panel_offset(0, stage_row(rows.gated, warp, half) + lane % 8, lane / 8)
-                                       : (stage_row(rows.gated, warp, half) + lane / 4) * CHUNK_PITCH<TYPE> +
-                                             low_bits(rows.weights_of(work.cohort.expert, half, lane / 4),
-                                                      chunk_format<TYPE>::IS_ALIGNED ? 0 : 15);
+            starts[half] = BY_QUARTERS ? smem_tile_offset(0, stage_row(rows.gated, warp, half) + lane % 8, lane / 8)
+                                       : (stage_row(rows.gated, warp, half) + lane / 4) * K_BLOCK_PITCH<TYPE> +
+                                             low_bits(rows.weights_of(work.expert_tile.expert, half, lane / 4),
+                                                      k_block_format<TYPE>::IS_ALIGNED ? 0 : 15);
         }
-        float sums[TOKENS / 2] = {};
-        uint32_t a[2][QUARTER_STEPS][4];
-        stages.await_filled();
-        std::conditional_t<BY_QUARTERS, panel_decoder, decoder<TYPE>> halves[2] = {
-            source_of<TYPE>(starts[0], work.chunk, lane % 4), source_of<TYPE>(starts[1], work.chunk, lane % 4)};
+        float acc[TOKENS / 2] = {};
+        uint32_t a[2][QUARTER_MMAS][4];
+        stages.wait_full();
+        std::conditional_t<BY_QUARTERS, smem_tile_dequantizer, dequantizer<TYPE>> halves[2] = {
+            source_of<TYPE>(starts[0], work.k_block, lane % 4), source_of<TYPE>(starts[1], work.k_block, lane % 4)};
         fetch_quarter(halves, 0);
-        decode_quarter(halves, 0, a[0]);
+        dequantize_quarter(halves, 0, a[0]);
         bool keep = false;
 #pragma unroll 1
         do {
-            const bool ends_piece = work.advance(layout);
+            const bool ends_k_slice = work.advance(layout);
             uint32_t in_use = 0; /* the barrier of the panel before */
-            pin(sums);
+            fence_operand(acc);
 #pragma unroll
             for (int quarter = 0; quarter < QUARTERS; quarter++) {
-                pin(a[quarter % 2]);
+                fence_operand(a[quarter % 2]);
                 if (BY_QUARTERS || quarter == QUARTERS - 1) {
                     const bool follows = quarter < QUARTERS - 1 || !work.is_done();
-                    arrive_if(true, stages.emptied());
+                    mbarrier_arrive_if(true, stages.empty());
                     stages.advance();
                     if (follows) {
-                        stages.await_filled();
+                        stages.wait_full();
                     }
-                    halves[0] = source_of<TYPE>(starts[0], work.chunk, lane % 4, follows);
-                    halves[1] = source_of<TYPE>(starts[1], work.chunk, lane % 4, follows);
+                    halves[0] = source_of<TYPE>(starts[0], work.k_block, lane % 4, follows);
+                    halves[1] = source_of<TYPE>(starts[1], work.k_block, lane % 4, follows);
                 }
                 fetch_quarter(halves, (quarter + 1) % QUARTERS);
-                panels.await_filled();
-                const uint64_t panel = first_panel + panels.slot * (TOKENS * PANEL_ROW / UNIT);
-                begin_products();
+                smem_tiles.wait_full();
+                const uint64_t smem_tile = first_smem_tile + smem_tiles.stage * (TOKENS * SMEM_TILE_ROW / VEC16);
+                wgmma_fence();
 #pragma unroll
-                for (int s = 0; s < QUARTER_STEPS; s++) {
-                    wgmma<TYPE == LS_BF16>(sums, a[quarter % 2][s], panel + s * 2, quarter || s || keep);
+                for (int s = 0; s < QUARTER_MMAS; s++) {
+                    wgmma<TYPE == LS_BF16>(acc, a[quarter % 2][s], smem_tile + s * 2, quarter || s || keep);
                 }
-                commit_products();
+                wgmma_commit();
                 if (quarter > 0) {
-                    await_products<1>();
-                    release_panel(in_use);
+                    wgmma_wait<1>();
+                    release_smem_tile(in_use);
                 }
-                decode_quarter(halves, (quarter + 1) % QUARTERS, a[(quarter + 1) % 2]);
-                in_use = panels.emptied();
-                panels.advance();
+                dequantize_quarter(halves, (quarter + 1) % QUARTERS, a[(quarter + 1) % 2]);
+                in_use = smem_tiles.empty();
+                smem_tiles.advance();
             }
-            pin(a[0]);
-            await_products<0>();
-            pin(sums);
-            release_panel(in_use);
-            if (ends_piece) {
-                take(sums);
+            fence_operand(a[0]);
+            wgmma_wait<0>();
+            fence_operand(acc);
+            release_smem_tile(in_use);
+            if (ends_k_slice) {
+                take(acc);
             }
-            keep = !ends_piece;
+            keep = !ends_k_slice;
         } while (!work.is_done());
     }
 };
 
-template <int FAMILY, int TOKENS>
-DEVICE void sum_tiles(const ls_matmul_args &args, const ticket &job, const job_layout &layout, summer<TOKENS> self,
+template <int TYPE_GROUP, int TOKENS>
+DEVICE void consume_tiles(const ls_matmul_args &args, const kernel_context &ctx, const job_layout &layout, consumer<TOKENS> self,
                       int warp) {
-    for_each_job(args, job, layout, [&](const tile_job &work) {
-        const slab rows(args, layout.tiles, work.row_tile, ROWS, warp);
+    for_each_job(args, ctx, layout, [&](const tile_job &work) {
+        const warp_tile rows(args, layout.tiles, work.row_tile, ROWS, warp);
         float total[TOKENS / 2] = {};
-        float4 *piece = work.sums_in_scratch(args, job, layout);
-        const auto take = [&](const float(&sums)[TOKENS / 2]) {
-            if (args.splits == 1) {
+        float4 *k_slice = work.acc_in_scratch(args, ctx, layout);
+        const auto take = [&](const float(&acc)[TOKENS / 2]) {
+            if (args.split_k == 1) {
 #pragma unroll
                 for (int i = 0; i < TOKENS / 2; i++) {
-                    total[i] += sums[i];
+                    total[i] += acc[i];
                 }
                 return;
             }
 #pragma unroll
-            for (int i = 0; i < TOKENS / 2; i += 4, piece += SUMMERS) {
-                *piece = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+            for (int i = 0; i < TOKENS / 2; i += 4, k_slice += CONSUMERS) {
+                *k_slice = {acc[i], acc[i + 1], acc[i + 2], acc[i + 3]};
             }
         };
-        with_weight_type<FAMILY>(rows.part->type,
-                                 [&](auto tag) { self.template sum_pieces<tag.value>(work, rows, warp, take); });
-        if (args.splits == 1) {
-            rows.gated ? store_tile<true>(args, job, rows, work.cohort, total)
-                       : store_tile<false>(args, job, rows, work.cohort, total);
+        with_weight_type<TYPE_GROUP>(rows.part->type,
+                                 [&](auto tag) { self.template mainloop<tag.value>(work, rows, warp, take); });
+        if (args.split_k == 1) {
+            rows.gated ? store_tile<true>(args, ctx, rows, work.expert_tile, total)
+                       : store_tile<false>(args, ctx, rows, work.expert_tile, total);
         }
     });
 }
 
-template <int FAMILY, int TOKENS>
+template <int TYPE_GROUP, int TOKENS>
 static __global__ void __launch_bounds__(THREADS<TOKENS>, BLOCKS<TOKENS>)
-    wide_kernel(ticket job, const __grid_constant__ ls_matmul_args args, const __grid_constant__ job_layout layout,
-                const __grid_constant__ weight_boxes boxes) {
+    gemm_sm90_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args, const __grid_constant__ job_layout layout,
+                const __grid_constant__ weight_tensor_maps tma) {
     extern __shared__ __align__(16) char memory[];
-    __shared__ wide_shared shared;
-    admit_next_kernel();
-    char *panels = align_to_panel(memory);
-    const char *stages = panels + args.memory.panels * wide_loads::panel_bytes(TOKENS);
-    load_book<FAMILY>(args, panels + args.memory.book_at);
-    shared.panels.init(1, SLABS * layout.cluster);
-    shared.stages.init(boxes.exist ? 1 : WARPGROUP, SUMMERS);
-    publish_barriers();
+    __shared__ gemm_sm90_shared shared;
+    pdl_trigger();
+    char *smem_tiles = align_to_smem_tile(memory);
+    const char *stages = smem_tiles + args.memory.smem_tiles * gemm_sm90_loads::smem_tile_bytes(TOKENS);
+    load_codebook<TYPE_GROUP>(args, smem_tiles + args.memory.codebook_at);
+    shared.smem_tiles.init(1, WARP_TILES * layout.cluster);
+    shared.stages.init(tma.exist ? 1 : WARPGROUP, CONSUMERS);
+    fence_barrier_init();
     layout.cluster == 1 ? __syncthreads() : sync_cluster();
     const int warp = warp_index();
-    if (warp < SLABS) {
-        grow_to_registers<BLOCKS<TOKENS> == 1 ? 216 : 104>();
-        await_earlier_kernels(job);
-        sum_tiles<FAMILY, TOKENS>(args, job, layout,
+    if (warp < WARP_TILES) {
+        setmaxnreg_inc<BLOCKS<TOKENS> == 1 ? 216 : 104>();
+        pdl_wait(ctx);
+        consume_tiles<TYPE_GROUP, TOKENS>(args, ctx, layout,
                                   {layout,
                                    args.memory,
-                                   {shared.panels, args.memory.panels},
+                                   {shared.smem_tiles, args.memory.smem_tiles},
                                    {shared.stages, args.memory.stages},
-                                   panel_descriptor(shared_address(panels)),
+                                   smem_tile_descriptor(shared_address(smem_tiles)),
                                    stages,
-                                   panels + args.memory.book_at,
+                                   smem_tiles + args.memory.codebook_at,
                                    shared.idle},
                                   warp);
         return;
     }
-    const ring_cursor<MOST_STAGES> ring(shared.stages, args.memory.stages);
-    const bool is_early = args.settled && args.dispatch == LS_DENSE;
-    if (BLOCKS<TOKENS> == 1 && warp < SLABS + 4) {
-        shrink_to_registers<48>();
-        if (TAKES_ASKEW_ROWS<FAMILY, TOKENS> && !boxes.exist) {
-            if (!is_early) {
-                await_earlier_kernels(job);
+    const pipeline_state<MOST_STAGES> pipeline(shared.stages, args.memory.stages);
+    const bool can_prefetch = args.weights_prefetchable && args.dispatch == LS_DENSE;
+    if (BLOCKS<TOKENS> == 1 && warp < WARP_TILES + 4) {
+        setmaxnreg_dec<48>();
+        if (TAKES_MISALIGNED_ROWS<TYPE_GROUP, TOKENS> && !tma.exist) {
+            if (!can_prefetch) {
+                pdl_wait(ctx);
             }
-            fetch_weights<FAMILY>(args, job, layout, ring, shared_address(stages), (warp - SLABS) * 2);
+            produce_misaligned_weights<TYPE_GROUP>(args, ctx, layout, pipeline, shared_address(stages), (warp - WARP_TILES) * 2);
         }
         return;
     }
-    shrink_to_registers<32>();
+    setmaxnreg_dec<32>();
     if (threadIdx.x == THREADS<TOKENS> - WARP) {
-        await_earlier_kernels(job);
-        feed_activations<TOKENS>(args, job, layout, {shared.panels, args.memory.panels}, shared_address(panels));
-    } else if (threadIdx.x == THREADS<TOKENS> - 2 * WARP && boxes.exist) {
-        if (!is_early) {
-            await_earlier_kernels(job);
+        pdl_wait(ctx);
+        produce_activations<TOKENS>(args, ctx, layout, {shared.smem_tiles, args.memory.smem_tiles}, shared_address(smem_tiles));
+    } else if (threadIdx.x == THREADS<TOKENS> - 2 * WARP && tma.exist) {
+        if (!can_prefetch) {
+            pdl_wait(ctx);
         }
-        feed_weights<IN_PANELS<FAMILY> ? QUARTERS : 1, TOKENS>(args, job, layout, boxes, ring, shared_address(stages));
+        produce_weights<IN_SMEM_TILES<TYPE_GROUP> ? QUARTERS : 1, TOKENS>(args, ctx, layout, tma, pipeline, shared_address(stages));
     }
 }
 
-template <int FAMILY, int TOKENS> static int launch_tiles(const ls_matmul_args &args, const ls_launch *how) {
-    const bool paired = TOKENS == 128 && args.splits == 1 && args.dispatch == LS_DENSE &&
-                        ls_matmul_all_row_tiles(&args) > 1 && how->processors > 1;
+template <int TYPE_GROUP, int TOKENS> static int launch_tiles(const ls_matmul_args &args, const ls_launch_config *how) {
+    const bool paired = TOKENS == 128 && args.split_k == 1 && args.dispatch == LS_DENSE &&
+                        ls_matmul_all_row_tiles(&args) > 1 && how->sm_count > 1;
     job_layout layout = lay_out_jobs(args, paired ? 2 : 1);
-    layout.clusters = static_cast<int>(ls_min(layout.jobs, how->processors * BLOCKS<TOKENS> / layout.cluster));
-    const weight_boxes boxes = boxes_of(args);
-    if (!boxes.exist && !TAKES_ASKEW_ROWS<FAMILY, TOKENS>) {
+    layout.clusters = static_cast<int>(ls_min(layout.jobs, how->sm_count * BLOCKS<TOKENS> / layout.cluster));
+    const weight_tensor_maps tma = tensor_maps_of(args);
+    if (!tma.exist && !TAKES_MISALIGNED_ROWS<TYPE_GROUP, TOKENS>) {
         return cudaErrorNotSupported;
     }
-    return launch<wide_kernel<FAMILY, TOKENS>>(
+    return launch<gemm_sm90_kernel<TYPE_GROUP, TOKENS>>(
         how, {layout.clusters * layout.cluster, THREADS<TOKENS>, args.memory.bytes, layout.cluster}, args, layout,
-        boxes);
+        tma);
 }
 
-template <int FAMILY> int launch_gemm_sm90(const ls_matmul_args &args, const ls_launch *how) {
+template <int TYPE_GROUP> int launch_gemm_sm90(const ls_matmul_args &args, const ls_launch_config *how) {
 #define LAUNCH(table, kind, rows, width, stages)                                                                       \
-    if constexpr (kind == LS_WIDE) {                                                                                   \
-        static_assert(kind != LS_WIDE || (rows == ROWS && stages <= MOST_STAGES),                                      \
+    if constexpr (kind == LS_GEMM_SM90) {                                                                                   \
+        static_assert(kind != LS_GEMM_SM90 || (rows == ROWS && stages <= MOST_STAGES),                                      \
                       "the wide kernel cannot run this row");                                                          \
         if (args.tile.tokens == width) {                                                                               \
-            return launch_tiles<FAMILY, width>(args, how);                                                             \
+            return launch_tiles<TYPE_GROUP, width>(args, how);                                                             \
         }                                                                                                              \
     }
     LS_TILES_sm_90(LAUNCH, sm_90);

@@ -10,104 +10,104 @@
 #include "kernels/cuda/gemm/gemv_consumer.cuh"
 #include "kernels/cuda/gemm/gemv_producer.cuh"
 
-constexpr int MOST_THREADS = (LS_PIECES + 2) * WARP;
+constexpr int MOST_THREADS = (LS_K_SLICES + 2) * WARP;
 constexpr int FLYING_BYTES = 18000; /* for each block. More only makes the small kernels queue behind them. */
 
 template <int GROUPS>
-DEVICE void finish(const ls_matmul_args &args, const ticket &job, const narrow_layout &layout,
-                   narrow_shared<GROUPS> &shared) {
-    ring_cursor<1> handover(shared.handover, 1);
+DEVICE void run_epilogue(const ls_matmul_args &args, const kernel_context &ctx, const gemv_layout &layout,
+                   gemv_shared<GROUPS> &shared) {
+    pipeline_state<1> handover(shared.handover, 1);
     bool real = opaque(false);
 #pragma unroll 1
     for (unsigned number = blockIdx.x;; real = true) {
-        const narrow_tile tile(args, job, layout, number, real);
-        if (real && tile.cohort.count == 0) {
+        const gemv_tile tile(args, ctx, layout, number, real);
+        if (real && tile.expert_tile.count == 0) {
             return;
         }
-        const slab_results<GROUPS * 4> results(args, job, slab(args, layout.tiles, tile.row_tile, SLAB_ROWS, 0),
-                                               tile.cohort.first, real ? tile.cohort.count : 0);
+        const epilogue<GROUPS * 4> results(args, ctx, warp_tile(args, layout.tiles, tile.row_tile, WARP_TILE_ROWS, 0),
+                                               tile.expert_tile.first, real ? tile.expert_tile.count : 0);
         const auto inputs = results.load();
         if (real) {
-            handover.await_filled();
+            handover.wait_full();
         }
         float total[GROUPS * 4];
 #pragma unroll
         for (int group = 0; group < GROUPS; group++) {
-            add_pieces(total + group * 4, &shared.pieces[0][group][lane_index()], GROUPS * WARP,
-                       real ? layout.pieces : 0);
+            add_k_slices(total + group * 4, &shared.k_slices[0][group][lane_index()], GROUPS * WARP,
+                       real ? layout.k_slices : 0);
         }
-        arrive_if(real, handover.emptied());
+        mbarrier_arrive_if(real, handover.empty());
         results.store(args.gate, total, inputs);
         if (real) {
             handover.advance();
             number += gridDim.x;
         } else {
-            await_earlier_kernels(job);
-            admit_next_kernel();
+            pdl_wait(ctx);
+            pdl_trigger();
         }
     }
 }
 
-template <int FAMILY, int TOKENS>
-static __global__ void __launch_bounds__(MOST_THREADS, ls_narrow_blocks(LS_PIECES))
-    narrow_kernel(ticket job, const __grid_constant__ ls_matmul_args args,
-                  const __grid_constant__ narrow_layout layout) {
-    extern __shared__ __align__(16) char slots[];
-    __shared__ narrow_shared<TOKENS / GROUP_TOKENS> shared;
-    static_assert(sizeof shared <= LS_NARROW_STATIC_SHARED, "the tile tables leave this much");
+template <int TYPE_GROUP, int TOKENS>
+static __global__ void __launch_bounds__(MOST_THREADS, ls_gemv_blocks(LS_K_SLICES))
+    gemv_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args,
+                  const __grid_constant__ gemv_layout layout) {
+    extern __shared__ __align__(16) char stages[];
+    __shared__ gemv_shared<TOKENS / GROUP_TOKENS> shared;
+    static_assert(sizeof shared <= LS_GEMV_STATIC_SHARED, "the tile tables leave this much");
     if (args.dispatch == LS_DENSE) { /* else only after its wait, so that later products find the ids settled */
-        admit_next_kernel();
+        pdl_trigger();
     }
-    load_book<FAMILY>(args, slots + args.memory.book_at);
-    shared.rounds.init(SLAB_ROWS, layout.pieces * WARP);
-    shared.handover.init(layout.pieces * WARP, WARP);
-    publish_barriers();
+    load_codebook<TYPE_GROUP>(args, stages + args.memory.codebook_at);
+    shared.weights.init(WARP_TILE_ROWS, layout.k_slices * WARP);
+    shared.handover.init(layout.k_slices * WARP, WARP);
+    fence_barrier_init();
     __syncthreads();
     const int warp = warp_index();
-    if (warp == layout.pieces) {
-        if (!args.settled || (args.dispatch != LS_DENSE && !args.ids_settled)) {
-            await_earlier_kernels(job);
+    if (warp == layout.k_slices) {
+        if (!args.weights_prefetchable || (args.dispatch != LS_DENSE && !args.ids_prefetchable)) {
+            pdl_wait(ctx);
         }
-        feed(args, job, layout, shared, shared_address(slots));
-    } else if (warp < layout.pieces) {
-        const int tile = narrow_tile(args, job, layout, blockIdx.x, false).row_tile;
-        const int type = slab(args, layout.tiles, tile, SLAB_ROWS, 0).part->type;
-        const uint32_t address = __shfl_sync(ALL_LANES, shared_address(slots), 0); /* or each round finds it anew */
-        piece_summer<TOKENS / GROUP_TOKENS> summer{args, job, layout, shared, address, warp, {type, 0, 0, 0}};
-        summer.template run<FAMILY>();
+        produce_weights(args, ctx, layout, shared, shared_address(stages));
+    } else if (warp < layout.k_slices) {
+        const int tile = gemv_tile(args, ctx, layout, blockIdx.x, false).row_tile;
+        const int type = warp_tile(args, layout.tiles, tile, WARP_TILE_ROWS, 0).part->type;
+        const uint32_t address = __shfl_sync(ALL_LANES, shared_address(stages), 0); /* or each round finds it anew */
+        gemv_consumer<TOKENS / GROUP_TOKENS> consumer{args, ctx, layout, shared, address, warp, {type, 0, 0, 0}};
+        consumer.template run<TYPE_GROUP>();
     } else {
-        finish(args, job, layout, shared);
+        run_epilogue(args, ctx, layout, shared);
     }
 }
 
-template <int FAMILY> int launch_gemv(const ls_matmul_args &args, const ls_launch *how) {
-    narrow_layout layout = {};
+template <int TYPE_GROUP> int launch_gemv(const ls_matmul_args &args, const ls_launch_config *how) {
+    gemv_layout layout = {};
     layout.tiles = number_tiles(args);
-    layout.chunks = ls_matmul_chunks(args.k);
-    layout.short_chunk = args.k / LS_CHUNK;
-    layout.pieces = ls_matmul_pieces(args.k);
-    layout.rounds_in_flight = static_cast<int>(ls_min(
-        args.dispatch == LS_DENSE ? ls_ceil_div(FLYING_BYTES, args.memory.stage_bytes / LS_PIECES * layout.pieces)
-                                  : MOST_SLOTS,
+    layout.k_blocks = ls_matmul_k_blocks(args.k);
+    layout.short_k_block = args.k / LS_K_BLOCK;
+    layout.k_slices = ls_matmul_k_slices(args.k);
+    layout.stages_in_flight = static_cast<int>(ls_min(
+        args.dispatch == LS_DENSE ? ls_ceil_div(FLYING_BYTES, args.memory.stage_bytes / LS_K_SLICES * layout.k_slices)
+                                  : MOST_STAGES,
         args.memory.stages));
     for (int part = 0; part < args.part_count; part++) {
-        layout.parts[part] = {LS_PIECES * ls_chunk_bytes(args.parts[part].type),
-                              ls_row_pitch(LS_NARROW, args.parts[part].type)};
+        layout.parts[part] = {LS_K_SLICES * ls_k_block_bytes(args.parts[part].type),
+                              ls_row_pitch(LS_GEMV, args.parts[part].type)};
     }
     /* Where memory is the limit, no more blocks than it takes to end as early, which leaves room for the next kernel.
      * Where decoding is, every processor gets its share. */
-    const int64_t tiles = static_cast<int64_t>(layout.tiles.count) * args.cohorts;
-    const int fitting = LS_SHARED_MEMORY / (args.memory.bytes + LS_NARROW_STATIC_SHARED + LS_SHARED_PER_BLOCK);
-    const int64_t resident = ls_min(ls_narrow_blocks(layout.pieces), fitting) * how->processors;
-    const bool streams = FAMILY == LS_FAMILY_HALVES;
+    const int64_t tiles = static_cast<int64_t>(layout.tiles.count) * args.expert_tiles;
+    const int fitting = LS_SHARED_MEMORY / (args.memory.bytes + LS_GEMV_STATIC_SHARED + LS_SHARED_PER_BLOCK);
+    const int64_t resident = ls_min(ls_gemv_blocks(layout.k_slices), fitting) * how->sm_count;
+    const bool streams = TYPE_GROUP == LS_TYPE_GROUP_HALVES;
     const grid_shape shape = {streams ? ls_ceil_div(tiles, ls_ceil_div(tiles, resident)) : ls_min(tiles, resident),
-                              (layout.pieces + 2) * WARP, args.memory.bytes};
+                              (layout.k_slices + 2) * WARP, args.memory.bytes};
 #define LAUNCH(table, kind, rows, width, stages)                                                                       \
-    if constexpr (kind == LS_NARROW) {                                                                                 \
-        static_assert(kind != LS_NARROW || (rows == SLAB_ROWS && stages <= MOST_SLOTS),                                \
+    if constexpr (kind == LS_GEMV) {                                                                                 \
+        static_assert(kind != LS_GEMV || (rows == WARP_TILE_ROWS && stages <= MOST_STAGES),                                \
                       "the narrow kernel cannot run this row");                                                        \
         if (args.tile.tokens == width && tiles <= INT32_MAX) {                                                         \
-            return launch<narrow_kernel<FAMILY, width>>(how, shape, args, layout);                                     \
+            return launch<gemv_kernel<TYPE_GROUP, width>>(how, shape, args, layout);                                     \
         }                                                                                                              \
     }
     LS_TILES_sm_90(LAUNCH, sm_90);

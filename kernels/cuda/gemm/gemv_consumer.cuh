@@ -4,32 +4,32 @@
 
 #include "kernels/cuda/gemm/gemv_shared.cuh"
 
-constexpr int STEP_PAIRS = LS_CHUNK / LS_STEP / 2;
+constexpr int MMA_PAIRS = LS_K_BLOCK / LS_MMA_K / 2;
 
 /* One lane's activations, in two banks of 16 registers: one is loaded while the other is used. To wait for one of these
  * loads is to wait for all, so a bank's loads start just after the other's have landed. */
 template <int GROUPS> struct activation_queue {
-    static constexpr int BANK = STEP_PAIRS / GROUPS / 2;
+    static constexpr int BANK = MMA_PAIRS / GROUPS / 2;
 
     struct source {
         const char *pairs[2]; /* the even and the odd */
         int count;            /* of the cohort; 0 loads nothing */
     };
 
-    source chunks[2] = {}; /* the chunk under way, and the next */
+    source k_blocks[2] = {}; /* the chunk under way, and the next */
     uint4 pairs[2 * BANK][GROUPS] = {};
 
-    METHOD void announce(const ls_matmul_args &args, const ticket &job, int first_place, int count, int chunk) {
-        const int place = first_place + token_of_lane(0, lane_index());
-        const char *operands = job.scratch + operands_at(args, chunk, place);
-        chunks[0] = chunks[1];
-        chunks[1] = {{operands + pair_at(place, 0, lane_index()), operands + pair_at(place, 1, lane_index())}, count};
+    METHOD void announce(const ls_matmul_args &args, const kernel_context &ctx, int first_slot, int count, int k_block) {
+        const int slot = first_slot + token_of_lane(0, lane_index());
+        const char *operands = ctx.scratch + operands_at(args, k_block, slot);
+        k_blocks[0] = k_blocks[1];
+        k_blocks[1] = {{operands + pair_at(slot, 0, lane_index()), operands + pair_at(slot, 1, lane_index())}, count};
     }
 
     METHOD void announce_following(const ls_matmul_args &args) {
-        chunks[0] = chunks[1];
-        for (const char *&pair : chunks[1].pairs) {
-            pair += operands_at(args, LS_PIECES, 0);
+        k_blocks[0] = k_blocks[1];
+        for (const char *&pair : k_blocks[1].pairs) {
+            pair += operands_at(args, LS_K_SLICES, 0);
         }
     }
 
@@ -37,32 +37,32 @@ template <int GROUPS> struct activation_queue {
     METHOD void touch_rest() const {
 #pragma unroll
         for (int group = 0; group < GROUPS; group++) {
-            if (narrow_loads::is_wanted(token_of_lane(group, lane_index()), chunks[1].count)) {
-                touch_line(chunks[1].pairs[0] + group * GROUP_TOKENS * PLACE_BYTES +
+            if (gemv_loads::is_wanted(token_of_lane(group, lane_index()), k_blocks[1].count)) {
+                prefetch_l1(k_blocks[1].pairs[0] + group * GROUP_TOKENS * SLOT_BYTES +
                            pair_at(0, lane_index() % ROW_LANES * 2, 0));
             }
         }
     }
 
     /* For the bank that starts at pair `first`. The assembler must not know that `zero` is. */
-    METHOD void await(int first, uint32_t zero) const {
+    METHOD void wait(int first, uint32_t zero) const {
         uint32_t any = 0;
 #pragma unroll
         for (int i = 0; i < BANK * GROUPS; i++) {
             any |= pairs[first % (2 * BANK) + i / GROUPS][i % GROUPS].x;
         }
-        end_schedule(any & zero);
+        scheduling_barrier(any & zero);
     }
 
     /* The bank that starts at pair `first` of the chunk under way, counting on into the next. */
     METHOD void load(int first) {
 #pragma unroll
         for (int j = first; j < first + BANK; j++) {
-            const source &from = chunks[j / STEP_PAIRS];
+            const source &from = k_blocks[j / MMA_PAIRS];
 #pragma unroll
             for (int group = 0; group < GROUPS; group++) {
-                load_if(narrow_loads::is_wanted(token_of_lane(group, lane_index()), from.count),
-                        from.pairs[j % 2] + (group * GROUP_TOKENS * PLACE_BYTES + pair_at(0, j % STEP_PAIRS & ~1, 0)),
+                load_if(gemv_loads::is_wanted(token_of_lane(group, lane_index()), from.count),
+                        from.pairs[j % 2] + (group * GROUP_TOKENS * SLOT_BYTES + pair_at(0, j % MMA_PAIRS & ~1, 0)),
                         pairs[j % (2 * BANK)][group]);
             }
         }
@@ -70,28 +70,28 @@ template <int GROUPS> struct activation_queue {
 };
 
 template <int TYPE, int GROUPS>
-DEVICE void sum_chunk(decoder<TYPE> (&halves)[2], activation_queue<GROUPS> &queue, uint32_t zero,
-                      float (&sums)[GROUPS][4]) {
+DEVICE void mma_k_block(dequantizer<TYPE> (&halves)[2], activation_queue<GROUPS> &queue, uint32_t zero,
+                      float (&acc)[GROUPS][4]) {
     constexpr int BANK = activation_queue<GROUPS>::BANK;
     fetch_quarter(halves, 0);
     queue.load(BANK);
 #pragma unroll
     for (int quarter = 0; quarter < QUARTERS; quarter++) {
         if (quarter && quarter * 2 % BANK == 0) {
-            queue.await(quarter * 2, zero);
+            queue.wait(quarter * 2, zero);
             queue.load(quarter * 2 + BANK);
         }
-        uint32_t a[QUARTER_STEPS][4];
-        decode_quarter(halves, quarter, a);
+        uint32_t a[QUARTER_MMAS][4];
+        dequantize_quarter(halves, quarter, a);
         if (quarter + 1 < QUARTERS) {
             fetch_quarter(halves, quarter + 1);
         }
 #pragma unroll
-        for (int s = 0; s < QUARTER_STEPS; s++) {
+        for (int s = 0; s < QUARTER_MMAS; s++) {
 #pragma unroll
             for (int group = 0; group < GROUPS; group++) {
                 const uint4 &pair = queue.pairs[(quarter * 2 + s / 2) % (2 * BANK)][group];
-                mma<TYPE == LS_BF16>(sums[group], a[s], s % 2 ? pair.z : pair.x, s % 2 ? pair.w : pair.y);
+                mma<TYPE == LS_BF16>(acc[group], a[s], s % 2 ? pair.z : pair.x, s % 2 ? pair.w : pair.y);
             }
         }
     }
@@ -102,118 +102,118 @@ static __device__ __noinline__ void clear_tail(uint32_t row, int first, int end)
     for (int at = first + lane_index() % ROW_LANES; at < end; at += ROW_LANES) {
         *shared_pointer<char>(row + at) = 0;
     }
-    publish_to_tensor_cores(); /* the copy engine writes here next */
+    fence_async_proxy(); /* the copy engine writes here next */
     __syncwarp();
 }
 
 /* Its first round is a rehearsal, in which every row is a place that only this warp writes. */
-template <int GROUPS> struct piece_summer {
+template <int GROUPS> struct gemv_consumer {
     const ls_matmul_args &args;
-    const ticket &job;
-    const narrow_layout &layout;
-    narrow_shared<GROUPS> &shared;
-    uint32_t slots;
-    int piece;
-    int4 note; /* as a round_note begins */
-    ring_cursor<MOST_SLOTS> ring{shared.rounds, args.memory.stages};
-    ring_cursor<1> handover{shared.handover, 1};
-    uint32_t slot = shared_address(shared.pieces[piece]);
-    uint32_t early = 0;
+    const kernel_context &ctx;
+    const gemv_layout &layout;
+    gemv_shared<GROUPS> &shared;
+    uint32_t stages;
+    int k_slice;
+    int4 info; /* as a stage_info begins */
+    pipeline_state<MOST_STAGES> pipeline{shared.weights, args.memory.stages};
+    pipeline_state<1> handover{shared.handover, 1};
+    uint32_t stage = shared_address(shared.k_slices[k_slice]);
+    uint32_t offset = 0;
     int real = opaque(0);
-    int chunk = piece;
+    int k_block = k_slice;
     activation_queue<GROUPS> queue = {};
-    float sums[GROUPS][4] = {};
-    static_assert(sizeof shared.pieces[0] >= 2 * LS_CHUNK, "it holds a chunk of any type");
+    float acc[GROUPS][4] = {};
+    static_assert(sizeof shared.k_slices[0] >= 2 * LS_K_BLOCK, "it holds a chunk of any type");
 
-    METHOD void await_round() {
-        ring.await_filled();
-        slot = slots + ring.slot * args.memory.stage_bytes;
-        note = *reinterpret_cast<const int4 *>(&shared.notes[ring.slot]);
-        early = *reinterpret_cast<const uint16_t *>(shared.notes[ring.slot].early[lane_index() / ROW_LANES]);
+    METHOD void wait_stage() {
+        pipeline.wait_full();
+        stage = stages + pipeline.stage * args.memory.stage_bytes;
+        info = *reinterpret_cast<const int4 *>(&shared.infos[pipeline.stage]);
+        offset = *reinterpret_cast<const uint16_t *>(shared.infos[pipeline.stage].offset[lane_index() / ROW_LANES]);
     }
 
     METHOD void begin_tile() {
-        memset(sums, 0, sizeof sums);
-        chunk = piece;
+        memset(acc, 0, sizeof acc);
+        k_block = k_slice;
     }
 
     METHOD void hand_over() {
-        handover.await_emptied();
+        handover.wait_empty();
 #pragma unroll
         for (int group = 0; group < GROUPS; group++) {
-            shared.pieces[piece][group][lane_index()] = {sums[group][0], sums[group][1], sums[group][2],
-                                                         sums[group][3]};
+            shared.k_slices[k_slice][group][lane_index()] = {acc[group][0], acc[group][1], acc[group][2],
+                                                         acc[group][3]};
         }
-        arrive_if(true, handover.filled());
+        mbarrier_arrive_if(true, handover.full());
         handover.advance();
     }
 
-    /* `place` is where this lane's first row has its chunk in a slot. */
-    template <int TYPE> METHOD void take_chunk(uint32_t place) {
-        using format = chunk_format<TYPE>;
-        chunk + LS_PIECES < layout.chunks ? queue.announce_following(args)
-                                          : queue.announce(args, job, note.y, note.z, piece);
+    /* `row_at` is where this lane's first row has its chunk in a slot. */
+    template <int TYPE> METHOD void consume_k_block(uint32_t row_at) {
+        using format = k_block_format<TYPE>;
+        k_block + LS_K_SLICES < layout.k_blocks ? queue.announce_following(args)
+                                          : queue.announce(args, ctx, info.y, info.z, k_slice);
         uint32_t rows[2];
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            rows[half] = slot + place + real * half * HALF_ROWS * ROUND_PITCH<TYPE> +
-                         (format::IS_ALIGNED ? 0 : early >> 8 * half & 15);
+            rows[half] = stage + row_at + real * half * HALF_ROWS * STAGE_PITCH<TYPE> +
+                         (format::IS_ALIGNED ? 0 : offset >> 8 * half & 15);
         }
-        if (format::ELEMENTS < LS_CHUNK && chunk == layout.short_chunk && real) {
-            const int bytes = args.k % LS_CHUNK / format::ELEMENTS * ls_block_bytes(TYPE);
+        if (format::ELEMENTS < LS_K_BLOCK && k_block == layout.short_k_block && real) {
+            const int bytes = args.k % LS_K_BLOCK / format::ELEMENTS * ls_block_bytes(TYPE);
             clear_tail(rows[0], bytes, format::BYTES);
             clear_tail(rows[1], bytes, format::BYTES);
         }
-        const char *book = shared_pointer<char>(slots + args.memory.book_at);
-        decoder<TYPE> halves[2] = {span_source{shared_pointer<char>(rows[0]), lane_index() % ROW_LANES, book},
-                                   span_source{shared_pointer<char>(rows[1]), lane_index() % ROW_LANES, book}};
-        sum_chunk(halves, queue, args.k >> 31, sums);
+        const char *codebook = shared_pointer<char>(stages + args.memory.codebook_at);
+        dequantizer<TYPE> halves[2] = {fragment_source{shared_pointer<char>(rows[0]), lane_index() % ROW_LANES, codebook},
+                                   fragment_source{shared_pointer<char>(rows[1]), lane_index() % ROW_LANES, codebook}};
+        mma_k_block(halves, queue, args.k >> 31, acc);
     }
 
     /* Takes the rehearsal, or rounds for as long as they have this type. Returns false after the last tile. */
-    template <int TYPE> METHOD bool take_rounds() {
-        const uint32_t place =
-            opaque(real * (opaque(lane_index() / ROW_LANES) * ROUND_PITCH<TYPE> + piece * chunk_format<TYPE>::BYTES));
+    template <int TYPE> METHOD bool consume_stages() {
+        const uint32_t row_at =
+            opaque(real * (opaque(lane_index() / ROW_LANES) * STAGE_PITCH<TYPE> + k_slice * k_block_format<TYPE>::BYTES));
 #pragma unroll 1
         do {
-            if (chunk < layout.chunks) {
-                take_chunk<TYPE>(place);
+            if (k_block < layout.k_blocks) {
+                consume_k_block<TYPE>(row_at);
             }
             if (!real) {
                 break;
             }
-            arrive_if(true, ring.emptied());
-            ring.advance();
-            chunk += LS_PIECES;
-            if (chunk - piece >= layout.chunks) {
+            mbarrier_arrive_if(true, pipeline.empty());
+            pipeline.advance();
+            k_block += LS_K_SLICES;
+            if (k_block - k_slice >= layout.k_blocks) {
                 hand_over();
-                if (note.z == 0) {
+                if (info.z == 0) {
                     return false;
                 }
                 begin_tile();
             }
-            await_round();
-        } while (note.x == TYPE);
+            wait_stage();
+        } while (info.x == TYPE);
         return true;
     }
 
-    template <int FAMILY> METHOD void run() {
+    template <int TYPE_GROUP> METHOD void run() {
 #pragma unroll 1
         for (bool goes_on = true; goes_on;) {
-            with_weight_type<FAMILY>(note.x, [&](auto tag) { goes_on = take_rounds<tag.value>(); });
+            with_weight_type<TYPE_GROUP>(info.x, [&](auto tag) { goes_on = consume_stages<tag.value>(); });
             if (!real) {
                 __syncwarp(); /* what it decoded is written next */
-                await_earlier_kernels(job);
-                const ls_cohort cohort = narrow_tile(args, job, layout, blockIdx.x, true).cohort;
-                queue.announce(args, job, cohort.first, cohort.count, piece);
-                queue.load(STEP_PAIRS);
+                pdl_wait(ctx);
+                const ls_expert_tile expert_tile = gemv_tile(args, ctx, layout, blockIdx.x, true).expert_tile;
+                queue.announce(args, ctx, expert_tile.first, expert_tile.count, k_slice);
+                queue.load(MMA_PAIRS);
                 queue.touch_rest();
-                if (cohort.count == 0) {
+                if (expert_tile.count == 0) {
                     return;
                 }
                 real = 1;
                 begin_tile();
-                await_round();
+                wait_stage();
             }
         }
     }

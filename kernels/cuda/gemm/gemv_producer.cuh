@@ -9,10 +9,10 @@ constexpr int AHEAD_BYTES_PER_CYCLE = 1700;
 
 /* Asks L2 for this block's share of the next product's first weights, until its own last round has been begun. That
  * keeps memory busy while the small kernels run. The pace stays under memory's, since a queue there delays them. */
-DEVICE void fetch_ahead(const ls_matmul_args &args, const ring_cursor<MOST_SLOTS> &last,
-                        const ring_cursor<MOST_SLOTS> &until) {
+DEVICE void prefetch_next_weights(const ls_matmul_args &args, const pipeline_state<MOST_STAGES> &last,
+                        const pipeline_state<MOST_STAGES> &until) {
     constexpr int RUN = 4 << 10;
-    last.await_filled();
+    last.wait_full();
     unsigned due = clock();
 #pragma unroll 1
     for (unsigned run = blockIdx.x; run < AHEAD_BYTES / RUN && args.ahead_count; run += gridDim.x) {
@@ -26,61 +26,61 @@ DEVICE void fetch_ahead(const ls_matmul_args &args, const ring_cursor<MOST_SLOTS
         } while (static_cast<int>(clock() - due) < 0);
         due += gridDim.x * RUN / AHEAD_BYTES_PER_CYCLE;
         if (at + RUN <= weights.size) {
-            prefetch_bulk(weights.data + at, RUN);
+            tma_prefetch_l2(weights.data + at, RUN);
         }
     }
 }
 
 /* Copies start and end at multiples of 16, so they may read up to 15 bytes of a neighbouring row or of padding. */
 template <int GROUPS>
-DEVICE void feed(const ls_matmul_args &args, const ticket &job, const narrow_layout &layout,
-                 narrow_shared<GROUPS> &shared, uint32_t slots) {
+DEVICE void produce_weights(const ls_matmul_args &args, const kernel_context &ctx, const gemv_layout &layout,
+                 gemv_shared<GROUPS> &shared, uint32_t stages) {
     const int lane = lane_index();
-    ring_cursor<MOST_SLOTS> ring(shared.rounds, args.memory.stages);
-    ring_cursor<MOST_SLOTS> oldest = ring; /* in flight */
-    int rounds = 0;
+    pipeline_state<MOST_STAGES> pipeline(shared.weights, args.memory.stages);
+    pipeline_state<MOST_STAGES> oldest = pipeline; /* in flight */
+    int issued = 0;
     int flying = 0;
-    narrow_tile tile(args, job, layout, blockIdx.x, true);
-    int expert = tile.load_expert(args, job);
+    gemv_tile tile(args, ctx, layout, blockIdx.x, true);
+    int expert = tile.load_expert(args, ctx);
 #pragma unroll 1
-    for (unsigned number = blockIdx.x + gridDim.x; tile.cohort.count; number += gridDim.x) {
-        const narrow_tile next(args, job, layout, number, true);
-        const int next_expert = next.load_expert(args, job);
-        const slab rows(args, layout.tiles, tile.row_tile, SLAB_ROWS, 0);
+    for (unsigned number = blockIdx.x + gridDim.x; tile.expert_tile.count; number += gridDim.x) {
+        const gemv_tile next(args, ctx, layout, number, true);
+        const int next_expert = next.load_expert(args, ctx);
+        const warp_tile rows(args, layout.tiles, tile.row_tile, WARP_TILE_ROWS, 0);
         const auto shape = layout.parts[rows.part - args.parts];
         const char *row =
             rows.weights_of(ls_is_expert(&args.experts, expert) ? expert : 0, lane / HALF_ROWS % 2, lane % HALF_ROWS);
-        const int early = low_bits(row, 15);
+        const int offset = low_bits(row, 15);
         const int row_bytes = static_cast<int>(rows.part->row_bytes);
 #pragma unroll 1
-        for (int at = 0; at < row_bytes; at += shape.round_bytes, ring.advance()) {
-            const int size = narrow_loads::copy_size(early, min(row_bytes - at, shape.round_bytes));
-            if (lane < SLAB_ROWS && ring.slots == 1) { /* or memory would idle while the one slot is read */
-                prefetch_bulk(row - early + at, size);
+        for (int at = 0; at < row_bytes; at += shape.stage_row_bytes, pipeline.advance()) {
+            const int size = gemv_loads::copy_size(offset, min(row_bytes - at, shape.stage_row_bytes));
+            if (lane < WARP_TILE_ROWS && pipeline.stages == 1) { /* or memory would idle while the one slot is read */
+                tma_prefetch_l2(row - offset + at, size);
             }
-            if (flying < min(layout.rounds_in_flight + (rounds++ >= ring.slots), ring.slots)) {
+            if (flying < min(layout.stages_in_flight + (issued++ >= pipeline.stages), pipeline.stages)) {
                 flying++;
             } else {
-                oldest.await_filled();
+                oldest.wait_full();
                 oldest.advance();
             }
-            ring.await_emptied();
-            round_note &note = shared.notes[ring.slot];
+            pipeline.wait_empty();
+            stage_info &info = shared.infos[pipeline.stage];
             if (lane == 0) {
-                *reinterpret_cast<int4 *>(&note) = {rows.part->type, next.cohort.first, next.cohort.count, 0};
+                *reinterpret_cast<int4 *>(&info) = {rows.part->type, next.expert_tile.first, next.expert_tile.count, 0};
             }
-            if (lane < SLAB_ROWS) {
-                note.early[lane % HALF_ROWS][lane / HALF_ROWS] = static_cast<uint8_t>(early);
-                expect_bytes(ring.filled(), size);
-                stream_bulk(slots + ring.slot * args.memory.stage_bytes + lane * shape.pitch, row - early + at, size,
-                            ring.filled());
+            if (lane < WARP_TILE_ROWS) {
+                info.offset[lane % HALF_ROWS][lane / HALF_ROWS] = static_cast<uint8_t>(offset);
+                mbarrier_expect_tx(pipeline.full(), size);
+                tma_load_evict_first(stages + pipeline.stage * args.memory.stage_bytes + lane * shape.pitch, row - offset + at, size,
+                            pipeline.full());
             }
         }
         tile = next;
         expert = next_expert;
     }
-    if (lane == 0 && rounds) {
-        fetch_ahead(args, ring.before(), rounds > 1 && ring.slots > 1 ? ring.before().before() : ring.before());
+    if (lane == 0 && issued) {
+        prefetch_next_weights(args, pipeline.before(), issued > 1 && pipeline.stages > 1 ? pipeline.before().before() : pipeline.before());
     }
 }
 

@@ -5,60 +5,60 @@
 #include "kernels/cuda/common/pipeline.cuh"
 #include "kernels/cuda/gemm/epilogue.cuh"
 
-constexpr int MOST_SLOTS = 6;
+constexpr int MOST_STAGES = 6;
 
-template <int TYPE> constexpr int ROUND_PITCH = ls_row_pitch(LS_NARROW, TYPE);
+template <int TYPE> constexpr int STAGE_PITCH = ls_row_pitch(LS_GEMV, TYPE);
 
-struct narrow_layout {
+struct gemv_layout {
     tile_numbers tiles;
-    int chunks, pieces;
-    int short_chunk;      /* the one that a row ends within, if any */
-    int rounds_in_flight; /* in the ring's first lap; one more after it, if there is a slot */
+    int k_blocks, k_slices;
+    int short_k_block;      /* the one that a row ends within, if any */
+    int stages_in_flight; /* in the ring's first lap; one more after it, if there is a slot */
     struct {
-        int round_bytes, pitch;
+        int stage_row_bytes, pitch;
     } parts[LS_MATMUL_PARTS];
 };
 
 /* What the feeder tells of a round, so that the warps that sum need know nothing of tiles. */
-struct alignas(16) round_note {
+struct alignas(16) stage_info {
     int type;
     int next_first, next_count; /* of the next tile's cohort */
     int unused;
-    uint8_t early[HALF_ROWS][2]; /* how far into its first unit each row starts */
+    uint8_t offset[HALF_ROWS][2]; /* how far into its first unit each row starts */
 };
 
-template <int GROUPS> struct narrow_shared {
-    ring_barriers<MOST_SLOTS> rounds;
-    round_note notes[MOST_SLOTS];
-    ring_barriers<1> handover;
-    float4 pieces[LS_PIECES][GROUPS][WARP];
+template <int GROUPS> struct gemv_shared {
+    pipeline_barriers<MOST_STAGES> weights;
+    stage_info infos[MOST_STAGES];
+    pipeline_barriers<1> handover;
+    float4 k_slices[LS_K_SLICES][GROUPS][WARP];
 };
 
 /* A slab and a cohort. Past the last tile, the cohort is empty. */
-struct narrow_tile {
+struct gemv_tile {
     int row_tile;
-    ls_cohort cohort;
+    ls_expert_tile expert_tile;
 
     /* A routed product's cohorts may be read only once the wait for earlier kernels is `over`. */
-    METHOD narrow_tile(const ls_matmul_args &args, const ticket &job, const narrow_layout &layout, unsigned number,
+    METHOD gemv_tile(const ls_matmul_args &args, const kernel_context &ctx, const gemv_layout &layout, unsigned number,
                        bool over)
-        : row_tile(static_cast<int>(number)), cohort{0, 0, row_tile < layout.tiles.count ? args.tokens : 0, 0} {
+        : row_tile(static_cast<int>(number)), expert_tile{0, 0, row_tile < layout.tiles.count ? args.tokens : 0, 0} {
         if (args.dispatch != LS_DENSE) {
             const int index = static_cast<int>(number / layout.tiles.count);
             row_tile -= index * layout.tiles.count;
-            cohort = args.dispatch == LS_UNSORTED ? ls_cohort{0, index, index < args.cohorts, 0}
-                                                  : routed_cohort(args, job, index, over);
+            expert_tile = args.dispatch == LS_UNSORTED ? ls_expert_tile{0, index, index < args.expert_tiles, 0}
+                                                  : routed_expert_tile(args, ctx, index, over);
         }
     }
 
     /* It may be out of range. An id is read past L1, which may still hold an earlier layer's. */
-    METHOD int load_expert(const ls_matmul_args &args, const ticket &job) const {
-        if (args.dispatch != LS_UNSORTED || !cohort.count) {
-            return cohort.expert;
+    METHOD int load_expert(const ls_matmul_args &args, const kernel_context &ctx) const {
+        if (args.dispatch != LS_UNSORTED || !expert_tile.count) {
+            return expert_tile.expert;
         }
-        const unsigned slots = args.experts.ne[0];
-        return args.ids_settled ? __ldcg(ls_id_at(&args.experts, cohort.first % slots, cohort.first / slots))
-                                : routed_cohort(args, job, cohort.first).expert;
+        const unsigned top_k = args.experts.ne[0];
+        return args.ids_prefetchable ? __ldcg(ls_id_at(&args.experts, expert_tile.first % top_k, expert_tile.first / top_k))
+                                : routed_expert_tile(args, ctx, expert_tile.first).expert;
     }
 };
 

@@ -4,16 +4,16 @@
 
 #include "kernels/cuda/common/launch.cuh"
 
-constexpr int PLACE_BYTES = 2 * LS_CHUNK;
+constexpr int SLOT_BYTES = 2 * LS_K_BLOCK;
 
 /* For mma.sync, the converted activations are [chunk][place][pair of steps][thread of four], in units of 16 bytes. */
-DEVICE int64_t operands_at(const ls_matmul_args &args, int chunk, int place) {
-    return (static_cast<int64_t>(chunk) * args.padded_tokens + place) * PLACE_BYTES;
+DEVICE int64_t operands_at(const ls_matmul_args &args, int k_block, int slot) {
+    return (static_cast<int64_t>(k_block) * args.padded_tokens + slot) * SLOT_BYTES;
 }
 
 /* Odd places swap neighbouring pairs, so that two places meet in no bank of L1. */
-DEVICE int pair_at(int place, int pair, int lane) {
-    return ((pair ^ (place & 1)) * 4 + lane % 4) * LS_UNIT;
+DEVICE int pair_at(int slot, int pair, int lane) {
+    return ((pair ^ (slot & 1)) * 4 + lane % 4) * LS_VEC16;
 }
 
 /* A column of a routed product, found without touching memory. */
@@ -33,15 +33,15 @@ inline __device__ __noinline__ routed_column locate_column(const ls_matmul_args 
     return {reinterpret_cast<const float *>(column.activations), id, ls_expert_of(&args.experts, column)};
 }
 
-int launch_routing(const ls_matmul_args &args, const ls_launch *how);
+int launch_sort_by_expert(const ls_matmul_args &args, const ls_launch_config *how);
 
 /* The build gives each family a source file for each of these two. */
-template <int FAMILY> int launch_gemv(const ls_matmul_args &args, const ls_launch *how);
-template <int FAMILY> int launch_gemm_sm90(const ls_matmul_args &args, const ls_launch *how);
+template <int TYPE_GROUP> int launch_gemv(const ls_matmul_args &args, const ls_launch_config *how);
+template <int TYPE_GROUP> int launch_gemm_sm90(const ls_matmul_args &args, const ls_launch_config *how);
 
-int launch_gemm_sm80(const ls_matmul_args &args, const ls_launch *how);
+int launch_gemm_sm80(const ls_matmul_args &args, const ls_launch_config *how);
 
 /* For a product with splits. */
-int launch_adding_pieces(const ls_matmul_args &args, const ls_launch *how);
+int launch_split_k_reduce(const ls_matmul_args &args, const ls_launch_config *how);
 
 #endif

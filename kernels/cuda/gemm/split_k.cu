@@ -2,28 +2,28 @@
  * Split   a block for each 8 tokens of a tile, with the threads of the block that summed them. */
 #include "kernels/cuda/gemm/tile_job.cuh"
 
-static __global__ void adding_kernel(ticket job, const __grid_constant__ ls_matmul_args args,
-                                     const __grid_constant__ job_layout layout, bool rehearses) {
-    admit_next_kernel();
+static __global__ void split_k_reduce_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args,
+                                     const __grid_constant__ job_layout layout, bool warms_icache) {
+    pdl_trigger();
     const int groups = args.tile.tokens / GROUP_TOKENS;
     const int group = static_cast<int>(blockIdx.x) & (groups - 1);
     const int threads = static_cast<int>(blockDim.x);
-    const tile_job work(args, job, layout, blockIdx.x / groups * args.splits);
-    const slab rows(args, layout.tiles, work.row_tile, args.tile.rows, warp_index());
-    const float4 *pieces = work.sums_in_scratch(args, job, layout) + group * threads;
-    rehearse_and_run(job, rehearses, [&](bool real) {
-        const slab_results<4> results(args, job, rows, work.cohort.first + group * GROUP_TOKENS,
-                                      real ? work.cohort.count - group * GROUP_TOKENS : 0);
+    const tile_job work(args, ctx, layout, blockIdx.x / groups * args.split_k);
+    const warp_tile rows(args, layout.tiles, work.row_tile, args.tile.rows, warp_index());
+    const float4 *k_slices = work.acc_in_scratch(args, ctx, layout) + group * threads;
+    warm_icache_and_run(ctx, warms_icache, [&](bool real) {
+        const epilogue<4> results(args, ctx, rows, work.expert_tile.first + group * GROUP_TOKENS,
+                                      real ? work.expert_tile.count - group * GROUP_TOKENS : 0);
         const auto inputs = results.load();
         float total[4];
-        add_pieces(total, pieces, groups * threads, real ? layout.pieces : 0);
+        add_k_slices(total, k_slices, groups * threads, real ? layout.k_slices : 0);
         results.store(args.gate, total, inputs);
     });
 }
 
-int launch_adding_pieces(const ls_matmul_args &args, const ls_launch *how) {
+int launch_split_k_reduce(const ls_matmul_args &args, const ls_launch_config *how) {
     const job_layout layout = lay_out_jobs(args, 1);
-    const grid_shape shape = {layout.jobs / args.splits * (args.tile.tokens / GROUP_TOKENS),
-                              args.tile.rows / SLAB_ROWS * WARP};
-    return launch<adding_kernel>(how, shape, args, layout, overlaps(how));
+    const grid_shape shape = {layout.jobs / args.split_k * (args.tile.tokens / GROUP_TOKENS),
+                              args.tile.rows / WARP_TILE_ROWS * WARP};
+    return launch<split_k_reduce_kernel>(how, shape, args, layout, uses_pdl(how));
 }

@@ -8,17 +8,17 @@ struct job_layout {
     tile_numbers tiles;
     int cluster, clusters;
     int jobs; /* 0 if they are too many to number */
-    int chunks, pieces, split_pieces;
+    int k_blocks, k_slices, split_k_slices;
 };
 
 static inline job_layout lay_out_jobs(const ls_matmul_args &args, int cluster) {
     job_layout layout = {};
     layout.tiles = number_tiles(args);
     layout.cluster = cluster;
-    layout.chunks = ls_matmul_chunks(args.k);
-    layout.pieces = ls_matmul_pieces(args.k);
-    layout.split_pieces = static_cast<int>(ls_ceil_div(layout.pieces, args.splits));
-    const int64_t jobs = ls_ceil_div(layout.tiles.count, cluster) * args.cohorts * args.splits;
+    layout.k_blocks = ls_matmul_k_blocks(args.k);
+    layout.k_slices = ls_matmul_k_slices(args.k);
+    layout.split_k_slices = static_cast<int>(ls_ceil_div(layout.k_slices, args.split_k));
+    const int64_t jobs = ls_ceil_div(layout.tiles.count, cluster) * args.expert_tiles * args.split_k;
     layout.jobs = jobs > INT32_MAX / 2 ? 0 : static_cast<int>(jobs);
     return layout;
 }
@@ -26,44 +26,44 @@ static inline job_layout lay_out_jobs(const ls_matmul_args &args, int cluster) {
 /* Walks the chunks of a job, piece by piece. */
 struct tile_job {
     int tile, row_tile;
-    ls_cohort cohort;
-    int piece, end_piece, chunk;
+    ls_expert_tile expert_tile;
+    int k_slice, end_k_slice, k_block;
 
     /* In a dense product tokens vary fastest, so that blocks that run together read the same weights. In a routed
      * one rows do, so that the empty cohorts come last. */
-    METHOD tile_job(const ls_matmul_args &args, const ticket &job, const job_layout &layout, unsigned number) {
+    METHOD tile_job(const ls_matmul_args &args, const kernel_context &ctx, const job_layout &layout, unsigned number) {
         const bool dense = args.dispatch == LS_DENSE;
-        const unsigned inner = dense ? args.cohorts : layout.tiles.count;
-        tile = number / args.splits;
+        const unsigned inner = dense ? args.expert_tiles : layout.tiles.count;
+        tile = number / args.split_k;
         const int slow = tile / inner;
         const int fast = tile - slow * inner;
         row_tile = dense ? slow * layout.cluster + (blockIdx.x & (layout.cluster - 1)) : fast;
-        cohort = routed_cohort(args, job, slow, !dense);
+        expert_tile = routed_expert_tile(args, ctx, slow, !dense);
         if (dense) {
-            cohort.first = fast * args.tile.tokens;
-            cohort.count = min(args.tile.tokens, args.tokens - cohort.first);
+            expert_tile.first = fast * args.tile.tokens;
+            expert_tile.count = min(args.tile.tokens, args.tokens - expert_tile.first);
         }
-        chunk = piece = (number - tile * args.splits) * layout.split_pieces;
-        end_piece = min(piece + layout.split_pieces, layout.pieces);
+        k_block = k_slice = (number - tile * args.split_k) * layout.split_k_slices;
+        end_k_slice = min(k_slice + layout.split_k_slices, layout.k_slices);
     }
 
     METHOD bool is_done() const {
-        return piece == end_piece;
+        return k_slice == end_k_slice;
     }
 
     /* Returns whether a piece has ended. */
     METHOD bool advance(const job_layout &layout) {
-        const bool ends_piece = chunk + LS_PIECES >= layout.chunks;
-        piece += ends_piece;
-        chunk = ends_piece ? piece : chunk + LS_PIECES;
-        return ends_piece;
+        const bool ends_k_slice = k_block + LS_K_SLICES >= layout.k_blocks;
+        k_slice += ends_k_slice;
+        k_block = ends_k_slice ? k_slice : k_block + LS_K_SLICES;
+        return ends_k_slice;
     }
 
     /* Where this thread leaves the sums of a piece: [tile][piece][8 tokens][thread]. */
-    METHOD float4 *sums_in_scratch(const ls_matmul_args &args, const ticket &job, const job_layout &layout) const {
+    METHOD float4 *acc_in_scratch(const ls_matmul_args &args, const kernel_context &ctx, const job_layout &layout) const {
         const int64_t size = args.tile.rows * args.tile.tokens / 4;
-        return reinterpret_cast<float4 *>(job.scratch + args.pieces_at) +
-               (static_cast<int64_t>(tile) * layout.pieces + piece) * size + threadIdx.x;
+        return reinterpret_cast<float4 *>(ctx.scratch + args.k_slices_at) +
+               (static_cast<int64_t>(tile) * layout.k_slices + k_slice) * size + threadIdx.x;
     }
 };
 

@@ -10,17 +10,17 @@
 #include "kernels/cuda/dequant/ternary.cuh"
 #include "kernels/cuda/gemm/matmul.cuh"
 
-constexpr int SLAB_ROWS = 16;
+constexpr int WARP_TILE_ROWS = 16;
 constexpr int HALF_ROWS = 8;
-constexpr int EVERY_FAMILY = LS_FAMILY_NONE;
+constexpr int EVERY_TYPE_GROUP = LS_TYPE_GROUP_NONE;
 
 template <int TYPE> struct type_tag { static constexpr int value = TYPE; };
 
 /* Calls visit(type_tag<type>()), if the type is of the family. */
-template <int FAMILY, typename Visitor> DEVICE void with_weight_type(int type, Visitor visit) {
+template <int TYPE_GROUP, typename Visitor> DEVICE void with_weight_type(int type, Visitor visit) {
 #define LS_VISIT(name, ...)                                                                                            \
     case LS_##name:                                                                                                    \
-        if constexpr (FAMILY == EVERY_FAMILY || FAMILY == ls_family_of(LS_##name)) {                                   \
+        if constexpr (TYPE_GROUP == EVERY_TYPE_GROUP || TYPE_GROUP == ls_type_group_of(LS_##name)) {                                   \
             visit(type_tag<LS_##name>());                                                                              \
         }                                                                                                              \
         break;
@@ -28,33 +28,33 @@ template <int FAMILY, typename Visitor> DEVICE void with_weight_type(int type, V
 #undef LS_VISIT
 }
 
-template <int TYPE> struct chunk_format {
+template <int TYPE> struct k_block_format {
     static constexpr int ELEMENTS = ls_block_elements(TYPE); /* of a block */
-    static constexpr int BYTES = ls_chunk_bytes(TYPE);
-    static constexpr bool IS_ALIGNED = ls_most_early(TYPE) == 0;
+    static constexpr int BYTES = ls_k_block_bytes(TYPE);
+    static constexpr bool IS_ALIGNED = ls_max_row_offset(TYPE) == 0;
 };
 
-LS_CONSTANT_FN bool has_books(int family) {
-#define LS_HAS_BOOK(name, ...) (ls_family_of(LS_##name) == family && ls_book_of(LS_##name) != LS_BOOK_NONE) ||
-    return LS_MATMUL_TYPES(LS_HAS_BOOK) family == EVERY_FAMILY;
-#undef LS_HAS_BOOK
+LS_CONSTANT_FN bool has_codebooks(int type_group) {
+#define LS_HAS_CODEBOOK(name, ...) (ls_type_group_of(LS_##name) == type_group && ls_codebook_of(LS_##name) != LS_CODEBOOK_NONE) ||
+    return LS_MATMUL_TYPES(LS_HAS_CODEBOOK) type_group == EVERY_TYPE_GROUP;
+#undef LS_HAS_CODEBOOK
 }
 
 /* By every thread, before a barrier. No kernel writes the books. */
-template <int FAMILY> DEVICE void load_book(const ls_matmul_args &args, char *book) {
-    if constexpr (has_books(FAMILY)) {
-        const uint4 *from = reinterpret_cast<const uint4 *>(args.books + ls_book_at(args.book));
-        for (int unit = threadIdx.x; unit < ls_book_bytes(args.book) / LS_UNIT; unit += blockDim.x) {
-            reinterpret_cast<uint4 *>(book)[unit] = from[unit];
+template <int TYPE_GROUP> DEVICE void load_codebook(const ls_matmul_args &args, char *codebook) {
+    if constexpr (has_codebooks(TYPE_GROUP)) {
+        const uint4 *from = reinterpret_cast<const uint4 *>(args.codebooks + ls_codebook_at(args.codebook));
+        for (int vec16 = threadIdx.x; vec16 < ls_codebook_bytes(args.codebook) / LS_VEC16; vec16 += blockDim.x) {
+            reinterpret_cast<uint4 *>(codebook)[vec16] = from[vec16];
         }
     }
 }
 
 /* Past the last, or unless `wanted`, an empty one. */
-DEVICE ls_cohort routed_cohort(const ls_matmul_args &args, const ticket &job, int number, bool wanted = true) {
+DEVICE ls_expert_tile routed_expert_tile(const ls_matmul_args &args, const kernel_context &ctx, int number, bool wanted = true) {
     uint4 words = {};
-    load_if(wanted && number < args.cohorts,
-            reinterpret_cast<const ls_cohort *>(job.scratch + args.cohorts_at) + number, words);
+    load_if(wanted && number < args.expert_tiles,
+            reinterpret_cast<const ls_expert_tile *>(ctx.scratch + args.expert_tiles_at) + number, words);
     return {static_cast<int>(words.x), static_cast<int>(words.y), static_cast<int>(words.z), 0};
 }
 
@@ -74,18 +74,18 @@ static inline tile_numbers number_tiles(const ls_matmul_args &args) {
     return tiles;
 }
 
-struct slab {
+struct warp_tile {
     const ls_matmul_part *part;
     int first_row;
     bool gated;
 
     /* Slab `index` of a tile. A tile past the last has no rows. */
-    METHOD slab(const ls_matmul_args &args, const tile_numbers &tiles, int tile, int tile_rows, int index)
+    METHOD warp_tile(const ls_matmul_args &args, const tile_numbers &tiles, int tile, int tile_rows, int index)
         : gated(args.gate != LS_IDENTITY) {
         static_assert(LS_MATMUL_PARTS == 3, "two comparisons find the part");
         const int number = (tile >= tiles.first[1]) + (tile >= tiles.first[2]);
         part = &args.parts[number];
-        first_row = ((tile - tiles.first[number]) * (tile_rows / SLAB_ROWS) + index) * (gated ? HALF_ROWS : SLAB_ROWS);
+        first_row = ((tile - tiles.first[number]) * (tile_rows / WARP_TILE_ROWS) + index) * (gated ? HALF_ROWS : WARP_TILE_ROWS);
     }
 
     /* A row past the last repeats it, and its sums are dropped. */
@@ -101,15 +101,15 @@ template <typename Decoder> DEVICE void fetch_quarter(Decoder (&halves)[2], int 
 }
 
 template <typename Decoder>
-DEVICE void decode_quarter(Decoder (&halves)[2], int quarter, uint32_t (&operands)[QUARTER_STEPS][4]) {
+DEVICE void dequantize_quarter(Decoder (&halves)[2], int quarter, uint32_t (&operands)[QUARTER_MMAS][4]) {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-        step_pairs steps[QUARTER_STEPS];
-        halves[half].quarter(quarter, steps);
+        mma_pairs mmas[QUARTER_MMAS];
+        halves[half].quarter(quarter, mmas);
 #pragma unroll
-        for (int s = 0; s < QUARTER_STEPS; s++) {
-            operands[s][half] = steps[s].even;
-            operands[s][half + 2] = steps[s].odd;
+        for (int s = 0; s < QUARTER_MMAS; s++) {
+            operands[s][half] = mmas[s].even;
+            operands[s][half + 2] = mmas[s].odd;
         }
     }
 }

@@ -6,14 +6,14 @@
 #include "kernels/cuda/common/driver_function.h"
 #include "kernels/cuda/gemm/matmul.cuh"
 
-constexpr int BOX_ROWS = 64;
+constexpr int TMA_TILE_ROWS = 64;
 
 /* A kernel's parameter, which must be __grid_constant__. */
-struct weight_boxes {
+struct weight_tensor_maps {
     CUtensorMap maps[LS_MATMUL_PARTS];
     bool exist;
 
-    /* From byte `at` of the rows. They leave L2 first, as in stream_bulk. */
+    /* From byte `at` of the rows. They leave L2 first, as in tma_load_evict_first. */
     METHOD void copy(uint32_t to, int part, int at, int row, int expert, uint32_t barrier) const {
         uint64_t policy;
         asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
@@ -25,26 +25,26 @@ struct weight_boxes {
 };
 
 /* None exist if some part's rows are askew, or the driver will not map them. */
-static inline weight_boxes boxes_of(const ls_matmul_args &args) {
+static inline weight_tensor_maps tensor_maps_of(const ls_matmul_args &args) {
     PFN_cuTensorMapEncodeTiled_v12000 encode = nullptr;
-    weight_boxes boxes = {};
-    boxes.exist = !ls_bind_driver_function("cuTensorMapEncodeTiled", &encode);
-    for (int i = 0; i < args.part_count && boxes.exist; i++) {
+    weight_tensor_maps tma = {};
+    tma.exist = !ls_bind_driver_function("cuTensorMapEncodeTiled", &encode);
+    for (int i = 0; i < args.part_count && tma.exist; i++) {
         const ls_matmul_part &part = args.parts[i];
         const cuuint64_t row_bytes = part.row_bytes;
         const cuuint64_t sizes[] = {row_bytes / 4, static_cast<cuuint64_t>(part.rows),
                                     static_cast<cuuint64_t>(ls_expert_count(&args.experts))};
         const cuuint64_t strides[] = {row_bytes, row_bytes * part.rows};
-        const cuuint32_t box[] = {static_cast<cuuint32_t>(ls_row_pitch(LS_WIDE, part.type)) / 4, BOX_ROWS, 1};
-        const cuuint32_t steps[] = {1, 1, 1};
+        const cuuint32_t tma_tile[] = {static_cast<cuuint32_t>(ls_row_pitch(LS_GEMM_SM90, part.type)) / 4, TMA_TILE_ROWS, 1};
+        const cuuint32_t mmas[] = {1, 1, 1};
         const auto swizzle =
-            ls_stages_are_panels(LS_WIDE, part.type) ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
-        boxes.exist = row_bytes % LS_UNIT == 0 &&
-                      !encode(&boxes.maps[i], CU_TENSOR_MAP_DATA_TYPE_UINT32, 3, const_cast<char *>(part.weights),
-                              sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+            ls_stages_are_smem_tiles(LS_GEMM_SM90, part.type) ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
+        tma.exist = row_bytes % LS_VEC16 == 0 &&
+                      !encode(&tma.maps[i], CU_TENSOR_MAP_DATA_TYPE_UINT32, 3, const_cast<char *>(part.weights),
+                              sizes, strides, tma_tile, mmas, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                               CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     }
-    return boxes;
+    return tma;
 }
 
 #endif

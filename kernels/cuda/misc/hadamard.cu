@@ -3,38 +3,38 @@
 #include "kernels/cuda/common/launch.cuh"
 
 constexpr int WARPS = 4;
-static_assert(WARPS * LS_TRANSFORM_MAX_SIZE * sizeof(float) <= LS_LEAST_SHARED, "the heads must fit every GPU");
+static_assert(WARPS * LS_HADAMARD_MAX_SIZE * sizeof(float) <= LS_LEAST_SHARED, "the heads must fit every GPU");
 
 static __global__ void __launch_bounds__(WARPS *WARP)
-    transform_kernel(ticket job, const __grid_constant__ ls_rope_args args, int longest) {
+    hadamard_kernel(kernel_context ctx, const __grid_constant__ ls_rope_args args, int longest) {
     extern __shared__ float heads[];
-    admit_next_kernel();
+    pdl_trigger();
     const int64_t item = static_cast<int64_t>(blockIdx.x) * WARPS + warp_index();
     const ls_head head = ls_head_at(&args, ls_min(item, ls_rope_items(&args) - 1));
     if (args.angles.divisors && lane_index() * WARP * 2 < head.job->rotated) {
-        prefetch_line(args.angles.divisors + lane_index() * WARP);
+        prefetch_l2(args.angles.divisors + lane_index() * WARP);
     }
-    await_earlier_kernels(job);
+    pdl_wait(ctx);
     if (item >= ls_rope_items(&args)) {
         return;
     }
     if (lane_index() * WARP < head.job->src.ne[0]) { /* the whole head travels at once */
-        touch_line(head.from + lane_index() * WARP * sizeof(float));
+        prefetch_l1(head.from + lane_index() * WARP * sizeof(float));
     }
     if (head.job->rotated) {
-        touch_line(args.angles.positions + head.token);
+        prefetch_l1(args.angles.positions + head.token);
     }
-    if (!ls_transform_head(&args, &head, heads + warp_index() * longest, lane_index(), WARP)) {
-        job.trace->bad_index = job.tag;
+    if (!ls_hadamard_head(&args, &head, heads + warp_index() * longest, lane_index(), WARP)) {
+        ctx.trace->bad_index = ctx.tag;
     }
 }
 
-int ls_cuda_transform(const ls_rope_args *args, const ls_launch *how) {
+int ls_cuda_hadamard(const ls_rope_args *args, const ls_launch_config *how) {
     int longest = 0;
     for (const ls_rope_job &job : args->jobs) {
         longest = static_cast<int>(ls_max(longest, job.src.ne[0]));
     }
     const int shared_bytes = WARPS * longest * static_cast<int>(sizeof(float));
-    return launch<transform_kernel>(how, {ls_ceil_div(ls_rope_items(args), WARPS), WARPS * WARP, shared_bytes}, *args,
+    return launch<hadamard_kernel>(how, {ls_ceil_div(ls_rope_items(args), WARPS), WARPS * WARP, shared_bytes}, *args,
                                     longest);
 }

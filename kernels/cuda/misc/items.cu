@@ -5,24 +5,24 @@ constexpr int THREADS = 128;
 
 #define ITEM_KERNEL(name)                                                                                              \
     static __global__ void __launch_bounds__(THREADS)                                                                  \
-        name##_kernel(ticket job, const __grid_constant__ ls_##name##_args args, int64_t items) {                      \
-        admit_next_kernel();                                                                                           \
-        await_earlier_kernels(job);                                                                                    \
+        name##_kernel(kernel_context ctx, const __grid_constant__ ls_##name##_args args, int64_t items) {                      \
+        pdl_trigger();                                                                                           \
+        pdl_wait(ctx);                                                                                    \
         for (int64_t item = blockIdx.x * THREADS + threadIdx.x; item < items; item += gridDim.x * THREADS) {           \
             if (!ls_##name##_item(&args, item)) {                                                                      \
-                job.trace->bad_index = job.tag;                                                                        \
+                ctx.trace->bad_index = ctx.tag;                                                                        \
             }                                                                                                          \
         }                                                                                                              \
     }                                                                                                                  \
-    int ls_cuda_##name(const ls_##name##_args *args, const ls_launch *how) {                                           \
+    int ls_cuda_##name(const ls_##name##_args *args, const ls_launch_config *how) {                                           \
         const int64_t items = ls_##name##_items(args);                                                                 \
         return items ? launch<name##_kernel>(how, {blocks_for(items, THREADS), THREADS}, *args, items) : 0;            \
     }
 
-ITEM_KERNEL(map)
+ITEM_KERNEL(binary)
 ITEM_KERNEL(indexer)
 ITEM_KERNEL(copy)
-ITEM_KERNEL(function)
+ITEM_KERNEL(unary)
 ITEM_KERNEL(place)
 ITEM_KERNEL(add_rows)
 ITEM_KERNEL(convolve)
@@ -31,9 +31,9 @@ ITEM_KERNEL(hyper_pre)
 ITEM_KERNEL(hyper_post)
 ITEM_KERNEL(sinkhorn)
 
-int ls_cuda_patch(const ls_patch_args *args, const ls_launch *how) {
+int ls_cuda_patch(const ls_patch_args *args, const ls_launch_config *how) {
     const bool copies = args->whole.dst.data != args->whole.src.data;
-    const ls_launch next = copies ? follow_up(how) : *how;
+    const ls_launch_config next = copies ? config_for_next_kernel(how) : *how;
     const int code = copies ? ls_cuda_copy(&args->whole, how) : 0;
-    return code ? code : args->adds ? ls_cuda_map(&args->window.add, &next) : ls_cuda_copy(&args->window.set, &next);
+    return code ? code : args->adds ? ls_cuda_binary(&args->window.add, &next) : ls_cuda_copy(&args->window.set, &next);
 }

@@ -5,17 +5,17 @@
 
 template <typename Kind>
 static __global__ void __launch_bounds__(ROW_THREADS)
-    norm_kernel(ticket job, const __grid_constant__ ls_norm_args args) {
-    admit_next_kernel();
+    norm_kernel(kernel_context ctx, const __grid_constant__ ls_norm_args args) {
+    pdl_trigger();
     prefetch_gain(args.rows);
     const float *x = reinterpret_cast<const float *>(ls_row(&args.rows.x, blockIdx.x));
     float *dst = reinterpret_cast<float *>(ls_row(&args.dst, blockIdx.x));
     const float *addend = args.addend.data ? reinterpret_cast<const float *>(ls_row(&args.addend, blockIdx.x)) : x;
-    rehearse_and_run(job, gridDim.x <= 64, [&](bool real) {
+    warm_icache_and_run(ctx, gridDim.x <= 64, [&](bool real) {
         const int length = real ? static_cast<int>(args.dst.ne[0]) : 0;
         const int added = args.addend.data ? length : 0;
         if (threadIdx.x * WARP < added) { /* it travels while the row is measured */
-            touch_line(addend + threadIdx.x * WARP);
+            prefetch_l1(addend + threadIdx.x * WARP);
         }
         row_reader<Kind>(args.rows, x, length).for_each_run(length, [&](int first, const float(&normed)[LS_NORM_RUN]) {
             float y[LS_NORM_RUN];
@@ -37,7 +37,7 @@ static __global__ void __launch_bounds__(ROW_THREADS)
     });
 }
 
-int ls_cuda_norm(const ls_norm_args *args, const ls_launch *how) {
+int ls_cuda_norm(const ls_norm_args *args, const ls_launch_config *how) {
     return with_row_kind(args->rows, is_in_runs(args->dst) && is_in_runs(args->addend), [&](auto kind) {
         return launch<norm_kernel<decltype(kind)>>(how, {ls_rows(&args->dst), ROW_THREADS}, *args);
     });

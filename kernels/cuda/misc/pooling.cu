@@ -7,10 +7,10 @@ static_assert(LS_POOLING_LANES == WARP, "the windows of a block finish apart, so
 
 template <int LANES>
 static __global__ void __launch_bounds__(THREADS)
-    pooling_kernel(ticket job, const __grid_constant__ ls_pooling_args args) {
+    pooling_kernel(kernel_context ctx, const __grid_constant__ ls_pooling_args args) {
     constexpr int WINDOWS = THREADS / LANES;
-    admit_next_kernel();
-    await_earlier_kernels(job);
+    pdl_trigger();
+    pdl_wait(ctx);
     const int lane = static_cast<int>(threadIdx.x) % LANES;
     for (int64_t number = blockIdx.x * WINDOWS + threadIdx.x / LANES; number < ls_pooling_windows(&args);
          number += gridDim.x * WINDOWS) {
@@ -23,7 +23,7 @@ static __global__ void __launch_bounds__(THREADS)
     }
 }
 
-int ls_cuda_pooling(const ls_pooling_args *args, const ls_launch *how) {
+int ls_cuda_pooling(const ls_pooling_args *args, const ls_launch_config *how) {
     const int lanes = ls_pooling_lanes(args);
     const grid_shape shape = {blocks_for(ls_pooling_windows(args), THREADS / lanes), THREADS};
     return lanes == 1 ? launch<pooling_kernel<1>>(how, shape, *args)

@@ -7,20 +7,20 @@ constexpr int THREADS = LS_STATE_ROWS * LS_STATE_LANES;
 
 template <int RECURRENCE, int VECTORS, int SLOTS>
 static __global__ void __launch_bounds__(THREADS)
-    recurrence_kernel(ticket job, const __grid_constant__ ls_recurrence_args args) {
+    recurrence_kernel(kernel_context ctx, const __grid_constant__ ls_recurrence_args args) {
     constexpr int STAGED = LS_STAGED_FLOATS(VECTORS, SLOTS);
     static_assert(SLOTS % LS_STATE_RUN == 0 && STAGED % LS_STATE_RUN == 0, "runs are aligned");
     __shared__ alignas(LS_STATE_RUN * sizeof(float)) float stage[LS_STATE_CHUNK * STAGED];
-    admit_next_kernel();
+    pdl_trigger();
     const ls_state_form form = {RECURRENCE, SLOTS};
     const ls_team team = {static_cast<int>(threadIdx.x), THREADS};
     const ls_state_tile tile = ls_state_tile_at(&args, blockIdx.x);
     ls_state_lane own;
     own.row = threadIdx.x / LS_STATE_LANES;
     own.lane = threadIdx.x % LS_STATE_LANES;
-    await_earlier_kernels(job);
+    pdl_wait(ctx);
     if (!ls_lane_load(&args, form, tile, &own)) {
-        job.trace->bad_index = job.tag;
+        ctx.trace->bad_index = ctx.tag;
     }
 #pragma unroll 1
     for (int64_t token = 0;; token++) {
@@ -44,7 +44,7 @@ static __global__ void __launch_bounds__(THREADS)
 }
 
 template <int RECURRENCE, int VECTORS>
-static int launch_recurrence(const ls_recurrence_args *args, const ls_launch *how) {
+static int launch_recurrence(const ls_recurrence_args *args, const ls_launch_config *how) {
     const grid_shape shape = {ls_state_tiles(args), THREADS};
     switch (ls_state_slots(args->state.ne[0])) {
     case 4: return launch<recurrence_kernel<RECURRENCE, VECTORS, 4>>(how, shape, *args);
@@ -54,7 +54,7 @@ static int launch_recurrence(const ls_recurrence_args *args, const ls_launch *ho
     }
 }
 
-int ls_cuda_recurrence(const ls_recurrence_args *args, const ls_launch *how) {
+int ls_cuda_recurrence(const ls_recurrence_args *args, const ls_launch_config *how) {
 #define LAUNCH(name, vectors)                                                                                          \
     case LS_##name: return launch_recurrence<LS_##name, vectors>(args, how);
     switch (args->recurrence) {

@@ -33,18 +33,18 @@ DEVICE void normalise(const ls_rope_place &place, bool exists, float (&x)[LS_ROP
 }
 
 template <bool NORMALISES>
-static __global__ void __launch_bounds__(THREADS) rope_kernel(ticket job, const __grid_constant__ ls_rope_args args) {
-    admit_next_kernel();
+static __global__ void __launch_bounds__(THREADS) rope_kernel(kernel_context ctx, const __grid_constant__ ls_rope_args args) {
+    pdl_trigger();
     const int64_t item = static_cast<int64_t>(blockIdx.x) * THREADS + threadIdx.x;
     const bool exists = item < ls_rope_items(&args);
     const ls_rope_place place = ls_rope_locate(&args, ls_min(item, ls_rope_items(&args) - 1));
     if (args.angles.divisors) {
-        prefetch_line(args.angles.divisors + (place.turns ? place.pair : 0));
+        prefetch_l2(args.angles.divisors + (place.turns ? place.pair : 0));
     }
     if (NORMALISES && place.job->gain) {
-        prefetch_line(place.job->gain + 2 * place.pair);
+        prefetch_l2(place.job->gain + 2 * place.pair);
     }
-    await_earlier_kernels(job);
+    pdl_wait(ctx);
     bool is_valid = true;
     if constexpr (NORMALISES) {
         float x[LS_ROPE_HEADS][2] = {};
@@ -52,7 +52,7 @@ static __global__ void __launch_bounds__(THREADS) rope_kernel(ticket job, const 
             ls_rope_load(&place, LS_F32, x);
         }
         if (place.turns) {
-            touch_line(args.angles.positions + place.token);
+            prefetch_l1(args.angles.positions + place.token);
         }
         normalise(place, exists, x);
         is_valid = !exists || (place.job->dst.type == LS_F32 ? ls_rope_finish(&args, &place, LS_F32, x)
@@ -61,11 +61,11 @@ static __global__ void __launch_bounds__(THREADS) rope_kernel(ticket job, const 
         is_valid = ls_rope_apply(&args, &place);
     }
     if (!is_valid) {
-        job.trace->bad_index = job.tag;
+        ctx.trace->bad_index = ctx.tag;
     }
 }
 
-int ls_cuda_rope(const ls_rope_args *args, const ls_launch *how) {
+int ls_cuda_rope(const ls_rope_args *args, const ls_launch_config *how) {
     const grid_shape shape = {ls_ceil_div(ls_rope_items(args), THREADS), THREADS};
     const bool normalises = args->jobs[0].normalises || args->jobs[1].normalises || args->jobs[2].normalises;
     return normalises ? launch<rope_kernel<true>>(how, shape, *args) : launch<rope_kernel<false>>(how, shape, *args);

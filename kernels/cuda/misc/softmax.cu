@@ -19,9 +19,9 @@ template <typename T, typename Combine> static __device__ T reduce_to_all(T mine
 }
 
 static __global__ void __launch_bounds__(THREADS)
-    softmax_kernel(ticket job, const __grid_constant__ ls_softmax_args args) {
-    admit_next_kernel();
-    await_earlier_kernels(job);
+    softmax_kernel(kernel_context ctx, const __grid_constant__ ls_softmax_args args) {
+    pdl_trigger();
+    pdl_wait(ctx);
     const int length = static_cast<int>(args.x.ne[0]);
     for (int64_t number = blockIdx.x; number < ls_rows(&args.x); number += gridDim.x) {
         const ls_softmax_row row = ls_softmax_row_at(&args, number);
@@ -41,6 +41,6 @@ static __global__ void __launch_bounds__(THREADS)
     }
 }
 
-int ls_cuda_softmax(const ls_softmax_args *args, const ls_launch *how) {
+int ls_cuda_softmax(const ls_softmax_args *args, const ls_launch_config *how) {
     return launch<softmax_kernel>(how, {blocks_for(ls_rows(&args->x), 1), THREADS}, *args);
 }

@@ -6,27 +6,27 @@
 constexpr int MERGE_THREADS = 128;
 
 static __global__ void __launch_bounds__(LS_SORT_TILE / 2)
-    tile_kernel(ticket job, const __grid_constant__ ls_sort_args args, const __grid_constant__ ls_sort_pass pass) {
+    tile_kernel(kernel_context ctx, const __grid_constant__ ls_sort_args args, const __grid_constant__ ls_sort_pass pass) {
     extern __shared__ uint64_t keys[];
-    admit_next_kernel();
+    pdl_trigger();
     const int64_t tiles = ls_sort_tiles(&args, &pass);
-    await_earlier_kernels(job);
+    pdl_wait(ctx);
     for (int64_t tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
         ls_sort_tile(&args, &pass, tile, keys, block_team());
     }
 }
 
 static __global__ void __launch_bounds__(MERGE_THREADS)
-    merge_kernel(ticket job, const __grid_constant__ ls_sort_args args, const __grid_constant__ ls_sort_pass pass) {
-    admit_next_kernel();
+    merge_kernel(kernel_context ctx, const __grid_constant__ ls_sort_args args, const __grid_constant__ ls_sort_pass pass) {
+    pdl_trigger();
     const int64_t items = ls_merge_items(&args, &pass);
-    await_earlier_kernels(job);
+    pdl_wait(ctx);
     for (int64_t item = blockIdx.x * MERGE_THREADS + threadIdx.x; item < items; item += gridDim.x * MERGE_THREADS) {
         ls_merge_item(&args, &pass, item);
     }
 }
 
-static int launch_pass(const ls_sort_args *args, const ls_sort_pass &pass, const ls_launch *how) {
+static int launch_pass(const ls_sort_args *args, const ls_sort_pass &pass, const ls_launch_config *how) {
     if (pass.from) {
         return launch<merge_kernel>(how, {blocks_for(ls_merge_items(args, &pass), MERGE_THREADS), MERGE_THREADS}, *args,
                                     pass);
@@ -36,10 +36,10 @@ static int launch_pass(const ls_sort_args *args, const ls_sort_pass &pass, const
     return launch<tile_kernel>(how, shape, *args, pass);
 }
 
-int ls_cuda_sort(const ls_sort_args *args, const ls_launch *how) {
-    ls_launch next = *how;
+int ls_cuda_sort(const ls_sort_args *args, const ls_launch_config *how) {
+    ls_launch_config next = *how;
     int code = 0;
-    for (ls_sort_pass pass = {}; !code && ls_sort_advance(args, how->scratch, &pass); next = follow_up(how)) {
+    for (ls_sort_pass pass = {}; !code && ls_sort_advance(args, how->scratch, &pass); next = config_for_next_kernel(how)) {
         code = launch_pass(args, pass, &next);
     }
     return code;

@@ -8,7 +8,7 @@
 constexpr int TRIAL_THREADS = LS_TRIAL_ROWS / 16 * WARP;
 
 /* This lane's two slots in a half of a step. */
-DEVICE uint32_t slots_of_lane(const uint16_t *operands, int half) {
+DEVICE uint32_t pair_of_lane(const uint16_t *operands, int half) {
     const uint16_t *first = operands + half * 8 + lane_index() % 4 * 2;
     return first[0] | static_cast<uint32_t>(first[1]) << 16;
 }
@@ -21,11 +21,11 @@ struct trial_share {
     METHOD trial_share(ls_trial &whole) : trial(whole) {
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            a[i] = slots_of_lane(trial.rows[row(i % 2)], i / 2);
+            a[i] = pair_of_lane(trial.rows[row(i % 2)], i / 2);
         }
 #pragma unroll
         for (int i = 0; i < LS_TRIAL_COLUMNS / 2; i++) {
-            sums[i] = place(i);
+            sums[i] = result(i);
         }
     }
 
@@ -33,18 +33,18 @@ struct trial_share {
         return static_cast<int>(threadIdx.x) / WARP * 16 + half * 8 + lane_index() / 4;
     }
 
-    METHOD float &place(int i) const {
+    METHOD float &result(int i) const {
         return trial.sums[row(i / 2 % 2)][i / 4 * 8 + lane_index() % 4 * 2 + i % 2];
     }
 
     METHOD void store() const {
 #pragma unroll
         for (int i = 0; i < LS_TRIAL_COLUMNS / 2; i++) {
-            place(i) = sums[i];
+            result(i) = sums[i];
         }
     }
 };
 
-int launch_wgmma_trial(bool bf16, ls_trial *trial, const ls_launch *how);
+int launch_wgmma_trial(bool bf16, ls_trial *trial, const ls_launch_config *how);
 
 #endif

@@ -6,15 +6,15 @@
 constexpr int THREADS = 128;
 constexpr int BATCH = 8;
 
-static __global__ void __launch_bounds__(THREADS) mix_kernel(ticket job, const __grid_constant__ ls_mix_args args) {
-    admit_next_kernel();
+static __global__ void __launch_bounds__(THREADS) moe_combine_kernel(kernel_context ctx, const __grid_constant__ ls_moe_combine_args args) {
+    pdl_trigger();
     int64_t token = static_cast<int64_t>(blockIdx.x) * THREADS + threadIdx.x;
     const int64_t i = ls_peel(&token, args.dst.ne[0]);
     const char *outputs = reinterpret_cast<const char *>(ls_float_at(&args.experts, i, 0, token, 0));
     const char *weights = reinterpret_cast<const char *>(ls_float_at(&args.weights, 0, 0, token, 0));
     const float *addend = ls_float_at(&args.addend, i, token, 0, 0);
     float *dst = ls_float_at(&args.dst, i, token, 0, 0);
-    rehearse_and_run(job, gridDim.x <= 256, [&](bool real) {
+    warm_icache_and_run(ctx, gridDim.x <= 256, [&](bool real) {
         const bool exists = real && token < args.dst.ne[1];
         const int count = exists ? static_cast<int>(args.experts.ne[1]) : 0;
         const float last = load_if(exists && args.addend.data, addend, -0.0F);
@@ -39,14 +39,14 @@ static __global__ void __launch_bounds__(THREADS) mix_kernel(ticket job, const _
     });
 }
 
-int ls_cuda_mix(const ls_mix_args *args, const ls_launch *how) {
-    return launch<mix_kernel>(how, {ls_ceil_div(ls_mix_items(args), THREADS), THREADS}, *args);
+int ls_cuda_moe_combine(const ls_moe_combine_args *args, const ls_launch_config *how) {
+    return launch<moe_combine_kernel>(how, {ls_ceil_div(ls_moe_combine_items(args), THREADS), THREADS}, *args);
 }
 
-int ls_cuda_late_mix(const ls_mix_args *args, const ls_launch *how) {
-    ls_mix_args mix = *args;
-    const ls_place_args copy = ls_set_aside(&mix.weights, how->scratch);
-    const ls_launch next = follow_up(how);
+int ls_cuda_late_moe_combine(const ls_moe_combine_args *args, const ls_launch_config *how) {
+    ls_moe_combine_args moe_combine = *args;
+    const ls_place_args copy = ls_set_aside(&moe_combine.weights, how->scratch);
+    const ls_launch_config next = config_for_next_kernel(how);
     const int code = ls_cuda_place(&copy, how);
-    return code ? code : ls_cuda_mix(&mix, &next);
+    return code ? code : ls_cuda_moe_combine(&moe_combine, &next);
 }

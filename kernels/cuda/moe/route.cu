@@ -7,15 +7,15 @@ constexpr int MOST_THREADS = LS_ROUTE_ONE_BLOCK * WARP;
 static_assert(LS_WARP_MEMBERS == WARP, "a token's team is a warp");
 
 static __global__ void __launch_bounds__(MOST_THREADS)
-    route_kernel(ticket job, const __grid_constant__ ls_route_args args) {
+    route_kernel(kernel_context ctx, const __grid_constant__ ls_route_args args) {
     extern __shared__ float rooms[];
-    admit_next_kernel();
+    pdl_trigger();
     const ls_team warp = {lane_index(), WARP};
     const int own = warp_index();
     const int64_t token = static_cast<int64_t>(blockIdx.x) * ls_route_block_tokens(&args) + own;
     const ls_route_room room = ls_route_room_at(&args, rooms, own);
     /* A rehearsal routes whatever the room holds. It would read the vectors too early, so they rule it out. */
-    rehearse_and_run(job, gridDim.x == 1 && !args.offsets && !args.preferences, [&](bool real) {
+    warm_icache_and_run(ctx, gridDim.x == 1 && !args.offsets && !args.preferences, [&](bool real) {
         if (token < args.tokens) {
             if (real) {
                 ls_route_fetch(&args, token, room, warp);
@@ -29,16 +29,16 @@ static __global__ void __launch_bounds__(MOST_THREADS)
     });
 }
 
-int ls_cuda_route(const ls_route_args *args, const ls_launch *how) {
+int ls_cuda_route(const ls_route_args *args, const ls_launch_config *how) {
     const int tokens = ls_route_block_tokens(args);
     const int shared_bytes = tokens * ls_route_words(args) * static_cast<int>(sizeof(float));
     return launch<route_kernel>(how, {ls_ceil_div(args->tokens, tokens), tokens * WARP, shared_bytes}, *args);
 }
 
-int ls_cuda_late_route(const ls_route_args *args, const ls_launch *how) {
+int ls_cuda_late_route(const ls_route_args *args, const ls_launch_config *how) {
     ls_route_args route = *args;
     const ls_place_args copy = ls_set_logits_aside(&route, how->scratch);
-    const ls_launch next = follow_up(how);
+    const ls_launch_config next = config_for_next_kernel(how);
     const int code = ls_cuda_place(&copy, how);
     return code ? code : ls_cuda_route(&route, &next);
 }

@@ -16,8 +16,8 @@ template <typename Visitor> DEVICE void for_each_column(const ls_matmul_args &ar
 #pragma unroll
         for (int i = 0; i < BATCH; i++) {
             const unsigned column = min(first + i * THREADS, args.tokens - 1);
-            const unsigned slots = static_cast<unsigned>(args.experts.ne[0]);
-            experts[i] = args.experts.ids ? *ls_id_at(&args.experts, column % slots, column / slots)
+            const unsigned top_k = static_cast<unsigned>(args.experts.ne[0]);
+            experts[i] = args.experts.ids ? *ls_id_at(&args.experts, column % top_k, column / top_k)
                                           : locate_column(args, column).expert;
         }
 #pragma unroll
@@ -30,22 +30,22 @@ template <typename Visitor> DEVICE void for_each_column(const ls_matmul_args &ar
 }
 
 static __global__ void __launch_bounds__(THREADS)
-    routing_kernel(ticket job, const __grid_constant__ ls_matmul_args args) {
+    sort_by_expert_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args) {
     using scan = cub::BlockScan<int64_t, THREADS, cub::BLOCK_SCAN_WARP_SCANS>;
     __shared__ scan::TempStorage storage;
     __shared__ int next[LS_MOST_EXPERTS]; /* an expert's count, then its next place */
-    ls_cohort *cohorts = reinterpret_cast<ls_cohort *>(job.scratch + args.cohorts_at);
-    int32_t *routes = reinterpret_cast<int32_t *>(job.scratch + args.routes_at);
+    ls_expert_tile *expert_tiles = reinterpret_cast<ls_expert_tile *>(ctx.scratch + args.expert_tiles_at);
+    int32_t *sorted_ids = reinterpret_cast<int32_t *>(ctx.scratch + args.sorted_ids_at);
     const int thread = static_cast<int>(threadIdx.x);
     const int tokens = args.tile.tokens;
-    admit_next_kernel();
+    pdl_trigger();
     for (int expert = thread; expert < LS_MOST_EXPERTS; expert += THREADS) {
         next[expert] = 0;
     }
     __syncthreads();
-    await_earlier_kernels(job);
-    for (int place = thread; place < args.routes; place += THREADS) {
-        routes[place] = -1;
+    pdl_wait(ctx);
+    for (int slot = thread; slot < args.sorted_ids; slot += THREADS) {
+        sorted_ids[slot] = -1;
     }
     for_each_column(args, [&](int, int expert) { atomicAdd(&next[expert], 1); });
     __syncthreads();
@@ -53,30 +53,30 @@ static __global__ void __launch_bounds__(THREADS)
 #pragma unroll 1
     for (int expert = thread; expert < ls_expert_count(&args.experts); expert += THREADS) {
         mine += static_cast<int64_t>((next[expert] + tokens - 1) / tokens) << 32 |
-                ls_round_up(next[expert], LS_RUN_ALIGNMENT);
+                ls_round_up(next[expert], LS_EXPERT_ALIGNMENT);
     }
     int64_t before = 0;
     int64_t all = 0;
     scan(storage).ExclusiveSum(mine, before, all);
-    ls_cohort *cohort = cohorts + (before >> 32);
-    int place = static_cast<int>(before);
+    ls_expert_tile *expert_tile = expert_tiles + (before >> 32);
+    int slot = static_cast<int>(before);
 #pragma unroll 1
     for (int expert = thread; expert < ls_expert_count(&args.experts); expert += THREADS) {
         const int count = next[expert];
 #pragma unroll 1
         for (int done = 0; done < count; done += tokens) {
-            *cohort++ = {expert, place + done, min(count - done, tokens), 0};
+            *expert_tile++ = {expert, slot + done, min(count - done, tokens), 0};
         }
-        next[expert] = place;
-        place += static_cast<int>(ls_round_up(count, LS_RUN_ALIGNMENT));
+        next[expert] = slot;
+        slot += static_cast<int>(ls_round_up(count, LS_EXPERT_ALIGNMENT));
     }
-    for (int number = static_cast<int>(all >> 32) + thread; number < args.cohorts; number += THREADS) {
-        cohorts[number] = {};
+    for (int number = static_cast<int>(all >> 32) + thread; number < args.expert_tiles; number += THREADS) {
+        expert_tiles[number] = {};
     }
     __syncthreads();
-    for_each_column(args, [&](int column, int expert) { routes[atomicAdd(&next[expert], 1)] = column; });
+    for_each_column(args, [&](int column, int expert) { sorted_ids[atomicAdd(&next[expert], 1)] = column; });
 }
 
-int launch_routing(const ls_matmul_args &args, const ls_launch *how) {
-    return launch<routing_kernel>(how, {1, THREADS}, args);
+int launch_sort_by_expert(const ls_matmul_args &args, const ls_launch_config *how) {
+    return launch<sort_by_expert_kernel>(how, {1, THREADS}, args);
 }

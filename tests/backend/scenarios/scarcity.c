@@ -177,8 +177,8 @@ static void free_event(void *event) {
     scarcity.real->free_event(event);
 }
 
-static void *end_recording(void *queue) {
-    void *recording = scarcity.real->end_recording(queue);
+static void *end_capture(void *queue) {
+    void *recording = scarcity.real->end_capture(queue);
     if (recording && refuses("end_recording")) {
         scarcity.real->free_recording(recording);
         return NULL;
@@ -211,7 +211,7 @@ void scarcity_begin(const struct stage *stage, int number) {
     if (stage->on_gpu) {
         driver->new_event = new_event;
         driver->free_event = free_event;
-        driver->end_recording = end_recording;
+        driver->end_capture = end_capture;
         driver->free_recording = free_recording;
     } else { /* on a GPU the CUDA runtime, which is linked into the plugin, makes the same calls */
         redirect_imports(true);

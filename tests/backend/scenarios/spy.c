@@ -23,9 +23,9 @@ static int note_allocation(const struct ls_device *device, size_t size, void **m
 }
 
 static int launch(const struct ls_device *device, int kernel, const union ls_kernel_args *args,
-                  const struct ls_launch *how) {
-    const struct ls_step *step = (const void *)((const char *)args - offsetof(struct ls_step, args));
-    struct ls_launch changed = *how;
+                  const struct ls_launch_config *how) {
+    const struct ls_launch *step = (const void *)((const char *)args - offsetof(struct ls_launch, args));
+    struct ls_launch_config changed = *how;
     spy.steps += step->scratch > 0;
     if (step->scratch && spy.hook) {
         spy.queue = how->queue;

@@ -1,11 +1,11 @@
-/* A product of one chunk is one chain of ls_tensor_step in the device's family, with each element in its slot. */
+/* A product of one chunk is one chain of ls_emulate_mma in the device's family, with each element in its slot. */
 #include "include/lockstep.h"
 #include "kernels/numerics/mma.h"
 #include "tests/backend/scenarios/scenario.h"
 
 #include <stdlib.h>
 
-enum { ROWS = 64, TOKENS = 5, SPANS = LS_CHUNK / LS_SPAN, BLOCK = 32 };
+enum { ROWS = 64, TOKENS = 5, SPANS = LS_CHUNK / LS_K_FRAGMENT, BLOCK = 32 };
 
 /* The range of the operands' exponents. The reference device takes extreme ones by another path. */
 static const struct trial {
@@ -54,20 +54,20 @@ static void draw_weights(const struct trial *trial, struct rng *rng, tensor *w, 
  * block format the thread is a span, and the registers hold its elements (0, 2) and (1, 3). */
 static int element_in(const struct trial *trial, int step, int slot) {
     const int thread = slot % 8 / 2;
-    return trial->type == GGML_TYPE_Q8_0 ? thread * LS_SPAN + step * SPANS + slot % 2 * 2 + slot / 8
-                                         : step * LS_STEP + slot;
+    return trial->type == GGML_TYPE_Q8_0 ? thread * LS_K_FRAGMENT + step * SPANS + slot % 2 * 2 + slot / 8
+                                         : step * LS_MMA_K + slot;
 }
 
 static float chain_of_steps(const struct trial *trial, int family, const uint16_t *row, const uint16_t *token) {
     float sum = 0;
-    for (int step = 0; step < LS_CHUNK / LS_STEP; step++) {
-        uint16_t a[LS_STEP];
-        uint16_t b[LS_STEP];
-        for (int slot = 0; slot < LS_STEP; slot++) {
+    for (int step = 0; step < LS_CHUNK / LS_MMA_K; step++) {
+        uint16_t a[LS_MMA_K];
+        uint16_t b[LS_MMA_K];
+        for (int slot = 0; slot < LS_MMA_K; slot++) {
             a[slot] = row[element_in(trial, step, slot)];
             b[slot] = token[element_in(trial, step, slot)];
         }
-        sum = ls_tensor_step(family, trial->type == GGML_TYPE_BF16, a, b, sum);
+        sum = ls_emulate_mma(family, trial->type == GGML_TYPE_BF16, a, b, sum);
     }
     return sum;
 }

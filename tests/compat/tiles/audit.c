@@ -9,10 +9,10 @@ enum { SHOWN = 3, MOST_SCRATCH = 512 << 20 };
 _Static_assert(LS_SPLIT_SCRATCH + LS_PACKED_SCRATCH < MOST_SCRATCH, "scratch stays under 512 MiB at any depth");
 
 #define ATTENTION_ROW(rows, values, keys) {rows, values, keys, 0},
-#define PORTABLE_ROW(rows, values, size) {rows, values, LS_PORTABLE_KEYS, size},
-const struct attention_row attention_rows[] = {{LS_TALL_ROWS, LS_TALL_VALUES, LS_TALL_KEYS, 0},
-                                               LS_ATTENTION_TILES(ATTENTION_ROW)
-                                                   LS_PORTABLE_ATTENTION_TILES(PORTABLE_ROW)};
+#define SM80_ROW(rows, values, size) {rows, values, LS_SM80_KEYS, size},
+const struct attention_row attention_rows[] = {{LS_PREFILL_ROWS, LS_PREFILL_VALUES, LS_PREFILL_KEYS, 0},
+                                               LS_DECODE_TILES(ATTENTION_ROW)
+                                                   LS_SM80_ATTENTION_TILES(SM80_ROW)};
 #define AUDIT_NAME(item, name) name,
 const char *const audit_names[] = {CHECKS(AUDIT_NAME)};
 #define TYPE_NAME(name, host, ...) host,
@@ -62,17 +62,17 @@ static bool fits_shared_memory(const struct ls_attention_args *args, struct atte
     if (row.size) {
         return args->k.ne[0] <= row.size;
     }
-    if (args->tile == LS_TALL_ATTENTION) {
-        return ls_tall_layout_for(args).bytes + LS_TALL_OTHER_SHARED <= LS_SHARED_MEMORY;
+    if (args->tile == LS_PREFILL_ATTENTION) {
+        return ls_prefill_layout_for(args).bytes + LS_PREFILL_OTHER_SHARED <= LS_SHARED_MEMORY;
     }
-    return ls_attention_layout_for(args, row.rows, row.values, row.keys).bytes + LS_ATTENTION_OTHER_SHARED(row.rows) <=
+    return ls_decode_layout_for(args, row.rows, row.values, row.keys).bytes + LS_DECODE_OTHER_SHARED(row.rows) <=
            LS_SHARED_MEMORY;
 }
 
 /* A bit for each check that the plan fails. */
 static unsigned attention_faults(int table, const struct ls_attention_args *args, int64_t scratch) {
     if (args->tile < 0 || args->tile >= LS_ALL_ATTENTION_TILES || args->splits < 1 || args->tiles_per_launch < 1 ||
-        args->heads < 1 || (args->tile < LS_ATTENTION_TILE_COUNT) != (table == LS_TABLE_sm_90)) {
+        args->heads < 1 || (args->tile < LS_HOPPER_ATTENTION_TILES) != (table == LS_TABLE_sm_90)) {
         return 1U << AUDIT_LAUNCHES;
     }
     const struct attention_row row = attention_rows[args->tile];
@@ -80,7 +80,7 @@ static unsigned attention_faults(int table, const struct ls_attention_args *args
     const int64_t tiles = ls_min(ls_attention_tiles(args, row.rows), args->tiles_per_launch);
     const int64_t blocks = tiles * (args->splits > 1 ? ls_max(args->splits, row.rows) : 1);
     const int64_t sums = args->splits > 1 ? tiles * row.rows * args->splits * ls_split_bytes(args) : 0;
-    const int64_t packed = args->tile == LS_TALL_ATTENTION ? args->heads * ls_tall_layout_for(args).head_bytes : 0;
+    const int64_t packed = args->tile == LS_PREFILL_ATTENTION ? args->heads * ls_prefill_layout_for(args).head_bytes : 0;
     const bool is_roomy = packed ? sums <= args->packed_at && args->packed_at + packed <= scratch : sums <= scratch;
     return (unsigned)(row.values < args->v.ne[0]) << AUDIT_VALUES |
            (unsigned)!fits_shared_memory(args, row) << AUDIT_SHARED_MEMORY |
@@ -111,10 +111,10 @@ static void audit_plan(struct audit *audit, struct usage *usage, struct ls_targe
     for (int check = 0; faults >> check; check++) {
         if (faults >> check & 1) {
             audit_fail(audit, check,
-                       "%s-%s/d%d-%d/h%d-%d/q%d/kv%d/streams%d on %d processors: row %d, %d splits, %d tiles "
+                       "%s-%s/d%d-%d/h%d-%d/q%d/kv%d/streams%d on %d SMs: row %d, %d splits, %d tiles "
                        "a launch, %lld bytes of scratch",
                        type_names[shape.k_type], type_names[shape.v_type], shape.k_size, shape.v_size, shape.heads,
-                       shape.kv_heads, shape.tokens, shape.keys, shape.streams, target.processors, args.tile,
+                       shape.kv_heads, shape.tokens, shape.keys, shape.streams, target.sm_count, args.tile,
                        args.splits, args.tiles_per_launch, (long long)scratch);
         }
     }
@@ -126,12 +126,12 @@ static void audit_plan(struct audit *audit, struct usage *usage, struct ls_targe
     usage->largest_attention_scratch = ls_max(usage->largest_attention_scratch, scratch);
     usage->in_several_launches += args.tiles_per_launch < ls_attention_tiles(&args, attention_rows[args.tile].rows);
     usage->in_several_passes += args.heads < shape.kv_heads * shape.streams;
-    if (target.table == LS_TABLE_sm_90 && target.processors == H100_PROCESSORS && args.splits <= H100_PROCESSORS) {
+    if (target.table == LS_TABLE_sm_90 && target.sm_count == H100_SMS && args.splits <= H100_SMS) {
         usage->split_counts[args.splits] = true;
     }
 }
 
-void audit_attention(struct audit *audit, struct usage *usage, int processors, struct attention_shape shape) {
-    audit_plan(audit, usage, (struct ls_target){.processors = processors, .table = LS_TABLE_sm_90}, shape);
-    audit_plan(audit, usage, (struct ls_target){.processors = processors, .table = LS_TABLE_sm_75}, shape);
+void audit_attention(struct audit *audit, struct usage *usage, int sm_count, struct attention_shape shape) {
+    audit_plan(audit, usage, (struct ls_target){.sm_count = sm_count, .table = LS_TABLE_sm_90}, shape);
+    audit_plan(audit, usage, (struct ls_target){.sm_count = sm_count, .table = LS_TABLE_sm_75}, shape);
 }

@@ -15,9 +15,9 @@
     X(TOKENS, "tokens")                                                                                                \
     X(ACTIVATION_PADDING, "activation-padding")                                                                        \
     X(EXPERT_ID_PADDING, "expert-id-padding")                                                                          \
-    X(COHORTS, "cohorts")                                                                                              \
+    X(EXPERT_TILES, "cohorts")                                                                                              \
     X(STAGES, "stages")                                                                                                \
-    X(PIECES, "pieces")                                                                                                \
+    X(K_SLICES, "pieces")                                                                                                \
     X(MATMUL_SCRATCH, "matmul-scratch")                                                                                \
     X(RESERVED, "reserved")                                                                                            \
     X(ROWS_REACHED, "rows-reached")                                                                                    \
@@ -26,14 +26,14 @@
 #define AUDIT_ITEM(item, name) AUDIT_##item,
 enum audit_check { CHECKS(AUDIT_ITEM) AUDIT_CHECK_COUNT };
 
-enum { H100_PROCESSORS = 132, CACHE_ALIGNMENT = 16, MOST_TABLE_ROWS = 6 };
+enum { H100_SMS = 132, CACHE_ALIGNMENT = 16, MOST_TABLE_ROWS = 6 };
 
 /* What a set of plans made use of. Rows are indexed by whether they were split. */
 struct usage {
     int64_t plans, matmul_plans, largest_attention_scratch;
     int64_t attention_rows[LS_ALL_ATTENTION_TILES][2], matmul_rows[LS_TABLE_COUNT][MOST_TABLE_ROWS][2];
     int64_t in_several_launches, in_several_passes;
-    bool split_counts[H100_PROCESSORS + 1];
+    bool split_counts[H100_SMS + 1];
 };
 
 struct audit {
@@ -77,7 +77,7 @@ void audit_fail(struct audit *audit, enum audit_check check, const char *format,
     __attribute__((format(printf, 3, 4)));
 
 /* Under Hopper's table, and under one of the others, whose attention tiles are all the same. */
-void audit_attention(struct audit *audit, struct usage *usage, int processors, struct attention_shape shape);
+void audit_attention(struct audit *audit, struct usage *usage, int sm_count, struct attention_shape shape);
 void audit_matmul(struct audit *audit, struct usage *usage, struct ls_target target, struct matmul_shape shape);
 
 /* Shapes from end to end of what the plugin accepts, on 1 to 132 processors. Unless `in_full`, a few suffice. */

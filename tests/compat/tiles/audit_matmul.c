@@ -7,14 +7,14 @@ const struct matmul_table matmul_tables[] = {LS_TILE_TABLES(TABLE)};
 
 static int64_t plan(const struct ls_target *target, struct matmul_shape shape, struct ls_matmul_args *args) {
     static const char ids;
-    const int slots = shape.used ? shape.used : shape.experts ? shape.experts : 1;
+    const int top_k = shape.used ? shape.used : shape.experts ? shape.experts : 1;
     args->experts = (struct ls_experts){.ids = shape.used ? &ids : NULL,
-                                        .ne = {shape.used ? slots : shape.tokens, shape.used ? shape.tokens : slots, 1},
+                                        .ne = {shape.used ? top_k : shape.tokens, shape.used ? shape.tokens : top_k, 1},
                                         .stacks = {shape.experts ? shape.experts : 1, 1}};
     args->part_count = shape.parts;
     args->gate = shape.gated ? LS_SILU : LS_IDENTITY;
     args->k = shape.k;
-    args->tokens = shape.tokens * slots;
+    args->tokens = shape.tokens * top_k;
     for (int part = 0; part < shape.parts; part++) {
         args->parts[part] = (struct ls_matmul_part){.row_bytes = (int64_t)shape.k / ls_block_elements(shape.type) *
                                                                  ls_block_bytes(shape.type),
@@ -26,27 +26,27 @@ static int64_t plan(const struct ls_target *target, struct matmul_shape shape, s
 
 /* The padding faults are a rule that pads for the table's smallest tile, whichever is launched. */
 static void spoil(enum audit_check plant, struct ls_matmul_args *args, int64_t *scratch) {
-    const int excess = args->dispatch == LS_SORTED && args->tile.kernel != LS_NARROW ? args->tile.tokens - 8 : 0;
+    const int excess = args->dispatch == LS_SORTED && args->tile.kernel != LS_GEMV ? args->tile.tokens - 8 : 0;
     switch (plant) {
-    case AUDIT_TOKENS: args->cohorts -= args->dispatch == LS_DENSE; break;
+    case AUDIT_TOKENS: args->expert_tiles -= args->dispatch == LS_DENSE; break;
     case AUDIT_ACTIVATION_PADDING: args->padded_tokens -= excess; break;
-    case AUDIT_EXPERT_ID_PADDING: args->routes -= excess; break;
-    case AUDIT_COHORTS: args->cohorts -= args->dispatch == LS_SORTED; break;
-    case AUDIT_STAGES: args->memory.stage_bytes -= LS_UNIT * args->tile.rows; break;
-    case AUDIT_PIECES: args->splits += args->splits > 1; break;
+    case AUDIT_EXPERT_ID_PADDING: args->sorted_ids -= excess; break;
+    case AUDIT_EXPERT_TILES: args->expert_tiles -= args->dispatch == LS_SORTED; break;
+    case AUDIT_STAGES: args->memory.stage_bytes -= LS_VEC16 * args->tile.rows; break;
+    case AUDIT_K_SLICES: args->split_k += args->split_k > 1; break;
     case AUDIT_MATMUL_SCRATCH: *scratch -= 1; break;
-    case AUDIT_RESERVED: *scratch += args->splits > 1 ? LS_SPLIT_SCRATCH : 0; break;
+    case AUDIT_RESERVED: *scratch += args->split_k > 1 ? LS_SPLIT_SCRATCH : 0; break;
     default: break;
     }
 }
 
 struct reach {
-    int64_t places, cohorts;
+    int64_t slots, expert_tiles;
 };
 
 /* The end of the places that are loaded for a last cohort. Only the narrow kernel stops at its last token. */
 static int64_t end_of_loads(struct ls_tile tile, int64_t first, int64_t count) {
-    return first + (tile.kernel == LS_NARROW ? count : tile.tokens);
+    return first + (tile.kernel == LS_GEMV ? count : tile.tokens);
 }
 
 /* The first expert takes what is left once as many others as can have `share` columns each. */
@@ -56,7 +56,7 @@ static struct reach sorted_reach(const struct ls_matmul_args *args, int64_t shar
     const int64_t rest = args->tokens - others * share;
     const int64_t last = others ? share : rest;
     const int64_t start =
-        others ? ls_round_up(rest, LS_RUN_ALIGNMENT) + (others - 1) * ls_round_up(share, LS_RUN_ALIGNMENT) : 0;
+        others ? ls_round_up(rest, LS_EXPERT_ALIGNMENT) + (others - 1) * ls_round_up(share, LS_EXPERT_ALIGNMENT) : 0;
     return (struct reach){end_of_loads(args->tile, start + (last - 1) / width * width, (last - 1) % width + 1),
                           ls_ceil_div(rest, width) + others * ls_ceil_div(share, width)};
 }
@@ -68,55 +68,55 @@ static struct reach worst_reach(const struct ls_matmul_args *args) {
     const int64_t shares[] = {1, width + 1};
     for (int i = 0; i < 2 && args->dispatch == LS_SORTED; i++) {
         const struct reach reach = sorted_reach(args, shares[i]);
-        worst = (struct reach){ls_max(worst.places, reach.places), ls_max(worst.cohorts, reach.cohorts)};
+        worst = (struct reach){ls_max(worst.slots, reach.slots), ls_max(worst.expert_tiles, reach.expert_tiles)};
     }
     return worst;
 }
 
 static bool is_staged(const struct ls_matmul_args *args, int shared) {
     const int type = args->parts[0].type;
-    const bool narrow = args->tile.kernel == LS_NARROW;
+    const bool gemv = args->tile.kernel == LS_GEMV;
     const struct ls_tile_memory memory = args->memory;
     const int bytes =
-        ls_stages_are_panels(args->tile.kernel, type) ? LS_PANEL_ROW : (narrow ? LS_PIECES : 1) * ls_chunk_bytes(type);
-    const int64_t row = ls_round_up(ls_most_early(type) + bytes, LS_UNIT);
+        ls_stages_are_smem_tiles(args->tile.kernel, type) ? LS_SMEM_TILE_ROW : (gemv ? LS_K_SLICES : 1) * ls_k_block_bytes(type);
+    const int64_t row = ls_round_up(ls_max_row_offset(type) + bytes, LS_VEC16);
     return memory.stages >= 1 && memory.stages <= args->tile.most_stages &&
            row * args->tile.rows <= memory.stage_bytes &&
-           memory.stages * memory.stage_bytes + memory.panels * args->tile.tokens * LS_PANEL_ROW <= memory.book_at &&
-           memory.book_at + ls_book_bytes(ls_book_of(type)) <= memory.bytes &&
-           memory.bytes + (narrow ? LS_NARROW_STATIC_SHARED : LS_STATIC_SHARED) <= shared;
+           memory.stages * memory.stage_bytes + memory.smem_tiles * args->tile.tokens * LS_SMEM_TILE_ROW <= memory.codebook_at &&
+           memory.codebook_at + ls_codebook_bytes(ls_codebook_of(type)) <= memory.bytes &&
+           memory.bytes + (gemv ? LS_GEMV_STATIC_SHARED : LS_STATIC_SHARED) <= shared;
 }
 
 static bool lies_apart(const struct ls_matmul_args *args, int64_t scratch) {
-    const int64_t places = args->padded_tokens;
-    const int64_t sums = args->splits > 1 ? places * ls_matmul_all_row_tiles(args) * args->tile.rows : 0;
-    const int64_t cohorts = args->dispatch == LS_DENSE ? 0 : args->cohorts;
-    const int64_t routes_end = args->routes_at + args->routes * (int64_t)sizeof(int32_t);
-    return places * ls_matmul_chunks(args->k) * LS_CHUNK * 2 <= args->scales_at &&
-           args->scales_at + places * (int64_t)sizeof(float) <= args->cohorts_at &&
-           args->cohorts_at + cohorts * (int64_t)sizeof(struct ls_cohort) <= args->routes_at &&
-           routes_end <= (sums ? args->pieces_at : scratch) &&
-           (!sums || args->pieces_at + sums * ls_matmul_pieces(args->k) * (int64_t)sizeof(float) <= scratch);
+    const int64_t slots = args->padded_tokens;
+    const int64_t sums = args->split_k > 1 ? slots * ls_matmul_all_row_tiles(args) * args->tile.rows : 0;
+    const int64_t expert_tiles = args->dispatch == LS_DENSE ? 0 : args->expert_tiles;
+    const int64_t sorted_ids_end = args->sorted_ids_at + args->sorted_ids * (int64_t)sizeof(int32_t);
+    return slots * ls_matmul_k_blocks(args->k) * LS_K_BLOCK * 2 <= args->scales_at &&
+           args->scales_at + slots * (int64_t)sizeof(float) <= args->expert_tiles_at &&
+           args->expert_tiles_at + expert_tiles * (int64_t)sizeof(struct ls_expert_tile) <= args->sorted_ids_at &&
+           sorted_ids_end <= (sums ? args->k_slices_at : scratch) &&
+           (!sums || args->k_slices_at + sums * ls_matmul_k_slices(args->k) * (int64_t)sizeof(float) <= scratch);
 }
 
 static unsigned faults_of(const struct ls_matmul_args *args, int shared, int64_t scratch, int64_t reserved) {
     const struct reach reach = worst_reach(args);
-    const bool narrow = args->tile.kernel == LS_NARROW;
+    const bool gemv = args->tile.kernel == LS_GEMV;
     const bool dense = args->dispatch == LS_DENSE;
-    const bool covered = !dense || (args->cohorts == reach.cohorts && (!narrow || args->cohorts == 1));
-    const int pieces = ls_matmul_pieces(args->k);
+    const bool covered = !dense || (args->expert_tiles == reach.expert_tiles && (!gemv || args->expert_tiles == 1));
+    const int k_slices = ls_matmul_k_slices(args->k);
     const bool dealt =
-        args->splits == 1 || (dense && !narrow && (args->splits - 1) * ls_ceil_div(pieces, args->splits) < pieces);
-    const bool routed = args->dispatch != LS_SORTED || args->routes >= ls_max(reach.places, args->padded_tokens);
+        args->split_k == 1 || (dense && !gemv && (args->split_k - 1) * ls_ceil_div(k_slices, args->split_k) < k_slices);
+    const bool routed = args->dispatch != LS_SORTED || args->sorted_ids >= ls_max(reach.slots, args->padded_tokens);
     /* Panels are swizzled by place, so a cohort that starts anywhere cannot go through them. */
     const bool launches =
-        (args->dispatch != LS_UNSORTED || args->tile.kernel != LS_WIDE) &&
-        (args->parts[0].row_bytes % LS_UNIT == 0 || ls_tile_blocks(args->tile.kernel, args->tile.tokens) == 1);
+        (args->dispatch != LS_UNSORTED || args->tile.kernel != LS_GEMM_SM90) &&
+        (args->parts[0].row_bytes % LS_VEC16 == 0 || ls_tile_blocks(args->tile.kernel, args->tile.tokens) == 1);
     return (unsigned)!covered << AUDIT_TOKENS |
-           (unsigned)(reach.places > args->padded_tokens) << AUDIT_ACTIVATION_PADDING |
+           (unsigned)(reach.slots > args->padded_tokens) << AUDIT_ACTIVATION_PADDING |
            (unsigned)!routed << AUDIT_EXPERT_ID_PADDING |
-           (unsigned)(!dense && reach.cohorts > args->cohorts) << AUDIT_COHORTS |
-           (unsigned)!is_staged(args, shared) << AUDIT_STAGES | (unsigned)!dealt << AUDIT_PIECES |
+           (unsigned)(!dense && reach.expert_tiles > args->expert_tiles) << AUDIT_EXPERT_TILES |
+           (unsigned)!is_staged(args, shared) << AUDIT_STAGES | (unsigned)!dealt << AUDIT_K_SLICES |
            (unsigned)!launches << AUDIT_LAUNCHES | (unsigned)!lies_apart(args, scratch) << AUDIT_MATMUL_SCRATCH |
            (unsigned)(scratch > reserved) << AUDIT_RESERVED;
 }
@@ -149,16 +149,16 @@ void audit_matmul(struct audit *audit, struct usage *usage, struct ls_target tar
     for (int check = 0; faults >> check; check++) {
         if (faults >> check & 1) {
             audit_fail(audit, check,
-                       "%s/m%d/k%d/n%d/parts%d%s/%d of %d experts, table %s on %d processors: tile %dx%d, %d "
-                       "places, "
-                       "%d splits, %lld bytes of scratch",
+                       "%s/m%d/k%d/n%d/parts%d%s/%d of %d experts, table %s on %d SMs: tile %dx%d, %d "
+                       "slots, "
+                       "split-K %d, %lld bytes of scratch",
                        type_names[shape.type], shape.rows, shape.k, shape.tokens, shape.parts,
-                       shape.gated ? "/gated" : "", shape.used, shape.experts, table->name, target.processors,
-                       args.tile.rows, args.tile.tokens, args.padded_tokens, args.splits, (long long)scratch);
+                       shape.gated ? "/gated" : "", shape.used, shape.experts, table->name, target.sm_count,
+                       args.tile.rows, args.tile.tokens, args.padded_tokens, args.split_k, (long long)scratch);
         }
     }
     usage->matmul_plans++;
     if (table->rows[row].tokens) {
-        usage->matmul_rows[target.table][row][args.splits > 1]++;
+        usage->matmul_rows[target.table][row][args.split_k > 1]++;
     }
 }

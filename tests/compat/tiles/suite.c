@@ -46,7 +46,7 @@ void sweep_suite(struct audit *audit, struct usage *usage, unsigned flags) {
         struct problem *p = build_case(c, FOR_SUPPORT);
         const tensor *node = p->outputs[0];
         if (node->op == GGML_OP_FLASH_ATTN_EXT) {
-            audit_attention(audit, usage, H100_PROCESSORS, attention_of(node));
+            audit_attention(audit, usage, H100_SMS, attention_of(node));
         } else if (is_tiled_product(node)) {
             const struct matmul_shape shape = {.type = type_of(node->src[0]),
                                                .k = (int)node->src[0]->ne[0],
@@ -55,7 +55,7 @@ void sweep_suite(struct audit *audit, struct usage *usage, unsigned flags) {
                                                .parts = 1};
             for (int table = 0; table < LS_TABLE_COUNT; table++) {
                 audit_matmul(audit, usage,
-                             (struct ls_target){.processors = H100_PROCESSORS, .table = table, .ptq1_mmvq_max = 8},
+                             (struct ls_target){.sm_count = H100_SMS, .table = table, .ptq1_mmvq_max = 8},
                              shape);
             }
         }

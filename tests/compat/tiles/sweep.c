@@ -25,42 +25,42 @@ static void sweep_sizes(struct audit *audit, struct usage *usage, struct attenti
             for (int64_t i = 0; i < COUNT(tokens) * COUNT(keys); i++) {
                 shape.tokens = tokens[i % COUNT(tokens)];
                 shape.keys = keys[i / COUNT(tokens)];
-                audit_attention(audit, usage, H100_PROCESSORS, shape);
+                audit_attention(audit, usage, H100_SMS, shape);
             }
         }
     }
 }
 
 /* Each power of two, and one under and over. */
-static void sweep_keys(struct audit *audit, struct usage *usage, int processors, struct attention_shape shape) {
+static void sweep_keys(struct audit *audit, struct usage *usage, int sm_count, struct attention_shape shape) {
     for (int power = 1; power <= LS_ATTENTION_MAX_KEYS; power *= 2) {
         for (shape.keys = power - 1; shape.keys <= min64(power + 1, LS_ATTENTION_MAX_KEYS); shape.keys++) {
-            audit_attention(audit, usage, processors, shape);
+            audit_attention(audit, usage, sm_count, shape);
         }
     }
 }
 
 static void sweep_counts(struct audit *audit, struct usage *usage, struct attention_shape shape) {
     static const int tokens[] = {1, 5, 17, 512, 2048};
-    for (int processors = 1; processors <= H100_PROCESSORS; processors++) {
+    for (int sm_count = 1; sm_count <= H100_SMS; sm_count++) {
         for (int64_t i = 0; i < COUNT(tokens); i++) {
             shape.kv_heads = i % 2 ? 8 : 1;
-            shape.heads = shape.kv_heads * (1 + (processors + (int)i) % 16);
+            shape.heads = shape.kv_heads * (1 + (sm_count + (int)i) % 16);
             shape.tokens = tokens[i];
-            sweep_keys(audit, usage, processors, shape);
+            sweep_keys(audit, usage, sm_count, shape);
         }
     }
     shape.heads = shape.kv_heads = shape.tokens = 1;
     for (shape.keys = 1; shape.keys <= 2 * LS_ATTENTION_SPLIT_KEYS; shape.keys += 16) {
-        audit_attention(audit, usage, H100_PROCESSORS, shape);
+        audit_attention(audit, usage, H100_SMS, shape);
     }
     /* The most query rows there can be: in one head, and each in a head of its own. */
     shape.tokens = MAX_QUERY_ROWS;
-    sweep_keys(audit, usage, H100_PROCESSORS, shape);
+    sweep_keys(audit, usage, H100_SMS, shape);
     shape.tokens = 1;
     shape.heads = shape.kv_heads = MAX_QUERY_ROWS >> 10;
     shape.streams = 1 << 10;
-    sweep_keys(audit, usage, H100_PROCESSORS, shape);
+    sweep_keys(audit, usage, H100_SMS, shape);
 }
 
 /* From 1 to 2^bits, spread evenly over the powers of two. */
@@ -105,7 +105,7 @@ static struct matmul_shape draw_matmul(struct rng *rng) {
 static void sweep_matmuls(struct audit *audit, struct usage *usage, int draws) {
     struct rng rng = {2};
     for (int i = 0; i < draws; i++) {
-        const struct ls_target target = {.processors = 1 + (int)rng_below(&rng, 2 * (int64_t)H100_PROCESSORS),
+        const struct ls_target target = {.sm_count = 1 + (int)rng_below(&rng, 2 * (int64_t)H100_SMS),
                                          .table = i % LS_TABLE_COUNT,
                                          .dispatch = i % 3,
                                          .ptq1_mmvq_max = (int)rng_below(&rng, 9)};
@@ -138,7 +138,7 @@ static void sweep_heads(struct audit *audit, struct usage *usage) {
 void sweep_shapes(struct audit *audit, struct usage *usage, bool in_full) {
     struct rng rng = {1};
     for (int i = 0; i < (in_full ? DRAWS : FEW_DRAWS); i++) {
-        audit_attention(audit, usage, 1 + i % H100_PROCESSORS, draw_attention(&rng));
+        audit_attention(audit, usage, 1 + i % H100_SMS, draw_attention(&rng));
     }
     sweep_matmuls(audit, usage, in_full ? MATMUL_DRAWS : FEW_DRAWS);
     if (in_full || audit->plant == AUDIT_SPLITS_TESTED) {

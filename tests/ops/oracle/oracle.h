@@ -30,7 +30,7 @@ struct row_oracle {
 /* `evaluate` is NULL for an op that only moves or converts data. */
 struct row_oracle row_oracle_for(const struct problem *p, const tensor *node);
 
-/* For such an op: writes the result into `slot_bytes`, which hold the node's slot as it was before. */
+/* For such an op: writes the result into `stage_bytes`, which hold the node's slot as it was before. */
 void oracle_bytes(const struct problem *p, const tensor *node, uint8_t *slot_bytes);
 
 /* The ops of routers, samplers and recurrent layers. These are asked first: the one gives a NULL `evaluate`, and

@@ -12,8 +12,8 @@ void limit_sms(void *device, const char *count) {
     }
     char *end = NULL;
     const long processors = strtol(count, &end, 10);
-    if (*end || processors < 1 || processors > own->target.processors) {
-        die("--processors takes a number from 1 to %d on %s", own->target.processors, own->name);
+    if (*end || processors < 1 || processors > own->target.sm_count) {
+        die("--processors takes a number from 1 to %d on %s", own->target.sm_count, own->name);
     }
-    own->target.processors = (int)processors;
+    own->target.sm_count = (int)processors;
 }
