@@ -140,7 +140,8 @@ static struct ls_kept_plan *keep_fresh_plan(struct ls_executor *executor) {
     struct ls_kept_plan *oldest = executor->kept;
     for (struct ls_kept_plan *kept = executor->kept; kept < executor->kept + LS_KEPT_PLANS; kept++) {
         if (kept->plan.count == fresh.count &&
-            (!fresh.count || memcmp(kept->plan.launches, fresh.launches, (size_t)fresh.count * sizeof *fresh.launches) == 0)) {
+            (!fresh.count ||
+             memcmp(kept->plan.launches, fresh.launches, (size_t)fresh.count * sizeof *fresh.launches) == 0)) {
             return kept;
         }
         oldest = kept->last_use < oldest->last_use ? kept : oldest;
@@ -177,12 +178,12 @@ static enum gg_status find_plan(struct ls_executor *executor, const struct gg_gr
 static int launch_all(struct ls_executor *executor, const struct ls_kept_plan *kept, uint32_t *tag) {
     const struct ls_device *device = executor->device;
     struct ls_launch_config how = {.queue = executor->queue,
-                            .scratch = executor->scratch.data,
-                            .trace = executor->trace,
-                            .sm_count = device->target.sm_count,
-                            .arithmetic = device->target.arithmetic,
-                            .in_software = {device->target.in_software[0], device->target.in_software[1]},
-                            .pdl = ls_knobs()->pdl && ls_has_pdl(&device->card)};
+                                   .scratch = executor->scratch.data,
+                                   .trace = executor->trace,
+                                   .sm_count = device->target.sm_count,
+                                   .arithmetic = device->target.arithmetic,
+                                   .in_software = {device->target.in_software[0], device->target.in_software[1]},
+                                   .pdl = ls_knobs()->pdl && ls_has_pdl(&device->card)};
     int code = 0;
     for (int i = 0; i < kept->plan.count && !code; i++) {
         *tag = how.tag = tag_of(kept, i);

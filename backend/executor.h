@@ -12,7 +12,7 @@ enum { LS_KEPT_PLANS = 16 };
 
 struct ls_kept_plan {
     struct ls_plan plan;
-    void *cuda_graph;         /* NULL until the plan has come twice */
+    void *cuda_graph;        /* NULL until the plan has come twice */
     struct ls_digest digest; /* of the graph that last gave this plan */
     uint64_t last_use;
     uint32_t serial; /* the high bits of its steps' tags */

@@ -2,7 +2,8 @@
 
 #include "env/knobs.h"
 
-static int hand_out(const struct ls_device *device, struct ls_memory *scratch, size_t size, struct ls_launch_config *how) {
+static int hand_out(const struct ls_device *device, struct ls_memory *scratch, size_t size,
+                    struct ls_launch_config *how) {
     int code = 0;
     size_t offset = 0;
     switch (ls_knobs()->guard) {

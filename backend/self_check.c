@@ -72,8 +72,7 @@ struct misses {
     int of[LS_ARITHMETIC_COUNT];
 };
 
-static int try_mmas(const struct ls_device *device, enum ls_instruction instruction, bool bf16,
-                     struct misses *misses) {
+static int try_mmas(const struct ls_device *device, enum ls_instruction instruction, bool bf16, struct misses *misses) {
     struct ls_trial given;
     draw_trial(bf16, &given);
     struct ls_trial run = given;

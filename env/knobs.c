@@ -30,9 +30,9 @@ static const struct ls_knob table[] = {
      .field = FIELD(device),
      .choices = {"auto", "cuda", "reference", "reference-ampere", "reference-turing"},
      .help = "which devices the plugin offers",
-     .more = "`auto` takes the GPUs, or the reference device when there is none. That gives Hopper's bits, unless the "
-             "value names another [family](numerics.md#one-mma). With `cuda`, having no GPU is an error and "
-             "no device is offered."},
+     .more =
+         "`auto` takes the GPUs, or the reference device when there is none. The reference device gives Hopper's bits, "
+         "unless the value names another [family](support.md#families). With `cuda`, having no GPU is an error."},
     {.names = {PREFIX "LOGICAL_DEVICES"},
      .kind = LS_KNOB_INTEGER,
      .field = FIELD(logical_devices),
@@ -66,24 +66,23 @@ static const struct ls_knob table[] = {
      .kind = LS_KNOB_BOOLEAN,
      .field = FIELD(pdl),
      .fallback = 1,
-     .help = "start a kernel while the one before it drains",
+     .help = "start a kernel while the one before it drains (PDL)",
      .for_testing = true},
     {.names = {PREFIX "OFFLOAD"},
      .kind = LS_KNOB_BOOLEAN,
      .field = FIELD(offload),
      .fallback = 1,
      .help = "compute with weights that are left in host memory",
-     .more = "Those that `-ngl` or `--cpu-moe` leaves there are [copied to the "
-             "device](../guide/guarantee.md#models-larger-than-the-card) for each batch. Off leaves them to the host's "
-             "CPU, "
-             "outside the guarantee, with a warning."},
+     .more = "They are [copied to the device](../guide/guarantee.md#models-larger-than-the-card) for each batch. Off "
+             "leaves them to the host's CPU, outside the guarantee, with a warning."},
     {.names = {PREFIX "PTQ1_MMVQ_MAX", "GGML_CUDA_PTQ1_MMVQ_MAX", "PTQ1_MMVQ_MAX"},
      .kind = LS_KNOB_LIMIT,
      .field = FIELD(ptq1_mmvq_max),
      .fallback = 8,
      .max = 8,
-     .help = "widest batch that PTQ1_0 sends to the mat-vec kernel",
-     .more = "Wider ones go to the tiled kernel, and with 0 all do."},
+     .help = "widest batch that PTQ1_0 sends to the GEMV",
+     .more = "Wider ones go to the GEMM, and with 0 all do. The default is 8 because the GEMV measured faster at every "
+             "width up to 8."},
     {.names = {PREFIX "EXPERTS"},
      .kind = LS_KNOB_CHOICE,
      .field = FIELD(experts),
@@ -94,15 +93,15 @@ static const struct ls_knob table[] = {
      .kind = LS_KNOB_CHOICE,
      .field = FIELD(tiles),
      .choices = {"auto", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "sm_121"},
-     .help = "whose table of tiles is used",
-     .more = "Every table but sm_90's brings the portable `mma.sync` kernels with it. One that the GPU cannot run is "
-             "ignored, with a warning.",
+     .help = "which architecture's tile table is used",
+     .more =
+         "Every table but sm_90's selects the sm_80 kernels. One that the GPU cannot run is ignored, with a warning.",
      .for_testing = true},
     {.names = {PREFIX "STEPS"},
      .kind = LS_KNOB_CHOICE,
      .field = FIELD(steps),
      .choices = {"auto", "hopper", "ampere", "turing", "fail"},
-     .help = "whose tensor-core steps a GPU performs",
+     .help = "which family's MMA arithmetic a GPU performs",
      .more =
          "`auto` leaves it to the [self-check](support.md#the-self-check). A family's name gives that family's bits "
          "on any GPU, in software, which is slow. `fail` plants a wrong bit in what the check reads.",

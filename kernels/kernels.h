@@ -91,7 +91,7 @@ struct ls_launch_config {
     int sm_count;
     int arithmetic;      /* enum ls_arithmetic */
     bool in_software[2]; /* f16 and bf16 steps keep off the tensor cores */
-    bool pdl;        /* a kernel may start before the one ahead of it has ended */
+    bool pdl;            /* a kernel may start before the one ahead of it has ended */
     bool opens_graph;    /* except the first of a graph, which may follow a write to weights */
 };
 

@@ -18,7 +18,8 @@ extern "C" {
 #endif
 
 /* The trial lies in memory that kernels can reach. Returns 0 or a cudaError_t. */
-int ls_cuda_trial(enum ls_instruction instruction, bool bf16, struct ls_trial *trial, const struct ls_launch_config *how);
+int ls_cuda_trial(enum ls_instruction instruction, bool bf16, struct ls_trial *trial,
+                  const struct ls_launch_config *how);
 
 #ifdef __cplusplus
 }

@@ -14,7 +14,8 @@ static void flatten(struct ls_view *view) {
     view->ne[1] = view->ne[2] = view->ne[3] = 1;
 }
 
-static const char *plan_binary_kernel(const struct gg_tensor *node, const struct gg_tensor *b, struct ls_launch *launch) {
+static const char *plan_binary_kernel(const struct gg_tensor *node, const struct gg_tensor *b,
+                                      struct ls_launch *launch) {
     launch->kernel = LS_KERNEL_binary;
     launch->args.binary.dst = ls_view_of(node);
     launch->args.binary.a = ls_view_of(node->src[0]);
@@ -36,7 +37,7 @@ const char *ls_plan_binary(const struct ls_target *target, const struct ls_op *o
 }
 
 const char *ls_plan_activation(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                          struct ls_launch *launch) {
+                               struct ls_launch *launch) {
     (void)target;
     launch->args.binary.activation = op->variant;
     return plan_binary_kernel(node, NULL, launch);
@@ -76,7 +77,7 @@ const char *ls_plan_gated(const struct ls_target *target, const struct ls_op *op
 }
 
 const char *ls_plan_unary(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                             struct ls_launch *launch) {
+                          struct ls_launch *launch) {
     (void)target;
     struct ls_unary_args *args = &launch->args.unary;
     launch->kernel = LS_KERNEL_unary;
@@ -91,7 +92,7 @@ const char *ls_plan_unary(const struct ls_target *target, const struct ls_op *op
 }
 
 const char *ls_plan_gated_unary(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
-                                   struct ls_launch *launch) {
+                                struct ls_launch *launch) {
     struct ls_unary_args *args = &launch->args.unary;
     const char *why = ls_plan_unary(target, op, node, launch);
     args->gated = 1;

@@ -29,7 +29,8 @@ static void note_written(struct written *written, const struct gg_buffer *buffer
 }
 
 /* Lets a product fetch its weights before the kernels ahead of it have ended, if none of them writes there. */
-static void mark_weights_prefetchable(const struct written *written, const struct ls_window *window, struct ls_launch *launch) {
+static void mark_weights_prefetchable(const struct written *written, const struct ls_window *window,
+                                      struct ls_launch *launch) {
     if (launch->kernel != LS_KERNEL_matmul) {
         return;
     }
@@ -130,8 +131,8 @@ static enum gg_status plan_nodes(const struct ls_target *target, const int8_t *c
         plan->launches[count].subject = ls_subject_of(node);
         if (why || !node->data) {
             char text[LS_DESCRIPTION_SIZE];
-            ls_log(LS_LOG_ERROR, "cannot compute %s: %s", ls_describe(&plan->launches[count].subject, text, sizeof text),
-                   why ? why : "it has no memory");
+            ls_log(LS_LOG_ERROR, "cannot compute %s: %s",
+                   ls_describe(&plan->launches[count].subject, text, sizeof text), why ? why : "it has no memory");
             return GG_FAILED;
         }
         note_written(&written, gg_buffer_of(node));

@@ -48,10 +48,10 @@ const char *ls_plan_hyper_post(const struct ls_target *target, const struct ls_o
     const int64_t tokens = node->ne[2];
     launch->kernel = LS_KERNEL_hyper_post;
     launch->args.hyper_post = (struct ls_hyper_post_args){.dst = ls_view_of(node),
-                                                        .x = ls_view_of(src[X]),
-                                                        .streams = ls_view_of(src[STREAMS]),
-                                                        .weights = ls_view_of(src[WEIGHTS]),
-                                                        .mixing = ls_view_of(src[MIXING])};
+                                                          .x = ls_view_of(src[X]),
+                                                          .streams = ls_view_of(src[STREAMS]),
+                                                          .weights = ls_view_of(src[WEIGHTS]),
+                                                          .mixing = ls_view_of(src[MIXING])};
     const bool fits = is_f32_of_shape(node, size, streams, tokens) && is_f32_of_shape(src[X], size, tokens, 1) &&
                       is_f32_of_shape(src[STREAMS], size, streams, tokens) &&
                       is_f32_of_shape(src[WEIGHTS], streams, tokens, 1) &&

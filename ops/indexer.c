@@ -17,10 +17,10 @@ const char *ls_plan_indexer(const struct ls_target *target, const struct ls_op *
     }
     launch->kernel = LS_KERNEL_indexer;
     launch->args.indexer = (struct ls_indexer_args){.dst = ls_view_of(node),
-                                                  .q = ls_view_of(node->src[0]),
-                                                  .k = ls_view_of(keys),
-                                                  .weights = ls_view_of(node->src[2]),
-                                                  .mask = ls_view_of(node->src[3])};
+                                                    .q = ls_view_of(node->src[0]),
+                                                    .k = ls_view_of(keys),
+                                                    .weights = ls_view_of(node->src[2]),
+                                                    .mask = ls_view_of(node->src[3])};
     return NULL;
 }
 
@@ -65,10 +65,10 @@ const char *ls_plan_top_k_mask(const struct ls_target *target, const struct ls_o
     }
     launch->kernel = LS_KERNEL_top_k_mask;
     launch->args.top_k_mask = (struct ls_top_k_mask_args){.dst = ls_view_of(node),
-                                                        .mask = ls_view_of(src[MASK]),
-                                                        .picks = ls_view_of(src[PICKS]),
-                                                        .scores = ls_view_of(src[SCORES]),
-                                                        .members = ls_view_of(src[MEMBERS]),
-                                                        .extra = ls_view_of(src[EXTRA])};
+                                                          .mask = ls_view_of(src[MASK]),
+                                                          .picks = ls_view_of(src[PICKS]),
+                                                          .scores = ls_view_of(src[SCORES]),
+                                                          .members = ls_view_of(src[MEMBERS]),
+                                                          .extra = ls_view_of(src[EXTRA])};
     return NULL;
 }

@@ -65,7 +65,7 @@ bool ls_is_contiguous(const struct gg_tensor *tensor);
 bool ls_has_rows_of(const struct gg_tensor *tensor, enum ls_type type); /* that type, with unit stride */
 bool ls_is_f32_vector(const struct gg_tensor *tensor, int64_t length);
 bool ls_same_shape(const struct gg_tensor *a, const struct gg_tensor *b);
-bool ls_overlap(const struct gg_tensor *a, const struct gg_tensor *b);       /* false if either is NULL */
+bool ls_overlap(const struct gg_tensor *a, const struct gg_tensor *b);        /* false if either is NULL */
 bool ls_overlap_partly(const struct gg_tensor *a, const struct gg_tensor *b); /* other than exactly in place */
 
 #endif

@@ -12,8 +12,7 @@ static const struct attention_tile attention_tiles[] = {{LS_PREFILL_ROWS, LS_PRE
                                                         LS_DECODE_TILES(ATTENTION_TILE)};
 
 static int attention_shared_bytes(const struct ls_attention_args *args, const struct attention_tile *tile) {
-    return ls_decode_layout_for(args, tile->rows, tile->values, tile->keys).bytes +
-           LS_DECODE_OTHER_SHARED(tile->rows);
+    return ls_decode_layout_for(args, tile->rows, tile->values, tile->keys).bytes + LS_DECODE_OTHER_SHARED(tile->rows);
 }
 
 static int64_t resident_blocks(const struct ls_target *target, const struct ls_attention_args *args,
@@ -77,16 +76,13 @@ static int64_t choose_splits(struct ls_attention_args *args, int rows, int keys,
 }
 
 #define SM80_TILE(rows, values, size) {rows, values, size},
-static const struct sm80_tile {
-    int rows, values, size;
-} sm80_tiles[] = {LS_SM80_ATTENTION_TILES(SM80_TILE)};
+static const struct sm80_tile { int rows, values, size; } sm80_tiles[] = {LS_SM80_ATTENTION_TILES(SM80_TILE)};
 
 /* The first row that holds the heads, unless a later one does so too and holds all the query rows in fewer. The last
  * holds every accepted head. */
 static int64_t choose_sm80_tile(const struct ls_target *target, struct ls_attention_args *args) {
     const struct sm80_tile *chosen = NULL;
-    for (const struct sm80_tile *row = sm80_tiles;
-         row < sm80_tiles + sizeof sm80_tiles / sizeof sm80_tiles[0]; row++) {
+    for (const struct sm80_tile *row = sm80_tiles; row < sm80_tiles + sizeof sm80_tiles / sizeof sm80_tiles[0]; row++) {
         const bool holds_heads = row->values >= args->v.ne[0] && row->size >= args->k.ne[0];
         if (holds_heads && (!chosen || (row->values == chosen->values && ls_attention_rows(args) <= row->rows))) {
             chosen = row;

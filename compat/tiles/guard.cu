@@ -40,7 +40,9 @@ constexpr int row_end(int kernel, int type) {
     }
     for (int turn = 0; kernel == LS_GEMM_SM90 && turn < gemm_sm90_loads::turns_end(type); turn += ROW_LANES) {
         for (int first = -1; first < ROW_LANES; first++) {
-            end = larger(end, gemm_sm90_loads::is_wanted(type, first, turn) ? gemm_sm90_loads::vec16_at(first, turn) + LS_VEC16 : 0);
+            end = larger(end, gemm_sm90_loads::is_wanted(type, first, turn)
+                                  ? gemm_sm90_loads::vec16_at(first, turn) + LS_VEC16
+                                  : 0);
         }
     }
     for (int at = 0; kernel == LS_GEMM_SM80 && at < gemm_sm80_loads::end(offset, bytes); at += LS_VEC16) {
@@ -59,7 +61,8 @@ constexpr verdict judge(ls_tile tile, int shared) {
     for (int i = 0; i < TYPE_COUNT * (tile.kernel == LS_GEMV ? LS_K_SLICES : 1); i++) {
         const int type = TYPES[i % TYPE_COUNT];
         const int pitch = ls_row_pitch(tile.kernel, type);
-        const ls_tile_needs needs = ls_needs_of(tile, shared, pitch, ls_codebook_of(type), LS_K_SLICES - i / TYPE_COUNT);
+        const ls_tile_needs needs =
+            ls_needs_of(tile, shared, pitch, ls_codebook_of(type), LS_K_SLICES - i / TYPE_COUNT);
         const ls_tile_memory memory = needs.memory;
         const bool is_wgmma = tile.kernel == LS_GEMM_SM90;
         const int stages_end = memory.smem_tiles * gemm_sm90_loads::smem_tile_bytes(tile.tokens) +
@@ -67,8 +70,10 @@ constexpr verdict judge(ls_tile tile, int shared) {
         all.activations &= last <= needs.activation_padding;
         all.expert_ids &= last <= needs.expert_id_padding;
         all.stages &=
-            row_end(tile.kernel, type) <= pitch && stages_end <= memory.codebook_at && (!is_wgmma || memory.smem_tiles >= 2) &&
-            (is_wgmma ? LS_SMEM_TILE_ALIGNMENT : 0) + memory.codebook_at + ls_codebook_bytes(ls_codebook_of(type)) <= memory.bytes;
+            row_end(tile.kernel, type) <= pitch && stages_end <= memory.codebook_at &&
+            (!is_wgmma || memory.smem_tiles >= 2) &&
+            (is_wgmma ? LS_SMEM_TILE_ALIGNMENT : 0) + memory.codebook_at + ls_codebook_bytes(ls_codebook_of(type)) <=
+                memory.bytes;
         all.fits &= memory.bytes + (tile.kernel == LS_GEMV ? LS_GEMV_STATIC_SHARED : LS_STATIC_SHARED) <= shared;
     }
     return all;

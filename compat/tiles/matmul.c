@@ -115,7 +115,8 @@ int64_t ls_tile_matmul(const struct ls_target *target, struct ls_matmul_args *ar
     const int64_t slots = target->is_reference ? args->tokens : args->padded_tokens;
     int64_t end = (target->is_reference ? 8 : 2) * slots * ls_matmul_k_blocks(args->k) * LS_K_BLOCK;
     args->scales_at = append(&end, slots, sizeof(float));
-    args->expert_tiles_at = append(&end, args->dispatch == LS_DENSE ? 0 : args->expert_tiles, sizeof(struct ls_expert_tile));
+    args->expert_tiles_at =
+        append(&end, args->dispatch == LS_DENSE ? 0 : args->expert_tiles, sizeof(struct ls_expert_tile));
     args->sorted_ids_at = append(&end, args->sorted_ids, sizeof(int32_t));
     args->split_k = 1;
     args->k_slices_at = 0;

@@ -18,7 +18,8 @@ struct ls_tile_needs {
 };
 
 /* For weights whose widest ls_row_pitch is `pitch`, where a block may have `shared` bytes. */
-LS_CONSTANT_FN struct ls_tile_needs ls_needs_of(struct ls_tile tile, int shared, int pitch, int codebook, int k_slices) {
+LS_CONSTANT_FN struct ls_tile_needs ls_needs_of(struct ls_tile tile, int shared, int pitch, int codebook,
+                                                int k_slices) {
     const int smem_tile = tile.kernel == LS_GEMM_SM90 ? tile.tokens * LS_SMEM_TILE_ROW : 0;
     const int slack = tile.kernel == LS_GEMM_SM90 ? LS_SMEM_TILE_ALIGNMENT : 0;
     const int share = (shared + LS_SHARED_PER_BLOCK) / ls_tile_blocks(tile.kernel, tile.tokens) - LS_SHARED_PER_BLOCK;
@@ -34,7 +35,8 @@ LS_CONSTANT_FN struct ls_tile_needs ls_needs_of(struct ls_tile tile, int shared,
     const int activation_padding = tile.kernel == LS_GEMV ? 0 : tile.tokens - 1;
     const int expert_id_padding = tile.kernel == LS_GEMV ? 0 : tile.tokens - 1;
     const int bytes = slack + codebook_at + ls_codebook_bytes(codebook);
-    const struct ls_tile_needs needs = {{smem_tiles, stages, stage, codebook_at, bytes}, activation_padding, expert_id_padding};
+    const struct ls_tile_needs needs = {
+        {smem_tiles, stages, stage, codebook_at, bytes}, activation_padding, expert_id_padding};
     return needs;
 }
 

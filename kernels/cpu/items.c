@@ -4,16 +4,16 @@
 enum { GRAIN = 2048 };
 
 #define ITEM_KERNEL(name)                                                                                              \
-    static int name##_task(const void *args, const struct ls_launch_config *how, int64_t first, int64_t end) {             \
+    static int name##_task(const void *args, const struct ls_launch_config *how, int64_t first, int64_t end) {         \
         for (int64_t item = first; item < end; item++) {                                                               \
             if (!ls_##name##_item(args, item)) {                                                                       \
-                ls_report_bad_index(how);                                                                           \
+                ls_report_bad_index(how);                                                                              \
             }                                                                                                          \
         }                                                                                                              \
         return 0;                                                                                                      \
     }                                                                                                                  \
-    int LS_VARIANT(name)(const struct ls_##name##_args *args, const struct ls_launch_config *how) {                        \
-        return ls_pool_run(name##_task, args, how, ls_##name##_items(args), GRAIN);                                 \
+    int LS_VARIANT(name)(const struct ls_##name##_args *args, const struct ls_launch_config *how) {                    \
+        return ls_pool_run(name##_task, args, how, ls_##name##_items(args), GRAIN);                                    \
     }
 
 ITEM_KERNEL(binary)

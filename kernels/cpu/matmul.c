@@ -51,8 +51,8 @@ struct tile {
 };
 
 /* Returns whether the panel has wild operands. */
-static bool dequantize_tile(const struct ls_matmul_args *args, const struct ls_matmul_part *part, const struct tile *tile,
-                         int k_block, struct ls_lanes operands[LS_K_BLOCK]) {
+static bool dequantize_tile(const struct ls_matmul_args *args, const struct ls_matmul_part *part,
+                            const struct tile *tile, int k_block, struct ls_lanes operands[LS_K_BLOCK]) {
     const int count = (int)ls_min(args->k - k_block * LS_K_BLOCK, LS_K_BLOCK);
     const char *rows[LS_LANES];
     for (int lane = 0; lane < LS_LANES; lane++) {
@@ -122,7 +122,7 @@ static int64_t tiles_of(const struct ls_matmul_args *args, int part) {
 }
 
 static void take_expert_tile(const struct ls_matmul_args *args, const struct ls_launch_config *how, int number,
-                        struct tile *tile) {
+                             struct tile *tile) {
     const int32_t *sorted_ids = (const int32_t *)(how->scratch + args->sorted_ids_at);
     struct ls_expert_tile expert_tile = {0};
     if (args->dispatch == LS_DENSE) {

@@ -8,7 +8,8 @@ static inline int ls_expert_at(const struct ls_matmul_args *args, int column) {
     return ls_expert_of(&args->experts, ls_column_at(&args->experts, &args->activations.x, column));
 }
 
-static inline void ls_sort_columns(const struct ls_matmul_args *args, struct ls_expert_tile *expert_tiles, int32_t *sorted_ids) {
+static inline void ls_sort_columns(const struct ls_matmul_args *args, struct ls_expert_tile *expert_tiles,
+                                   int32_t *sorted_ids) {
     int32_t next[LS_MOST_EXPERTS] = {0}; /* an expert's count, then its next place */
     memset(expert_tiles, 0, (size_t)args->expert_tiles * sizeof *expert_tiles);
     memset(sorted_ids, -1, (size_t)args->sorted_ids * sizeof *sorted_ids);
@@ -18,7 +19,8 @@ static inline void ls_sort_columns(const struct ls_matmul_args *args, struct ls_
     for (int expert = 0, slot = 0; expert < ls_expert_count(&args->experts); expert++) {
         const int count = next[expert];
         for (int done = 0; done < count; done += args->tile.tokens) {
-            *expert_tiles++ = (struct ls_expert_tile){expert, slot + done, (int)ls_min(count - done, args->tile.tokens), 0};
+            *expert_tiles++ =
+                (struct ls_expert_tile){expert, slot + done, (int)ls_min(count - done, args->tile.tokens), 0};
         }
         next[expert] = slot;
         slot += (int)ls_round_up(count, LS_EXPERT_ALIGNMENT);

@@ -69,7 +69,7 @@ LS_FN uint16_t ls_operand_bits(float value, bool bf16) {
 
 /* The step for any operands, a lane at a time. */
 static inline void ls_mma_by_lanes(struct ls_mma_kind kind, const struct ls_lanes *a, const struct ls_operand *b,
-                                    float sums[LS_LANES]) {
+                                   float sums[LS_LANES]) {
     uint16_t row[LS_MMA_K];
     uint16_t column[LS_MMA_K];
     for (int i = 0; i < LS_MMA_K; i++) {
@@ -115,8 +115,8 @@ LS_FN void ls_tame_sum(const struct ls_lanes *restrict a, const struct ls_operan
 }
 
 /* Carries the sums of LS_LANES rows through `count` elements. */
-LS_FN void ls_chain(struct ls_mma_kind kind, const struct ls_lanes *a, const struct ls_operand *b, int count,
-                    bool wild, float sums[LS_LANES]) {
+LS_FN void ls_chain(struct ls_mma_kind kind, const struct ls_lanes *a, const struct ls_operand *b, int count, bool wild,
+                    float sums[LS_LANES]) {
     if (wild) {
         for (int k = 0; k < count; k += LS_MMA_K) {
             ls_mma_by_lanes(kind, a + k, b + k, sums);

@@ -15,7 +15,7 @@ LS_FN int ls_mma_order(int k) {
 }
 
 LS_FN void ls_dequantize_halves(bool bf16, const char *const rows[LS_LANES], int first, int count,
-                            struct ls_lanes *restrict operands) {
+                                struct ls_lanes *restrict operands) {
     for (int k = 0; k < count; k += 2) {
         uint32_t pairs[LS_LANES];
         for (int lane = 0; lane < LS_LANES; lane++) {
@@ -32,7 +32,8 @@ LS_FN void ls_dequantize_halves(bool bf16, const char *const rows[LS_LANES], int
 }
 
 /* Half a group of each row, whose first element is element k of the chunk. */
-LS_FN void ls_dequantize_sixteen(const struct ls_group groups[LS_LANES], int half, int k, struct ls_lanes *restrict operands) {
+LS_FN void ls_dequantize_sixteen(const struct ls_group groups[LS_LANES], int half, int k,
+                                 struct ls_lanes *restrict operands) {
     float scales[LS_LANES];
     float offsets[LS_LANES];
     uint32_t any_offset = 0;
@@ -69,8 +70,8 @@ LS_FN void ls_dequantize_sixteen(const struct ls_group groups[LS_LANES], int hal
     }
 }
 
-LS_FN void ls_dequantize_blocks(int type, const int8_t *codebooks, const char *const rows[LS_LANES], int first, int count,
-                            struct ls_lanes *restrict operands) {
+LS_FN void ls_dequantize_blocks(int type, const int8_t *codebooks, const char *const rows[LS_LANES], int first,
+                                int count, struct ls_lanes *restrict operands) {
     for (int k = 0; k < count; k += LS_GROUP) {
         struct ls_group groups[LS_LANES];
         for (int lane = 0; lane < LS_LANES; lane++) {

@@ -92,7 +92,8 @@ LS_CONSTANT_FN int ls_block_bytes(int type) {
 }
 
 LS_CONSTANT_FN int ls_type_group_of(int type) {
-#define LS_GROUP_OF_TYPE(name, host, elements, bytes, type_group, codebook) type == LS_##name ? LS_TYPE_GROUP_##type_group:
+#define LS_GROUP_OF_TYPE(name, host, elements, bytes, type_group, codebook)                                            \
+    type == LS_##name ? LS_TYPE_GROUP_##type_group:
     return LS_TYPES(LS_GROUP_OF_TYPE) LS_TYPE_GROUP_NONE;
 }
 

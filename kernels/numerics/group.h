@@ -7,7 +7,7 @@
 struct ls_block {
     const uint8_t *bytes;
     const int8_t *codebook; /* of this type */
-    int group;          /* which 32 of its elements are wanted */
+    int group;              /* which 32 of its elements are wanted */
 };
 
 /* 32 elements of any block format: element i is scale[i / 16] * q[i] - offset[i / 16]. */

@@ -75,7 +75,7 @@ LS_FN int ls_hadamard_among_lanes(float *x, int size, int length, int lane) {
 
 /* `x` has room for the head. Returns false for a cell out of range. */
 LS_FN bool ls_hadamard_head(const struct ls_rope_args *args, const struct ls_head *head, float *x, int lane,
-                             int lanes) {
+                            int lanes) {
     const struct ls_rope_job *job = head->job;
     const int size = (int)job->src.ne[0];
     const int type = (int)job->dst.type;

@@ -68,8 +68,8 @@ struct ls_matmul_args {
     int part_count;
     int gate; /* LS_IDENTITY, or dst of part 0 is gate(part 0) * part 1 */
     int k, tokens;
-    int weights_prefetchable;     /* no kernel in flight writes the weights, so they may be fetched early */
-    int ids_prefetchable; /* nor the ids, which the narrow kernel then reads early */
+    int weights_prefetchable; /* no kernel in flight writes the weights, so they may be fetched early */
+    int ids_prefetchable;     /* nor the ids, which the narrow kernel then reads early */
     int ahead_count;
     struct ls_bytes ahead[LS_MATMUL_PARTS]; /* the weights of the next product, which L2 may be asked for */
     /* The rest come from compat/tiles/matmul.c. */
@@ -78,9 +78,9 @@ struct ls_matmul_args {
     int codebook;
     int dispatch;
     int padded_tokens; /* places in scratch */
-    int expert_tiles;       /* if sorted, the most that there can be */
-    int sorted_ids;        /* if sorted, scratch holds so many columns, one for each place; -1 stands for none */
-    int split_k;        /* above 1, that many blocks share a tile's pieces and leave them in scratch */
+    int expert_tiles;  /* if sorted, the most that there can be */
+    int sorted_ids;    /* if sorted, scratch holds so many columns, one for each place; -1 stands for none */
+    int split_k;       /* above 1, that many blocks share a tile's pieces and leave them in scratch */
     /* Offsets into scratch. The converted activations are at 0. */
     int64_t scales_at, expert_tiles_at, sorted_ids_at, k_slices_at;
 };
@@ -101,7 +101,8 @@ LS_FN int ls_matmul_outputs(const struct ls_matmul_args *args) {
 /* Whether weights of two types can be parts of one launch. */
 LS_FN bool ls_types_share_launch(int a, int b) {
     return ls_type_group_of(a) == ls_type_group_of(b) && (a == LS_BF16) == (b == LS_BF16) &&
-           (ls_codebook_of(a) == ls_codebook_of(b) || ls_codebook_of(a) == LS_CODEBOOK_NONE || ls_codebook_of(b) == LS_CODEBOOK_NONE);
+           (ls_codebook_of(a) == ls_codebook_of(b) || ls_codebook_of(a) == LS_CODEBOOK_NONE ||
+            ls_codebook_of(b) == LS_CODEBOOK_NONE);
 }
 
 LS_FN bool ls_matmul_has_fragments(const struct ls_matmul_args *args) {

@@ -88,7 +88,8 @@ LS_FN float ls_fused_sum(const uint16_t *a, const uint16_t *b, int count, bool b
 }
 
 /* A NaN result is ls_nan(). A zero result is +0; no result of an op depends on that sign. */
-LS_FN float ls_emulate_mma(int arithmetic, bool bf16, const uint16_t a[LS_MMA_K], const uint16_t b[LS_MMA_K], float sum) {
+LS_FN float ls_emulate_mma(int arithmetic, bool bf16, const uint16_t a[LS_MMA_K], const uint16_t b[LS_MMA_K],
+                           float sum) {
     if (!ls_mma_has_halves(arithmetic, bf16)) {
         return ls_fused_sum(a, b, LS_MMA_K, bf16, LS_WHOLE_KEPT_BITS, -133, sum);
     }

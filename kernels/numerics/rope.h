@@ -17,7 +17,7 @@ struct ls_rope_job {
     const char *cells; /* NULL, or for each token its index along dst's third dimension */
     int cell_type;
     int rotated;       /* elements of a head that turn; the rest are copied */
-    int64_t hadamard; /* for kernels/numerics/hadamard.h: 0, or the length of each transform in a head */
+    int64_t hadamard;  /* for kernels/numerics/hadamard.h: 0, or the length of each transform in a head */
     const float *gain; /* may be NULL */
     int normalises, scales;
     float eps, scale, bias;

@@ -9,10 +9,11 @@
 LS_FN void ls_unpack_inline(int type, const int8_t *codebooks, const char *row, int64_t group, struct ls_group *out) {
     struct ls_block at;
     out->offset[0] = out->offset[1] = 0.0F;
-#define LS_TYPE_UNPACK(name, host, elements, size, type_group, table)                                                   \
+#define LS_TYPE_UNPACK(name, host, elements, size, type_group, table)                                                  \
     case LS_##name:                                                                                                    \
         at.bytes = (const uint8_t *)row + group / ((elements) / LS_GROUP) * (size);                                    \
-        at.codebook = LS_CODEBOOK_##table == LS_CODEBOOK_NONE ? codebooks : codebooks + ls_codebook_at(LS_CODEBOOK_##table);                 \
+        at.codebook =                                                                                                  \
+            LS_CODEBOOK_##table == LS_CODEBOOK_NONE ? codebooks : codebooks + ls_codebook_at(LS_CODEBOOK_##table);     \
         at.group = (int)((uint64_t)group % ((elements) / LS_GROUP));                                                   \
         ls_unpack_##name(at, out);                                                                                     \
         break;

@@ -24,8 +24,9 @@ static bool is_reshaped(const struct gg_tensor *operand, const struct gg_tensor 
 /* The node `ahead` places after the chain, if it is this op. */
 static const struct gg_tensor *peek(const struct chain *chain, int ahead, const char *op) {
     const int at = chain->count + ahead;
-    return at < chain->window->count && strcmp(chain->window->launches[at].subject.op, op) == 0 ? chain->window->nodes[at]
-                                                                                             : NULL;
+    return at < chain->window->count && strcmp(chain->window->launches[at].subject.op, op) == 0
+               ? chain->window->nodes[at]
+               : NULL;
 }
 
 static const struct gg_tensor *take(struct chain *chain) {

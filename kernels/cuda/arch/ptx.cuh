@@ -169,7 +169,7 @@ template <bool BF16> DEVICE void mma(float *acc, const uint32_t (&a)[4], uint32_
 #define LS_MMA(type)                                                                                                   \
     asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                                 \
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                              \
-        : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])                                                   \
+        : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])                                                       \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
     if constexpr (BF16) {
         LS_MMA("bf16");

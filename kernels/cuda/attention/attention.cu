@@ -2,8 +2,8 @@
 #include "kernels/cuda/attention/attention.cuh"
 
 /* One pass after another, each with its heads. A tall tile's begins by packing their caches. */
-static int launch_all(const ls_attention_args &whole, const ls_launch_config *how, int rows, attention_launcher *launch_tiles,
-                      attention_packer *launch_packing) {
+static int launch_all(const ls_attention_args &whole, const ls_launch_config *how, int rows,
+                      attention_launcher *launch_tiles, attention_packer *launch_packing) {
     const int heads = static_cast<int>(whole.k.ne[2] * whole.k.ne[3]);
     const ls_launch_config next = config_for_next_kernel(how);
     int code = 0;
@@ -27,11 +27,10 @@ static int launch_all(const ls_attention_args &whole, const ls_launch_config *ho
 
 int ls_cuda_attention(const ls_attention_args *args, const ls_launch_config *how) {
 #define LAUNCH(rows, values, keys)                                                                                     \
-    case LS_DECODE_TILE_##rows##_##values:                                                                          \
+    case LS_DECODE_TILE_##rows##_##values:                                                                             \
         return launch_all(*args, how, rows, launch_decode_attention<rows, values, keys>, nullptr);
-#define LAUNCH_SM80(rows, values, size)                                                                            \
-    case LS_SM80_ATTENTION_##rows##_##values:                                                                      \
-        return launch_all(*args, how, rows, launch_sm80_attention, nullptr);
+#define LAUNCH_SM80(rows, values, size)                                                                                \
+    case LS_SM80_ATTENTION_##rows##_##values: return launch_all(*args, how, rows, launch_sm80_attention, nullptr);
     switch (args->tile) {
 #ifdef LS_WITH_HOPPER
     case LS_PREFILL_ATTENTION:

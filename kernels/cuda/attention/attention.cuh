@@ -27,10 +27,11 @@ DEVICE char *split_at(const ls_attention_args &args, const kernel_context &ctx, 
 enum block_mask : uint8_t { TILE_HIDDEN, TILE_EVEN, TILE_UNEVEN };
 
 /* A stream's survey lies with the first of its heads that is in the pass. */
-DEVICE block_mask *block_mask_of(const ls_attention_args &args, const ls_prefill_layout &layout, const kernel_context &ctx,
-                              int stream, int band) {
+DEVICE block_mask *block_mask_of(const ls_attention_args &args, const ls_prefill_layout &layout,
+                                 const kernel_context &ctx, int stream, int band) {
     const int head = max(stream * static_cast<int>(args.k.ne[2]) - args.first_head, 0);
-    return reinterpret_cast<block_mask *>(ctx.scratch + args.packed_at + head * layout.head_bytes + layout.block_mask_at) +
+    return reinterpret_cast<block_mask *>(ctx.scratch + args.packed_at + head * layout.head_bytes +
+                                          layout.block_mask_at) +
            band * layout.tiles;
 }
 

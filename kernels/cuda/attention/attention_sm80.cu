@@ -23,7 +23,7 @@ template <int ROWS, int SIZE> struct block_memory {
     alignas(VEC16) uint32_t quads[ROWS][QUADS + 4][4];
     alignas(VEC16) int exponents[KEYS];       /* by key */
     alignas(VEC16) float value_factors[KEYS]; /* by row of the panels */
-    uint32_t rises[ROWS];                    /* of the value tops, in this tile */
+    uint32_t rises[ROWS];                     /* of the value tops, in this tile */
     float result_factors[ROWS];
     float *results[ROWS];
 };
@@ -40,8 +40,8 @@ DEVICE void multiply_keys(block_memory<ROWS, SIZE> &shared, const cell_reader &k
             keys.read(tile, vec16 / SEGMENT_VEC16S, shared.cells);
         }
         uint32_t a[4];
-        ldmatrix(a,
-                      shared_address(shared.cells) + smem_tile_offset(KEYS, row_to_load, vec16 % SEGMENT_VEC16S + lane / 16));
+        ldmatrix(a, shared_address(shared.cells) +
+                        smem_tile_offset(KEYS, row_to_load, vec16 % SEGMENT_VEC16S + lane / 16));
 #pragma unroll
         for (int group = 0; group < ROWS / 8; group++) {
             const char *words = shared.queries + lane % 4 * 4;
@@ -68,7 +68,8 @@ DEVICE void scan_values(block_memory<ROWS, SIZE> &shared, const cell_reader &val
 #pragma unroll
         for (int i = 0; i < 2 * SEGMENT_VEC16S / 4; i++) {
             const int vec16 = (i / 2 * 4) ^ (lane_index() % 8);
-            for (const uint32_t pair : load_words(shared.cells + smem_tile_offset(KEYS, smem_tile_row(i % 2), vec16)).at) {
+            for (const uint32_t pair :
+                 load_words(shared.cells + smem_tile_offset(KEYS, smem_tile_row(i % 2), vec16)).at) {
                 largest[i % 2] = max(largest[i % 2], max(pair & ~SIGNS, (pair & ~SIGNS) << 16));
             }
         }
@@ -247,7 +248,8 @@ template <int ROWS, int VALUES> struct numerators {
                 for (int position = 0; position < LS_LIMBS; position++) {
                     mma_bytes(sums[smem_tile][group][position], bytes.high, early.at[position], late.at[position]);
                     if (position > 0) {
-                        mma_bytes(sums[smem_tile][group][position - 1], bytes.low, early.at[position], late.at[position]);
+                        mma_bytes(sums[smem_tile][group][position - 1], bytes.low, early.at[position],
+                                  late.at[position]);
                     }
                 }
             }
@@ -272,7 +274,8 @@ template <int ROWS, int VALUES> struct numerators {
 
 template <int ROWS, int VALUES, int SIZE>
 static __global__ void __launch_bounds__(THREADS, LS_SM80_ATTENTION_BLOCKS(ROWS, VALUES))
-    attention_sm80_kernel(kernel_context ctx, const __grid_constant__ ls_attention_args args, int first_tile, int software) {
+    attention_sm80_kernel(kernel_context ctx, const __grid_constant__ ls_attention_args args, int first_tile,
+                          int software) {
     __shared__ block_memory<ROWS, SIZE> shared;
     static_assert(sizeof shared <= LS_LEAST_SHARED && SIZE % SMEM_TILE_VALUES == 0, "the panels must fit every GPU");
     pdl_trigger();
@@ -332,7 +335,7 @@ static __global__ void __launch_bounds__(THREADS, LS_SM80_ATTENTION_BLOCKS(ROWS,
 int launch_sm80_attention(const ls_attention_args &args, const ls_launch_config *how, int first, int count) {
     const grid_shape shape = {static_cast<int64_t>(count) * args.splits, THREADS};
 #define LAUNCH(rows, values, size)                                                                                     \
-    case LS_SM80_ATTENTION_##rows##_##values:                                                                      \
+    case LS_SM80_ATTENTION_##rows##_##values:                                                                          \
         return launch<attention_sm80_kernel<rows, values, size>>(how, shape, args, first, software_family(how, false));
     switch (args.tile) {
         LS_SM80_ATTENTION_TILES(LAUNCH)

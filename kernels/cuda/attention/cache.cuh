@@ -37,8 +37,8 @@ template <int KEYS> struct cache_reader {
     int type;          /* LS_TYPE_UNKNOWN for f16 that can be copied as it is */
     int staging_pitch; /* 0 unless the cells are quantized */
 
-    METHOD cache_reader(const kernel_context &context, const ls_cell_lists &cell_lists, const ls_view &view, ls_query_tile at,
-                        int staged_pitch)
+    METHOD cache_reader(const kernel_context &context, const ls_cell_lists &cell_lists, const ls_view &view,
+                        ls_query_tile at, int staged_pitch)
         : ctx(context), lists(cell_lists), stream(at.stream), head(ls_row_at(&view, 0, at.kv_head, at.stream)),
           pitch(view.nb[1]), size(static_cast<int>(view.ne[0])), last(static_cast<int>(view.ne[1]) - 1),
           cell_bytes(static_cast<int>(view.nb[0]) * (staged_pitch ? size / LS_GROUP : size)),
@@ -153,9 +153,9 @@ template <int KEYS> struct cache_reader {
 #define LS_LOAD(name)                                                                                                  \
     case LS_##name:                                                                                                    \
         if constexpr (LS_##name##_ELEMENTS == 1) {                                                                     \
-            convert<LS_##name>(tile, smem_tiles);                                                                          \
+            convert<LS_##name>(tile, smem_tiles);                                                                      \
         } else {                                                                                                       \
-            dequantize<LS_##name>(tile, staging, smem_tiles);                                                                  \
+            dequantize<LS_##name>(tile, staging, smem_tiles);                                                          \
         }                                                                                                              \
         break;
         switch (type) { LS_CACHE_TYPES(LS_LOAD) }

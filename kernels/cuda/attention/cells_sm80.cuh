@@ -64,14 +64,15 @@ template <int TYPE> DEVICE void read_vec16s(const char *const (&cells)[2], int s
         }
 #pragma unroll
         for (int i = 0; i < BATCH; i++) {
-            *reinterpret_cast<uint4 *>(smem_tiles + smem_tile_offset(KEYS, smem_tile_row(i % 2), vec16_of(first + i))) = vec16s[i];
+            *reinterpret_cast<uint4 *>(smem_tiles + smem_tile_offset(KEYS, smem_tile_row(i % 2), vec16_of(first + i))) =
+                vec16s[i];
         }
     }
 }
 
 /* One copy of every type's decoder serves all its callers. */
 static __device__ __noinline__ void read_segment(int type, const char *first, const char *second, int segment, int size,
-                                               char *smem_tiles) {
+                                                 char *smem_tiles) {
     __builtin_assume(__isGlobal(first) && __isGlobal(second) && __isShared(smem_tiles));
 #define LS_READ(name)                                                                                                  \
     case LS_##name: return read_vec16s<LS_##name>({first, second}, segment, size, smem_tiles);
@@ -90,7 +91,8 @@ struct cell_reader {
     int stream;
     const char *head;
 
-    METHOD cell_reader(const kernel_context &context, const ls_cell_lists &cell_lists, const ls_view &cache, ls_query_tile at)
+    METHOD cell_reader(const kernel_context &context, const ls_cell_lists &cell_lists, const ls_view &cache,
+                       ls_query_tile at)
         : ctx(context), lists(cell_lists), view(cache), stream(at.stream),
           head(ls_row_at(&cache, 0, at.kv_head, at.stream)) {}
 
@@ -123,7 +125,7 @@ struct cell_reader {
         const bool aligned = view.type == LS_F16 && (low_bits(head, VEC16 - 1) | view.nb[1] | size() * 2) % VEC16 == 0;
         __syncwarp();
         read_segment(aligned ? ALIGNED_F16 : static_cast<int>(view.type), cell(tile, 0), cell(tile, 1), segment, size(),
-                   smem_tiles);
+                     smem_tiles);
         __syncwarp();
     }
 };

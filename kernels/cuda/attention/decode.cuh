@@ -55,7 +55,7 @@ DEVICE void store_split(const ls_attention_args &args, const decode_shared<ROWS,
 template <int ROWS, int VALUES, int KEYS>
 static __global__ void __launch_bounds__(THREADS, LS_DECODE_BLOCKS(ROWS, VALUES))
     decode_kernel(kernel_context ctx, const __grid_constant__ ls_attention_args args,
-                     const __grid_constant__ ls_decode_layout layout, int first_tile) {
+                  const __grid_constant__ ls_decode_layout layout, int first_tile) {
     extern __shared__ __align__(16) char unaligned[];
     __shared__ decode_shared<ROWS, KEYS> shared;
     static_assert(sizeof shared + SMEM_TILE_ALIGNMENT <= LS_DECODE_OTHER_SHARED(ROWS), "the plan must hold");

@@ -14,7 +14,7 @@ template <int ROWS, int KEYS> struct decode_producer {
     const ls_decode_layout &layout;
     decode_shared<ROWS, KEYS> &shared;
     int rows, split;
-    int scanned = 0;                 /* turns */
+    int scanned = 0;                  /* turns */
     uint32_t visible = 0, uneven = 0; /* a bit for each turn of the last survey */
 
     static METHOD int thread() {

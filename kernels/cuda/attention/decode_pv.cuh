@@ -52,8 +52,8 @@ template <int ROWS, int VALUES, int KEYS> struct decode_pv {
             const char *keys = values + (exists ? first_value(smem_tile) / 64 * KEYS : 0) * SMEM_TILE_ROW;
 #pragma unroll
             for (int mma_index = 0; mma_index < KEYS / 32; mma_index++) {
-                bytes[mma_index] =
-                    split_values(keys + mma_index * 32 * SMEM_TILE_ROW, warp % 4 * 2, notes.value_factors + mma_index * 32, lane);
+                bytes[mma_index] = split_values(keys + mma_index * 32 * SMEM_TILE_ROW, warp % 4 * 2,
+                                                notes.value_factors + mma_index * 32, lane);
             }
             if (smem_tile == 0) {
                 follow_tops(wait_limbs(), lane);
@@ -91,7 +91,7 @@ template <int ROWS, int VALUES, int KEYS> struct decode_pv {
                 const int row = i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
                 const int value = first_value(smem_tile) + warp % 4 * 16 + i / 2 % 2 * 8 + lane_index() / 4;
                 const int32_t limbs[LS_LIMBS] = {acc[smem_tile][0][i], acc[smem_tile][1][i], acc[smem_tile][2][i],
-                                                   acc[smem_tile][3][i]};
+                                                 acc[smem_tile][3][i]};
                 visit(row < rows && value < size, row, value, limbs);
             }
         }

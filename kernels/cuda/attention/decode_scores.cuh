@@ -32,7 +32,8 @@ DEVICE void load_queries(const ls_attention_args &args, decode_shared<ROWS, KEYS
                     value = scale.in == 0.0F ? 0.0F : value * scale.in;
                 }
                 if (first + i * LANES < vec16s_of(size)) {
-                    *reinterpret_cast<uint4 *>(smem_tiles + smem_tile_offset(ROWS, row, first + i * LANES)) = pack_vec16(x[i]);
+                    *reinterpret_cast<uint4 *>(smem_tiles + smem_tile_offset(ROWS, row, first + i * LANES)) =
+                        pack_vec16(x[i]);
                 }
             }
         }

@@ -30,11 +30,11 @@ static inline key_tensor_map tensor_maps_of(const ls_attention_args &args) {
     PFN_cuTensorMapEncodeTiled_v12000 encode = nullptr;
     key_tensor_map tma = {};
     tma.exist = keys.type == LS_F16 && !args.lists.cells &&
-                  (reinterpret_cast<uintptr_t>(keys.data) | strides[0] | strides[1] | strides[2]) % LS_VEC16 == 0 &&
-                  !ls_bind_driver_function("cuTensorMapEncodeTiled", &encode) &&
-                  !encode(&tma.map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, keys.data, sizes, strides, tma_tile, mmas,
-                          CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                (reinterpret_cast<uintptr_t>(keys.data) | strides[0] | strides[1] | strides[2]) % LS_VEC16 == 0 &&
+                !ls_bind_driver_function("cuTensorMapEncodeTiled", &encode) &&
+                !encode(&tma.map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, keys.data, sizes, strides, tma_tile, mmas,
+                        CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     return tma;
 }
 

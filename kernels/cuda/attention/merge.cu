@@ -5,12 +5,12 @@
 #include "kernels/cuda/common/lanes.cuh"
 
 constexpr int WARPS = 8;
-constexpr int BATCH = 5;                      /* splits in flight, for each warp */
+constexpr int BATCH = 5;                  /* splits in flight, for each warp */
 constexpr int FEWEST_KEYS_TO_WARM = 4096; /* with fewer, the wait is shorter than a rehearsal */
 
 DEVICE int64_t joined(uint4 sums, int top, int final_top) {
     const int32_t limbs[LS_LIMBS] = {static_cast<int32_t>(sums.x), static_cast<int32_t>(sums.y),
-                                       static_cast<int32_t>(sums.z), static_cast<int32_t>(sums.w)};
+                                     static_cast<int32_t>(sums.z), static_cast<int32_t>(sums.w)};
     return ls_join_limbs(limbs, top, final_top);
 }
 

@@ -32,7 +32,8 @@ DEVICE block_mask scan_token_masks(const ls_view &mask, int stream, int first, i
     for (int token = first + lane_index() / VEC16S; token <= last; token += BATCH * WARP / VEC16S) {
 #pragma unroll
         for (int i = 0; i < BATCH; i++) {
-            const uint4 m = *reinterpret_cast<const uint4 *>(vec16s + min(token + i * WARP / VEC16S, last) * mask.nb[1]);
+            const uint4 m =
+                *reinterpret_cast<const uint4 *>(vec16s + min(token + i * WARP / VEC16S, last) * mask.nb[1]);
             scan_mask_vec16(m, seen, set);
         }
     }
@@ -40,7 +41,8 @@ DEVICE block_mask scan_token_masks(const ls_view &mask, int stream, int first, i
 }
 
 /* To call a tile uneven is always right, and llama.cpp has none of the masks for which that saves looking. */
-DEVICE void scan_mask(const kernel_context &ctx, const ls_attention_args &args, const ls_prefill_layout &layout, int number) {
+DEVICE void scan_mask(const kernel_context &ctx, const ls_attention_args &args, const ls_prefill_layout &layout,
+                      int number) {
     const ls_view &mask = args.mask;
     const int tile = number % layout.tiles;
     const int band = number / layout.tiles % layout.bands;
@@ -50,8 +52,8 @@ DEVICE void scan_mask(const kernel_context &ctx, const ls_attention_args &args, 
     const bool is_aligned = (low_bits(mask.data, 15) | mask.nb[1] | mask.nb[3]) % VEC16 == 0;
     const bool is_plain = (tile + 1) * KEYS <= args.k.ne[1] && (!mask.data || (is_aligned && mask.ne[2] == 1));
     const block_mask found = !is_plain   ? TILE_UNEVEN
-                              : mask.data ? scan_token_masks(mask, stream, first, last, tile)
-                                          : TILE_EVEN;
+                             : mask.data ? scan_token_masks(mask, stream, first, last, tile)
+                                         : TILE_EVEN;
     if (lane_index() == 0) {
         block_mask_of(args, layout, ctx, stream, band)[tile] = found;
     }
@@ -121,7 +123,8 @@ int launch_attention_packing(const ls_attention_args &args, const ls_launch_conf
     const ls_prefill_layout layout = ls_prefill_layout_for(&args);
     const int64_t streams = (args.first_head + args.heads - 1) / args.k.ne[2] - args.first_head / args.k.ne[2] + 1;
     const int scans = static_cast<int>(streams * layout.bands * layout.tiles);
-    const grid_shape shape = {ls_ceil_div(scans, WARPS) + (tensor_maps_of(args).exist ? 1 : 2) * args.heads * layout.tiles,
+    const grid_shape shape = {ls_ceil_div(scans, WARPS) +
+                                  (tensor_maps_of(args).exist ? 1 : 2) * args.heads * layout.tiles,
                               WARPGROUP, max(shared_bytes_for(args.k), shared_bytes_for(args.v))};
     return launch<pack_kernel>(how, shape, args, layout, scans);
 }

@@ -110,7 +110,8 @@ struct prefill_scorer {
             int2 &peak = peaks[i / 2 % 2];
             const int2 exponents = exponents_of(notes, i / 4);
             const int score_exponent = static_cast<int>(ls_bits(scores[i] + rounder));
-            peak = {max(peak.x, score_exponent), __viaddmax_s32(score_exponent, i % 2 ? exponents.y : exponents.x, peak.y)};
+            peak = {max(peak.x, score_exponent),
+                    __viaddmax_s32(score_exponent, i % 2 ? exponents.y : exponents.x, peak.y)};
         }
 #pragma unroll
         for (int2 &peak : peaks) {

@@ -89,7 +89,7 @@ struct prefill_block {
         const uint32_t barrier = shared_address(&shared.values.full[stage]);
         mbarrier_expect_tx(barrier, layout.value_bytes);
         tma_load(values_at(stage), packed_tile(listed) + (layout.tile_bytes - layout.value_bytes), layout.value_bytes,
-                  barrier);
+                 barrier);
     }
 };
 

@@ -19,8 +19,8 @@ struct query_vec16s {
     template <bool ALIGNED> METHOD void load(const float *query, int size) {
 #pragma unroll
         for (int smem_tile = 0; smem_tile < QUERY_SMEM_TILES; smem_tile++) {
-            load_run<ALIGNED>(query, (smem_tile * SMEM_TILE_VEC16S + threadIdx.x % SMEM_TILE_VEC16S) * VEC16_ELEMENTS, size, 0.0F,
-                              x[smem_tile]);
+            load_run<ALIGNED>(query, (smem_tile * SMEM_TILE_VEC16S + threadIdx.x % SMEM_TILE_VEC16S) * VEC16_ELEMENTS,
+                              size, 0.0F, x[smem_tile]);
         }
     }
 
@@ -39,7 +39,8 @@ struct query_vec16s {
                 value *= scale.in; /* a row that is not finite has NaN for its factor, whatever this gives */
             }
             if (smem_tile * ROWS * SMEM_TILE_ROW < block.layout.key_bytes) {
-                const int offset = smem_tile_offset(ROWS, row, smem_tile * SMEM_TILE_VEC16S + threadIdx.x % SMEM_TILE_VEC16S);
+                const int offset =
+                    smem_tile_offset(ROWS, row, smem_tile * SMEM_TILE_VEC16S + threadIdx.x % SMEM_TILE_VEC16S);
                 *reinterpret_cast<uint4 *>(block.memory + offset) = pack_vec16(x[smem_tile]);
             }
         }
@@ -114,8 +115,8 @@ DEVICE void store_sums(const prefill_block &block, const prefill_pv &pv, int row
 
 static __global__ void __launch_bounds__(THREADS, 1)
     prefill_kernel(kernel_context ctx, const __grid_constant__ ls_attention_args args,
-                const __grid_constant__ ls_prefill_layout layout, const __grid_constant__ key_tensor_map tma,
-                int first_tile) {
+                   const __grid_constant__ ls_prefill_layout layout, const __grid_constant__ key_tensor_map tma,
+                   int first_tile) {
     extern __shared__ __align__(16) char unaligned[];
     __shared__ prefill_shared shared;
     pdl_trigger();
@@ -127,13 +128,13 @@ static __global__ void __launch_bounds__(THREADS, 1)
     char *memory = align_to_smem_tile(unaligned);
     /* Through a shuffle, or the assembler works the address out again at each use. */
     const prefill_block block = {args,
-                              layout,
-                              tma,
-                              tile,
-                              shared,
-                              memory,
-                              __shfl_sync(ALL_LANES, shared_address(memory), 0),
-                              ctx.scratch + args.packed_at + head * layout.head_bytes};
+                                 layout,
+                                 tma,
+                                 tile,
+                                 shared,
+                                 memory,
+                                 __shfl_sync(ALL_LANES, shared_address(memory), 0),
+                                 ctx.scratch + args.packed_at + head * layout.head_bytes};
     const int pv_threads = layout.value_bytes / (KEYS * SMEM_TILE_ROW) * WARPGROUP; /* those that have values */
     const float *query = describe_rows(block, rows);
     const block_mask *block_masks = block_mask_of(args, layout, ctx, tile.stream, tile.first_row / layout.band_rows);

@@ -28,7 +28,8 @@ struct row_weights {
             const uint32_t weight = ls_weight(ls_mantissa(score), score_exponent, over.x);
             pairs[0] = __dp2a_lo(1U << (16 + PAIR_BITS) | 1U, weight, pairs[0]);
             pairs[1] = __dp2a_hi(1U << (16 + PAIR_BITS) | 1U, weight, pairs[1]);
-            word[n] = ls_weight(ls_mantissa(score), score_exponent + (n % 2 ? exponents[n / 2].y : exponents[n / 2].x), over.y);
+            word[n] = ls_weight(ls_mantissa(score), score_exponent + (n % 2 ? exponents[n / 2].y : exponents[n / 2].x),
+                                over.y);
         }
         transpose_bytes(word);
         stmatrix(row, word);

@@ -110,7 +110,8 @@ static int launch(const ls_launch_config *how, grid_shape shape, const Arguments
     config.stream = static_cast<cudaStream_t>(how->queue);
     config.attrs = attributes;
     const cudaError_t code = configure_once<kernel>();
-    return code ? code : cudaLaunchKernelEx(&config, kernel, kernel_context{how->scratch, how->trace, how->tag}, arguments...);
+    return code ? code
+                : cudaLaunchKernelEx(&config, kernel, kernel_context{how->scratch, how->trace, how->tag}, arguments...);
 }
 
 /* For the kernels of a step after its first. */

@@ -23,7 +23,8 @@ DEVICE void gather_operands(uint16_t (&operands)[LS_MMA_K], uint32_t low, uint32
 }
 
 /* One sum of each lane: the row of its own group, with the column of group `column`. */
-static __device__ __noinline__ float software_mma_element(int family, bool bf16, uint2 a, uint2 b, int column, float sum) {
+static __device__ __noinline__ float software_mma_element(int family, bool bf16, uint2 a, uint2 b, int column,
+                                                          float sum) {
     uint16_t row_operands[LS_MMA_K];
     uint16_t column_operands[LS_MMA_K];
     gather_operands(row_operands, a.x, a.y, lane_index() / 4);
@@ -34,8 +35,8 @@ static __device__ __noinline__ float software_mma_element(int family, bool bf16,
 DEVICE void software_mma(int family, bool bf16, float *acc, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-        acc[i] =
-            software_mma_element(family, bf16, {a[i / 2], a[i / 2 + 2]}, {b0, b1}, lane_index() % 4 * 2 + i % 2, acc[i]);
+        acc[i] = software_mma_element(family, bf16, {a[i / 2], a[i / 2 + 2]}, {b0, b1}, lane_index() % 4 * 2 + i % 2,
+                                      acc[i]);
     }
 }
 

@@ -99,7 +99,7 @@ LS_FN int ls_smem_tiles_bytes(const struct ls_view *cache, int keys) {
 }
 
 LS_FN struct ls_decode_layout ls_decode_layout_for(const struct ls_attention_args *args, int rows, int values,
-                                                         int keys) {
+                                                   int keys) {
     struct ls_decode_layout layout;
     int staging_bytes = 2 * LS_VEC16; /* a decoder reads a word too far, in K and in V */
     for (int i = 0; i < 2; i++) {
@@ -114,8 +114,7 @@ LS_FN struct ls_decode_layout ls_decode_layout_for(const struct ls_attention_arg
     k->at = layout.limbs_at + LS_LIMB_STAGES * LS_LIMBS * rows * keys;
     k->stages = 2;
     v->at = k->at + k->stages * k->stage_bytes;
-    const int share =
-        (LS_SHARED_MEMORY + LS_SHARED_PER_BLOCK) / LS_DECODE_BLOCKS(rows, values) - LS_SHARED_PER_BLOCK;
+    const int share = (LS_SHARED_MEMORY + LS_SHARED_PER_BLOCK) / LS_DECODE_BLOCKS(rows, values) - LS_SHARED_PER_BLOCK;
     const int room = share - LS_DECODE_OTHER_SHARED(rows) - v->at - staging_bytes;
     v->stages = (int)ls_min(ls_max(room / ls_max(v->stage_bytes, 1), 2), LS_MOST_VALUE_STAGES);
     k->staging_at = v->at + v->stages * v->stage_bytes;
@@ -144,7 +143,8 @@ LS_FN struct ls_prefill_layout ls_prefill_layout_for(const struct ls_attention_a
     layout.block_mask_at = (int64_t)layout.tiles * layout.tile_bytes;
     layout.head_bytes = layout.block_mask_at + (int64_t)layout.tiles * LS_PREFILL_BANDS;
     layout.band_rows =
-        (int)ls_max(ls_ceil_div(ls_attention_rows(args), (int64_t)LS_PREFILL_ROWS * LS_PREFILL_BANDS), 1) * LS_PREFILL_ROWS;
+        (int)ls_max(ls_ceil_div(ls_attention_rows(args), (int64_t)LS_PREFILL_ROWS * LS_PREFILL_BANDS), 1) *
+        LS_PREFILL_ROWS;
     layout.bands = (int)ls_ceil_div(ls_attention_rows(args), layout.band_rows);
     layout.limbs_at = ls_smem_tiles_bytes(&args->k, LS_PREFILL_ROWS);
     layout.values_at = layout.limbs_at + LS_PREFILL_LIMB_STAGES * LS_LIMBS * LS_PREFILL_ROWS * LS_PREFILL_KEYS;

@@ -40,7 +40,8 @@ struct gemm_sm90_loads {
     }
 
     LS_CONSTANT_FN bool is_wanted(int type, int first_vec16, int turn) {
-        return (turn > 0 || first_vec16 >= 0) && (turn + ROW_LANES <= vec16s(type) || first_vec16 + turn < vec16s(type));
+        return (turn > 0 || first_vec16 >= 0) &&
+               (turn + ROW_LANES <= vec16s(type) || first_vec16 + turn < vec16s(type));
     }
 
     LS_CONSTANT_FN int vec16_at(int first_vec16, int turn) {

@@ -58,17 +58,17 @@ LS_CONSTANT_FN int ls_table_shared(int table) {
 
 enum {
     LS_LEAST_SHARED = 64 << 10, /* what a block may have under every table */
-    LS_SM80_KEYS = 64,      /* in a tile of attention */
-    LS_VEC16 = 16,               /* bytes that are copied at once, from and to a multiple of that */
-    LS_OVERREAD = 4,             /* a decoder may read a word past its chunk */
-    LS_SMEM_TILE_ROW = 128,         /* a quarter of a chunk of one token */
+    LS_SM80_KEYS = 64,          /* in a tile of attention */
+    LS_VEC16 = 16,              /* bytes that are copied at once, from and to a multiple of that */
+    LS_OVERREAD = 4,            /* a decoder may read a word past its chunk */
+    LS_SMEM_TILE_ROW = 128,     /* a quarter of a chunk of one token */
     LS_SMEM_TILE_ALIGNMENT = 1024,
     LS_MOST_SMEM_TILES = 16,
     LS_STATIC_SHARED = 1 << 10, /* for barriers */
     LS_GEMV_STATIC_SHARED = 9 << 10,
-    LS_GEMV_ROOM = 150 << 10, /* for the blocks of a processor, which leave room for the small kernel after them */
+    LS_GEMV_ROOM = 150 << 10,      /* for the blocks of a processor, which leave room for the small kernel after them */
     LS_LONE_GEMV_ROOM = 200 << 10, /* for a block that has its processor to itself */
-    LS_SHARED_PER_BLOCK = 1 << 10,   /* what each further block on a processor costs */
+    LS_SHARED_PER_BLOCK = 1 << 10, /* what each further block on a processor costs */
 };
 
 LS_CONSTANT_FN int ls_k_block_bytes(int type) {
@@ -89,7 +89,8 @@ LS_CONSTANT_FN bool ls_stages_are_smem_tiles(int kernel, int type) {
 /* Bytes from one row of a stage to the next. An odd number of units spreads the rows over the banks. */
 LS_CONSTANT_FN int ls_row_pitch(int kernel, int type) {
     const int bytes = (kernel == LS_GEMV ? LS_K_SLICES : 1) * ls_k_block_bytes(type);
-    const int vec16s = (bytes + (ls_max_row_offset(type) ? ls_max_row_offset(type) + LS_OVERREAD : 0) + LS_VEC16 - 1) / LS_VEC16;
+    const int vec16s =
+        (bytes + (ls_max_row_offset(type) ? ls_max_row_offset(type) + LS_OVERREAD : 0) + LS_VEC16 - 1) / LS_VEC16;
     return ls_stages_are_smem_tiles(kernel, type) ? LS_SMEM_TILE_ROW : (vec16s | 1) * LS_VEC16;
 }
 

@@ -39,7 +39,7 @@ struct grid_block {
     }
 
     METHOD void dequantize_shifted(uint32_t of_quarter, bool first_down, bool second_down,
-                               mma_pairs (&out)[QUARTER_MMAS]) const {
+                                   mma_pairs (&out)[QUARTER_MMAS]) const {
 #pragma unroll
         for (int s = 0; s < QUARTER_MMAS; s++) {
             out[s] = scaled(from_bytes(entries.at[s], 7 + 2 * (s < 2 ? first_down : second_down)), of_quarter);

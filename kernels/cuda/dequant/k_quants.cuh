@@ -176,7 +176,7 @@ template <> struct dequantizer<LS_Q6_K> {
     loose_words<1> factors;
     uint32_t scale;
     mma_pairs scales; /* of quarters (0, 2) and (1, 3) */
-    words tops[2];     /* high bits: of quarters 0 and 1 in bits 0..1 of each byte, of 2 and 3 in bits 2..3 */
+    words tops[2];    /* high bits: of quarters 0 and 1 in bits 0..1 of each byte, of 2 and 3 in bits 2..3 */
 
     METHOD dequantizer(fragment_source from) : block(from.k_block), fragment(from.fragment) {}
 
@@ -202,8 +202,8 @@ template <> struct dequantizer<LS_Q6_K> {
                 tops[q].at[s] = high.word(s, fragment % 2 * 4);
             }
             const uint32_t top = tops[q % 2].at[s] << (q < 2 ? 4 : 2) & 0x30303030U;
-            out[s] =
-                scaled(from_bytes(mask_and_set(low.word(s, fragment % 2 * 4), 0x0F0F0F0F, top), 32), of_quarter(scales, q));
+            out[s] = scaled(from_bytes(mask_and_set(low.word(s, fragment % 2 * 4), 0x0F0F0F0F, top), 32),
+                            of_quarter(scales, q));
         }
     }
 };

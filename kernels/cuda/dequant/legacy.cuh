@@ -119,7 +119,7 @@ template <int WORDS> struct blocks_with_minimum {
             const uint32_t nibbles = block.word(WORDS - 4 + s);
             const uint32_t high = spread_fifth_bits(block.word(1) >> (q % 2 * 16 + s * 4));
             const mma_pairs values = WORDS == 5 ? from_nibbles(nibbles, q % 2, 0)
-                                                 : from_bytes(mask_and_set(nibbles >> q % 2 * 4, 0x0F0F0F0F, high), 0);
+                                                : from_bytes(mask_and_set(nibbles >> q % 2 * 4, 0x0F0F0F0F, high), 0);
             out[s] = scaled(values, both(block.word(0), 0), both(block.word(0), 1));
         }
     }

@@ -27,7 +27,8 @@ template <int ALIGNMENT> struct nibble_groups {
     /* The entries, plus 128, of the four nibbles in two bytes of word s. */
     METHOD uint32_t look_up(int s, uint32_t which) const {
         const uint32_t codes = bytes.two_of(s, which);
-        return 0x7F7F7F7F - permute(codebook.at[0], codebook.at[1], codes) + permute(codebook.at[2], codebook.at[3], codes ^ 0x8888);
+        return 0x7F7F7F7F - permute(codebook.at[0], codebook.at[1], codes) +
+               permute(codebook.at[2], codebook.at[3], codes ^ 0x8888);
     }
 
     METHOD void dequantize(int q, uint32_t scale, mma_pairs (&out)[QUARTER_MMAS]) {

@@ -12,7 +12,8 @@ template <int FRAGMENTS, int WORDS> struct packed_fragment {
     uint32_t scale;
 
     METHOD packed_fragment(fragment_source from)
-        : block(from.k_block + from.fragment / FRAGMENTS * (2 + FRAGMENTS * WORDS * 4)), offset(from.fragment % FRAGMENTS * WORDS * 4) {}
+        : block(from.k_block + from.fragment / FRAGMENTS * (2 + FRAGMENTS * WORDS * 4)),
+          offset(from.fragment % FRAGMENTS * WORDS * 4) {}
 
     METHOD void fetch(int q) {
         if (q == 0) {
@@ -105,9 +106,9 @@ template <> struct dequantizer<LS_TQ1_0> {
             scale = half_at(from.k_block + 52);
         }
         bytes.load(from.k_block, q == 0   ? by_fragment(0, 0, 0, 32)
-                               : q == 1 ? by_fragment(16, 16, 16, 32)
-                               : q == 2 ? by_fragment(0, 0, 32, 32)
-                                        : by_fragment(16, 16, 32, 36));
+                                 : q == 1 ? by_fragment(16, 16, 16, 32)
+                                 : q == 2 ? by_fragment(0, 0, 32, 32)
+                                          : by_fragment(16, 16, 32, 36));
     }
 
     /* The block's last quarter is four digits of one word. */
@@ -133,7 +134,8 @@ template <> struct dequantizer<LS_PTQ1_0> {
     uint32_t tail;
     mma_pairs lanes[QUARTER_MMAS];
 
-    METHOD dequantizer(fragment_source from) : block(from.k_block + from.fragment / 2 * LS_PTQ1_0_BYTES), second(from.fragment % 2) {}
+    METHOD dequantizer(fragment_source from)
+        : block(from.k_block + from.fragment / 2 * LS_PTQ1_0_BYTES), second(from.fragment % 2) {}
 
     METHOD void fetch(int q) {
         if (q == 0) {

@@ -50,7 +50,7 @@ template <typename Tile> struct stage_producer {
             if (phase < Tile::PHASES &&
                 (vec16 + Tile::THREADS <= Tile::STAGE_VEC16S || vec16 + threadIdx.x < Tile::STAGE_VEC16S)) {
                 cp_async_or_zeros(stages + (stage * Tile::STAGE_VEC16S + vec16) * LS_VEC16,
-                                    sources[i] + k * static_cast<int>(sizeof(float)), k >= length);
+                                  sources[i] + k * static_cast<int>(sizeof(float)), k >= length);
             }
         }
         cp_async_commit();

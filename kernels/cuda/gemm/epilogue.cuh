@@ -75,7 +75,8 @@ template <int ACC> struct epilogue {
 
     /* Of the token that lies `n` after this thread's first. */
     METHOD token_inputs load_token(int n) const {
-        return {load_if(n < tokens_left && sorted, sorted_ids + n, slot + n), load_if(n < tokens_left, scales + n, 0.0F)};
+        return {load_if(n < tokens_left && sorted, sorted_ids + n, slot + n),
+                load_if(n < tokens_left, scales + n, 0.0F)};
     }
 
     METHOD inputs load_tokens() const {
@@ -136,8 +137,8 @@ template <int ACC> struct epilogue {
 
 /* A loop over batches of tokens, with the sums moving down to meet it, since registers cannot be indexed. */
 template <bool GATED, int ACC>
-DEVICE void store_tile(const ls_matmul_args &args, const kernel_context &ctx, const warp_tile &of, ls_expert_tile expert_tile,
-                       float (&total)[ACC]) {
+DEVICE void store_tile(const ls_matmul_args &args, const kernel_context &ctx, const warp_tile &of,
+                       ls_expert_tile expert_tile, float (&total)[ACC]) {
     constexpr int BATCH = GATED || ACC < 32 ? 16 : 32;
     constexpr int RUNS = (2 * ACC + WARP - 1) / WARP; /* of a token for each lane */
     epilogue<BATCH> results(args, ctx, of, expert_tile.first, expert_tile.count);

@@ -11,8 +11,8 @@ constexpr int MOST_GROUPS = 8;
 constexpr int MOST_STAGES = 4;
 
 #define CHECK_ROW(table, kernel, rows, tokens, stages)                                                                 \
-    static_assert(kernel != LS_GEMM_SM80 ||                                                                             \
-                      (rows <= MOST_ROWS && rows % WARP_TILE_ROWS == 0 && tokens <= MOST_GROUPS * GROUP_TOKENS &&           \
+    static_assert(kernel != LS_GEMM_SM80 ||                                                                            \
+                      (rows <= MOST_ROWS && rows % WARP_TILE_ROWS == 0 && tokens <= MOST_GROUPS * GROUP_TOKENS &&      \
                        tokens >= GROUP_TOKENS && (tokens & (tokens - 1)) == 0 && stages <= MOST_STAGES),               \
                   "tile table " #table ": the portable kernel cannot run this row");
 #define CHECK_TABLE(table, kib) LS_TILES_##table(CHECK_ROW, table)
@@ -43,8 +43,8 @@ struct lane_rows {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const int start = k_block * k_block_bytes - offset(k_block, half);
-            for (int at = lane_index() % ROW_LANES * LS_VEC16; at < gemm_sm80_loads::end(offset(k_block, half), k_block_bytes);
-                 at += ROW_LANES * LS_VEC16) {
+            for (int at = lane_index() % ROW_LANES * LS_VEC16;
+                 at < gemm_sm80_loads::end(offset(k_block, half), k_block_bytes); at += ROW_LANES * LS_VEC16) {
                 const int size = min(max(row_bytes - start - at, 0), LS_VEC16);
                 cp_async(shared_address(row_in_stage(stage, half) + at), rows[half] + start + (size ? at : 0), size);
             }
@@ -81,7 +81,7 @@ DEVICE uint4 pair_of_mmas(const char *activations, int slot, int group, int j) {
 
 template <bool BF16>
 DEVICE void mma_k_block(const ls_matmul_args &args, const char *activations, int slot, const k_block_operands &a,
-                      float (&acc)[MOST_GROUPS * 4]) {
+                        float (&acc)[MOST_GROUPS * 4]) {
 #pragma unroll
     for (int group = 0; group < MOST_GROUPS; group++) {
         if (group * GROUP_TOKENS < args.tile.tokens) {
@@ -97,7 +97,7 @@ DEVICE void mma_k_block(const ls_matmul_args &args, const char *activations, int
 
 /* Its loops index copies in local memory, so that the kernel needs no more registers or code for its sake. */
 DEVICE void mma_k_block_in_software(const ls_matmul_args &args, int family, const char *activations, int slot,
-                                  const k_block_operands &a, float (&acc)[MOST_GROUPS * 4]) {
+                                    const k_block_operands &a, float (&acc)[MOST_GROUPS * 4]) {
     uint32_t weights[QUARTERS * QUARTER_MMAS][4];
     float copies[MOST_GROUPS * 4];
     memcpy(weights, a, sizeof weights);
@@ -116,7 +116,7 @@ DEVICE void mma_k_block_in_software(const ls_matmul_args &args, int family, cons
 
 /* Adds a piece to the total or leaves it in scratch, and clears the sums. */
 DEVICE void take_k_slice(const ls_matmul_args &args, float4 *&in_scratch, float (&acc)[MOST_GROUPS * 4],
-                       float (&total)[MOST_GROUPS * 4]) {
+                         float (&total)[MOST_GROUPS * 4]) {
 #pragma unroll
     for (int i = 0; i < MOST_GROUPS * 4; i += 4) {
         if (args.split_k > 1 && i * 2 < args.tile.tokens) {
@@ -132,8 +132,9 @@ DEVICE void take_k_slice(const ls_matmul_args &args, float4 *&in_scratch, float 
 }
 
 static __global__ void __launch_bounds__(MOST_ROWS / WARP_TILE_ROWS * WARP)
-    gemm_sm80_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args, const __grid_constant__ job_layout layout,
-                    const __grid_constant__ part_formats formats, int software) {
+    gemm_sm80_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args,
+                     const __grid_constant__ job_layout layout, const __grid_constant__ part_formats formats,
+                     int software) {
     extern __shared__ __align__(16) char stages[];
     pdl_trigger();
     load_codebook<EVERY_TYPE_GROUP>(args, stages + args.memory.codebook_at);
@@ -146,12 +147,13 @@ static __global__ void __launch_bounds__(MOST_ROWS / WARP_TILE_ROWS * WARP)
     const warp_tile of(args, layout.tiles, work.row_tile, args.tile.rows, warp_index());
     const auto format = formats.of[of.part - args.parts];
     const int row = lane_index() / ROW_LANES;
-    const lane_rows mine = {{of.weights_of(work.expert_tile.expert, 0, row), of.weights_of(work.expert_tile.expert, 1, row)},
-                            stages + (warp_index() * WARP_TILE_ROWS + row) * format.pitch,
-                            static_cast<int>(of.part->row_bytes),
-                            format.k_block_bytes,
-                            format.pitch,
-                            args.memory.stage_bytes};
+    const lane_rows mine = {
+        {of.weights_of(work.expert_tile.expert, 0, row), of.weights_of(work.expert_tile.expert, 1, row)},
+        stages + (warp_index() * WARP_TILE_ROWS + row) * format.pitch,
+        static_cast<int>(of.part->row_bytes),
+        format.k_block_bytes,
+        format.pitch,
+        args.memory.stage_bytes};
     tile_job ahead = work;
     const auto fetch_next = [&](int stage) {
         if (!ahead.is_done()) {
@@ -172,8 +174,9 @@ static __global__ void __launch_bounds__(MOST_ROWS / WARP_TILE_ROWS * WARP)
         const int fragment =
             opaque(lane_index()) % ROW_LANES; /* or every type's addresses are worked out once, and all kept */
         const char *codebook = stages + args.memory.codebook_at;
-        const fragment_source sources[2] = {{mine.row_in_stage(stage, 0) + mine.offset(work.k_block, 0), fragment, codebook},
-                                        {mine.row_in_stage(stage, 1) + mine.offset(work.k_block, 1), fragment, codebook}};
+        const fragment_source sources[2] = {
+            {mine.row_in_stage(stage, 0) + mine.offset(work.k_block, 0), fragment, codebook},
+            {mine.row_in_stage(stage, 1) + mine.offset(work.k_block, 1), fragment, codebook}};
         k_block_operands a = {};
         wait_oldest_stage(args.memory.stages);
         dequantize_k_block(of.part->type, sources, a);
@@ -201,5 +204,5 @@ int launch_gemm_sm80(const ls_matmul_args &args, const ls_launch_config *how) {
         formats.of[part] = {ls_k_block_bytes(args.parts[part].type), ls_row_pitch(LS_GEMM_SM80, args.parts[part].type)};
     }
     return launch<gemm_sm80_kernel>(how, {layout.jobs, args.tile.rows / WARP_TILE_ROWS * WARP, args.memory.bytes}, args,
-                                   layout, formats, software_family(how, ls_matmul_is_bf16(&args)));
+                                    layout, formats, software_family(how, ls_matmul_is_bf16(&args)));
 }

@@ -19,12 +19,13 @@ constexpr int ROWS = 128;
 constexpr int WARP_TILES = ROWS / WARP_TILE_ROWS;
 constexpr int CONSUMERS = WARP_TILES * WARP;
 constexpr int MOST_SMEM_TILES = LS_MOST_SMEM_TILES; /* a panel is a quarter of a chunk of the tile's tokens */
-constexpr int MOST_STAGES = 8;              /* a stage is a chunk of the tile's rows, or a quarter of 16-bit ones */
+constexpr int MOST_STAGES = 8; /* a stage is a chunk of the tile's rows, or a quarter of 16-bit ones */
 
 template <int TYPE> constexpr int K_BLOCK_PITCH = ls_row_pitch(LS_GEMM_SM90, TYPE);
 template <int TYPE_GROUP> constexpr bool IN_SMEM_TILES = TYPE_GROUP == LS_TYPE_GROUP_HALVES;
 template <int TOKENS> constexpr int BLOCKS = ls_tile_blocks(LS_GEMM_SM90, TOKENS);
-template <int TYPE_GROUP, int TOKENS> constexpr bool TAKES_MISALIGNED_ROWS = !IN_SMEM_TILES<TYPE_GROUP> && BLOCKS<TOKENS> == 1;
+template <int TYPE_GROUP, int TOKENS>
+constexpr bool TAKES_MISALIGNED_ROWS = !IN_SMEM_TILES<TYPE_GROUP> && BLOCKS<TOKENS> == 1;
 template <int TOKENS> constexpr int THREADS = CONSUMERS + 2 * WARPGROUP / BLOCKS<TOKENS>;
 
 struct gemm_sm90_shared {
@@ -56,7 +57,7 @@ DEVICE void for_each_job(const ls_matmul_args &args, const kernel_context &ctx, 
 
 template <int TOKENS>
 DEVICE void produce_activations(const ls_matmul_args &args, const kernel_context &ctx, const job_layout &layout,
-                             pipeline_state<MOST_SMEM_TILES> pipeline, uint32_t smem_tiles) {
+                                pipeline_state<MOST_SMEM_TILES> pipeline, uint32_t smem_tiles) {
     constexpr int BYTES = gemm_sm90_loads::smem_tile_bytes(TOKENS);
     const int offset = static_cast<int>(blockIdx.x) & (layout.cluster - 1) ? BYTES / 2 : 0;
     for_each_job(args, ctx, layout, [&](tile_job work) {
@@ -65,8 +66,9 @@ DEVICE void produce_activations(const ls_matmul_args &args, const kernel_context
 #pragma unroll 1
             for (int quarter = work.k_block * QUARTERS; quarter < (work.k_block + 1) * QUARTERS;
                  quarter++, pipeline.advance()) {
-                const char *from = ctx.scratch + offset +
-                                   (static_cast<int64_t>(quarter) * args.padded_tokens + work.expert_tile.first) * SMEM_TILE_ROW;
+                const char *from =
+                    ctx.scratch + offset +
+                    (static_cast<int64_t>(quarter) * args.padded_tokens + work.expert_tile.first) * SMEM_TILE_ROW;
                 const uint32_t to = smem_tiles + pipeline.stage * BYTES + offset;
                 pipeline.wait_empty();
                 mbarrier_expect_tx(pipeline.full(), BYTES);
@@ -76,7 +78,8 @@ DEVICE void produce_activations(const ls_matmul_args &args, const kernel_context
         }
     });
 #pragma unroll 1
-    for (int i = 0; i < pipeline.stages; i++, pipeline.advance()) { /* the barriers must outlive the other block's arrivals */
+    for (int i = 0; i < pipeline.stages;
+         i++, pipeline.advance()) { /* the barriers must outlive the other block's arrivals */
         pipeline.wait_empty();
     }
 }
@@ -85,7 +88,7 @@ DEVICE void produce_activations(const ls_matmul_args &args, const kernel_context
  * goes a stage at a time. */
 template <int K_BLOCK_STAGES, int TOKENS>
 DEVICE void produce_weights(const ls_matmul_args &args, const kernel_context &ctx, const job_layout &layout,
-                         const weight_tensor_maps &tma, pipeline_state<MOST_STAGES> pipeline, uint32_t stages) {
+                            const weight_tensor_maps &tma, pipeline_state<MOST_STAGES> pipeline, uint32_t stages) {
     int begun = 0;
     for_each_job(args, ctx, layout, [&](tile_job work) {
         const warp_tile rows(args, layout.tiles, work.row_tile, ROWS, 0);
@@ -103,9 +106,11 @@ DEVICE void produce_weights(const ls_matmul_args &args, const kernel_context &ct
                 mbarrier_expect_tx(pipeline.full(), 2 * tma_tile_bytes);
 #pragma unroll
                 for (int tma_tile = 0; tma_tile < 2; tma_tile++) {
-                    tma.copy(stages + pipeline.stage * args.memory.stage_bytes + tma_tile * tma_tile_bytes, rows.gated ? tma_tile : part,
-                               (work.k_block * k_block_bytes & -VEC16) + stage * SMEM_TILE_ROW,
-                               rows.first_row + (rows.gated ? 0 : tma_tile * TMA_TILE_ROWS), work.expert_tile.expert, pipeline.full());
+                    tma.copy(stages + pipeline.stage * args.memory.stage_bytes + tma_tile * tma_tile_bytes,
+                             rows.gated ? tma_tile : part,
+                             (work.k_block * k_block_bytes & -VEC16) + stage * SMEM_TILE_ROW,
+                             rows.first_row + (rows.gated ? 0 : tma_tile * TMA_TILE_ROWS), work.expert_tile.expert,
+                             pipeline.full());
                 }
             }
         }
@@ -131,7 +136,7 @@ template <int TYPE, bool ENDS_ROW> DEVICE void fetch_k_block(const char *k_block
 
 template <int TYPE_GROUP>
 DEVICE void produce_misaligned_weights(const ls_matmul_args &args, const kernel_context &ctx, const job_layout &layout,
-                          pipeline_state<MOST_STAGES> pipeline, uint32_t stages, int first_warp_tile) {
+                                       pipeline_state<MOST_STAGES> pipeline, uint32_t stages, int first_warp_tile) {
     constexpr int HALVES = 2 * WARP_TILES * WARP / WARPGROUP;
     for_each_job(args, ctx, layout, [&](tile_job work) {
         const ls_matmul_part *part = nullptr;
@@ -145,7 +150,8 @@ DEVICE void produce_misaligned_weights(const ls_matmul_args &args, const kernel_
         with_weight_type<TYPE_GROUP>(part->type, [&](auto tag) {
             using format = k_block_format<tag.value>;
             const bool gated = args.gate != LS_IDENTITY;
-            const int row_at = (stage_row(gated, first_warp_tile, 0) + opaque(lane_index()) / 4) * K_BLOCK_PITCH<tag.value>;
+            const int row_at =
+                (stage_row(gated, first_warp_tile, 0) + opaque(lane_index()) / 4) * K_BLOCK_PITCH<tag.value>;
 #pragma unroll 1
             for (; !work.is_done(); work.advance(layout), pipeline.advance()) {
                 const int at = work.k_block * format::BYTES;
@@ -153,16 +159,16 @@ DEVICE void produce_misaligned_weights(const ls_matmul_args &args, const kernel_
                 const auto fetch = [&](auto ends_row) {
 #pragma unroll
                     for (int half = 0; half < HALVES; half++) {
-                        fetch_k_block<tag.value, ends_row.value>(rows[half] + at, left,
-                                                               stages + pipeline.stage * args.memory.stage_bytes + row_at +
-                                                                   stage_row(gated, half / 2, half % 2) *
-                                                                       K_BLOCK_PITCH<tag.value>);
+                        fetch_k_block<tag.value, ends_row.value>(
+                            rows[half] + at, left,
+                            stages + pipeline.stage * args.memory.stage_bytes + row_at +
+                                stage_row(gated, half / 2, half % 2) * K_BLOCK_PITCH<tag.value>);
                     }
                 };
                 pipeline.wait_empty();
                 const bool is_whole = format::IS_ALIGNED && format::ELEMENTS == LS_K_BLOCK;
                 is_whole || left >= gemm_sm90_loads::vec16s(tag.value) * VEC16 ? fetch(type_tag<false>())
-                                                                        : fetch(type_tag<true>());
+                                                                               : fetch(type_tag<true>());
                 cp_async_mbarrier_arrive(pipeline.full());
             }
         });
@@ -179,7 +185,8 @@ template <int TOKENS> struct consumer {
     const char *first_stage, *codebook, *idle;
 
     /* `start` is the lane's place in a stage, plus how far into a unit its row's first chunk starts. */
-    template <int TYPE> METHOD fragment_source source_of(int start, int k_block, int fragment, bool exists = true) const {
+    template <int TYPE>
+    METHOD fragment_source source_of(int start, int k_block, int fragment, bool exists = true) const {
         using format = k_block_format<TYPE>;
         const int row_at = format::IS_ALIGNED ? start : (start & -VEC16) | ((start + k_block * format::BYTES) & 15);
         const char *bytes = first_stage + stages.stage * memory.stage_bytes + row_at;
@@ -194,7 +201,8 @@ template <int TOKENS> struct consumer {
     /* Calls take(sums) for each piece. One quarter is decoded while the one before it is in the tensor cores.
      * Nothing is in flight from one chunk to the next: the assembler would keep those operands' registers for the
      * whole kernel, for each type. */
-    template <int TYPE, typename Taker> METHOD void mainloop(tile_job work, const warp_tile &rows, int warp, Taker take) {
+    template <int TYPE, typename Taker>
+    METHOD void mainloop(tile_job work, const warp_tile &rows, int warp, Taker take) {
         const int lane = opaque(lane_index()); /* or every type's addresses are worked out once, and all kept */
         constexpr bool BY_QUARTERS = ls_stages_are_smem_tiles(LS_GEMM_SM90, TYPE);
         int starts[2];
@@ -261,8 +269,8 @@ template <int TOKENS> struct consumer {
 };
 
 template <int TYPE_GROUP, int TOKENS>
-DEVICE void consume_tiles(const ls_matmul_args &args, const kernel_context &ctx, const job_layout &layout, consumer<TOKENS> self,
-                      int warp) {
+DEVICE void consume_tiles(const ls_matmul_args &args, const kernel_context &ctx, const job_layout &layout,
+                          consumer<TOKENS> self, int warp) {
     for_each_job(args, ctx, layout, [&](const tile_job &work) {
         const warp_tile rows(args, layout.tiles, work.row_tile, ROWS, warp);
         float total[TOKENS / 2] = {};
@@ -281,7 +289,7 @@ DEVICE void consume_tiles(const ls_matmul_args &args, const kernel_context &ctx,
             }
         };
         with_weight_type<TYPE_GROUP>(rows.part->type,
-                                 [&](auto tag) { self.template mainloop<tag.value>(work, rows, warp, take); });
+                                     [&](auto tag) { self.template mainloop<tag.value>(work, rows, warp, take); });
         if (args.split_k == 1) {
             rows.gated ? store_tile<true>(args, ctx, rows, work.expert_tile, total)
                        : store_tile<false>(args, ctx, rows, work.expert_tile, total);
@@ -291,8 +299,8 @@ DEVICE void consume_tiles(const ls_matmul_args &args, const kernel_context &ctx,
 
 template <int TYPE_GROUP, int TOKENS>
 static __global__ void __launch_bounds__(THREADS<TOKENS>, BLOCKS<TOKENS>)
-    gemm_sm90_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args, const __grid_constant__ job_layout layout,
-                const __grid_constant__ weight_tensor_maps tma) {
+    gemm_sm90_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args,
+                     const __grid_constant__ job_layout layout, const __grid_constant__ weight_tensor_maps tma) {
     extern __shared__ __align__(16) char memory[];
     __shared__ gemm_sm90_shared shared;
     pdl_trigger();
@@ -308,15 +316,15 @@ static __global__ void __launch_bounds__(THREADS<TOKENS>, BLOCKS<TOKENS>)
         setmaxnreg_inc<BLOCKS<TOKENS> == 1 ? 216 : 104>();
         pdl_wait(ctx);
         consume_tiles<TYPE_GROUP, TOKENS>(args, ctx, layout,
-                                  {layout,
-                                   args.memory,
-                                   {shared.smem_tiles, args.memory.smem_tiles},
-                                   {shared.stages, args.memory.stages},
-                                   smem_tile_descriptor(shared_address(smem_tiles)),
-                                   stages,
-                                   smem_tiles + args.memory.codebook_at,
-                                   shared.idle},
-                                  warp);
+                                          {layout,
+                                           args.memory,
+                                           {shared.smem_tiles, args.memory.smem_tiles},
+                                           {shared.stages, args.memory.stages},
+                                           smem_tile_descriptor(shared_address(smem_tiles)),
+                                           stages,
+                                           smem_tiles + args.memory.codebook_at,
+                                           shared.idle},
+                                          warp);
         return;
     }
     const pipeline_state<MOST_STAGES> pipeline(shared.stages, args.memory.stages);
@@ -327,19 +335,22 @@ static __global__ void __launch_bounds__(THREADS<TOKENS>, BLOCKS<TOKENS>)
             if (!can_prefetch) {
                 pdl_wait(ctx);
             }
-            produce_misaligned_weights<TYPE_GROUP>(args, ctx, layout, pipeline, shared_address(stages), (warp - WARP_TILES) * 2);
+            produce_misaligned_weights<TYPE_GROUP>(args, ctx, layout, pipeline, shared_address(stages),
+                                                   (warp - WARP_TILES) * 2);
         }
         return;
     }
     setmaxnreg_dec<32>();
     if (threadIdx.x == THREADS<TOKENS> - WARP) {
         pdl_wait(ctx);
-        produce_activations<TOKENS>(args, ctx, layout, {shared.smem_tiles, args.memory.smem_tiles}, shared_address(smem_tiles));
+        produce_activations<TOKENS>(args, ctx, layout, {shared.smem_tiles, args.memory.smem_tiles},
+                                    shared_address(smem_tiles));
     } else if (threadIdx.x == THREADS<TOKENS> - 2 * WARP && tma.exist) {
         if (!can_prefetch) {
             pdl_wait(ctx);
         }
-        produce_weights<IN_SMEM_TILES<TYPE_GROUP> ? QUARTERS : 1, TOKENS>(args, ctx, layout, tma, pipeline, shared_address(stages));
+        produce_weights<IN_SMEM_TILES<TYPE_GROUP> ? QUARTERS : 1, TOKENS>(args, ctx, layout, tma, pipeline,
+                                                                          shared_address(stages));
     }
 }
 
@@ -353,17 +364,16 @@ template <int TYPE_GROUP, int TOKENS> static int launch_tiles(const ls_matmul_ar
         return cudaErrorNotSupported;
     }
     return launch<gemm_sm90_kernel<TYPE_GROUP, TOKENS>>(
-        how, {layout.clusters * layout.cluster, THREADS<TOKENS>, args.memory.bytes, layout.cluster}, args, layout,
-        tma);
+        how, {layout.clusters * layout.cluster, THREADS<TOKENS>, args.memory.bytes, layout.cluster}, args, layout, tma);
 }
 
 template <int TYPE_GROUP> int launch_gemm_sm90(const ls_matmul_args &args, const ls_launch_config *how) {
 #define LAUNCH(table, kind, rows, width, stages)                                                                       \
-    if constexpr (kind == LS_GEMM_SM90) {                                                                                   \
-        static_assert(kind != LS_GEMM_SM90 || (rows == ROWS && stages <= MOST_STAGES),                                      \
+    if constexpr (kind == LS_GEMM_SM90) {                                                                              \
+        static_assert(kind != LS_GEMM_SM90 || (rows == ROWS && stages <= MOST_STAGES),                                 \
                       "the wide kernel cannot run this row");                                                          \
         if (args.tile.tokens == width) {                                                                               \
-            return launch_tiles<TYPE_GROUP, width>(args, how);                                                             \
+            return launch_tiles<TYPE_GROUP, width>(args, how);                                                         \
         }                                                                                                              \
     }
     LS_TILES_sm_90(LAUNCH, sm_90);

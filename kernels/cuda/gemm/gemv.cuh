@@ -15,7 +15,7 @@ constexpr int FLYING_BYTES = 18000; /* for each block. More only makes the small
 
 template <int GROUPS>
 DEVICE void run_epilogue(const ls_matmul_args &args, const kernel_context &ctx, const gemv_layout &layout,
-                   gemv_shared<GROUPS> &shared) {
+                         gemv_shared<GROUPS> &shared) {
     pipeline_state<1> handover(shared.handover, 1);
     bool real = opaque(false);
 #pragma unroll 1
@@ -25,7 +25,7 @@ DEVICE void run_epilogue(const ls_matmul_args &args, const kernel_context &ctx, 
             return;
         }
         const epilogue<GROUPS * 4> results(args, ctx, warp_tile(args, layout.tiles, tile.row_tile, WARP_TILE_ROWS, 0),
-                                               tile.expert_tile.first, real ? tile.expert_tile.count : 0);
+                                           tile.expert_tile.first, real ? tile.expert_tile.count : 0);
         const auto inputs = results.load();
         if (real) {
             handover.wait_full();
@@ -34,7 +34,7 @@ DEVICE void run_epilogue(const ls_matmul_args &args, const kernel_context &ctx, 
 #pragma unroll
         for (int group = 0; group < GROUPS; group++) {
             add_k_slices(total + group * 4, &shared.k_slices[0][group][lane_index()], GROUPS * WARP,
-                       real ? layout.k_slices : 0);
+                         real ? layout.k_slices : 0);
         }
         mbarrier_arrive_if(real, handover.empty());
         results.store(args.gate, total, inputs);
@@ -51,7 +51,7 @@ DEVICE void run_epilogue(const ls_matmul_args &args, const kernel_context &ctx, 
 template <int TYPE_GROUP, int TOKENS>
 static __global__ void __launch_bounds__(MOST_THREADS, ls_gemv_blocks(LS_K_SLICES))
     gemv_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args,
-                  const __grid_constant__ gemv_layout layout) {
+                const __grid_constant__ gemv_layout layout) {
     extern __shared__ __align__(16) char stages[];
     __shared__ gemv_shared<TOKENS / GROUP_TOKENS> shared;
     static_assert(sizeof shared <= LS_GEMV_STATIC_SHARED, "the tile tables leave this much");
@@ -103,11 +103,11 @@ template <int TYPE_GROUP> int launch_gemv(const ls_matmul_args &args, const ls_l
     const grid_shape shape = {streams ? ls_ceil_div(tiles, ls_ceil_div(tiles, resident)) : ls_min(tiles, resident),
                               (layout.k_slices + 2) * WARP, args.memory.bytes};
 #define LAUNCH(table, kind, rows, width, stages)                                                                       \
-    if constexpr (kind == LS_GEMV) {                                                                                 \
-        static_assert(kind != LS_GEMV || (rows == WARP_TILE_ROWS && stages <= MOST_STAGES),                                \
+    if constexpr (kind == LS_GEMV) {                                                                                   \
+        static_assert(kind != LS_GEMV || (rows == WARP_TILE_ROWS && stages <= MOST_STAGES),                            \
                       "the narrow kernel cannot run this row");                                                        \
         if (args.tile.tokens == width && tiles <= INT32_MAX) {                                                         \
-            return launch<gemv_kernel<TYPE_GROUP, width>>(how, shape, args, layout);                                     \
+            return launch<gemv_kernel<TYPE_GROUP, width>>(how, shape, args, layout);                                   \
         }                                                                                                              \
     }
     LS_TILES_sm_90(LAUNCH, sm_90);

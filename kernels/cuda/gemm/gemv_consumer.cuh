@@ -19,7 +19,8 @@ template <int GROUPS> struct activation_queue {
     source k_blocks[2] = {}; /* the chunk under way, and the next */
     uint4 pairs[2 * BANK][GROUPS] = {};
 
-    METHOD void announce(const ls_matmul_args &args, const kernel_context &ctx, int first_slot, int count, int k_block) {
+    METHOD void announce(const ls_matmul_args &args, const kernel_context &ctx, int first_slot, int count,
+                         int k_block) {
         const int slot = first_slot + token_of_lane(0, lane_index());
         const char *operands = ctx.scratch + operands_at(args, k_block, slot);
         k_blocks[0] = k_blocks[1];
@@ -39,7 +40,7 @@ template <int GROUPS> struct activation_queue {
         for (int group = 0; group < GROUPS; group++) {
             if (gemv_loads::is_wanted(token_of_lane(group, lane_index()), k_blocks[1].count)) {
                 prefetch_l1(k_blocks[1].pairs[0] + group * GROUP_TOKENS * SLOT_BYTES +
-                           pair_at(0, lane_index() % ROW_LANES * 2, 0));
+                            pair_at(0, lane_index() % ROW_LANES * 2, 0));
             }
         }
     }
@@ -71,7 +72,7 @@ template <int GROUPS> struct activation_queue {
 
 template <int TYPE, int GROUPS>
 DEVICE void mma_k_block(dequantizer<TYPE> (&halves)[2], activation_queue<GROUPS> &queue, uint32_t zero,
-                      float (&acc)[GROUPS][4]) {
+                        float (&acc)[GROUPS][4]) {
     constexpr int BANK = activation_queue<GROUPS>::BANK;
     fetch_quarter(halves, 0);
     queue.load(BANK);
@@ -142,7 +143,7 @@ template <int GROUPS> struct gemv_consumer {
 #pragma unroll
         for (int group = 0; group < GROUPS; group++) {
             shared.k_slices[k_slice][group][lane_index()] = {acc[group][0], acc[group][1], acc[group][2],
-                                                         acc[group][3]};
+                                                             acc[group][3]};
         }
         mbarrier_arrive_if(true, handover.full());
         handover.advance();
@@ -152,7 +153,7 @@ template <int GROUPS> struct gemv_consumer {
     template <int TYPE> METHOD void consume_k_block(uint32_t row_at) {
         using format = k_block_format<TYPE>;
         k_block + LS_K_SLICES < layout.k_blocks ? queue.announce_following(args)
-                                          : queue.announce(args, ctx, info.y, info.z, k_slice);
+                                                : queue.announce(args, ctx, info.y, info.z, k_slice);
         uint32_t rows[2];
 #pragma unroll
         for (int half = 0; half < 2; half++) {
@@ -165,15 +166,16 @@ template <int GROUPS> struct gemv_consumer {
             clear_tail(rows[1], bytes, format::BYTES);
         }
         const char *codebook = shared_pointer<char>(stages + args.memory.codebook_at);
-        dequantizer<TYPE> halves[2] = {fragment_source{shared_pointer<char>(rows[0]), lane_index() % ROW_LANES, codebook},
-                                   fragment_source{shared_pointer<char>(rows[1]), lane_index() % ROW_LANES, codebook}};
+        dequantizer<TYPE> halves[2] = {
+            fragment_source{shared_pointer<char>(rows[0]), lane_index() % ROW_LANES, codebook},
+            fragment_source{shared_pointer<char>(rows[1]), lane_index() % ROW_LANES, codebook}};
         mma_k_block(halves, queue, args.k >> 31, acc);
     }
 
     /* Takes the rehearsal, or rounds for as long as they have this type. Returns false after the last tile. */
     template <int TYPE> METHOD bool consume_stages() {
-        const uint32_t row_at =
-            opaque(real * (opaque(lane_index() / ROW_LANES) * STAGE_PITCH<TYPE> + k_slice * k_block_format<TYPE>::BYTES));
+        const uint32_t row_at = opaque(
+            real * (opaque(lane_index() / ROW_LANES) * STAGE_PITCH<TYPE> + k_slice * k_block_format<TYPE>::BYTES));
 #pragma unroll 1
         do {
             if (k_block < layout.k_blocks) {

@@ -10,7 +10,7 @@ constexpr int AHEAD_BYTES_PER_CYCLE = 1700;
 /* Asks L2 for this block's share of the next product's first weights, until its own last round has been begun. That
  * keeps memory busy while the small kernels run. The pace stays under memory's, since a queue there delays them. */
 DEVICE void prefetch_next_weights(const ls_matmul_args &args, const pipeline_state<MOST_STAGES> &last,
-                        const pipeline_state<MOST_STAGES> &until) {
+                                  const pipeline_state<MOST_STAGES> &until) {
     constexpr int RUN = 4 << 10;
     last.wait_full();
     unsigned due = clock();
@@ -34,7 +34,7 @@ DEVICE void prefetch_next_weights(const ls_matmul_args &args, const pipeline_sta
 /* Copies start and end at multiples of 16, so they may read up to 15 bytes of a neighbouring row or of padding. */
 template <int GROUPS>
 DEVICE void produce_weights(const ls_matmul_args &args, const kernel_context &ctx, const gemv_layout &layout,
-                 gemv_shared<GROUPS> &shared, uint32_t stages) {
+                            gemv_shared<GROUPS> &shared, uint32_t stages) {
     const int lane = lane_index();
     pipeline_state<MOST_STAGES> pipeline(shared.weights, args.memory.stages);
     pipeline_state<MOST_STAGES> oldest = pipeline; /* in flight */
@@ -72,15 +72,16 @@ DEVICE void produce_weights(const ls_matmul_args &args, const kernel_context &ct
             if (lane < WARP_TILE_ROWS) {
                 info.offset[lane % HALF_ROWS][lane / HALF_ROWS] = static_cast<uint8_t>(offset);
                 mbarrier_expect_tx(pipeline.full(), size);
-                tma_load_evict_first(stages + pipeline.stage * args.memory.stage_bytes + lane * shape.pitch, row - offset + at, size,
-                            pipeline.full());
+                tma_load_evict_first(stages + pipeline.stage * args.memory.stage_bytes + lane * shape.pitch,
+                                     row - offset + at, size, pipeline.full());
             }
         }
         tile = next;
         expert = next_expert;
     }
     if (lane == 0 && issued) {
-        prefetch_next_weights(args, pipeline.before(), issued > 1 && pipeline.stages > 1 ? pipeline.before().before() : pipeline.before());
+        prefetch_next_weights(args, pipeline.before(),
+                              issued > 1 && pipeline.stages > 1 ? pipeline.before().before() : pipeline.before());
     }
 }
 

@@ -12,7 +12,7 @@ template <int TYPE> constexpr int STAGE_PITCH = ls_row_pitch(LS_GEMV, TYPE);
 struct gemv_layout {
     tile_numbers tiles;
     int k_blocks, k_slices;
-    int short_k_block;      /* the one that a row ends within, if any */
+    int short_k_block;    /* the one that a row ends within, if any */
     int stages_in_flight; /* in the ring's first lap; one more after it, if there is a slot */
     struct {
         int stage_row_bytes, pitch;
@@ -41,13 +41,13 @@ struct gemv_tile {
 
     /* A routed product's cohorts may be read only once the wait for earlier kernels is `over`. */
     METHOD gemv_tile(const ls_matmul_args &args, const kernel_context &ctx, const gemv_layout &layout, unsigned number,
-                       bool over)
+                     bool over)
         : row_tile(static_cast<int>(number)), expert_tile{0, 0, row_tile < layout.tiles.count ? args.tokens : 0, 0} {
         if (args.dispatch != LS_DENSE) {
             const int index = static_cast<int>(number / layout.tiles.count);
             row_tile -= index * layout.tiles.count;
             expert_tile = args.dispatch == LS_UNSORTED ? ls_expert_tile{0, index, index < args.expert_tiles, 0}
-                                                  : routed_expert_tile(args, ctx, index, over);
+                                                       : routed_expert_tile(args, ctx, index, over);
         }
     }
 
@@ -57,8 +57,9 @@ struct gemv_tile {
             return expert_tile.expert;
         }
         const unsigned top_k = args.experts.ne[0];
-        return args.ids_prefetchable ? __ldcg(ls_id_at(&args.experts, expert_tile.first % top_k, expert_tile.first / top_k))
-                                : routed_expert_tile(args, ctx, expert_tile.first).expert;
+        return args.ids_prefetchable
+                   ? __ldcg(ls_id_at(&args.experts, expert_tile.first % top_k, expert_tile.first / top_k))
+                   : routed_expert_tile(args, ctx, expert_tile.first).expert;
     }
 };
 

@@ -40,7 +40,7 @@ template <bool WGMMA, bool FRAGMENTS> DEVICE int64_t operand_offset(const ls_mat
     const int thread = FRAGMENTS ? lane_index() / 8 : lane_index() % 4;
     const int64_t j = FRAGMENTS ? lane_index() % 8 : lane_index() / 4;
     return WGMMA ? (j / 2 * args.padded_tokens + token) * SMEM_TILE_ROW + ((j * 4 + thread) ^ token) % 8 * VEC16
-                : operands_at(args, 0, token) + pair_at(token, static_cast<int>(j), thread);
+                 : operands_at(args, 0, token) + pair_at(token, static_cast<int>(j), thread);
 }
 
 /* An id out of range fails the graph. */
@@ -61,7 +61,8 @@ DEVICE uint32_t largest_of_run(uint32_t largest, const float (&run)[LS_NORM_RUN]
 }
 
 /* By a warp, whose runs are a chunk. */
-template <bool WGMMA, bool FRAGMENTS> DEVICE uint4 vec16_of(const float (&run)[LS_NORM_RUN], ls_row_scale scale, bool bf16) {
+template <bool WGMMA, bool FRAGMENTS>
+DEVICE uint4 vec16_of(const float (&run)[LS_NORM_RUN], ls_row_scale scale, bool bf16) {
     uint32_t word[4];
 #pragma unroll
     for (int i = 0; i < 4; i++) {
@@ -81,7 +82,8 @@ DEVICE int sorted_id_at(const ls_matmul_args &args, const kernel_context &ctx, i
 
 /* With at most 112 registers it fits wherever one block of the narrow kernel has ended. */
 template <typename Kind, bool WGMMA, bool FRAGMENTS>
-static __global__ void __maxnreg__(112) convert_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args) {
+static __global__ void __maxnreg__(112)
+    convert_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args) {
     pdl_trigger();
     prefetch_gain(args.activations);
     const int token = static_cast<int>(blockIdx.x);
@@ -115,7 +117,8 @@ static __global__ void __maxnreg__(112) convert_kernel(kernel_context ctx, const
         store_if(real && threadIdx.x == 0, scale_out, scale.out);
         const int end = real ? padded_k : 0;
         reader.for_each_run(end, [&](int first, const float(&run)[LS_NORM_RUN]) {
-            store_if(first < end, operands + first / LS_K_BLOCK * k_block_bytes, vec16_of<WGMMA, FRAGMENTS>(run, scale, bf16));
+            store_if(first < end, operands + first / LS_K_BLOCK * k_block_bytes,
+                     vec16_of<WGMMA, FRAGMENTS>(run, scale, bf16));
         });
     });
 }
@@ -158,19 +161,21 @@ static __global__ void __launch_bounds__(ROW_THREADS)
     store_if(lane_index() == 0, reinterpret_cast<float *>(ctx.scratch + args.scales_at) + slot, scale.out);
     char *operands = ctx.scratch + operand_offset<true, FRAGMENTS>(args, slot);
     for_each_run([&](int k_block, const float(&run)[LS_NORM_RUN]) {
-        store_if(k_block < k_blocks, operands + operands_at(args, k_block, 0), vec16_of<true, FRAGMENTS>(run, scale, bf16));
+        store_if(k_block < k_blocks, operands + operands_at(args, k_block, 0),
+                 vec16_of<true, FRAGMENTS>(run, scale, bf16));
     });
 }
 
 template <bool FRAGMENTS> static int launch_conversion(const ls_matmul_args &args, const ls_launch_config *how) {
     if (args.dispatch == LS_SORTED && args.tile.kernel == LS_GEMM_SM90 && is_in_runs(args.activations.x)) {
         return launch<convert_sorted_kernel<FRAGMENTS>>(how, {ls_ceil_div(args.padded_tokens, ROW_WARPS), ROW_THREADS},
-                                                    args);
+                                                        args);
     }
     return with_row_kind(args.activations, true, [&](auto kind) {
         const grid_shape shape = {args.padded_tokens, ROW_THREADS};
-        return args.tile.kernel == LS_GEMM_SM90 ? launch<convert_kernel<decltype(kind), true, FRAGMENTS>>(how, shape, args)
-                                           : launch<convert_kernel<decltype(kind), false, FRAGMENTS>>(how, shape, args);
+        return args.tile.kernel == LS_GEMM_SM90
+                   ? launch<convert_kernel<decltype(kind), true, FRAGMENTS>>(how, shape, args)
+                   : launch<convert_kernel<decltype(kind), false, FRAGMENTS>>(how, shape, args);
     });
 }
 
@@ -178,10 +183,10 @@ static int launch_mainloop(const ls_matmul_args &args, const ls_launch_config *h
     if (args.tile.kernel == LS_GEMM_SM80) {
         return launch_gemm_sm80(args, how);
     }
-#define LAUNCH(type_group)                                                                                                 \
-    case LS_TYPE_GROUP_##type_group:                                                                                           \
-        return args.tile.kernel == LS_GEMM_SM90 ? launch_gemm_sm90<LS_TYPE_GROUP_##type_group>(args, how)                           \
-                                           : launch_gemv<LS_TYPE_GROUP_##type_group>(args, how);
+#define LAUNCH(type_group)                                                                                             \
+    case LS_TYPE_GROUP_##type_group:                                                                                   \
+        return args.tile.kernel == LS_GEMM_SM90 ? launch_gemm_sm90<LS_TYPE_GROUP_##type_group>(args, how)              \
+                                                : launch_gemv<LS_TYPE_GROUP_##type_group>(args, how);
     switch (ls_type_group_of(args.parts[0].type)) {
 #ifdef LS_WITH_HOPPER
         LS_TYPE_GROUPS(LAUNCH)
@@ -195,8 +200,8 @@ int ls_cuda_matmul(const ls_matmul_args *args, const ls_launch_config *how) {
     const bool sorted = args->dispatch == LS_SORTED;
     int code = sorted ? launch_sort_by_expert(*args, how) : 0;
     code = code ? code
-                : (ls_matmul_has_fragments(args) ? launch_conversion<true> : launch_conversion<false>)(*args, sorted ? &next
-                                                                                                                 : how);
+                : (ls_matmul_has_fragments(args) ? launch_conversion<true>
+                                                 : launch_conversion<false>)(*args, sorted ? &next : how);
     code = code ? code : launch_mainloop(*args, &next);
     return code || args->split_k == 1 ? code : launch_split_k_reduce(*args, &next);
 }

@@ -3,7 +3,7 @@
 #include "kernels/cuda/gemm/tile_job.cuh"
 
 static __global__ void split_k_reduce_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args,
-                                     const __grid_constant__ job_layout layout, bool warms_icache) {
+                                             const __grid_constant__ job_layout layout, bool warms_icache) {
     pdl_trigger();
     const int groups = args.tile.tokens / GROUP_TOKENS;
     const int group = static_cast<int>(blockIdx.x) & (groups - 1);
@@ -13,7 +13,7 @@ static __global__ void split_k_reduce_kernel(kernel_context ctx, const __grid_co
     const float4 *k_slices = work.acc_in_scratch(args, ctx, layout) + group * threads;
     warm_icache_and_run(ctx, warms_icache, [&](bool real) {
         const epilogue<4> results(args, ctx, rows, work.expert_tile.first + group * GROUP_TOKENS,
-                                      real ? work.expert_tile.count - group * GROUP_TOKENS : 0);
+                                  real ? work.expert_tile.count - group * GROUP_TOKENS : 0);
         const auto inputs = results.load();
         float total[4];
         add_k_slices(total, k_slices, groups * threads, real ? layout.k_slices : 0);

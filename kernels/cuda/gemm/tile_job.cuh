@@ -60,7 +60,8 @@ struct tile_job {
     }
 
     /* Where this thread leaves the sums of a piece: [tile][piece][8 tokens][thread]. */
-    METHOD float4 *acc_in_scratch(const ls_matmul_args &args, const kernel_context &ctx, const job_layout &layout) const {
+    METHOD float4 *acc_in_scratch(const ls_matmul_args &args, const kernel_context &ctx,
+                                  const job_layout &layout) const {
         const int64_t size = args.tile.rows * args.tile.tokens / 4;
         return reinterpret_cast<float4 *>(ctx.scratch + args.k_slices_at) +
                (static_cast<int64_t>(tile) * layout.k_slices + k_slice) * size + threadIdx.x;

@@ -20,7 +20,7 @@ template <int TYPE> struct type_tag { static constexpr int value = TYPE; };
 template <int TYPE_GROUP, typename Visitor> DEVICE void with_weight_type(int type, Visitor visit) {
 #define LS_VISIT(name, ...)                                                                                            \
     case LS_##name:                                                                                                    \
-        if constexpr (TYPE_GROUP == EVERY_TYPE_GROUP || TYPE_GROUP == ls_type_group_of(LS_##name)) {                                   \
+        if constexpr (TYPE_GROUP == EVERY_TYPE_GROUP || TYPE_GROUP == ls_type_group_of(LS_##name)) {                   \
             visit(type_tag<LS_##name>());                                                                              \
         }                                                                                                              \
         break;
@@ -35,7 +35,8 @@ template <int TYPE> struct k_block_format {
 };
 
 LS_CONSTANT_FN bool has_codebooks(int type_group) {
-#define LS_HAS_CODEBOOK(name, ...) (ls_type_group_of(LS_##name) == type_group && ls_codebook_of(LS_##name) != LS_CODEBOOK_NONE) ||
+#define LS_HAS_CODEBOOK(name, ...)                                                                                     \
+    (ls_type_group_of(LS_##name) == type_group && ls_codebook_of(LS_##name) != LS_CODEBOOK_NONE) ||
     return LS_MATMUL_TYPES(LS_HAS_CODEBOOK) type_group == EVERY_TYPE_GROUP;
 #undef LS_HAS_CODEBOOK
 }
@@ -51,7 +52,8 @@ template <int TYPE_GROUP> DEVICE void load_codebook(const ls_matmul_args &args, 
 }
 
 /* Past the last, or unless `wanted`, an empty one. */
-DEVICE ls_expert_tile routed_expert_tile(const ls_matmul_args &args, const kernel_context &ctx, int number, bool wanted = true) {
+DEVICE ls_expert_tile routed_expert_tile(const ls_matmul_args &args, const kernel_context &ctx, int number,
+                                         bool wanted = true) {
     uint4 words = {};
     load_if(wanted && number < args.expert_tiles,
             reinterpret_cast<const ls_expert_tile *>(ctx.scratch + args.expert_tiles_at) + number, words);
@@ -85,7 +87,8 @@ struct warp_tile {
         static_assert(LS_MATMUL_PARTS == 3, "two comparisons find the part");
         const int number = (tile >= tiles.first[1]) + (tile >= tiles.first[2]);
         part = &args.parts[number];
-        first_row = ((tile - tiles.first[number]) * (tile_rows / WARP_TILE_ROWS) + index) * (gated ? HALF_ROWS : WARP_TILE_ROWS);
+        first_row = ((tile - tiles.first[number]) * (tile_rows / WARP_TILE_ROWS) + index) *
+                    (gated ? HALF_ROWS : WARP_TILE_ROWS);
     }
 
     /* A row past the last repeats it, and its sums are dropped. */

@@ -35,14 +35,15 @@ static inline weight_tensor_maps tensor_maps_of(const ls_matmul_args &args) {
         const cuuint64_t sizes[] = {row_bytes / 4, static_cast<cuuint64_t>(part.rows),
                                     static_cast<cuuint64_t>(ls_expert_count(&args.experts))};
         const cuuint64_t strides[] = {row_bytes, row_bytes * part.rows};
-        const cuuint32_t tma_tile[] = {static_cast<cuuint32_t>(ls_row_pitch(LS_GEMM_SM90, part.type)) / 4, TMA_TILE_ROWS, 1};
+        const cuuint32_t tma_tile[] = {static_cast<cuuint32_t>(ls_row_pitch(LS_GEMM_SM90, part.type)) / 4,
+                                       TMA_TILE_ROWS, 1};
         const cuuint32_t mmas[] = {1, 1, 1};
         const auto swizzle =
             ls_stages_are_smem_tiles(LS_GEMM_SM90, part.type) ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
         tma.exist = row_bytes % LS_VEC16 == 0 &&
-                      !encode(&tma.maps[i], CU_TENSOR_MAP_DATA_TYPE_UINT32, 3, const_cast<char *>(part.weights),
-                              sizes, strides, tma_tile, mmas, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                              CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                    !encode(&tma.maps[i], CU_TENSOR_MAP_DATA_TYPE_UINT32, 3, const_cast<char *>(part.weights), sizes,
+                            strides, tma_tile, mmas, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                            CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     }
     return tma;
 }

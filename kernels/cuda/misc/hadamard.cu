@@ -36,5 +36,5 @@ int ls_cuda_hadamard(const ls_rope_args *args, const ls_launch_config *how) {
     }
     const int shared_bytes = WARPS * longest * static_cast<int>(sizeof(float));
     return launch<hadamard_kernel>(how, {ls_ceil_div(ls_rope_items(args), WARPS), WARPS * WARP, shared_bytes}, *args,
-                                    longest);
+                                   longest);
 }

@@ -18,7 +18,8 @@ int ls_cuda_top_k_mask(const ls_top_k_mask_args *args, const ls_launch_config *h
 }
 
 static __global__ void __launch_bounds__(WARP)
-    tie_kernel(kernel_context ctx, const __grid_constant__ ls_top_cells_args args, const __grid_constant__ ls_view sorted) {
+    tie_kernel(kernel_context ctx, const __grid_constant__ ls_top_cells_args args,
+               const __grid_constant__ ls_view sorted) {
     pdl_trigger();
     pdl_wait(ctx);
     for (int64_t row = blockIdx.x; row < ls_rows(&sorted); row += gridDim.x) {

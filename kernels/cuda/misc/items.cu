@@ -5,16 +5,16 @@ constexpr int THREADS = 128;
 
 #define ITEM_KERNEL(name)                                                                                              \
     static __global__ void __launch_bounds__(THREADS)                                                                  \
-        name##_kernel(kernel_context ctx, const __grid_constant__ ls_##name##_args args, int64_t items) {                      \
-        pdl_trigger();                                                                                           \
-        pdl_wait(ctx);                                                                                    \
+        name##_kernel(kernel_context ctx, const __grid_constant__ ls_##name##_args args, int64_t items) {              \
+        pdl_trigger();                                                                                                 \
+        pdl_wait(ctx);                                                                                                 \
         for (int64_t item = blockIdx.x * THREADS + threadIdx.x; item < items; item += gridDim.x * THREADS) {           \
             if (!ls_##name##_item(&args, item)) {                                                                      \
                 ctx.trace->bad_index = ctx.tag;                                                                        \
             }                                                                                                          \
         }                                                                                                              \
     }                                                                                                                  \
-    int ls_cuda_##name(const ls_##name##_args *args, const ls_launch_config *how) {                                           \
+    int ls_cuda_##name(const ls_##name##_args *args, const ls_launch_config *how) {                                    \
         const int64_t items = ls_##name##_items(args);                                                                 \
         return items ? launch<name##_kernel>(how, {blocks_for(items, THREADS), THREADS}, *args, items) : 0;            \
     }

@@ -33,7 +33,8 @@ DEVICE void normalise(const ls_rope_place &place, bool exists, float (&x)[LS_ROP
 }
 
 template <bool NORMALISES>
-static __global__ void __launch_bounds__(THREADS) rope_kernel(kernel_context ctx, const __grid_constant__ ls_rope_args args) {
+static __global__ void __launch_bounds__(THREADS)
+    rope_kernel(kernel_context ctx, const __grid_constant__ ls_rope_args args) {
     pdl_trigger();
     const int64_t item = static_cast<int64_t>(blockIdx.x) * THREADS + threadIdx.x;
     const bool exists = item < ls_rope_items(&args);

@@ -6,7 +6,8 @@
 constexpr int MERGE_THREADS = 128;
 
 static __global__ void __launch_bounds__(LS_SORT_TILE / 2)
-    tile_kernel(kernel_context ctx, const __grid_constant__ ls_sort_args args, const __grid_constant__ ls_sort_pass pass) {
+    tile_kernel(kernel_context ctx, const __grid_constant__ ls_sort_args args,
+                const __grid_constant__ ls_sort_pass pass) {
     extern __shared__ uint64_t keys[];
     pdl_trigger();
     const int64_t tiles = ls_sort_tiles(&args, &pass);
@@ -17,7 +18,8 @@ static __global__ void __launch_bounds__(LS_SORT_TILE / 2)
 }
 
 static __global__ void __launch_bounds__(MERGE_THREADS)
-    merge_kernel(kernel_context ctx, const __grid_constant__ ls_sort_args args, const __grid_constant__ ls_sort_pass pass) {
+    merge_kernel(kernel_context ctx, const __grid_constant__ ls_sort_args args,
+                 const __grid_constant__ ls_sort_pass pass) {
     pdl_trigger();
     const int64_t items = ls_merge_items(&args, &pass);
     pdl_wait(ctx);
@@ -39,7 +41,8 @@ static int launch_pass(const ls_sort_args *args, const ls_sort_pass &pass, const
 int ls_cuda_sort(const ls_sort_args *args, const ls_launch_config *how) {
     ls_launch_config next = *how;
     int code = 0;
-    for (ls_sort_pass pass = {}; !code && ls_sort_advance(args, how->scratch, &pass); next = config_for_next_kernel(how)) {
+    for (ls_sort_pass pass = {}; !code && ls_sort_advance(args, how->scratch, &pass);
+         next = config_for_next_kernel(how)) {
         code = launch_pass(args, pass, &next);
     }
     return code;

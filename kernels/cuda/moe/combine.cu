@@ -6,7 +6,8 @@
 constexpr int THREADS = 128;
 constexpr int BATCH = 8;
 
-static __global__ void __launch_bounds__(THREADS) moe_combine_kernel(kernel_context ctx, const __grid_constant__ ls_moe_combine_args args) {
+static __global__ void __launch_bounds__(THREADS)
+    moe_combine_kernel(kernel_context ctx, const __grid_constant__ ls_moe_combine_args args) {
     pdl_trigger();
     int64_t token = static_cast<int64_t>(blockIdx.x) * THREADS + threadIdx.x;
     const int64_t i = ls_peel(&token, args.dst.ne[0]);

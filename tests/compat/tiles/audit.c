@@ -11,8 +11,7 @@ _Static_assert(LS_SPLIT_SCRATCH + LS_PACKED_SCRATCH < MOST_SCRATCH, "scratch sta
 #define ATTENTION_ROW(rows, values, keys) {rows, values, keys, 0},
 #define SM80_ROW(rows, values, size) {rows, values, LS_SM80_KEYS, size},
 const struct attention_row attention_rows[] = {{LS_PREFILL_ROWS, LS_PREFILL_VALUES, LS_PREFILL_KEYS, 0},
-                                               LS_DECODE_TILES(ATTENTION_ROW)
-                                                   LS_SM80_ATTENTION_TILES(SM80_ROW)};
+                                               LS_DECODE_TILES(ATTENTION_ROW) LS_SM80_ATTENTION_TILES(SM80_ROW)};
 #define AUDIT_NAME(item, name) name,
 const char *const audit_names[] = {CHECKS(AUDIT_NAME)};
 #define TYPE_NAME(name, host, ...) host,
@@ -80,7 +79,8 @@ static unsigned attention_faults(int table, const struct ls_attention_args *args
     const int64_t tiles = ls_min(ls_attention_tiles(args, row.rows), args->tiles_per_launch);
     const int64_t blocks = tiles * (args->splits > 1 ? ls_max(args->splits, row.rows) : 1);
     const int64_t sums = args->splits > 1 ? tiles * row.rows * args->splits * ls_split_bytes(args) : 0;
-    const int64_t packed = args->tile == LS_PREFILL_ATTENTION ? args->heads * ls_prefill_layout_for(args).head_bytes : 0;
+    const int64_t packed =
+        args->tile == LS_PREFILL_ATTENTION ? args->heads * ls_prefill_layout_for(args).head_bytes : 0;
     const bool is_roomy = packed ? sums <= args->packed_at && args->packed_at + packed <= scratch : sums <= scratch;
     return (unsigned)(row.values < args->v.ne[0]) << AUDIT_VALUES |
            (unsigned)!fits_shared_memory(args, row) << AUDIT_SHARED_MEMORY |
@@ -114,8 +114,8 @@ static void audit_plan(struct audit *audit, struct usage *usage, struct ls_targe
                        "%s-%s/d%d-%d/h%d-%d/q%d/kv%d/streams%d on %d SMs: row %d, %d splits, %d tiles "
                        "a launch, %lld bytes of scratch",
                        type_names[shape.k_type], type_names[shape.v_type], shape.k_size, shape.v_size, shape.heads,
-                       shape.kv_heads, shape.tokens, shape.keys, shape.streams, target.sm_count, args.tile,
-                       args.splits, args.tiles_per_launch, (long long)scratch);
+                       shape.kv_heads, shape.tokens, shape.keys, shape.streams, target.sm_count, args.tile, args.splits,
+                       args.tiles_per_launch, (long long)scratch);
         }
     }
     usage->plans++;

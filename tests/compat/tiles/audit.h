@@ -15,9 +15,9 @@
     X(TOKENS, "tokens")                                                                                                \
     X(ACTIVATION_PADDING, "activation-padding")                                                                        \
     X(EXPERT_ID_PADDING, "expert-id-padding")                                                                          \
-    X(EXPERT_TILES, "cohorts")                                                                                              \
+    X(EXPERT_TILES, "cohorts")                                                                                         \
     X(STAGES, "stages")                                                                                                \
-    X(K_SLICES, "pieces")                                                                                                \
+    X(K_SLICES, "pieces")                                                                                              \
     X(MATMUL_SCRATCH, "matmul-scratch")                                                                                \
     X(RESERVED, "reserved")                                                                                            \
     X(ROWS_REACHED, "rows-reached")                                                                                    \

@@ -77,12 +77,14 @@ static bool is_staged(const struct ls_matmul_args *args, int shared) {
     const int type = args->parts[0].type;
     const bool gemv = args->tile.kernel == LS_GEMV;
     const struct ls_tile_memory memory = args->memory;
-    const int bytes =
-        ls_stages_are_smem_tiles(args->tile.kernel, type) ? LS_SMEM_TILE_ROW : (gemv ? LS_K_SLICES : 1) * ls_k_block_bytes(type);
+    const int bytes = ls_stages_are_smem_tiles(args->tile.kernel, type)
+                          ? LS_SMEM_TILE_ROW
+                          : (gemv ? LS_K_SLICES : 1) * ls_k_block_bytes(type);
     const int64_t row = ls_round_up(ls_max_row_offset(type) + bytes, LS_VEC16);
     return memory.stages >= 1 && memory.stages <= args->tile.most_stages &&
            row * args->tile.rows <= memory.stage_bytes &&
-           memory.stages * memory.stage_bytes + memory.smem_tiles * args->tile.tokens * LS_SMEM_TILE_ROW <= memory.codebook_at &&
+           memory.stages * memory.stage_bytes + memory.smem_tiles * args->tile.tokens * LS_SMEM_TILE_ROW <=
+               memory.codebook_at &&
            memory.codebook_at + ls_codebook_bytes(ls_codebook_of(type)) <= memory.bytes &&
            memory.bytes + (gemv ? LS_GEMV_STATIC_SHARED : LS_STATIC_SHARED) <= shared;
 }

@@ -34,7 +34,11 @@ static void judge_rows(struct audit *audit, const struct usage *swept, const str
     printf("%-22s %9s %9s %9s %9s\n", "row", "shapes", "split", "cases", "split");
     for (int i = 0; i < LS_ALL_ATTENTION_TILES; i++) {
         const struct attention_row row = attention_rows[i];
-        snprintf(name, sizeof name, "%s %dx%dx%d", row.size ? "sm80" : i ? "decode" : "prefill", row.rows, row.values, row.keys);
+        snprintf(name, sizeof name, "%s %dx%dx%d",
+                 row.size ? "sm80"
+                 : i      ? "decode"
+                          : "prefill",
+                 row.rows, row.values, row.keys);
         judge_row(audit, name, swept->attention_rows[i], small->attention_rows[i]);
     }
     for (int table = 0; table < LS_TABLE_COUNT; table++) {

@@ -54,8 +54,7 @@ void sweep_suite(struct audit *audit, struct usage *usage, unsigned flags) {
                                                .tokens = (int)ggml_nrows(node),
                                                .parts = 1};
             for (int table = 0; table < LS_TABLE_COUNT; table++) {
-                audit_matmul(audit, usage,
-                             (struct ls_target){.sm_count = H100_SMS, .table = table, .ptq1_mmvq_max = 8},
+                audit_matmul(audit, usage, (struct ls_target){.sm_count = H100_SMS, .table = table, .ptq1_mmvq_max = 8},
                              shape);
             }
         }
