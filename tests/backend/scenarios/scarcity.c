@@ -180,15 +180,15 @@ static void free_event(void *event) {
 static void *end_capture(void *queue) {
     void *recording = scarcity.real->end_capture(queue);
     if (recording && refuses("end_recording")) {
-        scarcity.real->free_recording(recording);
+        scarcity.real->free_cuda_graph(recording);
         return NULL;
     }
     return hold(recording);
 }
 
-static void free_recording(void *recording) {
+static void free_cuda_graph(void *recording) {
     scarcity.held--;
-    scarcity.real->free_recording(recording);
+    scarcity.real->free_cuda_graph(recording);
 }
 
 void scarcity_begin(const struct stage *stage, int number) {
@@ -212,7 +212,7 @@ void scarcity_begin(const struct stage *stage, int number) {
         driver->new_event = new_event;
         driver->free_event = free_event;
         driver->end_capture = end_capture;
-        driver->free_recording = free_recording;
+        driver->free_cuda_graph = free_cuda_graph;
     } else { /* on a GPU the CUDA runtime, which is linked into the plugin, makes the same calls */
         redirect_imports(true);
     }

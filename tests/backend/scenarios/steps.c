@@ -5,7 +5,7 @@
 
 #include <stdlib.h>
 
-enum { ROWS = 64, TOKENS = 5, SPANS = LS_CHUNK / LS_K_FRAGMENT, BLOCK = 32 };
+enum { ROWS = 64, TOKENS = 5, SPANS = LS_K_BLOCK / LS_K_FRAGMENT, BLOCK = 32 };
 
 /* The range of the operands' exponents. The reference device takes extreme ones by another path. */
 static const struct trial {
@@ -33,11 +33,11 @@ static uint16_t draw_operand(const struct trial *trial, struct rng *rng) {
 }
 
 /* A Q8_0 block's scale is a power of two, so its weights are exact in f16. */
-static void draw_weights(const struct trial *trial, struct rng *rng, tensor *w, uint16_t operands[ROWS * LS_CHUNK]) {
+static void draw_weights(const struct trial *trial, struct rng *rng, tensor *w, uint16_t operands[ROWS * LS_K_BLOCK]) {
     struct {
         uint16_t scale;
         int8_t q[BLOCK];
-    } blocks[ROWS * LS_CHUNK / BLOCK];
+    } blocks[ROWS * LS_K_BLOCK / BLOCK];
     const bool quantized = trial->type == GGML_TYPE_Q8_0;
     for (int64_t b = 0; b < COUNT(blocks); b++) {
         const float scale = ls_pow2(-(int)rng_below(rng, 6));
@@ -60,7 +60,7 @@ static int element_in(const struct trial *trial, int step, int slot) {
 
 static float chain_of_steps(const struct trial *trial, int family, const uint16_t *row, const uint16_t *token) {
     float sum = 0;
-    for (int step = 0; step < LS_CHUNK / LS_MMA_K; step++) {
+    for (int step = 0; step < LS_K_BLOCK / LS_MMA_K; step++) {
         uint16_t a[LS_MMA_K];
         uint16_t b[LS_MMA_K];
         for (int slot = 0; slot < LS_MMA_K; slot++) {
@@ -74,18 +74,18 @@ static float chain_of_steps(const struct trial *trial, int family, const uint16_
 
 static void run_trial(const struct stage *stage, const struct trial *trial, struct rng *rng) {
     struct ggml_context *ctx = host_context(4);
-    tensor *w = ggml_new_tensor_2d(ctx, trial->type, LS_CHUNK, ROWS);
-    tensor *x = ggml_new_tensor_2d(ctx, GGML_TYPE_F32, LS_CHUNK, TOKENS);
+    tensor *w = ggml_new_tensor_2d(ctx, trial->type, LS_K_BLOCK, ROWS);
+    tensor *x = ggml_new_tensor_2d(ctx, GGML_TYPE_F32, LS_K_BLOCK, TOKENS);
     tensor *y = ggml_mul_mat(ctx, w, x);
     ggml_backend_buffer_t buffer = place_all(ctx, ggml_backend_dev_buffer_type(stage->device));
-    uint16_t weights[ROWS * LS_CHUNK];
-    uint16_t tokens[TOKENS * LS_CHUNK];
-    float values[TOKENS * LS_CHUNK];
+    uint16_t weights[ROWS * LS_K_BLOCK];
+    uint16_t tokens[TOKENS * LS_K_BLOCK];
+    float values[TOKENS * LS_K_BLOCK];
     const bool bf16 = trial->type == GGML_TYPE_BF16;
     draw_weights(trial, rng, w, weights);
     for (int64_t i = 0; i < COUNT(tokens); i++) {
         /* With 2^14 in it, a row's scale is 1. */
-        tokens[i] = !bf16 && i % LS_CHUNK == 0 ? ls_to_f16(0x1p14F) : draw_operand(trial, rng);
+        tokens[i] = !bf16 && i % LS_K_BLOCK == 0 ? ls_to_f16(0x1p14F) : draw_operand(trial, rng);
         values[i] = bf16 ? ls_from_bf16(tokens[i]) : ls_from_f16(tokens[i]);
     }
     ggml_backend_tensor_set(x, values, 0, sizeof values);
@@ -94,7 +94,8 @@ static void run_trial(const struct stage *stage, const struct trial *trial, stru
     float want[TOKENS * ROWS];
     ggml_backend_tensor_get(y, got, 0, sizeof got);
     for (int64_t i = 0; i < COUNT(want); i++) {
-        want[i] = chain_of_steps(trial, family_of(stage), weights + i % ROWS * LS_CHUNK, tokens + i / ROWS * LS_CHUNK);
+        want[i] =
+            chain_of_steps(trial, family_of(stage), weights + i % ROWS * LS_K_BLOCK, tokens + i / ROWS * LS_K_BLOCK);
     }
     char what[64];
     snprintf(what, sizeof what, "%s from 2^%d to 2^%d", ggml_type_name(trial->type), trial->lowest, trial->highest);
