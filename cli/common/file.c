@@ -12,7 +12,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-/* At most one byte more than `most_bytes`, and a NUL behind them. NULL if the file cannot be read. */
+/* Reads at most one byte more than `most_bytes`, and adds a NUL. Returns NULL if the file cannot be read. */
 static char *read_bytes(const char *path, size_t most_bytes, size_t *size) {
     FILE *file = strcmp(path, "-") == 0 ? stdin : fopen(path, "rb");
     if (!file) {
@@ -90,7 +90,7 @@ void file_check_writable(const char *what, const char *path, bool replace) {
 }
 
 static bool rename_to_free_name(const char *draft, const char *path) {
-    /* NFS has links alone, and FAT has none. */
+    /* NFS lacks RENAME_NOREPLACE and FAT lacks hard links, so both ways are tried. */
     return renameat2(AT_FDCWD, draft, AT_FDCWD, path, RENAME_NOREPLACE) == 0 ||
            (errno != EEXIST && link(draft, path) == 0 && unlink(draft) == 0);
 }

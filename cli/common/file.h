@@ -5,11 +5,11 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-/* The text of a file, or of standard input for "-", without its byte order mark. It holds no NUL. The caller
+/* Returns the text of a file, or of standard input for "-", without its byte order mark. It holds no NUL. The caller
  * frees it. */
 char *file_read_text(const char *what, const char *path, size_t most_bytes);
 
-/* The same, but it gives NULL in place of failing. errno is then 0 if the file could be read. */
+/* Works like file_read_text, but returns NULL where that fails. errno is then 0 if the file could be read. */
 char *file_try_text(const char *path, size_t most_bytes);
 
 /* Fails where file_write would, so that no work is done in vain. */

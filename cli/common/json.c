@@ -78,8 +78,8 @@ const char *json_foreign_cause(const char *foreign) {
     return *foreign == '-' || isdigit((unsigned char)*foreign) ? "malformed number" : "unexpected character";
 }
 
-/* The strict mode cannot replace the census. In json-c 0.16 it takes 1., 00 and -01, and in 0.18 it refuses big integers
- * and every string that is not ASCII. */
+/* The strict mode cannot replace the census. In json-c 0.16 it takes 1., 00 and -01, and in 0.18 it refuses big
+ * integers and every string that is not ASCII. */
 enum json_tokener_error json_read(const char **text, int most_depth, json_object **value) {
     json_tokener *tokener = json_tokener_new_ex(most_depth + 1);
     require_memory(tokener);

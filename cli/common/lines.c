@@ -10,7 +10,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { CHUNK = 1 << 16 };
+enum { READ_SIZE = 1 << 16 };
 
 struct lines lines_open(const char *path) {
     const bool standard = !path || strcmp(path, "-") == 0;
@@ -24,7 +24,8 @@ struct lines lines_open(const char *path) {
         fail("cannot read %s: it is a directory", name);
     }
     /* Only the pages that a line reaches take memory. */
-    return (struct lines){.name = name, .descriptor = descriptor, .buffer = allocate(LINES_MOST_BYTES + CHUNK + 1, 1)};
+    return (struct lines){
+        .name = name, .descriptor = descriptor, .buffer = allocate(LINES_MOST_BYTES + READ_SIZE + 1, 1)};
 }
 
 static void drop_lines_read(struct lines *lines) {
@@ -34,7 +35,7 @@ static void drop_lines_read(struct lines *lines) {
     lines->start = 0;
 }
 
-/* False if nothing has arrived. */
+/* Returns false if nothing has arrived. */
 static bool read_more(struct lines *lines, bool wait) {
     if (poll(&(struct pollfd){.fd = lines->descriptor, .events = POLLIN}, 1, wait ? -1 : 0) == 0) {
         return false;
@@ -43,7 +44,7 @@ static bool read_more(struct lines *lines, bool wait) {
         drop_lines_read(lines);
     }
     const ssize_t count =
-        lines->end > LINES_MOST_BYTES ? 0 : read(lines->descriptor, lines->buffer + lines->end, CHUNK);
+        lines->end > LINES_MOST_BYTES ? 0 : read(lines->descriptor, lines->buffer + lines->end, READ_SIZE);
     if (count < 0 && errno != EINTR && errno != EAGAIN) {
         fail("cannot read %s: %s", lines->name, strerror(errno));
     }

@@ -21,8 +21,8 @@ struct lines {
 /* NULL and "-" mean standard input. Fails with the cause. */
 struct lines lines_open(const char *path);
 
-/* The next line without its newline, and with a NUL after its `length` bytes; valid until the next call.
- * NULL at the end of the input or, unless `wait` is set, when no whole line is there yet.
+/* Returns the next line without its newline, and with a NUL after its `length` bytes. It is valid until the
+ * next call. Returns NULL at the end of the input or, unless `wait` is set, when no whole line is there yet.
  * A line above LINES_MOST_BYTES comes cut short, though still above it, and is the last. */
 const char *lines_next(struct lines *lines, bool wait, size_t *length);
 

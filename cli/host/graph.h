@@ -16,19 +16,21 @@ struct node_label node_label_of(const struct ls_llama_tensor *node);
 /* Whether the node's op is one of the space-separated names. */
 bool node_is(const struct ls_llama_tensor *node, const char *ops);
 
-/* False for views, empty tensors and branches not taken. */
+/* Returns false for views, empty tensors and branches not taken. */
 bool node_computes(const struct ls_llama_tensor *node);
 
-/* The look-up of the batch's tokens in the embedding table, with which every graph begins. */
+/* Whether the node looks the batch's tokens up in the embedding table, with which every graph begins. */
 bool node_embeds_tokens(const struct ls_llama_tensor *node);
 
-/* That, a look-up in one of the further tables that some models have, or Gemma 3n's one multiplication of the rows. */
+/* Whether the node looks the tokens up in the embedding table or in one of the further tables that some models have.
+ * Gemma 3n's one multiplication of those rows counts too. */
 bool node_looks_up_input(const struct ls_llama_tensor *node);
 
-/* A store into a cache of f32 or f16, a fetch from one or its clearing. Every device gives these the same bits. */
+/* Whether the node writes, reads or clears a cache of f32 or f16. Every device gives these the same bits. */
 bool node_moves_cache(const struct ls_llama_tensor *node);
 
-/* A node that repeats, gathers, scatters or fills without rounding, or casts the mask. That is the same on every device too. */
+/* Whether the node repeats, gathers, scatters or fills without rounding, or casts the mask. These too are the same on
+ * every device. */
 bool node_moves_values(const struct ls_llama_tensor *node);
 
 #endif

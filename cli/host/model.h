@@ -23,10 +23,10 @@ struct model {
 
 /* Fails with the cause unless the model and its adapter are readable GGUF files. Needs no host. */
 void model_check_files(const struct options *options);
-/* The same for one file. Returns its size. */
+/* Checks one file in that way, and returns its size. */
 int64_t model_check_file(const char *what, const char *path);
 
-/* Also has the open host read all but the weights, if its structs are known ones. */
+/* Checks the file, and has the open host read all of it but the weights, if the host's structs are known. */
 void model_check_whole(const char *path);
 
 bool model_is_cache_type(const char *name);
@@ -34,8 +34,8 @@ bool model_is_cache_type(const char *name);
 /* Loads it on the devices, as far as the options say. Both arguments must outlive the model. */
 struct model model_load(const struct options *options, const struct devices *devices);
 
-/* The cells for a sequence that needs this many: no fewer than --context, or without that flag, than give the RoPE
- * factors that llama.cpp's tools take by default. */
+/* Returns the cells to give a sequence that needs this many. They are at least --context. Without that flag, they are
+ * enough for the RoPE factors that llama.cpp's tools take by default. */
 int model_context(const struct model *model, int needed);
 
 #endif

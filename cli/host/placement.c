@@ -48,8 +48,8 @@ static bool observe(struct ls_llama_tensor *node, bool ask, void *data) {
 }
 
 void placement_check(const struct model *model, struct placement *placement) {
-    /* A backend may take an op for one shape and not for another. So: a batch above the 32 tokens at which
-     * hosts begin to move work, a single token, and several caches at once. */
+    /* A backend may take an op for one shape and not for another. So the cases have a batch above the 32
+     * tokens at which hosts begin to move work, a single token, and several caches at once. */
     static const struct {
         struct schedule schedule;
         int length;

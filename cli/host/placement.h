@@ -18,7 +18,7 @@ struct placement {
 
 void placement_check(const struct model *model, struct placement *placement);
 
-/* The same check, as one warning if it finds any. Returns whether it did. */
+/* Makes that check, and warns once if a node runs elsewhere. Returns whether it warned. */
 bool placement_warn(const struct model *model);
 
 #endif

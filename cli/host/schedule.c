@@ -18,7 +18,7 @@ const struct schedule schedules[SCHEDULE_COUNT] = {
     {.name = "wrong-drafts", .block = 3, .wrong_drafts = 2},
     {.name = "prefill", .block = MAX_BATCH},
     {.name = "prefill-ubatch-48", .block = MAX_BATCH, .ubatch = 48},
-    /* As a server reads a long prompt. In a ubatch without outputs, the last layer's nodes are empty. */
+    /* A server reads a long prompt like this. In a ubatch without outputs, the last layer's nodes are empty. */
     {.name = "prefill-ubatch-last", .block = MAX_BATCH, .ubatch = 48, .last_logits_only = true},
     {.name = "neighbours-separate", .block = 3, .layout = CACHE_SEPARATE},
     {.name = "neighbours-shared", .block = 3, .layout = CACHE_SHARED},
@@ -42,7 +42,7 @@ static void add_stranger(struct player *player, int sequence, int position) {
     session_add(player->session, sequence, position, session_stranger(player->session, player->strangers++), true);
 }
 
-/* One or two tokens, so that the sequences of a batch differ in length. */
+/* Adds one or two tokens, so that the sequences of a batch differ in length. */
 static void add_neighbour(struct player *player, int sequence) {
     const int count = 1 + (int)(session_random(player->session, STREAM_NEIGHBOURS, player->strangers) % 2);
     for (int i = 0; i < count; i++) {

@@ -109,7 +109,7 @@ struct ls_llama_context_params session_params(const struct model *model) {
     params.type_v = model->cache_type_v;
     params.moe_cache_size = (size_t)model->options->moe_cache << 20;
     params.moe_cache_cpu_share = (float)model->options->moe_cache_cpu_share;
-    /* As the tools have it: a window's cache wraps, and its keys fall out of order. */
+    /* This is the tools' default: a window's cache wraps, and its keys fall out of order. */
     params.swa_full = false;
     return params;
 }
@@ -188,7 +188,7 @@ static void prefill(struct session *session) {
     session->prefilling = false;
 }
 
-/* Drops all but the prefix. False if that leaves less than the next token must see: a sliding window may
+/* Drops all but the prefix. Returns false if that leaves less than the next token must see: a sliding window may
  * have overwritten its oldest keys, and a recurrent state cannot go back at all. */
 static bool rewind_to_prefix(struct session *session) {
     for (int sequence = 0; sequence < SEQUENCES && session->kind.layout != CACHE_ALONE; sequence++) {
@@ -212,7 +212,7 @@ void session_begin(struct session *session, const struct context_kind *kind) {
     } else if (session->depth > 0 && rewind_to_prefix(session)) {
         return;
     }
-    /* The cells keep what earlier schedules wrote: masked, it must not matter. */
+    /* The cells keep what earlier schedules wrote: it is masked, so it must not matter. */
     ls_llama.llama_memory_clear(session->memory, false);
     /* A deep prefix takes far longer to compute than to copy. But the host restores a sequence only into a
      * context with as many caches as the one that saved it. */

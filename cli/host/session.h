@@ -61,11 +61,13 @@ enum { STREAM_PREFIX = -1, STREAM_STRANGERS = -2, STREAM_NEIGHBOURS = -3 }; /* d
 /* llama.cpp rounds a context up to this many cells. */
 int session_cells(int context);
 
-/* The parameters that all contexts have in common, and a new, empty context in place of the session's. */
+/* Returns the parameters that all contexts have in common. */
 struct ls_llama_context_params session_params(const struct model *model);
+
+/* Replaces the session's context with a new, empty one. */
 void session_open(struct session *session, const struct ls_llama_context_params *params);
 
-/* False for an encoder such as BERT, which session_open refuses. Only a context can tell. */
+/* Returns false for an encoder such as BERT, which session_open refuses. Only a context can tell. */
 bool session_keeps_cache(const struct model *model);
 
 /* Leaves a context of this kind that holds the prefix and nothing else. */

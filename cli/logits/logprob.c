@@ -6,9 +6,9 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-enum { CHUNK = 256, LOGITS_PER_THREAD = 1 << 16 /* fewer are done sooner than a thread starts */ };
+enum { GROUP = 256, LOGITS_PER_THREAD = 1 << 16 /* fewer are done sooner than a thread starts */ };
 
-/* For x of 1 or more. With m in [1, 2), ln m = 2 atanh((m - 1) / (m + 1)). */
+/* x must be 1 or more. With m in [1, 2), ln m = 2 atanh((m - 1) / (m + 1)). */
 static double logarithm(double x) {
     int exponent = 0;
     const double m = 2 * frexp(x, &exponent);
@@ -39,9 +39,9 @@ static float logprob_of(const float *logits, int vocabulary, int32_t token) {
     }
     const float top = logits[best];
     double total = 0;
-    for (int first = 0; first < vocabulary; first += CHUNK) {
-        const int count = vocabulary - first < CHUNK ? vocabulary - first : CHUNK;
-        double terms[CHUNK];
+    for (int first = 0; first < vocabulary; first += GROUP) {
+        const int count = vocabulary - first < GROUP ? vocabulary - first : GROUP;
+        double terms[GROUP];
         for (int i = 0; i < count; i++) {
             const double x = (double)logits[first + i] - top;
             terms[i] = x > -700 ? x : -700;

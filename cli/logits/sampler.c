@@ -21,7 +21,7 @@ bool sampler_takes(double number, double most) {
     return number >= LEAST_FRACTION && number <= most && strtod(text, NULL) == number;
 }
 
-/* Of the tokens that weigh `least` or more: their weight, or their number. */
+/* Returns the weight, or else the number, of the tokens that weigh `least` or more. */
 static uint64_t total_from(const struct weights *weights, uint64_t least, bool by_weight) {
     uint64_t total = 0;
     for (int i = 0; i < weights->count; i++) {

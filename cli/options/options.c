@@ -38,7 +38,7 @@ enum {
     ALL = RUN | PROBE | SCORE | RECORD | VERIFY | 1 << COMMAND_DOCTOR,
 };
 
-/* Those after SWITCH take a value. */
+/* The kinds after SWITCH take a value. */
 enum kind { ANSWER, SWITCH, TEXT, ON_OFF, WHOLE, SEED, FRACTION };
 
 struct flag {

@@ -11,7 +11,7 @@
 #include <string.h>
 
 #define NUMBER "[0-9][0-9][0-9][0-9][0-9]"
-enum { CHUNK = 1 << 20 };
+enum { MIB = 1 << 20 };
 
 /* Where the part's number begins, or NULL. llama.cpp too finds the other parts by this name alone. */
 static const char *numbers_in(const char *path) {
@@ -44,12 +44,12 @@ static struct digest hash_file(const char *what, const char *path, int64_t bytes
     SHA256_CTX hash;
     SHA256_Init(&hash);
     int64_t done = 0;
-    char *chunk = allocate(CHUNK, 1);
+    char *buffer = allocate(MIB, 1);
     FILE *file = fopen(path, "rb");
     while (file && !feof(file) && !ferror(file)) {
-        progress("hashing, in MiB", (int)(done / CHUNK), (int)(bytes / CHUNK) + 1);
-        const size_t size = fread(chunk, 1, CHUNK, file);
-        SHA256_Update(&hash, chunk, size);
+        progress("hashing, in MiB", (int)(done / MIB), (int)(bytes / MIB) + 1);
+        const size_t size = fread(buffer, 1, MIB, file);
+        SHA256_Update(&hash, buffer, size);
         done += (int64_t)size;
     }
     if (!file || ferror(file) || done != bytes) {
@@ -57,7 +57,7 @@ static struct digest hash_file(const char *what, const char *path, int64_t bytes
              file && feof(file) ? "it is still being written" : strerror(errno));
     }
     fclose(file);
-    free(chunk);
+    free(buffer);
     progress_clear();
     return digest_finish(&hash);
 }

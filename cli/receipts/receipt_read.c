@@ -105,7 +105,7 @@ static json_object *member(const json_object *object, const char *name, const ch
     return value;
 }
 
-/* NaN, which is in no range, for any other value. */
+/* A value that is no number gives NaN, which is in no range. */
 static double number_in(const json_object *value) {
     const bool is_number = json_object_is_type(value, json_type_int) || json_object_is_type(value, json_type_double);
     return is_number ? json_object_get_double(value) : NAN;
@@ -258,7 +258,7 @@ bool receipt_is_in(const char *text) {
     return found;
 }
 
-/* First of all, because nothing else need mean the same in a later version. */
+/* The version is read first, because any other key may change its meaning in a later one. */
 static int read_version(const json_object *root) {
     if (!has_format(root)) {
         refuse("it is not a receipt: it has no \"format\": \"" RECEIPT_FORMAT "\"");

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* NULL if the model has no tokenizer: llama.cpp would abort on using it. */
+/* Returns NULL if the model has no tokenizer, since llama.cpp would abort on using it. */
 static void *vocabulary_of(const struct model *model) {
     void *vocabulary = ls_llama.llama_model_get_vocab(model->handle);
     return ls_llama.llama_vocab_type(vocabulary) ? vocabulary : NULL;

@@ -13,7 +13,7 @@ struct tokens {
     int count;
 };
 
-/* With the tokens that the model puts around a text, such as BOS, and as a user's turn if `chat` is set.
+/* Adds the tokens that the model puts around a text, such as BOS. With `chat`, the text becomes a user's turn.
  * Special tokens are recognised by their names. The text must be UTF-8. The caller frees the ids.
  * Fails early on a text that has far more than `most_tokens`. */
 struct tokens text_to_tokens(const struct model *model, const char *text, bool chat, int most_tokens);

@@ -133,7 +133,7 @@ static int32_t token_at(const struct receipt *receipt, int position) {
     return index < 0 ? receipt->prompt.ids[position] : receipt->steps[index].token;
 }
 
-/* Quoted and on one line, so that a text cannot pass for a part of the report. */
+/* The text is quoted and on one line, so that it cannot pass for a part of the report. */
 static void print_tokens(const struct model *model, const struct receipt *receipt, int first, int end) {
     char *text = NULL;
     size_t length = 0;

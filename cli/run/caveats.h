@@ -4,8 +4,8 @@
 
 #include "cli/run/choices.h"
 
-/* One warning for each that the tool will run with: the cause and the remedy. A routed model is not warned of what
- * the router's own flags and variables choose. Strictness adds those that the plugin would tell of only later. */
+/* Warns of each such setting of the tool, with the cause and the remedy. A routed model is not warned of what the
+ * router's own flags and variables choose. --strict adds the settings that the plugin would report only later. */
 void caveats_warn(const struct tool *tool, bool is_strict);
 
 #endif

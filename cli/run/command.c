@@ -7,7 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* By the file's name, or by that of the file that it links to. A copy such as llama-server-cuda is the server. */
+/* A tool is known by its file's name, or by that of the file that it links to. A copy such as llama-server-cuda is
+ * the server. */
 static const char *name_of(const char *path) {
     char real[PATH_MAX];
     const char *name = basename(path);

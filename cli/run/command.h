@@ -19,7 +19,7 @@ struct command_line {
 /* Fails if the tool cannot be found or would go on without the plugin. */
 struct command_line command_read(const struct options *options);
 
-/* As host_open, with the very libraries that the tool will load, where those are known. */
+/* Works like host_open, with the very libraries that the tool will load, where those are known. */
 void command_open_host(const struct command_line *command, const struct options *options);
 
 #endif

@@ -4,7 +4,8 @@
 
 #include "cli/run/command.h"
 
-/* The options must name the devices. Warns unless the model, as the options describe it, runs on the devices without a word from the plugin. */
+/* Warns unless the model runs on the devices without a word from the plugin. Here and below, the options describe
+ * the model and must name the devices. */
 void examine_strictly(const struct command_line *command, const struct tool *tool, const struct options *options);
 
 /* Prints the probe's table on stderr, and returns its status. */

@@ -1,4 +1,4 @@
-/* The faults of llama.cpp that break the promise of one answer, and what avoids each. */
+/* The faults of llama.cpp that break the guarantee, and what avoids each. */
 #ifndef LS_CLI_FAULTS_H
 #define LS_CLI_FAULTS_H
 
@@ -34,7 +34,7 @@ struct fault {
     const char *test;   /* in tests/cli/test_host_faults.py: it fails once the tested host has lost the fault */
 };
 
-/* Up to a row with no tools. Their order counts: a row sees the cures of those above it. */
+/* The table ends with a row that has no tools. The order counts: a row sees the cures of those above it. */
 extern const struct fault faults[];
 
 #endif

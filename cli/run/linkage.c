@@ -41,7 +41,7 @@ static bool mentions(const char *path, const char *text) {
     return found;
 }
 
-/* False unless the file is ELF. *loader is then its dynamic loader, or NULL if it is linked statically. */
+/* Returns false unless the file is ELF. *loader is then its dynamic loader, or NULL if it is linked statically. */
 static bool read_loader(const char *program, char **loader) {
     const struct image image = image_open(program);
     const Elf64_Ehdr *header = (const Elf64_Ehdr *)image.bytes;
@@ -92,7 +92,7 @@ static bool read_list(const char *program, char *list, struct linkage *linkage) 
     return loads;
 }
 
-/* The text of ggml's assertions, in two parts lest this program hold it too. */
+/* Looks for the text of ggml's assertions. It is put together here so that this program does not hold it too. */
 static bool holds_ggml(const char *program) {
     char *assertion = text_of("%s(%%s) failed", "GGML_ASSERT");
     const bool found = mentions(program, assertion);

@@ -36,7 +36,7 @@ static char *trimmed(char *text) {
     return text + strspn(text, " \t");
 }
 
-/* As the router reads it: ; and # start a comment anywhere but in a name, values have no quotes, keys before the
+/* This follows the router: ; and # start a comment anywhere but in a name, values have no quotes, keys before the
  * first section belong to "default", and a section that comes again starts anew. */
 void preset_read(const char *path, struct preset **list) {
     char *rest = file_read_text("preset file", path, MOST_BYTES);

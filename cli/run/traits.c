@@ -87,8 +87,8 @@ struct traits traits_of(struct source source, const char *ggml_library) {
     if (source.kind == SOURCE_NONE || stat(source.path, &status) != 0 || !S_ISREG(status.st_mode)) {
         return (struct traits){0};
     }
-    /* In a child: ggml aborts on some damaged files, and a library's constructors must not touch this process, which
-     * becomes the tool. */
+    /* A child reads it, because ggml aborts on some damaged files, and a library's constructors must not touch this
+     * process, which becomes the tool. */
     struct reading reading = {.library = ggml_library, .path = source.path};
     char *output = NULL;
     const int outcome = child_call(read_traits, &reading, sizeof reading, &output);

@@ -12,12 +12,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* The wide batch takes large scratch, and the single tokens leave recorded graphs. */
+/* The prefill takes large scratch, and the single tokens leave CUDA graphs. */
 static uint64_t live_once(const struct options *options, const struct devices *devices) {
-    static const struct schedule wide = {.name = "wide", .block = MAX_BATCH};
+    static const struct schedule prefill = {.name = "prefill", .block = MAX_BATCH};
     const struct model model = model_load(options, devices);
     struct session session = {.model = &model};
-    schedule_play(&session, &(struct playback){.label = "wide", .schedule = &wide, .draw = {0, 40}});
+    schedule_play(&session, &(struct playback){.label = "prefill", .schedule = &prefill, .draw = {0, 40}});
     const struct chain chain = chain_decode(&session, (struct draw){0, 8});
     const uint64_t hash = chain_hash(&chain, 0);
     free(chain.logits);

@@ -36,13 +36,13 @@ static void *hash_chains(void *data) {
     return NULL;
 }
 
-/* Single tokens and a wide batch, which leave both recorded graphs and large scratch blocks behind. */
+/* The single tokens leave CUDA graphs behind, and the prefill leaves large blocks of scratch. */
 static void run_and_free(const struct options *options, const struct devices *devices) {
-    static const struct schedule wide = {.name = "wide", .block = MAX_BATCH};
+    static const struct schedule prefill = {.name = "prefill", .block = MAX_BATCH};
     const struct model model = model_load(options, devices);
     struct session session = {.model = &model};
     schedule_play(&session, &(struct playback){.label = "other", .schedule = &schedule_chain, .draw = {0, 8}});
-    schedule_play(&session, &(struct playback){.label = "other", .schedule = &wide, .draw = {0, 130}});
+    schedule_play(&session, &(struct playback){.label = "other", .schedule = &prefill, .draw = {0, 130}});
     session_close(&session);
     ls_llama.llama_model_free(model.handle);
 }

@@ -79,29 +79,29 @@ static bool hand_over(struct life *life) {
     return true;
 }
 
-/* `spares` names the allocations that a step does without, at some cost in speed. */
-static const struct step {
+/* `spares` names the allocations that an action does without, at some cost in speed. */
+static const struct action {
     const char *name;
     bool (*take)(struct life *);
     const char *spares;
-} steps[] = {
+} actions[] = {
     {"starting", start_backends, ""},
     {"placing", place_tensors, ""},
     {"pinning", pin, "allocate_pinned posix_memalign"},
     {"making an event", make_event, ""},
-    {"computing", compute, "pthread_create end_recording"},
+    {"computing", compute, "pthread_create end_capture"},
     {"handing over", hand_over, "new_event"},
 };
 
-static bool take_step(struct life *life, const struct step *step) {
+static bool take_action(struct life *life, const struct action *action) {
     const bool earlier = scarcity_refused();
-    const bool taken = step->take(life);
+    const bool taken = action->take(life);
     const char *refused = earlier ? NULL : scarcity_refused();
     if (refused) {
-        printf("  %s without %s: %s\n", step->name, refused, taken ? "spared" : "an error");
+        printf("  %s without %s: %s\n", action->name, refused, taken ? "spared" : "an error");
     }
-    expect(taken == (!refused || strstr(step->spares, refused)), "%s %s", step->name, taken ? "hid it" : "failed");
-    return taken || expect(step->take(life), "%s failed again", step->name);
+    expect(taken == (!refused || strstr(action->spares, refused)), "%s %s", action->name, taken ? "hid it" : "failed");
+    return taken || expect(action->take(life), "%s failed again", action->name);
 }
 
 /* Returns a hash of the result. */
@@ -109,11 +109,11 @@ static uint64_t live(const struct stage *stage) {
     struct life life = {.stage = stage};
     build_graph(&life);
     int64_t taken = 0;
-    while (taken < COUNT(steps) && take_step(&life, &steps[taken])) {
+    while (taken < COUNT(actions) && take_action(&life, &actions[taken])) {
         taken++;
     }
     const uint64_t hash =
-        taken < COUNT(steps) ? 0 : hash_bytes(0, ggml_backend_buffer_get_base(life.pinned), ggml_nbytes(life.copy));
+        taken < COUNT(actions) ? 0 : hash_bytes(0, ggml_backend_buffer_get_base(life.pinned), ggml_nbytes(life.copy));
     ggml_backend_event_free(life.event);
     ggml_backend_free(life.backends[0]);
     ggml_backend_free(life.backends[1]);

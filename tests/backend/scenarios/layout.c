@@ -1,9 +1,9 @@
-/* Where LOCKSTEP_GUARD puts each step's scratch, and what it holds. */
+/* Where LOCKSTEP_GUARD puts each launch's scratch, and what it holds. */
 #include "tests/backend/scenarios/spy.h"
 
 #include <unistd.h>
 
-/* Each step but the first finds scratch that a step of another size has used. */
+/* Each launch but the first finds scratch that a launch of another size has used. */
 static void watch_products(const struct stage *stage, spy_hook *hook) {
     static const int64_t tokens[] = {7, 1, 40, 3};
     struct ggml_context *ctx = host_context(16);

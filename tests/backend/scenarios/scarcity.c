@@ -178,17 +178,17 @@ static void free_event(void *event) {
 }
 
 static void *end_capture(void *queue) {
-    void *recording = scarcity.real->end_capture(queue);
-    if (recording && refuses("end_recording")) {
-        scarcity.real->free_cuda_graph(recording);
+    void *cuda_graph = scarcity.real->end_capture(queue);
+    if (cuda_graph && refuses("end_capture")) {
+        scarcity.real->free_cuda_graph(cuda_graph);
         return NULL;
     }
-    return hold(recording);
+    return hold(cuda_graph);
 }
 
-static void free_cuda_graph(void *recording) {
+static void free_cuda_graph(void *cuda_graph) {
     scarcity.held--;
-    scarcity.real->free_cuda_graph(recording);
+    scarcity.real->free_cuda_graph(cuda_graph);
 }
 
 void scarcity_begin(const struct stage *stage, int number) {

@@ -12,7 +12,7 @@ static struct {
     spy_hook *hook;
     void *queue, *allocated;
     size_t allocated_size;
-    int steps;
+    int launches;
 } spy;
 
 static int note_allocation(const struct ls_device *device, size_t size, void **memory) {
@@ -24,12 +24,12 @@ static int note_allocation(const struct ls_device *device, size_t size, void **m
 
 static int launch(const struct ls_device *device, int kernel, const union ls_kernel_args *args,
                   const struct ls_launch_config *how) {
-    const struct ls_launch *step = (const void *)((const char *)args - offsetof(struct ls_launch, args));
+    const struct ls_launch *planned = (const void *)((const char *)args - offsetof(struct ls_launch, args));
     struct ls_launch_config changed = *how;
-    spy.steps += step->scratch > 0;
-    if (step->scratch && spy.hook) {
+    spy.launches += planned->scratch > 0;
+    if (planned->scratch && spy.hook) {
         spy.queue = how->queue;
-        changed.scratch = spy.hook(how->scratch, (size_t)step->scratch);
+        changed.scratch = spy.hook(how->scratch, (size_t)planned->scratch);
         spy.queue = NULL;
     }
     return spy.real->launch(device, kernel, args, &changed);
@@ -43,12 +43,12 @@ void spy_begin(ggml_backend_dev_t device, spy_hook *hook) {
     spy.driver.launch = launch;
     spy.device->driver = &spy.driver;
     spy.hook = hook;
-    spy.steps = 0;
+    spy.launches = 0;
 }
 
 int spy_end(void) {
     spy.device->driver = spy.real;
-    return spy.steps;
+    return spy.launches;
 }
 
 bool spy_saw_allocation(const void *memory, size_t size) {

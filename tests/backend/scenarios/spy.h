@@ -4,17 +4,17 @@
 
 #include "tests/backend/scenarios/scenario.h"
 
-/* Is shown the scratch of a step that is about to start, and returns what the step gets instead. */
+/* A hook is shown the scratch of a launch that is about to start, and returns what the launch gets instead. */
 typedef char *spy_hook(char *scratch, size_t size);
 
-/* The hook may be NULL. spy_end returns how many steps asked for scratch in between. */
+/* The hook may be NULL. spy_end returns how many launches asked for scratch in between. */
 void spy_begin(ggml_backend_dev_t device, spy_hook *hook);
 int spy_end(void);
 
 /* Whether the driver's latest allocation is exactly this. */
 bool spy_saw_allocation(const void *memory, size_t size);
 
-/* Whether these bytes of the device are all 0xFF, after the work queued for the step if called by a hook. */
+/* Whether these bytes of the device are all 0xFF, after the work queued for the launch if called by a hook. */
 bool spy_reads_nan(const void *memory, size_t size);
 
 #endif

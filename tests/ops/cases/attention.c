@@ -88,7 +88,7 @@ static void add_heads(void) {
 }
 
 /* A GPU gives the larger tiles only to work that fills it: many heads, or a few whose keys are split. The
- * small cases get there with narrow keys and a window. */
+ * small cases get there with short keys and a window. */
 static void add_full_tiles(void) {
     for (int values = 128; values <= 512; values *= 2) {
         for (int rows = 8; rows * values <= 64 * 128; rows *= 2) {
@@ -129,7 +129,7 @@ static void add_packed(void) {
         c.mask = MASK_RANDOM;
         add(LARGE, "packed/", c);
     }
-    /* With so many rows, a band of the mask's survey is several tiles. */
+    /* With so many rows, a band of the block mask is several tiles. */
     for (enum mask_kind mask = MASK_WINDOW; mask <= MASK_SEQUENCES; mask++) {
         c = shape(32, 35, 1, 2000, 330);
         c.mask = mask;
@@ -174,7 +174,7 @@ static void add_types(void) {
     }
 }
 
-/* On a GPU, the widest of these are packed if it is given few processors. */
+/* On a GPU, the widest of these are packed if it is given few SMs. */
 static void add_features(void) {
     for (int queries = 3; queries <= 39; queries += 18) {
         for (enum mask_kind mask = MASK_CAUSAL; mask <= MASK_ALL; mask++) {

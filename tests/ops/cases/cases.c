@@ -58,7 +58,7 @@ static void group_by_op(void) {
 const struct test_case *all_cases(int *count) {
     if (n_cases == 0) {
         /* The simplest come first: a GPU fault ends the run. */
-        add_map_cases();
+        add_elementwise_cases();
         add_copy_cases();
         add_row_cases();
         add_rope_cases();

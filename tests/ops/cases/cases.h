@@ -37,7 +37,7 @@ const struct test_case *absent_cases(int *count);
 /* The case's graphs and inputs, not yet finished. */
 struct problem *build_case(const struct test_case *c, enum purpose purpose);
 
-void add_map_cases(void);
+void add_elementwise_cases(void);
 void add_copy_cases(void);
 void add_row_cases(void);
 void add_rope_cases(void);

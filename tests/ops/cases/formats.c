@@ -1,4 +1,4 @@
-/* The decoders: GET_ROWS of every weight type against the host's, and of the ternary types against vectors
+/* The dequantizers: GET_ROWS of every weight type against the host's, and of the ternary types against vectors
  * that were worked out from their specification. */
 #include "tests/ops/cases/cases.h"
 #include "tests/ops/suite/inputs.h"
@@ -92,7 +92,7 @@ static tensor *all_rows(struct problem *p, tensor *table) {
     return ggml_get_rows(p->ctx, table, positions_from(p, 0, table->ne[1]));
 }
 
-/* The oracle holds the result to the host's decoder, and the twin holds it to the vector. */
+/* The oracle holds the result to the host's dequantizer, and the twin holds it to the vector. */
 static void build_vector(struct problem *p, const void *params) {
     const struct vector *c = params;
     const int64_t length = ggml_blck_size(c->type);

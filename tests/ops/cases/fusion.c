@@ -30,7 +30,7 @@ static const char *const body_names[] = {BODIES(NAME_ITEM)};
 #define TWISTS(X)                                                                                                      \
     X(PLAIN, "")                                                                                                       \
     X(OVER_INPUT, "/over-input")                                                                                       \
-    X(ASKEW_INPUT, "/over-input-askew")                                                                                \
+    X(OFFSET_INPUT, "/over-input-askew")                                                                               \
     X(OVER_ADDEND, "/over-addend")                                                                                     \
     X(OVER_WEIGHTS, "/over-weights")                                                                                   \
     X(FIRST_OVER_INPUT, "/first-over-input") /* and the later products read what it wrote */                           \
@@ -68,7 +68,7 @@ static void shape_input(const struct draft *draft, const void *arg) {
 static void make_activations(struct parts *parts) {
     struct problem *p = parts->p;
     const struct run *c = parts->c;
-    const bool overlaid = c->twist == OVER_INPUT || c->twist == ASKEW_INPUT || c->twist == FIRST_OVER_INPUT;
+    const bool overlaid = c->twist == OVER_INPUT || c->twist == OFFSET_INPUT || c->twist == FIRST_OVER_INPUT;
     parts->input = problem_input(p, GGML_TYPE_F32, c->k, c->n + (overlaid ? 2 : 0), 1, 1);
     fill(p, parts->input, shape_input, c);
     parts->x = slice(p, parts->input, 1, 0, c->n);
@@ -132,7 +132,7 @@ static void build_run(struct problem *p, const void *params) {
     GGML_ASSERT(parts.first_product || parts.c->twist != OVER_WEIGHTS);
     switch (parts.c->twist) {
     case OVER_INPUT: overlay(last, parts.input, 0); break;
-    case ASKEW_INPUT: overlay(last, parts.input, parts.input->nb[1] / 2); break;
+    case OFFSET_INPUT: overlay(last, parts.input, parts.input->nb[1] / 2); break;
     case OVER_ADDEND: overlay(last, parts.first_addend, 0); break;
     case OVER_WEIGHTS: overlay(last, parts.first_product->src[0], 0); break;
     default: break;
@@ -198,11 +198,11 @@ static void add_twisted_runs(int n) {
         enum start start;
         enum body body;
         enum twist twist;
-    } runs[] = {{GAINED, NOTHING, OVER_INPUT},     {GAINED, NOTHING, ASKEW_INPUT},
+    } runs[] = {{GAINED, NOTHING, OVER_INPUT},     {GAINED, NOTHING, OFFSET_INPUT},
                 {GAINED, NOTHING, KEPT_INPUT},     {GAINED, PRODUCT, OVER_INPUT},
-                {NORMED, PRODUCT, ASKEW_INPUT},    {GIVEN, RESIDUAL, OVER_INPUT},
-                {GIVEN, BIASED, ASKEW_INPUT},      {GIVEN, SWIGLU, OVER_INPUT},
-                {GAINED, SWIGLU, ASKEW_INPUT},     {GAINED, THREE, OVER_INPUT},
+                {NORMED, PRODUCT, OFFSET_INPUT},   {GIVEN, RESIDUAL, OVER_INPUT},
+                {GIVEN, BIASED, OFFSET_INPUT},     {GIVEN, SWIGLU, OVER_INPUT},
+                {GAINED, SWIGLU, OFFSET_INPUT},    {GAINED, THREE, OVER_INPUT},
                 {GIVEN, RESIDUAL, OVER_ADDEND},    {GAINED, THREE_BIASED, OVER_ADDEND},
                 {GIVEN, BIASED, OVER_WEIGHTS},     {GAINED, SWIGLU, OVER_WEIGHTS},
                 {GAINED, THREE, OVER_WEIGHTS},     {GIVEN, THREE_BIASED, FIRST_OVER_INPUT},
@@ -212,7 +212,7 @@ static void add_twisted_runs(int n) {
                 {GAINED, GEGLU, READ_AGAIN},       {GAINED, SWIGLU, UP_FIRST},
                 {GIVEN, PRODUCT, NEW_WEIGHTS},     {GAINED, SWIGLU, NEW_WEIGHTS},
                 {GAINED, SWIGLU, BAD_TOKENS},      {GAINED, THREE_BIASED, BAD_TOKENS},
-                {GAINED, SUM, OVER_INPUT},         {GAINED, SUM, ASKEW_INPUT},
+                {GAINED, SUM, OVER_INPUT},         {GAINED, SUM, OFFSET_INPUT},
                 {GAINED, SUM, OVER_ADDEND},        {GAINED, SUM, KEPT_INPUT},
                 {GAINED, SUM, BAD_TOKENS}};
     for (int64_t i = 0; i < COUNT(runs); i++) {

@@ -171,7 +171,8 @@ static void add_tiles(enum ggml_type type) {
     }
 }
 
-/* K goes in chunks of 256, eight to a round. Every number of blocks can be left for the last chunk. */
+/* A K block has 256 elements, and eight of them fill the K slices once. The last K block can hold any number of
+ * the format's blocks. */
 static void add_depths(enum ggml_type type, int n) {
     const int block = length_step(type);
     for (int k = block; k <= 256; k += block < 32 ? 3 * block : block) {
@@ -209,7 +210,7 @@ static void add_timings(enum ggml_type type) {
     }
 }
 
-/* Row tiles are 16 and 128, token tiles 8 to 128. K goes in chunks of 256 and in up to 8 pieces. */
+/* Row tiles are 16 and 128, token tiles 8 to 128. K goes in K blocks of 256 and in up to 8 K slices. */
 static void add_edges(enum ggml_type type) {
     static const int widths[] = {31, 32, 33, 63, 64, 65, 113, 127, 128, 129, 321, 512};
     static const int heights[] = {1, 15, 16, 17, 127, 128, 129, 257};
@@ -225,7 +226,7 @@ static void add_edges(enum ggml_type type) {
         add(SMALL, type, heights[i], 256, heights[i] == 1 ? 16 : 5, PLAIN);
         add(SMALL, type, heights[i], 256, 130, PLAIN);
     }
-    add(SMALL, type, 129, 256, 29, PLAIN); /* one piece, so the narrowest wide tile is not split */
+    add(SMALL, type, 129, 256, 29, PLAIN); /* one K slice, so the GEMM's smallest tile has no split-K */
     for (int64_t i = 0; i < COUNT(depths); i++) {
         add(SMALL, type, 33, depths[i], 3, PLAIN);
         add(SMALL, type, 19, depths[i], 70, PLAIN);
@@ -297,7 +298,7 @@ void add_matmul_cases(void) {
             add_depths(type, n);
             add_operands(type, n);
         }
-        add(LARGE, type, 20001, 256, 2, PLAIN); /* several tiles for each processor */
+        add(LARGE, type, 20001, 256, 2, PLAIN); /* several tiles for each SM */
         add_timings(type);
     }
     /* More tiles than a grid's second dimension can count, of rows and then of tokens. */

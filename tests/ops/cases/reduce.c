@@ -74,7 +74,7 @@ static void add(unsigned flags, struct reduction c) {
 }
 
 static void add_op(enum ggml_op op) {
-    /* A warp has rows of up to 512. A running sum gives each of 32 warps a multiple of 128 terms. */
+    /* A warp has rows of up to 512. CUMSUM gives each of 32 warps a multiple of 128 terms. */
     static const int lengths[] = {1, 8, 31, 33, 128, 384, 512, 513, 1025, 4096, 4097, 20001};
     const bool keeps_shape = op != GGML_OP_SUM && op != GGML_OP_SUM_ROWS && op != GGML_OP_MEAN;
     for (int64_t i = 0; i < COUNT(lengths); i++) {

@@ -30,8 +30,8 @@ static const struct router {
 #define TWISTS(X)                                                                                                      \
     X(PLAIN, "")                                                                                                       \
     X(EDGES, "/edges")                                                                                                 \
-    X(OVER_INPUT, "/over-input") /* the result lies askew in the logits, or in the experts' outputs */                 \
-    X(KEPT, "/kept")             /* a step on the way is an output */                                                  \
+    X(OVER_INPUT, "/over-input") /* the result lies at an offset in the logits or experts' outputs */                  \
+    X(KEPT, "/kept")             /* a node on the way is an output */                                                  \
     X(READ_AGAIN, "/read-again") /* or a later node reads it */                                                        \
     X(TIES, "/ties")                                                                                                   \
     X(WHOLE_ORDER, "/whole-order")                                                                                     \
@@ -44,7 +44,7 @@ enum twist { TWISTS(ENUM_ITEM) };
 static const char *const twist_names[] = {TWISTS(NAME_ITEM)};
 
 struct routing {
-    const struct router *router; /* NULL for a mix */
+    const struct router *router; /* NULL for the sum of the experts' outputs */
     int size;                    /* experts to choose from, or the length of their outputs */
     int used, tokens;
     enum twist twist;
@@ -61,7 +61,7 @@ static void shape_values(const struct draft *draft, const void *arg) {
     }
 }
 
-/* The start of a leaf that has room for a result to lie askew in it. */
+/* The start of a leaf that has room for a result to lie at an offset in it. */
 static tensor *operand(struct problem *p, const struct routing *c, int64_t ne0, int64_t ne1, int64_t ne2) {
     const int64_t spare = (int64_t)c->size * c->tokens / (ne0 * ne1) + 1;
     tensor *leaf = problem_input(p, GGML_TYPE_F32, ne0, ne1, ne2 + spare, 1);
@@ -69,9 +69,9 @@ static tensor *operand(struct problem *p, const struct routing *c, int64_t ne0, 
     return slice(p, leaf, 2, 0, ne2);
 }
 
-static void keep_or_read(struct problem *p, const struct routing *c, tensor *step) {
+static void keep_or_read(struct problem *p, const struct routing *c, tensor *node) {
     if (c->twist == KEPT || c->twist == READ_AGAIN) {
-        problem_output(p, c->twist == KEPT ? step : ggml_scale(p->ctx, ggml_cont(p->ctx, step), 2));
+        problem_output(p, c->twist == KEPT ? node : ggml_scale(p->ctx, ggml_cont(p->ctx, node), 2));
     }
 }
 
@@ -109,7 +109,7 @@ static void build_route(struct problem *p, const void *params) {
     keep_or_read(p, c, c->twist == KEPT ? scores : by_expert);
 }
 
-static void build_mix(struct problem *p, const void *params) {
+static void build_moe_combine(struct problem *p, const void *params) {
     const struct routing *c = params;
     tensor *outputs = operand(p, c, c->size, c->used, c->tokens);
     tensor *weights = operand(p, c, 1, c->used, c->tokens);
@@ -138,8 +138,9 @@ static void build_mix(struct problem *p, const void *params) {
 }
 
 static void add(unsigned flags, struct routing c) {
-    ADD_CASE(FUSED, flags, c.router ? build_route : build_mix, &c, "%s%s/e%d/k%d/n%d%s/", c.router ? "route/" : "mix",
-             c.router ? c.router->name : "", c.size, c.used, c.tokens, twist_names[c.twist]);
+    ADD_CASE(FUSED, flags, c.router ? build_route : build_moe_combine, &c, "%s%s/e%d/k%d/n%d%s/",
+             c.router ? "route/" : "mix", c.router ? c.router->name : "", c.size, c.used, c.tokens,
+             twist_names[c.twist]);
 }
 
 void add_routing_cases(void) {

@@ -108,7 +108,7 @@ static void sum(const struct row_query *q) {
     q->out[0] = q->node->op == GGML_OP_MEAN ? whole / (double)x->ne[0] : whole;
 }
 
-static void running_sum(const struct row_query *q) {
+static void cumsum(const struct row_query *q) {
     read_row(q->p, q->node->src[0], q->at, q->a);
     for (int64_t i = 0; i < q->node->ne[0]; i++) {
         q->out[i] = (i ? q->out[i - 1] : 0) + q->a[i];
@@ -279,7 +279,7 @@ struct row_oracle model_oracle_for(const struct problem *p, const tensor *node) 
     case GGML_OP_SUM:
     case GGML_OP_SUM_ROWS:
     case GGML_OP_MEAN: return costing(sum, node->op == GGML_OP_SUM ? BOUND_ONE_ROUNDING : BOUND_SUM, n);
-    case GGML_OP_CUMSUM: return costing(running_sum, BOUND_ONE_ROUNDING, n);
+    case GGML_OP_CUMSUM: return costing(cumsum, BOUND_ONE_ROUNDING, n);
     case GGML_OP_NORM:
     case GGML_OP_L2_NORM:
     case GGML_OP_GROUP_NORM: return costing(norm, BOUND_F32, n);

@@ -18,7 +18,7 @@ struct row_error {
     double got, want;
 };
 
-struct survey {
+struct scan {
     const struct problem *p;
     const tensor *node;
     const uint8_t *got;
@@ -41,17 +41,17 @@ int64_t longest_row(const tensor *node) {
     return longest;
 }
 
-static void survey_rows(void *arg, int64_t begin, int64_t end) {
-    const struct survey *survey = arg;
-    const tensor *node = survey->node;
+static void measure_rows(void *arg, int64_t begin, int64_t end) {
+    const struct scan *scan = arg;
+    const tensor *node = scan->node;
     const int64_t longest = longest_row(node);
     float *room = allocate((size_t)longest * 2 * sizeof *room);
     double *want = allocate((size_t)node->ne[0] * sizeof *want);
-    for (struct row_error *row = survey->rows + begin; row < survey->rows + end; row++) {
+    for (struct row_error *row = scan->rows + begin; row < scan->rows + end; row++) {
         const struct row_index at = row_index(node, row->row);
-        survey->oracle.evaluate(&(struct row_query){survey->p, node, at, want, room, room + longest});
-        decode_row(node, survey->got, at, room);
-        row->floor = survey->oracle.faint * survey->oracle.faint * (double)node->ne[0];
+        scan->oracle.evaluate(&(struct row_query){scan->p, node, at, want, room, room + longest});
+        decode_row(node, scan->got, at, room);
+        row->floor = scan->oracle.faint * scan->oracle.faint * (double)node->ne[0];
         double largest = -1;
         for (int64_t i = 0; i < node->ne[0]; i++) {
             const double error = squared_error(room[i], want[i]);
@@ -77,21 +77,21 @@ static double row_nmse(const struct row_error *row) {
     return nmse(row->error, fmax(row->energy, row->floor));
 }
 
-static void check_rows(struct survey survey, struct verdict *verdict) {
-    const tensor *node = survey.node;
+static void check_rows(struct scan scan, struct verdict *verdict) {
+    const tensor *node = scan.node;
     const int64_t total = ggml_nrows(node);
-    const int64_t affordable = (OPERATIONS_PER_CORE / survey.oracle.cost + 1) * core_count();
+    const int64_t affordable = (OPERATIONS_PER_CORE / scan.oracle.cost + 1) * core_count();
     const int64_t count = min64(total, max64(FEWEST_ROWS, affordable));
-    survey.rows = allocate((size_t)count * sizeof *survey.rows);
+    scan.rows = allocate((size_t)count * sizeof *scan.rows);
     for (int64_t i = 1; i < count; i++) {
-        survey.rows[i].row = i * (total - 1) / (count - 1);
+        scan.rows[i].row = i * (total - 1) / (count - 1);
     }
-    parallel_for(count, survey.oracle.cost, survey_rows, &survey);
+    parallel_for(count, scan.oracle.cost, measure_rows, &scan);
 
-    const struct row_error *worst = survey.rows;
+    const struct row_error *worst = scan.rows;
     double error = 0;
     double energy = 0;
-    for (const struct row_error *row = survey.rows; row < survey.rows + count; row++) {
+    for (const struct row_error *row = scan.rows; row < scan.rows + count; row++) {
         error += row->error;
         energy += row->energy;
         worst = row_nmse(row) > row_nmse(worst) ? row : worst;
@@ -100,21 +100,21 @@ static void check_rows(struct survey survey, struct verdict *verdict) {
     const double worst_row = node->ne[0] < SHORTEST_ROW ? overall : row_nmse(worst);
     verdict->nmse = fmax(verdict->nmse, overall);
     verdict->worst_row = fmax(verdict->worst_row, worst_row);
-    if (!(overall <= survey.oracle.bound && worst_row <= survey.oracle.bound * ROW_SLACK)) {
+    if (!(overall <= scan.oracle.bound && worst_row <= scan.oracle.bound * ROW_SLACK)) {
         const struct row_index at = row_index(node, worst->row);
         report(verdict, CHECK_ORACLE,
                "%s: NMSE %.2g (bound %.2g), worst row %.2g: [%" PRId64 ",%" PRId64 ",%" PRId64 ",%" PRId64
                "] %.8g want %.8g",
-               ggml_op_desc(node), overall, survey.oracle.bound, worst_row, worst->worst, at.i1, at.i2, at.i3,
-               worst->got, worst->want);
+               ggml_op_desc(node), overall, scan.oracle.bound, worst_row, worst->worst, at.i1, at.i2, at.i3, worst->got,
+               worst->want);
     }
-    free(survey.rows);
+    free(scan.rows);
 }
 
 void oracle_check(const struct problem *p, const tensor *node, const uint8_t *got, struct verdict *verdict) {
     const struct row_oracle oracle = row_oracle_for(p, node);
     if (oracle.evaluate && !p->bits_only) {
-        check_rows((struct survey){p, node, got, oracle, NULL}, verdict);
+        check_rows((struct scan){p, node, got, oracle, NULL}, verdict);
     }
     if (oracle.evaluate && !node->view_src) {
         return;

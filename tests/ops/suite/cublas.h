@@ -1,4 +1,4 @@
-/* cuBLAS, loaded at run time, as a yardstick for wide products: f16 by f16, summed and stored in f32. */
+/* cuBLAS, loaded at run time, as a yardstick for GEMMs: f16 by f16, summed and stored in f32. */
 #ifndef LS_TESTS_CUBLAS_H
 #define LS_TESTS_CUBLAS_H
 

@@ -61,8 +61,11 @@ static void decode_ptq1_0(const void *blocks, float *values, int64_t count) {
     }
 }
 
-#define TRAITS(name, elements, bytes, decoder)                                                                         \
-    { .type_name = (name), .blck_size = (elements), .type_size = (bytes), .is_quantized = true, .to_float = (decoder) }
+#define TRAITS(name, elements, bytes, dequantize)                                                                      \
+    {                                                                                                                  \
+        .type_name = (name), .blck_size = (elements), .type_size = (bytes), .is_quantized = true,                      \
+        .to_float = (dequantize)                                                                                       \
+    }
 static const struct {
     enum ggml_type type;
     struct ggml_type_traits traits;

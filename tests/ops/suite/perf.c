@@ -15,7 +15,7 @@
 #define ARM_SECONDS 30e-3
 #define PEER_BOUND 1e-3 /* NMSE; stock rounds activations to 8 bits */
 enum { MAX_COPIES = 128, WARM_UP_RUNS = 3, FEWEST_SAMPLES = 3, MAX_SAMPLES = 32, PROBE = 4096 };
-enum { WIDE = 128 }; /* the fewest columns for which cuBLAS is timed */
+enum { GEMM_COLUMNS = 128 }; /* the fewest columns for which cuBLAS is timed */
 
 struct arm {
     struct gemm *gemm; /* cuBLAS has this in place of the next three */
@@ -70,7 +70,7 @@ static bool run_graph(const struct arm *arm) {
     return ok;
 }
 
-/* Seconds for one copy, or NaN when the device fails. */
+/* Returns the seconds for one copy, or NaN when the device fails. */
 static double sample(const struct arm *arm) {
     const double start = seconds();
     const bool ok = arm->gemm ? gemm_run(arm->gemm, arm->runs_per_sample) : run_graph(arm);
@@ -91,7 +91,7 @@ static size_t probe_size(const tensor *result) {
     return (size_t)min64(PROBE, ggml_nelements(result)) * sizeof(float);
 }
 
-/* NULL, or why the arm cannot be timed. */
+/* Returns NULL, or why the arm cannot be timed. */
 static const char *prepare(struct arm *arm, const struct test_case *c) {
     struct problem *p = arm->p = build_case(c, FOR_TIMING);
     tensor *originals[MAX_SLOTS];
@@ -138,18 +138,18 @@ static bool agree(const struct arm *a, const struct arm *b) {
     return error <= energy * PEER_BOUND;
 }
 
-static bool is_wide_product(const tensor *t) {
-    bool wide = t->op == GGML_OP_MUL_MAT && t->ne[1] >= WIDE;
-    for (int i = 0; i < 2 && wide; i++) {
-        wide = t->src[i]->op == GGML_OP_NONE && ggml_is_matrix(t->src[i]);
+static bool is_gemm(const tensor *t) {
+    bool is_plain = t->op == GGML_OP_MUL_MAT && t->ne[1] >= GEMM_COLUMNS;
+    for (int i = 0; i < 2 && is_plain; i++) {
+        is_plain = t->src[i]->op == GGML_OP_NONE && ggml_is_matrix(t->src[i]);
     }
-    return wide;
+    return is_plain;
 }
 
-/* False if cuBLAS is not to be timed. */
+/* Returns false if cuBLAS is not to be timed. */
 static bool prepare_cublas(struct arm *arm, const struct arm *plugin, const char **obstacle) {
     const tensor *product = plugin->p->outputs[0];
-    if (plugin->p->n_outputs > 1 || !is_wide_product(product)) {
+    if (plugin->p->n_outputs > 1 || !is_gemm(product)) {
         return false;
     }
     const size_t size = (size_t)ggml_nelements(product->src[0]) * sizeof(ggml_fp16_t);

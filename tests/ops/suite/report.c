@@ -79,7 +79,7 @@ void report_bits(struct verdict *verdict, enum check check, const char *what, co
             print_pair(out, like->type, got, want);
         }
     }
-    /* The box around the differences tells a bad tile or tail from a rounding that is off everywhere. */
+    /* The bounds of the differences tell a bad tile or tail from a rounding that is off everywhere. */
     for (int d = 0; d < dims && d < 4; d++) {
         fprintf(out, "%s%" PRId64 "-%" PRId64, d ? "," : "; all in [", low[d], high[d]);
     }

@@ -11,9 +11,9 @@ void limit_sms(void *device, const char *count) {
         die("--processors needs a device of the plugin that was built with this program");
     }
     char *end = NULL;
-    const long processors = strtol(count, &end, 10);
-    if (*end || processors < 1 || processors > own->target.sm_count) {
+    const long sms = strtol(count, &end, 10);
+    if (*end || sms < 1 || sms > own->target.sm_count) {
         die("--processors takes a number from 1 to %d on %s", own->target.sm_count, own->name);
     }
-    own->target.sm_count = (int)processors;
+    own->target.sm_count = (int)sms;
 }

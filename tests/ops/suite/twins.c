@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { NARROW = 9, SMALLEST_TILE = 8, TWIN_NODES = 64 };
+enum { FEW_TOKENS = 9, SMALLEST_TILE = 8, TWIN_NODES = 64 };
 
 tensor *node_like(struct problem *p, const tensor *node, const int64_t ne[4]) {
     tensor *copy = problem_tensor(p, node->type, ne);
@@ -54,7 +54,7 @@ static bool is_tile_edge(int64_t token) {
 void add_alone_twins(struct problem *p, tensor *node, struct token_dims dims) {
     const int64_t n = node->ne[dims.node];
     for (int64_t i = 0; i < n && n > 1 && p->purpose == FOR_TEST; i++) {
-        if (n <= NARROW || i == 0 || i == n / 2 || i == n - 1 || is_tile_edge(i) || is_tile_edge(i + 1)) {
+        if (n <= FEW_TOKENS || i == 0 || i == n / 2 || i == n - 1 || is_tile_edge(i) || is_tile_edge(i + 1)) {
             add_twin(p, CHECK_ALONE, node_for_token(p, node, dims, i), slice(p, node, dims.node, i, 1), "token", i);
         }
     }

@@ -24,8 +24,8 @@ tensor *node_for_token(struct problem *p, tensor *node, struct token_dims dims, 
 struct twin *add_twin(struct problem *p, enum check check, tensor *result, tensor *expected, const char *label,
                       int64_t number);
 
-/* A twin for each token of a narrow batch; for the ends, the middle and the tile edges of a wide one. Outside
- * test mode it adds none. */
+/* Adds a twin for each token of a small batch. A large batch gets them for its ends, its middle and the edges of
+ * its tiles. Outside test mode it adds none. */
 void add_alone_twins(struct problem *p, tensor *node, struct token_dims dims);
 
 /* A new arrangement of a dimension: cell i takes old cell from[i], or filler where that is NO_CELL. */

@@ -1,11 +1,11 @@
-/* A product of one chunk is one chain of ls_emulate_mma in the device's family, with each element in its slot. */
-#include "include/lockstep.h"
+/* A product of one K block is one chain of ls_emulate_mma in the device's family, with each element in its slot. */
 #include "kernels/numerics/mma.h"
+#include "include/lockstep.h"
 #include "tests/backend/scenarios/scenario.h"
 
 #include <stdlib.h>
 
-enum { ROWS = 64, TOKENS = 5, SPANS = LS_K_BLOCK / LS_K_FRAGMENT, BLOCK = 32 };
+enum { ROWS = 64, TOKENS = 5, FRAGMENTS = LS_K_BLOCK / LS_K_FRAGMENT, BLOCK = 32 };
 
 /* The range of the operands' exponents. The reference device takes extreme ones by another path. */
 static const struct trial {
@@ -51,21 +51,21 @@ static void draw_weights(const struct trial *trial, struct rng *rng, tensor *w, 
 }
 
 /* In mma.m16n8k16, thread t of four holds slots 2t and 2t + 1 in one register, and those 8 later in another. With a
- * block format the thread is a span, and the registers hold its elements (0, 2) and (1, 3). */
-static int element_in(const struct trial *trial, int step, int slot) {
+ * block format the thread has a K fragment, and the registers hold its elements (0, 2) and (1, 3). */
+static int element_in(const struct trial *trial, int mma, int slot) {
     const int thread = slot % 8 / 2;
-    return trial->type == GGML_TYPE_Q8_0 ? thread * LS_K_FRAGMENT + step * SPANS + slot % 2 * 2 + slot / 8
-                                         : step * LS_MMA_K + slot;
+    return trial->type == GGML_TYPE_Q8_0 ? thread * LS_K_FRAGMENT + mma * FRAGMENTS + slot % 2 * 2 + slot / 8
+                                         : mma * LS_MMA_K + slot;
 }
 
-static float chain_of_steps(const struct trial *trial, int family, const uint16_t *row, const uint16_t *token) {
+static float chain_of_mmas(const struct trial *trial, int family, const uint16_t *row, const uint16_t *token) {
     float sum = 0;
-    for (int step = 0; step < LS_K_BLOCK / LS_MMA_K; step++) {
+    for (int mma = 0; mma < LS_K_BLOCK / LS_MMA_K; mma++) {
         uint16_t a[LS_MMA_K];
         uint16_t b[LS_MMA_K];
         for (int slot = 0; slot < LS_MMA_K; slot++) {
-            a[slot] = row[element_in(trial, step, slot)];
-            b[slot] = token[element_in(trial, step, slot)];
+            a[slot] = row[element_in(trial, mma, slot)];
+            b[slot] = token[element_in(trial, mma, slot)];
         }
         sum = ls_emulate_mma(family, trial->type == GGML_TYPE_BF16, a, b, sum);
     }
@@ -95,7 +95,7 @@ static void run_trial(const struct stage *stage, const struct trial *trial, stru
     ggml_backend_tensor_get(y, got, 0, sizeof got);
     for (int64_t i = 0; i < COUNT(want); i++) {
         want[i] =
-            chain_of_steps(trial, family_of(stage), weights + i % ROWS * LS_K_BLOCK, tokens + i / ROWS * LS_K_BLOCK);
+            chain_of_mmas(trial, family_of(stage), weights + i % ROWS * LS_K_BLOCK, tokens + i / ROWS * LS_K_BLOCK);
     }
     char what[64];
     snprintf(what, sizeof what, "%s from 2^%d to 2^%d", ggml_type_name(trial->type), trial->lowest, trial->highest);
@@ -104,7 +104,7 @@ static void run_trial(const struct stage *stage, const struct trial *trial, stru
     ggml_free(ctx);
 }
 
-void check_steps(const struct stage *stage) {
+void check_mma(const struct stage *stage) {
     struct rng rng = {16};
     for (int64_t i = 0; i < COUNT(trials) * 4; i++) {
         run_trial(stage, &trials[i % COUNT(trials)], &rng);

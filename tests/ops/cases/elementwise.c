@@ -5,12 +5,12 @@
 
 #include <math.h>
 
-enum family { BINARY, SCALING, UNARY, GATED };
+enum kind { BINARY, SCALING, UNARY, GATED };
 
 static const struct map_op {
     const char *name;
-    enum family family;
-    int code; /* ggml's, within the family */
+    enum kind kind;
+    int code; /* ggml's, within the kind */
 } map_ops[] = {
     {"ADD", BINARY, GGML_OP_ADD},
     {"SUB", BINARY, GGML_OP_SUB},
@@ -85,13 +85,13 @@ static tensor *make_node(struct problem *p, const struct map *c) {
     const bool packed = c->twist == PACKED || c->twist == SWAPPED;
     const int64_t ne[4] = {c->ne[0] * (packed ? 2 : 1), c->ne[1], c->ne[2], c->ne[3]};
     tensor *a = formed_input(p, c->type, ne, c->form, shape_first, c);
-    if (c->op->family == SCALING) {
+    if (c->op->kind == SCALING) {
         return ggml_scale_bias(p->ctx, a, -0.3F, c->twist == BIASED ? 1.7F : 0);
     }
-    if (c->op->family == UNARY) {
+    if (c->op->kind == UNARY) {
         return ggml_unary(p->ctx, a, c->op->code);
     }
-    if (c->op->family == GATED) {
+    if (c->op->kind == GATED) {
         return packed ? ggml_glu(p->ctx, a, c->op->code, c->twist == SWAPPED)
                       : ggml_glu_split(p->ctx, a, make_second(p, c), c->op->code);
     }
@@ -118,14 +118,14 @@ static void add(unsigned flags, struct map c) {
              form_names[c.form], twist_names[c.twist]);
 }
 
-static bool suits(enum family family, enum twist twist) {
+static bool suits(enum kind kind, enum twist twist) {
     if (twist >= VECTOR && twist <= HALF_SECOND) {
-        return family == BINARY;
+        return kind == BINARY;
     }
     if (twist == PACKED || twist == SWAPPED) {
-        return family == GATED;
+        return kind == GATED;
     }
-    return twist != BIASED || family == SCALING;
+    return twist != BIASED || kind == SCALING;
 }
 
 static void add_op(const struct map_op *op) {
@@ -135,12 +135,12 @@ static void add_op(const struct map_op *op) {
         add(SMALL, (struct map){op, f32, {shapes[i][0], shapes[i][1], 1, 1}, FORM_DENSE, PLAIN});
     }
     for (enum twist twist = PLAIN; twist < UNKNOWN_PARAMETER; twist++) {
-        if (suits(op->family, twist)) {
+        if (suits(op->kind, twist)) {
             add(SMALL, (struct map){op, f32, {70, 6, 4, 2}, FORM_DENSE, twist});
         }
     }
     /* ggml's constructors admit gaps for all but SCALE, and any order of dimensions for the arithmetic. */
-    const enum form last = op->family == BINARY ? FORM_TRANSPOSED : op->family == SCALING ? FORM_DENSE : FORM_PADDED;
+    const enum form last = op->kind == BINARY ? FORM_TRANSPOSED : op->kind == SCALING ? FORM_DENSE : FORM_PADDED;
     for (enum form form = FORM_DENSE; form <= last; form++) {
         add(SMALL, (struct map){op, f32, {33, 5, 3, 2}, form, PLAIN});
         add(SMALL, (struct map){op, GGML_TYPE_F16, {33, 5, 3, 2}, form, PLAIN});
@@ -152,12 +152,12 @@ static void add_op(const struct map_op *op) {
     add(SMALL | REFUSED, (struct map){op, f32, {32, 1, 1, 1}, FORM_DENSE, UNKNOWN_PARAMETER});
 }
 
-void add_map_cases(void) {
+void add_elementwise_cases(void) {
     static const struct map_op unknown = {"SILU_BACK", BINARY, GGML_OP_SILU_BACK};
     for (const struct map_op *op = map_ops; op < map_ops + COUNT(map_ops); op++) {
         add_op(op);
-        const bool residual = op->family == BINARY && op->code == GGML_OP_ADD;
-        const bool unit = op->family == GATED && op->code == GGML_GLU_OP_SWIGLU;
+        const bool residual = op->kind == BINARY && op->code == GGML_OP_ADD;
+        const bool unit = op->kind == GATED && op->code == GGML_GLU_OP_SWIGLU;
         for (int64_t n = 1; n <= 512 && (residual || unit); n *= 512) {
             add(PERF, (struct map){op, GGML_TYPE_F32, {unit ? 14336 : 4096, n, 1, 1}, FORM_DENSE, PLAIN});
         }
