@@ -100,7 +100,7 @@ class OnGpu(OnAnyDevice, unittest.TestCase):
     env = ON_GPU
     allocators = ("new_event", "end_recording")
 
-    def test_launches_with_overlap_or_graphs_off(self):
+    def test_launches_with_pdl_or_graphs_off(self):
         self.play("launches", "replay", LOCKSTEP_OVERLAP="0")
         self.play("launches", "replay", LOCKSTEP_GRAPHS="0")
 

@@ -83,7 +83,7 @@ class Handover(unittest.TestCase):
         self.assertEqual((result.returncode, result.stdout), (1, ""))
         self.assertRegex(result.stderr, r"device +CPU.*\nsettings +cache q8_0/f16, flash attention off")
 
-    def test_each_step_outside_the_contract_is_told_once(self):
+    def test_each_step_outside_the_guarantee_is_told_once(self):
         causes = {
             "--cache-reuse keeps": ["--cache_reuse", 256],
             "flags turn on --cache-reuse": ["--fim-qwen-3b-default", "--no-warmup"],

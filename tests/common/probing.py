@@ -71,7 +71,7 @@ def scheduled_nodes(log: str) -> list[tuple[str, str, str]]:
 
 
 def faults(report: Any) -> list[str]:
-    """Why a report does not show the contract kept."""
+    """Why a report does not show the guarantee kept."""
     # llama.cpp keeps no earlier states of a Mamba model, so it cannot take drafts back.
     expected = {"wrong-drafts": "skipped"} if "mamba" in Path(report["model"]).name else {}
     rows = [

@@ -107,7 +107,7 @@ def gpu_name() -> str | None:
 
 @functools.cache
 def has_blas() -> bool:
-    """Whether the host has its BLAS backend, which takes wide products of weights in host memory."""
+    """Whether the host has its BLAS backend, which takes the GEMMs of weights in host memory."""
     return "BLAS:" in succeed([host.program(HOST, "llama-bench"), "--list-devices"]).stdout
 
 

@@ -10,7 +10,7 @@ from toolkit.setup.host import NEWEST_VERSION
 HEADER = support.ROOT / "compat/llama/abi.h"
 
 CHECKS = r"""
-#include "llama_abi.h"
+#include "abi.h"
 #include <llama.h>
 
 #define SAME(ours, theirs, name)                                                         \

@@ -14,7 +14,7 @@ from toolkit.setup.host import DEVICE, REFERENCE
 ABI = support.ROOT / "compat/ggml/abi.h"
 
 LAYOUTS = r"""
-#include "ggml_abi.h"
+#include "abi.h"
 #include <ggml-backend.h>
 
 #define EQUAL(ours, theirs) _Static_assert((long)(ours) == (long)(theirs), "mismatch in " #theirs);
@@ -156,7 +156,7 @@ class OtherHosts(unittest.TestCase):
         for prefix in support.other_hosts("lib/libllama.so", "include/ggml.h"):
             with self.subTest(str(prefix)):
                 program = built_against(prefix, support.scratch(self), "lockstep-ops")
-                argv = [program, "--plugin", support.PLUGIN, "--size", "small", "--golden", GOLDEN_OPS]
-                for output in in_shards(argv):
+                argv = [program, "--plugin", support.PLUGIN, "--size", "small"]
+                for output in in_shards([*argv, "--once", "--golden", GOLDEN_OPS]):
                     self.assertIn(f"{DEVICE}: {first_device()}", output)
                     self.assertRegex(output, r"\d{3} cases passed\n$")

@@ -27,14 +27,14 @@ class Audit(unittest.TestCase):
 
 
 @support.needs_gpu
-class FewerProcessors(unittest.TestCase):
+class FewerSms(unittest.TestCase):
     """A whole GPU gives nearly all of the small cases to its smallest tiles. A part of one does not."""
 
-    def test_other_tiles_and_splits_give_the_reference_devices_bits(self):
-        for processors in (1, 7):
-            with self.subTest(processors=processors):
+    def test_other_tiles_and_split_k_give_the_reference_devices_bits(self):
+        for sms in (1, 7):
+            with self.subTest(sms=sms):
                 arguments = ["--size", "small", "--op", "FLASH_ATTN_EXT,MUL_MAT,FUSED"]
-                result = support.run([OPS, *arguments, "--processors", processors], ON_GPU, timeout=900)
+                result = support.run([OPS, *arguments, "--processors", sms], ON_GPU, timeout=900)
                 self.assertEqual(result.returncode, 0, result.stdout + result.stderr)
 
     def test_the_count_reaches_the_planner(self):

@@ -1,4 +1,4 @@
-"""Each architecture computes what ggml's CPU backend does, and keeps the contract in its other settings.
+"""Each architecture computes what ggml's CPU backend does, and keeps the guarantee in its other settings.
 
 test_golden.py holds each to the probe in its default settings. Gemma 3 is in test_attention.py instead.
 """

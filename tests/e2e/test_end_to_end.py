@@ -43,7 +43,7 @@ class Placement(unittest.TestCase):
 
 class Probe(unittest.TestCase):
     @needs_peer
-    def test_stock_cuda_breaks_the_contract(self):
+    def test_stock_cuda_breaks_the_guarantee(self):
         report = probe(tiny_model("8b", "q4_k_m"), "--plugin", PEER, "--device", "CUDA0")
         self.assertEqual((report["device"], report["pass"]), ("CUDA0", False))
         self.assertNotEqual(faults(report), [])
@@ -76,7 +76,7 @@ class ReferenceHash(HashTest):
 
 @needs_gpu
 class GpuHash(HashTest):
-    def test_graphs_overlap_and_fusion_do_not_change_it(self):
+    def test_graphs_pdl_and_fusion_do_not_change_it(self):
         knobs = ("LOCKSTEP_GRAPHS", "LOCKSTEP_OVERLAP", "LOCKSTEP_FUSION")
         self.assert_one_hash(tiny_model("8b", "q4_k_m"), ON_GPU, *({**ON_GPU, knob: 0} for knob in knobs))
 

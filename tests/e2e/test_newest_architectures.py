@@ -70,7 +70,7 @@ class SameScores(unittest.TestCase):
                 self.assertEqual(score(model, env={"LOCKSTEP_LOGICAL_DEVICES": 2}), expected)
 
     def test_hybrids_in_host_memory(self):
-        # Granite's attention stands between steps on two caches, and MiniMax multiplies by a copied state.
+        # Granite's attention stands between ops on two caches, and MiniMax multiplies by a copied state.
         for shape in ("granite-mamba", "minimax-01"):
             with self.subTest(shape):
                 model = tiny_model(shape, "f32")

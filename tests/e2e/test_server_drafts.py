@@ -12,7 +12,7 @@ PROMPT = tokens(4, 24)  # with the answer, it crosses the 256 cells at which the
 # A random model is never sure of a draft, and by default the server would use none.
 DRAFTS = ("--spec-draft-p-min", 0, "--spec-draft-n-max", 2)
 MTP = ("--spec-type", "draft-mtp", *DRAFTS)
-WIDE = ("--spec-draft-n-max", 16)
+LONG = ("--spec-draft-n-max", 16)
 NGRAMS = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 1, "--spec-ngram-simple-size-m", 2)
 
 
@@ -76,8 +76,8 @@ class NewerHost(Speculation):
 class Quantized(Speculation):
     quant = "q8_0"
 
-    def test_wide_drafts_change_no_token(self):
-        self.assertEqual(self.changes("1b", (*draft_model(self.quant), *WIDE)), [])
+    def test_long_drafts_change_no_token(self):
+        self.assertEqual(self.changes("1b", (*draft_model(self.quant), *LONG)), [])
 
     def test_nor_do_four_drafts_of_an_mtp_head(self):
         self.assertEqual(self.changes("qwen35", (*MTP, "--spec-draft-n-max", 4)), [])
@@ -98,5 +98,5 @@ class OnStockCuda(Speculation):
     backend = STOCK_CUDA
     quant = "q8_0"
 
-    def test_wide_drafts_change_tokens(self):
-        self.assertNotEqual(self.changes("1b", (*draft_model(self.quant), *WIDE)), [])
+    def test_long_drafts_change_tokens(self):
+        self.assertNotEqual(self.changes("1b", (*draft_model(self.quant), *LONG)), [])

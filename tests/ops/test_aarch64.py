@@ -57,7 +57,7 @@ class Emulated(unittest.TestCase):
         with ThreadPoolExecutor(cores()) as pool:
             self.assertGreater(sum(pool.map(passed, range(cores()))), 1000)
 
-    def test_each_family_performs_the_scalar_step(self):
+    def test_each_family_performs_the_scalar_mma(self):
         for device in FAMILIES.values():
             with self.subTest(device):
                 support.succeed([*QEMU, BUILD / "lockstep-scenarios", "steps"], {"LOCKSTEP_DEVICE": device})

@@ -1,4 +1,4 @@
-"""The arithmetic families: each gives the published steps, keeps the contract, and has bits of its own."""
+"""Each arithmetic family gives the published MMA results, keeps the guarantee, and has bits of its own."""
 
 from __future__ import annotations
 
@@ -25,14 +25,14 @@ def f32(value):
     return "7fffffff" if value != value else struct.pack(">f", value).hex()
 
 
-def step(family, products, total, kind="f16"):
+def mma(family, products, total, kind="f16"):
     """`products` gives the two factors in each slot that is not zero."""
     factors = [products.get(slot, (0, 0))[side] for side in (0, 1) for slot in range(16)]
     bits = [struct.pack(">e", x).hex() if kind == "f16" else f32(x)[:4] for x in factors]
     return results([f"{family} {kind} {' '.join(bits)} {f32(total)}"])[0]
 
 
-class Steps(unittest.TestCase):
+class Mma(unittest.TestCase):
     def test_those_measured_on_real_cards(self):
         rows = [line.split() for line in MEASURED.read_text().splitlines() if not line.startswith("#")]
         self.assertEqual(len(rows), 24)
@@ -56,18 +56,18 @@ class Steps(unittest.TestCase):
                 "three carries": ({0: (1, 1), 1: (1, 1.5), 2: (1, 1.75), 3: (1, 1.875)}, 1.875, 8),
             }.items():
                 with self.subTest(finding, family=family):
-                    self.assertEqual(step(family, products, total), f32(want))
-            self.assertLess(step(family, uneven, 1), step(family, uneven, below_one), "not monotonic")
+                    self.assertEqual(mma(family, products, total), f32(want))
+            self.assertLess(mma(family, uneven, 1), mma(family, uneven, below_one), "not monotonic")
 
     def test_the_second_half_meets_the_rounded_sum_of_the_first(self):
-        """Turing's bf16 steps are Hopper's."""
+        """Turing's bf16 MMAs are Hopper's."""
         late = {0: (2**14, 2**14), 1: (-(2**14), 2**14), 8: (1, 1)}
         early = {0: (2**14, 2**14), 1: (-(2**14), 2**14), 7: (1, 1)}
         for kind, halved in {"f16": {"ampere", "turing"}, "bf16": {"ampere"}}.items():
             for family in FAMILIES:
                 with self.subTest(family=family, kind=kind):
-                    self.assertEqual(step(family, late, 0, kind), f32(family in halved))
-                    self.assertEqual(step(family, early, 0, kind), f32(0))
+                    self.assertEqual(mma(family, late, 0, kind), f32(family in halved))
+                    self.assertEqual(mma(family, early, 0, kind), f32(0))
 
     def test_the_ends_of_the_range(self):
         for family in FAMILIES:
@@ -83,7 +83,7 @@ class Steps(unittest.TestCase):
                 ({3: (2.0**-75, -(2.0**-75))}, 0, 0),
             ):
                 with self.subTest(family=family, products=products):
-                    self.assertEqual(step(family, products, total, "bf16"), f32(want))
+                    self.assertEqual(mma(family, products, total, "bf16"), f32(want))
 
 
 class OnReference(unittest.TestCase):
@@ -111,5 +111,5 @@ class OnReference(unittest.TestCase):
 
 @support.needs_gpu
 class OnGpu(unittest.TestCase):
-    def test_products_are_chains_of_the_scalar_step(self):
+    def test_products_are_chains_of_the_scalar_mma(self):
         support.succeed([SCENARIOS, "steps"], ON_GPU)

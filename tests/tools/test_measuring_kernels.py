@@ -19,7 +19,7 @@ class Cublas(unittest.TestCase):
         argv = [*PERF, "--size", "small", "--case", case, *flags]
         return succeed(argv, {"LD_LIBRARY_PATH": path, "MOCK_CUBLAS": fault, "LOCKSTEP_THREADS": 1}).stdout
 
-    def test_a_wide_product_is_timed_beside_the_peer_and_cublas(self):
+    def test_a_gemm_is_timed_beside_the_peer_and_cublas(self):
         row = re.search(rf"/n130/((?: +[\d.]+){{8}}){CUBLAS}", self.output("", "--peer", PLUGIN))
         time, _, _, peer_time, ratio, *_ = map(float, row[1].split())
         self.assertAlmostEqual(ratio, peer_time / time, delta=0.01 + 0.05 * ratio)
