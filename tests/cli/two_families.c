@@ -3,6 +3,7 @@
 #include "compat/ggml/abi.h"
 
 #include <dlfcn.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -35,19 +36,22 @@ static void *get_proc_address(struct gg_registry *registry, const char *name) {
     return strcmp(name, "lockstep_device_family") == 0 ? (void *)device_family : real.get_proc_address(registry, name);
 }
 
+__attribute__((visibility("default"))) struct gg_registry *ggml_backend_init(void);
+
 struct gg_registry *ggml_backend_init(void) {
-    static char *words;
+    static char words[256];
     void *library = dlopen(getenv("REAL_PLUGIN"), RTLD_NOW);
     struct gg_registry *registry = ((struct gg_registry * (*)(void)) dlsym(library, "ggml_backend_init"))();
     real = registry->vtable;
     registry->vtable.get_proc_address = get_proc_address;
-    words = strdup(getenv("DEVICES"));
+    snprintf(words, sizeof words, "%s", getenv("DEVICES"));
+    char *rest = words;
     for (size_t i = 0; i < real.get_device_count(registry); i++) {
         struct gg_device *device = real.get_device(registry, i);
         device->vtable.get_memory = get_memory;
         descriptions[i].device = device;
-        descriptions[i].family = strsep(&words, " ");
-        descriptions[i].memory = strtoul(strsep(&words, " "), NULL, 10) << 30;
+        descriptions[i].family = strsep(&rest, " ");
+        descriptions[i].memory = strtoul(strsep(&rest, " "), NULL, 10) << 30;
     }
     return registry;
 }
