@@ -98,7 +98,7 @@ class OnReference(OnAnyDevice, unittest.TestCase):
 @support.needs_gpu
 class OnGpu(OnAnyDevice, unittest.TestCase):
     env = ON_GPU
-    allocators = ("new_event", "end_recording")
+    allocators = ("new_event", "end_capture")
 
     def test_launches_with_pdl_or_graphs_off(self):
         self.play("launches", "replay", LOCKSTEP_OVERLAP="0")

@@ -73,9 +73,7 @@ class Passing(unittest.TestCase):
 
 class OtherBackends(unittest.TestCase):
     def assert_fails(self, *flags):
-        # The host's CPU would take every core, and wait at each node for those that other tests hold.
-        one_thread = {"OMP_THREAD_LIMIT": 1, "MKL_NUM_THREADS": 1}
-        result = probe("--quick", "--json", *flags, support.tiny_model("1b", "f16"), **one_thread)
+        result = probe("--quick", "--json", *flags, support.tiny_model("1b", "f16"))
         self.assertEqual(result.returncode, 1, result.stderr)
         report = json.loads(result.stdout)
         self.assertIsNone(report["numerics_version"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -28,7 +29,7 @@ LONGEST = (
     "test_server_drafts.Mtp",
     "test_setup.Quickstart",
 )
-QUIET = ("-qq", "-rN", "--tb=short", "--no-header", "-o", "console_output_style=classic")
+OPTIONS = ("-p", "xdist.plugin", "-qq", "-rN", "--no-header", "--tb=short", "-oconsole_output_style=classic")
 
 
 def dotted(node_id: str) -> str:
@@ -48,7 +49,7 @@ class Choice:
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         self.unloaded += not report.passed
 
-    def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         def turn(item: pytest.Item) -> int:
             owner = dotted(item.nodeid).rpartition(".")[0]
             return LONGEST.index(owner) if owner in LONGEST else len(LONGEST)
@@ -56,7 +57,7 @@ class Choice:
         for item in sorted(items, key=turn):
             if not self.filters or any(part in dotted(item.nodeid) for part in self.filters):
                 self.tests.append(f"{item.path}::{item.nodeid.partition('::')[2]}")
-        items.clear()
+        items.clear()  # the workers run them
 
 
 class Report:
@@ -98,12 +99,19 @@ class Report:
         return category, "", ""  # no row of dots
 
 
+def call_pytest(arguments: Sequence[str], plugin: object) -> None:
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # the machine's own plugins may reorder or rerun tests
+    pytest.main([*arguments, *OPTIONS], [plugin])
+
+
 def choose(directory: Path, filters: Sequence[str]) -> Choice:
     choice = Choice(filters)
-    pytest.main([str(directory), *QUIET], [choice])
+    call_pytest([str(directory)], choice)
     for part in filters:
         if not choice.unloaded and not any(part in dotted(test) for test in choice.tests):
             raise ToolError(f"no test has {part!r} in its name")
+    if not choice.tests and not choice.unloaded:
+        raise ToolError(f"pytest found no test in {directory}")
     return choice
 
 
@@ -111,9 +119,7 @@ def run_tests(choice: Choice, jobs: int, allowed_skips: Sequence[str] = ("*",)) 
     """Prints a line for each test, then the failures, then the counts. Returns the exit status."""
     report = Report(allowed_skips)
     if choice.tests:
-        pytest.main(
-            [*choice.tests, *QUIET, f"-n{jobs}", "--dist=loadscope", "--max-worker-restart=0"], [report]
-        )
+        call_pytest([*choice.tests, f"-n{jobs}", "--dist=loadscope", "--max-worker-restart=0"], report)
     passed, skipped = report.counts["passed"], report.counts["skipped"]
     failed = len(choice.tests) - passed - skipped + choice.unloaded  # with those that never ran
     print(f"{passed} passed, {failed} failed, {skipped} skipped")

@@ -29,6 +29,8 @@ PEER = settings.peer
 PLUGIN = BUILD / PLUGIN_NAME
 LOCKSTEP = BUILD / "lockstep"
 WHOLE_LOG = {"LD_PRELOAD": BUILD / "liblockstep-whole-log.so"}
+# The host's CPU backend takes every core, and waits at each node for those that other tests hold.
+ONE_HOST_THREAD = {"OMP_THREAD_LIMIT": 1, "MKL_NUM_THREADS": 1, "KMP_WARNINGS": 0}
 LOSE_OUTPUT = {"llama-completion", "llama-speculative-simple"}
 
 Test = TypeVar("Test", bound=Callable[..., Any])
@@ -42,6 +44,8 @@ def run(
     usual: dict[str, object] = {"OMP_WAIT_POLICY": "passive"}
     if any(str(word).rpartition("/")[2] in LOSE_OUTPUT for word in argv):
         usual.update(WHOLE_LOG)
+    if any(word == "CPU" or str(word).endswith("libggml-cpu.so") for word in argv):
+        usual.update(ONE_HOST_THREAD)
     return process.execute(argv, process.clean_environment({**usual, **(env or {})}), timeout)
 
 

@@ -53,7 +53,7 @@ class Architectures(unittest.TestCase):
 
 class MockCards(unittest.TestCase):
     def route(self, *cards, built=RELEASE, warning=None, **knobs):
-        """Of the last card: its family, code and tiles, and where its f16 and bf16 steps are done."""
+        """Of the last card: its family, code and tiles, and where its f16 and bf16 MMAs are done."""
         result = support.succeed([support.BUILD / "lockstep-cards", built, *cards], knobs)
         self.assertRegex(result.stderr, rf"\Alockstep: {warning}.*\n\Z" if warning else r"\A\Z")
         route, _, self.verdict = result.stdout.splitlines()[-1].partition(": ")
@@ -75,7 +75,7 @@ class MockCards(unittest.TestCase):
                 self.assertEqual(self.route(card), route)
                 self.assertRegex(self.verdict, "^passed")
 
-    def test_the_family_follows_the_steps_and_not_the_capability(self):
+    def test_the_family_follows_the_mmas_and_not_the_capability(self):
         self.assertEqual(self.route("120,99,ampere,ampere"), "ampere sm_120 sm_120 cores cores")
 
     def test_each_instruction_that_is_of_no_family_is_left_unused(self):
@@ -126,7 +126,7 @@ class MockCards(unittest.TestCase):
 
 
 class Planning(unittest.TestCase):
-    def test_every_table_but_hoppers_takes_the_portable_attention(self):
+    def test_every_table_but_hoppers_takes_the_sm80_attention(self):
         case = [OPS, "--once", "--op", "FLASH_ATTN_EXT", "--case", "draft/+d64+/q3/"]
         for table in ("sm_75", "sm_90", "sm_121"):
             knobs = {"LOCKSTEP_DEVICE": "reference", "LOCKSTEP_TILES": table, "LOCKSTEP_LOG": "plan"}
@@ -144,13 +144,13 @@ class OnGpu(unittest.TestCase):
             result.stdout, r"(?s)PROBLEM: LOCKSTEP0 failed its self-check.* self-check: failed: "
         )
 
-    def test_the_portable_kernels_give_the_recorded_hashes(self):
+    def test_the_sm80_kernels_give_the_recorded_hashes(self):
         suite = [OPS, "--once", "--golden", GOLDEN_OPS, "--size", "small", "--op", "FLASH_ATTN_EXT,FUSED"]
         for more, guard in (([], "off"), (["--processors", 1], "after")):
             with self.subTest(guard=guard):
                 support.succeed(suite + more, {**ON_GPU, "LOCKSTEP_TILES": "sm_75", "LOCKSTEP_GUARD": guard})
 
-    def test_software_steps_give_each_familys_bits(self):
+    def test_software_mmas_give_each_familys_bits(self):
         for family, reference in FAMILIES.items():
             with self.subTest(family):
                 in_software = {**ON_GPU, "LOCKSTEP_STEPS": family}
@@ -159,7 +159,7 @@ class OnGpu(unittest.TestCase):
                 self.assertGreater(len(wanted), 50)
                 self.assertEqual(hashes(["--once", *FAMILY_CASES], in_software), wanted)
 
-    def test_a_model_keeps_its_hash_on_the_portable_kernels_and_after_a_failed_check(self):
+    def test_a_model_keeps_its_hash_on_the_sm80_kernels_and_after_a_failed_check(self):
         case = next(case for case in CASES if case.depth)
         for knobs in ({"LOCKSTEP_TILES": "sm_86"}, {"LOCKSTEP_STEPS": "fail"}):
             with self.subTest(**knobs):

@@ -60,7 +60,7 @@ class Coverage(unittest.TestCase):
                 _, plan = compute("FUSED", "experts/SWIGLU/+" + case)
                 self.assertEqual(set(re.findall(r"^lockstep: plan: (\w+) .*\(fused\)", plan, re.M)), fused)
 
-    def test_the_hadamard_hint_takes_the_fast_transform(self):
+    def test_the_hadamard_hint_takes_its_own_kernel(self):
         orders = [64 << i for i in range(7)]
         _, plan = compute("MUL_MAT", ",".join(f"hadamard/{order}x5/" for order in orders))
         self.assertEqual(re.findall(r"kernel (\w+)", plan), ["hadamard"] * len(orders))
@@ -108,8 +108,8 @@ class Experts(unittest.TestCase):
         self.assertGreater(len(hashes["sorted"]), 150)
         self.assertEqual(hashes["sorted"], hashes["unsorted"])
 
-    def test_ids_are_read_early_only_if_no_kernel_in_flight_writes_them(self):
-        for case, early in (
+    def test_ids_are_prefetched_only_if_no_kernel_in_flight_writes_them(self):
+        for case, prefetchable in (
             ("routed/qwen3/+/n1/", [False, False, True]),  # gate and up follow the router; down follows them
             ("routed/gpt-oss/+/n1/", [False, True, True]),
             ("experts/SWIGLU/q4_K+/e4/u2/m21/", [True, True]),
@@ -118,7 +118,7 @@ class Experts(unittest.TestCase):
             with self.subTest(case):
                 _, plan = compute("FUSED", case, LOCKSTEP_TILES="sm_90", LOCKSTEP_EXPERTS="unsorted")
                 products = re.findall(r"^lockstep: plan: MUL_MAT_ID .*", plan, re.M)
-                self.assertEqual(["prefetchable ids" in line for line in products], early)
+                self.assertEqual(["prefetchable ids" in line for line in products], prefetchable)
 
     def test_bf16_experts_do_not_depend_on_an_earlier_workload(self):
         workload, case = "q4_0/e128/u4/m32/k64/n4096/per-slot/", "bf16/e128/u4/m48/k192/n300/per-slot/"

@@ -46,7 +46,7 @@ SECTIONS = {
 }
 
 
-def steps(case: str, kernel: str) -> set[str]:
+def fused_ops(case: str, kernel: str) -> set[str]:
     """The ops that the plans of some cases give to a kernel."""
     log = support.succeed([OPS, "--op", "FUSED", "--case", case], {"LOCKSTEP_LOG": "plan"}).stderr
     return set(re.findall(rf"^lockstep: plan: (\w+) .* kernel {kernel} \(fused\)", log, re.M))
@@ -55,7 +55,7 @@ def steps(case: str, kernel: str) -> set[str]:
 class Fusions(unittest.TestCase):
     """Fused equals unfused says nothing about a run that was never fused."""
 
-    def test_each_router_is_one_step(self):
+    def test_each_router_is_one_launch(self):
         choice = {"ARGSORT", "GET_ROWS"}
         norm = {"SUM_ROWS", "CLAMP", "DIV"}
         for case, ops in {
@@ -67,13 +67,19 @@ class Fusions(unittest.TestCase):
             "all/e60/": {"ADD", "SOFT_MAX", "TOP_K", "GET_ROWS", "SUM_ROWS", "DIV", "SCALE"},
         }.items():
             with self.subTest(case):
-                self.assertEqual(steps(f"route/{case}", "route"), ops)
-        self.assertEqual(steps("route/qwen/+/n70/over-input/", "late_route"), {"SOFT_MAX", *choice, *norm})
+                self.assertEqual(fused_ops(f"route/{case}", "route"), ops)
+        self.assertEqual(
+            fused_ops("route/qwen/+/n70/over-input/", "late_route"), {"SOFT_MAX", *choice, *norm}
+        )
 
-    def test_the_experts_sum_is_one_step(self):
-        for case, kernel in {"/k17/": "moe_combine", "/over-addend/": "moe_combine", "/over-weights/": "late_moe_combine"}.items():
+    def test_the_experts_sum_is_one_launch(self):
+        for case, kernel in {
+            "/k17/": "moe_combine",
+            "/over-addend/": "moe_combine",
+            "/over-weights/": "late_moe_combine",
+        }.items():
             with self.subTest(case):
-                self.assertEqual(steps(f"mix/+{case}", kernel), {"MUL", "ADD"})
+                self.assertEqual(fused_ops(f"mix/+{case}", kernel), {"MUL", "ADD"})
 
 
 class Oracles(unittest.TestCase):

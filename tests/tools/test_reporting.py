@@ -54,15 +54,17 @@ class Counts(unittest.TestCase):
         directory = scratch(self)
         (directory / "test_planted.py").write_text(source)
         result = run([sys.executable, "-c", DRIVER, directory, allowed, *filters], {"PYTHONPATH": SEARCHED})
-        *lines, counts = result.stdout.splitlines() or [result.stderr]
+        *lines, counts = result.stdout.strip().splitlines() or [result.stderr]
         self.assertEqual(result.returncode, int(" 0 failed" not in counts), result.stdout + result.stderr)
-        return [re.sub(r" +[\d.]+s  test_planted.", " ", line) for line in lines if line], counts
+        self.output = result.stdout
+        verdicts = [line for line in lines if re.match(r"\w+ +[\d.]+s  ", line)]
+        return [re.sub(r" +[\d.]+s  test_planted.", " ", line) for line in verdicts], counts
 
     def test_each_outcome_is_counted_once(self):
         lines, counts = self.lines("Fine", "Broken", "Partial", "NoFixture")
         self.assertEqual(counts, "1 passed, 5 failed, 2 skipped")
-        self.assertEqual(
-            lines[:8],
+        self.assertCountEqual(
+            lines,
             [
                 "passed Fine.test_passes",
                 "skipped Fine.test_skipped (no GPU)",
@@ -74,21 +76,25 @@ class Counts(unittest.TestCase):
                 "failed NoFixture.test_two",
             ],
         )
-        self.assertIn("planted failure", "".join(lines))
-        self.assertIn("1 != 0", "".join(lines))
+        self.assertIn("planted failure", self.output)
+        self.assertIn("1 != 0", self.output)
 
     def test_a_worker_that_dies_fails_its_test_and_those_that_it_leaves(self):
         self.assertEqual(self.lines("Crash")[1], "0 passed, 2 failed, 0 skipped")
 
     def test_a_file_that_does_not_load_fails_whatever_the_filter(self):
-        lines, counts = self.lines("Fine", source="import nothing_at_all")
+        _, counts = self.lines("Fine", source="import nothing_at_all")
         self.assertEqual(counts, "0 passed, 1 failed, 0 skipped")
-        self.assertIn("No module named 'nothing_at_all'", "".join(lines))
+        self.assertIn("No module named 'nothing_at_all'", self.output)
 
     def test_ci_allows_a_skip_for_want_of_a_gpu_and_not_of_a_model(self):
         lines, counts = self.lines("Fine", "Partial", allowed=(ROOT / ".ci/allowed-skips").read_text())
         self.assertEqual(counts, "1 passed, 1 failed, 1 skipped")
-        self.assertRegex(lines[2], r"^failed Partial.* not allowed: no model")
+        self.assertRegex(min(lines), r"^failed Partial.* not allowed: no model")
+
+    def test_a_run_of_no_test_is_an_error(self):
+        self.assertIn("no test has 'Absent' in its name", self.lines("Fine", "Absent")[1])
+        self.assertIn("pytest found no test", self.lines(source="")[1])
 
     def test_the_longest_classes_come_first(self):
         script = "import settings, reporting; print(*reporting.choose(settings.TESTS, []).tests, sep='\\n')"
