@@ -16,18 +16,20 @@ from toolkit.errors import ToolError
 # The classes that take longest start first, so that none is left running alone at the end.
 LONGEST = (
     "test_ops.OnGpu",
+    "test_hosts.NewestArchitectures",
+    "test_setup.Quickstart",
+    "test_hosts.OtherHosts",
+    "test_model_ops.Oracles",
     "test_ops.OnReference",
     "test_sanitizers.Address",
-    "test_hosts.NewestArchitectures",
+    "test_sanitizers.Thread",
+    "test_newest_ops.OnReference",
     "test_attention.Caches",
     "test_attention.Depth",
-    "test_sanitizers.Thread",
     "test_measuring.Accuracy",
+    "test_measuring.Bench",
     "test_cli_faults.Tracing",
-    "test_end_to_end.ReferenceHash",
     "test_cli_probe.Passing",
-    "test_server_drafts.Mtp",
-    "test_setup.Quickstart",
 )
 OPTIONS = ("-p", "xdist.plugin", "-qq", "-rN", "--no-header", "--tb=short", "-oconsole_output_style=classic")
 
