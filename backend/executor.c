@@ -9,15 +9,15 @@
 
 enum { LAUNCH_BITS = 20, SERIALS = (1 << (32 - LAUNCH_BITS)) - 1, SHORTEST_CUDA_GRAPH = 3 };
 
-static uint32_t tag_of(const struct ls_kept_plan *kept, int launch) {
-    return kept->serial << LAUNCH_BITS | (uint32_t)launch % (1U << LAUNCH_BITS);
+static uint32_t tag_of(const struct ls_kept_plan *kept, int index) {
+    return kept->serial << LAUNCH_BITS | (uint32_t)index % (1U << LAUNCH_BITS);
 }
 
 static const char *describe_tag(const struct ls_executor *executor, uint32_t tag, char text[LS_DESCRIPTION_SIZE]) {
-    const int launch = (int)(tag % (1U << LAUNCH_BITS));
+    const int index = (int)(tag % (1U << LAUNCH_BITS));
     for (const struct ls_kept_plan *kept = executor->kept; kept < executor->kept + LS_KEPT_PLANS; kept++) {
-        if (kept->serial == tag >> LAUNCH_BITS && launch < kept->plan.count) {
-            return ls_describe(&kept->plan.launches[launch].subject, text, LS_DESCRIPTION_SIZE);
+        if (kept->serial == tag >> LAUNCH_BITS && index < kept->plan.count) {
+            return ls_describe(&kept->plan.launches[index].subject, text, LS_DESCRIPTION_SIZE);
         }
     }
     return "work outside the current graphs";
@@ -62,7 +62,7 @@ static void forget_cuda_graph(const struct ls_executor *executor, struct ls_kept
     kept->runs = 0;
 }
 
-/* Recordings hold the address of the scratch, so they go with it. */
+/* CUDA graphs hold the address of the scratch, so they go with it. */
 static void release_scratch(struct ls_executor *executor) {
     if (!executor->scratch.data) {
         return;
@@ -134,7 +134,8 @@ void ls_executor_close(struct ls_executor *executor) {
     executor->device->driver->close_queue(executor->device, executor->queue);
 }
 
-/* The slot that holds the fresh plan: one with the same steps, else the one that has lain longest. */
+/* Returns the entry that keeps the fresh plan: one that has the same launches already, or else the least recently
+ * used. */
 static struct ls_kept_plan *keep_fresh_plan(struct ls_executor *executor) {
     const struct ls_plan fresh = executor->fresh;
     struct ls_kept_plan *oldest = executor->kept;
@@ -195,7 +196,8 @@ static int launch_all(struct ls_executor *executor, const struct ls_kept_plan *k
     return code;
 }
 
-/* The work has been launched already, so recording overlaps it and a failure here costs only speed. */
+/* Captures the plan as a CUDA graph. The work has been launched already, so the GPU is busy meanwhile, and a failure
+ * here costs only speed. */
 static void capture(struct ls_executor *executor, struct ls_kept_plan *kept) {
     const struct ls_driver *driver = executor->device->driver;
     if (!driver->begin_capture || !ls_knobs()->graphs || ls_knobs()->guard || kept->plan.count < SHORTEST_CUDA_GRAPH ||
@@ -223,7 +225,7 @@ static enum gg_status launch_plan(struct ls_executor *executor, struct ls_kept_p
         if (ls_executor_check(executor, device->driver->drain(device, executor->queue))) {
             report(executor, code, tag);
         }
-        /* The reference device's kernels allocate, and so does a step under LOCKSTEP_GUARD=exact. */
+        /* The reference device's kernels allocate, and so does a launch under LOCKSTEP_GUARD=exact. */
         const bool scratch_refused =
             ls_knobs()->guard == LS_GUARD_EXACT && !executor->scratch.data && kept->plan.scratch;
         return scratch_refused || (device->target.is_reference && code == ENOMEM) ? GG_ALLOC_FAILED : GG_FAILED;

@@ -1,4 +1,4 @@
-/* Runs graphs on one queue: keeps their plans and recordings, the scratch they share, and the blame for
+/* Runs graphs on one queue: keeps their plans and CUDA graphs, the scratch they share, and the blame for
  * faults. */
 #ifndef LS_BACKEND_EXECUTOR_H
 #define LS_BACKEND_EXECUTOR_H
@@ -15,7 +15,7 @@ struct ls_kept_plan {
     void *cuda_graph;        /* NULL until the plan has come twice */
     struct ls_digest digest; /* of the graph that last gave this plan */
     uint64_t last_use;
-    uint32_t serial; /* the high bits of its steps' tags */
+    uint32_t serial; /* the high bits of the tags of its launches */
     int runs;
 };
 
@@ -39,7 +39,7 @@ void ls_executor_close(struct ls_executor *executor);
 enum gg_status ls_executor_reserve(struct ls_executor *executor, int64_t scratch);
 enum gg_status ls_executor_run(struct ls_executor *executor, const struct gg_graph *graph);
 
-/* Takes the code of a call on the queue. A failure is logged with the step that was running, and breaks the
+/* Takes the code of a call on the queue. A failure is logged with the launch that was running, and breaks the
  * device. Returns whether `code` is 0. */
 bool ls_executor_check(struct ls_executor *executor, int code);
 

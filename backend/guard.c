@@ -14,7 +14,7 @@ static int hand_out(const struct ls_device *device, struct ls_memory *scratch, s
         break;
     case LS_GUARD_NAN:
         code = device->driver->fill(device, how->queue, scratch->data, LS_NAN_BYTE, size);
-        how->opens_graph = true; /* only a kernel can be overlapped */
+        how->opens_graph = true; /* PDL works only after a kernel, and this fill is none */
         break;
     default: break;
     }
@@ -24,8 +24,8 @@ static int hand_out(const struct ls_device *device, struct ls_memory *scratch, s
 
 int ls_launch_guarded(const struct ls_device *device, struct ls_memory *scratch, const struct ls_launch *launch,
                       struct ls_launch_config how) {
-    /* A kernel can fault before it has written its tag. So where faults are sought, steps run one at a time
-     * and the tag is written for them. */
+    /* A kernel can fault before it has written its tag. So where faults are sought, launches run one at a time and the
+     * tag is written for them. */
     const bool alone = ls_knobs()->guard != LS_GUARD_NAN;
     if (alone) {
         how.trace->running = how.tag;

@@ -1,4 +1,4 @@
-/* A piece of device memory, placed and filled as LOCKSTEP_GUARD says. */
+/* An allocation of device memory, placed and filled as LOCKSTEP_GUARD says. */
 #ifndef LS_BACKEND_MEMORY_H
 #define LS_BACKEND_MEMORY_H
 
@@ -8,7 +8,7 @@ enum { LS_NAN_BYTE = 0xFF }; /* a float of any width that is made of these is Na
 
 struct ls_memory {
     char *data;  /* NULL when nothing is held */
-    size_t size; /* as asked for, rounded up to the LS_VEC16 in which kernels read */
+    size_t size; /* as asked for, rounded up to the 16 bytes that kernels read at once */
     void *pages; /* the mapping that holds the data, or NULL if there is no fence */
     size_t mapped;
 };

@@ -36,7 +36,7 @@ static int numerics_version(void) {
     return LS_NUMERICS_VERSION;
 }
 
-/* Beside GPUs it is of the first one's family. */
+/* When there are GPUs, the reference device takes the family of the first one. */
 static struct ggml_backend_device *reference_device(void) {
     if (reference != devices && ls_self_check(devices)) {
         reference->target.arithmetic = devices[0].target.arithmetic;

@@ -33,7 +33,7 @@ static void draw_operands(uint64_t *state, bool bf16, int number, uint16_t opera
     }
 }
 
-/* Zero, or near the step's own result, or far enough above it to cut its terms. */
+/* Zero, or near the MMA's own result, or far enough above it to cut its terms. */
 static float draw_sum(uint64_t *state, const uint16_t *row, const uint16_t *column, bool bf16) {
     const int exponent = ls_product_term(row[0], column[0], bf16).exponent + (int)(draw(state) % 16) - 6;
     const uint32_t field = (uint32_t)ls_min(ls_max(exponent + 127, 0), 254);
@@ -67,7 +67,7 @@ static int count_misses(int family, bool bf16, const struct ls_trial *given, con
     return misses;
 }
 
-/* For each family, how many steps differ from its own. */
+/* For each family, how many MMAs differ from its own. */
 struct misses {
     int of[LS_ARITHMETIC_COUNT];
 };
@@ -102,7 +102,7 @@ static int family_matching(struct misses f16, struct misses bf16) {
     return NO_FAMILY;
 }
 
-/* What a check has settled. */
+/* What a check has found. */
 struct verdict {
     int family;
     bool in_software[2], wgmma;

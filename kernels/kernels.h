@@ -26,40 +26,40 @@
 #include "kernels/numerics/unary.h"
 
 /* clang-format off */
-/*    name        argument struct */
-#define LS_KERNELS(X)                 \
-    X(binary,        ls_binary_args)        \
-    X(copy,       ls_copy_args)       \
-    X(rope,       ls_rope_args)       \
-    X(hadamard,  ls_rope_args)       \
-    X(norm,       ls_norm_args)       \
-    X(softmax,    ls_softmax_args)    \
-    X(unary,   ls_unary_args)   \
-    X(place,      ls_place_args)      \
-    X(patch,      ls_patch_args)      \
-    X(add_rows,   ls_add_rows_args)   \
-    X(convolve,   ls_convolve_args)   \
-    X(solve,      ls_solve_args)      \
-    X(hyper_pre,  ls_hyper_pre_args)  \
-    X(hyper_post, ls_hyper_post_args) \
-    X(sinkhorn,   ls_sinkhorn_args)   \
-    X(pooling,    ls_pooling_args)    \
-    X(reduce,     ls_reduce_args)     \
-    X(total,      ls_total_args)      \
-    X(cumsum,    ls_total_args)      \
-    X(sort,       ls_sort_args)       \
-    X(route,      ls_route_args)      \
-    X(late_route, ls_route_args)      \
-    X(moe_combine,        ls_moe_combine_args)        \
-    X(late_moe_combine,   ls_moe_combine_args)        \
-    X(recurrence, ls_recurrence_args) \
-    X(indexer,    ls_indexer_args)    \
-    X(top_cells,  ls_top_cells_args)  \
-    X(top_k_mask, ls_top_k_mask_args) \
-    X(dot_f32,    ls_dot_args)        \
-    X(dot_exact,  ls_dot_args)        \
-    X(matmul,     ls_matmul_args)     \
-    X(attention,  ls_attention_args)
+/*    name              argument struct */
+#define LS_KERNELS(X)                        \
+    X(binary,           ls_binary_args)      \
+    X(copy,             ls_copy_args)        \
+    X(rope,             ls_rope_args)        \
+    X(hadamard,         ls_rope_args)        \
+    X(norm,             ls_norm_args)        \
+    X(softmax,          ls_softmax_args)     \
+    X(unary,            ls_unary_args)       \
+    X(place,            ls_place_args)       \
+    X(patch,            ls_patch_args)       \
+    X(add_rows,         ls_add_rows_args)    \
+    X(convolve,         ls_convolve_args)    \
+    X(solve,            ls_solve_args)       \
+    X(hyper_pre,        ls_hyper_pre_args)   \
+    X(hyper_post,       ls_hyper_post_args)  \
+    X(sinkhorn,         ls_sinkhorn_args)    \
+    X(pooling,          ls_pooling_args)     \
+    X(reduce,           ls_reduce_args)      \
+    X(total,            ls_total_args)       \
+    X(cumsum,           ls_total_args)       \
+    X(sort,             ls_sort_args)        \
+    X(route,            ls_route_args)       \
+    X(late_route,       ls_route_args)       \
+    X(moe_combine,      ls_moe_combine_args) \
+    X(late_moe_combine, ls_moe_combine_args) \
+    X(recurrence,       ls_recurrence_args)  \
+    X(indexer,          ls_indexer_args)     \
+    X(top_cells,        ls_top_cells_args)   \
+    X(top_k_mask,       ls_top_k_mask_args)  \
+    X(dot_f32,          ls_dot_args)         \
+    X(dot_exact,        ls_dot_args)         \
+    X(matmul,           ls_matmul_args)      \
+    X(attention,        ls_attention_args)
 /* clang-format on */
 
 #define LS_KERNEL_ENUM(name, args) LS_KERNEL_##name,
@@ -70,28 +70,29 @@ union ls_kernel_args {
     LS_KERNELS(LS_KERNEL_MEMBER)
 };
 
-/* Host memory that kernels write, so that a fault can be laid at the door of a step. Each field holds a tag. */
+/* Host memory that kernels write, so that a fault can be blamed on a launch. Each field holds a launch's tag. */
 struct ls_trace {
     volatile uint32_t running;
     volatile uint32_t bad_index;
 };
 
-/* The families of GPUs, by what a step of their tensor cores computes. */
+/* The families of GPUs, by how an MMA of their tensor cores rounds. */
 enum ls_arithmetic { LS_HOPPER, LS_AMPERE, LS_TURING, LS_ARITHMETIC_COUNT };
 
 LS_FN const char *ls_arithmetic_name(int arithmetic) {
     return arithmetic == LS_HOPPER ? "hopper" : arithmetic == LS_AMPERE ? "ampere" : "turing";
 }
 
+/* What a kernel is launched with, besides its arguments. */
 struct ls_launch_config {
     void *queue;   /* the CUDA stream */
-    char *scratch; /* holds whatever earlier steps left */
+    char *scratch; /* holds whatever earlier launches left */
     struct ls_trace *trace;
-    uint32_t tag; /* never 0 */
-    int sm_count;
+    uint32_t tag;        /* never 0 */
+    int sm_count;        /* on the CPU, its threads */
     int arithmetic;      /* enum ls_arithmetic */
-    bool in_software[2]; /* f16 and bf16 steps keep off the tensor cores */
-    bool pdl;            /* a kernel may start before the one ahead of it has ended */
+    bool in_software[2]; /* whether f16 and bf16 MMAs are done without tensor cores */
+    bool pdl;            /* with PDL, a kernel may start before the one ahead of it has ended */
     bool opens_graph;    /* except the first of a graph, which may follow a write to weights */
 };
 

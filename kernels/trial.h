@@ -1,4 +1,4 @@
-/* A trial of a GPU's tensor cores: one step for each pair of a row and a column, which is one wgmma's worth. */
+/* A trial of a GPU's tensor cores, for the self-check. It is one MMA with the shape of one wgmma. */
 #ifndef LS_KERNELS_TRIAL_H
 #define LS_KERNELS_TRIAL_H
 

@@ -1,4 +1,4 @@
-/* A whole graph: one step per node, then the fusions. */
+/* A whole graph: one launch per node, then the fusions. */
 #include "env/log.h"
 #include "ops/fusion/fusion.h"
 
@@ -44,9 +44,10 @@ static void mark_weights_prefetchable(const struct written *written, const struc
     }
 }
 
-/* No kernel after a routed narrow product starts until all before that product have ended. So the ids are settled unless
- * a node from the last such product on writes them, be it one of this step. `since` counts those before this step.
- * Returns the count for the next. */
+/* Lets a routed GEMV read its expert ids before pdl_wait, where that is safe. No kernel after a routed GEMV starts
+ * until all kernels before that GEMV have ended. So the ids are prefetchable unless a node from the last routed GEMV on
+ * writes them, this launch's own nodes included. `since` counts such nodes before this launch. Returns the count for
+ * the next launch. */
 static int mark_ids_prefetchable(const struct ls_window *window, int since, struct ls_launch *launch) {
     struct ls_matmul_args *args = &launch->args.matmul;
     if (launch->kernel != LS_KERNEL_matmul || args->tile.kernel != LS_GEMV || args->dispatch == LS_DENSE) {

@@ -106,7 +106,7 @@ const char *ls_plan_matmul(const struct ls_target *target, const struct ls_op *o
      * after a scale for each row, which gives the range of bf16. */
     const bool is_given = takes_weights(node) && node->op_params[ACTIVATION_PRECISION] != GG_PRECISION_F32 &&
                           ls_has_rows_of(b, LS_F32) && ls_is_contiguous(node);
-    /* The tile loader moves 16 bytes at a time, and cannot realign 2-byte elements for free. */
+    /* The matmul kernels load 16 bytes at a time, and cannot realign 2-byte elements for free. */
     if (is_given && type != LS_F32 && a->ne[0] % 8 == 0) {
         return plan_tensor_cores(target, node, launch);
     }

@@ -7,7 +7,7 @@
 
 enum { LS_SUBJECT_TENSORS = 4 };
 
-/* What a step computes, kept for messages: the host may free its graph before a fault comes to light. */
+/* What a launch computes, kept for messages: the host may free its graph before a fault comes to light. */
 struct ls_subject {
     const char *op;
     char name[GG_MAX_NAME];
@@ -15,7 +15,8 @@ struct ls_subject {
     int64_t ne[LS_SUBJECT_TENSORS][4];
 };
 
-/* One launch. Unused bytes are zero, so equal work compares equal with memcmp. */
+/* One row of kernels/kernels.h with its arguments. On a GPU it may take several CUDA kernels, as a matmul does.
+ * Unused bytes are zero, so equal work compares equal with memcmp. */
 struct ls_launch {
     int kernel; /* enum ls_kernel */
     int nodes;  /* above 1 for a fusion */
@@ -43,8 +44,8 @@ bool ls_is_tried_out(const struct gg_tensor *node);
 /* The quantized keys or values that the node attends to, or NULL. */
 const struct gg_tensor *ls_quantized_cache_of(const struct gg_tensor *node);
 
-/* Replaces the plan's steps with those of an allocated graph. `books` are the codebooks, in the device's
- * memory. Failures are logged. */
+/* Replaces the plan's launches with those of an allocated graph. `codebooks` must be in the device's memory. Failures
+ * are logged. */
 enum gg_status ls_plan_graph(const struct ls_target *target, const int8_t *codebooks, const struct gg_graph *graph,
                              struct ls_plan *plan);
 

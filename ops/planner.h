@@ -6,7 +6,7 @@
 
 struct ls_op;
 
-/* Fills in a zeroed step. Returns NULL, or why the node is declined. */
+/* Fills in a zeroed launch. Returns NULL, or why the node is declined. */
 typedef const char *ls_planner(const struct ls_target *, const struct ls_op *, const struct gg_tensor *node,
                                struct ls_launch *);
 
@@ -49,7 +49,7 @@ const char *ls_plan_node(const struct ls_target *target, const struct gg_tensor 
 /* Plans a product with a Hadamard matrix as a fast transform, if it has a shape for that. */
 bool ls_plan_hadamard(const struct gg_tensor *node, struct ls_launch *launch);
 
-/* Numbers the items of a rope or transform step, once its jobs are filled in. */
+/* Numbers the items of a rope or hadamard launch, once its jobs are filled in. */
 void ls_count_head_items(struct ls_launch *launch);
 
 /* Whether the node is a product with a weight matrix, as opposed to a cache view or a computed operand. */

@@ -1,6 +1,6 @@
 /* The host's memory layouts, declared here so that the plugin builds with no ggml present. Where the tables of
- * functions differ between hosts, a vtable here holds only what the plugin provides, and compat/ggml/layouts.c puts each
- * function in the host's slot of that name. Op and type numbers are not part of this: they are bound by name. */
+ * functions differ between hosts, a vtable here holds only what the plugin provides, and compat/ggml/layouts.c puts
+ * each function in the host's slot of that name. Op and type numbers are not part of this: they are bound by name. */
 #ifndef LS_COMPAT_GGML_ABI_H
 #define LS_COMPAT_GGML_ABI_H
 

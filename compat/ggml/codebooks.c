@@ -7,12 +7,12 @@
 #define CODEBOOK_BYTES(name, entries, values) +(entries) * (values) // NOLINT(bugprone-macro-parentheses)
 enum { ALL_BYTES = 0 LS_CODEBOOKS(CODEBOOK_BYTES), LARGEST_BLOCK = 256, F16_ONE = 0x3C00 };
 
-/* A block of zeros with a scale of one decodes its first code to that entry of the book, times a constant. */
+/* A block of zeros with a scale of one dequantizes its first code to that entry of the codebook, times a constant. */
 static const struct probe {
     enum ls_type type;
     uint16_t scale;      /* the block's first two bytes */
     int low_at, high_at; /* where the code's low byte and its other bits go */
-    float factor, bias;  /* from the host's value to the book's */
+    float factor, bias;  /* from the host's value to the codebook's */
 } probes[] = {
     /* clang-format off */
     {LS_IQ4_NL,  F16_ONE, 2,  3, 1, 0},
@@ -42,7 +42,8 @@ static bool read_codebook(const struct probe *probe, const struct gg_type_traits
         traits->to_float(block, values, ls_block_elements(probe->type));
         for (int i = 0; i < entry_values[codebook]; i++) {
             const float value = values[i] * probe->factor + probe->bias;
-            /* The GPU's decoder counts on the signs of this one. */
+            /* The GPU's IQ4 dequantizer relies on the first 8 entries being negative, and on the others not being
+             * so. */
             const bool has_wrong_sign = codebook == LS_CODEBOOK_IQ4 && (value == INT8_MAX || (value < 0) != (code < 8));
             if (!(fabsf(value) <= INT8_MAX) || value != truncf(value) || has_wrong_sign) {
                 return false;

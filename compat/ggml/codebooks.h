@@ -1,4 +1,4 @@
-/* The lookup tables of the IQ and 4-bit float formats, read out of the host's own decoders. */
+/* The lookup tables of the IQ and 4-bit float formats, read out of the host's own dequantizers. */
 #ifndef LS_COMPAT_GGML_CODEBOOKS_H
 #define LS_COMPAT_GGML_CODEBOOKS_H
 

@@ -22,8 +22,9 @@ void ls_note_offload(const struct gg_tensor *node) {
     ((struct gg_tensor *)node)->extra = &offloaded;
 }
 
-/* A node without weights goes where its neighbours in the graph go. In a hybrid model, attention can stand between
- * two steps on caches in host memory, and would go to the CPU. The mark shows that its scheduler has our device. */
+/* A node without weights goes where its neighbours in the graph go. In a hybrid model, attention can stand between two
+ * nodes that work on caches in host memory, and would go to the CPU. The mark shows that its scheduler has our
+ * device. */
 static bool follows_offload(const struct gg_tensor *node) {
     for (int i = 0; i < GG_MAX_SOURCES; i++) {
         if (gg_buffer_of(node) || (node->src[i] && node->src[i]->buffer)) {

@@ -1,4 +1,4 @@
-/* The choice of an attention tile, and of its splits. */
+/* Chooses attention's kernel and tile, and how many blocks share a tile's keys (split-KV). */
 #include "compat/tiles/tiles.h"
 
 enum { UNSPLIT_KEYS = 256 }; /* merging splits costs about as much as walking this many keys */
@@ -26,8 +26,8 @@ static bool has_prefill_heads(const struct ls_attention_args *args) {
     return args->k.ne[0] <= LS_PREFILL_MAX_K_SIZE && args->v.ne[0] > 0 && args->v.ne[0] <= LS_PREFILL_VALUES;
 }
 
-/* Packing reads and writes the cache once more, which one tile of rows cannot repay. The tall kernel reads the mask in
- * words, as llama.cpp's caches always allow. */
+/* Packing reads and writes the cache once more, which one tile of rows cannot repay. The prefill kernel reads the mask
+ * in words, as llama.cpp's caches always allow. */
 static bool suits_prefill_tile(const struct ls_attention_args *args) {
     const struct ls_view *mask = &args->mask;
     const int64_t low_bits = (int64_t)(uintptr_t)mask->data | mask->nb[1] | mask->nb[2] | mask->nb[3];
@@ -35,8 +35,8 @@ static bool suits_prefill_tile(const struct ls_attention_args *args) {
            args->k.ne[1] % 2 == 0 && low_bits % 4 == 0 && ls_prefill_layout_for(args).head_bytes <= LS_PACKED_SCRATCH;
 }
 
-/* Among the rows that fit, larger ones do more for each key that they read, and smaller ones end sooner. So a row
- * is passed over if it would be at most half full, or if the work is so small that the next one takes it in one
+/* Among the table's rows that fit, larger tiles do more for each key that they read, and smaller ones end sooner. So a
+ * tile is passed over if it would be at most half full, or if the work is so small that the next one takes it in one
  * wave. The last row fits every accepted shape. */
 static int attention_tile_for(const struct ls_target *target, const struct ls_attention_args *args) {
     int chosen = suits_prefill_tile(args) ? LS_PREFILL_ATTENTION : -1;
@@ -54,7 +54,8 @@ static int attention_tile_for(const struct ls_target *target, const struct ls_at
     return chosen;
 }
 
-/* Chooses the splits for tiles of `rows` by `keys`, of which the device holds `resident` at once. */
+/* Chooses the splits for tiles of `rows` by `keys`, of which the GPU holds `resident` at once. Returns the bytes of
+ * scratch that the splits need. */
 static int64_t choose_splits(struct ls_attention_args *args, int rows, int keys, int64_t resident) {
     const int64_t tiles = ls_attention_tiles(args, rows);
     const int64_t key_tiles = ls_ceil_div(args->k.ne[1], keys);
@@ -78,8 +79,8 @@ static int64_t choose_splits(struct ls_attention_args *args, int rows, int keys,
 #define SM80_TILE(rows, values, size) {rows, values, size},
 static const struct sm80_tile { int rows, values, size; } sm80_tiles[] = {LS_SM80_ATTENTION_TILES(SM80_TILE)};
 
-/* The first row that holds the heads, unless a later one does so too and holds all the query rows in fewer. The last
- * holds every accepted head. */
+/* Takes the first tile that holds the heads, unless a later and smaller one also holds all the query rows. The last
+ * tile holds every accepted head. */
 static int64_t choose_sm80_tile(const struct ls_target *target, struct ls_attention_args *args) {
     const struct sm80_tile *chosen = NULL;
     for (const struct sm80_tile *row = sm80_tiles; row < sm80_tiles + sizeof sm80_tiles / sizeof sm80_tiles[0]; row++) {

@@ -1,5 +1,6 @@
-/* No code, only proofs: for every row of every tile table and every weight type, what ls_needs_of grants covers what
- * the kernel loads. It needs no CUDA header, so any C++17 compiler can check it. */
+/* The compile-time padding guard. It emits no code. For every row of every tile table and every weight type, it asserts
+ * that what ls_needs_of grants covers what the kernel loads. It needs no CUDA header, so any C++17 compiler can check
+ * it. */
 #include "compat/tiles/padding.h"
 #include "kernels/cuda/config/tile_loads.h"
 
@@ -14,8 +15,8 @@ constexpr int larger(int a, int b) {
     return a > b ? a : b;
 }
 
-/* The last place whose activations a tile loads for a cohort of one token. The conversion fills each such place,
- * and reads its route to do so. */
+/* The last slot whose activations a tile loads when its expert tile has one token. The conversion kernel fills every
+ * slot up to that one, and reads its sorted id to do so. */
 constexpr int last_token(ls_tile tile) {
     int last = tile.kernel == LS_GEMM_SM90 ? gemm_sm90_loads::smem_tile_bytes(tile.tokens) / LS_SMEM_TILE_ROW - 1 : 0;
     for (int group = 0; tile.kernel != LS_GEMM_SM90 && group < tile.tokens / GROUP_TOKENS; group++) {
@@ -27,7 +28,7 @@ constexpr int last_token(ls_tile tile) {
     return last;
 }
 
-/* The end of what is written to a row's place in a stage, or read there by a decoder. */
+/* The end of the bytes of one row of a stage that a producer writes or a dequantizer reads. */
 constexpr int row_end(int kernel, int type) {
     const int offset = ls_max_row_offset(type);
     const int bytes = (kernel == LS_GEMV ? LS_K_SLICES : 1) * ls_k_block_bytes(type);

@@ -1,4 +1,4 @@
-/* The choice of a matmul tile, and the layout of its scratch. */
+/* Chooses a matmul's kernel, tile and split-K, and lays out its scratch. */
 #include "compat/tiles/tiles.h"
 
 enum { SCRATCH_ALIGNMENT = 256, MOST_ROWS = 6 };
@@ -10,7 +10,8 @@ static const struct table {
     struct ls_tile rows[MOST_ROWS + 1]; /* then one of zeros */
 } tables[] = {LS_TILE_TABLES(TABLE)};
 
-/* Unsorted, each column reads its expert for itself. Sorting takes a launch, which pays once experts repeat. */
+/* Unsorted, each column reads its expert's weights for itself. Sorting takes one more kernel, which pays once experts
+ * repeat. */
 static int dispatch_for(const struct ls_target *target, const struct ls_matmul_args *args) {
     const int64_t experts = ls_expert_count(&args->experts);
     if (experts <= 1 && !args->experts.ids) {
@@ -27,7 +28,8 @@ static int dispatch_for(const struct ls_target *target, const struct ls_matmul_a
     return target->dispatch != LS_DENSE ? target->dispatch : repeats ? LS_SORTED : LS_UNSORTED;
 }
 
-/* The first row that holds the tokens, or most experts' share of them. */
+/* Takes the first row of the table that holds all the tokens, or in a sorted product the share that most experts
+ * get. */
 static struct ls_tile tile_for(const struct ls_target *target, const struct ls_matmul_args *args) {
     const struct ls_tile *row = tables[target->table].rows;
     const int64_t mean = args->dispatch == LS_SORTED ? args->tokens / ls_expert_count(&args->experts) : 1;
@@ -45,7 +47,8 @@ static struct ls_tile tile_for(const struct ls_target *target, const struct ls_m
     return *row;
 }
 
-/* Where the widest tiles would leave half the processors idle, twice as many narrower ones beat splitting them. */
+/* Where the widest tiles would leave half the SMs idle, twice as many tiles of half the width are faster than
+ * split-K. */
 static void shrink_tile_if_few(const struct ls_target *target, struct ls_matmul_args *args) {
     const struct ls_tile *row = tables[target->table].rows;
     while (row[2].tokens) {
@@ -85,16 +88,17 @@ static void count_slots(struct ls_matmul_args *args, struct ls_tile_needs needs)
     }
 }
 
-/* Few tiles would leave most processors idle, so their pieces are dealt out to several blocks. */
+/* A few tiles would leave most SMs idle, so their K slices are dealt out to several blocks. */
 static int split_k_for(int resident, int64_t tiles, int k_slices) {
     int split_k = 1;
     while (split_k * 2 <= k_slices && tiles * split_k * 2 <= resident) {
         split_k *= 2;
     }
-    return (int)ls_ceil_div(k_slices, ls_ceil_div(k_slices, split_k)); /* none is left without a piece */
+    return (int)ls_ceil_div(k_slices, ls_ceil_div(k_slices, split_k)); /* no block is left without a slice */
 }
 
-/* Nothing follows the last array, so that a guard page is right behind it. */
+/* Adds an array to the scratch and returns its offset. No padding follows the last array, so that a guard page can be
+ * right behind it. */
 static int64_t append(int64_t *end, int64_t items, size_t size) {
     const int64_t at = items ? ls_round_up(*end, SCRATCH_ALIGNMENT) : *end;
     *end = at + items * (int64_t)size;

@@ -5,7 +5,8 @@
 
 #include "kernels/cuda/config/tile_tables.h"
 
-/* Where two blocks would have a single stage each, as with 16-bit weights, one block with three streams faster. */
+/* The bytes of shared memory for one GEMV block. Where two blocks would have a single stage each, as with 16-bit
+ * weights, one block with three stages streams faster. */
 LS_CONSTANT_FN int ls_gemv_room(int k_slices, int stage) {
     const int blocks = ls_gemv_blocks(k_slices);
     return blocks == 2 && 2 * stage > LS_GEMV_ROOM / blocks ? LS_LONE_GEMV_ROOM : LS_GEMV_ROOM / blocks;
@@ -13,11 +14,12 @@ LS_CONSTANT_FN int ls_gemv_room(int k_slices, int stage) {
 
 struct ls_tile_needs {
     struct ls_tile_memory memory;
-    int activation_padding; /* places after a tile's last token whose activations it may load */
-    int expert_id_padding;  /* and whose routes are read, to fill those places */
+    int activation_padding; /* slots after a tile's last token whose activations it may load */
+    int expert_id_padding;  /* slots after it whose sorted ids are read, to fill those activations */
 };
 
-/* For weights whose widest ls_row_pitch is `pitch`, where a block may have `shared` bytes. */
+/* The needs of a tile for weights whose largest ls_row_pitch is `pitch`, on a GPU where a block may have `shared`
+ * bytes. */
 LS_CONSTANT_FN struct ls_tile_needs ls_needs_of(struct ls_tile tile, int shared, int pitch, int codebook,
                                                 int k_slices) {
     const int smem_tile = tile.kernel == LS_GEMM_SM90 ? tile.tokens * LS_SMEM_TILE_ROW : 0;

@@ -1,5 +1,5 @@
-/* Tile tables: how the work of a kernel is laid over a device. No row changes a result.
- * A planner picks a row here, once, and the launcher runs exactly that row. */
+/* Chooses how a kernel's work is laid over a device, from the tables in kernels/cuda/config/. No choice changes a
+ * result. A planner picks a row here, once, and the launcher runs exactly that row. */
 #ifndef LS_COMPAT_TILES_TILES_H
 #define LS_COMPAT_TILES_TILES_H
 
@@ -11,7 +11,7 @@ struct ls_target {
     bool is_reference;
     int sm_count;
     int arithmetic;      /* enum ls_arithmetic */
-    bool in_software[2]; /* f16 and bf16 steps keep off the tensor cores */
+    bool in_software[2]; /* whether f16 and bf16 MMAs are done without tensor cores */
     int table;           /* enum ls_tile_table */
     int dispatch;        /* of routed products: LS_SORTED, LS_UNSORTED, or LS_DENSE to leave the choice */
     int ptq1_mmvq_max;   /* the most tokens that PTQ1_0 sends to a table's first row */

@@ -31,10 +31,10 @@ ITEM_KERNEL(sinkhorn)
 ITEM_KERNEL(moe_combine)
 
 int LS_VARIANT(late_moe_combine)(const struct ls_moe_combine_args *args, const struct ls_launch_config *how) {
-    struct ls_moe_combine_args moe_combine = *args;
-    const struct ls_place_args copy = ls_set_aside(&moe_combine.weights, how->scratch);
+    struct ls_moe_combine_args combine = *args;
+    const struct ls_place_args copy = ls_set_aside(&combine.weights, how->scratch);
     const int code = LS_VARIANT(place)(&copy, how);
-    return code ? code : LS_VARIANT(moe_combine)(&moe_combine, how);
+    return code ? code : LS_VARIANT(moe_combine)(&combine, how);
 }
 
 int LS_VARIANT(patch)(const struct ls_patch_args *args, const struct ls_launch_config *how) {

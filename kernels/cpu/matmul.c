@@ -1,4 +1,4 @@
-/* matmul on the CPU. A vector lane is a weight row; a task decodes 16 rows once for up to 128 tokens. */
+/* matmul on the CPU. A vector lane is a weight row, and a task dequantizes 16 rows once for up to 128 tokens. */
 #include "kernels/cpu/rows.h"
 #include "kernels/cpu/sorted_ids.h"
 #include "kernels/cpu/weight_tile.h"
@@ -50,7 +50,7 @@ struct tile {
     int columns[TASK_TOKENS];
 };
 
-/* Returns whether the panel has wild operands. */
+/* Returns whether any operand is wild, as kernels/cpu/tensor_core.h defines it. */
 static bool dequantize_tile(const struct ls_matmul_args *args, const struct ls_matmul_part *part,
                             const struct tile *tile, int k_block, struct ls_lanes operands[LS_K_BLOCK]) {
     const int count = (int)ls_min(args->k - k_block * LS_K_BLOCK, LS_K_BLOCK);

@@ -1,4 +1,4 @@
-/* reduce, total and running: a row is one task's, which takes its lanes in turn. */
+/* reduce, total and cumsum. One task takes a whole row, and goes through its lanes in turn. */
 #include "kernels/cpu/rows.h"
 
 enum { GRAIN_ELEMENTS = 8192 };

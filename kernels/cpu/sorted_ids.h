@@ -1,4 +1,4 @@
-/* The cohorts and routes of a routed product, laid out in scratch as on a GPU. */
+/* The expert tiles and sorted ids of a routed product, laid out in scratch as on a GPU. */
 #ifndef LS_CPU_SORTED_IDS_H
 #define LS_CPU_SORTED_IDS_H
 
@@ -10,7 +10,7 @@ static inline int ls_expert_at(const struct ls_matmul_args *args, int column) {
 
 static inline void ls_sort_columns(const struct ls_matmul_args *args, struct ls_expert_tile *expert_tiles,
                                    int32_t *sorted_ids) {
-    int32_t next[LS_MOST_EXPERTS] = {0}; /* an expert's count, then its next place */
+    int32_t next[LS_MOST_EXPERTS] = {0}; /* an expert's count, then its next slot */
     memset(expert_tiles, 0, (size_t)args->expert_tiles * sizeof *expert_tiles);
     memset(sorted_ids, -1, (size_t)args->sorted_ids * sizeof *sorted_ids);
     for (int column = 0; column < args->tokens; column++) {

@@ -1,4 +1,4 @@
-/* Chains of tensor-core steps for LS_LANES rows at once, with the bits of ls_emulate_mma. */
+/* Chains of MMAs for LS_LANES rows at once, with the bits of ls_emulate_mma. */
 #ifndef LS_CPU_TENSOR_CORE_H
 #define LS_CPU_TENSOR_CORE_H
 
@@ -7,7 +7,8 @@
 
 enum {
     LS_LANES = 16,
-    /* Between 2^-40 and 2^40, which includes all of f16, nothing in a step leaves f32's normal range. */
+    /* Between 2^-40 and 2^40, which includes all of f16, nothing in an MMA leaves f32's normal range. Such operands are
+     * called tame, and take a fast path. The others are wild. */
     LS_TAME_EXPONENT = 40,
 };
 
@@ -57,7 +58,7 @@ LS_FN bool ls_set_exponents(struct ls_lanes *elements, int count, bool bf16) {
     return wild[0];
 }
 
-/* Which step a chain is made of. */
+/* Which MMA a chain is made of. */
 struct ls_mma_kind {
     int arithmetic;
     bool bf16;
@@ -67,7 +68,7 @@ LS_FN uint16_t ls_operand_bits(float value, bool bf16) {
     return bf16 ? ls_to_bf16(value) : ls_to_f16(value);
 }
 
-/* The step for any operands, a lane at a time. */
+/* The MMA for any operands, a lane at a time. */
 static inline void ls_mma_by_lanes(struct ls_mma_kind kind, const struct ls_lanes *a, const struct ls_operand *b,
                                    float sums[LS_LANES]) {
     uint16_t row[LS_MMA_K];

@@ -1,4 +1,4 @@
-/* The one copy of the block decoders on the CPU. */
+/* The one copy of the block dequantizers on the CPU. */
 #include "kernels/numerics/unpack.h"
 
 void ls_unpack(int type, const int8_t *restrict codebooks, const char *restrict row, int64_t group,

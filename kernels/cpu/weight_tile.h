@@ -1,5 +1,5 @@
-/* A chunk of LS_LANES weight rows as operands, in the order of the steps. The rows' words are transposed first, so
- * that all the arithmetic runs across the lanes. */
+/* Dequantizes one K block of LS_LANES weight rows into operands, in the order of the MMAs. The rows' words are
+ * transposed first, so that all the arithmetic runs across the lanes. */
 #ifndef LS_CPU_WEIGHT_TILE_H
 #define LS_CPU_WEIGHT_TILE_H
 
@@ -8,8 +8,8 @@
 
 enum { LS_QUAD = LS_MMA_K / (LS_K_BLOCK / LS_K_FRAGMENT) };
 
-/* Where element k of a chunk with spans comes in the order of the steps and their slots. On a GPU a span is a thread
- * of four, which holds two slots in each half of a step: its even elements in the first, and its odd in the second. */
+/* Where element k of a quantized K block goes: 16 times the number of its MMA, plus its k index within that.
+ * kernels/numerics/matmul.h draws this. */
 LS_FN int ls_mma_order(int k) {
     return k % LS_K_FRAGMENT / LS_QUAD * LS_MMA_K + k % 2 * (LS_MMA_K / 2) + k / LS_K_FRAGMENT * 2 + k % LS_QUAD / 2;
 }
@@ -31,7 +31,7 @@ LS_FN void ls_dequantize_halves(bool bf16, const char *const rows[LS_LANES], int
     }
 }
 
-/* Half a group of each row, whose first element is element k of the chunk. */
+/* Dequantizes half a group of each row. Its first element is element k of the K block. */
 LS_FN void ls_dequantize_sixteen(const struct ls_group groups[LS_LANES], int half, int k,
                                  struct ls_lanes *restrict operands) {
     float scales[LS_LANES];

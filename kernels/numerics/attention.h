@@ -1,11 +1,19 @@
 /* attention: softmax(q . k * scale + mask) . v as a function of the set of visible keys.
- * docs/reference/numerics.md gives the arithmetic in full.
+ * docs/reference/numerics.md gives the arithmetic in full, and ls_row_sums below has the formulas.
  *
- * A key's weight is a 32-bit mantissa times 2^level, taken from its score alone: no maximum is subtracted.
- * Its values are 16-bit integers times a power of two of their own. Weights are cut into bytes at absolute
- * positions, and a row keeps the four highest positions that any of its keys reaches. The sums are integers,
- * one per position, so any order, tile or split gives the same bits; and when a heavier key arrives, the sums
- * move down one place and stay exact, so one pass over the cache is enough. */
+ * A key's weight is a 32-bit mantissa times a power of two, taken from its score alone: no maximum is subtracted.
+ * Its values are 16-bit integers times a power of two of their own. Weights are cut into bytes, the limbs, at absolute
+ * bit positions, and a row keeps the four highest limbs that any of its keys reaches. The row's top is the position
+ * of the highest bit of those.
+ *
+ *                  top
+ *                   | limb 3 | limb 2 | limb 1 | limb 0 |   dropped
+ *   heaviest key    |   1xxxx|xxxxxxxx|xxxxxxxx|xxxxxxxx|xxx
+ *   a lighter key   |        |      1x|xxxxxxxx|xxxxxxxx|xxxxxxxx xxxxxx
+ *
+ * Each limb is summed over the keys in an integer of its own, with no carries, so any order, tile or split gives the
+ * same bits. When a heavier key raises the top by 8, the sums move down one limb and the lowest is dropped. That is
+ * exactly what summing under the new top would have given, so one pass over the cache is enough. */
 #ifndef LS_NUMERICS_ATTENTION_H
 #define LS_NUMERICS_ATTENTION_H
 
@@ -15,15 +23,15 @@ enum {
     LS_ATTENTION_MAX_K_SIZE = 576,
     LS_ATTENTION_MAX_V_SIZE = 512,
     LS_ATTENTION_MAX_KEYS = 1 << 22,   /* the combined sums fit 64 bits */
-    LS_ATTENTION_SPLIT_KEYS = 1 << 15, /* one position's sum fits 32 bits */
+    LS_ATTENTION_SPLIT_KEYS = 1 << 15, /* one limb's sum fits 32 bits */
     LS_LIMBS = 4,
-    LS_NO_TOP = -(1 << 22) - 1, /* under every visible key's level, and a top like any other */
+    LS_NO_TOP = -(1 << 22) - 1, /* a top that is below the exponent of every visible key */
     LS_VALUES_NOT_FINITE = 1 << 10,
 };
 
-/* Beyond it a score has no fraction left to speak of. Such a score, or NaN, makes its row NaN. */
+/* Beyond this a score has almost no fraction left. Such a score, or NaN, makes its row NaN. */
 #define LS_SCORE_LIMIT 0x1p21F
-/* Stands for a masked score: its level is so far under LS_NO_TOP that it weighs nothing, whatever its values. */
+/* Stands for a masked score. Its exponent is so far below LS_NO_TOP that it weighs nothing, whatever its values. */
 #define LS_HIDDEN_SCORE (-0x1.002p22F)
 
 #define LS_CACHE_TYPES(X) X(F32) X(F16) X(BF16) X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q8_0)
@@ -46,11 +54,11 @@ struct ls_attention_args {
     float cap;           /* 0, or the factor on that tanh, in log2 units */
     float max_bias;
     int tile;             /* row of the tile table */
-    int splits;           /* above 1, that many blocks share a tile's keys and leave their sums in scratch */
-    int tiles_per_launch; /* bounds that scratch */
-    /* The KV heads of all streams are numbered through, and one pass takes so many from the first. */
+    int splits;           /* split-KV: above 1, that many blocks share a tile's keys */
+    int tiles_per_launch; /* bounds the scratch that the splits leave their sums in */
+    /* The KV heads of all streams are numbered in one sequence, and a pass takes `heads` of them from `first_head`. */
     int first_head, heads;
-    int64_t packed_at; /* where in scratch a tall tile finds their caches */
+    int64_t packed_at; /* where in scratch prefill finds their packed caches */
     struct ls_cell_lists lists;
 };
 
@@ -135,19 +143,19 @@ LS_FN int ls_score_exponent(float score) {
     return (int)(ls_bits(score + LS_ROUNDER) - LS_ROUNDER_BITS);
 }
 
-/* 2^(score - level + 1/2) within 2e-4, as a fraction with its top bit set: the cubic stays inside [1, 2).
- * The extra half cancels in the quotient. */
+/* 2^(score - exponent + 1/2) within 2e-4, as a fraction with its top bit set: the cubic stays inside [1, 2). The extra
+ * half cancels in the quotient. */
 LS_FN uint32_t ls_mantissa(float score) {
     const float f = score - ((score + LS_ROUNDER) - LS_ROUNDER);
     return ls_bits(fmaf(fmaf(fmaf(0.078564F, f, 0.34363F), f, 0.980259F), f, 1.414062F)) << 8;
 }
 
-/* The level of the highest bit in the byte position that holds `level`. */
+/* The position of the highest bit of the limb that holds this exponent. */
 LS_FN int ls_top(int score_exponent) {
     return score_exponent | 7;
 }
 
-/* A key's weight within the four bytes under `top`. */
+/* A key's weight, cut to the four limbs under `top`. */
 LS_FN uint32_t ls_weight(uint32_t mantissa, int score_exponent, int top) {
 #ifdef __CUDA_ARCH__
     return __funnelshift_rc(mantissa, 0, top - score_exponent);
@@ -171,14 +179,27 @@ LS_FN uint32_t ls_value_bytes(float value, float factor) {
     return ls_bits(fmaf(value, factor, LS_ROUNDER + 128.0F));
 }
 
-/* A row's denominator, and the top of its numerators. */
+/* What a row's softmax state holds besides its numerators. For each visible key j, let
+ *
+ *   e_j = ls_score_exponent(score_j)     m_j = ls_mantissa(score_j)     x_j = ls_values_exponent of its values
+ *   256 * high_ji + low_ji = round(v_ji * 2^(14 - x_j))
+ *
+ * Then, with a sink counted as a key in the first two lines only,
+ *
+ *   weight_top  = max over j of ls_top(e_j)
+ *   weight      = sum over j of m_j >> (weight_top - e_j)                      the denominator
+ *   value_top   = max over j of ls_top(e_j + x_j)
+ *   numerator_i = sum over j of u_j * high_ji + (u_j >> 8) * low_ji            u_j = m_j >> (value_top - e_j - x_j)
+ *   result_i    = numerator_i * 2^(value_top - weight_top - 6) / weight
+ *
+ * The row is spoiled, and its results are NaN, if a visible score is not usable or a visible value is not finite. */
 struct ls_row_sums {
     int64_t weight;
     int weight_top, value_top;
     bool spoiled;
 };
 
-/* A sink is a key without values. It may raise the top, so it is asked for before any weight is summed. */
+/* A sink is a key without values. It may raise the top, so it must be taken before any weight is summed. */
 LS_FN float ls_sink_score(const struct ls_attention_args *args, int head) {
     return args->sinks ? args->sinks[head] * LS_LOG2E : -INFINITY;
 }
@@ -195,7 +216,7 @@ LS_FN uint32_t ls_sink_weight(const struct ls_row_sums *sums, float sink) {
     return ls_score_is_usable(sink) ? ls_weight(ls_mantissa(sink), ls_score_exponent(sink), sums->weight_top) : 0;
 }
 
-/* The value of per-position sums that were taken under `top`, once the top has risen to `final_top`. */
+/* Joins limbs that were summed under `top` into one number, once the top has risen to `final_top`. */
 LS_FN int64_t ls_join_limbs(const int32_t limbs[LS_LIMBS], int top, int final_top) {
     const int dropped = (final_top - top) >> 3;
     int64_t sum = 0;

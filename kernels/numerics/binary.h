@@ -1,4 +1,4 @@
-/* map: dst = f(a) or f(a, b), element by element, with b repeated to a's shape.
+/* binary: dst = f(a) or f(a, b), element by element, with b repeated to a's shape. It also has the common activations.
  * Takes   f32, f16 and bf16 with any strides; computes in f32. */
 #ifndef LS_NUMERICS_BINARY_H
 #define LS_NUMERICS_BINARY_H

@@ -4,7 +4,7 @@
 
 #include "kernels/numerics/scalar.h"
 
-/* NaN passes through, and the sign of a zero is never left to the processor, as fminf and fmaxf leave it. */
+/* NaN passes through. Unlike with fminf and fmaxf, the sign of a zero does not depend on the hardware. */
 LS_FN float ls_clamp(float x, float lowest, float highest) {
     x = x > highest ? highest : x;
     return x < lowest ? lowest : x;

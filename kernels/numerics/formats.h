@@ -1,4 +1,4 @@
-/* Element types. The byte layouts are ggml's. A block type has a decoder in unpack.h, and one for tensor cores in
+/* Element types. The byte layouts are ggml's. A block type has a dequantizer in unpack.h, and one for tensor cores in
  * kernels/cuda/dequant/. */
 #ifndef LS_NUMERICS_FORMATS_H
 #define LS_NUMERICS_FORMATS_H
@@ -12,43 +12,43 @@
 #endif
 
 /* clang-format off */
-/* The types of a family are compiled into one kernel, so only they can share a launch.
- *    name     in the host elements bytes family   codebook */
-#define LS_WORD_TYPES(X)                            \
-    X(F32,     "f32",       1,   4, NONE,    NONE)  \
-    X(I32,     "i32",       1,   4, NONE,    NONE)  \
-    X(I64,     "i64",       1,   8, NONE,    NONE)  \
+/* The types of a type group are compiled into one kernel, so only they can share a launch.
+ *    name     in the host elements bytes group    codebook */
+#define LS_WORD_TYPES(X)                           \
+    X(F32,     "f32",       1,   4, NONE,    NONE) \
+    X(I32,     "i32",       1,   4, NONE,    NONE) \
+    X(I64,     "i64",       1,   8, NONE,    NONE) \
     X(F8,      "f8_e4m3",   1,   1, NONE,    NONE)
-#define LS_HALF_TYPES(X)                            \
-    X(F16,     "f16",       1,   2, HALVES,  NONE)  \
+#define LS_HALF_TYPES(X)                           \
+    X(F16,     "f16",       1,   2, HALVES,  NONE) \
     X(BF16,    "bf16",      1,   2, HALVES,  NONE)
-#define LS_BLOCK_TYPES(X)                              \
-    X(Q4_0,    "q4_0",     32,  18, COMMON,  NONE)     \
-    X(Q5_0,    "q5_0",     32,  22, COMMON,  NONE)     \
-    X(Q8_0,    "q8_0",     32,  34, COMMON,  NONE)     \
-    X(Q4_K,    "q4_K",    256, 144, COMMON,  NONE)     \
-    X(Q5_K,    "q5_K",    256, 176, COMMON,  NONE)     \
-    X(Q6_K,    "q6_K",    256, 210, COMMON,  NONE)     \
-    X(Q4_1,    "q4_1",     32,  20, SMALL,   NONE)     \
-    X(Q5_1,    "q5_1",     32,  24, SMALL,   NONE)     \
-    X(Q2_K,    "q2_K",    256,  84, SMALL,   NONE)     \
-    X(Q3_K,    "q3_K",    256, 110, SMALL,   NONE)     \
-    X(IQ4_NL,  "iq4_nl",   32,  18, SMALL,   IQ4)      \
-    X(IQ4_XS,  "iq4_xs",  256, 136, SMALL,   IQ4)      \
-    X(MXFP4,   "mxfp4",    32,  17, SMALL,   FP4)      \
-    X(NVFP4,   "nvfp4",    64,  36, SMALL,   FP4)      \
-    X(IQ1_S,   "iq1_s",   256,  50, GRID,    IQ1)      \
-    X(IQ1_M,   "iq1_m",   256,  56, GRID,    IQ1)      \
-    X(IQ2_XXS, "iq2_xxs", 256,  66, GRID,    IQ2_XXS)  \
-    X(IQ2_XS,  "iq2_xs",  256,  74, GRID,    IQ2_XS)   \
-    X(IQ2_S,   "iq2_s",   256,  82, GRID,    IQ2_S)    \
-    X(IQ3_XXS, "iq3_xxs", 256,  98, GRID,    IQ3_XXS)  \
-    X(IQ3_S,   "iq3_s",   256, 110, GRID,    IQ3_S)    \
-    X(Q1_0,    "q1_0",    128,  18, TERNARY, NONE)     \
-    X(Q2_0,    "q2_0",     64,  18, TERNARY, NONE)     \
-    X(PQ2_0,   "pq2_0",   128,  34, TERNARY, NONE)     \
-    X(PTQ1_0,  "ptq1_0",  128,  28, TERNARY, NONE)     \
-    X(TQ1_0,   "tq1_0",   256,  54, TERNARY, NONE)     \
+#define LS_BLOCK_TYPES(X)                             \
+    X(Q4_0,    "q4_0",     32,  18, COMMON,  NONE)    \
+    X(Q5_0,    "q5_0",     32,  22, COMMON,  NONE)    \
+    X(Q8_0,    "q8_0",     32,  34, COMMON,  NONE)    \
+    X(Q4_K,    "q4_K",    256, 144, COMMON,  NONE)    \
+    X(Q5_K,    "q5_K",    256, 176, COMMON,  NONE)    \
+    X(Q6_K,    "q6_K",    256, 210, COMMON,  NONE)    \
+    X(Q4_1,    "q4_1",     32,  20, SMALL,   NONE)    \
+    X(Q5_1,    "q5_1",     32,  24, SMALL,   NONE)    \
+    X(Q2_K,    "q2_K",    256,  84, SMALL,   NONE)    \
+    X(Q3_K,    "q3_K",    256, 110, SMALL,   NONE)    \
+    X(IQ4_NL,  "iq4_nl",   32,  18, SMALL,   IQ4)     \
+    X(IQ4_XS,  "iq4_xs",  256, 136, SMALL,   IQ4)     \
+    X(MXFP4,   "mxfp4",    32,  17, SMALL,   FP4)     \
+    X(NVFP4,   "nvfp4",    64,  36, SMALL,   FP4)     \
+    X(IQ1_S,   "iq1_s",   256,  50, GRID,    IQ1)     \
+    X(IQ1_M,   "iq1_m",   256,  56, GRID,    IQ1)     \
+    X(IQ2_XXS, "iq2_xxs", 256,  66, GRID,    IQ2_XXS) \
+    X(IQ2_XS,  "iq2_xs",  256,  74, GRID,    IQ2_XS)  \
+    X(IQ2_S,   "iq2_s",   256,  82, GRID,    IQ2_S)   \
+    X(IQ3_XXS, "iq3_xxs", 256,  98, GRID,    IQ3_XXS) \
+    X(IQ3_S,   "iq3_s",   256, 110, GRID,    IQ3_S)   \
+    X(Q1_0,    "q1_0",    128,  18, TERNARY, NONE)    \
+    X(Q2_0,    "q2_0",     64,  18, TERNARY, NONE)    \
+    X(PQ2_0,   "pq2_0",   128,  34, TERNARY, NONE)    \
+    X(PTQ1_0,  "ptq1_0",  128,  28, TERNARY, NONE)    \
+    X(TQ1_0,   "tq1_0",   256,  54, TERNARY, NONE)    \
     X(TQ2_0,   "tq2_0",   256,  66, TERNARY, NONE)
 #define LS_MATMUL_TYPES(X) LS_HALF_TYPES(X) LS_BLOCK_TYPES(X)
 #define LS_TYPES(X)        LS_WORD_TYPES(X) LS_MATMUL_TYPES(X)
@@ -57,7 +57,7 @@
 
 /* Lookup tables of signed bytes. They are read from the host at run time, by compat/ggml/codebooks.c.
  *    name   entries values in each */
-#define LS_CODEBOOKS(X)     \
+#define LS_CODEBOOKS(X) \
     X(IQ4,       16, 1) \
     X(FP4,       16, 1) \
     X(IQ1,     2048, 8) \
@@ -102,7 +102,7 @@ LS_CONSTANT_FN int ls_codebook_of(int type) {
     return LS_TYPES(LS_TYPE_CODEBOOK) LS_CODEBOOK_NONE;
 }
 
-/* The books lie one after another, each at a multiple of 16 bytes. LS_CODEBOOK_END gives their size. */
+/* The codebooks lie one after another, each at a multiple of 16 bytes. LS_CODEBOOK_END gives their size. */
 LS_CONSTANT_FN int ls_codebook_at(int codebook) {
 #define LS_CODEBOOK_BEFORE(name, entries, values) +(LS_CODEBOOK_##name < codebook ? (entries) * (values) : 0)
     return 0 LS_CODEBOOKS(LS_CODEBOOK_BEFORE);

@@ -1,4 +1,4 @@
-/* What a block decoder takes and gives. */
+/* What a block dequantizer takes and gives. */
 #ifndef LS_NUMERICS_GROUP_H
 #define LS_NUMERICS_GROUP_H
 

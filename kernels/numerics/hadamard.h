@@ -1,5 +1,5 @@
-/* transform: a head's way to a quantized cache. It may take the steps of rope, then goes through Walsh-Hadamard
- * transforms, and is stored in any type that a cache can have. Alone, the transform is a MUL_MAT with ggml's hint.
+/* hadamard: prepares a head for a quantized cache. It may do all that rope does, then applies Walsh-Hadamard
+ * transforms, and stores the head in any type that a cache can have. Alone, it is a MUL_MAT with ggml's hint.
  * Takes   the jobs of rope, with f32 heads of up to 4,096 elements. One item is a head, which lanes share.
  * Sums    elements are scaled by 1 / sqrt(n) first. Then (a, b) becomes (a + b, a - b) at distances 1, 2, 4, ... */
 #ifndef LS_NUMERICS_HADAMARD_H

@@ -12,7 +12,7 @@
 #include "kernels/numerics/unpack.h"
 #include "kernels/numerics/view.h"
 
-enum { LS_INDEXER_HEADS = 16 }; /* that share one decoding of a key */
+enum { LS_INDEXER_HEADS = 16 }; /* for which a key is dequantized once */
 
 struct ls_indexer_args {
     struct ls_view dst;     /* f32 [cells, tokens, 1, streams] */

@@ -1,11 +1,24 @@
 /* matmul: weights times activations on tensor cores. docs/reference/numerics.md gives the arithmetic in full.
  * Takes   up to three contiguous weight matrices that share the activations, each with an optional addend; or a
- *         gate and an up matrix, combined by a gated unit. In a routed product each is a stack of experts.
- * Sums    K is walked in chunks of 256, each of 16 steps. With 16-bit weights a step is 16 neighbours. Otherwise a
- *         chunk is four spans of 64, and its step s takes elements 4s..4s+3 of each span, so that one thread decodes
- *         one span. Chunk c belongs to piece c % 8. Each piece is one chain of tensor-core steps from zero, and the
- *         pieces are added in order in f32.
- * Fails   on an expert id out of range, and gives NaN in its column. */
+ *         gate and an up matrix, combined by a gated unit. In a routed (MoE) product each is a stack of experts.
+ * Fails   on an expert id out of range, and gives NaN in its column.
+ * Sums    K is cut into K blocks of 256, which are dealt to 8 K slices. A slice is one chain of MMAs from zero, and the
+ *         slices are then added in order in f32. This order is the same for every tile and every split-K.
+ *
+ *   K block   | 0 | 1 | 2 | 3 | 4 | 5 | 6 | 7 | 8 | 9 | ...
+ *   K slice     0   1   2   3   4   5   6   7   0   1
+ *
+ * A K block is 16 MMAs. With 16-bit weights, each takes 16 neighbours. With quantized weights, the block is four
+ * K fragments of 64, and MMA s takes elements 4s..4s+3 of each. So each of the four threads that share a row in an MMA
+ * dequantizes 64 consecutive weights.
+ *
+ *               fragment 0     fragment 1     fragment 2     fragment 3
+ *   element   | 0 ....... 63 | 64 ..... 127 | 128 .... 191 | 192 .... 255 |
+ *   MMA 0       0  1  2  3     64 65 66 67    128 .. 131     192 .. 195
+ *   MMA 1       4  5  6  7     68 69 70 71    132 .. 135     196 .. 199
+ *   k index     0  8  1  9     2  10 3  11    4  12 5  13    6  14 7  15
+ *
+ * https://docs.nvidia.com/cuda/parallel-thread-execution/#warp-level-matrix-fragment-mma-16816-float */
 #ifndef LS_NUMERICS_MATMUL_H
 #define LS_NUMERICS_MATMUL_H
 
@@ -21,15 +34,19 @@ enum {
     LS_MATMUL_PARTS = 3,
     LS_MOST_EXPERTS = 4096, /* by which columns can be sorted */
     LS_MOST_UNSORTED_RESULTS = 1 << 30,
-    LS_EXPERT_ALIGNMENT = 8, /* of the first place of each expert's columns, once they are sorted */
+    LS_EXPERT_ALIGNMENT = 8, /* of each expert's first slot, once columns are sorted */
 };
 
-/* A column's converted activations have a place in scratch. Unless the columns are sorted by expert, it is the
- * column's own number. */
+/* Each column's converted activations have a slot in scratch. Unless the columns are sorted by expert, the slot is the
+ * column's own number. Sorted, with tiles of 8 tokens, it may look like this, where . is padding:
+ *
+ *   slot           0 1 2 3 4 5 6 7   8 9 ...
+ *   sorted ids   | 4 0 9 . . . . . | 1 2 3 5 6 7 8 10 | 11 . . .
+ *   expert tile    expert 0, 3 slots  expert 2, 8 slots  expert 2, 1 slot */
 enum ls_dispatch { LS_DENSE, LS_UNSORTED, LS_SORTED };
 
-/* Neighbouring places that go through one tile with one expert. In a routed product, scratch holds a list of
- * these, with the empty ones last. */
+/* An expert tile is a run of slots that go through one tile with one expert. In a routed product, scratch holds a list
+ * of them, with the empty ones last. */
 struct ls_expert_tile {
     int32_t expert, first, count, unused;
 };
@@ -40,7 +57,7 @@ struct ls_tile {
     int kernel, rows, tokens, most_stages;
 };
 
-/* A block's shared memory: panels of activations, stages of weights, then the codebook. */
+/* A block's shared memory: smem tiles of activations, stages of weights, then the codebook. */
 struct ls_tile_memory {
     int smem_tiles, stages, stage_bytes, codebook_at, bytes;
 };
@@ -68,19 +85,19 @@ struct ls_matmul_args {
     int part_count;
     int gate; /* LS_IDENTITY, or dst of part 0 is gate(part 0) * part 1 */
     int k, tokens;
-    int weights_prefetchable; /* no kernel in flight writes the weights, so they may be fetched early */
-    int ids_prefetchable;     /* nor the ids, which the narrow kernel then reads early */
+    int weights_prefetchable; /* no kernel in flight writes them, so pdl_wait need not come first */
+    int ids_prefetchable;     /* the same for the expert ids, in the GEMV */
     int ahead_count;
-    struct ls_bytes ahead[LS_MATMUL_PARTS]; /* the weights of the next product, which L2 may be asked for */
+    struct ls_bytes ahead[LS_MATMUL_PARTS]; /* the next product's weights, to be prefetched to L2 */
     /* The rest come from compat/tiles/matmul.c. */
     struct ls_tile tile;
     struct ls_tile_memory memory;
     int codebook;
     int dispatch;
-    int padded_tokens; /* places in scratch */
+    int padded_tokens; /* slots in scratch */
     int expert_tiles;  /* if sorted, the most that there can be */
-    int sorted_ids;    /* if sorted, scratch holds so many columns, one for each place; -1 stands for none */
-    int split_k;       /* above 1, that many blocks share a tile's pieces and leave them in scratch */
+    int sorted_ids;    /* if sorted, how many there are; each is a slot's column, or -1 */
+    int split_k;       /* above 1, that many blocks share a tile's K slices */
     /* Offsets into scratch. The converted activations are at 0. */
     int64_t scales_at, expert_tiles_at, sorted_ids_at, k_slices_at;
 };
@@ -144,7 +161,7 @@ LS_FN float ls_scaled_sum(float sum, float scale) {
     return scale == 0.0F ? 0.0F : sum * scale;
 }
 
-/* The two ways from sums to a result. Each rounds where the separate nodes would. No addend is -0. */
+/* The two epilogues. Each rounds where the separate nodes would. A missing addend is given as -0. */
 LS_FN float ls_matmul_plain(float sum, float scale, float addend) {
     return ls_scaled_sum(sum, scale) + addend;
 }

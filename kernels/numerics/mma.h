@@ -1,18 +1,19 @@
-/* One tensor-core step of any family, in integers: 16 products of f16 or bf16 operands, plus an f32 sum.
- * docs/reference/numerics.md gives the arithmetic and its sources. An operand's index is its k slot in mma.m16n8k16. */
+/* One MMA as each family's tensor cores compute it, in integers: 16 products of f16 or bf16 operands, plus an f32
+ * accumulator. docs/reference/numerics.md gives the arithmetic and its sources. An operand's index is its k in
+ * mma.m16n8k16. */
 #ifndef LS_NUMERICS_MMA_H
 #define LS_NUMERICS_MMA_H
 
 #include "kernels/kernels.h"
 
 enum {
-    /* The bits kept below the largest exponent, when a step is one fused sum and when it is two. */
+    /* The bits kept below the largest exponent, when an MMA is one fused sum and when it is two. */
     LS_WHOLE_KEPT_BITS = 25,
     LS_HALF_KEPT_BITS = 24,
     LS_ZERO_EXPONENT = -1000,
 };
 
-/* Turing has no bf16 product, so software does those steps, in Hopper's way. */
+/* Turing has no bf16 product, so software does those MMAs, in Hopper's way. */
 LS_FN bool ls_mma_has_halves(int arithmetic, bool bf16) {
     return arithmetic == LS_AMPERE || (arithmetic == LS_TURING && !bf16);
 }

@@ -34,7 +34,7 @@ struct ls_patch_args {
     int64_t adds;
 };
 
-/* Toward zero. Processors differ on what does not fit, so that saturates, and NaN gives 0. */
+/* Rounds toward zero. CPUs and GPUs differ on what does not fit, so that saturates, and NaN gives 0. */
 LS_FN int32_t ls_to_i32(float x) {
     return fabsf(x) < 0x1p31F ? (int32_t)x : x > 0.0F ? INT32_MAX : x < 0.0F ? INT32_MIN : 0;
 }

@@ -40,7 +40,7 @@ LS_FN struct ls_coding ls_coding_for(int type, const float x[LS_GROUP]) {
     return coding;
 }
 
-/* Truncates into low..high. Processors differ in how they convert what lies outside, and NaN. */
+/* Truncates into low..high. CPUs and GPUs differ in how they convert what lies outside, and NaN. */
 LS_FN int ls_clamped_int(float x, int low, int high) {
     return x >= (float)high ? high : x > (float)low ? (int)x : low;
 }

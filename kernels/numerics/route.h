@@ -4,11 +4,11 @@
  *         weights = their scores, then perhaps their softmax, over their clamped sum, and scaled.
  * Split   a warp for each token. The tokens of a block all read their operands before any of them writes.
  *
- * mix:    dst = experts[0] * weights[0] + experts[1] * weights[1] + ... + addend, from left to right.
+ * moe_combine:  dst = experts[0] * weights[0] + experts[1] * weights[1] + ... + addend, from left to right.
  * Split   one item is an element.
  *
- * late_moe_combine is a mix whose result overlaps its weights, and late_route a route of several blocks whose results overlap
- * its logits. An earlier launch copies those to scratch. */
+ * late_moe_combine serves a result that overlaps the weights, and late_route a route of several blocks whose results
+ * overlap the logits. Each first copies that operand to scratch. */
 #ifndef LS_NUMERICS_ROUTE_H
 #define LS_NUMERICS_ROUTE_H
 

@@ -84,7 +84,7 @@ LS_FN float ls_nan(void) {
     return ls_from_bits(0x7FFFFFFFU);
 }
 
-/* Processors differ in the NaN they produce, so every stored result passes through here. */
+/* CPUs and GPUs differ in the NaN that they produce, so every stored result passes through here. */
 LS_FN float ls_canonical(float x) {
     return ls_magnitude_bits(x) > LS_INFINITY_BITS ? ls_nan() : x;
 }

@@ -17,7 +17,7 @@ struct ls_top_cells_args {
     int64_t key_bytes;
 };
 
-/* The first step. Its result follows its own scratch. */
+/* The arguments of the first kernel, the sort. In scratch, its result follows what it needs for itself. */
 LS_FN struct ls_sort_args ls_top_cells_sort(const struct ls_top_cells_args *args, char *scratch) {
     struct ls_sort_args sort = {args->dst, args->scores, 1};
     sort.dst.ne[0]++;
@@ -33,7 +33,7 @@ LS_FN int64_t ls_top_cells_scratch(const struct ls_top_cells_args *args) {
     return ls_sort_scratch(&sort) + sort.dst.ne[3] * sort.dst.nb[3];
 }
 
-/* The last step. */
+/* The arguments of the last kernel, the copy. */
 LS_FN struct ls_copy_args ls_top_cells_copy(const struct ls_top_cells_args *args, char *scratch) {
     struct ls_copy_args copy;
     memset(&copy, 0, sizeof copy);
@@ -112,7 +112,7 @@ LS_FN int64_t ls_last_taken(const struct ls_tie *tie, int64_t wanted) {
     }
 }
 
-/* The second step. Which masked cells fill a row that has too few others makes no difference. */
+/* The second kernel. Which masked cells fill a row that has too few others makes no difference. */
 LS_FN void ls_settle_tie(const struct ls_top_cells_args *args, const struct ls_view *sorted, int64_t row,
                          struct ls_team warp) {
     const int64_t wanted = args->dst.ne[0];

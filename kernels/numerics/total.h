@@ -1,14 +1,15 @@
-/* total: the sum of a whole tensor. running: the sums of each row's first 1, 2, 3, ... elements.
+/* total: the sum of a whole tensor. cumsum: the sums of each row's first 1, 2, 3, ... elements.
  * Takes   f32 with any strides.
  * Sums    as integers, on a grid 2^-40 of the power of two above the largest finite term. So order and zero
- *         padding play no part, and the running sums of terms that are not negative never fall.
+ *         padding play no part, and the cumulative sums of terms that are not negative never fall.
  * Gives   what IEEE addition gives from the first infinity or NaN on. */
 #ifndef LS_NUMERICS_TOTAL_H
 #define LS_NUMERICS_TOTAL_H
 
 #include "kernels/numerics/view.h"
 
-/* A running sum is one 64-bit integer. A total has two, for the bits of its terms from this one up and below. */
+/* A cumulative sum is one 64-bit integer. A total has two: one for its terms' bits from LS_TOTAL_CUT up, and one for
+ * those below. */
 enum { LS_CUMSUM_MAX_LENGTH = 1 << 22, LS_TOTAL_CUT = 20 };
 
 struct ls_total_args {

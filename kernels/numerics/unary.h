@@ -1,4 +1,4 @@
-/* function: dst = f(a), or f(a) * b for a gated unit, for every f that map leaves out so as to stay small.
+/* unary: dst = f(a), or f(a) * b for a gated unit, for every f that the binary kernel leaves out so as to stay small.
  * Takes   f32, f16 and bf16 of one shape, with any strides; computes in f32. */
 #ifndef LS_NUMERICS_UNARY_H
 #define LS_NUMERICS_UNARY_H

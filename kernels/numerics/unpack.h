@@ -1,4 +1,4 @@
-/* Any block format, decoded 32 elements at a time. */
+/* Dequantizes any block format, 32 elements at a time. */
 #ifndef LS_NUMERICS_UNPACK_H
 #define LS_NUMERICS_UNPACK_H
 
@@ -23,8 +23,8 @@ LS_FN void ls_unpack_inline(int type, const int8_t *codebooks, const char *row, 
     }
 }
 
-/* Elements 32 * group and up of a quantized row. `books` may be NULL for a type without a codebook.
- * The decoders are too large to have a copy in every caller. */
+/* Elements 32 * group and up of a quantized row. `codebooks` may be NULL for a type without a codebook.
+ * The dequantizers are too large to have a copy in every caller. */
 #ifdef __CUDACC__
 [[maybe_unused]] static inline __host__ __device__ __noinline__ void
 ls_unpack(int type, const int8_t *codebooks, const char *row, int64_t group, struct ls_group *out) {

@@ -1,4 +1,4 @@
-/* Decoders of the block formats whose codes are places in a codebook: the IQ family and the 4-bit floats. */
+/* Dequantizers of the block formats whose codes index a codebook: the IQ types and the 4-bit floats. */
 #ifndef LS_NUMERICS_UNPACK_CODED_H
 #define LS_NUMERICS_UNPACK_CODED_H
 
@@ -26,7 +26,8 @@ LS_FN void ls_unpack_IQ4_XS(struct ls_block at, struct ls_group *out) {
     out->scale[0] = out->scale[1] = ls_f16_at(at.bytes) * (float)(factor - 32);
 }
 
-/* The book of the 4-bit floats holds twice their values, so their scales are halved. Here that is a bare exponent. */
+/* The codebook of the 4-bit floats holds twice their values, so their scales are halved. Here that is a bare
+ * exponent. */
 LS_FN void ls_unpack_MXFP4(struct ls_block at, struct ls_group *out) {
     const int exponent = at.bytes[0] - 128;
     ls_look_up_nibbles(at, 1, 16, out->q);
@@ -122,7 +123,7 @@ LS_FN void ls_unpack_IQ3_S(struct ls_block at, struct ls_group *out) {
     ls_set_odd_scales(ls_f16_at(at.bytes), factor, factor, out);
 }
 
-/* An element is -1, 0 or 1, moved an eighth up or down. The book has them as 0, 8 and 16, and q counts eighths. */
+/* An element is -1, 0 or 1, moved an eighth up or down. The codebook has them as 0, 8 and 16, and q counts eighths. */
 LS_FN void ls_take_shifted_entry(struct ls_block at, int entry, bool down, int first, struct ls_group *out) {
     LS_UNROLL(1)
     for (int i = 0; i < 8; i++) {

@@ -1,4 +1,4 @@
-/* Decoders of the block formats whose codes are the integers themselves: the legacy and the K family. */
+/* Dequantizers of the block formats whose codes are the integers themselves: the legacy types and the K-quants. */
 #ifndef LS_NUMERICS_UNPACK_LINEAR_H
 #define LS_NUMERICS_UNPACK_LINEAR_H
 

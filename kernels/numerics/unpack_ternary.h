@@ -1,4 +1,4 @@
-/* Decoders of the block formats with one scale and one or two bits for each weight. */
+/* Dequantizers of the block formats with one scale and one or two bits for each weight. */
 #ifndef LS_NUMERICS_UNPACK_TERNARY_H
 #define LS_NUMERICS_UNPACK_TERNARY_H
 

@@ -4,7 +4,7 @@
 
 #include "ops/planner.h"
 
-/* The nodes still to be placed, each with the step that would compute it alone. */
+/* The nodes still to be placed, each with the launch that would compute it alone. */
 struct ls_window {
     const struct ls_target *target;
     const struct gg_graph *graph;
@@ -13,7 +13,7 @@ struct ls_window {
     int count;
 };
 
-/* Given a copy of the window's first step, makes it do the work of more nodes, with the same bits.
+/* Given a copy of the window's first launch, makes it do the work of more nodes, with the same bits.
  * Returns how many nodes it now stands for, or 0 to have the copy thrown away. */
 typedef int ls_fusion(const struct ls_window *, struct ls_launch *);
 

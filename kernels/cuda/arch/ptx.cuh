@@ -1,5 +1,5 @@
-/* Single instructions that CUDA C++ has no name for. Shared memory goes by its 32-bit address.
- * Each works on every architecture, through a stand-in where one lacks the instruction. */
+/* Wrappers of single PTX instructions that CUDA C++ has no name for. They take shared memory by its 32-bit address.
+ * Each works on every architecture, with a fallback where the instruction is missing. */
 #ifndef LS_CUDA_ARCH_PTX_CUH
 #define LS_CUDA_ARCH_PTX_CUH
 
@@ -15,18 +15,19 @@ DEVICE int lane_index() {
     return static_cast<int>(threadIdx.x % WARP);
 }
 
-/* Through a shuffle, so that the compiler knows it to be the same in every lane. */
+/* The shuffle tells the compiler that the index is the same in every lane. */
 DEVICE int warp_index() {
     return __shfl_sync(ALL_LANES, static_cast<int>(threadIdx.x) / WARP, 0);
 }
 
-/* The value, but the compiler may assume nothing about it. */
+/* Returns the value, but hides from the compiler where it came from. */
 DEVICE int opaque(int value) {
     asm volatile("" : "+r"(value));
     return value;
 }
 
-/* A loop that is never entered, since its operand is zero. The assembler moves nothing across it. */
+/* Keeps ptxas from moving instructions across this point. It is a loop that is never entered, so `zero` must be a zero
+ * that the compiler cannot know. */
 DEVICE void scheduling_barrier(uint32_t zero) {
     asm volatile(
         "{\n.reg .pred never;\nsetp.ne.u32 never, %0, 0;\nagain:\n@never nanosleep.u32 0;\n@never bra.uni again;\n}" ::
@@ -34,7 +35,7 @@ DEVICE void scheduling_barrier(uint32_t zero) {
         : "memory");
 }
 
-/* Predicated accesses. Around an `if` the compiler may branch, and a branch into cold code stalls. */
+/* Predicated loads and stores. The compiler may turn an `if` into a branch, and a branch into cold code stalls. */
 DEVICE float load_if(bool wanted, const float *from, float value) {
     asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %2, 0;\n@wanted ld.global.f32 %0, [%1];\n}"
                  : "+f"(value)
@@ -76,7 +77,7 @@ DEVICE int low_bits(const void *address, int mask) {
     return static_cast<int>(reinterpret_cast<uintptr_t>(address)) & mask;
 }
 
-/* A barrier for a part of a block, which each warp must reach as one. */
+/* A named barrier for THREADS threads of a block. Each warp must reach it converged. */
 template <int THREADS> DEVICE void sync_among(int barrier) {
     __syncwarp();
     asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
@@ -103,7 +104,7 @@ DEVICE void cp_async_or_zeros(uint32_t to, const void *from, bool zeros) {
                  : "memory");
 }
 
-/* Takes only `size` of them, and writes zeros for the rest. */
+/* Copies only the first `size` bytes, and writes zeros for the rest of the 16. */
 DEVICE void cp_async(uint32_t to, const void *from, int size) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(size) : "memory");
 }
@@ -121,7 +122,8 @@ DEVICE void cp_async_wait_all() {
     asm volatile("cp.async.wait_all;" ::: "memory");
 }
 #else
-/* Turing copies through registers, so nothing is left to wait for. Unless `size` is 0 it reads the whole unit. */
+/* Turing has no cp.async, so it copies through registers and nothing is left to wait for. Unless `size` is 0 it reads
+ * all 16 bytes. */
 DEVICE void cp_async(uint32_t to, const void *from, int size = 16) {
     const uint4 vec16 = size ? __ldcg(static_cast<const uint4 *>(from)) : uint4{};
     const auto kept = [&](int word) { return __funnelshift_lc(~0U, 0, max(size - 4 * word, 0) * 8); };
@@ -163,7 +165,15 @@ DEVICE void ldmatrix_trans(uint32_t (&out)[4], uint32_t row) {
                  : "memory");
 }
 
-/* One tensor-core step for 16 rows and 8 columns. Turing takes it in two halves, and has none for bf16. */
+/* One m16n8k16 MMA: acc += a * b. Turing takes it in two halves, and has none for bf16.
+ * With g = lane / 4 and t = lane % 4, a lane holds these elements:
+ *
+ *               k = 2t, 2t+1   k = 2t+8, 2t+9                   column 2t   column 2t+1
+ *   row g           a[0]           a[2]              row g        acc[0]       acc[1]
+ *   row g + 8       a[1]           a[3]              row g + 8    acc[2]       acc[3]
+ *   column g        b0             b1
+ *
+ * https://docs.nvidia.com/cuda/parallel-thread-execution/#warp-level-matrix-fragment-mma-16816-float */
 template <bool BF16> DEVICE void mma(float *acc, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #if __CUDA_ARCH__ >= 800
 #define LS_MMA(type)                                                                                                   \
@@ -190,7 +200,8 @@ template <bool BF16> DEVICE void mma(float *acc, const uint32_t (&a)[4], uint32_
 #endif
 }
 
-/* The same shape for 32 signed bytes times unsigned bytes. Turing takes 8 rows and 16 bytes at a time. */
+/* One m16n8k32 MMA of signed bytes times unsigned bytes. Turing takes 8 rows and 16 bytes at a time.
+ * https://docs.nvidia.com/cuda/parallel-thread-execution/#warp-level-matrix-fragment-mma-16832 */
 DEVICE void mma_bytes(int32_t (&acc)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #if __CUDA_ARCH__ >= 800
     asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.u8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
@@ -207,21 +218,22 @@ DEVICE void mma_bytes(int32_t (&acc)[4], const uint32_t (&a)[4], uint32_t b0, ui
 #endif
 }
 
-/* (value & mask) | bits in one instruction; left to itself the compiler spends two, on two constants. */
+/* Computes (value & mask) | bits in one instruction. With two constants the compiler would spend two. */
 DEVICE uint32_t mask_and_set(uint32_t value, uint32_t mask, uint32_t bits) {
     uint32_t result;
     asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(value), "r"(mask), "r"(bits));
     return result;
 }
 
-/* __byte_perm without its masking of the selector, whose nibbles from 8 up give a byte's sign. */
+/* Like __byte_perm, but the selector is not masked: a nibble of 8 or more fills its byte with the chosen byte's
+ * sign. */
 DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
     uint32_t result;
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
     return result;
 }
 
-/* Pairs of f16, rounded to nearest. The explicit rounding keeps the assembler from fusing them. */
+/* Arithmetic on pairs of f16, rounded to nearest. The explicit rounding keeps ptxas from fusing the operations. */
 DEVICE uint32_t subtract_pairs(uint32_t a, uint32_t b) {
     uint32_t result;
     asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));

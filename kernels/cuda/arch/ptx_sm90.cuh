@@ -1,10 +1,10 @@
-/* Single instructions that only Hopper's own kernels use: barrier objects, the copy engine and clusters above all. */
+/* Wrappers of the PTX instructions that only Hopper's kernels use: mbarriers, TMA copies, clusters and setmaxnreg. */
 #ifndef LS_CUDA_ARCH_PTX_SM90_CUH
 #define LS_CUDA_ARCH_PTX_SM90_CUH
 
 #include "kernels/cuda/arch/ptx.cuh"
 
-/* Moves registers between the warpgroups of a block, each of which must call one of these. */
+/* These move registers between the warpgroups of a block. Every warpgroup must call one of them. */
 template <int REGISTERS> DEVICE void setmaxnreg_inc() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
@@ -13,12 +13,12 @@ template <int REGISTERS> DEVICE void setmaxnreg_dec() {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
-/* Makes this thread's writes to shared memory visible to wgmma, once a barrier has followed. */
+/* Orders this thread's writes to shared memory before later accesses by wgmma or TMA. A barrier must follow. */
 DEVICE void fence_async_proxy() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-/* NaN wins. The signs of the result mean nothing. */
+/* The larger magnitude in each half, or NaN if there is one. The signs of the result mean nothing. */
 DEVICE uint32_t larger_magnitudes(uint32_t a, uint32_t b) {
     uint32_t result;
     asm("max.NaN.xorsign.abs.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
@@ -70,7 +70,7 @@ DEVICE void mbarrier_arrive_in_cluster(uint32_t barrier, uint32_t rank, bool arr
                  : "memory");
 }
 
-/* Counts as one of the barrier's arrivals, once this thread's copies so far have landed. */
+/* Makes one arrival at the barrier, once this thread's cp.async copies so far have landed. */
 DEVICE void cp_async_mbarrier_arrive(uint32_t barrier) {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
@@ -85,7 +85,8 @@ DEVICE void tma_load(uint32_t to, const void *from, uint32_t size, uint32_t barr
                  : "memory");
 }
 
-/* For bytes that are read once. They leave L2 first, so that code, activations and the KV cache can stay. */
+/* A load of bytes that are read only once. L2 evicts them first, so that code, activations and the KV cache can
+ * stay. */
 DEVICE void tma_load_evict_first(uint32_t to, const void *from, uint32_t size, uint32_t barrier) {
     asm volatile("{\n.reg .b64 policy;\ncreatepolicy.fractional.L2::evict_first.b64 policy, 1.0;\n"
                  "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
@@ -98,7 +99,7 @@ DEVICE void tma_prefetch_l2(const void *from, uint32_t size) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(size) : "memory");
 }
 
-/* To the same address, and the same barrier, in each block of the mask. */
+/* Writes to the same address, and signals the same barrier, in each block of the cluster that has a bit in `blocks`. */
 DEVICE void tma_load_multicast(uint32_t to, const void *from, uint32_t size, uint32_t barrier, uint16_t blocks) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
                  "[%0], [%1], %2, [%3], %4;" ::"r"(to),

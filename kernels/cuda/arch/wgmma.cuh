@@ -1,6 +1,17 @@
-/* Warpgroup matrix products: 64 rows across four warps, whose sums lie in registers as those of mma do.
- * An operand in shared memory is a panel: rows of 128 bytes along K, starting at a multiple of 1,024 bytes,
- * with the 16-byte units of row r in the order unit ^ (r % 8). */
+/* wgmma: an MMA of 64 rows by a warpgroup of four warps. Each warp's accumulators are laid out as those of mma.sync.
+ *
+ * An operand in shared memory is an smem tile. It starts at a multiple of 1,024 bytes, and each of its rows holds 128
+ * bytes along K, which are eight vec16s. They have the 128-byte swizzle: vec16 v of row r lies at position v ^ (r % 8),
+ * so that the same vec16 of eight rows falls in different banks.
+ *
+ *   position   0  1  2  3  4  5  6  7
+ *   row 0      0  1  2  3  4  5  6  7
+ *   row 1      1  0  3  2  5  4  7  6
+ *   row 2      2  3  0  1  6  7  4  5
+ *    ...
+ *   row 7      7  6  5  4  3  2  1  0      row 8 is like row 0
+ *
+ * https://docs.nvidia.com/cuda/parallel-thread-execution/#asynchronous-warpgroup-level-matrix-shared-memory-layout */
 #ifndef LS_CUDA_ARCH_WGMMA_CUH
 #define LS_CUDA_ARCH_WGMMA_CUH
 
@@ -12,7 +23,7 @@ constexpr int SMEM_TILE_ROW = LS_SMEM_TILE_ROW;
 constexpr int SMEM_TILE_ALIGNMENT = LS_SMEM_TILE_ALIGNMENT;
 constexpr int VEC16 = LS_VEC16;
 
-/* Where a unit lies in panels of `rows` rows that follow one another along K. */
+/* The byte offset of a vec16, in smem tiles of `rows` rows that follow one another along K. */
 DEVICE int smem_tile_offset(int rows, int row, int vec16) {
     return ((vec16 >> 3) * rows + row) * SMEM_TILE_ROW + ((vec16 ^ row) & 7) * VEC16;
 }
@@ -21,14 +32,16 @@ DEVICE char *align_to_smem_tile(char *shared) {
     return shared + (-shared_address(shared) & (SMEM_TILE_ALIGNMENT - 1));
 }
 
-/* `address` is that of the first row, plus 32 bytes for each step along K. */
+/* The matrix descriptor of an smem tile. `address` is that of its first row, plus 32 bytes for each MMA along K.
+ * https://docs.nvidia.com/cuda/parallel-thread-execution/#asynchronous-warpgroup-level-matrix-shared-memory-layout-matrix-descriptor */
 DEVICE uint64_t smem_tile_descriptor(uint32_t address) {
     constexpr uint64_t SWIZZLE_128 = uint64_t{1} << 62;
     constexpr uint64_t EIGHT_ROWS = uint64_t{SMEM_TILE_ALIGNMENT / VEC16} << 32;
     return SWIZZLE_128 | EIGHT_ROWS | 1U << 16 | (address & 0x3FFFF) >> 4;
 }
 
-/* An operand may also lie in strips: 16 bytes along K of every row, with the rows in order. A step takes two strips. */
+/* The descriptor of an operand without a swizzle. It lies in strips: a strip holds the same 16 bytes along K of every
+ * row, with the rows in order. One MMA reads two strips. */
 DEVICE uint64_t strip_descriptor(uint32_t address, uint32_t strip_bytes) {
     constexpr uint64_t EIGHT_ROWS = uint64_t{8} << 32;
     return EIGHT_ROWS | strip_bytes / VEC16 << 16 | (address & 0x3FFFF) >> 4;
@@ -41,7 +54,7 @@ DEVICE void stmatrix(uint32_t row, const uint32_t (&in)[4]) {
                  : "memory");
 }
 
-/* Comes between writes to registers and the products that read them. */
+/* It must come between writes to registers and the wgmmas that read them. */
 DEVICE void wgmma_fence() {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
@@ -54,8 +67,8 @@ template <int PENDING> DEVICE void wgmma_wait() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-/* The compiler takes a product to be done when it is issued. This keeps a register's other uses on their side of
- * a begin or an await. */
+/* The compiler takes a wgmma to be done once it is issued. This keeps it from moving other uses of a register across
+ * wgmma_fence or wgmma_wait. */
 DEVICE void fence_operand(float &value) {
     asm volatile("" : "+f"(value)::"memory");
 }
@@ -82,15 +95,15 @@ template <typename T, int COUNT> DEVICE void fence_operand(T (&values)[COUNT]) {
 #define LS_ACC_32(c, i) LS_ACC_16(c, i), LS_ACC_16(c, (i) + 16)
 #define LS_ACC_64(c, i) LS_ACC_32(c, i), LS_ACC_32(c, (i) + 32)
 #define LS_ACC_96(c, i) LS_ACC_64(c, i), LS_ACC_32(c, (i) + 64)
-#define LS_REGISTERS_4  "%0, %1, %2, %3"
-#define LS_REGISTERS_8  LS_REGISTERS_4 ", %4, %5, %6, %7"
-#define LS_REGISTERS_16 LS_REGISTERS_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define LS_REGISTERS_32 LS_REGISTERS_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define LS_REGISTERS_64 LS_REGISTERS_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-                                ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define LS_REGISTERS_96 LS_REGISTERS_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
-                                ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-/* The operands after the sums: a and b, then the flag. */
+#define LS_REGS_4  "%0, %1, %2, %3"
+#define LS_REGS_8  LS_REGS_4 ", %4, %5, %6, %7"
+#define LS_REGS_16 LS_REGS_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define LS_REGS_32 LS_REGS_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define LS_REGS_64 LS_REGS_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+                              ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define LS_REGS_96 LS_REGS_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
+                              ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+/* The operands after the accumulators: a and b, then the flag. */
 #define LS_AFTER_4  "{%4, %5, %6, %7}, %8"
 #define LS_AFTER_8  "{%8, %9, %10, %11}, %12"
 #define LS_AFTER_16 "{%16, %17, %18, %19}, %20"
@@ -101,32 +114,33 @@ template <typename T, int COUNT> DEVICE void fence_operand(T (&values)[COUNT]) {
 #define LS_FLAG_16 "%21"
 #define LS_FLAG_32 "%37"
 #define LS_FLAG_64 "%69"
-#define LS_WGMMA(count, constraint, shape_and_types, options)                                            \
-    asm volatile("{\n.reg .pred keep;\nsetp.ne.u32 keep, " LS_FLAG_##count ", 0;\n"                      \
-                 "wgmma.mma_async.sync.aligned." shape_and_types " {" LS_REGISTERS_##count "}, "             \
-                 LS_AFTER_##count ", keep" options ";\n}"                                                \
-                 : LS_ACC_##count(constraint, 0)                                                        \
+#define LS_WGMMA(count, constraint, shape_and_types, options)                               \
+    asm volatile("{\n.reg .pred keep;\nsetp.ne.u32 keep, " LS_FLAG_##count ", 0;\n"         \
+                 "wgmma.mma_async.sync.aligned." shape_and_types " {" LS_REGS_##count "}, " \
+                 LS_AFTER_##count ", keep" options ";\n}"                                   \
+                 : LS_ACC_##count(constraint, 0)                                            \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(keep))
 
-/* One step of 16 for twice as many columns as a thread has sums. Unless `keep`, the sums start from zero. */
-#define LS_FLOAT_PRODUCT(count, columns)                                                                 \
-    template <bool BF16>                                                                                 \
-    DEVICE void wgmma(float (&acc)[count], const uint32_t (&a)[4], uint64_t b, uint32_t keep) {         \
-        if constexpr (BF16) {                                                                            \
-            LS_WGMMA(count, "+f", "m64n" #columns "k16.f32.bf16.bf16", ", 1, 1, 0");                     \
-        } else {                                                                                         \
-            LS_WGMMA(count, "+f", "m64n" #columns "k16.f32.f16.f16", ", 1, 1, 0");                       \
-        }                                                                                                \
+/* One wgmma with k = 16, for twice as many columns as a thread has accumulators. Unless `keep` is set, they start from
+ * zero. */
+#define LS_FLOAT_PRODUCT(count, columns)                                                        \
+    template <bool BF16>                                                                        \
+    DEVICE void wgmma(float (&acc)[count], const uint32_t (&a)[4], uint64_t b, uint32_t keep) { \
+        if constexpr (BF16) {                                                                   \
+            LS_WGMMA(count, "+f", "m64n" #columns "k16.f32.bf16.bf16", ", 1, 1, 0");            \
+        } else {                                                                                \
+            LS_WGMMA(count, "+f", "m64n" #columns "k16.f32.f16.f16", ", 1, 1, 0");              \
+        }                                                                                       \
     }
 LS_FLOAT_PRODUCT(16, 32)
 LS_FLOAT_PRODUCT(32, 64)
 LS_FLOAT_PRODUCT(64, 128)
 
-/* One step of 32 signed bytes times unsigned bytes. */
-#define LS_BYTE_PRODUCT(count, columns)                                                                  \
-    DEVICE void wgmma_bytes(int32_t (&acc)[count], const uint32_t (&a)[4], uint64_t b) {                \
-        const uint32_t keep = 1;                                                                         \
-        LS_WGMMA(count, "+r", "m64n" #columns "k32.s32.s8.u8", "");                                      \
+/* One wgmma with k = 32, of signed bytes times unsigned bytes. */
+#define LS_BYTE_PRODUCT(count, columns)                                                  \
+    DEVICE void wgmma_bytes(int32_t (&acc)[count], const uint32_t (&a)[4], uint64_t b) { \
+        const uint32_t keep = 1;                                                         \
+        LS_WGMMA(count, "+r", "m64n" #columns "k32.s32.s8.u8", "");                      \
     }
 LS_BYTE_PRODUCT(4, 8)
 LS_BYTE_PRODUCT(8, 16)
@@ -136,18 +150,18 @@ LS_BYTE_PRODUCT(16, 32)
 template <int COLUMNS> DEVICE void wgmma_strips(int32_t *acc, uint64_t a, uint64_t b) {
     static_assert(COLUMNS == 64 || COLUMNS == 192, "no other shape is spelled out");
     if constexpr (COLUMNS == 64) {
-        asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.s32.s8.u8 {" LS_REGISTERS_32 "}, %32, %33, 1;"
+        asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.s32.s8.u8 {" LS_REGS_32 "}, %32, %33, 1;"
                      : LS_ACC_32("+r", 0) : "l"(a), "l"(b));
     } else {
-        asm volatile("wgmma.mma_async.sync.aligned.m64n192k32.s32.s8.u8 {" LS_REGISTERS_96 "}, %96, %97, 1;"
+        asm volatile("wgmma.mma_async.sync.aligned.m64n192k32.s32.s8.u8 {" LS_REGS_96 "}, %96, %97, 1;"
                      : LS_ACC_96("+r", 0) : "l"(a), "l"(b));
     }
 }
 
-/* One step of 16 f16 for 64 columns, with both operands in shared memory. */
+/* One f16 wgmma with k = 16 and 64 columns, with both operands in shared memory. */
 DEVICE void wgmma_smem_tiles(float (&acc)[32], uint64_t a, uint64_t b, uint32_t keep) {
     asm volatile("{\n.reg .pred keep;\nsetp.ne.u32 keep, %34, 0;\n"
-                 "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" LS_REGISTERS_32 "}, %32, %33, keep, 1, 1, 0, 0;\n}"
+                 "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" LS_REGS_32 "}, %32, %33, keep, 1, 1, 0, 0;\n}"
                  : LS_ACC_32("+f", 0)
                  : "l"(a), "l"(b), "r"(keep));
 }

@@ -1,7 +1,7 @@
-/* attention on a GPU: the order of its launches. */
+/* The entry point of attention on a GPU. It launches the kernels of the planned tile in order. */
 #include "kernels/cuda/attention/attention.cuh"
 
-/* One pass after another, each with its heads. A tall tile's begins by packing their caches. */
+/* Goes through the KV heads in passes. In prefill, each pass begins by packing the caches of its heads. */
 static int launch_all(const ls_attention_args &whole, const ls_launch_config *how, int rows,
                       attention_launcher *launch_tiles, attention_packer *launch_packing) {
     const int heads = static_cast<int>(whole.k.ne[2] * whole.k.ne[3]);

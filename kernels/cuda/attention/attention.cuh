@@ -14,19 +14,22 @@ attention_packer launch_attention_packing;
 
 int launch_attention_merge(const ls_attention_args &args, const ls_launch_config *how, int rows, int first, int count);
 
-/* It is built for each row of LS_DECODE_TILES. */
+/* The build instantiates it for each row of LS_DECODE_TILES. */
 template <int ROWS, int VALUES, int KEYS>
 int launch_decode_attention(const ls_attention_args &args, const ls_launch_config *how, int first, int count);
 
-/* Scratch is [row of the launch][split], and then a tall tile's packed caches: [head of the pass][tile of keys]. */
+/* Where a split leaves its sums. Scratch holds [row of the launch][split], and in prefill then the packed caches, as
+ * [head of the pass][tile of keys]. */
 DEVICE char *split_at(const ls_attention_args &args, const kernel_context &ctx, int64_t row, int split) {
     return ctx.scratch + (row * args.splits + split) * ls_split_bytes(&args);
 }
 
-/* What the mask says of a tile of keys, for a band of rows. Uneven is a mask that is not all zeros, or the cache's end. */
+/* An entry of the block mask, which sums up the mask for one tile of keys and one band of query rows. A hidden tile is
+ * skipped. An even one has a mask of zeros, which need not be read. Any other is uneven, and so is a tile in which the
+ * cache ends. */
 enum block_mask : uint8_t { TILE_HIDDEN, TILE_EVEN, TILE_UNEVEN };
 
-/* A stream's survey lies with the first of its heads that is in the pass. */
+/* A stream's block mask is stored after the packed cache of its first head in this pass. */
 DEVICE block_mask *block_mask_of(const ls_attention_args &args, const ls_prefill_layout &layout,
                                  const kernel_context &ctx, int stream, int band) {
     const int head = max(stream * static_cast<int>(args.k.ne[2]) - args.first_head, 0);
@@ -40,7 +43,7 @@ DEVICE void store_split_sums(bool exists, char *record, int value, const int32_t
              make_uint4(limbs[0], limbs[1], limbs[2], limbs[3]));
 }
 
-/* The factor on the numerators of a row whose record covers all its keys. */
+/* The factor that turns numerators into results, for a row whose record covers all its keys. */
 DEVICE float unsplit_factor(const ls_attention_args &args, const ls_split_record &record) {
     const float sink = ls_sink_score(&args, record.head);
     ls_row_sums sums = {0, record.weight_top, record.value_top, record.spoiled != 0};

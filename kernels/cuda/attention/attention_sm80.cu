@@ -1,10 +1,10 @@
-/* attention with mma.sync alone, for every tile table but Hopper's.
+/* sm_80 attention, which uses mma.sync alone. It serves every tile table but Hopper's.
  * Split   a block takes a tile of query rows and every splits-th tile of 64 keys, and skips those that no row sees.
- *         A tile passes through three stages, with the threads laid out anew for each:
- *           products  a warp takes 16 keys, for all rows;
- *           weights   a few lanes take a row, and keep its tops and its denominator;
- *           sums      a warp takes 16 of every 64 values, for all rows.
- * Bound   by latency: cells are fetched ahead only as far as L2, and the blocks of a processor cover for each other. */
+ *         Each tile goes through three parts, and the threads share the work anew for each:
+ *           Q.K      a warp takes 16 keys, for all rows;
+ *           softmax  a few lanes take a row, and keep its tops and its denominator;
+ *           P.V      a warp takes 16 of every 64 values, for all rows.
+ * Bound   by latency: cells are prefetched only as far as L2, and the blocks of an SM hide each other's waits. */
 #include "kernels/cuda/attention/attention.cuh"
 #include "kernels/cuda/attention/cells_sm80.cuh"
 #include "kernels/cuda/attention/values.cuh"
@@ -16,19 +16,19 @@ constexpr int QUADS = KEYS / 4; /* a quad is four neighbouring keys */
 constexpr int SMEM_TILE_VALUES = SMEM_TILE_ROW / 2;
 
 template <int ROWS, int SIZE> struct block_memory {
-    alignas(VEC16) char cells[KEYS * SEGMENT * 2]; /* panels of keys, then of values */
+    alignas(VEC16) char cells[KEYS * SEGMENT * 2]; /* smem tiles of keys, then of values */
     alignas(VEC16) char queries[ROWS * SIZE * 2];
-    /* A quad's four products, which its weights replace as a word for each position. Neighbouring rows lie in
-     * different banks. */
+    /* First the Q.K products of a quad's four keys, then their weights, as one word for each limb. The padding puts
+     * neighbouring rows in different banks. */
     alignas(VEC16) uint32_t quads[ROWS][QUADS + 4][4];
     alignas(VEC16) int exponents[KEYS];       /* by key */
-    alignas(VEC16) float value_factors[KEYS]; /* by row of the panels */
-    uint32_t rises[ROWS];                     /* of the value tops, in this tile */
+    alignas(VEC16) float value_factors[KEYS]; /* by row of the smem tiles */
+    uint32_t rises[ROWS];                     /* by how much each row's value top rose in this tile */
     float result_factors[ROWS];
     float *results[ROWS];
 };
 
-/* Leaves each row's products with the warp's keys in the quads. */
+/* Computes Q.K for every row and the warp's keys, and stores the products in the quads. */
 template <int ROWS, int SIZE>
 DEVICE void multiply_keys(block_memory<ROWS, SIZE> &shared, const cell_reader &keys, int tile, int software) {
     const int lane = lane_index();
@@ -58,7 +58,7 @@ DEVICE void multiply_keys(block_memory<ROWS, SIZE> &shared, const cell_reader &k
     }
 }
 
-/* Finds the exponents of the warp's keys' values, and leaves the first slice of those in the panels. */
+/* Finds the value exponent of each of the warp's keys. The first segment of the values stays in the smem tiles. */
 template <int ROWS, int SIZE>
 DEVICE void scan_values(block_memory<ROWS, SIZE> &shared, const cell_reader &values, int tile) {
     uint32_t largest[2] = {}; /* in the high half */
@@ -104,7 +104,7 @@ template <int ROWS, int SIZE> struct query_row {
         return n * LANES + static_cast<int>(threadIdx.x) % LANES;
     }
 
-    /* Leaves the query in its panels. */
+    /* Also converts the query to f16 and stores it in its smem tiles. */
     METHOD query_row(const ls_attention_args &all, block_memory<ROWS, SIZE> &memory, const ls_query &query)
         : args(all), shared(memory), mask(query.mask), record{{}, LS_NO_TOP, LS_NO_TOP, 0, query.head} {
         mask_factor = mask ? ls_mask_factor(&args, query.head) : 0.0F;
@@ -137,7 +137,7 @@ template <int ROWS, int SIZE> struct query_row {
         return sees;
     }
 
-    /* Turns products into scores, and raises the tops. Returns by how much that of the values rose. */
+    /* Turns products into scores, and raises the tops. Returns by how much the value top rose. */
     METHOD uint32_t score() {
         int weight_top = record.weight_top;
         int value_top = record.value_top;
@@ -172,7 +172,7 @@ template <int ROWS, int SIZE> struct query_row {
         return rise;
     }
 
-    /* Turns scores into the bytes of the values' weights, and adds to the denominator. */
+    /* Turns scores into the limbs of the numerators' weights, and adds to the denominator. */
     METHOD void weigh() {
 #pragma unroll
         for (int n = 0; n < MY_QUADS; n++) {
@@ -199,7 +199,7 @@ template <int ROWS, int SIZE> struct query_row {
         *reinterpret_cast<uint4 *>(shared.quads[row()][quad(n)]) = {four.at[0], four.at[1], four.at[2], four.at[3]};
     }
 
-    /* Makes the record that of the whole row. */
+    /* Combines the records of the row's lanes, so that each holds that of the whole row. */
     METHOD void gather() {
 #pragma unroll
         for (int32_t &limb : record.weight) {
@@ -209,7 +209,7 @@ template <int ROWS, int SIZE> struct query_row {
     }
 };
 
-/* A thread's numerators. As mma leaves them, they are two values of two rows, for each panel and each 8 rows. */
+/* A thread's P.V accumulators. They hold two values of two rows, for each smem tile and each 8 rows. */
 template <int ROWS, int VALUES> struct numerators {
     static constexpr int SMEM_TILES = VALUES / SMEM_TILE_VALUES;
 
@@ -219,7 +219,7 @@ template <int ROWS, int VALUES> struct numerators {
         return smem_tile * SMEM_TILE_VALUES + static_cast<int>(threadIdx.x) / WARP * 16;
     }
 
-    /* Calls visit(row, value, digits...) for each. */
+    /* Calls visit(row, value, limbs...) for each numerator. */
     template <typename Visitor> METHOD void for_each(Visitor visit) {
 #pragma unroll
         for (int n = 0; n < SMEM_TILES * ROWS / 2; n++) {
@@ -231,7 +231,7 @@ template <int ROWS, int VALUES> struct numerators {
         }
     }
 
-    /* A low byte is worth a 256th of a high one, so its product lands one position down. */
+    /* A value's low byte is worth a 256th of its high byte, so its products go to the next lower limb. */
     template <int SIZE> METHOD void add_smem_tile(const block_memory<ROWS, SIZE> &shared, int smem_tile) {
         const int lane = lane_index();
 #pragma unroll 1
@@ -291,7 +291,7 @@ static __global__ void __launch_bounds__(THREADS, LS_SM80_ATTENTION_BLOCKS(ROWS,
     numerators<ROWS, VALUES> sums;
 #pragma unroll 1
     for (int tile = split; tile * KEYS < args.k.ne[1]; tile += args.splits) {
-        if (!__syncthreads_or(mine.read_mask(tile))) { /* also ends the reading of the tile before */
+        if (!__syncthreads_or(mine.read_mask(tile))) { /* this barrier also ends the reads of the tile before */
             continue;
         }
         values.prefetch(tile);

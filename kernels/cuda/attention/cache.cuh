@@ -1,12 +1,12 @@
-/* A tile of keys or values, from the cache as the host stores it to f16 panels in shared memory, by one warpgroup.
- * Aligned f16 is copied there. Quantized cells stop in a staging area first. Other floats pass through registers. */
+/* One warpgroup loads a tile of keys or values from the KV cache into f16 smem tiles. Aligned f16 is copied straight
+ * there. Quantized cells go to a staging area first, and other floats pass through registers. */
 #ifndef LS_CUDA_ATTENTION_CACHE_CUH
 #define LS_CUDA_ATTENTION_CACHE_CUH
 
 #include "kernels/cuda/attention/cell.cuh"
 #include "kernels/cuda/common/launch.cuh"
 
-/* A block's 32 elements in their own order. */
+/* Dequantizes the 32 elements of a block, in their own order. */
 template <int TYPE> DEVICE void dequantize_block(const char *block, uint4 (&vec16s)[4]) {
     using format = cell_format<TYPE>;
     loose_words<TYPE == LS_Q8_0 ? 8 : 4 + format::HAS_FIFTH> bytes;
@@ -26,7 +26,7 @@ template <int TYPE> DEVICE void dequantize_block(const char *block, uint4 (&vec1
     }
 }
 
-/* A cell past the last repeats it, and counts as masked. */
+/* Reads one head of a cache. A key past the last reads the last cell again, and counts as masked. */
 template <int KEYS> struct cache_reader {
     const kernel_context &ctx;
     const ls_cell_lists &lists;
@@ -56,14 +56,14 @@ template <int KEYS> struct cache_reader {
                ls_cell_of_key(&lists, stream, min(tile * KEYS + key, last), &ctx.trace->bad_index, ctx.tag) * pitch;
     }
 
-    /* Brings a tile's part of the list to L1, so that its copies can start at once. */
+    /* Prefetches a tile's part of the list of cells to L1, so that its copies can start at once. */
     METHOD void prefetch_list(int tile) const {
         if (lists.cells && thread() < KEYS) {
             prefetch_l1(lists.cells + stream * lists.pitch + min(tile * KEYS + thread(), last));
         }
     }
 
-    /* It may run while earlier kernels do, so it reads no list. */
+    /* Prefetches a tile to L2. This may run before pdl_wait, so it does nothing where it would have to read a list. */
     METHOD void prefetch(int tile) const {
 #pragma unroll 1
         for (int at = thread() / KEYS * 64; at < cell_bytes && last >= 0 && !lists.cells; at += WARPGROUP / KEYS * 64) {
@@ -71,7 +71,8 @@ template <int KEYS> struct cache_reader {
         }
     }
 
-    /* Copies start and end at multiples of 16, so they may read up to 14 bytes of a neighbour or of padding. */
+    /* Copies quantized cells to the staging area. Copies start and end at multiples of 16, so they may read up to 14
+     * bytes of a neighbour or of padding. */
     METHOD void stage(int tile, uint32_t staging) const {
         constexpr int LANES = 8; /* for each cell, so that an instruction asks for whole lines */
         constexpr int PASS = WARPGROUP / LANES;
@@ -144,7 +145,7 @@ template <int KEYS> struct cache_reader {
         }
     }
 
-    /* The tile is there once the warpgroup's copies have landed. */
+    /* The tile is complete once the warpgroup's cp.async copies have landed. */
     METHOD void load(int tile, const char *staging, char *smem_tiles) const {
         if (type == LS_TYPE_UNKNOWN) {
             copy(tile, shared_address(smem_tiles));

@@ -1,4 +1,4 @@
-/* The elements of a cache's cell as f16, in units of 8. Each is rounded once, as a weight is. */
+/* Converts the elements of a KV cache's cell to f16, eight to a vec16. Each is rounded once, as a weight is. */
 #ifndef LS_CUDA_ATTENTION_CELL_CUH
 #define LS_CUDA_ATTENTION_CELL_CUH
 
@@ -8,7 +8,7 @@
 constexpr int VEC16_ELEMENTS = VEC16 / 2;
 constexpr int SMEM_TILE_VEC16S = SMEM_TILE_ROW / VEC16;
 
-/* A step reads 16 elements, so a cell is filled up to that with zeros. */
+/* The vec16s of a cell. An MMA reads 16 elements, so a cell is padded with zeros to a multiple of that. */
 DEVICE int vec16s_of(int size) {
     return (size + LS_MMA_K - 1) / LS_MMA_K * 2;
 }
@@ -17,7 +17,7 @@ DEVICE uint4 pack_vec16(const float (&x)[VEC16_ELEMENTS]) {
     return {pack_f16(x[0], x[1]), pack_f16(x[2], x[3]), pack_f16(x[4], x[5]), pack_f16(x[6], x[7])};
 }
 
-/* Of a cell of `size` floats. */
+/* Converts one vec16 of a cell that holds `size` floats. */
 template <int TYPE> DEVICE uint4 convert_vec16(const char *cell, int vec16, int size) {
     float x[VEC16_ELEMENTS];
 #pragma unroll
@@ -40,7 +40,7 @@ template <int TYPE> struct cell_format {
     METHOD cell_format(const char *block)
         : scale(both(half_at(block), 0)), minimum(HAS_MINIMUM ? both(half_at(block + 2), 0) : 0) {}
 
-    /* Two of the four elements whose codes are the bytes of `codes`, or their low nibbles. */
+    /* Dequantizes two of the four elements whose codes are the bytes of `codes`, or the low nibbles of those. */
     METHOD uint32_t pair(uint32_t codes, uint32_t fifth_bits, int half) const {
         const uint32_t fifth = HAS_FIFTH ? spread_fifth_bits(fifth_bits) : 0;
         const uint32_t four = TYPE == LS_Q8_0 ? codes ^ 0x80808080U : (codes & 0x0F0F0F0F) | fifth;

@@ -1,5 +1,5 @@
-/* The portable attention kernel's reader of keys and values: from the cache, through registers, to f16 panels.
- * It takes a slice of 128 elements of each cell at a time, and a warp reads 16 cells. */
+/* Loads keys and values for sm_80 attention: from the KV cache, through registers, into f16 smem tiles. It takes a
+ * segment of 128 elements of each cell at a time, and a warp reads 16 cells. */
 #ifndef LS_CUDA_ATTENTION_CELLS_SM80_CUH
 #define LS_CUDA_ATTENTION_CELLS_SM80_CUH
 
@@ -11,12 +11,13 @@ constexpr int SEGMENT = 128;
 constexpr int SEGMENT_VEC16S = SEGMENT / VEC16_ELEMENTS;
 constexpr int ALIGNED_F16 = LS_TYPE_UNKNOWN;
 
-/* The row of the panels that this lane reads, in a half of its warp's 16. */
+/* The row of the smem tiles that this lane reads, in the given half of its warp's 16 rows. */
 DEVICE int smem_tile_row(int half) {
     return static_cast<int>(threadIdx.x) / WARP * 16 + half * 8 + lane_index() / 4;
 }
 
-/* The transposed values give thread t rows 2t, 2t + 1, 2t + 8 and 2t + 9. Those hold four neighbouring keys. */
+/* The key that a row of the smem tiles holds. ldmatrix.trans gives thread t rows 2t, 2t + 1, 2t + 8 and 2t + 9, so
+ * those hold four neighbouring keys. */
 DEVICE int key_in_row(int row) {
     return row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2;
 }
@@ -50,7 +51,7 @@ template <int TYPE> DEVICE uint4 read_vec16(const char *cell, int vec16, int siz
     }
 }
 
-/* The four lanes of a row take every fourth unit. Odd rows start four units on, in the other banks. */
+/* The four lanes of a row each take every fourth vec16. Odd rows start four vec16s later, in the other banks. */
 template <int TYPE> DEVICE void read_vec16s(const char *const (&cells)[2], int segment, int size, char *smem_tiles) {
     constexpr int TURNS = 2 * SEGMENT_VEC16S / 4;
     constexpr int BATCH = TYPE == ALIGNED_F16 ? TURNS : ls_block_elements(TYPE) == 1 ? 2 : 4;
@@ -70,7 +71,7 @@ template <int TYPE> DEVICE void read_vec16s(const char *const (&cells)[2], int s
     }
 }
 
-/* One copy of every type's decoder serves all its callers. */
+/* This is not inlined, so that the kernel has only one copy of every type's dequantizer. */
 static __device__ __noinline__ void read_segment(int type, const char *first, const char *second, int segment, int size,
                                                  char *smem_tiles) {
     __builtin_assume(__isGlobal(first) && __isGlobal(second) && __isShared(smem_tiles));
@@ -83,7 +84,7 @@ static __device__ __noinline__ void read_segment(int type, const char *first, co
 #undef LS_READ
 }
 
-/* One head of a cache. A cell past the last repeats it, and counts as masked. */
+/* Reads one head of a cache. A key past the last reads the last cell again, and counts as masked. */
 struct cell_reader {
     const kernel_context &ctx;
     const ls_cell_lists &lists;
@@ -109,7 +110,7 @@ struct cell_reader {
         return head + ls_cell_of_key(&lists, stream, key, &ctx.trace->bad_index, ctx.tag) * view.nb[1];
     }
 
-    /* Starts the warp's cells on their way to L2. */
+    /* Prefetches the warp's cells to L2. */
     METHOD void prefetch(int tile) const {
         constexpr int LINE = 128;
         const int bytes = size() / (ls_is_quantized(view.type) ? LS_GROUP : 1) * static_cast<int>(view.nb[0]);
@@ -120,7 +121,7 @@ struct cell_reader {
         }
     }
 
-    /* Replaces the warp's rows of the panels, with zeros past the end of a cell. */
+    /* Replaces the warp's rows of the smem tiles, with zeros past the end of a cell. */
     METHOD void read(int tile, int segment, char *smem_tiles) const {
         const bool aligned = view.type == LS_F16 && (low_bits(head, VEC16 - 1) | view.nb[1] | size() * 2) % VEC16 == 0;
         __syncwarp();

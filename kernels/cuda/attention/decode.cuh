@@ -1,9 +1,21 @@
-/* The attention kernel for one row of the tile table. The build makes a source file for each row.
- * Split   a block takes a tile of query rows and every splits-th tile of keys. With several splits, each leaves a
- *         record and its sums for each row in scratch.
- *         Two warpgroups load. The other two take turns at scoring tiles, and each sums half the values of every
- *         tile, so that one is in the tensor cores while the other works out weights.
- * Bound   by memory for a few rows, and by the weights' own arithmetic for many. */
+/* Decode attention on Hopper, for up to 32 query rows at a time. It reads the KV cache as the host stores it, and also
+ * serves the prefills that prefill_sm90.cu does not take. The build makes a source file for each of LS_DECODE_TILES.
+ * Split   a block takes a tile of query rows and every splits-th tile of keys (split-KV). With several splits, each
+ *         leaves its sums in scratch, and merge.cu adds them.
+ * Bound   by memory for a few rows, and by computing the softmax weights for many.
+ *
+ * Two warpgroups produce and two consume. A turn is one visible tile of keys. The consumers score alternate turns, and
+ * each does P.V for half the values of every turn. So one uses the tensor cores while the other computes weights.
+ *
+ *   producers                          pipelines       consumers
+ *   warpgroup 2: mask, K to f16 ---->  keys   -------> warpgroup 0 (even turns) or 1 (odd turns): Q.K, softmax
+ *                                                           |
+ *                                      limbs  <-------------+  the weights, as bytes
+ *                                        |
+ *                                        +-----------> warpgroups 0 and 1: P.V with wgmma,
+ *   warpgroup 3: mask, V to f16 ---->  values ------->                     for 64 of every 128 values each
+ *
+ * decode_producer.cuh has the producers, and decode_mainloop.cuh the consumers. */
 #ifndef LS_CUDA_ATTENTION_DECODE_CUH
 #define LS_CUDA_ATTENTION_DECODE_CUH
 
@@ -14,7 +26,8 @@
 constexpr int THREADS = CONSUMERS + PRODUCERS;
 constexpr int PRODUCER_REGISTERS = 48;
 
-/* Reads no tensor. A row past the last repeats it, and is not stored. */
+/* Fills in the rows' addresses. It reads no tensor, so it may run before pdl_wait. A row past the last repeats that
+ * one, and is not stored. */
 template <int ROWS, int KEYS>
 DEVICE void describe_rows(const ls_attention_args &args, decode_shared<ROWS, KEYS> &shared, ls_query_tile tile,
                           int rows) {
@@ -29,7 +42,7 @@ DEVICE void describe_rows(const ls_attention_args &args, decode_shared<ROWS, KEY
     }
 }
 
-/* Every warp works out the rows' factors for itself, a lane for each row. */
+/* The epilogue without split-KV. Every warp computes the rows' factors for itself, with a lane for each row. */
 template <int ROWS, int VALUES, int KEYS>
 DEVICE void store_results(const ls_attention_args &args, const decode_shared<ROWS, KEYS> &shared,
                           const decode_pv<ROWS, VALUES, KEYS> &numerators, int rows) {

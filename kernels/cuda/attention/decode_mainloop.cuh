@@ -1,11 +1,12 @@
-/* The way of a summing warpgroup through a block's tiles. It scores every other tile, and sums its half of each. */
+/* The main loop of a consumer warpgroup of decode attention. It scores every other tile of keys, and does its half of
+ * P.V for every tile. */
 #ifndef LS_CUDA_ATTENTION_DECODE_MAINLOOP_CUH
 #define LS_CUDA_ATTENTION_DECODE_MAINLOOP_CUH
 
 #include "kernels/cuda/attention/decode_pv.cuh"
 #include "kernels/cuda/attention/decode_scores.cuh"
 
-/* The slots of a turn. */
+/* The pipeline stages that one turn uses. */
 struct turn_cursor {
     pipeline_state<LS_MOST_VALUE_STAGES> tile;
     pipeline_state<LS_LIMB_STAGES> limbs;
@@ -60,9 +61,10 @@ template <int ROWS, int VALUES, int KEYS> struct decode_mainloop {
                       shared_address(memory) + keys.at + turn.number % 2 * keys.stage_bytes, scores);
     }
 
-    /* In round n it scores tile n, if that is its turn, and then sums tile n - 1. */
+    /* In iteration n it scores tile n, if that turn is its own, and then does P.V for tile n - 1. */
     METHOD void run() {
-        bool had_tile = false; /* at its last turn; then the tiles before it are there too */
+        /* Whether its last own turn had a tile. If so, the tiles before that one have arrived too. */
+        bool had_tile = false;
 #pragma unroll 1
         for (turn_cursor turn = first_turn();; turn.advance()) {
             if (turn.number % 2 == sums.warp / 4 && (had_tile = wait_tile(turn))) {

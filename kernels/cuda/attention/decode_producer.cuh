@@ -1,11 +1,11 @@
-/* The two warpgroups that feed an attention block. Together they read the mask and skip the tiles that no row can see.
- * One brings the others' keys as f16, and one their values, with the exponent of each key's. */
+/* The two producer warpgroups of decode attention. Together they scan the mask, and skip the tiles that no row can see.
+ * For the other tiles, one loads the keys as f16. The other loads the values, and finds each key's value exponent. */
 #ifndef LS_CUDA_ATTENTION_DECODE_PRODUCER_CUH
 #define LS_CUDA_ATTENTION_DECODE_PRODUCER_CUH
 
 #include "kernels/cuda/attention/values.cuh"
 
-/* A block's turns are the tiles split, split + splits, ..., so that visible keys spread evenly over the splits. */
+/* A block takes the tiles split, split + splits, and so on, so that visible keys spread evenly over the splits. */
 template <int ROWS, int KEYS> struct decode_producer {
     static constexpr int TILE_VEC16S = KEYS / VEC16_ELEMENTS;
     static constexpr int SCAN_TURNS = 32;
@@ -14,8 +14,8 @@ template <int ROWS, int KEYS> struct decode_producer {
     const ls_decode_layout &layout;
     decode_shared<ROWS, KEYS> &shared;
     int rows, split;
-    int scanned = 0;                  /* turns */
-    uint32_t visible = 0, uneven = 0; /* a bit for each turn of the last survey */
+    int scanned = 0;                  /* how many of the block's tiles */
+    uint32_t visible = 0, uneven = 0; /* the block mask: a bit for each tile of the last scan */
 
     static METHOD int thread() {
         return static_cast<int>(threadIdx.x) - CONSUMERS;
@@ -25,7 +25,8 @@ template <int ROWS, int KEYS> struct decode_producer {
         return split + turn * args.splits;
     }
 
-    /* A thread looks at 8 keys. Where heads share a mask, one row of each token stands for all. */
+    /* Makes the block mask of the next 32 tiles. A thread looks at 8 keys. Where heads share a mask, one row of each
+     * token stands for all. */
     METHOD void scan_mask() {
         const ls_view &mask = args.mask;
         const int stride = mask.ne[2] == 1 ? layout.group : 1;
@@ -74,7 +75,7 @@ template <int ROWS, int KEYS> struct decode_producer {
         scanned += SCAN_TURNS;
     }
 
-    /* The next visible tile, times two, plus whether it is uneven; or NO_TILE. */
+    /* Returns twice the number of the next visible tile, plus 1 if it is uneven. At the end it returns NO_TILE. */
     METHOD int next() {
 #pragma unroll 1
         while (!visible) {
@@ -88,8 +89,8 @@ template <int ROWS, int KEYS> struct decode_producer {
         return tile_of(scanned - SCAN_TURNS + first) * 2 + static_cast<int>(uneven >> first & 1);
     }
 
-    /* Each round hands over one tile, and starts to stage the one after it. Each summing warpgroup is told of the end
-     * at its own turn, so two more rounds follow the last tile. */
+    /* Each iteration hands one tile to the consumers, and starts to copy the next. Each consumer learns of the end at
+     * its own turn, so two more iterations follow the last tile. */
     METHOD void run(const kernel_context &ctx, char *memory, ls_query_tile queries) {
         const int which = warp_index() / 4 % 2;
         const ls_decode_pipeline &pipeline = layout.pipelines[which];
@@ -98,7 +99,7 @@ template <int ROWS, int KEYS> struct decode_producer {
         pipeline_state<LS_MOST_VALUE_STAGES> tiles(shared.tiles, layout.pipelines[1].stages);
         reader.prefetch(split);
         pdl_wait(ctx);
-        /* The block's first tile is most often visible, so it travels with the mask. */
+        /* The block's first tile is usually visible, so it is loaded at the same time as the mask. */
         const int guess = split * KEYS <= reader.last ? split : NO_TILE;
         if (guess != NO_TILE && pipeline.staging_pitch) {
             reader.stage(guess, shared_address(memory) + pipeline.staging_at);

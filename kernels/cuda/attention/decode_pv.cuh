@@ -1,5 +1,5 @@
-/* One warpgroup's share of the numerators: every other panel of 64 values, for all rows. wgmma adds the bytes of the
- * values times the bytes of the weights, and a thread holds a few values for many rows. */
+/* The P.V of one consumer warpgroup of decode attention: every other smem tile of 64 values, for all rows. wgmma
+ * multiplies the bytes of the values by the limbs of the weights. A thread holds a few values for many rows. */
 #ifndef LS_CUDA_ATTENTION_DECODE_PV_CUH
 #define LS_CUDA_ATTENTION_DECODE_PV_CUH
 
@@ -12,7 +12,7 @@ template <int ROWS, int VALUES, int KEYS> struct decode_pv {
 
     int size; /* of a head's values */
     int warp = warp_index();
-    int top = LS_NO_TOP; /* what the sums of this lane's row stand under */
+    int top = LS_NO_TOP; /* the value top of the row that this lane follows */
     int32_t acc[MY_SMEM_TILES][LS_LIMBS][ROWS / 2] = {};
 
     METHOD int first_value(int smem_tile) const {
@@ -40,8 +40,8 @@ template <int ROWS, int VALUES, int KEYS> struct decode_pv {
         }
     }
 
-    /* A low byte is worth a 256th of a high one, so its product lands one position down. wait_limbs() returns the
-     * tops of the digits, once they are there. */
+    /* A value's low byte is worth a 256th of its high byte, so its products go to the next lower limb. wait_limbs()
+     * waits for the tile's weights, and returns their tops. */
     template <typename Waiter>
     METHOD void add_tile(const tile_notes<KEYS> &notes, const char *values, uint32_t limbs, Waiter wait_limbs) {
         const int lane = opaque(lane_index());
@@ -82,7 +82,7 @@ template <int ROWS, int VALUES, int KEYS> struct decode_pv {
         }
     }
 
-    /* Calls visit(exists, row, value, digits) for each of this thread's sums. */
+    /* Calls visit(exists, row, value, limbs) for each of this thread's numerators. */
     template <typename Visitor> METHOD void for_each(int rows, Visitor visit) const {
 #pragma unroll
         for (int smem_tile = 0; smem_tile < MY_SMEM_TILES; smem_tile++) {

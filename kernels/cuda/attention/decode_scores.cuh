@@ -1,16 +1,18 @@
-/* One warpgroup's way from queries and a tile of keys to the bytes of their weights, and to the denominators.
- * A thread holds one or two rows for many keys. The arithmetic is in kernels/numerics/attention.h. */
+/* The Q.K and softmax of one consumer warpgroup of decode attention. It turns a tile of keys into the limbs of their
+ * weights, and adds to the denominators. A thread holds one or two rows for many keys. The arithmetic is in
+ * kernels/numerics/attention.h. */
 #ifndef LS_CUDA_ATTENTION_DECODE_SCORES_CUH
 #define LS_CUDA_ATTENTION_DECODE_SCORES_CUH
 
 #include "kernels/cuda/attention/weights.cuh"
 #include "kernels/cuda/common/rows.cuh"
 
-/* By all summers. The rows are read twice, for their largest magnitude and then from L1. */
+/* Converts the queries to f16 smem tiles. All consumers call it. The rows are read twice: for their largest magnitude,
+ * and then from L1. */
 template <bool ALIGNED, int ROWS, int KEYS>
 DEVICE void load_queries(const ls_attention_args &args, decode_shared<ROWS, KEYS> &shared, char *smem_tiles) {
     constexpr int LANES = CONSUMERS / ROWS;
-    constexpr int BATCH = ALIGNED && LANES < 16 ? 16 / LANES : 1; /* a head of 128 travels at once */
+    constexpr int BATCH = ALIGNED && LANES < 16 ? 16 / LANES : 1; /* a head of 128 is loaded at once */
     const int row = static_cast<int>(threadIdx.x) / LANES;
     const int size = static_cast<int>(args.k.ne[0]);
     uint32_t largest = 0;
@@ -45,7 +47,7 @@ DEVICE void load_queries(const ls_attention_args &args, decode_shared<ROWS, KEYS
 }
 
 template <int ROWS, int KEYS> struct decode_scores {
-    /* The four warps form a grid of row groups and key groups. With few keys, some have none. */
+    /* The four warps form a grid of row groups and key groups. With few keys, some warps get none. */
     static constexpr int ROW_GROUPS = ROWS < 16 ? 1 : ROWS / 16;
     static constexpr int MY_ROWS = ROWS < 16 ? 1 : 2;
     static constexpr int EVEN_SHARE = KEYS * ROW_GROUPS / 4;
@@ -64,7 +66,7 @@ template <int ROWS, int KEYS> struct decode_scores {
         return EVEN_SHARE >= 16 || first_key < KEYS;
     }
 
-    /* Where the thread's score number n of row r lies among mma's results. */
+    /* The accumulator that holds the thread's score number n of row r. */
     static METHOD int index_of(int r, int n) {
         return n / 2 * 4 + r * 2 + n % 2;
     }
@@ -100,7 +102,7 @@ template <int ROWS, int KEYS> struct decode_scores {
         }
     }
 
-    /* With a cap, ls_score is the plain score of this, with the cap as its factor. */
+    /* Applies the tanh of a soft cap. ls_score is then the plain score of the result, with the cap as its factor. */
     METHOD void squash(float (&scores)[COUNT]) const {
 #pragma unroll
         for (int i = 0; i < MY_ROWS * COUNT / 2; i++) {
@@ -135,7 +137,8 @@ template <int ROWS, int KEYS> struct decode_scores {
                 squares = fmaf(score, score, squares);
                 scores[index_of(r, n)] = hidden ? LS_HIDDEN_SCORE : score;
             }
-            /* Multiplying has twice the rate of comparing. */
+            /* A sum of squares rules out a score that is too large, because multiplying has twice the rate of
+             * comparing. */
             if (!UNEVEN && __builtin_expect(!(squares < LS_SCORE_LIMIT * LS_SCORE_LIMIT), 0)) {
 #pragma unroll
                 for (int n = 0; n < COUNT / 2; n++) {
@@ -149,7 +152,7 @@ template <int ROWS, int KEYS> struct decode_scores {
         }
     }
 
-    /* The highest level among the thread's scores of a row, and the same with the values' exponents. */
+    /* Returns the highest exponent among the thread's scores of a row, without and with the value exponents added. */
     METHOD int2 peaks_of(const tile_notes<KEYS> &notes, const float (&scores)[COUNT], int r) const {
         int2 peaks = {LS_NO_TOP + LS_ROUNDER_BITS, LS_NO_TOP + LS_ROUNDER_BITS};
 #pragma unroll
@@ -190,9 +193,12 @@ template <int ROWS, int KEYS> struct decode_scores {
         }
     }
 
-    /* A turn is multiply, rate, agree_on_tops and hand_over. This makes scores of the products, and finds their peaks. */
+    /* A turn calls multiply, rate, agree_on_tops and hand_over. This one turns products into scores, and finds their
+     * highest exponents. */
     METHOD void rate(int turn, const tile_notes<KEYS> &notes, float (&scores)[COUNT], int2 (&peaks)[MY_ROWS]) {
-        t = opaque(t); /* or every address that follows from these is worked out once, and kept */
+        /* Otherwise the compiler would compute every address that follows from these once, and keep it in a
+         * register. */
+        t = opaque(t);
         first_row = opaque(first_row);
         mbarrier_arrive_if(true, shared_address(&shared.keys.empty[turn % 2]));
         if (has_keys()) {
@@ -207,9 +213,9 @@ template <int ROWS, int KEYS> struct decode_scores {
         }
     }
 
-    /* Tops rise in the order of the turns, so that sums only ever move down. */
+    /* Tops rise in the order of the turns, so that limbs only ever move down. */
     METHOD void agree_on_tops(int turn, const int2 (&peaks)[MY_ROWS], int *limb_tops) {
-        /* This also says that the other warpgroup has summed the tile that had these digits' slot. */
+        /* This wait also shows that the other warpgroup is done with the tile that last used this stage of limbs. */
         mbarrier_wait(shared_address(&shared.tops.full[(turn + 1) % 2]), (turn - 1) >> 1 & 1);
 #pragma unroll
         for (int r = 0; r < MY_ROWS; r++) {
@@ -235,7 +241,7 @@ template <int ROWS, int KEYS> struct decode_scores {
         mbarrier_arrive_if(true, barrier);
     }
 
-    /* Completes the records, once the tops are final. */
+    /* Adds the threads' denominators to the rows' records, once the tops are final. */
     METHOD void total_weights() {
 #pragma unroll
         for (int r = 0; r < MY_ROWS; r++) {

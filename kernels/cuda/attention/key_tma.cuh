@@ -1,12 +1,12 @@
-/* Keys that are f16 already need no packing, since the copy engine's tensor maps bring them as panels. A box is one
- * panel of a tile, with zeros for whatever lies outside the cache. */
+/* Prefill attention loads f16 keys straight from the KV cache with TMA, so they need no packing. A TMA tile is one smem
+ * tile: 64 elements of 64 keys, with zeros for whatever lies outside the cache. */
 #ifndef LS_CUDA_ATTENTION_KEY_TMA_CUH
 #define LS_CUDA_ATTENTION_KEY_TMA_CUH
 
 #include "kernels/cuda/common/driver_function.h"
 #include "kernels/cuda/common/launch.cuh"
 
-/* A kernel's parameter, which must be __grid_constant__. */
+/* As a kernel's parameter it must be __grid_constant__. */
 struct key_tensor_map {
     CUtensorMap map;
     bool exist;
@@ -19,7 +19,7 @@ struct key_tensor_map {
     }
 };
 
-/* None exist for another type, for cells that are listed or askew, or if the driver will not map them. */
+/* There is no map for keys of another type, for cells that are listed or misaligned, or if the driver refuses it. */
 static inline key_tensor_map tensor_maps_of(const ls_attention_args &args) {
     const ls_view &keys = args.k;
     const auto wide = [](int64_t count) { return static_cast<cuuint64_t>(count); };

@@ -1,12 +1,12 @@
-/* attention's last kernel where several blocks shared a tile's keys: adds the sums that they left in scratch.
- * Split   an item is 32 values of a row. Up to a block's warps share its splits, and each merges the records for itself.
- * Bound   by latency for a few rows, so all that a warp reads first is asked for at once. */
+/* The last kernel of attention with split-KV. It adds the sums that a tile's blocks left in scratch.
+ * Split   an item is 32 values of a row. Up to 8 warps share its splits, and each merges the records for itself.
+ * Bound   by latency for a few rows, so a warp issues all its first loads at once. */
 #include "kernels/cuda/attention/attention.cuh"
 #include "kernels/cuda/common/lanes.cuh"
 
 constexpr int WARPS = 8;
 constexpr int BATCH = 5;                  /* splits in flight, for each warp */
-constexpr int FEWEST_KEYS_TO_WARM = 4096; /* with fewer, the wait is shorter than a rehearsal */
+constexpr int FEWEST_KEYS_TO_WARM = 4096; /* with fewer, warming the icache takes longer than the PDL wait */
 
 DEVICE int64_t joined(uint4 sums, int top, int final_top) {
     const int32_t limbs[LS_LIMBS] = {static_cast<int32_t>(sums.x), static_cast<int32_t>(sums.y),
@@ -16,9 +16,9 @@ DEVICE int64_t joined(uint4 sums, int top, int final_top) {
 
 struct row_splits {
     const char *first;
-    int pitch, count; /* none, in a rehearsal */
+    int pitch, count; /* the count is 0 while the icache is warmed */
 
-    /* A split past the last repeats it. */
+    /* A split past the last gives the last one again. */
     METHOD const ls_split_record *record(int split) const {
         return reinterpret_cast<const ls_split_record *>(first + min(split, count - 1) * pitch);
     }
@@ -27,7 +27,7 @@ struct row_splits {
         return load_if(count > 0, of_record, 0);
     }
 
-    /* By a warp. */
+    /* Merges the records of all the row's splits. A whole warp calls it. */
     METHOD ls_row_sums merge_records(const ls_attention_args &args) const {
         uint4 ends[2] = {}; /* the second halves of two records */
         static_assert(offsetof(ls_split_record, value_top) == 20 && offsetof(ls_split_record, spoiled) == 24 &&
@@ -66,7 +66,7 @@ struct row_splits {
     }
 };
 
-/* One value's sums in BATCH splits that lie `apart`. */
+/* The limbs of one value in BATCH splits, which lie `apart` splits from each other. */
 struct split_batch {
     uint4 sums[BATCH] = {};
 
@@ -88,7 +88,7 @@ struct split_batch {
     }
 };
 
-/* The counts are given as their logarithms, so that no division comes before the first load. */
+/* tile_rows, items and shares are logarithms to base 2, so that no division comes before the first load. */
 struct merge_layout {
     int first_tile, rows;         /* of the launch */
     int last_rows;                /* in each head's last tile, which comes first */
@@ -152,7 +152,7 @@ int launch_attention_merge(const ls_attention_args &args, const ls_launch_config
     layout.items = log2_above(ls_ceil_div(args.v.ne[0], WARP));
     layout.shares = log2_above(ls_min(ls_ceil_div(args.splits, BATCH), WARPS));
     const int64_t warps = static_cast<int64_t>(layout.rows) << (layout.items + layout.shares);
-    /* A rehearsal would read the sinks, which a kernel in flight may be writing. */
+    /* Warming the icache would read the sinks, which a kernel in flight may be writing. */
     layout.warms_icache =
         uses_pdl(how) && !args.sinks && args.k.ne[1] >= FEWEST_KEYS_TO_WARM && warps <= 2 * WARPS * how->sm_count;
     return launch<merge_kernel>(how, {ls_ceil_div(warps, WARPS), WARPS * WARP}, args, layout);

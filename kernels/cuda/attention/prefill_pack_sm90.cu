@@ -1,7 +1,7 @@
-/* attention's first kernel for a tall tile: the cache as the tensor cores take it, once for all tiles of rows.
- * Split   a block takes the values, or the keys, of one tile of one KV head. In the blocks before those, a warp surveys
- *         the mask of one tile for one band of rows.
- * Gives   f16 panels of keys that have no boxes, strips of the values' bytes, and the notes that go with those.
+/* The first kernel of prefill attention. It packs the KV cache as the tensor cores take it, once for all query rows.
+ * Split   a block takes the values, or the keys, of one tile of one KV head. The first blocks make the block mask
+ *         instead, with a warp for each tile of keys and band of rows.
+ * Gives   the keys as f16 smem tiles, unless they have a tensor map; the values as strips of bytes; and the key_notes.
  * Bound   by memory. */
 #include "kernels/cuda/attention/attention.cuh"
 #include "kernels/cuda/attention/key_tma.cuh"
@@ -20,7 +20,7 @@ DEVICE void write_out(char *to, const void *from, int bytes) {
     for_each_vec16(bytes, [&](int at) { reinterpret_cast<uint4 *>(to)[at] = static_cast<const uint4 *>(from)[at]; });
 }
 
-/* Of a mask that all heads share, for whole tiles. */
+/* Scans a whole tile of a mask that all heads share, for the tokens from `first` to `last`. */
 DEVICE block_mask scan_token_masks(const ls_view &mask, int stream, int first, int last, int tile) {
     constexpr int VEC16S = KEYS / VEC16_ELEMENTS;
     constexpr int BATCH = 4;
@@ -40,7 +40,8 @@ DEVICE block_mask scan_token_masks(const ls_view &mask, int stream, int first, i
     return !__any_sync(ALL_LANES, seen) ? TILE_HIDDEN : __any_sync(ALL_LANES, set) ? TILE_UNEVEN : TILE_EVEN;
 }
 
-/* To call a tile uneven is always right, and llama.cpp has none of the masks for which that saves looking. */
+/* Writes one entry of the block mask. It is always right to call a tile uneven, so the kinds of mask that llama.cpp
+ * never makes are not scanned. */
 DEVICE void scan_mask(const kernel_context &ctx, const ls_attention_args &args, const ls_prefill_layout &layout,
                       int number) {
     const ls_view &mask = args.mask;
@@ -114,7 +115,7 @@ static __global__ void __launch_bounds__(WARPGROUP)
     }
 }
 
-/* A decoder reads a word past the staged cells. */
+/* A dequantizer reads a word past the staged cells. */
 static int shared_bytes_for(const ls_view &cache) {
     return ls_smem_tiles_bytes(&cache, KEYS) + KEYS * ls_staging_pitch(&cache) + VEC16;
 }

@@ -1,5 +1,6 @@
-/* A summing warpgroup of a tall block. It holds the numerators of 64 values for all rows, and a thread two values for
- * 16 rows. The block's first summing thread also refills the slots of keys and values. */
+/* A P.V warpgroup of prefill attention. It accumulates the numerators of 64 values for all rows, and a thread holds two
+ * values for 16 rows. The first P.V thread is also the producer, which refills the stages of keys and values with
+ * TMA. */
 #ifndef LS_CUDA_ATTENTION_PREFILL_PV_CUH
 #define LS_CUDA_ATTENTION_PREFILL_PV_CUH
 
@@ -12,7 +13,8 @@ struct prefill_pv {
     int warp = warp_index() - SCORERS / WARP;
     int32_t acc[LS_LIMBS][ROWS / 2] = {};
 
-    /* Each lane gives the rises of two neighbouring rows, in its two low bytes. */
+    /* Moves limbs down where a top has risen. Each lane gives the rises of two neighbouring rows, in its two low
+     * bytes. */
     METHOD void lower(uint32_t two_rises) {
 #pragma unroll 1
         for (uint32_t done = 0;
@@ -30,8 +32,8 @@ struct prefill_pv {
         }
     }
 
-    /* A low byte is worth a 256th of a high one, so its product lands one position down. Products keep their order only
-     * among those of one shape. */
+    /* A value's low byte is worth a 256th of its high byte, so its products go to the next lower limb. wgmmas on the
+     * same accumulators stay in order only if they have the same shape. */
     METHOD void start_wgmmas(uint32_t values, uint32_t limbs) {
         const uint64_t strips = strip_descriptor(values + warp / 4 * KEYS * SMEM_TILE_ROW, VALUE_STRIP);
         fence_operand(acc);
@@ -46,7 +48,8 @@ struct prefill_pv {
         wgmma_commit();
     }
 
-    /* A turn's keys are done with once its digits are there, and the values before it once all have summed those. */
+    /* A turn's stage of keys is free once its limbs have arrived. The values of the turn before are free once every P.V
+     * thread has released that turn's limbs. */
     METHOD void refill(int turn, int count, int key_stage, int last_value_stage) const {
         if (turn + block.layout.key_stages < count && lane_index() == 0) {
             block.bring_keys(shared.tiles[turn + block.layout.key_stages], key_stage);
@@ -79,7 +82,7 @@ struct prefill_pv {
         }
     }
 
-    /* Calls visit(exists, row, value, digits) for each of this thread's sums. */
+    /* Calls visit(exists, row, value, limbs) for each of this thread's numerators. */
     template <typename Visitor> METHOD void for_each(int rows, Visitor visit) const {
         const int first_row = lane_index() % 4 * 2;
         const int first_value = warp * 16 + lane_index() / 4;

@@ -1,5 +1,5 @@
-/* A scoring warpgroup of a tall block. It takes every other tile, from the keys to the bytes of their weights.
- * A thread holds two rows for 16 keys, and four neighbouring lanes hold the same rows. */
+/* A scoring warpgroup of prefill attention. For every other tile of keys, it does Q.K and turns the scores into the
+ * limbs of their weights. A thread holds two rows for 16 keys, and four neighbouring lanes hold the same rows. */
 #ifndef LS_CUDA_ATTENTION_PREFILL_SCORES_CUH
 #define LS_CUDA_ATTENTION_PREFILL_SCORES_CUH
 
@@ -13,11 +13,11 @@ struct prefill_scorer {
     const prefill_block &block;
     prefill_shared &shared = block.shared;
     int first_row = warp_index() % 4 * 16 + lane_index() / 4; /* and the one 8 further on */
-    int first_key = lane_index() % 4 * 2;                     /* a pair starts at every 8th from it */
+    int first_key = lane_index() % 4 * 2;                     /* its pairs of keys start at every 8th from here */
     row_weights rows[2];
     bool usable[2] = {true, true};
 
-    /* Queries and keys are filled up to whole panels with zeros, which change no sum. */
+    /* Queries and keys are padded to whole smem tiles with zeros, which change no sum. */
     METHOD void start_wgmmas(int keys, float (&scores)[COUNT]) const {
         static_assert(ROWS == KEYS, "their panels have one size");
         uint64_t a = smem_tile_descriptor(block.address);
@@ -51,7 +51,7 @@ struct prefill_scorer {
             scores[i] = ls_score(scores[i], factors[i / 2 % 2], 0.0F, i % 2 ? poisons.y : poisons.x);
             squares[i % 2] = fmaf(scores[i], scores[i], squares[i % 2]);
         }
-        /* Multiplying has twice the rate of comparing. */
+        /* A sum of squares rules out a score that is too large, because multiplying has twice the rate of comparing. */
         if (__builtin_expect(!(squares[0] + squares[1] < LS_SCORE_LIMIT * LS_SCORE_LIMIT), 0)) {
 #pragma unroll
             for (int i = 0; i < COUNT; i++) {
@@ -61,7 +61,8 @@ struct prefill_scorer {
         }
     }
 
-    /* The cache ends with a whole pair, and a pair's entries in the mask are one word. */
+    /* The planner ensures that the cache ends with a whole pair of keys, and that a pair's entries in the mask are one
+     * aligned word. */
     METHOD void finish_uneven(const key_notes<KEYS> &notes, const float (&factors)[2], int tile,
                               float (&scores)[COUNT]) {
         const int key = tile * KEYS + first_key;
@@ -100,9 +101,10 @@ struct prefill_scorer {
         listed & 1 ? finish_uneven(notes, factors, listed >> 1, scores) : finish_even(notes, factors, scores);
     }
 
-    /* The thread's highest level in each row, and the same with the values' exponents. */
+    /* Finds the thread's highest exponent in each row, without and with the value exponents added. */
     METHOD void find_peaks(const key_notes<KEYS> &notes, const float (&scores)[COUNT], int2 (&peaks)[2]) const {
-        /* Not the constant, or the assembler would keep each level for the weights, and run out of registers. */
+        /* This equals LS_ROUNDER. Given the constant, ptxas would keep each exponent for the weights, and run out of
+         * registers. */
         const float rounder = ls_from_bits(LS_ROUNDER_BITS + (block.args.splits >> 31));
         peaks[0] = peaks[1] = {LS_NO_TOP + LS_ROUNDER_BITS, LS_NO_TOP + LS_ROUNDER_BITS};
 #pragma unroll
@@ -119,14 +121,15 @@ struct prefill_scorer {
         }
     }
 
-    /* Before the first turn they are LS_NO_TOP. */
+    /* Waits for the tops of a turn. Before the first turn they are LS_NO_TOP. */
     METHOD void wait_tops(int turn, int2 (&tops)[2]) const {
         mbarrier_wait(shared_address(&shared.risen.full[turn & 1]), turn >> 1 & 1);
         tops[0] = shared.tops[block.limb_stage(turn)][first_row];
         tops[1] = shared.tops[block.limb_stage(turn)][first_row + 8];
     }
 
-    /* Tops rise in the order of the turns, so that sums only ever move down. Those without a top yet are zeros. */
+    /* Tops rise in the order of the turns, so that limbs only ever move down. A row without a top has only zeros, which
+     * need no moving. */
     METHOD void raise_tops(int turn, const int2 (&earlier)[2], const int2 (&peaks)[2]) {
         bool changes = false;
 #pragma unroll
@@ -152,7 +155,7 @@ struct prefill_scorer {
         mbarrier_arrive_if(true, shared_address(&shared.risen.full[turn & 1]));
     }
 
-    /* Of the pairs from FIRST to END, whose scores begin at `scores`. */
+    /* Writes the weights of the pairs from FIRST up to END, whose scores begin at `scores`. */
     template <int FIRST, int END>
     METHOD void write_weights(const key_notes<KEYS> &notes, const float *scores, int turn) {
         const uint32_t offset =
@@ -165,8 +168,8 @@ struct prefill_scorer {
         }
     }
 
-    /* The next tile is multiplied while the last of this one's weights are written. After the last tile it multiplies the
-     * queries by themselves, since a branch would make the assembler wait for each product. */
+    /* The next tile's Q.K runs while the last weights of this tile are written. After the last tile it multiplies the
+     * queries by themselves, since a branch would make ptxas wait for each wgmma. */
     METHOD void mainloop(int count) {
         constexpr int LATE_PAIRS = PAIRS / 2;
         pipeline_state<LS_MOST_PREFILL_KEY_STAGES> keys(shared.keys, block.layout.key_stages);
@@ -189,7 +192,8 @@ struct prefill_scorer {
             find_peaks(notes, scores, peaks);
             raise_tops(turn, earlier, peaks);
             write_weights<0, PAIRS - LATE_PAIRS>(notes, scores, turn);
-            float late[LATE_PAIRS * 4]; /* an addition, since a plain copy would share the products' registers */
+            /* These are copied by an addition, since a plain copy would share the accumulators' registers. */
+            float late[LATE_PAIRS * 4];
 #pragma unroll
             for (int i = 0; i < LATE_PAIRS * 4; i++) {
                 asm volatile("add.f32 %0, %1, 0f00000000;" : "=f"(late[i]) : "f"(scores[COUNT - LATE_PAIRS * 4 + i]));
@@ -212,7 +216,7 @@ struct prefill_scorer {
         } while (turn < count);
     }
 
-    /* Leaves the rows' denominators complete, once the other warpgroup has done the same. */
+    /* The rows' denominators are complete once both scoring warpgroups have returned from this. */
     METHOD void run(int count) {
         if (warp_index() / 4 < count) {
             mainloop(count);

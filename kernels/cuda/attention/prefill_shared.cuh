@@ -1,4 +1,4 @@
-/* What the four warpgroups of a tall attention block share. */
+/* What the four warpgroups of a prefill attention block share. */
 #ifndef LS_CUDA_ATTENTION_PREFILL_SHARED_CUH
 #define LS_CUDA_ATTENTION_PREFILL_SHARED_CUH
 
@@ -17,7 +17,8 @@ struct alignas(VEC16) prefill_result {
 };
 
 struct prefill_shared {
-    /* Keys and values are free again when their digits are filled and emptied, so they use half their barriers. */
+    /* The barriers of the limbs also tell when keys and values are free again, so these two use only their full
+     * barriers. */
     pipeline_barriers<LS_MOST_PREFILL_KEY_STAGES> keys;
     pipeline_barriers<LS_PREFILL_VALUE_STAGES> values;
     pipeline_barriers<LS_PREFILL_LIMB_STAGES> limbs;
@@ -25,8 +26,8 @@ struct prefill_shared {
     pipeline_barriers<1> closed; /* the rows' records are complete */
     /* The visible tiles, in any order. Each is its number, times two, plus 1 if it is uneven. */
     int count, tiles[LS_ATTENTION_SPLIT_KEYS / KEYS];
-    int2 tops[LS_PREFILL_LIMB_STAGES][ROWS];                /* those that a slot's digits stand under */
-    alignas(2) uint8_t rises[LS_PREFILL_LIMB_STAGES][ROWS]; /* by how many positions the numerators move down first */
+    int2 tops[LS_PREFILL_LIMB_STAGES][ROWS];                /* the tops of each stage's weights */
+    alignas(2) uint8_t rises[LS_PREFILL_LIMB_STAGES][ROWS]; /* by how many limbs the numerators move down first */
     ls_split_record records[ROWS];
     prefill_result results[ROWS];
     const uint16_t *masks[ROWS];
@@ -41,8 +42,8 @@ struct prefill_block {
     ls_query_tile queries;
     prefill_shared &shared;
     char *memory;
-    uint32_t address;   /* of that */
-    const char *packed; /* this block's head */
+    uint32_t address;   /* of `memory`, in shared memory */
+    const char *packed; /* the packed cache of this block's head */
 
     static METHOD unsigned limb_stage(int turn) {
         return static_cast<unsigned>(turn) % LS_PREFILL_LIMB_STAGES;
@@ -71,7 +72,7 @@ struct prefill_block {
         return packed + (listed >> 1) * layout.tile_bytes;
     }
 
-    /* By one thread. The notes come with the keys. */
+    /* One thread calls it. The key_notes come with the keys. */
     METHOD void bring_keys(int listed, int stage) const {
         const uint32_t to = address + keys_at(stage);
         const uint32_t barrier = shared_address(&shared.keys.full[stage]);

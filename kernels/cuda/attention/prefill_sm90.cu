@@ -1,7 +1,18 @@
-/* attention for 64 rows at a time, from the packed cache.
- * Split   a block takes a tile of query rows and every splits-th tile of keys. It first lists those that some row can
- *         see. Two warpgroups then take turns at scoring them, and two more sum.
- * Bound   by the tensor cores and the weights' own arithmetic. With few keys, by cold code, so it is kept short. */
+/* Prefill attention on Hopper, for 64 query rows at a time. It reads the cache that prefill_pack_sm90.cu has packed.
+ * Split   a block takes a tile of query rows and every splits-th tile of keys. It first lists the tiles that the block
+ *         mask does not hide. A turn is one tile of that list.
+ * Bound   by the tensor cores and by computing the softmax weights. With few keys it is bound by the cold instruction
+ *         cache, so the code is kept short.
+ *
+ *   producer               pipelines       consumers
+ *   the first      +--TMA-> keys   ------> warpgroup 0 (even turns) or 1 (odd turns): Q.K with wgmma, softmax
+ *   thread of      |                            |
+ *   warpgroup 2 ---+        limbs  <------------+  the weights, as bytes
+ *                  |          |
+ *                  |          +----------> warpgroup 2: P.V with wgmma, for values 0 to 63
+ *                  +--TMA-> values ------> warpgroup 3: the same for values 64 to 127
+ *
+ * prefill_scores.cuh has the first two warpgroups, and prefill_pv.cuh the others. */
 #include "kernels/cuda/attention/attention.cuh"
 #include "kernels/cuda/attention/prefill_pv.cuh"
 #include "kernels/cuda/attention/prefill_scores.cuh"
@@ -50,7 +61,8 @@ struct query_vec16s {
     }
 };
 
-/* Reads no tensor. A row past the last repeats it, and is not stored. Returns this thread's query. */
+/* Fills in the rows' addresses, and returns this thread's query. It reads no tensor, so it may run before pdl_wait. A
+ * row past the last repeats that one, and is not stored. */
 DEVICE const float *describe_rows(const prefill_block &block, int rows) {
     prefill_shared &shared = block.shared;
     const int row = static_cast<int>(threadIdx.x) / SMEM_TILE_VEC16S;
@@ -65,7 +77,7 @@ DEVICE const float *describe_rows(const prefill_block &block, int rows) {
     return query.q;
 }
 
-/* A thread for each tile. The first that are listed are sent for at once. */
+/* Each thread adds one tile to the list, unless it is hidden. The loads of the first tiles start at once. */
 DEVICE void list_tile(const prefill_block &block, const block_mask *block_masks, int split) {
     static_assert(THREADS * KEYS >= LS_ATTENTION_SPLIT_KEYS, "no split has more tiles");
     const int tile = split + static_cast<int>(threadIdx.x) * block.args.splits;
@@ -84,7 +96,7 @@ DEVICE void list_tile(const prefill_block &block, const block_mask *block_masks,
     }
 }
 
-/* By the scorers, while the last tile is summed. `first` is where a split leaves its first row. */
+/* The scorers complete the rows' records while the last P.V runs. `first` is where a split leaves its first row. */
 DEVICE void close_records(const prefill_block &block, int count, int rows, char *first, int pitch) {
     const int row = static_cast<int>(threadIdx.x);
     sync_among<SCORERS>(AMONG_EVEN_SCORERS);
@@ -126,7 +138,7 @@ static __global__ void __launch_bounds__(THREADS, 1)
     const int rows = min(ls_attention_rows(&args) - tile.first_row, ROWS);
     const int64_t head = tile.stream * args.k.ne[2] + tile.kv_head - args.first_head;
     char *memory = align_to_smem_tile(unaligned);
-    /* Through a shuffle, or the assembler works the address out again at each use. */
+    /* The address goes through a shuffle, or ptxas would compute it again at each use. */
     const prefill_block block = {args,
                                  layout,
                                  tma,
@@ -135,7 +147,7 @@ static __global__ void __launch_bounds__(THREADS, 1)
                                  memory,
                                  __shfl_sync(ALL_LANES, shared_address(memory), 0),
                                  ctx.scratch + args.packed_at + head * layout.head_bytes};
-    const int pv_threads = layout.value_bytes / (KEYS * SMEM_TILE_ROW) * WARPGROUP; /* those that have values */
+    const int pv_threads = layout.value_bytes / (KEYS * SMEM_TILE_ROW) * WARPGROUP; /* those that have values to sum */
     const float *query = describe_rows(block, rows);
     const block_mask *block_masks = block_mask_of(args, layout, ctx, tile.stream, tile.first_row / layout.band_rows);
     shared.keys.init(1, 1);

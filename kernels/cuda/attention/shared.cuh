@@ -1,4 +1,5 @@
-/* What the warpgroups of Hopper's attention blocks share, apart from the panels. */
+/* The barriers and records that the warpgroups of decode attention share, and the layout of the weights' limbs, which
+ * prefill attention uses too. */
 #ifndef LS_CUDA_ATTENTION_SHARED_CUH
 #define LS_CUDA_ATTENTION_SHARED_CUH
 
@@ -20,7 +21,8 @@ enum named_barrier {
     AMONG_VALUE_PRODUCERS
 };
 
-/* What a tile's values say of its keys. A key whose values are not finite adds NaN to its scores. */
+/* What scoring must know of each key's values: their exponent, and a term for the score that is NaN if they are not
+ * finite, and else 0. */
 template <int KEYS> struct key_notes {
     alignas(8) int exponents[KEYS];
     alignas(8) float poisons[KEYS];
@@ -28,17 +30,17 @@ template <int KEYS> struct key_notes {
 
 template <int KEYS> struct tile_notes : key_notes<KEYS> {
     alignas(8) float value_factors[KEYS];
-    /* Its number, times two, plus 1 if its mask is not all zeros or it runs past the last cell. Or NO_TILE. */
+    /* Twice the tile's number, plus 1 if it is uneven (see block_mask). After the last tile it is NO_TILE. */
     int tile;
 };
 
 template <int ROWS, int KEYS> struct decode_shared {
-    /* Keys leave their slots before values do, but both arrive through `tiles`. */
+    /* Keys are released before values, but `tiles` has the full barriers of both. */
     pipeline_barriers<LS_MOST_VALUE_STAGES> tiles, keys;
     pipeline_barriers<LS_LIMB_STAGES> limbs;
-    pipeline_barriers<2> tops; /* a warpgroup has raised them for its tile */
+    pipeline_barriers<2> tops; /* a warpgroup has raised the tops for its tile */
     tile_notes<KEYS> notes[LS_MOST_VALUE_STAGES];
-    int limb_tops[LS_LIMB_STAGES][ROWS]; /* the value top that a slot's bytes stand under */
+    int limb_tops[LS_LIMB_STAGES][ROWS]; /* the value tops of each stage's weights */
     uint2 scans[2][PRODUCERS / WARP];
     ls_split_record records[ROWS];
     const float *queries[ROWS];
@@ -49,7 +51,7 @@ template <int ROWS, int KEYS> struct decode_shared {
 
 constexpr uint32_t HIDDEN_PAIR = LS_F16_MINUS_INFINITY * BOTH; /* of entries in a mask */
 
-/* Over 8 entries of a mask: makes `seen` nonzero if one is not hidden, and `set` if one is not zero. */
+/* Looks at 8 entries of a mask. It makes `seen` nonzero if one is not hidden, and `set` if one is not zero. */
 DEVICE void scan_mask_vec16(uint4 m, uint32_t &seen, uint32_t &set) {
     seen |= (m.x ^ HIDDEN_PAIR) | (m.y ^ HIDDEN_PAIR) | (m.z ^ HIDDEN_PAIR) | (m.w ^ HIDDEN_PAIR);
     set |= m.x | m.y | m.z | m.w;
@@ -65,7 +67,7 @@ DEVICE void transpose_bytes(uint32_t (&word)[4]) {
     word[3] = __byte_perm(high[0], high[1], 0x7632);
 }
 
-/* Moves sums down by one position for each 8 levels that their top has risen. */
+/* Moves the limbs down by one for each 8 that their top has risen. The lowest are dropped. */
 DEVICE void lower_limbs(int32_t &d0, int32_t &d1, int32_t &d2, int32_t &d3, uint32_t rise) {
     const bool two = rise & 16, one = rise & 8, all = rise >= 32;
     d0 = two ? d2 : d0, d1 = two ? d3 : d1, d2 = two ? 0 : d2, d3 = two ? 0 : d3;
@@ -73,13 +75,18 @@ DEVICE void lower_limbs(int32_t &d0, int32_t &d1, int32_t &d2, int32_t &d3, uint
     d0 = all ? 0 : d0, d1 = all ? 0 : d1, d2 = all ? 0 : d2, d3 = all ? 0 : d3;
 }
 
-/* A slot of digits has a strip for each 16 keys: every row's lowest bytes, then their next, and so on. The keys are in
- * the order 2t, 2t + 1, 2t + 8, 2t + 9 for t = 0..3, which is how the scores and the transposed values reach thread t. */
+/* The byte offset in a stage of limbs, which is wgmma's B operand. It has one strip for each 16 keys:
+ *
+ *   keys 0..15                                               keys 16..31
+ *   | limb 0 of rows 0, 1, ... | limb 1 | limb 2 | limb 3 |  | limb 0 | ...      16 bytes for each row and limb
+ *
+ * Within those 16 bytes the keys are in the order 2t, 2t + 1, 2t + 8, 2t + 9 for t = 0..3, because that is how both the
+ * scores and the transposed values reach thread t. */
 template <int ROWS> DEVICE int limb_offset(int row, int limb, int key) {
     return ((key / VEC16 * LS_LIMBS + limb) * ROWS + row) * VEC16;
 }
 
-/* For the products of 32 keys from `key`, at `position` and those above it. */
+/* The descriptor for 32 keys from `key`, with limb `position` and those above it. */
 template <int ROWS> DEVICE uint64_t limbs_from(uint32_t limbs, int position, int key) {
     return strip_descriptor(limbs, limb_offset<ROWS>(0, 0, VEC16)) + limb_offset<ROWS>(0, position, key) / VEC16;
 }

@@ -1,16 +1,16 @@
-/* Values as wgmma takes them: scaled key by key, transposed, and split into high and low bytes. */
+/* Prepares values for the integer P.V: they are scaled key by key, transposed, and split into high and low bytes. */
 #ifndef LS_CUDA_ATTENTION_VALUES_CUH
 #define LS_CUDA_ATTENTION_VALUES_CUH
 
 #include "kernels/cuda/attention/shared.cuh"
 
-/* In a tall tile, 16 keys of a panel become a strip: the high bytes of its 64 values, then the low ones. */
+/* In prefill, 16 keys of an smem tile become a strip: the high bytes of their 64 values, then the low ones. */
 constexpr int VALUE_STRIP = 16 * SMEM_TILE_ROW;
 
-/* By a warpgroup, in which a warp takes a quarter of the keys. */
+/* Finds each key's value exponent. A warpgroup calls it, and each warp takes a quarter of the keys. */
 template <int KEYS> DEVICE void measure_values(const char *values, int vec16s, tile_notes<KEYS> &notes) {
     constexpr int LANES = WARPGROUP / KEYS;
-    constexpr int RUN = SMEM_TILE_VEC16S / LANES; /* so that neighbouring keys meet in no bank */
+    constexpr int RUN = SMEM_TILE_VEC16S / LANES; /* so that neighbouring keys use different banks */
     const int thread = static_cast<int>(threadIdx.x % WARPGROUP);
     const int key = thread / LANES;
     uint32_t pair = 0;
@@ -18,7 +18,7 @@ template <int KEYS> DEVICE void measure_values(const char *values, int vec16s, t
     for (int first = thread % LANES * RUN; first < vec16s; first += SMEM_TILE_VEC16S) {
         const int offset = smem_tile_offset(KEYS, key, first);
 #pragma unroll
-        for (int i = 0; i < RUN; i++) { /* units come in pairs */
+        for (int i = 0; i < RUN; i++) { /* vec16s come in pairs */
             const int vec16 = i < 2 || first + i < vec16s ? i : 0;
             const uint4 x = *reinterpret_cast<const uint4 *>(values + (offset ^ vec16 * VEC16));
             pair = larger_magnitudes(pair, larger_magnitudes(larger_magnitudes(x.x, x.y), larger_magnitudes(x.z, x.w)));
@@ -34,7 +34,7 @@ struct value_bytes {
     uint32_t high[4], low[4];
 };
 
-/* A thread's share of 16 keys by 16 values. `panel` is at the first key, and the values start at `unit`. */
+/* A thread's share of 16 keys by 16 values. `smem_tile` points at the first key, and the values start at `vec16`. */
 struct value_square {
     uint32_t pairs[4];
 
@@ -42,7 +42,7 @@ struct value_square {
         ldmatrix_trans(pairs, shared_address(smem_tile) + smem_tile_offset(0, lane % 16, vec16 + lane / 16));
     }
 
-    /* Gives two words of each kind, for the first 8 values and for the others. */
+    /* Gives two words of high bytes and two of low: one for the first 8 values, and one for the others. */
     METHOD void split(const float2 (&scales)[2], uint32_t *high, uint32_t *low) const {
 #pragma unroll
         for (int i = 0; i < 2; i++) {
@@ -64,7 +64,7 @@ DEVICE void load_scales(const float *factors, int lane, float2 (&scales)[2]) {
     scales[1] = *reinterpret_cast<const float2 *>(factors + lane % 4 * 2 + 8);
 }
 
-/* A warp's 16 values of 32 keys. */
+/* Makes a warp's A operands, for 16 values of 32 keys. */
 DEVICE value_bytes split_values(const char *smem_tile, int vec16, const float *factors, int lane) {
     value_square squares[2];
     float2 scales[2][2];
@@ -81,7 +81,7 @@ DEVICE value_bytes split_values(const char *smem_tile, int vec16, const float *f
     return bytes;
 }
 
-/* By one warp. */
+/* Rewrites 16 keys as a strip, in place. One warp calls it. */
 DEVICE void split_into_strip(char *keys, const float *factors) {
     const int lane = opaque(lane_index());
     value_square squares[SMEM_TILE_VEC16S / 2];

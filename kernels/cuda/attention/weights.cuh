@@ -1,24 +1,26 @@
-/* From a thread's scores of one row to the bytes of their weights, and to its share of the row's denominator. */
+/* Turns a thread's scores of one row into the limbs of their weights, and keeps its share of the row's denominator. */
 #ifndef LS_CUDA_ATTENTION_WEIGHTS_CUH
 #define LS_CUDA_ATTENTION_WEIGHTS_CUH
 
 #include "kernels/cuda/attention/shared.cuh"
 
 struct row_weights {
-    static constexpr int PAIR_BITS = 12; /* hold the bytes of 16 keys, the most that a thread has in a tile */
+    static constexpr int PAIR_BITS =
+        12; /* enough for the sum of 16 bytes, and a thread has at most 16 keys in a tile */
 
     int2 tops = {LS_NO_TOP, LS_NO_TOP}; /* of the denominator, and of the numerators */
     int32_t limbs[LS_LIMBS] = {};
-    uint32_t pairs[2] = {}; /* of a tile: two digits in each, the higher from bit PAIR_BITS */
+    uint32_t pairs[2] = {}; /* this tile's sums: two limbs in each, the higher from bit PAIR_BITS */
 
     METHOD void follow(int2 risen) {
         lower_limbs(limbs[0], limbs[1], limbs[2], limbs[3], risen.x - tops.x);
         tops = risen;
     }
 
-    /* Two pairs of neighbouring keys, whose scores lie as mma leaves them. `row` is the lane's for stmatrix. */
+    /* Writes the weights of two pairs of neighbouring keys, whose scores lie as in an MMA's accumulators. `row` is this
+     * lane's address for stmatrix. */
     METHOD void write(const float *scores, const int2 (&exponents)[2], uint32_t row) {
-        /* Tops and levels both keep the rounder's bits, which cancel. */
+        /* The tops and the exponents both keep LS_ROUNDER_BITS, which cancels. */
         const int2 over = {opaque(tops.x + LS_ROUNDER_BITS), opaque(tops.y + LS_ROUNDER_BITS)};
         uint32_t word[4];
 #pragma unroll
@@ -44,7 +46,7 @@ struct row_weights {
         }
     }
 
-    /* By the four lanes that share the row, once they have followed its final tops. */
+    /* The four lanes that share the row call this, once they have followed its final tops. */
     METHOD void add_to(ls_split_record &record) const {
         const int t = lane_index() % 4;
         int32_t mine = 0;

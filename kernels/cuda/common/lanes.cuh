@@ -1,11 +1,11 @@
-/* Values that lanes and warps combine, each of them getting the result. */
+/* Reductions across the lanes of a warp or the warps of a block. Every thread gets the result. */
 #ifndef LS_CUDA_COMMON_LANES_CUH
 #define LS_CUDA_COMMON_LANES_CUH
 
 #include "kernels/cuda/common/launch.cuh"
 
-/* Over each group of LANES threads: neighbours in pairs, then the pairs in pairs, and so on. A group of more than
- * one warp is the whole block. `combine` is commutative. */
+/* Reduces each group of LANES threads as a fixed tree: neighbours in pairs, then the pairs in pairs, and so on. A group
+ * of more than one warp must be the whole block. `combine` must be commutative. */
 template <int LANES, typename T, typename Combine> DEVICE T combine_lanes(T mine, Combine combine) {
 #pragma unroll
     for (int distance = 1; distance < LANES && distance < WARP; distance *= 2) {

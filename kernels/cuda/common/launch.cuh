@@ -1,4 +1,12 @@
-/* How every kernel is launched, and how it begins. */
+/* How every kernel is launched, and how it begins.
+ *
+ * On Hopper and later, kernels use programmatic dependent launch (PDL). A kernel starts while the one before it still
+ * runs, and does what it can without that one's results: computing addresses, prefetching weights, warming the icache.
+ *
+ *   kernel n      | pdl_trigger ... pdl_wait ======= work =======|
+ *   kernel n + 1        | pdl_trigger, prologue, pdl_wait .......|======= work =======|
+ *
+ * https://docs.nvidia.com/cuda/parallel-thread-execution/#parallel-synchronization-and-communication-instructions-griddepcontrol */
 #ifndef LS_CUDA_COMMON_LAUNCH_CUH
 #define LS_CUDA_COMMON_LAUNCH_CUH
 
@@ -7,7 +15,7 @@
 
 #include <cuda_runtime.h>
 
-/* A kernel's first parameter. */
+/* Every kernel's first parameter. The tag names the launch in the message about a fault. */
 struct kernel_context {
     char *scratch;
     ls_trace *trace;
@@ -20,15 +28,15 @@ constexpr bool HAS_PDL = true;
 constexpr bool HAS_PDL = false;
 #endif
 
-/* Lets the next kernel take its place on the card. It computes nothing until this one has ended. */
+/* Lets the next kernel start. That kernel's pdl_wait still lasts until this one has ended. */
 DEVICE void pdl_trigger() {
     if constexpr (HAS_PDL) {
         asm volatile("griddepcontrol.launch_dependents;");
     }
 }
 
-/* Before this a kernel may write nothing, and read only what no kernel in flight writes. Every kernel calls it,
- * so one that has ended vouches for all before it. */
+/* Waits for the kernel before this one to end. Until then a kernel may write nothing, and may read only what no kernel
+ * in flight writes. Every kernel calls this, so when one has ended, all before it have too. */
 DEVICE void pdl_wait(const kernel_context &ctx) {
     if constexpr (HAS_PDL) {
         asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -38,8 +46,8 @@ DEVICE void pdl_wait(const kernel_context &ctx) {
     }
 }
 
-/* A launch finds the instruction caches cold, and a small kernel spends most of its time filling them. So while it
- * waits for its turn it rehearses: body(false) takes the same path and touches no global memory. */
+/* A kernel starts with cold instruction caches, and a small one spends most of its time filling them. So it first calls
+ * body(false), which must take the same path but touch no global memory, and then pdl_wait and body(true). */
 template <typename Body> DEVICE void warm_icache_and_run(const kernel_context &ctx, bool warms_icache, Body body) {
 #pragma unroll 1
     for (int pass = opaque(!warms_icache || !HAS_PDL); pass < 2; pass++) {
@@ -63,12 +71,13 @@ struct grid_shape {
     int cluster = 1;
 };
 
-/* For kernels that stride over their items. */
+/* The size of the grid, for a kernel with a grid-stride loop. */
 static inline int64_t blocks_for(int64_t items, int per_block) {
     return ls_min(ls_ceil_div(items, per_block), 1 << 20);
 }
 
-/* Kernels that ask for different shares of shared memory cannot be on a processor together, so all ask alike. */
+/* Kernels with different shared-memory carveouts cannot be on an SM together, which would defeat PDL. So all ask for
+ * the largest. */
 template <auto kernel> static cudaError_t configure_once() {
     static uint64_t configured; /* a bit for each device */
     int device = 0;
@@ -94,7 +103,7 @@ static int launch(const ls_launch_config *how, grid_shape shape, const Arguments
     if (shape.blocks > INT32_MAX) {
         return cudaErrorInvalidConfiguration;
     }
-    cudaLaunchAttribute attributes[2] = {}; /* older GPUs know neither */
+    cudaLaunchAttribute attributes[2] = {}; /* older GPUs accept neither, so each is set only when needed */
     cudaLaunchConfig_t config = {};
     if (uses_pdl(how)) {
         attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -114,7 +123,7 @@ static int launch(const ls_launch_config *how, grid_shape shape, const Arguments
                 : cudaLaunchKernelEx(&config, kernel, kernel_context{how->scratch, how->trace, how->tag}, arguments...);
 }
 
-/* For the kernels of a step after its first. */
+/* A launch may take several kernels. This is the config of those after its first. */
 static inline ls_launch_config config_for_next_kernel(const ls_launch_config *how) {
     ls_launch_config next = *how;
     next.opens_graph = false;

@@ -1,5 +1,11 @@
-/* A ring of slots in shared memory, with two barriers for each. Every party keeps its own cursor.
- * Each thread that has read a slot arrives for itself, since racecheck does not let one lane vouch for its warp. */
+/* A producer-consumer pipeline of stages in shared memory. Each stage has a full and an empty mbarrier.
+ *
+ *   producer:  wait_empty()  write the stage  arrive at full()   advance()
+ *   consumer:  wait_full()   read the stage   arrive at empty()  advance()
+ *
+ * Each producer and consumer keeps its own pipeline_state, whose phase flips whenever it wraps around to stage 0.
+ * Every thread that has read a stage arrives for itself, since racecheck does not let one lane arrive for its warp.
+ * https://docs.nvidia.com/cuda/parallel-thread-execution/#parallel-synchronization-and-communication-instructions-mbarrier */
 #ifndef LS_CUDA_COMMON_PIPELINE_CUH
 #define LS_CUDA_COMMON_PIPELINE_CUH
 
@@ -8,7 +14,8 @@
 template <int MOST_STAGES> struct pipeline_barriers {
     uint64_t full[MOST_STAGES], empty[MOST_STAGES];
 
-    /* By every thread. A barrier must follow, after fence_barrier_init if the copy engine or another block is a party. */
+    /* Every thread calls it, and a barrier must follow. If TMA or another block uses the pipeline, fence_barrier_init
+     * must come before that barrier. */
     METHOD void init(int producers, int consumers) {
 #pragma unroll 1
         for (int stage = 0; threadIdx.x == 0 && stage < MOST_STAGES; stage++) {
@@ -39,12 +46,12 @@ template <int MOST_STAGES> struct pipeline_state {
         mbarrier_wait(full(), phase);
     }
 
-    /* In the first lap it returns at once. */
+    /* The first time through the stages, it returns at once. */
     METHOD void wait_empty() const {
         mbarrier_wait(empty(), phase ^ 1);
     }
 
-    /* For the filler, without waiting: whether what it put in this slot in this lap has been read. */
+    /* Tells a producer, without waiting, whether the consumers have read what it put in this stage in this phase. */
     METHOD bool is_released() const {
         return mbarrier_test(empty(), phase);
     }

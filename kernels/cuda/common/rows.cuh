@@ -1,11 +1,11 @@
-/* One row read by one block, normalised on the way if asked. A thread takes runs of 8 elements, 256 runs apart,
- * and keeps RUNS of them in registers; a longer row is read again, batch by batch, in each pass. */
+/* One block reads one row, and normalises it on the way if asked. A thread takes runs of 8 elements, 256 runs apart,
+ * and keeps RUNS of them in registers. A longer row is read again in each pass, batch by batch. */
 #ifndef LS_CUDA_COMMON_ROWS_CUH
 #define LS_CUDA_COMMON_ROWS_CUH
 
 #include "kernels/cuda/common/lanes.cuh"
 
-/* Few enough to find room beside a product that is still running. */
+/* These are few enough to fit on an SM beside a matmul that is still running. */
 constexpr int ROW_THREADS = 256;
 constexpr int ROW_WARPS = ROW_THREADS / WARP;
 constexpr int SHORT_RUNS = 2;
@@ -31,7 +31,7 @@ template <typename Launcher> static int with_row_kind(const ls_normed_rows &rows
                                                                   : launch_for(row_kind<LONG_RUNS, true>());
 }
 
-/* Past the end of the row, `fill`. */
+/* Elements past the end of the row are `fill`. */
 template <bool ALIGNED>
 DEVICE void load_run(const float *row, int first, int length, float fill, float (&out)[LS_NORM_RUN]) {
 #pragma unroll
@@ -49,7 +49,7 @@ DEVICE void load_run(const float *row, int first, int length, float fill, float 
     }
 }
 
-/* The gain is a weight, so it comes from DRAM unless it is asked for early. */
+/* The gain is a weight, so it would come from DRAM without this. */
 DEVICE void prefetch_gain(const ls_normed_rows &rows) {
     for (int i = threadIdx.x * WARP; rows.gain && i < rows.x.ne[0]; i += ROW_THREADS * WARP) {
         prefetch_l2(rows.gain + i);
@@ -59,14 +59,14 @@ DEVICE void prefetch_gain(const ls_normed_rows &rows) {
 template <typename Kind> struct row_reader {
     static constexpr int RUNS = Kind::RUNS;
     static constexpr int BATCH = RUNS * ROW_THREADS * LS_NORM_RUN;
-    static constexpr int LANES = LS_NORM_LANES / ROW_THREADS; /* of the norm's sum, in one thread */
+    static constexpr int LANES = LS_NORM_LANES / ROW_THREADS; /* the lanes of the norm's sum that one thread has */
 
     const ls_normed_rows &rows;
     const float *x;
     int length; /* 0 reads nothing, and gives zeros */
     float factor = 1.0F;
     float values[RUNS][LS_NORM_RUN];
-    float gains[Kind::IS_SHORT ? RUNS : 1][LS_NORM_RUN]; /* a short row's travel with it */
+    float gains[Kind::IS_SHORT ? RUNS : 1][LS_NORM_RUN]; /* a short row's gains are loaded with it */
 
     METHOD row_reader(const ls_normed_rows &source, const float *row, int count) : rows(source), x(row), length(count) {
         load(0);

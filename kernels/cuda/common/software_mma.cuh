@@ -1,4 +1,4 @@
-/* mma without tensor cores: each lane gathers its two rows and two columns, and takes ls_emulate_mma four times. */
+/* An MMA without tensor cores. Each lane gathers its two rows and two columns, and calls ls_emulate_mma four times. */
 #ifndef LS_CUDA_COMMON_SOFTWARE_MMA_CUH
 #define LS_CUDA_COMMON_SOFTWARE_MMA_CUH
 
@@ -7,12 +7,12 @@
 
 constexpr int ON_TENSOR_CORES = -1;
 
-/* The family whose steps a launch takes in software, or ON_TENSOR_CORES. */
+/* The family whose MMAs this launch does in software, or ON_TENSOR_CORES. */
 static inline int software_family(const ls_launch_config *how, bool bf16) {
     return how->in_software[bf16] ? how->arithmetic : ON_TENSOR_CORES;
 }
 
-/* Of the four lanes of a group, lane t holds slots 2t and 2t + 1 in `early`, and those 8 later in `late`. */
+/* Among the four lanes of a group, lane t holds k = 2t and 2t + 1 in `low`, and k = 2t + 8 and 2t + 9 in `high`. */
 DEVICE void gather_operands(uint16_t (&operands)[LS_MMA_K], uint32_t low, uint32_t high, int group) {
 #pragma unroll
     for (int pair = 0; pair < LS_MMA_K / 2; pair++) {
@@ -22,7 +22,7 @@ DEVICE void gather_operands(uint16_t (&operands)[LS_MMA_K], uint32_t low, uint32
     }
 }
 
-/* One sum of each lane: the row of its own group, with the column of group `column`. */
+/* Updates one accumulator in each lane, from the row of the lane's own group and the column of group `column`. */
 static __device__ __noinline__ float software_mma_element(int family, bool bf16, uint2 a, uint2 b, int column,
                                                           float sum) {
     uint16_t row_operands[LS_MMA_K];

@@ -1,5 +1,5 @@
-/* Hopper's attention tiles, and where their blocks keep things in shared memory and in scratch. Kernels and the
- * planners in compat/tiles/ both take these layouts from here. No row changes a result. */
+/* Hopper's attention tiles, and the layouts of their shared memory and scratch. Both the kernels and the planners in
+ * compat/tiles/ take them from here. No row changes a result. */
 #ifndef LS_CUDA_CONFIG_TILE_LAYOUTS_H
 #define LS_CUDA_CONFIG_TILE_LAYOUTS_H
 
@@ -14,23 +14,23 @@ enum {
 };
 
 /* clang-format off */
-/* Attention tiles. A thread holds rows * values / 64 sums, which is what bounds the table.
+/* The tiles of decode attention. A thread holds rows * values / 64 accumulators, which is what bounds the table.
  *    rows values keys */
 #define LS_DECODE_TILES(X) \
-    X(32,  128,  64)          \
-    X(16,  128,  64)          \
-    X( 8,  128,  64)          \
-    X(32,  256,  64)          \
-    X(16,  256,  64)          \
-    X( 8,  256,  64)          \
-    X(16,  512,  32)          \
+    X(32,  128,  64)       \
+    X(16,  128,  64)       \
+    X( 8,  128,  64)       \
+    X(32,  256,  64)       \
+    X(16,  256,  64)       \
+    X( 8,  256,  64)       \
+    X(16,  512,  32)       \
     X( 8,  512,  32)
 /* clang-format on */
 
 #define LS_DECODE_TILE_ENUM(rows, values, keys) LS_DECODE_TILE_##rows##_##values,
 enum { LS_PREFILL_ATTENTION, LS_DECODE_TILES(LS_DECODE_TILE_ENUM) LS_HOPPER_ATTENTION_TILES };
 
-/* The tall tile, which comes before them, has a kernel of its own that reads a packed copy of the cache. */
+/* Prefill attention has this one tile. */
 enum {
     LS_PREFILL_ROWS = 64,
     LS_PREFILL_VALUES = 128,
@@ -39,18 +39,18 @@ enum {
     LS_MOST_PREFILL_KEY_STAGES = 5,
     LS_PREFILL_VALUE_STAGES = 3,
     LS_PREFILL_LIMB_STAGES = 4,
-    LS_PREFILL_BANDS = 512, /* of rows, in which the mask is surveyed */
+    LS_PREFILL_BANDS = 512, /* the most bands of query rows that the block mask tells apart */
     LS_PREFILL_OTHER_SHARED = 10 << 10,
 };
 
-/* The portable kernel's rows are numbered on from Hopper's. */
+/* The sm_80 tiles are numbered after Hopper's. */
 #define LS_SM80_ATTENTION_ENUM(rows, values, size) LS_SM80_ATTENTION_##rows##_##values,
 enum {
     LS_LAST_HOPPER_ATTENTION = LS_HOPPER_ATTENTION_TILES - 1,
     LS_SM80_ATTENTION_TILES(LS_SM80_ATTENTION_ENUM) LS_ALL_ATTENTION_TILES
 };
 
-/* Tiles of weight rows in one part. A gated tile is half gate rows and half up rows. */
+/* The number of row tiles in one part. A gated tile is half gate rows and half up rows. */
 LS_FN int ls_matmul_row_tiles(const struct ls_matmul_args *args, int part) {
     const int results = args->gate == LS_IDENTITY ? args->tile.rows : args->tile.rows / 2;
     return (args->parts[part].rows + results - 1) / results;
@@ -64,29 +64,31 @@ LS_FN int ls_matmul_all_row_tiles(const struct ls_matmul_args *args) {
     return tiles;
 }
 
-/* Tiles of keys, or of values, in an attention block's shared memory. */
+/* The stages of keys, or of values, in the shared memory of decode attention. */
 struct ls_decode_pipeline {
     int at, stage_bytes, stages;
-    int staging_at, staging_pitch; /* quantized cells before they are decoded */
+    int staging_at, staging_pitch; /* quantized cells before they are dequantized */
 };
 
-/* Where the block keeps its operands, as panels whose rows are 128 bytes. */
+/* Where a block of decode attention keeps its operands in shared memory. */
 struct ls_decode_layout {
     struct ls_decode_pipeline pipelines[2]; /* K and V */
     int q_at, limbs_at, bytes;
     int group; /* query heads for each KV head */
 };
 
-/* Keys have two slots. Values stay until both warpgroups have summed them, so up to three tiles are in use. */
+/* Keys have two stages. Values stay until both consumers are done with them, so up to three tiles are in use at
+ * once. */
 enum { LS_MOST_VALUE_STAGES = 5, LS_LIMB_STAGES = 3 };
 
-/* A block's records, and the slack for aligning its panels. */
+/* The bytes of a block's static shared memory, with the slack for aligning its smem tiles. */
 #define LS_DECODE_OTHER_SHARED(rows) (5472 + 76 * (rows))
 
-/* How many of its blocks the registers of one processor can hold. */
+/* How many decode blocks the registers of one SM can hold. */
 #define LS_DECODE_BLOCKS(rows, values) ((rows) == 8 && (values) == 128 ? 2 : 1)
 
-/* A cell may start some bytes into its first unit of 16. An odd number of units spreads cells over the banks. */
+/* The bytes from one quantized cell to the next in the staging area. A cell may start some bytes into its first vec16.
+ * An odd number of vec16s spreads the cells over the banks. */
 LS_FN int ls_staging_pitch(const struct ls_view *cache) {
     const int64_t low_bits = (int64_t)(uintptr_t)cache->data | cache->nb[1] | cache->nb[2] | cache->nb[3];
     const int64_t offset = low_bits % 16 == 0 ? 0 : low_bits % 8 == 0 ? 8 : 14;
@@ -101,7 +103,7 @@ LS_FN int ls_smem_tiles_bytes(const struct ls_view *cache, int keys) {
 LS_FN struct ls_decode_layout ls_decode_layout_for(const struct ls_attention_args *args, int rows, int values,
                                                    int keys) {
     struct ls_decode_layout layout;
-    int staging_bytes = 2 * LS_VEC16; /* a decoder reads a word too far, in K and in V */
+    int staging_bytes = 2 * LS_VEC16; /* a dequantizer reads a word too far, in K and in V */
     for (int i = 0; i < 2; i++) {
         layout.pipelines[i].stage_bytes = ls_smem_tiles_bytes(i ? &args->v : &args->k, keys);
         layout.pipelines[i].staging_pitch = ls_staging_pitch(i ? &args->v : &args->k);
@@ -124,9 +126,11 @@ LS_FN struct ls_decode_layout ls_decode_layout_for(const struct ls_attention_arg
     return layout;
 }
 
-/* A packed tile is the panels of its keys, two words of notes for each key, and the strips of its values. A head's tiles
- * are followed by room for a survey of the mask: [band of rows][tile]. In a tall block's shared memory the queries come
- * first, and a slot of keys has room for their notes. */
+/* The layouts of prefill attention.
+ *
+ *   a packed tile   | keys, as smem tiles | key_notes | values, as strips |
+ *   a packed head   | tile 0 | tile 1 | ... | block mask: [band of rows][tile] |
+ *   shared memory   | queries | stages of limbs | stages of values | stages of keys, each with its key_notes | */
 struct ls_prefill_layout {
     int64_t block_mask_at, head_bytes;
     int tiles, bands, band_rows;

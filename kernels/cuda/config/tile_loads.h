@@ -1,11 +1,12 @@
-/* The places that the load loops of the matmul kernels touch. The kernels take them from here, and tile_guard.cu
- * runs the same loops when it is compiled. Tokens count from a cohort's first, bytes from a row's place in a stage. */
+/* What the load loops of the matmul kernels touch. The kernels take their bounds from here, and compat/tiles/guard.cu
+ * runs the same loops at compile time. Tokens count from the first of an expert tile, and bytes from the start of a row
+ * in a stage. */
 #ifndef LS_CUDA_CONFIG_TILE_LOADS_H
 #define LS_CUDA_CONFIG_TILE_LOADS_H
 
 #include "kernels/cuda/config/tile_tables.h"
 
-constexpr int GROUP_TOKENS = 8; /* of one mma */
+constexpr int GROUP_TOKENS = 8; /* the columns of one MMA */
 constexpr int ROW_LANES = 4;    /* lanes that share a weight row, or a token */
 
 /* The token whose activations a lane gives to mma. */
@@ -18,14 +19,14 @@ struct gemv_loads {
         return token < count;
     }
 
-    /* One copy brings a round of a row. It starts and ends at a unit's edge. */
+    /* One TMA copy brings a row's part of a stage. It starts and ends at a multiple of 16 bytes. */
     LS_CONSTANT_FN int copy_size(int offset, int bytes) {
         return (offset + bytes + LS_VEC16 - 1) & ~(LS_VEC16 - 1);
     }
 };
 
 struct gemm_sm90_loads {
-    /* One copy brings a panel, with a whole tile of tokens. */
+    /* One TMA copy brings an smem tile, which holds a whole tile of tokens. */
     LS_CONSTANT_FN int smem_tile_bytes(int tokens) {
         return tokens * LS_SMEM_TILE_ROW;
     }
@@ -34,7 +35,8 @@ struct gemm_sm90_loads {
         return (ls_max_row_offset(type) + ls_k_block_bytes(type) + LS_VEC16 - 1) / LS_VEC16;
     }
 
-    /* A row's lanes take its units four at a time, from a sector's edge, so a lane's first may be unit -1. */
+    /* A row's lanes take its vec16s four at a time. They start at the edge of a 32-byte sector, so a lane's first may
+     * be number -1. */
     LS_CONSTANT_FN int turns_end(int type) {
         return vec16s(type) + 1;
     }
@@ -50,7 +52,7 @@ struct gemm_sm90_loads {
 };
 
 struct gemm_sm80_loads {
-    /* A row's lanes take its units in turn, up to here. */
+    /* A row's lanes take its vec16s in turn, up to here. */
     LS_CONSTANT_FN int end(int offset, int k_block_bytes) {
         return offset + k_block_bytes;
     }

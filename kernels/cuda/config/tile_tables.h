@@ -1,5 +1,5 @@
-/* The tiles of each GPU architecture, and what a tile needs. No row changes a result.
- * compat/tiles/guard.cu holds every row against the kernels' loads when it is compiled. */
+/* The matmul tiles of each GPU architecture, and the tiles of sm_80 attention. No row changes a result.
+ * compat/tiles/guard.cu checks every matmul row against the kernels' loads at compile time. */
 #ifndef LS_CUDA_CONFIG_TILE_TABLES_H
 #define LS_CUDA_CONFIG_TILE_TABLES_H
 
@@ -10,38 +10,38 @@
 #define LS_TILE_TABLES(X) \
     X(sm_75, 64) X(sm_80, 163) X(sm_86, 99) X(sm_89, 99) X(sm_90, 227) X(sm_100, 227) X(sm_120, 99) X(sm_121, 99)
 
-/* By rising tokens; the first row has 8. Only Hopper has wgmma, and only its rows have been timed.
- *             kernel      rows tokens most stages */
-#define LS_TILES_sm_75(X, table)      \
+/* Rows are in the order of rising tokens, and the first has 8. Only Hopper's rows have been timed.
+ * The columns are the kernel, the weight rows, the tokens and the most stages. */
+#define LS_TILES_sm_75(X, table)        \
     X(table, LS_GEMM_SM80,  64,   8, 2) \
     X(table, LS_GEMM_SM80,  64,  32, 2) \
     X(table, LS_GEMM_SM80,  64,  64, 2)
-#define LS_TILES_sm_80(X, table)      \
+#define LS_TILES_sm_80(X, table)        \
     X(table, LS_GEMM_SM80,  64,   8, 4) \
     X(table, LS_GEMM_SM80,  64,  32, 4) \
     X(table, LS_GEMM_SM80, 128,  64, 3)
-#define LS_TILES_sm_86(X, table)      \
+#define LS_TILES_sm_86(X, table)        \
     X(table, LS_GEMM_SM80,  64,   8, 3) \
     X(table, LS_GEMM_SM80,  64,  32, 3) \
     X(table, LS_GEMM_SM80, 128,  64, 2)
-#define LS_TILES_sm_90(X, table)      \
-    X(table, LS_GEMV,    16,   8, 6) \
-    X(table, LS_GEMV,    16,  16, 6) \
-    X(table, LS_GEMM_SM90,     128,  32, 8) \
-    X(table, LS_GEMM_SM90,     128,  64, 8) \
-    X(table, LS_GEMM_SM90,     128, 128, 8)
+#define LS_TILES_sm_90(X, table)        \
+    X(table, LS_GEMV,       16,   8, 6) \
+    X(table, LS_GEMV,       16,  16, 6) \
+    X(table, LS_GEMM_SM90, 128,  32, 8) \
+    X(table, LS_GEMM_SM90, 128,  64, 8) \
+    X(table, LS_GEMM_SM90, 128, 128, 8)
 #define LS_TILES_sm_89  LS_TILES_sm_86
 #define LS_TILES_sm_100 LS_TILES_sm_80
 #define LS_TILES_sm_120 LS_TILES_sm_86
 #define LS_TILES_sm_121 LS_TILES_sm_86
 
 /* The attention tiles of every table but sm_90's, by rising values and falling rows. A thread holds rows * values / 32
- * sums. The last figure is the largest head of keys.
+ * accumulators. The last figure is the largest head of keys.
  *    rows values size */
 #define LS_SM80_ATTENTION_TILES(X) \
-    X(32,  128, 192)                   \
-    X( 8,  128, 256)                   \
-    X(16,  256, 256)                   \
+    X(32,  128, 192)               \
+    X( 8,  128, 256)               \
+    X(16,  256, 256)               \
     X( 8,  512, 576)
 /* clang-format on */
 
@@ -53,40 +53,40 @@ LS_CONSTANT_FN int ls_table_shared(int table) {
     return (LS_TILE_TABLES(LS_TABLE_SHARED) 0) << 10;
 }
 
-/* How many portable attention blocks the registers of one processor can hold. */
+/* How many sm_80 attention blocks the registers of one SM can hold. */
 #define LS_SM80_ATTENTION_BLOCKS(rows, values) ((rows) * (values) <= 8 * 128 ? 4 : 2)
 
 enum {
     LS_LEAST_SHARED = 64 << 10, /* what a block may have under every table */
     LS_SM80_KEYS = 64,          /* in a tile of attention */
-    LS_VEC16 = 16,              /* bytes that are copied at once, from and to a multiple of that */
-    LS_OVERREAD = 4,            /* a decoder may read a word past its chunk */
-    LS_SMEM_TILE_ROW = 128,     /* a quarter of a chunk of one token */
+    LS_VEC16 = 16,              /* a vec16 is 16 aligned bytes, the most that one load moves */
+    LS_OVERREAD = 4,            /* a dequantizer may read a word past its K block */
+    LS_SMEM_TILE_ROW = 128,     /* bytes: a quarter of a K block of one token */
     LS_SMEM_TILE_ALIGNMENT = 1024,
     LS_MOST_SMEM_TILES = 16,
     LS_STATIC_SHARED = 1 << 10, /* for barriers */
     LS_GEMV_STATIC_SHARED = 9 << 10,
-    LS_GEMV_ROOM = 150 << 10,      /* for the blocks of a processor, which leave room for the small kernel after them */
-    LS_LONE_GEMV_ROOM = 200 << 10, /* for a block that has its processor to itself */
-    LS_SHARED_PER_BLOCK = 1 << 10, /* what each further block on a processor costs */
+    LS_GEMV_ROOM = 150 << 10,      /* for all GEMV blocks of an SM, so that the next small kernel fits too */
+    LS_LONE_GEMV_ROOM = 200 << 10, /* for a block that has its SM to itself */
+    LS_SHARED_PER_BLOCK = 1 << 10, /* what each further block on an SM costs */
 };
 
 LS_CONSTANT_FN int ls_k_block_bytes(int type) {
     return LS_K_BLOCK / ls_block_elements(type) * ls_block_bytes(type);
 }
 
-/* How far into a unit a row can start. */
+/* The most bytes by which a row of this type can start past a multiple of 16. */
 LS_CONSTANT_FN int ls_max_row_offset(int type) {
     const int bytes = ls_block_bytes(type);
     return ls_block_elements(type) == 1 || bytes % LS_VEC16 == 0 ? 0 : LS_VEC16 - (bytes & -bytes);
 }
 
-/* The wide kernel takes 16-bit weights a quarter of a chunk at a time, as panels, so that more stages fit. */
+/* The sm_90 GEMM takes 16-bit weights a quarter of a K block at a time, as smem tiles, so that more stages fit. */
 LS_CONSTANT_FN bool ls_stages_are_smem_tiles(int kernel, int type) {
     return kernel == LS_GEMM_SM90 && ls_block_elements(type) == 1;
 }
 
-/* Bytes from one row of a stage to the next. An odd number of units spreads the rows over the banks. */
+/* Bytes from one row of a stage to the next. An odd number of vec16s spreads the rows over the banks. */
 LS_CONSTANT_FN int ls_row_pitch(int kernel, int type) {
     const int bytes = (kernel == LS_GEMV ? LS_K_SLICES : 1) * ls_k_block_bytes(type);
     const int vec16s =
@@ -94,13 +94,14 @@ LS_CONSTANT_FN int ls_row_pitch(int kernel, int type) {
     return ls_stages_are_smem_tiles(kernel, type) ? LS_SMEM_TILE_ROW : (vec16s | 1) * LS_VEC16;
 }
 
-/* Decoding bounds the narrowest wide tile, so two of its blocks share a processor. They have no registers left for
- * fetching rows that start within a unit. */
+/* Blocks for each SM. The sm_90 GEMM's tile of 32 tokens is bound by dequantizing, so two of its blocks share an SM.
+ * They have no registers left for loading misaligned rows. */
 LS_CONSTANT_FN int ls_tile_blocks(int kernel, int tokens) {
     return kernel == LS_GEMM_SM90 && tokens == 32 ? 2 : 1;
 }
 
-/* A narrow block has a warp for each piece and two more. Short rows have fewer pieces, so more blocks fit. */
+/* Blocks for each SM. A GEMV block has a warp for each K slice and two more. Short rows have fewer slices, so more
+ * blocks fit. */
 LS_CONSTANT_FN int ls_gemv_blocks(int k_slices) {
     return k_slices <= 3 ? 4 : k_slices == 4 ? 3 : 2;
 }

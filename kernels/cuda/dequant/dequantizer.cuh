@@ -1,10 +1,12 @@
-/* Weights from their bytes in shared memory to tensor-core operands in registers: what the decoders share.
+/* What the dequantizers share. They turn weights from their bytes in shared memory into MMA operands in registers.
  *
- * A decoder serves one thread for one span: 64 consecutive weights of one row. For q = 0..3 in turn, fetch(q) starts
- * the loads for weights 16q..16q+15 and quarter(q, out) gives them as four steps, so that other work can come
- * between. A step is two registers, holding its elements (0, 2) and (1, 3): the order in which masking a word of
- * bytes yields them. Each weight is scale * q - offset in one f16 operation, as on the reference device.
- * The layouts are described in kernels/numerics/unpack_*.h. */
+ * A dequantizer serves one thread for one K fragment: 64 consecutive weights of one row (kernels/numerics/matmul.h
+ * draws it). It works in four quarters, so that other work can come between them. For q = 0..3 in turn, fetch(q)
+ * starts the loads for weights 16q..16q+15, and quarter(q, out) gives those as the thread's share of four MMAs.
+ * A share is two registers, which hold its weights (0, 2) and (1, 3), the order in which masking a word yields bytes.
+ *
+ * Each weight is scale * q - offset in one f16 operation, as on the reference device. The formats' byte layouts are
+ * described in kernels/numerics/unpack_*.h. */
 #ifndef LS_CUDA_DEQUANT_DEQUANTIZER_CUH
 #define LS_CUDA_DEQUANT_DEQUANTIZER_CUH
 
@@ -27,12 +29,13 @@ DEVICE words load_words(const char *aligned) {
     return {{all.x, all.y, all.z, all.w}};
 }
 
-/* COUNT words from an address that is a multiple of ALIGNMENT. Below 4 it may touch the word after them. */
+/* Loads COUNT words from an address that is a multiple of ALIGNMENT. If that is below 4, it may read the word after
+ * them too. */
 template <int COUNT, int ALIGNMENT = 2> struct loose_words {
     uint32_t aligned[COUNT + 1];
     uint32_t shift;
 
-    /* `offset` is a multiple of 4. */
+    /* `offset` must be a multiple of 4. */
     METHOD void load(const char *at, int offset = 0) {
         const uint32_t late = shared_address(at) & (4 - ALIGNMENT);
         shift = ALIGNMENT < 4 ? shared_address(at) * 8 : 0;
@@ -42,12 +45,12 @@ template <int COUNT, int ALIGNMENT = 2> struct loose_words {
         }
     }
 
-    /* A word, moved down by up to 7 more bits. What enters at the top means nothing. */
+    /* Returns word i, shifted right by up to 7 more bits. The bits that enter at the top mean nothing. */
     METHOD uint32_t word(int i, int more = 0) const {
         return ALIGNMENT < 4 ? __funnelshift_r(aligned[i], aligned[i + 1], shift + more) : aligned[i] >> more;
     }
 
-    /* In the low half, the bytes of a word that the two nibbles of `which` name. */
+    /* Returns, in the low half, the two bytes of word i that the nibbles of `which` name. */
     METHOD uint32_t two_of(int i, uint32_t which) const {
         return permute(aligned[i], ALIGNMENT < 4 ? aligned[i + 1] : 0, which + (shift / 8 & 3) * 0x11);
     }
@@ -77,15 +80,16 @@ constexpr uint32_t BOTH = 0x00010001;
 constexpr uint32_t SIGNS = 0x8000 * BOTH;
 constexpr uint32_t F16_1024 = 0x6400 * BOTH;
 
-/* The fields of `width` bits at these places in the two halves, less `centre`. In f16 bit b of 2^(10 - b) is worth 1,
- * so masking makes a number, and subtracting is exact. */
+/* Takes a field of `width` bits from each half of the word, at these bit positions, and returns both as f16 less
+ * `centre`. In the f16 number 2^(10 - b), bit b is worth 1. So setting that exponent turns a field into a number, and
+ * the subtraction is exact. */
 DEVICE uint32_t pair_of_fields(uint32_t word, int low_at, int high_at, int width, uint32_t centre) {
     const uint32_t ones = 1U << low_at | 0x10000U << high_at;
     const uint32_t base = F16_1024 - (low_at << 10 | high_at << 26);
     return subtract_pairs(mask_and_set(word, ones * ((1U << width) - 1), base), base + centre * ones);
 }
 
-/* The same field of each byte. */
+/* Converts the same field of each of the four bytes. */
 DEVICE mma_pairs from_fields(uint32_t word, int at, int width, uint32_t centre) {
     return {pair_of_fields(word, at, at, width, centre), pair_of_fields(word >> 8, at, at, width, centre)};
 }
@@ -108,24 +112,24 @@ DEVICE mma_pairs scaled(mma_pairs q, uint32_t scale, uint32_t addend) {
     return {multiply_add_pairs(q.even, scale, addend), multiply_add_pairs(q.odd, scale, addend)};
 }
 
-/* Of four values in the order of a step, value q in both halves. */
+/* Takes four values in the order of mma_pairs, and returns value q in both halves. */
 DEVICE uint32_t of_quarter(mma_pairs four, int q) {
     return both(q % 2 ? four.odd : four.even, q / 2);
 }
 
-/* 16 bits, one for each weight of a quarter, as with_signs wants them. */
+/* Arranges 16 sign bits, one for each weight of a quarter, as with_signs takes them. */
 DEVICE uint32_t sign_lanes(uint32_t word, int half) {
     return __byte_perm(word, word >> 2, half ? 0x7632 : 0x5410);
 }
 
-/* `value` for each weight of step s, negated where its bit is set. */
+/* `value` for each weight of MMA s, negated where its bit is set. */
 DEVICE mma_pairs with_signs(uint32_t value, uint32_t lanes, int s) {
     return {value ^ (lanes << (15 - 4 * s) & SIGNS), value ^ (lanes << (14 - 4 * s) & SIGNS)};
 }
 
-/* What a decoder is made from. */
+/* What a dequantizer is made from. */
 struct fragment_source {
-    const char *k_block; /* the first byte of the row's chunk */
+    const char *k_block; /* the first byte of the row's K block */
     int fragment;
     const char *codebook;
 };

@@ -1,5 +1,5 @@
-/* Decoders of IQ1, IQ2 and IQ3, whose codes are entries of 4 or 8 weights in a book in shared memory.
- * fetch(0) loads all of a span's codes, and each fetch looks up its quarter's entries. */
+/* Dequantizers of IQ1, IQ2 and IQ3. Their codes index a codebook in shared memory, whose entries are 4 or 8 weights.
+ * fetch(0) loads all the codes of a K fragment, and each fetch looks up the entries of its quarter. */
 #ifndef LS_CUDA_DEQUANT_GRID_CUH
 #define LS_CUDA_DEQUANT_GRID_CUH
 
@@ -51,7 +51,7 @@ DEVICE uint32_t byte_of(uint32_t word, int i) {
     return __byte_perm(word, 0, 0x4440 + i);
 }
 
-/* Sign lanes from two fields of 7 signs, whose eighth makes their number even. */
+/* Makes sign_lanes from two fields of 7 signs. The eighth sign of each makes the number of set bits even. */
 DEVICE uint32_t completed_signs(uint32_t first, uint32_t second) {
     first &= 127;
     second &= 127;

@@ -1,10 +1,10 @@
-/* Decoders of the K family. */
+/* Dequantizers of the K-quants, Q2_K to Q6_K. */
 #ifndef LS_CUDA_DEQUANT_K_QUANTS_CUH
 #define LS_CUDA_DEQUANT_K_QUANTS_CUH
 
 #include "kernels/cuda/dequant/dequantizer.cuh"
 
-/* A span's bit pairs are one nibble of 32 bytes: quarters 0 and 1 in its low pair, 2 and 3 in its high one. */
+/* A K fragment's bit pairs are one nibble of 32 bytes: quarters 0 and 1 in its low pair, 2 and 3 in its high one. */
 template <int ALIGNMENT> struct strided_pairs {
     loose_words<4, ALIGNMENT> bytes;
     words kept[2];
@@ -93,7 +93,7 @@ template <> struct dequantizer<LS_Q3_K> {
     }
 };
 
-/* What Q4_K and Q5_K share. A span is two groups, in the low and the high nibbles of 32 bytes. */
+/* What Q4_K and Q5_K share. A K fragment is two groups, in the low and the high nibbles of 32 bytes. */
 struct k_quant_block {
     const char *block;
     int fragment;
@@ -103,11 +103,12 @@ struct k_quant_block {
     METHOD k_quant_block(fragment_source from) : block(from.k_block), fragment(from.fragment) {}
 
     METHOD void unpack_head() {
-        const uint32_t spread = fragment % 2 ? 0x4342 : 0x4140; /* the span's two bytes of a word, one to each half */
+        const uint32_t spread =
+            fragment % 2 ? 0x4342 : 0x4140; /* the K fragment's two bytes of a word, one to each half */
         const uint32_t first = __byte_perm(head.at[1], 0, spread);
         const uint32_t second = __byte_perm(head.at[2], 0, spread);
         const uint32_t third = __byte_perm(head.at[3], 0, spread);
-        /* Spans 0 and 1 have their 6 bits in one place, the others in two. */
+        /* K fragments 0 and 1 have their 6 bits in one byte, and the others have them in two. */
         const uint32_t from_third = fragment < 2 ? 0 : 0x0F * BOTH;
         const int shift = fragment & 2;
         const uint32_t scale = choose_bits(from_third, third, first >> shift);
@@ -191,7 +192,7 @@ template <> struct dequantizer<LS_Q6_K> {
         }
     }
 
-    /* The shift that realigns a word also brings the span's half of each byte down. */
+    /* The shift that realigns a word also brings the K fragment's half of each byte down. */
     METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
         if (q == 0) {
             scales = scaled(from_bytes(factors.word(0) ^ 0x80808080U, 128), both(scale, 0));

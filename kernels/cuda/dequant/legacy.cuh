@@ -1,10 +1,10 @@
-/* Decoders of the 16-bit floats, and of the formats with one scale for 32 integers. */
+/* Dequantizers of the 16-bit floats, and of the formats with one scale for 32 integers. */
 #ifndef LS_CUDA_DEQUANT_LEGACY_CUH
 #define LS_CUDA_DEQUANT_LEGACY_CUH
 
 #include "kernels/cuda/dequant/dequantizer.cuh"
 
-/* These have no spans: a step is 16 neighbours, which the warp loads for its eight rows at once. */
+/* 16-bit weights have no K fragments. An MMA takes 16 neighbours, which ldmatrix loads for eight rows at once. */
 struct halves_quarter {
     uint32_t pairs[2][4];
 
@@ -28,7 +28,7 @@ template <> struct dequantizer<LS_F16> : halves_quarter {
     }
 };
 
-/* For one quarter in a panel. `unit` is unit lane / 8 of row lane % 8. */
+/* Reads one quarter from an smem tile. A lane's `vec16` is the address of vec16 number lane / 8 of row lane % 8. */
 struct smem_tile_dequantizer : halves_quarter {
     uint32_t vec16;
 
@@ -42,7 +42,8 @@ struct smem_tile_dequantizer : halves_quarter {
 
 template <> struct dequantizer<LS_BF16> : dequantizer<LS_F16> { using dequantizer<LS_F16>::dequantizer; };
 
-/* A span is two blocks, each a scale and then WORDS words. They serve two quarters, or one each if IN_HALVES. */
+/* A K fragment is two blocks, each with a scale first. A load of WORDS words serves two quarters, or one if
+ * IN_HALVES. */
 template <int BYTES, int WORDS, bool IN_HALVES> struct block_pair {
     const char *blocks;
     loose_words<WORDS> bytes;

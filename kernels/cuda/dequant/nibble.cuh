@@ -1,14 +1,14 @@
-/* Decoders of the formats whose nibbles are not evenly spaced: places in a book of 16, or 4-bit floats. */
+/* Dequantizers of the formats whose 16 values are not evenly spaced: indices into a codebook, or 4-bit floats. */
 #ifndef LS_CUDA_DEQUANT_NIBBLE_CUH
 #define LS_CUDA_DEQUANT_NIBBLE_CUH
 
 #include "kernels/cuda/dequant/dequantizer.cuh"
 
-/* A span is two groups of 16 bytes, each with one scale. The book's first half is negative and its second is not.
- * Each half is kept in registers as bytes under 128, so that a permute gives zero for a nibble of the other. */
+/* A K fragment is two groups of 16 bytes, each with one scale. The codebook's first half is negative and its second is
+ * not. Each half is kept in registers as bytes under 128, so that a permute gives zero for a nibble of the other. */
 template <int ALIGNMENT> struct nibble_groups {
     fragment_source from;
-    words codebook; /* -1 less each entry, then 1 plus each */
+    words codebook; /* -1 - entry for the first half, and entry + 1 for the second */
     loose_words<4, ALIGNMENT> bytes;
     mma_pairs found[QUARTER_MMAS]; /* `even` has the entries of bytes 0 and 2, as low, high, low, high */
 
@@ -45,8 +45,8 @@ template <int ALIGNMENT> struct nibble_groups {
     }
 };
 
-/* Twice the 4-bit float in one half of each byte. With its sign and its other three bits where an f16 has the sign and
- * bits 9 to 11, it is 2^-14 times its value, subnormals included. */
+/* Returns twice the 4-bit float in one nibble of each byte. Put its sign where an f16 has the sign, and its other three
+ * bits in bits 9 to 11: that f16 is 2^-14 times its value, subnormals included. */
 DEVICE mma_pairs from_small_floats(uint32_t word, bool high) {
     const uint32_t high_bytes = choose_bits(0x80808080U, high ? word : word << 4, high ? word >> 3 : word << 1);
     return scaled({high_bytes << 8 & 0x8E00 * BOTH, high_bytes & 0x8E00 * BOTH}, 0x7800 * BOTH);
@@ -83,7 +83,7 @@ template <> struct dequantizer<LS_MXFP4> {
         }
     }
 
-    /* Where a byte is no f32 exponent, at 0 and 255, its scale is zero or infinite in f16 all the same. */
+    /* The bytes 0 and 255 are not normal f32 exponents, but in f16 their scales are zero and infinity all the same. */
     METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
         if (q % 2 == 0) {
             const float half = ls_from_bits(scale << 23) * 0.5F;
@@ -118,7 +118,7 @@ template <> struct dequantizer<LS_IQ4_XS> : nibble_groups<4> {
     }
 };
 
-/* A span is one block, and a quarter 8 bytes of it. */
+/* A K fragment is one block, and a quarter 8 bytes of it. */
 template <> struct dequantizer<LS_NVFP4> {
     const char *block;
     loose_words<2, 4> bytes;

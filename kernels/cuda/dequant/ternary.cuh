@@ -1,10 +1,10 @@
-/* Decoders of the formats with one scale and one or two bits for each weight. */
+/* Dequantizers of the formats with one scale and one or two bits for each weight. */
 #ifndef LS_CUDA_DEQUANT_TERNARY_CUH
 #define LS_CUDA_DEQUANT_TERNARY_CUH
 
 #include "kernels/cuda/dequant/k_quants.cuh"
 
-/* Blocks of SPANS spans: the scale, then WORDS words for each span. */
+/* A block holds FRAGMENTS K fragments: the scale, then WORDS words for each. */
 template <int FRAGMENTS, int WORDS> struct packed_fragment {
     const char *block;
     int offset;
@@ -34,7 +34,7 @@ template <> struct dequantizer<LS_Q1_0> : packed_fragment<2, 2> {
     }
 };
 
-/* A byte is a step. */
+/* One byte holds a thread's four weights for one MMA. */
 template <int FRAGMENTS> struct neighbouring_pairs : packed_fragment<FRAGMENTS, 4> {
     using packed_fragment<FRAGMENTS, 4>::packed_fragment;
 
@@ -74,7 +74,7 @@ template <> struct dequantizer<LS_TQ2_0> {
     }
 };
 
-/* Four bytes, each alone in 16 bits. */
+/* Spreads four bytes, so that each is alone in 16 bits. */
 DEVICE mma_pairs in_lanes(uint32_t word) {
     return {word & 0xFF * BOTH, __byte_perm(word, 0, 0x4341)};
 }
@@ -89,7 +89,8 @@ DEVICE mma_pairs from_base_3(mma_pairs lanes, uint32_t power) {
     return {digits(lanes.even), digits(lanes.odd)};
 }
 
-/* The spans differ in which bytes and digits they take, so those are data, and the lanes do not part ways. */
+/* The K fragments differ in which bytes and digits they take. Those are looked up as data, so that the lanes do not
+ * diverge. */
 template <> struct dequantizer<LS_TQ1_0> {
     fragment_source from;
     loose_words<4> bytes;
@@ -125,7 +126,8 @@ template <> struct dequantizer<LS_TQ1_0> {
     }
 };
 
-/* A block's first span is four digits of 16 bytes. Its second is their fifth, five of 8 bytes, and four of 2. */
+/* A block's first K fragment is the first four digits of 16 bytes. Its second is the fifth digit of those bytes, then
+ * five digits of 8 bytes, and four digits of 2 bytes. */
 template <> struct dequantizer<LS_PTQ1_0> {
     const char *block;
     bool second;

@@ -61,7 +61,7 @@ static __global__ void __launch_bounds__(THREADS)
     }
 }
 
-/* An expert router for a few tokens: a warp for each result. It is bound by latency, so it rehearses. */
+/* An expert router for a few tokens: a warp for each result. It is bound by latency, so it warms the icache. */
 static __global__ void __launch_bounds__(THREADS)
     router_kernel(kernel_context ctx, const __grid_constant__ ls_dot_args args, int64_t outputs) {
     constexpr int DEPTH = 16;

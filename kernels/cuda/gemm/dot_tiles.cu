@@ -1,7 +1,7 @@
-/* dot_f32 for one matrix whose rows, like the activations', are whole units. The arithmetic is in numerics/dot.h.
+/* dot_f32 for one matrix whose rows, like the activations', are whole vec16s. The arithmetic is in numerics/dot.h.
  * Split   a block takes a tile of weight rows by columns, and brings them to shared memory stage by stage. A thread
  *         takes one lane of the sum for some of the results. Where fewer than 32 threads share a result, they take
- *         the lanes in phases, which lets the tile be larger.
+ *         the lanes in several passes, which lets the tile be larger.
  * Bound   by memory for a few columns, and by f32 multiply-adds for many. */
 #include "kernels/cuda/gemm/dot.cuh"
 
@@ -12,8 +12,8 @@ template <int LANES_, int ROWS_, int COLUMNS_, int DOWN_, int ACROSS_, int STAGE
     static constexpr int THREADS = LANES * DOWN * ACROSS;
     static constexpr int ALL_ROWS = ROWS * DOWN, ALL_COLUMNS = COLUMNS * ACROSS;
     static constexpr int STAGE_VEC16S = (ALL_ROWS + ALL_COLUMNS) * LANES; /* the rows, and then the columns */
-    static constexpr int PHASES = WARP / LANES;
-    /* Neighbouring threads that read the same unit of shared memory are served together. */
+    static constexpr int PASSES = WARP / LANES;
+    /* Neighbouring threads that read the same vec16 of shared memory are served together. */
     static constexpr int APART = LANES == WARP ? 1 : 4;
     static constexpr int PAIRED = ACROSS > 1 ? 2 : 1;
     static constexpr int SUMS = ROWS * COLUMNS;
@@ -27,9 +27,9 @@ template <typename Tile> struct stage_producer {
     const char *sources[LOADS];
     uint32_t stages;
     int length;
-    int phase = 0, first = 0, stage = 0;
+    int pass = 0, first = 0, stage = 0;
 
-    /* A row or a column past the last repeats it. */
+    /* A row or a column past the last reads the last one again. */
     METHOD stage_producer(const ls_dot_args &args, int64_t row, int64_t column, const void *memory)
         : stages(shared_address(memory) + threadIdx.x * LS_VEC16), length(static_cast<int>(args.a.ne[0])) {
 #pragma unroll
@@ -41,13 +41,13 @@ template <typename Tile> struct stage_producer {
         }
     }
 
-    /* Past the end of a row, zeros. */
+    /* It loads zeros past the end of a row. */
     METHOD void load_next() {
-        const int k = first + (phase * Tile::LANES + static_cast<int>(threadIdx.x) % Tile::LANES) * LS_DOT_RUN;
+        const int k = first + (pass * Tile::LANES + static_cast<int>(threadIdx.x) % Tile::LANES) * LS_DOT_RUN;
 #pragma unroll
         for (int i = 0; i < LOADS; i++) {
             const int vec16 = i * Tile::THREADS;
-            if (phase < Tile::PHASES &&
+            if (pass < Tile::PASSES &&
                 (vec16 + Tile::THREADS <= Tile::STAGE_VEC16S || vec16 + threadIdx.x < Tile::STAGE_VEC16S)) {
                 cp_async_or_zeros(stages + (stage * Tile::STAGE_VEC16S + vec16) * LS_VEC16,
                                   sources[i] + k * static_cast<int>(sizeof(float)), k >= length);
@@ -56,13 +56,13 @@ template <typename Tile> struct stage_producer {
         cp_async_commit();
         stage = stage + 1 == Tile::STAGES ? 0 : stage + 1;
         first += WARP * LS_DOT_RUN;
-        phase += first >= length;
+        pass += first >= length;
         first = first >= length ? 0 : first;
     }
 };
 
-/* Adds neighbouring lanes in pairs. Each time the two deal the sums out between them, while there are several.
- * Returns the number of the first that this thread is left with. */
+/* Adds neighbouring lanes in pairs. While a thread has several sums, each of the two keeps half of them. Returns the
+ * number of the first sum that this thread is left with. */
 template <typename Tile> DEVICE int add_and_deal(float (&sums)[Tile::SUMS], int lane) {
     int number = 0;
 #pragma unroll
@@ -81,10 +81,10 @@ template <typename Tile> DEVICE int add_and_deal(float (&sums)[Tile::SUMS], int 
     return number;
 }
 
-/* Phases add in pairs too. A sum waits in `held` for its neighbour. */
-template <int KEPT, int SUMS> DEVICE void add_phase(int phase, float (*held)[KEPT], float (&sums)[SUMS]) {
+/* The sums of the passes are added in pairs too. A sum waits in `held` for its neighbour. */
+template <int KEPT, int SUMS> DEVICE void add_pass(int pass, float (*held)[KEPT], float (&sums)[SUMS]) {
 #pragma unroll 1
-    for (; phase % 2; phase /= 2, held++) {
+    for (; pass % 2; pass /= 2, held++) {
 #pragma unroll
         for (int i = 0; i < KEPT; i++) {
             sums[i] += (*held)[i];
@@ -135,10 +135,10 @@ static __global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
     }
     float sums[Tile::SUMS];
     float held[4][Tile::KEPT];
-    static_assert(Tile::PHASES <= 8, "a sum for each bit of the phase, and the total");
+    static_assert(Tile::PASSES <= 8, "a sum for each bit of the pass, and the total");
     int number = 0;
 #pragma unroll 1
-    for (int phase = 0, stage = 0; phase < Tile::PHASES; phase++) {
+    for (int pass = 0, stage = 0; pass < Tile::PASSES; pass++) {
         memset(sums, 0, sizeof sums);
 #pragma unroll 1
         for (int first = 0; first < producer.length; first += WARP * LS_DOT_RUN) {
@@ -150,8 +150,8 @@ static __global__ void __launch_bounds__(Tile::THREADS, Tile::BLOCKS)
             stage = stage + 1 == Tile::STAGES ? 0 : stage + 1;
         }
         number = add_and_deal<Tile>(sums, lane);
-        if constexpr (Tile::PHASES > 1) {
-            add_phase(phase, held, sums);
+        if constexpr (Tile::PASSES > 1) {
+            add_pass(pass, held, sums);
         }
     }
 #pragma unroll

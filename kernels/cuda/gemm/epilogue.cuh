@@ -1,5 +1,5 @@
-/* From a slab's sums to its results. The code runs once or a few times, from a cold instruction cache, so it is kept
- * short and free of branches. */
+/* The matmul epilogue: it scales a warp tile's accumulators, applies the addend or the gate, and stores the results. It
+ * runs once or a few times, from a cold instruction cache, so it is kept short and free of branches. */
 #ifndef LS_CUDA_GEMM_EPILOGUE_CUH
 #define LS_CUDA_GEMM_EPILOGUE_CUH
 
@@ -10,7 +10,7 @@ struct token_inputs {
     float scale;
 };
 
-/* A thread's sums lie as mma leaves them: for each 8 tokens, two tokens of its row in each half. */
+/* For each 8 tokens, a thread has four accumulators: two tokens of its row in each half of the warp tile. */
 template <int ACC> struct epilogue {
     static constexpr int TOKENS = ACC / 2; /* of this thread */
 
@@ -27,7 +27,7 @@ template <int ACC> struct epilogue {
     int rows_left, addend_rows_left, tokens_left, slot;
     bool sorted;
 
-    /* For `tokens` places from `first`. With none, it touches no memory. */
+    /* Covers `tokens` slots from `first`. With no tokens, it touches no memory. */
     METHOD epilogue(const ls_matmul_args &args, const kernel_context &ctx, const warp_tile &of, int first, int tokens)
         : pitch(of.part->rows * sizeof(float)), addend_pitch(of.part->addend_stride ? pitch : 0),
           sorted(args.dispatch == LS_SORTED) {
@@ -42,7 +42,7 @@ template <int ACC> struct epilogue {
         tokens_left = tokens - lane_index() % 4 * 2;
     }
 
-    /* On to the next tokens, for addends and results. */
+    /* Moves on to the next batch of tokens, for the addends and the results. */
     METHOD void advance() {
         tokens_left -= 2 * ACC;
     }
@@ -73,7 +73,7 @@ template <int ACC> struct epilogue {
         }
     }
 
-    /* Of the token that lies `n` after this thread's first. */
+    /* Loads the column and the scale of the token that lies `n` after this thread's first. */
     METHOD token_inputs load_token(int n) const {
         return {load_if(n < tokens_left && sorted, sorted_ids + n, slot + n),
                 load_if(n < tokens_left, scales + n, 0.0F)};
@@ -96,7 +96,7 @@ template <int ACC> struct epilogue {
         return in;
     }
 
-    /* From a token in each lane. */
+    /* Shuffles the inputs, of which each lane has loaded one token's, to the threads that need them. */
     METHOD inputs spread(const token_inputs *tokens) const {
         inputs in;
 #pragma unroll
@@ -108,7 +108,7 @@ template <int ACC> struct epilogue {
         return in;
     }
 
-    /* A GPU's own NaN is the canonical one. */
+    /* No NaN needs replacing, since a GPU's own NaN is the canonical one. */
     METHOD void store_gated(int gate, const float *acc, const inputs &in) const {
 #pragma unroll
         for (int n = 0; n < TOKENS; n++) {
@@ -135,12 +135,13 @@ template <int ACC> struct epilogue {
     }
 };
 
-/* A loop over batches of tokens, with the sums moving down to meet it, since registers cannot be indexed. */
+/* The epilogue of the GEMMs. It loops over batches of tokens. Registers cannot be indexed, so the accumulators move
+ * down after each batch. */
 template <bool GATED, int ACC>
 DEVICE void store_tile(const ls_matmul_args &args, const kernel_context &ctx, const warp_tile &of,
                        ls_expert_tile expert_tile, float (&total)[ACC]) {
     constexpr int BATCH = GATED || ACC < 32 ? 16 : 32;
-    constexpr int RUNS = (2 * ACC + WARP - 1) / WARP; /* of a token for each lane */
+    constexpr int RUNS = (2 * ACC + WARP - 1) / WARP; /* tokens that each lane loads */
     epilogue<BATCH> results(args, ctx, of, expert_tile.first, expert_tile.count);
     token_inputs tokens[RUNS];
 #pragma unroll
@@ -168,7 +169,7 @@ DEVICE void store_tile(const ls_matmul_args &args, const kernel_context &ctx, co
     }
 }
 
-/* Adds pieces in order, from zero. */
+/* Adds the sums of the K slices in order, from zero. */
 DEVICE void add_k_slices(float *total, const float4 *first, int stride, int k_slices) {
     float4 all[LS_K_SLICES];
 #pragma unroll

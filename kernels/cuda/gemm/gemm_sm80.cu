@@ -1,8 +1,8 @@
-/* matmul for any tile of the tables without wgmma or the copy engine: cp.async and mma.sync alone, or
- * what stands in for them.
- * Split   a block for each job, and a warp for each slab, which fetches its own weights some chunks ahead.
+/* The sm_80 GEMM, which uses only cp.async and mma.sync, or their fallbacks. It serves every tile table but Hopper's,
+ * Turing's and Blackwell's included, for any number of tokens.
+ * Split   a block for each job, and a warp for each warp tile. Each warp loads its own weights, some K blocks ahead.
  *         The activations come through L1, where the warps share them.
- * Sums    a piece in one set of registers, and the total in another. */
+ * Sums    a K slice in one set of accumulators, and the total in another. */
 #include "kernels/cuda/common/software_mma.cuh"
 #include "kernels/cuda/gemm/tile_job.cuh"
 
@@ -24,7 +24,7 @@ struct part_formats {
     } of[LS_MATMUL_PARTS];
 };
 
-/* One lane's two weight rows, and their places in the stages. */
+/* One lane's two weight rows, and where they lie in the stages. */
 struct lane_rows {
     const char *rows[2];
     char *first_stage;
@@ -73,7 +73,7 @@ DEVICE void dequantize_k_block(int type, const fragment_source (&sources)[2], k_
     });
 }
 
-/* The activations of steps 2j and 2j + 1. */
+/* The activations of MMAs 2j and 2j + 1. */
 DEVICE uint4 pair_of_mmas(const char *activations, int slot, int group, int j) {
     return *reinterpret_cast<const uint4 *>(activations + token_of_lane(group, 0) * SLOT_BYTES +
                                             pair_at(slot, j, lane_index()));
@@ -95,7 +95,7 @@ DEVICE void mma_k_block(const ls_matmul_args &args, const char *activations, int
     }
 }
 
-/* Its loops index copies in local memory, so that the kernel needs no more registers or code for its sake. */
+/* The loops index copies in local memory, so that this rare path costs the kernel no more registers or code. */
 DEVICE void mma_k_block_in_software(const ls_matmul_args &args, int family, const char *activations, int slot,
                                     const k_block_operands &a, float (&acc)[MOST_GROUPS * 4]) {
     uint32_t weights[QUARTERS * QUARTER_MMAS][4];
@@ -114,7 +114,7 @@ DEVICE void mma_k_block_in_software(const ls_matmul_args &args, int family, cons
     memcpy(acc, copies, sizeof copies);
 }
 
-/* Adds a piece to the total or leaves it in scratch, and clears the sums. */
+/* Adds a finished K slice to the total, with split-K also stores it in scratch, and clears the accumulators. */
 DEVICE void take_k_slice(const ls_matmul_args &args, float4 *&in_scratch, float (&acc)[MOST_GROUPS * 4],
                          float (&total)[MOST_GROUPS * 4]) {
 #pragma unroll
@@ -171,8 +171,8 @@ static __global__ void __launch_bounds__(MOST_ROWS / WARP_TILE_ROWS * WARP)
     float total[MOST_GROUPS * 4] = {};
 #pragma unroll 1
     for (int stage = 0; !work.is_done(); stage = stage + 1 == args.memory.stages ? 0 : stage + 1) {
-        const int fragment =
-            opaque(lane_index()) % ROW_LANES; /* or every type's addresses are worked out once, and all kept */
+        /* Without opaque, the compiler would compute every type's addresses once, and keep them all in registers. */
+        const int fragment = opaque(lane_index()) % ROW_LANES;
         const char *codebook = stages + args.memory.codebook_at;
         const fragment_source sources[2] = {
             {mine.row_in_stage(stage, 0) + mine.offset(work.k_block, 0), fragment, codebook},

@@ -1,10 +1,19 @@
-/* matmul for many tokens, with wgmma.
- * Split   a block takes tiles of 128 rows in turn. Each of 8 warps decodes and sums a slab, one thread feeds the
- *         weights (four warps, if their rows are askew), and another the activations. Two blocks with the same tokens
- *         share that feed, since L2 could not supply each alone. When tiles are few, several blocks share one's
- *         pieces, and a second kernel adds them.
- * Sums    a piece in one set of registers, and the total in another.
- * Bound   by the tensor cores, as long as a warp decodes a quarter in the time that the other warpgroup's takes. */
+/* The sm_90 GEMM: matmul for more than 16 tokens, with wgmma and TMA. It is persistent and warp-specialized.
+ * Split   a block takes tiles of 128 weight rows in turn. When tiles are few, several blocks share the K slices of one
+ *         (split-K), and split_k.cu adds them.
+ * Sums    a K slice in one set of accumulators, and the total in another.
+ * Bound   by the tensor cores, as long as one warpgroup dequantizes a quarter of a K block during the other's wgmmas.
+ *
+ *   producers                                  pipelines                     consumers
+ *   last warp but one: TMA, or         ----->  weights, still quantized  --> warps 0 to 7, a warp tile each:
+ *   warps 8 to 11: cp.async, if the            (128 rows, one K block)       dequantize into registers (A)
+ *                  rows are misaligned                                            |
+ *                                                                                 v
+ *   last warp: TMA                     ----->  activations, as smem tiles -> wgmma (B), then the epilogue
+ *                                              (the tokens, 64 of K)
+ *
+ * With tiles of 128 tokens, two blocks form a cluster. Each loads half of the activations and multicasts them to both,
+ * since L2 could not supply each block alone. */
 #ifndef LS_CUDA_GEMM_GEMM_SM90_CUH
 #define LS_CUDA_GEMM_GEMM_SM90_CUH
 
@@ -18,8 +27,8 @@
 constexpr int ROWS = 128;
 constexpr int WARP_TILES = ROWS / WARP_TILE_ROWS;
 constexpr int CONSUMERS = WARP_TILES * WARP;
-constexpr int MOST_SMEM_TILES = LS_MOST_SMEM_TILES; /* a panel is a quarter of a chunk of the tile's tokens */
-constexpr int MOST_STAGES = 8; /* a stage is a chunk of the tile's rows, or a quarter of 16-bit ones */
+constexpr int MOST_SMEM_TILES = LS_MOST_SMEM_TILES; /* each is a quarter of a K block of the tokens */
+constexpr int MOST_STAGES = 8; /* each is a K block of the tile's rows, or a quarter of one for 16-bit weights */
 
 template <int TYPE> constexpr int K_BLOCK_PITCH = ls_row_pitch(LS_GEMM_SM90, TYPE);
 template <int TYPE_GROUP> constexpr bool IN_SMEM_TILES = TYPE_GROUP == LS_TYPE_GROUP_HALVES;
@@ -31,12 +40,13 @@ template <int TOKENS> constexpr int THREADS = CONSUMERS + 2 * WARPGROUP / BLOCKS
 struct gemm_sm90_shared {
     pipeline_barriers<MOST_SMEM_TILES> smem_tiles;
     pipeline_barriers<MOST_STAGES> stages;
-    /* Nothing writes here. A job's last quarter decodes it in place of a next chunk, and the result is not used. */
+    /* Nothing writes here. A job's last quarter dequantizes this in place of a next K block, and the result is not
+     * used. */
     alignas(SMEM_TILE_ROW) char idle[2 * LS_K_BLOCK];
 };
 static_assert(sizeof(gemm_sm90_shared) <= LS_STATIC_SHARED, "the tile tables leave this much");
 
-/* A stage is two boxes: the tile's rows in order, or its gate rows and then its up rows. */
+/* A stage is two TMA tiles. They hold the tile's rows in order, or its gate rows and then its up rows. */
 DEVICE int stage_row(bool gated, int warp_tile, int half) {
     return gated ? half * TMA_TILE_ROWS + warp_tile * HALF_ROWS : warp_tile * WARP_TILE_ROWS + half * HALF_ROWS;
 }
@@ -79,13 +89,14 @@ DEVICE void produce_activations(const ls_matmul_args &args, const kernel_context
     });
 #pragma unroll 1
     for (int i = 0; i < pipeline.stages;
-         i++, pipeline.advance()) { /* the barriers must outlive the other block's arrivals */
+         /* The barriers must outlive the arrivals of the cluster's other block. */
+         i++, pipeline.advance()) {
         pipeline.wait_empty();
     }
 }
 
-/* With few tokens the first lap is fetched while small kernels still run, and they would queue behind all of it. So it
- * goes a stage at a time. */
+/* With few tokens, the pipeline first fills while earlier small kernels still run, and their loads would queue behind
+ * all of it. So it is filled one stage at a time. */
 template <int K_BLOCK_STAGES, int TOKENS>
 DEVICE void produce_weights(const ls_matmul_args &args, const kernel_context &ctx, const job_layout &layout,
                             const weight_tensor_maps &tma, pipeline_state<MOST_STAGES> pipeline, uint32_t stages) {
@@ -117,9 +128,9 @@ DEVICE void produce_weights(const ls_matmul_args &args, const kernel_context &ct
     });
 }
 
-/* Where there are no boxes, four lanes fetch a row's chunk. Past the end of the row they fetch zeros. */
+/* Without a tensor map, four lanes load a row's K block with cp.async. They load zeros past the end of the row. */
 template <int TYPE, bool ENDS_ROW> DEVICE void fetch_k_block(const char *k_block, int bytes_left, uint32_t row) {
-    /* They start at a sector's edge, so that no instruction asks for half of one that the next asks for. */
+    /* The lanes start at the edge of a 32-byte sector, so that no sector is split between two instructions. */
     const int offset = low_bits(k_block, 31);
     const int start = lane_index() % ROW_LANES * VEC16 - offset;
     const int vec16 = lane_index() % ROW_LANES - offset / VEC16;
@@ -184,7 +195,7 @@ template <int TOKENS> struct consumer {
     uint64_t first_smem_tile;
     const char *first_stage, *codebook, *idle;
 
-    /* `start` is the lane's place in a stage, plus how far into a unit its row's first chunk starts. */
+    /* `start` is the offset of the lane's row in a stage, plus the misalignment of that row's first K block. */
     template <int TYPE>
     METHOD fragment_source source_of(int start, int k_block, int fragment, bool exists = true) const {
         using format = k_block_format<TYPE>;
@@ -193,17 +204,18 @@ template <int TOKENS> struct consumer {
         return fragment_source{exists ? bytes : idle, fragment, codebook};
     }
 
-    /* Every block that feeds the panel must hear of it. */
+    /* Arrives at the empty barrier in every block of the cluster, since each produces a part of the smem tile. */
     METHOD void release_smem_tile(uint32_t barrier) const {
         mbarrier_arrive_in_cluster(barrier, lane_index() & (layout.cluster - 1), lane_index() < layout.cluster);
     }
 
-    /* Calls take(sums) for each piece. One quarter is decoded while the one before it is in the tensor cores.
-     * Nothing is in flight from one chunk to the next: the assembler would keep those operands' registers for the
+    /* Calls take(acc) for each K slice. One quarter is dequantized while the one before it is in the tensor cores. No
+     * wgmma is in flight from one K block to the next, because ptxas would then reserve its operands' registers for the
      * whole kernel, for each type. */
     template <int TYPE, typename Taker>
     METHOD void mainloop(tile_job work, const warp_tile &rows, int warp, Taker take) {
-        const int lane = opaque(lane_index()); /* or every type's addresses are worked out once, and all kept */
+        /* Without opaque, the compiler would compute every type's addresses once, and keep them all in registers. */
+        const int lane = opaque(lane_index());
         constexpr bool BY_QUARTERS = ls_stages_are_smem_tiles(LS_GEMM_SM90, TYPE);
         int starts[2];
 #pragma unroll
@@ -224,7 +236,7 @@ template <int TOKENS> struct consumer {
 #pragma unroll 1
         do {
             const bool ends_k_slice = work.advance(layout);
-            uint32_t in_use = 0; /* the barrier of the panel before */
+            uint32_t in_use = 0; /* the empty barrier of the smem tile before */
             fence_operand(acc);
 #pragma unroll
             for (int quarter = 0; quarter < QUARTERS; quarter++) {

@@ -1,9 +1,17 @@
-/* matmul for up to 16 tokens, with mma.sync.
- * Split   a block takes slabs in turn. One warp feeds a ring, whose slot is a round: the slab's next chunk of every
- *         piece, which is one run of bytes in each row. A warp for each piece sums. One more adds the pieces.
- * Bound   by memory, or under 4 bits a weight by decoding. The ring fills while the small kernels before this one
- *         still run, and the other warps rehearse. Weights come by the copy engine, because ordinary loads return in
- *         order and would hold up the activations. */
+/* The GEMV: matmul for up to 16 tokens on Hopper, with mma.sync and TMA. It is persistent and warp-specialized.
+ * Split   a block takes warp tiles of 16 weight rows in turn. A stage of its pipeline holds the next K block of every
+ *         K slice, which is one run of bytes in each row.
+ * Bound   by memory, or by dequantizing when a weight has fewer than 4 bits.
+ *
+ *   producer warp        one stage, 16 rows by 8 K blocks        consumer warps, one for each K slice
+ *                       +---------+---------+-----+---------+
+ *   a TMA copy  ----->  | slice 0 | slice 1 | ... | slice 7 | -> dequantize, mma.sync  <-- activations, through L1
+ *   for each row        +---------+---------+-----+---------+         |
+ *                                                                     v  accumulators, through shared memory
+ *                                                                epilogue warp: adds the slices in order, and stores
+ *
+ * Before pdl_wait, the producer fills the pipeline and the other warps warm the instruction cache. The weights come by
+ * TMA because ordinary loads return in order, and would hold up the activations. */
 #ifndef LS_CUDA_GEMM_GEMV_CUH
 #define LS_CUDA_GEMM_GEMV_CUH
 
@@ -11,7 +19,7 @@
 #include "kernels/cuda/gemm/gemv_producer.cuh"
 
 constexpr int MOST_THREADS = (LS_K_SLICES + 2) * WARP;
-constexpr int FLYING_BYTES = 18000; /* for each block. More only makes the small kernels queue behind them. */
+constexpr int FLYING_BYTES = 18000; /* in flight for each block; more would only delay the small kernels' loads */
 
 template <int GROUPS>
 DEVICE void run_epilogue(const ls_matmul_args &args, const kernel_context &ctx, const gemv_layout &layout,
@@ -55,7 +63,8 @@ static __global__ void __launch_bounds__(MOST_THREADS, ls_gemv_blocks(LS_K_SLICE
     extern __shared__ __align__(16) char stages[];
     __shared__ gemv_shared<TOKENS / GROUP_TOKENS> shared;
     static_assert(sizeof shared <= LS_GEMV_STATIC_SHARED, "the tile tables leave this much");
-    if (args.dispatch == LS_DENSE) { /* else only after its wait, so that later products find the ids settled */
+    /* A routed product triggers only after its pdl_wait, so that later products can prefetch the ids. */
+    if (args.dispatch == LS_DENSE) {
         pdl_trigger();
     }
     load_codebook<TYPE_GROUP>(args, stages + args.memory.codebook_at);
@@ -72,7 +81,8 @@ static __global__ void __launch_bounds__(MOST_THREADS, ls_gemv_blocks(LS_K_SLICE
     } else if (warp < layout.k_slices) {
         const int tile = gemv_tile(args, ctx, layout, blockIdx.x, false).row_tile;
         const int type = warp_tile(args, layout.tiles, tile, WARP_TILE_ROWS, 0).part->type;
-        const uint32_t address = __shfl_sync(ALL_LANES, shared_address(stages), 0); /* or each round finds it anew */
+        /* The address goes through a shuffle, or ptxas would compute it again for each stage. */
+        const uint32_t address = __shfl_sync(ALL_LANES, shared_address(stages), 0);
         gemv_consumer<TOKENS / GROUP_TOKENS> consumer{args, ctx, layout, shared, address, warp, {type, 0, 0, 0}};
         consumer.template run<TYPE_GROUP>();
     } else {
@@ -94,8 +104,8 @@ template <int TYPE_GROUP> int launch_gemv(const ls_matmul_args &args, const ls_l
         layout.parts[part] = {LS_K_SLICES * ls_k_block_bytes(args.parts[part].type),
                               ls_row_pitch(LS_GEMV, args.parts[part].type)};
     }
-    /* Where memory is the limit, no more blocks than it takes to end as early, which leaves room for the next kernel.
-     * Where decoding is, every processor gets its share. */
+    /* Where memory is the limit, it launches the fewest blocks that end as early, which leaves room for the next
+     * kernel. Where dequantizing is the limit, every SM gets its share. */
     const int64_t tiles = static_cast<int64_t>(layout.tiles.count) * args.expert_tiles;
     const int fitting = LS_SHARED_MEMORY / (args.memory.bytes + LS_GEMV_STATIC_SHARED + LS_SHARED_PER_BLOCK);
     const int64_t resident = ls_min(ls_gemv_blocks(layout.k_slices), fitting) * how->sm_count;

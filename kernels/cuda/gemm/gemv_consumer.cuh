@@ -1,4 +1,4 @@
-/* The narrow kernel's warps that decode and sum, one for each piece. */
+/* The GEMV's consumer warps. Each dequantizes and accumulates one K slice. */
 #ifndef LS_CUDA_GEMM_GEMV_CONSUMER_CUH
 #define LS_CUDA_GEMM_GEMV_CONSUMER_CUH
 
@@ -6,17 +6,17 @@
 
 constexpr int MMA_PAIRS = LS_K_BLOCK / LS_MMA_K / 2;
 
-/* One lane's activations, in two banks of 16 registers: one is loaded while the other is used. To wait for one of these
- * loads is to wait for all, so a bank's loads start just after the other's have landed. */
+/* One lane's activations, double-buffered in two banks of 16 registers. Waiting for one of these loads waits for all,
+ * so a bank's loads start just after the other bank's have landed. */
 template <int GROUPS> struct activation_queue {
     static constexpr int BANK = MMA_PAIRS / GROUPS / 2;
 
     struct source {
-        const char *pairs[2]; /* the even and the odd */
-        int count;            /* of the cohort; 0 loads nothing */
+        const char *pairs[2]; /* the even and the odd pairs of MMAs */
+        int count;            /* tokens in the expert tile; 0 loads nothing */
     };
 
-    source k_blocks[2] = {}; /* the chunk under way, and the next */
+    source k_blocks[2] = {}; /* the K block under way, and the next */
     uint4 pairs[2 * BANK][GROUPS] = {};
 
     METHOD void announce(const ls_matmul_args &args, const kernel_context &ctx, int first_slot, int count,
@@ -34,7 +34,7 @@ template <int GROUPS> struct activation_queue {
         }
     }
 
-    /* Brings what follows the next chunk's first bank to L1. */
+    /* Prefetches the next K block to L1, apart from its first bank. */
     METHOD void touch_rest() const {
 #pragma unroll
         for (int group = 0; group < GROUPS; group++) {
@@ -45,7 +45,7 @@ template <int GROUPS> struct activation_queue {
         }
     }
 
-    /* For the bank that starts at pair `first`. The assembler must not know that `zero` is. */
+    /* Waits for the bank that starts at pair `first`. `zero` must be a zero that the compiler cannot know. */
     METHOD void wait(int first, uint32_t zero) const {
         uint32_t any = 0;
 #pragma unroll
@@ -55,7 +55,7 @@ template <int GROUPS> struct activation_queue {
         scheduling_barrier(any & zero);
     }
 
-    /* The bank that starts at pair `first` of the chunk under way, counting on into the next. */
+    /* Loads the bank that starts at pair `first` of the current K block. Higher numbers go on into the next K block. */
     METHOD void load(int first) {
 #pragma unroll
         for (int j = first; j < first + BANK; j++) {
@@ -98,16 +98,17 @@ DEVICE void mma_k_block(dequantizer<TYPE> (&halves)[2], activation_queue<GROUPS>
     }
 }
 
-/* What lies past the end of a row meets zero activations, but it must not decode to NaN. */
+/* Zeroes the bytes past the end of a row. They meet zero activations, but they must not dequantize to NaN. */
 static __device__ __noinline__ void clear_tail(uint32_t row, int first, int end) {
     for (int at = first + lane_index() % ROW_LANES; at < end; at += ROW_LANES) {
         *shared_pointer<char>(row + at) = 0;
     }
-    fence_async_proxy(); /* the copy engine writes here next */
+    fence_async_proxy(); /* TMA writes here next */
     __syncwarp();
 }
 
-/* Its first round is a rehearsal, in which every row is a place that only this warp writes. */
+/* It first warms the instruction cache, with `real` at 0. Every row then points at memory that only this warp
+ * writes. */
 template <int GROUPS> struct gemv_consumer {
     const ls_matmul_args &args;
     const kernel_context &ctx;
@@ -115,7 +116,7 @@ template <int GROUPS> struct gemv_consumer {
     gemv_shared<GROUPS> &shared;
     uint32_t stages;
     int k_slice;
-    int4 info; /* as a stage_info begins */
+    int4 info; /* the first four words of a stage_info */
     pipeline_state<MOST_STAGES> pipeline{shared.weights, args.memory.stages};
     pipeline_state<1> handover{shared.handover, 1};
     uint32_t stage = shared_address(shared.k_slices[k_slice]);
@@ -149,7 +150,7 @@ template <int GROUPS> struct gemv_consumer {
         handover.advance();
     }
 
-    /* `row_at` is where this lane's first row has its chunk in a slot. */
+    /* `row_at` is where this lane's first row has its K block in a stage. */
     template <int TYPE> METHOD void consume_k_block(uint32_t row_at) {
         using format = k_block_format<TYPE>;
         k_block + LS_K_SLICES < layout.k_blocks ? queue.announce_following(args)
@@ -172,7 +173,8 @@ template <int GROUPS> struct gemv_consumer {
         mma_k_block(halves, queue, args.k >> 31, acc);
     }
 
-    /* Takes the rehearsal, or rounds for as long as they have this type. Returns false after the last tile. */
+    /* Consumes stages for as long as they have this type, or warms the icache once. Returns false after the last
+     * tile. */
     template <int TYPE> METHOD bool consume_stages() {
         const uint32_t row_at = opaque(
             real * (opaque(lane_index() / ROW_LANES) * STAGE_PITCH<TYPE> + k_slice * k_block_format<TYPE>::BYTES));
@@ -204,7 +206,7 @@ template <int GROUPS> struct gemv_consumer {
         for (bool goes_on = true; goes_on;) {
             with_weight_type<TYPE_GROUP>(info.x, [&](auto tag) { goes_on = consume_stages<tag.value>(); });
             if (!real) {
-                __syncwarp(); /* what it decoded is written next */
+                __syncwarp(); /* the memory that it has just read is written next */
                 pdl_wait(ctx);
                 const ls_expert_tile expert_tile = gemv_tile(args, ctx, layout, blockIdx.x, true).expert_tile;
                 queue.announce(args, ctx, expert_tile.first, expert_tile.count, k_slice);

@@ -1,4 +1,4 @@
-/* The narrow kernel's warp that fetches the weights. */
+/* The GEMV's producer warp, which loads the weights with TMA. */
 #ifndef LS_CUDA_GEMM_GEMV_PRODUCER_CUH
 #define LS_CUDA_GEMM_GEMV_PRODUCER_CUH
 
@@ -7,8 +7,9 @@
 constexpr int AHEAD_BYTES = 32 << 20;
 constexpr int AHEAD_BYTES_PER_CYCLE = 1700;
 
-/* Asks L2 for this block's share of the next product's first weights, until its own last round has been begun. That
- * keeps memory busy while the small kernels run. The pace stays under memory's, since a queue there delays them. */
+/* Prefetches this block's share of the next product's first weights to L2, until the consumers reach its own last
+ * stage. That keeps memory busy while the small kernels in between run. The pace stays under memory's bandwidth, since
+ * a queue there would delay them. */
 DEVICE void prefetch_next_weights(const ls_matmul_args &args, const pipeline_state<MOST_STAGES> &last,
                                   const pipeline_state<MOST_STAGES> &until) {
     constexpr int RUN = 4 << 10;
@@ -37,7 +38,7 @@ DEVICE void produce_weights(const ls_matmul_args &args, const kernel_context &ct
                             gemv_shared<GROUPS> &shared, uint32_t stages) {
     const int lane = lane_index();
     pipeline_state<MOST_STAGES> pipeline(shared.weights, args.memory.stages);
-    pipeline_state<MOST_STAGES> oldest = pipeline; /* in flight */
+    pipeline_state<MOST_STAGES> oldest = pipeline; /* the oldest stage in flight */
     int issued = 0;
     int flying = 0;
     gemv_tile tile(args, ctx, layout, blockIdx.x, true);
@@ -55,7 +56,8 @@ DEVICE void produce_weights(const ls_matmul_args &args, const kernel_context &ct
 #pragma unroll 1
         for (int at = 0; at < row_bytes; at += shape.stage_row_bytes, pipeline.advance()) {
             const int size = gemv_loads::copy_size(offset, min(row_bytes - at, shape.stage_row_bytes));
-            if (lane < WARP_TILE_ROWS && pipeline.stages == 1) { /* or memory would idle while the one slot is read */
+            /* With a single stage, memory would otherwise idle while the consumers read it. */
+            if (lane < WARP_TILE_ROWS && pipeline.stages == 1) {
                 tma_prefetch_l2(row - offset + at, size);
             }
             if (flying < min(layout.stages_in_flight + (issued++ >= pipeline.stages), pipeline.stages)) {

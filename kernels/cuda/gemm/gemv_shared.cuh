@@ -1,4 +1,4 @@
-/* What the warps of the narrow kernel share. */
+/* What the warps of the GEMV share. */
 #ifndef LS_CUDA_GEMM_GEMV_SHARED_CUH
 #define LS_CUDA_GEMM_GEMV_SHARED_CUH
 
@@ -12,19 +12,19 @@ template <int TYPE> constexpr int STAGE_PITCH = ls_row_pitch(LS_GEMV, TYPE);
 struct gemv_layout {
     tile_numbers tiles;
     int k_blocks, k_slices;
-    int short_k_block;    /* the one that a row ends within, if any */
-    int stages_in_flight; /* in the ring's first lap; one more after it, if there is a slot */
+    int short_k_block;    /* the K block in which a row ends early, if any */
+    int stages_in_flight; /* until each stage has been used once; then one more, if there is one */
     struct {
         int stage_row_bytes, pitch;
     } parts[LS_MATMUL_PARTS];
 };
 
-/* What the feeder tells of a round, so that the warps that sum need know nothing of tiles. */
+/* What the producer tells the consumers about a stage, so that they need know nothing of tiles. */
 struct alignas(16) stage_info {
     int type;
-    int next_first, next_count; /* of the next tile's cohort */
+    int next_first, next_count; /* the slots of the block's next tile */
     int unused;
-    uint8_t offset[HALF_ROWS][2]; /* how far into its first unit each row starts */
+    uint8_t offset[HALF_ROWS][2]; /* each row's misalignment, in bytes */
 };
 
 template <int GROUPS> struct gemv_shared {
@@ -34,12 +34,12 @@ template <int GROUPS> struct gemv_shared {
     float4 k_slices[LS_K_SLICES][GROUPS][WARP];
 };
 
-/* A slab and a cohort. Past the last tile, the cohort is empty. */
+/* One unit of work: a warp tile of weights and an expert tile of tokens. Past the last, the expert tile is empty. */
 struct gemv_tile {
     int row_tile;
     ls_expert_tile expert_tile;
 
-    /* A routed product's cohorts may be read only once the wait for earlier kernels is `over`. */
+    /* `over` says that pdl_wait is over. A routed product's expert tiles may be read only then. */
     METHOD gemv_tile(const ls_matmul_args &args, const kernel_context &ctx, const gemv_layout &layout, unsigned number,
                      bool over)
         : row_tile(static_cast<int>(number)), expert_tile{0, 0, row_tile < layout.tiles.count ? args.tokens : 0, 0} {
@@ -51,7 +51,7 @@ struct gemv_tile {
         }
     }
 
-    /* It may be out of range. An id is read past L1, which may still hold an earlier layer's. */
+    /* The id may be out of range. It is read past L1, which may still hold an earlier layer's ids. */
     METHOD int load_expert(const ls_matmul_args &args, const kernel_context &ctx) const {
         if (args.dispatch != LS_UNSORTED || !expert_tile.count) {
             return expert_tile.expert;

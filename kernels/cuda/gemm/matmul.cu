@@ -1,8 +1,9 @@
-/* matmul's conversion: activations to tensor-core operands in scratch, with their scales.
- * Split   one block for each place. A warp's runs are one chunk. With spans, lane 8 * span + j holds its part of
- *         steps 2j and 2j + 1. Without, lane l holds half of step l / 2.
- * Gives   for mma.sync, units that a thread loads as they are;
- *         for wgmma, a panel of all tokens for each quarter of a chunk. A place without a column is zeros. */
+/* The entry point of matmul on a GPU, and its conversion kernel, which scales the activations and writes them to
+ * scratch as MMA operands.
+ * Split   one block for each slot. A warp converts one K block at a time. For quantized weights, lane 8 * f + j holds
+ *         K fragment f's part of MMAs 2j and 2j + 1. For 16-bit weights, lane l holds half of MMA l / 2.
+ * Gives   for mma.sync, vec16s that a thread loads as they are;
+ *         for wgmma, an smem tile of all tokens for each quarter of a K block. A slot without a column is zeros. */
 #include "kernels/cuda/arch/wgmma.cuh"
 #include "kernels/cuda/common/rows.cuh"
 #include "kernels/cuda/gemm/matmul.cuh"
@@ -19,7 +20,7 @@ DEVICE uint32_t largest_in_block(uint32_t mine) {
     return largest_in_warp(of_warps[threadIdx.x % ROW_WARPS]);
 }
 
-/* Among four lanes that lie APART: afterwards word i of lane n is what was word n of lane i. */
+/* Transposes among four lanes that lie APART: afterwards word i of lane n is what was word n of lane i. */
 template <int APART> DEVICE void transpose_words(uint32_t (&word)[4]) {
     const int n = lane_index() / APART;
 #pragma unroll
@@ -35,7 +36,7 @@ template <int APART> DEVICE void transpose_words(uint32_t (&word)[4]) {
     }
 }
 
-/* Where this lane's unit of chunk 0 goes. */
+/* The offset in scratch of this lane's vec16 of K block 0. */
 template <bool WGMMA, bool FRAGMENTS> DEVICE int64_t operand_offset(const ls_matmul_args &args, int token) {
     const int thread = FRAGMENTS ? lane_index() / 8 : lane_index() % 4;
     const int64_t j = FRAGMENTS ? lane_index() % 8 : lane_index() / 4;
@@ -60,7 +61,7 @@ DEVICE uint32_t largest_of_run(uint32_t largest, const float (&run)[LS_NORM_RUN]
     return largest;
 }
 
-/* By a warp, whose runs are a chunk. */
+/* Converts this lane's run to a vec16 of operands. A whole warp calls it, and its runs are one K block. */
 template <bool WGMMA, bool FRAGMENTS>
 DEVICE uint4 vec16_of(const float (&run)[LS_NORM_RUN], ls_row_scale scale, bool bf16) {
     uint32_t word[4];
@@ -80,7 +81,7 @@ DEVICE int sorted_id_at(const ls_matmul_args &args, const kernel_context &ctx, i
     return reinterpret_cast<const int32_t *>(ctx.scratch + args.sorted_ids_at)[slot];
 }
 
-/* With at most 112 registers it fits wherever one block of the narrow kernel has ended. */
+/* With at most 112 registers, a block fits on any SM where one block of the GEMV has ended. */
 template <typename Kind, bool WGMMA, bool FRAGMENTS>
 static __global__ void __maxnreg__(112)
     convert_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args) {
@@ -106,7 +107,7 @@ static __global__ void __maxnreg__(112)
         const int expert = column.load_expert(exists);
         row_reader<Kind> reader(args.activations, column.x, exists ? args.k : 0);
         const ls_id_kind id_kind = check_id(args, ctx, expert);
-        /* Unsorted, a column is its own cohort. */
+        /* Unsorted, a column is its own expert tile. */
         store_if(exists && threadIdx.x == 0 && args.dispatch == LS_UNSORTED,
                  reinterpret_cast<ls_expert_tile *>(ctx.scratch + args.expert_tiles_at) + token,
                  make_uint4(id_kind == LS_ID_EXPERT ? expert : 0, token, 1, 0));
@@ -123,8 +124,8 @@ static __global__ void __maxnreg__(112)
     });
 }
 
-/* A sorted product for the wide kernel has thousands of places and no norm, so a warp takes each. It reads the row
- * twice, the second time from L1. */
+/* A sorted product for the sm_90 GEMM has thousands of slots and no norm, so one warp converts each slot. It reads the
+ * row twice, the second time from L1. */
 template <bool FRAGMENTS>
 static __global__ void __launch_bounds__(ROW_THREADS)
     convert_sorted_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args) {

@@ -1,5 +1,6 @@
-/* matmul's last kernel where several blocks shared a tile: adds the pieces that they left in scratch.
- * Split   a block for each 8 tokens of a tile, with the threads of the block that summed them. */
+/* The last kernel of a GEMM with split-K. It adds the K slices that a tile's blocks left in scratch, and runs the
+ * epilogue.
+ * Split   a block for each 8 tokens of a tile, with its threads laid out as the GEMM's consumers are. */
 #include "kernels/cuda/gemm/tile_job.cuh"
 
 static __global__ void split_k_reduce_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args,

@@ -1,4 +1,4 @@
-/* The jobs of the wide and the portable kernel. A job is one split of one tile for each block of a cluster. */
+/* The tile scheduler of both GEMMs. A job is one split-K share of one tile, for each block of a cluster. */
 #ifndef LS_CUDA_GEMM_TILE_JOB_CUH
 #define LS_CUDA_GEMM_TILE_JOB_CUH
 
@@ -23,14 +23,14 @@ static inline job_layout lay_out_jobs(const ls_matmul_args &args, int cluster) {
     return layout;
 }
 
-/* Walks the chunks of a job, piece by piece. */
+/* Walks the K blocks of a job, one K slice after another. */
 struct tile_job {
     int tile, row_tile;
     ls_expert_tile expert_tile;
     int k_slice, end_k_slice, k_block;
 
     /* In a dense product tokens vary fastest, so that blocks that run together read the same weights. In a routed
-     * one rows do, so that the empty cohorts come last. */
+     * one rows do, so that the empty expert tiles come last. */
     METHOD tile_job(const ls_matmul_args &args, const kernel_context &ctx, const job_layout &layout, unsigned number) {
         const bool dense = args.dispatch == LS_DENSE;
         const unsigned inner = dense ? args.expert_tiles : layout.tiles.count;
@@ -51,7 +51,7 @@ struct tile_job {
         return k_slice == end_k_slice;
     }
 
-    /* Returns whether a piece has ended. */
+    /* Returns whether a K slice has ended. */
     METHOD bool advance(const job_layout &layout) {
         const bool ends_k_slice = k_block + LS_K_SLICES >= layout.k_blocks;
         k_slice += ends_k_slice;
@@ -59,7 +59,7 @@ struct tile_job {
         return ends_k_slice;
     }
 
-    /* Where this thread leaves the sums of a piece: [tile][piece][8 tokens][thread]. */
+    /* Where this thread stores the accumulators of a K slice, in the order [tile][K slice][8 tokens][thread]. */
     METHOD float4 *acc_in_scratch(const ls_matmul_args &args, const kernel_context &ctx,
                                   const job_layout &layout) const {
         const int64_t size = args.tile.rows * args.tile.tokens / 4;

@@ -1,5 +1,5 @@
-/* A slab is the 16 weight rows of one tensor-core step, in every matmul kernel. It has two halves of 8 rows. In a gated
- * product those are the same rows of the gate and of the up matrix, so that one thread holds both sums of a result. */
+/* A warp tile is the 16 weight rows of one MMA, in every matmul kernel. It has two halves of 8 rows. In a gated product
+ * those are the same rows of the gate and of the up matrix, so that one thread holds both accumulators of a result. */
 #ifndef LS_CUDA_GEMM_WARP_TILE_CUH
 #define LS_CUDA_GEMM_WARP_TILE_CUH
 
@@ -16,7 +16,7 @@ constexpr int EVERY_TYPE_GROUP = LS_TYPE_GROUP_NONE;
 
 template <int TYPE> struct type_tag { static constexpr int value = TYPE; };
 
-/* Calls visit(type_tag<type>()), if the type is of the family. */
+/* Calls visit(type_tag<type>()), if the type is in the type group. */
 template <int TYPE_GROUP, typename Visitor> DEVICE void with_weight_type(int type, Visitor visit) {
 #define LS_VISIT(name, ...)                                                                                            \
     case LS_##name:                                                                                                    \
@@ -41,7 +41,8 @@ LS_CONSTANT_FN bool has_codebooks(int type_group) {
 #undef LS_HAS_CODEBOOK
 }
 
-/* By every thread, before a barrier. No kernel writes the books. */
+/* Copies the codebook to shared memory. Every thread calls it, and a barrier must follow. No kernel writes the
+ * codebooks, so it may run before pdl_wait. */
 template <int TYPE_GROUP> DEVICE void load_codebook(const ls_matmul_args &args, char *codebook) {
     if constexpr (has_codebooks(TYPE_GROUP)) {
         const uint4 *from = reinterpret_cast<const uint4 *>(args.codebooks + ls_codebook_at(args.codebook));
@@ -51,7 +52,7 @@ template <int TYPE_GROUP> DEVICE void load_codebook(const ls_matmul_args &args, 
     }
 }
 
-/* Past the last, or unless `wanted`, an empty one. */
+/* Loads an expert tile from scratch. It is empty if `number` is past the last, or unless `wanted`. */
 DEVICE ls_expert_tile routed_expert_tile(const ls_matmul_args &args, const kernel_context &ctx, int number,
                                          bool wanted = true) {
     uint4 words = {};
@@ -60,7 +61,7 @@ DEVICE ls_expert_tile routed_expert_tile(const ls_matmul_args &args, const kerne
     return {static_cast<int>(words.x), static_cast<int>(words.y), static_cast<int>(words.z), 0};
 }
 
-/* The tiles of the parts, numbered through. */
+/* The row tiles of all the parts are numbered in one sequence. */
 struct tile_numbers {
     int first[LS_MATMUL_PARTS]; /* of each part; INT32_MAX for one without results */
     int count;
@@ -81,7 +82,7 @@ struct warp_tile {
     int first_row;
     bool gated;
 
-    /* Slab `index` of a tile. A tile past the last has no rows. */
+    /* Warp tile `index` of a tile. A tile past the last has no rows. */
     METHOD warp_tile(const ls_matmul_args &args, const tile_numbers &tiles, int tile, int tile_rows, int index)
         : gated(args.gate != LS_IDENTITY) {
         static_assert(LS_MATMUL_PARTS == 3, "two comparisons find the part");
@@ -91,7 +92,7 @@ struct warp_tile {
                     (gated ? HALF_ROWS : WARP_TILE_ROWS);
     }
 
-    /* A row past the last repeats it, and its sums are dropped. */
+    /* A row past the last reads the last one again, and its results are dropped. */
     METHOD const char *weights_of(int expert, int half, int row) const {
         const int number = min(first_row + (gated ? 0 : half * HALF_ROWS) + row, part->rows - 1);
         return part[gated ? half : 0].weights + (static_cast<int64_t>(expert) * part->rows + number) * part->row_bytes;

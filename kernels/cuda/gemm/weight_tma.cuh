@@ -1,5 +1,5 @@
-/* Weights by the copy engine's tensor maps. One instruction brings a box: 64 rows of a stage, at its pitch,
- * with zeros for whatever lies outside the matrix. Rows must start at multiples of 16 bytes. */
+/* The sm_90 GEMM's tensor maps of its weights. A TMA tile is 64 rows of a stage, at the stage's pitch, with zeros for
+ * whatever lies outside the matrix. Rows must start at multiples of 16 bytes. */
 #ifndef LS_CUDA_GEMM_WEIGHT_TMA_CUH
 #define LS_CUDA_GEMM_WEIGHT_TMA_CUH
 
@@ -8,12 +8,12 @@
 
 constexpr int TMA_TILE_ROWS = 64;
 
-/* A kernel's parameter, which must be __grid_constant__. */
+/* As a kernel's parameter it must be __grid_constant__. */
 struct weight_tensor_maps {
     CUtensorMap maps[LS_MATMUL_PARTS];
     bool exist;
 
-    /* From byte `at` of the rows. They leave L2 first, as in tma_load_evict_first. */
+    /* Loads a TMA tile from byte `at` of the rows. L2 evicts it first, as in tma_load_evict_first. */
     METHOD void copy(uint32_t to, int part, int at, int row, int expert, uint32_t barrier) const {
         uint64_t policy;
         asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
@@ -24,7 +24,7 @@ struct weight_tensor_maps {
     }
 };
 
-/* None exist if some part's rows are askew, or the driver will not map them. */
+/* There are no maps if some part's rows are misaligned, or if the driver refuses one. */
 static inline weight_tensor_maps tensor_maps_of(const ls_matmul_args &args) {
     PFN_cuTensorMapEncodeTiled_v12000 encode = nullptr;
     weight_tensor_maps tma = {};

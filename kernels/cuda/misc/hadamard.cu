@@ -1,4 +1,4 @@
-/* transform. The arithmetic is in kernels/numerics/hadamard.h.
+/* hadamard. The arithmetic is in kernels/numerics/hadamard.h.
  * Split   a warp for each head, which it keeps in shared memory. */
 #include "kernels/cuda/common/launch.cuh"
 
@@ -18,7 +18,7 @@ static __global__ void __launch_bounds__(WARPS *WARP)
     if (item >= ls_rope_items(&args)) {
         return;
     }
-    if (lane_index() * WARP < head.job->src.ne[0]) { /* the whole head travels at once */
+    if (lane_index() * WARP < head.job->src.ne[0]) { /* the whole head is prefetched at once */
         prefetch_l1(head.from + lane_index() * WARP * sizeof(float));
     }
     if (head.job->rotated) {

@@ -1,4 +1,4 @@
-/* The kernels that are one shared function applied to each item: a thread for each. */
+/* The elementwise kernels. Each applies one function of kernels/numerics/ to every item, with a thread for each. */
 #include "kernels/cuda/common/launch.cuh"
 
 constexpr int THREADS = 128;

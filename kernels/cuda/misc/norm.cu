@@ -14,7 +14,7 @@ static __global__ void __launch_bounds__(ROW_THREADS)
     warm_icache_and_run(ctx, gridDim.x <= 64, [&](bool real) {
         const int length = real ? static_cast<int>(args.dst.ne[0]) : 0;
         const int added = args.addend.data ? length : 0;
-        if (threadIdx.x * WARP < added) { /* it travels while the row is measured */
+        if (threadIdx.x * WARP < added) { /* the addend is prefetched while the squares are summed */
             prefetch_l1(addend + threadIdx.x * WARP);
         }
         row_reader<Kind>(args.rows, x, length).for_each_run(length, [&](int first, const float(&normed)[LS_NORM_RUN]) {

@@ -1,6 +1,6 @@
-/* reduce, total and running. The arithmetic is in kernels/numerics/reduce.h and total.h.
+/* reduce, total and cumsum. The arithmetic is in kernels/numerics/reduce.h and total.h.
  * Split   reduce: a thread for each lane, so a warp or a block for each row.
- *         total: one block. running: a block for each row, and a warp for each stretch of it. */
+ *         total: one block. cumsum: a block for each row, and a warp for each stretch of it. */
 #include "kernels/cuda/common/lanes.cuh"
 
 constexpr int SHORT_ROWS = 4;
@@ -94,7 +94,7 @@ static __global__ void __launch_bounds__(TOTAL_THREADS)
         const char *x = ls_row(&args.x, row);
         char *dst = ls_row(&args.dst, row);
         const auto term = [&](int64_t i) { return *reinterpret_cast<const float *>(x + i * args.x.nb[0]); };
-        const ls_term_scan scan = scan_terms(length, term); /* its barriers part the rows' uses of of_warps */
+        const ls_term_scan scan = scan_terms(length, term); /* its barriers separate the rows' uses of of_warps */
         int64_t units = 0;
 #pragma unroll 4
         for (int i = begin + lane_index(); i < end; i += WARP) {

@@ -1,12 +1,13 @@
 /* rope. The arithmetic is in kernels/numerics/rope.h.
- * Split   a thread for each item, which finds its places and its frequency while earlier kernels still run.
+ * Split   a thread for each item, which computes its addresses and its frequency before pdl_wait.
  *         Four heads that are normalised have as many runs as pairs, so each of their threads also sums one run. */
 #include "kernels/cuda/common/launch.cuh"
 
 constexpr int THREADS = LS_LONGEST_NORMED_HEAD / 2;
 static_assert(2 * LS_ROPE_HEADS == LS_NORM_RUN, "a run for each pair");
 
-/* By the whole block, whose reading ends here. A warp's items are all of one job, or none is normalised. */
+/* The whole block calls it, and has read all its heads when it returns. A warp's items are all of one job, or none of
+ * them is normalised. */
 DEVICE void normalise(const ls_rope_place &place, bool exists, float (&x)[LS_ROPE_HEADS][2]) {
     __shared__ float factors[THREADS]; /* of the head whose run the thread has summed */
     const ls_rope_job &job = *place.job;

@@ -1,4 +1,4 @@
-/* A trial through the mma that the kernels call. */
+/* The self-check's kernel for mma.sync. It calls the same wrapper as the other kernels. */
 #include "kernels/cuda/misc/trial.cuh"
 
 static __global__ void mma_trial_kernel(kernel_context ctx, bool bf16, ls_trial *trial) {

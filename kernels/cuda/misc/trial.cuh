@@ -1,4 +1,5 @@
-/* A thread's share of a trial. Four warps take 16 rows each, and mma.sync and wgmma lay those out alike. */
+/* A thread's share of a trial, which the self-check runs. Four warps take 16 rows each, and mma.sync and wgmma lay
+ * those out alike. */
 #ifndef LS_CUDA_MISC_TRIAL_CUH
 #define LS_CUDA_MISC_TRIAL_CUH
 
@@ -7,7 +8,7 @@
 
 constexpr int TRIAL_THREADS = LS_TRIAL_ROWS / 16 * WARP;
 
-/* This lane's two slots in a half of a step. */
+/* This lane's two operands in the given half of an MMA's k. */
 DEVICE uint32_t pair_of_lane(const uint16_t *operands, int half) {
     const uint16_t *first = operands + half * 8 + lane_index() % 4 * 2;
     return first[0] | static_cast<uint32_t>(first[1]) << 16;

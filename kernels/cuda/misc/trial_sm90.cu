@@ -1,4 +1,4 @@
-/* A trial through the wgmma that the kernels call. */
+/* The self-check's kernel for wgmma. It calls the same wrapper as the other kernels. */
 #include "kernels/cuda/arch/wgmma.cuh"
 #include "kernels/cuda/misc/trial.cuh"
 

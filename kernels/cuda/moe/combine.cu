@@ -1,6 +1,6 @@
-/* mix. The arithmetic is in kernels/numerics/route.h.
+/* moe_combine, the weighted sum of the experts' outputs. The arithmetic is in kernels/numerics/route.h.
  * Split   a thread for each element.
- * Bound   by latency for a few tokens, so all of a thread's loads travel at once. */
+ * Bound   by latency for a few tokens, so a thread issues all its loads at once. */
 #include "kernels/cuda/common/launch.cuh"
 
 constexpr int THREADS = 128;
@@ -45,9 +45,9 @@ int ls_cuda_moe_combine(const ls_moe_combine_args *args, const ls_launch_config 
 }
 
 int ls_cuda_late_moe_combine(const ls_moe_combine_args *args, const ls_launch_config *how) {
-    ls_moe_combine_args moe_combine = *args;
-    const ls_place_args copy = ls_set_aside(&moe_combine.weights, how->scratch);
+    ls_moe_combine_args combine = *args;
+    const ls_place_args copy = ls_set_aside(&combine.weights, how->scratch);
     const ls_launch_config next = config_for_next_kernel(how);
     const int code = ls_cuda_place(&copy, how);
-    return code ? code : ls_cuda_moe_combine(&moe_combine, &next);
+    return code ? code : ls_cuda_moe_combine(&combine, &next);
 }

@@ -14,7 +14,8 @@ static __global__ void __launch_bounds__(MOST_THREADS)
     const int own = warp_index();
     const int64_t token = static_cast<int64_t>(blockIdx.x) * ls_route_block_tokens(&args) + own;
     const ls_route_room room = ls_route_room_at(&args, rooms, own);
-    /* A rehearsal routes whatever the room holds. It would read the vectors too early, so they rule it out. */
+    /* Warming the icache routes whatever shared memory holds. It would read the offsets and preferences too early, so
+     * it is skipped when there are any. */
     warm_icache_and_run(ctx, gridDim.x == 1 && !args.offsets && !args.preferences, [&](bool real) {
         if (token < args.tokens) {
             if (real) {

@@ -1,13 +1,13 @@
 /* The first kernel of a sorted product: a counting sort of its columns by expert.
  * Split   one block. The order of an expert's columns varies from run to run, and no result depends on it.
- * Gives   the routes, from places to columns, and the cohorts. */
+ * Gives   the sorted ids, which name the column in each slot, and the expert tiles. */
 #include "kernels/cuda/gemm/matmul.cuh"
 
 #include <cub/block/block_scan.cuh>
 
 constexpr int THREADS = 1024;
 
-/* Calls visit(column, expert) for this thread's columns. Their ids travel in batches. */
+/* Calls visit(column, expert) for this thread's columns. Their ids are loaded in batches. */
 template <typename Visitor> DEVICE void for_each_column(const ls_matmul_args &args, Visitor visit) {
     constexpr int BATCH = 4;
 #pragma unroll 1
@@ -33,7 +33,7 @@ static __global__ void __launch_bounds__(THREADS)
     sort_by_expert_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args) {
     using scan = cub::BlockScan<int64_t, THREADS, cub::BLOCK_SCAN_WARP_SCANS>;
     __shared__ scan::TempStorage storage;
-    __shared__ int next[LS_MOST_EXPERTS]; /* an expert's count, then its next place */
+    __shared__ int next[LS_MOST_EXPERTS]; /* an expert's count, then its next slot */
     ls_expert_tile *expert_tiles = reinterpret_cast<ls_expert_tile *>(ctx.scratch + args.expert_tiles_at);
     int32_t *sorted_ids = reinterpret_cast<int32_t *>(ctx.scratch + args.sorted_ids_at);
     const int thread = static_cast<int>(threadIdx.x);
@@ -49,7 +49,7 @@ static __global__ void __launch_bounds__(THREADS)
     }
     for_each_column(args, [&](int, int expert) { atomicAdd(&next[expert], 1); });
     __syncthreads();
-    int64_t mine = 0; /* cohorts in the high word, places in the low */
+    int64_t mine = 0; /* expert tiles in the high word, slots in the low */
 #pragma unroll 1
     for (int expert = thread; expert < ls_expert_count(&args.experts); expert += THREADS) {
         mine += static_cast<int64_t>((next[expert] + tokens - 1) / tokens) << 32 |

@@ -56,7 +56,7 @@ static void spoil_attention(enum audit_check plant, struct ls_attention_args *ar
     }
 }
 
-/* A portable row's shared memory is fixed, and its kernel asserts that it fits. */
+/* An sm_80 row's shared memory is fixed, and its kernel asserts that it fits. */
 static bool fits_shared_memory(const struct ls_attention_args *args, struct attention_row row) {
     if (row.size) {
         return args->k.ne[0] <= row.size;

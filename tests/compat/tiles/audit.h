@@ -65,7 +65,7 @@ struct matmul_table {
 
 struct attention_row {
     int rows, values, keys;
-    int size; /* the largest head of keys of a portable row; 0 in Hopper's */
+    int size; /* the largest head of keys of an sm_80 row; 0 in Hopper's */
 };
 extern const struct attention_row attention_rows[LS_ALL_ATTENTION_TILES];
 extern const struct matmul_table matmul_tables[LS_TABLE_COUNT];
@@ -80,10 +80,10 @@ void audit_fail(struct audit *audit, enum audit_check check, const char *format,
 void audit_attention(struct audit *audit, struct usage *usage, int sm_count, struct attention_shape shape);
 void audit_matmul(struct audit *audit, struct usage *usage, struct ls_target target, struct matmul_shape shape);
 
-/* Shapes from end to end of what the plugin accepts, on 1 to 132 processors. Unless `in_full`, a few suffice. */
+/* Shapes from end to end of what the plugin accepts, on 1 to 132 SMs. Unless `in_full`, a few suffice. */
 void sweep_shapes(struct audit *audit, struct usage *usage, bool in_full);
 
-/* The shapes of the op suite's cases that have one of these flags, on 132 processors. */
+/* The shapes of the op suite's cases that have one of these flags, on 132 SMs. */
 void sweep_suite(struct audit *audit, struct usage *usage, unsigned flags);
 
 #endif

@@ -44,7 +44,7 @@ struct reach {
     int64_t slots, expert_tiles;
 };
 
-/* The end of the places that are loaded for a last cohort. Only the narrow kernel stops at its last token. */
+/* The end of the slots that are loaded for a last expert tile. Only the GEMV stops at its last token. */
 static int64_t end_of_loads(struct ls_tile tile, int64_t first, int64_t count) {
     return first + (tile.kernel == LS_GEMV ? count : tile.tokens);
 }
@@ -110,7 +110,7 @@ static unsigned faults_of(const struct ls_matmul_args *args, int shared, int64_t
     const bool dealt =
         args->split_k == 1 || (dense && !gemv && (args->split_k - 1) * ls_ceil_div(k_slices, args->split_k) < k_slices);
     const bool routed = args->dispatch != LS_SORTED || args->sorted_ids >= ls_max(reach.slots, args->padded_tokens);
-    /* Panels are swizzled by place, so a cohort that starts anywhere cannot go through them. */
+    /* An smem tile is swizzled by slot, so it cannot hold an expert tile that starts at just any slot. */
     const bool launches =
         (args->dispatch != LS_UNSORTED || args->tile.kernel != LS_GEMM_SM90) &&
         (args->parts[0].row_bytes % LS_VEC16 == 0 || ls_tile_blocks(args->tile.kernel, args->tile.tokens) == 1);
