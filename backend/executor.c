@@ -95,7 +95,10 @@ static int upload_codebooks(struct ls_executor *executor) {
     const size_t size = (size_t)ls_codebook_at(LS_CODEBOOK_END);
     const int code = ls_acquire(device, size, &executor->codebooks);
     const struct ls_transfer all = {.to = executor->codebooks.data, .from = ls_codebooks(), .size = size, .rows = 1};
-    return code ? code : device->driver->transfer(device, NULL, &all);
+    if (code) {
+        return code;
+    }
+    return device->driver->transfer(device, NULL, &all);
 }
 
 static void release_codebooks_and_trace(struct ls_executor *executor) {
@@ -113,7 +116,9 @@ bool ls_executor_open(struct ls_executor *executor, struct ls_device *device) {
     }
     *executor->trace = (struct ls_trace){0};
     int code = upload_codebooks(executor);
-    code = code ? code : driver->open_queue(device, &executor->queue);
+    if (!code) {
+        code = driver->open_queue(device, &executor->queue);
+    }
     if (code) {
         ls_log(LS_LOG_ERROR, "%s: cannot start: %s", device->name, driver->explain(code));
         release_codebooks_and_trace(executor);

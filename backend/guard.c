@@ -33,6 +33,12 @@ int ls_launch_guarded(const struct ls_device *device, struct ls_memory *scratch,
     const size_t size = (size_t)ls_round_up(launch->scratch, LS_VEC16);
     how.scratch = NULL;
     int code = size ? hand_out(device, scratch, size, &how) : 0;
-    code = code ? code : device->driver->launch(device, launch->kernel, &launch->args, &how);
-    return code || !alone ? code : device->driver->drain(device, how.queue);
+    if (code) {
+        return code;
+    }
+    code = device->driver->launch(device, launch->kernel, &launch->args, &how);
+    if (code || !alone) {
+        return code;
+    }
+    return device->driver->drain(device, how.queue);
 }

@@ -114,7 +114,12 @@ static int judge_mma(const struct ls_device *device, struct verdict *verdict) {
     struct misses f16;
     struct misses bf16 = {.of[LS_AMPERE] = MMAS}; /* without the instruction, software takes them as Hopper does */
     int code = try_mmas(device, LS_MMA, false, &f16);
-    code = code || !has_bf16 ? code : try_mmas(device, LS_MMA, true, &bf16);
+    if (!code && has_bf16) {
+        code = try_mmas(device, LS_MMA, true, &bf16);
+    }
+    if (code) {
+        return code;
+    }
     *verdict = (struct verdict){.family = family_matching(f16, bf16), .in_software = {false, !has_bf16}};
     if (fewest(f16)) {
         *verdict = (struct verdict){.family = LS_HOPPER, .in_software = {true, true}};
@@ -127,22 +132,28 @@ static int judge_mma(const struct ls_device *device, struct verdict *verdict) {
                  "%d of %d bf16 MMAs differ from its family's, so those of BF16 weights are done in software",
                  bf16.of[verdict->family], MMAS);
     }
-    return code;
+    return 0;
 }
 
 static int judge_wgmma(const struct ls_device *device, struct verdict *verdict) {
     struct misses f16;
     struct misses bf16;
     int code = try_mmas(device, LS_WGMMA, false, &f16);
-    code = code ? code : try_mmas(device, LS_WGMMA, true, &bf16);
-    const int misses = code ? 0 : f16.of[verdict->family] + bf16.of[verdict->family];
+    if (code) {
+        return code;
+    }
+    code = try_mmas(device, LS_WGMMA, true, &bf16);
+    if (code) {
+        return code;
+    }
+    const int misses = f16.of[verdict->family] + bf16.of[verdict->family];
     verdict->wgmma = !misses;
     if (misses) {
         snprintf(verdict->fault, sizeof verdict->fault,
                  "%d of %d MMAs of wgmma differ from those of mma.sync, so the sm_80 kernels are used", misses,
                  2 * MMAS);
     }
-    return code;
+    return 0;
 }
 
 static int judge(const struct ls_device *device, struct verdict *verdict) {
@@ -152,7 +163,10 @@ static int judge(const struct ls_device *device, struct verdict *verdict) {
         return 0;
     }
     const int code = judge_mma(device, verdict);
-    return code || *verdict->fault || !ls_has_wgmma(&device->card) ? code : judge_wgmma(device, verdict);
+    if (code || *verdict->fault || !ls_has_wgmma(&device->card)) {
+        return code;
+    }
+    return judge_wgmma(device, verdict);
 }
 
 static void apply(struct ls_device *device, const struct verdict *verdict) {

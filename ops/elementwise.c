@@ -95,6 +95,9 @@ const char *ls_plan_gated_unary(const struct ls_target *target, const struct ls_
                                 struct ls_launch *launch) {
     struct ls_unary_args *args = &launch->args.unary;
     const char *why = ls_plan_unary(target, op, node, launch);
+    if (why) {
+        return why;
+    }
     args->gated = 1;
-    return why ? why : take_gate_and_up(node, &args->a, &args->b);
+    return take_gate_and_up(node, &args->a, &args->b);
 }

@@ -98,7 +98,10 @@ const char *ls_plan_matmul(const struct ls_target *target, const struct ls_op *o
     const struct gg_tensor *b = node->src[1];
     const enum ls_type type = ls_host_type(a);
     const char *why = check_parameters(node);
-    why = why ? why : check_operands(node);
+    if (why) {
+        return why;
+    }
+    why = check_operands(node);
     if (why || (node->op_params[HINT] == HINT_HADAMARD && ls_plan_hadamard(node, launch))) {
         return why;
     }

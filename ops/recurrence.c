@@ -122,8 +122,11 @@ const char *ls_plan_scan(const struct ls_target *target, const struct ls_op *op,
     enum { STATE, X, DT, A, B, C, IDS };
     struct gg_tensor *const *src = node->src;
     const char *why = check_types(node, IDS, src[STATE]);
-    if (why || !src[IDS] || !ls_has_rows_of(src[IDS], LS_I32)) {
-        return why ? why : "the state indices are not contiguous i32";
+    if (why) {
+        return why;
+    }
+    if (!src[IDS] || !ls_has_rows_of(src[IDS], LS_I32)) {
+        return "the state indices are not contiguous i32";
     }
     struct ls_recurrence_args *args = &launch->args.recurrence;
     const int64_t length = src[STATE]->ne[0];

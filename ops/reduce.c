@@ -30,8 +30,11 @@ const char *ls_plan_group_norm(const struct ls_target *target, const struct ls_o
                                struct ls_launch *launch) {
     struct ls_reduce_args *args = &launch->args.reduce;
     const char *why = ls_plan_reduce(target, op, node, launch);
-    if (why || node->op_params[0] < 1 || !ls_is_contiguous(node) || !ls_is_contiguous(node->src[0])) {
-        return why ? why : "there is no group, or an operand is not contiguous";
+    if (why) {
+        return why;
+    }
+    if (node->op_params[0] < 1 || !ls_is_contiguous(node) || !ls_is_contiguous(node->src[0])) {
+        return "there is no group, or an operand is not contiguous";
     }
     const int64_t channels = ls_max(ls_ceil_div(node->ne[2], node->op_params[0]), 1);
     make_groups_rows(&args->dst, channels);

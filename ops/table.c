@@ -154,7 +154,10 @@ const char *ls_plan_node(const struct ls_target *target, const struct gg_tensor 
         return NULL;
     }
     const char *why = outside_masks(op, node);
-    return why ? why : op->plan(target, op, node, launch);
+    if (why) {
+        return why;
+    }
+    return op->plan(target, op, node, launch);
 }
 
 const char *ls_why_declined(const struct ls_target *target, const struct gg_tensor *node) {

@@ -59,7 +59,10 @@ static int drain(const struct ls_device *device, void *queue) {
 static int fill(const struct ls_device *device, void *queue, void *block, uint8_t value, size_t size) {
     cudaStream_t stream = queue ? queue : cudaStreamPerThread;
     const int code = ON_DEVICE(device, cudaMemsetAsync(block, value, size, stream));
-    return code || queue ? code : drain(device, stream);
+    if (code || queue) {
+        return code;
+    }
+    return drain(device, stream);
 }
 
 static int transfer(const struct ls_device *device, void *queue, const struct ls_transfer *rows) {
@@ -77,7 +80,10 @@ static int transfer(const struct ls_device *device, void *queue, const struct ls
                                                      cudaMemcpyDefault, stream));
         }
     }
-    return code || queue ? code : drain(device, stream);
+    if (code || queue) {
+        return code;
+    }
+    return drain(device, stream);
 }
 
 static bool post(const struct ls_device *device, const struct ls_transfer *upload) {
@@ -109,15 +115,16 @@ static int run_trial(const struct ls_device *device, enum ls_instruction instruc
         struct ls_trial trial;
         struct ls_trace trace;
     } *pinned = NULL;
-    int code = select_device(device);
-    code = code ? code : checked(cudaHostAlloc((void **)&pinned, sizeof *pinned, cudaHostAllocMapped));
+    int code = ON_DEVICE(device, cudaHostAlloc((void **)&pinned, sizeof *pinned, cudaHostAllocMapped));
     if (code) {
         return code;
     }
     const struct ls_launch_config how = {.queue = cudaStreamPerThread, .trace = &pinned->trace};
     pinned->trial = *trial;
     code = checked((cudaError_t)ls_cuda_trial(instruction, bf16, &pinned->trial, &how));
-    code = code ? code : drain(device, how.queue);
+    if (!code) {
+        code = drain(device, how.queue);
+    }
     *trial = pinned->trial;
     release_pinned(pinned);
     return code;

@@ -19,7 +19,10 @@ static struct { CALLS(DECLARE) } api;
 static int binding_error;
 
 static void bind_calls(void) {
-#define BIND(name) binding_error = binding_error ? binding_error : ls_bind_driver_function(#name, (void *)&api.name);
+#define BIND(name)                                                                                                     \
+    if (!binding_error) {                                                                                              \
+        binding_error = ls_bind_driver_function(#name, (void *)&api.name);                                             \
+    }
     CALLS(BIND)
 }
 
@@ -38,14 +41,19 @@ static int check_room(const struct ls_device *device, size_t size) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     size_t available = 0;
     size_t total = 0;
-    int code = (int)cudaSetDevice(device->ordinal);
-    code = code ? code : (int)cudaMemGetInfo(&available, &total);
+    cudaError_t code = cudaSetDevice(device->ordinal);
+    if (!code) {
+        code = cudaMemGetInfo(&available, &total);
+    }
     if (!code) {
         pthread_once(&once, bind_calls);
-        code = binding_error;
+        code = (cudaError_t)binding_error;
     }
     cudaGetLastError(); /* or a failure here would be blamed on the next launch */
-    return code ? code : size > total ? cudaErrorMemoryAllocation : 0;
+    if (code) {
+        return (int)code;
+    }
+    return size > total ? cudaErrorMemoryAllocation : 0;
 }
 
 static int back_with_memory(const struct ls_device *device, CUdeviceptr start, size_t size) {
@@ -70,7 +78,10 @@ static int back_with_memory(const struct ls_device *device, CUdeviceptr start, s
 int ls_map_cuda_pages(const struct ls_device *device, size_t *size, void **pages) {
     size_t page = 0;
     int code = check_room(device, *size);
-    code = code ? code : find_page_size(device, &page);
+    if (code) {
+        return code;
+    }
+    code = find_page_size(device, &page);
     if (code) {
         return code;
     }

@@ -34,14 +34,18 @@ int LS_VARIANT(late_moe_combine)(const struct ls_moe_combine_args *args, const s
     struct ls_moe_combine_args combine = *args;
     const struct ls_place_args copy = ls_set_aside(&combine.weights, how->scratch);
     const int code = LS_VARIANT(place)(&copy, how);
-    return code ? code : LS_VARIANT(moe_combine)(&combine, how);
+    if (code) {
+        return code;
+    }
+    return LS_VARIANT(moe_combine)(&combine, how);
 }
 
 int LS_VARIANT(patch)(const struct ls_patch_args *args, const struct ls_launch_config *how) {
     const int code = args->whole.dst.data != args->whole.src.data ? LS_VARIANT(copy)(&args->whole, how) : 0;
-    return code         ? code
-           : args->adds ? LS_VARIANT(binary)(&args->window.add, how)
-                        : LS_VARIANT(copy)(&args->window.set, how);
+    if (code) {
+        return code;
+    }
+    return args->adds ? LS_VARIANT(binary)(&args->window.add, how) : LS_VARIANT(copy)(&args->window.set, how);
 }
 
 static int hadamard_task(const void *args, const struct ls_launch_config *how, int64_t first, int64_t end) {

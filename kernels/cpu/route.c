@@ -37,5 +37,8 @@ int LS_VARIANT(late_route)(const struct ls_route_args *args, const struct ls_lau
     struct ls_route_args route = *args;
     const struct ls_place_args copy = ls_set_logits_aside(&route, how->scratch);
     const int code = LS_VARIANT(place)(&copy, how);
-    return code ? code : LS_VARIANT(route)(&route, how);
+    if (code) {
+        return code;
+    }
+    return LS_VARIANT(route)(&route, how);
 }

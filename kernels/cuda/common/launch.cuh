@@ -81,21 +81,30 @@ static inline int64_t blocks_for(int64_t items, int per_block) {
 template <auto kernel> static cudaError_t configure_once() {
     static uint64_t configured; /* a bit for each device */
     int device = 0;
-    cudaError_t code = cudaGetDevice(&device);
-    const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
-    if (code || __atomic_load_n(&configured, __ATOMIC_ACQUIRE) & bit) {
+    if (const cudaError_t code = cudaGetDevice(&device)) {
         return code;
     }
+    const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
+    if (__atomic_load_n(&configured, __ATOMIC_ACQUIRE) & bit) {
+        return cudaSuccess;
+    }
     cudaFuncAttributes attributes;
+    if (const cudaError_t code = cudaFuncGetAttributes(&attributes, kernel)) {
+        return code;
+    }
     int shared = 0;
-    code = cudaFuncGetAttributes(&attributes, kernel);
-    code = code ? code : cudaDeviceGetAttribute(&shared, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
-    code = code ? code
-                : cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                       shared - static_cast<int>(attributes.sharedSizeBytes));
-    code = code ? code : cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100);
-    __atomic_fetch_or(&configured, code ? 0 : bit, __ATOMIC_RELEASE);
-    return code;
+    if (const cudaError_t code = cudaDeviceGetAttribute(&shared, cudaDevAttrMaxSharedMemoryPerBlockOptin, device)) {
+        return code;
+    }
+    const int dynamic = shared - static_cast<int>(attributes.sharedSizeBytes);
+    if (const cudaError_t code = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic)) {
+        return code;
+    }
+    if (const cudaError_t code = cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100)) {
+        return code;
+    }
+    __atomic_fetch_or(&configured, bit, __ATOMIC_RELEASE);
+    return cudaSuccess;
 }
 
 template <auto kernel, typename... Arguments>
@@ -118,9 +127,10 @@ static int launch(const ls_launch_config *how, grid_shape shape, const Arguments
     config.dynamicSmemBytes = shape.shared_bytes;
     config.stream = static_cast<cudaStream_t>(how->queue);
     config.attrs = attributes;
-    const cudaError_t code = configure_once<kernel>();
-    return code ? code
-                : cudaLaunchKernelEx(&config, kernel, kernel_context{how->scratch, how->trace, how->tag}, arguments...);
+    if (const cudaError_t code = configure_once<kernel>()) {
+        return code;
+    }
+    return cudaLaunchKernelEx(&config, kernel, kernel_context{how->scratch, how->trace, how->tag}, arguments...);
 }
 
 /* A launch may take several kernels. This is the config of those after its first. */

@@ -198,11 +198,18 @@ static int launch_mainloop(const ls_matmul_args &args, const ls_launch_config *h
 
 int ls_cuda_matmul(const ls_matmul_args *args, const ls_launch_config *how) {
     const ls_launch_config next = config_for_next_kernel(how);
-    const bool sorted = args->dispatch == LS_SORTED;
-    int code = sorted ? launch_sort_by_expert(*args, how) : 0;
-    code = code ? code
-                : (ls_matmul_has_fragments(args) ? launch_conversion<true>
-                                                 : launch_conversion<false>)(*args, sorted ? &next : how);
-    code = code ? code : launch_mainloop(*args, &next);
-    return code || args->split_k == 1 ? code : launch_split_k_reduce(*args, &next);
+    if (args->dispatch == LS_SORTED) {
+        if (const int code = launch_sort_by_expert(*args, how)) {
+            return code;
+        }
+        how = &next;
+    }
+    const auto convert = ls_matmul_has_fragments(args) ? launch_conversion<true> : launch_conversion<false>;
+    if (const int code = convert(*args, how)) {
+        return code;
+    }
+    if (const int code = launch_mainloop(*args, &next)) {
+        return code;
+    }
+    return args->split_k > 1 ? launch_split_k_reduce(*args, &next) : 0;
 }

@@ -34,6 +34,8 @@ int ls_cuda_top_cells(const ls_top_cells_args *args, const ls_launch_config *how
     if (const int code = ls_cuda_sort(&sort, how)) {
         return code;
     }
-    const int code = launch<tie_kernel>(&next, {blocks_for(ls_rows(&sort.dst), 1), WARP}, *args, sort.dst);
-    return code ? code : ls_cuda_copy(&copy, &next);
+    if (const int code = launch<tie_kernel>(&next, {blocks_for(ls_rows(&sort.dst), 1), WARP}, *args, sort.dst)) {
+        return code;
+    }
+    return ls_cuda_copy(&copy, &next);
 }

@@ -35,5 +35,8 @@ int ls_cuda_patch(const ls_patch_args *args, const ls_launch_config *how) {
     const bool copies = args->whole.dst.data != args->whole.src.data;
     const ls_launch_config next = copies ? config_for_next_kernel(how) : *how;
     const int code = copies ? ls_cuda_copy(&args->whole, how) : 0;
-    return code ? code : args->adds ? ls_cuda_binary(&args->window.add, &next) : ls_cuda_copy(&args->window.set, &next);
+    if (code) {
+        return code;
+    }
+    return args->adds ? ls_cuda_binary(&args->window.add, &next) : ls_cuda_copy(&args->window.set, &next);
 }

@@ -48,6 +48,8 @@ int ls_cuda_late_moe_combine(const ls_moe_combine_args *args, const ls_launch_co
     ls_moe_combine_args combine = *args;
     const ls_place_args copy = ls_set_aside(&combine.weights, how->scratch);
     const ls_launch_config next = config_for_next_kernel(how);
-    const int code = ls_cuda_place(&copy, how);
-    return code ? code : ls_cuda_moe_combine(&combine, &next);
+    if (const int code = ls_cuda_place(&copy, how)) {
+        return code;
+    }
+    return ls_cuda_moe_combine(&combine, &next);
 }

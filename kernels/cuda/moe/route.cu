@@ -40,6 +40,8 @@ int ls_cuda_late_route(const ls_route_args *args, const ls_launch_config *how) {
     ls_route_args route = *args;
     const ls_place_args copy = ls_set_logits_aside(&route, how->scratch);
     const ls_launch_config next = config_for_next_kernel(how);
-    const int code = ls_cuda_place(&copy, how);
-    return code ? code : ls_cuda_route(&route, &next);
+    if (const int code = ls_cuda_place(&copy, how)) {
+        return code;
+    }
+    return ls_cuda_route(&route, &next);
 }
