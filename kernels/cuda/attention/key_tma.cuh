@@ -3,8 +3,8 @@
 #ifndef LS_CUDA_ATTENTION_KEY_TMA_CUH
 #define LS_CUDA_ATTENTION_KEY_TMA_CUH
 
-#include "kernels/cuda/common/driver_function.h"
 #include "kernels/cuda/common/launch.cuh"
+#include "kernels/cuda/common/tensor_map.cuh"
 
 /* As a kernel's parameter it must be __grid_constant__. */
 struct key_tensor_map {
@@ -20,21 +20,17 @@ struct key_tensor_map {
 };
 
 /* There is no map for keys of another type, for cells that are listed or misaligned, or if the driver refuses it. */
-static inline key_tensor_map tensor_maps_of(const ls_attention_args &args) {
+static inline key_tensor_map key_tensor_map_of(const ls_attention_args &args) {
     const ls_view &keys = args.k;
-    const auto wide = [](int64_t count) { return static_cast<cuuint64_t>(count); };
-    const cuuint64_t sizes[] = {wide(keys.ne[0]), wide(keys.ne[1]), wide(keys.ne[2]), wide(keys.ne[3])};
-    const cuuint64_t strides[] = {wide(keys.nb[1]), wide(keys.nb[2]), wide(keys.nb[3])};
+    const auto u64 = [](int64_t count) { return static_cast<cuuint64_t>(count); };
+    const cuuint64_t sizes[] = {u64(keys.ne[0]), u64(keys.ne[1]), u64(keys.ne[2]), u64(keys.ne[3])};
+    const cuuint64_t strides[] = {u64(keys.nb[1]), u64(keys.nb[2]), u64(keys.nb[3])};
     const cuuint32_t tma_tile[] = {LS_SMEM_TILE_ROW / 2, LS_PREFILL_KEYS, 1, 1};
-    const cuuint32_t mmas[] = {1, 1, 1, 1};
-    PFN_cuTensorMapEncodeTiled_v12000 encode = nullptr;
     key_tensor_map tma = {};
     tma.exist = keys.type == LS_F16 && !args.lists.cells &&
                 (reinterpret_cast<uintptr_t>(keys.data) | strides[0] | strides[1] | strides[2]) % LS_VEC16 == 0 &&
-                !ls_bind_driver_function("cuTensorMapEncodeTiled", &encode) &&
-                !encode(&tma.map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, keys.data, sizes, strides, tma_tile, mmas,
-                        CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                encode_tensor_map(tma.map, CU_TENSOR_MAP_DATA_TYPE_UINT16, keys.data, sizes, strides, tma_tile,
+                                  CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
     return tma;
 }
 

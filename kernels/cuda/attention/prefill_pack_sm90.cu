@@ -125,7 +125,7 @@ int launch_attention_packing(const ls_attention_args &args, const ls_launch_conf
     const int64_t streams = (args.first_head + args.heads - 1) / args.k.ne[2] - args.first_head / args.k.ne[2] + 1;
     const int scans = static_cast<int>(streams * layout.bands * layout.tiles);
     const grid_shape shape = {ls_ceil_div(scans, WARPS) +
-                                  (tensor_maps_of(args).exist ? 1 : 2) * args.heads * layout.tiles,
+                                  (key_tensor_map_of(args).exist ? 1 : 2) * args.heads * layout.tiles,
                               WARPGROUP, max(shared_bytes_for(args.k), shared_bytes_for(args.v))};
     return launch<pack_kernel>(how, shape, args, layout, scans);
 }

@@ -3,7 +3,7 @@
 #ifndef LS_CUDA_GEMM_WEIGHT_TMA_CUH
 #define LS_CUDA_GEMM_WEIGHT_TMA_CUH
 
-#include "kernels/cuda/common/driver_function.h"
+#include "kernels/cuda/common/tensor_map.cuh"
 #include "kernels/cuda/gemm/matmul.cuh"
 
 constexpr int TMA_TILE_ROWS = 64;
@@ -26,9 +26,8 @@ struct weight_tensor_maps {
 
 /* There are no maps if some part's rows are misaligned, or if the driver refuses one. */
 static inline weight_tensor_maps tensor_maps_of(const ls_matmul_args &args) {
-    PFN_cuTensorMapEncodeTiled_v12000 encode = nullptr;
     weight_tensor_maps tma = {};
-    tma.exist = !ls_bind_driver_function("cuTensorMapEncodeTiled", &encode);
+    tma.exist = true;
     for (int i = 0; i < args.part_count && tma.exist; i++) {
         const ls_matmul_part &part = args.parts[i];
         const cuuint64_t row_bytes = part.row_bytes;
@@ -37,13 +36,11 @@ static inline weight_tensor_maps tensor_maps_of(const ls_matmul_args &args) {
         const cuuint64_t strides[] = {row_bytes, row_bytes * part.rows};
         const cuuint32_t tma_tile[] = {static_cast<cuuint32_t>(ls_row_pitch(LS_GEMM_SM90, part.type)) / 4,
                                        TMA_TILE_ROWS, 1};
-        const cuuint32_t mmas[] = {1, 1, 1};
         const auto swizzle =
             ls_stages_are_smem_tiles(LS_GEMM_SM90, part.type) ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
         tma.exist = row_bytes % LS_VEC16 == 0 &&
-                    !encode(&tma.maps[i], CU_TENSOR_MAP_DATA_TYPE_UINT32, 3, const_cast<char *>(part.weights), sizes,
-                            strides, tma_tile, mmas, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                            CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                    encode_tensor_map(tma.maps[i], CU_TENSOR_MAP_DATA_TYPE_UINT32, part.weights, sizes, strides,
+                                      tma_tile, swizzle, CU_TENSOR_MAP_L2_PROMOTION_NONE);
     }
     return tma;
 }
