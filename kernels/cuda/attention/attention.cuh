@@ -6,11 +6,13 @@
 
 /* Runs `count` tiles of query rows. */
 using attention_launcher = int(const ls_attention_args &args, const ls_launch_config *how, int first, int count);
-attention_launcher launch_sm80_attention, launch_prefill_attention;
+attention_launcher launch_sm80_attention;
 
-/* Packs the caches of a pass's heads into scratch. */
-using attention_packer = int(const ls_attention_args &args, const ls_launch_config *how);
-attention_packer launch_attention_packing;
+/* Prefill first packs the caches of a pass's heads into scratch. Both kernels must be given the same tensor map. */
+struct key_tensor_map;
+int launch_attention_packing(const ls_attention_args &args, const key_tensor_map &tma, const ls_launch_config *how);
+int launch_prefill_attention(const ls_attention_args &args, const key_tensor_map &tma, const ls_launch_config *how,
+                             int first, int count);
 
 int launch_attention_merge(const ls_attention_args &args, const ls_launch_config *how, int rows, int first, int count);
 

@@ -120,12 +120,11 @@ static int shared_bytes_for(const ls_view &cache) {
     return ls_smem_tiles_bytes(&cache, KEYS) + KEYS * ls_staging_pitch(&cache) + VEC16;
 }
 
-int launch_attention_packing(const ls_attention_args &args, const ls_launch_config *how) {
+int launch_attention_packing(const ls_attention_args &args, const key_tensor_map &tma, const ls_launch_config *how) {
     const ls_prefill_layout layout = ls_prefill_layout_for(&args);
     const int64_t streams = (args.first_head + args.heads - 1) / args.k.ne[2] - args.first_head / args.k.ne[2] + 1;
     const int scans = static_cast<int>(streams * layout.bands * layout.tiles);
-    const grid_shape shape = {ls_ceil_div(scans, WARPS) +
-                                  (key_tensor_map_of(args).exist ? 1 : 2) * args.heads * layout.tiles,
-                              WARPGROUP, max(shared_bytes_for(args.k), shared_bytes_for(args.v))};
+    const grid_shape shape = {ls_ceil_div(scans, WARPS) + (tma.exist ? 1 : 2) * args.heads * layout.tiles, WARPGROUP,
+                              max(shared_bytes_for(args.k), shared_bytes_for(args.v))};
     return launch<pack_kernel>(how, shape, args, layout, scans);
 }

@@ -184,8 +184,9 @@ static __global__ void __launch_bounds__(THREADS, 1)
     }
 }
 
-int launch_prefill_attention(const ls_attention_args &args, const ls_launch_config *how, int first, int count) {
+int launch_prefill_attention(const ls_attention_args &args, const key_tensor_map &tma, const ls_launch_config *how,
+                             int first, int count) {
     const ls_prefill_layout layout = ls_prefill_layout_for(&args);
     const grid_shape shape = {static_cast<int64_t>(count) * args.splits, THREADS, SMEM_TILE_ALIGNMENT + layout.bytes};
-    return launch<prefill_kernel>(how, shape, args, layout, key_tensor_map_of(args), first);
+    return launch<prefill_kernel>(how, shape, args, layout, tma, first);
 }
