@@ -19,76 +19,66 @@ static __device__ __noinline__ ls_dot_operands operands_at(const ls_dot_args &ar
     return ls_dot_operands_at(&args, output);
 }
 
-/* Past the end of the row, zeros. */
-template <bool ALIGNED> DEVICE float4 run_at(const char *row, int k, int length) {
-    const float *from = reinterpret_cast<const float *>(row) + k;
+/* Loads the four floats from byte `at` of a row. Those past the row's `bytes` are left as they are. */
+template <bool ALIGNED> DEVICE void load_dot_run(const char *row, int at, int bytes, uint4 &run) {
     if constexpr (ALIGNED) {
-        return k < length ? *reinterpret_cast<const float4 *>(from) : float4{};
+        load_if(at < bytes, row + at, run);
+    } else {
+        const auto word = [&](int offset, uint32_t old) -> uint32_t {
+            return load_if(at + offset < bytes, reinterpret_cast<const int32_t *>(row + at + offset), old);
+        };
+        run = {word(0, run.x), word(4, run.y), word(8, run.z), word(12, run.w)};
     }
-    return {k < length ? from[0] : 0.0F, k + 1 < length ? from[1] : 0.0F, k + 2 < length ? from[2] : 0.0F,
-            k + 3 < length ? from[3] : 0.0F};
 }
 
-/* DEPTH runs of each operand are in flight at once. */
+/* A warp's dot product of two rows, with DEPTH runs of each in flight. With no bytes it takes the same path, and
+ * touches no memory. */
+template <int DEPTH, bool ALIGNED> DEVICE float warp_dot(const ls_dot_operands &operands, int bytes) {
+    float sum = 0.0F;
+#pragma unroll 1
+    for (int first = 0; first == 0 || first < bytes; first += DEPTH * WARP * sizeof(float4)) {
+        uint4 runs[DEPTH][2] = {};
+#pragma unroll
+        for (int i = 0; i < DEPTH; i++) {
+            const int at = first + (i * WARP + lane_index()) * sizeof(float4);
+            load_dot_run<ALIGNED>(operands.a, at, bytes, runs[i][0]);
+            load_dot_run<ALIGNED>(operands.b, at, bytes, runs[i][1]);
+        }
+        scheduling_barrier(bytes >> 31);
+#pragma unroll
+        for (const auto &run : runs) {
+            sum = add_run(reinterpret_cast<const float4 &>(run[0]), reinterpret_cast<const float4 &>(run[1]), sum);
+        }
+    }
+    return add_lanes<WARP>(sum) + 0.0F; /* no zero keeps a sign, so padding with zeros changes nothing */
+}
+
 template <int DEPTH, bool ALIGNED>
 static __global__ void __launch_bounds__(THREADS)
     f32_kernel(kernel_context ctx, const __grid_constant__ ls_dot_args args, int64_t outputs) {
     pdl_trigger();
-    const int length = static_cast<int>(args.a.ne[0]);
+    const int bytes = static_cast<int>(args.a.ne[0] * sizeof(float));
     pdl_wait(ctx);
     for (int64_t output = first_warp_item(); output < outputs; output += gridDim.x * WARPS) {
         const ls_dot_operands operands = operands_at(args, output);
-        float sum = 0.0F;
-#pragma unroll 1
-        for (int first = 0; first < length; first += DEPTH * WARP * LS_DOT_RUN) {
-            float4 runs[DEPTH][2];
-#pragma unroll
-            for (int i = 0; i < DEPTH; i++) {
-                const int k = first + (i * WARP + lane_index()) * LS_DOT_RUN;
-                runs[i][0] = run_at<ALIGNED>(operands.a, k, length);
-                runs[i][1] = run_at<ALIGNED>(operands.b, k, length);
-            }
-            scheduling_barrier(length >> 31);
-#pragma unroll
-            for (const auto &run : runs) {
-                sum = add_run(run[0], run[1], sum);
-            }
-        }
-        sum = add_lanes<WARP>(sum) + 0.0F; /* no zero keeps a sign, so padding with zeros changes nothing */
+        const float sum = warp_dot<DEPTH, ALIGNED>(operands, bytes);
         if (lane_index() == 0) {
             store(ctx, operands, sum);
         }
     }
 }
 
-/* An expert router for a few tokens: a warp for each result. It is bound by latency, so it warms the icache. */
+/* An expert router for a few tokens. It is bound by latency, so before pdl_wait it finds its operands, prefetches its
+ * weights and warms the icache. A product with expert ids cannot do that. */
 static __global__ void __launch_bounds__(THREADS)
     router_kernel(kernel_context ctx, const __grid_constant__ ls_dot_args args, int64_t outputs) {
-    constexpr int DEPTH = 16;
     pdl_trigger();
     const ls_dot_operands mine = operands_at(args, ls_min(first_warp_item(), outputs - 1));
     for (int at = lane_index() * 128; at < args.a.ne[0] * 4; at += WARP * 128) {
         prefetch_l2(mine.a + at);
     }
     warm_icache_and_run(ctx, true, [&](bool real) {
-        const int bytes = real ? static_cast<int>(args.a.ne[0] * sizeof(float)) : 0;
-        float sum = 0.0F;
-#pragma unroll 1
-        for (int first = 0; first == 0 || first < bytes; first += DEPTH * WARP * sizeof(float4)) {
-            uint4 runs[DEPTH][2] = {};
-#pragma unroll
-            for (int i = 0; i < DEPTH; i++) {
-                const int at = first + (i * WARP + lane_index()) * sizeof(float4);
-                load_if(at < bytes, mine.a + at, runs[i][0]);
-                load_if(at < bytes, mine.b + at, runs[i][1]);
-            }
-            scheduling_barrier(bytes >> 31);
-#pragma unroll
-            for (const auto &run : runs) {
-                sum = add_run(reinterpret_cast<const float4 &>(run[0]), reinterpret_cast<const float4 &>(run[1]), sum);
-            }
-        }
-        sum = add_lanes<WARP>(sum) + 0.0F;
+        const float sum = warp_dot<16, true>(mine, real ? static_cast<int>(args.a.ne[0] * sizeof(float)) : 0);
         store_if(real && lane_index() == 0 && first_warp_item() < outputs, mine.dst, sum);
     });
 }
