@@ -4,8 +4,8 @@
 #ifndef LS_CUDA_ATTENTION_DECODE_SCORES_CUH
 #define LS_CUDA_ATTENTION_DECODE_SCORES_CUH
 
+#include "kernels/cuda/attention/queries.cuh"
 #include "kernels/cuda/attention/weights.cuh"
-#include "kernels/cuda/common/rows.cuh"
 
 /* Converts the queries to f16 smem tiles. All consumers call it. The rows are read twice: for their largest magnitude,
  * and then from L1. */
@@ -21,23 +21,10 @@ DEVICE void load_queries(const ls_attention_args &args, decode_shared<ROWS, KEYS
     for (int pass = 0; pass < 2; pass++) {
 #pragma unroll 1
         for (int first = threadIdx.x % LANES; first < vec16s_of(size); first += BATCH * LANES) {
-            float x[BATCH][VEC16_ELEMENTS];
-#pragma unroll
-            for (int i = 0; i < BATCH; i++) {
-                load_run<ALIGNED>(shared.queries[row], (first + i * LANES) * VEC16_ELEMENTS, size, 0.0F, x[i]);
-            }
-#pragma unroll
-            for (int i = 0; i < BATCH; i++) {
-#pragma unroll
-                for (float &value : x[i]) {
-                    largest = max(largest, ls_magnitude_bits(value));
-                    value = scale.in == 0.0F ? 0.0F : value * scale.in;
-                }
-                if (first + i * LANES < vec16s_of(size)) {
-                    *reinterpret_cast<uint4 *>(smem_tiles + smem_tile_offset(ROWS, row, first + i * LANES)) =
-                        pack_vec16(x[i]);
-                }
-            }
+            query_vec16s<BATCH, LANES> mine;
+            mine.template load<ALIGNED>(shared.queries[row], first, size);
+            largest = mine.largest(largest);
+            mine.template store<ROWS>(smem_tiles, row, first, vec16s_of(size), scale.in);
         }
         scale = ls_row_scale_for(largest_of_lanes<LANES>(largest), false);
     }

@@ -16,7 +16,7 @@
 #include "kernels/cuda/attention/attention.cuh"
 #include "kernels/cuda/attention/prefill_pv.cuh"
 #include "kernels/cuda/attention/prefill_scores.cuh"
-#include "kernels/cuda/common/rows.cuh"
+#include "kernels/cuda/attention/queries.cuh"
 
 constexpr int THREADS = SCORERS + PV_THREADS;
 constexpr int SCORER_REGISTERS = 96;
@@ -24,42 +24,17 @@ constexpr int PV_REGISTERS = 160;
 constexpr int QUERY_SMEM_TILES = LS_PREFILL_MAX_K_SIZE * 2 / SMEM_TILE_ROW;
 static_assert(THREADS == ROWS * SMEM_TILE_VEC16S, "a thread takes a unit of a query in each panel");
 
-struct query_vec16s {
-    float x[QUERY_SMEM_TILES][VEC16_ELEMENTS];
+/* A whole row fits the registers of its threads, so unlike in decode attention it is read only once. */
+using prefill_query = query_vec16s<QUERY_SMEM_TILES, SMEM_TILE_VEC16S>;
 
-    template <bool ALIGNED> METHOD void load(const float *query, int size) {
-#pragma unroll
-        for (int smem_tile = 0; smem_tile < QUERY_SMEM_TILES; smem_tile++) {
-            load_run<ALIGNED>(query, (smem_tile * SMEM_TILE_VEC16S + threadIdx.x % SMEM_TILE_VEC16S) * VEC16_ELEMENTS,
-                              size, 0.0F, x[smem_tile]);
-        }
+DEVICE void convert_query(const prefill_block &block, prefill_query &mine, int first) {
+    const int row = static_cast<int>(threadIdx.x) / SMEM_TILE_VEC16S;
+    const ls_row_scale scale = ls_row_scale_for(largest_of_lanes<SMEM_TILE_VEC16S>(mine.largest(0)), false);
+    mine.store<ROWS>(block.memory, row, first, block.layout.key_bytes / (KEYS * VEC16), scale.in);
+    if (first == 0) {
+        block.shared.factors[row] = scale.out * block.args.score_scale;
     }
-
-    METHOD void convert(const prefill_block &block) {
-        const int row = static_cast<int>(threadIdx.x) / SMEM_TILE_VEC16S;
-        uint32_t largest = 0;
-#pragma unroll
-        for (int i = 0; i < QUERY_SMEM_TILES * VEC16_ELEMENTS; i++) {
-            largest = max(largest, ls_magnitude_bits(x[i / VEC16_ELEMENTS][i % VEC16_ELEMENTS]));
-        }
-        const ls_row_scale scale = ls_row_scale_for(largest_of_lanes<SMEM_TILE_VEC16S>(largest), false);
-#pragma unroll
-        for (int smem_tile = 0; smem_tile < QUERY_SMEM_TILES; smem_tile++) {
-#pragma unroll
-            for (float &value : x[smem_tile]) {
-                value *= scale.in; /* a row that is not finite has NaN for its factor, whatever this gives */
-            }
-            if (smem_tile * ROWS * SMEM_TILE_ROW < block.layout.key_bytes) {
-                const int offset =
-                    smem_tile_offset(ROWS, row, smem_tile * SMEM_TILE_VEC16S + threadIdx.x % SMEM_TILE_VEC16S);
-                *reinterpret_cast<uint4 *>(block.memory + offset) = pack_vec16(x[smem_tile]);
-            }
-        }
-        if (threadIdx.x % SMEM_TILE_VEC16S == 0) {
-            block.shared.factors[row] = scale.out * block.args.score_scale;
-        }
-    }
-};
+}
 
 /* Fills in the rows' addresses, and returns this thread's query. It reads no tensor, so it may run before pdl_wait. A
  * row past the last repeats that one, and is not stored. */
@@ -161,11 +136,12 @@ static __global__ void __launch_bounds__(THREADS, 1)
     fence_async_proxy();
     __syncthreads();
     pdl_wait(ctx);
-    query_vec16s vec16s;
+    prefill_query mine;
+    const int first = threadIdx.x % SMEM_TILE_VEC16S;
     const int size = static_cast<int>(args.k.ne[0]);
-    is_in_runs(args.q) ? vec16s.load<true>(query, size) : vec16s.load<false>(query, size);
+    is_in_runs(args.q) ? mine.load<true>(query, first, size) : mine.load<false>(query, first, size);
     list_tile(block, block_masks, split);
-    vec16s.convert(block);
+    convert_query(block, mine, first);
     fence_async_proxy();
     __syncthreads();
     const int count = __shfl_sync(ALL_LANES, shared.count, 0);

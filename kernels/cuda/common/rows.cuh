@@ -49,6 +49,15 @@ DEVICE void load_run(const float *row, int first, int length, float fill, float 
     }
 }
 
+/* Raises `largest` to the magnitude bits of each value of the run. */
+DEVICE uint32_t largest_of_run(uint32_t largest, const float (&run)[LS_NORM_RUN]) {
+#pragma unroll
+    for (const float value : run) {
+        largest = max(largest, ls_magnitude_bits(value));
+    }
+    return largest;
+}
+
 /* The gain is a weight, so it would come from DRAM without this. */
 DEVICE void prefetch_gain(const ls_normed_rows &rows) {
     for (int i = threadIdx.x * WARP; rows.gain && i < rows.x.ne[0]; i += ROW_THREADS * WARP) {

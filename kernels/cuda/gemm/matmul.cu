@@ -53,14 +53,6 @@ DEVICE ls_id_kind check_id(const ls_matmul_args &args, const kernel_context &ctx
     return kind;
 }
 
-DEVICE uint32_t largest_of_run(uint32_t largest, const float (&run)[LS_NORM_RUN]) {
-#pragma unroll
-    for (const float value : run) {
-        largest = max(largest, ls_magnitude_bits(value));
-    }
-    return largest;
-}
-
 /* Converts this lane's run to a vec16 of operands. A whole warp calls it, and its runs are one K block. */
 template <bool WGMMA, bool FRAGMENTS>
 DEVICE uint4 vec16_of(const float (&run)[LS_NORM_RUN], ls_row_scale scale, bool bf16) {
