@@ -60,6 +60,11 @@
     X(dot_exact,        ls_dot_args)         \
     X(matmul,           ls_matmul_args)      \
     X(attention,        ls_attention_args)
+
+/* Those that both devices run as a plain loop: ls_NAME_item for each of ls_NAME_items. */
+#define LS_ITEM_KERNELS(X)                                     \
+    X(binary) X(indexer) X(copy) X(unary) X(place) X(add_rows) \
+    X(convolve) X(solve) X(hyper_pre) X(hyper_post) X(sinkhorn)
 /* clang-format on */
 
 #define LS_KERNEL_ENUM(name, args) LS_KERNEL_##name,

@@ -78,6 +78,9 @@ target_link_libraries(lockstep-mock-cublas PRIVATE ${LOCKSTEP_GGML_base})
 add_library(lockstep-mock-peer MODULE tools/mock_peer.c)
 target_link_libraries(lockstep-mock-peer PRIVATE ${CMAKE_DL_LIBS})
 
+add_library(lockstep-two-families MODULE cli/two_families.c)
+target_link_libraries(lockstep-two-families PRIVATE ${CMAKE_DL_LIBS})
+
 add_library(lockstep-rpc-client MODULE compat/hosts/rpc_client.c)
 target_link_libraries(lockstep-rpc-client PRIVATE ${CMAKE_DL_LIBS})
 

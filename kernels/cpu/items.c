@@ -16,18 +16,8 @@ enum { GRAIN = 2048 };
         return ls_pool_run(name##_task, args, how, ls_##name##_items(args), GRAIN);                                    \
     }
 
-ITEM_KERNEL(binary)
-ITEM_KERNEL(indexer)
-ITEM_KERNEL(copy)
+LS_ITEM_KERNELS(ITEM_KERNEL)
 ITEM_KERNEL(rope)
-ITEM_KERNEL(unary)
-ITEM_KERNEL(place)
-ITEM_KERNEL(add_rows)
-ITEM_KERNEL(convolve)
-ITEM_KERNEL(solve)
-ITEM_KERNEL(hyper_pre)
-ITEM_KERNEL(hyper_post)
-ITEM_KERNEL(sinkhorn)
 ITEM_KERNEL(moe_combine)
 
 int LS_VARIANT(late_moe_combine)(const struct ls_moe_combine_args *args, const struct ls_launch_config *how) {

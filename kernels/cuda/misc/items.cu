@@ -19,17 +19,7 @@ constexpr int THREADS = 128;
         return items ? launch<name##_kernel>(how, {blocks_for(items, THREADS), THREADS}, *args, items) : 0;            \
     }
 
-ITEM_KERNEL(binary)
-ITEM_KERNEL(indexer)
-ITEM_KERNEL(copy)
-ITEM_KERNEL(unary)
-ITEM_KERNEL(place)
-ITEM_KERNEL(add_rows)
-ITEM_KERNEL(convolve)
-ITEM_KERNEL(solve)
-ITEM_KERNEL(hyper_pre)
-ITEM_KERNEL(hyper_post)
-ITEM_KERNEL(sinkhorn)
+LS_ITEM_KERNELS(ITEM_KERNEL)
 
 int ls_cuda_patch(const ls_patch_args *args, const ls_launch_config *how) {
     const bool copies = args->whole.dst.data != args->whole.src.data;
