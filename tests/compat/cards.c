@@ -8,7 +8,7 @@
 
 enum { MOST_CODES = 16, HALF = LS_MMA_K / 2 };
 
-typedef float stepper(bool bf16, const uint16_t *a, const uint16_t *b, float sum);
+typedef float mma_model(bool bf16, const uint16_t *a, const uint16_t *b, float sum);
 
 static float hopper(bool bf16, const uint16_t *a, const uint16_t *b, float sum) {
     return ls_emulate_mma(LS_HOPPER, bf16, a, b, sum);
@@ -51,10 +51,10 @@ static float no_infinities(bool bf16, const uint16_t *a, const uint16_t *b, floa
 }
 
 /* NULL for an instruction that cannot be launched. */
-static stepper *stepper_named(const char *name) {
+static mma_model *stepper_named(const char *name) {
     static const struct {
         const char *name;
-        stepper *step;
+        mma_model *mma;
     } all[] = {{"hopper", hopper},
                {"ampere", ampere},
                {"one-bit-fewer", one_bit_fewer},
@@ -66,7 +66,7 @@ static stepper *stepper_named(const char *name) {
                {"absent", NULL}};
     for (int64_t i = 0; i < COUNT(all); i++) {
         if (strcmp(name, all[i].name) == 0) {
-            return all[i].step;
+            return all[i].mma;
         }
     }
     die("unknown tensor cores \"%s\"", name);
@@ -74,19 +74,19 @@ static stepper *stepper_named(const char *name) {
 
 struct mock {
     struct ls_device device;
-    stepper *mma[2], *wgmma;
+    mma_model *mma[2], *wgmma;
 };
 
 static int run_trial(const struct ls_device *device, enum ls_instruction instruction, bool bf16,
                      struct ls_trial *trial) {
     const struct mock *mock = (const struct mock *)device;
-    stepper *step = instruction == LS_MMA ? mock->mma[bf16] : mock->wgmma;
-    for (int row = 0; step && row < LS_TRIAL_ROWS; row++) {
+    mma_model *mma = instruction == LS_MMA ? mock->mma[bf16] : mock->wgmma;
+    for (int row = 0; mma && row < LS_TRIAL_ROWS; row++) {
         for (int column = 0; column < LS_TRIAL_COLUMNS; column++) {
-            trial->sums[row][column] = step(bf16, trial->rows[row], trial->columns[column], trial->sums[row][column]);
+            trial->sums[row][column] = mma(bf16, trial->rows[row], trial->columns[column], trial->sums[row][column]);
         }
     }
-    return !step;
+    return !mma;
 }
 
 static const char *explain(int code) {

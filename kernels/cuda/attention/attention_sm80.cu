@@ -257,7 +257,7 @@ template <int ROWS, int VALUES> struct numerators {
     }
 
     template <int SIZE> METHOD void add_tile(block_memory<ROWS, SIZE> &shared, const cell_reader &values, int tile) {
-        static_assert(SEGMENT == 2 * SMEM_TILE_VALUES, "a slice is two panels");
+        static_assert(SEGMENT == 2 * SMEM_TILE_VALUES, "a segment is two smem tiles");
 #pragma unroll
         for (int smem_tile = 0; smem_tile < SMEM_TILES; smem_tile++) {
             if (smem_tile > 0 && smem_tile % 2 == 0 && smem_tile / 2 < values.segments()) {
@@ -277,7 +277,8 @@ static __global__ void __launch_bounds__(THREADS, LS_SM80_ATTENTION_BLOCKS(ROWS,
     attention_sm80_kernel(kernel_context ctx, const __grid_constant__ ls_attention_args args, int first_tile,
                           int software) {
     __shared__ block_memory<ROWS, SIZE> shared;
-    static_assert(sizeof shared <= LS_LEAST_SHARED && SIZE % SMEM_TILE_VALUES == 0, "the panels must fit every GPU");
+    static_assert(sizeof shared <= LS_LEAST_SHARED && SIZE % SMEM_TILE_VALUES == 0,
+                  "the smem tiles must fit every GPU");
     pdl_trigger();
     const int number = static_cast<int>(blockIdx.x / args.splits);
     const int split = static_cast<int>(blockIdx.x % args.splits);

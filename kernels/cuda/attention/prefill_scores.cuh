@@ -19,7 +19,7 @@ struct prefill_scorer {
 
     /* Queries and keys are padded to whole smem tiles with zeros, which change no sum. */
     METHOD void start_wgmmas(int keys, float (&scores)[COUNT]) const {
-        static_assert(ROWS == KEYS, "their panels have one size");
+        static_assert(ROWS == KEYS, "their smem tiles have one size");
         uint64_t a = smem_tile_descriptor(block.address);
         uint64_t b = smem_tile_descriptor(block.address + keys);
         int at = 0;

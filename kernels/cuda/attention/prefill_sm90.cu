@@ -22,7 +22,7 @@ constexpr int THREADS = SCORERS + PV_THREADS;
 constexpr int SCORER_REGISTERS = 96;
 constexpr int PV_REGISTERS = 160;
 constexpr int QUERY_SMEM_TILES = LS_PREFILL_MAX_K_SIZE * 2 / SMEM_TILE_ROW;
-static_assert(THREADS == ROWS * SMEM_TILE_VEC16S, "a thread takes a unit of a query in each panel");
+static_assert(THREADS == ROWS * SMEM_TILE_VEC16S, "a thread takes a vec16 of a query in each smem tile");
 
 /* A whole row fits the registers of its threads, so unlike in decode attention it is read only once. */
 using prefill_query = query_vec16s<QUERY_SMEM_TILES, SMEM_TILE_VEC16S>;

@@ -14,7 +14,7 @@ constexpr int MOST_STAGES = 4;
     static_assert(kernel != LS_GEMM_SM80 ||                                                                            \
                       (rows <= MOST_ROWS && rows % WARP_TILE_ROWS == 0 && tokens <= MOST_GROUPS * GROUP_TOKENS &&      \
                        tokens >= GROUP_TOKENS && (tokens & (tokens - 1)) == 0 && stages <= MOST_STAGES),               \
-                  "tile table " #table ": the portable kernel cannot run this row");
+                  "tile table " #table ": the sm_80 GEMM cannot run this row");
 #define CHECK_TABLE(table, kib) LS_TILES_##table(CHECK_ROW, table)
 LS_TILE_TABLES(CHECK_TABLE)
 

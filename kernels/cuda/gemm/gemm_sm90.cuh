@@ -383,7 +383,7 @@ template <int TYPE_GROUP> int launch_gemm_sm90(const ls_matmul_args &args, const
 #define LAUNCH(table, kind, rows, width, stages)                                                                       \
     if constexpr (kind == LS_GEMM_SM90) {                                                                              \
         static_assert(kind != LS_GEMM_SM90 || (rows == ROWS && stages <= MOST_STAGES),                                 \
-                      "the wide kernel cannot run this row");                                                          \
+                      "the sm_90 GEMM cannot run this row");                                                           \
         if (args.tile.tokens == width) {                                                                               \
             return launch_tiles<TYPE_GROUP, width>(args, how);                                                         \
         }                                                                                                              \

@@ -115,7 +115,7 @@ template <int TYPE_GROUP> int launch_gemv(const ls_matmul_args &args, const ls_l
 #define LAUNCH(table, kind, rows, width, stages)                                                                       \
     if constexpr (kind == LS_GEMV) {                                                                                   \
         static_assert(kind != LS_GEMV || (rows == WARP_TILE_ROWS && stages <= MOST_STAGES),                            \
-                      "the narrow kernel cannot run this row");                                                        \
+                      "the GEMV cannot run this row");                                                                 \
         if (args.tile.tokens == width && tiles <= INT32_MAX) {                                                         \
             return launch<gemv_kernel<TYPE_GROUP, width>>(how, shape, args, layout);                                   \
         }                                                                                                              \

@@ -125,7 +125,7 @@ template <int GROUPS> struct gemv_consumer {
     int k_block = k_slice;
     activation_queue<GROUPS> queue = {};
     float acc[GROUPS][4] = {};
-    static_assert(sizeof shared.k_slices[0] >= 2 * LS_K_BLOCK, "it holds a chunk of any type");
+    static_assert(sizeof shared.k_slices[0] >= 2 * LS_K_BLOCK, "it holds a K block of any type");
 
     METHOD void wait_stage() {
         pipeline.wait_full();

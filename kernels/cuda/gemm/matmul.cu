@@ -8,7 +8,7 @@
 #include "kernels/cuda/common/rows.cuh"
 #include "kernels/cuda/gemm/matmul.cuh"
 
-static_assert(WARP * LS_NORM_RUN == LS_K_BLOCK, "a warp's runs are one chunk");
+static_assert(WARP * LS_NORM_RUN == LS_K_BLOCK, "a warp's runs are one K block");
 
 DEVICE uint32_t largest_in_block(uint32_t mine) {
     __shared__ uint32_t of_warps[ROW_WARPS];

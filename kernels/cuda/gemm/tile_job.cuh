@@ -8,7 +8,7 @@ struct job_layout {
     tile_numbers tiles;
     int cluster, clusters;
     int jobs; /* 0 if they are too many to number */
-    int k_blocks, k_slices, split_k_slices;
+    int k_blocks, k_slices, slices_per_job;
 };
 
 static inline job_layout lay_out_jobs(const ls_matmul_args &args, int cluster) {
@@ -17,7 +17,7 @@ static inline job_layout lay_out_jobs(const ls_matmul_args &args, int cluster) {
     layout.cluster = cluster;
     layout.k_blocks = ls_matmul_k_blocks(args.k);
     layout.k_slices = ls_matmul_k_slices(args.k);
-    layout.split_k_slices = static_cast<int>(ls_ceil_div(layout.k_slices, args.split_k));
+    layout.slices_per_job = static_cast<int>(ls_ceil_div(layout.k_slices, args.split_k));
     const int64_t jobs = ls_ceil_div(layout.tiles.count, cluster) * args.expert_tiles * args.split_k;
     layout.jobs = jobs > INT32_MAX / 2 ? 0 : static_cast<int>(jobs);
     return layout;
@@ -43,8 +43,8 @@ struct tile_job {
             expert_tile.first = fast * args.tile.tokens;
             expert_tile.count = min(args.tile.tokens, args.tokens - expert_tile.first);
         }
-        k_block = k_slice = (number - tile * args.split_k) * layout.split_k_slices;
-        end_k_slice = min(k_slice + layout.split_k_slices, layout.k_slices);
+        k_block = k_slice = (number - tile * args.split_k) * layout.slices_per_job;
+        end_k_slice = min(k_slice + layout.slices_per_job, layout.k_slices);
     }
 
     METHOD bool is_done() const {

@@ -99,13 +99,13 @@ struct warp_tile {
     }
 };
 
-template <typename Decoder> DEVICE void fetch_quarter(Decoder (&halves)[2], int quarter) {
+template <typename Dequantizer> DEVICE void fetch_quarter(Dequantizer (&halves)[2], int quarter) {
     halves[0].fetch(quarter);
     halves[1].fetch(quarter);
 }
 
-template <typename Decoder>
-DEVICE void dequantize_quarter(Decoder (&halves)[2], int quarter, uint32_t (&operands)[QUARTER_MMAS][4]) {
+template <typename Dequantizer>
+DEVICE void dequantize_quarter(Dequantizer (&halves)[2], int quarter, uint32_t (&operands)[QUARTER_MMAS][4]) {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         mma_pairs mmas[QUARTER_MMAS];
