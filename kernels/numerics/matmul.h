@@ -40,9 +40,9 @@ enum {
 /* Each column's converted activations have a slot in scratch. Unless the columns are sorted by expert, the slot is the
  * column's own number. Sorted, with tiles of 8 tokens, it may look like this, where . is padding:
  *
- *   slot           0 1 2 3 4 5 6 7   8 9 ...
- *   sorted ids   | 4 0 9 . . . . . | 1 2 3 5 6 7 8 10 | 11 . . .
- *   expert tile    expert 0, 3 slots  expert 2, 8 slots  expert 2, 1 slot */
+ *   slot          | 0  1  2  3  4  5  6  7 | 8  9 10 11 12 13 14 15 | 16 17 ...
+ *   sorted ids    | 4  0  9  .  .  .  .  . | 1  2  3  5  6  7  8 10 | 11  .
+ *   expert tile   | expert 0, 3 slots      | expert 2, 8 slots      | expert 2, 1 slot */
 enum ls_dispatch { LS_DENSE, LS_UNSORTED, LS_SORTED };
 
 /* An expert tile is a run of slots that go through one tile with one expert. In a routed product, scratch holds a list

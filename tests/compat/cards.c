@@ -51,7 +51,7 @@ static float no_infinities(bool bf16, const uint16_t *a, const uint16_t *b, floa
 }
 
 /* NULL for an instruction that cannot be launched. */
-static mma_model *stepper_named(const char *name) {
+static mma_model *model_named(const char *name) {
     static const struct {
         const char *name;
         mma_model *mma;
@@ -108,9 +108,9 @@ static void examine(struct mock *mock, int number, const struct ls_code *built, 
     device->driver = &driver;
     device->card.capability = next_number(&fields);
     device->card.shared = next_number(&fields) << 10;
-    mock->mma[0] = stepper_named(next_field(&fields));
-    mock->mma[1] = stepper_named(next_field(&fields));
-    mock->wgmma = stepper_named(next_field(&fields));
+    mock->mma[0] = model_named(next_field(&fields));
+    mock->mma[1] = model_named(next_field(&fields));
+    mock->wgmma = model_named(next_field(&fields));
     snprintf(device->name, sizeof device->name, "LOCKSTEP%d", number);
     if (!ls_find_code(&device->card, built, number, "a mock") || !ls_self_check(device)) {
         puts("unused");
