@@ -12,10 +12,7 @@ MIXED = "LOCKSTEP0 is of the hopper family and LOCKSTEP1 of the ampere family"
 
 class TwoFamilies(unittest.TestCase):
     def setUp(self):
-        plugin = support.scratch(self) / "libtwo-families.so"
-        source = support.ROOT / "tests/cli/two_families.c"
-        support.succeed(["cc", "-shared", "-fPIC", "-I", support.ROOT, "-o", plugin, source, "-ldl"])
-        self.flags = ["--plugin", plugin]
+        self.flags = ["--plugin", support.BUILD / "liblockstep-two-families.so"]
         self.model = model("1b")
 
     def machine(self, devices="hopper 8 ampere 24"):
