@@ -4,9 +4,15 @@
 
 #include <math.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 
-enum { GROUP = 256, LOGITS_PER_THREAD = 1 << 16 /* fewer are done sooner than a thread starts */ };
+enum { LOGITS_PER_THREAD = 1 << 18 }; /* fewer are done sooner than a thread starts */
+/* A row's terms are added one after another, which leaves the processor waiting. So rows are summed side by side. */
+enum { ROWS = 4, GROUP = 128 };
+
+/* Compiled into each of its callers, for that one's instruction set. */
+#define INLINED static inline __attribute__((always_inline))
 
 /* x must be 1 or more. With m in [1, 2), ln m = 2 atanh((m - 1) / (m + 1)). */
 static double logarithm(double x) {
@@ -20,54 +26,181 @@ static double logarithm(double x) {
     return (exponent - 1) * ln2 + 2 * z * sum;
 }
 
-int32_t logprob_best(const float *logits, int vocabulary) {
-    float top = -INFINITY;
-    int32_t best = -1;
-    bool broken = false;
+/* Turns a float's bits into an integer of the same order, and back. NaNs lie beyond the infinities. */
+INLINED int32_t ordered(int32_t bits) {
+    return bits ^ (bits < 0 ? INT32_MAX : 0);
+}
+
+/* NaN if a logit is NaN or plus infinity, or none is finite. It compares integers, since those loops vectorize. */
+INLINED float largest_of(const float *logits, int vocabulary) {
+    enum { INFINITY_BITS = 0x7f800000 };
+    int32_t most = INT32_MIN;
+    int32_t least = INT32_MAX;
     for (int i = 0; i < vocabulary; i++) {
-        best = logits[i] > top ? i : best;
-        top = logits[i] > top ? logits[i] : top;
-        broken |= isnan(logits[i]) != 0;
+        int32_t bits;
+        memcpy(&bits, &logits[i], sizeof bits);
+        bits = ordered(bits);
+        most = bits > most ? bits : most;
+        least = bits < least ? bits : least;
     }
-    return broken || isinf(top) ? -1 : best;
+    float largest;
+    most = ordered(most);
+    memcpy(&largest, &most, sizeof largest);
+    return isfinite(largest) && least >= ~INFINITY_BITS ? largest : NAN;
 }
 
-static float logprob_of(const float *logits, int vocabulary, int32_t token) {
-    const int32_t best = logprob_best(logits, vocabulary);
-    if (best < 0) {
-        return NAN;
+static int32_t first_equal(const float *logits, float value) {
+    int32_t token = 0;
+    while (logits[token] != value) {
+        token++;
     }
-    const float top = logits[best];
-    double total = 0;
+    return token;
+}
+
+int32_t logprob_best(const float *logits, int vocabulary) {
+    const float largest = largest_of(logits, vocabulary);
+    return isnan(largest) ? -1 : first_equal(logits, largest);
+}
+
+struct row {
+    const struct logprob_job *job;
+    double temperature;
+    float largest;
+    double total;    /* of e^x */
+    double weighted; /* the total of x e^x, if the job asks for the entropy */
+};
+
+INLINED void find_terms(struct row *row, int first, int count, double terms[GROUP]) {
+    const float *logits = row->job->logits + first;
+    const double largest = row->largest;
+    const double temperature = row->temperature;
+    double x[GROUP];
+    for (int i = 0; i < count; i++) {
+        x[i] = logits[i] - largest;
+    }
+    for (int i = 0; temperature != 1 && i < count; i++) {
+        x[i] /= temperature;
+    }
+    for (int i = 0; i < count; i++) {
+        x[i] = x[i] > -700 ? x[i] : -700;
+    }
+    for (int i = 0; i < count; i++) {
+        terms[i] = exponential(x[i]);
+    }
+    if (row->job->entropy) {
+        double weighted = row->weighted;
+        for (int i = 0; i < count; i++) {
+            weighted += x[i] * terms[i];
+        }
+        row->weighted = weighted;
+    }
+}
+
+static float logprob_in(const struct row *row, float logit) {
+    return (float)(((double)logit - row->largest) / row->temperature - logarithm(row->total));
+}
+
+/* The list holds logits until all tokens are seen, because unequal ones can round to one log-probability. */
+static void rank(const struct row *row, int vocabulary) {
+    const float *logits = row->job->logits;
+    struct logprob_rank *top = row->job->top;
+    const int last = row->job->top_count - 1;
+    for (int place = 0; place <= last; place++) {
+        top[place] = (struct logprob_rank){-1, -INFINITY};
+    }
+    for (int32_t token = 0; token < vocabulary; token++) {
+        if (logits[token] > top[last].logprob) {
+            int place = last;
+            for (; place > 0 && logits[token] > top[place - 1].logprob; place--) {
+                top[place] = top[place - 1];
+            }
+            top[place] = (struct logprob_rank){token, logits[token]};
+        }
+    }
+    for (int place = 0; place <= last; place++) {
+        top[place].logprob = logprob_in(row, top[place].logprob);
+    }
+}
+
+static void finish(const struct row *row, int vocabulary) {
+    const struct logprob_job *job = row->job;
+    if (isnan(row->largest)) {
+        *job->result = NAN;
+        return;
+    }
+    const float logit = job->logits[job->token];
+    *job->result = logprob_in(row, logit);
+    if (job->is_best) {
+        *job->is_best = logit == row->largest && first_equal(job->logits, logit) == job->token;
+    }
+    if (job->entropy) {
+        *job->entropy = (float)(logarithm(row->total) - row->weighted / row->total);
+    }
+    if (job->top && job->top_count > 0) {
+        rank(row, vocabulary);
+    }
+}
+
+/* Takes up to ROWS jobs. */
+INLINED void reduce(const struct logprob_job *jobs, int count, int vocabulary) {
+    struct row rows[ROWS];
+    double terms[ROWS][GROUP] = {{0}};
+    double totals[ROWS] = {0};
+    for (int r = 0; r < count; r++) {
+        rows[r] = (struct row){.job = &jobs[r],
+                               .temperature = jobs[r].temperature > 0 ? jobs[r].temperature : 1,
+                               .largest = largest_of(jobs[r].logits, vocabulary)};
+    }
     for (int first = 0; first < vocabulary; first += GROUP) {
-        const int count = vocabulary - first < GROUP ? vocabulary - first : GROUP;
-        double terms[GROUP];
-        for (int i = 0; i < count; i++) {
-            const double x = (double)logits[first + i] - top;
-            terms[i] = x > -700 ? x : -700;
+        const int width = vocabulary - first < GROUP ? vocabulary - first : GROUP;
+        for (int r = 0; r < count; r++) {
+            find_terms(&rows[r], first, width, terms[r]);
         }
-        for (int i = 0; i < count; i++) {
-            terms[i] = exponential(terms[i]);
-        }
-        for (int i = 0; i < count; i++) {
-            total += terms[i];
+        for (int i = 0; i < width; i++) {
+            for (int r = 0; r < ROWS; r++) {
+                totals[r] += terms[r][i];
+            }
         }
     }
-    return (float)((double)logits[token] - top - logarithm(total));
+    for (int r = 0; r < count; r++) {
+        rows[r].total = totals[r];
+        finish(&rows[r], vocabulary);
+    }
 }
 
-struct share {
+#ifdef __x86_64__
+__attribute__((target("avx512f"))) static void reduce_avx512(const struct logprob_job *jobs, int count, int vocabulary) {
+    reduce(jobs, count, vocabulary);
+}
+
+__attribute__((target("avx2"))) static void reduce_avx2(const struct logprob_job *jobs, int count, int vocabulary) {
+    reduce(jobs, count, vocabulary);
+}
+#endif
+
+static void reduce_widest(const struct logprob_job *jobs, int count, int vocabulary) {
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx2")) {
+        (__builtin_cpu_supports("avx512f") ? reduce_avx512 : reduce_avx2)(jobs, count, vocabulary);
+        return;
+    }
+#endif
+    reduce(jobs, count, vocabulary);
+}
+
+struct work {
     const struct logprob_job *jobs;
     int count;
     int vocabulary;
-    pthread_t thread;
-    bool has_thread;
+    int step; /* the jobs that a thread takes at once */
+    atomic_int next;
 };
 
-static void *work(void *data) {
-    const struct share *share = data;
-    for (const struct logprob_job *job = share->jobs; job < share->jobs + share->count; job++) {
-        *job->result = logprob_of(job->logits, share->vocabulary, job->token);
+static void *take_jobs(void *data) {
+    struct work *work = data;
+    for (int first; (first = atomic_fetch_add(&work->next, work->step)) < work->count;) {
+        const int left = work->count - first;
+        reduce_widest(work->jobs + first, left < work->step ? left : work->step, work->vocabulary);
     }
     return NULL;
 }
@@ -76,21 +209,15 @@ void logprob_compute(const struct logprob_job *jobs, int count, int vocabulary, 
     while (threads > 1 && (threads > count || (int64_t)count * vocabulary / threads < LOGITS_PER_THREAD)) {
         threads--;
     }
-    struct share *shares = allocate((size_t)threads, sizeof *shares);
-    for (int i = threads - 1; i >= 0; i--) {
-        struct share *share = &shares[i];
-        const int first = count * i / threads;
-        *share =
-            (struct share){.jobs = jobs + first, .count = count * (i + 1) / threads - first, .vocabulary = vocabulary};
-        share->has_thread = i > 0 && pthread_create(&share->thread, NULL, work, share) == 0;
-        if (!share->has_thread) {
-            work(share);
-        }
+    struct work work = {jobs, count, vocabulary, .step = count >= threads * ROWS ? ROWS : 1};
+    pthread_t *helpers = allocate((size_t)threads, sizeof *helpers);
+    int started = 0;
+    while (started < threads - 1 && pthread_create(&helpers[started], NULL, take_jobs, &work) == 0) {
+        started++;
     }
-    for (int i = 0; i < threads; i++) {
-        if (shares[i].has_thread) {
-            pthread_join(shares[i].thread, NULL);
-        }
+    take_jobs(&work);
+    while (started > 0) {
+        pthread_join(helpers[--started], NULL);
     }
-    free(shares);
+    free(helpers);
 }

@@ -3,6 +3,7 @@
 #ifndef LS_CLI_LOGPROB_H
 #define LS_CLI_LOGPROB_H
 
+#include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -29,10 +30,21 @@ static inline double exponential(double x) {
 /* The first token with the largest logit; -1 if a logit is NaN or plus infinity, or none is finite. */
 int32_t logprob_best(const float *logits, int vocabulary);
 
+struct logprob_rank {
+    int32_t token; /* -1 where fewer tokens are possible than were asked for */
+    float logprob;
+};
+
 struct logprob_job {
     const float *logits;
     int32_t token;
-    float *result; /* NaN if a logit is NaN or plus infinity, or none is finite */
+    float *result;      /* NaN if a logit is NaN or plus infinity, or none is finite; then nothing else is written */
+    double temperature; /* divides the logits; 0 means 1 */
+    /* Each of these may be NULL. */
+    bool *is_best;            /* whether logprob_best gives the token */
+    float *entropy;           /* in nats */
+    struct logprob_rank *top; /* the likeliest tokens first, and among equals the lowest id */
+    int top_count;
 };
 
 void logprob_compute(const struct logprob_job *jobs, int count, int vocabulary, int threads);
