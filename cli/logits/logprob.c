@@ -169,7 +169,8 @@ INLINED void reduce(const struct logprob_job *jobs, int count, int vocabulary) {
 }
 
 #ifdef __x86_64__
-__attribute__((target("avx512f"))) static void reduce_avx512(const struct logprob_job *jobs, int count, int vocabulary) {
+__attribute__((target("avx512f"))) static void reduce_avx512(const struct logprob_job *jobs, int count,
+                                                             int vocabulary) {
     reduce(jobs, count, vocabulary);
 }
 

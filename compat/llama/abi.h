@@ -169,6 +169,9 @@ struct ls_llama_context_params {
     X(void *, llama_model_get_vocab, (void *))                                                                         \
     X(int32_t, llama_vocab_n_tokens, (void *))                                                                         \
     X(int32_t, llama_vocab_type, (void *))                                                                             \
+    X(bool, llama_vocab_get_add_bos, (void *))                                                                         \
+    X(int32_t, llama_vocab_bos, (void *))                                                                              \
+    X(int32_t, llama_vocab_eos, (void *))                                                                              \
     X(bool, llama_vocab_is_eog, (void *, int32_t))                                                                     \
     X(int32_t, llama_tokenize, (void *, const char *, int32_t, int32_t *, int32_t, bool, bool))                        \
     X(int32_t, llama_token_to_piece, (void *, int32_t, char *, int32_t, int32_t, bool))                                \
@@ -181,6 +184,7 @@ struct ls_llama_context_params {
     X(bool, llama_model_is_recurrent, (void *))                                                                        \
     X(bool, llama_model_is_hybrid, (void *))                                                                           \
     X(void *, llama_adapter_lora_init, (void *, const char *))                                                         \
+    X(void, llama_adapter_lora_free, (void *))                                                                         \
     X(int32_t, llama_set_adapters_lora, (void *, void **, size_t, float *))                                            \
     X(void *, llama_init_from_model, (void *, struct ls_llama_context_params))                                         \
     X(void, llama_free, (void *))                                                                                      \
@@ -189,6 +193,7 @@ struct ls_llama_context_params {
     X(void *, llama_get_memory, (void *))                                                                              \
     X(void, llama_memory_clear, (void *, bool))                                                                        \
     X(bool, llama_memory_seq_rm, (void *, int32_t, int32_t, int32_t))                                                  \
+    X(void, llama_memory_seq_cp, (void *, int32_t, int32_t, int32_t, int32_t))                                         \
     X(int32_t, llama_memory_seq_pos_min, (void *, int32_t))                                                            \
     X(size_t, llama_state_seq_get_size, (void *, int32_t))                                                             \
     X(size_t, llama_state_seq_get_data, (void *, uint8_t *, size_t, int32_t))                                          \
