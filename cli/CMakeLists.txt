@@ -15,10 +15,10 @@ function(link_dependency name header library)
     endif()
     if(NOT LOCKSTEP_${name}_INCLUDE OR NOT LOCKSTEP_${name})
         message(FATAL_ERROR "The lockstep command needs json-c and OpenSSL's libcrypto, and lib${library} was not "
-                "found with its headers. Install these packages, and run cmake again:\n"
+                "found with its headers. Install these packages, and try again:\n"
                 "  Debian, Ubuntu: libjson-c-dev libssl-dev\n"
                 "  Fedora: json-c-devel openssl-devel\n"
-                "  conda-forge: json-c libopenssl-static (give cmake -DCMAKE_PREFIX_PATH=PREFIX)\n"
+                "  conda-forge: json-c libopenssl-static (set CMAKE_PREFIX_PATH to their prefix)\n"
                 "tools/quickstart installs the last for you, without root. "
                 "To build the plugin alone, give cmake -DLOCKSTEP_COMMAND=OFF.")
     endif()

@@ -51,6 +51,9 @@ def _checked(number: int, message: object) -> dict[str, Any]:
     if not isinstance(message.get("content"), str):
         raise ChatError(f'the "content" of message {number} is not a string')
     optional = {name: message[name] for name in ("reasoning_content", "name") if message.get(name)}
+    for name, value in optional.items():
+        if not isinstance(value, str):
+            raise ChatError(f'the "{name}" of message {number} is not a string')
     return {"role": message["role"], "content": message["content"], **optional}
 
 
@@ -75,7 +78,7 @@ class Template:
     @classmethod
     def of_model(cls, path: str | os.PathLike[str]) -> Template:
         """Reads only the file's vocabulary."""
-        import llama_cpp  # noqa: PLC0415, because it is slow to import, and most commands do without
+        import llama_cpp  # slow to import, and only this needs it
 
         level = llama_cpp._logger.logger.level
         llama_cpp._logger.set_verbose(False)
@@ -133,6 +136,18 @@ class Template:
             messages[0]["content"] = system["content"] + "\n" + messages[0]["content"]
         return [*map(_in_parts, messages)] if self._needs_parts else messages
 
+    def _after_reasoning(
+        self, turns: list[dict[str, Any]], reasoning: str, variables: Mapping[str, object]
+    ) -> str:
+        """llama-server closes a reasoning model's thoughts, even empty ones, before a begun answer."""
+        answer = {"role": "assistant", "reasoning_content": _SAMPLE, "content": _SAMPLE}
+        pieces = self._apply(self._adapted([*turns, answer]), variables).rsplit(_SAMPLE, 2)
+        if len(pieces) < 3 or "</think>" not in pieces[1]:
+            raise ChatError(
+                "with this model's template the last message cannot be the assistant's: make it a choice"
+            )
+        return pieces[0] + reasoning + pieces[1]
+
     def render(self, messages: Sequence[Message], variables: Mapping[str, object] | None = None) -> str:
         """The text of llama-server's /apply-template, where `variables` are its chat_template_kwargs.
 
@@ -144,6 +159,12 @@ class Template:
         if not isinstance(variables or {}, Mapping):
             raise ChatError('"chat_template_kwargs" is not an object')
         turns = [_checked(number, message) for number, message in enumerate(messages, 1)]
-        begun = turns.pop()["content"] if turns[-1]["role"] == "assistant" else ""
-        text = self._apply(self._adapted(turns), {**(variables or {}), "add_generation_prompt": True})
-        return text.removeprefix(self._added[0]).removesuffix(self._added[1]) + begun
+        begun = turns.pop() if turns[-1]["role"] == "assistant" else None
+        if begun and (not begun["content"] or not turns or turns[-1]["role"] == "assistant"):
+            raise ChatError("a last message of the assistant must have content, and follow another's message")
+        if begun and "think" in self._source:
+            text = self._after_reasoning(turns, begun.get("reasoning_content", ""), variables or {})
+        else:
+            text = self._apply(self._adapted(turns), {**(variables or {}), "add_generation_prompt": True})
+        text = text.removeprefix(self._added[0]).removesuffix(self._added[1])
+        return text + begun["content"] if begun else text

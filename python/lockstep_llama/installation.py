@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import os
+import shutil
+import sys
 from pathlib import Path
 
 PLUGIN_NAME = "libggml-lockstep.so"
@@ -11,6 +14,19 @@ _PACKAGE = Path(__file__).resolve().parent
 _WHEEL = _PACKAGE / "native"  # a prefix, as cmake --install makes it
 _BUILD = _PACKAGE.parent.parent / "build"
 _ADVICE = "or install the whole of Lockstep, with pip install on the root of its repository"
+
+
+@functools.cache
+def warn_of_unused_gpu(plugin_path: Path) -> None:
+    """Once, for a wheel that was built without CUDA: pip shows nothing of a build that succeeds."""
+    chosen = os.environ.get("LOCKSTEP_DEVICE", "").startswith("reference")
+    if plugin_path.with_name("without-cuda").exists() and shutil.which("nvidia-smi") and not chosen:
+        print(
+            "lockstep: warning: this machine has NVIDIA's driver, but Lockstep was built without CUDA, so it "
+            "computes on the CPU, far more slowly. Install it again with nvcc on PATH and pip's "
+            "--no-cache-dir, or set LOCKSTEP_DEVICE=reference to choose the CPU.",
+            file=sys.stderr,
+        )
 
 
 def own_plugin() -> Path | None:
@@ -28,6 +44,7 @@ def plugin(named: str | os.PathLike[str] | None = None) -> Path:
         raise FileNotFoundError(f"give the path of {PLUGIN_NAME}, or set GGML_BACKEND_PATH, {_ADVICE}")
     if not os.path.isfile(path):
         raise FileNotFoundError(f"the plugin {os.fspath(path)} is not a file")
+    warn_of_unused_gpu(Path(path))
     return Path(path).absolute()
 
 
