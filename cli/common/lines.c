@@ -72,6 +72,24 @@ const char *lines_next(struct lines *lines, bool wait, size_t *length) {
     return NULL;
 }
 
+long lines_count(const struct lines *lines) {
+    struct stat status;
+    if (fstat(lines->descriptor, &status) != 0 || !S_ISREG(status.st_mode) || status.st_size > 1 << 30) {
+        return 0;
+    }
+    char piece[READ_SIZE];
+    char last = '\n';
+    long count = 0;
+    ssize_t size = 0;
+    for (off_t at = 0; (size = pread(lines->descriptor, piece, sizeof piece, at)) > 0; at += size) {
+        for (ssize_t i = 0; i < size; i++) {
+            count += piece[i] == '\n';
+        }
+        last = piece[size - 1];
+    }
+    return count + (last != '\n');
+}
+
 void lines_close(struct lines *lines) {
     if (lines->descriptor != STDIN_FILENO) {
         close(lines->descriptor);

@@ -26,6 +26,9 @@ struct lines lines_open(const char *path);
  * A line above LINES_MOST_BYTES comes cut short, though still above it, and is the last. */
 const char *lines_next(struct lines *lines, bool wait, size_t *length);
 
+/* The number of lines in a regular file of up to 1 GiB, or else 0. It leaves the reading where it is. */
+long lines_count(const struct lines *lines);
+
 void lines_close(struct lines *lines);
 
 #endif

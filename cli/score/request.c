@@ -1,20 +1,23 @@
 #include "cli/score/request.h"
 
-#include "cli/common/json.h"
 #include "cli/common/lines.h"
 #include "cli/common/utf8.h"
 #include "cli/common/util.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_VALUES = 1 << 22, MOST_NESTING = 64, MOST_QUOTED = 24 };
+enum { MOST_VALUES = 1 << 22, MOST_NESTING = 64 };
+
+static const char known_keys[] =
+    "text messages context choices adapter scale temperature top_logprobs entropy add_special parse_special";
 
 /* Every function that takes one returns false once it has set `problem`. */
 struct reader {
     const char *line;
     const char *at;
-    int vocabulary;
+    char repeated[16]; /* a known key that came twice */
     char *problem;
 };
 
@@ -45,43 +48,39 @@ static bool read_value(struct reader *reader, json_object **value) {
     return error == json_tokener_success || refuse_syntax(reader, json_tokener_error_desc(error));
 }
 
-static bool skip_value(struct reader *reader) {
-    json_object *value = NULL;
-    const bool parsed = read_value(reader, &value);
-    json_object_put(value);
-    return parsed;
-}
-
-static bool take_token(struct reader *reader, json_object *item, struct request *request) {
-    const int64_t token = json_object_is_type(item, json_type_int) ? json_object_get_int64(item) : -1;
-    if (token >= 0 && token < reader->vocabulary) {
-        request->tokens[request->count++] = (int32_t)token;
-        return true;
-    }
-    const bool is_clamped = token == INT64_MAX || token == INT64_MIN;
-    const char *text = is_clamped ? "out of range" : json_object_to_json_string_ext(item, JSON_C_TO_STRING_PLAIN);
-    return refuse(reader, text_of("item %zu is %.*s%s, but this model's token ids are the whole numbers 0 to %d",
-                                  request->count + 1, MOST_QUOTED, text, strlen(text) > MOST_QUOTED ? "..." : "",
-                                  reader->vocabulary - 1));
-}
-
 static bool read_tokens(struct reader *reader, struct request *request) {
-    json_object *list = NULL;
     if (request->tokens) {
         return refuse(reader, text_of("\"tokens\" is given twice"));
     }
     if (*reader->at != '[') {
         return refuse(reader, text_of("expected a list of token ids at column %td", reader->at - reader->line + 1));
     }
-    if (!read_value(reader, &list)) {
+    return read_value(reader, &request->tokens);
+}
+
+static bool read_other(struct reader *reader, const char *key, struct request *request) {
+    const char *text = reader->at;
+    json_object *value = NULL;
+    if (!read_value(reader, &value)) {
         return false;
     }
-    const size_t count = json_object_array_length(list);
-    request->tokens = allocate(count, sizeof(int32_t));
-    while (request->count < count && take_token(reader, json_object_array_get_idx(list, request->count), request)) {
+    if (strcmp(key, "id") == 0) {
+        int length = (int)(reader->at - text);
+        while (strchr(" \t\r", text[length - 1])) {
+            length--;
+        }
+        free(request->id);
+        request->id = text_of("%.*s", length, text);
     }
-    json_object_put(list);
-    return !reader->problem;
+    if (!is_one_of(key, known_keys)) {
+        json_object_put(value);
+        return true;
+    }
+    if (json_object_object_get_ex(request->keys, key, NULL)) {
+        snprintf(reader->repeated, sizeof reader->repeated, "%s", key);
+    }
+    json_set(request->keys, key, value);
+    return true;
 }
 
 /* json-c gets the members one by one, because the id is copied as it was written, and json-c keeps no spelling. */
@@ -90,28 +89,19 @@ static bool read_member(struct reader *reader, struct request *request) {
     if (*name != '"') {
         return refuse_syntax(reader, "expected a name in double quotes");
     }
-    if (!skip_value(reader) || !(take_mark(reader, ":") || refuse_syntax(reader, "expected ':'"))) {
-        return false;
-    }
-    const char *value = reader->at;
-    if (starts_with(name, "\"tokens\"")) {
-        return read_tokens(reader, request);
-    }
-    if (!skip_value(reader)) {
-        return false;
-    }
-    if (starts_with(name, "\"id\"")) {
-        int length = (int)(reader->at - value);
-        while (strchr(" \t\r", value[length - 1])) {
-            length--;
-        }
-        free(request->id);
-        request->id = text_of("%.*s", length, value);
-    }
-    return true;
+    json_object *parsed = NULL;
+    const bool has_name =
+        read_value(reader, &parsed) && (take_mark(reader, ":") || refuse_syntax(reader, "expected ':'"));
+    json_object_put(parsed);
+    char *key = text_of("%.*s", (int)strcspn(name + 1, "\""), name + 1);
+    const bool has_value =
+        has_name && (strcmp(key, "tokens") == 0 ? read_tokens(reader, request) : read_other(reader, key, request));
+    free(key);
+    return has_value;
 }
 
 static bool read_object(struct reader *reader, struct request *request) {
+    request->keys = json_made(json_object_new_object());
     for (bool more = *reader->at != '}'; more; more = take_mark(reader, ",")) {
         if (!read_member(reader, request)) {
             return false;
@@ -120,7 +110,7 @@ static bool read_object(struct reader *reader, struct request *request) {
     if (!take_mark(reader, "}")) {
         return refuse_syntax(reader, "expected ',' or '}'");
     }
-    return request->tokens || refuse(reader, text_of("the object has no \"tokens\""));
+    return request->tokens || !*reader->repeated || refuse(reader, text_of("\"%s\" is given twice", reader->repeated));
 }
 
 static bool check_text(struct reader *reader, size_t length) {
@@ -142,8 +132,8 @@ static bool check_text(struct reader *reader, size_t length) {
            refuse(reader, text_of("it holds too many values: the limit is %d a line", MOST_VALUES));
 }
 
-char *request_parse(const char *line, size_t length, int vocabulary, struct request *request) {
-    struct reader reader = {.line = line, .at = line, .vocabulary = vocabulary};
+char *request_parse(const char *line, size_t length, struct request *request) {
+    struct reader reader = {.line = line, .at = line};
     *request = (struct request){0};
     take_mark(&reader, BYTE_ORDER_MARK); /* joined files have one on later lines too */
     if (!check_text(&reader, length) || !*reader.at) {
@@ -157,7 +147,8 @@ char *request_parse(const char *line, size_t length, int vocabulary, struct requ
 }
 
 void request_free(struct request *request) {
-    free(request->tokens);
+    json_object_put(request->tokens);
+    json_object_put(request->keys);
     free(request->id);
     *request = (struct request){0};
 }
