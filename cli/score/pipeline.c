@@ -6,6 +6,7 @@
 
 #include "cli/common/hash.h"
 #include "cli/common/util.h"
+#include "env/log.h"
 
 #include <string.h>
 
@@ -94,5 +95,7 @@ void pipeline_decode(struct pipeline *pipeline) {
 
 void pipeline_close(struct pipeline *pipeline) {
     wait_for_jobs(pipeline);
+    ls_log(LS_LOG_PLAN, "decoded %ld tokens, %ld of them with logits, %s overlap", pipeline->decoded_tokens,
+           pipeline->decoded_rows, pipeline->overlaps ? "with" : "without");
     session_close(&pipeline->session);
 }

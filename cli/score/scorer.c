@@ -5,7 +5,6 @@
 #include "cli/host/adapters.h"
 #include "cli/score/answer.h"
 #include "cli/score/feeder.h"
-#include "env/log.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -141,12 +140,7 @@ void scorer_add(struct scorer *scorer, const char *line, size_t length, long num
 void scorer_close(struct scorer *scorer) {
     scorer_drain(scorer);
     progress_clear();
-    struct pipeline *pipeline = &scorer->feeder.pipeline;
-    if (scorer->input_name) {
-        ls_log(LS_LOG_INFO, "decoded %ld tokens, %ld of them with logits", pipeline->decoded_tokens,
-               pipeline->decoded_rows);
-    }
-    pipeline_close(pipeline);
+    pipeline_close(&scorer->feeder.pipeline);
     adapters_free(&scorer->adapters);
     if (scorer->completed) {
         task_free(scorer->completed->task);

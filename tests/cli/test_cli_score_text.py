@@ -25,7 +25,7 @@ class Scoring(unittest.TestCase):
     def attempt(self, lines, *flags, model=None):
         path = scratch(self) / "input.jsonl"
         path.write_bytes(b"\n".join(x if isinstance(x, bytes) else json.dumps(x).encode() for x in lines))
-        return run([*COMMAND, *flags, model or small_model(), path], usual_device())
+        return run([*COMMAND, *flags, model or small_model(), path], {**usual_device(), "LOCKSTEP_LOG": "plan"})
 
     def answers(self, lines, *flags, model=None):
         """They lack their line numbers. `self.work` gets the tokens decoded, and those with logits."""
@@ -156,6 +156,12 @@ class Prefixes(Scoring):
     def test_a_few_shot_prompt_is_computed_once_however_many_lines_follow(self):
         self.answers([{"context": [*tokens(0, 100), 300 + i], "choices": [[7]]} for i in range(600)])
         self.assertEqual(self.work, (100 + 600, 600))
+
+    def test_reducing_a_batch_while_the_next_is_decoded_changes_no_bit(self):
+        lines = [{"text": tokens(seed, 33), "top_logprobs": 1024} for seed in range(6)]
+        expected = self.answers(lines)
+        self.assertEqual(self.answers(lines, "--batch", 32), expected)
+        self.assertIn("with overlap", self.log)
 
     def assert_sharing_changes_no_bit(self, model, *flags, shots=20):
         stem, extras = tokens(0, shots), {"entropy": True, "top_logprobs": 2}
