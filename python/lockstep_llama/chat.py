@@ -67,7 +67,7 @@ class Template:
     def __init__(
         self, source: str, bos: str = "", eos: str = "", adds_bos: bool = False, adds_eos: bool = False
     ) -> None:
-        self._source, self._template = source, _compile(source)
+        self.source, self._template = source, _compile(source)
         self._tokens = {"bos_token": bos, "eos_token": eos}
         self._added = (bos if adds_bos else "", eos if adds_eos else "")
         user = {"role": "user", "content": _SAMPLE}
@@ -127,9 +127,9 @@ class Template:
     def _adapted(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """What llama-server changes before a template sees the messages."""
         for message in messages:
-            if _HARMONY in self._source and "reasoning_content" in message:
+            if _HARMONY in self.source and "reasoning_content" in message:
                 message["thinking"] = message["reasoning_content"]
-            if _HARMONY not in self._source and message["role"] == "developer":
+            if _HARMONY not in self.source and message["role"] == "developer":
                 message["role"] = "system"
         if not self._takes_system and len(messages) > 1 and messages[0]["role"] == "system":
             system = messages.pop(0)
@@ -162,7 +162,7 @@ class Template:
         begun = turns.pop() if turns[-1]["role"] == "assistant" else None
         if begun and (not begun["content"] or not turns or turns[-1]["role"] == "assistant"):
             raise ChatError("a last message of the assistant must have content, and follow another's message")
-        if begun and "think" in self._source:
+        if begun and "think" in self.source:
             text = self._after_reasoning(turns, begun.get("reasoning_content", ""), variables or {})
         else:
             text = self._apply(self._adapted(turns), {**(variables or {}), "add_generation_prompt": True})
