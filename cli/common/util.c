@@ -4,16 +4,39 @@
 
 #include <errno.h>
 #include <sched.h>
+#include <setjmp.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
+static _Thread_local struct {
+    bool is_open;
+    jmp_buf start;
+    char *error;
+} current_attempt;
+
+char *attempt(void (*work)(void *data), void *data) {
+    current_attempt.error = NULL;
+    if (setjmp(current_attempt.start) == 0) {
+        current_attempt.is_open = true;
+        work(data);
+    }
+    current_attempt.is_open = false;
+    return current_attempt.error;
+}
+
 void fail(const char *format, ...) {
     progress_clear();
     fflush(stdout);
     va_list args;
+    va_start(args, format);
+    if (current_attempt.is_open && vasprintf(&current_attempt.error, format, args) >= 0) {
+        va_end(args);
+        longjmp(current_attempt.start, 1);
+    }
+    va_end(args);
     va_start(args, format);
     fputs("lockstep: error: ", stderr);
     vfprintf(stderr, format, args); // NOLINT(clang-analyzer-valist.Uninitialized)

@@ -13,6 +13,10 @@ enum { STATUS_EQUAL = 0, STATUS_DIFFERENT = 1, STATUS_ERROR = 2 };
 /* Prints the error and ends the process with STATUS_ERROR. */
 _Noreturn void fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
+/* Runs the work, and returns NULL. If it calls fail, the process lives on, and the error is returned for the caller to
+ * free. So the work must keep in `data` whatever has to be released. Attempts do not nest. */
+char *attempt(void (*work)(void *data), void *data);
+
 /* Zeroed memory and formatted text, which the caller frees. Neither returns NULL. */
 void *allocate(size_t count, size_t size) __attribute__((returns_nonnull));
 char *text_of(const char *format, ...) __attribute__((format(printf, 1, 2), returns_nonnull));

@@ -48,7 +48,7 @@ bool model_is_cache_type(const char *name) {
     return is_one_of(name, cache_types);
 }
 
-static int cache_type_named(const char *name) {
+int model_cache_type(const char *name) {
     for (int type = 0; type <= LS_LLAMA_LAST_CACHE_TYPE && model_is_cache_type(name); type++) {
         const char *known = ls_llama.ggml_type_name(type);
         if (known && strcmp(known, name) == 0) {
@@ -117,8 +117,8 @@ struct model model_load(const struct options *options, const struct devices *dev
     }
     struct model model = {.options = options,
                           .devices = devices,
-                          .cache_type_k = cache_type_named(options->cache_type_k),
-                          .cache_type_v = cache_type_named(options->cache_type_v)};
+                          .cache_type_k = model_cache_type(options->cache_type_k),
+                          .cache_type_v = model_cache_type(options->cache_type_v)};
     /* The host's CPU is what remains when the list is empty. */
     struct devices offloading = devices->is_cpu ? (struct devices){0} : *devices;
     struct ls_llama_model_params params = ls_llama.llama_model_default_params();

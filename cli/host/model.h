@@ -30,6 +30,8 @@ int64_t model_check_file(const char *what, const char *path);
 void model_check_whole(const char *path);
 
 bool model_is_cache_type(const char *name);
+/* The open host's number for it. Fails for any other name. */
+int model_cache_type(const char *name);
 
 /* Loads it on the devices, as far as the options say. Both arguments must outlive the model. */
 struct model model_load(const struct options *options, const struct devices *devices);

@@ -64,8 +64,10 @@ static struct digest hash_file(const char *what, const char *path, int64_t bytes
 
 void fingerprint_hash(const char *what, const char *path, struct fingerprints *files) {
     for (int i = 0; i < files->count; i++) {
-        char *part = fingerprint_path(path, i);
-        files->list[i].sha256 = hash_file(what, part, files->list[i].bytes);
-        free(part);
+        if (!*files->list[i].sha256.text) {
+            char *part = fingerprint_path(path, i);
+            files->list[i].sha256 = hash_file(what, part, files->list[i].bytes);
+            free(part);
+        }
     }
 }

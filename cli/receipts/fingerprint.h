@@ -22,7 +22,7 @@ struct fingerprints {
  * none. Fails with the cause, in which `what` names the file. The caller frees the list. */
 struct fingerprints fingerprint_sizes(const char *what, const char *path);
 
-/* Adds their hashes, which takes as long as reading them. */
+/* Adds the hashes that they lack, which takes as long as reading them. */
 void fingerprint_hash(const char *what, const char *path, struct fingerprints *files);
 
 /* The path of a part, counted from 0, which the caller frees. */

@@ -112,16 +112,41 @@ static int context_for(const struct model *model, const struct receipt *receipt)
     return model_context(model, needed);
 }
 
-int record_generation(const struct options *options) {
-    struct receipt receipt = {.cache_type_k = options->cache_type_k,
-                              .cache_type_v = options->cache_type_v,
-                              .flash_attention = options->flash_attention,
-                              .most_steps = options->tokens,
-                              .sampling = options->sampling};
-    signal(SIGPIPE, SIG_IGN); /* the receipt is still due when the text's reader leaves */
-    receipt.model = fingerprint_sizes("model", options->model);
-    receipt.adapters = fingerprint_sizes("adapter", options->lora);
+void record_prepare(const struct options *options, struct receipt *receipt) {
+    *receipt = (struct receipt){.cache_type_k = options->cache_type_k,
+                                .cache_type_v = options->cache_type_v,
+                                .flash_attention = options->flash_attention,
+                                .most_steps = options->tokens,
+                                .sampling = options->sampling};
+    receipt->model = fingerprint_sizes("model", options->model);
+    receipt->adapters = fingerprint_sizes("adapter", options->lora);
     check_output(options);
+}
+
+void record_loaded(struct session *session, struct receipt *receipt) {
+    const struct model *model = session->model;
+    const struct options *options = model->options;
+    receipt->family = generation_family(model->devices);
+    receipt->numerics_version = model->devices->numerics_version;
+    receipt->notes = notes_on(options, model->devices);
+    receipt->context = context_for(model, receipt);
+    generation_check(model, receipt);
+    generation_require_placement(model);
+    generation_begin(session, receipt);
+    fingerprint_hash("model", options->model, &receipt->model);
+    fingerprint_hash("adapter", options->lora, &receipt->adapters);
+    generate(session, receipt);
+
+    char *text = receipt_text(receipt);
+    /* Another file may have taken the name while the text was generated. */
+    file_write("receipt", options->receipt, text, options->force && is_replaceable(options->receipt));
+    free(text);
+}
+
+int record_generation(const struct options *options) {
+    struct receipt receipt;
+    signal(SIGPIPE, SIG_IGN); /* the receipt is still due when the text's reader leaves */
+    record_prepare(options, &receipt);
     char *prompt = read_prompt(options);
     if (options->ids) {
         receipt.prompt = receipt_parse_prompt(prompt);
@@ -130,27 +155,14 @@ int record_generation(const struct options *options) {
     host_open(options);
     devices_start(options->devices, &devices);
     host_require_models();
-    receipt.family = generation_family(&devices);
-    receipt.numerics_version = devices.numerics_version;
-    receipt.notes = notes_on(options, &devices);
+    generation_family(&devices); /* it refuses a device before the model takes its time to load */
     const struct model model = model_load(options, &devices);
     if (!options->ids) {
         receipt.prompt = text_to_tokens(&model, prompt, options->chat, generation_most_context(&model));
     }
     free(prompt);
-    receipt.context = context_for(&model, &receipt);
-    generation_check(&model, &receipt);
-    generation_require_placement(&model);
     struct session session = {.model = &model};
-    generation_begin(&session, &receipt);
-    fingerprint_hash("model", options->model, &receipt.model);
-    fingerprint_hash("adapter", options->lora, &receipt.adapters);
-    generate(&session, &receipt);
-
-    char *text = receipt_text(&receipt);
-    /* Another file may have taken the name while the text was generated. */
-    file_write("receipt", options->receipt, text, options->force && is_replaceable(options->receipt));
-    free(text);
+    record_loaded(&session, &receipt);
     const bool printed = fflush(stdout) == 0 && !ferror(stdout);
     ls_log(LS_LOG_INFO, "wrote %s: %d tokens after a prompt of %d, digest %s", options->receipt, receipt.step_count,
            receipt.prompt.count, receipt_digest(&receipt).text);

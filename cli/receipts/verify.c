@@ -99,24 +99,25 @@ static void choose_devices(struct verifier *verifier) {
     }
     host_open(options);
     devices_start(*names ? names : options->devices, &verifier->devices);
-    const char *family = generation_family(&verifier->devices);
+}
+
+static void check_devices(const struct devices *devices, const struct receipt *receipt) {
+    const char *family = generation_family(devices);
     if (strcmp(family, receipt->family) != 0) {
         fail("the receipt is of the %s family and %s of the %s; without --device and LOCKSTEP_DEVICE, verify takes "
              "the reference device in the receipt's",
-             receipt->family, verifier->devices.names, family);
+             receipt->family, devices->names, family);
     }
-    if (verifier->devices.numerics_version != receipt->numerics_version) {
+    if (devices->numerics_version != receipt->numerics_version) {
         fail("the receipt is of numerics version %d and this plugin of %d; verify it with a Lockstep of its version",
-             receipt->numerics_version, verifier->devices.numerics_version);
+             receipt->numerics_version, devices->numerics_version);
     }
 }
 
-static void print_setup(const struct verifier *verifier) {
-    const struct receipt *receipt = &verifier->receipt;
+static void print_setup(const struct devices *devices, const struct receipt *receipt) {
     const struct sampling *sampling = &receipt->sampling;
-    printf("device    %s: %s, %s family, numerics version %d\n", verifier->devices.names,
-           ls_llama.ggml_backend_dev_description(verifier->devices.list[0]), receipt->family,
-           receipt->numerics_version);
+    printf("device    %s: %s, %s family, numerics version %d\n", devices->names,
+           ls_llama.ggml_backend_dev_description(devices->list[0]), receipt->family, receipt->numerics_version);
     printf("settings  cache %s/%s, flash attention %s, context %d, ", receipt->cache_type_k, receipt->cache_type_v,
            receipt->flash_attention ? "on" : "off", receipt->context);
     if (sampling->temperature == 0) {
@@ -238,31 +239,59 @@ static void print_pass(const struct model *model, const struct receipt *receipt,
 }
 
 /* The digest comes last, since a replay can say where a change lies. */
-static bool check_generation(struct verifier *verifier) {
-    const struct receipt *receipt = &verifier->receipt;
-    choose_devices(verifier);
-    print_setup(verifier);
-    host_require_models();
-    const struct model model = model_load(&verifier->options, &verifier->devices);
-    struct session session = {.model = &model};
-    generation_check(&model, receipt);
-    generation_begin(&session, receipt);
-    if (model.long_rope_context) {
+static bool check_generation(struct session *session, const struct receipt *receipt) {
+    const struct model *model = session->model;
+    generation_check(model, receipt);
+    generation_begin(session, receipt);
+    if (model->long_rope_context) {
         progress_clear();
         printf("LongRoPE  the %s factors\n",
-               session_cells(receipt->context) >= model.long_rope_context ? "long" : "short");
+               session_cells(receipt->context) >= model->long_rope_context ? "long" : "short");
     }
     const struct digest digest = receipt_digest(receipt);
-    const bool replayed = replay(&session, receipt);
+    const bool replayed = replay(session, receipt);
     const bool unchanged = same_digest(&digest, &receipt->digest);
     if (replayed && unchanged) {
-        print_pass(&model, receipt, &digest);
+        print_pass(model, receipt, &digest);
     } else if (replayed) {
         printf("FAIL: every step replays, but the receipt was changed after it was written: its digest is %s, not %s\n",
                digest.text, receipt->digest.text);
     }
-    generation_end(&session);
     return replayed && unchanged;
+}
+
+static bool load_and_check(struct verifier *verifier) {
+    choose_devices(verifier);
+    check_devices(&verifier->devices, &verifier->receipt);
+    print_setup(&verifier->devices, &verifier->receipt);
+    host_require_models();
+    const struct model model = model_load(&verifier->options, &verifier->devices);
+    struct session session = {.model = &model};
+    const bool holds = check_generation(&session, &verifier->receipt);
+    generation_end(&session);
+    return holds;
+}
+
+static void require_adapter(const struct options *options, const struct receipt *receipt) {
+    if (receipt->adapters.count && !options->lora) {
+        fail("the receipt was made with an adapter, of SHA-256 %s; give it with --lora",
+             receipt->adapters.list[0].sha256.text);
+    }
+    if (options->lora && !receipt->adapters.count) {
+        fail("the receipt was made with no adapter; leave out --lora");
+    }
+}
+
+bool verify_loaded(struct session *session, const struct fingerprints *files, const struct receipt *receipt) {
+    const struct model *model = session->model;
+    require_adapter(model->options, receipt);
+    if (!same_files("model", model->options->model, files, &receipt->model) ||
+        !check_files("adapter", model->options->lora, &receipt->adapters)) {
+        return false;
+    }
+    check_devices(model->devices, receipt);
+    print_setup(model->devices, receipt);
+    return check_generation(session, receipt);
 }
 
 int verify_receipt(const struct options *options) {
@@ -272,15 +301,9 @@ int verify_receipt(const struct options *options) {
     verifier.options.cache_type_v = receipt->cache_type_v;
     verifier.options.flash_attention = receipt->flash_attention;
     model_check_files(options);
-    if (receipt->adapters.count && !options->lora) {
-        fail("the receipt was made with an adapter, of SHA-256 %s; give it with --lora",
-             receipt->adapters.list[0].sha256.text);
-    }
-    if (options->lora && !receipt->adapters.count) {
-        fail("the receipt was made with no adapter; leave out --lora");
-    }
+    require_adapter(options, receipt);
     const bool holds = check_files("model", options->model, &receipt->model) &&
-                       check_files("adapter", options->lora, &receipt->adapters) && check_generation(&verifier);
+                       check_files("adapter", options->lora, &receipt->adapters) && load_and_check(&verifier);
     receipt_free(receipt);
     flush_output("the report");
     return holds ? STATUS_EQUAL : STATUS_DIFFERENT;
