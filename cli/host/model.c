@@ -135,6 +135,7 @@ struct model model_load(const struct options *options, const struct devices *dev
     ls_llama.llama_model_meta_val_str(model.handle, "general.architecture", architecture, sizeof architecture);
     model.long_rope_context = long_rope_context_of(model.handle, architecture);
     model.graph_varies = ls_warning_for_architecture(architecture) != NULL;
+    model.defers_copies = starts_with(architecture, "deepseek4");
     model.has_encoder = ls_llama.llama_model_has_encoder(model.handle);
     if (model.vocabulary < 4) {
         fail("%s has a vocabulary of %d tokens, too few to draw from", options->model, model.vocabulary);

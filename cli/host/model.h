@@ -17,6 +17,7 @@ struct model {
     bool is_recurrent;     /* in all layers or in some */
     bool has_encoder;      /* a separate one, as T5 has */
     bool graph_varies;     /* llama.cpp computes something else when it is batched or cached otherwise */
+    bool defers_copies; /* a copy of a sequence is made only at the next decode, and is wrong if the source has gone */
     int cache_type_k;
     int cache_type_v;
 };

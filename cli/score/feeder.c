@@ -27,7 +27,8 @@ void feeder_open(struct feeder *feeder, const struct model *model) {
      * sequences hold, so it takes a cell for every token, which is too much memory in a long context. */
     const bool fits =
         !model->window || params.n_ctx <= MOST_FULL_WINDOW_CELLS || params.n_ctx <= (int64_t)model->window * sequences;
-    feeder->most_prefixes = model->devices->numerics_version && fits ? least(sequences / 2, MOST_PREFIXES) : 0;
+    const bool shares = model->devices->numerics_version && fits && !model->defers_copies;
+    feeder->most_prefixes = shares ? least(sequences / 2, MOST_PREFIXES) : 0;
     params.swa_full = feeder->most_prefixes > 0;
     feeder->free_sequences = (1U << sequences) - 1;
     feeder->sequence = -1;

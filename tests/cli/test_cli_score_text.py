@@ -25,7 +25,9 @@ class Scoring(unittest.TestCase):
     def attempt(self, lines, *flags, model=None):
         path = scratch(self) / "input.jsonl"
         path.write_bytes(b"\n".join(x if isinstance(x, bytes) else json.dumps(x).encode() for x in lines))
-        return run([*COMMAND, *flags, model or small_model(), path], {**usual_device(), "LOCKSTEP_LOG": "plan"})
+        return run(
+            [*COMMAND, *flags, model or small_model(), path], {**usual_device(), "LOCKSTEP_LOG": "plan"}
+        )
 
     def answers(self, lines, *flags, model=None):
         """They lack their line numbers. `self.work` gets the tokens decoded, and those with logits."""
@@ -65,7 +67,9 @@ class Text(Scoring):
             self.assertEqual(choice["logprobs"], whole["logprobs"][start:])
 
     def test_an_empty_context_is_the_first_token_of_a_text(self):
-        text, *others = self.answers([{"text": "a b"}, *({"context": x, "choices": ["a b"]} for x in ("", []))])
+        text, *others = self.answers(
+            [{"text": "a b"}, *({"context": x, "choices": ["a b"]} for x in ("", []))]
+        )
         for answer in others:
             self.assertEqual(answer["choices"][0]["logprobs"], text["logprobs"][1:])
 
@@ -125,7 +129,11 @@ class Settings(Scoring):
 
     def test_no_keys_are_reused_across_adapters(self):
         model, adapter, text = tiny_model("1b", "q8_0"), str(tiny_adapter("1b")), {"text": tokens(0, 24)}
-        kinds = [{**text, "adapter": None}, {**text, "adapter": adapter}, {**text, "adapter": adapter, "scale": 0.5}]
+        kinds = [
+            {**text, "adapter": None},
+            {**text, "adapter": adapter},
+            {**text, "adapter": adapter, "scale": 0.5},
+        ]
         expected = [self.answers([line], model=model)[0] for line in kinds]
         self.assertEqual(len({answer["sum"] for answer in expected}), 3)
         order = [0, 0, 1, 1, 2, 2, 0, 1]
@@ -190,6 +198,12 @@ class Prefixes(Scoring):
 
     def test_nor_beyond_a_sliding_window(self):
         self.assert_sharing_changes_no_bit(tiny_model("gpt-oss", "q8_0"), shots=140)
+
+    def test_nor_where_the_host_defers_its_copies(self):
+        first = tokens(0, 34)
+        lines = [[*first, 5 + i, 6] for i in range(5)] + [[*first[:17], 5 + i, 6] for i in range(2)]
+        model, flags = tiny_model("tiny-deepseek4", "q8_0"), ("--host", newest_host(), "--context", 256)
+        self.assertEqual(self.answers(lines, *flags, model=model), self.alone(lines, *flags, model=model))
 
     @needs_gpu
     def test_nor_in_long_contexts_of_any_kind(self):
