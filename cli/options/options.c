@@ -63,10 +63,11 @@ static const struct flag flags[] = {
     {"device", PROBE | SCORE | RECORD | VERIFY, TEXT, FIELD(devices)},
     {"lora", PROBE | SCORE | RECORD | VERIFY, TEXT, FIELD(lora)},
     {"cpu-moe", PROBE | SCORE | RECORD | VERIFY, SWITCH, FIELD(cpu_moe)},
-    {"cache-type-k", PROBE | SCORE | RECORD, TEXT, FIELD(cache_type_k)},
-    {"cache-type-v", PROBE | SCORE | RECORD, TEXT, FIELD(cache_type_v)},
-    {"flash-attn", PROBE | SCORE | RECORD, ON_OFF, FIELD(flash_attention)},
-    {"context", PROBE | SCORE | RECORD, WHOLE, FIELD(context), 1, MAX_DEPTH},
+    {"cache-type-k", PROBE | SCORE | RECORD | VERIFY, TEXT, FIELD(cache_type_k)},
+    {"cache-type-v", PROBE | SCORE | RECORD | VERIFY, TEXT, FIELD(cache_type_v)},
+    {"flash-attn", PROBE | SCORE | RECORD | VERIFY, ON_OFF, FIELD(flash_attention)},
+    {"context", PROBE | SCORE | RECORD | VERIFY, WHOLE, FIELD(context), 1, MAX_DEPTH},
+    {"family", VERIFY, TEXT, FIELD(family)},
     {"gpu-layers", PROBE | SCORE, WHOLE, FIELD(gpu_layers), 0, INT32_MAX},
     {"moe-cache", PROBE | SCORE, WHOLE, FIELD(moe_cache), 1, INT32_MAX},
     {"moe-cache-cpu-share", PROBE | SCORE, FRACTION, FIELD(moe_cache_cpu_share), 0, 1},
@@ -135,6 +136,9 @@ static void take_flag(const struct flag *flag, const char *name, const char *val
     }
     if (is_one_of(flag->name, "seed top-k top-p")) {
         options->sampler_flag = flag->name;
+    }
+    if (is_one_of(flag->name, "cache-type-k cache-type-v flash-attn context family")) {
+        options->setting_flag = flag->name;
     }
 }
 

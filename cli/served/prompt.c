@@ -1,17 +1,17 @@
 #include "cli/served/prompt.h"
 
+#include "cli/common/utf8.h"
 #include "cli/common/util.h"
-#include "compat/llama/abi.h"
+#include "cli/host/tokenizer.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-/* The text already holds BOS, so none is added. */
-static struct tokens tokenize(void *vocabulary, const char *text) {
-    const int size = (int)strlen(text);
-    struct tokens tokens = {.count = -ls_llama.llama_tokenize(vocabulary, text, size, NULL, 0, false, true)};
-    tokens.ids = allocate((size_t)tokens.count + 1, sizeof *tokens.ids);
-    ls_llama.llama_tokenize(vocabulary, text, size, tokens.ids, tokens.count, false, true);
+/* The text already holds BOS, so none is added. One with far more than `most` tokens gives none. */
+static struct tokens tokens_of(const struct model *model, const char *text, int most) {
+    const struct tokenizing how = {.parse_special = true, .most_tokens = most};
+    struct tokens tokens = {0};
+    free(tokenize(model, text, strlen(text), how, &tokens.ids, &tokens.count));
     return tokens;
 }
 
@@ -47,17 +47,18 @@ static char *without_added_spaces(const struct model *model, void *vocabulary, c
 }
 
 void prompt_recover(const struct model *model, struct response *response, struct verdict *verdict) {
-    void *vocabulary = ls_llama.llama_model_get_vocab(model->handle);
+    void *vocabulary = tokenizer_of(model);
     const struct span text = response->prompt_text;
-    if (text.size > TEXT_MOST_BYTES) {
-        verdict_give(verdict, STATUS_ERROR, "the prompt's text is over %d MiB; " PROMPT_REMEDY, TEXT_MOST_BYTES >> 20);
+    const int most = 2 * response->prompt.count; /* each special token may gain a space */
+    if (!is_utf8(text.bytes)) {
+        verdict_give(verdict, STATUS_ERROR, "the response's prompt is not UTF-8; save the response as it was sent");
         return;
     }
-    struct tokens tokens = tokenize(vocabulary, text.bytes);
+    struct tokens tokens = tokens_of(model, text.bytes, most);
     if (!spell(vocabulary, tokens, text)) {
         char *shorter = without_added_spaces(model, vocabulary, text.bytes, tokens);
         free(tokens.ids);
-        tokens = tokenize(vocabulary, shorter);
+        tokens = tokens_of(model, shorter, most);
         free(shorter);
     }
     if (tokens.count != response->prompt.count || !spell(vocabulary, tokens, text)) {
@@ -70,8 +71,8 @@ void prompt_recover(const struct model *model, struct response *response, struct
 }
 
 bool prompt_is_ambiguous(const struct model *model, const struct response *response) {
-    void *vocabulary = ls_llama.llama_model_get_vocab(model->handle);
-    const struct tokens spaced = tokenize(vocabulary, "a .");
+    void *vocabulary = tokenizer_of(model);
+    const struct tokens spaced = tokens_of(model, "a .", 0);
     const bool drops_spaces = spell(vocabulary, spaced, (struct span){"a.", 2});
     free(spaced.ids);
     return drops_spaces && strpbrk(response->prompt_text.bytes, "?!.,'");

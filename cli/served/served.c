@@ -3,6 +3,7 @@
 #include "cli/common/progress.h"
 #include "cli/common/utf8.h"
 #include "cli/common/util.h"
+#include "cli/host/tokenizer.h"
 #include "cli/receipts/generation.h"
 #include "cli/served/content.h"
 #include "cli/served/prompt.h"
@@ -47,7 +48,7 @@ static void check_model(const struct model *model, const struct response *respon
                      "this llama.cpp has no %s of a known form; give --host one of build " LS_LLAMA_TESTED_BUILD,
                      unknown);
     }
-    if (!ls_llama.llama_vocab_type(ls_llama.llama_model_get_vocab(model->handle))) {
+    if (!tokenizer_of(model)) {
         verdict_give(verdict, STATUS_ERROR, "the model has no tokenizer, so a response's text cannot be checked");
     }
     if (response->prompt.count > most - response->tokens.count) {

@@ -248,7 +248,7 @@ class Refusals(Receipts):
         for flags, cause in (
             (["--lora", tiny_adapter("8b")], "leave out --lora"),
             (["--device", "CPU"], "CPU is not a Lockstep device"),
-            (["--flash-attn", "off"], "verify has no option --flash-attn"),
+            (["--flash-attn", "off"], "a receipt holds its own settings; --flash-attn is for"),
             (["other.gguf"], "takes one receipt"),
         ):
             self.assert_refused(verify(self, golden_model(), golden(), *flags), cause)
