@@ -1,14 +1,19 @@
 /* The lockstep command. docs/reference/command.md is its manual. */
+#include "cli/common/file.h"
 #include "cli/common/util.h"
 #include "cli/doctor/doctor.h"
 #include "cli/host/host.h"
 #include "cli/host/model.h"
 #include "cli/options/options.h"
 #include "cli/probe/probe.h"
+#include "cli/receipts/receipt.h"
 #include "cli/receipts/record.h"
 #include "cli/receipts/verify.h"
 #include "cli/run/run.h"
 #include "cli/score/score.h"
+#include "cli/served/served.h"
+
+#include <stdlib.h>
 
 static int probe_or_score(const struct options *options) {
     model_check_files(options);
@@ -24,6 +29,16 @@ static int probe_or_score(const struct options *options) {
     return 0;
 }
 
+static int verify(const struct options *options) {
+    char *text = file_read_text("receipt", options->receipt, RECEIPT_MOST_BYTES);
+    if (options->setting_flag && receipt_is_in(text)) {
+        fail("a receipt holds its own settings; --%s is for a server's response", options->setting_flag);
+    }
+    const int status = served_is_in(text) ? served_verify(options, text) : verify_receipt(options, text);
+    free(text);
+    return status;
+}
+
 int main(int argc, char **argv) {
     (void)argc;
     const struct options options = options_parse(argv);
@@ -31,7 +46,7 @@ int main(int argc, char **argv) {
     case COMMAND_RUN: return run_tool(&options);
     case COMMAND_DOCTOR: return doctor_examine(&options);
     case COMMAND_RECORD: return record_generation(&options);
-    case COMMAND_VERIFY: return verify_receipt(&options);
+    case COMMAND_VERIFY: return verify(&options);
     default: return probe_or_score(&options);
     }
 }

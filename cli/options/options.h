@@ -27,7 +27,7 @@ struct options {
     const char *cache_type_v;
     const char *family;       /* verify: that of the server's GPU; NULL: not given */
     const char *setting_flag; /* the name of the last flag given whose value a receipt holds itself */
-    char **tool; /* run: the tool and its arguments, ending in NULL */
+    char **tool;              /* run: the tool and its arguments, ending in NULL */
     struct sampling sampling;
     const char *sampler_flag; /* the name of the last flag given that only a temperature brings into effect */
     uint32_t seed;

@@ -37,6 +37,8 @@ struct receipt {
 
 /* Fails with the cause unless the file is a whole receipt, of a known version and within the limits. */
 struct receipt receipt_read(const char *path);
+/* Does the same for the text of that file. */
+struct receipt receipt_parse(const char *path, const char *text);
 
 /* Whether the text, which has no byte order mark, is one JSON object that calls itself a receipt of any version. */
 bool receipt_is_in(const char *text);

@@ -294,8 +294,8 @@ bool verify_loaded(struct session *session, const struct fingerprints *files, co
     return check_generation(session, receipt);
 }
 
-int verify_receipt(const struct options *options) {
-    struct verifier verifier = {.options = *options, .receipt = receipt_read(options->receipt)};
+int verify_receipt(const struct options *options, const char *text) {
+    struct verifier verifier = {.options = *options, .receipt = receipt_parse(options->receipt, text)};
     struct receipt *receipt = &verifier.receipt;
     verifier.options.cache_type_k = receipt->cache_type_k;
     verifier.options.cache_type_v = receipt->cache_type_v;

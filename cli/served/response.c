@@ -194,6 +194,22 @@ static void read_adapters(struct verdict *verdict, json_object *settings, struct
     }
 }
 
+static bool has_unknown_key(json_object *settings) {
+#define NAME(name) #name " "
+    static const char known[] = LS_LLAMA_SAMPLING_FLOATS(
+        NAME) "seed top_k repeat_last_n dry_allowed_length dry_penalty_last_n dry_sequence_breakers mirostat stop "
+              "max_tokens n_predict n_keep n_discard ignore_eos stream logit_bias n_probs min_keep grammar "
+              "grammar_lazy "
+              "grammar_triggers preserved_tokens chat_format reasoning_format reasoning_in_content generation_prompt "
+              "samplers speculative.types timings_per_token post_sampling_probs backend_sampling lora";
+    bool found = false;
+    json_object_iter entry;
+    json_object_object_foreachC(settings, entry) {
+        found |= !is_one_of(entry.key, known);
+    }
+    return found;
+}
+
 static void read_settings(struct verdict *verdict, json_object *settings, struct response *response) {
     if (json_object_get_boolean(member(verdict, settings, "stream", json_type_boolean))) {
         verdict_give(verdict, STATUS_ERROR, "the response is the end of a stream; ask with \"stream\": false");
@@ -211,6 +227,7 @@ static void read_settings(struct verdict *verdict, json_object *settings, struct
                      "\"temperature\": 0");
     }
     response->backend_sampling = json_object_get_boolean(get(settings, "backend_sampling"));
+    response->has_unknown_setting = settings && has_unknown_key(settings);
     response->most_tokens = whole(verdict, settings, "n_predict", INT32_MIN);
     response->preserved = read_tokens(verdict, settings, "preserved_tokens");
     response->stop_words = member(verdict, settings, "stop", json_type_array);

@@ -22,6 +22,7 @@ struct response {
     struct ls_llama_sampling sampling;
     bool is_greedy;
     bool backend_sampling;
+    bool has_unknown_setting;
     int most_tokens;           /* negative: no limit */
     json_object *stop_words;   /* strings */
     struct tokens preserved;   /* special tokens that appear in the content */

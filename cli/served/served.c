@@ -1,17 +1,13 @@
 #include "cli/served/served.h"
 
 #include "cli/common/progress.h"
-#include "cli/common/utf8.h"
 #include "cli/common/util.h"
 #include "cli/host/tokenizer.h"
 #include "cli/receipts/generation.h"
 #include "cli/served/content.h"
 #include "cli/served/prompt.h"
 
-#include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 /* The first generated token that the sampler does not draw again. */
 struct difference {
@@ -73,13 +69,39 @@ static void open_context(struct session *session, const struct response *respons
     }
 }
 
-/* The sampler sees every token, since penalties and DRY count the prompt too. */
+/* A response does not say which build made it, so there is a replica of the sampler for each way of drawing. */
+struct replica {
+    struct ls_llama_chain chain;
+    struct difference difference;
+};
+
+/* Takes the batch that starts at this position. Penalties and DRY count the prompt's tokens too. */
+static void follow(struct replica *replica, const struct session *session, const struct response *response, int first,
+                   int end) {
+    const int vocabulary = session->model->vocabulary;
+    struct ls_llama_candidate *room = allocate((size_t)vocabulary, sizeof *room);
+    for (int position = first; position < end && replica->difference.index < 0; position++) {
+        const int index = position + 1 - response->prompt.count;
+        ls_llama_samplers.llama_sampler_accept(replica->chain.samplers, token_at(response, position));
+        if (index >= 0) {
+            const float *logits = session_logits(session, position - first);
+            const int32_t drawn = ls_llama_chain_draw(&replica->chain, logits, vocabulary, room);
+            replica->difference = (struct difference){drawn == response->tokens.ids[index] ? -1 : index, drawn};
+        }
+    }
+    free(room);
+}
+
+static struct difference later_of(struct difference a, struct difference b) {
+    return a.index < 0 || (b.index >= 0 && a.index >= b.index) ? a : b;
+}
+
 static struct difference replay(const struct model *model, const struct response *response) {
     const int length = response->prompt.count + response->tokens.count;
     struct session session = {.model = model};
     open_context(&session, response, length);
-    void *chain = ls_llama_chain(model->handle, &response->sampling, length);
-    struct ls_llama_candidate *room = allocate((size_t)model->vocabulary, sizeof *room);
+    struct replica older = {ls_llama_chain_make(model->handle, &response->sampling, length, false), {.index = -1}};
+    struct replica newer = {ls_llama_chain_make(model->handle, &response->sampling, length, true), {.index = -1}};
     struct difference difference = {.index = -1};
     for (int first = 0; first < length - 1 && difference.index < 0; first += MAX_BATCH) {
         const int end = first + MAX_BATCH < length - 1 ? first + MAX_BATCH : length - 1;
@@ -88,19 +110,13 @@ static struct difference replay(const struct model *model, const struct response
             session_add(&session, 0, position, token_at(response, position), position + 1 >= response->prompt.count);
         }
         session_decode(&session);
-        for (int position = first; position < end && difference.index < 0; position++) {
-            const int index = position + 1 - response->prompt.count;
-            ls_llama_samplers.llama_sampler_accept(chain, token_at(response, position));
-            if (index >= 0) {
-                const float *logits = session_logits(&session, position - first);
-                difference.drawn = ls_llama_draw(chain, logits, model->vocabulary, room);
-                difference.index = difference.drawn == response->tokens.ids[index] ? -1 : index;
-            }
-        }
+        follow(&older, &session, response, first, end);
+        follow(&newer, &session, response, first, end);
+        difference = later_of(older.difference, newer.difference);
     }
     progress_clear();
-    free(room);
-    ls_llama_samplers.llama_sampler_free(chain);
+    ls_llama_chain_free(&older.chain);
+    ls_llama_chain_free(&newer.chain);
     session_close(&session);
     return difference;
 }
@@ -112,6 +128,10 @@ static const char *doubt_about(const struct model *model, const struct response 
     }
     if (response->backend_sampling) {
         return "the server's device drew the tokens, by other arithmetic; ask with \"backend_sampling\": false";
+    }
+    if (response->has_unknown_setting) {
+        return "its \"generation_settings\" has keys that verify does not know; serve it with "
+               "build " LS_LLAMA_TESTED_BUILD;
     }
     if (model->graph_varies) {
         return "llama.cpp computes this architecture differently in other batches";
@@ -169,15 +189,6 @@ bool served_is_in(const char *text) {
     return response_is_in(text);
 }
 
-void served_require_replayable(const char *text) {
-    struct verdict verdict = {0};
-    struct response response = response_read(text, &verdict);
-    response_free(&response);
-    if (verdict.message) {
-        fail("%s", verdict.message);
-    }
-}
-
 struct verdict served_check(const struct model *model, const char *text) {
     struct verdict verdict = {0};
     struct response response = response_read(text, &verdict);
@@ -186,47 +197,4 @@ struct verdict served_check(const struct model *model, const char *text) {
     }
     response_free(&response);
     return verdict;
-}
-
-/* Biases and penalties can steer an answer anywhere, so a reader has to see them. */
-static void print_sampling(const struct response *response) {
-    const struct ls_llama_sampling *sampling = &response->sampling;
-    if (response->is_greedy) {
-        fputs("sampling  greedy", stdout);
-    } else {
-        printf("sampling  temperature %g, seed %" PRIu32, sampling->temperature, sampling->seed);
-    }
-    printf(", %d logit biases, and the rest of \"generation_settings\"\n", sampling->bias_count);
-}
-
-/* Texts are quoted and on one line, so that they cannot pass for a part of the report. */
-static void print_texts(const struct response *response) {
-    fputs("prompt    ", stdout);
-    if (response->prompt_text.size) {
-        print_quoted(response->prompt_text.bytes, response->prompt_text.size);
-    } else {
-        printf("%d token ids", response->prompt.count);
-    }
-    fputs("\ntext      ", stdout);
-    print_quoted(response->content.bytes, response->content.size);
-    printf("\nend       %s\n", response->stop_type);
-}
-
-int served_report(const struct model *model, const char *text) {
-    struct verdict verdict = served_check(model, text);
-    if (verdict.status == STATUS_ERROR) {
-        fail("%s", verdict.message);
-    }
-    printf("device    %s: %s, %s family\n", model->devices->names,
-           ls_llama.ggml_backend_dev_description(model->devices->list[0]), generation_family(model->devices));
-    struct response response = response_read(text, &verdict);
-    print_sampling(&response);
-    if (verdict.status == STATUS_EQUAL) {
-        print_texts(&response);
-    }
-    printf("%s: %s\n", verdict.status == STATUS_EQUAL ? "PASS" : "FAIL", verdict.message);
-    response_free(&response);
-    verdict_free(&verdict);
-    flush_output("the report");
-    return verdict.status;
 }

@@ -118,7 +118,8 @@ static void *sampler_named(const char *name, void *vocabulary, const struct ls_l
     return host->llama_sampler_init_infill(vocabulary);
 }
 
-void *ls_llama_chain(void *model, const struct ls_llama_sampling *sampling, int32_t length) {
+struct ls_llama_chain ls_llama_chain_make(void *model, const struct ls_llama_sampling *sampling, int32_t length,
+                                          bool draws_for_one) {
     enum { MIROSTAT_ESTIMATE_TOKENS = 100 };
     void *vocabulary = ls_llama.llama_model_get_vocab(model);
     const int32_t count = ls_llama.llama_vocab_n_tokens(vocabulary);
@@ -135,8 +136,7 @@ void *ls_llama_chain(void *model, const struct ls_llama_sampling *sampling, int3
         for (int i = 0; i < sampling->sampler_count; i++) {
             host->llama_sampler_chain_add(chain, sampler_named(sampling->samplers[i], vocabulary, sampling, length));
         }
-        host->llama_sampler_chain_add(chain, host->llama_sampler_init_dist(sampling->seed));
-        return chain;
+        return (struct ls_llama_chain){chain, host->llama_sampler_init_dist(sampling->seed), draws_for_one};
     }
     const float tau = sampling->mirostat_tau;
     const float eta = sampling->mirostat_eta;
@@ -145,15 +145,31 @@ void *ls_llama_chain(void *model, const struct ls_llama_sampling *sampling, int3
         chain, sampling->mirostat == 1
                    ? host->llama_sampler_init_mirostat(count, sampling->seed, tau, eta, MIROSTAT_ESTIMATE_TOKENS)
                    : host->llama_sampler_init_mirostat_v2(sampling->seed, tau, eta));
-    return chain;
+    return (struct ls_llama_chain){.samplers = chain};
 }
 
-int32_t ls_llama_draw(void *chain, const float *logits, int32_t count, struct ls_llama_candidate *room) {
+void ls_llama_chain_free(const struct ls_llama_chain *chain) {
+    host->llama_sampler_free(chain->samplers);
+    host->llama_sampler_free(chain->last);
+}
+
+int32_t ls_llama_chain_draw(const struct ls_llama_chain *chain, const float *logits, int32_t count,
+                            struct ls_llama_candidate *room) {
     for (int32_t id = 0; id < count; id++) {
         room[id] = (struct ls_llama_candidate){.id = id, .logit = logits[id]};
     }
     struct ls_llama_candidates candidates = {.data = room, .size = (size_t)count, .selected = -1};
-    host->llama_sampler_apply(chain, &candidates);
+    host->llama_sampler_apply(chain->samplers, &candidates);
+    if (chain->last && candidates.size == 1) {
+        struct ls_llama_candidate pair[2] = {{.id = 0}, {.id = 1}};
+        if (chain->draws_for_one) {
+            host->llama_sampler_apply(chain->last, &(struct ls_llama_candidates){.data = pair, .size = 2});
+        }
+        return candidates.data[0].id;
+    }
+    if (chain->last) {
+        host->llama_sampler_apply(chain->last, &candidates);
+    }
     const bool drew = candidates.selected >= 0 && (size_t)candidates.selected < candidates.size;
     return drew ? candidates.data[candidates.selected].id : -1;
 }

@@ -104,10 +104,19 @@ extern struct ls_llama_samplers ls_llama_samplers;
 /* Binds those calls in the open host. Returns NULL, or the name of one that it lacks or that is of an unknown form. */
 const char *ls_llama_bind_samplers(void *model);
 
-/* The chain for a sequence of at most `length` tokens. The caller frees it with llama_sampler_free. */
-void *ls_llama_chain(void *model, const struct ls_llama_sampling *sampling, int32_t length);
+struct ls_llama_chain {
+    void *samplers;
+    void *last;         /* it draws among what they leave; NULL with Mirostat, which draws itself */
+    bool draws_for_one; /* later builds than 9222 use up a random number even where one token is left */
+};
+
+/* The chain for a sequence of at most `length` tokens. Any host can draw in either way. */
+struct ls_llama_chain ls_llama_chain_make(void *model, const struct ls_llama_sampling *sampling, int32_t length,
+                                          bool draws_for_one);
+void ls_llama_chain_free(const struct ls_llama_chain *chain);
 
 /* Returns the token that the chain draws, or -1. `room` has a place for each of the `count` logits. */
-int32_t ls_llama_draw(void *chain, const float *logits, int32_t count, struct ls_llama_candidate *room);
+int32_t ls_llama_chain_draw(const struct ls_llama_chain *chain, const float *logits, int32_t count,
+                            struct ls_llama_candidate *room);
 
 #endif

@@ -1,4 +1,4 @@
-"""lockstep verify on llama-server's own responses. The server takes the GPU if there is one; verify never does."""
+"""lockstep verify on llama-server's responses. The server takes the GPU if there is one; verify never does."""
 
 import copy
 import json
@@ -13,8 +13,12 @@ from receipts import GOLDEN, ONE_THREAD, recorded, verify
 from serving import GREEDY, SEEDED, Server, messages, request
 
 CHAT = "/v1/chat/completions"
-VERBOSE = ("--verbose", "--log-file", "/dev/null")
+VERBOSE = ("--verbose",)
 TEXT = "a bedu baka, a bedu baka: bihe a bedu"
+REASONING_TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>"
+    "{% endif %}{{ m.content }};{% endfor %}{% if add_generation_prompt %}assistant: <think>{% endif %}"
+)
 # Each changes the tokens of a seeded answer, so a replay that ignored it would fail.
 SAMPLERS = [
     {"temperature": 2.0},
@@ -70,7 +74,9 @@ class Served(unittest.TestCase):
             self.assertRegex(result.stderr, f"lockstep: error: .*{cause}")
             self.assertNotRegex(result.stdout, "PASS|FAIL")
         else:
-            self.assertRegex(result.stdout, rf"Lockstep reference(.|\n)*\n{('PASS', 'FAIL')[status]}: .*{cause}.*\n\Z")
+            self.assertRegex(
+                result.stdout, rf"Lockstep reference(.|\n)*\n{('PASS', 'FAIL')[status]}: .*{cause}.*\n\Z"
+            )
         return result.stdout
 
     def expect_pass(self, response, *flags, **how):
@@ -80,7 +86,16 @@ class Served(unittest.TestCase):
 
 class Load(Served):
     def test_fifty_answers_with_drafts_verify_on_the_cpu(self):
-        drafts = ("--spec-type", "draft-simple", "-md", model(), "--spec-draft-p-min", 0, "--spec-draft-n-max", 2)
+        drafts = (
+            "--spec-type",
+            "draft-simple",
+            "-md",
+            model(),
+            "--spec-draft-p-min",
+            0,
+            "--spec-draft-n-max",
+            2,
+        )
         self.serve(tiny_model("1b", "f32"), "-np", 4, *VERBOSE, *drafts)
         penalties = {"repeat_penalty": 1.3, "presence_penalty": 0.5, "dry_multiplier": 0.8}
 
@@ -147,7 +162,9 @@ class Replay(Served):
         ):
             with self.subTest(cause):
                 self.expect(1, cause, forged)
-        self.expect(1, "--family.*--cache-type-k f16.*--flash-attn on", answer, other_model=tiny_model("1b", "f32"))
+        self.expect(
+            1, "--family.*--cache-type-k f16.*--flash-attn on", answer, other_model=tiny_model("1b", "f32")
+        )
 
     def test_endings(self):
         whole = self.complete()
@@ -155,7 +172,9 @@ class Replay(Served):
         stopped = self.complete(stop=["never", word])
         ended = self.complete(logit_bias=[[2, 100]])
         ignoring = self.complete(logit_bias=[[2, 100], *request(None)["logit_bias"][3:]], ignore_eos=True)
-        self.assertEqual([answer["stop_type"] for answer in (stopped, ended, ignoring)], ["word", "eos", "limit"])
+        self.assertEqual(
+            [answer["stop_type"] for answer in (stopped, ended, ignoring)], ["word", "eos", "limit"]
+        )
         for answer in (stopped, ended, ignoring, self.complete(seed=-1, **GREEDY)):
             self.expect_pass(answer)
         self.expect(1, "comes after the answer's end", changed(whole, {"stop": [word]}))
@@ -196,6 +215,7 @@ class Replay(Served):
             ("with --verbose", plain_chat),
             ("images or audio", changed(answer, tokens_evaluated=300)),
             ('"backend_sampling": false', changed(answer, {"backend_sampling": True, "seed": 8})),
+            ("keys that verify does not know", changed(answer, {"new_sampler": 1, "seed": 8})),
             ("server's error.*Loading", {"error": {"message": "Loading model"}}),
             ("repeats a key", b'{"content": "Yes", ' + json.dumps(answer).encode()[1:]),
             ('"top_k" must be whole', changed(answer, {"top_k": "40"})),
@@ -228,3 +248,23 @@ class Setups(Served):
         text = "Zo\u00eb asks , \u201cwhy?\u201d\n\n  <|im_end|> it 's"
         for answer in (self.complete(text, n_predict=6, **GREEDY), self.chat(text, n_predict=6, **GREEDY)):
             self.assertRegex(self.expect_pass(answer), re.escape("asks , \u201cwhy?"))
+
+    def test_a_prompt_that_lost_spaces_is_no_proof(self):
+        path = scratch(self) / "falcon.gguf"  # llama.cpp drops spaces before punctuation for this tokenizer
+        name = b"\x06" + bytes(7)
+        path.write_bytes(smollm2("q8_0", 4, 2048).read_bytes().replace(name + b"smollm", name + b"falcon", 1))
+        self.serve(path)
+        answer = self.complete("it is a ,", n_predict=8)
+        self.assertEqual(answer["prompt"], "it is a,")
+        self.expect(2, "list of its token ids", answer)
+        ids = self.server.ask("/tokenize", {"content": "it is a ,", "add_special": True})["tokens"]
+        self.expect_pass(changed(answer, prompt=ids))
+        self.expect(1, "first token that is not", changed(answer, {"seed": 8}, prompt=ids))
+        self.expect(2, "drops spaces", changed(self.complete("it is.", n_predict=8), {"seed": 8}))
+
+    def test_reasoning(self):
+        self.serve(model(), *VERBOSE, "--jinja", "--chat-template", REASONING_TEMPLATE)
+        answer = self.chat()
+        self.assertTrue(answer["choices"][0]["message"]["reasoning_content"])
+        self.expect_pass(answer)
+        self.expect(2, "budget for reasoning", self.chat(thinking_budget_tokens=3, n_predict=24))
