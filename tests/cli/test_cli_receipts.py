@@ -75,14 +75,16 @@ class Golden(Receipts):
         self.assertIn(f"digest    {sealed(golden())['digest']}\n", report)
 
     def test_the_released_receipts_of_the_other_families_verify_in_theirs_alone(self):
-        """Turing's bf16 products are Hopper's. Its f16 products, here those of attention, are Ampere's."""
-        model = tiny_model("1b", "bf16")
+        """Turing's bf16 products are Hopper's. Its f16 products, here those of the adapter, are Ampere's."""
+        model, flags = tiny_model("1b", "bf16"), ("--lora", tiny_adapter("1b"))
         for family, other in (("ampere", "turing"), ("turing", "ampere")):
             receipt = json.loads(GOLDEN.with_name(f"receipt-{family}.json").read_text())
-            self.assertIn(f", {family} family", self.assert_passes(verify(self, model, receipt)))
+            self.assertIn(f", {family} family", self.assert_passes(verify(self, model, receipt, *flags)))
             for name in ("hopper", other):
                 forged = sealed({**receipt, "family": name})
-                self.assert_differs(verify(self, model, forged), "token 1 of 8.*logits have the SHA-256")
+                self.assert_differs(
+                    verify(self, model, forged, *flags), "token 1 of 8.*logits have the SHA-256"
+                )
 
     def test_each_device_records_it_again(self):
         for env in [ON_REFERENCE] + ([{}] if gpu_name() else []):
