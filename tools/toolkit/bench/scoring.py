@@ -88,6 +88,7 @@ def measure(arm: Arm, setup: Setup, model: Path) -> Iterator[str]:
         for lines in (count, 10 * count):
             run = _score(arm, setup, model, [tokens(PREFILL + 1) for _ in range(lines)], meter)
             speed = PREFILL / run.seconds_per_line
-            yield f"score, {lines} lines: {speed:,.0f} tokens/s, {speed / prefill:.2f}x prefill, {run.memory()}"
+            ratio = f"{speed / prefill:.2f}x prefill"
+            yield f"score, {lines} lines: {speed:,.0f} tokens/s, {ratio}, {run.memory()}"
         one, four = (_score(arm, setup, model, questions(n), meter).seconds_per_line for n in (1, 4))
     yield f"{CONTEXT} tokens of context: {one * 1e3:.1f} ms with one choice, {four / one:.2f}x that with four"
