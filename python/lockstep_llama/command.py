@@ -36,8 +36,9 @@ def _members(line: str) -> Iterator[tuple[str, str]]:
     decoder, at = json.JSONDecoder(), 0
     while (mark := _MARK.match(line, at)) and "}" not in mark[0]:
         name, at = decoder.raw_decode(line, mark.end())
-        start = len(line) - len(line[line.index(":", at) + 1 :].lstrip())
-        _, at = decoder.raw_decode(line, start)
+        colon = _MARK.match(line, at)
+        assert colon
+        _, at = decoder.raw_decode(line, colon.end())
         yield name, line[mark.end() : at]
 
 
@@ -57,8 +58,11 @@ def _rendered(line: bytes, template: Callable[[], Template]) -> bytes:
     for name in ("text", "context", "tools"):
         if request.get(name):
             raise ValueError(f'"{name}" does not go with "messages"')
+    members = list(_members(text))
+    if [name for name, _ in members].count("messages") > 1:
+        raise ValueError('"messages" is given twice')
     prompt = template().render(request["messages"], request.get("chat_template_kwargs"))
-    kept = [member for name, member in _members(text) if name not in ("messages", "text", "context")]
+    kept = [member for name, member in members if name not in ("messages", "text", "context")]
     name = "text" if request.get("choices") is None else "context"
     return ("{" + ", ".join([*kept, f'"{name}": {json.dumps(prompt)}']) + "}\n").encode()
 
@@ -93,6 +97,7 @@ def _score(argv: list[str], model: str, source: IO[bytes], name: str) -> NoRetur
     """Feeds the native command line by line. The lines before a bad one get their answers."""
     child = subprocess.Popen(argv, stdin=subprocess.PIPE, close_fds=False)
     problems: list[str] = []
+    os.set_blocking(source.fileno(), True)  # or a pause in the input would read as its end
 
     @functools.cache
     def template() -> Template:
