@@ -124,10 +124,11 @@ static int read_words(struct verdict *verdict, json_object *object, const char *
         verdict_give(verdict, STATUS_ERROR, "the response has more than %d \"%s\"; ask with fewer", most, key);
         return 0;
     }
-    for (int i = 0; i < length_of(list); i++) {
-        words[i] = span_of(verdict, item(list, i), key).bytes;
+    int count = 0;
+    for (; count < length_of(list); count++) {
+        words[count] = span_of(verdict, item(list, count), key).bytes;
     }
-    return length_of(list);
+    return count;
 }
 
 /* The server writes minus infinity as null. It has already added the biases that stand for "ignore_eos". */
