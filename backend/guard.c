@@ -14,7 +14,7 @@ static int hand_out(const struct ls_device *device, struct ls_memory *scratch, s
         break;
     case LS_GUARD_NAN:
         code = device->driver->fill(device, how->queue, scratch->data, LS_NAN_BYTE, size);
-        how->opens_graph = true; /* PDL works only after a kernel, and this fill is none */
+        how->opens_graph = true; /* the fill is not a kernel, so no PDL after it */
         break;
     default: break;
     }

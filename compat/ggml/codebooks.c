@@ -57,7 +57,10 @@ static bool read_codebook(const struct probe *probe, const struct gg_type_traits
 static void read_codebooks(void) {
     for (int number = 0; ls_host.type_traits && number < GG_KNOWN_TYPES; number++) {
         const struct gg_type_traits *traits = ls_host.type_traits(number);
-        const enum ls_type type = traits->to_float ? ls_match_type(number) : LS_TYPE_UNKNOWN;
+        if (!traits->to_float) {
+            continue;
+        }
+        const enum ls_type type = ls_match_type(number);
         for (size_t i = 0; i < sizeof probes / sizeof probes[0]; i++) {
             if (probes[i].type == type) {
                 is_read[ls_codebook_of(type)] = read_codebook(&probes[i], traits);
