@@ -10,7 +10,7 @@ import unittest
 
 from support import HOST, LOCKSTEP, PEER, needs_peer, run, scratch, tiny_model
 
-from probing import score, tokens
+from probing import ON_REFERENCE, score, tokens
 from serving import Server
 from toolkit.process import clean_environment
 
@@ -55,6 +55,12 @@ class Values(unittest.TestCase):
         scores = [value for (value,) in score(tiny_model("1b", "q8_0", layers=1), lines)]
         self.assertAlmostEqual(math.fsum(map(math.exp, scores)), 1, delta=2e-7)
         self.assertEqual([float(f"{ctypes.c_float(value).value:.9g}") for value in scores], scores)
+
+    def test_they_are_those_of_the_first_release_on_any_processor(self):
+        line = [1, 300, 417, 5, 1023, 64, 999, 300]
+        (scores,) = score(tiny_model("1b", "q8_0", layers=1), [line], env=ON_REFERENCE)
+        expected = [-14.5996161, -14.9742126, -10.018075, -14.3493738, -11.9969406, -12.5627422, -9.54209709]
+        self.assertEqual(scores, expected)
 
     def test_broken_logits_are_an_error(self):
         model = scratch(self) / "model.gguf"

@@ -8,7 +8,7 @@ import struct
 import subprocess
 import unittest
 
-from support import HOST, LOCKSTEP, needs_gpu, newest_host, run, scratch, tiny_adapter, tiny_model
+from support import HOST, LOCKSTEP, needs_gpu, newest_host, run, scratch, smollm2, tiny_adapter, tiny_model
 
 from probing import tokens, usual_device
 from serving import Server
@@ -72,6 +72,10 @@ class Text(Scoring):
         )
         for answer in others:
             self.assertEqual(answer["choices"][0]["logprobs"], text["logprobs"][1:])
+
+    def test_a_choice_that_merges_into_the_context_is_refused(self):
+        result = self.attempt([{"context": "th", "choices": [" a", "e"]}], model=smollm2("q8_0", 4))
+        self.assertIn("line 1: choice 2: it has no token of its own", result.stderr)
 
     def test_a_bad_line_names_its_cause(self):
         for line, cause in (
