@@ -170,7 +170,7 @@ class Prefixes(Scoring):
         self.assertEqual(self.work, (100 + 600, 600))
 
     def test_reducing_a_batch_while_the_next_is_decoded_changes_no_bit(self):
-        lines = [{"text": tokens(seed, 33), "top_logprobs": 1024} for seed in range(6)]
+        lines = [tokens(seed, 33) for seed in range(6)]
         expected = self.answers(lines)
         self.assertEqual(self.answers(lines, "--batch", 32), expected)
         self.assertIn("with overlap", self.log)
