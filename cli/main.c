@@ -12,6 +12,7 @@
 #include "cli/run/run.h"
 #include "cli/score/score.h"
 #include "cli/served/served.h"
+#include "cli/worker/worker.h"
 
 #include <stdlib.h>
 
@@ -47,6 +48,7 @@ int main(int argc, char **argv) {
     case COMMAND_DOCTOR: return doctor_examine(&options);
     case COMMAND_RECORD: return record_generation(&options);
     case COMMAND_VERIFY: return verify(&options);
+    case COMMAND_WORKER: return worker_serve(&options);
     default: return probe_or_score(&options);
     }
 }

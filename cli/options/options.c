@@ -26,13 +26,15 @@ static const struct {
     [COMMAND_RECORD] = {"record", "--prompt TEXT MODEL.gguf RECEIPT.json", 2, 2},
     [COMMAND_VERIFY] = {"verify", "MODEL.gguf RECEIPT.json", 2, 2},
     [COMMAND_DOCTOR] = {"doctor", "", 0, 1},
+    [COMMAND_WORKER] = {"worker", "MODEL.gguf", 1, 1},
 };
 
 /* Sets of commands. */
 enum {
     RUN = 1 << COMMAND_RUN,
     PROBE = 1 << COMMAND_PROBE,
-    SCORE = 1 << COMMAND_SCORE,
+    WORKER = 1 << COMMAND_WORKER,
+    SCORE = 1 << COMMAND_SCORE | WORKER, /* the worker has all of score's flags */
     RECORD = 1 << COMMAND_RECORD,
     VERIFY = 1 << COMMAND_VERIFY,
     ALL = RUN | PROBE | SCORE | RECORD | VERIFY | 1 << COMMAND_DOCTOR,
@@ -75,6 +77,7 @@ static const struct flag flags[] = {
     {"depth", PROBE, WHOLE, FIELD(depth), 0, MAX_DEPTH},
     {"json", PROBE, SWITCH, FIELD(json)},
     {"batch", SCORE, WHOLE, FIELD(batch), 1, MAX_BATCH},
+    {"parallel", WORKER, WHOLE, FIELD(parallel), 1, MAX_PARALLEL},
     {"prompt", RECORD, TEXT, FIELD(prompt), .letter = 'p'},
     {"prompt-file", RECORD, TEXT, FIELD(prompt_file), .letter = 'f'},
     {"chat", RECORD, SWITCH, FIELD(chat)},

@@ -7,9 +7,17 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-enum { MAX_BATCH = 512, MAX_STEPS = 1 << 16 };
+enum { MAX_BATCH = 512, MAX_PARALLEL = 255, MAX_STEPS = 1 << 16 };
 
-enum command { COMMAND_RUN, COMMAND_PROBE, COMMAND_SCORE, COMMAND_RECORD, COMMAND_VERIFY, COMMAND_DOCTOR };
+enum command {
+    COMMAND_RUN,
+    COMMAND_PROBE,
+    COMMAND_SCORE,
+    COMMAND_RECORD,
+    COMMAND_VERIFY,
+    COMMAND_DOCTOR,
+    COMMAND_WORKER
+};
 
 /* Strings point into argv or the environment. */
 struct options {
@@ -36,6 +44,7 @@ struct options {
     int batch;
     int context; /* 0: not given */
     int tokens;
+    int parallel;  /* worker: rollouts at a time; 0: not given */
     int moe_cache; /* MiB; 0: none */
     double moe_cache_cpu_share;
     bool cpu_moe;

@@ -35,9 +35,7 @@ struct receipt {
     json_object *source;
 };
 
-/* Fails with the cause unless the file is a whole receipt, of a known version and within the limits. */
-struct receipt receipt_read(const char *path);
-/* Does the same for the text of that file. */
+/* Fails with the cause unless the file's text is a whole receipt, of a known version and within the limits. */
 struct receipt receipt_parse(const char *path, const char *text);
 
 /* Whether the text, which has no byte order mark, is one JSON object that calls itself a receipt of any version. */

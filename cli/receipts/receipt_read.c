@@ -272,13 +272,6 @@ static int read_version(const json_object *root) {
     return version;
 }
 
-struct receipt receipt_read(const char *path) {
-    char *text = file_read_text("receipt", path, RECEIPT_MOST_BYTES);
-    const struct receipt receipt = receipt_parse(path, text);
-    free(text);
-    return receipt;
-}
-
 struct receipt receipt_parse(const char *path, const char *text) {
     reading = strcmp(path, "-") == 0 ? "standard input" : path;
     json_object *root = parse(text);

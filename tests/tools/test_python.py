@@ -55,8 +55,9 @@ class Loader(unittest.TestCase):
 
     def test_it_raises_unless_the_plugin_is_selected(self):
         plugin = {"plugin": str(support.PLUGIN)}
+        alone = shutil.copytree(FOLDER, support.scratch(self) / "python")  # with no build beside it
         for settings, env, cause in (
-            ({}, {}, "give the path"),
+            ({}, {"PYTHONPATH": f"{alone}:{self.packages}"}, "give the path"),
             ({"plugin": str(support.scratch(self))}, {}, "is not a file"),
             ({"plugin": str(self.model)}, {}, "is not the plugin"),
             (plugin, {"LOCKSTEP_DEVICE": "cuda", "CUDA_VISIBLE_DEVICES": ""}, "offers no device"),
