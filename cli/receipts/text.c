@@ -1,34 +1,11 @@
 #include "cli/receipts/text.h"
 
 #include "cli/common/util.h"
+#include "cli/host/tokenizer.h"
 #include "compat/llama/abi.h"
 
 #include <stdlib.h>
 #include <string.h>
-
-/* Returns NULL if the model has no tokenizer, since llama.cpp would abort on using it. */
-static void *vocabulary_of(const struct model *model) {
-    void *vocabulary = ls_llama.llama_model_get_vocab(model->handle);
-    return ls_llama.llama_vocab_type(vocabulary) ? vocabulary : NULL;
-}
-
-/* llama.cpp's tokenizer takes about 70 bytes of memory for each of the text's, and time that grows with the square of
- * the number of special tokens. So a text that is far too long is found out piece by piece. */
-static void check_length(void *vocabulary, const char *text, int length, int most_tokens) {
-    enum { PIECE = 1 << 14, MOST_ADDED_BY_A_CUT = 64 };
-    int count = 0;
-    for (int start = 0, end = PIECE; end < length; start = end, end += PIECE) {
-        while ((text[end] & 0xc0) == 0x80) { /* within a character */
-            end++;
-        }
-        count += -ls_llama.llama_tokenize(vocabulary, text + start, end - start, NULL, 0, false, true);
-        count -= MOST_ADDED_BY_A_CUT;
-        if (count > most_tokens) {
-            fail("the prompt is too long: the limit for this model is %d tokens, and its first %d bytes have more",
-                 most_tokens, end);
-        }
-    }
-}
 
 static char *as_users_turn(const struct model *model, const char *text) {
     const char *const message[] = {"user", text};
@@ -47,19 +24,18 @@ static char *as_users_turn(const struct model *model, const char *text) {
 }
 
 struct tokens text_to_tokens(const struct model *model, const char *text, bool chat, int most_tokens) {
-    void *vocabulary = vocabulary_of(model);
-    if (!vocabulary) {
+    if (!tokenizer_of(model)) {
         fail("%s has no tokenizer; give token ids, with --ids", model->options->model);
     }
     char *whole = chat ? as_users_turn(model, text) : text_of("%s", text);
-    const int length = (int)strlen(whole);
-    check_length(vocabulary, whole, length, most_tokens);
-    struct tokens tokens = {.count = -ls_llama.llama_tokenize(vocabulary, whole, length, NULL, 0, true, true)};
-    if (tokens.count <= 0) {
+    struct tokens tokens = {0};
+    if (tokenize(model, whole, strlen(whole), (struct tokenizing){true, true, most_tokens}, &tokens.ids,
+                 &tokens.count)) {
+        fail("the prompt is too long: the limit for this model is %d tokens", most_tokens);
+    }
+    if (tokens.count == 0) {
         fail("the prompt has no tokens");
     }
-    tokens.ids = allocate((size_t)tokens.count, sizeof *tokens.ids);
-    ls_llama.llama_tokenize(vocabulary, whole, length, tokens.ids, tokens.count, true, true);
     free(whole);
     return tokens;
 }
@@ -69,7 +45,7 @@ bool text_ends_with(const struct model *model, int32_t token) {
 }
 
 char *text_of_token(const struct model *model, int32_t token, bool special, size_t *size) {
-    void *vocabulary = vocabulary_of(model);
+    void *vocabulary = tokenizer_of(model);
     if (!vocabulary) {
         char *number = text_of("[%d]", token);
         *size = strlen(number);

@@ -166,9 +166,7 @@ class Model:
         if hasattr(prompt, "tolist"):
             prompt = prompt.tolist()
         if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):
-            raise LockstepError(
-                f"{place} must be a text, token ids or messages, not {type(prompt).__name__}"
-            )
+            raise LockstepError(f"{place} must be a text, token ids or messages, not {type(prompt).__name__}")
         if not prompt or not isinstance(prompt[0], Mapping):
             return [item.tolist() if hasattr(item, "tolist") else item for item in prompt]
         try:
