@@ -1,6 +1,5 @@
 #include "cli/receipts/receipt.h"
 
-#include "cli/common/file.h"
 #include "cli/common/utf8.h"
 #include "cli/common/util.h"
 

@@ -69,7 +69,7 @@ class Loader(unittest.TestCase):
 
     def test_it_raises_when_another_backend_offers_a_gpu(self):
         rival = shutil.copy(support.PLUGIN, support.scratch(self))
-        script = "import lockstep_llama as loader, os, sys\nloader.load_plugin(sys.argv[1])\n"
+        script = "import lockstep_llama.loader as loader, os, sys\nloader.load_plugin(sys.argv[1])\n"
         script += "loader._call('ggml_backend_load', None, os.fsencode(sys.argv[2]))\nloader.load_plugin()"
         result = self.python("-c", script, support.PLUGIN, rival)
         self.assertIn("LockstepError: llama.cpp would also use", result.stderr)

@@ -1,0 +1,70 @@
+"""lm-evaluation-harness on SmolLM2. Run these tests with a Python that has the harness, and PyTorch for one."""
+
+import importlib.util
+import json
+import os
+import sys
+import unittest
+from pathlib import Path
+
+import support
+
+from api import environment, load
+from toolkit.models.smollm2 import SMOLLM2
+
+
+def needs(package):
+    return unittest.skipUnless(importlib.util.find_spec(package), f"{package} is not installed")
+
+
+def lockstep(*words, more="", order="as written"):
+    return order, ["--model", "lockstep", "--model_args", f"model={support.smollm2('q8_0')}{more}", *words]
+
+
+def numbers(run, task):
+    """A choice's response is its log-likelihood and whether it is greedy."""
+    responses = [response for _, some in sorted(run[task].items()) for response in some]
+    return [float(response[0] if task == "choice" else response) for response in responses]
+
+
+@needs("lm_eval")
+class Harness(unittest.TestCase):
+    def runs(self, *runs):
+        folder = support.scratch(self)
+        env = environment(*os.environ.get("PYTHONPATH", "").split(":"), support.newest_host())
+        script = Path(__file__).with_name("harness_runs.py")
+        words = [sys.executable, script, folder, json.dumps(runs)]
+        return json.loads(support.succeed(words, {**env, "HF_HOME": folder, "HF_HUB_OFFLINE": 1}, 900).stdout)
+
+    def test_each_sample_is_the_same_at_any_batch_size_and_in_any_order(self):
+        plain = [lockstep("--batch_size", size) for size in ("1", "7", "64")]
+        plain.append(lockstep("--batch_size", "7", order="shuffled"))
+        chat = lockstep("--apply_chat_template", "--limit", "1", "--batch_size", "auto")
+        cut = lockstep("--limit", "1", more=",max_length=6")
+        first, *others, chatted, shortened = self.runs(*plain, chat, cut)
+        question = "The capital of France is"
+        self.assertEqual((len(numbers(first, "choice")), len(numbers(first, "rolling"))), (15, 5))
+        self.assertEqual(first["generation"][question], [" Paris"])
+        self.assertEqual(others, [first] * 3)
+        self.assertNotEqual(list(others[-1]["choice"]), list(first["choice"]))
+
+        model = load(self, support.smollm2("q8_0"))
+        turn = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
+        system = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
+        (answer,) = model.generate(
+            [f"<|im_start|>system\n{system}<|im_end|>\n{turn}"], max_tokens=4, stop="."
+        )
+        self.assertEqual(chatted["generation"][question], [answer.text])
+        (ids,) = model.tokenize([f"{question} Paris."])
+        windows = model.score([ids[:5], ids[5:]], [[model.bos], ids[1:5]])
+        self.assertEqual(numbers(shortened, "rolling"), [sum(window.sum for window in windows)])
+
+    @needs("torch")
+    def test_its_hugging_face_backend_agrees_within_the_error_of_q8_0(self):
+        source = f"pretrained={SMOLLM2.downloaded(support.MODELS)},dtype=float32"
+        words = ["--model", "hf", "--device", "cpu", "--model_args", source]
+        ours, theirs = self.runs(lockstep(), ("as written", words))
+        self.assertEqual(ours["generation"], theirs["generation"])
+        for task in "choice", "rolling":
+            for a, b in zip(numbers(ours, task), numbers(theirs, task)):
+                self.assertAlmostEqual(a, b, delta=0.5)
