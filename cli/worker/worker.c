@@ -52,6 +52,8 @@ static void describe(const struct worker *worker) {
     void *tokenizer = tokenizer_of(model);
     json_object *answer = json_made(json_object_new_object());
     json_set(answer, "context", json_whole(worker->generator.context));
+    json_set(answer, "trained_context", json_whole(ls_llama.llama_model_n_ctx_train(model->handle)));
+    json_set(answer, "long_rope_context", json_whole(model->long_rope_context));
     json_set(answer, "vocabulary", json_whole(model->vocabulary));
     json_set(answer, "bos", token_or_null(tokenizer ? ls_llama.llama_vocab_bos(tokenizer) : -1));
     json_set(answer, "eos", token_or_null(tokenizer ? ls_llama.llama_vocab_eos(tokenizer) : -1));

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import json
+import logging
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -25,6 +26,7 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"{error}. Evals need the harness: pip install 'lm_eval>=0.4.13'") from None
 
+_LOG = logging.getLogger("lm_eval.models.lockstep")
 _AUTO_BATCH_SIZE = 256
 _DEFAULT_MAX_TOKENS = 256
 # Options of generation that Lockstep does not have, with the values at which they do nothing.
@@ -66,22 +68,35 @@ class LockstepLM(TemplateLM):
         self.batch_size = (max_batch_size or _AUTO_BATCH_SIZE) if is_auto else int(batch_size)
         if self.batch_size < 1:
             raise LockstepError(f"batch_size must be auto, or 1 or more, not {batch_size}")
-        self.model = Model(path, **{"context": max_length, "device": devices, **settings})
+        self._model_settings = {"device": devices, **settings}
+        if max_length is not None:
+            self._model_settings.setdefault("context", max_length + 1)
+        self.model = Model(path, **self._model_settings)
+        self.max_length = max_length or self.model.trained_context
+        """The most tokens that precede a scored one."""
         self.seed = seed
         self._adapter: dict[str, Any] = {"adapter": adapter, "scale": scale}
+
+    def _make_room(self, lengths: Sequence[int], most: int) -> None:
+        """A cache for the trained context may not fit the device, so it grows only as the requests need."""
+        if too_long := sum(length > most for length in lengths):
+            _LOG.warning("%d requests exceed max_length=%d, and lose their start", too_long, self.max_length)
+        needed = min(max(lengths, default=0), most)
+        if needed > self.model.context:
+            self.model.close()
+            context = max(needed, self.model.long_rope_context)
+            self.model = Model(self.model.path, **{**self._model_settings, "context": context})
 
     @property
     def eot_token_id(self) -> int | None:
         return self.model.eos
 
     @property
-    def prefix_token_id(self) -> int | None:
-        return self.model.eos if self.model.bos is None else self.model.bos
-
-    @property
-    def max_length(self) -> int:
-        """The most tokens that precede a scored one."""
-        return self.model.context - 1
+    def prefix_token_id(self) -> int:
+        token = self.model.eos if self.model.bos is None else self.model.bos
+        if token is None:
+            raise LockstepError("the model has no BOS or EOS token to stand for an empty context")
+        return token
 
     @property
     def tokenizer_name(self) -> str:
@@ -110,10 +125,11 @@ class LockstepLM(TemplateLM):
         self, requests: Sequence[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False, **_: Any
     ) -> list[tuple[float, bool]]:
         """A context that is too long loses its start, as with the harness's other models."""
+        most = self.max_length + 1
+        self._make_room([max(len(context), 1) + len(text) for _, context, text in requests], most)
         texts = [text for _, _, text in requests]
         contexts = [
-            (context or [self.prefix_token_id])[-max(self.model.context - len(text), 1) :]
-            for _, context, text in requests
+            (context or [self.prefix_token_id])[-max(most - len(text), 1) :] for _, context, text in requests
         ]
         results = [(0.0, True)] * len(requests)
         order = sorted((i for i, text in enumerate(texts) if text), key=lambda i: (contexts[i], texts[i]))
@@ -133,7 +149,9 @@ class LockstepLM(TemplateLM):
             for index, tokens in enumerate(self.model.tokenize([request.args[0] for request in requests]))
             for window in utils.get_rolling_token_windows(tokens, self.prefix_token_id, self.max_length, 1)
         ]
-        scores = self._loglikelihood_tokens([(None, *window[1:]) for window in windows], disable_tqdm)
+        scores = self._loglikelihood_tokens(
+            [(None, window[1], window[2]) for window in windows], disable_tqdm
+        )
         sums = [0.0] * len(requests)
         for window, (value, _) in zip(windows, scores):
             sums[window[0]] += value
@@ -161,7 +179,7 @@ class LockstepLM(TemplateLM):
         repeats: collections.Counter[str] = collections.Counter()
         seeds = []
         for request in requests:
-            key = json.dumps([self.seed, request.task_name, request.doc_id, request.args[0]])
+            key = json.dumps([self.seed, request.args[0]])
             seeds.append(zlib.crc32(f"{key}{repeats[key]}".encode()))
             repeats[key] += 1
         return seeds
@@ -175,7 +193,14 @@ class LockstepLM(TemplateLM):
         texts = [""] * len(requests)
         for key, order in alike.items():
             settings = json.loads(key)
-            room = max(self.model.context - settings["max_tokens"], 1)
+            self._make_room(
+                [max(len(prompts[i]), 1) + settings["max_tokens"] for i in order], self.max_length
+            )
+            room = self.max_length - settings["max_tokens"]
+            if room < 1:
+                raise LockstepError(
+                    f"max_gen_toks leaves no room for a prompt in max_length={self.max_length}"
+                )
             for batch in self._batches(order, "Generating", disable_tqdm):
                 rollouts = self.model.generate(
                     [(prompts[i] or [self.prefix_token_id])[-room:] for i in batch],

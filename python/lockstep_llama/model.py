@@ -136,6 +136,9 @@ class Model:
         self._worker = Worker([str(command), "worker", *words, *["--cpu-moe"] * cpu_moe, str(self.path)])
         facts = self._worker.greeting
         self.context: int = facts["context"]
+        self.trained_context: int = facts["trained_context"]
+        self.long_rope_context: int = facts["long_rope_context"]
+        """The shortest context that takes LongRoPE's long factors, or 0."""
         self.vocabulary: int = facts["vocabulary"]
         self.bos: int | None = facts["bos"]
         self.eos: int | None = facts["eos"]

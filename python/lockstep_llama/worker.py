@@ -70,7 +70,7 @@ class Worker:
             for stream in (self._process.stdin, self._process.stdout, self._process.stderr)
         )
         os.set_blocking(self._stdin, False)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._said = ""
         self._why_closed = "the model is closed"
@@ -81,7 +81,10 @@ class Worker:
         return self._exchange(b"".join(map(_encode, requests)), len(requests))
 
     def close(self) -> None:
-        self._finalizer()
+        if os.getpid() == self._owner:
+            self._process.kill()  # which ends another thread's call before its pipes are closed
+            with self._lock:
+                self._finalizer()
 
     def _exchange(self, lines: bytes, count: int) -> list[Answer]:
         if os.getpid() != self._owner:
@@ -101,7 +104,7 @@ class Worker:
     def _communicate(self, unsent: memoryview, count: int) -> bytearray:
         """Writes and reads at once, since either pipe may fill."""
         output = bytearray()
-        with selectors.DefaultSelector() as selector:
+        with selectors.PollSelector() as selector:
             selector.register(self._stdout, selectors.EVENT_READ)
             selector.register(self._stderr, selectors.EVENT_READ)
             selector.register(self._stdin, selectors.EVENT_WRITE)

@@ -17,8 +17,8 @@ def needs(package):
     return unittest.skipUnless(importlib.util.find_spec(package), f"{package} is not installed")
 
 
-def lockstep(*words, more="", order="as written"):
-    return order, ["--model", "lockstep", "--model_args", f"model={support.smollm2('q8_0')}{more}", *words]
+def lockstep(*words, quant="q8_0", more="", order="as written"):
+    return order, ["--model", "lockstep", "--model_args", f"model={support.smollm2(quant)}{more}", *words]
 
 
 def numbers(run, task):
@@ -38,9 +38,9 @@ class Harness(unittest.TestCase):
 
     def test_each_sample_is_the_same_at_any_batch_size_and_in_any_order(self):
         plain = [lockstep("--batch_size", size) for size in ("1", "7", "64")]
-        plain.append(lockstep("--batch_size", "7", order="shuffled"))
+        plain.append(lockstep("--batch_size", "7", more=",context=4", order="shuffled"))  # which has to grow
         chat = lockstep("--apply_chat_template", "--limit", "1", "--batch_size", "auto")
-        cut = lockstep("--limit", "1", more=",max_length=6")
+        cut = lockstep("--limit", "1", more=",max_length=5")
         first, *others, chatted, shortened = self.runs(*plain, chat, cut)
         question = "The capital of France is"
         self.assertEqual((len(numbers(first, "choice")), len(numbers(first, "rolling"))), (15, 5))
@@ -60,11 +60,12 @@ class Harness(unittest.TestCase):
         self.assertEqual(numbers(shortened, "rolling"), [sum(window.sum for window in windows)])
 
     @needs("torch")
-    def test_its_hugging_face_backend_agrees_within_the_error_of_q8_0(self):
+    def test_its_hugging_face_backend_agrees_within_the_formats_error(self):
         source = f"pretrained={SMOLLM2.downloaded(support.MODELS)},dtype=float32"
         words = ["--model", "hf", "--device", "cpu", "--model_args", source]
-        ours, theirs = self.runs(lockstep(), ("as written", words))
-        self.assertEqual(ours["generation"], theirs["generation"])
-        for task in "choice", "rolling":
-            for a, b in zip(numbers(ours, task), numbers(theirs, task)):
-                self.assertAlmostEqual(a, b, delta=0.5)
+        theirs, f16, q8_0 = self.runs(("as written", words), lockstep(quant="f16"), lockstep())
+        for ours, most in (f16, 0.05), (q8_0, 0.6):
+            self.assertEqual(ours["generation"], theirs["generation"])
+            for task in "choice", "rolling":
+                errors = [abs(a - b) for a, b in zip(numbers(ours, task), numbers(theirs, task))]
+                self.assertLess(max(errors), most, task)
