@@ -3,6 +3,7 @@
 #include "cli/common/file.h"
 #include "cli/common/hash.h"
 #include "cli/common/util.h"
+#include "cli/receipts/generation.h"
 #include "cli/receipts/record.h"
 #include "cli/receipts/verify.h"
 #include "cli/served/served.h"
@@ -83,6 +84,9 @@ static void record(void *data) {
         !(sampler_takes(sampling->temperature, MOST_TEMPERATURE) && sampler_takes(sampling->top_p, 1))) {
         fail("in a receipt, temperature and top_p have at most %d digits", FRACTION_DIGITS);
     }
+    /* A context that is long enough for many rollouts can be too long for one receipt. */
+    const int most_context = generation_most_context(&audit->model);
+    options->context = options->context < most_context ? options->context : most_context;
     prepare(audit);
     struct receipt *receipt = &audit->receipt;
     record_prepare(options, receipt);

@@ -53,9 +53,13 @@ static void drop_from(struct run *run, int sequence, int position) {
     }
 }
 
+static bool shares_prompts(const struct model *model) {
+    return !model->graph_varies && !model->defers_copies;
+}
+
 static bool shares_with_next(const struct run *run, int index) {
     const struct rollout *rollout = &run->rollouts[index];
-    return index + 1 < run->count && !run->session->model->graph_varies &&
+    return index + 1 < run->count && shares_prompts(run->session->model) &&
            rollout[0].prompt_count == rollout[1].prompt_count &&
            memcmp(rollout[0].all.ids, rollout[1].all.ids, (size_t)rollout->prompt_count * sizeof(int32_t)) == 0;
 }
@@ -248,7 +252,7 @@ static void open_cache(struct generator *generator, int sequences) {
     params.n_ctx = (uint32_t)model_context(model, generator->context > sequences ? generator->context : sequences);
     params.n_seq_max = (uint32_t)sequences;
     params.kv_unified = true;
-    params.swa_full = true; /* llama.cpp never reuses a window's cells while sequences share them */
+    params.swa_full = shares_prompts(model); /* llama.cpp never reuses a window's cells while sequences share them */
     session_open(&generator->session, &params);
 }
 
@@ -261,7 +265,7 @@ int64_t generator_run(struct generator *generator, struct rollout *rollouts, int
                       .free_cells = generator->context,
                       .slot_count = slot_count_for(session->model)};
     if (!session->memory) {
-        open_cache(generator, run.slot_count + 1);
+        open_cache(generator, run.slot_count + shares_prompts(session->model));
     }
     char *problem = adapters_apply(&generator->adapters, session, adapter, scale);
     if (problem) {

@@ -78,6 +78,10 @@ class Receipts(unittest.TestCase):
         verdict = load(self, tiny_model("1b", "q8_0", layers=1)).verify(self.receipt)
         self.assertEqual((verdict.passed, "is not the recorded model" in verdict.report), (False, True))
 
+    def test_a_context_beyond_the_trained_one_still_records(self):
+        model = load(self, self.path, context=self.model.trained_context + 1)
+        self.assertTrue(model.verify(model.record("Hi", self.receipt, max_tokens=1)))
+
     def test_a_served_answer(self):
         answer = Server(self, self.path).complete("Hi", temperature=1.5, seed=3, n_predict=4)
         self.assertTrue(self.model.verify(answer))

@@ -7,7 +7,7 @@ import unittest
 from pathlib import Path
 from unittest import mock
 
-from support import needs_gpu, scratch, tiny_model
+from support import needs_gpu, newest_host, scratch, tiny_model
 
 from api import LockstepError, load
 from probing import ON_GPU, score, tokens
@@ -90,6 +90,10 @@ class Bits(unittest.TestCase):
                 prompts = [tokens(0, length)] * 3 + [tokens(1, 3)]
                 rollouts = self.check(tiny_model(shape, "q8_0"), prompts, temperature=2, parallel=2)
                 self.assertEqual(any(rollout.accepted for rollout in rollouts), has_drafts)
+
+    def test_a_model_whose_sequences_cannot_be_copied(self):
+        prompts = [tokens(0, 9)] * 3 + [tokens(1, 3)]
+        self.check(tiny_model("deepseek4", "q8_0"), prompts, temperature=2, parallel=2, host=newest_host())
 
     def test_greedy_rollouts_have_the_bits_of_the_command(self):
         (rollout,) = load(self, small_model()).generate([[5, 6, 7]], max_tokens=80, draft_length=3)
