@@ -69,5 +69,5 @@ def responses(folder, order, words):
 
 
 if __name__ == "__main__":
-    runs = enumerate(json.loads(sys.argv[2]))
-    print(json.dumps([responses(Path(sys.argv[1], str(number)), *run) for number, run in runs]))
+    root, runs = Path(sys.argv[1]), enumerate(json.loads(sys.argv[2]))
+    print(json.dumps([responses(root / str(number), *run) for number, run in runs]))
