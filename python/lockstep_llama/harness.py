@@ -145,16 +145,16 @@ class LockstepLM(TemplateLM):
 
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
         windows = [
-            (index, *utils.make_disjoint_window(window))
+            (index, utils.make_disjoint_window(window))
             for index, tokens in enumerate(self.model.tokenize([request.args[0] for request in requests]))
             for window in utils.get_rolling_token_windows(tokens, self.prefix_token_id, self.max_length, 1)
         ]
         scores = self._loglikelihood_tokens(
-            [(None, window[1], window[2]) for window in windows], disable_tqdm
+            [(None, context, text) for _, (context, text) in windows], disable_tqdm
         )
         sums = [0.0] * len(requests)
-        for window, (value, _) in zip(windows, scores):
-            sums[window[0]] += value
+        for (index, _), (value, _) in zip(windows, scores):
+            sums[index] += value
         for request, total in zip(requests, sums):
             self.cache_hook.add_partial("loglikelihood_rolling", request.args, total)
         return sums

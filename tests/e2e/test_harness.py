@@ -1,4 +1,4 @@
-"""lm-evaluation-harness on SmolLM2. Run these tests with a Python that has the harness, and PyTorch for one."""
+"""lm-evaluation-harness on SmolLM2. These tests need a Python with the harness, and one needs PyTorch."""
 
 import importlib.util
 import json

@@ -71,7 +71,7 @@ class Bits(unittest.TestCase):
         self.check_64(ON_GPU)
         prompts = [tokens(i // 8, 300 + i // 8) for i in range(96)]
         for shape in ("8b", "gemma4", "qwen35"):
-            self.check(tiny_model(shape, "q4_k_m"), prompts, env=ON_GPU, temperature=1.5)
+            self.check(tiny_model(shape, "q4_k_m"), prompts, env=ON_GPU, temperature=4)
 
     def test_the_hosts_cpu_would_fail_the_check(self):
         with self.assertRaisesRegex(AssertionError, "Lists differ"):
@@ -149,6 +149,12 @@ class Calls(unittest.TestCase):
                 cut = generate(drafts=drafts, draft_length=8, **how)
                 self.assertEqual((cut.tokens, cut.logprobs), (six.tokens, six.logprobs))
                 self.assertEqual((cut.text, cut.finish), (text, "stop"))
+
+    def test_the_end_of_the_text_stops_it_unless_ignored(self):
+        how = {"max_tokens": 3, "temperature": 100, "seeds": [1421]}  # this seed draws EOS first
+        (ended,), (going,) = (self.model.generate([[5]], ignore_eos=flag, **how) for flag in (False, True))
+        self.assertEqual((ended.tokens, ended.text, ended.finish), ([self.model.eos], "", "eos"))
+        self.assertEqual((going.tokens[0], going.finish), (self.model.eos, "length"))
 
     def test_bad_input_names_its_cause_and_the_model_goes_on(self):
         good = self.model.generate([[5]], max_tokens=2)
