@@ -4,6 +4,7 @@
 
 #include <errno.h>
 #include <string.h>
+#include <time.h>
 
 static bool is_same_time(struct timespec a, struct timespec b) {
     return a.tv_sec == b.tv_sec && a.tv_nsec == b.tv_nsec;
@@ -39,10 +40,25 @@ bool adapters_holds(const struct adapters *adapters, const struct model *model, 
            (!wanted || scale == (adapters->has_applied ? adapters->scale : 1));
 }
 
+/* File times advance in ticks of up to 10 ms. A file that has only just been written is therefore read after a pause,
+ * so that any later write gives it another time. */
+static int stat_after_tick(const char *path, struct stat *file) {
+    const struct timespec tick = {.tv_nsec = 20000000};
+    struct timespec now;
+    if (stat(path, file) != 0 || clock_gettime(CLOCK_REALTIME, &now) != 0) {
+        return -1;
+    }
+    const double age = difftime(now.tv_sec, file->st_ctim.tv_sec) * 1e9 + (double)(now.tv_nsec - file->st_ctim.tv_nsec);
+    if (age < (double)tick.tv_nsec) {
+        nanosleep(&tick, NULL);
+    }
+    return 0;
+}
+
 /* Puts the file's adapter first. One that has to make room is never the one applied, which was first before. */
 static char *load(struct adapters *adapters, const struct model *model, const char *path) {
     struct loaded_adapter adapter = {0};
-    if (stat(path, &adapter.file) != 0) {
+    if (stat_after_tick(path, &adapter.file) != 0) {
         return text_of("cannot open the adapter %s: %s", path, strerror(errno));
     }
     if (!S_ISREG(adapter.file.st_mode)) {

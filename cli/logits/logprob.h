@@ -38,13 +38,13 @@ struct logprob_rank {
 struct logprob_job {
     const float *logits;
     int32_t token;
+    int top_count;
     float *result;      /* NaN if a logit is NaN or plus infinity, or none is finite; then nothing else is written */
     double temperature; /* divides the logits; 0 means 1 */
     /* Each of these may be NULL. */
     bool *is_best;            /* whether logprob_best gives the token */
     float *entropy;           /* in nats */
     struct logprob_rank *top; /* the likeliest tokens first, and among equals the lowest id */
-    int top_count;
 };
 
 void logprob_compute(const struct logprob_job *jobs, int count, int vocabulary, int threads);

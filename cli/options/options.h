@@ -20,6 +20,8 @@ enum command {
 };
 
 /* Strings point into argv or the environment. */
+enum { DEFAULT_CONTEXT = 4096 }; /* for scoring and generating */
+
 struct options {
     enum command command;
     const char *host;    /* NULL: search */

@@ -9,7 +9,7 @@
 
 /* Sequences in the cache. A recurrent state for each can take hundreds of megabytes. */
 enum { MOST_SEQUENCES = 16, MOST_RECURRENT_SEQUENCES = 4 };
-enum { DEFAULT_CONTEXT = 4096, MOST_FULL_WINDOW_CELLS = 16384 };
+enum { MOST_FULL_WINDOW_CELLS = 16384 };
 enum { LEAST_SAVING = 16 }; /* fewer tokens are not worth ending a batch for */
 
 static int least(int a, int b) {

@@ -15,7 +15,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { DEFAULT_CONTEXT = 4096 /* as the scorer has it */, MOST_NESTING = 8, MOST_TEXT_TOKENS = 1 << 24 };
+enum { MOST_NESTING = 8, MOST_TEXT_TOKENS = 1 << 24 };
 
 struct worker {
     const struct model *model;
