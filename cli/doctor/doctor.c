@@ -17,6 +17,8 @@
 #include <unistd.h>
 
 #define PROBLEM "lockstep: warning: "
+/* A machine may well have no GPU. check_devices tells of one that the driver has and the plugin does not use. */
+#define NO_GPU PROBLEM "no GPU can be used"
 
 static void check_knobs(const struct options *options) {
     static const char *const foreign[] = {"CUDA_VISIBLE_DEVICES=", "GGML_BACKEND_PATH=", "LLAMA_ARG_DEVICE="};
@@ -172,7 +174,8 @@ static int run_check(void *data) {
 static int relay(const char *title, char *said, char **told) {
     int problems = 0;
     for (char *rest = said, *line; (line = strsep(&rest, "\n")) && (*line || rest);) {
-        const bool is_problem = starts_with(line, PROBLEM) || starts_with(line, "lockstep: error: ");
+        const bool is_problem =
+            (starts_with(line, PROBLEM) && !starts_with(line, NO_GPU)) || starts_with(line, "lockstep: error: ");
         const bool is_logged = starts_with(line, "lockstep: ");
         if (is_logged && strstr(*told, line)) {
             continue;

@@ -4,6 +4,7 @@ import re
 import sys
 import unittest
 
+import support
 from support import HOST, PLUGIN, ROOT, needs_gpu, newest_host, succeed, tiny_model
 
 from probing import ON_GPU, faults, probe, score, tokens
@@ -24,7 +25,7 @@ def bench(*flags):
 
 
 def warnings(result):
-    return re.findall("^lockstep: warning: (.*)", result.stderr, re.M)
+    return [line.removeprefix("lockstep: warning: ") for line in support.warnings(result.stderr)]
 
 
 class Listing(unittest.TestCase):

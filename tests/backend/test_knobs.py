@@ -8,7 +8,7 @@ import unittest
 
 import support
 
-from probing import NO_GPU
+from probing import NO_GPU, ON_REFERENCE
 from programs import OPS, SCENARIOS
 
 PAGE = support.ROOT / "docs/reference/knobs.md"
@@ -28,7 +28,7 @@ def invariance(env: dict[str, str]) -> tuple[str, list[str]]:
 
 
 def warnings(lines: list[str]) -> list[str]:
-    return [line for line in lines if line.startswith("lockstep: warning: ")]
+    return support.warnings("\n".join(lines))
 
 
 def table() -> list[tuple[list[str], list[str]]]:
@@ -182,7 +182,7 @@ class Device(unittest.TestCase):
                 offered, (announcement,) = load({"LOCKSTEP_DEVICE": value})
                 self.assertEqual(set(offered), {"LOCKSTEP0", "BATCH_INVARIANT"})
                 self.assertTrue(offered["LOCKSTEP0"].startswith("Lockstep reference"))
-                self.assertEqual("LOCKSTEP_DEVICE=reference" in announcement, value != "auto")
+                self.assertEqual(announcement.endswith(": LOCKSTEP_DEVICE=reference"), value != "auto")
 
     def test_cuda_without_a_gpu_gives_an_error_and_no_device(self):
         offered, (error,) = load({"LOCKSTEP_DEVICE": "cuda"})
@@ -204,7 +204,7 @@ class Log(unittest.TestCase):
         kinds = ["error: ", "warning: ", "", "plan: "]
         for value, count in {"error": 1, "warn": 2, "info": 3, "": 3, "plan": 4}.items():
             with self.subTest(value=value):
-                log = support.succeed([SCENARIOS, "declines"], {**NO_GPU, "LOCKSTEP_LOG": value}).stderr
+                log = support.succeed([SCENARIOS, "declines"], {**ON_REFERENCE, "LOCKSTEP_LOG": value}).stderr
                 seen = set(re.findall(r"^lockstep: (error: |warning: |plan: |)", log, re.M))
                 self.assertEqual(seen, set(kinds[:count]))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import subprocess
 import tempfile
 import unittest
@@ -57,6 +58,11 @@ def succeed(
     if result.returncode != 0:
         raise AssertionError(process.describe(result))
     return result
+
+
+def warnings(log: str) -> list[str]:
+    """Lockstep's warnings, but for the one that a CUDA build gives on every machine without a GPU."""
+    return re.findall("^lockstep: warning: (?!no GPU can be used).*", log, re.M)
 
 
 def scratch(test: unittest.TestCase) -> Path:
