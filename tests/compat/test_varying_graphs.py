@@ -4,7 +4,6 @@ test_hosts.py shows that the other architectures draw no warning.
 """
 
 import json
-import re
 import unittest
 
 import support
@@ -29,7 +28,7 @@ class VaryingGraphs(unittest.TestCase):
                 # F16 weights would round most of MiniMax-01's differences away.
                 words = ["--host", support.newest_host(), support.tiny_model(shape, "f32")]
                 result = support.run([support.LOCKSTEP, "probe", "--quick", "--json", *words])
-                warnings = re.findall("^lockstep: warning: (?!no GPU can).*", result.stderr, re.M)
+                warnings = support.warnings(result.stderr)
                 self.assertEqual([cause in warning for warning in warnings], [True], result.stderr)
                 report = json.loads(result.stdout)
                 self.assertEqual(report["off_device"], [])

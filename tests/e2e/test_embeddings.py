@@ -4,6 +4,7 @@ import math
 import unittest
 from concurrent.futures import ThreadPoolExecutor
 
+import support
 from support import needs_gpu, needs_peer, real_model, tiny_model
 
 from probing import ON_GPU, ON_REFERENCE, tokens
@@ -46,7 +47,7 @@ class MiniLm(Embedding):
         server = self.serve(model)
         ours, changed = self.changes(server, TEXTS)
         self.assertEqual(changed, [])
-        self.assertNotIn("lockstep: warning", server.output())
+        self.assertEqual(support.warnings(server.output()), [])
         theirs, changed = self.changes(self.serve(model, backend=HOST_CPU), TEXTS)
         self.assertNotEqual(changed, [], "the host's CPU depends on the batch")
         self.assertGreater(min(map(cosine, ours, theirs)), 0.9999)

@@ -2,6 +2,7 @@
 
 import unittest
 
+import support
 from support import HOST, LOCKSTEP, PEER, needs_gpu, needs_peer, smollm2, succeed, tiny_model
 
 from probing import ON_GPU, ON_REFERENCE, faults, probe, scheduled_nodes
@@ -20,7 +21,7 @@ class Text(unittest.TestCase):
         question = "What is the capital of France?"
         result = complete(smollm2("q4_k_m"), "--single-turn", "-p", question, "-n", 12, "--no-warmup")
         self.assertIn("The capital of France is Paris", result.stdout)
-        self.assertNotIn("lockstep: warning", result.stderr)
+        self.assertEqual(support.warnings(result.stderr), [])
 
 
 class Placement(unittest.TestCase):

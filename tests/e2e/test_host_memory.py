@@ -3,7 +3,7 @@
 import sys
 import unittest
 
-from support import HOST, LOCKSTEP, PLUGIN, needs_gpu, newest_host, succeed, tiny_model
+from support import HOST, LOCKSTEP, PLUGIN, needs_gpu, newest_host, succeed, tiny_model, warnings
 
 from probing import faults, probe, score, tokens
 from serving import SEEDED, Server, steps
@@ -78,13 +78,13 @@ class WholeLayers(unittest.TestCase):
     def test_a_quantized_cache_in_host_memory_is_told_once(self):
         argv = [LOCKSTEP, "score", "--host", HOST, tiny_model("1b", "q8_0"), *Q8_CACHE]
         self.assertEqual(succeed([*argv, "--gpu-layers", 1]).stderr.count("quantized cache lies in host"), 1)
-        self.assertNotIn("warning", succeed(argv).stderr)
+        self.assertEqual(warnings(succeed(argv).stderr), [])
 
     def test_exact_moves_of_a_cache_draw_no_warning(self):
         argv = [LOCKSTEP, "score", "--host", HOST, "--gpu-layers", 0]
         for shape, attention in (("qwen35", "on"), ("e4b", "off"), ("granite-mamba", "on")):
             result = succeed([*argv, tiny_model(shape, "f16"), "--flash-attn", attention])
-            self.assertNotIn("warning", result.stderr)
+            self.assertEqual(warnings(result.stderr), [])
         self.assertRegex(
             succeed([*argv, tiny_model("1b", "f32"), *Q8_CACHE]).stderr, "SET_ROWS .* runs off the device"
         )
@@ -92,7 +92,7 @@ class WholeLayers(unittest.TestCase):
     def test_nor_do_the_gathers_and_fills_of_the_newest_host(self):
         argv = [LOCKSTEP, "score", "--host", newest_host(), "--gpu-layers", 0]
         for shape in ("mamba2", "deepseek4"):
-            self.assertNotIn("warning", succeed([*argv, tiny_model(shape, "f16")]).stderr)
+            self.assertEqual(warnings(succeed([*argv, tiny_model(shape, "f16")]).stderr), [])
 
     def test_score_warns_of_work_off_the_device_once(self):
         argv = [LOCKSTEP, "score", "--host", HOST, tiny_model("1b", "q8_0"), "--gpu-layers", 1]
