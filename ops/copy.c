@@ -16,7 +16,8 @@ static const char *plan_copy(enum ls_copy_mode mode, const struct gg_tensor *nod
     }
     if (ls_is_quantized(from) || ls_is_quantized(to)) {
         const bool dequantizes = ls_has_rows_of(node->src[0], from) && to == LS_F32;
-        const bool encodes = ls_is_float(from) && (ls_can_quantize(to) || to == LS_IQ4_NL);
+        /* No model quantizes bf16, whose many ties ggml's own backends round in different ways. */
+        const bool encodes = (from == LS_F32 || from == LS_F16) && (ls_can_quantize(to) || to == LS_IQ4_NL);
         if (!dequantizes && !encodes) {
             return "there is no conversion between these types";
         }

@@ -91,11 +91,12 @@ static void add_copies(void) {
         }
     }
     add_conversion(f32, GGML_TYPE_IQ4_NL);
-    add_conversion(GGML_TYPE_BF16, GGML_TYPE_Q8_0);
     add_conversion(GGML_TYPE_I32, GGML_TYPE_I32);
     add_copy(LARGE, (struct copy){.op = GGML_OP_CPY, .from = f32, .to = GGML_TYPE_F16, .ne = {16, 65792, 1, 1}});
     add_copy(SMALL | REFUSED,
              (struct copy){.op = GGML_OP_CPY, .from = f32, .to = GGML_TYPE_Q4_K, .ne = {256, 1, 1, 1}});
+    add_copy(SMALL | REFUSED,
+             (struct copy){.op = GGML_OP_CPY, .from = GGML_TYPE_BF16, .to = GGML_TYPE_Q8_0, .ne = {32, 1, 1, 1}});
     for (int64_t i = 0; i < COUNT(moved); i++) {
         for (enum form form = FORM_DENSE; form <= FORM_TRANSPOSED; form++) {
             struct copy c = {GGML_OP_DUP, moved[i], moved[i], {33, 5, 3, 2}, .from_form = form, .awkward = true};
