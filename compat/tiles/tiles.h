@@ -10,6 +10,7 @@
 struct ls_target {
     bool is_reference;
     int sm_count;
+    int numerics;        /* 1 on the devices that replay receipts of numerics 1 */
     int arithmetic;      /* enum ls_arithmetic */
     bool in_software[2]; /* whether f16 and bf16 MMAs are done without tensor cores */
     int table;           /* enum ls_tile_table */
