@@ -108,8 +108,9 @@ static void release_codebooks_and_trace(struct ls_executor *executor) {
 
 bool ls_executor_open(struct ls_executor *executor, struct ls_device *device) {
     const struct ls_driver *driver = device->driver;
-    *executor =
-        (struct ls_executor){.device = device, .trace = driver->allocate_pinned(device, sizeof(struct ls_trace))};
+    *executor = (struct ls_executor){.device = device,
+                                     .sm_count = device->target.sm_count,
+                                     .trace = driver->allocate_pinned(device, sizeof(struct ls_trace))};
     if (!executor->trace) {
         ls_log(LS_LOG_ERROR, "%s: cannot start: out of pinned host memory", device->name);
         return false;
@@ -186,7 +187,7 @@ static int launch_all(struct ls_executor *executor, const struct ls_kept_plan *k
     struct ls_launch_config how = {.queue = executor->queue,
                                    .scratch = executor->scratch.data,
                                    .trace = executor->trace,
-                                   .sm_count = device->target.sm_count,
+                                   .sm_count = executor->sm_count,
                                    .arithmetic = device->target.arithmetic,
                                    .in_software = {device->target.in_software[0], device->target.in_software[1]},
                                    .pdl = ls_knobs()->pdl && ls_has_pdl(&device->card)};

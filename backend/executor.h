@@ -22,6 +22,7 @@ struct ls_kept_plan {
 struct ls_executor {
     struct ls_device *device;
     void *queue;
+    int sm_count; /* of its launches. On the CPU that is a number of threads, which the host may set. */
     struct ls_trace *trace;
     struct ls_memory codebooks; /* the codebooks */
     struct ls_memory scratch;

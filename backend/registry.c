@@ -93,6 +93,7 @@ static void *get_proc_address(struct gg_registry *registry, const char *name) {
         ENTRY_POINT(lockstep_device_family, device_family),
         ENTRY_POINT(lockstep_device_self_check, device_self_check),
         ENTRY_POINT(lockstep_backends_opened, ls_streams_opened),
+        {"ggml_backend_set_n_threads", (void *)ls_set_threads},
         {"ggml_backend_get_features", (void *)get_features},
     };
     warn_of_split(name);

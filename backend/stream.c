@@ -10,7 +10,7 @@
 
 #include <stdlib.h>
 
-enum { TRACKED_DOWNLOADS = 64 };
+enum { TRACKED_DOWNLOADS = 64, MOST_THREADS = 256 };
 
 struct stream {
     struct gg_backend handle; /* first, so that a backend is its stream */
@@ -44,6 +44,13 @@ static struct stream *queue_on(struct gg_backend *backend) {
 
 static const char *get_name(struct gg_backend *backend) {
     return stream_of(backend)->executor.device->name;
+}
+
+void ls_set_threads(struct gg_backend *backend, int threads) {
+    struct ls_executor *executor = &stream_of(backend)->executor;
+    if (executor->device->target.is_reference && !ls_knobs()->threads && threads > 0) {
+        executor->sm_count = (int)ls_min(threads, MOST_THREADS);
+    }
 }
 
 static void synchronize(struct gg_backend *backend) {

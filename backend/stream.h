@@ -10,6 +10,9 @@ struct gg_event *ls_new_event(struct gg_device *handle);
 void ls_free_event(struct gg_device *handle, struct gg_event *event);
 void ls_await_event(struct gg_device *handle, struct gg_event *event);
 
+/* The host calls this before each graph. It has no effect on a GPU, or where LOCKSTEP_THREADS is set. */
+void ls_set_threads(struct gg_backend *backend, int threads);
+
 /* How many backends the host has started so far. */
 int ls_streams_opened(void);
 
