@@ -188,8 +188,6 @@ static int launch_all(struct ls_executor *executor, const struct ls_kept_plan *k
                                    .scratch = executor->scratch.data,
                                    .trace = executor->trace,
                                    .sm_count = executor->sm_count,
-                                   .arithmetic = device->target.arithmetic,
-                                   .in_software = {device->target.in_software[0], device->target.in_software[1]},
                                    .pdl = ls_knobs()->pdl && ls_has_pdl(&device->card)};
     int code = 0;
     for (int i = 0; i < kept->plan.count && !code; i++) {

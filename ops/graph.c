@@ -87,7 +87,8 @@ static void give_codebooks(const int8_t *codebooks, struct ls_launch *launch) {
 }
 
 static void fuse(const struct ls_window *window, struct ls_launch *launch) {
-    for (size_t i = 0; ls_knobs()->fusion && i < sizeof fusions / sizeof fusions[0]; i++) {
+    const bool fuses = ls_knobs()->fusion && window->target->numerics != 1; /* its kernels take one node each */
+    for (size_t i = 0; fuses && i < sizeof fusions / sizeof fusions[0]; i++) {
         *launch = window->launches[0];
         launch->nodes = fusions[i](window, launch);
         if (launch->nodes) {
