@@ -3,6 +3,7 @@
 #include "ops/planner.h"
 
 enum { SUM_PRECISION, HINT, WEIGHT_PRECISION, ACTIVATION_PRECISION }; /* the parameters */
+enum { MOST_ROUTER_ROWS = 1024 }; /* a near tie in a router changes which expert runs, so it keeps f32 arithmetic */
 enum { HINT_HADAMARD = 1, MAX_ROWS = 1 << 23, MAX_TOKENS = 1 << 30 };
 
 /* Matrices that are given, not computed: their rows have a fixed length, so the order of a sum can be fixed too. */
@@ -34,7 +35,7 @@ static struct ls_experts experts_of(const struct gg_tensor *node) {
     return experts;
 }
 
-static const char *plan_tensor_cores(const struct ls_target *target, const struct gg_tensor *node,
+static const char *plan_integer_sums(const struct ls_target *target, const struct gg_tensor *node,
                                      struct ls_launch *launch) {
     const struct gg_tensor *weights = node->src[0];
     struct ls_matmul_args *args = &launch->args.matmul;
@@ -54,6 +55,7 @@ static const char *plan_tensor_cores(const struct ls_target *target, const struc
     args->experts = experts_of(node);
     args->k = (int)weights->ne[0];
     args->tokens = (int)columns;
+    args->always_refines = node->op_params[ACTIVATION_PRECISION] == GG_PRECISION_F32;
     args->part_count = 1;
     args->parts[0] =
         (struct ls_matmul_part){.weights = weights->data,
@@ -79,7 +81,7 @@ static const char *check_operands(const struct gg_tensor *node) {
     const struct gg_tensor *a = node->src[0];
     const struct gg_tensor *ids = node->src[2];
     const enum ls_type type = ls_host_type(a);
-    if (!ls_is_float(type) && !(ls_is_quantized(type) && ls_has_rows_of(a, type))) {
+    if (!ls_is_float(type) && type != LS_F8 && !(ls_is_quantized(type) && ls_has_rows_of(a, type))) {
         return "the weight type is not implemented";
     }
     if (!ls_is_float(ls_host_type(node->src[1])) || ls_host_type(node) != LS_F32) {
@@ -105,13 +107,17 @@ const char *ls_plan_matmul(const struct ls_target *target, const struct ls_op *o
     if (why || (node->op_params[HINT] == HINT_HADAMARD && ls_plan_hadamard(node, launch))) {
         return why;
     }
-    /* Only the order-free product keeps its activations in f32 whatever the weights. The tensor cores get them as f16
-     * after a scale for each row, which gives the range of bf16. */
-    const bool is_given = takes_weights(node) && node->op_params[ACTIVATION_PRECISION] != GG_PRECISION_F32 &&
-                          ls_has_rows_of(b, LS_F32) && ls_is_contiguous(node);
-    /* The matmul kernels load 16 bytes at a time, and cannot realign 2-byte elements for free. */
-    if (is_given && type != LS_F32 && a->ne[0] % 8 == 0) {
-        return plan_tensor_cores(target, node, launch);
+    /* Numerics 1 took the order-free sum for f32 activations, and f32 arithmetic for all F32 weights. */
+    const bool is_old = target->numerics == 1;
+    const bool is_given = takes_weights(node) && ls_has_rows_of(b, LS_F32) && ls_is_contiguous(node) &&
+                          !(is_old && node->op_params[ACTIVATION_PRECISION] == GG_PRECISION_F32);
+    const bool is_router = type == LS_F32 && (a->ne[1] <= MOST_ROUTER_ROWS || is_old);
+    /* The matmul kernels load 16 bytes at a time, and cannot realign floats for free. */
+    if (is_given && !is_router && a->ne[0] % (type == LS_F8 ? 16 : 8) == 0) {
+        return plan_integer_sums(target, node, launch);
+    }
+    if (type == LS_F8) {
+        return "an FP8 operand is not a matrix of weights whose rows are a multiple of 16";
     }
     const bool is_f32_weights = is_given && type == LS_F32;
     launch->kernel = is_f32_weights ? LS_KERNEL_dot_f32 : LS_KERNEL_dot_exact;

@@ -68,7 +68,8 @@ static struct ls_tile_needs needs_for(const struct ls_target *target, struct ls_
         pitch = (int)ls_max(pitch, ls_row_pitch(args->tile.kernel, args->parts[part].type));
         args->codebook = (int)ls_max(args->codebook, ls_codebook_of(args->parts[part].type));
     }
-    return ls_needs_of(args->tile, tables[target->table].shared, pitch, args->codebook, ls_matmul_k_slices(args->k));
+    return ls_needs_of(args->tile, tables[target->table].shared, pitch, args->codebook,
+                       (int)ls_min(ls_matmul_k_blocks(args->k), LS_GEMV_BLOCKS));
 }
 
 static void count_slots(struct ls_matmul_args *args, struct ls_tile_needs needs) {

@@ -14,14 +14,14 @@
 /* clang-format off */
 /* The types of a type group are compiled into one kernel, so only they can share a launch.
  *    name     in the host elements bytes group    codebook */
-#define LS_WORD_TYPES(X)                           \
-    X(F32,     "f32",       1,   4, NONE,    NONE) \
-    X(I32,     "i32",       1,   4, NONE,    NONE) \
-    X(I64,     "i64",       1,   8, NONE,    NONE) \
-    X(F8,      "f8_e4m3",   1,   1, NONE,    NONE)
-#define LS_HALF_TYPES(X)                           \
+#define LS_FLOAT_TYPES(X)                          \
+    X(F32,     "f32",       1,   4, SINGLES, NONE) \
     X(F16,     "f16",       1,   2, HALVES,  NONE) \
-    X(BF16,    "bf16",      1,   2, HALVES,  NONE)
+    X(BF16,    "bf16",      1,   2, HALVES,  NONE) \
+    X(F8,      "f8_e4m3",   1,   1, SMALL,   NONE)
+#define LS_INDEX_TYPES(X)                          \
+    X(I32,     "i32",       1,   4, NONE,    NONE) \
+    X(I64,     "i64",       1,   8, NONE,    NONE)
 #define LS_BLOCK_TYPES(X)                             \
     X(Q4_0,    "q4_0",     32,  18, COMMON,  NONE)    \
     X(Q5_0,    "q5_0",     32,  22, COMMON,  NONE)    \
@@ -50,10 +50,10 @@
     X(PTQ1_0,  "ptq1_0",  128,  28, TERNARY, NONE)    \
     X(TQ1_0,   "tq1_0",   256,  54, TERNARY, NONE)    \
     X(TQ2_0,   "tq2_0",   256,  66, TERNARY, NONE)
-#define LS_MATMUL_TYPES(X) LS_HALF_TYPES(X) LS_BLOCK_TYPES(X)
-#define LS_TYPES(X)        LS_WORD_TYPES(X) LS_MATMUL_TYPES(X)
+#define LS_MATMUL_TYPES(X) LS_FLOAT_TYPES(X) LS_BLOCK_TYPES(X)
+#define LS_TYPES(X)        LS_FLOAT_TYPES(X) LS_INDEX_TYPES(X) LS_BLOCK_TYPES(X)
 
-#define LS_TYPE_GROUPS(X) X(HALVES) X(COMMON) X(SMALL) X(GRID) X(TERNARY)
+#define LS_TYPE_GROUPS(X) X(SINGLES) X(HALVES) X(COMMON) X(SMALL) X(GRID) X(TERNARY)
 
 /* Lookup tables of signed bytes. They are read from the host at run time, by compat/ggml/codebooks.c.
  *    name   entries values in each */
@@ -118,7 +118,7 @@ LS_FN bool ls_is_float(int type) {
 }
 
 LS_FN bool ls_is_quantized(int type) {
-    return type > LS_BF16 && type < LS_TYPE_UNKNOWN;
+    return type > LS_I64 && type < LS_TYPE_UNKNOWN;
 }
 
 LS_FN float ls_load_float(int type, const char *at) {

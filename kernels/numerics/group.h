@@ -15,7 +15,18 @@ struct ls_group {
     int8_t q[LS_GROUP];
     float scale[2];
     float offset[2];
+    /* Where a block of 256 has one scale: the integers and the scales whose products the above are. */
+    int16_t factor[2], minimum;
+    float block_scale, minimum_scale;
 };
+
+LS_FN void ls_set_factors(float block_scale, int first, int second, struct ls_group *out) {
+    out->block_scale = block_scale;
+    out->factor[0] = (int16_t)first;
+    out->factor[1] = (int16_t)second;
+    out->scale[0] = block_scale * (float)first;
+    out->scale[1] = block_scale * (float)second;
+}
 
 LS_FN float ls_f16_at(const uint8_t *at) {
     return ls_from_f16(*(const uint16_t *)at);

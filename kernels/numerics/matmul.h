@@ -1,36 +1,23 @@
-/* matmul: weights times activations on tensor cores. docs/reference/numerics.md gives the arithmetic in full.
+/* matmul: weights times activations, as sums of integers. docs/reference/numerics.md explains the arithmetic.
  * Takes   up to three contiguous weight matrices that share the activations, each with an optional addend; or a
  *         gate and an up matrix, combined by a gated unit. In a routed (MoE) product each is a stack of experts.
  * Fails   on an expert id out of range, and gives NaN in its column.
- * Sums    K is cut into K blocks of 256, which are dealt to 8 K slices. A slice is one chain of MMAs from zero, and the
- *         slices are then added in order in f32. This order is the same for every tile and every split-K.
- *
- *   K block   | 0 | 1 | 2 | 3 | 4 | 5 | 6 | 7 | 8 | 9 | ...
- *   K slice     0   1   2   3   4   5   6   7   0   1
- *
- * A K block is 16 MMAs. With 16-bit weights, each takes 16 neighbours. With quantized weights, the block is four
- * K fragments of 64, and MMA s takes elements 4s..4s+3 of each. So each of the four threads that share a row in an MMA
- * dequantizes 64 consecutive weights.
- *
- *               fragment 0     fragment 1     fragment 2     fragment 3
- *   element   | 0 ....... 63 | 64 ..... 127 | 128 .... 191 | 192 .... 255 |
- *   MMA 0       0  1  2  3     64 65 66 67    128 .. 131     192 .. 195
- *   MMA 1       4  5  6  7     68 69 70 71    132 .. 135     196 .. 199
- *   k index     0  8  1  9     2  10 3  11    4  12 5  13    6  14 7  15
- *
- * https://docs.nvidia.com/cuda/parallel-thread-execution/#warp-level-matrix-fragment-mma-16816-float */
+ * Sums    K is cut into K blocks of 256, and activations.h and weights.h turn each into integers. The weights lie in an
+ *         interval of width 2^10 around zero, and the activations of each sign sum to under 2^14. So every partial sum
+ *         of a block, in any order, is an integer within 2^24, which no tensor core, f32 or int32 rounds.
+ *         A K slice is a run of 16 K blocks, which are scaled and added in order with fused multiply-adds, from zero.
+ *         The slices are then added in order, from zero. This is the same for every tile and every split-K. */
 #ifndef LS_NUMERICS_MATMUL_H
 #define LS_NUMERICS_MATMUL_H
 
 #include "kernels/numerics/binary.h"
 #include "kernels/numerics/experts.h"
 #include "kernels/numerics/norm.h"
+#include "kernels/numerics/weights.h"
 
 enum {
     LS_MMA_K = 16,
-    LS_K_FRAGMENT = 64,
-    LS_K_BLOCK = 256,
-    LS_K_SLICES = 8,
+    LS_SLICE_BLOCKS = 16,
     LS_MATMUL_PARTS = 3,
     LS_MOST_EXPERTS = 4096, /* by which columns can be sorted */
     LS_MOST_UNSORTED_RESULTS = 1 << 30,
@@ -85,6 +72,7 @@ struct ls_matmul_args {
     int part_count;
     int gate; /* LS_IDENTITY, or dst of part 0 is gate(part 0) * part 1 */
     int k, tokens;
+    int always_refines;       /* the host asks for f32 activations */
     int weights_prefetchable; /* no kernel in flight writes them, so pdl_wait need not come first */
     int ids_prefetchable;     /* the same for the expert ids, in the GEMV */
     int ahead_count;
@@ -107,7 +95,7 @@ LS_FN int ls_matmul_k_blocks(int k) {
 }
 
 LS_FN int ls_matmul_k_slices(int k) {
-    return (int)ls_min(ls_matmul_k_blocks(k), LS_K_SLICES);
+    return (ls_matmul_k_blocks(k) + LS_SLICE_BLOCKS - 1) / LS_SLICE_BLOCKS;
 }
 
 /* Parts that have a result of their own. */
@@ -117,17 +105,9 @@ LS_FN int ls_matmul_outputs(const struct ls_matmul_args *args) {
 
 /* Whether weights of two types can be parts of one launch. */
 LS_FN bool ls_types_share_launch(int a, int b) {
-    return ls_type_group_of(a) == ls_type_group_of(b) && (a == LS_BF16) == (b == LS_BF16) &&
+    return ls_type_group_of(a) == ls_type_group_of(b) &&
            (ls_codebook_of(a) == ls_codebook_of(b) || ls_codebook_of(a) == LS_CODEBOOK_NONE ||
             ls_codebook_of(b) == LS_CODEBOOK_NONE);
-}
-
-LS_FN bool ls_matmul_has_fragments(const struct ls_matmul_args *args) {
-    return ls_is_quantized(args->parts[0].type);
-}
-
-LS_FN bool ls_matmul_is_bf16(const struct ls_matmul_args *args) {
-    return args->parts[0].type == LS_BF16;
 }
 
 /* The powers of two that carry a row of activations into f16's range and its results back. */
@@ -144,30 +124,55 @@ LS_FN struct ls_row_scale ls_row_scale_for(uint32_t largest, bool bf16) {
     return scale;
 }
 
-/* The same for a column of a routed product. A factor of 0 on the results marks one that is skipped. */
-LS_FN struct ls_row_scale ls_column_scale_for(enum ls_id_kind kind, uint32_t largest, bool bf16) {
-    struct ls_row_scale scale = ls_row_scale_for(kind == LS_ID_EXPERT ? largest : LS_INFINITY_BITS, bf16);
-    scale.out = kind == LS_ID_SKIPPED ? 0.0F : scale.out;
-    return scale;
-}
-
 LS_FN uint16_t ls_operand(float x, struct ls_row_scale scale, bool bf16) {
     const float scaled = scale.in == 0.0F ? 0.0F : x * scale.in;
     return bf16 ? ls_to_bf16(scaled) : ls_to_f16(scaled);
 }
 
+/* Rounds a sum of low limbs to the unit of the high ones, with ties to even. */
+LS_FN int32_t ls_round_low_sum(int32_t sum) {
+    return (sum + LS_LOW_LIMB / 2 - 1 + (sum >> 6 & 1)) >> 6;
+}
+
+/* A K block's product, but for the activations' scale. It takes the sum over the weights, and that over their minimums
+ * times the activations' group sums. */
+LS_FN float ls_block_value(float sum, float unit, float minimums_sum, float minimum_unit) {
+    return fmaf(sum, unit, -(minimums_sum * minimum_unit));
+}
+
+LS_FN float ls_block_product(const struct ls_weight_block *w, const struct ls_activation_block *a) {
+    int32_t high = 0;
+    int32_t low = 0;
+    int32_t minimums = 0;
+    for (int i = 0; i < LS_K_BLOCK; i++) {
+        high += w->high[i] * a->high[i];
+    }
+    for (int i = 0; a->refined && i < LS_K_BLOCK; i++) {
+        low += w->high[i] * a->low[i] + w->low[i] * a->high[i];
+    }
+    for (int group = 0; group < LS_K_BLOCK / LS_GROUP; group++) {
+        minimums += w->minimums[group] * a->group_sums[group];
+    }
+    return ls_block_value((float)(high + ls_round_low_sum(low)), w->unit, (float)minimums, w->minimum_unit);
+}
+
+/* The factor on a column's sums. A factor of 0 marks a column that is skipped. */
+LS_FN float ls_column_factor(enum ls_id_kind kind) {
+    return kind == LS_ID_EXPERT ? 1.0F : kind == LS_ID_SKIPPED ? 0.0F : ls_nan();
+}
+
 /* A skipped column is +0 even if the matrix that stood in for its expert is not finite. */
-LS_FN float ls_scaled_sum(float sum, float scale) {
-    return scale == 0.0F ? 0.0F : sum * scale;
+LS_FN float ls_scaled_sum(float sum, float factor) {
+    return factor == 0.0F ? 0.0F : sum * factor;
 }
 
 /* The two epilogues. Each rounds where the separate nodes would. A missing addend is given as -0. */
-LS_FN float ls_matmul_plain(float sum, float scale, float addend) {
-    return ls_scaled_sum(sum, scale) + addend;
+LS_FN float ls_matmul_plain(float sum, float factor, float addend) {
+    return ls_scaled_sum(sum, factor) + addend;
 }
 
-LS_FN float ls_matmul_gated(int gate, float gate_sum, float up_sum, float scale) {
-    return ls_gate(gate, ls_scaled_sum(gate_sum, scale)) * ls_scaled_sum(up_sum, scale);
+LS_FN float ls_matmul_gated(int gate, float gate_sum, float up_sum, float factor) {
+    return ls_gate(gate, ls_scaled_sum(gate_sum, factor)) * ls_scaled_sum(up_sum, factor);
 }
 
 #endif

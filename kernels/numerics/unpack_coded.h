@@ -23,7 +23,7 @@ LS_FN void ls_unpack_IQ4_XS(struct ls_block at, struct ls_group *out) {
     const int factor =
         (at.bytes[4 + at.group / 2] >> at.group % 2 * 4 & 15) | (ls_u16_at(at.bytes, 2) >> 2 * at.group & 3) << 4;
     ls_look_up_nibbles(at, 8 + at.group * 16, 16, out->q);
-    out->scale[0] = out->scale[1] = ls_f16_at(at.bytes) * (float)(factor - 32);
+    ls_set_factors(ls_f16_at(at.bytes), factor - 32, factor - 32, out);
 }
 
 /* The codebook of the 4-bit floats holds twice their values, so their scales are halved. Here that is a bare
@@ -73,8 +73,7 @@ LS_FN uint32_t ls_packed_signs(uint32_t word) {
 
 /* The factor on a block's scale is an odd number of units. */
 LS_FN void ls_set_odd_scales(float unit, int first, int second, struct ls_group *out) {
-    out->scale[0] = unit * (float)(2 * first + 1);
-    out->scale[1] = unit * (float)(2 * second + 1);
+    ls_set_factors(unit, 2 * first + 1, 2 * second + 1, out);
 }
 
 /* For each group four entries, then a word of signs with the factor on top. */

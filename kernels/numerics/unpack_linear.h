@@ -29,8 +29,10 @@ LS_FN void ls_unpack_k(const uint8_t *block, int group, bool has_fifth, struct l
     for (int i = 0; i < LS_GROUP; i++) {
         out->q[i] = (int8_t)((nibbles[i] >> group % 2 * 4 & 15) | (has_fifth ? (fifth[i] >> group & 1) << 4 : 0));
     }
-    out->scale[0] = out->scale[1] = ls_f16_at(block) * (float)scale;
-    out->offset[0] = out->offset[1] = ls_f16_at(block + 2) * (float)minimum;
+    ls_set_factors(ls_f16_at(block), scale, scale, out);
+    out->minimum = (int16_t)minimum;
+    out->minimum_scale = ls_f16_at(block + 2);
+    out->offset[0] = out->offset[1] = out->minimum_scale * (float)minimum;
 }
 
 LS_FN void ls_unpack_Q4_0(struct ls_block at, struct ls_group *out) {
@@ -73,8 +75,7 @@ LS_FN void ls_unpack_Q6_K(struct ls_block at, struct ls_group *out) {
     for (int i = 0; i < LS_GROUP; i++) {
         out->q[i] = (int8_t)(((low[i] >> (group & 2) * 2 & 15) | (high[i] >> group % 4 * 2 & 3) << 4) - 32);
     }
-    out->scale[0] = ls_f16_at(block + 208) * (float)(int8_t)block[192 + 2 * group];
-    out->scale[1] = ls_f16_at(block + 208) * (float)(int8_t)block[193 + 2 * group];
+    ls_set_factors(ls_f16_at(block + 208), (int8_t)block[192 + 2 * group], (int8_t)block[193 + 2 * group], out);
 }
 
 /* 16 bytes of a factor and a minimum, 64 of bit pairs, then their two scales. */
@@ -94,11 +95,12 @@ LS_FN void ls_unpack_Q3_K(struct ls_block at, struct ls_group *out) {
     for (int i = 0; i < LS_GROUP; i++) {
         out->q[i] = (int8_t)((ls_strided_pair(at.bytes + 32, at.group, i) | (at.bytes[i] >> at.group & 1) << 2) - 4);
     }
+    int factors[2];
     for (int half = 0; half < 2; half++) {
         const int n = 2 * at.group + half;
-        const int factor = (at.bytes[96 + n % 8] >> n / 8 * 4 & 15) | (at.bytes[104 + n % 4] >> n / 4 * 2 & 3) << 4;
-        out->scale[half] = ls_f16_at(at.bytes + 108) * (float)(factor - 32);
+        factors[half] = (at.bytes[96 + n % 8] >> n / 8 * 4 & 15) | (at.bytes[104 + n % 4] >> n / 4 * 2 & 3) << 4;
     }
+    ls_set_factors(ls_f16_at(at.bytes + 108), factors[0] - 32, factors[1] - 32, out);
 }
 
 #endif

@@ -28,7 +28,7 @@ LS_FN void ls_unpack_TQ2_0(struct ls_block at, struct ls_group *out) {
     for (int i = 0; i < LS_GROUP; i++) {
         out->q[i] = (int8_t)(ls_strided_pair(at.bytes, at.group, i) - 1);
     }
-    out->scale[0] = out->scale[1] = ls_f16_at(at.bytes + 64);
+    ls_set_factors(ls_f16_at(at.bytes + 64), 1, 1, out);
 }
 
 /* A byte is a fraction in base 3, whose digits less one are weights. A run of bytes gives its first digits, then its
@@ -44,7 +44,7 @@ LS_FN void ls_unpack_base_3(struct ls_block at, int run, struct ls_group *out) {
         const int power = (int)(0x511B090301 >> 8 * (place / length) & 255); /* 1, 3, 9, 27, 81 */
         out->q[i] = (int8_t)(((at.bytes[start + (place & (length - 1))] * power & 255) * 3 >> 8) - 1);
     }
-    out->scale[0] = out->scale[1] = ls_f16_at(at.bytes + 13 * run / 8);
+    ls_set_factors(ls_f16_at(at.bytes + 13 * run / 8), 1, 1, out);
 }
 
 LS_FN void ls_unpack_TQ1_0(struct ls_block at, struct ls_group *out) {

@@ -58,6 +58,7 @@ LS_CONSTANT_FN int ls_table_shared(int table) {
 
 enum {
     LS_LEAST_SHARED = 64 << 10, /* what a block may have under every table */
+    LS_GEMV_BLOCKS = 8,         /* K blocks in a stage of the GEMV */
     LS_SM80_KEYS = 64,          /* in a tile of attention */
     LS_VEC16 = 16,              /* a vec16 is 16 aligned bytes, the most that one load moves */
     LS_OVERREAD = 4,            /* a dequantizer may read a word past its K block */
@@ -88,7 +89,7 @@ LS_CONSTANT_FN bool ls_stages_are_smem_tiles(int kernel, int type) {
 
 /* Bytes from one row of a stage to the next. An odd number of vec16s spreads the rows over the banks. */
 LS_CONSTANT_FN int ls_row_pitch(int kernel, int type) {
-    const int bytes = (kernel == LS_GEMV ? LS_K_SLICES : 1) * ls_k_block_bytes(type);
+    const int bytes = (kernel == LS_GEMV ? LS_GEMV_BLOCKS : 1) * ls_k_block_bytes(type);
     const int vec16s =
         (bytes + (ls_max_row_offset(type) ? ls_max_row_offset(type) + LS_OVERREAD : 0) + LS_VEC16 - 1) / LS_VEC16;
     return ls_stages_are_smem_tiles(kernel, type) ? LS_SMEM_TILE_ROW : (vec16s | 1) * LS_VEC16;

@@ -79,7 +79,7 @@ static bool is_staged(const struct ls_matmul_args *args, int shared) {
     const struct ls_tile_memory memory = args->memory;
     const int bytes = ls_stages_are_smem_tiles(args->tile.kernel, type)
                           ? LS_SMEM_TILE_ROW
-                          : (gemv ? LS_K_SLICES : 1) * ls_k_block_bytes(type);
+                          : (gemv ? LS_GEMV_BLOCKS : 1) * ls_k_block_bytes(type);
     const int64_t row = ls_round_up(ls_max_row_offset(type) + bytes, LS_VEC16);
     return memory.stages >= 1 && memory.stages <= args->tile.most_stages &&
            row * args->tile.rows <= memory.stage_bytes &&

@@ -1,0 +1,98 @@
+/* matmul as kernels/numerics/matmul.h defines it. Scratch holds each column's converted K blocks. */
+#include "kernels/cpu/reference/reference.h"
+#include "kernels/cpu/rows.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+static struct ls_activation_block *blocks_of(const struct ls_matmul_args *args, const struct ls_launch_config *how,
+                                             int64_t column) {
+    return (struct ls_activation_block *)how->scratch + column * ls_matmul_k_blocks(args->k);
+}
+
+static int convert_columns(const void *opaque, const struct ls_launch_config *how, int64_t first, int64_t end) {
+    const struct ls_matmul_args *args = opaque;
+    const struct ls_normed_rows *rows = &args->activations;
+    for (int64_t number = first; number < end; number++) {
+        const struct ls_column column = ls_column_at(&args->experts, &rows->x, number);
+        const float *x = (const float *)column.activations;
+        const float factor = ls_row_factor(rows, x);
+        for (int k = 0; k < args->k; k += LS_K_BLOCK) {
+            float block[LS_K_BLOCK];
+            for (int i = 0; i < LS_K_BLOCK; i++) {
+                block[i] = k + i < args->k ? ls_row_value(rows, x, factor, k + i) : 0.0F;
+            }
+            ls_convert_activations(block, args->always_refines, &blocks_of(args, how, number)[k / LS_K_BLOCK]);
+        }
+        if (column.id_kind == LS_ID_OUT_OF_RANGE) {
+            ls_report_bad_index(how);
+        }
+    }
+    return 0;
+}
+
+static float sum_of(const struct ls_weight_block *weights, const struct ls_activation_block *activations, int blocks) {
+    float total = 0.0F;
+    for (int first = 0; first < blocks; first += LS_SLICE_BLOCKS) {
+        float slice = 0.0F;
+        for (int b = first; b < blocks && b < first + LS_SLICE_BLOCKS; b++) {
+            slice = fmaf(ls_block_product(&weights[b], &activations[b]), activations[b].scale, slice);
+        }
+        total += slice;
+    }
+    return total;
+}
+
+/* One row of results, for every column. `weights` has room for the row of a gate matrix and that of an up matrix. */
+static void multiply_row(const struct ls_matmul_args *args, const struct ls_launch_config *how,
+                         const struct ls_matmul_part *part, int64_t row, struct ls_weight_block *weights) {
+    const int blocks = ls_matmul_k_blocks(args->k);
+    const int matrices = args->gate == LS_IDENTITY ? 1 : 2;
+    int64_t converted = -1;
+    for (int64_t number = 0; number < args->tokens; number++) {
+        const struct ls_column column = ls_column_at(&args->experts, &args->activations.x, number);
+        const int64_t expert = ls_expert_of(&args->experts, column);
+        float sums[2] = {0};
+        for (int64_t m = 0; m < matrices; m++) {
+            const char *bytes = part[m].weights + (expert * part->rows + row) * part->row_bytes;
+            for (int b = 0; b < blocks && expert != converted; b++) {
+                ls_convert_weights(part->type, args->codebooks, bytes, args->k, b, &weights[m * blocks + b]);
+            }
+            sums[m] = sum_of(&weights[m * blocks], blocks_of(args, how, number), blocks);
+        }
+        converted = expert;
+        const float factor = ls_column_factor(column.id_kind);
+        const float addend = part->addend ? part->addend[number * part->addend_stride + row] : -0.0F;
+        part->dst[number * part->rows + row] =
+            ls_canonical(matrices == 2 ? ls_matmul_gated(args->gate, sums[0], sums[1], factor)
+                                       : ls_matmul_plain(sums[0], factor, addend));
+    }
+}
+
+/* The rows of all parts are numbered in one sequence. */
+static int multiply_rows(const void *opaque, const struct ls_launch_config *how, int64_t first, int64_t end) {
+    const struct ls_matmul_args *args = opaque;
+    struct ls_weight_block *weights = malloc(2 * (size_t)ls_matmul_k_blocks(args->k) * sizeof *weights);
+    if (!weights) {
+        return ENOMEM;
+    }
+    for (int64_t item = first; item < end; item++) {
+        const struct ls_matmul_part *part = args->parts;
+        int64_t row = item;
+        for (; row >= part->rows; part++) {
+            row -= part->rows;
+        }
+        multiply_row(args, how, part, row, weights);
+    }
+    free(weights);
+    return 0;
+}
+
+int ls_reference_matmul(const struct ls_matmul_args *args, const struct ls_launch_config *how) {
+    int64_t rows = 0;
+    for (int part = 0; part < ls_matmul_outputs(args); part++) {
+        rows += args->parts[part].rows;
+    }
+    ls_pool_run(convert_columns, args, how, args->tokens, 2);
+    return ls_pool_run(multiply_rows, args, how, rows, 16);
+}

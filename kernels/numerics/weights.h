@@ -1,0 +1,204 @@
+/* How one K block of a row of weights becomes integers.
+ *
+ * A weight is about unit * w. The w's of a block lie in an interval of width 1,024 that contains zero, which is the
+ * weights' half of the bound in matmul.h. In a block format, w is round(q * multiplier) for the weight's code q, with a
+ * multiplier for each 16 weights that an f16 holds. It is n / divisor, by one of these rules:
+ *
+ *   FACTORED   The block has one scale, and integer factors f on it. n is `numerator` * f. With a divisor of 1 nothing
+ *              is rounded.
+ *   SCALED     Each group has a float scale. n is `numerator` for the largest of them, and in proportion for the rest.
+ *   SHIFTED    Each group has a scale and an offset, and q runs from 0 to `numerator`. Both are brought to the grid on
+ *              which the block's largest possible weight is 510.
+ *
+ * Under the first two rules n is made odd wherever the divisor is not 1. Since |q| is under half the divisor, no product
+ * is then a tie, so a CPU's rounding multiply gives the same w as an f16 multiply does.
+ *
+ * Float weights are rounded to the grid on which the block's largest is 512, and have a low limb too. */
+#ifndef LS_NUMERICS_WEIGHTS_H
+#define LS_NUMERICS_WEIGHTS_H
+
+#include "kernels/numerics/activations.h"
+#include "kernels/numerics/quantize.h"
+#include "kernels/numerics/unpack.h"
+
+/* clang-format off */
+/*    type     rule  numerator divisor      the range of w */
+#define LS_WEIGHT_RULES(X)                                      \
+    X(Q4_K,    FACTORED,    1,   1)  /*    0 to 945 */          \
+    X(Q5_K,    FACTORED,   32,  64)  /*    0 to 977 */          \
+    X(Q6_K,    FACTORED,   16, 128)  /* the rest: within 512 */ \
+    X(Q3_K,    FACTORED,    1,   1)                             \
+    X(IQ4_XS,  FACTORED,   64, 512)                             \
+    X(IQ3_S,   FACTORED,    1,   1)                             \
+    X(IQ3_XXS, FACTORED,   33, 128)                             \
+    X(IQ2_S,   FACTORED,   49, 128)                             \
+    X(IQ2_XS,  FACTORED,   49, 128)                             \
+    X(IQ2_XXS, FACTORED,   49, 128)                             \
+    X(IQ1_M,   FACTORED,    1,   1)                             \
+    X(IQ1_S,   FACTORED,    1,   1)                             \
+    X(TQ2_0,   FACTORED,  256,   1)                             \
+    X(TQ1_0,   FACTORED,  256,   1)                             \
+    X(Q8_0,    SCALED,   2047, 512)                             \
+    X(Q5_0,    SCALED,   2047,  64)                             \
+    X(Q4_0,    SCALED,   2047,  32)                             \
+    X(IQ4_NL,  SCALED,   2047, 512)                             \
+    X(NVFP4,   SCALED,   1365,  32)                             \
+    X(MXFP4,   SCALED,   1024,  32)                             \
+    X(Q2_0,    SCALED,    256,   1)                             \
+    X(PQ2_0,   SCALED,    256,   1)                             \
+    X(PTQ1_0,  SCALED,    256,   1)                             \
+    X(Q1_0,    SCALED,    256,   1)                             \
+    X(Q5_1,    SHIFTED,    31,   1)                             \
+    X(Q4_1,    SHIFTED,    15,   1)                             \
+    X(Q2_K,    SHIFTED,     3,   1)
+/* clang-format on */
+
+enum ls_weight_rule { LS_FLOAT_RULE, LS_FACTORED, LS_SCALED, LS_SHIFTED };
+enum { LS_FLOAT_TOP = 512, LS_SHIFTED_TOP = 510 };
+
+/* NOLINTBEGIN(bugprone-branch-clone, bugprone-macro-parentheses) */
+LS_CONSTANT_FN int ls_rule_of(int type) {
+#define LS_RULE_OF(name, rule, ...) type == LS_##name ? LS_##rule:
+    return LS_WEIGHT_RULES(LS_RULE_OF) LS_FLOAT_RULE;
+}
+
+LS_CONSTANT_FN int ls_numerator_of(int type) {
+#define LS_NUMERATOR_OF(name, rule, numerator, divisor) type == LS_##name ? (numerator):
+    return LS_WEIGHT_RULES(LS_NUMERATOR_OF) 1;
+}
+
+LS_CONSTANT_FN int ls_divisor_of(int type) {
+#define LS_DIVISOR_OF(name, rule, numerator, divisor) type == LS_##name ? (divisor):
+    return LS_WEIGHT_RULES(LS_DIVISOR_OF) 1;
+}
+/* NOLINTEND(bugprone-branch-clone, bugprone-macro-parentheses) */
+
+/* These two keep their offsets apart from w: an integer minimum for each group, times a second unit. */
+LS_CONSTANT_FN bool ls_has_minimums(int type) {
+    return type == LS_Q4_K || type == LS_Q5_K;
+}
+
+/* A block's largest magnitude, from its bits. Smaller blocks than 2^-100 lose precision. From 2^112 up a block's sum
+ * could overflow before the activations' scale is applied, so it counts as not finite and gives NaN. */
+LS_FN float ls_weights_top(uint32_t largest) {
+    return largest >= 0x77800000U ? ls_nan() : ls_from_bits(largest < 0x0D800000U ? 0x0D800000U : largest);
+}
+
+/* An infinite scale becomes NaN, as it does under the other rules. */
+LS_FN float ls_finite_or_nan(float scale) {
+    return fmaf(scale, 0.0F, scale);
+}
+
+/* The unit, from the block's own scale under FACTORED, and from the top of its scales under SCALED. */
+LS_FN float ls_unit_of(int type, float scale) {
+    return scale * ((float)ls_divisor_of(type) / (float)ls_numerator_of(type));
+}
+
+LS_FN int ls_factored_n(int type, int factor) {
+    return ls_numerator_of(type) * factor | (ls_divisor_of(type) > 1);
+}
+
+/* What turns a scale into n, under SCALED. */
+LS_FN float ls_scaled_ratio(int type, float top) {
+    return 1.0F / top * (float)ls_numerator_of(type);
+}
+
+/* The nearest odd number, or with a divisor of 1 the nearest integer. */
+LS_FN int ls_scaled_n(int type, float scale, float ratio) {
+    return ls_divisor_of(type) > 1 ? (int)floorf(scale * ratio) | 1 : ls_product_to_int(scale, ratio);
+}
+
+/* Raises `largest` to the magnitudes at both ends of a group's range, under SHIFTED. */
+LS_FN uint32_t ls_shifted_reach(int type, uint32_t largest, float scale, float offset) {
+    return ls_larger_magnitude(ls_larger_magnitude(largest, offset),
+                               fmaf(scale, (float)ls_numerator_of(type), -offset));
+}
+
+LS_FN float ls_shifted_ratio(float top) {
+    return 1.0F / top * LS_SHIFTED_TOP;
+}
+
+/* The multiplier before it is rounded to f16. As a multiple of 2^-10, it lets f32 hold q * multiplier - offset. */
+LS_FN float ls_shifted_multiplier(float scale, float ratio) {
+    return fmaf(scale, ratio, 0x1.8p13F) - 0x1.8p13F;
+}
+
+/* What turns a float weight into units. It is cut to 11 bits, so that an f16 multiply can apply it. */
+LS_FN float ls_float_ratio(float top) {
+    return ls_from_bits(ls_bits(1.0F / top * LS_FLOAT_TOP) & 0xFFFFE000U);
+}
+
+struct ls_weight_block {
+    int16_t high[LS_K_BLOCK], low[LS_K_BLOCK]; /* only float weights have low limbs */
+    int16_t minimums[LS_K_BLOCK / LS_GROUP];
+    float unit, minimum_unit; /* if either is NaN, the integers mean nothing */
+};
+
+LS_FN void ls_convert_float_weights(int type, const char *first, int count, struct ls_weight_block *out) {
+    float x[LS_K_BLOCK];
+    uint32_t largest = 0;
+    for (int64_t i = 0; i < count; i++) {
+        x[i] = type == LS_F8 ? ls_from_f8((uint8_t)first[i]) : ls_load_float(type, first + i * ls_block_bytes(type));
+        largest = ls_larger_magnitude(largest, x[i]);
+    }
+    const float ratio = ls_float_ratio(ls_weights_top(largest));
+    out->unit = 1.0F / ratio;
+    for (int i = 0; i < count && !isnan(ratio); i++) {
+        out->high[i] = (int16_t)ls_round_product(x[i], ratio);
+        out->low[i] = (int16_t)ls_low_limb(x[i], ratio, out->high[i]);
+    }
+}
+
+LS_FN void ls_convert_groups(int type, const struct ls_group *groups, int count, struct ls_weight_block *out) {
+    const int rule = ls_rule_of(type);
+    uint32_t largest = 0;
+    for (int half = 0; half < 2 * count; half++) {
+        const float scale = groups[half / 2].scale[half % 2];
+        largest = rule == LS_SHIFTED ? ls_shifted_reach(type, largest, scale, groups[half / 2].offset[half % 2])
+                                     : ls_larger_magnitude(largest, scale);
+    }
+    const float top = rule == LS_FACTORED ? ls_finite_or_nan(groups->block_scale) : ls_weights_top(largest);
+    out->unit = rule == LS_SHIFTED ? top * (1.0F / LS_SHIFTED_TOP) : ls_unit_of(type, top);
+    for (int half = 0; half < 2 * count && !isnan(top); half++) {
+        const struct ls_group *group = &groups[half / 2];
+        const float scale = group->scale[half % 2];
+        float multiplier = 0.0F;
+        float offset = 0.0F;
+        if (rule == LS_SHIFTED) {
+            multiplier = ls_from_f16(ls_to_f16(ls_shifted_multiplier(scale, ls_shifted_ratio(top))));
+            offset = ls_round_product(group->offset[half % 2], ls_shifted_ratio(top));
+        } else {
+            const int n = rule == LS_FACTORED ? ls_factored_n(type, group->factor[half % 2])
+                                              : ls_scaled_n(type, scale, ls_scaled_ratio(type, top));
+            multiplier = (float)n / (float)ls_divisor_of(type);
+        }
+        for (int i = 0; i < LS_GROUP / 2; i++) {
+            const float exact = (float)group->q[half % 2 * 16 + i] * multiplier - offset;
+            out->high[half * 16 + i] = (int16_t)ls_product_to_int(exact, 1.0F);
+        }
+    }
+    for (int group = 0; group < count && ls_has_minimums(type); group++) {
+        out->minimums[group] = groups[group].minimum;
+        out->minimum_unit = ls_finite_or_nan(groups->minimum_scale) * (1.0F / LS_GROUP_SUM_UNIT);
+    }
+}
+
+/* Converts K block `number` of a row of `k` weights. A short last block is padded with zeros. */
+LS_FN void ls_convert_weights(int type, const int8_t *codebooks, const char *row, int k, int number,
+                              struct ls_weight_block *out) {
+    const int64_t first = (int64_t)number * LS_K_BLOCK;
+    const int count = (int)ls_min(k - first, LS_K_BLOCK);
+    memset(out, 0, sizeof *out);
+    if (ls_rule_of(type) == LS_FLOAT_RULE) {
+        ls_convert_float_weights(type, row + first * ls_block_bytes(type), count, out);
+        return;
+    }
+    struct ls_group groups[LS_K_BLOCK / LS_GROUP];
+    int group = 0;
+    do {
+        ls_unpack(type, codebooks, row, first / LS_GROUP + group, &groups[group]);
+    } while (++group < count / LS_GROUP);
+    ls_convert_groups(type, groups, group, out);
+}
+
+#endif
