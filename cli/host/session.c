@@ -37,10 +37,14 @@ void session_decode(struct session *session) {
         ones[row] = 1;
         sequence_lists[row] = &session->sequences[row];
     }
+    session_decode_shared(session, ones, sequence_lists);
+}
+
+void session_decode_shared(struct session *session, int32_t *counts, int32_t **sequence_lists) {
     const struct ls_llama_batch batch = {.n_tokens = session->count,
                                          .token = session->tokens,
                                          .pos = session->positions,
-                                         .n_seq_id = ones,
+                                         .n_seq_id = counts,
                                          .seq_id = sequence_lists,
                                          .logits = session->wants_logits};
     host_forget_errors();

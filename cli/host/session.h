@@ -76,6 +76,8 @@ void session_begin(struct session *session, const struct context_kind *kind);
 /* Returns the token's row in the batch. */
 int session_add(struct session *session, int sequence, int position, int32_t token, bool wants_logits);
 void session_decode(struct session *session);
+/* Each row belongs to all the sequences of its list, in place of the one that it was added to. */
+void session_decode_shared(struct session *session, int32_t *counts, int32_t **sequence_lists);
 const float *session_logits(const struct session *session, int row);
 
 /* Removes a sequence's tokens from a position on. False if the model's cache cannot do that. */

@@ -1,16 +1,16 @@
 /* Each passage of a batch is a sequence of its own in one shared cache, and only the last can go on into the next
  * batch. A recurrent state or a sliding window cannot be cut back to a prefix. So where a later passage will branch
- * off, the batch ends, and the whole sequence is copied to one that stays as it is. A copy shares its cells. */
+ * off, the whole sequence is copied to one that stays as it is. A copy shares its cells, and its tokens in the batch,
+ * which therefore goes on. But a recurrent state exists only once its tokens are decoded, so there the batch ends. */
 #include "cli/score/feeder.h"
 
 #include "cli/common/util.h"
 
 #include <string.h>
 
-/* Sequences in the cache. A recurrent state for each can take hundreds of megabytes. */
-enum { MOST_SEQUENCES = 16, MOST_RECURRENT_SEQUENCES = 4 };
+enum { MOST_RECURRENT_SEQUENCES = 4 }; /* the state of each can take hundreds of megabytes */
 enum { MOST_FULL_WINDOW_CELLS = 16384 };
-enum { LEAST_SAVING = 16 }; /* fewer tokens are not worth ending a batch for */
+enum { LEAST_SAVING = 16 }; /* fewer tokens are not worth a sequence, or the end of a batch */
 
 static int least(int a, int b) {
     return a < b ? a : b;
@@ -70,15 +70,13 @@ static int take_sequence(struct feeder *feeder) {
 }
 
 static void drop_sequence(struct feeder *feeder, int sequence) {
-    if (!session_truncate(&feeder->pipeline.session, sequence, 0)) {
-        fail("llama.cpp cannot drop a finished sequence from its cache");
-    }
+    pipeline_drop(&feeder->pipeline, sequence);
     feeder->free_sequences |= 1U << sequence;
 }
 
 static int copy_sequence(struct feeder *feeder, int source) {
     const int sequence = take_sequence(feeder);
-    ls_llama.llama_memory_seq_cp(feeder->pipeline.session.memory, source, sequence, -1, -1);
+    pipeline_copy(&feeder->pipeline, source, sequence);
     return sequence;
 }
 
@@ -135,6 +133,15 @@ static void add_token(struct feeder *feeder) {
     pipeline_add(&feeder->pipeline, feeder->sequence, position, passage->tokens[position], &job);
 }
 
+static void keep_prefix(struct feeder *feeder) {
+    if (feeder->prefix_count == feeder->most_prefixes) {
+        drop_sequence(feeder, feeder->prefixes[--feeder->prefix_count].sequence);
+    }
+    feeder->prefixes[feeder->prefix_count++] =
+        (struct prefix){copy_sequence(feeder, feeder->sequence), feeder->position};
+    feeder->fork = next_fork(feeder);
+}
+
 /* Returns a bit for the sequence of each passage that ends in the batch. */
 static unsigned fill_batch(struct feeder *feeder) {
     const struct session *session = &feeder->pipeline.session;
@@ -146,23 +153,19 @@ static unsigned fill_batch(struct feeder *feeder) {
         while (feeder->position < stop && session->count < room) {
             add_token(feeder);
         }
-        if (feeder->fork || feeder->position < stop) {
+        const bool can_copy = feeder->free_sequences && !session->model->is_recurrent;
+        if (feeder->position < stop || (feeder->fork && !can_copy)) {
             break;
         }
-        ended |= 1U << feeder->sequence;
-        feeder->sequence = -1;
-        feeder->current = feeder->current->next;
+        if (feeder->fork) {
+            keep_prefix(feeder);
+        } else {
+            ended |= 1U << feeder->sequence;
+            feeder->sequence = -1;
+            feeder->current = feeder->current->next;
+        }
     }
     return ended;
-}
-
-static void keep_prefix(struct feeder *feeder) {
-    if (feeder->prefix_count == feeder->most_prefixes) {
-        drop_sequence(feeder, feeder->prefixes[--feeder->prefix_count].sequence);
-    }
-    feeder->prefixes[feeder->prefix_count++] =
-        (struct prefix){copy_sequence(feeder, feeder->sequence), feeder->position};
-    feeder->fork = next_fork(feeder);
 }
 
 void feeder_step(struct feeder *feeder) {

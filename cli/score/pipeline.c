@@ -55,7 +55,37 @@ void pipeline_add(struct pipeline *pipeline, int sequence, int position, int32_t
     const bool wants_logits = job || pipeline->session.model->graph_varies;
     const int row = session_add(&pipeline->session, sequence, position, token, wants_logits);
     pipeline->jobs[row] = job ? *job : (struct logprob_job){0};
+    pipeline->sequences[row] = 1U << sequence;
     pipeline->count += wants_logits;
+}
+
+void pipeline_copy(struct pipeline *pipeline, int source, int sequence) {
+    ls_llama.llama_memory_seq_cp(pipeline->session.memory, source, sequence, -1, -1);
+    for (int row = 0; row < pipeline->session.count; row++) {
+        pipeline->sequences[row] |= (pipeline->sequences[row] >> source & 1) << sequence;
+    }
+}
+
+void pipeline_drop(struct pipeline *pipeline, int sequence) {
+    if (!session_truncate(&pipeline->session, sequence, 0)) {
+        fail("llama.cpp cannot drop a finished sequence from its cache");
+    }
+    for (int row = 0; row < pipeline->session.count; row++) {
+        pipeline->sequences[row] &= ~(1U << sequence);
+    }
+}
+
+static void decode_batch(struct pipeline *pipeline) {
+    int32_t counts[MAX_BATCH] = {0};
+    int32_t ids[MAX_BATCH][MOST_SEQUENCES];
+    int32_t *lists[MAX_BATCH];
+    for (int row = 0; row < pipeline->session.count; row++) {
+        lists[row] = ids[row];
+        for (unsigned rest = pipeline->sequences[row]; rest; rest &= rest - 1) {
+            ids[row][counts[row]++] = __builtin_ctz(rest);
+        }
+    }
+    session_decode_shared(&pipeline->session, counts, lists);
 }
 
 static void start_jobs(struct pipeline *pipeline, int tokens) {
@@ -83,19 +113,21 @@ void pipeline_decode(struct pipeline *pipeline) {
     pipeline->is_checking = !may_move && !pipeline->overlaps && pipeline->reducing_count > 0;
     pipeline->checksum = pipeline->is_checking ? checksum_of(pipeline) : 0;
     if (tokens > 0) {
-        session_decode(&pipeline->session);
+        decode_batch(pipeline);
     }
     wait_for_jobs(pipeline);
     start_jobs(pipeline, tokens);
     pipeline->most_rows = may_move ? pipeline->count : pipeline->most_rows;
     pipeline->decoded_tokens += tokens;
     pipeline->decoded_rows += pipeline->count;
+    pipeline->decoded_batches += tokens > 0;
     pipeline->count = 0;
 }
 
 void pipeline_close(struct pipeline *pipeline) {
     wait_for_jobs(pipeline);
-    ls_log(LS_LOG_PLAN, "decoded %ld tokens, %ld of them with logits, %s overlap", pipeline->decoded_tokens,
-           pipeline->decoded_rows, pipeline->overlaps ? "with" : "without");
+    ls_log(LS_LOG_PLAN, "decoded %ld tokens, %ld of them with logits, in %ld batches, %s overlap",
+           pipeline->decoded_tokens, pipeline->decoded_rows, pipeline->decoded_batches,
+           pipeline->overlaps ? "with" : "without");
     session_close(&pipeline->session);
 }

@@ -34,6 +34,7 @@ class Scoring(unittest.TestCase):
         result = self.attempt(lines, *flags, model=model)
         self.assertEqual(result.returncode, 0, result.stderr)
         self.work = tuple(map(int, re.search(r"decoded (\d+) tokens, (\d+) of", result.stderr).groups()))
+        self.batches = int(re.search(r"in (\d+) batches", result.stderr)[1])
         self.log = result.stderr
         answers = list(map(json.loads, result.stdout.splitlines()))
         self.assertEqual([answer.pop("line") for answer in answers], list(range(1, len(lines) + 1)))
@@ -164,6 +165,29 @@ class Prefixes(Scoring):
         line = {"context": tokens(0, 800), "choices": [tokens(seed, 5) for seed in (1, 2, 3, 4)]}
         self.answers([line])
         self.assertEqual(self.work, (799 + 4 * 5, 4 * 5))
+
+    def assert_batches_stay_full(self, *flags, model=None):
+        choices = [tokens(seed, 5) for seed in (1, 2, 3, 4)]
+        lines = [{"context": [300 + i, *tokens(0, 49)], "choices": choices} for i in range(4)]
+        singles = [{**line, "choices": [choice]} for line in lines for choice in choices]
+        expected = [answer["choices"][0] for answer in self.alone(singles, *flags, model=model)]
+        answers = self.answers(lines, "--batch", 32, *flags, model=model)
+        self.assertEqual([choice for answer in answers for choice in answer["choices"]], expected)
+        decoded = 4 * (49 + 4 * 5)
+        self.assertEqual((self.work[0], self.batches), (decoded, math.ceil(decoded / 32)))
+
+    def test_batches_stay_full_where_choices_branch(self):
+        self.assert_batches_stay_full()
+
+    def test_and_with_a_sliding_window_in_the_newest_host(self):
+        self.assert_batches_stay_full("--host", newest_host(), model=tiny_model("12b", "q8_0"))
+
+    def test_a_batch_ends_at_a_branch_if_no_sequence_is_free(self):
+        choices = [[token] for token in range(15)]  # with the next context, they take all sequences
+        lines = [{"context": [300 + i, *tokens(0, 19)], "choices": choices} for i in range(2)]
+        expected = self.answers(lines, "--batch", 1)
+        self.assertEqual(self.answers(lines), expected)
+        self.assertEqual(self.batches, 2)
 
     def test_a_few_shot_prompt_is_computed_once_however_many_lines_follow(self):
         self.answers([{"context": [*tokens(0, 100), 300 + i], "choices": [[7]]} for i in range(600)])
