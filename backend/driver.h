@@ -21,7 +21,7 @@ struct ls_device {
     int ordinal;
     atomic_bool broken; /* a transfer or a kernel has failed, so its memory cannot be trusted */
     char name[32], pinned_name[40], description[320], bus_id[32];
-    char self_check[256]; /* what the check of its arithmetic found, as a sentence; empty until then */
+    char self_check[256]; /* what the check of its arithmetic found, as a sentence; empty until it has passed */
 };
 
 /* Rows of bytes. Either side may be host memory or any device's of the same driver. */
@@ -53,7 +53,7 @@ struct ls_driver {
     /* The rest are NULL on a device that finishes each call before it returns. */
     /* An upload from host memory, which has arrived for any later call. If it returns false, use `transfer`. */
     bool (*post)(const struct ls_device *, const struct ls_transfer *);
-    int (*run_trial)(const struct ls_device *, enum ls_instruction, bool bf16, struct ls_trial *);
+    int (*run_trial)(const struct ls_device *, enum ls_instruction, struct ls_trial *);
 
     void *(*new_event)(const struct ls_device *);
     void (*free_event)(void *event);

@@ -1,6 +1,7 @@
 /* The plugin's entry point, and the choice of devices. */
 #include "backend/device.h"
 #include "backend/host_trial.h"
+#include "backend/numerics1.h"
 #include "backend/self_check.h"
 #include "backend/stream.h"
 #include "compat/ggml/bind.h"
@@ -36,22 +37,23 @@ static int numerics_version(void) {
     return LS_NUMERICS_VERSION;
 }
 
-/* When there are GPUs, the reference device takes the family of the first one. */
 static struct ggml_backend_device *reference_device(void) {
-    if (reference != devices && ls_self_check(devices)) {
-        reference->target.arithmetic = devices[0].target.arithmetic;
-    }
     return (struct ggml_backend_device *)&reference->handle;
 }
 
+static struct ggml_backend_device *numerics1_device(const char *family) {
+    struct ls_device *device = ls_numerics1_device(family);
+    return device ? (struct ggml_backend_device *)&device->handle : NULL;
+}
+
 static const char *device_family(struct ggml_backend_device *handle) {
-    struct ls_device *device = ((struct gg_device *)handle)->context;
-    return ls_self_check(device) ? ls_arithmetic_name(device->target.arithmetic) : "unknown";
+    const char *family = ls_numerics1_family(((struct gg_device *)handle)->context);
+    return family ? family : "any";
 }
 
 static const char *device_self_check(struct ggml_backend_device *handle) {
     struct ls_device *device = ((struct gg_device *)handle)->context;
-    return ls_self_check(device) ? device->self_check : "it could not run";
+    return ls_self_check(device) ? device->self_check : "it failed, or could not run";
 }
 
 static const struct gg_feature *get_features(struct gg_registry *registry) {
@@ -90,6 +92,7 @@ static void *get_proc_address(struct gg_registry *registry, const char *name) {
     } offered[] = {
         ENTRY_POINT(lockstep_numerics_version, numerics_version),
         ENTRY_POINT(lockstep_reference_device, reference_device),
+        ENTRY_POINT(lockstep_numerics1_device, numerics1_device),
         ENTRY_POINT(lockstep_device_family, device_family),
         ENTRY_POINT(lockstep_device_self_check, device_self_check),
         ENTRY_POINT(lockstep_backends_opened, ls_streams_opened),
@@ -116,7 +119,7 @@ static const bool has_cuda = false;
 #endif
 
 static int find_gpus(const char **why) {
-    if (ls_knobs()->device >= LS_DEVICE_REFERENCE) {
+    if (ls_knobs()->device == LS_DEVICE_REFERENCE) {
         *why = "LOCKSTEP_DEVICE=reference";
         return 0;
     }
@@ -132,6 +135,7 @@ static int find_gpus(const char **why) {
  * that fits them all until its self-check. */
 static void choose_kernels(struct ls_target *target) {
     const struct ls_knobs *knobs = ls_knobs();
+    target->numerics = LS_NUMERICS_VERSION;
     target->table = !target->is_reference ? LS_TABLE_sm_75 : knobs->tiles ? knobs->tiles - 1 : LS_TABLE_sm_90;
     target->dispatch = knobs->experts == LS_DISPATCH_SORTED     ? LS_SORTED
                        : knobs->experts == LS_DISPATCH_UNSORTED ? LS_UNSORTED
@@ -159,22 +163,22 @@ static void find_devices(void) {
     const int gpus = repeat_devices(find_gpus(&why));
     reference = &devices[gpus];
     ls_make_reference_device(reference);
-    snprintf(reference->self_check, sizeof reference->self_check,
-             "not needed: this device is the model that GPUs are checked against");
-    reference->target.arithmetic = (int)ls_max(ls_knobs()->device - LS_DEVICE_REFERENCE, LS_HOPPER);
+    snprintf(reference->self_check, sizeof reference->self_check, "not needed: this device has no tensor cores");
     const int offered = gpus ? gpus : repeat_devices(1);
     for (int i = 0; i < (gpus ? gpus + 1 : offered); i++) {
         choose_kernels(&devices[i].target);
         ls_init_device(&devices[i], &registry, i);
     }
+    ls_make_numerics1_devices(reference);
     if (!gpus && ls_knobs()->device == LS_DEVICE_CUDA) {
         ls_log(LS_LOG_ERROR, "LOCKSTEP_DEVICE=cuda, but no GPU can be used: %s. No device is offered.", why);
         return;
     }
     listed = (size_t)offered;
-    if (!gpus && has_cuda && ls_knobs()->device < LS_DEVICE_REFERENCE) {
+    if (!gpus && has_cuda && ls_knobs()->device != LS_DEVICE_REFERENCE) {
         ls_log(LS_LOG_WARN,
-               "no GPU can be used, so %s is the reference device, on the CPU: %s. It is far slower. Set "
+               "no GPU can be used, so %s is the reference device, on the CPU: %s. It gives the same bits, more "
+               "slowly. Set "
                "LOCKSTEP_DEVICE=cuda to stop instead, or LOCKSTEP_DEVICE=reference to choose it.",
                reference->name, why);
     } else if (!gpus) {

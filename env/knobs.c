@@ -28,11 +28,11 @@ static const struct ls_knob table[] = {
     {.names = {PREFIX "DEVICE"},
      .kind = LS_KNOB_CHOICE,
      .field = FIELD(device),
-     .choices = {"auto", "cuda", "reference", "reference-ampere", "reference-turing"},
+     .choices = {"auto", "cuda", "reference"},
      .help = "which devices the plugin offers",
      .more =
-         "`auto` takes the GPUs, or the reference device when there is none. The reference device gives Hopper's bits, "
-         "unless the value names another [family](support.md#families). With `cuda`, having no GPU is an error."},
+         "`auto` takes the GPUs, or the reference device, on the CPU, when there is none. With `cuda`, having no GPU "
+         "is an error."},
     {.names = {PREFIX "LOGICAL_DEVICES"},
      .kind = LS_KNOB_INTEGER,
      .field = FIELD(logical_devices),
@@ -75,6 +75,12 @@ static const struct ls_knob table[] = {
      .help = "compute with weights that are left in host memory",
      .more = "They are [copied to the device](../guide/guarantee.md#models-larger-than-the-card) for each batch. Off "
              "leaves them to the host's CPU, outside the guarantee, with a warning."},
+    {.names = {PREFIX "STREAM_FROM"},
+     .kind = LS_KNOB_INTEGER,
+     .field = FIELD(stream_from),
+     .max = 1 << 20,
+     .help = "narrowest batch for which weights in host memory are copied to the GPU, 0 to let the plugin choose",
+     .more = "Narrower batches are computed on the CPU. The bits are the same."},
     {.names = {PREFIX "PTQ1_MMVQ_MAX", "GGML_CUDA_PTQ1_MMVQ_MAX", "PTQ1_MMVQ_MAX"},
      .kind = LS_KNOB_LIMIT,
      .field = FIELD(ptq1_mmvq_max),
@@ -97,15 +103,6 @@ static const struct ls_knob table[] = {
      .more =
          "Every table but sm_90's selects the sm_80 kernels. One that the GPU cannot run is ignored, with a warning.",
      .for_testing = true},
-    {.names = {PREFIX "STEPS"},
-     .kind = LS_KNOB_CHOICE,
-     .field = FIELD(steps),
-     .choices = {"auto", "hopper", "ampere", "turing", "fail"},
-     .help = "which family's MMA arithmetic a GPU performs",
-     .more =
-         "`auto` leaves it to the [self-check](support.md#the-self-check). A family's name gives that family's bits "
-         "on any GPU, in software, which is slow. `fail` plants a wrong bit in what the check reads.",
-     .for_testing = true},
     {.names = {PREFIX "GUARD"},
      .kind = LS_KNOB_CHOICE,
      .field = FIELD(guard),
@@ -117,7 +114,7 @@ static const struct ls_knob table[] = {
      .kind = LS_KNOB_INTEGER,
      .field = FIELD(threads),
      .max = 256,
-     .help = "threads of the reference device, 0 for one per core"},
+     .help = "threads of the kernels on the CPU, 0 to follow the host's thread count"},
     {.names = {PREFIX "SIMD"},
      .kind = LS_KNOB_CHOICE,
      .field = FIELD(simd),

@@ -5,13 +5,10 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-/* The reference device's choices are in the order of enum ls_arithmetic. */
-enum ls_device_choice { LS_DEVICE_AUTO, LS_DEVICE_CUDA, LS_DEVICE_REFERENCE, LS_DEVICE_AMPERE, LS_DEVICE_TURING };
+enum ls_device_choice { LS_DEVICE_AUTO, LS_DEVICE_CUDA, LS_DEVICE_REFERENCE };
 enum ls_log_level { LS_LOG_ERROR, LS_LOG_WARN, LS_LOG_INFO, LS_LOG_PLAN };
 enum ls_simd_choice { LS_SIMD_AUTO, LS_SIMD_BASELINE, LS_SIMD_AVX2, LS_SIMD_AVX512 };
 enum ls_dispatch_choice { LS_DISPATCH_AUTO, LS_DISPATCH_SORTED, LS_DISPATCH_UNSORTED };
-/* The families are in the order of enum ls_arithmetic. */
-enum ls_steps_choice { LS_STEPS_AUTO, LS_STEPS_HOPPER, LS_STEPS_AMPERE, LS_STEPS_TURING, LS_STEPS_FAIL };
 enum ls_guard_choice { LS_GUARD_OFF, LS_GUARD_AFTER, LS_GUARD_BEFORE, LS_GUARD_EXACT, LS_GUARD_NAN };
 
 struct ls_knobs {
@@ -23,12 +20,12 @@ struct ls_knobs {
     int fusion;
     int pdl;
     int offload;
+    int stream_from; /* 0: the plugin chooses */
     int ptq1_mmvq_max;
     int experts; /* enum ls_dispatch_choice */
     int tiles;   /* 0: the GPU's own table, else one more than the table's place in kernels/cuda/config/tile_tables.h */
-    int steps;   /* enum ls_steps_choice */
     int guard;   /* enum ls_guard_choice */
-    int threads; /* 0: one per available core */
+    int threads; /* 0: the host's thread count */
     int simd;    /* enum ls_simd_choice */
     const char *host; /* NULL when unset */
 };

@@ -3,7 +3,7 @@
  * The library exports only ggml_backend_init. Ask its registry for each function by the name of its type, less "_t":
  *
  *     ggml_backend_reg_t registry = ggml_backend_reg_by_name(LOCKSTEP_REGISTRY);
- *     lockstep_device_family_t family = LOCKSTEP_FUNCTION(registry, lockstep_device_family);
+ *     lockstep_numerics_version_t version = LOCKSTEP_FUNCTION(registry, lockstep_numerics_version);
  *
  * Another backend's registry gives NULL. Any thread may call these, and the strings last as long as the process. */
 #ifndef LOCKSTEP_H
@@ -23,14 +23,17 @@ struct ggml_backend_device;
 /* The version of the arithmetic. It rises whenever any op's result changes. */
 typedef int (*lockstep_numerics_version_t)(void);
 
-/* The reference device, which runs on the CPU. Beside GPUs it is not listed, and gives the first one's bits. */
+/* The reference device, which runs on the CPU and gives the same bits as a GPU. Beside GPUs it is not listed. */
 typedef struct ggml_backend_device *(*lockstep_reference_device_t)(void);
 
-/* The arithmetic family of one of the plugin's devices: "hopper", "ampere" or "turing". Devices of one family give
- * the same bits. It is "unknown" if the device cannot start. */
+/* A device for checking old receipts, which is never listed. It computes numerics 1 on the CPU, with the bits of the
+ * family "hopper", "ampere" or "turing". Any other name gives NULL. All of a model's layers must be put on it. */
+typedef struct ggml_backend_device *(*lockstep_numerics1_device_t)(const char *family);
+
+/* The "family" of a device's receipts: that of a device of numerics 1, and "any" for all others. */
 typedef const char *(*lockstep_device_family_t)(struct ggml_backend_device *device);
 
-/* What the check of that device's arithmetic found, in words. */
+/* What the check of a device's tensor cores found, in words. */
 typedef const char *(*lockstep_device_self_check_t)(struct ggml_backend_device *device);
 
 /* A count that rises with each backend that is started on the plugin. If making a context has not raised it, the

@@ -4,12 +4,12 @@
 
 #include "kernels/kernels.h"
 
-enum { LS_TRIAL_ROWS = 64, LS_TRIAL_COLUMNS = 32 };
+enum { LS_TRIAL_ROWS = 64, LS_TRIAL_COLUMNS = 32, LS_TRIAL_K = 16 };
 enum ls_instruction { LS_MMA, LS_WGMMA };
 
-/* An operand's index is its slot. The results replace the sums. */
+/* The operands are f16. The results replace the sums. */
 struct ls_trial {
-    uint16_t rows[LS_TRIAL_ROWS][LS_MMA_K], columns[LS_TRIAL_COLUMNS][LS_MMA_K];
+    uint16_t rows[LS_TRIAL_ROWS][LS_TRIAL_K], columns[LS_TRIAL_COLUMNS][LS_TRIAL_K];
     float sums[LS_TRIAL_ROWS][LS_TRIAL_COLUMNS];
 };
 
@@ -18,8 +18,7 @@ extern "C" {
 #endif
 
 /* The trial lies in memory that kernels can reach. Returns 0 or a cudaError_t. */
-int ls_cuda_trial(enum ls_instruction instruction, bool bf16, struct ls_trial *trial,
-                  const struct ls_launch_config *how);
+int ls_cuda_trial(enum ls_instruction instruction, struct ls_trial *trial, const struct ls_launch_config *how);
 
 #ifdef __cplusplus
 }

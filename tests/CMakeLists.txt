@@ -40,9 +40,6 @@ add_executable(lockstep-tiles compat/tiles/main.c compat/tiles/audit.c compat/ti
                ../compat/tiles/attention.c ../compat/tiles/matmul.c)
 target_link_libraries(lockstep-tiles PRIVATE lockstep-test-cases)
 
-add_executable(lockstep-step ops/mma.c)
-target_link_libraries(lockstep-step PRIVATE lockstep-test-common)
-
 add_executable(lockstep-cards compat/cards.c ../backend/self_check.c ../compat/tiles/cards.c)
 target_link_libraries(lockstep-cards PRIVATE lockstep-env lockstep-test-common)
 
@@ -77,9 +74,6 @@ target_link_libraries(lockstep-mock-cublas PRIVATE ${LOCKSTEP_GGML_base})
 
 add_library(lockstep-mock-peer MODULE tools/mock_peer.c)
 target_link_libraries(lockstep-mock-peer PRIVATE ${CMAKE_DL_LIBS})
-
-add_library(lockstep-two-families MODULE cli/two_families.c)
-target_link_libraries(lockstep-two-families PRIVATE ${CMAKE_DL_LIBS})
 
 add_library(lockstep-rpc-client MODULE compat/hosts/rpc_client.c)
 target_link_libraries(lockstep-rpc-client PRIVATE ${CMAKE_DL_LIBS})

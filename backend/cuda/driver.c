@@ -109,8 +109,7 @@ static int launch(const struct ls_device *device, int kernel, const union ls_ker
     }
 }
 
-static int run_trial(const struct ls_device *device, enum ls_instruction instruction, bool bf16,
-                     struct ls_trial *trial) {
+static int run_trial(const struct ls_device *device, enum ls_instruction instruction, struct ls_trial *trial) {
     struct {
         struct ls_trial trial;
         struct ls_trace trace;
@@ -121,7 +120,7 @@ static int run_trial(const struct ls_device *device, enum ls_instruction instruc
     }
     const struct ls_launch_config how = {.queue = cudaStreamPerThread, .trace = &pinned->trace};
     pinned->trial = *trial;
-    code = checked((cudaError_t)ls_cuda_trial(instruction, bf16, &pinned->trial, &how));
+    code = checked((cudaError_t)ls_cuda_trial(instruction, &pinned->trial, &how));
     if (!code) {
         code = drain(device, how.queue);
     }

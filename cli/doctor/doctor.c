@@ -90,7 +90,7 @@ static void check_plugin(const struct options *options) {
 static void check_devices(const struct options *options) {
     struct devices devices;
     host_open(options);
-    devices_start_all(&devices);
+    devices_start(NULL, &devices);
     for (int i = 0; i < devices.count; i++) {
         void *device = devices.list[i];
         size_t available = 0;
@@ -98,11 +98,10 @@ static void check_devices(const struct options *options) {
         ls_llama.ggml_backend_dev_memory(device, &available, &total);
         printf("%s: %s, %zu of %zu MiB free\n", ls_llama.ggml_backend_dev_name(device),
                ls_llama.ggml_backend_dev_description(device), available >> 20, total >> 20);
-        if (!host_family(device) || !host_self_check(device)) {
+        if (!host_self_check(device)) {
             fail("the plugin is not Lockstep's, or is older than this command");
         }
-        printf("  %s family, numerics version %d\n  self-check: %s\n", host_family(device), devices.numerics_version,
-               host_self_check(device));
+        printf("  numerics version %d\n  self-check: %s\n", devices.numerics_version, host_self_check(device));
     }
     const unsigned gpus = ls_knobs()->device == LS_DEVICE_AUTO ? nvml_ask().gpus : 0;
     if (gpus > 0 && starts_with(ls_llama.ggml_backend_dev_description(devices.list[0]), "Lockstep reference")) {

@@ -39,22 +39,22 @@ static void add_device(struct devices *devices, void *device) {
     append_line(devices->names, sizeof devices->names, ",", name);
 }
 
-void devices_start_all(struct devices *devices) {
-    *devices = (struct devices){0};
-    for (int i = 0; host_plugin_device(i); i++) {
-        add_device(devices, host_plugin_device(i));
+void devices_start_numerics1(const char *family, struct devices *devices) {
+    void *device = host_numerics1_device(family);
+    if (!device) {
+        fail("the plugin has no device of numerics 1 for the %s family", family);
     }
+    *devices = (struct devices){0};
+    add_device(devices, device);
+    devices->numerics_version = 1;
 }
 
 void devices_start(const char *names, struct devices *devices) {
-    char chosen[DEVICE_NAMES_SIZE];
-    if (!names) {
-        const struct inventory inventory = inventory_take();
-        inventory_choose(&inventory, chosen);
-        inventory_explain_choice(&inventory);
-    }
     *devices = (struct devices){0};
-    char *copy = text_of("%s", names ? names : chosen);
+    for (int i = 0; !names && host_plugin_device(i); i++) {
+        add_device(devices, host_plugin_device(i));
+    }
+    char *copy = names ? text_of("%s", names) : NULL;
     for (char *rest = copy; rest;) {
         add_device(devices, device_named(strsep(&rest, ",")));
     }

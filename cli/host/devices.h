@@ -2,7 +2,10 @@
 #ifndef LS_CLI_DEVICES_H
 #define LS_CLI_DEVICES_H
 
-#include "cli/host/inventory.h"
+#include <stdbool.h>
+#include <stddef.h>
+
+enum { MAX_DEVICES = 16, DEVICE_NAMES_SIZE = 512 };
 
 struct devices {
     void *list[MAX_DEVICES + 1]; /* ends in NULL */
@@ -13,10 +16,10 @@ struct devices {
 };
 
 /* Looks up comma-separated names in the open host, and starts each device once to see that it works. With NULL it takes
- * those that inventory_choose gives. */
+ * all of the plugin's. */
 void devices_start(const char *names, struct devices *devices);
 
-/* Does the same for all of the plugin's devices, whatever their families. */
-void devices_start_all(struct devices *devices);
+/* Does the same for the plugin's device of numerics 1 in that family. */
+void devices_start_numerics1(const char *family, struct devices *devices);
 
 #endif

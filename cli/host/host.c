@@ -125,6 +125,14 @@ const char *host_self_check(void *device) {
     return check ? check(device) : NULL;
 }
 
+void *host_numerics1_device(const char *family) {
+    const lockstep_numerics1_device_t device =
+        plugin ? (lockstep_numerics1_device_t)ls_llama.ggml_backend_reg_get_proc_address(plugin,
+                                                                                         "lockstep_numerics1_device")
+               : NULL;
+    return device ? device(family) : NULL;
+}
+
 void *host_plugin_device(int index) {
     const bool exists = (size_t)index < ls_llama.ggml_backend_reg_dev_count(plugin);
     return exists ? ls_llama.ggml_backend_reg_dev_get(plugin, (size_t)index) : NULL;

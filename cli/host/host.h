@@ -10,7 +10,10 @@ void host_open(const struct options *options);
 /* One of the plugin's devices, which has not been started, or NULL past the last. */
 void *host_plugin_device(int index);
 
-/* A device's arithmetic family, and what the check of its arithmetic found. NULL for another backend's. */
+/* The plugin's device that computes numerics 1 as that family did, or NULL. */
+void *host_numerics1_device(const char *family);
+
+/* The family that a device's receipts name, and what its self-check found. NULL for another backend's. */
 const char *host_family(void *device);
 const char *host_self_check(void *device);
 

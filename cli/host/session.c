@@ -106,8 +106,7 @@ int session_cells(int context) {
 struct ls_llama_context_params session_params(const struct model *model) {
     struct ls_llama_context_params params = ls_llama.llama_context_default_params();
     params.n_batch = params.n_ubatch = MAX_BATCH;
-    /* Beside a device the host's CPU only looks up embeddings, and its idle threads would spin. */
-    params.n_threads = params.n_threads_batch = model->devices->is_cpu ? core_count() : 1;
+    params.n_threads = params.n_threads_batch = core_count();
     params.flash_attn_type = model->options->flash_attention ? LS_LLAMA_FLASH_ON : LS_LLAMA_FLASH_OFF;
     params.type_k = model->cache_type_k;
     params.type_v = model->cache_type_v;

@@ -26,7 +26,7 @@ struct options {
     enum command command;
     const char *host;    /* NULL: search */
     const char *plugin;  /* NULL: the one built or installed with the command */
-    const char *devices; /* comma-separated; NULL: the plugin's, of one family */
+    const char *devices; /* comma-separated; NULL: the plugin's */
     const char *model;
     const char *lora;  /* NULL: none */
     const char *input; /* score; NULL: standard input */
@@ -35,7 +35,7 @@ struct options {
     const char *prompt_file;
     const char *cache_type_k;
     const char *cache_type_v;
-    const char *family;       /* verify: that of the server's GPU; NULL: not given */
+    const char *family;       /* verify: that of a server of numerics 1, or "any"; NULL: not given */
     const char *setting_flag; /* the name of the last flag given whose value a receipt holds itself */
     char **tool;              /* run: the tool and its arguments, ending in NULL */
     struct sampling sampling;

@@ -1,27 +1,55 @@
 #include "cli/receipts/generation.h"
 
 #include "cli/common/util.h"
+#include "cli/host/host.h"
 #include "cli/host/placement.h"
 #include "env/knobs.h"
 
-#include <string.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+void generation_confine_to_cpu(struct options *options) {
+    options->devices = NULL;
+    options->gpu_layers = -1;
+    options->cpu_moe = false;
+    options->moe_cache = 0;
+    options->moe_cache_cpu_share = 0;
+}
+
+void generation_open(struct options *options, const char *family, struct devices *devices) {
+    const bool is_numerics1 = family && receipt_is_numerics1_family(family);
+    if (is_numerics1) {
+        generation_confine_to_cpu(options);
+        setenv("LOCKSTEP_DEVICE", "reference", 1); /* so that no GPU is needed, or woken */
+    }
+    host_open(options);
+    if (is_numerics1) {
+        devices_start_numerics1(family, devices);
+    } else {
+        devices_start(options->devices, devices);
+    }
+    generation_family(devices);
+}
 
 const char *generation_family(const struct devices *devices) {
-    const char *family = host_family(devices->list[0]);
     for (int i = 0; i < devices->count; i++) {
-        const char *other = host_family(devices->list[i]);
-        if (!family || !other || !receipt_reference_for(other)) {
-            fail("%s is not a Lockstep device of a known family, so no other device can repeat its bits",
+        if (!host_family(devices->list[i])) {
+            fail("%s is not a Lockstep device, so no other device can repeat its bits",
                  ls_llama.ggml_backend_dev_name(devices->list[i]));
-        }
-        if (strcmp(family, other) != 0) {
-            fail("%s are of two families, %s and %s; choose those of one with --device", devices->names, family, other);
         }
     }
     if (!ls_knobs()->batch_invariant) {
         fail("BATCH_INVARIANT is off, which permits bits that depend on the batch; receipts need it on");
     }
-    return family;
+    return host_family(devices->list[0]);
+}
+
+void generation_print_device(const struct devices *devices) {
+    printf("device    %s: %s, ", devices->names, ls_llama.ggml_backend_dev_description(devices->list[0]));
+    if (devices->numerics_version == 1) {
+        printf("%s family, ", host_family(devices->list[0]));
+    }
+    printf("numerics version %d\n", devices->numerics_version);
 }
 
 void generation_require_placement(const struct model *model) {

@@ -5,8 +5,18 @@
 #include "cli/host/session.h"
 #include "cli/receipts/receipt.h"
 
-/* The devices' arithmetic family. Fails unless they are Lockstep's, of one family and batch-invariant. */
+/* Drops the options that choose devices or leave weights off them. A device of numerics 1 must compute alone. */
+void generation_confine_to_cpu(struct options *options);
+
+/* Opens the host and starts the devices that give this family's bits, which for "any" or NULL are those of the options.
+ * Fails as generation_family does. */
+void generation_open(struct options *options, const char *family, struct devices *devices);
+
+/* The family that the devices' receipts name. Fails unless they are Lockstep's and batch-invariant. */
 const char *generation_family(const struct devices *devices);
+
+/* The first line of a report. */
+void generation_print_device(const struct devices *devices);
 
 /* Fails if any of the model's work leaves the devices. */
 void generation_require_placement(const struct model *model);

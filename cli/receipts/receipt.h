@@ -52,7 +52,8 @@ void receipt_free(struct receipt *receipt);
 /* Reads a prompt that is given as a JSON list of token ids, with or without its brackets. */
 struct tokens receipt_parse_prompt(const char *text);
 
-/* The value of LOCKSTEP_DEVICE that gives the reference device in a family, or NULL for an unknown family. */
-const char *receipt_reference_for(const char *family);
+/* Whether it is "any", or one of the families of GPUs that had bits of their own in numerics 1. */
+bool receipt_is_family(const char *name);
+bool receipt_is_numerics1_family(const char *name);
 
 #endif

@@ -15,15 +15,12 @@ enum { MOST_VALUES = 1 << 21, MOST_NESTING = 2048 };
 
 static const char *reading;
 
-const char *receipt_reference_for(const char *family) {
-    static const char *const devices[][2] = {
-        {"hopper", "reference"}, {"ampere", "reference-ampere"}, {"turing", "reference-turing"}};
-    for (int i = 0; i < COUNT(devices); i++) {
-        if (strcmp(family, devices[i][0]) == 0) {
-            return devices[i][1];
-        }
-    }
-    return NULL;
+bool receipt_is_numerics1_family(const char *name) {
+    return is_one_of(name, "hopper ampere turing");
+}
+
+bool receipt_is_family(const char *name) {
+    return strcmp(name, "any") == 0 || receipt_is_numerics1_family(name);
 }
 
 /* The cause may quote the file, which must not get to steer a terminal. */
@@ -239,10 +236,6 @@ static struct sampling read_sampling(json_object *object) {
                              .top_p = fraction(member(object, name, "top_p"), "\"top_p\"", 1)};
 }
 
-static bool is_family(const char *name) {
-    return receipt_reference_for(name) != NULL;
-}
-
 static bool has_format(const json_object *root) {
     const char *format = string_in(json_object_object_get(root, "format"));
     return format && strcmp(format, RECEIPT_FORMAT) == 0;
@@ -280,7 +273,10 @@ struct receipt receipt_parse(const char *path, const char *text) {
     struct receipt receipt = {.source = root, .notes = json_object_get(json_object_object_get(root, "notes"))};
     receipt.numerics_version =
         (int)whole_number(member(root, "it", "numerics_version"), "\"numerics_version\"", 1, INT32_MAX);
-    receipt.family = word(member(root, "it", "family"), "\"family\"", is_family);
+    receipt.family = word(member(root, "it", "family"), "\"family\"", receipt_is_family);
+    if ((receipt.numerics_version == 1) != receipt_is_numerics1_family(receipt.family)) {
+        refuse("numerics version %d has no family \"%s\"", receipt.numerics_version, receipt.family);
+    }
     receipt.model = read_files(member(root, "it", "model"), "\"model\"", 1, MAX_MODEL_PARTS);
     receipt.adapters = read_files(member(root, "it", "adapters"), "\"adapters\"", 0, 1);
     receipt.sampling = read_sampling(member(root, "it", "sampling"));

@@ -1,11 +1,9 @@
 #include "cli/receipts/verify.h"
 
-#include "cli/common/child.h"
 #include "cli/common/progress.h"
 #include "cli/common/utf8.h"
 #include "cli/common/util.h"
 #include "cli/receipts/generation.h"
-#include "env/log.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -69,45 +67,8 @@ static bool check_files(const char *what, const char *path, const struct fingerp
     return same;
 }
 
-struct search {
-    const struct verifier *verifier;
-    char names[DEVICE_NAMES_SIZE];
-};
-
-static int name_devices_of_family(void *data) {
-    struct search *search = data;
-    setenv("LOCKSTEP_LOG", "error", 1); /* the parent loads the plugin again, and hears all that it says */
-    host_open(&search->verifier->options);
-    const struct inventory inventory = inventory_take();
-    inventory_names(&inventory, search->verifier->receipt.family, search->names);
-    return 0;
-}
-
-/* The plugin reads its knobs once, so the choice between GPUs and the reference device is made before it loads. */
-static void choose_devices(struct verifier *verifier) {
-    const struct options *options = &verifier->options;
-    const struct receipt *receipt = &verifier->receipt;
-    const int choice = ls_knobs()->device;
-    struct search search = {.verifier = verifier};
-    const char *names = search.names;
-    if (choice < LS_DEVICE_REFERENCE && !options->devices &&
-        child_report_crash(child_call(name_devices_of_family, &search, sizeof search, NULL)) != 0) {
-        exit(STATUS_ERROR);
-    }
-    if (choice >= LS_DEVICE_REFERENCE || (choice == LS_DEVICE_AUTO && !options->devices && !*names)) {
-        setenv("LOCKSTEP_DEVICE", receipt_reference_for(receipt->family), 1);
-    }
-    host_open(options);
-    devices_start(*names ? names : options->devices, &verifier->devices);
-}
-
 static void check_devices(const struct devices *devices, const struct receipt *receipt) {
-    const char *family = generation_family(devices);
-    if (strcmp(family, receipt->family) != 0) {
-        fail("the receipt is of the %s family and %s of the %s; without --device and LOCKSTEP_DEVICE, verify takes "
-             "the reference device in the receipt's",
-             receipt->family, devices->names, family);
-    }
+    generation_family(devices);
     if (devices->numerics_version != receipt->numerics_version) {
         fail("the receipt is of numerics version %d and this plugin of %d; verify it with a Lockstep of its version",
              receipt->numerics_version, devices->numerics_version);
@@ -116,8 +77,7 @@ static void check_devices(const struct devices *devices, const struct receipt *r
 
 static void print_setup(const struct devices *devices, const struct receipt *receipt) {
     const struct sampling *sampling = &receipt->sampling;
-    printf("device    %s: %s, %s family, numerics version %d\n", devices->names,
-           ls_llama.ggml_backend_dev_description(devices->list[0]), receipt->family, receipt->numerics_version);
+    generation_print_device(devices);
     printf("settings  cache %s/%s, flash attention %s, context %d, ", receipt->cache_type_k, receipt->cache_type_v,
            receipt->flash_attention ? "on" : "off", receipt->context);
     if (sampling->temperature == 0) {
@@ -261,7 +221,7 @@ static bool check_generation(struct session *session, const struct receipt *rece
 }
 
 static bool load_and_check(struct verifier *verifier) {
-    choose_devices(verifier);
+    generation_open(&verifier->options, verifier->receipt.family, &verifier->devices);
     check_devices(&verifier->devices, &verifier->receipt);
     print_setup(&verifier->devices, &verifier->receipt);
     host_require_models();

@@ -21,7 +21,6 @@ struct run {
     struct options options;
     struct command_line command;
     /* What the check finds. */
-    struct inventory inventory;
     char devices[DEVICE_NAMES_SIZE]; /* the default ones */
     int numerics_version;
     char ggml_version[64];
@@ -35,9 +34,8 @@ static int check(void *data) {
     setenv("LOCKSTEP_LOG", "error", 1);
     struct devices devices;
     command_open_host(&run->command, &run->options);
-    run->inventory = inventory_take();
-    inventory_choose(&run->inventory, run->devices);
-    devices_start_all(&devices);
+    devices_start(NULL, &devices);
+    memcpy(run->devices, devices.names, sizeof run->devices);
     tool_check_models(&run->command.tool);
     void *version = dlsym(RTLD_DEFAULT, "ggml_version");
     Dl_info library;
@@ -96,7 +94,6 @@ static void prepare(const struct run *run, const struct tool *tool, struct sourc
         tool_log(tool, LS_LOG_WARN, "%s", launch.model.graph_warning);
     }
     char *chosen = tool_chosen_devices(tool);
-    tool_warn_of_mixed_families(tool, &run->inventory);
     if (!tool_warn_of_foreign_device(tool, chosen, run->devices) && run->numerics_version) {
         tool_add_tags(tool, run->numerics_version);
     }
@@ -150,7 +147,6 @@ static void prepare_router(const struct run *run) {
     }
     if (router.count == 0) {
         tool_warn_of_foreign_device(tool, run->options.devices, run->devices);
-        tool_warn_of_mixed_families(tool, &run->inventory);
         examine(run, tool);
     }
     router_hand_over(&router, tool);
@@ -176,9 +172,6 @@ int run_tool(const struct options *options) {
     const char *chosen = tool_chosen_devices(&run.command.tool);
     run.options.devices = chosen;
     check_devices(&run);
-    if (!chosen) {
-        inventory_explain_choice(&run.inventory);
-    }
     export_plugin(&run);
     host_disable_vulkan(chosen);
     prepare_tool(&run);

@@ -68,23 +68,6 @@ bool tool_warn_of_foreign_device(const struct tool *tool, const char *chosen, co
     return false;
 }
 
-/* llama-bench makes a run of each item between commas, and joins the devices of one run with slashes. */
-void tool_warn_of_mixed_families(const struct tool *tool, const struct inventory *inventory) {
-    const bool has_several_runs = is_bench(tool) && tool_count_flag(tool, &device) > 0;
-    char *chosen = has_several_runs ? tool_all_chosen(tool, &device) : tool_chosen_devices(tool);
-    for (char *rest = chosen; rest;) {
-        const struct listed_device *pair[2];
-        if (inventory_find_mixed(inventory, strsep(&rest, has_several_runs ? "," : ""), pair)) {
-            tool_log(tool, LS_LOG_WARN,
-                     "%s is of the %s family and %s of the %s family, so logits depend on how the model is split. Give "
-                     "--device those of one family.",
-                     pair[0]->name, pair[0]->family, pair[1]->name, pair[1]->family);
-            break;
-        }
-    }
-    free(chosen);
-}
-
 /* llama-bench runs every value of a list, and a check of one would vouch for the others. */
 static const char *single_choice(const struct tool *tool, const struct setting *setting, const char *otherwise) {
     const char *value = tool_chosen(tool, setting);

@@ -2,7 +2,7 @@
 #ifndef LS_CLI_TOOL_H
 #define LS_CLI_TOOL_H
 
-#include "cli/host/inventory.h"
+#include "cli/host/devices.h"
 #include "cli/options/options.h"
 #include "cli/run/choices.h"
 
@@ -11,9 +11,6 @@ char *tool_chosen_devices(const struct tool *tool);
 
 /* Warns, and returns true, if one of those is not Lockstep's. The names are the default devices. */
 bool tool_warn_of_foreign_device(const struct tool *tool, const char *chosen, const char *names);
-
-/* Warns if the user chose devices of two arithmetic families for one model. */
-void tool_warn_of_mixed_families(const struct tool *tool, const struct inventory *inventory);
 
 /* For llama-bench, which does not say why a model fails to load: fails with the cause. The host must be open. */
 void tool_check_models(const struct tool *tool);

@@ -39,8 +39,7 @@ int served_report(const struct model *model, const char *text) {
     if (verdict.status == STATUS_ERROR) {
         fail("%s", verdict.message);
     }
-    printf("device    %s: %s, %s family\n", model->devices->names,
-           ls_llama.ggml_backend_dev_description(model->devices->list[0]), generation_family(model->devices));
+    generation_print_device(model->devices);
     struct response response = response_read(text, &verdict);
     print_sampling(&response);
     if (verdict.status == STATUS_EQUAL) {
@@ -64,20 +63,16 @@ static void require_replayable(const char *text) {
 }
 
 int served_verify(const struct options *options, const char *text) {
-    if (options->family && !receipt_reference_for(options->family)) {
-        fail("--family takes hopper, ampere or turing, not \"%s\"", options->family);
+    if (options->family && !receipt_is_family(options->family)) {
+        fail("--family takes any, hopper, ampere or turing, not \"%s\"", options->family);
     }
     require_replayable(text);
     model_check_files(options);
-    if (options->family) {
-        setenv("LOCKSTEP_DEVICE", receipt_reference_for(options->family), 1);
-    }
+    struct options chosen = *options;
     struct devices devices;
-    host_open(options);
-    devices_start(options->devices, &devices);
-    generation_family(&devices);
+    generation_open(&chosen, options->family, &devices);
     host_require_models();
-    const struct model model = model_load(options, &devices);
+    const struct model model = model_load(&chosen, &devices);
     const int status = served_report(&model, text);
     ls_llama.llama_model_free(model.handle);
     return status;

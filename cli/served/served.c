@@ -158,11 +158,12 @@ static void judge_difference(const struct model *model, const struct response *r
     verdict_give(verdict, STATUS_DIFFERENT,
                  "the first token that is not the model's is generated token %d of %d: it is %d, and the model gives "
                  "%d. This assumes a server on Lockstep and this build of llama.cpp, a prompt that was sent as text, "
-                 "and what a response does not say: --family %s, --cache-type-k %s, --cache-type-v %s, --flash-attn "
+                 "and what a response does not say: numerics version %d, --family %s, --cache-type-k %s, "
+                 "--cache-type-v %s, --flash-attn "
                  "%s, %s%s",
                  verdict->token, response->tokens.count, response->tokens.ids[found.index], found.drawn,
-                 generation_family(model->devices), options->cache_type_k, options->cache_type_v,
-                 options->flash_attention ? "on" : "off",
+                 model->devices->numerics_version, generation_family(model->devices), options->cache_type_k,
+                 options->cache_type_v, options->flash_attention ? "on" : "off",
                  model->adapter ? "--lora at the scale in \"lora\" or else 1" : "no --lora",
                  model->long_rope_context ? ", and a --context that takes the server's LongRoPE factors" : "");
 }

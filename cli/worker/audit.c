@@ -24,6 +24,7 @@ struct audit {
     struct model_files *files;
     json_object *request;
     json_object *answer;
+    struct devices devices; /* of numerics 1, if the model has been loaded again for them */
     struct session session;
     struct receipt receipt;
     char *text; /* of the file to verify */
@@ -48,10 +49,8 @@ struct model_files audit_files(const char *path) {
     return (struct model_files){fingerprints, stamp_of(path, fingerprints.count)};
 }
 
-/* A receipt holds the hashes of files, so they must be the ones that compute. The adapter is loaded afresh for that. */
 static void prepare(struct audit *audit) {
     struct options *options = &audit->options;
-    struct fingerprints *fingerprints = &audit->files->fingerprints;
     audit->model.options = options;
     audit->session.model = &audit->model;
     options->lora = field_path(audit->request, "adapter");
@@ -59,10 +58,25 @@ static void prepare(struct audit *audit) {
     if (!options->receipt) {
         fail("the request names no receipt");
     }
+}
+
+/* A receipt holds the hashes of files, so they must be the ones that compute. The adapter is loaded afresh for that.
+ * For a family of numerics 1 so is the model, on that family's device. */
+static void load(struct audit *audit, const char *family) {
+    struct options *options = &audit->options;
+    struct fingerprints *fingerprints = &audit->files->fingerprints;
     if (stamp_of(options->model, fingerprints->count) != audit->files->stamp) {
         fail("%s has changed since it was loaded; load it again", options->model);
     }
     fingerprint_hash("model", options->model, fingerprints);
+    if (receipt_is_numerics1_family(family)) {
+        generation_confine_to_cpu(options);
+        struct options bare = *options;
+        bare.lora = NULL;
+        devices_start_numerics1(family, &audit->devices);
+        audit->model = model_load(&bare, &audit->devices);
+        audit->model.options = options;
+    }
     if (options->lora) {
         model_check_file("adapter", options->lora);
         host_forget_errors();
@@ -88,6 +102,7 @@ static void record(void *data) {
     const int most_context = generation_most_context(&audit->model);
     options->context = options->context < most_context ? options->context : most_context;
     prepare(audit);
+    load(audit, "any");
     struct receipt *receipt = &audit->receipt;
     record_prepare(options, receipt);
     memcpy(receipt->model.list, audit->files->fingerprints.list,
@@ -109,11 +124,20 @@ static void verify(void *data) {
     struct audit *audit = data;
     prepare(audit);
     audit->text = file_read_text("receipt", audit->options.receipt, RECEIPT_MOST_BYTES);
+    const char *family = field_path(audit->request, "family");
     if (served_is_in(audit->text)) {
+        if (family && !receipt_is_family(family)) {
+            fail("the family must be any, hopper, ampere or turing, not \"%.40s\"", family);
+        }
+        load(audit, family ? family : "any");
         json_set(audit->answer, "passed", json_flag(served_report(&audit->model, audit->text) == STATUS_EQUAL));
         return;
     }
     audit->receipt = receipt_parse(audit->options.receipt, audit->text);
+    if (family) {
+        fail("a receipt names its own family; give one only for a response of llama-server");
+    }
+    load(audit, audit->receipt.family);
     audit->options.flash_attention = audit->receipt.flash_attention;
     audit->model.cache_type_k = model_cache_type(audit->receipt.cache_type_k);
     audit->model.cache_type_v = model_cache_type(audit->receipt.cache_type_v);
@@ -123,6 +147,7 @@ static void verify(void *data) {
 
 /* What the command would print becomes the answer's "output". */
 static char *run(void (*work)(void *data), struct audit audit) {
+    const void *loaded = audit.model.handle;
     audit.options = *audit.model.options;
     audit.model.adapter = NULL;
     const int answers = dup(STDOUT_FILENO);
@@ -144,6 +169,9 @@ static char *run(void (*work)(void *data), struct audit audit) {
     session_close(&audit.session);
     if (audit.model.adapter) {
         ls_llama.llama_adapter_lora_free(audit.model.adapter);
+    }
+    if (audit.model.handle != loaded) {
+        ls_llama.llama_model_free(audit.model.handle);
     }
     receipt_free(&audit.receipt);
     free(audit.text);

@@ -39,19 +39,18 @@ const char *ls_table_name(int table) {
     return names[table];
 }
 
-static bool can_run(const struct ls_card *card, bool wgmma, int table) {
-    return ls_table_shared(table) <= card->shared && (wgmma || table != LS_TABLE_sm_90);
+static bool can_run(const struct ls_card *card, int table) {
+    return ls_table_shared(table) <= card->shared && (ls_has_wgmma(card) || table != LS_TABLE_sm_90);
 }
 
-int ls_table_for(const struct ls_card *card, bool wgmma, const char *name) {
+int ls_table_for(const struct ls_card *card, const char *name) {
     const int architecture = card->code.source == card->code.binary ? card->capability : card->code.source;
     int own = LS_TABLE_COUNT - 1;
-    while (own > 0 &&
-           (strtol(ls_table_name(own) + strlen("sm_"), NULL, 10) > architecture || !can_run(card, wgmma, own))) {
+    while (own > 0 && (strtol(ls_table_name(own) + strlen("sm_"), NULL, 10) > architecture || !can_run(card, own))) {
         own--;
     }
     const int named = ls_knobs()->tiles - 1;
-    if (named < 0 || can_run(card, wgmma, named)) {
+    if (named < 0 || can_run(card, named)) {
         return named < 0 ? own : named;
     }
     ls_log(LS_LOG_WARN, "%s cannot run LOCKSTEP_TILES=%s, which needs %s. Using %s.", name, ls_table_name(named),

@@ -19,10 +19,6 @@ static inline bool ls_has_pdl(const struct ls_card *card) {
     return card->code.source >= 90;
 }
 
-static inline bool ls_has_bf16_mma(const struct ls_card *card) {
-    return card->code.source >= 80;
-}
-
 static inline bool ls_has_wgmma(const struct ls_card *card) {
     return card->code.source == 90;
 }
@@ -30,8 +26,8 @@ static inline bool ls_has_wgmma(const struct ls_card *card) {
 /* Fills in the code, from a list that ends with zeros. If there is none, warns that the GPU is left out. */
 bool ls_find_code(struct ls_card *card, const struct ls_code *built, int ordinal, const char *name);
 
-/* The table that LOCKSTEP_TILES names, else the card's own. Only with `wgmma` can it be sm_90's. */
-int ls_table_for(const struct ls_card *card, bool wgmma, const char *name);
+/* The table that LOCKSTEP_TILES names, else the card's own. */
+int ls_table_for(const struct ls_card *card, const char *name);
 
 const char *ls_table_name(int table);
 

@@ -10,12 +10,10 @@
 struct ls_target {
     bool is_reference;
     int sm_count;
-    int numerics;        /* 1 on the devices that replay receipts of numerics 1 */
-    int arithmetic;      /* enum ls_arithmetic */
-    bool in_software[2]; /* whether f16 and bf16 MMAs are done without tensor cores */
-    int table;           /* enum ls_tile_table */
-    int dispatch;        /* of routed products: LS_SORTED, LS_UNSORTED, or LS_DENSE to leave the choice */
-    int ptq1_mmvq_max;   /* the most tokens that PTQ1_0 sends to a table's first row */
+    int numerics;      /* 1 on the devices that replay receipts of numerics 1 */
+    int table;         /* enum ls_tile_table */
+    int dispatch;      /* of routed products: LS_SORTED, LS_UNSORTED, or LS_DENSE to leave the choice */
+    int ptq1_mmvq_max; /* the most tokens that PTQ1_0 sends to a table's first row */
 };
 
 /* Each fills in the tile, the splits and the scratch layout, and returns the bytes of scratch. */

@@ -25,7 +25,7 @@
 #endif
 
 /* Raised by any change to the bits of any result. */
-#define LS_NUMERICS_VERSION 1
+#define LS_NUMERICS_VERSION 2
 
 #define LS_LOG2E 1.44269504F
 #define LS_LN2 0.693147181F

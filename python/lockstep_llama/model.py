@@ -313,10 +313,16 @@ class Model:
         text = answer["output"].removesuffix("\n")
         return Receipt(Path(receipt).absolute(), tokens, answer["tokens"], text, answer["digest"])
 
-    def verify(self, claim: Receipt | File | Mapping[str, Any], *, adapter: File | None = None) -> Verdict:
+    def verify(
+        self,
+        claim: Receipt | File | Mapping[str, Any],
+        *,
+        adapter: File | None = None,
+        family: str | None = None,
+    ) -> Verdict:
         """Replays a receipt or a response of llama-server, given as a file or as parsed JSON.
 
-        Raises LockstepError if it cannot be checked.
+        `family` is for a response from a server of numerics 1. Raises LockstepError if it cannot be checked.
         """
         if isinstance(claim, Mapping):
             with tempfile.NamedTemporaryFile("w", prefix="lockstep-", suffix=".json") as file:
@@ -325,8 +331,13 @@ class Model:
                 except (TypeError, ValueError) as error:
                     raise LockstepError(f"bad input: {error}") from None
                 file.flush()
-                return self.verify(file.name, adapter=adapter)
+                return self.verify(file.name, adapter=adapter, family=family)
         path = claim.path if isinstance(claim, Receipt) else claim
-        request = {"op": "verify", "receipt": _absolute(path), "adapter": _absolute(adapter)}
+        request = {
+            "op": "verify",
+            "receipt": _absolute(path),
+            "adapter": _absolute(adapter),
+            "family": family,
+        }
         (answer,) = self._worker.ask([request])
         return Verdict(_checked(answer)["passed"], answer["output"])

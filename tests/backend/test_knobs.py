@@ -81,7 +81,7 @@ class BadValues(unittest.TestCase):
             *((name, "maybe", booleans, "on") for name in NAMES),
             *((NAMES[0], value, booleans, "on") for value in ("2", "o ff", "offf", "%s%n", "0" * 10000)),
             ("LOCKSTEP_GRAPHS", "-1", booleans, "on"),
-            ("LOCKSTEP_DEVICE", "gpu", "auto, cuda, reference, reference-ampere, reference-turing", "auto"),
+            ("LOCKSTEP_DEVICE", "gpu", "auto, cuda, reference", "auto"),
             ("LOCKSTEP_LOG", "debug", "error, warn, info, plan", "info"),
             *(("LOCKSTEP_THREADS", value, "0 to 256", "0") for value in ("257", "-1", "2x", "4294967297")),
         ):

@@ -26,7 +26,6 @@ FAULTS = {
     "rotation": "stale-graph",
     "threads": "stale-graph",
     "launches": "stale-graph",
-    "steps": "other-family",
     "out-of-memory": "overcommit",
     "allocations": "leak",
     "bad-indices": "quiet-failure",

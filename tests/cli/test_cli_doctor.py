@@ -43,7 +43,7 @@ class Doctor(unittest.TestCase):
             f"\nhost      {HOST.resolve()}/lib/libllama.so",
             f"\nplugin    {PLUGIN.resolve()}\n",
             " LOCKSTEP0: Lockstep reference",
-            " hopper family, numerics version",
+            "  numerics version",
             " self-check: ",
             " every node but the input embedding runs on LOCKSTEP0\n",
         ):

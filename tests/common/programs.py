@@ -22,12 +22,6 @@ GOLDEN_OPS = support.ROOT / "tests/golden/ops.txt"
 CPU_BACKEND = support.HOST / "lib/libggml-cpu.so"
 
 TABLES = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "sm_121")
-# The LOCKSTEP_DEVICE of each arithmetic family, and cases of each kernel whose bits depend on it.
-FAMILIES = {"hopper": "reference", "ampere": "reference-ampere", "turing": "reference-turing"}
-FAMILY_CASES = [
-    "--case",
-    "/m48/k512/n5/,/m33/k288/,/wide-range/,types/+/q2/,draft/+d64+/q3/,model/+/n5/,/e8/u2/m20/,f32/576x3/",
-]
 # A few cases of every kernel.
 SAMPLE_CASES = [
     "--case",

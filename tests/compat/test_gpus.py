@@ -8,14 +8,13 @@ import unittest
 import support
 
 from probing import CASES, ON_GPU, faults, read_golden
-from programs import FAMILIES, FAMILY_CASES, GOLDEN_OPS, OPS, SCENARIOS, hashes
+from programs import GOLDEN_OPS, OPS
 
 RELEASE = "75,80,90,100,120"
-# Compute capability, KiB of shared memory, and how mma.sync in f16, mma.sync in bf16 and wgmma add.
+# Compute capability, KiB of shared memory, and how mma.sync and wgmma add.
 T4 = "75,64,ampere"
-A100 = "80,163,ampere,ampere"
-H100 = "90,227,hopper,hopper,hopper"
-STRANGE = ("one-bit-fewer", "one-bit-more", "late-half-first", "sum-last", "no-subnormals", "no-infinities")
+H100 = "90,227,hopper,hopper"
+INEXACT = ("one-bit-fewer", "no-subnormal-rows", "no-subnormal-columns")
 
 
 class Architectures(unittest.TestCase):
@@ -53,52 +52,34 @@ class Architectures(unittest.TestCase):
 
 class MockCards(unittest.TestCase):
     def route(self, *cards, built=RELEASE, warning=None, **knobs):
-        """Of the last card: its family, code and tiles, and where its f16 and bf16 MMAs are done."""
+        """Of the last card: its code and its tiles."""
         result = support.succeed([support.BUILD / "lockstep-cards", built, *cards], knobs)
         self.assertRegex(result.stderr, rf"\Alockstep: {warning}.*\n\Z" if warning else r"\A\Z")
         route, _, self.verdict = result.stdout.splitlines()[-1].partition(": ")
         return route
 
-    def test_each_known_card_passes_and_keeps_its_tensor_cores(self):
+    def test_each_known_card_passes_and_gets_its_tiles(self):
         for card, route in {
-            T4: "turing sm_75 sm_75 cores software",
-            A100: "ampere sm_80 sm_80 cores cores",
-            "86,99,ampere,ampere": "ampere sm_80 sm_86 cores cores",
-            "89,99,ampere,ampere": "ampere sm_80 sm_89 cores cores",
-            H100: "hopper sm_90 sm_90 cores cores",
-            "100,227,hopper,hopper": "hopper sm_100 sm_100 cores cores",
-            "103,227,hopper,hopper": "hopper sm_100 sm_100 cores cores",
-            "120,99,hopper,hopper": "hopper sm_120 sm_120 cores cores",
-            "121,99,hopper,hopper": "hopper sm_120 sm_121 cores cores",
+            T4: "sm_75 sm_75",
+            "80,163,ampere": "sm_80 sm_80",
+            "86,99,ampere": "sm_80 sm_86",
+            "89,99,ampere": "sm_80 sm_89",
+            H100: "sm_90 sm_90",
+            "100,227,hopper": "sm_100 sm_100",
+            "103,227,hopper": "sm_100 sm_100",
+            "120,99,hopper": "sm_120 sm_120",
+            "121,99,hopper": "sm_120 sm_121",
         }.items():
             with self.subTest(card):
                 self.assertEqual(self.route(card), route)
                 self.assertRegex(self.verdict, "^passed")
 
-    def test_the_family_follows_the_mmas_and_not_the_capability(self):
-        self.assertEqual(self.route("120,99,ampere,ampere"), "ampere sm_120 sm_120 cores cores")
-
-    def test_each_instruction_that_is_of_no_family_is_left_unused(self):
-        for strange in STRANGE:
-            for card, route, cause in (
-                (f"80,163,{strange},ampere", "hopper sm_80 sm_80 software software", "f16 MMAs match no"),
-                (f"80,163,ampere,{strange}", "ampere sm_80 sm_80 cores software", "bf16 MMAs differ"),
-                (f"90,227,hopper,{strange}", "hopper sm_90 sm_89 cores software", "bf16 MMAs differ"),
-                (f"90,227,hopper,hopper,{strange}", "hopper sm_90 sm_89 cores cores", "MMAs of wgmma"),
-            ):
+    def test_a_card_whose_integer_sums_are_not_exact_is_refused(self):
+        for cores in INEXACT:
+            for card, instruction in ((f"80,163,{cores}", "mma.sync"), (f"90,227,hopper,{cores}", "wgmma")):
                 with self.subTest(card):
-                    warning = f"warning: LOCKSTEP0 failed its self-check: .*{cause}"
-                    self.assertEqual(self.route(card, warning=warning), route)
-                    self.assertRegex(self.verdict, f"^failed: .*{cause}")
-
-    def test_one_wrong_bit_fails_the_check(self):
-        route = self.route(H100, LOCKSTEP_STEPS="fail", warning=r"warning: .*\(1 of 2048 differ")
-        self.assertEqual(route, "hopper sm_90 sm_89 software software")
-
-    def test_a_named_family_needs_no_tensor_cores(self):
-        for family in FAMILIES:
-            route = self.route("120,99", LOCKSTEP_STEPS=family)
-            self.assertEqual(route, f"{family} sm_120 sm_120 software software")
+                    error = f"error: LOCKSTEP0 failed its self-check .* {instruction} are not exact"
+                    self.assertEqual(self.route(card, warning=error), "unused")
 
     def test_a_card_that_cannot_be_used_says_why(self):
         for card, built, warning in (
@@ -107,22 +88,16 @@ class MockCards(unittest.TestCase):
             ("80,163", "87", "warning: .* sm_87 only"),
             ("130,99", RELEASE, "warning: .* 13.0 and is left out"),
             ("80,163", RELEASE, "error: LOCKSTEP0: cannot start: no such instruction"),
-            ("90,227,hopper,hopper", RELEASE, "error: LOCKSTEP0: cannot start"),
+            ("90,227,hopper", RELEASE, "error: LOCKSTEP0: cannot start"),
         ):
             with self.subTest(card, built=built):
                 self.assertEqual(self.route(card, built=built, warning=warning), "unused")
 
     def test_a_table_is_forced_only_where_it_can_run(self):
-        self.assertIn(" sm_90 sm_75 ", self.route(H100, LOCKSTEP_TILES="sm_75"))
-        for card, table, own in ((T4, "sm_86", "sm_75"), ("100,227,hopper,hopper", "sm_90", "sm_100")):
+        self.assertEqual(self.route(H100, LOCKSTEP_TILES="sm_75"), "sm_90 sm_75")
+        for card, table, own in ((T4, "sm_86", "sm_75"), ("100,227,hopper", "sm_90", "sm_100")):
             warning = f"warning: LOCKSTEP0 cannot run LOCKSTEP_TILES={table}"
-            self.assertEqual(self.route(card, LOCKSTEP_TILES=table, warning=warning).split()[2], own)
-
-    def test_cards_of_two_families_draw_a_warning(self):
-        self.route(H100, "120,99,hopper,hopper")
-        self.route(
-            H100, A100, warning="warning: LOCKSTEP0 is of the hopper family and LOCKSTEP1 of the ampere"
-        )
+            self.assertEqual(self.route(card, LOCKSTEP_TILES=table, warning=warning).split()[1], own)
 
 
 class Planning(unittest.TestCase):
@@ -135,14 +110,9 @@ class Planning(unittest.TestCase):
 
 @support.needs_gpu
 class OnGpu(unittest.TestCase):
-    def test_the_doctor_shows_the_check_and_a_planted_fault(self):
+    def test_the_doctor_shows_the_check(self):
         doctor = [support.LOCKSTEP, "doctor", "--host", support.HOST]
         self.assertIn(" self-check: passed for mma.sync", support.succeed(doctor).stdout)
-        result = support.run(doctor, {"LOCKSTEP_STEPS": "fail"})
-        self.assertEqual(result.returncode, 1)
-        self.assertRegex(
-            result.stdout, r"(?s)PROBLEM: LOCKSTEP0 failed its self-check.* self-check: failed: "
-        )
 
     def test_the_sm80_kernels_give_the_recorded_hashes(self):
         suite = [OPS, "--once", "--golden", GOLDEN_OPS, "--size", "small", "--op", "FLASH_ATTN_EXT,FUSED"]
@@ -150,19 +120,8 @@ class OnGpu(unittest.TestCase):
             with self.subTest(guard=guard):
                 support.succeed(suite + more, {**ON_GPU, "LOCKSTEP_TILES": "sm_75", "LOCKSTEP_GUARD": guard})
 
-    def test_software_mmas_give_each_familys_bits(self):
-        for family, reference in FAMILIES.items():
-            with self.subTest(family):
-                in_software = {**ON_GPU, "LOCKSTEP_STEPS": family}
-                support.succeed([SCENARIOS, "steps"], in_software)
-                wanted = hashes(["--once", *FAMILY_CASES], {"LOCKSTEP_DEVICE": reference})
-                self.assertGreater(len(wanted), 50)
-                self.assertEqual(hashes(["--once", *FAMILY_CASES], in_software), wanted)
-
-    def test_a_model_keeps_its_hash_on_the_sm80_kernels_and_after_a_failed_check(self):
+    def test_a_model_keeps_its_hash_on_the_sm80_kernels(self):
         case = next(case for case in CASES if case.depth)
-        for knobs in ({"LOCKSTEP_TILES": "sm_86"}, {"LOCKSTEP_STEPS": "fail"}):
-            with self.subTest(**knobs):
-                report, entry = case.observe({**ON_GPU, **knobs})
-                self.assertEqual(faults(report), [])
-                self.assertEqual(entry["hash"], read_golden()["models"][case.name]["hash"])
+        report, entry = case.observe({**ON_GPU, "LOCKSTEP_TILES": "sm_86"})
+        self.assertEqual(faults(report), [])
+        self.assertEqual(entry["hash"], read_golden()["models"][case.name]["hash"])

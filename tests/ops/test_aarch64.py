@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import support
 
-from programs import FAMILIES, GOLDEN_OPS
+from programs import GOLDEN_OPS
 from toolkit.setup.build import cores
 
 TOOLS = ("aarch64-linux-gnu-gcc", "aarch64-linux-gnu-g++", "qemu-aarch64")
@@ -56,8 +56,3 @@ class Emulated(unittest.TestCase):
 
         with ThreadPoolExecutor(cores()) as pool:
             self.assertGreater(sum(pool.map(passed, range(cores()))), 1000)
-
-    def test_each_family_performs_the_scalar_mma(self):
-        for device in FAMILIES.values():
-            with self.subTest(device):
-                support.succeed([*QEMU, BUILD / "lockstep-scenarios", "steps"], {"LOCKSTEP_DEVICE": device})

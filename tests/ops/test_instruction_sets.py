@@ -3,10 +3,10 @@
 import unittest
 from pathlib import Path
 
-from support import HOST, PLUGIN, succeed
+from support import HOST, PLUGIN
 
 from probing import ON_REFERENCE, Case, faults, read_golden
-from programs import FAMILIES, GOLDEN_OPS, SAMPLE_CASES, SCENARIOS, hashes
+from programs import GOLDEN_OPS, SAMPLE_CASES, hashes
 from toolkit.process import clean_environment
 from toolkit.setup.host import DEVICE, device_description
 
@@ -27,11 +27,6 @@ class Checks:
 
     def test_a_sample_of_the_op_suite(self):
         self.assertGreater(len(hashes([*SAMPLE_CASES, "--once", "--golden", GOLDEN_OPS], self.env)), 100)
-
-    def test_each_familys_mma_is_the_scalar_one(self):
-        for device in FAMILIES.values():
-            with self.subTest(device):
-                succeed([SCENARIOS, "steps"], {**self.env, "LOCKSTEP_DEVICE": device})
 
     def test_a_whole_model(self):
         case = Case("tiny-1b", "tq1_0", layers=1)

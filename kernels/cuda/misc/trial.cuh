@@ -46,6 +46,6 @@ struct trial_share {
     }
 };
 
-int launch_wgmma_trial(bool bf16, ls_trial *trial, const ls_launch_config *how);
+int launch_wgmma_trial(ls_trial *trial, const ls_launch_config *how);
 
 #endif

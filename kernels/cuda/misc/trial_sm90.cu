@@ -4,7 +4,7 @@
 
 static_assert(TRIAL_THREADS == WARPGROUP, "a trial is one product");
 
-template <bool BF16> static __global__ void wgmma_trial_kernel(kernel_context ctx, ls_trial *trial) {
+static __global__ void wgmma_trial_kernel(kernel_context ctx, ls_trial *trial) {
     __shared__ __align__(16) char unaligned[SMEM_TILE_ALIGNMENT + LS_TRIAL_COLUMNS * SMEM_TILE_ROW];
     char *smem_tile = align_to_smem_tile(unaligned);
     pdl_wait(ctx);
@@ -20,14 +20,13 @@ template <bool BF16> static __global__ void wgmma_trial_kernel(kernel_context ct
     fence_operand(mine.a);
     fence_operand(mine.sums);
     wgmma_fence();
-    wgmma<BF16>(mine.sums, mine.a, smem_tile_descriptor(shared_address(smem_tile)), 1);
+    wgmma<false>(mine.sums, mine.a, smem_tile_descriptor(shared_address(smem_tile)), 1);
     wgmma_commit();
     wgmma_wait<0>();
     fence_operand(mine.sums);
     mine.store();
 }
 
-int launch_wgmma_trial(bool bf16, ls_trial *trial, const ls_launch_config *how) {
-    return bf16 ? launch<wgmma_trial_kernel<true>>(how, {1, TRIAL_THREADS}, trial)
-                : launch<wgmma_trial_kernel<false>>(how, {1, TRIAL_THREADS}, trial);
+int launch_wgmma_trial(ls_trial *trial, const ls_launch_config *how) {
+    return launch<wgmma_trial_kernel>(how, {1, TRIAL_THREADS}, trial);
 }

@@ -16,7 +16,6 @@
     X(LOST_COPY, "lost-copy")                                                                                          \
     X(STALE_GRAPH, "stale-graph")                                                                                      \
     X(REFUSES_GRAPHS, "refuses-graphs")                                                                                \
-    X(OTHER_FAMILY, "other-family")                                                                                    \
     X(LEAK, "leak")                                                                                                    \
     X(OVERCOMMIT, "overcommit")                                                                                        \
     X(QUIET_FAILURE, "quiet-failure")
@@ -115,16 +114,6 @@ static enum gg_status compute_untruthfully(struct gg_backend *backend, struct gg
     return planted == QUIET_FAILURE ? GG_SUCCESS : GG_FAILED;
 }
 
-static enum gg_status compute_as_another_family(struct gg_backend *backend, struct gg_graph *graph) {
-    const struct gg_device *device = ls_host.device_of_backend(backend);
-    int *family = &((struct ls_device *)device->context)->target.arithmetic;
-    const int own = *family;
-    *family = (own + 1) % LS_ARITHMETIC_COUNT;
-    const enum gg_status status = real_backend.graph_compute(backend, graph);
-    *family = own;
-    return status;
-}
-
 static struct gg_backend *init_backend(struct gg_device *device, const char *params) {
     struct gg_backend *backend = real_device.init_backend(device, params);
     if (!backend) {
@@ -143,7 +132,6 @@ static struct gg_backend *init_backend(struct gg_device *device, const char *par
         break;
     case LOST_COPY: vtable.cpy_tensor_async = copy_nothing; break;
     case STALE_GRAPH: vtable.graph_compute = compute_stale; break;
-    case OTHER_FAMILY: vtable.graph_compute = compute_as_another_family; break;
     case REFUSES_GRAPHS:
     case QUIET_FAILURE: vtable.graph_compute = compute_untruthfully; break;
     default: break;

@@ -37,7 +37,6 @@ scenario check_buffers, check_async, check_pinned, check_events, check_between; 
 scenario check_replay, check_rotation, check_threads, check_empty, check_launches; /* graphs.c */
 scenario check_out_of_memory, check_bad_indices, check_wild_pointer;               /* errors.c */
 scenario check_huge_mask;                                                          /* sizes.c */
-scenario check_mma;                                                                /* mma.c */
 scenario check_allocations;                                                        /* allocations.c */
 
 /* These hold under one value of LOCKSTEP_GUARD each: strays.c, then layout.c. */
