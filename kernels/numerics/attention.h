@@ -1,5 +1,6 @@
 /* attention: softmax(q . k * scale + mask) . v as a function of the set of visible keys.
- * docs/reference/numerics.md gives the arithmetic in full, and ls_row_sums below has the formulas.
+ * docs/reference/numerics-attention.md gives the arithmetic in full. attention_operands.h has that of q . k, and
+ * ls_row_sums below has the formulas of the sums.
  *
  * A key's weight is a 32-bit mantissa times a power of two, taken from its score alone: no maximum is subtracted.
  * Its values are 16-bit integers times a power of two of their own. Weights are cut into bytes, the limbs, at absolute
@@ -17,7 +18,8 @@
 #ifndef LS_NUMERICS_ATTENTION_H
 #define LS_NUMERICS_ATTENTION_H
 
-#include "kernels/numerics/matmul.h"
+#include "kernels/numerics/attention_operands.h"
+#include "kernels/numerics/view.h"
 
 enum {
     LS_ATTENTION_MAX_K_SIZE = 576,
@@ -26,7 +28,6 @@ enum {
     LS_ATTENTION_SPLIT_KEYS = 1 << 15, /* one limb's sum fits 32 bits */
     LS_LIMBS = 4,
     LS_NO_TOP = -(1 << 22) - 1, /* a top that is below the exponent of every visible key */
-    LS_VALUES_NOT_FINITE = 1 << 10,
 };
 
 /* Beyond this a score has almost no fraction left. Such a score, or NaN, makes its row NaN. */
@@ -46,7 +47,7 @@ struct ls_cell_lists {
 
 struct ls_attention_args {
     struct ls_view q;    /* f32 [k size, tokens, heads, streams] */
-    struct ls_view k, v; /* [size, keys, kv heads, streams], read as f16 */
+    struct ls_view k, v; /* [size, keys, kv heads, streams] */
     struct ls_view mask; /* f16 [keys, tokens, heads or fewer, streams or fewer], or absent */
     float *dst;          /* [v size, heads, tokens, streams], contiguous */
     const float *sinks;  /* NULL, or one per head */
@@ -130,7 +131,7 @@ LS_FN float ls_mask_factor(const struct ls_attention_args *args, int head) {
     return ls_alibi_slope(args->max_bias, head, args->q.ne[2]) * LS_LOG2E;
 }
 
-/* A score in log2 units. `factor` is the query's own scale times score_scale; `bias` is the scaled mask. */
+/* A score in log2 units. `factor` is that of the query's ls_query_scale; `bias` is the scaled mask. */
 LS_FN float ls_score(float product, float factor, float cap, float bias) {
     return cap == 0.0F ? fmaf(product, factor, bias) : fmaf(ls_tanh(product * factor), cap, bias);
 }
@@ -164,25 +165,10 @@ LS_FN uint32_t ls_weight(uint32_t mantissa, int score_exponent, int top) {
 #endif
 }
 
-/* The exponent of a key's values, from the f16 bits of their largest magnitude. The last 8 codes of a binade
- * count toward the next one, so that the high byte of a value stays below 128. */
-LS_FN int ls_values_exponent(uint32_t largest) {
-    return largest >= 0x7C00 ? LS_VALUES_NOT_FINITE : (int)ls_max((largest + 8) >> 10, 1) - 15;
-}
-
-LS_FN float ls_values_factor(int exponent) {
-    return exponent == LS_VALUES_NOT_FINITE ? 0.0F : ls_pow2(14 - exponent);
-}
-
-/* Rounds a value to 256 * high + low, both signed bytes. Byte 1 of the result is high; byte 0 is low + 128. */
-LS_FN uint32_t ls_value_bytes(float value, float factor) {
-    return ls_bits(fmaf(value, factor, LS_ROUNDER + 128.0F));
-}
-
 /* What a row's softmax state holds besides its numerators. For each visible key j, let
  *
- *   e_j = ls_score_exponent(score_j)     m_j = ls_mantissa(score_j)     x_j = ls_values_exponent of its values
- *   256 * high_ji + low_ji = round(v_ji * 2^(14 - x_j))
+ *   e_j = ls_score_exponent(score_j)     m_j = ls_mantissa(score_j)     x_j = ls_values_exponent + ls_cell_shift
+ *   256 * high_ji + low_ji = round(v_ji * 2^(14 - x_j))               v_ji is the f16 number times 2^ls_cell_shift
  *
  * Then, with a sink counted as a key in the first two lines only,
  *
@@ -226,17 +212,22 @@ LS_FN int64_t ls_join_limbs(const int32_t limbs[LS_LIMBS], int top, int final_to
     return sum;
 }
 
-/* The factor that turns a row's numerators into results. */
-LS_FN float ls_result_factor(const struct ls_row_sums *sums) {
+/* What turns a row's numerators into results. One f32 could not span the range of values. */
+struct ls_result_scale {
+    float ratio, power;
+};
+
+LS_FN struct ls_result_scale ls_result_scale_for(const struct ls_row_sums *sums) {
     const int exponent = sums->value_top - sums->weight_top - 6;
-    if (sums->spoiled) {
-        return ls_nan();
-    }
-    return sums->weight == 0 || exponent < -64 ? 0.0F : ls_pow2(exponent) / (float)sums->weight;
+    const bool is_zero = sums->weight == 0 || exponent < -144;
+    struct ls_result_scale scale;
+    scale.ratio = sums->spoiled ? ls_nan() : is_zero ? 0.0F : ls_pow2(exponent / 2) / (float)sums->weight;
+    scale.power = sums->spoiled || is_zero ? 1.0F : ls_pow2(exponent - exponent / 2);
+    return scale;
 }
 
-LS_FN float ls_attention_result(int64_t numerator, float factor) {
-    return ls_canonical((float)numerator * factor);
+LS_FN float ls_attention_result(int64_t numerator, struct ls_result_scale scale) {
+    return ls_canonical((float)numerator * scale.ratio * scale.power);
 }
 
 /* What one split leaves in scratch for one row: this record, then LS_LIMBS sums for each value. */
