@@ -32,7 +32,7 @@ def dispatches(plan: str) -> set[str]:
 def plugin_types() -> set[str]:
     """The names in the plugin's table of types, less those that products do not take."""
     table = (support.ROOT / "kernels/numerics/formats.h").read_text()
-    return set(re.findall(r'X\(\w+, +"(\w+)",', table)) - {"i32", "i64", "f8_e4m3"}
+    return set(re.findall(r'X\(\w+, +"(\w+)",', table)) - {"i32", "i64"}
 
 
 class Coverage(unittest.TestCase):

@@ -31,7 +31,7 @@ def failures(output: str) -> list[set[str]]:
 
 
 class OnReference(unittest.TestCase):
-    def test_every_small_case_passes_with_the_hash_of_the_gpu(self):
+    def test_every_small_case_passes_with_the_recorded_hash(self):
         result = support.run([OPS, "--golden", GOLDEN_OPS], ON_REFERENCE, timeout=900)
         self.assertEqual(result.returncode, 0, result.stdout + result.stderr)
         self.assertRegex(result.stdout, r"\d{4} cases passed\n$")
@@ -178,7 +178,7 @@ class GoldenFile(unittest.TestCase):
         self.version = int(re.search(r"numerics version (\d+)", support.succeed([OPS, *ONE_NORM]).stdout)[1])
 
     def check(self, line, *arguments, version=None):
-        self.path.write_text(f"numerics {version or self.version}\ngpu Some Card\n{line}\n")
+        self.path.write_text(f"numerics {version or self.version}\ndevice Some Card\n{line}\n")
         result = support.run([OPS, *ONE_NORM, "--golden", self.path, *arguments], ON_REFERENCE)
         return result.returncode, result.stdout + result.stderr
 
@@ -197,17 +197,10 @@ class GoldenFile(unittest.TestCase):
                 self.assertEqual(status, expected, output)
                 self.assertIn(message, output)
 
-    def test_the_reference_device_cannot_record(self):
-        result = support.run([OPS, *ONE_NORM, "--record", self.path], ON_REFERENCE)
-        self.assertEqual(result.returncode, 2)
-        self.assertIn("GPU", result.stderr)
-        self.assertFalse(self.path.exists())
-
-    @support.needs_gpu
-    def test_a_gpu_records_what_the_reference_device_gives(self):
-        self.assertEqual(
-            support.run([OPS, *ONE_NORM, "--record", self.path, "--plant", "repeat"]).returncode, 1
-        )
+    def test_only_a_clean_run_is_recorded(self):
+        """With a GPU, it records and the CPU checks."""
+        planted = support.run([OPS, *ONE_NORM, "--record", self.path, "--plant", "repeat"])
+        self.assertEqual(planted.returncode, 1)
         self.assertFalse(self.path.exists())
         support.succeed([OPS, *ONE_NORM, "--record", self.path])
         support.succeed([OPS, *ONE_NORM, "--golden", self.path], ON_REFERENCE)

@@ -5,7 +5,7 @@
 #include <stdarg.h>
 #include <string.h>
 
-enum { MAX_CASES = 16384, BUCKETS = 2 * MAX_CASES };
+enum { MAX_CASES = 32768, BUCKETS = 2 * MAX_CASES };
 
 static struct test_case added[MAX_CASES], cases[MAX_CASES];
 static int n_cases, n_absent; /* the absent ones end the list */
@@ -72,6 +72,7 @@ const struct test_case *all_cases(int *count) {
         add_recurrence_cases();
         add_routing_cases();
         add_matmul_cases();
+        add_integer_sum_cases();
         add_order_free_cases();
         add_format_cases();
         add_expert_cases();

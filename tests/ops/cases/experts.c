@@ -174,7 +174,7 @@ static void add_type(enum ggml_type type) {
     add(LARGE, (struct mixture){type, 3, 2, 17, 2048 + ragged, 70, BROADCAST, PLAIN});
     add_gated(SMALL, (struct mixture){type, 4, 2, 21, ragged, 2, BROADCAST, PLAIN}, type, GGML_GLU_OP_SWIGLU);
     add_gated(LARGE, (struct mixture){type, 4, 2, 73, ragged, 70, BROADCAST, PLAIN}, type, GGML_GLU_OP_SWIGLU);
-    if (!ggml_is_quantized(type)) {
+    if (!ggml_is_quantized(type) && type != TYPE_F8) {
         add(SMALL, (struct mixture){type, 8, 2, 33, 301, 1, BROADCAST, PLAIN});
         add(SMALL, (struct mixture){type, 4, 3, 18, 7, 40, PER_SLOT, PLAIN});
     }

@@ -1,6 +1,7 @@
 /* MUL_MAT of weights by activations. */
 #include "tests/ops/cases/cases.h"
 #include "tests/ops/suite/inputs.h"
+#include "tests/ops/suite/releases.h"
 #include "tests/ops/suite/twins.h"
 
 #include <math.h>
@@ -95,15 +96,8 @@ static tensor *make_weights(struct problem *p, const struct product *c) {
     if (c->twist == SUBNORMAL_WEIGHTS || c->twist == WIDE_WEIGHTS || c->twist == EXTREME_WEIGHTS) {
         fill(p, w, shape_weights, c);
     }
-    for (int row = 1; c->twist == BAD_WEIGHTS && row < c->m; row += 5) {
-        const int64_t block = rng_below(&p->rng, c->k / ggml_blck_size(c->type));
-        uint8_t *bytes = (uint8_t *)host_data(p, w) + row * w->nb[1] + block * w->nb[0];
-        const float bad = row % 2 ? INFINITY : NAN;
-        if (ggml_is_quantized(c->type)) {
-            set_half_scale(c->type, bytes, ggml_fp32_to_fp16(bad));
-        } else {
-            encode(c->type, &bad, bytes, 1);
-        }
+    if (c->twist == BAD_WEIGHTS) {
+        spoil_rows(p, w);
     }
     return w;
 }
@@ -132,11 +126,12 @@ static void build_product(struct problem *p, const void *params) {
     }
     if (c->twist == PADDED) { /* newer hosts can allow f16 sums and 8-bit activations, which changes nothing */
         y->op_params[0] = 20;
-        y->op_params[3] = 30;
+        y->op_params[ACTIVATION_PRECISION] = 30;
     }
-    /* Wild scales take weights out of f16's range, but for NVFP4's. */
+    p->uneven_weights = c->twist == WILD_SCALES || c->twist == WIDE_WEIGHTS;
+    /* These take the results out of f32's range. */
     p->bits_only = c->twist == EXTREME_WEIGHTS || c->twist == SUBNORMAL_X ||
-                   (c->twist == WILD_SCALES && c->type != GGML_TYPE_NVFP4);
+                   (c->twist == WILD_SCALES && c->type == GGML_TYPE_MXFP4);
     p->flops = 2.0 * c->k * (double)ggml_nelements(y);
     add_alone_twins(p, y, (struct token_dims){1, {SHARED, 1}});
     if (!has_stacked_weights(c)) {
@@ -171,8 +166,7 @@ static void add_tiles(enum ggml_type type) {
     }
 }
 
-/* A K block has 256 elements, and eight of them fill the K slices once. The last K block can hold any number of
- * the format's blocks. */
+/* A K block has 256 elements, and the last one can hold any number of the format's blocks. */
 static void add_depths(enum ggml_type type, int n) {
     const int block = length_step(type);
     for (int k = block; k <= 256; k += block < 32 ? 3 * block : block) {
@@ -186,14 +180,15 @@ static void add_operands(enum ggml_type type, int n) {
     const unsigned flags = n < 16 ? SMALL : LARGE;
     const int k = 3 * length_step(type);
     add(SMALL, type, 17, k, n, STACKED_WEIGHTS);
-    add(flags, type, 17, k, n, PADDED_WEIGHTS);
-    add(flags, type, 17, k, n, PERMUTED_WEIGHTS);
+    const unsigned viewed = type == TYPE_F8 ? flags | REFUSED : flags; /* the order-free sum has no FP8 */
+    add(viewed, type, 17, k, n, PADDED_WEIGHTS);
+    add(viewed, type, 17, k, n, PERMUTED_WEIGHTS);
     add(flags, type, 32, 256, n, OVERFLOWING);
     if (ggml_is_quantized(type)) {
         add(flags, type, 128, 2048, n, PLAIN); /* holds each of 2,048 grid entries 16 times on average */
         add(flags, type, 256, 256, n, WILD_SCALES);
     } else {
-        add(flags, type, 17, 99, n, STACKED_WEIGHTS);
+        add(viewed, type, 17, 99, n, STACKED_WEIGHTS);
     }
     if (has_half_scale(type)) {
         add(flags, type, 36, 256, n, BAD_WEIGHTS);
@@ -210,7 +205,7 @@ static void add_timings(enum ggml_type type) {
     }
 }
 
-/* Row tiles are 16 and 128, token tiles 8 to 128. K goes in K blocks of 256 and in up to 8 K slices. */
+/* Row tiles are 16 and 128, token tiles 8 to 128. K goes in K blocks of 256, and 16 of them make a K slice. */
 static void add_edges(enum ggml_type type) {
     static const int widths[] = {31, 32, 33, 63, 64, 65, 113, 127, 128, 129, 321, 512};
     static const int heights[] = {1, 15, 16, 17, 127, 128, 129, 257};
@@ -305,7 +300,9 @@ void add_matmul_cases(void) {
     add(LARGE, GGML_TYPE_Q8_0, 16 * 65537, 32, 2, PLAIN);
     add(LARGE, GGML_TYPE_F16, 16, 32, 65792, PLAIN);
     add(LARGE, GGML_TYPE_F32, 16, 32, 65792, PLAIN);
-    /* F32 goes by tiles once there are enough results: for one column, a few, some and many. */
+    add(SMALL, GGML_TYPE_F32, MOST_ROUTER_ROWS, 264, 2, PLAIN);
+    add(SMALL, GGML_TYPE_F32, MOST_ROUTER_ROWS + 1, 264, 2, PLAIN);
+    /* F32 arithmetic goes by tiles once there are enough results: for one column, a few, some and many. */
     add(SMALL, GGML_TYPE_F32, 4301, 132, 1, PLAIN);
     add(SMALL, GGML_TYPE_F32, 901, 644, 5, PLAIN);
     add(SMALL, GGML_TYPE_F32, 131, 644, 37, PLAIN);

@@ -1,6 +1,7 @@
 /* MUL_MAT whose first operand is a view or a computed node, which takes the order-free sum. */
 #include "tests/ops/cases/cases.h"
 #include "tests/ops/suite/inputs.h"
+#include "tests/ops/suite/releases.h"
 #include "tests/ops/suite/twins.h"
 
 #include <math.h>
@@ -49,13 +50,14 @@ static tensor *make_first_operand(struct problem *p, const struct free_sum *c) {
     return slice(p, cache, 0, 0, c->k);
 }
 
-/* A leaf gets the same sum if it is the scheduler's copy of a view, or if the node asks for f32 activations. */
-static void add_leaf_twins(struct problem *p, tensor *a, tensor *y) {
+/* A leaf gets the same sum if it is the scheduler's copy of a view. A request for f32 activations changes
+ * nothing, since they are not rounded. */
+static void add_same_sum_twins(struct problem *p, tensor *a, tensor *y) {
     const struct arrangement cells = arrange(p, a->ne[0], 0, false);
     tensor *copy = ggml_set_name(rearranged(p, a, 0, cells, FILL_JUNK), "LOCKSTEP0#cache_v_l0 (view)#0");
     add_twin(p, CHECK_ALONE, ggml_mul_mat(p->ctx, copy, y->src[1]), y, "a copied view, terms", cells.count);
-    tensor *asking = ggml_mul_mat(p->ctx, rearranged(p, a, 0, cells, FILL_JUNK), y->src[1]);
-    asking->op_params[3] = GGML_PREC_F32;
+    tensor *asking = node_like(p, y, y->ne);
+    asking->op_params[ACTIVATION_PRECISION] = GGML_PREC_F32;
     add_twin(p, CHECK_ALONE, asking, y, "f32 activations, terms", cells.count);
     free(cells.from);
 }
@@ -77,7 +79,7 @@ static void build_free_sum(struct problem *p, const void *params) {
         return;
     }
     if (c->operand == VIEWED) {
-        add_leaf_twins(p, a, y);
+        add_same_sum_twins(p, a, y);
     }
     for (int padding = 0; padding <= 301; padding += 301) {
         const struct arrangement cells = arrange(p, c->k, padding, true);

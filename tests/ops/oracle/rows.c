@@ -1,5 +1,6 @@
 /* The definition of each arithmetic op in float64, a row at a time, and how near the plugin must come. */
 #include "tests/ops/oracle/parts.h"
+#include "tests/ops/suite/formats.h"
 #include "tests/ops/suite/releases.h"
 
 #include <math.h>
@@ -31,6 +32,14 @@ static bool is_weight(const tensor *t) {
     return t->op == GGML_OP_NONE;
 }
 
+static bool takes_integer_sums(const tensor *node) {
+    const tensor *w = node->src[0];
+    const bool is_given = node->op == GGML_OP_MUL_MAT_ID ? ggml_is_contiguous(w) : is_weight(w);
+    const bool is_hadamard = node->op_params[1];
+    const bool keeps_f32 = w->type == GGML_TYPE_F32 && (w->ne[1] <= MOST_ROUTER_ROWS || is_hadamard);
+    return is_given && !keeps_f32 && node->src[1]->type == GGML_TYPE_F32 && w->ne[0] % length_step(w->type) == 0;
+}
+
 /* Row i1 of the matrix of t that serves a group of the batches of `wide`. */
 static struct row_index grouped(const tensor *t, const tensor *wide, int64_t i1, int64_t i2, int64_t i3) {
     return (struct row_index){i1, i2 / (wide->ne[2] / t->ne[2]), i3 / (wide->ne[3] / t->ne[3])};
@@ -40,7 +49,7 @@ static struct row_index grouped(const tensor *t, const tensor *wide, int64_t i1,
 static void product(const struct row_query *q, struct row_index matrix) {
     const tensor *w = q->node->src[0];
     read_row(q->p, q->node->src[1], q->at, q->b);
-    const bool bad_token = !isfinite(dot(q->b, q->b, w->ne[0])) && is_weight(w) && w->type != GGML_TYPE_F32;
+    const bool bad_token = !isfinite(dot(q->b, q->b, w->ne[0])) && takes_integer_sums(q->node);
     for (matrix.i1 = 0; matrix.i1 < w->ne[1]; matrix.i1++) {
         read_row(q->p, w, matrix, q->a);
         /* In an order-free sum a term with a zero factor is absent. */
@@ -261,7 +270,32 @@ static void glu(const struct row_query *q) {
     }
 }
 
-static double mul_mat_bound(const tensor *w) {
+/* Whether a block format's weights are integers on their K block's grid already. */
+static bool is_never_rounded(enum ggml_type type) {
+    return type == GGML_TYPE_Q4_K || type == GGML_TYPE_Q3_K || type == GGML_TYPE_IQ3_S || type == GGML_TYPE_IQ1_S ||
+           type == GGML_TYPE_IQ1_M || type == GGML_TYPE_TQ1_0 || type == GGML_TYPE_TQ2_0;
+}
+
+/* Rounding to integers whose root mean square is r costs an NMSE of 1 / (12 r^2). */
+static double rounding_cost(double r) {
+    return 1 / (12 * r * r);
+}
+
+/* Bell-shaped activations have an r of 150. Weights have one of 140 or more, and of 32 if one in a K block outweighs the
+ * rest. A low limb makes r 64 times as large, or 40 times where the sums of groups are rounded too. The bounds take two thirds of each r, since a small case has few results
+ * to average over. */
+static double integer_sum_bound(const struct problem *p, const tensor *node) {
+    const enum ggml_type type = node->src[0]->type;
+    const double limb = node->op_params[ACTIVATION_PRECISION] == GGML_PREC_F32 ? 40 : 1;
+    const double weights = (p->uneven_weights ? 32 : 140) * (ggml_is_quantized(type) ? 1 : limb);
+    return rounding_cost(150 * limb * 2 / 3) + (is_never_rounded(type) ? 0 : rounding_cost(weights * 2 / 3));
+}
+
+static double mul_mat_bound(const struct problem *p, const tensor *node) {
+    const tensor *w = node->src[0];
+    if (takes_integer_sums(node)) {
+        return integer_sum_bound(p, node);
+    }
     if (w->type == GGML_TYPE_F32 && is_weight(w)) {
         return BOUND_F32_SUM;
     }
@@ -271,8 +305,8 @@ static double mul_mat_bound(const tensor *w) {
 static struct row_oracle oracle_in_f32(const struct problem *p, const tensor *node) {
     const int64_t n = node->ne[0];
     switch (node->op) {
-    case GGML_OP_MUL_MAT: return costing(mul_mat, mul_mat_bound(node->src[0]), n * node->src[0]->ne[0]);
-    case GGML_OP_MUL_MAT_ID: return costing(mul_mat_id, mul_mat_bound(node->src[0]), n * node->src[0]->ne[0]);
+    case GGML_OP_MUL_MAT: return costing(mul_mat, mul_mat_bound(p, node), n * node->src[0]->ne[0]);
+    case GGML_OP_MUL_MAT_ID: return costing(mul_mat_id, mul_mat_bound(p, node), n * node->src[0]->ne[0]);
     case GGML_OP_FLASH_ATTN_EXT: {
         const tensor *k = node->src[1];
         return costing(attention, k->ne[1] > DEEP_KEYS ? BOUND_DEEP_ATTENTION : BOUND_ATTENTION,

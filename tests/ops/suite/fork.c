@@ -5,6 +5,7 @@
 #include "tests/common/util.h"
 
 #include <dlfcn.h>
+#include <math.h>
 #include <stdatomic.h>
 #include <string.h>
 
@@ -61,6 +62,24 @@ static void decode_ptq1_0(const void *blocks, float *values, int64_t count) {
     }
 }
 
+/* A sign, 4 bits of exponent and 3 of fraction. The last code of each sign is NaN, and there is no infinity. */
+static void decode_f8(const void *bytes, float *values, int64_t count) {
+    for (const uint8_t *byte = bytes; count > 0; count--, byte++) {
+        const int code = *byte & 127;
+        const float size = code < 8 ? (float)code / 512 : (float)((8 + code % 8) << code / 8) / 1024;
+        *values++ = code == 127 ? NAN : *byte > 127 ? -size : size;
+    }
+}
+
+static void encode_f8(const float *values, void *bytes, int64_t count) {
+    for (uint8_t *byte = bytes; count > 0; count--, values++) {
+        const float size = fminf(fabsf(*values), 448);
+        const int exponent = ilogbf(fmaxf(size, 0x1p-6F));
+        const int code = 8 * (exponent + 6) + (int)rintf(ldexpf(size, 3 - exponent));
+        *byte++ = (uint8_t)(isnan(*values) ? 127 : code | (signbit(*values) ? 128 : 0));
+    }
+}
+
 #define TRAITS(name, elements, bytes, dequantize)                                                                      \
     {                                                                                                                  \
         .type_name = (name), .blck_size = (elements), .type_size = (bytes), .is_quantized = true,                      \
@@ -70,10 +89,15 @@ static const struct {
     enum ggml_type type;
     struct ggml_type_traits traits;
 } added[] = {
-    {TYPE_Q1_0, TRAITS("q1_0", 128, 18, decode_q1_0)},      {TYPE_Q2_0, TRAITS("q2_0", 64, 18, decode_q2_0)},
-    {TYPE_PQ2_0, TRAITS("pq2_0", 128, 34, decode_pq2_0)},   {TYPE_PTQ1_0, TRAITS("ptq1_0", 128, 28, decode_ptq1_0)},
-    {TYPE_OLD_Q2_0, TRAITS("q2_0", 128, 34, decode_pq2_0)}, {TYPE_LONG_Q2_0, TRAITS("q2_0", 128, 18, NULL)},
+    {TYPE_Q1_0, TRAITS("q1_0", 128, 18, decode_q1_0)},
+    {TYPE_Q2_0, TRAITS("q2_0", 64, 18, decode_q2_0)},
+    {TYPE_PQ2_0, TRAITS("pq2_0", 128, 34, decode_pq2_0)},
+    {TYPE_PTQ1_0, TRAITS("ptq1_0", 128, 28, decode_ptq1_0)},
+    {TYPE_OLD_Q2_0, TRAITS("q2_0", 128, 34, decode_pq2_0)},
+    {TYPE_LONG_Q2_0, TRAITS("q2_0", 128, 18, NULL)},
     {TYPE_FAT_PTQ1_0, TRAITS("ptq1_0", 128, 30, NULL)},
+    {TYPE_F8,
+     {.type_name = "f8_e4m3", .blck_size = 1, .type_size = 1, .to_float = decode_f8, .from_float_ref = encode_f8}},
 };
 
 bool is_added_type(enum ggml_type type) {

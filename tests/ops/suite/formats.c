@@ -1,11 +1,14 @@
 #include "tests/ops/suite/formats.h"
 
+#include "tests/ops/suite/inputs.h"
+
+#include <math.h>
 #include <string.h>
 
 enum { FORK_TYPES = 3, NVFP4_SCALES = 4 };
 
-/* Where a block keeps its f16 scale and, after it, its offset, and their usual sizes. The fork's types
- * come last, where weight_type_count can leave them out. */
+/* Where a block keeps its f16 scale and, after it, its offset, and their usual sizes. The types that a
+ * host may lack come last, where weight_type_count can leave them out. */
 static const struct format {
     enum ggml_type type;
     int scale_at;
@@ -38,13 +41,14 @@ static const struct format {
     {TYPE_Q1_0, 0, 0.1F, 0},
     {GGML_TYPE_TQ1_0, 52, 0.12F, 0},
     {GGML_TYPE_TQ2_0, 64, 0.1F, 0},
+    {TYPE_F8, 0, 0, 0},
     {TYPE_Q2_0, 0, 0.1F, 0},
     {TYPE_PQ2_0, 0, 0.1F, 0},
     {TYPE_PTQ1_0, 26, 0.12F, 0},
 };
 
 int weight_type_count(void) {
-    return (int)COUNT(formats) - (can_add_types() ? 0 : FORK_TYPES);
+    return (int)COUNT(formats) - (can_add_types() ? 0 : FORK_TYPES + !host_has_f8());
 }
 
 enum ggml_type weight_type(int index) {
@@ -52,7 +56,7 @@ enum ggml_type weight_type(int index) {
 }
 
 int length_step(enum ggml_type type) {
-    return ggml_is_quantized(type) ? (int)ggml_blck_size(type) : 8;
+    return ggml_is_quantized(type) ? (int)ggml_blck_size(type) : type == TYPE_F8 ? 16 : 8;
 }
 
 static const struct format *format_of(enum ggml_type type) {
@@ -79,6 +83,14 @@ void set_half_scale(enum ggml_type type, uint8_t *block, ggml_fp16_t scale) {
     }
 }
 
+bool set_half_offset(enum ggml_type type, uint8_t *block, ggml_fp16_t offset) {
+    const struct format *format = format_of(type);
+    if (format->offset != 0) {
+        memcpy(block + format->scale_at + sizeof offset, &offset, sizeof offset);
+    }
+    return format->offset != 0;
+}
+
 static ggml_fp16_t draw_half(enum scales scales, struct rng *rng, float usual) {
     static const ggml_fp16_t edges[] = {0, 1, 0x3ff, 0x400, 0x7bff};
     if (scales == SCALES_SANE) {
@@ -94,8 +106,7 @@ static void draw_scales(const struct format *format, enum scales scales, struct 
         const float sign = rng_below(rng, 2) ? 1 : -1;
         set_half_scale(format->type, block, draw_half(scales, rng, sign * format->scale));
         if (format->offset != 0) {
-            const ggml_fp16_t offset = draw_half(scales, rng, sign * format->offset);
-            memcpy(block + format->scale_at + sizeof offset, &offset, sizeof offset);
+            set_half_offset(format->type, block, draw_half(scales, rng, sign * format->offset));
         }
     } else if (scales == SCALES_SANE && format->type == GGML_TYPE_MXFP4) {
         block[0] = (uint8_t)(119 + block[0] % 5); /* 2^-8 to 2^-4 */
@@ -115,5 +126,50 @@ void draw_blocks(enum ggml_type type, enum scales scales, struct rng *rng, uint8
     const size_t block_size = ggml_type_size(type);
     for (size_t i = 0; i < size; i += block_size) {
         draw_scales(format, scales, rng, bytes + i);
+    }
+}
+
+/* Gives a block fixed scales, with which its offsets add to its weights, and returns the sum of their magnitudes. */
+static float weigh(const struct format *format, float sign, uint8_t *block, float *values) {
+    const int64_t length = ggml_blck_size(format->type);
+    if (format->scale != 0) {
+        set_half_scale(format->type, block, ggml_fp32_to_fp16(sign * format->scale));
+        set_half_offset(format->type, block, ggml_fp32_to_fp16(-sign * format->offset));
+    } else {
+        memset(block, 120, format->type == GGML_TYPE_MXFP4 ? 1 : NVFP4_SCALES);
+    }
+    ggml_get_type_traits(format->type)->to_float(block, values, length);
+    float sum = 0;
+    for (int64_t i = 0; i < length; i++) {
+        sum += fabsf(values[i]);
+    }
+    return sum;
+}
+
+/* Flips each bit in turn and keeps what makes the block heavier, which needs no knowledge of the layout. */
+static void make_heavy(const struct format *format, float sign, uint8_t *block, float *values) {
+    const size_t bits = 8 * ggml_type_size(format->type);
+    float best = weigh(format, sign, block, values);
+    for (size_t step = 0; step < 2 * bits; step++) {
+        uint8_t *byte = &block[step % bits / 8];
+        *byte ^= (uint8_t)(1 << step % 8);
+        const float sum = weigh(format, sign, block, values);
+        *byte ^= (uint8_t)((sum <= best) << step % 8);
+        best = fmaxf(best, sum);
+    }
+    weigh(format, sign, block, values);
+}
+
+void draw_heavy_weights(enum ggml_type type, struct rng *rng, uint8_t *bytes, float *values, int64_t count) {
+    const struct ggml_type_traits *traits = ggml_get_type_traits(type);
+    for (int64_t i = 0; i < count; i += traits->blck_size, bytes += traits->type_size) {
+        const float sign = rng_below(rng, 2) ? 1 : -1;
+        if (traits->is_quantized) {
+            draw_blocks(type, SCALES_SANE, rng, bytes, traits->type_size);
+            make_heavy(format_of(type), sign, bytes, values + i);
+        } else {
+            values[i] = sign * (1 - (float)rng_below(rng, 1000) * 0x1p-17F);
+            encode(type, values + i, bytes, 1);
+        }
     }
 }

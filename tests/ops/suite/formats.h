@@ -5,12 +5,15 @@
 #include "tests/common/util.h"
 #include "tests/ops/suite/fork.h"
 
-/* The floats, the host's block formats, then the fork's where they can be added. */
+/* The floats, the host's block formats, then FP8 and the fork's types where they can be added. */
 int weight_type_count(void);
 enum ggml_type weight_type(int index);
 
 /* What the length of a row must be a multiple of, for the tensor cores to take it. */
 int length_step(enum ggml_type type);
+
+/* F32 weights of no more rows are taken for a router's, and keep f32 arithmetic. */
+enum { MOST_ROUTER_ROWS = 1024 };
 
 enum scales {
     SCALES_SANE, /* weights of about 0.1 */
@@ -20,8 +23,14 @@ enum scales {
 /* Blocks of random bytes, which reach codes that a quantizer seldom or never writes. */
 void draw_blocks(enum ggml_type type, enum scales scales, struct rng *rng, uint8_t *bytes, size_t size);
 
+/* Weights that are nearly all as large as their format's scales allow, as bytes and as values. */
+void draw_heavy_weights(enum ggml_type type, struct rng *rng, uint8_t *bytes, float *values, int64_t count);
+
 /* The FP4 types have scales of one byte, which cannot be infinite or NaN. */
 bool has_half_scale(enum ggml_type type);
 void set_half_scale(enum ggml_type type, uint8_t *block, ggml_fp16_t scale);
+
+/* Returns false for a format that has no f16 offset, or scale of offsets. */
+bool set_half_offset(enum ggml_type type, uint8_t *block, ggml_fp16_t offset);
 
 #endif

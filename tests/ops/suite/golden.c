@@ -12,14 +12,14 @@ struct entry {
 
 struct golden {
     int version, count;
-    char gpu[128];
+    char device[128];
     struct entry *entries;
 };
 
-struct golden *golden_new(int numerics_version, const char *gpu) {
+struct golden *golden_new(int numerics_version, const char *device) {
     struct golden *golden = allocate(sizeof *golden);
     golden->version = numerics_version;
-    snprintf(golden->gpu, sizeof golden->gpu, "%s", gpu);
+    snprintf(golden->device, sizeof golden->device, "%s", device);
     return golden;
 }
 
@@ -58,11 +58,11 @@ struct golden *golden_read(const char *path, int numerics_version) {
         die("cannot read %s: %s", path, strerror(errno));
     }
     struct golden *golden = golden_new(0, "");
-    if (fscanf(file, "numerics %d gpu %127[^\r\n]", &golden->version, golden->gpu) != 2) {
-        die("%s does not start with a numerics version and a GPU name", path);
+    if (fscanf(file, "numerics %d %*s %127[^\r\n]", &golden->version, golden->device) != 2) {
+        die("%s does not start with a numerics version and a device's name", path);
     }
     if (golden->version != numerics_version) {
-        die("%s holds numerics version %d and the plugin has %d: record it again on a GPU", path, golden->version,
+        die("%s holds numerics version %d and the plugin has %d: record it again", path, golden->version,
             numerics_version);
     }
     struct entry entry;
@@ -91,12 +91,12 @@ void golden_check(const struct golden *golden, const struct test_case *c, struct
     const struct entry *want =
         golden->entries ? bsearch(&got, golden->entries, (size_t)golden->count, sizeof got, by_op_and_name) : NULL;
     if (!want) {
-        report(verdict, CHECK_GOLDEN, "no hash for this case: record again on a GPU");
+        report(verdict, CHECK_GOLDEN, "no hash for this case: record again");
     } else if (want->inputs != got.inputs) {
-        report(verdict, CHECK_GOLDEN, "the inputs are not those recorded: record again on a GPU");
+        report(verdict, CHECK_GOLDEN, "the inputs are not those recorded: record again");
     } else if (want->outputs != got.outputs) {
         report(verdict, CHECK_GOLDEN, "hash %016" PRIx64 ", but %016" PRIx64 " on %s", got.outputs, want->outputs,
-               golden->gpu);
+               golden->device);
     }
 }
 
@@ -112,7 +112,7 @@ void golden_write(const struct golden *golden, const char *path) {
         die("cannot write %s: %s", path, strerror(errno));
     }
     sort(golden);
-    fprintf(file, "numerics %d\ngpu %s\n", golden->version, golden->gpu);
+    fprintf(file, "numerics %d\ndevice %s\n", golden->version, golden->device);
     for (int i = 0; i < golden->count; i++) {
         const struct entry *entry = &golden->entries[i];
         fprintf(file, "%s %s %016" PRIx64 " %016" PRIx64 "\n", entry->op, entry->name, entry->inputs, entry->outputs);

@@ -1,4 +1,4 @@
-/* Hashes recorded on a GPU, which let a machine without one check that it computes the same bits. */
+/* Recorded hashes, which let any machine check that it computes the same bits. */
 #ifndef LS_TESTS_GOLDEN_H
 #define LS_TESTS_GOLDEN_H
 
@@ -6,7 +6,7 @@
 
 struct golden;
 
-struct golden *golden_new(int numerics_version, const char *gpu);
+struct golden *golden_new(int numerics_version, const char *device);
 void golden_free(struct golden *golden);
 
 /* Ends the program when the file is missing, malformed or of another numerics version. */

@@ -174,6 +174,20 @@ tensor *random_weights(struct problem *p, enum ggml_type type, int64_t k, int64_
     return formed_weights(p, type, (int64_t[]){k, rows, 1, 1}, FORM_DENSE, SCALES_SANE);
 }
 
+void spoil_rows(struct problem *p, const tensor *weights) {
+    const enum ggml_type type = weights->type;
+    for (int64_t row = 1; row < ggml_nrows(weights); row += 5) {
+        const int64_t block = rng_below(&p->rng, weights->ne[0] / ggml_blck_size(type));
+        uint8_t *bytes = (uint8_t *)host_data(p, weights) + row * weights->nb[1] + block * weights->nb[0];
+        const float bad = row % 2 ? INFINITY : NAN;
+        if (!ggml_is_quantized(type)) {
+            encode(type, type == TYPE_F8 ? &(float){NAN} : &bad, bytes, 1);
+        } else if (row % 3 || !set_half_offset(type, bytes, ggml_fp32_to_fp16(bad))) {
+            set_half_scale(type, bytes, ggml_fp32_to_fp16(bad));
+        }
+    }
+}
+
 tensor *random_indices(struct problem *p, enum ggml_type type, int64_t limit, int64_t ne0, int64_t ne1, int64_t ne2) {
     tensor *t = problem_input(p, type, ne0, ne1, ne2, 1);
     void *data = host_data(p, t);

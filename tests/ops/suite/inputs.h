@@ -53,6 +53,9 @@ void shape_edges_and_nan(const struct draft *draft, const void *unused);
 tensor *formed_weights(struct problem *p, enum ggml_type type, const int64_t ne[4], enum form form, enum scales scales);
 tensor *random_weights(struct problem *p, enum ggml_type type, int64_t k, int64_t rows);
 
+/* Makes one weight, scale or offset infinite or NaN in every fifth row. */
+void spoil_rows(struct problem *p, const tensor *weights);
+
 /* Row numbers below `limit`, I32 or I64, distinct within each run of ne0 while the limit allows. */
 tensor *random_indices(struct problem *p, enum ggml_type type, int64_t limit, int64_t ne0, int64_t ne1, int64_t ne2);
 

@@ -24,7 +24,7 @@ static const char usage[] =
     "                 and '^' ties a part to the name's start\n"
     "  --size A,B     small, large, perf (default: what suits the mode and the device)\n"
     "  --golden FILE  compare with recorded hashes\n"
-    "  --record FILE  record hashes; needs a GPU and a clean run\n"
+    "  --record FILE  record hashes; needs a clean run\n"
     "  --plant CHECK  plant a fault in the plugin that this check must catch\n"
     "  --peer LIB     perf: time another backend library in turn with the plugin\n"
     "  --processors N plan as if the device had only this many SMs\n"
@@ -168,8 +168,8 @@ static void open_devices(struct suite *suite) {
     ggml_backend_dev_t reference = host_reference_device(reg);
     const bool on_gpu = reference && !host_is_reference(device);
     const int version = host_numerics_version(reg);
-    if (suite->options[RECORD] && !on_gpu) {
-        die("--record needs one of Lockstep's GPU devices: the hashes exist to check the reference device");
+    if (suite->options[RECORD] && !reference) {
+        die("--record needs one of Lockstep's devices");
     }
     if (suite->options[RECORD]) {
         suite->recording = golden_new(version, ggml_backend_dev_description(device));
@@ -178,7 +178,7 @@ static void open_devices(struct suite *suite) {
         suite->golden = golden_read(suite->options[GOLDEN], version);
     }
     if (!suite->sizes) {
-        const unsigned defaults[] = {on_gpu ? SMALL | LARGE : SMALL, SMALL | LARGE | PERF, PERF};
+        const unsigned defaults[] = {on_gpu || suite->recording ? SMALL | LARGE : SMALL, SMALL | LARGE | PERF, PERF};
         suite->sizes = defaults[suite->mode];
     }
     if (suite->options[PROCESSORS]) {

@@ -42,8 +42,9 @@ struct problem {
     struct ggml_cgraph *graph;
     struct rng rng;
     enum purpose purpose;
-    bool bits_only; /* the inputs leave f32's range, so float64 has nothing to say */
-    bool bad_ids;   /* an expert or state id is out of range, so a graph that reads it must fail */
+    bool bits_only;      /* the inputs leave f32's range, so float64 has nothing to say */
+    bool uneven_weights; /* one may outweigh the rest of its K block, which are then rounded coarsely */
+    bool bad_ids;        /* an expert or state id is out of range, so a graph that reads it must fail */
     double flops;
     size_t idle_bytes; /* of the inputs, those of experts that no token names */
     int n_slots, n_twins, n_outputs;

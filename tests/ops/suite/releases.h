@@ -46,12 +46,8 @@ static inline bool host_has_op(const char *name) {
     return found;
 }
 
-/* ggml 1.0 has it. The number stands for no type in an older host. */
-#define TYPE_F8 ((enum ggml_type)43)
-
-static inline bool host_has_f8(void) {
-    return TYPE_F8 < GGML_TYPE_COUNT;
-}
+/* The parameter of a product that names the least precision of its activations, from ggml 1.0 on. */
+enum { ACTIVATION_PRECISION = 3 };
 
 /* Whether an expert id of -1 stands for none. Before ggml 1.0 it is out of range. */
 static inline bool host_skips_experts(void) {

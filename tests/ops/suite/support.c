@@ -125,9 +125,8 @@ static void write_formats(FILE *page, ggml_backend_dev_t device) {
     for (int use = 0; use < USE_COUNT; use++) {
         fputs("---|", page);
     }
-    static const enum ggml_type others[] = {GGML_TYPE_I32, TYPE_F8};
-    for (int i = 0; i < weight_type_count() + 1 + host_has_f8(); i++) {
-        const enum ggml_type type = i < weight_type_count() ? weight_type(i) : others[i - weight_type_count()];
+    for (int i = 0; i <= weight_type_count(); i++) {
+        const enum ggml_type type = i < weight_type_count() ? weight_type(i) : GGML_TYPE_I32;
         fprintf(page, "\n| %s |", ggml_type_name(type));
         for (int use = 0; use < USE_COUNT; use++) {
             fputs(takes_for(device, use, type) ? " yes |" : " |", page);
