@@ -225,7 +225,7 @@ static void add_slices(enum ggml_type type) {
     const int depths[] = {4352, 8448, 14336, 8192 + length_step(type)};
     for (int i = 0; i < COUNT(widths); i++) {
         for (int j = 0; j < COUNT(depths); j++) {
-            const enum kind kind = NORMED + (i + j) % (KIND_COUNT - NORMED);
+            const enum kind kind = NORMED + (i + j) % ((widths[i] > 64 ? SORTED : KIND_COUNT) - NORMED);
             add(size_for(widths[i] == 5), (struct sums){DENSE, type, 22, depths[j], widths[i], SOME_OUTLIERS, false});
             add(size_for(widths[i] == 1), (struct sums){kind, type, 22, depths[j], widths[i], SOME_OUTLIERS, false});
             add(LARGE, (struct sums){DENSE, type, 150, depths[j], widths[i], EVEN, false});

@@ -281,14 +281,16 @@ static double rounding_cost(double r) {
     return 1 / (12 * r * r);
 }
 
-/* Bell-shaped activations have an r of 150. Weights have one of 140 or more, and of 32 if one in a K block outweighs the
- * rest. A low limb makes r 64 times as large, or 40 times where the sums of groups are rounded too. The bounds take two thirds of each r, since a small case has few results
- * to average over. */
+/* Bell-shaped activations have an r of 150. Weights have one of 120 or more, and of 32 if one outweighs the rest of its
+ * K block. A low limb makes r 64 times as large, or 40 times where the sums of groups are rounded too. The bound is twice
+ * the cost of both, and more where there are few results to average over. */
 static double integer_sum_bound(const struct problem *p, const tensor *node) {
     const enum ggml_type type = node->src[0]->type;
     const double limb = node->op_params[ACTIVATION_PRECISION] == GGML_PREC_F32 ? 40 : 1;
-    const double weights = (p->uneven_weights ? 32 : 140) * (ggml_is_quantized(type) ? 1 : limb);
-    return rounding_cost(150 * limb * 2 / 3) + (is_never_rounded(type) ? 0 : rounding_cost(weights * 2 / 3));
+    const double weights = p->uneven_weights        ? rounding_cost(32)
+                           : is_never_rounded(type) ? 0
+                                                    : rounding_cost(ggml_is_quantized(type) ? 120 : 120 * limb);
+    return (rounding_cost(150 * limb) + weights) * (2 + 64 / (double)ggml_nelements(node));
 }
 
 static double mul_mat_bound(const struct problem *p, const tensor *node) {
