@@ -1,7 +1,5 @@
 # The lockstep command. Its parts are a library, which the tools and some tests use too.
 
-include(${PROJECT_SOURCE_DIR}/cmake/numerics1.cmake)
-
 # Finds a library among the system's, or else where tools/toolkit/setup/build.py installs it. The static one is taken
 # where there is one, so that the command needs only the C library.
 function(link_dependency name header library)

@@ -38,6 +38,8 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
     add_cpu_kernels(neon 16)
 endif()
 
+include(cmake/numerics1.cmake)
+
 if(NOT LOCKSTEP_CUDA)
     message(NOTICE "LOCKSTEP_CUDA is off: building with the reference device alone")
     return()

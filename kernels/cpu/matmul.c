@@ -1,5 +1,8 @@
+/* Without vectors, products with weights take the reference. The other builds have matmul/. */
 #include "kernels/cpu/reference/reference.h"
 
+#ifndef LS_VECTOR_BYTES
 int LS_VARIANT(matmul)(const struct ls_matmul_args *args, const struct ls_launch_config *how) {
     return ls_reference_matmul(args, how);
 }
+#endif

@@ -2,8 +2,8 @@
  * Arithmetic, shifts, comparisons and casts are C's operators. Each header in vector/ defines the rest:
  *
  *   v_fma(a, b, c), v_floor(x)   As fmaf and floorf.
- *   v_max(a, b), v_min(a, b)     Of 32-bit integers.
- *   v_sum(x), v_largest(x)       The same, across the lanes.
+ *   v_max(a, b), v_min(a, b)     Of 32-bit integers. v_max_16 takes those of 16 bits.
+ *   v_sum(x), v_largest(x)       Across the lanes of 32-bit integers.
  *   v_sums(x)                    Lane i is the sum of x[i], for LS_LANES vectors.
  *   v_load_f16(at)               LS_LANES numbers, as floats. v_load_u16 gives integers.
  *   v_from_f16(x)                The f16 in the low half of each lane.
@@ -30,7 +30,7 @@
 
 enum { LS_LANES = LS_VECTOR_BYTES / 4, LS_PIECES = LS_VECTOR_BYTES / 16 };
 
-#define LS_VECTOR __attribute__((vector_size(LS_VECTOR_BYTES), may_alias))
+#define LS_VECTOR __attribute__((vector_size(LS_VECTOR_BYTES)))
 typedef float f32v LS_VECTOR;
 typedef int32_t i32v LS_VECTOR;
 typedef uint32_t u32v LS_VECTOR;

@@ -20,6 +20,10 @@ LS_FN i32v v_min(i32v a, i32v b) {
     return (i32v)_mm256_min_epi32((__m256i)a, (__m256i)b);
 }
 
+LS_FN i16v v_max_16(i16v a, i16v b) {
+    return (i16v)_mm256_max_epi16((__m256i)a, (__m256i)b);
+}
+
 LS_FN int32_t v_sum(i32v x) {
     x += __builtin_shufflevector(x, x, 4, 5, 6, 7, 0, 1, 2, 3);
     x += __builtin_shufflevector(x, x, 2, 3, 0, 1, 6, 7, 4, 5);

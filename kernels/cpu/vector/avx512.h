@@ -20,6 +20,10 @@ LS_FN i32v v_min(i32v a, i32v b) {
     return (i32v)_mm512_min_epi32((__m512i)a, (__m512i)b);
 }
 
+LS_FN i16v v_max_16(i16v a, i16v b) {
+    return (i16v)_mm512_max_epi16((__m512i)a, (__m512i)b);
+}
+
 LS_FN int32_t v_sum(i32v x) {
     return _mm512_reduce_add_epi32((__m512i)x);
 }

@@ -20,6 +20,10 @@ LS_FN i32v v_min(i32v a, i32v b) {
     return (i32v)vminq_s32((int32x4_t)a, (int32x4_t)b);
 }
 
+LS_FN i16v v_max_16(i16v a, i16v b) {
+    return (i16v)vmaxq_s16((int16x8_t)a, (int16x8_t)b);
+}
+
 LS_FN int32_t v_sum(i32v x) {
     return vaddvq_s32((int32x4_t)x);
 }

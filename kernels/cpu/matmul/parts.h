@@ -1,0 +1,57 @@
+/* The parts of a product with weights: converting activations, expanding weights, and summing their products. */
+#ifndef LS_CPU_MATMUL_PARTS_H
+#define LS_CPU_MATMUL_PARTS_H
+
+#include "kernels/cpu/matmul/scratch.h"
+#include "kernels/cpu/runtime.h"
+#include "kernels/cpu/vector.h"
+
+enum {
+    LS_BLOCK_GROUPS = LS_K_BLOCK / LS_GROUP,
+    LS_BLOCK_STEPS = LS_K_BLOCK / LS_VECTOR_BYTES, /* a step is a vector of codes, or two of 16-bit integers */
+    LS_FEW_COLUMNS = 8,                            /* up to here, transposing the weights does not pay */
+};
+
+/* `low` is written only if the block is refined. */
+void LS_VARIANT(convert_activations)(const float x[LS_K_BLOCK], bool always_refines, struct ls_high_limbs *high,
+                                     struct ls_low_limbs *low);
+
+/* One K block of a row for each lane, in the order of v_widen. Only float weights have low limbs. */
+struct ls_weight_tile {
+    i16v high[LS_LANES][2 * LS_BLOCK_STEPS], low[LS_LANES][2 * LS_BLOCK_STEPS];
+    f32v minimums[LS_BLOCK_GROUPS];
+    f32v unit, minimum_unit;
+};
+
+/* The bytes of a tile. Those of a later one are prefetched as its rows are expanded. */
+struct ls_tile_source {
+    const uint8_t *bytes;
+    int64_t pitch;
+    uintptr_t ahead; /* may be past the weights */
+    int64_t ahead_pitch;
+    const int8_t *codebooks;
+    bool wants_low;
+};
+
+typedef void ls_expander(const struct ls_tile_source *, struct ls_weight_tile *);
+extern ls_expander *const LS_VARIANT(expanders)[LS_TYPE_UNKNOWN];
+
+/* Some rows of one matrix, and the columns of a run. */
+struct ls_product {
+    const uint8_t *weights;
+    int64_t row_bytes;
+    int type, rows, k;
+    const int8_t *codebooks;
+    const struct ls_high_limbs *highs;
+    const struct ls_low_limbs *lows;
+    int64_t slots;
+    const struct ls_sorted_column *columns;
+    int count;
+};
+
+/* Each sets sums[column * height + row]. `height` is a multiple of 16 for the first, and of 64 for the second, which
+ * needs as much room again in `slices`. Sums beyond the last row are meaningless. */
+void LS_VARIANT(sum_few_columns)(const struct ls_product *, int height, float *sums);
+void LS_VARIANT(sum_many_columns)(const struct ls_product *, int height, float *sums, float *slices);
+
+#endif

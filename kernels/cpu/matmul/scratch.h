@@ -1,0 +1,51 @@
+/* What a product with weights keeps in scratch on the CPU. */
+#ifndef LS_CPU_MATMUL_SCRATCH_H
+#define LS_CPU_MATMUL_SCRATCH_H
+
+#include "kernels/numerics/matmul.h"
+
+enum { LS_CACHE_LINE = 64, LS_MOST_RUN_COLUMNS = 256 };
+
+/* A K block of activations, in the order of v_widen. The low limbs lie apart, in pages that are seldom touched. */
+struct ls_high_limbs {
+    _Alignas(LS_CACHE_LINE) int16_t limbs[LS_K_BLOCK];
+    float group_sums[LS_K_BLOCK / LS_GROUP];
+    float scale;
+    bool refined;
+};
+
+struct ls_low_limbs {
+    int16_t limbs[LS_K_BLOCK];
+};
+
+/* Columns that take the same activations for different experts share a slot. */
+struct ls_sorted_column {
+    int32_t number, slot;
+    float factor;
+};
+
+/* Sorted columns that go through one expert together. */
+struct ls_run {
+    int32_t expert, first, count;
+};
+
+/* Offsets. The high limbs are at 0, and both kinds of limbs are ordered by K block and then by slot. */
+struct ls_cpu_scratch {
+    int64_t lows_at, columns_at, runs_at, counts_at, bytes;
+};
+
+/* It has room for a slot for each column, which the reference needs. */
+LS_FN struct ls_cpu_scratch ls_cpu_scratch_for(const struct ls_matmul_args *args) {
+    _Static_assert(sizeof(struct ls_activation_block) <= sizeof(struct ls_high_limbs) + sizeof(struct ls_low_limbs),
+                   "the reference's blocks must fit");
+    const int64_t blocks = (int64_t)args->tokens * ls_matmul_k_blocks(args->k);
+    struct ls_cpu_scratch at;
+    at.lows_at = blocks * (int64_t)sizeof(struct ls_high_limbs);
+    at.columns_at = at.lows_at + blocks * (int64_t)sizeof(struct ls_low_limbs);
+    at.runs_at = at.columns_at + args->tokens * (int64_t)sizeof(struct ls_sorted_column);
+    at.counts_at = at.runs_at + args->tokens * (int64_t)sizeof(struct ls_run);
+    at.bytes = at.counts_at + ls_max(ls_expert_count(&args->experts), 1) * (int64_t)sizeof(int32_t);
+    return at;
+}
+
+#endif

@@ -1,0 +1,261 @@
+/* Sums the products of expanded weights and converted activations, whatever the weights' type. A lane is a row, so the
+ * chain of fused multiply-adds over the K blocks is the definition's. */
+#include "kernels/cpu/matmul/parts.h"
+
+enum {
+    LIMB_VECTORS = 2 * LS_BLOCK_STEPS,
+    /* The GEMM keeps the sums of this many tiles and columns in registers. */
+    PANEL_TILES = LS_VECTOR_BYTES == 16 ? 4 : 2,
+    PANEL_COLUMNS = LS_VECTOR_BYTES == 16   ? 4
+                    : LS_VECTOR_BYTES == 32 ? 6
+                                            : 8,
+    BATCH_COLUMNS = 48, /* whose sums wait in L1 for their low limbs */
+};
+
+/* What follows from the type, which takes too long to look up for each tile. */
+struct format {
+    ls_expander *expand;
+    int64_t block_bytes; /* of a whole K block */
+    bool has_low, has_minimums;
+};
+
+static struct format format_of(int type) {
+    return (struct format){LS_VARIANT(expanders)[type],
+                           (int64_t)(LS_K_BLOCK / ls_block_elements(type)) * ls_block_bytes(type),
+                           ls_rule_of(type) == LS_FLOAT_RULE, ls_has_minimums(type)};
+}
+
+/* A tile that overhangs the last row or the end of K is expanded from a copy that is padded with zeros. */
+static __attribute__((noinline)) void expand_edge(const struct ls_product *product, const struct format *format,
+                                                  struct ls_tile_source source, int rows, int64_t bytes,
+                                                  struct ls_weight_tile *tile) {
+    uint32_t copy[LS_LANES * LS_K_BLOCK];
+    memset(copy, 0, (size_t)(LS_LANES * format->block_bytes));
+    for (int row = 0; row < rows && row < LS_LANES; row++) {
+        memcpy((char *)copy + row * format->block_bytes, source.bytes + row * product->row_bytes, (size_t)bytes);
+    }
+    source.bytes = (const uint8_t *)copy;
+    source.pitch = format->block_bytes;
+    format->expand(&source, tile);
+}
+
+/* `source` says what to prefetch. */
+LS_FN void expand(const struct ls_product *product, const struct format *format, int row, int block,
+                  struct ls_tile_source *source, struct ls_weight_tile *tile) {
+    const int64_t at = block * format->block_bytes;
+    const int64_t bytes = ls_min(product->row_bytes - at, format->block_bytes);
+    source->bytes = product->weights + ls_min(row, product->rows - 1) * product->row_bytes + at;
+    source->pitch = product->row_bytes;
+    source->codebooks = product->codebooks;
+    if (row + LS_LANES <= product->rows && bytes == format->block_bytes) {
+        format->expand(source, tile);
+    } else {
+        expand_edge(product, format, *source, product->rows - row, bytes, tile);
+    }
+}
+
+LS_FN bool wants_low(const struct ls_product *product, const struct format *format, int block) {
+    bool any = false;
+    for (int column = 0; format->has_low && column < product->count; column++) {
+        any |= product->highs[block * product->slots + product->columns[column].slot].refined;
+    }
+    return any;
+}
+
+LS_FN i32v round_low_sum(i32v sum) {
+    return (i32v)((u32v)sum + (LS_LOW_LIMB / 2 - 1) + ((u32v)sum >> 6 & 1)) >> 6;
+}
+
+/* Where the unit is NaN the integers mean nothing, and may wrap. */
+LS_FN i32v add(i32v a, i32v b) {
+    return (i32v)((u32v)a + (u32v)b);
+}
+
+/* The sum over the minimums stays within 2^24, so floats hold it exactly. */
+LS_FN f32v add_block(bool has_minimums, const struct ls_weight_tile *tile, const struct ls_high_limbs *activations,
+                     i32v sum, f32v slice) {
+    if (!has_minimums) {
+        return v_fma(v_to_float(sum) * tile->unit, v_splat(activations->scale), slice);
+    }
+    f32v minimums[2] = {{0}, {0}};
+    LS_UNROLLED
+    for (int group = 0; group < LS_BLOCK_GROUPS; group++) {
+        minimums[group % 2] =
+            v_fma(tile->minimums[group], v_splat(activations->group_sums[group]), minimums[group % 2]);
+    }
+    const f32v value = v_fma(v_to_float(sum), tile->unit, -((minimums[0] + minimums[1]) * tile->minimum_unit));
+    return v_fma(value, v_splat(activations->scale), slice);
+}
+
+LS_FN bool ends_slice(int block, int blocks) {
+    return block % LS_SLICE_BLOCKS == LS_SLICE_BLOCKS - 1 || block == blocks - 1;
+}
+
+static __attribute__((noinline)) i32v dot_rows(const i16v rows[LS_LANES][LIMB_VECTORS], const int16_t *limbs) {
+    i32v sums[LS_LANES] = {{0}};
+    LS_UNROLLED
+    for (int i = 0; i < LIMB_VECTORS; i++) {
+        const i16v activations = ((const i16v *)limbs)[i];
+        LS_UNROLLED
+        for (int row = 0; row < LS_LANES; row++) {
+            sums[row] = v_dot(sums[row], rows[row][i], activations);
+        }
+    }
+    return v_sums(sums);
+}
+
+/* The weights come from memory here, so the whole of the next tile is prefetched in the order in which it lies. */
+void LS_VARIANT(sum_few_columns)(const struct ls_product *product, int height, float *sums) {
+    const struct format format = format_of(product->type);
+    const int blocks = ls_matmul_k_blocks(product->k);
+    struct ls_weight_tile tile;
+    const struct ls_weight_tile *weights = &tile;
+    memset(sums, 0, (size_t)product->count * (size_t)height * sizeof *sums);
+    for (int row = 0; row < product->rows; row += LS_LANES) {
+        f32v slices[LS_FEW_COLUMNS];
+        struct ls_tile_source source = {.ahead = (uintptr_t)product->weights +
+                                                 (uintptr_t)((row + LS_LANES) * product->row_bytes),
+                                        .ahead_pitch = format.block_bytes};
+        for (int block = 0; block < blocks; block++) {
+            source.wants_low = wants_low(product, &format, block);
+            expand(product, &format, row, block, &source, &tile);
+            source.ahead += (uintptr_t)(LS_LANES * format.block_bytes);
+            for (int64_t column = 0; column < product->count; column++) {
+                const int64_t at = block * product->slots + product->columns[column].slot;
+                const struct ls_high_limbs *high = &product->highs[at];
+                i32v sum = dot_rows(weights->high, high->limbs);
+                if (high->refined) {
+                    const i32v low = dot_rows(weights->high, product->lows[at].limbs);
+                    sum = add(sum, round_low_sum(format.has_low ? add(low, dot_rows(weights->low, high->limbs)) : low));
+                }
+                const f32v before = block % LS_SLICE_BLOCKS ? slices[column] : (f32v){0};
+                slices[column] = add_block(format.has_minimums, &tile, high, sum, before);
+                if (ends_slice(block, blocks)) {
+                    *(f32v *)&sums[column * height + row] += slices[column];
+                }
+            }
+        }
+    }
+}
+
+static void transpose(i16v rows[LS_LANES][LIMB_VECTORS]) {
+    for (int i = 0; i < LIMB_VECTORS; i++) {
+        i16v x[LS_LANES];
+        LS_UNROLLED
+        for (int row = 0; row < LS_LANES; row++) {
+            x[row] = rows[row][i];
+        }
+        v_transpose_pairs(x);
+        LS_UNROLLED
+        for (int pair = 0; pair < LS_LANES; pair++) {
+            rows[pair][i] = x[pair];
+        }
+    }
+}
+
+/* `pairs` is the high or the low limbs of a panel's first tile, transposed. */
+LS_FN void dot_columns(const i16v *pairs, const int16_t *const *limbs, int count, i32v (*out)[PANEL_TILES]) {
+    enum { TILE_VECTORS = sizeof(struct ls_weight_tile) / LS_VECTOR_BYTES };
+    i32v sums[PANEL_COLUMNS][PANEL_TILES] = {{{0}}};
+    for (int64_t i = 0; i < LIMB_VECTORS; i++) {
+        LS_UNROLLED
+        for (int64_t pair = 0; pair < LS_LANES; pair++) {
+            LS_UNROLLED
+            for (int column = 0; column < count; column++) {
+                LS_UNROLLED
+                for (int64_t tile = 0; tile < PANEL_TILES; tile++) {
+                    sums[column][tile] =
+                        v_dot_pair(sums[column][tile], pairs[tile * TILE_VECTORS + pair * LIMB_VECTORS + i],
+                                   limbs[column] + 2 * (i * LS_LANES + pair));
+                }
+            }
+        }
+    }
+    LS_UNROLLED
+    for (int i = 0; i < count * PANEL_TILES; i++) {
+        out[i / PANEL_TILES][i % PANEL_TILES] = sums[i / PANEL_TILES][i % PANEL_TILES];
+    }
+}
+
+static __attribute__((noinline)) void dot_panel(const i16v *pairs, const int16_t *const *limbs, int count,
+                                                i32v (*out)[PANEL_TILES]) {
+    int done = 0;
+    for (; count - done >= PANEL_COLUMNS; done += PANEL_COLUMNS) {
+        dot_columns(pairs, limbs + done, PANEL_COLUMNS, out + done);
+    }
+    for (; count - done >= PANEL_COLUMNS / 2; done += PANEL_COLUMNS / 2) {
+        dot_columns(pairs, limbs + done, PANEL_COLUMNS / 2, out + done);
+    }
+    for (; done < count; done++) {
+        dot_columns(pairs, limbs + done, 1, out + done);
+    }
+}
+
+/* The low limbs of a refined block go through the panel as one more column. */
+static void add_batch(const struct ls_product *product, const struct format *format, const struct ls_weight_tile *panel,
+                      int block, int first, int height, float *slices) {
+    const int count = (int)ls_min(product->count - first, BATCH_COLUMNS);
+    const struct ls_high_limbs *highs[BATCH_COLUMNS];
+    const int16_t *limbs[3 * BATCH_COLUMNS];
+    const int16_t **refined_highs = &limbs[(int64_t)2 * BATCH_COLUMNS];
+    int refined = 0;
+    for (int column = 0; column < count; column++) {
+        const int64_t at = block * product->slots + product->columns[first + column].slot;
+        highs[column] = &product->highs[at];
+        limbs[column] = highs[column]->limbs;
+        if (highs[column]->refined) {
+            refined_highs[refined] = limbs[column];
+            limbs[count + refined++] = product->lows[at].limbs;
+        }
+    }
+    i32v sums[3 * BATCH_COLUMNS][PANEL_TILES];
+    dot_panel(panel->high[0], limbs, count + refined, sums);
+    dot_panel(panel->low[0], refined_highs, format->has_low ? refined : 0, sums + count + refined);
+    for (int column = 0, low = count; column < count; low += highs[column++]->refined) {
+        f32v *slice = (f32v *)&slices[(int64_t)(first + column) * height];
+        LS_UNROLLED
+        for (int tile = 0; tile < PANEL_TILES; tile++) {
+            i32v sum = sums[column][tile];
+            if (highs[column]->refined) {
+                const i32v of_low_weights = format->has_low ? sums[low + refined][tile] : (i32v){0};
+                sum = add(sum, round_low_sum(add(sums[low][tile], of_low_weights)));
+            }
+            slice[tile] = add_block(format->has_minimums, &panel[tile], highs[column], sum, slice[tile]);
+        }
+    }
+}
+
+/* A panel of weights stays in L1 while the columns pass, and a K block of the columns stays in L2 for all the panels. */
+void LS_VARIANT(sum_many_columns)(const struct ls_product *product, int height, float *sums, float *slices) {
+    const struct format format = format_of(product->type);
+    const int blocks = ls_matmul_k_blocks(product->k);
+    const size_t results = (size_t)product->count * (size_t)height;
+    struct ls_weight_tile panel[PANEL_TILES];
+    memset(sums, 0, results * sizeof *sums);
+    memset(slices, 0, results * sizeof *slices);
+    for (int block = 0; block < blocks; block++) {
+        struct ls_tile_source source = {.ahead =
+                                            (uintptr_t)product->weights + (uintptr_t)((block + 1) * format.block_bytes),
+                                        .ahead_pitch = product->row_bytes,
+                                        .wants_low = wants_low(product, &format, block)};
+        for (int row = 0; row < product->rows; row += PANEL_TILES * LS_LANES) {
+            for (int tile = 0; tile < PANEL_TILES; tile++) {
+                expand(product, &format, row + tile * LS_LANES, block, &source, &panel[tile]);
+                source.ahead += (uintptr_t)(LS_LANES * product->row_bytes);
+                transpose(panel[tile].high);
+                if (source.wants_low) {
+                    transpose(panel[tile].low);
+                }
+            }
+            for (int first = 0; first < product->count; first += BATCH_COLUMNS) {
+                add_batch(product, &format, panel, block, first, height, slices + row);
+            }
+        }
+        if (ends_slice(block, blocks)) {
+            for (size_t i = 0; i < results; i++) {
+                sums[i] += slices[i];
+                slices[i] = 0.0F;
+            }
+        }
+    }
+}
