@@ -6,6 +6,7 @@
  *   v_sum(x), v_largest(x)       Across the lanes of 32-bit integers.
  *   v_sums(x)                    Lane i is the sum of x[i], for LS_LANES vectors.
  *   v_load_f16(at)               LS_LANES numbers, as floats. v_load_u16 gives integers.
+ *   v_store_f16(at, x)           The way back, rounding to nearest.
  *   v_from_f16(x)                The f16 in the low half of each lane.
  *   v_round_to_f16(x)            The nearest float that an f16 holds.
  *   v_gather(at, pitch)          Lane i is the 4 bytes at `at + i * pitch`. 16 pitches must fit an int.
@@ -96,6 +97,10 @@ LS_FN i32v v_truncate(f32v x) {
 
 LS_FN i32v v_magnitude_bits(f32v x) {
     return (i32v)x & 0x7FFFFFFF;
+}
+
+LS_FN f32v v_canonical(f32v x) {
+    return (f32v)v_select(v_magnitude_bits(x) > (int32_t)LS_INFINITY_BITS, v_splat_int(INT32_MAX), (i32v)x);
 }
 
 /* Rounds the exact product to an integer, which must be under 2^22. */

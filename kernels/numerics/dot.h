@@ -10,6 +10,7 @@
 #define LS_NUMERICS_DOT_H
 
 #include "kernels/numerics/experts.h"
+#include "kernels/numerics/total.h"
 #include "kernels/numerics/unpack.h"
 
 enum { LS_DOT_LANES = 32, LS_DOT_RUN = 4, LS_DOT_GRID_BITS = 38, LS_DOT_MAX_LENGTH = 1 << 23 };
@@ -50,6 +51,24 @@ LS_FN bool ls_dot_store(struct ls_dot_operands operands, float result) {
     return kind != LS_ID_OUT_OF_RANGE;
 }
 
+/* How many neighbouring columns share a matrix. The columns come in whole runs of that many. */
+LS_FN int64_t ls_dot_sharing(const struct ls_dot_args *args) {
+    const struct ls_experts *experts = &args->experts;
+    if (experts->ids) {
+        return 1;
+    }
+    return ls_expert_count(experts) == 1 ? ls_rows(&args->dst) : experts->ne[0] * experts->ne[1] / experts->stacks[0];
+}
+
+/* The grid is 2 to this power, given the magnitude bits of the largest term. */
+LS_FN int ls_dot_grid(uint32_t largest) {
+    return (int)(largest >> 23) - 127 - LS_DOT_GRID_BITS;
+}
+
+LS_FN float ls_dot_result(int64_t units, uint32_t largest) {
+    return (float)((double)units * ls_wide_pow2(ls_dot_grid(largest)));
+}
+
 LS_FN void ls_dot_add_term(struct ls_dot_tally *tally, float a, float b, double per_unit) {
     const float term = b == 0.0F ? 0.0F : a * b;
     tally->largest = ls_larger_magnitude(tally->largest, term);
@@ -58,37 +77,36 @@ LS_FN void ls_dot_add_term(struct ls_dot_tally *tally, float a, float b, double 
     }
 }
 
-/* Walks share `first` of `shares` of the terms. With per_unit = 0 it only looks for the largest. */
-LS_FN struct ls_dot_tally ls_dot_walk(const struct ls_dot_args *args, struct ls_dot_operands operands, int first,
-                                      int shares, double per_unit) {
+/* With per_unit = 0 it only looks for the largest term. */
+LS_FN struct ls_dot_tally ls_dot_walk(const struct ls_dot_args *args, const char *a, const char *b, double per_unit) {
     const int a_type = (int)args->a.type;
     const int b_type = (int)args->b.type;
     struct ls_dot_tally tally = {0, 0};
     if (!ls_is_quantized(a_type)) {
-        for (int64_t k = first; k < args->a.ne[0]; k += shares) {
-            ls_dot_add_term(&tally, ls_load_float(a_type, operands.a + k * args->a.nb[0]),
-                            ls_load_float(b_type, operands.b + k * args->b.nb[0]), per_unit);
+        for (int64_t k = 0; k < args->a.ne[0]; k++) {
+            ls_dot_add_term(&tally, ls_load_float(a_type, a + k * args->a.nb[0]),
+                            ls_load_float(b_type, b + k * args->b.nb[0]), per_unit);
         }
         return tally;
     }
-    for (int64_t g = first; g < args->a.ne[0] / LS_GROUP; g += shares) {
+    for (int64_t g = 0; g < args->a.ne[0] / LS_GROUP; g++) {
         struct ls_group group;
-        ls_unpack(a_type, args->codebooks, operands.a, g, &group);
+        ls_unpack(a_type, args->codebooks, a, g, &group);
         for (int i = 0; i < LS_GROUP; i++) {
             ls_dot_add_term(&tally, ls_group_value(&group, i),
-                            ls_load_float(b_type, operands.b + (g * LS_GROUP + i) * args->b.nb[0]), per_unit);
+                            ls_load_float(b_type, b + (g * LS_GROUP + i) * args->b.nb[0]), per_unit);
         }
     }
     return tally;
 }
 
-/* The inverse of the grid for a largest term, or 0 when that term is not finite. */
-LS_FN double ls_dot_per_unit(uint32_t largest) {
-    return largest >= LS_INFINITY_BITS ? 0 : ldexp(1.0, LS_DOT_GRID_BITS + 127 - (int)(largest >> 23));
-}
-
-LS_FN float ls_dot_result(int64_t units, double per_unit) {
-    return per_unit == 0 ? ls_nan() : (float)((double)units / per_unit);
+/* The definition of one result. The kernels call it where their faster ways do not reach. */
+LS_FN float ls_dot_exact(const struct ls_dot_args *args, const char *a, const char *b) {
+    const uint32_t largest = ls_dot_walk(args, a, b, 0).largest;
+    if (largest >= LS_INFINITY_BITS) {
+        return ls_nan();
+    }
+    return ls_dot_result(ls_dot_walk(args, a, b, ls_wide_pow2(-ls_dot_grid(largest))).units, largest);
 }
 
 #endif

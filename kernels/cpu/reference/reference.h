@@ -4,6 +4,15 @@
 
 #include "kernels/cpu/runtime.h"
 
+/* clang-format off */
+#define LS_PLAIN_KERNELS(X)             \
+    X(dot_f32,     ls_dot_args)         \
+    X(dot_exact,   ls_dot_args)
+/* clang-format on */
+
+#define LS_PLAIN_DECLARE(name, args) int ls_reference_##name(const struct args *, const struct ls_launch_config *);
+LS_PLAIN_KERNELS(LS_PLAIN_DECLARE)
+
 int ls_reference_matmul(const struct ls_matmul_args *args, const struct ls_launch_config *how);
 int ls_reference_attention(const struct ls_attention_args *args, const struct ls_launch_config *how);
 

@@ -60,6 +60,10 @@ LS_FN f32v v_load_f16(const void *at) {
     return _mm256_cvtph_ps(_mm_loadu_si128(at));
 }
 
+LS_FN void v_store_f16(void *at, f32v x) {
+    _mm_storeu_si128(at, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
 LS_FN i32v v_load_u16(const void *at) {
     return (i32v)_mm256_cvtepu16_epi32(_mm_loadu_si128(at));
 }

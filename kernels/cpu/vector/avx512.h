@@ -62,6 +62,10 @@ LS_FN f32v v_load_f16(const void *at) {
     return _mm512_cvtph_ps(_mm256_loadu_si256(at));
 }
 
+LS_FN void v_store_f16(void *at, f32v x) {
+    _mm256_storeu_si256(at, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
 LS_FN i32v v_load_u16(const void *at) {
     return (i32v)_mm512_cvtepu16_epi32(_mm256_loadu_si256(at));
 }

@@ -40,6 +40,10 @@ LS_FN f32v v_load_f16(const void *at) {
     return (f32v)vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(at)));
 }
 
+LS_FN void v_store_f16(void *at, f32v x) {
+    vst1_u8(at, vreinterpret_u8_f16(vcvt_f16_f32((float32x4_t)x)));
+}
+
 LS_FN i32v v_load_u16(const void *at) {
     return (i32v)vmovl_u16(vreinterpret_u16_u8(vld1_u8(at)));
 }

@@ -1,5 +1,5 @@
-/* The products that use no tensor cores. The arithmetic is in kernels/numerics/dot.h.
- * Split   a warp takes one result, unless dot_f32 can go by tiles. */
+/* dot_f32. The arithmetic is in kernels/numerics/dot.h.
+ * Split   a warp takes one result, unless the product can go by tiles. */
 #include "kernels/cuda/gemm/dot.cuh"
 
 constexpr int THREADS = 128;
@@ -97,24 +97,4 @@ int ls_cuda_dot_f32(const ls_dot_args *args, const ls_launch_config *how) {
     return args->experts.ids || ls_expert_count(&args->experts) > 1
                ? launch<f32_kernel<4, true>>(how, shape, *args, outputs)
                : launch_dot_tiles(*args, how);
-}
-
-static __global__ void __launch_bounds__(THREADS)
-    exact_kernel(kernel_context ctx, const __grid_constant__ ls_dot_args args, int64_t outputs) {
-    pdl_trigger();
-    pdl_wait(ctx);
-    const int lane = static_cast<int>(threadIdx.x) % WARP;
-    for (int64_t output = first_warp_item(); output < outputs; output += gridDim.x * WARPS) {
-        const ls_dot_operands operands = operands_at(args, output);
-        const double per_unit = ls_dot_per_unit(largest_in_warp(ls_dot_walk(&args, operands, lane, WARP, 0).largest));
-        const int64_t units = add_lanes<WARP>(ls_dot_walk(&args, operands, lane, WARP, per_unit).units);
-        if (lane == 0) {
-            store(ctx, operands, ls_dot_result(units, per_unit));
-        }
-    }
-}
-
-int ls_cuda_dot_exact(const ls_dot_args *args, const ls_launch_config *how) {
-    const int64_t outputs = args->dst.ne[0] * ls_rows(&args->dst);
-    return launch<exact_kernel>(how, {blocks_for(outputs, WARPS), THREADS}, *args, outputs);
 }

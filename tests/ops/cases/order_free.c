@@ -12,7 +12,9 @@
     X(COMPUTED, "computed")                                                                                            \
     X(STACKED, "batched")                                                                                              \
     X(KEYS, "keys")                                                                                                    \
-    X(VALUES, "values")
+    X(VALUES, "values")                                                                                                \
+    X(CAUSAL, "causal")   /* values, of which each token sees fewer than the next */                                   \
+    X(EXTREME, "extreme") /* terms from one end of f32's range to the other, and beyond */
 enum operand { OPERANDS(ENUM_ITEM) };
 static const char *const operand_names[] = {OPERANDS(NAME_ITEM)};
 
@@ -38,6 +40,31 @@ static void shape_values(const struct draft *draft, const void *unused) {
     }
 }
 
+static void shape_causal(const struct draft *draft, const void *params) {
+    const struct free_sum *c = params;
+    shape_probabilities(draft, NULL);
+    for (int64_t i = draft->length * (draft->at.i1 + 1) / c->n; i < draft->length; i++) {
+        draft->values[i] = 0;
+    }
+}
+
+/* Each row has a size of its own. Some have all their terms near the largest and of one sign, which fills the sums;
+ * some are zeros; and some hold one value that is not finite, and a zero where another row holds that. */
+static void shape_extreme(const struct draft *draft, const void *unused) {
+    (void)unused;
+    const int64_t row = draft->row;
+    if (row % 3) {
+        spread_exponents(draft, -24, 0);
+    } else {
+        for (int64_t i = 0; i < draft->length; i++) {
+            draft->values[i] = row % 2 ? 0x1.fffffep0F : -0x1.fffffep0F;
+        }
+    }
+    scale_draft(draft, row % 17 == 16 ? 0 : ldexpf(1, (int)rng_below(draft->rng, 140) - 75));
+    const float odd[] = {0, NAN, 0, INFINITY};
+    draft->values[draft->length / 2] = row % 13 < COUNT(odd) ? odd[row % 13] : draft->values[0];
+}
+
 static tensor *make_first_operand(struct problem *p, const struct free_sum *c) {
     if (c->operand == STACKED) {
         return slice(p, random_input(p, c->type, c->k, c->m + 1, 2, 2), 1, 0, c->m);
@@ -45,7 +72,11 @@ static tensor *make_first_operand(struct problem *p, const struct free_sum *c) {
     if (c->operand == KEYS) {
         return ggml_permute(p->ctx, random_input(p, c->type, c->k, 2, c->m, 1), 0, 2, 1, 3);
     }
-    tensor *cache = problem_input(p, c->type, c->k + 32, c->m, c->operand == VALUES ? 2 : 1, 1);
+    if (c->operand == EXTREME) {
+        return slice(p, formed_input(p, c->type, (int64_t[]){c->k, c->m + 1, 1, 1}, FORM_DENSE, shape_extreme, NULL), 1,
+                     0, c->m);
+    }
+    tensor *cache = problem_input(p, c->type, c->k + 32, c->m, c->operand == VALUES || c->operand == CAUSAL ? 2 : 1, 1);
     fill(p, cache, c->operand == VALUES ? shape_values : NULL, NULL);
     return slice(p, cache, 0, 0, c->k);
 }
@@ -71,9 +102,13 @@ static void build_free_sum(struct problem *p, const void *params) {
         b = ggml_permute(p->ctx, random_input(p, GGML_TYPE_F32, c->k, heads, c->n, 1), 0, 2, 1, 3);
     } else {
         b = problem_input(p, GGML_TYPE_F32, c->k, c->n, heads, a->ne[3] * a->ne[3]);
-        fill(p, b, c->operand == VALUES ? shape_probabilities : NULL, NULL);
+        static shaper *const shapes[] = {
+            [VALUES] = shape_probabilities, [CAUSAL] = shape_causal, [EXTREME] = shape_extreme};
+        fill(p, b, shapes[c->operand], c);
     }
     tensor *y = problem_output(p, ggml_mul_mat(p->ctx, c->operand == COMPUTED ? ggml_cont(p->ctx, a) : a, b));
+    p->flops = 2.0 * c->k * (double)ggml_nelements(y);
+    p->bits_only = c->operand == EXTREME;
     add_alone_twins(p, y, (struct token_dims){1, {SHARED, 1}});
     if (p->purpose != FOR_TEST || ggml_is_quantized(c->type)) {
         return;
@@ -107,6 +142,23 @@ void add_order_free_cases(void) {
     }
     add_free_sum(SMALL, (struct free_sum){GGML_TYPE_Q8_0, 100, 64, 5, KEYS});
     add_free_sum(SMALL, (struct free_sum){GGML_TYPE_Q4_0, 100, 128, 5, KEYS});
+    /* With their twins of one token, these reach each tile of a GPU, with operands that are aligned and not. */
+    static const int tiles[][3] = {{70, 132, 7}, {70, 131, 7}, {30, 1100, 14}, {37, 1101, 45}, {37, 260, 45}};
+    for (int64_t j = 0; j < COUNT(tiles); j++) {
+        add_free_sum(SMALL, (struct free_sum){GGML_TYPE_F32, tiles[j][0], tiles[j][1], tiles[j][2], EXTREME});
+        add_free_sum(SMALL, (struct free_sum){GGML_TYPE_F16, tiles[j][0], tiles[j][1], tiles[j][2], CAUSAL});
+    }
+    add_free_sum(SMALL, (struct free_sum){GGML_TYPE_F32, 9, 9000, 5, EXTREME});
+    add_free_sum(SMALL, (struct free_sum){GGML_TYPE_Q4_K, 21, 768, 7, KEYS});
+    add_free_sum(LARGE, (struct free_sum){GGML_TYPE_F32, 1100, 300, 530, EXTREME});
+    add_free_sum(LARGE, (struct free_sum){GGML_TYPE_BF16, 1100, 67, 90, KEYS});
+    add_free_sum(LARGE, (struct free_sum){GGML_TYPE_Q8_0, 1100, 96, 90, KEYS});
+    add_free_sum(LARGE, (struct free_sum){GGML_TYPE_F16, 600, 420, 150, CAUSAL});
+    static const int widths[] = {1, 16, 2048};
+    for (int64_t j = 0; j < COUNT(widths); j++) {
+        add_free_sum(PERF, (struct free_sum){GGML_TYPE_F16, 8192, 128, widths[j], KEYS});
+        add_free_sum(PERF, (struct free_sum){GGML_TYPE_F16, 512, 8192, widths[j], CAUSAL});
+    }
     add_free_sum(LARGE, (struct free_sum){GGML_TYPE_F16, 128, 29000, 5, VALUES});
     add_free_sum(LARGE, (struct free_sum){GGML_TYPE_F16, 70000, 64, 2, KEYS});
 }
