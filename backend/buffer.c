@@ -1,5 +1,6 @@
 #include "backend/buffer.h"
 
+#include "backend/deferral.h"
 #include "backend/memory.h"
 #include "compat/ggml/host.h"
 #include "compat/ggml/layouts.h"
@@ -43,8 +44,14 @@ static struct ls_device *owner(struct gg_buffer *buffer) {
     return device_of(ls_body_of(buffer)->type);
 }
 
+/* The owner, once it has done all that the host believes done. */
+static struct ls_device *settled_owner(struct gg_buffer *buffer) {
+    ls_finish_deferred(owner(buffer), NULL);
+    return owner(buffer);
+}
+
 static void free_buffer(struct gg_buffer *buffer) {
-    ls_release(owner(buffer), ls_body_of(buffer)->context);
+    ls_release(settled_owner(buffer), ls_body_of(buffer)->context);
     free(ls_body_of(buffer)->context);
 }
 
@@ -54,20 +61,20 @@ static void *get_base(struct gg_buffer *buffer) {
 
 static void memset_tensor(struct gg_buffer *buffer, struct gg_tensor *tensor, uint8_t value, size_t offset,
                           size_t size) {
-    struct ls_device *device = owner(buffer);
+    struct ls_device *device = settled_owner(buffer);
     ls_succeeded(device, device->driver->fill(device, NULL, (char *)tensor->data + offset, value, size), "filling",
                  tensor->name);
 }
 
 static void clear(struct gg_buffer *buffer, uint8_t value) {
-    struct ls_device *device = owner(buffer);
+    struct ls_device *device = settled_owner(buffer);
     ls_succeeded(device, device->driver->fill(device, NULL, get_base(buffer), value, ls_body_of(buffer)->size),
                  "clearing a buffer of", device->name);
 }
 
 static void set_rows(struct gg_buffer *buffer, struct gg_tensor *tensor, const void *data, size_t offset, size_t size,
                      size_t rows, size_t tensor_pitch, size_t data_pitch) {
-    struct ls_device *device = owner(buffer);
+    struct ls_device *device = settled_owner(buffer);
     const struct ls_transfer upload = ls_upload(tensor, data, offset, size, rows, tensor_pitch, data_pitch);
     if (!device->driver->post || !device->driver->post(device, &upload)) {
         ls_succeeded(device, device->driver->transfer(device, NULL, &upload), "writing", tensor->name);
@@ -76,7 +83,7 @@ static void set_rows(struct gg_buffer *buffer, struct gg_tensor *tensor, const v
 
 static void get_rows(struct gg_buffer *buffer, const struct gg_tensor *tensor, void *data, size_t offset, size_t size,
                      size_t rows, size_t tensor_pitch, size_t data_pitch) {
-    struct ls_device *device = owner(buffer);
+    struct ls_device *device = settled_owner(buffer);
     const struct ls_transfer download = ls_download(tensor, data, offset, size, rows, tensor_pitch, data_pitch);
     if (!ls_succeeded(device, device->driver->transfer(device, NULL, &download), "reading", tensor->name)) {
         ls_spoil(&download);
@@ -94,11 +101,12 @@ static void get_tensor(struct gg_buffer *buffer, const struct gg_tensor *tensor,
 }
 
 static bool copy_tensor(struct gg_buffer *buffer, const struct gg_tensor *src, struct gg_tensor *dst) {
-    struct ls_device *device = owner(buffer);
-    const struct ls_device *source = ls_device_holding(src);
+    struct ls_device *device = settled_owner(buffer);
+    struct ls_device *source = ls_device_holding(src);
     if (!source || source->driver != device->driver) {
         return false;
     }
+    ls_finish_deferred(source, NULL);
     const struct ls_transfer copy = ls_tensor_to_tensor(src, dst);
     ls_succeeded(device, device->driver->transfer(device, NULL, &copy), "copying", src->name);
     return true;
@@ -113,7 +121,7 @@ struct ls_device *ls_device_holding(const struct gg_tensor *tensor) {
     return vtable.free_buffer == free_buffer ? owner(buffer) : NULL;
 }
 
-static struct gg_buffer *allocate(struct gg_buffer_type *type, size_t size) {
+static struct gg_buffer *new_buffer(struct gg_buffer_type *type, struct ls_memory memory, size_t size) {
     static const struct gg_buffer_vtable vtable = {
         .free_buffer = free_buffer,
         .get_base = get_base,
@@ -125,23 +133,35 @@ static struct gg_buffer *allocate(struct gg_buffer_type *type, size_t size) {
         .cpy_tensor = copy_tensor,
         .clear = clear,
     };
-    struct ls_device *device = device_of(type);
-    struct ls_memory *memory = malloc(sizeof *memory);
-    if (!memory) {
-        ls_log(LS_LOG_ERROR, "%s: cannot make a buffer: out of host memory", device->name);
+    struct ls_memory *kept = malloc(sizeof *kept);
+    if (!kept) {
+        ls_log(LS_LOG_ERROR, "%s: cannot make a buffer: out of host memory", device_of(type)->name);
+        ls_release(device_of(type), &memory);
         return NULL;
     }
-    const int code = ls_acquire(device, size, memory);
+    *kept = memory;
+    return ls_new_buffer(type, &vtable, kept, size);
+}
+
+struct gg_buffer *ls_borrow_memory(struct gg_device *handle, void *data, size_t size, size_t largest_tensor) {
+    (void)largest_tensor;
+    struct ls_device *device = handle->context;
+    return new_buffer(&device->memory, (struct ls_memory){.data = data, .size = size, .is_borrowed = true}, size);
+}
+
+static struct gg_buffer *allocate(struct gg_buffer_type *type, size_t size) {
+    struct ls_device *device = device_of(type);
+    struct ls_memory memory;
+    const int code = ls_acquire(device, size, &memory);
     if (code) {
         size_t available = 0;
         size_t total = 0;
         device->driver->memory(device, &available, &total);
         ls_log(LS_LOG_ERROR, "%s: cannot allocate %.1f MiB%s, with %zu of %zu MiB free: %s", device->name,
                (double)size / (1 << 20), ls_fence_note(), available >> 20, total >> 20, device->driver->explain(code));
-        free(memory);
         return NULL;
     }
-    return ls_new_buffer(type, &vtable, memory, size);
+    return new_buffer(type, memory, size);
 }
 
 static void free_pinned(struct gg_buffer *buffer) {
@@ -186,5 +206,6 @@ void ls_init_buffer_types(struct ls_device *device) {
     ls_init_buffer_type(&device->memory, &vtable, &device->handle);
     vtable.alloc_buffer = allocate_pinned;
     ls_init_buffer_type(&device->pinned, &vtable, &device->handle);
+    device->host_type = &device->pinned;
     snprintf(device->pinned_name, sizeof device->pinned_name, "%s_Host", device->name);
 }

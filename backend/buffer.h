@@ -6,6 +6,9 @@
 
 void ls_init_buffer_types(struct ls_device *device);
 
+/* A row of the vtable of a device on the CPU: a buffer over the host's own memory, which is how weights stay mapped. */
+struct gg_buffer *ls_borrow_memory(struct gg_device *handle, void *data, size_t size, size_t largest_tensor);
+
 /* The device whose memory holds the tensor, or NULL if it is not one of ours. */
 struct ls_device *ls_device_holding(const struct gg_tensor *tensor);
 

@@ -1,8 +1,9 @@
 #include "backend/device.h"
 
+#include "backend/accel.h"
 #include "backend/buffer.h"
 #include "backend/stream.h"
-#include "compat/ggml/scheduler.h"
+#include "compat/ggml/dry_runs.h"
 #include "compat/llama/varying_graphs.h"
 #include "env/log.h"
 #include "ops/ops.h"
@@ -36,10 +37,11 @@ static void get_props(struct gg_device *handle, struct gg_device_props *props) {
     const struct ls_device *device = device_of(handle);
     *props = (struct gg_device_props){.name = device->name,
                                       .description = device->description,
-                                      .type = get_type(handle),
+                                      .type = handle->vtable.get_type(handle),
                                       .device_id = device->bus_id[0] ? device->bus_id : NULL,
                                       .async = true,
-                                      .host_buffer = true,
+                                      .host_buffer = handle->vtable.get_host_buffer_type != NULL,
+                                      .buffer_from_host_ptr = handle->vtable.buffer_from_host_ptr != NULL,
                                       .events = true,
                                       .mmap = true};
     get_memory(handle, &props->memory_free, &props->memory_total);
@@ -50,7 +52,7 @@ static struct gg_buffer_type *get_buffer_type(struct gg_device *handle) {
 }
 
 static struct gg_buffer_type *get_host_buffer_type(struct gg_device *handle) {
-    return &device_of(handle)->pinned;
+    return device_of(handle)->host_type;
 }
 
 /* Both strings are literals, so their addresses identify them. */
@@ -73,8 +75,8 @@ static bool is_news(const char *op, const char *why) {
     return news;
 }
 
-static bool supports_op(struct gg_device *handle, const struct gg_tensor *node) {
-    const char *why = ls_why_declined(&device_of(handle)->target, node);
+bool ls_can_compute(const struct ls_device *device, const struct gg_tensor *node) {
+    const char *why = ls_why_declined(&device->target, node);
     if (why && is_news(ls_host.op_name(node), why)) {
         const struct ls_subject subject = ls_subject_of(node);
         char text[LS_DESCRIPTION_SIZE];
@@ -88,32 +90,27 @@ static bool supports_op(struct gg_device *handle, const struct gg_tensor *node) 
     if (varies && is_news("any", varies)) {
         ls_log(LS_LOG_WARN, "%s", varies);
     }
-    const struct gg_tensor *cache = ls_quantized_cache_of(node);
-    if (cache && ls_is_in_host_memory(cache) && is_news("any", "quantized in host memory")) {
-        ls_log(LS_LOG_WARN,
-               "a quantized cache lies in host memory, where the host's CPU rounds it. Logits do not depend on the "
-               "batch, but may differ from those of a full offload. Use an f16 cache, or put every layer on the "
-               "device and move weights with -ot.");
-    }
-    return !why && !(ls_knobs()->offload && ls_is_tried_out(node) && ls_is_dry_run_of_host_layer(node));
+    ls_note_operands(node);
+    return !why;
+}
+
+static bool supports_op(struct gg_device *handle, const struct gg_tensor *node) {
+    ls_note_pin(handle, node);
+    return ls_can_compute(device_of(handle), node) && !ls_is_tried_elsewhere(handle, node);
 }
 
 static bool supports_buffer_type(struct gg_device *handle, struct gg_buffer_type *type) {
     return type == get_buffer_type(handle);
 }
 
+/* The scheduler asks only about what the ACCEL device has passed on, or about all work on weights in host memory if it
+ * has no such device. llama.cpp's expert cache asks with a node that has no sources, to learn whether the CPU's share
+ * of a batch would stay there. */
 static bool offload_op(struct gg_device *handle, const struct gg_tensor *node) {
-    (void)handle;
-    const bool wanted = ls_wants_offload(node);
-    if (wanted && !ls_knobs()->offload && is_news("any", "LOCKSTEP_OFFLOAD")) {
-        ls_log(LS_LOG_WARN,
-               "LOCKSTEP_OFFLOAD is off, so the host's CPU computes with the weights in host memory, and logits "
-               "may depend on the batch. Unset it, or put every layer on the device.");
+    if (!node->src[0]) {
+        return node->ne[2] >= ls_narrowest_streamed(device_of(handle));
     }
-    if (wanted && ls_knobs()->offload) {
-        ls_note_offload(node);
-    }
-    return wanted && ls_knobs()->offload;
+    return ls_can_stream(node) && !ls_is_tried_out(node);
 }
 
 void ls_init_device(struct ls_device *device, struct gg_registry *registry, int number) {
@@ -134,5 +131,9 @@ void ls_init_device(struct ls_device *device, struct gg_registry *registry, int 
                                                    .event_synchronize = ls_await_event},
                                         .registry = registry,
                                         .context = device};
+    /* A guard needs memory of its own to put fences around. */
+    if (device->target.is_reference && !ls_knobs()->guard) {
+        device->handle.vtable.buffer_from_host_ptr = ls_borrow_memory;
+    }
     ls_init_buffer_types(device);
 }

@@ -7,4 +7,7 @@
 /* Completes a device that its driver has described, as LOCKSTEP<number>. */
 void ls_init_device(struct ls_device *device, struct gg_registry *registry, int number);
 
+/* Whether the node can be planned. If not, or if the host's graph varies around it, a warning says so once. */
+bool ls_can_compute(const struct ls_device *device, const struct gg_tensor *node);
+
 #endif

@@ -15,11 +15,17 @@ struct ls_driver;
 struct ls_device {
     struct gg_device handle;
     struct gg_buffer_type memory, pinned;
+    struct gg_buffer_type *host_type; /* pinned memory as the host is told of it: one type for all listed devices */
     const struct ls_driver *driver;
     struct ls_target target;
     struct ls_card card; /* zeros for the reference device */
     int ordinal;
-    atomic_bool broken; /* a transfer or a kernel has failed, so its memory cannot be trusted */
+    bool is_accel; /* see backend/accel.h */
+    struct {
+        void *event;
+        void *_Atomic queue; /* NULL when there is nothing to wait for */
+    } deferred;              /* see backend/deferral.h */
+    atomic_bool broken;      /* a transfer or a kernel has failed, so its memory cannot be trusted */
     char name[32], pinned_name[40], description[320], bus_id[32];
     char self_check[256]; /* what the check of its arithmetic found, as a sentence; empty until it has passed */
 };
@@ -53,6 +59,7 @@ struct ls_driver {
     /* The rest are NULL on a device that finishes each call before it returns. */
     /* An upload from host memory, which has arrived for any later call. If it returns false, use `transfer`. */
     bool (*post)(const struct ls_device *, const struct ls_transfer *);
+    bool (*is_pinned)(const void *host_memory);
     int (*run_trial)(const struct ls_device *, enum ls_instruction, struct ls_trial *);
 
     void *(*new_event)(const struct ls_device *);

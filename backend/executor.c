@@ -15,7 +15,7 @@ static uint32_t tag_of(const struct ls_kept_plan *kept, int index) {
 
 static const char *describe_tag(const struct ls_executor *executor, uint32_t tag, char text[LS_DESCRIPTION_SIZE]) {
     const int index = (int)(tag % (1U << LAUNCH_BITS));
-    for (const struct ls_kept_plan *kept = executor->kept; kept < executor->kept + LS_KEPT_PLANS; kept++) {
+    for (const struct ls_kept_plan *kept = executor->kept; kept < executor->kept + executor->kept_count; kept++) {
         if (kept->serial == tag >> LAUNCH_BITS && index < kept->plan.count) {
             return ls_describe(&kept->plan.launches[index].subject, text, LS_DESCRIPTION_SIZE);
         }
@@ -62,13 +62,21 @@ static void forget_cuda_graph(const struct ls_executor *executor, struct ls_kept
     kept->runs = 0;
 }
 
+/* The last entry takes its place. */
+static void forget_plan(struct ls_executor *executor, struct ls_kept_plan *kept) {
+    forget_cuda_graph(executor, kept);
+    free(kept->plan.launches);
+    free((void *)kept->digest.sources);
+    *kept = executor->kept[--executor->kept_count];
+}
+
 /* CUDA graphs hold the address of the scratch, so they go with it. */
 static void release_scratch(struct ls_executor *executor) {
     if (!executor->scratch.data) {
         return;
     }
     ls_executor_drain(executor);
-    for (int i = 0; i < LS_KEPT_PLANS; i++) {
+    for (int i = 0; i < executor->kept_count; i++) {
         forget_cuda_graph(executor, &executor->kept[i]);
     }
     ls_release(executor->device, &executor->scratch);
@@ -130,39 +138,53 @@ bool ls_executor_open(struct ls_executor *executor, struct ls_device *device) {
 void ls_executor_close(struct ls_executor *executor) {
     ls_executor_drain(executor);
     release_scratch(executor);
-    for (int i = 0; i < LS_KEPT_PLANS; i++) {
-        forget_cuda_graph(executor, &executor->kept[i]);
-        free(executor->kept[i].plan.launches);
-        free((void *)executor->kept[i].digest.sources);
+    while (executor->kept_count) {
+        forget_plan(executor, executor->kept);
     }
     free(executor->fresh.launches);
     release_codebooks_and_trace(executor);
     executor->device->driver->close_queue(executor->device, executor->queue);
 }
 
-/* Returns the entry that keeps the fresh plan: one that has the same launches already, or else the least recently
- * used. */
+static struct ls_kept_plan *least_recently_used(struct ls_executor *executor) {
+    struct ls_kept_plan *oldest = executor->kept;
+    for (struct ls_kept_plan *kept = executor->kept; kept < executor->kept + executor->kept_count; kept++) {
+        oldest = kept->last_use < oldest->last_use ? kept : oldest;
+    }
+    return oldest;
+}
+
+static bool has_room(const struct ls_executor *executor) {
+    int64_t launches = executor->fresh.capacity;
+    for (int i = 0; i < executor->kept_count; i++) {
+        launches += executor->kept[i].plan.capacity;
+    }
+    return executor->kept_count < (launches <= LS_MOST_KEPT_LAUNCHES ? LS_MOST_KEPT_PLANS : LS_LEAST_KEPT_PLANS);
+}
+
+/* Returns the entry that keeps the fresh plan: one that has the same launches already, or else a new one, for which
+ * the least recently used make room. */
 static struct ls_kept_plan *keep_fresh_plan(struct ls_executor *executor) {
     const struct ls_plan fresh = executor->fresh;
-    struct ls_kept_plan *oldest = executor->kept;
-    for (struct ls_kept_plan *kept = executor->kept; kept < executor->kept + LS_KEPT_PLANS; kept++) {
+    for (struct ls_kept_plan *kept = executor->kept; kept < executor->kept + executor->kept_count; kept++) {
         if (kept->plan.count == fresh.count &&
             (!fresh.count ||
              memcmp(kept->plan.launches, fresh.launches, (size_t)fresh.count * sizeof *fresh.launches) == 0)) {
             return kept;
         }
-        oldest = kept->last_use < oldest->last_use ? kept : oldest;
     }
-    forget_cuda_graph(executor, oldest);
-    executor->fresh = oldest->plan;
-    oldest->plan = fresh;
-    oldest->serial = executor->serials++ % SERIALS + 1;
-    return oldest;
+    while (!has_room(executor)) {
+        forget_plan(executor, least_recently_used(executor));
+    }
+    struct ls_kept_plan *kept = &executor->kept[executor->kept_count++];
+    *kept = (struct ls_kept_plan){.plan = fresh, .serial = executor->serials++ % SERIALS + 1};
+    executor->fresh = (struct ls_plan){0};
+    return kept;
 }
 
 static enum gg_status find_plan(struct ls_executor *executor, const struct gg_graph *graph,
                                 struct ls_kept_plan **found) {
-    for (int i = 0; i < LS_KEPT_PLANS; i++) {
+    for (int i = 0; i < executor->kept_count; i++) {
         if (ls_digest_fits(&executor->kept[i].digest, graph)) {
             *found = &executor->kept[i];
             return GG_SUCCESS;

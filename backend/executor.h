@@ -7,8 +7,9 @@
 #include "backend/memory.h"
 #include "ops/ops.h"
 
-/* Enough for a server that alternates between drafting, verifying and prefilling. */
-enum { LS_KEPT_PLANS = 16 };
+/* 16 whole graphs are enough for a server that alternates between drafting, verifying and prefilling. With weights in
+ * host memory a graph comes as hundreds of splits, so more plans are kept while they have few launches in all. */
+enum { LS_LEAST_KEPT_PLANS = 16, LS_MOST_KEPT_PLANS = 1024, LS_MOST_KEPT_LAUNCHES = 8192 };
 
 struct ls_kept_plan {
     struct ls_plan plan;
@@ -27,7 +28,8 @@ struct ls_executor {
     struct ls_memory codebooks; /* the codebooks */
     struct ls_memory scratch;
     struct ls_plan fresh;
-    struct ls_kept_plan kept[LS_KEPT_PLANS];
+    struct ls_kept_plan kept[LS_MOST_KEPT_PLANS];
+    int kept_count;
     uint64_t uses;
     uint32_t serials;
     bool owes_failure; /* a fault came to light where no status could be returned */

@@ -44,7 +44,7 @@ int ls_acquire(const struct ls_device *device, size_t size, struct ls_memory *me
 void ls_release(const struct ls_device *device, struct ls_memory *memory) {
     if (memory->pages) {
         device->driver->unmap_pages(device, memory->pages, memory->mapped);
-    } else if (memory->data) {
+    } else if (memory->data && !memory->is_borrowed) {
         device->driver->release(device, memory->data);
     }
     *memory = (struct ls_memory){0};

@@ -11,6 +11,7 @@ struct ls_memory {
     size_t size; /* as asked for, rounded up to the 16 bytes that kernels read at once */
     void *pages; /* the mapping that holds the data, or NULL if there is no fence */
     size_t mapped;
+    bool is_borrowed; /* it is the host's to free */
 };
 
 /* Returns 0, or a code of the driver, and then holds nothing. */

@@ -1,4 +1,5 @@
 /* The plugin's entry point, and the choice of devices. */
+#include "backend/accel.h"
 #include "backend/device.h"
 #include "backend/host_trial.h"
 #include "backend/numerics1.h"
@@ -7,6 +8,7 @@
 #include "compat/ggml/bind.h"
 #include "compat/ggml/host.h"
 #include "compat/ggml/layouts.h"
+#include "compat/ggml/marks.h"
 #include "env/log.h"
 #include "include/lockstep.h"
 
@@ -17,6 +19,7 @@
 static struct ls_device devices[LS_MAX_DEVICES + 1];
 static size_t listed;
 static struct ls_device *reference;
+static struct gg_device *accel; /* listed last, if any other is */
 
 static const char *get_name(struct gg_registry *registry) {
     (void)registry;
@@ -25,12 +28,12 @@ static const char *get_name(struct gg_registry *registry) {
 
 static size_t get_device_count(struct gg_registry *registry) {
     (void)registry;
-    return listed;
+    return listed + (accel != NULL);
 }
 
 static struct gg_device *get_device(struct gg_registry *registry, size_t index) {
     (void)registry;
-    return index < listed ? &devices[index].handle : NULL;
+    return index < listed ? &devices[index].handle : index == listed ? accel : NULL;
 }
 
 static int numerics_version(void) {
@@ -54,6 +57,10 @@ static const char *device_family(struct ggml_backend_device *handle) {
 static const char *device_self_check(struct ggml_backend_device *handle) {
     struct ls_device *device = ((struct gg_device *)handle)->context;
     return ls_self_check(device) ? device->self_check : "it failed, or could not run";
+}
+
+static int computes_in_host_memory(const struct ggml_tensor *node) {
+    return ls_has_mark((const struct gg_tensor *)node, LS_MARK_ON_ACCEL);
 }
 
 static const struct gg_feature *get_features(struct gg_registry *registry) {
@@ -95,6 +102,7 @@ static void *get_proc_address(struct gg_registry *registry, const char *name) {
         ENTRY_POINT(lockstep_numerics1_device, numerics1_device),
         ENTRY_POINT(lockstep_device_family, device_family),
         ENTRY_POINT(lockstep_device_self_check, device_self_check),
+        ENTRY_POINT(lockstep_computes_in_host_memory, computes_in_host_memory),
         ENTRY_POINT(lockstep_backends_opened, ls_streams_opened),
         {"ggml_backend_set_n_threads", (void *)ls_set_threads},
         {"ggml_backend_get_features", (void *)get_features},
@@ -175,6 +183,10 @@ static void find_devices(void) {
         return;
     }
     listed = (size_t)offered;
+    for (int i = 1; i < offered; i++) {
+        devices[i].host_type = devices[0].host_type;
+    }
+    accel = ls_make_accel(reference);
     if (!gpus && has_cuda && ls_knobs()->device != LS_DEVICE_REFERENCE) {
         ls_log(LS_LOG_WARN,
                "no GPU can be used, so %s is the reference device, on the CPU: %s. It gives the same bits, more "

@@ -1,8 +1,12 @@
 #include "backend/stream.h"
 
+#include "backend/accel.h"
 #include "backend/buffer.h"
+#include "backend/deferral.h"
 #include "backend/executor.h"
 #include "backend/self_check.h"
+#include "backend/uploader.h"
+#include "compat/ggml/dry_runs.h"
 #include "compat/ggml/layouts.h"
 #include "compat/ggml/looped_experts.h"
 #include "compat/ggml/scheduler.h"
@@ -10,7 +14,7 @@
 
 #include <stdlib.h>
 
-enum { TRACKED_DOWNLOADS = 64, MOST_THREADS = 256 };
+enum { TRACKED_DOWNLOADS = 64, MOST_THREADS = 256, SMALLEST_STREAMED = 64 << 10 };
 
 struct stream {
     struct gg_backend handle; /* first, so that a backend is its stream */
@@ -20,7 +24,11 @@ struct stream {
     struct ls_transfer downloads[TRACKED_DOWNLOADS];
     int download_count;
     const struct gg_tensor *looped; /* the experts that were last uploaded whole, until a graph is computed */
-    bool busy;                      /* hosts synchronize several times for each token, mostly with nothing queued */
+    struct ls_uploader uploader;
+    int threads;       /* for the uploader; 0 outside a context of llama.cpp, where it is not used */
+    bool has_streamed; /* the uploader has been used since the queue was last drained */
+    bool holds_host;   /* a copy on the queue reads or writes the host's memory */
+    bool busy;         /* hosts synchronize several times for each token, mostly with nothing queued */
 };
 
 static const uint8_t guid[16] = {'L',  'o',  'c',  'k',  's',  't',  'e',  'p',
@@ -38,6 +46,7 @@ static struct stream *stream_of(struct gg_backend *backend) {
 
 static struct stream *queue_on(struct gg_backend *backend) {
     struct stream *stream = stream_of(backend);
+    ls_finish_deferred(stream->executor.device, stream->executor.queue);
     stream->busy = true;
     return stream;
 }
@@ -47,31 +56,52 @@ static const char *get_name(struct gg_backend *backend) {
 }
 
 void ls_set_threads(struct gg_backend *backend, int threads) {
-    struct ls_executor *executor = &stream_of(backend)->executor;
-    if (executor->device->target.is_reference && !ls_knobs()->threads && threads > 0) {
-        executor->sm_count = (int)ls_min(threads, MOST_THREADS);
+    struct stream *stream = stream_of(backend);
+    stream->threads = ls_knobs()->threads ? ls_knobs()->threads : (int)ls_min(ls_max(threads, 1), MOST_THREADS);
+    if (stream->executor.device->target.is_reference) {
+        stream->executor.sm_count = stream->threads;
     }
+}
+
+/* The scheduler synchronizes before it copies each split's weights. To wait there would leave the bus idle during
+ * every product, so the wait is deferred if the host cannot tell. */
+static bool defers(struct stream *stream) {
+    struct ls_executor *executor = &stream->executor;
+    return stream->has_streamed && !stream->holds_host &&
+           ls_executor_check(executor, ls_uploader_let_go(&stream->uploader, executor->device)) &&
+           ls_defer(executor->device, executor->queue);
 }
 
 static void synchronize(struct gg_backend *backend) {
     struct stream *stream = stream_of(backend);
-    if (stream->busy && !ls_executor_drain(&stream->executor)) {
+    ls_end_dry_runs();
+    if (!stream->busy || defers(stream)) {
+        return;
+    }
+    if (!ls_executor_drain(&stream->executor)) {
         for (int i = 0; i < stream->download_count; i++) {
             ls_spoil(&stream->downloads[i]);
         }
     }
     stream->download_count = 0;
-    stream->busy = false;
+    stream->busy = stream->has_streamed = stream->holds_host = false;
 }
 
 static void close_stream(struct gg_backend *backend) {
     struct stream *stream = stream_of(backend);
-    const struct ls_driver *driver = stream->executor.device->driver;
+    struct ls_device *device = stream->executor.device;
+    ls_finish_deferred(device, NULL);
+    ls_executor_drain(&stream->executor);
+    ls_uploader_close(&stream->uploader, device);
     ls_executor_close(&stream->executor);
     if (stream->handover) {
-        driver->free_event(stream->handover);
+        device->driver->free_event(stream->handover);
     }
-    if (ls_knobs()->offload) {
+    ls_end_dry_runs();
+    if (device->is_accel) {
+        ls_free_accel(device);
+    } else {
+        ls_note_card(NULL);
         ls_give_up_work();
     }
     free(stream);
@@ -82,10 +112,25 @@ static bool enqueue(struct stream *stream, const struct ls_transfer *rows) {
     return ls_executor_check(executor, executor->device->driver->transfer(executor->device, executor->queue, rows));
 }
 
+/* Sends weights or a cache from host memory. If it returns false, nothing was sent. */
+static bool stream_in(struct stream *stream, const struct ls_transfer *upload) {
+    struct ls_executor *executor = &stream->executor;
+    if (!stream->threads || executor->device->is_accel || !ls_uploader_open(&stream->uploader, executor->device)) {
+        return false;
+    }
+    stream->has_streamed = true;
+    ls_executor_check(executor, ls_uploader_send(&stream->uploader, executor, upload, stream->threads));
+    return true;
+}
+
 static void set_rows(struct gg_backend *backend, struct gg_tensor *tensor, const void *data, size_t offset, size_t size,
                      size_t rows, size_t tensor_pitch, size_t data_pitch) {
     const struct ls_transfer upload = ls_upload(tensor, data, offset, size, rows, tensor_pitch, data_pitch);
-    enqueue(queue_on(backend), &upload);
+    struct stream *stream = queue_on(backend);
+    if (rows != 1 || size < SMALLEST_STREAMED || !stream_in(stream, &upload)) {
+        stream->holds_host = true;
+        enqueue(stream, &upload);
+    }
 }
 
 static void get_rows(struct gg_backend *backend, const struct gg_tensor *tensor, void *data, size_t offset, size_t size,
@@ -95,6 +140,7 @@ static void get_rows(struct gg_backend *backend, const struct gg_tensor *tensor,
     }
     struct stream *stream = queue_on(backend);
     const struct ls_transfer download = ls_download(tensor, data, offset, size, rows, tensor_pitch, data_pitch);
+    stream->holds_host = true;
     if (enqueue(stream, &download)) {
         stream->downloads[stream->download_count++] = download;
     } else {
@@ -118,9 +164,29 @@ static void get_tensor(struct gg_backend *backend, const struct gg_tensor *tenso
     get_rows(backend, tensor, data, offset, size, 1, 0, 0);
 }
 
-/* The copy joins the source's queue, and the target's queue waits for it. False has the host copy instead. */
+/* Activations are left to the host's own copy: a full offload has only those, and should not pay for an uploader. */
+static bool copy_from_host(struct gg_backend *from, struct gg_backend *to, const struct gg_tensor *src,
+                           struct gg_tensor *dst) {
+    if (ls_body_of(gg_buffer_of(src))->usage == GG_USAGE_COMPUTE ||
+        ls_device_holding(dst) != stream_of(to)->executor.device) {
+        return false;
+    }
+    struct gg_backend_vtable source = {0};
+    ls_read_vtable(LS_BACKEND, from, &source);
+    if (source.synchronize) {
+        source.synchronize(from);
+    }
+    const struct ls_transfer upload = ls_tensor_to_tensor(src, dst);
+    return stream_in(queue_on(to), &upload);
+}
+
+/* Between devices the copy joins the source's queue, and the target's queue waits for it. False has the host copy
+ * instead. */
 static bool copy_tensor(struct gg_backend *from, struct gg_backend *to, const struct gg_tensor *src,
                         struct gg_tensor *dst) {
+    if (to->guid == guid && ls_is_in_host_memory(src)) {
+        return copy_from_host(from, to, src, dst);
+    }
     if (from->guid != guid || to->guid != guid) {
         return false;
     }
@@ -139,6 +205,7 @@ static bool copy_tensor(struct gg_backend *from, struct gg_backend *to, const st
     if (hands_over && !source->handover) {
         return false;
     }
+    ls_finish_deferred(target->device, source->executor.queue);
     const struct ls_transfer copy = ls_tensor_to_tensor(src, dst);
     if (enqueue(source, &copy) && hands_over &&
         ls_executor_check(&source->executor, driver->signal(device, source->executor.queue, source->handover))) {
@@ -161,6 +228,9 @@ static enum gg_status compute(struct gg_backend *backend, struct gg_graph *graph
 static void optimize(struct gg_backend *backend, struct gg_graph *graph) {
     struct ls_executor *executor = &stream_of(backend)->executor;
     ls_note_expert_ids(graph);
+    if (executor->device->is_accel) {
+        ls_note_accel_split(graph);
+    }
     if (ls_knobs()->fusion) {
         ls_arrange_graph(graph);
     }
@@ -213,8 +283,9 @@ struct gg_backend *ls_open_stream(struct gg_device *handle, const char *params) 
     }
     stream->handle.guid = guid;
     ls_init_backend(&stream->handle, &vtable, handle);
-    opened++;
-    if (ls_knobs()->offload) {
+    if (!stream->executor.device->is_accel) {
+        opened++;
+        ls_note_card(stream->executor.device);
         ls_claim_work(handle);
     }
     return &stream->handle;

@@ -10,7 +10,7 @@ struct gg_event *ls_new_event(struct gg_device *handle);
 void ls_free_event(struct gg_device *handle, struct gg_event *event);
 void ls_await_event(struct gg_device *handle, struct gg_event *event);
 
-/* The host calls this before each graph. It has no effect on a GPU, or where LOCKSTEP_THREADS is set. */
+/* The host calls this before each graph. The threads compute on the CPU, or feed a GPU. LOCKSTEP_THREADS wins. */
 void ls_set_threads(struct gg_backend *backend, int threads);
 
 /* How many backends the host has started so far. */

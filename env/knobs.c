@@ -68,13 +68,6 @@ static const struct ls_knob table[] = {
      .fallback = 1,
      .help = "start a kernel while the one before it drains (PDL)",
      .for_testing = true},
-    {.names = {PREFIX "OFFLOAD"},
-     .kind = LS_KNOB_BOOLEAN,
-     .field = FIELD(offload),
-     .fallback = 1,
-     .help = "compute with weights that are left in host memory",
-     .more = "They are [copied to the device](../guide/guarantee.md#models-larger-than-the-card) for each batch. Off "
-             "leaves them to the host's CPU, outside the guarantee, with a warning."},
     {.names = {PREFIX "STREAM_FROM"},
      .kind = LS_KNOB_INTEGER,
      .field = FIELD(stream_from),

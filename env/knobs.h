@@ -19,7 +19,6 @@ struct ls_knobs {
     int graphs;
     int fusion;
     int pdl;
-    int offload;
     int stream_from; /* 0: the plugin chooses */
     int ptq1_mmvq_max;
     int experts; /* enum ls_dispatch_choice */

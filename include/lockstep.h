@@ -19,6 +19,7 @@ extern "C" {
 #define LOCKSTEP_FUNCTION(registry, name) ((name##_t)ggml_backend_reg_get_proc_address(registry, #name))
 
 struct ggml_backend_device;
+struct ggml_tensor;
 
 /* The version of the arithmetic. It rises whenever any op's result changes. */
 typedef int (*lockstep_numerics_version_t)(void);
@@ -35,6 +36,10 @@ typedef const char *(*lockstep_device_family_t)(struct ggml_backend_device *devi
 
 /* What the check of a device's tensor cores found, in words. */
 typedef const char *(*lockstep_device_self_check_t)(struct ggml_backend_device *device);
+
+/* Whether the plugin computes a node of a scheduled graph that lies in host memory, where ggml's CPU backend shares
+ * its buffer. */
+typedef int (*lockstep_computes_in_host_memory_t)(const struct ggml_tensor *node);
 
 /* A count that rises with each backend that is started on the plugin. If making a context has not raised it, the
  * context does not use the plugin. */

@@ -1,4 +1,5 @@
 /* Matrix products, plain and with experts. The arithmetic follows from the first operand, never from the batch. */
+#include "compat/ggml/marks.h"
 #include "compat/ggml/scheduler.h"
 #include "ops/planner.h"
 
@@ -11,15 +12,32 @@ static bool is_weights(const struct gg_tensor *a) {
     return !a->src[0] && !a->view_src && a->ne[0] > 0 && a->ne[2] * a->ne[3] <= LS_MOST_EXPERTS && ls_is_contiguous(a);
 }
 
-/* Experts are weights wherever they lie. The host's expert cache shows them as a view of its slots, however many. */
-static bool takes_weights(const struct gg_tensor *node) {
+/* The scheduler's copy of any tensor looks like weights, so the node is marked while its own operand can be seen. An
+ * RPC server gets no marks, and copies of everything but weights: so a graph's inputs are not weights anywhere. */
+static bool has_weights(const struct gg_tensor *node) {
     const struct gg_tensor *a = node->src[0];
-    return node->src[2] ? a->ne[0] > 0 && ls_is_contiguous(a) : is_weights(a) && !ls_is_copied_view(a);
+    return is_weights(a) &&
+           (ls_has_copied_operand(node) ? ls_has_mark(node, LS_MARK_WEIGHTS) : !(a->flags & GG_FLAG_INPUT));
+}
+
+/* Experts are weights wherever they lie. The host's expert cache shows them as a view of its slots, however many. */
+static bool takes_weights(const struct ls_target *target, const struct gg_tensor *node) {
+    const struct gg_tensor *a = node->src[0];
+    if (node->src[2]) {
+        return a->ne[0] > 0 && ls_is_contiguous(a);
+    }
+    return target->numerics == 1 ? is_weights(a) && !ls_is_named_as_copied_view(a) : has_weights(node);
 }
 
 bool ls_is_weight_product(const struct gg_tensor *node) {
     const struct ls_op *op = ls_op_of(node);
-    return op && op->plan == ls_plan_matmul && !node->src[2] && is_weights(node->src[0]);
+    return op && op->plan == ls_plan_matmul && !node->src[2] && has_weights(node);
+}
+
+void ls_note_operands(const struct gg_tensor *node) {
+    if (node->src[1] && !node->buffer && ls_is_weight_product(node)) {
+        ls_mark(node, LS_MARK_WEIGHTS);
+    }
 }
 
 static struct ls_experts experts_of(const struct gg_tensor *node) {
@@ -109,7 +127,7 @@ const char *ls_plan_matmul(const struct ls_target *target, const struct ls_op *o
     }
     /* Numerics 1 took the order-free sum for f32 activations, and f32 arithmetic for all F32 weights. */
     const bool is_old = target->numerics == 1;
-    const bool is_given = takes_weights(node) && ls_has_rows_of(b, LS_F32) && ls_is_contiguous(node) &&
+    const bool is_given = takes_weights(target, node) && ls_has_rows_of(b, LS_F32) && ls_is_contiguous(node) &&
                           !(is_old && node->op_params[ACTIVATION_PRECISION] == GG_PRECISION_F32);
     const bool is_router = type == LS_F32 && (a->ne[1] <= MOST_ROUTER_ROWS || is_old);
     /* The matmul kernels load 16 bytes at a time, and cannot realign floats for free. */

@@ -35,14 +35,21 @@ struct ls_plan {
 /* NULL if the node can be computed, else why not. Reads no data, and the token count plays no part. */
 const char *ls_why_declined(const struct ls_target *target, const struct gg_tensor *node);
 
-/* Whether the node should run here although its weights lie in host memory. */
-bool ls_wants_offload(const struct gg_tensor *node);
+/* To be called whenever the scheduler asks about a node, which is before it replaces any operand by a copy. */
+void ls_note_operands(const struct gg_tensor *node);
 
-/* Whether llama.cpp builds other nodes in its place, unless a dry run puts it on its layer's device. */
-bool ls_is_tried_out(const struct gg_tensor *node);
+/* Whether a GPU should take the node from the host's CPU, and have its weights copied. */
+bool ls_can_stream(const struct gg_tensor *node);
 
-/* The quantized keys or values that the node attends to, or NULL. */
-const struct gg_tensor *ls_quantized_cache_of(const struct gg_tensor *node);
+/* What decides whether a product or attention repays a copy. For any other node both members are zero. */
+struct ls_reuse {
+    const struct gg_tensor *operand; /* the weights or the keys */
+    int64_t width;                   /* how many tokens use each of their values; for experts, the mean */
+};
+struct ls_reuse ls_reuse_of(const struct gg_tensor *node);
+
+/* The rows that the node looks up, or 0 if it is no lookup. */
+int64_t ls_rows_looked_up(const struct gg_tensor *node);
 
 /* Replaces the plan's launches with those of an allocated graph. `codebooks` must be in the device's memory. Failures
  * are logged. */

@@ -41,6 +41,8 @@ bool ls_plan_cast(const struct gg_tensor *node, struct ls_launch *launch);
 /* The node's row in the op table, or NULL. */
 const struct ls_op *ls_op_of(const struct gg_tensor *node);
 
+bool ls_is_empty(const struct gg_tensor *node);
+
 /* False for views, empty tensors and branches that the host has switched off. */
 bool ls_does_work(const struct gg_tensor *node);
 

@@ -117,13 +117,13 @@ const struct ls_op *ls_op_of(const struct gg_tensor *node) {
     return NULL;
 }
 
-static bool is_empty(const struct gg_tensor *node) {
+bool ls_is_empty(const struct gg_tensor *node) {
     return !node->ne[0] || !node->ne[1] || !node->ne[2] || !node->ne[3];
 }
 
 bool ls_does_work(const struct gg_tensor *node) {
     const struct ls_op *op = ls_op_of(node);
-    return (!op || op->plan) && (node->flags & GG_FLAG_COMPUTE) && !is_empty(node);
+    return (!op || op->plan) && (node->flags & GG_FLAG_COMPUTE) && !ls_is_empty(node);
 }
 
 static const char *outside_masks(const struct ls_op *op, const struct gg_tensor *node) {
@@ -163,31 +163,4 @@ const char *ls_plan_node(const struct ls_target *target, const struct gg_tensor 
 const char *ls_why_declined(const struct ls_target *target, const struct gg_tensor *node) {
     struct ls_launch launch;
     return ls_plan_node(target, node, &launch);
-}
-
-bool ls_wants_offload(const struct gg_tensor *node) {
-    /* A lookup is exact anywhere, and moving it would upload the whole embedding table for every batch. An empty node,
-     * as after the last layer's attention in a micro-batch without outputs, needs no weights; and the host, which
-     * uploads the experts that ids name, aborts if they name none. */
-    const struct ls_op *op = ls_op_of(node);
-    return op && op->plan != ls_plan_get_rows && !is_empty(node);
-}
-
-bool ls_is_tried_out(const struct gg_tensor *node) {
-    const struct ls_op *op = ls_op_of(node);
-    return op && (op->plan == ls_plan_attention || op->plan == ls_plan_delta_net || op->plan == ls_plan_hyper_pre ||
-                  op->plan == ls_plan_indexer || op->plan == ls_plan_top_k_mask || op->plan == ls_plan_sinkhorn ||
-                  op->plan == ls_plan_hyper_post);
-}
-
-const struct gg_tensor *ls_quantized_cache_of(const struct gg_tensor *node) {
-    const struct ls_op *op = ls_op_of(node);
-    for (int i = 0; op && (op->plan == ls_plan_attention || op->plan == ls_plan_matmul) && i < 3; i++) {
-        const struct gg_tensor *source = node->src[i];
-        if (source && source->view_src && strncmp(source->name, "cache_", strlen("cache_")) == 0 &&
-            ls_is_quantized(ls_host_type(source))) {
-            return source;
-        }
-    }
-    return NULL;
 }

@@ -91,6 +91,11 @@ static bool post(const struct ls_device *device, const struct ls_transfer *uploa
            ls_post_upload(device->ordinal, upload->to, upload->from, upload->size);
 }
 
+static bool is_pinned(const void *host_memory) {
+    struct cudaPointerAttributes attributes;
+    return !checked(cudaPointerGetAttributes(&attributes, host_memory)) && attributes.type == cudaMemoryTypeHost;
+}
+
 static int open_queue(const struct ls_device *device, void **queue) {
     return ON_DEVICE(device, cudaStreamCreateWithFlags((cudaStream_t *)queue, cudaStreamNonBlocking));
 }
@@ -189,6 +194,7 @@ static const struct ls_driver driver = {
     .drain = drain,
     .launch = launch,
     .post = post,
+    .is_pinned = is_pinned,
     .run_trial = run_trial,
     .new_event = new_event,
     .free_event = free_event,

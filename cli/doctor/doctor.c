@@ -44,9 +44,6 @@ static void check_values(const struct options *options) {
     if (!ls_knobs()->batch_invariant) {
         puts(PROBLEM "BATCH_INVARIANT is off, which permits logits that depend on the batch");
     }
-    if (!ls_knobs()->offload) {
-        puts(PROBLEM "LOCKSTEP_OFFLOAD is off, which leaves weights in host memory to llama.cpp's CPU backend");
-    }
 }
 
 static void check_driver(const struct options *options) {

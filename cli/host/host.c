@@ -2,6 +2,7 @@
 
 #include "cli/common/util.h"
 #include "cli/host/locate.h"
+#include "compat/ggml/abi.h"
 #include "compat/llama/abi.h"
 #include "include/lockstep.h"
 
@@ -135,5 +136,14 @@ void *host_numerics1_device(const char *family) {
 
 void *host_plugin_device(int index) {
     const bool exists = (size_t)index < ls_llama.ggml_backend_reg_dev_count(plugin);
-    return exists ? ls_llama.ggml_backend_reg_dev_get(plugin, (size_t)index) : NULL;
+    void *device = exists ? ls_llama.ggml_backend_reg_dev_get(plugin, (size_t)index) : NULL;
+    return device && ls_llama.ggml_backend_dev_type(device) != GG_DEVICE_TYPE_ACCEL ? device : NULL;
+}
+
+bool host_plugin_computes(const void *node) {
+    const lockstep_computes_in_host_memory_t computes =
+        plugin ? (lockstep_computes_in_host_memory_t)ls_llama.ggml_backend_reg_get_proc_address(
+                     plugin, "lockstep_computes_in_host_memory")
+               : NULL;
+    return computes && computes(node);
 }

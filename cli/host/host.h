@@ -7,8 +7,11 @@
 /* Loads the host, and the plugin unless options name other backends' devices alone. */
 void host_open(const struct options *options);
 
-/* One of the plugin's devices, which has not been started, or NULL past the last. */
+/* One of the plugin's devices that take layers, which has not been started, or NULL past the last. */
 void *host_plugin_device(int index);
+
+/* Whether the plugin computes a node that lies in host memory. */
+bool host_plugin_computes(const void *node);
 
 /* The plugin's device that computes numerics 1 as that family did, or NULL. */
 void *host_numerics1_device(const char *family);

@@ -2,16 +2,17 @@
 
 #include "cli/common/progress.h"
 #include "cli/common/util.h"
+#include "cli/host/host.h"
 #include "cli/host/schedule.h"
 #include "env/log.h"
 
 #include <string.h>
 
-/* A node runs where its result lies. Pinned host memory belongs to the GPU's backend, but is the CPU's. */
+/* A node runs where its result lies. Host memory, pinned or not, is shared by the host's CPU and the plugin's. */
 static bool is_on(const struct devices *devices, const struct ls_llama_tensor *node) {
     void *buffer = node->view_src ? node->view_src->buffer : node->buffer;
     if (ls_llama.ggml_backend_buffer_is_host(buffer)) {
-        return devices->is_cpu;
+        return devices->is_cpu || host_plugin_computes(node);
     }
     const void *device = ls_llama.ggml_backend_buft_get_device(ls_llama.ggml_backend_buffer_get_type(buffer));
     for (int i = 0; i < devices->count; i++) {

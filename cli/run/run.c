@@ -63,11 +63,6 @@ static void check_devices(struct run *run) {
         refuse(run, STATUS_ERROR,
                demands_gpu ? ". --strict needs a GPU, unless LOCKSTEP_DEVICE=reference is set." : "");
     }
-    /* The plugin would tell of this only once the host asks it to compute with weights in host memory. */
-    if (run->options.strict && !ls_knobs()->offload) {
-        tool_log(&run->command.tool, LS_LOG_WARN,
-                 "LOCKSTEP_OFFLOAD is off, so the host's CPU may compute with weights. Unset it.");
-    }
 }
 
 static void export_plugin(const struct run *run) {

@@ -15,9 +15,13 @@ enum {
     GG_KNOWN_TYPES = 40, /* every host has these; it does not say how many more, and reads past the last */
     GG_DEVICE_TYPE_CPU = 0,
     GG_DEVICE_TYPE_GPU = 1,
+    GG_DEVICE_TYPE_ACCEL = 3,
+    GG_USAGE_WEIGHTS = 1,
+    GG_USAGE_COMPUTE = 2,
+    GG_FLAG_INPUT = 1,
     GG_FLAG_OUTPUT = 2,
     GG_FLAG_COMPUTE = 16,
-    GG_KNOWN_FLAGS = 31, /* those two, and input, trainable and loss, which change no result */
+    GG_KNOWN_FLAGS = 31, /* those three, and trainable and loss, which change no result */
 };
 
 enum gg_status { GG_ALLOC_FAILED = -2, GG_FAILED = -1, GG_SUCCESS = 0 };

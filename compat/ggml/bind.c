@@ -25,6 +25,7 @@ static const struct {
     {"ggml_backend_cpu_buffer_type", offsetof(struct ls_host, cpu_buffer_type)},
     {"ggml_backend_cpu_buffer_from_ptr", offsetof(struct ls_host, cpu_buffer_from_ptr)},
     {"ggml_backend_buffer_is_host", offsetof(struct ls_host, is_host_buffer)},
+    {"ggml_backend_buft_is_host", offsetof(struct ls_host, is_host_type)},
     {"ggml_backend_buffer_get_type", offsetof(struct ls_host, type_of_buffer)},
     {"ggml_backend_buft_get_device", offsetof(struct ls_host, device_of_type)},
     {"ggml_backend_get_device", offsetof(struct ls_host, device_of_backend)},

@@ -23,6 +23,7 @@ struct ls_host {
     struct gg_buffer_type *(*cpu_buffer_type)(void);
     struct gg_buffer *(*cpu_buffer_from_ptr)(void *memory, size_t size);
     bool (*is_host_buffer)(struct gg_buffer *);
+    bool (*is_host_type)(struct gg_buffer_type *);
     /* Each returns one member of an object. */
     void *(*type_of_buffer)(void *), *(*device_of_type)(void *), *(*device_of_backend)(void *),
         *(*registry_of_device)(void *), *(*name_of_tensor)(void *);

@@ -156,6 +156,7 @@ struct ls_llama_context_params {
     X(const char *, ggml_backend_dev_name, (void *))                                                                   \
     X(const char *, ggml_backend_dev_description, (void *))                                                            \
     X(void, ggml_backend_dev_memory, (void *, size_t *, size_t *))                                                     \
+    X(int, ggml_backend_dev_type, (void *))                                                                            \
     X(void *, ggml_backend_dev_backend_reg, (void *))                                                                  \
     X(void *, ggml_backend_dev_init, (void *, const char *))                                                           \
     X(void, ggml_backend_free, (void *))
