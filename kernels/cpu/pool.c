@@ -1,119 +1,170 @@
+/* A decode step has hundreds of jobs of some microseconds each, so a job is handed over in one cache line for each
+ * worker, with no lock and no system call. The caller works too, and takes the job back from any worker that has not
+ * begun. So a worker that is asleep, or has no core, delays nobody. */
 #include "kernels/cpu/runtime.h"
 
 #include <fenv.h>
 #include <pthread.h>
 #include <sched.h>
+#include <semaphore.h>
 #include <stdatomic.h>
+#include <time.h>
 
-enum { MAX_THREADS = 256, POLLS = 200 };
+enum {
+    MAX_THREADS = 256,
+    APART = 128, /* bytes: processors fetch cache lines in pairs */
+    /* A thread that waits first spins, then offers its core to others, and if it is a worker at last sleeps. */
+    SPIN_NS = 20000,
+    AWAKE_NS = 1000000,
+};
 
 struct job {
     ls_task *task;
     const void *args;
     const struct ls_launch_config *how;
     int64_t items, grain;
-    atomic_llong next;
+    _Alignas(APART) atomic_llong next;
     atomic_int code;
 };
 
-static struct {
-    pthread_mutex_t turn; /* held for a whole job, and to start or stop the workers */
-    pthread_mutex_t lock; /* guards the rest */
-    pthread_cond_t posted, vacated;
-    struct job *job;
-    atomic_uint jobs;
-    atomic_int helping;
-    int holders, workers;
-    bool stopping;
-    pthread_t threads[MAX_THREADS];
-} pool = {.turn = PTHREAD_MUTEX_INITIALIZER,
-          .lock = PTHREAD_MUTEX_INITIALIZER,
-          .posted = PTHREAD_COND_INITIALIZER,
-          .vacated = PTHREAD_COND_INITIALIZER};
+enum state { IDLE, ASLEEP, POSTED, WORKING, DISMISSED };
 
-/* A library built with fast math can leave a thread flushing subnormals to zero, which would change bits. */
+struct worker {
+    _Alignas(APART) atomic_int state;
+    struct job *job;
+    sem_t alarm; /* posted once by whoever takes the state from ASLEEP */
+    pthread_t thread;
+};
+
+static struct {
+    pthread_mutex_t turn; /* among callers: held for a whole job, and to start or stop the workers */
+    int holders, started;
+    struct worker workers[MAX_THREADS];
+} pool = {.turn = PTHREAD_MUTEX_INITIALIZER};
+
+static int64_t nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+/* Lets a moment pass, and returns how long the wait has lasted. *since starts as 0. */
+static int64_t linger(int64_t *since) {
+    const int64_t now = nanoseconds();
+    *since = *since ? *since : now;
+    if (now - *since > SPIN_NS) {
+        sched_yield();
+    }
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#endif
+    return now - *since;
+}
+
 static void work_on(struct job *job) {
-    fenv_t callers;
-    fegetenv(&callers);
-    fesetenv(FE_DFL_ENV);
-    for (;;) {
-        const int64_t first = atomic_fetch_add(&job->next, job->grain);
-        if (first >= job->items) {
-            break;
-        }
+    for (int64_t first = 0; (first = atomic_fetch_add(&job->next, job->grain)) < job->items;) {
         const int code = job->task(job->args, job->how, first, ls_min(first + job->grain, job->items));
         if (code) {
             atomic_store(&job->code, code);
         }
     }
-    fesetenv(&callers);
 }
 
-static void *serve(void *unused) {
-    (void)unused;
-    unsigned seen = atomic_load(&pool.jobs);
-    for (;;) {
-        for (int i = 0; i < POLLS && atomic_load(&pool.jobs) == seen; i++) {
-            sched_yield(); /* the next kernel is usually microseconds away */
+static bool change(struct worker *worker, int from, int to) {
+    return atomic_load(&worker->state) == from && atomic_compare_exchange_strong(&worker->state, &from, to);
+}
+
+static void *serve(void *opaque) {
+    struct worker *worker = opaque;
+    fesetenv(FE_DFL_ENV);
+    for (int64_t since = 0; atomic_load(&worker->state) != DISMISSED;) {
+        if (change(worker, POSTED, WORKING)) {
+            work_on(worker->job);
+            atomic_store_explicit(&worker->state, IDLE, memory_order_release);
+            since = 0;
+        } else if (linger(&since) > AWAKE_NS && change(worker, IDLE, ASLEEP)) {
+            while (sem_wait(&worker->alarm)) { /* a signal interrupted it */
+            }
+            since = 0;
         }
-        pthread_mutex_lock(&pool.lock);
-        while (!pool.stopping && atomic_load(&pool.jobs) == seen) {
-            pthread_cond_wait(&pool.posted, &pool.lock);
-        }
-        struct job *job = pool.job;
-        const bool stopping = pool.stopping;
-        seen = atomic_load(&pool.jobs);
-        atomic_fetch_add(&pool.helping, job != NULL);
-        pthread_mutex_unlock(&pool.lock);
-        if (stopping) {
-            return NULL;
-        }
-        if (job) {
-            work_on(job);
-            pthread_mutex_lock(&pool.lock);
-            atomic_fetch_sub(&pool.helping, 1);
-            pthread_cond_signal(&pool.vacated);
-            pthread_mutex_unlock(&pool.lock);
-        }
+    }
+    return NULL;
+}
+
+static void tell(struct worker *worker, int state) {
+    if (atomic_exchange(&worker->state, state) == ASLEEP) {
+        sem_post(&worker->alarm);
     }
 }
 
-static void post(struct job *job) {
-    pthread_mutex_lock(&pool.lock);
-    pool.job = job;
-    atomic_fetch_add(&pool.jobs, 1);
-    pthread_cond_broadcast(&pool.posted);
-    pthread_mutex_unlock(&pool.lock);
+/* The caller works too, so a thread that cannot be made costs only speed. */
+static int start_workers(int wanted) {
+    for (; pool.holders && pool.started < wanted; pool.started++) {
+        struct worker *worker = &pool.workers[pool.started];
+        atomic_store(&worker->state, IDLE);
+        sem_init(&worker->alarm, 0, 0);
+        if (pthread_create(&worker->thread, NULL, serve, worker)) {
+            sem_destroy(&worker->alarm);
+            break;
+        }
+    }
+    return (int)ls_min(pool.started, wanted);
 }
 
-static void withdraw(void) {
-    for (int i = 0; i < POLLS && atomic_load(&pool.helping); i++) {
-        sched_yield();
+static void share(struct job *job, int wanted) {
+    pthread_mutex_lock(&pool.turn);
+    const int count = start_workers(wanted);
+    for (int i = 0; i < count; i++) { /* in a loop of their own, these stores wait for their cache lines together */
+        pool.workers[i].job = job;
     }
-    pthread_mutex_lock(&pool.lock);
-    pool.job = NULL;
-    while (atomic_load(&pool.helping)) {
-        pthread_cond_wait(&pool.vacated, &pool.lock);
+    for (int i = 0; i < count; i++) {
+        tell(&pool.workers[i], POSTED);
     }
-    pthread_mutex_unlock(&pool.lock);
+    work_on(job);
+    int64_t since = 0;
+    for (int i = 0; i < count; i++) {
+        change(&pool.workers[i], POSTED, IDLE);
+    }
+    for (int i = 0; i < count; i++) {
+        while (atomic_load(&pool.workers[i].state) == WORKING) {
+            linger(&since);
+        }
+    }
+    pthread_mutex_unlock(&pool.turn);
+}
+
+/* A library built with fast math can leave a thread flushing subnormals to zero, which would change bits. Saving the
+ * whole environment takes longer than a small job, so the control register is read first. */
+static bool has_default_environment(void) {
+#if defined(__x86_64__)
+    enum { FLAGS = 0x3F, DEFAULT = 0x1F80 };
+    return (__builtin_ia32_stmxcsr() & ~(unsigned)FLAGS) == DEFAULT;
+#elif defined(__aarch64__)
+    uint64_t control = 0;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(control));
+    return control == 0;
+#else
+    return false;
+#endif
 }
 
 int ls_pool_run(ls_task *task, const void *args, const struct ls_launch_config *how, int64_t items, int64_t grain) {
     struct job job = {.task = task, .args = args, .how = how, .items = items, .grain = ls_max(grain, 1)};
-    if (items <= job.grain) {
+    const int64_t threads = ls_min(ls_min(how->sm_count, MAX_THREADS), ls_ceil_div(items, job.grain));
+    const bool is_default = has_default_environment();
+    fenv_t callers;
+    if (!is_default) {
+        fegetenv(&callers);
+        fesetenv(FE_DFL_ENV);
+    }
+    if (threads > 1) {
+        share(&job, (int)threads - 1);
+    } else {
         work_on(&job);
-        return atomic_load(&job.code);
     }
-    pthread_mutex_lock(&pool.turn);
-    /* The caller works too, so a thread that cannot be made costs only speed. */
-    while (pool.holders && pool.workers < how->sm_count - 1 &&
-           pthread_create(&pool.threads[pool.workers], NULL, serve, NULL) == 0) {
-        pool.workers++;
+    if (!is_default) {
+        fesetenv(&callers);
     }
-    post(&job);
-    work_on(&job);
-    withdraw();
-    pthread_mutex_unlock(&pool.turn);
     return atomic_load(&job.code);
 }
 
@@ -126,14 +177,12 @@ void ls_pool_hold(void) {
 void ls_pool_drop(void) {
     pthread_mutex_lock(&pool.turn);
     if (--pool.holders == 0) {
-        pthread_mutex_lock(&pool.lock);
-        pool.stopping = true;
-        pthread_cond_broadcast(&pool.posted);
-        pthread_mutex_unlock(&pool.lock);
-        for (; pool.workers; pool.workers--) {
-            pthread_join(pool.threads[pool.workers - 1], NULL);
+        for (; pool.started; pool.started--) {
+            struct worker *worker = &pool.workers[pool.started - 1];
+            tell(worker, DISMISSED);
+            pthread_join(worker->thread, NULL);
+            sem_destroy(&worker->alarm);
         }
-        pool.stopping = false;
     }
     pthread_mutex_unlock(&pool.turn);
 }

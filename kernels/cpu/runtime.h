@@ -1,5 +1,5 @@
-/* What the reference kernels run on: a pool of threads, and the widest instruction set at hand.
- * Neither changes a result. A task computes whole outputs, and a vector lane is one output. */
+/* What the CPU's kernels run on: a pool of threads, and the widest instruction set at hand.
+ * Neither changes a result. A task computes whole outputs. */
 #ifndef LS_CPU_RUNTIME_H
 #define LS_CPU_RUNTIME_H
 
@@ -8,7 +8,8 @@
 /* Does items first..end - 1 of a kernel. Returns 0 or an errno value. */
 typedef int ls_task(const void *args, const struct ls_launch_config *, int64_t first, int64_t end);
 
-/* Runs `items` items in tasks of `grain`, and returns a code that one of them gave. Calls take turns. */
+/* Runs `items` items in tasks of `grain`, on up to sm_count threads, and returns a code that one of them gave. Calls
+ * take turns. Tasks run in the default floating-point environment, whatever the caller's is. */
 int ls_pool_run(ls_task *task, const void *args, const struct ls_launch_config *, int64_t items, int64_t grain);
 
 static inline void ls_report_bad_index(const struct ls_launch_config *how) {
