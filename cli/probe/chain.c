@@ -1,6 +1,5 @@
 #include "cli/probe/chain.h"
 
-#include "cli/common/hash.h"
 #include "cli/common/util.h"
 
 #include <math.h>
@@ -48,8 +47,8 @@ struct chain chain_decode(struct session *session, struct draw draw) {
     return chain;
 }
 
-uint64_t chain_hash(const struct chain *chain, uint64_t hash) {
-    return hash_bytes(hash, chain->logits, (size_t)chain->draw.length * chain->width * sizeof(float));
+void chain_hash(const struct chain *chain, SHA256_CTX *hash) {
+    SHA256_Update(hash, chain->logits, (size_t)chain->draw.length * chain->width * sizeof(float));
 }
 
 struct comparing {

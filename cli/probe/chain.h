@@ -2,7 +2,11 @@
 #ifndef LS_CLI_CHAIN_H
 #define LS_CLI_CHAIN_H
 
+#include "cli/common/digest.h"
 #include "cli/host/schedule.h"
+
+/* A report shows this many digits of the SHA-256 of its chains. */
+enum { CHAIN_HASH_DIGITS = 16 };
 
 struct chain {
     struct draw draw;
@@ -24,7 +28,7 @@ struct comparison {
 /* Fails on logits that would make equality meaningless: NaN, or the same value everywhere. */
 struct chain chain_decode(struct session *session, struct draw draw);
 
-uint64_t chain_hash(const struct chain *chain, uint64_t hash);
+void chain_hash(const struct chain *chain, SHA256_CTX *hash);
 
 /* Plays the chain's first `length` tokens under the schedule. */
 struct comparison chain_compare(const struct chain *chain, struct session *session, const char *name,

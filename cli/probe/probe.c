@@ -31,12 +31,14 @@ static void add_row(struct report *report, struct comparison comparison) {
 
 static void compare_all(struct session *session, struct report *report) {
     const bool quick = report->options->quick;
+    SHA256_CTX hash;
+    SHA256_Init(&hash);
     for (int stream = 0; stream < DRAW_COUNT; stream++) {
         const bool last = stream == DRAW_COUNT - 1;
         char name[16];
         snprintf(name, sizeof name, "draw-%d", stream + 1);
         const struct chain chain = chain_decode(session, probe_draw(report->options, stream));
-        report->hash = chain_hash(&chain, report->hash);
+        chain_hash(&chain, &hash);
         add_row(report, chain_compare(&chain, session, name, &schedule_drafts, chain.draw.length));
         for (int i = 0; last && i < SCHEDULE_COUNT; i++) {
             add_row(report, chain_compare(&chain, session, schedules[i].name, &schedules[i],
@@ -44,6 +46,7 @@ static void compare_all(struct session *session, struct report *report) {
         }
         free(chain.logits);
     }
+    report->hash = digest_finish(&hash);
 }
 
 int probe_model(const struct options *options, const struct devices *devices) {

@@ -92,7 +92,7 @@ static void end_table(const struct report *report) {
         differing += report->rows[i].differing > 0;
         skipped += report->rows[i].skipped;
     }
-    printf("\nlogits hash: %016" PRIx64 "\n", report->hash);
+    printf("\nlogits hash: %.*s\n", CHAIN_HASH_DIGITS, report->hash.text);
     for (int i = 0; i < report->placement.stray_count; i++) {
         fputs("off the device, and so outside the guarantee: ", stdout);
         print_node(&report->placement.strays[i]);
@@ -183,8 +183,8 @@ static void print_json(const struct report *report) {
     for (int i = 0; i < report->placement.stray_count; i++) {
         json_append(strays, node_as_json(&report->placement.strays[i]));
     }
-    char hash[17];
-    snprintf(hash, sizeof hash, "%016" PRIx64, report->hash);
+    char hash[CHAIN_HASH_DIGITS + 1];
+    snprintf(hash, sizeof hash, "%.*s", CHAIN_HASH_DIGITS, report->hash.text);
     json_object *root = setup_as_json(report->options, report->devices);
     json_set(root, "schedules", rows);
     json_set(root, "hash", json_text(hash));

@@ -13,7 +13,7 @@ struct report {
     struct placement placement;
     struct comparison rows[DRAW_COUNT + SCHEDULE_COUNT];
     int row_count;
-    uint64_t hash;
+    struct digest hash;
     struct divergence divergence; /* of the first row that differs; its comparison is NULL if none does */
 };
 

@@ -7,23 +7,24 @@
 #include "cli/probe/chain.h"
 #include "cli/probe/probe.h"
 
-#include <inttypes.h>
 #include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 /* The prefill takes large scratch, and the single tokens leave CUDA graphs. */
-static uint64_t live_once(const struct options *options, const struct devices *devices) {
+static struct digest live_once(const struct options *options, const struct devices *devices) {
     static const struct schedule prefill = {.name = "prefill", .block = MAX_BATCH};
     const struct model model = model_load(options, devices);
     struct session session = {.model = &model};
     schedule_play(&session, &(struct playback){.label = "prefill", .schedule = &prefill, .draw = {0, 40}});
     const struct chain chain = chain_decode(&session, (struct draw){0, 8});
-    const uint64_t hash = chain_hash(&chain, 0);
+    SHA256_CTX hash;
+    SHA256_Init(&hash);
+    chain_hash(&chain, &hash);
     free(chain.logits);
     session_close(&session);
     ls_llama.llama_model_free(model.handle);
-    return hash;
+    return digest_finish(&hash);
 }
 
 int main(int argc, char **argv) {
@@ -37,7 +38,7 @@ int main(int argc, char **argv) {
     devices_start(options.devices, &devices);
     host_require_models();
     for (long cycle = 0; cycle < count; cycle++) {
-        printf("%016" PRIx64 "\n", live_once(&options, &devices));
+        printf("%.*s\n", CHAIN_HASH_DIGITS, live_once(&options, &devices).text);
     }
     malloc_trim(0);
     puts("done");

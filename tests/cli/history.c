@@ -8,7 +8,6 @@
 #include "cli/probe/probe.h"
 #include "cli/probe/report.h"
 
-#include <inttypes.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -18,20 +17,23 @@ enum { THREADS = 2 };
 struct hashing {
     const struct model *model;
     pthread_barrier_t *start;
-    uint64_t hash;
+    struct digest hash;
 };
 
 static void *hash_chains(void *data) {
     struct hashing *hashing = data;
     struct session session = {.model = hashing->model};
+    SHA256_CTX hash;
+    SHA256_Init(&hash);
     if (hashing->start) {
         pthread_barrier_wait(hashing->start);
     }
     for (int stream = 0; stream < DRAW_COUNT; stream++) {
         const struct chain chain = chain_decode(&session, probe_draw(hashing->model->options, stream));
-        hashing->hash = chain_hash(&chain, hashing->hash);
+        chain_hash(&chain, &hash);
         free(chain.logits);
     }
+    hashing->hash = digest_finish(&hash);
     session_close(&session);
     return NULL;
 }
@@ -60,7 +62,7 @@ static void hash_on_threads(const struct model *model) {
     }
     for (int i = 0; i < THREADS; i++) {
         pthread_join(threads[i], NULL);
-        printf("thread-%d %016" PRIx64 "\n", i + 1, hashings[i].hash);
+        printf("thread-%d %.*s\n", i + 1, CHAIN_HASH_DIGITS, hashings[i].hash.text);
     }
     pthread_barrier_destroy(&start);
 }
@@ -81,7 +83,7 @@ int main(int argc, char **argv) {
     const struct model model = model_load(&options, &devices);
     struct hashing alone = {.model = &model};
     hash_chains(&alone);
-    printf("after-another %016" PRIx64 "\n", alone.hash);
+    printf("after-another %.*s\n", CHAIN_HASH_DIGITS, alone.hash.text);
     hash_on_threads(&model);
     ls_llama.llama_model_free(model.handle);
     return 0;
