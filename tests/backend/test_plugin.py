@@ -26,6 +26,7 @@ FAULTS = {
     "rotation": "stale-graph",
     "threads": "stale-graph",
     "launches": "stale-graph",
+    "numerics1": "other-family",
     "out-of-memory": "overcommit",
     "allocations": "leak",
     "bad-indices": "quiet-failure",

@@ -74,7 +74,7 @@ class Address(Sanitized, unittest.TestCase):
 
     def test_the_scenarios(self):
         self.drive(SCENARIOS, "device", "declines", "buffers", "async", "pinned", "events", "between")
-        self.drive(SCENARIOS, "empty", "replay", "rotation", "out-of-memory", "bad-indices")
+        self.drive(SCENARIOS, "empty", "replay", "rotation", "numerics1", "out-of-memory", "bad-indices")
         self.drive(SCENARIOS, "allocations")
 
     def test_cases_of_every_op(self):

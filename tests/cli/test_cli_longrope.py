@@ -61,7 +61,7 @@ class Factors(unittest.TestCase):
         self.assertEqual(result.returncode, 0, result.stdout + result.stderr)
         old = json.loads(SHORT.read_text())
         again = recorded(self, model(), "-p", "Once upon a time", "-n", 6, "--context", 20)
-        self.assertEqual(again["digest"], old["digest"])
+        self.assertEqual((again["version"], again["settings"]), (1, old["settings"]))
 
     def test_yarn_gets_no_larger_cache(self):
         receipt = recorded(self, tiny_model("gpt-oss", "mxfp4"), "--ids", "-p", "1,300", "-n", 1)

@@ -6,12 +6,11 @@ import json
 import operator
 import os
 import re
-import unittest
 
 from support import HOST, LOCKSTEP, gpu_name, run, scratch, smollm2, succeed, tiny_adapter, tiny_model
 
 from probing import ON_REFERENCE, tokens
-from receipts import GOLDEN, ONE_THREAD, record, recorded, sealed, verify
+from receipts import GOLDEN, ONE_THREAD, Receipts, record, recorded, sealed, verify
 from toolkit.files import sha256
 
 GOLDEN_FLAGS = [
@@ -51,22 +50,6 @@ def golden(*path, to=ABSENT):
     return receipt
 
 
-class Receipts(unittest.TestCase):
-    def assert_passes(self, result):
-        self.assertEqual(result.returncode, 0, result.stdout + result.stderr)
-        self.assertRegex(result.stdout, r"\nPASS: all \d+ generated tokens.*\n\Z")
-        return result.stdout
-
-    def assert_differs(self, result, cause):
-        self.assertEqual(result.returncode, 1, result.stdout + result.stderr)
-        self.assertRegex(result.stdout, rf"(\A|\n)FAIL: .*{cause}.*\n\Z")
-
-    def assert_refused(self, result, cause):
-        self.assertEqual(result.returncode, 2, result.stdout + result.stderr)
-        self.assertRegex(result.stderr, f"lockstep: error: .*{cause}")
-        self.assertNotRegex(result.stdout, "PASS|FAIL")
-
-
 class Golden(Receipts):
     def test_it_verifies_on_the_cpu(self):
         report = self.assert_passes(verify(self, golden_model(), GOLDEN.read_bytes(), **ON_REFERENCE))
@@ -74,26 +57,17 @@ class Golden(Receipts):
         self.assertIn('prompt    "<s> Once upon a time"\n', report)
         self.assertIn(f"digest    {sealed(golden())['digest']}\n", report)
 
-    def test_the_released_receipts_of_the_other_families_verify_in_theirs_alone(self):
-        """Turing's bf16 products are Hopper's. Its f16 products, here those of the adapter, are Ampere's."""
-        model, flags = tiny_model("1b", "bf16"), ("--lora", tiny_adapter("1b"))
-        for family, other in (("ampere", "turing"), ("turing", "ampere")):
-            receipt = json.loads(GOLDEN.with_name(f"receipt-{family}.json").read_text())
-            self.assertIn(f", {family} family", self.assert_passes(verify(self, model, receipt, *flags)))
-            for name in ("hopper", other):
-                forged = sealed({**receipt, "family": name})
-                self.assert_differs(
-                    verify(self, model, forged, *flags), "token 1 of 8.*logits have the SHA-256"
-                )
-
-    def test_each_device_records_it_again(self):
-        for env in [ON_REFERENCE] + ([{}] if gpu_name() else []):
-            again = recorded(self, golden_model(), *GOLDEN_FLAGS, **env)
-            if again["family"] == "hopper":
-                self.assertEqual({**again, "notes": None}, golden("notes", to=None))
-            report = self.assert_passes(verify(self, golden_model(), again))
-            if not env:
-                self.assertIn(f"LOCKSTEP0: {gpu_name()}", report)
+    def test_each_device_records_the_same_receipt_and_verifies_it(self):
+        envs = [ON_REFERENCE] + ([{}] if gpu_name() else [])
+        receipts = [recorded(self, golden_model(), *GOLDEN_FLAGS, **env) for env in envs]
+        self.assertEqual(receipts[0]["digest"], receipts[-1]["digest"])
+        self.assertEqual((receipts[0]["numerics_version"], receipts[0]["family"]), (2, "any"))
+        for key in ("format", "version", "model", "adapters", "settings", "sampling", "prompt"):
+            self.assertEqual(receipts[0][key], golden()[key])
+        for env in envs:
+            report = self.assert_passes(verify(self, golden_model(), receipts[-1], **env))
+            device = "Lockstep reference" if env else gpu_name()
+            self.assertRegex(report, rf"device +LOCKSTEP0: {device}.*, numerics version 2\n")
 
     def test_each_spelling_reads_the_same(self):
         text = json.dumps(
@@ -248,22 +222,29 @@ class Refusals(Receipts):
             (["sampling", "temperature"], 0, '"temperature" must be a number from 0.001'),
             (["sampling", "top_p"], 0.9500001, "at most 6 digits"),
             (["family"], "volta", '"volta", which this lockstep does not know'),
-            (["numerics_version"], 99, "numerics version 99 and this plugin of"),
+            (["family"], "any", 'numerics version 1 has no family "any"'),
+            (["numerics_version"], 2, 'numerics version 2 has no family "hopper"'),
             (["adapters"], golden()["model"], "made with an adapter.*--lora"),
         ):
             with self.subTest(cause):
                 self.assert_refused(verify(self, golden_model(), golden(*path, to=to)), cause)
+        newer = {**golden(), "numerics_version": 99, "family": "any"}
+        self.assert_refused(verify(self, golden_model(), newer), "numerics version 99 and this plugin of")
 
     def test_bad_models_and_flags(self):
         self.assert_refused(verify(self, "absent.gguf", golden()), "absent.gguf: No such file")
         self.assert_refused(verify(self, GOLDEN, golden()), "not a GGUF file")
         for flags, cause in (
             (["--lora", tiny_adapter("8b")], "leave out --lora"),
-            (["--device", "CPU"], "CPU is not a Lockstep device"),
             (["--flash-attn", "off"], "a receipt holds its own settings; --flash-attn is for"),
             (["other.gguf"], "takes one receipt"),
         ):
             self.assert_refused(verify(self, golden_model(), golden(), *flags), cause)
+        current = {**golden(), "numerics_version": 2, "family": "any"}
+        result = verify(self, golden_model(), current, "--device", "CPU")
+        self.assert_refused(result, "CPU is not a Lockstep device")
+        result = verify(self, golden_model(), current, LOCKSTEP_DEVICE="cuda", CUDA_VISIBLE_DEVICES="")
+        self.assert_refused(result, "no GPU can be used")
         self.assert_refused(run([LOCKSTEP, "verify", GOLDEN]), "needs a model and a receipt")
 
 
@@ -470,23 +451,3 @@ class Output(Receipts):
             record(small_model(), self.path, "-p", "a", BATCH_INVARIANT=0), "BATCH_INVARIANT is off"
         )
         self.assertEqual(os.listdir(self.folder), [])
-
-
-class Families(Receipts):
-    def test_verify_takes_the_receipts_family(self):
-        for family in ("ampere", "turing"):
-            with self.subTest(family):
-                receipt = recorded(
-                    self, small_model(), "-p", "a", "-n", 3, LOCKSTEP_DEVICE=f"reference-{family}"
-                )
-                for env in ({}, ON_REFERENCE):
-                    self.assertIn(
-                        f"{family} family", self.assert_passes(verify(self, small_model(), receipt, **env))
-                    )
-                self.assert_differs(
-                    verify(self, small_model(), sealed({**receipt, "family": "hopper"})), "token 1 of 3"
-                )
-        result = verify(self, small_model(), receipt, "--device", "LOCKSTEP0", CUDA_VISIBLE_DEVICES="")
-        self.assert_refused(result, "of the turing family and LOCKSTEP0 of the hopper")
-        result = verify(self, small_model(), receipt, LOCKSTEP_DEVICE="cuda", CUDA_VISIBLE_DEVICES="")
-        self.assert_refused(result, "no GPU can be used")

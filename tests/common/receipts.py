@@ -2,11 +2,28 @@
 
 import hashlib
 import json
+import unittest
 
 from support import HOST, LOCKSTEP, ROOT, run, scratch
 
 GOLDEN = ROOT / "tests" / "golden" / "receipt.json"
 ONE_THREAD = {"LOCKSTEP_THREADS": 1}  # more gain nothing on models this small
+
+
+class Receipts(unittest.TestCase):
+    def assert_passes(self, result):
+        self.assertEqual(result.returncode, 0, result.stdout + result.stderr)
+        self.assertRegex(result.stdout, r"\nPASS: all \d+ generated tokens.*\n\Z")
+        return result.stdout
+
+    def assert_differs(self, result, cause):
+        self.assertEqual(result.returncode, 1, result.stdout + result.stderr)
+        self.assertRegex(result.stdout, rf"(\A|\n)FAIL: .*{cause}.*\n\Z")
+
+    def assert_refused(self, result, cause):
+        self.assertEqual(result.returncode, 2, result.stdout + result.stderr)
+        self.assertRegex(result.stderr, f"lockstep: error: .*{cause}")
+        self.assertNotRegex(result.stdout, "PASS|FAIL")
 
 
 def record(*words, host=HOST, **env):

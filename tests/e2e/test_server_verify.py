@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from support import HOST, LOCKSTEP, newest_host, run, scratch, smollm2, tiny_adapter, tiny_model
 
 from probing import ON_REFERENCE, tokens, usual_device
-from receipts import GOLDEN, ONE_THREAD, recorded, verify
+from receipts import GOLDEN, ONE_THREAD, verify
 from serving import GREEDY, SEEDED, Server, messages, request
 
 CHAT = "/v1/chat/completions"
@@ -54,9 +54,7 @@ def changed(response, settings=None, **values):
 
 class Served(unittest.TestCase):
     def serve(self, path, *flags):
-        """Starts the server, and notes its family as a receipt from the same device names it."""
         self.model = path
-        self.family = recorded(self, model(), "-p", "a", "-n", 1, **usual_device())["family"]
         self.server = Server(self, path, *flags, env={**usual_device(), **ONE_THREAD})
 
     def complete(self, prompt=TEXT, **settings):
@@ -68,7 +66,6 @@ class Served(unittest.TestCase):
         return self.server.ask(CHAT, body)
 
     def expect(self, status, cause, response, *flags, other_model=None, host=HOST):
-        flags = ("--family", self.family, *flags)
         result = verify(self, other_model or self.model, response, *flags, host=host, **ON_REFERENCE)
         self.assertEqual(result.returncode, status, result.stdout + result.stderr)
         if status == 2:
@@ -137,7 +134,7 @@ class Replay(Served):
         self.expect(2, "does not give back its 500 tokens.*list of its token ids", answer)
         path = scratch(self) / "response.json"
         path.write_text("\ufeff" + json.dumps({**answer, "prompt": tokens(1, 500)}, indent=1), newline="\r\n")
-        argv = [LOCKSTEP, "verify", "--host", HOST, "--family", self.family, model()]
+        argv = [LOCKSTEP, "verify", "--host", HOST, model()]
         result = run(["sh", "-c", '"$@" - < "$0"', path, *argv], {**ON_REFERENCE, **ONE_THREAD})
         self.assertIn("PASS: all 24", result.stdout, result.stderr)
 
@@ -225,9 +222,12 @@ class Replay(Served):
         ):
             with self.subTest(cause):
                 self.expect(2, cause, response)
-        self.expect(1, "--family turing", changed(answer, {"seed": 8}), "--family", "turing")
+        self.expect(0, "", answer, "--family", "any")
+        self.expect(
+            1, "numerics version 1, --family turing", changed(answer, {"seed": 8}), "--family", "turing"
+        )
         self.expect(2, "--family takes", answer, "--family", "volta")
-        self.expect(2, "a receipt holds its own settings", GOLDEN.read_bytes())
+        self.expect(2, "a receipt holds its own settings", GOLDEN.read_bytes(), "--family", "any")
 
 
 class Setups(Served):

@@ -16,6 +16,7 @@
     X(LOST_COPY, "lost-copy")                                                                                          \
     X(STALE_GRAPH, "stale-graph")                                                                                      \
     X(REFUSES_GRAPHS, "refuses-graphs")                                                                                \
+    X(OTHER_FAMILY, "other-family")                                                                                    \
     X(LEAK, "leak")                                                                                                    \
     X(OVERCOMMIT, "overcommit")                                                                                        \
     X(QUIET_FAILURE, "quiet-failure")
@@ -25,6 +26,7 @@ enum fault { FAULTS(ENUM_ITEM) FAULT_COUNT };
 static const char *const names[] = {FAULTS(NAME_ITEM) NULL};
 
 static enum fault planted;
+static struct gg_registry_vtable real_registry;
 static struct gg_device_vtable real_device;
 static struct gg_buffer_type_vtable real_type;
 static struct gg_buffer_vtable real_buffer;
@@ -140,6 +142,18 @@ static struct gg_backend *init_backend(struct gg_device *device, const char *par
     return backend;
 }
 
+/* Turing's device takes Ampere's place, though they differ only for BF16 weights. */
+static void *device_of_other_family(const char *family) {
+    void *(*const real)(const char *) =
+        (void *(*)(const char *))real_registry.get_proc_address(NULL, "lockstep_numerics1_device");
+    return real(strcmp(family, "ampere") == 0 ? "turing" : family);
+}
+
+static void *get_proc_address(struct gg_registry *registry, const char *name) {
+    return strcmp(name, "lockstep_numerics1_device") == 0 ? (void *)device_of_other_family
+                                                          : real_registry.get_proc_address(registry, name);
+}
+
 const char *fault_name(int index) {
     return names[index];
 }
@@ -162,6 +176,11 @@ bool plant_fault(void *device, const char *name) {
     ls_write_vtable(LS_BUFFER_TYPE, type, &faulty_type);
     if (planted == ACCEPTS_ALL) {
         vtable->supports_op = accepts;
+    }
+    if (planted == OTHER_FAMILY) {
+        struct gg_registry *registry = ((struct gg_device *)device)->registry;
+        real_registry = registry->vtable;
+        registry->vtable.get_proc_address = get_proc_address;
     }
     return planted < FAULT_COUNT;
 }

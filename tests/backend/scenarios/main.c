@@ -37,6 +37,7 @@ static const struct entry {
     {"rotation", check_rotation, 0},
     {"threads", check_threads, 0},
     {"launches", check_launches, 0},
+    {"numerics1", check_numerics1, 0},
     {"out-of-memory", check_out_of_memory, 0},
     {"allocations", check_allocations, OWN_BACKENDS},
     {"bad-indices", check_bad_indices, 0},
