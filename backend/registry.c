@@ -189,9 +189,8 @@ static void find_devices(void) {
     accel = ls_make_accel(reference);
     if (!gpus && has_cuda && ls_knobs()->device != LS_DEVICE_REFERENCE) {
         ls_log(LS_LOG_WARN,
-               "no GPU can be used, so %s is the reference device, on the CPU: %s. It gives the same bits, more "
-               "slowly. Set "
-               "LOCKSTEP_DEVICE=cuda to stop instead, or LOCKSTEP_DEVICE=reference to choose it.",
+               "no GPU can be used, so %s is the reference device, on the CPU: %s. It gives the same bits, at a "
+               "CPU's speed. Set LOCKSTEP_DEVICE=cuda to stop instead, or LOCKSTEP_DEVICE=reference to choose it.",
                reference->name, why);
     } else if (!gpus) {
         ls_log(LS_LOG_INFO, "%s is the reference device, on the CPU: %s", reference->name, why);

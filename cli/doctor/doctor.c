@@ -147,8 +147,8 @@ static const struct check {
     [DEVICES] = {"devices", check_devices, 1 << HOST | 1 << PLUGIN,
                  "The lines above give the cause. A GPU needs a plugin built with nvcc for its architecture, a driver "
                  "as new as that CUDA, free memory, and CUDA_VISIBLE_DEVICES unset or naming it. A llama.cpp that the "
-                 "plugin refuses needs a newer Lockstep. LOCKSTEP_DEVICE=reference works with no GPU. One that "
-                 "fails its self-check is still exact, but slow: try another driver, and test the card."},
+                 "plugin refuses needs a newer Lockstep. LOCKSTEP_DEVICE=reference works with no GPU. A GPU that "
+                 "fails its self-check is refused: try another driver, and test the card."},
     [MODEL] = {"model", check_model, 1 << CALLS | 1 << DEVICES,
                "Fetch a missing or damaged file again. For an op that runs off the device, lockstep probe shows "
                "whether the logits depend on the batch."},

@@ -19,11 +19,11 @@ _ADVICE = "or install the whole of Lockstep, with pip install on the root of its
 @functools.cache
 def warn_of_unused_gpu(plugin_path: Path) -> None:
     """Once, for a wheel that was built without CUDA: pip shows nothing of a build that succeeds."""
-    chosen = os.environ.get("LOCKSTEP_DEVICE", "").startswith("reference")
+    chosen = os.environ.get("LOCKSTEP_DEVICE") == "reference"
     if plugin_path.with_name("without-cuda").exists() and shutil.which("nvidia-smi") and not chosen:
         print(
             "lockstep: warning: this machine has NVIDIA's driver, but Lockstep was built without CUDA, so it "
-            "computes on the CPU, far more slowly. Install it again with nvcc on PATH and pip's "
+            "computes on the CPU alone. Install it again with nvcc on PATH and pip's "
             "--no-cache-dir, or set LOCKSTEP_DEVICE=reference to choose the CPU.",
             file=sys.stderr,
         )
