@@ -31,15 +31,13 @@ constexpr int last_token(ls_tile tile) {
 /* The end of the bytes of one row of a stage that a producer writes or a dequantizer reads. */
 constexpr int row_end(int kernel, int type) {
     const int offset = ls_max_row_offset(type);
-    const int bytes = (kernel == LS_GEMV ? LS_K_SLICES : 1) * ls_k_block_bytes(type);
-    if (ls_stages_are_smem_tiles(kernel, type)) {
-        return gemm_sm90_loads::smem_tile_bytes(1);
-    }
+    const int bytes = (kernel == LS_GEMV ? LS_GEMV_BLOCKS : 1) * ls_k_block_bytes(type);
     int end = offset + bytes + (offset ? LS_OVERREAD : 0);
     if (kernel == LS_GEMV) {
         end = larger(end, gemv_loads::copy_size(offset, bytes));
     }
-    for (int turn = 0; kernel == LS_GEMM_SM90 && turn < gemm_sm90_loads::turns_end(type); turn += ROW_LANES) {
+    for (int turn = 0; kernel == LS_GEMM_SM90 && !ls_is_wide_float(type) && turn < gemm_sm90_loads::turns_end(type);
+         turn += ROW_LANES) {
         for (int first = -1; first < ROW_LANES; first++) {
             end = larger(end, gemm_sm90_loads::is_wanted(type, first, turn)
                                   ? gemm_sm90_loads::vec16_at(first, turn) + LS_VEC16
@@ -56,14 +54,18 @@ struct verdict {
     bool activations = true, expert_ids = true, stages = true, fits = true;
 };
 
-constexpr verdict judge(ls_tile tile, int shared) {
-    const int last = last_token(tile);
+constexpr verdict judge(ls_tile row, int shared) {
+    const int last = last_token(row);
     verdict all;
-    for (int i = 0; i < TYPE_COUNT * (tile.kernel == LS_GEMV ? LS_K_SLICES : 1); i++) {
+    for (int i = 0; i < TYPE_COUNT * (row.kernel == LS_GEMV ? LS_GEMV_BLOCKS : 1); i++) {
         const int type = TYPES[i % TYPE_COUNT];
-        const int pitch = ls_row_pitch(tile.kernel, type);
-        const ls_tile_needs needs =
-            ls_needs_of(tile, shared, pitch, ls_codebook_of(type), LS_K_SLICES - i / TYPE_COUNT);
+        if (ls_tile_blocks(row.kernel, row.tokens) > 1 && ls_is_wide_float(type)) {
+            continue;
+        }
+        const int pitch = ls_row_pitch(row.kernel, type);
+        const ls_tile tile = {row.kernel, ls_fitting_rows(row, shared, pitch), row.tokens, row.most_stages};
+        const ls_tile_needs needs = ls_needs_of(tile, shared, {pitch, ls_codebook_of(type), ls_has_minimums(type)},
+                                                LS_GEMV_BLOCKS - i / TYPE_COUNT);
         const ls_tile_memory memory = needs.memory;
         const bool is_wgmma = tile.kernel == LS_GEMM_SM90;
         const int stages_end = memory.smem_tiles * gemm_sm90_loads::smem_tile_bytes(tile.tokens) +
@@ -71,8 +73,10 @@ constexpr verdict judge(ls_tile tile, int shared) {
         all.activations &= last <= needs.activation_padding;
         all.expert_ids &= last <= needs.expert_id_padding;
         all.stages &=
-            row_end(tile.kernel, type) <= pitch && stages_end <= memory.codebook_at &&
-            (!is_wgmma || memory.smem_tiles >= 2) &&
+            row_end(tile.kernel, type) <= pitch && stages_end <= memory.headers_at &&
+            (!is_wgmma || gemm_sm90_loads::header_bytes(tile.tokens, ls_has_minimums(type)) <= memory.header_bytes) &&
+            memory.headers_at + ls_header_stages(tile.tokens) * memory.header_bytes <= memory.codebook_at &&
+            (!is_wgmma || memory.smem_tiles >= LS_FEWEST_SMEM_TILES) &&
             (is_wgmma ? LS_SMEM_TILE_ALIGNMENT : 0) + memory.codebook_at + ls_codebook_bytes(ls_codebook_of(type)) <=
                 memory.bytes;
         all.fits &= memory.bytes + (tile.kernel == LS_GEMV ? LS_GEMV_STATIC_SHARED : LS_STATIC_SHARED) <= shared;

@@ -35,13 +35,13 @@ static struct ls_tile tile_for(const struct ls_target *target, const struct ls_m
     const int64_t mean = args->dispatch == LS_SORTED ? args->tokens / ls_expert_count(&args->experts) : 1;
     const int64_t tokens = args->dispatch == LS_DENSE ? args->tokens : mean + (args->experts.ids ? mean / 2 : 0);
     bool is_tiled = false;
-    bool is_misaligned = false;
+    bool needs_whole_sm = false;
     for (int part = 0; part < args->part_count; part++) {
         is_tiled |= args->dispatch == LS_DENSE && args->parts[part].type == LS_PTQ1_0 && tokens > target->ptq1_mmvq_max;
-        is_misaligned |= args->parts[part].row_bytes % LS_VEC16 != 0;
+        needs_whole_sm |= args->parts[part].row_bytes % LS_VEC16 != 0 || ls_is_wide_float(args->parts[part].type);
     }
     for (row += is_tiled; row[1].tokens && (row->tokens < tokens || (is_tiled && row->kernel == LS_GEMV) ||
-                                            (is_misaligned && ls_tile_blocks(row->kernel, row->tokens) > 1));) {
+                                            (needs_whole_sm && ls_tile_blocks(row->kernel, row->tokens) > 1));) {
         row++;
     }
     return *row;
@@ -62,14 +62,16 @@ static void shrink_tile_if_few(const struct ls_target *target, struct ls_matmul_
 }
 
 static struct ls_tile_needs needs_for(const struct ls_target *target, struct ls_matmul_args *args) {
-    int pitch = 0;
-    args->codebook = LS_CODEBOOK_NONE;
+    struct ls_tile_weights weights = {0, LS_CODEBOOK_NONE, false};
     for (int part = 0; part < args->part_count; part++) {
-        pitch = (int)ls_max(pitch, ls_row_pitch(args->tile.kernel, args->parts[part].type));
-        args->codebook = (int)ls_max(args->codebook, ls_codebook_of(args->parts[part].type));
+        const int type = args->parts[part].type;
+        weights.pitch = (int)ls_max(weights.pitch, ls_row_pitch(args->tile.kernel, type));
+        weights.codebook = (int)ls_max(weights.codebook, ls_codebook_of(type));
+        weights.has_minimums |= ls_has_minimums(type);
     }
-    return ls_needs_of(args->tile, tables[target->table].shared, pitch, args->codebook,
-                       (int)ls_min(ls_matmul_k_blocks(args->k), LS_GEMV_BLOCKS));
+    args->codebook = weights.codebook;
+    args->tile.rows = ls_fitting_rows(args->tile, tables[target->table].shared, weights.pitch);
+    return ls_needs_of(args->tile, tables[target->table].shared, weights, ls_gemv_consumers(args->k));
 }
 
 static void count_slots(struct ls_matmul_args *args, struct ls_tile_needs needs) {
@@ -116,10 +118,11 @@ int64_t ls_tile_matmul(const struct ls_target *target, struct ls_matmul_args *ar
     needs.activation_padding = padding;
     args->memory = needs.memory;
     count_slots(args, needs);
-    /* The reference device keeps a value and an exponent for each activation, by column. */
     const int64_t slots = target->is_reference ? args->tokens : args->padded_tokens;
-    int64_t end = (target->is_reference ? 8 : 2) * slots * ls_matmul_k_blocks(args->k) * LS_K_BLOCK;
-    args->scales_at = append(&end, slots, sizeof(float));
+    const int64_t k_blocks = slots * ls_matmul_k_blocks(args->k);
+    int64_t end = k_blocks * (target->is_reference ? (int64_t)sizeof(struct ls_activation_block) : LS_SLOT_BYTES);
+    args->low_limbs_at = append(&end, target->is_reference ? 0 : k_blocks, LS_SLOT_BYTES);
+    args->factors_at = append(&end, slots, sizeof(float));
     args->expert_tiles_at =
         append(&end, args->dispatch == LS_DENSE ? 0 : args->expert_tiles, sizeof(struct ls_expert_tile));
     args->sorted_ids_at = append(&end, args->sorted_ids, sizeof(int32_t));

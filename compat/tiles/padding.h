@@ -7,8 +7,8 @@
 
 /* The bytes of shared memory for one GEMV block. Where two blocks would have a single stage each, as with 16-bit
  * weights, one block with three stages streams faster. */
-LS_CONSTANT_FN int ls_gemv_room(int k_slices, int stage) {
-    const int blocks = ls_gemv_blocks(k_slices);
+LS_CONSTANT_FN int ls_gemv_room(int consumers, int stage) {
+    const int blocks = ls_gemv_blocks(consumers);
     return blocks == 2 && 2 * stage > LS_GEMV_ROOM / blocks ? LS_LONE_GEMV_ROOM : LS_GEMV_ROOM / blocks;
 }
 
@@ -18,27 +18,43 @@ struct ls_tile_needs {
     int expert_id_padding;  /* slots after it whose sorted ids are read, to fill those activations */
 };
 
-/* The needs of a tile for weights whose largest ls_row_pitch is `pitch`, on a GPU where a block may have `shared`
- * bytes. */
-LS_CONSTANT_FN struct ls_tile_needs ls_needs_of(struct ls_tile tile, int shared, int pitch, int codebook,
-                                                int k_slices) {
-    const int smem_tile = tile.kernel == LS_GEMM_SM90 ? tile.tokens * LS_SMEM_TILE_ROW : 0;
-    const int slack = tile.kernel == LS_GEMM_SM90 ? LS_SMEM_TILE_ALIGNMENT : 0;
+/* What the widest of a launch's weights asks of a tile. */
+struct ls_tile_weights {
+    int pitch; /* ls_row_pitch */
+    int codebook;
+    bool has_minimums;
+};
+
+/* The sm_80 GEMM takes fewer rows where a stage of them would not fit. */
+LS_CONSTANT_FN int ls_fitting_rows(struct ls_tile tile, int shared, int pitch) {
+    const bool fits = tile.kernel != LS_GEMM_SM80 || tile.rows * pitch <= shared - LS_STATIC_SHARED;
+    return fits ? tile.rows : tile.rows / 2;
+}
+
+/* The needs of a tile, on a GPU where a block may have `shared` bytes. `consumers` counts those of a GEMV. */
+LS_CONSTANT_FN struct ls_tile_needs ls_needs_of(struct ls_tile tile, int shared, struct ls_tile_weights weights,
+                                                int consumers) {
+    const bool is_wgmma = tile.kernel == LS_GEMM_SM90;
+    const int smem_tile = is_wgmma ? tile.tokens * LS_SMEM_TILE_ROW : 0;
+    const int header = is_wgmma ? tile.tokens * (weights.has_minimums * LS_GROUP_SUM_BYTES + (int)sizeof(float)) : 0;
+    const int headers = ls_header_stages(tile.tokens) * header;
+    const int slack = is_wgmma ? LS_SMEM_TILE_ALIGNMENT : 0;
     const int share = (shared + LS_SHARED_PER_BLOCK) / ls_tile_blocks(tile.kernel, tile.tokens) - LS_SHARED_PER_BLOCK;
-    const int stage = tile.rows * pitch;
-    const int room = (tile.kernel == LS_GEMV ? ls_gemv_room(k_slices, stage) : share - LS_STATIC_SHARED) - slack -
-                     ls_codebook_bytes(codebook);
+    const int stage = tile.rows * weights.pitch;
+    const int room = (tile.kernel == LS_GEMV ? ls_gemv_room(consumers, stage) : share - LS_STATIC_SHARED) - slack -
+                     headers - ls_codebook_bytes(weights.codebook);
     const int fitting = (room - LS_MOST_SMEM_TILES / 2 * smem_tile) / stage; // NOLINT(clang-analyzer-core.DivideZero)
-    const int fewest = tile.kernel == LS_GEMM_SM90 ? 2 : 1;
+    const int fewest = is_wgmma && 2 * stage + LS_FEWEST_SMEM_TILES * smem_tile <= room ? 2 : 1;
     const int stages = fitting < fewest ? fewest : fitting < tile.most_stages ? fitting : tile.most_stages;
     const int spare = smem_tile ? (room - stages * stage) / smem_tile : 0;
     const int smem_tiles = spare < LS_MOST_SMEM_TILES ? spare : LS_MOST_SMEM_TILES;
-    const int codebook_at = smem_tiles * smem_tile + stages * stage;
+    const int headers_at = smem_tiles * smem_tile + stages * stage;
+    const int codebook_at = headers_at + headers;
     const int activation_padding = tile.kernel == LS_GEMV ? 0 : tile.tokens - 1;
     const int expert_id_padding = tile.kernel == LS_GEMV ? 0 : tile.tokens - 1;
-    const int bytes = slack + codebook_at + ls_codebook_bytes(codebook);
+    const int bytes = slack + codebook_at + ls_codebook_bytes(weights.codebook);
     const struct ls_tile_needs needs = {
-        {smem_tiles, stages, stage, codebook_at, bytes}, activation_padding, expert_id_padding};
+        {smem_tiles, stages, stage, headers_at, header, codebook_at, bytes}, activation_padding, expert_id_padding};
     return needs;
 }
 

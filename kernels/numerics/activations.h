@@ -19,6 +19,18 @@ enum {
     LS_GROUP_SUM_UNIT = 16, /* a group's sum counts in this fraction of the unit */
 };
 
+/* 1 / x, correctly rounded, for a magnitude from 2^-125 to 2^125. In that range a GPU's division is these three
+ * instructions, behind a branch that would keep the compiler from overlapping it with other work. */
+LS_FN float ls_reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+    float near;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(near) : "f"(x));
+    return fmaf(near, fmaf(-x, near, 1.0F), near);
+#else
+    return 1.0F / x;
+#endif
+}
+
 /* The power of two that brings the block's largest magnitude, given as its bits, to at least 2^21 and under 2^22. */
 LS_FN int ls_activation_shift(uint32_t largest) {
     const int exponent = (int)(largest >> 23) - 127;
@@ -43,7 +55,7 @@ struct ls_activation_scale {
 LS_FN struct ls_activation_scale ls_activation_scale_for(int shift, int32_t sum, int32_t magnitudes) {
     const uint32_t larger = ((uint32_t)magnitudes + (uint32_t)(sum < 0 ? -sum : sum)) / 2;
     const float total = (float)(larger < 1 << 21 ? 1 << 21 : (int32_t)larger);
-    const struct ls_activation_scale scale = {1.0F / total * LS_ACTIVATION_SUM,
+    const struct ls_activation_scale scale = {ls_reciprocal(total) * LS_ACTIVATION_SUM,
                                               total * (1.0F / LS_ACTIVATION_SUM) * ls_pow2(-shift)};
     return scale;
 }

@@ -44,9 +44,9 @@ struct ls_tile {
     int kernel, rows, tokens, most_stages;
 };
 
-/* A block's shared memory: smem tiles of activations, stages of weights, then the codebook. */
+/* A block's shared memory: smem tiles of activations, stages of weights, headers of activations, then the codebook. */
 struct ls_tile_memory {
-    int smem_tiles, stages, stage_bytes, codebook_at, bytes;
+    int smem_tiles, stages, stage_bytes, headers_at, header_bytes, codebook_at, bytes;
 };
 
 struct ls_matmul_part {
@@ -87,7 +87,7 @@ struct ls_matmul_args {
     int sorted_ids;    /* if sorted, how many there are; each is a slot's column, or -1 */
     int split_k;       /* above 1, that many blocks share a tile's K slices */
     /* Offsets into scratch. The converted activations are at 0. */
-    int64_t scales_at, expert_tiles_at, sorted_ids_at, k_slices_at;
+    int64_t low_limbs_at, factors_at, expert_tiles_at, sorted_ids_at, k_slices_at;
 };
 
 LS_FN int ls_matmul_k_blocks(int k) {

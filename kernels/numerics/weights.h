@@ -100,7 +100,7 @@ LS_FN int ls_factored_n(int type, int factor) {
 
 /* What turns a scale into n, under SCALED. */
 LS_FN float ls_scaled_ratio(int type, float top) {
-    return 1.0F / top * (float)ls_numerator_of(type);
+    return ls_reciprocal(top) * (float)ls_numerator_of(type);
 }
 
 /* The nearest odd number, or with a divisor of 1 the nearest integer. */
@@ -115,7 +115,7 @@ LS_FN uint32_t ls_shifted_reach(int type, uint32_t largest, float scale, float o
 }
 
 LS_FN float ls_shifted_ratio(float top) {
-    return 1.0F / top * LS_SHIFTED_TOP;
+    return ls_reciprocal(top) * LS_SHIFTED_TOP;
 }
 
 /* The multiplier before it is rounded to f16. As a multiple of 2^-10, it lets f32 hold q * multiplier - offset. */
@@ -125,7 +125,7 @@ LS_FN float ls_shifted_multiplier(float scale, float ratio) {
 
 /* What turns a float weight into units. It is cut to 11 bits, so that an f16 multiply can apply it. */
 LS_FN float ls_float_ratio(float top) {
-    return ls_from_bits(ls_bits(1.0F / top * LS_FLOAT_TOP) & 0xFFFFE000U);
+    return ls_from_bits(ls_bits(ls_reciprocal(top) * LS_FLOAT_TOP) & 0xFFFFE000U);
 }
 
 struct ls_weight_block {
@@ -142,7 +142,7 @@ LS_FN void ls_convert_float_weights(int type, const char *first, int count, stru
         largest = ls_larger_magnitude(largest, x[i]);
     }
     const float ratio = ls_float_ratio(ls_weights_top(largest));
-    out->unit = 1.0F / ratio;
+    out->unit = ls_reciprocal(ratio);
     for (int i = 0; i < count && !isnan(ratio); i++) {
         out->high[i] = (int16_t)ls_round_product(x[i], ratio);
         out->low[i] = (int16_t)ls_low_limb(x[i], ratio, out->high[i]);

@@ -55,6 +55,12 @@ DEVICE uint16_t load_if(bool wanted, const uint16_t *from) {
     return value;
 }
 
+DEVICE void load_if(bool wanted, const void *from, uint2 &value) {
+    asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %3, 0;\n@wanted ld.global.v2.u32 {%0, %1}, [%2];\n}"
+                 : "+r"(value.x), "+r"(value.y)
+                 : "l"(from), "r"(static_cast<uint32_t>(wanted)));
+}
+
 DEVICE void load_if(bool wanted, const void *from, uint4 &value) {
     asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %5, 0;\n@wanted ld.global.v4.u32 {%0, %1, %2, "
                  "%3}, [%4];\n}"
@@ -75,6 +81,11 @@ DEVICE void store_if(bool wanted, void *to, uint4 value) {
 
 DEVICE int low_bits(const void *address, int mask) {
     return static_cast<int>(reinterpret_cast<uintptr_t>(address)) & mask;
+}
+
+/* Counts a warp as having reached a named barrier, without waiting there. */
+template <int THREADS> DEVICE void arrive_among(int barrier) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
 }
 
 /* A named barrier for THREADS threads of a block. Each warp must reach it converged. */
@@ -174,7 +185,7 @@ DEVICE void ldmatrix_trans(uint32_t (&out)[4], uint32_t row) {
  *   column g        b0             b1
  *
  * https://docs.nvidia.com/cuda/parallel-thread-execution/#warp-level-matrix-fragment-mma-16816-float */
-template <bool BF16> DEVICE void mma(float *acc, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+template <bool BF16 = false> DEVICE void mma(float *acc, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #if __CUDA_ARCH__ >= 800
 #define LS_MMA(type)                                                                                                   \
     asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                                 \
@@ -225,6 +236,13 @@ DEVICE uint32_t mask_and_set(uint32_t value, uint32_t mask, uint32_t bits) {
     return result;
 }
 
+/* The same for (value & mask) ^ bits. */
+DEVICE uint32_t mask_and_flip(uint32_t value, uint32_t mask, uint32_t bits) {
+    uint32_t result;
+    asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(result) : "r"(value), "r"(mask), "r"(bits));
+    return result;
+}
+
 /* Like __byte_perm, but the selector is not masked: a nibble of 8 or more fills its byte with the chosen byte's
  * sign. */
 DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
@@ -250,6 +268,20 @@ DEVICE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
     uint32_t result;
     asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
     return result;
+}
+
+/* Raises each half of `largest` to the magnitude in that half of `pair`, with NaN on top. */
+template <bool BF16> DEVICE uint32_t raise_pair(uint32_t largest, uint32_t pair) {
+#if __CUDA_ARCH__ >= 800
+    if constexpr (BF16) {
+        asm("{\n.reg .b32 size;\nabs.bf16x2 size, %1;\nmax.NaN.bf16x2 %0, %0, size;\n}" : "+r"(largest) : "r"(pair));
+    } else {
+        asm("{\n.reg .b32 size;\nabs.f16x2 size, %1;\nmax.NaN.f16x2 %0, %0, size;\n}" : "+r"(largest) : "r"(pair));
+    }
+    return largest;
+#else
+    return __vmaxu2(largest, pair & 0x7FFF7FFF);
+#endif
 }
 
 DEVICE uint32_t pack_f16(float low, float high) {

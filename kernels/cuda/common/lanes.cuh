@@ -40,6 +40,14 @@ template <typename Integer> DEVICE Integer largest_in_warp(Integer mine) {
 #endif
 }
 
+DEVICE int32_t sum_in_warp(int32_t mine) {
+#if __CUDA_ARCH__ >= 800
+    return __reduce_add_sync(ALL_LANES, mine);
+#else
+    return add_lanes<WARP>(mine);
+#endif
+}
+
 DEVICE ls_team block_team() {
     return {static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x)};
 }

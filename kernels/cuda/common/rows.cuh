@@ -77,12 +77,21 @@ template <typename Kind> struct row_reader {
     float values[RUNS][LS_NORM_RUN];
     float gains[Kind::IS_SHORT ? RUNS : 1][LS_NORM_RUN]; /* a short row's gains are loaded with it */
 
-    METHOD row_reader(const ls_normed_rows &source, const float *row, int count) : rows(source), x(row), length(count) {
+    bool scales;
+
+    METHOD row_reader(const ls_normed_rows &source, const float *row, int count, bool only_measures = false)
+        : rows(source), x(row), length(count), scales(!only_measures) {
         load(0);
         if (rows.normalise) {
             measure();
-            scale(0);
+            if (scales) {
+                scale(0);
+            }
         }
+    }
+
+    static METHOD float factor_of(const ls_normed_rows &source, const float *row, int count) {
+        return row_reader(source, row, count, true).factor;
     }
 
     METHOD bool is_held() const {
@@ -101,8 +110,8 @@ template <typename Kind> struct row_reader {
 #pragma unroll
         for (int run = 0; run < RUNS; run++) {
             load_run<Kind::ALIGNED>(x, first_of(batch, run), length, 0.0F, values[run]);
-            if constexpr (Kind::IS_SHORT) {
-                load_gain(batch, run, gains[run]);
+            if (Kind::IS_SHORT && scales) {
+                load_gain(batch, run, gains[Kind::IS_SHORT ? run : 0]);
             }
         }
     }

@@ -31,6 +31,11 @@ struct gemm_sm90_loads {
         return tokens * LS_SMEM_TILE_ROW;
     }
 
+    /* A header has the tokens' scales, and then perhaps two strips with the limbs of their group sums. */
+    LS_CONSTANT_FN int header_bytes(int tokens, bool has_sums) {
+        return tokens * (static_cast<int>(sizeof(float)) + has_sums * 2 * LS_VEC16);
+    }
+
     LS_CONSTANT_FN int vec16s(int type) {
         return (ls_max_row_offset(type) + ls_k_block_bytes(type) + LS_VEC16 - 1) / LS_VEC16;
     }

@@ -65,6 +65,11 @@ enum {
     LS_SMEM_TILE_ROW = 128,     /* bytes: a quarter of a K block of one token */
     LS_SMEM_TILE_ALIGNMENT = 1024,
     LS_MOST_SMEM_TILES = 16,
+    LS_FEWEST_SMEM_TILES = 4, /* the low limbs of float weights take a K block of activations twice */
+    /* For each K block of each slot, scratch has the operands and a header, which holds the scale and the group sums. */
+    LS_OPERAND_BYTES = 2 * LS_K_BLOCK,
+    LS_SLOT_BYTES = LS_OPERAND_BYTES + 64,
+    LS_GROUP_SUM_BYTES = 2 * LS_VEC16,
     LS_STATIC_SHARED = 1 << 10, /* for barriers */
     LS_GEMV_STATIC_SHARED = 9 << 10,
     LS_GEMV_ROOM = 150 << 10,      /* for all GEMV blocks of an SM, so that the next small kernel fits too */
@@ -82,9 +87,13 @@ LS_CONSTANT_FN int ls_max_row_offset(int type) {
     return ls_block_elements(type) == 1 || bytes % LS_VEC16 == 0 ? 0 : LS_VEC16 - (bytes & -bytes);
 }
 
-/* The sm_90 GEMM takes 16-bit weights a quarter of a K block at a time, as smem tiles, so that more stages fit. */
-LS_CONSTANT_FN bool ls_stages_are_smem_tiles(int kernel, int type) {
-    return kernel == LS_GEMM_SM90 && ls_block_elements(type) == 1;
+/* Floats of 16 and 32 bits go to the MMAs in their own order, and all other weights in K fragments. */
+LS_CONSTANT_FN bool ls_is_wide_group(int type_group) {
+    return type_group == LS_TYPE_GROUP_HALVES || type_group == LS_TYPE_GROUP_SINGLES;
+}
+
+LS_CONSTANT_FN bool ls_is_wide_float(int type) {
+    return ls_is_wide_group(ls_type_group_of(type));
 }
 
 /* Bytes from one row of a stage to the next. An odd number of vec16s spreads the rows over the banks. */
@@ -92,19 +101,28 @@ LS_CONSTANT_FN int ls_row_pitch(int kernel, int type) {
     const int bytes = (kernel == LS_GEMV ? LS_GEMV_BLOCKS : 1) * ls_k_block_bytes(type);
     const int vec16s =
         (bytes + (ls_max_row_offset(type) ? ls_max_row_offset(type) + LS_OVERREAD : 0) + LS_VEC16 - 1) / LS_VEC16;
-    return ls_stages_are_smem_tiles(kernel, type) ? LS_SMEM_TILE_ROW : (vec16s | 1) * LS_VEC16;
+    return (vec16s | 1) * LS_VEC16;
 }
 
 /* Blocks for each SM. The sm_90 GEMM's tile of 32 tokens is bound by dequantizing, so two of its blocks share an SM.
- * They have no registers left for loading misaligned rows. */
+ * They have no registers left for loading misaligned rows, and no shared memory for wide floats. */
 LS_CONSTANT_FN int ls_tile_blocks(int kernel, int tokens) {
     return kernel == LS_GEMM_SM90 && tokens == 32 ? 2 : 1;
 }
 
-/* Blocks for each SM. A GEMV block has a warp for each K slice and two more. Short rows have fewer slices, so more
- * blocks fit. */
-LS_CONSTANT_FN int ls_gemv_blocks(int k_slices) {
-    return k_slices <= 3 ? 4 : k_slices == 4 ? 3 : 2;
+/* Blocks for each SM. A GEMV block has a consumer warp for each K block of a stage, and two more warps. Short rows have
+ * fewer consumers, so more blocks fit. */
+LS_CONSTANT_FN int ls_gemv_blocks(int consumers) {
+    return consumers <= 3 ? 4 : consumers == 4 ? 3 : 2;
+}
+
+LS_CONSTANT_FN int ls_gemv_consumers(int k) {
+    return k > (LS_GEMV_BLOCKS - 1) * LS_K_BLOCK ? LS_GEMV_BLOCKS : (k + LS_K_BLOCK - 1) / LS_K_BLOCK;
+}
+
+/* The stages of the sm_90 GEMM's pipeline of headers. */
+LS_CONSTANT_FN int ls_header_stages(int tokens) {
+    return tokens > 64 ? 3 : 4;
 }
 
 #endif

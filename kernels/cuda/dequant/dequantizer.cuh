@@ -1,12 +1,22 @@
-/* What the dequantizers share. They turn weights from their bytes in shared memory into MMA operands in registers.
+/* What the dequantizers share. They turn weights from their bytes in shared memory into MMA operands in registers: the
+ * integers of kernels/numerics/weights.h, times 2^-24. Those are f16's subnormals, so a masked field is a number
+ * already, and an f16 multiply rounds its product to an integer.
  *
- * A dequantizer serves one thread for one K fragment: 64 consecutive weights of one row (kernels/numerics/matmul.h
- * draws it). It works in four quarters, so that other work can come between them. For q = 0..3 in turn, fetch(q)
- * starts the loads for weights 16q..16q+15, and quarter(q, out) gives those as the thread's share of four MMAs.
- * A share is two registers, which hold its weights (0, 2) and (1, 3), the order in which masking a word yields bytes.
+ * A dequantizer serves one thread for one K fragment, which is 64 consecutive weights of one row. The four threads that
+ * share a row in an MMA take the four fragments of a K block, and MMA s takes elements 4s..4s+3 of each:
  *
- * Each weight is scale * q - offset in one f16 operation, as on the reference device. The formats' byte layouts are
- * described in kernels/numerics/unpack_*.h. */
+ *               fragment 0     fragment 1     fragment 2     fragment 3
+ *   element   | 0 ....... 63 | 64 ..... 127 | 128 .... 191 | 192 .... 255 |
+ *   MMA 0       0  1  2  3     64 65 66 67    128 .. 131     192 .. 195
+ *   MMA 1       4  5  6  7     68 69 70 71    132 .. 135     196 .. 199
+ *   k index     0  8  1  9     2  10 3  11    4  12 5  13    6  14 7  15
+ *
+ * It works in four quarters, so that other work can come between them. For q = 0..3 in turn, fetch(q) starts the loads
+ * for weights 16q..16q+15, and quarter(q, out) gives those as the thread's share of four MMAs. A share is two registers,
+ * which hold its weights (0, 2) and (1, 3), the order in which masking a word yields bytes. After quarter 0, `unit` is
+ * what an operand of 1 is worth. A whole warp must call each of these.
+ *
+ * The formats' byte layouts are described in kernels/numerics/unpack_*.h. */
 #ifndef LS_CUDA_DEQUANT_DEQUANTIZER_CUH
 #define LS_CUDA_DEQUANT_DEQUANTIZER_CUH
 
@@ -80,36 +90,65 @@ constexpr uint32_t BOTH = 0x00010001;
 constexpr uint32_t SIGNS = 0x8000 * BOTH;
 constexpr uint32_t F16_1024 = 0x6400 * BOTH;
 
-/* Takes a field of `width` bits from each half of the word, at these bit positions, and returns both as f16 less
- * `centre`. In the f16 number 2^(10 - b), bit b is worth 1. So setting that exponent turns a field into a number, and
- * the subtraction is exact. */
-DEVICE uint32_t pair_of_fields(uint32_t word, int low_at, int high_at, int width, uint32_t centre) {
-    const uint32_t ones = 1U << low_at | 0x10000U << high_at;
-    const uint32_t base = F16_1024 - (low_at << 10 | high_at << 26);
-    return subtract_pairs(mask_and_set(word, ones * ((1U << width) - 1), base), base + centre * ones);
+constexpr float OPERAND_STEPS = 0x1p24F; /* in 1 */
+
+/* A pair of the f16 number `numerator` / `divisor`, which must be normal and exact. */
+constexpr __host__ __device__ uint32_t f16_pair(int numerator, int divisor = 1) {
+    int exponent = 25;
+    for (; divisor > 1; divisor /= 2) {
+        exponent--;
+    }
+    for (; numerator < 1024; numerator *= 2) {
+        exponent--;
+    }
+    return ((exponent << 10) + numerator - 1024) * BOTH;
 }
 
-/* Converts the same field of each of the four bytes. */
-DEVICE mma_pairs from_fields(uint32_t word, int at, int width, uint32_t centre) {
-    return {pair_of_fields(word, at, at, width, centre), pair_of_fields(word >> 8, at, at, width, centre)};
+DEVICE float float_of_half(uint32_t bits) {
+    return ls_from_f16(static_cast<uint16_t>(bits));
 }
 
-DEVICE mma_pairs from_nibbles(uint32_t word, bool high, uint32_t centre) {
-    return from_fields(word, high ? 4 : 0, 4, centre);
+/* The low `width` bits of each half of the word, less `centre`, as ordinary f16 numbers. */
+DEVICE uint32_t numbers_of(uint32_t word, int width, uint32_t centre = 0) {
+    return subtract_pairs(mask_and_set(word, ((1U << width) - 1) * BOTH, F16_1024), F16_1024 + centre * BOTH);
 }
 
-DEVICE mma_pairs from_bytes(uint32_t word, uint32_t centre) {
+DEVICE mma_pairs numbers_of_bytes(uint32_t word, uint32_t centre) {
     const uint32_t zero = F16_1024 + centre * BOTH;
     return {subtract_pairs(__byte_perm(word, F16_1024, 0x5250), zero),
             subtract_pairs(__byte_perm(word, F16_1024, 0x5351), zero)};
 }
 
-DEVICE mma_pairs scaled(mma_pairs q, uint32_t scale) {
-    return {multiply_pairs(q.even, scale), multiply_pairs(q.odd, scale)};
+/* The same field of each of the four bytes, as subnormals. It stays at bit `at`, so it is 2^at times too large. */
+DEVICE mma_pairs from_fields(uint32_t word, int at, int width) {
+    const uint32_t mask = ((1U << width) - 1 << at) * BOTH;
+    return {word & mask, word >> 8 & mask};
 }
 
-DEVICE mma_pairs scaled(mma_pairs q, uint32_t scale, uint32_t addend) {
-    return {multiply_add_pairs(q.even, scale, addend), multiply_add_pairs(q.odd, scale, addend)};
+DEVICE mma_pairs from_bytes(uint32_t word) {
+    return {word & 0xFF * BOTH, __byte_perm(word, 0, 0x4341)};
+}
+
+/* The multiplier for fields that stay at bit `at`. */
+DEVICE uint32_t for_fields_at(uint32_t multiplier, int at) {
+    return at ? multiply_pairs(multiplier, f16_pair(1, 1 << at)) : multiplier;
+}
+
+DEVICE mma_pairs less(mma_pairs codes, uint32_t centre) {
+    return {subtract_pairs(codes.even, centre * BOTH), subtract_pairs(codes.odd, centre * BOTH)};
+}
+
+DEVICE mma_pairs scaled(mma_pairs q, uint32_t multiplier) {
+    return {multiply_pairs(q.even, multiplier), multiply_pairs(q.odd, multiplier)};
+}
+
+DEVICE mma_pairs scaled(mma_pairs q, uint32_t multiplier, uint32_t addend) {
+    return {multiply_add_pairs(q.even, multiplier, addend), multiply_add_pairs(q.odd, multiplier, addend)};
+}
+
+/* The addend that takes `centre` from each code. It saves a subtraction where the multiplier is an integer. */
+DEVICE uint32_t centring(uint32_t multiplier, uint32_t centre) {
+    return multiply_pairs(multiplier, centre * BOTH | SIGNS);
 }
 
 /* Takes four values in the order of mma_pairs, and returns value q in both halves. */

@@ -3,11 +3,13 @@
 #ifndef LS_CUDA_DEQUANT_GRID_CUH
 #define LS_CUDA_DEQUANT_GRID_CUH
 
-#include "kernels/cuda/dequant/dequantizer.cuh"
+#include "kernels/cuda/dequant/rules.cuh"
 
-struct grid_block {
+/* The block's scale is its f16 over 2^SHIFT. */
+template <int TYPE, int SHIFT> struct grid_block {
     fragment_source from;
     uint32_t scale;
+    float unit;
     words entries; /* of a quarter */
 
     METHOD grid_block(fragment_source source) : from(source) {}
@@ -22,27 +24,27 @@ struct grid_block {
         entries.at[s] = word_at(from.codebook + code * 4);
     }
 
-    /* The scale times (2 * factor + 1) / 2^SHIFT, for the factor of `width` bits at the bottom of `bits`. */
-    template <int SHIFT> METHOD uint32_t odd_scale(uint32_t bits, int width) const {
-        constexpr uint32_t DOWN = (SHIFT << 10) * BOTH;
+    /* The multiplier for the factor 2 * f + 1, where f is the `width` bits at the bottom of `bits`. */
+    METHOD uint32_t odd_multiplier(uint32_t bits, int width) {
         const uint32_t biased = mask_and_set(bits, (1U << width) - 1, F16_1024);
-        return both(multiply_pairs(multiply_add_pairs(biased, 0x4000 * BOTH - DOWN, 0xE7FF * BOTH - DOWN), scale), 0);
+        unit = factored_unit<TYPE>(scale, 1.0F / (1 << SHIFT));
+        return both(factored_multipliers<TYPE>(multiply_add_pairs(biased, f16_pair(2), f16_pair(2047) | SIGNS)), 0);
     }
 
-    METHOD void dequantize(uint32_t of_quarter, uint32_t lanes, mma_pairs (&out)[QUARTER_MMAS]) const {
+    METHOD void dequantize(uint32_t multiplier, uint32_t lanes, mma_pairs (&out)[QUARTER_MMAS]) const {
 #pragma unroll
         for (int s = 0; s < QUARTER_MMAS; s++) {
-            const mma_pairs magnitudes = from_bytes(entries.at[s], 0);
-            const mma_pairs scales = with_signs(of_quarter, lanes, s);
+            const mma_pairs magnitudes = from_bytes(entries.at[s]);
+            const mma_pairs scales = with_signs(multiplier, lanes, s);
             out[s] = {multiply_pairs(magnitudes.even, scales.even), multiply_pairs(magnitudes.odd, scales.odd)};
         }
     }
 
-    METHOD void dequantize_shifted(uint32_t of_quarter, bool first_down, bool second_down,
+    METHOD void dequantize_shifted(uint32_t multiplier, bool first_down, bool second_down,
                                    mma_pairs (&out)[QUARTER_MMAS]) const {
 #pragma unroll
         for (int s = 0; s < QUARTER_MMAS; s++) {
-            out[s] = scaled(from_bytes(entries.at[s], 7 + 2 * (s < 2 ? first_down : second_down)), of_quarter);
+            out[s] = scaled(less(from_bytes(entries.at[s]), 7 + 2 * (s < 2 ? first_down : second_down)), multiplier);
         }
     }
 };
@@ -58,7 +60,7 @@ DEVICE uint32_t completed_signs(uint32_t first, uint32_t second) {
     return sign_lanes(__byte_perm(first + __popc(first) * 128, second + __popc(second) * 128, 0x4040), 0);
 }
 
-template <> struct dequantizer<LS_IQ2_XXS> : grid_block {
+template <> struct dequantizer<LS_IQ2_XXS> : grid_block<LS_IQ2_XXS, 3> {
     using grid_block::grid_block;
     loose_words<4> codes;
 
@@ -73,11 +75,11 @@ template <> struct dequantizer<LS_IQ2_XXS> : grid_block {
 
     METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
         const uint32_t rest = codes.word(q | 1);
-        dequantize(odd_scale<3>(rest >> 28, 4), completed_signs(rest >> q % 2 * 14, rest >> (q % 2 * 14 + 7)), out);
+        dequantize(odd_multiplier(rest >> 28, 4), completed_signs(rest >> q % 2 * 14, rest >> (q % 2 * 14 + 7)), out);
     }
 };
 
-template <> struct dequantizer<LS_IQ2_XS> : grid_block {
+template <> struct dequantizer<LS_IQ2_XS> : grid_block<LS_IQ2_XS, 3> {
     using grid_block::grid_block;
     loose_words<4> codes;
     uint32_t factors;
@@ -93,11 +95,11 @@ template <> struct dequantizer<LS_IQ2_XS> : grid_block {
     }
 
     METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
-        dequantize(odd_scale<3>(factors >> q * 4, 4), completed_signs(codes.word(q) >> 9, codes.word(q) >> 25), out);
+        dequantize(odd_multiplier(factors >> q * 4, 4), completed_signs(codes.word(q) >> 9, codes.word(q) >> 25), out);
     }
 };
 
-template <> struct dequantizer<LS_IQ2_S> : grid_block {
+template <> struct dequantizer<LS_IQ2_S> : grid_block<LS_IQ2_S, 3> {
     using grid_block::grid_block;
     loose_words<2> codes, signs;
     uint32_t high, factors;
@@ -118,11 +120,11 @@ template <> struct dequantizer<LS_IQ2_S> : grid_block {
     }
 
     METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
-        dequantize(odd_scale<3>(factors >> q * 4, 4), sign_lanes(signs.word(q / 2), q % 2), out);
+        dequantize(odd_multiplier(factors >> q * 4, 4), sign_lanes(signs.word(q / 2), q % 2), out);
     }
 };
 
-template <> struct dequantizer<LS_IQ3_XXS> : grid_block {
+template <> struct dequantizer<LS_IQ3_XXS> : grid_block<LS_IQ3_XXS, 2> {
     using grid_block::grid_block;
     loose_words<4> codes;
     loose_words<2> signs;
@@ -141,11 +143,11 @@ template <> struct dequantizer<LS_IQ3_XXS> : grid_block {
 
     METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
         const uint32_t rest = signs.word(q / 2);
-        dequantize(odd_scale<2>(rest >> 28, 4), completed_signs(rest >> q % 2 * 14, rest >> (q % 2 * 14 + 7)), out);
+        dequantize(odd_multiplier(rest >> 28, 4), completed_signs(rest >> q % 2 * 14, rest >> (q % 2 * 14 + 7)), out);
     }
 };
 
-template <> struct dequantizer<LS_IQ3_S> : grid_block {
+template <> struct dequantizer<LS_IQ3_S> : grid_block<LS_IQ3_S, 0> {
     using grid_block::grid_block;
     loose_words<4> codes;
     loose_words<2> signs;
@@ -167,11 +169,11 @@ template <> struct dequantizer<LS_IQ3_S> : grid_block {
     }
 
     METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
-        dequantize(odd_scale<0>(factors >> q / 2 * 4, 4), sign_lanes(signs.word(q / 2), q % 2), out);
+        dequantize(odd_multiplier(factors >> q / 2 * 4, 4), sign_lanes(signs.word(q / 2), q % 2), out);
     }
 };
 
-template <> struct dequantizer<LS_IQ1_S> : grid_block {
+template <> struct dequantizer<LS_IQ1_S> : grid_block<LS_IQ1_S, 3> {
     using grid_block::grid_block;
     loose_words<2> codes;
     loose_words<1> rests;
@@ -192,11 +194,11 @@ template <> struct dequantizer<LS_IQ1_S> : grid_block {
 
     METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
         const uint32_t top = rests.word(0) >> (q / 2 * 16 + 12);
-        dequantize_shifted(odd_scale<3>(top, 3), top & 8, top & 8, out);
+        dequantize_shifted(odd_multiplier(top, 3), top & 8, top & 8, out);
     }
 };
 
-template <> struct dequantizer<LS_IQ1_M> : grid_block {
+template <> struct dequantizer<LS_IQ1_M> : grid_block<LS_IQ1_M, 3> {
     using grid_block::grid_block;
     uint2 codes, tail;
     uint32_t rests, factors;
@@ -220,7 +222,7 @@ template <> struct dequantizer<LS_IQ1_M> : grid_block {
         if (q == 0) {
             scale = choose_bits(0x0F0F, __byte_perm(tail.x, tail.y, 0x51) >> 4, __byte_perm(tail.x, tail.y, 0x73));
         }
-        dequantize_shifted(odd_scale<3>(factors >> 3 * q, 3), rests >> q * 8 & 8, rests >> q * 8 & 0x80, out);
+        dequantize_shifted(odd_multiplier(factors >> 3 * q, 3), rests >> q * 8 & 8, rests >> q * 8 & 0x80, out);
     }
 };
 

@@ -2,7 +2,7 @@
 #ifndef LS_CUDA_DEQUANT_K_QUANTS_CUH
 #define LS_CUDA_DEQUANT_K_QUANTS_CUH
 
-#include "kernels/cuda/dequant/dequantizer.cuh"
+#include "kernels/cuda/dequant/rules.cuh"
 
 /* A K fragment's bit pairs are one nibble of 32 bytes: quarters 0 and 1 in its low pair, 2 and 3 in its high one. */
 template <int ALIGNMENT> struct strided_pairs {
@@ -15,19 +15,18 @@ template <int ALIGNMENT> struct strided_pairs {
         }
     }
 
-    METHOD mma_pairs for_mma(int fragment, int q, int s, uint32_t centre) {
+    METHOD mma_pairs for_mma(int fragment, int q, int s) {
         if (q < 2) {
             kept[q].at[s] = bytes.word(s, fragment % 2 * 4);
         }
-        return from_fields(kept[q % 2].at[s], q / 2 * 2, 2, centre);
+        return from_fields(kept[q % 2].at[s], q / 2 * 2, 2);
     }
 };
 
-template <> struct dequantizer<LS_Q2_K> {
+template <> struct dequantizer<LS_Q2_K> : shifted_rule<LS_Q2_K, QUARTERS> {
     fragment_source from;
     strided_pairs<4> pairs;
     uint32_t factors, head;
-    mma_pairs scales, addends;
 
     METHOD dequantizer(fragment_source source) : from(source) {}
 
@@ -41,12 +40,18 @@ template <> struct dequantizer<LS_Q2_K> {
 
     METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
         if (q == 0) {
-            scales = scaled(from_nibbles(factors, false, 0), both(head, 0));
-            addends = scaled(from_nibbles(factors, true, 0), both(head, 1) ^ SIGNS);
+            float scales[QUARTERS];
+            float offsets[QUARTERS];
+#pragma unroll
+            for (int i = 0; i < QUARTERS; i++) {
+                scales[i] = float_of_half(head) * float_of_half(numbers_of(factors >> i % 2 * 8, 4) >> i / 2 * 16);
+                offsets[i] = float_of_half(head >> 16) * float_of_half(numbers_of(factors >> (i % 2 * 8 + 4), 4) >> i / 2 * 16);
+            }
+            apply(scales, offsets);
         }
 #pragma unroll
         for (int s = 0; s < QUARTER_MMAS; s++) {
-            out[s] = scaled(pairs.for_mma(from.fragment, q, s, 0), of_quarter(scales, q), of_quarter(addends, q));
+            out[s] = weights(q, pairs.for_mma(from.fragment, q, s), q / 2 * 2);
         }
     }
 };
@@ -56,7 +61,8 @@ template <> struct dequantizer<LS_Q3_K> {
     loose_words<4> low, high;
     loose_words<1> low_factors, high_factors;
     uint32_t scale;
-    mma_pairs scales;
+    float unit;
+    mma_pairs multipliers;
     words later[2]; /* quarters 2 and 3, in bits 2..4 of each byte */
 
     METHOD dequantizer(fragment_source source) : from(source) {}
@@ -76,9 +82,11 @@ template <> struct dequantizer<LS_Q3_K> {
     METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
         if (q == 0) {
             const uint32_t top = high_factors.word(0, from.fragment * 2) << 4 & 0x30303030U;
-            scales = scaled(from_bytes(mask_and_set(low_factors.word(0, from.fragment / 2 * 4), 0x0F0F0F0F, top), 32),
-                            both(scale, 0));
+            multipliers = numbers_of_bytes(mask_and_set(low_factors.word(0, from.fragment / 2 * 4), 0x0F0F0F0F, top), 32);
+            unit = factored_unit<LS_Q3_K>(scale);
         }
+        const uint32_t multiplier = for_fields_at(of_quarter(multipliers, q), q / 2 * 2);
+        const uint32_t addend = centring(of_quarter(multipliers, q), 4);
 #pragma unroll
         for (int s = 0; s < QUARTER_MMAS; s++) {
             uint32_t now = 0;
@@ -88,17 +96,18 @@ template <> struct dequantizer<LS_Q3_K> {
                 now = choose_bits(0x03030303, pairs, thirds << 2);
                 later[q].at[s] = choose_bits(0x0C0C0C0C, pairs, thirds << 3);
             }
-            out[s] = scaled(from_fields(q < 2 ? now : later[q % 2].at[s], q / 2 * 2, 3, 4), of_quarter(scales, q));
+            out[s] = scaled(from_fields(q < 2 ? now : later[q % 2].at[s], q / 2 * 2, 3), multiplier, addend);
         }
     }
 };
 
 /* What Q4_K and Q5_K share. A K fragment is two groups, in the low and the high nibbles of 32 bytes. */
-struct k_quant_block {
+template <int TYPE> struct k_quant_block {
     const char *block;
     int fragment;
     words head;
-    uint32_t scales, addends; /* one group in each half */
+    uint32_t multipliers, minimums; /* one group in each half */
+    float unit, minimum_unit;
 
     METHOD k_quant_block(fragment_source from) : block(from.k_block), fragment(from.fragment) {}
 
@@ -113,14 +122,14 @@ struct k_quant_block {
         const int shift = fragment & 2;
         const uint32_t scale = choose_bits(from_third, third, first >> shift);
         const uint32_t minimum = choose_bits(from_third, third >> 4, second >> shift);
-        scales =
-            multiply_pairs(subtract_pairs(mask_and_set(scale, 63 * BOTH, F16_1024), F16_1024), both(head.at[0], 0));
-        addends =
-            multiply_pairs(subtract_pairs(F16_1024, mask_and_set(minimum, 63 * BOTH, F16_1024)), both(head.at[0], 1));
+        multipliers = factored_multipliers<TYPE>(numbers_of(scale, 6));
+        minimums = numbers_of(minimum, 6);
+        unit = factored_unit<TYPE>(head.at[0]);
+        minimum_unit = ls_finite_or_nan(float_of_half(head.at[0] >> 16)) * (1.0F / LS_GROUP_SUM_UNIT);
     }
 };
 
-template <> struct dequantizer<LS_Q4_K> : k_quant_block {
+template <> struct dequantizer<LS_Q4_K> : k_quant_block<LS_Q4_K> {
     using k_quant_block::k_quant_block;
     words nibbles[2];
 
@@ -139,12 +148,12 @@ template <> struct dequantizer<LS_Q4_K> : k_quant_block {
         }
 #pragma unroll
         for (int s = 0; s < QUARTER_MMAS; s++) {
-            out[s] = scaled(from_nibbles(nibbles[q % 2].at[s], q / 2, 0), both(scales, q / 2), both(addends, q / 2));
+            out[s] = scaled(from_fields(nibbles[q % 2].at[s], q / 2 * 4, 4), for_fields_at(both(multipliers, q / 2), q / 2 * 4));
         }
     }
 };
 
-template <> struct dequantizer<LS_Q5_K> : k_quant_block {
+template <> struct dequantizer<LS_Q5_K> : k_quant_block<LS_Q5_K> {
     using k_quant_block::k_quant_block;
     words nibbles, fifth;
 
@@ -164,8 +173,7 @@ template <> struct dequantizer<LS_Q5_K> : k_quant_block {
         for (int s = 0; s < QUARTER_MMAS; s++) {
             /* Rotating takes the group's bit of each byte to bit 4, from either side. */
             const uint32_t high = __funnelshift_r(fifth.at[s], fifth.at[s], 2 * fragment + q / 2 - 4) & 0x10101010U;
-            out[s] = scaled(from_bytes(mask_and_set(nibbles.at[s] >> q / 2 * 4, 0x0F0F0F0F, high), 0),
-                            both(scales, q / 2), both(addends, q / 2));
+            out[s] = scaled(from_bytes(mask_and_set(nibbles.at[s] >> q / 2 * 4, 0x0F0F0F0F, high)), both(multipliers, q / 2));
         }
     }
 };
@@ -176,7 +184,8 @@ template <> struct dequantizer<LS_Q6_K> {
     loose_words<4> low, high;
     loose_words<1> factors;
     uint32_t scale;
-    mma_pairs scales; /* of quarters (0, 2) and (1, 3) */
+    float unit;
+    mma_pairs multipliers; /* of quarters (0, 2) and (1, 3) */
     words tops[2];    /* high bits: of quarters 0 and 1 in bits 0..1 of each byte, of 2 and 3 in bits 2..3 */
 
     METHOD dequantizer(fragment_source from) : block(from.k_block), fragment(from.fragment) {}
@@ -195,7 +204,9 @@ template <> struct dequantizer<LS_Q6_K> {
     /* The shift that realigns a word also brings the K fragment's half of each byte down. */
     METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
         if (q == 0) {
-            scales = scaled(from_bytes(factors.word(0) ^ 0x80808080U, 128), both(scale, 0));
+            const mma_pairs numbers = numbers_of_bytes(factors.word(0) ^ 0x80808080U, 128);
+            multipliers = {factored_multipliers<LS_Q6_K>(numbers.even), factored_multipliers<LS_Q6_K>(numbers.odd)};
+            unit = factored_unit<LS_Q6_K>(scale);
         }
 #pragma unroll
         for (int s = 0; s < QUARTER_MMAS; s++) {
@@ -203,8 +214,8 @@ template <> struct dequantizer<LS_Q6_K> {
                 tops[q].at[s] = high.word(s, fragment % 2 * 4);
             }
             const uint32_t top = tops[q % 2].at[s] << (q < 2 ? 4 : 2) & 0x30303030U;
-            out[s] = scaled(from_bytes(mask_and_set(low.word(s, fragment % 2 * 4), 0x0F0F0F0F, top), 32),
-                            of_quarter(scales, q));
+            out[s] = scaled(less(from_bytes(mask_and_set(low.word(s, fragment % 2 * 4), 0x0F0F0F0F, top)), 32),
+                            of_quarter(multipliers, q));
         }
     }
 };

@@ -1,73 +1,46 @@
-/* Dequantizers of the 16-bit floats, and of the formats with one scale for 32 integers. */
+/* Dequantizers of the formats with one scale for 32 integers. */
 #ifndef LS_CUDA_DEQUANT_LEGACY_CUH
 #define LS_CUDA_DEQUANT_LEGACY_CUH
 
-#include "kernels/cuda/dequant/dequantizer.cuh"
-
-/* 16-bit weights have no K fragments. An MMA takes 16 neighbours, which ldmatrix loads for eight rows at once. */
-struct halves_quarter {
-    uint32_t pairs[2][4];
-
-    METHOD void quarter(int, mma_pairs (&out)[QUARTER_MMAS]) {
-#pragma unroll
-        for (int s = 0; s < QUARTER_MMAS; s++) {
-            out[s] = {pairs[s / 2][s % 2 * 2], pairs[s / 2][s % 2 * 2 + 1]};
-        }
-    }
-};
-
-template <> struct dequantizer<LS_F16> : halves_quarter {
-    uint32_t vec16;
-
-    METHOD dequantizer(fragment_source from)
-        : vec16(__shfl_sync(ALL_LANES, shared_address(from.k_block), lane_index() % 8 * 4) + lane_index() / 8 * 16) {}
-
-    METHOD void fetch(int q) {
-        ldmatrix(pairs[0], vec16 + q * 128);
-        ldmatrix(pairs[1], vec16 + q * 128 + 64);
-    }
-};
-
-/* Reads one quarter from an smem tile. A lane's `vec16` is the address of vec16 number lane / 8 of row lane % 8. */
-struct smem_tile_dequantizer : halves_quarter {
-    uint32_t vec16;
-
-    METHOD smem_tile_dequantizer(fragment_source from) : vec16(shared_address(from.k_block)) {}
-
-    METHOD void fetch(int) {
-        ldmatrix(pairs[0], vec16);
-        ldmatrix(pairs[1], vec16 ^ 64);
-    }
-};
-
-template <> struct dequantizer<LS_BF16> : dequantizer<LS_F16> { using dequantizer<LS_F16>::dequantizer; };
+#include "kernels/cuda/dequant/rules.cuh"
 
 /* A K fragment is two blocks, each with a scale first. A load of WORDS words serves two quarters, or one if
  * IN_HALVES. */
-template <int BYTES, int WORDS, bool IN_HALVES> struct block_pair {
+template <int TYPE, int WORDS, bool IN_HALVES> struct block_pair : scaled_rule<TYPE, 2> {
+    static constexpr int BYTES = ls_block_bytes(TYPE);
     const char *blocks;
     loose_words<WORDS> bytes;
-    uint32_t scale;
+    uint32_t scales[2];
 
     METHOD block_pair(fragment_source from) : blocks(from.k_block + from.fragment * 2 * BYTES) {}
 
     METHOD void fetch(int q) {
-        if (q % 2 == 0) {
-            scale = half_at(blocks + q / 2 * BYTES);
+        if (q == 0) {
+            scales[0] = half_at(blocks);
+            scales[1] = half_at(blocks + BYTES);
         }
         if (q % 2 == 0 || IN_HALVES) {
             bytes.load(blocks + q / 2 * BYTES + 2, q % 2 * WORDS * 4);
         }
     }
+
+    METHOD uint32_t begin_quarter(int q) {
+        if (q == 0) {
+            this->apply({float_of_half(scales[0]), float_of_half(scales[1])});
+        }
+        return this->multiplier(q / 2);
+    }
 };
 
-template <> struct dequantizer<LS_Q4_0> : block_pair<LS_Q4_0_BYTES, 4, false> {
+template <> struct dequantizer<LS_Q4_0> : block_pair<LS_Q4_0, 4, false> {
     using block_pair::block_pair;
 
     METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
+        const int at = q % 2 * 4;
+        const uint32_t multiplier = for_fields_at(begin_quarter(q), at);
 #pragma unroll
         for (int s = 0; s < QUARTER_MMAS; s++) {
-            out[s] = scaled(from_nibbles(bytes.word(s), q % 2, 8), both(scale, 0));
+            out[s] = scaled(less(from_fields(bytes.word(s), at, 4), 8 << at), multiplier);
         }
     }
 };
@@ -77,57 +50,74 @@ DEVICE uint32_t spread_fifth_bits(uint32_t bits) {
     return (bits & 15) * 0x02040810U & 0x10101010U;
 }
 
-template <> struct dequantizer<LS_Q5_0> : block_pair<LS_Q5_0_BYTES, 5, false> {
+template <> struct dequantizer<LS_Q5_0> : block_pair<LS_Q5_0, 5, false> {
     using block_pair::block_pair;
 
     METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
+        const uint32_t multiplier = begin_quarter(q);
 #pragma unroll
         for (int s = 0; s < QUARTER_MMAS; s++) {
             const uint32_t high = spread_fifth_bits(bytes.word(0) >> (q % 2 * 16 + s * 4));
-            out[s] =
-                scaled(from_bytes(mask_and_set(bytes.word(1 + s, q % 2 * 4), 0x0F0F0F0F, high), 16), both(scale, 0));
+            out[s] = scaled(less(from_bytes(mask_and_set(bytes.word(1 + s, q % 2 * 4), 0x0F0F0F0F, high)), 16), multiplier);
         }
     }
 };
 
-template <> struct dequantizer<LS_Q8_0> : block_pair<LS_Q8_0_BYTES, 4, true> {
+template <> struct dequantizer<LS_Q8_0> : block_pair<LS_Q8_0, 4, true> {
     using block_pair::block_pair;
 
-    METHOD void quarter(int, mma_pairs (&out)[QUARTER_MMAS]) {
+    METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
+        const uint32_t multiplier = begin_quarter(q);
 #pragma unroll
         for (int s = 0; s < QUARTER_MMAS; s++) {
-            out[s] = scaled(from_bytes(bytes.word(s) ^ 0x80808080U, 128), both(scale, 0));
+            const uint32_t word = bytes.word(s);
+            out[s] = scaled(less({flipped_field(word), flipped_field(word >> 8)}, 128), multiplier);
         }
+    }
+
+    /* A signed byte in the low 8 bits of each half, plus 128. */
+    static METHOD uint32_t flipped_field(uint32_t word) {
+        return mask_and_flip(word, 0xFF * BOTH, 0x80 * BOTH);
     }
 };
 
 /* Q4_1 and Q5_1, whose blocks are whole words: a scale and a minimum, perhaps fifth bits, then nibbles. */
-template <int WORDS> struct blocks_with_minimum {
+template <int TYPE> struct blocks_with_minimum : shifted_rule<TYPE, 2> {
+    static constexpr int WORDS = ls_block_bytes(TYPE) / 4;
     const char *blocks;
-    loose_words<WORDS, 4> block;
+    loose_words<WORDS - 1, 4> codes;
+    uint32_t heads[2];
 
     METHOD blocks_with_minimum(fragment_source from) : blocks(from.k_block + from.fragment * 2 * WORDS * 4) {}
 
     METHOD void fetch(int q) {
+        if (q == 0) {
+            heads[0] = word_at(blocks);
+            heads[1] = word_at(blocks + WORDS * 4);
+        }
         if (q % 2 == 0) {
-            block.load(blocks, q / 2 * WORDS * 4);
+            codes.load(blocks, q / 2 * WORDS * 4 + 4);
         }
     }
 
     METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
+        if (q == 0) {
+            this->apply({float_of_half(heads[0]), float_of_half(heads[1])},
+                        {-float_of_half(heads[0] >> 16), -float_of_half(heads[1] >> 16)});
+        }
 #pragma unroll
         for (int s = 0; s < QUARTER_MMAS; s++) {
-            const uint32_t nibbles = block.word(WORDS - 4 + s);
-            const uint32_t high = spread_fifth_bits(block.word(1) >> (q % 2 * 16 + s * 4));
-            const mma_pairs values = WORDS == 5 ? from_nibbles(nibbles, q % 2, 0)
-                                                : from_bytes(mask_and_set(nibbles >> q % 2 * 4, 0x0F0F0F0F, high), 0);
-            out[s] = scaled(values, both(block.word(0), 0), both(block.word(0), 1));
+            const uint32_t nibbles = codes.word(WORDS - 5 + s);
+            const uint32_t high = spread_fifth_bits(codes.word(0) >> (q % 2 * 16 + s * 4));
+            out[s] = TYPE == LS_Q4_1
+                         ? this->weights(q / 2, from_fields(nibbles, q % 2 * 4, 4), q % 2 * 4)
+                         : this->weights(q / 2, from_bytes(mask_and_set(nibbles >> q % 2 * 4, 0x0F0F0F0F, high)), 0);
         }
     }
 };
 
-template <> struct dequantizer<LS_Q4_1> : blocks_with_minimum<5> { using blocks_with_minimum::blocks_with_minimum; };
+template <> struct dequantizer<LS_Q4_1> : blocks_with_minimum<LS_Q4_1> { using blocks_with_minimum::blocks_with_minimum; };
 
-template <> struct dequantizer<LS_Q5_1> : blocks_with_minimum<6> { using blocks_with_minimum::blocks_with_minimum; };
+template <> struct dequantizer<LS_Q5_1> : blocks_with_minimum<LS_Q5_1> { using blocks_with_minimum::blocks_with_minimum; };
 
 #endif

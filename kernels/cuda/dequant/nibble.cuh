@@ -2,7 +2,7 @@
 #ifndef LS_CUDA_DEQUANT_NIBBLE_CUH
 #define LS_CUDA_DEQUANT_NIBBLE_CUH
 
-#include "kernels/cuda/dequant/dequantizer.cuh"
+#include "kernels/cuda/dequant/rules.cuh"
 
 /* A K fragment is two groups of 16 bytes, each with one scale. The codebook's first half is negative and its second is
  * not. Each half is kept in registers as bytes under 128, so that a permute gives zero for a nibble of the other. */
@@ -31,74 +31,88 @@ template <int ALIGNMENT> struct nibble_groups {
                permute(codebook.at[2], codebook.at[3], codes ^ 0x8888);
     }
 
-    METHOD void dequantize(int q, uint32_t scale, mma_pairs (&out)[QUARTER_MMAS]) {
+    METHOD void dequantize(int q, uint32_t multiplier, mma_pairs (&out)[QUARTER_MMAS]) {
         const auto pair = [&](uint32_t entries) {
-            return subtract_pairs(__byte_perm(entries, F16_1024, q % 2 ? 0x5351 : 0x5250), F16_1024 + 128 * BOTH);
+            return q % 2 ? from_bytes(entries).odd : from_bytes(entries).even;
         };
 #pragma unroll
         for (int s = 0; s < QUARTER_MMAS; s++) {
             if (q % 2 == 0) {
                 found[s] = {look_up(s, 0x20), look_up(s, 0x31)};
             }
-            out[s] = scaled({pair(found[s].even), pair(found[s].odd)}, scale);
+            out[s] = scaled(less({pair(found[s].even), pair(found[s].odd)}, 128), multiplier);
         }
     }
 };
 
-/* Returns twice the 4-bit float in one nibble of each byte. Put its sign where an f16 has the sign, and its other three
- * bits in bits 9 to 11: that f16 is 2^-14 times its value, subnormals included. */
+/* The 4-bit float in one nibble of each byte. Put its sign where an f16 has the sign, and its other three bits in bits
+ * 9 to 11: that f16 is 2^-14 times its value, subnormals included. The code q is twice the value, so the result is
+ * 2^9 times too large for an operand. */
+constexpr int SMALL_FLOAT_SHIFT = 9;
+
 DEVICE mma_pairs from_small_floats(uint32_t word, bool high) {
     const uint32_t high_bytes = choose_bits(0x80808080U, high ? word : word << 4, high ? word >> 3 : word << 1);
-    return scaled({high_bytes << 8 & 0x8E00 * BOTH, high_bytes & 0x8E00 * BOTH}, 0x7800 * BOTH);
+    return {high_bytes << 8 & 0x8E00 * BOTH, high_bytes & 0x8E00 * BOTH};
 }
 
-template <> struct dequantizer<LS_IQ4_NL> : nibble_groups<2> {
+template <> struct dequantizer<LS_IQ4_NL> : nibble_groups<2>, scaled_rule<LS_IQ4_NL, 2> {
     using nibble_groups::nibble_groups;
-    uint32_t scale;
+    uint32_t scales[2];
 
     METHOD void fetch(int q) {
         const char *block = from.k_block + (from.fragment * 2 + q / 2) * LS_IQ4_NL_BYTES;
-        if (q % 2 == 0) {
-            scale = half_at(block);
+        if (q == 0) {
+            scales[0] = half_at(block);
+            scales[1] = half_at(block + LS_IQ4_NL_BYTES);
         }
         fetch_group(q, block + 2);
     }
 
     METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
-        dequantize(q, both(scale, 0), out);
+        if (q == 0) {
+            apply({float_of_half(scales[0]), float_of_half(scales[1])});
+        }
+        dequantize(q, multiplier(q / 2), out);
     }
 };
 
-template <> struct dequantizer<LS_MXFP4> {
+template <> struct dequantizer<LS_MXFP4> : scaled_rule<LS_MXFP4, 2, SMALL_FLOAT_SHIFT> {
     const char *blocks;
     loose_words<4, 1> bytes;
-    uint32_t scale;
+    uint32_t exponents[2];
 
     METHOD dequantizer(fragment_source from) : blocks(from.k_block + from.fragment * 2 * LS_MXFP4_BYTES) {}
 
     METHOD void fetch(int q) {
+        if (q == 0) {
+            exponents[0] = byte_at(blocks);
+            exponents[1] = byte_at(blocks + LS_MXFP4_BYTES);
+        }
         if (q % 2 == 0) {
-            scale = byte_at(blocks + q / 2 * LS_MXFP4_BYTES);
             bytes.load(blocks + q / 2 * LS_MXFP4_BYTES + 1);
         }
     }
 
-    /* The bytes 0 and 255 are not normal f32 exponents, but in f16 their scales are zero and infinity all the same. */
+    /* The two smallest scales are subnormal. They are taken as zero, which is as far below the least top. */
+    static METHOD float scale_of(uint32_t exponent) {
+        return ls_from_bits((max(exponent, 1U) - 1) << 23);
+    }
+
     METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
-        if (q % 2 == 0) {
-            const float half = ls_from_bits(scale << 23) * 0.5F;
-            scale = pack_f16(half, half);
+        if (q == 0) {
+            apply({scale_of(exponents[0]), scale_of(exponents[1])});
         }
 #pragma unroll
         for (int s = 0; s < QUARTER_MMAS; s++) {
-            out[s] = scaled(from_small_floats(bytes.word(s), q % 2), scale);
+            out[s] = scaled(from_small_floats(bytes.word(s), q % 2), multiplier(q / 2));
         }
     }
 };
 
 template <> struct dequantizer<LS_IQ4_XS> : nibble_groups<4> {
     using nibble_groups::nibble_groups;
-    uint32_t head, factors;
+    uint32_t head, factors, multipliers;
+    float unit;
 
     METHOD void fetch(int q) {
         if (q == 0) {
@@ -112,18 +126,18 @@ template <> struct dequantizer<LS_IQ4_XS> : nibble_groups<4> {
         if (q == 0) { /* multiplying puts the second group's bits in the upper half */
             const uint32_t high = (head >> (16 + from.fragment * 4) & 15) * 0x40010;
             const uint32_t six_bits = choose_bits(15 * BOTH, factors * 0x1001, high);
-            factors = multiply_pairs(pair_of_fields(six_bits, 0, 0, 6, 32), both(head, 0));
+            multipliers = factored_multipliers<LS_IQ4_XS>(numbers_of(six_bits, 6, 32));
+            unit = factored_unit<LS_IQ4_XS>(head);
         }
-        dequantize(q, both(factors, q / 2), out);
+        dequantize(q, both(multipliers, q / 2), out);
     }
 };
 
 /* A K fragment is one block, and a quarter 8 bytes of it. */
-template <> struct dequantizer<LS_NVFP4> {
+template <> struct dequantizer<LS_NVFP4> : scaled_rule<LS_NVFP4, QUARTERS, SMALL_FLOAT_SHIFT> {
     const char *block;
     loose_words<2, 4> bytes;
     uint32_t head;
-    mma_pairs scales;
 
     METHOD dequantizer(fragment_source from) : block(from.k_block + from.fragment * LS_NVFP4_BYTES) {}
 
@@ -137,11 +151,13 @@ template <> struct dequantizer<LS_NVFP4> {
     METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
         if (q == 0) {
             const uint32_t kept = head & ~__vcmpeq4(head, 0x7F7F7F7F);
-            scales = scaled({kept << 7 & 0x3F80 * BOTH, kept >> 1 & 0x3F80 * BOTH}, 0x5800 * BOTH); /* times 128 */
+            const mma_pairs scales = scaled({kept << 7 & 0x3F80 * BOTH, kept >> 1 & 0x3F80 * BOTH}, f16_pair(128));
+            apply({float_of_half(scales.even), float_of_half(scales.odd), float_of_half(scales.even >> 16),
+                   float_of_half(scales.odd >> 16)});
         }
 #pragma unroll
         for (int s = 0; s < QUARTER_MMAS; s++) {
-            out[s] = scaled(from_small_floats(bytes.word(s % 2), s / 2), of_quarter(scales, q));
+            out[s] = scaled(from_small_floats(bytes.word(s % 2), s / 2), multiplier(q));
         }
     }
 };

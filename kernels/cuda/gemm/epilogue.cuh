@@ -1,4 +1,4 @@
-/* The matmul epilogue: it scales a warp tile's accumulators, applies the addend or the gate, and stores the results. It
+/* The matmul epilogue: it applies the addend or the gate to a warp tile's sums, and stores the results. It
  * runs once or a few times, from a cold instruction cache, so it is kept short and free of branches. */
 #ifndef LS_CUDA_GEMM_EPILOGUE_CUH
 #define LS_CUDA_GEMM_EPILOGUE_CUH
@@ -7,7 +7,7 @@
 
 struct token_inputs {
     int column;
-    float scale;
+    float factor;
 };
 
 /* For each 8 tokens, a thread has four accumulators: two tokens of its row in each half of the warp tile. */
@@ -16,11 +16,11 @@ template <int ACC> struct epilogue {
 
     struct inputs {
         int columns[TOKENS];
-        float scales[TOKENS];
+        float factors[TOKENS];
         float addends[ACC];
     };
 
-    const float *scales, *addends;
+    const float *factors, *addends;
     const int32_t *sorted_ids;
     float *dst;
     uint32_t pitch, addend_pitch; /* in bytes, so that one instruction finds a column */
@@ -33,7 +33,7 @@ template <int ACC> struct epilogue {
           sorted(args.dispatch == LS_SORTED) {
         const int row = of.first_row + lane_index() / 4;
         slot = first + lane_index() % 4 * 2;
-        scales = reinterpret_cast<const float *>(ctx.scratch + args.scales_at) + slot;
+        factors = reinterpret_cast<const float *>(ctx.scratch + args.factors_at) + slot;
         sorted_ids = reinterpret_cast<const int32_t *>(ctx.scratch + args.sorted_ids_at) + slot;
         addends = of.part->addend + row;
         dst = of.part->dst + row;
@@ -73,10 +73,10 @@ template <int ACC> struct epilogue {
         }
     }
 
-    /* Loads the column and the scale of the token that lies `n` after this thread's first. */
+    /* Loads the column and the factor of the token that lies `n` after this thread's first. */
     METHOD token_inputs load_token(int n) const {
         return {load_if(n < tokens_left && sorted, sorted_ids + n, slot + n),
-                load_if(n < tokens_left, scales + n, 0.0F)};
+                load_if(n < tokens_left, factors + n, 0.0F)};
     }
 
     METHOD inputs load_tokens() const {
@@ -85,7 +85,7 @@ template <int ACC> struct epilogue {
         for (int n = 0; n < TOKENS; n++) {
             const token_inputs token = load_token(token_of(n));
             in.columns[n] = token.column;
-            in.scales[n] = token.scale;
+            in.factors[n] = token.factor;
         }
         return in;
     }
@@ -103,7 +103,7 @@ template <int ACC> struct epilogue {
         for (int n = 0; n < TOKENS; n++) {
             const int lane = token_of(n) % WARP + lane_index() % 4 * 2;
             in.columns[n] = __shfl_sync(ALL_LANES, tokens[token_of(n) / WARP].column, lane);
-            in.scales[n] = __shfl_sync(ALL_LANES, tokens[token_of(n) / WARP].scale, lane);
+            in.factors[n] = __shfl_sync(ALL_LANES, tokens[token_of(n) / WARP].factor, lane);
         }
         return in;
     }
@@ -113,7 +113,7 @@ template <int ACC> struct epilogue {
 #pragma unroll
         for (int n = 0; n < TOKENS; n++) {
             store_if(token_of(n) < tokens_left && rows_left > 0, column_of(dst, in.columns[n], pitch),
-                     ls_matmul_gated(gate, acc[index_of(n, 0)], acc[index_of(n, 1)], in.scales[n]));
+                     ls_matmul_gated(gate, acc[index_of(n, 0)], acc[index_of(n, 1)], in.factors[n]));
         }
     }
 
@@ -125,7 +125,7 @@ template <int ACC> struct epilogue {
             for (int half = 0; half < 2; half++) {
                 const int i = index_of(n, half);
                 store_if(token_of(n) < tokens_left && half * HALF_ROWS < rows_left, to + half * HALF_ROWS,
-                         ls_matmul_plain(acc[i], in.scales[n], in.addends[i]));
+                         ls_matmul_plain(acc[i], in.factors[n], in.addends[i]));
             }
         }
     }
@@ -166,23 +166,6 @@ DEVICE void store_tile(const ls_matmul_args &args, const kernel_context &ctx, co
         for (int i = 0; i + 2 * BATCH / WARP < RUNS; i++) {
             tokens[i] = tokens[i + 2 * BATCH / WARP];
         }
-    }
-}
-
-/* Adds the sums of the K slices in order, from zero. */
-DEVICE void add_k_slices(float *total, const float4 *first, int stride, int k_slices) {
-    float4 all[LS_K_SLICES];
-#pragma unroll
-    for (int k_slice = 0; k_slice < LS_K_SLICES; k_slice++) {
-        all[k_slice] = k_slice < k_slices ? first[k_slice * stride] : float4{};
-    }
-    total[0] = total[1] = total[2] = total[3] = 0.0F;
-#pragma unroll
-    for (const float4 &k_slice : all) {
-        total[0] += k_slice.x;
-        total[1] += k_slice.y;
-        total[2] += k_slice.z;
-        total[3] += k_slice.w;
     }
 }
 

@@ -2,8 +2,7 @@
  * Turing's and Blackwell's included, for any number of tokens.
  * Split   a block for each job, and a warp for each warp tile. Each warp loads its own weights, some K blocks ahead.
  *         The activations come through L1, where the warps share them.
- * Sums    a K slice in one set of accumulators, and the total in another. */
-#include "kernels/cuda/common/software_mma.cuh"
+ * Sums    a K block in one set of accumulators, and its K slice in another. */
 #include "kernels/cuda/gemm/tile_job.cuh"
 
 constexpr int MOST_ROWS = 128;
@@ -62,79 +61,97 @@ DEVICE void wait_oldest_stage(int stages) {
 
 using k_block_operands = uint32_t[QUARTERS][QUARTER_MMAS][4];
 
-DEVICE void dequantize_k_block(int type, const fragment_source (&sources)[2], k_block_operands &a) {
+constexpr int ACC = MOST_GROUPS * 4;
+
+/* With LOW it gives the low limbs, and does nothing for weights that have none. */
+template <bool LOW>
+DEVICE void dequantize_k_block(int type, const fragment_source (&sources)[2], k_block_operands &a,
+                               k_block_units<true> &units) {
     with_weight_type<EVERY_TYPE_GROUP>(type, [&](auto tag) {
-        dequantizer<tag.value> halves[2] = {sources[0], sources[1]};
+        if constexpr (!LOW || ls_rule_of(tag.value) == LS_FLOAT_RULE) {
+            dequantizer<tag.value> halves[2] = {sources[0], sources[1]};
 #pragma unroll
-        for (int quarter = 0; quarter < QUARTERS; quarter++) {
-            fetch_quarter(halves, quarter);
-            dequantize_quarter(halves, quarter, a[quarter]);
+            for (int quarter = 0; quarter < QUARTERS; quarter++) {
+                fetch_quarter(halves, quarter);
+                dequantize_quarter<LOW>(halves, quarter, a[quarter]);
+            }
+            if constexpr (ls_has_minimums(tag.value)) {
+                units = halves;
+            } else {
+                units = {};
+                units.units[0] = halves[0].unit;
+                units.units[1] = halves[1].unit;
+            }
         }
     });
 }
 
-/* The activations of MMAs 2j and 2j + 1. */
-DEVICE uint4 pair_of_mmas(const char *activations, int slot, int group, int j) {
-    return *reinterpret_cast<const uint4 *>(activations + token_of_lane(group, 0) * SLOT_BYTES +
-                                            pair_at(slot, j, lane_index()));
-}
+/* A lane's activations of one K block. */
+struct lane_activations {
+    const char *header;
+    int groups;
+    float scales[MOST_GROUPS];
 
-template <bool BF16>
-DEVICE void mma_k_block(const ls_matmul_args &args, const char *activations, int slot, const k_block_operands &a,
-                        float (&acc)[MOST_GROUPS * 4]) {
+    METHOD lane_activations(const ls_matmul_args &args, const char *first)
+        : header(first), groups(args.tile.tokens / GROUP_TOKENS) {
 #pragma unroll
-    for (int group = 0; group < MOST_GROUPS; group++) {
-        if (group * GROUP_TOKENS < args.tile.tokens) {
+        for (int group = 0; group < MOST_GROUPS; group++) {
+            scales[group] = load_if(group < groups, &header_of(group).scale, 0.0F);
+        }
+    }
+
+    METHOD const lane_header &header_of(int group) const {
+        return *reinterpret_cast<const lane_header *>(header + token_of_lane(group, 0) * SLOT_BYTES);
+    }
+
+    METHOD bool is_any_refined() const {
+        bool any = false;
 #pragma unroll
-            for (int j = 0; j < 2 * QUARTERS; j++) {
-                const uint4 pair = pair_of_mmas(activations, slot, group, j);
-                mma<BF16>(acc + group * 4, a[j / 2][j % 2 * 2], pair.x, pair.y);
-                mma<BF16>(acc + group * 4, a[j / 2][j % 2 * 2 + 1], pair.z, pair.w);
+        for (const float scale : scales) {
+            any |= is_refined(scale);
+        }
+        return __any_sync(ALL_LANES, any);
+    }
+
+    /* Multiplies by the limbs that lie `at` bytes further on. With REFINED, it takes only the refined tokens. */
+    template <bool REFINED> METHOD void multiply(int64_t at, const k_block_operands &a, float (&acc)[ACC]) const {
+#pragma unroll
+        for (int group = 0; group < MOST_GROUPS; group++) {
+            if (REFINED ? __any_sync(ALL_LANES, is_refined(scales[group])) : group < groups) {
+#pragma unroll
+                for (int j = 0; j < 2 * QUARTERS; j++) {
+                    const char *from = reinterpret_cast<const char *>(&header_of(group)) + at + pair_at(j);
+                    const uint4 pair =
+                        !REFINED || is_refined(scales[group]) ? *reinterpret_cast<const uint4 *>(from) : uint4{};
+                    mma(acc + group * 4, a[j / 2][j % 2 * 2], pair.x, pair.y);
+                    mma(acc + group * 4, a[j / 2][j % 2 * 2 + 1], pair.z, pair.w);
+                }
             }
         }
     }
-}
 
-/* The loops index copies in local memory, so that this rare path costs the kernel no more registers or code. */
-DEVICE void mma_k_block_in_software(const ls_matmul_args &args, int family, const char *activations, int slot,
-                                    const k_block_operands &a, float (&acc)[MOST_GROUPS * 4]) {
-    uint32_t weights[QUARTERS * QUARTER_MMAS][4];
-    float copies[MOST_GROUPS * 4];
-    memcpy(weights, a, sizeof weights);
-    memcpy(copies, acc, sizeof copies);
-#pragma unroll 1
-    for (int group = 0; group * GROUP_TOKENS < args.tile.tokens; group++) {
-#pragma unroll 1
-        for (int mma_index = 0; mma_index < QUARTERS * QUARTER_MMAS; mma_index++) {
-            const uint4 pair = pair_of_mmas(activations, slot, group, mma_index / 2);
-            software_mma(family, ls_matmul_is_bf16(&args), copies + group * 4, weights[mma_index],
-                         mma_index % 2 ? pair.z : pair.x, mma_index % 2 ? pair.w : pair.y);
+    METHOD void add_to_slice(const k_block_units<true> &units, bool has_minimums, const float (&acc)[ACC],
+                             float (&slice)[ACC]) const {
+#pragma unroll
+        for (int group = 0; group < MOST_GROUPS; group++) {
+            if (group < groups) {
+                float minimums[4] = {};
+                if (has_minimums) {
+                    mma(minimums, units.minimums, header_of(group).high_sums, header_of(group).low_sums);
+                }
+#pragma unroll
+                for (int i = group * 4; i < group * 4 + 4; i++) {
+                    slice[i] = fmaf(units.value(i, acc[i], minimums[i % 4]),
+                                    fabsf(scale_of_accumulator(scales[group], i)), slice[i]);
+                }
+            }
         }
     }
-    memcpy(acc, copies, sizeof copies);
-}
-
-/* Adds a finished K slice to the total, with split-K also stores it in scratch, and clears the accumulators. */
-DEVICE void take_k_slice(const ls_matmul_args &args, float4 *&in_scratch, float (&acc)[MOST_GROUPS * 4],
-                         float (&total)[MOST_GROUPS * 4]) {
-#pragma unroll
-    for (int i = 0; i < MOST_GROUPS * 4; i += 4) {
-        if (args.split_k > 1 && i * 2 < args.tile.tokens) {
-            *in_scratch = {acc[i], acc[i + 1], acc[i + 2], acc[i + 3]};
-            in_scratch += blockDim.x;
-        }
-#pragma unroll
-        for (int n = i; n < i + 4; n++) {
-            total[n] += acc[n];
-            acc[n] = 0.0F;
-        }
-    }
-}
+};
 
 static __global__ void __launch_bounds__(MOST_ROWS / WARP_TILE_ROWS * WARP)
     gemm_sm80_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args,
-                     const __grid_constant__ job_layout layout, const __grid_constant__ part_formats formats,
-                     int software) {
+                     const __grid_constant__ job_layout layout, const __grid_constant__ part_formats formats) {
     extern __shared__ __align__(16) char stages[];
     pdl_trigger();
     load_codebook<EVERY_TYPE_GROUP>(args, stages + args.memory.codebook_at);
@@ -158,7 +175,7 @@ static __global__ void __launch_bounds__(MOST_ROWS / WARP_TILE_ROWS * WARP)
     const auto fetch_next = [&](int stage) {
         if (!ahead.is_done()) {
             mine.fetch(ahead.k_block, stage);
-            ahead.advance(layout);
+            ahead.advance();
         }
         cp_async_commit();
     };
@@ -166,9 +183,11 @@ static __global__ void __launch_bounds__(MOST_ROWS / WARP_TILE_ROWS * WARP)
     for (int stage = 0; stage < args.memory.stages; stage++) {
         fetch_next(stage);
     }
-    float4 *in_scratch = work.acc_in_scratch(args, ctx, layout);
-    float acc[MOST_GROUPS * 4] = {};
-    float total[MOST_GROUPS * 4] = {};
+    float4 earlier[ACC / 4];
+    k_slice_sink<ACC> sink{work.acc_in_scratch(args, ctx, layout), earlier + (args.k >> 31)};
+    float slice[ACC] = {};
+    const int type = of.part->type;
+    const bool has_low_limbs = !ls_is_quantized(type);
 #pragma unroll 1
     for (int stage = 0; !work.is_done(); stage = stage + 1 == args.memory.stages ? 0 : stage + 1) {
         /* Without opaque, the compiler would compute every type's addresses once, and keep them all in registers. */
@@ -177,23 +196,36 @@ static __global__ void __launch_bounds__(MOST_ROWS / WARP_TILE_ROWS * WARP)
         const fragment_source sources[2] = {
             {mine.row_in_stage(stage, 0) + mine.offset(work.k_block, 0), fragment, codebook},
             {mine.row_in_stage(stage, 1) + mine.offset(work.k_block, 1), fragment, codebook}};
+        const int slot = work.expert_tile.first + token_of_lane(0, lane_index());
+        const lane_activations activations(args,
+                                           ctx.scratch + operands_at(args, work.k_block, slot) + fragment * LS_VEC16);
         k_block_operands a = {};
+        k_block_units<true> units = {};
+        float acc[ACC] = {};
         wait_oldest_stage(args.memory.stages);
-        dequantize_k_block(of.part->type, sources, a);
+        if (has_low_limbs && activations.is_any_refined()) {
+            dequantize_k_block<true>(type, sources, a, units);
+            activations.multiply<true>(0, a, acc);
+        }
+        dequantize_k_block<false>(type, sources, a, units);
         __syncwarp();
         fetch_next(stage);
-        const int slot = work.expert_tile.first + token_of_lane(0, lane_index());
-        const char *activations = ctx.scratch + operands_at(args, work.k_block, slot);
-        software != ON_TENSOR_CORES ? mma_k_block_in_software(args, software, activations, slot, a, acc)
-        : ls_matmul_is_bf16(&args)  ? mma_k_block<true>(args, activations, slot, a, acc)
-                                    : mma_k_block<false>(args, activations, slot, a, acc);
-        if (work.advance(layout)) {
-            take_k_slice(args, in_scratch, acc, total);
+        if (activations.is_any_refined()) {
+            activations.multiply<true>(args.low_limbs_at, a, acc);
+#pragma unroll
+            for (int i = 0; i < ACC; i++) {
+                acc[i] = carry_of(acc[i], scale_of_accumulator(activations.scales[i / 4], i));
+            }
+        }
+        activations.multiply<false>(0, a, acc);
+        activations.add_to_slice(units, ls_has_minimums(type), acc, slice);
+        if (work.advance()) {
+            sink.take(args, slice, args.tile.tokens / 2, work.is_done());
         }
     }
     if (args.split_k == 1) {
-        of.gated ? store_tile<true>(args, ctx, of, work.expert_tile, total)
-                 : store_tile<false>(args, ctx, of, work.expert_tile, total);
+        of.gated ? store_tile<true>(args, ctx, of, work.expert_tile, slice)
+                 : store_tile<false>(args, ctx, of, work.expert_tile, slice);
     }
 }
 
@@ -204,5 +236,5 @@ int launch_gemm_sm80(const ls_matmul_args &args, const ls_launch_config *how) {
         formats.of[part] = {ls_k_block_bytes(args.parts[part].type), ls_row_pitch(LS_GEMM_SM80, args.parts[part].type)};
     }
     return launch<gemm_sm80_kernel>(how, {layout.jobs, args.tile.rows / WARP_TILE_ROWS * WARP, args.memory.bytes}, args,
-                                    layout, formats, software_family(how, ls_matmul_is_bf16(&args)));
+                                    layout, formats);
 }

@@ -1,10 +1,11 @@
-/* The GEMV's consumer warps. Each dequantizes and accumulates one K slice. */
+/* The GEMV's consumer warps. Each multiplies one K block of every stage, and hands its values to the epilogue warp. */
 #ifndef LS_CUDA_GEMM_GEMV_CONSUMER_CUH
 #define LS_CUDA_GEMM_GEMV_CONSUMER_CUH
 
 #include "kernels/cuda/gemm/gemv_shared.cuh"
 
 constexpr int MMA_PAIRS = LS_K_BLOCK / LS_MMA_K / 2;
+constexpr int GROUP_BYTES = GROUP_TOKENS * SLOT_BYTES;
 
 /* One lane's activations, double-buffered in two banks of 16 registers. Waiting for one of these loads waits for all,
  * so a bank's loads start just after the other bank's have landed. */
@@ -12,35 +13,36 @@ template <int GROUPS> struct activation_queue {
     static constexpr int BANK = MMA_PAIRS / GROUPS / 2;
 
     struct source {
-        const char *pairs[2]; /* the even and the odd pairs of MMAs */
-        int count;            /* tokens in the expert tile; 0 loads nothing */
+        const char *header;
+        int count; /* tokens in the expert tile; 0 loads nothing */
+
+        METHOD bool has(int group) const {
+            return gemv_loads::is_wanted(token_of_lane(group, lane_index()), count);
+        }
     };
 
     source k_blocks[2] = {}; /* the K block under way, and the next */
     uint4 pairs[2 * BANK][GROUPS] = {};
+    float next_scales[GROUPS] = {};
 
     METHOD void announce(const ls_matmul_args &args, const kernel_context &ctx, int first_slot, int count,
                          int k_block) {
         const int slot = first_slot + token_of_lane(0, lane_index());
-        const char *operands = ctx.scratch + operands_at(args, k_block, slot);
         k_blocks[0] = k_blocks[1];
-        k_blocks[1] = {{operands + pair_at(slot, 0, lane_index()), operands + pair_at(slot, 1, lane_index())}, count};
+        k_blocks[1] = {ctx.scratch + operands_at(args, k_block, slot) + lane_index() % ROW_LANES * LS_VEC16, count};
     }
 
     METHOD void announce_following(const ls_matmul_args &args) {
         k_blocks[0] = k_blocks[1];
-        for (const char *&pair : k_blocks[1].pairs) {
-            pair += operands_at(args, LS_K_SLICES, 0);
-        }
+        k_blocks[1].header += operands_at(args, LS_GEMV_BLOCKS, 0);
     }
 
     /* Prefetches the next K block to L1, apart from its first bank. */
     METHOD void touch_rest() const {
 #pragma unroll
         for (int group = 0; group < GROUPS; group++) {
-            if (gemv_loads::is_wanted(token_of_lane(group, lane_index()), k_blocks[1].count)) {
-                prefetch_l1(k_blocks[1].pairs[0] + group * GROUP_TOKENS * SLOT_BYTES +
-                            pair_at(0, lane_index() % ROW_LANES * 2, 0));
+            if (k_blocks[1].has(group)) {
+                prefetch_l1(k_blocks[1].header + group * GROUP_BYTES + pair_at(lane_index() % ROW_LANES * 2 + 1));
             }
         }
     }
@@ -55,27 +57,95 @@ template <int GROUPS> struct activation_queue {
         scheduling_barrier(any & zero);
     }
 
-    /* Loads the bank that starts at pair `first` of the current K block. Higher numbers go on into the next K block. */
+    /* Loads the bank that starts at pair `first` of the current K block. After the last comes the first bank of the next
+     * K block, with its scales. */
     METHOD void load(int first) {
+        const source &from = k_blocks[first / MMA_PAIRS];
 #pragma unroll
-        for (int j = first; j < first + BANK; j++) {
-            const source &from = k_blocks[j / MMA_PAIRS];
+        for (int group = 0; group < GROUPS; group++) {
+            const char *header = from.header + group * GROUP_BYTES;
+            if (first == MMA_PAIRS) {
+                next_scales[group] =
+                    load_if(from.has(group), &reinterpret_cast<const lane_header *>(header)->scale, 0.0F);
+            }
 #pragma unroll
-            for (int group = 0; group < GROUPS; group++) {
-                load_if(gemv_loads::is_wanted(token_of_lane(group, lane_index()), from.count),
-                        from.pairs[j % 2] + (group * GROUP_TOKENS * SLOT_BYTES + pair_at(0, j % MMA_PAIRS & ~1, 0)),
-                        pairs[j % (2 * BANK)][group]);
+            for (int j = first; j < first + BANK; j++) {
+                load_if(from.has(group), header + pair_at(j % MMA_PAIRS), pairs[j % (2 * BANK)][group]);
             }
         }
     }
 };
 
+template <int GROUPS>
+DEVICE void mma_quarter(float (&acc)[GROUPS][4], const uint32_t (&a)[QUARTER_MMAS][4], const uint4 (*pairs)[GROUPS]) {
+#pragma unroll
+    for (int s = 0; s < QUARTER_MMAS; s++) {
+#pragma unroll
+        for (int group = 0; group < GROUPS; group++) {
+            const uint4 &pair = pairs[s / 2][group];
+            mma(acc[group], a[s], s % 2 ? pair.z : pair.x, s % 2 ? pair.w : pair.y);
+        }
+    }
+}
+
+/* Adds one limb of the weights times one limb of the activations, for the tokens whose block is refined. */
+template <int TYPE, bool LOW_WEIGHTS, int GROUPS>
+DEVICE void mma_refined(const fragment_source (&rows)[2], const char *header, const float (&scales)[GROUPS],
+                        float (&acc)[GROUPS][4]) {
+    dequantizer<TYPE> halves[2] = {rows[0], rows[1]};
+#pragma unroll
+    for (int quarter = 0; quarter < QUARTERS; quarter++) {
+        uint4 pairs[2][GROUPS] = {};
+#pragma unroll
+        for (int i = 0; i < 2 * GROUPS; i++) {
+            load_if(is_refined(scales[i / 2]), header + i / 2 * GROUP_BYTES + pair_at(quarter * 2 + i % 2),
+                    pairs[i % 2][i / 2]);
+        }
+        uint32_t a[QUARTER_MMAS][4];
+        fetch_quarter(halves, quarter);
+        dequantize_quarter<LOW_WEIGHTS>(halves, quarter, a);
+        mma_quarter(acc, a, pairs);
+    }
+}
+
+template <int GROUPS> struct accumulators { float of[GROUPS][4]; };
+
+/* What the low limbs carry into the accumulators. Few blocks are refined, so this stays out of the main loop's code. */
+template <int TYPE, int GROUPS>
+static __device__ __noinline__ accumulators<GROUPS>
+carries_of(uint32_t first_row, uint32_t second_row, uint32_t codebook, const char *header, int64_t low_limbs_at,
+           float first_scale, float last_scale) {
+    const fragment_source rows[2] = {
+        {shared_pointer<char>(first_row), lane_index() % ROW_LANES, shared_pointer<char>(codebook)},
+        {shared_pointer<char>(second_row), lane_index() % ROW_LANES, shared_pointer<char>(codebook)}};
+    float scales[GROUPS];
+    scales[GROUPS - 1] = last_scale;
+    scales[0] = first_scale;
+    accumulators<GROUPS> acc = {};
+    mma_refined<TYPE, false>(rows, header + low_limbs_at, scales, acc.of);
+    if constexpr (ls_rule_of(TYPE) == LS_FLOAT_RULE) {
+        mma_refined<TYPE, true>(rows, header, scales, acc.of);
+    }
+#pragma unroll
+    for (int i = 0; i < GROUPS * 4; i++) {
+        acc.of[i / 4][i % 4] = carry_of(acc.of[i / 4][i % 4], scale_of_accumulator(scales[i / 4], i));
+    }
+    return acc;
+}
+
+/* Turns the carries in `acc` into the values of the K block. */
 template <int TYPE, int GROUPS>
 DEVICE void mma_k_block(dequantizer<TYPE> (&halves)[2], activation_queue<GROUPS> &queue, uint32_t zero,
                         float (&acc)[GROUPS][4]) {
     constexpr int BANK = activation_queue<GROUPS>::BANK;
+    constexpr bool MINIMUMS = ls_has_minimums(TYPE);
     fetch_quarter(halves, 0);
     queue.load(BANK);
+    uint2 group_sums[GROUPS] = {};
+#pragma unroll
+    for (int group = 0; MINIMUMS && group < GROUPS; group++) {
+        load_if(queue.k_blocks[0].has(group), queue.k_blocks[0].header + group * GROUP_BYTES, group_sums[group]);
+    }
 #pragma unroll
     for (int quarter = 0; quarter < QUARTERS; quarter++) {
         if (quarter && quarter * 2 % BANK == 0) {
@@ -87,18 +157,23 @@ DEVICE void mma_k_block(dequantizer<TYPE> (&halves)[2], activation_queue<GROUPS>
         if (quarter + 1 < QUARTERS) {
             fetch_quarter(halves, quarter + 1);
         }
+        mma_quarter(acc, a, queue.pairs + quarter * 2 % (2 * BANK));
+    }
+    const k_block_units<MINIMUMS> units(halves);
 #pragma unroll
-        for (int s = 0; s < QUARTER_MMAS; s++) {
+    for (int group = 0; group < GROUPS; group++) {
+        float minimums[4] = {};
+        if constexpr (MINIMUMS) {
+            mma(minimums, units.minimums, group_sums[group].x, group_sums[group].y);
+        }
 #pragma unroll
-            for (int group = 0; group < GROUPS; group++) {
-                const uint4 &pair = queue.pairs[(quarter * 2 + s / 2) % (2 * BANK)][group];
-                mma<TYPE == LS_BF16>(acc[group], a[s], s % 2 ? pair.z : pair.x, s % 2 ? pair.w : pair.y);
-            }
+        for (int i = 0; i < 4; i++) {
+            acc[group][i] = units.value(i, acc[group][i], minimums[i]);
         }
     }
 }
 
-/* Zeroes the bytes past the end of a row. They meet zero activations, but they must not dequantize to NaN. */
+/* Zeroes the bytes past the end of a row. They would otherwise count toward the block's largest scale. */
 static __device__ __noinline__ void clear_tail(uint32_t row, int first, int end) {
     for (int at = first + lane_index() % ROW_LANES; at < end; at += ROW_LANES) {
         *shared_pointer<char>(row + at) = 0;
@@ -110,22 +185,23 @@ static __device__ __noinline__ void clear_tail(uint32_t row, int first, int end)
 /* It first warms the instruction cache, with `real` at 0. Every row then points at memory that only this warp
  * writes. */
 template <int GROUPS> struct gemv_consumer {
+    static constexpr int HANDOVERS = gemv_shared<GROUPS>::HANDOVERS;
+
     const ls_matmul_args &args;
     const kernel_context &ctx;
     const gemv_layout &layout;
     gemv_shared<GROUPS> &shared;
     uint32_t stages;
-    int k_slice;
+    int warp;
     int4 info; /* the first four words of a stage_info */
     pipeline_state<MOST_STAGES> pipeline{shared.weights, args.memory.stages};
-    pipeline_state<1> handover{shared.handover, 1};
-    uint32_t stage = shared_address(shared.k_slices[k_slice]);
+    pipeline_state<HANDOVERS> handover{shared.handover, HANDOVERS};
+    uint32_t stage = shared_address(shared.values[warp]);
     uint32_t offset = 0;
     int real = opaque(0);
-    int k_block = k_slice;
+    int k_block = warp;
     activation_queue<GROUPS> queue = {};
-    float acc[GROUPS][4] = {};
-    static_assert(sizeof shared.k_slices[0] >= 2 * LS_K_BLOCK, "it holds a K block of any type");
+    static_assert(sizeof shared.values[0] >= ls_k_block_bytes(LS_F32), "it holds a K block of any type");
 
     METHOD void wait_stage() {
         pipeline.wait_full();
@@ -134,27 +210,25 @@ template <int GROUPS> struct gemv_consumer {
         offset = *reinterpret_cast<const uint16_t *>(shared.infos[pipeline.stage].offset[lane_index() / ROW_LANES]);
     }
 
-    METHOD void begin_tile() {
-        memset(acc, 0, sizeof acc);
-        k_block = k_slice;
-    }
-
-    METHOD void hand_over() {
+    METHOD void hand_over(const accumulators<GROUPS> &values, const float (&scales)[GROUPS]) {
         handover.wait_empty();
 #pragma unroll
         for (int group = 0; group < GROUPS; group++) {
-            shared.k_slices[k_slice][group][lane_index()] = {acc[group][0], acc[group][1], acc[group][2],
-                                                             acc[group][3]};
+            const float *four = values.of[group];
+            shared.values[warp][handover.stage][group][lane_index()] = {four[0], four[1], four[2], four[3]};
+            if (lane_index() % ROW_LANES == 0) {
+                shared.scales[warp][handover.stage][group][lane_index() / ROW_LANES] = scales[group];
+            }
         }
         mbarrier_arrive_if(true, handover.full());
         handover.advance();
     }
 
     /* `row_at` is where this lane's first row has its K block in a stage. */
-    template <int TYPE> METHOD void consume_k_block(uint32_t row_at) {
+    template <int TYPE> METHOD accumulators<GROUPS> consume_k_block(uint32_t row_at, const float (&scales)[GROUPS]) {
         using format = k_block_format<TYPE>;
-        k_block + LS_K_SLICES < layout.k_blocks ? queue.announce_following(args)
-                                                : queue.announce(args, ctx, info.y, info.z, k_slice);
+        k_block + LS_GEMV_BLOCKS < layout.k_blocks ? queue.announce_following(args)
+                                                   : queue.announce(args, ctx, info.y, info.z, warp);
         uint32_t rows[2];
 #pragma unroll
         for (int half = 0; half < 2; half++) {
@@ -166,35 +240,47 @@ template <int GROUPS> struct gemv_consumer {
             clear_tail(rows[0], bytes, format::BYTES);
             clear_tail(rows[1], bytes, format::BYTES);
         }
-        const char *codebook = shared_pointer<char>(stages + args.memory.codebook_at);
+        const uint32_t codebook = stages + args.memory.codebook_at;
+        accumulators<GROUPS> acc = {};
+        if (__builtin_expect(__any_sync(ALL_LANES, is_refined(scales[0]) || is_refined(scales[GROUPS - 1])), 0)) {
+            acc = carries_of<TYPE, GROUPS>(rows[0], rows[1], codebook, queue.k_blocks[0].header, args.low_limbs_at,
+                                           scales[0], scales[GROUPS - 1]);
+            /* Loading the first bank again spares the call from saving it. */
+            memset(queue.pairs, 0, sizeof queue.pairs);
+            queue.load(0);
+        }
         dequantizer<TYPE> halves[2] = {
-            fragment_source{shared_pointer<char>(rows[0]), lane_index() % ROW_LANES, codebook},
-            fragment_source{shared_pointer<char>(rows[1]), lane_index() % ROW_LANES, codebook}};
-        mma_k_block(halves, queue, args.k >> 31, acc);
+            fragment_source{shared_pointer<char>(rows[0]), lane_index() % ROW_LANES, shared_pointer<char>(codebook)},
+            fragment_source{shared_pointer<char>(rows[1]), lane_index() % ROW_LANES, shared_pointer<char>(codebook)}};
+        mma_k_block(halves, queue, args.k >> 31, acc.of);
+        return acc;
     }
 
     /* Consumes stages for as long as they have this type, or warms the icache once. Returns false after the last
      * tile. */
     template <int TYPE> METHOD bool consume_stages() {
-        const uint32_t row_at = opaque(
-            real * (opaque(lane_index() / ROW_LANES) * STAGE_PITCH<TYPE> + k_slice * k_block_format<TYPE>::BYTES));
+        const uint32_t row_at =
+            opaque(real * (opaque(lane_index() / ROW_LANES) * STAGE_PITCH<TYPE> + warp * k_block_format<TYPE>::BYTES));
 #pragma unroll 1
         do {
+            float scales[GROUPS];
+            memcpy(scales, queue.next_scales, sizeof scales);
+            accumulators<GROUPS> values = {};
             if (k_block < layout.k_blocks) {
-                consume_k_block<TYPE>(row_at);
+                values = consume_k_block<TYPE>(row_at, scales);
             }
             if (!real) {
                 break;
             }
             mbarrier_arrive_if(true, pipeline.empty());
             pipeline.advance();
-            k_block += LS_K_SLICES;
-            if (k_block - k_slice >= layout.k_blocks) {
-                hand_over();
+            hand_over(values, scales);
+            k_block += LS_GEMV_BLOCKS;
+            if (k_block - warp >= layout.k_blocks) {
                 if (info.z == 0) {
                     return false;
                 }
-                begin_tile();
+                k_block = warp;
             }
             wait_stage();
         } while (info.x == TYPE);
@@ -209,14 +295,13 @@ template <int GROUPS> struct gemv_consumer {
                 __syncwarp(); /* the memory that it has just read is written next */
                 pdl_wait(ctx);
                 const ls_expert_tile expert_tile = gemv_tile(args, ctx, layout, blockIdx.x, true).expert_tile;
-                queue.announce(args, ctx, expert_tile.first, expert_tile.count, k_slice);
+                queue.announce(args, ctx, expert_tile.first, expert_tile.count, warp);
                 queue.load(MMA_PAIRS);
                 queue.touch_rest();
                 if (expert_tile.count == 0) {
                     return;
                 }
                 real = 1;
-                begin_tile();
                 wait_stage();
             }
         }

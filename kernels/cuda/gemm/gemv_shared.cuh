@@ -11,7 +11,7 @@ template <int TYPE> constexpr int STAGE_PITCH = ls_row_pitch(LS_GEMV, TYPE);
 
 struct gemv_layout {
     tile_numbers tiles;
-    int k_blocks, k_slices;
+    int k_blocks, consumers;
     int short_k_block;    /* the K block in which a row ends early, if any */
     int stages_in_flight; /* until each stage has been used once; then one more, if there is one */
     struct {
@@ -28,10 +28,14 @@ struct alignas(16) stage_info {
 };
 
 template <int GROUPS> struct gemv_shared {
+    static constexpr int HANDOVERS = 2 / GROUPS;
+
     pipeline_barriers<MOST_STAGES> weights;
     stage_info infos[MOST_STAGES];
-    pipeline_barriers<1> handover;
-    float4 k_slices[LS_K_SLICES][GROUPS][WARP];
+    pipeline_barriers<HANDOVERS> handover;
+    /* What each consumer hands to the epilogue warp: the values of its K block, and its tokens' scales. */
+    float4 values[LS_GEMV_BLOCKS][HANDOVERS][GROUPS][WARP];
+    alignas(8) float scales[LS_GEMV_BLOCKS][HANDOVERS][GROUPS][GROUP_TOKENS];
 };
 
 /* One unit of work: a warp tile of weights and an expert tile of tokens. Past the last, the expert tile is empty. */

@@ -4,17 +4,50 @@
 
 #include "kernels/cuda/common/launch.cuh"
 
-constexpr int SLOT_BYTES = 2 * LS_K_BLOCK;
+/* For mma.sync, the converted activations are vec16s in the order [K block][slot][header, then 8 pairs of MMAs][lane % 4].
+ * The low limbs lie in the same way at low_limbs_at, but only those of refined blocks are written. */
+constexpr int SLOT_BYTES = LS_SLOT_BYTES;
+constexpr int PAIR_BYTES = 4 * LS_VEC16;
 
-/* For mma.sync, the converted activations are vec16s in the order [K block][slot][pair of MMAs][lane % 4]. */
 DEVICE int64_t operands_at(const ls_matmul_args &args, int k_block, int slot) {
     return (static_cast<int64_t>(k_block) * args.padded_tokens + slot) * SLOT_BYTES;
 }
 
-/* Odd slots swap neighbouring pairs, so that two slots do not conflict in a bank of L1. */
-DEVICE int pair_at(int slot, int pair, int lane) {
-    return ((pair ^ (slot & 1)) * 4 + lane % 4) * LS_VEC16;
+/* From a lane's header to its pair. */
+DEVICE int pair_at(int pair) {
+    return (pair + 1) * PAIR_BYTES;
 }
+
+/* A lane's header. The sums of its K fragment's two groups are 256 * high + low, and are the operand of one MMA. The
+ * sign of the scale says that the block is refined. */
+struct alignas(LS_VEC16) lane_header {
+    uint32_t high_sums, low_sums;
+    float scale;
+    uint32_t unused;
+};
+
+DEVICE bool is_refined(float scale) {
+    return static_cast<int32_t>(ls_bits(scale)) < 0;
+}
+
+/* For wgmma, the operands are an smem tile of all slots for each quarter of a K block. The headers follow them: for each
+ * K block the scales of all slots, a strip of the high limbs of their group sums, and a strip of the low ones. */
+DEVICE int64_t smem_tile_at(const ls_matmul_args &args, int quarter, int slot) {
+    return (static_cast<int64_t>(quarter) * args.padded_tokens + slot) * LS_SMEM_TILE_ROW;
+}
+
+struct wgmma_header {
+    int64_t scales_at, sums_at[2];
+
+    METHOD wgmma_header(const ls_matmul_args &args, int k_block, int slot) {
+        const int64_t slots = (args.padded_tokens + 3) & -4;
+        const int64_t first = smem_tile_at(args, ls_matmul_k_blocks(args.k) * 4, 0) +
+                              k_block * slots * (static_cast<int>(sizeof(float)) + LS_GROUP_SUM_BYTES);
+        scales_at = first + slot * static_cast<int>(sizeof(float));
+        sums_at[0] = first + slots * static_cast<int>(sizeof(float)) + slot * LS_VEC16;
+        sums_at[1] = sums_at[0] + slots * LS_VEC16;
+    }
+};
 
 /* A column of a routed product, found without touching memory. */
 struct routed_column {
@@ -34,6 +67,7 @@ inline __device__ __noinline__ routed_column locate_column(const ls_matmul_args 
 }
 
 int launch_sort_by_expert(const ls_matmul_args &args, const ls_launch_config *how);
+int launch_conversion(const ls_matmul_args &args, const ls_launch_config *how);
 
 /* The build makes a source file for each of these two kernels and each type group. */
 template <int TYPE_GROUP> int launch_gemv(const ls_matmul_args &args, const ls_launch_config *how);

@@ -3,6 +3,29 @@
  * Split   a block for each 8 tokens of a tile, with its threads laid out as the GEMM's consumers are. */
 #include "kernels/cuda/gemm/tile_job.cuh"
 
+/* Adds the sums of the K slices in order, from zero. */
+DEVICE void add_k_slices(float (&total)[4], const float4 *first, int stride, int k_slices) {
+    constexpr int BATCH = 8;
+    total[0] = total[1] = total[2] = total[3] = 0.0F;
+#pragma unroll 1
+    do {
+        float4 all[BATCH];
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            all[i] = i < k_slices ? first[i * stride] : float4{};
+        }
+#pragma unroll
+        for (const float4 &k_slice : all) {
+            total[0] += k_slice.x;
+            total[1] += k_slice.y;
+            total[2] += k_slice.z;
+            total[3] += k_slice.w;
+        }
+        first += BATCH * stride;
+        k_slices -= BATCH;
+    } while (k_slices > 0);
+}
+
 static __global__ void split_k_reduce_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args,
                                              const __grid_constant__ job_layout layout, bool warms_icache) {
     pdl_trigger();

@@ -8,7 +8,7 @@ struct job_layout {
     tile_numbers tiles;
     int cluster, clusters;
     int jobs; /* 0 if they are too many to number */
-    int k_blocks, k_slices, slices_per_job;
+    int k_blocks, k_slices, blocks_per_job;
 };
 
 static inline job_layout lay_out_jobs(const ls_matmul_args &args, int cluster) {
@@ -17,17 +17,17 @@ static inline job_layout lay_out_jobs(const ls_matmul_args &args, int cluster) {
     layout.cluster = cluster;
     layout.k_blocks = ls_matmul_k_blocks(args.k);
     layout.k_slices = ls_matmul_k_slices(args.k);
-    layout.slices_per_job = static_cast<int>(ls_ceil_div(layout.k_slices, args.split_k));
+    layout.blocks_per_job = static_cast<int>(ls_ceil_div(layout.k_slices, args.split_k)) * LS_SLICE_BLOCKS;
     const int64_t jobs = ls_ceil_div(layout.tiles.count, cluster) * args.expert_tiles * args.split_k;
     layout.jobs = jobs > INT32_MAX / 2 ? 0 : static_cast<int>(jobs);
     return layout;
 }
 
-/* Walks the K blocks of a job, one K slice after another. */
+/* Walks the K blocks of a job, which are whole K slices. */
 struct tile_job {
     int tile, row_tile;
     ls_expert_tile expert_tile;
-    int k_slice, end_k_slice, k_block;
+    int k_block, end_k_block;
 
     /* In a dense product tokens vary fastest, so that blocks that run together read the same weights. In a routed
      * one rows do, so that the empty expert tiles come last. */
@@ -43,20 +43,17 @@ struct tile_job {
             expert_tile.first = fast * args.tile.tokens;
             expert_tile.count = min(args.tile.tokens, args.tokens - expert_tile.first);
         }
-        k_block = k_slice = (number - tile * args.split_k) * layout.slices_per_job;
-        end_k_slice = min(k_slice + layout.slices_per_job, layout.k_slices);
+        k_block = (number - tile * args.split_k) * layout.blocks_per_job;
+        end_k_block = min(k_block + layout.blocks_per_job, layout.k_blocks);
     }
 
     METHOD bool is_done() const {
-        return k_slice == end_k_slice;
+        return k_block == end_k_block;
     }
 
     /* Returns whether a K slice has ended. */
-    METHOD bool advance(const job_layout &layout) {
-        const bool ends_k_slice = k_block + LS_K_SLICES >= layout.k_blocks;
-        k_slice += ends_k_slice;
-        k_block = ends_k_slice ? k_slice : k_block + LS_K_SLICES;
-        return ends_k_slice;
+    METHOD bool advance() {
+        return ++k_block % LS_SLICE_BLOCKS == 0 || is_done();
     }
 
     /* Where this thread stores the accumulators of a K slice, in the order [tile][K slice][8 tokens][thread]. */
@@ -64,7 +61,42 @@ struct tile_job {
                                   const job_layout &layout) const {
         const int64_t size = args.tile.rows * args.tile.tokens / 4;
         return reinterpret_cast<float4 *>(ctx.scratch + args.k_slices_at) +
-               (static_cast<int64_t>(tile) * layout.k_slices + k_slice) * size + threadIdx.x;
+               (static_cast<int64_t>(tile) * layout.k_slices + k_block / LS_SLICE_BLOCKS) * size + threadIdx.x;
+    }
+};
+
+/* Takes the finished K slices of a job. With split-K it stores them in scratch. Otherwise it adds them up, and leaves the
+ * total in the last one. A K slice ends seldom, so the running total lies in local memory and costs no registers. */
+template <int ACC> struct k_slice_sink {
+    float4 *in_scratch;
+    float4 *earlier; /* room for ACC floats */
+    bool is_first = true;
+
+    /* Only the first `count` accumulators are in use. Unless the job is done, they are cleared. */
+    METHOD void take(const ls_matmul_args &args, float (&slice)[ACC], int count, bool is_done) {
+        if (args.split_k > 1) {
+#pragma unroll
+            for (int i = 0; i < ACC; i += 4) {
+                if (i < count) {
+                    *in_scratch = {slice[i], slice[i + 1], slice[i + 2], slice[i + 3]};
+                    in_scratch += args.tile.rows / WARP_TILE_ROWS * WARP;
+                }
+            }
+        } else {
+#pragma unroll
+            for (int i = 0; i < ACC; i += 4) {
+                const float4 sum = is_first ? float4{} : earlier[i / 4];
+                slice[i] += sum.x, slice[i + 1] += sum.y, slice[i + 2] += sum.z, slice[i + 3] += sum.w;
+            }
+        }
+        is_first = false;
+        if (!is_done) {
+#pragma unroll
+            for (int i = 0; i < ACC; i += 4) {
+                earlier[i / 4] = {slice[i], slice[i + 1], slice[i + 2], slice[i + 3]};
+                slice[i] = slice[i + 1] = slice[i + 2] = slice[i + 3] = 0.0F;
+            }
+        }
     }
 };
 

@@ -4,6 +4,7 @@
 #define LS_CUDA_GEMM_WARP_TILE_CUH
 
 #include "kernels/cuda/config/tile_loads.h"
+#include "kernels/cuda/dequant/floats.cuh"
 #include "kernels/cuda/dequant/grid.cuh"
 #include "kernels/cuda/dequant/legacy.cuh"
 #include "kernels/cuda/dequant/nibble.cuh"
@@ -104,18 +105,61 @@ template <typename Dequantizer> DEVICE void fetch_quarter(Dequantizer (&halves)[
     halves[1].fetch(quarter);
 }
 
-template <typename Dequantizer>
+/* With LOW, it gives the low limbs of float weights. */
+template <bool LOW = false, typename Dequantizer>
 DEVICE void dequantize_quarter(Dequantizer (&halves)[2], int quarter, uint32_t (&operands)[QUARTER_MMAS][4]) {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         mma_pairs mmas[QUARTER_MMAS];
-        halves[half].quarter(quarter, mmas);
+        if constexpr (LOW) {
+            halves[half].low_quarter(quarter, mmas);
+        } else {
+            halves[half].quarter(quarter, mmas);
+        }
 #pragma unroll
         for (int s = 0; s < QUARTER_MMAS; s++) {
             operands[s][half] = mmas[s].even;
             operands[s][half + 2] = mmas[s].odd;
         }
     }
+}
+
+/* What turns the sums of a K block into its values, for a thread's row in each half. */
+template <bool MINIMUMS> struct k_block_units {
+    float units[2], minimum_units[2];
+    uint32_t minimums[4]; /* the operand that multiplies the group sums of a header */
+
+    k_block_units() = default;
+
+    template <typename Dequantizer> METHOD k_block_units(const Dequantizer (&halves)[2]) {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            units[half] = halves[half].unit;
+            if constexpr (MINIMUMS) {
+                minimum_units[half] = halves[half].minimum_unit;
+                minimums[half] = multiply_pairs(halves[half].minimums, f16_pair(256));
+                minimums[half + 2] = halves[half].minimums;
+            }
+        }
+    }
+
+    /* Takes accumulator i of an MMA over the weights, and that of the MMA over the minimums. */
+    METHOD float value(int i, float sum, float minimums_sum) const {
+        return MINIMUMS ? ls_block_value(sum, units[i / 2 % 2], minimums_sum, minimum_units[i / 2 % 2])
+                        : sum * units[i / 2 % 2];
+    }
+};
+
+/* Rounds a sum of low limbs to the unit of the high ones, whose MMAs then start from it. Where the token's block is not
+ * refined, the sum is of no use and may be anything. */
+DEVICE float carry_of(float low_sum, float scale) {
+    constexpr float ROUNDER = LS_ROUNDER / OPERAND_STEPS;
+    return is_refined(scale) ? fmaf(low_sum, 1.0F / LS_LOW_LIMB, ROUNDER) - ROUNDER : 0.0F;
+}
+
+/* With mma.sync, a lane loads the header of token lane / 4, but accumulator i belongs to another token. */
+DEVICE float scale_of_accumulator(float loaded, int i) {
+    return __shfl_sync(ALL_LANES, loaded, (lane_index() % 4 * 2 + i % 2) * ROW_LANES);
 }
 
 #endif

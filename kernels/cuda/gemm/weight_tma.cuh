@@ -19,7 +19,7 @@ struct weight_tensor_maps {
         asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
         asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
                      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
-                     "l"(maps + part), "r"(at / 4), "r"(row), "r"(expert), "r"(barrier), "l"(policy)
+                     "l"(maps + part), "r"(at / 8), "r"(row), "r"(expert), "r"(barrier), "l"(policy)
                      : "memory");
     }
 };
@@ -31,16 +31,14 @@ static inline weight_tensor_maps tensor_maps_of(const ls_matmul_args &args) {
     for (int i = 0; i < args.part_count && tma.exist; i++) {
         const ls_matmul_part &part = args.parts[i];
         const cuuint64_t row_bytes = part.row_bytes;
-        const cuuint64_t sizes[] = {row_bytes / 4, static_cast<cuuint64_t>(part.rows),
+        const cuuint64_t sizes[] = {row_bytes / 8, static_cast<cuuint64_t>(part.rows),
                                     static_cast<cuuint64_t>(ls_expert_count(&args.experts))};
         const cuuint64_t strides[] = {row_bytes, row_bytes * part.rows};
-        const cuuint32_t tma_tile[] = {static_cast<cuuint32_t>(ls_row_pitch(LS_GEMM_SM90, part.type)) / 4,
+        const cuuint32_t tma_tile[] = {static_cast<cuuint32_t>(ls_row_pitch(LS_GEMM_SM90, part.type)) / 8,
                                        TMA_TILE_ROWS, 1};
-        const auto swizzle =
-            ls_stages_are_smem_tiles(LS_GEMM_SM90, part.type) ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
         tma.exist = row_bytes % LS_VEC16 == 0 &&
-                    encode_tensor_map(tma.maps[i], CU_TENSOR_MAP_DATA_TYPE_UINT32, part.weights, sizes, strides,
-                                      tma_tile, swizzle, CU_TENSOR_MAP_L2_PROMOTION_NONE);
+                    encode_tensor_map(tma.maps[i], CU_TENSOR_MAP_DATA_TYPE_UINT64, part.weights, sizes, strides,
+                                      tma_tile, CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_NONE);
     }
     return tma;
 }

@@ -77,14 +77,13 @@ static bool is_staged(const struct ls_matmul_args *args, int shared) {
     const int type = args->parts[0].type;
     const bool gemv = args->tile.kernel == LS_GEMV;
     const struct ls_tile_memory memory = args->memory;
-    const int bytes = ls_stages_are_smem_tiles(args->tile.kernel, type)
-                          ? LS_SMEM_TILE_ROW
-                          : (gemv ? LS_GEMV_BLOCKS : 1) * ls_k_block_bytes(type);
+    const int bytes = (gemv ? LS_GEMV_BLOCKS : 1) * ls_k_block_bytes(type);
     const int64_t row = ls_round_up(ls_max_row_offset(type) + bytes, LS_VEC16);
     return memory.stages >= 1 && memory.stages <= args->tile.most_stages &&
            row * args->tile.rows <= memory.stage_bytes &&
            memory.stages * memory.stage_bytes + memory.smem_tiles * args->tile.tokens * LS_SMEM_TILE_ROW <=
-               memory.codebook_at &&
+               memory.headers_at &&
+           memory.headers_at + ls_header_stages(args->tile.tokens) * memory.header_bytes <= memory.codebook_at &&
            memory.codebook_at + ls_codebook_bytes(ls_codebook_of(type)) <= memory.bytes &&
            memory.bytes + (gemv ? LS_GEMV_STATIC_SHARED : LS_STATIC_SHARED) <= shared;
 }
@@ -94,8 +93,9 @@ static bool lies_apart(const struct ls_matmul_args *args, int64_t scratch) {
     const int64_t sums = args->split_k > 1 ? slots * ls_matmul_all_row_tiles(args) * args->tile.rows : 0;
     const int64_t expert_tiles = args->dispatch == LS_DENSE ? 0 : args->expert_tiles;
     const int64_t sorted_ids_end = args->sorted_ids_at + args->sorted_ids * (int64_t)sizeof(int32_t);
-    return slots * ls_matmul_k_blocks(args->k) * LS_K_BLOCK * 2 <= args->scales_at &&
-           args->scales_at + slots * (int64_t)sizeof(float) <= args->expert_tiles_at &&
+    const int64_t limbs = slots * ls_matmul_k_blocks(args->k) * LS_SLOT_BYTES;
+    return limbs <= args->low_limbs_at && args->low_limbs_at + limbs <= args->factors_at &&
+           args->factors_at + slots * (int64_t)sizeof(float) <= args->expert_tiles_at &&
            args->expert_tiles_at + expert_tiles * (int64_t)sizeof(struct ls_expert_tile) <= args->sorted_ids_at &&
            sorted_ids_end <= (sums ? args->k_slices_at : scratch) &&
            (!sums || args->k_slices_at + sums * ls_matmul_k_slices(args->k) * (int64_t)sizeof(float) <= scratch);
@@ -136,6 +136,13 @@ static int64_t least_reserved(const struct ls_target *target, struct matmul_shap
     return ls_max(least, LS_SPLIT_SCRATCH);
 }
 
+/* The sm_80 GEMM may take half the weight rows that its table has. */
+static bool is_row(struct ls_tile row, struct ls_tile tile) {
+    const bool is_halved = tile.kernel == LS_GEMM_SM80 && tile.rows == row.rows / 2;
+    return tile.kernel == row.kernel && (tile.rows == row.rows || is_halved) && tile.tokens == row.tokens &&
+           tile.most_stages == row.most_stages;
+}
+
 void audit_matmul(struct audit *audit, struct usage *usage, struct ls_target target, struct matmul_shape shape) {
     const struct matmul_table *table = &matmul_tables[target.table];
     struct ls_matmul_args args;
@@ -143,7 +150,7 @@ void audit_matmul(struct audit *audit, struct usage *usage, struct ls_target tar
     const int64_t reserved = scratch <= LS_SPLIT_SCRATCH ? LS_SPLIT_SCRATCH : least_reserved(&target, shape);
     spoil(audit->plant, &args, &scratch);
     int row = 0;
-    while (table->rows[row].tokens && memcmp(&table->rows[row], &args.tile, sizeof args.tile) != 0) {
+    while (table->rows[row].tokens && !is_row(table->rows[row], args.tile)) {
         row++;
     }
     const unsigned faults =

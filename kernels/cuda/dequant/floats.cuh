@@ -1,0 +1,187 @@
+/* Dequantizers of float weights. fetch(0) reads the whole K block for its largest magnitude. Besides quarter, they have
+ * low_quarter, which gives the low limbs. Only FP8 has K fragments: with the wider types, MMA s takes the 16
+ * neighbours from 16s. */
+#ifndef LS_CUDA_DEQUANT_FLOATS_CUH
+#define LS_CUDA_DEQUANT_FLOATS_CUH
+
+#include "kernels/cuda/dequant/rules.cuh"
+
+struct float_rule {
+    float unit, ratio;
+    uint32_t factors; /* for f16: a power of two, and in the high half a factor that then rounds to an operand */
+
+    /* An f16 holds the second factor exactly once the first has brought the top under 1/2. */
+    METHOD void apply(uint32_t largest) {
+        const float top = top_of_row(largest);
+        const int down = min(max(static_cast<int>(ls_bits(top) >> 23) - 125, 0), 17);
+        ratio = ls_float_ratio(top);
+        unit = ls_reciprocal(ratio) * OPERAND_STEPS;
+        factors = pack_f16(ls_pow2(-down), fminf(ratio * ls_pow2(down - 24), LS_FLOAT_TOP));
+    }
+
+    static METHOD uint32_t rounded(float2 x, float factor) {
+        constexpr float BIASED = LS_ROUNDER + LS_FLOAT_TOP;
+        return subtract_pairs(__byte_perm(ls_bits(fmaf(x.x, factor, BIASED)), ls_bits(fmaf(x.y, factor, BIASED)), 0x5410),
+                              LS_FLOAT_TOP * BOTH);
+    }
+
+    METHOD uint32_t high(float2 x) const {
+        return rounded(x, ratio);
+    }
+
+    METHOD uint32_t high(uint32_t f16s) const {
+        return multiply_pairs(multiply_pairs(f16s, both(factors, 0)), both(factors, 1));
+    }
+
+    METHOD uint32_t low(float2 x) const {
+        return rounded({fmaf(x.x, ratio, -ls_round_product(x.x, ratio)), fmaf(x.y, ratio, -ls_round_product(x.y, ratio))},
+                       LS_LOW_LIMB);
+    }
+
+    METHOD uint32_t low(uint32_t f16s) const {
+        return low(float2{float_of_half(f16s), float_of_half(f16s >> 16)});
+    }
+};
+
+/* Source gives a quarter's pairs, in the order of their MMAs, as f16 or as float2. */
+template <typename Source> struct float_dequantizer : Source, float_rule {
+    using Source::Source;
+
+    METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
+        if (q == 0) {
+            apply(this->largest());
+            unit *= Source::SIZE;
+        }
+#pragma unroll
+        for (int s = 0; s < QUARTER_MMAS; s++) {
+            out[s] = {high(this->pair(q, 2 * s)), high(this->pair(q, 2 * s + 1))};
+        }
+    }
+
+    METHOD void low_quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
+        if (q == 0) {
+            apply(this->largest());
+        }
+#pragma unroll
+        for (int s = 0; s < QUARTER_MMAS; s++) {
+            out[s] = {low(this->pair(q, 2 * s)), low(this->pair(q, 2 * s + 1))};
+        }
+    }
+};
+
+/* ldmatrix loads for eight rows at once. If HOLDS, the K block stays in registers, and is read only once. */
+template <bool BF16, bool HOLDS> struct halves_source {
+    static constexpr float SIZE = 1.0F;
+    uint32_t vec16;
+    uint32_t pairs[2 * QUARTERS][4];
+
+    METHOD halves_source(fragment_source from)
+        : vec16(__shfl_sync(ALL_LANES, shared_address(from.k_block), lane_index() % 8 * 4) + lane_index() / 8 * 16) {}
+
+    METHOD void fetch(int q) {
+#pragma unroll
+        for (int i = 2 * q; i < (HOLDS ? (q ? 0 : 2 * QUARTERS) : 2 * q + 2); i++) {
+            ldmatrix(pairs[i], vec16 + i * 64);
+        }
+    }
+
+    METHOD uint32_t largest() const {
+        uint32_t tops[2] = {};
+#pragma unroll
+        for (int i = 0; i < 2 * QUARTERS; i++) {
+            uint32_t again[4];
+            if (!HOLDS && i >= 2) {
+                ldmatrix(again, vec16 + i * 64);
+            }
+#pragma unroll
+            for (int n = 0; n < 4; n++) {
+                tops[n % 2] = raise_pair<BF16>(tops[n % 2], HOLDS || i < 2 ? pairs[i][n] : again[n]);
+            }
+        }
+        const uint32_t two = raise_pair<BF16>(tops[0], tops[1]);
+        const uint32_t top = max(two & 0x7FFF, two >> 16 & 0x7FFF);
+        return BF16 ? top << 16 : ls_magnitude_bits(float_of_half(top));
+    }
+
+    METHOD auto pair(int q, int n) const {
+        const uint32_t word = pairs[2 * q + n / 4][n % 4];
+        if constexpr (BF16) {
+            return float2{ls_from_bits(word << 16), ls_from_bits(word & 0xFFFF0000U)};
+        } else {
+            return word;
+        }
+    }
+};
+
+struct singles_source {
+    static constexpr float SIZE = 1.0F;
+    const char *k_block;
+    int fragment;
+
+    METHOD singles_source(fragment_source from) : k_block(from.k_block), fragment(from.fragment) {}
+
+    METHOD void fetch(int) {}
+
+    /* The rows of a stage are one vec16 apart in the banks, so lanes that take every second vec16 do not conflict. */
+    METHOD uint32_t largest() const {
+        uint32_t top = 0;
+#pragma unroll 8
+        for (int i = 0; i < 16; i++) {
+            for (const uint32_t word : load_words(k_block + (i / 2 * 8 + fragment * 2 + i % 2) * 16).at) {
+                top = ls_larger_magnitude(top, ls_from_bits(word));
+            }
+        }
+        return top;
+    }
+
+    METHOD float2 pair(int q, int n) const {
+        return reinterpret_cast<const float2 *>(k_block)[q * 32 + n * 4 + fragment];
+    }
+};
+
+/* Its bits are those of an f16 that is 256 times smaller. */
+struct f8_source {
+    static constexpr float SIZE = 256.0F;
+    const char *bytes;
+    words codes;
+
+    METHOD f8_source(fragment_source from) : bytes(from.k_block + from.fragment * 64) {}
+
+    METHOD void fetch(int q) {
+        codes = load_words(bytes + q * 16);
+    }
+
+    METHOD uint32_t largest() const {
+        uint32_t two = 0;
+#pragma unroll
+        for (int q = 0; q < QUARTERS; q++) {
+            for (const uint32_t word : load_words(bytes + q * 16).at) {
+                two = raise_pair<false>(raise_pair<false>(two, word << 7 & 0x3F80 * BOTH), word >> 1 & 0x3F80 * BOTH);
+            }
+        }
+        const uint32_t top = max(two & 0xFFFF, two >> 16);
+        return top == 0x3F80 ? LS_INFINITY_BITS : ls_bits(float_of_half(top));
+    }
+
+    METHOD uint32_t pair(int, int n) const {
+        const uint32_t word = codes.at[n / 2] << (n % 2 ? 0 : 8);
+        return (word & SIGNS) | (word >> 1 & 0x3F80 * BOTH);
+    }
+};
+
+/* For a kernel that has the registers to hold a K block of 16-bit weights. */
+template <int TYPE> using holding_dequantizer = float_dequantizer<halves_source<TYPE == LS_BF16, true>>;
+
+template <> struct dequantizer<LS_F16> : float_dequantizer<halves_source<false, false>> {
+    using float_dequantizer::float_dequantizer;
+};
+
+template <> struct dequantizer<LS_BF16> : float_dequantizer<halves_source<true, false>> {
+    using float_dequantizer::float_dequantizer;
+};
+
+template <> struct dequantizer<LS_F32> : float_dequantizer<singles_source> { using float_dequantizer::float_dequantizer; };
+
+template <> struct dequantizer<LS_F8> : float_dequantizer<f8_source> { using float_dequantizer::float_dequantizer; };
+
+#endif

@@ -1,0 +1,218 @@
+/* The first kernel of matmul. It turns the activations into the integers of kernels/numerics/activations.h, and writes
+ * them to scratch as MMA operands. matmul.cuh has the layouts. A slot without a column is zeros.
+ * Split   a warp for each K block of each slot. With K fragments, lane 8 * f + j holds fragment f's part of MMAs 2j and
+ *         2j + 1. Without, lane l holds half of MMA l / 2. */
+#include "kernels/cuda/common/rows.cuh"
+#include "kernels/cuda/gemm/matmul.cuh"
+
+static_assert(WARP * LS_NORM_RUN == LS_K_BLOCK, "a warp's runs are one K block");
+
+constexpr int MOST_WARMED_BLOCKS = 128;
+
+/* Transposes among four lanes that lie APART: afterwards word i of lane n is what was word n of lane i. */
+template <int APART> DEVICE void transpose_words(uint32_t (&word)[4]) {
+    const int n = lane_index() / APART;
+#pragma unroll
+    for (int bit = 1; bit <= 2; bit *= 2) {
+#pragma unroll
+        for (int low = 0; low < 4; low++) {
+            if (!(low & bit)) {
+                const uint32_t got = __shfl_xor_sync(ALL_LANES, n & bit ? word[low] : word[low + bit], bit * APART);
+                word[low] = n & bit ? got : word[low];
+                word[low + bit] = n & bit ? word[low + bit] : got;
+            }
+        }
+    }
+}
+
+using run_of_floats = float[LS_NORM_RUN];
+
+/* Writes one K block of one slot. A whole warp calls each method. */
+template <bool WGMMA, bool FRAGMENTS> struct k_block_writer {
+    const ls_matmul_args &args;
+    char *scratch;
+    int slot, k_block;
+    bool wanted;
+
+    METHOD void write_operands(int64_t at, const run_of_floats &run) const {
+        uint32_t word[4];
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            word[i] = pack_f16(run[FRAGMENTS ? i / 2 * 4 + i % 2 : 2 * i],
+                               run[FRAGMENTS ? i / 2 * 4 + i % 2 + 2 : 2 * i + 1]);
+        }
+        if (WGMMA == FRAGMENTS) {
+            transpose_words<FRAGMENTS ? 8 : 1>(word);
+        }
+        const int thread = FRAGMENTS ? lane_index() / 8 : lane_index() % 4;
+        const int j = FRAGMENTS ? lane_index() % 8 : lane_index() / 4;
+        at += WGMMA ? smem_tile_at(args, k_block * 4 + j / 2, slot) + ((j * 4 + thread) ^ slot) % 8 * LS_VEC16
+                    : operands_at(args, k_block, slot) + pair_at(j) + thread * LS_VEC16;
+        store_if(wanted, scratch + at, make_uint4(word[0], word[1], word[2], word[3]));
+    }
+
+    /* Four lanes share a group, and each has its sum. */
+    METHOD void write_header(int32_t group_sum, float scale) const {
+        const int32_t next = __shfl_down_sync(ALL_LANES, group_sum, 4);
+        const uint32_t high = pack_f16(static_cast<float>(group_sum >> 8), static_cast<float>(next >> 8));
+        const uint32_t low = pack_f16(static_cast<float>(group_sum & 255), static_cast<float>(next & 255));
+        const int fragment = lane_index() / 8;
+        if constexpr (WGMMA) {
+            const wgmma_header header(args, k_block, slot);
+            const bool is_low = lane_index() % 2;
+            store_if(wanted && lane_index() == 0, reinterpret_cast<float *>(scratch + header.scales_at), scale);
+            store_if(FRAGMENTS && wanted && lane_index() % 8 < 2,
+                     reinterpret_cast<float *>(scratch + (is_low ? header.sums_at[1] : header.sums_at[0])) + fragment,
+                     ls_from_bits(is_low ? low : high));
+        } else {
+            store_if(wanted && lane_index() % 8 == 0, scratch + operands_at(args, k_block, slot) + fragment * LS_VEC16,
+                     make_uint4(high, low, ls_bits(scale), 0));
+        }
+    }
+
+    static METHOD int32_t sum_of_group(const run_of_floats &run) {
+        float sum = 0.0F;
+#pragma unroll
+        for (const float value : run) {
+            sum += value;
+        }
+        return FRAGMENTS ? ls_product_to_int(add_lanes<LS_GROUP / LS_NORM_RUN>(sum), 1.0F) : 0;
+    }
+
+    METHOD void convert(const run_of_floats &x) const {
+        const uint32_t largest = largest_in_warp(largest_of_run(0, x));
+        const bool finite = largest < LS_INFINITY_BITS;
+        const int shift = ls_activation_shift(largest);
+        run_of_floats shifted;
+        int32_t sum = 0;
+        int32_t magnitudes = 0;
+#pragma unroll
+        for (int i = 0; i < LS_NORM_RUN; i++) {
+            shifted[i] = finite ? x[i] * ls_pow2(shift) : 0.0F;
+            sum += ls_product_to_int(shifted[i], 1.0F);
+            magnitudes += ls_product_to_int(fabsf(shifted[i]), 1.0F);
+        }
+        const ls_activation_scale scale = ls_activation_scale_for(shift, sum_in_warp(sum), sum_in_warp(magnitudes));
+        run_of_floats limbs;
+        float spare = 0.0F;
+#pragma unroll
+        for (int i = 0; i < LS_NORM_RUN; i++) {
+            limbs[i] = ls_activation(shifted[i], scale.in);
+            spare += ls_spare_levels(shifted[i], limbs[i]);
+        }
+        write_operands(0, limbs);
+        const int32_t high_sum = sum_of_group(limbs);
+        const bool refined = sum_in_warp(ls_product_to_int(spare, 1.0F)) < 0 || (args.always_refines && finite);
+        int32_t low_sum = 0;
+        if (__builtin_expect(refined, 0)) {
+#pragma unroll
+            for (int i = 0; i < LS_NORM_RUN; i++) {
+                limbs[i] = ls_low_limb(shifted[i], scale.in, limbs[i]);
+            }
+            write_operands(args.low_limbs_at, limbs);
+            low_sum = sum_of_group(limbs);
+        }
+        write_header(ls_group_sum(high_sum, low_sum), !finite ? ls_nan() : refined ? -scale.out : scale.out);
+    }
+};
+
+/* Writes what the other kernels need to know of a slot's column. An id out of range fails the graph. */
+DEVICE void describe_slot(const ls_matmul_args &args, const kernel_context &ctx, bool wanted, int slot, int expert) {
+    const ls_id_kind kind = ls_kind_of_id(&args.experts, expert);
+    if (kind == LS_ID_OUT_OF_RANGE) {
+        ctx.trace->bad_index = ctx.tag;
+    }
+    store_if(wanted, reinterpret_cast<float *>(ctx.scratch + args.factors_at) + slot, ls_column_factor(kind));
+    /* Unsorted, a column is its own expert tile. */
+    store_if(wanted && args.dispatch == LS_UNSORTED && slot < args.tokens,
+             reinterpret_cast<ls_expert_tile *>(ctx.scratch + args.expert_tiles_at) + slot,
+             make_uint4(kind == LS_ID_EXPERT ? expert : 0, slot, 1, 0));
+}
+
+template <bool ALIGNED, bool WGMMA, bool FRAGMENTS>
+static __global__ void __launch_bounds__(ROW_THREADS)
+    convert_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args) {
+    pdl_trigger();
+    const unsigned k_blocks = ls_matmul_k_blocks(args.k);
+    const unsigned item = blockIdx.x * ROW_WARPS + warp_index();
+    const int slot = static_cast<int>(item / k_blocks);
+    const int k_block = static_cast<int>(item % k_blocks);
+    routed_column column = {reinterpret_cast<const float *>(ls_row(&args.activations.x, slot)), nullptr, 0};
+    if (args.dispatch == LS_UNSORTED && slot < args.tokens) {
+        column = locate_column(args, slot);
+    }
+    warm_icache_and_run(ctx, gridDim.x <= MOST_WARMED_BLOCKS, [&](bool real) {
+        const bool wanted = real && slot < args.padded_tokens;
+        bool exists = real && slot < args.tokens;
+        if (wanted && args.dispatch == LS_SORTED) {
+            const int number = reinterpret_cast<const int32_t *>(ctx.scratch + args.sorted_ids_at)[slot];
+            exists = number >= 0;
+            column = locate_column(args, max(number, 0));
+        }
+        run_of_floats x;
+        load_run<ALIGNED>(column.x, k_block * LS_K_BLOCK + lane_index() * LS_NORM_RUN, exists ? args.k : 0, 0.0F, x);
+        const int expert = column.load_expert(exists);
+        k_block_writer<WGMMA, FRAGMENTS>{args, ctx.scratch, slot, k_block, wanted}.convert(x);
+        describe_slot(args, ctx, wanted && k_block == 0 && lane_index() == 0, slot, expert);
+    });
+}
+
+/* The same behind a norm, for a dense product. `shares` blocks share a slot's K blocks, and each measures the whole row.
+ * With at most 112 registers, a block fits on any SM where one block of the GEMV has ended. */
+template <typename Kind, bool WGMMA, bool FRAGMENTS>
+static __global__ void __maxnreg__(Kind::RUNS == SHORT_RUNS ? 64 : 112)
+    norm_convert_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args, int shares) {
+    pdl_trigger();
+    const ls_normed_rows &rows = args.activations;
+    prefetch_gain(rows);
+    const int slot = static_cast<int>(blockIdx.x) / shares;
+    const int first_k_block = static_cast<int>(blockIdx.x) % shares * ROW_WARPS + warp_index();
+    const float *row = reinterpret_cast<const float *>(ls_row(&rows.x, slot));
+    warm_icache_and_run(ctx, gridDim.x <= MOST_WARMED_BLOCKS, [&](bool real) {
+        const int length = real && slot < args.tokens ? args.k : 0;
+        run_of_floats x;
+        run_of_floats gain;
+        const auto load = [&](int k_block) {
+            const int first = k_block * LS_K_BLOCK + lane_index() * LS_NORM_RUN;
+            load_run<Kind::ALIGNED>(row, first, length, 0.0F, x);
+            load_run<Kind::ALIGNED>(rows.gain, first, rows.gain ? length : 0, 1.0F, gain);
+        };
+        load(first_k_block);
+        const float factor = row_reader<Kind>::factor_of(rows, row, length);
+#pragma unroll 1
+        for (int k_block = first_k_block; k_block * LS_K_BLOCK < args.k; k_block += shares * ROW_WARPS) {
+            const int first = k_block * LS_K_BLOCK + lane_index() * LS_NORM_RUN;
+            run_of_floats normed;
+#pragma unroll
+            for (int i = 0; i < LS_NORM_RUN; i++) {
+                normed[i] = x[i] * (first + (Kind::ALIGNED ? 0 : i) < length ? factor : 0.0F) * gain[i];
+            }
+            load(k_block + shares * ROW_WARPS);
+            k_block_writer<WGMMA, FRAGMENTS>{args, ctx.scratch, slot, k_block, real}.convert(normed);
+        }
+        describe_slot(args, ctx, real && first_k_block == 0 && lane_index() == 0, slot, 0);
+    });
+}
+
+template <bool WGMMA, bool FRAGMENTS>
+static int launch_layout(const ls_matmul_args &args, const ls_launch_config *how) {
+    const int64_t k_blocks = ls_matmul_k_blocks(args.k);
+    if (!args.activations.normalise) {
+        const grid_shape shape = {ls_ceil_div(args.padded_tokens * k_blocks, ROW_WARPS), ROW_THREADS};
+        return is_in_runs(args.activations.x) ? launch<convert_kernel<true, WGMMA, FRAGMENTS>>(how, shape, args)
+                                              : launch<convert_kernel<false, WGMMA, FRAGMENTS>>(how, shape, args);
+    }
+    const int shares =
+        static_cast<int>(ls_min(ls_ceil_div(k_blocks, ROW_WARPS), ls_max(how->sm_count / args.padded_tokens, 1)));
+    return with_row_kind(args.activations, true, [&](auto kind) {
+        return launch<norm_convert_kernel<decltype(kind), WGMMA, FRAGMENTS>>(
+            how, {static_cast<int64_t>(args.padded_tokens) * shares, ROW_THREADS}, args, shares);
+    });
+}
+
+int launch_conversion(const ls_matmul_args &args, const ls_launch_config *how) {
+    const bool wgmma = args.tile.kernel == LS_GEMM_SM90;
+    return ls_is_wide_float(args.parts[0].type)
+               ? (wgmma ? launch_layout<true, false> : launch_layout<false, false>)(args, how)
+               : (wgmma ? launch_layout<true, true> : launch_layout<false, true>)(args, how);
+}

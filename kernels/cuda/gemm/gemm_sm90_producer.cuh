@@ -1,0 +1,146 @@
+/* The producers of the sm_90 GEMM: of headers, of activations and of weights. */
+#ifndef LS_CUDA_GEMM_GEMM_SM90_PRODUCER_CUH
+#define LS_CUDA_GEMM_GEMM_SM90_PRODUCER_CUH
+
+#include "kernels/cuda/gemm/gemm_sm90_shared.cuh"
+
+/* One thread calls it. */
+template <int TOKENS>
+DEVICE void produce_headers(const ls_matmul_args &args, const kernel_context &ctx, const job_layout &layout,
+                            header_pipeline<TOKENS> headers) {
+    for_each_job(args, ctx, layout, [&](tile_job work) {
+#pragma unroll 1
+        for (; !work.is_done(); work.advance(), headers.advance()) {
+            const wgmma_header from(args, work.k_block, work.expert_tile.first);
+            headers.wait_empty();
+            mbarrier_expect_tx(headers.full(), args.memory.header_bytes);
+            tma_load(headers.scales(), ctx.scratch + from.scales_at, TOKENS * sizeof(float), headers.full());
+            if (args.memory.header_bytes == gemm_sm90_loads::header_bytes(TOKENS, true)) {
+                tma_load(headers.sums(0), ctx.scratch + from.sums_at[0], TOKENS * VEC16, headers.full());
+                tma_load(headers.sums(1), ctx.scratch + from.sums_at[1], TOKENS * VEC16, headers.full());
+            }
+        }
+    });
+}
+
+/* A whole warp calls it, to read the headers. Where a token is refined, the K block's low limbs come first. */
+template <int TOKENS>
+DEVICE void produce_activations(const ls_matmul_args &args, const kernel_context &ctx, const job_layout &layout,
+                                header_pipeline<TOKENS> headers, pipeline_state<MOST_SMEM_TILES> pipeline,
+                                uint32_t smem_tiles) {
+    constexpr int BYTES = gemm_sm90_loads::smem_tile_bytes(TOKENS);
+    const int offset = static_cast<int>(blockIdx.x) & (layout.cluster - 1) ? BYTES / 2 : 0;
+    for_each_job(args, ctx, layout, [&](tile_job work) {
+#pragma unroll 1
+        for (; !work.is_done(); work.advance()) {
+            const int first = headers.wait_and_vote() ? -QUARTERS : 0;
+            headers.release();
+#pragma unroll 1
+            for (int quarter = first; quarter < QUARTERS && lane_index() == 0; quarter++, pipeline.advance()) {
+                const char *from = ctx.scratch + offset + (quarter < 0 ? args.low_limbs_at : 0) +
+                                   smem_tile_at(args, work.k_block * QUARTERS + (quarter & 3), work.expert_tile.first);
+                const uint32_t to = smem_tiles + pipeline.stage * BYTES + offset;
+                pipeline.wait_empty();
+                mbarrier_expect_tx(pipeline.full(), BYTES);
+                layout.cluster == 1 ? tma_load(to, from, BYTES, pipeline.full())
+                                    : tma_load_multicast(to, from, BYTES / 2, pipeline.full(), 3);
+            }
+            __syncwarp();
+        }
+    });
+    /* The barriers must outlive the arrivals of the cluster's other block. */
+#pragma unroll 1
+    for (int i = 0; i < pipeline.stages && lane_index() == 0; i++, pipeline.advance()) {
+        pipeline.wait_empty();
+    }
+}
+
+/* With few tokens, the pipeline first fills while earlier small kernels still run, and their loads would queue behind
+ * all of it. So it is filled one stage at a time. */
+template <int TOKENS>
+DEVICE void produce_weights(const ls_matmul_args &args, const kernel_context &ctx, const job_layout &layout,
+                            const weight_tensor_maps &tma, pipeline_state<MOST_STAGES> pipeline, uint32_t stages) {
+    int begun = 0;
+    for_each_job(args, ctx, layout, [&](tile_job work) {
+        const warp_tile rows(args, layout.tiles, work.row_tile, ROWS, 0);
+        const int part = static_cast<int>(rows.part - args.parts);
+        const int k_block_bytes = ls_k_block_bytes(rows.part->type);
+        const int tma_tile_bytes = TMA_TILE_ROWS * ls_row_pitch(LS_GEMM_SM90, rows.part->type);
+#pragma unroll 1
+        for (; !work.is_done(); work.advance(), pipeline.advance()) {
+            if (TOKENS <= 32 && begun < pipeline.stages && begun++) {
+                pipeline.before().wait_full();
+            }
+            pipeline.wait_empty();
+            mbarrier_expect_tx(pipeline.full(), 2 * tma_tile_bytes);
+#pragma unroll
+            for (int tma_tile = 0; tma_tile < 2; tma_tile++) {
+                tma.copy(stages + pipeline.stage * args.memory.stage_bytes + tma_tile * tma_tile_bytes,
+                         rows.gated ? tma_tile : part, work.k_block * k_block_bytes & -VEC16,
+                         rows.first_row + (rows.gated ? 0 : tma_tile * TMA_TILE_ROWS), work.expert_tile.expert,
+                         pipeline.full());
+            }
+        }
+    });
+}
+
+/* Without a tensor map, four lanes load a row's K block with cp.async. They load zeros past the end of the row. */
+template <int TYPE, bool ENDS_ROW> DEVICE void fetch_k_block(const char *k_block, int bytes_left, uint32_t row) {
+    /* The lanes start at the edge of a 32-byte sector, so that no sector is split between two instructions. */
+    const int offset = low_bits(k_block, 31);
+    const int start = lane_index() % ROW_LANES * VEC16 - offset;
+    const int vec16 = lane_index() % ROW_LANES - offset / VEC16;
+    constexpr int END = gemm_sm90_loads::turns_end(TYPE);
+#pragma unroll
+    for (int turn = 0; turn < END; turn += ROW_LANES) {
+        const uint32_t to = row + gemm_sm90_loads::vec16_at(vec16, turn);
+        const char *from = k_block + start + turn * VEC16;
+        if (gemm_sm90_loads::is_wanted(TYPE, vec16, turn)) {
+            ENDS_ROW ? cp_async(to, from, min(max(bytes_left - start - turn * VEC16, 0), VEC16)) : cp_async(to, from);
+        }
+    }
+}
+
+template <int TYPE_GROUP>
+DEVICE void produce_misaligned_weights(const ls_matmul_args &args, const kernel_context &ctx, const job_layout &layout,
+                                       pipeline_state<MOST_STAGES> pipeline, uint32_t stages, int first_warp_tile) {
+    constexpr int HALVES = 2 * WARP_TILES * WARP / WARPGROUP;
+    for_each_job(args, ctx, layout, [&](tile_job work) {
+        const ls_matmul_part *part = nullptr;
+        const char *rows[HALVES];
+#pragma unroll
+        for (int half = 0; half < HALVES; half++) {
+            const warp_tile of(args, layout.tiles, work.row_tile, ROWS, first_warp_tile + half / 2);
+            rows[half] = of.weights_of(work.expert_tile.expert, half % 2, lane_index() / 4);
+            part = of.part;
+        }
+        with_weight_type<TYPE_GROUP>(part->type, [&](auto tag) {
+            using format = k_block_format<tag.value>;
+            const bool gated = args.gate != LS_IDENTITY;
+            const int row_at =
+                (stage_row(gated, first_warp_tile, 0) + opaque(lane_index()) / 4) * K_BLOCK_PITCH<tag.value>;
+#pragma unroll 1
+            for (; !work.is_done(); work.advance(), pipeline.advance()) {
+                const int at = work.k_block * format::BYTES;
+                const int left = static_cast<int>(part->row_bytes) - at;
+                const auto fetch = [&](auto ends_row) {
+#pragma unroll
+                    for (int half = 0; half < HALVES; half++) {
+                        fetch_k_block<tag.value, ends_row.value>(
+                            rows[half] + at, left,
+                            stages + pipeline.stage * args.memory.stage_bytes + row_at +
+                                stage_row(gated, half / 2, half % 2) * K_BLOCK_PITCH<tag.value>);
+                    }
+                };
+                pipeline.wait_empty();
+                const bool is_whole = format::IS_ALIGNED && format::ELEMENTS == LS_K_BLOCK;
+                is_whole || left >= gemm_sm90_loads::vec16s(tag.value) * VEC16 ? fetch(type_tag<false>())
+                                                                               : fetch(type_tag<true>());
+                cp_async_mbarrier_arrive(pipeline.full());
+            }
+        });
+    });
+    cp_async_wait_all();
+}
+
+#endif

@@ -1,0 +1,75 @@
+/* What the warps of the sm_90 GEMM share. */
+#ifndef LS_CUDA_GEMM_GEMM_SM90_SHARED_CUH
+#define LS_CUDA_GEMM_GEMM_SM90_SHARED_CUH
+
+#include "kernels/cuda/arch/wgmma.cuh"
+#include "kernels/cuda/common/pipeline.cuh"
+#include "kernels/cuda/gemm/tile_job.cuh"
+#include "kernels/cuda/gemm/weight_tma.cuh"
+
+constexpr int ROWS = 128;
+constexpr int WARP_TILES = ROWS / WARP_TILE_ROWS;
+constexpr int CONSUMERS = WARP_TILES * WARP;
+constexpr int MOST_SMEM_TILES = LS_MOST_SMEM_TILES; /* each is a quarter of a K block of the tokens */
+constexpr int MOST_STAGES = 8;                      /* each is a K block of the tile's rows */
+constexpr int MOST_HEADERS = 4;                     /* each is for a K block of the tokens */
+
+template <int TYPE> constexpr int K_BLOCK_PITCH = ls_row_pitch(LS_GEMM_SM90, TYPE);
+
+struct gemm_sm90_shared {
+    pipeline_barriers<MOST_SMEM_TILES> smem_tiles;
+    pipeline_barriers<MOST_STAGES> stages;
+    pipeline_barriers<MOST_HEADERS> headers;
+};
+static_assert(sizeof(gemm_sm90_shared) <= LS_STATIC_SHARED, "the tile tables leave this much");
+
+/* One warp's place in the pipeline of headers. */
+template <int TOKENS> struct header_pipeline : pipeline_state<MOST_HEADERS> {
+    uint32_t first;
+    const ls_tile_memory &memory;
+
+    METHOD header_pipeline(const gemm_sm90_shared &shared, const ls_tile_memory &layout, uint32_t smem_tiles)
+        : pipeline_state(shared.headers, ls_header_stages(TOKENS)), first(smem_tiles + layout.headers_at),
+          memory(layout) {}
+
+    METHOD uint32_t scales() const {
+        return first + stage * memory.header_bytes;
+    }
+
+    METHOD uint32_t sums(int limb) const {
+        return scales() + TOKENS * (static_cast<int>(sizeof(float)) + limb * VEC16);
+    }
+
+    /* Waits for the header, and tells whether any of its tokens is refined. A whole warp calls it. */
+    METHOD bool wait_and_vote() const {
+        wait_full();
+        const int4 four = shared_pointer<const int4>(scales())[lane_index() % (TOKENS / 4)];
+        return __any_sync(ALL_LANES, (four.x | four.y | four.z | four.w) < 0);
+    }
+
+    METHOD void release() {
+        mbarrier_arrive_if(true, empty());
+        advance();
+    }
+};
+
+/* A stage is two TMA tiles. They hold the tile's rows in order, or its gate rows and then its up rows. */
+DEVICE int stage_row(bool gated, int warp_tile, int half) {
+    return gated ? half * TMA_TILE_ROWS + warp_tile * HALF_ROWS : warp_tile * WARP_TILE_ROWS + half * HALF_ROWS;
+}
+
+/* Calls take(job) for each of this block's jobs. */
+template <typename Taker>
+DEVICE void for_each_job(const ls_matmul_args &args, const kernel_context &ctx, const job_layout &layout, Taker take) {
+#pragma unroll 1
+    for (int number = static_cast<int>(blockIdx.x >> (layout.cluster - 1)); number < layout.jobs;
+         number += layout.clusters) {
+        const tile_job work(args, ctx, layout, number);
+        if (work.expert_tile.count == 0) {
+            break;
+        }
+        take(work);
+    }
+}
+
+#endif
