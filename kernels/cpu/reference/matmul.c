@@ -5,16 +5,23 @@
 #include <errno.h>
 #include <stdlib.h>
 
+/* The columns are looked up first, because a result may lie over the ids. */
+struct product {
+    const struct ls_matmul_args *args;
+    struct ls_column *columns;
+};
+
 static struct ls_activation_block *blocks_of(const struct ls_matmul_args *args, const struct ls_launch_config *how,
                                              int64_t column) {
     return (struct ls_activation_block *)how->scratch + column * ls_matmul_k_blocks(args->k);
 }
 
 static int convert_columns(const void *opaque, const struct ls_launch_config *how, int64_t first, int64_t end) {
-    const struct ls_matmul_args *args = opaque;
+    const struct product *product = opaque;
+    const struct ls_matmul_args *args = product->args;
     const struct ls_normed_rows *rows = &args->activations;
     for (int64_t number = first; number < end; number++) {
-        const struct ls_column column = ls_column_at(&args->experts, &rows->x, number);
+        const struct ls_column column = product->columns[number] = ls_column_at(&args->experts, &rows->x, number);
         const float *x = (const float *)column.activations;
         const float factor = ls_row_factor(rows, x);
         for (int k = 0; k < args->k; k += LS_K_BLOCK) {
@@ -44,13 +51,14 @@ static float sum_of(const struct ls_weight_block *weights, const struct ls_activ
 }
 
 /* One row of results, for every column. `weights` has room for the row of a gate matrix and that of an up matrix. */
-static void multiply_row(const struct ls_matmul_args *args, const struct ls_launch_config *how,
+static void multiply_row(const struct product *product, const struct ls_launch_config *how,
                          const struct ls_matmul_part *part, int64_t row, struct ls_weight_block *weights) {
+    const struct ls_matmul_args *args = product->args;
     const int blocks = ls_matmul_k_blocks(args->k);
     const int matrices = args->gate == LS_IDENTITY ? 1 : 2;
     int64_t converted = -1;
     for (int64_t number = 0; number < args->tokens; number++) {
-        const struct ls_column column = ls_column_at(&args->experts, &args->activations.x, number);
+        const struct ls_column column = product->columns[number];
         const int64_t expert = ls_expert_of(&args->experts, column);
         float sums[2] = {0};
         for (int64_t m = 0; m < matrices; m++) {
@@ -71,7 +79,8 @@ static void multiply_row(const struct ls_matmul_args *args, const struct ls_laun
 
 /* The rows of all parts are numbered in one sequence. */
 static int multiply_rows(const void *opaque, const struct ls_launch_config *how, int64_t first, int64_t end) {
-    const struct ls_matmul_args *args = opaque;
+    const struct product *product = opaque;
+    const struct ls_matmul_args *args = product->args;
     struct ls_weight_block *weights = malloc(2 * (size_t)ls_matmul_k_blocks(args->k) * sizeof *weights);
     if (!weights) {
         return ENOMEM;
@@ -82,7 +91,7 @@ static int multiply_rows(const void *opaque, const struct ls_launch_config *how,
         for (; row >= part->rows; part++) {
             row -= part->rows;
         }
-        multiply_row(args, how, part, row, weights);
+        multiply_row(product, how, part, row, weights);
     }
     free(weights);
     return 0;
@@ -93,6 +102,12 @@ int ls_reference_matmul(const struct ls_matmul_args *args, const struct ls_launc
     for (int part = 0; part < ls_matmul_outputs(args); part++) {
         rows += args->parts[part].rows;
     }
-    ls_pool_run(convert_columns, args, how, args->tokens, 2);
-    return ls_pool_run(multiply_rows, args, how, rows, 16);
+    const struct product product = {args, malloc((size_t)args->tokens * sizeof *product.columns)};
+    if (!product.columns) {
+        return ENOMEM;
+    }
+    ls_pool_run(convert_columns, &product, how, args->tokens, 2);
+    const int code = ls_pool_run(multiply_rows, &product, how, rows, 16);
+    free(product.columns);
+    return code;
 }
