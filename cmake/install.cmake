@@ -53,8 +53,8 @@ elseif(SKBUILD)
     find_program(LOCKSTEP_NVIDIA_SMI nvidia-smi)
     if(LOCKSTEP_CUDA AND LOCKSTEP_NVIDIA_SMI)
         message(FATAL_ERROR "This machine has NVIDIA's driver, but no working nvcc was found, so Lockstep could not "
-                "use the GPU. Install the CUDA toolkit 12.4 or later, and put its bin on PATH. For the far slower "
-                "reference device alone, set CMAKE_ARGS=-DLOCKSTEP_CUDA=OFF.")
+                "use the GPU. Install the CUDA toolkit 12.4 or later, and put its bin on PATH. For the "
+                "reference device alone, which uses the CPU, set CMAKE_ARGS=-DLOCKSTEP_CUDA=OFF.")
     endif()
     # For python/lockstep_llama/installation.py, which warns where such a wheel meets a GPU.
     file(WRITE ${PROJECT_BINARY_DIR}/without-cuda "")

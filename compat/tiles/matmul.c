@@ -1,5 +1,6 @@
 /* Chooses a matmul's kernel, tile and split-K, and lays out its scratch. */
 #include "compat/tiles/tiles.h"
+#include "kernels/cpu/matmul/scratch.h"
 
 enum { SCRATCH_ALIGNMENT = 256, MOST_ROWS = 6 };
 
@@ -118,17 +119,19 @@ int64_t ls_tile_matmul(const struct ls_target *target, struct ls_matmul_args *ar
     needs.activation_padding = padding;
     args->memory = needs.memory;
     count_slots(args, needs);
-    const int64_t slots = target->is_reference ? args->tokens : args->padded_tokens;
-    const int64_t k_blocks = slots * ls_matmul_k_blocks(args->k);
-    int64_t end = k_blocks * (target->is_reference ? (int64_t)sizeof(struct ls_activation_block) : LS_SLOT_BYTES);
-    args->low_limbs_at = append(&end, target->is_reference ? 0 : k_blocks, LS_SLOT_BYTES);
-    args->factors_at = append(&end, slots, sizeof(float));
+    const int64_t k_blocks = (int64_t)args->padded_tokens * ls_matmul_k_blocks(args->k);
+    int64_t end = k_blocks * LS_SLOT_BYTES;
+    args->low_limbs_at = append(&end, k_blocks, LS_SLOT_BYTES);
+    args->factors_at = append(&end, args->padded_tokens, sizeof(float));
     args->expert_tiles_at =
         append(&end, args->dispatch == LS_DENSE ? 0 : args->expert_tiles, sizeof(struct ls_expert_tile));
     args->sorted_ids_at = append(&end, args->sorted_ids, sizeof(int32_t));
     args->split_k = 1;
     args->k_slices_at = 0;
-    if (target->is_reference || args->tile.kernel == LS_GEMV || args->dispatch != LS_DENSE) {
+    if (target->is_reference) {
+        return ls_cpu_scratch_for(args).bytes;
+    }
+    if (args->tile.kernel == LS_GEMV || args->dispatch != LS_DENSE) {
         return end;
     }
     const int k_slices = ls_matmul_k_slices(args->k);
