@@ -4,6 +4,8 @@
  *   v_fma(a, b, c), v_floor(x)   As fmaf and floorf.
  *   v_max(a, b), v_min(a, b)     Of 32-bit integers. v_max_16 takes those of 16 bits.
  *   v_sum(x), v_largest(x)       Across the lanes of 32-bit integers.
+ *   v_max_i16(a, b)              Of 16-bit integers.
+ *   v_float_sum(x)               Across the lanes, in an order that differs between instruction sets.
  *   v_sums(x)                    Lane i is the sum of x[i], for LS_LANES vectors.
  *   v_load_f16(at)               LS_LANES numbers, as floats. v_load_u16 gives integers.
  *   v_store_f16(at, x)           The way back, rounding to nearest.
@@ -13,6 +15,7 @@
  *   v_scale(a, b)                a * b / 2^15 in 16 bits, with halves rounded up.
  *   v_dot(sums, a, b)            Adds each product of 16-bit lanes to some lane of the sums.
  *   v_transpose_pairs(x)         Takes a vector from each of LS_LANES rows. Then x[i] has pair i of all the rows.
+ *   v_pairs(a, b)                Such an x[i], from the low halves of the lanes: row i's pair is a[i] and b[i].
  *   v_dot_pair(sums, x, pair)    Adds to lane i the product of row i's pair in such an x and the pair in memory.
  *
  * A piece is 16 bytes of a vector:

@@ -6,6 +6,7 @@
 
 /* clang-format off */
 #define LS_PLAIN_KERNELS(X)             \
+    X(attention,   ls_attention_args)   \
     X(dot_f32,     ls_dot_args)         \
     X(dot_exact,   ls_dot_args)
 /* clang-format on */
@@ -14,6 +15,5 @@
 LS_PLAIN_KERNELS(LS_PLAIN_DECLARE)
 
 int ls_reference_matmul(const struct ls_matmul_args *args, const struct ls_launch_config *how);
-int ls_reference_attention(const struct ls_attention_args *args, const struct ls_launch_config *how);
 
 #endif

@@ -24,6 +24,16 @@ LS_FN i16v v_max_16(i16v a, i16v b) {
     return (i16v)_mm256_max_epi16((__m256i)a, (__m256i)b);
 }
 
+LS_FN i16v v_max_i16(i16v a, i16v b) {
+    return (i16v)_mm256_max_epi16((__m256i)a, (__m256i)b);
+}
+
+LS_FN float v_float_sum(f32v x) {
+    __m128 sums = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
+    sums += _mm_movehl_ps(sums, sums);
+    return sums[0] + sums[1];
+}
+
 LS_FN int32_t v_sum(i32v x) {
     x += __builtin_shufflevector(x, x, 4, 5, 6, 7, 0, 1, 2, 3);
     x += __builtin_shufflevector(x, x, 2, 3, 0, 1, 6, 7, 4, 5);
@@ -119,6 +129,10 @@ LS_FN void v_transpose_pairs(i16v x[LS_LANES]) {
         x[i] = (i16v)_mm256_permute2x128_si256(fours[i], fours[i + 4], 0x20);
         x[i + 4] = (i16v)_mm256_permute2x128_si256(fours[i], fours[i + 4], 0x31);
     }
+}
+
+LS_FN i16v v_pairs(i32v a, i32v b) {
+    return (i16v)_mm256_blend_epi16((__m256i)a, _mm256_slli_epi32((__m256i)b, 16), 0xAA);
 }
 
 LS_FN i32v v_dot_pair(i32v sums, i16v x, const int16_t *pair) {

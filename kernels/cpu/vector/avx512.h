@@ -24,6 +24,14 @@ LS_FN i16v v_max_16(i16v a, i16v b) {
     return (i16v)_mm512_max_epi16((__m512i)a, (__m512i)b);
 }
 
+LS_FN i16v v_max_i16(i16v a, i16v b) {
+    return (i16v)_mm512_max_epi16((__m512i)a, (__m512i)b);
+}
+
+LS_FN float v_float_sum(f32v x) {
+    return _mm512_reduce_add_ps(x);
+}
+
 LS_FN int32_t v_sum(i32v x) {
     return _mm512_reduce_add_epi32((__m512i)x);
 }
@@ -115,6 +123,10 @@ LS_FN void v_transpose_pairs(i16v x[LS_LANES]) {
     for (int i = 0; i < 16; i++) {
         x[i] = (i16v)v_alternate_pieces(a[i & ~8], a[i | 8], i & 8);
     }
+}
+
+LS_FN i16v v_pairs(i32v a, i32v b) {
+    return (i16v)_mm512_mask_blend_epi16(0xAAAAAAAA, (__m512i)a, _mm512_slli_epi32((__m512i)b, 16));
 }
 
 LS_FN i32v v_dot_pair(i32v sums, i16v x, const int16_t *pair) {

@@ -24,6 +24,14 @@ LS_FN i16v v_max_16(i16v a, i16v b) {
     return (i16v)vmaxq_s16((int16x8_t)a, (int16x8_t)b);
 }
 
+LS_FN i16v v_max_i16(i16v a, i16v b) {
+    return (i16v)vmaxq_s16((int16x8_t)a, (int16x8_t)b);
+}
+
+LS_FN float v_float_sum(f32v x) {
+    return vaddvq_f32((float32x4_t)x);
+}
+
 LS_FN int32_t v_sum(i32v x) {
     return vaddvq_s32((int32x4_t)x);
 }
@@ -77,6 +85,10 @@ LS_FN void v_transpose_pairs(i16v x[LS_LANES]) {
     x[1] = (i16v)vzip2q_s16(a.val[0], b.val[0]);
     x[2] = (i16v)vzip1q_s16(a.val[1], b.val[1]);
     x[3] = (i16v)vzip2q_s16(a.val[1], b.val[1]);
+}
+
+LS_FN i16v v_pairs(i32v a, i32v b) {
+    return (i16v)vuzp1q_s16((int16x8_t)a, (int16x8_t)b);
 }
 
 LS_FN i32v v_dot_pair(i32v sums, i16v x, const int16_t *pair) {
