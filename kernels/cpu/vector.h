@@ -1,6 +1,7 @@
 /* Vectors of the instruction set that this file is compiled for. The baseline build has none, and no LS_VECTOR_BYTES.
  * Arithmetic, shifts, comparisons and casts are C's operators. Each header in vector/ defines the rest:
  *
+ *   v_lane_numbers()             Lane i is i.
  *   v_fma(a, b, c), v_floor(x)   As fmaf and floorf.
  *   v_max(a, b), v_min(a, b)     Of 32-bit integers. v_max_16 takes those of 16 bits.
  *   v_sum(x), v_largest(x)       Across the lanes of 32-bit integers.
@@ -77,12 +78,6 @@ LS_FN f32v v_splat(float x) {
 
 LS_FN i32v v_splat_int(int32_t x) {
     return x + (i32v){0};
-}
-
-/* Lane i is i. */
-LS_FN i32v v_lane_numbers(void) {
-    static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return (i32v)v_load(numbers);
 }
 
 /* Takes the result of a comparison. */

@@ -21,6 +21,7 @@ struct ls_weight_tile {
     i16v high[LS_LANES][2 * LS_BLOCK_STEPS], low[LS_LANES][2 * LS_BLOCK_STEPS];
     f32v minimums[LS_BLOCK_GROUPS];
     f32v unit, minimum_unit;
+    i32v sums; /* in place of `high`, if the source has limbs */
 };
 
 /* The bytes of a tile. Those of a later one are prefetched as its rows are expanded. */
@@ -30,11 +31,36 @@ struct ls_tile_source {
     uintptr_t ahead; /* may be past the weights */
     int64_t ahead_pitch;
     const int8_t *codebooks;
+    const i16v
+        *limbs; /* NULL, or for a block format the one column to multiply by while the weights are in registers */
     bool wants_low;
 };
 
 typedef void ls_expander(const struct ls_tile_source *, struct ls_weight_tile *);
-extern ls_expander *const LS_VARIANT(expanders)[LS_TYPE_UNKNOWN];
+#define LS_EXPANDER_DECLARE(name, ...) ls_expander LS_VARIANT(expand_##name);
+LS_MATMUL_TYPES(LS_EXPANDER_DECLARE)
+
+LS_FN int ls_k_block_bytes(int type) {
+    return LS_K_BLOCK / ls_block_elements(type) * ls_block_bytes(type);
+}
+
+LS_FN void ls_prefetch_row(int type, const struct ls_tile_source *source, int64_t row) {
+    const int bytes = ls_k_block_bytes(type);
+    LS_UNROLLED
+    for (int at = 0; at < bytes; at += LS_CACHE_LINE) {
+        // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer may not leave its array
+        __builtin_prefetch((const void *)(source->ahead + (uintptr_t)(row * source->ahead_pitch + at)), 0, 2);
+    }
+}
+
+LS_FN f32v v_weights_top(i32v largest) {
+    return (f32v)(v_max(largest, v_splat_int(0x0D800000)) | ((largest >= 0x77800000) & 0x7FFFFFFF));
+}
+
+/* Where the unit is NaN the integers mean nothing, and their sums may overflow. */
+LS_FN i32v v_wrapping_add(i32v a, i32v b) {
+    return (i32v)((u32v)a + (u32v)b);
+}
 
 /* Some rows of one matrix, and the columns of a run. */
 struct ls_product {

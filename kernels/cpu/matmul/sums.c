@@ -20,9 +20,10 @@ struct format {
 };
 
 static struct format format_of(int type) {
-    return (struct format){LS_VARIANT(expanders)[type],
-                           (int64_t)(LS_K_BLOCK / ls_block_elements(type)) * ls_block_bytes(type),
-                           ls_rule_of(type) == LS_FLOAT_RULE, ls_has_minimums(type)};
+#define EXPANDER(name, ...) [LS_##name] = LS_VARIANT(expand_##name),
+    static ls_expander *const expanders[LS_TYPE_UNKNOWN] = {LS_MATMUL_TYPES(EXPANDER)};
+    return (struct format){expanders[type], ls_k_block_bytes(type), ls_rule_of(type) == LS_FLOAT_RULE,
+                           ls_has_minimums(type)};
 }
 
 /* A tile that overhangs the last row or the end of K is expanded from a copy that is padded with zeros. */
@@ -64,11 +65,6 @@ LS_FN bool wants_low(const struct ls_product *product, const struct format *form
 
 LS_FN i32v round_low_sum(i32v sum) {
     return (i32v)((u32v)sum + (LS_LOW_LIMB / 2 - 1) + ((u32v)sum >> 6 & 1)) >> 6;
-}
-
-/* Where the unit is NaN the integers mean nothing, and may wrap. */
-LS_FN i32v add(i32v a, i32v b) {
-    return (i32v)((u32v)a + (u32v)b);
 }
 
 /* The sum over the minimums stays within 2^24, so floats hold it exactly. */
@@ -117,16 +113,21 @@ void LS_VARIANT(sum_few_columns)(const struct ls_product *product, int height, f
                                                  (uintptr_t)((row + LS_LANES) * product->row_bytes),
                                         .ahead_pitch = format.block_bytes};
         for (int block = 0; block < blocks; block++) {
+            const struct ls_high_limbs *first = &product->highs[block * product->slots + product->columns->slot];
+            source.limbs =
+                product->count == 1 && !format.has_low && !first->refined ? (const i16v *)first->limbs : NULL;
             source.wants_low = wants_low(product, &format, block);
             expand(product, &format, row, block, &source, &tile);
             source.ahead += (uintptr_t)(LS_LANES * format.block_bytes);
             for (int64_t column = 0; column < product->count; column++) {
                 const int64_t at = block * product->slots + product->columns[column].slot;
                 const struct ls_high_limbs *high = &product->highs[at];
-                i32v sum = dot_rows(weights->high, high->limbs);
+                i32v sum = source.limbs ? tile.sums : dot_rows(weights->high, high->limbs);
                 if (high->refined) {
                     const i32v low = dot_rows(weights->high, product->lows[at].limbs);
-                    sum = add(sum, round_low_sum(format.has_low ? add(low, dot_rows(weights->low, high->limbs)) : low));
+                    sum = v_wrapping_add(
+                        sum,
+                        round_low_sum(format.has_low ? v_wrapping_add(low, dot_rows(weights->low, high->limbs)) : low));
                 }
                 const f32v before = block % LS_SLICE_BLOCKS ? slices[column] : (f32v){0};
                 slices[column] = add_block(format.has_minimums, &tile, high, sum, before);
@@ -218,7 +219,7 @@ static void add_batch(const struct ls_product *product, const struct format *for
             i32v sum = sums[column][tile];
             if (highs[column]->refined) {
                 const i32v of_low_weights = format->has_low ? sums[low + refined][tile] : (i32v){0};
-                sum = add(sum, round_low_sum(add(sums[low][tile], of_low_weights)));
+                sum = v_wrapping_add(sum, round_low_sum(v_wrapping_add(sums[low][tile], of_low_weights)));
             }
             slice[tile] = add_block(format->has_minimums, &panel[tile], highs[column], sum, slice[tile]);
         }

@@ -4,6 +4,10 @@
 
 #include <immintrin.h>
 
+LS_FN i32v v_lane_numbers(void) {
+    return (i32v){0, 1, 2, 3, 4, 5, 6, 7};
+}
+
 LS_FN f32v v_fma(f32v a, f32v b, f32v c) {
     return _mm256_fmadd_ps(a, b, c);
 }

@@ -4,6 +4,10 @@
 
 #include <immintrin.h>
 
+LS_FN i32v v_lane_numbers(void) {
+    return (i32v){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+}
+
 LS_FN f32v v_fma(f32v a, f32v b, f32v c) {
     return _mm512_fmadd_ps(a, b, c);
 }
@@ -87,8 +91,7 @@ LS_FN f32v v_round_to_f16(f32v x) {
 }
 
 LS_FN i32v v_gather(const uint8_t *at, int64_t pitch) {
-    const i32v lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return (i32v)_mm512_i32gather_epi32((__m512i)(lanes * (int32_t)pitch), at, 1);
+    return (i32v)_mm512_i32gather_epi32((__m512i)(v_lane_numbers() * (int32_t)pitch), at, 1);
 }
 
 LS_FN i16v v_scale(i16v a, i16v b) {

@@ -4,6 +4,10 @@
 
 #include <arm_neon.h>
 
+LS_FN i32v v_lane_numbers(void) {
+    return (i32v){0, 1, 2, 3};
+}
+
 LS_FN f32v v_fma(f32v a, f32v b, f32v c) {
     return (f32v)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
 }
