@@ -1,10 +1,9 @@
 /* The entry point of attention on a GPU. It launches the kernels of the planned tile in order. */
 #include "kernels/cuda/attention/attention.cuh"
-#include "kernels/cuda/attention/key_tma.cuh"
 
 /* Runs all tiles of query rows, as many at a time as their splits have room for in scratch. */
-template <typename Launcher>
-static int launch_all(const ls_attention_args &args, const ls_launch_config *how, int rows, Launcher launch_tiles) {
+static int launch_all(const ls_attention_args &args, const ls_launch_config *how, int rows,
+                      attention_launcher *launch_tiles) {
     const ls_launch_config next = config_for_next_kernel(how);
     const int tiles = static_cast<int>(ls_attention_tiles(&args, rows));
     for (int first = 0; first < tiles; first += args.tiles_per_launch, how = &next) {
@@ -23,17 +22,13 @@ static int launch_all(const ls_attention_args &args, const ls_launch_config *how
 /* Goes through the KV heads in passes, each of which packs as many caches as scratch has room for. */
 static int launch_prefill(ls_attention_args args, const ls_launch_config *how) {
     const ls_launch_config next = config_for_next_kernel(how);
-    const key_tensor_map tma = key_tensor_map_of(args);
-    const auto launch_tiles = [&](const ls_attention_args &pass, const ls_launch_config *config, int first, int count) {
-        return launch_prefill_attention(pass, tma, config, first, count);
-    };
     const int heads = static_cast<int>(args.k.ne[2] * args.k.ne[3]);
     for (; args.first_head < heads; args.first_head += args.heads, how = &next) {
         args.heads = static_cast<int>(ls_min(args.heads, heads - args.first_head));
-        if (const int code = launch_attention_packing(args, tma, how)) {
+        if (const int code = launch_attention_packing(args, how)) {
             return code;
         }
-        if (const int code = launch_all(args, &next, LS_PREFILL_ROWS, launch_tiles)) {
+        if (const int code = launch_all(args, &next, LS_PREFILL_ROWS, launch_prefill_attention)) {
             return code;
         }
     }

@@ -8,11 +8,9 @@
 using attention_launcher = int(const ls_attention_args &args, const ls_launch_config *how, int first, int count);
 attention_launcher launch_sm80_attention;
 
-/* Prefill first packs the caches of a pass's heads into scratch. Both kernels must be given the same tensor map. */
-struct key_tensor_map;
-int launch_attention_packing(const ls_attention_args &args, const key_tensor_map &tma, const ls_launch_config *how);
-int launch_prefill_attention(const ls_attention_args &args, const key_tensor_map &tma, const ls_launch_config *how,
-                             int first, int count);
+/* Prefill first packs the caches of a pass's heads into scratch. */
+int launch_attention_packing(const ls_attention_args &args, const ls_launch_config *how);
+attention_launcher launch_prefill_attention;
 
 int launch_attention_merge(const ls_attention_args &args, const ls_launch_config *how, int rows, int first, int count);
 
@@ -31,6 +29,14 @@ DEVICE char *split_at(const ls_attention_args &args, const kernel_context &ctx, 
  * cache ends. */
 enum block_mask : uint8_t { TILE_HIDDEN, TILE_EVEN, TILE_UNEVEN };
 
+/* What prefill's scoring must know of each key of a tile: the exponent of its values, and the unit of each part. */
+struct alignas(LS_VEC16) prefill_notes {
+    int exponents[LS_PREFILL_KEYS];
+    float units[2 * LS_PREFILL_KEYS];
+};
+static_assert(sizeof(prefill_notes) == LS_PREFILL_NOTES && LS_PREFILL_MAX_K_SIZE <= 2 * LS_HEAD_PART,
+              "the plan must hold");
+
 /* A stream's block mask is stored after the packed cache of its first head in this pass. */
 DEVICE block_mask *block_mask_of(const ls_attention_args &args, const ls_prefill_layout &layout,
                                  const kernel_context &ctx, int stream, int band) {
@@ -45,13 +51,13 @@ DEVICE void store_split_sums(bool exists, char *record, int value, const int32_t
              make_uint4(limbs[0], limbs[1], limbs[2], limbs[3]));
 }
 
-/* The factor that turns numerators into results, for a row whose record covers all its keys. */
-DEVICE float unsplit_factor(const ls_attention_args &args, const ls_split_record &record) {
+/* What turns numerators into results, for a row whose record covers all its keys. */
+DEVICE ls_result_scale unsplit_scale(const ls_attention_args &args, const ls_split_record &record) {
     const float sink = ls_sink_score(&args, record.head);
     ls_row_sums sums = {0, record.weight_top, record.value_top, record.spoiled != 0};
     ls_sink_raise(&sums, sink);
     sums.weight = ls_join_limbs(record.weight, record.weight_top, sums.weight_top) + ls_sink_weight(&sums, sink);
-    return ls_result_factor(&sums);
+    return ls_result_scale_for(&sums);
 }
 
 #endif

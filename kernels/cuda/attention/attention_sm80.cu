@@ -7,90 +7,88 @@
  * Bound   by latency: cells are prefetched only as far as L2, and the blocks of an SM hide each other's waits. */
 #include "kernels/cuda/attention/attention.cuh"
 #include "kernels/cuda/attention/cells_sm80.cuh"
+#include "kernels/cuda/attention/queries.cuh"
 #include "kernels/cuda/attention/values.cuh"
 #include "kernels/cuda/common/lanes.cuh"
-#include "kernels/cuda/common/software_mma.cuh"
 
 constexpr int THREADS = KEYS / 16 * WARP;
 constexpr int QUADS = KEYS / 4; /* a quad is four neighbouring keys */
 constexpr int SMEM_TILE_VALUES = SMEM_TILE_ROW / 2;
 
-template <int ROWS, int SIZE> struct block_memory {
-    alignas(VEC16) char cells[KEYS * SEGMENT * 2]; /* smem tiles of keys, then of values */
-    alignas(VEC16) char queries[ROWS * SIZE * 2];
+template <int ROWS> struct block_memory {
+    alignas(VEC16) char cells[KEYS * LS_HEAD_PART * 2]; /* smem tiles of keys, then of values */
     /* First the Q.K products of a quad's four keys, then their weights, as one word for each limb. The padding puts
      * neighbouring rows in different banks. */
     alignas(VEC16) uint32_t quads[ROWS][QUADS + 4][4];
     alignas(VEC16) int exponents[KEYS];       /* by key */
     alignas(VEC16) float value_factors[KEYS]; /* by row of the smem tiles */
     uint32_t rises[ROWS];                     /* by how much each row's value top rose in this tile */
-    float result_factors[ROWS];
+    ls_result_scale result_scales[ROWS];
     float *results[ROWS];
 };
 
 /* Computes Q.K for every row and the warp's keys, and stores the products in the quads. */
-template <int ROWS, int SIZE>
-DEVICE void multiply_keys(block_memory<ROWS, SIZE> &shared, const cell_reader &keys, int tile, int software) {
+template <int ROWS>
+DEVICE void multiply_keys(block_memory<ROWS> &shared, const char *queries, const cell_reader &keys, int tile) {
     const int lane = lane_index();
-    const int row_to_load = static_cast<int>(threadIdx.x) / WARP * 16 + lane % 16;
-    float products[ROWS / 8][4] = {};
+    const int first_row = static_cast<int>(threadIdx.x) / WARP * 16;
 #pragma unroll 1
-    for (int vec16 = 0; vec16 < vec16s_of(keys.size()); vec16 += 2) {
-        if (vec16 % SEGMENT_VEC16S == 0) {
-            keys.read(tile, vec16 / SEGMENT_VEC16S, shared.cells);
-        }
-        uint32_t a[4];
-        ldmatrix(a, shared_address(shared.cells) +
-                        smem_tile_offset(KEYS, row_to_load, vec16 % SEGMENT_VEC16S + lane / 16));
+    for (int part = 0; part < parts_of(keys.size()); part++) {
+        const part_notes notes = keys.read(tile, part, true, shared.cells);
+        float sums[ROWS / 8][2][4] = {}; /* of the high limbs, and of the low */
+#pragma unroll 1
+        for (int vec16 = 0; vec16 < PART_VEC16S && (part * PART_VEC16S + vec16) * VEC16_ELEMENTS < keys.size();
+             vec16 += 2) {
+            uint32_t a[4];
+            ldmatrix(a,
+                     shared_address(shared.cells) + smem_tile_offset(KEYS, first_row + lane % 16, vec16 + lane / 16));
 #pragma unroll
-        for (int group = 0; group < ROWS / 8; group++) {
-            const char *words = shared.queries + lane % 4 * 4;
-            const uint32_t b0 = word_at(words + smem_tile_offset(ROWS, group * 8 + lane / 4, vec16));
-            const uint32_t b1 = word_at(words + smem_tile_offset(ROWS, group * 8 + lane / 4, vec16 + 1));
-            software == ON_TENSOR_CORES ? mma<false>(products[group], a, b0, b1)
-                                        : software_mma(software, false, products[group], a, b0, b1);
+            for (int group = 0; group < ROWS / 8; group++) {
+                uint32_t b[4];
+                ldmatrix(b, shared_address(queries) + smem_tile_offset(2 * ROWS, group * 16 + lane % 16,
+                                                                       part * PART_VEC16S + vec16 + lane / 16));
+                mma<false>(sums[group][0], a, b[0], b[2]);
+                mma<false>(sums[group][1], a, b[1], b[3]);
+            }
         }
-    }
+        const float units[2] = {__shfl_sync(ALL_LANES, notes.units[0], lane / 4),
+                                __shfl_sync(ALL_LANES, notes.units[1], lane / 4)};
 #pragma unroll
-    for (int i = 0; i < ROWS / 2; i++) {
-        const int key = key_in_row(smem_tile_row(i / 2 % 2));
-        shared.quads[i / 4 * 8 + lane % 4 * 2 + i % 2][key / 4][key % 4] = ls_bits(products[i / 4][i % 4]);
+        for (int i = 0; i < ROWS / 2; i++) {
+            const int key = key_in_row(first_row + i / 2 % 2 * 8 + lane / 4);
+            uint32_t &product = shared.quads[i / 4 * 8 + lane % 4 * 2 + i % 2][key / 4][key % 4];
+            const float sum = join_query_limbs(sums[i / 4][0][i % 4], sums[i / 4][1][i % 4]);
+            product = ls_bits(ls_add_part(part ? ls_from_bits(product) : 0.0F, sum, units[i / 2 % 2]));
+        }
     }
 }
 
-/* Finds the value exponent of each of the warp's keys. The first segment of the values stays in the smem tiles. */
-template <int ROWS, int SIZE>
-DEVICE void scan_values(block_memory<ROWS, SIZE> &shared, const cell_reader &values, int tile) {
-    uint32_t largest[2] = {}; /* in the high half */
+/* Finds the value_scale of each of the warp's keys. The first part of the values stays in the smem tiles. */
+template <int ROWS> DEVICE void scan_values(block_memory<ROWS> &shared, const cell_reader &values, int tile) {
+    uint32_t largest[2] = {};
+    part_notes notes;
+    int part = max(parts_of(values.size()), 1);
 #pragma unroll 1
-    for (int segment = values.segments() - 1; segment >= 0; segment--) {
-        values.read(tile, segment, shared.cells);
-#pragma unroll
-        for (int i = 0; i < 2 * SEGMENT_VEC16S / 4; i++) {
-            const int vec16 = (i / 2 * 4) ^ (lane_index() % 8);
-            for (const uint32_t pair :
-                 load_words(shared.cells + smem_tile_offset(KEYS, smem_tile_row(i % 2), vec16)).at) {
-                largest[i % 2] = max(largest[i % 2], max(pair & ~SIGNS, (pair & ~SIGNS) << 16));
-            }
-        }
-    }
+    do {
+        notes = values.read(tile, --part, false, shared.cells);
+        largest[0] = max(largest[0], notes.largest[0]);
+        largest[1] = max(largest[1], notes.largest[1]);
+    } while (part > 0);
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-        const int exponent = ls_values_exponent(largest_of_lanes<4>(largest[half]) >> 16);
-        if (lane_index() % 4 == 0) {
-            shared.exponents[key_in_row(smem_tile_row(half))] = exponent;
-            shared.value_factors[smem_tile_row(half)] = ls_values_factor(exponent);
-        }
+        const value_scale scale(largest_of_cell(largest[half]), notes.shifts[half]);
+        shared.exponents[key_in_row(smem_tile_row(half))] = scale.exponent;
+        shared.value_factors[smem_tile_row(half)] = scale.factor;
     }
 }
 
 /* A thread's share of one query row: every LANES-th quad. A row past the last repeats it, and is not stored. */
-template <int ROWS, int SIZE> struct query_row {
+template <int ROWS> struct query_row {
     static constexpr int LANES = THREADS / ROWS;
     static constexpr int MY_QUADS = QUADS / LANES;
 
     const ls_attention_args &args;
-    block_memory<ROWS, SIZE> &shared;
+    block_memory<ROWS> &shared;
     const uint16_t *mask;
     float factor, mask_factor;
     ls_split_record record;
@@ -104,22 +102,11 @@ template <int ROWS, int SIZE> struct query_row {
         return n * LANES + static_cast<int>(threadIdx.x) % LANES;
     }
 
-    /* Also converts the query to f16 and stores it in its smem tiles. */
-    METHOD query_row(const ls_attention_args &all, block_memory<ROWS, SIZE> &memory, const ls_query &query)
+    /* Also converts the query into its smem tiles. */
+    METHOD query_row(const ls_attention_args &all, block_memory<ROWS> &memory, char *queries, const ls_query &query)
         : args(all), shared(memory), mask(query.mask), record{{}, LS_NO_TOP, LS_NO_TOP, 0, query.head} {
         mask_factor = mask ? ls_mask_factor(&args, query.head) : 0.0F;
-        const int size = static_cast<int>(args.k.ne[0]);
-        uint32_t largest = 0;
-        for (int i = quad(0); i < size; i += LANES) {
-            largest = ls_larger_magnitude(largest, query.q[i]);
-        }
-        const ls_row_scale scale = ls_row_scale_for(largest_of_lanes<LANES>(largest), false);
-        factor = scale.out * args.score_scale;
-        for (int i = quad(0); i < vec16s_of(size) * VEC16_ELEMENTS; i += LANES) {
-            reinterpret_cast<uint16_t *>(shared.queries +
-                                         smem_tile_offset(ROWS, row(), i / VEC16_ELEMENTS))[i % VEC16_ELEMENTS] =
-                i < size ? ls_operand(query.q[i], scale, false) : 0;
-        }
+        factor = query_converter<ROWS, LANES>(args.q, query.q).convert(queries, args.score_scale);
         if (quad(0) == 0) {
             shared.results[row()] = query.dst;
         }
@@ -232,7 +219,7 @@ template <int ROWS, int VALUES> struct numerators {
     }
 
     /* A value's low byte is worth a 256th of its high byte, so its products go to the next lower limb. */
-    template <int SIZE> METHOD void add_smem_tile(const block_memory<ROWS, SIZE> &shared, int smem_tile) {
+    METHOD void add_smem_tile(const block_memory<ROWS> &shared, int smem_tile) {
         const int lane = lane_index();
 #pragma unroll 1
         for (int key = 0; key < KEYS; key += 32) {
@@ -256,13 +243,13 @@ template <int ROWS, int VALUES> struct numerators {
         }
     }
 
-    template <int SIZE> METHOD void add_tile(block_memory<ROWS, SIZE> &shared, const cell_reader &values, int tile) {
-        static_assert(SEGMENT == 2 * SMEM_TILE_VALUES, "a segment is two smem tiles");
+    METHOD void add_tile(block_memory<ROWS> &shared, const cell_reader &values, int tile) {
+        static_assert(PART_SMEM_TILES == 2, "a part is two smem tiles");
 #pragma unroll
         for (int smem_tile = 0; smem_tile < SMEM_TILES; smem_tile++) {
-            if (smem_tile > 0 && smem_tile % 2 == 0 && smem_tile / 2 < values.segments()) {
+            if (smem_tile > 0 && smem_tile % 2 == 0 && smem_tile / 2 < parts_of(values.size())) {
                 __syncthreads();
-                values.read(tile, smem_tile / 2, shared.cells);
+                values.read(tile, smem_tile / 2, false, shared.cells);
                 __syncthreads();
             }
             if (first_value(smem_tile) < values.size()) {
@@ -274,10 +261,10 @@ template <int ROWS, int VALUES> struct numerators {
 
 template <int ROWS, int VALUES, int SIZE>
 static __global__ void __launch_bounds__(THREADS, LS_SM80_ATTENTION_BLOCKS(ROWS, VALUES))
-    attention_sm80_kernel(kernel_context ctx, const __grid_constant__ ls_attention_args args, int first_tile,
-                          int software) {
-    __shared__ block_memory<ROWS, SIZE> shared;
-    static_assert(sizeof shared <= LS_LEAST_SHARED && SIZE % SMEM_TILE_VALUES == 0,
+    attention_sm80_kernel(kernel_context ctx, const __grid_constant__ ls_attention_args args, int first_tile) {
+    extern __shared__ __align__(VEC16) char queries[];
+    __shared__ block_memory<ROWS> shared;
+    static_assert(sizeof shared + 2 * ROWS * SIZE * 2 <= LS_LEAST_SHARED && SIZE % SMEM_TILE_VALUES == 0,
                   "the smem tiles must fit every GPU");
     pdl_trigger();
     const int number = static_cast<int>(blockIdx.x / args.splits);
@@ -286,9 +273,9 @@ static __global__ void __launch_bounds__(THREADS, LS_SM80_ATTENTION_BLOCKS(ROWS,
     const int rows = min(ls_attention_rows(&args) - at.first_row, ROWS);
     const cell_reader keys(ctx, args.lists, args.k, at);
     const cell_reader values(ctx, args.lists, args.v, at);
-    const ls_query query = ls_query_at(&args, at, min(query_row<ROWS, SIZE>::row(), rows - 1));
+    const ls_query query = ls_query_at(&args, at, min(query_row<ROWS>::row(), rows - 1));
     pdl_wait(ctx);
-    query_row<ROWS, SIZE> mine(args, shared, query);
+    query_row<ROWS> mine(args, shared, queries, query);
     numerators<ROWS, VALUES> sums;
 #pragma unroll 1
     for (int tile = split; tile * KEYS < args.k.ne[1]; tile += args.splits) {
@@ -296,7 +283,7 @@ static __global__ void __launch_bounds__(THREADS, LS_SM80_ATTENTION_BLOCKS(ROWS,
             continue;
         }
         values.prefetch(tile);
-        multiply_keys(shared, keys, tile, software);
+        multiply_keys(shared, queries, keys, tile);
         keys.prefetch(tile + args.splits);
         scan_values(shared, values, tile);
         __syncthreads();
@@ -316,7 +303,7 @@ static __global__ void __launch_bounds__(THREADS, LS_SM80_ATTENTION_BLOCKS(ROWS,
         if (args.splits > 1) {
             *record_of(mine.row()) = mine.record;
         } else {
-            shared.result_factors[mine.row()] = unsplit_factor(args, mine.record);
+            shared.result_scales[mine.row()] = unsplit_scale(args, mine.record);
         }
     }
     __syncthreads();
@@ -328,16 +315,17 @@ static __global__ void __launch_bounds__(THREADS, LS_SM80_ATTENTION_BLOCKS(ROWS,
         if (args.splits > 1) {
             reinterpret_cast<int4 *>(record_of(row) + 1)[value] = {limbs...};
         } else {
-            shared.results[row][value] = ls_attention_result(ls_join_limbs(all, 0, 0), shared.result_factors[row]);
+            shared.results[row][value] = ls_attention_result(ls_join_limbs(all, 0, 0), shared.result_scales[row]);
         }
     });
 }
 
 int launch_sm80_attention(const ls_attention_args &args, const ls_launch_config *how, int first, int count) {
-    const grid_shape shape = {static_cast<int64_t>(count) * args.splits, THREADS};
+    const int64_t blocks = static_cast<int64_t>(count) * args.splits;
 #define LAUNCH(rows, values, size)                                                                                     \
     case LS_SM80_ATTENTION_##rows##_##values:                                                                          \
-        return launch<attention_sm80_kernel<rows, values, size>>(how, shape, args, first, software_family(how, false));
+        return launch<attention_sm80_kernel<rows, values, size>>(how, {blocks, THREADS, ls_query_bytes(&args, rows)},  \
+                                                                 args, first);
     switch (args.tile) {
         LS_SM80_ATTENTION_TILES(LAUNCH)
     default: return cudaErrorInvalidValue;

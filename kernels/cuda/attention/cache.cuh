@@ -1,30 +1,33 @@
 /* One warpgroup loads a tile of keys or values from the KV cache into f16 smem tiles. Aligned f16 is copied straight
- * there. Quantized cells go to a staging area first, and other floats pass through registers. */
+ * there. Quantized cells are copied to a staging area, and other floats are read where they lie. Each warp then converts
+ * a quarter of the cells. */
 #ifndef LS_CUDA_ATTENTION_CACHE_CUH
 #define LS_CUDA_ATTENTION_CACHE_CUH
 
 #include "kernels/cuda/attention/cell.cuh"
 #include "kernels/cuda/common/launch.cuh"
 
-/* Dequantizes the 32 elements of a block, in their own order. */
-template <int TYPE> DEVICE void dequantize_block(const char *block, uint4 (&vec16s)[4]) {
-    using format = cell_format<TYPE>;
-    loose_words<TYPE == LS_Q8_0 ? 8 : 4 + format::HAS_FIFTH> bytes;
-    bytes.load(block + format::HEADER);
-    const format scales(block);
-    uint32_t pairs[LS_GROUP / 2];
-#pragma unroll
-    for (int i = 0; i < LS_GROUP / 2; i++) {
-        const int word = i / 2;
-        const uint32_t codes =
-            TYPE == LS_Q8_0 ? bytes.word(word) : bytes.word(format::HAS_FIFTH + word % 4) >> word / 4 * 4;
-        pairs[i] = scales.pair(codes, bytes.word(0) >> word * 4, i % 2);
+/* An f16 cell that has been copied to a row of the smem tiles. */
+template <int KEYS> struct copied_cell {
+    const char *smem_tiles;
+    int row, size;
+
+    METHOD int shift(int, int) const {
+        return 0;
     }
+
+    METHOD cell_block read(int block, int) const {
+        const int first = smem_tile_offset(KEYS, row, block * BLOCK_VEC16S);
+        cell_block out;
+        if (block * LS_GROUP < size) {
 #pragma unroll
-    for (int vec16 = 0; vec16 < 4; vec16++) {
-        vec16s[vec16] = {pairs[vec16 * 4], pairs[vec16 * 4 + 1], pairs[vec16 * 4 + 2], pairs[vec16 * 4 + 3]};
+            for (int i = 0; i < BLOCK_VEC16S; i++) {
+                out.set(i, *reinterpret_cast<const uint4 *>(smem_tiles + (first ^ i * VEC16)));
+            }
+        }
+        return out;
     }
-}
+};
 
 /* Reads one head of a cache. A key past the last reads the last cell again, and counts as masked. */
 template <int KEYS> struct cache_reader {
@@ -34,7 +37,7 @@ template <int KEYS> struct cache_reader {
     const char *head;
     int64_t pitch;
     int size, last, cell_bytes;
-    int type;          /* LS_TYPE_UNKNOWN for f16 that can be copied as it is */
+    int type, kind;
     int staging_pitch; /* 0 unless the cells are quantized */
 
     METHOD cache_reader(const kernel_context &context, const ls_cell_lists &cell_lists, const ls_view &view,
@@ -42,10 +45,7 @@ template <int KEYS> struct cache_reader {
         : ctx(context), lists(cell_lists), stream(at.stream), head(ls_row_at(&view, 0, at.kv_head, at.stream)),
           pitch(view.nb[1]), size(static_cast<int>(view.ne[0])), last(static_cast<int>(view.ne[1]) - 1),
           cell_bytes(static_cast<int>(view.nb[0]) * (staged_pitch ? size / LS_GROUP : size)),
-          type(view.type == LS_F16 && (low_bits(head, 15) | pitch | cell_bytes) % VEC16 == 0
-                   ? LS_TYPE_UNKNOWN
-                   : static_cast<int>(view.type)),
-          staging_pitch(staged_pitch) {}
+          type(static_cast<int>(view.type)), kind(kind_of(view, head)), staging_pitch(staged_pitch) {}
 
     static METHOD int thread() {
         return static_cast<int>(threadIdx.x % WARPGROUP);
@@ -56,18 +56,13 @@ template <int KEYS> struct cache_reader {
                ls_cell_of_key(&lists, stream, min(tile * KEYS + key, last), &ctx.trace->bad_index, ctx.tag) * pitch;
     }
 
-    /* Prefetches a tile's part of the list of cells to L1, so that its copies can start at once. */
-    METHOD void prefetch_list(int tile) const {
-        if (lists.cells && thread() < KEYS) {
-            prefetch_l1(lists.cells + stream * lists.pitch + min(tile * KEYS + thread(), last));
-        }
-    }
-
-    /* Prefetches a tile to L2. This may run before pdl_wait, so it does nothing where it would have to read a list. */
+    /* Prefetches a tile to L2. Unless the cells are listed, this may run before pdl_wait. */
     METHOD void prefetch(int tile) const {
+        constexpr int LANES = WARPGROUP / KEYS;
+        const char *first = cell(tile, thread() / LANES);
 #pragma unroll 1
-        for (int at = thread() / KEYS * 64; at < cell_bytes && last >= 0 && !lists.cells; at += WARPGROUP / KEYS * 64) {
-            prefetch_l2(cell(tile, thread() % KEYS) + at);
+        for (int at = thread() % LANES * 64; at < cell_bytes; at += LANES * 64) {
+            prefetch_l2(first + at);
         }
     }
 
@@ -118,49 +113,55 @@ template <int KEYS> struct cache_reader {
         }
     }
 
-    /* Neighbouring threads take neighbouring cells, whose pitch spreads them over the banks. */
-    template <int TYPE> METHOD void dequantize(int tile, const char *staging, char *smem_tiles) const {
-        const int key = thread() % KEYS;
-        const char *blocks = staging + key * staging_pitch + low_bits(cell(tile, key), 15);
+    /* Calls visit(key, cell, is_copied) for this lane's cells, once the warpgroup's copies have landed. */
+    template <typename Visitor>
+    METHOD void for_each_cell(int tile, const char *staging, const char *smem_tiles, Visitor visit) const {
+        with_cache_kind(kind, [&](auto of) {
 #pragma unroll 1
-        for (int block = thread() / KEYS; block < size / LS_GROUP; block += WARPGROUP / KEYS) {
-            uint4 vec16s[4];
-            dequantize_block<TYPE>(blocks + block * ls_block_bytes(TYPE), vec16s);
-            const int first = smem_tile_offset(KEYS, key, block * 4);
-#pragma unroll
-            for (int vec16 = 0; vec16 < 4; vec16++) {
-                *reinterpret_cast<uint4 *>(smem_tiles + (first ^ vec16 * VEC16)) = vec16s[vec16];
+            for (int done = 0; done < KEYS / 4; done += WARP_CELLS) {
+                const int key = thread() / WARP * (KEYS / 4) + done + thread() % WARP_CELLS;
+                if constexpr (of.KIND == LS_F16) {
+                    visit(key, copied_cell<KEYS>{smem_tiles, key, size}, true);
+                } else {
+                    using stored = stored_cell<of.KIND, true>;
+                    const char *from = cell(tile, key);
+                    from = stored::IS_QUANTIZED ? staging + key * staging_pitch + low_bits(from, 15) : from;
+                    visit(key, stored{from, size, type}, false);
+                }
             }
-        }
+        });
     }
 
-    template <int TYPE> METHOD void convert(int tile, char *smem_tiles) const {
+    /* Leaves the keys' integers in the smem tiles, and their units in `units`, as [part][key]. */
+    METHOD void convert_keys(int tile, const char *staging, char *smem_tiles, float *units) const {
+        for_each_cell(tile, staging, smem_tiles, [&](int key, auto cell, bool) {
 #pragma unroll 1
-        for (int vec16 = thread() % SMEM_TILE_VEC16S; vec16 < vec16s_of(size); vec16 += SMEM_TILE_VEC16S) {
-#pragma unroll 1
-            for (int key = thread() / SMEM_TILE_VEC16S; key < KEYS; key += WARPGROUP / SMEM_TILE_VEC16S) {
-                *reinterpret_cast<uint4 *>(smem_tiles + smem_tile_offset(KEYS, key, vec16)) =
-                    convert_vec16<TYPE>(cell(tile, key), vec16, size);
+            for (int part = 0; part < parts_of(size); part++) {
+                const int shift = cell.shift(part, part + 1);
+                cell_block block = cell.read(block_of_lane(part), shift);
+                units[part * KEYS + key] = block.round_key(shift);
+                block.store<KEYS>(smem_tiles, key, block_of_lane(part), size);
             }
-        }
+        });
     }
 
-    /* The tile is complete once the warpgroup's cp.async copies have landed. */
-    METHOD void load(int tile, const char *staging, char *smem_tiles) const {
-        if (type == LS_TYPE_UNKNOWN) {
-            copy(tile, shared_address(smem_tiles));
-            return;
-        }
-#define LS_LOAD(name)                                                                                                  \
-    case LS_##name:                                                                                                    \
-        if constexpr (LS_##name##_ELEMENTS == 1) {                                                                     \
-            convert<LS_##name>(tile, smem_tiles);                                                                      \
-        } else {                                                                                                       \
-            dequantize<LS_##name>(tile, staging, smem_tiles);                                                          \
-        }                                                                                                              \
-        break;
-        switch (type) { LS_CACHE_TYPES(LS_LOAD) }
-#undef LS_LOAD
+    /* Leaves the values' f16 numbers in the smem tiles, and their value_scale in the two arrays. */
+    METHOD void convert_values(int tile, const char *staging, char *smem_tiles, int *exponents, float *factors) const {
+        for_each_cell(tile, staging, smem_tiles, [&](int key, auto cell, bool is_copied) {
+            const int shift = cell.shift(0, parts_of(size));
+            uint32_t largest = 0;
+#pragma unroll 1
+            for (int part = 0; part < parts_of(size); part++) {
+                const cell_block block = cell.read(block_of_lane(part), shift);
+                largest = max(largest, block.largest());
+                if (!is_copied) {
+                    block.store<KEYS>(smem_tiles, key, block_of_lane(part), size);
+                }
+            }
+            const value_scale scale(largest_of_cell(largest), shift);
+            exponents[key] = scale.exponent;
+            factors[key] = scale.factor;
+        });
     }
 };
 

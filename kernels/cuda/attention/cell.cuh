@@ -1,51 +1,297 @@
-/* Converts the elements of a KV cache's cell to f16, eight to a vec16. Each is rounded once, as a weight is. */
+/* Reads the cells of a KV cache as f16 numbers, a block of 32 elements at a time. A warp takes eight cells, and the
+ * four lanes that are 8 apart take every fourth block of one. So they hold one part of a key together. */
 #ifndef LS_CUDA_ATTENTION_CELL_CUH
 #define LS_CUDA_ATTENTION_CELL_CUH
 
 #include "kernels/cuda/arch/wgmma.cuh"
 #include "kernels/cuda/dequant/legacy.cuh"
+#include "kernels/numerics/attention.h"
 
 constexpr int VEC16_ELEMENTS = VEC16 / 2;
 constexpr int SMEM_TILE_VEC16S = SMEM_TILE_ROW / VEC16;
+constexpr int BLOCK_VEC16S = LS_GROUP / VEC16_ELEMENTS;
+constexpr int PART_VEC16S = LS_HEAD_PART / VEC16_ELEMENTS;
+constexpr int PART_SMEM_TILES = PART_VEC16S / SMEM_TILE_VEC16S;
+constexpr int PART_BLOCKS = LS_HEAD_PART / LS_GROUP;
+constexpr int WARP_CELLS = WARP / PART_BLOCKS;
 
-/* The vec16s of a cell. An MMA reads 16 elements, so a cell is padded with zeros to a multiple of that. */
+/* The vec16s of a cell or a query, which is padded with zeros to whole smem tiles. */
 DEVICE int vec16s_of(int size) {
-    return (size + LS_MMA_K - 1) / LS_MMA_K * 2;
+    return (size + SMEM_TILE_ROW / 2 - 1) / (SMEM_TILE_ROW / 2) * SMEM_TILE_VEC16S;
+}
+
+DEVICE int parts_of(int size) {
+    return (size + LS_HEAD_PART - 1) / LS_HEAD_PART;
 }
 
 DEVICE uint4 pack_vec16(const float (&x)[VEC16_ELEMENTS]) {
     return {pack_f16(x[0], x[1]), pack_f16(x[2], x[3]), pack_f16(x[4], x[5]), pack_f16(x[6], x[7])};
 }
 
-/* Converts one vec16 of a cell that holds `size` floats. */
-template <int TYPE> DEVICE uint4 convert_vec16(const char *cell, int vec16, int size) {
-    float x[VEC16_ELEMENTS];
-#pragma unroll
-    for (int i = 0; i < VEC16_ELEMENTS; i++) {
-        const int at = vec16 * VEC16_ELEMENTS + i;
-        x[i] = at < size ? ls_load_float(TYPE, cell + at * ls_block_bytes(TYPE)) : 0.0F;
+DEVICE float f16_of_pair(uint32_t pair, int half) {
+    return ls_from_f16(static_cast<uint16_t>(pair >> half * 16));
+}
+
+DEVICE int block_of_lane(int part) {
+    return part * PART_BLOCKS + lane_index() / WARP_CELLS;
+}
+
+/* Combines the four lanes of a cell, neighbouring blocks first. */
+template <typename T, typename Combine> DEVICE T across_cell(T mine, Combine combine) {
+    mine = combine(mine, __shfl_xor_sync(ALL_LANES, mine, WARP_CELLS));
+    return combine(mine, __shfl_xor_sync(ALL_LANES, mine, 2 * WARP_CELLS));
+}
+
+DEVICE uint32_t largest_of_cell(uint32_t mine) {
+    return across_cell(mine, [](uint32_t a, uint32_t b) { return max(a, b); });
+}
+
+struct cell_block {
+    uint32_t pairs[LS_GROUP / 2] = {};
+
+    METHOD void set(int vec16, uint4 x) {
+        pairs[vec16 * 4] = x.x, pairs[vec16 * 4 + 1] = x.y, pairs[vec16 * 4 + 2] = x.z, pairs[vec16 * 4 + 3] = x.w;
     }
-    return pack_vec16(x);
+
+    /* Stores it as block number `block` of a row of the smem tiles, if they reach that far. */
+    template <int KEYS> METHOD void store(char *smem_tiles, int row, int block, int size) const {
+        const int first = smem_tile_offset(KEYS, row, block * BLOCK_VEC16S);
+        if (block * BLOCK_VEC16S < vec16s_of(size)) {
+#pragma unroll
+            for (int i = 0; i < BLOCK_VEC16S; i++) {
+                *reinterpret_cast<uint4 *>(smem_tiles + (first ^ i * VEC16)) = {pairs[i * 4], pairs[i * 4 + 1],
+                                                                                pairs[i * 4 + 2], pairs[i * 4 + 3]};
+            }
+        }
+    }
+
+    /* The f16 bits of the largest magnitude. */
+    METHOD uint32_t largest() const {
+        uint32_t halves[2] = {};
+#pragma unroll
+        for (int i = 0; i < LS_GROUP / 2; i++) {
+#if __CUDA_ARCH__ >= 900
+            halves[i % 2] = larger_magnitudes(halves[i % 2], pairs[i]);
+#else
+            halves[i % 2] = max(halves[i % 2], max(pairs[i] & ~SIGNS, (pairs[i] & ~SIGNS) << 16));
+#endif
+        }
+        const uint32_t pair = __vmaxu2(halves[0] & ~SIGNS, halves[1] & ~SIGNS);
+        return max(pair & 0xFFFF, pair >> 16);
+    }
+
+    METHOD void scale(int exponent) {
+        const uint32_t factor = pack_f16(ls_pow2(exponent), ls_pow2(exponent));
+#pragma unroll
+        for (uint32_t &pair : pairs) {
+            pair = multiply_pairs(pair, factor);
+        }
+    }
+
+    /* The sum of the part's squares, in the order of ls_key_lane. */
+    METHOD float squares() const {
+        float sums[4];
+#pragma unroll
+        for (int word = 0; word < 4; word++) {
+            float lanes[2] = {};
+#pragma unroll
+            for (int i = 0; i < 2 * BLOCK_VEC16S; i++) {
+                const float x = f16_of_pair(pairs[i / 2 * 4 + word], i % 2);
+                lanes[i % 2] = fmaf(x, x, lanes[i % 2]);
+            }
+            sums[word] = lanes[0] + lanes[1];
+        }
+        return across_cell((sums[0] + sums[1]) + (sums[2] + sums[3]), [](float a, float b) { return a + b; });
+    }
+
+    /* Rounds a part of a key to its integers times 2^-24, which is the step of f16's subnormals, so multiplying is all
+     * it takes. Returns the part's unit times 2^24. */
+    METHOD float round_key(int shift) {
+        const float sum = squares();
+        int exponent = ls_key_exponent(sum);
+        if (__builtin_expect(exponent > 0, 0)) { /* no f16 is so small; this step rounds only what ends as zero */
+            scale(-8);
+            exponent -= 8;
+        }
+        scale(-24 - exponent);
+        return ls_key_unit(sum, shift) * 0x1p24F;
+    }
+};
+
+/* The kind of a cache is its type, or this for floats that cannot be read in whole, aligned vec16s. */
+constexpr int LOOSE_FLOATS = LS_TYPE_UNKNOWN;
+
+DEVICE int kind_of(const ls_view &cache, const char *head) {
+    const bool is_aligned = (low_bits(head, VEC16 - 1) | cache.nb[1] | cache.ne[0] * 2) % VEC16 == 0;
+    return is_aligned || ls_is_quantized(static_cast<int>(cache.type)) ? static_cast<int>(cache.type) : LOOSE_FLOATS;
+}
+
+template <int KIND_> struct cache_kind { static constexpr int KIND = KIND_; };
+
+template <typename Visitor> DEVICE void with_cache_kind(int kind, Visitor visit) {
+#define LS_VISIT(name)                                                                                                 \
+    case LS_##name: visit(cache_kind<LS_##name>()); break;
+    switch (kind) {
+        LS_CACHE_TYPES(LS_VISIT)
+    default: visit(cache_kind<LOOSE_FLOATS>());
+    }
+#undef LS_VISIT
 }
 
 /* A quantized block: a scale, perhaps a minimum, perhaps 32 fifth bits, then 16 bytes of nibbles or 32 bytes. */
-template <int TYPE> struct cell_format {
+template <int TYPE> struct block_format {
     static constexpr bool HAS_MINIMUM = TYPE == LS_Q4_1 || TYPE == LS_Q5_1;
     static constexpr bool HAS_FIFTH = TYPE == LS_Q5_0 || TYPE == LS_Q5_1;
     static constexpr int HEADER = HAS_MINIMUM ? 4 : 2;
-    static constexpr uint32_t ZERO = F16_1024 + (TYPE == LS_Q8_0 ? 128 : HAS_MINIMUM ? 0 : HAS_FIFTH ? 16 : 8) * BOTH;
+    static constexpr int WORDS = TYPE == LS_Q8_0 ? 8 : 4 + HAS_FIFTH;
+    static constexpr float ZERO = 1024 + (TYPE == LS_Q8_0 ? 128 : HAS_MINIMUM ? 0 : HAS_FIFTH ? 16 : 8);
 
-    uint32_t scale, minimum;
+    static METHOD uint32_t largest(const char *block) {
+        const uint32_t bits = max(half_at(block) & 0x7FFF, HAS_MINIMUM ? half_at(block + 2) & 0x7FFF : 0);
+        return ls_bits(f16_of_pair(bits, 0));
+    }
 
-    METHOD cell_format(const char *block)
-        : scale(both(half_at(block), 0)), minimum(HAS_MINIMUM ? both(half_at(block + 2), 0) : 0) {}
+    /* word(i) gives four of the bytes that follow the header. The shift goes on the codes, where it is exact. */
+    template <typename Words> static METHOD void dequantize(const char *block, Words word, int shift, cell_block &out) {
+        const float in = ls_pow2(-shift);
+        const uint32_t step = pack_f16(in, in);
+        const uint32_t zero = pack_f16(-ZERO * in, -ZERO * in);
+        const uint32_t scale = both(half_at(block), 0);
+        const float minimum = HAS_MINIMUM ? f16_of_pair(half_at(block + 2), 0) * in : 0.0F;
+#pragma unroll
+        for (int i = 0; i < LS_GROUP / 2; i++) {
+            const int n = i / 2;
+            const uint32_t fifth = HAS_FIFTH ? spread_fifth_bits(word(0) >> n * 4) : 0;
+            const uint32_t four =
+                TYPE == LS_Q8_0 ? word(n) ^ 0x80808080U : (word(HAS_FIFTH + n % 4) >> n / 4 * 4 & 0x0F0F0F0F) | fifth;
+            const uint32_t q = multiply_add_pairs(__byte_perm(four, F16_1024, i % 2 ? 0x5352 : 0x5150), step, zero);
+            const auto wide = [&](int half) { return fmaf(f16_of_pair(q, half), f16_of_pair(scale, 0), minimum); };
+            out.pairs[i] = HAS_MINIMUM ? pack_f16(wide(0), wide(1)) : multiply_pairs(q, scale);
+        }
+    }
+};
 
-    /* Dequantizes two of the four elements whose codes are the bytes of `codes`, or the low nibbles of those. */
-    METHOD uint32_t pair(uint32_t codes, uint32_t fifth_bits, int half) const {
-        const uint32_t fifth = HAS_FIFTH ? spread_fifth_bits(fifth_bits) : 0;
-        const uint32_t four = TYPE == LS_Q8_0 ? codes ^ 0x80808080U : (codes & 0x0F0F0F0F) | fifth;
-        const uint32_t q = subtract_pairs(__byte_perm(four, F16_1024, half ? 0x5352 : 0x5150), ZERO);
-        return HAS_MINIMUM ? multiply_add_pairs(q, scale, minimum) : multiply_pairs(q, scale);
+/* A cell as the cache stores it. STAGED says that a quantized one has been copied to shared memory, where a word past
+ * it may be read. */
+template <int KIND, bool STAGED> struct stored_cell {
+    static constexpr bool IS_QUANTIZED = ls_block_elements(KIND) > 1;
+
+    const char *cell;
+    int size, type;
+
+    /* Elements past the end are zeros. */
+    METHOD void load_floats(int vec16, float (&x)[VEC16_ELEMENTS]) const {
+        const int first = vec16 * VEC16_ELEMENTS;
+        uint4 loaded[2] = {};
+#pragma unroll
+        for (int i = 0; KIND != LOOSE_FLOATS && i < ls_block_bytes(KIND) / 2; i++) {
+            load_if(first < size, cell + first * ls_block_bytes(KIND) + i * VEC16, loaded[i]);
+        }
+        const uint32_t bits[] = {loaded[0].x, loaded[0].y, loaded[0].z, loaded[0].w,
+                                 loaded[1].x, loaded[1].y, loaded[1].z, loaded[1].w};
+#pragma unroll
+        for (int i = 0; i < VEC16_ELEMENTS; i++) {
+            if constexpr (KIND == LOOSE_FLOATS) {
+                x[i] = first + i < size ? ls_load_float(type, cell + (first + i) * (type == LS_F32 ? 4 : 2)) : 0.0F;
+            } else {
+                x[i] = KIND == LS_F32 ? ls_from_bits(bits[i])
+                                      : ls_from_bf16(static_cast<uint16_t>(bits[i / 2] >> i % 2 * 16));
+            }
+        }
+    }
+
+    METHOD uint32_t largest(int block) const {
+        uint32_t bits = 0;
+        if constexpr (IS_QUANTIZED) {
+            bits = block * LS_GROUP < size ? block_format<KIND>::largest(cell + block * ls_block_bytes(KIND)) : 0;
+        } else {
+#pragma unroll(KIND == LOOSE_FLOATS ? 1 : BLOCK_VEC16S)
+            for (int i = 0; i < BLOCK_VEC16S; i++) {
+                float x[VEC16_ELEMENTS];
+                load_floats(block * BLOCK_VEC16S + i, x);
+#pragma unroll
+                for (const float element : x) {
+                    bits = ls_larger_magnitude(bits, element);
+                }
+            }
+        }
+        return bits;
+    }
+
+    /* The shift that the parts from `first` up to `end` share. */
+    METHOD int shift(int first, int end) const {
+        if constexpr (KIND == LS_F16) {
+            return 0;
+        } else {
+            uint32_t bits = 0;
+#pragma unroll 1
+            for (int part = first; part < end; part++) {
+                bits = max(bits, largest(block_of_lane(part)));
+            }
+            return ls_cell_shift(KIND == LOOSE_FLOATS ? type : KIND, largest_of_cell(bits));
+        }
+    }
+
+    METHOD void dequantize(const char *block, int shift, cell_block &out) const {
+        using format = block_format<KIND>;
+        const char *codes = block + format::HEADER;
+        if constexpr (STAGED) {
+            loose_words<format::WORDS> bytes;
+            bytes.load(codes);
+            format::dequantize(
+                block, [&](int i) { return bytes.word(i); }, shift, out);
+        } else {
+            const auto word = [&](int i) { return half_at(codes + 4 * i) | half_at(codes + 4 * i + 2) << 16; };
+            format::dequantize(block, word, shift, out);
+        }
+    }
+
+    METHOD uint4 read_floats(int vec16, int shift) const {
+        if constexpr (KIND == LS_F16) {
+            uint4 numbers = {};
+            load_if(vec16 * VEC16_ELEMENTS < size, cell + vec16 * VEC16, numbers);
+            return numbers;
+        } else {
+            float x[VEC16_ELEMENTS];
+            load_floats(vec16, x);
+#pragma unroll
+            for (float &element : x) {
+                element *= ls_pow2(-shift);
+            }
+            return pack_vec16(x);
+        }
+    }
+
+    METHOD cell_block read(int block, int shift) const {
+        cell_block out;
+        if constexpr (IS_QUANTIZED) {
+            if (block * LS_GROUP < size) {
+                dequantize(cell + block * ls_block_bytes(KIND), shift, out);
+            }
+        } else {
+            /* The vec16s enter at the end and move down, so that the loop can stay rolled. */
+#pragma unroll(KIND == LOOSE_FLOATS ? 1 : BLOCK_VEC16S)
+            for (int i = 0; i < BLOCK_VEC16S; i++) {
+#pragma unroll
+                for (int pair = 4; pair < LS_GROUP / 2; pair++) {
+                    out.pairs[pair - 4] = out.pairs[pair];
+                }
+                out.set(BLOCK_VEC16S - 1, read_floats(block * BLOCK_VEC16S + i, shift));
+            }
+        }
+        return out;
+    }
+};
+
+/* What scoring and P.V must know of a key's values. */
+struct value_scale {
+    int exponent; /* with the shift, or LS_VALUES_NOT_FINITE */
+    float factor; /* on their f16 numbers */
+
+    METHOD value_scale(uint32_t largest, int shift) {
+        const int own = ls_values_exponent(largest);
+        exponent = own == LS_VALUES_NOT_FINITE ? own : own + shift;
+        factor = ls_values_factor(own);
     }
 };
 

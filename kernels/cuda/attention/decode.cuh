@@ -8,12 +8,12 @@
  * each does P.V for half the values of every turn. So one uses the tensor cores while the other computes weights.
  *
  *   producers                          pipelines       consumers
- *   warpgroup 2: mask, K to f16 ---->  keys   -------> warpgroup 0 (even turns) or 1 (odd turns): Q.K, softmax
+ *   warpgroup 2: mask, K converted ->  keys   -------> warpgroup 0 (even turns) or 1 (odd turns): Q.K, softmax
  *                                                           |
  *                                      limbs  <-------------+  the weights, as bytes
  *                                        |
  *                                        +-----------> warpgroups 0 and 1: P.V with wgmma,
- *   warpgroup 3: mask, V to f16 ---->  values ------->                     for 64 of every 128 values each
+ *   warpgroup 3: mask, V converted ->  values ------->                     for 64 of every 128 values each
  *
  * decode_producer.cuh has the producers, and decode_mainloop.cuh the consumers. */
 #ifndef LS_CUDA_ATTENTION_DECODE_CUH
@@ -24,32 +24,37 @@
 #include "kernels/cuda/attention/decode_producer.cuh"
 
 constexpr int THREADS = CONSUMERS + PRODUCERS;
-constexpr int PRODUCER_REGISTERS = 48;
 
-/* Fills in the rows' addresses. It reads no tensor, so it may run before pdl_wait. A row past the last repeats that
+template <int ROWS> using decode_query = query_converter<ROWS, CONSUMERS / ROWS>;
+
+/* Fills in the rows' addresses, and returns a consumer's query. It reads no tensor, so it may run before pdl_wait. A row past the last repeats that
  * one, and is not stored. */
 template <int ROWS, int KEYS>
-DEVICE void describe_rows(const ls_attention_args &args, decode_shared<ROWS, KEYS> &shared, ls_query_tile tile,
-                          int rows) {
-    const int row = static_cast<int>(threadIdx.x);
-    if (row < ROWS) {
-        const ls_query query = ls_query_at(&args, tile, min(row, rows - 1));
+DEVICE const float *describe_rows(const ls_attention_args &args, decode_shared<ROWS, KEYS> &shared, ls_query_tile tile,
+                                  int rows) {
+    if (threadIdx.x >= CONSUMERS) {
+        return nullptr;
+    }
+    const int row = decode_query<ROWS>::row();
+    const ls_query query = ls_query_at(&args, tile, min(row, rows - 1));
+    if (decode_query<ROWS>::vec16_of(0) == 0) {
         shared.records[row] = {{}, LS_NO_TOP, LS_NO_TOP, 0, query.head};
-        shared.queries[row] = query.q;
         shared.masks[row] = query.mask;
         shared.results[row] = query.dst;
         shared.mask_factors[row] = ls_mask_factor(&args, query.head);
     }
+    return query.q;
 }
 
-/* The epilogue without split-KV. Every warp computes the rows' factors for itself, with a lane for each row. */
+/* The epilogue without split-KV. Every warp computes the rows' scales for itself, with a lane for each row. */
 template <int ROWS, int VALUES, int KEYS>
 DEVICE void store_results(const ls_attention_args &args, const decode_shared<ROWS, KEYS> &shared,
                           const decode_pv<ROWS, VALUES, KEYS> &numerators, int rows) {
-    const float factors = unsplit_factor(args, shared.records[lane_index() % ROWS]);
+    const ls_result_scale scales = unsplit_scale(args, shared.records[lane_index() % ROWS]);
     numerators.for_each(rows, [&](bool exists, int row, int value, const int32_t *limbs) {
-        const float factor = __shfl_sync(ALL_LANES, factors, row);
-        store_if(exists, shared.results[row] + value, ls_attention_result(ls_join_limbs(limbs, 0, 0), factor));
+        const ls_result_scale scale = {__shfl_sync(ALL_LANES, scales.ratio, row),
+                                       __shfl_sync(ALL_LANES, scales.power, row)};
+        store_if(exists, shared.results[row] + value, ls_attention_result(ls_join_limbs(limbs, 0, 0), scale));
     });
 }
 
@@ -72,13 +77,14 @@ static __global__ void __launch_bounds__(THREADS, LS_DECODE_BLOCKS(ROWS, VALUES)
     extern __shared__ __align__(16) char unaligned[];
     __shared__ decode_shared<ROWS, KEYS> shared;
     static_assert(sizeof shared + SMEM_TILE_ALIGNMENT <= LS_DECODE_OTHER_SHARED(ROWS), "the plan must hold");
+    constexpr int PRODUCER_REGISTERS = LS_DECODE_BLOCKS(ROWS, VALUES) == 1 && ROWS * VALUES <= 4096 ? 80 : 48;
     pdl_trigger();
     char *memory = align_to_smem_tile(unaligned);
     const unsigned number = blockIdx.x / args.splits;
     const int split = static_cast<int>(blockIdx.x - number * args.splits);
     const ls_query_tile tile = ls_query_tile_at(&args, ROWS, first_tile + number);
     const int rows = min(ls_attention_rows(&args) - tile.first_row, ROWS);
-    describe_rows(args, shared, tile, rows);
+    const float *query = describe_rows(args, shared, tile, rows);
     shared.tiles.init(PRODUCERS, CONSUMERS);
     shared.keys.init(WARPGROUP, WARPGROUP);
     shared.limbs.init(WARPGROUP, 1);
@@ -92,8 +98,8 @@ static __global__ void __launch_bounds__(THREADS, LS_DECODE_BLOCKS(ROWS, VALUES)
         decode_pv<ROWS, VALUES, KEYS> sums{static_cast<int>(args.v.ne[0])};
         decode_mainloop<ROWS, VALUES, KEYS> mainloop{layout, shared, memory, sums, {args, shared}};
         pdl_wait(ctx);
-        is_in_runs(args.q) ? load_queries<true>(args, shared, memory + layout.q_at)
-                           : load_queries<false>(args, shared, memory + layout.q_at);
+        const float factor = decode_query<ROWS>(args.q, query).convert(memory + layout.q_at, args.score_scale);
+        shared.factors[decode_query<ROWS>::row()] = factor;
         fence_async_proxy();
         sync_among<CONSUMERS>(AMONG_CONSUMERS);
         mainloop.run();

@@ -55,10 +55,15 @@ template <int ROWS, int VALUES, int KEYS> struct decode_mainloop {
         return shared_address(memory) + layout.limbs_at + turn.limbs.stage * LIMB_BYTES;
     }
 
-    METHOD void multiply(const turn_cursor &turn, float (&scores)[scorer::COUNT]) const {
+    METHOD void score(const turn_cursor &turn) {
         const ls_decode_pipeline &keys = layout.pipelines[0];
-        rows.multiply(shared_address(memory) + layout.q_at,
-                      shared_address(memory) + keys.at + turn.number % 2 * keys.stage_bytes, scores);
+        const int stage = turn.number % 2;
+        typename scorer::tile_scores scores;
+        rows.multiply(shared_address(memory) + layout.q_at, shared_address(memory) + keys.at + stage * keys.stage_bytes,
+                      reinterpret_cast<const float *>(memory + layout.units_at + stage * layout.units_bytes), scores);
+        const int2 peaks = rows.rate(turn.number, shared.notes[turn.tile.stage], scores);
+        rows.agree_on_tops(turn.number, peaks, shared.limb_tops[turn.limbs.stage]);
+        rows.hand_over(scores, limbs_of(turn), turn.limbs.full());
     }
 
     /* In iteration n it scores tile n, if that turn is its own, and then does P.V for tile n - 1. */
@@ -68,12 +73,7 @@ template <int ROWS, int VALUES, int KEYS> struct decode_mainloop {
 #pragma unroll 1
         for (turn_cursor turn = first_turn();; turn.advance()) {
             if (turn.number % 2 == sums.warp / 4 && (had_tile = wait_tile(turn))) {
-                float scores[scorer::COUNT] = {};
-                int2 peaks[scorer::MY_ROWS];
-                multiply(turn, scores);
-                rows.rate(turn.number, shared.notes[turn.tile.stage], scores, peaks);
-                rows.agree_on_tops(turn.number, peaks, shared.limb_tops[turn.limbs.stage]);
-                rows.hand_over(shared.notes[turn.tile.stage], scores, limbs_of(turn), turn.limbs.full());
+                score(turn);
             }
             if (turn.number == 0) {
                 continue;

@@ -1,5 +1,5 @@
 /* The two producer warpgroups of decode attention. Together they scan the mask, and skip the tiles that no row can see.
- * For the other tiles, one loads the keys as f16. The other loads the values, and finds each key's value exponent. */
+ * For the other tiles, one loads and converts the keys, and the other the values. */
 #ifndef LS_CUDA_ATTENTION_DECODE_PRODUCER_CUH
 #define LS_CUDA_ATTENTION_DECODE_PRODUCER_CUH
 
@@ -89,55 +89,56 @@ template <int ROWS, int KEYS> struct decode_producer {
         return tile_of(scanned - SCAN_TURNS + first) * 2 + static_cast<int>(uneven >> first & 1);
     }
 
-    /* Each iteration hands one tile to the consumers, and starts to copy the next. Each consumer learns of the end at
-     * its own turn, so two more iterations follow the last tile. */
+    /* Each iteration hands one tile to the consumers, while the next is on its way to L2. Each consumer learns of the end
+     * at its own turn, so two more iterations follow the last tile. */
     METHOD void run(const kernel_context &ctx, char *memory, ls_query_tile queries) {
         const int which = warp_index() / 4 % 2;
         const ls_decode_pipeline &pipeline = layout.pipelines[which];
         const cache_reader<KEYS> reader(ctx, args.lists, which ? args.v : args.k, queries, pipeline.staging_pitch);
         pipeline_state<LS_MOST_VALUE_STAGES> stages(which ? shared.tiles : shared.keys, pipeline.stages);
         pipeline_state<LS_MOST_VALUE_STAGES> tiles(shared.tiles, layout.pipelines[1].stages);
-        reader.prefetch(split);
-        pdl_wait(ctx);
         /* The block's first tile is usually visible, so it is loaded at the same time as the mask. */
         const int guess = split * KEYS <= reader.last ? split : NO_TILE;
-        if (guess != NO_TILE && pipeline.staging_pitch) {
-            reader.stage(guess, shared_address(memory) + pipeline.staging_at);
+        if (guess != NO_TILE && !args.lists.cells) {
+            reader.prefetch(guess);
         }
+        pdl_wait(ctx);
         int current = NO_TILE;
 #pragma unroll 1
         for (int ends = -1; ends < 2;) {
             char *smem_tiles = memory + pipeline.at + stages.stage * pipeline.stage_bytes;
-            stages.wait_empty();
             const int tile = current >> 1; /* NO_TILE stays so */
-            const int wanted = pipeline.staging_pitch ? tile : ends < 0 ? guess : tile == guess ? NO_TILE : tile;
-            if (wanted != NO_TILE) {
-                reader.load(wanted, memory + pipeline.staging_at, smem_tiles);
+            const int wanted = ends < 0 ? guess : tile == guess ? NO_TILE : tile;
+            if (wanted != NO_TILE && pipeline.staging_pitch) {
+                sync_among<WARPGROUP>(AMONG_KEY_PRODUCERS + which); /* every warp has read the tile before */
+                reader.stage(wanted, shared_address(memory) + pipeline.staging_at);
+            }
+            stages.wait_empty();
+            if (wanted != NO_TILE && reader.kind == LS_F16) {
+                reader.copy(wanted, shared_address(smem_tiles));
             }
             const int ahead = next();
-            if (ahead != NO_TILE) {
-                reader.prefetch_list(ahead / 2);
+            if (ahead != NO_TILE && ahead / 2 != guess) {
+                reader.prefetch(ahead / 2);
             }
             cp_async_wait_all();
-            fence_async_proxy();
             sync_among<WARPGROUP>(AMONG_KEY_PRODUCERS + which);
-            if (ahead != NO_TILE && ahead / 2 != guess && pipeline.staging_pitch) {
-                reader.stage(ahead / 2, shared_address(memory) + pipeline.staging_at);
+            tile_notes<KEYS> &notes = shared.notes[tiles.stage];
+            if (tile != NO_TILE && which) {
+                reader.convert_values(tile, memory + pipeline.staging_at, smem_tiles, notes.exponents,
+                                      notes.value_factors);
+            } else if (tile != NO_TILE) {
+                char *units = memory + layout.units_at + stages.stage * layout.units_bytes;
+                reader.convert_keys(tile, memory + pipeline.staging_at, smem_tiles, reinterpret_cast<float *>(units));
             }
             if (ends >= 0) {
                 if (which) {
-                    if (current != NO_TILE) {
-                        measure_values(smem_tiles, vec16s_of(reader.size), shared.notes[tiles.stage]);
-                    }
-                    shared.notes[tiles.stage].tile = current;
+                    notes.tile = current;
                 }
+                fence_async_proxy();
                 mbarrier_arrive_if(true, tiles.full());
                 tiles.advance();
                 stages.advance();
-            }
-            if (pipeline.staging_pitch) {
-                cp_async_wait_all();
-                sync_among<WARPGROUP>(AMONG_KEY_PRODUCERS + which);
             }
             ends += current == NO_TILE;
             current = ahead;

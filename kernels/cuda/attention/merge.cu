@@ -115,7 +115,7 @@ static __global__ void __launch_bounds__(WARPS *WARP)
         const row_splits splits = {split_at(args, ctx, number, 0), static_cast<int>(ls_split_bytes(&args)),
                                    real ? args.splits : 0};
         int64_t numerator = 0;
-        float factor = 0.0F;
+        ls_result_scale scale = {};
         if (exists) {
             split_batch batch(splits, share, shares, min(value, size - 1));
             const ls_row_sums sums = splits.merge_records(args);
@@ -127,7 +127,7 @@ static __global__ void __launch_bounds__(WARPS *WARP)
                     break;
                 }
             }
-            factor = ls_result_factor(&sums);
+            scale = ls_result_scale_for(&sums);
         }
         numerators[warp][lane_index()] = numerator;
         __syncthreads();
@@ -135,7 +135,7 @@ static __global__ void __launch_bounds__(WARPS *WARP)
         for (int other = 1; share == 0 && other < shares; other++) {
             numerator += numerators[warp + other][lane_index()];
         }
-        store_if(real && exists && share == 0 && value < size, dst + value, ls_attention_result(numerator, factor));
+        store_if(real && exists && share == 0 && value < size, dst + value, ls_attention_result(numerator, scale));
     });
 }
 

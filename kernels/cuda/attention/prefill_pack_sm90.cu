@@ -1,10 +1,9 @@
 /* The first kernel of prefill attention. It packs the KV cache as the tensor cores take it, once for all query rows.
  * Split   a block takes the values, or the keys, of one tile of one KV head. The first blocks make the block mask
  *         instead, with a warp for each tile of keys and band of rows.
- * Gives   the keys as f16 smem tiles, unless they have a tensor map; the values as strips of bytes; and the key_notes.
+ * Gives   the keys' integers as f16 smem tiles, the values as strips of bytes, and the prefill_notes.
  * Bound   by memory. */
 #include "kernels/cuda/attention/attention.cuh"
-#include "kernels/cuda/attention/key_tma.cuh"
 #include "kernels/cuda/attention/values.cuh"
 
 constexpr int KEYS = LS_PREFILL_KEYS;
@@ -63,7 +62,7 @@ DEVICE void scan_mask(const kernel_context &ctx, const ls_attention_args &args, 
 DEVICE void pack(const kernel_context &ctx, const ls_attention_args &args, const ls_prefill_layout &layout, int number,
                  bool takes_values) {
     extern __shared__ __align__(16) char smem_tiles[];
-    __shared__ __align__(16) tile_notes<KEYS> notes;
+    __shared__ __align__(8) float value_factors[KEYS];
     const ls_view &cache = takes_values ? args.v : args.k;
     /* Heads vary fastest, as they do in the host's cache. */
     const int head = number % args.heads;
@@ -71,29 +70,27 @@ DEVICE void pack(const kernel_context &ctx, const ls_attention_args &args, const
     const cache_reader<KEYS> reader(ctx, args.lists, cache, ls_query_tile_at(&args, 1, head), ls_staging_pitch(&cache));
     const int bytes = takes_values ? layout.value_bytes : layout.key_bytes;
     char *packed = ctx.scratch + args.packed_at + head * layout.head_bytes + tile * layout.tile_bytes;
-    if (reader.size * 2 % SMEM_TILE_ROW) {
-        for_each_vec16(bytes, [](int at) { reinterpret_cast<uint4 *>(smem_tiles)[at] = {}; });
-    }
+    prefill_notes &notes = *reinterpret_cast<prefill_notes *>(packed + layout.key_bytes);
     pdl_wait(ctx);
     if (reader.staging_pitch) {
         reader.stage(tile, shared_address(smem_tiles) + bytes);
-        cp_async_wait_all();
+    } else if (reader.kind == LS_F16) {
+        reader.copy(tile, shared_address(smem_tiles));
     }
-    __syncthreads();
-    reader.load(tile, smem_tiles + bytes, smem_tiles);
     cp_async_wait_all();
     __syncthreads();
     if (takes_values) {
         const int first_key = warp_index() * 16;
-        measure_values(smem_tiles, vec16s_of(reader.size), notes);
+        reader.convert_values(tile, smem_tiles + bytes, smem_tiles, notes.exponents, value_factors);
         __syncwarp();
 #pragma unroll 1
         for (int at = first_key * SMEM_TILE_ROW; at < bytes; at += KEYS * SMEM_TILE_ROW) {
-            split_into_strip(smem_tiles + at, notes.value_factors + first_key);
+            split_into_strip(smem_tiles + at, value_factors + first_key);
         }
-        __syncthreads();
-        write_out(packed + layout.key_bytes, static_cast<key_notes<KEYS> *>(&notes), sizeof(key_notes<KEYS>));
+    } else {
+        reader.convert_keys(tile, smem_tiles + bytes, smem_tiles, notes.units);
     }
+    __syncthreads();
     write_out(packed + (takes_values ? layout.tile_bytes - bytes : 0), smem_tiles, bytes);
 }
 
@@ -120,11 +117,11 @@ static int shared_bytes_for(const ls_view &cache) {
     return ls_smem_tiles_bytes(&cache, KEYS) + KEYS * ls_staging_pitch(&cache) + VEC16;
 }
 
-int launch_attention_packing(const ls_attention_args &args, const key_tensor_map &tma, const ls_launch_config *how) {
+int launch_attention_packing(const ls_attention_args &args, const ls_launch_config *how) {
     const ls_prefill_layout layout = ls_prefill_layout_for(&args);
     const int64_t streams = (args.first_head + args.heads - 1) / args.k.ne[2] - args.first_head / args.k.ne[2] + 1;
     const int scans = static_cast<int>(streams * layout.bands * layout.tiles);
-    const grid_shape shape = {ls_ceil_div(scans, WARPS) + (tma.exist ? 1 : 2) * args.heads * layout.tiles, WARPGROUP,
+    const grid_shape shape = {ls_ceil_div(scans, WARPS) + 2 * args.heads * layout.tiles, WARPGROUP,
                               max(shared_bytes_for(args.k), shared_bytes_for(args.v))};
     return launch<pack_kernel>(how, shape, args, layout, scans);
 }

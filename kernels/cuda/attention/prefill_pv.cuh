@@ -50,15 +50,15 @@ struct prefill_pv {
 
     /* A turn's stage of keys is free once its limbs have arrived. The values of the turn before are free once every P.V
      * thread has released that turn's limbs. */
-    METHOD void refill(int turn, int count, int key_stage, int last_value_stage) const {
+    METHOD void refill(int turn, int count, int key_stage, const limb_pipeline &last) const {
         if (turn + block.layout.key_stages < count && lane_index() == 0) {
             block.bring_keys(shared.tiles[turn + block.layout.key_stages], key_stage);
         }
-        const int next = turn - 1 + LS_PREFILL_VALUE_STAGES;
+        const int next = turn - 1 + STAGES;
         if (turn > 0 && next < count) {
-            block.limb_pipeline(turn - 1 + LS_PREFILL_LIMB_STAGES).wait_empty();
+            mbarrier_wait(last.empty(), last.phase);
             if (lane_index() == 0) {
-                block.bring_values(shared.tiles[next], last_value_stage);
+                block.bring_values(shared.tiles[next], last.stage);
             }
         }
         __syncwarp();
@@ -66,19 +66,19 @@ struct prefill_pv {
 
     METHOD void run(int count) {
         pipeline_state<LS_MOST_PREFILL_KEY_STAGES> keys(shared.keys, block.layout.key_stages);
-        pipeline_state<LS_PREFILL_VALUE_STAGES> values(shared.values, LS_PREFILL_VALUE_STAGES);
+        limb_pipeline limbs(shared.limbs, STAGES);
 #pragma unroll 1
-        for (int turn = 0; turn < count; turn++, keys.advance(), values.advance()) {
-            values.wait_full();
-            block.limb_pipeline(turn).wait_full();
-            lower(reinterpret_cast<const uint16_t *>(shared.rises[block.limb_stage(turn)])[lane_index()]);
-            start_wgmmas(block.values_at(values.stage), block.limbs_at(turn));
+        for (int turn = 0; turn < count; turn++, keys.advance(), limbs.advance()) {
+            mbarrier_wait(shared_address(&shared.values.full[limbs.stage]), limbs.phase);
+            limbs.wait_full();
+            lower(reinterpret_cast<const uint16_t *>(shared.rises[limbs.stage])[lane_index()]);
+            start_wgmmas(block.values_at(limbs.stage), block.limbs_at(limbs.stage));
             if (warp == 0) {
-                refill(turn, count, keys.stage, values.before().stage);
+                refill(turn, count, keys.stage, limbs.before());
             }
             wgmma_wait<0>();
             fence_operand(acc);
-            mbarrier_arrive_if(true, block.limb_pipeline(turn).empty());
+            mbarrier_arrive_if(true, limbs.empty());
         }
     }
 

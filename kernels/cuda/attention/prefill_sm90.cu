@@ -5,7 +5,7 @@
  *         cache, so the code is kept short.
  *
  *   producer               pipelines       consumers
- *   the first      +--TMA-> keys   ------> warpgroup 0 (even turns) or 1 (odd turns): Q.K with wgmma, softmax
+ *   the first      +--TMA-> keys   ------> warpgroups 0 and 1, with 32 rows each: Q.K with wgmma, softmax
  *   thread of      |                            |
  *   warpgroup 2 ---+        limbs  <------------+  the weights, as bytes
  *                  |          |
@@ -21,30 +21,17 @@
 constexpr int THREADS = SCORERS + PV_THREADS;
 constexpr int SCORER_REGISTERS = 96;
 constexpr int PV_REGISTERS = 160;
-constexpr int QUERY_SMEM_TILES = LS_PREFILL_MAX_K_SIZE * 2 / SMEM_TILE_ROW;
-static_assert(THREADS == ROWS * SMEM_TILE_VEC16S, "a thread takes a vec16 of a query in each smem tile");
 
-/* A whole row fits the registers of its threads, so unlike in decode attention it is read only once. */
-using prefill_query = query_vec16s<QUERY_SMEM_TILES, SMEM_TILE_VEC16S>;
-
-DEVICE void convert_query(const prefill_block &block, prefill_query &mine, int first) {
-    const int row = static_cast<int>(threadIdx.x) / SMEM_TILE_VEC16S;
-    const ls_row_scale scale = ls_row_scale_for(largest_of_lanes<SMEM_TILE_VEC16S>(mine.largest(0)), false);
-    mine.store<ROWS>(block.memory, row, first, block.layout.key_bytes / (KEYS * VEC16), scale.in);
-    if (first == 0) {
-        block.shared.factors[row] = scale.out * block.args.score_scale;
-    }
-}
+using prefill_query = query_converter<ROWS, THREADS / ROWS>;
 
 /* Fills in the rows' addresses, and returns this thread's query. It reads no tensor, so it may run before pdl_wait. A
  * row past the last repeats that one, and is not stored. */
-DEVICE const float *describe_rows(const prefill_block &block, int rows) {
+DEVICE const float *describe_rows(const prefill_block &block, ls_query_tile tile, int rows) {
     prefill_shared &shared = block.shared;
-    const int row = static_cast<int>(threadIdx.x) / SMEM_TILE_VEC16S;
-    const ls_query query = ls_query_at(&block.args, block.queries, min(row, rows - 1));
-    if (threadIdx.x % SMEM_TILE_VEC16S == 0) {
-        shared.records[row] = {{}, LS_NO_TOP, LS_NO_TOP, 0, query.head};
-        shared.tops[block.limb_stage(-1)][row] = {LS_NO_TOP, LS_NO_TOP};
+    const int row = prefill_query::row();
+    const ls_query query = ls_query_at(&block.args, tile, min(row, rows - 1));
+    if (prefill_query::vec16_of(0) == 0) {
+        shared.heads[row] = query.head;
         shared.masks[row] = query.mask;
         shared.results[row].dst = query.dst;
         shared.mask_factors[row] = ls_mask_factor(&block.args, query.head);
@@ -66,32 +53,30 @@ DEVICE void list_tile(const prefill_block &block, const block_mask *block_masks,
     if (turn < block.layout.key_stages) {
         block.bring_keys(listed, turn);
     }
-    if (turn < LS_PREFILL_VALUE_STAGES) {
+    if (turn < STAGES) {
         block.bring_values(listed, turn);
     }
 }
 
 /* The scorers complete the rows' records while the last P.V runs. `first` is where a split leaves its first row. */
-DEVICE void close_records(const prefill_block &block, int count, int rows, char *first, int pitch) {
-    const int row = static_cast<int>(threadIdx.x);
-    sync_among<SCORERS>(AMONG_EVEN_SCORERS);
-    if (row < rows) {
-        ls_split_record record = block.shared.records[row];
-        record.weight_top = block.shared.tops[block.limb_stage(count - 1)][row].x;
-        record.value_top = block.shared.tops[block.limb_stage(count - 1)][row].y;
+DEVICE void score(const prefill_block &block, int count, int rows, char *first, int pitch) {
+    prefill_scorer scorer{block};
+    const ls_split_record record = scorer.run(count);
+    if (scorer.first_key == 0 && scorer.row < rows) {
         if (block.args.splits == 1) {
-            block.shared.results[row].factor = unsplit_factor(block.args, record);
+            block.shared.results[scorer.row].scale = unsplit_scale(block.args, record);
         } else {
-            *reinterpret_cast<ls_split_record *>(first + row * pitch) = record;
+            *reinterpret_cast<ls_split_record *>(first + scorer.row * pitch) = record;
         }
     }
+    mbarrier_arrive_if(true, shared_address(&block.shared.closed.full));
 }
 
 DEVICE void store_sums(const prefill_block &block, const prefill_pv &pv, int rows, char *first, int pitch) {
     if (block.args.splits == 1) {
         pv.for_each(rows, [&](bool exists, int row, int value, const int32_t *limbs) {
             const prefill_result &result = block.shared.results[row];
-            store_if(exists, result.dst + value, ls_attention_result(ls_join_limbs(limbs, 0, 0), result.factor));
+            store_if(exists, result.dst + value, ls_attention_result(ls_join_limbs(limbs, 0, 0), result.scale));
         });
     } else {
         pv.for_each(rows, [&](bool exists, int row, int value, const int32_t *limbs) {
@@ -102,8 +87,7 @@ DEVICE void store_sums(const prefill_block &block, const prefill_pv &pv, int row
 
 static __global__ void __launch_bounds__(THREADS, 1)
     prefill_kernel(kernel_context ctx, const __grid_constant__ ls_attention_args args,
-                   const __grid_constant__ ls_prefill_layout layout, const __grid_constant__ key_tensor_map tma,
-                   int first_tile) {
+                   const __grid_constant__ ls_prefill_layout layout, int first_tile) {
     extern __shared__ __align__(16) char unaligned[];
     __shared__ prefill_shared shared;
     pdl_trigger();
@@ -116,19 +100,16 @@ static __global__ void __launch_bounds__(THREADS, 1)
     /* The address goes through a shuffle, or ptxas would compute it again at each use. */
     const prefill_block block = {args,
                                  layout,
-                                 tma,
-                                 tile,
                                  shared,
                                  memory,
                                  __shfl_sync(ALL_LANES, shared_address(memory), 0),
                                  ctx.scratch + args.packed_at + head * layout.head_bytes};
     const int pv_threads = layout.value_bytes / (KEYS * SMEM_TILE_ROW) * WARPGROUP; /* those that have values to sum */
-    const float *query = describe_rows(block, rows);
+    const float *query = describe_rows(block, tile, rows);
     const block_mask *block_masks = block_mask_of(args, layout, ctx, tile.stream, tile.first_row / layout.band_rows);
     shared.keys.init(1, 1);
     shared.values.init(1, 1);
-    shared.limbs.init(WARPGROUP, pv_threads);
-    shared.risen.init(WARPGROUP, 1);
+    shared.limbs.init(SCORERS, pv_threads);
     shared.closed.init(SCORERS, 1);
     if (threadIdx.x == 0) {
         shared.count = 0;
@@ -136,21 +117,16 @@ static __global__ void __launch_bounds__(THREADS, 1)
     fence_async_proxy();
     __syncthreads();
     pdl_wait(ctx);
-    prefill_query mine;
-    const int first = threadIdx.x % SMEM_TILE_VEC16S;
-    const int size = static_cast<int>(args.k.ne[0]);
-    is_in_runs(args.q) ? mine.load<true>(query, first, size) : mine.load<false>(query, first, size);
+    const prefill_query mine(args.q, query);
     list_tile(block, block_masks, split);
-    convert_query(block, mine, first);
+    shared.factors[mine.row()] = mine.convert(memory, args.score_scale);
     fence_async_proxy();
     __syncthreads();
     const int count = __shfl_sync(ALL_LANES, shared.count, 0);
     const int pitch = args.splits * static_cast<int>(ls_split_bytes(&args));
     if (warp_index() < SCORERS / WARP) {
         setmaxnreg_dec<SCORER_REGISTERS>();
-        prefill_scorer{block}.run(count);
-        close_records(block, count, rows, split_at(args, ctx, number * ROWS, split), pitch);
-        mbarrier_arrive_if(true, shared_address(&shared.closed.full));
+        score(block, count, rows, split_at(args, ctx, number * ROWS, split), pitch);
     } else {
         setmaxnreg_inc<PV_REGISTERS>();
         prefill_pv pv{block};
@@ -160,9 +136,8 @@ static __global__ void __launch_bounds__(THREADS, 1)
     }
 }
 
-int launch_prefill_attention(const ls_attention_args &args, const key_tensor_map &tma, const ls_launch_config *how,
-                             int first, int count) {
+int launch_prefill_attention(const ls_attention_args &args, const ls_launch_config *how, int first, int count) {
     const ls_prefill_layout layout = ls_prefill_layout_for(&args);
     const grid_shape shape = {static_cast<int64_t>(count) * args.splits, THREADS, SMEM_TILE_ALIGNMENT + layout.bytes};
-    return launch<prefill_kernel>(how, shape, args, layout, tma, first);
+    return launch<prefill_kernel>(how, shape, args, layout, first);
 }

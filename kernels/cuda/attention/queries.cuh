@@ -1,44 +1,90 @@
-/* Converts query rows to f16 smem tiles, for decode and for prefill attention. */
+/* Converts query rows to the two limbs of their integers, in f16 smem tiles. Each 8 queries take 16 rows there, first
+ * their high limbs and then their low ones. So the accumulators of an MMA give a thread both sums of one query. */
 #ifndef LS_CUDA_ATTENTION_QUERIES_CUH
 #define LS_CUDA_ATTENTION_QUERIES_CUH
 
 #include "kernels/cuda/attention/cell.cuh"
 #include "kernels/cuda/common/rows.cuh"
 
-/* A thread's COUNT vec16s of one row, which LANES threads share. They are the numbers first, first + LANES, ... */
-template <int COUNT, int LANES> struct query_vec16s {
-    float x[COUNT][VEC16_ELEMENTS];
+/* A part's sum, from the sums of the query's two limbs. */
+DEVICE float join_query_limbs(float high, float low) {
+    return fmaf(high, LS_QUERY_RADIX, low);
+}
 
-    /* Elements past the row's `size` are zeros. */
-    template <bool ALIGNED> METHOD void load(const float *query, int first, int size) {
+/* LANES neighbouring threads share a row, and take its vec16s in turn. They keep the first part of the head in
+ * registers, and read the rest again in each pass. */
+template <int ROWS, int LANES> struct query_converter {
+    static constexpr int HELD = (PART_VEC16S + LANES - 1) / LANES;
+
+    const float *query;
+    int size;
+    bool is_aligned;
+    float held[HELD][VEC16_ELEMENTS];
+
+    static METHOD int row() {
+        return static_cast<int>(threadIdx.x) / LANES;
+    }
+
+    static METHOD int vec16_of(int turn) {
+        return turn * LANES + static_cast<int>(threadIdx.x) % LANES;
+    }
+
+    /* Starts the first loads. */
+    METHOD query_converter(const ls_view &queries, const float *own)
+        : query(own), size(static_cast<int>(queries.ne[0])), is_aligned(is_in_runs(queries)) {
+        is_aligned ? load_held<true>() : load_held<false>();
+    }
+
+    template <bool ALIGNED> METHOD void load_held() {
 #pragma unroll
-        for (int i = 0; i < COUNT; i++) {
-            load_run<ALIGNED>(query, (first + i * LANES) * VEC16_ELEMENTS, size, 0.0F, x[i]);
+        for (int turn = 0; turn < HELD; turn++) {
+            load_run<ALIGNED>(query, vec16_of(turn) * VEC16_ELEMENTS, size, 0.0F, held[turn]);
         }
     }
 
-    METHOD uint32_t largest(uint32_t so_far) const {
+    template <typename Visitor> METHOD void for_each(Visitor visit) const {
 #pragma unroll
-        for (const auto &run : x) {
-            so_far = largest_of_run(so_far, run);
+        for (int turn = 0; turn < HELD; turn++) {
+            visit(vec16_of(turn), held[turn]);
         }
-        return so_far;
+#pragma unroll 1
+        for (int vec16 = vec16_of(HELD); __builtin_expect(vec16 < vec16s_of(size), 0); vec16 += LANES) {
+            float x[VEC16_ELEMENTS];
+            is_aligned ? load_run<true>(query, vec16 * VEC16_ELEMENTS, size, 0.0F, x)
+                       : load_run<false>(query, vec16 * VEC16_ELEMENTS, size, 0.0F, x);
+            visit(vec16, x);
+        }
     }
 
-    /* Scales and stores those below number `end`. A row that is not finite gets NaN as the factor on its scores, so
-     * what is stored for it does not matter. */
-    template <int ROWS> METHOD void store(char *smem_tiles, int row, int first, int end, float scale) {
+    /* Stores the limbs, and returns the factor on the query's products. */
+    METHOD float convert(char *smem_tiles, float score_scale) const {
+        using run = float[VEC16_ELEMENTS];
+        uint32_t largest = 0;
+        for_each([&](int, const run &x) { largest = largest_of_run(largest, x); });
+        const float prescale = ls_query_prescale(largest_of_lanes<LANES>(largest));
+        uint32_t squares = 0;
+        for_each([&](int, const run &x) {
 #pragma unroll
-        for (int i = 0; i < COUNT; i++) {
+            for (const float element : x) {
+                squares += ls_query_square(element, prescale);
+            }
+        });
+        const ls_query_scale scale = ls_query_scale_for(prescale, add_lanes<LANES>(squares), score_scale);
+        for_each([&](int vec16, const run &x) {
+            run high, low;
 #pragma unroll
-            for (float &value : x[i]) {
-                value *= scale;
+            for (int i = 0; i < VEC16_ELEMENTS; i++) {
+                const float integer = ls_query_integer(x[i], scale.in);
+                high[i] = ls_query_high_limb(integer);
+                low[i] = fmaf(high[i], -LS_QUERY_RADIX, integer);
             }
-            if (first + i * LANES < end) {
-                *reinterpret_cast<uint4 *>(smem_tiles + smem_tile_offset(ROWS, row, first + i * LANES)) =
-                    pack_vec16(x[i]);
+            if (vec16 < vec16s_of(size)) {
+                char *to = smem_tiles + smem_tile_offset(2 * ROWS, row() / 8 * 16 + row() % 8, vec16);
+                *reinterpret_cast<uint4 *>(to) = pack_vec16(high);
+                *reinterpret_cast<uint4 *>(to + 8 * SMEM_TILE_ROW) = pack_vec16(low);
             }
-        }
+        });
+        return scale.factor;
     }
 };
 

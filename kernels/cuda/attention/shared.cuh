@@ -21,14 +21,9 @@ enum named_barrier {
     AMONG_VALUE_PRODUCERS
 };
 
-/* What scoring must know of each key's values: their exponent, and a term for the score that is NaN if they are not
- * finite, and else 0. */
-template <int KEYS> struct key_notes {
+/* The value_scale of each key of a tile. */
+template <int KEYS> struct tile_notes {
     alignas(8) int exponents[KEYS];
-    alignas(8) float poisons[KEYS];
-};
-
-template <int KEYS> struct tile_notes : key_notes<KEYS> {
     alignas(8) float value_factors[KEYS];
     /* Twice the tile's number, plus 1 if it is uneven (see block_mask). After the last tile it is NO_TILE. */
     int tile;
@@ -43,7 +38,6 @@ template <int ROWS, int KEYS> struct decode_shared {
     int limb_tops[LS_LIMB_STAGES][ROWS]; /* the value tops of each stage's weights */
     uint2 scans[2][PRODUCERS / WARP];
     ls_split_record records[ROWS];
-    const float *queries[ROWS];
     const uint16_t *masks[ROWS];
     float *results[ROWS];
     float factors[ROWS], mask_factors[ROWS];

@@ -7,29 +7,6 @@
 /* In prefill, 16 keys of an smem tile become a strip: the high bytes of their 64 values, then the low ones. */
 constexpr int VALUE_STRIP = 16 * SMEM_TILE_ROW;
 
-/* Finds each key's value exponent. A warpgroup calls it, and each warp takes a quarter of the keys. */
-template <int KEYS> DEVICE void measure_values(const char *values, int vec16s, tile_notes<KEYS> &notes) {
-    constexpr int LANES = WARPGROUP / KEYS;
-    constexpr int RUN = SMEM_TILE_VEC16S / LANES; /* so that neighbouring keys use different banks */
-    const int thread = static_cast<int>(threadIdx.x % WARPGROUP);
-    const int key = thread / LANES;
-    uint32_t pair = 0;
-#pragma unroll 1
-    for (int first = thread % LANES * RUN; first < vec16s; first += SMEM_TILE_VEC16S) {
-        const int offset = smem_tile_offset(KEYS, key, first);
-#pragma unroll
-        for (int i = 0; i < RUN; i++) { /* vec16s come in pairs */
-            const int vec16 = i < 2 || first + i < vec16s ? i : 0;
-            const uint4 x = *reinterpret_cast<const uint4 *>(values + (offset ^ vec16 * VEC16));
-            pair = larger_magnitudes(pair, larger_magnitudes(larger_magnitudes(x.x, x.y), larger_magnitudes(x.z, x.w)));
-        }
-    }
-    const int exponent = ls_values_exponent(largest_of_lanes<LANES>(max(pair & 0x7FFF, pair >> 16 & 0x7FFF)));
-    notes.exponents[key] = exponent;
-    notes.value_factors[key] = ls_values_factor(exponent);
-    notes.poisons[key] = exponent == LS_VALUES_NOT_FINITE ? ls_nan() : 0.0F;
-}
-
 struct value_bytes {
     uint32_t high[4], low[4];
 };
@@ -49,7 +26,7 @@ struct value_square {
             uint32_t word[4];
 #pragma unroll
             for (int n = 0; n < 4; n++) {
-                const float value = ls_from_f16(static_cast<uint16_t>(pairs[i * 2 + n / 2] >> n % 2 * 16));
+                const float value = f16_of_pair(pairs[i * 2 + n / 2], n % 2);
                 word[n] = ls_value_bytes(value, n % 2 ? scales[n / 2].y : scales[n / 2].x);
             }
             transpose_bytes(word);

@@ -37,10 +37,10 @@ enum {
     LS_PREFILL_KEYS = 64,
     LS_PREFILL_MAX_K_SIZE = 192,
     LS_MOST_PREFILL_KEY_STAGES = 5,
-    LS_PREFILL_VALUE_STAGES = 3,
-    LS_PREFILL_LIMB_STAGES = 4,
-    LS_PREFILL_BANDS = 512, /* the most bands of query rows that the block mask tells apart */
-    LS_PREFILL_OTHER_SHARED = 10 << 10,
+    LS_PREFILL_STAGES = 3,                   /* of values, and of limbs */
+    LS_PREFILL_NOTES = LS_PREFILL_KEYS * 12, /* bytes for a tile */
+    LS_PREFILL_BANDS = 512,                  /* the most bands of query rows that the block mask tells apart */
+    LS_PREFILL_OTHER_SHARED = 8 << 10,
 };
 
 /* The sm_80 tiles are numbered after Hopper's. */
@@ -74,7 +74,8 @@ struct ls_decode_pipeline {
 struct ls_decode_layout {
     struct ls_decode_pipeline pipelines[2]; /* K and V */
     int q_at, limbs_at, bytes;
-    int group; /* query heads for each KV head */
+    int units_at, units_bytes; /* the units of each stage of keys */
+    int group;                 /* query heads for each KV head */
 };
 
 /* Keys have two stages. Values stay until both consumers are done with them, so up to three tiles are in use at
@@ -82,7 +83,7 @@ struct ls_decode_layout {
 enum { LS_MOST_VALUE_STAGES = 5, LS_LIMB_STAGES = 3 };
 
 /* The bytes of a block's static shared memory, with the slack for aligning its smem tiles. */
-#define LS_DECODE_OTHER_SHARED(rows) (5472 + 76 * (rows))
+#define LS_DECODE_OTHER_SHARED(rows) (4000 + 68 * (rows))
 
 /* How many decode blocks the registers of one SM can hold. */
 #define LS_DECODE_BLOCKS(rows, values) ((rows) == 8 && (values) == 128 ? 2 : 1)
@@ -100,6 +101,11 @@ LS_FN int ls_smem_tiles_bytes(const struct ls_view *cache, int keys) {
     return keys * (int)ls_round_up(cache->ne[0] * 2, LS_SMEM_TILE_ROW);
 }
 
+/* A query takes a row of the smem tiles for each of its two limbs. */
+LS_FN int ls_query_bytes(const struct ls_attention_args *args, int rows) {
+    return ls_smem_tiles_bytes(&args->k, 2 * rows);
+}
+
 LS_FN struct ls_decode_layout ls_decode_layout_for(const struct ls_attention_args *args, int rows, int values,
                                                    int keys) {
     struct ls_decode_layout layout;
@@ -112,14 +118,16 @@ LS_FN struct ls_decode_layout ls_decode_layout_for(const struct ls_attention_arg
     struct ls_decode_pipeline *k = &layout.pipelines[0];
     struct ls_decode_pipeline *v = &layout.pipelines[1];
     layout.q_at = 0;
-    layout.limbs_at = k->stage_bytes / keys * rows;
+    layout.limbs_at = ls_query_bytes(args, rows);
+    layout.units_bytes = (int)ls_ceil_div(args->k.ne[0], LS_HEAD_PART) * keys * (int)sizeof(float);
     k->at = layout.limbs_at + LS_LIMB_STAGES * LS_LIMBS * rows * keys;
     k->stages = 2;
     v->at = k->at + k->stages * k->stage_bytes;
     const int share = (LS_SHARED_MEMORY + LS_SHARED_PER_BLOCK) / LS_DECODE_BLOCKS(rows, values) - LS_SHARED_PER_BLOCK;
-    const int room = share - LS_DECODE_OTHER_SHARED(rows) - v->at - staging_bytes;
+    const int room = share - LS_DECODE_OTHER_SHARED(rows) - v->at - k->stages * layout.units_bytes - staging_bytes;
     v->stages = (int)ls_min(ls_max(room / ls_max(v->stage_bytes, 1), 2), LS_MOST_VALUE_STAGES);
-    k->staging_at = v->at + v->stages * v->stage_bytes;
+    layout.units_at = v->at + v->stages * v->stage_bytes;
+    k->staging_at = layout.units_at + k->stages * layout.units_bytes;
     v->staging_at = k->staging_at + keys * k->staging_pitch + LS_VEC16;
     layout.bytes = k->staging_at + staging_bytes;
     layout.group = ls_attention_group(args);
@@ -128,9 +136,9 @@ LS_FN struct ls_decode_layout ls_decode_layout_for(const struct ls_attention_arg
 
 /* The layouts of prefill attention.
  *
- *   a packed tile   | keys, as smem tiles | key_notes | values, as strips |
+ *   a packed tile   | keys, as smem tiles | notes | values, as strips |
  *   a packed head   | tile 0 | tile 1 | ... | block mask: [band of rows][tile] |
- *   shared memory   | queries | stages of limbs | stages of values | stages of keys, each with its key_notes | */
+ *   shared memory   | queries | stages of limbs | stages of values | stages of keys, each with its notes | */
 struct ls_prefill_layout {
     int64_t block_mask_at, head_bytes;
     int tiles, bands, band_rows;
@@ -142,7 +150,7 @@ LS_FN struct ls_prefill_layout ls_prefill_layout_for(const struct ls_attention_a
     struct ls_prefill_layout layout;
     layout.key_bytes = ls_smem_tiles_bytes(&args->k, LS_PREFILL_KEYS);
     layout.value_bytes = ls_smem_tiles_bytes(&args->v, LS_PREFILL_KEYS);
-    layout.tile_bytes = layout.key_bytes + LS_PREFILL_KEYS * 2 * (int)sizeof(int32_t) + layout.value_bytes;
+    layout.tile_bytes = layout.key_bytes + LS_PREFILL_NOTES + layout.value_bytes;
     layout.tiles = (int)ls_ceil_div(args->k.ne[1], LS_PREFILL_KEYS);
     layout.block_mask_at = (int64_t)layout.tiles * layout.tile_bytes;
     layout.head_bytes = layout.block_mask_at + (int64_t)layout.tiles * LS_PREFILL_BANDS;
@@ -150,9 +158,9 @@ LS_FN struct ls_prefill_layout ls_prefill_layout_for(const struct ls_attention_a
         (int)ls_max(ls_ceil_div(ls_attention_rows(args), (int64_t)LS_PREFILL_ROWS * LS_PREFILL_BANDS), 1) *
         LS_PREFILL_ROWS;
     layout.bands = (int)ls_ceil_div(ls_attention_rows(args), layout.band_rows);
-    layout.limbs_at = ls_smem_tiles_bytes(&args->k, LS_PREFILL_ROWS);
-    layout.values_at = layout.limbs_at + LS_PREFILL_LIMB_STAGES * LS_LIMBS * LS_PREFILL_ROWS * LS_PREFILL_KEYS;
-    layout.keys_at = layout.values_at + LS_PREFILL_VALUE_STAGES * layout.value_bytes;
+    layout.limbs_at = ls_query_bytes(args, LS_PREFILL_ROWS);
+    layout.values_at = layout.limbs_at + LS_PREFILL_STAGES * LS_LIMBS * LS_PREFILL_ROWS * LS_PREFILL_KEYS;
+    layout.keys_at = layout.values_at + LS_PREFILL_STAGES * layout.value_bytes;
     const int stage_bytes = layout.key_bytes + LS_SMEM_TILE_ALIGNMENT;
     const int fitting = (LS_SHARED_MEMORY - LS_PREFILL_OTHER_SHARED - layout.keys_at) / stage_bytes;
     layout.key_stages = (int)ls_min(ls_max(fitting, 3), LS_MOST_PREFILL_KEY_STAGES);
