@@ -1,32 +1,35 @@
-"""KL divergence between models and backends, measured by llama-perplexity."""
+"""KL divergence between two sets of logits for the same tokens."""
 
 from __future__ import annotations
 
 import math
-import re
 from dataclasses import dataclass
 
-from toolkit.errors import ToolError
+from toolkit.models.checkpoint import Array
+
+
+def _log_probabilities(logits: Array) -> Array:
+    import numpy as np
+
+    shifted = logits.astype(np.float64) - logits.max()
+    return shifted - np.log(np.exp(shifted).sum())
 
 
 @dataclass(frozen=True)
 class Divergence:
+    """Over the tokens, in millionths."""
+
     mean: float
     standard_error: float
 
     @staticmethod
-    def parse(output: str) -> Divergence:
-        found = re.search(r"^Mean +KLD: +(\S+) ± +(\S+)$", output, re.MULTILINE)
-        if not found:
-            raise ToolError(
-                "llama-perplexity printed no mean KL divergence. It needs 100 scored tokens, and scores half "
-                "of each chunk: give a longer --text, or raise --chunks or --context."
-            )
-        return Divergence(float(found[1]), float(found[2]))
+    def between(exact: Array, other: Array) -> Divergence:
+        """Each has a row of logits for each token."""
+        import numpy as np
 
-    def no_worse_than(self, other: Divergence) -> bool:
-        """Allows the other's standard error alone, so that a noisy result earns no slack. NaN is worse."""
-        return math.isfinite(other.mean) and self.mean <= other.mean + other.standard_error
+        pairs = zip(map(_log_probabilities, exact), map(_log_probabilities, other))
+        each = 1e6 * np.array([(np.exp(p) * (p - q)).sum() for p, q in pairs])
+        return Divergence(float(each.mean()), float(each.std(ddof=1)) / math.sqrt(len(each)))
 
     def __str__(self) -> str:
-        return f"{self.mean:.6f} ± {self.standard_error:.6f}"
+        return f"{self.mean:,.0f} ± {self.standard_error:,.0f}"

@@ -67,26 +67,29 @@ def _as_f32(entry: Mapping[str, Any], shape: Sequence[int]) -> Array:
     return np.left_shift(top_halves, 16, dtype="<u4").view("<f4")
 
 
-def write_tensors(
-    source: Path,
-    path: Path,
-    metadata: Mapping[str, Value],
-    names: Mapping[str, str],
-    vocabulary: int,
-    arrange: Callable[[str, Array], Array] | None = None,
-) -> None:
-    """Writes an F32 model. `names` maps llama.cpp's name of each tensor to the checkpoint's."""
+def read_tensors(source: Path, names: Mapping[str, str], vocabulary: int) -> dict[str, Array]:
+    """In F32. `names` maps llama.cpp's name of each tensor to the checkpoint's."""
     stored = _read_weights(source / WEIGHTS)
     entries = {ours: stored[theirs] for ours, theirs in names.items()}
     entries["token_embd.weight"]["shape"][0] = vocabulary
-    tensors = [ggml.Tensor(name, ggml.F32, tuple(entry["shape"][::-1])) for name, entry in entries.items()]
+    return {name: _as_f32(entry, entry["shape"]) for name, entry in entries.items()}
+
+
+def write_model(
+    path: Path,
+    metadata: Mapping[str, Value],
+    values: Mapping[str, Array],
+    stored: Mapping[str, tuple[ggml.TensorType, Array]] | None = None,
+) -> None:
+    """Writes `values` in F32, but for those that `stored` gives a type and bytes for."""
+    content = {**{name: (ggml.F32, data) for name, data in values.items()}, **(stored or {})}
+    tensors = [ggml.Tensor(name, kind, values[name].shape[::-1]) for name, (kind, _) in content.items()]
     layout = lay_out(metadata, tensors)
     with path.open("wb") as file:
         file.write(layout.header)
-        for (name, entry), offset in zip(entries.items(), layout.offsets):
-            values = _as_f32(entry, entry["shape"])
+        for (_, data), offset in zip(content.values(), layout.offsets):
             file.seek(offset)
-            file.write((arrange(name, values) if arrange else values).data)
+            file.write(data.data)
         file.truncate(layout.size)
 
 

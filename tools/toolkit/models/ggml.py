@@ -43,6 +43,7 @@ IQ4_XS = TensorType("iq4_xs", 23, 256, 136)
 MXFP4 = TensorType("mxfp4", 39, 32, 17)
 NVFP4 = TensorType("nvfp4", 40, 64, 36)
 Q1_0 = TensorType("q1_0", 41, 128, 18)
+Q2_0 = TensorType("q2_0", 42, 64, 18)
 TQ1_0 = TensorType("tq1_0", 34, 256, 54)
 TQ2_0 = TensorType("tq2_0", 35, 256, 66)
 

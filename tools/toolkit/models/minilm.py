@@ -5,7 +5,15 @@ from __future__ import annotations
 from pathlib import Path
 
 from toolkit.errors import ToolError
-from toolkit.models.checkpoint import WEIGHTS, Checkpoint, general_keys, kept_layers, read_json, write_tensors
+from toolkit.models.checkpoint import (
+    WEIGHTS,
+    Checkpoint,
+    general_keys,
+    kept_layers,
+    read_json,
+    read_tensors,
+    write_model,
+)
 from toolkit.models.layout import Value
 from toolkit.models.shapes import Shape
 
@@ -90,7 +98,7 @@ def _write_f32(source: Path, path: Path, layers: int | None, vocabulary: int | N
         **general_keys(REPOSITORY, "apache-2.0", layers),
         **_tokenizer(source),
     }
-    write_tensors(source, path, metadata, _source_names(shape.layers), shape.vocabulary)
+    write_model(path, metadata, read_tensors(source, _source_names(shape.layers), shape.vocabulary))
 
 
 MINILM = Checkpoint("minilm", TITLE, REPOSITORY, FILES, _write_f32)

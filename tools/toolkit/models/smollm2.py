@@ -1,7 +1,9 @@
-"""Turns HuggingFaceTB/SmolLM2-135M-Instruct into GGUF files."""
+"""Turns HuggingFaceTB/SmolLM2-135M-Instruct and its larger sibling of 360M into GGUF files."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,8 @@ from toolkit.models.checkpoint import (
     general_keys,
     kept_layers,
     read_json,
-    write_tensors,
+    read_tensors,
+    write_model,
 )
 from toolkit.models.layout import Value
 from toolkit.models.shapes import Shape
@@ -92,20 +95,39 @@ def _pair_rows(matrix: Array, head_size: int) -> Array:
     return matrix.reshape(-1, 2, head_size // 2, matrix.shape[1]).swapaxes(1, 2).reshape(matrix.shape)
 
 
-def _write_f32(source: Path, path: Path, layers: int | None, vocabulary: int | None) -> None:
+@dataclass(frozen=True)
+class Llama:
+    shape: Shape
+    epsilon: float
+    keys: Mapping[str, Value]  # those that do not follow from the two above
+    tensors: Mapping[str, Array]
+
+    def metadata(self) -> dict[str, Value]:
+        return {**self.shape.metadata(self.epsilon), **self.keys}
+
+
+def read_llama(repository: str, source: Path, layers: int | None, vocabulary: int | None) -> Llama:
     config = read_json(source / "config.json")
     shape = _shape(config, layers, vocabulary)
-    metadata = {
-        **shape.metadata(config["rms_norm_eps"]),
-        **general_keys(REPOSITORY, "apache-2.0", layers),
-        **_tokenizer(source, shape.vocabulary),
-    }
-
-    def arrange(name: str, values: Array) -> Array:
-        rotated = name.endswith(("attn_q.weight", "attn_k.weight"))
-        return _pair_rows(values, shape.head_size) if rotated else values
-
-    write_tensors(source, path, metadata, _source_names(shape.layers), shape.vocabulary, arrange)
+    keys = {**general_keys(repository, "apache-2.0", layers), **_tokenizer(source, shape.vocabulary)}
+    tensors = read_tensors(source, _source_names(shape.layers), shape.vocabulary)
+    for name, values in tensors.items():
+        if name.endswith(("attn_q.weight", "attn_k.weight")):
+            tensors[name] = _pair_rows(values, shape.head_size)
+    return Llama(shape, config["rms_norm_eps"], keys, tensors)
 
 
-SMOLLM2 = Checkpoint("smollm2", TITLE, REPOSITORY, FILES, _write_f32)
+def _checkpoint(name: str, repository: str, files: Mapping[str, str | None]) -> Checkpoint:
+    def write_f32(source: Path, path: Path, layers: int | None, vocabulary: int | None) -> None:
+        model = read_llama(repository, source, layers, vocabulary)
+        write_model(path, model.metadata(), model.tensors)
+
+    return Checkpoint(name, TITLE, repository, files, write_f32)
+
+
+SMOLLM2 = _checkpoint("smollm2", REPOSITORY, FILES)
+SMOLLM2_360M = _checkpoint(
+    "smollm2-360m",
+    "HuggingFaceTB/SmolLM2-360M-Instruct",
+    {**FILES, WEIGHTS: "e6bffe7435d7ddc10fd3b9a9efd429dafbacb1cb17015fb5562664e7532bf86e"},
+)
