@@ -1,4 +1,4 @@
-"""Changes to a Llama model's weights that keep its function, and so show what an arithmetic does with them."""
+"""Changes to the weights of a Llama model that keep its function."""
 
 from __future__ import annotations
 
