@@ -64,6 +64,7 @@ class Bench(unittest.TestCase):
             self.assertEqual((len(ratios), statistics.median(ratios)), (2, row["lockstep"]["ratio"]))
         for facts in report["processes"][f"{model.name}/short"].values():
             self.assertTrue(0 < facts["load_seconds"] < facts["ready_seconds"], facts)
+            self.assertTrue(model.stat().st_size < facts["host_bytes"] < 4 << 30, facts)
 
     def test_each_arm_loads_once_and_they_take_turns_at_each_work(self):
         log = scratch(self) / "requests"
@@ -100,12 +101,12 @@ class Bench(unittest.TestCase):
     def test_arms_are_picked_and_added_and_their_memory_is_watched(self):
         model, other = tiny_model("30b", "q4_k_m", layers=1), shutil.copy(PLUGIN, scratch(self))
         arms = ["--arms", "other", "--arm", f"other={other},{ON_REFERENCE}"]
-        arms += ["--arm", f"off,{ON_REFERENCE},LOCKSTEP_OFFLOAD=0", "--model", model, "--rounds", 1]
+        arms += ["--arm", f"off,{ON_REFERENCE},LOCKSTEP_FUSSION=0", "--model", model, "--rounds", 1]
         for flags in (["cpu-moe-decode"], ["--apart", "ngl1-decode"]):
             report = self.report(*arms, *flags, env=stand_in_gpu(self, 300))
             self.assertEqual([list(row) for row in report["rows"].values()], [["other", "off"]])
             self.assertEqual(report["arms"]["other"]["warnings"], [])
-            self.assertRegex(report["arms"]["off"]["warnings"][0], "weights in host memory")
+            self.assertRegex(report["arms"]["off"]["warnings"][0], "LOCKSTEP_FUSSION")
             peaks = [facts["peak_bytes"] for arms in report["processes"].values() for facts in arms.values()]
             self.assertEqual(peaks, [300 << 20] * 2)
 
@@ -121,7 +122,7 @@ class Bench(unittest.TestCase):
         self.assertEqual([list(row) for row in report["rows"].values()], [["cpu"], ["cpu", "lockstep"]])
 
     def test_work_that_ran_on_another_device_is_refused(self):
-        build = self.build_with(f'LOCKSTEP_OFFLOAD=0 exec {TIMER} "$1" "$2" "$3" ${{4:+"$4" 0 0}}')
+        build = self.build_with(f"""{TIMER} "$@" | sed -u 's/"strays": \\[/& "MUL_MAT"/'""")
         flags = ["--peer", "cpu", "--arms", "lockstep", "--rounds", 1, "--build", build]
         result, report = self.outcome(*flags, "--model", tiny_model("1b", "f32", layers=1), "width2")
         self.assertEqual((result.returncode, report["rows"]), (1, {}))

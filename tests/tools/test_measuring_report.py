@@ -15,7 +15,7 @@ SPEEDS = {
     "8b-q4_k_m/deep-block16": {"stock": 2000, "stock-again": 1960, "lockstep": 1800},
     "8b-q4_k_m/width1": {"stock": 100, "lockstep": 100},
     "8b-q4_k_m/width8": {"stock": 200, "lockstep": 640},
-    "8b-q4_k_m/ngl24-decode": {"stock": 30, "lockstep": 4.5, "offload-off": 27},
+    "8b-q4_k_m/ngl24-decode": {"stock": 30, "lockstep": 4.5, "other": 27},
     "12b-q4_k_m/undrafted": {"stock": 50, "lockstep": 100},
     "12b-q4_k_m/drafted": {"stock": 60, "lockstep": 190},
 }

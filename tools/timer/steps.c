@@ -5,6 +5,7 @@
 
 #include <dlfcn.h>
 #include <stdio.h>
+#include <sys/resource.h>
 
 void track_step(struct track *track, int width, int outputs) {
     struct session *session = &track->session;
@@ -94,5 +95,8 @@ void steps_time(struct track *track, const struct work *work) {
         }
     }
     const int batches = (track->sequences * work->width + MAX_BATCH - 1) / MAX_BATCH * work->steps;
-    printf("], \"reused_graphs\": %g}\n", (double)reused / (batches * work->repetitions));
+    struct rusage usage;
+    getrusage(RUSAGE_SELF, &usage);
+    printf("], \"reused_graphs\": %g, \"host_bytes\": %ld}\n", (double)reused / (batches * work->repetitions),
+           usage.ru_maxrss * 1024);
 }

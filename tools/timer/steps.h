@@ -26,7 +26,8 @@ void track_step(struct track *track, int width, int outputs);
 /* Leaves the prefix in the context, and nothing else. */
 void track_restart(struct track *track);
 
-/* Prints the tokens a second of each repetition, and the share of the steps that reused llama.cpp's graph. */
+/* Prints the tokens a second of each repetition, the share of the steps that reused llama.cpp's graph, and the most
+ * memory that the process has had resident. */
 void steps_time(struct track *track, const struct work *work);
 
 #endif

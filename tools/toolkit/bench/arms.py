@@ -13,12 +13,11 @@ from toolkit.process import clean_environment
 from toolkit.setup.build import PLUGIN_NAME
 from toolkit.setup.host import absolute
 
-OURS, INVARIANCE_OFF, OFFLOAD_OFF, OTHER_CARDS = "lockstep", "invariance-off", "offload-off", "other-cards"
+OURS, INVARIANCE_OFF, OTHER_CARDS = "lockstep", "invariance-off", "other-cards"
 AGAIN = "-again"  # the peer runs twice: its ratio to itself shows how much of any other ratio is noise
 BUILT_IN = {
     OURS: {},
     INVARIANCE_OFF: {"BATCH_INVARIANT": "0"},
-    OFFLOAD_OFF: {"LOCKSTEP_OFFLOAD": "0"},
     OTHER_CARDS: {"LOCKSTEP_TILES": "sm_89"},
 }
 
@@ -96,9 +95,7 @@ class Arms:
     def of(self, model: str, work: Work) -> list[Arm]:
         """The first is the same for every work."""
         names, context = list(self.always), work.context
-        if self.with_controls and context.placement.in_host_memory:
-            names += [] if context.expert_cache_mib else [OFFLOAD_OFF]
-        elif self.with_controls and work.kind != "width" and not context.speculates:
+        if self.with_controls and work.kind != "width" and not context.speculates:
             names.insert(1, names[0] + AGAIN)
         if self.other_cards and model == MAIN_MODEL and context.name.startswith(("short", "sequences")):
             names.append(OTHER_CARDS)

@@ -16,6 +16,7 @@ Report = dict[str, Any]
 PEERS = ("stock", "cpu")
 FACTS = {  # of a context: title, unit and digits
     "peak_bytes": ("peak GB", 1e9, 2),
+    "host_bytes": ("host GB", 1e9, 2),
     "load_seconds": ("load s", 1, 2),
     "ready_seconds": ("ready s", 1, 2),
     "reused_graphs": ("graphs reused %", 0.01, 0),
@@ -24,6 +25,7 @@ FACTS = {  # of a context: title, unit and digits
 }
 COSTS = {
     "peak_bytes": "Peak GPU memory",
+    "host_bytes": "Peak host memory",
     "load_seconds": "Load time",
     "ready_seconds": "Time to the first token",
 }

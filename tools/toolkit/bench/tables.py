@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from toolkit.bench.arms import AGAIN, INVARIANCE_OFF, OFFLOAD_OFF, OTHER_CARDS, OURS
+from toolkit.bench.arms import AGAIN, INVARIANCE_OFF, OTHER_CARDS, OURS
 from toolkit.bench.report import Report, is_width, label, ranges
 from toolkit.bench.works import work_named
 
-HEADINGS = {INVARIANCE_OFF: "With `BATCH_INVARIANT=0`", OFFLOAD_OFF: "With `LOCKSTEP_OFFLOAD=0`"}
+HEADINGS = {INVARIANCE_OFF: "With `BATCH_INVARIANT=0`"}
 
 
 def _table(title: str, heading: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
@@ -55,7 +55,7 @@ def markdown(report: Report) -> str:
     others = [arm for arm in report["arms"] if arm not in (OURS, OTHER_CARDS) and not arm.endswith(AGAIN)]
     spans = [[title, " to ".join(f"{value:.2f}" for _, value in ends)] for title, ends in ranges(report)]
     tables = [
-        *_speeds("On the card", on_card, OURS, others),
+        *_speeds("On the CPU" if "cpu" in report["arms"] else "On the card", on_card, OURS, others),
         *_speeds("The route of other cards", on_card, OTHER_CARDS),
         *_speeds("Weights in host memory", {n: rows[n] for n in rows if n not in on_card}, OURS, others),
         *_table("Memory, load time and noise", ["Figure", "Ratio"], spans),

@@ -39,6 +39,7 @@ class Setup:
     build: Path
     repetitions: int
     threads: int | None
+    on_cpu: bool = False
 
     def argv(self, arm: Arm) -> list[str]:
         return list(map(str, (self.build / PROGRAM, self.host, arm.kind, arm.library or "-")))
@@ -67,14 +68,15 @@ def cells(works: Sequence[Work]) -> int:
     return context.depth + max(ROOM if context.sequences == 1 else ROOM_OF_SEVERAL, *(w.width for w in works))
 
 
-def plan(work: Work, repetitions: int) -> tuple[int, int, int]:
+def plan(work: Work, setup: Setup) -> tuple[int, int, int]:
     """The steps in a repetition, the repetitions that warm up, and those that are timed."""
-    slow = (
-        work.context.placement.in_host_memory
-    )  # a token may take a tenth of a second, and a prefill several
+    # A token may take a tenth of a second, and a prefill a minute.
+    slow, repetitions = setup.on_cpu or work.context.placement.in_host_memory, setup.repetitions
     if work.width > WIDEST:
         count = min(repetitions, SLOW_REPETITIONS) if work.context.depth else repetitions
-        return (1, 1, 1) if slow else (1, WARM_UP_STEPS, count)
+        return (
+            (1, 0 if setup.on_cpu and work.kind == "prefill" else 1, 1) if slow else (1, WARM_UP_STEPS, count)
+        )
     steps = {"decode": 16 if slow else 32, "sequences": 16}.get(work.kind, WARM_UP_STEPS)
     return steps, 1, 1 if slow else repetitions
 
@@ -120,7 +122,7 @@ class Timer:
 
     def _threads(self, context: Context) -> int:
         """Where the CPU computes beside a GPU, two cores stay free: its threads spin while they wait."""
-        if self.arm.kind == "cpu":
+        if self._setup.on_cpu:
             return cores()
         return max(min(cores(), 8), min(cores() - 2, 14) if context.placement.in_host_memory else 0)
 
@@ -133,7 +135,7 @@ class Timer:
 
     def steps(self, work: Work) -> tuple[float, Facts]:
         outputs = work.width if work.kind == "block" else 1
-        answer = self._ask("steps", work.width, outputs, *plan(work, self._setup.repetitions))
+        answer = self._ask("steps", work.width, outputs, *plan(work, self._setup))
         return statistics.median(answer.pop("speeds")), answer
 
     def speculate(self) -> Facts:

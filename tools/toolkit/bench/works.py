@@ -108,6 +108,10 @@ TABLE = {  # the rows of `all`
     "gpt-oss-20b-mxfp4": DEFAULT_WORKS,
     "deepseek-16b-q4_k_m": DEFAULT_WORKS,
 }
+TABLES = {
+    "all": TABLE,
+    "cpu": {f"{s}-{q}": ["decode", "prefill"] for s in ("1b", "8b") for q in ("q4_k_m", "q8_0", "q4_0")},
+}
 GENERATED = {f"{shape}-{quant}": (shape, quant) for shape in SHAPES for quant in QUANTS}
 # Several works under one name, each with the model that it is timed on unless another is named.
 SETS = {
@@ -136,9 +140,9 @@ def _expand(row: str, file: str | None) -> list[str]:
         return [f"{file or model or usual}/{each}" for each in names]
     if file:
         raise ToolError(f"with --model a row is a work or a set, and {row!r} is not; --help lists them")
-    if row == "all" or row in GENERATED:
-        models = TABLE if row == "all" else [row]
-        return [f"{each}/{work}" for each in models for work in TABLE.get(each, DEFAULT_WORKS)]
+    if row in TABLES or row in GENERATED:
+        table = TABLES.get(row, {row: TABLE.get(row, DEFAULT_WORKS)})
+        return [f"{each}/{work}" for each, works in table.items() for work in works]
     raise ToolError(f"there is no row {row!r}; --help lists the models and works")
 
 
