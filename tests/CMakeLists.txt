@@ -89,3 +89,5 @@ if(TARGET cuda-kernels)
     target_link_options(lockstep-selection PRIVATE LINKER:--wrap=cudaSetDevice)
     set_target_properties(lockstep-selection PROPERTIES CUDA_ARCHITECTURES OFF LINKER_LANGUAGE C)
 endif()
+
+add_subdirectory(ops/cpu)

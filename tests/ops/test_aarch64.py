@@ -1,4 +1,4 @@
-"""Built for aarch64 and run under qemu-user, the reference device gives the hashes that a GPU recorded."""
+"""Built for aarch64 and run under qemu-user, the NEON kernels give the bits of every other device."""
 
 from __future__ import annotations
 
@@ -12,9 +12,14 @@ import support
 from programs import GOLDEN_OPS
 from toolkit.setup.build import cores
 
-TOOLS = ("aarch64-linux-gnu-gcc", "aarch64-linux-gnu-g++", "qemu-aarch64")
+COMPILER = "aarch64-linux-gnu-gcc"
 BUILD = support.BUILD / "emulated"
 QEMU = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
+
+
+def require(*tools):
+    if missing := [tool for tool in tools if not shutil.which(tool)]:
+        raise unittest.SkipTest(f"no {' and no '.join(missing)}")
 
 
 def ggml_source():
@@ -31,12 +36,30 @@ def cross_build(source, folder, options, targets):
     support.succeed(["cmake", "--build", folder, "-j", cores(), "--target", *targets], timeout=1800)
 
 
+class WithoutHost(unittest.TestCase):
+    def output_of(self, *patterns):
+        require(COMPILER, QEMU[0])
+        program = support.scratch(self) / "program"
+        sources = [
+            path for pattern in ("kernels/cpu/pool.c", *patterns) for path in support.ROOT.glob(pattern)
+        ]
+        flags = ["-O1", "-ffp-contract=off", "-D_GNU_SOURCE", "-DLS_SIMD=neon", "-DLS_VECTOR_BYTES=16"]
+        support.succeed([COMPILER, *flags, "-I", support.ROOT, *sources, "-lm", "-pthread", "-o", program])
+        return support.succeed([*QEMU, program]).stdout
+
+    def test_products_of_every_type_on_several_thread_counts(self):
+        kernels = [f"kernels/cpu/{name}.c" for name in ("matmul/*", "reference/matmul", "unpack")]
+        self.assertRegex(self.output_of("tests/ops/cpu/products.c", *kernels), r"^(\d{3,}) of \1 products")
+
+    def test_the_pool_keeps_its_promises(self):
+        self.assertEqual(self.output_of("tests/ops/cpu/pool.c"), "")
+
+
 class Emulated(unittest.TestCase):
     @classmethod
     def setUpClass(cls):
         source = ggml_source()
-        if missing := [tool for tool in TOOLS if not shutil.which(tool)]:
-            raise unittest.SkipTest(f"no {' and no '.join(missing)}")
+        require(COMPILER, "aarch64-linux-gnu-g++", QEMU[0])
         # The test programs' ggml encodes their inputs, so it may not fuse multiplies with adds.
         ggml = [
             f"-DCMAKE_INSTALL_PREFIX={BUILD}/host",
@@ -45,7 +68,7 @@ class Emulated(unittest.TestCase):
         ]
         cross_build(source, BUILD / "ggml", ggml, ["install"])
         ours = ["-DLOCKSTEP_CUDA=OFF", "-DLOCKSTEP_COMMAND=OFF", f"-DLOCKSTEP_TEST_HOST={BUILD}/host"]
-        cross_build(support.ROOT, BUILD, ours, ["ggml-lockstep", "lockstep-ops", "lockstep-scenarios"])
+        cross_build(support.ROOT, BUILD, ours, ["ggml-lockstep", "lockstep-ops"])
 
     def test_every_small_case_gives_the_recorded_hash(self):
         suite = [*QEMU, BUILD / "lockstep-ops", "--once", "--golden", GOLDEN_OPS, "--shard"]

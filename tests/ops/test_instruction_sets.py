@@ -1,9 +1,9 @@
-"""Each instruction set of the reference device gives the bits that a GPU recorded."""
+"""Each instruction set of the CPU gives the plain reference's bits, and those that a GPU recorded."""
 
 import unittest
 from pathlib import Path
 
-from support import HOST, PLUGIN
+from support import BUILD, HOST, PLUGIN, succeed
 
 from probing import ON_REFERENCE, Case, faults, read_golden
 from programs import GOLDEN_OPS, SAMPLE_CASES, hashes
@@ -34,13 +34,25 @@ class Checks:
         self.assertEqual((faults(report), entry["hash"]), ([], read_golden()["models"][case.name]["hash"]))
 
 
+class VectorChecks(Checks):
+    def test_products_of_every_type_on_several_thread_counts(self):
+        self.assertRegex(
+            succeed([BUILD / f"lockstep-products-{self.simd}"]).stdout, r"^(\d{3,}) of \1 products"
+        )
+
+
+class Pool(unittest.TestCase):
+    def test_it_keeps_its_promises(self):
+        self.assertEqual(succeed([BUILD / "lockstep-pool"]).stdout, "")
+
+
 class Baseline(Checks, unittest.TestCase):
     simd = "baseline"
 
 
-class Avx2(Checks, unittest.TestCase):
+class Avx2(VectorChecks, unittest.TestCase):
     simd, cpu_flags = "avx2", ("avx2", "fma")
 
 
-class Avx512(Checks, unittest.TestCase):
-    simd, cpu_flags = "avx512", ("avx2", "fma", "avx512f", "avx512bw", "avx512dq", "avx512vl")
+class Avx512(VectorChecks, unittest.TestCase):
+    simd, cpu_flags = "avx512", ("avx2", "fma", "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni")
