@@ -191,14 +191,71 @@ static void add_features(void) {
         for (enum score_kind scores = SCORES_FLAT; scores <= SCORES_LOW; scores++) {
             struct attention c = shape(128, 2, 1, queries, 1100);
             c.scores = scores;
+            c.k_type = scores == SCORES_OUTLIER ? GGML_TYPE_BF16 : c.k_type;
             add(SMALL, "data/", c);
         }
         for (enum value_kind values = VALUES_OUTLIERS; values <= VALUES_BAD_LAST; values++) {
             struct attention c = shape(128, 2, 1, queries, 600);
             c.values = values;
+            c.v_type = values == VALUES_BEYOND_F16 ? GGML_TYPE_BF16 : c.v_type;
             add(SMALL, "data/", c);
             c.mask = MASK_SEQUENCES;
             add(SMALL, "data/", c);
+        }
+    }
+}
+
+/* Each of these shapes takes another kernel or tile. The last is packed on a GPU. */
+static void add_in_each_kernel(const char *group, struct attention c) {
+    static const int shapes[][4] = {{128, 4, 1, 1}, {320, 2, 1, 7}, {96, 2, 1, 13}, {128, 45, 45, 65}};
+    for (int64_t i = 0; i < COUNT(shapes); i++) {
+        c.k_size = c.v_size = shapes[i][0];
+        c.heads = shapes[i][1];
+        c.kv_heads = shapes[i][2];
+        c.queries = shapes[i][3];
+        add(i + 1 < COUNT(shapes) ? SMALL : LARGE, group, c);
+    }
+}
+
+/* Every type gets the magnitudes that it can hold. At 2^7 and at 2^14, some cells of the block formats take a shift and
+ * some do not. */
+static void add_ranges(void) {
+    static const int exponents[] = {-100, -30, -18, 7, 14, 16, 120};
+    for (int64_t i = 0; i < COUNT(cache_types); i++) {
+        const enum ggml_type type = cache_types[i];
+        const bool is_wide = type == GGML_TYPE_F32 || type == GGML_TYPE_BF16;
+        const int highest = type == GGML_TYPE_F16 || type == GGML_TYPE_Q4_1 || type == GGML_TYPE_Q5_1 ? 14 : 16;
+        struct attention c = typed(shape(0, 0, 0, 0, 70), type);
+        for (int64_t j = 0; j < COUNT(exponents); j++) {
+            char group[32];
+            snprintf(group, sizeof group, "range/2^%d/", exponents[j]);
+            c.value_exponent = exponents[j];
+            c.key_exponent = (int)max64(-80, min64(exponents[j], 80));
+            if (is_wide || (exponents[j] >= -18 && exponents[j] <= highest)) {
+                add_in_each_kernel(group, c);
+            }
+        }
+        c.key_exponent = c.value_exponent = 0;
+        if (type != GGML_TYPE_F16) {
+            c.values = VALUES_BEYOND_F16;
+            add_in_each_kernel("range/", c);
+            c.values = VALUES_NORMAL;
+            c.scores = SCORES_OUTLIER;
+            add_in_each_kernel("range/", c);
+        }
+        c.scores = SCORES_PARALLEL;
+        add_in_each_kernel("bound/", c);
+    }
+}
+
+/* One element that steers the score coarsens the integers of the others in its part of the key. */
+static void add_steered_heads(void) {
+    for (int64_t i = 0; i < COUNT(head_sizes); i++) {
+        for (enum score_kind scores = SCORES_RISING; scores <= SCORES_LOW; scores += SCORES_LOW - SCORES_RISING) {
+            struct attention c = shape(head_sizes[i][0], 8, 1, 2, 1100);
+            c.v_size = 32;
+            c.scores = scores;
+            add(SMALL, "steered/", c);
         }
     }
 }
@@ -278,7 +335,7 @@ static void add_random(unsigned flags, int count, int max_keys, double budget) {
         c.v_type = cache_types[pick(&rng, types)];
         c.streams = pick(&rng, 4) ? 1 : 2;
         c.mask = pick(&rng, MASK_NEIGHBOUR);
-        c.scores = pick(&rng, SCORES_SINK);
+        c.scores = pick(&rng, SCORES_PARALLEL);
         c.values = pick(&rng, VALUES_TINY);
         c.layout = pick(&rng, LAYOUT_V_IN_K);
         c.alibi = pick(&rng, 4) == 0 && c.mask != MASK_NONE;
@@ -335,6 +392,8 @@ void add_attention_cases(void) {
     add_types();
     add_features();
     add_lists();
+    add_ranges();
+    add_steered_heads();
     add_accuracy(SMALL, 4096);
     add_accuracy(SMALL, 32768);
     add_accuracy(LARGE, 262144);

@@ -23,10 +23,30 @@ static int64_t key_of(const struct attention *c, const struct draft *draft) {
     return c->layout == LAYOUT_DENSE ? draft->at.i1 : draft->at.i2;
 }
 
+/* The formats with a minimum store it as an f16, so their outlier is positive. */
+static float beyond_f16(enum ggml_type type) {
+    return type == GGML_TYPE_Q4_1 || type == GGML_TYPE_Q5_1 ? 70000 : -70000;
+}
+
+/* Gives every row the same direction in its first 128 elements, and this norm there. */
+static void make_parallel(const struct draft *draft, float norm) {
+    struct rng same = {0};
+    float squares = 0;
+    for (int64_t i = 0; i < draft->length; i++) {
+        draft->values[i] = i < 128 ? rng_normal(&same) + draft->values[i] / 64 : 0;
+        squares += draft->values[i] * draft->values[i];
+    }
+    scale_draft(draft, norm / sqrtf(squares));
+}
+
 static void shape_query(const struct draft *draft, const void *arg) {
     const struct attention *c = arg;
     scale_draft(draft, c->scores == SCORES_FLAT ? 0.1F : c->scores == SCORES_PEAKED ? 4 : 1);
     draft->values[0] = is_steered(c) ? STEERING : draft->values[0];
+    if (c->scores == SCORES_PARALLEL) {
+        make_parallel(draft, 1);
+    }
+    scale_draft(draft, ldexpf(1, -c->key_exponent));
 }
 
 static float steered_score(const struct attention *c, int64_t key) {
@@ -44,7 +64,12 @@ static void shape_key(const struct draft *draft, const void *arg) {
     if (is_steered(c)) {
         const float lift = (float)c->lift * (float)M_LN2;
         draft->values[0] = (steered_score(c, key_of(c, draft)) + lift) * sqrtf((float)c->k_size) / STEERING;
+    } else if (c->scores == SCORES_PARALLEL) {
+        make_parallel(draft, rng_below(draft->rng, 2) ? 15.99F : -15.99F);
+    } else if (c->scores == SCORES_OUTLIER && key_of(c, draft) == 1) {
+        draft->values[3] = beyond_f16(c->k_type);
     }
+    scale_draft(draft, ldexpf(1, c->key_exponent));
 }
 
 static void shape_value(const struct draft *draft, const void *arg) {
@@ -66,9 +91,11 @@ static void shape_value(const struct draft *draft, const void *arg) {
     case VALUES_TINY: scale_draft(draft, 1e-5F); break;
     case VALUES_HUGE: scale_draft(draft, 18000); break;
     case VALUES_ZERO: scale_draft(draft, 0); break;
+    case VALUES_BEYOND_F16: draft->values[3] = key == 1 ? beyond_f16(c->v_type) : draft->values[3]; break;
     case VALUES_BAD_LAST: scale_draft(draft, key == c->keys - 1 ? NAN : 1); break;
     default: break;
     }
+    scale_draft(draft, ldexpf(1, c->value_exponent));
 }
 
 static bool is_visible(const struct attention *c, const struct draft *draft, int64_t key) {

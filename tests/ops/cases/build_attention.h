@@ -20,7 +20,9 @@ enum mask_kind { MASKS(ENUM_ITEM) };
     X(SCORES_NORMAL, "")                                                                                               \
     X(SCORES_FLAT, "/flat")                                                                                            \
     X(SCORES_PEAKED, "/peaked")                                                                                        \
-    X(SCORES_SINK, "/sink-key") /* the first key takes most of the weight */                                           \
+    X(SCORES_PARALLEL, "/parallel") /* keys lie along the queries, so the integer sums come near their bounds */       \
+    X(SCORES_OUTLIER, "/outlier-k") /* one element of one key is beyond f16 */                                         \
+    X(SCORES_SINK, "/sink-key")     /* the first key takes most of the weight */                                       \
     X(SCORES_RISING, "/rising")                                                                                        \
     X(SCORES_FALLING, "/falling")                                                                                      \
     X(SCORES_LOW, "/low") /* all far below zero */
@@ -35,6 +37,7 @@ enum score_kind { SCORES(ENUM_ITEM) };
     X(VALUES_TINY, "/tiny-v")                                                                                          \
     X(VALUES_HUGE, "/huge-v")                                                                                          \
     X(VALUES_ZERO, "/zero-v")                                                                                          \
+    X(VALUES_BEYOND_F16, "/wide-v")        /* one element of one key's values is */                                    \
     X(VALUES_BAD_LAST, "/nan-in-last-key") /* which a causal mask hides from all queries but the last */
 enum value_kind { VALUE_KINDS(ENUM_ITEM) };
 
@@ -63,7 +66,8 @@ struct attention {
     enum value_kind values;
     enum layout_kind layout;
     enum list_kind list;
-    int lift; /* steered scores are raised so that every weight is 2^lift times as large */
+    int lift;                         /* steered scores are raised so that every weight is 2^lift times as large */
+    int key_exponent, value_exponent; /* they are scaled by these powers of two, and queries against the keys */
     bool alibi, softcap, sinks;
     bool unknown_source;
 };
