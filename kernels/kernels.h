@@ -81,24 +81,15 @@ struct ls_trace {
     volatile uint32_t bad_index;
 };
 
-/* The families of GPUs, by how an MMA of their tensor cores rounds. */
-enum ls_arithmetic { LS_HOPPER, LS_AMPERE, LS_TURING, LS_ARITHMETIC_COUNT };
-
-LS_FN const char *ls_arithmetic_name(int arithmetic) {
-    return arithmetic == LS_HOPPER ? "hopper" : arithmetic == LS_AMPERE ? "ampere" : "turing";
-}
-
 /* What a kernel is launched with, besides its arguments. */
 struct ls_launch_config {
     void *queue;   /* the CUDA stream */
     char *scratch; /* holds whatever earlier launches left */
     struct ls_trace *trace;
-    uint32_t tag;        /* never 0 */
-    int sm_count;        /* on the CPU, its threads */
-    int arithmetic;      /* enum ls_arithmetic */
-    bool in_software[2]; /* whether f16 and bf16 MMAs are done without tensor cores */
-    bool pdl;            /* with PDL, a kernel may start before the one ahead of it has ended */
-    bool opens_graph;    /* except the first of a graph, which may follow a write to weights */
+    uint32_t tag;     /* never 0 */
+    int sm_count;     /* on the CPU, its threads */
+    bool pdl;         /* with PDL, a kernel may start before the one ahead of it has ended */
+    bool opens_graph; /* except the first of a graph, which may follow a write to weights */
 };
 
 #ifdef __cplusplus
