@@ -28,12 +28,6 @@ static const struct caveat caveats[] = {
     {.causes = {{{"-gan --grp-attn-n", "LLAMA_ARG_GRP_ATTN_N", NULL}, "1"}},
      .text = "--grp-attn-n rewrites stored keys between batches, so logits depend on the batch size. Leave "
              "it out."},
-    {.causes = {{{TOOL_CACHE_OFFLOAD}, TOOL_ON}},
-     .text = "--no-kv-offload gives attention to llama.cpp's CPU backend, so logits depend on the batch. "
-             "Leave it out, and save memory with --cache-type-k and --cache-type-v."},
-    {.causes = {{{"--op-offload", NULL, "-nopo --no-op-offload"}, TOOL_ON}},
-     .text = "--no-op-offload gives weights in host memory to llama.cpp's CPU backend, so logits may depend "
-             "on the batch. Leave it out."},
     {.causes = {{{"--no-host", "LLAMA_ARG_NO_HOST", ""}, TOOL_OFF}},
      .text = "--no-host lets llama.cpp repack the weights in host memory for its CPU backend, so logits may "
              "depend on the batch. Leave it out."},

@@ -133,7 +133,8 @@ static long padded(long cells) {
 }
 
 static bool fits_context(const struct launch *launch) {
-    return tool_is_on(launch->tool, &fit) && !tool_chosen(launch->tool, &context);
+    const bool fits = !tool_chosen(launch->tool, &fit) || tool_is_on(launch->tool, &fit);
+    return fits && !tool_chosen(launch->tool, &context);
 }
 
 static bool slots_choose_factors(const struct launch *launch) {

@@ -15,7 +15,6 @@
 static const struct setting device = {"-dev --device", "LLAMA_ARG_DEVICE", NULL};
 static const struct setting layers = {"-ngl --gpu-layers --n-gpu-layers", "LLAMA_ARG_N_GPU_LAYERS", NULL};
 static const struct setting flash = {"-fa --flash-attn", "LLAMA_ARG_FLASH_ATTN", NULL};
-static const struct setting fit = {TOOL_FIT};
 static const struct setting model = {TOOL_MODEL_FILE};
 static const struct setting tags = {TOOL_TAGS};
 static const struct setting cache_k = {"-ctk --cache-type-k", "LLAMA_ARG_CACHE_TYPE_K", NULL};
@@ -23,8 +22,6 @@ static const struct setting cache_v = {"-ctv --cache-type-v", "LLAMA_ARG_CACHE_T
 static const struct setting lora = {"--lora", NULL, NULL};
 static const struct setting cpu_moe = {"-cmoe --cpu-moe", "LLAMA_ARG_CPU_MOE", ""};
 static const struct setting draft_device = {"-devd --device-draft --spec-draft-device", NULL, NULL};
-static const struct setting draft_layers = {"-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl",
-                                            "LLAMA_ARG_N_GPU_LAYERS_DRAFT", NULL};
 static const struct setting draft_sources[] = {{TOOL_DRAFT_FILE}, {TOOL_DRAFT_REPOSITORY}};
 /* Settings that change what is computed, or where, and that the probe does not reproduce. */
 static const struct setting unprobed[] = {
@@ -114,7 +111,7 @@ void tool_describe(const struct tool *tool, struct options *options) {
     const bool several = is_bench(tool) && tool_count_flag(tool, &layers) > 1;
     if (!several && digits > 0 && digits < 10 && !layer_count[digits]) {
         options->gpu_layers = (int)strtol(layer_count, NULL, 10);
-    } else if (layer_count && strcmp(layer_count, "all") != 0) {
+    } else if (layer_count && !is_one_of(layer_count, "all auto")) {
         warn_if_unprobed(tool, &layers, options);
     }
     const char *adapter = tool_chosen(tool, &lora);
@@ -168,10 +165,7 @@ void tool_apply_defaults(const struct tool *tool, const char *devices) {
     /* A routed model inherits these from the router. */
     if (!tool->preset) {
         set_default(tool, &device, devices);
-        set_default(tool, &layers, "all");
         set_default(tool, &flash, "on");
-        set_default(tool, &fit, "off");
-        set_default(tool, &draft_layers, "all");
     }
     /* This flag has no variable. Without it a draft model takes every GPU backend that the host has. */
     if (has_draft_model(tool)) {

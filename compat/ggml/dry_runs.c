@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_LAYERS = 512, MOST_STEPS_TO_A_NAME = 8 };
+enum { MOST_LAYERS = 512, MOST_STEPS_TO_A_NAME = 64 };
 
 static _Thread_local struct dry_runs {
     bool last;
@@ -24,9 +24,18 @@ bool ls_in_dry_run(void) {
     return dry_runs.last;
 }
 
-/* llama.cpp names a node of layer 3 as in "norm-3". One without such a name counts with its first source. */
+static const struct gg_tensor *first_computed_source(const struct gg_tensor *node) {
+    for (int i = 0; i < GG_MAX_SOURCES; i++) {
+        if (node->src[i] && node->src[i]->src[0] && !gg_buffer_of(node->src[i])) {
+            return node->src[i];
+        }
+    }
+    return NULL;
+}
+
+/* llama.cpp names a node of layer 3 as in "norm-3". One without such a name counts with its source. */
 static struct gg_device **layer_of(const struct gg_tensor *node) {
-    for (int steps = 0; node && steps < MOST_STEPS_TO_A_NAME; steps++, node = node->src[0]) {
+    for (int steps = 0; node && steps < MOST_STEPS_TO_A_NAME; steps++, node = first_computed_source(node)) {
         const char *dash = strrchr(node->name, '-');
         const long layer = dash && dash[1] >= '0' && dash[1] <= '9' ? strtol(dash + 1, NULL, 10) : MOST_LAYERS;
         if (layer < MOST_LAYERS) {

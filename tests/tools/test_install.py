@@ -61,7 +61,7 @@ class Manual(unittest.TestCase):
         page = MAN_PAGE.read_text().replace("\\-", "-")
         usage = run([LOCKSTEP, "--help"]).stdout
         for pattern in (r"--[a-z][a-z-]*", r"lockstep (?:run|probe|score|record|verify|doctor)\b"):
-            self.assertEqual(set(re.findall(pattern, page)), set(re.findall(pattern, usage)) - {"--fit"})
+            self.assertEqual(set(re.findall(pattern, page)), set(re.findall(pattern, usage)))
 
     @unittest.skipUnless(shutil.which("groff"), "no groff")
     def test_groff_has_no_warning(self):

@@ -236,7 +236,7 @@ static void check_copy(ggml_backend_t from, ggml_backend_t to, ggml_backend_dev_
 }
 
 void check_between(const struct stage *stage) {
-    const size_t last = ggml_backend_reg_dev_count(stage->reg) - 1;
+    const size_t last = ggml_backend_reg_dev_count(stage->reg) - 2; /* before the ACCEL device */
     ggml_backend_t others[] = {host_start(stage->device), host_start(ggml_backend_reg_dev_get(stage->reg, last)),
                                host_start(host_reference_device(stage->reg)), ggml_backend_cpu_init()};
     const int64_t rows = slow_rows(stage) / 4;

@@ -6,7 +6,9 @@
 void describe_registry(const struct stage *stage) {
     for (size_t i = 0; i < ggml_backend_reg_dev_count(stage->reg); i++) {
         ggml_backend_dev_t device = ggml_backend_reg_dev_get(stage->reg, i);
-        printf("%s=%s\n", ggml_backend_dev_name(device), ggml_backend_dev_description(device));
+        if (ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_GPU) {
+            printf("%s=%s\n", ggml_backend_dev_name(device), ggml_backend_dev_description(device));
+        }
     }
     const ggml_backend_get_features_t features =
         (ggml_backend_get_features_t)ggml_backend_reg_get_proc_address(stage->reg, "ggml_backend_get_features");
@@ -20,14 +22,17 @@ static void check_registry(ggml_backend_reg_t reg) {
     EXPECT(host_numerics_version(reg) > 0);
     EXPECT(host_reference_device(reg) && host_is_reference(host_reference_device(reg)));
     EXPECT(!ggml_backend_reg_get_proc_address(reg, "ggml_backend_split_buffer_type"));
-    for (size_t i = 0; i < ggml_backend_reg_dev_count(reg); i++) {
+    const size_t last = ggml_backend_reg_dev_count(reg) - 1;
+    EXPECT(strcmp(ggml_backend_dev_name(ggml_backend_reg_dev_get(reg, last)), "LOCKSTEP_CPU") == 0);
+    EXPECT(ggml_backend_dev_type(ggml_backend_reg_dev_get(reg, last)) == GGML_BACKEND_DEVICE_TYPE_ACCEL);
+    for (size_t i = 0; i < last; i++) {
         char name[32];
         snprintf(name, sizeof name, "LOCKSTEP%zu", i);
         EXPECT(strcmp(ggml_backend_dev_name(ggml_backend_reg_dev_get(reg, i)), name) == 0);
     }
 }
 
-/* A product stays on the device for any number of tokens, and the embedding lookup stays with its table. */
+/* With no ACCEL backend before it, the device takes a product of any number of tokens, and the embedding lookup stays with its table. */
 static void check_offload(ggml_backend_dev_t device) {
     struct ggml_context *ctx = host_context(32);
     tensor *w = ggml_new_tensor_2d(ctx, GGML_TYPE_Q4_K, 256, 64);
@@ -50,7 +55,8 @@ void check_device(const struct stage *stage) {
     EXPECT(strcmp(props.description, ggml_backend_dev_description(device)) == 0);
     EXPECT(props.type == GGML_BACKEND_DEVICE_TYPE_GPU && ggml_backend_dev_type(device) == props.type);
     EXPECT(props.memory_free > 0 && props.memory_free <= props.memory_total);
-    EXPECT(props.caps.async && props.caps.events && props.caps.host_buffer && !props.caps.buffer_from_host_ptr);
+    EXPECT(props.caps.async && props.caps.events && props.caps.host_buffer);
+    EXPECT(!stage->on_gpu || !props.caps.buffer_from_host_ptr);
     EXPECT(ggml_backend_dev_backend_reg(device) == stage->reg && ggml_backend_get_device(stage->backend) == device);
 
     ggml_backend_buffer_type_t type = ggml_backend_dev_buffer_type(device);

@@ -32,6 +32,7 @@ static const struct entry {
     {"pinned", check_pinned, 0},
     {"events", check_events, 0},
     {"between", check_between, 0},
+    {"operands", check_operands, 0},
     {"empty", check_empty, 0},
     {"replay", check_replay, 0},
     {"rotation", check_rotation, 0},

@@ -38,6 +38,7 @@ scenario check_replay, check_rotation, check_threads, check_empty, check_launche
 scenario check_out_of_memory, check_bad_indices, check_wild_pointer;               /* errors.c */
 scenario check_huge_mask;                                                          /* sizes.c */
 scenario check_allocations;                                                        /* allocations.c */
+scenario check_operands;                                                           /* operands.c */
 scenario check_numerics1;                                                          /* numerics1.c */
 
 /* These hold under one value of LOCKSTEP_GUARD each: strays.c, then layout.c. */
