@@ -11,37 +11,17 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { NARROWEST_STREAMED = 8 };
-
 struct accel {
-    struct ls_device device;      /* first, so that a device is its accel */
+    struct ls_device device;      /* first, so that its backend frees all of this */
     const struct ls_device *card; /* NULL if it is idle */
     int64_t narrowest_streamed;
     bool is_wide; /* what the last product or lookup in host memory has shown of the batch */
 };
 
 static struct accel listed;
-static _Thread_local const struct ls_device *last_card;
 
 static struct accel *accel_of(struct gg_device *handle) {
     return handle->context;
-}
-
-void ls_note_card(const struct ls_device *card) {
-    last_card = card;
-}
-
-void ls_note_accel_split(const struct gg_graph *split) {
-    for (int i = 0; i < split->n_nodes; i++) {
-        ls_mark(split->nodes[i], LS_MARK_ON_ACCEL);
-    }
-}
-
-int64_t ls_narrowest_streamed(const struct ls_device *card) {
-    if (ls_knobs()->stream_from) {
-        return ls_knobs()->stream_from;
-    }
-    return card->target.is_reference ? INT64_MAX : NARROWEST_STREAMED;
 }
 
 static bool has_host_weights(const struct gg_tensor *node) {
@@ -117,8 +97,7 @@ static struct gg_event *new_event(struct gg_device *handle) {
 
 static struct gg_backend *open_backend(struct gg_device *handle, const char *params) {
     (void)handle;
-    const struct ls_device *card = last_card;
-    last_card = NULL;
+    const struct ls_device *card = ls_take_last_card();
     struct accel *accel = malloc(sizeof *accel);
     if (!accel) {
         ls_log(LS_LOG_ERROR, "%s: cannot start: out of host memory", listed.device.name);
@@ -135,10 +114,6 @@ static struct gg_backend *open_backend(struct gg_device *handle, const char *par
         ls_begin_dry_runs();
     }
     return backend;
-}
-
-void ls_free_accel(struct ls_device *device) {
-    free(device);
 }
 
 struct gg_device *ls_make_accel(const struct ls_device *reference) {

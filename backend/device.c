@@ -1,6 +1,5 @@
 #include "backend/device.h"
 
-#include "backend/accel.h"
 #include "backend/buffer.h"
 #include "backend/stream.h"
 #include "compat/ggml/dry_runs.h"
@@ -10,6 +9,8 @@
 
 #include <pthread.h>
 #include <stdio.h>
+
+enum { NARROWEST_STREAMED = 8 };
 
 static struct ls_device *device_of(struct gg_device *handle) {
     return handle->context;
@@ -101,6 +102,13 @@ static bool supports_op(struct gg_device *handle, const struct gg_tensor *node) 
 
 static bool supports_buffer_type(struct gg_device *handle, struct gg_buffer_type *type) {
     return type == get_buffer_type(handle);
+}
+
+int64_t ls_narrowest_streamed(const struct ls_device *card) {
+    if (ls_knobs()->stream_from) {
+        return ls_knobs()->stream_from;
+    }
+    return card->target.is_reference ? INT64_MAX : NARROWEST_STREAMED;
 }
 
 /* The scheduler asks only about what the ACCEL device has passed on, or about all work on weights in host memory if it

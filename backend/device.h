@@ -10,4 +10,7 @@ void ls_init_device(struct ls_device *device, struct gg_registry *registry, int 
 /* Whether the node can be planned. If not, or if the host's graph varies around it, a warning says so once. */
 bool ls_can_compute(const struct ls_device *device, const struct gg_tensor *node);
 
+/* The least width, as in struct ls_reuse, at which weights in host memory are copied to the card. */
+int64_t ls_narrowest_streamed(const struct ls_device *card);
+
 #endif

@@ -17,15 +17,15 @@ struct ls_device {
     struct gg_buffer_type memory, pinned;
     struct gg_buffer_type *host_type; /* pinned memory as the host is told of it: one type for all listed devices */
     const struct ls_driver *driver;
-    struct ls_target target;
-    struct ls_card card; /* zeros for the reference device */
-    int ordinal;
-    bool is_accel; /* see backend/accel.h */
     struct {
         void *event;
         void *_Atomic queue; /* NULL when there is nothing to wait for */
     } deferred;              /* see backend/deferral.h */
-    atomic_bool broken;      /* a transfer or a kernel has failed, so its memory cannot be trusted */
+    struct ls_target target;
+    struct ls_card card; /* zeros for the reference device */
+    int ordinal;
+    bool is_accel;      /* see backend/accel.h */
+    atomic_bool broken; /* a transfer or a kernel has failed, so its memory cannot be trusted */
     char name[32], pinned_name[40], description[320], bus_id[32];
     char self_check[256]; /* what the check of its arithmetic found, as a sentence; empty until it has passed */
 };

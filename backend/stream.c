@@ -1,6 +1,5 @@
 #include "backend/stream.h"
 
-#include "backend/accel.h"
 #include "backend/buffer.h"
 #include "backend/deferral.h"
 #include "backend/executor.h"
@@ -9,6 +8,7 @@
 #include "compat/ggml/dry_runs.h"
 #include "compat/ggml/layouts.h"
 #include "compat/ggml/looped_experts.h"
+#include "compat/ggml/marks.h"
 #include "compat/ggml/scheduler.h"
 #include "env/log.h"
 
@@ -35,6 +35,13 @@ static const uint8_t guid[16] = {'L',  'o',  'c',  'k',  's',  't',  'e',  'p',
                                  0x7a, 0x41, 0xd3, 0x0e, 0x95, 0x62, 0xbc, 0x18};
 
 static atomic_int opened;
+static _Thread_local const struct ls_device *last_card;
+
+const struct ls_device *ls_take_last_card(void) {
+    const struct ls_device *card = last_card;
+    last_card = NULL;
+    return card;
+}
 
 int ls_streams_opened(void) {
     return opened;
@@ -99,9 +106,9 @@ static void close_stream(struct gg_backend *backend) {
     }
     ls_end_dry_runs();
     if (device->is_accel) {
-        ls_free_accel(device);
+        free(device); /* it was made for this backend */
     } else {
-        ls_note_card(NULL);
+        last_card = NULL;
         ls_give_up_work();
     }
     free(stream);
@@ -228,8 +235,8 @@ static enum gg_status compute(struct gg_backend *backend, struct gg_graph *graph
 static void optimize(struct gg_backend *backend, struct gg_graph *graph) {
     struct ls_executor *executor = &stream_of(backend)->executor;
     ls_note_expert_ids(graph);
-    if (executor->device->is_accel) {
-        ls_note_accel_split(graph);
+    for (int i = 0; executor->device->is_accel && i < graph->n_nodes; i++) {
+        ls_mark(graph->nodes[i], LS_MARK_ON_ACCEL);
     }
     if (ls_knobs()->fusion) {
         ls_arrange_graph(graph);
@@ -285,7 +292,7 @@ struct gg_backend *ls_open_stream(struct gg_device *handle, const char *params) 
     ls_init_backend(&stream->handle, &vtable, handle);
     if (!stream->executor.device->is_accel) {
         opened++;
-        ls_note_card(stream->executor.device);
+        last_card = stream->executor.device;
         ls_claim_work(handle);
     }
     return &stream->handle;

@@ -2,6 +2,7 @@
  * work on a queue is done only when something waits for it. So a missing wait changes a result on every run.
  *
  * LAZY_CARD_LACKS=pinned or =memory refuses the uploader's allocation of that kind, and =all-pinned every large one.
+ * With =steering the plugin cannot change what the host's own devices answer.
  * LAZY_CARD_BYTES is the memory that a card reports, and its largest allocation. At exit it prints how many uploads began while a kernel was still queued. */
 #include "backend/driver.h"
 
@@ -36,6 +37,7 @@ struct queue {
 
 static const struct ls_driver *eager;
 static struct ls_driver lazy;
+static struct gg_backend *(*open_backend)(struct gg_device *, const char *);
 static struct ls_bytes pinned[MOST_PINNED];
 static int queued_kernels, overlaps;
 
@@ -164,6 +166,21 @@ static void *new_event(const struct ls_device *device) {
     return calloc(1, sizeof(struct event));
 }
 
+/* Gives the host's own devices their answers back, so that a test can see what the plugin steers around. */
+static struct gg_backend *open_unsteered(struct gg_device *handle, const char *params) {
+    struct gg_device *(*named)(const char *) =
+        (struct gg_device * (*)(const char *)) dlsym(RTLD_DEFAULT, "ggml_backend_dev_by_name");
+    struct gg_device *hosts[] = {named("CPU"), named("BLAS")};
+    const struct gg_device cpu = *hosts[0];
+    const struct gg_device blas = hosts[1] ? *hosts[1] : cpu;
+    struct gg_backend *backend = open_backend(handle, params);
+    *hosts[0] = cpu;
+    if (hosts[1]) {
+        *hosts[1] = blas;
+    }
+    return backend;
+}
+
 static void report(void) {
     fprintf(stderr, "lazy card: %d uploads overlapped\n", overlaps);
 }
@@ -180,6 +197,8 @@ struct gg_registry *ggml_backend_init(void) {
             eager = device->driver;
             device->driver = &lazy;
             device->handle.vtable.buffer_from_host_ptr = NULL;
+            open_backend = device->handle.vtable.init_backend;
+            device->handle.vtable.init_backend = lacks("steering") ? open_unsteered : open_backend;
         }
     }
     if (!eager) {

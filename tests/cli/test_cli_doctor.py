@@ -61,7 +61,6 @@ class Doctor(unittest.TestCase):
             "LOCKSTEP_TYPO is not a knob": {"LOCKSTEP_TYPO": 1, "LOCKSTEP_LOG": "error"},
             'LOCKSTEP_LOG="loud" is not valid': {"LOCKSTEP_LOG": "loud"},
             "BATCH_INVARIANT is off": {"BATCH_INVARIANT": 0},
-            "LOCKSTEP_OFFLOAD is off": {"LOCKSTEP_OFFLOAD": 0},
         }.items():
             self.assertIn("unset it", self.advice(cause, **env))
 

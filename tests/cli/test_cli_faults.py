@@ -72,12 +72,23 @@ static bool intercept(struct ggml_tensor *node, bool ask, void *data) {
     return !observed || observer(node, false, data);
 }
 
+/* With no ACCEL device and no offload, a layer in host memory is left to the host's CPU. */
+static bool hides_accel;
+enum ggml_backend_dev_type ggml_backend_dev_type(ggml_backend_dev_t device) {
+    const enum ggml_backend_dev_type type = REAL(ggml_backend_dev_type)(device);
+    return hides_accel && type == GGML_BACKEND_DEVICE_TYPE_ACCEL ? GGML_BACKEND_DEVICE_TYPE_IGPU : type;
+}
+
 struct llama_context *llama_init_from_model(struct llama_model *model, struct llama_context_params params) {
     observer = params.cb_eval;
     params.cb_eval = intercept;
     if (fault("log"))
         fprintf(stderr, "@context %d %d %d\n", params.n_ubatch, params.n_seq_max, params.kv_unified);
-    return REAL(llama_init_from_model)(model, params);
+    params.op_offload = !fault("one-layer");
+    hides_accel = fault("one-layer");
+    struct llama_context *context = REAL(llama_init_from_model)(model, params);
+    hides_accel = false;
+    return context;
 }
 
 int32_t llama_decode(struct llama_context *context, struct llama_batch next) {
@@ -254,7 +265,7 @@ class Verdicts(FaultyHost):
         self.assertIn("PASS: 17 of 18", result.stdout)
 
     def test_nodes_off_the_device_are_reported(self):
-        report = json.loads(self.probe("--json", FAULT="one-layer", LOCKSTEP_OFFLOAD=0).stdout)
+        report = json.loads(self.probe("--json", FAULT="one-layer").stdout)
         strays = {node["op"]: node["tensor"] for node in report["off_device"]}
         self.assertEqual((strays["MUL_MAT"], strays.get("SET_ROWS")), ("Qcur-0", None))
 
@@ -369,16 +380,14 @@ class Receipts(FaultyHost):
         result = verify(self, self.model, path.read_bytes(), host=self.host, FAULT="last-bit")
         self.assertEqual(result.returncode, 1)
         self.assertIn("first token that differs is generated token 36 of 36", result.stdout)
-        result = verify(
-            self, self.model, path.read_bytes(), host=self.host, FAULT="one-layer", LOCKSTEP_OFFLOAD=0
-        )
+        result = verify(self, self.model, path.read_bytes(), host=self.host, FAULT="one-layer")
         self.assertEqual(result.returncode, 2)
         self.assertIn("runs off the device", result.stderr)
 
     def test_no_receipt_is_written_that_could_not_be_checked(self):
         path = support.scratch(self) / "receipt.json"
         for fault, cause in (("nan", "hold NaN"), ("one-layer", "runs off the device")):
-            result = record(self.model, path, "-p", "a", host=self.host, FAULT=fault, LOCKSTEP_OFFLOAD=0)
+            result = record(self.model, path, "-p", "a", host=self.host, FAULT=fault)
             self.assertEqual((result.returncode, path.exists()), (2, False))
             self.assertIn(cause, result.stderr)
 

@@ -11,10 +11,7 @@ from launching import QUIET, run, write_echo
 
 DEFAULTS = {
     "LLAMA_ARG_DEVICE": "LOCKSTEP0",
-    "LLAMA_ARG_N_GPU_LAYERS": "all",
-    "LLAMA_ARG_N_GPU_LAYERS_DRAFT": "all",
     "LLAMA_ARG_FLASH_ATTN": "on",
-    "LLAMA_ARG_FIT": "off",
     "GGML_DISABLE_VULKAN": "1",
 }
 
@@ -39,10 +36,10 @@ class Handover(unittest.TestCase):
 
     def test_the_users_flags_and_variables_win(self):
         words = ["--n_gpu_layers", "3", "-fa", "off", "-ngld", "1", "-dev", "Vulkan0"]
-        self.assertEqual(
-            self.handed("llama-cli", *words, LLAMA_ARG_FIT="on"), (words, {"LLAMA_ARG_FIT": "on"})
-        )
+        self.assertEqual(self.handed("llama-cli", *words), (words, {}))
         self.assertIn("Vulkan0, is not Lockstep's", self.stderr)
+        variables = self.handed("llama-cli", LLAMA_ARG_FLASH_ATTN="off")[1]
+        self.assertEqual(variables, {**DEFAULTS, "LLAMA_ARG_FLASH_ATTN": "off"})
 
     def test_draft_models(self):
         added = ["-devd", "LOCKSTEP0"]
@@ -90,8 +87,6 @@ class Handover(unittest.TestCase):
             "--context-shift rewrites": ["--no-context-shift", "--context-shift"],
             "--grp-attn-n rewrites": ["-gan", 2],
             "--no-host lets": ["--no-host"],
-            "--no-kv-offload gives": ["-nkvo"],
-            "--no-op-offload gives": ["--no-op-offload"],
             "placeholders for their probabilities": ["-md", "d", "--spec-type", "draft-simple"],
             "--backend-sampling a seed": ["-bs"],
             "CPU, is not Lockstep's": ["-dev", "LOCKSTEP0,CPU"],
@@ -100,24 +95,24 @@ class Handover(unittest.TestCase):
             with self.subTest(cause):
                 self.handed("llama-server", *words)
                 self.assertRegex(self.stderr, rf"\Alockstep: warning: .*{cause}.*\. [A-Z].*\.\n\Z")
-        self.handed("llama-server", LLAMA_ARG_CACHE_REUSE=1, LLAMA_ARG_NO_KV_OFFLOAD=1)
-        self.assertEqual(re.findall(r"warning: (\S+)", self.stderr), ["--cache-reuse", "--no-kv-offload"])
+        self.handed("llama-server", LLAMA_ARG_CACHE_REUSE=1, LLAMA_ARG_NO_HOST=1)
+        self.assertEqual(re.findall(r"warning: (\S+)", self.stderr), ["--cache-reuse", "--no-host"])
 
     def test_harmless_values_draw_no_warning(self):
-        words = ["--cache-reuse", 0, "--no-context-shift", "-kvo", "--spec-type", "none", "-ngl", 3, "-cmoe"]
-        words += ["--fit", "on", "-ot", "ffn=CPU"]
+        words = ["--cache-reuse", 0, "--no-context-shift", "-nkvo", "--spec-type", "none", "-ngl", 3, "-cmoe"]
+        words += ["--fit", "on", "-ot", "ffn=CPU", "--no-op-offload"]
         self.handed("llama-server", *words, "-p", "-bs", LLAMA_ARG_CONTEXT_SHIFT=1, LLAMA_ARG_CACHE_REUSE=8)
         self.assertEqual(self.stderr, "")
         self.handed("llama-speculative", "-md", "d")
         self.assertEqual(self.stderr, "")
 
     def test_llama_bench_is_warned_of_what_it_will_run(self):
-        off = ["-nkvo", 0, "--no-op-offload", "0,0", "--no-host", 0]
-        self.handed("llama-bench", *off, LLAMA_ARG_CACHE_REUSE=1, LLAMA_ARG_NO_KV_OFFLOAD=1)
+        off = ["--no-host", "0,0"]
+        self.handed("llama-bench", *off, LLAMA_ARG_CACHE_REUSE=1, LLAMA_ARG_NO_HOST=1)
         self.assertEqual(self.stderr, "")
-        self.handed("llama-bench", "-nkvo", "0,1", "-nopo", 1, "--no-host", 1, *off)
+        self.handed("llama-bench", "-nkvo", "0,1", "-nopo", 1, "--no-host", "0,1", *off)
         warned = re.findall(r"warning: (\S+)", self.stderr)
-        self.assertEqual(warned, ["--no-kv-offload", "--no-op-offload", "--no-host"])
+        self.assertEqual(warned, ["--no-host"])
 
     def test_the_probe_takes_what_llama_bench_will_run(self):
         words = ["-m", support.tiny_model("1b", "q8_0", layers=1), "-nkvo", 0, "-ngl", 0, "-ngl", 9]
@@ -231,13 +226,13 @@ class RealTools(unittest.TestCase):
         self.assertIn("offloaded 3/3 layers", log)
         self.assertRegex(log, r"LOCKSTEP0 KV buffer size")
         self.assertRegex(log, r"flash_attn += enabled")
-        self.assertNotRegex(log, r"fitting params|ggml_vulkan|will be overwritten")
+        self.assertNotRegex(log, r"ggml_vulkan|will be overwritten")
 
     def test_completion_obeys_the_user(self):
-        log = self.completion("-ngl", 1, "--fit", "on", LLAMA_ARG_FLASH_ATTN="off").stderr
+        log = self.completion("-ngl", 1, "--fit", "off", LLAMA_ARG_FLASH_ATTN="off").stderr
         self.assertIn("offloaded 1/3 layers", log)
         self.assertRegex(log, r"flash_attn += disabled")
-        self.assertIn("fitting params", log)
+        self.assertNotIn("fitting params", log)
         self.assertNotIn("will be overwritten", log)
 
     def test_the_plugin_says_things_once(self):

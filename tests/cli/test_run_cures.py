@@ -65,11 +65,11 @@ class Cures(unittest.TestCase):
             ("1b", mean, {}),
             ("1b", ("--embeddings", "--pooling", "last", "-np", 2), NO_RAM_CACHE),
             ("bert", ("--embeddings", "-np", 2), {}),
-            ("longrope", ("-np", 4), UNIFIED),
+            ("longrope", ("-np", 4, "--fit", "off"), UNIFIED),
             ("longrope", ("-np", 2, "-c", 8192), UNIFIED),
-            ("longrope", ("-np", 2), NO_RAM_CACHE),
+            ("longrope", ("-np", 2, "--fit", "off"), NO_RAM_CACHE),
             ("longrope", ("-np", 2, "-c", 4096), NO_RAM_CACHE),
-            ("longrope", ("-np", 2, "--fit", "on"), {**UNIFIED, "FIT_CTX": "4352"}),
+            ("longrope", ("-np", 2), {**UNIFIED, "FIT_CTX": "4352"}),
             ("longrope", ("--fit", "on", "--fit-ctx", 8192), {}),
         ):
             with self.subTest(shape=shape, words=words):

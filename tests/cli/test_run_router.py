@@ -77,20 +77,20 @@ class Router(unittest.TestCase):
     def test_a_preset_draws_the_warnings_of_its_flags(self):
         text = (
             f"[*]\nmodel = {model('1b')}\ncontext-shift = true\n[a]\ncache-reuse = 8 ; a comment\n"
-            f"[b]\nno-context-shift = true\nLLAMA_ARG_KV_OFFLOAD = false\n"
+            f"[b]\nno-context-shift = true\nLLAMA_ARG_NO_HOST = true\n"
             f"[c]\ncontext-shift = 0\ndev = none\n"
             f"[d]\nm = {model('qwen35')}\ncache-prompt = on\ncontext-shift = off\n"
         )
         expected = [
-            "--no-op-offload gives",
+            "with --backend-sampling",
             "a: --cache-reuse",
             "a: --context-shift",
-            "b: --no-kv-offload",
+            "b: --no-host",
             "c: a",
             "d: with",
         ]
         for saved in (text, "\ufeff" + text.replace("\n", " \r\n\r\n").replace(" = ", "\t=")):
-            handed = Handed(self, "llama-server", *self.presets(saved), "--no-op-offload")
+            handed = Handed(self, "llama-server", *self.presets(saved), "--backend-sampling")
             self.assertEqual(re.findall(r"warning: (\S+ \S+)", handed.said), expected)
 
     def test_the_routers_flag_wins_over_a_preset(self):

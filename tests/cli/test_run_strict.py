@@ -42,10 +42,8 @@ class Strict(unittest.TestCase):
             (["--lora", "a", "--cache-prompt"], {}, "with your --cache-prompt"),
             (["-sm", "row"], {}, "--split-mode"),
             (["--mmproj", "a"], {}, "--mmproj"),
-            (["-ngl", 1, "-ctk", "q8_0"], {}, "a quantized cache lies in host memory"),
             ([], {"GGML_BACKEND_PATH": "other.so"}, "replaces other.so"),
             ([], {"LOCKSTEP_TYPO": 1}, "LOCKSTEP_TYPO is not a knob"),
-            ([], {"LOCKSTEP_OFFLOAD": 0}, "LOCKSTEP_OFFLOAD is off"),
             ([], {"LOCKSTEP_TYPO": 1, "LOCKSTEP_LOG": "error"}, "allows no warning"),
             (["-bs"], {"LOCKSTEP_LOG": "error"}, "allows no warning"),
         ):

@@ -11,6 +11,7 @@ import unittest
 
 import support
 
+from placing import LAZY_CARD
 from probing import scheduled_nodes
 from toolkit.setup import host
 
@@ -62,11 +63,12 @@ def completion(*flags) -> str:
     return output(host.program(support.HOST, "llama-completion"), "-m", model, *short, *flags)
 
 
-def schedules(*flags, layers=0, offload=1) -> str:
+def schedules(*flags, layers=0, steered=True) -> str:
     """The log of a hybrid model's graphs."""
     argv = [host.program(support.HOST, "llama-bench"), "-m", support.tiny_model("qwen35", "f16"), "-v"]
     argv += ["-p", 32, "-n", 0, "-r", 1, "-t", 1, "--no-warmup", "-dev", "LOCKSTEP0", "-ngl", layers]
-    return output(*argv, *flags, GGML_SCHED_DEBUG=2, LOCKSTEP_OFFLOAD=offload)
+    card = {"GGML_BACKEND_PATH": LAZY_CARD, "LAZY_CARD_PLUGIN": support.PLUGIN, "LOCKSTEP_STREAM_FROM": 8}
+    return output(*argv, *flags, GGML_SCHED_DEBUG=2, LAZY_CARD_LACKS="" if steered else "steering", **card)
 
 
 def bench(*flags, **env) -> dict[str, object] | None:
@@ -114,7 +116,7 @@ class StillNeeded(unittest.TestCase):
     def test_small_batches_pin_norms_to_the_cpu(self):
         def pins(layers):
             # The weights are on the device, so only a pin takes the norms away.
-            log = schedules("-ot", "blk=LOCKSTEP0", layers=layers, offload=0)
+            log = schedules("-ot", "blk=LOCKSTEP0", layers=layers, steered=False)
             return ("RMS_NORM", "norm-0", "CPU") in scheduled_nodes(log)
 
         self.assert_needed(pins, 0, 99)
@@ -123,14 +125,18 @@ class StillNeeded(unittest.TestCase):
         if not support.has_blas():
             self.skipTest("this variant of the package has no BLAS backend")
 
-        def takes_products(offload):
-            return any(backend == "BLAS" for _, _, backend in scheduled_nodes(schedules(offload=offload)))
+        def takes_products(steered):
+            return any(backend == "BLAS" for _, _, backend in scheduled_nodes(schedules(steered=steered)))
 
-        self.assert_needed(takes_products, 0, 1)
+        self.assert_needed(takes_products, False, True)
 
     def test_a_dry_run_decides_on_fused_ops(self):
         self.assert_needed(
-            lambda layers: "set to disabled" in schedules("-ot", "blk=LOCKSTEP0", layers=layers), 0, 99
+            lambda layers: (
+                "set to disabled" in schedules("-ot", "blk=LOCKSTEP0", layers=layers, steered=False)
+            ),
+            0,
+            99,
         )
 
     def test_the_schedulers_copies_have_no_op(self):
@@ -151,9 +157,6 @@ class StillNeeded(unittest.TestCase):
         self.assert_needed(
             lambda flags: "using device LOCKSTEP0" not in completion(*flags), [], ["--device", "LOCKSTEP0"]
         )
-
-    def test_fit_is_on_by_default(self):
-        self.assert_needed(lambda flags: "fitting params" in completion(*flags), [], ["--fit", "off"])
 
     def test_the_draft_device_has_no_variable(self):
         entries = re.split(r"\n(?=-)", output(host.program(support.HOST, "llama-server"), "--help"))
@@ -204,8 +207,8 @@ class Table(unittest.TestCase):
     def test_a_stale_row_is_caught(self):
         for old, new, faults in (
             ("= find_ggml", "= find_host", ["search-for-ggml has no function"]),
-            ("reason = --fit", "note = --fit", ["fit-off has no reason"]),
-            ("[fit-off]", "[no-fit]", ["no-fit has no documentation"]),
+            ("reason = Most tools", "note = Most tools", ["name-the-device has no reason"]),
+            ("[load-first]", "[load-last]", ["load-last has no documentation"]),
             ("_unasked", "", ["vulkan-off has no test", "test_vulkan_starts_unasked has no row"]),
         ):
             with self.subTest(old):

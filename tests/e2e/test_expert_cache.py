@@ -24,14 +24,14 @@ class Tiny(unittest.TestCase):
         model = tiny_model("30b", "q8_0")
         self.assertEqual(verdict(model, *SMALL_CACHE), ([], verdict(model)[1]))
 
-    def test_single_tokens_read_the_slots_alone_even_with_a_cpu_share(self):
-        """llama.cpp gives its CPU no share where a device would offload that work."""
+    def test_a_cpu_share_changes_no_score(self):
+        """The card multiplies by the cache's slots, and the CPU by all 16 experts, skipping most ids."""
         lines = support.scratch(self) / "lines"
         lines.write_text(json.dumps(tokens(0, 12)))
         argv = [LOCKSTEP, "score", "--host", newest_host(), "--batch", 1, tiny_model("30b", "q8_0"), lines]
         cached = support.succeed([*argv, *SMALL_CACHE, *HALF_ON_CPU], {"LOCKSTEP_LOG": "plan"})
         stacks = re.findall(r'MUL_MAT_ID "[^"]*" f32 256x4 from q8_0 256x256x(\d+),', cached.stderr)
-        self.assertEqual(set(stacks), {"14"})
+        self.assertEqual(set(stacks), {"14", "16"})
         self.assertEqual(cached.stdout, support.succeed(argv).stdout)
 
 

@@ -43,7 +43,7 @@ class DenseWeights(unittest.TestCase):
         moved = ("-ot", "blk=CPU,output=CPU")
         expected = served()
         self.assertEqual(served(*moved), expected)
-        self.assertNotEqual(served(*moved, "--no-op-offload"), expected)
+        self.assertEqual(served("--no-kv-offload", "-ngl", 2), expected)
 
 
 class WholeLayers(unittest.TestCase):
@@ -70,33 +70,17 @@ class WholeLayers(unittest.TestCase):
         self.assertIn("Flash Attention was auto, set to enabled", log)
         self.assertNotIn("set to disabled", log)
 
-    def test_the_knob_leaves_them_to_the_host(self):
-        model = tiny_model("1b", "f32")
-        left = score(model, LINES, "--gpu-layers", 0, env={"LOCKSTEP_OFFLOAD": 0})
-        self.assertNotEqual(left, score(model, LINES))
-
-    def test_a_quantized_cache_in_host_memory_is_told_once(self):
-        argv = [LOCKSTEP, "score", "--host", HOST, tiny_model("1b", "q8_0"), *Q8_CACHE]
-        self.assertEqual(succeed([*argv, "--gpu-layers", 1]).stderr.count("quantized cache lies in host"), 1)
-        self.assertEqual(warnings(succeed(argv).stderr), [])
-
-    def test_exact_moves_of_a_cache_draw_no_warning(self):
+    def test_they_draw_no_warning(self):
         argv = [LOCKSTEP, "score", "--host", HOST, "--gpu-layers", 0]
         for shape, attention in (("qwen35", "on"), ("e4b", "off"), ("granite-mamba", "on")):
             result = succeed([*argv, tiny_model(shape, "f16"), "--flash-attn", attention])
             self.assertEqual(warnings(result.stderr), [])
-        self.assertRegex(
-            succeed([*argv, tiny_model("1b", "f32"), *Q8_CACHE]).stderr, "SET_ROWS .* runs off the device"
-        )
+        self.assertEqual(warnings(succeed([*argv, tiny_model("1b", "f32"), *Q8_CACHE]).stderr), [])
 
-    def test_nor_do_the_gathers_and_fills_of_the_newest_host(self):
+    def test_nor_in_the_newest_host(self):
         argv = [LOCKSTEP, "score", "--host", newest_host(), "--gpu-layers", 0]
         for shape in ("mamba2", "deepseek4"):
             self.assertEqual(warnings(succeed([*argv, tiny_model(shape, "f16")]).stderr), [])
-
-    def test_score_warns_of_work_off_the_device_once(self):
-        argv = [LOCKSTEP, "score", "--host", HOST, tiny_model("1b", "q8_0"), "--gpu-layers", 1]
-        self.assertEqual(succeed(argv, {"LOCKSTEP_OFFLOAD": 0}).stderr.count("runs off the device"), 1)
 
     @needs_gpu
     def test_every_architecture_gives_the_same_hash(self):
@@ -107,11 +91,9 @@ class WholeLayers(unittest.TestCase):
                 for layers in (0, 2):
                     with self.subTest(shape, flags=flags, layers=layers):
                         report = probe(model, *flags, "--gpu-layers", layers)
-                        strays = {node["op"] for node in report["off_device"]}
-                        self.assertLessEqual(strays, {"SET_ROWS"} if flags == Q8_CACHE else set())
+                        self.assertEqual(report["off_device"], [])
                         self.assertEqual(report["schedules"], whole["schedules"])
-                        if flags != Q8_CACHE:  # which the host's CPU rounds in its own way
-                            self.assertEqual(report["hash"], whole["hash"])
+                        self.assertEqual(report["hash"], whole["hash"])
 
 
 # Asks the host's CPU about a norm before and after it joins a graph: with no Lockstep backend open, with one,
@@ -144,6 +126,5 @@ ask()
 class OtherModels(unittest.TestCase):
     def test_the_cpu_declines_only_the_pin_and_only_while_a_backend_is_open(self):
         argv = [sys.executable, "-c", ASK_THE_CPU, next(HOST.glob("*/libggml.so")), PLUGIN]
-        for offload, while_open in ((1, "False True"), (0, "True True")):
-            answers = succeed(argv, {**host.backend_environment(None), "LOCKSTEP_OFFLOAD": offload}).stdout
-            self.assertEqual(answers.splitlines(), ["True True", while_open, "True True"])
+        answers = succeed(argv, host.backend_environment(None)).stdout
+        self.assertEqual(answers.splitlines(), ["True True", "False True", "True True"])

@@ -1,5 +1,6 @@
 #include "tests/backend/scenarios/chain.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -77,10 +78,23 @@ float *chain_expected(const struct chain *chain) {
     return y;
 }
 
+/* The product rounds its activations. That moves a result by far less than any stale operand would. */
+void chain_compare(const struct chain *chain, const char *what, const float *got, const float *want) {
+    const int64_t count = ggml_nelements(chain->y);
+    float largest = 0;
+    for (int64_t i = 0; i < count; i++) {
+        largest = fmaxf(largest, fabsf(want[i]));
+    }
+    for (int64_t i = 0; i < count; i++) {
+        expect(fabsf(got[i] - want[i]) <= largest / 100, "%s: result %lld is %g, not %g", what, (long long)i,
+               (double)got[i], (double)want[i]);
+    }
+}
+
 void chain_check(const struct chain *chain, const char *what) {
     float *want = chain_expected(chain);
     float *got = download(chain->y);
-    expect_bytes(what, got, want, ggml_nbytes(chain->y));
+    chain_compare(chain, what, got, want);
     free(got);
     free(want);
 }

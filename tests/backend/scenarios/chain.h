@@ -1,5 +1,5 @@
 /* A graph long enough to be recorded and replayed: y = w (c * (x * scale + b)). Its values are small
- * integers, so its result is exact and can be worked out from whatever the tensors say at that moment. */
+ * integers, so its result can be worked out from whatever the tensors say at that moment. */
 #ifndef LS_TESTS_CHAIN_H
 #define LS_TESTS_CHAIN_H
 
@@ -25,6 +25,8 @@ void chain_draw(struct chain *chain, tensor *input);
 
 /* What y should hold. The caller frees it. */
 float *chain_expected(const struct chain *chain);
+
+void chain_compare(const struct chain *chain, const char *what, const float *got, const float *want);
 
 /* Compares y with that; chain_run first poisons y and computes the graph. */
 void chain_check(const struct chain *chain, const char *what);

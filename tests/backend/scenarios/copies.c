@@ -141,7 +141,9 @@ static void check_queue_order(const struct stage *stage, uint8_t *memory, int ro
         ggml_backend_tensor_get_async(stage->backend, chain.y, results + i * out, 0, out);
     }
     ggml_backend_synchronize(stage->backend);
-    expect_bytes("queued results", results, want, rounds * out);
+    for (int i = 0; i < rounds; i++) {
+        chain_compare(&chain, "queued results", (float *)(results + i * out), (float *)(want + i * out));
+    }
     free(want);
     chain_free(&chain);
 }

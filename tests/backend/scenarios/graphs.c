@@ -143,13 +143,14 @@ void check_replay(const struct stage *stage) {
 
 /* More graphs than a backend keeps, in bursts; and graphs made anew where freed ones lay. */
 void check_rotation(const struct stage *stage) {
-    enum { GRAPHS = 40 };
-    struct chain chains[GRAPHS];
+    enum { GRAPHS = 1100, BURSTS = 160 }; /* more than a backend keeps plans for */
+    static struct chain chains[GRAPHS];
     struct rng rng = {10};
     for (int i = 0; i < GRAPHS; i++) {
         chains[i] = chain_new(stage->device, 1 + i % 3, (uint64_t)i);
+        EXPECT(ggml_backend_graph_compute(stage->backend, chains[i].graph) == GGML_STATUS_SUCCESS);
     }
-    for (int burst = 0; burst < 4 * GRAPHS; burst++) {
+    for (int burst = 0; burst < BURSTS; burst++) {
         struct chain *chain = &chains[rng_below(&rng, burst % 2 ? GRAPHS : 4)];
         if (burst % 5 == 0) {
             chain_free(chain);
