@@ -1,7 +1,5 @@
 #include "backend/deferral.h"
 
-#include "backend/buffer.h"
-
 #include <pthread.h>
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -30,8 +28,8 @@ void ls_finish_deferred(struct ls_device *device, const void *next) {
         return;
     }
     pthread_mutex_lock(&lock);
-    ls_succeeded(device, device->driver->await(device, NULL, device->deferred.event), "waiting for the work of",
-                 device->name);
+    /* Work that has failed has faulted its GPU, whose next call says so. */
+    (void)device->driver->await(device, NULL, device->deferred.event);
     device->deferred.queue = NULL;
     pthread_mutex_unlock(&lock);
 }
