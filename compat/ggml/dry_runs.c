@@ -9,6 +9,7 @@ enum { MOST_LAYERS = 512, MOST_STEPS_TO_A_NAME = 64 };
 
 static _Thread_local struct dry_runs {
     bool last;
+    bool shares_layers; /* under --split-mode tensor the host asks every device about each */
     struct gg_device *layers[MOST_LAYERS]; /* NULL where no pin has shown it */
 } dry_runs;
 
@@ -54,6 +55,7 @@ bool ls_is_pin(const struct gg_tensor *node) {
 void ls_note_pin(struct gg_device *device, const struct gg_tensor *node) {
     struct gg_device **layer = dry_runs.last && ls_is_pin(node) ? layer_of(node) : NULL;
     if (layer) {
+        dry_runs.shares_layers |= *layer && *layer != device;
         *layer = device;
     }
 }
@@ -70,6 +72,6 @@ bool ls_is_tried_out(const struct gg_tensor *node) {
 }
 
 bool ls_is_tried_elsewhere(const struct gg_device *device, const struct gg_tensor *node) {
-    struct gg_device **layer = ls_is_tried_out(node) ? layer_of(node) : NULL;
+    struct gg_device **layer = ls_is_tried_out(node) && !dry_runs.shares_layers ? layer_of(node) : NULL;
     return layer && *layer && *layer != device && (*layer)->vtable.supports_op(*layer, node);
 }
