@@ -33,11 +33,13 @@ struct queue {
     const struct ls_device *device;
     struct command *first, *last;
     size_t given, done;
+    struct queue *older;
 };
 
 static const struct ls_driver *eager;
 static struct ls_driver lazy;
 static struct gg_backend *(*open_backend)(struct gg_device *, const char *);
+static struct queue *newest;
 static struct ls_bytes pinned[MOST_PINNED];
 static int queued_kernels, overlaps;
 
@@ -93,7 +95,11 @@ static void *allocate_pinned(const struct ls_device *device, size_t size) {
     return NULL;
 }
 
+/* llama.cpp frees its logits with their download pending, and relies on cudaFreeHost to wait. */
 static void release_pinned(void *block) {
+    for (struct queue *queue = newest; queue; queue = queue->older) {
+        reach((struct event){queue, queue->given});
+    }
     for (int i = 0; i < MOST_PINNED; i++) {
         pinned[i] = pinned[i].data == block ? (struct ls_bytes){0} : pinned[i];
     }
@@ -132,7 +138,8 @@ static int open_queue(const struct ls_device *device, void **opened) {
     if (!queue) {
         return ENOMEM;
     }
-    queue->device = device;
+    *queue = (struct queue){.device = device, .older = newest};
+    newest = queue;
     const int code = eager->open_queue(device, opened);
     *opened = queue;
     return code;

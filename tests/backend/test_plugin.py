@@ -21,6 +21,7 @@ FAULTS = {
     "pinned": "short-download",
     "events": "early-event",
     "between": "lost-copy",
+    "operands": "accepts-all",
     "empty": "refuses-graphs",
     "replay": "stale-graph",
     "rotation": "stale-graph",

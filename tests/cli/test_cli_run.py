@@ -246,7 +246,7 @@ class RealTools(unittest.TestCase):
         self.assertEqual((row["devices"], row["n_gpu_layers"], row["flash_attn"]), ("LOCKSTEP0", 999, True))
 
     def test_the_draft_model_lands_on_the_device(self):
-        draft = ["-md", support.tiny_model("1b", "q4_k_m"), "--spec-type", "draft-simple"]
+        draft = ["-md", support.tiny_model("1b", "q4_k_m"), "--spec-type", "draft-simple", "--fit", "off"]
         log = self.output("llama-speculative-simple", *draft, "-p", "ba", "-n", 2, "-c", 256, "-v").stderr
         self.assertEqual(len(re.findall(r"using device LOCKSTEP0", log)), 2)
         self.assertEqual(log.count("offloaded 3/3 layers"), 2)

@@ -89,7 +89,12 @@ class Cures(unittest.TestCase):
                 "--ctx-checkpoints 8",
             ),
             ("30b", ["--warmup"], {}, "--warmup"),
-            ("longrope", ["-np", 4, "-cram", 0], {"LLAMA_ARG_NO_KV_UNIFIED": 1}, "--no-kv-unified"),
+            (
+                "longrope",
+                ["-np", 4, "-cram", 0, "--fit", "off"],
+                {"LLAMA_ARG_NO_KV_UNIFIED": 1},
+                "--no-kv-unified",
+            ),
         ):
             with self.subTest(own):
                 handed = self.server(shape, *words, **env)
@@ -125,7 +130,7 @@ class Cures(unittest.TestCase):
             ("llama-cli", "qwen35", ["-n", 1], "/regen"),
             ("llama-cli", "qwen35", ["--spec-type", "ngram-mod"], "drafts are off"),
             ("llama-embedding", "1b", ["--pooling", "mean", "-np", 2], "Leave out --parallel"),
-            ("llama-completion", "longrope", ["-np", 4], "Leave out --parallel"),
+            ("llama-completion", "longrope", ["--fit", "off", "-np", 4], "Leave out --parallel"),
             ("llama-completion", "1b", ["-p", "ba", "--prompt-cache", "file"], "--prompt-cache is off"),
         ):
             with self.subTest(tool=tool, advice=advice):
@@ -168,7 +173,8 @@ class Cures(unittest.TestCase):
         server = write_echo(scratch(self) / "llama-server")
         for shape, expected in (("qwen35", True), ("longrope", False)):
             # This -c is not the server's.
-            result = run("--", "sh", "-c", '"$0" "$@"', server, "-m", model(shape), "-np", 2, "-cram", 0)
+            words = ["-m", model(shape), "-np", 2, "-cram", 0, "--fit", "off"]
+            result = run("--", "sh", "-c", '"$0" "$@"', server, *words)
             self.assertEqual((result.returncode, "is set" in result.stderr), (7, expected), result.stderr)
 
     def test_a_script_may_start_any_model(self):

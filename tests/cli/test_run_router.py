@@ -106,7 +106,7 @@ class Router(unittest.TestCase):
         server = write_echo(self.root / "llama-server")
         for more, cause in (
             ("cache-reuse = 8", "b: --cache-reuse keeps"),
-            (f"[c]\nm = {model('1b')}\nngl = 1\nctk = q8_0", "c: a quantized cache lies in host memory"),
+            (f"[c]\nm = {model('1b')}\nno-host = true", "c: --no-host lets"),
             ("[c]\nhf = not/cached", "--strict needs a local model file: give c -m"),
         ):
             with self.subTest(cause):
