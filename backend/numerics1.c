@@ -1,7 +1,7 @@
 #include "backend/numerics1.h"
 
-#include "backend/cpu/simd.h"
 #include "backend/device.h"
+#include "env/knobs.h"
 #include "kernels/numerics1/numerics1.h"
 
 static const char *const families[LS_FAMILY_COUNT] = {"hopper", "ampere", "turing"};
@@ -9,12 +9,16 @@ static struct ls_device devices[LS_FAMILY_COUNT];
 static struct ls_driver driver;
 static const struct ls_driver *reference_driver;
 
+/* The tuned kernels ask more of a CPU than these do, so the choice is not theirs. */
 static ls_numerics1_kernel *frozen_kernel(bool matmul) {
 #if defined(__x86_64__) && !defined(LS_BASELINE_ONLY)
-    if (strstr(ls_simd()->name, "avx512")) {
+    const int most = ls_knobs()->simd;
+    const bool avx2 = most != LS_SIMD_BASELINE && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    if (avx2 && most != LS_SIMD_AVX2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
         return matmul ? ls_numerics1_matmul_avx512 : ls_numerics1_attention_avx512;
     }
-    if (strstr(ls_simd()->name, "avx")) {
+    if (avx2) {
         return matmul ? ls_numerics1_matmul_avx2 : ls_numerics1_attention_avx2;
     }
 #endif
