@@ -112,7 +112,10 @@ static const struct ls_knob table[] = {
      .kind = LS_KNOB_CHOICE,
      .field = FIELD(simd),
      .choices = {"auto", "baseline", "avx2", "avx512"},
-     .help = "widest instruction set of the reference device",
+     .help = "widest instruction set that the CPU's kernels may use",
+     .more =
+         "`baseline` runs the plain reference, which is slow. `avx512` needs VNNI. On 64-bit Arm, every other value "
+         "means NEON.",
      .for_testing = true},
     {.names = {PREFIX "HOST"},
      .kind = LS_KNOB_PATH,
