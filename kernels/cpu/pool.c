@@ -1,6 +1,7 @@
 /* A decode step has hundreds of jobs of some microseconds each, so a job is handed over in one cache line for each
  * worker, with no lock and no system call. The caller works too, and takes the job back from any worker that has not
- * begun. So a worker that is asleep, or has no core, delays nobody. */
+ * begun. Each thread starts with a range of neighbouring tasks, so that what it prefetches is its own, and then steals
+ * from the others. So a worker that is asleep, or has no core, delays nobody. */
 #include "kernels/cpu/runtime.h"
 
 #include <fenv.h>
@@ -12,6 +13,7 @@
 
 enum {
     MAX_THREADS = 256,
+    MOST_TASKS = 1 << 30,
     APART = 128, /* bytes: processors fetch cache lines in pairs */
     /* A thread that waits first spins, then offers its core to others, and if it is a worker at last sleeps. */
     SPIN_NS = 20000,
@@ -23,7 +25,7 @@ struct job {
     const void *args;
     const struct ls_launch_config *how;
     int64_t items, grain;
-    _Alignas(APART) atomic_llong next;
+    int threads;
     atomic_int code;
 };
 
@@ -31,6 +33,7 @@ enum state { IDLE, ASLEEP, POSTED, WORKING, DISMISSED };
 
 struct worker {
     _Alignas(APART) atomic_int state;
+    _Atomic uint64_t range; /* its first task and its end, in 32 bits each */
     struct job *job;
     sem_t alarm; /* posted once by whoever takes the state from ASLEEP */
     pthread_t thread;
@@ -39,7 +42,7 @@ struct worker {
 static struct {
     pthread_mutex_t turn; /* among callers: held for a whole job, and to start or stop the workers */
     int holders, started;
-    struct worker workers[MAX_THREADS];
+    struct worker workers[MAX_THREADS]; /* the first is the caller */
 } pool = {.turn = PTHREAD_MUTEX_INITIALIZER};
 
 static int64_t nanoseconds(void) {
@@ -61,13 +64,42 @@ static int64_t linger(int64_t *since) {
     return now - *since;
 }
 
-static void work_on(struct job *job) {
-    for (int64_t first = 0; (first = atomic_fetch_add(&job->next, job->grain)) < job->items;) {
-        const int code = job->task(job->args, job->how, first, ls_min(first + job->grain, job->items));
-        if (code) {
-            atomic_store(&job->code, code);
+static uint64_t range_of(uint64_t first, uint64_t end) {
+    return end << 32 | first;
+}
+
+static bool has_tasks(uint64_t range) {
+    return (uint32_t)range < range >> 32;
+}
+
+/* Moves the later half of another thread's tasks into this one's range, which is empty. */
+static bool steal(const struct job *job, int thief) {
+    for (int i = 1; i < job->threads; i++) {
+        _Atomic uint64_t *theirs = &pool.workers[(thief + i) % job->threads].range;
+        for (uint64_t range = atomic_load(theirs); has_tasks(range);) {
+            const uint64_t middle = ((uint32_t)range + (range >> 32)) / 2;
+            if (atomic_compare_exchange_weak(theirs, &range, range_of((uint32_t)range, middle))) {
+                atomic_store(&pool.workers[thief].range, range_of(middle, range >> 32));
+                return true;
+            }
         }
     }
+    return false;
+}
+
+static void do_task(struct job *job, int64_t number) {
+    const int code = job->task(job->args, job->how, number * job->grain, ls_min((number + 1) * job->grain, job->items));
+    if (code) {
+        atomic_store(&job->code, code);
+    }
+}
+
+static void work_on(struct job *job, int self) {
+    do {
+        for (uint64_t range = 0; has_tasks(range = atomic_fetch_add(&pool.workers[self].range, 1));) {
+            do_task(job, (uint32_t)range);
+        }
+    } while (steal(job, self));
 }
 
 static bool change(struct worker *worker, int from, int to) {
@@ -79,7 +111,7 @@ static void *serve(void *opaque) {
     fesetenv(FE_DFL_ENV);
     for (int64_t since = 0; atomic_load(&worker->state) != DISMISSED;) {
         if (change(worker, POSTED, WORKING)) {
-            work_on(worker->job);
+            work_on(worker->job, (int)(worker - pool.workers));
             atomic_store_explicit(&worker->state, IDLE, memory_order_release);
             since = 0;
         } else if (linger(&since) > AWAKE_NS && change(worker, IDLE, ASLEEP)) {
@@ -97,10 +129,10 @@ static void tell(struct worker *worker, int state) {
     }
 }
 
-/* The caller works too, so a thread that cannot be made costs only speed. */
-static int start_workers(int wanted) {
-    for (; pool.holders && pool.started < wanted; pool.started++) {
-        struct worker *worker = &pool.workers[pool.started];
+/* A thread that cannot be made costs only speed. */
+static int start_workers(int threads) {
+    for (; pool.holders && pool.started + 1 < threads; pool.started++) {
+        struct worker *worker = &pool.workers[pool.started + 1];
         atomic_store(&worker->state, IDLE);
         sem_init(&worker->alarm, 0, 0);
         if (pthread_create(&worker->thread, NULL, serve, worker)) {
@@ -108,24 +140,26 @@ static int start_workers(int wanted) {
             break;
         }
     }
-    return (int)ls_min(pool.started, wanted);
+    return (int)ls_min(pool.started + 1, threads);
 }
 
-static void share(struct job *job, int wanted) {
+static void share(struct job *job, uint64_t tasks) {
     pthread_mutex_lock(&pool.turn);
-    const int count = start_workers(wanted);
-    for (int i = 0; i < count; i++) { /* in a loop of their own, these stores wait for their cache lines together */
+    const int threads = job->threads = start_workers(job->threads);
+    for (int i = 0; i < threads; i++) {
+        const uint64_t range = range_of(tasks * i / threads, tasks * (i + 1) / threads);
+        atomic_store_explicit(&pool.workers[i].range, range, memory_order_relaxed);
         pool.workers[i].job = job;
     }
-    for (int i = 0; i < count; i++) {
+    for (int i = 1; i < threads; i++) {
         tell(&pool.workers[i], POSTED);
     }
-    work_on(job);
-    int64_t since = 0;
-    for (int i = 0; i < count; i++) {
+    work_on(job, 0);
+    for (int i = 1; i < threads; i++) {
         change(&pool.workers[i], POSTED, IDLE);
     }
-    for (int i = 0; i < count; i++) {
+    int64_t since = 0;
+    for (int i = 1; i < threads; i++) {
         while (atomic_load(&pool.workers[i].state) == WORKING) {
             linger(&since);
         }
@@ -149,18 +183,21 @@ static bool has_default_environment(void) {
 }
 
 int ls_pool_run(ls_task *task, const void *args, const struct ls_launch_config *how, int64_t items, int64_t grain) {
-    struct job job = {.task = task, .args = args, .how = how, .items = items, .grain = ls_max(grain, 1)};
-    const int64_t threads = ls_min(ls_min(how->sm_count, MAX_THREADS), ls_ceil_div(items, job.grain));
+    struct job job = {task, args, how, items, .grain = ls_max(grain, items / MOST_TASKS + 1)};
+    const int64_t tasks = ls_ceil_div(items, job.grain);
+    job.threads = (int)ls_min(ls_min(how->sm_count, MAX_THREADS), tasks);
     const bool is_default = has_default_environment();
     fenv_t callers;
     if (!is_default) {
         fegetenv(&callers);
         fesetenv(FE_DFL_ENV);
     }
-    if (threads > 1) {
-        share(&job, (int)threads - 1);
+    if (job.threads > 1) {
+        share(&job, (uint64_t)tasks);
     } else {
-        work_on(&job);
+        for (int64_t number = 0; number < tasks; number++) {
+            do_task(&job, number);
+        }
     }
     if (!is_default) {
         fesetenv(&callers);
@@ -178,7 +215,7 @@ void ls_pool_drop(void) {
     pthread_mutex_lock(&pool.turn);
     if (--pool.holders == 0) {
         for (; pool.started; pool.started--) {
-            struct worker *worker = &pool.workers[pool.started - 1];
+            struct worker *worker = &pool.workers[pool.started];
             tell(worker, DISMISSED);
             pthread_join(worker->thread, NULL);
             sem_destroy(&worker->alarm);

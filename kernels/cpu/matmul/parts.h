@@ -44,12 +44,16 @@ LS_FN int ls_k_block_bytes(int type) {
     return LS_K_BLOCK / ls_block_elements(type) * ls_block_bytes(type);
 }
 
+/* Into L2. The address is a number because it may lie outside every array. */
+LS_FN void ls_prefetch(uintptr_t address) {
+    __builtin_prefetch((const void *)address, 0, 2); // NOLINT(performance-no-int-to-ptr)
+}
+
 LS_FN void ls_prefetch_row(int type, const struct ls_tile_source *source, int64_t row) {
     const int bytes = ls_k_block_bytes(type);
     LS_UNROLLED
     for (int at = 0; at < bytes; at += LS_CACHE_LINE) {
-        // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer may not leave its array
-        __builtin_prefetch((const void *)(source->ahead + (uintptr_t)(row * source->ahead_pitch + at)), 0, 2);
+        ls_prefetch(source->ahead + (uintptr_t)(row * source->ahead_pitch + at));
     }
 }
 

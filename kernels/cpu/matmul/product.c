@@ -9,7 +9,6 @@
 enum {
     SHORT_ITEM = 16, /* rows, if every run has few columns */
     TALL_ITEM = 64,
-    TASKS_A_THREAD = 8,
     LEAST_TASK_BLOCKS = 256, /* of weights for one column, which is some microseconds of work */
     LEAST_CONVERSION = 32,   /* blocks of activations that are worth a task */
 };
@@ -139,10 +138,9 @@ static int do_items(const void *opaque, const struct ls_launch_config *how, int6
     (void)how;
     const struct job *job = opaque;
     _Alignas(LS_CACHE_LINE) float few[2 * LS_FEW_COLUMNS * SHORT_ITEM];
-    float *sums = job->height == SHORT_ITEM
-                      ? few
-                      : aligned_alloc(LS_CACHE_LINE, (size_t)job->widest * 3 * TALL_ITEM * sizeof *sums);
-    if (!sums) {
+    void *sums = few;
+    if (job->height == TALL_ITEM &&
+        posix_memalign(&sums, LS_CACHE_LINE, (size_t)job->widest * 3 * TALL_ITEM * sizeof *few)) {
         return ENOMEM;
     }
     for (int64_t item = first; item < end; item++) {
@@ -173,8 +171,5 @@ int LS_VARIANT(matmul)(const struct ls_matmul_args *args, const struct ls_launch
     for (int part = 0; part < ls_matmul_outputs(args); part++) {
         job.run_items += ls_ceil_div(args->parts[part].rows, job.height);
     }
-    const int64_t items = job.run_count * job.run_items;
-    const int64_t grain =
-        ls_max(items / ((int64_t)how->sm_count * TASKS_A_THREAD), LEAST_TASK_BLOCKS / (blocks * job.height));
-    return ls_pool_run(do_items, &job, how, items, grain);
+    return ls_pool_run(do_items, &job, how, job.run_count * job.run_items, LEAST_TASK_BLOCKS / (blocks * job.height));
 }

@@ -1,6 +1,6 @@
 /* The members of struct ls_group but the codes, for one K block of a row in each lane. kernels/numerics/unpack_*.h
- * describe the layouts. `n` is the number of a piece. The compiler merges the gathers of one word, and none goes past
- * the K block. */
+ * describe the layouts. `n` is the number of a piece. The compiler drops the gathers that go unused, and none goes
+ * past the K block. */
 #ifndef LS_CPU_MATMUL_SCALES_H
 #define LS_CPU_MATMUL_SCALES_H
 
@@ -9,7 +9,19 @@
 struct ls_rows {
     const uint8_t *bytes;
     int64_t pitch;
+    i32v head[4]; /* the first words, which many formats read often */
 };
+
+LS_FN struct ls_rows ls_rows_at(const uint8_t *bytes, int64_t pitch) {
+    return (struct ls_rows){
+        bytes,
+        pitch,
+        {v_gather(bytes, pitch), v_gather(bytes + 4, pitch), v_gather(bytes + 8, pitch), v_gather(bytes + 12, pitch)}};
+}
+
+LS_FN u32v ls_word_at(struct ls_rows rows, int at) {
+    return (u32v)(at < 16 && at % 4 == 0 ? rows.head[at / 4] : v_gather(rows.bytes + at, rows.pitch));
+}
 
 /* Whether the two pieces of a group can differ in their scales. */
 LS_FN bool ls_has_halves(int type) {
@@ -19,8 +31,7 @@ LS_FN bool ls_has_halves(int type) {
 
 /* Bits `first` and up of the words that start at byte `at`. They lie within one word. */
 LS_FN i32v ls_bits_at(struct ls_rows rows, int at, int first, int count) {
-    const u32v word = (u32v)v_gather(rows.bytes + at + (int64_t)(first / 32) * 4, rows.pitch);
-    return (i32v)(word >> first % 32) & ((1 << count) - 1);
+    return (i32v)(ls_word_at(rows, at + first / 32 * 4) >> first % 32) & ((1 << count) - 1);
 }
 
 LS_FN f32v ls_f16_in(struct ls_rows rows, int at, int half) {
@@ -29,8 +40,8 @@ LS_FN f32v ls_f16_in(struct ls_rows rows, int at, int half) {
 
 /* Of the six bits for each group in Q4_K and Q5_K, the factors' or else the minimums'. */
 LS_FN i32v ls_k_bits(struct ls_rows rows, int group, bool minimums) {
-    const u32v own = (u32v)v_gather(rows.bytes + (minimums ? 8 : 4), rows.pitch);
-    const u32v shared = (u32v)v_gather(rows.bytes + 12, rows.pitch) >> (minimums ? 4 : 0);
+    const u32v own = ls_word_at(rows, minimums ? 8 : 4);
+    const u32v shared = ls_word_at(rows, 12) >> (minimums ? 4 : 0);
     const u32v bytes = group < 4 ? own : (shared & 0x0F0F0F0F) | (own >> 2 & 0x30303030);
     return (i32v)(bytes >> group % 4 * 8) & 63;
 }
@@ -59,7 +70,7 @@ LS_FN i32v ls_factor(int type, struct ls_rows rows, int n) {
     switch (type) {
     case LS_Q4_K:
     case LS_Q5_K: return ls_k_bits(rows, group, false);
-    case LS_Q6_K: return (i32v)((u32v)v_gather(rows.bytes + 192 + (n & 12), rows.pitch) << (24 - n % 4 * 8)) >> 24;
+    case LS_Q6_K: return (i32v)(ls_word_at(rows, 192 + n / 4 * 4) << (24 - n % 4 * 8)) >> 24;
     case LS_Q3_K:
         return (ls_bits_at(rows, 96, n % 8 * 8 + n / 8 * 4, 4) | ls_bits_at(rows, 104, n % 4 * 8 + n / 4 * 2, 2) << 4) -
                32;

@@ -10,6 +10,8 @@ enum {
                     : LS_VECTOR_BYTES == 32 ? 6
                                             : 8,
     BATCH_COLUMNS = 48, /* whose sums wait in L1 for their low limbs */
+    BLOCKS_AHEAD = 3,
+    PAGE = 4096,
 };
 
 /* What follows from the type, which takes too long to look up for each tile. */
@@ -100,7 +102,21 @@ static __attribute__((noinline)) i32v dot_rows(const i16v rows[LS_LANES][LIMB_VE
     return v_sums(sums);
 }
 
-/* The weights come from memory here, so the whole of the next tile is prefetched in the order in which it lies. */
+/* The weights come from memory. Rows that share pages are prefetched a tile ahead, in the order in which they lie.
+ * Longer ones are each a stream of their own, which goes on in the next tile. */
+LS_FN void aim_ahead(const struct ls_product *product, const struct format *format, int64_t row, int64_t block,
+                     struct ls_tile_source *source) {
+    const int64_t tile = row * product->row_bytes;
+    const int64_t next = tile + LS_LANES * product->row_bytes;
+    const int64_t later = (block + BLOCKS_AHEAD) * format->block_bytes;
+    const bool shares = product->row_bytes < PAGE;
+    const int64_t at = shares                       ? next + block * LS_LANES * format->block_bytes
+                       : later < product->row_bytes ? tile + later
+                                                    : next + later - product->row_bytes;
+    source->ahead = (uintptr_t)product->weights + (uintptr_t)at;
+    source->ahead_pitch = shares ? format->block_bytes : product->row_bytes;
+}
+
 void LS_VARIANT(sum_few_columns)(const struct ls_product *product, int height, float *sums) {
     const struct format format = format_of(product->type);
     const int blocks = ls_matmul_k_blocks(product->k);
@@ -109,16 +125,14 @@ void LS_VARIANT(sum_few_columns)(const struct ls_product *product, int height, f
     memset(sums, 0, (size_t)product->count * (size_t)height * sizeof *sums);
     for (int row = 0; row < product->rows; row += LS_LANES) {
         f32v slices[LS_FEW_COLUMNS];
-        struct ls_tile_source source = {.ahead = (uintptr_t)product->weights +
-                                                 (uintptr_t)((row + LS_LANES) * product->row_bytes),
-                                        .ahead_pitch = format.block_bytes};
         for (int block = 0; block < blocks; block++) {
+            struct ls_tile_source source;
             const struct ls_high_limbs *first = &product->highs[block * product->slots + product->columns->slot];
             source.limbs =
                 product->count == 1 && !format.has_low && !first->refined ? (const i16v *)first->limbs : NULL;
             source.wants_low = wants_low(product, &format, block);
+            aim_ahead(product, &format, row, block, &source);
             expand(product, &format, row, block, &source, &tile);
-            source.ahead += (uintptr_t)(LS_LANES * format.block_bytes);
             for (int64_t column = 0; column < product->count; column++) {
                 const int64_t at = block * product->slots + product->columns[column].slot;
                 const struct ls_high_limbs *high = &product->highs[at];
@@ -154,11 +168,17 @@ static void transpose(i16v rows[LS_LANES][LIMB_VECTORS]) {
     }
 }
 
-/* `pairs` is the high or the low limbs of a panel's first tile, transposed. */
-LS_FN void dot_columns(const i16v *pairs, const int16_t *const *limbs, int count, i32v (*out)[PANEL_TILES]) {
+/* `pairs` is the high or the low limbs of a panel's first tile, transposed. Each column's next K block, which lies
+ * `ahead` bytes on, is prefetched. */
+LS_FN void dot_columns(const i16v *pairs, const int16_t *const *limbs, int count, uintptr_t ahead,
+                       i32v (*out)[PANEL_TILES]) {
     enum { TILE_VECTORS = sizeof(struct ls_weight_tile) / LS_VECTOR_BYTES };
     i32v sums[PANEL_COLUMNS][PANEL_TILES] = {{{0}}};
     for (int64_t i = 0; i < LIMB_VECTORS; i++) {
+        LS_UNROLLED
+        for (int column = 0; column < count; column++) {
+            ls_prefetch((uintptr_t)limbs[column] + ahead + (uintptr_t)i * sizeof(struct ls_high_limbs) / LIMB_VECTORS);
+        }
         LS_UNROLLED
         for (int64_t pair = 0; pair < LS_LANES; pair++) {
             LS_UNROLLED
@@ -179,16 +199,16 @@ LS_FN void dot_columns(const i16v *pairs, const int16_t *const *limbs, int count
 }
 
 static __attribute__((noinline)) void dot_panel(const i16v *pairs, const int16_t *const *limbs, int count,
-                                                i32v (*out)[PANEL_TILES]) {
+                                                uintptr_t ahead, i32v (*out)[PANEL_TILES]) {
     int done = 0;
     for (; count - done >= PANEL_COLUMNS; done += PANEL_COLUMNS) {
-        dot_columns(pairs, limbs + done, PANEL_COLUMNS, out + done);
+        dot_columns(pairs, limbs + done, PANEL_COLUMNS, ahead, out + done);
     }
     for (; count - done >= PANEL_COLUMNS / 2; done += PANEL_COLUMNS / 2) {
-        dot_columns(pairs, limbs + done, PANEL_COLUMNS / 2, out + done);
+        dot_columns(pairs, limbs + done, PANEL_COLUMNS / 2, ahead, out + done);
     }
     for (; done < count; done++) {
-        dot_columns(pairs, limbs + done, 1, out + done);
+        dot_columns(pairs, limbs + done, 1, ahead, out + done);
     }
 }
 
@@ -210,8 +230,9 @@ static void add_batch(const struct ls_product *product, const struct format *for
         }
     }
     i32v sums[3 * BATCH_COLUMNS][PANEL_TILES];
-    dot_panel(panel->high[0], limbs, count + refined, sums);
-    dot_panel(panel->low[0], refined_highs, format->has_low ? refined : 0, sums + count + refined);
+    const uintptr_t ahead = (uintptr_t)product->slots * sizeof *product->highs;
+    dot_panel(panel->high[0], limbs, count + refined, ahead, sums);
+    dot_panel(panel->low[0], refined_highs, format->has_low ? refined : 0, ahead, sums + count + refined);
     for (int column = 0, low = count; column < count; low += highs[column++]->refined) {
         f32v *slice = (f32v *)&slices[(int64_t)(first + column) * height];
         LS_UNROLLED

@@ -27,35 +27,43 @@ LS_FN void set_multiplier(int type, int piece, i32v n, struct multipliers *out) 
     out->both[piece / 2] = ((piece % 2 ? out->both[piece / 2] : m) & 0xFFFF) | m << 16;
 }
 
+/* Each of these three reads all its scales before it stores anything, or GCC would repeat the gathers. */
 LS_FN void prepare_factored(int type, struct ls_rows rows, struct multipliers *out, struct ls_weight_tile *tile) {
     const int stride = ls_has_halves(type) ? 1 : 2;
     const f32v top = finite_or_nan(ls_block_scale(type, rows));
+    const f32v minimum_scale = finite_or_nan(ls_f16_in(rows, 0, 1));
+    i32v factors[PIECES];
+    i32v minimums[LS_BLOCK_GROUPS];
     LS_UNROLLED
     for (int piece = 0; piece < PIECES; piece += stride) {
-        set_multiplier(type, piece, ls_factor(type, rows, piece) * ls_numerator_of(type), out);
+        factors[piece] = ls_factor(type, rows, piece);
+        minimums[piece / 2] = ls_k_bits(rows, piece / 2, true);
     }
-    if (ls_has_minimums(type)) {
-        LS_UNROLLED
-        for (int group = 0; group < LS_BLOCK_GROUPS; group++) {
-            tile->minimums[group] = v_to_float(ls_k_bits(rows, group, true));
+    LS_UNROLLED
+    for (int piece = 0; piece < PIECES; piece += stride) {
+        set_multiplier(type, piece, factors[piece] * ls_numerator_of(type), out);
+        if (ls_has_minimums(type)) {
+            tile->minimums[piece / 2] = v_to_float(minimums[piece / 2]);
+            tile->minimum_unit = minimum_scale * (1.0F / LS_GROUP_SUM_UNIT);
         }
-        tile->minimum_unit = finite_or_nan(ls_f16_in(rows, 0, 1)) * (1.0F / LS_GROUP_SUM_UNIT);
     }
     tile->unit = top * ls_unit_of(type, 1.0F);
 }
 
 LS_FN void prepare_scaled(int type, struct ls_rows rows, struct multipliers *out, struct ls_weight_tile *tile) {
     const int stride = ls_has_halves(type) ? 1 : 2;
+    f32v scales[PIECES];
     i32v largest = {0};
     LS_UNROLLED
     for (int piece = 0; piece < PIECES; piece += stride) {
-        largest = v_max(largest, v_magnitude_bits(ls_scale(type, rows, piece)));
+        scales[piece] = ls_scale(type, rows, piece);
+        largest = v_max(largest, v_magnitude_bits(scales[piece]));
     }
     const f32v top = v_weights_top(largest);
     const f32v ratio = 1.0F / top * (float)ls_numerator_of(type);
     LS_UNROLLED
     for (int piece = 0; piece < PIECES; piece += stride) {
-        const f32v scale = ls_scale(type, rows, piece);
+        const f32v scale = scales[piece];
         const i32v n = ls_divisor_of(type) > 1 ? v_truncate(v_floor(scale * ratio)) : v_product_to_int(scale, ratio);
         set_multiplier(type, piece, n, out);
     }
@@ -64,19 +72,22 @@ LS_FN void prepare_scaled(int type, struct ls_rows rows, struct multipliers *out
 
 LS_FN void prepare_shifted(int type, struct ls_rows rows, struct multipliers *out, struct ls_weight_tile *tile) {
     const int stride = ls_has_halves(type) ? 1 : 2;
+    f32v scales[PIECES];
+    f32v offsets[PIECES];
     i32v largest = {0};
     LS_UNROLLED
     for (int piece = 0; piece < PIECES; piece += stride) {
-        const f32v offset = ls_offset(type, rows, piece);
-        const f32v end = v_fma(ls_scale(type, rows, piece), v_splat((float)ls_numerator_of(type)), -offset);
-        largest = v_max(largest, v_max(v_magnitude_bits(offset), v_magnitude_bits(end)));
+        scales[piece] = ls_scale(type, rows, piece);
+        offsets[piece] = ls_offset(type, rows, piece);
+        const f32v end = v_fma(scales[piece], v_splat((float)ls_numerator_of(type)), -offsets[piece]);
+        largest = v_max(largest, v_max(v_magnitude_bits(offsets[piece]), v_magnitude_bits(end)));
     }
     const f32v top = v_weights_top(largest);
     const f32v ratio = 1.0F / top * (float)LS_SHIFTED_TOP;
     LS_UNROLLED
     for (int piece = 0; piece < PIECES; piece += stride) {
-        const f32v multiplier = v_fma(ls_scale(type, rows, piece), ratio, v_splat(0x1.8p13F)) - 0x1.8p13F;
-        const f32v offset = v_fma(ls_offset(type, rows, piece), ratio, v_splat(LS_ROUNDER)) - LS_ROUNDER;
+        const f32v multiplier = v_fma(scales[piece], ratio, v_splat(0x1.8p13F)) - 0x1.8p13F;
+        const f32v offset = v_fma(offsets[piece], ratio, v_splat(LS_ROUNDER)) - LS_ROUNDER;
         out->floats[piece % 2][piece / 2] = v_round_to_f16(multiplier);
         out->addends[piece % 2][piece / 2] = LS_ROUNDER - offset;
     }
@@ -138,7 +149,7 @@ LS_FN void expand_rows(int type, const struct ls_tile_source *source, const stru
 }
 
 LS_FN void expand(int type, struct ls_tile_source source, struct ls_weight_tile *tile) {
-    const struct ls_rows rows = {source.bytes, source.pitch};
+    const struct ls_rows rows = ls_rows_at(source.bytes, source.pitch);
     struct multipliers multipliers;
     if (ls_rule_of(type) == LS_FACTORED) {
         prepare_factored(type, rows, &multipliers, tile);
