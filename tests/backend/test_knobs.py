@@ -180,7 +180,7 @@ class Device(unittest.TestCase):
         for value in ("auto", "reference", " Reference\r"):
             with self.subTest(value=value):
                 offered, (announcement,) = load({"LOCKSTEP_DEVICE": value})
-                self.assertEqual(set(offered), {"LOCKSTEP0", "LOCKSTEP_CPU", "BATCH_INVARIANT"})
+                self.assertEqual(set(offered), {"LOCKSTEP0", "BATCH_INVARIANT"})
                 self.assertTrue(offered["LOCKSTEP0"].startswith("Lockstep reference"))
                 self.assertEqual(announcement.endswith(": LOCKSTEP_DEVICE=reference"), value != "auto")
 
