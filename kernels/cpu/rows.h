@@ -7,6 +7,7 @@
 /* Adds neighbours in pairs until one sum is left. `count` is a power of two. */
 LS_FN float ls_sum_in_pairs(float *lanes, int count) {
     for (count /= 2; count; count /= 2) {
+#pragma GCC ivdep
         for (int64_t i = 0; i < count; i++) {
             lanes[i] = lanes[2 * i] + lanes[2 * i + 1];
         }
@@ -18,12 +19,26 @@ LS_FN float ls_row_factor(const struct ls_normed_rows *rows, const float *x) {
     if (!rows->normalise) {
         return 1.0F;
     }
-    float lanes[LS_NORM_LANES] = {0};
-    for (int64_t i = 0; i < rows->x.ne[0]; i++) {
-        float *lane = &lanes[i / LS_NORM_RUN % LS_NORM_LANES];
-        *lane = fmaf(x[i], x[i], *lane);
+    const int64_t length = rows->x.ne[0];
+    const int64_t runs = length / LS_NORM_RUN;
+    int used = 1;
+    while (used < LS_NORM_LANES && (int64_t)used * LS_NORM_RUN < length) {
+        used *= 2;
     }
-    return ls_norm_factor(ls_sum_in_pairs(lanes, LS_NORM_LANES), rows->x.ne[0], rows->eps);
+    float lanes[LS_NORM_LANES];
+    memset(lanes, 0, (size_t)used * sizeof *lanes);
+    for (int64_t first = 0; first < runs; first += LS_NORM_LANES) {
+        for (int64_t lane = 0; lane < ls_min(runs - first, LS_NORM_LANES); lane++) {
+            const float *run = x + (first + lane) * LS_NORM_RUN;
+            for (int i = 0; i < LS_NORM_RUN; i++) {
+                lanes[lane] = fmaf(run[i], run[i], lanes[lane]);
+            }
+        }
+    }
+    for (int64_t i = runs * LS_NORM_RUN; i < length; i++) {
+        lanes[runs % LS_NORM_LANES] = fmaf(x[i], x[i], lanes[runs % LS_NORM_LANES]);
+    }
+    return ls_norm_factor(ls_sum_in_pairs(lanes, used), length, rows->eps);
 }
 
 LS_FN float ls_row_value(const struct ls_normed_rows *rows, const float *x, float factor, int64_t i) {

@@ -15,6 +15,7 @@
  *   v_gather(at, pitch)          Lane i is the 4 bytes at `at + i * pitch`. 16 pitches must fit an int.
  *   v_scale(a, b)                a * b / 2^15 in 16 bits, with halves rounded up.
  *   v_dot(sums, a, b)            Adds each product of 16-bit lanes to some lane of the sums.
+ *   v_transpose(x)               Takes a vector of floats from each of LS_LANES rows. Then x[i] has their float i.
  *   v_transpose_pairs(x)         Takes a vector from each of LS_LANES rows. Then x[i] has pair i of all the rows.
  *   v_pairs(a, b)                Such an x[i], from the low halves of the lanes: row i's pair is a[i] and b[i].
  *   v_dot_pair(sums, x, pair)    Adds to lane i the product of row i's pair in such an x and the pair in memory.

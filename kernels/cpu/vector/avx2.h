@@ -135,6 +135,10 @@ LS_FN void v_transpose_pairs(i16v x[LS_LANES]) {
     }
 }
 
+LS_FN void v_transpose(f32v x[LS_LANES]) {
+    v_transpose_pairs((i16v *)x);
+}
+
 LS_FN i16v v_pairs(i32v a, i32v b) {
     return (i16v)_mm256_blend_epi16((__m256i)a, _mm256_slli_epi32((__m256i)b, 16), 0xAA);
 }

@@ -128,6 +128,10 @@ LS_FN void v_transpose_pairs(i16v x[LS_LANES]) {
     }
 }
 
+LS_FN void v_transpose(f32v x[LS_LANES]) {
+    v_transpose_pairs((i16v *)x);
+}
+
 LS_FN i16v v_pairs(i32v a, i32v b) {
     return (i16v)_mm512_mask_blend_epi16(0xAAAAAAAA, (__m512i)a, _mm512_slli_epi32((__m512i)b, 16));
 }

@@ -81,6 +81,16 @@ LS_FN i32v v_dot(i32v sums, i16v a, i16v b) {
     return (i32v)vmlal_high_s16(low, (int16x8_t)a, (int16x8_t)b);
 }
 
+LS_FN void v_transpose(f32v x[LS_LANES]) {
+    const float32x4x2_t even = vzipq_f32((float32x4_t)x[0], (float32x4_t)x[2]);
+    const float32x4x2_t odd = vzipq_f32((float32x4_t)x[1], (float32x4_t)x[3]);
+    LS_UNROLLED
+    for (int64_t half = 0; half < 2; half++) {
+        x[2 * half] = (f32v)vzip1q_f32(even.val[half], odd.val[half]);
+        x[2 * half + 1] = (f32v)vzip2q_f32(even.val[half], odd.val[half]);
+    }
+}
+
 /* The first elements of the pairs come first, and then the second ones. */
 LS_FN void v_transpose_pairs(i16v x[LS_LANES]) {
     const int16x8x2_t a = vzipq_s16((int16x8_t)x[0], (int16x8_t)x[2]);

@@ -1,4 +1,5 @@
 /* recurrence: a tile is one task's, which takes its rows and their lanes in turn. */
+#include "kernels/cpu/reference/reference.h"
 #include "kernels/cpu/rows.h"
 
 enum { GRAIN_ELEMENTS = 32768, MOST_SLOTS = LS_STATE_MAX_LENGTH / LS_STATE_LANES };
@@ -47,7 +48,7 @@ static int tile_task(const void *opaque, const struct ls_launch_config *how, int
     return 0;
 }
 
-int LS_VARIANT(recurrence)(const struct ls_recurrence_args *args, const struct ls_launch_config *how) {
+int ls_reference_recurrence(const struct ls_recurrence_args *args, const struct ls_launch_config *how) {
     const int64_t elements = LS_STATE_ROWS * args->state.ne[0] * (args->tokens + 1);
     return ls_pool_run(tile_task, args, how, ls_state_tiles(args), GRAIN_ELEMENTS / elements);
 }

@@ -1,32 +1,7 @@
-/* reduce, total and cumsum. One task takes a whole row, and goes through its lanes in turn. */
-#include "kernels/cpu/rows.h"
+/* total and cumsum. One task takes a whole sum. */
+#include "kernels/cpu/runtime.h"
 
 enum { GRAIN_ELEMENTS = 8192 };
-
-static int reduce_task(const void *opaque, const struct ls_launch_config *how, int64_t first, int64_t end) {
-    (void)how;
-    const struct ls_reduce_args *args = opaque;
-    float lanes[LS_REDUCE_MANY_LANES];
-    for (int64_t number = first; number < end; number++) {
-        const struct ls_reduce_row row = ls_reduce_row_at(args, number);
-        for (int lane = 0; lane < row.lanes; lane++) {
-            lanes[lane] = ls_reduce_needs_sum(args) ? ls_lane_sum(args, &row, lane) : 0.0F;
-        }
-        const float sum = ls_sum_in_pairs(lanes, row.lanes);
-        for (int lane = 0; lane < row.lanes; lane++) {
-            lanes[lane] = ls_reduce_needs_squares(args) ? ls_lane_squares(args, &row, lane, sum) : 0.0F;
-        }
-        const float squares = ls_sum_in_pairs(lanes, row.lanes);
-        for (int lane = 0; lane < row.lanes; lane++) {
-            ls_lane_finish(args, &row, lane, sum, squares);
-        }
-    }
-    return 0;
-}
-
-int LS_VARIANT(reduce)(const struct ls_reduce_args *args, const struct ls_launch_config *how) {
-    return ls_pool_run(reduce_task, args, how, ls_rows(&args->x), GRAIN_ELEMENTS / (args->x.ne[0] + 1));
-}
 
 int LS_VARIANT(total)(const struct ls_total_args *args, const struct ls_launch_config *how) {
     (void)how;
