@@ -12,9 +12,11 @@
 #include <stdlib.h>
 
 struct accel {
-    struct ls_device device;      /* first, so that its backend frees all of this */
-    const struct ls_device *card; /* NULL if it is idle */
+    struct ls_device device; /* first, so that its backend frees all of this */
+    struct ls_device *card;  /* the context's first; NULL if it is idle */
     int64_t narrowest_streamed;
+    const struct gg_tensor *first_passed; /* of the nodes with weights, until the next question */
+    bool is_settled;
     bool is_wide; /* what the last product or lookup in host memory has shown of the batch */
 };
 
@@ -48,28 +50,38 @@ static bool passes_on(struct accel *accel, const struct gg_tensor *node) {
     return accel->is_wide && ls_can_stream(node);
 }
 
+/* Under --no-op-offload no GPU is offered what is passed on. That shows while the context reserves memory for its
+ * widest graph, and so before any graph runs. */
+static void settle_streaming(struct accel *accel) {
+    if (accel->first_passed) {
+        accel->narrowest_streamed = ls_was_just_offered(accel->first_passed) ? accel->narrowest_streamed : INT64_MAX;
+        accel->first_passed = NULL;
+        accel->is_settled = true;
+    }
+}
+
 /* No node is declined twice, so none that the plugin can compute is left to the host's CPU backend. */
 static bool supports_op(struct gg_device *handle, const struct gg_tensor *node) {
+    static atomic_bool has_warned;
     struct accel *accel = accel_of(handle);
+    if (accel == &listed && !atomic_exchange(&has_warned, true)) { /* llama.cpp asks it only if the user names it */
+        ls_log(LS_LOG_WARN,
+               "%s takes no layers, so llama.cpp's CPU backend computes those that are meant for it. Use --device "
+               "LOCKSTEP0 with -ngl 0, or LOCKSTEP_DEVICE=reference.",
+               listed.device.name);
+    }
     if (!accel->card || !ls_can_compute(&accel->device, node) || ls_is_tried_out(node)) {
         return false;
     }
-    if (gg_buffer_of(node)) {
+    settle_streaming(accel);
+    if (gg_buffer_of(node) || ls_has_mark(node, LS_MARK_PASSED) || !passes_on(accel, node)) {
         return true;
     }
-    if (ls_has_mark(node, LS_MARK_PASSED)) {
-        const struct gg_tensor *weights = ls_reuse_of(node).operand;
-        /* No GPU has taken this product, as under --no-op-offload. That shows while the context reserves memory. */
-        if (weights && ls_is_host_weight(weights)) {
-            accel->narrowest_streamed = INT64_MAX;
-        }
-        return true;
-    }
-    if (!passes_on(accel, node)) {
-        return true;
+    if (!accel->is_settled && has_host_weights(node) && ls_is_placed_by_weights(node)) {
+        accel->first_passed = node;
     }
     ls_mark(node, LS_MARK_PASSED);
-    return !ls_has_mark(node, LS_MARK_PASSED);
+    return !ls_has_mark(node, LS_MARK_PASSED); /* a node that cannot be marked would be declined for ever */
 }
 
 static bool supports_buffer_type(struct gg_device *handle, struct gg_buffer_type *type) {
@@ -77,11 +89,11 @@ static bool supports_buffer_type(struct gg_device *handle, struct gg_buffer_type
     return ls_host.is_host_type(type);
 }
 
-/* llama.cpp gives its CPU backend the card's pinned type too, and the two then share one buffer. It puts no weights in
+/* llama.cpp gives its CPU backend the first card's pinned type too, and the two then share one buffer. It puts no weights in
  * the listed device's type, since that is the CPU's own. */
 static struct gg_buffer_type *get_buffer_type(struct gg_device *handle) {
-    const struct ls_device *card = accel_of(handle)->card;
-    return card ? card->host_type : ls_host.cpu_buffer_type();
+    struct ls_device *card = accel_of(handle)->card;
+    return card ? &card->pinned : ls_host.cpu_buffer_type();
 }
 
 static int get_type(struct gg_device *handle) {
@@ -97,7 +109,7 @@ static struct gg_event *new_event(struct gg_device *handle) {
 
 static struct gg_backend *open_backend(struct gg_device *handle, const char *params) {
     (void)handle;
-    const struct ls_device *card = ls_take_last_card();
+    struct ls_device *card = ls_take_first_card();
     struct accel *accel = malloc(sizeof *accel);
     if (!accel) {
         ls_log(LS_LOG_ERROR, "%s: cannot start: out of host memory", listed.device.name);

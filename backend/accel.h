@@ -6,7 +6,7 @@
 #include "backend/driver.h"
 
 /* Makes the listed device, which takes no work itself: each backend that it opens has a device of its own. That
- * works with the card whose backend the thread has just opened. With none it stays idle, so a context on other devices
+ * works with the cards whose backends the thread has just opened. With none it stays idle, so a context on other devices
  * runs as it would without the plugin. */
 struct gg_device *ls_make_accel(const struct ls_device *reference);
 

@@ -206,6 +206,5 @@ void ls_init_buffer_types(struct ls_device *device) {
     ls_init_buffer_type(&device->memory, &vtable, &device->handle);
     vtable.alloc_buffer = allocate_pinned;
     ls_init_buffer_type(&device->pinned, &vtable, &device->handle);
-    device->host_type = &device->pinned;
     snprintf(device->pinned_name, sizeof device->pinned_name, "%s_Host", device->name);
 }

@@ -53,7 +53,7 @@ static struct gg_buffer_type *get_buffer_type(struct gg_device *handle) {
 }
 
 static struct gg_buffer_type *get_host_buffer_type(struct gg_device *handle) {
-    return device_of(handle)->host_type;
+    return &device_of(handle)->pinned;
 }
 
 /* Both strings are literals, so their addresses identify them. */
@@ -111,6 +111,12 @@ int64_t ls_narrowest_streamed(const struct ls_device *card) {
     return card->target.is_reference ? INT64_MAX : NARROWEST_STREAMED;
 }
 
+static _Thread_local const struct gg_tensor *last_offered;
+
+bool ls_was_just_offered(const struct gg_tensor *node) {
+    return node == last_offered;
+}
+
 /* The scheduler asks only about what the ACCEL device has passed on, or about all work on weights in host memory if it
  * has no such device. llama.cpp's expert cache asks with a node that has no sources, to learn whether the CPU's share
  * of a batch would stay there. */
@@ -118,6 +124,7 @@ static bool offload_op(struct gg_device *handle, const struct gg_tensor *node) {
     if (!node->src[0]) {
         return node->ne[2] >= ls_narrowest_streamed(device_of(handle));
     }
+    last_offered = node;
     return ls_can_stream(node) && !ls_is_tried_out(node);
 }
 

@@ -13,4 +13,7 @@ bool ls_can_compute(const struct ls_device *device, const struct gg_tensor *node
 /* The least width, as in struct ls_reuse, at which weights in host memory are copied to the card. */
 int64_t ls_narrowest_streamed(const struct ls_device *card);
 
+/* Whether it is the last node that a scheduler on this thread has offered a card. Only its address is read. */
+bool ls_was_just_offered(const struct gg_tensor *node);
+
 #endif

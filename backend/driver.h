@@ -15,7 +15,6 @@ struct ls_driver;
 struct ls_device {
     struct gg_device handle;
     struct gg_buffer_type memory, pinned;
-    struct gg_buffer_type *host_type; /* pinned memory as the host is told of it: one type for all listed devices */
     const struct ls_driver *driver;
     struct {
         void *event;

@@ -183,9 +183,6 @@ static void find_devices(void) {
         return;
     }
     listed = (size_t)offered;
-    for (int i = 1; i < offered; i++) {
-        devices[i].host_type = devices[0].host_type;
-    }
     accel = ls_make_accel(reference);
     if (!gpus && has_cuda && ls_knobs()->device != LS_DEVICE_REFERENCE) {
         ls_log(LS_LOG_WARN,

@@ -35,11 +35,11 @@ static const uint8_t guid[16] = {'L',  'o',  'c',  'k',  's',  't',  'e',  'p',
                                  0x7a, 0x41, 0xd3, 0x0e, 0x95, 0x62, 0xbc, 0x18};
 
 static atomic_int opened;
-static _Thread_local const struct ls_device *last_card;
+static _Thread_local struct ls_device *first_card;
 
-const struct ls_device *ls_take_last_card(void) {
-    const struct ls_device *card = last_card;
-    last_card = NULL;
+struct ls_device *ls_take_first_card(void) {
+    struct ls_device *card = first_card;
+    first_card = NULL;
     return card;
 }
 
@@ -108,7 +108,7 @@ static void close_stream(struct gg_backend *backend) {
     if (device->is_accel) {
         free(device); /* it was made for this backend */
     } else {
-        last_card = NULL;
+        first_card = NULL;
         ls_give_up_work();
     }
     free(stream);
@@ -292,7 +292,7 @@ struct gg_backend *ls_open_stream(struct gg_device *handle, const char *params) 
     ls_init_backend(&stream->handle, &vtable, handle);
     if (!stream->executor.device->is_accel) {
         opened++;
-        last_card = stream->executor.device;
+        first_card = first_card ? first_card : stream->executor.device;
         ls_claim_work(handle);
     }
     return &stream->handle;

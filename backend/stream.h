@@ -13,8 +13,8 @@ void ls_await_event(struct gg_device *handle, struct gg_event *event);
 /* The host calls this before each graph. The threads compute on the CPU, or feed a GPU. LOCKSTEP_THREADS wins. */
 void ls_set_threads(struct gg_backend *backend, int threads);
 
-/* The device of the backend that this thread opened last, if it has closed none since. Only one call gets it. */
-const struct ls_device *ls_take_last_card(void);
+/* The device of the first backend that this thread has opened since it last called this, or last closed one. */
+struct ls_device *ls_take_first_card(void);
 
 /* How many backends the host has started so far. */
 int ls_streams_opened(void);

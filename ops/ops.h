@@ -41,6 +41,9 @@ void ls_note_operands(const struct gg_tensor *node);
 /* Whether a GPU should take the node from the host's CPU, and have its weights copied. */
 bool ls_can_stream(const struct gg_tensor *node);
 
+/* Whether every host's scheduler places the node by where its weights lie. Some pass over those that are small. */
+bool ls_is_placed_by_weights(const struct gg_tensor *node);
+
 /* What decides whether a product or attention repays a copy. For any other node both members are zero. */
 struct ls_reuse {
     const struct gg_tensor *operand; /* the weights or the keys */

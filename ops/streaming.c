@@ -9,6 +9,11 @@ bool ls_can_stream(const struct gg_tensor *node) {
     return op && op->plan != ls_plan_get_rows && !ls_is_empty(node);
 }
 
+bool ls_is_placed_by_weights(const struct gg_tensor *node) {
+    const struct ls_op *op = ls_op_of(node);
+    return op && op->plan != ls_plan_rope && op->plan != ls_plan_attention;
+}
+
 struct ls_reuse ls_reuse_of(const struct gg_tensor *node) {
     const struct ls_op *op = ls_op_of(node);
     if (op && op->plan == ls_plan_attention) {

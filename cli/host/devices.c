@@ -2,6 +2,7 @@
 
 #include "cli/common/util.h"
 #include "cli/host/host.h"
+#include "compat/ggml/abi.h"
 #include "compat/llama/abi.h"
 
 #include <stdlib.h>
@@ -23,6 +24,9 @@ static void add_device(struct devices *devices, void *device) {
     const char *name = ls_llama.ggml_backend_dev_name(device);
     if (devices->count == MAX_DEVICES) {
         fail("llama.cpp takes at most %d devices", MAX_DEVICES);
+    }
+    if (host_numerics_version(device) && ls_llama.ggml_backend_dev_type(device) == GG_DEVICE_TYPE_ACCEL) {
+        fail("%s takes no layers. To compute on the CPU, set LOCKSTEP_DEVICE=reference.", name);
     }
     /* A device can be listed and yet fail to start, for want of memory or of a working driver. */
     host_forget_errors();

@@ -54,10 +54,11 @@ char *tool_chosen_devices(const struct tool *tool) {
 bool tool_warn_of_foreign_device(const struct tool *tool, const char *chosen, const char *names) {
     while (chosen && *chosen) {
         const int length = (int)strcspn(chosen, ",");
-        if (strncasecmp(chosen, "LOCKSTEP", strlen("LOCKSTEP")) != 0) {
+        const bool is_ours = strncasecmp(chosen, "LOCKSTEP", strlen("LOCKSTEP")) == 0;
+        if (!is_ours || !isdigit((unsigned char)chosen[strlen("LOCKSTEP")])) {
             tool_log(tool, LS_LOG_WARN,
-                     "a device asked for, %.*s, is not Lockstep's, so logits may depend on the batch. Choose from %s.",
-                     length, chosen, names);
+                     "a device asked for, %.*s, %s, so logits may depend on the batch. Choose from %s.", length, chosen,
+                     is_ours ? "takes no layers" : "is not Lockstep's", names);
             return true;
         }
         chosen += length + (chosen[length] == ',');

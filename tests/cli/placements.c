@@ -86,10 +86,23 @@ static void add_move(struct setup *setup, char *text) {
     setup->model.tensor_buft_overrides = setup->moves;
 }
 
+/* Its device is RPC0, that of the next RPC1, and so on. */
+static void add_server(const char *endpoint) {
+    void *(*registry_of)(const char *) = (void *(*)(const char *))dlsym(RTLD_DEFAULT, "ggml_backend_rpc_add_server");
+    void (*enlist)(void *) = (void (*)(void *))dlsym(RTLD_DEFAULT, "ggml_backend_register");
+    void *registry = registry_of && enlist ? registry_of(endpoint) : NULL;
+    if (!registry) {
+        fail("cannot use the RPC server %s", endpoint);
+    }
+    enlist(registry);
+}
+
 static void apply(struct setup *setup, const char *key, char *text) {
     const int number = (int)strtol(text, NULL, 10);
     if (strcmp(key, "devices") == 0) {
         devices_start(text, &setup->devices);
+    } else if (strcmp(key, "server") == 0) {
+        add_server(text);
     } else if (strcmp(key, "move") == 0) {
         add_move(setup, text);
     } else if (strcmp(key, "layers") == 0) {
@@ -168,7 +181,8 @@ static void run(const struct options *options, char *line) {
     ls_llama.llama_model_free(model.handle);
     printf("{\"hash\": \"%016" PRIx64 "\", \"on_card\": %d, \"streamed\": %d, \"in_host_memory\": %d, "
            "\"unmapped\": %d, \"strays\": \"%s\"}\n",
-           hash, setup.census.on_card, setup.census.streamed, setup.census.in_host_memory, setup.census.unmapped, setup.census.strays);
+           hash, setup.census.on_card, setup.census.streamed, setup.census.in_host_memory, setup.census.unmapped,
+           setup.census.strays);
     flush_output("a placement's line");
 }
 

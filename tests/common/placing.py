@@ -43,6 +43,7 @@ def place(
     settings = {
         **(ON_GPU if on_gpu else ON_REFERENCE),
         **support.ONE_HOST_THREAD,
+        "GGML_NO_BACKTRACE": 1,
         "LAZY_CARD_PLUGIN": support.PLUGIN,
         "LOCKSTEP_LOGICAL_DEVICES": 2,
         "LOCKSTEP_STREAM_FROM": 4,
@@ -63,9 +64,13 @@ def place(
     return results, result.stderr
 
 
-def draw(generator: random.Random, has_expert_cache: bool) -> str:
+def draw(
+    generator: random.Random,
+    has_expert_cache: bool = False,
+    device_lists: Sequence[str] = ("LOCKSTEP0", "LOCKSTEP0,LOCKSTEP1"),
+) -> str:
     """Where the layers, their parts and their caches lie, and how the prompt is cut."""
-    devices = generator.choice((["LOCKSTEP0"], ["LOCKSTEP0", "LOCKSTEP1"]))
+    devices = generator.choice(device_lists).split(",")
     words = [
         f"devices={','.join(devices)}",
         f"layers={generator.choice((0, 1, 2, 3, -1, -1))}",
@@ -74,7 +79,8 @@ def draw(generator: random.Random, has_expert_cache: bool) -> str:
         f"census={generator.randrange(2)}",  # being observed changes how graphs run
     ]
     words += [f"{name}=0" for name in ("kv_offload", "op_offload", "mapped") if generator.random() < 0.25]
-    targets = ["CPU", "CPU", *devices]
+    # llama.cpp may turn off a fused op whose weights are moved between a server and another card.
+    targets = ["CPU"] if "RPC0" in devices else ["CPU", "CPU", *devices]
     if has_expert_cache and generator.random() < 0.4:
         targets = ["CPU"]  # llama.cpp aborts if a router lies on another card than its layer's cache
         words += ["move=exps=CPU", "expert_cache=3", f"cpu_percent={generator.choice((0, 50, 100))}"]

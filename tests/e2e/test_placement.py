@@ -88,6 +88,26 @@ class Routes(unittest.TestCase):
         self.assertEqual(theirs["in_host_memory"], 0)
         self.assertNotEqual(theirs["hash"], ours["hash"])
 
+    def test_no_op_offload_keeps_even_a_lone_convolution_off_the_hosts_cpu(self):
+        placements = ["", "move=ssm_conv=CPU op_offload=0 census=1"]
+        (whole, moved), _ = place(tiny_model("qwen35", "q8_0"), placements)
+        self.assertEqual((moved["hash"], moved["strays"]), (whole["hash"], ""))
+
+    def test_dry_runs_keep_the_fused_ops_wherever_a_layers_weights_lie(self):
+        placements = ["", "layers=0 move=blk=LOCKSTEP0 sequences=4", "move=blk=CPU kv_offload=0"]
+        placements += ["layers=0 sequences=32 ubatch=64", "devices=LOCKSTEP0,LOCKSTEP1 move=blk=LOCKSTEP1"]
+        for prefix in (HOST, newest_host()):
+            results, _ = place(tiny_model("qwen35", "q8_0"), placements, "--host", prefix)
+            self.assertEqual([result["hash"] for result in results], [results[0]["hash"]] * len(placements))
+
+    def test_naming_the_accel_device_is_told_to_be_wrong(self):
+        model = tiny_model("1b", "q8_0")
+        result = support.run([LOCKSTEP, "score", "--host", HOST, "--device", "LOCKSTEP_CPU", model])
+        self.assertEqual((result.returncode, "LOCKSTEP_CPU takes no layers" in result.stderr), (2, True))
+        argv = [LOCKSTEP, "run", "--host", HOST, "--", "llama-bench", "-m", model, "-dev", "LOCKSTEP_CPU"]
+        log = support.succeed([*argv, "-p", 0, "-n", 1, "-r", 1, "-t", 1]).stderr
+        self.assertEqual(["takes no layers" in line for line in warnings(log)], [True, True])  # run, plugin
+
     def test_the_cpu_reads_weights_from_the_mapped_file(self):
         """That holds for LOCKSTEP0 too, where it is the CPU."""
         placements = ["census=2", "layers=0 census=2", "mapped=0 census=2"]

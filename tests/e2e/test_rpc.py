@@ -1,5 +1,6 @@
 """Two ggml RPC servers on the loopback interface, each with the plugin, give the hash of one local device."""
 
+import random
 import socket
 import subprocess
 import sys
@@ -8,12 +9,14 @@ import unittest
 
 import support
 
+from placing import draw, place
 from probing import faults, probe
 from serving import PATIENCE
 from toolkit import process
 from toolkit.setup import host
 
 CLIENT = support.BUILD / "liblockstep-rpc-client.so"
+DRAWS = 8
 
 # What rpc-server does, for a host that has only the libraries.
 SERVER = """
@@ -65,6 +68,20 @@ class TwoServers(unittest.TestCase):
                 local = probe(model, "--host", self.host)
                 report = self.remote(model, host.DEVICE, host.DEVICE)
                 self.assertEqual((faults(report), report["hash"]), ([], local["hash"]))
+
+    def test_drawn_placements_give_one_hash(self):
+        """The servers are sent copies of caches and of computed operands, but not what they are."""
+        servers = " ".join(f"server={self.start(host.DEVICE)}" for _ in range(2))
+        lists = ("LOCKSTEP0,RPC0", "RPC0,LOCKSTEP0", "LOCKSTEP0,RPC0,RPC1")
+        for shape in ("1b", "30b", "qwen35", "deepseek"):
+            generator = random.Random(shape)
+            for setting in ("flash=1", "flash=0"):
+                drawn = [draw(generator, device_lists=lists) for _ in range(DRAWS)]
+                placements = [f"{setting} {each}" for each in (servers, "devices=RPC0,RPC1", *drawn)]
+                results, _ = place(support.tiny_model(shape, "q8_0"), placements, "--host", self.host)
+                for placement, result in zip(placements, results):
+                    with self.subTest(shape, placement=placement):
+                        self.assertEqual(result["hash"], results[0]["hash"])
 
     def test_a_server_without_the_plugin_shows(self):
         model = support.tiny_model("1b", "f32")
