@@ -18,13 +18,6 @@ DEVICE void fence_async_proxy() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-/* The larger magnitude in each half, or NaN if there is one. The signs of the result mean nothing. */
-DEVICE uint32_t larger_magnitudes(uint32_t a, uint32_t b) {
-    uint32_t result;
-    asm("max.NaN.xorsign.abs.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
-    return result;
-}
-
 DEVICE void mbarrier_init(uint32_t barrier, int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }

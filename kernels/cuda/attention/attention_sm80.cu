@@ -66,14 +66,13 @@ DEVICE void multiply_keys(block_memory<ROWS> &shared, const char *queries, const
 /* Finds the value_scale of each of the warp's keys. The first part of the values stays in the smem tiles. */
 template <int ROWS> DEVICE void scan_values(block_memory<ROWS> &shared, const cell_reader &values, int tile) {
     uint32_t largest[2] = {};
-    part_notes notes;
-    int part = max(parts_of(values.size()), 1);
+    part_notes notes = {};
 #pragma unroll 1
-    do {
-        notes = values.read(tile, --part, false, shared.cells);
+    for (int part = parts_of(values.size()) - 1; part >= 0; part--) {
+        notes = values.read(tile, part, false, shared.cells);
         largest[0] = max(largest[0], notes.largest[0]);
         largest[1] = max(largest[1], notes.largest[1]);
-    } while (part > 0);
+    }
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const value_scale scale(largest_of_cell(largest[half]), notes.shifts[half]);

@@ -7,10 +7,15 @@
 #include "kernels/cuda/attention/cell.cuh"
 #include "kernels/cuda/common/launch.cuh"
 
+/* The block of a row of the smem tiles that this lane takes. Lanes past the end take the last one again. */
+DEVICE int block_in_row(int part, int size) {
+    return min(block_of_lane(part), vec16s_of(size) / BLOCK_VEC16S - 1);
+}
+
 /* An f16 cell that has been copied to a row of the smem tiles. */
 template <int KEYS> struct copied_cell {
     const char *smem_tiles;
-    int row, size;
+    int row;
 
     METHOD int shift(int, int) const {
         return 0;
@@ -19,11 +24,9 @@ template <int KEYS> struct copied_cell {
     METHOD cell_block read(int block, int) const {
         const int first = smem_tile_offset(KEYS, row, block * BLOCK_VEC16S);
         cell_block out;
-        if (block * LS_GROUP < size) {
 #pragma unroll
-            for (int i = 0; i < BLOCK_VEC16S; i++) {
-                out.set(i, *reinterpret_cast<const uint4 *>(smem_tiles + (first ^ i * VEC16)));
-            }
+        for (int i = 0; i < BLOCK_VEC16S; i++) {
+            out.set(i, *reinterpret_cast<const uint4 *>(smem_tiles + (first ^ i * VEC16)));
         }
         return out;
     }
@@ -37,7 +40,7 @@ template <int KEYS> struct cache_reader {
     const char *head;
     int64_t pitch;
     int size, last, cell_bytes;
-    int type, kind;
+    int type, kind, plain_tiles;
     int staging_pitch; /* 0 unless the cells are quantized */
 
     METHOD cache_reader(const kernel_context &context, const ls_cell_lists &cell_lists, const ls_view &view,
@@ -45,7 +48,8 @@ template <int KEYS> struct cache_reader {
         : ctx(context), lists(cell_lists), stream(at.stream), head(ls_row_at(&view, 0, at.kv_head, at.stream)),
           pitch(view.nb[1]), size(static_cast<int>(view.ne[0])), last(static_cast<int>(view.ne[1]) - 1),
           cell_bytes(static_cast<int>(view.nb[0]) * (staged_pitch ? size / LS_GROUP : size)),
-          type(static_cast<int>(view.type)), kind(kind_of(view, head)), staging_pitch(staged_pitch) {}
+          type(static_cast<int>(view.type)), kind(kind_of(view, head)),
+          plain_tiles(lists.cells || pitch % VEC16 ? 0 : (last + 1) / KEYS), staging_pitch(staged_pitch) {}
 
     static METHOD int thread() {
         return static_cast<int>(threadIdx.x % WARPGROUP);
@@ -56,13 +60,23 @@ template <int KEYS> struct cache_reader {
                ls_cell_of_key(&lists, stream, min(tile * KEYS + key, last), &ctx.trace->bad_index, ctx.tag) * pitch;
     }
 
+    /* Whether the tile's cells all exist and follow one another, so that their addresses take one addition each. */
+    METHOD bool is_plain(int tile) const {
+        return tile < plain_tiles;
+    }
+
     /* Prefetches a tile to L2. Unless the cells are listed, this may run before pdl_wait. */
     METHOD void prefetch(int tile) const {
         constexpr int LANES = WARPGROUP / KEYS;
-        const char *first = cell(tile, thread() / LANES);
+        constexpr int STEP = LANES * 64;
+        const int key = thread() / LANES;
+        const int first = thread() % LANES * 64;
+        const char *from = __builtin_expect(is_plain(tile), 1) ? head + (tile * KEYS + key) * pitch : cell(tile, key);
+        prefetch_l2(from + min(first, cell_bytes - 1));
+        prefetch_l2(from + min(first + STEP, cell_bytes - 1));
 #pragma unroll 1
-        for (int at = thread() % LANES * 64; at < cell_bytes; at += LANES * 64) {
-            prefetch_l2(first + at);
+        for (int at = 2 * STEP; __builtin_expect(at < cell_bytes, 0); at += STEP) {
+            prefetch_l2(from + min(first + at, cell_bytes - 1));
         }
     }
 
@@ -71,6 +85,18 @@ template <int KEYS> struct cache_reader {
     METHOD void stage(int tile, uint32_t staging) const {
         constexpr int LANES = 8; /* for each cell, so that an instruction asks for whole lines */
         constexpr int PASS = WARPGROUP / LANES;
+        if (__builtin_expect(is_plain(tile), 1)) {
+            const int skew = low_bits(head, 15);
+            const char *from = head - skew + (tile * KEYS + thread() / LANES) * pitch;
+#pragma unroll 1
+            for (int at = thread() % LANES * VEC16; at < skew + cell_bytes; at += LANES * VEC16) {
+#pragma unroll
+                for (int key = 0; key < KEYS; key += PASS) {
+                    cp_async(staging + (key + thread() / LANES) * staging_pitch + at, from + at + key * pitch);
+                }
+            }
+            return;
+        }
 #pragma unroll 1
         for (int at = thread() % LANES * VEC16; at < staging_pitch; at += LANES * VEC16) {
 #pragma unroll
@@ -89,8 +115,7 @@ template <int KEYS> struct cache_reader {
         const int key = thread() / SMEM_TILE_VEC16S;
         const int first = thread() % SMEM_TILE_VEC16S * VEC16;
         uint32_t to = smem_tiles + smem_tile_offset(KEYS, key, thread() % SMEM_TILE_VEC16S);
-        if (!lists.cells && cell_bytes == 2 * SMEM_TILE_ROW &&
-            (tile + 1) * KEYS - 1 <= last) { /* the usual case, in a third of the instructions */
+        if (__builtin_expect(is_plain(tile) && cell_bytes == 2 * SMEM_TILE_ROW, 1)) { /* the usual case, with no loop */
             const char *from = head + (tile * KEYS + key) * pitch + first;
 #pragma unroll
             for (int i = 0; i < KEYS / PASS; i++, from += PASS * pitch) {
@@ -113,54 +138,99 @@ template <int KEYS> struct cache_reader {
         }
     }
 
-    /* Calls visit(key, cell, is_copied) for this lane's cells, once the warpgroup's copies have landed. */
-    template <typename Visitor>
+    /* One of the tile's cells, once the warpgroup's copies have landed. */
+    template <int KIND> METHOD auto source(int tile, int key, const char *staging, const char *smem_tiles) const {
+        using stored = stored_cell<KIND, true>;
+        if constexpr (KIND == LS_F16) {
+            return copied_cell<KEYS>{smem_tiles, key};
+        } else if constexpr (stored::IS_QUANTIZED) {
+            const int skew = low_bits(__builtin_expect(is_plain(tile), 1) ? head : cell(tile, key), 15);
+            return stored{staging + key * staging_pitch + skew, size, type};
+        } else {
+            return stored{cell(tile, key), size, type};
+        }
+    }
+
+    /* Calls visit(key, cells) for this lane's cells, up to AT_ONCE at a time, so that their latencies overlap. They lie
+     * WARP_CELLS apart, from `key`. */
+    template <int KIND, int AT_ONCE, typename Visitor>
     METHOD void for_each_cell(int tile, const char *staging, const char *smem_tiles, Visitor visit) const {
-        with_cache_kind(kind, [&](auto of) {
+        constexpr int MINE = KEYS / 4 / WARP_CELLS;
+        constexpr int COUNT = AT_ONCE < MINE ? AT_ONCE : MINE;
 #pragma unroll 1
-            for (int done = 0; done < KEYS / 4; done += WARP_CELLS) {
-                const int key = thread() / WARP * (KEYS / 4) + done + thread() % WARP_CELLS;
-                if constexpr (of.KIND == LS_F16) {
-                    visit(key, copied_cell<KEYS>{smem_tiles, key, size}, true);
-                } else {
-                    using stored = stored_cell<of.KIND, true>;
-                    const char *from = cell(tile, key);
-                    from = stored::IS_QUANTIZED ? staging + key * staging_pitch + low_bits(from, 15) : from;
-                    visit(key, stored{from, size, type}, false);
-                }
+        for (int done = 0; done < MINE; done += COUNT) {
+            const int key = (thread() / WARP * MINE + done) * WARP_CELLS + thread() % WARP_CELLS;
+            decltype(source<KIND>(tile, key, staging, smem_tiles)) cells[COUNT];
+#pragma unroll
+            for (int i = 0; i < COUNT; i++) {
+                cells[i] = source<KIND>(tile, key + i * WARP_CELLS, staging, smem_tiles);
             }
-        });
+            visit(key, cells);
+        }
     }
 
     /* Leaves the keys' integers in the smem tiles, and their units in `units`, as [part][key]. */
+    template <int KIND, int AT_ONCE>
     METHOD void convert_keys(int tile, const char *staging, char *smem_tiles, float *units) const {
-        for_each_cell(tile, staging, smem_tiles, [&](int key, auto cell, bool) {
+        for_each_cell<KIND, AT_ONCE>(tile, staging, smem_tiles, [&](int key, const auto &cells) {
+            constexpr int COUNT = sizeof cells / sizeof cells[0];
+            int part = 0;
 #pragma unroll 1
-            for (int part = 0; part < parts_of(size); part++) {
-                const int shift = cell.shift(part, part + 1);
-                cell_block block = cell.read(block_of_lane(part), shift);
-                units[part * KEYS + key] = block.round_key(shift);
-                block.store<KEYS>(smem_tiles, key, block_of_lane(part), size);
-            }
+            do {
+                const int block = block_in_row(part, size);
+                cell_block blocks[COUNT];
+                int shifts[COUNT];
+                float squares[COUNT];
+#pragma unroll
+                for (int i = 0; i < COUNT; i++) {
+                    shifts[i] = cells[i].shift(part, part + 1);
+                    blocks[i] = cells[i].read(block, shifts[i]);
+                }
+#pragma unroll
+                for (int i = 0; i < COUNT; i++) {
+                    squares[i] = blocks[i].squares(block_of_lane(part) * LS_GROUP < size);
+                }
+#pragma unroll
+                for (int i = 0; i < COUNT; i++) {
+                    units[part * KEYS + key + i * WARP_CELLS] = blocks[i].round_key(squares[i], shifts[i]);
+                    blocks[i].template store<KEYS>(smem_tiles, key + i * WARP_CELLS, block);
+                }
+            } while (++part < parts_of(size));
         });
     }
 
     /* Leaves the values' f16 numbers in the smem tiles, and their value_scale in the two arrays. */
+    template <int KIND, int AT_ONCE>
     METHOD void convert_values(int tile, const char *staging, char *smem_tiles, int *exponents, float *factors) const {
-        for_each_cell(tile, staging, smem_tiles, [&](int key, auto cell, bool is_copied) {
-            const int shift = cell.shift(0, parts_of(size));
-            uint32_t largest = 0;
+        for_each_cell<KIND, AT_ONCE>(tile, staging, smem_tiles, [&](int key, const auto &cells) {
+            constexpr int COUNT = sizeof cells / sizeof cells[0];
+            int shifts[COUNT];
+            uint32_t largest[COUNT] = {};
+#pragma unroll
+            for (int i = 0; i < COUNT; i++) {
+                shifts[i] = cells[i].shift(0, parts_of(size));
+            }
 #pragma unroll 1
             for (int part = 0; part < parts_of(size); part++) {
-                const cell_block block = cell.read(block_of_lane(part), shift);
-                largest = max(largest, block.largest());
-                if (!is_copied) {
-                    block.store<KEYS>(smem_tiles, key, block_of_lane(part), size);
+#pragma unroll
+                for (int i = 0; i < COUNT; i++) {
+                    const cell_block block = cells[i].read(block_in_row(part, size), shifts[i]);
+                    largest[i] = max(largest[i], block.largest());
+                    if (KIND != LS_F16) {
+                        block.store<KEYS>(smem_tiles, key + i * WARP_CELLS, block_in_row(part, size));
+                    }
                 }
             }
-            const value_scale scale(largest_of_cell(largest), shift);
-            exponents[key] = scale.exponent;
-            factors[key] = scale.factor;
+#pragma unroll
+            for (int i = 0; i < COUNT; i++) {
+                largest[i] = largest_of_cell(largest[i]);
+            }
+#pragma unroll
+            for (int i = 0; i < COUNT; i++) {
+                const value_scale scale(largest[i], shifts[i]);
+                exponents[key + i * WARP_CELLS] = scale.exponent;
+                factors[key + i * WARP_CELLS] = scale.factor;
+            }
         });
     }
 };

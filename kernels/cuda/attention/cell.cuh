@@ -17,11 +17,11 @@ constexpr int WARP_CELLS = WARP / PART_BLOCKS;
 
 /* The vec16s of a cell or a query, which is padded with zeros to whole smem tiles. */
 DEVICE int vec16s_of(int size) {
-    return (size + SMEM_TILE_ROW / 2 - 1) / (SMEM_TILE_ROW / 2) * SMEM_TILE_VEC16S;
+    return (static_cast<unsigned>(size) + SMEM_TILE_ROW / 2 - 1) / (SMEM_TILE_ROW / 2) * SMEM_TILE_VEC16S;
 }
 
 DEVICE int parts_of(int size) {
-    return (size + LS_HEAD_PART - 1) / LS_HEAD_PART;
+    return (static_cast<unsigned>(size) + LS_HEAD_PART - 1) / LS_HEAD_PART;
 }
 
 DEVICE uint4 pack_vec16(const float (&x)[VEC16_ELEMENTS]) {
@@ -46,6 +46,8 @@ DEVICE uint32_t largest_of_cell(uint32_t mine) {
     return across_cell(mine, [](uint32_t a, uint32_t b) { return max(a, b); });
 }
 
+/* A block past the end of a cell holds zeros or repeats an earlier one. Neither changes the largest magnitude, or the
+ * product with a query that is padded with zeros. */
 struct cell_block {
     uint32_t pairs[LS_GROUP / 2] = {};
 
@@ -53,15 +55,13 @@ struct cell_block {
         pairs[vec16 * 4] = x.x, pairs[vec16 * 4 + 1] = x.y, pairs[vec16 * 4 + 2] = x.z, pairs[vec16 * 4 + 3] = x.w;
     }
 
-    /* Stores it as block number `block` of a row of the smem tiles, if they reach that far. */
-    template <int KEYS> METHOD void store(char *smem_tiles, int row, int block, int size) const {
+    /* Stores it as block number `block` of a row of the smem tiles. */
+    template <int KEYS> METHOD void store(char *smem_tiles, int row, int block) const {
         const int first = smem_tile_offset(KEYS, row, block * BLOCK_VEC16S);
-        if (block * BLOCK_VEC16S < vec16s_of(size)) {
 #pragma unroll
-            for (int i = 0; i < BLOCK_VEC16S; i++) {
-                *reinterpret_cast<uint4 *>(smem_tiles + (first ^ i * VEC16)) = {pairs[i * 4], pairs[i * 4 + 1],
-                                                                                pairs[i * 4 + 2], pairs[i * 4 + 3]};
-            }
+        for (int i = 0; i < BLOCK_VEC16S; i++) {
+            *reinterpret_cast<uint4 *>(smem_tiles + (first ^ i * VEC16)) = {pairs[i * 4], pairs[i * 4 + 1],
+                                                                            pairs[i * 4 + 2], pairs[i * 4 + 3]};
         }
     }
 
@@ -70,13 +70,9 @@ struct cell_block {
         uint32_t halves[2] = {};
 #pragma unroll
         for (int i = 0; i < LS_GROUP / 2; i++) {
-#if __CUDA_ARCH__ >= 900
-            halves[i % 2] = larger_magnitudes(halves[i % 2], pairs[i]);
-#else
-            halves[i % 2] = max(halves[i % 2], max(pairs[i] & ~SIGNS, (pairs[i] & ~SIGNS) << 16));
-#endif
+            halves[i % 2] = raise_pair<false>(halves[i % 2], pairs[i]);
         }
-        const uint32_t pair = __vmaxu2(halves[0] & ~SIGNS, halves[1] & ~SIGNS);
+        const uint32_t pair = raise_pair<false>(halves[0], halves[1]);
         return max(pair & 0xFFFF, pair >> 16);
     }
 
@@ -89,7 +85,7 @@ struct cell_block {
     }
 
     /* The sum of the part's squares, in the order of ls_key_lane. */
-    METHOD float squares() const {
+    METHOD float squares(bool exists) const {
         float sums[4];
 #pragma unroll
         for (int word = 0; word < 4; word++) {
@@ -101,13 +97,13 @@ struct cell_block {
             }
             sums[word] = lanes[0] + lanes[1];
         }
-        return across_cell((sums[0] + sums[1]) + (sums[2] + sums[3]), [](float a, float b) { return a + b; });
+        return across_cell(exists ? (sums[0] + sums[1]) + (sums[2] + sums[3]) : 0.0F,
+                           [](float a, float b) { return a + b; });
     }
 
     /* Rounds a part of a key to its integers times 2^-24, which is the step of f16's subnormals, so multiplying is all
-     * it takes. Returns the part's unit times 2^24. */
-    METHOD float round_key(int shift) {
-        const float sum = squares();
+     * it takes. `sum` is that of its squares. Returns the part's unit times 2^24. */
+    METHOD float round_key(float sum, int shift) {
         int exponent = ls_key_exponent(sum);
         if (__builtin_expect(exponent > 0, 0)) { /* no f16 is so small; this step rounds only what ends as zero */
             scale(-8);
@@ -200,10 +196,14 @@ template <int KIND, bool STAGED> struct stored_cell {
         }
     }
 
+    METHOD const char *block_at(int block) const {
+        return cell + min(block, static_cast<int>(static_cast<unsigned>(size) / LS_GROUP) - 1) * ls_block_bytes(KIND);
+    }
+
     METHOD uint32_t largest(int block) const {
         uint32_t bits = 0;
         if constexpr (IS_QUANTIZED) {
-            bits = block * LS_GROUP < size ? block_format<KIND>::largest(cell + block * ls_block_bytes(KIND)) : 0;
+            bits = block_format<KIND>::largest(block_at(block));
         } else {
 #pragma unroll(KIND == LOOSE_FLOATS ? 1 : BLOCK_VEC16S)
             for (int i = 0; i < BLOCK_VEC16S; i++) {
@@ -227,6 +227,10 @@ template <int KIND, bool STAGED> struct stored_cell {
 #pragma unroll 1
             for (int part = first; part < end; part++) {
                 bits = max(bits, largest(block_of_lane(part)));
+            }
+            if constexpr (IS_QUANTIZED) { /* a vote is quicker than two shuffles */
+                const uint32_t shifted = __ballot_sync(ALL_LANES, ls_cell_shift(KIND, bits));
+                return shifted >> lane_index() % WARP_CELLS & 0x01010101 ? LS_LARGE_SCALE_SHIFT : 0;
             }
             return ls_cell_shift(KIND == LOOSE_FLOATS ? type : KIND, largest_of_cell(bits));
         }
@@ -265,9 +269,7 @@ template <int KIND, bool STAGED> struct stored_cell {
     METHOD cell_block read(int block, int shift) const {
         cell_block out;
         if constexpr (IS_QUANTIZED) {
-            if (block * LS_GROUP < size) {
-                dequantize(cell + block * ls_block_bytes(KIND), shift, out);
-            }
+            dequantize(block_at(block), shift, out);
         } else {
             /* The vec16s enter at the end and move down, so that the loop can stay rolled. */
 #pragma unroll(KIND == LOOSE_FLOATS ? 1 : BLOCK_VEC16S)

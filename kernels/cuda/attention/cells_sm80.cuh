@@ -46,11 +46,12 @@ static __device__ __noinline__ part_notes read_part(int kind, int type, const ch
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         if (of_keys) {
-            notes.units[half] = blocks[half].round_key(notes.shifts[half]);
+            const float squares = blocks[half].squares(block_of_lane(part) * LS_GROUP < size);
+            notes.units[half] = blocks[half].round_key(squares, notes.shifts[half]);
         } else {
             notes.largest[half] = blocks[half].largest();
         }
-        blocks[half].store<KEYS>(smem_tiles, smem_tile_row(half), block_of_lane(0), LS_HEAD_PART);
+        blocks[half].store<KEYS>(smem_tiles, smem_tile_row(half), block_of_lane(0));
     }
     return notes;
 }

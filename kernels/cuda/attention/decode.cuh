@@ -92,7 +92,7 @@ static __global__ void __launch_bounds__(THREADS, LS_DECODE_BLOCKS(ROWS, VALUES)
     __syncthreads();
     if (warp_index() >= CONSUMERS / WARP) {
         setmaxnreg_dec<PRODUCER_REGISTERS>();
-        decode_producer<ROWS, KEYS>{args, layout, shared, rows, split}.run(ctx, memory, tile);
+        decode_producer<ROWS, KEYS, PRODUCER_REGISTERS>{args, layout, shared, rows, split}.run(ctx, memory, tile);
     } else {
         setmaxnreg_inc<256 / LS_DECODE_BLOCKS(ROWS, VALUES) - PRODUCER_REGISTERS>();
         decode_pv<ROWS, VALUES, KEYS> sums{static_cast<int>(args.v.ne[0])};

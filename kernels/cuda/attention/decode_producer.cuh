@@ -6,7 +6,8 @@
 #include "kernels/cuda/attention/values.cuh"
 
 /* A block takes the tiles split, split + splits, and so on, so that visible keys spread evenly over the splits. */
-template <int ROWS, int KEYS> struct decode_producer {
+template <int ROWS, int KEYS, int REGISTERS> struct decode_producer {
+    static constexpr int ANY_KIND = -1;
     static constexpr int TILE_VEC16S = KEYS / VEC16_ELEMENTS;
     static constexpr int SCAN_TURNS = 32;
 
@@ -14,6 +15,8 @@ template <int ROWS, int KEYS> struct decode_producer {
     const ls_decode_layout &layout;
     decode_shared<ROWS, KEYS> &shared;
     int rows, split;
+    int which = warp_index() / 4 % 2; /* 0 for keys, 1 for values */
+    const ls_decode_pipeline &pipeline = layout.pipelines[which];
     int scanned = 0;                  /* how many of the block's tiles */
     uint32_t visible = 0, uneven = 0; /* the block mask: a bit for each tile of the last scan */
 
@@ -78,7 +81,7 @@ template <int ROWS, int KEYS> struct decode_producer {
     /* Returns twice the number of the next visible tile, plus 1 if it is uneven. At the end it returns NO_TILE. */
     METHOD int next() {
 #pragma unroll 1
-        while (!visible) {
+        while (__builtin_expect(!visible, 0)) {
             if (tile_of(scanned) * KEYS >= static_cast<int>(args.k.ne[1])) {
                 return NO_TILE;
             }
@@ -89,51 +92,78 @@ template <int ROWS, int KEYS> struct decode_producer {
         return tile_of(scanned - SCAN_TURNS + first) * 2 + static_cast<int>(uneven >> first & 1);
     }
 
-    /* Each iteration hands one tile to the consumers, while the next is on its way to L2. Each consumer learns of the end
-     * at its own turn, so two more iterations follow the last tile. */
+    /* The two usual kinds of cache have a loop of their own, because a producer is bound by its count of instructions
+     * and branches. */
     METHOD void run(const kernel_context &ctx, char *memory, ls_query_tile queries) {
-        const int which = warp_index() / 4 % 2;
-        const ls_decode_pipeline &pipeline = layout.pipelines[which];
         const cache_reader<KEYS> reader(ctx, args.lists, which ? args.v : args.k, queries, pipeline.staging_pitch);
-        pipeline_state<LS_MOST_VALUE_STAGES> stages(which ? shared.tiles : shared.keys, pipeline.stages);
-        pipeline_state<LS_MOST_VALUE_STAGES> tiles(shared.tiles, layout.pipelines[1].stages);
         /* The block's first tile is usually visible, so it is loaded at the same time as the mask. */
         const int guess = split * KEYS <= reader.last ? split : NO_TILE;
         if (guess != NO_TILE && !args.lists.cells) {
             reader.prefetch(guess);
         }
         pdl_wait(ctx);
+        if (reader.kind == LS_F16) {
+            produce<LS_F16>(reader, memory, guess);
+        } else if (reader.kind == LS_Q8_0) {
+            produce<LS_Q8_0>(reader, memory, guess);
+        } else {
+            produce<ANY_KIND>(reader, memory, guess);
+        }
+    }
+
+    template <int KIND, int AT_ONCE>
+    METHOD void convert(const cache_reader<KEYS> &reader, char *memory, int tile, int stage) const {
+        const char *staging = memory + pipeline.staging_at;
+        char *smem_tiles = memory + pipeline.at + stage * pipeline.stage_bytes;
+        if (which) {
+            tile_notes<KEYS> &notes = shared.notes[stage];
+            reader.template convert_values<KIND, KIND == LS_F16 ? 2 : AT_ONCE>(tile, staging, smem_tiles,
+                                                                               notes.exponents, notes.value_factors);
+        } else {
+            char *units = memory + layout.units_at + stage * layout.units_bytes;
+            reader.template convert_keys<KIND, AT_ONCE>(tile, staging, smem_tiles, reinterpret_cast<float *>(units));
+        }
+    }
+
+    /* Each iteration hands one tile to the consumers, while the next is on its way to L2. Each consumer learns of the
+     * end at its own turn, so two more iterations follow the last tile. */
+    template <int KIND> METHOD void produce(const cache_reader<KEYS> &reader, char *memory, int guess) {
+        const bool is_staged = KIND == ANY_KIND ? pipeline.staging_pitch != 0 : KIND != LS_F16;
+        pipeline_state<LS_MOST_VALUE_STAGES> stages(which ? shared.tiles : shared.keys, pipeline.stages);
+        pipeline_state<LS_MOST_VALUE_STAGES> tiles(shared.tiles, layout.pipelines[1].stages);
         int current = NO_TILE;
 #pragma unroll 1
         for (int ends = -1; ends < 2;) {
-            char *smem_tiles = memory + pipeline.at + stages.stage * pipeline.stage_bytes;
             const int tile = current >> 1; /* NO_TILE stays so */
             const int wanted = ends < 0 ? guess : tile == guess ? NO_TILE : tile;
-            if (wanted != NO_TILE && pipeline.staging_pitch) {
+            if (is_staged && wanted != NO_TILE) {
                 sync_among<WARPGROUP>(AMONG_KEY_PRODUCERS + which); /* every warp has read the tile before */
                 reader.stage(wanted, shared_address(memory) + pipeline.staging_at);
             }
             stages.wait_empty();
-            if (wanted != NO_TILE && reader.kind == LS_F16) {
-                reader.copy(wanted, shared_address(smem_tiles));
+            if (KIND == LS_F16 && wanted != NO_TILE) {
+                reader.copy(wanted, shared_address(memory) + pipeline.at + stages.stage * pipeline.stage_bytes);
             }
             const int ahead = next();
-            if (ahead != NO_TILE && ahead / 2 != guess) {
-                reader.prefetch(ahead / 2);
+            if (ahead != NO_TILE) {
+                reader.prefetch(ahead >> 1);
             }
             cp_async_wait_all();
             sync_among<WARPGROUP>(AMONG_KEY_PRODUCERS + which);
-            tile_notes<KEYS> &notes = shared.notes[tiles.stage];
-            if (tile != NO_TILE && which) {
-                reader.convert_values(tile, memory + pipeline.staging_at, smem_tiles, notes.exponents,
-                                      notes.value_factors);
-            } else if (tile != NO_TILE) {
-                char *units = memory + layout.units_at + stages.stage * layout.units_bytes;
-                reader.convert_keys(tile, memory + pipeline.staging_at, smem_tiles, reinterpret_cast<float *>(units));
+            if (tile != NO_TILE) {
+                if constexpr (KIND == ANY_KIND) {
+                    with_cache_kind(reader.kind, [&](auto of) {
+                        if constexpr (of.KIND != LS_F16 && of.KIND != LS_Q8_0) {
+                            convert<of.KIND, 1>(reader, memory, tile, stages.stage);
+                        }
+                    });
+                } else {
+                    convert < KIND, REGISTERS<80 ? 1 : 2>(reader, memory, tile, stages.stage);
+                }
             }
             if (ends >= 0) {
                 if (which) {
-                    notes.tile = current;
+                    shared.notes[tiles.stage].tile = current;
                 }
                 fence_async_proxy();
                 mbarrier_arrive_if(true, tiles.full());

@@ -79,16 +79,19 @@ DEVICE void pack(const kernel_context &ctx, const ls_attention_args &args, const
     }
     cp_async_wait_all();
     __syncthreads();
+    with_cache_kind(reader.kind, [&](auto of) {
+        constexpr int KIND = of.KIND;
+        takes_values
+            ? reader.convert_values<KIND, 1>(tile, smem_tiles + bytes, smem_tiles, notes.exponents, value_factors)
+            : reader.convert_keys<KIND, 1>(tile, smem_tiles + bytes, smem_tiles, notes.units);
+    });
     if (takes_values) {
         const int first_key = warp_index() * 16;
-        reader.convert_values(tile, smem_tiles + bytes, smem_tiles, notes.exponents, value_factors);
         __syncwarp();
 #pragma unroll 1
         for (int at = first_key * SMEM_TILE_ROW; at < bytes; at += KEYS * SMEM_TILE_ROW) {
             split_into_strip(smem_tiles + at, value_factors + first_key);
         }
-    } else {
-        reader.convert_keys(tile, smem_tiles + bytes, smem_tiles, notes.units);
     }
     __syncthreads();
     write_out(packed + (takes_values ? layout.tile_bytes - bytes : 0), smem_tiles, bytes);

@@ -53,7 +53,10 @@ struct prefill_scorer {
     }
 
     /* The next tile's Q.K runs while the weights of this tile are made. After the last tile it multiplies the queries
-     * by themselves, since a branch would make ptxas wait for each wgmma. */
+     * by themselves, since a branch would make ptxas wait for each wgmma.
+     *
+     * A warp's accesses to shared memory queue behind its wgmmas, so all loads and waits come before those. The limbs
+     * of the tile before are handed over only then, so that their P.V follows this Q.K and does not hold it up. */
     template <int SMEM_TILES> METHOD void mainloop(int count) {
         constexpr int FIRST_PART = SMEM_TILES < PART_SMEM_TILES ? SMEM_TILES : PART_SMEM_TILES;
         const uint32_t queries = block.address + warp / 4 * ROWS * SMEM_TILE_ROW;
@@ -77,6 +80,11 @@ struct prefill_scorer {
                 scores.add_part(sums, notes.units + KEYS + first_key);
             }
             const float factor = scores.squash(shared.factors[row], block.args.cap);
+            const int listed = shared.tiles[turn];
+            scores.load_exponents(notes.exponents + first_key);
+            fence_async_proxy();
+            mbarrier_arrive_if(turn > 0, limbs.before().full());
+            limbs.wait_empty();
             keys.advance();
             if (turn + 1 < count) {
                 keys.wait_full();
@@ -84,17 +92,14 @@ struct prefill_scorer {
             fence_operand(scores.of);
             start_part<ROWS, FIRST_PART>(sums, queries,
                                          block.address + (turn + 1 < count ? block.keys_at(keys.stage) : 0));
-            const int listed = shared.tiles[turn];
-            scores.load_exponents(notes.exponents + first_key);
             usable &= listed & 1 ? finish_uneven(listed >> 1, factor, scores) : scores.finish_even(factor);
             const uint32_t rise = raise_tops(scores.peaks(ls_from_bits(LS_ROUNDER_BITS + (block.args.splits >> 31))));
-            limbs.wait_empty();
-            shared.rises[limbs.stage][row] = static_cast<uint8_t>(rise);
             weights.write<ROWS>(scores, block.limbs_at(limbs.stage) + limb_offset);
-            fence_async_proxy();
-            mbarrier_arrive_if(true, limbs.full());
+            shared.rises[limbs.stage][row] = static_cast<uint8_t>(rise);
             wgmma_wait<0>();
         }
+        fence_async_proxy();
+        mbarrier_arrive_if(true, limbs.before().full());
     }
 
     /* Returns the record of the thread's row. */

@@ -26,9 +26,10 @@ struct prefill_shared {
     pipeline_barriers<STAGES> values;
     pipeline_barriers<STAGES> limbs;
     pipeline_barriers<1> closed; /* the rows' results have their scales */
-    /* The visible tiles, in any order. Each is its number, times two, plus 1 if it is uneven. */
+    /* The visible tiles. Each is its number, times two, plus 1 if it is uneven. */
     int count, tiles[LS_ATTENTION_SPLIT_KEYS / KEYS];
-    alignas(2) uint8_t rises[STAGES][ROWS]; /* by how many limbs the numerators move down first */
+    int counts[(SCORERS + PV_THREADS) / WARP]; /* of those that each warp has found */
+    alignas(2) uint8_t rises[STAGES][ROWS];    /* by how many limbs the numerators move down first */
     int heads[ROWS];
     prefill_result results[ROWS];
     const uint16_t *masks[ROWS];

@@ -39,15 +39,25 @@ DEVICE const float *describe_rows(const prefill_block &block, ls_query_tile tile
     return query.q;
 }
 
-/* Each thread adds one tile to the list, unless it is hidden. The loads of the first tiles start at once. */
+/* Each thread adds one tile to the list, unless it is hidden. The loads of the first tiles start at once. The list is in
+ * order, so that the blocks of a head want the same tiles at the same time, and L2 serves all but the first. */
 DEVICE void list_tile(const prefill_block &block, const block_mask *block_masks, int split) {
     static_assert(THREADS * KEYS >= LS_ATTENTION_SPLIT_KEYS, "no split has more tiles");
     const int tile = split + static_cast<int>(threadIdx.x) * block.args.splits;
     const block_mask found = tile < block.layout.tiles ? block_masks[tile] : TILE_HIDDEN;
+    const uint32_t visible = __ballot_sync(ALL_LANES, found != TILE_HIDDEN);
+    const int lane = lane_index();
+    const int warp = static_cast<int>(threadIdx.x) / WARP;
+    block.shared.counts[warp] = __popc(visible);
+    __syncthreads();
+    const int turn = __reduce_add_sync(ALL_LANES, lane < warp ? block.shared.counts[lane] : 0) +
+                     __popc(visible & ((1U << lane) - 1));
+    if (threadIdx.x == THREADS - 1) {
+        block.shared.count = turn + (found != TILE_HIDDEN);
+    }
     if (found == TILE_HIDDEN) {
         return;
     }
-    const int turn = atomicAdd(&block.shared.count, 1);
     const int listed = tile * 2 + (found == TILE_UNEVEN);
     block.shared.tiles[turn] = listed;
     if (turn < block.layout.key_stages) {
@@ -111,9 +121,6 @@ static __global__ void __launch_bounds__(THREADS, 1)
     shared.values.init(1, 1);
     shared.limbs.init(SCORERS, pv_threads);
     shared.closed.init(SCORERS, 1);
-    if (threadIdx.x == 0) {
-        shared.count = 0;
-    }
     fence_async_proxy();
     __syncthreads();
     pdl_wait(ctx);

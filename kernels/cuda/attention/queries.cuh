@@ -56,12 +56,21 @@ template <int ROWS, int LANES> struct query_converter {
         }
     }
 
+    static METHOD uint32_t add_row(uint32_t mine) {
+        if constexpr (LANES == WARP) {
+            return __reduce_add_sync(ALL_LANES, mine);
+        } else {
+            return add_lanes<LANES>(mine);
+        }
+    }
+
     /* Stores the limbs, and returns the factor on the query's products. */
     METHOD float convert(char *smem_tiles, float score_scale) const {
         using run = float[VEC16_ELEMENTS];
         uint32_t largest = 0;
         for_each([&](int, const run &x) { largest = largest_of_run(largest, x); });
-        const float prescale = ls_query_prescale(largest_of_lanes<LANES>(largest));
+        const float prescale =
+            ls_query_prescale(LANES == WARP ? largest_in_warp(largest) : largest_of_lanes<LANES>(largest));
         uint32_t squares = 0;
         for_each([&](int, const run &x) {
 #pragma unroll
@@ -69,7 +78,7 @@ template <int ROWS, int LANES> struct query_converter {
                 squares += ls_query_square(element, prescale);
             }
         });
-        const ls_query_scale scale = ls_query_scale_for(prescale, add_lanes<LANES>(squares), score_scale);
+        const ls_query_scale scale = ls_query_scale_for(prescale, add_row(squares), score_scale);
         for_each([&](int vec16, const run &x) {
             run high, low;
 #pragma unroll

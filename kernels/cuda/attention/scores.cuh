@@ -70,17 +70,17 @@ template <int COUNT> struct row_scores {
 
     /* These two turn the products into scores, and return false if one spoils the row. */
     METHOD bool finish_even(float factor) {
-        float squares = 0.0F;
+        float squares[2] = {};
         int largest = 0;
 #pragma unroll
         for (int n = 0; n < COUNT; n++) {
             of[n] = ls_score(of[n], factor, 0.0F, 0.0F);
-            squares = fmaf(of[n], of[n], squares);
+            squares[n % 2] = fmaf(of[n], of[n], squares[n % 2]);
             largest = max(largest, exponents[n]);
         }
         bool usable = largest != LS_VALUES_NOT_FINITE;
         /* A sum of squares rules out a score that is too large, because multiplying has twice the rate of comparing. */
-        if (__builtin_expect(!(squares < LS_SCORE_LIMIT * LS_SCORE_LIMIT), 0)) {
+        if (__builtin_expect(!(squares[0] + squares[1] < LS_SCORE_LIMIT * LS_SCORE_LIMIT), 0)) {
 #pragma unroll
             for (float &score : of) {
                 fence_operand(score);
@@ -106,13 +106,15 @@ template <int COUNT> struct row_scores {
     /* Returns the highest exponent among the scores, without and with the value exponents added. `rounder` must equal
      * LS_ROUNDER. If ptxas knows that, it keeps each exponent in a register for the weights. */
     METHOD int2 peaks(float rounder = LS_ROUNDER) const {
-        int2 peaks = {LS_NO_TOP + LS_ROUNDER_BITS, LS_NO_TOP + LS_ROUNDER_BITS};
+        constexpr int NONE = LS_NO_TOP + LS_ROUNDER_BITS;
+        int2 chains[2] = {{NONE, NONE}, {NONE, NONE}};
 #pragma unroll
         for (int n = 0; n < COUNT; n++) {
+            int2 &peak = chains[n / 2 % 2];
             const int score_exponent = static_cast<int>(ls_bits(of[n] + rounder));
-            peaks = {max(peaks.x, score_exponent), __viaddmax_s32(score_exponent, exponents[n], peaks.y)};
+            peak = {max(peak.x, score_exponent), __viaddmax_s32(score_exponent, exponents[n], peak.y)};
         }
-        return {peaks.x - LS_ROUNDER_BITS, peaks.y - LS_ROUNDER_BITS};
+        return {max(chains[0].x, chains[1].x) - LS_ROUNDER_BITS, max(chains[0].y, chains[1].y) - LS_ROUNDER_BITS};
     }
 };
 
