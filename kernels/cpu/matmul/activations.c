@@ -21,15 +21,15 @@ static void store_limbs(const i32v x[VECTORS], int16_t *limbs, int32_t sums[LS_B
     }
 }
 
-void LS_VARIANT(convert_activations)(const float x[LS_K_BLOCK], bool always_refines, struct ls_high_limbs *high,
-                                     struct ls_low_limbs *low) {
+void LS_VARIANT(convert_activations)(const float x[LS_K_BLOCK], bool always_refines, struct ls_limbs *high,
+                                     struct ls_limbs *low) {
     i32v tops = {0};
     for (int64_t i = 0; i < VECTORS; i++) {
         tops = v_max(tops, v_magnitude_bits((f32v)v_load(x + i * LS_LANES)));
     }
     const uint32_t largest = (uint32_t)v_largest(tops);
     if (largest >= LS_INFINITY_BITS) {
-        *high = (struct ls_high_limbs){.scale = ls_nan()};
+        *high = (struct ls_limbs){.scale = ls_nan()};
         return;
     }
     const int shift = ls_activation_shift(largest);

@@ -9,12 +9,12 @@
 enum {
     LS_BLOCK_GROUPS = LS_K_BLOCK / LS_GROUP,
     LS_BLOCK_STEPS = LS_K_BLOCK / LS_VECTOR_BYTES, /* a step is a vector of codes, or two of 16-bit integers */
-    LS_FEW_COLUMNS = 8,                            /* up to here, transposing the weights does not pay */
+    LS_FEW_COLUMNS = LS_LANES == 16 ? 16 : 11,     /* up to here, transposing the weights does not pay */
 };
 
 /* `low` is written only if the block is refined. */
-void LS_VARIANT(convert_activations)(const float x[LS_K_BLOCK], bool always_refines, struct ls_high_limbs *high,
-                                     struct ls_low_limbs *low);
+void LS_VARIANT(convert_activations)(const float x[LS_K_BLOCK], bool always_refines, struct ls_limbs *high,
+                                     struct ls_limbs *low);
 
 /* One K block of a row for each lane, in the order of v_widen. Only float weights have low limbs. */
 struct ls_weight_tile {
@@ -72,8 +72,8 @@ struct ls_product {
     int64_t row_bytes;
     int type, rows, k;
     const int8_t *codebooks;
-    const struct ls_high_limbs *highs;
-    const struct ls_low_limbs *lows;
+    const struct ls_limbs *highs;
+    const struct ls_limbs *lows;
     int64_t slots;
     const struct ls_sorted_column *columns;
     int count;

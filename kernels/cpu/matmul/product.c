@@ -15,8 +15,8 @@ enum {
 
 struct job {
     const struct ls_matmul_args *args;
-    struct ls_high_limbs *highs;
-    struct ls_low_limbs *lows;
+    struct ls_limbs *highs;
+    struct ls_limbs *lows;
     struct ls_sorted_column *columns;
     struct ls_run *runs;
     int64_t token_slots, slots, run_count, run_items;
@@ -84,18 +84,27 @@ static int convert_slots(const void *opaque, const struct ls_launch_config *how,
     return 0;
 }
 
+LS_FN void store_gated(int gate, float *dst, int rows, const float *sums, const float *up_sums, float factor) {
+#pragma omp simd
+    for (int row = 0; row < rows; row++) {
+        dst[row] = ls_canonical(ls_matmul_gated(gate, sums[row], up_sums[row], factor));
+    }
+}
+
+/* Only a loop with a constant gate vectorises. */
 static void store_column(int gate, const struct ls_matmul_part *part, struct ls_sorted_column column, int64_t first,
                          int rows, const float *sums, const float *up_sums) {
     float *dst = part->dst + (int64_t)column.number * part->rows + first;
     const float *addend = part->addend ? part->addend + column.number * part->addend_stride + first : NULL;
-    if (gate != LS_IDENTITY) {
+    switch (gate) {
+    case LS_IDENTITY:
         for (int row = 0; row < rows; row++) {
-            dst[row] = ls_canonical(ls_matmul_gated(gate, sums[row], up_sums[row], column.factor));
+            dst[row] = ls_canonical(ls_matmul_plain(sums[row], column.factor, addend ? addend[row] : -0.0F));
         }
-        return;
-    }
-    for (int row = 0; row < rows; row++) {
-        dst[row] = ls_canonical(ls_matmul_plain(sums[row], column.factor, addend ? addend[row] : -0.0F));
+        break;
+    case LS_GELU: store_gated(LS_GELU, dst, rows, sums, up_sums, column.factor); break;
+    case LS_RELU: store_gated(LS_RELU, dst, rows, sums, up_sums, column.factor); break;
+    default: store_gated(LS_SILU, dst, rows, sums, up_sums, column.factor);
     }
 }
 
@@ -159,8 +168,8 @@ int LS_VARIANT(matmul)(const struct ls_matmul_args *args, const struct ls_launch
     const struct ls_cpu_scratch at = ls_cpu_scratch_for(args);
     const int64_t blocks = ls_matmul_k_blocks(args->k);
     struct job job = {.args = args,
-                      .highs = (struct ls_high_limbs *)how->scratch,
-                      .lows = (struct ls_low_limbs *)(how->scratch + at.lows_at),
+                      .highs = (struct ls_limbs *)how->scratch,
+                      .lows = (struct ls_limbs *)(how->scratch + at.lows_at),
                       .columns = (struct ls_sorted_column *)(how->scratch + at.columns_at),
                       .runs = (struct ls_run *)(how->scratch + at.runs_at),
                       .token_slots = ls_min(args->activations.x.ne[1], args->experts.ne[0])};

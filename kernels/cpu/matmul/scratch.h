@@ -6,16 +6,13 @@
 
 enum { LS_CACHE_LINE = 64, LS_MOST_RUN_COLUMNS = 256 };
 
-/* A K block of activations, in the order of v_widen. The low limbs lie apart, in pages that are seldom touched. */
-struct ls_high_limbs {
+/* A K block of activations, in the order of v_widen. Its low limbs have another of these, of which the rest goes
+ * unused. Those lie apart, in pages that are seldom touched. */
+struct ls_limbs {
     _Alignas(LS_CACHE_LINE) int16_t limbs[LS_K_BLOCK];
     float group_sums[LS_K_BLOCK / LS_GROUP];
     float scale;
     bool refined;
-};
-
-struct ls_low_limbs {
-    int16_t limbs[LS_K_BLOCK];
 };
 
 /* Columns that take the same activations for different experts share a slot. */
@@ -36,12 +33,12 @@ struct ls_cpu_scratch {
 
 /* It has room for a slot for each column, which the reference needs. */
 LS_FN struct ls_cpu_scratch ls_cpu_scratch_for(const struct ls_matmul_args *args) {
-    _Static_assert(sizeof(struct ls_activation_block) <= sizeof(struct ls_high_limbs) + sizeof(struct ls_low_limbs),
+    _Static_assert(sizeof(struct ls_activation_block) <= 2 * sizeof(struct ls_limbs),
                    "the reference's blocks must fit");
     const int64_t blocks = (int64_t)args->tokens * ls_matmul_k_blocks(args->k);
     struct ls_cpu_scratch at;
-    at.lows_at = blocks * (int64_t)sizeof(struct ls_high_limbs);
-    at.columns_at = at.lows_at + blocks * (int64_t)sizeof(struct ls_low_limbs);
+    at.lows_at = blocks * (int64_t)sizeof(struct ls_limbs);
+    at.columns_at = 2 * at.lows_at;
     at.runs_at = at.columns_at + args->tokens * (int64_t)sizeof(struct ls_sorted_column);
     at.counts_at = at.runs_at + args->tokens * (int64_t)sizeof(struct ls_run);
     at.bytes = at.counts_at + ls_max(ls_expert_count(&args->experts), 1) * (int64_t)sizeof(int32_t);

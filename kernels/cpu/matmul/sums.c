@@ -6,6 +6,7 @@ enum {
     LIMB_VECTORS = 2 * LS_BLOCK_STEPS,
     /* The GEMM keeps the sums of this many tiles and columns in registers. */
     PANEL_TILES = LS_VECTOR_BYTES == 16 ? 4 : 2,
+    PANEL_ROWS = PANEL_TILES * LS_LANES,
     PANEL_COLUMNS = LS_VECTOR_BYTES == 16   ? 4
                     : LS_VECTOR_BYTES == 32 ? 6
                                             : 8,
@@ -65,13 +66,15 @@ LS_FN bool wants_low(const struct ls_product *product, const struct format *form
     return any;
 }
 
-LS_FN i32v round_low_sum(i32v sum) {
-    return (i32v)((u32v)sum + (LS_LOW_LIMB / 2 - 1) + ((u32v)sum >> 6 & 1)) >> 6;
+/* Adds the sums over the low limbs of the activations and of the weights, rounded as by ls_round_low_sum. */
+LS_FN i32v refine(i32v high, i32v of_activations, i32v of_weights) {
+    const u32v low = (u32v)of_activations + (u32v)of_weights;
+    return v_wrapping_add(high, (i32v)(low + (LS_LOW_LIMB / 2 - 1) + (low >> 6 & 1)) >> 6);
 }
 
 /* The sum over the minimums stays within 2^24, so floats hold it exactly. */
-LS_FN f32v add_block(bool has_minimums, const struct ls_weight_tile *tile, const struct ls_high_limbs *activations,
-                     i32v sum, f32v slice) {
+LS_FN f32v add_block(bool has_minimums, const struct ls_weight_tile *tile, const struct ls_limbs *activations, i32v sum,
+                     f32v slice) {
     if (!has_minimums) {
         return v_fma(v_to_float(sum) * tile->unit, v_splat(activations->scale), slice);
     }
@@ -127,7 +130,7 @@ void LS_VARIANT(sum_few_columns)(const struct ls_product *product, int height, f
         f32v slices[LS_FEW_COLUMNS];
         for (int block = 0; block < blocks; block++) {
             struct ls_tile_source source;
-            const struct ls_high_limbs *first = &product->highs[block * product->slots + product->columns->slot];
+            const struct ls_limbs *first = &product->highs[block * product->slots + product->columns->slot];
             source.limbs =
                 product->count == 1 && !format.has_low && !first->refined ? (const i16v *)first->limbs : NULL;
             source.wants_low = wants_low(product, &format, block);
@@ -135,13 +138,11 @@ void LS_VARIANT(sum_few_columns)(const struct ls_product *product, int height, f
             expand(product, &format, row, block, &source, &tile);
             for (int64_t column = 0; column < product->count; column++) {
                 const int64_t at = block * product->slots + product->columns[column].slot;
-                const struct ls_high_limbs *high = &product->highs[at];
+                const struct ls_limbs *high = &product->highs[at];
                 i32v sum = source.limbs ? tile.sums : dot_rows(weights->high, high->limbs);
                 if (high->refined) {
-                    const i32v low = dot_rows(weights->high, product->lows[at].limbs);
-                    sum = v_wrapping_add(
-                        sum,
-                        round_low_sum(format.has_low ? v_wrapping_add(low, dot_rows(weights->low, high->limbs)) : low));
+                    sum = refine(sum, dot_rows(weights->high, product->lows[at].limbs),
+                                 format.has_low ? dot_rows(weights->low, high->limbs) : (i32v){0});
                 }
                 const f32v before = block % LS_SLICE_BLOCKS ? slices[column] : (f32v){0};
                 slices[column] = add_block(format.has_minimums, &tile, high, sum, before);
@@ -177,7 +178,7 @@ LS_FN void dot_columns(const i16v *pairs, const int16_t *const *limbs, int count
     for (int64_t i = 0; i < LIMB_VECTORS; i++) {
         LS_UNROLLED
         for (int column = 0; column < count; column++) {
-            ls_prefetch((uintptr_t)limbs[column] + ahead + (uintptr_t)i * sizeof(struct ls_high_limbs) / LIMB_VECTORS);
+            ls_prefetch((uintptr_t)limbs[column] + ahead + (uintptr_t)i * sizeof(struct ls_limbs) / LIMB_VECTORS);
         }
         LS_UNROLLED
         for (int64_t pair = 0; pair < LS_LANES; pair++) {
@@ -214,40 +215,54 @@ static __attribute__((noinline)) void dot_panel(const i16v *pairs, const int16_t
 
 /* The low limbs of a refined block go through the panel as one more column. */
 static void add_batch(const struct ls_product *product, const struct format *format, const struct ls_weight_tile *panel,
-                      int block, int first, int height, float *slices) {
+                      int block, int first, f32v (*restrict slices)[PANEL_TILES]) {
     const int count = (int)ls_min(product->count - first, BATCH_COLUMNS);
-    const struct ls_high_limbs *highs[BATCH_COLUMNS];
-    const int16_t *limbs[3 * BATCH_COLUMNS];
-    const int16_t **refined_highs = &limbs[(int64_t)2 * BATCH_COLUMNS];
+    const struct ls_limbs *highs[BATCH_COLUMNS];
+    const int16_t *limbs[2 * BATCH_COLUMNS];
+    const int16_t *refined_highs[BATCH_COLUMNS];
+    int refined_columns[BATCH_COLUMNS];
     int refined = 0;
     for (int column = 0; column < count; column++) {
         const int64_t at = block * product->slots + product->columns[first + column].slot;
         highs[column] = &product->highs[at];
         limbs[column] = highs[column]->limbs;
         if (highs[column]->refined) {
+            refined_columns[refined] = column;
             refined_highs[refined] = limbs[column];
             limbs[count + refined++] = product->lows[at].limbs;
         }
     }
-    i32v sums[3 * BATCH_COLUMNS][PANEL_TILES];
     const uintptr_t ahead = (uintptr_t)product->slots * sizeof *product->highs;
+    i32v sums[3 * BATCH_COLUMNS][PANEL_TILES];
     dot_panel(panel->high[0], limbs, count + refined, ahead, sums);
-    dot_panel(panel->low[0], refined_highs, format->has_low ? refined : 0, ahead, sums + count + refined);
-    for (int column = 0, low = count; column < count; low += highs[column++]->refined) {
-        f32v *slice = (f32v *)&slices[(int64_t)(first + column) * height];
-        LS_UNROLLED
-        for (int tile = 0; tile < PANEL_TILES; tile++) {
-            i32v sum = sums[column][tile];
-            if (highs[column]->refined) {
-                const i32v of_low_weights = format->has_low ? sums[low + refined][tile] : (i32v){0};
-                sum = v_wrapping_add(sum, round_low_sum(v_wrapping_add(sums[low][tile], of_low_weights)));
-            }
-            slice[tile] = add_block(format->has_minimums, &panel[tile], highs[column], sum, slice[tile]);
+    if (format->has_low && refined) {
+        dot_panel(panel->low[0], refined_highs, refined, ahead, sums + count + refined);
+    }
+    for (int tile = 0; tile < PANEL_TILES; tile++) {
+        for (int i = 0; i < refined; i++) {
+            i32v *sum = &sums[refined_columns[i]][tile];
+            *sum = refine(*sum, sums[count + i][tile], format->has_low ? sums[count + refined + i][tile] : (i32v){0});
+        }
+        for (int column = 0; column < count; column++) {
+            f32v *slice = &slices[first + column][tile];
+            *slice = add_block(format->has_minimums, &panel[tile], highs[column], sums[column][tile], *slice);
         }
     }
 }
 
-/* A panel of weights stays in L1 while the columns pass, and a K block of the columns stays in L2 for all the panels. */
+/* `slices` is by panel and then by column, as they are worked on. */
+static void end_slice(int count, int height, float *sums, f32v *slices) {
+    for (int row = 0; row < height; row += PANEL_ROWS) {
+        for (int64_t column = 0; column < count; column++) {
+            for (int tile = 0; tile < PANEL_TILES; tile++) {
+                ((f32v *)&sums[column * height + row])[tile] += *slices;
+                *slices++ = (f32v){0};
+            }
+        }
+    }
+}
+
+/* A panel of weights stays in L1 while the columns pass. A K block of the columns stays in L2 for all the panels. */
 void LS_VARIANT(sum_many_columns)(const struct ls_product *product, int height, float *sums, float *slices) {
     const struct format format = format_of(product->type);
     const int blocks = ls_matmul_k_blocks(product->k);
@@ -260,7 +275,7 @@ void LS_VARIANT(sum_many_columns)(const struct ls_product *product, int height, 
                                             (uintptr_t)product->weights + (uintptr_t)((block + 1) * format.block_bytes),
                                         .ahead_pitch = product->row_bytes,
                                         .wants_low = wants_low(product, &format, block)};
-        for (int row = 0; row < product->rows; row += PANEL_TILES * LS_LANES) {
+        for (int row = 0; row < product->rows; row += PANEL_ROWS) {
             for (int tile = 0; tile < PANEL_TILES; tile++) {
                 expand(product, &format, row + tile * LS_LANES, block, &source, &panel[tile]);
                 source.ahead += (uintptr_t)(LS_LANES * product->row_bytes);
@@ -270,14 +285,11 @@ void LS_VARIANT(sum_many_columns)(const struct ls_product *product, int height, 
                 }
             }
             for (int first = 0; first < product->count; first += BATCH_COLUMNS) {
-                add_batch(product, &format, panel, block, first, height, slices + row);
+                add_batch(product, &format, panel, block, first, (void *)&slices[(int64_t)row * product->count]);
             }
         }
         if (ends_slice(block, blocks)) {
-            for (size_t i = 0; i < results; i++) {
-                sums[i] += slices[i];
-                slices[i] = 0.0F;
-            }
+            end_slice(product->count, height, sums, (f32v *)slices);
         }
     }
 }

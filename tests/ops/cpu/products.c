@@ -19,11 +19,11 @@ static const struct shape {
 } shapes[] = {
     {PLAIN, 37, 2, 1, true, false, false},          {PLAIN, 64, 1, 1, false, true, false},
     {NORMED, 16, 18, 1, false, false, false},       {PLAIN, 17, 2, 2, true, false, true},
-    {BIASED, 33, 2, 8, false, true, false},         {GATED, 20, 2, 5, true, false, false},
-    {PARTS, 19, 1, 3, false, false, false},         {PARTS, 65, 1, 11, false, false, false},
-    {BIASED, 5, 17, 9, true, false, false},         {GATED, 18, 2, 55, false, true, false},
+    {BIASED, 33, 2, 11, false, true, false},        {GATED, 20, 2, 5, true, false, false},
+    {PARTS, 19, 1, 3, false, false, false},         {PARTS, 65, 1, 23, false, false, false},
+    {BIASED, 5, 17, 17, true, false, false},        {GATED, 18, 2, 55, false, true, false},
     {PLAIN, 3, 1, 263, false, false, true},         {EXPERTS, 21, 2, 1, true, false, false},
-    {GATED_EXPERTS, 17, 1, 4, false, false, false}, {EXPERTS, 9, 2, 14, false, true, false},
+    {GATED_EXPERTS, 17, 1, 4, false, false, false}, {EXPERTS, 9, 2, 16, false, true, false},
     {STACKED, 16, 1, 3, false, false, false},
 };
 
