@@ -35,7 +35,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     add_cpu_kernels(avx512 64 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni
                     -mprefer-vector-width=512)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-    add_cpu_kernels(neon 16)
+    add_cpu_kernels(neon 16 $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>) # that pass spills a GEMM's registers
 endif()
 
 include(cmake/numerics1.cmake)

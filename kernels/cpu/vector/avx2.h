@@ -39,14 +39,14 @@ LS_FN float v_float_sum(f32v x) {
 }
 
 LS_FN int32_t v_sum(i32v x) {
-    x += __builtin_shufflevector(x, x, 4, 5, 6, 7, 0, 1, 2, 3);
-    x += __builtin_shufflevector(x, x, 2, 3, 0, 1, 6, 7, 4, 5);
+    x += (i32v)_mm256_permute4x64_epi64((__m256i)x, 0x4E);
+    x += (i32v)_mm256_shuffle_epi32((__m256i)x, 0x4E);
     return x[0] + x[1];
 }
 
 LS_FN int32_t v_largest(i32v x) {
-    x = v_max(x, __builtin_shufflevector(x, x, 4, 5, 6, 7, 0, 1, 2, 3));
-    x = v_max(x, __builtin_shufflevector(x, x, 2, 3, 0, 1, 6, 7, 4, 5));
+    x = v_max(x, (i32v)_mm256_permute4x64_epi64((__m256i)x, 0x4E));
+    x = v_max(x, (i32v)_mm256_shuffle_epi32((__m256i)x, 0x4E));
     return x[0] > x[1] ? x[0] : x[1];
 }
 

@@ -105,10 +105,12 @@ LS_FN i16v v_pairs(i32v a, i32v b) {
     return (i16v)vuzp1q_s16((int16x8_t)a, (int16x8_t)b);
 }
 
+/* With intrinsics, GCC 12 copies the pair across a register that is only read by lane. */
 LS_FN i32v v_dot_pair(i32v sums, i16v x, const int16_t *pair) {
-    const int16x4_t both = vreinterpret_s16_s32(vdup_n_s32(ls_load_i32(pair)));
-    const int32x4_t first = vmlal_lane_s16((int32x4_t)sums, vget_low_s16((int16x8_t)x), both, 0);
-    return (i32v)vmlal_high_lane_s16(first, (int16x8_t)x, both, 1);
+    __asm__("smlal %0.4s, %1.4h, %2.h[0]\n\tsmlal2 %0.4s, %1.8h, %2.h[1]"
+            : "+&w"(sums)
+            : "w"(x), "x"(ls_from_bits((uint32_t)ls_load_i32(pair))));
+    return sums;
 }
 
 LS_FN u8v v_load_pieces(const uint8_t *at, const int offsets[LS_PIECES]) {
