@@ -24,7 +24,7 @@
  *
  *   v_load_pieces(at, offsets)   Loads each piece from its own offset. Constant offsets take the fewest loads.
  *   v_spread(at, pitch)          Repeats 4 bytes over each two pieces, taking the next 4 from `pitch` further on.
- *   v_look_up(table, indices)    Each byte, which is under 16, picks one from the same piece of the table.
+ *   v_look_up(table, indices)    Each byte under 16 picks one from the same piece of the table, and 128 gives 0.
  *   v_widen(x, half)             Bytes 0 to 7, or 8 to 15, of each piece, as the high bytes of 16-bit lanes.
  *   v_narrow(x, halves)          Brings four vectors of integers to 16 bits, in the order that v_widen gives. */
 #ifndef LS_CPU_VECTOR_H

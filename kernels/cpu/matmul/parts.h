@@ -31,8 +31,7 @@ struct ls_tile_source {
     uintptr_t ahead; /* may be past the weights */
     int64_t ahead_pitch;
     const int8_t *codebooks;
-    const i16v
-        *limbs; /* NULL, or for a block format the one column to multiply by while the weights are in registers */
+    const i16v *limbs; /* NULL, or the one column by which to multiply a block format in registers */
     bool wants_low;
 };
 
@@ -79,7 +78,7 @@ struct ls_product {
     int count;
 };
 
-/* Each sets sums[column * height + row]. `height` is a multiple of 16 for the first, and of 64 for the second, which
+/* Each sets sums[column * height + row]. `height` is a multiple of 16 for the first, and of 32 for the second, which
  * needs as much room again in `slices`. Sums beyond the last row are meaningless. */
 void LS_VARIANT(sum_few_columns)(const struct ls_product *, int height, float *sums);
 void LS_VARIANT(sum_many_columns)(const struct ls_product *, int height, float *sums, float *slices);

@@ -106,15 +106,20 @@ LS_FN f32v spread_halves(int type, const f32v halves[2][LS_BLOCK_GROUPS], int64_
     return (f32v)(ls_has_halves(type) ? v_select(is_second, (i32v)spread(halves[1], row, step), first) : first);
 }
 
+/* Each lane takes one code from its piece, and an index of 128 clears its other bytes. */
+LS_FN u32v shift_codes(u8v codes, i32v indices, f32v multiplier, f32v addend) {
+    return (u32v)v_fma(v_to_float((i32v)v_look_up(codes, (u8v)((u32v)indices | 0x80808000U))), multiplier, addend);
+}
+
 LS_FN i16v weights_of(int type, u8v codes, const struct multipliers *multipliers, int64_t row, int step, int half) {
-    const i16v wide = v_widen(code_shift(type) == 9 ? codes + codes : codes, half);
     if (ls_rule_of(type) == LS_SHIFTED) {
         const f32v multiplier = spread_halves(type, multipliers->floats, row, step);
         const f32v addend = spread_halves(type, multipliers->addends, row, step);
-        const u32v even = (u32v)v_fma(v_to_float((i32v)wide >> 8 & 0xFF), multiplier, addend);
-        const u32v odd = (u32v)v_fma(v_to_float((i32v)wide >> 24), multiplier, addend);
-        return (i16v)((even & 0xFFFF) | odd << 16);
+        const i32v even = v_lane_numbers() % 4 * 2 + half * 8;
+        return (i16v)((shift_codes(codes, even, multiplier, addend) & 0xFFFF) |
+                      shift_codes(codes, even + 1, multiplier, addend) << 16);
     }
+    const i16v wide = v_widen(code_shift(type) == 9 ? codes + codes : codes, half);
     const u8v both = spread(multipliers->both, row, step);
     const u8v own = (u8v)(0x01000100 + ls_piece_numbers(step) % 2 * 0x02020202);
     return v_scale(code_shift(type) == 6 ? wide >> 2 : wide, (i16v)(ls_has_halves(type) ? v_look_up(both, own) : both));
