@@ -57,15 +57,16 @@ struct verdict {
 constexpr verdict judge(ls_tile row, int shared) {
     const int last = last_token(row);
     verdict all;
-    for (int i = 0; i < TYPE_COUNT * (row.kernel == LS_GEMV ? LS_GEMV_BLOCKS : 1); i++) {
+    for (int i = 0; i < TYPE_COUNT * (row.kernel == LS_GEMV ? LS_SLICE_BLOCKS + 1 : 2); i++) {
         const int type = TYPES[i % TYPE_COUNT];
         if (ls_tile_blocks(row.kernel, row.tokens) > 1 && ls_is_wide_float(type)) {
             continue;
         }
         const int pitch = ls_row_pitch(row.kernel, type);
         const ls_tile tile = {row.kernel, ls_fitting_rows(row, shared, pitch), row.tokens, row.most_stages};
-        const ls_tile_needs needs = ls_needs_of(tile, shared, {pitch, ls_codebook_of(type), ls_has_minimums(type)},
-                                                LS_GEMV_BLOCKS - i / TYPE_COUNT);
+        const ls_tile_needs needs = ls_needs_of(
+            tile, shared,
+            {pitch, (LS_SLICE_BLOCKS + 1 - i / TYPE_COUNT) * LS_K_BLOCK, ls_codebook_of(type), ls_has_minimums(type)});
         const ls_tile_memory memory = needs.memory;
         const bool is_wgmma = tile.kernel == LS_GEMM_SM90;
         const int stages_end = memory.smem_tiles * gemm_sm90_loads::smem_tile_bytes(tile.tokens) +
@@ -75,7 +76,9 @@ constexpr verdict judge(ls_tile row, int shared) {
         all.stages &=
             row_end(tile.kernel, type) <= pitch && stages_end <= memory.headers_at &&
             (!is_wgmma || gemm_sm90_loads::header_bytes(tile.tokens, ls_has_minimums(type)) <= memory.header_bytes) &&
-            memory.headers_at + ls_header_stages(tile.tokens) * memory.header_bytes <= memory.codebook_at &&
+            memory.headers_at + ls_header_stages(tile.tokens) * memory.header_bytes <= memory.total_at &&
+            (memory.total_at == memory.codebook_at ||
+             memory.codebook_at - memory.total_at == tile.rows * tile.tokens * 4) &&
             (!is_wgmma || memory.smem_tiles >= LS_FEWEST_SMEM_TILES) &&
             (is_wgmma ? LS_SMEM_TILE_ALIGNMENT : 0) + memory.codebook_at + ls_codebook_bytes(ls_codebook_of(type)) <=
                 memory.bytes;

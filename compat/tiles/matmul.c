@@ -63,7 +63,7 @@ static void shrink_tile_if_few(const struct ls_target *target, struct ls_matmul_
 }
 
 static struct ls_tile_needs needs_for(const struct ls_target *target, struct ls_matmul_args *args) {
-    struct ls_tile_weights weights = {0, LS_CODEBOOK_NONE, false};
+    struct ls_tile_weights weights = {0, args->k, LS_CODEBOOK_NONE, false};
     for (int part = 0; part < args->part_count; part++) {
         const int type = args->parts[part].type;
         weights.pitch = (int)ls_max(weights.pitch, ls_row_pitch(args->tile.kernel, type));
@@ -72,7 +72,7 @@ static struct ls_tile_needs needs_for(const struct ls_target *target, struct ls_
     }
     args->codebook = weights.codebook;
     args->tile.rows = ls_fitting_rows(args->tile, tables[target->table].shared, weights.pitch);
-    return ls_needs_of(args->tile, tables[target->table].shared, weights, ls_gemv_consumers(args->k));
+    return ls_needs_of(args->tile, tables[target->table].shared, weights);
 }
 
 static void count_slots(struct ls_matmul_args *args, struct ls_tile_needs needs) {

@@ -21,7 +21,7 @@ struct ls_tile_needs {
 /* What the widest of a launch's weights asks of a tile. */
 struct ls_tile_weights {
     int pitch; /* ls_row_pitch */
-    int codebook;
+    int k, codebook;
     bool has_minimums;
 };
 
@@ -31,9 +31,8 @@ LS_CONSTANT_FN int ls_fitting_rows(struct ls_tile tile, int shared, int pitch) {
     return fits ? tile.rows : tile.rows / 2;
 }
 
-/* The needs of a tile, on a GPU where a block may have `shared` bytes. `consumers` counts those of a GEMV. */
-LS_CONSTANT_FN struct ls_tile_needs ls_needs_of(struct ls_tile tile, int shared, struct ls_tile_weights weights,
-                                                int consumers) {
+/* The needs of a tile, on a GPU where a block may have `shared` bytes. */
+LS_CONSTANT_FN struct ls_tile_needs ls_needs_of(struct ls_tile tile, int shared, struct ls_tile_weights weights) {
     const bool is_wgmma = tile.kernel == LS_GEMM_SM90;
     const int smem_tile = is_wgmma ? tile.tokens * LS_SMEM_TILE_ROW : 0;
     const int header = is_wgmma ? tile.tokens * (weights.has_minimums * LS_GROUP_SUM_BYTES + (int)sizeof(float)) : 0;
@@ -41,20 +40,27 @@ LS_CONSTANT_FN struct ls_tile_needs ls_needs_of(struct ls_tile tile, int shared,
     const int slack = is_wgmma ? LS_SMEM_TILE_ALIGNMENT : 0;
     const int share = (shared + LS_SHARED_PER_BLOCK) / ls_tile_blocks(tile.kernel, tile.tokens) - LS_SHARED_PER_BLOCK;
     const int stage = tile.rows * weights.pitch;
-    const int room = (tile.kernel == LS_GEMV ? ls_gemv_room(consumers, stage) : share - LS_STATIC_SHARED) - slack -
-                     headers - ls_codebook_bytes(weights.codebook);
+    const int whole =
+        (tile.kernel == LS_GEMV ? ls_gemv_room(ls_gemv_consumers(weights.k), stage) : share - LS_STATIC_SHARED) -
+        slack - headers - ls_codebook_bytes(weights.codebook);
+    const int sums =
+        is_wgmma && weights.k > LS_SLICE_BLOCKS * LS_K_BLOCK ? tile.rows * tile.tokens * (int)sizeof(float) : 0;
+    const int total = sums + 2 * stage + (LS_FEWEST_SMEM_TILES + 1) * smem_tile <= whole ? sums : 0;
+    const int room = whole - total;
     const int fitting = (room - LS_MOST_SMEM_TILES / 2 * smem_tile) / stage; // NOLINT(clang-analyzer-core.DivideZero)
     const int fewest = is_wgmma && 2 * stage + LS_FEWEST_SMEM_TILES * smem_tile <= room ? 2 : 1;
     const int stages = fitting < fewest ? fewest : fitting < tile.most_stages ? fitting : tile.most_stages;
     const int spare = smem_tile ? (room - stages * stage) / smem_tile : 0;
     const int smem_tiles = spare < LS_MOST_SMEM_TILES ? spare : LS_MOST_SMEM_TILES;
     const int headers_at = smem_tiles * smem_tile + stages * stage;
-    const int codebook_at = headers_at + headers;
+    const int total_at = headers_at + headers;
+    const int codebook_at = total_at + total;
     const int activation_padding = tile.kernel == LS_GEMV ? 0 : tile.tokens - 1;
     const int expert_id_padding = tile.kernel == LS_GEMV ? 0 : tile.tokens - 1;
     const int bytes = slack + codebook_at + ls_codebook_bytes(weights.codebook);
-    const struct ls_tile_needs needs = {
-        {smem_tiles, stages, stage, headers_at, header, codebook_at, bytes}, activation_padding, expert_id_padding};
+    const struct ls_tile_needs needs = {{smem_tiles, stages, stage, headers_at, header, total_at, codebook_at, bytes},
+                                        activation_padding,
+                                        expert_id_padding};
     return needs;
 }
 

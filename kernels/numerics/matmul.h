@@ -5,7 +5,7 @@
  * Sums    K is cut into K blocks of 256, and activations.h and weights.h turn each into integers. The weights lie in an
  *         interval of width 2^10 around zero, and the activations of each sign sum to under 2^14. So every partial sum
  *         of a block, in any order, is an integer within 2^24, which no tensor core, f32 or int32 rounds.
- *         A K slice is a run of 16 K blocks, which are scaled and added in order with fused multiply-adds, from zero.
+ *         A K slice is a run of 8 K blocks, which are scaled and added in order with fused multiply-adds, from zero.
  *         The slices are then added in order, from zero. This is the same for every tile and every split-K. */
 #ifndef LS_NUMERICS_MATMUL_H
 #define LS_NUMERICS_MATMUL_H
@@ -17,7 +17,7 @@
 
 enum {
     LS_MMA_K = 16,
-    LS_SLICE_BLOCKS = 16,
+    LS_SLICE_BLOCKS = 8,
     LS_MATMUL_PARTS = 3,
     LS_MOST_EXPERTS = 4096, /* by which columns can be sorted */
     LS_MOST_UNSORTED_RESULTS = 1 << 30,
@@ -44,9 +44,10 @@ struct ls_tile {
     int kernel, rows, tokens, most_stages;
 };
 
-/* A block's shared memory: smem tiles of activations, stages of weights, headers of activations, then the codebook. */
+/* A block's shared memory: smem tiles of activations, stages of weights, headers of activations, the total of
+ * the earlier K slices if it fits, then the codebook. */
 struct ls_tile_memory {
-    int smem_tiles, stages, stage_bytes, headers_at, header_bytes, codebook_at, bytes;
+    int smem_tiles, stages, stage_bytes, headers_at, header_bytes, total_at, codebook_at, bytes;
 };
 
 struct ls_matmul_part {
@@ -161,9 +162,9 @@ LS_FN float ls_column_factor(enum ls_id_kind kind) {
     return kind == LS_ID_EXPERT ? 1.0F : kind == LS_ID_SKIPPED ? 0.0F : ls_nan();
 }
 
-/* A skipped column is +0 even if the matrix that stood in for its expert is not finite. */
+/* A sum of zero is +0. So is a skipped column, even if the matrix that stood in for its expert is not finite. */
 LS_FN float ls_scaled_sum(float sum, float factor) {
-    return factor == 0.0F ? 0.0F : sum * factor;
+    return factor == 0.0F ? 0.0F : fmaf(sum, factor, 0.0F);
 }
 
 /* The two epilogues. Each rounds where the separate nodes would. A missing addend is given as -0. */

@@ -7,6 +7,7 @@
 
 #define DEVICE static __device__ __forceinline__
 #define METHOD __device__ __forceinline__
+#define INLINED __attribute__((always_inline)) /* for a lambda */
 
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xFFFFFFFFU;
@@ -160,6 +161,13 @@ DEVICE void prefetch_l2(const void *address) {
 
 DEVICE void prefetch_l1(const void *address) {
     asm volatile("prefetch.global.L1 [%0];" ::"l"(address) : "memory");
+}
+
+/* The compiler would split this load in two. */
+DEVICE float2 load_shared_pair(uint32_t address) {
+    float2 pair;
+    asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(pair.x), "=f"(pair.y) : "r"(address) : "memory");
+    return pair;
 }
 
 DEVICE void ldmatrix(uint32_t (&out)[4], uint32_t row) {

@@ -40,6 +40,15 @@ DEVICE uint64_t smem_tile_descriptor(uint32_t address) {
     return SWIZZLE_128 | EIGHT_ROWS | 1U << 16 | (address & 0x3FFFF) >> 4;
 }
 
+/* The same from its low word, which has the address. Stepping through smem tiles then takes only 32-bit additions. */
+DEVICE uint64_t smem_tile_descriptor_from(uint32_t low) {
+    uint64_t descriptor;
+    asm("mov.b64 %0, {%1, %2};"
+        : "=l"(descriptor)
+        : "r"(low), "r"(static_cast<uint32_t>(smem_tile_descriptor(0) >> 32)));
+    return descriptor;
+}
+
 /* The descriptor of an operand without a swizzle. It lies in strips: a strip holds the same 16 bytes along K of every
  * row, with the rows in order. One MMA reads two strips. */
 DEVICE uint64_t strip_descriptor(uint32_t address, uint32_t strip_bytes) {

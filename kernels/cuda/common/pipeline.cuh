@@ -46,6 +46,11 @@ template <int MOST_STAGES> struct pipeline_state {
         mbarrier_wait(full(), phase);
     }
 
+    /* Asking early hides the latency of asking, where the stage is full already. */
+    METHOD bool is_full() const {
+        return mbarrier_test(full(), phase);
+    }
+
     /* The first time through the stages, it returns at once. */
     METHOD void wait_empty() const {
         mbarrier_wait(empty(), phase ^ 1);
@@ -61,6 +66,12 @@ template <int MOST_STAGES> struct pipeline_state {
         earlier.phase ^= stage == 0;
         earlier.stage = (stage ? stage : stages) - 1;
         return earlier;
+    }
+
+    METHOD void advance_if(bool advances) {
+        stage += advances;
+        phase ^= stage == stages;
+        stage = stage == stages ? 0 : stage;
     }
 
     METHOD void advance() {

@@ -57,12 +57,12 @@ LS_CONSTANT_FN int ls_table_shared(int table) {
 #define LS_SM80_ATTENTION_BLOCKS(rows, values) ((rows) * (values) <= 8 * 128 ? 4 : 2)
 
 enum {
-    LS_LEAST_SHARED = 64 << 10, /* what a block may have under every table */
-    LS_GEMV_BLOCKS = 8,         /* K blocks in a stage of the GEMV */
-    LS_SM80_KEYS = 64,          /* in a tile of attention */
-    LS_VEC16 = 16,              /* a vec16 is 16 aligned bytes, the most that one load moves */
-    LS_OVERREAD = 4,            /* a dequantizer may read a word past its K block */
-    LS_SMEM_TILE_ROW = 128,     /* bytes: a quarter of a K block of one token */
+    LS_LEAST_SHARED = 64 << 10,       /* what a block may have under every table */
+    LS_GEMV_BLOCKS = LS_SLICE_BLOCKS, /* K blocks in a stage of the GEMV */
+    LS_SM80_KEYS = 64,                /* in a tile of attention */
+    LS_VEC16 = 16,                    /* a vec16 is 16 aligned bytes, the most that one load moves */
+    LS_OVERREAD = 4,                  /* a dequantizer may read a word past its K block */
+    LS_SMEM_TILE_ROW = 128,           /* bytes: a quarter of a K block of one token */
     LS_SMEM_TILE_ALIGNMENT = 1024,
     LS_MOST_SMEM_TILES = 16,
     LS_FEWEST_SMEM_TILES = 4, /* the low limbs of float weights take a K block of activations twice */
@@ -71,7 +71,7 @@ enum {
     LS_SLOT_BYTES = LS_OPERAND_BYTES + 64,
     LS_GROUP_SUM_BYTES = 2 * LS_VEC16,
     LS_STATIC_SHARED = 1 << 10, /* for barriers */
-    LS_GEMV_STATIC_SHARED = 9 << 10,
+    LS_GEMV_STATIC_SHARED = 10 << 10,
     LS_GEMV_ROOM = 150 << 10,      /* for all GEMV blocks of an SM, so that the next small kernel fits too */
     LS_LONE_GEMV_ROOM = 200 << 10, /* for a block that has its SM to itself */
     LS_SHARED_PER_BLOCK = 1 << 10, /* what each further block on an SM costs */

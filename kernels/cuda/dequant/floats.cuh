@@ -21,8 +21,9 @@ struct float_rule {
 
     static METHOD uint32_t rounded(float2 x, float factor) {
         constexpr float BIASED = LS_ROUNDER + LS_FLOAT_TOP;
-        return subtract_pairs(__byte_perm(ls_bits(fmaf(x.x, factor, BIASED)), ls_bits(fmaf(x.y, factor, BIASED)), 0x5410),
-                              LS_FLOAT_TOP * BOTH);
+        return subtract_pairs(
+            __byte_perm(ls_bits(fmaf(x.x, factor, BIASED)), ls_bits(fmaf(x.y, factor, BIASED)), 0x5410),
+            LS_FLOAT_TOP * BOTH);
     }
 
     METHOD uint32_t high(float2 x) const {
@@ -34,8 +35,9 @@ struct float_rule {
     }
 
     METHOD uint32_t low(float2 x) const {
-        return rounded({fmaf(x.x, ratio, -ls_round_product(x.x, ratio)), fmaf(x.y, ratio, -ls_round_product(x.y, ratio))},
-                       LS_LOW_LIMB);
+        return rounded(
+            {fmaf(x.x, ratio, -ls_round_product(x.x, ratio)), fmaf(x.y, ratio, -ls_round_product(x.y, ratio))},
+            LS_LOW_LIMB);
     }
 
     METHOD uint32_t low(uint32_t f16s) const {
@@ -69,14 +71,22 @@ template <typename Source> struct float_dequantizer : Source, float_rule {
     }
 };
 
+/* A lane's vec16 number i, when four lanes read a K block in any order. The rows of a stage are one vec16 apart in the
+ * banks, so lanes that take every second one do not conflict. */
+DEVICE words any_vec16(fragment_source from, int i) {
+    return load_words(from.k_block + (i / 2 * 8 + from.fragment * 2 + i % 2) * 16);
+}
+
 /* ldmatrix loads for eight rows at once. If HOLDS, the K block stays in registers, and is read only once. */
 template <bool BF16, bool HOLDS> struct halves_source {
     static constexpr float SIZE = 1.0F;
+    fragment_source from;
     uint32_t vec16;
     uint32_t pairs[2 * QUARTERS][4];
 
-    METHOD halves_source(fragment_source from)
-        : vec16(__shfl_sync(ALL_LANES, shared_address(from.k_block), lane_index() % 8 * 4) + lane_index() / 8 * 16) {}
+    METHOD halves_source(fragment_source source)
+        : from(source),
+          vec16(__shfl_sync(ALL_LANES, shared_address(from.k_block), lane_index() % 8 * 4) + lane_index() / 8 * 16) {}
 
     METHOD void fetch(int q) {
 #pragma unroll
@@ -87,16 +97,15 @@ template <bool BF16, bool HOLDS> struct halves_source {
 
     METHOD uint32_t largest() const {
         uint32_t tops[2] = {};
-#pragma unroll
-        for (int i = 0; i < 2 * QUARTERS; i++) {
-            uint32_t again[4];
-            if (!HOLDS && i >= 2) {
-                ldmatrix(again, vec16 + i * 64);
-            }
+        const auto take = [&](const uint32_t *four) {
 #pragma unroll
             for (int n = 0; n < 4; n++) {
-                tops[n % 2] = raise_pair<BF16>(tops[n % 2], HOLDS || i < 2 ? pairs[i][n] : again[n]);
+                tops[n % 2] = raise_pair<BF16>(tops[n % 2], four[n]);
             }
+        };
+#pragma unroll
+        for (int i = 0; i < 2 * QUARTERS; i++) {
+            take(HOLDS ? pairs[i] : any_vec16(from, i).at);
         }
         const uint32_t two = raise_pair<BF16>(tops[0], tops[1]);
         const uint32_t top = max(two & 0x7FFF, two >> 16 & 0x7FFF);
@@ -115,19 +124,17 @@ template <bool BF16, bool HOLDS> struct halves_source {
 
 struct singles_source {
     static constexpr float SIZE = 1.0F;
-    const char *k_block;
-    int fragment;
+    fragment_source from;
 
-    METHOD singles_source(fragment_source from) : k_block(from.k_block), fragment(from.fragment) {}
+    METHOD singles_source(fragment_source source) : from(source) {}
 
     METHOD void fetch(int) {}
 
-    /* The rows of a stage are one vec16 apart in the banks, so lanes that take every second vec16 do not conflict. */
     METHOD uint32_t largest() const {
         uint32_t top = 0;
 #pragma unroll 8
         for (int i = 0; i < 16; i++) {
-            for (const uint32_t word : load_words(k_block + (i / 2 * 8 + fragment * 2 + i % 2) * 16).at) {
+            for (const uint32_t word : any_vec16(from, i).at) {
                 top = ls_larger_magnitude(top, ls_from_bits(word));
             }
         }
@@ -135,7 +142,7 @@ struct singles_source {
     }
 
     METHOD float2 pair(int q, int n) const {
-        return reinterpret_cast<const float2 *>(k_block)[q * 32 + n * 4 + fragment];
+        return reinterpret_cast<const float2 *>(from.k_block)[q * 32 + n * 4 + from.fragment];
     }
 };
 
@@ -180,7 +187,9 @@ template <> struct dequantizer<LS_BF16> : float_dequantizer<halves_source<true, 
     using float_dequantizer::float_dequantizer;
 };
 
-template <> struct dequantizer<LS_F32> : float_dequantizer<singles_source> { using float_dequantizer::float_dequantizer; };
+template <> struct dequantizer<LS_F32> : float_dequantizer<singles_source> {
+    using float_dequantizer::float_dequantizer;
+};
 
 template <> struct dequantizer<LS_F8> : float_dequantizer<f8_source> { using float_dequantizer::float_dequantizer; };
 

@@ -1,6 +1,6 @@
 /* The first kernel of matmul. It turns the activations into the integers of kernels/numerics/activations.h, and writes
  * them to scratch as MMA operands. matmul.cuh has the layouts. A slot without a column is zeros.
- * Split   a warp for each K block of each slot. With K fragments, lane 8 * f + j holds fragment f's part of MMAs 2j and
+ * Split   a warp converts one K block of a slot at a time. With K fragments, lane 8 * f + j holds fragment f's part of MMAs 2j and
  *         2j + 1. Without, lane l holds half of MMA l / 2. */
 #include "kernels/cuda/common/rows.cuh"
 #include "kernels/cuda/gemm/matmul.cuh"
@@ -8,6 +8,7 @@
 static_assert(WARP * LS_NORM_RUN == LS_K_BLOCK, "a warp's runs are one K block");
 
 constexpr int MOST_WARMED_BLOCKS = 128;
+constexpr int RESIDENT_WARPS = 32; /* of an SM, with 64 registers each */
 
 /* Transposes among four lanes that lie APART: afterwards word i of lane n is what was word n of lane i. */
 template <int APART> DEVICE void transpose_words(uint32_t (&word)[4]) {
@@ -27,6 +28,11 @@ template <int APART> DEVICE void transpose_words(uint32_t (&word)[4]) {
 
 using run_of_floats = float[LS_NORM_RUN];
 
+/* For an integer under 2^22, this is faster than a conversion. */
+DEVICE float float_of(int32_t small) {
+    return ls_from_bits(small + LS_ROUNDER_BITS) - LS_ROUNDER;
+}
+
 /* Writes one K block of one slot. A whole warp calls each method. */
 template <bool WGMMA, bool FRAGMENTS> struct k_block_writer {
     const ls_matmul_args &args;
@@ -34,12 +40,16 @@ template <bool WGMMA, bool FRAGMENTS> struct k_block_writer {
     int slot, k_block;
     bool wanted;
 
-    METHOD void write_operands(int64_t at, const run_of_floats &run) const {
+    /* Also rounds the limbs to f16. */
+    METHOD void write_operands(int64_t at, run_of_floats &run) const {
         uint32_t word[4];
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            word[i] = pack_f16(run[FRAGMENTS ? i / 2 * 4 + i % 2 : 2 * i],
-                               run[FRAGMENTS ? i / 2 * 4 + i % 2 + 2 : 2 * i + 1]);
+            float &low = run[FRAGMENTS ? i / 2 * 4 + i % 2 : 2 * i];
+            float &high = run[FRAGMENTS ? i / 2 * 4 + i % 2 + 2 : 2 * i + 1];
+            word[i] = pack_f16(low, high);
+            low = ls_from_f16(static_cast<uint16_t>(word[i]));
+            high = ls_from_f16(static_cast<uint16_t>(word[i] >> 16));
         }
         if (WGMMA == FRAGMENTS) {
             transpose_words<FRAGMENTS ? 8 : 1>(word);
@@ -54,8 +64,8 @@ template <bool WGMMA, bool FRAGMENTS> struct k_block_writer {
     /* Four lanes share a group, and each has its sum. */
     METHOD void write_header(int32_t group_sum, float scale) const {
         const int32_t next = __shfl_down_sync(ALL_LANES, group_sum, 4);
-        const uint32_t high = pack_f16(static_cast<float>(group_sum >> 8), static_cast<float>(next >> 8));
-        const uint32_t low = pack_f16(static_cast<float>(group_sum & 255), static_cast<float>(next & 255));
+        const uint32_t high = pack_f16(float_of(group_sum >> 8), float_of(next >> 8));
+        const uint32_t low = pack_f16(float_of(group_sum & 255), float_of(next & 255));
         const int fragment = lane_index() / 8;
         if constexpr (WGMMA) {
             const wgmma_header header(args, k_block, slot);
@@ -97,7 +107,7 @@ template <bool WGMMA, bool FRAGMENTS> struct k_block_writer {
         float spare = 0.0F;
 #pragma unroll
         for (int i = 0; i < LS_NORM_RUN; i++) {
-            limbs[i] = ls_activation(shifted[i], scale.in);
+            limbs[i] = ls_round_product(shifted[i], scale.in);
             spare += ls_spare_levels(shifted[i], limbs[i]);
         }
         write_operands(0, limbs);
@@ -129,14 +139,14 @@ DEVICE void describe_slot(const ls_matmul_args &args, const kernel_context &ctx,
              make_uint4(kind == LS_ID_EXPERT ? expert : 0, slot, 1, 0));
 }
 
+/* `shares` warps share a slot's K blocks. */
 template <bool ALIGNED, bool WGMMA, bool FRAGMENTS>
-static __global__ void __launch_bounds__(ROW_THREADS)
-    convert_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args) {
+static __global__ void __maxnreg__(64)
+    convert_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args, int shares) {
     pdl_trigger();
-    const unsigned k_blocks = ls_matmul_k_blocks(args.k);
     const unsigned item = blockIdx.x * ROW_WARPS + warp_index();
-    const int slot = static_cast<int>(item / k_blocks);
-    const int k_block = static_cast<int>(item % k_blocks);
+    const int slot = static_cast<int>(item / shares);
+    const int first_k_block = static_cast<int>(item % shares);
     routed_column column = {reinterpret_cast<const float *>(ls_row(&args.activations.x, slot)), nullptr, 0};
     if (args.dispatch == LS_UNSORTED && slot < args.tokens) {
         column = locate_column(args, slot);
@@ -149,11 +159,21 @@ static __global__ void __launch_bounds__(ROW_THREADS)
             exists = number >= 0;
             column = locate_column(args, max(number, 0));
         }
-        run_of_floats x;
-        load_run<ALIGNED>(column.x, k_block * LS_K_BLOCK + lane_index() * LS_NORM_RUN, exists ? args.k : 0, 0.0F, x);
+        run_of_floats next;
+        const auto load = [&](int k_block) {
+            load_run<ALIGNED>(column.x, k_block * LS_K_BLOCK + lane_index() * LS_NORM_RUN, exists ? args.k : 0, 0.0F,
+                              next);
+        };
+        load(first_k_block);
         const int expert = column.load_expert(exists);
-        k_block_writer<WGMMA, FRAGMENTS>{args, ctx.scratch, slot, k_block, wanted}.convert(x);
-        describe_slot(args, ctx, wanted && k_block == 0 && lane_index() == 0, slot, expert);
+#pragma unroll 1
+        for (int k_block = first_k_block; k_block * LS_K_BLOCK < args.k; k_block += shares) {
+            run_of_floats x;
+            memcpy(x, next, sizeof x);
+            load(k_block + shares);
+            k_block_writer<WGMMA, FRAGMENTS>{args, ctx.scratch, slot, k_block, wanted}.convert(x);
+        }
+        describe_slot(args, ctx, wanted && first_k_block == 0 && lane_index() == 0, slot, expert);
     });
 }
 
@@ -198,9 +218,12 @@ template <bool WGMMA, bool FRAGMENTS>
 static int launch_layout(const ls_matmul_args &args, const ls_launch_config *how) {
     const int64_t k_blocks = ls_matmul_k_blocks(args.k);
     if (!args.activations.normalise) {
-        const grid_shape shape = {ls_ceil_div(args.padded_tokens * k_blocks, ROW_WARPS), ROW_THREADS};
-        return is_in_runs(args.activations.x) ? launch<convert_kernel<true, WGMMA, FRAGMENTS>>(how, shape, args)
-                                              : launch<convert_kernel<false, WGMMA, FRAGMENTS>>(how, shape, args);
+        const int64_t fitting = ls_max(int64_t{RESIDENT_WARPS} * how->sm_count / args.padded_tokens, 1);
+        const int shares = static_cast<int>(ls_ceil_div(k_blocks, ls_ceil_div(k_blocks, fitting)));
+        const grid_shape shape = {ls_ceil_div(int64_t{args.padded_tokens} * shares, ROW_WARPS), ROW_THREADS};
+        return is_in_runs(args.activations.x)
+                   ? launch<convert_kernel<true, WGMMA, FRAGMENTS>>(how, shape, args, shares)
+                   : launch<convert_kernel<false, WGMMA, FRAGMENTS>>(how, shape, args, shares);
     }
     const int shares =
         static_cast<int>(ls_min(ls_ceil_div(k_blocks, ROW_WARPS), ls_max(how->sm_count / args.padded_tokens, 1)));

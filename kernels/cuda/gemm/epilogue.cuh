@@ -25,12 +25,12 @@ template <int ACC> struct epilogue {
     float *dst;
     uint32_t pitch, addend_pitch; /* in bytes, so that one instruction finds a column */
     int rows_left, addend_rows_left, tokens_left, slot;
-    bool sorted;
+    bool sorted, routed;
 
     /* Covers `tokens` slots from `first`. With no tokens, it touches no memory. */
     METHOD epilogue(const ls_matmul_args &args, const kernel_context &ctx, const warp_tile &of, int first, int tokens)
         : pitch(of.part->rows * sizeof(float)), addend_pitch(of.part->addend_stride ? pitch : 0),
-          sorted(args.dispatch == LS_SORTED) {
+          sorted(args.dispatch == LS_SORTED), routed(args.experts.ids) {
         const int row = of.first_row + lane_index() / 4;
         slot = first + lane_index() % 4 * 2;
         factors = reinterpret_cast<const float *>(ctx.scratch + args.factors_at) + slot;
@@ -76,7 +76,7 @@ template <int ACC> struct epilogue {
     /* Loads the column and the factor of the token that lies `n` after this thread's first. */
     METHOD token_inputs load_token(int n) const {
         return {load_if(n < tokens_left && sorted, sorted_ids + n, slot + n),
-                load_if(n < tokens_left, factors + n, 0.0F)};
+                load_if(n < tokens_left && routed, factors + n, 1.0F)};
     }
 
     METHOD inputs load_tokens() const {

@@ -184,7 +184,9 @@ static __global__ void __launch_bounds__(MOST_ROWS / WARP_TILE_ROWS * WARP)
         fetch_next(stage);
     }
     float4 earlier[ACC / 4];
-    k_slice_sink<ACC> sink{work.acc_in_scratch(args, ctx, layout), earlier + (args.k >> 31)};
+    k_slice_sink sink = args.split_k > 1
+                            ? k_slice_sink{work.acc_in_scratch(args, ctx, layout), static_cast<int>(blockDim.x)}
+                            : k_slice_sink{earlier, 1};
     float slice[ACC] = {};
     const int type = of.part->type;
     const bool has_low_limbs = !ls_is_quantized(type);

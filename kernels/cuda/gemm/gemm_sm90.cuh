@@ -49,19 +49,26 @@ static __global__ void __launch_bounds__(THREADS<TYPE_GROUP, TOKENS>, BLOCKS<TOK
     const pipeline_state<MOST_SMEM_TILES> activations(shared.smem_tiles, args.memory.smem_tiles);
     const header_pipeline<TOKENS> headers(shared, args.memory, shared_address(smem_tiles));
     if (warp < WARP_TILES) {
-        setmaxnreg_inc<BLOCKS<TOKENS> == 2 ? 104 : MISALIGNED ? 216 : 232>();
+        setmaxnreg_inc<BLOCKS<TOKENS> == 2 ? 104 : MISALIGNED ? 224 : 232>();
         pdl_wait(ctx);
-        consumer<TOKENS>{layout,      args.memory,
-                         activations, pipeline,
-                         headers,     smem_tile_descriptor(shared_address(smem_tiles)),
-                         stages,      smem_tiles + args.memory.codebook_at,
+        consumer<TOKENS>{layout,
+                         args.memory,
+                         activations,
+                         pipeline,
+                         headers,
+                         static_cast<uint32_t>(smem_tile_descriptor(shared_address(smem_tiles))),
+                         stages,
+                         smem_tiles + args.memory.codebook_at,
+                         args.memory.total_at < args.memory.codebook_at
+                             ? reinterpret_cast<float4 *>(smem_tiles + args.memory.total_at)
+                             : nullptr,
                          warp}
             .template run<TYPE_GROUP>(args, ctx);
         return;
     }
     const bool can_prefetch = args.weights_prefetchable && args.dispatch == LS_DENSE;
     if (MISALIGNED && warp < WARP_TILES + 4) {
-        setmaxnreg_dec<48>();
+        setmaxnreg_dec<40>();
         if constexpr (MISALIGNED) {
             if (!tma.exist) {
                 if (!can_prefetch) {
@@ -73,7 +80,7 @@ static __global__ void __launch_bounds__(THREADS<TYPE_GROUP, TOKENS>, BLOCKS<TOK
         }
         return;
     }
-    setmaxnreg_dec<ls_is_wide_group(TYPE_GROUP) ? 40 : 32>();
+    setmaxnreg_dec<ls_is_wide_group(TYPE_GROUP) ? 40 : MISALIGNED ? 24 : 32>();
     if (warp == LAST_WARP) {
         pdl_wait(ctx);
         produce_activations(args, ctx, layout, headers, activations, shared_address(smem_tiles));

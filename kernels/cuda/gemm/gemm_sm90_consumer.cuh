@@ -7,14 +7,21 @@
 #include <type_traits>
 
 #ifndef LS_TURN_QUARTER
-#define LS_TURN_QUARTER 1
+#define LS_TURN_QUARTER 2
+#endif
+
+#ifndef LS_MINIMUM_ACC
+#define LS_MINIMUM_ACC 16
+#endif
+#ifndef LS_EARLY
+#define LS_EARLY 1
 #endif
 
 enum limb_pass { HIGH_LIMBS, LOW_ACTIVATIONS, LOW_WEIGHTS };
 
 template <int TOKENS> struct consumer {
     static constexpr int ACC = TOKENS / 2;
-    static constexpr int MINIMUM_ACC = ACC < 32 ? ACC : 32;
+    static constexpr int MINIMUM_ACC = ACC < LS_MINIMUM_ACC ? ACC : LS_MINIMUM_ACC;
     /* A warpgroup leaves the tensor cores idle between K blocks, so the two keep half a K block apart. */
     static constexpr bool TAKES_TURNS = TOKENS > 32 && LS_TURN_QUARTER >= 0;
 
@@ -23,8 +30,9 @@ template <int TOKENS> struct consumer {
     pipeline_state<MOST_SMEM_TILES> smem_tiles;
     pipeline_state<MOST_STAGES> stages;
     header_pipeline<TOKENS> headers;
-    uint64_t first_smem_tile;
+    uint32_t first_smem_tile; /* the low word of its descriptor */
     const char *first_stage, *codebook;
+    float4 *total; /* room for the running total of the K slices, if there is any */
     int warp;
 
     METHOD void wait_turn() const {
@@ -47,111 +55,110 @@ template <int TOKENS> struct consumer {
     }
 
     /* Arrives at the empty barrier in every block of the cluster, since each produces a part of the smem tile. */
-    METHOD void release_smem_tile(uint32_t barrier) const {
-        mbarrier_arrive_in_cluster(barrier, lane_index() & (layout.cluster - 1), lane_index() < layout.cluster);
+    METHOD void release_smem_tile(uint32_t barrier, bool releases) const {
+        mbarrier_arrive_in_cluster(barrier, lane_index() & (layout.cluster - 1),
+                                   releases && lane_index() < layout.cluster);
     }
 
-    METHOD float2 scales_of(int i) const {
-        return shared_pointer<const float2>(headers.scales())[i / 4 * 4 + lane_index() % 4];
+    /* The scales of the two tokens that accumulator i and its three neighbours belong to. */
+    static METHOD float2 scales_of(uint32_t scales, int i) {
+        return load_shared_pair(scales + (i / 4 * 4 + lane_index() % 4) * sizeof(float2));
     }
 
-    /* Starts the wgmmas of one limb of a K block. A quarter is dequantized while the one before it is in the tensor
-     * cores. Returns the empty barrier of the last smem tile, which is still in use. */
-    template <limb_pass PASS, bool HOLDS, typename Dequantizer>
-    METHOD uint32_t start_wgmmas(Dequantizer (&halves)[2], pipeline_state<MOST_SMEM_TILES> &tiles, float (&acc)[ACC],
-                                 bool keep) {
-        uint32_t a[2][QUARTER_MMAS][4];
-        uint32_t in_use = 0;
+    using operands = uint32_t[2][QUARTER_MMAS][4];
+
+    template <limb_pass PASS, typename Dequantizer>
+    METHOD void begin_k_block(Dequantizer (&halves)[2], operands &a) const {
         fetch_quarter(halves, 0);
         dequantize_quarter<PASS == LOW_WEIGHTS>(halves, 0, a[0]);
+    }
+
+    /* Starts the wgmmas of one limb of a K block that has been begun. A quarter is dequantized while the one before it is
+     * in the tensor cores. Returns the empty barriers of the last two smem tiles, which are still in use. */
+    template <limb_pass PASS, typename Dequantizer>
+    METHOD uint2 start_wgmmas(Dequantizer (&halves)[2], operands &a, pipeline_state<MOST_SMEM_TILES> &tiles,
+                              float (&acc)[ACC], bool keep, bool has_landed) {
+        uint2 in_use = {};
         fence_operand(acc);
 #pragma unroll
         for (int quarter = 0; quarter < QUARTERS; quarter++) {
             fence_operand(a[quarter % 2]);
-            if (PASS == HIGH_LIMBS && quarter == (HOLDS ? 0 : QUARTERS - 1)) {
-                mbarrier_arrive_if(true, stages.empty());
-            }
             if (quarter + 1 < QUARTERS) {
                 fetch_quarter(halves, quarter + 1);
             }
             if (PASS == HIGH_LIMBS && quarter == 0) {
                 wait_turn();
             }
-            tiles.wait_full();
-            const uint64_t smem_tile = first_smem_tile + tiles.stage * (TOKENS * SMEM_TILE_ROW / VEC16);
+            if (!has_landed) {
+                tiles.wait_full();
+            }
+            const uint32_t smem_tile = first_smem_tile + tiles.stage * (TOKENS * SMEM_TILE_ROW / VEC16);
+            in_use = {in_use.y, tiles.empty()};
+            tiles.advance();
             wgmma_fence();
 #pragma unroll
             for (int s = 0; s < QUARTER_MMAS; s++) {
-                wgmma(acc, a[quarter % 2][s], smem_tile + s * 2, quarter || s || keep);
+                wgmma(acc, a[quarter % 2][s], smem_tile_descriptor_from(smem_tile + s * 2), quarter || s || keep);
             }
             wgmma_commit();
             if (PASS == HIGH_LIMBS && quarter == LS_TURN_QUARTER) {
                 pass_turn();
             }
-            if (quarter > 0) {
-                wgmma_wait<1>();
-                if (PASS != LOW_WEIGHTS) {
-                    release_smem_tile(in_use);
-                }
-            }
             if (quarter + 1 < QUARTERS) {
+                has_landed = tiles.is_full();
+                if (quarter > 0) {
+                    wgmma_wait<1>();
+                    release_smem_tile(in_use.x, PASS != LOW_WEIGHTS);
+                }
                 dequantize_quarter<PASS == LOW_WEIGHTS>(halves, quarter + 1, a[(quarter + 1) % 2]);
             }
-            in_use = tiles.empty();
-            tiles.advance();
         }
         return in_use;
+    }
+
+    template <limb_pass PASS, int TYPE>
+    METHOD void add_low_limbs(const fragment_source (&rows)[2], pipeline_state<MOST_SMEM_TILES> &tiles,
+                              float (&acc)[ACC]) {
+        dequantizer<TYPE> halves[2] = {rows[0], rows[1]};
+        operands a;
+        begin_k_block<PASS>(halves, a);
+        const uint2 in_use = start_wgmmas<PASS>(halves, a, tiles, acc, PASS == LOW_WEIGHTS, false);
+        wgmma_wait<0>();
+        fence_operand(acc);
+        release_smem_tile(in_use.x, PASS != LOW_WEIGHTS);
+        release_smem_tile(in_use.y, PASS != LOW_WEIGHTS);
     }
 
     /* Leaves in the accumulators what the low limbs carry into them. The low limbs of float weights meet the same smem
      * tiles as the high ones, so those stay. */
     template <int TYPE> METHOD void find_carries(const fragment_source (&rows)[2], float (&acc)[ACC]) {
-        dequantizer<TYPE> halves[2] = {rows[0], rows[1]};
-        const uint32_t in_use = start_wgmmas<LOW_ACTIVATIONS, false>(halves, smem_tiles, acc, false);
-        wgmma_wait<0>();
-        fence_operand(acc);
-        release_smem_tile(in_use);
+        add_low_limbs<LOW_ACTIVATIONS, TYPE>(rows, smem_tiles, acc);
         if constexpr (ls_rule_of(TYPE) == LS_FLOAT_RULE) {
             pipeline_state<MOST_SMEM_TILES> ahead = smem_tiles;
-            start_wgmmas<LOW_WEIGHTS, false>(halves, ahead, acc, true);
-            wgmma_wait<0>();
-            fence_operand(acc);
+            add_low_limbs<LOW_WEIGHTS, TYPE>(rows, ahead, acc);
         }
 #pragma unroll
-        for (int i = 0; i < ACC; i++) {
-            acc[i] = carry_of(acc[i], i % 2 ? scales_of(i).y : scales_of(i).x);
+        for (int i = 0; i < ACC; i += 4) {
+            const float2 scales = scales_of(headers.scales(), i);
+#pragma unroll
+            for (int n = i; n < i + 4; n++) {
+                acc[n] = carry_of(acc[n], n % 2 ? scales.y : scales.x);
+            }
         }
     }
 
-    METHOD void start_minimums(const uint32_t (&minimums)[4], int first, float (&sums)[MINIMUM_ACC]) const {
-        fence_operand(sums);
+    static METHOD void start_minimums(const uint32_t (&minimums)[4], uint32_t sums, float (&acc)[MINIMUM_ACC]) {
+        fence_operand(acc);
         wgmma_fence();
-        wgmma(sums, minimums, strip_descriptor(headers.sums(0) + 2 * first * VEC16, TOKENS * VEC16), false);
+        wgmma(acc, minimums, strip_descriptor(sums, TOKENS * VEC16), false);
         wgmma_commit();
     }
 
-    /* Adds a K block to its K slice. No wgmma is in flight from one K block to the next, because ptxas would then
-     * reserve its operands' registers for the whole kernel, for each type. */
-    template <int TYPE>
-    METHOD void add_k_block(const fragment_source (&rows)[2], float (&acc)[ACC], float (&slice)[ACC]) {
-        constexpr bool MINIMUMS = ls_has_minimums(TYPE);
-        constexpr bool HOLDS = ls_type_group_of(TYPE) == LS_TYPE_GROUP_HALVES;
-        const bool refines = headers.wait_and_vote();
-        stages.wait_full();
-        if (__builtin_expect(refines, 0)) {
-            find_carries<TYPE>(rows, acc);
-        }
-        std::conditional_t<HOLDS, holding_dequantizer<TYPE>, dequantizer<TYPE>> halves[2] = {rows[0], rows[1]};
-        const uint32_t in_use = start_wgmmas<HIGH_LIMBS, HOLDS>(halves, smem_tiles, acc, refines);
-        k_block_units<MINIMUMS> units(halves);
-        float minimums[MINIMUM_ACC] = {};
-        if constexpr (MINIMUMS) {
-            fence_operand(units.minimums);
-            start_minimums(units.minimums, 0, minimums);
-        }
-        wgmma_wait<0>();
-        fence_operand(acc);
-        release_smem_tile(in_use);
+    /* Scales a K block whose wgmmas have ended, and adds it to its K slice. `minimums` has the sums over the minimums for
+     * the first tokens. */
+    template <bool MINIMUMS>
+    static METHOD void add_k_block(const k_block_units<MINIMUMS> &units, const header_pipeline<TOKENS> &header,
+                                   float (&minimums)[MINIMUM_ACC], const float (&acc)[ACC], float (&slice)[ACC]) {
 #pragma unroll
         for (int first = 0; first < ACC; first += MINIMUM_ACC) {
             if constexpr (MINIMUMS) {
@@ -165,20 +172,28 @@ template <int TOKENS> struct consumer {
             }
             if (MINIMUMS && first + MINIMUM_ACC < ACC) {
                 fence_operand(values);
-                start_minimums(units.minimums, first + MINIMUM_ACC, minimums);
+                start_minimums(units.minimums, header.sums(0) + 2 * (first + MINIMUM_ACC) * VEC16, minimums);
             }
 #pragma unroll
-            for (int i = 0; i < MINIMUM_ACC; i++) {
-                const float2 scales = scales_of(first + i);
-                slice[first + i] = fmaf(values[i], fabsf(i % 2 ? scales.y : scales.x), slice[first + i]);
+            for (int i = 0; i < MINIMUM_ACC; i += 4) {
+                const float2 scales = scales_of(header.scales(), first + i);
+#pragma unroll
+                for (int n = i; n < i + 4; n++) {
+                    slice[first + n] = fmaf(values[n], fabsf(n % 2 ? scales.y : scales.x), slice[first + n]);
+                }
             }
         }
-        stages.advance();
-        headers.release();
     }
 
-    /* Runs to the end of a K slice. */
-    template <int TYPE> METHOD void mainloop(tile_job &work, const warp_tile &rows, float (&slice)[ACC]) {
+    /* The next K block is begun while the last wgmmas of this one run, if there are registers for it. No wgmma is in
+     * flight from one K block to the next, because ptxas would then reserve its operands' registers for the whole
+     * kernel, for each type. */
+    template <int TYPE>
+    METHOD void mainloop(const ls_matmul_args &args, tile_job work, const warp_tile &rows, k_slice_sink sink,
+                         float (&slice)[ACC]) {
+        constexpr bool MINIMUMS = ls_has_minimums(TYPE);
+        constexpr bool HOLDS = ls_type_group_of(TYPE) == LS_TYPE_GROUP_HALVES;
+        constexpr bool BEGINS_EARLY = !ls_is_wide_float(TYPE) && TOKENS > 32 && LS_EARLY;
         /* Without opaque, the compiler would compute every type's addresses once, and keep them all in registers. */
         const int lane = opaque(lane_index());
         int starts[2];
@@ -188,30 +203,91 @@ template <int TOKENS> struct consumer {
                            low_bits(rows.weights_of(work.expert_tile.expert, half, lane / 4),
                                     k_block_format<TYPE>::IS_ALIGNED ? 0 : 15);
         }
+        const auto row = [&](int half) INLINED { return source_of<TYPE>(starts[half], work.k_block, lane % 4); };
         float acc[ACC] = {};
+        operands a;
+        std::conditional_t<HOLDS, holding_dequantizer<TYPE>, dequantizer<TYPE>> halves[2] = {row(0), row(1)};
+        const auto begin = [&]() INLINED {
+            halves[0] = row(0);
+            halves[1] = row(1);
+            begin_k_block<HIGH_LIMBS>(halves, a);
+        };
+        stages.wait_full();
+        bool refines = headers.wait_and_vote();
+        bool has_landed = false;
+        if constexpr (BEGINS_EARLY) {
+            begin();
+        }
 #pragma unroll 1
         do {
-            add_k_block<TYPE>({source_of<TYPE>(starts[0], work.k_block, lane % 4),
-                               source_of<TYPE>(starts[1], work.k_block, lane % 4)},
-                              acc, slice);
-        } while (!work.advance());
+            if (__builtin_expect(refines, 0)) {
+                find_carries<TYPE>({row(0), row(1)}, acc);
+                has_landed = false;
+                if constexpr (BEGINS_EARLY) {
+                    begin();
+                }
+            }
+            if constexpr (!BEGINS_EARLY) {
+                begin();
+                fence_operand(a[0]);
+                mbarrier_arrive_if(HOLDS, stages.empty());
+            }
+            const uint2 in_use = start_wgmmas<HIGH_LIMBS>(halves, a, smem_tiles, acc, refines, has_landed);
+            k_block_units<MINIMUMS> units(halves);
+            const header_pipeline<TOKENS> header = headers;
+            const bool ends_k_slice = work.advance();
+            const bool follows = !work.is_done();
+            /* After the last K block it begins the same stage again, and the result is not used. */
+            mbarrier_arrive_if(!HOLDS && follows, stages.empty());
+            stages.advance_if(follows);
+            headers.advance_if(follows);
+            const bool is_staged = stages.is_full();
+            refines = headers.wait_and_vote();
+            if (BEGINS_EARLY && !is_staged) {
+                stages.wait_full();
+            }
+            wgmma_wait<1>();
+            release_smem_tile(in_use.x, true);
+            float minimums[MINIMUM_ACC] = {};
+            if constexpr (MINIMUMS) {
+                fence_operand(units.minimums);
+                start_minimums(units.minimums, header.sums(0), minimums);
+            }
+            if constexpr (BEGINS_EARLY) {
+                begin();
+                fence_operand(a[0]);
+            }
+            wgmma_wait<0>();
+            fence_operand(acc);
+            release_smem_tile(in_use.y, true);
+            has_landed = smem_tiles.is_full();
+            add_k_block(units, header, minimums, acc, slice);
+            mbarrier_arrive_if(true, header.empty());
+            if (__builtin_expect(ends_k_slice, 0)) {
+                sink.take(args, slice, ACC, !follows);
+            }
+            if (!BEGINS_EARLY && follows && !is_staged) {
+                stages.wait_full();
+            }
+        } while (!work.is_done());
+        mbarrier_arrive_if(!HOLDS, stages.empty());
+        stages.advance();
+        headers.advance();
     }
 
     template <int TYPE_GROUP> METHOD void run(const ls_matmul_args &args, const kernel_context &ctx) {
         if (warp / 4 == 1) {
             pass_turn();
         }
-        float4 earlier[ACC / 4];
-        for_each_job(args, ctx, layout, [&](tile_job work) {
+        float4 in_local_memory[ACC / 4];
+        for_each_job(args, ctx, layout, [&](const tile_job &work) INLINED {
             const warp_tile rows(args, layout.tiles, work.row_tile, ROWS, warp);
-            k_slice_sink<ACC> sink{work.acc_in_scratch(args, ctx, layout), earlier + (args.k >> 31)};
+            const k_slice_sink sink = args.split_k > 1 ? k_slice_sink{work.acc_in_scratch(args, ctx, layout), CONSUMERS}
+                                      : total          ? k_slice_sink{total + threadIdx.x, CONSUMERS}
+                                                       : k_slice_sink{in_local_memory, 1};
             float slice[ACC] = {};
-#pragma unroll 1
-            do {
-                with_weight_type<TYPE_GROUP>(rows.part->type,
-                                             [&](auto tag) { mainloop<tag.value>(work, rows, slice); });
-                sink.take(args, slice, ACC, work.is_done());
-            } while (!work.is_done());
+            with_weight_type<TYPE_GROUP>(rows.part->type,
+                                         [&](auto tag) INLINED { mainloop<tag.value>(args, work, rows, sink, slice); });
             if (args.split_k == 1) {
                 rows.gated ? store_tile<true>(args, ctx, rows, work.expert_tile, slice)
                            : store_tile<false>(args, ctx, rows, work.expert_tile, slice);

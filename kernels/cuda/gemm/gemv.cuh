@@ -1,5 +1,5 @@
 /* The GEMV: matmul for up to 16 tokens on Hopper, with mma.sync and TMA. It is persistent and warp-specialized.
- * Split   a block takes warp tiles of 16 weight rows in turn. A stage of its pipeline holds the next 8 K blocks of
+ * Split   a block takes warp tiles of 16 weight rows in turn. A stage of its pipeline holds a K slice of
  *         each row.
  * Bound   by memory, or by dequantizing when a weight has fewer than 4 bits.
  *
@@ -21,23 +21,27 @@
 constexpr int MOST_THREADS = (LS_GEMV_BLOCKS + 2) * WARP;
 constexpr int FLYING_BYTES = 18000; /* in flight for each block; more would only delay the small kernels' loads */
 
-static_assert(LS_SLICE_BLOCKS % LS_GEMV_BLOCKS == 0, "a K slice is whole stages");
-
-/* Adds the first `count` K blocks of a stage to a K slice. */
+/* Adds a stage, which is a K slice, to the total. Only the first `count` K blocks exist. */
 template <int GROUPS>
-DEVICE void add_k_blocks(const gemv_shared<GROUPS> &shared, int stage, int count, float (&slice)[GROUPS * 4]) {
+DEVICE void add_k_slice(const gemv_shared<GROUPS> &shared, int stage, int phase, int count,
+                        float (&total)[GROUPS * 4]) {
+    float slice[GROUPS * 4] = {};
 #pragma unroll
     for (int i = 0; i < LS_GEMV_BLOCKS * GROUPS; i++) {
         const bool exists = i / GROUPS < count;
         const float4 values = exists ? shared.values[i / GROUPS][stage][i % GROUPS][lane_index()] : float4{};
-        const float2 scales =
-            exists ? reinterpret_cast<const float2 *>(shared.scales[i / GROUPS][stage][i % GROUPS])[lane_index() % 4]
-                   : float2{};
+        const float2 scales = exists ? reinterpret_cast<const float2 *>(
+                                           shared.scales[i / GROUPS][stage][phase][i % GROUPS])[lane_index() % 4]
+                                     : float2{};
         float *sums = slice + i % GROUPS * 4;
         sums[0] = fmaf(values.x, fabsf(scales.x), sums[0]);
         sums[1] = fmaf(values.y, fabsf(scales.y), sums[1]);
         sums[2] = fmaf(values.z, fabsf(scales.x), sums[2]);
         sums[3] = fmaf(values.w, fabsf(scales.y), sums[3]);
+    }
+#pragma unroll
+    for (int i = 0; i < GROUPS * 4; i++) {
+        total[i] += slice[i];
     }
 }
 
@@ -56,7 +60,6 @@ DEVICE void run_epilogue(const ls_matmul_args &args, const kernel_context &ctx, 
                                            tile.expert_tile.first, real ? tile.expert_tile.count : 0);
         const auto inputs = results.load();
         float total[GROUPS * 4] = {};
-        float slice[GROUPS * 4] = {};
         const int k_blocks = real ? layout.k_blocks : 0;
         int k_block = 0;
 #pragma unroll 1
@@ -64,18 +67,12 @@ DEVICE void run_epilogue(const ls_matmul_args &args, const kernel_context &ctx, 
             if (real) {
                 handover.wait_full();
             }
-            add_k_blocks(shared, handover.stage, k_blocks - k_block, slice);
+            add_k_slice(shared, handover.stage, handover.phase, k_blocks - k_block, total);
             mbarrier_arrive_if(real, handover.empty());
             if (real) {
                 handover.advance();
             }
             k_block += LS_GEMV_BLOCKS;
-            const bool ends_k_slice = k_block % LS_SLICE_BLOCKS == 0 || k_block >= k_blocks;
-#pragma unroll
-            for (int i = 0; i < GROUPS * 4; i++) {
-                total[i] = ends_k_slice ? total[i] + slice[i] : total[i];
-                slice[i] = ends_k_slice ? 0.0F : slice[i];
-            }
         } while (k_block < k_blocks);
         results.store(args.gate, total, inputs);
         if (real) {

@@ -11,6 +11,7 @@ constexpr int GROUP_BYTES = GROUP_TOKENS * SLOT_BYTES;
  * so a bank's loads start just after the other bank's have landed. */
 template <int GROUPS> struct activation_queue {
     static constexpr int BANK = MMA_PAIRS / GROUPS / 2;
+    static constexpr int SUMS_BANK = GROUPS == 1 ? BANK : MMA_PAIRS; /* with two groups, no registers are free sooner */
 
     struct source {
         const char *header;
@@ -23,7 +24,8 @@ template <int GROUPS> struct activation_queue {
 
     source k_blocks[2] = {}; /* the K block under way, and the next */
     uint4 pairs[2 * BANK][GROUPS] = {};
-    float next_scales[GROUPS] = {};
+    uint2 group_sums[GROUPS] = {};
+    float next_scale = 0.0F; /* of this lane's token in group lane % 4 */
 
     METHOD void announce(const ls_matmul_args &args, const kernel_context &ctx, int first_slot, int count,
                          int k_block) {
@@ -57,16 +59,22 @@ template <int GROUPS> struct activation_queue {
         scheduling_barrier(any & zero);
     }
 
-    /* Loads the bank that starts at pair `first` of the current K block. After the last comes the first bank of the next
-     * K block, with its scales. */
-    METHOD void load(int first) {
+    /* Loads the bank that starts at pair `first` of the current K block. After the last comes the first bank of the
+     * next K block, with its scales. If there are MINIMUMS, one bank brings the group sums too. */
+    template <bool MINIMUMS = false> METHOD void load(int first) {
         const source &from = k_blocks[first / MMA_PAIRS];
+        if (first == MMA_PAIRS) {
+            const int group = lane_index() % ROW_LANES;
+            next_scale =
+                load_if(group < GROUPS && from.has(group),
+                        &reinterpret_cast<const lane_header *>(from.header + group * GROUP_BYTES)->scale, 0.0F);
+        }
 #pragma unroll
         for (int group = 0; group < GROUPS; group++) {
             const char *header = from.header + group * GROUP_BYTES;
-            if (first == MMA_PAIRS) {
-                next_scales[group] =
-                    load_if(from.has(group), &reinterpret_cast<const lane_header *>(header)->scale, 0.0F);
+            if (MINIMUMS && first == SUMS_BANK) {
+                group_sums[group] = {};
+                load_if(k_blocks[0].has(group), k_blocks[0].header + group * GROUP_BYTES, group_sums[group]);
             }
 #pragma unroll
             for (int j = first; j < first + BANK; j++) {
@@ -91,7 +99,7 @@ DEVICE void mma_quarter(float (&acc)[GROUPS][4], const uint32_t (&a)[QUARTER_MMA
 /* Adds one limb of the weights times one limb of the activations, for the tokens whose block is refined. */
 template <int TYPE, bool LOW_WEIGHTS, int GROUPS>
 DEVICE void mma_refined(const fragment_source (&rows)[2], const char *header, const float (&scales)[GROUPS],
-                        float (&acc)[GROUPS][4]) {
+                        uint32_t zero, float (&acc)[GROUPS][4]) {
     dequantizer<TYPE> halves[2] = {rows[0], rows[1]};
 #pragma unroll
     for (int quarter = 0; quarter < QUARTERS; quarter++) {
@@ -105,32 +113,29 @@ DEVICE void mma_refined(const fragment_source (&rows)[2], const char *header, co
         fetch_quarter(halves, quarter);
         dequantize_quarter<LOW_WEIGHTS>(halves, quarter, a);
         mma_quarter(acc, a, pairs);
+        scheduling_barrier(zero); /* or ptxas would spill the main loop's registers to overlap the quarters */
     }
 }
 
 template <int GROUPS> struct accumulators { float of[GROUPS][4]; };
 
-/* What the low limbs carry into the accumulators. Few blocks are refined, so this stays out of the main loop's code. */
+/* Finds what the low limbs carry into the accumulators. */
 template <int TYPE, int GROUPS>
-static __device__ __noinline__ accumulators<GROUPS>
-carries_of(uint32_t first_row, uint32_t second_row, uint32_t codebook, const char *header, int64_t low_limbs_at,
-           float first_scale, float last_scale) {
-    const fragment_source rows[2] = {
-        {shared_pointer<char>(first_row), lane_index() % ROW_LANES, shared_pointer<char>(codebook)},
-        {shared_pointer<char>(second_row), lane_index() % ROW_LANES, shared_pointer<char>(codebook)}};
+DEVICE void find_carries(const fragment_source (&rows)[2], const char *header, const ls_matmul_args &args, float scale,
+                         float (&acc)[GROUPS][4]) {
     float scales[GROUPS];
-    scales[GROUPS - 1] = last_scale;
-    scales[0] = first_scale;
-    accumulators<GROUPS> acc = {};
-    mma_refined<TYPE, false>(rows, header + low_limbs_at, scales, acc.of);
+#pragma unroll
+    for (int group = 0; group < GROUPS; group++) {
+        scales[group] = __shfl_sync(ALL_LANES, scale, group, ROW_LANES);
+    }
+    mma_refined<TYPE, false>(rows, header + args.low_limbs_at, scales, args.k >> 31, acc);
     if constexpr (ls_rule_of(TYPE) == LS_FLOAT_RULE) {
-        mma_refined<TYPE, true>(rows, header, scales, acc.of);
+        mma_refined<TYPE, true>(rows, header, scales, args.k >> 31, acc);
     }
 #pragma unroll
     for (int i = 0; i < GROUPS * 4; i++) {
-        acc.of[i / 4][i % 4] = carry_of(acc.of[i / 4][i % 4], scale_of_accumulator(scales[i / 4], i));
+        acc[i / 4][i % 4] = carry_of(acc[i / 4][i % 4], scale_of_accumulator(scales[i / 4], i));
     }
-    return acc;
 }
 
 /* Turns the carries in `acc` into the values of the K block. */
@@ -140,17 +145,12 @@ DEVICE void mma_k_block(dequantizer<TYPE> (&halves)[2], activation_queue<GROUPS>
     constexpr int BANK = activation_queue<GROUPS>::BANK;
     constexpr bool MINIMUMS = ls_has_minimums(TYPE);
     fetch_quarter(halves, 0);
-    queue.load(BANK);
-    uint2 group_sums[GROUPS] = {};
-#pragma unroll
-    for (int group = 0; MINIMUMS && group < GROUPS; group++) {
-        load_if(queue.k_blocks[0].has(group), queue.k_blocks[0].header + group * GROUP_BYTES, group_sums[group]);
-    }
+    queue.template load<MINIMUMS>(BANK);
 #pragma unroll
     for (int quarter = 0; quarter < QUARTERS; quarter++) {
         if (quarter && quarter * 2 % BANK == 0) {
             queue.wait(quarter * 2, zero);
-            queue.load(quarter * 2 + BANK);
+            queue.template load<MINIMUMS>(quarter * 2 + BANK);
         }
         uint32_t a[QUARTER_MMAS][4];
         dequantize_quarter(halves, quarter, a);
@@ -164,7 +164,7 @@ DEVICE void mma_k_block(dequantizer<TYPE> (&halves)[2], activation_queue<GROUPS>
     for (int group = 0; group < GROUPS; group++) {
         float minimums[4] = {};
         if constexpr (MINIMUMS) {
-            mma(minimums, units.minimums, group_sums[group].x, group_sums[group].y);
+            mma(minimums, units.minimums, queue.group_sums[group].x, queue.group_sums[group].y);
         }
 #pragma unroll
         for (int i = 0; i < 4; i++) {
@@ -210,22 +210,19 @@ template <int GROUPS> struct gemv_consumer {
         offset = *reinterpret_cast<const uint16_t *>(shared.infos[pipeline.stage].offset[lane_index() / ROW_LANES]);
     }
 
-    METHOD void hand_over(const accumulators<GROUPS> &values, const float (&scales)[GROUPS]) {
+    METHOD void hand_over(const accumulators<GROUPS> &values) {
         handover.wait_empty();
 #pragma unroll
         for (int group = 0; group < GROUPS; group++) {
             const float *four = values.of[group];
             shared.values[warp][handover.stage][group][lane_index()] = {four[0], four[1], four[2], four[3]};
-            if (lane_index() % ROW_LANES == 0) {
-                shared.scales[warp][handover.stage][group][lane_index() / ROW_LANES] = scales[group];
-            }
         }
         mbarrier_arrive_if(true, handover.full());
         handover.advance();
     }
 
     /* `row_at` is where this lane's first row has its K block in a stage. */
-    template <int TYPE> METHOD accumulators<GROUPS> consume_k_block(uint32_t row_at, const float (&scales)[GROUPS]) {
+    template <int TYPE> METHOD accumulators<GROUPS> consume_k_block(uint32_t row_at) {
         using format = k_block_format<TYPE>;
         k_block + LS_GEMV_BLOCKS < layout.k_blocks ? queue.announce_following(args)
                                                    : queue.announce(args, ctx, info.y, info.z, warp);
@@ -240,18 +237,22 @@ template <int GROUPS> struct gemv_consumer {
             clear_tail(rows[0], bytes, format::BYTES);
             clear_tail(rows[1], bytes, format::BYTES);
         }
-        const uint32_t codebook = stages + args.memory.codebook_at;
+        const char *codebook = shared_pointer<char>(stages + args.memory.codebook_at);
+        const fragment_source sources[2] = {{shared_pointer<char>(rows[0]), lane_index() % ROW_LANES, codebook},
+                                            {shared_pointer<char>(rows[1]), lane_index() % ROW_LANES, codebook}};
+        const float scale = queue.next_scale;
+        if (lane_index() % ROW_LANES < GROUPS) {
+            shared.scales[warp][handover.stage][handover.phase][lane_index() % ROW_LANES][lane_index() / ROW_LANES] =
+                scale;
+        }
         accumulators<GROUPS> acc = {};
-        if (__builtin_expect(__any_sync(ALL_LANES, is_refined(scales[0]) || is_refined(scales[GROUPS - 1])), 0)) {
-            acc = carries_of<TYPE, GROUPS>(rows[0], rows[1], codebook, queue.k_blocks[0].header, args.low_limbs_at,
-                                           scales[0], scales[GROUPS - 1]);
-            /* Loading the first bank again spares the call from saving it. */
+        if (__builtin_expect(__any_sync(ALL_LANES, is_refined(scale)), 0)) {
+            find_carries<TYPE>(sources, queue.k_blocks[0].header, args, scale, acc.of);
+            /* Loading the first bank again leaves its registers free until here. */
             memset(queue.pairs, 0, sizeof queue.pairs);
             queue.load(0);
         }
-        dequantizer<TYPE> halves[2] = {
-            fragment_source{shared_pointer<char>(rows[0]), lane_index() % ROW_LANES, shared_pointer<char>(codebook)},
-            fragment_source{shared_pointer<char>(rows[1]), lane_index() % ROW_LANES, shared_pointer<char>(codebook)}};
+        dequantizer<TYPE> halves[2] = {sources[0], sources[1]};
         mma_k_block(halves, queue, args.k >> 31, acc.of);
         return acc;
     }
@@ -263,18 +264,16 @@ template <int GROUPS> struct gemv_consumer {
             opaque(real * (opaque(lane_index() / ROW_LANES) * STAGE_PITCH<TYPE> + warp * k_block_format<TYPE>::BYTES));
 #pragma unroll 1
         do {
-            float scales[GROUPS];
-            memcpy(scales, queue.next_scales, sizeof scales);
             accumulators<GROUPS> values = {};
             if (k_block < layout.k_blocks) {
-                values = consume_k_block<TYPE>(row_at, scales);
+                values = consume_k_block<TYPE>(row_at);
             }
             if (!real) {
                 break;
             }
             mbarrier_arrive_if(true, pipeline.empty());
             pipeline.advance();
-            hand_over(values, scales);
+            hand_over(values);
             k_block += LS_GEMV_BLOCKS;
             if (k_block - warp >= layout.k_blocks) {
                 if (info.z == 0) {
@@ -290,7 +289,7 @@ template <int GROUPS> struct gemv_consumer {
     template <int TYPE_GROUP> METHOD void run() {
 #pragma unroll 1
         for (bool goes_on = true; goes_on;) {
-            with_weight_type<TYPE_GROUP>(info.x, [&](auto tag) { goes_on = consume_stages<tag.value>(); });
+            with_weight_type<TYPE_GROUP>(info.x, [&](auto tag) INLINED { goes_on = consume_stages<tag.value>(); });
             if (!real) {
                 __syncwarp(); /* the memory that it has just read is written next */
                 pdl_wait(ctx);

@@ -33,9 +33,10 @@ template <int GROUPS> struct gemv_shared {
     pipeline_barriers<MOST_STAGES> weights;
     stage_info infos[MOST_STAGES];
     pipeline_barriers<HANDOVERS> handover;
-    /* What each consumer hands to the epilogue warp: the values of its K block, and its tokens' scales. */
+    /* What each consumer hands to the epilogue warp: the values of its K block, and its tokens' scales. Those are
+     * written a K block earlier, so they have a place for each phase. */
     float4 values[LS_GEMV_BLOCKS][HANDOVERS][GROUPS][WARP];
-    alignas(8) float scales[LS_GEMV_BLOCKS][HANDOVERS][GROUPS][GROUP_TOKENS];
+    alignas(8) float scales[LS_GEMV_BLOCKS][HANDOVERS][2][GROUPS][GROUP_TOKENS];
 };
 
 /* One unit of work: a warp tile of weights and an expert tile of tokens. Past the last, the expert tile is empty. */

@@ -65,37 +65,33 @@ struct tile_job {
     }
 };
 
-/* Takes the finished K slices of a job. With split-K it stores them in scratch. Otherwise it adds them up, and leaves the
- * total in the last one. A K slice ends seldom, so the running total lies in local memory and costs no registers. */
-template <int ACC> struct k_slice_sink {
-    float4 *in_scratch;
-    float4 *earlier; /* room for ACC floats */
+/* Takes the finished K slices of a job. With split-K it stores them in scratch. Otherwise it adds them up, and leaves
+ * the total in the last one. There are no registers for the running total, so it lies in shared or local memory. */
+struct k_slice_sink {
+    float4 *first;
+    int pitch; /* from one float4 of this thread to its next */
     bool is_first = true;
 
     /* Only the first `count` accumulators are in use. Unless the job is done, they are cleared. */
-    METHOD void take(const ls_matmul_args &args, float (&slice)[ACC], int count, bool is_done) {
-        if (args.split_k > 1) {
+    template <int ACC> METHOD void take(const ls_matmul_args &args, float (&slice)[ACC], int count, bool is_done) {
+        const bool splits = args.split_k > 1;
+        if (!splits && !is_first) {
 #pragma unroll
             for (int i = 0; i < ACC; i += 4) {
-                if (i < count) {
-                    *in_scratch = {slice[i], slice[i + 1], slice[i + 2], slice[i + 3]};
-                    in_scratch += args.tile.rows / WARP_TILE_ROWS * WARP;
-                }
-            }
-        } else {
-#pragma unroll
-            for (int i = 0; i < ACC; i += 4) {
-                const float4 sum = is_first ? float4{} : earlier[i / 4];
+                const float4 sum = first[i / 4 * pitch];
                 slice[i] += sum.x, slice[i + 1] += sum.y, slice[i + 2] += sum.z, slice[i + 3] += sum.w;
             }
         }
         is_first = false;
-        if (!is_done) {
+        if (splits || !is_done) {
 #pragma unroll
             for (int i = 0; i < ACC; i += 4) {
-                earlier[i / 4] = {slice[i], slice[i + 1], slice[i + 2], slice[i + 3]};
+                if (!splits || i < count) {
+                    first[i / 4 * pitch] = {slice[i], slice[i + 1], slice[i + 2], slice[i + 3]};
+                }
                 slice[i] = slice[i + 1] = slice[i + 2] = slice[i + 3] = 0.0F;
             }
+            first += splits ? count / 4 * pitch : 0;
         }
     }
 };

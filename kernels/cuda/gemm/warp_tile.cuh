@@ -138,7 +138,8 @@ template <bool MINIMUMS> struct k_block_units {
             if constexpr (MINIMUMS) {
                 minimum_units[half] = halves[half].minimum_unit;
                 minimums[half] = multiply_pairs(halves[half].minimums, f16_pair(256));
-                minimums[half + 2] = halves[half].minimums;
+                /* A plain copy would share a register with the dequantizer, which moves on while a wgmma reads this. */
+                minimums[half + 2] = multiply_pairs(minimums[half], f16_pair(1, 256));
             }
         }
     }
