@@ -132,17 +132,18 @@ template <int TOKENS> struct consumer {
     /* Leaves in the accumulators what the low limbs carry into them. The low limbs of float weights meet the same smem
      * tiles as the high ones, so those stay. */
     template <int TYPE> METHOD void find_carries(const fragment_source (&rows)[2], float (&acc)[ACC]) {
-        add_low_limbs<LOW_ACTIVATIONS, TYPE>(rows, smem_tiles, acc);
+        float low[ACC] = {};
+        add_low_limbs<LOW_ACTIVATIONS, TYPE>(rows, smem_tiles, low);
         if constexpr (ls_rule_of(TYPE) == LS_FLOAT_RULE) {
             pipeline_state<MOST_SMEM_TILES> ahead = smem_tiles;
-            add_low_limbs<LOW_WEIGHTS, TYPE>(rows, ahead, acc);
+            add_low_limbs<LOW_WEIGHTS, TYPE>(rows, ahead, low);
         }
 #pragma unroll
         for (int i = 0; i < ACC; i += 4) {
             const float2 scales = scales_of(headers.scales(), i);
 #pragma unroll
             for (int n = i; n < i + 4; n++) {
-                acc[n] = carry_of(acc[n], n % 2 ? scales.y : scales.x);
+                acc[n] = carry_of(low[n], n % 2 ? scales.y : scales.x);
             }
         }
     }
