@@ -89,8 +89,8 @@ static bool supports_buffer_type(struct gg_device *handle, struct gg_buffer_type
     return ls_host.is_host_type(type);
 }
 
-/* llama.cpp gives its CPU backend the first card's pinned type too, and the two then share one buffer. It puts no weights in
- * the listed device's type, since that is the CPU's own. */
+/* llama.cpp gives its CPU backend the first card's pinned type too, and the two then share one buffer. It puts no
+ * weights in the listed device's type, since that is the CPU's own. */
 static struct gg_buffer_type *get_buffer_type(struct gg_device *handle) {
     struct ls_device *card = accel_of(handle)->card;
     return card ? &card->pinned : ls_host.cpu_buffer_type();

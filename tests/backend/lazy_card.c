@@ -48,6 +48,7 @@ static bool lacks(const char *what) {
     return lacking && strcmp(lacking, what) == 0;
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): a queue can wait only for what was queued earlier
 static int reach(struct event event) {
     int code = 0;
     for (struct queue *queue = event.queue; queue && queue->done < event.count && !code; queue->done++) {

@@ -206,10 +206,10 @@ class Faults:
 
     def test_the_warm_ups_graph_is_reused(self):
         self.judge(self.differs_from_cold(self.serve("30b", *SMALL), tokens(1, 2)))
-        words = ["-m", model("30b"), *SMALL, "-t", 1, "--temp", 0, "-n", 8, "-p", "ba de"]
+        words = ["-m", model("30b"), *SMALL, "-t", 1, "--temp", 0, "-n", 32, "-p", "de ko"]
         usual = self.tool("llama-lookup", *words).stdout  # it decodes the prompt's last token apart
         rebuilt = self.tool("llama-lookup", *words, LLAMA_GRAPH_REUSE_DISABLE=1).stdout
-        self.assertIn("ba de", rebuilt)
+        self.assertIn("de ko", rebuilt)
         self.judge(usual != rebuilt)
 
 
