@@ -12,7 +12,7 @@ static int norm_task(const void *opaque, const struct ls_launch_config *how, int
         float *dst = (float *)ls_row(&args->dst, row);
         const float *addend = args->addend.data ? (const float *)ls_row(&args->addend, row) : NULL;
         const float factor = ls_row_factor(&rows, x);
-#pragma GCC ivdep
+#pragma omp simd
         for (int64_t i = 0; i < rows.x.ne[0]; i++) {
             dst[i] = ls_canonical(ls_row_value(&rows, x, factor, i) + (addend ? addend[i] : -0.0F));
         }

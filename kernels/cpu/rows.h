@@ -7,7 +7,9 @@
 /* Adds neighbours in pairs until one sum is left. `count` is a power of two. */
 LS_FN float ls_sum_in_pairs(float *lanes, int count) {
     for (count /= 2; count; count /= 2) {
-#pragma GCC ivdep
+#ifdef LS_VECTOR_BYTES
+#pragma omp simd
+#endif
         for (int64_t i = 0; i < count; i++) {
             lanes[i] = lanes[2 * i] + lanes[2 * i + 1];
         }

@@ -8,7 +8,7 @@
  *   v_max_i16(a, b)              Of 16-bit integers.
  *   v_float_sum(x)               Across the lanes, in an order that differs between instruction sets.
  *   v_sums(x)                    Lane i is the sum of x[i], for LS_LANES vectors.
- *   v_load_f16(at)               LS_LANES numbers, as floats. v_load_u16 gives integers.
+ *   v_load_f16(at)               LS_LANES numbers, as floats. v_load_u16 and v_load_i8 give integers.
  *   v_store_f16(at, x)           The way back, rounding to nearest.
  *   v_from_f16(x)                The f16 in the low half of each lane.
  *   v_round_to_f16(x)            The nearest float that an f16 holds.
@@ -23,6 +23,7 @@
  * A piece is 16 bytes of a vector:
  *
  *   v_load_pieces(at, offsets)   Loads each piece from its own offset. Constant offsets take the fewest loads.
+ *   v_transpose_pieces(at, x)    Loads four vectors of floats. Each piece of x[i] has float i of that piece of them.
  *   v_spread(at, pitch)          Repeats 4 bytes over each two pieces, taking the next 4 from `pitch` further on.
  *   v_look_up(table, indices)    Each byte under 16 picks one from the same piece of the table, and 128 gives 0.
  *   v_widen(x, half)             Bytes 0 to 7, or 8 to 15, of each piece, as the high bytes of 16-bit lanes.

@@ -21,17 +21,18 @@ void find_cells(const struct share *share, const struct ls_view *cache, int firs
     }
 }
 
-/* Returns the largest magnitude among the blocks' scales and minimums. */
+/* Returns the largest magnitude among the blocks' scales and minimums. Q8_0, the usual type, is unpacked inline. */
 LS_FN uint32_t dequantize(int type, const char *cell, int first, int count, float *to) {
     uint32_t largest = 0;
     for (int at = 0; at < count; at += LS_GROUP) {
         struct ls_group group;
-        ls_unpack_inline(type, NULL, cell, (unsigned)(first + at) / LS_GROUP, &group);
-        largest = ls_larger_magnitude(ls_larger_magnitude(largest, group.scale[0]), group.offset[0]);
-#pragma omp simd
-        for (int i = 0; i < LS_GROUP; i++) {
-            to[at + i] = group.scale[0] * (float)group.q[i] - group.offset[0];
+        if (type == LS_Q8_0) {
+            ls_unpack_inline(LS_Q8_0, NULL, cell, (unsigned)(first + at) / LS_GROUP, &group);
+        } else {
+            ls_unpack(type, NULL, cell, (first + at) / LS_GROUP, &group);
         }
+        largest = ls_larger_magnitude(ls_larger_magnitude(largest, group.scale[0]), group.offset[0]);
+        group_values(&group, to + at);
     }
     return largest;
 }
@@ -40,21 +41,17 @@ struct numbers convert_cell(const struct ls_view *cache, const char *cell, int f
     _Alignas(64) float values[LS_ATTENTION_MAX_V_SIZE];
     const int padded = (int)ls_round_up(count, STRIP);
     uint32_t largest = 0;
-    switch (cache->type) {
-    case LS_Q4_0: largest = dequantize(LS_Q4_0, cell, first, count, values); break;
-    case LS_Q4_1: largest = dequantize(LS_Q4_1, cell, first, count, values); break;
-    case LS_Q5_0: largest = dequantize(LS_Q5_0, cell, first, count, values); break;
-    case LS_Q5_1: largest = dequantize(LS_Q5_1, cell, first, count, values); break;
-    case LS_Q8_0: largest = dequantize(LS_Q8_0, cell, first, count, values); break;
-    default: {
+    if (cache->type == LS_Q8_0) {
+        largest = dequantize(LS_Q8_0, cell, first, count, values);
+    } else if (ls_is_quantized((int)cache->type)) {
+        largest = dequantize((int)cache->type, cell, first, count, values);
+    } else {
         const float *floats = ls_read_floats(cache, NULL, cell, first, count, values);
+#pragma omp simd reduction(max : largest)
         for (int i = 0; i < count; i++) {
-            largest = ls_larger_magnitude(largest, floats[i]);
+            values[i] = floats[i];
+            largest = ls_larger_magnitude(largest, values[i]);
         }
-        if (floats != values) {
-            memcpy(values, floats, (size_t)count * sizeof *values);
-        }
-    }
     }
     for (int i = count; i < padded; i++) {
         values[i] = 0.0F;

@@ -124,7 +124,6 @@ LS_FN void add_pairs(const struct row_weights *weights, int row_count, const str
                      int64_t first, int64_t count) {
     i32v coarse[ROWS_AT_ONCE][2] = {{{0}}};
     i32v fine[ROWS_AT_ONCE][2] = {{{0}}};
-#pragma GCC unroll 2
     for (int64_t pair = first; pair < first + count; pair++) {
         LS_UNROLLED
         for (int r = 0; r < row_count; r++) {

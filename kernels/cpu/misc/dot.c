@@ -2,6 +2,7 @@
  * A vector holds neighbouring terms of one result. */
 #include "kernels/cpu/misc/floats.h"
 #include "kernels/cpu/rows.h"
+#include "kernels/cpu/vector.h"
 
 enum { GRAIN_TERMS = 1 << 16, ROWS = 16, COLUMNS = 16, CHUNK = 512 };
 
@@ -51,40 +52,48 @@ static void store(const struct ls_dot_args *args, const struct ls_launch_config 
 
 enum { ROUND = LS_DOT_LANES * LS_DOT_RUN };
 
-/* Orders a chunk so that each term of a lane lies beside that of the next lane, and pads it with zeros. */
-static void deal_to_lanes(const float *from, int64_t count, float *restrict to) {
+enum { ROUND_VECTORS = ROUND / LS_LANES, LANE_VECTORS = LS_DOT_LANES / LS_LANES };
+_Static_assert(LS_DOT_RUN * sizeof(float) == 16, "a lane's run is a piece of a vector");
+
+/* Orders a chunk so that a vector has the same term of several lanes, and pads it with zeros. */
+static void deal_to_lanes(const float *from, int64_t count, f32v *to) {
     float last[ROUND];
-    for (int64_t k = 0; k < count; k += ROUND) {
+    for (int64_t k = 0; k < count; k += ROUND, to += ROUND_VECTORS) {
         const float *round = from + k;
         if (count - k < ROUND) {
             memset(last, 0, sizeof last);
             round = memcpy(last, round, (size_t)(count - k) * sizeof(float));
         }
-#pragma omp simd
-        for (int64_t lane = 0; lane < LS_DOT_LANES; lane++) {
-            for (int64_t i = 0; i < LS_DOT_RUN; i++) {
-                to[k + i * LS_DOT_LANES + lane] = round[lane * LS_DOT_RUN + i];
-            }
+        LS_UNROLLED
+        for (int64_t first = 0; first < ROUND_VECTORS; first += LS_DOT_RUN) {
+            v_transpose_pieces(round + first * LS_LANES, to + first);
         }
     }
 }
 
-static void add_to_lanes(const float *a, const float *b, int64_t count, float *restrict lanes) {
-    for (int64_t k = 0; k < count; k += ROUND) {
-#pragma omp simd
-        for (int64_t lane = 0; lane < LS_DOT_LANES; lane++) {
-            for (int64_t i = k; i < k + ROUND; i += LS_DOT_LANES) {
-                lanes[lane] = fmaf(a[i + lane], b[i + lane], lanes[lane]);
-            }
+static void add_to_lanes(const f32v *a, const f32v *b, int64_t count, f32v *restrict lanes) {
+    for (int64_t k = 0; k < count; k += ROUND, a += ROUND_VECTORS, b += ROUND_VECTORS) {
+        LS_UNROLLED
+        for (int i = 0; i < ROUND_VECTORS; i++) {
+            lanes[i / LS_DOT_RUN] = v_fma(a[i], b[i], lanes[i / LS_DOT_RUN]);
         }
     }
+}
+
+static float add_lanes(const f32v *dealt) {
+    float lanes[LS_DOT_LANES];
+    LS_UNROLLED
+    for (int lane = 0; lane < LS_DOT_LANES; lane++) {
+        lanes[lane] = dealt[lane / LS_LANES][lane % LS_PIECES * LS_DOT_RUN + lane % LS_LANES / LS_PIECES];
+    }
+    return ls_sum_in_pairs(lanes, LS_DOT_LANES) + 0.0F;
 }
 
 static int f32_task(const void *opaque, const struct ls_launch_config *how, int64_t first, int64_t end) {
     const struct ls_dot_args *args = opaque;
-    _Alignas(64) float a[CHUNK];
-    _Alignas(64) float b[COLUMNS][CHUNK];
-    _Alignas(64) float lanes[COLUMNS][ROWS][LS_DOT_LANES];
+    f32v a[CHUNK / LS_LANES];
+    f32v b[COLUMNS][CHUNK / LS_LANES];
+    f32v lanes[COLUMNS][ROWS][LANE_VECTORS];
     for (int64_t number = first; number < end; number++) {
         struct tile tile;
         locate(args, number, &tile);
@@ -103,7 +112,7 @@ static int f32_task(const void *opaque, const struct ls_launch_config *how, int6
         }
         for (int c = 0; c < tile.columns; c++) {
             for (int r = 0; r < tile.rows; r++) {
-                store(args, how, &tile, r, c, ls_sum_in_pairs(lanes[c][r], LS_DOT_LANES) + 0.0F);
+                store(args, how, &tile, r, c, add_lanes(lanes[c][r]));
             }
         }
     }

@@ -1,7 +1,5 @@
 #include "kernels/cpu/misc/floats.h"
 
-#include "kernels/cpu/vector.h"
-
 static void widen_f16(const uint16_t *from, int64_t count, float *to) {
     int64_t i = 0;
     for (; i + LS_LANES <= count; i += LS_LANES) {
@@ -27,12 +25,7 @@ static void dequantize(int type, const int8_t *codebooks, const char *row, int64
     for (int64_t at = 0; at < count; at += LS_GROUP) {
         struct ls_group group;
         ls_unpack(type, codebooks, row, (first + at) / LS_GROUP, &group);
-        for (int half = 0; half < LS_GROUP; half += 16) {
-#pragma omp simd
-            for (int i = 0; i < 16; i++) {
-                to[at + half + i] = group.scale[half / 16] * (float)group.q[half + i] - group.offset[half / 16];
-            }
-        }
+        group_values(&group, to + at);
     }
 }
 

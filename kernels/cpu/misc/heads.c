@@ -65,7 +65,7 @@ static void read_head(const struct ls_rope_job *job, const char *from, float *x)
         .x = job->src, .gain = job->gain, .eps = job->eps, .normalise = job->normalises};
     const float *given = ls_read_floats(&job->src, NULL, from, 0, job->src.ne[0], x);
     const float factor = ls_row_factor(&rows, given);
-#pragma GCC ivdep
+#pragma omp simd
     for (int64_t i = 0; i < rows.x.ne[0]; i++) {
         x[i] = ls_row_value(&rows, given, factor, i);
     }

@@ -23,18 +23,18 @@ static float store_logits(const struct ls_softmax_args *args, const struct ls_so
     return peak;
 }
 
+/* A masked logit is kept from ls_exp, which would pass through subnormals, at which some processors are slow. */
 static int64_t store_weights(float *logits, int64_t count, float peak) {
     int32_t high = 0;
     int32_t low = 0;
-#pragma omp simd reduction(+ : high, low)
     for (int64_t i = 0; i < count; i++) {
-        /* The exponential of a masked logit would be subnormal on its way to zero, which some processors are slow at. */
-        const bool masked = logits[i] == -INFINITY;
-        const float weight = ls_exp(masked ? 0.0F : logits[i] - peak) * (masked ? 0.0F : 1.0F);
-        const int32_t whole = (int32_t)(weight * (1 << HALF_BITS));
-        logits[i] = weight;
-        high += whole;
-        low += (int32_t)((weight * (1 << HALF_BITS) - (float)whole) * (1 << HALF_BITS));
+        const uint32_t kept = -(uint32_t)(logits[i] != -INFINITY);
+        logits[i] = ls_from_bits(ls_bits(ls_exp(ls_from_bits(ls_bits(logits[i] - peak) & kept))) & kept);
+    }
+    for (int64_t i = 0; i < count; i++) {
+        const float scaled = logits[i] * (1 << HALF_BITS);
+        high += (int32_t)scaled;
+        low += (int32_t)((scaled - truncf(scaled)) * (1 << HALF_BITS));
     }
     return ((int64_t)high << HALF_BITS) + low;
 }

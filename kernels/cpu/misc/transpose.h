@@ -1,4 +1,5 @@
-/* Moves up to LS_LANES rows of f32 to and from vectors in which each row has a lane. Strides are in bytes. */
+/* Moves up to LS_LANES rows of f32 to and from vectors in which each row has a lane. Strides are in bytes.
+ * A processor does not follow so many rows by itself, so the next LS_LANES are prefetched. */
 #ifndef LS_CPU_MISC_TRANSPOSE_H
 #define LS_CPU_MISC_TRANSPOSE_H
 
@@ -12,6 +13,7 @@ LS_FN void load_lanes(const char *from, int64_t element_stride, int64_t row_stri
         LS_UNROLLED
         for (int row = 0; row < LS_LANES; row++) {
             square[row] = (f32v)v_load(from + row * row_stride + i * element_stride);
+            __builtin_prefetch(from + (row + LS_LANES) * row_stride + i * element_stride);
         }
         v_transpose(square);
         LS_UNROLLED
@@ -46,6 +48,7 @@ LS_FN void store_lanes(char *to, int64_t element_stride, int64_t row_stride, int
         LS_UNROLLED
         for (int row = 0; row < LS_LANES; row++) {
             v_store(to + row * row_stride + i * element_stride, (u8v)square[row]);
+            __builtin_prefetch(to + (row + LS_LANES) * row_stride + i * element_stride, 1);
         }
     }
     for (; rows == LS_LANES && row_stride == sizeof(float) && i < count; i++) {

@@ -82,6 +82,10 @@ LS_FN i32v v_load_u16(const void *at) {
     return (i32v)_mm256_cvtepu16_epi32(_mm_loadu_si128(at));
 }
 
+LS_FN i32v v_load_i8(const void *at) {
+    return (i32v)_mm256_cvtepi8_epi32(_mm_loadl_epi64(at));
+}
+
 LS_FN f32v v_from_f16(i32v x) {
     const __m256i low = (__m256i)(x & 0xFFFF);
     return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
@@ -154,6 +158,21 @@ LS_FN u8v v_load_pieces(const uint8_t *at, const int offsets[LS_PIECES]) {
     }
     return offsets[1] == offsets[0] + 16 ? v_load(first)
                                          : (u8v)_mm256_loadu2_m128i((const void *)(at + offsets[1]), first);
+}
+
+LS_FN void v_transpose_pieces(const float *at, f32v x[4]) {
+    __m256i in[4];
+    LS_UNROLLED
+    for (int64_t i = 0; i < 4; i++) {
+        in[i] = (__m256i)v_load(at + i * LS_LANES);
+    }
+    LS_UNROLLED
+    for (int64_t half = 0; half < 2; half++) {
+        const __m256i a = half ? _mm256_unpackhi_epi32(in[0], in[1]) : _mm256_unpacklo_epi32(in[0], in[1]);
+        const __m256i b = half ? _mm256_unpackhi_epi32(in[2], in[3]) : _mm256_unpacklo_epi32(in[2], in[3]);
+        x[2 * half] = (f32v)_mm256_unpacklo_epi64(a, b);
+        x[2 * half + 1] = (f32v)_mm256_unpackhi_epi64(a, b);
+    }
 }
 
 LS_FN u8v v_spread(const void *at, int64_t pitch) {

@@ -82,6 +82,10 @@ LS_FN i32v v_load_u16(const void *at) {
     return (i32v)_mm512_cvtepu16_epi32(_mm256_loadu_si256(at));
 }
 
+LS_FN i32v v_load_i8(const void *at) {
+    return (i32v)_mm512_cvtepi8_epi32(_mm_loadu_si128(at));
+}
+
 LS_FN f32v v_from_f16(i32v x) {
     return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)x));
 }
@@ -160,6 +164,21 @@ LS_FN u8v v_load_pieces(const uint8_t *at, const int offsets[LS_PIECES]) {
         }
     }
     return (u8v)x;
+}
+
+LS_FN void v_transpose_pieces(const float *at, f32v x[4]) {
+    __m512i in[4];
+    LS_UNROLLED
+    for (int64_t i = 0; i < 4; i++) {
+        in[i] = (__m512i)v_load(at + i * LS_LANES);
+    }
+    LS_UNROLLED
+    for (int64_t half = 0; half < 2; half++) {
+        const __m512i a = half ? _mm512_unpackhi_epi32(in[0], in[1]) : _mm512_unpacklo_epi32(in[0], in[1]);
+        const __m512i b = half ? _mm512_unpackhi_epi32(in[2], in[3]) : _mm512_unpacklo_epi32(in[2], in[3]);
+        x[2 * half] = (f32v)_mm512_unpacklo_epi64(a, b);
+        x[2 * half + 1] = (f32v)_mm512_unpackhi_epi64(a, b);
+    }
 }
 
 LS_FN u8v v_spread(const void *at, int64_t pitch) {

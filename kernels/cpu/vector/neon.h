@@ -60,6 +60,10 @@ LS_FN i32v v_load_u16(const void *at) {
     return (i32v)vmovl_u16(vreinterpret_u16_u8(vld1_u8(at)));
 }
 
+LS_FN i32v v_load_i8(const void *at) {
+    return (i32v)vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(ls_load_i32(at))))));
+}
+
 LS_FN f32v v_from_f16(i32v x) {
     return (f32v)vcvt_f32_f16(vreinterpret_f16_s16(vmovn_s32((int32x4_t)x)));
 }
@@ -115,6 +119,14 @@ LS_FN i32v v_dot_pair(i32v sums, i16v x, const int16_t *pair) {
 
 LS_FN u8v v_load_pieces(const uint8_t *at, const int offsets[LS_PIECES]) {
     return v_load(at + offsets[0]);
+}
+
+LS_FN void v_transpose_pieces(const float *at, f32v x[4]) {
+    const float32x4x4_t dealt = vld4q_f32(at);
+    LS_UNROLLED
+    for (int i = 0; i < 4; i++) {
+        x[i] = (f32v)dealt.val[i];
+    }
 }
 
 LS_FN u8v v_spread(const void *at, int64_t pitch) {
