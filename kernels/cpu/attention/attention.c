@@ -131,15 +131,16 @@ int LS_VARIANT(attention)(const struct ls_attention_args *args, const struct ls_
     job.slot_bytes =
         job.rows * (int64_t)sizeof(struct share_row) + ls_ceil_div(blocks, job.splits) * scored_block_bytes(job.rows);
     const int64_t slots = job.splits > 1 ? job.tiles * job.splits : ls_min(how->sm_count, job.tiles);
-    job.memory = aligned_alloc(_Alignof(struct share_row), (size_t)(slots * job.slot_bytes));
-    if (!job.memory) {
+    void *memory = NULL;
+    if (posix_memalign(&memory, _Alignof(struct share_row), (size_t)(slots * job.slot_bytes))) {
         return ENOMEM;
     }
+    job.memory = memory;
     if (job.splits > 1) {
         run_splits(&job, how);
     } else {
         ls_pool_run(whole_tiles_task, &job, how, slots, 1);
     }
-    free(job.memory);
+    free(memory);
     return 0;
 }
