@@ -7,6 +7,9 @@
 #include "kernels/cuda/attention/cell.cuh"
 #include "kernels/cuda/common/launch.cuh"
 
+/* Stands for LS_VALUES_NOT_FINITE in a tile's notes. It lifts a weight far above that of any sound key. */
+constexpr int NOTED_NOT_FINITE = 1 << 23;
+
 /* The block of a row of the smem tiles that this lane takes. Lanes past the end take the last one again. */
 DEVICE int block_in_row(int part, int size) {
     return min(block_of_lane(part), vec16s_of(size) / BLOCK_VEC16S - 1);
@@ -110,35 +113,47 @@ template <int KEYS> struct cache_reader {
         }
     }
 
+    /* A warp copies the cells that it converts, so it need not wait for the others. */
     METHOD void copy(int tile, uint32_t smem_tiles) const {
-        constexpr int PASS = WARPGROUP / SMEM_TILE_VEC16S;
-        const int key = thread() / SMEM_TILE_VEC16S;
+        constexpr int PASS = WARP / SMEM_TILE_VEC16S;
+        constexpr int PASSES = KEYS / 4 / PASS;
+        const int key = thread() / WARP * (KEYS / 4) + thread() % WARP / SMEM_TILE_VEC16S;
         const int first = thread() % SMEM_TILE_VEC16S * VEC16;
-        uint32_t to = smem_tiles + smem_tile_offset(KEYS, key, thread() % SMEM_TILE_VEC16S);
-        if (__builtin_expect(is_plain(tile) && cell_bytes == 2 * SMEM_TILE_ROW, 1)) { /* the usual case, with no loop */
+        const int offset = smem_tile_offset(KEYS, key, thread() % SMEM_TILE_VEC16S);
+        const auto to = [&](int pass) {
+            return smem_tiles + (offset ^ pass % 2 * PASS * VEC16) + pass * PASS * SMEM_TILE_ROW;
+        };
+        int at = first;
+        if (__builtin_expect(is_plain(tile) && cell_bytes % SMEM_TILE_ROW == 0, 1)) {
             const char *from = head + (tile * KEYS + key) * pitch + first;
+#pragma unroll 1
+            for (; at < cell_bytes;
+                 at += 2 * SMEM_TILE_ROW, from += 2 * SMEM_TILE_ROW, smem_tiles += 2 * KEYS * SMEM_TILE_ROW) {
 #pragma unroll
-            for (int i = 0; i < KEYS / PASS; i++, from += PASS * pitch) {
-                cp_async(to + i * PASS * SMEM_TILE_ROW, from);
-                cp_async(to + (KEYS + i * PASS) * SMEM_TILE_ROW, from + SMEM_TILE_ROW);
+                for (int pass = 0; pass < PASSES; pass++) {
+                    cp_async(to(pass), from + pass * PASS * pitch);
+                    if (at + SMEM_TILE_ROW < cell_bytes) {
+                        cp_async(to(pass) + KEYS * SMEM_TILE_ROW, from + pass * PASS * pitch + SMEM_TILE_ROW);
+                    }
+                }
             }
             return;
         }
-        const char *rows[KEYS / PASS];
+        const char *rows[PASSES];
 #pragma unroll
-        for (int i = 0; i < KEYS / PASS; i++) {
-            rows[i] = cell(tile, key + i * PASS);
+        for (int pass = 0; pass < PASSES; pass++) {
+            rows[pass] = cell(tile, key + pass * PASS);
         }
 #pragma unroll 1
-        for (int at = first; at < vec16s_of(size) * VEC16; at += SMEM_TILE_ROW, to += KEYS * SMEM_TILE_ROW) {
+        for (; at < vec16s_of(size) * VEC16; at += SMEM_TILE_ROW, smem_tiles += KEYS * SMEM_TILE_ROW) {
 #pragma unroll
-            for (int i = 0; i < KEYS / PASS; i++) {
-                cp_async_or_zeros(to + i * PASS * SMEM_TILE_ROW, rows[i] + at, at >= cell_bytes);
+            for (int pass = 0; pass < PASSES; pass++) {
+                cp_async_or_zeros(to(pass), rows[pass] + at, at >= cell_bytes);
             }
         }
     }
 
-    /* One of the tile's cells, once the warpgroup's copies have landed. */
+    /* One of the tile's cells, once its copies have landed. */
     template <int KIND> METHOD auto source(int tile, int key, const char *staging, const char *smem_tiles) const {
         using stored = stored_cell<KIND, true>;
         if constexpr (KIND == LS_F16) {
@@ -228,7 +243,8 @@ template <int KEYS> struct cache_reader {
 #pragma unroll
             for (int i = 0; i < COUNT; i++) {
                 const value_scale scale(largest[i], shifts[i]);
-                exponents[key + i * WARP_CELLS] = scale.exponent;
+                exponents[key + i * WARP_CELLS] =
+                    scale.exponent == LS_VALUES_NOT_FINITE ? NOTED_NOT_FINITE : scale.exponent;
                 factors[key + i * WARP_CELLS] = scale.factor;
             }
         });

@@ -77,7 +77,8 @@ static __global__ void __launch_bounds__(THREADS, LS_DECODE_BLOCKS(ROWS, VALUES)
     extern __shared__ __align__(16) char unaligned[];
     __shared__ decode_shared<ROWS, KEYS> shared;
     static_assert(sizeof shared + SMEM_TILE_ALIGNMENT <= LS_DECODE_OTHER_SHARED(ROWS), "the plan must hold");
-    constexpr int PRODUCER_REGISTERS = LS_DECODE_BLOCKS(ROWS, VALUES) == 1 && ROWS * VALUES <= 4096 ? 80 : 48;
+    constexpr int BLOCKS = LS_DECODE_BLOCKS(ROWS, VALUES);
+    constexpr int PRODUCER_REGISTERS = BLOCKS == 1 && ROWS * VALUES <= 4096 ? 80 : 48;
     pdl_trigger();
     char *memory = align_to_smem_tile(unaligned);
     const unsigned number = blockIdx.x / args.splits;
@@ -92,15 +93,15 @@ static __global__ void __launch_bounds__(THREADS, LS_DECODE_BLOCKS(ROWS, VALUES)
     __syncthreads();
     if (warp_index() >= CONSUMERS / WARP) {
         setmaxnreg_dec<PRODUCER_REGISTERS>();
-        decode_producer<ROWS, KEYS, PRODUCER_REGISTERS>{args, layout, shared, rows, split}.run(ctx, memory, tile);
+        decode_producer<ROWS, KEYS, BLOCKS, PRODUCER_REGISTERS>{args, layout, shared, rows, split}.run(ctx, memory,
+                                                                                                       tile);
     } else {
-        setmaxnreg_inc<256 / LS_DECODE_BLOCKS(ROWS, VALUES) - PRODUCER_REGISTERS>();
+        setmaxnreg_inc<256 / BLOCKS - PRODUCER_REGISTERS>();
         decode_pv<ROWS, VALUES, KEYS> sums{static_cast<int>(args.v.ne[0])};
         decode_mainloop<ROWS, VALUES, KEYS> mainloop{layout, shared, memory, sums, {args, shared}};
         pdl_wait(ctx);
         const float factor = decode_query<ROWS>(args.q, query).convert(memory + layout.q_at, args.score_scale);
         shared.factors[decode_query<ROWS>::row()] = factor;
-        fence_async_proxy();
         sync_among<CONSUMERS>(AMONG_CONSUMERS);
         mainloop.run();
         mainloop.rows.total_weights();

@@ -6,7 +6,7 @@
 #include "kernels/cuda/attention/values.cuh"
 
 /* A block takes the tiles split, split + splits, and so on, so that visible keys spread evenly over the splits. */
-template <int ROWS, int KEYS, int REGISTERS> struct decode_producer {
+template <int ROWS, int KEYS, int BLOCKS, int REGISTERS> struct decode_producer {
     static constexpr int ANY_KIND = -1;
     static constexpr int TILE_VEC16S = KEYS / VEC16_ELEMENTS;
     static constexpr int SCAN_TURNS = 32;
@@ -125,13 +125,16 @@ template <int ROWS, int KEYS, int REGISTERS> struct decode_producer {
         }
     }
 
-    /* Each iteration hands one tile to the consumers, while the next is on its way to L2. Each consumer learns of the
-     * end at its own turn, so two more iterations follow the last tile. */
+    /* Each iteration hands one tile to the consumers. Meanwhile the next is on its way: f16 to the next stage, if that is
+     * free, and other kinds to L2, unless a second block on the SM hides the wait. Each consumer learns of the end at
+     * its own turn, so two more iterations follow the last tile. */
     template <int KIND> METHOD void produce(const cache_reader<KEYS> &reader, char *memory, int guess) {
         const bool is_staged = KIND == ANY_KIND ? pipeline.staging_pitch != 0 : KIND != LS_F16;
+        const uint32_t first_stage = shared_address(memory) + pipeline.at;
         pipeline_state<LS_MOST_VALUE_STAGES> stages(which ? shared.tiles : shared.keys, pipeline.stages);
         pipeline_state<LS_MOST_VALUE_STAGES> tiles(shared.tiles, layout.pipelines[1].stages);
         int current = NO_TILE;
+        bool is_copied = false;
 #pragma unroll 1
         for (int ends = -1; ends < 2;) {
             const int tile = current >> 1; /* NO_TILE stays so */
@@ -140,16 +143,27 @@ template <int ROWS, int KEYS, int REGISTERS> struct decode_producer {
                 sync_among<WARPGROUP>(AMONG_KEY_PRODUCERS + which); /* every warp has read the tile before */
                 reader.stage(wanted, shared_address(memory) + pipeline.staging_at);
             }
-            stages.wait_empty();
-            if (KIND == LS_F16 && wanted != NO_TILE) {
-                reader.copy(wanted, shared_address(memory) + pipeline.at + stages.stage * pipeline.stage_bytes);
+            if (!is_copied) {
+                stages.wait_empty();
+                if (KIND == LS_F16 && wanted != NO_TILE) {
+                    reader.copy(wanted, first_stage + stages.stage * pipeline.stage_bytes);
+                }
             }
             const int ahead = next();
-            if (ahead != NO_TILE) {
+            const bool is_followed = ahead != NO_TILE && ends >= 0;
+            if (KIND != LS_F16 && is_followed && (BLOCKS == 1 || !is_staged)) {
                 reader.prefetch(ahead >> 1);
             }
             cp_async_wait_all();
-            sync_among<WARPGROUP>(AMONG_KEY_PRODUCERS + which);
+            is_staged ? sync_among<WARPGROUP>(AMONG_KEY_PRODUCERS + which) : __syncwarp();
+            if constexpr (KIND == LS_F16) {
+                auto later = stages;
+                later.advance();
+                is_copied = is_followed && __all_sync(ALL_LANES, mbarrier_test(later.empty(), later.phase ^ 1));
+                if (is_copied) {
+                    reader.copy(ahead >> 1, first_stage + later.stage * pipeline.stage_bytes);
+                }
+            }
             if (tile != NO_TILE) {
                 if constexpr (KIND == ANY_KIND) {
                     with_cache_kind(reader.kind, [&](auto of) {
@@ -165,7 +179,6 @@ template <int ROWS, int KEYS, int REGISTERS> struct decode_producer {
                 if (which) {
                     shared.notes[tiles.stage].tile = current;
                 }
-                fence_async_proxy();
                 mbarrier_arrive_if(true, tiles.full());
                 tiles.advance();
                 stages.advance();

@@ -63,6 +63,9 @@ template <int ROWS, int KEYS> struct decode_scores {
          * register. */
         first_key = opaque(first_key);
         row = opaque(row);
+        if (ROW_GROUPS == 4) {
+            fence_async_proxy(); /* for the queries and the keys; in a producer it could wait for the next copies */
+        }
         int left = has_keys() ? vec16s_of(static_cast<int>(args.k.ne[0])) / SMEM_TILE_VEC16S : 0;
 #pragma unroll 1
         for (; left > 0; left -= PART_SMEM_TILES, units += KEYS) {
@@ -74,7 +77,7 @@ template <int ROWS, int KEYS> struct decode_scores {
         }
     }
 
-    METHOD bool finish_uneven(int tile, float factor, tile_scores &scores) const {
+    METHOD bool apply_mask(int tile, float factor, tile_scores &scores) const {
         const int left = static_cast<int>(args.k.ne[1]) - tile * KEYS - first_key;
         const uint16_t *mask = shared.masks[row];
         uint16_t entries[COUNT];
@@ -82,9 +85,8 @@ template <int ROWS, int KEYS> struct decode_scores {
         for (int n = 0; n < COUNT; n++) {
             entries[n] = load_if(mask && scores.key_of(n) < left, mask + (tile * KEYS + first_key) + scores.key_of(n));
         }
-        return scores.finish_uneven(factor, shared.mask_factors[row], [&](int n) {
-            return scores.key_of(n) < left ? ls_from_f16(entries[n]) : -INFINITY;
-        });
+        return scores.mask(factor, shared.mask_factors[row],
+                           [&](int n) { return scores.key_of(n) < left ? ls_from_f16(entries[n]) : -INFINITY; });
     }
 
     /* Releases the keys, turns the products into scores, and returns their peaks. */
@@ -95,10 +97,18 @@ template <int ROWS, int KEYS> struct decode_scores {
         }
         scores.load_exponents(notes.exponents + first_key);
         const float factor = scores.squash(shared.factors[row], args.cap);
-        if (!(notes.tile % 2 ? finish_uneven(notes.tile / 2, factor, scores) : scores.finish_even(factor))) {
+        const int listed = notes.tile;
+        bool sound = true;
+        if (listed & 1) {
+            sound = apply_mask(listed >> 1, factor, scores);
+        } else {
+            scores.scale(factor);
+        }
+        const score_range range = scores.range();
+        if (__builtin_expect(!(sound & range.is_safe), 0) && !(sound & scores.is_sound(range, listed & 1))) {
             atomicOr(&shared.records[row].spoiled, 1);
         }
-        return scores.peaks();
+        return range.peaks;
     }
 
     METHOD void follow_tops() {

@@ -1,6 +1,6 @@
 /* A P.V warpgroup of prefill attention. It accumulates the numerators of 64 values for all rows, and a thread holds two
- * values for 16 rows. The first P.V thread is also the producer, which refills the stages of keys and values with
- * TMA. */
+ * values for 16 rows. The first two P.V warps are also the producers, which refill the stages of keys and of values
+ * with TMA. */
 #ifndef LS_CUDA_ATTENTION_PREFILL_PV_CUH
 #define LS_CUDA_ATTENTION_PREFILL_PV_CUH
 
@@ -51,11 +51,11 @@ struct prefill_pv {
     /* A turn's stage of keys is free once its limbs have arrived. The values of the turn before are free once every P.V
      * thread has released that turn's limbs. */
     METHOD void refill(int turn, int count, int key_stage, const limb_pipeline &last) const {
-        if (turn + block.layout.key_stages < count && lane_index() == 0) {
+        if (warp == 0 && turn + block.layout.key_stages < count && lane_index() == 0) {
             block.bring_keys(shared.tiles[turn + block.layout.key_stages], key_stage);
         }
         const int next = turn - 1 + STAGES;
-        if (turn > 0 && next < count) {
+        if (warp == 1 && turn > 0 && next < count) {
             mbarrier_wait(last.empty(), last.phase);
             if (lane_index() == 0) {
                 block.bring_values(shared.tiles[next], last.stage);
@@ -73,7 +73,7 @@ struct prefill_pv {
             limbs.wait_full();
             lower(reinterpret_cast<const uint16_t *>(shared.rises[limbs.stage])[lane_index()]);
             start_wgmmas(block.values_at(limbs.stage), block.limbs_at(limbs.stage));
-            if (warp == 0) {
+            if (warp < 2) {
                 refill(turn, count, keys.stage, limbs.before());
             }
             wgmma_wait<0>();

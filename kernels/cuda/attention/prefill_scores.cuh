@@ -17,18 +17,23 @@ struct prefill_scorer {
     int warp = warp_index();
     /* Through a shuffle, or ptxas would read the thread's number again at each use. */
     int lane = __shfl_sync(ALL_LANES, lane_index(), lane_index());
-    int row = warp * 8 + lane / 4;
-    int first_key = lane % 4 * 2;
-    int limb_offset = row_weights::offset_of_lane<ROWS>(lane, warp * 8, 0);
     row_weights weights;
     bool usable = true;
 
+    METHOD int row() const {
+        return warp * 8 + (lane >> 2);
+    }
+
+    METHOD int first_key() const {
+        return (lane & 3) * 2;
+    }
+
     /* The planner ensures that the cache ends with a whole pair of keys, and that a pair's entries in the mask are one
      * aligned word. */
-    METHOD bool finish_uneven(int tile, float factor, tile_scores &scores) const {
-        const int key = tile * KEYS + first_key;
+    METHOD bool apply_mask(int tile, float factor, tile_scores &scores) const {
+        const int key = tile * KEYS + first_key();
         const int left = static_cast<int>(block.args.k.ne[1]) - key;
-        const int32_t *mask = reinterpret_cast<const int32_t *>(shared.masks[row] + key);
+        const int32_t *mask = reinterpret_cast<const int32_t *>(shared.masks[row()] + key);
         uint32_t pairs[COUNT / 2];
 #pragma unroll
         for (int i = 0; i < COUNT / 2; i++) {
@@ -36,20 +41,33 @@ struct prefill_scorer {
             pairs[i] =
                 load_if(exists && block.args.mask.data, mask + i * 4, exists ? 0 : static_cast<int32_t>(HIDDEN_PAIR));
         }
-        return scores.finish_uneven(factor, shared.mask_factors[row],
-                                    [&](int n) { return f16_of_pair(pairs[n / 2], n % 2); });
+        return scores.mask(factor, shared.mask_factors[row()], [&](int n) { return f16_of_pair(pairs[n / 2], n % 2); });
     }
 
     /* Returns by how many limbs the row's numerators must move down. A row without a top has only zeros, which need no
      * moving. */
     METHOD uint32_t raise_tops(int2 peaks) {
-        if (__builtin_expect(!__any_sync(ALL_LANES, weights.is_under(peaks)), 1)) {
-            return 0;
-        }
         const int2 earlier = weights.tops;
         weights.follow({max(earlier.x, ls_top(largest_of_lanes<4>(peaks.x))),
                         max(earlier.y, ls_top(largest_of_lanes<4>(peaks.y)))});
         return earlier.y == LS_NO_TOP ? 0 : min(static_cast<uint32_t>(weights.tops.y - earlier.y) / 8, LS_LIMBS);
+    }
+
+    /* Turns a tile's products into the limbs of its weights. The usual tile takes one vote and no other branch. */
+    METHOD void weigh(int listed, float factor, tile_scores &scores, int stage) {
+        if (__builtin_expect(listed & 1, 0)) {
+            usable &= apply_mask(listed >> 1, factor, scores);
+            factor = 1.0F;
+        }
+        scores.scale(factor);
+        const score_range range = scores.range(ls_from_bits(LS_ROUNDER_BITS + (block.args.splits >> 31)));
+        uint32_t rise = 0;
+        if (__builtin_expect(__any_sync(ALL_LANES, weights.is_under(range.peaks) | !range.is_safe), 0)) {
+            usable &= scores.is_sound(range, listed & 1);
+            rise = raise_tops(range.peaks);
+        }
+        weights.write<ROWS>(scores, block.limbs_at(stage) + weights.offset_of_lane<ROWS>(lane, warp * 8, 0));
+        shared.rises[stage][row()] = static_cast<uint8_t>(rise);
     }
 
     /* The next tile's Q.K runs while the weights of this tile are made. After the last tile it multiplies the queries
@@ -68,34 +86,39 @@ struct prefill_scorer {
         wgmma_wait<0>();
 #pragma unroll 1
         for (int turn = 0; turn < count; turn++, limbs.advance()) {
-            const auto &notes = *reinterpret_cast<const prefill_notes *>(block.memory + block.keys_at(keys.stage) +
-                                                                         block.layout.key_bytes);
+            /* This adds zero. Otherwise every address that follows from the lane would keep a register. */
+            lane += block.args.splits >> 31;
+            const int keys_at = block.keys_at(keys.stage);
+            const auto &notes =
+                *reinterpret_cast<const prefill_notes *>(block.memory + keys_at + block.layout.key_bytes);
+            const int listed = shared.tiles[turn];
+            const float own_factor = shared.factors[row()];
             tile_scores scores;
+            keys.advance();
             fence_operand(sums);
-            scores.add_part(sums, notes.units + first_key);
+            scores.add_part(sums, notes.units + first_key());
+            scores.load_exponents(notes.exponents + first_key());
+            const bool is_ready =
+                mbarrier_test(keys.full(), keys.phase) & mbarrier_test(limbs.empty(), limbs.phase ^ 1);
             if constexpr (SMEM_TILES > FIRST_PART) {
                 multiply_part<ROWS, SMEM_TILES - FIRST_PART>(sums, queries + FIRST_PART * 2 * ROWS * SMEM_TILE_ROW,
-                                                             block.address + block.keys_at(keys.stage) +
+                                                             block.address + keys_at +
                                                                  FIRST_PART * KEYS * SMEM_TILE_ROW);
-                scores.add_part(sums, notes.units + KEYS + first_key);
+                scores.add_part(sums, notes.units + KEYS + first_key());
             }
-            const float factor = scores.squash(shared.factors[row], block.args.cap);
-            const int listed = shared.tiles[turn];
-            scores.load_exponents(notes.exponents + first_key);
             fence_async_proxy();
+            const float factor = scores.squash(own_factor, block.args.cap);
             mbarrier_arrive_if(turn > 0, limbs.before().full());
-            limbs.wait_empty();
-            keys.advance();
-            if (turn + 1 < count) {
-                keys.wait_full();
+            if (__builtin_expect(!is_ready, 0)) {
+                limbs.wait_empty();
+                if (turn + 1 < count) {
+                    keys.wait_full();
+                }
             }
             fence_operand(scores.of);
             start_part<ROWS, FIRST_PART>(sums, queries,
                                          block.address + (turn + 1 < count ? block.keys_at(keys.stage) : 0));
-            usable &= listed & 1 ? finish_uneven(listed >> 1, factor, scores) : scores.finish_even(factor);
-            const uint32_t rise = raise_tops(scores.peaks(ls_from_bits(LS_ROUNDER_BITS + (block.args.splits >> 31))));
-            weights.write<ROWS>(scores, block.limbs_at(limbs.stage) + limb_offset);
-            shared.rises[limbs.stage][row] = static_cast<uint8_t>(rise);
+            weigh(listed, factor, scores, limbs.stage);
             wgmma_wait<0>();
         }
         fence_async_proxy();
@@ -114,7 +137,7 @@ struct prefill_scorer {
                 weights.tops.x,
                 weights.tops.y,
                 largest_of_lanes<4>(usable ? 0 : 1),
-                shared.heads[row]};
+                shared.heads[row()]};
     }
 };
 

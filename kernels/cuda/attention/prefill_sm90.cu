@@ -4,9 +4,9 @@
  * Bound   by the tensor cores and by computing the softmax weights. With few keys it is bound by the cold instruction
  *         cache, so the code is kept short.
  *
- *   producer               pipelines       consumers
+ *   producers              pipelines       consumers
  *   the first      +--TMA-> keys   ------> warpgroups 0 and 1, with 32 rows each: Q.K with wgmma, softmax
- *   thread of      |                            |
+ *   two warps of   |                            |
  *   warpgroup 2 ---+        limbs  <------------+  the weights, as bytes
  *                  |          |
  *                  |          +----------> warpgroup 2: P.V with wgmma, for values 0 to 63
@@ -72,11 +72,11 @@ DEVICE void list_tile(const prefill_block &block, const block_mask *block_masks,
 DEVICE void score(const prefill_block &block, int count, int rows, char *first, int pitch) {
     prefill_scorer scorer{block};
     const ls_split_record record = scorer.run(count);
-    if (scorer.first_key == 0 && scorer.row < rows) {
+    if (scorer.first_key() == 0 && scorer.row() < rows) {
         if (block.args.splits == 1) {
-            block.shared.results[scorer.row].scale = unsplit_scale(block.args, record);
+            block.shared.results[scorer.row()].scale = unsplit_scale(block.args, record);
         } else {
-            *reinterpret_cast<ls_split_record *>(first + scorer.row * pitch) = record;
+            *reinterpret_cast<ls_split_record *>(first + scorer.row() * pitch) = record;
         }
     }
     mbarrier_arrive_if(true, shared_address(&block.shared.closed.full));

@@ -30,6 +30,13 @@ template <int ROWS, int SMEM_TILES> DEVICE void multiply_part(float (&sums)[32],
     fence_operand(sums);
 }
 
+constexpr int SCORE_LIMIT = static_cast<int>(LS_SCORE_LIMIT);
+
+struct score_range {
+    int2 peaks;   /* the highest exponent, without and with the value exponents added */
+    bool is_safe; /* no score is near its limit, and all values are finite */
+};
+
 /* The pointers to each key's notes point at those of the thread's first key. */
 template <int COUNT> struct row_scores {
     float of[COUNT] = {}; /* first the products, then the scores */
@@ -68,53 +75,57 @@ template <int COUNT> struct row_scores {
         return cap;
     }
 
-    /* These two turn the products into scores, and return false if one spoils the row. */
-    METHOD bool finish_even(float factor) {
-        float squares[2] = {};
-        int largest = 0;
+    /* Turns the products of an even tile into scores. */
+    METHOD void scale(float factor) {
 #pragma unroll
         for (int n = 0; n < COUNT; n++) {
             of[n] = ls_score(of[n], factor, 0.0F, 0.0F);
-            squares[n % 2] = fmaf(of[n], of[n], squares[n % 2]);
-            largest = max(largest, exponents[n]);
         }
-        bool usable = largest != LS_VALUES_NOT_FINITE;
-        /* A sum of squares rules out a score that is too large, because multiplying has twice the rate of comparing. */
-        if (__builtin_expect(!(squares[0] + squares[1] < LS_SCORE_LIMIT * LS_SCORE_LIMIT), 0)) {
-#pragma unroll
-            for (float &score : of) {
-                fence_operand(score);
-                usable &= ls_score_is_usable(score);
-            }
-        }
-        return usable;
     }
 
-    /* entry(n) gives the mask's entry for score n. */
-    template <typename Entries> METHOD bool finish_uneven(float factor, float mask_factor, Entries entry) {
+    /* The same for an uneven tile, where entry(n) gives the mask's entry for score n. Returns whether all visible
+     * scores are usable. */
+    template <typename Entries> METHOD bool mask(float factor, float mask_factor, Entries entry) {
         bool usable = true;
 #pragma unroll
         for (int n = 0; n < COUNT; n++) {
             const float score = ls_score(of[n], factor, 0.0F, entry(n) * mask_factor);
             const bool hidden = entry(n) == -INFINITY;
-            usable &= hidden | (ls_score_is_usable(score) & (exponents[n] != LS_VALUES_NOT_FINITE));
+            usable &= hidden | ls_score_is_usable(score);
             of[n] = hidden ? LS_HIDDEN_SCORE : score;
+            exponents[n] = hidden ? 0 : exponents[n];
         }
         return usable;
     }
 
-    /* Returns the highest exponent among the scores, without and with the value exponents added. `rounder` must equal
-     * LS_ROUNDER. If ptxas knows that, it keeps each exponent in a register for the weights. */
-    METHOD int2 peaks(float rounder = LS_ROUNDER) const {
+    /* `rounder` must equal LS_ROUNDER. If ptxas knows that, it keeps each exponent in a register for the weights. */
+    METHOD score_range range(float rounder = LS_ROUNDER) const {
         constexpr int NONE = LS_NO_TOP + LS_ROUNDER_BITS;
-        int2 chains[2] = {{NONE, NONE}, {NONE, NONE}};
+        int highest = NONE;
+        int lowest = INT32_MAX;
+        int with_values[2] = {NONE, NONE};
+#pragma unroll
+        for (int n = 0; n < COUNT; n += 2) {
+            const int pair[2] = {static_cast<int>(ls_bits(of[n] + rounder)),
+                                 static_cast<int>(ls_bits(of[n + 1] + rounder))};
+            highest = __vimax3_s32(highest, pair[0], pair[1]);
+            lowest = __vimin3_s32(lowest, pair[0], pair[1]);
+            with_values[0] = __viaddmax_s32(pair[0], exponents[n], with_values[0]);
+            with_values[1] = __viaddmax_s32(pair[1], exponents[n + 1], with_values[1]);
+        }
+        const int2 peaks = {highest - LS_ROUNDER_BITS, max(with_values[0], with_values[1]) - LS_ROUNDER_BITS};
+        return {peaks, (max(peaks.x, peaks.y) < SCORE_LIMIT) && (lowest > LS_ROUNDER_BITS - SCORE_LIMIT)};
+    }
+
+    /* Whether the keys leave the row unspoiled. mask() has checked the scores of an uneven tile. */
+    METHOD bool is_sound(score_range found, bool is_uneven) {
+        bool usable = true;
 #pragma unroll
         for (int n = 0; n < COUNT; n++) {
-            int2 &peak = chains[n / 2 % 2];
-            const int score_exponent = static_cast<int>(ls_bits(of[n] + rounder));
-            peak = {max(peak.x, score_exponent), __viaddmax_s32(score_exponent, exponents[n], peak.y)};
+            fence_operand(of[n]); /* keeps these comparisons out of the usual path */
+            usable &= ls_score_is_usable(of[n]);
         }
-        return {max(chains[0].x, chains[1].x) - LS_ROUNDER_BITS, max(chains[0].y, chains[1].y) - LS_ROUNDER_BITS};
+        return (usable | is_uneven) & (found.peaks.y < NOTED_NOT_FINITE - 2 * SCORE_LIMIT);
     }
 };
 

@@ -21,7 +21,7 @@ struct row_weights {
 
     /* Where this lane's stores begin in a stage of limbs, if its warp has the eight rows from `first_row`. */
     template <int ROWS> static METHOD int offset_of_lane(int lane, int first_row, int first_key) {
-        return limb_offset<ROWS>(first_row + lane % 8, lane / 8, first_key);
+        return limb_offset<ROWS>(first_row + (lane & 7), lane >> 3, first_key);
     }
 
     /* Writes a warp's weights to a stage of limbs for ROWS rows. `to` includes the lane's offset. */
