@@ -31,6 +31,13 @@ add_executable(lockstep-graphs ops/graphs/main.c ops/graphs/growth.c ops/graphs/
 target_link_libraries(lockstep-graphs PRIVATE lockstep-test-checks)
 target_link_options(lockstep-graphs PRIVATE LINKER:--wrap=oracle_check) # see ops/graphs/judge.c
 
+add_library(lockstep-definition SHARED ops/bounds/definition.c ../kernels/cpu/unpack.c)
+target_link_libraries(lockstep-definition PRIVATE m)
+add_executable(lockstep-bounds ops/bounds/main.c ops/bounds/activations.c ops/bounds/weights.c
+               ../compat/ggml/codebooks.c ../compat/ggml/host.c)
+target_link_libraries(lockstep-bounds PRIVATE lockstep-definition lockstep-test-cases)
+set_target_properties(lockstep-bounds PROPERTIES ENABLE_EXPORTS ON)
+
 file(GLOB scenarios CONFIGURE_DEPENDS backend/scenarios/*.c)
 list(FILTER scenarios EXCLUDE REGEX "/context\.c$")
 add_executable(lockstep-scenarios ${scenarios})

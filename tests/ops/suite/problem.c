@@ -150,7 +150,7 @@ void *host_data(const struct problem *p, const tensor *t) {
     return slot_of(p, t)->now + t->view_offs;
 }
 
-static void decode(enum ggml_type type, const uint8_t *bytes, float *values, int64_t count) {
+void decode(enum ggml_type type, const uint8_t *bytes, float *values, int64_t count) {
     if (type == GGML_TYPE_F32 || type == GGML_TYPE_I32) {
         memcpy(values, bytes, (size_t)count * sizeof *values);
     } else {
