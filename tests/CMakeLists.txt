@@ -38,6 +38,9 @@ add_executable(lockstep-bounds ops/bounds/main.c ops/bounds/activations.c ops/bo
 target_link_libraries(lockstep-bounds PRIVATE lockstep-definition lockstep-test-cases)
 set_target_properties(lockstep-bounds PROPERTIES ENABLE_EXPORTS ON)
 
+add_executable(lockstep-score-bounds ops/score_bounds.c)
+target_link_libraries(lockstep-score-bounds PRIVATE lockstep-test-common)
+
 file(GLOB scenarios CONFIGURE_DEPENDS backend/scenarios/*.c)
 list(FILTER scenarios EXCLUDE REGEX "/context\.c$")
 add_executable(lockstep-scenarios ${scenarios})

@@ -50,6 +50,12 @@ def table_of_ops() -> set[str]:
     return set(re.findall(r'^\s*\{"(\w+)",\s+ls_plan_', (support.ROOT / "ops/table.c").read_text(), re.M))
 
 
+def weight_types() -> set[str]:
+    """The names in the plugin's table of types, less those that products do not take."""
+    table = (support.ROOT / "kernels/numerics/formats.h").read_text()
+    return set(re.findall(r'X\(\w+, +"(\w+)",', table)) - {"i32", "i64"}
+
+
 def recorded_cases() -> set[tuple[str, ...]]:
     """The op and the name of each case that has a golden hash."""
     return {tuple(line.split()[:2]) for line in GOLDEN_OPS.read_text().splitlines()[2:]}

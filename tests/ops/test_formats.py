@@ -8,7 +8,7 @@ import unittest
 import support
 
 from probing import ON_GPU
-from programs import OPS, TABLES, errors_on_cpu, needs_cpu_backend
+from programs import OPS, TABLES, errors_on_cpu, needs_cpu_backend, weight_types
 
 FORK_TYPES = {"q2_0", "pq2_0", "ptq1_0"}
 PRODUCTS = "MUL_MAT,MUL_MAT_ID,FUSED"
@@ -29,15 +29,9 @@ def dispatches(plan: str) -> set[str]:
     return set(re.findall(r"\b(?:un)?sorted\b", plan))
 
 
-def plugin_types() -> set[str]:
-    """The names in the plugin's table of types, less those that products do not take."""
-    table = (support.ROOT / "kernels/numerics/formats.h").read_text()
-    return set(re.findall(r'X\(\w+, +"(\w+)",', table)) - {"i32", "i64"}
-
-
 class Coverage(unittest.TestCase):
     def test_every_type_has_cases_in_every_op(self):
-        types = plugin_types()
+        types = weight_types()
         self.assertGreater(types, FORK_TYPES)
         arguments = [OPS, "support", "--size", "small", "--op", "GET_ROWS,MUL_MAT,MUL_MAT_ID"]
         output = support.succeed(arguments).stdout
@@ -51,7 +45,7 @@ class Coverage(unittest.TestCase):
         output = support.succeed(arguments).stdout
         for columns in (1, 5, 512):
             timed = set(re.findall(rf"^accepted MUL_MAT (\w+)/\S+/n{columns}/", output, re.M))
-            self.assertEqual(timed, plugin_types())
+            self.assertEqual(timed, weight_types())
 
     def test_gate_and_up_are_fused_only_on_the_same_ids(self):
         for twist, fused in (("", {"MUL_MAT_ID", "SWIGLU"}), ("other-ids/", set())):

@@ -73,6 +73,7 @@ const struct test_case *all_cases(int *count) {
         add_routing_cases();
         add_matmul_cases();
         add_integer_sum_cases();
+        add_range_cases();
         add_order_free_cases();
         add_format_cases();
         add_expert_cases();

@@ -52,6 +52,7 @@ void add_recurrence_cases(void);
 void add_routing_cases(void);
 void add_matmul_cases(void);
 void add_integer_sum_cases(void);
+void add_range_cases(void);
 void add_order_free_cases(void);
 void add_format_cases(void);
 void add_expert_cases(void);
