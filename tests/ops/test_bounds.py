@@ -10,6 +10,8 @@ import support
 from programs import weight_types
 
 BOUNDS = support.BUILD / "lockstep-bounds"
+SOURCES = [support.ROOT / "tests/ops/bounds/definition.c", support.ROOT / "kernels/cpu/unpack.c"]
+COMPILE = ["cc", "-shared", "-fPIC", "-ffp-contract=off", "-I", support.ROOT, *SOURCES, "-lm"]
 # The formats whose weights span less than 960, and so leave part of the bound unused.
 NARROW = {"q3_K", "iq1_s", "iq1_m", "iq3_s", "mxfp4", "q1_0", "tq1_0", "tq2_0", "ptq1_0", "q4_K"}
 
@@ -73,20 +75,6 @@ class Bounds(unittest.TestCase):
                 self.assertEqual(text.count(old), 1)
                 (folder / "kernels/numerics").mkdir(parents=True)
                 (folder / "kernels/numerics" / header).write_text(text.replace(old, new))
-                sources = [
-                    support.ROOT / "tests/ops/bounds/definition.c",
-                    support.ROOT / "kernels/cpu/unpack.c",
-                ]
-                flags = [
-                    "-shared",
-                    "-fPIC",
-                    "-ffp-contract=off",
-                    "-fvisibility=hidden",
-                    "-I",
-                    folder,
-                    "-I",
-                    support.ROOT,
-                ]
-                support.succeed(["cc", *flags, *sources, "-lm", "-o", folder / "changed.so"])
-                result = support.run([BOUNDS], {"LD_PRELOAD": folder / "changed.so"})
+                support.succeed([*COMPILE, "-iquote", folder, "-o", folder / "liblockstep-definition.so"])
+                result = support.run([BOUNDS], {"LD_LIBRARY_PATH": folder})
                 self.assertEqual((result.returncode, result.stdout.splitlines()[-1]), (1, f"FAIL {failure}"))

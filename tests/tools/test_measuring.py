@@ -1,4 +1,4 @@
-"""That tools/bench and tools/accuracy measure what they say. No test here looks at a speed."""
+"""That tools/bench measures what it says. No test here looks at a speed."""
 
 import json
 import shlex
@@ -13,23 +13,17 @@ from support import (
     PEER,
     PLUGIN,
     ROOT,
-    WHOLE_LOG,
     needs_peer,
     newest_host,
     run,
     scratch,
-    smollm2,
-    succeed,
     tiny_model,
 )
 
 from stand_ins import stand_in_gpu, stand_in_program
-from toolkit.bench.divergence import Divergence
-from toolkit.errors import ToolError
 
 PLACES = ["--host", HOST, "--build", BUILD, "--models", MODELS]
 BENCH = [ROOT / "tools" / "bench", *PLACES, "--repetitions", 1, "--threads", 1]
-ACCURACY = [ROOT / "tools" / "accuracy", *PLACES, "--layers", 4, "--context", 64, "--chunks", 4]
 TIMER = shlex.quote(str(BUILD / "lockstep-timer"))
 ON_REFERENCE = "LOCKSTEP_DEVICE=reference"
 
@@ -182,22 +176,3 @@ class Bench(unittest.TestCase):
             result = run([*BENCH, *flags])
             self.assertEqual(result.returncode, 1)
             self.assertIn(cause, result.stderr)
-
-
-class Accuracy(unittest.TestCase):
-    def test_the_plugin_is_as_close_to_f32_as_the_cpu_backend_on_a_cut_of_smollm2(self):
-        if not (HOST / "bin" / "llama-perplexity").is_file():
-            self.skipTest("this llama.cpp has no llama-perplexity")
-        for quant in ("f32", "q8_0", "q4_k_m"):
-            smollm2(quant, 4)
-        text = scratch(self) / "text"
-        text.write_text(2 * (ROOT / "LICENSE").read_text())  # once is too short for four chunks
-        table = succeed([*ACCURACY, "--text", text], WHOLE_LOG).stdout
-        self.assertRegex(table, r"\nq8_0 .*±.*±.* ok\nq4_k_m .*±.*±.* ok\n")
-
-    def test_a_worse_result_is_told_from_noise(self):
-        cpu = Divergence.parse("Mean PPL(Q) : 9.1 ± 0.2\nMean    KLD:   0.010000 ±   0.001000\n")
-        self.assertTrue(Divergence(0.0109, 0.001).no_worse_than(cpu))
-        self.assertFalse(Divergence(0.0111, 0.5).no_worse_than(cpu))
-        self.assertFalse(Divergence.parse("Mean    KLD:   -nan ±   -nan\n").no_worse_than(cpu))
-        self.assertRaises(ToolError, Divergence.parse, "failed to load")

@@ -1,4 +1,4 @@
-/* The definition of products, compiled into a library of its own. A test can preload one built from changed headers. */
+/* The definition of products, compiled into a library of its own. A test can put in its place one built from changed headers. */
 #ifndef LS_TESTS_DEFINITION_H
 #define LS_TESTS_DEFINITION_H
 

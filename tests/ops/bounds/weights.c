@@ -2,7 +2,6 @@
 #include "compat/ggml/codebooks.h"
 #include "compat/ggml/host.h"
 #include "tests/ops/bounds/bounds.h"
-#include "tests/ops/suite/inputs.h"
 
 #include <stdlib.h>
 

@@ -1,7 +1,5 @@
 #include "tests/ops/suite/formats.h"
 
-#include "tests/ops/suite/inputs.h"
-
 #include <math.h>
 #include <string.h>
 
@@ -57,6 +55,36 @@ enum ggml_type weight_type(int index) {
 
 int length_step(enum ggml_type type) {
     return ggml_is_quantized(type) ? (int)ggml_blck_size(type) : type == TYPE_F8 ? 16 : 8;
+}
+
+/* In a block of zeros, ggml's encoder leaves the codes as it finds them. The plugin writes the level nearest to 0. */
+static void settle_zero_blocks(const float *values, uint8_t *block, int64_t count) {
+    for (; count > 0; count -= 32, values += 32, block += 18) {
+        int zeros = 0;
+        for (int i = 0; i < 32; i++) {
+            zeros += values[i] == 0;
+        }
+        memset(block + 2, 0x88, zeros == 32 ? 16 : 0);
+    }
+}
+
+void encode(enum ggml_type type, const float *values, void *bytes, int64_t count) {
+    if (type == GGML_TYPE_F32 || type == GGML_TYPE_I32) {
+        memcpy(bytes, values, (size_t)count * sizeof *values);
+    } else {
+        ggml_get_type_traits(type)->from_float_ref(values, bytes, count);
+    }
+    if (type == GGML_TYPE_IQ4_NL) {
+        settle_zero_blocks(values, bytes, count);
+    }
+}
+
+void decode(enum ggml_type type, const uint8_t *bytes, float *values, int64_t count) {
+    if (type == GGML_TYPE_F32 || type == GGML_TYPE_I32) {
+        memcpy(values, bytes, (size_t)count * sizeof *values);
+    } else {
+        ggml_get_type_traits(type)->to_float(bytes, values, count);
+    }
 }
 
 static const struct format *format_of(enum ggml_type type) {

@@ -15,6 +15,10 @@ int length_step(enum ggml_type type);
 /* F32 weights of no more rows are taken for a router's, and keep f32 arithmetic. */
 enum { MOST_ROUTER_ROWS = 1024 };
 
+/* Stores floats as ggml's reference conversions do. I32 is only ever moved, so it takes their bits. */
+void encode(enum ggml_type type, const float *values, void *bytes, int64_t count);
+void decode(enum ggml_type type, const uint8_t *bytes, float *values, int64_t count);
+
 enum scales {
     SCALES_SANE, /* weights of about 0.1 */
     SCALES_WILD  /* every finite scale: zeros, subnormals, the largest, and each byte of the FP4 types */

@@ -19,28 +19,6 @@ struct filling {
     enum scales scales; /* of blocks */
 };
 
-/* In a block of zeros, ggml's encoder leaves the codes as it finds them. The plugin writes the level nearest to 0. */
-static void settle_zero_blocks(const float *values, uint8_t *block, int64_t count) {
-    for (; count > 0; count -= 32, values += 32, block += 18) {
-        int zeros = 0;
-        for (int i = 0; i < 32; i++) {
-            zeros += values[i] == 0;
-        }
-        memset(block + 2, 0x88, zeros == 32 ? 16 : 0);
-    }
-}
-
-void encode(enum ggml_type type, const float *values, void *bytes, int64_t count) {
-    if (type == GGML_TYPE_F32 || type == GGML_TYPE_I32) {
-        memcpy(bytes, values, (size_t)count * sizeof *values);
-    } else {
-        ggml_get_type_traits(type)->from_float_ref(values, bytes, count);
-    }
-    if (type == GGML_TYPE_IQ4_NL) {
-        settle_zero_blocks(values, bytes, count);
-    }
-}
-
 /* Each row has a generator of its own, so the number of threads plays no part. */
 static void fill_rows(void *arg, int64_t begin, int64_t end) {
     const struct filling *job = arg;

@@ -65,7 +65,4 @@ tensor *positions_from(struct problem *p, int32_t first, int64_t count);
 /* Bytes that read as NaN, infinity or a huge value in each float type and as a block's scale. */
 void fill_junk(struct rng *rng, uint8_t *bytes, size_t size);
 
-/* Stores floats as ggml's reference conversions do. I32 is only ever moved, so it takes their bits. */
-void encode(enum ggml_type type, const float *values, void *bytes, int64_t count);
-
 #endif

@@ -1,7 +1,7 @@
 #include "tests/ops/suite/problem.h"
 
 #include "tests/common/host.h"
-#include "tests/ops/suite/fork.h"
+#include "tests/ops/suite/formats.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -148,14 +148,6 @@ size_t row_offset(const tensor *t, struct row_index at) {
 
 void *host_data(const struct problem *p, const tensor *t) {
     return slot_of(p, t)->now + t->view_offs;
-}
-
-void decode(enum ggml_type type, const uint8_t *bytes, float *values, int64_t count) {
-    if (type == GGML_TYPE_F32 || type == GGML_TYPE_I32) {
-        memcpy(values, bytes, (size_t)count * sizeof *values);
-    } else {
-        ggml_get_type_traits(type)->to_float(bytes, values, count);
-    }
 }
 
 void decode_row(const tensor *t, const uint8_t *slot_bytes, struct row_index at, float *values) {

@@ -92,7 +92,6 @@ struct row_index row_index(const tensor *t, int64_t row);
 size_t row_offset(const tensor *t, struct row_index at); /* from the start of t's slot */
 
 void *host_data(const struct problem *p, const tensor *t);
-void decode(enum ggml_type type, const uint8_t *bytes, float *values, int64_t count);
 void decode_row(const tensor *t, const uint8_t *slot_bytes, struct row_index at, float *values);
 void read_row(const struct problem *p, const tensor *t, struct row_index at, float *values);
 int32_t expert_at(const struct problem *p, const tensor *ids, int64_t slot, int64_t token);
