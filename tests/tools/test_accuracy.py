@@ -29,7 +29,7 @@ class Accuracy(unittest.TestCase):
         status, costs = self.measure("f16", "q8_0", "q6_k")
         self.assertEqual((status, list(costs)), (0, ["f16", "q8_0", "q6_k"]), costs)
         self.assertGreater(costs["q8_0"][1], 100)
-        # Q6_K needs a padded model. One whose function had changed would cost far more than its two bits less.
+        # Q6_K needs a padded model, which would cost far more than this if its function had changed.
         self.assertLess(costs["q6_k"][0], 40 * costs["q8_0"][0])
 
     def test_outliers_keep_the_function_and_trouble_only_the_cpu_backend(self):
