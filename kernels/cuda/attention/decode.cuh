@@ -25,19 +25,20 @@
 
 constexpr int THREADS = CONSUMERS + PRODUCERS;
 
-template <int ROWS> using decode_query = query_converter<ROWS, CONSUMERS / ROWS>;
+/* Keys are usually as long as values. */
+template <int ROWS, int VALUES> using decode_query = query_converter<ROWS, CONSUMERS / ROWS, VALUES>;
 
 /* Fills in the rows' addresses, and returns a consumer's query. It reads no tensor, so it may run before pdl_wait. A row past the last repeats that
  * one, and is not stored. */
-template <int ROWS, int KEYS>
+template <int VALUES, int ROWS, int KEYS>
 DEVICE const float *describe_rows(const ls_attention_args &args, decode_shared<ROWS, KEYS> &shared, ls_query_tile tile,
                                   int rows) {
     if (threadIdx.x >= CONSUMERS) {
         return nullptr;
     }
-    const int row = decode_query<ROWS>::row();
+    const int row = decode_query<ROWS, VALUES>::row();
     const ls_query query = ls_query_at(&args, tile, min(row, rows - 1));
-    if (decode_query<ROWS>::vec16_of(0) == 0) {
+    if (decode_query<ROWS, VALUES>::vec16_of(0) == 0) {
         shared.records[row] = {{}, LS_NO_TOP, LS_NO_TOP, 0, query.head};
         shared.masks[row] = query.mask;
         shared.results[row] = query.dst;
@@ -85,7 +86,7 @@ static __global__ void __launch_bounds__(THREADS, LS_DECODE_BLOCKS(ROWS, VALUES)
     const int split = static_cast<int>(blockIdx.x - number * args.splits);
     const ls_query_tile tile = ls_query_tile_at(&args, ROWS, first_tile + number);
     const int rows = min(ls_attention_rows(&args) - tile.first_row, ROWS);
-    const float *query = describe_rows(args, shared, tile, rows);
+    const float *query = describe_rows<VALUES>(args, shared, tile, rows);
     shared.tiles.init(PRODUCERS, CONSUMERS);
     shared.keys.init(WARPGROUP, WARPGROUP);
     shared.limbs.init(WARPGROUP, 1);
@@ -100,8 +101,8 @@ static __global__ void __launch_bounds__(THREADS, LS_DECODE_BLOCKS(ROWS, VALUES)
         decode_pv<ROWS, VALUES, KEYS> sums{static_cast<int>(args.v.ne[0])};
         decode_mainloop<ROWS, VALUES, KEYS> mainloop{layout, shared, memory, sums, {args, shared}};
         pdl_wait(ctx);
-        const float factor = decode_query<ROWS>(args.q, query).convert(memory + layout.q_at, args.score_scale);
-        shared.factors[decode_query<ROWS>::row()] = factor;
+        const float factor = decode_query<ROWS, VALUES>(args.q, query).convert(memory + layout.q_at, args.score_scale);
+        shared.factors[decode_query<ROWS, VALUES>::row()] = factor;
         sync_among<CONSUMERS>(AMONG_CONSUMERS);
         mainloop.run();
         mainloop.rows.total_weights();

@@ -11,10 +11,10 @@ DEVICE float join_query_limbs(float high, float low) {
     return fmaf(high, LS_QUERY_RADIX, low);
 }
 
-/* LANES neighbouring threads share a row, and take its vec16s in turn. They keep the first part of the head in
+/* LANES neighbouring threads share a row, and take its vec16s in turn. They keep the first SIZE elements in
  * registers, and read the rest again in each pass. */
-template <int ROWS, int LANES> struct query_converter {
-    static constexpr int HELD = (PART_VEC16S + LANES - 1) / LANES;
+template <int ROWS, int LANES, int SIZE = LS_HEAD_PART> struct query_converter {
+    static constexpr int HELD = (SIZE / VEC16_ELEMENTS + LANES - 1) / LANES;
 
     const float *query;
     int size;
