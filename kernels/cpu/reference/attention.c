@@ -33,7 +33,7 @@ static const char *cell_of(const struct row *row, const struct ls_view *cache, i
 /* Reads `count` elements from `first` as f16 numbers, and returns their shift. */
 static int read_cell(int type, const char *cell, int first, int count, float *numbers) {
     uint32_t largest = 0;
-    struct ls_group group;
+    struct ls_group group = {0};
     for (int i = 0; i < count; i++) {
         if (ls_is_float(type)) {
             numbers[i] = ls_load_float(type, cell + (int64_t)(first + i) * ls_block_bytes(type));

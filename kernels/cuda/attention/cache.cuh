@@ -4,7 +4,7 @@
 #ifndef LS_CUDA_ATTENTION_CACHE_CUH
 #define LS_CUDA_ATTENTION_CACHE_CUH
 
-#include "kernels/cuda/attention/cell.cuh"
+#include "kernels/cuda/attention/stored_cell.cuh"
 #include "kernels/cuda/common/launch.cuh"
 
 /* Stands for LS_VALUES_NOT_FINITE in a tile's notes. It lifts a weight far above that of any sound key. */

@@ -3,7 +3,7 @@
 #ifndef LS_CUDA_ATTENTION_CELLS_SM80_CUH
 #define LS_CUDA_ATTENTION_CELLS_SM80_CUH
 
-#include "kernels/cuda/attention/cell.cuh"
+#include "kernels/cuda/attention/stored_cell.cuh"
 #include "kernels/cuda/common/launch.cuh"
 
 constexpr int KEYS = LS_SM80_KEYS;

@@ -2,7 +2,7 @@
  * serves the prefills that prefill_sm90.cu does not take. The build makes a source file for each of LS_DECODE_TILES.
  * Split   a block takes a tile of query rows and every splits-th tile of keys (split-KV). With several splits, each
  *         leaves its sums in scratch, and merge.cu adds them.
- * Bound   by memory for a few rows, and by computing the softmax weights for many.
+ * Bound   by memory for a few rows, and for many by converting the cells, which each tile of rows does again.
  *
  * Two warpgroups produce and two consume. A turn is one visible tile of keys. The consumers score alternate turns, and
  * each does P.V for half the values of every turn. So one uses the tensor cores while the other computes weights.

@@ -1,8 +1,8 @@
 /* Prefill attention on Hopper, for 64 query rows at a time. It reads the cache that prefill_pack_sm90.cu has packed.
  * Split   a block takes a tile of query rows and every splits-th tile of keys. It first lists the tiles that the block
  *         mask does not hide. A turn is one tile of that list.
- * Bound   by the tensor cores and by computing the softmax weights. With few keys it is bound by the cold instruction
- *         cache, so the code is kept short.
+ * Bound   by computing the softmax weights. With few keys it is bound by the cold instruction cache, so the code that
+ *         runs is kept short.
  *
  *   producers              pipelines       consumers
  *   the first      +--TMA-> keys   ------> warpgroups 0 and 1, with 32 rows each: Q.K with wgmma, softmax
