@@ -1,4 +1,4 @@
-/* copy and place. Between views of one shape they go by runs; what is left, such as quantizing, goes item by item. */
+/* copy and place. What models do to large tensors goes by runs, and the rest item by item. */
 #include "kernels/cpu/items.h"
 #include "kernels/cpu/misc/runs.h"
 
@@ -98,22 +98,61 @@ int LS_VARIANT(copy)(const struct ls_copy_args *args, const struct ls_launch_con
                        transposes ? TRANSPOSED_RUN : LONGEST_RUN);
 }
 
-/* Copies 32-bit elements to the window of dst that starts at `corner`. */
-static int copy_to_window(const struct ls_view *dst, struct ls_index corner, const struct ls_view *src,
+static bool wrap_run(const void *opaque, struct ls_index at, int64_t count) {
+    const struct ls_place_args *args = opaque;
+    struct ls_index from;
+    for (int d = 0; d < 4; d++) {
+        from.i[d] = ls_wrap(at.i[d] + args->shift[d], args->a.ne[d]);
+    }
+    for (const int64_t end = at.i[0] + count; at.i[0] < end; from.i[0] = 0) {
+        const int64_t length = ls_min(end - at.i[0], args->a.ne[0] - from.i[0]);
+        move_elements(ls_element(&args->dst, at), args->dst.nb[0], ls_element(&args->a, from), args->a.nb[0], length,
+                      4);
+        at.i[0] += length;
+    }
+    return true;
+}
+
+static bool fill_run(const void *opaque, struct ls_index at, int64_t count) {
+    const struct ls_place_args *args = opaque;
+    _Alignas(64) float room[LONGEST_RUN];
+    for (int64_t i = 0; i < count; i++) {
+        room[i] = args->filler;
+    }
+    write_run(&args->dst, at, count, room);
+    return true;
+}
+
+/* Copies one operand of a join to the window of dst that starts at `corner`, as 32-bit words. */
+static int copy_to_window(const struct ls_place_args *args, struct ls_index corner, const struct ls_view *src,
                           const struct ls_launch_config *how) {
-    struct ls_copy_args copy = {.dst = *dst, .src = *src, .mode = LS_COPY_IN_ORDER};
-    copy.dst.data = ls_element(dst, corner);
+    struct ls_copy_args copy = {.dst = args->dst, .src = *src, .mode = LS_COPY_IN_ORDER};
+    if (args->element_bytes == sizeof(struct ls_sixteen_bytes)) { /* only contiguous rows have such elements */
+        copy.src.ne[0] *= sizeof(struct ls_sixteen_bytes) / sizeof(int32_t);
+        copy.dst.nb[0] = copy.src.nb[0] = sizeof(int32_t);
+    }
+    copy.dst.data = ls_element(&args->dst, corner);
     copy.dst.type = copy.src.type = LS_I32;
-    memcpy(copy.dst.ne, src->ne, sizeof src->ne);
+    memcpy(copy.dst.ne, copy.src.ne, sizeof copy.dst.ne);
     return LS_VARIANT(copy)(&copy, how);
 }
 
-int LS_VARIANT(place)(const struct ls_place_args *args, const struct ls_launch_config *how) {
-    if (args->mode != LS_PLACE_JOIN || args->element_bytes != sizeof(int32_t)) {
-        return place_items(args, how);
-    }
+static int join(const struct ls_place_args *args, const struct ls_launch_config *how) {
     struct ls_index second;
     memcpy(second.i, args->shift, sizeof second.i);
-    const int code = copy_to_window(&args->dst, (struct ls_index){{0}}, &args->a, how);
-    return code ? code : copy_to_window(&args->dst, second, &args->b, how);
+    const int code = copy_to_window(args, (struct ls_index){{0}}, &args->a, how);
+    return code ? code : copy_to_window(args, second, &args->b, how);
+}
+
+int LS_VARIANT(place)(const struct ls_place_args *args, const struct ls_launch_config *how) {
+    if (args->mode == LS_PLACE_JOIN && args->element_bytes >= (int)sizeof(int32_t)) {
+        return join(args, how);
+    }
+    if (args->mode == LS_PLACE_WRAP && args->element_bytes == sizeof(int32_t)) {
+        return ls_for_runs(wrap_run, args, how, &args->dst, LONGEST_RUN);
+    }
+    if (args->mode == LS_PLACE_BAND && args->shift[0] > args->shift[1]) {
+        return ls_for_runs(fill_run, args, how, &args->dst, LONGEST_RUN);
+    }
+    return place_items(args, how);
 }

@@ -67,7 +67,10 @@ static void read_head(const struct ls_rope_job *job, const char *from, float *x)
     const float factor = ls_row_factor(&rows, given);
 #pragma omp simd
     for (int64_t i = 0; i < rows.x.ne[0]; i++) {
-        x[i] = ls_row_value(&rows, given, factor, i);
+        x[i] = given[i] * factor;
+    }
+    for (int64_t i = 0; rows.gain && i < rows.x.ne[0]; i++) {
+        x[i] *= rows.gain[i];
     }
 }
 

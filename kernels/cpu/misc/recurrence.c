@@ -215,7 +215,9 @@ LS_FN void walk(const struct ls_recurrence_args *args, int recurrence, struct ti
                                   : (f32v){0};
         const f32v output = update(recurrence, &step, tile->s, tile->padded, recalled) * args->scale;
         store_lanes((char *)(outputs + token * token_floats), 0, sizeof(float), tile->rows, 1, &output);
-        save_state(args, tile, token + 1);
+        if (args->tokens - token <= args->snapshot_count) {
+            save_state(args, tile, token + 1);
+        }
     }
 }
 

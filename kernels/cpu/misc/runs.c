@@ -32,7 +32,7 @@ int ls_for_runs(ls_run *run, const void *args, const struct ls_launch_config *ho
         return 0;
     }
     struct job job = {.run = run, .args = args, .ne = view->ne, .width = ls_min(width, view->ne[0])};
-    job.height = job.width < width || width < LONGEST_RUN ? ls_min(TILE_ELEMENTS / job.width, view->ne[1]) : 1;
+    job.height = job.width < LONGEST_RUN ? ls_min(TILE_ELEMENTS / job.width, view->ne[1]) : 1;
     job.across = ls_ceil_div(view->ne[0], job.width);
     job.down = ls_ceil_div(view->ne[1], job.height);
     return ls_pool_run(tile_task, &job, how, job.across * job.down * view->ne[2] * view->ne[3],
