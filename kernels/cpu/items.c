@@ -1,7 +1,6 @@
 /* The kernels that go item by item in every build, those made of other kernels, and the table of this build's. */
 #include "kernels/cpu/items.h"
 
-LS_ITEM_KERNEL(LS_VARIANT(indexer), indexer)
 LS_ITEM_KERNEL(LS_VARIANT(solve), solve)
 LS_ITEM_KERNEL(LS_VARIANT(hyper_pre), hyper_pre)
 LS_ITEM_KERNEL(LS_VARIANT(hyper_post), hyper_post)

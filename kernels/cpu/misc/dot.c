@@ -132,37 +132,52 @@ static bool is_ordinary(uint32_t largest) {
     return largest >> 23 >= HIGH_BITS && largest < LS_INFINITY_BITS;
 }
 
-static uint32_t largest_term(const float *a, const float *b, int64_t count, uint32_t largest) {
-    for (int64_t k = 0; k < count; k++) {
-        largest = ls_larger_magnitude(largest, a[k] * b[k]);
+/* These two take LS_LANES rows, and `count` is whole vectors. */
+static i32v largest_terms(const float *const *a, const float *b, int64_t count, i32v largest) {
+    i32v rows[LS_LANES] = {{0}};
+    for (int64_t k = 0; k < count; k += LS_LANES) {
+        LS_UNROLLED
+        for (int r = 0; r < LS_LANES; r++) {
+            rows[r] = v_max(rows[r], v_magnitude_bits((f32v)v_load(a[r] + k) * (f32v)v_load(b + k)));
+        }
+    }
+    v_transpose((f32v *)rows);
+    LS_UNROLLED
+    for (int lane = 0; lane < LS_LANES; lane++) {
+        largest = v_max(largest, rows[lane]);
     }
     return largest;
 }
 
-static int64_t add_terms(const float *a, const float *b, int64_t count, uint32_t largest) {
-    const float scale = ls_pow2(-ls_dot_grid(largest) - LOW_BITS);
-    int32_t high = 0;
-    int32_t low = 0;
-    for (int64_t k = 0; k < count; k++) {
-        const float term = a[k] * b[k] * scale;
-        const int32_t whole = (int32_t)term;
-        high += whole;
-        low += (int32_t)((term - (float)whole) * (1 << LOW_BITS));
+static void add_terms(const float *const *a, const float *b, int64_t count, const uint32_t *largest, int64_t *units) {
+    i32v highs[LS_LANES];
+    i32v lows[LS_LANES];
+    for (int r = 0; r < LS_LANES; r++) {
+        const float scale = ls_pow2(-ls_dot_grid(largest[r]) - LOW_BITS);
+        const int64_t end = is_ordinary(largest[r]) ? count : 0;
+        i32v high = {0};
+        i32v low = {0};
+        for (int64_t k = 0; k < end; k += LS_LANES) {
+            const f32v terms = (f32v)v_load(a[r] + k) * (f32v)v_load(b + k) * scale;
+            const i32v whole = v_truncate(terms);
+            high += whole;
+            low += v_truncate((terms - v_to_float(whole)) * (1 << LOW_BITS));
+        }
+        highs[r] = high;
+        lows[r] = low;
     }
-    return (int64_t)high * (1 << LOW_BITS) + low;
+    const i32v high = v_sums(highs);
+    const i32v low = v_sums(lows);
+    for (int r = 0; r < LS_LANES; r++) {
+        units[r] += (int64_t)high[r] * (1 << LOW_BITS) + low[r];
+    }
 }
 
-/* Leaves out the zeros at the end, which a causal mask makes, in steps that are whole vectors. */
+/* Leaves out the zeros at the end, which a causal mask makes, in whole vectors. */
 static int64_t count_present(const float *b, int64_t count) {
-    enum { STEP = 32 };
-    for (; count; count = (count - 1) / STEP * STEP) {
-        uint32_t any = 0;
-        for (int64_t k = (count - 1) / STEP * STEP; k < count; k++) {
-            any |= ls_magnitude_bits(b[k]);
-        }
-        if (any) {
-            break;
-        }
+    count = ls_round_up(count, LS_LANES);
+    while (count && !v_largest(v_magnitude_bits((f32v)v_load(b + count - LS_LANES)))) {
+        count -= LS_LANES;
     }
     return count;
 }
@@ -173,28 +188,46 @@ struct exact_chunk {
     _Alignas(64) float room[ROWS + COLUMNS][CHUNK + 16]; /* padded, so that rows share no set of the cache */
 };
 
+struct column_sums {
+    _Alignas(64) uint32_t largest[ROWS];
+    int64_t units[ROWS];
+};
+
+/* As ls_read_floats, with zeros up to a whole vector. */
+static const float *read_padded(const struct ls_view *view, const int8_t *codebooks, const char *row, int64_t first,
+                                int64_t count, float *room) {
+    const float *floats = ls_read_floats(view, codebooks, row, first, count, room);
+    if (count % LS_LANES == 0) {
+        return floats;
+    }
+    v_store(room + count, (u8v){0});
+    return memmove(room, floats, (size_t)count * sizeof *room);
+}
+
+/* Rows past the tile's last are that one again. */
 static void read_chunk(const struct ls_dot_args *args, const struct tile *tile, int64_t k, struct exact_chunk *chunk) {
     const int64_t count = ls_min(args->a.ne[0] - k, CHUNK);
     int64_t most = 0;
     for (int c = 0; c < tile->columns; c++) {
-        chunk->b[c] = ls_read_floats(&args->b, NULL, tile->first[c].b, k, count, chunk->room[ROWS + c]);
+        chunk->b[c] = read_padded(&args->b, NULL, tile->first[c].b, k, count, chunk->room[ROWS + c]);
         chunk->present[c] = count_present(chunk->b[c], count);
-        most = ls_max(most, chunk->present[c]);
+        most = ls_max(most, ls_min(ls_round_up(chunk->present[c], LS_GROUP), count));
     }
-    for (int r = 0; r < tile->rows; r++) {
-        chunk->a[r] = ls_read_floats(&args->a, args->codebooks, matrix_row(args, tile, r), k, most, chunk->room[r]);
+    for (int r = 0; r < ROWS; r++) {
+        chunk->a[r] = r < tile->rows
+                          ? read_padded(&args->a, args->codebooks, matrix_row(args, tile, r), k, most, chunk->room[r])
+                          : chunk->a[r - 1];
     }
 }
 
-static void tally_chunk(const struct tile *tile, const struct exact_chunk *chunk, bool adds,
-                        struct ls_dot_tally tallies[COLUMNS][ROWS]) {
-    for (int c = 0; c < tile->columns; c++) {
-        for (int r = 0; r < tile->rows && chunk->present[c]; r++) {
-            struct ls_dot_tally *tally = &tallies[c][r];
-            if (!adds) {
-                tally->largest = largest_term(chunk->a[r], chunk->b[c], chunk->present[c], tally->largest);
-            } else if (is_ordinary(tally->largest)) {
-                tally->units += add_terms(chunk->a[r], chunk->b[c], chunk->present[c], tally->largest);
+static void take_chunk(const struct tile *tile, const struct exact_chunk *chunk, bool adds, struct column_sums *sums) {
+    for (int r = 0; r < tile->rows; r += LS_LANES) {
+        for (int c = 0; c < tile->columns; c++) {
+            i32v *largest = (i32v *)&sums[c].largest[r];
+            if (chunk->present[c] && adds) {
+                add_terms(chunk->a + r, chunk->b[c], chunk->present[c], &sums[c].largest[r], &sums[c].units[r]);
+            } else if (chunk->present[c]) {
+                *largest = largest_terms(chunk->a + r, chunk->b[c], chunk->present[c], *largest);
             }
         }
     }
@@ -203,25 +236,25 @@ static void tally_chunk(const struct tile *tile, const struct exact_chunk *chunk
 static int exact_task(const void *opaque, const struct ls_launch_config *how, int64_t first, int64_t end) {
     const struct ls_dot_args *args = opaque;
     struct exact_chunk chunk;
-    struct ls_dot_tally tallies[COLUMNS][ROWS];
+    struct column_sums sums[COLUMNS];
     for (int64_t number = first; number < end; number++) {
         struct tile tile;
         locate(args, number, &tile);
-        memset(tallies, 0, (size_t)tile.columns * sizeof *tallies);
+        memset(sums, 0, (size_t)tile.columns * sizeof *sums);
         for (int pass = 0; pass < 2; pass++) {
             for (int64_t k = 0; k < args->a.ne[0]; k += CHUNK) {
                 if (pass == 0 || args->a.ne[0] > CHUNK) {
                     read_chunk(args, &tile, k, &chunk);
                 }
-                tally_chunk(&tile, &chunk, pass == 1, tallies);
+                take_chunk(&tile, &chunk, pass == 1, sums);
             }
         }
         for (int c = 0; c < tile.columns; c++) {
             for (int r = 0; r < tile.rows; r++) {
-                const struct ls_dot_tally tally = tallies[c][r];
+                const uint32_t largest = sums[c].largest[r];
                 store(args, how, &tile, r, c,
-                      is_ordinary(tally.largest) || !tally.largest
-                          ? ls_dot_result(tally.units, tally.largest)
+                      is_ordinary(largest) || !largest
+                          ? ls_dot_result(sums[c].units[r], largest)
                           : ls_dot_exact(args, matrix_row(args, &tile, r), tile.first[c].b));
             }
         }

@@ -8,6 +8,7 @@ LS_ITEM_KERNEL(ls_reference_copy, copy)
 LS_ITEM_KERNEL(ls_reference_place, place)
 LS_ITEM_KERNEL(ls_reference_add_rows, add_rows)
 LS_ITEM_KERNEL(ls_reference_convolve, convolve)
+LS_ITEM_KERNEL(ls_reference_indexer, indexer)
 LS_ITEM_KERNEL(ls_reference_rope, rope)
 LS_ITEM_KERNEL(ls_reference_moe_combine, moe_combine)
 

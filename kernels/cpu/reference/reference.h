@@ -12,6 +12,7 @@
     X(place,       ls_place_args)       \
     X(add_rows,    ls_add_rows_args)    \
     X(convolve,    ls_convolve_args)    \
+    X(indexer,     ls_indexer_args)     \
     X(rope,        ls_rope_args)        \
     X(moe_combine, ls_moe_combine_args) \
     X(hadamard,    ls_rope_args)        \
