@@ -76,6 +76,12 @@ LS_FN float ls_spare_levels(float shifted, float a) {
     return shifted == 0.0F ? 0.0F : fminf(fabsf(a), 128.0F) - 32.0F;
 }
 
+/* A block is also refined if its largest magnitude, given as its bits, comes to `peak` units. Such an element magnifies
+ * the rounding of the weights that it meets. */
+LS_FN bool ls_reaches_peak(uint32_t largest, int shift, float in, float peak) {
+    return ls_from_bits(largest) * ls_pow2(shift) * in >= peak;
+}
+
 /* The sum of a group of 32, which weights with offsets need, from the sums of its two limbs. */
 LS_FN int32_t ls_group_sum(int32_t high, int32_t low) {
     return high * LS_GROUP_SUM_UNIT + ((low + 2) >> 2);
@@ -88,8 +94,8 @@ struct ls_activation_block {
     bool refined;
 };
 
-/* A short last block is padded with zeros first. If `always_refines`, every finite block is refined. */
-LS_FN void ls_convert_activations(const float x[LS_K_BLOCK], bool always_refines, struct ls_activation_block *out) {
+/* A short last block is padded with zeros first. With a `refining_peak` of 0, every finite block is refined. */
+LS_FN void ls_convert_activations(const float x[LS_K_BLOCK], float refining_peak, struct ls_activation_block *out) {
     memset(out, 0, sizeof *out);
     uint32_t largest = 0;
     for (int i = 0; i < LS_K_BLOCK; i++) {
@@ -116,7 +122,7 @@ LS_FN void ls_convert_activations(const float x[LS_K_BLOCK], bool always_refines
         spare += ls_spare_levels(shifted[i], out->high[i]);
     }
     out->scale = scale.out;
-    out->refined = always_refines || spare < 0.0F;
+    out->refined = spare < 0.0F || ls_reaches_peak(largest, shift, scale.in, refining_peak);
     for (int group = 0; group < LS_K_BLOCK / LS_GROUP; group++) {
         int32_t sums[2] = {0, 0};
         for (int i = group * LS_GROUP; i < (group + 1) * LS_GROUP; i++) {

@@ -8,7 +8,7 @@
  *              is rounded.
  *   SCALED     Each group has a float scale. n is `numerator` for the largest of them, and in proportion for the rest.
  *   SHIFTED    Each group has a scale and an offset, and q runs from 0 to `numerator`. Both are brought to the grid on
- *              which the block's largest possible weight is 510.
+ *              which the block's possible weights and zero span 1,020. Rounding moves each end by under 2.
  *
  * Under the first two rules n is made odd wherever the divisor is not 1. Since |q| is under half the divisor, no product
  * is then a tie, so a CPU's rounding multiply gives the same w as an f16 multiply does.
@@ -54,7 +54,7 @@
 /* clang-format on */
 
 enum ls_weight_rule { LS_FLOAT_RULE, LS_FACTORED, LS_SCALED, LS_SHIFTED };
-enum { LS_FLOAT_TOP = 512, LS_SHIFTED_TOP = 510 };
+enum { LS_FLOAT_TOP = 512, LS_SHIFTED_SPAN = 1020 };
 
 /* NOLINTBEGIN(bugprone-branch-clone, bugprone-macro-parentheses) */
 LS_CONSTANT_FN int ls_rule_of(int type) {
@@ -76,6 +76,11 @@ LS_CONSTANT_FN int ls_divisor_of(int type) {
 /* These two keep their offsets apart from w: an integer minimum for each group, times a second unit. */
 LS_CONSTANT_FN bool ls_has_minimums(int type) {
     return type == LS_Q4_K || type == LS_Q5_K;
+}
+
+/* See ls_reaches_peak. It pays only where the weights have low limbs, and there from half of the activations' sum. */
+LS_FN float ls_refining_peak(int type) {
+    return ls_rule_of(type) == LS_FLOAT_RULE ? 8192.0F : INFINITY;
 }
 
 /* A block's largest magnitude, from its bits. Smaller blocks than 2^-100 lose precision. From 2^112 up a block's sum
@@ -108,19 +113,36 @@ LS_FN int ls_scaled_n(int type, float scale, float ratio) {
     return ls_divisor_of(type) > 1 ? (int)floorf(scale * ratio) | 1 : ls_product_to_int(scale, ratio);
 }
 
-/* Raises `largest` to the magnitudes at both ends of a group's range, under SHIFTED. */
-LS_FN uint32_t ls_shifted_reach(int type, uint32_t largest, float scale, float offset) {
-    return ls_larger_magnitude(ls_larger_magnitude(largest, offset),
-                               fmaf(scale, (float)ls_numerator_of(type), -offset));
+/* How far a block's possible weights reach above and below zero, as the bits of magnitudes. */
+struct ls_reach {
+    uint32_t above, below;
+};
+
+LS_FN struct ls_reach ls_reaching(struct ls_reach reach, float weight) {
+    const bool is_negative = ls_bits(weight) >> 31;
+    const struct ls_reach wider = {is_negative ? reach.above : ls_larger_magnitude(reach.above, weight),
+                                   is_negative ? ls_larger_magnitude(reach.below, weight) : reach.below};
+    return wider;
 }
 
-LS_FN float ls_shifted_ratio(float top) {
-    return ls_reciprocal(top) * LS_SHIFTED_TOP;
+/* Takes in both ends of a group's range, under SHIFTED. */
+LS_FN struct ls_reach ls_shifted_reach(int type, struct ls_reach reach, float scale, float offset) {
+    return ls_reaching(ls_reaching(reach, -offset), fmaf(scale, (float)ls_numerator_of(type), -offset));
 }
 
-/* The multiplier before it is rounded to f16. As a multiple of 2^-10, it lets f32 hold q * multiplier - offset. */
-LS_FN float ls_shifted_multiplier(float scale, float ratio) {
-    return fmaf(scale, ratio, 0x1.8p13F) - 0x1.8p13F;
+LS_FN float ls_shifted_span(struct ls_reach reach) {
+    return ls_weights_top(ls_magnitude_bits(ls_from_bits(reach.above) + ls_from_bits(reach.below)));
+}
+
+LS_FN float ls_shifted_ratio(float span) {
+    return ls_reciprocal(span) * LS_SHIFTED_SPAN;
+}
+
+/* The multiplier before it is rounded to f16. It makes up for the rounding of the offset at the middle code, near which
+ * most weights lie. As a multiple of 2^-10, it lets f32 hold q * multiplier - offset. */
+LS_FN float ls_shifted_multiplier(int type, float scale, float offset, float ratio) {
+    const float excess = fmaf(-offset, ratio, ls_round_product(offset, ratio));
+    return fmaf(excess, 2.0F / (float)ls_numerator_of(type), fmaf(scale, ratio, 0x1.8p13F)) - 0x1.8p13F;
 }
 
 /* What turns a float weight into units. It is cut to 11 bits, so that an f16 multiply can apply it. */
@@ -152,21 +174,25 @@ LS_FN void ls_convert_float_weights(int type, const char *first, int count, stru
 LS_FN void ls_convert_groups(int type, const struct ls_group *groups, int count, struct ls_weight_block *out) {
     const int rule = ls_rule_of(type);
     uint32_t largest = 0;
+    struct ls_reach reach = {0, 0};
     for (int half = 0; half < 2 * count; half++) {
         const float scale = groups[half / 2].scale[half % 2];
-        largest = rule == LS_SHIFTED ? ls_shifted_reach(type, largest, scale, groups[half / 2].offset[half % 2])
-                                     : ls_larger_magnitude(largest, scale);
+        largest = ls_larger_magnitude(largest, scale);
+        reach = ls_shifted_reach(type, reach, scale, groups[half / 2].offset[half % 2]);
     }
-    const float top = rule == LS_FACTORED ? ls_finite_or_nan(groups->block_scale) : ls_weights_top(largest);
-    out->unit = rule == LS_SHIFTED ? top * (1.0F / LS_SHIFTED_TOP) : ls_unit_of(type, top);
+    const float top = rule == LS_FACTORED ? ls_finite_or_nan(groups->block_scale)
+                      : rule == LS_SCALED ? ls_weights_top(largest)
+                                          : ls_shifted_span(reach);
+    out->unit = rule == LS_SHIFTED ? top * (1.0F / LS_SHIFTED_SPAN) : ls_unit_of(type, top);
     for (int half = 0; half < 2 * count && !isnan(top); half++) {
         const struct ls_group *group = &groups[half / 2];
         const float scale = group->scale[half % 2];
         float multiplier = 0.0F;
         float offset = 0.0F;
         if (rule == LS_SHIFTED) {
-            multiplier = ls_from_f16(ls_to_f16(ls_shifted_multiplier(scale, ls_shifted_ratio(top))));
-            offset = ls_round_product(group->offset[half % 2], ls_shifted_ratio(top));
+            const float ratio = ls_shifted_ratio(top);
+            multiplier = ls_from_f16(ls_to_f16(ls_shifted_multiplier(type, scale, group->offset[half % 2], ratio)));
+            offset = ls_round_product(group->offset[half % 2], ratio);
         } else {
             const int n = rule == LS_FACTORED ? ls_factored_n(type, group->factor[half % 2])
                                               : ls_scaled_n(type, scale, ls_scaled_ratio(type, top));

@@ -19,7 +19,8 @@ static bool is_product_of(const struct ls_window *window, int at, const struct g
 static bool can_join(const struct ls_window *window, int first, int at) {
     const struct gg_tensor *leader = window->nodes[first];
     if (!is_product_of(window, at, leader->src[1]) || window->nodes[at]->src[2] != leader->src[2] ||
-        memcmp(window->nodes[at]->src[0]->ne + 2, leader->src[0]->ne + 2, 2 * sizeof(int64_t)) != 0) {
+        memcmp(window->nodes[at]->src[0]->ne + 2, leader->src[0]->ne + 2, 2 * sizeof(int64_t)) != 0 ||
+        window->launches[at].args.matmul.refining_peak != window->launches[first].args.matmul.refining_peak) {
         return false;
     }
     for (int other = first; other < at; other++) {

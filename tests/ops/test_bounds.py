@@ -19,7 +19,7 @@ HIGH = "the sum of the high limbs stays within 2^24"
 PLANTED = (
     ("activations.h", "LS_ACTIVATION_SUM = 16080", "LS_ACTIVATION_SUM = 16240", f"f32: {HIGH}"),
     ("weights.h", "LS_FLOAT_TOP = 512", "LS_FLOAT_TOP = 520", f"f32: {HIGH}"),
-    ("weights.h", "LS_SHIFTED_TOP = 510", "LS_SHIFTED_TOP = 520", f"q4_1: {HIGH}"),
+    ("weights.h", "LS_SHIFTED_SPAN = 1020", "LS_SHIFTED_SPAN = 1040", f"q4_1: {HIGH}"),
     ("weights.h", "X(NVFP4,   SCALED,   1365,", "X(NVFP4,   SCALED,   1389,", f"nvfp4: {HIGH}"),
     (
         "weights.h",

@@ -21,7 +21,7 @@ static void store_limbs(const i32v x[VECTORS], int16_t *limbs, int32_t sums[LS_B
     }
 }
 
-void LS_VARIANT(convert_activations)(const float x[LS_K_BLOCK], bool always_refines, struct ls_limbs *high,
+void LS_VARIANT(convert_activations)(const float x[LS_K_BLOCK], float refining_peak, struct ls_limbs *high,
                                      struct ls_limbs *low) {
     i32v tops = {0};
     for (int64_t i = 0; i < VECTORS; i++) {
@@ -54,7 +54,7 @@ void LS_VARIANT(convert_activations)(const float x[LS_K_BLOCK], bool always_refi
     int32_t low_sums[LS_BLOCK_GROUPS] = {0};
     store_limbs(limbs, high->limbs, high_sums);
     high->scale = scale.out;
-    high->refined = always_refines || v_sum(spare) < 0;
+    high->refined = v_sum(spare) < 0 || ls_reaches_peak(largest, shift, scale.in, refining_peak);
     if (high->refined) {
         for (int i = 0; i < VECTORS; i++) {
             limbs[i] = v_product_to_int(v_fma(shifted[i], in, -v_to_float(limbs[i])), v_splat(LS_LOW_LIMB));

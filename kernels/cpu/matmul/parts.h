@@ -13,7 +13,7 @@ enum {
 };
 
 /* `low` is written only if the block is refined. */
-void LS_VARIANT(convert_activations)(const float x[LS_K_BLOCK], bool always_refines, struct ls_limbs *high,
+void LS_VARIANT(convert_activations)(const float x[LS_K_BLOCK], float refining_peak, struct ls_limbs *high,
                                      struct ls_limbs *low);
 
 /* One K block of a row for each lane, in the order of v_widen. Only float weights have low limbs. */

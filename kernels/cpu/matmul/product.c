@@ -78,7 +78,7 @@ static int convert_slots(const void *opaque, const struct ls_launch_config *how,
             for (int64_t i = count; i < LS_K_BLOCK; i++) {
                 block[i] = 0.0F;
             }
-            LS_VARIANT(convert_activations)(block, args->always_refines, &job->highs[at], &job->lows[at]);
+            LS_VARIANT(convert_activations)(block, args->refining_peak, &job->highs[at], &job->lows[at]);
         }
     }
     return 0;

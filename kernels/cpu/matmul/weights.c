@@ -74,24 +74,29 @@ LS_FN void prepare_shifted(int type, struct ls_rows rows, struct multipliers *ou
     const int stride = ls_has_halves(type) ? 1 : 2;
     f32v scales[PIECES];
     f32v offsets[PIECES];
-    i32v largest = {0};
+    i32v above = {0};
+    i32v below = {0};
     LS_UNROLLED
     for (int piece = 0; piece < PIECES; piece += stride) {
         scales[piece] = ls_scale(type, rows, piece);
         offsets[piece] = ls_offset(type, rows, piece);
         const f32v end = v_fma(scales[piece], v_splat((float)ls_numerator_of(type)), -offsets[piece]);
-        largest = v_max(largest, v_max(v_magnitude_bits(offsets[piece]), v_magnitude_bits(end)));
+        /* As an integer, a negative float is below zero. */
+        above = v_max(above, v_max((i32v)offsets[piece] ^ INT32_MIN, (i32v)end));
+        below = v_max(below, v_max((i32v)offsets[piece], (i32v)end ^ INT32_MIN));
     }
-    const f32v top = v_weights_top(largest);
-    const f32v ratio = 1.0F / top * (float)LS_SHIFTED_TOP;
+    const f32v span = v_weights_top(v_magnitude_bits((f32v)above + (f32v)below));
+    const f32v ratio = 1.0F / span * (float)LS_SHIFTED_SPAN;
+    const f32v tilt = v_splat(2.0F / (float)ls_numerator_of(type));
     LS_UNROLLED
     for (int piece = 0; piece < PIECES; piece += stride) {
-        const f32v multiplier = v_fma(scales[piece], ratio, v_splat(0x1.8p13F)) - 0x1.8p13F;
         const f32v offset = v_fma(offsets[piece], ratio, v_splat(LS_ROUNDER)) - LS_ROUNDER;
+        const f32v excess = v_fma(-offsets[piece], ratio, offset);
+        const f32v multiplier = v_fma(excess, tilt, v_fma(scales[piece], ratio, v_splat(0x1.8p13F))) - 0x1.8p13F;
         out->floats[piece % 2][piece / 2] = v_round_to_f16(multiplier);
         out->addends[piece % 2][piece / 2] = LS_ROUNDER - offset;
     }
-    tile->unit = top * (1.0F / LS_SHIFTED_TOP);
+    tile->unit = span * (1.0F / LS_SHIFTED_SPAN);
 }
 
 /* The word of `row` in each group's vector, over the pieces of a step. */

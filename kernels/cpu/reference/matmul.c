@@ -29,7 +29,7 @@ static int convert_columns(const void *opaque, const struct ls_launch_config *ho
             for (int i = 0; i < LS_K_BLOCK; i++) {
                 block[i] = k + i < args->k ? ls_row_value(rows, x, factor, k + i) : 0.0F;
             }
-            ls_convert_activations(block, args->always_refines, &blocks_of(args, how, number)[k / LS_K_BLOCK]);
+            ls_convert_activations(block, args->refining_peak, &blocks_of(args, how, number)[k / LS_K_BLOCK]);
         }
         if (column.id_kind == LS_ID_OUT_OF_RANGE) {
             ls_report_bad_index(how);

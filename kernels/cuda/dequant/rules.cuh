@@ -5,9 +5,13 @@
 
 #include "kernels/cuda/dequant/dequantizer.cuh"
 
-DEVICE float top_of_row(uint32_t largest) {
+DEVICE uint32_t largest_of_row(uint32_t largest) {
     largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, 1));
-    return ls_weights_top(max(largest, __shfl_xor_sync(ALL_LANES, largest, 2)));
+    return max(largest, __shfl_xor_sync(ALL_LANES, largest, 2));
+}
+
+DEVICE float top_of_row(uint32_t largest) {
+    return ls_weights_top(largest_of_row(largest));
 }
 
 /* `scale` has the bits of an f16 in its low half, and the block's scale is `factor` times that. */
@@ -60,19 +64,19 @@ template <int TYPE, int COUNT> struct shifted_rule {
     uint32_t terms[COUNT]; /* a multiplier, and an addend in the high half */
 
     METHOD void apply(const float (&scales)[COUNT], const float (&offsets)[COUNT]) {
-        uint32_t largest = 0;
+        ls_reach reach = {0, 0};
 #pragma unroll
         for (int i = 0; i < COUNT; i++) {
-            largest = ls_shifted_reach(TYPE, largest, scales[i], offsets[i]);
+            reach = ls_shifted_reach(TYPE, reach, scales[i], offsets[i]);
         }
-        const float top = top_of_row(largest);
-        const float ratio = ls_shifted_ratio(top);
+        const float span = ls_shifted_span({largest_of_row(reach.above), largest_of_row(reach.below)});
+        const float ratio = ls_shifted_ratio(span);
 #pragma unroll
         for (int i = 0; i < COUNT; i++) {
-            terms[i] = pack_f16(ls_shifted_multiplier(scales[i], ratio),
+            terms[i] = pack_f16(ls_shifted_multiplier(TYPE, scales[i], offsets[i], ratio),
                                 ls_round_product(offsets[i], ratio) * (-1.0F / OPERAND_STEPS));
         }
-        unit = top * (OPERAND_STEPS / LS_SHIFTED_TOP);
+        unit = span * (OPERAND_STEPS / LS_SHIFTED_SPAN);
     }
 
     METHOD mma_pairs weights(int i, mma_pairs codes, int at) const {

@@ -112,7 +112,8 @@ template <bool WGMMA, bool FRAGMENTS> struct k_block_writer {
         }
         write_operands(0, limbs);
         const int32_t high_sum = sum_of_group(limbs);
-        const bool refined = sum_in_warp(ls_product_to_int(spare, 1.0F)) < 0 || (args.always_refines && finite);
+        const bool refined = sum_in_warp(ls_product_to_int(spare, 1.0F)) < 0 ||
+                             (finite && ls_reaches_peak(largest, shift, scale.in, args.refining_peak));
         int32_t low_sum = 0;
         if (__builtin_expect(refined, 0)) {
 #pragma unroll

@@ -12,7 +12,7 @@ static float units_in_a_sum(void) {
     for (int i = 0; i < 128; i++) {
         x[i] = 1;
     }
-    defined_activations(x, false, &block);
+    defined_activations(x, INFINITY, &block);
     return rintf(128 / block.scale);
 }
 
@@ -72,6 +72,6 @@ void draw_activations(struct rng *rng, struct ls_activation_block *block) {
     for (int i = 0; i < LS_K_BLOCK; i++) {
         x[i] = (float)(x[i] * factor);
     }
-    defined_activations(x, rng_below(rng, 2), block);
+    defined_activations(x, rng_below(rng, 2) ? 0 : INFINITY, block);
     check_block(x, block);
 }

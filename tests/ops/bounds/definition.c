@@ -1,7 +1,7 @@
 #include "tests/ops/bounds/definition.h"
 
-void defined_activations(const float x[LS_K_BLOCK], bool always_refines, struct ls_activation_block *out) {
-    ls_convert_activations(x, always_refines, out);
+void defined_activations(const float x[LS_K_BLOCK], float refining_peak, struct ls_activation_block *out) {
+    ls_convert_activations(x, refining_peak, out);
 }
 
 void defined_weights(int type, const int8_t *codebooks, const char *bytes, struct ls_weight_block *out) {
@@ -28,10 +28,9 @@ bool defined_multipliers(int type, const int8_t *codebooks, const char *bytes, i
     for (int half = 0; half < LS_K_BLOCK / 16; half++) {
         const struct ls_group *group = &groups[half / 2];
         multipliers[half].divisor = ls_divisor_of(type);
-        multipliers[half].n =
-            rule == LS_FACTORED
-                ? ls_factored_n(type, group->factor[half % 2])
-                : ls_scaled_n(type, group->scale[half % 2], ls_scaled_ratio(type, ls_weights_top(largest)));
+        multipliers[half].n = rule == LS_FACTORED ? ls_factored_n(type, group->factor[half % 2])
+                                                  : ls_scaled_n(type, group->scale[half % 2],
+                                                                ls_scaled_ratio(type, ls_weights_top(largest)));
     }
     return true;
 }

@@ -11,7 +11,7 @@ struct multiplier {
 
 #pragma GCC visibility push(default)
 
-void defined_activations(const float x[LS_K_BLOCK], bool always_refines, struct ls_activation_block *out);
+void defined_activations(const float x[LS_K_BLOCK], float refining_peak, struct ls_activation_block *out);
 void defined_weights(int type, const int8_t *codebooks, const char *bytes, struct ls_weight_block *out);
 float defined_product(const struct ls_weight_block *w, const struct ls_activation_block *a);
 

@@ -30,7 +30,7 @@ static void check_multipliers(enum ggml_type type, const struct bytes *bytes, co
 /* Rounding moves a weight by half a unit. Its multiplier adds up to 1/2 under FACTORED and SCALED, or 1 where the divisor
  * is 1. Under SHIFTED the multiplier and the offset add 1/2 each. */
 static void check_values(enum ggml_type type, const float *values, const struct ls_weight_block *w) {
-    const double slack = ggml_is_quantized(type) ? 1.51 : 0.51 / LS_LOW_LIMB;
+    const double slack = ggml_is_quantized(type) ? 1.54 : 0.51 / LS_LOW_LIMB;
     for (int i = 0; i < LS_K_BLOCK; i++) {
         const double offset = (double)w->minimums[i / LS_GROUP] * w->minimum_unit * LS_GROUP_SUM_UNIT;
         const double value = (w->high[i] + (double)w->low[i] / LS_LOW_LIMB) * w->unit - offset;

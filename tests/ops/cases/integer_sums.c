@@ -23,6 +23,8 @@ static const char *const kind_names[] = {KINDS(NAME_ITEM)};
     X(SOME_OUTLIERS, "some-outliers") /* in some K blocks of some tokens */                                            \
     X(OUTLIERS, "outliers")                                                                                            \
     X(TINY_COLUMNS, "outliers-on-tiny-weights") /* so that the result rests on both low limbs */                       \
+    X(PEAKS, "peaks") /* from just under to just over the size at which one element has its block refined */           \
+    X(UNLIKE_PRECISIONS, "only-up-asks") /* for f32 activations */                                                     \
     X(FULL_SUMS, "full-sums")                                                                                          \
     X(BAD_SCALES, "bad-scales") /* negative, zero, subnormal and huge, and in some rows not finite */
 enum twist { TWISTS(ENUM_ITEM) };
@@ -77,6 +79,9 @@ static void shape_activations(const struct draft *draft, const void *arg) {
     const struct sums *c = operands->c;
     if (c->twist == FULL_SUMS) {
         follow_weights(draft, operands->heavy[draft->row % HEAVY_BLOCKS]);
+    }
+    for (int64_t block = 0; c->twist == PEAKS && block * K_BLOCK < draft->length; block++) {
+        draft->values[outlier_channel(block, draft->length)] = (float)(80 + rng_below(draft->rng, 50));
     }
     const bool has_outliers = c->twist >= SOME_OUTLIERS && c->twist <= TINY_COLUMNS;
     for (int64_t block = 0; has_outliers && block * K_BLOCK < draft->length; block++) {
@@ -157,7 +162,9 @@ static void build_sums(struct problem *p, const void *params) {
     }
     tensor *y = make_product(p, &operands, x, ids, experts);
     if (c->kind == GATED || c->kind == GATED_EXPERTS) {
-        y = ggml_swiglu_split(p->ctx, y, make_product(p, &operands, x, ids, experts));
+        tensor *up = make_product(p, &operands, x, ids, experts);
+        up->op_params[ACTIVATION_PRECISION] |= c->twist == UNLIKE_PRECISIONS ? GGML_PREC_F32 : 0;
+        y = ggml_swiglu_split(p->ctx, y, up);
     } else if (c->kind != NORMED) {
         add_alone_twins(p, y, ids ? (struct token_dims){2, {SHARED, 2, 1}} : (struct token_dims){1, {SHARED, 1}});
     }
@@ -198,6 +205,7 @@ static void add_type(enum ggml_type type, int number) {
         add(size_for(n == 5), (struct sums){DENSE, type, 70, k, n, BAD_SCALES, i % 2});
         if (!ggml_is_quantized(type)) {
             add(size_for(n <= 16), (struct sums){DENSE, type, 22, 3 * K_BLOCK, n, TINY_COLUMNS, false});
+            add(size_for(n <= 16), (struct sums){DENSE, type, 22, 3 * K_BLOCK, n, PEAKS, false});
         }
         /* Every type meets every kind, and every width in one of them. */
         const enum kind kind = NORMED + (i + number) % (KIND_COUNT - NORMED);
@@ -249,6 +257,7 @@ void add_integer_sum_cases(void) {
     for (int i = 0; i < COUNT(common); i++) {
         add_kinds(common[i]);
         add_slices(common[i]);
+        add(SMALL, (struct sums){GATED, common[i], 22, K_BLOCK, 5, UNLIKE_PRECISIONS, false});
     }
     add_unsplit_slices(GGML_TYPE_Q4_K);
     add_unsplit_slices(GGML_TYPE_F16);

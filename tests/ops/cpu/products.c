@@ -167,7 +167,7 @@ static struct ls_matmul_args random_product(int type, const struct shape *shape)
                                   .k = shape->blocks * LS_K_BLOCK,
                                   .gate = is_gated ? LS_SILU + (int)(draw() % 3) : LS_IDENTITY,
                                   .part_count = shape->form == PARTS ? LS_MATMUL_PARTS : 1 + is_gated,
-                                  .always_refines = shape->always_refines};
+                                  .refining_peak = shape->always_refines ? 0.0F : ls_refining_peak(type)};
     args.k -= shape->is_short && step < LS_K_BLOCK ? step * (int)(1 + draw() % (uint32_t)(LS_K_BLOCK / step - 1)) : 0;
     choose_columns(shape, &args);
     for (int part = 0; part < args.part_count; part++) {
