@@ -21,7 +21,7 @@ static void read_query(const struct ls_attention_args *args, struct share_row *r
     const int size = (int)args->k.ne[0];
     uint32_t largest = 0;
     uint32_t squares = 0;
-    memset(q + (size - 1) / STRIP * STRIP, 0, STRIP * sizeof *q);
+    memset(q + ls_round_up(size, STRIP) - STRIP, 0, STRIP * sizeof *q);
     for (int i = 0; i < size; i++) {
         q[i] = row->query.q[i];
         largest = ls_larger_magnitude(largest, q[i]);
@@ -157,7 +157,7 @@ static void read_keys(const struct ls_view *cache, const struct block_cells *fou
 LS_FN void multiply(const struct share *share, const int *rows, int row_count, const struct key_integers *keys,
                     int first, int count, struct scored_block *block) {
     const int64_t pairs = ls_round_up(count, STRIP) / 2;
-    const int16_t *q[ROWS_AT_ONCE];
+    const int16_t *q[ROWS_AT_ONCE] = {0};
     LS_UNROLLED
     for (int r = 0; r < row_count; r++) {
         q[r] = share->rows[rows[r]].q + first;

@@ -7,13 +7,14 @@ enum { GRAIN_TERMS = 1 << 18, TOKENS = 16, HEADS_AT_ONCE = 8, LARGEST_KEY = 256 
 
 static void read_keys(const struct ls_view *keys, int64_t cell, int cells, int64_t stream, f32v *to) {
     _Alignas(64) float rows[LS_LANES][LARGEST_KEY];
-    for (int i = 0; i < cells; i++) {
-        const float *key = ls_read_floats(keys, NULL, ls_row_at(keys, 0, cell + i, stream), 0, keys->ne[0], rows[i]);
+    for (int i = 0; i < LS_LANES; i++) {
+        const char *row = ls_row_at(keys, 0, cell + ls_min(i, cells - 1), stream);
+        const float *key = ls_read_floats(keys, NULL, row, 0, keys->ne[0], rows[i]);
         if (key != rows[i]) {
             memcpy(rows[i], key, (size_t)keys->ne[0] * sizeof *key);
         }
     }
-    load_lanes((const char *)rows, sizeof(float), sizeof *rows, cells, keys->ne[0], to);
+    load_lanes((const char *)rows, sizeof(float), sizeof *rows, LS_LANES, keys->ne[0], to);
 }
 
 static f32v sum_heads(const struct ls_indexer_args *args, const f32v *keys, int64_t token, int64_t stream) {

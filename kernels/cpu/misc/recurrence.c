@@ -126,8 +126,8 @@ LS_FN f32v add_in_pairs(const f32v sums[LS_STATE_LANES]) {
 
 /* One token's operands, in registers. */
 struct step {
-    const float *vectors[LS_STATE_VECTORS];
     f32v value, rate, row_decay;
+    const float *vectors[LS_STATE_VECTORS];
     const f32v *fine_decays;
 };
 
