@@ -51,6 +51,10 @@ class WithoutHost(unittest.TestCase):
         kernels = [f"kernels/cpu/{name}.c" for name in ("matmul/*", "reference/matmul", "unpack")]
         self.assertRegex(self.output_of("tests/ops/cpu/products.c", *kernels), r"^(\d{3,}) of \1 products")
 
+    def test_attention_and_the_other_kernels_on_several_thread_counts(self):
+        kernels = [f"kernels/cpu/{name}.c" for name in ("attention/*", "misc/*", "reference/*", "unpack")]
+        self.assertRegex(self.output_of("tests/ops/cpu/kernels.c", *kernels), r"^(\d{3,}) of \1 kernels")
+
     def test_the_pool_keeps_its_promises(self):
         self.assertEqual(self.output_of("tests/ops/cpu/pool.c"), "")
 

@@ -40,6 +40,11 @@ class VectorChecks(Checks):
             succeed([BUILD / f"lockstep-products-{self.simd}"]).stdout, r"^(\d{3,}) of \1 products"
         )
 
+    def test_attention_and_the_other_kernels_on_several_thread_counts(self):
+        self.assertRegex(
+            succeed([BUILD / f"lockstep-kernels-{self.simd}"]).stdout, r"^(\d{3,}) of \1 kernels"
+        )
+
 
 class Pool(unittest.TestCase):
     def test_it_keeps_its_promises(self):

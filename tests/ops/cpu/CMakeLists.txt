@@ -1,6 +1,7 @@
 # These link the CPU's kernels themselves, and need no host.
 set(cpu ${PROJECT_SOURCE_DIR}/kernels/cpu)
-add_library(lockstep-test-cpu STATIC ${cpu}/pool.c ${cpu}/unpack.c ${cpu}/reference/matmul.c)
+file(GLOB plain_kernels CONFIGURE_DEPENDS ${cpu}/reference/*.c)
+add_library(lockstep-test-cpu STATIC ${cpu}/pool.c ${cpu}/unpack.c ${plain_kernels})
 target_link_libraries(lockstep-test-cpu PUBLIC Threads::Threads m)
 set_target_properties(lockstep-test-cpu PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 
@@ -10,7 +11,11 @@ target_link_libraries(lockstep-pool PRIVATE lockstep-test-cpu)
 foreach(set avx2 avx512 neon)
     if(TARGET cpu-${set})
         add_executable(lockstep-products-${set} products.c $<FILTER:$<TARGET_OBJECTS:cpu-${set}>,INCLUDE,/cpu/matmul/>)
-        target_compile_definitions(lockstep-products-${set} PRIVATE LS_SIMD=${set})
-        target_link_libraries(lockstep-products-${set} PRIVATE lockstep-test-cpu)
+        add_executable(lockstep-kernels-${set} kernels.c
+                       "$<FILTER:$<TARGET_OBJECTS:cpu-${set}>,INCLUDE,/cpu/(attention|misc)/>")
+        foreach(program products kernels)
+            target_compile_definitions(lockstep-${program}-${set} PRIVATE LS_SIMD=${set})
+            target_link_libraries(lockstep-${program}-${set} PRIVATE lockstep-test-cpu)
+        endforeach()
     endif()
 endforeach()

@@ -2,13 +2,8 @@
  * reference. It needs no host, so it also runs under an emulator. Every array ends at a page that cannot be read. */
 #include "kernels/cpu/matmul/scratch.h"
 #include "kernels/cpu/reference/reference.h"
+#include "tests/ops/cpu/arrays.h"
 
-#include <stdio.h>
-#include <stdlib.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
-enum { MOST_ARRAYS = 16 };
 enum form { PLAIN, BIASED, GATED, PARTS, NORMED, EXPERTS, GATED_EXPERTS, STACKED };
 
 /* Rows and columns lie on both sides of each width of a vector, a panel, a batch and a run. */
@@ -29,31 +24,6 @@ static const struct shape {
 
 #define NAME(name, host, ...) [LS_##name] = (host),
 static const char *const names[LS_TYPE_UNKNOWN] = {LS_MATMUL_TYPES(NAME)};
-
-static uint64_t state = 1;
-static struct ls_bytes arrays[MOST_ARRAYS];
-static int array_count;
-
-static uint32_t draw(void) {
-    state = state * 6364136223846793005U + 1442695040888963407U;
-    return (uint32_t)(state >> 32);
-}
-
-static float uniform(void) {
-    return (float)(int32_t)draw() * 0x1p-31F;
-}
-
-static void *fenced(int64_t size) {
-    const int64_t page = sysconf(_SC_PAGESIZE);
-    const int64_t room = ls_round_up(size, page);
-    char *start = mmap(NULL, (size_t)(room + page), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (start == MAP_FAILED || mprotect(start + room, (size_t)page, PROT_NONE)) {
-        perror("lockstep-products");
-        exit(2);
-    }
-    arrays[array_count++] = (struct ls_bytes){start, room + page};
-    return memset(start + room - size, 0x7F, (size_t)size);
-}
 
 /* The kernels are blind to what the tables hold, so any entries within the real ones' range will do. */
 static const int8_t *random_codebooks(void) {
@@ -222,9 +192,7 @@ int main(void) {
             if (wrong) {
                 printf("FAIL %s, shape %zu: %s\n", names[type], shape, wrong < 0 ? "shows nothing" : "results differ");
             }
-            for (; array_count; array_count--) {
-                munmap((void *)arrays[array_count - 1].data, (size_t)arrays[array_count - 1].size);
-            }
+            free_arrays();
         }
     }
     ls_pool_drop();
