@@ -64,9 +64,9 @@ constexpr verdict judge(ls_tile row, int shared) {
         }
         const int pitch = ls_row_pitch(row.kernel, type);
         const ls_tile tile = {row.kernel, ls_fitting_rows(row, shared, pitch), row.tokens, row.most_stages};
-        const ls_tile_needs needs = ls_needs_of(
-            tile, shared,
-            {pitch, (LS_SLICE_BLOCKS + 1 - i / TYPE_COUNT) * LS_K_BLOCK, ls_codebook_of(type), ls_has_minimums(type)});
+        const ls_tile_needs needs = ls_needs_of(tile, shared,
+                                                {pitch, (LS_SLICE_BLOCKS + 1 - i / TYPE_COUNT) * LS_K_BLOCK,
+                                                 ls_codebook_of(type), ls_has_minimums(type), ls_is_wide_float(type)});
         const ls_tile_memory memory = needs.memory;
         const bool is_wgmma = tile.kernel == LS_GEMM_SM90;
         const int stages_end = memory.smem_tiles * gemm_sm90_loads::smem_tile_bytes(tile.tokens) +

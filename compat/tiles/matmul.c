@@ -2,7 +2,7 @@
 #include "compat/tiles/tiles.h"
 #include "kernels/cpu/matmul/scratch.h"
 
-enum { SCRATCH_ALIGNMENT = 256, MOST_ROWS = 6 };
+enum { SCRATCH_ALIGNMENT = 256, MOST_ROWS = 6, MOST_SPLIT_SLICES = 3, FEWEST_SPLIT_BLOCKS = 2 };
 
 #define ROW(table, kernel, rows, tokens, stages) {kernel, rows, tokens, stages},
 #define TABLE(table, kib) {(kib) << 10, {LS_TILES_##table(ROW, table)}},
@@ -63,7 +63,7 @@ static void shrink_tile_if_few(const struct ls_target *target, struct ls_matmul_
 }
 
 static struct ls_tile_needs needs_for(const struct ls_target *target, struct ls_matmul_args *args) {
-    struct ls_tile_weights weights = {0, args->k, LS_CODEBOOK_NONE, false};
+    struct ls_tile_weights weights = {0, args->k, LS_CODEBOOK_NONE, false, ls_is_wide_float(args->parts[0].type)};
     for (int part = 0; part < args->part_count; part++) {
         const int type = args->parts[part].type;
         weights.pitch = (int)ls_max(weights.pitch, ls_row_pitch(args->tile.kernel, type));
@@ -92,13 +92,20 @@ static void count_slots(struct ls_matmul_args *args, struct ls_tile_needs needs)
     }
 }
 
-/* A few tiles would leave most SMs idle, so their K slices are dealt out to several blocks. */
-static int split_k_for(int resident, int64_t tiles, int k_slices) {
-    int split_k = 1;
-    while (split_k * 2 <= k_slices && tiles * split_k * 2 <= resident) {
-        split_k *= 2;
+/* A few tiles would leave most SMs idle, so their K blocks are dealt out to several blocks. Splitting a K slice sends
+ * eight times as much through scratch, which pays only for few tokens and short rows. Returns each block's share. */
+static int split_blocks_for(const struct ls_matmul_args *args, int64_t resident, int64_t tiles) {
+    const int k_slices = ls_matmul_k_slices(args->k);
+    const int64_t shares = ls_max(resident / tiles, 1);
+    int blocks = (int)ls_ceil_div(k_slices, shares) * LS_SLICE_BLOCKS;
+    const bool may_split_slices = args->tile.kernel == LS_GEMM_SM90 &&
+                                  args->tile.tokens <= LS_MOST_SLICE_SPLIT_TOKENS && k_slices <= MOST_SPLIT_SLICES &&
+                                  ls_matmul_k_blocks(args->k) > FEWEST_SPLIT_BLOCKS;
+    while (may_split_slices && blocks > FEWEST_SPLIT_BLOCKS && blocks <= LS_SLICE_BLOCKS &&
+           ls_ceil_div(ls_matmul_k_blocks(args->k), blocks / 2) <= shares) {
+        blocks /= 2;
     }
-    return (int)ls_ceil_div(k_slices, ls_ceil_div(k_slices, split_k)); /* no block is left without a slice */
+    return blocks;
 }
 
 /* Adds an array to the scratch and returns its offset. No padding follows the last array, so that a guard page can be
@@ -119,26 +126,33 @@ int64_t ls_tile_matmul(const struct ls_target *target, struct ls_matmul_args *ar
     needs.activation_padding = padding;
     args->memory = needs.memory;
     count_slots(args, needs);
-    const int64_t k_blocks = (int64_t)args->padded_tokens * ls_matmul_k_blocks(args->k);
-    int64_t end = k_blocks * LS_SLOT_BYTES;
-    args->low_limbs_at = append(&end, k_blocks, LS_SLOT_BYTES);
+    const int64_t k_blocks = (int64_t)ls_slot_pitch(args) * ls_matmul_k_blocks(args->k);
+    int64_t end = k_blocks * (LS_OPERAND_BYTES + LS_GROUP_SUM_BYTES + (int64_t)sizeof(float));
+    args->low_limbs_at = append(&end, k_blocks, LS_OPERAND_BYTES);
     args->factors_at = append(&end, args->padded_tokens, sizeof(float));
     args->expert_tiles_at =
         append(&end, args->dispatch == LS_DENSE ? 0 : args->expert_tiles, sizeof(struct ls_expert_tile));
     args->sorted_ids_at = append(&end, args->sorted_ids, sizeof(int32_t));
     args->split_k = 1;
-    args->k_slices_at = 0;
+    args->split_blocks = ls_matmul_k_slices(args->k) * LS_SLICE_BLOCKS;
+    args->split_k_at = 0;
     if (target->is_reference) {
         return ls_cpu_scratch_for(args).bytes;
     }
     if (args->tile.kernel == LS_GEMV || args->dispatch != LS_DENSE) {
         return end;
     }
-    const int k_slices = ls_matmul_k_slices(args->k);
     const int64_t tiles = (int64_t)ls_matmul_all_row_tiles(args) * args->expert_tiles;
-    int64_t with_k_slices = end;
-    args->k_slices_at = append(&with_k_slices, tiles * k_slices * args->tile.rows * args->tile.tokens, sizeof(float));
     const int resident = target->sm_count * ls_tile_blocks(args->tile.kernel, args->tile.tokens);
-    args->split_k = with_k_slices <= LS_SPLIT_SCRATCH ? split_k_for(resident, tiles, k_slices) : 1;
-    return args->split_k > 1 ? with_k_slices : end;
+    struct ls_matmul_args split = *args;
+    split.split_blocks = split_blocks_for(args, resident, tiles);
+    split.split_k = (int)ls_ceil_div(ls_matmul_k_blocks(args->k), split.split_blocks);
+    int64_t split_end = end;
+    split.split_k_at =
+        append(&split_end, tiles * ls_split_k_terms(&split) * args->tile.rows * args->tile.tokens, sizeof(float));
+    if (split.split_k == 1 || split_end > LS_SPLIT_SCRATCH) {
+        return end;
+    }
+    *args = split;
+    return split_end;
 }

@@ -22,7 +22,7 @@ struct ls_tile_needs {
 struct ls_tile_weights {
     int pitch; /* ls_row_pitch */
     int k, codebook;
-    bool has_minimums;
+    bool has_minimums, is_wide;
 };
 
 /* The sm_80 GEMM takes fewer rows where a stage of them would not fit. */
@@ -43,9 +43,9 @@ LS_CONSTANT_FN struct ls_tile_needs ls_needs_of(struct ls_tile tile, int shared,
     const int whole =
         (tile.kernel == LS_GEMV ? ls_gemv_room(ls_gemv_consumers(weights.k), stage) : share - LS_STATIC_SHARED) -
         slack - headers - ls_codebook_bytes(weights.codebook);
-    const int sums =
-        is_wgmma && weights.k > LS_SLICE_BLOCKS * LS_K_BLOCK ? tile.rows * tile.tokens * (int)sizeof(float) : 0;
-    const int total = sums + 2 * stage + (LS_FEWEST_SMEM_TILES + 1) * smem_tile <= whole ? sums : 0;
+    const bool has_total =
+        is_wgmma && ls_total_is_shared(tile.tokens, weights.is_wide) && weights.k > LS_SLICE_BLOCKS * LS_K_BLOCK;
+    const int total = has_total ? tile.rows * tile.tokens * (int)sizeof(float) : 0;
     const int room = whole - total;
     const int fitting = (room - LS_MOST_SMEM_TILES / 2 * smem_tile) / stage; // NOLINT(clang-analyzer-core.DivideZero)
     const int fewest = is_wgmma && 2 * stage + LS_FEWEST_SMEM_TILES * smem_tile <= room ? 2 : 1;

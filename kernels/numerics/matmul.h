@@ -45,7 +45,7 @@ struct ls_tile {
 };
 
 /* A block's shared memory: smem tiles of activations, stages of weights, headers of activations, the total of
- * the earlier K slices if it fits, then the codebook. */
+ * the earlier K slices, then the codebook. */
 struct ls_tile_memory {
     int smem_tiles, stages, stage_bytes, headers_at, header_bytes, total_at, codebook_at, bytes;
 };
@@ -86,9 +86,10 @@ struct ls_matmul_args {
     int padded_tokens; /* slots in scratch */
     int expert_tiles;  /* if sorted, the most that there can be */
     int sorted_ids;    /* if sorted, how many there are; each is a slot's column, or -1 */
-    int split_k;       /* above 1, that many blocks share a tile's K slices */
+    int split_k;       /* above 1, that many blocks share a tile's K blocks */
+    int split_blocks;  /* how many each takes: whole K slices, or a power of two that is less than one */
     /* Offsets into scratch. The converted activations are at 0. */
-    int64_t low_limbs_at, factors_at, expert_tiles_at, sorted_ids_at, k_slices_at;
+    int64_t low_limbs_at, factors_at, expert_tiles_at, sorted_ids_at, split_k_at;
 };
 
 LS_FN int ls_matmul_k_blocks(int k) {
@@ -97,6 +98,21 @@ LS_FN int ls_matmul_k_blocks(int k) {
 
 LS_FN int ls_matmul_k_slices(int k) {
     return (ls_matmul_k_blocks(k) + LS_SLICE_BLOCKS - 1) / LS_SLICE_BLOCKS;
+}
+
+/* With split-K, a block leaves the sum of each of its K slices in scratch. If it has less than a K slice, it cannot
+ * start that sum, and leaves the value of each K block. */
+LS_FN bool ls_splits_k_slices(const struct ls_matmul_args *args) {
+    return args->split_blocks < LS_SLICE_BLOCKS;
+}
+
+LS_FN int ls_split_k_terms(const struct ls_matmul_args *args) {
+    return ls_splits_k_slices(args) ? ls_matmul_k_blocks(args->k) : ls_matmul_k_slices(args->k);
+}
+
+/* The slots from one K block to the next in scratch. It keeps the scales of each at a multiple of 16 bytes. */
+LS_FN int ls_slot_pitch(const struct ls_matmul_args *args) {
+    return (args->padded_tokens + 3) & -4;
 }
 
 /* Parts that have a result of their own. */

@@ -56,12 +56,6 @@ DEVICE uint16_t load_if(bool wanted, const uint16_t *from) {
     return value;
 }
 
-DEVICE void load_if(bool wanted, const void *from, uint2 &value) {
-    asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %3, 0;\n@wanted ld.global.v2.u32 {%0, %1}, [%2];\n}"
-                 : "+r"(value.x), "+r"(value.y)
-                 : "l"(from), "r"(static_cast<uint32_t>(wanted)));
-}
-
 DEVICE void load_if(bool wanted, const void *from, uint4 &value) {
     asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %5, 0;\n@wanted ld.global.v4.u32 {%0, %1, %2, "
                  "%3}, [%4];\n}"

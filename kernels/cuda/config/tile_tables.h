@@ -65,13 +65,13 @@ enum {
     LS_SMEM_TILE_ROW = 128,           /* bytes: a quarter of a K block of one token */
     LS_SMEM_TILE_ALIGNMENT = 1024,
     LS_MOST_SMEM_TILES = 16,
-    LS_FEWEST_SMEM_TILES = 4, /* the low limbs of float weights take a K block of activations twice */
-    /* For each K block of each slot, scratch has the operands and a header, which holds the scale and the group sums. */
+    LS_MOST_SLICE_SPLIT_TOKENS = 32, /* in a tile of the sm_90 GEMM whose split-K may cut a K slice */
+    LS_FEWEST_SMEM_TILES = 4,        /* the low limbs of float weights take a K block of activations twice */
+    /* For each K block of each slot, scratch has the operands, the group sums and the scale. */
     LS_OPERAND_BYTES = 2 * LS_K_BLOCK,
-    LS_SLOT_BYTES = LS_OPERAND_BYTES + 64,
     LS_GROUP_SUM_BYTES = 2 * LS_VEC16,
     LS_STATIC_SHARED = 1 << 10, /* for barriers */
-    LS_GEMV_STATIC_SHARED = 10 << 10,
+    LS_GEMV_STATIC_SHARED = 14 << 10,
     LS_GEMV_ROOM = 150 << 10,      /* for all GEMV blocks of an SM, so that the next small kernel fits too */
     LS_LONE_GEMV_ROOM = 200 << 10, /* for a block that has its SM to itself */
     LS_SHARED_PER_BLOCK = 1 << 10, /* what each further block on an SM costs */
@@ -118,6 +118,12 @@ LS_CONSTANT_FN int ls_gemv_blocks(int consumers) {
 
 LS_CONSTANT_FN int ls_gemv_consumers(int k) {
     return k > (LS_GEMV_BLOCKS - 1) * LS_K_BLOCK ? LS_GEMV_BLOCKS : (k + LS_K_BLOCK - 1) / LS_K_BLOCK;
+}
+
+/* The sm_90 GEMM's widest tile has no registers for the running total of its K slices. That lies in shared memory, unless
+ * the stages of wide floats take the room. */
+LS_CONSTANT_FN bool ls_total_is_shared(int tokens, bool wide_floats) {
+    return tokens > 64 && !wide_floats;
 }
 
 /* The stages of the sm_90 GEMM's pipeline of headers. */

@@ -33,15 +33,28 @@ DEVICE float float_of(int32_t small) {
     return ls_from_bits(small + LS_ROUNDER_BITS) - LS_ROUNDER;
 }
 
-/* Writes one K block of one slot. A whole warp calls each method. */
+/* Writes K blocks of one slot, `step` apart. A whole warp calls each method. */
 template <bool WGMMA, bool FRAGMENTS> struct k_block_writer {
     const ls_matmul_args &args;
-    char *scratch;
-    int slot, k_block;
-    bool wanted;
+    char *operands, *header; /* where this lane writes in the next K block */
+    int step;
+
+    /* In each K fragment, the first two lanes write the limbs of its group sums. The third lane writes the scale. */
+    METHOD k_block_writer(const ls_matmul_args &all, char *scratch, int slot, int k_block, int k_blocks_apart)
+        : args(all), step(k_blocks_apart) {
+        const int lane = lane_index();
+        const int thread = FRAGMENTS ? lane / 8 : lane % 4;
+        const int j = FRAGMENTS ? lane % 8 : lane / 4;
+        operands =
+            scratch + (WGMMA ? smem_tile_at(args, k_block * 4 + j / 2, slot) + ((j * 4 + thread) ^ slot) % 8 * LS_VEC16
+                             : operands_at(args, k_block, slot, thread) + j * PAIR_BYTES);
+        const header_layout headers{args};
+        header = scratch + (lane == 2 ? headers.scale_at(k_block, slot)
+                                      : headers.sums_at(k_block, slot, lane % 2) + lane / 8 * 4);
+    }
 
     /* Also rounds the limbs to f16. */
-    METHOD void write_operands(int64_t at, run_of_floats &run) const {
+    METHOD void write_operands(bool wanted, char *to, run_of_floats &run) const {
         uint32_t word[4];
 #pragma unroll
         for (int i = 0; i < 4; i++) {
@@ -54,30 +67,16 @@ template <bool WGMMA, bool FRAGMENTS> struct k_block_writer {
         if (WGMMA == FRAGMENTS) {
             transpose_words<FRAGMENTS ? 8 : 1>(word);
         }
-        const int thread = FRAGMENTS ? lane_index() / 8 : lane_index() % 4;
-        const int j = FRAGMENTS ? lane_index() % 8 : lane_index() / 4;
-        at += WGMMA ? smem_tile_at(args, k_block * 4 + j / 2, slot) + ((j * 4 + thread) ^ slot) % 8 * LS_VEC16
-                    : operands_at(args, k_block, slot) + pair_at(j) + thread * LS_VEC16;
-        store_if(wanted, scratch + at, make_uint4(word[0], word[1], word[2], word[3]));
+        store_if(wanted, to, make_uint4(word[0], word[1], word[2], word[3]));
     }
 
     /* Four lanes share a group, and each has its sum. */
-    METHOD void write_header(int32_t group_sum, float scale) const {
-        const int32_t next = __shfl_down_sync(ALL_LANES, group_sum, 4);
-        const uint32_t high = pack_f16(float_of(group_sum >> 8), float_of(next >> 8));
-        const uint32_t low = pack_f16(float_of(group_sum & 255), float_of(next & 255));
-        const int fragment = lane_index() / 8;
-        if constexpr (WGMMA) {
-            const wgmma_header header(args, k_block, slot);
-            const bool is_low = lane_index() % 2;
-            store_if(wanted && lane_index() == 0, reinterpret_cast<float *>(scratch + header.scales_at), scale);
-            store_if(FRAGMENTS && wanted && lane_index() % 8 < 2,
-                     reinterpret_cast<float *>(scratch + (is_low ? header.sums_at[1] : header.sums_at[0])) + fragment,
-                     ls_from_bits(is_low ? low : high));
-        } else {
-            store_if(wanted && lane_index() % 8 == 0, scratch + operands_at(args, k_block, slot) + fragment * LS_VEC16,
-                     make_uint4(high, low, ls_bits(scale), 0));
-        }
+    METHOD void write_header(bool wanted, int32_t group_sum, float scale) const {
+        const int lane = lane_index();
+        const float limb = float_of(lane % 2 ? group_sum & 255 : group_sum >> 8);
+        const uint32_t pair = FRAGMENTS ? pack_f16(limb, __shfl_down_sync(ALL_LANES, limb, 4)) : 0;
+        store_if(wanted && (lane == 2 || (FRAGMENTS && lane % 8 < 2)), reinterpret_cast<float *>(header),
+                 lane == 2 ? scale : ls_from_bits(pair));
     }
 
     static METHOD int32_t sum_of_group(const run_of_floats &run) {
@@ -89,7 +88,7 @@ template <bool WGMMA, bool FRAGMENTS> struct k_block_writer {
         return FRAGMENTS ? ls_product_to_int(add_lanes<LS_GROUP / LS_NORM_RUN>(sum), 1.0F) : 0;
     }
 
-    METHOD void convert(const run_of_floats &x) const {
+    METHOD void convert(bool wanted, const run_of_floats &x) {
         const uint32_t largest = largest_in_warp(largest_of_run(0, x));
         const bool finite = largest < LS_INFINITY_BITS;
         const int shift = ls_activation_shift(largest);
@@ -110,7 +109,7 @@ template <bool WGMMA, bool FRAGMENTS> struct k_block_writer {
             limbs[i] = ls_round_product(shifted[i], scale.in);
             spare += ls_spare_levels(shifted[i], limbs[i]);
         }
-        write_operands(0, limbs);
+        write_operands(wanted, operands, limbs);
         const int32_t high_sum = sum_of_group(limbs);
         const bool refined = sum_in_warp(ls_product_to_int(spare, 1.0F)) < 0 ||
                              (finite && ls_reaches_peak(largest, shift, scale.in, args.refining_peak));
@@ -120,10 +119,12 @@ template <bool WGMMA, bool FRAGMENTS> struct k_block_writer {
             for (int i = 0; i < LS_NORM_RUN; i++) {
                 limbs[i] = ls_low_limb(shifted[i], scale.in, limbs[i]);
             }
-            write_operands(args.low_limbs_at, limbs);
+            write_operands(wanted, operands + args.low_limbs_at, limbs);
             low_sum = sum_of_group(limbs);
         }
-        write_header(ls_group_sum(high_sum, low_sum), !finite ? ls_nan() : refined ? -scale.out : scale.out);
+        write_header(wanted, ls_group_sum(high_sum, low_sum), !finite ? ls_nan() : refined ? -scale.out : scale.out);
+        operands += k_block_at(args, step);
+        header += step * header_layout{args}.k_block_bytes();
     }
 };
 
@@ -166,13 +167,14 @@ static __global__ void __maxnreg__(64)
                               next);
         };
         load(first_k_block);
+        k_block_writer<WGMMA, FRAGMENTS> writer(args, ctx.scratch, slot, first_k_block, shares);
         const int expert = column.load_expert(exists);
 #pragma unroll 1
         for (int k_block = first_k_block; k_block * LS_K_BLOCK < args.k; k_block += shares) {
             run_of_floats x;
             memcpy(x, next, sizeof x);
             load(k_block + shares);
-            k_block_writer<WGMMA, FRAGMENTS>{args, ctx.scratch, slot, k_block, wanted}.convert(x);
+            writer.convert(wanted, x);
         }
         describe_slot(args, ctx, wanted && first_k_block == 0 && lane_index() == 0, slot, expert);
     });
@@ -199,6 +201,7 @@ static __global__ void __maxnreg__(Kind::RUNS == SHORT_RUNS ? 64 : 112)
             load_run<Kind::ALIGNED>(rows.gain, first, rows.gain ? length : 0, 1.0F, gain);
         };
         load(first_k_block);
+        k_block_writer<WGMMA, FRAGMENTS> writer(args, ctx.scratch, slot, first_k_block, shares * ROW_WARPS);
         const float factor = row_reader<Kind>::factor_of(rows, row, length);
 #pragma unroll 1
         for (int k_block = first_k_block; k_block * LS_K_BLOCK < args.k; k_block += shares * ROW_WARPS) {
@@ -209,7 +212,7 @@ static __global__ void __maxnreg__(Kind::RUNS == SHORT_RUNS ? 64 : 112)
                 normed[i] = x[i] * (first + (Kind::ALIGNED ? 0 : i) < length ? factor : 0.0F) * gain[i];
             }
             load(k_block + shares * ROW_WARPS);
-            k_block_writer<WGMMA, FRAGMENTS>{args, ctx.scratch, slot, k_block, real}.convert(normed);
+            writer.convert(real, normed);
         }
         describe_slot(args, ctx, real && first_k_block == 0 && lane_index() == 0, slot, 0);
     });

@@ -88,20 +88,26 @@ DEVICE void dequantize_k_block(int type, const fragment_source (&sources)[2], k_
 
 /* A lane's activations of one K block. */
 struct lane_activations {
-    const char *header;
+    const char *operands;
+    const int32_t *sums[2];
     int groups;
     float scales[MOST_GROUPS];
 
-    METHOD lane_activations(const ls_matmul_args &args, const char *first)
-        : header(first), groups(args.tile.tokens / GROUP_TOKENS) {
+    METHOD lane_activations(const ls_matmul_args &args, const char *scratch, int k_block, int first_slot)
+        : groups(args.tile.tokens / GROUP_TOKENS) {
+        const int slot = first_slot + token_of_lane(0, lane_index());
+        const header_layout headers{args};
+        operands = scratch + operands_at(args, k_block, slot, lane_index());
+#pragma unroll
+        for (int limb = 0; limb < 2; limb++) {
+            sums[limb] =
+                reinterpret_cast<const int32_t *>(scratch + headers.sums_at(k_block, first_slot, limb)) + lane_index();
+        }
+        const auto *first_scale = reinterpret_cast<const float *>(scratch + headers.scale_at(k_block, slot));
 #pragma unroll
         for (int group = 0; group < MOST_GROUPS; group++) {
-            scales[group] = load_if(group < groups, &header_of(group).scale, 0.0F);
+            scales[group] = load_if(group < groups, first_scale + token_of_lane(group, 0), 0.0F);
         }
-    }
-
-    METHOD const lane_header &header_of(int group) const {
-        return *reinterpret_cast<const lane_header *>(header + token_of_lane(group, 0) * SLOT_BYTES);
     }
 
     METHOD bool is_any_refined() const {
@@ -120,7 +126,7 @@ struct lane_activations {
             if (REFINED ? __any_sync(ALL_LANES, is_refined(scales[group])) : group < groups) {
 #pragma unroll
                 for (int j = 0; j < 2 * QUARTERS; j++) {
-                    const char *from = reinterpret_cast<const char *>(&header_of(group)) + at + pair_at(j);
+                    const char *from = operands + at + token_of_lane(group, 0) * LS_OPERAND_BYTES + j * PAIR_BYTES;
                     const uint4 pair =
                         !REFINED || is_refined(scales[group]) ? *reinterpret_cast<const uint4 *>(from) : uint4{};
                     mma(acc + group * 4, a[j / 2][j % 2 * 2], pair.x, pair.y);
@@ -137,7 +143,7 @@ struct lane_activations {
             if (group < groups) {
                 float minimums[4] = {};
                 if (has_minimums) {
-                    mma(minimums, units.minimums, header_of(group).high_sums, header_of(group).low_sums);
+                    mma(minimums, units.minimums, sums[0][group * WARP], sums[1][group * WARP]);
                 }
 #pragma unroll
                 for (int i = group * 4; i < group * 4 + 4; i++) {
@@ -184,9 +190,7 @@ static __global__ void __launch_bounds__(MOST_ROWS / WARP_TILE_ROWS * WARP)
         fetch_next(stage);
     }
     float4 earlier[ACC / 4];
-    k_slice_sink sink = args.split_k > 1
-                            ? k_slice_sink{work.acc_in_scratch(args, ctx, layout), static_cast<int>(blockDim.x)}
-                            : k_slice_sink{earlier, 1};
+    k_slice_sink<1> sink{work.acc_in_scratch(args, ctx, layout), in_local_memory(args, earlier)};
     float slice[ACC] = {};
     const int type = of.part->type;
     const bool has_low_limbs = !ls_is_quantized(type);
@@ -198,9 +202,7 @@ static __global__ void __launch_bounds__(MOST_ROWS / WARP_TILE_ROWS * WARP)
         const fragment_source sources[2] = {
             {mine.row_in_stage(stage, 0) + mine.offset(work.k_block, 0), fragment, codebook},
             {mine.row_in_stage(stage, 1) + mine.offset(work.k_block, 1), fragment, codebook}};
-        const int slot = work.expert_tile.first + token_of_lane(0, lane_index());
-        const lane_activations activations(args,
-                                           ctx.scratch + operands_at(args, work.k_block, slot) + fragment * LS_VEC16);
+        const lane_activations activations(args, ctx.scratch, work.k_block, work.expert_tile.first);
         k_block_operands a = {};
         k_block_units<true> units = {};
         float acc[ACC] = {};
@@ -222,7 +224,7 @@ static __global__ void __launch_bounds__(MOST_ROWS / WARP_TILE_ROWS * WARP)
         activations.multiply<false>(0, a, acc);
         activations.add_to_slice(units, ls_has_minimums(type), acc, slice);
         if (work.advance()) {
-            sink.take(args, slice, args.tile.tokens / 2, work.is_done());
+            sink.take(args, slice, args.tile.tokens / 2, blockDim.x, work.is_done());
         }
     }
     if (args.split_k == 1) {

@@ -59,9 +59,7 @@ static __global__ void __launch_bounds__(THREADS<TYPE_GROUP, TOKENS>, BLOCKS<TOK
                          static_cast<uint32_t>(smem_tile_descriptor(shared_address(smem_tiles))),
                          stages,
                          smem_tiles + args.memory.codebook_at,
-                         args.memory.total_at < args.memory.codebook_at
-                             ? reinterpret_cast<float4 *>(smem_tiles + args.memory.total_at)
-                             : nullptr,
+                         reinterpret_cast<float4 *>(smem_tiles + args.memory.total_at),
                          warp}
             .template run<TYPE_GROUP>(args, ctx);
         return;

@@ -32,7 +32,7 @@ template <int TOKENS> struct consumer {
     header_pipeline<TOKENS> headers;
     uint32_t first_smem_tile; /* the low word of its descriptor */
     const char *first_stage, *codebook;
-    float4 *total; /* room for the running total of the K slices, if there is any */
+    float4 *shared_total;
     int warp;
 
     METHOD void wait_turn() const {
@@ -75,9 +75,9 @@ template <int TOKENS> struct consumer {
 
     /* Starts the wgmmas of one limb of a K block that has been begun. A quarter is dequantized while the one before it is
      * in the tensor cores. Returns the empty barriers of the last two smem tiles, which are still in use. */
-    template <limb_pass PASS, typename Dequantizer>
+    template <limb_pass PASS, typename Dequantizer, typename Hook>
     METHOD uint2 start_wgmmas(Dequantizer (&halves)[2], operands &a, pipeline_state<MOST_SMEM_TILES> &tiles,
-                              float (&acc)[ACC], bool keep, bool has_landed) {
+                              float (&acc)[ACC], bool keep, bool has_landed, Hook before_last) {
         uint2 in_use = {};
         fence_operand(acc);
 #pragma unroll
@@ -106,6 +106,9 @@ template <int TOKENS> struct consumer {
             }
             if (quarter + 1 < QUARTERS) {
                 has_landed = tiles.is_full();
+                if (quarter == QUARTERS - 2) {
+                    before_last();
+                }
                 if (quarter > 0) {
                     wgmma_wait<1>();
                     release_smem_tile(in_use.x, PASS != LOW_WEIGHTS);
@@ -122,7 +125,7 @@ template <int TOKENS> struct consumer {
         dequantizer<TYPE> halves[2] = {rows[0], rows[1]};
         operands a;
         begin_k_block<PASS>(halves, a);
-        const uint2 in_use = start_wgmmas<PASS>(halves, a, tiles, acc, PASS == LOW_WEIGHTS, false);
+        const uint2 in_use = start_wgmmas<PASS>(halves, a, tiles, acc, PASS == LOW_WEIGHTS, false, [] {});
         wgmma_wait<0>();
         fence_operand(acc);
         release_smem_tile(in_use.x, PASS != LOW_WEIGHTS);
@@ -159,7 +162,8 @@ template <int TOKENS> struct consumer {
      * the first tokens. */
     template <bool MINIMUMS>
     static METHOD void add_k_block(const k_block_units<MINIMUMS> &units, const header_pipeline<TOKENS> &header,
-                                   float (&minimums)[MINIMUM_ACC], const float (&acc)[ACC], float (&slice)[ACC]) {
+                                   bool is_unscaled, float (&minimums)[MINIMUM_ACC], const float (&acc)[ACC],
+                                   float (&slice)[ACC]) {
 #pragma unroll
         for (int first = 0; first < ACC; first += MINIMUM_ACC) {
             if constexpr (MINIMUMS) {
@@ -177,7 +181,7 @@ template <int TOKENS> struct consumer {
             }
 #pragma unroll
             for (int i = 0; i < MINIMUM_ACC; i += 4) {
-                const float2 scales = scales_of(header.scales(), first + i);
+                const float2 scales = is_unscaled ? float2{1.0F, 1.0F} : scales_of(header.scales(), first + i);
 #pragma unroll
                 for (int n = i; n < i + 4; n++) {
                     slice[first + n] = fmaf(values[n], fabsf(n % 2 ? scales.y : scales.x), slice[first + n]);
@@ -189,12 +193,13 @@ template <int TOKENS> struct consumer {
     /* The next K block is begun while the last wgmmas of this one run, if there are registers for it. No wgmma is in
      * flight from one K block to the next, because ptxas would then reserve its operands' registers for the whole
      * kernel, for each type. */
-    template <int TYPE>
-    METHOD void mainloop(const ls_matmul_args &args, tile_job work, const warp_tile &rows, k_slice_sink sink,
+    template <int TYPE, typename Sink>
+    METHOD void mainloop(const ls_matmul_args &args, tile_job work, const warp_tile &rows, Sink sink,
                          float (&slice)[ACC]) {
         constexpr bool MINIMUMS = ls_has_minimums(TYPE);
         constexpr bool HOLDS = ls_type_group_of(TYPE) == LS_TYPE_GROUP_HALVES;
         constexpr bool BEGINS_EARLY = !ls_is_wide_float(TYPE) && TOKENS > 32 && LS_EARLY;
+        const bool is_unscaled = TOKENS <= LS_MOST_SLICE_SPLIT_TOKENS && ls_splits_k_slices(&args);
         /* Without opaque, the compiler would compute every type's addresses once, and keep them all in registers. */
         const int lane = opaque(lane_index());
         int starts[2];
@@ -233,20 +238,29 @@ template <int TOKENS> struct consumer {
                 fence_operand(a[0]);
                 mbarrier_arrive_if(HOLDS, stages.empty());
             }
-            const uint2 in_use = start_wgmmas<HIGH_LIMBS>(halves, a, smem_tiles, acc, refines, has_landed);
-            k_block_units<MINIMUMS> units(halves);
             const header_pipeline<TOKENS> header = headers;
+            const uint32_t stage_in_use = stages.empty();
             const bool ends_k_slice = work.advance();
             const bool follows = !work.is_done();
             /* After the last K block it begins the same stage again, and the result is not used. */
-            mbarrier_arrive_if(!HOLDS && follows, stages.empty());
             stages.advance_if(follows);
             headers.advance_if(follows);
-            const bool is_staged = stages.is_full();
-            refines = headers.wait_and_vote();
-            if (BEGINS_EARLY && !is_staged) {
-                stages.wait_full();
+            bool is_staged = false;
+            bool has_header = false;
+            const uint2 in_use =
+                start_wgmmas<HIGH_LIMBS>(halves, a, smem_tiles, acc, refines, has_landed, [&]() INLINED {
+                    is_staged = stages.is_full();
+                    has_header = headers.is_full();
+                });
+            k_block_units<MINIMUMS> units(halves);
+            mbarrier_arrive_if(!HOLDS && follows, stage_in_use);
+            if (__builtin_expect(!has_header || (BEGINS_EARLY && !is_staged), 0)) {
+                headers.wait_full();
+                if constexpr (BEGINS_EARLY) {
+                    stages.wait_full();
+                }
             }
+            const int4 next_scales = headers.some_scales();
             wgmma_wait<1>();
             release_smem_tile(in_use.x, true);
             float minimums[MINIMUM_ACC] = {};
@@ -258,14 +272,15 @@ template <int TOKENS> struct consumer {
                 begin();
                 fence_operand(a[0]);
             }
+            refines = headers.is_any_refined(next_scales);
             wgmma_wait<0>();
             fence_operand(acc);
             release_smem_tile(in_use.y, true);
             has_landed = smem_tiles.is_full();
-            add_k_block(units, header, minimums, acc, slice);
+            add_k_block(units, header, is_unscaled, minimums, acc, slice);
             mbarrier_arrive_if(true, header.empty());
-            if (__builtin_expect(ends_k_slice, 0)) {
-                sink.take(args, slice, ACC, !follows);
+            if (__builtin_expect(ends_k_slice, 0) || is_unscaled) {
+                sink.take(args, slice, ACC, CONSUMERS, !follows);
             }
             if (!BEGINS_EARLY && follows && !is_staged) {
                 stages.wait_full();
@@ -280,12 +295,12 @@ template <int TOKENS> struct consumer {
         if (warp / 4 == 1) {
             pass_turn();
         }
-        float4 in_local_memory[ACC / 4];
+        constexpr bool IS_SHARED = ls_total_is_shared(TOKENS, ls_is_wide_group(TYPE_GROUP));
+        float4 own[ACC / 4];
+        float4 *total = IS_SHARED ? shared_total + threadIdx.x : in_local_memory(args, own);
         for_each_job(args, ctx, layout, [&](const tile_job &work) INLINED {
             const warp_tile rows(args, layout.tiles, work.row_tile, ROWS, warp);
-            const k_slice_sink sink = args.split_k > 1 ? k_slice_sink{work.acc_in_scratch(args, ctx, layout), CONSUMERS}
-                                      : total          ? k_slice_sink{total + threadIdx.x, CONSUMERS}
-                                                       : k_slice_sink{in_local_memory, 1};
+            const k_slice_sink<IS_SHARED ? CONSUMERS : 1> sink{work.acc_in_scratch(args, ctx, layout), total};
             float slice[ACC] = {};
             with_weight_type<TYPE_GROUP>(rows.part->type,
                                          [&](auto tag) INLINED { mainloop<tag.value>(args, work, rows, sink, slice); });

@@ -11,13 +11,17 @@ DEVICE void produce_headers(const ls_matmul_args &args, const kernel_context &ct
     for_each_job(args, ctx, layout, [&](tile_job work) {
 #pragma unroll 1
         for (; !work.is_done(); work.advance(), headers.advance()) {
-            const wgmma_header from(args, work.k_block, work.expert_tile.first);
+            const header_layout from{args};
+            const int first = work.expert_tile.first;
             headers.wait_empty();
             mbarrier_expect_tx(headers.full(), args.memory.header_bytes);
-            tma_load(headers.scales(), ctx.scratch + from.scales_at, TOKENS * sizeof(float), headers.full());
+            tma_load(headers.scales(), ctx.scratch + from.scale_at(work.k_block, first), TOKENS * sizeof(float),
+                     headers.full());
             if (args.memory.header_bytes == gemm_sm90_loads::header_bytes(TOKENS, true)) {
-                tma_load(headers.sums(0), ctx.scratch + from.sums_at[0], TOKENS * VEC16, headers.full());
-                tma_load(headers.sums(1), ctx.scratch + from.sums_at[1], TOKENS * VEC16, headers.full());
+                tma_load(headers.sums(0), ctx.scratch + from.sums_at(work.k_block, first, 0), TOKENS * VEC16,
+                         headers.full());
+                tma_load(headers.sums(1), ctx.scratch + from.sums_at(work.k_block, first, 1), TOKENS * VEC16,
+                         headers.full());
             }
         }
     });

@@ -40,11 +40,18 @@ template <int TOKENS> struct header_pipeline : pipeline_state<MOST_HEADERS> {
         return scales() + TOKENS * (static_cast<int>(sizeof(float)) + limb * VEC16);
     }
 
-    /* Waits for the header, and tells whether any of its tokens is refined. A whole warp calls it. */
+    /* A lane's share of the scales. */
+    METHOD int4 some_scales() const {
+        return shared_pointer<const int4>(scales())[lane_index() % (TOKENS / 4)];
+    }
+
+    static METHOD bool is_any_refined(int4 four) {
+        return __any_sync(ALL_LANES, (four.x | four.y | four.z | four.w) < 0);
+    }
+
     METHOD bool wait_and_vote() const {
         wait_full();
-        const int4 four = shared_pointer<const int4>(scales())[lane_index() % (TOKENS / 4)];
-        return __any_sync(ALL_LANES, (four.x | four.y | four.z | four.w) < 0);
+        return is_any_refined(some_scales());
     }
 
     METHOD void release() {

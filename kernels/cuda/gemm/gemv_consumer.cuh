@@ -5,47 +5,61 @@
 #include "kernels/cuda/gemm/gemv_shared.cuh"
 
 constexpr int MMA_PAIRS = LS_K_BLOCK / LS_MMA_K / 2;
-constexpr int GROUP_BYTES = GROUP_TOKENS * SLOT_BYTES;
 
 /* One lane's activations, double-buffered in two banks of 16 registers. Waiting for one of these loads waits for all,
  * so a bank's loads start just after the other bank's have landed. */
 template <int GROUPS> struct activation_queue {
     static constexpr int BANK = MMA_PAIRS / GROUPS / 2;
-    static constexpr int SUMS_BANK = GROUPS == 1 ? BANK : MMA_PAIRS; /* with two groups, no registers are free sooner */
 
     struct source {
-        const char *header;
+        const char *pairs; /* the first pair of MMAs */
+        int slot, k_block;
         int count; /* tokens in the expert tile; 0 loads nothing */
 
         METHOD bool has(int group) const {
             return gemv_loads::is_wanted(token_of_lane(group, lane_index()), count);
         }
+
+        METHOD const char *pair(int group, int j) const {
+            return pairs + (group * GROUP_TOKENS * LS_OPERAND_BYTES + j * PAIR_BYTES);
+        }
     };
 
+    const ls_matmul_args &args;
+    const kernel_context &ctx;
     source k_blocks[2] = {}; /* the K block under way, and the next */
     uint4 pairs[2 * BANK][GROUPS] = {};
-    uint2 group_sums[GROUPS] = {};
     float next_scale = 0.0F; /* of this lane's token in group lane % 4 */
 
-    METHOD void announce(const ls_matmul_args &args, const kernel_context &ctx, int first_slot, int count,
-                         int k_block) {
+    METHOD void announce(int first_slot, int count, int k_block) {
         const int slot = first_slot + token_of_lane(0, lane_index());
         k_blocks[0] = k_blocks[1];
-        k_blocks[1] = {ctx.scratch + operands_at(args, k_block, slot) + lane_index() % ROW_LANES * LS_VEC16, count};
+        k_blocks[1] = {ctx.scratch + operands_at(args, k_block, slot, lane_index()), first_slot, k_block, count};
     }
 
-    METHOD void announce_following(const ls_matmul_args &args) {
+    METHOD void announce_following() {
         k_blocks[0] = k_blocks[1];
-        k_blocks[1].header += operands_at(args, LS_GEMV_BLOCKS, 0);
+        k_blocks[1].pairs += k_block_at(args, LS_GEMV_BLOCKS);
+        k_blocks[1].k_block += LS_GEMV_BLOCKS;
     }
 
-    /* Prefetches the next K block to L1, apart from its first bank. */
+    /* Prefetches the four pairs after the next K block's first bank to L1. */
     METHOD void touch_rest() const {
 #pragma unroll
         for (int group = 0; group < GROUPS; group++) {
             if (k_blocks[1].has(group)) {
-                prefetch_l1(k_blocks[1].header + group * GROUP_BYTES + pair_at(lane_index() % ROW_LANES * 2 + 1));
+                prefetch_l1(k_blocks[1].pair(group, BANK + lane_index() % ROW_LANES));
             }
+        }
+    }
+
+    /* Copies the group sums of the current K block to shared memory, since there are no registers to wait in. Lane l takes
+     * the vec16 that it then names to ldmatrix: a token's high limbs, or its low ones. */
+    METHOD void copy_sums(uint32_t row) const {
+        const int token = lane_index() / 16 * GROUP_TOKENS + lane_index() % GROUP_TOKENS;
+        if (gemv_loads::is_wanted(token, k_blocks[0].count)) {
+            cp_async(row, ctx.scratch + header_layout{args}.sums_at(k_blocks[0].k_block, k_blocks[0].slot + token,
+                                                                    lane_index() / 8 % 2));
         }
     }
 
@@ -60,25 +74,21 @@ template <int GROUPS> struct activation_queue {
     }
 
     /* Loads the bank that starts at pair `first` of the current K block. After the last comes the first bank of the
-     * next K block, with its scales. If there are MINIMUMS, one bank brings the group sums too. */
-    template <bool MINIMUMS = false> METHOD void load(int first) {
+     * next K block, with its scales. */
+    METHOD void load(int first) {
+        const header_layout headers{args};
         const source &from = k_blocks[first / MMA_PAIRS];
         if (first == MMA_PAIRS) {
             const int group = lane_index() % ROW_LANES;
-            next_scale =
-                load_if(group < GROUPS && from.has(group),
-                        &reinterpret_cast<const lane_header *>(from.header + group * GROUP_BYTES)->scale, 0.0F);
+            const auto *scales =
+                reinterpret_cast<const float *>(ctx.scratch + headers.scale_at(from.k_block, from.slot));
+            next_scale = load_if(group < GROUPS && from.has(group), scales + token_of_lane(group, lane_index()), 0.0F);
         }
 #pragma unroll
-        for (int group = 0; group < GROUPS; group++) {
-            const char *header = from.header + group * GROUP_BYTES;
-            if (MINIMUMS && first == SUMS_BANK) {
-                group_sums[group] = {};
-                load_if(k_blocks[0].has(group), k_blocks[0].header + group * GROUP_BYTES, group_sums[group]);
-            }
+        for (int j = first; j < first + BANK; j++) {
 #pragma unroll
-            for (int j = first; j < first + BANK; j++) {
-                load_if(from.has(group), header + pair_at(j % MMA_PAIRS), pairs[j % (2 * BANK)][group]);
+            for (int group = 0; group < GROUPS; group++) {
+                load_if(from.has(group), from.pair(group, j % MMA_PAIRS), pairs[j % (2 * BANK)][group]);
             }
         }
     }
@@ -97,16 +107,16 @@ DEVICE void mma_quarter(float (&acc)[GROUPS][4], const uint32_t (&a)[QUARTER_MMA
 }
 
 /* Adds one limb of the weights times one limb of the activations, for the tokens whose block is refined. */
-template <int TYPE, bool LOW_WEIGHTS, int GROUPS>
-DEVICE void mma_refined(const fragment_source (&rows)[2], const char *header, const float (&scales)[GROUPS],
-                        uint32_t zero, float (&acc)[GROUPS][4]) {
+template <int TYPE, bool LOW_WEIGHTS, int GROUPS, typename Source>
+DEVICE void mma_refined(const fragment_source (&rows)[2], Source activations, int64_t limbs_at,
+                        const float (&scales)[GROUPS], uint32_t zero, float (&acc)[GROUPS][4]) {
     dequantizer<TYPE> halves[2] = {rows[0], rows[1]};
 #pragma unroll
     for (int quarter = 0; quarter < QUARTERS; quarter++) {
         uint4 pairs[2][GROUPS] = {};
 #pragma unroll
         for (int i = 0; i < 2 * GROUPS; i++) {
-            load_if(is_refined(scales[i / 2]), header + i / 2 * GROUP_BYTES + pair_at(quarter * 2 + i % 2),
+            load_if(is_refined(scales[i / 2]), activations.pair(i / 2, quarter * 2 + i % 2) + limbs_at,
                     pairs[i % 2][i / 2]);
         }
         uint32_t a[QUARTER_MMAS][4];
@@ -121,16 +131,17 @@ template <int GROUPS> struct accumulators { float of[GROUPS][4]; };
 
 /* Finds what the low limbs carry into the accumulators. */
 template <int TYPE, int GROUPS>
-DEVICE void find_carries(const fragment_source (&rows)[2], const char *header, const ls_matmul_args &args, float scale,
+DEVICE void find_carries(const fragment_source (&rows)[2], const activation_queue<GROUPS> &queue, float scale,
                          float (&acc)[GROUPS][4]) {
+    const ls_matmul_args &args = queue.args;
     float scales[GROUPS];
 #pragma unroll
     for (int group = 0; group < GROUPS; group++) {
         scales[group] = __shfl_sync(ALL_LANES, scale, group, ROW_LANES);
     }
-    mma_refined<TYPE, false>(rows, header + args.low_limbs_at, scales, args.k >> 31, acc);
+    mma_refined<TYPE, false>(rows, queue.k_blocks[0], args.low_limbs_at, scales, args.k >> 31, acc);
     if constexpr (ls_rule_of(TYPE) == LS_FLOAT_RULE) {
-        mma_refined<TYPE, true>(rows, header, scales, args.k >> 31, acc);
+        mma_refined<TYPE, true>(rows, queue.k_blocks[0], 0, scales, args.k >> 31, acc);
     }
 #pragma unroll
     for (int i = 0; i < GROUPS * 4; i++) {
@@ -140,17 +151,20 @@ DEVICE void find_carries(const fragment_source (&rows)[2], const char *header, c
 
 /* Turns the carries in `acc` into the values of the K block. */
 template <int TYPE, int GROUPS>
-DEVICE void mma_k_block(dequantizer<TYPE> (&halves)[2], activation_queue<GROUPS> &queue, uint32_t zero,
-                        float (&acc)[GROUPS][4]) {
+DEVICE void mma_k_block(dequantizer<TYPE> (&halves)[2], activation_queue<GROUPS> &queue, uint32_t sums_row,
+                        uint32_t zero, float (&acc)[GROUPS][4]) {
     constexpr int BANK = activation_queue<GROUPS>::BANK;
     constexpr bool MINIMUMS = ls_has_minimums(TYPE);
     fetch_quarter(halves, 0);
-    queue.template load<MINIMUMS>(BANK);
+    queue.load(BANK);
+    if constexpr (MINIMUMS) {
+        queue.copy_sums(sums_row);
+    }
 #pragma unroll
     for (int quarter = 0; quarter < QUARTERS; quarter++) {
         if (quarter && quarter * 2 % BANK == 0) {
             queue.wait(quarter * 2, zero);
-            queue.template load<MINIMUMS>(quarter * 2 + BANK);
+            queue.load(quarter * 2 + BANK);
         }
         uint32_t a[QUARTER_MMAS][4];
         dequantize_quarter(halves, quarter, a);
@@ -160,11 +174,17 @@ DEVICE void mma_k_block(dequantizer<TYPE> (&halves)[2], activation_queue<GROUPS>
         mma_quarter(acc, a, queue.pairs + quarter * 2 % (2 * BANK));
     }
     const k_block_units<MINIMUMS> units(halves);
+    uint32_t group_sums[4] = {};
+    if constexpr (MINIMUMS) {
+        cp_async_wait_all();
+        __syncwarp();
+        ldmatrix(group_sums, sums_row);
+    }
 #pragma unroll
     for (int group = 0; group < GROUPS; group++) {
         float minimums[4] = {};
         if constexpr (MINIMUMS) {
-            mma(minimums, units.minimums, queue.group_sums[group].x, queue.group_sums[group].y);
+            mma(minimums, units.minimums, group_sums[2 * group], group_sums[2 * group + 1]);
         }
 #pragma unroll
         for (int i = 0; i < 4; i++) {
@@ -200,7 +220,7 @@ template <int GROUPS> struct gemv_consumer {
     uint32_t offset = 0;
     int real = opaque(0);
     int k_block = warp;
-    activation_queue<GROUPS> queue = {};
+    activation_queue<GROUPS> queue{args, ctx};
     static_assert(sizeof shared.values[0] >= ls_k_block_bytes(LS_F32), "it holds a K block of any type");
 
     METHOD void wait_stage() {
@@ -221,11 +241,10 @@ template <int GROUPS> struct gemv_consumer {
         handover.advance();
     }
 
-    /* `row_at` is where this lane's first row has its K block in a stage. */
-    template <int TYPE> METHOD accumulators<GROUPS> consume_k_block(uint32_t row_at) {
+    template <int TYPE> METHOD accumulators<GROUPS> consume_k_block() {
         using format = k_block_format<TYPE>;
-        k_block + LS_GEMV_BLOCKS < layout.k_blocks ? queue.announce_following(args)
-                                                   : queue.announce(args, ctx, info.y, info.z, warp);
+        const uint32_t row_at = real * (opaque(lane_index()) / ROW_LANES * STAGE_PITCH<TYPE> + warp * format::BYTES);
+        k_block + LS_GEMV_BLOCKS < layout.k_blocks ? queue.announce_following() : queue.announce(info.y, info.z, warp);
         uint32_t rows[2];
 #pragma unroll
         for (int half = 0; half < 2; half++) {
@@ -247,26 +266,25 @@ template <int GROUPS> struct gemv_consumer {
         }
         accumulators<GROUPS> acc = {};
         if (__builtin_expect(__any_sync(ALL_LANES, is_refined(scale)), 0)) {
-            find_carries<TYPE>(sources, queue.k_blocks[0].header, args, scale, acc.of);
+            find_carries<TYPE>(sources, queue, scale, acc.of);
             /* Loading the first bank again leaves its registers free until here. */
             memset(queue.pairs, 0, sizeof queue.pairs);
             queue.load(0);
         }
         dequantizer<TYPE> halves[2] = {sources[0], sources[1]};
-        mma_k_block(halves, queue, args.k >> 31, acc.of);
+        mma_k_block(halves, queue, shared_address(&shared.group_sums[warp][lane_index() % (16 * GROUPS)]), args.k >> 31,
+                    acc.of);
         return acc;
     }
 
     /* Consumes stages for as long as they have this type, or warms the icache once. Returns false after the last
      * tile. */
     template <int TYPE> METHOD bool consume_stages() {
-        const uint32_t row_at =
-            opaque(real * (opaque(lane_index() / ROW_LANES) * STAGE_PITCH<TYPE> + warp * k_block_format<TYPE>::BYTES));
 #pragma unroll 1
         do {
             accumulators<GROUPS> values = {};
             if (k_block < layout.k_blocks) {
-                values = consume_k_block<TYPE>(row_at);
+                values = consume_k_block<TYPE>();
             }
             if (!real) {
                 break;
@@ -294,7 +312,7 @@ template <int GROUPS> struct gemv_consumer {
                 __syncwarp(); /* the memory that it has just read is written next */
                 pdl_wait(ctx);
                 const ls_expert_tile expert_tile = gemv_tile(args, ctx, layout, blockIdx.x, true).expert_tile;
-                queue.announce(args, ctx, expert_tile.first, expert_tile.count, warp);
+                queue.announce(expert_tile.first, expert_tile.count, warp);
                 queue.load(MMA_PAIRS);
                 queue.touch_rest();
                 if (expert_tile.count == 0) {

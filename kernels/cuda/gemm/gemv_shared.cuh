@@ -37,6 +37,7 @@ template <int GROUPS> struct gemv_shared {
      * written a K block earlier, so they have a place for each phase. */
     float4 values[LS_GEMV_BLOCKS][HANDOVERS][GROUPS][WARP];
     alignas(8) float scales[LS_GEMV_BLOCKS][HANDOVERS][2][GROUPS][GROUP_TOKENS];
+    uint4 group_sums[LS_GEMV_BLOCKS][2 * GROUPS * GROUP_TOKENS];
 };
 
 /* One unit of work: a warp tile of weights and an expert tile of tokens. Past the last, the expert tile is empty. */

@@ -4,50 +4,53 @@
 
 #include "kernels/cuda/common/launch.cuh"
 
-/* For mma.sync, the converted activations are vec16s in the order [K block][slot][header, then 8 pairs of MMAs][lane % 4].
- * The low limbs lie in the same way at low_limbs_at, but only those of refined blocks are written. */
-constexpr int SLOT_BYTES = LS_SLOT_BYTES;
-constexpr int PAIR_BYTES = 4 * LS_VEC16;
+/* The converted activations are the operands of all K blocks, and then their headers. The low limbs lie like the
+ * operands, at low_limbs_at, but only those of refined blocks are written.
+ *
+ * For mma.sync, the operands are vec16s in the order [K block][two slots][pair of MMAs][slot][lane % 4], so that a warp
+ * loads whole cache lines. */
+constexpr int PAIR_BYTES = 2 * 4 * LS_VEC16;
 
-DEVICE int64_t operands_at(const ls_matmul_args &args, int k_block, int slot) {
-    return (static_cast<int64_t>(k_block) * args.padded_tokens + slot) * SLOT_BYTES;
+DEVICE int64_t k_block_at(const ls_matmul_args &args, int k_block) {
+    return static_cast<int64_t>(k_block) * ls_slot_pitch(&args) * LS_OPERAND_BYTES;
 }
 
-/* From a lane's header to its pair. */
-DEVICE int pair_at(int pair) {
-    return (pair + 1) * PAIR_BYTES;
+/* Where the first pair of MMAs is, for one of the four lanes that share a slot. */
+DEVICE int64_t operands_at(const ls_matmul_args &args, int k_block, int slot, int lane) {
+    return k_block_at(args, k_block) + static_cast<int64_t>(slot & -2) * LS_OPERAND_BYTES +
+           ((slot & 1) * 4 + lane % 4) * LS_VEC16;
 }
 
-/* A lane's header. The sums of its K fragment's two groups are 256 * high + low, and are the operand of one MMA. The
- * sign of the scale says that the block is refined. */
-struct alignas(LS_VEC16) lane_header {
-    uint32_t high_sums, low_sums;
-    float scale;
-    uint32_t unused;
+/* For wgmma, they are an smem tile of all slots for each quarter of a K block. */
+DEVICE int64_t smem_tile_at(const ls_matmul_args &args, int quarter, int slot) {
+    return (static_cast<int64_t>(quarter) * ls_slot_pitch(&args) + slot) * LS_SMEM_TILE_ROW;
+}
+
+/* The headers of a K block are the scales of all slots, and two strips with a vec16 for each slot. The strips hold the
+ * 8 group sums as 256 * high + low, and are the operand of one MMA. A negative scale says that the block is refined. */
+struct header_layout {
+    const ls_matmul_args &args;
+
+    METHOD int slots() const {
+        return ls_slot_pitch(&args);
+    }
+
+    METHOD int64_t k_block_bytes() const {
+        return static_cast<int64_t>(slots()) * (sizeof(float) + LS_GROUP_SUM_BYTES);
+    }
+
+    METHOD int64_t scale_at(int k_block, int slot) const {
+        return k_block_at(args, ls_matmul_k_blocks(args.k)) + k_block * k_block_bytes() + slot * int64_t{sizeof(float)};
+    }
+
+    METHOD int64_t sums_at(int k_block, int slot, int limb) const {
+        return scale_at(k_block, slots()) + (static_cast<int64_t>(limb) * slots() + slot) * LS_VEC16;
+    }
 };
 
 DEVICE bool is_refined(float scale) {
     return static_cast<int32_t>(ls_bits(scale)) < 0;
 }
-
-/* For wgmma, the operands are an smem tile of all slots for each quarter of a K block. The headers follow them: for each
- * K block the scales of all slots, a strip of the high limbs of their group sums, and a strip of the low ones. */
-DEVICE int64_t smem_tile_at(const ls_matmul_args &args, int quarter, int slot) {
-    return (static_cast<int64_t>(quarter) * args.padded_tokens + slot) * LS_SMEM_TILE_ROW;
-}
-
-struct wgmma_header {
-    int64_t scales_at, sums_at[2];
-
-    METHOD wgmma_header(const ls_matmul_args &args, int k_block, int slot) {
-        const int64_t slots = (args.padded_tokens + 3) & -4;
-        const int64_t first = smem_tile_at(args, ls_matmul_k_blocks(args.k) * 4, 0) +
-                              k_block * slots * (static_cast<int>(sizeof(float)) + LS_GROUP_SUM_BYTES);
-        scales_at = first + slot * static_cast<int>(sizeof(float));
-        sums_at[0] = first + slots * static_cast<int>(sizeof(float)) + slot * LS_VEC16;
-        sums_at[1] = sums_at[0] + slots * LS_VEC16;
-    }
-};
 
 /* A column of a routed product, found without touching memory. */
 struct routed_column {

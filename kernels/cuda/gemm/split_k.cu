@@ -1,29 +1,42 @@
-/* The last kernel of a GEMM with split-K. It adds the K slices that a tile's blocks left in scratch, and runs the
+/* The last kernel of a GEMM with split-K. It adds the terms that a tile's blocks left in scratch, and runs the
  * epilogue.
  * Split   a block for each 8 tokens of a tile, with its threads laid out as the GEMM's consumers are. */
 #include "kernels/cuda/gemm/tile_job.cuh"
 
-/* Adds the sums of the K slices in order, from zero. */
-DEVICE void add_k_slices(float (&total)[4], const float4 *first, int stride, int k_slices) {
-    constexpr int BATCH = 8;
+/* Adds the terms in order. They are K slices, or else K blocks, which then have `scales`. */
+DEVICE void add_terms(float (&total)[4], const float4 *first, int stride, int count, const char *scales,
+                      int64_t scales_stride) {
     total[0] = total[1] = total[2] = total[3] = 0.0F;
 #pragma unroll 1
     do {
-        float4 all[BATCH];
+        float4 terms[LS_SLICE_BLOCKS];
+        float2 factors[LS_SLICE_BLOCKS];
 #pragma unroll
-        for (int i = 0; i < BATCH; i++) {
-            all[i] = i < k_slices ? first[i * stride] : float4{};
+        for (int i = 0; i < LS_SLICE_BLOCKS; i++) {
+            terms[i] = i < count ? first[i * stride] : float4{};
+            factors[i] = i < count && scales ? *reinterpret_cast<const float2 *>(scales + i * scales_stride)
+                                             : float2{1.0F, 1.0F};
+        }
+        float sums[4];
+#pragma unroll
+        for (int n = 0; n < 4; n++) {
+            sums[n] = scales ? 0.0F : total[n];
         }
 #pragma unroll
-        for (const float4 &k_slice : all) {
-            total[0] += k_slice.x;
-            total[1] += k_slice.y;
-            total[2] += k_slice.z;
-            total[3] += k_slice.w;
+        for (int i = 0; i < LS_SLICE_BLOCKS; i++) {
+            sums[0] = fmaf(terms[i].x, fabsf(factors[i].x), sums[0]);
+            sums[1] = fmaf(terms[i].y, fabsf(factors[i].y), sums[1]);
+            sums[2] = fmaf(terms[i].z, fabsf(factors[i].x), sums[2]);
+            sums[3] = fmaf(terms[i].w, fabsf(factors[i].y), sums[3]);
         }
-        first += BATCH * stride;
-        k_slices -= BATCH;
-    } while (k_slices > 0);
+#pragma unroll
+        for (int n = 0; n < 4; n++) {
+            total[n] = scales ? total[n] + sums[n] : sums[n];
+        }
+        first += LS_SLICE_BLOCKS * stride;
+        scales += scales ? LS_SLICE_BLOCKS * scales_stride : 0;
+        count -= LS_SLICE_BLOCKS;
+    } while (count > 0);
 }
 
 static __global__ void split_k_reduce_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args,
@@ -34,13 +47,16 @@ static __global__ void split_k_reduce_kernel(kernel_context ctx, const __grid_co
     const int threads = static_cast<int>(blockDim.x);
     const tile_job work(args, ctx, layout, blockIdx.x / groups * args.split_k);
     const warp_tile rows(args, layout.tiles, work.row_tile, args.tile.rows, warp_index());
-    const float4 *k_slices = work.acc_in_scratch(args, ctx, layout) + group * threads;
+    const header_layout headers{args};
+    const int slot = work.expert_tile.first + group * GROUP_TOKENS + lane_index() % ROW_LANES * 2;
+    const char *scales = ls_splits_k_slices(&args) ? ctx.scratch + headers.scale_at(0, slot) : nullptr;
+    const float4 *terms = work.acc_in_scratch(args, ctx, layout) + group * threads;
     warm_icache_and_run(ctx, warms_icache, [&](bool real) {
         const epilogue<4> results(args, ctx, rows, work.expert_tile.first + group * GROUP_TOKENS,
                                   real ? work.expert_tile.count - group * GROUP_TOKENS : 0);
         const auto inputs = results.load();
         float total[4];
-        add_k_slices(total, k_slices, groups * threads, real ? layout.k_slices : 0);
+        add_terms(total, terms, groups * threads, real ? layout.split_k_terms : 0, scales, headers.k_block_bytes());
         results.store(args.gate, total, inputs);
     });
 }

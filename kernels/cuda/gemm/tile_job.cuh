@@ -8,7 +8,7 @@ struct job_layout {
     tile_numbers tiles;
     int cluster, clusters;
     int jobs; /* 0 if they are too many to number */
-    int k_blocks, k_slices, blocks_per_job;
+    int k_blocks, split_k_terms;
 };
 
 static inline job_layout lay_out_jobs(const ls_matmul_args &args, int cluster) {
@@ -16,14 +16,13 @@ static inline job_layout lay_out_jobs(const ls_matmul_args &args, int cluster) {
     layout.tiles = number_tiles(args);
     layout.cluster = cluster;
     layout.k_blocks = ls_matmul_k_blocks(args.k);
-    layout.k_slices = ls_matmul_k_slices(args.k);
-    layout.blocks_per_job = static_cast<int>(ls_ceil_div(layout.k_slices, args.split_k)) * LS_SLICE_BLOCKS;
+    layout.split_k_terms = ls_split_k_terms(&args);
     const int64_t jobs = ls_ceil_div(layout.tiles.count, cluster) * args.expert_tiles * args.split_k;
     layout.jobs = jobs > INT32_MAX / 2 ? 0 : static_cast<int>(jobs);
     return layout;
 }
 
-/* Walks the K blocks of a job, which are whole K slices. */
+/* Walks the K blocks of a job. */
 struct tile_job {
     int tile, row_tile;
     ls_expert_tile expert_tile;
@@ -43,8 +42,8 @@ struct tile_job {
             expert_tile.first = fast * args.tile.tokens;
             expert_tile.count = min(args.tile.tokens, args.tokens - expert_tile.first);
         }
-        k_block = (number - tile * args.split_k) * layout.blocks_per_job;
-        end_k_block = min(k_block + layout.blocks_per_job, layout.k_blocks);
+        k_block = (number - tile * args.split_k) * args.split_blocks;
+        end_k_block = min(k_block + args.split_blocks, layout.k_blocks);
     }
 
     METHOD bool is_done() const {
@@ -56,43 +55,58 @@ struct tile_job {
         return ++k_block % LS_SLICE_BLOCKS == 0 || is_done();
     }
 
-    /* Where this thread stores the accumulators of a K slice, in the order [tile][K slice][8 tokens][thread]. */
+    /* Where this thread stores its first term of a split-K, in the order [tile][term][8 tokens][thread]. */
     METHOD float4 *acc_in_scratch(const ls_matmul_args &args, const kernel_context &ctx,
                                   const job_layout &layout) const {
         const int64_t size = args.tile.rows * args.tile.tokens / 4;
-        return reinterpret_cast<float4 *>(ctx.scratch + args.k_slices_at) +
-               (static_cast<int64_t>(tile) * layout.k_slices + k_block / LS_SLICE_BLOCKS) * size + threadIdx.x;
+        return reinterpret_cast<float4 *>(ctx.scratch + args.split_k_at) +
+               (static_cast<int64_t>(tile) * layout.split_k_terms +
+                (ls_splits_k_slices(&args) ? k_block : k_block / LS_SLICE_BLOCKS)) *
+                   size +
+               threadIdx.x;
     }
 };
 
+/* An address that the compiler cannot follow keeps an array out of the registers. */
+DEVICE float4 *in_local_memory(const ls_matmul_args &args, float4 *array) {
+    return array + (args.k >> 31);
+}
+
 /* Takes the finished K slices of a job. With split-K it stores them in scratch. Otherwise it adds them up, and leaves
- * the total in the last one. There are no registers for the running total, so it lies in shared or local memory. */
-struct k_slice_sink {
-    float4 *first;
-    int pitch; /* from one float4 of this thread to its next */
+ * the total in the last one. The running total lies in memory, with PITCH from one float4 of a thread to its next. */
+template <int PITCH> struct k_slice_sink {
+    float4 *in_scratch, *total;
     bool is_first = true;
 
     /* Only the first `count` accumulators are in use. Unless the job is done, they are cleared. */
-    template <int ACC> METHOD void take(const ls_matmul_args &args, float (&slice)[ACC], int count, bool is_done) {
-        const bool splits = args.split_k > 1;
-        if (!splits && !is_first) {
+    template <int ACC>
+    METHOD void take(const ls_matmul_args &args, float (&slice)[ACC], int count, int threads, bool is_done) {
+        if (args.split_k > 1) {
 #pragma unroll
             for (int i = 0; i < ACC; i += 4) {
-                const float4 sum = first[i / 4 * pitch];
-                slice[i] += sum.x, slice[i + 1] += sum.y, slice[i + 2] += sum.z, slice[i + 3] += sum.w;
+                if (i < count) {
+                    in_scratch[i / 4 * threads] = {slice[i], slice[i + 1], slice[i + 2], slice[i + 3]};
+                }
+            }
+            in_scratch += count / 4 * threads;
+        } else {
+            if (!is_first) {
+#pragma unroll
+                for (int i = 0; i < ACC; i += 4) {
+                    const float4 sum = total[i / 4 * PITCH];
+                    slice[i] += sum.x, slice[i + 1] += sum.y, slice[i + 2] += sum.z, slice[i + 3] += sum.w;
+                }
+            }
+            if (is_done) {
+                return;
+            }
+#pragma unroll
+            for (int i = 0; i < ACC; i += 4) {
+                total[i / 4 * PITCH] = {slice[i], slice[i + 1], slice[i + 2], slice[i + 3]};
             }
         }
         is_first = false;
-        if (splits || !is_done) {
-#pragma unroll
-            for (int i = 0; i < ACC; i += 4) {
-                if (!splits || i < count) {
-                    first[i / 4 * pitch] = {slice[i], slice[i + 1], slice[i + 2], slice[i + 3]};
-                }
-                slice[i] = slice[i + 1] = slice[i + 2] = slice[i + 3] = 0.0F;
-            }
-            first += splits ? count / 4 * pitch : 0;
-        }
+        memset(slice, 0, sizeof slice);
     }
 };
 

@@ -93,12 +93,14 @@ static bool lies_apart(const struct ls_matmul_args *args, int64_t scratch) {
     const int64_t sums = args->split_k > 1 ? slots * ls_matmul_all_row_tiles(args) * args->tile.rows : 0;
     const int64_t expert_tiles = args->dispatch == LS_DENSE ? 0 : args->expert_tiles;
     const int64_t sorted_ids_end = args->sorted_ids_at + args->sorted_ids * (int64_t)sizeof(int32_t);
-    const int64_t limbs = slots * ls_matmul_k_blocks(args->k) * LS_SLOT_BYTES;
-    return limbs <= args->low_limbs_at && args->low_limbs_at + limbs <= args->factors_at &&
+    const int terms = args->split_blocks % LS_SLICE_BLOCKS ? ls_matmul_k_blocks(args->k) : ls_matmul_k_slices(args->k);
+    const int64_t limbs = ls_round_up(slots, 4) * ls_matmul_k_blocks(args->k) * LS_OPERAND_BYTES;
+    const int64_t headers = ls_round_up(slots, 4) * ls_matmul_k_blocks(args->k) * (LS_GROUP_SUM_BYTES + 4);
+    return limbs + headers <= args->low_limbs_at && args->low_limbs_at + limbs <= args->factors_at &&
            args->factors_at + slots * (int64_t)sizeof(float) <= args->expert_tiles_at &&
            args->expert_tiles_at + expert_tiles * (int64_t)sizeof(struct ls_expert_tile) <= args->sorted_ids_at &&
-           sorted_ids_end <= (sums ? args->k_slices_at : scratch) &&
-           (!sums || args->k_slices_at + sums * ls_matmul_k_slices(args->k) * (int64_t)sizeof(float) <= scratch);
+           sorted_ids_end <= (sums ? args->split_k_at : scratch) &&
+           (!sums || args->split_k_at + sums * terms * (int64_t)sizeof(float) <= scratch);
 }
 
 static unsigned faults_of(const struct ls_matmul_args *args, int shared, int64_t scratch, int64_t reserved) {
@@ -106,9 +108,11 @@ static unsigned faults_of(const struct ls_matmul_args *args, int shared, int64_t
     const bool gemv = args->tile.kernel == LS_GEMV;
     const bool dense = args->dispatch == LS_DENSE;
     const bool covered = !dense || (args->expert_tiles == reach.expert_tiles && (!gemv || args->expert_tiles == 1));
-    const int k_slices = ls_matmul_k_slices(args->k);
-    const bool dealt =
-        args->split_k == 1 || (dense && !gemv && (args->split_k - 1) * ls_ceil_div(k_slices, args->split_k) < k_slices);
+    const bool cuts_slices = args->split_blocks % LS_SLICE_BLOCKS != 0;
+    const bool may_cut =
+        args->split_k > 1 && args->tile.kernel == LS_GEMM_SM90 && args->tile.tokens <= LS_MOST_SLICE_SPLIT_TOKENS;
+    const bool dealt = args->split_k == ls_ceil_div(ls_matmul_k_blocks(args->k), args->split_blocks) &&
+                       (args->split_k == 1 || (dense && !gemv)) && (!cuts_slices || may_cut);
     const bool routed = args->dispatch != LS_SORTED || args->sorted_ids >= ls_max(reach.slots, args->padded_tokens);
     /* An smem tile is swizzled by slot, so it cannot hold an expert tile that starts at just any slot. */
     const bool launches =
