@@ -78,11 +78,6 @@ DEVICE int low_bits(const void *address, int mask) {
     return static_cast<int>(reinterpret_cast<uintptr_t>(address)) & mask;
 }
 
-/* Counts a warp as having reached a named barrier, without waiting there. */
-template <int THREADS> DEVICE void arrive_among(int barrier) {
-    asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
-}
-
 /* A named barrier for THREADS threads of a block. Each warp must reach it converged. */
 template <int THREADS> DEVICE void sync_among(int barrier) {
     __syncwarp();

@@ -161,20 +161,23 @@ static __global__ void __maxnreg__(64)
             exists = number >= 0;
             column = locate_column(args, max(number, 0));
         }
-        run_of_floats next;
-        const auto load = [&](int k_block) {
+        run_of_floats ahead[2];
+        const auto load = [&](int k_block, run_of_floats &run) {
             load_run<ALIGNED>(column.x, k_block * LS_K_BLOCK + lane_index() * LS_NORM_RUN, exists ? args.k : 0, 0.0F,
-                              next);
+                              run);
         };
-        load(first_k_block);
+        load(first_k_block, ahead[0]);
         k_block_writer<WGMMA, FRAGMENTS> writer(args, ctx.scratch, slot, first_k_block, shares);
         const int expert = column.load_expert(exists);
 #pragma unroll 1
         for (int k_block = first_k_block; k_block * LS_K_BLOCK < args.k; k_block += shares) {
-            run_of_floats x;
-            memcpy(x, next, sizeof x);
-            load(k_block + shares);
-            writer.convert(wanted, x);
+            load(k_block + shares, ahead[1]);
+            const int far = (k_block + 2 * shares) * LS_K_BLOCK + lane_index() * LS_NORM_RUN;
+            if (exists && far < args.k) {
+                prefetch_l2(column.x + far);
+            }
+            writer.convert(wanted, ahead[0]);
+            memcpy(ahead[0], ahead[1], sizeof ahead[0]);
         }
         describe_slot(args, ctx, wanted && first_k_block == 0 && lane_index() == 0, slot, expert);
     });

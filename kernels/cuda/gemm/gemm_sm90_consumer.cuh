@@ -6,24 +6,11 @@
 
 #include <type_traits>
 
-#ifndef LS_TURN_QUARTER
-#define LS_TURN_QUARTER 2
-#endif
-
-#ifndef LS_MINIMUM_ACC
-#define LS_MINIMUM_ACC 16
-#endif
-#ifndef LS_EARLY
-#define LS_EARLY 1
-#endif
-
 enum limb_pass { HIGH_LIMBS, LOW_ACTIVATIONS, LOW_WEIGHTS };
 
 template <int TOKENS> struct consumer {
     static constexpr int ACC = TOKENS / 2;
-    static constexpr int MINIMUM_ACC = ACC < LS_MINIMUM_ACC ? ACC : LS_MINIMUM_ACC;
-    /* A warpgroup leaves the tensor cores idle between K blocks, so the two keep half a K block apart. */
-    static constexpr bool TAKES_TURNS = TOKENS > 32 && LS_TURN_QUARTER >= 0;
+    static constexpr int MINIMUM_ACC = 16; /* the sums over the minimums are taken for 32 tokens at a time */
 
     const job_layout &layout;
     const ls_tile_memory &memory;
@@ -34,18 +21,6 @@ template <int TOKENS> struct consumer {
     const char *first_stage, *codebook;
     float4 *shared_total;
     int warp;
-
-    METHOD void wait_turn() const {
-        if (TAKES_TURNS) {
-            sync_among<CONSUMERS>(1 + warp / 4);
-        }
-    }
-
-    METHOD void pass_turn() const {
-        if (TAKES_TURNS) {
-            arrive_among<CONSUMERS>(2 - warp / 4);
-        }
-    }
 
     /* `start` is the offset of the lane's row in a stage, plus the misalignment of that row's first K block. */
     template <int TYPE> METHOD fragment_source source_of(int start, int k_block, int fragment) const {
@@ -86,9 +61,6 @@ template <int TOKENS> struct consumer {
             if (quarter + 1 < QUARTERS) {
                 fetch_quarter(halves, quarter + 1);
             }
-            if (PASS == HIGH_LIMBS && quarter == 0) {
-                wait_turn();
-            }
             if (!has_landed) {
                 tiles.wait_full();
             }
@@ -101,9 +73,6 @@ template <int TOKENS> struct consumer {
                 wgmma(acc, a[quarter % 2][s], smem_tile_descriptor_from(smem_tile + s * 2), quarter || s || keep);
             }
             wgmma_commit();
-            if (PASS == HIGH_LIMBS && quarter == LS_TURN_QUARTER) {
-                pass_turn();
-            }
             if (quarter + 1 < QUARTERS) {
                 has_landed = tiles.is_full();
                 if (quarter == QUARTERS - 2) {
@@ -198,7 +167,7 @@ template <int TOKENS> struct consumer {
                          float (&slice)[ACC]) {
         constexpr bool MINIMUMS = ls_has_minimums(TYPE);
         constexpr bool HOLDS = ls_type_group_of(TYPE) == LS_TYPE_GROUP_HALVES;
-        constexpr bool BEGINS_EARLY = !ls_is_wide_float(TYPE) && TOKENS > 32 && LS_EARLY;
+        constexpr bool BEGINS_EARLY = !ls_is_wide_float(TYPE) && TOKENS > 32;
         const bool is_unscaled = TOKENS <= LS_MOST_SLICE_SPLIT_TOKENS && ls_splits_k_slices(&args);
         /* Without opaque, the compiler would compute every type's addresses once, and keep them all in registers. */
         const int lane = opaque(lane_index());
@@ -292,9 +261,6 @@ template <int TOKENS> struct consumer {
     }
 
     template <int TYPE_GROUP> METHOD void run(const ls_matmul_args &args, const kernel_context &ctx) {
-        if (warp / 4 == 1) {
-            pass_turn();
-        }
         constexpr bool IS_SHARED = ls_total_is_shared(TOKENS, ls_is_wide_group(TYPE_GROUP));
         float4 own[ACC / 4];
         float4 *total = IS_SHARED ? shared_total + threadIdx.x : in_local_memory(args, own);
@@ -309,9 +275,6 @@ template <int TOKENS> struct consumer {
                            : store_tile<false>(args, ctx, rows, work.expert_tile, slice);
             }
         });
-        if (warp / 4 == 0) {
-            wait_turn();
-        }
     }
 };
 

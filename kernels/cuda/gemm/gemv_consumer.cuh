@@ -29,7 +29,8 @@ template <int GROUPS> struct activation_queue {
     const kernel_context &ctx;
     source k_blocks[2] = {}; /* the K block under way, and the next */
     uint4 pairs[2 * BANK][GROUPS] = {};
-    float next_scale = 0.0F; /* of this lane's token in group lane % 4 */
+    uint32_t group_sums[4] = {}; /* the high and the low limbs of each group of tokens */
+    float next_scale = 0.0F;     /* of this lane's token in group lane % 4 */
 
     METHOD void announce(int first_slot, int count, int k_block) {
         const int slot = first_slot + token_of_lane(0, lane_index());
@@ -53,13 +54,33 @@ template <int GROUPS> struct activation_queue {
         }
     }
 
-    /* Copies the group sums of the current K block to shared memory, since there are no registers to wait in. Lane l takes
-     * the vec16 that it then names to ldmatrix: a token's high limbs, or its low ones. */
-    METHOD void copy_sums(uint32_t row) const {
-        const int token = lane_index() / 16 * GROUP_TOKENS + lane_index() % GROUP_TOKENS;
-        if (gemv_loads::is_wanted(token, k_blocks[0].count)) {
-            cp_async(row, ctx.scratch + header_layout{args}.sums_at(k_blocks[0].k_block, k_blocks[0].slot + token,
-                                                                    lane_index() / 8 % 2));
+    /* Starts to load the group sums of the current K block. With two groups there are no registers for them yet, so they
+     * go through shared memory. Lane l then takes the vec16 that it names to ldmatrix, at `row`. */
+    METHOD void fetch_sums(uint32_t row) {
+        const source &from = k_blocks[0];
+        const auto sums_of = [&](int token, int limb) {
+            return ctx.scratch + header_layout{args}.sums_at(from.k_block, from.slot + token, limb);
+        };
+        if constexpr (GROUPS == 1) {
+#pragma unroll
+            for (int limb = 0; limb < 2; limb++) {
+                group_sums[limb] =
+                    load_if(from.has(0), reinterpret_cast<const int32_t *>(sums_of(0, limb)) + lane_index(), 0);
+            }
+        } else {
+            const int token = lane_index() / 16 * GROUP_TOKENS + lane_index() % GROUP_TOKENS;
+            if (gemv_loads::is_wanted(token, from.count)) {
+                cp_async(row, sums_of(token, lane_index() / 8 % 2));
+            }
+            cp_async_commit();
+        }
+    }
+
+    METHOD void wait_sums(uint32_t row) {
+        if constexpr (GROUPS > 1) {
+            cp_async_wait<0>();
+            __syncwarp();
+            ldmatrix(group_sums, row);
         }
     }
 
@@ -158,7 +179,7 @@ DEVICE void mma_k_block(dequantizer<TYPE> (&halves)[2], activation_queue<GROUPS>
     fetch_quarter(halves, 0);
     queue.load(BANK);
     if constexpr (MINIMUMS) {
-        queue.copy_sums(sums_row);
+        queue.fetch_sums(sums_row);
     }
 #pragma unroll
     for (int quarter = 0; quarter < QUARTERS; quarter++) {
@@ -173,18 +194,21 @@ DEVICE void mma_k_block(dequantizer<TYPE> (&halves)[2], activation_queue<GROUPS>
         }
         mma_quarter(acc, a, queue.pairs + quarter * 2 % (2 * BANK));
     }
-    const k_block_units<MINIMUMS> units(halves);
-    uint32_t group_sums[4] = {};
     if constexpr (MINIMUMS) {
-        cp_async_wait_all();
-        __syncwarp();
-        ldmatrix(group_sums, sums_row);
+        queue.wait_sums(sums_row);
+        if constexpr (GROUPS > 1) { /* reading the heads again is cheaper than spilling them */
+            for (dequantizer<TYPE> &half : halves) {
+                half.fetch(0);
+                half.unpack_head();
+            }
+        }
     }
+    const k_block_units<MINIMUMS> units(halves);
 #pragma unroll
     for (int group = 0; group < GROUPS; group++) {
         float minimums[4] = {};
         if constexpr (MINIMUMS) {
-            mma(minimums, units.minimums, group_sums[2 * group], group_sums[2 * group + 1]);
+            mma(minimums, units.minimums, queue.group_sums[2 * group], queue.group_sums[2 * group + 1]);
         }
 #pragma unroll
         for (int i = 0; i < 4; i++) {
