@@ -16,7 +16,6 @@
 #include "kernels/numerics/weights.h"
 
 enum {
-    LS_MMA_K = 16,
     LS_SLICE_BLOCKS = 8,
     LS_MATMUL_PARTS = 3,
     LS_MOST_EXPERTS = 4096, /* by which columns can be sorted */
@@ -125,25 +124,6 @@ LS_FN bool ls_types_share_launch(int a, int b) {
     return ls_type_group_of(a) == ls_type_group_of(b) &&
            (ls_codebook_of(a) == ls_codebook_of(b) || ls_codebook_of(a) == LS_CODEBOOK_NONE ||
             ls_codebook_of(b) == LS_CODEBOOK_NONE);
-}
-
-/* The powers of two that carry a row of activations into f16's range and its results back. */
-struct ls_row_scale {
-    float in, out;
-};
-
-/* Puts the largest magnitude in [2^14, 2^15). A row that is not finite becomes zeros, and its results NaN. */
-LS_FN struct ls_row_scale ls_row_scale_for(uint32_t largest, bool bf16) {
-    const int exponent = bf16 ? 14 : (int)ls_max((int)(largest >> 23) - 127, -112);
-    const bool finite = largest < LS_INFINITY_BITS;
-    const struct ls_row_scale scale = {finite ? ls_pow2(14 - exponent) : 0.0F,
-                                       finite ? ls_pow2(exponent - 14) : ls_nan()};
-    return scale;
-}
-
-LS_FN uint16_t ls_operand(float x, struct ls_row_scale scale, bool bf16) {
-    const float scaled = scale.in == 0.0F ? 0.0F : x * scale.in;
-    return bf16 ? ls_to_bf16(scaled) : ls_to_f16(scaled);
 }
 
 /* Rounds a sum of low limbs to the unit of the high ones, with ties to even. */

@@ -173,7 +173,7 @@ DEVICE void ldmatrix_trans(uint32_t (&out)[4], uint32_t row) {
                  : "memory");
 }
 
-/* One m16n8k16 MMA: acc += a * b. Turing takes it in two halves, and has none for bf16.
+/* One m16n8k16 MMA of f16: acc += a * b. Turing takes it in two halves.
  * With g = lane / 4 and t = lane % 4, a lane holds these elements:
  *
  *               k = 2t, 2t+1   k = 2t+8, 2t+9                   column 2t   column 2t+1
@@ -182,23 +182,13 @@ DEVICE void ldmatrix_trans(uint32_t (&out)[4], uint32_t row) {
  *   column g        b0             b1
  *
  * https://docs.nvidia.com/cuda/parallel-thread-execution/#warp-level-matrix-fragment-mma-16816-float */
-template <bool BF16 = false> DEVICE void mma(float *acc, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+DEVICE void mma(float *acc, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #if __CUDA_ARCH__ >= 800
-#define LS_MMA(type)                                                                                                   \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                                 \
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                              \
-        : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])                                                       \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-    if constexpr (BF16) {
-        LS_MMA("bf16");
-    } else {
-        LS_MMA("f16");
-    }
-#undef LS_MMA
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%0, %1, %2, %3};"
+        : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 #else
-    if (BF16) {
-        __trap();
-    }
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
@@ -288,16 +278,6 @@ DEVICE uint32_t pack_f16(float low, float high) {
     return result;
 #else
     return ls_to_f16(low) | static_cast<uint32_t>(ls_to_f16(high)) << 16;
-#endif
-}
-
-DEVICE uint32_t pack_bf16(float low, float high) {
-#if __CUDA_ARCH__ >= 800
-    uint32_t result;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(result) : "f"(high), "f"(low));
-    return result;
-#else
-    return ls_to_bf16(low) | static_cast<uint32_t>(ls_to_bf16(high)) << 16;
 #endif
 }
 

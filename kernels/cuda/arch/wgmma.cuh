@@ -133,13 +133,8 @@ template <typename T, int COUNT> DEVICE void fence_operand(T (&values)[COUNT]) {
 /* One wgmma with k = 16, for twice as many columns as a thread has accumulators. Unless `keep` is set, they start from
  * zero. */
 #define LS_FLOAT_PRODUCT(count, columns)                                                        \
-    template <bool BF16 = false>                                                                   \
     DEVICE void wgmma(float (&acc)[count], const uint32_t (&a)[4], uint64_t b, uint32_t keep) { \
-        if constexpr (BF16) {                                                                   \
-            LS_WGMMA(count, "+f", "m64n" #columns "k16.f32.bf16.bf16", ", 1, 1, 0");            \
-        } else {                                                                                \
-            LS_WGMMA(count, "+f", "m64n" #columns "k16.f32.f16.f16", ", 1, 1, 0");              \
-        }                                                                                       \
+        LS_WGMMA(count, "+f", "m64n" #columns "k16.f32.f16.f16", ", 1, 1, 0");                  \
     }
 LS_FLOAT_PRODUCT(16, 32)
 LS_FLOAT_PRODUCT(32, 64)

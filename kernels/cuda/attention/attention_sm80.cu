@@ -47,8 +47,8 @@ DEVICE void multiply_keys(block_memory<ROWS> &shared, const char *queries, const
                 uint32_t b[4];
                 ldmatrix(b, shared_address(queries) + smem_tile_offset(2 * ROWS, group * 16 + lane % 16,
                                                                        part * PART_VEC16S + vec16 + lane / 16));
-                mma<false>(sums[group][0], a, b[0], b[2]);
-                mma<false>(sums[group][1], a, b[1], b[3]);
+                mma(sums[group][0], a, b[0], b[2]);
+                mma(sums[group][1], a, b[1], b[3]);
             }
         }
         const float units[2] = {__shfl_sync(ALL_LANES, notes.units[0], lane / 4),

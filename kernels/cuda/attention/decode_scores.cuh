@@ -49,8 +49,8 @@ template <int ROWS, int KEYS> struct decode_scores {
                     for (int key = 0; key < WARP_KEYS; key += 16) {
                         uint32_t b[4];
                         ldmatrix(b, keys + (k_offset ^ vec16 * VEC16) + key * SMEM_TILE_ROW);
-                        mma<false>(sums + key / 2, a, b[0], b[1]);
-                        mma<false>(sums + key / 2 + 4, a, b[2], b[3]);
+                        mma(sums + key / 2, a, b[0], b[1]);
+                        mma(sums + key / 2 + 4, a, b[2], b[3]);
                     }
                 }
             }

@@ -4,7 +4,7 @@
 
 #include "kernels/cuda/gemm/gemv_shared.cuh"
 
-constexpr int MMA_PAIRS = LS_K_BLOCK / LS_MMA_K / 2;
+constexpr int MMA_PAIRS = QUARTERS * QUARTER_MMAS / 2;
 
 /* One lane's activations, double-buffered in two banks of 16 registers. Waiting for one of these loads waits for all,
  * so a bank's loads start just after the other bank's have landed. */

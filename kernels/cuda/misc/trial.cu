@@ -8,7 +8,7 @@ static __global__ void mma_trial_kernel(kernel_context ctx, ls_trial *trial) {
     for (int group = 0; group < LS_TRIAL_COLUMNS / 8; group++) {
         const uint16_t *column = trial->columns[group * 8 + lane_index() / 4];
         const uint32_t b[2] = {pair_of_lane(column, 0), pair_of_lane(column, 1)};
-        mma<false>(mine.sums + group * 4, mine.a, b[0], b[1]);
+        mma(mine.sums + group * 4, mine.a, b[0], b[1]);
     }
     mine.store();
 }
