@@ -157,7 +157,7 @@ static void read_keys(const struct ls_view *cache, const struct block_cells *fou
 LS_FN void multiply(const struct share *share, const int *rows, int row_count, const struct key_integers *keys,
                     int first, int count, struct scored_block *block) {
     const int64_t pairs = ls_round_up(count, STRIP) / 2;
-    const int16_t *q[ROWS_AT_ONCE] = {0};
+    const int16_t *q[ROWS_AT_ONCE];
     LS_UNROLLED
     for (int r = 0; r < row_count; r++) {
         q[r] = share->rows[rows[r]].q + first;
@@ -167,10 +167,11 @@ LS_FN void multiply(const struct share *share, const int *rows, int row_count, c
 #pragma GCC unroll 2
         for (int64_t pair = 0; pair < pairs; pair++) {
             LS_UNROLLED
-            for (int i = 0; i < row_count * VECTORS_AT_ONCE; i++) {
-                const int r = i / VECTORS_AT_ONCE;
-                const int v = i % VECTORS_AT_ONCE;
-                sums[r][v] = v_dot_pair(sums[r][v], keys->pairs[vector + v][pair], q[r] + 2 * pair);
+            for (int r = 0; r < row_count; r++) {
+                LS_UNROLLED
+                for (int v = 0; v < VECTORS_AT_ONCE; v++) {
+                    sums[r][v] = v_dot_pair(sums[r][v], keys->pairs[vector + v][pair], q[r] + 2 * pair);
+                }
             }
         }
         LS_UNROLLED

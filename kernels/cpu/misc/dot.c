@@ -52,11 +52,11 @@ static void store(const struct ls_dot_args *args, const struct ls_launch_config 
 
 enum { ROUND = LS_DOT_LANES * LS_DOT_RUN };
 
-enum { ROUND_VECTORS = ROUND / LS_LANES, LANE_VECTORS = LS_DOT_LANES / LS_LANES };
+enum { ROUND_VECTORS = ROUND / LS_LANES, LANE_VECTORS = LS_DOT_LANES / LS_LANES, LINE_FLOATS = 16 };
 _Static_assert(LS_DOT_RUN * sizeof(float) == 16, "a lane's run is a piece of a vector");
 
-/* Orders a chunk so that a vector has the same term of several lanes, and pads it with zeros. */
-static void deal_to_lanes(const float *from, int64_t count, f32v *to) {
+/* Orders a chunk so that a vector has the same term of several lanes, and pads it with zeros. Prefetches the chunk at `next`. */
+static void deal_to_lanes(const float *from, const float *next, int64_t count, f32v *to) {
     float last[ROUND];
     for (int64_t k = 0; k < count; k += ROUND, to += ROUND_VECTORS) {
         const float *round = from + k;
@@ -67,6 +67,10 @@ static void deal_to_lanes(const float *from, int64_t count, f32v *to) {
         LS_UNROLLED
         for (int64_t first = 0; first < ROUND_VECTORS; first += LS_DOT_RUN) {
             v_transpose_pieces(round + first * LS_LANES, to + first);
+        }
+        LS_UNROLLED
+        for (int64_t at = 0; at < ROUND; at += LINE_FLOATS) {
+            __builtin_prefetch(next + k + at);
         }
     }
 }
@@ -101,10 +105,12 @@ static int f32_task(const void *opaque, const struct ls_launch_config *how, int6
         for (int64_t k = 0; k < args->a.ne[0]; k += CHUNK) {
             const int64_t count = ls_min(args->a.ne[0] - k, CHUNK);
             for (int c = 0; c < tile.columns; c++) {
-                deal_to_lanes((const float *)tile.first[c].b + k, count, b[c]);
+                const float *column = (const float *)tile.first[c].b + k;
+                deal_to_lanes(column, column + CHUNK, count, b[c]);
             }
             for (int r = 0; r < tile.rows; r++) {
-                deal_to_lanes((const float *)matrix_row(args, &tile, r) + k, count, a);
+                deal_to_lanes((const float *)matrix_row(args, &tile, r) + k,
+                              (const float *)matrix_row(args, &tile, r + 1) + k, count, a);
                 for (int c = 0; c < tile.columns; c++) {
                     add_to_lanes(a, b[c], count, lanes[c][r]);
                 }
