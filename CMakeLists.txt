@@ -3,6 +3,7 @@ project(lockstep VERSION 0.1.0 LANGUAGES C)
 
 option(LOCKSTEP_CUDA "Build the CUDA device when nvcc is found" ON)
 set(LOCKSTEP_CUDA_ARCHITECTURES native CACHE STRING "GPUs to build for: native, all, or a list such as 86,90")
+set(LOCKSTEP_CUDA_WITHOUT_GPU "" CACHE STRING "What native builds for if it finds no GPU, in place of all")
 option(LOCKSTEP_COMMAND "Build the lockstep command as well as the plugin" ON)
 option(LOCKSTEP_WERROR "Treat compiler warnings as errors" OFF)
 set(LOCKSTEP_TEST_HOST "" CACHE PATH "Prefix of a llama.cpp installation: builds the tests against it")

@@ -117,9 +117,10 @@ static bool check(struct ls_device *device) {
         return false;
     }
     device->target.table = ls_table_for(&device->card, device->name);
-    snprintf(device->self_check, sizeof device->self_check, "passed for mma.sync%s; sm_%d code, %s tiles",
+    snprintf(device->self_check, sizeof device->self_check, "passed for mma.sync%s; sm_%d %s, %s tiles%s",
              ls_has_wgmma(&device->card) ? " and wgmma" : "", device->card.code.source,
-             ls_table_name(device->target.table));
+             device->card.code.binary == LS_PTX ? "PTX" : "code", ls_table_name(device->target.table),
+             ls_lacks_tensor_cores(&device->card, device->description) ? "; slow, for lack of tensor cores" : "");
     return true;
 }
 

@@ -2,7 +2,7 @@
 
 FROM nvidia/cuda:12.8.1-devel-ubuntu24.04 AS lockstep
 RUN apt-get update && apt-get install -y --no-install-recommends cmake ninja-build libjson-c-dev libssl-dev
-# A build sees no GPU, so it cannot choose for itself.
+# A build sees no GPU, so it cannot choose for itself. All cards take several times as long to build as one.
 ARG ARCHITECTURES=all
 COPY . /source
 RUN cmake -S /source -B /build -G Ninja -DCMAKE_CUDA_COMPILER=/usr/local/cuda/bin/nvcc \

@@ -96,12 +96,17 @@ add_library(lockstep-whole-log MODULE compat/hosts/whole_log.c)
 target_link_libraries(lockstep-whole-log PRIVATE ${CMAKE_DL_LIBS})
 
 if(TARGET cuda-kernels)
-    add_executable(lockstep-selection backend/selection.c ../backend/cuda/staging.c ../backend/cuda/pages.c
-                   ../compat/tiles/cards.c)
-    target_compile_definitions(lockstep-selection PRIVATE "LS_CODES={90,90}")
-    target_link_libraries(lockstep-selection PRIVATE cuda-kernels lockstep-env CUDA::cudart_static m)
-    target_link_options(lockstep-selection PRIVATE LINKER:--wrap=cudaSetDevice)
-    set_target_properties(lockstep-selection PROPERTIES CUDA_ARCHITECTURES OFF LINKER_LANGUAGE C)
+    foreach(program selection integrated)
+        add_executable(lockstep-${program} backend/${program}.c ../backend/cuda/staging.c ../backend/cuda/pages.c
+                       ../backend/host_memory.c ../compat/tiles/cards.c)
+        target_compile_definitions(lockstep-${program} PRIVATE "LS_CODES={87,87},{120,120}")
+        target_link_libraries(lockstep-${program} PRIVATE cuda-kernels lockstep-env CUDA::cudart_static m)
+        target_link_options(lockstep-${program} PRIVATE LINKER:--wrap=cudaSetDevice)
+        set_target_properties(lockstep-${program} PROPERTIES CUDA_ARCHITECTURES OFF LINKER_LANGUAGE C)
+    endforeach()
+    foreach(call GetDeviceCount GetDeviceProperties GetDeviceProperties_v2 InitDevice MemGetInfo)
+        target_link_options(lockstep-integrated PRIVATE LINKER:--wrap=cuda${call})
+    endforeach()
 endif()
 
 add_subdirectory(ops/cpu)

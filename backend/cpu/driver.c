@@ -1,6 +1,7 @@
 /* The reference device: host memory, and kernels that have ended when their launch returns. */
 #include "backend/driver.h"
 #include "backend/cpu/simd.h"
+#include "backend/host_memory.h"
 #include "backend/pages.h"
 #include "env/knobs.h"
 
@@ -8,37 +9,21 @@
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 static const char *explain(int code) {
     return code == ENOMEM ? "out of memory" : strerror(code);
 }
 
-static size_t physical_memory(void) {
-    return (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
-}
-
-/* Free pages leave out the page cache, which the kernel gives up on demand. */
 static void memory(const struct ls_device *device, size_t *available, size_t *total) {
     (void)device;
-    static const char key[] = "MemAvailable:";
-    char line[128];
-    *available = *total = physical_memory();
-    FILE *file = fopen("/proc/meminfo", "re");
-    while (file && fgets(line, sizeof line, file)) {
-        if (strncmp(line, key, strlen(key)) == 0) {
-            *available = (size_t)strtoull(line + strlen(key), NULL, 10) << 10;
-        }
-    }
-    if (file) {
-        fclose(file);
-    }
+    *total = ls_physical_memory();
+    *available = ls_available_memory(*total);
 }
 
 static int allocate(const struct ls_device *device, size_t size, void **block) {
     (void)device;
     /* With overcommit a hopeless request would succeed here and kill the process later. */
-    return size > physical_memory() ? ENOMEM : posix_memalign(block, LS_BUFFER_ALIGNMENT, size);
+    return size > ls_physical_memory() ? ENOMEM : posix_memalign(block, LS_BUFFER_ALIGNMENT, size);
 }
 
 static void release(const struct ls_device *device, void *block) {

@@ -1,6 +1,7 @@
 /* A GPU, through the CUDA runtime. */
 #include "backend/driver.h"
 #include "backend/cuda/staging.h"
+#include "backend/host_memory.h"
 #include "backend/pages.h"
 #include "env/log.h"
 
@@ -29,9 +30,12 @@ static const char *explain(int code) {
     return cudaGetErrorString((cudaError_t)code);
 }
 
+/* On an integrated GPU, CUDA counts the page cache as used, and a model that was just read fills that. */
 static void memory(const struct ls_device *device, size_t *available, size_t *total) {
     if (ON_DEVICE(device, cudaMemGetInfo(available, total))) {
         *available = *total = 0;
+    } else if (device->card.is_integrated) {
+        *available = (size_t)ls_min((int64_t)ls_available_memory(*available), (int64_t)*total);
     }
 }
 
@@ -206,6 +210,14 @@ static const struct ls_driver driver = {
     .free_cuda_graph = free_cuda_graph,
 };
 
+/* By default a thread sleeps while it waits for a GB10, and waking slows every token. Other GPUs are waited for by
+ * spinning already, or as a Jetson's power profile says. A failure here only costs speed. */
+static void spin_on_gb10(const struct ls_device *device) {
+    if (device->card.capability == 121) {
+        checked(cudaInitDevice(device->ordinal, cudaDeviceScheduleSpin, cudaInitDeviceFlagsAreValid));
+    }
+}
+
 int ls_find_cuda_devices(struct ls_device devices[LS_MAX_DEVICES], const char **why) {
     static const struct ls_code built[] = {LS_CODES, {0, 0}};
     int present = 0;
@@ -219,7 +231,9 @@ int ls_find_cuda_devices(struct ls_device devices[LS_MAX_DEVICES], const char **
         if (checked(cudaGetDeviceProperties(&gpu, ordinal))) {
             continue;
         }
-        struct ls_card card = {.capability = gpu.major * 10 + gpu.minor, .shared = (int)gpu.sharedMemPerBlockOptin};
+        struct ls_card card = {.capability = gpu.major * 10 + gpu.minor,
+                               .shared = (int)gpu.sharedMemPerBlockOptin,
+                               .is_integrated = gpu.integrated};
         if (!ls_find_code(&card, built, ordinal, gpu.name)) {
             continue;
         }
@@ -231,6 +245,7 @@ int ls_find_cuda_devices(struct ls_device devices[LS_MAX_DEVICES], const char **
         snprintf(device->description, sizeof device->description, "%s", gpu.name);
         snprintf(device->bus_id, sizeof device->bus_id, "%04x:%02x:%02x.0", gpu.pciDomainID, gpu.pciBusID,
                  gpu.pciDeviceID);
+        spin_on_gb10(device);
     }
     return usable;
 }

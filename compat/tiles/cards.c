@@ -5,20 +5,30 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { OLDEST = 75 };
+enum { OLDEST = 75, ORIN = 87, HOPPER = 90 };
 
-/* CUDA's own choice: the latest binary of the card's major version that is not later than the card. */
+/* A binary runs on the later minor versions of its major one. CUDA does not promise that for Orin or for sm_90a. */
+static bool runs_on(struct ls_code code, int capability) {
+    if (code.binary == LS_PTX) {
+        return code.source <= capability;
+    }
+    if (code.source == HOPPER || code.binary == ORIN || capability == ORIN) {
+        return code.binary == capability;
+    }
+    return code.binary / 10 == capability / 10 && code.binary <= capability;
+}
+
+/* CUDA's own choice: the latest binary that runs on the card, and else the PTX. */
 bool ls_find_code(struct ls_card *card, const struct ls_code *built, int ordinal, const char *name) {
     char held[128] = "";
     card->code = (struct ls_code){0, 0};
     for (const struct ls_code *code = built; code->binary; code++) {
-        const bool runs = code->source == 90
-                              ? card->capability == 90
-                              : code->binary / 10 == card->capability / 10 && code->binary <= card->capability;
-        if (runs && code->binary > card->code.binary) {
+        if (runs_on(*code, card->capability) && (!card->code.binary || code->binary > card->code.binary)) {
             card->code = *code;
         }
-        snprintf(held + strlen(held), sizeof held - strlen(held), "%ssm_%d", *held ? ", " : "", code->binary);
+        const bool is_ptx = code->binary == LS_PTX;
+        snprintf(held + strlen(held), sizeof held - strlen(held), "%s%s_%d", *held ? ", " : "",
+                 is_ptx ? "compute" : "sm", is_ptx ? code->source : code->binary);
     }
     if (card->code.binary) {
         return true;
@@ -33,6 +43,17 @@ bool ls_find_code(struct ls_card *card, const struct ls_code *built, int ordinal
     return false;
 }
 
+bool ls_lacks_tensor_cores(const struct ls_card *card, const char *name) {
+    static const char *const models[] = {"GTX 16", "MX450", "MX550", "T400",  "T500",
+                                         "T550",   "T600",  "T1000", "T1200", "T2000"};
+    for (size_t i = 0; i < sizeof models / sizeof *models; i++) {
+        if (card->capability == OLDEST && strstr(name, models[i])) {
+            return true;
+        }
+    }
+    return false;
+}
+
 const char *ls_table_name(int table) {
 #define TABLE_NAME(table, kib) #table,
     static const char *const names[] = {LS_TILE_TABLES(TABLE_NAME)};
@@ -44,7 +65,7 @@ static bool can_run(const struct ls_card *card, int table) {
 }
 
 int ls_table_for(const struct ls_card *card, const char *name) {
-    const int architecture = card->code.source == card->code.binary ? card->capability : card->code.source;
+    const int architecture = card->code.source < card->code.binary ? card->code.source : card->capability;
     int own = LS_TABLE_COUNT - 1;
     while (own > 0 && (strtol(ls_table_name(own) + strlen("sm_"), NULL, 10) > architecture || !can_run(card, own))) {
         own--;

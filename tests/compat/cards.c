@@ -95,22 +95,25 @@ static void examine(struct mock *mock, int number, const struct ls_code *built, 
     device->card.shared = next_number(&fields) << 10;
     mock->cores[LS_MMA] = cores_named(next_field(&fields));
     mock->cores[LS_WGMMA] = cores_named(next_field(&fields));
+    snprintf(device->description, sizeof device->description, "%s", fields ? fields : "a mock");
     snprintf(device->name, sizeof device->name, "LOCKSTEP%d", number);
-    if (!ls_find_code(&device->card, built, number, "a mock") || !ls_self_check(device)) {
+    if (!ls_find_code(&device->card, built, number, device->description) || !ls_self_check(device)) {
         puts("unused");
         return;
     }
-    printf("sm_%d %s: %s\n", device->card.code.binary, ls_table_name(device->target.table), device->self_check);
+    printf("%s_%d %s: %s\n", device->card.code.binary == LS_PTX ? "compute" : "sm", device->card.code.source,
+           ls_table_name(device->target.table), device->self_check);
 }
 
 int main(int argc, char **argv) {
     static struct mock mocks[LS_MAX_DEVICES];
     struct ls_code built[MOST_CODES + 1] = {{0, 0}};
     if (argc < 3 || argc > 2 + LS_MAX_DEVICES) {
-        die("usage: lockstep-cards CODE,... CAPABILITY,SHARED_KIB,MMA[,WGMMA]...");
+        die("usage: lockstep-cards CODE,... CAPABILITY,SHARED_KIB,MMA[,WGMMA[,NAME]]...");
     }
     for (int i = 0; argv[1] && i < MOST_CODES; i++) {
-        built[i].source = built[i].binary = next_number(&argv[1]);
+        const int code = next_number(&argv[1]); /* "ptx" reads as 0 */
+        built[i] = code ? (struct ls_code){code, code} : (struct ls_code){90, LS_PTX};
     }
     for (int i = 2; i < argc; i++) {
         examine(&mocks[i - 2], i - 2, built, argv[i]);

@@ -20,6 +20,8 @@ PLUGIN_NAME = "libggml-lockstep.so"
 # tools/CMakeLists.txt looks here for what the system lacks.
 LOCAL_LIBRARIES = ROOT / ".local" / "libraries"
 LIBRARIES = ("json-c", "libopenssl-static")
+# The scripts run what they build on this machine, so with no GPU one architecture is enough.
+OPTIONS = ("-DCMAKE_RULE_MESSAGES=OFF", "-DLOCKSTEP_CUDA_WITHOUT_GPU=90")
 
 
 def add_build_flag(parser: argparse.ArgumentParser) -> None:
@@ -49,7 +51,7 @@ def configure(directory: Path, options: Sequence[str] = ()) -> None:
     """Installs the command's libraries if they are missing. Options of an earlier configuration stay."""
     if not shutil.which("cmake"):
         raise ToolError("cmake is not on PATH. Install CMake 3.18 or later, make and a C compiler.")
-    arguments = ["-S", str(ROOT), "-B", str(directory), "-DCMAKE_RULE_MESSAGES=OFF", *options]
+    arguments = ["-S", str(ROOT), "-B", str(directory), *OPTIONS, *options]
     configured = _cmake(*arguments)
     if not configured and _lacks_a_library(directory):
         conda.install(LOCAL_LIBRARIES, LIBRARIES, "install the packages that cmake names above")
