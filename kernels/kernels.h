@@ -5,6 +5,7 @@
 
 #include "kernels/numerics/attention.h"
 #include "kernels/numerics/binary.h"
+#include "kernels/numerics/convolution.h"
 #include "kernels/numerics/copy.h"
 #include "kernels/numerics/dot.h"
 #include "kernels/numerics/hadamard.h"
@@ -17,10 +18,12 @@
 #include "kernels/numerics/pooling.h"
 #include "kernels/numerics/recurrence.h"
 #include "kernels/numerics/reduce.h"
+#include "kernels/numerics/resample.h"
 #include "kernels/numerics/rope.h"
 #include "kernels/numerics/route.h"
 #include "kernels/numerics/softmax.h"
 #include "kernels/numerics/sort.h"
+#include "kernels/numerics/timesteps.h"
 #include "kernels/numerics/top_cells.h"
 #include "kernels/numerics/total.h"
 #include "kernels/numerics/unary.h"
@@ -43,6 +46,12 @@
     X(hyper_pre,        ls_hyper_pre_args)   \
     X(hyper_post,       ls_hyper_post_args)  \
     X(sinkhorn,         ls_sinkhorn_args)    \
+    X(im2col,           ls_im2col_args)      \
+    X(col2im,           ls_col2im_args)      \
+    X(convolution,      ls_convolution_args) \
+    X(regrid,           ls_regrid_args)      \
+    X(interpolate,      ls_interpolate_args) \
+    X(timesteps,        ls_timesteps_args)   \
     X(pooling,          ls_pooling_args)     \
     X(reduce,           ls_reduce_args)      \
     X(total,            ls_total_args)       \
@@ -62,9 +71,11 @@
     X(attention,        ls_attention_args)
 
 /* Those that both devices run as a plain loop: ls_NAME_item for each of ls_NAME_items. */
-#define LS_ITEM_KERNELS(X)                                     \
-    X(binary) X(indexer) X(copy) X(unary) X(place) X(add_rows) \
-    X(convolve) X(solve) X(hyper_pre) X(hyper_post) X(sinkhorn)
+#define LS_ITEM_KERNELS(X)                                      \
+    X(binary) X(indexer) X(copy) X(unary) X(place) X(add_rows)  \
+    X(convolve) X(solve) X(hyper_pre) X(hyper_post) X(sinkhorn) \
+    X(im2col) X(col2im) X(convolution) X(regrid) X(interpolate) \
+    X(timesteps)
 /* clang-format on */
 
 #define LS_KERNEL_ENUM(name, args) LS_KERNEL_##name,

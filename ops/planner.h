@@ -26,6 +26,12 @@ ls_planner ls_plan_unary, ls_plan_gated_unary, ls_plan_roll, ls_plan_pad, ls_pla
     ls_plan_delta_net, ls_plan_scan, ls_plan_rwkv;
 ls_planner ls_plan_hyper_pre, ls_plan_hyper_post, ls_plan_sinkhorn, ls_plan_pooling, ls_plan_outer_product;
 
+ls_planner ls_plan_im2col, ls_plan_col2im, ls_plan_convolution, ls_plan_depthwise, ls_plan_transposed, ls_plan_upscale,
+    ls_plan_reflect, ls_plan_windows, ls_plan_timesteps;
+
+/* The reason to give for what ran on the host's CPU under numerics 1, and must still do so for its receipts. */
+extern const char ls_not_in_numerics1[];
+
 ls_planner ls_plan_indexer, ls_plan_top_k, ls_plan_top_k_mask;
 
 /* Whether the tensor has rows of a type that attention and the indexer read, and the reason to give if not. */

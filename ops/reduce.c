@@ -46,16 +46,14 @@ const char *ls_plan_group_norm(const struct ls_target *target, const struct ls_o
 
 const char *ls_plan_total(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
                           struct ls_launch *launch) {
-    (void)target;
     launch->kernel = op->variant;
     launch->args.total.dst = ls_view_of(node);
     launch->args.total.x = ls_view_of(node->src[0]);
     if (node->ne[0] > LS_CUMSUM_MAX_LENGTH) {
         return "a row is longer than 2^22";
     }
-    /* ggml defines SUM for no others: its CPU backend would read other elements. */
-    if (op->variant == LS_KERNEL_total && !ls_has_rows_of(node->src[0], LS_F32)) {
-        return "the rows are not contiguous f32";
+    if (target->numerics == 1 && op->variant == LS_KERNEL_total && !ls_has_rows_of(node->src[0], LS_F32)) {
+        return ls_not_in_numerics1;
     }
     return ls_is_f32(node) && ls_is_f32(node->src[0]) ? NULL : not_f32;
 }

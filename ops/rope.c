@@ -1,7 +1,8 @@
-/* Rotary position embedding, and the Hadamard transform that shares its jobs. */
+/* Rotary position embedding, the Hadamard transform that shares its jobs, and the embedding of timesteps that shares
+ * its frequencies. */
 #include "ops/planner.h"
 
-enum { MODE_ADJACENT = 0, MODE_SPLIT_HALVES = 2, MODE_SECTIONS = 8, MODE_INTERLEAVED = 40 };
+enum { MODE_ADJACENT = 0, MODE_SPLIT_HALVES = 2, MODE_SECTIONS = 8, MODE_VISION = 24, MODE_INTERLEAVED = 40 };
 enum {
     ROTATED = 1,
     MODE,
@@ -48,13 +49,17 @@ static double pair_with_turns(const struct gg_tensor *node, double turns, double
                                             : -INFINITY;
 }
 
+static void plan_decay(double log_ratio, int powers, double *decay) {
+    decay[0] = portable_exp(log_ratio);
+    for (int bit = 1; bit < powers; bit++) {
+        decay[bit] = decay[bit - 1] * decay[bit - 1];
+    }
+}
+
 static void plan_angles(const struct gg_tensor *node, struct ls_rope_angles *args) {
     const int rotated = node->op_params[ROTATED];
     const double log_base = portable_log(ls_float_param(node, BASE));
-    args->decay[0] = portable_exp(-2 * log_base / rotated);
-    for (int bit = 1; bit < LS_ROPE_POWERS; bit++) {
-        args->decay[bit] = args->decay[bit - 1] * args->decay[bit - 1];
-    }
+    plan_decay(-2 * log_base / rotated, LS_ROPE_POWERS, args->decay);
     args->interpolation = ls_float_param(node, INTERPOLATION);
     args->extrapolation = ls_float_param(node, EXTRAPOLATION);
     args->magnitude = ls_float_param(node, MAGNITUDE);
@@ -78,6 +83,7 @@ static const char *plan_sections(const struct gg_tensor *node, struct ls_rope_an
         args->period += args->sections[i];
     }
     args->interleaved = node->op_params[MODE] == MODE_INTERLEAVED;
+    args->restarts = node->op_params[MODE] == MODE_VISION;
     args->section_stride = node->ne[2];
     return args->period && node->src[1]->ne[0] == LS_ROPE_SECTIONS * node->ne[2]
                ? NULL
@@ -93,16 +99,36 @@ void ls_count_head_items(struct ls_launch *launch) {
     }
 }
 
+/* The vision mode turns the whole head, and its parameter counts the pairs. */
+static const char *check_vision(const struct ls_target *target, const struct gg_tensor *node) {
+    if (target->numerics == 1) {
+        return ls_not_in_numerics1;
+    }
+    for (int i = 1; i < LS_ROPE_SECTIONS; i++) {
+        if (node->op_params[SECTIONS + i] && !node->op_params[SECTIONS + i - 1]) {
+            return "a section follows an empty one, where ggml's backends disagree";
+        }
+    }
+    const int64_t pairs = node->op_params[ROTATED];
+    return node->ne[0] == 2 * pairs && (!node->src[2] || node->src[2]->ne[0] >= pairs)
+               ? NULL
+               : "the vision mode needs half as many pairs as the head has elements, and no fewer frequency factors";
+}
+
 /* The variant is 1 for ROPE_BACK. */
 const char *ls_plan_rope(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
                          struct ls_launch *launch) {
-    (void)target;
     const struct gg_tensor *divisors = node->src[2];
-    const int rotated = node->op_params[ROTATED];
     const int offset = node->op_params[OFFSET];
     const int mode = node->op_params[MODE];
-    if (mode != MODE_ADJACENT && mode != MODE_SPLIT_HALVES && mode != MODE_SECTIONS && mode != MODE_INTERLEAVED) {
-        return "vision rotations are not implemented";
+    const int64_t rotated = mode == MODE_VISION ? node->ne[0] : node->op_params[ROTATED];
+    if (mode != MODE_ADJACENT && mode != MODE_SPLIT_HALVES && mode != MODE_SECTIONS && mode != MODE_VISION &&
+        mode != MODE_INTERLEAVED) {
+        return "it has a mode that this release does not know";
+    }
+    const char *why = mode == MODE_VISION ? check_vision(target, node) : NULL;
+    if (why) {
+        return why;
     }
     if (node->op_params[UNROUNDED_RAMP] & ~1) {
         return "it has a form of YaRN that this release does not know";
@@ -125,7 +151,7 @@ const char *ls_plan_rope(const struct ls_target *target, const struct ls_op *op,
     launch->kernel = LS_KERNEL_rope;
     args->jobs[0].dst = ls_view_of(node);
     args->jobs[0].src = ls_view_of(node->src[0]);
-    args->jobs[0].rotated = rotated;
+    args->jobs[0].rotated = (int)rotated;
     args->angles.positions = node->src[1]->data;
     args->angles.divisors = divisors ? divisors->data : NULL;
     args->angles.backwards = op->variant;
@@ -136,6 +162,27 @@ const char *ls_plan_rope(const struct ls_target *target, const struct ls_op *op,
     }
     ls_count_head_items(launch);
     return mode & MODE_SECTIONS ? plan_sections(node, &args->angles) : NULL;
+}
+
+const char *ls_plan_timesteps(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
+                              struct ls_launch *launch) {
+    (void)op;
+    enum { LENGTH, LONGEST_PERIOD };
+    struct ls_timesteps_args *args = &launch->args.timesteps;
+    const int64_t pairs = node->ne[0] / 2;
+    if (target->numerics == 1) {
+        return ls_not_in_numerics1;
+    }
+    if (node->ne[0] != node->op_params[LENGTH] || pairs > 1 << LS_TIMESTEP_POWERS ||
+        node->op_params[LONGEST_PERIOD] < 1) {
+        return "a row is padded or longer than 2^17, or the period is not positive";
+    }
+    launch->kernel = LS_KERNEL_timesteps;
+    args->dst = ls_view_of(node);
+    args->times = ls_view_of(node->src[0]);
+    plan_decay(-portable_log(node->op_params[LONGEST_PERIOD]) / (double)ls_max(pairs, 1), LS_TIMESTEP_POWERS,
+               args->decay);
+    return ls_is_f32(node) && ls_is_f32(node->src[0]) ? NULL : "an operand is not f32";
 }
 
 bool ls_plan_hadamard(const struct gg_tensor *node, struct ls_launch *launch) {

@@ -55,6 +55,19 @@ static const struct ls_op table[] = {
     {"OUT_PROD",           ls_plan_outer_product,  0,                 FIRST(2), 0},
     {"POOL_1D",            ls_plan_pooling,        1,                 FIRST(1), FIRST(4)},
     {"POOL_2D",            ls_plan_pooling,        2,                 FIRST(1), FIRST(7)},
+    {"IM2COL",             ls_plan_im2col,         2,                 FIRST(2), FIRST(7)},
+    {"IM2COL_3D",          ls_plan_im2col,         3,                 FIRST(2), FIRST(10)},
+    {"COL2IM_1D",          ls_plan_col2im,         0,                 FIRST(1), FIRST(3)},
+    {"CONV_2D",            ls_plan_convolution,    2,                 FIRST(2), FIRST(6)},
+    {"CONV_3D",            ls_plan_convolution,    3,                 FIRST(2), FIRST(12)},
+    {"CONV_2D_DW",         ls_plan_depthwise,      2,                 FIRST(2), FIRST(6)},
+    {"CONV_TRANSPOSE_1D",  ls_plan_transposed,     1,                 FIRST(2), BIT(0) | BIT(2)},
+    {"CONV_TRANSPOSE_2D",  ls_plan_transposed,     2,                 FIRST(2), FIRST(1)},
+    {"UPSCALE",            ls_plan_upscale,        0,                 FIRST(1), FIRST(1)},
+    {"PAD_REFLECT_1D",     ls_plan_reflect,        0,                 FIRST(1), FIRST(2)},
+    {"WIN_PART",           ls_plan_windows,        LS_TO_WINDOWS,     FIRST(1), FIRST(3)},
+    {"WIN_UNPART",         ls_plan_windows,        LS_FROM_WINDOWS,   FIRST(1), FIRST(1)},
+    {"TIMESTEP_EMBEDDING", ls_plan_timesteps,      0,                 FIRST(1), FIRST(2)},
     {"DSV4_HC_PRE",        ls_plan_hyper_pre,      0,                 FIRST(2), FIRST(2)},
     {"DSV4_HC_COMB",       ls_plan_sinkhorn,       0,                 FIRST(3), FIRST(2)},
     {"DSV4_HC_POST",       ls_plan_hyper_post,     0,                 FIRST(4), 0},
@@ -106,6 +119,8 @@ static const struct ls_op table[] = {
     {"COS",                ls_plan_unary,          LS_COS,            FIRST(1), 0},
 };
 /* clang-format on */
+
+const char ls_not_in_numerics1[] = "numerics 1 does not have it";
 
 const struct ls_op *ls_op_of(const struct gg_tensor *node) {
     const char *name = ls_host.op_name(node);

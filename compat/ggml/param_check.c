@@ -10,15 +10,15 @@
 enum { MOST_SOURCES = 7, WHOLE_OP = 1 << GG_MAX_PARAMS };
 enum { FUNCTION_NUMBER = -1 }; /* as a parameter: it moves between hosts, and ops are matched by name instead */
 
-enum source { X = 1, X3, ROW, ONE_WIDE, MIXES, STATE, MASK, IDS, ID_PAIRS, POSITIONS };
+enum source { X = 1, X3, ROW, ONE_WIDE, MIXES, STATE, MASK, IDS, ID_PAIRS, POSITIONS, FILTERS };
 static const struct {
     const char *type;
     int64_t shape[4];
 } sources[] = {
-    [X] = {"f32", {8, 8, 8, 8}},          [X3] = {"f32", {8, 8, 8, 1}},     [ROW] = {"f32", {24, 1, 1, 1}},
-    [ONE_WIDE] = {"f32", {1, 8, 1, 1}},   [MIXES] = {"f32", {24, 8, 1, 1}}, [STATE] = {"f32", {512, 1, 1, 1}},
-    [MASK] = {"f16", {8, 8, 1, 1}},       [IDS] = {"i32", {8, 1, 1, 1}},    [ID_PAIRS] = {"i32", {8, 8, 1, 1}},
-    [POSITIONS] = {"i32", {32, 1, 1, 1}},
+    [X] = {"f32", {8, 8, 8, 8}},          [X3] = {"f32", {8, 8, 8, 1}},      [ROW] = {"f32", {24, 1, 1, 1}},
+    [ONE_WIDE] = {"f32", {1, 8, 1, 1}},   [MIXES] = {"f32", {24, 8, 1, 1}},  [STATE] = {"f32", {512, 1, 1, 1}},
+    [MASK] = {"f16", {8, 8, 1, 1}},       [IDS] = {"i32", {8, 1, 1, 1}},     [ID_PAIRS] = {"i32", {8, 8, 1, 1}},
+    [POSITIONS] = {"i32", {32, 1, 1, 1}}, [FILTERS] = {"f32", {8, 8, 1, 8}},
 };
 
 union param {
@@ -36,7 +36,7 @@ static const int sections[] = {1, 2, 3, 4};
 static const struct constructor {
     const char *op, *function;
     enum source sources[MOST_SOURCES];
-    union ls_word words[8];
+    union ls_word words[12];
     float floats[6];
     union param params[GG_MAX_PARAMS];
 } constructors[] = {
@@ -81,6 +81,26 @@ static const struct constructor {
     {"POOL_1D",           "ggml_pool_1d",           {X},    {N(1), N(4), N(3), N(2)}, {0}, {N(1), N(4), N(3), N(2)}},
     {"POOL_2D",           "ggml_pool_2d",           {X},    {N(1), N(7), N(6), N(5), N(4)}, {3, 2},
      {N(1), N(7), N(6), N(5), N(4), N(3), N(2)}},
+    {"IM2COL",            "ggml_im2col",            {X, X}, {N(2), N(3), N(20), N(21), N(4), N(5), N(1)}, {0},
+     {N(2), N(3), N(20), N(21), N(4), N(5), N(1)}},
+    {"IM2COL_3D",         "ggml_im2col_3d",         {X, X},
+     {N(2), N(3), N(4), N(5), N(30), N(31), N(32), N(6), N(7), N(8)}, {0},
+     {N(3), N(4), N(5), N(30), N(31), N(32), N(6), N(7), N(8), N(2)}},
+    {"COL2IM_1D",         "ggml_col2im_1d",         {MIXES}, {N(5), N(3), N(2)}, {0}, {N(5), N(3), N(2)}},
+    {"CONV_2D",           "ggml_conv_2d_direct",    {X, X}, {N(2), N(3), N(20), N(21), N(4), N(5)}, {0},
+     {N(2), N(3), N(20), N(21), N(4), N(5)}},
+    {"CONV_2D_DW",        "ggml_conv_2d_dw_direct", {FILTERS, X}, {N(2), N(3), N(20), N(21), N(4), N(5)}, {0},
+     {N(2), N(3), N(20), N(21), N(4), N(5)}},
+    {"CONV_3D",           "ggml_conv_3d_direct",    {X, X},
+     {N(3), N(5), N(9), N(30), N(31), N(32), N(6), N(7), N(8), N(2), N(4), N(4)}, {0},
+     {N(3), N(5), N(9), N(30), N(31), N(32), N(6), N(7), N(8), N(2), N(4), N(4)}},
+    {"CONV_TRANSPOSE_1D", "ggml_conv_transpose_1d", {X3, MIXES}, {N(3), N(0), N(1)}, {0}, {N(3), N(0), N(1)}},
+    {"CONV_TRANSPOSE_2D", "ggml_conv_transpose_2d_p0", {X, X}, {N(3)}, {0}, {N(3)}},
+    {"UPSCALE",           "ggml_interpolate",       {X},    {N(2), N(3), N(4), N(5), N(0x201)}, {0}, {N(0x201)}},
+    {"PAD_REFLECT_1D",    "ggml_pad_reflect_1d",    {X},    {N(2), N(3)}, {0}, {N(2), N(3)}},
+    {"WIN_PART",          "ggml_win_part",          {X3},   {N(5)}, {0}, {N(2), N(2), N(5)}},
+    {"WIN_UNPART",        "ggml_win_unpart",        {X},    {N(16), N(32), N(8)}, {0}, {N(8)}},
+    {"TIMESTEP_EMBEDDING", "ggml_timestep_embedding", {ROW}, {N(6), N(7)}, {0}, {N(6), N(7)}},
     {"GATED_LINEAR_ATTN", "ggml_gated_linear_attn", {X3, X3, X3, X3, STATE},        {{0}},  {7}, {F(7)}},
     {"GATED_DELTA_NET",   "ggml_gated_delta_net",   {X, X, X, X, ONE_WIDE, X},      {N(2)}, {0}, {N(2)}},
     {"SSM_SCAN",          "ggml_ssm_scan",          {X, X, X3, ONE_WIDE, X, X, IDS}, {N(2)}, {0}, {N(2)}},
@@ -119,7 +139,8 @@ static struct gg_tensor *construct(void *context, const struct constructor *row)
         const enum source source = row->sources[count];
         arguments.words[1 + count].pointer = ls_new_tensor(context, sources[source].type, sources[source].shape);
     }
-    memcpy(&arguments.words[1 + count], row->words, sizeof row->words);
+    const size_t room = sizeof arguments.words - (1 + (size_t)count) * sizeof *row->words;
+    memcpy(&arguments.words[1 + count], row->words, room < sizeof row->words ? room : sizeof row->words);
     memcpy(arguments.floats, row->floats, sizeof row->floats);
     struct gg_tensor *node = ls_call(row->function, arguments);
     if (strcmp(ls_host.op_name(node), row->op) != 0) {

@@ -5,6 +5,12 @@ LS_ITEM_KERNEL(LS_VARIANT(solve), solve)
 LS_ITEM_KERNEL(LS_VARIANT(hyper_pre), hyper_pre)
 LS_ITEM_KERNEL(LS_VARIANT(hyper_post), hyper_post)
 LS_ITEM_KERNEL(LS_VARIANT(sinkhorn), sinkhorn)
+LS_ITEM_KERNEL(LS_VARIANT(im2col), im2col)
+LS_ITEM_KERNEL(LS_VARIANT(col2im), col2im)
+LS_ITEM_KERNEL(LS_VARIANT(convolution), convolution)
+LS_ITEM_KERNEL(LS_VARIANT(regrid), regrid)
+LS_ITEM_KERNEL(LS_VARIANT(interpolate), interpolate)
+LS_ITEM_KERNEL(LS_VARIANT(timesteps), timesteps)
 
 int LS_VARIANT(late_moe_combine)(const struct ls_moe_combine_args *args, const struct ls_launch_config *how) {
     struct ls_moe_combine_args combine = *args;

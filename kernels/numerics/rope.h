@@ -39,6 +39,7 @@ struct ls_rope_angles {
     int sections[LS_ROPE_SECTIONS]; /* pairs in each */
     int period;                     /* 0 for one position */
     int interleaved;
+    int restarts; /* the frequencies start again in each section */
 };
 
 struct ls_rope_args {
@@ -68,10 +69,20 @@ struct ls_rope_place {
     bool turns;
 };
 
+/* The pair's number within its section. */
+LS_FN int ls_rope_rank(const struct ls_rope_angles *angles, int pair) {
+    int rank = pair % angles->period;
+    for (int i = 0; i < LS_ROPE_SECTIONS - 1 && rank >= angles->sections[i]; i++) {
+        rank -= angles->sections[i];
+    }
+    return rank;
+}
+
 LS_FN double ls_rope_frequency(const struct ls_rope_args *args, int pair) {
+    const int power = args->angles.restarts ? ls_rope_rank(&args->angles, pair) : pair;
     double turns = 0.15915494309189535; /* per radian */
     for (int bit = 0; bit < LS_ROPE_POWERS; bit++) {
-        turns *= pair >> bit & 1 ? args->angles.decay[bit] : 1.0;
+        turns *= power >> bit & 1 ? args->angles.decay[bit] : 1.0;
     }
     const float ramp = ((float)pair - args->angles.ramp_start) * args->angles.ramp_slope;
     const double mix = (1.0F - (ramp < 0.0F ? 0.0F : ramp > 1.0F ? 1.0F : ramp)) * args->angles.extrapolation;

@@ -24,6 +24,10 @@ EXAMPLES = {
     "ROPE_BACK": "/yarn/,/factors/",
     "POOL_1D,POOL_2D": "mean/f32/200x9x3x2/3.2.4/,max/f32/200x9x3x2/32.7.5/,f32/200x9x3x2/11.5.2/",
     "OUT_PROD": "f32/33x70x3x2/",
+    "IM2COL,IM2COL_3D,CONV_2D,CONV_3D,CONV_TRANSPOSE_1D": "^f32/+/2.1.1/3.2.2/",
+    "CONV_2D_DW": "^f32/+/2.1.1/3.2.2/",
+    "UPSCALE": "/48x48x3/",
+    "PAD_REFLECT_1D,WIN_PART,WIN_UNPART": "^3.7/,^64x30/",
     "GATED_LINEAR_ATTN,RWKV_WKV6,RWKV_WKV7": "64x+/n9/",
 }
 # Newer hosts give these ops other operands.
@@ -33,6 +37,7 @@ NEWER_EXAMPLES = {
     "SSM_SCAN": "^counted/",
     "DSV4_HC_PRE,DSV4_HC_POST": "/33x13x34/",
     "DSV4_HC_COMB": "^n7/",
+    "COL2IM_1D": "^f32/",
     "SWIGLU_CLAMP": "/halves/,/swapped/",
     "ADD_ID": "/no-expert/",
     "ROPE,ROPE_BACK": "f32/+/at77/offset,f32/+/unrounded/,/64of256/",

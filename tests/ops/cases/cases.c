@@ -68,6 +68,8 @@ const struct test_case *all_cases(int *count) {
         add_sort_cases();
         add_linear_cases();
         add_pooling_cases();
+        add_convolution_cases();
+        add_resample_cases();
         add_hyper_cases();
         add_recurrence_cases();
         add_routing_cases();

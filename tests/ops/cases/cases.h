@@ -47,6 +47,8 @@ void add_reduce_cases(void);
 void add_sort_cases(void);
 void add_linear_cases(void);
 void add_pooling_cases(void);
+void add_convolution_cases(void);
+void add_resample_cases(void);
 void add_hyper_cases(void);
 void add_recurrence_cases(void);
 void add_routing_cases(void);

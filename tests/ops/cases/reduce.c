@@ -82,8 +82,7 @@ static void add_op(enum ggml_op op) {
     }
     for (int64_t length = 70; length <= 700; length *= 10) {
         for (enum form form = FORM_PADDED; form <= FORM_TRANSPOSED; form++) {
-            add(op == GGML_OP_SUM && form == FORM_TRANSPOSED ? SMALL | REFUSED : SMALL,
-                (struct reduction){op, {length, 3, 3, 2}, form, VARIED});
+            add(SMALL, (struct reduction){op, {length, 3, 3, 2}, form, VARIED});
         }
         add(SMALL, (struct reduction){op, {length, 4, 2, 1}, FORM_DENSE, EDGES});
         add(SMALL, (struct reduction){op, {length, 5, 1, 1}, FORM_DENSE, keeps_shape ? IN_PLACE : INFINITE});

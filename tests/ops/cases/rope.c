@@ -132,7 +132,13 @@ static void add_sections(void) {
         add_sectioned(SMALL, (struct sectioned){GGML_TYPE_F16, mode, 128, 128, {24, 20, 20, 0}, 0});
         add_sectioned(SMALL | REFUSED, (struct sectioned){GGML_TYPE_F32, mode, 64, 64, {9, -1, 8, 0}, 0});
     }
-    add_sectioned(SMALL | REFUSED, (struct sectioned){GGML_TYPE_F32, GGML_ROPE_TYPE_VISION, 64, 32, {16, 16}, 0});
+    const int vision = GGML_ROPE_TYPE_VISION;
+    add_sectioned(SMALL, (struct sectioned){GGML_TYPE_F32, vision, 64, 32, {16, 16}, 0});
+    add_sectioned(SMALL, (struct sectioned){GGML_TYPE_F32, vision, 72, 36, {18, 18, 18, 18}, 0});
+    add_sectioned(SMALL, (struct sectioned){GGML_TYPE_F16, vision, 80, 40, {10, 10}, 0});
+    add_sectioned(SMALL, (struct sectioned){GGML_TYPE_F32, vision, 128, 64, {9, 3, 20, 7}, 0});
+    add_sectioned(SMALL | REFUSED, (struct sectioned){GGML_TYPE_F32, vision, 64, 64, {16, 16}, 0});
+    add_sectioned(SMALL | REFUSED, (struct sectioned){GGML_TYPE_F32, vision, 64, 32, {16, 0, 16}, 0});
 }
 
 /* What llama.cpp asks about to choose a place for the frequency factors. It rotates nothing. */

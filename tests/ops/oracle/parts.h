@@ -49,6 +49,7 @@ static inline double f32_at(const struct problem *p, const tensor *t, int64_t i0
 struct row_oracle recurrence_oracle(const struct problem *p, const tensor *node, double bound);
 
 struct row_oracle hyper_oracle_for(const tensor *node);
+struct row_oracle encoder_oracle_for(const tensor *node);
 
 /* The indexer's scores, and the mask of the cells that are picked by them. */
 struct row_oracle indexer_oracle_for(const tensor *node);

@@ -330,7 +330,8 @@ static struct row_oracle oracle_in_f32(const struct problem *p, const tensor *no
 }
 
 struct row_oracle row_oracle_for(const struct problem *p, const tensor *node) {
-    struct row_oracle oracle = model_oracle_for(p, node);
+    struct row_oracle oracle = encoder_oracle_for(node);
+    oracle = oracle.evaluate ? oracle : model_oracle_for(p, node);
     oracle = oracle.evaluate ? oracle : indexer_oracle_for(node);
     oracle = oracle.evaluate ? oracle : oracle_in_f32(p, node);
     oracle.bound += node->type == GGML_TYPE_F16 ? BOUND_F16 : node->type == GGML_TYPE_BF16 ? BOUND_BF16 : 0;

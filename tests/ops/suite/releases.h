@@ -15,6 +15,7 @@ IF_IN_HOST tensor *ggml_dsv4_hc_pre_gated(struct ggml_context *, tensor *x, tens
 IF_IN_HOST tensor *ggml_dsv4_hc_comb(struct ggml_context *, tensor *mixes, tensor *scale, tensor *base, float eps,
                                      int32_t n_iter);
 IF_IN_HOST tensor *ggml_dsv4_hc_post(struct ggml_context *, tensor *x, tensor *residual, tensor *post, tensor *comb);
+IF_IN_HOST tensor *ggml_col2im_1d(struct ggml_context *, tensor *a, int s0, int oc, int p0);
 IF_IN_HOST tensor *ggml_swiglu_clamp(struct ggml_context *, tensor *a, tensor *b, float limit);
 IF_IN_HOST tensor *ggml_lightning_indexer(struct ggml_context *, tensor *q, tensor *k, tensor *weights, tensor *mask);
 IF_IN_HOST tensor *ggml_top_k_mask(struct ggml_context *, tensor *mask, tensor *top_k, tensor *score, tensor *blocks,
