@@ -83,10 +83,10 @@ LS_FN float ls_refining_peak(int type) {
     return ls_rule_of(type) == LS_FLOAT_RULE ? 8192.0F : INFINITY;
 }
 
-/* A block's largest magnitude, from its bits. Smaller blocks than 2^-100 lose precision. From 2^112 up a block's sum
+/* A block's largest magnitude, from its bits. Smaller blocks than 2^-100 lose precision. From 2^108 up a block's sum
  * could overflow before the activations' scale is applied, so it counts as not finite and gives NaN. */
 LS_FN float ls_weights_top(uint32_t largest) {
-    return largest >= 0x77800000U ? ls_nan() : ls_from_bits(largest < 0x0D800000U ? 0x0D800000U : largest);
+    return largest >= 0x75800000U ? ls_nan() : ls_from_bits(largest < 0x0D800000U ? 0x0D800000U : largest);
 }
 
 /* An infinite scale becomes NaN, as it does under the other rules. */

@@ -57,7 +57,7 @@ LS_FN void ls_prefetch_row(int type, const struct ls_tile_source *source, int64_
 }
 
 LS_FN f32v v_weights_top(i32v largest) {
-    return (f32v)(v_max(largest, v_splat_int(0x0D800000)) | ((largest >= 0x77800000) & 0x7FFFFFFF));
+    return (f32v)(v_max(largest, v_splat_int(0x0D800000)) | ((largest >= 0x75800000) & 0x7FFFFFFF));
 }
 
 /* Where the unit is NaN the integers mean nothing, and their sums may overflow. */
