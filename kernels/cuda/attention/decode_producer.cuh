@@ -125,8 +125,8 @@ template <int ROWS, int KEYS, int BLOCKS, int REGISTERS> struct decode_producer 
         }
     }
 
-    /* Each iteration hands one tile to the consumers. Meanwhile the next is on its way: f16 to the next stage, if that is
-     * free, and other kinds to L2, unless a second block on the SM hides the wait. Each consumer learns of the end at
+    /* Each iteration hands one tile to the consumers. Unless a second block on the SM hides the wait, the next is on its
+     * way meanwhile: f16 to the next stage, if that is free, and other kinds to L2. Each consumer learns of the end at
      * its own turn, so two more iterations follow the last tile. */
     template <int KIND> METHOD void produce(const cache_reader<KEYS> &reader, char *memory, int guess) {
         const bool is_staged = KIND == ANY_KIND ? pipeline.staging_pitch != 0 : KIND != LS_F16;
@@ -151,12 +151,12 @@ template <int ROWS, int KEYS, int BLOCKS, int REGISTERS> struct decode_producer 
             }
             const int ahead = next();
             const bool is_followed = ahead != NO_TILE && ends >= 0;
-            if (KIND != LS_F16 && is_followed && (BLOCKS == 1 || !is_staged)) {
+            if (KIND != LS_F16 && is_followed && BLOCKS == 1) {
                 reader.prefetch(ahead >> 1);
             }
             cp_async_wait_all();
             is_staged ? sync_among<WARPGROUP>(AMONG_KEY_PRODUCERS + which) : __syncwarp();
-            if constexpr (KIND == LS_F16) {
+            if constexpr (KIND == LS_F16 && BLOCKS == 1) {
                 auto later = stages;
                 later.advance();
                 is_copied = is_followed && __all_sync(ALL_LANES, mbarrier_test(later.empty(), later.phase ^ 1));

@@ -406,6 +406,14 @@ void add_attention_cases(void) {
             add(PERF, "", typed(shape(128, 32, 8, queries, keys), usual_types[i / COUNT(perf_queries)]));
         }
     }
+    for (int queries = 1; queries <= 512; queries *= 512) {
+        add(PERF, "", shape(256, 16, 8, queries, 512));
+        add(PERF, "", shape(512, 16, 1, queries, 512));
+        add(PERF, "", shape(64, 64, 8, queries, 512));
+        struct attention latent = shape(576, 16, 1, queries, 512);
+        latent.v_size = 512;
+        add(PERF, "", latent);
+    }
     add(SMALL | REFUSED, "", typed(shape(256, 2, 1, 1, 256), GGML_TYPE_IQ2_XXS));
     add(SMALL | REFUSED, "", shape(2048, 2, 1, 1, 256));
     struct attention c = shape(64, 2, 1, 1, 256);

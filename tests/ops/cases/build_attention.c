@@ -45,6 +45,9 @@ static void shape_query(const struct draft *draft, const void *arg) {
     draft->values[0] = is_steered(c) ? STEERING : draft->values[0];
     if (c->scores == SCORES_PARALLEL) {
         make_parallel(draft, 1);
+    } else if (c->scores == SCORES_OUTLIER) {
+        /* The outlier's score is known only to about 1, so it must lie far above the others or far below them. */
+        draft->values[3] += copysignf(0.01F, draft->values[3]);
     }
     scale_draft(draft, ldexpf(1, -c->key_exponent));
 }
