@@ -49,6 +49,7 @@ struct options {
     int parallel;  /* worker: rollouts at a time; 0: not given */
     int moe_cache; /* MiB; 0: none */
     double moe_cache_cpu_share;
+    bool has_projector; /* run: the tool will load an encoder of images or sound */
     bool cpu_moe;
     bool flash_attention;
     bool probe;

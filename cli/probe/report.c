@@ -103,8 +103,10 @@ static void end_table(const struct report *report) {
                report->placement.has_exact_moves ? " and exact moves in host memory" : "", report->devices->names);
     }
     if (differing == 0) {
-        printf("PASS: %d of %d schedules give the bits of one-token decoding%s\n", report->row_count - skipped,
-               report->row_count, skipped ? "; the rest were skipped" : "");
+        const bool is_partial = report->options->has_projector;
+        printf("%s: %d of %d schedules give the bits of one-token decoding%s%s\n", is_partial ? "TEXT ONLY" : "PASS",
+               report->row_count - skipped, report->row_count, skipped ? "; the rest were skipped" : "",
+               is_partial ? "; images and sound were not probed" : "");
         return;
     }
     print_divergence(&report->divergence);

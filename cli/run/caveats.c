@@ -31,6 +31,9 @@ static const struct caveat caveats[] = {
     {.causes = {{{"--no-host", "LLAMA_ARG_NO_HOST", ""}, TOOL_OFF}},
      .text = "--no-host lets llama.cpp repack the weights in host memory for its CPU backend, so logits may "
              "depend on the batch. Leave it out."},
+    {.causes = {{{"--mmproj-offload", "LLAMA_ARG_MMPROJ_OFFLOAD", "--no-mmproj-offload"}, TOOL_ON}},
+     .text = "--no-mmproj-offload gives the encoder to llama.cpp's CPU backend, so an answer to an image or a sound "
+             "may depend on the machine. Leave it out."},
     {.causes = {{{TOOL_DRAFT_FILE}, ""},
                 {{TOOL_DRAFT_REPOSITORY}, ""},
                 {{TOOL_DRAFT_TYPES}, "none"},
@@ -47,14 +50,10 @@ static const struct caveat caveats[] = {
     {.causes = {{{"-sm --split-mode", "LLAMA_ARG_SPLIT_MODE", NULL}, "none layer"}},
      .only_strict = true,
      .text = "a --split-mode of row or tensor is outside the guarantee. Use --split-mode layer."},
-    {.causes = {{{"-mm --mmproj", "LLAMA_ARG_MMPROJ", NULL}, ""},
-                {{"-mmu --mmproj-url", "LLAMA_ARG_MMPROJ_URL", NULL}, ""}},
+    {.causes = {{{TOOL_PROJECTOR_FILE}, ""}, {{TOOL_PROJECTOR_URL}, ""}},
      .only_strict = true,
      .text = "--mmproj adds an encoder whose ops run cannot check. Leave it out."},
 };
-
-static const struct setting finds_projector = {"--mmproj-auto", "LLAMA_ARG_MMPROJ_AUTO",
-                                               "--no-mmproj-auto --no-mmproj"};
 
 static bool applies(const struct caveat *caveat, const struct tool *tool) {
     if (caveat->only_tool && !tool_may_be(tool, caveat->only_tool)) {
@@ -77,8 +76,7 @@ void caveats_warn(const struct tool *tool, bool is_strict) {
             tool_log(tool, LS_LOG_WARN, "%s", caveat->text);
         }
     }
-    const bool takes_projector = !tool_chosen(tool, &finds_projector) || tool_is_on(tool, &finds_projector);
-    if (is_strict && takes_projector && source_of_model(tool).has_projector) {
+    if (is_strict && source_brings_projector(tool)) {
         tool_log(tool, LS_LOG_WARN,
                  "the model's repository adds an encoder whose ops run cannot check. Use --no-mmproj.");
     }

@@ -133,3 +133,8 @@ struct source source_of_draft(const struct tool *tool) {
     const char *name = tool_chosen(tool, &draft_repository);
     return name ? from_repository(name, path) : from_file(path);
 }
+
+bool source_brings_projector(const struct tool *tool) {
+    static const struct setting finds = {"--mmproj-auto", "LLAMA_ARG_MMPROJ_AUTO", "--no-mmproj-auto --no-mmproj"};
+    return (!tool_chosen(tool, &finds) || tool_is_on(tool, &finds)) && source_of_model(tool).has_projector;
+}

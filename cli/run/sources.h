@@ -19,4 +19,7 @@ struct source {
 struct source source_of_model(const struct tool *tool);
 struct source source_of_draft(const struct tool *tool);
 
+/* Whether the tool will load a projector that comes with the model's repository. */
+bool source_brings_projector(const struct tool *tool);
+
 #endif

@@ -107,6 +107,8 @@ void tool_describe(const struct tool *tool, struct options *options) {
     options->cache_type_v = single_choice(tool, &cache_v, options->cache_type_v);
     options->flash_attention = !is_one_of(single_choice(tool, &flash, "on"), TOOL_OFF);
     options->cpu_moe = tool_is_on(tool, &cpu_moe);
+    options->has_projector = tool_chosen(tool, &(struct setting){TOOL_PROJECTOR_FILE}) ||
+                             tool_chosen(tool, &(struct setting){TOOL_PROJECTOR_URL}) || source_brings_projector(tool);
     const char *layer_count = tool_chosen(tool, &layers);
     const size_t digits = layer_count ? strspn(layer_count, "0123456789") : 0;
     const bool several = is_bench(tool) && tool_count_flag(tool, &layers) > 1;
@@ -158,6 +160,15 @@ static bool has_draft_model(const struct tool *tool) {
     return false;
 }
 
+/* An encoder ignores --device, and would take the host's first GPU, which may be another backend's. */
+static void place_encoder(const char *devices) {
+    if (strncasecmp(devices, "LOCKSTEP", strlen("LOCKSTEP")) == 0) {
+        char *first = text_of("%.*s", (int)strcspn(devices, ","), devices);
+        setenv("MTMD_BACKEND_DEVICE", first, 0);
+        free(first);
+    }
+}
+
 void tool_apply_defaults(const struct tool *tool, const char *devices) {
     if (is_bench(tool)) {
         add_bench_flags(tool, devices);
@@ -167,6 +178,7 @@ void tool_apply_defaults(const struct tool *tool, const char *devices) {
     if (!tool->preset) {
         set_default(tool, &device, devices);
         set_default(tool, &flash, "on");
+        place_encoder(devices);
     }
     /* This flag has no variable. Without it a draft model takes every GPU backend that the host has. */
     if (has_draft_model(tool)) {

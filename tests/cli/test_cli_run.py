@@ -7,7 +7,7 @@ import unittest
 
 import support
 
-from launching import QUIET, run, write_echo
+from launching import QUIET, Handed, run, write_echo
 
 DEFAULTS = {
     "LLAMA_ARG_DEVICE": "LOCKSTEP0",
@@ -87,6 +87,7 @@ class Handover(unittest.TestCase):
             "--context-shift rewrites": ["--no-context-shift", "--context-shift"],
             "--grp-attn-n rewrites": ["-gan", 2],
             "--no-host lets": ["--no-host"],
+            "--no-mmproj-offload gives": ["--no-mmproj-offload"],
             "placeholders for their probabilities": ["-md", "d", "--spec-type", "draft-simple"],
             "--backend-sampling a seed": ["-bs"],
             "CPU, is not Lockstep's": ["-dev", "LOCKSTEP0,CPU"],
@@ -130,6 +131,23 @@ class Handover(unittest.TestCase):
             with self.subTest(words=words, env=env):
                 self.handed("llama-server", "-m", model, *words, flags=["--probe", "--quick"], **env)
                 self.assertEqual(re.findall(r"does not cover (\S+)", self.stderr), expected)
+
+    def test_the_probe_does_not_pass_an_encoder(self):
+        model = support.tiny_model("1b", "q8_0", layers=1)
+        self.handed("llama-server", "-m", model, "--mmproj", "a", flags=["--probe", "--quick"])
+        self.assertRegex(self.stderr, r"TEXT ONLY: 18 of 18 .* images and sound were not probed")
+        self.assertNotIn("PASS", self.stderr)
+
+    def test_an_encoder_gets_the_models_first_device(self):
+        for words, env, expected in (
+            ([], {}, "LOCKSTEP0"),
+            (["-dev", "LOCKSTEP0,CPU"], {}, "LOCKSTEP0"),
+            (["-dev", "none"], {}, None),
+            ([], {"MTMD_BACKEND_DEVICE": "CUDA1"}, "CUDA1"),
+        ):
+            with self.subTest(words=words, env=env):
+                variables = Handed(self, "llama-server", *words, **env).variables
+                self.assertEqual(variables.get("MTMD_BACKEND_DEVICE"), expected)
 
     def test_refusals(self):
         bench = write_echo(support.scratch(self) / "llama-bench")

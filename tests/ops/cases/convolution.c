@@ -49,7 +49,7 @@ static tensor *apply(struct ggml_context *ctx, const struct convolution *c, tens
     case DIRECT_3D:
         return ggml_conv_3d_direct(ctx, w, x, a.stride, b.stride, d.stride, a.padding, b.padding, d.padding, a.dilation,
                                    b.dilation, d.dilation, CHANNELS_3D, (int)x->ne[3] / CHANNELS_3D,
-                                   (int)w->ne[3] / CHANNELS_3D);
+                                   (int)c->filters[3] / CHANNELS_3D);
     case TRANSPOSED_1D: return ggml_conv_transpose_1d(ctx, w, x, a.stride, 0, 1);
     case TRANSPOSED_2D: return ggml_conv_transpose_2d_p0(ctx, w, x, a.stride);
     case COL2IM: return ggml_col2im_1d(ctx, x, a.stride, (int)c->filters[0], a.padding);

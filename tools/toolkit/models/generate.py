@@ -1,4 +1,4 @@
-"""Writes a model of a given shape, or a LoRA adapter or a draft model for one, with random weights."""
+"""Writes a model of a given shape with random weights, or an adapter, draft model or projector for one."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from toolkit.files import replacing
 from toolkit.models.architectures import adapter_parts, assistant_parts, parts
 from toolkit.models.layout import Layout, Value, lay_out
 from toolkit.models.parts import Part
+from toolkit.models.projectors import PROJECTORS
 from toolkit.models.quants import QUANTS
 from toolkit.models.shapes import SHAPES, Shape, file_name
 from toolkit.models.vocabulary import tokenizer
@@ -109,6 +110,13 @@ def generate_adapter(
         "adapter.lora.alpha": float(rank),
     }
     _write(path, metadata, adapter_parts(shape, QUANTS[quant], rank), seed)
+
+
+def generate_projector(path: Path, name: str, encoder: str, seed: int = 0) -> None:
+    """Likewise an encoder with f16 matrices, which fits that shape in any format."""
+    projector, width = PROJECTORS[encoder], SHAPES[name].width
+    metadata = {**projector.metadata(width), "general.name": _title(name, seed)}
+    _write(path, metadata, list(projector.tensors(projector.width, width)), seed)
 
 
 def generated(models: Path, name: str, quant: str, layers: int | None = None) -> Path:

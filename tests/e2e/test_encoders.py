@@ -1,0 +1,111 @@
+"""llama-server gives a client with an image or a sound the same answer however it is served."""
+
+import base64
+import hashlib
+import io
+import unittest
+import wave
+from concurrent.futures import ThreadPoolExecutor
+
+import support
+from support import needs_gpu, scratch, tiny_model
+
+from probing import ON_GPU, ON_REFERENCE
+from serving import GREEDY, HOST_CPU, PLUGIN, Server, request, steps
+from toolkit.models.generate import generate_projector
+
+MARKER = "<media>"
+ALL_ON_HOST_CPU = (*HOST_CPU, "--no-mmproj-offload")
+
+
+def noise(seed, size):
+    return hashlib.shake_128(bytes([seed])).digest(size)
+
+
+def image(seed):
+    width, height = 100 + 60 * seed, 130
+    return b"P6 %d %d 255\n" % (width, height) + noise(seed, 3 * width * height)
+
+
+def sound(seed):
+    file = io.BytesIO()
+    with wave.open(file, "wb") as writer:
+        writer.setparams((1, 2, 16000, 0, "NONE", ""))
+        writer.writeframes(noise(seed, 16000))
+    return file.getvalue()
+
+
+class Checks:
+    encoder, shape, medium = "", "", staticmethod(image)
+    ops: tuple[str, ...] = ()  # that the plugin must be seen to run
+
+    def serve(self, *flags, env=ON_REFERENCE, backend=PLUGIN):
+        projector = scratch(self) / "mmproj.gguf"
+        generate_projector(projector, self.shape, self.encoder)
+        sizes = ("--image-min-tokens", 8, "--image-max-tokens", 96)
+        env = {**env, "LLAMA_MEDIA_MARKER": MARKER, "LOCKSTEP_LOG": "plan"}
+        model = tiny_model(self.shape, "f16")
+        return Server(self, model, "--mmproj", projector, *sizes, *flags, env=env, backend=backend)
+
+    def answer(self, server, client):
+        data = base64.b64encode(self.medium(client)).decode()
+        prompt = {"prompt_string": f"ba {MARKER} de fi", "multimodal_data": [data]}
+        return steps(server.ask("/completion", request(prompt, n_predict=6, **GREEDY)))
+
+    def alone(self, server):
+        return [self.answer(server, client) for client in range(2)]
+
+    def together(self, server):
+        """A long answer to a text shares the batches."""
+        long = request("ba de", n_predict=60, stream=True)
+        with server.send("/completion", long), ThreadPoolExecutor(2) as pool:
+            return list(pool.map(self.answer, [server] * 2, range(2)))
+
+    def test_no_op_is_declined_and_other_clients_change_nothing(self):
+        server = self.serve("-np", 3, "--kv-unified", "-c", 4096)
+        alone = self.alone(server)
+        self.assertNotEqual(alone[0], alone[1], "the answer depends on the medium")
+        self.assertEqual(self.together(server), alone)
+        self.assertEqual(support.warnings(server.output()), [])
+        for op in self.ops:
+            self.assertTrue(f"lockstep: plan: {op} " in server.output(), op)
+
+    def test_the_hosts_cpu_gives_nearly_the_same_first_token(self):
+        ours, theirs = (self.answer(self.serve(backend=each), 1)[0] for each in (PLUGIN, ALL_ON_HOST_CPU))
+        self.assertEqual(ours["id"], theirs["id"])
+        self.assertAlmostEqual(ours["logprob"], theirs["logprob"], delta=0.15)
+
+    @needs_gpu
+    def test_a_gpu_gives_the_cpus_answers(self):
+        self.assertEqual(self.alone(self.serve(env=ON_GPU)), self.alone(self.serve()))
+
+
+class Gemma3(Checks, unittest.TestCase):
+    encoder, shape, ops = "gemma3", "tiny-12b", ("IM2COL", "POOL_2D")
+
+    def test_an_image_that_is_cut_into_batches_gets_another_answer(self):
+        """Its tokens attend to one another, but only within a batch. The guarantee's page says so."""
+        whole, exact, cut = (self.answer(self.serve(*flags), 0) for flags in ([], ["-b", 16], ["-b", 8]))
+        self.assertEqual(exact, whole)
+        self.assertNotEqual(cut, whole)
+
+
+class Gemma4(Checks, unittest.TestCase):
+    encoder, shape, ops = "gemma4", "tiny-gemma4", ("IM2COL", "POOL_2D")
+
+
+class Qwen3Vl(Checks, unittest.TestCase):
+    encoder, shape, ops = "qwen3vl", "tiny-qwen35", ("IM2COL", "UPSCALE")
+
+    def answers_by_ubatch(self, backend):
+        """The image has 72 tokens. For a few, the host's CPU has only one kernel."""
+        return [self.answer(self.serve("-ub", size, backend=backend), 8) for size in (512, 3)]
+
+    def test_the_micro_batch_changes_nothing_as_it_does_on_the_hosts_cpu(self):
+        self.assertEqual(*self.answers_by_ubatch(PLUGIN))
+        self.assertNotEqual(*self.answers_by_ubatch(ALL_ON_HOST_CPU))
+
+
+class Whisper(Checks, unittest.TestCase):
+    encoder, shape, ops = "whisper", "tiny-qwen2", ("IM2COL", "POOL_1D")
+    medium = staticmethod(sound)
