@@ -19,7 +19,8 @@ static void check_multipliers(enum ggml_type type, const struct bytes *bytes, co
         return;
     }
     for (int i = 0; i < LS_K_BLOCK; i++) {
-        const double multiplier = (double)multipliers[i / 16].n / multipliers[i / 16].divisor;
+        const struct multiplier fraction = multipliers[i / 16];
+        const double multiplier = (double)fraction.n / fraction.divisor;
         const double distance = fabs(codes[i] * multiplier - w->high[i]);
         require(i % 16 || is_f16(multiplier), name, "a multiplier is a normal f16");
         require(distance <= 0.5, name, "a weight is its code times its multiplier, rounded");
@@ -32,7 +33,8 @@ static void check_multipliers(enum ggml_type type, const struct bytes *bytes, co
 static void check_values(enum ggml_type type, const float *values, const struct ls_weight_block *w) {
     const double slack = ggml_is_quantized(type) ? 1.54 : 0.51 / LS_LOW_LIMB;
     for (int i = 0; i < LS_K_BLOCK; i++) {
-        const double offset = (double)w->minimums[i / LS_GROUP] * w->minimum_unit * LS_GROUP_SUM_UNIT;
+        const int minimum = w->minimums[i / LS_GROUP];
+        const double offset = (double)minimum * w->minimum_unit * LS_GROUP_SUM_UNIT;
         const double value = (w->high[i] + (double)w->low[i] / LS_LOW_LIMB) * w->unit - offset;
         require(fabs(value - values[i]) <= slack * fabsf(w->unit) + 0x1p-23 * fabs(offset), ggml_type_name(type),
                 "a weight is near the host's value");
