@@ -47,10 +47,13 @@ class Checks:
         model = tiny_model(self.shape, "f16")
         return Server(self, model, "--mmproj", projector, *sizes, *flags, env=env, backend=backend)
 
-    def answer(self, server, client):
+    def reply(self, server, client, length=6):
         data = base64.b64encode(self.medium(client)).decode()
         prompt = {"prompt_string": f"ba {MARKER} de fi", "multimodal_data": [data]}
-        return steps(server.ask("/completion", request(prompt, n_predict=6, **GREEDY)))
+        return server.ask("/completion", request(prompt, n_predict=length, **GREEDY))
+
+    def answer(self, server, client):
+        return steps(self.reply(server, client))
 
     def alone(self, server):
         return [self.answer(server, client) for client in range(2)]
@@ -82,6 +85,19 @@ class Checks:
 
 class Gemma3(Checks, unittest.TestCase):
     encoder, shape, ops = "gemma3", "tiny-12b", ("IM2COL", "POOL_2D")
+
+    def test_drafts_change_no_token(self):
+        ngrams = (
+            "--spec-type",
+            "ngram-simple",
+            "--spec-ngram-simple-size-n",
+            1,
+            "--spec-ngram-simple-size-m",
+            2,
+        )
+        plain, drafted = (self.reply(self.serve(*flags), 0, length=100) for flags in ((), ngrams))
+        self.assertGreater(drafted["timings"]["draft_n"], 0)
+        self.assertEqual(drafted["tokens"], plain["tokens"])
 
     def test_an_image_that_is_cut_into_batches_gets_another_answer(self):
         """Its tokens attend to one another, but only within a batch. The guarantee's page says so."""

@@ -82,9 +82,31 @@ static void multiply(ggml_backend_t backend, struct product product, bool any_by
     ggml_free(ctx);
 }
 
+/* The release left these ops to the host's CPU, so its receipts have that backend's bits for them. */
+static int encoder_ops_taken(ggml_backend_dev_t device) {
+    struct ggml_context *ctx = host_context(16);
+    tensor *x = ggml_new_tensor_3d(ctx, GGML_TYPE_F32, 8, 8, 1);
+    tensor *positions = ggml_new_tensor_1d(ctx, GGML_TYPE_I32, GGML_MROPE_SECTIONS);
+    tensor *const nodes[] = {
+        ggml_im2col(ctx, x, x, 1, 1, 0, 0, 1, 1, true, GGML_TYPE_F16),
+        ggml_upscale(ctx, x, 2, GGML_SCALE_MODE_NEAREST),
+        ggml_timestep_embedding(ctx, x, 8, 100),
+        ggml_sum(ctx, ggml_transpose(ctx, x)),
+        ggml_rope_multi(ctx, x, positions, NULL, 4, (int[GGML_MROPE_SECTIONS]){2, 2}, GGML_ROPE_TYPE_VISION, 0, 100, 1,
+                        0, 1, 0, 0),
+    };
+    int taken = 0;
+    for (int64_t i = 0; i < COUNT(nodes); i++) {
+        taken += ggml_backend_dev_supports_op(device, nodes[i]);
+    }
+    ggml_free(ctx);
+    return taken;
+}
+
 void check_numerics1(const struct stage *stage) {
     const lockstep_numerics1_device_t device_of = LOCKSTEP_FUNCTION(stage->reg, lockstep_numerics1_device);
     EXPECT(!device_of("any"));
+    EXPECT(encoder_ops_taken(device_of("hopper")) == 0 && encoder_ops_taken(stage->device) == 5);
     for (const struct family *family = families; family < families + COUNT(families); family++) {
         ggml_backend_t backend = host_start(device_of(family->name));
         uint64_t state = 1;
