@@ -70,7 +70,7 @@
     X(matmul,           ls_matmul_args)      \
     X(attention,        ls_attention_args)
 
-/* Those that both devices run as a plain loop: ls_NAME_item for each of ls_NAME_items. */
+/* Those that a GPU runs as a plain loop: ls_NAME_item for each of ls_NAME_items. */
 #define LS_ITEM_KERNELS(X)                                      \
     X(binary) X(indexer) X(copy) X(unary) X(place) X(add_rows)  \
     X(convolve) X(solve) X(hyper_pre) X(hyper_post) X(sinkhorn) \

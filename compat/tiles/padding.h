@@ -48,8 +48,7 @@ LS_CONSTANT_FN struct ls_tile_needs ls_needs_of(struct ls_tile tile, int shared,
     const int total = has_total ? tile.rows * tile.tokens * (int)sizeof(float) : 0;
     const int room = whole - total;
     const int fitting = (room - LS_MOST_SMEM_TILES / 2 * smem_tile) / stage; // NOLINT(clang-analyzer-core.DivideZero)
-    /* Wide floats leave their stage for registers at once, so one is enough. */
-    const int fewest = is_wgmma && !weights.is_wide && 2 * stage + LS_FEWEST_SMEM_TILES * smem_tile <= room ? 2 : 1;
+    const int fewest = is_wgmma && 2 * stage + LS_FEWEST_SMEM_TILES * smem_tile <= room ? 2 : 1;
     const int stages = fitting < fewest ? fewest : fitting < tile.most_stages ? fitting : tile.most_stages;
     const int spare = smem_tile ? (room - stages * stage) / smem_tile : 0;
     const int smem_tiles = spare < LS_MOST_SMEM_TILES ? spare : LS_MOST_SMEM_TILES;
