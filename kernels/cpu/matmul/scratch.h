@@ -42,6 +42,7 @@ LS_FN struct ls_cpu_scratch ls_cpu_scratch_for(const struct ls_matmul_args *args
     at.runs_at = at.columns_at + args->tokens * (int64_t)sizeof(struct ls_sorted_column);
     at.counts_at = at.runs_at + args->tokens * (int64_t)sizeof(struct ls_run);
     at.bytes = at.counts_at + ls_max(ls_expert_count(&args->experts), 1) * (int64_t)sizeof(int32_t);
+    at.bytes = ls_round_up(at.bytes, LS_CACHE_LINE); /* under a guard, scratch is aligned by its end */
     return at;
 }
 

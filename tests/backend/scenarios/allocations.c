@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { WIDTH = 64, TOKENS = 20, CELLS = 8, EXPERTS = 4, USED = 2, RUNS = 3, MOST_ALLOCATIONS = 1000 };
+enum { WIDTH = 64, TOKENS = 300, CELLS = 8, EXPERTS = 4, USED = 2, RUNS = 3, MOST_ALLOCATIONS = 1000 };
 
 struct life {
     const struct stage *stage;
@@ -18,7 +18,8 @@ struct life {
     ggml_backend_event_t event;
 };
 
-/* It has every kernel that allocates or takes scratch: a product, attention and a router. */
+/* It has every kernel that allocates or takes scratch: a product, attention and a router. Its tokens are enough for
+ * the pool to start a thread. */
 static void build_graph(struct life *life) {
     struct ggml_context *ctx = life->ctx = host_context(32);
     tensor *x = ggml_new_tensor_2d(ctx, GGML_TYPE_F32, WIDTH, TOKENS);
@@ -42,7 +43,7 @@ static bool place_tensors(struct life *life) {
     life->buffer = ggml_backend_alloc_ctx_tensors(life->ctx, life->backends[0]);
     struct rng rng = {17};
     for (tensor *t = ggml_get_first_tensor(life->ctx); t && life->buffer; t = ggml_get_next_tensor(life->ctx, t)) {
-        ggml_fp16_t halves[WIDTH * WIDTH]; /* two of them also make a modest f32 */
+        ggml_fp16_t halves[2 * WIDTH * TOKENS]; /* two of them also make a modest f32 */
         for (size_t i = 0; i < ggml_nbytes(t) / sizeof *halves; i++) {
             halves[i] = ggml_fp32_to_fp16(rng_normal(&rng) / 2);
         }
