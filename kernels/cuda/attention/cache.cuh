@@ -205,6 +205,9 @@ template <int KEYS> struct cache_reader {
                 for (int i = 0; i < COUNT; i++) {
                     squares[i] = blocks[i].squares(block_of_lane(part) * LS_GROUP < size);
                 }
+                if constexpr (KIND == LS_F16) {
+                    __syncwarp(); /* the cells change in place, and several lanes may have read one block */
+                }
 #pragma unroll
                 for (int i = 0; i < COUNT; i++) {
                     units[part * KEYS + key + i * WARP_CELLS] = blocks[i].round_key(squares[i], shifts[i]);
