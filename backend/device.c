@@ -10,7 +10,8 @@
 #include <pthread.h>
 #include <stdio.h>
 
-enum { NARROWEST_STREAMED = 8 };
+/* About where 14 cores take as long to compute a batch as PCIe takes to bring its weights to an H100. */
+enum { NARROWEST_STREAMED = 12 };
 
 static struct ls_device *device_of(struct gg_device *handle) {
     return handle->context;

@@ -73,7 +73,8 @@ static const struct ls_knob table[] = {
      .field = FIELD(stream_from),
      .max = 1 << 20,
      .help = "narrowest batch for which weights in host memory are copied to the GPU, 0 to let the plugin choose",
-     .more = "Narrower batches are computed on the CPU. The bits are the same."},
+     .more = "Narrower batches are computed on the CPU, and the bits are the same. For experts it counts the tokens "
+             "that each gets on average. The plugin chooses [12](../guide/guarantee.md#models-larger-than-the-card)."},
     {.names = {PREFIX "PTQ1_MMVQ_MAX", "GGML_CUDA_PTQ1_MMVQ_MAX", "PTQ1_MMVQ_MAX"},
      .kind = LS_KNOB_LIMIT,
      .field = FIELD(ptq1_mmvq_max),
