@@ -7,6 +7,6 @@ set(CMAKE_BUILD_TYPE Sanitized CACHE STRING "Build type" FORCE)
 add_compile_options(-O1 -g1 -fno-omit-frame-pointer -fsanitize=${LOCKSTEP_SANITIZERS} -fno-sanitize-recover=all)
 add_link_options(-fsanitize=${LOCKSTEP_SANITIZERS})
 
-# The wider instruction sets compile the same source again.
+# Only the baseline instruction set is built, so the sanitizers do not see the intrinsics of the others.
 set(CMAKE_SYSTEM_PROCESSOR baseline)
 add_compile_definitions(LS_BASELINE_ONLY)

@@ -45,8 +45,8 @@ NEWER_EXAMPLES = {
 
 # The sections of the pages on numerics that are one definition each.
 SECTIONS = {
-    "Weights on tensor cores": ("MUL_MAT", "MUL_MAT_ID"),
-    "Attention": ("FLASH_ATTN_EXT",),
+    "Integer sums": ("MUL_MAT", "MUL_MAT_ID"),
+    "Softmax and values": ("FLASH_ATTN_EXT",),
     "RoPE": ("ROPE",),
 }
 
@@ -164,7 +164,7 @@ def defined_ops(text: str) -> set[str]:
 
 class Arithmetic(unittest.TestCase):
     def setUp(self):
-        pages = [support.ROOT / "docs/reference" / name for name in ("numerics.md", "numerics-ops.md")]
+        pages = sorted((support.ROOT / "docs/reference").glob("numerics*.md"))
         self.text = "".join(re.sub(r"(?s)\A.*?(?=\n## )", "", page.read_text()) for page in pages)
 
     def test_every_op_has_its_own_written(self):

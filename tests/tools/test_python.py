@@ -48,9 +48,10 @@ class Loader(unittest.TestCase):
         self.assertEqual(self.outcome({}, GGML_BACKEND_PATH=support.PLUGIN), "opened")
 
     def test_a_quiet_model_keeps_the_plugins_warnings(self):
-        model = support.tiny_model("30b", "f8_e4m3")
-        result = self.python("-c", OPEN, model, "{}", GGML_BACKEND_PATH=support.PLUGIN)
-        self.assertIn("lockstep: warning: declined MUL_MAT", result.stderr)
+        iq4_nl = 20  # a type of cache that attention declines
+        settings = repr({"type_k": iq4_nl, "type_v": iq4_nl})
+        result = self.python("-c", OPEN, self.model, settings, GGML_BACKEND_PATH=support.PLUGIN)
+        self.assertIn("lockstep: warning: declined FLASH_ATTN_EXT", result.stderr)
         self.assertNotIn("llama_model_loader", result.stderr)
 
     def test_it_raises_unless_the_plugin_is_selected(self):
