@@ -58,7 +58,7 @@ template <int ROWS, int LANES, int SIZE = LS_HEAD_PART> struct query_converter {
 
     static METHOD uint32_t add_row(uint32_t mine) {
         if constexpr (LANES == WARP) {
-            return __reduce_add_sync(ALL_LANES, mine);
+            return static_cast<uint32_t>(sum_in_warp(static_cast<int32_t>(mine)));
         } else {
             return add_lanes<LANES>(mine);
         }
