@@ -9,7 +9,7 @@ enum { MOST_LAYERS = 512, MOST_STEPS_TO_A_NAME = 64 };
 
 static _Thread_local struct dry_runs {
     bool last;
-    bool shares_layers; /* under --split-mode tensor the host asks every device about each */
+    bool shares_layers;                    /* under --split-mode tensor the host asks every device about each */
     struct gg_device *layers[MOST_LAYERS]; /* NULL where no pin has shown it */
 } dry_runs;
 

@@ -45,7 +45,8 @@ template <> struct dequantizer<LS_Q2_K> : shifted_rule<LS_Q2_K, QUARTERS> {
 #pragma unroll
             for (int i = 0; i < QUARTERS; i++) {
                 scales[i] = float_of_half(head) * float_of_half(numbers_of(factors >> i % 2 * 8, 4) >> i / 2 * 16);
-                offsets[i] = float_of_half(head >> 16) * float_of_half(numbers_of(factors >> (i % 2 * 8 + 4), 4) >> i / 2 * 16);
+                offsets[i] =
+                    float_of_half(head >> 16) * float_of_half(numbers_of(factors >> (i % 2 * 8 + 4), 4) >> i / 2 * 16);
             }
             apply(scales, offsets);
         }
@@ -82,7 +83,8 @@ template <> struct dequantizer<LS_Q3_K> {
     METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
         if (q == 0) {
             const uint32_t top = high_factors.word(0, from.fragment * 2) << 4 & 0x30303030U;
-            multipliers = numbers_of_bytes(mask_and_set(low_factors.word(0, from.fragment / 2 * 4), 0x0F0F0F0F, top), 32);
+            multipliers =
+                numbers_of_bytes(mask_and_set(low_factors.word(0, from.fragment / 2 * 4), 0x0F0F0F0F, top), 32);
             unit = factored_unit<LS_Q3_K>(scale);
         }
         const uint32_t multiplier = for_fields_at(of_quarter(multipliers, q), q / 2 * 2);
@@ -148,7 +150,8 @@ template <> struct dequantizer<LS_Q4_K> : k_quant_block<LS_Q4_K> {
         }
 #pragma unroll
         for (int s = 0; s < QUARTER_MMAS; s++) {
-            out[s] = scaled(from_fields(nibbles[q % 2].at[s], q / 2 * 4, 4), for_fields_at(both(multipliers, q / 2), q / 2 * 4));
+            out[s] = scaled(from_fields(nibbles[q % 2].at[s], q / 2 * 4, 4),
+                            for_fields_at(both(multipliers, q / 2), q / 2 * 4));
         }
     }
 };
@@ -173,7 +176,8 @@ template <> struct dequantizer<LS_Q5_K> : k_quant_block<LS_Q5_K> {
         for (int s = 0; s < QUARTER_MMAS; s++) {
             /* Rotating takes the group's bit of each byte to bit 4, from either side. */
             const uint32_t high = __funnelshift_r(fifth.at[s], fifth.at[s], 2 * fragment + q / 2 - 4) & 0x10101010U;
-            out[s] = scaled(from_bytes(mask_and_set(nibbles.at[s] >> q / 2 * 4, 0x0F0F0F0F, high)), both(multipliers, q / 2));
+            out[s] = scaled(from_bytes(mask_and_set(nibbles.at[s] >> q / 2 * 4, 0x0F0F0F0F, high)),
+                            both(multipliers, q / 2));
         }
     }
 };
@@ -186,7 +190,7 @@ template <> struct dequantizer<LS_Q6_K> {
     uint32_t scale;
     float unit;
     mma_pairs multipliers; /* of quarters (0, 2) and (1, 3) */
-    words tops[2];    /* high bits: of quarters 0 and 1 in bits 0..1 of each byte, of 2 and 3 in bits 2..3 */
+    words tops[2];         /* high bits: of quarters 0 and 1 in bits 0..1 of each byte, of 2 and 3 in bits 2..3 */
 
     METHOD dequantizer(fragment_source from) : block(from.k_block), fragment(from.fragment) {}
 

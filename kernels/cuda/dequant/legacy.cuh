@@ -58,7 +58,8 @@ template <> struct dequantizer<LS_Q5_0> : block_pair<LS_Q5_0, 5, false> {
 #pragma unroll
         for (int s = 0; s < QUARTER_MMAS; s++) {
             const uint32_t high = spread_fifth_bits(bytes.word(0) >> (q % 2 * 16 + s * 4));
-            out[s] = scaled(less(from_bytes(mask_and_set(bytes.word(1 + s, q % 2 * 4), 0x0F0F0F0F, high)), 16), multiplier);
+            out[s] =
+                scaled(less(from_bytes(mask_and_set(bytes.word(1 + s, q % 2 * 4), 0x0F0F0F0F, high)), 16), multiplier);
         }
     }
 };
@@ -116,8 +117,12 @@ template <int TYPE> struct blocks_with_minimum : shifted_rule<TYPE, 2> {
     }
 };
 
-template <> struct dequantizer<LS_Q4_1> : blocks_with_minimum<LS_Q4_1> { using blocks_with_minimum::blocks_with_minimum; };
+template <> struct dequantizer<LS_Q4_1> : blocks_with_minimum<LS_Q4_1> {
+    using blocks_with_minimum::blocks_with_minimum;
+};
 
-template <> struct dequantizer<LS_Q5_1> : blocks_with_minimum<LS_Q5_1> { using blocks_with_minimum::blocks_with_minimum; };
+template <> struct dequantizer<LS_Q5_1> : blocks_with_minimum<LS_Q5_1> {
+    using blocks_with_minimum::blocks_with_minimum;
+};
 
 #endif

@@ -32,9 +32,7 @@ template <int ALIGNMENT> struct nibble_groups {
     }
 
     METHOD void dequantize(int q, uint32_t multiplier, mma_pairs (&out)[QUARTER_MMAS]) {
-        const auto pair = [&](uint32_t entries) {
-            return q % 2 ? from_bytes(entries).odd : from_bytes(entries).even;
-        };
+        const auto pair = [&](uint32_t entries) { return q % 2 ? from_bytes(entries).odd : from_bytes(entries).even; };
 #pragma unroll
         for (int s = 0; s < QUARTER_MMAS; s++) {
             if (q % 2 == 0) {

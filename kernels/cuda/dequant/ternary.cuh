@@ -64,7 +64,9 @@ template <int TYPE> struct neighbouring_pairs : packed_fragment<TYPE, 4> {
 
 template <> struct dequantizer<LS_Q2_0> : neighbouring_pairs<LS_Q2_0> { using neighbouring_pairs::neighbouring_pairs; };
 
-template <> struct dequantizer<LS_PQ2_0> : neighbouring_pairs<LS_PQ2_0> { using neighbouring_pairs::neighbouring_pairs; };
+template <> struct dequantizer<LS_PQ2_0> : neighbouring_pairs<LS_PQ2_0> {
+    using neighbouring_pairs::neighbouring_pairs;
+};
 
 template <> struct dequantizer<LS_TQ2_0> {
     fragment_source from;
