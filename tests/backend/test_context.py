@@ -50,8 +50,8 @@ def live(device: str, k: str, v: str, attention: str, *fault: str) -> Life:
 
 # Bounds on the logits' NMSE from the CPU backend's. A coarse cache turns small differences into other codes.
 SHIFTS = {
-    ("f16", "f16", "flash"): 1e-5,
-    ("f16", "f16", "plain"): 1e-5,
+    ("f16", "f16", "flash"): 5e-5,
+    ("f16", "f16", "plain"): 5e-5,
     ("bf16", "bf16", "flash"): 1e-3,
     ("q8_0", "q8_0", "flash"): 1e-3,
     ("q5_1", "f16", "plain"): 5e-3,

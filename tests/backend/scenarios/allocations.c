@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { WIDTH = 64, TOKENS = 300, CELLS = 8, EXPERTS = 4, USED = 2, RUNS = 3, MOST_ALLOCATIONS = 1000 };
+enum { WIDTH = 64, TOKENS = 300, FEW = 2, CELLS = 8, EXPERTS = 4, USED = 2, RUNS = 3, MOST_ALLOCATIONS = 1000 };
 
 struct life {
     const struct stage *stage;
@@ -18,14 +18,15 @@ struct life {
     ggml_backend_event_t event;
 };
 
-/* It has every kernel that allocates or takes scratch: a product, attention and a router. Its tokens are enough for
- * the pool to start a thread. */
+/* It has every kernel that allocates or takes scratch: a product, attention and a router. The router's tokens are enough
+ * for the pool to start a thread. The others get few, since the plain reference allocates for each row. */
 static void build_graph(struct life *life) {
     struct ggml_context *ctx = life->ctx = host_context(32);
-    tensor *x = ggml_new_tensor_2d(ctx, GGML_TYPE_F32, WIDTH, TOKENS);
+    tensor *x = ggml_new_tensor_2d(ctx, GGML_TYPE_F32, WIDTH, FEW);
     tensor *cache = ggml_new_tensor_2d(ctx, GGML_TYPE_F16, WIDTH, CELLS);
     x = ggml_mul_mat(ctx, ggml_new_tensor_2d(ctx, GGML_TYPE_F16, WIDTH, WIDTH), x);
-    x = ggml_reshape_2d(ctx, ggml_flash_attn_ext(ctx, x, cache, cache, NULL, 0.01F, 0, 0), WIDTH, TOKENS);
+    x = ggml_reshape_2d(ctx, ggml_flash_attn_ext(ctx, x, cache, cache, NULL, 0.01F, 0, 0), WIDTH, FEW);
+    x = ggml_add(ctx, ggml_new_tensor_2d(ctx, GGML_TYPE_F32, WIDTH, TOKENS), x);
     x = ggml_soft_max(ctx, ggml_mul_mat(ctx, ggml_new_tensor_2d(ctx, GGML_TYPE_F32, WIDTH, EXPERTS), x));
     life->result = ggml_get_rows(ctx, ggml_reshape_3d(ctx, x, 1, EXPERTS, TOKENS), ggml_top_k(ctx, x, USED));
     life->copy = ggml_dup_tensor(ctx, life->result);

@@ -25,15 +25,17 @@ void misuse_lost_backends(const struct stage *stage) {
     }
 }
 
-static void *synchronize(void *backend) {
-    ggml_backend_synchronize(backend);
+static void *compute_nothing(void *backend) {
+    struct ggml_context *ctx = host_context(1);
+    ggml_backend_graph_compute(backend, graph_of(ctx, ggml_new_tensor_1d(ctx, GGML_TYPE_F32, 1)));
+    ggml_free(ctx);
     return NULL;
 }
 
 void misuse_shared_backend(const struct stage *stage) {
     pthread_t thread;
-    if (EXPECT(pthread_create(&thread, NULL, synchronize, stage->backend) == 0)) {
-        synchronize(stage->backend);
+    if (EXPECT(pthread_create(&thread, NULL, compute_nothing, stage->backend) == 0)) {
+        compute_nothing(stage->backend);
         pthread_join(thread, NULL);
     }
 }
