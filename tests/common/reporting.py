@@ -26,7 +26,6 @@ LONGEST = (
     "test_newest_ops.OnReference",
     "test_attention.Caches",
     "test_attention.Depth",
-    "test_measuring.Accuracy",
     "test_measuring.Bench",
     "test_cli_faults.Tracing",
     "test_cli_probe.Passing",

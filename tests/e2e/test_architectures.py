@@ -13,8 +13,9 @@ from probing import ON_GPU, ON_REFERENCE, faults, probe, score, tokens
 
 SHAPES = ("30b", "12b", "gemma4", "e4b", "qwen35", "mamba2", "gpt-oss", "deepseek")
 LINES = [tokens(0, 44), tokens(1, 5)]  # past the tiny windows of 32
-# Both sides round activations to f16. Where that changes the choice of an expert, one token moves far.
-MEDIAN_GAP = 0.01
+# The arithmetic costs a KL of about 200 millionths, which moves a score by about sqrt(2 KL). Where rounding
+# changes the choice of an expert, one token moves far.
+MEDIAN_GAP = 0.02
 
 
 def gap(ours, theirs):

@@ -30,16 +30,17 @@ class Placement(unittest.TestCase):
         flags = ["-p", "Hello there " * 12, "-n", 2, "--verbose", *flags]
         log = complete(tiny_model(shape, "q4_k_m"), *flags, env={"GGML_SCHED_DEBUG": 2}).stderr
         nodes = scheduled_nodes(log)
-        self.assertIn(("FLASH_ATTN", "LOCKS"), {(op, backend) for op, _, backend in nodes})
+        self.assertIn(("MUL_MAT", "LOCKS"), {(op, backend) for op, _, backend in nodes})
         return {(op, name) for op, name, backend in nodes if backend != "LOCKS"}
 
-    def test_only_the_input_embedding_is_left_to_the_cpu(self):
+    def test_no_node_is_left_to_the_hosts_cpu_backend(self):
         for shape in DENSE:
             with self.subTest(shape):
-                self.assertEqual(self.nodes_elsewhere(shape), {("GET_ROWS", "embd")})
+                self.assertEqual(self.nodes_elsewhere(shape), set())
 
-    def test_a_cache_kept_on_the_cpu_is_noticed(self):
-        self.assertIn("SET_ROWS", {op for op, _ in self.nodes_elsewhere("1b", "--no-kv-offload")})
+    def test_attention_that_is_declined_is_noticed(self):
+        nodes = self.nodes_elsewhere("1b", "-ctk", "iq4_nl", "-ctv", "iq4_nl")
+        self.assertIn("FLASH_ATTN", {op for op, _ in nodes})
 
 
 class Probe(unittest.TestCase):

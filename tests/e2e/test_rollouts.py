@@ -127,11 +127,11 @@ class Calls(unittest.TestCase):
 
         files, path, base = adapters(self), scratch(self) / "latest.gguf", results(None)
         expected, sizes = list(map(results, files)), []
-        for step in range(40):
+        for step in range(260):  # the plugin's cache of plans is full after about 200
             path.write_bytes(files[step % 2].read_bytes())
             self.assertEqual(results(path), expected[step % 2])
             sizes.append(memory())
-        self.assertLess(sizes[-1] - sizes[19], 10 * path.stat().st_size)  # of the 40 loaded meanwhile
+        self.assertLess(sizes[-1] - sizes[-41], 10 * path.stat().st_size)  # of the 40 loaded meanwhile
         halved = results(path, scale=0.5)
         self.assertEqual(len({repr(values) for pair in [base, halved, *expected] for values in pair}), 8)
         self.assertEqual(results(None), base)

@@ -32,6 +32,4 @@ class BackendSampling(unittest.TestCase):
         self.assertEqual(self.drawn(server, PROMPTS, backend_sampling=False, **GREEDY), alone["greedy"])
         nodes = scheduled_nodes(server.output())
         self.assertIn("CUMSUM", {op for op, _, backend in nodes if backend == "LOCKS"})
-        self.assertEqual(
-            {(op, name) for op, name, backend in nodes if backend != "LOCKS"}, {("GET_ROWS", "embd")}
-        )
+        self.assertEqual({(op, name) for op, name, backend in nodes if backend != "LOCKS"}, set())

@@ -89,8 +89,11 @@ static struct attention_shape draw_attention(struct rng *rng) {
 }
 
 static struct matmul_shape draw_matmul(struct rng *rng) {
-    struct matmul_shape shape = {.type = LS_F16 + (int)rng_below(rng, LS_TYPE_UNKNOWN - LS_F16)};
-    shape.k = (int)ls_max(ls_block_elements(shape.type), 8) * draw_count(rng, 15);
+    struct matmul_shape shape = {.type = LS_I32};
+    while (shape.type == LS_I32 || shape.type == LS_I64) {
+        shape.type = (int)rng_below(rng, LS_TYPE_UNKNOWN);
+    }
+    shape.k = (int)ls_max(ls_block_elements(shape.type), shape.type == LS_F8 ? 16 : 8) * draw_count(rng, 15);
     shape.rows = draw_count(rng, 23);
     shape.tokens = draw_count(rng, 17);
     shape.parts = 1 + (int)rng_below(rng, LS_MATMUL_PARTS);
