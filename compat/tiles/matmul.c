@@ -130,8 +130,8 @@ int64_t ls_tile_matmul(const struct ls_target *target, struct ls_matmul_args *ar
     int64_t end = k_blocks * (LS_OPERAND_BYTES + LS_GROUP_SUM_BYTES + (int64_t)sizeof(float));
     args->low_limbs_at = append(&end, k_blocks, LS_OPERAND_BYTES);
     args->factors_at = append(&end, args->padded_tokens, sizeof(float));
-    args->expert_tiles_at =
-        append(&end, args->dispatch == LS_DENSE ? 0 : args->expert_tiles, sizeof(struct ls_expert_tile));
+    /* Room for an expert tile for each token, so that a wider batch, whose tiles may be fewer, never needs less. */
+    args->expert_tiles_at = append(&end, args->dispatch == LS_DENSE ? 0 : args->tokens, sizeof(struct ls_expert_tile));
     args->sorted_ids_at = append(&end, args->sorted_ids, sizeof(int32_t));
     args->split_k = 1;
     args->split_blocks = ls_matmul_k_slices(args->k) * LS_SLICE_BLOCKS;
