@@ -63,7 +63,7 @@ static void multiply_row(const struct product *product, const struct ls_launch_c
         float sums[2] = {0};
         for (int64_t m = 0; m < matrices; m++) {
             const char *bytes = part[m].weights + (expert * part->rows + row) * part->row_bytes;
-            for (int b = 0; b < blocks && expert != converted; b++) {
+            for (int b = 0; b < blocks && (number == 0 || expert != converted); b++) {
                 ls_convert_weights(part->type, args->codebooks, bytes, args->k, b, &weights[m * blocks + b]);
             }
             sums[m] = sum_of(&weights[m * blocks], blocks_of(args, how, number), blocks);
