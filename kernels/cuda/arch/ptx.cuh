@@ -12,6 +12,12 @@
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xFFFFFFFFU;
 
+#if __CUDA_ARCH__ >= 900
+constexpr bool HAS_TMA = true;
+#else
+constexpr bool HAS_TMA = false;
+#endif
+
 DEVICE int lane_index() {
     return static_cast<int>(threadIdx.x % WARP);
 }

@@ -1,8 +1,16 @@
-/* Wrappers of the PTX instructions that only Hopper's kernels use: mbarriers, TMA copies, clusters and setmaxnreg. */
+/* Wrappers of the PTX instructions that came with Hopper: TMA copies, clusters and setmaxnreg. A kernel that is built
+ * for older cards too calls them under `if constexpr (HAS_TMA)`. */
 #ifndef LS_CUDA_ARCH_PTX_SM90_CUH
 #define LS_CUDA_ARCH_PTX_SM90_CUH
 
-#include "kernels/cuda/arch/ptx.cuh"
+#include "kernels/cuda/arch/mbarrier.cuh"
+
+/* GeForce Blackwell runs a copy to the cluster's address space in software. */
+#if __CUDA_ARCH__ >= 1200
+#define TMA_COPY "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes"
+#else
+#define TMA_COPY "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+#endif
 
 /* These move registers between the warpgroups of a block. Every warpgroup must call one of them. */
 template <int REGISTERS> DEVICE void setmaxnreg_inc() {
@@ -11,43 +19,6 @@ template <int REGISTERS> DEVICE void setmaxnreg_inc() {
 
 template <int REGISTERS> DEVICE void setmaxnreg_dec() {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
-}
-
-/* Orders this thread's writes to shared memory before later accesses by wgmma or TMA. A barrier must follow. */
-DEVICE void fence_async_proxy() {
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
-DEVICE void mbarrier_init(uint32_t barrier, int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
-}
-
-DEVICE void mbarrier_wait(uint32_t barrier, uint32_t parity) {
-    asm volatile("{\n"
-                 ".reg .pred done;\n"
-                 "again:\n"
-                 "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-                 "@!done bra again;\n"
-                 "}" ::"r"(barrier),
-                 "r"(parity)
-                 : "memory");
-}
-
-DEVICE bool mbarrier_test(uint32_t barrier, uint32_t parity) {
-    uint32_t done;
-    asm volatile(
-        "{\n.reg .pred done;\nmbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\nselp.u32 %0, 1, 0, done;\n}"
-        : "=r"(done)
-        : "r"(barrier), "r"(parity)
-        : "memory");
-    return done;
-}
-
-DEVICE void mbarrier_arrive_if(bool arrives, uint32_t barrier) {
-    asm volatile("{\n.reg .pred arrives;\nsetp.ne.u32 arrives, %1, 0;\n@arrives "
-                 "mbarrier.arrive.shared::cta.b64 _, [%0];\n}" ::"r"(barrier),
-                 "r"(static_cast<uint32_t>(arrives))
-                 : "memory");
 }
 
 /* If `arrives`, arrives at the barrier that has this address in block `rank` of the cluster. */
@@ -63,26 +34,19 @@ DEVICE void mbarrier_arrive_in_cluster(uint32_t barrier, uint32_t rank, bool arr
                  : "memory");
 }
 
-/* Makes one arrival at the barrier, once this thread's cp.async copies so far have landed. */
-DEVICE void cp_async_mbarrier_arrive(uint32_t barrier) {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
-}
-
 DEVICE void mbarrier_expect_tx(uint32_t barrier, uint32_t size) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(size) : "memory");
 }
 
 DEVICE void tma_load(uint32_t to, const void *from, uint32_t size, uint32_t barrier) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
-                 "l"(from), "r"(size), "r"(barrier)
-                 : "memory");
+    asm volatile(TMA_COPY " [%0], [%1], %2, [%3];" ::"r"(to), "l"(from), "r"(size), "r"(barrier) : "memory");
 }
 
 /* A load of bytes that are read only once. L2 evicts them first, so that code, activations and the KV cache can
  * stay. */
 DEVICE void tma_load_evict_first(uint32_t to, const void *from, uint32_t size, uint32_t barrier) {
-    asm volatile("{\n.reg .b64 policy;\ncreatepolicy.fractional.L2::evict_first.b64 policy, 1.0;\n"
-                 "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+    asm volatile("{\n.reg .b64 policy;\ncreatepolicy.fractional.L2::evict_first.b64 policy, 1.0;\n" TMA_COPY
+                 ".L2::cache_hint "
                  "[%0], [%1], %2, [%3], policy;\n}" ::"r"(to),
                  "l"(from), "r"(size), "r"(barrier)
                  : "memory");
@@ -98,13 +62,6 @@ DEVICE void tma_load_multicast(uint32_t to, const void *from, uint32_t size, uin
                  "[%0], [%1], %2, [%3], %4;" ::"r"(to),
                  "l"(from), "r"(size), "r"(barrier), "h"(blocks)
                  : "memory");
-}
-
-DEVICE void fence_barrier_init() {
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-    if (threadIdx.x < WARP) {
-        fence_async_proxy();
-    }
 }
 
 DEVICE void sync_cluster() {
