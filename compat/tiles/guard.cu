@@ -54,7 +54,8 @@ struct verdict {
     bool activations = true, expert_ids = true, stages = true, fits = true;
 };
 
-constexpr verdict judge(ls_tile row, int shared) {
+constexpr verdict judge(ls_tile row, int table) {
+    const int shared = ls_table_shared(table);
     const int last = last_token(row);
     verdict all;
     for (int i = 0; i < TYPE_COUNT * (row.kernel == LS_GEMV ? LS_SLICE_BLOCKS + 1 : 2); i++) {
@@ -64,7 +65,7 @@ constexpr verdict judge(ls_tile row, int shared) {
         }
         const int pitch = ls_row_pitch(row.kernel, type);
         const ls_tile tile = {row.kernel, ls_fitting_rows(row, shared, pitch), row.tokens, row.most_stages};
-        const ls_tile_needs needs = ls_needs_of(tile, shared,
+        const ls_tile_needs needs = ls_needs_of(tile, table,
                                                 {pitch, (LS_SLICE_BLOCKS + 1 - i / TYPE_COUNT) * LS_K_BLOCK,
                                                  ls_codebook_of(type), ls_has_minimums(type), ls_is_wide_float(type)});
         const ls_tile_memory memory = needs.memory;
@@ -87,20 +88,18 @@ constexpr verdict judge(ls_tile row, int shared) {
     return all;
 }
 
-template <int KERNEL, int ROWS, int TOKENS, int STAGES, int SHARED>
-constexpr verdict VERDICT = judge({KERNEL, ROWS, TOKENS, STAGES}, SHARED);
+template <int KERNEL, int ROWS, int TOKENS, int STAGES, int TABLE>
+constexpr verdict VERDICT = judge({KERNEL, ROWS, TOKENS, STAGES}, TABLE);
 
 #define HOLD(table, kernel, rows, tokens, stages, what, fault)                                                         \
-    static_assert(VERDICT<kernel, rows, tokens, stages, table##_shared>.what,                                          \
+    static_assert(VERDICT<kernel, rows, tokens, stages, LS_TABLE_##table>.what,                                        \
                   "tile table " #table ", row " #rows "x" #tokens ": " fault);
 #define GUARD_ROW(...)                                                                                                 \
     HOLD(__VA_ARGS__, activations, "the activation padding is short of the loads")                                     \
     HOLD(__VA_ARGS__, expert_ids, "the expert-id padding is short of the loads")                                       \
     HOLD(__VA_ARGS__, stages, "the shared memory is short of the loads")                                               \
     HOLD(__VA_ARGS__, fits, "the architecture has less shared memory")
-#define GUARD_TABLE(table, kib)                                                                                        \
-    constexpr int table##_shared = (kib) << 10;                                                                        \
-    LS_TILES_##table(GUARD_ROW, table)
+#define GUARD_TABLE(table, kib) LS_TILES_##table(GUARD_ROW, table)
 LS_TILE_TABLES(GUARD_TABLE)
 
 } // namespace

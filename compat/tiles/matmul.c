@@ -11,6 +11,17 @@ static const struct table {
     struct ls_tile rows[MOST_ROWS + 1]; /* then one of zeros */
 } tables[] = {LS_TILE_TABLES(TABLE)};
 
+const struct ls_tile *ls_matmul_candidates(int table) {
+    return tables[table].rows;
+}
+
+bool ls_is_candidate_for(int table, struct ls_tile tile, int type, int width) {
+    const int tokens = 8 << width;
+    const bool is_near =
+        tile.kernel == LS_GEMV ? tile.tokens == tokens : tile.tokens >= tokens / 2 && tile.tokens <= 2 * tokens;
+    return table < LS_TABLE_COUNT && type < LS_TYPE_UNKNOWN && is_near;
+}
+
 /* Unsorted, each column reads its expert's weights for itself. Sorting takes one more kernel, which pays once experts
  * repeat. */
 static int dispatch_for(const struct ls_target *target, const struct ls_matmul_args *args) {
@@ -72,7 +83,7 @@ static struct ls_tile_needs needs_for(const struct ls_target *target, struct ls_
     }
     args->codebook = weights.codebook;
     args->tile.rows = ls_fitting_rows(args->tile, tables[target->table].shared, weights.pitch);
-    return ls_needs_of(args->tile, tables[target->table].shared, weights);
+    return ls_needs_of(args->tile, target->table, weights);
 }
 
 static void count_slots(struct ls_matmul_args *args, struct ls_tile_needs needs) {
@@ -117,6 +128,7 @@ static int64_t append(int64_t *end, int64_t items, size_t size) {
 }
 
 int64_t ls_tile_matmul(const struct ls_target *target, struct ls_matmul_args *args) {
+    args->table = target->table;
     args->dispatch = dispatch_for(target, args);
     args->tile = tile_for(target, args);
     /* The padding stays that of the wider tile, which a fused product may keep within its nodes' scratch. */

@@ -3,26 +3,12 @@
 #ifndef LS_COMPAT_TILES_PADDING_H
 #define LS_COMPAT_TILES_PADDING_H
 
-#include "kernels/cuda/config/tile_tables.h"
-
-/* The bytes of shared memory for one GEMV block. Where two blocks would have a single stage each, as with 16-bit
- * weights, one block with three stages streams faster. */
-LS_CONSTANT_FN int ls_gemv_room(int consumers, int stage) {
-    const int blocks = ls_gemv_blocks(consumers);
-    return blocks == 2 && 2 * stage > LS_GEMV_ROOM / blocks ? LS_LONE_GEMV_ROOM : LS_GEMV_ROOM / blocks;
-}
+#include "kernels/cuda/config/gemv_tiles.h"
 
 struct ls_tile_needs {
     struct ls_tile_memory memory;
     int activation_padding; /* slots after a tile's last token whose activations it may load */
     int expert_id_padding;  /* slots after it whose sorted ids are read, to fill those activations */
-};
-
-/* What the widest of a launch's weights asks of a tile. */
-struct ls_tile_weights {
-    int pitch; /* ls_row_pitch */
-    int k, codebook;
-    bool has_minimums, is_wide;
 };
 
 /* The sm_80 GEMM takes fewer rows where a stage of them would not fit. */
@@ -31,8 +17,13 @@ LS_CONSTANT_FN int ls_fitting_rows(struct ls_tile tile, int shared, int pitch) {
     return fits ? tile.rows : tile.rows / 2;
 }
 
-/* The needs of a tile, on a GPU where a block may have `shared` bytes. */
-LS_CONSTANT_FN struct ls_tile_needs ls_needs_of(struct ls_tile tile, int shared, struct ls_tile_weights weights) {
+/* The needs of a tile, under a table. */
+LS_CONSTANT_FN struct ls_tile_needs ls_needs_of(struct ls_tile tile, int table, struct ls_tile_weights weights) {
+    if (tile.kernel == LS_GEMV) {
+        const struct ls_tile_needs needs = {ls_gemv_memory(tile, table, weights), 0, 0};
+        return needs;
+    }
+    const int shared = ls_table_shared(table);
     const bool is_wgmma = tile.kernel == LS_GEMM_SM90;
     const int smem_tile = is_wgmma ? tile.tokens * LS_SMEM_TILE_ROW : 0;
     const int header = is_wgmma ? tile.tokens * (weights.has_minimums * LS_GROUP_SUM_BYTES + (int)sizeof(float)) : 0;
@@ -40,9 +31,7 @@ LS_CONSTANT_FN struct ls_tile_needs ls_needs_of(struct ls_tile tile, int shared,
     const int slack = is_wgmma ? LS_SMEM_TILE_ALIGNMENT : 0;
     const int share = (shared + LS_SHARED_PER_BLOCK) / ls_tile_blocks(tile.kernel, tile.tokens) - LS_SHARED_PER_BLOCK;
     const int stage = tile.rows * weights.pitch;
-    const int whole =
-        (tile.kernel == LS_GEMV ? ls_gemv_room(ls_gemv_consumers(weights.k), stage) : share - LS_STATIC_SHARED) -
-        slack - headers - ls_codebook_bytes(weights.codebook);
+    const int whole = share - LS_STATIC_SHARED - slack - headers - ls_codebook_bytes(weights.codebook);
     const bool has_total =
         is_wgmma && ls_total_is_shared(tile.tokens, weights.is_wide) && weights.k > LS_SLICE_BLOCKS * LS_K_BLOCK;
     const int total = has_total ? tile.rows * tile.tokens * (int)sizeof(float) : 0;
@@ -55,8 +44,8 @@ LS_CONSTANT_FN struct ls_tile_needs ls_needs_of(struct ls_tile tile, int shared,
     const int headers_at = smem_tiles * smem_tile + stages * stage;
     const int total_at = headers_at + headers;
     const int codebook_at = total_at + total;
-    const int activation_padding = tile.kernel == LS_GEMV ? 0 : tile.tokens - 1;
-    const int expert_id_padding = tile.kernel == LS_GEMV ? 0 : tile.tokens - 1;
+    const int activation_padding = tile.tokens - 1;
+    const int expert_id_padding = tile.tokens - 1;
     const int bytes = slack + codebook_at + ls_codebook_bytes(weights.codebook);
     const struct ls_tile_needs needs = {{smem_tiles, stages, stage, headers_at, header, total_at, codebook_at, bytes},
                                         activation_padding,

@@ -6,6 +6,10 @@
 #include "compat/tiles/padding.h"
 #include "kernels/cuda/config/tile_layouts.h"
 
+/* A tuner chooses a tile for each weight type and width. Width w is for up to 8 << w tokens, and the last for any more.
+ * In a routed product those are the tokens that most experts get. */
+enum { LS_MATMUL_WIDTHS = 5, LS_MOST_CANDIDATES = 12 };
+
 /* What planning needs to know of a device. */
 struct ls_target {
     bool is_reference;
@@ -14,7 +18,15 @@ struct ls_target {
     int table;         /* enum ls_tile_table */
     int dispatch;      /* of routed products: LS_SORTED, LS_UNSORTED, or LS_DENSE to leave the choice */
     int ptq1_mmvq_max; /* the most tokens that PTQ1_0 sends to a table's first row */
+    /* 0 for the table's own choice, or 1 more than a candidate's number. One that cannot serve a product is ignored. */
+    uint8_t tuned[LS_TYPE_UNKNOWN][LS_MATMUL_WIDTHS];
 };
+
+/* The matmul tiles that a table's cards can run. They end with one of zeros. */
+const struct ls_tile *ls_matmul_candidates(int table);
+
+/* Whether it is worth timing a candidate for this type and width. */
+bool ls_is_candidate_for(int table, struct ls_tile tile, int type, int width);
 
 /* Each fills in the tile, the splits and the scratch layout, and returns the bytes of scratch. */
 int64_t ls_tile_matmul(const struct ls_target *target, struct ls_matmul_args *args);

@@ -78,6 +78,7 @@ struct ls_matmul_args {
     int ahead_count;
     struct ls_bytes ahead[LS_MATMUL_PARTS]; /* the next product's weights, to be prefetched to L2 */
     /* The rest come from compat/tiles/matmul.c. */
+    int table; /* enum ls_tile_table */
     struct ls_tile tile;
     struct ls_tile_memory memory;
     int codebook;

@@ -12,9 +12,9 @@ import programs
 
 TABLES = "kernels/cuda/config/tile_tables.h"
 RULES = "compat/tiles/padding.h"
-LOADS = "kernels/cuda/config/tile_loads.h"
+LOADS = "kernels/cuda/config/gemv_tiles.h"
 EVERY_TABLE = set(programs.TABLES)
-PADDING = "_padding = tile.kernel == LS_GEMV ? 0 : tile.tokens - "
+PADDING = "_padding = tile.tokens - "
 
 # The file, its text, the replacement, the message, and the tables that must be named.
 MUTATIONS = [

@@ -25,7 +25,21 @@ enum {
     X( 8,  256,  64)       \
     X(16,  512,  32)       \
     X( 8,  512,  32)
+
+/* The attention tiles of every table but sm_90's, by rising values and falling rows. A thread holds rows * values / 32
+ * accumulators. The last figure is the largest head of keys.
+ *    rows values size */
+#define LS_SM80_ATTENTION_TILES(X) \
+    X(32,  128, 192)               \
+    X( 8,  128, 256)               \
+    X(16,  256, 256)               \
+    X( 8,  512, 576)
 /* clang-format on */
+
+/* How many sm_80 attention blocks the registers of one SM can hold. */
+#define LS_SM80_ATTENTION_BLOCKS(rows, values) ((rows) * (values) <= 8 * 128 ? 4 : 2)
+
+enum { LS_SM80_KEYS = 64 }; /* in a tile */
 
 #define LS_DECODE_TILE_ENUM(rows, values, keys) LS_DECODE_TILE_##rows##_##values,
 enum { LS_PREFILL_ATTENTION, LS_DECODE_TILES(LS_DECODE_TILE_ENUM) LS_HOPPER_ATTENTION_TILES };

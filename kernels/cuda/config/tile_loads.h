@@ -4,7 +4,7 @@
 #ifndef LS_CUDA_CONFIG_TILE_LOADS_H
 #define LS_CUDA_CONFIG_TILE_LOADS_H
 
-#include "kernels/cuda/config/tile_tables.h"
+#include "kernels/cuda/config/gemv_tiles.h"
 
 constexpr int GROUP_TOKENS = 8; /* the columns of one MMA */
 constexpr int ROW_LANES = 4;    /* lanes that share a weight row, or a token */
@@ -13,17 +13,6 @@ constexpr int ROW_LANES = 4;    /* lanes that share a weight row, or a token */
 LS_CONSTANT_FN int token_of_lane(int group, int lane) {
     return group * GROUP_TOKENS + lane / ROW_LANES;
 }
-
-struct gemv_loads {
-    LS_CONSTANT_FN bool is_wanted(int token, int count) {
-        return token < count;
-    }
-
-    /* One TMA copy brings a row's part of a stage. It starts and ends at a multiple of 16 bytes. */
-    LS_CONSTANT_FN int copy_size(int offset, int bytes) {
-        return (offset + bytes + LS_VEC16 - 1) & ~(LS_VEC16 - 1);
-    }
-};
 
 struct gemm_sm90_loads {
     /* One TMA copy brings an smem tile, which holds a whole tile of tokens. */

@@ -1,8 +1,9 @@
-/* The matmul tiles of each GPU architecture, and the tiles of sm_80 attention. No row changes a result.
+/* The matmul tiles of each GPU architecture. No row changes a result.
  * compat/tiles/guard.cu checks every matmul row against the kernels' loads at compile time. */
 #ifndef LS_CUDA_CONFIG_TILE_TABLES_H
 #define LS_CUDA_CONFIG_TILE_TABLES_H
 
+#include "kernels/cuda/config/loaders.h"
 #include "kernels/numerics/matmul.h"
 
 /* clang-format off */
@@ -34,15 +35,6 @@
 #define LS_TILES_sm_100 LS_TILES_sm_80
 #define LS_TILES_sm_120 LS_TILES_sm_86
 #define LS_TILES_sm_121 LS_TILES_sm_86
-
-/* The attention tiles of every table but sm_90's, by rising values and falling rows. A thread holds rows * values / 32
- * accumulators. The last figure is the largest head of keys.
- *    rows values size */
-#define LS_SM80_ATTENTION_TILES(X) \
-    X(32,  128, 192)               \
-    X( 8,  128, 256)               \
-    X(16,  256, 256)               \
-    X( 8,  512, 576)
 /* clang-format on */
 
 #define LS_TABLE_ENUM(table, shared) LS_TABLE_##table,
@@ -53,13 +45,23 @@ LS_CONSTANT_FN int ls_table_shared(int table) {
     return (LS_TILE_TABLES(LS_TABLE_SHARED) 0) << 10;
 }
 
-/* How many sm_80 attention blocks the registers of one SM can hold. */
-#define LS_SM80_ATTENTION_BLOCKS(rows, values) ((rows) * (values) <= 8 * 128 ? 4 : 2)
+/* What a table's kernels may use. A card that runs an earlier card's table does without the rest. */
+LS_CONSTANT_FN int ls_table_loader(int table) {
+    return table >= LS_TABLE_sm_90 ? LS_TMA : table >= LS_TABLE_sm_80 ? LS_CP_ASYNC : LS_PLAIN_LOADS;
+}
+
+LS_CONSTANT_FN bool ls_table_has_pdl(int table) {
+    return table >= LS_TABLE_sm_90;
+}
+
+/* With it come clusters and setmaxnreg. */
+LS_CONSTANT_FN bool ls_table_has_wgmma(int table) {
+    return table == LS_TABLE_sm_90;
+}
 
 enum {
     LS_LEAST_SHARED = 64 << 10,       /* what a block may have under every table */
     LS_GEMV_BLOCKS = LS_SLICE_BLOCKS, /* K blocks in a stage of the GEMV */
-    LS_SM80_KEYS = 64,                /* in a tile of attention */
     LS_VEC16 = 16,                    /* a vec16 is 16 aligned bytes, the most that one load moves */
     LS_OVERREAD = 4,                  /* a dequantizer may read a word past its K block */
     LS_SMEM_TILE_ROW = 128,           /* bytes: a quarter of a K block of one token */
@@ -70,11 +72,15 @@ enum {
     /* For each K block of each slot, scratch has the operands, the group sums and the scale. */
     LS_OPERAND_BYTES = 2 * LS_K_BLOCK,
     LS_GROUP_SUM_BYTES = 2 * LS_VEC16,
-    LS_STATIC_SHARED = 1 << 10, /* for barriers */
-    LS_GEMV_STATIC_SHARED = 14 << 10,
-    LS_GEMV_ROOM = 150 << 10,      /* for all GEMV blocks of an SM, so that the next small kernel fits too */
-    LS_LONE_GEMV_ROOM = 200 << 10, /* for a block that has its SM to itself */
+    LS_STATIC_SHARED = 1 << 10,    /* for barriers */
     LS_SHARED_PER_BLOCK = 1 << 10, /* what each further block on an SM costs */
+};
+
+/* What the widest of a launch's weights asks of a tile. */
+struct ls_tile_weights {
+    int pitch; /* ls_row_pitch */
+    int k, codebook;
+    bool has_minimums, is_wide;
 };
 
 LS_CONSTANT_FN int ls_k_block_bytes(int type) {
@@ -108,16 +114,6 @@ LS_CONSTANT_FN int ls_row_pitch(int kernel, int type) {
  * They have no registers left for loading misaligned rows, and no shared memory for wide floats. */
 LS_CONSTANT_FN int ls_tile_blocks(int kernel, int tokens) {
     return kernel == LS_GEMM_SM90 && tokens == 32 ? 2 : 1;
-}
-
-/* Blocks for each SM. A GEMV block has a consumer warp for each K block of a stage, and two more warps. Short rows have
- * fewer consumers, so more blocks fit. */
-LS_CONSTANT_FN int ls_gemv_blocks(int consumers) {
-    return consumers <= 3 ? 4 : consumers == 4 ? 3 : 2;
-}
-
-LS_CONSTANT_FN int ls_gemv_consumers(int k) {
-    return k > (LS_GEMV_BLOCKS - 1) * LS_K_BLOCK ? LS_GEMV_BLOCKS : (k + LS_K_BLOCK - 1) / LS_K_BLOCK;
 }
 
 /* The sm_90 GEMM's widest tile has no registers for the running total of its K slices. That lies in shared memory, unless
