@@ -83,7 +83,7 @@ constexpr verdict judge(ls_tile row, int table) {
             (!is_wgmma || memory.smem_tiles >= LS_FEWEST_SMEM_TILES) &&
             (is_wgmma ? LS_SMEM_TILE_ALIGNMENT : 0) + memory.codebook_at + ls_codebook_bytes(ls_codebook_of(type)) <=
                 memory.bytes;
-        all.fits &= memory.bytes + (tile.kernel == LS_GEMV ? LS_GEMV_STATIC_SHARED : LS_STATIC_SHARED) <= shared;
+        all.fits &= memory.bytes + (tile.kernel == LS_GEMV ? +LS_GEMV_STATIC_SHARED : +LS_STATIC_SHARED) <= shared;
     }
     return all;
 }
