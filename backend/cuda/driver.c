@@ -109,9 +109,12 @@ static void close_queue(const struct ls_device *device, void *queue) {
 }
 
 static int launch(const struct ls_device *device, int kernel, const union ls_kernel_args *args,
-                  const struct ls_launch_config *how) {
+                  const struct ls_launch_config *asked) {
+    /* A table that LOCKSTEP_TILES forces keeps the limits of its own card. */
+    struct ls_launch_config how = *asked;
+    how.pdl &= ls_table_has_pdl(device->target.table);
 #define LAUNCH(name, type)                                                                                             \
-    case LS_KERNEL_##name: return ON_DEVICE(device, (cudaError_t)ls_cuda_##name(&args->name, how));
+    case LS_KERNEL_##name: return ON_DEVICE(device, (cudaError_t)ls_cuda_##name(&args->name, &how));
     switch (kernel) {
         LS_KERNELS(LAUNCH)
     default: return cudaErrorInvalidValue;

@@ -60,8 +60,22 @@ const char *ls_table_name(int table) {
     return names[table];
 }
 
+/* What the table needs and the card does not have, or NULL. */
+static const char *what_is_lacking(const struct ls_card *card, int table) {
+    if (ls_table_has_wgmma(table) && !ls_has_wgmma(card)) {
+        return "Hopper's own tensor cores";
+    }
+    if (ls_table_shared(table) > card->shared) {
+        return "more shared memory";
+    }
+    if (ls_table_loader(table) == LS_TMA && card->code.source < HOPPER) {
+        return "TMA";
+    }
+    return ls_table_loader(table) == LS_CP_ASYNC && card->code.source == OLDEST ? "cp.async" : NULL;
+}
+
 static bool can_run(const struct ls_card *card, int table) {
-    return ls_table_shared(table) <= card->shared && (ls_has_wgmma(card) || table != LS_TABLE_sm_90);
+    return !what_is_lacking(card, table);
 }
 
 int ls_table_for(const struct ls_card *card, const char *name) {
@@ -75,6 +89,6 @@ int ls_table_for(const struct ls_card *card, const char *name) {
         return named < 0 ? own : named;
     }
     ls_log(LS_LOG_WARN, "%s cannot run LOCKSTEP_TILES=%s, which needs %s. Using %s.", name, ls_table_name(named),
-           named == LS_TABLE_sm_90 ? "Hopper's own tensor cores" : "more shared memory", ls_table_name(own));
+           what_is_lacking(card, named), ls_table_name(own));
     return own;
 }
