@@ -80,6 +80,18 @@ class Report(unittest.TestCase):
         ):
             self.assertIn(text, path.read_text())
 
+    def test_the_route_of_other_cards_is_compared_with_stock_without_pdl(self):
+        path = scratch(self) / "tables.md"
+        arms = {"stock": 200, "lockstep": 325, "stock-no-pdl": 160, "other-cards": 240, "blackwell": 300}
+        self.read([made_up({"8b-q4_k_m/decode": arms})], "--markdown", path)
+        for text in (
+            "| Decode | 200 | 325 | 1.62 |\n",
+            "| Stock without PDL | Lockstep | Ratio |\n",
+            "| Decode | 160 | 240 | 1.50 |\n\n### The route of Blackwell",
+            "| Decode | 200 | 300 | 1.50 |\n",
+        ):
+            self.assertIn(text, path.read_text())
+
     def test_the_chart_has_a_bar_to_scale_for_each_row_but_the_widths(self):
         path = scratch(self) / "chart.svg"
         self.read([made_up()], "--chart", path)

@@ -13,12 +13,14 @@ from toolkit.process import clean_environment
 from toolkit.setup.build import PLUGIN_NAME
 from toolkit.setup.host import absolute
 
-OURS, INVARIANCE_OFF, OTHER_CARDS = "lockstep", "invariance-off", "other-cards"
+OURS, INVARIANCE_OFF, OTHER_CARDS, BLACKWELL = "lockstep", "invariance-off", "other-cards", "blackwell"
+NO_PDL = "-no-pdl"  # the fair peer of other-cards: a card before Hopper has PDL for neither backend
 AGAIN = "-again"  # the peer runs twice: its ratio to itself shows how much of any other ratio is noise
 BUILT_IN = {
     OURS: {},
     INVARIANCE_OFF: {"BATCH_INVARIANT": "0"},
     OTHER_CARDS: {"LOCKSTEP_TILES": "sm_89"},
+    BLACKWELL: {"LOCKSTEP_TILES": "sm_120"},
 }
 
 
@@ -43,7 +45,7 @@ def add_arm_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--arms",
         metavar="A,B",
-        help=f"only these, the first as 1x: stock, stock{AGAIN}, {', '.join(BUILT_IN)}",
+        help=f"only these, the first as 1x: stock, stock{AGAIN}, stock{NO_PDL}, {', '.join(BUILT_IN)}",
     )
     parser.add_argument(
         "--arm",
@@ -54,7 +56,9 @@ def add_arm_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--invariance-off", action="store_true", help=f"run {INVARIANCE_OFF} in every row")
     parser.add_argument(
-        "--other-cards", action="store_true", help=f"run {OTHER_CARDS} in the short rows of {MAIN_MODEL}"
+        "--other-cards",
+        action="store_true",
+        help=f"run {OTHER_CARDS}, stock{NO_PDL} and {BLACKWELL} in the short rows of {MAIN_MODEL}",
     )
 
 
@@ -74,6 +78,8 @@ class Arms:
         peer = "cpu" if on_cpu else "stock"
         kind, library = ("cpu", None) if on_cpu else ("peer", absolute(args.peer or ""))
         known = {name: Arm(name, kind, library) for name in (peer, peer + AGAIN) if args.peer}
+        if args.peer and not on_cpu:
+            known[peer + NO_PDL] = Arm(peer + NO_PDL, kind, library, {"GGML_CUDA_PDL": "0"})
         known.update({name: Arm(name, "plugin", plugin, {**common, **own}) for name, own in BUILT_IN.items()})
         for text in args.arm:
             (name, _, path), *knobs = (part.partition("=") for part in text.split(","))
@@ -86,7 +92,7 @@ class Arms:
         always = args.arms.split(",") if args.arms else [peer, OURS]
         always += list(known)[len(known) - len(args.arm) :] + [INVARIANCE_OFF] * args.invariance_off
         for name in always:
-            if name in (peer, peer + AGAIN) and not args.peer:
+            if name in (peer, peer + AGAIN, peer + NO_PDL) and not args.peer:
                 raise ToolError(f"the arm {name} needs --peer LIBRARY; --arms can leave it out")
             if name not in known:
                 raise ToolError(f"there is no arm {name!r}; the arms are {', '.join(known)}")
@@ -98,5 +104,5 @@ class Arms:
         if self.with_controls and work.kind != "width" and not context.speculates:
             names.insert(1, names[0] + AGAIN)
         if self.other_cards and model == MAIN_MODEL and context.name.startswith(("short", "sequences")):
-            names.append(OTHER_CARDS)
+            names += [name for name in (names[0] + NO_PDL, OTHER_CARDS, BLACKWELL) if name in self.known]
         return [self.known[name] for name in dict.fromkeys(names)]

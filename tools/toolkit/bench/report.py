@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from toolkit.bench.arms import AGAIN, INVARIANCE_OFF, OURS
+from toolkit.bench.arms import AGAIN, INVARIANCE_OFF, NO_PDL, OURS
 from toolkit.bench.works import GENERATED, work_named
 from toolkit.errors import ToolError
 
@@ -158,7 +158,7 @@ def inexact(report: Report) -> list[str]:
         f"logits on {arm}"
         for name, arms in report["processes"].items()
         for arm, facts in arms.items()
-        if arm.removesuffix(AGAIN) not in PEERS
+        if arm.removesuffix(AGAIN).removesuffix(NO_PDL) not in PEERS
         and (facts.get("changed_tokens") or facts.get("changed_logits"))
     ]
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from toolkit.bench.arms import AGAIN, INVARIANCE_OFF, OTHER_CARDS, OURS
-from toolkit.bench.report import Report, is_width, label, ranges
+from toolkit.bench.arms import AGAIN, BLACKWELL, INVARIANCE_OFF, NO_PDL, OTHER_CARDS, OURS
+from toolkit.bench.report import Report, is_width, label, ranges, summarize
 from toolkit.bench.works import work_named
 
-HEADINGS = {INVARIANCE_OFF: "With `BATCH_INVARIANT=0`"}
+HEADINGS = {INVARIANCE_OFF: "With `BATCH_INVARIANT=0`", "cpu": "CPU", "stock" + NO_PDL: "Stock without PDL"}
 
 
 def _table(title: str, heading: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
@@ -39,8 +39,14 @@ def _speeds(title: str, rows: Mapping[str, Any], arm: str, others: Sequence[str]
             cells += [_speed(row[arm]), _ratio(row[arm])]
             lines.append(cells + [f"{_speed(row[x])} ({_ratio(row[x])})" if x in row else "" for x in extra])
             last = model
-        heading = ["Model", "Work", "CPU" if base == "cpu" else base.capitalize(), "Lockstep", "Ratio"]
+        heading = ["Model", "Work", HEADINGS.get(base, base.capitalize()), "Lockstep", "Ratio"]
         yield from _table(title, heading + [HEADINGS.get(other, other) for other in extra], lines)
+
+
+def _without_pdl(row: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The row with its ratios taken to the peer that has PDL off, if that ran."""
+    arms = [next(iter(row)) + NO_PDL, OTHER_CARDS]
+    return summarize({arm: row[arm]["rounds"] for arm in arms}) if all(arm in row for arm in arms) else row
 
 
 def _in_host_memory(row: str) -> bool:
@@ -52,11 +58,13 @@ def markdown(report: Report) -> str:
     """Widths appear only as a range."""
     rows = {name: row for name, row in report["rows"].items() if not is_width(name)}
     on_card = {name: row for name, row in rows.items() if not _in_host_memory(name)}
-    others = [arm for arm in report["arms"] if arm not in (OURS, OTHER_CARDS) and not arm.endswith(AGAIN)]
+    apart = (OURS, OTHER_CARDS, BLACKWELL)
+    others = [arm for arm in report["arms"] if arm not in apart and not arm.endswith((AGAIN, NO_PDL))]
     spans = [[title, " to ".join(f"{value:.2f}" for _, value in ends)] for title, ends in ranges(report)]
     tables = [
         *_speeds("On the CPU" if "cpu" in report["arms"] else "On the card", on_card, OURS, others),
-        *_speeds("The route of other cards", on_card, OTHER_CARDS),
+        *_speeds("The route of other cards", {n: _without_pdl(on_card[n]) for n in on_card}, OTHER_CARDS),
+        *_speeds("The route of Blackwell", on_card, BLACKWELL),
         *_speeds("Weights in host memory", {n: rows[n] for n in rows if n not in on_card}, OURS, others),
         *_table("Memory, load time and noise", ["Figure", "Ratio"], spans),
     ]
