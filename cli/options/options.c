@@ -76,6 +76,8 @@ static const struct flag flags[] = {
     {"seed", PROBE, SEED, FIELD(seed)},
     {"depth", PROBE, WHOLE, FIELD(depth), 0, MAX_DEPTH},
     {"json", PROBE, SWITCH, FIELD(json)},
+    {"mmproj", PROBE, TEXT, FIELD(mmproj)},
+    {"mmproj-device", PROBE, TEXT, FIELD(mmproj_device)},
     {"batch", SCORE, WHOLE, FIELD(batch), 1, MAX_BATCH},
     {"parallel", WORKER, WHOLE, FIELD(parallel), 1, MAX_PARALLEL},
     {"prompt", RECORD, TEXT, FIELD(prompt), .letter = 'p'},
@@ -287,6 +289,9 @@ struct options options_parse(char **argv) {
     }
     check_files(&options);
     check_expert_cache(&options);
+    if (options.mmproj_device && !options.mmproj) {
+        fail("--mmproj-device has no effect without --mmproj");
+    }
     if (options.command == COMMAND_RECORD) {
         check_record(&options);
     }

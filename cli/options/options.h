@@ -31,7 +31,9 @@ struct options {
     const char *lora;  /* NULL: none */
     const char *input; /* score; NULL: standard input */
     const char *receipt;
-    const char *prompt; /* record has this or the next */
+    const char *mmproj;        /* probe: the encoder of images or sound; NULL: none */
+    const char *mmproj_device; /* NULL: the first of the devices */
+    const char *prompt;        /* record has this or the next */
     const char *prompt_file;
     const char *cache_type_k;
     const char *cache_type_v;
