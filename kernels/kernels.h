@@ -101,6 +101,7 @@ struct ls_launch_config {
     int sm_count;     /* on the CPU, its threads */
     bool pdl;         /* with PDL, a kernel may start before the one ahead of it has ended */
     bool opens_graph; /* except the first of a graph, which may follow a write to weights */
+    int shared;       /* the most bytes of shared memory that a block may take, or 0 for all that the card has */
 };
 
 #ifdef __cplusplus
