@@ -4,19 +4,6 @@
 
 #include "kernels/cpu/runtime.h"
 
-/* Adds neighbours in pairs until one sum is left. `count` is a power of two. */
-LS_FN float ls_sum_in_pairs(float *lanes, int count) {
-    for (count /= 2; count; count /= 2) {
-#ifdef LS_VECTOR_BYTES
-#pragma omp simd
-#endif
-        for (int64_t i = 0; i < count; i++) {
-            lanes[i] = lanes[2 * i] + lanes[2 * i + 1];
-        }
-    }
-    return lanes[0];
-}
-
 LS_FN float ls_row_factor(const struct ls_normed_rows *rows, const float *x) {
     if (!rows->normalise) {
         return 1.0F;

@@ -94,9 +94,12 @@ struct ls_activation_block {
     bool refined;
 };
 
-/* A short last block is padded with zeros first. With a `refining_peak` of 0, every finite block is refined. */
-LS_FN void ls_convert_activations(const float x[LS_K_BLOCK], float refining_peak, struct ls_activation_block *out) {
+/* A short last block is padded with zeros first. With a `refining_peak` of 0, every finite block is refined.
+ * `unrounded` gets the elements in units, as floats, which uneven weights take. */
+LS_FN void ls_convert_activations(const float x[LS_K_BLOCK], float refining_peak, struct ls_activation_block *out,
+                                  float unrounded[LS_K_BLOCK]) {
     memset(out, 0, sizeof *out);
+    memset(unrounded, 0, LS_K_BLOCK * sizeof *unrounded);
     uint32_t largest = 0;
     for (int i = 0; i < LS_K_BLOCK; i++) {
         largest = ls_larger_magnitude(largest, x[i]);
@@ -120,6 +123,7 @@ LS_FN void ls_convert_activations(const float x[LS_K_BLOCK], float refining_peak
     for (int i = 0; i < LS_K_BLOCK; i++) {
         out->high[i] = (int16_t)ls_activation(shifted[i], scale.in);
         spare += ls_spare_levels(shifted[i], out->high[i]);
+        unrounded[i] = shifted[i] * scale.in;
     }
     out->scale = scale.out;
     out->refined = spare < 0.0F || ls_reaches_peak(largest, shift, scale.in, refining_peak);

@@ -5,12 +5,14 @@
  * Sums    K is cut into K blocks of 256, and activations.h and weights.h turn each into integers. The weights lie in an
  *         interval of width 2^10 around zero, and the activations of each sign sum to under 2^14. So every partial sum
  *         of a block, in any order, is an integer within 2^24, which no tensor core, f32 or int32 rounds.
+ *         An uneven block of float weights is summed in f32 instead, in the lanes of dot.h.
  *         A K slice is a run of 8 K blocks, which are scaled and added in order with fused multiply-adds, from zero.
  *         The slices are then added in order, from zero. This is the same for every tile and every split-K. */
 #ifndef LS_NUMERICS_MATMUL_H
 #define LS_NUMERICS_MATMUL_H
 
 #include "kernels/numerics/binary.h"
+#include "kernels/numerics/dot.h"
 #include "kernels/numerics/experts.h"
 #include "kernels/numerics/norm.h"
 #include "kernels/numerics/weights.h"
@@ -89,7 +91,7 @@ struct ls_matmul_args {
     int split_k;       /* above 1, that many blocks share a tile's K blocks */
     int split_blocks;  /* how many each takes: whole K slices, or a power of two that is less than one */
     /* Offsets into scratch. The converted activations are at 0. */
-    int64_t low_limbs_at, factors_at, expert_tiles_at, sorted_ids_at, split_k_at;
+    int64_t low_limbs_at, unrounded_at, factors_at, expert_tiles_at, sorted_ids_at, split_k_at;
 };
 
 LS_FN int ls_matmul_k_blocks(int k) {
@@ -118,6 +120,15 @@ LS_FN int ls_slot_pitch(const struct ls_matmul_args *args) {
 /* Parts that have a result of their own. */
 LS_FN int ls_matmul_outputs(const struct ls_matmul_args *args) {
     return args->gate == LS_IDENTITY ? args->part_count : 1;
+}
+
+/* Only then does scratch hold the unrounded activations, in the order [K block][slot][element]. */
+LS_FN bool ls_has_float_weights(const struct ls_matmul_args *args) {
+    bool any = false;
+    for (int part = 0; part < args->part_count; part++) {
+        any |= ls_rule_of(args->parts[part].type) == LS_FLOAT_RULE;
+    }
+    return any;
 }
 
 /* Whether weights of two types can be parts of one launch. */
@@ -152,6 +163,20 @@ LS_FN float ls_block_product(const struct ls_weight_block *w, const struct ls_ac
         minimums += w->minimums[group] * a->group_sums[group];
     }
     return ls_block_value((float)(high + ls_round_low_sum(low)), w->unit, (float)minimums, w->minimum_unit);
+}
+
+/* The same for an uneven block. */
+LS_FN float ls_uneven_product(const float weights[LS_K_BLOCK], const float unrounded[LS_K_BLOCK]) {
+    float lanes[LS_DOT_LANES];
+    for (int lane = 0; lane < LS_DOT_LANES; lane++) {
+        lanes[lane] = 0.0F;
+        for (int first = lane * LS_DOT_RUN; first < LS_K_BLOCK; first += LS_DOT_LANES * LS_DOT_RUN) {
+            for (int i = first; i < first + LS_DOT_RUN; i++) {
+                lanes[lane] = fmaf(weights[i], unrounded[i], lanes[lane]);
+            }
+        }
+    }
+    return ls_sum_in_pairs(lanes, LS_DOT_LANES);
 }
 
 /* The factor on a column's sums. A factor of 0 marks a column that is skipped. */

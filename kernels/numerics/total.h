@@ -76,4 +76,17 @@ LS_FN void ls_total_finish(const struct ls_total_args *args, const struct ls_ter
     *(float *)args->dst.data = ls_grid_sum(scan, ls_total_terms(args) - 1, units);
 }
 
+/* Adds neighbours in pairs until one sum is left. `count` is a power of two. */
+LS_FN float ls_sum_in_pairs(float *lanes, int count) {
+    for (count /= 2; count; count /= 2) {
+#ifdef LS_VECTOR_BYTES
+#pragma omp simd
+#endif
+        for (int64_t i = 0; i < count; i++) {
+            lanes[i] = lanes[2 * i] + lanes[2 * i + 1];
+        }
+    }
+    return lanes[0];
+}
+
 #endif

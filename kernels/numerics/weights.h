@@ -13,7 +13,8 @@
  * Under the first two rules n is made odd wherever the divisor is not 1. Since |q| is under half the divisor, no product
  * is then a tie, so a CPU's rounding multiply gives the same w as an f16 multiply does.
  *
- * Float weights are rounded to the grid on which the block's largest is 512, and have a low limb too. */
+ * Float weights are rounded to the grid on which the block's largest is 512, and have a low limb too. Where that would
+ * leave a part of the block with few levels, the block is uneven, and its weights stay floats. */
 #ifndef LS_NUMERICS_WEIGHTS_H
 #define LS_NUMERICS_WEIGHTS_H
 
@@ -54,7 +55,7 @@
 /* clang-format on */
 
 enum ls_weight_rule { LS_FLOAT_RULE, LS_FACTORED, LS_SCALED, LS_SHIFTED };
-enum { LS_FLOAT_TOP = 512, LS_SHIFTED_SPAN = 1020 };
+enum { LS_FLOAT_TOP = 512, LS_SHIFTED_SPAN = 1020, LS_FLOAT_SETS = 16, LS_UNEVEN_RATIO = 16 };
 
 /* NOLINTBEGIN(bugprone-branch-clone, bugprone-macro-parentheses) */
 LS_CONSTANT_FN int ls_rule_of(int type) {
@@ -83,7 +84,7 @@ LS_FN float ls_refining_peak(int type) {
     return ls_rule_of(type) == LS_FLOAT_RULE ? 8192.0F : INFINITY;
 }
 
-/* A block's largest magnitude, from its bits. Smaller blocks than 2^-100 lose precision. From 2^108 up a block's sum
+/* A block's largest magnitude, from its bits. Smaller blocks than 2^-100 lose precision, unless they are uneven. From 2^108 up a block's sum
  * could overflow before the activations' scale is applied, so it counts as not finite and gives NaN. */
 LS_FN float ls_weights_top(uint32_t largest) {
     return largest >= 0x75800000U ? ls_nan() : ls_from_bits(largest < 0x0D800000U ? 0x0D800000U : largest);
@@ -150,21 +151,50 @@ LS_FN float ls_float_ratio(float top) {
     return ls_from_bits(ls_bits(ls_reciprocal(top) * LS_FLOAT_TOP) & 0xFFFFE000U);
 }
 
+/* A K block is dealt into sets of 16 weights: those that one thread gives to the MMAs of one quarter of it. */
+LS_FN int ls_set_of(int element) {
+    return element / 64 * 4 + element / 2 % 4;
+}
+
+/* A block is uneven if this holds for the largest magnitude of some set that is not all zeros. */
+LS_FN bool ls_is_far_below(float magnitude, float top) {
+    return magnitude * LS_UNEVEN_RATIO < top;
+}
+
+LS_FN bool ls_is_uneven(const float x[LS_K_BLOCK], float top) {
+    uint32_t largest[LS_FLOAT_SETS] = {0};
+    for (int i = 0; i < LS_K_BLOCK; i++) {
+        largest[ls_set_of(i)] = ls_larger_magnitude(largest[ls_set_of(i)], x[i]);
+    }
+    bool is_uneven = false;
+    for (int set = 0; set < LS_FLOAT_SETS; set++) {
+        is_uneven |= largest[set] && ls_is_far_below(ls_from_bits(largest[set]), top);
+    }
+    return is_uneven;
+}
+
+LS_FN float ls_float_weight(int type, const char *first, int64_t i) {
+    return type == LS_F8 ? ls_from_f8((uint8_t)first[i]) : ls_load_float(type, first + i * ls_block_bytes(type));
+}
+
 struct ls_weight_block {
     int16_t high[LS_K_BLOCK], low[LS_K_BLOCK]; /* only float weights have low limbs */
     int16_t minimums[LS_K_BLOCK / LS_GROUP];
     float unit, minimum_unit; /* if either is NaN, the integers mean nothing */
+    bool is_uneven;           /* then `floats` count in place of the integers */
+    float floats[LS_K_BLOCK];
 };
 
 LS_FN void ls_convert_float_weights(int type, const char *first, int count, struct ls_weight_block *out) {
-    float x[LS_K_BLOCK];
+    float *x = out->floats;
     uint32_t largest = 0;
-    for (int64_t i = 0; i < count; i++) {
-        x[i] = type == LS_F8 ? ls_from_f8((uint8_t)first[i]) : ls_load_float(type, first + i * ls_block_bytes(type));
+    for (int i = 0; i < count; i++) {
+        x[i] = ls_float_weight(type, first, i);
         largest = ls_larger_magnitude(largest, x[i]);
     }
     const float ratio = ls_float_ratio(ls_weights_top(largest));
     out->unit = ls_reciprocal(ratio);
+    out->is_uneven = ls_is_uneven(x, ls_weights_top(largest));
     for (int i = 0; i < count && !isnan(ratio); i++) {
         out->high[i] = (int16_t)ls_round_product(x[i], ratio);
         out->low[i] = (int16_t)ls_low_limb(x[i], ratio, out->high[i]);

@@ -22,7 +22,7 @@ static void store_limbs(const i32v x[VECTORS], int16_t *limbs, int32_t sums[LS_B
 }
 
 void LS_VARIANT(convert_activations)(const float x[LS_K_BLOCK], float refining_peak, struct ls_limbs *high,
-                                     struct ls_limbs *low) {
+                                     struct ls_limbs *low, float *unrounded) {
     i32v tops = {0};
     for (int64_t i = 0; i < VECTORS; i++) {
         tops = v_max(tops, v_magnitude_bits((f32v)v_load(x + i * LS_LANES)));
@@ -30,6 +30,9 @@ void LS_VARIANT(convert_activations)(const float x[LS_K_BLOCK], float refining_p
     const uint32_t largest = (uint32_t)v_largest(tops);
     if (largest >= LS_INFINITY_BITS) {
         *high = (struct ls_limbs){.scale = ls_nan()};
+        if (unrounded) {
+            memset(unrounded, 0, sizeof(ls_unrounded_block));
+        }
         return;
     }
     const int shift = ls_activation_shift(largest);
@@ -49,6 +52,9 @@ void LS_VARIANT(convert_activations)(const float x[LS_K_BLOCK], float refining_p
     for (int i = 0; i < VECTORS; i++) {
         limbs[i] = v_truncate(v_round_to_f16(v_fma(shifted[i], in, v_splat(LS_ROUNDER)) - LS_ROUNDER));
         spare += (shifted[i] != 0.0F) & (v_min(magnitudes_of(limbs[i]), v_splat_int(128)) - 32);
+    }
+    for (int64_t i = 0; unrounded && i < VECTORS; i++) {
+        v_store(unrounded + i * LS_LANES, (u8v)(shifted[i] * in));
     }
     int32_t high_sums[LS_BLOCK_GROUPS];
     int32_t low_sums[LS_BLOCK_GROUPS] = {0};

@@ -6,16 +6,43 @@ LS_FN f32v load_floats(int type, const uint8_t *row, int64_t vector) {
     return type == LS_F32 ? (f32v)v_load(at) : type == LS_F16 ? v_load_f16(at) : (f32v)((u32v)v_load_u16(at) << 16);
 }
 
-/* The bits of the row's largest magnitude, in its own type. */
-LS_FN int32_t largest_in(int type, const uint8_t *row) {
+/* As bits of the weights' own type. */
+struct magnitudes {
+    int32_t largest;
+    int32_t least; /* at most the largest of any set that is not all zeros */
+};
+
+/* Each lane of `tops` takes a part of one set. */
+LS_FN struct magnitudes magnitudes_in(int type, const uint8_t *row) {
+    const int quarter_bytes = LS_K_BLOCK / 4 * ls_block_bytes(type);
+    const int period = (int)ls_max(8 * ls_block_bytes(type), LS_VECTOR_BYTES);
     i32v largest = {0};
+    i32v inverted = {0}; /* the largest of 2^31 less a magnitude, where 0 stays 0 */
     LS_UNROLLED
-    for (int at = 0; at < LS_K_BLOCK * ls_block_bytes(type); at += LS_VECTOR_BYTES) {
-        const i32v x = (i32v)v_load(row + at);
-        largest =
-            type == LS_F32 ? v_max(largest, x & 0x7FFFFFFF) : (i32v)v_max_16((i16v)largest, (i16v)(x & 0x7FFF7FFF));
+    for (int i = 0; i < 4 * period / LS_VECTOR_BYTES; i++) {
+        i32v tops = {0};
+        LS_UNROLLED
+        for (int at = i / 4 * LS_VECTOR_BYTES; at < quarter_bytes; at += period) {
+            const i32v x = (i32v)v_load(row + (ptrdiff_t)(i % 4 * quarter_bytes + at));
+            tops = type == LS_F32 ? v_max(tops, x & 0x7FFFFFFF) : (i32v)v_max_16((i16v)tops, (i16v)(x & 0x7FFF7FFF));
+        }
+        tops = type == LS_F32 ? tops : v_max(tops & 0xFFFF, tops >> 16);
+        largest = v_max(largest, tops);
+        inverted = v_max(inverted, -tops & 0x7FFFFFFF);
     }
-    return v_largest(type == LS_F32 ? largest : v_max(largest & 0xFFFF, largest >> 16));
+    return (struct magnitudes){v_largest(largest), -v_largest(inverted) & 0x7FFFFFFF};
+}
+
+LS_FN f32v as_floats(int type, float scale, i32v bits) {
+    return type == LS_F16 ? v_from_f16(bits) * scale : (f32v)(type == LS_BF16 ? (u32v)bits << 16 : (u32v)bits);
+}
+
+static __attribute__((noinline)) bool is_uneven(int type, float scale, const uint8_t *row, float top) {
+    f32v x[LS_K_BLOCK / LS_LANES];
+    for (int i = 0; i < LS_K_BLOCK / LS_LANES; i++) {
+        x[i] = load_floats(type, row, i) * scale;
+    }
+    return ls_is_uneven((const float *)x, top);
 }
 
 LS_FN void expand_row(int type, const uint8_t *row, f32v ratio, i16v *high, i16v *low) {
@@ -38,15 +65,24 @@ LS_FN void expand_row(int type, const uint8_t *row, f32v ratio, i16v *high, i16v
 /* Weights of `given_type` are `scale` times the numbers that the source has as `type`. */
 LS_FN void expand(int type, int given_type, float scale, struct ls_tile_source source, struct ls_weight_tile *tile) {
     i32v largest = {0};
+    i32v least = {0};
     for (int row = 0; row < LS_LANES; row++) {
-        largest[row] = largest_in(type, source.bytes + row * source.pitch);
+        const struct magnitudes found = magnitudes_in(type, source.bytes + row * source.pitch);
+        largest[row] = found.largest;
+        least[row] = found.least;
     }
-    largest = type == LS_F16 ? (i32v)(v_from_f16(largest) * scale) : type == LS_BF16 ? largest << 16 : largest;
-    const f32v ratios = (f32v)((u32v)(1.0F / v_weights_top(largest) * (float)LS_FLOAT_TOP) & 0xFFFFE000U);
+    const f32v tops = v_weights_top((i32v)as_floats(type, scale, largest));
+    const f32v lows = as_floats(type, scale, least);
+    const f32v ratios = (f32v)((u32v)(1.0F / tops * (float)LS_FLOAT_TOP) & 0xFFFFE000U);
     tile->unit = 1.0F / ratios;
+    tile->uneven = 0;
     for (int row = 0; row < LS_LANES; row++) {
         const uint8_t *bytes = source.bytes + row * source.pitch;
         ls_prefetch_row(given_type, &source, row);
+        if (least[row] && ls_is_far_below(lows[row], tops[row]) && is_uneven(type, scale, bytes, tops[row])) {
+            tile->uneven |= 1U << row;
+            tile->unit[row] = 0.0F;
+        }
         if (source.wants_low) {
             expand_row(type, bytes, v_splat(ratios[row] * scale), tile->high[row], tile->low[row]);
         } else {

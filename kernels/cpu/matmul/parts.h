@@ -12,9 +12,9 @@ enum {
     LS_FEW_COLUMNS = LS_LANES == 16 ? 16 : 11,     /* up to here, transposing the weights does not pay */
 };
 
-/* `low` is written only if the block is refined. */
+/* `low` is written only if the block is refined. `unrounded` may be NULL. */
 void LS_VARIANT(convert_activations)(const float x[LS_K_BLOCK], float refining_peak, struct ls_limbs *high,
-                                     struct ls_limbs *low);
+                                     struct ls_limbs *low, float *unrounded);
 
 /* One K block of a row for each lane, in the order of v_widen. Only float weights have low limbs. */
 struct ls_weight_tile {
@@ -22,6 +22,7 @@ struct ls_weight_tile {
     f32v minimums[LS_BLOCK_GROUPS];
     f32v unit, minimum_unit;
     i32v sums; /* in place of `high`, if the source has limbs */
+    uint32_t uneven; /* of float weights: a bit for each uneven row, whose unit is 0 */
 };
 
 /* The bytes of a tile. Those of a later one are prefetched as its rows are expanded. */
@@ -73,6 +74,7 @@ struct ls_product {
     const int8_t *codebooks;
     const struct ls_limbs *highs;
     const struct ls_limbs *lows;
+    ls_unrounded_block *unrounded;
     int64_t slots;
     const struct ls_sorted_column *columns;
     int count;

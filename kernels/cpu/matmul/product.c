@@ -17,6 +17,7 @@ struct job {
     const struct ls_matmul_args *args;
     struct ls_limbs *highs;
     struct ls_limbs *lows;
+    ls_unrounded_block *unrounded;
     struct ls_sorted_column *columns;
     struct ls_run *runs;
     int64_t token_slots, slots, run_count, run_items;
@@ -78,7 +79,7 @@ static int convert_slots(const void *opaque, const struct ls_launch_config *how,
             for (int64_t i = count; i < LS_K_BLOCK; i++) {
                 block[i] = 0.0F;
             }
-            LS_VARIANT(convert_activations)(block, args->refining_peak, &job->highs[at], &job->lows[at]);
+            LS_VARIANT(convert_activations)(block, args->refining_peak, &job->highs[at], &job->lows[at], job->unrounded ? job->unrounded[at] : NULL);
         }
     }
     return 0;
@@ -124,6 +125,7 @@ static void do_item(const struct job *job, int64_t item, float *sums) {
                                  .codebooks = args->codebooks,
                                  .highs = job->highs,
                                  .lows = job->lows,
+.unrounded = job->unrounded,
                                  .slots = job->slots,
                                  .columns = job->columns + run.first,
                                  .count = run.count};
@@ -170,6 +172,7 @@ int LS_VARIANT(matmul)(const struct ls_matmul_args *args, const struct ls_launch
     struct job job = {.args = args,
                       .highs = (struct ls_limbs *)how->scratch,
                       .lows = (struct ls_limbs *)(how->scratch + at.lows_at),
+.unrounded = ls_unrounded_in(args, how->scratch),
                       .columns = (struct ls_sorted_column *)(how->scratch + at.columns_at),
                       .runs = (struct ls_run *)(how->scratch + at.runs_at),
                       .token_slots = ls_min(args->activations.x.ne[1], args->experts.ne[0])};

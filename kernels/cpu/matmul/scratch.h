@@ -15,6 +15,8 @@ struct ls_limbs {
     bool refined;
 };
 
+typedef float ls_unrounded_block[LS_K_BLOCK];
+
 /* Columns that take the same activations for different experts share a slot. */
 struct ls_sorted_column {
     int32_t number, slot;
@@ -26,9 +28,10 @@ struct ls_run {
     int32_t expert, first, count;
 };
 
-/* Offsets. The high limbs are at 0, and both kinds of limbs are ordered by K block and then by slot. */
+/* Offsets. The high limbs are at 0. Both kinds of limbs, and the unrounded activations that float weights may need,
+ * are ordered by K block and then by slot. */
 struct ls_cpu_scratch {
-    int64_t lows_at, columns_at, runs_at, counts_at, bytes;
+    int64_t lows_at, unrounded_at, columns_at, runs_at, counts_at, bytes;
 };
 
 /* It has room for a slot for each column, which the reference needs. */
@@ -38,12 +41,18 @@ LS_FN struct ls_cpu_scratch ls_cpu_scratch_for(const struct ls_matmul_args *args
     const int64_t blocks = (int64_t)args->tokens * ls_matmul_k_blocks(args->k);
     struct ls_cpu_scratch at;
     at.lows_at = blocks * (int64_t)sizeof(struct ls_limbs);
-    at.columns_at = 2 * at.lows_at;
+    at.unrounded_at = 2 * at.lows_at;
+    at.columns_at = at.unrounded_at + ls_has_float_weights(args) * blocks * (int64_t)sizeof(ls_unrounded_block);
     at.runs_at = at.columns_at + args->tokens * (int64_t)sizeof(struct ls_sorted_column);
     at.counts_at = at.runs_at + args->tokens * (int64_t)sizeof(struct ls_run);
     at.bytes = at.counts_at + ls_max(ls_expert_count(&args->experts), 1) * (int64_t)sizeof(int32_t);
     at.bytes = ls_round_up(at.bytes, LS_CACHE_LINE); /* under a guard, scratch is aligned by its end */
     return at;
+}
+
+/* NULL without float weights. */
+LS_FN ls_unrounded_block *ls_unrounded_in(const struct ls_matmul_args *args, char *scratch) {
+    return ls_has_float_weights(args) ? (ls_unrounded_block *)(scratch + ls_cpu_scratch_for(args).unrounded_at) : NULL;
 }
 
 #endif

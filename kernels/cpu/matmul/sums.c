@@ -88,6 +88,25 @@ LS_FN f32v add_block(bool has_minimums, const struct ls_weight_tile *tile, const
     return v_fma(value, v_splat(activations->scale), slice);
 }
 
+/* Adds the uneven rows of a tile to the slices of all columns, which are `pitch` vectors apart. */
+static __attribute__((noinline)) void add_uneven(const struct ls_product *product, const struct format *format,
+                                                 uint32_t uneven, int first_row, int block, f32v *slices, int pitch) {
+    const int count = (int)ls_min(product->k - block * LS_K_BLOCK, LS_K_BLOCK);
+    for (; uneven; uneven &= uneven - 1) {
+        const int row = __builtin_ctz(uneven);
+        const uint8_t *bytes = product->weights + (first_row + row) * product->row_bytes + block * format->block_bytes;
+        float weights[LS_K_BLOCK] = {0};
+        for (int i = 0; i < count; i++) {
+            weights[i] = ls_float_weight(product->type, (const char *)bytes, i);
+        }
+        for (int64_t column = 0; column < product->count; column++) {
+            const int64_t at = block * product->slots + product->columns[column].slot;
+            slices[column * pitch][row] = fmaf(ls_uneven_product(weights, product->unrounded[at]),
+                                               product->highs[at].scale, slices[column * pitch][row]);
+        }
+    }
+}
+
 LS_FN bool ends_slice(int block, int blocks) {
     return block % LS_SLICE_BLOCKS == LS_SLICE_BLOCKS - 1 || block == blocks - 1;
 }
@@ -146,9 +165,12 @@ void LS_VARIANT(sum_few_columns)(const struct ls_product *product, int height, f
                 }
                 const f32v before = block % LS_SLICE_BLOCKS ? slices[column] : (f32v){0};
                 slices[column] = add_block(format.has_minimums, &tile, high, sum, before);
-                if (ends_slice(block, blocks)) {
-                    *(f32v *)&sums[column * height + row] += slices[column];
-                }
+            }
+            if (format.has_low && tile.uneven) {
+                add_uneven(product, &format, tile.uneven, row, block, slices, 1);
+            }
+            for (int64_t column = 0; ends_slice(block, blocks) && column < product->count; column++) {
+                *(f32v *)&sums[column * height + row] += slices[column];
             }
         }
     }
@@ -284,8 +306,12 @@ void LS_VARIANT(sum_many_columns)(const struct ls_product *product, int height, 
                     transpose(panel[tile].low);
                 }
             }
+            f32v *own = (f32v *)&slices[(int64_t)row * product->count];
             for (int first = 0; first < product->count; first += BATCH_COLUMNS) {
-                add_batch(product, &format, panel, block, first, (void *)&slices[(int64_t)row * product->count]);
+                add_batch(product, &format, panel, block, first, (void *)own);
+            }
+            for (int tile = 0; format.has_low && tile < PANEL_TILES; tile++) {
+                add_uneven(product, &format, panel[tile].uneven, row + tile * LS_LANES, block, own + tile, PANEL_TILES);
             }
         }
         if (ends_slice(block, blocks)) {

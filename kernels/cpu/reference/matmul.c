@@ -1,4 +1,5 @@
 /* matmul as kernels/numerics/matmul.h defines it. Scratch holds each column's converted K blocks. */
+#include "kernels/cpu/matmul/scratch.h"
 #include "kernels/cpu/reference/reference.h"
 #include "kernels/cpu/rows.h"
 
@@ -9,11 +10,11 @@
 struct product {
     const struct ls_matmul_args *args;
     struct ls_column *columns;
+    ls_unrounded_block *unrounded; /* NULL without float weights */
 };
 
-static struct ls_activation_block *blocks_of(const struct ls_matmul_args *args, const struct ls_launch_config *how,
-                                             int64_t column) {
-    return (struct ls_activation_block *)how->scratch + column * ls_matmul_k_blocks(args->k);
+static struct ls_activation_block *blocks_of(const struct ls_launch_config *how) {
+    return (struct ls_activation_block *)how->scratch;
 }
 
 static int convert_columns(const void *opaque, const struct ls_launch_config *how, int64_t first, int64_t end) {
@@ -29,7 +30,10 @@ static int convert_columns(const void *opaque, const struct ls_launch_config *ho
             for (int i = 0; i < LS_K_BLOCK; i++) {
                 block[i] = k + i < args->k ? ls_row_value(rows, x, factor, k + i) : 0.0F;
             }
-            ls_convert_activations(block, args->refining_peak, &blocks_of(args, how, number)[k / LS_K_BLOCK]);
+            ls_unrounded_block unused;
+            const int64_t at = number * ls_matmul_k_blocks(args->k) + k / LS_K_BLOCK;
+            ls_convert_activations(block, args->refining_peak, blocks_of(how) + at,
+                                   product->unrounded ? product->unrounded[at] : unused);
         }
         if (column.id_kind == LS_ID_OUT_OF_RANGE) {
             ls_report_bad_index(how);
@@ -38,12 +42,18 @@ static int convert_columns(const void *opaque, const struct ls_launch_config *ho
     return 0;
 }
 
-static float sum_of(const struct ls_weight_block *weights, const struct ls_activation_block *activations, int blocks) {
+static float sum_of(const struct product *product, const struct ls_launch_config *how,
+                    const struct ls_weight_block *weights, int64_t column) {
+    const int blocks = ls_matmul_k_blocks(product->args->k);
+    const struct ls_activation_block *activations = blocks_of(how) + column * blocks;
     float total = 0.0F;
     for (int first = 0; first < blocks; first += LS_SLICE_BLOCKS) {
         float slice = 0.0F;
         for (int b = first; b < blocks && b < first + LS_SLICE_BLOCKS; b++) {
-            slice = fmaf(ls_block_product(&weights[b], &activations[b]), activations[b].scale, slice);
+            const float value = product->unrounded && weights[b].is_uneven
+                                    ? ls_uneven_product(weights[b].floats, product->unrounded[column * blocks + b])
+                                    : ls_block_product(&weights[b], &activations[b]);
+            slice = fmaf(value, activations[b].scale, slice);
         }
         total += slice;
     }
@@ -66,7 +76,7 @@ static void multiply_row(const struct product *product, const struct ls_launch_c
             for (int b = 0; b < blocks && (number == 0 || expert != converted); b++) {
                 ls_convert_weights(part->type, args->codebooks, bytes, args->k, b, &weights[m * blocks + b]);
             }
-            sums[m] = sum_of(&weights[m * blocks], blocks_of(args, how, number), blocks);
+            sums[m] = sum_of(product, how, &weights[m * blocks], number);
         }
         converted = expert;
         const float factor = ls_column_factor(column.id_kind);
@@ -102,7 +112,7 @@ int ls_reference_matmul(const struct ls_matmul_args *args, const struct ls_launc
     for (int part = 0; part < ls_matmul_outputs(args); part++) {
         rows += args->parts[part].rows;
     }
-    const struct product product = {args, malloc((size_t)args->tokens * sizeof *product.columns)};
+    const struct product product = {args, malloc((size_t)args->tokens * sizeof *product.columns), ls_unrounded_in(args, how->scratch)};
     if (!product.columns) {
         return ENOMEM;
     }

@@ -1,4 +1,4 @@
-/* Dequantizers of float weights. fetch(0) reads the whole K block for its largest magnitude. Besides quarter, they have
+/* Dequantizers of float weights. quarter(0) reads the whole K block for the largest magnitude of each set. Besides quarter, they have
  * low_quarter, which gives the low limbs. Only FP8 has K fragments: with the wider types, MMA s takes the 16
  * neighbours from 16s. */
 #ifndef LS_CUDA_DEQUANT_FLOATS_CUH
@@ -6,16 +6,33 @@
 
 #include "kernels/cuda/dequant/rules.cuh"
 
+/* Of the largest magnitudes of a lane's four sets: the greatest, and the least that is not 0, if there is one. */
+struct set_extremes {
+    uint32_t greatest = 0, least = 0;
+
+    METHOD void take(uint32_t largest) {
+        greatest = max(greatest, largest);
+        least = min(least - 1, largest - 1) + 1;
+    }
+
+    template <bool BF16> METHOD set_extremes widened() const {
+        return BF16 ? set_extremes{greatest << 16, least << 16}
+                    : set_extremes{ls_magnitude_bits(float_of_half(greatest)), ls_bits(float_of_half(least))};
+    }
+};
+
 struct float_rule {
     float unit, ratio;
+    uint32_t uneven; /* the lanes that find their row's block uneven. Such a row's unit is 0. */
     uint32_t factors; /* for f16: a power of two, and in the high half a factor that then rounds to an operand */
 
     /* An f16 holds the second factor exactly once the first has brought the top under 1/2. */
-    METHOD void apply(uint32_t largest) {
-        const float top = top_of_row(largest);
+    METHOD void apply(set_extremes sets) {
+        const float top = top_of_row(sets.greatest);
         const int down = min(max(static_cast<int>(ls_bits(top) >> 23) - 125, 0), 17);
         ratio = ls_float_ratio(top);
-        unit = ls_reciprocal(ratio) * OPERAND_STEPS;
+        uneven = __ballot_sync(ALL_LANES, sets.least && ls_is_far_below(ls_from_bits(sets.least), top));
+        unit = ls_reciprocal(ratio) * (uneven & 15U << (lane_index() & 28) ? 0.0F : OPERAND_STEPS);
         factors = pack_f16(ls_pow2(-down), fminf(ratio * ls_pow2(down - 24), LS_FLOAT_TOP));
     }
 
@@ -51,7 +68,7 @@ template <typename Source> struct float_dequantizer : Source, float_rule {
 
     METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
         if (q == 0) {
-            apply(this->largest());
+            apply(this->extremes());
             unit *= Source::SIZE;
         }
 #pragma unroll
@@ -62,7 +79,7 @@ template <typename Source> struct float_dequantizer : Source, float_rule {
 
     METHOD void low_quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
         if (q == 0) {
-            apply(this->largest());
+            apply(this->extremes());
         }
 #pragma unroll
         for (int s = 0; s < QUARTER_MMAS; s++) {
@@ -70,12 +87,6 @@ template <typename Source> struct float_dequantizer : Source, float_rule {
         }
     }
 };
-
-/* A lane's vec16 number i, when four lanes read a K block in any order. The rows of a stage are one vec16 apart in the
- * banks, so lanes that take every second one do not conflict. */
-DEVICE words any_vec16(fragment_source from, int i) {
-    return load_words(from.k_block + (i / 2 * 8 + from.fragment * 2 + i % 2) * 16);
-}
 
 /* ldmatrix loads for eight rows at once. If HOLDS, the K block stays in registers, and is read only once. */
 template <bool BF16, bool HOLDS> struct halves_source {
@@ -95,21 +106,25 @@ template <bool BF16, bool HOLDS> struct halves_source {
         }
     }
 
-    METHOD uint32_t largest() const {
-        uint32_t tops[2] = {};
-        const auto take = [&](const uint32_t *four) {
+    METHOD set_extremes extremes() const {
+        set_extremes sets;
 #pragma unroll
-            for (int n = 0; n < 4; n++) {
-                tops[n % 2] = raise_pair<BF16>(tops[n % 2], four[n]);
+        for (int q = 0; q < QUARTERS; q++) {
+            uint32_t two = 0;
+#pragma unroll
+            for (int i = 2 * q; i < 2 * q + 2; i++) {
+                uint32_t loaded[4];
+                if (!HOLDS && q) {
+                    ldmatrix(loaded, vec16 + i * 64);
+                }
+#pragma unroll
+                for (int n = 0; n < 4; n++) {
+                    two = raise_pair<BF16>(two, !HOLDS && q ? loaded[n] : pairs[i][n]);
+                }
             }
-        };
-#pragma unroll
-        for (int i = 0; i < 2 * QUARTERS; i++) {
-            take(HOLDS ? pairs[i] : any_vec16(from, i).at);
+            sets.take(max(two & 0x7FFF, two >> 16 & 0x7FFF));
         }
-        const uint32_t two = raise_pair<BF16>(tops[0], tops[1]);
-        const uint32_t top = max(two & 0x7FFF, two >> 16 & 0x7FFF);
-        return BF16 ? top << 16 : ls_magnitude_bits(float_of_half(top));
+        return sets.widened<BF16>();
     }
 
     METHOD auto pair(int q, int n) const {
@@ -130,15 +145,18 @@ struct singles_source {
 
     METHOD void fetch(int) {}
 
-    METHOD uint32_t largest() const {
-        uint32_t top = 0;
-#pragma unroll 8
-        for (int i = 0; i < 16; i++) {
-            for (const uint32_t word : any_vec16(from, i).at) {
-                top = ls_larger_magnitude(top, ls_from_bits(word));
+    METHOD set_extremes extremes() const {
+        set_extremes sets;
+#pragma unroll 2
+        for (int q = 0; q < QUARTERS; q++) {
+            uint32_t top = 0;
+#pragma unroll
+            for (int n = 0; n < 2 * QUARTER_MMAS; n++) {
+                top = ls_larger_magnitude(ls_larger_magnitude(top, pair(q, n).x), pair(q, n).y);
             }
+            sets.take(top);
         }
-        return top;
+        return sets;
     }
 
     METHOD float2 pair(int q, int n) const {
@@ -158,16 +176,24 @@ struct f8_source {
         codes = load_words(bytes + q * 16);
     }
 
-    METHOD uint32_t largest() const {
-        uint32_t two = 0;
+    /* A K fragment has four sets, and each half of a word belongs to one. */
+    METHOD set_extremes extremes() const {
+        uint32_t twos[2] = {};
 #pragma unroll
         for (int q = 0; q < QUARTERS; q++) {
-            for (const uint32_t word : load_words(bytes + q * 16).at) {
-                two = raise_pair<false>(raise_pair<false>(two, word << 7 & 0x3F80 * BOTH), word >> 1 & 0x3F80 * BOTH);
+            const words all = load_words(bytes + q * 16);
+#pragma unroll
+            for (int n = 0; n < 4; n++) {
+                twos[n % 2] = raise_pair<false>(raise_pair<false>(twos[n % 2], all.at[n] << 7 & 0x3F80 * BOTH),
+                                                all.at[n] >> 1 & 0x3F80 * BOTH);
             }
         }
-        const uint32_t top = max(two & 0xFFFF, two >> 16);
-        return top == 0x3F80 ? LS_INFINITY_BITS : ls_bits(float_of_half(top));
+        set_extremes sets;
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            sets.take(twos[i / 2] >> i % 2 * 16 & 0xFFFF);
+        }
+        return sets.greatest == 0x3F80 ? set_extremes{LS_INFINITY_BITS, 0} : sets.widened<false>();
     }
 
     METHOD uint32_t pair(int, int n) const {

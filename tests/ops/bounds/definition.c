@@ -1,7 +1,8 @@
 #include "tests/ops/bounds/definition.h"
 
 void defined_activations(const float x[LS_K_BLOCK], float refining_peak, struct ls_activation_block *out) {
-    ls_convert_activations(x, refining_peak, out);
+    float unrounded[LS_K_BLOCK];
+    ls_convert_activations(x, refining_peak, out, unrounded);
 }
 
 void defined_weights(int type, const int8_t *codebooks, const char *bytes, struct ls_weight_block *out) {

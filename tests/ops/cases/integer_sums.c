@@ -24,6 +24,8 @@ static const char *const kind_names[] = {KINDS(NAME_ITEM)};
     X(OUTLIERS, "outliers")                                                                                            \
     X(TINY_COLUMNS, "outliers-on-tiny-weights") /* so that the result rests on both low limbs */                       \
     X(PEAKS, "peaks") /* from just under to just over the size at which one element has its block refined */           \
+    X(LARGE_COLUMNS, "large-columns") /* of float weights, which meet small activations */ \
+    X(SOME_UNEVEN, "some-uneven") /* K blocks of float weights, on either side of the ratio that makes them so */ \
     X(UNLIKE_PRECISIONS, "only-up-asks") /* for f32 activations */                                                     \
     X(FULL_SUMS, "full-sums")                                                                                          \
     X(BAD_SCALES, "bad-scales") /* negative, zero, subnormal and huge, and in some rows not finite */
@@ -83,6 +85,9 @@ static void shape_activations(const struct draft *draft, const void *arg) {
     for (int64_t block = 0; c->twist == PEAKS && block * K_BLOCK < draft->length; block++) {
         draft->values[outlier_channel(block, draft->length)] = (float)(80 + rng_below(draft->rng, 50));
     }
+    for (int64_t block = 0; c->twist == LARGE_COLUMNS && block * K_BLOCK < draft->length; block++) {
+        draft->values[outlier_channel(block, draft->length)] /= OUTLIER;
+    }
     const bool has_outliers = c->twist >= SOME_OUTLIERS && c->twist <= TINY_COLUMNS;
     for (int64_t block = 0; has_outliers && block * K_BLOCK < draft->length; block++) {
         if (has_outlier(c, draft->row, block)) {
@@ -108,6 +113,37 @@ static void shape_tiny_columns(const struct draft *draft, const void *unused) {
     }
 }
 
+static void shape_large_columns(const struct draft *draft, const void *unused) {
+    (void)unused;
+    scale_draft(draft, 0.25F); /* FP8 holds both sizes */
+    for (int64_t block = 0; block * K_BLOCK < draft->length; block++) {
+        float *x = &draft->values[outlier_channel(block, draft->length)];
+        *x = copysignf(0.25F * OUTLIER, *x) + *x * OUTLIER / 8;
+    }
+}
+
+/* In a third of the K blocks the top is 16, and one set of weights is zeros, or has a largest at, under or over 1. */
+static void shape_some_uneven(const struct draft *draft, const void *unused) {
+    static const float largest[] = {0, 0.125F, 0.9375F, 1, 1.125F};
+    (void)unused;
+    for (int64_t i = 0; i < draft->length; i++) {
+        draft->values[i] = fminf(fmaxf(4 * draft->values[i], -16), 16);
+    }
+    for (int64_t first = 0; first < draft->length; first += K_BLOCK) {
+        const int64_t count = min64(K_BLOCK, draft->length - first);
+        if (rng_below(draft->rng, 3)) {
+            continue;
+        }
+        const float small = largest[rng_below(draft->rng, COUNT(largest))];
+        const int64_t chosen = rng_below(draft->rng, count);
+        draft->values[first + (chosen + 2) % count] = -16;
+        for (int64_t i = 0; i < count; i++) {
+            const bool is_in_set = i / 64 == chosen / 64 && i / 2 % 4 == chosen / 2 % 4;
+            draft->values[first + i] = i == chosen ? -small : draft->values[first + i] * (is_in_set ? small / 32 : 1);
+        }
+    }
+}
+
 /* The K blocks of a row differ in size, and some are zeros. */
 static void shape_varied_blocks(const struct draft *draft, const void *unused) {
     (void)unused;
@@ -126,6 +162,9 @@ static tensor *make_weights(struct problem *p, const struct operands *operands, 
     }
     if (c->twist == TINY_COLUMNS || (c->twist == BAD_SCALES && !ggml_is_quantized(c->type))) {
         fill(p, w, c->twist == TINY_COLUMNS ? shape_tiny_columns : shape_varied_blocks, NULL);
+    }
+    if (c->twist == LARGE_COLUMNS || c->twist == SOME_UNEVEN) {
+        fill(p, w, c->twist == LARGE_COLUMNS ? shape_large_columns : shape_some_uneven, NULL);
     }
     if (c->twist == BAD_SCALES && has_half_scale(c->type) == ggml_is_quantized(c->type)) {
         spoil_rows(p, w);
@@ -206,6 +245,11 @@ static void add_type(enum ggml_type type, int number) {
         if (!ggml_is_quantized(type)) {
             add(size_for(n <= 16), (struct sums){DENSE, type, 22, 3 * K_BLOCK, n, TINY_COLUMNS, false});
             add(size_for(n <= 16), (struct sums){DENSE, type, 22, 3 * K_BLOCK, n, PEAKS, false});
+            add(size_for(n <= 16), (struct sums){DENSE, type, 22, 3 * K_BLOCK, n, LARGE_COLUMNS, false});
+            add(size_for(n <= 32), (struct sums){DENSE, type, 70, 4352 + 80, n, SOME_UNEVEN, i % 2});
+            for (enum kind kind = NORMED; kind < KIND_COUNT; kind++) {
+                add(size_for(n == 5), (struct sums){kind, type, 22, k, n, SOME_UNEVEN, false});
+            }
         }
         /* Every type meets every kind, and every width in one of them. */
         const enum kind kind = NORMED + (i + number) % (KIND_COUNT - NORMED);
@@ -264,5 +308,6 @@ void add_integer_sum_cases(void) {
     for (int i = 0; i < COUNT(timed_widths); i++) {
         add(PERF, (struct sums){DENSE, GGML_TYPE_Q4_K, 14336, 4096, timed_widths[i], OUTLIERS, false});
         add(PERF, (struct sums){DENSE, GGML_TYPE_F16, 14336, 4096, timed_widths[i], OUTLIERS, false});
+        add(PERF, (struct sums){DENSE, GGML_TYPE_F16, 14336, 4096, timed_widths[i], LARGE_COLUMNS, false});
     }
 }
