@@ -141,6 +141,7 @@ int64_t ls_tile_matmul(const struct ls_target *target, struct ls_matmul_args *ar
     const int64_t k_blocks = (int64_t)ls_slot_pitch(args) * ls_matmul_k_blocks(args->k);
     int64_t end = k_blocks * (LS_OPERAND_BYTES + LS_GROUP_SUM_BYTES + (int64_t)sizeof(float));
     args->low_limbs_at = append(&end, k_blocks, LS_OPERAND_BYTES);
+    args->unrounded_at = ls_has_float_weights(args) ? append(&end, k_blocks, LS_K_BLOCK * sizeof(float)) : 0;
     args->factors_at = append(&end, args->padded_tokens, sizeof(float));
     /* Room for an expert tile for each token, so that a wider batch, whose tiles may be fewer, never needs less. */
     args->expert_tiles_at = append(&end, args->dispatch == LS_DENSE ? 0 : args->tokens, sizeof(struct ls_expert_tile));

@@ -3,6 +3,7 @@
 #define LS_CUDA_GEMM_GEMM_SM90_CONSUMER_CUH
 
 #include "kernels/cuda/gemm/gemm_sm90_shared.cuh"
+#include "kernels/cuda/gemm/uneven.cuh"
 
 #include <type_traits>
 
@@ -163,8 +164,8 @@ template <int TOKENS> struct consumer {
      * flight from one K block to the next, because ptxas would then reserve its operands' registers for the whole
      * kernel, for each type. */
     template <int TYPE, typename Sink>
-    METHOD void mainloop(const ls_matmul_args &args, tile_job work, const warp_tile &rows, Sink sink,
-                         float (&slice)[ACC]) {
+    METHOD void mainloop(const ls_matmul_args &args, const kernel_context &ctx, tile_job work, const warp_tile &rows,
+                         Sink sink, float (&slice)[ACC]) {
         constexpr bool MINIMUMS = ls_has_minimums(TYPE);
         constexpr bool HOLDS = ls_type_group_of(TYPE) == LS_TYPE_GROUP_HALVES;
         constexpr bool BEGINS_EARLY = !ls_is_wide_float(TYPE) && TOKENS > 32;
@@ -222,6 +223,7 @@ template <int TOKENS> struct consumer {
                     has_header = headers.is_full();
                 });
             k_block_units<MINIMUMS> units(halves);
+            const uneven_rows<TYPE> uneven(halves);
             mbarrier_arrive_if(!HOLDS && follows, stage_in_use);
             if (__builtin_expect(!has_header || (BEGINS_EARLY && !is_staged), 0)) {
                 headers.wait_full();
@@ -248,6 +250,13 @@ template <int TOKENS> struct consumer {
             has_landed = smem_tiles.is_full();
             add_k_block(units, header, is_unscaled, minimums, acc, slice);
             mbarrier_arrive_if(true, header.empty());
+            uneven.template add_to<ACC>(
+                args, ctx, {work.k_block - 1, work.expert_tile.first, work.expert_tile.count, !is_unscaled},
+                [&](int half) INLINED {
+                    return rows.weights_of(work.expert_tile.expert, half, lane_index() / ROW_LANES) +
+                           (work.k_block - 1) * k_block_format<TYPE>::BYTES;
+                },
+                slice);
             if (__builtin_expect(ends_k_slice, 0) || is_unscaled) {
                 sink.take(args, slice, ACC, CONSUMERS, !follows);
             }
@@ -268,8 +277,8 @@ template <int TOKENS> struct consumer {
             const warp_tile rows(args, layout.tiles, work.row_tile, ROWS, warp);
             const k_slice_sink<IS_SHARED ? CONSUMERS : 1> sink{work.acc_in_scratch(args, ctx, layout), total};
             float slice[ACC] = {};
-            with_weight_type<TYPE_GROUP>(rows.part->type,
-                                         [&](auto tag) INLINED { mainloop<tag.value>(args, work, rows, sink, slice); });
+            with_weight_type<TYPE_GROUP>(
+                rows.part->type, [&](auto tag) INLINED { mainloop<tag.value>(args, ctx, work, rows, sink, slice); });
             if (args.split_k == 1) {
                 rows.gated ? store_tile<true>(args, ctx, rows, work.expert_tile, slice)
                            : store_tile<false>(args, ctx, rows, work.expert_tile, slice);

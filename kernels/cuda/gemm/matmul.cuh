@@ -21,6 +21,12 @@ DEVICE int64_t operands_at(const ls_matmul_args &args, int k_block, int slot, in
            ((slot & 1) * 4 + lane % 4) * LS_VEC16;
 }
 
+/* With float weights, each K block of each slot is also there as f32, in the order of its elements. */
+DEVICE int64_t unrounded_at(const ls_matmul_args &args, int k_block, int slot) {
+    return args.unrounded_at +
+           (static_cast<int64_t>(k_block) * ls_slot_pitch(&args) + slot) * LS_K_BLOCK * sizeof(float);
+}
+
 /* For wgmma, they are an smem tile of all slots for each quarter of a K block. */
 DEVICE int64_t smem_tile_at(const ls_matmul_args &args, int quarter, int slot) {
     return (static_cast<int64_t>(quarter) * ls_slot_pitch(&args) + slot) * LS_SMEM_TILE_ROW;

@@ -96,7 +96,10 @@ static bool lies_apart(const struct ls_matmul_args *args, int64_t scratch) {
     const int terms = args->split_blocks % LS_SLICE_BLOCKS ? ls_matmul_k_blocks(args->k) : ls_matmul_k_slices(args->k);
     const int64_t limbs = ls_round_up(slots, 4) * ls_matmul_k_blocks(args->k) * LS_OPERAND_BYTES;
     const int64_t headers = ls_round_up(slots, 4) * ls_matmul_k_blocks(args->k) * (LS_GROUP_SUM_BYTES + 4);
+    const bool has_floats = !ls_is_quantized(args->parts[0].type);
     return limbs + headers <= args->low_limbs_at && args->low_limbs_at + limbs <= args->factors_at &&
+           (!has_floats ||
+            (args->low_limbs_at + limbs <= args->unrounded_at && args->unrounded_at + 2 * limbs <= args->factors_at)) &&
            args->factors_at + slots * (int64_t)sizeof(float) <= args->expert_tiles_at &&
            args->expert_tiles_at + expert_tiles * (int64_t)sizeof(struct ls_expert_tile) <= args->sorted_ids_at &&
            sorted_ids_end <= (sums ? args->split_k_at : scratch) &&
