@@ -39,4 +39,6 @@ endforeach()
 foreach(group IN LISTS type_groups)
     add_instance(hopper_kernels gemm_sm90_${group} gemm/gemm_sm90.cuh
                  "launch_gemm_sm90<LS_TYPE_GROUP_${group}>(${matmul_parameters})")
+    add_instance(cuda_kernels gemm_mma_${group} gemm/gemm_mma.cuh
+                 "launch_gemm_mma<LS_TYPE_GROUP_${group}>(${matmul_parameters})")
 endforeach()

@@ -101,13 +101,12 @@ static void fuse(const struct ls_window *window, struct ls_launch *launch) {
 static void log_launch(const struct ls_window *window, const struct ls_launch *launch, int number) {
 #define KERNEL_NAME(name, args) #name,
     static const char *const kernels[] = {LS_KERNELS(KERNEL_NAME)};
-    static const char *const tile_kernels[] = {"gemv", "gemm_sm90", "gemm_sm80"};
     static const char *const dispatches[] = {"", ", unsorted", ", sorted"};
     char text[LS_DESCRIPTION_SIZE];
     char tile[64] = "";
     if (launch->kernel == LS_KERNEL_matmul) {
         const struct ls_matmul_args *args = &launch->args.matmul;
-        snprintf(tile, sizeof tile, ", tile %s %dx%d%s%s", tile_kernels[args->tile.kernel], args->tile.rows,
+        snprintf(tile, sizeof tile, ", tile %s %dx%d%s%s", ls_tile_kernel_name(args->tile.kernel), args->tile.rows,
                  args->tile.tokens, dispatches[args->dispatch], args->ids_prefetchable ? ", prefetchable ids" : "");
     }
     if (launch->kernel == LS_KERNEL_attention && launch->args.attention.tile >= LS_HOPPER_ATTENTION_TILES) {

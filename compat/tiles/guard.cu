@@ -1,4 +1,4 @@
-/* The compile-time padding guard. It emits no code. For every row of every tile table and every weight type, it asserts
+/* The compile-time padding guard. It emits no code. For every GEMM row of every tile table and every weight type, it asserts
  * that what ls_needs_of grants covers what the kernel loads. It needs no CUDA header, so any C++17 compiler can check
  * it. */
 #include "compat/tiles/padding.h"
@@ -6,9 +6,15 @@
 
 namespace {
 
-#define TYPE_OF(name, ...) LS_##name,
-constexpr int TYPES[] = {LS_MATMUL_TYPES(TYPE_OF)};
-constexpr int TYPE_COUNT = sizeof TYPES / sizeof TYPES[0];
+struct weight_type {
+    int type, offset, k_block_bytes;
+    ls_tile_weights weights;
+};
+
+#define TYPE_OF(name, ...)                                                                                             \
+    {LS_##name, ls_max_row_offset(LS_##name), ls_k_block_bytes(LS_##name),                                             \
+     {ls_row_pitch(LS_##name), 0, ls_codebook_of(LS_##name), ls_has_minimums(LS_##name), ls_is_wide_float(LS_##name)}},
+constexpr weight_type TYPES[] = {LS_MATMUL_TYPES(TYPE_OF)};
 constexpr int LANES = 32;
 
 constexpr int larger(int a, int b) {
@@ -17,73 +23,77 @@ constexpr int larger(int a, int b) {
 
 /* The last slot whose activations a tile loads when its expert tile has one token. The conversion kernel fills every
  * slot up to that one, and reads its sorted id to do so. */
-constexpr int last_token(ls_tile tile) {
-    int last = tile.kernel == LS_GEMM_SM90 ? gemm_sm90_loads::smem_tile_bytes(tile.tokens) / LS_SMEM_TILE_ROW - 1 : 0;
-    for (int group = 0; tile.kernel != LS_GEMM_SM90 && group < tile.tokens / GROUP_TOKENS; group++) {
-        for (int lane = 0; lane < LANES; lane++) {
-            const int token = token_of_lane(group, lane);
-            last = larger(last, tile.kernel != LS_GEMV || gemv_loads::is_wanted(token, 1) ? token : 0);
-        }
-    }
-    return last;
+constexpr int last_token(ls_tile tile, bool is_wide) {
+    const int bytes = gemm_loads::smem_tile_bytes(tile.tokens);
+    const int turn = tile.kernel == LS_GEMM_SM90
+                         ? bytes
+                         : gemm_mma_loads::turn_bytes(ls_mma_warps(tile, is_wide) * LANES, ls_warp_tokens(tile.tokens));
+    return (bytes + turn - 1) / turn * turn / LS_SMEM_TILE_ROW - 1;
 }
 
-/* The end of the bytes of one row of a stage that a producer writes or a dequantizer reads. */
-constexpr int row_end(int kernel, int type) {
-    const int offset = ls_max_row_offset(type);
-    const int bytes = (kernel == LS_GEMV ? LS_GEMV_BLOCKS : 1) * ls_k_block_bytes(type);
-    int end = offset + bytes + (offset ? LS_OVERREAD : 0);
-    if (kernel == LS_GEMV) {
-        end = larger(end, gemv_loads::copy_size(offset, bytes));
-    }
-    for (int turn = 0; kernel == LS_GEMM_SM90 && !ls_is_wide_float(type) && turn < gemm_sm90_loads::turns_end(type);
-         turn += ROW_LANES) {
+/* The end of the bytes of one row of a stage that a loader writes or a dequantizer reads. */
+constexpr int row_end(int kernel, const weight_type &of) {
+    int end = of.offset + of.k_block_bytes + (of.offset ? LS_OVERREAD : 0);
+    const int turns_end = kernel == LS_GEMM_SM90 && !of.weights.is_wide ? gemm_sm90_loads::turns_end(of.type) : 0;
+    for (int turn = 0; turn < turns_end; turn += ROW_LANES) {
         for (int first = -1; first < ROW_LANES; first++) {
-            end = larger(end, gemm_sm90_loads::is_wanted(type, first, turn)
+            end = larger(end, gemm_sm90_loads::is_wanted(of.type, first, turn)
                                   ? gemm_sm90_loads::vec16_at(first, turn) + LS_VEC16
                                   : 0);
         }
     }
-    for (int at = 0; kernel == LS_GEMM_SM80 && at < gemm_sm80_loads::end(offset, bytes); at += LS_VEC16) {
+    for (int at = 0; kernel != LS_GEMM_SM90 && at < gemm_mma_loads::end(of.offset, of.k_block_bytes); at += LS_VEC16) {
         end = larger(end, at + LS_VEC16);
     }
     return end;
 }
 
+constexpr bool holds_the_loads(ls_tile tile, const weight_type &of, ls_tile_memory memory) {
+    const bool is_sm90 = tile.kernel == LS_GEMM_SM90;
+    const int stages_end = memory.smem_tiles * gemm_loads::smem_tile_bytes(tile.tokens) +
+                           (memory.stages - 1) * memory.stage_bytes + tile.rows * of.weights.pitch;
+    const int headers = is_sm90 ? ls_header_stages(tile.tokens) : LS_MMA_HEADERS;
+    return row_end(tile.kernel, of) <= of.weights.pitch && stages_end <= memory.headers_at &&
+           gemm_loads::header_bytes(tile.tokens, of.weights.has_minimums) <= memory.header_bytes &&
+           memory.headers_at + headers * memory.header_bytes <= memory.total_at &&
+           (memory.total_at == memory.codebook_at ||
+            memory.codebook_at - memory.total_at == tile.rows * tile.tokens * 4) &&
+           (is_sm90 ? memory.smem_tiles >= LS_FEWEST_SMEM_TILES
+                    : memory.smem_tiles == 2 * ls_step_quarters(ls_warp_tokens(tile.tokens))) &&
+           is_sm90 * LS_SMEM_TILE_ALIGNMENT + memory.codebook_at + ls_codebook_bytes(of.weights.codebook) <= memory.bytes;
+}
+
+/* In the mma.sync GEMM, a warp loads one or two halves of warp tiles, and a thread one vec16 of each array of a header.
+ * The tile's tokens go to one or two warps. */
+constexpr bool suits_the_warps(ls_tile tile, ls_tile_weights weights) {
+    const int warp_tokens = ls_warp_tokens(tile.tokens);
+    const int warps = ls_mma_warps(tile, weights.is_wide);
+    return tile.kernel == LS_GEMM_SM90 ||
+           (warps <= ls_most_mma_warps(warp_tokens) && (tile.rows == 8 * warps || tile.rows == 16 * warps) &&
+            (tile.tokens == warp_tokens || tile.tokens == 2 * warp_tokens) && tile.most_stages <= 2 &&
+            warps * LANES >= (weights.has_minimums ? tile.tokens : tile.tokens / 4));
+}
+
 struct verdict {
-    bool activations = true, expert_ids = true, stages = true, fits = true;
+    bool activations = true, expert_ids = true, stages = true, fits = true, warps = true;
 };
 
+/* gemv_guard.cu has the GEMV's rows. Two blocks of the sm_90 GEMM are not given wide floats. */
 constexpr verdict judge(ls_tile row, int table) {
-    const int shared = ls_table_shared(table);
-    const int last = last_token(row);
     verdict all;
-    for (int i = 0; i < TYPE_COUNT * (row.kernel == LS_GEMV ? LS_SLICE_BLOCKS + 1 : 2); i++) {
-        const int type = TYPES[i % TYPE_COUNT];
-        if (ls_tile_blocks(row.kernel, row.tokens) > 1 && ls_is_wide_float(type)) {
-            continue;
+    for (const weight_type &of : TYPES) {
+        const bool is_served = row.kernel != LS_GEMV && (ls_tile_blocks(row.kernel, row.tokens) == 1 || !of.weights.is_wide);
+        for (int slices = 1; is_served && slices <= (row.kernel == LS_GEMM_SM90 ? 2 : 1); slices++) {
+            ls_tile_weights weights = of.weights;
+            weights.k = slices * LS_SLICE_BLOCKS * LS_K_BLOCK;
+            const ls_tile tile = ls_fitted_tile(row, table, weights);
+            const ls_tile_needs needs = ls_needs_of(tile, table, weights);
+            all.activations &= last_token(tile, weights.is_wide) <= needs.activation_padding;
+            all.expert_ids &= last_token(tile, weights.is_wide) <= needs.expert_id_padding;
+            all.stages &= holds_the_loads(tile, of, needs.memory);
+            all.fits &= needs.memory.bytes + LS_STATIC_SHARED <= ls_table_shared(table);
+            all.warps &= suits_the_warps(tile, weights);
         }
-        const int pitch = ls_row_pitch(row.kernel, type);
-        const ls_tile tile = {row.kernel, ls_fitting_rows(row, shared, pitch), row.tokens, row.most_stages};
-        const ls_tile_needs needs = ls_needs_of(tile, table,
-                                                {pitch, (LS_SLICE_BLOCKS + 1 - i / TYPE_COUNT) * LS_K_BLOCK,
-                                                 ls_codebook_of(type), ls_has_minimums(type), ls_is_wide_float(type)});
-        const ls_tile_memory memory = needs.memory;
-        const bool is_wgmma = tile.kernel == LS_GEMM_SM90;
-        const int stages_end = memory.smem_tiles * gemm_sm90_loads::smem_tile_bytes(tile.tokens) +
-                               (memory.stages - 1) * memory.stage_bytes + tile.rows * pitch;
-        all.activations &= last <= needs.activation_padding;
-        all.expert_ids &= last <= needs.expert_id_padding;
-        all.stages &=
-            row_end(tile.kernel, type) <= pitch && stages_end <= memory.headers_at &&
-            (!is_wgmma || gemm_sm90_loads::header_bytes(tile.tokens, ls_has_minimums(type)) <= memory.header_bytes) &&
-            memory.headers_at + ls_header_stages(tile.tokens) * memory.header_bytes <= memory.total_at &&
-            (memory.total_at == memory.codebook_at ||
-             memory.codebook_at - memory.total_at == tile.rows * tile.tokens * 4) &&
-            (!is_wgmma || memory.smem_tiles >= LS_FEWEST_SMEM_TILES) &&
-            (is_wgmma ? LS_SMEM_TILE_ALIGNMENT : 0) + memory.codebook_at + ls_codebook_bytes(ls_codebook_of(type)) <=
-                memory.bytes;
-        all.fits &= memory.bytes + (tile.kernel == LS_GEMV ? +LS_GEMV_STATIC_SHARED : +LS_STATIC_SHARED) <= shared;
     }
     return all;
 }
@@ -98,8 +108,9 @@ constexpr verdict VERDICT = judge({KERNEL, ROWS, TOKENS, STAGES}, TABLE);
     HOLD(__VA_ARGS__, activations, "the activation padding is short of the loads")                                     \
     HOLD(__VA_ARGS__, expert_ids, "the expert-id padding is short of the loads")                                       \
     HOLD(__VA_ARGS__, stages, "the shared memory is short of the loads")                                               \
-    HOLD(__VA_ARGS__, fits, "the architecture has less shared memory")
-#define GUARD_TABLE(table, kib) LS_TILES_##table(GUARD_ROW, table)
+    HOLD(__VA_ARGS__, fits, "the architecture has less shared memory")                                                 \
+    HOLD(__VA_ARGS__, warps, "the warps cannot share its loads")
+#define GUARD_TABLE(table, kib) LS_TILES_##table(GUARD_ROW, table) LS_SPARE_TILES_##table(GUARD_ROW, table)
 LS_TILE_TABLES(GUARD_TABLE)
 
 } // namespace

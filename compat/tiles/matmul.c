@@ -2,24 +2,36 @@
 #include "compat/tiles/tiles.h"
 #include "kernels/cpu/matmul/scratch.h"
 
-enum { SCRATCH_ALIGNMENT = 256, MOST_ROWS = 6, MOST_SPLIT_SLICES = 3, FEWEST_SPLIT_BLOCKS = 2 };
+#include <stdlib.h>
+
+enum { SCRATCH_ALIGNMENT = 256, WIDEST = 128, MOST_SPLIT_SLICES = 3, FEWEST_SPLIT_BLOCKS = 2 };
 
 #define ROW(table, kernel, rows, tokens, stages) {kernel, rows, tokens, stages},
-#define TABLE(table, kib) {(kib) << 10, {LS_TILES_##table(ROW, table)}},
-static const struct table {
-    int shared;
-    struct ls_tile rows[MOST_ROWS + 1]; /* then one of zeros */
-} tables[] = {LS_TILE_TABLES(TABLE)};
+#define OWN_ROWS(table, kib) {LS_TILES_##table(ROW, table)},
+#define ALL_ROWS(table, kib) {LS_TILES_##table(ROW, table) LS_SPARE_TILES_##table(ROW, table)},
+/* Each ends with a row of zeros. */
+static const struct ls_tile own_rows[][LS_MOST_CANDIDATES + 1] = {LS_TILE_TABLES(OWN_ROWS)};
+static const struct ls_tile candidates[][LS_MOST_CANDIDATES + 1] = {LS_TILE_TABLES(ALL_ROWS)};
+
+const char *ls_tile_kernel_name(int kernel) {
+    static const char *const names[] = {"gemv", "gemm_sm90", "gemm_mma", "gemm_int8"};
+    return names[kernel];
+}
 
 const struct ls_tile *ls_matmul_candidates(int table) {
-    return tables[table].rows;
+    return candidates[table];
+}
+
+static bool takes_type(struct ls_tile tile, int type) {
+    return tile.kernel == LS_GEMM_INT8 ? type == LS_Q4_K
+                                       : ls_tile_blocks(tile.kernel, tile.tokens) == 1 || !ls_is_wide_float(type);
 }
 
 bool ls_is_candidate_for(int table, struct ls_tile tile, int type, int width) {
     const int tokens = 8 << width;
     const bool is_near =
         tile.kernel == LS_GEMV ? tile.tokens == tokens : tile.tokens >= tokens / 2 && tile.tokens <= 2 * tokens;
-    return table < LS_TABLE_COUNT && type < LS_TYPE_UNKNOWN && is_near;
+    return table < LS_TABLE_COUNT && is_near && takes_type(tile, type);
 }
 
 /* Unsorted, each column reads its expert's weights for itself. Sorting takes one more kernel, which pays once experts
@@ -40,50 +52,92 @@ static int dispatch_for(const struct ls_target *target, const struct ls_matmul_a
     return target->dispatch != LS_DENSE ? target->dispatch : repeats ? LS_SORTED : LS_UNSORTED;
 }
 
-/* Takes the first row of the table that holds all the tokens, or in a sorted product the share that most experts
- * get. */
-static struct ls_tile tile_for(const struct ls_target *target, const struct ls_matmul_args *args) {
-    const struct ls_tile *row = tables[target->table].rows;
+/* All the tokens, or in a sorted product the share that most experts get. */
+static int64_t tokens_of_a_tile(const struct ls_matmul_args *args) {
     const int64_t mean = args->dispatch == LS_SORTED ? args->tokens / ls_expert_count(&args->experts) : 1;
-    const int64_t tokens = args->dispatch == LS_DENSE ? args->tokens : mean + (args->experts.ids ? mean / 2 : 0);
-    bool is_tiled = false;
-    bool needs_whole_sm = false;
-    for (int part = 0; part < args->part_count; part++) {
-        is_tiled |= args->dispatch == LS_DENSE && args->parts[part].type == LS_PTQ1_0 && tokens > target->ptq1_mmvq_max;
-        needs_whole_sm |= args->parts[part].row_bytes % LS_VEC16 != 0 || ls_is_wide_float(args->parts[part].type);
-    }
-    for (row += is_tiled; row[1].tokens && (row->tokens < tokens || (is_tiled && row->kernel == LS_GEMV) ||
-                                            (needs_whole_sm && ls_tile_blocks(row->kernel, row->tokens) > 1));) {
-        row++;
-    }
-    return *row;
+    return args->dispatch == LS_DENSE ? args->tokens : mean + (args->experts.ids ? mean / 2 : 0);
 }
 
-/* Where the widest tiles would leave half the SMs idle, twice as many tiles of half the width are faster than
- * split-K. */
-static void shrink_tile_if_few(const struct ls_target *target, struct ls_matmul_args *args) {
-    const struct ls_tile *row = tables[target->table].rows;
-    while (row[2].tokens) {
-        row++;
+/* A GEMM's smem tiles are swizzled by slot, so they cannot start at the slot of just any unsorted column. */
+static bool serves(const struct ls_target *target, const struct ls_matmul_args *args, struct ls_tile tile) {
+    const bool is_dense_gemv = tile.kernel == LS_GEMV && args->dispatch == LS_DENSE;
+    bool can = is_dense_gemv ? args->tokens <= tile.tokens : tile.kernel == LS_GEMV || args->dispatch != LS_UNSORTED;
+    for (const struct ls_matmul_part *part = args->parts; part < args->parts + args->part_count; part++) {
+        can &= takes_type(tile, part->type) &&
+               (part->row_bytes % LS_VEC16 == 0 || ls_tile_blocks(tile.kernel, tile.tokens) == 1) &&
+               !(is_dense_gemv && part->type == LS_PTQ1_0 && args->tokens > target->ptq1_mmvq_max);
     }
-    const int64_t tiles = ls_matmul_all_row_tiles(args) * ls_ceil_div(args->tokens, row->tokens);
-    if (args->dispatch == LS_DENSE && args->tile.tokens > row->tokens && args->tile.rows == row->rows &&
-        tiles <= target->sm_count && 2 * tiles > target->sm_count) {
-        args->tile = *row;
-    }
+    return can;
 }
 
-static struct ls_tile_needs needs_for(const struct ls_target *target, struct ls_matmul_args *args) {
+static struct ls_tile tile_for(const struct ls_target *target, const struct ls_matmul_args *args, int64_t tokens) {
+    struct ls_tile chosen = {0};
+    for (const struct ls_tile *row = own_rows[target->table]; row->tokens && chosen.tokens < ls_max(tokens, 1); row++) {
+        if (row->tokens > chosen.tokens && serves(target, args, *row)) {
+            chosen = *row;
+        }
+    }
+    return chosen;
+}
+
+/* Has no tokens if the tuner made no choice that can serve. */
+static struct ls_tile tuned_tile_for(const struct ls_target *target, const struct ls_matmul_args *args) {
+    int width = 0;
+    while (width < LS_MATMUL_WIDTHS - 1 && tokens_of_a_tile(args) > 8 << width) {
+        width++;
+    }
+    const int choice = getenv("LSX_TILE") ? atoi(getenv("LSX_TILE")) : target->tuned[args->parts[0].type][width];
+    const struct ls_tile tile =
+        candidates[target->table][choice && choice <= LS_MOST_CANDIDATES ? choice - 1 : LS_MOST_CANDIDATES];
+    return serves(target, args, tile) ? tile : (struct ls_tile){0};
+}
+
+/* Sets the tile, fitted to the weights, and its shared memory. */
+static struct ls_tile_needs lay_out_shared(const struct ls_target *target, struct ls_matmul_args *args,
+                                           struct ls_tile tile) {
     struct ls_tile_weights weights = {0, args->k, LS_CODEBOOK_NONE, false, ls_is_wide_float(args->parts[0].type)};
     for (int part = 0; part < args->part_count; part++) {
         const int type = args->parts[part].type;
-        weights.pitch = (int)ls_max(weights.pitch, ls_row_pitch(args->tile.kernel, type));
+        weights.pitch = (int)ls_max(weights.pitch, tile.kernel == LS_GEMV ? ls_gemv_pitch(type) : ls_row_pitch(type));
         weights.codebook = (int)ls_max(weights.codebook, ls_codebook_of(type));
         weights.has_minimums |= ls_has_minimums(type);
     }
     args->codebook = weights.codebook;
-    args->tile.rows = ls_fitting_rows(args->tile, tables[target->table].shared, weights.pitch);
-    return ls_needs_of(args->tile, target->table, weights);
+    if (tile.kernel == LS_GEMV) {
+        args->tile = tile;
+        args->memory = ls_gemv_memory(tile, target->table, weights);
+        return (struct ls_tile_needs){0};
+    }
+    args->tile = ls_fitted_tile(tile, target->table, weights);
+    const struct ls_tile_needs needs = ls_needs_of(args->tile, target->table, weights);
+    args->memory = needs.memory;
+    return needs;
+}
+
+/* The blocks of a GEMM that one SM holds. */
+static int resident_blocks(const struct ls_matmul_args *args) {
+    if (args->tile.kernel == LS_GEMM_SM90) {
+        return ls_tile_blocks(args->tile.kernel, args->tile.tokens);
+    }
+    const int warps = ls_mma_warps(args->tile, ls_is_wide_float(args->parts[0].type));
+    const int bytes = args->memory.bytes + LS_STATIC_SHARED + LS_SHARED_PER_BLOCK;
+    return (int)ls_min(ls_most_mma_warps(ls_warp_tokens(args->tile.tokens)) / warps,
+                       (ls_table_shared(args->table) + LS_SHARED_PER_BLOCK) / bytes);
+}
+
+/* Where the widest tiles would leave half the SMs idle, twice as many tiles of half the width are faster than
+ * split-K. The padding stays that of the wider tile, which a fused product may keep within its nodes' scratch. */
+static void shrink_tile_if_few(const struct ls_target *target, struct ls_matmul_args *args) {
+    if (args->dispatch != LS_DENSE || args->tile.tokens != WIDEST) {
+        return;
+    }
+    struct ls_matmul_args narrow = *args;
+    lay_out_shared(target, &narrow, tile_for(target, args, WIDEST / 2));
+    const int64_t tiles = ls_matmul_all_row_tiles(&narrow) * ls_ceil_div(args->tokens, narrow.tile.tokens);
+    const int64_t resident = (int64_t)target->sm_count * resident_blocks(&narrow);
+    if (narrow.tile.rows == args->tile.rows && tiles <= resident && 2 * tiles > resident) {
+        *args = narrow;
+    }
 }
 
 static void count_slots(struct ls_matmul_args *args, struct ls_tile_needs needs) {
@@ -109,8 +163,7 @@ static int split_blocks_for(const struct ls_matmul_args *args, int64_t resident,
     const int k_slices = ls_matmul_k_slices(args->k);
     const int64_t shares = ls_max(resident / tiles, 1);
     int blocks = (int)ls_ceil_div(k_slices, shares) * LS_SLICE_BLOCKS;
-    const bool may_split_slices = args->tile.kernel == LS_GEMM_SM90 &&
-                                  args->tile.tokens <= LS_MOST_SLICE_SPLIT_TOKENS && k_slices <= MOST_SPLIT_SLICES &&
+    const bool may_split_slices = args->tile.tokens <= LS_MOST_SLICE_SPLIT_TOKENS && k_slices <= MOST_SPLIT_SLICES &&
                                   ls_matmul_k_blocks(args->k) > FEWEST_SPLIT_BLOCKS;
     while (may_split_slices && blocks > FEWEST_SPLIT_BLOCKS && blocks <= LS_SLICE_BLOCKS &&
            ls_ceil_div(ls_matmul_k_blocks(args->k), blocks / 2) <= shares) {
@@ -127,16 +180,9 @@ static int64_t append(int64_t *end, int64_t items, size_t size) {
     return at;
 }
 
-int64_t ls_tile_matmul(const struct ls_target *target, struct ls_matmul_args *args) {
-    args->table = target->table;
-    args->dispatch = dispatch_for(target, args);
-    args->tile = tile_for(target, args);
-    /* The padding stays that of the wider tile, which a fused product may keep within its nodes' scratch. */
-    const int padding = needs_for(target, args).activation_padding;
-    shrink_tile_if_few(target, args);
-    struct ls_tile_needs needs = needs_for(target, args);
-    needs.activation_padding = padding;
-    args->memory = needs.memory;
+/* Lays out the scratch for the chosen tile, with split-K where that pays, and returns its bytes. */
+static int64_t lay_out_scratch(const struct ls_target *target, struct ls_matmul_args *args,
+                               struct ls_tile_needs needs) {
     count_slots(args, needs);
     const int64_t k_blocks = (int64_t)ls_slot_pitch(args) * ls_matmul_k_blocks(args->k);
     int64_t end = k_blocks * (LS_OPERAND_BYTES + LS_GROUP_SUM_BYTES + (int64_t)sizeof(float));
@@ -156,7 +202,7 @@ int64_t ls_tile_matmul(const struct ls_target *target, struct ls_matmul_args *ar
         return end;
     }
     const int64_t tiles = (int64_t)ls_matmul_all_row_tiles(args) * args->expert_tiles;
-    const int resident = target->sm_count * ls_tile_blocks(args->tile.kernel, args->tile.tokens);
+    const int resident = target->sm_count * resident_blocks(args);
     struct ls_matmul_args split = *args;
     split.split_blocks = split_blocks_for(args, resident, tiles);
     split.split_k = (int)ls_ceil_div(ls_matmul_k_blocks(args->k), split.split_blocks);
@@ -168,4 +214,24 @@ int64_t ls_tile_matmul(const struct ls_target *target, struct ls_matmul_args *ar
     }
     *args = split;
     return split_end;
+}
+
+int64_t ls_tile_matmul(const struct ls_target *target, struct ls_matmul_args *args) {
+    args->table = target->table;
+    args->dispatch = dispatch_for(target, args);
+    const struct ls_tile_needs needs = lay_out_shared(target, args, tile_for(target, args, tokens_of_a_tile(args)));
+    shrink_tile_if_few(target, args);
+    const int64_t bytes = lay_out_scratch(target, args, needs);
+    const struct ls_tile tile = tuned_tile_for(target, args);
+    if (!tile.tokens) {
+        return bytes;
+    }
+    /* A context reserves scratch for its widest batch alone, so a tuned tile may not need more than the table's. */
+    struct ls_matmul_args tuned = *args;
+    const int64_t tuned_bytes = lay_out_scratch(target, &tuned, lay_out_shared(target, &tuned, tile));
+    if (tuned_bytes > ls_max(bytes, LS_SPLIT_SCRATCH)) {
+        return bytes;
+    }
+    *args = tuned;
+    return ls_max(bytes, tuned_bytes);
 }

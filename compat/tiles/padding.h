@@ -1,9 +1,9 @@
-/* The padding rules: what a matmul tile needs in shared memory, and how far past its last token it may read.
+/* The padding rules: what a GEMM's tile needs in shared memory, and how far past its last token it may read.
  * compat/tiles/guard.cu checks them against the kernels' loads, at compile time, for every row of every table. */
 #ifndef LS_COMPAT_TILES_PADDING_H
 #define LS_COMPAT_TILES_PADDING_H
 
-#include "kernels/cuda/config/gemv_tiles.h"
+#include "kernels/cuda/config/gemm_tiles.h"
 
 struct ls_tile_needs {
     struct ls_tile_memory memory;
@@ -11,45 +11,67 @@ struct ls_tile_needs {
     int expert_id_padding;  /* slots after it whose sorted ids are read, to fill those activations */
 };
 
-/* The sm_80 GEMM takes fewer rows where a stage of them would not fit. */
-LS_CONSTANT_FN int ls_fitting_rows(struct ls_tile tile, int shared, int pitch) {
-    const bool fits = tile.kernel != LS_GEMM_SM80 || tile.rows * pitch <= shared - LS_STATIC_SHARED;
-    return fits ? tile.rows : tile.rows / 2;
+LS_CONSTANT_FN int ls_header_bytes(struct ls_tile tile, struct ls_tile_weights weights) {
+    return tile.tokens * (weights.has_minimums * LS_GROUP_SUM_BYTES + (int)sizeof(float));
 }
 
-/* The needs of a tile, under a table. */
-LS_CONSTANT_FN struct ls_tile_needs ls_needs_of(struct ls_tile tile, int table, struct ls_tile_weights weights) {
-    if (tile.kernel == LS_GEMV) {
-        const struct ls_tile_needs needs = {ls_gemv_memory(tile, table, weights), 0, 0};
-        return needs;
-    }
-    const int shared = ls_table_shared(table);
-    const bool is_wgmma = tile.kernel == LS_GEMM_SM90;
-    const int smem_tile = is_wgmma ? tile.tokens * LS_SMEM_TILE_ROW : 0;
-    const int header = is_wgmma ? tile.tokens * (weights.has_minimums * LS_GROUP_SUM_BYTES + (int)sizeof(float)) : 0;
+LS_CONSTANT_FN struct ls_tile_memory ls_sm90_memory(struct ls_tile tile, int shared, struct ls_tile_weights weights) {
+    const int smem_tile = tile.tokens * LS_SMEM_TILE_ROW;
+    const int header = ls_header_bytes(tile, weights);
     const int headers = ls_header_stages(tile.tokens) * header;
-    const int slack = is_wgmma ? LS_SMEM_TILE_ALIGNMENT : 0;
     const int share = (shared + LS_SHARED_PER_BLOCK) / ls_tile_blocks(tile.kernel, tile.tokens) - LS_SHARED_PER_BLOCK;
     const int stage = tile.rows * weights.pitch;
-    const int whole = share - LS_STATIC_SHARED - slack - headers - ls_codebook_bytes(weights.codebook);
-    const bool has_total =
-        is_wgmma && ls_total_is_shared(tile.tokens, weights.is_wide) && weights.k > LS_SLICE_BLOCKS * LS_K_BLOCK;
+    const int codebook = ls_codebook_bytes(weights.codebook);
+    const bool has_total = ls_total_is_shared(tile.tokens, weights.is_wide) && weights.k > LS_SLICE_BLOCKS * LS_K_BLOCK;
     const int total = has_total ? tile.rows * tile.tokens * (int)sizeof(float) : 0;
-    const int room = whole - total;
+    const int room = share - LS_STATIC_SHARED - LS_SMEM_TILE_ALIGNMENT - headers - codebook - total;
     const int fitting = (room - LS_MOST_SMEM_TILES / 2 * smem_tile) / stage; // NOLINT(clang-analyzer-core.DivideZero)
-    const int fewest = is_wgmma && 2 * stage + LS_FEWEST_SMEM_TILES * smem_tile <= room ? 2 : 1;
+    const int fewest = 2 * stage + LS_FEWEST_SMEM_TILES * smem_tile <= room ? 2 : 1;
     const int stages = fitting < fewest ? fewest : fitting < tile.most_stages ? fitting : tile.most_stages;
-    const int spare = smem_tile ? (room - stages * stage) / smem_tile : 0;
+    const int spare = (room - stages * stage) / smem_tile;
     const int smem_tiles = spare < LS_MOST_SMEM_TILES ? spare : LS_MOST_SMEM_TILES;
     const int headers_at = smem_tiles * smem_tile + stages * stage;
     const int total_at = headers_at + headers;
-    const int codebook_at = total_at + total;
+    const int bytes = LS_SMEM_TILE_ALIGNMENT + total_at + total + codebook;
+    const struct ls_tile_memory memory = {smem_tiles, stages, stage, headers_at, header, total_at, total_at + total, bytes};
+    return memory;
+}
+
+/* The mma.sync GEMM has two steps of activations, and a second stage if the row allows it and it fits. */
+LS_CONSTANT_FN struct ls_tile_memory ls_mma_memory(struct ls_tile tile, int shared, struct ls_tile_weights weights) {
+    const int smem_tiles = 2 * ls_step_quarters(ls_warp_tokens(tile.tokens));
+    const int stages_at = smem_tiles * tile.tokens * LS_SMEM_TILE_ROW;
+    const int header = ls_header_bytes(tile, weights);
+    const int stage = tile.rows * weights.pitch;
+    const int codebook = ls_codebook_bytes(weights.codebook);
+    const int room = shared - LS_STATIC_SHARED - stages_at - LS_MMA_HEADERS * header - codebook;
+    const int stages = tile.most_stages > 1 && 2 * stage <= room ? 2 : 1;
+    const int headers_at = stages_at + stages * stage;
+    const int end = headers_at + LS_MMA_HEADERS * header;
+    const struct ls_tile_memory memory = {smem_tiles, stages, stage, headers_at, header, end, end, end + codebook};
+    return memory;
+}
+
+/* The mma.sync GEMM halves its rows until their warps and one stage of them fit. */
+LS_CONSTANT_FN struct ls_tile ls_fitted_tile(struct ls_tile tile, int table, struct ls_tile_weights weights) {
+    const int shared = ls_table_shared(table);
+    const int warp_tokens = ls_warp_tokens(tile.tokens);
+    while (tile.kernel != LS_GEMM_SM90 && tile.rows > LS_WARP_TILE_ROWS * ls_warp_tiles(warp_tokens, weights.is_wide) &&
+           (ls_mma_warps(tile, weights.is_wide) > ls_most_mma_warps(warp_tokens) ||
+            ls_mma_memory(tile, shared, weights).bytes + LS_STATIC_SHARED > shared)) {
+        tile.rows /= 2;
+    }
+    return tile;
+}
+
+/* The needs of a fitted tile. */
+LS_CONSTANT_FN struct ls_tile_needs ls_needs_of(struct ls_tile tile, int table, struct ls_tile_weights weights) {
+    const int shared = ls_table_shared(table);
     const int activation_padding = tile.tokens - 1;
     const int expert_id_padding = tile.tokens - 1;
-    const int bytes = slack + codebook_at + ls_codebook_bytes(weights.codebook);
-    const struct ls_tile_needs needs = {{smem_tiles, stages, stage, headers_at, header, total_at, codebook_at, bytes},
-                                        activation_padding,
-                                        expert_id_padding};
+    const struct ls_tile_needs needs = {
+        tile.kernel == LS_GEMM_SM90 ? ls_sm90_memory(tile, shared, weights) : ls_mma_memory(tile, shared, weights),
+        activation_padding, expert_id_padding};
     return needs;
 }
 

@@ -4,6 +4,7 @@
 #define LS_COMPAT_TILES_TILES_H
 
 #include "compat/tiles/padding.h"
+#include "kernels/cuda/config/gemv_tiles.h"
 #include "kernels/cuda/config/tile_layouts.h"
 
 /* A tuner chooses a tile for each weight type and width. Width w is for up to 8 << w tokens, and the last for any more.
@@ -24,6 +25,8 @@ struct ls_target {
 
 /* The matmul tiles that a table's cards can run. They end with one of zeros. */
 const struct ls_tile *ls_matmul_candidates(int table);
+
+const char *ls_tile_kernel_name(int kernel);
 
 /* Whether it is worth timing a candidate for this type and width. */
 bool ls_is_candidate_for(int table, struct ls_tile tile, int type, int width);

@@ -40,7 +40,7 @@ struct ls_expert_tile {
 };
 
 /* A row of a table in kernels/cuda/config/tile_tables.h. */
-enum ls_tile_kernel { LS_GEMV, LS_GEMM_SM90, LS_GEMM_SM80 };
+enum ls_tile_kernel { LS_GEMV, LS_GEMM_SM90, LS_GEMM_MMA, LS_GEMM_INT8 };
 struct ls_tile {
     int kernel, rows, tokens, most_stages;
 };

@@ -12,7 +12,7 @@ import programs
 
 TABLES = "kernels/cuda/config/tile_tables.h"
 RULES = "compat/tiles/padding.h"
-LOADS = "kernels/cuda/config/gemv_tiles.h"
+TILES = "kernels/cuda/config/gemm_tiles.h"
 EVERY_TABLE = set(programs.TABLES)
 PADDING = "_padding = tile.tokens - "
 
@@ -23,13 +23,13 @@ MUTATIONS = [
     (
         RULES,
         f"activation{PADDING}1",
-        f"activation{PADDING}1 - tile.tokens / 128",
+        f"activation{PADDING}1 - (shared < 65537)",
         "activation padding",
-        {"sm_90"},
+        {"sm_75"},
     ),
-    (TABLES, "ls_max_row_offset(type) + LS_OVERREAD", "0", "shared memory is short", EVERY_TABLE),
-    (TABLES, "LS_GEMM_SM80,  64,  64, 2", "LS_GEMM_SM80, 128,  64, 2", "less shared memory", {"sm_75"}),
-    (LOADS, "token < count", "token <= count", "activation padding", {"sm_90"}),
+    (TILES, "ls_max_row_offset(type) + LS_OVERREAD", "0", "shared memory is short", EVERY_TABLE),
+    (RULES, "LS_STATIC_SHARED > shared", "LS_STATIC_SHARED > 99 << 10", "less shared memory", {"sm_75"}),
+    (TABLES, "LS_GEMM_MMA, 64, 64, 1", "LS_GEMM_MMA, 64, 256, 1", "cannot share", EVERY_TABLE - {"sm_90"}),
 ]
 
 

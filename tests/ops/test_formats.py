@@ -167,5 +167,6 @@ class TileTables(unittest.TestCase):
             with self.subTest(table):
                 hashes, plan = compute(PRODUCTS, cases, LOCKSTEP_TILES=table, **ON_GPU)
                 kernels = {tile.split()[0] for tile in tiles(plan)}
-                self.assertEqual(kernels, {"gemv", "gemm_sm90"} if table == "sm_90" else {"gemm_sm80"})
+                self.assertEqual(kernels - {"gemm_int8"}, {"gemv", "gemm_sm90" if table == "sm_90" else "gemm_mma"})
+                self.assertEqual("gemm_int8" in kernels, table in ("sm_86", "sm_89", "sm_120"))
                 self.assertEqual(hashes, usual)

@@ -222,6 +222,23 @@ DEVICE void mma_bytes(int32_t (&acc)[4], const uint32_t (&a)[4], uint32_t b0, ui
 #endif
 }
 
+/* The same with signed bytes on both sides. */
+DEVICE void mma_signed_bytes(int32_t (&acc)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#if __CUDA_ARCH__ >= 800
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%0, %1, %2, %3};"
+        : "+r"(acc[0]), "+r"(acc[1]), "+r"(acc[2]), "+r"(acc[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+            : "+r"(acc[i % 2 * 2]), "+r"(acc[i % 2 * 2 + 1])
+            : "r"(a[i]), "r"(i / 2 ? b1 : b0));
+    }
+#endif
+}
+
 /* Computes (value & mask) | bits in one instruction. With two constants the compiler would spend two. */
 DEVICE uint32_t mask_and_set(uint32_t value, uint32_t mask, uint32_t bits) {
     uint32_t result;

@@ -11,6 +11,14 @@ enum {
     LS_LONE_GEMV_ROOM = 200 << 10, /* for a block that has its SM to itself */
 };
 
+/* Bytes from one row of a stage to the next. An odd number of vec16s spreads the rows over the banks. */
+LS_CONSTANT_FN int ls_gemv_pitch(int type) {
+    const int bytes = LS_GEMV_BLOCKS * ls_k_block_bytes(type);
+    const int vec16s =
+        (bytes + (ls_max_row_offset(type) ? ls_max_row_offset(type) + LS_OVERREAD : 0) + LS_VEC16 - 1) / LS_VEC16;
+    return (vec16s | 1) * LS_VEC16;
+}
+
 /* Blocks for each SM. A GEMV block has a consumer warp for each K block of a stage, and two more warps. Short rows have
  * fewer consumers, so more blocks fit. */
 LS_CONSTANT_FN int ls_gemv_blocks(int consumers) {

@@ -4,6 +4,7 @@
 #ifndef LS_CUDA_CONFIG_TILE_LOADS_H
 #define LS_CUDA_CONFIG_TILE_LOADS_H
 
+#include "kernels/cuda/config/gemm_tiles.h"
 #include "kernels/cuda/config/gemv_tiles.h"
 
 constexpr int GROUP_TOKENS = 8; /* the columns of one MMA */
@@ -14,7 +15,7 @@ LS_CONSTANT_FN int token_of_lane(int group, int lane) {
     return group * GROUP_TOKENS + lane / ROW_LANES;
 }
 
-struct gemm_sm90_loads {
+struct gemm_loads {
     /* One TMA copy brings an smem tile, which holds a whole tile of tokens. */
     LS_CONSTANT_FN int smem_tile_bytes(int tokens) {
         return tokens * LS_SMEM_TILE_ROW;
@@ -24,7 +25,9 @@ struct gemm_sm90_loads {
     LS_CONSTANT_FN int header_bytes(int tokens, bool has_sums) {
         return tokens * (static_cast<int>(sizeof(float)) + has_sums * 2 * LS_VEC16);
     }
+};
 
+struct gemm_sm90_loads {
     LS_CONSTANT_FN int vec16s(int type) {
         return (ls_max_row_offset(type) + ls_k_block_bytes(type) + LS_VEC16 - 1) / LS_VEC16;
     }
@@ -45,10 +48,20 @@ struct gemm_sm90_loads {
     }
 };
 
-struct gemm_sm80_loads {
+struct gemm_mma_loads {
     /* A row's lanes take its vec16s in turn, up to here. */
     LS_CONSTANT_FN int end(int offset, int k_block_bytes) {
         return offset + k_block_bytes;
+    }
+
+    /* The vec16s of activations that a thread loads in one turn. */
+    LS_CONSTANT_FN int run(int warp_tokens) {
+        return warp_tokens == 64 ? 4 : 1;
+    }
+
+    /* The block takes at least one turn over an smem tile. */
+    LS_CONSTANT_FN int turn_bytes(int threads, int warp_tokens) {
+        return threads * run(warp_tokens) * LS_VEC16;
     }
 };
 

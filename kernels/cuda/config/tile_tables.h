@@ -11,30 +11,40 @@
 #define LS_TILE_TABLES(X) \
     X(sm_75, 64) X(sm_80, 163) X(sm_86, 99) X(sm_89, 99) X(sm_90, 227) X(sm_100, 227) X(sm_120, 99) X(sm_121, 99)
 
-/* Rows are in the order of rising tokens, and the first has 8. Only Hopper's rows have been timed.
- * The columns are the kernel, the weight rows, the tokens and the most stages. */
-#define LS_TILES_sm_75(X, table)        \
-    X(table, LS_GEMM_SM80,  64,   8, 2) \
-    X(table, LS_GEMM_SM80,  64,  32, 2) \
-    X(table, LS_GEMM_SM80,  64,  64, 2)
-#define LS_TILES_sm_80(X, table)        \
-    X(table, LS_GEMM_SM80,  64,   8, 4) \
-    X(table, LS_GEMM_SM80,  64,  32, 4) \
-    X(table, LS_GEMM_SM80, 128,  64, 3)
-#define LS_TILES_sm_86(X, table)        \
-    X(table, LS_GEMM_SM80,  64,   8, 3) \
-    X(table, LS_GEMM_SM80,  64,  32, 3) \
-    X(table, LS_GEMM_SM80, 128,  64, 2)
+/* The columns are the kernel, the weight rows, the tokens and the most stages. With one stage, two blocks fit in 99 KiB. */
+#define LS_GEMV_ROWS(X, table) X(table, LS_GEMV, 16, 8, 6) X(table, LS_GEMV, 16, 16, 6)
+#define LS_GEMM_ROWS(X, table, kernel, narrow_stages) \
+    X(table, kernel, 128,  32, narrow_stages)         \
+    X(table, kernel, 128,  64, 2)                     \
+    X(table, kernel, 128, 128, 2)
+
+/* A product takes the first row that can serve it and holds its tokens, or else the first of the widest. Only Hopper's
+ * rows have been timed on their own card. int8 comes first where it has four times the rate of f16. */
+#define LS_TILES_sm_75(X, table) LS_GEMV_ROWS(X, table) LS_GEMM_ROWS(X, table, LS_GEMM_MMA, 2)
+#define LS_TILES_sm_86(X, table) \
+    LS_GEMV_ROWS(X, table) LS_GEMM_ROWS(X, table, LS_GEMM_INT8, 1) LS_GEMM_ROWS(X, table, LS_GEMM_MMA, 1)
 #define LS_TILES_sm_90(X, table)        \
-    X(table, LS_GEMV,       16,   8, 6) \
-    X(table, LS_GEMV,       16,  16, 6) \
+    LS_GEMV_ROWS(X, table)              \
     X(table, LS_GEMM_SM90, 128,  32, 8) \
     X(table, LS_GEMM_SM90, 128,  64, 8) \
     X(table, LS_GEMM_SM90, 128, 128, 8)
+#define LS_TILES_sm_121(X, table) LS_GEMV_ROWS(X, table) LS_GEMM_ROWS(X, table, LS_GEMM_MMA, 1)
+#define LS_TILES_sm_80  LS_TILES_sm_75
 #define LS_TILES_sm_89  LS_TILES_sm_86
-#define LS_TILES_sm_100 LS_TILES_sm_80
+#define LS_TILES_sm_100 LS_TILES_sm_75
 #define LS_TILES_sm_120 LS_TILES_sm_86
-#define LS_TILES_sm_121 LS_TILES_sm_86
+
+/* The further rows that `lockstep tune` may choose. */
+#define LS_SHORT_ROWS(X, table) X(table, LS_GEMM_MMA, 64, 32, 2) X(table, LS_GEMM_MMA, 64, 64, 1)
+#define LS_SPARE_TILES_sm_75(X, table) \
+    LS_SHORT_ROWS(X, table) X(table, LS_GEMM_MMA, 128, 32, 1) LS_GEMM_ROWS(X, table, LS_GEMM_INT8, 2)
+#define LS_SPARE_TILES_sm_86(X, table) LS_SHORT_ROWS(X, table) X(table, LS_GEMM_MMA, 128, 32, 2)
+#define LS_SPARE_TILES_sm_90(X, table)
+#define LS_SPARE_TILES_sm_121(X, table) LS_SPARE_TILES_sm_86(X, table) LS_GEMM_ROWS(X, table, LS_GEMM_INT8, 1)
+#define LS_SPARE_TILES_sm_80  LS_SPARE_TILES_sm_75
+#define LS_SPARE_TILES_sm_89  LS_SPARE_TILES_sm_86
+#define LS_SPARE_TILES_sm_100 LS_SPARE_TILES_sm_75
+#define LS_SPARE_TILES_sm_120 LS_SPARE_TILES_sm_86
 /* clang-format on */
 
 #define LS_TABLE_ENUM(table, shared) LS_TABLE_##table,
@@ -66,9 +76,6 @@ enum {
     LS_OVERREAD = 4,                  /* a dequantizer may read a word past its K block */
     LS_SMEM_TILE_ROW = 128,           /* bytes: a quarter of a K block of one token */
     LS_SMEM_TILE_ALIGNMENT = 1024,
-    LS_MOST_SMEM_TILES = 16,
-    LS_MOST_SLICE_SPLIT_TOKENS = 32, /* in a tile of the sm_90 GEMM whose split-K may cut a K slice */
-    LS_FEWEST_SMEM_TILES = 4,        /* the low limbs of float weights take a K block of activations twice */
     /* For each K block of each slot, scratch has the operands, the group sums and the scale. */
     LS_OPERAND_BYTES = 2 * LS_K_BLOCK,
     LS_GROUP_SUM_BYTES = 2 * LS_VEC16,
@@ -100,31 +107,6 @@ LS_CONSTANT_FN bool ls_is_wide_group(int type_group) {
 
 LS_CONSTANT_FN bool ls_is_wide_float(int type) {
     return ls_is_wide_group(ls_type_group_of(type));
-}
-
-/* Bytes from one row of a stage to the next. An odd number of vec16s spreads the rows over the banks. */
-LS_CONSTANT_FN int ls_row_pitch(int kernel, int type) {
-    const int bytes = (kernel == LS_GEMV ? LS_GEMV_BLOCKS : 1) * ls_k_block_bytes(type);
-    const int vec16s =
-        (bytes + (ls_max_row_offset(type) ? ls_max_row_offset(type) + LS_OVERREAD : 0) + LS_VEC16 - 1) / LS_VEC16;
-    return (vec16s | 1) * LS_VEC16;
-}
-
-/* Blocks for each SM. The sm_90 GEMM's tile of 32 tokens is bound by dequantizing, so two of its blocks share an SM.
- * They have no registers left for loading misaligned rows, and no shared memory for wide floats. */
-LS_CONSTANT_FN int ls_tile_blocks(int kernel, int tokens) {
-    return kernel == LS_GEMM_SM90 && tokens == 32 ? 2 : 1;
-}
-
-/* The sm_90 GEMM's widest tile has no registers for the running total of its K slices. That lies in shared memory, unless
- * the stages of wide floats take the room. */
-LS_CONSTANT_FN bool ls_total_is_shared(int tokens, bool wide_floats) {
-    return tokens > 64 && !wide_floats;
-}
-
-/* The stages of the sm_90 GEMM's pipeline of headers. */
-LS_CONSTANT_FN int ls_header_stages(int tokens) {
-    return tokens > 64 ? 3 : 4;
 }
 
 #endif

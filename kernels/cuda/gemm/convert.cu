@@ -3,6 +3,7 @@
  * Split   a warp converts one K block of a slot at a time. With K fragments, lane 8 * f + j holds fragment f's part of MMAs 2j and
  *         2j + 1. Without, lane l holds half of MMA l / 2. */
 #include "kernels/cuda/common/rows.cuh"
+#include "kernels/cuda/gemm/byte_limbs.cuh"
 #include "kernels/cuda/gemm/matmul.cuh"
 
 static_assert(WARP * LS_NORM_RUN == LS_K_BLOCK, "a warp's runs are one K block");
@@ -45,12 +46,17 @@ template <bool WGMMA, bool FRAGMENTS> struct k_block_writer {
         const int lane = lane_index();
         const int thread = FRAGMENTS ? lane / 8 : lane % 4;
         const int j = FRAGMENTS ? lane % 8 : lane / 4;
-        operands =
-            scratch + (WGMMA ? smem_tile_at(args, k_block * 4 + j / 2, slot) + ((j * 4 + thread) ^ slot) % 8 * LS_VEC16
-                             : operands_at(args, k_block, slot, thread) + j * PAIR_BYTES);
+        const int quarter = is_in_bytes() ? lane / 8 : j / 2;
+        const int vec16 = is_in_bytes() ? byte_limbs_vec16(lane % 8) : j * 4 + thread;
+        operands = scratch + (WGMMA ? smem_tile_at(args, k_block * 4 + quarter, slot) + (vec16 ^ slot) % 8 * LS_VEC16
+                                    : operands_at(args, k_block, slot, thread) + j * PAIR_BYTES);
         const header_layout headers{args};
         header = scratch + (lane == 2 ? headers.scale_at(k_block, slot)
                                       : headers.sums_at(k_block, slot, lane % 2) + lane / 8 * 4);
+    }
+
+    METHOD bool is_in_bytes() const {
+        return WGMMA && FRAGMENTS && args.tile.kernel == LS_GEMM_INT8;
     }
 
     /* Also rounds the limbs to f16. */
@@ -63,6 +69,10 @@ template <bool WGMMA, bool FRAGMENTS> struct k_block_writer {
             word[i] = pack_f16(low, high);
             low = ls_from_f16(static_cast<uint16_t>(word[i]));
             high = ls_from_f16(static_cast<uint16_t>(word[i] >> 16));
+        }
+        if (is_in_bytes()) {
+            store_if(wanted, to, byte_limbs_of({word[0], word[1], word[2], word[3]}));
+            return;
         }
         if (WGMMA == FRAGMENTS) {
             transpose_words<FRAGMENTS ? 8 : 1>(word);
@@ -241,7 +251,7 @@ static int launch_layout(const ls_matmul_args &args, const ls_launch_config *how
 }
 
 int launch_conversion(const ls_matmul_args &args, const ls_launch_config *how) {
-    const bool wgmma = args.tile.kernel == LS_GEMM_SM90;
+    const bool wgmma = args.tile.kernel != LS_GEMV;
     return ls_is_wide_float(args.parts[0].type)
                ? (wgmma ? launch_layout<true, false> : launch_layout<false, false>)(args, how)
                : (wgmma ? launch_layout<true, true> : launch_layout<false, true>)(args, how);

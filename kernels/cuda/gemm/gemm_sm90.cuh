@@ -37,7 +37,7 @@ static __global__ void __launch_bounds__(THREADS<TYPE_GROUP, TOKENS>, BLOCKS<TOK
     __shared__ gemm_sm90_shared shared;
     pdl_trigger();
     char *smem_tiles = align_to_smem_tile(memory);
-    const char *stages = smem_tiles + args.memory.smem_tiles * gemm_sm90_loads::smem_tile_bytes(TOKENS);
+    const char *stages = smem_tiles + args.memory.smem_tiles * gemm_loads::smem_tile_bytes(TOKENS);
     load_codebook<TYPE_GROUP>(args, smem_tiles + args.memory.codebook_at);
     shared.smem_tiles.init(1, WARP_TILES * layout.cluster);
     shared.stages.init(tma.exist ? 1 : WARPGROUP, CONSUMERS);

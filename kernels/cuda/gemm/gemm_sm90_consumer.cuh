@@ -7,8 +7,6 @@
 
 #include <type_traits>
 
-enum limb_pass { HIGH_LIMBS, LOW_ACTIVATIONS, LOW_WEIGHTS };
-
 template <int TOKENS> struct consumer {
     static constexpr int ACC = TOKENS / 2;
     static constexpr int MINIMUM_ACC = 16; /* the sums over the minimums are taken for 32 tokens at a time */
@@ -34,11 +32,6 @@ template <int TOKENS> struct consumer {
     METHOD void release_smem_tile(uint32_t barrier, bool releases) const {
         mbarrier_arrive_in_cluster(barrier, lane_index() & (layout.cluster - 1),
                                    releases && lane_index() < layout.cluster);
-    }
-
-    /* The scales of the two tokens that accumulator i and its three neighbours belong to. */
-    static METHOD float2 scales_of(uint32_t scales, int i) {
-        return load_shared_pair(scales + (i / 4 * 4 + lane_index() % 4) * sizeof(float2));
     }
 
     using operands = uint32_t[2][QUARTER_MMAS][4];
@@ -175,7 +168,7 @@ template <int TOKENS> struct consumer {
         int starts[2];
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            starts[half] = (stage_row(rows.gated, warp, half) + lane / 4) * K_BLOCK_PITCH<TYPE> +
+            starts[half] = (stage_row(rows.gated, ROWS, warp, half) + lane / 4) * K_BLOCK_PITCH<TYPE> +
                            low_bits(rows.weights_of(work.expert_tile.expert, half, lane / 4),
                                     k_block_format<TYPE>::IS_ALIGNED ? 0 : 15);
         }
@@ -243,7 +236,7 @@ template <int TOKENS> struct consumer {
                 begin();
                 fence_operand(a[0]);
             }
-            refines = headers.is_any_refined(next_scales);
+            refines = is_any_refined(next_scales);
             wgmma_wait<0>();
             fence_operand(acc);
             release_smem_tile(in_use.y, true);
@@ -258,7 +251,7 @@ template <int TOKENS> struct consumer {
                 },
                 slice);
             if (__builtin_expect(ends_k_slice, 0) || is_unscaled) {
-                sink.take(args, slice, ACC, CONSUMERS, !follows);
+                sink.take(args, slice, CONSUMERS, !follows);
             }
             if (!BEGINS_EARLY && follows && !is_staged) {
                 stages.wait_full();
@@ -275,7 +268,7 @@ template <int TOKENS> struct consumer {
         float4 *total = IS_SHARED ? shared_total + threadIdx.x : in_local_memory(args, own);
         for_each_job(args, ctx, layout, [&](const tile_job &work) INLINED {
             const warp_tile rows(args, layout.tiles, work.row_tile, ROWS, warp);
-            const k_slice_sink<IS_SHARED ? CONSUMERS : 1> sink{work.acc_in_scratch(args, ctx, layout), total};
+            const k_slice_sink<IS_SHARED ? CONSUMERS : 1> sink{work.term_in_scratch(args, ctx, layout, work.k_block) + threadIdx.x, total};
             float slice[ACC] = {};
             with_weight_type<TYPE_GROUP>(
                 rows.part->type, [&](auto tag) INLINED { mainloop<tag.value>(args, ctx, work, rows, sink, slice); });

@@ -17,7 +17,7 @@ DEVICE void produce_headers(const ls_matmul_args &args, const kernel_context &ct
             mbarrier_expect_tx(headers.full(), args.memory.header_bytes);
             tma_load(headers.scales(), ctx.scratch + from.scale_at(work.k_block, first), TOKENS * sizeof(float),
                      headers.full());
-            if (args.memory.header_bytes == gemm_sm90_loads::header_bytes(TOKENS, true)) {
+            if (args.memory.header_bytes == gemm_loads::header_bytes(TOKENS, true)) {
                 tma_load(headers.sums(0), ctx.scratch + from.sums_at(work.k_block, first, 0), TOKENS * VEC16,
                          headers.full());
                 tma_load(headers.sums(1), ctx.scratch + from.sums_at(work.k_block, first, 1), TOKENS * VEC16,
@@ -32,7 +32,7 @@ template <int TOKENS>
 DEVICE void produce_activations(const ls_matmul_args &args, const kernel_context &ctx, const job_layout &layout,
                                 header_pipeline<TOKENS> headers, pipeline_state<MOST_SMEM_TILES> pipeline,
                                 uint32_t smem_tiles) {
-    constexpr int BYTES = gemm_sm90_loads::smem_tile_bytes(TOKENS);
+    constexpr int BYTES = gemm_loads::smem_tile_bytes(TOKENS);
     const int offset = static_cast<int>(blockIdx.x) & (layout.cluster - 1) ? BYTES / 2 : 0;
     for_each_job(args, ctx, layout, [&](tile_job work) {
 #pragma unroll 1
@@ -69,21 +69,15 @@ DEVICE void produce_weights(const ls_matmul_args &args, const kernel_context &ct
         const warp_tile rows(args, layout.tiles, work.row_tile, ROWS, 0);
         const int part = static_cast<int>(rows.part - args.parts);
         const int k_block_bytes = ls_k_block_bytes(rows.part->type);
-        const int tma_tile_bytes = TMA_TILE_ROWS * ls_row_pitch(LS_GEMM_SM90, rows.part->type);
+        const int pitch = ls_row_pitch(rows.part->type);
 #pragma unroll 1
         for (; !work.is_done(); work.advance(), pipeline.advance()) {
             if (TOKENS <= 32 && begun < pipeline.stages && begun++) {
                 pipeline.before().wait_full();
             }
             pipeline.wait_empty();
-            mbarrier_expect_tx(pipeline.full(), 2 * tma_tile_bytes);
-#pragma unroll
-            for (int tma_tile = 0; tma_tile < 2; tma_tile++) {
-                tma.copy(stages + pipeline.stage * args.memory.stage_bytes + tma_tile * tma_tile_bytes,
-                         rows.gated ? tma_tile : part, work.k_block * k_block_bytes & -VEC16,
-                         rows.first_row + (rows.gated ? 0 : tma_tile * TMA_TILE_ROWS), work.expert_tile.expert,
-                         pipeline.full());
-            }
+            tma.copy_stage(args, stages + pipeline.stage * args.memory.stage_bytes, pitch, ROWS, part,
+                           work.k_block * k_block_bytes, rows.first_row, work.expert_tile.expert, pipeline.full());
         }
     });
 }
@@ -122,7 +116,7 @@ DEVICE void produce_misaligned_weights(const ls_matmul_args &args, const kernel_
             using format = k_block_format<tag.value>;
             const bool gated = args.gate != LS_IDENTITY;
             const int row_at =
-                (stage_row(gated, first_warp_tile, 0) + opaque(lane_index()) / 4) * K_BLOCK_PITCH<tag.value>;
+                (stage_row(gated, ROWS, first_warp_tile, 0) + opaque(lane_index()) / 4) * K_BLOCK_PITCH<tag.value>;
 #pragma unroll 1
             for (; !work.is_done(); work.advance(), pipeline.advance()) {
                 const int at = work.k_block * format::BYTES;
@@ -133,7 +127,7 @@ DEVICE void produce_misaligned_weights(const ls_matmul_args &args, const kernel_
                         fetch_k_block<tag.value, ends_row.value>(
                             rows[half] + at, left,
                             stages + pipeline.stage * args.memory.stage_bytes + row_at +
-                                stage_row(gated, half / 2, half % 2) * K_BLOCK_PITCH<tag.value>);
+                                stage_row(gated, ROWS, half / 2, half % 2) * K_BLOCK_PITCH<tag.value>);
                     }
                 };
                 pipeline.wait_empty();

@@ -14,7 +14,7 @@ constexpr int MOST_SMEM_TILES = LS_MOST_SMEM_TILES; /* each is a quarter of a K 
 constexpr int MOST_STAGES = 8;                      /* each is a K block of the tile's rows */
 constexpr int MOST_HEADERS = 4;                     /* each is for a K block of the tokens */
 
-template <int TYPE> constexpr int K_BLOCK_PITCH = ls_row_pitch(LS_GEMM_SM90, TYPE);
+template <int TYPE> constexpr int K_BLOCK_PITCH = ls_row_pitch(TYPE);
 
 struct gemm_sm90_shared {
     pipeline_barriers<MOST_SMEM_TILES> smem_tiles;
@@ -45,10 +45,6 @@ template <int TOKENS> struct header_pipeline : pipeline_state<MOST_HEADERS> {
         return shared_pointer<const int4>(scales())[lane_index() % (TOKENS / 4)];
     }
 
-    static METHOD bool is_any_refined(int4 four) {
-        return __any_sync(ALL_LANES, (four.x | four.y | four.z | four.w) < 0);
-    }
-
     METHOD bool wait_and_vote() const {
         wait_full();
         return is_any_refined(some_scales());
@@ -59,11 +55,6 @@ template <int TOKENS> struct header_pipeline : pipeline_state<MOST_HEADERS> {
         advance();
     }
 };
-
-/* A stage is two TMA tiles. They hold the tile's rows in order, or its gate rows and then its up rows. */
-DEVICE int stage_row(bool gated, int warp_tile, int half) {
-    return gated ? half * TMA_TILE_ROWS + warp_tile * HALF_ROWS : warp_tile * WARP_TILE_ROWS + half * HALF_ROWS;
-}
 
 /* Calls take(job) for each of this block's jobs. */
 template <typename Taker>

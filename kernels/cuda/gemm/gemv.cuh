@@ -131,7 +131,7 @@ template <int TYPE_GROUP> int launch_gemv(const ls_matmul_args &args, const ls_l
                args.memory.stages));
     for (int part = 0; part < args.part_count; part++) {
         layout.parts[part] = {LS_GEMV_BLOCKS * ls_k_block_bytes(args.parts[part].type),
-                              ls_row_pitch(LS_GEMV, args.parts[part].type)};
+                              ls_gemv_pitch(args.parts[part].type)};
     }
     /* Where memory is the limit, it launches the fewest blocks that end as early, which leaves room for the next
      * kernel. Where dequantizing is the limit, every SM gets its share. */

@@ -7,7 +7,7 @@
 
 constexpr int MOST_STAGES = 6;
 
-template <int TYPE> constexpr int STAGE_PITCH = ls_row_pitch(LS_GEMV, TYPE);
+template <int TYPE> constexpr int STAGE_PITCH = ls_gemv_pitch(TYPE);
 
 struct gemv_layout {
     tile_numbers tiles;

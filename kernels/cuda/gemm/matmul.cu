@@ -1,18 +1,23 @@
 /* The entry point of matmul on a GPU. It launches the kernels of a product in order. */
 #include "kernels/cuda/gemm/matmul.cuh"
 
-static int launch_mainloop(const ls_matmul_args &args, const ls_launch_config *how) {
-    if (args.tile.kernel == LS_GEMM_SM80) {
-        return launch_gemm_sm80(args, how);
-    }
-#define LAUNCH(type_group)                                                                                             \
-    case LS_TYPE_GROUP_##type_group:                                                                                   \
-        return args.tile.kernel == LS_GEMM_SM90 ? launch_gemm_sm90<LS_TYPE_GROUP_##type_group>(args, how)              \
-                                                : launch_gemv<LS_TYPE_GROUP_##type_group>(args, how);
-    switch (ls_type_group_of(args.parts[0].type)) {
+template <int TYPE_GROUP> static int launch_for_group(const ls_matmul_args &args, const ls_launch_config *how) {
+    switch (args.tile.kernel) {
 #ifdef LS_WITH_HOPPER
-        LS_TYPE_GROUPS(LAUNCH)
+    case LS_GEMV: return launch_gemv<TYPE_GROUP>(args, how);
+    case LS_GEMM_SM90: return launch_gemm_sm90<TYPE_GROUP>(args, how);
 #endif
+    case LS_GEMM_MMA: return launch_gemm_mma<TYPE_GROUP>(args, how);
+    case LS_GEMM_INT8: return launch_gemm_int8(args, how);
+    default: return cudaErrorInvalidValue;
+    }
+}
+
+static int launch_mainloop(const ls_matmul_args &args, const ls_launch_config *how) {
+#define LAUNCH(type_group)                                                                                             \
+    case LS_TYPE_GROUP_##type_group: return launch_for_group<LS_TYPE_GROUP_##type_group>(args, how);
+    switch (ls_type_group_of(args.parts[0].type)) {
+        LS_TYPE_GROUPS(LAUNCH)
     default: return cudaErrorInvalidValue;
     }
 }

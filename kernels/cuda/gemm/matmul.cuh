@@ -78,11 +78,12 @@ inline __device__ __noinline__ routed_column locate_column(const ls_matmul_args 
 int launch_sort_by_expert(const ls_matmul_args &args, const ls_launch_config *how);
 int launch_conversion(const ls_matmul_args &args, const ls_launch_config *how);
 
-/* The build makes a source file for each of these two kernels and each type group. */
+/* The build makes a source file for each of these kernels and each type group. */
 template <int TYPE_GROUP> int launch_gemv(const ls_matmul_args &args, const ls_launch_config *how);
 template <int TYPE_GROUP> int launch_gemm_sm90(const ls_matmul_args &args, const ls_launch_config *how);
+template <int TYPE_GROUP> int launch_gemm_mma(const ls_matmul_args &args, const ls_launch_config *how);
 
-int launch_gemm_sm80(const ls_matmul_args &args, const ls_launch_config *how);
+int launch_gemm_int8(const ls_matmul_args &args, const ls_launch_config *how);
 
 /* The last kernel of a product with split-K. */
 int launch_split_k_reduce(const ls_matmul_args &args, const ls_launch_config *how);

@@ -50,7 +50,7 @@ static __global__ void split_k_reduce_kernel(kernel_context ctx, const __grid_co
     const header_layout headers{args};
     const int slot = work.expert_tile.first + group * GROUP_TOKENS + lane_index() % ROW_LANES * 2;
     const char *scales = ls_splits_k_slices(&args) ? ctx.scratch + headers.scale_at(0, slot) : nullptr;
-    const float4 *terms = work.acc_in_scratch(args, ctx, layout) + group * threads;
+    const float4 *terms = work.term_in_scratch(args, ctx, layout, 0) + group * threads + threadIdx.x;
     warm_icache_and_run(ctx, warms_icache, [&](bool real) {
         const epilogue<4> results(args, ctx, rows, work.expert_tile.first + group * GROUP_TOKENS,
                                   real ? work.expert_tile.count - group * GROUP_TOKENS : 0);

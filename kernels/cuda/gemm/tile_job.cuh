@@ -55,17 +55,29 @@ struct tile_job {
         return ++k_block % LS_SLICE_BLOCKS == 0 || is_done();
     }
 
-    /* Where this thread stores its first term of a split-K, in the order [tile][term][8 tokens][thread]. */
-    METHOD float4 *acc_in_scratch(const ls_matmul_args &args, const kernel_context &ctx,
-                                  const job_layout &layout) const {
+    /* The term of a split-K that K block `block` belongs to. Scratch has them in the order
+     * [tile][term][8 tokens][warp tile][lane]. */
+    METHOD float4 *term_in_scratch(const ls_matmul_args &args, const kernel_context &ctx, const job_layout &layout,
+                                   int block) const {
         const int64_t size = args.tile.rows * args.tile.tokens / 4;
+        const int term = ls_splits_k_slices(&args) ? block : block / LS_SLICE_BLOCKS;
         return reinterpret_cast<float4 *>(ctx.scratch + args.split_k_at) +
-               (static_cast<int64_t>(tile) * layout.split_k_terms +
-                (ls_splits_k_slices(&args) ? k_block : k_block / LS_SLICE_BLOCKS)) *
-                   size +
-               threadIdx.x;
+               (static_cast<int64_t>(tile) * layout.split_k_terms + term) * size;
     }
 };
+
+/* The passes over a K block come in falling order. Only a K block with a refined token has those over low limbs. */
+enum limb_pass { HIGH_LIMBS, LOW_ACTIVATIONS, LOW_WEIGHTS };
+
+/* Each lane has the bits of four scales. */
+DEVICE bool is_any_refined(int4 four) {
+    return __any_sync(ALL_LANES, (four.x | four.y | four.z | four.w) < 0);
+}
+
+/* From the scales of a header, those of the two tokens that accumulator i and its three neighbours belong to. */
+DEVICE float2 scales_of(uint32_t scales, int i) {
+    return load_shared_pair(scales + (i / 4 * 4 + lane_index() % 4) * sizeof(float2));
+}
 
 /* An address that the compiler cannot follow keeps an array out of the registers. */
 DEVICE float4 *in_local_memory(const ls_matmul_args &args, float4 *array) {
@@ -78,17 +90,15 @@ template <int PITCH> struct k_slice_sink {
     float4 *in_scratch, *total;
     bool is_first = true;
 
-    /* Only the first `count` accumulators are in use. Unless the job is done, they are cleared. */
+    /* Unless the job is done, the slice is cleared. */
     template <int ACC>
-    METHOD void take(const ls_matmul_args &args, float (&slice)[ACC], int count, int threads, bool is_done) {
+    METHOD void take(const ls_matmul_args &args, float (&slice)[ACC], int threads, bool is_done) {
         if (args.split_k > 1) {
 #pragma unroll
             for (int i = 0; i < ACC; i += 4) {
-                if (i < count) {
-                    in_scratch[i / 4 * threads] = {slice[i], slice[i + 1], slice[i + 2], slice[i + 3]};
-                }
+                in_scratch[i / 4 * threads] = {slice[i], slice[i + 1], slice[i + 2], slice[i + 3]};
             }
-            in_scratch += count / 4 * threads;
+            in_scratch += ACC / 4 * threads;
         } else {
             if (!is_first) {
 #pragma unroll

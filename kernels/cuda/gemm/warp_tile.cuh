@@ -11,9 +11,8 @@
 #include "kernels/cuda/dequant/ternary.cuh"
 #include "kernels/cuda/gemm/matmul.cuh"
 
-constexpr int WARP_TILE_ROWS = 16;
+constexpr int WARP_TILE_ROWS = LS_WARP_TILE_ROWS;
 constexpr int HALF_ROWS = 8;
-constexpr int EVERY_TYPE_GROUP = LS_TYPE_GROUP_NONE;
 
 template <int TYPE> struct type_tag { static constexpr int value = TYPE; };
 
@@ -21,7 +20,7 @@ template <int TYPE> struct type_tag { static constexpr int value = TYPE; };
 template <int TYPE_GROUP, typename Visitor> DEVICE void with_weight_type(int type, Visitor visit) {
 #define LS_VISIT(name, ...)                                                                                            \
     case LS_##name:                                                                                                    \
-        if constexpr (TYPE_GROUP == EVERY_TYPE_GROUP || TYPE_GROUP == ls_type_group_of(LS_##name)) {                   \
+        if constexpr (TYPE_GROUP == ls_type_group_of(LS_##name)) {                   \
             visit(type_tag<LS_##name>());                                                                              \
         }                                                                                                              \
         break;
@@ -38,7 +37,7 @@ template <int TYPE> struct k_block_format {
 LS_CONSTANT_FN bool has_codebooks(int type_group) {
 #define LS_HAS_CODEBOOK(name, ...)                                                                                     \
     (ls_type_group_of(LS_##name) == type_group && ls_codebook_of(LS_##name) != LS_CODEBOOK_NONE) ||
-    return LS_MATMUL_TYPES(LS_HAS_CODEBOOK) type_group == EVERY_TYPE_GROUP;
+    return LS_MATMUL_TYPES(LS_HAS_CODEBOOK) false;
 #undef LS_HAS_CODEBOOK
 }
 

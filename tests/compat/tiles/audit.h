@@ -26,7 +26,7 @@
 #define AUDIT_ITEM(item, name) AUDIT_##item,
 enum audit_check { CHECKS(AUDIT_ITEM) AUDIT_CHECK_COUNT };
 
-enum { H100_SMS = 132, CACHE_ALIGNMENT = 16, MOST_TABLE_ROWS = 6 };
+enum { H100_SMS = 132, CACHE_ALIGNMENT = 16, MOST_TABLE_ROWS = 8 };
 
 /* What a set of plans made use of. Rows are indexed by whether they were split. */
 struct usage {
@@ -60,7 +60,7 @@ struct matmul_shape {
 struct matmul_table {
     const char *name;
     int shared;
-    struct ls_tile rows[MOST_TABLE_ROWS + 1]; /* then one of zeros */
+    struct ls_tile rows[MOST_TABLE_ROWS + 1], spares[MOST_TABLE_ROWS + 1]; /* each then has one of zeros */
 };
 
 struct attention_row {

@@ -2,7 +2,7 @@
 #include "tests/compat/tiles/audit.h"
 
 #define ROW(table, kernel, rows, tokens, stages) {kernel, rows, tokens, stages},
-#define TABLE(table, kib) {#table, (kib) << 10, {LS_TILES_##table(ROW, table)}},
+#define TABLE(table, kib) {#table, (kib) << 10, {LS_TILES_##table(ROW, table)}, {LS_SPARE_TILES_##table(ROW, table)}},
 const struct matmul_table matmul_tables[] = {LS_TILE_TABLES(TABLE)};
 
 static int64_t plan(const struct ls_target *target, struct matmul_shape shape, struct ls_matmul_args *args) {
@@ -79,11 +79,12 @@ static bool is_staged(const struct ls_matmul_args *args, int shared) {
     const struct ls_tile_memory memory = args->memory;
     const int bytes = (gemv ? LS_GEMV_BLOCKS : 1) * ls_k_block_bytes(type);
     const int64_t row = ls_round_up(ls_max_row_offset(type) + bytes, LS_VEC16);
+    const int headers = args->tile.kernel == LS_GEMM_SM90 ? ls_header_stages(args->tile.tokens) : LS_MMA_HEADERS;
     return memory.stages >= 1 && memory.stages <= args->tile.most_stages &&
            row * args->tile.rows <= memory.stage_bytes &&
            memory.stages * memory.stage_bytes + memory.smem_tiles * args->tile.tokens * LS_SMEM_TILE_ROW <=
                memory.headers_at &&
-           memory.headers_at + ls_header_stages(args->tile.tokens) * memory.header_bytes <= memory.codebook_at &&
+           memory.headers_at + headers * memory.header_bytes <= memory.codebook_at &&
            memory.codebook_at + ls_codebook_bytes(ls_codebook_of(type)) <= memory.bytes &&
            memory.bytes + (gemv ? LS_GEMV_STATIC_SHARED : LS_STATIC_SHARED) <= shared;
 }
@@ -113,13 +114,13 @@ static unsigned faults_of(const struct ls_matmul_args *args, int shared, int64_t
     const bool covered = !dense || (args->expert_tiles == reach.expert_tiles && (!gemv || args->expert_tiles == 1));
     const bool cuts_slices = args->split_blocks % LS_SLICE_BLOCKS != 0;
     const bool may_cut =
-        args->split_k > 1 && args->tile.kernel == LS_GEMM_SM90 && args->tile.tokens <= LS_MOST_SLICE_SPLIT_TOKENS;
+        args->split_k > 1 && args->tile.tokens <= LS_MOST_SLICE_SPLIT_TOKENS;
     const bool dealt = args->split_k == ls_ceil_div(ls_matmul_k_blocks(args->k), args->split_blocks) &&
                        (args->split_k == 1 || (dense && !gemv)) && (!cuts_slices || may_cut);
     const bool routed = args->dispatch != LS_SORTED || args->sorted_ids >= ls_max(reach.slots, args->padded_tokens);
     /* An smem tile is swizzled by slot, so it cannot hold an expert tile that starts at just any slot. */
     const bool launches =
-        (args->dispatch != LS_UNSORTED || args->tile.kernel != LS_GEMM_SM90) &&
+        (args->dispatch != LS_UNSORTED || gemv) && (args->tile.kernel != LS_GEMM_INT8 || args->parts[0].type == LS_Q4_K) &&
         (args->parts[0].row_bytes % LS_VEC16 == 0 || ls_tile_blocks(args->tile.kernel, args->tile.tokens) == 1);
     return (unsigned)!covered << AUDIT_TOKENS |
            (unsigned)(reach.slots > args->padded_tokens) << AUDIT_ACTIVATION_PADDING |
@@ -143,11 +144,20 @@ static int64_t least_reserved(const struct ls_target *target, struct matmul_shap
     return ls_max(least, LS_SPLIT_SCRATCH);
 }
 
-/* The sm_80 GEMM may take half the weight rows that its table has. */
+/* The mma.sync GEMM may take fewer weight rows than its table has. */
 static bool is_row(struct ls_tile row, struct ls_tile tile) {
-    const bool is_halved = tile.kernel == LS_GEMM_SM80 && tile.rows == row.rows / 2;
+    const bool is_halved = tile.kernel >= LS_GEMM_MMA && tile.rows >= LS_WARP_TILE_ROWS && row.rows % tile.rows == 0;
     return tile.kernel == row.kernel && (tile.rows == row.rows || is_halved) && tile.tokens == row.tokens &&
            tile.most_stages == row.most_stages;
+}
+
+/* Gives the row of zeros if there is none. */
+static int find_row(const struct ls_tile *rows, struct ls_tile tile) {
+    int row = 0;
+    while (rows[row].tokens && !is_row(rows[row], tile)) {
+        row++;
+    }
+    return row;
 }
 
 void audit_matmul(struct audit *audit, struct usage *usage, struct ls_target target, struct matmul_shape shape) {
@@ -156,12 +166,9 @@ void audit_matmul(struct audit *audit, struct usage *usage, struct ls_target tar
     int64_t scratch = plan(&target, shape, &args);
     const int64_t reserved = scratch <= LS_SPLIT_SCRATCH ? LS_SPLIT_SCRATCH : least_reserved(&target, shape);
     spoil(audit->plant, &args, &scratch);
-    int row = 0;
-    while (table->rows[row].tokens && !is_row(table->rows[row], args.tile)) {
-        row++;
-    }
-    const unsigned faults =
-        table->rows[row].tokens ? faults_of(&args, table->shared, scratch, reserved) : 1U << AUDIT_LAUNCHES;
+    const int row = find_row(table->rows, args.tile);
+    const bool is_listed = table->rows[row].tokens || table->spares[find_row(table->spares, args.tile)].tokens;
+    const unsigned faults = is_listed ? faults_of(&args, table->shared, scratch, reserved) : 1U << AUDIT_LAUNCHES;
     for (int check = 0; faults >> check; check++) {
         if (faults >> check & 1) {
             audit_fail(audit, check,

@@ -17,7 +17,7 @@ static enum audit_check parse_arguments(int argc, char **argv) {
 
 /* Each count is a pair: plans that were not split, and plans that were. */
 static void judge_row(struct audit *audit, const char *name, const int64_t swept[2], const int64_t tested[2]) {
-    printf("%-22s %9" PRId64 " %9" PRId64 " %9" PRId64 " %9" PRId64 "\n", name, swept[0], swept[1], tested[0],
+    printf("%-26s %9" PRId64 " %9" PRId64 " %9" PRId64 " %9" PRId64 "\n", name, swept[0], swept[1], tested[0],
            tested[1]);
     if (!swept[0] && !swept[1]) {
         audit_fail(audit, AUDIT_ROWS_REACHED, "no shape reaches %s", name);
@@ -31,7 +31,7 @@ static void judge_row(struct audit *audit, const char *name, const int64_t swept
 
 static void judge_rows(struct audit *audit, const struct usage *swept, const struct usage *small) {
     char name[48];
-    printf("%-22s %9s %9s %9s %9s\n", "row", "shapes", "split", "cases", "split");
+    printf("%-26s %9s %9s %9s %9s\n", "row", "shapes", "split", "cases", "split");
     for (int i = 0; i < LS_ALL_ATTENTION_TILES; i++) {
         const struct attention_row row = attention_rows[i];
         snprintf(name, sizeof name, "%s %dx%dx%d",
@@ -44,7 +44,7 @@ static void judge_rows(struct audit *audit, const struct usage *swept, const str
     for (int table = 0; table < LS_TABLE_COUNT; table++) {
         const struct ls_tile *rows = matmul_tables[table].rows;
         for (int i = 0; rows[i].tokens; i++) {
-            snprintf(name, sizeof name, "matmul %s %dx%d", matmul_tables[table].name, rows[i].rows, rows[i].tokens);
+            snprintf(name, sizeof name, "%s %s %dx%d", matmul_tables[table].name, ls_tile_kernel_name(rows[i].kernel), rows[i].rows, rows[i].tokens);
             judge_row(audit, name, swept->matmul_rows[table][i], small->matmul_rows[table][i]);
         }
     }

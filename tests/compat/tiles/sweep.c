@@ -108,11 +108,16 @@ static struct matmul_shape draw_matmul(struct rng *rng) {
 static void sweep_matmuls(struct audit *audit, struct usage *usage, int draws) {
     struct rng rng = {2};
     for (int i = 0; i < draws; i++) {
-        const struct ls_target target = {.sm_count = 1 + (int)rng_below(&rng, 2 * (int64_t)H100_SMS),
+        struct ls_target target = {.sm_count = 1 + (int)rng_below(&rng, 2 * (int64_t)H100_SMS),
                                          .table = i % LS_TABLE_COUNT,
                                          .dispatch = i % 3,
                                          .ptq1_mmvq_max = (int)rng_below(&rng, 9)};
-        audit_matmul(audit, usage, target, draw_matmul(&rng));
+        const struct matmul_shape shape = draw_matmul(&rng);
+        /* A tuning is a user's file, so any choice must be safe at any width. */
+        for (int width = 0; i % 5 == 0 && width < LS_MATMUL_WIDTHS; width++) {
+            target.tuned[shape.type][width] = (uint8_t)rng_below(&rng, LS_MOST_CANDIDATES + 3);
+        }
+        audit_matmul(audit, usage, target, shape);
     }
 }
 

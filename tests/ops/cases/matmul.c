@@ -221,6 +221,7 @@ static void add_edges(enum ggml_type type) {
         add(SMALL, type, heights[i], 256, heights[i] == 1 ? 16 : 5, PLAIN);
         add(SMALL, type, heights[i], 256, 130, PLAIN);
     }
+    add(SMALL, type, 20, 2304, 40, PLAIN); /* split-K with tiles of 64 tokens */
     add(SMALL, type, 129, 256, 29, PLAIN); /* one K slice, so the GEMM's smallest tile has no split-K */
     for (int64_t i = 0; i < COUNT(depths); i++) {
         add(SMALL, type, 33, depths[i], 3, PLAIN);

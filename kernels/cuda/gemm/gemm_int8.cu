@@ -1,0 +1,91 @@
+/* The mma.sync GEMM of Q4_K in int8, for GeForce cards, where that runs at four times the rate of f16 with f32 sums.
+ * A weight's integer is its 4-bit code times its group's factor, and an activation is 256 * high + low in two bytes. So
+ * each group of 32 takes two MMAs over the codes as they lie, and a multiplication by the factor. The sums are the same
+ * integers as in f16. */
+#include "kernels/cuda/gemm/byte_limbs.cuh"
+#include "kernels/cuda/gemm/gemm_mma.cuh"
+
+struct byte_product {
+    using sum = int32_t;
+    static constexpr int CODEBOOKS = ls_type_group_of(LS_Q4_K);
+    static constexpr bool IS_WIDE = false;
+    static constexpr bool HAS_MINIMUMS = true;
+
+    /* The factor of a group, from the head of its block. */
+    static METHOD int32_t factor_of(const char *block, int group) {
+        const uint32_t first = word_at(block + 4);
+        const uint32_t four =
+            group < 4 ? first & 0x3F3F3F3F : (word_at(block + 12) & 0x0F0F0F0F) | (first >> 2 & 0x30303030);
+        return static_cast<int32_t>(__byte_perm(four, 0, 0x4440 + group % 4));
+    }
+
+    /* Adds one group for 8 tokens. `limbs` has a lane's eight high bytes and then its eight low ones. */
+    static METHOD void add_group(int32_t *acc, const uint32_t (&codes)[4], const int32_t (&factors)[2],
+                                 const words &limbs) {
+        int32_t sums[4] = {};
+        mma_signed_bytes(sums, codes, limbs.at[0], limbs.at[1]);
+#pragma unroll
+        for (int32_t &sum : sums) {
+            sum *= 256;
+        }
+        mma_bytes(sums, codes, limbs.at[2], limbs.at[3]);
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            acc[i] += factors[i / 2] * sums[i];
+        }
+    }
+
+    /* A quarter is two groups, in the low and the high nibbles of 32 bytes. A lane takes eight neighbours of each. */
+    template <int TILES, int TOKENS>
+    static METHOD void multiply(int, const warp_operands<TILES, TOKENS> &from, int32_t (&acc)[TILES][TOKENS / 2],
+                                k_block_units<true> (&units)[TILES]) {
+        const int fragment = from.rows[0][0].fragment;
+        const uint32_t lane_at =
+            from.tokens + smem_tile_offset(0, lane_index() / ROW_LANES, byte_limbs_vec16(fragment));
+#pragma unroll
+        for (int group = 0; group < 2 * QUARTERS; group++) {
+            if (group > 0 && group % 2 == 0) {
+                from.loader.begin_quarter(group / 2);
+            }
+            uint32_t codes[TILES][4];
+            int32_t factors[TILES][2];
+#pragma unroll
+            for (int half = 0; half < 2 * TILES; half++) {
+                const char *block = from.rows[half / 2][half % 2].k_block;
+                const uint2 eight = reinterpret_cast<const uint2 *>(block + VEC16 + group / 2 * LS_GROUP)[fragment];
+                codes[half / 2][half % 2] = eight.x >> group % 2 * 4 & 0x0F0F0F0F;
+                codes[half / 2][half % 2 + 2] = eight.y >> group % 2 * 4 & 0x0F0F0F0F;
+                factors[half / 2][half % 2] = factor_of(block, group);
+            }
+            const char *tokens =
+                shared_pointer<const char>((lane_at + from.loader.smem_tile(group / 2)) ^ group % 2 * VEC16);
+#pragma unroll
+            for (int i = 0; i < TOKENS / GROUP_TOKENS; i++) {
+                const words limbs = load_words(tokens + i * GROUP_TOKENS * SMEM_TILE_ROW);
+#pragma unroll
+                for (int tile = 0; tile < TILES; tile++) {
+                    add_group(acc[tile] + 4 * i, codes[tile], factors[tile], limbs);
+                }
+            }
+        }
+#pragma unroll
+        for (int tile = 0; tile < TILES; tile++) {
+            k_quant_block<LS_Q4_K> halves[2] = {from.rows[tile][0], from.rows[tile][1]};
+#pragma unroll
+            for (auto &half : halves) {
+                half.head = load_words(half.block);
+                half.unpack_head();
+                half.unit /= OPERAND_STEPS;
+            }
+            units[tile] = halves;
+        }
+    }
+
+    static METHOD int32_t carry(int32_t low_sum, float scale) {
+        return is_refined(scale) ? ls_round_low_sum(low_sum) : 0;
+    }
+};
+
+int launch_gemm_int8(const ls_matmul_args &args, const ls_launch_config *how) {
+    return launch_product<byte_product>(args, how);
+}
