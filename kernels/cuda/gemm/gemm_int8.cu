@@ -11,54 +11,52 @@ struct byte_product {
     static constexpr bool IS_WIDE = false;
     static constexpr bool HAS_MINIMUMS = true;
 
-    /* The factor of a group, from the head of its block. */
-    static METHOD int32_t factor_of(const char *block, int group) {
-        const uint32_t first = word_at(block + 4);
-        const uint32_t four =
-            group < 4 ? first & 0x3F3F3F3F : (word_at(block + 12) & 0x0F0F0F0F) | (first >> 2 & 0x30303030);
-        return static_cast<int32_t>(__byte_perm(four, 0, 0x4440 + group % 4));
+    /* The factors of a quarter's two groups, in the low bytes. */
+    static METHOD uint32_t factors_of(const char *block, int quarter) {
+        const uint32_t first = half_at(block + 4 + quarter % 2 * 2);
+        return quarter < 2 ? first & 0x3F3F : (half_at(block + 12 + quarter % 2 * 2) & 0x0F0F) | (first >> 2 & 0x3030);
     }
 
     /* Adds one group for 8 tokens. `limbs` has a lane's eight high bytes and then its eight low ones. */
     static METHOD void add_group(int32_t *acc, const uint32_t (&codes)[4], const int32_t (&factors)[2],
                                  const words &limbs) {
-        int32_t sums[4] = {};
-        mma_signed_bytes(sums, codes, limbs.at[0], limbs.at[1]);
-#pragma unroll
-        for (int32_t &sum : sums) {
-            sum *= 256;
-        }
-        mma_bytes(sums, codes, limbs.at[2], limbs.at[3]);
+        int32_t high[4] = {};
+        int32_t low[4] = {};
+        mma_signed_bytes(high, codes, limbs.at[0], limbs.at[1]);
+        mma_bytes(low, codes, limbs.at[2], limbs.at[3]);
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            acc[i] += factors[i / 2] * sums[i];
+            acc[i] += factors[i / 2] * (high[i] * 256 + low[i]);
         }
     }
 
     /* A quarter is two groups, in the low and the high nibbles of 32 bytes. A lane takes eight neighbours of each. */
     template <int TILES, int TOKENS>
-    static METHOD void multiply(int, const warp_operands<TILES, TOKENS> &from, int32_t (&acc)[TILES][TOKENS / 2],
-                                k_block_units<true> (&units)[TILES]) {
+    static METHOD void add_quarter(const warp_operands<TILES, TOKENS> &from, int quarter,
+                                   int32_t (&acc)[TILES][TOKENS / 2]) {
         const int fragment = from.rows[0][0].fragment;
-        const uint32_t lane_at =
-            from.tokens + smem_tile_offset(0, lane_index() / ROW_LANES, byte_limbs_vec16(fragment));
+        const uint32_t lane_at = from.tokens + from.loader.smem_tile(quarter) +
+                                 smem_tile_offset(0, lane_index() / ROW_LANES, byte_limbs_vec16(fragment));
+        uint2 nibbles[2 * TILES];
+        uint32_t both_factors[2 * TILES];
 #pragma unroll
-        for (int group = 0; group < 2 * QUARTERS; group++) {
-            if (group > 0 && group % 2 == 0) {
-                from.loader.begin_quarter(group / 2);
-            }
+        for (int half = 0; half < 2 * TILES; half++) {
+            const char *block = from.rows[half / 2][half % 2].k_block;
+            nibbles[half] = reinterpret_cast<const uint2 *>(block + VEC16 + quarter * LS_GROUP)[fragment];
+            both_factors[half] = factors_of(block, quarter);
+        }
+        /* Unrolled, so many MMAs would be started at once that their sums would spill. */
+#pragma unroll 1
+        for (int group = 0; group < 2; group++) {
             uint32_t codes[TILES][4];
             int32_t factors[TILES][2];
 #pragma unroll
             for (int half = 0; half < 2 * TILES; half++) {
-                const char *block = from.rows[half / 2][half % 2].k_block;
-                const uint2 eight = reinterpret_cast<const uint2 *>(block + VEC16 + group / 2 * LS_GROUP)[fragment];
-                codes[half / 2][half % 2] = eight.x >> group % 2 * 4 & 0x0F0F0F0F;
-                codes[half / 2][half % 2 + 2] = eight.y >> group % 2 * 4 & 0x0F0F0F0F;
-                factors[half / 2][half % 2] = factor_of(block, group);
+                codes[half / 2][half % 2] = nibbles[half].x >> group * 4 & 0x0F0F0F0F;
+                codes[half / 2][half % 2 + 2] = nibbles[half].y >> group * 4 & 0x0F0F0F0F;
+                factors[half / 2][half % 2] = static_cast<int32_t>(permute(both_factors[half], 0, 0x4440 + group));
             }
-            const char *tokens =
-                shared_pointer<const char>((lane_at + from.loader.smem_tile(group / 2)) ^ group % 2 * VEC16);
+            const char *tokens = shared_pointer<const char>(lane_at ^ group * VEC16);
 #pragma unroll
             for (int i = 0; i < TOKENS / GROUP_TOKENS; i++) {
                 const words limbs = load_words(tokens + i * GROUP_TOKENS * SMEM_TILE_ROW);
@@ -67,6 +65,18 @@ struct byte_product {
                     add_group(acc[tile] + 4 * i, codes[tile], factors[tile], limbs);
                 }
             }
+        }
+    }
+
+    template <int TILES, int TOKENS>
+    static METHOD void multiply(int, const warp_operands<TILES, TOKENS> &from, int32_t (&acc)[TILES][TOKENS / 2],
+                                k_block_units<true> (&units)[TILES]) {
+#pragma unroll
+        for (int quarter = 0; quarter < QUARTERS; quarter++) {
+            if (quarter > 0) {
+                from.loader.begin_quarter(quarter);
+            }
+            add_quarter(from, quarter, acc);
         }
 #pragma unroll
         for (int tile = 0; tile < TILES; tile++) {
