@@ -21,10 +21,19 @@ def lockstep(*words, quant="q8_0", more="", order="as written"):
     return order, ["--model", "lockstep", "--model_args", f"model={support.smollm2(quant)}{more}", *words]
 
 
+def hugging_face(dtype):
+    source = f"pretrained={SMOLLM2.downloaded(support.MODELS)},dtype={dtype}"
+    return "as written", ["--model", "hf", "--device", "cpu", "--model_args", source]
+
+
 def numbers(run, task):
     """A choice's response is its log-likelihood and whether it is greedy."""
     responses = [response for _, some in sorted(run[task].items()) for response in some]
     return [float(response[0] if task == "choice" else response) for response in responses]
+
+
+def gap(run, other, task):
+    return max(abs(a - b) for a, b in zip(numbers(run, task), numbers(other, task)))
 
 
 @needs("lm_eval")
@@ -61,11 +70,10 @@ class Harness(unittest.TestCase):
 
     @needs("torch")
     def test_its_hugging_face_backend_agrees_within_the_formats_error(self):
-        source = f"pretrained={SMOLLM2.downloaded(support.MODELS)},dtype=float32"
-        words = ["--model", "hf", "--device", "cpu", "--model_args", source]
-        theirs, f16, q8_0 = self.runs(("as written", words), lockstep(quant="f16"), lockstep())
-        for ours, most in (f16, 0.05), (q8_0, 0.6):
-            self.assertEqual(ours["generation"], theirs["generation"])
-            for task in "choice", "rolling":
-                errors = [abs(a - b) for a, b in zip(numbers(ours, task), numbers(theirs, task))]
-                self.assertLess(max(errors), most, task)
+        """For 16 bits, that is how far the backend moves when it computes in the checkpoint's own bfloat16."""
+        runs = self.runs(hugging_face("float32"), hugging_face("bfloat16"), lockstep(quant="f16"), lockstep())
+        exact, bf16, f16, q8_0 = runs
+        self.assertEqual([f16["generation"], q8_0["generation"]], [exact["generation"]] * 2)
+        for task in "choice", "rolling":
+            self.assertLess(gap(f16, exact, task), gap(bf16, exact, task), task)
+            self.assertLess(gap(q8_0, exact, task), 0.6, task)

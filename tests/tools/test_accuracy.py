@@ -37,6 +37,10 @@ class Accuracy(unittest.TestCase):
         self.assertEqual((status, costs["f16"][0]), (0, 0), costs)
         self.assertGreater(costs["q8_0"][1], 50_000)
 
+    def test_large_columns_of_float_weights_keep_the_function(self):
+        status, costs = self.measure("f16", "bf16", "--outliers", 0.001)
+        self.assertEqual(status, 0, costs)
+
     def test_the_cpu_backend_in_place_of_the_plugin_fails(self):
         script = f'exec {shlex.quote(str(BUILD / "lockstep-logits"))} "$1" "$2" "$3" "$4" "$5"'
         status, costs = self.measure("q8_0", "--build", stand_in_program(self, "lockstep-logits", script))
