@@ -5,17 +5,20 @@
 #include "compat/ggml/dry_runs.h"
 #include "compat/ggml/marks.h"
 #include "compat/ggml/scheduler.h"
+#include "env/knobs.h"
 #include "env/log.h"
 #include "ops/ops.h"
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <strings.h>
 
 struct accel {
     struct ls_device device; /* first, so that its backend frees all of this */
     struct ls_device *card;  /* the context's first; NULL if it is idle */
     int64_t narrowest_streamed;
     const struct gg_tensor *first_passed; /* of the nodes with weights, until the next question */
+    bool is_alone; /* it has no card, and takes every node of an encoder */
     bool is_settled;
     bool is_wide; /* what the last product or lookup in host memory has shown of the batch */
 };
@@ -70,6 +73,9 @@ static bool supports_op(struct gg_device *handle, const struct gg_tensor *node) 
                "LOCKSTEP0 with -ngl 0, or LOCKSTEP_DEVICE=reference.",
                listed.device.name);
     }
+    if (accel->is_alone) {
+        return ls_can_compute(&accel->device, node);
+    }
     if (!accel->card || !ls_can_compute(&accel->device, node) || ls_is_tried_out(node)) {
         return false;
     }
@@ -107,6 +113,12 @@ static struct gg_event *new_event(struct gg_device *handle) {
     return ls_new_event(&listed.device.handle);
 }
 
+/* llama.cpp opens an encoder's device as it opens every ACCEL device, so only this variable tells the two apart. */
+static bool is_chosen_for_encoders(void) {
+    const char *name = ls_env_foreign("MTMD_BACKEND_DEVICE");
+    return name && strcasecmp(name, listed.device.name) == 0;
+}
+
 static struct gg_backend *open_backend(struct gg_device *handle, const char *params) {
     (void)handle;
     struct ls_device *card = ls_take_first_card();
@@ -117,6 +129,7 @@ static struct gg_backend *open_backend(struct gg_device *handle, const char *par
     }
     *accel = listed;
     accel->device.handle.context = accel;
+    accel->is_alone = !card && is_chosen_for_encoders();
     struct gg_backend *backend = ls_open_stream(&accel->device.handle, params);
     if (!backend) {
         free(accel);

@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static void *device_named(const char *name) {
+void *device_named(const char *name) {
     void *device = ls_llama.ggml_backend_dev_by_name(name);
     if (!device) {
         char known[DEVICE_NAMES_SIZE] = "";

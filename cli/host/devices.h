@@ -15,6 +15,9 @@ struct devices {
     bool is_cpu;          /* the host's own CPU backend */
 };
 
+/* Fails, with a list of the open host's devices, if none has that name. */
+void *device_named(const char *name);
+
 /* Looks up comma-separated names in the open host, and starts each device once to see that it works. With NULL it takes
  * all of the plugin's. */
 void devices_start(const char *names, struct devices *devices);

@@ -4,8 +4,10 @@
 #include "cli/host/locate.h"
 #include "compat/ggml/abi.h"
 #include "compat/llama/abi.h"
+#include "compat/llama/mtmd.h"
 #include "include/lockstep.h"
 
+#include <glob.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -103,6 +105,21 @@ void host_open(const struct options *options) {
 void host_require_models(void) {
     refuse_if(ls_llama_bind_models());
     ls_llama.llama_backend_init();
+}
+
+void host_require_encoders(void) {
+    char *pattern = text_of("%.*s/libmtmd.so*", (int)(strrchr(library, '/') - library), library);
+    glob_t found;
+    if (glob(pattern, 0, NULL, &found) != 0) {
+        fail("an encoder needs llama.cpp's libmtmd.so, and there is none beside %s", library);
+    }
+    const char *problem = ls_mtmd_bind(found.gl_pathv[0]);
+    if (problem) {
+        fail("cannot use %s: %s", found.gl_pathv[0], problem);
+    }
+    ls_mtmd.mtmd_helper_log_set(keep_errors, NULL);
+    globfree(&found);
+    free(pattern);
 }
 
 static void *function_of(void *device, const char *name) {

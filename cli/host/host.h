@@ -26,6 +26,9 @@ int host_numerics_version(void *device);
 /* Prepares the host for loading models; refuses one whose structs are not as declared. */
 void host_require_models(void);
 
+/* Then prepares it for loading encoders of images and sound, with the libmtmd that lies beside its libllama. */
+void host_require_encoders(void);
+
 /* Keeps Vulkan from claiming the GPU, here and in programs started later, unless names ask for it. */
 void host_disable_vulkan(const char *names);
 

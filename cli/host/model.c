@@ -42,6 +42,9 @@ void model_check_files(const struct options *options) {
     if (options->lora) {
         model_check_file("adapter", options->lora);
     }
+    if (options->mmproj) {
+        model_check_file("encoder", options->mmproj);
+    }
 }
 
 bool model_is_cache_type(const char *name) {

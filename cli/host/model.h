@@ -22,7 +22,7 @@ struct model {
     int cache_type_v;
 };
 
-/* Fails with the cause unless the model and its adapter are readable GGUF files. Needs no host. */
+/* Fails with the cause unless the model, its adapter and its encoder are readable GGUF files. Needs no host. */
 void model_check_files(const struct options *options);
 /* Checks one file in that way, and returns its size. */
 int64_t model_check_file(const char *what, const char *path);

@@ -9,7 +9,8 @@
 #include <string.h>
 
 /* A node runs where its result lies. Host memory, pinned or not, is shared by the host's CPU and the plugin's. */
-static bool is_on(const struct devices *devices, const struct ls_llama_tensor *node) {
+static bool is_on(const struct placement *placement, const struct ls_llama_tensor *node) {
+    const struct devices *devices = placement->devices;
     void *buffer = node->view_src ? node->view_src->buffer : node->buffer;
     if (ls_llama.ggml_backend_buffer_is_host(buffer)) {
         return devices->is_cpu || host_plugin_computes(node);
@@ -20,7 +21,7 @@ static bool is_on(const struct devices *devices, const struct ls_llama_tensor *n
             return true;
         }
     }
-    return false;
+    return device && device == placement->encoder_device;
 }
 
 static bool observe(struct ls_llama_tensor *node, bool ask, void *data) {
@@ -30,7 +31,7 @@ static bool observe(struct ls_llama_tensor *node, bool ask, void *data) {
         return false;
     }
     placement->nodes_seen++;
-    if (is_on(placement->devices, node)) {
+    if (is_on(placement, node)) {
         return false;
     }
     if (node_moves_cache(node) || (placement->has_host_layers && node_moves_values(node))) {
@@ -67,6 +68,33 @@ void placement_check(const struct model *model, struct placement *placement) {
     session_close(&session);
     if (placement->nodes_seen == 0) {
         fail("the host showed none of its graph's nodes, so where they run cannot be checked");
+    }
+}
+
+/* Asking for every result keeps nodes from fusing. */
+static bool observe_each(struct ls_llama_tensor *node, bool ask, void *data) {
+    if (ask) {
+        observe(node, ask, data);
+    }
+    return true;
+}
+
+void placement_check_encoder(const struct model *model, struct placement *placement, struct medium media[MEDIUM_KINDS]) {
+    const struct encoder encoder = encoder_load(model, observe_each, placement);
+    const int seen_before = placement->nodes_seen;
+    placement->devices = model->devices;
+    placement->encoder_device = host_numerics_version(encoder.device) ? encoder.device : NULL;
+    for (int kind = 0; kind < MEDIUM_KINDS; kind++) {
+        if (encoder_takes(&encoder, kind)) {
+            media[kind] = medium_draw(&encoder, kind, MEDIUM_SMALL);
+            progress("checking where the encoder's nodes run", kind, MEDIUM_KINDS);
+            medium_encode(&media[kind]);
+            media[kind].encoder = NULL;
+        }
+    }
+    encoder_free(&encoder);
+    if (placement->nodes_seen == seen_before) {
+        fail("the host showed none of the encoder's nodes, so where they run cannot be checked");
     }
 }
 

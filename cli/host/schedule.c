@@ -38,13 +38,17 @@ bool schedule_wants_logits(const struct playback *playback, int index) {
     return !schedule->last_logits_only || (index + 1) % schedule->block == 0 || index + 1 == playback->draw.length;
 }
 
+int schedule_start(const struct session *session) {
+    return session->depth + (session->medium ? session->medium->positions : 0);
+}
+
 static void add_stranger(struct player *player, int sequence, int position) {
     session_add(player->session, sequence, position, session_stranger(player->session, player->strangers++), true);
 }
 
 /* Adds one or two tokens, so that the sequences of a batch differ in length. */
 static void add_neighbour(struct player *player, int sequence) {
-    const int count = 1 + (int)(session_random(player->session, STREAM_NEIGHBOURS, player->strangers) % 2);
+    const int count = 1 + (int)(model_random(player->session->model, STREAM_NEIGHBOURS, player->strangers) % 2);
     for (int i = 0; i < count; i++) {
         add_stranger(player, sequence, player->lengths[sequence]++);
     }
@@ -56,11 +60,11 @@ static int add_block(struct player *player, int first, int end) {
     const struct playback *playback = player->playback;
     const int first_row = session->count;
     for (int index = first; index < end; index++) {
-        session_add(session, session->sequence, session->depth + index,
+        session_add(session, session->sequence, schedule_start(session) + index,
                     session_token(session, playback->draw.stream, index), schedule_wants_logits(playback, index));
     }
     for (int i = 0; i < playback->schedule->wrong_drafts; i++) {
-        add_stranger(player, session->sequence, session->depth + end + i);
+        add_stranger(player, session->sequence, schedule_start(session) + end + i);
     }
     return first_row;
 }
@@ -89,6 +93,26 @@ static void let_a_neighbour_leave(struct player *player) {
     }
 }
 
+/* A batch holds tokens or embeddings, so a server's other clients go before the medium, and take the first cells. */
+static void feed_medium(struct player *player) {
+    struct session *session = player->session;
+    const struct schedule *schedule = player->playback->schedule;
+    session->prefilling = true;
+    for (int sequence = 0; sequence < SEQUENCES && schedule->layout != CACHE_ALONE; sequence++) {
+        if (sequence != session->sequence) {
+            add_neighbour(player, sequence);
+            session_decode(session);
+        }
+    }
+    medium_decode(session->medium, session, schedule->block);
+    session->prefilling = false;
+}
+
+static int ubatch_for(const struct medium *medium, const struct schedule *schedule) {
+    const int least = medium ? medium->least_batch : 0;
+    return !schedule->ubatch ? MAX_BATCH : schedule->ubatch < least ? least : schedule->ubatch;
+}
+
 /* The host takes snapshots only in a batch that is at most one token longer than their number. After a
  * longer one it still agrees to remove tokens, and goes on from a wrong state. */
 static int snapshots_for(const struct model *model, const struct schedule *schedule) {
@@ -101,10 +125,13 @@ bool schedule_play(struct session *session, const struct playback *playback) {
     const int stop = playback->stop_after > 0 ? playback->stop_after : length;
     struct player player = {.session = session, .playback = playback};
     session_begin(session, &(struct context_kind){.layout = schedule->layout,
-                                                  .ubatch = schedule->ubatch ? schedule->ubatch : MAX_BATCH,
+                                                  .ubatch = ubatch_for(session->medium, schedule),
                                                   .snapshots = snapshots_for(session->model, schedule),
                                                   .observer = playback->observer,
                                                   .observer_data = playback->observer ? playback->data : NULL});
+    if (session->medium) {
+        feed_medium(&player);
+    }
     for (int first = 0; first < stop; first += schedule->block, player.step++) {
         const int end = first + schedule->block < length ? first + schedule->block : length;
         progress(playback->label, first, stop);
@@ -118,7 +145,7 @@ bool schedule_play(struct session *session, const struct playback *playback) {
                 playback->on_logits(playback->data, index, session_logits(session, first_row + index - first));
             }
         }
-        if (schedule->wrong_drafts && !session_truncate(session, session->sequence, session->depth + end)) {
+        if (schedule->wrong_drafts && !session_truncate(session, session->sequence, schedule_start(session) + end)) {
             return false;
         }
         if (schedule->neighbours_leave) {

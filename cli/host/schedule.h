@@ -2,7 +2,7 @@
 #ifndef LS_CLI_SCHEDULE_H
 #define LS_CLI_SCHEDULE_H
 
-#include "cli/host/session.h"
+#include "cli/host/encoder.h"
 
 struct schedule {
     const char *name;
@@ -38,7 +38,10 @@ struct playback {
 
 bool schedule_wants_logits(const struct playback *playback, int index);
 
-/* Feeds the draw behind the session's prefix. False if the model's cache cannot drop wrong drafts. */
+/* The position of a draw's first token. */
+int schedule_start(const struct session *session);
+
+/* Feeds the session's medium and the draw behind its prefix. False if the model's cache cannot drop wrong drafts. */
 bool schedule_play(struct session *session, const struct playback *playback);
 
 #endif

@@ -8,13 +8,13 @@
 
 enum { CELL_PADDING = 256, MOST_UNUSED_SEQUENCES = 32 };
 
-uint32_t session_random(const struct session *session, int stream, int index) {
-    const uint64_t start = hash_word(hash_word(0, session->model->options->seed), (uint32_t)stream);
+uint32_t model_random(const struct model *model, int stream, int index) {
+    const uint64_t start = hash_word(hash_word(0, model->options->seed), (uint32_t)stream);
     return (uint32_t)(hash_word(hash_word(start, (uint32_t)index), 0) >> 32);
 }
 
 int32_t session_token(const struct session *session, int stream, int index) {
-    return 2 * (int32_t)(session_random(session, stream, index) % (uint32_t)(session->model->vocabulary / 2));
+    return 2 * (int32_t)(model_random(session->model, stream, index) % (uint32_t)(session->model->vocabulary / 2));
 }
 
 int32_t session_stranger(const struct session *session, int index) {

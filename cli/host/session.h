@@ -35,6 +35,7 @@ struct session {
     const struct model *model;
     int depth;       /* tokens in the common prefix */
     int least_cells; /* of a sequence */
+    const struct medium *medium; /* that each schedule puts behind the prefix, or NULL */
     bool prefilling;
     int sequence; /* the probed one */
     void *context;
@@ -48,15 +49,17 @@ struct session {
     int8_t wants_logits[MAX_BATCH];
 };
 
+/* Seeded numbers. Draws count their streams up from 0, and media down from theirs. */
+enum { STREAM_PREFIX = -1, STREAM_STRANGERS = -2, STREAM_NEIGHBOURS = -3, STREAM_MEDIA = -4 };
+uint32_t model_random(const struct model *model, int stream, int index);
+
 /* Seeded tokens. The probed sequence gets even ids and all others odd ones, so that a token's id says whose
  * it is however the host reorders a batch, and a wrong draft is always wrong. */
-uint32_t session_random(const struct session *session, int stream, int index);
 int32_t session_token(const struct session *session, int stream, int index);
 int32_t session_stranger(const struct session *session, int index);
 static inline bool is_stranger(int32_t token) {
     return token % 2 != 0;
 }
-enum { STREAM_PREFIX = -1, STREAM_STRANGERS = -2, STREAM_NEIGHBOURS = -3 }; /* draws count from 0 */
 
 /* llama.cpp rounds a context up to this many cells. */
 int session_cells(int context);

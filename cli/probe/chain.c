@@ -51,25 +51,23 @@ void chain_hash(const struct chain *chain, SHA256_CTX *hash) {
     SHA256_Update(hash, chain->logits, (size_t)chain->draw.length * chain->width * sizeof(float));
 }
 
-struct comparing {
-    const struct chain *chain;
-    struct comparison result;
-};
+struct comparison comparison_named(const char *medium, const char *name) {
+    struct comparison result = {0};
+    snprintf(result.name, sizeof result.name, "%s%s%s", medium ? medium : "", medium ? "-" : "", name);
+    return result;
+}
 
-static void compare_row(void *data, int index, const float *logits) {
-    struct comparing *comparing = data;
-    struct comparison *result = &comparing->result;
-    const float *expected = row_of(comparing->chain, index);
+void comparison_add(struct comparison *result, int index, const float *expected, const float *actual, size_t width) {
     result->rows++;
-    if (same_bits(expected, logits, comparing->chain->width)) {
+    if (same_bits(expected, actual, width)) {
         return;
     }
     if (result->differing++ == 0) {
         result->first_differing = index;
     }
     double largest = result->max_difference;
-    for (size_t i = 0; i < comparing->chain->width; i++) {
-        const double difference = logits[i] == expected[i] ? 0 : fabs((double)logits[i] - expected[i]);
+    for (size_t i = 0; i < width; i++) {
+        const double difference = actual[i] == expected[i] ? 0 : fabs((double)actual[i] - expected[i]);
         if (!(difference <= largest)) {
             largest = isnan(difference) ? INFINITY : difference;
         }
@@ -77,11 +75,22 @@ static void compare_row(void *data, int index, const float *logits) {
     result->max_difference = largest;
 }
 
+struct comparing {
+    const struct chain *chain;
+    struct comparison result;
+};
+
+static void compare_row(void *data, int index, const float *logits) {
+    struct comparing *comparing = data;
+    comparison_add(&comparing->result, index, row_of(comparing->chain, index), logits, comparing->chain->width);
+}
+
 struct comparison chain_compare(const struct chain *chain, struct session *session, const char *name,
                                 const struct schedule *schedule, int length) {
-    struct comparing comparing = {chain, {.schedule = schedule, .draw = {chain->draw.stream, length}}};
-    snprintf(comparing.result.name, sizeof comparing.result.name, "%s", name);
-    comparing.result.skipped = !schedule_play(session, &(struct playback){.label = name,
+    struct comparing comparing = {chain, comparison_named(session->medium ? session->medium->name : NULL, name)};
+    comparing.result.schedule = schedule;
+    comparing.result.draw = (struct draw){chain->draw.stream, length};
+    comparing.result.skipped = !schedule_play(session, &(struct playback){.label = comparing.result.name,
                                                                           .schedule = schedule,
                                                                           .draw = comparing.result.draw,
                                                                           .on_logits = compare_row,

@@ -16,7 +16,7 @@ struct chain {
 
 struct comparison {
     char name[32];
-    const struct schedule *schedule;
+    const struct schedule *schedule; /* NULL if the rows are an encoder's embeddings */
     struct draw draw;
     int rows;
     int differing;
@@ -24,6 +24,10 @@ struct comparison {
     double max_difference; /* infinite if a differing logit is not finite */
     bool skipped;          /* the model's cache cannot follow the schedule */
 };
+
+/* An empty comparison. The medium's name may be NULL. */
+struct comparison comparison_named(const char *medium, const char *name);
+void comparison_add(struct comparison *result, int index, const float *expected, const float *actual, size_t width);
 
 /* Fails on logits that would make equality meaningless: NaN, or the same value everywhere. */
 struct chain chain_decode(struct session *session, struct draw draw);

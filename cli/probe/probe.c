@@ -49,6 +49,34 @@ static void compare_all(struct session *session, struct report *report) {
     report->hash = digest_finish(&hash);
 }
 
+/* The chain has the medium's tokens one at a time too, if the model allows that. */
+static void compare_behind_medium(struct session *session, struct report *report, struct probed_medium *probed) {
+    const struct medium *medium = session->medium;
+    for (int i = 0; i < ENCODING_COUNT; i++) {
+        add_row(report, probed->encodings[i]);
+    }
+    const struct chain chain = chain_decode(session, (struct draw){0, QUICK_DRAW});
+    for (int i = 0; i < SCHEDULE_COUNT; i++) {
+        add_row(report, chain_compare(&chain, session, schedules[i].name, &schedules[i], QUICK_DRAW));
+    }
+    SHA256_CTX hash;
+    SHA256_Init(&hash);
+    SHA256_Update(&hash, medium->embeddings, (size_t)medium->rows * medium->width * sizeof(float));
+    chain_hash(&chain, &hash);
+    probed->hash = digest_finish(&hash);
+    free(chain.logits);
+}
+
+/* Traces the first row that differs, unless an earlier session has. */
+static void finish_session(struct session *session, struct report *report) {
+    for (int i = 0; i < report->row_count && !report->divergence.comparison; i++) {
+        if (report->rows[i].differing > 0) {
+            report->divergence = trace_divergence(session, &report->rows[i]);
+        }
+    }
+    session_close(session);
+}
+
 int probe_model(const struct options *options, const struct devices *devices) {
     host_require_models();
     const struct model model = model_load(options, devices);
@@ -57,15 +85,20 @@ int probe_model(const struct options *options, const struct devices *devices) {
     if (!devices->is_cpu) {
         placement_check(&model, &report.placement);
     }
+    if (options->mmproj) {
+        media_encode(&model, &report.placement, &report.media);
+    }
     report_begin(&report);
     compare_all(&session, &report);
-    for (int i = 0; i < report.row_count && !report.divergence.comparison; i++) {
-        if (report.rows[i].differing > 0) {
-            report.divergence = trace_divergence(&session, &report.rows[i]);
-        }
+    finish_session(&session, &report);
+    for (int i = 0; i < report.media.count; i++) {
+        session.medium = &report.media.list[i].medium;
+        session.least_cells = model_context(&model, options->depth + session.medium->tokens + SESSION_ROOM);
+        compare_behind_medium(&session, &report, &report.media.list[i]);
+        finish_session(&session, &report);
     }
     report_end(&report);
-    session_close(&session);
+    media_free(&report.media);
     ls_llama.llama_model_free(model.handle);
     return report.divergence.comparison ? STATUS_DIFFERENT : STATUS_EQUAL;
 }

@@ -20,6 +20,10 @@ static const char *description_of(const struct devices *devices) {
     return ls_llama.ggml_backend_dev_description(devices->list[0]);
 }
 
+static int name_width(const struct report *report) {
+    return report->options->mmproj ? 26 : 20;
+}
+
 static void print_shape(const struct node_label *node) {
     for (int d = 0; d < COUNT(node->shape); d++) {
         printf("%s%" PRId64, d ? ", " : "[", node->shape[d]);
@@ -45,6 +49,9 @@ void report_begin(const struct report *report) {
     if (options->lora) {
         printf("\nadapter   %s", options->lora);
     }
+    if (options->mmproj) {
+        printf("\nencoder   %s, on %s", options->mmproj, ls_llama.ggml_backend_dev_name(report->media.encoder.device));
+    }
     printf("\nsettings  cache %s/%s, flash attention %s, depth %d, seed %" PRIu32 "%s", options->cache_type_k,
            options->cache_type_v, options->flash_attention ? "on" : "off", options->depth, options->seed,
            options->quick ? ", quick" : "");
@@ -58,7 +65,7 @@ void report_begin(const struct report *report) {
         printf(", expert cache %d MiB, CPU share %g", options->moe_cache, options->moe_cache_cpu_share);
     }
     puts(options->cpu_moe ? ", experts in host memory\n" : "\n");
-    printf("%-20s %5s %10s %15s\n", "schedule", "rows", "differing", "max difference");
+    printf("%-*s %5s %10s %15s\n", name_width(report), "schedule", "rows", "differing", "max difference");
     fflush(stdout);
 }
 
@@ -67,13 +74,17 @@ void report_row(const struct report *report, const struct comparison *row) {
         return;
     }
     progress_clear();
-    printf("%-20s %5d %10d %15.3g  %s", row->name, row->rows, row->differing, row->max_difference, verdict_of(row));
+    printf("%-*s %5d %10d %15.3g  %s", name_width(report), row->name, row->rows, row->differing, row->max_difference, verdict_of(row));
     printf(row->skipped ? " (%s)\n" : "\n", why_skipped);
     fflush(stdout);
 }
 
 static void print_divergence(const struct divergence *divergence) {
     printf("first divergence: %s, position %d: ", divergence->comparison->name, divergence->position);
+    if (divergence->result == TRACE_ENCODER) {
+        puts("the encoder gave other embeddings");
+        return;
+    }
     if (divergence->result == TRACE_NOTHING) {
         puts("not seen again in a replay; suspect a race, graph replay or stale memory");
         return;
@@ -82,7 +93,7 @@ static void print_divergence(const struct divergence *divergence) {
         fputs("no op differs when run alone; suspect a fusion in the layer that ends with ", stdout);
     }
     print_node(&divergence->node);
-    putchar('\n');
+    puts(divergence->is_behind_medium ? "; the tokens of an image or a sound before it are not traced" : "");
 }
 
 static void end_table(const struct report *report) {
@@ -93,17 +104,21 @@ static void end_table(const struct report *report) {
         skipped += report->rows[i].skipped;
     }
     printf("\nlogits hash: %.*s\n", CHAIN_HASH_DIGITS, report->hash.text);
+    for (const struct probed_medium *each = report->media.list; each < report->media.list + report->media.count; each++) {
+        printf("%s hash: %.*s (%d tokens)\n", each->medium.name, CHAIN_HASH_DIGITS, each->hash.text, each->medium.rows);
+    }
     for (int i = 0; i < report->placement.stray_count; i++) {
         fputs("off the device, and so outside the guarantee: ", stdout);
         print_node(&report->placement.strays[i]);
         putchar('\n');
     }
     if (report->placement.nodes_seen > 0 && report->placement.stray_count == 0) {
-        printf("every node but the input embedding%s ran on %s\n",
-               report->placement.has_exact_moves ? " and exact moves in host memory" : "", report->devices->names);
+        printf("every node but the input embedding%s ran on %s%s\n",
+               report->placement.has_exact_moves ? " and exact moves in host memory" : "", report->devices->names,
+               report->options->mmproj ? " or the encoder's device" : "");
     }
     if (differing == 0) {
-        const bool is_partial = report->options->has_projector;
+        const bool is_partial = report->options->has_projector && !report->options->mmproj;
         printf("%s: %d of %d schedules give the bits of one-token decoding%s%s\n", is_partial ? "TEXT ONLY" : "PASS",
                report->row_count - skipped, report->row_count, skipped ? "; the rest were skipped" : "",
                is_partial ? "; images and sound were not probed" : "");
@@ -140,13 +155,31 @@ static json_object *row_as_json(const struct comparison *row) {
 }
 
 static json_object *divergence_as_json(const struct divergence *divergence) {
-    static const char *const results[] = {[TRACE_NOTHING] = "nothing", [TRACE_OP] = "op", [TRACE_LAYER] = "layer"};
+    static const char *const results[] = {[TRACE_NOTHING] = "nothing", [TRACE_OP] = "op", [TRACE_LAYER] = "layer", [TRACE_ENCODER] = "encoder"};
     json_object *object = json_made(json_object_new_object());
     json_set(object, "schedule", json_text(divergence->comparison->name));
     json_set(object, "found", json_text(results[divergence->result]));
     json_set(object, "position", json_whole(divergence->position));
-    json_set(object, "node", divergence->result == TRACE_NOTHING ? NULL : node_as_json(&divergence->node));
+    json_set(object, "node", *divergence->node.op ? node_as_json(&divergence->node) : NULL);
     return object;
+}
+
+static json_object *hash_as_json(const struct digest *hash) {
+    char text[CHAIN_HASH_DIGITS + 1];
+    snprintf(text, sizeof text, "%.*s", CHAIN_HASH_DIGITS, hash->text);
+    return json_text(text);
+}
+
+static json_object *media_as_json(const struct media *media) {
+    json_object *list = json_made(json_object_new_array());
+    for (int i = 0; i < media->count; i++) {
+        json_object *object = json_made(json_object_new_object());
+        json_set(object, "name", json_text(media->list[i].medium.name));
+        json_set(object, "tokens", json_whole(media->list[i].medium.rows));
+        json_set(object, "hash", hash_as_json(&media->list[i].hash));
+        json_append(list, object);
+    }
+    return list;
 }
 
 static json_object *setup_as_json(const struct options *options, const struct devices *devices) {
@@ -154,6 +187,9 @@ static json_object *setup_as_json(const struct options *options, const struct de
     json_set(object, "model", json_text(options->model));
     if (options->lora) {
         json_set(object, "lora", json_text(options->lora));
+    }
+    if (options->mmproj) {
+        json_set(object, "mmproj", json_text(options->mmproj));
     }
     json_set(object, "device", json_text(devices->names));
     json_set(object, "description", json_text(description_of(devices)));
@@ -185,11 +221,12 @@ static void print_json(const struct report *report) {
     for (int i = 0; i < report->placement.stray_count; i++) {
         json_append(strays, node_as_json(&report->placement.strays[i]));
     }
-    char hash[CHAIN_HASH_DIGITS + 1];
-    snprintf(hash, sizeof hash, "%.*s", CHAIN_HASH_DIGITS, report->hash.text);
     json_object *root = setup_as_json(report->options, report->devices);
     json_set(root, "schedules", rows);
-    json_set(root, "hash", json_text(hash));
+    json_set(root, "hash", hash_as_json(&report->hash));
+    if (report->options->mmproj) {
+        json_set(root, "media", media_as_json(&report->media));
+    }
     json_set(root, "off_device", strays);
     json_set(root, "divergence", report->divergence.comparison ? divergence_as_json(&report->divergence) : NULL);
     json_set(root, "pass", json_flag(!report->divergence.comparison));

@@ -2,7 +2,7 @@
 #ifndef LS_CLI_REPORT_H
 #define LS_CLI_REPORT_H
 
-#include "cli/host/placement.h"
+#include "cli/probe/media.h"
 #include "cli/probe/trace.h"
 
 enum { DRAW_COUNT = 4 };
@@ -11,9 +11,10 @@ struct report {
     const struct options *options;
     const struct devices *devices;
     struct placement placement;
-    struct comparison rows[DRAW_COUNT + SCHEDULE_COUNT];
+    struct comparison rows[DRAW_COUNT + SCHEDULE_COUNT + MEDIUM_KINDS * (ENCODING_COUNT + SCHEDULE_COUNT)];
     int row_count;
     struct digest hash;
+    struct media media;
     struct divergence divergence; /* of the first row that differs; its comparison is NULL if none does */
 };
 

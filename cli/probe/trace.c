@@ -266,7 +266,10 @@ static bool replay(struct tracer *tracer, struct session *session, const struct 
 }
 
 struct divergence trace_divergence(struct session *session, const struct comparison *comparison) {
-    struct divergence divergence = {.comparison = comparison};
+    if (!comparison->schedule) {
+        return (struct divergence){TRACE_ENCODER, comparison, .position = comparison->first_differing};
+    }
+    struct divergence divergence = {.comparison = comparison, .is_behind_medium = session->medium != NULL};
     struct tracer *tracer = allocate(1, sizeof *tracer);
     tracer->session = session;
     tracer->playback = (struct playback){.label = "tracing the difference",
@@ -282,7 +285,7 @@ struct divergence trace_divergence(struct session *session, const struct compari
         divergence.result = replay(tracer, session, comparison->schedule) ? TRACE_LAYER : TRACE_NOTHING;
     }
     const bool found = divergence.result != TRACE_NOTHING;
-    divergence.position = session->depth + (found ? tracer->found_index : comparison->first_differing);
+    divergence.position = schedule_start(session) + (found ? tracer->found_index : comparison->first_differing);
     divergence.node = tracer->found;
     session_close(session); /* its context points at the tracer */
     free(tracer);

@@ -2,6 +2,7 @@
 
 #include "cli/common/util.h"
 #include "cli/run/sources.h"
+#include "cli/run/tool.h"
 
 enum { MOST_SETTINGS = 4 };
 
@@ -31,9 +32,9 @@ static const struct caveat caveats[] = {
     {.causes = {{{"--no-host", "LLAMA_ARG_NO_HOST", ""}, TOOL_OFF}},
      .text = "--no-host lets llama.cpp repack the weights in host memory for its CPU backend, so logits may "
              "depend on the batch. Leave it out."},
-    {.causes = {{{"--mmproj-offload", "LLAMA_ARG_MMPROJ_OFFLOAD", "--no-mmproj-offload"}, TOOL_ON}},
+    {.causes = {{{TOOL_ENCODER_OFFLOAD}, TOOL_ON}},
      .text = "--no-mmproj-offload gives the encoder to llama.cpp's CPU backend, so an answer to an image or a sound "
-             "may depend on the machine. Leave it out."},
+             "may depend on the machine. Set MTMD_BACKEND_DEVICE=LOCKSTEP_CPU instead."},
     {.causes = {{{TOOL_DRAFT_FILE}, ""},
                 {{TOOL_DRAFT_REPOSITORY}, ""},
                 {{TOOL_DRAFT_TYPES}, "none"},
@@ -50,9 +51,6 @@ static const struct caveat caveats[] = {
     {.causes = {{{"-sm --split-mode", "LLAMA_ARG_SPLIT_MODE", NULL}, "none layer"}},
      .only_strict = true,
      .text = "a --split-mode of row or tensor is outside the guarantee. Use --split-mode layer."},
-    {.causes = {{{TOOL_PROJECTOR_FILE}, ""}, {{TOOL_PROJECTOR_URL}, ""}},
-     .only_strict = true,
-     .text = "--mmproj adds an encoder whose ops run cannot check. Leave it out."},
 };
 
 static bool applies(const struct caveat *caveat, const struct tool *tool) {
@@ -76,8 +74,16 @@ void caveats_warn(const struct tool *tool, bool is_strict) {
             tool_log(tool, LS_LOG_WARN, "%s", caveat->text);
         }
     }
-    if (is_strict && source_brings_projector(tool)) {
+    const struct source projector = source_of_projector(tool);
+    const char *device = tool_chosen(tool, &(struct setting){TOOL_ENCODER_DEVICE});
+    if (projector.kind != SOURCE_NONE && device && !tool_is_lockstep_device(device)) {
         tool_log(tool, LS_LOG_WARN,
-                 "the model's repository adds an encoder whose ops run cannot check. Use --no-mmproj.");
+                 "the encoder's device, %s, is not Lockstep's, so an answer to an image or a sound may depend on the "
+                 "machine. Leave MTMD_BACKEND_DEVICE and --mmproj-device out.",
+                 device);
+    }
+    if (is_strict && projector.kind == SOURCE_REMOTE) {
+        tool_log(tool, LS_LOG_WARN,
+                 "run cannot check an encoder that is not downloaded yet. Name its file with --mmproj.");
     }
 }

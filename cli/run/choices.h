@@ -24,8 +24,8 @@ struct setting {
 #define TOOL_DRAFT_REPOSITORY "-hfd -hfrd --spec-draft-hf --hf-repo-draft", "LLAMA_ARG_SPEC_DRAFT_HF_REPO", NULL
 #define TOOL_DRAFT_TYPES "--spec-type", "LLAMA_ARG_SPEC_TYPE", NULL
 #define TOOL_DRAFT_DEFAULT "--spec-default", NULL, ""
-#define TOOL_PROJECTOR_FILE "-mm --mmproj", "LLAMA_ARG_MMPROJ", NULL
-#define TOOL_PROJECTOR_URL "-mmu --mmproj-url", "LLAMA_ARG_MMPROJ_URL", NULL
+#define TOOL_ENCODER_OFFLOAD "--mmproj-offload", "LLAMA_ARG_MMPROJ_OFFLOAD", "--no-mmproj-offload"
+#define TOOL_ENCODER_DEVICE "-mmdev --mmproj-device", "MTMD_BACKEND_DEVICE", NULL
 #define TOOL_CONTEXT "-c --ctx-size", "LLAMA_ARG_CTX_SIZE", NULL
 #define TOOL_FIT "-fit --fit", "LLAMA_ARG_FIT", NULL
 #define TOOL_TAGS "--tags", "LLAMA_ARG_TAGS", NULL

@@ -70,7 +70,11 @@ static int load_and_decode(void *data) {
     const struct model model = model_load(&options, &devices);
     if (session_keeps_cache(&model) && !model.has_encoder) {
         struct placement placement;
+        struct medium media[MEDIUM_KINDS];
         placement_check(&model, &placement);
+        if (options.mmproj) {
+            placement_check_encoder(&model, &placement, media);
+        }
         for (int i = 0; i < placement.stray_count; i++) {
             fprintf(stderr, "lockstep: warning: %s \"%s\" runs off the device, so logits may depend on the batch.\n",
                     placement.strays[i].op, placement.strays[i].name);

@@ -169,6 +169,7 @@ int run_tool(const struct options *options) {
     check_devices(&run);
     export_plugin(&run);
     host_disable_vulkan(chosen);
+    tool_keep_encoder_exact(&run.command.tool, chosen ? chosen : run.devices);
     prepare_tool(&run);
     tool_apply_defaults(&run.command.tool, chosen ? chosen : run.devices);
     execv(run.command.path, run.command.words);

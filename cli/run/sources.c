@@ -14,6 +14,8 @@ static const struct setting repository_file = {"-hff --hf-file", "LLAMA_ARG_HF_F
 static const struct setting docker = {"-dr --docker-repo", "LLAMA_ARG_DOCKER_REPO", NULL};
 static const struct setting draft_file = {TOOL_DRAFT_FILE};
 static const struct setting draft_repository = {TOOL_DRAFT_REPOSITORY};
+static const struct setting projector_file = {"-mm --mmproj", "LLAMA_ARG_MMPROJ", NULL};
+static const struct setting projector_url = {"-mmu --mmproj-url", "LLAMA_ARG_MMPROJ_URL", NULL};
 static const struct setting plain_built_in = {TOOL_FIM_FLAGS " --embd-gemma-default", NULL, ""};
 static const struct setting windowed_built_in = {
     "--gpt-oss-20b-default --gpt-oss-120b-default --vision-gemma-4b-default --vision-gemma-12b-default", NULL, ""};
@@ -61,7 +63,7 @@ static struct search {
     const char *file;  /* its path in the repository, or NULL */
     const char *quant; /* or NULL */
     char *found;
-    bool has_projector;
+    char *projector;
 } search;
 
 static bool ends_with(const char *text, const char *end) {
@@ -82,7 +84,9 @@ static bool is_wanted(const char *path) {
 /* Where no quant is named, llama.cpp prefers Q4_K_M. */
 static int consider(const char *path, const struct stat *status, int kind, struct FTW *walk) {
     (void)status;
-    search.has_projector |= strstr(path + walk->base, "mmproj") != NULL;
+    if (!search.projector && strstr(path + walk->base, "mmproj") && ends_with(path, ".gguf")) {
+        search.projector = text_of("%s", path);
+    }
     if (kind == FTW_F && is_wanted(path) && (!search.found || strcasestr(path + walk->base, "Q4_K_M"))) {
         free(search.found);
         search.found = text_of("%s", path);
@@ -103,7 +107,7 @@ static struct source from_repository(const char *name, const char *file) {
     free(snapshots);
     free(folder);
     struct source source = downloaded(search.found);
-    source.has_projector = search.has_projector;
+    source.projector = search.projector;
     return source;
 }
 
@@ -134,7 +138,13 @@ struct source source_of_draft(const struct tool *tool) {
     return name ? from_repository(name, path) : from_file(path);
 }
 
-bool source_brings_projector(const struct tool *tool) {
+struct source source_of_projector(const struct tool *tool) {
     static const struct setting finds = {"--mmproj-auto", "LLAMA_ARG_MMPROJ_AUTO", "--no-mmproj-auto --no-mmproj"};
-    return (!tool_chosen(tool, &finds) || tool_is_on(tool, &finds)) && source_of_model(tool).has_projector;
+    const char *path = tool_chosen(tool, &projector_file);
+    const char *url = tool_chosen(tool, &projector_url);
+    if (url) {
+        return path ? downloaded(path) : from_url(url);
+    }
+    const bool takes_repositorys = !tool_chosen(tool, &finds) || tool_is_on(tool, &finds);
+    return from_file(path && *path ? path : takes_repositorys ? source_of_model(tool).projector : NULL);
 }

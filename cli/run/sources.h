@@ -12,14 +12,12 @@ struct source {
         SOURCE_BUILT_IN, /* a flag such as --gpt-oss-20b-default names it */
     } kind;
     const char *path;
-    bool has_projector; /* its repository has one, which llama.cpp loads unasked */
+    const char *projector; /* that of its repository, which llama.cpp loads unasked, or NULL */
     bool has_window;    /* of a built-in model, none of which is recurrent or has LongRoPE */
 };
 
 struct source source_of_model(const struct tool *tool);
 struct source source_of_draft(const struct tool *tool);
-
-/* Whether the tool will load a projector that comes with the model's repository. */
-bool source_brings_projector(const struct tool *tool);
+struct source source_of_projector(const struct tool *tool);
 
 #endif

@@ -22,6 +22,8 @@ static const struct setting cache_v = {"-ctv --cache-type-v", "LLAMA_ARG_CACHE_T
 static const struct setting lora = {"--lora", NULL, NULL};
 static const struct setting cpu_moe = {"-cmoe --cpu-moe", "LLAMA_ARG_CPU_MOE", ""};
 static const struct setting draft_device = {"-devd --device-draft --spec-draft-device", NULL, NULL};
+static const struct setting encoder_device = {TOOL_ENCODER_DEVICE};
+static const struct setting encoder_offload = {TOOL_ENCODER_OFFLOAD};
 static const struct setting draft_sources[] = {{TOOL_DRAFT_FILE}, {TOOL_DRAFT_REPOSITORY}};
 /* Settings that change what is computed, or where, and that the probe does not reproduce. */
 static const struct setting unprobed[] = {
@@ -51,10 +53,14 @@ char *tool_chosen_devices(const struct tool *tool) {
     return names ? with_separator(names, '/', ',') : NULL;
 }
 
+bool tool_is_lockstep_device(const char *name) {
+    return strncasecmp(name, "LOCKSTEP", strlen("LOCKSTEP")) == 0;
+}
+
 bool tool_warn_of_foreign_device(const struct tool *tool, const char *chosen, const char *names) {
     while (chosen && *chosen) {
         const int length = (int)strcspn(chosen, ",");
-        const bool is_ours = strncasecmp(chosen, "LOCKSTEP", strlen("LOCKSTEP")) == 0;
+        const bool is_ours = tool_is_lockstep_device(chosen);
         if (!is_ours || !isdigit((unsigned char)chosen[strlen("LOCKSTEP")])) {
             tool_log(tool, LS_LOG_WARN,
                      "a device asked for, %.*s, %s, so logits may depend on the batch. Choose from %s.", length, chosen,
@@ -94,6 +100,19 @@ static void warn_if_unprobed(const struct tool *tool, const struct setting *sett
     }
 }
 
+static bool keeps_encoder_in_host_memory(const struct tool *tool) {
+    return tool_chosen(tool, &encoder_offload) && !tool_is_on(tool, &encoder_offload);
+}
+
+static void describe_encoder(const struct tool *tool, struct options *options) {
+    const struct source projector = source_of_projector(tool);
+    const char *chosen = tool_chosen(tool, &encoder_device);
+    const bool is_on_cpu = keeps_encoder_in_host_memory(tool) || (chosen && strcmp(chosen, "none") == 0);
+    options->has_projector = projector.kind != SOURCE_NONE;
+    options->mmproj = projector.path;
+    options->mmproj_device = is_on_cpu ? "CPU" : chosen;
+}
+
 void tool_describe(const struct tool *tool, struct options *options) {
     single_choice(tool, &model, NULL);
     options->model = source_of_model(tool).path;
@@ -107,8 +126,7 @@ void tool_describe(const struct tool *tool, struct options *options) {
     options->cache_type_v = single_choice(tool, &cache_v, options->cache_type_v);
     options->flash_attention = !is_one_of(single_choice(tool, &flash, "on"), TOOL_OFF);
     options->cpu_moe = tool_is_on(tool, &cpu_moe);
-    options->has_projector = tool_chosen(tool, &(struct setting){TOOL_PROJECTOR_FILE}) ||
-                             tool_chosen(tool, &(struct setting){TOOL_PROJECTOR_URL}) || source_brings_projector(tool);
+    describe_encoder(tool, options);
     const char *layer_count = tool_chosen(tool, &layers);
     const size_t digits = layer_count ? strspn(layer_count, "0123456789") : 0;
     const bool several = is_bench(tool) && tool_count_flag(tool, &layers) > 1;
@@ -162,10 +180,21 @@ static bool has_draft_model(const struct tool *tool) {
 
 /* An encoder ignores --device, and would take the host's first GPU, which may be another backend's. */
 static void place_encoder(const char *devices) {
-    if (strncasecmp(devices, "LOCKSTEP", strlen("LOCKSTEP")) == 0) {
+    if (tool_is_lockstep_device(devices)) {
         char *first = text_of("%.*s", (int)strcspn(devices, ","), devices);
-        setenv("MTMD_BACKEND_DEVICE", first, 0);
+        setenv(encoder_device.variable, first, 0);
         free(first);
+    }
+}
+
+/* An unknown program's flags stay as they are. */
+void tool_keep_encoder_exact(const struct tool *tool, const char *devices) {
+    const bool can_drop = tool->name || tool_count_flag(tool, &encoder_offload) + tool_count_flag(tool, &encoder_device) == 0;
+    if (can_drop && keeps_encoder_in_host_memory(tool) && tool_is_lockstep_device(devices)) {
+        tool_drop(tool, &encoder_offload);
+        unsetenv("LLAMA_ARG_NO_MMPROJ_OFFLOAD");
+        tool_drop(tool, &encoder_device);
+        tool_set(tool, &encoder_device, "LOCKSTEP_CPU");
     }
 }
 

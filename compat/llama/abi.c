@@ -9,15 +9,11 @@ struct ls_llama ls_llama;
 static void *handle;
 static char reason[256];
 
-struct call {
-    const char *name;
-    void *slot;
-};
 #define CALL(result, name, parameters) {#name, (void *)&ls_llama.name},
 
-static const char *bind_calls(const struct call *calls, size_t count) {
+const char *ls_llama_bind_calls(void *library, const struct ls_llama_call *calls, size_t count) {
     for (size_t i = 0; i < count; i++) {
-        void *address = dlsym(handle, calls[i].name);
+        void *address = dlsym(library, calls[i].name);
         if (!address) {
             snprintf(reason, sizeof reason, "it has no function %s", calls[i].name);
             return reason;
@@ -28,10 +24,10 @@ static const char *bind_calls(const struct call *calls, size_t count) {
 }
 
 const char *ls_llama_open(const char *library) {
-    static const struct call calls[] = {LS_LLAMA_DEVICE_CALLS(CALL)};
+    static const struct ls_llama_call calls[] = {LS_LLAMA_DEVICE_CALLS(CALL)};
     /* Global, as in llama.cpp's own tools: a backend may leave ggml's symbols to the process. */
     handle = dlopen(library, RTLD_NOW | RTLD_GLOBAL);
-    return handle ? bind_calls(calls, sizeof calls / sizeof calls[0]) : dlerror();
+    return handle ? ls_llama_bind_calls(handle, calls, sizeof calls / sizeof calls[0]) : dlerror();
 }
 
 /* The host's parameters travel by value, in memory, as a function's result or its last argument. So this, which is
@@ -204,12 +200,12 @@ static void *init(void *loaded, struct ls_llama_context_params params) {
 }
 
 const char *ls_llama_bind_models(void) {
-    static const struct call calls[] = {
+    static const struct ls_llama_call calls[] = {
         LS_LLAMA_MODEL_CALLS(CALL){"llama_model_default_params", (void *)&host.model_defaults},
         {"llama_context_default_params", (void *)&host.context_defaults},
         {"llama_model_load_from_file", (void *)&host.load},
         {"llama_init_from_model", (void *)&host.init}};
-    const char *problem = bind_calls(calls, sizeof calls / sizeof calls[0]);
+    const char *problem = ls_llama_bind_calls(handle, calls, sizeof calls / sizeof calls[0]);
     ls_llama.llama_model_default_params = model_defaults;
     ls_llama.llama_context_default_params = context_defaults;
     ls_llama.llama_model_load_from_file = load;

@@ -226,6 +226,13 @@ extern struct ls_llama ls_llama;
 const char *ls_llama_open(const char *library);
 const char *ls_llama_bind_models(void);
 
+/* Stores the address of each named function of a library in its slot. Returns NULL, or which one it lacks. */
+struct ls_llama_call {
+    const char *name;
+    void *slot;
+};
+const char *ls_llama_bind_calls(void *library, const struct ls_llama_call *calls, size_t count);
+
 /* Whether the bound host's context parameters have a field of that name. */
 bool ls_llama_context_has(const char *field);
 

@@ -87,7 +87,6 @@ class Handover(unittest.TestCase):
             "--context-shift rewrites": ["--no-context-shift", "--context-shift"],
             "--grp-attn-n rewrites": ["-gan", 2],
             "--no-host lets": ["--no-host"],
-            "--no-mmproj-offload gives": ["--no-mmproj-offload"],
             "placeholders for their probabilities": ["-md", "d", "--spec-type", "draft-simple"],
             "--backend-sampling a seed": ["-bs"],
             "CPU, is not Lockstep's": ["-dev", "LOCKSTEP0,CPU"],
@@ -131,12 +130,6 @@ class Handover(unittest.TestCase):
             with self.subTest(words=words, env=env):
                 self.handed("llama-server", "-m", model, *words, flags=["--probe", "--quick"], **env)
                 self.assertEqual(re.findall(r"does not cover (\S+)", self.stderr), expected)
-
-    def test_the_probe_does_not_pass_an_encoder(self):
-        model = support.tiny_model("1b", "q8_0", layers=1)
-        self.handed("llama-server", "-m", model, "--mmproj", "a", flags=["--probe", "--quick"])
-        self.assertRegex(self.stderr, r"TEXT ONLY: 18 of 18 .* images and sound were not probed")
-        self.assertNotIn("PASS", self.stderr)
 
     def test_an_encoder_gets_the_models_first_device(self):
         for words, env, expected in (

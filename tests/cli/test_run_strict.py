@@ -6,7 +6,7 @@ from unittest import mock
 
 from support import needs_gpu, scratch
 
-from launching import Handed, cache_in_hub, model, run, write_echo
+from launching import Handed, model, run, write_echo
 from toolkit.models.generate import generated
 from toolkit.models.shapes import SHAPES
 
@@ -41,7 +41,6 @@ class Strict(unittest.TestCase):
             (["-dev", "none"], {}, "none, is not Lockstep's"),
             (["--lora", "a", "--cache-prompt"], {}, "with your --cache-prompt"),
             (["-sm", "row"], {}, "--split-mode"),
-            (["--mmproj", "a"], {}, "--mmproj"),
             ([], {"GGML_BACKEND_PATH": "other.so"}, "replaces other.so"),
             ([], {"LOCKSTEP_TYPO": 1}, "LOCKSTEP_TYPO is not a knob"),
             ([], {"LOCKSTEP_TYPO": 1, "LOCKSTEP_LOG": "error"}, "allows no warning"),
@@ -63,12 +62,6 @@ class Strict(unittest.TestCase):
         cut.write_bytes(model("1b").read_bytes()[:-9])
         self.assertIn("it is truncated", self.refusal("-m", cut))
         self.assertIn("needs a local model file", self.refusal("-hf", "not/cached", LLAMA_CACHE=cut.parent))
-
-    def test_a_projector_that_comes_with_the_model_is_refused(self):
-        cache, words = scratch(self), ["-hf", "some/model"]
-        cache_in_hub(cache, "some/model", {"m.gguf": model("1b"), "mmproj.gguf": model("bert")})
-        self.assertIn("Use --no-mmproj", self.refusal(*words, LLAMA_CACHE=cache))
-        Handed(self, "llama-server", *words, "--no-mmproj", flags=["--strict"], LLAMA_CACHE=cache)
 
     def test_a_missing_gpu_is_refused(self):
         self.assertIn("--strict needs a GPU", self.refusal("-m", model("1b"), **NO_GPU))

@@ -16,7 +16,7 @@ import settings
 from toolkit import process
 from toolkit.errors import OfflineError
 from toolkit.models.checkpoint import Checkpoint
-from toolkit.models.generate import generate_adapter, generate_assistant, generated
+from toolkit.models.generate import generate_adapter, generate_assistant, generate_projector, generated
 from toolkit.models.shapes import SHAPES, file_name
 from toolkit.models.smollm2 import SMOLLM2
 from toolkit.setup import host
@@ -32,6 +32,12 @@ LOCKSTEP = BUILD / "lockstep"
 WHOLE_LOG = {"LD_PRELOAD": BUILD / "liblockstep-whole-log.so"}
 # The host's CPU backend takes every core, and waits at each node for those that other tests hold.
 ONE_HOST_THREAD = {"OMP_THREAD_LIMIT": 1, "MKL_NUM_THREADS": 1, "KMP_WARNINGS": 0}
+ENCODED_FOR = {
+    "gemma3": "tiny-12b",
+    "gemma4": "tiny-gemma4",
+    "qwen3vl": "tiny-qwen35",
+    "whisper": "tiny-qwen2",
+}
 LOSE_OUTPUT = {"llama-completion", "llama-speculative-simple"}
 
 Test = TypeVar("Test", bound=Callable[..., Any])
@@ -93,6 +99,14 @@ def tiny_assistant(quant: str) -> Path:
     path = MODELS / file_name("tiny-gemma4-assistant", quant)
     generate_assistant(path, quant)
     return path
+
+
+def tiny_encoder(encoder: str) -> tuple[Path, Path]:
+    """A tiny model of the encoder's family, and the tiny encoder for it."""
+    shape = ENCODED_FOR[encoder]
+    path = MODELS / file_name(f"{shape}-mmproj-tiny-{encoder}", "f16")
+    generate_projector(path, shape, f"tiny-{encoder}")
+    return tiny_model(shape, "q8_0"), path
 
 
 def real_model(

@@ -6,16 +6,19 @@ import io
 import unittest
 import wave
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import support
-from support import needs_gpu, scratch, tiny_model
+from support import needs_gpu, tiny_encoder
 
 from probing import ON_GPU, ON_REFERENCE
-from serving import GREEDY, HOST_CPU, PLUGIN, Server, request, steps
-from toolkit.models.generate import generate_projector
+from serving import GREEDY, HOST_CPU, PLUGIN, Server, events, request, steps
 
 MARKER = "<media>"
 ALL_ON_HOST_CPU = (*HOST_CPU, "--no-mmproj-offload")
+NGRAMS = ("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 1, "--spec-ngram-simple-size-m", 2)
+KEEP_DRAFTS = ("--repeat-last-n", 0)  # which run would take from a recurrent model
+CROWD = ("-np", 3, "--kv-unified", "-c", 4096)
 
 
 def noise(seed, size):
@@ -36,24 +39,21 @@ def sound(seed):
 
 
 class Checks:
-    encoder, shape, medium = "", "", staticmethod(image)
+    encoder, medium = "", staticmethod(image)
     ops: tuple[str, ...] = ()  # that the plugin must be seen to run
 
     def serve(self, *flags, env=ON_REFERENCE, backend=PLUGIN):
-        projector = scratch(self) / "mmproj.gguf"
-        generate_projector(projector, self.shape, self.encoder)
+        model, projector = tiny_encoder(self.encoder)
         sizes = ("--image-min-tokens", 8, "--image-max-tokens", 96)
         env = {**env, "LLAMA_MEDIA_MARKER": MARKER, "LOCKSTEP_LOG": "plan"}
-        model = tiny_model(self.shape, "f16")
         return Server(self, model, "--mmproj", projector, *sizes, *flags, env=env, backend=backend)
 
-    def reply(self, server, client, length=6):
+    def prompt(self, client):
         data = base64.b64encode(self.medium(client)).decode()
-        prompt = {"prompt_string": f"ba {MARKER} de fi", "multimodal_data": [data]}
-        return server.ask("/completion", request(prompt, n_predict=length, **GREEDY))
+        return {"prompt_string": f"ba {MARKER} de fi", "multimodal_data": [data]}
 
     def answer(self, server, client):
-        return steps(self.reply(server, client))
+        return steps(server.ask("/completion", request(self.prompt(client), n_predict=6, **GREEDY)))
 
     def alone(self, server):
         return [self.answer(server, client) for client in range(2)]
@@ -65,13 +65,28 @@ class Checks:
             return list(pool.map(self.answer, [server] * 2, range(2)))
 
     def test_no_op_is_declined_and_other_clients_change_nothing(self):
-        server = self.serve("-np", 3, "--kv-unified", "-c", 4096)
+        server = self.serve(*CROWD)
         alone = self.alone(server)
         self.assertNotEqual(alone[0], alone[1], "the answer depends on the medium")
         self.assertEqual(self.together(server), alone)
         self.assertEqual(support.warnings(server.output()), [])
         for op in self.ops:
             self.assertTrue(f"lockstep: plan: {op} " in server.output(), op)
+
+    def test_staggered_clients_with_drafts_get_what_they_get_alone(self):
+        prompts = {300: "ba de", 60: self.prompt(0), 50: self.prompt(1)}
+        bodies = [
+            request(prompt, n_predict=length, n_probs=0, **GREEDY) for length, prompt in prompts.items()
+        ]
+        plain, drafting = self.serve(), self.serve(*CROWD, *NGRAMS, *KEEP_DRAFTS)
+        alone = [plain.ask("/completion", body)["tokens"] for body in bodies]
+        with ExitStack() as stack:  # each is sent once the one before has its first token
+            streams = [
+                stack.enter_context(drafting.send("/completion", {**b, "stream": True})) for b in bodies
+            ]
+            crowd = [list(events(stream)) for stream in streams]
+        self.assertEqual([[token for event in each for token in event["tokens"]] for each in crowd], alone)
+        self.assertGreater(sum(each[-1]["timings"].get("draft_n", 0) for each in crowd[1:]), 0)
 
     def test_the_hosts_cpu_gives_nearly_the_same_first_token(self):
         ours, theirs = (self.answer(self.serve(backend=each), 1)[0] for each in (PLUGIN, ALL_ON_HOST_CPU))
@@ -84,20 +99,12 @@ class Checks:
 
 
 class Gemma3(Checks, unittest.TestCase):
-    encoder, shape, ops = "gemma3", "tiny-12b", ("IM2COL", "POOL_2D")
+    encoder, ops = "gemma3", ("IM2COL", "POOL_2D")
 
-    def test_drafts_change_no_token(self):
-        ngrams = (
-            "--spec-type",
-            "ngram-simple",
-            "--spec-ngram-simple-size-n",
-            1,
-            "--spec-ngram-simple-size-m",
-            2,
-        )
-        plain, drafted = (self.reply(self.serve(*flags), 0, length=100) for flags in ((), ngrams))
-        self.assertGreater(drafted["timings"]["draft_n"], 0)
-        self.assertEqual(drafted["tokens"], plain["tokens"])
+    def test_an_encoder_in_host_memory_changes_nothing(self):
+        server = self.serve("--no-mmproj-offload")
+        self.assertEqual(self.answer(server, 0), self.answer(self.serve(), 0))
+        self.assertTrue("lockstep: plan: IM2COL " in server.output())
 
     def test_an_image_that_is_cut_into_batches_gets_another_answer(self):
         """Its tokens attend to one another, but only within a batch. The guarantee's page says so."""
@@ -107,11 +114,11 @@ class Gemma3(Checks, unittest.TestCase):
 
 
 class Gemma4(Checks, unittest.TestCase):
-    encoder, shape, ops = "gemma4", "tiny-gemma4", ("IM2COL", "POOL_2D")
+    encoder, ops = "gemma4", ("IM2COL", "POOL_2D")
 
 
 class Qwen3Vl(Checks, unittest.TestCase):
-    encoder, shape, ops = "qwen3vl", "tiny-qwen35", ("IM2COL", "UPSCALE")
+    encoder, ops = "qwen3vl", ("IM2COL", "UPSCALE")
 
     def answers_by_ubatch(self, backend):
         """The image has 72 tokens. For a few, the host's CPU has only one kernel."""
@@ -123,5 +130,5 @@ class Qwen3Vl(Checks, unittest.TestCase):
 
 
 class Whisper(Checks, unittest.TestCase):
-    encoder, shape, ops = "whisper", "tiny-qwen2", ("IM2COL", "POOL_1D")
+    encoder, ops = "whisper", ("IM2COL", "POOL_1D")
     medium = staticmethod(sound)

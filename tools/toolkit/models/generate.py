@@ -112,11 +112,20 @@ def generate_adapter(
     _write(path, metadata, adapter_parts(shape, QUANTS[quant], rank), seed)
 
 
-def generate_projector(path: Path, name: str, encoder: str, seed: int = 0) -> None:
+def generate_projector(path: Path, name: str, encoder: str, layers: int | None = None, seed: int = 0) -> None:
     """Likewise an encoder with f16 matrices, which fits that shape in any format."""
-    projector, width = PROJECTORS[encoder], SHAPES[name].width
-    metadata = {**projector.metadata(width), "general.name": _title(name, seed)}
-    _write(path, metadata, list(projector.tensors(projector.width, width)), seed)
+    projector = PROJECTORS[encoder]
+    projector = replace(projector, layers=layers or projector.layers, text_width=SHAPES[name].width)
+    metadata = {**projector.metadata(), "general.name": _title(name, seed)}
+    _write(path, metadata, list(projector.tensors(projector)), seed)
+
+
+def generate_lone_projector(path: Path, model: Path, encoder: str) -> None:
+    """Likewise one of its true output width, and a model of one layer, since it loads only beside one."""
+    name, projector = "tiny-qwen3", PROJECTORS[encoder]
+    shape = replace(_shape(name, 1), width=projector.text_width)
+    _write(model, _metadata(shape, name, "f16", 0), parts(shape, QUANTS["f16"]), 0)
+    _write(path, projector.metadata(), list(projector.tensors(projector)), 0)
 
 
 def generated(models: Path, name: str, quant: str, layers: int | None = None) -> Path:
