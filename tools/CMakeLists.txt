@@ -5,5 +5,5 @@ target_link_libraries(lockstep-knob-page PRIVATE lockstep-cli)
 add_executable(lockstep-logits logits.c)
 target_link_libraries(lockstep-logits PRIVATE lockstep-cli)
 
-add_executable(lockstep-timer timer/main.c timer/drafts.c timer/peer.c timer/steps.c)
+add_executable(lockstep-timer timer/main.c timer/drafts.c timer/encoding.c timer/peer.c timer/steps.c)
 target_link_libraries(lockstep-timer PRIVATE lockstep-cli)

@@ -60,6 +60,14 @@ class Bench(unittest.TestCase):
             self.assertTrue(0 < facts["load_seconds"] < facts["ready_seconds"], facts)
             self.assertTrue(model.stat().st_size < facts["host_bytes"] < 4 << 30, facts)
 
+    def test_an_encoder_is_timed_in_each_arm(self):
+        flags = ["--peer", "cpu", "--arms", "cpu,lockstep", "--rounds", 1]
+        report = self.report(*flags, "tiny-gemma3-encoder")
+        self.assertEqual(list(report["rows"]["tiny-gemma3-encoder/encode"]), ["cpu", "lockstep"])
+        facts = report["processes"]["tiny-gemma3-encoder/encoder"]
+        self.assertEqual([arm["encoded_tokens"] for arm in facts.values()], [16, 16])
+        self.assertEqual(report["arms"]["lockstep"]["warnings"], [])
+
     def test_each_arm_loads_once_and_they_take_turns_at_each_work(self):
         log = scratch(self) / "requests"
         keep = f">> {shlex.quote(str(log))}"

@@ -1,18 +1,23 @@
 /* One backend in one host, timed through libllama. tools/bench keeps one of these alive for each arm.
  *
- *     lockstep-timer HOST plugin|peer|cpu LIBRARY [MODEL GPU_LAYERS CPU_MOE]
+ *     lockstep-timer HOST plugin|peer|cpu LIBRARY [MODEL GPU_LAYERS CPU_MOE [ENCODER]]
  *
  * Without a model it describes the device. With one, it answers each line of its input with a line of JSON:
  *
  *     open SEQUENCES DEPTH CELLS CACHE_TYPE THREADS EXPERT_CACHE_MIB DRAFTS    a context, in place of the last
  *     steps WIDTH OUTPUTS STEPS WARM_UP REPETITIONS                            see steps.h
  *     drafts TOKENS DRAFTS ACCEPTED_PERCENT                                    see drafts.h
- *     strays                               closes the context, and lists the ops that run off the device */
+ *     strays                               closes the context, and lists the ops that run off the device
+ *
+ * With an encoder the requests are open, with no arguments, strays, and:
+ *
+ *     encode WARM_UP REPETITIONS           see encoding.h */
 #include "cli/common/json.h"
 #include "cli/common/progress.h"
 #include "cli/common/util.h"
 #include "cli/host/placement.h"
 #include "tools/timer/drafts.h"
+#include "tools/timer/encoding.h"
 #include "tools/timer/peer.h"
 #include "tools/timer/steps.h"
 
@@ -96,10 +101,14 @@ static void open_track(struct track *track, struct model *model, char **words) {
     track->position = 0;
 }
 
-static void list_strays(struct track *track, const struct model *model) {
+static void list_strays(const struct model *model) {
     static struct placement placement;
-    session_close(&track->session);
-    placement_check(model, &placement);
+    struct medium media[MEDIUM_KINDS];
+    if (model->options->mmproj) {
+        placement_check_encoder(model, &placement, media);
+    } else {
+        placement_check(model, &placement);
+    }
     json_object *ops = json_made(json_object_new_array());
     for (int i = 0; i < placement.stray_count; i++) {
         json_append(ops, json_text(placement.strays[i].op));
@@ -114,7 +123,8 @@ static void answer(struct track *track, struct model *model, char *words) {
     if (strcmp(request, "open") == 0) {
         open_track(track, model, &words);
     } else if (strcmp(request, "strays") == 0) {
-        list_strays(track, model);
+        session_close(&track->session);
+        list_strays(model);
     } else if (strcmp(request, "steps") == 0 && track->session.context) {
         struct work work = {.width = next_number(&words, 1, track->cells)};
         work.outputs = next_number(&words, 1, work.width);
@@ -129,7 +139,22 @@ static void answer(struct track *track, struct model *model, char *words) {
     } else {
         fail("\"%s\" is no request, or needs an open context", request);
     }
-    flush_output("an answer");
+}
+
+static void answer_for_encoder(struct encoding *encoding, const struct model *model, char *words) {
+    const char *request = strsep(&words, " \n");
+    if (strcmp(request, "open") == 0) {
+        encoding_open(encoding, model);
+        puts("{}");
+    } else if (strcmp(request, "strays") == 0) {
+        encoding_close(encoding);
+        list_strays(model);
+    } else if (strcmp(request, "encode") == 0 && encoding->encoder.handle) {
+        const int warm_up = next_number(&words, 0, MOST);
+        encoding_time(encoding, warm_up, next_number(&words, 1, MOST));
+    } else {
+        fail("\"%s\" is no request, or needs an open encoder", request);
+    }
 }
 
 static void serve(const struct options *options, const struct devices *devices) {
@@ -137,18 +162,25 @@ static void serve(const struct options *options, const struct devices *devices) 
     load_start = seconds_now();
     struct model model = model_load(options, devices);
     struct track track = {0};
+    struct encoding encoding = {0};
     char line[256];
     while (fgets(line, sizeof line, stdin)) {
-        answer(&track, &model, line);
+        if (options->mmproj) {
+            answer_for_encoder(&encoding, &model, line);
+        } else {
+            answer(&track, &model, line);
+        }
+        flush_output("an answer");
     }
+    encoding_close(&encoding);
     session_close(&track.session);
     ls_llama.llama_model_free(model.handle);
 }
 
 int main(int argc, char **argv) {
     process_start = seconds_now();
-    if ((argc != 4 && argc != 7) || !is_one_of(argv[2], "plugin peer cpu")) {
-        fail("usage: lockstep-timer HOST plugin|peer|cpu LIBRARY [MODEL GPU_LAYERS CPU_MOE]; tools/bench runs it");
+    if ((argc != 4 && argc != 7 && argc != 8) || !is_one_of(argv[2], "plugin peer cpu")) {
+        fail("usage: lockstep-timer HOST plugin|peer|cpu LIBRARY [MODEL GPU_LAYERS CPU_MOE [ENCODER]]; tools/bench runs it");
     }
     struct options options = options_parse((char *[]){argv[0], "probe", "--", argc > 4 ? argv[4] : "", NULL});
     const bool is_plugin = strcmp(argv[2], "plugin") == 0;
@@ -170,6 +202,7 @@ int main(int argc, char **argv) {
     } else {
         options.gpu_layers = number(argv[5], -1, MOST);
         options.cpu_moe = number(argv[6], 0, 1);
+        options.mmproj = argv[7];
         serve(&options, &devices);
     }
     return 0;

@@ -20,6 +20,7 @@ FACTS = {  # of a context: title, unit and digits
     "load_seconds": ("load s", 1, 2),
     "ready_seconds": ("ready s", 1, 2),
     "reused_graphs": ("graphs reused %", 0.01, 0),
+    "encoded_tokens": ("tokens", 1, 0),
     "tokens_per_step": ("tokens a step", 1, 2),
     "changed_tokens": ("changed tokens", 1, 0),
 }
@@ -36,6 +37,10 @@ TITLES = {
     "bonsai-27b": "Bonsai 27B",
     "gpt-oss-20b": "gpt-oss 20B",
     "deepseek-16b": "DeepSeek 16B",
+    "gemma3-encoder": "Gemma 3's encoder",
+    "gemma4-encoder": "Gemma 4's encoder",
+    "qwen3vl-encoder": "Qwen3-VL's encoder",
+    "whisper-encoder": "Whisper large's encoder",
 }
 
 
@@ -91,7 +96,7 @@ def label(row: str) -> tuple[str, str]:
         shape, quant = GENERATED[model]
         model = f"{TITLES.get(shape, shape.upper())} {quant.upper()}"
     work = work_named(name)
-    return model, work.words if work else name
+    return TITLES.get(model, model), work.words if work else name
 
 
 def is_width(row: str) -> bool:

@@ -71,9 +71,7 @@ class Rounds:
             self.meter.settle()
         old = self._timers.get(arm.name)
         with self.meter.turn() as turn:
-            timer = self._timers[arm.name] = old or Timer(
-                arm, self.setup, self.path, works[0].context.placement
-            )
+            timer = self._timers[arm.name] = old or Timer(arm, self.setup, self.path, works[0].context)
             outcome.keep_worst(arm.name, timer.open(works))
         if not old and turn.peak_bytes > 0:  # later, the peak would be that of the context before
             outcome.keep_worst(arm.name, {"peak_bytes": turn.peak_bytes})

@@ -65,7 +65,7 @@ def _score(arm: Arm, setup: Setup, model: Path, lines: Sequence[object], meter: 
 def _prefill_speed(arm: Arm, setup: Setup, model: Path) -> float:
     work = work_named("prefill")
     assert work
-    with closing(Timer(arm, setup, model, work.context.placement)) as timer:
+    with closing(Timer(arm, setup, model, work.context)) as timer:
         timer.open([work])
         return timer.steps(work)[0]
 

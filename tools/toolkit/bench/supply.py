@@ -12,10 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
 
-from toolkit.bench.works import GENERATED
+from toolkit.bench.works import ENCODERS, GENERATED
 from toolkit.errors import note
 from toolkit.models.architectures import parts
-from toolkit.models.generate import generated
+from toolkit.models.generate import generate_lone_projector, generated
 from toolkit.models.quants import QUANTS
 from toolkit.models.shapes import SHAPES, file_name
 from toolkit.process import capture
@@ -53,10 +53,24 @@ def _generate(missing: Sequence[str], folder: Path) -> dict[str, Path]:
     return paths
 
 
+def text_model_of(encoder: Path) -> Path:
+    return encoder.with_name(f"text-{encoder.name}")
+
+
+def _supplied_encoders(models: Sequence[str], directory: Path) -> Iterator[tuple[str, Path]]:
+    for model in models:
+        with tempfile.TemporaryDirectory(dir=directory) as folder:
+            path = Path(folder, file_name(model, "f16"))
+            generate_lone_projector(path, text_model_of(path), ENCODERS[model])
+            yield model, path
+
+
 def supplied(models: Sequence[str], directory: Path) -> Iterator[tuple[str, Path]]:
     """Each model and its file. One that the directory lacks is removed again: large ones fill a disk."""
-    missing = [model for model in models if not (directory / file_name(*GENERATED[model])).is_file()]
     directory.mkdir(parents=True, exist_ok=True)
+    yield from _supplied_encoders([model for model in models if model in ENCODERS], directory)
+    models = [model for model in models if model not in ENCODERS]
+    missing = [model for model in models if not (directory / file_name(*GENERATED[model])).is_file()]
     with tempfile.TemporaryDirectory(dir=directory) if missing else nullcontext("") as folder:
         made: dict[str, Path] = {}
         for model in models:

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.bench.arms import Arm
-from toolkit.bench.works import WIDEST, Context, Placement, Work
+from toolkit.bench.supply import text_model_of
+from toolkit.bench.works import ENCODE, WIDEST, Context, Work
 from toolkit.errors import ToolError
 from toolkit.models import ggml
 from toolkit.process import describe, execute
@@ -25,7 +26,7 @@ DRAFTS, ACCEPTED_PERCENT = 4, 63
 SPECULATION_TOKENS = 151
 SLOW_REPETITIONS = 3
 # Stock runs a graph twice before it captures it as a CUDA graph, and the capture is slow too.
-WARM_UP_STEPS = 4
+WARM_UP_STEPS, WARM_UP_ENCODINGS = 4, 2
 ROOM, ROOM_OF_SEVERAL = 2048, 256  # cells of a sequence beyond its prefix
 CACHE_TYPES = {kind.name: kind.number for kind in (ggml.F16, ggml.Q8_0)}
 HEAVY_OPS = {"MUL_MAT", "MUL_MAT_ID", "FLASH_ATTN_EXT"}
@@ -82,13 +83,17 @@ def plan(work: Work, setup: Setup) -> tuple[int, int, int]:
 
 
 class Timer:
-    def __init__(self, arm: Arm, setup: Setup, model: Path, placement: Placement) -> None:
+    def __init__(self, arm: Arm, setup: Setup, model: Path, context: Context) -> None:
+        placement = context.placement
+        words = [model, placement.gpu_layers, int(placement.cpu_moe)]
+        if context == ENCODE.context:
+            words = [text_model_of(model), 0, 0, model]
         self.arm, self._setup = arm, setup
         self.held_bytes = 0  # of the GPU, as far as a meter has seen
         self._checked: set[str] = set()  # cache types
         self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115 - close() closes it
         self._process = subprocess.Popen(
-            [*setup.argv(arm), str(model), str(placement.gpu_layers), str(int(placement.cpu_moe))],
+            [*setup.argv(arm), *map(str, words)],
             env=arm.environment(),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -129,13 +134,19 @@ class Timer:
     def open(self, works: Sequence[Work]) -> Facts:
         """Makes the context that these works share. Of the first, it tells the load times."""
         context = works[0].context
+        if context == ENCODE.context:
+            return self._ask("open")
         cache = context.sequences, context.depth, cells(works), CACHE_TYPES[context.cache]
         threads = self._setup.threads or self._threads(context)
         return self._ask("open", *cache, threads, context.expert_cache_mib, DRAFTS * context.speculates)
 
     def steps(self, work: Work) -> tuple[float, Facts]:
         outputs = work.width if work.kind == "block" else 1
-        answer = self._ask("steps", work.width, outputs, *plan(work, self._setup))
+        if work == ENCODE:
+            counts = (0, 1) if self._setup.on_cpu else (WARM_UP_ENCODINGS, self._setup.repetitions)
+            answer = self._ask("encode", *counts)
+        else:
+            answer = self._ask("steps", work.width, outputs, *plan(work, self._setup))
         return statistics.median(answer.pop("speeds")), answer
 
     def speculate(self) -> Facts:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from toolkit.errors import ToolError
+from toolkit.models.projectors import PROJECTORS, TRUE_PROJECTORS
 from toolkit.models.quants import QUANTS
 from toolkit.models.shapes import SHAPES
 
@@ -56,7 +57,7 @@ _NAME = re.compile(
 )
 WORK_NAMES = (
     "decode, prefill, blockN, widthN, sequencesN, undrafted or drafted, which may follow "
-    "deep-, depthN-, nglN-, cpu-moe- or expert-cache-, and end in -q8_0"
+    "deep-, depthN-, nglN-, cpu-moe- or expert-cache-, and end in -q8_0; and an encoder's encode"
 )
 _WORDS = {
     "prefill": f"prefill {PREFILL}",
@@ -68,7 +69,13 @@ _WORDS = {
 }
 
 
+# Its text model is only loaded, so none of that lies on the card.
+ENCODE = Work(Context("encoder", Placement(), 1, 0, "f16", 0, False), "encode", 1, "encode")
+
+
 def work_named(name: str) -> Work | None:
+    if name == ENCODE.kind:
+        return ENCODE
     found = _NAME.fullmatch(name)
     if not found:
         return None
@@ -108,7 +115,9 @@ TABLE = {  # the rows of `all`
     "gpt-oss-20b-mxfp4": DEFAULT_WORKS,
     "deepseek-16b-q4_k_m": DEFAULT_WORKS,
 }
+ENCODERS = {f"{name}-encoder": name for name in PROJECTORS}
 TABLES = {
+    "encoders": {f"{name}-encoder": [ENCODE.kind] for name in TRUE_PROJECTORS},
     "all": TABLE,
     "cpu": {f"{s}-{q}": ["decode", "prefill"] for s in ("1b", "8b") for q in ("q4_k_m", "q8_0", "q4_0")},
 }
@@ -135,6 +144,10 @@ def _works_of(name: str) -> tuple[str, list[str]]:
 
 def _expand(row: str, file: str | None) -> list[str]:
     model, _, name = row.rpartition("/")
+    if not file and row.removesuffix(f"/{ENCODE.kind}") in ENCODERS:
+        return [f"{model or name}/{ENCODE.kind}"]
+    if name == ENCODE.kind:
+        raise ToolError(f"{ENCODE.kind} is the work of these generated encoders alone: {', '.join(ENCODERS)}")
     usual, names = _works_of(name)
     if names and (not model or (model in GENERATED and not file)):
         return [f"{file or model or usual}/{each}" for each in names]
