@@ -36,7 +36,7 @@ struct byte_product {
                                    int32_t (&acc)[TILES][TOKENS / 2]) {
         const int fragment = from.rows[0][0].fragment;
         const uint32_t lane_at = from.tokens + from.loader.smem_tile(quarter) +
-                                 smem_tile_offset(0, lane_index() / ROW_LANES, byte_limbs_vec16(fragment));
+                                 smem_tile_offset(0, fresh_lane() / ROW_LANES, byte_limbs_vec16(fragment));
         uint2 nibbles[2 * TILES];
         uint32_t both_factors[2 * TILES];
 #pragma unroll

@@ -21,7 +21,7 @@ template <int TILES, int TOKENS> struct warp_operands {
     float (&slice)[TILES][TOKENS / 2];
 };
 
-template <int TYPE_GROUP> struct f16_product {
+template <int TYPE_GROUP, bool LSX = false> struct f16_product {
     using sum = float;
     static constexpr int CODEBOOKS = TYPE_GROUP;
     static constexpr bool IS_WIDE = ls_is_wide_group(TYPE_GROUP);
@@ -32,7 +32,7 @@ template <int TYPE_GROUP> struct f16_product {
                                      k_block_units<true> (&units)[TILES]) {
         dequantizer<TYPE> halves[2][2] = {{from.rows[0][0], from.rows[0][1]},
                                           {from.rows[TILES - 1][0], from.rows[TILES - 1][1]}};
-        const int lane = lane_index();
+        const int lane = fresh_lane();
         const uint32_t lane_at = from.tokens + smem_tile_offset(0, lane / 16 * 8 + lane % 8, lane / 8 % 2);
 #pragma unroll
         for (int quarter = 0; quarter < QUARTERS; quarter++) {
@@ -56,11 +56,16 @@ template <int TYPE_GROUP> struct f16_product {
                 const int s = i / (TOKENS / 16);
                 const int sixteen = i % (TOKENS / 16);
                 uint32_t b[4];
-                ldmatrix(b, ((lane_at + from.loader.smem_tile(quarter)) ^ s * 2 * VEC16) + sixteen * 16 * SMEM_TILE_ROW);
+                ldmatrix(b,
+                         ((lane_at + from.loader.smem_tile(quarter)) ^ s * 2 * VEC16) + sixteen * 16 * SMEM_TILE_ROW);
 #pragma unroll
                 for (int tile = 0; tile < TILES; tile++) {
                     mma(acc[tile] + sixteen * 8, a[tile][s], b[0], b[1]);
                     mma(acc[tile] + sixteen * 8 + 4, a[tile][s], b[2], b[3]);
+                }
+                /* Else ptxas starts so many loads at once that sums spill. */
+                if (!LSX && TILES == 2 && i == QUARTER_MMAS * TOKENS / 32 - 1) {
+                    scheduling_barrier(from.loader.args.k >> 31);
                 }
             }
         }
@@ -96,7 +101,7 @@ template <int TYPE_GROUP> struct f16_product {
 template <bool MINIMUMS, typename Sum, int TILES, int ACC>
 DEVICE void add_k_block(const k_block_units<true> (&units)[TILES], uint32_t scales, uint32_t sums, int strip_bytes,
                         bool is_unscaled, const Sum (&acc)[TILES][ACC], float (&slice)[TILES][ACC]) {
-    const int lane = lane_index();
+    const int lane = fresh_lane();
     uint32_t b[4] = {};
 #pragma unroll
     for (int i = 0; i < ACC; i += 4) {
@@ -128,7 +133,8 @@ template <typename Product, int TOKENS> struct mma_warp {
     tile_loader<TOKENS> &loader;
     const char *memory;
     int first_tile, first_token;
-    int starts[TILES][2]; /* of the lane's rows in a stage, plus the misalignment of each row's first K block */
+    int rows_at;             /* the offset of the lane's first row in a stage */
+    uint32_t misaligned = 0; /* a byte for each of its rows: how far the row starts into a vec16 */
     float slice[TILES][ACC] = {};
 
     METHOD mma_warp(tile_loader<TOKENS> &shared_loader, const char *shared) : loader(shared_loader), memory(shared) {
@@ -140,12 +146,17 @@ template <typename Product, int TOKENS> struct mma_warp {
         for (int half = 0; half < 2 * TILES; half++) {
             const char *row = loader.warp_tile_at(first_tile + half / 2)
                                   .weights_of(loader.work.expert_tile.expert, half % 2, lane_index() / ROW_LANES);
-            starts[half / 2][half % 2] = loader.lane_row(2 * first_tile + half) + low_bits(row, VEC16 - 1);
+            misaligned |= low_bits(row, VEC16 - 1) << 8 * half;
         }
+        rows_at = opaque(loader.lane_row(2 * first_tile));
     }
 
-    METHOD ls_expert_tile tokens() const {
-        const ls_expert_tile &all = loader.work.expert_tile;
+    /* The job once more, so that the main loop need not keep it in registers. */
+    METHOD tile_job job() const {
+        return tile_job(loader.args, loader.ctx, loader.layout.jobs, opaque(static_cast<int>(blockIdx.x)));
+    }
+
+    METHOD ls_expert_tile tokens(const ls_expert_tile &all) const {
         return {all.expert, all.first + first_token, min(all.count - first_token, TOKENS), 0};
     }
 
@@ -159,21 +170,20 @@ template <typename Product, int TOKENS> struct mma_warp {
     }
 
     METHOD uint32_t scales() const {
-        return loader.memory + loader.header(loader.odd) + first_token * sizeof(float);
+        return loader.memory + loader.header(loader.work.k_block) + first_token * sizeof(float);
     }
 
     METHOD warp_operands<TILES, TOKENS> operands() {
-        const ls_expert_tile mine = tokens();
+        const ls_expert_tile mine = tokens(loader.work.expert_tile);
         const uneven_place place = {loader.work.k_block, mine.first, mine.count, !is_unscaled()};
         warp_operands<TILES, TOKENS> from = {loader, {}, loader.memory + first_token * SMEM_TILE_ROW, place, slice};
         const int at = loader.work.k_block * loader.layout.parts[loader.part].k_block_bytes;
-        /* Without opaque, the compiler would compute every type's addresses once, and keep them all in registers. */
-        const int fragment = opaque(lane_index()) & (ROW_LANES - 1);
+        const uint32_t offsets = misaligned + (at & (VEC16 - 1)) * 0x01010101U;
+        const char *first = memory + loader.stage(loader.work.k_block) + rows_at;
+        const int fragment = fresh_lane() % ROW_LANES;
 #pragma unroll
         for (int half = 0; half < 2 * TILES; half++) {
-            const int start = starts[half / 2][half % 2];
-            from.rows[half / 2][half % 2] = {memory + loader.stage(loader.odd) +
-                                                 ((start & -VEC16) | ((start + at) & (VEC16 - 1))),
+            from.rows[half / 2][half % 2] = {first + loader.row_step(half) + (offsets >> 8 * half & (VEC16 - 1)),
                                              fragment, memory + loader.args.memory.codebook_at};
         }
         return from;
@@ -192,6 +202,7 @@ template <typename Product, int TOKENS> struct mma_warp {
                 for (int quarter = 1; quarter < QUARTERS; quarter++) {
                     loader.begin_quarter(quarter);
                 }
+                memset(units, 0, sizeof units);
             }
             if (__builtin_expect(pass == HIGH_LIMBS, 1)) {
                 return;
@@ -210,17 +221,31 @@ template <typename Product, int TOKENS> struct mma_warp {
 
     METHOD void add(const k_block_units<true> (&units)[TILES], const typename Product::sum (&acc)[TILES][ACC]) {
         const int width = loader.args.tile.tokens;
-        const uint32_t sums =
-            loader.memory + loader.header(loader.odd) + gemm_loads::header_bytes(width, false) + first_token * VEC16;
+        const uint32_t sums = loader.memory + loader.header(loader.work.k_block) +
+                              gemm_loads::header_bytes(width, false) + first_token * VEC16;
         Product::HAS_MINIMUMS &&loader.layout.parts[loader.part].has_minimums
             ? add_k_block<Product::HAS_MINIMUMS>(units, scales(), sums, width * VEC16, is_unscaled(), acc, slice)
             : add_k_block<false>(units, scales(), sums, 0, is_unscaled(), acc, slice);
     }
 
-    METHOD void mainloop() {
+    /* Hands on the K slice that `k_block` has ended. */
+    METHOD void end_term(int k_block, float4 (&totals)[TILES][ACC / 4]) {
         const ls_matmul_args &args = loader.args;
-        float4 own[TILES][ACC / 4];
-        int terms = 0;
+        const int threads = args.tile.rows / WARP_TILE_ROWS * WARP;
+        float4 *term = nullptr;
+        if (args.split_k > 1) {
+            term = job().term_in_scratch(args, loader.ctx, loader.layout.jobs, k_block) +
+                   first_token / GROUP_TOKENS * threads + first_tile * WARP + fresh_lane();
+        }
+#pragma unroll
+        for (int tile = 0; tile < TILES; tile++) {
+            k_slice_sink<1> sink{term + tile * WARP, in_local_memory(args, totals[tile]), k_block < LS_SLICE_BLOCKS};
+            sink.take(args, slice[tile], threads, loader.work.is_done());
+        }
+    }
+
+    METHOD void mainloop() {
+        float4 totals[TILES][ACC / 4];
         int pass = loader.start_activations();
 #pragma unroll 1
         do {
@@ -229,32 +254,23 @@ template <typename Product, int TOKENS> struct mma_warp {
             multiply(pass, acc, units);
             pass = loader.follows() ? loader.next_pass() : HIGH_LIMBS;
             loader.release_stage();
-            if (has_tokens()) {
-                add(units, acc);
-            }
+            add(units, acc);
             const int k_block = loader.work.k_block;
             if (__builtin_expect(loader.work.advance(), 0) || is_unscaled()) {
-                const int threads = args.tile.rows / WARP_TILE_ROWS * WARP;
-                float4 *in_scratch = loader.work.term_in_scratch(args, loader.ctx, loader.layout.jobs, k_block) +
-                                     first_token / GROUP_TOKENS * threads + first_tile * WARP + lane_index();
-#pragma unroll
-                for (int tile = 0; tile < TILES; tile++) {
-                    k_slice_sink<1>{in_scratch + tile * WARP, in_local_memory(args, own[tile]), terms == 0}.take(
-                        args, slice[tile], threads, loader.work.is_done());
-                }
-                terms++;
+                end_term(k_block, totals);
             }
-            loader.odd ^= 1;
         } while (!loader.work.is_done());
     }
 
     METHOD void run() {
         mainloop();
+        const tile_job work = job();
 #pragma unroll 1
         for (int tile = 0; tile < TILES && loader.args.split_k == 1 && has_tokens(); tile++) {
-            const warp_tile rows = loader.warp_tile_at(first_tile + tile);
-            rows.gated ? store_tile<true>(loader.args, loader.ctx, rows, tokens(), slice[0])
-                       : store_tile<false>(loader.args, loader.ctx, rows, tokens(), slice[0]);
+            const warp_tile rows(loader.args, loader.layout.jobs.tiles, work.row_tile, loader.args.tile.rows,
+                                 first_tile + tile);
+            rows.gated ? store_tile<true>(loader.args, loader.ctx, rows, tokens(work.expert_tile), slice[0])
+                       : store_tile<false>(loader.args, loader.ctx, rows, tokens(work.expert_tile), slice[0]);
 #pragma unroll
             for (int i = 0; i < ACC; i++) {
                 slice[0][i] = slice[TILES - 1][i];
@@ -286,7 +302,7 @@ static __global__ void __launch_bounds__(ls_most_mma_warps(TOKENS) * WARP, 1)
     if (loader.work.expert_tile.count == 0) {
         return;
     }
-    loader.load_weights(loader.work.k_block, 0);
+    loader.load_weights(loader.work.k_block);
     load_codebook<Product::CODEBOOKS>(args, tile_memory + args.memory.codebook_at);
     mma_warp<Product, TOKENS> warp(loader, tile_memory);
     if (can_prefetch) {
@@ -317,6 +333,13 @@ template <typename Product> static int launch_product(const ls_matmul_args &args
 }
 
 template <int TYPE_GROUP> int launch_gemm_mma(const ls_matmul_args &args, const ls_launch_config *how) {
+#ifdef LS_WITH_HOPPER
+    if constexpr (TYPE_GROUP == LS_TYPE_GROUP_COMMON) {
+        if (getenv("LSX_FREE")) {
+            return launch_product<f16_product<TYPE_GROUP, true>>(args, how);
+        }
+    }
+#endif
     return launch_product<f16_product<TYPE_GROUP>>(args, how);
 }
 

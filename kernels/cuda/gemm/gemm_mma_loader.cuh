@@ -24,16 +24,27 @@ struct mma_layout {
     bool uses_tma;
 };
 
-/* With TMA, one load of each kind is in flight at a time. */
+/* With TMA, one load of each kind is in flight at a time. A job starts at an even K block, so the phases follow from the
+ * numbers of the step and of the K block. */
 struct mma_barriers {
     uint64_t activations, weights;
 };
+
+/* What follows from these is computed where it is used. Else the compiler would compute every address of the main loop
+ * once, and keep them all in registers. */
+DEVICE uint32_t fresh_thread() {
+    return opaque(static_cast<int>(threadIdx.x));
+}
+
+DEVICE int fresh_lane() {
+    return static_cast<int>(fresh_thread() % WARP);
+}
 
 template <int WARP_TOKENS> struct tile_loader {
     static constexpr int STEP = ls_step_quarters(WARP_TOKENS);
     static constexpr int STEPS = QUARTERS / STEP;
     static constexpr int RUN = gemm_mma_loads::run(WARP_TOKENS);
-    static constexpr int TURN = ROW_LANES * VEC16;        /* bytes of a row in one turn */
+    static constexpr int TURN = ROW_LANES * VEC16; /* bytes of a row in one turn */
     static constexpr int L2_LINE = 128;
 
     const ls_matmul_args &args;
@@ -44,10 +55,9 @@ template <int WARP_TOKENS> struct tile_loader {
     tile_job work;
     int part, first_row;
     const char *rows[2];  /* that this lane loads with three others */
-    uint32_t rows_to[2];  /* their addresses in the first stage */
+    int rows_to;          /* the offset of the first of them in a stage */
     const char *operands; /* this thread's first vec16 of the next step to load */
     int pass = HIGH_LIMBS;
-    int odd = 0; /* whether the K block is an odd one of the job */
 
     METHOD tile_loader(const ls_matmul_args &all, const kernel_context &context, const mma_layout &laid_out,
                        const weight_tensor_maps &maps, const char *shared, const mma_barriers &both)
@@ -55,12 +65,13 @@ template <int WARP_TOKENS> struct tile_loader {
           barriers(opaque(static_cast<int>(shared_address(&both)))), work(all, context, laid_out.jobs, blockIdx.x) {
         part = static_cast<int>(warp_tile_at(0).part - args.parts);
         first_row = warp_tile_at(0).first_row;
+        const int first_half = warp_index() * layout.warp_halves;
 #pragma unroll
         for (int i = 0; i < 2; i++) {
-            const int half = warp_index() * layout.warp_halves + (i & (layout.warp_halves - 1));
+            const int half = first_half + (i & (layout.warp_halves - 1));
             rows[i] = warp_tile_at(half / 2).weights_of(work.expert_tile.expert, half % 2, lane_index() / ROW_LANES);
-            rows_to[i] = opaque(static_cast<int>(memory) + stage(0) + lane_row(half));
         }
+        rows_to = opaque(lane_row(first_half));
         operands = ctx.scratch + smem_tile_at(args, work.k_block * QUARTERS, work.expert_tile.first) + thread_at();
     }
 
@@ -69,7 +80,8 @@ template <int WARP_TOKENS> struct tile_loader {
     }
 
     static METHOD uint32_t thread_at() {
-        return (threadIdx.x / WARP * RUN * WARP + threadIdx.x % WARP) * VEC16;
+        const uint32_t thread = fresh_thread();
+        return (thread / WARP * RUN * WARP + thread % WARP) * VEC16;
     }
 
     /* These three are offsets in shared memory. */
@@ -77,19 +89,24 @@ template <int WARP_TOKENS> struct tile_loader {
         return quarter % (2 * STEP) * gemm_loads::smem_tile_bytes(args.tile.tokens);
     }
 
-    METHOD int stage(int parity) const {
+    METHOD int stage(int k_block) const {
         return 2 * STEP * gemm_loads::smem_tile_bytes(args.tile.tokens) +
-               (parity & (args.memory.stages - 1)) * args.memory.stage_bytes;
+               (k_block & (args.memory.stages - 1)) * args.memory.stage_bytes;
     }
 
-    METHOD int header(int parity) const {
-        return args.memory.headers_at + parity * args.memory.header_bytes;
+    METHOD int header(int k_block) const {
+        return args.memory.headers_at + (k_block & 1) * args.memory.header_bytes;
     }
 
     /* From the start of a stage. */
     METHOD int lane_row(int half) const {
         return (stage_row(args.gate != LS_IDENTITY, args.tile.rows, half / 2, half % 2) + lane_index() / ROW_LANES) *
                layout.parts[part].pitch;
+    }
+
+    /* From a lane's row in the first half of a warp tile to its row `halves` further on. */
+    METHOD int row_step(int halves) const {
+        return stage_row(args.gate != LS_IDENTITY, args.tile.rows, halves / 2, halves % 2) * layout.parts[part].pitch;
     }
 
     METHOD bool follows() const {
@@ -112,10 +129,10 @@ template <int WARP_TOKENS> struct tile_loader {
     }
 
     /* Loads zeros past the end of a row. */
-    METHOD void load_weights(int k_block, int parity) const {
+    METHOD void load_weights(int k_block) const {
         const int at = k_block * layout.parts[part].k_block_bytes;
         const auto copy_tma_tiles = [&]() INLINED {
-            tma.copy_stage(args, memory + stage(parity), layout.parts[part].pitch, args.tile.rows, part, at, first_row,
+            tma.copy_stage(args, memory + stage(k_block), layout.parts[part].pitch, args.tile.rows, part, at, first_row,
                            work.expert_tile.expert, barriers + offsetof(mma_barriers, weights));
         };
         if (by_tma(tma.exist, copy_tma_tiles)) {
@@ -123,12 +140,12 @@ template <int WARP_TOKENS> struct tile_loader {
         }
         const int bytes = layout.parts[part].k_block_bytes;
         const int left = static_cast<int>(args.parts[part].row_bytes) - at;
-        const int lane_at = lane_index() % ROW_LANES * VEC16;
+        const int lane_at = fresh_lane() % ROW_LANES * VEC16;
 #pragma unroll
         for (int i = 0; i < 2 && i < layout.warp_halves; i++) {
             const int offset = low_bits(rows[i] + at, VEC16 - 1);
             const char *from = rows[i] + static_cast<uint32_t>(at + lane_at) - offset;
-            uint32_t to = rows_to[i] + stage(parity) - stage(0) + lane_at;
+            uint32_t to = memory + stage(k_block) + rows_to + row_step(i) + lane_at;
             int wanted = gemm_mma_loads::end(offset, bytes) - lane_at;
             if (__builtin_expect(left < bytes + VEC16, 0)) {
 #pragma unroll 1
@@ -155,21 +172,21 @@ template <int WARP_TOKENS> struct tile_loader {
         const int last = min((k_block + 1) * bytes, static_cast<int>(args.parts[part].row_bytes)) - 1;
 #pragma unroll 1
         for (int at = k_block * bytes; at <= last; at += ROW_LANES * L2_LINE) {
-            const uint32_t byte = min(at + lane_index() % ROW_LANES * L2_LINE, last);
+            const uint32_t byte = min(at + fresh_lane() % ROW_LANES * L2_LINE, last);
             prefetch_l2(rows[0] + byte);
             prefetch_l2(rows[1] + byte);
         }
     }
 
     /* Returns its bytes, for the load_step that follows and arrives at the barrier for both. */
-    METHOD int load_header(int k_block, int parity) const {
+    METHOD int load_header(int k_block) const {
         const header_layout at{args};
         const int tokens = args.tile.tokens;
         const bool has_sums = layout.parts[part].has_minimums;
         const char *scales = ctx.scratch + at.scale_at(k_block, work.expert_tile.first);
         const char *sums = ctx.scratch + at.sums_at(k_block, work.expert_tile.first, 0);
         const uint32_t strip_bytes = at.slots() * VEC16;
-        const uint32_t scales_to = memory + header(parity);
+        const uint32_t scales_to = memory + header(k_block);
         const uint32_t sums_to = scales_to + gemm_loads::header_bytes(tokens, false);
         const auto copy_in_bulk = [&]() INLINED {
             tma_load(scales_to, scales, gemm_loads::header_bytes(tokens, false), barriers);
@@ -179,7 +196,7 @@ template <int WARP_TOKENS> struct tile_loader {
             }
         };
         if (!by_tma(layout.uses_tma, copy_in_bulk)) {
-            const uint32_t byte = threadIdx.x * VEC16;
+            const uint32_t byte = fresh_thread() * VEC16;
             if (byte < gemm_loads::header_bytes(tokens, false)) {
                 cp_async(scales_to + byte, scales + byte);
             }
@@ -205,12 +222,13 @@ template <int WARP_TOKENS> struct tile_loader {
             if (by_tma(layout.uses_tma, copy_in_bulk)) {
                 continue;
             }
+            const uint32_t to = memory + smem_tile(quarter) + thread_at();
             uint32_t done = 0;
 #pragma unroll 1
             do {
 #pragma unroll
                 for (int byte = 0; byte < RUN * WARP * VEC16; byte += WARP * VEC16) {
-                    cp_async(memory + smem_tile(quarter) + thread_at() + done + byte, operands + done + byte);
+                    cp_async(to + done + byte, operands + done + byte);
                 }
                 done += layout.turn_bytes;
             } while (__builtin_expect(done < bytes, 0));
@@ -224,7 +242,7 @@ template <int WARP_TOKENS> struct tile_loader {
 
     /* Where any token of the tile is refined, the low limbs come first. */
     METHOD int first_pass(const char *scales) const {
-        const int4 four = reinterpret_cast<const int4 *>(scales)[lane_index() & (args.tile.tokens / 4 - 1)];
+        const int4 four = reinterpret_cast<const int4 *>(scales)[fresh_lane() & (args.tile.tokens / 4 - 1)];
         return is_any_refined(four) ? layout.parts[part].first_refined_pass : HIGH_LIMBS;
     }
 
@@ -232,7 +250,7 @@ template <int WARP_TOKENS> struct tile_loader {
     METHOD int start_activations() {
         const int first = first_pass(ctx.scratch + header_layout{args}.scale_at(work.k_block, work.expert_tile.first));
         operands += limbs_at(first);
-        load_step(0, load_header(work.k_block, 0));
+        load_step(0, load_header(work.k_block));
         return first;
     }
 
@@ -242,7 +260,7 @@ template <int WARP_TOKENS> struct tile_loader {
         if (HAS_TMA && layout.uses_tma) {
             mbarrier_wait(barriers, step % 2);
             if (step == 0 && tma.exist) {
-                mbarrier_wait(barriers + offsetof(mma_barriers, weights), odd);
+                mbarrier_wait(barriers + offsetof(mma_barriers, weights), work.k_block & 1);
             }
         }
         sync();
@@ -252,9 +270,9 @@ template <int WARP_TOKENS> struct tile_loader {
         pass = next;
         wait_for_step<0>(0);
         const bool moves_on = pass == HIGH_LIMBS && follows();
-        load_step(1, moves_on ? load_header(work.k_block + 1, odd ^ 1) : 0);
+        load_step(1, moves_on ? load_header(work.k_block + 1) : 0);
         if (moves_on) {
-            args.memory.stages == 2 ? load_weights(work.k_block + 1, odd ^ 1) : prefetch_weights(work.k_block + 1);
+            args.memory.stages == 2 ? load_weights(work.k_block + 1) : prefetch_weights(work.k_block + 1);
         }
         cp_async_commit();
         __syncwarp();
@@ -262,7 +280,8 @@ template <int WARP_TOKENS> struct tile_loader {
 
     /* The pass after this one. From the second step on, the next header has landed. */
     METHOD int next_pass() const {
-        return pass == HIGH_LIMBS ? first_pass(shared_pointer<const char>(memory + header(odd ^ 1))) : pass - 1;
+        return pass == HIGH_LIMBS ? first_pass(shared_pointer<const char>(memory + header(work.k_block + 1)))
+                                  : pass - 1;
     }
 
     /* Comes before each quarter but the first. */
@@ -277,7 +296,8 @@ template <int WARP_TOKENS> struct tile_loader {
         } else if (pass != HIGH_LIMBS || follows()) {
             const int next = next_pass();
             if (__builtin_expect(next != pass, 0)) {
-                operands += limbs_at(next) - limbs_at(pass) - (pass == HIGH_LIMBS ? 0 : QUARTERS * layout.quarter_bytes);
+                operands +=
+                    limbs_at(next) - limbs_at(pass) - (pass == HIGH_LIMBS ? 0 : QUARTERS * layout.quarter_bytes);
             }
             load_step(0);
         }
@@ -288,7 +308,7 @@ template <int WARP_TOKENS> struct tile_loader {
     METHOD void release_stage() const {
         if (args.memory.stages == 1 && follows()) {
             sync();
-            load_weights(work.k_block + 1, 0);
+            load_weights(work.k_block + 1);
             cp_async_commit();
             __syncwarp();
         }

@@ -113,14 +113,15 @@ static unsigned faults_of(const struct ls_matmul_args *args, int shared, int64_t
     const bool dense = args->dispatch == LS_DENSE;
     const bool covered = !dense || (args->expert_tiles == reach.expert_tiles && (!gemv || args->expert_tiles == 1));
     const bool cuts_slices = args->split_blocks % LS_SLICE_BLOCKS != 0;
-    const bool may_cut =
-        args->split_k > 1 && args->tile.tokens <= LS_MOST_SLICE_SPLIT_TOKENS;
+    const bool may_cut = args->split_k > 1 && args->tile.tokens <= LS_MOST_SLICE_SPLIT_TOKENS;
     const bool dealt = args->split_k == ls_ceil_div(ls_matmul_k_blocks(args->k), args->split_blocks) &&
-                       (args->split_k == 1 || (dense && !gemv)) && (!cuts_slices || may_cut);
+                       (args->split_k == 1 || (dense && !gemv)) && (!cuts_slices || may_cut) &&
+                       args->split_blocks % 2 == 0;
     const bool routed = args->dispatch != LS_SORTED || args->sorted_ids >= ls_max(reach.slots, args->padded_tokens);
     /* An smem tile is swizzled by slot, so it cannot hold an expert tile that starts at just any slot. */
     const bool launches =
-        (args->dispatch != LS_UNSORTED || gemv) && (args->tile.kernel != LS_GEMM_INT8 || args->parts[0].type == LS_Q4_K) &&
+        (args->dispatch != LS_UNSORTED || gemv) &&
+        (args->tile.kernel != LS_GEMM_INT8 || args->parts[0].type == LS_Q4_K) &&
         (args->parts[0].row_bytes % LS_VEC16 == 0 || ls_tile_blocks(args->tile.kernel, args->tile.tokens) == 1);
     return (unsigned)!covered << AUDIT_TOKENS |
            (unsigned)(reach.slots > args->padded_tokens) << AUDIT_ACTIVATION_PADDING |
