@@ -70,7 +70,7 @@ class Harness(unittest.TestCase):
 
     @needs("torch")
     def test_its_hugging_face_backend_agrees_within_the_formats_error(self):
-        """For 16 bits, that is how far the backend moves when it computes in the checkpoint's own bfloat16."""
+        """For 16 bits, that is how far the backend moves when it computes in the checkpoint's bfloat16."""
         runs = self.runs(hugging_face("float32"), hugging_face("bfloat16"), lockstep(quant="f16"), lockstep())
         exact, bf16, f16, q8_0 = runs
         self.assertEqual([f16["generation"], q8_0["generation"]], [exact["generation"]] * 2)

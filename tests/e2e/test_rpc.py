@@ -40,7 +40,9 @@ def is_listening(port):
 
 class TwoServers(unittest.TestCase):
     def setUp(self):
-        self.host = support.other_hosts("lib/libggml-rpc.so")[0]
+        self.host = support.newest_host()
+        if not (self.host / "lib/libggml-rpc.so").exists():
+            self.skipTest("the newest host was built without RPC")
 
     def start(self, device):
         with socket.create_server(("127.0.0.1", 0)) as free:

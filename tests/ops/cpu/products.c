@@ -51,11 +51,12 @@ static bool is_tame(int type, const int8_t *codebooks, const char *block) {
     return true;
 }
 
-/* Random bits would make nearly every row of floats NaN, so wild ones get a size of their own instead. */
+/* Random bits would make nearly every row of floats NaN, so wild ones get a size of their own instead. Some K blocks
+ * have a large weight, which makes about half of them uneven. */
 static void fill_block(int type, const int8_t *codebooks, bool is_wild, int64_t row, char *block) {
     static const float sizes[] = {0x1p-20F, 0x1p-101F, 0x1p-130F, 65600.0F, 0x1p108F, 0x1p109F};
     if (ls_is_float(type)) {
-        const float x = is_wild && draw() % 2048 == 0 ? NAN : uniform();
+        const float x = is_wild && draw() % 2048 == 0 ? NAN : uniform() * (draw() % 512 ? 1.0F : 24.0F);
         ls_store_float(type, block, is_wild ? x * sizes[row / 2 % 6] : x);
         return;
     }

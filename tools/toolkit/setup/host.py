@@ -91,7 +91,7 @@ def newest_host() -> Path:
             return NEWEST_HOST
         note(f"Compiling {package} for {NEWEST_HOST}, which takes some minutes")
         options = {
-            "CMAKE_ARGS": "-DLLAVA_BUILD=OFF",
+            "CMAKE_ARGS": "-DLLAVA_BUILD=OFF -DGGML_RPC=ON",
             "SKBUILD_CMAKE_DEFINE": f"CMAKE_PROJECT_INCLUDE={Path(__file__).with_name('newest_host.cmake')}",
             "CMAKE_BUILD_PARALLEL_LEVEL": str(len(os.sched_getaffinity(0))),
         }
