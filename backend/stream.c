@@ -239,7 +239,7 @@ static void optimize(struct gg_backend *backend, struct gg_graph *graph) {
         ls_mark(graph->nodes[i], LS_MARK_ON_ACCEL);
     }
     if (ls_knobs()->fusion) {
-        ls_arrange_graph(graph);
+        ls_order_graph(graph);
     }
     ls_executor_reserve(executor, ls_graph_scratch(&executor->device->target, graph));
 }

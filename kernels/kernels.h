@@ -7,6 +7,7 @@
 #include "kernels/numerics/binary.h"
 #include "kernels/numerics/convolution.h"
 #include "kernels/numerics/copy.h"
+#include "kernels/numerics/delta_mixer.h"
 #include "kernels/numerics/dot.h"
 #include "kernels/numerics/hadamard.h"
 #include "kernels/numerics/hyper.h"
@@ -62,6 +63,7 @@
     X(moe_combine,      ls_moe_combine_args) \
     X(late_moe_combine, ls_moe_combine_args) \
     X(recurrence,       ls_recurrence_args)  \
+    X(delta_mixer,      ls_delta_mixer_args) \
     X(indexer,          ls_indexer_args)     \
     X(top_cells,        ls_top_cells_args)   \
     X(top_k_mask,       ls_top_k_mask_args)  \

@@ -6,7 +6,8 @@
 #include <stdlib.h>
 
 /* The first that takes a window wins. */
-static ls_fusion *const fusions[] = {ls_fuse_matmul, ls_fuse_heads, ls_fuse_norm, ls_fuse_route, ls_fuse_moe_combine};
+static ls_fusion *const fusions[] = {ls_fuse_matmul, ls_fuse_heads,       ls_fuse_norm,
+                                     ls_fuse_route,  ls_fuse_moe_combine, ls_fuse_delta_mixer};
 
 /* The buffers that a graph writes: in llama.cpp its compute buffer and its caches. */
 struct written {
@@ -120,7 +121,7 @@ static void log_launch(const struct ls_window *window, const struct ls_launch *l
 }
 
 static enum gg_status plan_nodes(const struct ls_target *target, const int8_t *codebooks, const struct gg_graph *graph,
-                                 const struct gg_tensor **nodes, struct ls_plan *plan) {
+                                 const struct gg_tensor **nodes, int *places, struct ls_plan *plan) {
     struct written written = {0};
     int count = 0;
     for (int i = 0; i < graph->n_nodes; i++) {
@@ -137,10 +138,11 @@ static enum gg_status plan_nodes(const struct ls_target *target, const int8_t *c
             return GG_FAILED;
         }
         note_written(&written, gg_buffer_of(node));
+        places[count] = i;
         nodes[count++] = node;
     }
     for (int at = 0, in_flight = 0; at < count;) {
-        const struct ls_window window = {target, graph, nodes + at, plan->launches + at, count - at};
+        const struct ls_window window = {target, graph, nodes + at, plan->launches + at, count - at, places + at};
         struct ls_launch launch;
         fuse(&window, &launch);
         mark_weights_prefetchable(&written, &window, &launch);
@@ -170,14 +172,25 @@ enum gg_status ls_plan_graph(const struct ls_target *target, const int8_t *codeb
         plan->capacity = plan->launches ? graph->n_nodes : 0;
     }
     const struct gg_tensor **nodes = (const struct gg_tensor **)calloc((size_t)graph->n_nodes, sizeof(void *));
+    int *places = calloc((size_t)graph->n_nodes, sizeof *places);
     enum gg_status status = GG_ALLOC_FAILED;
-    if (nodes && plan->launches) {
-        status = plan_nodes(target, codebooks, graph, nodes, plan);
+    if (nodes && places && plan->launches) {
+        status = plan_nodes(target, codebooks, graph, nodes, places, plan);
     } else {
         ls_log(LS_LOG_ERROR, "out of host memory while planning %d nodes", graph->n_nodes);
     }
     free((void *)nodes);
+    free(places);
     return status;
+}
+
+void ls_order_graph(struct gg_graph *graph) {
+    ls_arrange_graph(graph);
+    for (int i = 0; i < graph->n_nodes; i++) {
+        if (graph->nodes[i]->src[5] && ls_is_op(graph->nodes[i], "GATED_DELTA_NET")) {
+            ls_arrange_delta_mixer(graph, i);
+        }
+    }
 }
 
 int64_t ls_graph_scratch(const struct ls_target *target, const struct gg_graph *graph) {
@@ -186,6 +199,9 @@ int64_t ls_graph_scratch(const struct ls_target *target, const struct gg_graph *
         struct ls_launch launch;
         if (ls_does_work(graph->nodes[i]) && !ls_plan_node(target, graph->nodes[i], &launch)) {
             scratch = ls_max(scratch, ls_max(launch.scratch, launch.reserve));
+            if (launch.kernel == LS_KERNEL_recurrence) {
+                scratch = ls_max(scratch, ls_delta_mixer_scratch(&launch.args.recurrence));
+            }
         }
     }
     return scratch;

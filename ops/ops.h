@@ -60,7 +60,7 @@ enum gg_status ls_plan_graph(const struct ls_target *target, const int8_t *codeb
                              struct ls_plan *plan);
 
 /* Before allocation: moves nodes that can share a launch next to each other. */
-void ls_arrange_graph(struct gg_graph *graph);
+void ls_order_graph(struct gg_graph *graph);
 
 /* Before allocation: the most scratch that any one node needs. */
 int64_t ls_graph_scratch(const struct ls_target *target, const struct gg_graph *graph);

@@ -10,14 +10,10 @@ struct chain {
     int count;
 };
 
-static const struct gg_tensor *owner_of(const struct gg_tensor *tensor) {
-    return tensor->view_src ? tensor->view_src : tensor;
-}
-
 /* Whether `operand` is all of the dense `value`, in the shape given. */
 static bool is_reshaped(const struct gg_tensor *operand, const struct gg_tensor *value, int64_t ne0, int64_t ne1,
                         int64_t ne2) {
-    return owner_of(operand) == owner_of(value) && operand->data == value->data && ls_is_dense_f32(operand) &&
+    return ls_owner_of(operand) == ls_owner_of(value) && operand->data == value->data && ls_is_dense_f32(operand) &&
            ls_has_shape(operand, ne0, ne1, ne2, 1) && ls_host.tensor_bytes(operand) == ls_host.tensor_bytes(value);
 }
 

@@ -1,5 +1,18 @@
 #include "ops/fusion/fusion.h"
 
+struct ls_window ls_window_from(const struct ls_window *window, int at) {
+    return (struct ls_window){window->target,        window->graph,      window->nodes + at,
+                              window->launches + at, window->count - at, window->places + at};
+}
+
+const struct gg_tensor *ls_owner_of(const struct gg_tensor *tensor) {
+    return tensor->view_src ? tensor->view_src : tensor;
+}
+
+bool ls_is_op(const struct gg_tensor *node, const char *op) {
+    return strcmp(ls_host.op_name(node), op) == 0;
+}
+
 bool ls_can_elide(const struct ls_window *window, const struct gg_tensor *tensor, int readers) {
     return !tensor->view_src && !(tensor->flags & GG_FLAG_OUTPUT) &&
            ls_host_use_count(window->graph, tensor) == readers;

@@ -11,13 +11,22 @@ struct ls_window {
     const struct gg_tensor *const *nodes;
     const struct ls_launch *launches;
     int count;
+    const int *places; /* of the nodes in the graph */
 };
 
 /* Given a copy of the window's first launch, makes it do the work of more nodes, with the same bits.
  * Returns how many nodes it now stands for, or 0 to have the copy thrown away. */
 typedef int ls_fusion(const struct ls_window *, struct ls_launch *);
 
-ls_fusion ls_fuse_matmul, ls_fuse_norm, ls_fuse_heads, ls_fuse_route, ls_fuse_moe_combine;
+ls_fusion ls_fuse_matmul, ls_fuse_norm, ls_fuse_heads, ls_fuse_route, ls_fuse_moe_combine, ls_fuse_delta_mixer;
+
+/* The window without its first `at` nodes. */
+struct ls_window ls_window_from(const struct ls_window *window, int at);
+
+/* The tensor whose memory this one is. */
+const struct gg_tensor *ls_owner_of(const struct gg_tensor *tensor);
+
+bool ls_is_op(const struct gg_tensor *node, const char *op);
 
 /* Whether `tensor` need not be written when its `readers` join its launch. */
 bool ls_can_elide(const struct ls_window *window, const struct gg_tensor *tensor, int readers);
@@ -28,5 +37,23 @@ int ls_take_gain(const struct ls_window *window, struct ls_normed_rows *rows);
 
 /* The bias or residual that the node after `at` adds to the result there, which nothing else reads; or NULL. */
 const struct gg_tensor *ls_addend_after(const struct ls_window *window, int at);
+
+/* The most scratch that a delta net needs as part of a mixer. */
+int64_t ls_delta_mixer_scratch(const struct ls_recurrence_args *alone);
+
+/* Before allocation: makes neighbours of the products that share their activations. */
+void ls_arrange_graph(struct gg_graph *graph);
+
+/* Before allocation: makes neighbours of the nodes around the delta net at `at`. */
+void ls_arrange_delta_mixer(struct gg_graph *graph, int at);
+
+/* ops/fusion/order.c */
+enum { LS_FUSION_REACH = 64 };
+
+/* The node's place in the graph, if that is within reach of `near`. Else, and for NULL, -1. */
+int ls_place_of(const struct gg_graph *graph, const struct gg_tensor *node, int near);
+
+/* Moves a node to an earlier place, unless it must follow one of those between. Returns whether it did. */
+bool ls_hoist(struct gg_graph *graph, int from, int to);
 
 #endif

@@ -127,8 +127,7 @@ static bool take_hadamard(const struct ls_window *window, struct jobs *jobs, int
 
 /* Returns how many nodes it took. */
 static int take_norm(const struct ls_window *window, struct jobs *jobs, int at) {
-    const struct ls_window rest = {window->target, window->graph, window->nodes + at, window->launches + at,
-                                   window->count - at};
+    const struct ls_window rest = ls_window_from(window, at);
     struct ls_normed_rows rows = rest.launches->args.norm.rows;
     if (jobs->count == LS_ROPE_JOBS || rows.x.ne[0] % LS_NORM_RUN || rows.x.ne[0] > LS_LONGEST_NORMED_HEAD) {
         return 0;

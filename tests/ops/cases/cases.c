@@ -72,6 +72,7 @@ const struct test_case *all_cases(int *count) {
         add_resample_cases();
         add_hyper_cases();
         add_recurrence_cases();
+        add_delta_mixer_cases();
         add_routing_cases();
         add_matmul_cases();
         add_integer_sum_cases();
