@@ -5,6 +5,7 @@
 
 #include "kernels/numerics/attention.h"
 #include "kernels/numerics/binary.h"
+#include "kernels/numerics/conv_gemm.h"
 #include "kernels/numerics/convolution.h"
 #include "kernels/numerics/copy.h"
 #include "kernels/numerics/delta_mixer.h"
@@ -50,11 +51,13 @@
     X(im2col,           ls_im2col_args)      \
     X(col2im,           ls_col2im_args)      \
     X(convolution,      ls_convolution_args) \
+    X(conv_gemm,        ls_conv_gemm_args)   \
     X(regrid,           ls_regrid_args)      \
     X(interpolate,      ls_interpolate_args) \
     X(timesteps,        ls_timesteps_args)   \
     X(pooling,          ls_pooling_args)     \
     X(reduce,           ls_reduce_args)      \
+    X(layer_norm,       ls_layer_norm_args)  \
     X(total,            ls_total_args)       \
     X(cumsum,           ls_total_args)       \
     X(sort,             ls_sort_args)        \
@@ -74,10 +77,9 @@
 
 /* Those that a GPU runs as a plain loop: ls_NAME_item for each of ls_NAME_items. */
 #define LS_ITEM_KERNELS(X)                                      \
-    X(binary) X(indexer) X(copy) X(unary) X(place) X(add_rows)  \
+    X(indexer) X(place) X(add_rows) X(timesteps)                \
     X(convolve) X(solve) X(hyper_pre) X(hyper_post) X(sinkhorn) \
-    X(im2col) X(col2im) X(convolution) X(regrid) X(interpolate) \
-    X(timesteps)
+    X(im2col) X(col2im) X(convolution) X(regrid) X(interpolate)
 /* clang-format on */
 
 #define LS_KERNEL_ENUM(name, args) LS_KERNEL_##name,

@@ -42,6 +42,7 @@ static const char *unless_floats(const struct ls_target *target, const struct gg
 }
 
 enum { ROW_PADDING = 3, IS_2D = 6, CHANNELS = 9 }; /* parameters of IM2COL, and of the ops with three axes */
+static const char not_contiguous[] = "the result is not contiguous";
 static const char no_channels[] = "the number of channels is not positive";
 
 /* The variant is 3 for IM2COL_3D, else 2. Of the first source only the shape counts. */
@@ -63,7 +64,7 @@ const char *ls_plan_im2col(const struct ls_target *target, const struct ls_op *o
     args->windows[1] = axes > 1 ? node->ne[2] : 1;
     args->windows[2] = axes > 2 ? node->ne[3] / ls_max(args->x.count, 1) : 1;
     if (!ls_is_contiguous(node)) {
-        return "the result is not contiguous";
+        return not_contiguous;
     }
     const char *why = read_slides(node, axes, op->variant, args->slides);
     return why ? why : unless_floats(target, node, node->src[1], node->src[1]);
@@ -85,6 +86,20 @@ const char *ls_plan_col2im(const struct ls_target *target, const struct ls_op *o
     return unless_floats(target, node, node->src[0], node->src[0]);
 }
 
+/* Finishes the launch of a convolution, whose arguments are filled in. */
+static const char *choose_kernel(const struct ls_target *target, const struct gg_tensor *node,
+                                 struct ls_launch *launch) {
+    const char *why = unless_floats(target, node, node->src[0], node->src[1]);
+    if (why || launch->args.convolution.depthwise) {
+        return why;
+    }
+    if (!ls_is_contiguous(node)) {
+        return not_contiguous;
+    }
+    ls_plan_conv_gemm(target, launch->args.convolution, launch);
+    return NULL;
+}
+
 static void plan_volumes(const struct gg_tensor *node, int axes, struct ls_launch *launch) {
     struct ls_convolution_args *args = &launch->args.convolution;
     launch->kernel = LS_KERNEL_convolution;
@@ -101,7 +116,7 @@ const char *ls_plan_convolution(const struct ls_target *target, const struct ls_
     }
     plan_volumes(node, op->variant, launch);
     const char *why = read_slides(node, op->variant, op->variant, launch->args.convolution.slides);
-    return why ? why : unless_floats(target, node, node->src[0], node->src[1]);
+    return why ? why : choose_kernel(target, node, launch);
 }
 
 const char *ls_plan_depthwise(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
@@ -128,5 +143,30 @@ const char *ls_plan_transposed(const struct ls_target *target, const struct ls_o
         }
         args->slides[d] = (struct ls_slide){(int)given.first.ne[d], node->op_params[STRIDE], 0, 1};
     }
-    return unless_floats(target, node, node->src[0], node->src[1]);
+    return choose_kernel(target, node, launch);
+}
+
+bool ls_has_windows(const struct gg_tensor *tensor) {
+    const struct ls_op *op = ls_op_of(tensor->view_src ? tensor->view_src : tensor);
+    return op && op->plan == ls_plan_im2col;
+}
+
+/* A matrix as volumes of one row, with its columns as channels. */
+static struct ls_volumes pointwise(const struct gg_tensor *matrix) {
+    const struct ls_view view = ls_view_of(matrix);
+    return (struct ls_volumes){
+        .first = {view.data, {view.ne[1], 1, 1, view.ne[0]}, {view.nb[1], 0, 0, view.nb[0]}, view.type}, .count = 1};
+}
+
+bool ls_plan_window_product(const struct ls_target *target, const struct gg_tensor *node, struct ls_launch *launch) {
+    const struct ls_slide point = {.size = 1, .stride = 1, .dilation = 1};
+    struct ls_convolution_args args = {.dst = volumes_of(node, 1, 0),
+                                       .x = pointwise(node->src[0]),
+                                       .filters = pointwise(node->src[1]),
+                                       .slides = {point, point, point}};
+    args.filters.count = args.filters.first.ne[0];
+    args.filters.nb = args.filters.first.nb[0];
+    args.filters.first.ne[0] = 1;
+    return node->ne[2] == 1 && node->ne[3] == 1 && ls_is_contiguous(node) && ls_is_float((int)args.x.first.type) &&
+           ls_plan_conv_gemm(target, args, launch);
 }

@@ -28,10 +28,33 @@ static const char *plan_copy(enum ls_copy_mode mode, const struct gg_tensor *nod
     return converts ? NULL : "there is no conversion between these types";
 }
 
+/* Between contiguous rows of one type, blocks are only bytes. They move as the widest floats that fit, which keep their
+ * bits. */
+static bool plan_bytes(const struct gg_tensor *node, struct ls_launch *launch) {
+    const enum ls_type type = ls_host_type(node);
+    if (ls_is_float(type) || type == LS_I32 || !ls_has_rows_of(node, type) || !ls_has_rows_of(node->src[0], type)) {
+        return false;
+    }
+    struct ls_copy_args *args = &launch->args.copy;
+    struct ls_view *const views[] = {&args->dst, &args->src};
+    launch->kernel = LS_KERNEL_copy;
+    args->dst = ls_view_of(node);
+    args->src = ls_view_of(node->src[0]);
+    const int64_t offsets = ls_row_offsets(&args->dst) | ls_row_offsets(&args->src);
+    const enum ls_type carrier = offsets & 1 ? LS_F8 : offsets & 3 ? LS_F16 : LS_F32;
+    for (int i = 0; i < 2; i++) {
+        views[i]->ne[0] = ls_row_bytes(views[i]) / ls_block_bytes(carrier);
+        views[i]->nb[0] = ls_block_bytes(carrier);
+        views[i]->type = carrier;
+    }
+    return true;
+}
+
 const char *ls_plan_copy(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
                          struct ls_launch *launch) {
     (void)target, (void)op;
-    return ls_plan_cast(node, launch) ? NULL : plan_copy(LS_COPY_IN_ORDER, node, NULL, launch);
+    return ls_plan_cast(node, launch) || plan_bytes(node, launch) ? NULL
+                                                                  : plan_copy(LS_COPY_IN_ORDER, node, NULL, launch);
 }
 
 const char *ls_plan_get_rows(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,

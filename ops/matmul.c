@@ -34,9 +34,21 @@ bool ls_is_weight_product(const struct gg_tensor *node) {
     return op && op->plan == ls_plan_matmul && !node->src[2] && has_weights(node);
 }
 
+/* The second half of ggml's convolutions. A window has a fixed length, as a row of weights has. */
+static bool multiplies_windows(const struct gg_tensor *node) {
+    const struct ls_op *op = ls_op_of(node);
+    return op && op->plan == ls_plan_matmul && !node->src[2] &&
+           (ls_has_mark(node, LS_MARK_WINDOWS) || ls_has_windows(node->src[0]));
+}
+
 void ls_note_operands(const struct gg_tensor *node) {
-    if (node->src[1] && !node->buffer && ls_is_weight_product(node)) {
+    if (!node->src[1] || node->buffer) {
+        return;
+    }
+    if (ls_is_weight_product(node)) {
         ls_mark(node, LS_MARK_WEIGHTS);
+    } else if (multiplies_windows(node)) {
+        ls_mark(node, LS_MARK_WINDOWS);
     }
 }
 
@@ -127,6 +139,9 @@ const char *ls_plan_matmul(const struct ls_target *target, const struct ls_op *o
     }
     /* Numerics 1 took the order-free sum for f32 activations, and f32 arithmetic for all F32 weights. */
     const bool is_old = target->numerics == 1;
+    if (!is_old && multiplies_windows(node) && ls_plan_window_product(target, node, launch)) {
+        return NULL;
+    }
     const bool is_given = takes_weights(target, node) && ls_has_rows_of(b, LS_F32) && ls_is_contiguous(node) &&
                           !(is_old && node->op_params[ACTIVATION_PRECISION] == GG_PRECISION_F32);
     const bool is_router = type == LS_F32 && (a->ne[1] <= MOST_ROUTER_ROWS || is_old);

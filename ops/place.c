@@ -52,23 +52,21 @@ const char *ls_plan_pad(const struct ls_target *target, const struct ls_op *op, 
     return plan_place(node, circular ? LS_PLACE_WRAP : LS_PLACE_PAD, launch);
 }
 
-static int64_t row_bytes(const struct ls_view *view) {
-    return view->ne[0] / ls_block_elements((int)view->type) * ls_block_bytes((int)view->type);
-}
-
 /* Contiguous rows are only bytes to a join, whatever their type. It moves them in the widest elements that fit. */
 static void join_as_bytes(struct ls_place_args *args) {
     struct ls_view *const views[] = {&args->dst, &args->a, &args->b};
-    int64_t offsets = 0;
-    for (int i = 0; i < 3; i++) {
-        const struct ls_view *view = views[i];
-        offsets |= (int64_t)(uintptr_t)view->data | row_bytes(view) | view->nb[1] | view->nb[2] | view->nb[3];
-    }
+    const int64_t offsets = ls_row_offsets(&args->dst) | ls_row_offsets(&args->a) | ls_row_offsets(&args->b);
     args->element_bytes = offsets & 1 ? 1 : offsets & 3 ? 2 : offsets & 15 ? 4 : 16;
     for (int i = 0; i < 3; i++) {
-        views[i]->ne[0] = row_bytes(views[i]) / args->element_bytes;
+        views[i]->ne[0] = ls_row_bytes(views[i]) / args->element_bytes;
         views[i]->nb[0] = args->element_bytes;
     }
+}
+
+/* The size of the small integers, which no other op takes; else 0. */
+static int small_integer_bytes(const struct gg_tensor *node) {
+    const char *name = ls_host.type_name(node->type);
+    return strcmp(name, "i8") == 0 ? 1 : strcmp(name, "i16") == 0 ? 2 : 0;
 }
 
 const char *ls_plan_concat(const struct ls_target *target, const struct ls_op *op, const struct gg_tensor *node,
@@ -85,6 +83,9 @@ const char *ls_plan_concat(const struct ls_target *target, const struct ls_op *o
         ls_has_rows_of(node, type) && ls_has_rows_of(node->src[0], type) && ls_has_rows_of(node->src[1], type);
     if (has_rows) {
         join_as_bytes(args);
+    } else if (small_integer_bytes(node)) {
+        args->element_bytes = small_integer_bytes(node);
+        why = NULL;
     }
     args->shift[dimension] = args->a.ne[dimension];
     return has_rows ? NULL : why;

@@ -57,6 +57,16 @@ const char *ls_plan_node(const struct ls_target *target, const struct gg_tensor 
 /* Plans a product with a Hadamard matrix as a fast transform, if it has a shape for that. */
 bool ls_plan_hadamard(const struct gg_tensor *node, struct ls_launch *launch);
 
+/* Whether the tensor is the result of an IM2COL, or a view of one. */
+bool ls_has_windows(const struct gg_tensor *tensor);
+
+/* Plans the product of such windows with a matrix of filters as a convolution, if it has a shape for that. */
+bool ls_plan_window_product(const struct ls_target *target, const struct gg_tensor *node, struct ls_launch *launch);
+
+/* Turns a convolution's launch into one that takes integer sums, if its filters suit that. */
+bool ls_plan_conv_gemm(const struct ls_target *target, struct ls_convolution_args convolution,
+                       struct ls_launch *launch);
+
 /* Numbers the items of a rope or hadamard launch, once its jobs are filled in. */
 void ls_count_head_items(struct ls_launch *launch);
 
@@ -66,6 +76,8 @@ bool ls_is_weight_product(const struct gg_tensor *node);
 /* ops/tensor.c */
 struct ls_view ls_view_of(const struct gg_tensor *tensor); /* all zero for NULL */
 float ls_float_param(const struct gg_tensor *node, int index);
+int64_t ls_row_bytes(const struct ls_view *view);
+int64_t ls_row_offsets(const struct ls_view *view); /* has each bit that some row's address or its size may have */
 bool ls_is_f32(const struct gg_tensor *tensor);
 bool ls_is_dense_f32(const struct gg_tensor *tensor); /* and contiguous */
 bool ls_has_shape(const struct gg_tensor *tensor, int64_t ne0, int64_t ne1, int64_t ne2, int64_t ne3);

@@ -21,6 +21,14 @@ float ls_float_param(const struct gg_tensor *node, int index) {
     return ls_from_bits((uint32_t)node->op_params[index]);
 }
 
+int64_t ls_row_bytes(const struct ls_view *view) {
+    return view->ne[0] / ls_block_elements((int)view->type) * ls_block_bytes((int)view->type);
+}
+
+int64_t ls_row_offsets(const struct ls_view *view) {
+    return (int64_t)(uintptr_t)view->data | ls_row_bytes(view) | view->nb[1] | view->nb[2] | view->nb[3];
+}
+
 bool ls_is_f32(const struct gg_tensor *tensor) {
     return ls_host_type(tensor) == LS_F32;
 }

@@ -9,7 +9,8 @@ enum ls_mark {
     LS_MARK_WEIGHTS = 1,  /* its first operand was weights, before the scheduler could put a copy in their place */
     LS_MARK_PASSED = 2,   /* the ACCEL device has let a card have it first */
     LS_MARK_ON_ACCEL = 4, /* it is in a split of the ACCEL device */
-    LS_MARKS_END = 8,
+    LS_MARK_WINDOWS = 8,  /* its first operand came from an IM2COL, before the scheduler could replace it */
+    LS_MARKS_END = 16,
 };
 
 void ls_mark(const struct gg_tensor *node, enum ls_mark mark);

@@ -1,5 +1,6 @@
 /* The kernels that go item by item in every build, those made of other kernels, and the table of this build's. */
 #include "kernels/cpu/items.h"
+#include "kernels/conv_gemm.h"
 
 LS_ITEM_KERNEL(LS_VARIANT(solve), solve)
 LS_ITEM_KERNEL(LS_VARIANT(hyper_pre), hyper_pre)
@@ -20,6 +21,11 @@ int LS_VARIANT(late_moe_combine)(const struct ls_moe_combine_args *args, const s
         return code;
     }
     return LS_VARIANT(moe_combine)(&combine, how);
+}
+
+int LS_VARIANT(conv_gemm)(const struct ls_conv_gemm_args *args, const struct ls_launch_config *how) {
+    const struct ls_conv_gemm_steps steps = {LS_VARIANT(im2col), LS_VARIANT(matmul), LS_VARIANT(copy)};
+    return ls_run_conv_gemm(&steps, args, how);
 }
 
 int LS_VARIANT(patch)(const struct ls_patch_args *args, const struct ls_launch_config *how) {

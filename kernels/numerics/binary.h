@@ -26,24 +26,34 @@ LS_FN float ls_activate(int activation, float x) {
     return activation == LS_IDENTITY ? x : activation == LS_TANH ? ls_tanh(x) : ls_gate(activation, x);
 }
 
+LS_FN bool ls_binary_reads_b(const struct ls_binary_args *args) {
+    return args->combine != LS_ALONE && args->combine != LS_AFFINE;
+}
+
+LS_FN float ls_binary_value(const struct ls_binary_args *args, float a, float b) {
+    const float x = ls_activate(args->activation, a);
+    if (!ls_binary_reads_b(args)) {
+        return args->combine == LS_AFFINE ? fmaf(x, args->scale, args->bias) : x;
+    }
+    return args->combine == LS_ADD ? x + b : args->combine == LS_SUB ? x - b : args->combine == LS_MUL ? x * b : x / b;
+}
+
 LS_FN int64_t ls_binary_items(const struct ls_binary_args *args) {
     return args->dst.ne[0] * ls_rows(&args->dst);
 }
 
 LS_FN bool ls_binary_item(const struct ls_binary_args *args, int64_t item) {
     const struct ls_index at = ls_unravel(&args->dst, args->dst.ne[0], item);
-    float x = ls_activate(args->activation, ls_load_float((int)args->a.type, ls_element(&args->a, at)));
-    if (args->combine == LS_AFFINE) {
-        x = fmaf(x, args->scale, args->bias);
-    } else if (args->combine != LS_ALONE) {
+    const float a = ls_load_float((int)args->a.type, ls_element(&args->a, at));
+    float b = 0.0F;
+    if (ls_binary_reads_b(args)) {
         struct ls_index repeated;
         for (int d = 0; d < 4; d++) {
             repeated.i[d] = ls_wrap(at.i[d], args->b.ne[d]);
         }
-        const float y = ls_load_float((int)args->b.type, ls_element(&args->b, repeated));
-        x = args->combine == LS_ADD ? x + y : args->combine == LS_SUB ? x - y : args->combine == LS_MUL ? x * y : x / y;
+        b = ls_load_float((int)args->b.type, ls_element(&args->b, repeated));
     }
-    ls_store_float((int)args->dst.type, ls_element(&args->dst, at), x);
+    ls_store_float((int)args->dst.type, ls_element(&args->dst, at), ls_binary_value(args, a, b));
     return true;
 }
 

@@ -33,12 +33,15 @@ LS_FN struct ls_index ls_volumes_unravel(const struct ls_volumes *volumes, int64
     return at;
 }
 
-/* im2col: a contiguous row for each window of x, with +0 for what lies outside. */
+/* im2col: a contiguous row for each window of x, with +0 for what lies outside, and for what the row has beyond the
+ * window's elements. */
 struct ls_im2col_args {
     struct ls_view dst;
     struct ls_volumes x;
     struct ls_slide slides[LS_AXES];
     int64_t windows[LS_AXES];
+    int64_t first_window;
+    int64_t transposed; /* a window then has, for each tap, the element that the tap brings to this place */
 };
 
 LS_FN int64_t ls_im2col_items(const struct ls_im2col_args *args) {
@@ -48,16 +51,20 @@ LS_FN int64_t ls_im2col_items(const struct ls_im2col_args *args) {
 LS_FN bool ls_im2col_item(const struct ls_im2col_args *args, int64_t item) {
     const struct ls_view *x = &args->x.first;
     char *to = args->dst.data + item * args->dst.nb[0];
+    int64_t column = ls_peel(&item, args->dst.ne[0]);
+    item += args->first_window;
     struct ls_index at;
-    for (int d = 0; d < LS_AXES; d++) {
-        at.i[d] = ls_peel(&item, args->slides[d].size) * args->slides[d].dilation - args->slides[d].padding;
-    }
-    at.i[3] = ls_peel(&item, x->ne[3]);
     bool inside = true;
     for (int d = 0; d < LS_AXES; d++) {
-        at.i[d] += ls_peel(&item, args->windows[d]) * args->slides[d].stride;
-        inside &= at.i[d] >= 0 && at.i[d] < x->ne[d];
+        const struct ls_slide *slide = &args->slides[d];
+        const int64_t tap = slide->size > 1 ? ls_peel(&column, slide->size) : 0;
+        const int64_t window = args->windows[d] > 1 ? ls_peel(&item, args->windows[d]) : 0;
+        at.i[d] = args->transposed ? window - tap : window * slide->stride + tap * slide->dilation - slide->padding;
+        inside = inside && at.i[d] >= 0 && (!args->transposed || ls_peel(&at.i[d], slide->stride) == 0) &&
+                 at.i[d] < x->ne[d];
     }
+    at.i[3] = column;
+    inside &= column < x->ne[3];
     ls_store_float((int)args->dst.type, to,
                    inside ? ls_load_float((int)x->type, ls_element(x, at) + item * args->x.nb) : 0.0F);
     return true;

@@ -29,9 +29,33 @@ LS_FN int64_t ls_copy_items(const struct ls_copy_args *args) {
     return walked->ne[0] / ls_copy_width(args) * ls_rows(walked);
 }
 
+/* Gives a view the shape of another with as many elements, if its own lie at one stride. */
+LS_FN bool ls_reshape(struct ls_view *view, const struct ls_view *other) {
+    if (view->ne[0] == other->ne[0] && view->ne[1] == other->ne[1] && view->ne[2] == other->ne[2]) {
+        return true;
+    }
+    int64_t elements = 1;
+    for (int d = 0; d < 4; elements *= view->ne[d++]) {
+        if (ls_is_quantized((int)view->type) || (view->ne[d] > 1 && view->nb[d] != elements * view->nb[0])) {
+            return false;
+        }
+    }
+    for (int d = 0; d < 4; d++) {
+        view->ne[d] = other->ne[d];
+        view->nb[d] = d ? view->nb[d - 1] * view->ne[d - 1] : view->nb[0];
+    }
+    return true;
+}
+
+/* Gives both sides of a copy in order one shape, if it can. */
+LS_FN bool ls_match_shapes(struct ls_copy_args *args) {
+    return ls_reshape(&args->dst, &args->src) || ls_reshape(&args->src, &args->dst);
+}
+
 LS_FN void ls_copy_element(const struct ls_copy_args *args, char *to, const char *from) {
     if (args->dst.type == LS_F8) {
-        *(uint8_t *)to = ls_to_f8(ls_load_float((int)args->src.type, from));
+        *(uint8_t *)to =
+            args->src.type == LS_F8 ? *(const uint8_t *)from : ls_to_f8(ls_load_float((int)args->src.type, from));
     } else if (args->src.type == LS_F8) {
         ls_store_float((int)args->dst.type, to, ls_from_f8(*(const uint8_t *)from));
     } else if (args->src.type != args->dst.type) {

@@ -17,6 +17,20 @@ struct ls_reduce_args {
     float eps;
 };
 
+/* layer_norm: dst = (the rows scaled to mean 0 and variance 1) * gain + bias, with the bits of the separate steps.
+ * Those rows are in `sum`, to which x + addend is first stored if there is an addend. If not, x is `sum`.
+ * Takes   contiguous matrices of f32, whose rows are whole runs of 4, at multiples of 16 bytes. */
+enum { LS_LAYER_NORM_RUN = 4, LS_LAYER_NORM_MAX_LENGTH = 4 * LS_REDUCE_MANY_LANES };
+
+struct ls_layer_norm_args {
+    float *dst, *sum;
+    const float *x, *addend; /* the addend may be NULL */
+    const float *gain, *bias;
+    int64_t rows;
+    int length;
+    float eps;
+};
+
 struct ls_reduce_row {
     char *dst;
     const char *x;
@@ -24,8 +38,8 @@ struct ls_reduce_row {
     int lanes;
 };
 
-LS_FN int ls_reduce_lanes(const struct ls_reduce_args *args) {
-    return args->x.ne[0] <= LS_REDUCE_MANY_LANES ? LS_REDUCE_FEW_LANES : LS_REDUCE_MANY_LANES;
+LS_FN int ls_lanes_for(int64_t length) {
+    return length <= LS_REDUCE_MANY_LANES ? LS_REDUCE_FEW_LANES : LS_REDUCE_MANY_LANES;
 }
 
 LS_FN struct ls_reduce_row ls_reduce_row_at(const struct ls_reduce_args *args, int64_t number) {
@@ -34,7 +48,7 @@ LS_FN struct ls_reduce_row ls_reduce_row_at(const struct ls_reduce_args *args, i
     row.dst = ls_element(&args->dst, at);
     row.x = ls_element(&args->x, at);
     row.length = at.i[1] == args->x.ne[1] - 1 ? args->last_length : args->x.ne[0];
-    row.lanes = ls_reduce_lanes(args);
+    row.lanes = ls_lanes_for(args->x.ne[0]);
     return row;
 }
 

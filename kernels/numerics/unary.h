@@ -36,6 +36,10 @@ enum ls_function {
     LS_LIMITED_SILU, /* the sigmoid's steepness, and a limit that also holds for b, to which 1 is added */
 };
 
+/* Those that models apply to whole layers, for which the tuned kernels have loops of their own. */
+#define LS_COMMON_FUNCTIONS(X)                                                                                         \
+    X(SQR) X(EXP) X(SIGMOID) X(SOFTPLUS) X(GELU_QUICK) X(GELU_ERF) X(CLAMPED_SILU) X(CLAMP) X(XIELU) X(LIMITED_SILU)
+
 enum { LS_FUNCTION_CONSTANTS = 4 };
 
 struct ls_unary_args {
@@ -96,6 +100,16 @@ LS_FN float ls_evaluate(int function, const float *constants, float x) {
     }
 }
 
+/* Without a gate, b is 1. */
+LS_FN float ls_unary_value(int function, const float *constants, float a, float b) {
+    if (function == LS_LIMITED_SILU) {
+        b = ls_clamp(b, -constants[1], constants[1]) + 1.0F;
+    } else if (function == LS_CLAMPED_SILU) {
+        b = ls_clamp(b, -constants[0], constants[0]);
+    }
+    return ls_evaluate(function, constants, a) * b;
+}
+
 LS_FN int64_t ls_unary_items(const struct ls_unary_args *args) {
     return args->dst.ne[0] * ls_rows(&args->dst);
 }
@@ -103,14 +117,9 @@ LS_FN int64_t ls_unary_items(const struct ls_unary_args *args) {
 LS_FN bool ls_unary_item(const struct ls_unary_args *args, int64_t item) {
     const struct ls_index at = ls_unravel(&args->dst, args->dst.ne[0], item);
     const float a = ls_load_float((int)args->a.type, ls_element(&args->a, at));
-    float b = args->gated ? ls_load_float((int)args->b.type, ls_element(&args->b, at)) : 1.0F;
-    if (args->function == LS_LIMITED_SILU) {
-        b = ls_clamp(b, -args->constants[1], args->constants[1]) + 1.0F;
-    } else if (args->function == LS_CLAMPED_SILU) {
-        b = ls_clamp(b, -args->constants[0], args->constants[0]);
-    }
+    const float b = args->gated ? ls_load_float((int)args->b.type, ls_element(&args->b, at)) : 1.0F;
     ls_store_float((int)args->dst.type, ls_element(&args->dst, at),
-                   ls_evaluate(args->function, args->constants, a) * b);
+                   ls_unary_value(args->function, args->constants, a, b));
     return true;
 }
 

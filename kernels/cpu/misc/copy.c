@@ -51,24 +51,6 @@ static bool copy_run(const void *opaque, struct ls_index at, int64_t count) {
     return true;
 }
 
-/* Gives a view the shape of another, if its elements lie at one stride. */
-static bool reshape(struct ls_view *view, const struct ls_view *other) {
-    if (memcmp(view->ne, other->ne, sizeof view->ne) == 0) {
-        return true;
-    }
-    int64_t elements = 1;
-    for (int d = 0; d < 4; elements *= view->ne[d++]) {
-        if (ls_is_quantized((int)view->type) || (view->ne[d] > 1 && view->nb[d] != elements * view->nb[0])) {
-            return false;
-        }
-    }
-    for (int d = 0; d < 4; d++) {
-        view->ne[d] = other->ne[d];
-        view->nb[d] = d ? view->nb[d - 1] * view->ne[d - 1] : view->nb[0];
-    }
-    return true;
-}
-
 static void exchange_first_dimensions(struct ls_view *view) {
     const struct ls_view was = *view;
     for (int d = 0; d < 2; d++) {
@@ -86,7 +68,7 @@ int LS_VARIANT(copy)(const struct ls_copy_args *args, const struct ls_launch_con
     const bool in_order = copy.mode == LS_COPY_IN_ORDER;
     const bool dequantizes = ls_is_quantized((int)copy.src.type);
     if (!moves_by_runs(copy.dst.type) || !(dequantizes || moves_by_runs(copy.src.type)) ||
-        (in_order && !reshape(&copy.dst, &copy.src) && !reshape(&copy.src, &copy.dst))) {
+        (in_order && !ls_match_shapes(&copy))) {
         return copy_items(args, how);
     }
     if (in_order && copy.dst.ne[0] < SHORTEST_RUN && copy.dst.ne[1] > copy.dst.ne[0]) {

@@ -76,10 +76,6 @@ LS_FN void evaluate(int function, const struct ls_unary_args *args, const float 
     }
 }
 
-/* The functions that models apply to whole layers. */
-#define COMMON_FUNCTIONS(X)                                                                                            \
-    X(SQR) X(EXP) X(SIGMOID) X(SOFTPLUS) X(GELU_QUICK) X(GELU_ERF) X(CLAMPED_SILU) X(CLAMP) X(XIELU) X(LIMITED_SILU)
-
 static bool unary_run(const void *opaque, struct ls_index at, int64_t count) {
     const struct ls_unary_args *args = opaque;
     _Alignas(64) float room[2][LONGEST_RUN];
@@ -88,7 +84,7 @@ static bool unary_run(const void *opaque, struct ls_index at, int64_t count) {
     switch (args->function) {
 #define EVALUATE(name)                                                                                                 \
     case LS_##name: evaluate(LS_##name, args, x, count, result); break;
-        COMMON_FUNCTIONS(EVALUATE)
+        LS_COMMON_FUNCTIONS(EVALUATE)
     default: evaluate(args->function, args, x, count, result);
     }
     if (args->gated) {

@@ -3,6 +3,7 @@
  *         by stage. It does so twice: to find each result's largest term, and to add the terms. A thread takes a few
  *         results, alone or with other lanes that take other terms.
  * Bound   by instruction issue: a term takes 2 instructions in the first pass and 5.5 in the second. */
+#include "kernels/cuda/common/widen.cuh"
 #include "kernels/cuda/gemm/dot_sum.cuh"
 
 constexpr int THREADS = 128;
@@ -70,16 +71,6 @@ static __device__ __noinline__ bool gather_stage(const ls_view &view, const int8
         }
     }
     return filter.any_nonzero;
-}
-
-DEVICE float4 widen_run(int type, uint4 run) {
-    if (type == LS_F32) {
-        return reinterpret_cast<const float4 &>(run);
-    }
-    if (type == LS_F16) {
-        return {ls_from_f16(run.x), ls_from_f16(run.x >> 16), ls_from_f16(run.y), ls_from_f16(run.y >> 16)};
-    }
-    return {ls_from_bf16(run.x), ls_from_bf16(run.x >> 16), ls_from_bf16(run.y), ls_from_bf16(run.y >> 16)};
 }
 
 /* Holds the next stage of an operand in registers while the block works on this one. Past a line's end are zeros. */

@@ -1,25 +1,19 @@
-/* The elementwise kernels. Each applies one function of kernels/numerics/ to every item, with a thread for each. */
-#include "kernels/cuda/common/launch.cuh"
+/* The kernels that go item by item at every size, and those that are made of other kernels. */
+#include "kernels/conv_gemm.h"
+#include "kernels/cuda/misc/items.cuh"
 
-constexpr int THREADS = 128;
-
-#define ITEM_KERNEL(name)                                                                                              \
-    static __global__ void __launch_bounds__(THREADS)                                                                  \
-        name##_kernel(kernel_context ctx, const __grid_constant__ ls_##name##_args args, int64_t items) {              \
-        pdl_trigger();                                                                                                 \
-        pdl_wait(ctx);                                                                                                 \
-        for (int64_t item = blockIdx.x * THREADS + threadIdx.x; item < items; item += gridDim.x * THREADS) {           \
-            if (!ls_##name##_item(&args, item)) {                                                                      \
-                ctx.trace->bad_index = ctx.tag;                                                                        \
-            }                                                                                                          \
-        }                                                                                                              \
-    }                                                                                                                  \
+#define PLAIN_KERNEL(name)                                                                                             \
+    ITEM_KERNEL(name)                                                                                                  \
     int ls_cuda_##name(const ls_##name##_args *args, const ls_launch_config *how) {                                    \
-        const int64_t items = ls_##name##_items(args);                                                                 \
-        return items ? launch<name##_kernel>(how, {blocks_for(items, THREADS), THREADS}, *args, items) : 0;            \
+        return launch_##name##_items(args, how);                                                                       \
     }
 
-LS_ITEM_KERNELS(ITEM_KERNEL)
+LS_ITEM_KERNELS(PLAIN_KERNEL)
+
+int ls_cuda_conv_gemm(const ls_conv_gemm_args *args, const ls_launch_config *how) {
+    const ls_conv_gemm_steps steps = {ls_cuda_im2col, ls_cuda_matmul, ls_cuda_copy};
+    return ls_run_conv_gemm(&steps, args, how);
+}
 
 int ls_cuda_patch(const ls_patch_args *args, const ls_launch_config *how) {
     const bool copies = args->whole.dst.data != args->whole.src.data;

@@ -2,6 +2,7 @@
  * Split   one block per row.
  * Bound   by memory: one read and one write per element. */
 #include "kernels/cuda/common/rows.cuh"
+#include "kernels/cuda/misc/short_norm.cuh"
 
 template <typename Kind>
 static __global__ void __launch_bounds__(ROW_THREADS)
@@ -38,6 +39,9 @@ static __global__ void __launch_bounds__(ROW_THREADS)
 }
 
 int ls_cuda_norm(const ls_norm_args *args, const ls_launch_config *how) {
+    if (has_many_short_rows(*args)) {
+        return launch_short_norm(*args, how);
+    }
     return with_row_kind(args->rows, is_in_runs(args->dst) && is_in_runs(args->addend), [&](auto kind) {
         return launch<norm_kernel<decltype(kind)>>(how, {ls_rows(&args->dst), ROW_THREADS}, *args);
     });

@@ -25,7 +25,7 @@ static __global__ void __launch_bounds__(LANES *ROWS)
 
 int ls_cuda_reduce(const ls_reduce_args *args, const ls_launch_config *how) {
     const int64_t rows = ls_rows(&args->x);
-    if (ls_reduce_lanes(args) == LS_REDUCE_FEW_LANES) {
+    if (ls_lanes_for(args->x.ne[0]) == LS_REDUCE_FEW_LANES) {
         return launch<reduce_kernel<LS_REDUCE_FEW_LANES, SHORT_ROWS>>(
             how, {blocks_for(rows, SHORT_ROWS), LS_REDUCE_FEW_LANES * SHORT_ROWS}, *args);
     }

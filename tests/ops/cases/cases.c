@@ -87,6 +87,7 @@ const struct test_case *all_cases(int *count) {
         add_hadamard_cases();
         add_layer_cases();
         add_routed_cases();
+        add_encoder_cases();
         group_by_op();
     }
     *count = n_cases - n_absent;

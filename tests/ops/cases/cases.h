@@ -66,5 +66,6 @@ void add_head_cases(void);
 void add_hadamard_cases(void);
 void add_layer_cases(void);
 void add_routed_cases(void);
+void add_encoder_cases(void);
 
 #endif

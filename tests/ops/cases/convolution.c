@@ -84,6 +84,29 @@ static void add(unsigned flags, struct convolution c) {
              c.edges ? "/edges" : "");
 }
 
+/* From 64 terms on, a convolution is a product. Over 22,000 windows take several slabs. */
+static void add_long_sums(const struct slide near[3], const struct slide far[3]) {
+    static const struct convolution shapes[] = {{DIRECT_2D, {3, 2, 11, 4}, .x = {19, 11, 11, 3}},
+                                                {DIRECT_2D, {1, 1, 64, 70}, .x = {19, 11, 64, 2}},
+                                                {DIRECT_3D, {4, 3, 3, 6}, .x = {9, 7, 7, 4}},
+                                                {TRANSPOSED_1D, {8, 3, 40, 1}, .x = {23, 40, 1, 1}},
+                                                {TRANSPOSED_2D, {4, 3, 2, 7}, .x = {9, 6, 7, 2}}};
+    static const enum ggml_type types[] = {GGML_TYPE_F16, GGML_TYPE_F32, GGML_TYPE_BF16, GGML_TYPE_F16};
+    for (int64_t i = 0; i < COUNT(shapes) * COUNT(types); i++) {
+        struct convolution c = shapes[i / COUNT(types)];
+        c.form = (enum form)(i % COUNT(types));
+        c.type = types[c.form];
+        c.edges = c.form == FORM_TRANSPOSED;
+        memcpy(c.along, c.form % 2 ? far : near, sizeof c.along);
+        add(SMALL, c);
+    }
+    const enum ggml_type f16 = GGML_TYPE_F16;
+    add(SMALL, (struct convolution){DIRECT_2D, {3, 3, 8, 2}, {151, 149, 8, 1}, {{1, 1, 1}, {1, 1, 1}}, .type = f16});
+    add(LARGE, (struct convolution){DIRECT_2D, {3, 3, 8, 20}, {91, 90, 8, 5}, {{1, 1, 1}, {1, 1, 1}}, .type = f16});
+    add(LARGE | PERF,
+        (struct convolution){TRANSPOSED_2D, {2, 2, 256, 256}, {64, 64, 256, 1}, {{2, 0, 1}}, .type = f16});
+}
+
 /* A parameter that no constructor would set. */
 static void build_refused(struct problem *p, const void *params) {
     tensor *x = random_input(p, GGML_TYPE_F32, 8, 8, 1, 1);
@@ -122,6 +145,7 @@ void add_convolution_cases(void) {
     add(SMALL, (struct convolution){DIRECT_2D, {3, 3, 256, 4}, {16, 4, 256, 1}, {{1, 1, 1}, {1, 1, 1}}, .type = f16});
     add(LARGE | PERF,
         (struct convolution){DIRECT_2D, {3, 3, 128, 32}, {64, 64, 128, 1}, {{2, 1, 1}, {2, 1, 1}}, .type = f16});
+    add_long_sums(slides[1], slides[2]);
     ADD_CASE("CONV_2D", SMALL | REFUSED, build_refused, &(int){1}, "no-stride/");
     ADD_CASE("CONV_2D", SMALL | REFUSED, build_refused, &(int){4}, "no-dilation/");
 }

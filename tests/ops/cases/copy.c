@@ -110,6 +110,25 @@ static void add_copies(void) {
     add_copy(LARGE, (struct copy){GGML_OP_CONT, f32, f32, {1031, 1025, 1, 1}, .from_form = FORM_TRANSPOSED});
 }
 
+/* From 65,536 elements on, a GPU takes runs of four, or tiles if the copy transposes. */
+static void add_large_copies(void) {
+    const enum ggml_type f32 = GGML_TYPE_F32;
+    for (int i = 0; i < FLOAT_TYPES * FLOAT_TYPES; i++) {
+        struct copy c = {GGML_OP_CPY, types[i / FLOAT_TYPES], types[i % FLOAT_TYPES], {72, 67, 5, 3}, .awkward = true};
+        c.from_form = FORM_PERMUTED;
+        c.reshaped = i % 2;
+        add_copy(LARGE, c);
+        for (int turn = 0; c.from == c.to && turn < 3; turn++) {
+            c.from_form = turn ? FORM_TRANSPOSED : FORM_PADDED;
+            c.to_form = turn ? FORM_DENSE : FORM_TRANSPOSED;
+            c.reshaped = turn == 2;
+            add_copy(LARGE, c);
+        }
+    }
+    add_copy(PERF, (struct copy){GGML_OP_CONT, f32, f32, {1152, 4096, 1, 1}, .from_form = FORM_TRANSPOSED});
+    add_copy(PERF, (struct copy){GGML_OP_CPY, f32, GGML_TYPE_F16, {72, 4096, 16, 1}, .from_form = FORM_PERMUTED});
+}
+
 /* GET_ROWS reads `count` rows of a table and SET_ROWS writes them. */
 struct lookup {
     enum ggml_op op;
@@ -215,6 +234,7 @@ static void add_f8(const char *op, enum f8_use use, const char *name) {
 
 void add_copy_cases(void) {
     add_copies();
+    add_large_copies();
     add_lookups();
     add_f8("SET_ROWS", F8_WRITE, "ties");
     add_f8("SET_ROWS", F8_WRITE_EDGES, "edges");

@@ -147,6 +147,15 @@ static void add_op(const struct map_op *op) {
     }
     add(SMALL, (struct map){op, GGML_TYPE_F16, {257, 4, 1, 1}, FORM_DENSE, EDGES});
     add(SMALL, (struct map){op, GGML_TYPE_BF16, {257, 4, 1, 1}, FORM_DENSE, PLAIN});
+    /* From 65,536 elements on, a GPU takes runs of four where it can. */
+    for (enum twist twist = IN_PLACE; twist < UNKNOWN_PARAMETER; twist++) {
+        if (suits(op->kind, twist)) {
+            add(LARGE, (struct map){op, f32, {132, 26, 10, 2}, FORM_DENSE, twist});
+        }
+    }
+    for (enum form form = FORM_DENSE; form <= last; form++) {
+        add(LARGE, (struct map){op, form % 2 ? GGML_TYPE_BF16 : GGML_TYPE_F16, {132, 26, 10, 2}, form, EDGES});
+    }
     add(LARGE, (struct map){op, f32, {16, 65792, 1, 1}, FORM_DENSE, PLAIN});
     add(SMALL | REFUSED, (struct map){op, GGML_TYPE_I32, {32, 1, 1, 1}, FORM_DENSE, PLAIN});
     add(SMALL | REFUSED, (struct map){op, f32, {32, 1, 1, 1}, FORM_DENSE, UNKNOWN_PARAMETER});
@@ -158,6 +167,9 @@ void add_elementwise_cases(void) {
         add_op(op);
         const bool residual = op->kind == BINARY && op->code == GGML_OP_ADD;
         const bool unit = op->kind == GATED && op->code == GGML_GLU_OP_SWIGLU;
+        if (op->kind == UNARY && op->code == GGML_UNARY_OP_GELU) {
+            add(PERF, (struct map){op, GGML_TYPE_F32, {4304, 4096, 1, 1}, FORM_DENSE, PLAIN});
+        }
         for (int64_t n = 1; n <= 512 && (residual || unit); n *= 512) {
             add(PERF, (struct map){op, GGML_TYPE_F32, {unit ? 14336 : 4096, n, 1, 1}, FORM_DENSE, PLAIN});
         }

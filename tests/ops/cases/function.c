@@ -154,6 +154,9 @@ void add_function_cases(void) {
         add(SMALL, (struct application){f, GGML_TYPE_F16, {33, 3, 3, 2}, FORM_PADDED, PLAIN});
         add(SMALL, (struct application){f, GGML_TYPE_BF16, {257, 2, 1, 1}, FORM_DENSE, EDGES});
         add(LARGE, (struct application){f, f32, {4096, 64, 1, 1}, FORM_DENSE, EDGES});
+        if (f->op == GGML_OP_CLAMP || (f->op == GGML_OP_UNARY && f->code == GGML_UNARY_OP_GELU_ERF)) {
+            add(PERF, (struct application){f, f32, {5120, 1500, 1, 1}, FORM_DENSE, PLAIN});
+        }
         add(SMALL | REFUSED, (struct application){f, f32, {32, 1, 1, 1}, FORM_DENSE, UNKNOWN_PARAMETER});
     }
     add(SMALL | REFUSED, (struct application){functions, GGML_TYPE_I32, {32, 1, 1, 1}, FORM_DENSE, PLAIN});

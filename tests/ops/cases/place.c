@@ -107,6 +107,28 @@ static void build_join(struct problem *p, const void *params) {
     problem_output(p, ggml_concat(p->ctx, first, formed_weights(p, c->type, ne, c->form, SCALES_SANE), c->dimension));
 }
 
+static void build_join_of_integers(struct problem *p, const void *params) {
+    const struct join *c = params;
+    tensor *parts[2];
+    for (int i = 0; i < 2; i++) {
+        parts[i] = problem_input(p, c->type, 7, 7, 3, 2);
+        uint8_t *bytes = host_data(p, parts[i]);
+        for (size_t at = 0; at < ggml_nbytes(parts[i]); at++) {
+            bytes[at] = (uint8_t)rng_next(&p->rng);
+        }
+    }
+    problem_output(p, ggml_concat(p->ctx, parts[0], ggml_transpose(p->ctx, parts[1]), c->dimension));
+}
+
+static void build_copy_of_blocks(struct problem *p, const void *params) {
+    const struct join *c = params;
+    const bool is_cont = c->form == FORM_PERMUTED;
+    const int64_t length = ggml_blck_size(c->type) * (is_cont ? 64 : 3);
+    tensor *from = formed_weights(p, c->type, (const int64_t[]){length, 10, 12, 2}, c->form, SCALES_WILD);
+    tensor *to = formed_weights(p, c->type, (const int64_t[]){2 * length, 20, 3, 2}, FORM_PADDED, SCALES_SANE);
+    problem_output(p, is_cont ? ggml_cont(p->ctx, from) : ggml_cpy(p->ctx, from, to));
+}
+
 /* Rows of whole blocks are moved 1, 2, 4 or 16 bytes at a time, by how they are aligned. */
 static void add_joins_of_blocks(void) {
     static const enum ggml_type types[] = {GGML_TYPE_Q8_0, GGML_TYPE_Q4_1, GGML_TYPE_MXFP4, GGML_TYPE_Q4_K};
@@ -116,6 +138,15 @@ static void add_joins_of_blocks(void) {
             ADD_CASE("CONCAT", SMALL, build_join, &c, "blocks/%s/along%d%s/", ggml_type_name(c.type), d,
                      form_names[c.form]);
         }
+        for (enum form form = FORM_DENSE; form < FORM_TRANSPOSED; form++) {
+            const struct join c = {.type = types[i], .form = form};
+            ADD_CASE(form == FORM_PERMUTED ? "CONT" : "CPY", SMALL, build_copy_of_blocks, &c, "blocks/%s%s/",
+                     ggml_type_name(c.type), form_names[form]);
+        }
+    }
+    for (int d = 0; d < 4; d++) {
+        const struct join c = {d % 2 ? GGML_TYPE_I16 : GGML_TYPE_I8, d, FORM_TRANSPOSED};
+        ADD_CASE("CONCAT", SMALL, build_join_of_integers, &c, "%s/along%d/", ggml_type_name(c.type), d);
     }
 }
 

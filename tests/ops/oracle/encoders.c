@@ -253,7 +253,24 @@ static void evaluate(const struct row_query *q) {
     }
 }
 
+/* Of one result of a convolution across channels; 0 for any other op. */
+static int64_t terms_of(const tensor *node) {
+    switch (node->op) {
+    case GGML_OP_CONV_TRANSPOSE_1D: return ggml_nelements(node->src[0]) / node->ne[1];
+    case GGML_OP_CONV_2D:
+    case GGML_OP_CONV_TRANSPOSE_2D: return ggml_nelements(node->src[0]) / node->ne[2];
+    case GGML_OP_CONV_3D: return ggml_nelements(node->src[0]) / node->op_params[11];
+    default: return 0;
+    }
+}
+
 struct row_oracle encoder_oracle_for(const tensor *node) {
     const struct row *row = row_for(node);
-    return row ? costing(evaluate, row->bound, node->ne[0] * (row->bound ? 256 : 8)) : costing(NULL, 0, 0);
+    if (!row) {
+        return costing(NULL, 0, 0);
+    }
+    if (terms_of(node) >= FEWEST_INTEGER_TERMS) {
+        return costing(evaluate, BOUND_REFINED, node->ne[0] * terms_of(node) * 32);
+    }
+    return costing(evaluate, row->bound, node->ne[0] * (row->bound ? 256 : 8));
 }

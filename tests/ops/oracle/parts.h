@@ -11,6 +11,10 @@
 #define BOUND_F32 1e-13
 #define BOUND_SUM 1e-12
 
+/* A convolution of at least so many terms takes integer sums, with low limbs. */
+enum { FEWEST_INTEGER_TERMS = 64 };
+#define BOUND_REFINED 1e-8
+
 enum {
     ROPE_DIMS = 1,
     ROPE_MODE,

@@ -298,6 +298,9 @@ static double mul_mat_bound(const struct problem *p, const tensor *node) {
     if (takes_integer_sums(node)) {
         return integer_sum_bound(p, node);
     }
+    if (w->view_src && w->view_src->op == GGML_OP_IM2COL && w->ne[0] >= FEWEST_INTEGER_TERMS) {
+        return BOUND_REFINED;
+    }
     if (w->type == GGML_TYPE_F32 && is_weight(w)) {
         return BOUND_F32_SUM;
     }
