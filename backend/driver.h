@@ -27,6 +27,7 @@ struct ls_device {
     atomic_bool broken; /* a transfer or a kernel has failed, so its memory cannot be trusted */
     char name[32], pinned_name[40], description[320], bus_id[32];
     char self_check[256]; /* what the check of its arithmetic found, as a sentence; empty until it has passed */
+    char tuning[896];     /* whether a tuning file is in use, in words */
 };
 
 /* Rows of bytes. Either side may be host memory or any device's of the same driver. */

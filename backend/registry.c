@@ -5,6 +5,7 @@
 #include "backend/numerics1.h"
 #include "backend/self_check.h"
 #include "backend/stream.h"
+#include "backend/tuning/file.h"
 #include "compat/ggml/bind.h"
 #include "compat/ggml/host.h"
 #include "compat/ggml/layouts.h"
@@ -59,6 +60,11 @@ static const char *device_self_check(struct ggml_backend_device *handle) {
     return ls_self_check(device) ? device->self_check : "it failed, or could not run";
 }
 
+static const char *device_tuning(struct ggml_backend_device *handle) {
+    struct ls_device *device = ((struct gg_device *)handle)->context;
+    return ls_self_check(device) && *device->tuning ? device->tuning : "none";
+}
+
 static int computes_in_host_memory(const struct ggml_tensor *node) {
     return ls_has_mark((const struct gg_tensor *)node, LS_MARK_ON_ACCEL);
 }
@@ -102,6 +108,8 @@ static void *get_proc_address(struct gg_registry *registry, const char *name) {
         ENTRY_POINT(lockstep_numerics1_device, numerics1_device),
         ENTRY_POINT(lockstep_device_family, device_family),
         ENTRY_POINT(lockstep_device_self_check, device_self_check),
+        ENTRY_POINT(lockstep_device_tuning, device_tuning),
+        ENTRY_POINT(lockstep_tuner, ls_tuner),
         ENTRY_POINT(lockstep_computes_in_host_memory, computes_in_host_memory),
         ENTRY_POINT(lockstep_backends_opened, ls_streams_opened),
         {"ggml_backend_set_n_threads", (void *)ls_set_threads},
@@ -183,6 +191,9 @@ static void find_devices(void) {
         return;
     }
     listed = (size_t)offered;
+    for (int i = 0; !gpus && i < offered; i++) { /* a GPU reads its own after its self-check */
+        ls_read_tuning(&devices[i]);
+    }
     accel = ls_make_accel(reference);
     if (!gpus && has_cuda && ls_knobs()->device != LS_DEVICE_REFERENCE) {
         ls_log(LS_LOG_WARN,

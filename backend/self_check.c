@@ -1,5 +1,6 @@
 #include "backend/self_check.h"
 
+#include "backend/tuning/file.h"
 #include "env/log.h"
 
 #include <pthread.h>
@@ -117,6 +118,7 @@ static bool check(struct ls_device *device) {
         return false;
     }
     device->target.table = ls_table_for(&device->card, device->name);
+    ls_read_tuning(device);
     snprintf(device->self_check, sizeof device->self_check, "passed for mma.sync%s; sm_%d %s, %s tiles%s",
              ls_has_wgmma(&device->card) ? " and wgmma" : "", device->card.code.source,
              device->card.code.binary == LS_PTX ? "PTX" : "code", ls_table_name(device->target.table),

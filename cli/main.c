@@ -12,6 +12,7 @@
 #include "cli/run/run.h"
 #include "cli/score/score.h"
 #include "cli/served/served.h"
+#include "cli/tune/tune.h"
 #include "cli/worker/worker.h"
 
 #include <stdlib.h>
@@ -46,6 +47,7 @@ int main(int argc, char **argv) {
     switch (options.command) {
     case COMMAND_RUN: return run_tool(&options);
     case COMMAND_DOCTOR: return doctor_examine(&options);
+    case COMMAND_TUNE: return tune_cards(&options);
     case COMMAND_RECORD: return record_generation(&options);
     case COMMAND_VERIFY: return verify(&options);
     case COMMAND_WORKER: return worker_serve(&options);

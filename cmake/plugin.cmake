@@ -1,7 +1,7 @@
 # libggml-lockstep.so
 
-file(GLOB host_code CONFIGURE_DEPENDS backend/*.c backend/cpu/*.c compat/ggml/*.c compat/tiles/*.c ops/*.c
-     ops/fusion/*.c kernels/cpu/reference/*.c)
+file(GLOB host_code CONFIGURE_DEPENDS backend/*.c backend/cpu/*.c backend/tuning/*.c compat/ggml/*.c compat/tiles/*.c
+     ops/*.c ops/fusion/*.c kernels/cpu/reference/*.c)
 add_library(ggml-lockstep MODULE ${host_code} kernels/cpu/pool.c kernels/cpu/unpack.c)
 target_link_libraries(ggml-lockstep PRIVATE lockstep-env Threads::Threads ${CMAKE_DL_LIBS} m)
 # nodelete: buffers and the CUDA runtime's threads can outlive the host's dlclose.

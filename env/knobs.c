@@ -94,9 +94,15 @@ static const struct ls_knob table[] = {
      .field = FIELD(tiles),
      .choices = {"auto", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "sm_121"},
      .help = "which architecture's tile table is used",
-     .more =
-         "Every table but sm_90's selects the sm_80 kernels. One that the GPU cannot run is ignored, with a warning.",
+     .more = "It brings that card's instructions and shared memory, and no PDL before sm_90. One that the GPU cannot "
+             "run is ignored, with a warning.",
      .for_testing = true},
+    {.names = {PREFIX "TUNING"},
+     .kind = LS_KNOB_BOOLEAN,
+     .field = FIELD(tuning),
+     .fallback = 1,
+     .help = "use the tiles that lockstep tune chose for the card",
+     .more = "Off, [its file](../guide/tuning.md) is not read. The bits are the same."},
     {.names = {PREFIX "GUARD"},
      .kind = LS_KNOB_CHOICE,
      .field = FIELD(guard),

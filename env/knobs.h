@@ -23,9 +23,10 @@ struct ls_knobs {
     int ptq1_mmvq_max;
     int experts; /* enum ls_dispatch_choice */
     int tiles;   /* 0: the GPU's own table, else one more than the table's place in kernels/cuda/config/tile_tables.h */
-    int guard;   /* enum ls_guard_choice */
-    int threads; /* 0: the host's thread count */
-    int simd;    /* enum ls_simd_choice */
+    int tuning;
+    int guard;        /* enum ls_guard_choice */
+    int threads;      /* 0: the host's thread count */
+    int simd;         /* enum ls_simd_choice */
     const char *host; /* NULL when unset */
 };
 

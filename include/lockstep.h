@@ -37,6 +37,9 @@ typedef const char *(*lockstep_device_family_t)(struct ggml_backend_device *devi
 /* What the check of a device's tensor cores found, in words. */
 typedef const char *(*lockstep_device_self_check_t)(struct ggml_backend_device *device);
 
+/* Whether a device uses a file of `lockstep tune`, in words. */
+typedef const char *(*lockstep_device_tuning_t)(struct ggml_backend_device *device);
+
 /* Whether the plugin computes a node of a scheduled graph that lies in host memory, where ggml's CPU backend shares
  * its buffer. */
 typedef int (*lockstep_computes_in_host_memory_t)(const struct ggml_tensor *node);

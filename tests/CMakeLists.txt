@@ -50,7 +50,8 @@ add_executable(lockstep-tiles compat/tiles/main.c compat/tiles/audit.c compat/ti
                ../compat/tiles/attention.c ../compat/tiles/matmul.c)
 target_link_libraries(lockstep-tiles PRIVATE lockstep-test-cases)
 
-add_executable(lockstep-cards compat/cards.c ../backend/self_check.c ../compat/tiles/cards.c)
+file(GLOB planning CONFIGURE_DEPENDS ../backend/tuning/*.c ../compat/tiles/*.c)
+add_executable(lockstep-cards compat/cards.c ../backend/self_check.c ${planning})
 target_link_libraries(lockstep-cards PRIVATE lockstep-env lockstep-test-common)
 
 # This one is a whole host, so it does take libggml, and turns Vulkan off. It exports posix_memalign.
@@ -85,6 +86,9 @@ target_link_libraries(lockstep-mock-cublas PRIVATE ${LOCKSTEP_GGML_base})
 
 add_library(lockstep-lazy-card MODULE backend/lazy_card.c)
 target_link_libraries(lockstep-lazy-card PRIVATE ${CMAKE_DL_LIBS})
+
+add_library(lockstep-mock-timings MODULE cli/mock_timings.c)
+target_link_libraries(lockstep-mock-timings PRIVATE ${CMAKE_DL_LIBS})
 
 add_library(lockstep-mock-peer MODULE tools/mock_peer.c)
 target_link_libraries(lockstep-mock-peer PRIVATE ${CMAKE_DL_LIBS})

@@ -113,6 +113,7 @@ static int launch(const struct ls_device *device, int kernel, const union ls_ker
     /* A table that LOCKSTEP_TILES forces keeps the limits of its own card. */
     struct ls_launch_config how = *asked;
     how.pdl &= ls_table_has_pdl(device->target.table);
+    how.shared = ls_table_shared(device->target.table);
 #define LAUNCH(name, type)                                                                                             \
     case LS_KERNEL_##name: return ON_DEVICE(device, (cudaError_t)ls_cuda_##name(&args->name, &how));
     switch (kernel) {
@@ -237,6 +238,7 @@ int ls_find_cuda_devices(struct ls_device devices[LS_MAX_DEVICES], const char **
         struct ls_card card = {.capability = gpu.major * 10 + gpu.minor,
                                .shared = (int)gpu.sharedMemPerBlockOptin,
                                .is_integrated = gpu.integrated};
+        checked(cudaDriverGetVersion(&card.driver));
         if (!ls_find_code(&card, built, ordinal, gpu.name)) {
             continue;
         }

@@ -10,6 +10,7 @@
 #include "cli/host/session.h"
 #include "compat/llama/abi.h"
 #include "env/log.h"
+#include "include/lockstep.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -84,6 +85,14 @@ static void check_plugin(const struct options *options) {
     puts(path);
 }
 
+static void print_tuning(void *device) {
+    const lockstep_device_tuning_t tuning = (lockstep_device_tuning_t)ls_llama.ggml_backend_reg_get_proc_address(
+        ls_llama.ggml_backend_dev_backend_reg(device), "lockstep_device_tuning");
+    if (tuning) {
+        printf("  tuning: %s\n", tuning(device));
+    }
+}
+
 static void check_devices(const struct options *options) {
     struct devices devices;
     host_open(options);
@@ -99,6 +108,7 @@ static void check_devices(const struct options *options) {
             fail("the plugin is not Lockstep's, or is older than this command");
         }
         printf("  numerics version %d\n  self-check: %s\n", devices.numerics_version, host_self_check(device));
+        print_tuning(device);
     }
     const unsigned gpus = ls_knobs()->device == LS_DEVICE_AUTO ? nvml_ask().gpus : 0;
     if (gpus > 0 && starts_with(ls_llama.ggml_backend_dev_description(devices.list[0]), "Lockstep reference")) {

@@ -26,6 +26,7 @@ static const struct {
     [COMMAND_RECORD] = {"record", "--prompt TEXT MODEL.gguf RECEIPT.json", 2, 2},
     [COMMAND_VERIFY] = {"verify", "MODEL.gguf RECEIPT.json", 2, 2},
     [COMMAND_DOCTOR] = {"doctor", "", 0, 1},
+    [COMMAND_TUNE] = {"tune", "", 0, 1},
     [COMMAND_WORKER] = {"worker", "MODEL.gguf", 1, 1},
 };
 
@@ -37,7 +38,7 @@ enum {
     SCORE = 1 << COMMAND_SCORE | WORKER, /* the worker has all of score's flags */
     RECORD = 1 << COMMAND_RECORD,
     VERIFY = 1 << COMMAND_VERIFY,
-    ALL = RUN | PROBE | SCORE | RECORD | VERIFY | 1 << COMMAND_DOCTOR,
+    ALL = RUN | PROBE | SCORE | RECORD | VERIFY | 1 << COMMAND_DOCTOR | 1 << COMMAND_TUNE,
 };
 
 /* The kinds after SWITCH take a value. */
@@ -273,7 +274,7 @@ struct options options_parse(char **argv) {
     answer_if_asked(argv[1]);
     while (strcmp(argv[1], commands[options.command].name) != 0) {
         if (++options.command == COUNT(commands)) {
-            fail("there is no command \"%s\"; the commands are run, probe, score, record, verify and doctor (see "
+            fail("there is no command \"%s\"; the commands are run, probe, score, record, verify, doctor and tune (see "
                  "lockstep --help)",
                  argv[1]);
         }

@@ -16,6 +16,7 @@ enum command {
     COMMAND_RECORD,
     COMMAND_VERIFY,
     COMMAND_DOCTOR,
+    COMMAND_TUNE,
     COMMAND_WORKER
 };
 

@@ -15,6 +15,7 @@ struct ls_code {
 struct ls_card {
     int capability;
     int shared;         /* the most bytes of shared memory that a block can have */
+    int driver;         /* the latest CUDA that it serves, as 1000 * major + 10 * minor */
     bool is_integrated; /* its memory is the host's */
     struct ls_code code;
 };

@@ -16,8 +16,9 @@ _SETTINGS = re.compile(
 
 
 def clean_environment(extra: Mapping[str, object] | None = None) -> dict[str, str]:
-    """The caller's environment without the settings of the plugin and of llama.cpp, plus `extra`."""
+    """The caller's environment plus `extra`, with no tuning and no settings of the plugin or llama.cpp."""
     kept = {name: value for name, value in os.environ.items() if not _SETTINGS.match(name)}
+    kept["LOCKSTEP_TUNING"] = "off"
     return {**kept, **{name: str(value) for name, value in (extra or {}).items()}}
 
 
