@@ -22,11 +22,20 @@ function(read_rows header macro result)
     set(${result} ${rows} PARENT_SCOPE)
 endfunction()
 
+set(attention_parameters "const ls_attention_args &, const ls_launch_config *, int, int")
+
 read_rows(kernels/cuda/config/tile_layouts.h LS_DECODE_TILES decode_tiles)
 foreach(tile IN LISTS decode_tiles)
     string(REPLACE "," "_" name "attention_decode_${tile}")
+    add_instance(cuda_kernels ${name} attention/decode.cuh
+                 "launch_decode_attention<${tile}, false>(${attention_parameters})")
+endforeach()
+
+read_rows(kernels/cuda/config/tile_layouts.h LS_WGMMA_DECODE_TILES decode_tiles)
+foreach(tile IN LISTS decode_tiles)
+    string(REPLACE "," "_" name "attention_decode_wgmma_${tile}")
     add_instance(hopper_kernels ${name} attention/decode.cuh
-                 "launch_decode_attention<${tile}>(const ls_attention_args &, const ls_launch_config *, int, int)")
+                 "launch_decode_attention<${tile}, true>(${attention_parameters})")
 endforeach()
 
 read_rows(kernels/numerics/formats.h LS_TYPE_GROUPS type_groups)

@@ -110,8 +110,10 @@ static void log_launch(const struct ls_window *window, const struct ls_launch *l
         snprintf(tile, sizeof tile, ", tile %s %dx%d%s%s", ls_tile_kernel_name(args->tile.kernel), args->tile.rows,
                  args->tile.tokens, dispatches[args->dispatch], args->ids_prefetchable ? ", prefetchable ids" : "");
     }
-    if (launch->kernel == LS_KERNEL_attention && launch->args.attention.tile >= LS_HOPPER_ATTENTION_TILES) {
-        snprintf(tile, sizeof tile, ", sm80");
+    if (launch->kernel == LS_KERNEL_attention) {
+        const struct ls_attention_tile row = ls_attention_table[launch->args.attention.tile];
+        snprintf(tile, sizeof tile, ", tile %s %dx%dx%d", row.uses_wgmma ? "wgmma" : "mma", row.rows, row.values,
+                 row.keys);
     }
     for (int i = 0; i < launch->nodes; i++) {
         ls_log(LS_LOG_PLAN, "%s: launch %d, kernel %s%s%s, %lld bytes of scratch",

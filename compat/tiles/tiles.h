@@ -31,6 +31,9 @@ const char *ls_tile_kernel_name(int kernel);
 /* Whether it is worth timing a candidate for this type and width. */
 bool ls_is_candidate_for(int table, struct ls_tile tile, int type, int width);
 
+/* The tiles that the `tile` of ls_attention_args numbers. */
+extern const struct ls_attention_tile ls_attention_table[LS_ATTENTION_TILES];
+
 /* Each fills in the tile, the splits and the scratch layout, and returns the bytes of scratch. */
 int64_t ls_tile_matmul(const struct ls_target *target, struct ls_matmul_args *args);
 int64_t ls_tile_attention(const struct ls_target *target, struct ls_attention_args *args);

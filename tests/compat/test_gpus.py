@@ -162,11 +162,12 @@ class MockCards(unittest.TestCase):
 
 
 class Planning(unittest.TestCase):
-    def test_every_table_but_hoppers_takes_the_sm80_attention(self):
-        case = [OPS, "--once", "--op", "FLASH_ATTN_EXT", "--case", "draft/+d64+/q3/"]
+    def test_only_hoppers_table_takes_attention_with_wgmma(self):
+        case = [OPS, "--once", "--op", "FLASH_ATTN_EXT", "--case", "draft/+d128+/q16/"]
         for table in ("sm_75", "sm_90", "sm_121"):
             knobs = {"LOCKSTEP_DEVICE": "reference", "LOCKSTEP_TILES": table, "LOCKSTEP_LOG": "plan"}
-            self.assertEqual("attention, sm80" in support.succeed(case, knobs).stderr, table != "sm_90")
+            plan = support.succeed(case, {**knobs, "LOCKSTEP_THREADS": "1"}).stderr
+            self.assertEqual("attention, tile wgmma" in plan, table == "sm_90")
 
 
 @support.needs_gpu

@@ -99,6 +99,8 @@ template <typename T> DEVICE T *shared_pointer(uint32_t address) {
 }
 
 #if __CUDA_ARCH__ >= 800
+constexpr bool HAS_CP_ASYNC = true;
+
 /* Copies 16 bytes. Both addresses are multiples of 16. */
 DEVICE void cp_async(uint32_t to, const void *from) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
@@ -129,6 +131,8 @@ DEVICE void cp_async_wait_all() {
     asm volatile("cp.async.wait_all;" ::: "memory");
 }
 #else
+constexpr bool HAS_CP_ASYNC = false;
+
 /* Turing has no cp.async, so it copies through registers and nothing is left to wait for. Unless `size` is 0 it reads
  * all 16 bytes. */
 DEVICE void cp_async(uint32_t to, const void *from, int size = 16) {

@@ -37,16 +37,17 @@ static int launch_prefill(ls_attention_args args, const ls_launch_config *how) {
 #endif
 
 int ls_cuda_attention(const ls_attention_args *args, const ls_launch_config *how) {
+#define LAUNCH_WGMMA(rows, values, keys)                                                                               \
+    case LS_WGMMA_DECODE_TILE_##rows##_##values##_##keys:                                                              \
+        return launch_all(*args, how, rows, launch_decode_attention<rows, values, keys, true>);
 #define LAUNCH(rows, values, keys)                                                                                     \
-    case LS_DECODE_TILE_##rows##_##values:                                                                             \
-        return launch_all(*args, how, rows, launch_decode_attention<rows, values, keys>);
-#define LAUNCH_SM80(rows, values, size)                                                                                \
-    case LS_SM80_ATTENTION_##rows##_##values: return launch_all(*args, how, rows, launch_sm80_attention);
+    case LS_DECODE_TILE_##rows##_##values##_##keys:                                                                    \
+        return launch_all(*args, how, rows, launch_decode_attention<rows, values, keys, false>);
     switch (args->tile) {
 #ifdef LS_WITH_HOPPER
-    case LS_PREFILL_ATTENTION: return launch_prefill(*args, how); LS_DECODE_TILES(LAUNCH)
+    case LS_PREFILL_ATTENTION: return launch_prefill(*args, how); LS_WGMMA_DECODE_TILES(LAUNCH_WGMMA)
 #endif
-        LS_SM80_ATTENTION_TILES(LAUNCH_SM80)
+        LS_DECODE_TILES(LAUNCH)
     default: return cudaErrorInvalidValue;
     }
 }

@@ -6,7 +6,6 @@
 
 /* Runs `count` tiles of query rows. */
 using attention_launcher = int(const ls_attention_args &args, const ls_launch_config *how, int first, int count);
-attention_launcher launch_sm80_attention;
 
 /* Prefill first packs the caches of a pass's heads into scratch. */
 int launch_attention_packing(const ls_attention_args &args, const ls_launch_config *how);
@@ -14,8 +13,8 @@ attention_launcher launch_prefill_attention;
 
 int launch_attention_merge(const ls_attention_args &args, const ls_launch_config *how, int rows, int first, int count);
 
-/* The build instantiates it for each row of LS_DECODE_TILES. */
-template <int ROWS, int VALUES, int KEYS>
+/* The build instantiates it for each row of LS_DECODE_TILES and LS_WGMMA_DECODE_TILES. */
+template <int ROWS, int VALUES, int KEYS, bool WGMMA>
 int launch_decode_attention(const ls_attention_args &args, const ls_launch_config *how, int first, int count);
 
 /* Where a split leaves its sums. Scratch holds [row of the launch][split], and in prefill then the packed caches, as

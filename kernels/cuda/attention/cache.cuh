@@ -1,6 +1,6 @@
-/* One warpgroup loads a tile of keys or values from the KV cache into f16 smem tiles. Aligned f16 is copied straight
- * there. Quantized cells are copied to a staging area, and other floats are read where they lie. Each warp then converts
- * a quarter of the cells. */
+/* One warpgroup loads a tile of keys or values from the KV cache into f16 smem tiles, and converts it there. Aligned f16
+ * and quantized cells are copied first, and other floats are read where they lie. A warp converts the cells that it has
+ * copied, in place, so it never waits for another. */
 #ifndef LS_CUDA_ATTENTION_CACHE_CUH
 #define LS_CUDA_ATTENTION_CACHE_CUH
 
@@ -35,37 +35,67 @@ template <int KEYS> struct copied_cell {
     }
 };
 
+/* Where converting a tile leaves what it finds. Keys have a unit for each part, as [part][key], and values have their
+ * value_scale. */
+struct tile_notes {
+    float *units;
+    int *exponents;
+    float *value_factors;
+};
+
 /* Reads one head of a cache. A key past the last reads the last cell again, and counts as masked. */
 template <int KEYS> struct cache_reader {
+    static constexpr int WARP_KEYS = KEYS / 4 < WARP_CELLS ? WARP_CELLS : KEYS / 4; /* so some warps may have none */
+    static constexpr int PASS = WARP / SMEM_TILE_VEC16S;                            /* the cells of one cp.async */
+    static constexpr int PASSES = WARP_KEYS / PASS;
+    static constexpr int SMEM_TILE_BYTES = KEYS * SMEM_TILE_ROW;
+    static constexpr int OTHER_KIND = -1;
+
     const kernel_context &ctx;
-    const ls_cell_lists &lists;
+    const ls_attention_args &args;
+    bool of_values;
+    const ls_view &view = of_values ? args.v : args.k;
     int stream;
     const char *head;
-    int64_t pitch;
-    int size, last, cell_bytes;
-    int type, kind, plain_tiles;
-    int staging_pitch; /* 0 unless the cells are quantized */
+    int kind = kind_of(view, head);
+    int plain_tiles = args.lists.cells || view.nb[1] % VEC16 ? 0 : static_cast<int>(view.ne[1]) / KEYS;
+    int cell_bytes = static_cast<int>(view.nb[0]) * (ls_is_quantized(kind) ? size() / LS_GROUP : size());
 
-    METHOD cache_reader(const kernel_context &context, const ls_cell_lists &cell_lists, const ls_view &view,
-                        ls_query_tile at, int staged_pitch)
-        : ctx(context), lists(cell_lists), stream(at.stream), head(ls_row_at(&view, 0, at.kv_head, at.stream)),
-          pitch(view.nb[1]), size(static_cast<int>(view.ne[0])), last(static_cast<int>(view.ne[1]) - 1),
-          cell_bytes(static_cast<int>(view.nb[0]) * (staged_pitch ? size / LS_GROUP : size)),
-          type(static_cast<int>(view.type)), kind(kind_of(view, head)),
-          plain_tiles(lists.cells || pitch % VEC16 ? 0 : (last + 1) / KEYS), staging_pitch(staged_pitch) {}
+    METHOD cache_reader(const kernel_context &context, const ls_attention_args &all, bool takes_values,
+                        ls_query_tile at)
+        : ctx(context), args(all), of_values(takes_values), stream(at.stream),
+          head(ls_row_at(&view, 0, at.kv_head, at.stream)) {}
 
     static METHOD int thread() {
         return static_cast<int>(threadIdx.x % WARPGROUP);
     }
 
-    METHOD const char *cell(int tile, int key) const {
-        return head +
-               ls_cell_of_key(&lists, stream, min(tile * KEYS + key, last), &ctx.trace->bad_index, ctx.tag) * pitch;
+    static METHOD int warp_key() {
+        return thread() / WARP * WARP_KEYS;
+    }
+
+    static METHOD bool has_cells() {
+        return 4 * WARP_KEYS == KEYS || warp_key() < KEYS;
+    }
+
+    METHOD int size() const {
+        return static_cast<int>(view.ne[0]);
+    }
+
+    METHOD bool is_copied() const {
+        return kind == LS_F16 || ls_is_quantized(kind);
     }
 
     /* Whether the tile's cells all exist and follow one another, so that their addresses take one addition each. */
     METHOD bool is_plain(int tile) const {
-        return tile < plain_tiles;
+        return __builtin_expect(tile < plain_tiles, 1);
+    }
+
+    METHOD const char *cell(int tile, int key) const {
+        const int last = static_cast<int>(view.ne[1]) - 1;
+        return head +
+               ls_cell_of_key(&args.lists, stream, min(tile * KEYS + key, last), &ctx.trace->bad_index, ctx.tag) *
+                   view.nb[1];
     }
 
     /* Prefetches a tile to L2. Unless the cells are listed, this may run before pdl_wait. */
@@ -74,7 +104,7 @@ template <int KEYS> struct cache_reader {
         constexpr int STEP = LANES * 64;
         const int key = thread() / LANES;
         const int first = thread() % LANES * 64;
-        const char *from = __builtin_expect(is_plain(tile), 1) ? head + (tile * KEYS + key) * pitch : cell(tile, key);
+        const char *from = is_plain(tile) ? head + (tile * KEYS + key) * view.nb[1] : cell(tile, key);
         prefetch_l2(from + min(first, cell_bytes - 1));
         prefetch_l2(from + min(first + STEP, cell_bytes - 1));
 #pragma unroll 1
@@ -83,174 +113,181 @@ template <int KEYS> struct cache_reader {
         }
     }
 
-    /* Copies quantized cells to the staging area. Copies start and end at multiples of 16, so they may read up to 14
-     * bytes of a neighbour or of padding. */
-    METHOD void stage(int tile, uint32_t staging) const {
-        constexpr int LANES = 8; /* for each cell, so that an instruction asks for whole lines */
-        constexpr int PASS = WARPGROUP / LANES;
-        if (__builtin_expect(is_plain(tile), 1)) {
-            const int skew = low_bits(head, 15);
-            const char *from = head - skew + (tile * KEYS + thread() / LANES) * pitch;
-#pragma unroll 1
-            for (int at = thread() % LANES * VEC16; at < skew + cell_bytes; at += LANES * VEC16) {
+    /* Starts the warp's copies. Eight lanes take a cell, so that an instruction asks for whole lines. F16 cells of the
+     * USUAL size take no loop. */
+    template <int USUAL> METHOD void copy(int tile, uint32_t smem_tiles) const {
+        const int key = warp_key() + lane_index() / SMEM_TILE_VEC16S;
+        if (__builtin_expect(tile < (kind == LS_F16 && size() == USUAL && has_cells() ? plain_tiles : 0), 1)) {
+            const char *from = head + (tile * KEYS + key) * view.nb[1] + lane_index() % SMEM_TILE_VEC16S * VEC16;
 #pragma unroll
-                for (int key = 0; key < KEYS; key += PASS) {
-                    cp_async(staging + (key + thread() / LANES) * staging_pitch + at, from + at + key * pitch);
+            for (int pass = 0; pass < PASSES; pass++, from += PASS * view.nb[1]) {
+#pragma unroll
+                for (int i = 0; i < USUAL * 2 / SMEM_TILE_ROW; i++) {
+                    cp_async(smem_tiles + copied_offset(key, pass) + i * SMEM_TILE_BYTES, from + i * SMEM_TILE_ROW);
                 }
             }
             return;
         }
-#pragma unroll 1
-        for (int at = thread() % LANES * VEC16; at < staging_pitch; at += LANES * VEC16) {
+        if (!has_cells() || !is_copied()) {
+            return;
+        }
+        const char *cells[PASSES];
+        if (is_plain(tile)) {
+            cells[0] = head + (tile * KEYS + key) * view.nb[1];
 #pragma unroll
-            for (int key = 0; key < KEYS; key += PASS) {
-                const char *first = cell(tile, key + thread() / LANES);
-                const int skipped = at - low_bits(first, 15);
-                if (skipped < cell_bytes) {
-                    cp_async(staging + (key + thread() / LANES) * staging_pitch + at, first + skipped);
-                }
+            for (int pass = 1; pass < PASSES; pass++) {
+                cells[pass] = cells[pass - 1] + PASS * view.nb[1];
             }
+        } else {
+#pragma unroll
+            for (int pass = 0; pass < PASSES; pass++) {
+                cells[pass] = cell(tile, key + pass * PASS);
+            }
+        }
+        kind == LS_F16 ? copy_f16(cells, key, smem_tiles) : stage_blocks(cells, key, smem_tiles);
+    }
+
+    static METHOD int copied_offset(int key, int pass) {
+        return (smem_tile_offset(KEYS, key, lane_index() % SMEM_TILE_VEC16S) ^ pass % 2 * PASS * VEC16) +
+               pass * PASS * SMEM_TILE_ROW;
+    }
+
+    METHOD void copy_f16(const char *(&cells)[PASSES], int key, uint32_t smem_tiles) const {
+#pragma unroll 1
+        for (int at = lane_index() % SMEM_TILE_VEC16S * VEC16; at < vec16s_of(size()) * VEC16; at += SMEM_TILE_ROW) {
+#pragma unroll
+            for (int pass = 0; pass < PASSES; pass++) {
+                cp_async_or_zeros(smem_tiles + copied_offset(key, pass), cells[pass] + at, at >= cell_bytes);
+            }
+            smem_tiles += SMEM_TILE_BYTES;
         }
     }
 
-    /* A warp copies the cells that it converts, so it need not wait for the others. */
-    METHOD void copy(int tile, uint32_t smem_tiles) const {
-        constexpr int PASS = WARP / SMEM_TILE_VEC16S;
-        constexpr int PASSES = KEYS / 4 / PASS;
-        const int key = thread() / WARP * (KEYS / 4) + thread() % WARP / SMEM_TILE_VEC16S;
-        const int first = thread() % SMEM_TILE_VEC16S * VEC16;
-        const int offset = smem_tile_offset(KEYS, key, thread() % SMEM_TILE_VEC16S);
-        const auto to = [&](int pass) {
-            return smem_tiles + (offset ^ pass % 2 * PASS * VEC16) + pass * PASS * SMEM_TILE_ROW;
-        };
-        int at = first;
-        if (__builtin_expect(is_plain(tile) && cell_bytes % SMEM_TILE_ROW == 0, 1)) {
-            const char *from = head + (tile * KEYS + key) * pitch + first;
+    /* Copies start and end at multiples of 16, so they may read up to 14 bytes of a neighbour or of padding. */
+    METHOD void stage_blocks(const char *(&cells)[PASSES], int key, uint32_t smem_tiles) const {
+        const int pair_bytes = SMEM_TILE_BLOCKS * static_cast<int>(view.nb[0]);
+        const int mine = lane_index() % SMEM_TILE_VEC16S * VEC16;
+        uint32_t to = smem_tiles + staged_offset(key) + mine;
 #pragma unroll 1
-            for (; at < cell_bytes;
-                 at += 2 * SMEM_TILE_ROW, from += 2 * SMEM_TILE_ROW, smem_tiles += 2 * KEYS * SMEM_TILE_ROW) {
-#pragma unroll
-                for (int pass = 0; pass < PASSES; pass++) {
-                    cp_async(to(pass), from + pass * PASS * pitch);
-                    if (at + SMEM_TILE_ROW < cell_bytes) {
-                        cp_async(to(pass) + KEYS * SMEM_TILE_ROW, from + pass * PASS * pitch + SMEM_TILE_ROW);
-                    }
-                }
-            }
-            return;
-        }
-        const char *rows[PASSES];
-#pragma unroll
-        for (int pass = 0; pass < PASSES; pass++) {
-            rows[pass] = cell(tile, key + pass * PASS);
-        }
-#pragma unroll 1
-        for (; at < vec16s_of(size) * VEC16; at += SMEM_TILE_ROW, smem_tiles += KEYS * SMEM_TILE_ROW) {
+        for (int at = 0; at < cell_bytes; at += pair_bytes, to += SMEM_TILE_BYTES) {
 #pragma unroll
             for (int pass = 0; pass < PASSES; pass++) {
-                cp_async_or_zeros(to(pass), rows[pass] + at, at >= cell_bytes);
+                const int skipped = mine - ((low_bits(cells[pass], VEC16 - 1) + at) & (VEC16 - 1));
+                if (skipped < min(pair_bytes, cell_bytes - at)) {
+                    cp_async(to + staged_offset(pass * PASS), cells[pass] + (at + skipped));
+                }
             }
         }
     }
 
     /* One of the tile's cells, once its copies have landed. */
-    template <int KIND> METHOD auto source(int tile, int key, const char *staging, const char *smem_tiles) const {
-        using stored = stored_cell<KIND, true>;
+    template <int KIND> METHOD auto source(int tile, int key, const char *smem_tiles) const {
         if constexpr (KIND == LS_F16) {
             return copied_cell<KEYS>{smem_tiles, key};
-        } else if constexpr (stored::IS_QUANTIZED) {
-            const int skew = low_bits(__builtin_expect(is_plain(tile), 1) ? head : cell(tile, key), 15);
-            return stored{staging + key * staging_pitch + skew, size, type};
+        } else if constexpr (ls_block_elements(KIND) > 1) {
+            const int skew = low_bits(is_plain(tile) ? head : cell(tile, key), VEC16 - 1);
+            return staged_cell<KIND, KEYS>{smem_tiles + staged_offset(key), size(), skew};
         } else {
-            return stored{cell(tile, key), size, type};
+            return float_cell<KIND>{cell(tile, key), size(), static_cast<int>(view.type)};
         }
     }
 
-    /* Calls visit(key, cells) for this lane's cells, up to AT_ONCE at a time, so that their latencies overlap. They lie
-     * WARP_CELLS apart, from `key`. */
-    template <int KIND, int AT_ONCE, typename Visitor>
-    METHOD void for_each_cell(int tile, const char *staging, const char *smem_tiles, Visitor visit) const {
-        constexpr int MINE = KEYS / 4 / WARP_CELLS;
-        constexpr int COUNT = AT_ONCE < MINE ? AT_ONCE : MINE;
-#pragma unroll 1
-        for (int done = 0; done < MINE; done += COUNT) {
-            const int key = (thread() / WARP * MINE + done) * WARP_CELLS + thread() % WARP_CELLS;
-            decltype(source<KIND>(tile, key, staging, smem_tiles)) cells[COUNT];
+    /* Reads this lane's block of a part, in cells that lie WARP_CELLS apart. The parts of values share one shift. */
+    template <int KIND, int COUNT>
+    METHOD void read(int tile, int key, int part, const char *smem_tiles, int (&shifts)[COUNT],
+                     cell_block (&blocks)[COUNT]) const {
+        if constexpr (KIND == OTHER_KIND) {
+            with_cache_kind(kind, [&](auto of) INLINED {
+                if constexpr (of.KIND != LS_F16 && of.KIND != LS_Q8_0) {
+                    read<of.KIND>(tile, key, part, smem_tiles, shifts, blocks);
+                }
+            });
+        } else {
+            decltype(source<KIND>(tile, key, smem_tiles)) cells[COUNT];
 #pragma unroll
             for (int i = 0; i < COUNT; i++) {
-                cells[i] = source<KIND>(tile, key + i * WARP_CELLS, staging, smem_tiles);
+                cells[i] = source<KIND>(tile, key + i * WARP_CELLS, smem_tiles);
             }
-            visit(key, cells);
+            if (part == 0 || !of_values) {
+#pragma unroll
+                for (int i = 0; i < COUNT; i++) {
+                    shifts[i] = cells[i].shift(part, of_values ? parts_of(size()) : part + 1);
+                }
+            }
+#pragma unroll
+            for (int i = 0; i < COUNT; i++) {
+                blocks[i] = cells[i].read(block_in_row(part, size()), shifts[i]);
+            }
         }
     }
 
-    /* Leaves the keys' integers in the smem tiles, and their units in `units`, as [part][key]. */
-    template <int KIND, int AT_ONCE>
-    METHOD void convert_keys(int tile, const char *staging, char *smem_tiles, float *units) const {
-        for_each_cell<KIND, AT_ONCE>(tile, staging, smem_tiles, [&](int key, const auto &cells) {
-            constexpr int COUNT = sizeof cells / sizeof cells[0];
-            int part = 0;
+    template <int KIND, int COUNT>
+    METHOD void convert_cells(int tile, int key, char *smem_tiles, tile_notes notes) const {
+        int shifts[COUNT] = {};
+        uint32_t largest[COUNT] = {};
+        int part = 0;
 #pragma unroll 1
-            do {
-                const int block = block_in_row(part, size);
-                cell_block blocks[COUNT];
-                int shifts[COUNT];
+        do {
+            cell_block blocks[COUNT];
+            read<KIND>(tile, key, part, smem_tiles, shifts, blocks);
+            __syncwarp(); /* a lane's stores replace what others have read */
+            if (of_values) {
+#pragma unroll
+                for (int i = 0; i < COUNT; i++) {
+                    largest[i] = max(largest[i], blocks[i].largest());
+                }
+            } else {
                 float squares[COUNT];
 #pragma unroll
                 for (int i = 0; i < COUNT; i++) {
-                    shifts[i] = cells[i].shift(part, part + 1);
-                    blocks[i] = cells[i].read(block, shifts[i]);
+                    squares[i] = blocks[i].squares(block_of_lane(part) * LS_GROUP < size());
                 }
 #pragma unroll
                 for (int i = 0; i < COUNT; i++) {
-                    squares[i] = blocks[i].squares(block_of_lane(part) * LS_GROUP < size);
+                    notes.units[part * KEYS + key + i * WARP_CELLS] = blocks[i].round_key(squares[i], shifts[i]);
                 }
-                if constexpr (KIND == LS_F16) {
-                    __syncwarp(); /* the cells change in place, and several lanes may have read one block */
-                }
+            }
+            if (KIND != LS_F16 || !of_values) {
 #pragma unroll
                 for (int i = 0; i < COUNT; i++) {
-                    units[part * KEYS + key + i * WARP_CELLS] = blocks[i].round_key(squares[i], shifts[i]);
-                    blocks[i].template store<KEYS>(smem_tiles, key + i * WARP_CELLS, block);
+                    blocks[i].template store<KEYS>(smem_tiles, key + i * WARP_CELLS, block_in_row(part, size()));
                 }
-            } while (++part < parts_of(size));
-        });
+            }
+        } while (++part < parts_of(size()));
+        if (of_values) {
+#pragma unroll
+            for (int i = 0; i < COUNT; i++) {
+                const value_scale scale(largest_of_cell(largest[i]), shifts[i]);
+                notes.exponents[key + i * WARP_CELLS] =
+                    scale.exponent == LS_VALUES_NOT_FINITE ? NOTED_NOT_FINITE : scale.exponent;
+                notes.value_factors[key + i * WARP_CELLS] = scale.factor;
+            }
+        }
     }
 
-    /* Leaves the values' f16 numbers in the smem tiles, and their value_scale in the two arrays. */
-    template <int KIND, int AT_ONCE>
-    METHOD void convert_values(int tile, const char *staging, char *smem_tiles, int *exponents, float *factors) const {
-        for_each_cell<KIND, AT_ONCE>(tile, staging, smem_tiles, [&](int key, const auto &cells) {
-            constexpr int COUNT = sizeof cells / sizeof cells[0];
-            int shifts[COUNT];
-            uint32_t largest[COUNT] = {};
-#pragma unroll
-            for (int i = 0; i < COUNT; i++) {
-                shifts[i] = cells[i].shift(0, parts_of(size));
-            }
+    /* A lane takes up to AT_ONCE cells at a time, so that their latencies overlap. */
+    template <int KIND, int AT_ONCE> METHOD void convert_as(int tile, char *smem_tiles, tile_notes notes) const {
+        constexpr int COUNT = AT_ONCE * WARP_CELLS < WARP_KEYS ? AT_ONCE : WARP_KEYS / WARP_CELLS;
 #pragma unroll 1
-            for (int part = 0; part < parts_of(size); part++) {
-#pragma unroll
-                for (int i = 0; i < COUNT; i++) {
-                    const cell_block block = cells[i].read(block_in_row(part, size), shifts[i]);
-                    largest[i] = max(largest[i], block.largest());
-                    if (KIND != LS_F16) {
-                        block.store<KEYS>(smem_tiles, key + i * WARP_CELLS, block_in_row(part, size));
-                    }
-                }
-            }
-#pragma unroll
-            for (int i = 0; i < COUNT; i++) {
-                largest[i] = largest_of_cell(largest[i]);
-            }
-#pragma unroll
-            for (int i = 0; i < COUNT; i++) {
-                const value_scale scale(largest[i], shifts[i]);
-                exponents[key + i * WARP_CELLS] =
-                    scale.exponent == LS_VALUES_NOT_FINITE ? NOTED_NOT_FINITE : scale.exponent;
-                factors[key + i * WARP_CELLS] = scale.factor;
-            }
-        });
+        for (int done = 0; done < WARP_KEYS; done += COUNT * WARP_CELLS) {
+            convert_cells<KIND, COUNT>(tile, warp_key() + done + lane_index() % WARP_CELLS, smem_tiles, notes);
+        }
+    }
+
+    /* Leaves the keys' integers, or the values' f16 numbers, in the smem tiles. The warp's copies must have landed. The
+     * two usual kinds of cache have code of their own. */
+    template <int AT_ONCE> METHOD void convert(int tile, char *smem_tiles, tile_notes notes) const {
+        __syncwarp();
+        if (!has_cells()) {
+            return;
+        }
+        if (__builtin_expect(kind == LS_F16, 1)) {
+            convert_as<LS_F16, AT_ONCE>(tile, smem_tiles, notes);
+        } else if (kind == LS_Q8_0) {
+            convert_as<LS_Q8_0, AT_ONCE>(tile, smem_tiles, notes);
+        } else {
+            convert_as<OTHER_KIND, 1>(tile, smem_tiles, notes);
+        }
     }
 };
 

@@ -13,25 +13,6 @@ struct prefill_pv {
     int warp = warp_index() - SCORERS / WARP;
     int32_t acc[LS_LIMBS][ROWS / 2] = {};
 
-    /* Moves limbs down where a top has risen. Each lane gives the rises of two neighbouring rows, in its two low
-     * bytes. */
-    METHOD void lower(uint32_t two_rises) {
-#pragma unroll 1
-        for (uint32_t done = 0;
-             __builtin_expect(__any_sync(ALL_LANES, two_rises >> 8 > done || two_rises % 256 > done), 0); done++) {
-            const uint32_t rising[2] = {__ballot_sync(ALL_LANES, two_rises % 256 > done) >> lane_index() % 4,
-                                        __ballot_sync(ALL_LANES, two_rises >> 8 > done) >> lane_index() % 4};
-#pragma unroll
-            for (int i = 0; i < ROWS / 2; i++) {
-                const bool rises = rising[i % 2] >> i / 4 * 4 & 1;
-#pragma unroll
-                for (int limb = 0; limb < LS_LIMBS; limb++) {
-                    acc[limb][i] = !rises ? acc[limb][i] : limb + 1 < LS_LIMBS ? acc[limb + 1][i] : 0;
-                }
-            }
-        }
-    }
-
     /* A value's low byte is worth a 256th of its high byte, so its products go to the next lower limb. wgmmas on the
      * same accumulators stay in order only if they have the same shape. */
     METHOD void start_wgmmas(uint32_t values, uint32_t limbs) {
@@ -71,7 +52,7 @@ struct prefill_pv {
         for (int turn = 0; turn < count; turn++, keys.advance(), limbs.advance()) {
             mbarrier_wait(shared_address(&shared.values.full[limbs.stage]), limbs.phase);
             limbs.wait_full();
-            lower(reinterpret_cast<const uint16_t *>(shared.rises[limbs.stage])[lane_index()]);
+            lower_accumulators(acc, reinterpret_cast<const uint16_t *>(shared.rises[limbs.stage])[lane_index()]);
             start_wgmmas(block.values_at(limbs.stage), block.limbs_at(limbs.stage));
             if (warp < 2) {
                 refill(turn, count, keys.stage, limbs.before());

@@ -44,13 +44,9 @@ struct prefill_scorer {
         return scores.mask(factor, shared.mask_factors[row()], [&](int n) { return f16_of_pair(pairs[n / 2], n % 2); });
     }
 
-    /* Returns by how many limbs the row's numerators must move down. A row without a top has only zeros, which need no
-     * moving. */
     METHOD uint32_t raise_tops(int2 peaks) {
-        const int2 earlier = weights.tops;
-        weights.follow({max(earlier.x, ls_top(largest_of_lanes<4>(peaks.x))),
-                        max(earlier.y, ls_top(largest_of_lanes<4>(peaks.y)))});
-        return earlier.y == LS_NO_TOP ? 0 : min(static_cast<uint32_t>(weights.tops.y - earlier.y) / 8, LS_LIMBS);
+        return weights.follow({max(weights.tops.x, ls_top(largest_of_lanes<4>(peaks.x))),
+                               max(weights.tops.y, ls_top(largest_of_lanes<4>(peaks.y)))});
     }
 
     /* Turns a tile's products into the limbs of its weights. The usual tile takes one vote and no other branch. */
@@ -66,7 +62,8 @@ struct prefill_scorer {
             usable &= scores.is_sound(range, listed & 1);
             rise = raise_tops(range.peaks);
         }
-        weights.write<ROWS>(scores, block.limbs_at(stage) + weights.offset_of_lane<ROWS>(lane, warp * 8, 0));
+        weights.write<ROWS, true>(scores,
+                                  block.limbs_at(stage) + weights.offset_of_lane<ROWS, true>(lane, warp * 8, 0));
         shared.rises[stage][row()] = static_cast<uint8_t>(rise);
     }
 
@@ -107,7 +104,7 @@ struct prefill_scorer {
                 scores.add_part(sums, notes.units + KEYS + first_key());
             }
             fence_async_proxy();
-            const float factor = scores.squash(own_factor, block.args.cap);
+            const float factor = scores.squash<COUNT>(own_factor, block.args.cap);
             mbarrier_arrive_if(turn > 0, limbs.before().full());
             if (__builtin_expect(!is_ready, 0)) {
                 limbs.wait_empty();

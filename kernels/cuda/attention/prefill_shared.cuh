@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/attention/attention.cuh"
 #include "kernels/cuda/attention/shared.cuh"
+#include "kernels/cuda/common/pipeline.cuh"
 
 constexpr int ROWS = LS_PREFILL_ROWS;
 constexpr int KEYS = LS_PREFILL_KEYS;

@@ -1,4 +1,4 @@
-/* A thread's scores of one query row for one tile of keys, in Hopper's kernels. Four neighbouring lanes share a row, and
+/* A thread's scores of one query row for one tile of keys. Four neighbouring lanes share a row, and
  * a thread has a pair of neighbouring keys in every eight, as in an MMA's accumulators. */
 #ifndef LS_CUDA_ATTENTION_SCORES_CUH
 #define LS_CUDA_ATTENTION_SCORES_CUH
@@ -6,13 +6,14 @@
 #include "kernels/cuda/attention/queries.cuh"
 #include "kernels/cuda/attention/shared.cuh"
 
-/* Starts the Q.K of a part that has SMEM_TILES smem tiles, for 32 queries and 64 keys. The queries' smem tiles hold
- * ROWS queries. */
-template <int ROWS, int SMEM_TILES> DEVICE void start_part(float (&sums)[32], uint32_t queries, uint32_t keys) {
+/* Starts the Q.K of a part that has SMEM_TILES smem tiles, with wgmma, for 32 queries and 2 * SUMS keys. The
+ * smem tiles hold ROWS queries and 64 keys. */
+template <int ROWS, int SMEM_TILES, int SUMS>
+DEVICE void start_part(float (&sums)[SUMS], uint32_t queries, uint32_t keys) {
     const uint64_t a = smem_tile_descriptor(queries);
     const uint64_t b = smem_tile_descriptor(keys);
 #pragma unroll
-    for (int i = 0; i < 32; i++) {
+    for (int i = 0; i < SUMS; i++) {
         asm volatile("" : "=f"(sums[i])); /* the first wgmma ignores them */
     }
     wgmma_fence();
@@ -24,7 +25,8 @@ template <int ROWS, int SMEM_TILES> DEVICE void start_part(float (&sums)[32], ui
     wgmma_commit();
 }
 
-template <int ROWS, int SMEM_TILES> DEVICE void multiply_part(float (&sums)[32], uint32_t queries, uint32_t keys) {
+template <int ROWS, int SMEM_TILES, int SUMS>
+DEVICE void multiply_part(float (&sums)[SUMS], uint32_t queries, uint32_t keys) {
     start_part<ROWS, SMEM_TILES>(sums, queries, keys);
     wgmma_wait<0>();
     fence_operand(sums);
@@ -64,13 +66,22 @@ template <int COUNT> struct row_scores {
     }
 
     /* Applies the tanh of a soft cap, if there is one. Returns the factor with which ls_score has no cap left to do. */
-    METHOD float squash(float factor, float cap) {
+    template <int AT_ONCE> METHOD float squash(float factor, float cap) {
         if (__builtin_expect(cap == 0.0F, 1)) {
             return factor;
         }
+        /* The products leave at the start and come back at the end, so that the loop can stay rolled. */
+#pragma unroll 1
+        for (int done = 0; done < COUNT; done += AT_ONCE) {
+            float squashed[AT_ONCE];
 #pragma unroll
-        for (float &product : of) {
-            product = ls_tanh(product * factor);
+            for (int n = 0; n < AT_ONCE; n++) {
+                squashed[n] = ls_tanh(of[n] * factor);
+            }
+#pragma unroll
+            for (int n = 0; n < COUNT; n++) {
+                of[n] = n + AT_ONCE < COUNT ? of[(n + AT_ONCE) % COUNT] : squashed[n % AT_ONCE];
+            }
         }
         return cap;
     }

@@ -1,47 +1,10 @@
-/* The barriers and records that the warpgroups of decode attention share, and the layout of the weights' limbs, which
- * prefill attention uses too. */
+/* What decode and prefill attention both need for masks, and for the limbs of weights and of sums. */
 #ifndef LS_CUDA_ATTENTION_SHARED_CUH
 #define LS_CUDA_ATTENTION_SHARED_CUH
 
 #include "kernels/cuda/arch/wgmma.cuh"
 #include "kernels/cuda/attention/cache.cuh"
 #include "kernels/cuda/common/lanes.cuh"
-#include "kernels/cuda/common/pipeline.cuh"
-
-constexpr int CONSUMERS = 2 * WARPGROUP; /* these threads come first */
-constexpr int PRODUCERS = 2 * WARPGROUP;
-constexpr int NO_TILE = -1;
-
-enum named_barrier {
-    AMONG_CONSUMERS = 1,
-    AMONG_PRODUCERS,
-    AMONG_EVEN_SCORERS,
-    AMONG_ODD_SCORERS,
-    AMONG_KEY_PRODUCERS,
-    AMONG_VALUE_PRODUCERS
-};
-
-/* The value_scale of each key of a tile. */
-template <int KEYS> struct tile_notes {
-    alignas(8) int exponents[KEYS];
-    alignas(8) float value_factors[KEYS];
-    /* Twice the tile's number, plus 1 if it is uneven (see block_mask). After the last tile it is NO_TILE. */
-    int tile;
-};
-
-template <int ROWS, int KEYS> struct decode_shared {
-    /* Keys are released before values, but `tiles` has the full barriers of both. */
-    pipeline_barriers<LS_MOST_VALUE_STAGES> tiles, keys;
-    pipeline_barriers<LS_LIMB_STAGES> limbs;
-    pipeline_barriers<2> tops; /* a warpgroup has raised the tops for its tile */
-    tile_notes<KEYS> notes[LS_MOST_VALUE_STAGES];
-    int limb_tops[LS_LIMB_STAGES][ROWS]; /* the value tops of each stage's weights */
-    uint2 scans[2][PRODUCERS / WARP];
-    ls_split_record records[ROWS];
-    const uint16_t *masks[ROWS];
-    float *results[ROWS];
-    float factors[ROWS], mask_factors[ROWS];
-};
 
 constexpr uint32_t HIDDEN_PAIR = LS_F16_MINUS_INFINITY * BOTH; /* of entries in a mask */
 
@@ -69,7 +32,26 @@ DEVICE void lower_limbs(int32_t &d0, int32_t &d1, int32_t &d2, int32_t &d3, uint
     d0 = all ? 0 : d0, d1 = all ? 0 : d1, d2 = all ? 0 : d2, d3 = all ? 0 : d3;
 }
 
-/* The byte offset in a stage of limbs, which is wgmma's B operand. It has one strip for each 16 keys:
+/* The same for the accumulators of P.V, in which a thread has two rows of every eight. Lane i gives by how many limbs
+ * rows 2i and 2i + 1 move, in its two low bytes. */
+template <int COUNT> DEVICE void lower_accumulators(int32_t (&acc)[LS_LIMBS][COUNT], uint32_t two_rises) {
+#pragma unroll 1
+    for (uint32_t done = 0; __builtin_expect(__any_sync(ALL_LANES, two_rises >> 8 > done || two_rises % 256 > done), 0);
+         done++) {
+        const uint32_t rising[2] = {__ballot_sync(ALL_LANES, two_rises % 256 > done) >> lane_index() % 4,
+                                    __ballot_sync(ALL_LANES, two_rises >> 8 > done) >> lane_index() % 4};
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            const bool rises = rising[i % 2] >> i / 4 * 4 & 1;
+#pragma unroll
+            for (int limb = 0; limb < LS_LIMBS; limb++) {
+                acc[limb][i] = !rises ? acc[limb][i] : limb + 1 < LS_LIMBS ? acc[limb + 1][i] : 0;
+            }
+        }
+    }
+}
+
+/* The byte offset in a stage of limbs, which is the B operand of P.V. It has one strip for each 16 keys:
  *
  *   keys 0..15                                               keys 16..31
  *   | limb 0 of rows 0, 1, ... | limb 1 | limb 2 | limb 3 |  | limb 0 | ...      16 bytes for each row and limb

@@ -57,16 +57,60 @@ template <int TYPE> struct block_format {
     }
 };
 
-/* A cell as the cache stores it. STAGED says that a quantized one has been copied to shared memory, where a word past
- * it may be read. */
-template <int KIND, bool STAGED> struct stored_cell {
-    static constexpr bool IS_QUANTIZED = ls_block_elements(KIND) > 1;
+/* Quantized blocks are staged in the smem tile where their numbers will go, and there within the rows of the same eight
+ * cells. A cell's two blocks start up to 14 bytes into their first vec16, and a dequantizer reads a word past them. An
+ * odd number of vec16s from one cell to the next spreads them over the banks. */
+constexpr int SMEM_TILE_BLOCKS = SMEM_TILE_VEC16S / BLOCK_VEC16S;
+constexpr int STAGED_PITCH = 7 * VEC16;
+static_assert(14 + SMEM_TILE_BLOCKS * ls_block_bytes(LS_Q8_0) + LS_OVERREAD <= STAGED_PITCH, "the largest must fit");
 
+DEVICE int staged_offset(int key) {
+    return (key & -WARP_CELLS) * SMEM_TILE_ROW + (key & (WARP_CELLS - 1)) * STAGED_PITCH;
+}
+
+/* A quantized cell that has been staged. `skew` is the remainder of its address in the cache by 16. */
+template <int TYPE, int KEYS> struct staged_cell {
+    using format = block_format<TYPE>;
+
+    const char *first;
+    int size, skew;
+
+    METHOD const char *block_at(int block) const {
+        constexpr unsigned BYTES = ls_block_bytes(TYPE);
+        const unsigned number = min(block, static_cast<int>(static_cast<unsigned>(size) / LS_GROUP) - 1);
+        const unsigned smem_tile = number / SMEM_TILE_BLOCKS;
+        return first + (smem_tile * KEYS * SMEM_TILE_ROW + (skew + smem_tile * SMEM_TILE_BLOCKS * BYTES) % VEC16 +
+                        number % SMEM_TILE_BLOCKS * BYTES);
+    }
+
+    /* The shift that the parts from `part` up to `end` share. */
+    METHOD int shift(int part, int end) const {
+        uint32_t bits = format::largest(block_at(block_of_lane(part)));
+#pragma unroll 1
+        while (__builtin_expect(++part < end, 0)) {
+            bits = max(bits, format::largest(block_at(block_of_lane(part))));
+        }
+        const uint32_t shifted = __ballot_sync(ALL_LANES, ls_cell_shift(TYPE, bits)); /* quicker than two shuffles */
+        return shifted >> lane_index() % WARP_CELLS & 0x01010101 ? LS_LARGE_SCALE_SHIFT : 0;
+    }
+
+    METHOD cell_block read(int block, int shift) const {
+        loose_words<format::WORDS> bytes;
+        bytes.load(block_at(block) + format::HEADER);
+        cell_block out;
+        format::dequantize(
+            block_at(block), [&](int i) { return bytes.word(i); }, shift, out);
+        return out;
+    }
+};
+
+/* A cell of f32, of bf16 or of loose floats, where it lies in the cache. */
+template <int KIND> struct float_cell {
     const char *cell;
     int size, type;
 
     /* Elements past the end are zeros. */
-    METHOD void load_floats(int vec16, float (&x)[VEC16_ELEMENTS]) const {
+    METHOD void load(int vec16, float (&x)[VEC16_ELEMENTS]) const {
         const int first = vec16 * VEC16_ELEMENTS;
         uint4 loaded[2] = {};
 #pragma unroll
@@ -86,90 +130,40 @@ template <int KIND, bool STAGED> struct stored_cell {
         }
     }
 
-    METHOD const char *block_at(int block) const {
-        return cell + min(block, static_cast<int>(static_cast<unsigned>(size) / LS_GROUP) - 1) * ls_block_bytes(KIND);
-    }
-
-    METHOD uint32_t largest(int block) const {
+    /* The shift that the parts from `part` up to `end` share. */
+    METHOD int shift(int part, int end) const {
         uint32_t bits = 0;
-        if constexpr (IS_QUANTIZED) {
-            bits = block_format<KIND>::largest(block_at(block));
-        } else {
+#pragma unroll 1
+        for (; part < end; part++) {
 #pragma unroll(KIND == LOOSE_FLOATS ? 1 : BLOCK_VEC16S)
             for (int i = 0; i < BLOCK_VEC16S; i++) {
                 float x[VEC16_ELEMENTS];
-                load_floats(block * BLOCK_VEC16S + i, x);
+                load(block_of_lane(part) * BLOCK_VEC16S + i, x);
 #pragma unroll
                 for (const float element : x) {
                     bits = ls_larger_magnitude(bits, element);
                 }
             }
         }
-        return bits;
+        return ls_cell_shift(KIND == LOOSE_FLOATS ? type : KIND, largest_of_cell(bits));
     }
 
-    /* The shift that the parts from `first` up to `end` share. */
-    METHOD int shift(int first, int end) const {
-        if constexpr (KIND == LS_F16) {
-            return 0;
-        } else {
-            uint32_t bits = 0;
-#pragma unroll 1
-            for (int part = first; part < end; part++) {
-                bits = max(bits, largest(block_of_lane(part)));
+    /* The vec16s enter at the end and move down, so that the loop can stay rolled. */
+    METHOD cell_block read(int block, int shift) const {
+        cell_block out;
+#pragma unroll(KIND == LOOSE_FLOATS ? 1 : BLOCK_VEC16S)
+        for (int i = 0; i < BLOCK_VEC16S; i++) {
+#pragma unroll
+            for (int pair = 4; pair < LS_GROUP / 2; pair++) {
+                out.pairs[pair - 4] = out.pairs[pair];
             }
-            if constexpr (IS_QUANTIZED) { /* a vote is quicker than two shuffles */
-                const uint32_t shifted = __ballot_sync(ALL_LANES, ls_cell_shift(KIND, bits));
-                return shifted >> lane_index() % WARP_CELLS & 0x01010101 ? LS_LARGE_SCALE_SHIFT : 0;
-            }
-            return ls_cell_shift(KIND == LOOSE_FLOATS ? type : KIND, largest_of_cell(bits));
-        }
-    }
-
-    METHOD void dequantize(const char *block, int shift, cell_block &out) const {
-        using format = block_format<KIND>;
-        const char *codes = block + format::HEADER;
-        if constexpr (STAGED) {
-            loose_words<format::WORDS> bytes;
-            bytes.load(codes);
-            format::dequantize(
-                block, [&](int i) { return bytes.word(i); }, shift, out);
-        } else {
-            const auto word = [&](int i) { return half_at(codes + 4 * i) | half_at(codes + 4 * i + 2) << 16; };
-            format::dequantize(block, word, shift, out);
-        }
-    }
-
-    METHOD uint4 read_floats(int vec16, int shift) const {
-        if constexpr (KIND == LS_F16) {
-            uint4 numbers = {};
-            load_if(vec16 * VEC16_ELEMENTS < size, cell + vec16 * VEC16, numbers);
-            return numbers;
-        } else {
             float x[VEC16_ELEMENTS];
-            load_floats(vec16, x);
+            load(block * BLOCK_VEC16S + i, x);
 #pragma unroll
             for (float &element : x) {
                 element *= ls_pow2(-shift);
             }
-            return pack_vec16(x);
-        }
-    }
-
-    METHOD cell_block read(int block, int shift) const {
-        cell_block out;
-        if constexpr (IS_QUANTIZED) {
-            dequantize(block_at(block), shift, out);
-        } else {
-            /* The vec16s enter at the end and move down, so that the loop can stay rolled. */
-#pragma unroll(KIND == LOOSE_FLOATS ? 1 : BLOCK_VEC16S)
-            for (int i = 0; i < BLOCK_VEC16S; i++) {
-#pragma unroll
-                for (int pair = 4; pair < LS_GROUP / 2; pair++) {
-                    out.pairs[pair - 4] = out.pairs[pair];
-                }
-                out.set(BLOCK_VEC16S - 1, read_floats(block * BLOCK_VEC16S + i, shift));
-            }
+            out.set(BLOCK_VEC16S - 1, pack_vec16(x));
         }
         return out;
     }

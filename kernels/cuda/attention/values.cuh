@@ -41,18 +41,18 @@ DEVICE void load_scales(const float *factors, int lane, float2 (&scales)[2]) {
     scales[1] = *reinterpret_cast<const float2 *>(factors + lane % 4 * 2 + 8);
 }
 
-/* Makes a warp's A operands, for 16 values of 32 keys. */
-DEVICE value_bytes split_values(const char *smem_tile, int vec16, const float *factors, int lane) {
-    value_square squares[2];
-    float2 scales[2][2];
+/* Makes a warp's A operands, for 16 values of 32 keys. With one strip of 16 keys, the rest are zeros. */
+template <int STRIPS> DEVICE value_bytes split_values(const char *smem_tile, int vec16, const float *factors, int lane) {
+    value_square squares[STRIPS];
+    float2 scales[STRIPS][2];
 #pragma unroll
-    for (int i = 0; i < 2; i++) {
+    for (int i = 0; i < STRIPS; i++) {
         squares[i].load(smem_tile + i * VALUE_STRIP, vec16, lane);
         load_scales(factors + i * 16, lane, scales[i]);
     }
-    value_bytes bytes;
+    value_bytes bytes = {};
 #pragma unroll
-    for (int i = 0; i < 2; i++) {
+    for (int i = 0; i < STRIPS; i++) {
         squares[i].split(scales[i], bytes.high + 2 * i, bytes.low + 2 * i);
     }
     return bytes;

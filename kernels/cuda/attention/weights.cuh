@@ -14,18 +14,23 @@ struct row_weights {
         return (peaks.x > tops.x) | (peaks.y > tops.y);
     }
 
-    METHOD void follow(int2 risen) {
+    /* Returns by how many limbs the row's numerators must move down. A row without a top has only zeros, which need no
+     * moving. */
+    METHOD uint32_t follow(int2 risen) {
+        const uint32_t rise = tops.y == LS_NO_TOP ? 0 : min(static_cast<uint32_t>(risen.y - tops.y) / 8, LS_LIMBS);
         lower_limbs(limbs[0], limbs[1], limbs[2], limbs[3], risen.x - tops.x);
         tops = risen;
+        return rise;
     }
 
     /* Where this lane's stores begin in a stage of limbs, if its warp has the eight rows from `first_row`. */
-    template <int ROWS> static METHOD int offset_of_lane(int lane, int first_row, int first_key) {
-        return limb_offset<ROWS>(first_row + (lane & 7), lane >> 3, first_key);
+    template <int ROWS, bool STMATRIX> static METHOD int offset_of_lane(int lane, int first_row, int first_key) {
+        return STMATRIX ? limb_offset<ROWS>(first_row + (lane & 7), lane >> 3, first_key)
+                        : limb_offset<ROWS>(first_row, 0, first_key) + lane * 4;
     }
 
     /* Writes a warp's weights to a stage of limbs for ROWS rows. `to` includes the lane's offset. */
-    template <int ROWS, int COUNT> METHOD void write(const row_scores<COUNT> &scores, uint32_t to) {
+    template <int ROWS, bool STMATRIX, int COUNT> METHOD void write(const row_scores<COUNT> &scores, uint32_t to) {
         static_assert(COUNT * 255 < 1 << PAIR_BITS, "a limb's sum must fit its bits");
         /* The tops and the exponents both keep LS_ROUNDER_BITS, which cancels. */
         const int2 over = {opaque(tops.x + LS_ROUNDER_BITS), opaque(tops.y + LS_ROUNDER_BITS)};
@@ -43,7 +48,14 @@ struct row_weights {
                 word[n - first] = ls_weight(ls_mantissa(score), score_exponent + scores.exponents[n], over.y);
             }
             transpose_bytes(word);
-            stmatrix(to + limb_offset<ROWS>(0, 0, scores.key_of(first)), word);
+            if constexpr (STMATRIX) {
+                stmatrix(to + limb_offset<ROWS>(0, 0, scores.key_of(first)), word);
+            } else {
+#pragma unroll
+                for (int limb = 0; limb < LS_LIMBS; limb++) {
+                    *shared_pointer<uint32_t>(to + limb_offset<ROWS>(0, limb, scores.key_of(first))) = word[limb];
+                }
+            }
         }
 #pragma unroll
         for (int i = 0; i < 2; i++) {

@@ -1,4 +1,4 @@
-/* Hopper's attention tiles, and the layouts of their shared memory and scratch. Both the kernels and the planners in
+/* The attention tiles, and the layouts of their shared memory and scratch. Both the kernels and the planners in
  * compat/tiles/ take them from here. No row changes a result. */
 #ifndef LS_CUDA_CONFIG_TILE_LAYOUTS_H
 #define LS_CUDA_CONFIG_TILE_LAYOUTS_H
@@ -14,35 +14,39 @@ enum {
 };
 
 /* clang-format off */
-/* The tiles of decode attention. A thread holds rows * values / 64 accumulators, which is what bounds the table.
+/* The tiles of decode attention, which every table may use where they fit. A thread holds rows * values / 64
+ * accumulators, which is what bounds them. The last holds the largest heads in the least shared memory.
  *    rows values keys */
 #define LS_DECODE_TILES(X) \
+    X(64,  128,  64)       \
     X(32,  128,  64)       \
     X(16,  128,  64)       \
     X( 8,  128,  64)       \
-    X(32,  256,  64)       \
-    X(16,  256,  64)       \
+    X(32,  256,  32)       \
+    X(16,  256,  32)       \
     X( 8,  256,  64)       \
     X(16,  512,  32)       \
-    X( 8,  512,  32)
+    X( 8,  512,  32)       \
+    X( 8,  512,  16)
 
-/* The attention tiles of every table but sm_90's, by rising values and falling rows. A thread holds rows * values / 32
- * accumulators. The last figure is the largest head of keys.
- *    rows values size */
-#define LS_SM80_ATTENTION_TILES(X) \
-    X(32,  128, 192)               \
-    X( 8,  128, 256)               \
-    X(16,  256, 256)               \
-    X( 8,  512, 576)
+/* Those that use wgmma. */
+#define LS_WGMMA_DECODE_TILES(X) \
+    X(64,  128,  64)             \
+    X(32,  128,  64)             \
+    X(32,  256,  64)
 /* clang-format on */
 
-/* How many sm_80 attention blocks the registers of one SM can hold. */
-#define LS_SM80_ATTENTION_BLOCKS(rows, values) ((rows) * (values) <= 8 * 128 ? 4 : 2)
+#define LS_WGMMA_DECODE_TILE_ENUM(rows, values, keys) LS_WGMMA_DECODE_TILE_##rows##_##values##_##keys,
+#define LS_DECODE_TILE_ENUM(rows, values, keys) LS_DECODE_TILE_##rows##_##values##_##keys,
+enum {
+    LS_PREFILL_ATTENTION,
+    LS_WGMMA_DECODE_TILES(LS_WGMMA_DECODE_TILE_ENUM) LS_DECODE_TILES(LS_DECODE_TILE_ENUM) LS_ATTENTION_TILES
+};
 
-enum { LS_SM80_KEYS = 64 }; /* in a tile */
-
-#define LS_DECODE_TILE_ENUM(rows, values, keys) LS_DECODE_TILE_##rows##_##values,
-enum { LS_PREFILL_ATTENTION, LS_DECODE_TILES(LS_DECODE_TILE_ENUM) LS_HOPPER_ATTENTION_TILES };
+struct ls_attention_tile {
+    int rows, values, keys;
+    bool uses_wgmma;
+};
 
 /* Prefill attention has this one tile. */
 enum {
@@ -55,13 +59,6 @@ enum {
     LS_PREFILL_NOTES = LS_PREFILL_KEYS * 12, /* bytes for a tile */
     LS_PREFILL_BANDS = 512,                  /* the most bands of query rows that the block mask tells apart */
     LS_PREFILL_OTHER_SHARED = 8 << 10,
-};
-
-/* The sm_80 tiles are numbered after Hopper's. */
-#define LS_SM80_ATTENTION_ENUM(rows, values, size) LS_SM80_ATTENTION_##rows##_##values,
-enum {
-    LS_LAST_HOPPER_ATTENTION = LS_HOPPER_ATTENTION_TILES - 1,
-    LS_SM80_ATTENTION_TILES(LS_SM80_ATTENTION_ENUM) LS_ALL_ATTENTION_TILES
 };
 
 /* The number of row tiles in one part. A gated tile is half gate rows and half up rows. */
@@ -78,38 +75,16 @@ LS_FN int ls_matmul_all_row_tiles(const struct ls_matmul_args *args) {
     return tiles;
 }
 
-/* The stages of keys, or of values, in the shared memory of decode attention. */
-struct ls_decode_pipeline {
-    int at, stage_bytes, stages;
-    int staging_at, staging_pitch; /* quantized cells before they are dequantized */
+enum {
+    LS_MOST_DECODE_STAGES = 3,
+    LS_MOST_DECODE_TURNS = 512, /* tiles of keys for one block */
 };
 
-/* Where a block of decode attention keeps its operands in shared memory. */
-struct ls_decode_layout {
-    struct ls_decode_pipeline pipelines[2]; /* K and V */
-    int q_at, limbs_at, bytes;
-    int units_at, units_bytes; /* the units of each stage of keys */
-    int group;                 /* query heads for each KV head */
-};
-
-/* Keys have two stages. Values stay until both consumers are done with them, so up to three tiles are in use at
- * once. */
-enum { LS_MOST_VALUE_STAGES = 5, LS_LIMB_STAGES = 3 };
-
-/* The bytes of a block's static shared memory, with the slack for aligning its smem tiles. */
-#define LS_DECODE_OTHER_SHARED(rows) (4000 + 68 * (rows))
+/* The bytes of a block's static shared memory. */
+#define LS_DECODE_STATIC_SHARED(rows) (1700 + 65 * (rows))
 
 /* How many decode blocks the registers of one SM can hold. */
-#define LS_DECODE_BLOCKS(rows, values) ((rows) == 8 && (values) == 128 ? 2 : 1)
-
-/* The bytes from one quantized cell to the next in the staging area. A cell may start some bytes into its first vec16.
- * An odd number of vec16s spreads the cells over the banks. */
-LS_FN int ls_staging_pitch(const struct ls_view *cache) {
-    const int64_t low_bits = (int64_t)(uintptr_t)cache->data | cache->nb[1] | cache->nb[2] | cache->nb[3];
-    const int64_t offset = low_bits % 16 == 0 ? 0 : low_bits % 8 == 0 ? 8 : 14;
-    const int64_t bytes = offset + cache->ne[0] / LS_GROUP * cache->nb[0];
-    return ls_is_quantized((int)cache->type) ? (int)(ls_ceil_div(bytes, 16) | 1) * 16 : 0;
-}
+#define LS_DECODE_BLOCKS(rows, values) ((rows) * (values) <= 2048 ? 2 : 1)
 
 LS_FN int ls_smem_tiles_bytes(const struct ls_view *cache, int keys) {
     return keys * (int)ls_round_up(cache->ne[0] * 2, LS_SMEM_TILE_ROW);
@@ -120,31 +95,30 @@ LS_FN int ls_query_bytes(const struct ls_attention_args *args, int rows) {
     return ls_smem_tiles_bytes(&args->k, 2 * rows);
 }
 
-LS_FN struct ls_decode_layout ls_decode_layout_for(const struct ls_attention_args *args, int rows, int values,
-                                                   int keys) {
+/* The dynamic shared memory of decode attention.
+ *
+ *   | stage 0: keys, values | stage 1 | ... | queries | limbs | the keys' units | */
+struct ls_decode_layout {
+    int key_smem_tiles, key_bytes, stage_bytes;
+    int q_at, limbs_at, units_at, bytes;
+    int group; /* query heads for each KV head */
+    int early_tiles, staggers;
+    int prefetches; /* whether tiles go to L2 before they are copied */
+};
+
+LS_FN struct ls_decode_layout ls_decode_layout_for(const struct ls_attention_args *args, struct ls_attention_tile tile,
+                                                   int stages) {
     struct ls_decode_layout layout;
-    int staging_bytes = 2 * LS_VEC16; /* a dequantizer reads a word too far, in K and in V */
-    for (int i = 0; i < 2; i++) {
-        layout.pipelines[i].stage_bytes = ls_smem_tiles_bytes(i ? &args->v : &args->k, keys);
-        layout.pipelines[i].staging_pitch = ls_staging_pitch(i ? &args->v : &args->k);
-        staging_bytes += keys * layout.pipelines[i].staging_pitch;
-    }
-    struct ls_decode_pipeline *k = &layout.pipelines[0];
-    struct ls_decode_pipeline *v = &layout.pipelines[1];
-    layout.q_at = 0;
-    layout.limbs_at = ls_query_bytes(args, rows);
-    layout.units_bytes = (int)ls_ceil_div(args->k.ne[0], LS_HEAD_PART) * keys * (int)sizeof(float);
-    k->at = layout.limbs_at + LS_LIMB_STAGES * LS_LIMBS * rows * keys;
-    k->stages = 2;
-    v->at = k->at + k->stages * k->stage_bytes;
-    const int share = (LS_SHARED_MEMORY + LS_SHARED_PER_BLOCK) / LS_DECODE_BLOCKS(rows, values) - LS_SHARED_PER_BLOCK;
-    const int room = share - LS_DECODE_OTHER_SHARED(rows) - v->at - k->stages * layout.units_bytes - staging_bytes;
-    v->stages = (int)ls_min(ls_max(room / ls_max(v->stage_bytes, 1), 2), LS_MOST_VALUE_STAGES);
-    layout.units_at = v->at + v->stages * v->stage_bytes;
-    k->staging_at = layout.units_at + k->stages * layout.units_bytes;
-    v->staging_at = k->staging_at + keys * k->staging_pitch + LS_VEC16;
-    layout.bytes = k->staging_at + staging_bytes;
+    layout.key_bytes = ls_smem_tiles_bytes(&args->k, tile.keys);
+    layout.key_smem_tiles = ls_smem_tiles_bytes(&args->k, 1) / LS_SMEM_TILE_ROW;
+    layout.stage_bytes = layout.key_bytes + ls_smem_tiles_bytes(&args->v, tile.keys);
+    layout.q_at = stages * layout.stage_bytes;
+    layout.limbs_at = layout.q_at + ls_query_bytes(args, tile.rows);
+    layout.units_at = layout.limbs_at + LS_LIMBS * tile.rows * tile.keys;
+    layout.bytes = layout.units_at + (int)ls_ceil_div(args->k.ne[0], LS_HEAD_PART) * tile.keys * (int)sizeof(float) +
+                   (tile.uses_wgmma ? LS_SMEM_TILE_ALIGNMENT : 0);
     layout.group = ls_attention_group(args);
+    layout.prefetches = stages == 1;
     return layout;
 }
 

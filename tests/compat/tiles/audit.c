@@ -8,10 +8,6 @@
 enum { SHOWN = 3, MOST_SCRATCH = 512 << 20 };
 _Static_assert(LS_SPLIT_SCRATCH + LS_PACKED_SCRATCH < MOST_SCRATCH, "scratch stays under 512 MiB at any depth");
 
-#define ATTENTION_ROW(rows, values, keys) {rows, values, keys, 0},
-#define SM80_ROW(rows, values, size) {rows, values, LS_SM80_KEYS, size},
-const struct attention_row attention_rows[] = {{LS_PREFILL_ROWS, LS_PREFILL_VALUES, LS_PREFILL_KEYS, 0},
-                                               LS_DECODE_TILES(ATTENTION_ROW) LS_SM80_ATTENTION_TILES(SM80_ROW)};
 #define AUDIT_NAME(item, name) name,
 const char *const audit_names[] = {CHECKS(AUDIT_NAME)};
 #define TYPE_NAME(name, host, ...) host,
@@ -41,10 +37,10 @@ static struct ls_view dense_view(enum ls_type type, int64_t size, int64_t rows, 
 
 /* A planted fault is a plan that a careless planner could have made. */
 static void spoil_attention(enum audit_check plant, struct ls_attention_args *args, int64_t *scratch) {
-    const int rows = attention_rows[args->tile].rows;
+    const int rows = ls_attention_table[args->tile].rows;
     switch (plant) {
-    case AUDIT_VALUES:
-    case AUDIT_SHARED_MEMORY: args->tile = 0; break;
+    case AUDIT_VALUES: args->tile = LS_DECODE_TILE_8_128_64; break;
+    case AUDIT_SHARED_MEMORY: args->stages += args->stages < LS_MOST_DECODE_STAGES; break;
     case AUDIT_SPLIT_KEYS: args->splits -= args->splits > 1; break;
     case AUDIT_LAUNCHES: args->tiles_per_launch--; break;
     case AUDIT_SCRATCH_SIZE: *scratch -= *scratch > 0; break;
@@ -56,25 +52,22 @@ static void spoil_attention(enum audit_check plant, struct ls_attention_args *ar
     }
 }
 
-/* An sm_80 row's shared memory is fixed, and its kernel asserts that it fits. */
-static bool fits_shared_memory(const struct ls_attention_args *args, struct attention_row row) {
-    if (row.size) {
-        return args->k.ne[0] <= row.size;
-    }
+static bool fits_shared_memory(int table, const struct ls_attention_args *args, struct ls_attention_tile row) {
     if (args->tile == LS_PREFILL_ATTENTION) {
-        return ls_prefill_layout_for(args).bytes + LS_PREFILL_OTHER_SHARED <= LS_SHARED_MEMORY;
+        return ls_prefill_layout_for(args).bytes + LS_PREFILL_OTHER_SHARED <= ls_table_shared(table);
     }
-    return ls_decode_layout_for(args, row.rows, row.values, row.keys).bytes + LS_DECODE_OTHER_SHARED(row.rows) <=
-           LS_SHARED_MEMORY;
+    return args->stages >= 1 && args->stages <= LS_MOST_DECODE_STAGES &&
+           ls_decode_layout_for(args, row, args->stages).bytes + LS_DECODE_STATIC_SHARED(row.rows) <=
+               ls_table_shared(table);
 }
 
 /* A bit for each check that the plan fails. */
 static unsigned attention_faults(int table, const struct ls_attention_args *args, int64_t scratch) {
-    if (args->tile < 0 || args->tile >= LS_ALL_ATTENTION_TILES || args->splits < 1 || args->tiles_per_launch < 1 ||
-        args->heads < 1 || (args->tile < LS_HOPPER_ATTENTION_TILES) != (table == LS_TABLE_sm_90)) {
+    if (args->tile < 0 || args->tile >= LS_ATTENTION_TILES || args->splits < 1 || args->tiles_per_launch < 1 ||
+        args->heads < 1 || ls_attention_table[args->tile].uses_wgmma > ls_table_has_wgmma(table)) {
         return 1U << AUDIT_LAUNCHES;
     }
-    const struct attention_row row = attention_rows[args->tile];
+    const struct ls_attention_tile row = ls_attention_table[args->tile];
     const int64_t split_keys = ls_ceil_div(ls_ceil_div(args->k.ne[1], row.keys), args->splits) * row.keys;
     const int64_t tiles = ls_min(ls_attention_tiles(args, row.rows), args->tiles_per_launch);
     const int64_t blocks = tiles * (args->splits > 1 ? ls_max(args->splits, row.rows) : 1);
@@ -83,8 +76,9 @@ static unsigned attention_faults(int table, const struct ls_attention_args *args
         args->tile == LS_PREFILL_ATTENTION ? args->heads * ls_prefill_layout_for(args).head_bytes : 0;
     const bool is_roomy = packed ? sums <= args->packed_at && args->packed_at + packed <= scratch : sums <= scratch;
     return (unsigned)(row.values < args->v.ne[0]) << AUDIT_VALUES |
-           (unsigned)!fits_shared_memory(args, row) << AUDIT_SHARED_MEMORY |
-           (unsigned)(split_keys > LS_ATTENTION_SPLIT_KEYS) << AUDIT_SPLIT_KEYS |
+           (unsigned)!fits_shared_memory(table, args, row) << AUDIT_SHARED_MEMORY |
+           (unsigned)(split_keys > ls_min(LS_ATTENTION_SPLIT_KEYS, (int64_t)LS_MOST_DECODE_TURNS * row.keys))
+               << AUDIT_SPLIT_KEYS |
            (unsigned)(blocks > INT_MAX) << AUDIT_LAUNCHES | (unsigned)!is_roomy << AUDIT_SCRATCH_SIZE |
            (unsigned)(scratch - packed > LS_SPLIT_SCRATCH || packed > LS_PACKED_SCRATCH) << AUDIT_SCRATCH_LIMIT;
 }
@@ -95,7 +89,7 @@ static int64_t reserved_for(const struct audit *audit, const struct ls_target *t
     return ls_max(audit->plant == AUDIT_CACHE_RESERVED ? 0 : ls_attention_reserve(target, &args), LS_SPLIT_SCRATCH);
 }
 
-static void audit_plan(struct audit *audit, struct usage *usage, struct ls_target target,
+static void audit_plan(struct audit *audit, struct usage *usage, const struct ls_target *target,
                        struct attention_shape shape) {
     static _Alignas(CACHE_ALIGNMENT) char cache[CACHE_ALIGNMENT];
     struct ls_attention_args args = {
@@ -104,18 +98,18 @@ static void audit_plan(struct audit *audit, struct usage *usage, struct ls_targe
         .v = dense_view(shape.v_type, shape.v_size, shape.keys, shape.kv_heads, shape.streams),
         .mask = dense_view(LS_F16, shape.keys, shape.tokens, 1, shape.streams)};
     args.k.data = args.v.data = cache + shape.offset;
-    int64_t scratch = ls_tile_attention(&target, &args);
+    int64_t scratch = ls_tile_attention(target, &args);
     spoil_attention(audit->plant, &args, &scratch);
-    const unsigned faults = attention_faults(target.table, &args, scratch) |
-                            (unsigned)(scratch > reserved_for(audit, &target, args)) << AUDIT_CACHE_RESERVED;
+    const unsigned faults = attention_faults(target->table, &args, scratch) |
+                            (unsigned)(scratch > reserved_for(audit, target, args)) << AUDIT_CACHE_RESERVED;
     for (int check = 0; faults >> check; check++) {
         if (faults >> check & 1) {
             audit_fail(audit, check,
                        "%s-%s/d%d-%d/h%d-%d/q%d/kv%d/streams%d on %d SMs: row %d, %d splits, %d tiles "
                        "a launch, %lld bytes of scratch",
                        type_names[shape.k_type], type_names[shape.v_type], shape.k_size, shape.v_size, shape.heads,
-                       shape.kv_heads, shape.tokens, shape.keys, shape.streams, target.sm_count, args.tile, args.splits,
-                       args.tiles_per_launch, (long long)scratch);
+                       shape.kv_heads, shape.tokens, shape.keys, shape.streams, target->sm_count, args.tile,
+                       args.splits, args.tiles_per_launch, (long long)scratch);
         }
     }
     usage->plans++;
@@ -124,14 +118,18 @@ static void audit_plan(struct audit *audit, struct usage *usage, struct ls_targe
     }
     usage->attention_rows[args.tile][args.splits > 1]++;
     usage->largest_attention_scratch = ls_max(usage->largest_attention_scratch, scratch);
-    usage->in_several_launches += args.tiles_per_launch < ls_attention_tiles(&args, attention_rows[args.tile].rows);
+    usage->in_several_launches += args.tiles_per_launch < ls_attention_tiles(&args, ls_attention_table[args.tile].rows);
     usage->in_several_passes += args.heads < shape.kv_heads * shape.streams;
-    if (target.table == LS_TABLE_sm_90 && target.sm_count == H100_SMS && args.splits <= H100_SMS) {
+    if (target->table == LS_TABLE_sm_90 && target->sm_count == H100_SMS && args.splits <= H100_SMS) {
         usage->split_counts[args.splits] = true;
     }
 }
 
 void audit_attention(struct audit *audit, struct usage *usage, int sm_count, struct attention_shape shape) {
-    audit_plan(audit, usage, (struct ls_target){.sm_count = sm_count, .table = LS_TABLE_sm_90}, shape);
-    audit_plan(audit, usage, (struct ls_target){.sm_count = sm_count, .table = LS_TABLE_sm_75}, shape);
+    static const int tables[] = {LS_TABLE_sm_75, LS_TABLE_sm_89, LS_TABLE_sm_80, LS_TABLE_sm_100, LS_TABLE_sm_90};
+    struct ls_target target = {.sm_count = sm_count};
+    for (size_t i = 0; i < sizeof tables / sizeof *tables; i++) {
+        target.table = tables[i];
+        audit_plan(audit, usage, &target, shape);
+    }
 }

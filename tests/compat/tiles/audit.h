@@ -31,7 +31,7 @@ enum { H100_SMS = 132, CACHE_ALIGNMENT = 16, MOST_TABLE_ROWS = 8 };
 /* What a set of plans made use of. Rows are indexed by whether they were split. */
 struct usage {
     int64_t plans, matmul_plans, largest_attention_scratch;
-    int64_t attention_rows[LS_ALL_ATTENTION_TILES][2], matmul_rows[LS_TABLE_COUNT][MOST_TABLE_ROWS][2];
+    int64_t attention_rows[LS_ATTENTION_TILES][2], matmul_rows[LS_TABLE_COUNT][MOST_TABLE_ROWS][2];
     int64_t in_several_launches, in_several_passes;
     bool split_counts[H100_SMS + 1];
 };
@@ -63,11 +63,6 @@ struct matmul_table {
     struct ls_tile rows[MOST_TABLE_ROWS + 1], spares[MOST_TABLE_ROWS + 1]; /* each then has one of zeros */
 };
 
-struct attention_row {
-    int rows, values, keys;
-    int size; /* the largest head of keys of an sm_80 row; 0 in Hopper's */
-};
-extern const struct attention_row attention_rows[LS_ALL_ATTENTION_TILES];
 extern const struct matmul_table matmul_tables[LS_TABLE_COUNT];
 extern const char *const type_names[LS_TYPE_UNKNOWN];
 extern const char *const audit_names[AUDIT_CHECK_COUNT];
@@ -76,7 +71,7 @@ extern const char *const audit_names[AUDIT_CHECK_COUNT];
 void audit_fail(struct audit *audit, enum audit_check check, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 
-/* Under Hopper's table, and under one of the others, whose attention tiles are all the same. */
+/* Under Hopper's table, and under one of the others for each size of shared memory. */
 void audit_attention(struct audit *audit, struct usage *usage, int sm_count, struct attention_shape shape);
 void audit_matmul(struct audit *audit, struct usage *usage, struct ls_target target, struct matmul_shape shape);
 

@@ -32,12 +32,12 @@ static void judge_row(struct audit *audit, const char *name, const int64_t swept
 static void judge_rows(struct audit *audit, const struct usage *swept, const struct usage *small) {
     char name[48];
     printf("%-26s %9s %9s %9s %9s\n", "row", "shapes", "split", "cases", "split");
-    for (int i = 0; i < LS_ALL_ATTENTION_TILES; i++) {
-        const struct attention_row row = attention_rows[i];
+    for (int i = 0; i < LS_ATTENTION_TILES; i++) {
+        const struct ls_attention_tile row = ls_attention_table[i];
         snprintf(name, sizeof name, "%s %dx%dx%d",
-                 row.size ? "sm80"
-                 : i      ? "decode"
-                          : "prefill",
+                 i == LS_PREFILL_ATTENTION ? "prefill"
+                 : row.uses_wgmma          ? "wgmma"
+                                           : "mma",
                  row.rows, row.values, row.keys);
         judge_row(audit, name, swept->attention_rows[i], small->attention_rows[i]);
     }
