@@ -156,8 +156,13 @@ class MockCards(unittest.TestCase):
 
     def test_a_table_is_forced_only_where_it_can_run(self):
         self.assertEqual(self.route(H100, LOCKSTEP_TILES="sm_75"), "sm_90 sm_75")
-        for card, table, own in ((T4, "sm_86", "sm_75"), ("100,227,hopper", "sm_90", "sm_100")):
-            warning = f"warning: LOCKSTEP0 cannot run LOCKSTEP_TILES={table}"
+        for card, table, lacks, own in (
+            (T4, "sm_86", "more shared memory", "sm_75"),
+            ("75,99,ampere", "sm_86", "cp.async", "sm_75"),
+            ("89,99,ampere", "sm_120", "TMA", "sm_89"),
+            ("100,227,hopper", "sm_90", "Hopper's own", "sm_100"),
+        ):
+            warning = f"warning: LOCKSTEP0 cannot run LOCKSTEP_TILES={table}, which needs {lacks}"
             self.assertEqual(self.route(card, LOCKSTEP_TILES=table, warning=warning).split()[1], own)
 
 
@@ -176,13 +181,13 @@ class OnGpu(unittest.TestCase):
         doctor = [support.LOCKSTEP, "doctor", "--host", support.HOST]
         self.assertIn(" self-check: passed for mma.sync", support.succeed(doctor).stdout)
 
-    def test_the_sm80_kernels_give_the_recorded_hashes(self):
+    def test_turings_route_gives_the_recorded_hashes(self):
         suite = [OPS, "--once", "--golden", GOLDEN_OPS, "--size", "small", "--op", "FLASH_ATTN_EXT,FUSED"]
         for more, guard in (([], "off"), (["--processors", 1], "after")):
             with self.subTest(guard=guard):
                 support.succeed(suite + more, {**ON_GPU, "LOCKSTEP_TILES": "sm_75", "LOCKSTEP_GUARD": guard})
 
-    def test_a_model_keeps_its_hash_on_the_sm80_kernels(self):
+    def test_a_model_keeps_its_hash_on_another_cards_route(self):
         case = next(case for case in CASES if case.depth)
         report, entry = case.observe({**ON_GPU, "LOCKSTEP_TILES": "sm_86"})
         self.assertEqual(faults(report), [])

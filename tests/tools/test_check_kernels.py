@@ -67,6 +67,7 @@ class Checks(unittest.TestCase):
                 ]
             )[2:]
 
-        # 4.62 GB at 454 GB/s and 1 ms more; 2.0 GFLOP at 58 TFLOP/s and 23.9 GOP at 233 TOP/s.
-        self.assertEqual(row(0), ["| RTX 4070 | 89 to 89 | 7,300 to 7,300 |"])
+        # Decode: 4.62 GB at 454 GB/s, and 1 ms more. Prefill: 2.0 GFLOP at 58 TFLOP/s, 23.9 GOP at 233 TOP/s,
+        # and 3.4 million instructions of scaling at 456 billion a second.
+        self.assertEqual(row(0), ["| RTX 4070 | 89 to 89 | 6,900 to 7,300 |"])
         self.assertEqual(row(200), ["| RTX 4070 | 42 to 72 | 610 to 670 |"])

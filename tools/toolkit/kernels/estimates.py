@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from toolkit.kernels.compiler import SCHEDULERS, Kernel
+from toolkit.kernels.compiler import SCHEDULERS, WARP, Kernel
 
 # What a token meets: the weights of the layers by type, and those of the output, which prefill takes only once.
 Q4_K_WEIGHTS, Q6_K_WEIGHTS, OUTPUT_WEIGHTS = 5.973e9, 1.007e9, 0.525e9
@@ -14,10 +14,12 @@ TOKEN_BYTES = Q4_K_WEIGHTS * 144 / 256 + (Q6_K_WEIGHTS + OUTPUT_WEIGHTS) * 210 /
 STREAMED_SHARE = 0.9  # of memory's peak
 OTHER_DECODE_SECONDS = 1e-3  # what an H100 takes for a token beyond streaming those bytes
 GEMV_COLUMNS = 8
+# A GEMM scales each K block's 256 products outside its innermost loop, in about 4 instructions of a lane.
+SCALING_INSTRUCTIONS = 4 / (256 * WARP)
 
 # The instances for the type group COMMON, which has Q4_K and Q6_K.
 GEMV = r"gemv_kernel<3, 8\b"
-F16_GEMM = r"gemm_mma_kernel<f16_product<3>, 64\b"
+F16_GEMM = r"gemm_mma_kernel<f16_product<3\b.*>, 64\b"
 INT8_GEMM = r"gemm_mma_kernel<byte_product.*, 64\b"
 
 
@@ -39,11 +41,11 @@ CARDS = (
 )
 
 
-def _issue_seconds(card: Card, kernels: Sequence[Kernel], pattern: str) -> list[float]:
+def _issue_seconds(card: Card, kernels: Sequence[Kernel], pattern: str, more: float) -> list[float]:
     """For each main loop of those kernels, the time that the card takes to issue one product's share of it."""
     rate = card.sms * SCHEDULERS * card.hertz
     return [
-        loop.instructions / (loop.f16_products + loop.int8_products) / rate
+        (loop.instructions / (loop.f16_products + loop.int8_products) + more) / rate
         for kernel in kernels
         if kernel.architecture == card.architecture and re.match(pattern, kernel.name)
         for loop in kernel.loops
@@ -61,7 +63,9 @@ def _speeds(*spans: tuple[float, float]) -> str:
 
 
 def _row(card: Card, kernels: Sequence[Kernel]) -> Iterator[str]:
-    gemv, f16, int8 = (_issue_seconds(card, kernels, pattern) for pattern in (GEMV, F16_GEMM, INT8_GEMM))
+    gemv = _issue_seconds(card, kernels, GEMV, 0)
+    f16 = _issue_seconds(card, kernels, F16_GEMM, SCALING_INSTRUCTIONS)
+    int8 = _issue_seconds(card, kernels, INT8_GEMM, SCALING_INSTRUCTIONS / 2)
     if not (gemv and f16 and int8):
         return
     streaming = TOKEN_BYTES / (STREAMED_SHARE * card.bytes_per_second)
