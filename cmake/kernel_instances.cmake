@@ -42,7 +42,7 @@ read_rows(kernels/numerics/formats.h LS_TYPE_GROUPS type_groups)
 set(matmul_parameters "const ls_matmul_args &, const ls_launch_config *")
 
 foreach(group IN LISTS type_groups)
-    add_instance(hopper_kernels gemv_${group} gemm/gemv.cuh "launch_gemv<LS_TYPE_GROUP_${group}>(${matmul_parameters})")
+    add_instance(cuda_kernels gemv_${group} gemm/gemv.cuh "launch_gemv<LS_TYPE_GROUP_${group}>(${matmul_parameters})")
 endforeach()
 
 foreach(group IN LISTS type_groups)

@@ -98,14 +98,14 @@ static struct ls_tile_needs lay_out_shared(const struct ls_target *target, struc
     struct ls_tile_weights weights = {0, args->k, LS_CODEBOOK_NONE, false, ls_is_wide_float(args->parts[0].type)};
     for (int part = 0; part < args->part_count; part++) {
         const int type = args->parts[part].type;
-        weights.pitch = (int)ls_max(weights.pitch, tile.kernel == LS_GEMV ? ls_gemv_pitch(type) : ls_row_pitch(type));
+        weights.pitch = (int)ls_max(weights.pitch, ls_row_pitch(type));
         weights.codebook = (int)ls_max(weights.codebook, ls_codebook_of(type));
         weights.has_minimums |= ls_has_minimums(type);
     }
     args->codebook = weights.codebook;
     if (tile.kernel == LS_GEMV) {
         args->tile = tile;
-        args->memory = ls_gemv_memory(tile, target->table, weights);
+        args->memory = (struct ls_tile_memory){0};
         return (struct ls_tile_needs){0};
     }
     args->tile = ls_fitted_tile(tile, target->table, weights);
@@ -184,6 +184,10 @@ static int64_t append(int64_t *end, int64_t items, size_t size) {
 static int64_t lay_out_scratch(const struct ls_target *target, struct ls_matmul_args *args,
                                struct ls_tile_needs needs) {
     count_slots(args, needs);
+    args->gemv = (struct ls_gemv_plan){0};
+    if (args->tile.kernel == LS_GEMV) {
+        ls_tile_gemv(target, args);
+    }
     const int64_t k_blocks = (int64_t)ls_slot_pitch(args) * ls_matmul_k_blocks(args->k);
     int64_t end = k_blocks * (LS_OPERAND_BYTES + LS_GROUP_SUM_BYTES + (int64_t)sizeof(float));
     args->low_limbs_at = append(&end, k_blocks, LS_OPERAND_BYTES);

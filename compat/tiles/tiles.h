@@ -11,6 +11,14 @@
  * In a routed product those are the tokens that most experts get. */
 enum { LS_MATMUL_WIDTHS = 5, LS_MOST_CANDIDATES = 12 };
 
+/* What a tuner may choose for the GEMV. A zero, or a figure out of range, leaves the table's choice. */
+struct ls_gemv_tuning {
+    int loader;     /* 1 more than an enum ls_loader, up to the table's own */
+    int flying_kib; /* of weights in flight for each SM, up to 256 */
+    int blocks;     /* for each SM: 1 or 2 */
+    int converted;  /* the most K blocks of a lone token that the GEMV converts itself */
+};
+
 /* What planning needs to know of a device. */
 struct ls_target {
     bool is_reference;
@@ -19,6 +27,7 @@ struct ls_target {
     int table;         /* enum ls_tile_table */
     int dispatch;      /* of routed products: LS_SORTED, LS_UNSORTED, or LS_DENSE to leave the choice */
     int ptq1_mmvq_max; /* the most tokens that PTQ1_0 sends to a table's first row */
+    struct ls_gemv_tuning gemv;
     /* 0 for the table's own choice, or 1 more than a candidate's number. One that cannot serve a product is ignored. */
     uint8_t tuned[LS_TYPE_UNKNOWN][LS_MATMUL_WIDTHS];
 };
@@ -37,6 +46,9 @@ extern const struct ls_attention_tile ls_attention_table[LS_ATTENTION_TILES];
 /* Each fills in the tile, the splits and the scratch layout, and returns the bytes of scratch. */
 int64_t ls_tile_matmul(const struct ls_target *target, struct ls_matmul_args *args);
 int64_t ls_tile_attention(const struct ls_target *target, struct ls_attention_args *args);
+
+/* The part of ls_tile_matmul that is the GEMV's own. It needs the tile, the codebook and the expert tiles. */
+void ls_tile_gemv(const struct ls_target *target, struct ls_matmul_args *args);
 
 /* The scratch to reserve for attention over this cache, whatever the queries and however much of it is in use. */
 int64_t ls_attention_reserve(const struct ls_target *target, const struct ls_attention_args *args);

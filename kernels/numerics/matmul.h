@@ -51,6 +51,22 @@ struct ls_tile_memory {
     int smem_tiles, stages, stage_bytes, headers_at, header_bytes, total_at, codebook_at, bytes;
 };
 
+/* A GEMV block's shared memory: stages of weights, the codebook, and the totals of a run's tiles. */
+struct ls_gemv_memory {
+    int consumers; /* warps, and K blocks in a stage */
+    int shares;    /* such blocks that fit on an SM */
+    int pitch, stages, run_tiles, codebook_at, totals_at, tile_bytes, bytes;
+};
+
+struct ls_gemv_plan {
+    struct ls_gemv_memory memory;
+    int blocks, loader, stages_in_flight;
+    int ahead_runs, burst_runs, run_cycles; /* of a block's prefetch of the next weights */
+    int folds;                              /* low limbs may take the MMA's spare columns */
+    int converts;                           /* no conversion kernel runs, and scratch is not used */
+    int late, warms;
+};
+
 struct ls_matmul_part {
     const char *weights;
     float *dst;            /* [rows, tokens], contiguous */
@@ -83,6 +99,7 @@ struct ls_matmul_args {
     int table; /* enum ls_tile_table */
     struct ls_tile tile;
     struct ls_tile_memory memory;
+    struct ls_gemv_plan gemv;
     int codebook;
     int dispatch;
     int padded_tokens; /* slots in scratch */

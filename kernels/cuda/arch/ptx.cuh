@@ -33,6 +33,11 @@ DEVICE int opaque(int value) {
     return value;
 }
 
+/* For code outside a main loop, whose values the compiler would otherwise work out early and hold all along. */
+DEVICE int fresh_lane_index() {
+    return opaque(static_cast<int>(threadIdx.x)) & (WARP - 1);
+}
+
 /* Keeps ptxas from moving instructions across this point. It is a loop that is never entered, so `zero` must be a zero
  * that the compiler cannot know. */
 DEVICE void scheduling_barrier(uint32_t zero) {
@@ -69,6 +74,23 @@ DEVICE void load_if(bool wanted, const void *from, uint4 &value) {
                  : "l"(from), "r"(static_cast<uint32_t>(wanted)));
 }
 
+/* For bytes that are read only once. */
+DEVICE uint4 load_evict_first_if(bool wanted, const void *from) {
+    uint4 value = {};
+    asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %5, 0;\n@wanted ld.global.cs.v4.u32 {%0, %1, %2, "
+                 "%3}, [%4];\n}"
+                 : "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
+                 : "l"(from), "r"(static_cast<uint32_t>(wanted)));
+    return value;
+}
+
+DEVICE void store_shared_if(bool wanted, uint32_t to, uint4 value) {
+    asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %5, 0;\n@wanted st.shared.v4.u32 [%0], {%1, %2, "
+                 "%3, %4};\n}" ::"r"(to),
+                 "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "r"(static_cast<uint32_t>(wanted))
+                 : "memory");
+}
+
 DEVICE void store_if(bool wanted, float *to, float value) {
     asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %2, 0;\n@wanted st.global.f32 [%0], %1;\n}" ::"l"(to),
                  "f"(value), "r"(static_cast<uint32_t>(wanted)));
@@ -84,7 +106,12 @@ DEVICE int low_bits(const void *address, int mask) {
     return static_cast<int>(reinterpret_cast<uintptr_t>(address)) & mask;
 }
 
-/* A named barrier for THREADS threads of a block. Each warp must reach it converged. */
+/* A named barrier for some threads of a block. Each warp must reach it converged. */
+DEVICE void sync_among(int barrier, int threads) {
+    __syncwarp();
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
 template <int THREADS> DEVICE void sync_among(int barrier) {
     __syncwarp();
     asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
@@ -118,6 +145,16 @@ DEVICE void cp_async(uint32_t to, const void *from, int size) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(size) : "memory");
 }
 
+/* For bytes that are read only once. L2 evicts them first, so that code, activations and the KV cache can stay. */
+DEVICE void cp_async_evict_first_if(bool wanted, uint32_t to, const void *from) {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %2, 0;\n@wanted "
+                 "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %3;\n}" ::"r"(to),
+                 "l"(from), "r"(static_cast<uint32_t>(wanted)), "l"(policy)
+                 : "memory");
+}
+
 DEVICE void cp_async_commit() {
     asm volatile("cp.async.commit_group;" ::: "memory");
 }
@@ -146,12 +183,20 @@ DEVICE void cp_async_or_zeros(uint32_t to, const void *from, bool zeros) {
     cp_async(to, from, zeros ? 0 : 16);
 }
 
+DEVICE void cp_async_evict_first_if(bool wanted, uint32_t to, const void *from) {
+    if (wanted) {
+        cp_async(to, from);
+    }
+}
+
 DEVICE void cp_async_commit() {}
 
 template <int PENDING> DEVICE void cp_async_wait() {}
 
 DEVICE void cp_async_wait_all() {}
 #endif
+
+constexpr int L2_FETCH = 64; /* the bytes that L2 takes from memory at a time */
 
 /* L2 is coherent, so a prefetch is safe even while an earlier kernel still writes there. */
 DEVICE void prefetch_l2(const void *address) {

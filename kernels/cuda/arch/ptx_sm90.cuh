@@ -34,6 +34,13 @@ DEVICE void mbarrier_arrive_in_cluster(uint32_t barrier, uint32_t rank, bool arr
                  : "memory");
 }
 
+/* True in one lane of a converged warp. ptxas knows that, and needs no loop to bring operands to uniform registers. */
+DEVICE bool elect_one() {
+    uint32_t elected;
+    asm volatile("{\n.reg .pred one;\nelect.sync _|one, 0xFFFFFFFF;\nselp.u32 %0, 1, 0, one;\n}" : "=r"(elected));
+    return elected;
+}
+
 DEVICE void mbarrier_expect_tx(uint32_t barrier, uint32_t size) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(size) : "memory");
 }

@@ -77,8 +77,8 @@ static inline int64_t blocks_for(int64_t items, int per_block) {
 }
 
 /* Kernels with different shared-memory carveouts cannot be on an SM together, which would defeat PDL. So all ask for
- * the largest. */
-template <auto kernel> static cudaError_t configure_once() {
+ * the largest. Under a forced table that is its own card's `limit`. */
+template <auto kernel> static cudaError_t configure_once(int limit) {
     static uint64_t configured; /* a bit for each device */
     int device = 0;
     if (const cudaError_t code = cudaGetDevice(&device)) {
@@ -96,11 +96,17 @@ template <auto kernel> static cudaError_t configure_once() {
     if (const cudaError_t code = cudaDeviceGetAttribute(&shared, cudaDevAttrMaxSharedMemoryPerBlockOptin, device)) {
         return code;
     }
+    int per_sm = 0;
+    if (const cudaError_t code = cudaDeviceGetAttribute(&per_sm, cudaDevAttrMaxSharedMemoryPerMultiprocessor, device)) {
+        return code;
+    }
+    shared = limit ? limit : shared;
+    const int carveout = 100 * shared / per_sm; /* CUDA rounds it up to a size that the card has */
     const int dynamic = shared - static_cast<int>(attributes.sharedSizeBytes);
     if (const cudaError_t code = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic)) {
         return code;
     }
-    if (const cudaError_t code = cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100)) {
+    if (const cudaError_t code = cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, carveout)) {
         return code;
     }
     __atomic_fetch_or(&configured, bit, __ATOMIC_RELEASE);
@@ -127,7 +133,7 @@ static int launch(const ls_launch_config *how, grid_shape shape, const Arguments
     config.dynamicSmemBytes = shape.shared_bytes;
     config.stream = static_cast<cudaStream_t>(how->queue);
     config.attrs = attributes;
-    if (const cudaError_t code = configure_once<kernel>()) {
+    if (const cudaError_t code = configure_once<kernel>(how->shared)) {
         return code;
     }
     return cudaLaunchKernelEx(&config, kernel, kernel_context{how->scratch, how->trace, how->tag}, arguments...);

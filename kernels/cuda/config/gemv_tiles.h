@@ -1,60 +1,107 @@
-/* The GEMV's blocks and their shared memory, and what its load loops touch. compat/tiles/guard.cu runs the same loops at
- * compile time. Tokens count from the first of an expert tile, and bytes from the start of a row in a stage. */
+/* The GEMV's blocks and their shared memory, and what its load loops touch. compat/tiles/gemv_guard.cu checks the one
+ * against the other at compile time. No figure here changes a result. */
 #ifndef LS_CUDA_CONFIG_GEMV_TILES_H
 #define LS_CUDA_CONFIG_GEMV_TILES_H
 
 #include "kernels/cuda/config/tile_tables.h"
 
+/* clang-format off */
+/* Only Hopper's row has been timed on its own card. All figures are for one SM:
+ *   shares     2 if a block takes half the shared memory, so that the next product's block can fill its pipeline
+ *   flying     KiB of weights in flight; more would only delay the small kernels' loads
+ *   ahead      the most KiB of the next product's weights that are prefetched to L2
+ *   burst      those of them that are prefetched at once, to span the gap between two kernels
+ *   pace       bytes a cycle for the rest, a little under memory's bandwidth
+ *    table  shares flying ahead burst pace */
+#define LS_GEMV_TABLES(X)           \
+    X(sm_75,  1, 36,  16, 16,  4)   \
+    X(sm_80,  1, 36,  48, 48, 10)   \
+    X(sm_86,  1, 36,  16, 16,  5)   \
+    X(sm_89,  1, 36,  48, 48,  3)   \
+    X(sm_90,  2, 36, 248,  0, 13)   \
+    X(sm_100, 2, 72, 248,  0, 24)   \
+    X(sm_120, 1, 36, 248,  0,  5)   \
+    X(sm_121, 1, 36, 124,  0,  2)
+/* clang-format on */
+
 enum {
-    LS_GEMV_STATIC_SHARED = 14 << 10,
-    LS_GEMV_ROOM = 150 << 10,      /* for all GEMV blocks of an SM, so that the next small kernel fits too */
-    LS_LONE_GEMV_ROOM = 200 << 10, /* for a block that has its SM to itself */
+    LS_GEMV_STATIC_SHARED = 15 << 10,
+    LS_GEMV_SPARE_SHARED = 4 << 10, /* of an SM, so that the next small kernel fits too */
+    LS_GEMV_MOST_STAGES = 6,
+    LS_GEMV_MOST_BLOCKS = 4,      /* on an SM */
+    LS_GEMV_SHORT_RUN = 6,        /* tiles that a run may always have */
+    LS_GEMV_LONG_RUN = 16,        /* and if there is room */
+    LS_GEMV_FOLDED_TOKENS = 4,    /* so few leave half of an MMA's columns for their low limbs */
+    LS_GEMV_NORM_TURNS = 4,       /* the most K blocks that a consumer measures for a norm */
+    LS_GEMV_TOTAL_BYTES = 16 * 4, /* of a warp tile's sums, for each token */
+    LS_GEMV_AHEAD_RUN = 4 << 10,  /* bytes that are prefetched at a time */
 };
 
-/* Bytes from one row of a stage to the next. An odd number of vec16s spreads the rows over the banks. */
-LS_CONSTANT_FN int ls_gemv_pitch(int type) {
-    const int bytes = LS_GEMV_BLOCKS * ls_k_block_bytes(type);
-    const int vec16s =
-        (bytes + (ls_max_row_offset(type) ? ls_max_row_offset(type) + LS_OVERREAD : 0) + LS_VEC16 - 1) / LS_VEC16;
-    return (vec16s | 1) * LS_VEC16;
+/* Of a thread. Two blocks for 8 tokens fit on an SM, and one for 16 tokens leaves room for a small kernel. */
+LS_CONSTANT_FN int ls_gemv_registers(int tokens) {
+    return tokens > 8 ? 128 : 96;
 }
 
-/* Blocks for each SM. A GEMV block has a consumer warp for each K block of a stage, and two more warps. Short rows have
- * fewer consumers, so more blocks fit. */
-LS_CONSTANT_FN int ls_gemv_blocks(int consumers) {
-    return consumers <= 3 ? 4 : consumers == 4 ? 3 : 2;
+/* The blocks that an SM has registers for. A block has its consumer warps and two more. */
+LS_CONSTANT_FN int ls_gemv_fitting_blocks(int tokens, int consumers) {
+    const int blocks = (16 << 10) / (32 * ls_gemv_registers(tokens)) * 4 / (consumers + 2);
+    return blocks < LS_GEMV_MOST_BLOCKS ? blocks : LS_GEMV_MOST_BLOCKS;
 }
 
-LS_CONSTANT_FN int ls_gemv_consumers(int k) {
-    return k > (LS_GEMV_BLOCKS - 1) * LS_K_BLOCK ? LS_GEMV_BLOCKS : (k + LS_K_BLOCK - 1) / LS_K_BLOCK;
+/* What a launch asks of the GEMV's shared memory. Sizes are those of its widest weights. */
+struct ls_gemv_demand {
+    int tokens, k_blocks, k_block_bytes;
+    int slack; /* bytes that a misaligned row needs besides */
+    int codebook_bytes;
+    int shares; /* blocks that should fit on an SM */
+};
+
+LS_CONSTANT_FN int ls_gemv_slack(int type) {
+    return ls_max_row_offset(type) ? ls_max_row_offset(type) + LS_OVERREAD : 0;
 }
 
-/* The bytes of shared memory for one GEMV block. Where two blocks would have a single stage each, as with 16-bit
- * weights, one block with three stages streams faster. */
-LS_CONSTANT_FN int ls_gemv_room(int consumers, int stage) {
-    const int blocks = ls_gemv_blocks(consumers);
-    return blocks == 2 && 2 * stage > LS_GEMV_ROOM / blocks ? LS_LONE_GEMV_ROOM : LS_GEMV_ROOM / blocks;
+/* The layout with this many consumers and shares. It has as many stages as fit, which may be none. */
+LS_CONSTANT_FN struct ls_gemv_memory ls_gemv_layout(struct ls_gemv_demand demand, int table, int consumers,
+                                                    int shares) {
+    const int share = (ls_table_shared(table) + LS_SHARED_PER_BLOCK) / shares - LS_SHARED_PER_BLOCK;
+    const int room = share - (shares > 1 ? 0 : LS_GEMV_SPARE_SHARED) - LS_GEMV_STATIC_SHARED - demand.codebook_bytes;
+    /* An odd number of vec16s spreads the rows over the banks. */
+    const int pitch = ((consumers * demand.k_block_bytes + demand.slack + LS_VEC16 - 1) / LS_VEC16 | 1) * LS_VEC16;
+    const int sums = demand.k_blocks <= consumers ? 0 : consumers == LS_SLICE_BLOCKS ? 1 : 2;
+    const int tile_bytes = sums * demand.tokens * LS_GEMV_TOTAL_BYTES;
+    const int fitting = (room - LS_GEMV_SHORT_RUN * tile_bytes) / (16 * pitch);
+    const int stages = fitting < LS_GEMV_MOST_STAGES ? fitting : LS_GEMV_MOST_STAGES;
+    const int codebook_at = stages * 16 * pitch;
+    const int spare_tiles = tile_bytes ? (room - codebook_at) / tile_bytes : 1 << 30;
+    const int run_tiles = tile_bytes && spare_tiles > LS_GEMV_LONG_RUN ? LS_GEMV_LONG_RUN : spare_tiles;
+    const int totals_at = codebook_at + demand.codebook_bytes;
+    const struct ls_gemv_memory memory = {consumers, shares,     pitch,
+                                          stages,    run_tiles,  codebook_at,
+                                          totals_at, tile_bytes, totals_at + run_tiles * tile_bytes};
+    return memory;
 }
 
-/* Has no stages if the weights do not fit. */
-LS_CONSTANT_FN struct ls_tile_memory ls_gemv_memory(struct ls_tile tile, int table, struct ls_tile_weights weights) {
-    const int stage = tile.rows * weights.pitch;
-    const int codebook = ls_codebook_bytes(weights.codebook);
-    const int fitting = (ls_gemv_room(ls_gemv_consumers(weights.k), stage) - codebook) / stage;
-    const int least = stage + codebook + LS_GEMV_STATIC_SHARED <= ls_table_shared(table);
-    const int stages = fitting < least ? least : fitting < tile.most_stages ? fitting : tile.most_stages;
-    const int end = stages * stage;
-    const struct ls_tile_memory memory = {0, stages, stage, end, 0, end, end, end + codebook};
+/* Where two stages do not fit, a block first takes more of its SM, and then fewer K blocks at a time. */
+LS_CONSTANT_FN struct ls_gemv_memory ls_gemv_memory_for(struct ls_gemv_demand demand, int table) {
+    struct ls_gemv_memory memory = ls_gemv_layout(
+        demand, table, demand.k_blocks < LS_SLICE_BLOCKS ? demand.k_blocks : LS_SLICE_BLOCKS, demand.shares);
+    while (memory.stages < 2 && memory.shares > 1) {
+        memory = ls_gemv_layout(demand, table, memory.consumers, memory.shares - 1);
+    }
+    for (int consumers = LS_SLICE_BLOCKS / 2; memory.stages < 2 && consumers; consumers /= 2) {
+        memory = consumers < memory.consumers ? ls_gemv_layout(demand, table, consumers, 1) : memory;
+    }
     return memory;
 }
 
 #ifdef __cplusplus
+/* Tokens count from the first of an expert tile, and bytes from the start of a row in a stage. */
 struct gemv_loads {
     LS_CONSTANT_FN bool is_wanted(int token, int count) {
         return token < count;
     }
 
-    /* One TMA copy brings a row's part of a stage. It starts and ends at a multiple of 16 bytes. */
+    /* The copy of a row's part of a stage starts and ends at a multiple of 16 bytes. */
     LS_CONSTANT_FN int copy_size(int offset, int bytes) {
         return (offset + bytes + LS_VEC16 - 1) & ~(LS_VEC16 - 1);
     }

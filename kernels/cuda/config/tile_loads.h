@@ -5,7 +5,7 @@
 #define LS_CUDA_CONFIG_TILE_LOADS_H
 
 #include "kernels/cuda/config/gemm_tiles.h"
-#include "kernels/cuda/config/gemv_tiles.h"
+#include "kernels/cuda/config/tile_tables.h"
 
 constexpr int GROUP_TOKENS = 8; /* the columns of one MMA */
 constexpr int ROW_LANES = 4;    /* lanes that share a weight row, or a token */

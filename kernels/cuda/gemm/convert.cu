@@ -1,12 +1,9 @@
 /* The first kernel of matmul. It turns the activations into the integers of kernels/numerics/activations.h, and writes
  * them to scratch as MMA operands. matmul.cuh has the layouts. A slot without a column is zeros.
- * Split   a warp converts one K block of a slot at a time. With K fragments, lane 8 * f + j holds fragment f's part of MMAs 2j and
- *         2j + 1. Without, lane l holds half of MMA l / 2. */
-#include "kernels/cuda/common/rows.cuh"
+ * Split   a warp converts one K block of a slot at a time. */
 #include "kernels/cuda/gemm/byte_limbs.cuh"
+#include "kernels/cuda/gemm/convert.cuh"
 #include "kernels/cuda/gemm/matmul.cuh"
-
-static_assert(WARP * LS_NORM_RUN == LS_K_BLOCK, "a warp's runs are one K block");
 
 constexpr int MOST_WARMED_BLOCKS = 128;
 constexpr int RESIDENT_WARPS = 32; /* of an SM, with 64 registers each */
@@ -27,17 +24,10 @@ template <int APART> DEVICE void transpose_words(uint32_t (&word)[4]) {
     }
 }
 
-using run_of_floats = float[LS_NORM_RUN];
-
-/* For an integer under 2^22, this is faster than a conversion. */
-DEVICE float float_of(int32_t small) {
-    return ls_from_bits(small + LS_ROUNDER_BITS) - LS_ROUNDER;
-}
-
 /* Writes K blocks of one slot, `step` apart. A whole warp calls each method. */
 template <bool WGMMA, bool FRAGMENTS> struct k_block_writer {
     const ls_matmul_args &args;
-    char *operands, *header; /* where this lane writes in the next K block */
+    char *operands, *header, *unrounded; /* where this lane writes in the next K block */
     int step;
 
     /* In each K fragment, the first two lanes write the limbs of its group sums. The third lane writes the scale. */
@@ -50,6 +40,7 @@ template <bool WGMMA, bool FRAGMENTS> struct k_block_writer {
         const int vec16 = is_in_bytes() ? byte_limbs_vec16(lane % 8) : j * 4 + thread;
         operands = scratch + (WGMMA ? smem_tile_at(args, k_block * 4 + quarter, slot) + (vec16 ^ slot) % 8 * LS_VEC16
                                     : operands_at(args, k_block, slot, thread) + j * PAIR_BYTES);
+        unrounded = scratch + unrounded_at(args, k_block, slot) + lane * sizeof(run_of_floats);
         const header_layout headers{args};
         header = scratch + (lane == 2 ? headers.scale_at(k_block, slot)
                                       : headers.sums_at(k_block, slot, lane % 2) + lane / 8 * 4);
@@ -59,80 +50,35 @@ template <bool WGMMA, bool FRAGMENTS> struct k_block_writer {
         return WGMMA && FRAGMENTS && args.tile.kernel == LS_GEMM_INT8;
     }
 
-    /* Also rounds the limbs to f16. */
-    METHOD void write_operands(bool wanted, char *to, run_of_floats &run) const {
-        uint32_t word[4];
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            float &low = run[FRAGMENTS ? i / 2 * 4 + i % 2 : 2 * i];
-            float &high = run[FRAGMENTS ? i / 2 * 4 + i % 2 + 2 : 2 * i + 1];
-            word[i] = pack_f16(low, high);
-            low = ls_from_f16(static_cast<uint16_t>(word[i]));
-            high = ls_from_f16(static_cast<uint16_t>(word[i] >> 16));
-        }
+    METHOD void write_operands(bool wanted, uint4 limbs, bool low) const {
+        char *to = operands + (low ? args.low_limbs_at : 0);
         if (is_in_bytes()) {
-            store_if(wanted, to, byte_limbs_of({word[0], word[1], word[2], word[3]}));
+            store_if(wanted, to, byte_limbs_of(limbs));
             return;
         }
+        uint32_t word[4] = {limbs.x, limbs.y, limbs.z, limbs.w};
         if (WGMMA == FRAGMENTS) {
             transpose_words<FRAGMENTS ? 8 : 1>(word);
         }
         store_if(wanted, to, make_uint4(word[0], word[1], word[2], word[3]));
     }
 
-    /* Four lanes share a group, and each has its sum. */
-    METHOD void write_header(bool wanted, int32_t group_sum, float scale) const {
-        const int lane = lane_index();
-        const float limb = float_of(lane % 2 ? group_sum & 255 : group_sum >> 8);
-        const uint32_t pair = FRAGMENTS ? pack_f16(limb, __shfl_down_sync(ALL_LANES, limb, 4)) : 0;
-        store_if(wanted && (lane == 2 || (FRAGMENTS && lane % 8 < 2)), reinterpret_cast<float *>(header),
-                 lane == 2 ? scale : ls_from_bits(pair));
-    }
-
-    static METHOD int32_t sum_of_group(const run_of_floats &run) {
-        float sum = 0.0F;
+    METHOD void write_unrounded(bool wanted, const run_of_floats &shifted, float in) const {
 #pragma unroll
-        for (const float value : run) {
-            sum += value;
+        for (int i = 0; i < LS_NORM_RUN && args.unrounded_at; i += 4) {
+            const auto unit = [&](int n) { return ls_bits(shifted[i + n] * in); };
+            store_if(wanted, unrounded + i * sizeof(float), make_uint4(unit(0), unit(1), unit(2), unit(3)));
         }
-        return FRAGMENTS ? ls_product_to_int(add_lanes<LS_GROUP / LS_NORM_RUN>(sum), 1.0F) : 0;
     }
 
     METHOD void convert(bool wanted, const run_of_floats &x) {
-        const uint32_t largest = largest_in_warp(largest_of_run(0, x));
-        const bool finite = largest < LS_INFINITY_BITS;
-        const int shift = ls_activation_shift(largest);
-        run_of_floats shifted;
-        int32_t sum = 0;
-        int32_t magnitudes = 0;
-#pragma unroll
-        for (int i = 0; i < LS_NORM_RUN; i++) {
-            shifted[i] = finite ? x[i] * ls_pow2(shift) : 0.0F;
-            sum += ls_product_to_int(shifted[i], 1.0F);
-            magnitudes += ls_product_to_int(fabsf(shifted[i]), 1.0F);
-        }
-        const ls_activation_scale scale = ls_activation_scale_for(shift, sum_in_warp(sum), sum_in_warp(magnitudes));
-        run_of_floats limbs;
-        float spare = 0.0F;
-#pragma unroll
-        for (int i = 0; i < LS_NORM_RUN; i++) {
-            limbs[i] = ls_round_product(shifted[i], scale.in);
-            spare += ls_spare_levels(shifted[i], limbs[i]);
-        }
-        write_operands(wanted, operands, limbs);
-        const int32_t high_sum = sum_of_group(limbs);
-        const bool refined = sum_in_warp(ls_product_to_int(spare, 1.0F)) < 0 ||
-                             (finite && ls_reaches_peak(largest, shift, scale.in, args.refining_peak));
-        int32_t low_sum = 0;
-        if (__builtin_expect(refined, 0)) {
-#pragma unroll
-            for (int i = 0; i < LS_NORM_RUN; i++) {
-                limbs[i] = ls_low_limb(shifted[i], scale.in, limbs[i]);
-            }
-            write_operands(wanted, operands + args.low_limbs_at, limbs);
-            low_sum = sum_of_group(limbs);
-        }
-        write_header(wanted, ls_group_sum(high_sum, low_sum), !finite ? ls_nan() : refined ? -scale.out : scale.out);
+        const int lane = lane_index();
+        const block_header made = convert_k_block<FRAGMENTS, FRAGMENTS>(
+            x, args.refining_peak, [&](const run_of_floats &shifted, float in) INLINED { write_unrounded(wanted, shifted, in); },
+            [&](uint4 limbs, bool low) INLINED { write_operands(wanted, limbs, low); });
+        store_if(wanted && (lane == 2 || (FRAGMENTS && lane % 8 < 2)), reinterpret_cast<float *>(header),
+                 lane == 2 ? made.scale : ls_from_bits(made.group_sums));
+        unrounded += unrounded_at(args, step, 0) - args.unrounded_at;
         operands += k_block_at(args, step);
         header += step * header_layout{args}.k_block_bytes();
     }

@@ -3,8 +3,8 @@
 
 template <int TYPE_GROUP> static int launch_for_group(const ls_matmul_args &args, const ls_launch_config *how) {
     switch (args.tile.kernel) {
-#ifdef LS_WITH_HOPPER
     case LS_GEMV: return launch_gemv<TYPE_GROUP>(args, how);
+#ifdef LS_WITH_HOPPER
     case LS_GEMM_SM90: return launch_gemm_sm90<TYPE_GROUP>(args, how);
 #endif
     case LS_GEMM_MMA: return launch_gemm_mma<TYPE_GROUP>(args, how);
@@ -23,6 +23,9 @@ static int launch_mainloop(const ls_matmul_args &args, const ls_launch_config *h
 }
 
 int ls_cuda_matmul(const ls_matmul_args *args, const ls_launch_config *how) {
+    if (args->gemv.converts) {
+        return launch_mainloop(*args, how);
+    }
     const ls_launch_config next = config_for_next_kernel(how);
     if (args->dispatch == LS_SORTED) {
         if (const int code = launch_sort_by_expert(*args, how)) {

@@ -32,7 +32,10 @@ static void spoil(enum audit_check plant, struct ls_matmul_args *args, int64_t *
     case AUDIT_ACTIVATION_PADDING: args->padded_tokens -= excess; break;
     case AUDIT_EXPERT_ID_PADDING: args->sorted_ids -= excess; break;
     case AUDIT_EXPERT_TILES: args->expert_tiles -= args->dispatch == LS_SORTED; break;
-    case AUDIT_STAGES: args->memory.stage_bytes -= LS_VEC16 * args->tile.rows; break;
+    case AUDIT_STAGES:
+        args->memory.stage_bytes -= LS_VEC16 * args->tile.rows;
+        args->gemv.memory.pitch -= 2 * LS_VEC16;
+        break;
     case AUDIT_K_SLICES: args->split_k += args->split_k > 1; break;
     case AUDIT_MATMUL_SCRATCH: *scratch -= 1; break;
     case AUDIT_RESERVED: *scratch += args->split_k > 1 ? LS_SPLIT_SCRATCH : 0; break;
@@ -73,11 +76,24 @@ static struct reach worst_reach(const struct ls_matmul_args *args) {
     return worst;
 }
 
-static bool is_staged(const struct ls_matmul_args *args, int shared) {
+static bool is_gemv_staged(const struct ls_matmul_args *args, int shared) {
     const int type = args->parts[0].type;
-    const bool gemv = args->tile.kernel == LS_GEMV;
+    const struct ls_gemv_memory memory = args->gemv.memory;
+    const int64_t row = ls_round_up(ls_max_row_offset(type) + memory.consumers * ls_k_block_bytes(type), LS_VEC16);
+    return memory.stages >= 2 && memory.stages <= args->tile.most_stages && row <= memory.pitch &&
+           memory.stages * args->tile.rows * memory.pitch <= memory.codebook_at &&
+           memory.codebook_at + ls_codebook_bytes(ls_codebook_of(type)) <= memory.totals_at &&
+           memory.totals_at + memory.run_tiles * memory.tile_bytes <= memory.bytes &&
+           memory.bytes + LS_GEMV_STATIC_SHARED <= shared;
+}
+
+static bool is_staged(const struct ls_matmul_args *args, int shared) {
+    if (args->tile.kernel == LS_GEMV) {
+        return is_gemv_staged(args, shared);
+    }
+    const int type = args->parts[0].type;
     const struct ls_tile_memory memory = args->memory;
-    const int bytes = (gemv ? LS_GEMV_BLOCKS : 1) * ls_k_block_bytes(type);
+    const int bytes = ls_k_block_bytes(type);
     const int64_t row = ls_round_up(ls_max_row_offset(type) + bytes, LS_VEC16);
     const int headers = args->tile.kernel == LS_GEMM_SM90 ? ls_header_stages(args->tile.tokens) : LS_MMA_HEADERS;
     return memory.stages >= 1 && memory.stages <= args->tile.most_stages &&
@@ -86,7 +102,7 @@ static bool is_staged(const struct ls_matmul_args *args, int shared) {
                memory.headers_at &&
            memory.headers_at + headers * memory.header_bytes <= memory.codebook_at &&
            memory.codebook_at + ls_codebook_bytes(ls_codebook_of(type)) <= memory.bytes &&
-           memory.bytes + (gemv ? LS_GEMV_STATIC_SHARED : LS_STATIC_SHARED) <= shared;
+           memory.bytes + LS_STATIC_SHARED <= shared;
 }
 
 static bool lies_apart(const struct ls_matmul_args *args, int64_t scratch) {

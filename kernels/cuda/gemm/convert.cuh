@@ -1,0 +1,95 @@
+/* A warp turns one K block of activations into the integers of kernels/numerics/activations.h, as MMA operands. Lane l
+ * brings elements 8l to 8l + 7. With K fragments, lane 8 * f + j then has fragment f's part of MMAs 2j and 2j + 1.
+ * Without, lane l has half of MMA l / 2. */
+#ifndef LS_CUDA_GEMM_CONVERT_CUH
+#define LS_CUDA_GEMM_CONVERT_CUH
+
+#include "kernels/cuda/common/rows.cuh"
+
+static_assert(WARP * LS_NORM_RUN == LS_K_BLOCK, "a warp's runs are one K block");
+
+using run_of_floats = float[LS_NORM_RUN];
+
+/* For an integer under 2^22, this is faster than a conversion. */
+DEVICE float float_of(int32_t small) {
+    return ls_from_bits(small + LS_ROUNDER_BITS) - LS_ROUNDER;
+}
+
+/* Also rounds the limbs to f16. */
+template <bool FRAGMENTS> DEVICE uint4 pack_limbs(run_of_floats &run) {
+    uint32_t word[4];
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        float &low = run[FRAGMENTS ? i / 2 * 4 + i % 2 : 2 * i];
+        float &high = run[FRAGMENTS ? i / 2 * 4 + i % 2 + 2 : 2 * i + 1];
+        word[i] = pack_f16(low, high);
+        low = ls_from_f16(static_cast<uint16_t>(word[i]));
+        high = ls_from_f16(static_cast<uint16_t>(word[i] >> 16));
+    }
+    return {word[0], word[1], word[2], word[3]};
+}
+
+/* Four lanes share a group, and each gets its sum. */
+DEVICE int32_t sum_of_group(const run_of_floats &run) {
+    float sum = 0.0F;
+#pragma unroll
+    for (const float value : run) {
+        sum += value;
+    }
+    return ls_product_to_int(add_lanes<LS_GROUP / LS_NORM_RUN>(sum), 1.0F);
+}
+
+struct block_header {
+    float scale; /* negative if the block is refined */
+    /* In the first two lanes of each K fragment: the high and the low limbs of its two group sums. */
+    uint32_t group_sums;
+};
+
+/* Calls unrounded(shifted, in), emit(operands, false) with the high limbs, and then emit(operands, true) with the low
+ * ones if there are any. */
+template <bool FRAGMENTS, bool SUMS, typename Unrounded, typename Emit>
+DEVICE block_header convert_k_block(const run_of_floats &x, float refining_peak, Unrounded unrounded, Emit emit) {
+    const uint32_t largest = largest_in_warp(largest_of_run(0, x));
+    const bool finite = largest < LS_INFINITY_BITS;
+    const int shift = ls_activation_shift(largest);
+    run_of_floats shifted;
+    int32_t sum = 0;
+    int32_t magnitudes = 0;
+#pragma unroll
+    for (int i = 0; i < LS_NORM_RUN; i++) {
+        shifted[i] = finite ? x[i] * ls_pow2(shift) : 0.0F;
+        sum += ls_product_to_int(shifted[i], 1.0F);
+        magnitudes += ls_product_to_int(fabsf(shifted[i]), 1.0F);
+    }
+    const ls_activation_scale scale = ls_activation_scale_for(shift, sum_in_warp(sum), sum_in_warp(magnitudes));
+    run_of_floats limbs;
+    float spare = 0.0F;
+#pragma unroll
+    for (int i = 0; i < LS_NORM_RUN; i++) {
+        limbs[i] = ls_round_product(shifted[i], scale.in);
+        spare += ls_spare_levels(shifted[i], limbs[i]);
+    }
+    const uint4 high = pack_limbs<FRAGMENTS>(limbs);
+    const int32_t high_sum = SUMS ? sum_of_group(limbs) : 0;
+    const bool refined = sum_in_warp(ls_product_to_int(spare, 1.0F)) < 0 ||
+                         (finite && ls_reaches_peak(largest, shift, scale.in, refining_peak));
+    unrounded(shifted, scale.in);
+    emit(high, false);
+    int32_t low_sum = 0;
+    if (__builtin_expect(refined, 0)) {
+#pragma unroll
+        for (int i = 0; i < LS_NORM_RUN; i++) {
+            limbs[i] = ls_low_limb(shifted[i], scale.in, limbs[i]);
+        }
+        emit(pack_limbs<FRAGMENTS>(limbs), true);
+        low_sum = SUMS ? sum_of_group(limbs) : 0;
+    }
+    const int32_t group_sum = ls_group_sum(high_sum, low_sum);
+    const float limb = float_of(lane_index() % 2 ? group_sum & 255 : group_sum >> 8);
+    return {!finite   ? ls_nan()
+            : refined ? -scale.out
+                      : scale.out,
+            SUMS ? pack_f16(limb, __shfl_down_sync(ALL_LANES, limb, 4)) : 0};
+}
+
+#endif
