@@ -41,9 +41,10 @@ DEVICE void pdl_wait(const kernel_context &ctx) {
     if constexpr (HAS_PDL) {
         asm volatile("griddepcontrol.wait;" ::: "memory");
     }
-    if (threadIdx.x == 0 && blockIdx.x == 0) {
-        ctx.trace->running = ctx.tag;
-    }
+    /* After a branch here, ptxas may take the warp for diverged, and stop using uniform registers. */
+    asm volatile("{\n.reg .pred first;\nsetp.eq.u32 first, %2, 0;\n@first st.volatile.u32 [%0], %1;\n}" ::"l"(
+                     &ctx.trace->running),
+                 "r"(ctx.tag), "r"(threadIdx.x | blockIdx.x));
 }
 
 /* A kernel starts with cold instruction caches, and a small one spends most of its time filling them. So it first calls
@@ -106,7 +107,8 @@ template <auto kernel> static cudaError_t configure_once(int limit) {
     if (const cudaError_t code = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic)) {
         return code;
     }
-    if (const cudaError_t code = cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, carveout)) {
+    if (const cudaError_t code =
+            cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, carveout)) {
         return code;
     }
     __atomic_fetch_or(&configured, bit, __ATOMIC_RELEASE);
