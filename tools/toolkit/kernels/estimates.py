@@ -1,4 +1,4 @@
-"""Estimates of the 8B Q4_K_M's speed on cards that nobody has timed. docs/reference/support.md gives the method."""
+"""Estimates the 8B Q4_K_M's speed on cards that are not at hand, as docs/reference/support.md explains."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from toolkit.kernels.compiler import SCHEDULERS, WARP, Kernel
 
-# What a token meets: the weights of the layers by type, and those of the output, which prefill takes only once.
+# The weights of the layers by type, and those of the output, which a prefill takes for one token only.
 Q4_K_WEIGHTS, Q6_K_WEIGHTS, OUTPUT_WEIGHTS = 5.973e9, 1.007e9, 0.525e9
 TOKEN_BYTES = Q4_K_WEIGHTS * 144 / 256 + (Q6_K_WEIGHTS + OUTPUT_WEIGHTS) * 210 / 256
 STREAMED_SHARE = 0.9  # of memory's peak
@@ -42,7 +42,7 @@ CARDS = (
 
 
 def _issue_seconds(card: Card, kernels: Sequence[Kernel], pattern: str, more: float) -> list[float]:
-    """For each main loop of those kernels, the time that the card takes to issue one product's share of it."""
+    """For each main loop of those kernels, the card's time to issue one product's share of it."""
     rate = card.sms * SCHEDULERS * card.hertz
     return [
         (loop.instructions / (loop.f16_products + loop.int8_products) + more) / rate
@@ -53,7 +53,7 @@ def _issue_seconds(card: Card, kernels: Sequence[Kernel], pattern: str, more: fl
 
 
 def _span(unit_seconds: float, issue_seconds: Sequence[float], products: float) -> tuple[float, float]:
-    """From the lightest loop wholly hidden behind memory or the tensor cores, to the heaviest with no overlap."""
+    """From the lightest loop overlapping memory or the tensor cores, to the heaviest with no overlap."""
     return max(unit_seconds, products * min(issue_seconds)), unit_seconds + products * max(issue_seconds)
 
 
