@@ -28,7 +28,8 @@ static int fitting_stages(const struct ls_target *target, const struct ls_attent
 static int blocks_on_sm(const struct ls_target *target, const struct ls_attention_args *args,
                         struct ls_attention_tile tile) {
     const int most = LS_DECODE_BLOCKS(tile.rows, tile.values);
-    return fitting_stages(target, args, tile, most) >= lsx("LSX_PAIR_FROM", 2) ? most : 1;
+    const int fewest_stages = target->attention_blocks == 2 ? 1 : lsx("LSX_PAIR_FROM", 2);
+    return target->attention_blocks != 1 && fitting_stages(target, args, tile, most) >= fewest_stages ? most : 1;
 }
 
 static bool has_prefill_heads(const struct ls_attention_args *args) {
@@ -52,10 +53,12 @@ static bool suits_prefill_tile(const struct ls_attention_args *args) {
  * wave. The last row fits every accepted shape. */
 static int attention_tile_for(const struct ls_target *target, const struct ls_attention_args *args) {
     const bool has_wgmma = ls_table_has_wgmma(target->table) && !lsx("LSX_MMA", 0);
+    const bool is_limited = target->attention_rows == 16 || target->attention_rows == 32;
+    const int most_rows = is_limited ? target->attention_rows : lsx("LSX_ROWS", LS_PREFILL_ROWS);
     int chosen = has_wgmma && suits_prefill_tile(args) ? LS_PREFILL_ATTENTION : -1;
     for (int number = LS_PREFILL_ATTENTION + 1; number < LS_ATTENTION_TILES; number++) {
         const struct ls_attention_tile tile = ls_attention_table[number];
-        if (tile.rows > lsx("LSX_ROWS", 64) || tile.values < args->v.ne[0] || tile.uses_wgmma > has_wgmma ||
+        if (tile.rows > most_rows || tile.values < args->v.ne[0] || tile.uses_wgmma > has_wgmma ||
             (chosen >= 0 && tile.rows >= ls_attention_table[chosen].rows) ||
             fitting_stages(target, args, tile, 1) < 1) {
             continue;
