@@ -1,9 +1,31 @@
 #include "backend/tuning/settings.h"
 
+#include <stddef.h>
 #include <stdio.h>
 
 enum { NARROWEST = 8, MICRO_BATCH = 512 };
 _Static_assert((int)LS_MOST_CANDIDATES < LS_MOST_OPTIONS, "a setting holds every candidate");
+
+/* The settings that are one figure in struct ls_target. They come first, since decoding matters most. */
+#define FIELD(name) offsetof(struct ls_target, name)
+static const struct figure {
+    const char *name;
+    size_t field;
+    int most_tokens;
+    struct value {
+        const char *name;
+        int number;
+    } values[LS_MOST_OPTIONS];
+} figures[] = {
+    {"gemv/loader",
+     FIELD(gemv.loader),
+     4,
+     {{"plain", 1 + LS_PLAIN_LOADS}, {"cp.async", 1 + LS_CP_ASYNC}, {"tma", 1 + LS_TMA}}},
+    {"gemv/blocks", FIELD(gemv.blocks), 4, {{"1", 1}, {"2", 2}}},
+    {"gemv/in-flight", FIELD(gemv.flying_kib), 1, {{"16KiB", 16}, {"36KiB", 36}, {"64KiB", 64}, {"256KiB", 256}}},
+    {"gemv/converts", FIELD(gemv.converted), 4, {{"never", 1}, {"1-token", 2}, {"4-tokens", 5}}},
+};
+enum { FIGURES = sizeof figures / sizeof figures[0] };
 
 #define WEIGHT_TYPE(name, host, ...) {LS_##name, host},
 static const struct {
@@ -11,6 +33,20 @@ static const struct {
     const char *name;
 } weight_types[] = {LS_MATMUL_TYPES(WEIGHT_TYPE)};
 enum { TILE_SETTINGS = sizeof weight_types / sizeof weight_types[0] * LS_MATMUL_WIDTHS };
+
+static void describe_figure(const struct ls_target *target, const struct figure *figure, struct ls_setting *setting) {
+    const int in_force = *(const int *)((const char *)target + figure->field);
+    const int most = figure->field == FIELD(gemv.loader) ? 1 + ls_table_loader(target->table) : INT32_MAX;
+    snprintf(setting->name, sizeof setting->name, "%s", figure->name);
+    setting->tokens[0] = 1;
+    setting->tokens[1] = figure->most_tokens;
+    for (const struct value *value = figure->values; value->name && value->number <= most; value++) {
+        setting->chosen = value->number == in_force ? setting->count : setting->chosen;
+        struct ls_option *option = &setting->options[setting->count++];
+        snprintf(option->name, sizeof option->name, "%s", value->name);
+        option->is_worth_timing = true;
+    }
+}
 
 static void describe_tiles(const struct ls_target *target, int number, struct ls_setting *setting) {
     const int type = weight_types[number / LS_MATMUL_WIDTHS].type;
@@ -32,14 +68,23 @@ static void describe_tiles(const struct ls_target *target, int number, struct ls
 }
 
 bool ls_setting_of(const struct ls_target *target, int number, struct ls_setting *setting) {
-    if (number >= TILE_SETTINGS) {
+    if (number >= FIGURES + TILE_SETTINGS) {
         return false;
     }
     *setting = (struct ls_setting){.count = 1, .options = {{"built-in", true}}};
-    describe_tiles(target, number, setting);
+    if (number < FIGURES) {
+        describe_figure(target, &figures[number], setting);
+    } else {
+        describe_tiles(target, number - FIGURES, setting);
+    }
     return true;
 }
 
 void ls_choose_option(struct ls_target *target, int number, int option) {
+    if (number < FIGURES) {
+        *(int *)((char *)target + figures[number].field) = option ? figures[number].values[option - 1].number : 0;
+        return;
+    }
+    number -= FIGURES;
     target->tuned[weight_types[number / LS_MATMUL_WIDTHS].type][number % LS_MATMUL_WIDTHS] = (uint8_t)option;
 }
