@@ -85,6 +85,7 @@ class Coverage(unittest.TestCase):
             "norm-gain-qkv-bias/q4_K-q8_0/+/n1/": {"RMS_NORM", "MUL", "MUL_MAT", "ADD"},
             "norm-gain-swiglu/+/n5/over-input-askew/": {"RMS_NORM", "MUL", "MUL_MAT", "SWIGLU"},
             "product-residual/+/n5/over-addend/": {"MUL_MAT", "ADD"},
+            "^residual-layer-norm/768x9/over-input/": {"ADD", "NORM", "MUL"},
             "^rope-cache/f16/d128/+/n34/": {"ROPE", "SET_ROWS"},
             "norm-scale-rope-cache/f16/d128/+/n34/": {"RMS_NORM", "MUL", "SCALE", "ROPE", "SET_ROWS"},
             "hadamard/q8_0-q8_0/d128/h6-3/n34/": {"ROPE", "MUL_MAT", "SET_ROWS"},
@@ -92,6 +93,17 @@ class Coverage(unittest.TestCase):
             with self.subTest(case):
                 log = support.succeed([OPS, "--op", "FUSED", "--case", case], {"LOCKSTEP_LOG": "plan"}).stderr
                 self.assertEqual(set(re.findall(r"^lockstep: plan: (\w+) .*\(fused\)", log, re.M)), ops)
+
+    def test_a_convolution_is_a_product_from_64_terms_on(self):
+        for op, case, kernel in (
+            ("CONV_2D", "f16/1x1x64x70/+/2.1.1/", "conv_gemm"),
+            ("CONV_2D", "f32/3x2x5x4/+/2.1.1/", "convolution"),
+            ("FUSED", "im2col-product/f32/14x14x3x40/", "conv_gemm"),
+            ("FUSED", "im2col-product/f32/3x3x7x5/", "dot_exact"),
+        ):
+            with self.subTest(case):
+                log = support.succeed([OPS, "--op", op, "--case", case], {"LOCKSTEP_LOG": "plan"}).stderr
+                self.assertEqual(set(re.findall(r"kernel (\w+)", log)) - {"im2col"}, {kernel})
 
     def test_rotations_share_a_launch_only_if_their_angles_are_the_same(self):
         for twist in ("both-offset", "both-back", "keys-offset", "keys-back", "keys-unrounded"):

@@ -1,4 +1,5 @@
-/* Weights and computed operands have different arithmetic. Each keeps its own across a split, whatever its name. */
+/* Weights, a convolution's windows and other computed operands have different arithmetic. Each keeps its own across a
+ * split, whatever its name. */
 #include "tests/backend/scenarios/scenario.h"
 
 #include <ggml-cpu.h>
@@ -7,7 +8,7 @@
 
 enum { LENGTH = 256, ROWS = 32, TOKENS = 3, RESULTS = ROWS * TOKENS };
 
-enum kind { WEIGHTS, VIEW, INPUT };
+enum kind { WEIGHTS, VIEW, WINDOWS, INPUT };
 
 static void fill(tensor *t, uint64_t seed) {
     const int64_t count = ggml_nelements(t);
@@ -18,6 +19,7 @@ static void fill(tensor *t, uint64_t seed) {
         values[i] = (float)(bytes[2 * i] - 128) / (float)(1 + bytes[2 * i + 1]);
     }
     ggml_fp32_to_fp16_row(values, halves, count);
+    ggml_fp16_to_fp32_row(halves, values, count); /* so that results differ by their arithmetic alone */
     ggml_backend_tensor_set(t, t->type == GGML_TYPE_F16 ? (void *)halves : (void *)values, 0, ggml_nbytes(t));
     free(bytes);
 }
@@ -27,7 +29,8 @@ static void schedule(const struct stage *stage, enum kind kind, const char *name
     struct ggml_context *stored = host_context(4);
     struct ggml_context *ctx = host_context(32);
     struct ggml_context *beside = host_context(4);
-    tensor *source = ggml_new_tensor_2d(kind == INPUT ? ctx : stored, GGML_TYPE_F16, LENGTH, ROWS);
+    tensor *source =
+        ggml_new_tensor_2d(kind == INPUT ? ctx : stored, kind == WINDOWS ? GGML_TYPE_F32 : GGML_TYPE_F16, LENGTH, ROWS);
     tensor *x = ggml_new_tensor_2d(beside, GGML_TYPE_F32, LENGTH, TOKENS);
     ggml_backend_buffer_type_t on_device = ggml_backend_dev_buffer_type(stage->device);
     ggml_backend_buffer_t buffers[] = {
@@ -38,12 +41,21 @@ static void schedule(const struct stage *stage, enum kind kind, const char *name
         ggml_set_input(source);
     }
     tensor *operand = kind == VIEW ? ggml_view_2d(ctx, source, LENGTH, ROWS, source->nb[1], 0) : source;
+    tensor *windows = NULL;
+    if (kind == WINDOWS) { /* each row is a signal that is one window long */
+        windows = ggml_im2col(ctx, ggml_view_1d(ctx, source, LENGTH, 0), ggml_reshape_3d(ctx, source, LENGTH, 1, ROWS),
+                              1, 0, 0, 0, 1, 0, false, GGML_TYPE_F32);
+        operand = ggml_reshape_2d(ctx, windows, LENGTH, ROWS);
+    }
     tensor *product = ggml_mul_mat(ctx, ggml_set_name(operand, name), x);
     ggml_backend_t backends[] = {stage->backend, ggml_backend_cpu_init()};
     ggml_backend_sched_t scheduler = ggml_backend_sched_new(backends, NULL, COUNT(backends), 64, false, true);
     struct ggml_cgraph *graph = graph_of(ctx, product);
     if (!in_host_memory && kind == INPUT) {
         ggml_backend_sched_set_tensor_backend(scheduler, source, stage->backend);
+    }
+    if (windows) {
+        ggml_backend_sched_set_tensor_backend(scheduler, windows, backends[in_host_memory]);
     }
     EXPECT(ggml_backend_sched_alloc_graph(scheduler, graph));
     EXPECT(ggml_backend_sched_get_tensor_backend(scheduler, product) == stage->backend);
@@ -94,6 +106,8 @@ void check_operands(const struct stage *stage) {
     }
     // NOLINTNEXTLINE(bugprone-suspicious-memory-comparison): bits are compared
     EXPECT(memcmp(expected[WEIGHTS], expected[VIEW], sizeof results) != 0);
+    // NOLINTNEXTLINE(bugprone-suspicious-memory-comparison): bits are compared
+    EXPECT(memcmp(expected[WINDOWS], expected[VIEW], sizeof results) != 0);
     expect_bytes("an input", expected[INPUT], expected[VIEW], sizeof results);
     for (int64_t i = 0; i < COUNT(names); i++) {
         char copy[64];
