@@ -1,7 +1,6 @@
 #include "cli/run/caveats.h"
 
 #include "cli/common/util.h"
-#include "cli/run/sources.h"
 #include "cli/run/tool.h"
 
 enum { MOST_SETTINGS = 4 };
@@ -74,7 +73,25 @@ void caveats_warn(const struct tool *tool, bool is_strict) {
             tool_log(tool, LS_LOG_WARN, "%s", caveat->text);
         }
     }
+}
+
+static void warn_of_cut_images(const struct tool *tool, struct traits encoder) {
+    static const struct setting batch = {"-b --batch-size", "LLAMA_ARG_BATCH", NULL};
+    static const struct setting most = {"--image-max-tokens", "LLAMA_ARG_IMAGE_MAX_TOKENS", NULL};
+    const long chosen = encoder.images_vary ? tool_number(tool, &most, 0) : 0;
+    const long tokens = chosen > 0 ? chosen : encoder.joint_tokens;
+    if (tool_number(tool, &batch, tokens) < tokens) {
+        tool_log(
+            tool, LS_LOG_WARN,
+            "an image's tokens attend to one another only within a batch, so this --batch-size changes the answer. "
+            "Raise it to %ld.",
+            tokens);
+    }
+}
+
+void caveats_warn_of_encoder(const struct tool *tool, const char *ggml_library, bool is_strict) {
     const struct source projector = source_of_projector(tool);
+    warn_of_cut_images(tool, traits_of(projector, ggml_library));
     const char *device = tool_chosen(tool, &(struct setting){TOOL_ENCODER_DEVICE});
     if (projector.kind != SOURCE_NONE && device && !tool_is_lockstep_device(device)) {
         tool_log(tool, LS_LOG_WARN,

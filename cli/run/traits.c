@@ -41,6 +41,21 @@ static void read_rope(void *file, const char *architecture, struct traits *trait
                            (is_split && (strcmp(scaling, "longrope") == 0 || (original && !*scaling)));
 }
 
+/* A file with two encoders names the type of each. */
+static void read_images(void *file, struct traits *traits) {
+    enum { GEMMA3_PATCHES = 16, GEMMA4_TOKENS = 280 };
+    const char *common = ls_gguf_text(file, "clip.projector_type");
+    const char *type = *common ? common : ls_gguf_text(file, "clip.vision.projector_type");
+    const long patch = ls_gguf_number(file, "clip.vision.patch_size");
+    if (strcmp(type, "gemma3") == 0 && patch > 0) {
+        const long side = ls_gguf_number(file, "clip.vision.image_size") / patch;
+        traits->joint_tokens = side * side / GEMMA3_PATCHES;
+    } else if (is_one_of(type, "gemma4v gemma4uv")) {
+        traits->joint_tokens = GEMMA4_TOKENS;
+        traits->images_vary = true;
+    }
+}
+
 static int read_traits(void *data) {
     struct reading *reading = data;
     struct traits *traits = &reading->traits;
@@ -66,6 +81,7 @@ static int read_traits(void *data) {
     traits->pools_last_token = pooling == POOLING_LAST;
     traits->has_experts = ls_gguf_number(file, key_of(architecture, "expert_count")) > 0;
     traits->graph_warning = ls_warning_for_architecture(architecture);
+    read_images(file, traits);
     read_rope(file, architecture, traits);
     return 0;
 }

@@ -160,6 +160,16 @@ class Run(unittest.TestCase):
         other = Handed(self, "llama-server", "-m", *files(), MTMD_BACKEND_DEVICE="CUDA1")
         self.assertIn("the encoder's device, CUDA1, is not Lockstep's", other.said)
 
+    def test_a_batch_that_may_cut_an_image_draws_a_warning(self):
+        for encoder, words, expected in (
+            ("gemma4", ["-b", 256], ["280"]),
+            ("gemma4", ["-b", 256, "--image-max-tokens", 140], []),
+            ("gemma4", ["-b", 512, "--image-max-tokens", 560], ["560"]),
+            ("qwen3vl", ["-b", 8], []),
+        ):
+            said = Handed(self, "llama-server", "-m", *files(encoder), *words).said
+            self.assertEqual(re.findall(r"changes the answer. Raise it to (\d+)", said), expected, words)
+
     def test_the_encoder_that_comes_with_a_model_is_checked(self):
         cache, words = scratch(self), ["llama-server", "-hf", "some/model"]
         model = tiny_encoder("gemma3")[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import configparser
 import json
 import re
@@ -11,6 +12,7 @@ import unittest
 
 import support
 
+from launching import Server
 from placing import LAZY_CARD
 from probing import scheduled_nodes
 from toolkit.setup import host
@@ -22,6 +24,8 @@ WITH_PLUGIN = {
     "LOCKSTEP_DEVICE": "reference",
     "GGML_BACKEND_PATH": support.PLUGIN,
 }
+PLANS = {"LOCKSTEP_LOG": "plan", "LLAMA_MEDIA_MARKER": "*"}
+IMAGE = base64.b64encode(b"P6 2 2 255\n" + bytes(12)).decode()
 
 NAME_TYPE = "import ctypes, sys; ctypes.CDLL(sys.argv[1]).ggml_type_name(int(sys.argv[2]))"
 LOAD_PLUGIN = """
@@ -166,6 +170,16 @@ class StillNeeded(unittest.TestCase):
             return "(env: " not in entry
 
         self.assert_needed(has_no_variable, "-devd", "-dev")
+
+    def test_an_encoder_that_is_not_offloaded_gets_the_cpu_alone(self):
+        model, encoder = support.tiny_encoder("gemma3")
+
+        def misses_plugin(flags):
+            server = Server(self, "-m", model, "--mmproj", encoder, "-c", 256, *flags, bare=True, env=PLANS)
+            server.complete({"prompt_string": "*", "multimodal_data": [IMAGE]})
+            return "plan: IM2COL" not in server.output()
+
+        self.assert_needed(misses_plugin, ["--no-mmproj-offload"], [])
 
     def test_llama_bench_reads_no_variable(self):
         def ignores_device(flags):

@@ -106,9 +106,13 @@ class Gemma3(Checks, unittest.TestCase):
         self.assertEqual(self.answer(server, 0), self.answer(self.serve(), 0))
         self.assertTrue("lockstep: plan: IM2COL " in server.output())
 
-    def test_an_image_that_is_cut_into_batches_gets_another_answer(self):
-        """Its tokens attend to one another, but only within a batch. The guarantee's page says so."""
-        whole, exact, cut = (self.answer(self.serve(*flags), 0) for flags in ([], ["-b", 16], ["-b", 8]))
+    def test_an_image_that_is_cut_into_batches_gets_another_answer_and_a_warning(self):
+        """Its tokens attend to one another, but only within a batch."""
+        servers = [self.serve(*flags) for flags in ([], ["-b", 16], ["-b", 15])]
+        whole, exact, cut = (self.answer(server, 0) for server in servers)
+        self.assertEqual(
+            ["--batch-size changes" in server.output() for server in servers], [False, False, True]
+        )
         self.assertEqual(exact, whole)
         self.assertNotEqual(cut, whole)
 
