@@ -9,9 +9,10 @@ enum { LS_MOST_OPTIONS = 16, LS_SETTING_WORD = 32 };
 /* Something that a card can do in several ways, all with the same bits. */
 struct ls_setting {
     char name[LS_SETTING_WORD];
-    const char *type; /* of the weights whose products it governs, as ggml names it, or NULL for all */
-    int tokens[2];    /* batches at both ends of the range that it governs */
-    int chosen;       /* the option in force. The first leaves the choice to the built-in table. */
+    bool is_attention; /* it governs that, and no products with weights */
+    const char *type;  /* of the weights whose products it governs, as ggml names it, or NULL for all */
+    int tokens[2];     /* batches at both ends of the range that it governs */
+    int chosen;        /* the option in force. The first leaves the choice to the built-in table. */
     int count;
     struct ls_option {
         char name[LS_SETTING_WORD];

@@ -11,19 +11,22 @@ _Static_assert((int)LS_MOST_CANDIDATES < LS_MOST_OPTIONS, "a setting holds every
 static const struct figure {
     const char *name;
     size_t field;
-    int most_tokens;
+    bool is_attention;
+    int tokens[2];
     struct value {
         const char *name;
         int number;
     } values[LS_MOST_OPTIONS];
 } figures[] = {
-    {"gemv/loader",
-     FIELD(gemv.loader),
-     4,
+    /* clang-format off */
+    {"gemv/loader",      FIELD(gemv.loader),      false, {1, 4},
      {{"plain", 1 + LS_PLAIN_LOADS}, {"cp.async", 1 + LS_CP_ASYNC}, {"tma", 1 + LS_TMA}}},
-    {"gemv/blocks", FIELD(gemv.blocks), 4, {{"1", 1}, {"2", 2}}},
-    {"gemv/in-flight", FIELD(gemv.flying_kib), 1, {{"16KiB", 16}, {"36KiB", 36}, {"64KiB", 64}, {"256KiB", 256}}},
-    {"gemv/converts", FIELD(gemv.converted), 4, {{"never", 1}, {"1-token", 2}, {"4-tokens", 5}}},
+    {"gemv/blocks",      FIELD(gemv.blocks),      false, {1, 4}, {{"1", 1}, {"2", 2}}},
+    {"gemv/in-flight",   FIELD(gemv.flying_kib),  false, {1, 4}, {{"16KiB", 16}, {"36KiB", 36}, {"64KiB", 64}, {"256KiB", 256}}},
+    {"gemv/converts",    FIELD(gemv.converted),   false, {1, 1}, {{"k<=256", 1}, {"k<=4096", 16}, {"k<=8192", 32}}},
+    {"attention/blocks", FIELD(attention_blocks), true,  {1, 4}, {{"1", 1}, {"2", 2}}},
+    {"attention/rows",   FIELD(attention_rows),   true,  {16, MICRO_BATCH}, {{"16", 16}, {"32", 32}}},
+    /* clang-format on */
 };
 enum { FIGURES = sizeof figures / sizeof figures[0] };
 
@@ -38,8 +41,8 @@ static void describe_figure(const struct ls_target *target, const struct figure 
     const int in_force = *(const int *)((const char *)target + figure->field);
     const int most = figure->field == FIELD(gemv.loader) ? 1 + ls_table_loader(target->table) : INT32_MAX;
     snprintf(setting->name, sizeof setting->name, "%s", figure->name);
-    setting->tokens[0] = 1;
-    setting->tokens[1] = figure->most_tokens;
+    setting->is_attention = figure->is_attention;
+    memcpy(setting->tokens, figure->tokens, sizeof setting->tokens);
     for (const struct value *value = figure->values; value->name && value->number <= most; value++) {
         setting->chosen = value->number == in_force ? setting->count : setting->chosen;
         struct ls_option *option = &setting->options[setting->count++];

@@ -27,7 +27,7 @@ static const double least_gain = 1.03;     /* over the built-in choice. Less may
 struct card {
     void *device;
     const struct ls_tuner *tuner;
-    const struct matrices *matrices;
+    const struct shapes *shapes;
     int settings, routes, changed, differing; /* counts, for the report */
 };
 
@@ -59,7 +59,8 @@ static void compare_bits(struct card *card, struct contest *contest) {
         card->routes++;
         if (option && memcmp(results, results + bytes, bytes) != 0) {
             progress_clear();
-            printf("%-16s %s gives OTHER BITS than the built-in choice\n", setting->name, setting->options[option].name);
+            printf("%-16s %s gives OTHER BITS than the built-in choice\n", setting->name,
+                   setting->options[option].name);
             card->differing++;
         }
     }
@@ -102,7 +103,7 @@ static void report_change(struct card *card, const struct contest *contest, int 
 
 static void tune_setting(struct card *card, int number, const struct ls_setting *setting) {
     struct contest contest = {.number = number, .setting = *setting};
-    if (!workload_open(&contest.workload, card->device, card->matrices, setting)) {
+    if (!workload_open(&contest.workload, card->device, card->shapes, setting)) {
         return;
     }
     compare_bits(card, &contest);
@@ -143,8 +144,8 @@ static char *file_text(const struct card *card) {
 
 static void print_heading(const struct card *card, const char *model) {
     char *text = file_text(card);
-    printf("%.*s\nself-check: %s\nweights: %s\n", (int)strcspn(text, "\n"), text, host_self_check(card->device),
-           model ? basename(model) : "an 8B model's shapes, in the usual types");
+    printf("%.*s\nself-check: %s\nshapes: %s\n", (int)strcspn(text, "\n"), text, host_self_check(card->device),
+           model ? basename(model) : "an 8B model's, in the usual types");
     free(text);
 }
 
@@ -162,9 +163,6 @@ static void tune_settings(struct card *card) {
         tune_setting(card, number, &setting);
     }
     progress_clear();
-    if (!card->settings) {
-        fail("the model has no weights whose products can be tuned");
-    }
     printf("timed %d options of %d settings in %.0f s, and changed %d\n", card->routes, card->settings,
            seconds_now() - start, card->changed);
     if (number < total) {
@@ -225,14 +223,14 @@ int tune_cards(const struct options *options) {
     if (problem) {
         fail("cannot use %s: %s", library, problem);
     }
-    const struct matrices matrices = matrices_of(options->model);
+    const struct shapes shapes = shapes_of(options->model);
     devices_start(NULL, &devices);
     bool is_equal = true;
     for (int i = 0; i < devices.count; i++) {
-        struct card card = {.device = devices.list[i], .tuner = tuner_of(devices.list[i]), .matrices = &matrices};
+        struct card card = {.device = devices.list[i], .tuner = tuner_of(devices.list[i]), .shapes = &shapes};
         is_equal &= repeats_a_card(&devices, i) || tune_card(&card, options->model);
     }
-    free(matrices.list);
+    free(shapes.matrices);
     flush_output("the report");
     return is_equal ? STATUS_EQUAL : STATUS_DIFFERENT;
 }

@@ -68,8 +68,10 @@ static void fill_inputs(const struct workload *workload) {
         free(patterns[i]);
     }
     for (int i = 0; i < workload->count; i++) {
-        struct gg_tensor *const *sources = workload->products[i]->src;
-        if (sources[2]) {
+        struct gg_tensor *const *sources = workload->outputs[i]->src;
+        if (sources[3]) { /* a mask that hides no key */
+            ls_graphs.ggml_backend_tensor_memset(sources[3], 0, 0, ls_graphs.ggml_nbytes(sources[3]));
+        } else if (sources[2]) {
             fill_ids(sources[2], (int)sources[0]->ne[2]);
         }
     }
@@ -82,12 +84,13 @@ struct operands {
 };
 
 /* Takes whole layers until there are enough bytes. Returns the number of matrices. */
-static int make_weights(const struct workload *workload, const struct matrices *all, const struct ls_setting *setting,
+static int make_weights(const struct workload *workload, const struct shapes *all, const struct ls_setting *setting,
                         struct operands chosen[MOST_PRODUCTS]) {
     const size_t enough = setting->tokens[1] < WIDE_TOKENS ? NARROW_BYTES : WIDE_BYTES;
     size_t bytes = 0;
     int count = 0;
-    for (const struct matrix *matrix = all->list; matrix < all->list + all->count && count < MOST_PRODUCTS; matrix++) {
+    for (const struct matrix *matrix = all->matrices; matrix < all->matrices + all->count && count < MOST_PRODUCTS;
+         matrix++) {
         if (setting->type && strcmp(setting->type, ls_graphs.ggml_type_name(matrix->type)) != 0) {
             continue;
         }
@@ -97,7 +100,8 @@ static int make_weights(const struct workload *workload, const struct matrices *
         struct gg_tensor *weights = ls_graphs.ggml_new_tensor_3d(workload->inputs.context, matrix->type, matrix->k,
                                                                  matrix->rows, least(matrix->experts, MOST_EXPERTS));
         chosen[count++] = (struct operands){.matrix = matrix, .weights = weights};
-        bytes += ls_graphs.ggml_nbytes(weights) + (size_t)((matrix->k + matrix->rows) * setting->tokens[1]) * sizeof(float);
+        bytes +=
+            ls_graphs.ggml_nbytes(weights) + (size_t)((matrix->k + matrix->rows) * setting->tokens[1]) * sizeof(float);
     }
     return count;
 }
@@ -122,6 +126,14 @@ static void make_activations(const struct workload *workload, struct operands *o
     own->ids = ls_graphs.ggml_new_tensor_3d(inputs, type_named("i32"), used, batch, 1);
 }
 
+static void add_output(struct workload *workload, struct gg_tensor *node) {
+    if (ls_graphs.ggml_backend_dev_supports_op(workload->device, node)) {
+        ls_graphs.ggml_build_forward_expand(workload->graph, node);
+        workload->outputs[workload->count++] = node;
+        workload->bytes += ls_graphs.ggml_nbytes(node);
+    }
+}
+
 static void add_products(struct workload *workload, struct operands *chosen, int count, int tokens) {
     void *context = workload->results.context;
     for (struct operands *own = chosen; own < chosen + count; own++) {
@@ -131,14 +143,28 @@ static void add_products(struct workload *workload, struct operands *chosen, int
         } else {
             make_activations(workload, own, tokens);
         }
-        struct gg_tensor *product = own->ids ? ls_graphs.ggml_mul_mat_id(context, own->weights, own->activations, own->ids)
-                                             : ls_graphs.ggml_mul_mat(context, own->weights, own->activations);
-        if (ls_graphs.ggml_backend_dev_supports_op(workload->device, product)) {
-            ls_graphs.ggml_build_forward_expand(workload->graph, product);
-            workload->products[workload->count++] = product;
-            workload->bytes += ls_graphs.ggml_nbytes(product);
-        }
+        add_output(workload, own->ids ? ls_graphs.ggml_mul_mat_id(context, own->weights, own->activations, own->ids)
+                                      : ls_graphs.ggml_mul_mat(context, own->weights, own->activations));
     }
+}
+
+/* As llama.cpp lays it out: the heads of a token lie together. */
+static struct gg_tensor *by_heads(const struct workload *workload, const char *type, int64_t size, int64_t heads,
+                                  int64_t tokens) {
+    struct gg_tensor *stored =
+        ls_graphs.ggml_new_tensor_3d(workload->inputs.context, type_named(type), size, heads, tokens);
+    return ls_graphs.ggml_permute(workload->results.context, stored, 0, 2, 1, 3);
+}
+
+/* A wide batch gets fewer keys, so that its time does not drown that of the narrow one. */
+static void add_attention(struct workload *workload, const struct heads *heads, int tokens) {
+    const int64_t keys = tokens < WIDE_TOKENS ? heads->keys : heads->keys / 16;
+    struct gg_tensor *q = by_heads(workload, "f32", heads->k_size, heads->count, tokens);
+    struct gg_tensor *k = by_heads(workload, "f16", heads->k_size, heads->kv_count, keys);
+    struct gg_tensor *v = by_heads(workload, "f16", heads->v_size, heads->kv_count, keys);
+    struct gg_tensor *mask = ls_graphs.ggml_new_tensor_3d(workload->inputs.context, type_named("f16"), keys, tokens, 1);
+    const float scale = 1.0F / (float)heads->k_size;
+    add_output(workload, ls_graphs.ggml_flash_attn_ext(workload->results.context, q, k, v, mask, scale, 0, 0));
 }
 
 static struct tensors new_tensors(void) {
@@ -147,21 +173,25 @@ static struct tensors new_tensors(void) {
 }
 
 static void allocate_tensors(void *device, struct tensors *tensors) {
-    tensors->buffer = ls_graphs.ggml_backend_alloc_ctx_tensors_from_buft(tensors->context,
-                                                                         ls_graphs.ggml_backend_dev_buffer_type(device));
+    tensors->buffer = ls_graphs.ggml_backend_alloc_ctx_tensors_from_buft(
+        tensors->context, ls_graphs.ggml_backend_dev_buffer_type(device));
     if (!tensors->buffer) {
         fail("the device has too little free memory for a layer of the model. Stop the programs that use it.");
     }
 }
 
-bool workload_open(struct workload *workload, void *device, const struct matrices *all,
+bool workload_open(struct workload *workload, void *device, const struct shapes *all,
                    const struct ls_setting *setting) {
     struct operands chosen[MOST_PRODUCTS];
     *workload = (struct workload){.device = device, .inputs = new_tensors(), .results = new_tensors()};
     workload->graph = ls_graphs.ggml_new_graph(workload->results.context);
-    const int count = make_weights(workload, all, setting, chosen);
-    add_products(workload, chosen, count, setting->tokens[0]);
-    add_products(workload, chosen, count, setting->tokens[1]);
+    const int count = setting->is_attention ? 0 : make_weights(workload, all, setting, chosen);
+    for (int end = 0; end < 2; end++) {
+        add_products(workload, chosen, count, setting->tokens[end]);
+        if (setting->is_attention) {
+            add_attention(workload, &all->heads, setting->tokens[end]);
+        }
+    }
     if (!workload->count) {
         workload_close(workload);
         return false;
@@ -191,8 +221,8 @@ void workload_compute(const struct workload *workload, void *backend, char *resu
     ls_graphs.ggml_backend_buffer_clear(workload->results.buffer, 0xFF);
     workload_run(workload, backend);
     for (int i = 0; i < workload->count; i++) {
-        const size_t bytes = ls_graphs.ggml_nbytes(workload->products[i]);
-        ls_graphs.ggml_backend_tensor_get(workload->products[i], results, 0, bytes);
+        const size_t bytes = ls_graphs.ggml_nbytes(workload->outputs[i]);
+        ls_graphs.ggml_backend_tensor_get(workload->outputs[i], results, 0, bytes);
         results += bytes;
     }
 }

@@ -1,8 +1,9 @@
-/* A graph on which a setting's options are timed: the products of a model's first layers, with random weights. */
+/* A graph on which a setting's options are timed: the products of a model's first layers, or its attention, on random
+ * values. */
 #ifndef LS_CLI_TUNE_WORKLOAD_H
 #define LS_CLI_TUNE_WORKLOAD_H
 
-#include "cli/tune/matrices.h"
+#include "cli/tune/shapes.h"
 #include "include/tuner.h"
 
 enum { MOST_PRODUCTS = 256 };
@@ -13,14 +14,13 @@ struct workload {
     struct tensors {
         void *context, *buffer;
     } inputs, results;
-    struct gg_tensor *products[2 * MOST_PRODUCTS];
+    struct gg_tensor *outputs[2 * MOST_PRODUCTS];
     int count;
-    size_t bytes; /* of the products */
+    size_t bytes; /* of the outputs */
 };
 
 /* Returns false, and holds nothing, if the setting governs none of the matrices. */
-bool workload_open(struct workload *workload, void *device, const struct matrices *all,
-                   const struct ls_setting *setting);
+bool workload_open(struct workload *workload, void *device, const struct shapes *all, const struct ls_setting *setting);
 void workload_close(const struct workload *workload);
 
 /* Returns the seconds that it took. */

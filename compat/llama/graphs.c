@@ -1,5 +1,7 @@
 #include "compat/llama/graphs.h"
 
+#include "compat/llama/gguf.h"
+
 #include <dlfcn.h>
 
 struct ls_graph_calls ls_graphs;
@@ -9,5 +11,5 @@ const char *ls_graphs_bind(const char *library) {
     bool is_bound = handle;
 #define BIND(result, name, parameters) is_bound = is_bound && (*(void **)&ls_graphs.name = dlsym(handle, #name));
     LS_GRAPH_CALLS(BIND)
-    return is_bound ? NULL : dlerror();
+    return is_bound ? ls_gguf_bind(library) : dlerror();
 }

@@ -24,6 +24,10 @@ struct gg_file_params {
     X(struct gg_tensor *, ggml_rms_norm, (void *, struct gg_tensor *, float))                                          \
     X(struct gg_tensor *, ggml_mul_mat, (void *, struct gg_tensor *, struct gg_tensor *))                              \
     X(struct gg_tensor *, ggml_mul_mat_id, (void *, struct gg_tensor *, struct gg_tensor *, struct gg_tensor *))       \
+    X(struct gg_tensor *, ggml_permute, (void *, struct gg_tensor *, int, int, int, int))                              \
+    X(struct gg_tensor *, ggml_flash_attn_ext,                                                                         \
+      (void *, struct gg_tensor *, struct gg_tensor *, struct gg_tensor *, struct gg_tensor *, float, float, float))   \
+    X(void, ggml_backend_tensor_memset, (struct gg_tensor *, uint8_t, size_t, size_t))                                 \
     X(void *, ggml_new_graph, (void *))                                                                                \
     X(void, ggml_build_forward_expand, (void *, struct gg_tensor *))                                                   \
     X(void *, ggml_backend_dev_buffer_type, (void *))                                                                  \
@@ -41,7 +45,7 @@ struct ls_graph_calls {
 };
 extern struct ls_graph_calls ls_graphs;
 
-/* Binds them in the library at that path. Returns NULL, or why it cannot be used. */
+/* Binds them, and those of gguf.h, in the library at that path. Returns NULL, or why it cannot be used. */
 const char *ls_graphs_bind(const char *library);
 
 #endif

@@ -58,7 +58,7 @@ class Tune(WithCache):
         timed = timings(result.stderr)
         fastest = {setting: list(options)[-1] for setting, options in timed.items() if len(options) > 1}
         self.assertEqual(self.choices(), fastest)
-        self.assertEqual({name.split("/")[0] for name in fastest} - {"gemv"}, {"q8_0"})
+        self.assertEqual({name.split("/")[0] for name in fastest}, {"gemv", "attention", "q8_0"})
         self.assertRegex(result.stdout, rf"\nq8_0/65\+ +built-in +{fastest['q8_0/65+']} .* 2.00x\n")
         self.assertTrue(result.stdout.endswith(f"the same bits. Saved {self.file()}\n"))
         self.assertEqual(self.state(), f"in use: {self.file()}")
@@ -87,7 +87,6 @@ class Tune(WithCache):
             (model, {"XDG_CACHE_HOME": "", "HOME": ""}, "neither XDG_CACHE_HOME nor HOME"),
             (model, {"XDG_CACHE_HOME": cut}, "cannot .* Not a directory"),
             (cut, {}, "cannot read the model"),
-            (tiny_model("1b", "f32", 1), {}, "no weights whose products can be tuned"),
         ):
             result = self.command("tune", path, **env)
             self.assertEqual(result.returncode, 2)
