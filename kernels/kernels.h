@@ -23,6 +23,7 @@
 #include "kernels/numerics/resample.h"
 #include "kernels/numerics/rope.h"
 #include "kernels/numerics/route.h"
+#include "kernels/numerics/router.h"
 #include "kernels/numerics/softmax.h"
 #include "kernels/numerics/sort.h"
 #include "kernels/numerics/timesteps.h"
@@ -63,6 +64,7 @@
     X(sort,             ls_sort_args)        \
     X(route,            ls_route_args)       \
     X(late_route,       ls_route_args)       \
+    X(router,           ls_router_args)      \
     X(moe_combine,      ls_moe_combine_args) \
     X(late_moe_combine, ls_moe_combine_args) \
     X(recurrence,       ls_recurrence_args)  \

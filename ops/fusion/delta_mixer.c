@@ -237,16 +237,6 @@ static bool take_gated_norm(const struct mixer *mixer, struct ls_delta_mixer_arg
            is_dense(nodes[Z_GATE]->src[0], count) && is_dense(nodes[RESULT], count);
 }
 
-/* Whether the tensor is given to the graph, and no node writes it. */
-static bool is_constant(const struct gg_graph *graph, const struct gg_tensor *tensor) {
-    const struct gg_tensor *owner = ls_owner_of(tensor);
-    bool constant = ls_is_op(owner, "NONE");
-    for (int i = 0; i < graph->n_nodes && constant; i++) {
-        constant = graph->nodes[i]->view_src != owner || !ls_does_work(graph->nodes[i]);
-    }
-    return constant;
-}
-
 /* Completes a cache whose snapshots and bytes are set. `save` has `slots` slots. */
 static bool take_cache(const struct gg_graph *graph, const struct gg_tensor *gather, const struct gg_tensor *save,
                        int64_t slots, const struct ls_delta_mixer_args *args, struct ls_state_cache *cache) {
@@ -258,7 +248,7 @@ static bool take_cache(const struct gg_graph *graph, const struct gg_tensor *gat
     cache->saved = save->data;
     return ls_is_dense_f32(rows) && ls_has_shape(rows, cache->row_bytes / (int64_t)sizeof(float), rows->ne[1], 1, 1) &&
            ls_has_rows_of(indices, LS_I32) && ls_has_shape(indices, args->sequences, 1, 1, 1) &&
-           is_constant(graph, indices) && ls_is_f32(save) && ls_owner_of(save) == ls_owner_of(rows) &&
+           ls_is_constant(graph, indices) && ls_is_f32(save) && ls_owner_of(save) == ls_owner_of(rows) &&
            (cache->saved - cache->rows) % cache->row_bytes == 0 && cache->snapshots <= args->tokens &&
            (slots == 1 ||
             (cache->slot_bytes % cache->row_bytes == 0 && cache->slot_bytes >= args->sequences * cache->row_bytes));

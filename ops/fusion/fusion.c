@@ -13,6 +13,15 @@ bool ls_is_op(const struct gg_tensor *node, const char *op) {
     return strcmp(ls_host.op_name(node), op) == 0;
 }
 
+bool ls_is_constant(const struct gg_graph *graph, const struct gg_tensor *tensor) {
+    const struct gg_tensor *owner = ls_owner_of(tensor);
+    bool constant = ls_is_op(owner, "NONE");
+    for (int i = 0; i < graph->n_nodes && constant; i++) {
+        constant = graph->nodes[i]->view_src != owner || !ls_does_work(graph->nodes[i]);
+    }
+    return constant;
+}
+
 bool ls_can_elide(const struct ls_window *window, const struct gg_tensor *tensor, int readers) {
     return !tensor->view_src && !(tensor->flags & GG_FLAG_OUTPUT) &&
            ls_host_use_count(window->graph, tensor) == readers;

@@ -18,7 +18,8 @@ struct ls_window {
  * Returns how many nodes it now stands for, or 0 to have the copy thrown away. */
 typedef int ls_fusion(const struct ls_window *, struct ls_launch *);
 
-ls_fusion ls_fuse_matmul, ls_fuse_norm, ls_fuse_layer_norm, ls_fuse_heads, ls_fuse_route, ls_fuse_moe_combine, ls_fuse_delta_mixer;
+ls_fusion ls_fuse_router, ls_fuse_matmul, ls_fuse_norm, ls_fuse_layer_norm, ls_fuse_heads, ls_fuse_route,
+    ls_fuse_moe_combine, ls_fuse_delta_mixer;
 
 /* The window without its first `at` nodes. */
 struct ls_window ls_window_from(const struct ls_window *window, int at);
@@ -27,6 +28,9 @@ struct ls_window ls_window_from(const struct ls_window *window, int at);
 const struct gg_tensor *ls_owner_of(const struct gg_tensor *tensor);
 
 bool ls_is_op(const struct gg_tensor *node, const char *op);
+
+/* Whether the tensor is given to the graph, and no node writes it. */
+bool ls_is_constant(const struct gg_graph *graph, const struct gg_tensor *tensor);
 
 /* Whether `tensor` need not be written when its `readers` join its launch. */
 bool ls_can_elide(const struct ls_window *window, const struct gg_tensor *tensor, int readers);

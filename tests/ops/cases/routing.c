@@ -48,6 +48,7 @@ struct routing {
     int size;                    /* experts to choose from, or the length of their outputs */
     int used, tokens;
     enum twist twist;
+    int length; /* above 0, the logits are the product of rows this long, behind a norm */
 };
 
 static void shape_values(const struct draft *draft, const void *arg) {
@@ -87,11 +88,30 @@ static tensor *weigh(struct problem *p, const struct routing *c, tensor *weights
                              : weights;
 }
 
+/* OVER_ADDEND puts the sum in place, and OVER_WEIGHTS puts each token's norm in the next one's operand. */
+static tensor *project(struct problem *p, const struct routing *c) {
+    const struct routing rows = {NULL, c->length, 1, c->tokens, c->twist, 0};
+    tensor *x = operand(p, &rows, c->length, c->tokens, 1);
+    if (c->twist != NO_ADDEND) {
+        tensor *addend = operand(p, &rows, c->length, c->tokens, 1);
+        x = ggml_add(p->ctx, x, addend);
+        problem_output(p, c->twist == OVER_ADDEND ? overlay(x, addend->view_src, 0) : x);
+    }
+    tensor *gain = random_input(p, GGML_TYPE_F32, c->length, 1, 1, 1);
+    tensor *normed = ggml_mul(p->ctx, ggml_rms_norm(p->ctx, x, 1e-6F), gain);
+    if (c->twist == OVER_WEIGHTS) {
+        overlay(normed, x->src[0]->view_src, (size_t)c->length * sizeof(float));
+    }
+    tensor *logits =
+        ggml_mul_mat(p->ctx, random_weights(p, GGML_TYPE_F32, c->length, c->size), problem_output(p, normed));
+    return c->twist == KEPT ? problem_output(p, logits) : logits;
+}
+
 static void build_route(struct problem *p, const void *params) {
     const struct routing *c = params;
     const int features = c->router->features;
     struct ggml_context *ctx = p->ctx;
-    tensor *logits = operand(p, c, c->size, c->tokens, 1);
+    tensor *logits = c->length ? project(p, c) : operand(p, c, c->size, c->tokens, 1);
     tensor *scores = logits;
     scores = features & OFFSETS ? ggml_add(ctx, scores, random_input(p, GGML_TYPE_F32, c->size, 1, 1, 1)) : scores;
     scores = features & SOFTMAX ? ggml_soft_max(ctx, scores) : features & SIGMOID ? ggml_sigmoid(ctx, scores) : scores;
@@ -106,7 +126,9 @@ static void build_route(struct problem *p, const void *params) {
     p->bits_only = c->twist == EDGES;
     problem_output(p, c->twist == OVER_INPUT ? overlay(weights, logits->view_src, logits->nb[1]) : weights);
     problem_output(p, ggml_cont(ctx, c->twist == WHOLE_ORDER ? order : ids));
-    keep_or_read(p, c, c->twist == KEPT ? scores : by_expert);
+    if (!c->length) {
+        keep_or_read(p, c, c->twist == KEPT ? scores : by_expert);
+    }
 }
 
 static void build_moe_combine(struct problem *p, const void *params) {
@@ -143,34 +165,53 @@ static void add(unsigned flags, struct routing c) {
              twist_names[c.twist]);
 }
 
+static void add_router(unsigned flags, struct routing c) {
+    ADD_CASE(FUSED, flags, build_route, &c, "router/%s/l%d/e%d/k%d/n%d%s/", c.router->name, c.length, c.size, c.used,
+             c.tokens, twist_names[c.twist]);
+}
+
+/* A cluster takes 64 experts and 2,048 elements at a time. */
+static void add_router_cases(void) {
+    add_router(SMALL | PERF, (struct routing){routers, 128, 8, 1, NO_ADDEND, 2048});
+    add_router(SMALL, (struct routing){routers + 1, 70, 6, 16, PLAIN, 264});
+    add_router(SMALL | PERF, (struct routing){routers + 2, 32, 4, 5, OVER_ADDEND, 2880});
+    add_router(SMALL, (struct routing){routers + 4, 65, 4, 2, PLAIN, 4096});
+    add_router(SMALL, (struct routing){routers, 512, 10, 3, EDGES, 64});
+    add_router(SMALL, (struct routing){routers, 8, 2, 1, OVER_WEIGHTS, 64});
+    add_router(SMALL, (struct routing){routers, 8, 2, 3, OVER_WEIGHTS, 64});
+    add_router(SMALL, (struct routing){routers, 8, 2, 3, KEPT, 64});
+    add_router(SMALL, (struct routing){routers, 8, 2, 17, PLAIN, 64});
+}
+
 void add_routing_cases(void) {
+    add_router_cases();
     /* Experts, those used, and tokens. One block has up to 32 tokens, and beyond that 4. */
     static const int shapes[][3] = {{8, 2, 1}, {8, 8, 3}, {60, 1, 32}, {128, 8, 1}, {160, 32, 33}, {512, 10, 32}};
     for (const struct router *router = routers; router < routers + COUNT(routers); router++) {
         for (int64_t i = 0; i < COUNT(shapes); i++) {
-            add(SMALL, (struct routing){router, shapes[i][0], shapes[i][1], shapes[i][2], PLAIN});
+            add(SMALL, (struct routing){router, shapes[i][0], shapes[i][1], shapes[i][2], PLAIN, 0});
         }
-        add(SMALL, (struct routing){router, 70, 6, 9, EDGES});
-        add(SMALL, (struct routing){router, 70, 6, 9, TIES});
+        add(SMALL, (struct routing){router, 70, 6, 9, EDGES, 0});
+        add(SMALL, (struct routing){router, 70, 6, 9, TIES, 0});
     }
     for (enum twist twist = OVER_INPUT; twist <= ASCENDING; twist++) {
-        add(SMALL, (struct routing){routers, 32, 4, 5, twist});
+        add(SMALL, (struct routing){routers, 32, 4, 5, twist, 0});
     }
-    add(SMALL, (struct routing){routers, 32, 4, 70, OVER_INPUT});
-    add(SMALL, (struct routing){routers, 513, 4, 2, PLAIN});
-    add(SMALL, (struct routing){routers, 64, 33, 2, PLAIN});
+    add(SMALL, (struct routing){routers, 32, 4, 70, OVER_INPUT, 0});
+    add(SMALL, (struct routing){routers, 513, 4, 2, PLAIN, 0});
+    add(SMALL, (struct routing){routers, 64, 33, 2, PLAIN, 0});
     for (enum twist twist = PLAIN; twist <= OUT_OF_ORDER; twist++) {
         if (twist < TIES || twist > ASCENDING) {
-            add(SMALL, (struct routing){NULL, 300, 4, 5, twist});
+            add(SMALL, (struct routing){NULL, 300, 4, 5, twist, 0});
         }
     }
     for (int used = 2; used <= 17; used += 5) {
-        add(SMALL, (struct routing){NULL, 129, used, used % 2 ? 1 : 3, PLAIN});
+        add(SMALL, (struct routing){NULL, 129, used, used % 2 ? 1 : 3, PLAIN, 0});
     }
-    add(LARGE, (struct routing){routers, 16, 8, 65792, PLAIN});
-    add(LARGE, (struct routing){NULL, 2048, 8, 512, OVER_WEIGHTS});
+    add(LARGE, (struct routing){routers, 16, 8, 65792, PLAIN, 0});
+    add(LARGE, (struct routing){NULL, 2048, 8, 512, OVER_WEIGHTS, 0});
     for (int tokens = 1; tokens <= 512; tokens *= 512) {
-        add(PERF, (struct routing){routers, 128, 8, tokens, PLAIN});
-        add(PERF, (struct routing){NULL, 2048, 8, tokens, PLAIN});
+        add(PERF, (struct routing){routers, 128, 8, tokens, PLAIN, 0});
+        add(PERF, (struct routing){NULL, 2048, 8, tokens, PLAIN, 0});
     }
 }
