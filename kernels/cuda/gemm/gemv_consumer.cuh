@@ -192,7 +192,7 @@ template <int TYPE_GROUP, int GROUPS> struct gemv_consumer {
 #pragma unroll 1
         do {
             accumulators<GROUPS> values = {};
-            if (pass.k_block < layout.k_blocks) {
+            if (TYPE != LS_F8 && pass.k_block < layout.k_blocks) {
                 values = consume_k_block<TYPE>();
             }
             if (!real) {
