@@ -85,7 +85,8 @@ static const char *plan_integer_sums(const struct ls_target *target, const struc
     args->experts = experts_of(node);
     args->k = (int)weights->ne[0];
     args->tokens = (int)columns;
-    args->refining_peak = node->op_params[ACTIVATION_PRECISION] == GG_PRECISION_F32 ? 0.0F : ls_refining_peak(type);
+    args->refining_peak =
+        node->op_params[ACTIVATION_PRECISION] == GG_PRECISION_F32 ? 0.0F : ls_refining_peak(type, args->k);
     args->part_count = 1;
     args->parts[0] =
         (struct ls_matmul_part){.weights = weights->data,

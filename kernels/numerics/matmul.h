@@ -90,7 +90,7 @@ struct ls_matmul_args {
     int part_count;
     int gate; /* LS_IDENTITY, or dst of part 0 is gate(part 0) * part 1 */
     int k, tokens;
-    float refining_peak;      /* that of the weights' type, or 0 if the host asks for f32 activations */
+    float refining_peak;      /* that of the weights, or 0 if the host asks for f32 activations */
     int weights_prefetchable; /* no kernel in flight writes them, so pdl_wait need not come first */
     int ids_prefetchable;     /* the same for the expert ids, in the GEMV */
     int ahead_count;

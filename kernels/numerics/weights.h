@@ -79,9 +79,10 @@ LS_CONSTANT_FN bool ls_has_minimums(int type) {
     return type == LS_Q4_K || type == LS_Q5_K;
 }
 
-/* See ls_reaches_peak. It pays only where the weights have low limbs, and there from half of the activations' sum. */
-LS_FN float ls_refining_peak(int type) {
-    return ls_rule_of(type) == LS_FLOAT_RULE ? 8192.0F : INFINITY;
+/* See ls_reaches_peak. It pays only where the weights have low limbs, and there from half of the activations' sum.
+ * Short rows are cheap to multiply, so all their blocks are refined. */
+LS_FN float ls_refining_peak(int type, int k) {
+    return ls_rule_of(type) != LS_FLOAT_RULE ? INFINITY : k > 2 * LS_K_BLOCK ? 8192.0F : 0.0F;
 }
 
 /* A block's largest magnitude, from its bits. Smaller blocks than 2^-100 lose precision, unless they are uneven. From 2^108 up a block's sum

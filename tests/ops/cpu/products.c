@@ -134,11 +134,12 @@ static void choose_columns(const struct shape *shape, struct ls_matmul_args *arg
 static struct ls_matmul_args random_product(int type, const struct shape *shape) {
     const int step = (int)ls_max(ls_block_elements(type), type == LS_F8 ? 16 : 8);
     const bool is_gated = shape->form == GATED || shape->form == GATED_EXPERTS;
-    struct ls_matmul_args args = {.codebooks = random_codebooks(),
-                                  .k = shape->blocks * LS_K_BLOCK,
-                                  .gate = is_gated ? LS_SILU + (int)(draw() % 3) : LS_IDENTITY,
-                                  .part_count = shape->form == PARTS ? LS_MATMUL_PARTS : 1 + is_gated,
-                                  .refining_peak = shape->always_refines ? 0.0F : ls_refining_peak(type)};
+    struct ls_matmul_args args = {
+        .codebooks = random_codebooks(),
+        .k = shape->blocks * LS_K_BLOCK,
+        .gate = is_gated ? LS_SILU + (int)(draw() % 3) : LS_IDENTITY,
+        .part_count = shape->form == PARTS ? LS_MATMUL_PARTS : 1 + is_gated,
+        .refining_peak = shape->always_refines ? 0.0F : ls_refining_peak(type, LS_SLICE_BLOCKS * LS_K_BLOCK)};
     args.k -= shape->is_short && step < LS_K_BLOCK ? step * (int)(1 + draw() % (uint32_t)(LS_K_BLOCK / step - 1)) : 0;
     choose_columns(shape, &args);
     for (int part = 0; part < args.part_count; part++) {
