@@ -24,28 +24,27 @@ static __global__ void __maxnreg__(ls_gemv_registers(TOKENS))
     gemv_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args,
                 const __grid_constant__ gemv_layout layout) {
     constexpr int GROUPS = TOKENS / GROUP_TOKENS;
-    extern __shared__ __align__(16) char stages[];
     __shared__ gemv_shared<GROUPS> shared;
     static_assert(sizeof shared <= LS_GEMV_STATIC_SHARED, "the plan leaves this much");
     const ls_gemv_memory &memory = args.gemv.memory;
     if (args.dispatch == LS_DENSE && !args.gemv.late) {
         pdl_trigger();
     }
-    load_codebook<TYPE_GROUP>(args, stages + memory.codebook_at);
+    load_codebook<TYPE_GROUP>(args, gemv_stages + memory.codebook_at);
     shared.weights.init(producer_arrivals(args.gemv.loader), memory.consumers * WARP);
     shared.handover.init(memory.consumers * WARP, WARP);
     fence_barrier_init();
     __syncthreads();
     const int warp = warp_index();
     if (warp == memory.consumers) {
-        gemv_producer<GROUPS>{args, ctx, layout, shared, shared_address(stages)}.run();
+        gemv_producer<GROUPS>{args, ctx, layout, shared, shared_address(gemv_stages)}.run();
     } else if (warp < memory.consumers) {
         const int type = warp_tile(args, layout.tiles, blockIdx.x, WARP_TILE_ROWS, 0).part->type;
         /* The address goes through a shuffle, or ptxas would compute it again for each stage. */
-        const uint32_t address = __shfl_sync(ALL_LANES, shared_address(stages), 0);
+        const uint32_t address = __shfl_sync(ALL_LANES, shared_address(gemv_stages), 0);
         gemv_consumer<TYPE_GROUP, GROUPS>{args, ctx, layout, shared, address, warp, {type, 0, 0, 0}}.run();
     } else {
-        gemv_epilogue<GROUPS>{args, ctx, layout, shared, stages + memory.totals_at}.run();
+        gemv_epilogue<GROUPS>{args, ctx, layout, shared, gemv_stages + memory.totals_at}.run();
     }
 }
 

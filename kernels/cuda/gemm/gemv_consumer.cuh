@@ -106,8 +106,8 @@ DEVICE void clear_tails(const uint32_t (&rows)[2], int first, int end) {
 #pragma unroll 1
     for (int at = first; at < end; at += ROW_LANES) { /* a loop that diverged would cost the uniform registers */
         if (at + lane_index() % ROW_LANES < end) {
-            *shared_pointer<char>(rows[0] + at + lane_index() % ROW_LANES) = 0;
-            *shared_pointer<char>(rows[1] + at + lane_index() % ROW_LANES) = 0;
+            *stage_pointer(rows[0] + at + lane_index() % ROW_LANES) = 0;
+            *stage_pointer(rows[1] + at + lane_index() % ROW_LANES) = 0;
         }
     }
     fence_async_proxy(); /* TMA may write here next */
@@ -170,9 +170,9 @@ template <int TYPE_GROUP, int GROUPS> struct gemv_consumer {
         if (format::ELEMENTS < LS_K_BLOCK && __builtin_expect(pass.k_block == layout.short_k_block && real, 0)) {
             clear_tails(rows, args.k % LS_K_BLOCK / format::ELEMENTS * ls_block_bytes(TYPE), format::BYTES);
         }
-        const char *codebook = shared_pointer<char>(stages + args.gemv.memory.codebook_at);
-        const fragment_source sources[2] = {{shared_pointer<char>(rows[0]), lane_index() % ROW_LANES, codebook},
-                                            {shared_pointer<char>(rows[1]), lane_index() % ROW_LANES, codebook}};
+        const char *codebook = stage_pointer(stages + args.gemv.memory.codebook_at);
+        const fragment_source sources[2] = {{stage_pointer(rows[0]), lane_index() % ROW_LANES, codebook},
+                                            {stage_pointer(rows[1]), lane_index() % ROW_LANES, codebook}};
         accumulators<GROUPS> carries = {};
         if (__builtin_expect(held.low_limbs == IN_SCRATCH, 0)) {
             const char *operands = held.source(args, ctx, pass, fresh_lane_index());
@@ -192,7 +192,7 @@ template <int TYPE_GROUP, int GROUPS> struct gemv_consumer {
 #pragma unroll 1
         do {
             accumulators<GROUPS> values = {};
-            if (TYPE != LS_F8 && pass.k_block < layout.k_blocks) {
+            if (pass.k_block < layout.k_blocks) {
                 values = consume_k_block<TYPE>();
             }
             if (!real) {

@@ -9,6 +9,14 @@
 constexpr int MOST_CONSUMERS = LS_SLICE_BLOCKS;
 constexpr int MMA_PAIRS = QUARTERS * QUARTER_MMAS / 2;
 
+extern __shared__ __align__(16) char gemv_stages[];
+
+/* Pointers into the stages are derived from the array. With shared_pointer, the compiler's inference of address spaces
+ * does not end for some weight types. */
+DEVICE char *stage_pointer(uint32_t address) {
+    return gemv_stages + static_cast<int>(address - shared_address(gemv_stages));
+}
+
 using weight_pipeline = pipeline_state<LS_GEMV_MOST_STAGES>;
 
 /* What the launcher works out, so that the kernel need not. */
