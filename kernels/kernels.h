@@ -10,6 +10,7 @@
 #include "kernels/numerics/copy.h"
 #include "kernels/numerics/delta_mixer.h"
 #include "kernels/numerics/dot.h"
+#include "kernels/numerics/expert_bias.h"
 #include "kernels/numerics/hadamard.h"
 #include "kernels/numerics/hyper.h"
 #include "kernels/numerics/indexer.h"
@@ -65,6 +66,7 @@
     X(route,            ls_route_args)       \
     X(late_route,       ls_route_args)       \
     X(router,           ls_router_args)      \
+    X(biased_unit,      ls_biased_unit_args) \
     X(moe_combine,      ls_moe_combine_args) \
     X(late_moe_combine, ls_moe_combine_args) \
     X(recurrence,       ls_recurrence_args)  \

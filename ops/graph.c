@@ -7,7 +7,8 @@
 
 /* The first that takes a window wins. */
 static ls_fusion *const fusions[] = {ls_fuse_router, ls_fuse_matmul,      ls_fuse_heads,       ls_fuse_norm,
-                                     ls_fuse_route,  ls_fuse_moe_combine, ls_fuse_delta_mixer, ls_fuse_layer_norm};
+                                     ls_fuse_route,  ls_fuse_moe_combine, ls_fuse_delta_mixer, ls_fuse_layer_norm,
+                                     ls_fuse_gate,   ls_fuse_biased_unit};
 
 /* The buffers that a graph writes: in llama.cpp its compute buffer and its caches. */
 struct written {
@@ -191,6 +192,8 @@ void ls_order_graph(struct gg_graph *graph) {
     for (int i = 0; i < graph->n_nodes; i++) {
         if (graph->nodes[i]->src[5] && ls_is_op(graph->nodes[i], "GATED_DELTA_NET")) {
             ls_arrange_delta_mixer(graph, i);
+        } else if (graph->nodes[i]->src[2] && ls_is_op(graph->nodes[i], "MUL_MAT_ID")) {
+            ls_arrange_experts(graph, i);
         }
     }
 }

@@ -27,7 +27,6 @@ static bool prepare_head(const struct ls_delta_mixer_args *args, char *scratch, 
     const float *x = args->x + start * channels + first;
     float recent[LS_MIXER_TAPS][LS_MIXER_HEAD];
     float taps[LS_MIXER_TAPS][LS_MIXER_HEAD];
-    bool valid = window;
     for (int i = 0; i < LS_MIXER_HEAD; i++) {
         float before[LS_MIXER_WINDOW];
         for (int age = 0; age < LS_MIXER_WINDOW; age++) {
@@ -36,7 +35,7 @@ static bool prepare_head(const struct ls_delta_mixer_args *args, char *scratch, 
         for (int tap = 0; tap < LS_MIXER_TAPS; tap++) {
             taps[tap][i] = args->taps[(first + i) * LS_MIXER_TAPS + tap];
         }
-        valid &= ls_save_windows(args, sequence, (int)first + i, before, x + i);
+        ls_save_windows(args, sequence, (int)first + i, before, x + i);
     }
     for (int64_t token = start; token < start + args->tokens; token++, x += channels) {
         float *operands = (float *)scratch + token * ls_mixer_token_floats(args);
@@ -56,7 +55,7 @@ static bool prepare_head(const struct ls_delta_mixer_args *args, char *scratch, 
             ls_mixer_gate(args->alpha[token * args->heads + own], args->alpha_bias[own], args->alpha_factor[own]);
         gates[1] = ls_sigmoid(args->beta[token * args->heads + own]);
     }
-    return valid;
+    return window != NULL;
 }
 
 static int prepare_task(const void *opaque, const struct ls_launch_config *how, int64_t first, int64_t end) {

@@ -6,7 +6,7 @@
  *
  * Takes   heads of 128, and contiguous operands. Each sequence's state and its window of the last 3 tokens' x are read
  *         from the caches and written back there, with no copy between.
- * Fails   on an index out of range. That sequence then starts from NaN, and such a slot is not written. */
+ * Fails   on an index out of range. That sequence then starts from NaN. */
 #ifndef LS_NUMERICS_DELTA_MIXER_H
 #define LS_NUMERICS_DELTA_MIXER_H
 
@@ -29,15 +29,13 @@ struct ls_state_cache {
     char *saved;            /* the first sequence's row in slot 0, which the other sequences' rows follow */
     int64_t row_bytes, row_count, slot_bytes;
     int64_t aside_at; /* in scratch, with several sequences: a row for each */
-    int snapshots;    /* after each of that many last tokens */
+    int snapshots;    /* after each of that many last tokens, in the slot whose number is their age */
 };
 
 struct ls_delta_mixer_args {
     const float *x, *taps, *alpha, *alpha_bias, *alpha_factor, *beta, *gain, *z;
     float *dst;
-    struct ls_state_cache windows, states; /* a state goes to the slot whose number is its age */
-    const int32_t *window_slots;           /* for each window, the oldest first; or NULL for one window in slot 0 */
-    int window_slot_count;
+    struct ls_state_cache windows, states;
     int key_heads, heads, tokens, sequences;
     int is_unit_length; /* queries and keys take L2_NORM, not RMS_NORM */
     float key_eps, key_scale, key_bias;
@@ -116,26 +114,20 @@ LS_FN float ls_mixer_result(float output, float factor, float gain, float z) {
     return ls_canonical(output * factor * gain * ls_gate(LS_SILU, z));
 }
 
-/* Saves one channel's windows. `before` is the window that it started from, and `x` its first token's input. Returns
- * false for a slot out of range. */
-LS_FN bool ls_save_windows(const struct ls_delta_mixer_args *args, int sequence, int channel, const float *before,
+/* Saves one channel's windows. `before` is the window that it started from, and `x` its first token's input. */
+LS_FN void ls_save_windows(const struct ls_delta_mixer_args *args, int sequence, int channel, const float *before,
                            const float *x) {
-    bool valid = true;
     LS_UNROLL(1)
-    for (int snapshot = 0; snapshot < args->windows.snapshots; snapshot++) {
-        const int slot = args->window_slots ? args->window_slots[snapshot] : 0;
-        const int done = args->tokens - (args->windows.snapshots - 1 - snapshot);
+    for (int age = 0; age < args->windows.snapshots; age++) {
         float window[LS_MIXER_WINDOW];
-        for (int i = 0; i < LS_MIXER_WINDOW; i++) { /* at least one token is done */
-            const int token = done + i - LS_MIXER_WINDOW;
+        for (int i = 0; i < LS_MIXER_WINDOW; i++) { /* it has at least one new token */
+            const int token = args->tokens - age - LS_MIXER_WINDOW + i;
             window[i] = token >= 0 ? x[(int64_t)token * ls_mixer_channels(args)] : token == -1 ? before[2] : before[1];
         }
-        valid &= slot >= 0 && slot < args->window_slot_count;
-        for (int i = 0; i < LS_MIXER_WINDOW && slot >= 0 && slot < args->window_slot_count; i++) {
-            ((float *)ls_saved_row(&args->windows, sequence, slot))[channel * LS_MIXER_WINDOW + i] = window[i];
+        for (int i = 0; i < LS_MIXER_WINDOW; i++) {
+            ((float *)ls_saved_row(&args->windows, sequence, age))[channel * LS_MIXER_WINDOW + i] = window[i];
         }
     }
-    return valid;
 }
 
 #endif

@@ -42,7 +42,11 @@ LS_FN float ls_head_factor(const struct ls_head *head, float *room, int lane, in
     for (int64_t run = lane; run < size / LS_NORM_RUN; run += lanes) {
         room[run] = ls_run_squares((const float *)head->from + run * LS_NORM_RUN);
     }
-    const float squares = ls_warp_sum_in_pairs(room, (int)size / LS_NORM_RUN, warp);
+    const int runs = (int)size / LS_NORM_RUN;
+    float squares = ls_warp_sum_in_pairs(room, runs, warp);
+    if (runs > LS_WARP_MEMBERS) {
+        squares += ls_warp_sum_in_pairs(room + LS_WARP_MEMBERS, runs - LS_WARP_MEMBERS, warp);
+    }
     LS_JOIN_LANES();
     return ls_norm_factor(squares, size, head->job->eps);
 }

@@ -1,5 +1,5 @@
 /* rope: rotates pairs of a head's elements by an angle proportional to the token's position.
- * Takes   up to three jobs of shape [size, heads, tokens, streams] that share the angles. A job may skip the
+ * Takes   up to four jobs of shape [size, heads, tokens, streams] that share the angles. A job may skip the
  *         rotation, may normalise its heads before and scale them after, and may scatter its tokens to cache rows,
  *         so queries, keys and values are one launch.
  * Angles  are formed in f64, so position 262,144 is as accurate as position 1.
@@ -9,8 +9,8 @@
 
 #include "kernels/numerics/norm.h"
 
-enum { LS_ROPE_JOBS = 3, LS_ROPE_HEADS = 4, LS_ROPE_POWERS = 10, LS_ROPE_SECTIONS = 4 };
-enum { LS_LONGEST_NORMED_HEAD = 32 * LS_NORM_RUN };
+enum { LS_ROPE_JOBS = 4, LS_ROPE_HEADS = 4, LS_ROPE_POWERS = 10, LS_ROPE_SECTIONS = 4 };
+enum { LS_LONGEST_NORMED_HEAD = 64 * LS_NORM_RUN };
 
 struct ls_rope_job {
     struct ls_view dst, src;
@@ -91,7 +91,7 @@ LS_FN double ls_rope_frequency(const struct ls_rope_args *args, int pair) {
 
 /* Also makes *item count from the job's first. */
 LS_FN const struct ls_rope_job *ls_rope_job_of(const struct ls_rope_args *args, int64_t *item) {
-    const int which = (*item >= args->job_end[0]) + (*item >= args->job_end[1]);
+    const int which = (*item >= args->job_end[0]) + (*item >= args->job_end[1]) + (*item >= args->job_end[2]);
     *item -= which ? args->job_end[which - 1] : 0;
     return &args->jobs[which];
 }

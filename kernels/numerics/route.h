@@ -4,7 +4,8 @@
  *         weights = their scores, then perhaps their softmax, over their clamped sum, and scaled.
  * Split   a warp for each token. The tokens of a block all read their operands before any of them writes.
  *
- * moe_combine:  dst = experts[0] * weights[0] + experts[1] * weights[1] + ... + addend, from left to right.
+ * moe_combine:  dst = experts[0] * weights[0] + experts[1] * weights[1] + ... + addends, from left to right.
+ *               Each expert's bias may be added to its outputs first.
  * Split   one item is an element.
  *
  * late_moe_combine serves a result that overlaps the weights, and late_route a route of several blocks whose results
@@ -13,6 +14,7 @@
 #define LS_NUMERICS_ROUTE_H
 
 #include "kernels/numerics/elementary.h"
+#include "kernels/numerics/expert_bias.h"
 #include "kernels/numerics/linear.h"
 #include "kernels/numerics/place.h"
 #include "kernels/numerics/softmax.h"
@@ -150,8 +152,12 @@ LS_FN void ls_route_choose(const struct ls_route_args *args, int64_t token, stru
     }
 }
 
+enum { LS_MOE_COMBINE_ADDENDS = 2 };
+
 struct ls_moe_combine_args {
-    struct ls_view dst, experts, weights, addend; /* element, token; element, expert, token; 1, expert, token */
+    struct ls_view dst, experts, weights;           /* element, token; element, expert, token; 1, expert, token */
+    struct ls_view addends[LS_MOE_COMBINE_ADDENDS]; /* a shared expert's outputs and the residual; each may be absent */
+    struct ls_expert_bias bias;
 };
 
 LS_FN int64_t ls_moe_combine_items(const struct ls_moe_combine_args *args) {
@@ -160,14 +166,19 @@ LS_FN int64_t ls_moe_combine_items(const struct ls_moe_combine_args *args) {
 
 LS_FN bool ls_moe_combine_item(const struct ls_moe_combine_args *args, int64_t item) {
     const int64_t i = ls_peel(&item, args->dst.ne[0]);
-    const float addend = args->addend.data ? *ls_float_at(&args->addend, i, item, 0, 0) : -0.0F;
     float sum = -0.0F; /* adding to it changes nothing, not even a zero's sign */
-    LS_UNROLL(8)
+    bool valid = true;
     for (int expert = 0; expert < (int)args->experts.ne[1]; expert++) {
-        sum += *ls_float_at(&args->experts, i, expert, item, 0) * *ls_float_at(&args->weights, 0, expert, item, 0);
+        const struct ls_bias_row bias = ls_bias_row_at(&args->bias, expert, item, args->dst.ne[0]);
+        sum += ls_biased(*ls_float_at(&args->experts, i, expert, item, 0), bias, i) *
+               *ls_float_at(&args->weights, 0, expert, item, 0);
+        valid &= bias.valid;
     }
-    *ls_float_at(&args->dst, i, item, 0, 0) = ls_canonical(sum + addend);
-    return true;
+    for (int n = 0; n < LS_MOE_COMBINE_ADDENDS && args->addends[n].data; n++) {
+        sum += *ls_float_at(&args->addends[n], i, item, 0, 0);
+    }
+    *ls_float_at(&args->dst, i, item, 0, 0) = ls_canonical(sum);
+    return valid;
 }
 
 /* Gives the copy of a view of floats to scratch, and moves the view there. */

@@ -23,6 +23,9 @@ enum role {
     BIASED,
     RATE,
     STATE_GATHER,
+    RAMP, /* with the next two, the slots of several windows */
+    RAMP_SCALE,
+    SLOTS,
     NORM,
     GAINED,
     Z_GATE,
@@ -33,8 +36,8 @@ enum role {
 };
 
 struct mixer {
-    const struct gg_tensor *nodes[ROLES]; /* a scale may be absent */
-    int first, last;                      /* their places in the graph */
+    const struct gg_tensor *nodes[ROLES]; /* some may be absent */
+    int count, first, last;               /* how many there are, and their places in the graph */
 };
 
 enum { MOST_TOKENS = 1 << 24, MOST_HEADS = 1 << 12 }; /* so that the kernels' offsets fit an int */
@@ -82,10 +85,17 @@ static bool find_mixer(const struct gg_graph *graph, int at, struct mixer *mixer
     nodes[STATE_SAVE] = reader_of(graph, at, delta, "CPY");
     const struct gg_tensor *copy = reader_of(graph, at, nodes[JOINED], "CPY");
     nodes[WINDOW_SAVE] = copy ? copy : reader_of(graph, at, nodes[JOINED], "SET_ROWS");
+    nodes[SLOTS] = copy ? NULL : source_of(nodes[WINDOW_SAVE], 1, "CPY");
+    nodes[RAMP_SCALE] = source_of(nodes[SLOTS], 0, "SCALE");
+    nodes[RAMP] = source_of(nodes[RAMP_SCALE], 0, "ARANGE");
+    mixer->count = 0;
     mixer->first = mixer->last = at;
     for (int role = 0; role < ROLES; role++) {
-        const int place =
-            !nodes[role] && (role == QUERY_SCALE || role == KEY_SCALE) ? at : ls_place_of(graph, nodes[role], at);
+        if (!nodes[role] && (role == QUERY_SCALE || role == KEY_SCALE || (copy && role >= RAMP && role <= SLOTS))) {
+            continue;
+        }
+        const int place = ls_place_of(graph, nodes[role], at);
+        mixer->count++;
         if (place < 0) {
             return false;
         }
@@ -131,7 +141,7 @@ static bool is_closed(const struct gg_graph *graph, const struct mixer *mixer) {
             continue;
         }
         int readers = 0;
-        for (int later = at + 1; later <= mixer->last; later++) {
+        for (int later = at; later <= mixer->last; later++) { /* a cast is its own second operand */
             for (int i = 0; i < GG_MAX_SOURCES; i++) {
                 readers += graph->nodes[later]->src[i] == node;
             }
@@ -237,9 +247,9 @@ static bool take_gated_norm(const struct mixer *mixer, struct ls_delta_mixer_arg
            is_dense(nodes[Z_GATE]->src[0], count) && is_dense(nodes[RESULT], count);
 }
 
-/* Completes a cache whose snapshots and bytes are set. `save` has `slots` slots. */
+/* Completes a cache whose snapshots and bytes are set. */
 static bool take_cache(const struct gg_graph *graph, const struct gg_tensor *gather, const struct gg_tensor *save,
-                       int64_t slots, const struct ls_delta_mixer_args *args, struct ls_state_cache *cache) {
+                       const struct ls_delta_mixer_args *args, struct ls_state_cache *cache) {
     const struct gg_tensor *rows = gather->src[0];
     const struct gg_tensor *indices = gather->src[1];
     cache->rows = rows->data;
@@ -250,14 +260,30 @@ static bool take_cache(const struct gg_graph *graph, const struct gg_tensor *gat
            ls_has_rows_of(indices, LS_I32) && ls_has_shape(indices, args->sequences, 1, 1, 1) &&
            ls_is_constant(graph, indices) && ls_is_f32(save) && ls_owner_of(save) == ls_owner_of(rows) &&
            (cache->saved - cache->rows) % cache->row_bytes == 0 && cache->snapshots <= args->tokens &&
-           (slots == 1 ||
+           (cache->snapshots == 1 ||
             (cache->slot_bytes % cache->row_bytes == 0 && cache->slot_bytes >= args->sequences * cache->row_bytes));
+}
+
+/* Whether the scatter sends each of `count` windows, the oldest first, to the slot whose number is its age. */
+static bool counts_down(const struct mixer *mixer, int64_t count) {
+    const struct gg_tensor *ramp = mixer->nodes[RAMP];
+    const struct gg_tensor *scale = mixer->nodes[RAMP_SCALE];
+    const struct gg_tensor *cast = mixer->nodes[SLOTS];
+    const struct gg_tensor *slots = mixer->nodes[WINDOW_SAVE]->src[1];
+    bool fits = scale->src[0] == ramp && cast->src[0] == scale && ls_is_dense_f32(scale) && ls_is_contiguous(cast) &&
+                ls_has_rows_of(cast, LS_I32) && ls_has_rows_of(slots, LS_I32) && ls_has_shape(slots, count, 1, 1, 1) &&
+                count <= mixer->nodes[WINDOW_SAVE]->ne[1];
+    for (int64_t i = 0; i < count && fits; i++) {
+        const int64_t at = (int64_t)(slots->view_offs / sizeof(int32_t)) + i;
+        const float step = fmaf(ls_float_param(ramp, 2), (float)at, ls_float_param(ramp, 0));
+        fits = fmaf(step, ls_float_param(scale, 0), ls_float_param(scale, 1)) == (float)(count - 1 - i);
+    }
+    return fits;
 }
 
 /* The host copies the last window, or scatters the last few. */
 static bool take_windows(const struct gg_graph *graph, const struct mixer *mixer, struct ls_delta_mixer_args *args) {
     const struct gg_tensor *save = mixer->nodes[WINDOW_SAVE];
-    const struct gg_tensor *slots = save->src[1];
     const int64_t channels = ls_mixer_channels(args);
     const int64_t length = LS_MIXER_WINDOW + args->tokens;
     const int64_t floats = LS_MIXER_WINDOW * channels;
@@ -266,20 +292,18 @@ static bool take_windows(const struct gg_graph *graph, const struct mixer *mixer
     args->windows.row_bytes = floats * (int64_t)sizeof(float);
     args->windows.slot_bytes = scatters ? (int64_t)save->nb[1] : 0;
     args->windows.snapshots = (int)count;
-    args->window_slots = scatters ? slots->data : NULL;
-    args->window_slot_count = scatters ? (int)ls_min(save->ne[1], INT32_MAX) : 1;
     const bool fits =
         scatters ? is_view(save->src[0], mixer->nodes[JOINED], args->tokens - (count - 1),
                            (int64_t[]){LS_MIXER_WINDOW, count, channels, args->sequences},
                            (int64_t[]){1, 1, length, length * channels}) &&
                        is_view(save, ls_owner_of(save), (int64_t)(save->view_offs / sizeof(float)), save->ne,
                                (int64_t[]){1, (int64_t)(save->nb[1] / sizeof(float)), LS_MIXER_WINDOW, floats}) &&
-                       ls_has_rows_of(slots, LS_I32) && ls_has_shape(slots, count, 1, 1, 1)
+                       counts_down(mixer, count)
                  : is_view(save->src[0], mixer->nodes[JOINED], args->tokens,
                            (int64_t[]){LS_MIXER_WINDOW, channels, args->sequences, 1},
                            (int64_t[]){1, length, length * channels, 0}) &&
                        ls_is_contiguous(save);
-    return fits && take_cache(graph, mixer->nodes[WINDOW_GATHER], save, args->window_slot_count, args, &args->windows);
+    return fits && take_cache(graph, mixer->nodes[WINDOW_GATHER], save, args, &args->windows);
 }
 
 /* The host copies the newest state, or the newest few with the newest first. */
@@ -300,26 +324,19 @@ static bool take_states(const struct gg_graph *graph, const struct mixer *mixer,
     return is_in_slots && is_dense(save->src[0], count * floats * args->sequences) &&
            save->src[0]->data == alone->snapshots + (alone->snapshot_count - 1) * alone->snapshot_stride &&
            is_all_of(mixer->nodes[DELTA]->src[5], mixer->nodes[STATE_GATHER]) &&
-           take_cache(graph, mixer->nodes[STATE_GATHER], save, count, args, &args->states);
+           take_cache(graph, mixer->nodes[STATE_GATHER], save, args, &args->states);
 }
 
 /* The first kernel reads the operands of the convolution and the gates, so only those may lie under the result. */
-static bool is_free_of_hazards(const struct mixer *mixer, const struct ls_delta_mixer_args *args) {
+static bool is_free_of_hazards(const struct mixer *mixer) {
     enum { READ_LATE = 3 };
     const struct gg_tensor *const *nodes = mixer->nodes;
     const struct gg_tensor *windows = ls_owner_of(nodes[WINDOW_SAVE]);
     const struct gg_tensor *states = ls_owner_of(nodes[STATE_SAVE]);
-    const struct gg_tensor *operands[] = {nodes[Z_GATE]->src[0],
-                                          nodes[GAINED]->src[1],
-                                          nodes[STATE_GATHER]->src[1],
-                                          nodes[WINDOW_GATHER]->src[1],
-                                          nodes[JOINED]->src[1],
-                                          nodes[CONVOLUTION]->src[1],
-                                          nodes[BIASED]->src[0],
-                                          nodes[BIASED]->src[1],
-                                          nodes[GATE]->src[1],
-                                          nodes[RATE]->src[0],
-                                          args->window_slots ? nodes[WINDOW_SAVE]->src[1] : nodes[RATE]->src[0]};
+    const struct gg_tensor *operands[] = {
+        nodes[Z_GATE]->src[0], nodes[GAINED]->src[1],      nodes[STATE_GATHER]->src[1], nodes[WINDOW_GATHER]->src[1],
+        nodes[JOINED]->src[1], nodes[CONVOLUTION]->src[1], nodes[BIASED]->src[0],       nodes[BIASED]->src[1],
+        nodes[GATE]->src[1],   nodes[RATE]->src[0]};
     /* The allocator may place a cache only if the graph computes it, and then its memory has other uses. */
     bool is_free = ls_is_op(windows, "NONE") && ls_is_op(states, "NONE") && !ls_overlap(windows, states) &&
                    !ls_overlap(nodes[RESULT], windows) && !ls_overlap(nodes[RESULT], states);
@@ -376,9 +393,9 @@ int ls_fuse_delta_mixer(const struct ls_window *window, struct ls_launch *launch
         !find_mixer(graph, window->places[delta], &mixer) || mixer.first != window->places[0] ||
         !is_closed(graph, &mixer) || !take_convolution(&mixer, args) || !take_heads(&mixer, args) ||
         !take_gates(&mixer, args) || !take_gated_norm(&mixer, args) || !take_windows(graph, &mixer, args) ||
-        !take_states(graph, &mixer, alone, args) || !is_aligned(args) || !is_free_of_hazards(&mixer, args)) {
+        !take_states(graph, &mixer, alone, args) || !is_aligned(args) || !is_free_of_hazards(&mixer)) {
         return 0;
     }
     launch->kernel = LS_KERNEL_delta_mixer;
-    return args->is_unit_length ? ROLES - 2 : ROLES;
+    return mixer.count;
 }

@@ -1,7 +1,7 @@
 /* Fusion around a layer of experts. Before the products:
  *     [add]  [softmax | sigmoid]  [add]  sort  lookup  [softmax]  [sum [clamp] divide]  [scale]
  * and after them:
- *     multiply by the weights,  add the experts one by one,  [add] */
+ *     [add the biases]  multiply by the weights,  add the experts one by one,  [add]  [add] */
 #include "ops/fusion/fusion.h"
 
 /* The nodes taken so far are the window's first `count`. */
@@ -205,13 +205,26 @@ static bool is_expert(const struct gg_tensor *operand, const struct gg_tensor *w
            (operand->nb[1] == weighted->nb[2] || operand->ne[1] == 1);
 }
 
-static bool can_combine(const struct chain *chain, const struct gg_tensor *addend) {
+static bool can_combine(const struct chain *chain, const struct gg_tensor *const addends[LS_MOE_COMBINE_ADDENDS]) {
     const struct gg_tensor *dst = chain->window->nodes[chain->count - 1];
     return are_private(chain, NULL) && !ls_overlap(dst, chain->window->nodes[0]->src[0]) &&
-           !ls_overlap_partly(dst, addend);
+           !ls_overlap_partly(dst, addends[0]) && !ls_overlap_partly(dst, addends[1]);
 }
 
-int ls_fuse_moe_combine(const struct ls_window *window, struct ls_launch *launch) {
+/* Takes the sum of the chain's result and another tensor, which it returns. */
+static const struct gg_tensor *take_addend(struct chain *chain) {
+    const struct gg_tensor *sum = chain->window->nodes[chain->count - 1];
+    const struct gg_tensor *next = peek(chain, 0, "ADD");
+    const struct gg_tensor *addend = next ? next->src[next->src[0] == sum] : NULL;
+    if (!next || next->src[next->src[0] != sum] != sum || !ls_is_f32(next) || !ls_is_f32(addend) ||
+        !ls_same_shape(addend, sum) || computes(chain, addend)) {
+        return NULL;
+    }
+    take(chain);
+    return addend;
+}
+
+static int take_weighted_sum(const struct ls_window *window, struct ls_launch *launch) {
     struct chain chain = {window, 0};
     const struct gg_tensor *weighted = peek(&chain, 0, "MUL");
     if (!weighted || weighted->ne[1] < 2 || weighted->ne[3] != 1 || !ls_is_dense_f32(weighted) ||
@@ -228,27 +241,61 @@ int ls_fuse_moe_combine(const struct ls_window *window, struct ls_launch *launch
         }
         sum = take(&chain);
     }
-    const struct gg_tensor *last = peek(&chain, 0, "ADD");
-    const struct gg_tensor *addend = !last                 ? NULL
-                                     : last->src[0] == sum ? last->src[1]
-                                     : last->src[1] == sum ? last->src[0]
-                                                           : NULL;
-    if (addend && ls_is_f32(last) && ls_is_f32(addend) && ls_same_shape(addend, sum) && !computes(&chain, addend) &&
-        can_combine(&(struct chain){window, chain.count + 1}, addend)) {
-        sum = take(&chain);
-    } else if (can_combine(&chain, NULL)) {
-        addend = NULL;
-    } else {
-        return 0;
+    const struct gg_tensor *addends[LS_MOE_COMBINE_ADDENDS] = {0};
+    int added = 0;
+    while (added < LS_MOE_COMBINE_ADDENDS && (addends[added] = take_addend(&chain))) {
+        added++;
     }
+    for (; !can_combine(&chain, addends); chain.count--) {
+        if (added == 0) {
+            return 0;
+        }
+        addends[--added] = NULL;
+    }
+    sum = window->nodes[chain.count - 1];
     struct ls_moe_combine_args *args = &launch->args.moe_combine;
     memset(&launch->args, 0, sizeof launch->args);
     args->dst = ls_view_of(sum);
     args->experts = ls_view_of(weighted->src[0]);
     args->weights = ls_view_of(weighted->src[1]);
-    args->addend = ls_view_of(addend);
+    for (int i = 0; i < added; i++) {
+        args->addends[i] = ls_view_of(addends[i]);
+    }
     const bool late = ls_overlap(sum, weighted->src[1]);
     launch->kernel = late ? LS_KERNEL_late_moe_combine : LS_KERNEL_moe_combine;
     launch->scratch = late ? ls_rows(&args->weights) * (int64_t)sizeof(float) : 0;
     return chain.count;
+}
+
+int ls_fuse_moe_combine(const struct ls_window *window, struct ls_launch *launch) {
+    if (launch->kernel != LS_KERNEL_add_rows) {
+        return take_weighted_sum(window, launch);
+    }
+    const struct ls_window rest = ls_window_from(window, 1);
+    const struct gg_tensor *outputs = window->nodes[0]->src[0];
+    const int count = take_weighted_sum(&rest, launch);
+    if (!count || rest.nodes[0]->src[0] != window->nodes[0] || ls_overlap(rest.nodes[count - 1], outputs) ||
+        !ls_take_expert_bias(window, 0, rest.nodes[count - 1], &launch->args.moe_combine.bias)) {
+        return 0;
+    }
+    launch->args.moe_combine.experts = ls_view_of(outputs);
+    return 1 + count;
+}
+
+/* The host puts the gate's bias between the gate and the up product, and a shared expert inside the weighted sum. */
+void ls_arrange_experts(struct gg_graph *graph, int at) {
+    struct gg_tensor *const *nodes = graph->nodes;
+    const int end = (int)ls_min(graph->n_nodes, at + 2 * LS_FUSION_REACH);
+    const int next = at + 1 + (at + 1 < end && ls_is_op(nodes[at + 1], "ADD_ID"));
+    if (next < end && ls_is_op(nodes[next], "MUL_MAT_ID")) {
+        ls_hoist(graph, next, at + 1);
+    } else if (next < end && ls_is_op(nodes[next], "MUL")) {
+        for (int from = next + 1, to = at + 1; from < end; from++) {
+            if (ls_hoist(graph, from, to)) {
+                to++;
+            } else if (ls_does_work(nodes[from]) && !ls_is_op(nodes[from], "ADD")) {
+                break;
+            }
+        }
+    }
 }

@@ -18,8 +18,8 @@ struct ls_window {
  * Returns how many nodes it now stands for, or 0 to have the copy thrown away. */
 typedef int ls_fusion(const struct ls_window *, struct ls_launch *);
 
-ls_fusion ls_fuse_router, ls_fuse_matmul, ls_fuse_norm, ls_fuse_layer_norm, ls_fuse_heads, ls_fuse_route,
-    ls_fuse_moe_combine, ls_fuse_delta_mixer;
+ls_fusion ls_fuse_router, ls_fuse_matmul, ls_fuse_norm, ls_fuse_layer_norm, ls_fuse_heads, ls_fuse_route, ls_fuse_gate,
+    ls_fuse_biased_unit, ls_fuse_moe_combine, ls_fuse_delta_mixer;
 
 /* The window without its first `at` nodes. */
 struct ls_window ls_window_from(const struct ls_window *window, int at);
@@ -42,6 +42,10 @@ int ls_take_gain(const struct ls_window *window, struct ls_normed_rows *rows);
 /* The bias or residual that the node after `at` adds to the result there, which nothing else reads; or NULL. */
 const struct gg_tensor *ls_addend_after(const struct ls_window *window, int at);
 
+/* Whether the node at `at` adds the experts' biases, and its one reader may do that while it writes `result`. */
+bool ls_take_expert_bias(const struct ls_window *window, int at, const struct gg_tensor *result,
+                         struct ls_expert_bias *bias);
+
 /* The most scratch that a delta net needs as part of a mixer. */
 int64_t ls_delta_mixer_scratch(const struct ls_recurrence_args *alone);
 
@@ -50,6 +54,9 @@ void ls_arrange_graph(struct gg_graph *graph);
 
 /* Before allocation: makes neighbours of the nodes around the delta net at `at`. */
 void ls_arrange_delta_mixer(struct gg_graph *graph, int at);
+
+/* Before allocation: makes neighbours of the nodes after the routed product at `at`. */
+void ls_arrange_experts(struct gg_graph *graph, int at);
 
 /* ops/fusion/order.c */
 enum { LS_FUSION_REACH = 64 };

@@ -1,11 +1,12 @@
-/* Fusion of what lies between a layer's projections and its attention. Up to three jobs, each
- *     [norm [gain]]  [rope]  [scale]  [Hadamard transform]  [write to a cache]
+/* Fusion of what lies between a layer's projections and its attention. Up to four jobs, each
+ *     [norm [gain]]  [rope]  [scale]  [Hadamard transform]  [concat with another]  [write to a cache]
  * become one launch, however the host has interleaved their nodes. */
 #include "ops/fusion/fusion.h"
 
 /* The memory that one job touches. */
 struct footprint {
     const struct gg_tensor *writes, *reads, *cells, *gain;
+    const struct gg_tensor *joined; /* NULL, or the concat of which it writes one part of each head */
 };
 
 struct jobs {
@@ -48,7 +49,8 @@ static bool is_only_reader(const struct ls_window *window, const struct gg_tenso
 /* The job whose result only this operand reads, or -1. */
 static int job_behind(const struct ls_window *window, const struct jobs *jobs, const struct gg_tensor *operand) {
     for (int i = 0; i < jobs->count; i++) {
-        if (!jobs->footprints[i].cells && is_only_reader(window, jobs->footprints[i].writes, operand)) {
+        if (!jobs->footprints[i].cells && !jobs->footprints[i].joined &&
+            is_only_reader(window, jobs->footprints[i].writes, operand)) {
             return i;
         }
     }
@@ -72,6 +74,32 @@ static void redirect(struct ls_rope_job *job, const struct ls_copy_args *write) 
                                 .type = write->dst.type};
     job->cells = write->index.data;
     job->cell_type = (int)write->index.type;
+}
+
+/* Sends both parts of a concat to the cache. Returns false if the write is not of one. */
+static bool take_joined_write(const struct ls_window *window, struct jobs *jobs, int at) {
+    const struct gg_tensor *node = window->nodes[at];
+    const struct ls_copy_args *write = &window->launches[at].args.copy;
+    const int64_t block = ls_block_elements((int)write->dst.type);
+    bool found = false;
+    for (int i = 0; i < jobs->count; i++) {
+        struct footprint *footprint = &jobs->footprints[i];
+        struct ls_rope_job *job = &jobs->args->jobs[i];
+        const struct gg_tensor *joined = footprint->joined;
+        if (!joined || footprint->cells || !is_only_reader(window, joined, node->src[0]) || joined->ne[3] != 1 ||
+            joined->ne[0] * joined->ne[1] != write->src.ne[0] || joined->ne[0] % block ||
+            joined->src[0]->ne[0] % block) {
+            continue;
+        }
+        const int64_t first = (job->dst.data - (char *)joined->data) / (int64_t)sizeof(float);
+        redirect(job, write);
+        job->dst.data += first / block * write->dst.nb[0];
+        job->dst.nb[1] = joined->ne[0] / block * write->dst.nb[0];
+        footprint->writes = node;
+        footprint->cells = node->src[1];
+        found = true;
+    }
+    return found;
 }
 
 static bool take_write(const struct ls_window *window, struct jobs *jobs, int at) {
@@ -188,6 +216,48 @@ static bool take_scale(const struct ls_window *window, struct jobs *jobs, int at
     return job;
 }
 
+/* Gives a job the shape of `heads`. The host norms a token's only head as a row of a matrix. */
+static bool take_shape(struct ls_rope_job *job, const struct gg_tensor *heads) {
+    struct ls_view *src = &job->src;
+    if (!job->rotated && src->ne[2] * src->ne[3] == 1 && ls_has_shape(heads, src->ne[0], 1, src->ne[1], 1)) {
+        memcpy(src->ne, heads->ne, sizeof src->ne);
+        src->nb[2] = src->nb[1];
+    }
+    return !job->hadamard && memcmp(src->ne, heads->ne, sizeof src->ne) == 0;
+}
+
+/* Each half of a concat along the heads is the result of a job, or becomes a job that only copies. A job keeps no
+ * NaN's payload, so it copies only a product's result, which has none. */
+static bool take_concat(const struct ls_window *window, struct jobs *jobs, int at) {
+    const struct gg_tensor *node = window->nodes[at];
+    if (!ls_is_op(node, "CONCAT") || node->op_params[0] != 0 || !ls_is_dense_f32(node)) {
+        return false;
+    }
+    for (int i = 0; i < 2; i++) {
+        const struct gg_tensor *part = node->src[i];
+        int which = job_behind(window, jobs, part);
+        if (which < 0) {
+            if (jobs->count == LS_ROPE_JOBS || !ls_is_op(ls_owner_of(part), "MUL_MAT") ||
+                !ls_has_rows_of(part, LS_F32) || part->ne[0] % 2 || !part->ne[0] ||
+                part->ne[0] > LS_HADAMARD_MAX_SIZE) {
+                return false;
+            }
+            which = jobs->count++;
+            jobs->args->jobs[which].src = ls_view_of(part);
+            jobs->footprints[which].reads = part;
+        }
+        struct ls_rope_job *job = &jobs->args->jobs[which];
+        if (!take_shape(job, part)) {
+            return false;
+        }
+        job->dst = ls_view_of(node);
+        job->dst.ne[0] = part->ne[0];
+        job->dst.data += i * node->src[0]->ne[0] * (int64_t)sizeof(float);
+        jobs->footprints[which].writes = jobs->footprints[which].joined = node;
+    }
+    return true;
+}
+
 /* Returns how many nodes it took. With 0, the jobs are spoiled. */
 static int take_next(const struct ls_window *window, struct jobs *jobs, int at) {
     switch (window->launches[at].kernel) {
@@ -195,12 +265,18 @@ static int take_next(const struct ls_window *window, struct jobs *jobs, int at) 
     case LS_KERNEL_rope: return take_rope(window, jobs, at);
     case LS_KERNEL_binary: return take_scale(window, jobs, at);
     case LS_KERNEL_hadamard: return take_hadamard(window, jobs, at);
-    default: return is_cache_write(&window->launches[at]) && take_write(window, jobs, at);
+    case LS_KERNEL_place: return take_concat(window, jobs, at);
+    default:
+        return is_cache_write(&window->launches[at]) &&
+               (take_joined_write(window, jobs, at) || take_write(window, jobs, at));
     }
 }
 
 /* A head is read whole before it is written, so a job may work in place, in whatever shape. */
 static bool overwrites_itself(const struct footprint *job) {
+    if (job->joined) {
+        return ls_overlap(job->writes, job->reads);
+    }
     return ls_overlap_partly(job->writes, job->reads) &&
            !(job->writes->data == job->reads->data && ls_is_dense_f32(job->writes) && ls_is_dense_f32(job->reads));
 }
@@ -216,7 +292,8 @@ static bool are_independent(const struct jobs *jobs) {
         }
         for (int j = 0; j < jobs->count; j++) {
             if (ls_overlap(writes, all[j].cells) || ls_overlap(writes, all[j].gain) ||
-                (j != i && (ls_overlap(writes, all[j].writes) || ls_overlap(writes, all[j].reads)))) {
+                (j != i && ((ls_overlap(writes, all[j].writes) && !(all[i].joined && all[i].joined == all[j].joined)) ||
+                            ls_overlap(writes, all[j].reads)))) {
                 return false;
             }
         }
@@ -240,12 +317,10 @@ static bool reads_a_taken_node(const struct ls_window *window, const struct jobs
 /* The rope kernel normalises only on a GPU, where whole warps of one block take each four heads. */
 static bool rope_can_normalise(const struct ls_target *target, const struct jobs *jobs) {
     bool able = !target->is_reference;
-    int64_t first_item = 0;
     for (const struct ls_rope_job *job = jobs->args->jobs; job < jobs->args->jobs + jobs->count; job++) {
         const int64_t pairs = job->src.ne[0] / 2;
         able &= job->src.type == LS_F32 && (job->dst.type == LS_F32 || job->dst.type == LS_F16) &&
-                (!job->normalises || (pairs >= LS_WARP_MEMBERS && !(pairs & (pairs - 1)) && first_item % pairs == 0));
-        first_item += ls_rope_job_items(job);
+                (!job->normalises || (pairs >= LS_WARP_MEMBERS && !(pairs & (pairs - 1))));
     }
     return able;
 }
@@ -260,6 +335,21 @@ static int kernel_for(const struct ls_target *target, const struct jobs *jobs) {
         able &= job->src.type == LS_F32 && job->src.nb[0] == sizeof(float) && job->src.ne[0] <= LS_HADAMARD_MAX_SIZE;
     }
     return !needed ? LS_KERNEL_rope : able ? LS_KERNEL_hadamard : -1;
+}
+
+static int64_t normed_length(const struct ls_rope_job *job) {
+    return job->normalises ? job->src.ne[0] : 0;
+}
+
+/* With the longest normalised heads first, each starts at a multiple of its own length among the items. */
+static void sort_jobs(struct ls_rope_job jobs[LS_ROPE_JOBS]) {
+    for (int end = 1; end < LS_ROPE_JOBS; end++) {
+        for (int i = end; i > 0 && normed_length(&jobs[i]) > normed_length(&jobs[i - 1]); i--) {
+            const struct ls_rope_job longer = jobs[i];
+            jobs[i] = jobs[i - 1];
+            jobs[i - 1] = longer;
+        }
+    }
 }
 
 /* Takes the longest run of nodes that can be one launch. */
@@ -287,6 +377,7 @@ int ls_fuse_heads(const struct ls_window *window, struct ls_launch *launch) {
             fused = taken;
         }
     }
+    sort_jobs(launch->args.rope.jobs);
     ls_count_head_items(launch);
     return fused;
 }

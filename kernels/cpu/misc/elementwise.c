@@ -136,18 +136,25 @@ static bool moe_combine_run(const void *opaque, struct ls_index at, int64_t coun
     EACH_ELEMENT {
         sums[i] = -0.0F;
     }
+    bool valid = true;
     for (int64_t expert = 0; expert < args->experts.ne[1]; expert++) {
         const float *x = read_run(&args->experts, (struct ls_index){{at.i[0], expert, at.i[1]}}, count, room);
         const float weight = *ls_float_at(&args->weights, 0, expert, at.i[1], 0);
-        EACH_ELEMENT {
-            sums[i] += x[i] * weight;
+        const struct ls_bias_row bias = ls_bias_row_at(&args->bias, expert, at.i[1], args->dst.ne[0]);
+        if (bias.row) {
+            combine(LS_ADD, x, bias.row + at.i[0], count, room);
+            x = room;
         }
+        EACH_ELEMENT {
+            sums[i] += (x[i] + bias.otherwise) * weight;
+        }
+        valid &= bias.valid;
     }
-    if (args->addend.data) {
-        combine(LS_ADD, sums, read_run(&args->addend, at, count, room), count, sums);
+    for (int n = 0; n < LS_MOE_COMBINE_ADDENDS && args->addends[n].data; n++) {
+        combine(LS_ADD, sums, read_run(&args->addends[n], at, count, room), count, sums);
     }
     write_run(&args->dst, at, count, sums);
-    return true;
+    return valid;
 }
 
 int LS_VARIANT(moe_combine)(const struct ls_moe_combine_args *args, const struct ls_launch_config *how) {

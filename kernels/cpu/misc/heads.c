@@ -126,7 +126,7 @@ static int heads_task(const void *opaque, const struct ls_launch_config *how, in
     angles.frequency_count = angles.count = 0;
     angles.token = 0;
     for (int64_t head = first; head < end; head++) {
-        const int which = (head >= all->ends[0]) + (head >= all->ends[1]);
+        const int which = (head >= all->ends[0]) + (head >= all->ends[1]) + (head >= all->ends[2]);
         const struct ls_rope_job *job = &all->args->jobs[which];
         if (!take_head(all->args, job, ls_unravel(&job->src, 1, head - (which ? all->ends[which - 1] : 0)), &angles)) {
             ls_report_bad_index(how);

@@ -23,7 +23,7 @@ static __global__ void __launch_bounds__(THREADS)
     pdl_trigger();
     pdl_wait(ctx);
     const int sequence = static_cast<int>(blockIdx.x / ASIDE_BLOCKS);
-#pragma unroll 1
+#pragma unroll
     for (int i = 0; i < 2; i++) {
         const ls_state_cache &cache = i ? args.states : args.windows;
         float4 *to = reinterpret_cast<float4 *>(ls_row_aside(&cache, args.sequences, sequence, ctx.scratch));
@@ -107,7 +107,10 @@ static __global__ void __launch_bounds__(THREADS)
             store_if(gates, operands + channels + value_head * LS_MIXER_GATE_FLOATS,
                      uint4{ls_bits(ls_exp(ls_mixer_gate(alpha, bias, factor))), ls_bits(ls_sigmoid(beta))});
         }
-        if (real && first == 0 && !(ls_save_windows(&args, sequence, channel, inputs, x) && window)) {
+        if (real && first == 0) {
+            ls_save_windows(&args, sequence, channel, inputs, x);
+        }
+        if (real && !window) {
             ctx.trace->bad_index = ctx.tag;
         }
     });

@@ -73,6 +73,7 @@ const struct test_case *all_cases(int *count) {
         add_hyper_cases();
         add_recurrence_cases();
         add_delta_mixer_cases();
+        add_gate_cases();
         add_routing_cases();
         add_matmul_cases();
         add_integer_sum_cases();

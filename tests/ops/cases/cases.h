@@ -52,6 +52,7 @@ void add_resample_cases(void);
 void add_hyper_cases(void);
 void add_recurrence_cases(void);
 void add_delta_mixer_cases(void);
+void add_gate_cases(void);
 void add_routing_cases(void);
 void add_matmul_cases(void);
 void add_integer_sum_cases(void);

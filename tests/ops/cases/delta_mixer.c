@@ -17,6 +17,7 @@
     X(READ_AGAIN, "/read-again")                                                                                       \
     X(SWAPPED, "/swapped")           /* keys come before queries */                                                    \
     X(OTHER_SCALE, "/other-scale")   /* for the queries than for the keys */                                           \
+    X(OLDEST_FIRST, "/oldest-first") /* among the windows' slots */                                                    \
     X(OLDER_WINDOW, "/older-window") /* the one before the last is saved */
 enum twist { TWISTS(ENUM_ITEM) };
 static const char *const twist_names[] = {TWISTS(NAME_ITEM)};
@@ -88,7 +89,10 @@ static tensor *convolve(const struct layer *l, tensor *x, tensor **joined) {
         from->ne[1] = l->saved; /* older hosts refuse to make a view whose rows overlap */
         tensor *to = ggml_view_4d(ctx, cache, WINDOW, l->slots, channels, c->sequences, (size_t)l->cells * cache->nb[1],
                                   WINDOW * sizeof(float), cache->nb[1], first_cell(l, cache));
-        tensor *slots = random_indices(l->p, GGML_TYPE_I32, l->slots, l->saved, 1, 1);
+        tensor *slots = ggml_arange(ctx, 0, (float)l->slots, 1);
+        slots =
+            c->twist == OLDEST_FIRST ? ggml_scale(ctx, slots, 1) : ggml_scale_bias(ctx, slots, -1, (float)l->slots - 1);
+        slots = slice(l->p, ggml_cast(ctx, slots, GGML_TYPE_I32), 0, l->slots - l->saved, l->saved);
         problem_output(l->p, ggml_set_rows(ctx, to, from, slots));
     } else {
         tensor *from = ggml_view_3d(ctx, all, WINDOW, channels, c->sequences, all->nb[1], all->nb[2], first);
@@ -185,7 +189,7 @@ void add_delta_mixer_cases(void) {
     add(SMALL, (struct mixer){1, 1, 1, 3, 0, ROTATED});
     add(SMALL, (struct mixer){1, 1, 20, 2, 11, PLAIN});
     for (enum twist twist = PROJECTED; twist <= OLDER_WINDOW; twist++) {
-        add(SMALL, (struct mixer){1, 2, 5, 1, 0, twist});
+        add(SMALL, (struct mixer){1, 2, 5, 1, twist == OLDEST_FIRST ? 3 : 0, twist});
     }
     add(LARGE, (struct mixer){16, 48, 5, 2, 5, ROTATED});
     add(LARGE, (struct mixer){16, 48, 67, 1, 0, OVER_X});

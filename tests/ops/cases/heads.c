@@ -109,6 +109,38 @@ static void add_cache_write(unsigned flags, struct cache_write c) {
              write_names[c.write]);
 }
 
+/* Latent attention: each query joins its product with the absorbed keys to its rotated part, and the one key joins the
+ * normed latent to its own. */
+static void build_latent(struct problem *p, const void *params) {
+    enum { TURNED = 64, UNTURNED = 32 };
+    const struct cache_write *c = params;
+    struct ggml_context *ctx = p->ctx;
+    const int64_t row = c->size + TURNED;
+    tensor *positions = positions_from(p, 1000, c->n);
+    tensor *q = random_input(p, GGML_TYPE_F32, row, c->heads, c->n, 1);
+    tensor *kv = random_input(p, GGML_TYPE_F32, row, c->n, 1, 1);
+    tensor *keys =
+        formed_weights(p, GGML_TYPE_Q8_0, (int64_t[]){UNTURNED, c->size, c->heads, 1}, FORM_DENSE, SCALES_SANE);
+    tensor *absorbed = permuted(p, ggml_mul_mat(ctx, keys, permuted(p, slice(p, q, 0, 0, UNTURNED))));
+    tensor *queries =
+        ggml_concat(ctx, absorbed, ggml_rope(ctx, slice(p, q, 0, UNTURNED, TURNED), positions, TURNED, c->mode), 0);
+    problem_output(p, c->write == QUERIES_IN_PLACE ? overlay(queries, q, 0) : queries);
+    tensor *latent = ggml_reshape_3d(ctx, with_norm(p, c, slice(p, kv, 0, 0, c->size)), c->size, 1, c->n);
+    tensor *part = ggml_view_3d(ctx, kv, TURNED, 1, c->n, kv->nb[1], kv->nb[1], (size_t)c->size * sizeof(float));
+    tensor *key = ggml_concat(ctx, latent, ggml_rope(ctx, part, positions, TURNED, c->mode), 0);
+    tensor *cells = random_indices(p, GGML_TYPE_I64, c->n + 9, c->n, 1, 1);
+    problem_output(p, ggml_set_rows(ctx, random_input(p, c->type, row, c->n + 9, 1, 1),
+                                    ggml_reshape_2d(ctx, key, row, c->n), cells));
+    if (c->write == KEYS_KEPT) {
+        problem_output(p, key);
+    }
+}
+
+static void add_latent(enum ggml_type type, int size, int n, enum write write) {
+    const struct cache_write c = {type, size, 5, 1, n, 0, write, GAINED};
+    ADD_CASE(FUSED, SMALL, build_latent, &c, "latent/%s/d%d/n%d%s/", ggml_type_name(type), size, n, write_names[write]);
+}
+
 static const enum ggml_type types[] = {GGML_TYPE_F16, GGML_TYPE_BF16, GGML_TYPE_F32, GGML_TYPE_Q8_0};
 
 static void add_normed_writes(int n) {
@@ -132,6 +164,11 @@ static void add_normed_writes(int n) {
 void add_head_cases(void) {
     for (int n = 1; n <= 34; n += 33) {
         add_normed_writes(n);
+        add_latent(GGML_TYPE_F16, 512, n, WRITE_PLAIN);
+        add_latent(GGML_TYPE_Q8_0, 512, n, WRITE_PLAIN);
+        add_latent(GGML_TYPE_F16, 320, n, WRITE_PLAIN);
+        add_latent(GGML_TYPE_F16, 256, n, KEYS_KEPT);
+        add_latent(GGML_TYPE_F16, 256, n, QUERIES_IN_PLACE);
         for (int64_t i = 0; i < COUNT(types); i++) {
             add_cache_write(SMALL, (struct cache_write){types[i], 64, 9, 3, n, 0, WRITE_PLAIN, BARE});
             add_cache_write(SMALL,
