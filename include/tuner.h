@@ -29,7 +29,7 @@ struct ls_tuner {
     char *(*text)(void *device);
     /* Settings are numbered from 0. Returns false past the last. */
     bool (*setting)(void *device, int number, struct ls_setting *setting);
-    /* Holds for the graphs that a backend has not yet seen. */
+    /* Holds from the next graph on. One that no scheduler has made is planned anew each time. */
     void (*choose)(void *device, int number, int option);
 };
 

@@ -11,7 +11,6 @@
 #include "env/log.h"
 
 #include <errno.h>
-#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -19,45 +18,38 @@
 
 #define FILE_NAME "tuning"
 
+enum { WARMING_ROUNDS = 2 }; /* after which a plan has its CUDA graph */
 enum { FEWEST_ROUNDS = 3, MOST_ROUNDS = 50 };
 static const double card_seconds = 45;     /* no setting is begun after this */
 static const double setting_seconds = 0.1; /* for its rounds */
 static const double least_gain = 1.03;     /* over the built-in choice. Less may be noise. */
 
 struct card {
-    void *device;
+    void *device, *backend;
     const struct ls_tuner *tuner;
     const struct shapes *shapes;
-    int settings, routes, changed, differing; /* counts, for the report */
+    int settings, options, changed, differing; /* counts, for the report */
 };
 
-/* A backend plans a graph once, so each option that is timed has its own. */
+/* The timing of one setting. */
 struct contest {
     int number;
     struct ls_setting setting;
     struct workload workload;
-    void *backends[LS_MOST_OPTIONS];
+    int count;
+    int entrants[LS_MOST_OPTIONS]; /* the options that are timed, starting with the built-in one */
     double seconds[LS_MOST_OPTIONS];
 };
 
-/* Starts the options, and compares their results with those of the first. */
-static void compare_bits(struct card *card, struct contest *contest) {
+static void compare_bits(struct card *card, const struct contest *contest) {
     const struct ls_setting *setting = &contest->setting;
     const size_t bytes = contest->workload.bytes;
     char *results = allocate(2, bytes);
-    for (int option = 0; option < setting->count; option++) {
-        contest->seconds[option] = INFINITY;
-        if (!setting->options[option].is_worth_timing && option != setting->chosen) {
-            continue;
-        }
+    for (int i = 0; i < contest->count; i++) {
+        const int option = contest->entrants[i];
         card->tuner->choose(card->device, contest->number, option);
-        contest->backends[option] = ls_llama.ggml_backend_dev_init(card->device, NULL);
-        if (!contest->backends[option]) {
-            fail("the device does not start again, so nothing is saved");
-        }
-        workload_compute(&contest->workload, contest->backends[option], option ? results + bytes : results);
-        card->routes++;
-        if (option && memcmp(results, results + bytes, bytes) != 0) {
+        workload_compute(&contest->workload, card->backend, i ? results + bytes : results);
+        if (i && memcmp(results, results + bytes, bytes) != 0) {
             progress_clear();
             printf("%-16s %s gives OTHER BITS than the built-in choice\n", setting->name,
                    setting->options[option].name);
@@ -67,26 +59,44 @@ static void compare_bits(struct card *card, struct contest *contest) {
     free(results);
 }
 
-/* The options take turns, so that a change of the card's clock meets them all. Each keeps its shortest time. */
+static double run_option(const struct card *card, const struct contest *contest, int option) {
+    card->tuner->choose(card->device, contest->number, option);
+    return workload_run(&contest->workload, card->backend);
+}
+
+static int by_time(const void *a, const void *b) {
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+/* The options take turns, so that a change of the card's clock meets them all. Each gets its median. */
 static void time_options(const struct card *card, struct contest *contest) {
+    for (int i = 0; i < WARMING_ROUNDS * contest->count; i++) {
+        run_option(card, contest, contest->entrants[i % contest->count]);
+    }
+    double seconds[LS_MOST_OPTIONS][MOST_ROUNDS];
     const double end = seconds_now() + setting_seconds;
-    for (int round = 0; round < FEWEST_ROUNDS || (round < MOST_ROUNDS && seconds_now() < end); round++) {
-        for (int option = 0; option < contest->setting.count; option++) {
-            if (contest->backends[option]) {
-                card->tuner->choose(card->device, contest->number, option);
-                const double seconds = workload_run(&contest->workload, contest->backends[option]);
-                contest->seconds[option] = fmin(contest->seconds[option], seconds);
-            }
+    int rounds = 0;
+    for (; rounds < FEWEST_ROUNDS || (rounds < MOST_ROUNDS && seconds_now() < end); rounds++) {
+        for (int i = 0; i < contest->count; i++) {
+            seconds[i][rounds] = run_option(card, contest, contest->entrants[i]);
         }
+    }
+    for (int i = 0; i < contest->count; i++) {
+        const int option = contest->entrants[i];
+        qsort(seconds[i], (size_t)rounds, sizeof(double), by_time);
+        contest->seconds[option] = seconds[i][rounds / 2];
+        ls_log(LS_LOG_PLAN, "timed %s %s: %.1f us", contest->setting.name, contest->setting.options[option].name,
+               1e6 * contest->seconds[option]);
     }
 }
 
 static int winner_of(const struct contest *contest) {
     int fastest = 0;
-    for (int option = 1; option < contest->setting.count; option++) {
+    for (int i = 1; i < contest->count; i++) {
+        const int option = contest->entrants[i];
         fastest = contest->seconds[option] < contest->seconds[fastest] ? option : fastest;
     }
-    return contest->seconds[fastest] * least_gain <= contest->seconds[0] ? fastest : 0;
+    return contest->seconds[fastest] * least_gain < contest->seconds[0] ? fastest : 0;
 }
 
 static void report_change(struct card *card, const struct contest *contest, int winner) {
@@ -94,9 +104,9 @@ static void report_change(struct card *card, const struct contest *contest, int 
     const double before = contest->seconds[setting->chosen];
     progress_clear();
     if (!card->changed++) {
-        printf("%-16s %-18s %-18s %9s %9s\n", "setting", "was", "is", "was, us", "is, us");
+        printf("%-16s %-20s %-20s %9s %9s\n", "setting", "was", "is", "was, us", "is, us");
     }
-    printf("%-16s %-18s %-18s %9.0f %9.0f  %.2fx\n", setting->name, setting->options[setting->chosen].name,
+    printf("%-16s %-20s %-20s %9.0f %9.0f  %.2fx\n", setting->name, setting->options[setting->chosen].name,
            setting->options[winner].name, 1e6 * before, 1e6 * contest->seconds[winner],
            before / contest->seconds[winner]);
 }
@@ -106,20 +116,19 @@ static void tune_setting(struct card *card, int number, const struct ls_setting 
     if (!workload_open(&contest.workload, card->device, card->shapes, setting)) {
         return;
     }
+    for (int option = 0; option < setting->count; option++) {
+        if (setting->options[option].is_worth_timing || option == setting->chosen) {
+            contest.entrants[contest.count++] = option;
+        }
+    }
     compare_bits(card, &contest);
     time_options(card, &contest);
     const int winner = winner_of(&contest);
     card->tuner->choose(card->device, number, winner);
     card->settings++;
+    card->options += contest.count;
     if (winner != setting->chosen) {
         report_change(card, &contest, winner);
-    }
-    for (int option = 0; option < setting->count; option++) {
-        if (contest.backends[option]) {
-            ls_log(LS_LOG_PLAN, "timed %s %s: %.1f us", setting->name, setting->options[option].name,
-                   1e6 * contest.seconds[option]);
-            ls_llama.ggml_backend_free(contest.backends[option]);
-        }
     }
     workload_close(&contest.workload);
 }
@@ -163,7 +172,7 @@ static void tune_settings(struct card *card) {
         tune_setting(card, number, &setting);
     }
     progress_clear();
-    printf("timed %d options of %d settings in %.0f s, and changed %d\n", card->routes, card->settings,
+    printf("timed %d options of %d settings in %.0f s, and changed %d\n", card->options, card->settings,
            seconds_now() - start, card->changed);
     if (number < total) {
         printf("time ran out after %s; the later settings stay as they were\n", setting.name);
@@ -179,7 +188,12 @@ static bool tune_card(struct card *card, const char *model) {
     make_folders(path);
     file_check_writable(FILE_NAME, path, true);
     print_heading(card, model);
+    card->backend = ls_llama.ggml_backend_dev_init(card->device, NULL);
+    if (!card->backend) {
+        fail("the device does not start: %s", host_errors());
+    }
     tune_settings(card);
+    ls_llama.ggml_backend_free(card->backend);
     if (card->differing) {
         puts("FAIL: the bits differ, so nothing is saved. Please report this, with all the lines above.");
     } else {

@@ -210,10 +210,11 @@ void workload_close(const struct workload *workload) {
 }
 
 double workload_run(const struct workload *workload, void *backend) {
-    const double start = seconds_now();
-    if (ls_graphs.ggml_backend_graph_compute(backend, workload->graph) != GG_SUCCESS) {
+    if (ls_graphs.ggml_backend_graph_compute_async(backend, workload->graph) != GG_SUCCESS) {
         fail("the device failed while it was being tuned, so nothing is saved");
     }
+    const double start = seconds_now();
+    ls_graphs.ggml_backend_synchronize(backend);
     return seconds_now() - start;
 }
 

@@ -23,7 +23,7 @@ struct workload {
 bool workload_open(struct workload *workload, void *device, const struct shapes *all, const struct ls_setting *setting);
 void workload_close(const struct workload *workload);
 
-/* Returns the seconds that it took. */
+/* Returns the seconds that it took after its launch. Planning is left out, since a model's graphs are planned once. */
 double workload_run(const struct workload *workload, void *backend);
 
 /* Runs it on results that were NaN, and copies them out. */

@@ -37,7 +37,8 @@ struct gg_file_params {
     X(void, ggml_backend_buffer_free, (void *))                                                                        \
     X(void, ggml_backend_tensor_set, (struct gg_tensor *, const void *, size_t, size_t))                               \
     X(void, ggml_backend_tensor_get, (const struct gg_tensor *, void *, size_t, size_t))                               \
-    X(int, ggml_backend_graph_compute, (void *, void *))
+    X(int, ggml_backend_graph_compute_async, (void *, void *))                                                         \
+    X(void, ggml_backend_synchronize, (void *))
 
 #define LS_GRAPH_CALL(result, name, parameters) result(*name) parameters; // NOLINT(bugprone-macro-parentheses)
 struct ls_graph_calls {
