@@ -202,8 +202,24 @@ struct f8_source {
     }
 };
 
-/* For a kernel that has the registers to hold a K block of 16-bit weights. */
-template <int TYPE> using holding_dequantizer = float_dequantizer<halves_source<TYPE == LS_BF16, true>>;
+/* For a kernel that has the registers to hold a K block in 16 bits. After quarter 0 it reads its stage no more. */
+template <int TYPE> struct holding_dequantizer : float_dequantizer<halves_source<TYPE == LS_BF16, true>> {
+    using float_dequantizer<halves_source<TYPE == LS_BF16, true>>::float_dequantizer;
+};
+
+template <> struct holding_dequantizer<LS_F32> : float_dequantizer<singles_source> {
+    mma_pairs held[QUARTERS][QUARTER_MMAS];
+
+    using float_dequantizer::float_dequantizer;
+
+    METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
+#pragma unroll
+        for (int each = 0; each < QUARTERS && q == 0; each++) {
+            float_dequantizer::quarter(each, held[each]);
+        }
+        memcpy(out, held[q], sizeof out);
+    }
+};
 
 template <> struct dequantizer<LS_F16> : float_dequantizer<halves_source<false, false>> {
     using float_dequantizer::float_dequantizer;

@@ -160,7 +160,7 @@ template <int TOKENS> struct consumer {
     METHOD void mainloop(const ls_matmul_args &args, const kernel_context &ctx, tile_job work, const warp_tile &rows,
                          Sink sink, float (&slice)[ACC]) {
         constexpr bool MINIMUMS = ls_has_minimums(TYPE);
-        constexpr bool HOLDS = ls_type_group_of(TYPE) == LS_TYPE_GROUP_HALVES;
+        constexpr bool HOLDS = ls_is_wide_float(TYPE);
         constexpr bool BEGINS_EARLY = !ls_is_wide_float(TYPE) && TOKENS > 32;
         const bool is_unscaled = TOKENS <= LS_MOST_SLICE_SPLIT_TOKENS && ls_splits_k_slices(&args);
         /* Without opaque, the compiler would compute every type's addresses once, and keep them all in registers. */
