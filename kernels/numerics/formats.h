@@ -33,10 +33,10 @@
     X(Q5_1,    "q5_1",     32,  24, SMALL,   NONE)    \
     X(Q2_K,    "q2_K",    256,  84, SMALL,   NONE)    \
     X(Q3_K,    "q3_K",    256, 110, SMALL,   NONE)    \
-    X(IQ4_NL,  "iq4_nl",   32,  18, SMALL,   IQ4)     \
-    X(IQ4_XS,  "iq4_xs",  256, 136, SMALL,   IQ4)     \
-    X(MXFP4,   "mxfp4",    32,  17, SMALL,   FP4)     \
-    X(NVFP4,   "nvfp4",    64,  36, SMALL,   FP4)     \
+    X(IQ4_NL,  "iq4_nl",   32,  18, NIBBLES, IQ4)     \
+    X(IQ4_XS,  "iq4_xs",  256, 136, NIBBLES, IQ4)     \
+    X(MXFP4,   "mxfp4",    32,  17, NIBBLES, FP4)     \
+    X(NVFP4,   "nvfp4",    64,  36, NIBBLES, FP4)     \
     X(IQ1_S,   "iq1_s",   256,  50, GRID,    IQ1)     \
     X(IQ1_M,   "iq1_m",   256,  56, GRID,    IQ1)     \
     X(IQ2_XXS, "iq2_xxs", 256,  66, GRID,    IQ2_XXS) \
@@ -53,7 +53,7 @@
 #define LS_MATMUL_TYPES(X) LS_FLOAT_TYPES(X) LS_BLOCK_TYPES(X)
 #define LS_TYPES(X)        LS_FLOAT_TYPES(X) LS_INDEX_TYPES(X) LS_BLOCK_TYPES(X)
 
-#define LS_TYPE_GROUPS(X) X(SINGLES) X(HALVES) X(COMMON) X(SMALL) X(GRID) X(TERNARY)
+#define LS_TYPE_GROUPS(X) X(SINGLES) X(HALVES) X(COMMON) X(SMALL) X(NIBBLES) X(GRID) X(TERNARY)
 
 /* Lookup tables of signed bytes. They are read from the host at run time, by compat/ggml/codebooks.c.
  *    name   entries values in each */
