@@ -1,4 +1,4 @@
-/* pooling. The arithmetic is in kernels/numerics/pooling.h.
+/* pooling. The arithmetic is in kernels/numerics/encoders/pooling.h.
  * Split   a thread for each lane, so a thread or a warp for each window. */
 #include "kernels/cuda/common/lanes.cuh"
 

@@ -1,7 +1,7 @@
 /* timesteps: a row of cosines and then of sines for each time, at the frequencies that rope has. One item is an
  * element, and the last one of an odd row is +0. */
-#ifndef LS_NUMERICS_TIMESTEPS_H
-#define LS_NUMERICS_TIMESTEPS_H
+#ifndef LS_NUMERICS_ENCODERS_TIMESTEPS_H
+#define LS_NUMERICS_ENCODERS_TIMESTEPS_H
 
 #include "kernels/numerics/view.h"
 

@@ -3,10 +3,10 @@
  * Sums    are those of matmul.h, over a window's elements by rising channel, depth, row and column, with zeros for what
  *         lies outside the input. Every K block is refined: an image's detail is small beside its brightness.
  * Split   into slabs of windows, whose operands and results are in scratch. A window's result is that of no other. */
-#ifndef LS_NUMERICS_CONV_GEMM_H
-#define LS_NUMERICS_CONV_GEMM_H
+#ifndef LS_NUMERICS_ENCODERS_CONV_GEMM_H
+#define LS_NUMERICS_ENCODERS_CONV_GEMM_H
 
-#include "kernels/numerics/convolution.h"
+#include "kernels/numerics/encoders/convolution.h"
 #include "kernels/numerics/matmul.h"
 
 struct ls_conv_gemm_args {

@@ -1,7 +1,7 @@
 /* Ops that lay a signal or an image on another grid. They take f32 with any strides, and one item is an element.
  * Positions in the source are f32 and are formed as ggml forms them, so that both pick the same elements. */
-#ifndef LS_NUMERICS_RESAMPLE_H
-#define LS_NUMERICS_RESAMPLE_H
+#ifndef LS_NUMERICS_ENCODERS_RESAMPLE_H
+#define LS_NUMERICS_ENCODERS_RESAMPLE_H
 
 #include "kernels/numerics/view.h"
 

@@ -2,8 +2,8 @@
  * Takes   f32, f16 and bf16 with any strides. One item is an element of the result.
  * Sums    start from +0 and take the input's elements by rising channel, depth, row and column. What a window has
  *         outside the input is left out. */
-#ifndef LS_NUMERICS_CONVOLUTION_H
-#define LS_NUMERICS_CONVOLUTION_H
+#ifndef LS_NUMERICS_ENCODERS_CONVOLUTION_H
+#define LS_NUMERICS_ENCODERS_CONVOLUTION_H
 
 #include "kernels/numerics/view.h"
 

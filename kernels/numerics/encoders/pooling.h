@@ -2,8 +2,8 @@
  * Takes   f32, f16 and bf16 with any strides, and gives f32.
  * Sums    a window's elements are numbered row by row and dealt to lanes: one lane for a window of up to 32, else 32.
  *         A lane takes its elements by rising number, and the lanes are then joined in pairs. */
-#ifndef LS_NUMERICS_POOLING_H
-#define LS_NUMERICS_POOLING_H
+#ifndef LS_NUMERICS_ENCODERS_POOLING_H
+#define LS_NUMERICS_ENCODERS_POOLING_H
 
 #include "kernels/numerics/view.h"
 
