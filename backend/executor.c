@@ -211,7 +211,7 @@ static int launch_all(struct ls_executor *executor, const struct ls_kept_plan *k
                                    .trace = executor->trace,
                                    .sm_count = executor->sm_count,
                                    .pdl = ls_knobs()->pdl && ls_has_pdl(&device->card)};
-    if (getenv("LSX_DEVICE_TRACE")) {
+    if (getenv("LSX_DEVICE_TRACE") && !device->target.is_reference) {
         how.trace = (struct ls_trace *)(executor->scratch.data + executor->scratch.size - sizeof(struct ls_trace));
     }
     int code = 0;

@@ -153,6 +153,9 @@ void ls_arrange_graph(struct gg_graph *graph) {
             if (nodes[at]->view_src && ls_does_work(nodes[at])) {
                 break; /* it writes in place, perhaps to an operand */
             }
+            if (nodes[at]->src[2] && ls_is_op(nodes[at], "MUL_MAT_ID")) {
+                break; /* a shared expert's products stay with their gated unit */
+            }
             if (nodes[at]->src[1] != nodes[first]->src[1] || !ls_is_weight_product(nodes[at])) {
                 continue;
             }

@@ -86,6 +86,42 @@ class Fusions(unittest.TestCase):
             with self.subTest(case):
                 self.assertEqual(fused_ops(f"mix/+{case}", kernel), {"MUL", "ADD"})
 
+    def test_a_delta_net_takes_all_between_its_projections(self):
+        common = {"GET_ROWS", "CONCAT", "SSM_CONV", "SILU", "ADD", "SOFTPLUS", "MUL", "SIGMOID"}
+        common |= {"GATED_DELTA_NET", "CPY", "RMS_NORM"}
+        for case, ops in {
+            "/n2/+/l2/": {"L2_NORM"},
+            "/n2/s2/k5/": {"SCALE", "ARANGE", "SET_ROWS"},
+            "/over-x/+/n5/": {"SCALE"},
+            "/projected/": {"SCALE"},
+        }.items():
+            with self.subTest(case):
+                self.assertEqual(fused_ops(f"delta-mixer/+{case}", "delta_mixer"), common | ops)
+
+    def test_what_comes_before_a_few_tokens_experts_is_one_launch(self):
+        ops = {"ADD", "RMS_NORM", "MUL", "MUL_MAT", "ARGSORT", "GET_ROWS", "SOFT_MAX"}
+        self.assertEqual(fused_ops("router/gpt-oss/", "router"), ops)
+
+    def test_gates_biases_and_concats_join_their_neighbours(self):
+        for case, kernel, ops in (
+            ("gated/attention/l256/k3/n5/edges/", "unary", {"CONT", "SIGMOID", "MUL"}),
+            ("gated/biased-unit/+/edges/", "biased_unit", {"ADD_ID", "SWIGLU_OAI"}),
+            ("gated/biased-sum/+/edges/", "moe_combine", {"ADD_ID", "MUL", "ADD"}),
+            ("latent/q8_0/d512/n1/", "hadamard", {"ROPE", "CONCAT", "RMS_NORM", "MUL", "SET_ROWS"}),
+        ):
+            with self.subTest(case):
+                self.assertEqual(fused_ops(case, kernel), ops)
+
+    def test_near_misses_stay_apart(self):
+        twists = ("over-z", "kept", "read-again", "swapped", "other-scale", "oldest-first", "older-window")
+        for kernel, cases in {
+            "delta_mixer": [f"delta-mixer/+/{twist}/" for twist in twists],
+            "router": ["router/+/n3/over-weights/", "router/+/kept/", "router/+/n17/"],
+            "biased_unit": ["biased-unit/+/kept/", "biased-unit/+/over-input/", "biased-unit/l33/"],
+        }.items():
+            with self.subTest(kernel):
+                self.assertEqual(fused_ops(",".join(cases), kernel), set())
+
 
 class Oracles(unittest.TestCase):
     def assert_caught(self, program, examples):

@@ -7,8 +7,6 @@
  * Bound   by latency for a few tokens. For many, by the walk's four f32 instructions for each element of the state. */
 #include "kernels/cuda/common/rows.cuh"
 
-#include <cstdlib>
-
 constexpr int THREADS = LS_MIXER_HEAD;
 constexpr int CHUNK = THREADS / LS_MIXER_SHARES; /* tokens */
 constexpr int SLOTS = LS_MIXER_HEAD / LS_STATE_LANES;
@@ -16,20 +14,21 @@ constexpr int ROWS = 2; /* of a thread, which share its loads of the key and the
 constexpr int BLOCK_ROWS = THREADS / LS_STATE_LANES * ROWS;
 constexpr int HEAD_BLOCKS = LS_MIXER_HEAD / BLOCK_ROWS;
 constexpr int LANES_APART = WARP / LS_STATE_LANES; /* neighbouring threads load the same key, which halves its cost */
-constexpr int ASIDE_BLOCKS = 32;                   /* for each sequence */
+constexpr int ASIDE_BLOCKS = 128;                  /* for each sequence */
 
 static __global__ void __launch_bounds__(THREADS)
     set_aside_kernel(kernel_context ctx, const __grid_constant__ ls_delta_mixer_args args) {
     pdl_trigger();
     pdl_wait(ctx);
     const int sequence = static_cast<int>(blockIdx.x / ASIDE_BLOCKS);
-#pragma unroll
+#pragma unroll 1
     for (int i = 0; i < 2; i++) {
         const ls_state_cache &cache = i ? args.states : args.windows;
         float4 *to = reinterpret_cast<float4 *>(ls_row_aside(&cache, args.sequences, sequence, ctx.scratch));
         const float4 *from = reinterpret_cast<const float4 *>(ls_cached_row(&cache, sequence));
-        const int64_t count = to ? cache.row_bytes / sizeof(float4) : 0;
-        for (int64_t at = blockIdx.x % ASIDE_BLOCKS * THREADS + threadIdx.x; at < count; at += ASIDE_BLOCKS * THREADS) {
+        const int count = to ? static_cast<int>(cache.row_bytes / sizeof(float4)) : 0;
+#pragma unroll 1
+        for (int at = blockIdx.x % ASIDE_BLOCKS * THREADS + threadIdx.x; at < count; at += ASIDE_BLOCKS * THREADS) {
             to[at] = from[at];
         }
     }
@@ -172,6 +171,7 @@ DEVICE int staged_source(const ls_delta_mixer_args &args, int head, int first_ro
 /* One lane of recurrence.h in each of two rows. */
 struct state_share {
     float s[ROWS][SLOTS];
+    alignas(16) float query[SLOTS] = {};
     int lane = lane_index() / LANES_APART;
     int pair = threadIdx.x / WARP * LANES_APART + threadIdx.x % LANES_APART;
 
@@ -194,25 +194,15 @@ struct state_share {
         }
     }
 
-    static METHOD float add_from(int distance, float sum) {
-#pragma unroll
-        for (; distance < WARP; distance *= 2) {
-            sum += __shfl_xor_sync(ALL_LANES, sum, distance);
-        }
-        return sum;
-    }
-
-    /* Returns the output of the first row in even lanes, and that of the second in odd ones. */
-    METHOD float step(const staged_token &token) {
-        float key[SLOTS], query[SLOTS];
+    METHOD void advance(const staged_token &token) {
+        float key[SLOTS];
 #pragma unroll
         for (int run = 0; run < SLOTS / LS_STATE_RUN; run++) {
             reinterpret_cast<float4 *>(key)[run] = token.key[run * LS_STATE_LANES + lane];
-            reinterpret_cast<float4 *>(query)[run] = token.query[run * LS_STATE_LANES + lane];
         }
         const float2 values = token.values[pair];
         const float2 gates = reinterpret_cast<const float2 &>(token.gates);
-        float recalled[ROWS] = {}, sums[ROWS] = {};
+        float recalled[ROWS] = {};
 #pragma unroll
         for (int i = 0; i < ROWS * SLOTS; i++) {
             float &element = s[i % ROWS][i / ROWS];
@@ -231,10 +221,27 @@ struct state_share {
         for (int i = 0; i < ROWS * SLOTS; i++) {
             float &element = s[i % ROWS][i / ROWS];
             element = fmaf(key[i / ROWS], corrections[i % ROWS], element);
-            sums[i % ROWS] = fmaf(element, query[i / ROWS], sums[i % ROWS]);
         }
-        const float given = __shfl_xor_sync(ALL_LANES, lane % 2 ? sums[0] : sums[1], LANES_APART);
-        return add_from(2 * LANES_APART, (lane % 2 ? sums[1] : sums[0]) + given);
+#pragma unroll
+        for (int run = 0; run < SLOTS / LS_STATE_RUN; run++) {
+            reinterpret_cast<float4 *>(query)[run] = token.query[run * LS_STATE_LANES + lane];
+        }
+    }
+
+    /* Of the last token. That of the first row is in even lanes, and that of the second in odd ones. */
+    METHOD float output() const {
+        float sums[ROWS] = {};
+#pragma unroll
+        for (int i = 0; i < ROWS * SLOTS; i++) {
+            sums[i % ROWS] = fmaf(s[i % ROWS][i / ROWS], query[i / ROWS], sums[i % ROWS]);
+        }
+        float sum =
+            (lane % 2 ? sums[1] : sums[0]) + __shfl_xor_sync(ALL_LANES, lane % 2 ? sums[0] : sums[1], LANES_APART);
+#pragma unroll
+        for (int distance = 2 * LANES_APART; distance < WARP; distance *= 2) {
+            sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+        }
+        return sum;
     }
 };
 
@@ -289,27 +296,26 @@ static __global__ void __launch_bounds__(THREADS, 2)
     pdl_wait(ctx);
     place.fetch(args, args.tokens, stages[0]);
     place.load(ctx, true, own);
+    bool stores = false;
 #pragma unroll 1
     for (int left = args.tokens, stage = 0; left > 0; left -= CHUNK, stage ^= 1) {
         cp_async_wait_all();
         __syncthreads();
         place.fetch(args, left - CHUNK, stages[stage ^ 1]);
-        if (left - CHUNK >= args.states.snapshots) { /* with no branch, a token's sums overlap the next one's loads */
-#pragma unroll
-            for (int token = 0; token < CHUNK; token++, output += pitch) {
-                store_if(own.lane < ROWS, output, own.step(stages[stage][token]) * args.scale);
-            }
-            continue;
-        }
-        pdl_trigger();
+        const int saves_from = left - args.states.snapshots;
 #pragma unroll 1
         for (int token = 0; token < min(left, CHUNK); token++, output += pitch) {
-            store_if(own.lane < ROWS, output, own.step(stages[stage][token]) * args.scale);
-            if (left - 1 - token < args.states.snapshots) {
+            /* The output of the token before fills this one's waits for its loads and shuffles. */
+            store_if(stores, output - pitch, own.output() * args.scale);
+            own.advance(stages[stage][token]);
+            stores = own.lane < ROWS;
+            if (__builtin_expect(token >= saves_from, 0)) {
+                pdl_trigger();
                 own.store(true, place.snapshot(args, left - 1 - token));
             }
         }
     }
+    store_if(stores, output - pitch, own.output() * args.scale);
 }
 
 /* The walk of one chunk. The outputs go to the shared memory of the cluster's first block, which finishes them. The
@@ -336,7 +342,8 @@ static __global__ void __launch_bounds__(THREADS)
         __syncthreads();
 #pragma unroll 1
         for (int token = 0, age = real ? args.tokens - 1 : 0; age >= 0; token++, age--) {
-            const float sum = own.step(stage[token]) * args.scale;
+            own.advance(stage[token]);
+            const float sum = own.output() * args.scale;
             if (real && own.lane < ROWS) {
                 output[token * LS_MIXER_HEAD] = sum;
             }
@@ -373,7 +380,7 @@ int ls_cuda_delta_mixer(const ls_delta_mixer_args *args, const ls_launch_config 
     }
     const int64_t heads = sequences * args->heads;
     /* Every card with PDL has clusters. In more than a wave, each block would pay for warming the icache. */
-    if (how->pdl && chunks == 1 && heads <= how->sm_count && !getenv("LSX_NO_CLUSTER")) {
+    if (how->pdl && chunks == 1 && heads <= how->sm_count) {
         return launch<cluster_walk_kernel>(&next, {heads * HEAD_BLOCKS, THREADS, 0, HEAD_BLOCKS}, *args);
     }
     if (const int code = launch<walk_kernel>(&next, {heads * HEAD_BLOCKS, THREADS}, *args)) {

@@ -6,6 +6,7 @@
 #include <cub/block/block_scan.cuh>
 
 constexpr int THREADS = 1024;
+constexpr int DEALING_THREADS = 128;
 
 /* Calls visit(column, expert) for this thread's columns. Their ids are loaded in batches. */
 template <typename Visitor> DEVICE void for_each_column(const ls_matmul_args &args, Visitor visit) {
@@ -77,6 +78,34 @@ static __global__ void __launch_bounds__(THREADS)
     for_each_column(args, [&](int column, int expert) { sorted_ids[atomicAdd(&next[expert], 1)] = column; });
 }
 
+/* Without ids, a stack's matrices take equal runs of columns in turn. A thread writes one slot and one expert tile. */
+static __global__ void __launch_bounds__(DEALING_THREADS)
+    deal_columns_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args, int matrices) {
+    pdl_trigger();
+    const int own = static_cast<int>(blockIdx.x * DEALING_THREADS + threadIdx.x);
+    const int run = args.tokens / matrices;
+    const int pitch = static_cast<int>(ls_round_up(run, LS_EXPERT_ALIGNMENT));
+    const int tiles = (run + args.tile.tokens - 1) / args.tile.tokens;
+    const int done = own % tiles * args.tile.tokens;
+    const int column = own / pitch < matrices && own % pitch < run ? own / pitch * run + own % pitch : -1;
+    const ls_expert_tile tile = own / tiles < matrices ? ls_expert_tile{own / tiles, own / tiles * pitch + done,
+                                                                        min(run - done, args.tile.tokens), 0}
+                                                       : ls_expert_tile{};
+    pdl_wait(ctx);
+    if (own < args.sorted_ids) {
+        reinterpret_cast<int32_t *>(ctx.scratch + args.sorted_ids_at)[own] = column;
+    }
+    if (own < args.expert_tiles) {
+        reinterpret_cast<ls_expert_tile *>(ctx.scratch + args.expert_tiles_at)[own] = tile;
+    }
+}
+
 int launch_sort_by_expert(const ls_matmul_args &args, const ls_launch_config *how) {
+    const ls_experts &experts = args.experts;
+    if (!experts.ids && experts.stacks[1] == experts.ne[2] && experts.ne[1] % experts.stacks[0] == 0) {
+        const int64_t blocks = ls_ceil_div(ls_max(args.sorted_ids, args.expert_tiles), DEALING_THREADS);
+        return launch<deal_columns_kernel>(how, {blocks, DEALING_THREADS}, args,
+                                           static_cast<int>(ls_expert_count(&experts)));
+    }
     return launch<sort_by_expert_kernel>(how, {1, THREADS}, args);
 }

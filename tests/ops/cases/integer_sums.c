@@ -24,8 +24,8 @@ static const char *const kind_names[] = {KINDS(NAME_ITEM)};
     X(OUTLIERS, "outliers")                                                                                            \
     X(TINY_COLUMNS, "outliers-on-tiny-weights") /* so that the result rests on both low limbs */                       \
     X(PEAKS, "peaks") /* from just under to just over the size at which one element has its block refined */           \
-    X(LARGE_COLUMNS, "large-columns") /* of float weights, which meet small activations */ \
-    X(SOME_UNEVEN, "some-uneven") /* K blocks of float weights, on either side of the ratio that makes them so */ \
+    X(LARGE_COLUMNS, "large-columns") /* of float weights, which meet small activations */                             \
+    X(SOME_UNEVEN, "some-uneven")     /* K blocks of float weights, on either side of the ratio that makes them so */  \
     X(UNLIKE_PRECISIONS, "only-up-asks") /* for f32 activations */                                                     \
     X(FULL_SUMS, "full-sums")                                                                                          \
     X(BAD_SCALES, "bad-scales") /* negative, zero, subnormal and huge, and in some rows not finite */
@@ -292,6 +292,17 @@ static void add_unsplit_slices(enum ggml_type type) {
     add(LARGE, (struct sums){DENSE, type, 4400, 8448, 512, SOME_OUTLIERS, false});
 }
 
+/* A GPU has a kernel for long rows of 16-bit floats, if they are fewer than its SMs. Beyond that, the GEMV takes them. */
+static void add_few_rows(enum ggml_type type) {
+    for (enum twist twist = EVEN; twist <= BAD_SCALES; twist++) {
+        const int k = twist == FULL_SUMS || twist == PEAKS ? 5 * K_BLOCK : 9 * K_BLOCK + 8;
+        if (twist != UNLIKE_PRECISIONS) {
+            add(SMALL, (struct sums){DENSE, type, 17, k, twist % 2 ? 16 : 3, twist, twist == EVEN});
+        }
+    }
+    add(LARGE, (struct sums){DENSE, type, 200, 4352 + 80, 5, SOME_UNEVEN, false});
+}
+
 void add_integer_sum_cases(void) {
     static const enum ggml_type common[] = {GGML_TYPE_Q4_K, GGML_TYPE_Q6_K, GGML_TYPE_Q8_0, GGML_TYPE_F16};
     static const int timed_widths[] = {1, 5, 16, 32, 512};
@@ -303,6 +314,8 @@ void add_integer_sum_cases(void) {
         add_slices(common[i]);
         add(SMALL, (struct sums){GATED, common[i], 22, K_BLOCK, 5, UNLIKE_PRECISIONS, false});
     }
+    add_few_rows(GGML_TYPE_F16);
+    add_few_rows(GGML_TYPE_BF16);
     add_unsplit_slices(GGML_TYPE_Q4_K);
     add_unsplit_slices(GGML_TYPE_F16);
     for (int i = 0; i < COUNT(timed_widths); i++) {
