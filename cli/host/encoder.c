@@ -9,7 +9,10 @@
 
 static const struct {
     uint32_t width, height, seconds;
-} sizes[] = {[MEDIUM_SMALL] = {352, 256, 2}, [MEDIUM_OTHER] = {192, 288, 3}, [MEDIUM_LARGE] = {1024, 768, 20}};
+} sizes[] = {[MEDIUM_SMALL] = {352, 256, 2},
+             [MEDIUM_TWIN] = {352, 256, 2},
+             [MEDIUM_OTHER] = {192, 288, 3},
+             [MEDIUM_LARGE] = {1024, 768, 20}};
 
 struct encoder encoder_load(const struct model *model, ls_llama_observer observer, void *observer_data) {
     const struct options *options = model->options;
@@ -122,6 +125,33 @@ void medium_encode(struct medium *medium) {
         memcpy(next, ls_mtmd.mtmd_get_output_embd(handle), count * sizeof(float));
         next += count;
     }
+}
+
+static bool encode_pair(const struct medium *medium, const void *first, const void *second, float *embeddings) {
+    void *batch = ls_mtmd.mtmd_batch_init(medium->encoder->handle);
+    const bool fits =
+        ls_mtmd.mtmd_batch_add_chunk(batch, first) == 0 && ls_mtmd.mtmd_batch_add_chunk(batch, second) == 0;
+    if (fits) {
+        host_forget_errors();
+        if (ls_mtmd.mtmd_batch_encode(batch) != 0) {
+            fail("cannot encode the %s in a batch: %s", medium->name, host_errors());
+        }
+        memcpy(embeddings, ls_mtmd.mtmd_batch_get_output_embd(batch, second),
+               (size_t)rows_of(second) * medium->width * sizeof(float));
+    }
+    ls_mtmd.mtmd_batch_free(batch);
+    return fits;
+}
+
+bool medium_encode_behind(struct medium *medium, const struct medium *twin) {
+    float *next = medium->embeddings;
+    bool batches = ls_mtmd.has_batches;
+    const void *chunk;
+    for (size_t i = 0; batches && (chunk = chunk_of(medium, i)); i++) {
+        batches = rows_of(chunk) == 0 || encode_pair(medium, chunk_of(twin, i), chunk, next);
+        next += (size_t)rows_of(chunk) * medium->width;
+    }
+    return batches;
 }
 
 static void decode_text(const void *chunk, struct session *session, int position) {

@@ -5,7 +5,8 @@
 #include "cli/host/session.h"
 
 enum medium_kind { MEDIUM_IMAGE, MEDIUM_SOUND, MEDIUM_KINDS };
-enum medium_size { MEDIUM_SMALL, MEDIUM_OTHER, MEDIUM_LARGE };
+/* The twin has the small one's size, and other noise. */
+enum medium_size { MEDIUM_SMALL, MEDIUM_OTHER, MEDIUM_LARGE, MEDIUM_TWIN };
 
 struct encoder {
     void *handle;
@@ -34,6 +35,8 @@ struct medium {
 /* Noise that the probe's seed decides. The encoder must outlive the medium. */
 struct medium medium_draw(const struct encoder *encoder, enum medium_kind kind, enum medium_size size);
 void medium_encode(struct medium *medium);
+/* Encodes it in one batch behind a medium of its size. Returns false if the host does not batch them. */
+bool medium_encode_behind(struct medium *medium, const struct medium *twin);
 
 /* Decodes it behind the session's prefix, in batches of `block` tokens where the model allows that. */
 void medium_decode(const struct medium *medium, struct session *session, int block);

@@ -29,15 +29,31 @@ static struct medium encoded(const struct encoder *encoder, enum medium_kind kin
     return medium;
 }
 
-/* Frees the other encoding. */
-static struct comparison compare(const struct medium *first, const char *how, struct medium other) {
-    struct comparison result = comparison_named(first->name, how);
+static void compare(struct probed_medium *probed, const char *how, const struct medium *other) {
+    const struct medium *first = &probed->medium;
+    struct comparison *result = &probed->encodings[probed->encoding_count++];
+    *result = comparison_named(first->name, how);
     for (int row = 0; row < first->rows; row++) {
         const size_t start = (size_t)row * first->width;
-        comparison_add(&result, row, first->embeddings + start, other.embeddings + start, first->width);
+        comparison_add(result, row, first->embeddings + start, other->embeddings + start, first->width);
     }
+}
+
+/* Another client's medium leaves other values in memory, and perhaps another plan. A newer server also encodes a
+ * prompt's images together, but for those that it has cached. */
+static void encode_among_others(const struct encoder *encoder, enum medium_kind kind, struct probed_medium *probed) {
+    const struct medium other = encoded(encoder, kind, MEDIUM_OTHER);
+    const struct medium twin = medium_draw(encoder, kind, MEDIUM_TWIN);
+    const struct medium again = encoded(encoder, kind, MEDIUM_SMALL);
+    struct medium batched = medium_draw(encoder, kind, MEDIUM_SMALL);
+    compare(probed, "encoder-again", &again);
+    if (medium_encode_behind(&batched, &twin)) {
+        compare(probed, "encoder-batched", &batched);
+    }
+    medium_free(&batched);
+    medium_free(&again);
+    medium_free(&twin);
     medium_free(&other);
-    return result;
 }
 
 void media_encode(const struct model *model, struct placement *placement, struct media *media) {
@@ -51,11 +67,9 @@ void media_encode(const struct model *model, struct placement *placement, struct
         struct probed_medium *probed = &media->list[media->count++];
         probed->medium = encoded(&media->encoder, kind, MEDIUM_SMALL);
         check_medium(&probed->medium);
-        /* Another client's medium leaves other values in memory, and perhaps another plan. */
-        const struct medium other = encoded(&media->encoder, kind, MEDIUM_OTHER);
-        medium_free(&other);
-        probed->encodings[0] = compare(&probed->medium, "encoder-again", encoded(&media->encoder, kind, MEDIUM_SMALL));
-        probed->encodings[1] = compare(&probed->medium, "encoder-unfused", unfused[kind]);
+        encode_among_others(&media->encoder, kind, probed);
+        compare(probed, "encoder-unfused", &unfused[kind]);
+        medium_free(&unfused[kind]);
     }
 }
 

@@ -5,11 +5,12 @@
 #include "cli/host/placement.h"
 #include "cli/probe/chain.h"
 
-enum { ENCODING_COUNT = 2 };
+enum { MOST_ENCODINGS = 3 };
 
 struct probed_medium {
     struct medium medium;
-    struct comparison encodings[ENCODING_COUNT];
+    int encoding_count;
+    struct comparison encodings[MOST_ENCODINGS];
     struct digest hash; /* of the embeddings, and the chain behind them */
 };
 

@@ -52,7 +52,7 @@ static void compare_all(struct session *session, struct report *report) {
 /* The chain has the medium's tokens one at a time too, if the model allows that. */
 static void compare_behind_medium(struct session *session, struct report *report, struct probed_medium *probed) {
     const struct medium *medium = session->medium;
-    for (int i = 0; i < ENCODING_COUNT; i++) {
+    for (int i = 0; i < probed->encoding_count; i++) {
         add_row(report, probed->encodings[i]);
     }
     const struct chain chain = chain_decode(session, (struct draw){0, QUICK_DRAW});

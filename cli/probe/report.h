@@ -11,7 +11,7 @@ struct report {
     const struct options *options;
     const struct devices *devices;
     struct placement placement;
-    struct comparison rows[DRAW_COUNT + SCHEDULE_COUNT + MEDIUM_KINDS * (ENCODING_COUNT + SCHEDULE_COUNT)];
+    struct comparison rows[DRAW_COUNT + SCHEDULE_COUNT + MEDIUM_KINDS * (MOST_ENCODINGS + SCHEDULE_COUNT)];
     int row_count;
     struct digest hash;
     struct media media;

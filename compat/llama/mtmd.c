@@ -61,11 +61,13 @@ const char *ls_mtmd_bind(const char *library) {
         LS_MTMD_CALLS(CALL){"mtmd_context_params_default", (void *)&host.defaults},
         {"mtmd_init_from_file", (void *)&host.init},
         {"mtmd_tokenize", (void *)&host.tokenize}};
+    static const struct ls_llama_call batch_calls[] = {LS_MTMD_BATCH_CALLS(CALL)};
     void *handle = dlopen(library, RTLD_NOW);
     const char *problem = handle ? ls_llama_bind_calls(handle, calls, sizeof calls / sizeof calls[0]) : dlerror();
     if (problem) {
         return problem;
     }
+    ls_mtmd.has_batches = !ls_llama_bind_calls(handle, batch_calls, sizeof batch_calls / sizeof batch_calls[0]);
     const union params defaults = host.defaults();
     host.has_device =
         !defaults.with_device.device && holds_defaults(defaults.with_device.n_threads, &defaults.with_device.settings);

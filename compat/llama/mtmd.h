@@ -32,8 +32,18 @@ enum { LS_MTMD_TEXT_CHUNK = 0 };
       (void *, void *, const void *, float *, int32_t, int32_t, int32_t, int32_t *, void *, void *))                   \
     X(int32_t, llama_model_n_embd_inp, (void *))
 
+/* Only newer hosts encode several media at once. */
+#define LS_MTMD_BATCH_CALLS(X)                                                                                         \
+    X(void *, mtmd_batch_init, (void *))                                                                               \
+    X(void, mtmd_batch_free, (void *))                                                                                 \
+    X(int32_t, mtmd_batch_add_chunk, (void *, const void *))                                                           \
+    X(int32_t, mtmd_batch_encode, (void *))                                                                            \
+    X(float *, mtmd_batch_get_output_embd, (void *, const void *))
+
 struct ls_mtmd {
     LS_MTMD_CALLS(LS_LLAMA_CALL)
+    LS_MTMD_BATCH_CALLS(LS_LLAMA_CALL)
+    bool has_batches;
 };
 
 /* The host's functions, once bound. */

@@ -121,6 +121,11 @@ class Encoders(unittest.TestCase):
                 self.assertEqual(faults(report), [])
                 self.assertEqual(sum(row["name"].startswith(medium) for row in report["schedules"]), 16)
 
+    def test_other_hosts_are_probed_too(self):
+        for host in support.other_hosts("lib/libmtmd.so"):
+            with self.subTest(host):
+                self.assertEqual(faults(probe(*files("gemma3"), "--host", host, env=QUIET)), [])
+
     @needs_gpu
     def test_a_gpu_gives_the_cpus_hashes_in_the_true_geometry(self):
         for encoder in support.ENCODED_FOR:

@@ -13,7 +13,6 @@ from toolkit.errors import OfflineError
 from toolkit.models import whisper
 
 SENTENCE = "Hello. How are you today? My name is John."
-MOST_NMSE = 4e-4
 
 # whisper.cpp shows neither the encoder's input and output nor where its nodes run. Its first graph takes the
 # spectrogram, and its second ends the encoder.
@@ -118,7 +117,7 @@ class Whisper(unittest.TestCase):
         ours = torch.frombuffer(bytearray(heard.encoding), dtype=torch.float32)
         with torch.no_grad():
             exact = WhisperModel.from_pretrained(self.source).encoder(spectrogram).last_hidden_state.flatten()
-        self.assertLess((ours - exact).square().sum() / exact.square().sum(), MOST_NMSE)
+        self.assertLess((ours - exact).square().sum() / exact.square().sum(), 1e-4)
 
     @needs_gpu
     def test_a_gpu_gives_the_cpus_bits(self):
