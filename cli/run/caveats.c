@@ -3,7 +3,7 @@
 #include "cli/common/util.h"
 #include "cli/run/tool.h"
 
-enum { MOST_SETTINGS = 4 };
+enum { MOST_SETTINGS = 4, DEFAULT_BATCH = 2048 };
 
 struct caveat {
     struct {
@@ -75,12 +75,16 @@ void caveats_warn(const struct tool *tool, bool is_strict) {
     }
 }
 
-static void warn_of_cut_images(const struct tool *tool, struct traits encoder) {
+static void warn_of_cut_images(const struct tool *tool, struct traits encoder, const char *ggml_version) {
     static const struct setting batch = {"-b --batch-size", "LLAMA_ARG_BATCH", NULL};
     static const struct setting most = {"--image-max-tokens", "LLAMA_ARG_IMAGE_MAX_TOKENS", NULL};
-    const long chosen = encoder.images_vary ? tool_number(tool, &most, 0) : 0;
-    const long tokens = chosen > 0 ? chosen : encoder.joint_tokens;
-    if (tool_number(tool, &batch, tokens) < tokens) {
+    const long chosen = tool_number(tool, &most, 0);
+    const long by_default = starts_with(ggml_version, "0.") ? 280 : 1120; /* Gemma 4's */
+    const long tokens = !encoder.has_joint_images ? 0
+                        : encoder.image_tokens    ? encoder.image_tokens
+                        : chosen > 0              ? chosen
+                                                  : by_default;
+    if (tool_number(tool, &batch, DEFAULT_BATCH) < tokens) {
         tool_log(
             tool, LS_LOG_WARN,
             "an image's tokens attend to one another only within a batch, so this --batch-size changes the answer. "
@@ -89,9 +93,10 @@ static void warn_of_cut_images(const struct tool *tool, struct traits encoder) {
     }
 }
 
-void caveats_warn_of_encoder(const struct tool *tool, const char *ggml_library, bool is_strict) {
+void caveats_warn_of_encoder(const struct tool *tool, const char *ggml_library, const char *ggml_version,
+                             bool is_strict) {
     const struct source projector = source_of_projector(tool);
-    warn_of_cut_images(tool, traits_of(projector, ggml_library));
+    warn_of_cut_images(tool, traits_of(projector, ggml_library), ggml_version);
     const char *device = tool_chosen(tool, &(struct setting){TOOL_ENCODER_DEVICE});
     if (projector.kind != SOURCE_NONE && device && !tool_is_lockstep_device(device)) {
         tool_log(tool, LS_LOG_WARN,

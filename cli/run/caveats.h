@@ -9,6 +9,7 @@
 void caveats_warn(const struct tool *tool, bool is_strict);
 
 /* Does the same for the tool's encoder of images or sound. */
-void caveats_warn_of_encoder(const struct tool *tool, const char *ggml_library, bool is_strict);
+void caveats_warn_of_encoder(const struct tool *tool, const char *ggml_library, const char *ggml_version,
+                             bool is_strict);
 
 #endif

@@ -85,7 +85,7 @@ static void prepare(const struct run *run, const struct tool *tool, struct sourc
                                   .draft = traits_of(source_of_draft(tool), run->ggml_library)};
     cures_apply(&launch);
     caveats_warn(tool, run->options.strict);
-    caveats_warn_of_encoder(tool, run->ggml_library, run->options.strict);
+    caveats_warn_of_encoder(tool, run->ggml_library, run->ggml_version, run->options.strict);
     if (launch.model.graph_warning) {
         tool_log(tool, LS_LOG_WARN, "%s", launch.model.graph_warning);
     }

@@ -43,17 +43,15 @@ static void read_rope(void *file, const char *architecture, struct traits *trait
 
 /* A file with two encoders names the type of each. */
 static void read_images(void *file, struct traits *traits) {
-    enum { GEMMA3_PATCHES = 16, GEMMA4_TOKENS = 280 };
+    enum { GEMMA3_PATCHES = 16 }; /* of a token */
     const char *common = ls_gguf_text(file, "clip.projector_type");
     const char *type = *common ? common : ls_gguf_text(file, "clip.vision.projector_type");
     const long patch = ls_gguf_number(file, "clip.vision.patch_size");
     if (strcmp(type, "gemma3") == 0 && patch > 0) {
         const long side = ls_gguf_number(file, "clip.vision.image_size") / patch;
-        traits->joint_tokens = side * side / GEMMA3_PATCHES;
-    } else if (is_one_of(type, "gemma4v gemma4uv")) {
-        traits->joint_tokens = GEMMA4_TOKENS;
-        traits->images_vary = true;
+        traits->image_tokens = side * side / GEMMA3_PATCHES;
     }
+    traits->has_joint_images = is_one_of(type, "gemma3 gemma4v gemma4uv");
 }
 
 static int read_traits(void *data) {

@@ -15,8 +15,8 @@ struct traits {
     bool has_longrope;
     long original_context; /* LongRoPE takes the long factors for a larger one; 0 if it is not known */
     long trained_context;
-    long joint_tokens;         /* of an encoder: by default so many of an image's may attend to one another, or 0 */
-    bool images_vary;          /* --image-max-tokens replaces that number */
+    bool has_joint_images;     /* it encodes images whose tokens attend to one another */
+    long image_tokens;         /* of each of those, or 0 if that varies */
     const char *graph_warning; /* if llama.cpp's graph for it varies with the batch or the cache */
 };
 

@@ -7,10 +7,11 @@
 
 enum ls_mark {
     LS_MARK_WEIGHTS = 1,  /* its first operand was weights, before the scheduler could put a copy in their place */
-    LS_MARK_PASSED = 2,   /* the ACCEL device has let a card have it first */
+    LS_MARK_PASSED = 2,   /* the ACCEL device or the CPU has let a card have it first */
     LS_MARK_ON_ACCEL = 4, /* it is in a split of the ACCEL device */
     LS_MARK_WINDOWS = 8,  /* its first operand came from an IM2COL, before the scheduler could replace it */
-    LS_MARKS_END = 16,
+    LS_MARK_WANTED = 16,  /* it reads only a graph's inputs, and a card has accepted it */
+    LS_MARKS_END = 32,
 };
 
 void ls_mark(const struct gg_tensor *node, enum ls_mark mark);

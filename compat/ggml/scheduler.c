@@ -3,6 +3,7 @@
 #include "compat/ggml/dry_runs.h"
 #include "compat/ggml/host.h"
 #include "compat/ggml/layouts.h"
+#include "compat/ggml/marks.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -14,12 +15,34 @@ static atomic_int claims;
 static struct gg_device *_Atomic claimant;
 static supports_op *_Atomic cpu_supports, *_Atomic blas_supports;
 
+void ls_note_accepted(const struct gg_tensor *node) {
+    bool reads_inputs = node->src[0] && !gg_buffer_of(node);
+    for (int i = 0; reads_inputs && i < GG_MAX_SOURCES; i++) {
+        const struct gg_tensor *source = node->src[i] && node->src[i]->view_src ? node->src[i]->view_src : node->src[i];
+        reads_inputs = !source || (source->flags & GG_FLAG_INPUT);
+    }
+    if (reads_inputs) {
+        ls_mark(node, LS_MARK_WANTED);
+    }
+}
+
+/* A graph without weights, such as a sound's spectrogram, stays on the CPU with its inputs unless there is an ACCEL
+ * device. Its first node draws the others to the card. It is declined only once, so that it cannot be left over. */
+static bool leaves_to_card(const struct gg_tensor *node) {
+    if (!ls_has_mark(node, LS_MARK_WANTED) || ls_has_mark(node, LS_MARK_PASSED)) {
+        return false;
+    }
+    ls_mark(node, LS_MARK_PASSED);
+    return true;
+}
+
 /* llama.cpp pins a norm to its layer's device if that supports it, and the scheduler would move it to the ACCEL device
  * only if its source lay in host memory. It asks again once the node is in a graph, so a model with no other device
  * still gets it computed. */
 static bool decline_pins(struct gg_device *cpu, const struct gg_tensor *node) {
     ls_note_pin(cpu, node);
-    return !(claims > 0 && ls_is_pin(node)) && !ls_is_tried_elsewhere(cpu, node) && cpu_supports(cpu, node);
+    return !(claims > 0 && ls_is_pin(node)) && !ls_is_tried_elsewhere(cpu, node) && !leaves_to_card(node) &&
+           cpu_supports(cpu, node);
 }
 
 /* BLAS comes before the plugin's ACCEL device, and a GPU is offered only the work that would go to the CPU. */

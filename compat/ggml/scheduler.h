@@ -9,6 +9,9 @@
 void ls_claim_work(struct gg_device *device);
 void ls_give_up_work(void);
 
+/* Call it for each node that a card accepts. */
+void ls_note_accepted(const struct gg_tensor *node);
+
 /* Whether the node's first operand is the scheduler's copy of a tensor that the node's device cannot reach. */
 bool ls_has_copied_operand(const struct gg_tensor *node);
 

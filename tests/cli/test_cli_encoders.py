@@ -126,6 +126,16 @@ class Encoders(unittest.TestCase):
             with self.subTest(host):
                 self.assertEqual(faults(probe(*files("gemma3"), "--host", host, env=QUIET)), [])
 
+    def test_a_spectrogram_that_the_host_computes_as_a_graph_is_on_the_device(self):
+        newest = support.newest_host()
+        if not (newest / "lib" / "libmtmd.so").exists():
+            self.skipTest("the newest host was built without libmtmd")
+        usual, kept = (
+            probe(*files("whisper"), "--host", newest, "--mmproj-device", device, env=QUIET)
+            for device in ("LOCKSTEP0", "LOCKSTEP_CPU")
+        )
+        self.assertEqual((faults(usual), faults(kept), kept["media"]), ([], [], usual["media"]))
+
     @needs_gpu
     def test_a_gpu_gives_the_cpus_hashes_in_the_true_geometry(self):
         for encoder in support.ENCODED_FOR:

@@ -159,7 +159,8 @@ class Timer:
             return
         strays = self._ask("strays")["strays"]
         remark = f"{', '.join(strays)} ran off the device"
-        if HEAVY_OPS.intersection(strays):
+        # A newer host computes a sound's spectrogram on its CPU, beside stock.
+        if HEAVY_OPS.intersection(strays) and (context != ENCODE.context or self.arm.kind == "plugin"):
             raise ToolError(remark)
         self.arm.warnings.update([f"{self.arm.name}: {remark}"] if strays else [])
         self._checked.add(context.cache)
