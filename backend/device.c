@@ -3,6 +3,7 @@
 #include "backend/buffer.h"
 #include "backend/stream.h"
 #include "compat/ggml/dry_runs.h"
+#include "compat/ggml/scheduler.h"
 #include "compat/llama/varying_graphs.h"
 #include "env/log.h"
 #include "ops/ops.h"
@@ -98,7 +99,11 @@ bool ls_can_compute(const struct ls_device *device, const struct gg_tensor *node
 
 static bool supports_op(struct gg_device *handle, const struct gg_tensor *node) {
     ls_note_pin(handle, node);
-    return ls_can_compute(device_of(handle), node) && !ls_is_tried_elsewhere(handle, node);
+    const bool accepts = ls_can_compute(device_of(handle), node) && !ls_is_tried_elsewhere(handle, node);
+    if (accepts) {
+        ls_note_accepted(node);
+    }
+    return accepts;
 }
 
 static bool supports_buffer_type(struct gg_device *handle, struct gg_buffer_type *type) {
