@@ -177,7 +177,7 @@ template <typename Product, int TOKENS> struct mma_warp {
         const ls_expert_tile mine = tokens(loader.work.expert_tile);
         const uneven_place place = {loader.work.k_block, mine.first, mine.count, !is_unscaled()};
         warp_operands<TILES, TOKENS> from = {loader, {}, loader.memory + first_token * SMEM_TILE_ROW, place, slice};
-        const int at = loader.work.k_block * loader.layout.parts[loader.part].k_block_bytes;
+        const int at = loader.work.k_block * loader.format().k_block_bytes;
         const uint32_t offsets = misaligned + (at & (VEC16 - 1)) * 0x01010101U;
         const char *first = memory + loader.stage(loader.work.k_block) + rows_at;
         const int fragment = fresh_lane() % ROW_LANES;
@@ -196,7 +196,7 @@ template <typename Product, int TOKENS> struct mma_warp {
             loader.begin_pass(pass);
             if (has_tokens()) {
                 const warp_operands<TILES, TOKENS> from = operands();
-                Product::multiply(loader.args.parts[loader.part].type, from, acc, units);
+                Product::multiply(loader.format().type, from, acc, units);
             } else {
 #pragma unroll
                 for (int quarter = 1; quarter < QUARTERS; quarter++) {
@@ -223,7 +223,7 @@ template <typename Product, int TOKENS> struct mma_warp {
         const int width = loader.args.tile.tokens;
         const uint32_t sums = loader.memory + loader.header(loader.work.k_block) +
                               gemm_loads::header_bytes(width, false) + first_token * VEC16;
-        Product::HAS_MINIMUMS &&loader.layout.parts[loader.part].has_minimums
+        Product::HAS_MINIMUMS &&loader.format().has_minimums
             ? add_k_block<Product::HAS_MINIMUMS>(units, scales(), sums, width * VEC16, is_unscaled(), acc, slice)
             : add_k_block<false>(units, scales(), sums, 0, is_unscaled(), acc, slice);
     }
@@ -318,7 +318,7 @@ template <typename Product> static int launch_product(const ls_matmul_args &args
     layout.jobs = lay_out_jobs(args, 1);
     for (int part = 0; part < args.part_count; part++) {
         const int type = args.parts[part].type;
-        layout.parts[part] = {ls_k_block_bytes(type), ls_row_pitch(type),
+        layout.parts[part] = {type, static_cast<int>(args.parts[part].row_bytes), ls_k_block_bytes(type), ls_row_pitch(type),
                               ls_rule_of(type) == LS_FLOAT_RULE ? LOW_WEIGHTS : LOW_ACTIVATIONS, ls_has_minimums(type)};
     }
     layout.row_warps = warps / (args.tile.tokens / warp_tokens);

@@ -11,12 +11,14 @@
 #include "kernels/cuda/gemm/weight_tma.cuh"
 
 /* What the launcher works out for the kernel. */
+struct part_format {
+    int type, row_bytes, k_block_bytes, pitch, first_refined_pass;
+    bool has_minimums;
+};
+
 struct mma_layout {
     job_layout jobs;
-    struct {
-        int k_block_bytes, pitch, first_refined_pass;
-        bool has_minimums;
-    } parts[LS_MATMUL_PARTS];
+    part_format parts[LS_MATMUL_PARTS];
     int64_t quarter_bytes; /* of all slots in scratch */
     int row_warps;         /* side by side along the rows */
     int warp_halves;       /* halves of warp tiles that each warp loads: 1 or 2 */
@@ -75,6 +77,10 @@ template <int WARP_TOKENS> struct tile_loader {
         operands = ctx.scratch + smem_tile_at(args, work.k_block * QUARTERS, work.expert_tile.first) + thread_at();
     }
 
+    METHOD const part_format &format() const {
+        return layout.parts[opaque(part)];
+    }
+
     METHOD warp_tile warp_tile_at(int index) const {
         return warp_tile(args, layout.jobs.tiles, work.row_tile, args.tile.rows, index);
     }
@@ -101,12 +107,12 @@ template <int WARP_TOKENS> struct tile_loader {
     /* From the start of a stage. */
     METHOD int lane_row(int half) const {
         return (stage_row(args.gate != LS_IDENTITY, args.tile.rows, half / 2, half % 2) + lane_index() / ROW_LANES) *
-               layout.parts[part].pitch;
+               format().pitch;
     }
 
     /* From a lane's row in the first half of a warp tile to its row `halves` further on. */
     METHOD int row_step(int halves) const {
-        return stage_row(args.gate != LS_IDENTITY, args.tile.rows, halves / 2, halves % 2) * layout.parts[part].pitch;
+        return stage_row(args.gate != LS_IDENTITY, args.tile.rows, halves / 2, halves % 2) * format().pitch;
     }
 
     METHOD bool follows() const {
@@ -130,16 +136,16 @@ template <int WARP_TOKENS> struct tile_loader {
 
     /* Loads zeros past the end of a row. */
     METHOD void load_weights(int k_block) const {
-        const int at = k_block * layout.parts[part].k_block_bytes;
+        const int at = k_block * format().k_block_bytes;
         const auto copy_tma_tiles = [&]() INLINED {
-            tma.copy_stage(args, memory + stage(k_block), layout.parts[part].pitch, args.tile.rows, part, at, first_row,
+            tma.copy_stage(args, memory + stage(k_block), format().pitch, args.tile.rows, part, at, first_row,
                            work.expert_tile.expert, barriers + offsetof(mma_barriers, weights));
         };
         if (by_tma(tma.exist, copy_tma_tiles)) {
             return;
         }
-        const int bytes = layout.parts[part].k_block_bytes;
-        const int left = static_cast<int>(args.parts[part].row_bytes) - at;
+        const int bytes = format().k_block_bytes;
+        const int left = format().row_bytes - at;
         const int lane_at = fresh_lane() % ROW_LANES * VEC16;
 #pragma unroll
         for (int i = 0; i < 2 && i < layout.warp_halves; i++) {
@@ -168,8 +174,8 @@ template <int WARP_TOKENS> struct tile_loader {
 
     /* A single stage cannot be loaded until its K block ends, and by then the next should be in L2. */
     METHOD void prefetch_weights(int k_block) const {
-        const int bytes = layout.parts[part].k_block_bytes;
-        const int last = min((k_block + 1) * bytes, static_cast<int>(args.parts[part].row_bytes)) - 1;
+        const int bytes = format().k_block_bytes;
+        const int last = min((k_block + 1) * bytes, format().row_bytes) - 1;
 #pragma unroll 1
         for (int at = k_block * bytes; at <= last; at += ROW_LANES * L2_LINE) {
             const uint32_t byte = min(at + fresh_lane() % ROW_LANES * L2_LINE, last);
@@ -182,9 +188,10 @@ template <int WARP_TOKENS> struct tile_loader {
     METHOD int load_header(int k_block) const {
         const header_layout at{args};
         const int tokens = args.tile.tokens;
-        const bool has_sums = layout.parts[part].has_minimums;
-        const char *scales = ctx.scratch + at.scale_at(k_block, work.expert_tile.first);
-        const char *sums = ctx.scratch + at.sums_at(k_block, work.expert_tile.first, 0);
+        const bool has_sums = format().has_minimums;
+        const int first = opaque(work.expert_tile.first);
+        const char *scales = ctx.scratch + at.scale_at(k_block, first);
+        const char *sums = ctx.scratch + at.sums_at(k_block, first, 0);
         const uint32_t strip_bytes = at.slots() * VEC16;
         const uint32_t scales_to = memory + header(k_block);
         const uint32_t sums_to = scales_to + gemm_loads::header_bytes(tokens, false);
@@ -243,7 +250,7 @@ template <int WARP_TOKENS> struct tile_loader {
     /* Where any token of the tile is refined, the low limbs come first. */
     METHOD int first_pass(const char *scales) const {
         const int4 four = reinterpret_cast<const int4 *>(scales)[fresh_lane() & (args.tile.tokens / 4 - 1)];
-        return is_any_refined(four) ? layout.parts[part].first_refined_pass : HIGH_LIMBS;
+        return is_any_refined(four) ? format().first_refined_pass : HIGH_LIMBS;
     }
 
     /* Starts the activations of the job's first step. Its weights have been started. */
