@@ -133,6 +133,14 @@ DEVICE void cp_async(uint32_t to, const void *from) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
+DEVICE void cp_async_if(bool wanted, uint32_t to, const void *from) {
+    asm volatile(
+        "{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %2, 0;\n@wanted cp.async.cg.shared.global [%0], [%1], 16;\n}" ::"r"(
+            to),
+        "l"(from), "r"(static_cast<uint32_t>(wanted))
+        : "memory");
+}
+
 DEVICE void cp_async_or_zeros(uint32_t to, const void *from, bool zeros) {
     asm volatile("{\n.reg .pred zeros;\nsetp.ne.u32 zeros, %2, 0;\ncp.async.cg.shared.global [%0], [%1], 16, "
                  "zeros;\n}" ::"r"(to),
@@ -189,6 +197,12 @@ DEVICE void cp_async_evict_first_if(bool wanted, uint32_t to, const void *from) 
     }
 }
 
+DEVICE void cp_async_if(bool wanted, uint32_t to, const void *from) {
+    if (wanted) {
+        cp_async(to, from);
+    }
+}
+
 DEVICE void cp_async_commit() {}
 
 template <int PENDING> DEVICE void cp_async_wait() {}
@@ -201,6 +215,12 @@ constexpr int L2_FETCH = 64; /* the bytes that L2 takes from memory at a time */
 /* L2 is coherent, so a prefetch is safe even while an earlier kernel still writes there. */
 DEVICE void prefetch_l2(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+DEVICE void prefetch_l2_if(bool wanted, const void *address) {
+    asm volatile(
+        "{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %1, 0;\n@wanted prefetch.global.L2 [%0];\n}" ::"l"(address),
+        "r"(static_cast<uint32_t>(wanted)));
 }
 
 DEVICE void prefetch_l1(const void *address) {

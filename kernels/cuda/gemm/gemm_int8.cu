@@ -5,11 +5,17 @@
 #include "kernels/cuda/gemm/byte_limbs.cuh"
 #include "kernels/cuda/gemm/gemm_mma.cuh"
 
-struct byte_product {
+template <int TILES, int TOKENS> struct byte_product {
+    static constexpr int TYPE = LS_Q4_K;
+    static constexpr int STEP = ls_step_quarters(TOKENS);
     using sum = int32_t;
-    static constexpr int CODEBOOKS = ls_type_group_of(LS_Q4_K);
-    static constexpr bool IS_WIDE = false;
-    static constexpr bool HAS_MINIMUMS = true;
+
+    k_quant_block<TYPE> halves[2][2];
+    uint2 nibbles[STEP][2 * TILES];
+    uint32_t both_factors[STEP][2 * TILES];
+
+    METHOD byte_product(const fragment_source (&rows)[TILES][2])
+        : halves{{rows[0][0], rows[0][1]}, {rows[TILES - 1][0], rows[TILES - 1][1]}} {}
 
     /* The factors of a quarter's two groups, in the low bytes. */
     static METHOD uint32_t factors_of(const char *block, int quarter) {
@@ -31,20 +37,27 @@ struct byte_product {
     }
 
     /* A quarter is two groups, in the low and the high nibbles of 32 bytes. A lane takes eight neighbours of each. */
-    template <int TILES, int TOKENS>
-    static METHOD void add_quarter(const warp_operands<TILES, TOKENS> &from, int quarter,
-                                   int32_t (&acc)[TILES][TOKENS / 2]) {
-        const int fragment = from.rows[0][0].fragment;
-        const uint32_t lane_at = from.tokens + from.loader.smem_tile(quarter) +
-                                 smem_tile_offset(0, fresh_lane() / ROW_LANES, byte_limbs_vec16(fragment));
-        uint2 nibbles[2 * TILES];
-        uint32_t both_factors[2 * TILES];
+    METHOD void prepare(int quarter, int) {
 #pragma unroll
         for (int half = 0; half < 2 * TILES; half++) {
-            const char *block = from.rows[half / 2][half % 2].k_block;
-            nibbles[half] = reinterpret_cast<const uint2 *>(block + VEC16 + quarter * LS_GROUP)[fragment];
-            both_factors[half] = factors_of(block, quarter);
+            k_quant_block<TYPE> &row = halves[half / 2][half % 2];
+            nibbles[quarter % STEP][half] =
+                reinterpret_cast<const uint2 *>(row.block + VEC16 + quarter * LS_GROUP)[row.fragment];
+            both_factors[quarter % STEP][half] = factors_of(row.block, quarter);
+            if (quarter + 1 == QUARTERS) {
+                row.head = load_words(row.block);
+                row.unpack_head();
+                row.unit /= OPERAND_STEPS;
+            }
         }
+    }
+
+    template <typename Load>
+    METHOD void multiply(int quarter, uint32_t first, int32_t (&acc)[TILES][TOKENS / 2], Load load) const {
+        const int lane = fresh_lane();
+        const uint32_t lane_at = first + smem_tile_offset(0, lane / ROW_LANES, byte_limbs_vec16(lane % ROW_LANES));
+        load(0);
+        load(1);
         /* Unrolled, so many MMAs would be started at once that their sums would spill. */
 #pragma unroll 1
         for (int group = 0; group < 2; group++) {
@@ -52,9 +65,10 @@ struct byte_product {
             int32_t factors[TILES][2];
 #pragma unroll
             for (int half = 0; half < 2 * TILES; half++) {
-                codes[half / 2][half % 2] = nibbles[half].x >> group * 4 & 0x0F0F0F0F;
-                codes[half / 2][half % 2 + 2] = nibbles[half].y >> group * 4 & 0x0F0F0F0F;
-                factors[half / 2][half % 2] = static_cast<int32_t>(permute(both_factors[half], 0, 0x4440 + group));
+                codes[half / 2][half % 2] = nibbles[quarter % STEP][half].x >> group * 4 & 0x0F0F0F0F;
+                codes[half / 2][half % 2 + 2] = nibbles[quarter % STEP][half].y >> group * 4 & 0x0F0F0F0F;
+                factors[half / 2][half % 2] =
+                    static_cast<int32_t>(permute(both_factors[quarter % STEP][half], 0, 0x4440 + group));
             }
             const char *tokens = shared_pointer<const char>(lane_at ^ group * VEC16);
 #pragma unroll
@@ -68,34 +82,19 @@ struct byte_product {
         }
     }
 
-    template <int TILES, int TOKENS>
-    static METHOD void multiply(int, const warp_operands<TILES, TOKENS> &from, int32_t (&acc)[TILES][TOKENS / 2],
-                                k_block_units<true> (&units)[TILES]) {
-#pragma unroll
-        for (int quarter = 0; quarter < QUARTERS; quarter++) {
-            if (quarter > 0) {
-                from.loader.begin_quarter(quarter);
-            }
-            add_quarter(from, quarter, acc);
-        }
-#pragma unroll
-        for (int tile = 0; tile < TILES; tile++) {
-            k_quant_block<LS_Q4_K> halves[2] = {from.rows[tile][0], from.rows[tile][1]};
-#pragma unroll
-            for (auto &half : halves) {
-                half.head = load_words(half.block);
-                half.unpack_head();
-                half.unit /= OPERAND_STEPS;
-            }
-            units[tile] = halves;
-        }
-    }
-
     static METHOD int32_t carry(int32_t low_sum, float scale) {
         return is_refined(scale) ? ls_round_low_sum(low_sum) : 0;
     }
 };
 
+struct byte_products {
+    static constexpr int TYPE_GROUP = ls_type_group_of(LS_Q4_K);
+
+    template <int TILES, int TOKENS, typename Visitor> static METHOD void with_product(int, Visitor visit) {
+        visit(static_cast<byte_product<TILES, TOKENS> *>(nullptr));
+    }
+};
+
 int launch_gemm_int8(const ls_matmul_args &args, const ls_launch_config *how) {
-    return launch_product<byte_product>(args, how);
+    return launch_products<byte_products>(args, how);
 }

@@ -5,91 +5,62 @@
  *         serves twice as many MMAs, without which shared memory would be the limit.
  * Sums    a K block in one set of accumulators, and its K slice in another.
  * Loads   by TMA, by cp.async or through registers: see gemm_mma_loader.cuh.
- * A Product policy multiplies one pass over a K block: f16_product here, or byte_product in gemm_int8.cu. */
+ * The instruction is a policy: f16_product here, or byte_product in gemm_int8.cu. */
 #ifndef LS_CUDA_GEMM_GEMM_MMA_CUH
 #define LS_CUDA_GEMM_GEMM_MMA_CUH
 
 #include "kernels/cuda/gemm/gemm_mma_loader.cuh"
 #include "kernels/cuda/gemm/uneven.cuh"
 
-/* What a Product works on. */
-template <int TILES, int TOKENS> struct warp_operands {
-    tile_loader<TOKENS> &loader;
-    fragment_source rows[TILES][2];
-    uint32_t tokens; /* the address of the warp's first token, in the first smem tile */
-    uneven_place place;
-    float (&slice)[TILES][TOKENS / 2];
-};
+#include <type_traits>
 
-template <int TYPE_GROUP, bool LSX = false> struct f16_product {
+/* A product serves one warp for one pass over a K block. prepare(quarter) takes that quarter's weights from their stage
+ * into registers, which have room for a step's. multiply(quarter) then takes the smem tile whose first row for this warp
+ * is at `tokens`. On its way it calls load(0) and load(1). */
+template <int WEIGHT_TYPE, int TILES, int TOKENS> struct f16_product {
+    static constexpr int TYPE = WEIGHT_TYPE;
+    static constexpr int STEP = ls_step_quarters(TOKENS);
+    static constexpr int SIXTEENS = TOKENS / 16;
     using sum = float;
-    static constexpr int CODEBOOKS = TYPE_GROUP;
-    static constexpr bool IS_WIDE = ls_is_wide_group(TYPE_GROUP);
-    static constexpr bool HAS_MINIMUMS = TYPE_GROUP == ls_type_group_of(LS_Q4_K);
 
-    template <int TYPE, int TILES, int TOKENS>
-    static METHOD void multiply_type(const warp_operands<TILES, TOKENS> &from, float (&acc)[TILES][TOKENS / 2],
-                                     k_block_units<true> (&units)[TILES]) {
-        dequantizer<TYPE> halves[2][2] = {{from.rows[0][0], from.rows[0][1]},
-                                          {from.rows[TILES - 1][0], from.rows[TILES - 1][1]}};
-        const int lane = fresh_lane();
-        const uint32_t lane_at = from.tokens + smem_tile_offset(0, lane / 16 * 8 + lane % 8, lane / 8 % 2);
-#pragma unroll
-        for (int quarter = 0; quarter < QUARTERS; quarter++) {
-            if (quarter > 0) {
-                from.loader.begin_quarter(quarter);
-            }
-            uint32_t a[TILES][QUARTER_MMAS][4];
-#pragma unroll
-            for (int tile = 0; tile < TILES; tile++) {
-                fetch_quarter(halves[tile], quarter);
-            }
-#pragma unroll
-            for (int tile = 0; tile < TILES; tile++) {
-                constexpr bool HAS_LOW_LIMBS = ls_rule_of(TYPE) == LS_FLOAT_RULE;
-                HAS_LOW_LIMBS &&from.loader.pass == LOW_WEIGHTS
-                    ? dequantize_quarter<HAS_LOW_LIMBS>(halves[tile], quarter, a[tile])
-                    : dequantize_quarter(halves[tile], quarter, a[tile]);
-            }
-#pragma unroll
-            for (int i = 0; i < QUARTER_MMAS * TOKENS / 16; i++) {
-                const int s = i / (TOKENS / 16);
-                const int sixteen = i % (TOKENS / 16);
-                uint32_t b[4];
-                ldmatrix(b,
-                         ((lane_at + from.loader.smem_tile(quarter)) ^ s * 2 * VEC16) + sixteen * 16 * SMEM_TILE_ROW);
-#pragma unroll
-                for (int tile = 0; tile < TILES; tile++) {
-                    mma(acc[tile] + sixteen * 8, a[tile][s], b[0], b[1]);
-                    mma(acc[tile] + sixteen * 8 + 4, a[tile][s], b[2], b[3]);
-                }
-                /* Else ptxas starts so many loads at once that sums spill. */
-                if (!LSX && TILES == 2 && i == QUARTER_MMAS * TOKENS / 32 - 1) {
-                    scheduling_barrier(from.loader.args.k >> 31);
-                }
-            }
-        }
+    dequantizer<TYPE> halves[2][2];
+    uint32_t a[STEP][TILES][QUARTER_MMAS][4];
+
+    METHOD f16_product(const fragment_source (&rows)[TILES][2])
+        : halves{{rows[0][0], rows[0][1]}, {rows[TILES - 1][0], rows[TILES - 1][1]}} {}
+
+    METHOD void prepare(int quarter, int pass) {
+        constexpr bool HAS_LOW_LIMBS = ls_rule_of(TYPE) == LS_FLOAT_RULE;
 #pragma unroll
         for (int tile = 0; tile < TILES; tile++) {
-            if constexpr (ls_has_minimums(TYPE)) {
-                units[tile] = halves[tile];
+            fetch_quarter(halves[tile], quarter);
+            if (HAS_LOW_LIMBS && pass == LOW_WEIGHTS) {
+                dequantize_quarter<HAS_LOW_LIMBS>(halves[tile], quarter, a[quarter % STEP][tile]);
             } else {
-                units[tile] = {};
-                units[tile].units[0] = halves[tile][0].unit;
-                units[tile].units[1] = halves[tile][1].unit;
-            }
-            /* What the MMAs give an uneven block is 0, so the order of the two additions does not matter. */
-            if (from.loader.pass == HIGH_LIMBS) {
-                uneven_rows<TYPE>(halves[tile])
-                    .template add_to<TOKENS / 2>(
-                        from.loader.args, from.loader.ctx, from.place,
-                        [&](int half) INLINED { return from.rows[tile][half].k_block; }, from.slice[tile]);
+                dequantize_quarter(halves[tile], quarter, a[quarter % STEP][tile]);
             }
         }
     }
 
-    template <typename... Operands> static METHOD void multiply(int type, Operands &...operands) {
-        with_weight_type<TYPE_GROUP>(type, [&](auto tag) INLINED { multiply_type<tag.value>(operands...); });
+    template <typename Load>
+    METHOD void multiply(int quarter, uint32_t tokens, float (&acc)[TILES][TOKENS / 2], Load load) const {
+        const int lane = fresh_lane();
+        const uint32_t lane_at = tokens + smem_tile_offset(0, lane / 16 * 8 + lane % 8, lane / 8 % 2);
+#pragma unroll
+        for (int i = 0; i < QUARTER_MMAS * SIXTEENS; i++) {
+            const int s = i / SIXTEENS;
+            const int sixteen = i % SIXTEENS;
+            uint32_t b[4];
+            ldmatrix(b, (lane_at ^ s * 2 * VEC16) + sixteen * 16 * SMEM_TILE_ROW);
+#pragma unroll
+            for (int tile = 0; tile < TILES; tile++) {
+                mma(acc[tile] + sixteen * 8, a[quarter % STEP][tile][s], b[0], b[1]);
+                mma(acc[tile] + sixteen * 8 + 4, a[quarter % STEP][tile][s], b[2], b[3]);
+            }
+            if (i == 2 || i == 5) {
+                load(i == 5);
+            }
+        }
     }
 
     static METHOD float carry(float low_sum, float scale) {
@@ -97,38 +68,21 @@ template <int TYPE_GROUP, bool LSX = false> struct f16_product {
     }
 };
 
-/* Scales a K block and adds it to its K slice. `scales` and `sums` are at the warp's first token. */
-template <bool MINIMUMS, typename Sum, int TILES, int ACC>
-DEVICE void add_k_block(const k_block_units<true> (&units)[TILES], uint32_t scales, uint32_t sums, int strip_bytes,
-                        bool is_unscaled, const Sum (&acc)[TILES][ACC], float (&slice)[TILES][ACC]) {
-    const int lane = fresh_lane();
-    uint32_t b[4] = {};
-#pragma unroll
-    for (int i = 0; i < ACC; i += 4) {
-        if (MINIMUMS && i % 8 == 0) {
-            ldmatrix(b, sums + lane / 8 % 2 * strip_bytes + (2 * i + lane / 16 * 8 + lane % 8) * VEC16);
-        }
-        const float2 pair = is_unscaled ? float2{1.0F, 1.0F} : scales_of(scales, i);
-#pragma unroll
-        for (int tile = 0; tile < TILES; tile++) {
-            float minimums[4] = {};
-            if constexpr (MINIMUMS) {
-                mma(minimums, units[tile].minimums, b[i % 8 / 2], b[i % 8 / 2 + 1]);
-            }
-#pragma unroll
-            for (int n = i; n < i + 4; n++) {
-                const float sum = static_cast<float>(acc[tile][n]);
-                const float value =
-                    MINIMUMS ? units[tile].value(n, sum, minimums[n % 4]) : sum * units[tile].units[n / 2 % 2];
-                slice[tile][n] = fmaf(value, fabsf(n % 2 ? pair.y : pair.x), slice[tile][n]);
-            }
-        }
-    }
-}
+/* The products of a kernel, one for each of its weight types. */
+template <int GROUP> struct f16_products {
+    static constexpr int TYPE_GROUP = GROUP;
 
-template <typename Product, int TOKENS> struct mma_warp {
-    static constexpr int TILES = ls_warp_tiles(TOKENS, Product::IS_WIDE);
+    template <int TILES, int TOKENS, typename Visitor> static METHOD void with_product(int type, Visitor visit) {
+        with_weight_type<GROUP>(
+            type, [&](auto tag) INLINED { visit(static_cast<f16_product<tag.value, TILES, TOKENS> *>(nullptr)); });
+    }
+};
+
+template <typename Products, int TOKENS> struct mma_warp {
+    static constexpr int TILES = ls_warp_tiles(TOKENS, ls_is_wide_group(Products::TYPE_GROUP));
     static constexpr int ACC = TOKENS / 2;
+    static constexpr int STEP = tile_loader<TOKENS>::STEP;
+    static constexpr int STEPS = tile_loader<TOKENS>::STEPS;
 
     tile_loader<TOKENS> &loader;
     const char *memory;
@@ -164,50 +118,124 @@ template <typename Product, int TOKENS> struct mma_warp {
         return TOKENS <= LS_MOST_SLICE_SPLIT_TOKENS && ls_splits_k_slices(&loader.args);
     }
 
-    /* The last tile of an expert may have nothing for a warp, which then only loads. */
+    /* The last tile of an expert may have nothing for a warp, which then only loads. Split-K wants every term. */
     METHOD bool has_tokens() const {
-        return first_token < loader.work.expert_tile.count;
+        return first_token < loader.work.expert_tile.count || loader.args.split_k > 1;
     }
 
     METHOD uint32_t scales() const {
         return loader.memory + loader.header(loader.work.k_block) + first_token * sizeof(float);
     }
 
-    METHOD warp_operands<TILES, TOKENS> operands() {
-        const ls_expert_tile mine = tokens(loader.work.expert_tile);
-        const uneven_place place = {loader.work.k_block, mine.first, mine.count, !is_unscaled()};
-        warp_operands<TILES, TOKENS> from = {loader, {}, loader.memory + first_token * SMEM_TILE_ROW, place, slice};
-        const int at = loader.work.k_block * loader.format().k_block_bytes;
-        const uint32_t offsets = misaligned + (at & (VEC16 - 1)) * 0x01010101U;
+    METHOD void find_rows(weight_format format, fragment_source (&rows)[TILES][2]) const {
+        const int at = loader.work.k_block * format.k_block_bytes;
+        const uint32_t offsets = format.is_aligned ? 0 : misaligned + (at & (VEC16 - 1)) * 0x01010101U;
         const char *first = memory + loader.stage(loader.work.k_block) + rows_at;
         const int fragment = fresh_lane() % ROW_LANES;
 #pragma unroll
         for (int half = 0; half < 2 * TILES; half++) {
-            from.rows[half / 2][half % 2] = {first + loader.row_step(half) + (offsets >> 8 * half & (VEC16 - 1)),
-                                             fragment, memory + loader.args.memory.codebook_at};
+            rows[half / 2][half % 2] = {first + loader.rows_before(half) * format.pitch +
+                                            (offsets >> 8 * half & (VEC16 - 1)),
+                                        fragment, memory + loader.args.memory.codebook_at};
         }
-        return from;
     }
 
-    /* Runs every pass over a K block from `pass` on. The sums of the low limbs are carried into the last. */
-    METHOD void multiply(int pass, typename Product::sum (&acc)[TILES][ACC], k_block_units<true> (&units)[TILES]) {
-#pragma unroll 1
-        for (;; pass--) {
-            loader.begin_pass(pass);
-            if (has_tokens()) {
-                const warp_operands<TILES, TOKENS> from = operands();
-                Product::multiply(loader.format().type, from, acc, units);
-            } else {
+    /* Scales the eight accumulators from `first` on and adds them to their K slice. */
+    template <bool MINIMUMS, typename Sum>
+    METHOD void add_to_slice(int first, const k_block_units<MINIMUMS> (&units)[TILES], const Sum (&acc)[TILES][ACC]) {
+        uint32_t sums[4] = {};
+        if constexpr (MINIMUMS) {
+            const int lane = fresh_lane();
+            const int width = loader.args.tile.tokens;
+            ldmatrix(sums, loader.memory + loader.header(loader.work.k_block) + gemm_loads::header_bytes(width, false) +
+                               (lane / 8 % 2 * width + first_token + 2 * first + lane / 16 * 8 + lane % 8) * VEC16);
+        }
 #pragma unroll
-                for (int quarter = 1; quarter < QUARTERS; quarter++) {
-                    loader.begin_quarter(quarter);
+        for (int i = first; i < first + 8; i += 4) {
+            const float2 loaded = scales_of(scales(), i);
+            const float2 pair = is_unscaled() ? float2{1.0F, 1.0F} : loaded;
+#pragma unroll
+            for (int tile = 0; tile < TILES; tile++) {
+                float minimums[4] = {};
+                if constexpr (MINIMUMS) {
+                    mma(minimums, units[tile].minimums, sums[i % 8 / 2], sums[i % 8 / 2 + 1]);
                 }
-                memset(units, 0, sizeof units);
+#pragma unroll
+                for (int n = i; n < i + 4; n++) {
+                    const float value = units[tile].value(n, static_cast<float>(acc[tile][n]), minimums[n % 4]);
+                    slice[tile][n] = fmaf(value, fabsf(n % 2 ? pair.y : pair.x), slice[tile][n]);
+                }
             }
-            if (__builtin_expect(pass == HIGH_LIMBS, 1)) {
-                return;
+        }
+    }
+
+    /* What the MMAs give an uneven block is 0, so the order of the two additions does not matter. */
+    template <typename Product>
+    METHOD void add_uneven(const Product &product, const fragment_source (&rows)[TILES][2]) {
+        const ls_expert_tile mine = tokens(loader.work.expert_tile);
+        const uneven_place place = {loader.work.k_block, mine.first, loader.pass == HIGH_LIMBS ? mine.count : 0,
+                                    !is_unscaled()};
+#pragma unroll
+        for (int tile = 0; tile < TILES; tile++) {
+            uneven_rows<Product::TYPE>(product.halves[tile])
+                .template add_to<ACC>(
+                    loader.args, loader.ctx, place, [&](int half) INLINED { return rows[tile][half].k_block; },
+                    slice[tile]);
+        }
+    }
+
+    template <typename Product, typename Units>
+    METHOD void run_pass(typename Product::sum (&acc)[TILES][ACC], Units (&units)[TILES]) {
+        constexpr weight_format FORMAT = format_of(Product::TYPE);
+        fragment_source rows[TILES][2];
+        find_rows(FORMAT, rows);
+        Product product(rows);
+#pragma unroll
+        for (int quarter = 0; quarter < QUARTERS; quarter++) {
+            const int step = quarter / STEP;
+            if (quarter == QUARTERS - STEP) {
+#pragma unroll
+                for (int ahead = quarter; ahead < QUARTERS; ahead++) {
+                    product.prepare(ahead, loader.pass);
+                }
+                add_uneven(product, rows);
             }
-            if (pass == LOW_ACTIVATIONS) {
+            if (quarter % STEP == 0) {
+                loader.begin_step(FORMAT, step);
+            }
+            if (step + 1 < STEPS) {
+                product.prepare(quarter, loader.pass);
+            }
+            const auto load = [&](int piece) INLINED {
+                if (quarter % STEP == 0) {
+                    loader.continue_step(FORMAT, step, piece);
+                }
+            };
+            product.multiply(quarter, loader.memory + loader.smem_tile(quarter) + first_token * SMEM_TILE_ROW, acc,
+                             load);
+        }
+#pragma unroll
+        for (int tile = 0; tile < TILES; tile++) {
+            units[tile] = product.halves[tile];
+        }
+    }
+
+    /* Runs up to the end of a term of the sum. The sums of a K block's low limbs are carried into its last pass. */
+    template <typename Product> METHOD void mainloop() {
+        typename Product::sum acc[TILES][ACC] = {};
+        bool has_ended = false;
+#pragma unroll 1
+        do {
+            k_block_units<ls_has_minimums(Product::TYPE)> units[TILES];
+            run_pass<Product>(acc, units);
+            if (__builtin_expect(loader.pass == HIGH_LIMBS, 1)) {
+#pragma unroll
+                for (int first = 0; first < ACC; first += 8) {
+                    add_to_slice(first, units, acc);
+                }
+                has_ended = loader.work.advance() || is_unscaled();
+                memset(acc, 0, sizeof acc);
+            } else if (loader.pass == LOW_ACTIVATIONS) {
 #pragma unroll
                 for (int i = 0; i < TILES * ACC; i += 2) {
                     const float2 pair = scales_of(scales(), i % ACC);
@@ -216,16 +244,21 @@ template <typename Product, int TOKENS> struct mma_warp {
                     sums[1] = Product::carry(sums[1], pair.y);
                 }
             }
-        }
+        } while (!has_ended);
     }
 
-    METHOD void add(const k_block_units<true> (&units)[TILES], const typename Product::sum (&acc)[TILES][ACC]) {
-        const int width = loader.args.tile.tokens;
-        const uint32_t sums = loader.memory + loader.header(loader.work.k_block) +
-                              gemm_loads::header_bytes(width, false) + first_token * VEC16;
-        Product::HAS_MINIMUMS &&loader.format().has_minimums
-            ? add_k_block<Product::HAS_MINIMUMS>(units, scales(), sums, width * VEC16, is_unscaled(), acc, slice)
-            : add_k_block<false>(units, scales(), sums, 0, is_unscaled(), acc, slice);
+    METHOD void only_load() {
+        const weight_format format = loader.layout.formats[loader.part];
+#pragma unroll 1
+        while (!loader.work.is_done()) {
+#pragma unroll
+            for (int step = 0; step < STEPS; step++) {
+                loader.begin_step(format, step);
+                loader.continue_step(format, step, 0);
+                loader.continue_step(format, step, 1);
+            }
+            loader.work.k_block += loader.pass == HIGH_LIMBS;
+        }
     }
 
     /* Hands on the K slice that `k_block` has ended. */
@@ -244,29 +277,23 @@ template <typename Product, int TOKENS> struct mma_warp {
         }
     }
 
-    METHOD void mainloop() {
+    METHOD void run() {
+        loader.start_activations();
+        if (!has_tokens()) {
+            only_load();
+            return;
+        }
         float4 totals[TILES][ACC / 4];
-        int pass = loader.start_activations();
 #pragma unroll 1
         do {
-            typename Product::sum acc[TILES][ACC] = {};
-            k_block_units<true> units[TILES];
-            multiply(pass, acc, units);
-            pass = loader.follows() ? loader.next_pass() : HIGH_LIMBS;
-            loader.release_stage();
-            add(units, acc);
-            const int k_block = loader.work.k_block;
-            if (__builtin_expect(loader.work.advance(), 0) || is_unscaled()) {
-                end_term(k_block, totals);
-            }
+            Products::template with_product<TILES, TOKENS>(
+                loader.args.parts[loader.part].type,
+                [&](auto *product) INLINED { mainloop<std::remove_pointer_t<decltype(product)>>(); });
+            end_term(loader.work.k_block - 1, totals);
         } while (!loader.work.is_done());
-    }
-
-    METHOD void run() {
-        mainloop();
         const tile_job work = job();
 #pragma unroll 1
-        for (int tile = 0; tile < TILES && loader.args.split_k == 1 && has_tokens(); tile++) {
+        for (int tile = 0; tile < TILES && loader.args.split_k == 1; tile++) {
             const warp_tile rows(loader.args, loader.layout.jobs.tiles, work.row_tile, loader.args.tile.rows,
                                  first_tile + tile);
             rows.gated ? store_tile<true>(loader.args, loader.ctx, rows, tokens(work.expert_tile), slice[0])
@@ -279,7 +306,7 @@ template <typename Product, int TOKENS> struct mma_warp {
     }
 };
 
-template <typename Product, int TOKENS>
+template <typename Products, int TOKENS>
 static __global__ void __launch_bounds__(ls_most_mma_warps(TOKENS) * WARP, 1)
     gemm_mma_kernel(const __grid_constant__ kernel_context ctx, const __grid_constant__ ls_matmul_args args,
                     const __grid_constant__ mma_layout layout, const __grid_constant__ weight_tensor_maps tma) {
@@ -289,7 +316,8 @@ static __global__ void __launch_bounds__(ls_most_mma_warps(TOKENS) * WARP, 1)
     if (HAS_TMA && layout.uses_tma) {
         if (threadIdx.x == 0) {
             mbarrier_init(shared_address(&barriers.activations), 1);
-            mbarrier_init(shared_address(&barriers.weights), 1);
+            mbarrier_init(shared_address(barriers.stages), 1);
+            mbarrier_init(shared_address(barriers.stages + 1), 1);
         }
         fence_barrier_init();
         __syncthreads();
@@ -302,45 +330,41 @@ static __global__ void __launch_bounds__(ls_most_mma_warps(TOKENS) * WARP, 1)
     if (loader.work.expert_tile.count == 0) {
         return;
     }
-    loader.load_weights(loader.work.k_block);
-    load_codebook<Product::CODEBOOKS>(args, tile_memory + args.memory.codebook_at);
-    mma_warp<Product, TOKENS> warp(loader, tile_memory);
+    loader.start_weights();
+    load_codebook<Products::TYPE_GROUP>(args, tile_memory + args.memory.codebook_at);
+    mma_warp<Products, TOKENS> warp(loader, tile_memory);
     if (can_prefetch) {
         pdl_wait(ctx);
     }
     warp.run();
 }
 
-template <typename Product> static int launch_product(const ls_matmul_args &args, const ls_launch_config *how) {
+template <typename Products> static int launch_products(const ls_matmul_args &args, const ls_launch_config *how) {
     const int warp_tokens = ls_warp_tokens(args.tile.tokens);
-    const int warps = ls_mma_warps(args.tile, Product::IS_WIDE);
+    const int warps = ls_mma_warps(args.tile, ls_is_wide_group(Products::TYPE_GROUP));
     mma_layout layout = {};
     layout.jobs = lay_out_jobs(args, 1);
     for (int part = 0; part < args.part_count; part++) {
-        const int type = args.parts[part].type;
-        layout.parts[part] = {type, static_cast<int>(args.parts[part].row_bytes), ls_k_block_bytes(type), ls_row_pitch(type),
-                              ls_rule_of(type) == LS_FLOAT_RULE ? LOW_WEIGHTS : LOW_ACTIVATIONS, ls_has_minimums(type)};
+        layout.formats[part] = format_of(args.parts[part].type);
     }
     layout.row_warps = warps / (args.tile.tokens / warp_tokens);
     layout.warp_halves = args.tile.rows / HALF_ROWS / warps;
     layout.quarter_bytes = int64_t{ls_slot_pitch(&args)} * SMEM_TILE_ROW;
     layout.turn_bytes = gemm_mma_loads::turn_bytes(warps * WARP, warp_tokens);
     layout.uses_tma = ls_table_loader(args.table) == LS_TMA;
+    layout.branches = layout.uses_tma || layout.turn_bytes < gemm_loads::smem_tile_bytes(args.tile.tokens);
+    layout.slots = ls_slot_pitch(&args);
+    layout.headers_at = layout.quarter_bytes * QUARTERS * layout.jobs.k_blocks;
+    layout.header_step = int64_t{layout.slots} * gemm_loads::header_bytes(1, true);
+    layout.lsx = getenv("LSX_SKIP") ? atoi(getenv("LSX_SKIP")) : 0;
     const weight_tensor_maps tma = layout.uses_tma ? tensor_maps_of(args) : weight_tensor_maps{};
     const grid_shape shape = {layout.jobs.jobs, warps * WARP, args.memory.bytes};
-    return warp_tokens == 64 ? launch<gemm_mma_kernel<Product, 64>>(how, shape, args, layout, tma)
-                             : launch<gemm_mma_kernel<Product, 32>>(how, shape, args, layout, tma);
+    return warp_tokens == 64 ? launch<gemm_mma_kernel<Products, 64>>(how, shape, args, layout, tma)
+                             : launch<gemm_mma_kernel<Products, 32>>(how, shape, args, layout, tma);
 }
 
 template <int TYPE_GROUP> int launch_gemm_mma(const ls_matmul_args &args, const ls_launch_config *how) {
-#ifdef LS_WITH_HOPPER
-    if constexpr (TYPE_GROUP == LS_TYPE_GROUP_COMMON) {
-        if (getenv("LSX_FREE")) {
-            return launch_product<f16_product<TYPE_GROUP, true>>(args, how);
-        }
-    }
-#endif
-    return launch_product<f16_product<TYPE_GROUP>>(args, how);
+    return launch_products<f16_products<TYPE_GROUP>>(args, how);
 }
 
 #endif

@@ -1,8 +1,11 @@
 /* The loader of the mma.sync GEMM. Every thread of a block calls each method.
  *
  * A pass over a K block takes two or four steps, and each step has its activations in one of two buffers. A step waits
- * for its own, meets the block at a barrier, and then starts to load those of the next. The first step of a K block's
- * last pass also starts the next K block's header and weights. */
+ * for its own, meets the block at a barrier, and then loads those of the next. In a K block's last pass, the first step
+ * also loads the next header. By the last step the weights are in registers, so that one refills their stage.
+ *
+ * TMA and the rare cases are issued behind a branch, in begin_step. The usual copies by cp.async are predicated, in
+ * continue_step, so that they can lie between the MMAs. */
 #ifndef LS_CUDA_GEMM_GEMM_MMA_LOADER_CUH
 #define LS_CUDA_GEMM_GEMM_MMA_LOADER_CUH
 
@@ -10,26 +13,35 @@
 #include "kernels/cuda/gemm/tile_job.cuh"
 #include "kernels/cuda/gemm/weight_tma.cuh"
 
-/* What the launcher works out for the kernel. */
-struct part_format {
-    int type, row_bytes, k_block_bytes, pitch, first_refined_pass;
-    bool has_minimums;
+struct weight_format {
+    int k_block_bytes, pitch, first_refined_pass;
+    bool is_aligned, has_minimums;
 };
 
+LS_CONSTANT_FN weight_format format_of(int type) {
+    return {ls_k_block_bytes(type), ls_row_pitch(type),
+            ls_rule_of(type) == LS_FLOAT_RULE ? LOW_WEIGHTS : LOW_ACTIVATIONS, ls_max_row_offset(type) == 0,
+            ls_has_minimums(type)};
+}
+
+/* What the launcher works out for the kernel. */
 struct mma_layout {
     job_layout jobs;
-    part_format parts[LS_MATMUL_PARTS];
-    int64_t quarter_bytes; /* of all slots in scratch */
-    int row_warps;         /* side by side along the rows */
-    int warp_halves;       /* halves of warp tiles that each warp loads: 1 or 2 */
-    int turn_bytes;        /* of an smem tile, that the block loads in one turn */
+    weight_format formats[LS_MATMUL_PARTS];
+    int64_t quarter_bytes;           /* of all slots in scratch */
+    int64_t headers_at, header_step; /* in scratch: the first K block's scales, and from one to the next */
+    uint32_t slots;
+    int row_warps;   /* side by side along the rows */
+    int warp_halves; /* halves of warp tiles that each warp loads: 1 or 2 */
+    int turn_bytes;  /* of an smem tile, that the block loads in one turn */
     bool uses_tma;
+    bool branches; /* a step needs TMA, or more than one turn */
+    int lsx;
 };
 
-/* With TMA, one load of each kind is in flight at a time. A job starts at an even K block, so the phases follow from the
- * numbers of the step and of the K block. */
+/* For TMA. A pass has an even number of steps, so the phase of the first barrier follows from the step's number. */
 struct mma_barriers {
-    uint64_t activations, weights;
+    uint64_t activations, stages[2];
 };
 
 /* What follows from these is computed where it is used. Else the compiler would compute every address of the main loop
@@ -47,7 +59,7 @@ template <int WARP_TOKENS> struct tile_loader {
     static constexpr int STEPS = QUARTERS / STEP;
     static constexpr int RUN = gemm_mma_loads::run(WARP_TOKENS);
     static constexpr int TURN = ROW_LANES * VEC16; /* bytes of a row in one turn */
-    static constexpr int L2_LINE = 128;
+    static constexpr int PREFETCHED = 64;          /* bytes that one prefetch brings */
 
     const ls_matmul_args &args;
     const kernel_context &ctx;
@@ -55,11 +67,11 @@ template <int WARP_TOKENS> struct tile_loader {
     const weight_tensor_maps &tma;
     uint32_t memory, barriers;
     tile_job work;
-    int part, first_row;
+    int part, first_row, row_bytes, first_k_block;
     const char *rows[2];  /* that this lane loads with three others */
     int rows_to;          /* the offset of the first of them in a stage */
     const char *operands; /* this thread's first vec16 of the next step to load */
-    int pass = HIGH_LIMBS;
+    int pass = HIGH_LIMBS, next_pass = HIGH_LIMBS;
 
     METHOD tile_loader(const ls_matmul_args &all, const kernel_context &context, const mma_layout &laid_out,
                        const weight_tensor_maps &maps, const char *shared, const mma_barriers &both)
@@ -67,18 +79,16 @@ template <int WARP_TOKENS> struct tile_loader {
           barriers(opaque(static_cast<int>(shared_address(&both)))), work(all, context, laid_out.jobs, blockIdx.x) {
         part = static_cast<int>(warp_tile_at(0).part - args.parts);
         first_row = warp_tile_at(0).first_row;
+        row_bytes = static_cast<int>(args.parts[part].row_bytes);
+        first_k_block = work.k_block;
         const int first_half = warp_index() * layout.warp_halves;
 #pragma unroll
         for (int i = 0; i < 2; i++) {
             const int half = first_half + (i & (layout.warp_halves - 1));
             rows[i] = warp_tile_at(half / 2).weights_of(work.expert_tile.expert, half % 2, lane_index() / ROW_LANES);
         }
-        rows_to = opaque(lane_row(first_half));
+        rows_to = opaque(lane_row(first_half) + lane_index() % ROW_LANES * VEC16);
         operands = ctx.scratch + smem_tile_at(args, work.k_block * QUARTERS, work.expert_tile.first) + thread_at();
-    }
-
-    METHOD const part_format &format() const {
-        return layout.parts[opaque(part)];
     }
 
     METHOD warp_tile warp_tile_at(int index) const {
@@ -104,143 +114,151 @@ template <int WARP_TOKENS> struct tile_loader {
         return args.memory.headers_at + (k_block & 1) * args.memory.header_bytes;
     }
 
-    /* From the start of a stage. */
+    /* The rows of a stage from the first half of a warp tile to the one that lies `halves` further on. */
+    METHOD int rows_before(int halves) const {
+        return stage_row(args.gate != LS_IDENTITY, args.tile.rows, halves / 2, halves % 2);
+    }
+
     METHOD int lane_row(int half) const {
-        return (stage_row(args.gate != LS_IDENTITY, args.tile.rows, half / 2, half % 2) + lane_index() / ROW_LANES) *
-               format().pitch;
+        return (rows_before(half) + lane_index() / ROW_LANES) * layout.formats[part].pitch;
     }
 
-    /* From a lane's row in the first half of a warp tile to its row `halves` further on. */
-    METHOD int row_step(int halves) const {
-        return stage_row(args.gate != LS_IDENTITY, args.tile.rows, halves / 2, halves % 2) * format().pitch;
+    /* A job starts at an even K block. */
+    METHOD uint32_t stage_barrier(int k_block) const {
+        return barriers + offsetof(mma_barriers, stages) + (k_block & (args.memory.stages - 1)) * sizeof(uint64_t);
     }
 
-    METHOD bool follows() const {
-        return work.k_block + 1 < work.end_k_block;
+    /* Whether this is the last pass over the K block, and the job has one that lies so far ahead. */
+    METHOD bool moves_on(int ahead) const {
+        return pass == HIGH_LIMBS && work.k_block + ahead < work.end_k_block;
     }
 
-    METHOD void sync() const {
-        __syncwarp();
-        asm volatile("bar.sync 1, %0;" ::"r"(blockDim.x) : "memory");
+    /* Whether the vec16s of a K block may reach past the end of its row. */
+    METHOD bool ends_row(weight_format format, int k_block) const {
+        return row_bytes - k_block * format.k_block_bytes < format.k_block_bytes + (format.is_aligned ? 0 : VEC16);
     }
 
-    /* If TMA is `wanted`, calls load() in one thread and returns true. */
-    template <typename Load> METHOD bool by_tma(bool wanted, Load load) const {
-        if constexpr (HAS_TMA) {
-            if (wanted && threadIdx.x == 0) {
-                load();
-            }
+    /* Calls copy(to, from, wanted, left) for each of the lane's rows. The counts of bytes start at `from`. */
+    template <typename Copy> METHOD void for_rows(weight_format format, int k_block, Copy copy) const {
+        const int at = k_block * format.k_block_bytes;
+        const int lane_at = fresh_lane() % ROW_LANES * VEC16;
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            const int offset = format.is_aligned ? 0 : low_bits(rows[i] + at, VEC16 - 1);
+            const int wanted = gemm_mma_loads::end(offset, format.k_block_bytes) - lane_at;
+            copy(memory + stage(k_block) + rows_to + rows_before(i) * format.pitch, rows[i] + (at + lane_at - offset),
+                 i < layout.warp_halves ? wanted : 0, row_bytes - at + offset - lane_at);
         }
-        return HAS_TMA && wanted;
     }
 
     /* Loads zeros past the end of a row. */
-    METHOD void load_weights(int k_block) const {
-        const int at = k_block * format().k_block_bytes;
-        const auto copy_tma_tiles = [&]() INLINED {
-            tma.copy_stage(args, memory + stage(k_block), format().pitch, args.tile.rows, part, at, first_row,
-                           work.expert_tile.expert, barriers + offsetof(mma_barriers, weights));
-        };
-        if (by_tma(tma.exist, copy_tma_tiles)) {
-            return;
-        }
-        const int bytes = format().k_block_bytes;
-        const int left = format().row_bytes - at;
-        const int lane_at = fresh_lane() % ROW_LANES * VEC16;
-#pragma unroll
-        for (int i = 0; i < 2 && i < layout.warp_halves; i++) {
-            const int offset = low_bits(rows[i] + at, VEC16 - 1);
-            const char *from = rows[i] + static_cast<uint32_t>(at + lane_at) - offset;
-            uint32_t to = memory + stage(k_block) + rows_to + row_step(i) + lane_at;
-            int wanted = gemm_mma_loads::end(offset, bytes) - lane_at;
-            if (__builtin_expect(left < bytes + VEC16, 0)) {
-#pragma unroll 1
-                for (int byte = 0; byte < wanted; byte += TURN) {
-                    cp_async(to + byte, from + byte, min(max(left + offset - lane_at - byte, 0), VEC16));
+    METHOD void load_any_weights(weight_format format, int k_block) const {
+        if constexpr (HAS_TMA) {
+            if (tma.exist) {
+                if (threadIdx.x == 0) {
+                    tma.copy_stage(args, memory + stage(k_block), format.pitch, args.tile.rows, part,
+                                   k_block * format.k_block_bytes, first_row, work.expert_tile.expert,
+                                   stage_barrier(k_block));
                 }
-                continue;
+                return;
             }
+        }
+        for_rows(format, k_block, [&](uint32_t to, const char *from, int wanted, int left) INLINED {
 #pragma unroll 1
-            for (int done = 0; done < bytes + VEC16; done += 5 * TURN, to += 5 * TURN, from += 5 * TURN) {
+            for (int byte = 0; byte < wanted; byte += TURN) {
+                cp_async(to + byte, from + byte, min(max(left - byte, 0), VEC16));
+            }
+        });
+    }
+
+    METHOD void load_inner_weights(bool loads, weight_format format, int k_block) const {
+        const int most = gemm_mma_loads::end(format.is_aligned ? 0 : VEC16 - 1, format.k_block_bytes);
+        for_rows(format, k_block, [&](uint32_t to, const char *from, int wanted, int) INLINED {
 #pragma unroll
-                for (int byte = 0; byte < 5 * TURN; byte += TURN) {
-                    if (done + byte < wanted) {
-                        cp_async(to + byte, from + byte);
+            for (int byte = 0; byte < most; byte += TURN) {
+                cp_async_if(loads && byte < wanted, to + byte, from + byte);
+            }
+        });
+    }
+
+    /* A single stage has only a step's time to land, so its weights should be in L2 by then. */
+    METHOD void prefetch_weights(bool loads, weight_format format, int k_block) const {
+        const int first = k_block * format.k_block_bytes + fresh_lane() % ROW_LANES * PREFETCHED;
+#pragma unroll
+        for (int at = 0; at < format.k_block_bytes; at += ROW_LANES * PREFETCHED) {
+            const bool wanted = loads && args.memory.stages == 1 && first + at < row_bytes;
+            prefetch_l2_if(wanted, rows[0] + first + at);
+            prefetch_l2_if(wanted && layout.warp_halves == 2, rows[1] + first + at);
+        }
+    }
+
+    METHOD const char *header_in_scratch(int k_block) const {
+        return ctx.scratch + layout.headers_at + k_block * layout.header_step;
+    }
+
+    /* Calls copy(to, from, bytes) for each array of a header. */
+    template <typename Copy> METHOD void for_header(weight_format format, int k_block, Copy copy) const {
+        const uint32_t first = opaque(work.expert_tile.first);
+        const int scale_bytes = gemm_loads::header_bytes(args.tile.tokens, false);
+        const int strip_bytes = args.tile.tokens * VEC16;
+        const char *from = header_in_scratch(k_block);
+        copy(memory + header(k_block), from + first * sizeof(float), scale_bytes);
+#pragma unroll
+        for (int limb = 0; limb < 2; limb++) {
+            if (format.has_minimums) {
+                copy(memory + header(k_block) + scale_bytes + limb * strip_bytes,
+                     from + layout.slots * (sizeof(float) + limb * VEC16) + size_t{first} * VEC16, strip_bytes);
+            }
+        }
+    }
+
+    METHOD void load_header(bool loads, weight_format format, int k_block) const {
+        const int byte = static_cast<int>(fresh_thread()) * VEC16;
+        for_header(format, k_block, [&](uint32_t to, const char *from, int bytes) INLINED {
+            cp_async_if(loads && !(HAS_TMA && layout.uses_tma) && byte < bytes, to + byte, from + byte);
+        });
+    }
+
+    METHOD void load_turn(bool loads, int step, uint32_t done) const {
+#pragma unroll
+        for (int i = 0; i < STEP * RUN; i++) {
+            const int byte = i % RUN * WARP * VEC16;
+            cp_async_if(loads, memory + smem_tile(step * STEP + i / RUN) + thread_at() + done + byte,
+                        operands + i / RUN * layout.quarter_bytes + done + byte);
+        }
+    }
+
+    /* Loads the activations of a step by TMA, with a header if it is `wanted`. Or loads all their turns but the first. */
+    METHOD void load_behind_branch(weight_format format, int step, bool wanted, int k_block) const {
+        const int bytes = gemm_loads::smem_tile_bytes(args.tile.tokens);
+        if constexpr (HAS_TMA) {
+            if (layout.uses_tma) {
+                if (threadIdx.x == 0) {
+                    const int header_bytes = gemm_loads::header_bytes(args.tile.tokens, format.has_minimums);
+                    mbarrier_expect_tx(barriers, STEP * bytes + wanted * header_bytes);
+#pragma unroll
+                    for (int i = 0; i < STEP; i++) {
+                        tma_load(memory + smem_tile(step * STEP + i), operands + i * layout.quarter_bytes, bytes,
+                                 barriers);
+                    }
+                    if (wanted) {
+                        for_header(format, k_block, [&](uint32_t to, const char *from, int size) INLINED {
+                            tma_load(to, from, size, barriers);
+                        });
                     }
                 }
+                return;
             }
         }
-    }
-
-    /* A single stage cannot be loaded until its K block ends, and by then the next should be in L2. */
-    METHOD void prefetch_weights(int k_block) const {
-        const int bytes = format().k_block_bytes;
-        const int last = min((k_block + 1) * bytes, format().row_bytes) - 1;
 #pragma unroll 1
-        for (int at = k_block * bytes; at <= last; at += ROW_LANES * L2_LINE) {
-            const uint32_t byte = min(at + fresh_lane() % ROW_LANES * L2_LINE, last);
-            prefetch_l2(rows[0] + byte);
-            prefetch_l2(rows[1] + byte);
+        for (int done = layout.turn_bytes; done < bytes; done += layout.turn_bytes) {
+            load_turn(true, step, done);
         }
     }
 
-    /* Returns its bytes, for the load_step that follows and arrives at the barrier for both. */
-    METHOD int load_header(int k_block) const {
-        const header_layout at{args};
-        const int tokens = args.tile.tokens;
-        const bool has_sums = format().has_minimums;
-        const int first = opaque(work.expert_tile.first);
-        const char *scales = ctx.scratch + at.scale_at(k_block, first);
-        const char *sums = ctx.scratch + at.sums_at(k_block, first, 0);
-        const uint32_t strip_bytes = at.slots() * VEC16;
-        const uint32_t scales_to = memory + header(k_block);
-        const uint32_t sums_to = scales_to + gemm_loads::header_bytes(tokens, false);
-        const auto copy_in_bulk = [&]() INLINED {
-            tma_load(scales_to, scales, gemm_loads::header_bytes(tokens, false), barriers);
-            if (has_sums) {
-                tma_load(sums_to, sums, tokens * VEC16, barriers);
-                tma_load(sums_to + tokens * VEC16, sums + strip_bytes, tokens * VEC16, barriers);
-            }
-        };
-        if (!by_tma(layout.uses_tma, copy_in_bulk)) {
-            const uint32_t byte = fresh_thread() * VEC16;
-            if (byte < gemm_loads::header_bytes(tokens, false)) {
-                cp_async(scales_to + byte, scales + byte);
-            }
-            if (has_sums && byte < tokens * VEC16) {
-                cp_async(sums_to + byte, sums + byte);
-                cp_async(sums_to + tokens * VEC16 + byte, sums + strip_bytes + byte);
-            }
-        }
-        return gemm_loads::header_bytes(tokens, has_sums);
-    }
-
-    /* Loads the next activations, which are those of `step`. */
-    METHOD void load_step(int step, int header_bytes = 0) {
-        const int bytes = gemm_loads::smem_tile_bytes(args.tile.tokens);
-#pragma unroll
-        for (int quarter = step * STEP; quarter < (step + 1) * STEP; quarter++, operands += layout.quarter_bytes) {
-            const auto copy_in_bulk = [&]() INLINED {
-                if (quarter == step * STEP) {
-                    mbarrier_expect_tx(barriers, STEP * bytes + header_bytes);
-                }
-                tma_load(memory + smem_tile(quarter), operands, bytes, barriers);
-            };
-            if (by_tma(layout.uses_tma, copy_in_bulk)) {
-                continue;
-            }
-            const uint32_t to = memory + smem_tile(quarter) + thread_at();
-            uint32_t done = 0;
-#pragma unroll 1
-            do {
-#pragma unroll
-                for (int byte = 0; byte < RUN * WARP * VEC16; byte += WARP * VEC16) {
-                    cp_async(to + done + byte, operands + done + byte);
-                }
-                done += layout.turn_bytes;
-            } while (__builtin_expect(done < bytes, 0));
-        }
-        cp_async_commit();
+    METHOD void load_first_turn(bool loads, int step) {
+        load_turn(loads && !(HAS_TMA && layout.uses_tma), step, 0);
+        operands += STEP * layout.quarter_bytes;
     }
 
     METHOD int64_t limbs_at(int of_pass) const {
@@ -248,76 +266,88 @@ template <int WARP_TOKENS> struct tile_loader {
     }
 
     /* Where any token of the tile is refined, the low limbs come first. */
-    METHOD int first_pass(const char *scales) const {
+    METHOD int first_pass(weight_format format, const char *scales) const {
         const int4 four = reinterpret_cast<const int4 *>(scales)[fresh_lane() & (args.tile.tokens / 4 - 1)];
-        return is_any_refined(four) ? format().first_refined_pass : HIGH_LIMBS;
+        return is_any_refined(four) ? format.first_refined_pass : HIGH_LIMBS;
     }
 
-    /* Starts the activations of the job's first step. Its weights have been started. */
-    METHOD int start_activations() {
-        const int first = first_pass(ctx.scratch + header_layout{args}.scale_at(work.k_block, work.expert_tile.first));
-        operands += limbs_at(first);
-        load_step(0, load_header(work.k_block));
-        return first;
+    METHOD void start_weights() const {
+#pragma unroll 1
+        for (int ahead = 0; ahead < args.memory.stages && moves_on(ahead); ahead++) {
+            load_any_weights(layout.formats[part], work.k_block + ahead);
+        }
+        prefetch_weights(moves_on(1), layout.formats[part], work.k_block + 1);
     }
 
-    /* The copies of the last PENDING commits may stay in flight. */
-    template <int PENDING> METHOD void wait_for_step(int step) const {
-        cp_async_wait<PENDING>();
+    METHOD void start_activations() {
+        const weight_format format = layout.formats[part];
+        next_pass = first_pass(format, header_in_scratch(work.k_block) + work.expert_tile.first * sizeof(float));
+        operands += limbs_at(next_pass);
+        load_behind_branch(format, 0, true, work.k_block);
+        load_header(true, format, work.k_block);
+        load_first_turn(true, 0);
+        cp_async_commit();
+        cp_async_commit();
+    }
+
+    /* The next header must have landed. After the job's last K block it is stale, and the result is not used. */
+    METHOD void choose_next_pass(weight_format format) {
+        const int first = first_pass(format, shared_pointer<const char>(memory + header(work.k_block + 1)));
+        next_pass = pass == HIGH_LIMBS ? first : pass - 1;
+        operands += limbs_at(next_pass) - limbs_at(pass) - (pass == HIGH_LIMBS ? 0 : QUARTERS * layout.quarter_bytes);
+    }
+
+    METHOD bool is_followed(int step) const {
+        return step + 1 < STEPS || pass != HIGH_LIMBS || moves_on(1);
+    }
+
+    METHOD bool needs_any_weights(weight_format format) const {
+        return (HAS_TMA && tma.exist) || ends_row(format, work.k_block + args.memory.stages);
+    }
+
+    /* At the first step, the copies of the last commit may stay in flight. They are the second stage's. */
+    METHOD void begin_step(weight_format format, int step) {
+        const bool is_last = step + 1 == STEPS;
+        pass = step == 0 ? next_pass : pass;
+        if (is_last && step > 1) {
+            choose_next_pass(format);
+        }
+        step == 0 && args.memory.stages == 2 ? cp_async_wait<1>() : cp_async_wait<0>();
         if (HAS_TMA && layout.uses_tma) {
             mbarrier_wait(barriers, step % 2);
             if (step == 0 && tma.exist) {
-                mbarrier_wait(barriers + offsetof(mma_barriers, weights), work.k_block & 1);
+                mbarrier_wait(stage_barrier(work.k_block),
+                              (work.k_block - first_k_block) >> (args.memory.stages - 1) & 1);
             }
         }
-        sync();
-    }
-
-    METHOD void begin_pass(int next) {
-        pass = next;
-        wait_for_step<0>(0);
-        const bool moves_on = pass == HIGH_LIMBS && follows();
-        load_step(1, moves_on ? load_header(work.k_block + 1) : 0);
-        if (moves_on) {
-            args.memory.stages == 2 ? load_weights(work.k_block + 1) : prefetch_weights(work.k_block + 1);
-        }
-        cp_async_commit();
         __syncwarp();
-    }
-
-    /* The pass after this one. From the second step on, the next header has landed. */
-    METHOD int next_pass() const {
-        return pass == HIGH_LIMBS ? first_pass(shared_pointer<const char>(memory + header(work.k_block + 1)))
-                                  : pass - 1;
-    }
-
-    /* Comes before each quarter but the first. */
-    METHOD void begin_quarter(int quarter) {
-        const int step = quarter / STEP;
-        if (quarter % STEP) {
-            return;
+        asm volatile("bar.sync 1, %0;" ::"r"(blockDim.x) : "memory");
+        if (is_last && step == 1) {
+            choose_next_pass(format);
         }
-        step == 1 ? wait_for_step<1>(step) : wait_for_step<0>(step);
-        if (step + 1 < STEPS) {
-            load_step(step + 1);
-        } else if (pass != HIGH_LIMBS || follows()) {
-            const int next = next_pass();
-            if (__builtin_expect(next != pass, 0)) {
-                operands +=
-                    limbs_at(next) - limbs_at(pass) - (pass == HIGH_LIMBS ? 0 : QUARTERS * layout.quarter_bytes);
-            }
-            load_step(0);
+        if (__builtin_expect(layout.branches && is_followed(step), 0)) {
+            load_behind_branch(format, (step + 1) % STEPS, step == 0 && moves_on(1), work.k_block + 1);
+        }
+        if (__builtin_expect(is_last && moves_on(args.memory.stages) && needs_any_weights(format), 0)) {
+            load_any_weights(format, work.k_block + args.memory.stages);
         }
         __syncwarp();
     }
 
-    /* The stage is no longer read. */
-    METHOD void release_stage() const {
-        if (args.memory.stages == 1 && follows()) {
-            sync();
-            load_weights(work.k_block + 1);
+    /* A step calls it with `piece` 0 and then 1. */
+    METHOD void continue_step(weight_format format, int step, int piece) {
+        const int stages = args.memory.stages;
+        if (piece == 0) {
+            load_first_turn(is_followed(step) && !(layout.lsx & 1), (step + 1) % STEPS);
+            if (step == 0) {
+                load_header(moves_on(1), format, work.k_block + 1);
+            }
             cp_async_commit();
-            __syncwarp();
+        } else if (step + 1 == STEPS) {
+            load_inner_weights(moves_on(stages) && !needs_any_weights(format) && !(layout.lsx & 2), format,
+                               work.k_block + stages);
+            cp_async_commit();
+            prefetch_weights(moves_on(2), format, work.k_block + 2);
         }
     }
 };
