@@ -34,9 +34,9 @@ static bool can_convert(const struct ls_matmul_args *args) {
     const struct ls_experts *experts = &args->experts;
     const int64_t row_bytes = args->k * (int64_t)sizeof(float);
     const bool is_lone = args->dispatch == LS_DENSE
-                            ? args->tokens == 1
-                            : args->dispatch == LS_UNSORTED && experts->ids && experts->ne[2] == 1 &&
-                                  (in->x.ne[1] == 1 || in->x.ne[1] == experts->ne[0]);
+                             ? args->tokens == 1
+                             : args->dispatch == LS_UNSORTED && experts->ids && experts->ne[2] == 1 &&
+                                   (in->x.ne[1] == 1 || in->x.ne[1] == experts->ne[0]);
     const bool is_aligned =
         ((uintptr_t)in->x.data | (uintptr_t)in->gain | (uintptr_t)in->x.nb[1] | (uintptr_t)in->x.nb[2]) % LS_VEC16 == 0;
     const bool is_measured =
@@ -79,8 +79,8 @@ void ls_tile_gemv(const struct ls_target *target, struct ls_matmul_args *args) {
     plan->loader = lsx("LSX_LOADER", tuned_or(tuned->loader, own_loader + 1, own_loader + 1) - 1);
     const int flying = tuned_or(tuned->flying_kib, MOST_FLYING_KIB, lsx("LSX_FLYING", row->flying)) << 10;
     const int stage_bytes = args->tile.rows * plan->memory.consumers * demand.k_block_bytes;
-    plan->stages_in_flight = args->dispatch == LS_DENSE ? (int)ls_ceil_div(flying, (int64_t)resident * stage_bytes)
-                                                        : plan->memory.stages;
+    plan->stages_in_flight =
+        args->dispatch == LS_DENSE ? (int)ls_ceil_div(flying, (int64_t)resident * stage_bytes) : plan->memory.stages;
     plan->ahead_runs = (lsx("LSX_AHEAD", row->ahead) << 10) / (resident * LS_GEMV_AHEAD_RUN);
     plan->burst_runs = (lsx("LSX_BURST", row->burst) << 10) / (resident * LS_GEMV_AHEAD_RUN);
     plan->run_cycles = resident * LS_GEMV_AHEAD_RUN / lsx("LSX_PACE", row->pace);
@@ -90,5 +90,10 @@ void ls_tile_gemv(const struct ls_target *target, struct ls_matmul_args *args) {
     for (int part = 0; part < args->part_count; part++) {
         plan->folds &= ls_rule_of(args->parts[part].type) != LS_FLOAT_RULE;
     }
-    plan->converts = can_convert(args) && demand.k_blocks <= tuned_or(tuned->converted, INT32_MAX, lsx("LSX_LONGEST", INT32_MAX));
+    plan->converts =
+        can_convert(args) && demand.k_blocks <= tuned_or(tuned->converted, INT32_MAX, lsx("LSX_LONGEST", INT32_MAX));
+    plan->in_bytes = plan->converts && ls_has_byte_product(args->parts[0].type) && lsx("LSX_BYTES", 1);
+    for (int part = 1; part < args->part_count; part++) {
+        plan->in_bytes &= args->parts[part].type == args->parts[0].type;
+    }
 }

@@ -48,6 +48,11 @@ LS_CONSTANT_FN int ls_gemv_fitting_blocks(int tokens, int consumers) {
     return blocks < LS_GEMV_MOST_BLOCKS ? blocks : LS_GEMV_MOST_BLOCKS;
 }
 
+/* The types whose product with a lone token takes int8 MMAs. */
+LS_CONSTANT_FN bool ls_has_byte_product(int type) {
+    return type == LS_PQ2_0 || type == LS_PTQ1_0;
+}
+
 /* What a launch asks of the GEMV's shared memory. Sizes are those of its widest weights. */
 struct ls_gemv_demand {
     int tokens, k_blocks, k_block_bytes;

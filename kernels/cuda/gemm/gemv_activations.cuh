@@ -5,6 +5,7 @@
 
 #include "kernels/cuda/gemm/convert.cuh"
 #include "kernels/cuda/gemm/gemv_shared.cuh"
+#include "kernels/cuda/gemm/gemv_ternary.cuh"
 
 /* Where the low limbs of refined blocks are. FOLDED ones take the MMA's columns 4 to 7, and so cost no more MMAs. */
 enum low_limbs { NO_LOW_LIMBS, FOLDED, IN_SCRATCH };
@@ -43,7 +44,8 @@ template <int GROUPS> struct held_activations {
 #pragma unroll
         for (int i = 0; SUMS && i < 2 * GROUPS; i++) {
             const char *sums = ctx.scratch + headers.sums_at(pass.k_block, pass.first, i % 2);
-            group_sums[i / 2][i % 2] = load_if(has(i / 2), reinterpret_cast<const int32_t *>(sums) + i / 2 * WARP + lane, 0);
+            group_sums[i / 2][i % 2] =
+                load_if(has(i / 2), reinterpret_cast<const int32_t *>(sums) + i / 2 * WARP + lane, 0);
         }
         low_limbs = __any_sync(ALL_LANES, is_refined(scale)) ? IN_SCRATCH : NO_LOW_LIMBS;
         if (GROUPS == 1 && __builtin_expect(low_limbs && args.gemv.folds && pass.count <= LS_GEMV_FOLDED_TOKENS, 0)) {
@@ -55,7 +57,8 @@ template <int GROUPS> struct held_activations {
     METHOD void load_refined(const float (&scales)[GROUPS], const char *from) {
 #pragma unroll
         for (int i = 0; i < MMA_PAIRS * GROUPS; i++) {
-            load_if(is_refined(scales[i % GROUPS]), pair_at(from, i % GROUPS, i / GROUPS), pairs[i / GROUPS][i % GROUPS]);
+            load_if(is_refined(scales[i % GROUPS]), pair_at(from, i % GROUPS, i / GROUPS),
+                    pairs[i / GROUPS][i % GROUPS]);
         }
     }
 
@@ -90,7 +93,8 @@ struct own_conversion {
     /* The gain is a weight, so it would come from DRAM without this. */
     METHOD void prefetch_gain() const {
 #pragma unroll 1
-        for (int k_block = warp; args.activations.gain && k_block < layout.k_blocks; k_block += args.gemv.memory.consumers) {
+        for (int k_block = warp; args.activations.gain && k_block < layout.k_blocks;
+             k_block += args.gemv.memory.consumers) {
             prefetch_l2(args.activations.gain + min(first_of(k_block), length - 1));
         }
     }
@@ -137,8 +141,20 @@ struct own_conversion {
         }
     }
 
+    METHOD void hand_out_bytes(const uint4 (&limbs)[2], held_activations<1> &held) const {
+        char *planes = reinterpret_cast<char *>(shared.fragments[warp]);
+        const byte_activations bytes{held.pairs, held.group_sums[0]};
+        memset(held.pairs, 0, sizeof held.pairs);
+        bytes.take(args.parts[0].type, limbs[0], false, planes, lane);
+        if (__builtin_expect(held.low_limbs, 0)) {
+            bytes.take(args.parts[0].type, limbs[1], true, planes, lane);
+        }
+        bytes.add_up();
+    }
+
     /* Every column gets the token, but only the first gets its scale. */
-    template <bool SUMS> METHOD void convert(gemv_pass pass, float factor, held_activations<1> &held) const {
+    template <bool SUMS, bool BYTES>
+    METHOD void convert(gemv_pass pass, float factor, held_activations<1> &held) const {
         const ls_normed_rows &rows = args.activations;
         const int first = first_of(pass.k_block);
         const int following = first + args.gemv.memory.consumers * LS_K_BLOCK;
@@ -157,9 +173,15 @@ struct own_conversion {
         }
         uint4 limbs[2] = {};
         const block_header header = convert_k_block<true, SUMS>(
-            x, args.refining_peak, [](auto &, float) {}, [&](uint4 operands, bool low) INLINED { limbs[low] = operands; });
-        hand_out(limbs[0], true, held);
+            x, args.refining_peak, [](auto &, float) {},
+            [&](uint4 operands, bool low) INLINED { limbs[low] = operands; });
+        held.scale = lane == 0 && first < length ? header.scale : 0.0F;
         held.low_limbs = __any_sync(ALL_LANES, is_refined(header.scale)) ? FOLDED : NO_LOW_LIMBS;
+        if (BYTES && args.gemv.in_bytes) {
+            hand_out_bytes(limbs, held);
+            return;
+        }
+        hand_out(limbs[0], true, held);
         if (__builtin_expect(held.low_limbs, 0)) {
             hand_out(limbs[1], lane >= FOLDED_LANES, held);
         }
@@ -167,7 +189,6 @@ struct own_conversion {
         for (int limb = 0; SUMS && limb < 2; limb++) {
             held.group_sums[0][limb] = __shfl_sync(ALL_LANES, header.group_sums, lane % ROW_LANES * MMA_PAIRS + limb);
         }
-        held.scale = lane == 0 && first < length ? header.scale : 0.0F;
     }
 };
 

@@ -66,7 +66,8 @@ DEVICE accumulators<GROUPS> find_carries(const ls_matmul_args &args, const fragm
 DEVICE void add_folded_carries(float (&acc)[4], float scale) {
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-        acc[i] += carry_of(__shfl_xor_sync(ALL_LANES, acc[i], LS_GEMV_FOLDED_TOKENS / 2), scale_of_accumulator(scale, i));
+        acc[i] +=
+            carry_of(__shfl_xor_sync(ALL_LANES, acc[i], LS_GEMV_FOLDED_TOKENS / 2), scale_of_accumulator(scale, i));
     }
 }
 
@@ -173,6 +174,14 @@ template <int TYPE_GROUP, int GROUPS> struct gemv_consumer {
         const char *codebook = stage_pointer(stages + args.gemv.memory.codebook_at);
         const fragment_source sources[2] = {{stage_pointer(rows[0]), lane_index() % ROW_LANES, codebook},
                                             {stage_pointer(rows[1]), lane_index() % ROW_LANES, codebook}};
+        if constexpr (MAY_CONVERT && ls_has_byte_product(TYPE)) {
+            if (args.gemv.in_bytes) {
+                accumulators<1> values;
+                byte_activations{held.pairs, held.group_sums[0]}.multiply_k_block<TYPE>(sources, held.low_limbs,
+                                                                                        values.of[0]);
+                return values;
+            }
+        }
         accumulators<GROUPS> carries = {};
         if (__builtin_expect(held.low_limbs == IN_SCRATCH, 0)) {
             const char *operands = held.source(args, ctx, pass, fresh_lane_index());
@@ -216,11 +225,12 @@ template <int TYPE_GROUP, int GROUPS> struct gemv_consumer {
                 if (is_first && args.activations.normalise) {
                     factor = conversion.measure();
                 }
-                conversion.convert<SUMS>(pass, factor, held);
+                conversion.convert<SUMS, TYPE_GROUP == ls_type_group_of(LS_PQ2_0)>(pass, factor, held);
                 return;
             }
         }
-        held.template load<SUMS>(args, ctx, {pass.first, pass.k_block < layout.k_blocks ? pass.count : 0, pass.k_block});
+        held.template load<SUMS>(args, ctx,
+                                 {pass.first, pass.k_block < layout.k_blocks ? pass.count : 0, pass.k_block});
     }
 
     METHOD void begin() {
