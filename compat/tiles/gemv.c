@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-enum { MOST_FLYING_KIB = 256 };
+enum { FEWEST_STAGES_BESIDE_STAGING = 3, MOST_FLYING_KIB = 256 };
 
 #define ROW(table, ...) [LS_TABLE_##table] = {__VA_ARGS__},
 static const struct row { int shares, flying, ahead, burst, pace; } rows[] = {LS_GEMV_TABLES(ROW)};
@@ -60,6 +60,19 @@ static struct ls_gemv_demand demand_of(const struct ls_matmul_args *args) {
     return demand;
 }
 
+/* A block for 16 tokens has its SM to itself, so nothing would hide its wait for the activations of each pass. */
+static void stage_activations(const struct ls_target *target, struct ls_gemv_demand demand, struct ls_gemv_plan *plan) {
+    if (demand.tokens <= 8 || demand.k_blocks <= LS_SLICE_BLOCKS || !lsx("LSX_STAGING", 1)) {
+        return;
+    }
+    demand.codebook_bytes += LS_GEMV_STAGING;
+    const struct ls_gemv_memory memory = ls_gemv_layout(demand, target->table, LS_SLICE_BLOCKS, 1);
+    if (memory.stages >= FEWEST_STAGES_BESIDE_STAGING) {
+        plan->memory = memory;
+        plan->staging_at = memory.totals_at - LS_GEMV_STAGING;
+    }
+}
+
 void ls_tile_gemv(const struct ls_target *target, struct ls_matmul_args *args) {
     const struct row *row = &rows[target->table];
     const struct ls_gemv_tuning *tuned = &target->gemv;
@@ -68,10 +81,19 @@ void ls_tile_gemv(const struct ls_target *target, struct ls_matmul_args *args) {
     /* Short rows have few consumers in a block, so an SM takes all the blocks that it can. */
     const int fitting = ls_gemv_fitting_blocks(demand.tokens, (int)ls_min(demand.k_blocks, LS_SLICE_BLOCKS));
     const int wanted = demand.k_blocks <= LS_SLICE_BLOCKS / 2 ? lsx("LSX_SHORT", fitting)
-                                                              : tuned_or(tuned->blocks, 2, lsx("LSX_BLOCKS", 1));
-    const int blocks = (int)ls_min(wanted, fitting);
+                                                              : tuned_or(tuned->blocks, 2, lsx("LSX_BLOCKS", 2));
+    int blocks = (int)ls_min(wanted, fitting);
+    const bool pair = lsx("LSX_PAIR", 0) && args->tokens == 1 && demand.k_blocks >= 8 && ls_matmul_all_row_tiles(args) < 20 * target->sm_count;
+    blocks = pair ? 1 : blocks;
     demand.shares = (int)ls_max(blocks, ls_min(lsx("LSX_SHARES", row->shares), fitting));
     plan->memory = ls_gemv_memory_for(demand, target->table);
+    stage_activations(target, demand, plan);
+    if (pair && !args->activations.normalise) {
+        plan->memory.bytes = (98 << 10) + 512;
+    } else if (pair && plan->memory.bytes > 97 << 10) {
+        plan->memory.run_tiles -= 2;
+        plan->memory.bytes -= 1024;
+    }
     const int resident = (int)ls_min(blocks, plan->memory.shares);
     const int64_t tiles = (int64_t)ls_matmul_all_row_tiles(args) * args->expert_tiles;
     plan->blocks = (int)ls_min(tiles, (int64_t)resident * target->sm_count);
@@ -84,7 +106,7 @@ void ls_tile_gemv(const struct ls_target *target, struct ls_matmul_args *args) {
     plan->ahead_runs = (lsx("LSX_AHEAD", row->ahead) << 10) / (resident * LS_GEMV_AHEAD_RUN);
     plan->burst_runs = (lsx("LSX_BURST", row->burst) << 10) / (resident * LS_GEMV_AHEAD_RUN);
     plan->run_cycles = resident * LS_GEMV_AHEAD_RUN / lsx("LSX_PACE", row->pace);
-    plan->late = lsx("LSX_LATE", 1);
+    plan->late = lsx("LSX_LATE", 0);
     plan->warms = lsx("LSX_WARMS", -1);
     plan->folds = true;
     for (int part = 0; part < args->part_count; part++) {
@@ -92,7 +114,7 @@ void ls_tile_gemv(const struct ls_target *target, struct ls_matmul_args *args) {
     }
     plan->converts =
         can_convert(args) && demand.k_blocks <= tuned_or(tuned->converted, INT32_MAX, lsx("LSX_LONGEST", INT32_MAX));
-    plan->in_bytes = plan->converts && ls_has_byte_product(args->parts[0].type) && lsx("LSX_BYTES", 1);
+    plan->in_bytes = (args->tokens == 1 || args->dispatch == LS_UNSORTED) && args->tile.tokens == 8 && ls_has_byte_product(args->parts[0].type) && lsx("LSX_BYTES", 1);
     for (int part = 1; part < args->part_count; part++) {
         plan->in_bytes &= args->parts[part].type == args->parts[0].type;
     }

@@ -64,7 +64,8 @@ struct ls_gemv_plan {
     int ahead_runs, burst_runs, run_cycles; /* of a block's prefetch of the next weights */
     int folds;                              /* low limbs may take the MMA's spare columns */
     int converts;                           /* no conversion kernel runs, and scratch is not used */
-    int in_bytes;                           /* it then multiplies ternary codes by bytes of the activations */
+    int in_bytes;                           /* the codes meet a lone token in int8 MMAs */
+    int staging_at; /* in shared memory, or 0 if the next pass's activations are not staged */
     int late, warms;
 };
 

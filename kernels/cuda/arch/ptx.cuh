@@ -84,6 +84,14 @@ DEVICE uint4 load_evict_first_if(bool wanted, const void *from) {
     return value;
 }
 
+DEVICE void load_shared_if(bool wanted, const void *from, uint4 &value) {
+    asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %5, 0;\n@wanted ld.shared.v4.u32 {%0, %1, %2, "
+                 "%3}, [%4];\n}"
+                 : "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
+                 : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(from))), "r"(static_cast<uint32_t>(wanted))
+                 : "memory");
+}
+
 DEVICE void store_shared_if(bool wanted, uint32_t to, uint4 value) {
     asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %5, 0;\n@wanted st.shared.v4.u32 [%0], {%1, %2, "
                  "%3, %4};\n}" ::"r"(to),
@@ -302,6 +310,23 @@ DEVICE void mma_signed_bytes(int32_t (&acc)[4], const uint32_t (&a)[4], uint32_t
 #pragma unroll
     for (int i = 0; i < 4; i++) {
         asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+            : "+r"(acc[i % 2 * 2]), "+r"(acc[i % 2 * 2 + 1])
+            : "r"(a[i]), "r"(i / 2 ? b1 : b0));
+    }
+#endif
+}
+
+/* The same with unsigned codes times signed bytes. */
+DEVICE void mma_codes(int32_t (&acc)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#if __CUDA_ARCH__ >= 800
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%0, %1, %2, %3};"
+        : "+r"(acc[0]), "+r"(acc[1]), "+r"(acc[2]), "+r"(acc[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        asm("mma.sync.aligned.m8n8k16.row.col.s32.u8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
             : "+r"(acc[i % 2 * 2]), "+r"(acc[i % 2 * 2 + 1])
             : "r"(a[i]), "r"(i / 2 ? b1 : b0));
     }

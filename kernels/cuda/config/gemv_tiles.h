@@ -34,6 +34,7 @@ enum {
     LS_GEMV_FOLDED_TOKENS = 4,    /* so few leave half of an MMA's columns for their low limbs */
     LS_GEMV_NORM_TURNS = 4,       /* the most K blocks that a consumer measures for a norm */
     LS_GEMV_TOTAL_BYTES = 16 * 4, /* of a warp tile's sums, for each token */
+    LS_GEMV_STAGING = 16 * LS_SLICE_BLOCKS * LS_OPERAND_BYTES, /* for the activations of 16 tokens' next pass */
     LS_GEMV_AHEAD_RUN = 4 << 10,  /* bytes that are prefetched at a time */
 };
 
@@ -50,14 +51,14 @@ LS_CONSTANT_FN int ls_gemv_fitting_blocks(int tokens, int consumers) {
 
 /* The types whose product with a lone token takes int8 MMAs. */
 LS_CONSTANT_FN bool ls_has_byte_product(int type) {
-    return type == LS_PQ2_0 || type == LS_PTQ1_0;
+    return type == LS_Q4_K || type == LS_PQ2_0 || type == LS_PTQ1_0;
 }
 
 /* What a launch asks of the GEMV's shared memory. Sizes are those of its widest weights. */
 struct ls_gemv_demand {
     int tokens, k_blocks, k_block_bytes;
     int slack; /* bytes that a misaligned row needs besides */
-    int codebook_bytes;
+    int codebook_bytes; /* and those of the staging, which lies behind it */
     int shares; /* blocks that should fit on an SM */
 };
 

@@ -19,11 +19,12 @@
 #include "kernels/cuda/gemm/gemv_epilogue.cuh"
 #include "kernels/cuda/gemm/gemv_producer.cuh"
 
+/* The instances for one token are those of gemv_bytes.cuh. */
 template <int TYPE_GROUP, int TOKENS>
 static __global__ void __maxnreg__(ls_gemv_registers(TOKENS))
     gemv_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args,
                 const __grid_constant__ gemv_layout layout) {
-    constexpr int GROUPS = TOKENS / GROUP_TOKENS;
+    constexpr int GROUPS = groups_of(TOKENS);
     __shared__ gemv_shared<GROUPS> shared;
     static_assert(sizeof shared <= LS_GEMV_STATIC_SHARED, "the plan leaves this much");
     const ls_gemv_memory &memory = args.gemv.memory;
@@ -42,7 +43,7 @@ static __global__ void __maxnreg__(ls_gemv_registers(TOKENS))
         const int type = warp_tile(args, layout.tiles, blockIdx.x, WARP_TILE_ROWS, 0).part->type;
         /* The address goes through a shuffle, or ptxas would compute it again for each stage. */
         const uint32_t address = __shfl_sync(ALL_LANES, shared_address(gemv_stages), 0);
-        gemv_consumer<TYPE_GROUP, GROUPS>{args, ctx, layout, shared, address, warp, {type, 0, 0, 0}}.run();
+        gemv_consumer<TYPE_GROUP, TOKENS>{args, ctx, layout, shared, address, warp, {type, 0, 0, 0}}.run();
     } else {
         gemv_epilogue<GROUPS>{args, ctx, layout, shared, gemv_stages + memory.totals_at}.run();
     }
@@ -70,6 +71,11 @@ template <int TYPE_GROUP> int launch_gemv(const ls_matmul_args &args, const ls_l
     layout.choice_step = x.ne[1] > 1 ? x.nb[1] : 0;
     layout.warms_icache = plan.warms < 0 ? uses_pdl(how) : plan.warms;
     const grid_shape shape = {plan.blocks, (plan.memory.consumers + 2) * WARP, plan.memory.bytes};
+    if constexpr (TYPE_GROUP == ls_type_group_of(LS_Q4_K) || TYPE_GROUP == ls_type_group_of(LS_PQ2_0)) {
+        if (plan.in_bytes) {
+            return launch<gemv_kernel<TYPE_GROUP, 1>>(how, shape, args, layout);
+        }
+    }
     return args.tile.tokens == GROUP_TOKENS ? launch<gemv_kernel<TYPE_GROUP, GROUP_TOKENS>>(how, shape, args, layout)
                                             : launch<gemv_kernel<TYPE_GROUP, 2 * GROUP_TOKENS>>(how, shape, args, layout);
 }

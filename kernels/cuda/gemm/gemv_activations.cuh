@@ -5,7 +5,7 @@
 
 #include "kernels/cuda/gemm/convert.cuh"
 #include "kernels/cuda/gemm/gemv_shared.cuh"
-#include "kernels/cuda/gemm/gemv_ternary.cuh"
+#include "kernels/cuda/gemm/gemv_bytes.cuh"
 
 /* Where the low limbs of refined blocks are. FOLDED ones take the MMA's columns 4 to 7, and so cost no more MMAs. */
 enum low_limbs { NO_LOW_LIMBS, FOLDED, IN_SCRATCH };
@@ -27,29 +27,104 @@ template <int GROUPS> struct held_activations {
         return source + (group * GROUP_TOKENS * LS_OPERAND_BYTES + j * PAIR_BYTES);
     }
 
-    /* With a count of 0, it touches no memory. */
-    template <bool SUMS> METHOD void load(const ls_matmul_args &args, const kernel_context &ctx, gemv_pass pass) {
-        const int lane = fresh_lane_index();
+    static METHOD bool has(gemv_pass pass, int group, int lane) {
+        return gemv_loads::is_wanted(token_of_lane(group, lane), pass.count);
+    }
+
+    /* With a count of 0, the loads touch no memory. */
+    template <bool SUMS>
+    METHOD void load_headers(const ls_matmul_args &args, const kernel_context &ctx, gemv_pass pass, int lane) {
         const header_layout headers{args};
-        const auto has = [&](int group) { return gemv_loads::is_wanted(token_of_lane(group, lane), pass.count); };
         const auto *scales = reinterpret_cast<const float *>(ctx.scratch + headers.scale_at(pass.k_block, pass.first));
-        scale = load_if(lane % ROW_LANES < GROUPS && has(lane % ROW_LANES),
+        scale = load_if(lane % ROW_LANES < GROUPS && has(pass, lane % ROW_LANES, lane),
                         scales + token_of_lane(lane % ROW_LANES, lane), 0.0F);
-        const char *from = source(args, ctx, pass, lane);
-#pragma unroll
-        for (int i = 0; i < MMA_PAIRS * GROUPS; i++) {
-            pairs[i / GROUPS][i % GROUPS] = {};
-            load_if(has(i % GROUPS), pair_at(from, i % GROUPS, i / GROUPS), pairs[i / GROUPS][i % GROUPS]);
-        }
 #pragma unroll
         for (int i = 0; SUMS && i < 2 * GROUPS; i++) {
             const char *sums = ctx.scratch + headers.sums_at(pass.k_block, pass.first, i % 2);
             group_sums[i / 2][i % 2] =
-                load_if(has(i / 2), reinterpret_cast<const int32_t *>(sums) + i / 2 * WARP + lane, 0);
+                load_if(has(pass, i / 2, lane), reinterpret_cast<const int32_t *>(sums) + i / 2 * WARP + lane, 0);
+        }
+    }
+
+    /* Where a lane keeps operand i of the next pass. */
+    static METHOD uint32_t staged_at(uint32_t staging, int i, int lane) {
+        return staging + (i * WARP + lane) * LS_VEC16;
+    }
+
+    /* Sends a later pass's operands on their way to this warp's `staging`, and its headers to L1. */
+    template <bool SUMS>
+    static METHOD void stage(const ls_matmul_args &args, const kernel_context &ctx, gemv_pass pass, uint32_t staging) {
+        const int lane = fresh_lane_index();
+        const header_layout headers{args};
+        const int slot = pass.first + min(lane % (GROUPS * GROUP_TOKENS), pass.count - 1);
+        const char *from = source(args, ctx, pass, lane);
+#pragma unroll
+        for (int i = 0; i < MMA_PAIRS * GROUPS; i++) {
+            const bool wanted = has(pass, i % GROUPS, lane);
+            cp_async_or_zeros(staged_at(staging, i, lane), wanted ? pair_at(from, i % GROUPS, i / GROUPS) : ctx.scratch, !wanted);
+        }
+        prefetch_l1(ctx.scratch + headers.scale_at(pass.k_block, slot));
+        if (SUMS) {
+            prefetch_l1(ctx.scratch + headers.sums_at(pass.k_block, slot, lane / (WARP / 2)));
+        }
+    }
+
+    /* The operands come from `staging`, unless that is 0. */
+    template <bool SUMS>
+    METHOD void load(const ls_matmul_args &args, const kernel_context &ctx, gemv_pass pass, uint32_t staging) {
+        const int lane = fresh_lane_index();
+        load_headers<SUMS>(args, ctx, pass, lane);
+        if (staging) {
+            cp_async_wait_all();
+#pragma unroll
+            for (int i = 0; i < MMA_PAIRS * GROUPS; i++) {
+                pairs[i / GROUPS][i % GROUPS] = *reinterpret_cast<const uint4 *>(stage_pointer(staged_at(staging, i, lane)));
+            }
+        } else {
+        const char *from = source(args, ctx, pass, lane);
+#pragma unroll
+        for (int i = 0; i < MMA_PAIRS * GROUPS; i++) {
+            pairs[i / GROUPS][i % GROUPS] = {};
+            load_if(has(pass, i % GROUPS, lane), pair_at(from, i % GROUPS, i / GROUPS), pairs[i / GROUPS][i % GROUPS]);
+        }
         }
         low_limbs = __any_sync(ALL_LANES, is_refined(scale)) ? IN_SCRATCH : NO_LOW_LIMBS;
         if (GROUPS == 1 && __builtin_expect(low_limbs && args.gemv.folds && pass.count <= LS_GEMV_FOLDED_TOKENS, 0)) {
             fold(source(args, ctx, pass, lane % FOLDED_LANES) + args.low_limbs_at, lane);
+        }
+    }
+
+    /* Loads a lone token's headers, and gives each lane the limbs that it would have converted. */
+    template <bool SUMS>
+    METHOD void load_lone(const ls_matmul_args &args, const kernel_context &ctx, gemv_pass pass, uint4 (&limbs)[2]) {
+        const int lane = fresh_lane_index();
+        const char *from = pair_at(source(args, ctx, pass, lane / MMA_PAIRS), 0, lane % MMA_PAIRS);
+        load_headers<SUMS>(args, ctx, pass, lane);
+        load_if(pass.count, from, limbs[0]);
+        low_limbs = __any_sync(ALL_LANES, is_refined(scale)) ? FOLDED : NO_LOW_LIMBS;
+        load_if(low_limbs, from + args.low_limbs_at, limbs[1]);
+    }
+
+    /* Takes a lone token as each lane has converted it. Every column gets it, but only the first has its scale. */
+    METHOD void spread(const uint4 (&limbs)[2], converted_fragment (&fragments)[ROW_LANES]) {
+        const int lane = fresh_lane_index();
+        const auto put = [&](uint4 operands) INLINED {
+            __syncwarp();
+            fragments[lane / MMA_PAIRS].pairs[lane % MMA_PAIRS] = operands;
+            __syncwarp();
+        };
+        const uint4 *own = fragments[lane % ROW_LANES].pairs;
+        put(limbs[0]);
+#pragma unroll
+        for (int j = 0; j < MMA_PAIRS; j++) {
+            pairs[j][0] = own[j];
+        }
+        if (__builtin_expect(low_limbs, 0)) {
+            put(limbs[1]);
+#pragma unroll
+            for (int j = 0; j < MMA_PAIRS; j++) {
+                load_shared_if(lane >= FOLDED_LANES, own + j, pairs[j][0]);
+            }
         }
     }
 
@@ -128,33 +203,9 @@ struct own_conversion {
         return ls_norm_factor(length ? sum : 1.0F, args.k, args.activations.eps);
     }
 
-    /* Each lane that is `wanted` gets its K fragment. */
-    METHOD void hand_out(uint4 operands, bool wanted, held_activations<1> &held) const {
-        __syncwarp();
-        shared.fragments[warp][lane / MMA_PAIRS].pairs[lane % MMA_PAIRS] = operands;
-        __syncwarp();
-        if (wanted) {
-#pragma unroll
-            for (int j = 0; j < MMA_PAIRS; j++) {
-                held.pairs[j][0] = shared.fragments[warp][lane % ROW_LANES].pairs[j];
-            }
-        }
-    }
-
-    METHOD void hand_out_bytes(const uint4 (&limbs)[2], held_activations<1> &held) const {
-        char *planes = reinterpret_cast<char *>(shared.fragments[warp]);
-        const byte_activations bytes{held.pairs, held.group_sums[0]};
-        memset(held.pairs, 0, sizeof held.pairs);
-        bytes.take(args.parts[0].type, limbs[0], false, planes, lane);
-        if (__builtin_expect(held.low_limbs, 0)) {
-            bytes.take(args.parts[0].type, limbs[1], true, planes, lane);
-        }
-        bytes.add_up();
-    }
-
-    /* Every column gets the token, but only the first gets its scale. */
-    template <bool SUMS, bool BYTES>
-    METHOD void convert(gemv_pass pass, float factor, held_activations<1> &held) const {
+    /* Sets the headers, and gives each lane its limbs. */
+    template <bool SUMS>
+    METHOD void convert(gemv_pass pass, float factor, held_activations<1> &held, uint4 (&limbs)[2]) const {
         const ls_normed_rows &rows = args.activations;
         const int first = first_of(pass.k_block);
         const int following = first + args.gemv.memory.consumers * LS_K_BLOCK;
@@ -171,20 +222,11 @@ struct own_conversion {
         } else if (following < length) {
             prefetch_l1(row + following);
         }
-        uint4 limbs[2] = {};
         const block_header header = convert_k_block<true, SUMS>(
             x, args.refining_peak, [](auto &, float) {},
             [&](uint4 operands, bool low) INLINED { limbs[low] = operands; });
         held.scale = lane == 0 && first < length ? header.scale : 0.0F;
         held.low_limbs = __any_sync(ALL_LANES, is_refined(header.scale)) ? FOLDED : NO_LOW_LIMBS;
-        if (BYTES && args.gemv.in_bytes) {
-            hand_out_bytes(limbs, held);
-            return;
-        }
-        hand_out(limbs[0], true, held);
-        if (__builtin_expect(held.low_limbs, 0)) {
-            hand_out(limbs[1], lane >= FOLDED_LANES, held);
-        }
 #pragma unroll
         for (int limb = 0; SUMS && limb < 2; limb++) {
             held.group_sums[0][limb] = __shfl_sync(ALL_LANES, header.group_sums, lane % ROW_LANES * MMA_PAIRS + limb);

@@ -117,10 +117,12 @@ DEVICE void clear_tails(const uint32_t (&rows)[2], int first, int end) {
 
 /* With PDL it first warms the instruction cache, with `real` at 0. Every row then points at memory that only this warp
  * writes. */
-template <int TYPE_GROUP, int GROUPS> struct gemv_consumer {
+template <int TYPE_GROUP, int TOKENS> struct gemv_consumer {
+    static constexpr int GROUPS = groups_of(TOKENS);
     static constexpr int HANDOVERS = gemv_shared<GROUPS>::HANDOVERS;
     static constexpr bool SUMS = needs_group_sums(TYPE_GROUP);
     static constexpr bool MAY_CONVERT = GROUPS == 1 && !ls_is_wide_group(TYPE_GROUP);
+    static constexpr bool IN_BYTES = TOKENS == 1;
 
     const ls_matmul_args &args;
     const kernel_context &ctx;
@@ -159,6 +161,20 @@ template <int TYPE_GROUP, int GROUPS> struct gemv_consumer {
         handover.advance();
     }
 
+    template <int TYPE> METHOD accumulators<GROUPS> multiply_in_f16(const fragment_source (&sources)[2]) {
+        accumulators<GROUPS> carries = {};
+        if (__builtin_expect(held.low_limbs == IN_SCRATCH, 0)) {
+            const char *operands = held.source(args, ctx, pass, fresh_lane_index());
+            carries = find_carries<TYPE>(args, sources, operands, held);
+        }
+        dequantizer<TYPE> halves[2] = {sources[0], sources[1]};
+        accumulators<GROUPS> values = mma_k_block(halves, held, carries);
+        uneven_rows<TYPE>(halves).template add_to<GROUPS * 4>(
+            args, ctx, {pass.k_block, pass.first, pass.count, false},
+            [&](int half) INLINED { return sources[half].k_block; }, &values.of[0][0]);
+        return values;
+    }
+
     template <int TYPE> METHOD accumulators<GROUPS> consume_k_block() {
         using format = k_block_format<TYPE>;
         const int pitch = real * args.gemv.memory.pitch;
@@ -174,25 +190,13 @@ template <int TYPE_GROUP, int GROUPS> struct gemv_consumer {
         const char *codebook = stage_pointer(stages + args.gemv.memory.codebook_at);
         const fragment_source sources[2] = {{stage_pointer(rows[0]), lane_index() % ROW_LANES, codebook},
                                             {stage_pointer(rows[1]), lane_index() % ROW_LANES, codebook}};
-        if constexpr (MAY_CONVERT && ls_has_byte_product(TYPE)) {
-            if (args.gemv.in_bytes) {
-                accumulators<1> values;
-                byte_activations{held.pairs, held.group_sums[0]}.multiply_k_block<TYPE>(sources, held.low_limbs,
-                                                                                        values.of[0]);
-                return values;
-            }
+        if constexpr (IN_BYTES) {
+            accumulators<1> values;
+            byte_activations{held.pairs, held.group_sums[0]}.multiply_k_block(type_tag<TYPE>(), sources, held.low_limbs, values.of[0]);
+            return values;
+        } else {
+            return multiply_in_f16<TYPE>(sources);
         }
-        accumulators<GROUPS> carries = {};
-        if (__builtin_expect(held.low_limbs == IN_SCRATCH, 0)) {
-            const char *operands = held.source(args, ctx, pass, fresh_lane_index());
-            carries = find_carries<TYPE>(args, sources, operands, held);
-        }
-        dequantizer<TYPE> halves[2] = {sources[0], sources[1]};
-        accumulators<GROUPS> values = mma_k_block(halves, held, carries);
-        uneven_rows<TYPE>(halves).template add_to<GROUPS * 4>(
-            args, ctx, {pass.k_block, pass.first, pass.count, false},
-            [&](int half) INLINED { return sources[half].k_block; }, &values.of[0][0]);
-        return values;
     }
 
     /* Consumes stages for as long as they have this type, or warms the icache once. Returns false at the end of the
@@ -214,23 +218,40 @@ template <int TYPE_GROUP, int GROUPS> struct gemv_consumer {
                 return false;
             }
             wait_stage();
-        } while (info.x == TYPE);
+        } while (IN_BYTES || info.x == TYPE);
         return true;
     }
 
     METHOD void take_activations(bool is_first) {
+        const gemv_pass own = {pass.first, pass.k_block < layout.k_blocks ? pass.count : 0, pass.k_block};
         if constexpr (MAY_CONVERT) {
+            uint4 limbs[2] = {};
             if (args.gemv.converts) {
                 const own_conversion conversion{args, layout, shared, warp, real * args.k};
                 if (is_first && args.activations.normalise) {
                     factor = conversion.measure();
                 }
-                conversion.convert<SUMS, TYPE_GROUP == ls_type_group_of(LS_PQ2_0)>(pass, factor, held);
+                conversion.convert<SUMS>(pass, factor, held, limbs);
+            } else if (IN_BYTES) {
+                held.template load_lone<SUMS>(args, ctx, own, limbs);
+            }
+            if constexpr (IN_BYTES) {
+                byte_activations{held.pairs, held.group_sums[0]}.take<TYPE_GROUP == LS_TYPE_GROUP_TERNARY>(
+                    args.parts[0].type, limbs, held.low_limbs, reinterpret_cast<char *>(shared.fragments[warp]),
+                    fresh_lane_index());
+                return;
+            }
+            if (args.gemv.converts) {
+                held.spread(limbs, shared.fragments[warp]);
                 return;
             }
         }
-        held.template load<SUMS>(args, ctx,
-                                 {pass.first, pass.k_block < layout.k_blocks ? pass.count : 0, pass.k_block});
+        const bool is_staged = GROUPS > 1 && args.gemv.staging_at && own.count;
+        const uint32_t staging = stages + args.gemv.staging_at + warp * (LS_GEMV_STAGING / MOST_CONSUMERS);
+        held.template load<SUMS>(args, ctx, own, is_staged && own.k_block != warp ? staging : 0);
+        if (is_staged && own.k_block + MOST_CONSUMERS < layout.k_blocks) {
+            held.template stage<SUMS>(args, ctx, {own.first, own.count, own.k_block + MOST_CONSUMERS}, staging);
+        }
     }
 
     METHOD void begin() {
@@ -266,7 +287,11 @@ template <int TYPE_GROUP, int GROUPS> struct gemv_consumer {
             }
 #pragma unroll 1
             for (bool goes_on = true; goes_on;) {
-                with_weight_type<TYPE_GROUP>(info.x, [&](auto tag) INLINED { goes_on = consume_stages<tag.value>(); });
+                with_weight_type<TYPE_GROUP>(info.x, [&](auto tag) INLINED {
+                    if constexpr (!IN_BYTES || ls_has_byte_product(tag.value)) {
+                        goes_on = consume_stages<tag.value>();
+                    }
+                });
             }
             pass = {info.y, info.z, info.w + warp};
         }

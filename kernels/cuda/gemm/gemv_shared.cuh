@@ -9,6 +9,10 @@
 constexpr int MOST_CONSUMERS = LS_SLICE_BLOCKS;
 constexpr int MMA_PAIRS = QUARTERS * QUARTER_MMAS / 2;
 
+constexpr __host__ __device__ int groups_of(int tokens) {
+    return (tokens + GROUP_TOKENS - 1) / GROUP_TOKENS;
+}
+
 extern __shared__ __align__(16) char gemv_stages[];
 
 /* Pointers into the stages are derived from the array. With shared_pointer, the compiler's inference of address spaces
