@@ -126,10 +126,13 @@ static void audit_plan(struct audit *audit, struct usage *usage, const struct ls
 }
 
 void audit_attention(struct audit *audit, struct usage *usage, int sm_count, struct attention_shape shape) {
-    static const int tables[] = {LS_TABLE_sm_75, LS_TABLE_sm_89, LS_TABLE_sm_80, LS_TABLE_sm_100, LS_TABLE_sm_90};
+    static const int between[] = {LS_TABLE_sm_89, LS_TABLE_sm_80, LS_TABLE_sm_89, LS_TABLE_sm_100, LS_TABLE_sm_120};
+    const int tables[] = {LS_TABLE_sm_75, between[usage->plans % 5], LS_TABLE_sm_90};
     struct ls_target target = {.sm_count = sm_count};
     for (size_t i = 0; i < sizeof tables / sizeof *tables; i++) {
         target.table = tables[i];
+        target.attention_rows = shape.tuning % 3 * 16;
+        target.attention_blocks = shape.tuning / 3;
         audit_plan(audit, usage, &target, shape);
     }
 }

@@ -26,7 +26,7 @@
 #define AUDIT_ITEM(item, name) AUDIT_##item,
 enum audit_check { CHECKS(AUDIT_ITEM) AUDIT_CHECK_COUNT };
 
-enum { H100_SMS = 132, CACHE_ALIGNMENT = 16, MOST_TABLE_ROWS = 8 };
+enum { H100_SMS = 132, ATTENTION_TUNINGS = 9, CACHE_ALIGNMENT = 16, MOST_TABLE_ROWS = 8 };
 
 /* What a set of plans made use of. Rows are indexed by whether they were split. */
 struct usage {
@@ -47,6 +47,7 @@ struct attention_shape {
     int heads, kv_heads, streams;
     int tokens, keys;
     int offset; /* bytes by which the caches lie off their best alignment */
+    int tuning; /* one of the ATTENTION_TUNINGS that a tuner can store, of which 0 is none */
 };
 
 struct matmul_shape {
@@ -71,7 +72,7 @@ extern const char *const audit_names[AUDIT_CHECK_COUNT];
 void audit_fail(struct audit *audit, enum audit_check check, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 
-/* Under Hopper's table, and under one of the others for each size of shared memory. */
+/* Under Hopper's table, under Turing's, and under one of those between them in turn. */
 void audit_attention(struct audit *audit, struct usage *usage, int sm_count, struct attention_shape shape);
 void audit_matmul(struct audit *audit, struct usage *usage, struct ls_target target, struct matmul_shape shape);
 

@@ -85,6 +85,7 @@ static struct attention_shape draw_attention(struct rng *rng) {
     shape.tokens = draw_count(rng, 14);
     shape.keys = draw_count(rng, 22);
     shape.offset = 2 * (int)rng_below(rng, CACHE_ALIGNMENT / 2);
+    shape.tuning = (int)rng_below(rng, ATTENTION_TUNINGS);
     return shape;
 }
 
