@@ -28,7 +28,7 @@ static int fitting_stages(const struct ls_target *target, const struct ls_attent
 static int blocks_on_sm(const struct ls_target *target, const struct ls_attention_args *args,
                         struct ls_attention_tile tile) {
     const int most = LS_DECODE_BLOCKS(tile.rows, tile.values);
-    const int fewest_stages = target->attention_blocks == 2 ? 1 : lsx("LSX_PAIR_FROM", 2);
+    const int fewest_stages = target->attention_blocks == 2 ? 1 : lsx("LSX_PAIR_FROM", 1);
     return target->attention_blocks != 1 && fitting_stages(target, args, tile, most) >= fewest_stages ? most : 1;
 }
 

@@ -41,6 +41,12 @@ struct tile_notes {
     float *units;
     int *exponents;
     float *value_factors;
+
+    METHOD void note_values(int key, uint32_t largest, int shift) const {
+        const value_scale scale(largest, shift);
+        exponents[key] = scale.exponent == LS_VALUES_NOT_FINITE ? NOTED_NOT_FINITE : scale.exponent;
+        value_factors[key] = scale.factor;
+    }
 };
 
 /* Reads one head of a cache. A key past the last reads the last cell again, and counts as masked. */
@@ -257,10 +263,7 @@ template <int KEYS> struct cache_reader {
         if (of_values) {
 #pragma unroll
             for (int i = 0; i < COUNT; i++) {
-                const value_scale scale(largest_of_cell(largest[i]), shifts[i]);
-                notes.exponents[key + i * WARP_CELLS] =
-                    scale.exponent == LS_VALUES_NOT_FINITE ? NOTED_NOT_FINITE : scale.exponent;
-                notes.value_factors[key + i * WARP_CELLS] = scale.factor;
+                notes.note_values(key + i * WARP_CELLS, largest_of_cell(largest[i]), shifts[i]);
             }
         }
     }

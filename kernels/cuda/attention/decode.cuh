@@ -19,6 +19,7 @@
 #include "kernels/cuda/attention/decode_mask.cuh"
 #include "kernels/cuda/attention/decode_pv.cuh"
 #include "kernels/cuda/attention/decode_scores.cuh"
+#include "kernels/cuda/attention/usual_cache.cuh"
 
 #include <stdlib.h>
 
@@ -42,60 +43,67 @@ DEVICE const float *describe_rows(const decode_block<ROWS, KEYS> &block, ls_quer
     return query.q;
 }
 
+/* Reads any cache, like usual_reader. One warpgroup takes the keys, and the other the values. */
+template <int KEYS, int VALUES> struct any_reader : cache_reader<KEYS> {
+    static constexpr int K_SIZE = 0, V_SIZE = 0; /* only the arguments tell them */
+    int offset;                                  /* of this warpgroup's cells in a stage */
+
+    METHOD void copy(int tile, uint32_t stage) const {
+        cache_reader<KEYS>::template copy<VALUES>(tile, stage + offset);
+    }
+};
+
+constexpr int NO_TILE = -1;
+
 /* A warp's copies, which run ahead of the turns by as many as there are stages. Each turn's are one cp.async group. */
-template <int ROWS, int VALUES, int KEYS> struct decode_loader {
+template <int ROWS, int KEYS, typename Reader> struct decode_loader {
     const decode_block<ROWS, KEYS> &block;
-    cache_reader<KEYS> reader;
-    bool prefetches = block.layout.prefetches || !reader.is_copied() || !HAS_CP_ASYNC;
-    int turn = 0, stage = 0; /* of the next copies */
+    const Reader &reader;
+    int turns;
+    /* Where the copies alone cannot hide the latency of memory, the tile after them goes to L2. */
+    int prefetched_turns = block.layout.prefetches || !reader.is_copied() || !HAS_CP_ASYNC ? turns : 0;
 
-    METHOD char *cells_in(int of_stage) const {
-        return block.keys_in(of_stage) + (reader.of_values ? block.layout.key_bytes : 0);
+    METHOD int tile_of(int turn, int end) const {
+        return turn < end ? block.tile_at(block.shared.listed[turn] >> 1) : NO_TILE;
     }
 
-    METHOD void commit() {
+    /* What to copy and to prefetch once a turn has freed its stage. */
+    METHOD int2 tiles_after(int turn) const {
+        return {tile_of(turn + block.args.stages, turns), tile_of(turn + block.args.stages + 1, prefetched_turns)};
+    }
+
+    METHOD void fill(char *stage, int2 tiles) const {
+        if (tiles.x != NO_TILE) {
+            reader.copy(tiles.x, shared_address(stage));
+        }
         cp_async_commit();
-        turn++;
-        stage = stage + 1 == block.args.stages ? 0 : stage + 1;
+        if (tiles.y != NO_TILE) {
+            reader.prefetch(tiles.y);
+        }
     }
 
-    /* The block's first tile is usually visible, so it is copied before the mask has been scanned. */
-    METHOD void guess() {
-        reader.template copy<VALUES>(block.split, shared_address(cells_in(0)));
-    }
-
-    METHOD void check_guess(int turns) {
-        if (turns > 0 && block.shared.listed[0] >> 1 == 0) {
-            commit();
-        } else {
+    /* The block's first tile is usually visible, so it has been copied before the mask was scanned. */
+    METHOD void start() const {
+        const bool has_guessed = tile_of(0, turns) == block.split;
+        if (!has_guessed) {
             cp_async_wait_all();
             __syncwarp();
         }
-    }
-
-    /* Where the copies alone cannot hide the latency of memory, the next tile goes to L2. */
-    METHOD void fill_stages(int current, int turns) {
 #pragma unroll 1
-        while (turn < current + block.args.stages) {
-            if (turn < turns) {
-                reader.template copy<VALUES>(block.tile_of_turn(turn), shared_address(cells_in(stage)));
-            }
-            commit();
-        }
-        if (__builtin_expect(prefetches && turn < turns, 0)) {
-            reader.prefetch(block.tile_of_turn(turn));
+        for (int stage = 0; stage < block.args.stages; stage++) {
+            const int2 tiles = tiles_after(stage - block.args.stages);
+            fill(block.keys_in(stage), {stage == 0 && has_guessed ? NO_TILE : tiles.x, tiles.y});
         }
     }
 
     METHOD void wait() const {
         static_assert(LS_MOST_DECODE_STAGES == 3, "the instruction takes a constant");
-        cp_async_wait<2>();
-        if (block.args.stages < 3) {
+        if (block.args.stages == 1) {
+            cp_async_wait<0>();
+        } else if (block.args.stages == 2) {
             cp_async_wait<1>();
         }
-        if (block.args.stages < 2) {
-            cp_async_wait<0>();
-        }
+        cp_async_wait<2>();
     }
 };
 
@@ -106,48 +114,75 @@ template <bool WGMMA> DEVICE void sync_operands() {
     __syncthreads();
 }
 
-/* An iteration starts with the P.V of the turn before. Where a block has its SM to itself, the two warpgroups take their
- * work in opposite orders, so that one has the tensor cores while the other converts. */
-template <int ROWS, int VALUES, int KEYS, bool WGMMA>
-DEVICE void mainloop(const decode_block<ROWS, KEYS> &block, decode_loader<ROWS, VALUES, KEYS> &loader,
+/* An iteration starts with the P.V of the turn before, so that the tensor cores work while cells are converted. In the
+ * first it multiplies zeros. */
+template <int ROWS, int VALUES, int KEYS, bool WGMMA, typename Reader>
+DEVICE void mainloop(const decode_block<ROWS, KEYS> &block, const Reader &reader,
                      decode_scores<ROWS, KEYS, WGMMA> &scorer, decode_pv<ROWS, VALUES, KEYS, WGMMA> &sums) {
     decode_shared<ROWS, KEYS> &shared = block.shared;
-    const bool converts_first =
-        LS_DECODE_BLOCKS(ROWS, VALUES) == 1 && !loader.reader.of_values && block.layout.staggers & 1;
-    const bool splits_first = ROWS == 64 && loader.reader.of_values && block.layout.staggers & 2;
-    const int turns = __shfl_sync(ALL_LANES, shared.turns, 0);
-    loader.check_guess(turns);
+    constexpr bool IS_WHOLE = Reader::V_SIZE == VALUES;
+    constexpr bool SPLITS_FIRST = Reader::K_SIZE && ROWS * VALUES <= 4096; /* during Q.K, where registers allow */
+    const tile_notes notes = {block.units(), shared.exponents, shared.value_factors};
+    const decode_loader<ROWS, KEYS, Reader> loader{block, reader, __shfl_sync(ALL_LANES, shared.turns, 0)};
+    loader.start();
 #pragma unroll 1
-    for (int turn = 0;; turn++) {
-        const int listed = turn < turns ? shared.listed[turn] : 0;
-        loader.fill_stages(turn, turns);
-        const int stage = loader.stage; /* the copies are one round ahead */
-        if (turn > 0 && !converts_first) {
+    for (int turn = 0, slot = 0; turn < loader.turns; turn++, slot = slot + 1 == block.args.stages ? 0 : slot + 1) {
+        const int listed = shared.listed[turn];
+        char *stage = block.keys_in(slot);
+        if constexpr (Reader::K_SIZE == 0) {
             sums.multiply();
-        }
-        if (turn < turns) {
             loader.wait();
-            loader.reader.template convert<2>(block.tile_at(listed >> 1), loader.cells_in(stage),
-                                              {block.units(), shared.exponents, shared.value_factors});
-        }
-        if (turn > 0 && converts_first) {
-            sums.multiply();
-        }
-        if (turn == turns) {
-            return;
-        }
-        sync_operands<WGMMA>();
-        const char *values = block.keys_in(stage) + block.layout.key_bytes;
-        if (splits_first) {
-            sums.take_values(values);
-        }
-        scorer.run(shared_address(block.keys_in(stage)), listed);
-        if (!splits_first) {
-            sums.take_values(values);
+            reader.template convert<2>(block.tile_at(listed >> 1), stage + reader.offset, notes);
+        } else if constexpr (WGMMA && IS_WHOLE) {
+            loader.wait();
+            reader.convert(stage, notes, [&]() INLINED { sums.start_wgmmas(); });
+            sums.finish_wgmmas();
+        } else {
+            IS_WHOLE ? sums.multiply_by_mma() : sums.multiply();
+            loader.wait();
+            reader.convert(stage, notes, [] {});
         }
         sync_operands<WGMMA>();
-        sums.follow_tops();
+        if constexpr (SPLITS_FIRST) {
+            sums.template take_values<IS_WHOLE>(stage + block.layout.key_bytes);
+        }
+        scorer.template run<Reader::K_SIZE>(shared_address(stage), listed);
+        if constexpr (!SPLITS_FIRST) {
+            sums.template take_values<IS_WHOLE>(stage + block.layout.key_bytes);
+        }
+        const int2 later = loader.tiles_after(turn);
+        sync_operands<WGMMA>();
+        const uint32_t two_rises = sums.read_rises();
+        loader.fill(stage, later);
+        sums.follow_tops(two_rises);
     }
+}
+
+/* Calls visit(reader) with the reader that suits the caches. */
+template <int VALUES, int ROWS, int KEYS, typename Visitor>
+DEVICE void with_reader(const kernel_context &ctx, const decode_block<ROWS, KEYS> &block, ls_query_tile tile,
+                        Visitor visit) {
+    [[maybe_unused]] const int usual = block.layout.usual;
+    if constexpr (KEYS >= 32) {
+        if (__builtin_expect(usual == LS_USUAL_F16, 1)) {
+            return visit(usual_reader<KEYS, LS_F16, VALUES, VALUES>(block.args, tile));
+        }
+        if (usual == LS_USUAL_Q8_0) {
+            return visit(usual_reader<KEYS, LS_Q8_0, VALUES, VALUES>(block.args, tile));
+        }
+    }
+    if constexpr (VALUES == 128) {
+        if (usual == LS_USUAL_SHORT) {
+            return visit(usual_reader<KEYS, LS_F16, 64, 64>(block.args, tile));
+        }
+    }
+    if constexpr (VALUES == 512 && KEYS >= 32) {
+        if (usual == LS_USUAL_LATENT) {
+            return visit(usual_reader<KEYS, LS_F16, 576, 512>(block.args, tile));
+        }
+    }
+    const bool of_values = warp_index() >= WARPS / 2;
+    visit(any_reader<KEYS, VALUES>{{ctx, block.args, of_values, tile}, of_values ? block.layout.key_bytes : 0});
 }
 
 /* The epilogue without split-KV. */
@@ -192,17 +227,17 @@ static __global__ void __launch_bounds__(THREADS, LS_DECODE_BLOCKS(ROWS, VALUES)
                                             min(ls_attention_rows(&args) - tile.first_row, ROWS),
                                             static_cast<int>(blockIdx.x - number * args.splits)};
     const mask_scanner<ROWS, KEYS> scanner{block};
-    decode_loader<ROWS, VALUES, KEYS> loader{block, {ctx, args, warp_index() >= WARPS / 2, tile}};
-#pragma unroll 1
-    for (int place = 0; place < layout.early_tiles && scanner.has_tile(place) && !args.lists.cells; place++) {
-        loader.reader.prefetch(block.tile_at(place));
+    if (scanner.has_tile(0) && !args.lists.cells) {
+        cache_reader<KEYS>(ctx, args, warp_index() >= WARPS / 2, tile).prefetch(block.split);
     }
     const float *own_query = describe_rows<VALUES>(block, tile);
     __syncthreads();
     pdl_wait(ctx);
     const decode_query<ROWS, VALUES> query(args.q, own_query);
     if (scanner.has_tile(0)) {
-        loader.guess();
+        with_reader<VALUES>(ctx, block, tile, [&](const auto &reader) INLINED {
+            reader.copy(block.split, shared_address(block.memory));
+        });
     }
     scanner.scan();
     __syncthreads();
@@ -213,7 +248,8 @@ static __global__ void __launch_bounds__(THREADS, LS_DECODE_BLOCKS(ROWS, VALUES)
     __syncthreads();
     decode_scores<ROWS, KEYS, WGMMA> scorer{block};
     decode_pv<ROWS, VALUES, KEYS, WGMMA> sums{block};
-    mainloop(block, loader, scorer, sums);
+    with_reader<VALUES>(ctx, block, tile, [&](const auto &reader) INLINED { mainloop(block, reader, scorer, sums); });
+    sums.multiply();
     scorer.total_weights();
     __syncthreads();
     args.splits == 1 ? store_results(block, sums)
@@ -226,8 +262,9 @@ int launch_decode_attention(const ls_attention_args &args, const ls_launch_confi
     if (getenv("LSX_PREFETCH")) {
         layout.prefetches = atoi(getenv("LSX_PREFETCH"));
     }
-    layout.early_tiles = getenv("LSX_EARLY") ? atoi(getenv("LSX_EARLY")) : 2;
-    layout.staggers = getenv("LSX_STAGGER") ? atoi(getenv("LSX_STAGGER")) : args.stages > 1 ? 3 : 2;
+    if (getenv("LSX_ANY")) {
+        layout.usual = LS_UNUSUAL;
+    }
     const grid_shape shape = {static_cast<int64_t>(count) * args.splits, THREADS, layout.bytes};
     return launch<decode_kernel<ROWS, VALUES, KEYS, WGMMA>>(how, shape, args, layout, first);
 }

@@ -27,11 +27,12 @@ template <int ROWS, int VALUES, int KEYS, bool WGMMA> struct decode_pv {
 
     /* Takes the warp's values into registers, which frees their stage. Past the end of a cell it takes the first values
      * again. */
-    METHOD void take_values(const char *smem_tiles) {
+    template <bool WHOLE> METHOD void take_values(const char *smem_tiles) {
         const int lane = lane_index();
 #pragma unroll
         for (int part = 0; part < PARTS; part++) {
-            const char *keys = smem_tiles + (has_values(part) ? first_value(part) / 64 * KEYS : 0) * SMEM_TILE_ROW;
+            const char *keys =
+                smem_tiles + (WHOLE || has_values(part) ? first_value(part) / 64 * KEYS : 0) * SMEM_TILE_ROW;
 #pragma unroll
             for (int step = 0; step < STEPS; step++) {
                 bytes[part][step] = split_values<STRIPS>(keys + step * 32 * SMEM_TILE_ROW, warp % 4 * 2,
@@ -40,8 +41,11 @@ template <int ROWS, int VALUES, int KEYS, bool WGMMA> struct decode_pv {
         }
     }
 
-    METHOD void follow_tops() {
-        const uint32_t two_rises = reinterpret_cast<const uint16_t *>(block.shared.rises)[lane_index() % (ROWS / 2)];
+    METHOD uint32_t read_rises() const {
+        return reinterpret_cast<const uint16_t *>(block.shared.rises)[lane_index() % (ROWS / 2)];
+    }
+
+    METHOD void follow_tops(uint32_t two_rises) {
         if (__builtin_expect(__any_sync(ALL_LANES, two_rises), 0)) {
 #pragma unroll
             for (auto &of_part : acc) {
@@ -50,7 +54,7 @@ template <int ROWS, int VALUES, int KEYS, bool WGMMA> struct decode_pv {
         }
     }
 
-    METHOD void multiply_by_wgmma() {
+    METHOD void start_wgmmas() {
         constexpr int PRODUCTS = 2 * LS_LIMBS - 1;
         fence_operand(acc);
 #pragma unroll
@@ -69,6 +73,9 @@ template <int ROWS, int VALUES, int KEYS, bool WGMMA> struct decode_pv {
                         limbs_from<ROWS>(block.limbs(), position + !is_high, step * 32));
         }
         wgmma_commit();
+    }
+
+    METHOD void finish_wgmmas() {
         wgmma_wait<0>();
         fence_operand(acc);
     }
@@ -113,7 +120,8 @@ template <int ROWS, int VALUES, int KEYS, bool WGMMA> struct decode_pv {
     METHOD void multiply() {
         if constexpr (WGMMA) {
             if (warp / 4 * 64 < static_cast<int>(block.args.v.ne[0])) {
-                multiply_by_wgmma();
+                start_wgmmas();
+                finish_wgmmas();
             }
         } else if (has_values(0)) {
             multiply_by_mma();

@@ -32,8 +32,8 @@ template <int ROWS, int KEYS, bool WGMMA> struct decode_scores {
         return warp_key + (lane & 3) * 2;
     }
 
-    METHOD bool has_scores() const {
-        return (EVEN_SHARE >= 16 || warp_key < KEYS) && (ROW_GROUPS == 1 || warp_row < block.rows);
+    METHOD bool has_keys() const {
+        return EVEN_SHARE >= 16 || warp_key < KEYS;
     }
 
     METHOD void sum_by_mma(uint32_t queries, uint32_t keys, int smem_tiles, part_sums &sums) const {
@@ -65,9 +65,15 @@ template <int ROWS, int KEYS, bool WGMMA> struct decode_scores {
         }
     }
 
-    METHOD void add_part(int part, uint32_t keys, tile_scores &scores) const {
+    template <int SIZE> METHOD int smem_tiles_of_key() const {
+        return SIZE ? SIZE * 2 / SMEM_TILE_ROW : block.layout.key_smem_tiles;
+    }
+
+    template <int SIZE> METHOD void add_part(int part, uint32_t keys, tile_scores &scores) const {
         const int first = part * PART_SMEM_TILES;
-        const int smem_tiles = min(block.layout.key_smem_tiles - first, PART_SMEM_TILES);
+        const int smem_tiles = SIZE && SIZE % LS_HEAD_PART == 0
+                                   ? PART_SMEM_TILES
+                                   : min(smem_tiles_of_key<SIZE>() - first, PART_SMEM_TILES);
         const uint32_t queries = shared_address(block.memory) + block.layout.q_at + first * 2 * ROWS * SMEM_TILE_ROW;
         keys += first * KEYS * SMEM_TILE_ROW;
         part_sums sums;
@@ -81,11 +87,11 @@ template <int ROWS, int KEYS, bool WGMMA> struct decode_scores {
         scores.add_part(sums, block.units() + part * KEYS + first_key());
     }
 
-    METHOD void multiply(uint32_t keys, tile_scores &scores) const {
-        add_part(0, keys, scores);
-#pragma unroll 1
-        for (int part = 1; __builtin_expect(part * PART_SMEM_TILES < block.layout.key_smem_tiles, 0); part++) {
-            add_part(part, keys, scores);
+    template <int SIZE> METHOD void multiply(uint32_t keys, tile_scores &scores) const {
+        add_part<SIZE>(0, keys, scores);
+#pragma unroll(SIZE &&COUNT == 4 ? 4 : 1)
+        for (int part = 1; __builtin_expect(part * PART_SMEM_TILES < smem_tiles_of_key<SIZE>(), 0); part++) {
+            add_part<SIZE>(part, keys, scores);
         }
     }
 
@@ -125,7 +131,6 @@ template <int ROWS, int KEYS, bool WGMMA> struct decode_scores {
 
     /* Once all threads of the row have rated their keys, writes the weights' limbs. */
     METHOD void weigh(const tile_scores &scores) {
-        WARP_KEYS == KEYS ? __syncwarp() : sync_among<KEYS / WARP_KEYS * WARP>(1 + warp_row / 8);
         const int2 tops = *reinterpret_cast<const int2 *>(&shared.records[row()].weight_top);
         uint32_t rise = 0;
         if (__builtin_expect(weights.is_under(tops), 0)) {
@@ -139,19 +144,20 @@ template <int ROWS, int KEYS, bool WGMMA> struct decode_scores {
                                    block.limbs() + weights.offset_of_lane<ROWS, WGMMA>(lane, warp_row, warp_key));
     }
 
-    /* Scores the keys of one turn. Every warp of a warpgroup must take part in a wgmma. */
-    METHOD void run(uint32_t keys, int listed) {
+    /* Scores the keys of one turn. SIZE is that of a key, or 0 if only the arguments tell it. */
+    template <int SIZE> METHOD void run(uint32_t keys, int listed) {
         if constexpr (COUNT > 8) {
             /* This adds zero. Otherwise every address that follows from the lane would keep a register. */
             lane += block.args.splits >> 31;
         }
-        if (WGMMA || has_scores()) {
-            tile_scores scores;
-            multiply(keys, scores);
-            if (has_scores()) {
-                rate(listed, scores);
-                weigh(scores);
-            }
+        tile_scores scores;
+        if (has_keys()) {
+            multiply<SIZE>(keys, scores);
+            rate(listed, scores);
+        }
+        WARP_KEYS == KEYS ? __syncwarp() : __syncthreads();
+        if (has_keys()) {
+            weigh(scores);
         }
     }
 

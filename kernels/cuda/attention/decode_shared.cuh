@@ -34,10 +34,6 @@ template <int ROWS, int KEYS> struct decode_block {
         return split + place * args.splits;
     }
 
-    METHOD int tile_of_turn(int turn) const {
-        return tile_at(shared.listed[turn] >> 1);
-    }
-
     METHOD char *keys_in(int stage) const {
         return memory + stage * layout.stage_bytes;
     }

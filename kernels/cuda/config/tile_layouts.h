@@ -95,6 +95,30 @@ LS_FN int ls_query_bytes(const struct ls_attention_args *args, int rows) {
     return ls_smem_tiles_bytes(&args->k, 2 * rows);
 }
 
+/* The caches that have a main loop of their own. The first two have heads of the tile's size. The others are of f16,
+ * with heads of 64, or with keys of 576 and values of 512. */
+enum { LS_USUAL_F16, LS_USUAL_Q8_0, LS_USUAL_SHORT, LS_USUAL_LATENT, LS_UNUSUAL };
+
+/* They must be whole tiles of cells that follow one another, with keys and values aligned alike. */
+LS_FN int ls_usual_caches(const struct ls_attention_args *args, struct ls_attention_tile tile) {
+    const struct ls_view *k = &args->k;
+    const struct ls_view *v = &args->v;
+    const int64_t unlike =
+        (int64_t)((uintptr_t)k->data ^ (uintptr_t)v->data) | (k->nb[2] ^ v->nb[2]) | (k->nb[3] ^ v->nb[3]);
+    const int64_t skew = k->type == LS_F16 ? (int64_t)(uintptr_t)k->data | k->nb[2] | k->nb[3] : 0;
+    if (k->type != v->type || k->ne[1] % tile.keys || args->lists.cells || (k->nb[1] | v->nb[1]) > INT32_MAX ||
+        (unlike | skew | k->nb[1] | v->nb[1]) % LS_VEC16) {
+        return LS_UNUSUAL;
+    }
+    if (k->ne[0] == tile.values && v->ne[0] == tile.values) {
+        return k->type == LS_F16 ? LS_USUAL_F16 : k->type == LS_Q8_0 ? LS_USUAL_Q8_0 : LS_UNUSUAL;
+    }
+    if (k->type == LS_F16 && k->ne[0] == 64 && v->ne[0] == 64) {
+        return LS_USUAL_SHORT;
+    }
+    return k->type == LS_F16 && k->ne[0] == 576 && v->ne[0] == 512 ? LS_USUAL_LATENT : LS_UNUSUAL;
+}
+
 /* The dynamic shared memory of decode attention.
  *
  *   | stage 0: keys, values | stage 1 | ... | queries | limbs | the keys' units | */
@@ -102,7 +126,7 @@ struct ls_decode_layout {
     int key_smem_tiles, key_bytes, stage_bytes;
     int q_at, limbs_at, units_at, bytes;
     int group; /* query heads for each KV head */
-    int early_tiles, staggers;
+    int usual;
     int prefetches; /* whether tiles go to L2 before they are copied */
 };
 
@@ -119,6 +143,7 @@ LS_FN struct ls_decode_layout ls_decode_layout_for(const struct ls_attention_arg
                    (tile.uses_wgmma ? LS_SMEM_TILE_ALIGNMENT : 0);
     layout.group = ls_attention_group(args);
     layout.prefetches = stages == 1;
+    layout.usual = ls_usual_caches(args, tile);
     return layout;
 }
 

@@ -108,6 +108,21 @@ static void add_full_tiles(void) {
     }
 }
 
+/* The usual caches have main loops of their own. A GPU takes the larger tiles for these if it is given few SMs. */
+static void add_usual(void) {
+    static const int sizes[][2] = {{64, 64}, {128, 128}, {256, 256}, {512, 512}, {576, 512}};
+    for (int64_t i = 0; i < COUNT(sizes) * COUNT(usual_types); i++) {
+        const int *size = sizes[i / COUNT(usual_types)];
+        for (int rows = 8; rows * size[1] <= 64 * 128 && rows <= 64; rows *= 2) {
+            struct attention c = typed(shape(size[0], 2, 2, rows - 3, rows == 16 ? 256 : 448), usual_types[i % 2]);
+            c.v_size = size[1];
+            c.scores = SCORES_RISING;
+            c.mask = rows == 8 ? MASK_WINDOW : c.mask;
+            add(SMALL, "usual/", c);
+        }
+    }
+}
+
 /* Many heads, each with more than one tile of 64 rows, have their caches packed. */
 static void add_packed(void) {
     for (int64_t i = 0; i < COUNT(cache_types); i++) {
@@ -387,6 +402,7 @@ void add_attention_cases(void) {
     add_edges();
     add_heads();
     add_full_tiles();
+    add_usual();
     add_packed();
     add_splits();
     add_types();
@@ -411,6 +427,13 @@ void add_attention_cases(void) {
         add(PERF, "", shape(512, 16, 1, queries, 512));
         add(PERF, "", shape(64, 64, 8, queries, 512));
         struct attention latent = shape(576, 16, 1, queries, 512);
+        latent.v_size = 512;
+        add(PERF, "", latent);
+    }
+    for (int queries = 1; queries <= 5; queries += 4) {
+        add(PERF, "", shape(256, 16, 8, queries, 16384));
+        add(PERF, "", shape(64, 64, 8, queries, 16384));
+        struct attention latent = shape(576, 16, 1, queries, 16384);
         latent.v_size = 512;
         add(PERF, "", latent);
     }
