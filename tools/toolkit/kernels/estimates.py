@@ -14,13 +14,14 @@ TOKEN_BYTES = Q4_K_WEIGHTS * 144 / 256 + (Q6_K_WEIGHTS + OUTPUT_WEIGHTS) * 210 /
 STREAMED_SHARE = 0.9  # of memory's peak
 OTHER_DECODE_SECONDS = 1e-3  # what an H100 takes for a token beyond streaming those bytes
 GEMV_COLUMNS = 8
-# A GEMM scales each K block's 256 products outside its innermost loop, in about 4 instructions of a lane.
+# The int8 GEMM scales a K block's 256 products outside its innermost loop, in about 4 instructions of a lane.
 SCALING_INSTRUCTIONS = 4 / (256 * WARP)
 
 # The instances for the type group COMMON, which has Q4_K and Q6_K.
 GEMV = r"gemv_kernel<3, 8\b"
-F16_GEMM = r"gemm_mma_kernel<f16_product<3\b.*>, 64\b"
-INT8_GEMM = r"gemm_mma_kernel<byte_product.*, 64\b"
+F16_GEMM = r"gemm_mma_kernel<f16_products<3\b.*>, 64\b"
+INT8_GEMM = r"gemm_mma_kernel<byte_products, 64\b"
+NO_ESTIMATES = "No estimates: they need the products of the type group COMMON, for sm_86 or sm_120"
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def _speeds(*spans: tuple[float, float]) -> str:
 
 def _row(card: Card, kernels: Sequence[Kernel]) -> Iterator[str]:
     gemv = _issue_seconds(card, kernels, GEMV, 0)
-    f16 = _issue_seconds(card, kernels, F16_GEMM, SCALING_INSTRUCTIONS)
+    f16 = _issue_seconds(card, kernels, F16_GEMM, 0)
     int8 = _issue_seconds(card, kernels, INT8_GEMM, SCALING_INSTRUCTIONS / 2)
     if not (gemv and f16 and int8):
         return
@@ -81,4 +82,8 @@ def _row(card: Card, kernels: Sequence[Kernel]) -> Iterator[str]:
 def estimates(kernels: Sequence[Kernel]) -> list[str]:
     """A Markdown table of tokens per second, for the cards whose products are all among the kernels."""
     rows = [row for card in CARDS for row in _row(card, kernels)]
-    return ["| Card | Decode, estimated | Prefill 512, estimated |", "|---|---|---|", *rows] if rows else []
+    return (
+        ["| Card | Decode, estimated | Prefill 512, estimated |", "|---|---|---|", *rows]
+        if rows
+        else [NO_ESTIMATES]
+    )
