@@ -58,14 +58,14 @@ static int attention_tile_for(const struct ls_target *target, const struct ls_at
     int chosen = has_wgmma && suits_prefill_tile(args) ? LS_PREFILL_ATTENTION : -1;
     for (int number = LS_PREFILL_ATTENTION + 1; number < LS_ATTENTION_TILES; number++) {
         const struct ls_attention_tile tile = ls_attention_table[number];
-        if (tile.rows > most_rows || tile.values < args->v.ne[0] || tile.uses_wgmma > has_wgmma ||
-            (chosen >= 0 && tile.rows >= ls_attention_table[chosen].rows) ||
+        if (tile.keys > lsx("LSX_KEYS", 64) || tile.rows > most_rows || tile.values < args->v.ne[0] ||
+            tile.uses_wgmma > has_wgmma || (chosen >= 0 && tile.rows >= ls_attention_table[chosen].rows) ||
             fitting_stages(target, args, tile, 1) < 1) {
             continue;
         }
         const int64_t blocks = ls_attention_tiles(args, tile.rows) * ls_ceil_div(args->k.ne[1], UNSPLIT_KEYS);
         if (chosen < 0 || ls_attention_rows(args) <= tile.rows ||
-            blocks <= (int64_t)target->sm_count * blocks_on_sm(target, args, tile)) {
+            blocks <= (int64_t)target->sm_count * blocks_on_sm(target, args, tile) * !lsx("LSX_KEEP", 0)) {
             chosen = number;
         }
     }
@@ -78,8 +78,10 @@ static int64_t choose_splits(struct ls_attention_args *args, int rows, int keys,
     const int64_t tiles = ls_attention_tiles(args, rows);
     const int64_t key_tiles = ls_ceil_div(args->k.ne[1], keys);
     const int64_t tile_bytes = rows * ls_split_bytes(args);
-    const int64_t wanted = ls_min(ls_min(resident / tiles, args->k.ne[1] > UNSPLIT_KEYS ? key_tiles : 1),
-                                  LS_SPLIT_SCRATCH / (tiles * tile_bytes));
+    const int64_t wanted =
+        ls_min(ls_min(resident / tiles,
+                      args->k.ne[1] > lsx("LSX_UNSPLIT", UNSPLIT_KEYS) ? key_tiles / lsx("LSX_TURNS", 1) : 1),
+               LS_SPLIT_SCRATCH / (tiles * tile_bytes));
     const int64_t needed = ls_ceil_div(key_tiles, ls_min(LS_ATTENTION_SPLIT_KEYS / keys, LS_MOST_DECODE_TURNS));
     args->splits = (int)ls_max(ls_max(wanted, needed), 1);
     args->tiles_per_launch = (int)tiles;
