@@ -105,11 +105,12 @@ static void log_launch(const struct ls_window *window, const struct ls_launch *l
     static const char *const kernels[] = {LS_KERNELS(KERNEL_NAME)};
     static const char *const dispatches[] = {"", ", unsorted", ", sorted"};
     char text[LS_DESCRIPTION_SIZE];
-    char tile[64] = "";
+    char tile[80] = "";
     if (launch->kernel == LS_KERNEL_matmul) {
         const struct ls_matmul_args *args = &launch->args.matmul;
-        snprintf(tile, sizeof tile, ", tile %s %dx%d%s%s", ls_tile_kernel_name(args->tile.kernel), args->tile.rows,
-                 args->tile.tokens, dispatches[args->dispatch], args->ids_prefetchable ? ", prefetchable ids" : "");
+        snprintf(tile, sizeof tile, ", tile %s %dx%d%s%s%s", ls_tile_kernel_name(args->tile.kernel), args->tile.rows,
+                 args->tile.tokens, dispatches[args->dispatch], args->ids_prefetchable ? ", prefetchable ids" : "",
+                 args->gemv.converts ? ", converts" : "");
     }
     if (launch->kernel == LS_KERNEL_attention) {
         const struct ls_attention_tile row = ls_attention_table[launch->args.attention.tile];

@@ -13,6 +13,7 @@ import programs
 TABLES = "kernels/cuda/config/tile_tables.h"
 RULES = "compat/tiles/padding.h"
 TILES = "kernels/cuda/config/gemm_tiles.h"
+GEMV = "kernels/cuda/config/gemv_tiles.h"
 EVERY_TABLE = set(programs.TABLES)
 PADDING = "_padding = tile.tokens - "
 
@@ -30,6 +31,10 @@ MUTATIONS = [
     (TILES, "ls_max_row_offset(type) + LS_OVERREAD", "0", "shared memory is short", EVERY_TABLE),
     (RULES, "LS_STATIC_SHARED > shared", "LS_STATIC_SHARED > 99 << 10", "less shared memory", {"sm_75"}),
     (TABLES, "LS_GEMM_MMA, 64, 64, 1", "LS_GEMM_MMA, 64, 256, 1", "cannot share", EVERY_TABLE - {"sm_90"}),
+    (GEMV, "token < count", "token <= count", "activation padding", EVERY_TABLE),
+    (GEMV, "ls_max_row_offset(type) + LS_OVERREAD", "0", "short of the loads", EVERY_TABLE),
+    (GEMV, "LS_SLICE_BLOCKS ? 1 : 2", "LS_SLICE_BLOCKS ? 1 : 1", "short of the totals", EVERY_TABLE),
+    (GEMV, "LS_GEMV_SHORT_RUN = 6", "LS_GEMV_SHORT_RUN = 8", "less shared memory", {"sm_75"}),
 ]
 
 
@@ -42,13 +47,14 @@ class TileGuard(unittest.TestCase):
             mutant = Path(folder) / file
             mutant.parent.mkdir(parents=True)
             mutant.write_text(text.replace(old, new, 1))
-            guard = support.ROOT / "compat/tiles/guard.cu"
+            guard = support.ROOT / "compat/tiles" / ("gemv_guard.cu" if file == GEMV else "guard.cu")
             flags = ["-std=c++17", "-fsyntax-only", "-x", "c++", "-I", folder, "-I", support.ROOT]
             return support.run(["g++", *flags, guard])
 
     def test_the_tables_pass(self):
-        result = self.compile()
-        self.assertEqual(result.returncode, 0, result.stderr)
+        for file in (TABLES, GEMV):
+            result = self.compile(file)
+            self.assertEqual(result.returncode, 0, result.stderr)
 
     def test_each_mutation_fails_and_names_its_tables(self):
         for file, old, new, message, tables in MUTATIONS:

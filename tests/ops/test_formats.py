@@ -94,6 +94,23 @@ class ForkTypes(unittest.TestCase):
         self.assertEqual(tiles(plan), ["gemv 16x8"])
 
 
+class OwnConversion(unittest.TestCase):
+    def test_the_gemv_converts_only_what_no_result_overwrites(self):
+        for case, converts in (
+            ("^norm-gain-product/q8_0-q8_0/m136/k512/n1/over-input/", False),
+            ("^norm-product/q8_0-q8_0/m136/k512/n1/over-input-askew/", False),
+            ("^norm-gain-qkv-bias/q4_K-q4_K/m70/k768/n1/", True),
+            ("^norm-gain-geglu/f16-f16/m70/k768/n1/", False),
+            ("experts/SWIGLU/q4_K+/e4/u2/m21/", True),
+            ("experts/SWIGLU/+/n3/+/over-input", False),
+            ("experts/SWIGLU/+/n3/+/over-ids", False),
+        ):
+            with self.subTest(case):
+                _, plan = compute("FUSED", case, LOCKSTEP_TILES="sm_89", LOCKSTEP_EXPERTS="unsorted")
+                products = re.findall(r"^lockstep: plan: MUL_MAT.*", plan, re.M)
+                self.assertEqual({", converts" in line for line in products}, {converts})
+
+
 class Experts(unittest.TestCase):
     def test_sorted_equals_unsorted(self):
         cases = "/e4/u2/,/e16/u4/,/e128/u8/+/n512/,/e1025/,/e3/u1/,/e8/u2/+bad-id,routed/"
@@ -167,6 +184,8 @@ class TileTables(unittest.TestCase):
             with self.subTest(table):
                 hashes, plan = compute(PRODUCTS, cases, LOCKSTEP_TILES=table, **ON_GPU)
                 kernels = {tile.split()[0] for tile in tiles(plan)}
-                self.assertEqual(kernels - {"gemm_int8"}, {"gemv", "gemm_sm90" if table == "sm_90" else "gemm_mma"})
+                self.assertEqual(
+                    kernels - {"gemm_int8"}, {"gemv", "gemm_sm90" if table == "sm_90" else "gemm_mma"}
+                )
                 self.assertEqual("gemm_int8" in kernels, table in ("sm_86", "sm_89", "sm_120"))
                 self.assertEqual(hashes, usual)

@@ -236,8 +236,10 @@ void add_fusion_cases(void) {
     add_plain_runs();
     add_mixed_runs(SMALL, 2);
     add_mixed_runs(LARGE, 37);
+    add_twisted_runs(1);
     add_twisted_runs(5);
     add_twisted_runs(70);
+    add_model_runs(LARGE, 1);
     add_model_runs(LARGE, 5);
     add_model_runs(LARGE, 32);
     for (int64_t i = 0; i < COUNT(timed_widths); i++) {

@@ -275,6 +275,9 @@ static void add_model_shapes(enum ggml_type type) {
         add(LARGE, type, 14336, 4096, 64, PLAIN);
         add(LARGE, type, 4096, 14336, 16, PLAIN);
         add(LARGE, type, 128256, 512, 8, PLAIN);
+        for (int n = 1; n <= 9; n += 4) { /* each block of the GEMV has several runs, of two passes each */
+            add(LARGE, type, 70001, 2304, n, PLAIN);
+        }
     }
 }
 
