@@ -15,6 +15,7 @@
 #include "kernels/numerics/dot.h"
 #include "kernels/numerics/experts.h"
 #include "kernels/numerics/norm.h"
+#include "kernels/numerics/unary.h"
 #include "kernels/numerics/weights.h"
 
 enum {
@@ -84,6 +85,8 @@ struct ls_bytes {
     int64_t size;
 };
 
+enum ls_gelu { LS_NO_GELU, LS_TANH_GELU, LS_ERF_GELU, LS_QUICK_GELU };
+
 struct ls_matmul_args {
     struct ls_normed_rows activations;
     struct ls_matmul_part parts[LS_MATMUL_PARTS];
@@ -91,6 +94,7 @@ struct ls_matmul_args {
     const int8_t *codebooks;
     int part_count;
     int gate; /* LS_IDENTITY, or dst of part 0 is gate(part 0) * part 1 */
+    int gelu; /* applied to the activations, which are then aligned and not normalised; never in the GEMV */
     int k, tokens;
     float refining_peak;      /* that of the weights, or 0 if the host asks for f32 activations */
     int weights_prefetchable; /* no kernel in flight writes them, so pdl_wait need not come first */
@@ -112,6 +116,23 @@ struct ls_matmul_args {
     /* Offsets into scratch. The converted activations are at 0. */
     int64_t low_limbs_at, unrounded_at, factors_at, expert_tiles_at, sorted_ids_at, split_k_at;
 };
+
+/* Zeros stay zeros. */
+LS_FN void ls_apply_gelu(int gelu, float *x, int count) {
+    if (gelu == LS_TANH_GELU) {
+        for (int i = 0; i < count; i++) {
+            x[i] = ls_activate(LS_GELU, x[i]);
+        }
+    } else if (gelu == LS_ERF_GELU) {
+        for (int i = 0; i < count; i++) {
+            x[i] = ls_evaluate(LS_GELU_ERF, NULL, x[i]);
+        }
+    } else if (gelu == LS_QUICK_GELU) {
+        for (int i = 0; i < count; i++) {
+            x[i] = ls_evaluate(LS_GELU_QUICK, NULL, x[i]);
+        }
+    }
+}
 
 LS_FN int ls_matmul_k_blocks(int k) {
     return (k + LS_K_BLOCK - 1) / LS_K_BLOCK;

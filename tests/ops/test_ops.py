@@ -86,6 +86,7 @@ class Coverage(unittest.TestCase):
             "norm-gain-swiglu/+/n5/over-input-askew/": {"RMS_NORM", "MUL", "MUL_MAT", "SWIGLU"},
             "product-residual/+/n5/over-addend/": {"MUL_MAT", "ADD"},
             "^residual-layer-norm/768x9/over-input/": {"ADD", "NORM", "MUL"},
+            "^gelu-product/GELU/f16/n131/over-input/": {"GELU", "MUL_MAT", "ADD"},
             "^rope-cache/f16/d128/+/n34/": {"ROPE", "SET_ROWS"},
             "norm-scale-rope-cache/f16/d128/+/n34/": {"RMS_NORM", "MUL", "SCALE", "ROPE", "SET_ROWS"},
             "hadamard/q8_0-q8_0/d128/h6-3/n34/": {"ROPE", "MUL_MAT", "SET_ROWS"},

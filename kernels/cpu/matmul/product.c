@@ -79,7 +79,9 @@ static int convert_slots(const void *opaque, const struct ls_launch_config *how,
             for (int64_t i = count; i < LS_K_BLOCK; i++) {
                 block[i] = 0.0F;
             }
-            LS_VARIANT(convert_activations)(block, args->refining_peak, &job->highs[at], &job->lows[at], job->unrounded ? job->unrounded[at] : NULL);
+            ls_apply_gelu(args->gelu, block, LS_K_BLOCK);
+            LS_VARIANT(convert_activations)
+            (block, args->refining_peak, &job->highs[at], &job->lows[at], job->unrounded ? job->unrounded[at] : NULL);
         }
     }
     return 0;
@@ -125,7 +127,7 @@ static void do_item(const struct job *job, int64_t item, float *sums) {
                                  .codebooks = args->codebooks,
                                  .highs = job->highs,
                                  .lows = job->lows,
-.unrounded = job->unrounded,
+                                 .unrounded = job->unrounded,
                                  .slots = job->slots,
                                  .columns = job->columns + run.first,
                                  .count = run.count};
@@ -172,7 +174,7 @@ int LS_VARIANT(matmul)(const struct ls_matmul_args *args, const struct ls_launch
     struct job job = {.args = args,
                       .highs = (struct ls_limbs *)how->scratch,
                       .lows = (struct ls_limbs *)(how->scratch + at.lows_at),
-.unrounded = ls_unrounded_in(args, how->scratch),
+                      .unrounded = ls_unrounded_in(args, how->scratch),
                       .columns = (struct ls_sorted_column *)(how->scratch + at.columns_at),
                       .runs = (struct ls_run *)(how->scratch + at.runs_at),
                       .token_slots = ls_min(args->activations.x.ne[1], args->experts.ne[0])};

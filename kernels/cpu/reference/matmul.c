@@ -30,6 +30,7 @@ static int convert_columns(const void *opaque, const struct ls_launch_config *ho
             for (int i = 0; i < LS_K_BLOCK; i++) {
                 block[i] = k + i < args->k ? ls_row_value(rows, x, factor, k + i) : 0.0F;
             }
+            ls_apply_gelu(args->gelu, block, LS_K_BLOCK);
             ls_unrounded_block unused;
             const int64_t at = number * ls_matmul_k_blocks(args->k) + k / LS_K_BLOCK;
             ls_convert_activations(block, args->refining_peak, blocks_of(how) + at,
@@ -112,7 +113,8 @@ int ls_reference_matmul(const struct ls_matmul_args *args, const struct ls_launc
     for (int part = 0; part < ls_matmul_outputs(args); part++) {
         rows += args->parts[part].rows;
     }
-    const struct product product = {args, malloc((size_t)args->tokens * sizeof *product.columns), ls_unrounded_in(args, how->scratch)};
+    const struct product product = {args, malloc((size_t)args->tokens * sizeof *product.columns),
+                                    ls_unrounded_in(args, how->scratch)};
     if (!product.columns) {
         return ENOMEM;
     }

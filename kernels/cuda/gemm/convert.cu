@@ -74,7 +74,8 @@ template <bool WGMMA, bool FRAGMENTS> struct k_block_writer {
     METHOD void convert(bool wanted, const run_of_floats &x) {
         const int lane = lane_index();
         const block_header made = convert_k_block<FRAGMENTS, FRAGMENTS>(
-            x, args.refining_peak, [&](const run_of_floats &shifted, float in) INLINED { write_unrounded(wanted, shifted, in); },
+            x, args.refining_peak,
+            [&](const run_of_floats &shifted, float in) INLINED { write_unrounded(wanted, shifted, in); },
             [&](uint4 limbs, bool low) INLINED { write_operands(wanted, limbs, low); });
         store_if(wanted && (lane == 2 || (FRAGMENTS && lane % 8 < 2)), reinterpret_cast<float *>(header),
                  lane == 2 ? made.scale : ls_from_bits(made.group_sums));
@@ -98,7 +99,7 @@ DEVICE void describe_slot(const ls_matmul_args &args, const kernel_context &ctx,
 }
 
 /* `shares` warps share a slot's K blocks. */
-template <bool ALIGNED, bool WGMMA, bool FRAGMENTS>
+template <bool ALIGNED, bool WGMMA, bool FRAGMENTS, bool GELU = false>
 static __global__ void __maxnreg__(64)
     convert_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args, int shares) {
     pdl_trigger();
@@ -132,6 +133,7 @@ static __global__ void __maxnreg__(64)
             if (exists && far < args.k) {
                 prefetch_l2(column.x + far);
             }
+            ls_apply_gelu(GELU ? args.gelu : LS_NO_GELU, ahead[0], LS_NORM_RUN);
             writer.convert(wanted, ahead[0]);
             memcpy(ahead[0], ahead[1], sizeof ahead[0]);
         }
@@ -184,6 +186,9 @@ static int launch_layout(const ls_matmul_args &args, const ls_launch_config *how
         const int64_t fitting = ls_max(int64_t{RESIDENT_WARPS} * how->sm_count / args.padded_tokens, 1);
         const int shares = static_cast<int>(ls_ceil_div(k_blocks, ls_ceil_div(k_blocks, fitting)));
         const grid_shape shape = {ls_ceil_div(int64_t{args.padded_tokens} * shares, ROW_WARPS), ROW_THREADS};
+        if (WGMMA && args.gelu) {
+            return launch<convert_kernel<true, true, FRAGMENTS, true>>(how, shape, args, shares);
+        }
         return is_in_runs(args.activations.x)
                    ? launch<convert_kernel<true, WGMMA, FRAGMENTS>>(how, shape, args, shares)
                    : launch<convert_kernel<false, WGMMA, FRAGMENTS>>(how, shape, args, shares);

@@ -16,7 +16,7 @@ static tensor *vector(struct problem *p, int64_t length) {
     X(OVER_INPUT, "/over-input")                                                                                       \
     X(OFFSET_INPUT, "/over-input-askew")                                                                               \
     X(OVER_GAIN, "/over-gain")                                                                                         \
-    X(KEPT_NORM, "/norm-kept")                                                                                         \
+    X(KEPT, "/kept")                                                                                                   \
     X(UNALIGNED, "/unaligned")
 enum twist { TWISTS(ENUM_ITEM) };
 static const char *const twist_names[] = {TWISTS(NAME_ITEM)};
@@ -47,7 +47,7 @@ static void build_layer_norm(struct problem *p, const void *params) {
     if (c->adds) {
         problem_output(p, x);
     }
-    if (c->twist == KEPT_NORM) {
+    if (c->twist == KEPT) {
         problem_output(p, norm);
     }
 }
@@ -79,6 +79,43 @@ static void build_head_norms(struct problem *p, const void *params) {
     problem_output(p, ggml_rms_norm(p->ctx, x, 1e-6F));
     tensor *scaled = ggml_mul(p->ctx, ggml_rms_norm(p->ctx, x, 1e-6F), vector(p, length));
     problem_output(p, ggml_add(p->ctx, scaled, formed_input(p, GGML_TYPE_F32, ne, FORM_DENSE, NULL, NULL)));
+}
+
+struct activated {
+    enum ggml_unary_op function;
+    enum ggml_type type;
+    int n;
+    enum twist twist;
+};
+
+static void build_activated(struct problem *p, const void *params) {
+    enum { LENGTH = 544, ROWS = 72 };
+    const struct activated *c = params;
+    tensor *input = problem_input(p, GGML_TYPE_F32, LENGTH, c->n + 1, 1, 1);
+    fill(p, input, c->twist == EDGES ? shape_varied_rows : NULL, NULL);
+    tensor *x = ggml_view_2d(p->ctx, input, LENGTH, c->n, input->nb[1], c->twist == UNALIGNED ? 4 : 0);
+    x = ggml_unary(p->ctx, x, c->function);
+    tensor *result = ggml_mul_mat(p->ctx, random_weights(p, c->type, LENGTH, ROWS), x);
+    result = c->n % 2 ? ggml_add(p->ctx, result, vector(p, ROWS)) : result;
+    p->bits_only = true; /* what a GELU leaves is too sparse for the products' bound, and each op has its own cases */
+    problem_output(p, c->twist == OVER_INPUT ? overlay(result, input, 0) : result);
+    if (c->twist == KEPT) {
+        problem_output(p, x);
+    }
+}
+
+static void add_activated(void) {
+    static const enum ggml_unary_op functions[] = {GGML_UNARY_OP_GELU, GGML_UNARY_OP_GELU_ERF,
+                                                   GGML_UNARY_OP_GELU_QUICK};
+    static const enum ggml_type types[] = {GGML_TYPE_F16, GGML_TYPE_Q8_0};
+    static const enum twist twists[] = {PLAIN, EDGES, OVER_INPUT, KEPT, UNALIGNED};
+    static const int widths[] = {131, 40, 3, 70};
+    for (int64_t i = 0; i < COUNT(functions) * COUNT(types) * COUNT(twists); i++) {
+        const struct activated c = {functions[i % COUNT(functions)], types[i % COUNT(types)], widths[i % COUNT(widths)],
+                                    twists[i % COUNT(twists)]};
+        ADD_CASE(FUSED, SMALL, build_activated, &c, "gelu-product/%s/%s/n%d%s/", ggml_unary_op_name(c.function),
+                 ggml_type_name(c.type), c.n, twist_names[c.twist]);
+    }
 }
 
 /* ggml_conv_2d's nodes: IM2COL, and a product whose second operand is the filters. */
@@ -253,6 +290,7 @@ void add_encoder_cases(void) {
     for (const int *length = (const int[]){8, 64, 72, 256, 0}; *length; length++) {
         ADD_CASE(FUSED, LARGE, build_head_norms, length, "head-norms/d%d/", *length);
     }
+    add_activated();
     add_convolutions();
     for (const struct encoder *c = true_layers; c < true_layers + COUNT(true_layers); c++) {
         add_encoder(SMALL, (struct encoder){c->style, c->head_size, 2, 208, 21, 2});
