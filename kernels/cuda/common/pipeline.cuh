@@ -23,6 +23,14 @@ template <int MOST_STAGES> struct pipeline_barriers {
             mbarrier_init(shared_address(empty + stage), consumers);
         }
     }
+
+    /* The same for one stage, by one warp. A barrier takes some 50 cycles to make, so a short kernel deals them out. */
+    METHOD void init_stage(int stage, int producers, int consumers) {
+        if (lane_index() == 0) {
+            mbarrier_init(shared_address(full + stage), producers);
+            mbarrier_init(shared_address(empty + stage), consumers);
+        }
+    }
 };
 
 template <int MOST_STAGES> struct pipeline_state {

@@ -32,12 +32,16 @@ static __global__ void __maxnreg__(ls_gemv_registers(TOKENS))
         pdl_trigger();
     }
     load_codebook<TYPE_GROUP>(args, gemv_stages + memory.codebook_at);
-    shared.weights.init(producer_arrivals(args.gemv.loader), memory.consumers * WARP);
-    shared.handover.init(memory.consumers * WARP, WARP);
-    fence_barrier_init();
-    __syncthreads();
     const int warp = warp_index();
+    constexpr int HANDOVERS = gemv_shared<GROUPS>::HANDOVERS;
+#pragma unroll 1
+    for (int stage = warp - HANDOVERS; stage < memory.stages; stage += memory.consumers + 2) {
+        stage < 0 ? shared.handover.init_stage(stage + HANDOVERS, memory.consumers * WARP, WARP)
+                  : shared.weights.init_stage(stage, producer_arrivals(args.gemv.loader), memory.consumers * WARP);
+    }
+    __syncthreads();
     if (warp == memory.consumers) {
+        fence_async_proxy(); /* shows the barriers to TMA */
         gemv_producer<GROUPS>{args, ctx, layout, shared, shared_address(gemv_stages)}.run();
     } else if (warp < memory.consumers) {
         const int type = warp_tile(args, layout.tiles, blockIdx.x, WARP_TILE_ROWS, 0).part->type;
@@ -76,8 +80,9 @@ template <int TYPE_GROUP> int launch_gemv(const ls_matmul_args &args, const ls_l
             return launch<gemv_kernel<TYPE_GROUP, 1>>(how, shape, args, layout);
         }
     }
-    return args.tile.tokens == GROUP_TOKENS ? launch<gemv_kernel<TYPE_GROUP, GROUP_TOKENS>>(how, shape, args, layout)
-                                            : launch<gemv_kernel<TYPE_GROUP, 2 * GROUP_TOKENS>>(how, shape, args, layout);
+    return args.tile.tokens == GROUP_TOKENS
+               ? launch<gemv_kernel<TYPE_GROUP, GROUP_TOKENS>>(how, shape, args, layout)
+               : launch<gemv_kernel<TYPE_GROUP, 2 * GROUP_TOKENS>>(how, shape, args, layout);
 }
 
 #endif
