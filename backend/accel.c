@@ -18,7 +18,7 @@ struct accel {
     struct ls_device *card;  /* the context's first; NULL if it is idle */
     int64_t narrowest_streamed;
     const struct gg_tensor *first_passed; /* of the nodes with weights, until the next question */
-    bool is_alone; /* it has no card, and takes every node of an encoder */
+    bool is_alone;                        /* it has no card, and takes every node of an encoder */
     bool is_settled;
     bool is_wide; /* what the last product or lookup in host memory has shown of the batch */
 };

@@ -79,7 +79,8 @@ static bool observe_each(struct ls_llama_tensor *node, bool ask, void *data) {
     return true;
 }
 
-void placement_check_encoder(const struct model *model, struct placement *placement, struct medium media[MEDIUM_KINDS]) {
+void placement_check_encoder(const struct model *model, struct placement *placement,
+                             struct medium media[MEDIUM_KINDS]) {
     const struct encoder encoder = encoder_load(model, observe_each, placement);
     const int seen_before = placement->nodes_seen;
     placement->devices = model->devices;

@@ -33,8 +33,8 @@ struct saved_sequence {
 
 struct session {
     const struct model *model;
-    int depth;       /* tokens in the common prefix */
-    int least_cells; /* of a sequence */
+    int depth;                   /* tokens in the common prefix */
+    int least_cells;             /* of a sequence */
     const struct medium *medium; /* that each schedule puts behind the prefix, or NULL */
     bool prefilling;
     int sequence; /* the probed one */

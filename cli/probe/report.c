@@ -74,7 +74,8 @@ void report_row(const struct report *report, const struct comparison *row) {
         return;
     }
     progress_clear();
-    printf("%-*s %5d %10d %15.3g  %s", name_width(report), row->name, row->rows, row->differing, row->max_difference, verdict_of(row));
+    printf("%-*s %5d %10d %15.3g  %s", name_width(report), row->name, row->rows, row->differing, row->max_difference,
+           verdict_of(row));
     printf(row->skipped ? " (%s)\n" : "\n", why_skipped);
     fflush(stdout);
 }
@@ -104,7 +105,8 @@ static void end_table(const struct report *report) {
         skipped += report->rows[i].skipped;
     }
     printf("\nlogits hash: %.*s\n", CHAIN_HASH_DIGITS, report->hash.text);
-    for (const struct probed_medium *each = report->media.list; each < report->media.list + report->media.count; each++) {
+    for (const struct probed_medium *each = report->media.list; each < report->media.list + report->media.count;
+         each++) {
         printf("%s hash: %.*s (%d tokens)\n", each->medium.name, CHAIN_HASH_DIGITS, each->hash.text, each->medium.rows);
     }
     for (int i = 0; i < report->placement.stray_count; i++) {
@@ -155,7 +157,8 @@ static json_object *row_as_json(const struct comparison *row) {
 }
 
 static json_object *divergence_as_json(const struct divergence *divergence) {
-    static const char *const results[] = {[TRACE_NOTHING] = "nothing", [TRACE_OP] = "op", [TRACE_LAYER] = "layer", [TRACE_ENCODER] = "encoder"};
+    static const char *const results[] = {
+        [TRACE_NOTHING] = "nothing", [TRACE_OP] = "op", [TRACE_LAYER] = "layer", [TRACE_ENCODER] = "encoder"};
     json_object *object = json_made(json_object_new_object());
     json_set(object, "schedule", json_text(divergence->comparison->name));
     json_set(object, "found", json_text(results[divergence->result]));

@@ -80,16 +80,13 @@ static void warn_of_cut_images(const struct tool *tool, struct traits encoder, c
     static const struct setting most = {"--image-max-tokens", "LLAMA_ARG_IMAGE_MAX_TOKENS", NULL};
     const long chosen = tool_number(tool, &most, 0);
     const long by_default = starts_with(ggml_version, "0.") ? 280 : 1120; /* Gemma 4's */
-    const long tokens = !encoder.has_joint_images ? 0
-                        : encoder.image_tokens    ? encoder.image_tokens
-                        : chosen > 0              ? chosen
-                                                  : by_default;
-    if (tool_number(tool, &batch, DEFAULT_BATCH) < tokens) {
-        tool_log(
-            tool, LS_LOG_WARN,
-            "an image's tokens attend to one another only within a batch, so this --batch-size changes the answer. "
-            "Raise it to %ld.",
-            tokens);
+    const long varying = chosen > 0 ? chosen : by_default;
+    const long tokens = encoder.image_tokens ? encoder.image_tokens : varying;
+    if (encoder.has_joint_images && tool_number(tool, &batch, DEFAULT_BATCH) < tokens) {
+        tool_log(tool, LS_LOG_WARN,
+                 "an image's tokens attend to one another only within a batch, so this --batch-size changes the "
+                 "answer. Raise it to %ld.",
+                 tokens);
     }
 }
 

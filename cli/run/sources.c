@@ -145,6 +145,10 @@ struct source source_of_projector(const struct tool *tool) {
     if (url) {
         return path ? downloaded(path) : from_url(url);
     }
-    const bool takes_repositorys = !tool_chosen(tool, &finds) || tool_is_on(tool, &finds);
-    return from_file(path && *path ? path : takes_repositorys ? source_of_model(tool).projector : NULL);
+    if (path && *path) {
+        return from_file(path);
+    }
+    const bool looks = tool_may_be(tool, "llama-server llama-cli llama-mtmd-cli") &&
+                       (!tool_chosen(tool, &finds) || tool_is_on(tool, &finds));
+    return from_file(looks ? source_of_model(tool).projector : NULL);
 }

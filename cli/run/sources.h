@@ -13,7 +13,7 @@ struct source {
     } kind;
     const char *path;
     const char *projector; /* that of its repository, which llama.cpp loads unasked, or NULL */
-    bool has_window;    /* of a built-in model, none of which is recurrent or has LongRoPE */
+    bool has_window;       /* of a built-in model, none of which is recurrent or has LongRoPE */
 };
 
 struct source source_of_model(const struct tool *tool);

@@ -189,7 +189,8 @@ static void place_encoder(const char *devices) {
 
 /* An unknown program's flags stay as they are. */
 void tool_keep_encoder_exact(const struct tool *tool, const char *devices) {
-    const bool can_drop = tool->name || tool_count_flag(tool, &encoder_offload) + tool_count_flag(tool, &encoder_device) == 0;
+    const bool can_drop =
+        tool->name || tool_count_flag(tool, &encoder_offload) + tool_count_flag(tool, &encoder_device) == 0;
     if (can_drop && keeps_encoder_in_host_memory(tool) && tool_is_lockstep_device(devices)) {
         tool_drop(tool, &encoder_offload);
         unsetenv("LLAMA_ARG_NO_MMPROJ_OFFLOAD");

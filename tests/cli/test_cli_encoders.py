@@ -193,6 +193,7 @@ class Run(unittest.TestCase):
         self.assertEqual(result.returncode, 2)
         self.assertRegex(result.stderr, r"cannot load the encoder .*/mmproj\.gguf")
         Handed(self, *words, "--no-mmproj", flags=["--strict"], LLAMA_CACHE=cache)
+        Handed(self, "llama-completion", *words[1:], flags=["--strict"], LLAMA_CACHE=cache)
 
     def test_an_encoder_that_is_not_downloaded_does_not_pass(self):
         words = ["llama-server", "-m", tiny_encoder("gemma3")[0], "--mmproj-url", "file:///absent.gguf"]

@@ -180,7 +180,8 @@ static void serve(const struct options *options, const struct devices *devices) 
 int main(int argc, char **argv) {
     process_start = seconds_now();
     if ((argc != 4 && argc != 7 && argc != 8) || !is_one_of(argv[2], "plugin peer cpu")) {
-        fail("usage: lockstep-timer HOST plugin|peer|cpu LIBRARY [MODEL GPU_LAYERS CPU_MOE [ENCODER]]; tools/bench runs it");
+        fail("usage: lockstep-timer HOST plugin|peer|cpu LIBRARY [MODEL GPU_LAYERS CPU_MOE [ENCODER]]; tools/bench "
+             "runs it");
     }
     struct options options = options_parse((char *[]){argv[0], "probe", "--", argc > 4 ? argv[4] : "", NULL});
     const bool is_plugin = strcmp(argv[2], "plugin") == 0;
