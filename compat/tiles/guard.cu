@@ -12,8 +12,11 @@ struct weight_type {
 };
 
 #define TYPE_OF(name, ...)                                                                                             \
-    {LS_##name, ls_max_row_offset(LS_##name), ls_k_block_bytes(LS_##name),                                             \
-     {ls_row_pitch(LS_##name), 0, ls_codebook_of(LS_##name), ls_has_minimums(LS_##name), ls_is_wide_float(LS_##name)}},
+    {LS_##name,                                                                                                        \
+     ls_max_row_offset(LS_##name),                                                                                     \
+     ls_k_block_bytes(LS_##name),                                                                                      \
+     {ls_row_pitch(LS_##name), 0, ls_codebook_of(LS_##name), ls_has_minimums(LS_##name),                               \
+      ls_is_wide_float(LS_##name)}},
 constexpr weight_type TYPES[] = {LS_MATMUL_TYPES(TYPE_OF)};
 constexpr int LANES = 32;
 
@@ -60,7 +63,8 @@ constexpr bool holds_the_loads(ls_tile tile, const weight_type &of, ls_tile_memo
             memory.codebook_at - memory.total_at == tile.rows * tile.tokens * 4) &&
            (is_sm90 ? memory.smem_tiles >= LS_FEWEST_SMEM_TILES
                     : memory.smem_tiles == 2 * ls_step_quarters(ls_warp_tokens(tile.tokens))) &&
-           is_sm90 * LS_SMEM_TILE_ALIGNMENT + memory.codebook_at + ls_codebook_bytes(of.weights.codebook) <= memory.bytes;
+           is_sm90 * LS_SMEM_TILE_ALIGNMENT + memory.codebook_at + ls_codebook_bytes(of.weights.codebook) <=
+               memory.bytes;
 }
 
 /* In the mma.sync GEMM, a warp loads one or two halves of warp tiles, and a thread one vec16 of each array of a header.
@@ -69,7 +73,8 @@ constexpr bool suits_the_warps(ls_tile tile, ls_tile_weights weights) {
     const int warp_tokens = ls_warp_tokens(tile.tokens);
     const int warps = ls_mma_warps(tile, weights.is_wide);
     return tile.kernel == LS_GEMM_SM90 ||
-           (warps <= ls_most_mma_warps(warp_tokens) && (tile.rows == 8 * warps || tile.rows == 16 * warps) &&
+           (warps <= ls_most_mma_warps(warp_tokens, weights.is_wide) &&
+            (tile.rows == 8 * warps || tile.rows == 16 * warps) &&
             (tile.tokens == warp_tokens || tile.tokens == 2 * warp_tokens) && tile.most_stages <= 2 &&
             warps * LANES >= (weights.has_minimums ? tile.tokens : tile.tokens / 4));
 }
@@ -82,7 +87,8 @@ struct verdict {
 constexpr verdict judge(ls_tile row, int table) {
     verdict all;
     for (const weight_type &of : TYPES) {
-        const bool is_served = row.kernel != LS_GEMV && (ls_tile_blocks(row.kernel, row.tokens) == 1 || !of.weights.is_wide);
+        const bool is_served =
+            row.kernel != LS_GEMV && (ls_tile_blocks(row.kernel, row.tokens) == 1 || !of.weights.is_wide);
         for (int slices = 1; is_served && slices <= (row.kernel == LS_GEMM_SM90 ? 2 : 1); slices++) {
             ls_tile_weights weights = of.weights;
             weights.k = slices * LS_SLICE_BLOCKS * LS_K_BLOCK;

@@ -119,9 +119,10 @@ static int resident_blocks(const struct ls_matmul_args *args) {
     if (args->tile.kernel == LS_GEMM_SM90) {
         return ls_tile_blocks(args->tile.kernel, args->tile.tokens);
     }
-    const int warps = ls_mma_warps(args->tile, ls_is_wide_float(args->parts[0].type));
+    const bool is_wide = ls_is_wide_float(args->parts[0].type);
+    const int warps = ls_mma_warps(args->tile, is_wide);
     const int bytes = args->memory.bytes + LS_STATIC_SHARED + LS_SHARED_PER_BLOCK;
-    return (int)ls_min(ls_most_mma_warps(ls_warp_tokens(args->tile.tokens)) / warps,
+    return (int)ls_min(ls_most_mma_warps(ls_warp_tokens(args->tile.tokens), is_wide) / warps,
                        (ls_table_shared(args->table) + LS_SHARED_PER_BLOCK) / bytes);
 }
 

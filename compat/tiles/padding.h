@@ -33,7 +33,8 @@ LS_CONSTANT_FN struct ls_tile_memory ls_sm90_memory(struct ls_tile tile, int sha
     const int headers_at = smem_tiles * smem_tile + stages * stage;
     const int total_at = headers_at + headers;
     const int bytes = LS_SMEM_TILE_ALIGNMENT + total_at + total + codebook;
-    const struct ls_tile_memory memory = {smem_tiles, stages, stage, headers_at, header, total_at, total_at + total, bytes};
+    const struct ls_tile_memory memory = {smem_tiles, stages,           stage, headers_at, header,
+                                          total_at,   total_at + total, bytes};
     return memory;
 }
 
@@ -57,7 +58,7 @@ LS_CONSTANT_FN struct ls_tile ls_fitted_tile(struct ls_tile tile, int table, str
     const int shared = ls_table_shared(table);
     const int warp_tokens = ls_warp_tokens(tile.tokens);
     while (tile.kernel != LS_GEMM_SM90 && tile.rows > LS_WARP_TILE_ROWS * ls_warp_tiles(warp_tokens, weights.is_wide) &&
-           (ls_mma_warps(tile, weights.is_wide) > ls_most_mma_warps(warp_tokens) ||
+           (ls_mma_warps(tile, weights.is_wide) > ls_most_mma_warps(warp_tokens, weights.is_wide) ||
             ls_mma_memory(tile, shared, weights).bytes + LS_STATIC_SHARED > shared)) {
         tile.rows /= 2;
     }
@@ -69,9 +70,9 @@ LS_CONSTANT_FN struct ls_tile_needs ls_needs_of(struct ls_tile tile, int table, 
     const int shared = ls_table_shared(table);
     const int activation_padding = tile.tokens - 1;
     const int expert_id_padding = tile.tokens - 1;
-    const struct ls_tile_needs needs = {
-        tile.kernel == LS_GEMM_SM90 ? ls_sm90_memory(tile, shared, weights) : ls_mma_memory(tile, shared, weights),
-        activation_padding, expert_id_padding};
+    const struct ls_tile_needs needs = {tile.kernel == LS_GEMM_SM90 ? ls_sm90_memory(tile, shared, weights)
+                                                                    : ls_mma_memory(tile, shared, weights),
+                                        activation_padding, expert_id_padding};
     return needs;
 }
 

@@ -53,8 +53,8 @@ LS_CONSTANT_FN int ls_mma_warps(struct ls_tile tile, bool wide_floats) {
 }
 
 /* As many as an SM has registers for: 255 for each thread, or 128. */
-LS_CONSTANT_FN int ls_most_mma_warps(int warp_tokens) {
-    return warp_tokens == 64 ? 8 : 16;
+LS_CONSTANT_FN int ls_most_mma_warps(int warp_tokens, bool wide_floats) {
+    return warp_tokens == 64 || wide_floats ? 8 : 16;
 }
 
 /* The quarters of a K block that the mma.sync GEMM loads in one step. */

@@ -307,17 +307,17 @@ template <typename Products, int TOKENS> struct mma_warp {
 };
 
 template <typename Products, int TOKENS>
-static __global__ void __launch_bounds__(ls_most_mma_warps(TOKENS) * WARP, 1)
+static __global__ void __launch_bounds__(ls_most_mma_warps(TOKENS, ls_is_wide_group(Products::TYPE_GROUP)) * WARP, 1)
     gemm_mma_kernel(const __grid_constant__ kernel_context ctx, const __grid_constant__ ls_matmul_args args,
                     const __grid_constant__ mma_layout layout, const __grid_constant__ weight_tensor_maps tma) {
     extern __shared__ __align__(SMEM_TILE_ROW) char tile_memory[];
-    __shared__ mma_barriers barriers;
+    __shared__ tma_state state;
     pdl_trigger();
     if (HAS_TMA && layout.uses_tma) {
         if (threadIdx.x == 0) {
-            mbarrier_init(shared_address(&barriers.activations), 1);
-            mbarrier_init(shared_address(barriers.stages), 1);
-            mbarrier_init(shared_address(barriers.stages + 1), 1);
+            mbarrier_init(shared_address(&state.activations), 1);
+            mbarrier_init(shared_address(state.stages), 1);
+            mbarrier_init(shared_address(state.stages + 1), 1);
         }
         fence_barrier_init();
         __syncthreads();
@@ -326,7 +326,7 @@ static __global__ void __launch_bounds__(ls_most_mma_warps(TOKENS) * WARP, 1)
     if (!can_prefetch) {
         pdl_wait(ctx);
     }
-    tile_loader<TOKENS> loader(args, ctx, layout, tma, tile_memory, barriers);
+    tile_loader<TOKENS> loader(args, ctx, layout, tma, tile_memory, state);
     if (loader.work.expert_tile.count == 0) {
         return;
     }
@@ -353,6 +353,7 @@ template <typename Products> static int launch_products(const ls_matmul_args &ar
     layout.turn_bytes = gemm_mma_loads::turn_bytes(warps * WARP, warp_tokens);
     layout.uses_tma = ls_table_loader(args.table) == LS_TMA;
     layout.branches = layout.uses_tma || layout.turn_bytes < gemm_loads::smem_tile_bytes(args.tile.tokens);
+    layout.phase_bit = args.split_blocks > args.memory.stages ? args.memory.stages : 0;
     layout.slots = ls_slot_pitch(&args);
     layout.headers_at = layout.quarter_bytes * QUARTERS * layout.jobs.k_blocks;
     layout.header_step = int64_t{layout.slots} * gemm_loads::header_bytes(1, true);

@@ -31,6 +31,7 @@ struct mma_layout {
     int64_t quarter_bytes;           /* of all slots in scratch */
     int64_t headers_at, header_step; /* in scratch: the first K block's scales, and from one to the next */
     uint32_t slots;
+    int phase_bit; /* of a K block's number, that gives the phase of its stage. Jobs start at multiples of twice that. */
     int row_warps;   /* side by side along the rows */
     int warp_halves; /* halves of warp tiles that each warp loads: 1 or 2 */
     int turn_bytes;  /* of an smem tile, that the block loads in one turn */
@@ -40,8 +41,9 @@ struct mma_layout {
 };
 
 /* For TMA. A pass has an even number of steps, so the phase of the first barrier follows from the step's number. */
-struct mma_barriers {
-    uint64_t activations, stages[2];
+struct tma_state {
+    uint64_t activations, stages[2]; /* barriers */
+    int part, first_row, expert;     /* of the tile, for the thread that issues the copies */
 };
 
 /* What follows from these is computed where it is used. Else the compiler would compute every address of the main loop
@@ -65,22 +67,26 @@ template <int WARP_TOKENS> struct tile_loader {
     const kernel_context &ctx;
     const mma_layout &layout;
     const weight_tensor_maps &tma;
-    uint32_t memory, barriers;
+    tma_state &state;
+    uint32_t memory;
     tile_job work;
-    int part, first_row, row_bytes, first_k_block;
+    int part, row_bytes;
     const char *rows[2];  /* that this lane loads with three others */
     int rows_to;          /* the offset of the first of them in a stage */
     const char *operands; /* this thread's first vec16 of the next step to load */
     int pass = HIGH_LIMBS, next_pass = HIGH_LIMBS;
 
     METHOD tile_loader(const ls_matmul_args &all, const kernel_context &context, const mma_layout &laid_out,
-                       const weight_tensor_maps &maps, const char *shared, const mma_barriers &both)
-        : args(all), ctx(context), layout(laid_out), tma(maps), memory(shared_address(shared)),
-          barriers(opaque(static_cast<int>(shared_address(&both)))), work(all, context, laid_out.jobs, blockIdx.x) {
+                       const weight_tensor_maps &maps, const char *shared, tma_state &shared_state)
+        : args(all), ctx(context), layout(laid_out), tma(maps), state(shared_state), memory(shared_address(shared)),
+          work(all, context, laid_out.jobs, blockIdx.x) {
         part = static_cast<int>(warp_tile_at(0).part - args.parts);
-        first_row = warp_tile_at(0).first_row;
         row_bytes = static_cast<int>(args.parts[part].row_bytes);
-        first_k_block = work.k_block;
+        if (HAS_TMA && threadIdx.x == 0) {
+            state.part = part;
+            state.first_row = warp_tile_at(0).first_row;
+            state.expert = work.expert_tile.expert;
+        }
         const int first_half = warp_index() * layout.warp_halves;
 #pragma unroll
         for (int i = 0; i < 2; i++) {
@@ -123,9 +129,8 @@ template <int WARP_TOKENS> struct tile_loader {
         return (rows_before(half) + lane_index() / ROW_LANES) * layout.formats[part].pitch;
     }
 
-    /* A job starts at an even K block. */
     METHOD uint32_t stage_barrier(int k_block) const {
-        return barriers + offsetof(mma_barriers, stages) + (k_block & (args.memory.stages - 1)) * sizeof(uint64_t);
+        return shared_address(state.stages + (k_block & (args.memory.stages - 1)));
     }
 
     /* Whether this is the last pass over the K block, and the job has one that lies so far ahead. */
@@ -156,8 +161,8 @@ template <int WARP_TOKENS> struct tile_loader {
         if constexpr (HAS_TMA) {
             if (tma.exist) {
                 if (threadIdx.x == 0) {
-                    tma.copy_stage(args, memory + stage(k_block), format.pitch, args.tile.rows, part,
-                                   k_block * format.k_block_bytes, first_row, work.expert_tile.expert,
+                    tma.copy_stage(args, memory + stage(k_block), format.pitch, args.tile.rows, state.part,
+                                   k_block * format.k_block_bytes, state.first_row, state.expert,
                                    stage_barrier(k_block));
                 }
                 return;
@@ -235,15 +240,15 @@ template <int WARP_TOKENS> struct tile_loader {
             if (layout.uses_tma) {
                 if (threadIdx.x == 0) {
                     const int header_bytes = gemm_loads::header_bytes(args.tile.tokens, format.has_minimums);
-                    mbarrier_expect_tx(barriers, STEP * bytes + wanted * header_bytes);
+                    mbarrier_expect_tx(shared_address(&state.activations), STEP * bytes + wanted * header_bytes);
 #pragma unroll
                     for (int i = 0; i < STEP; i++) {
                         tma_load(memory + smem_tile(step * STEP + i), operands + i * layout.quarter_bytes, bytes,
-                                 barriers);
+                                 shared_address(&state.activations));
                     }
                     if (wanted) {
                         for_header(format, k_block, [&](uint32_t to, const char *from, int size) INLINED {
-                            tma_load(to, from, size, barriers);
+                            tma_load(to, from, size, shared_address(&state.activations));
                         });
                     }
                 }
@@ -314,10 +319,9 @@ template <int WARP_TOKENS> struct tile_loader {
         }
         step == 0 && args.memory.stages == 2 ? cp_async_wait<1>() : cp_async_wait<0>();
         if (HAS_TMA && layout.uses_tma) {
-            mbarrier_wait(barriers, step % 2);
+            mbarrier_wait(shared_address(&state.activations), step % 2);
             if (step == 0 && tma.exist) {
-                mbarrier_wait(stage_barrier(work.k_block),
-                              (work.k_block - first_k_block) >> (args.memory.stages - 1) & 1);
+                mbarrier_wait(stage_barrier(work.k_block), (work.k_block & layout.phase_bit) != 0);
             }
         }
         __syncwarp();
