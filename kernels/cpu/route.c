@@ -9,23 +9,21 @@ enum { GRAIN_BLOCKS = 16 };
 static int route_task(const void *opaque, const struct ls_launch_config *how, int64_t first, int64_t end) {
     (void)how;
     const struct ls_route_args *args = opaque;
-    const struct ls_team warp = {0, 1};
     const int tokens = ls_route_block_tokens(args);
-    void *room = calloc((size_t)tokens * (size_t)ls_route_words(args), sizeof(float));
-    if (!room) {
+    struct ls_route_share *shares = malloc((size_t)tokens * sizeof *shares);
+    if (!shares) {
         return ENOMEM;
     }
     for (int64_t start = first * tokens; start < end * tokens; start += tokens) {
         const int count = (int)ls_min(args->tokens - start, tokens);
         for (int i = 0; i < count; i++) {
-            ls_route_fetch(args, start + i, ls_route_room_at(args, room, i), warp);
-            ls_route_score(args, ls_route_room_at(args, room, i), warp);
+            ls_route_score(args, args->logits + (start + i) * args->experts, args->experts, 0, &shares[i]);
         }
         for (int i = 0; i < count; i++) {
-            ls_route_choose(args, start + i, ls_route_room_at(args, room, i), warp);
+            ls_route_choose(args, start + i, args->experts, 0, &shares[i]);
         }
     }
-    free(room);
+    free(shares);
     return 0;
 }
 

@@ -13,6 +13,7 @@
 #ifndef LS_NUMERICS_ROUTE_H
 #define LS_NUMERICS_ROUTE_H
 
+#include "kernels/numerics/dot.h"
 #include "kernels/numerics/elementary.h"
 #include "kernels/numerics/expert_bias.h"
 #include "kernels/numerics/linear.h"
@@ -35,117 +36,115 @@ struct ls_route_args {
     int64_t id_stride, tokens;
     int experts, used;
     int gating;
-    int shared; /* the bytes that a block may have */
     int softens, normalises, scales;
     float lowest, highest; /* of the sum */
     float scale, bias;
 };
 
-/* A token's share of its block's memory. */
-struct ls_route_room {
-    float *scores, *weights;
-    uint32_t *ranks;
-    int32_t *ids;
-};
+/* A member of a token's team has every so many of its experts and its places, in slots. The CPU has a team of one. */
+#ifdef __CUDA_ARCH__
+enum { LS_ROUTE_TEAM = LS_WARP_MEMBERS };
+#else
+enum { LS_ROUTE_TEAM = 1 };
+#endif
 
-LS_FN int ls_route_words(const struct ls_route_args *args) {
-    return 2 * (args->experts + LS_ROUTE_MOST_USED);
-}
+struct ls_route_share {
+    float scores[LS_ROUTE_MOST_EXPERTS / LS_ROUTE_TEAM];
+    uint32_t ranks[LS_ROUTE_MOST_EXPERTS / LS_ROUTE_TEAM];
+};
 
 /* Only if all tokens share a block may the results overlap the logits. */
 LS_FN bool ls_route_is_one_block(const struct ls_route_args *args) {
-    return args->tokens <= LS_ROUTE_ONE_BLOCK &&
-           (int)args->tokens * ls_route_words(args) * (int)sizeof(float) <= args->shared;
+    return args->tokens <= LS_ROUTE_ONE_BLOCK;
 }
 
 LS_FN int ls_route_block_tokens(const struct ls_route_args *args) {
     return ls_route_is_one_block(args) ? (int)args->tokens : 4;
 }
 
-LS_FN struct ls_route_room ls_route_room_at(const struct ls_route_args *args, void *block, int token) {
-    struct ls_route_room room;
-    room.scores = (float *)block + (int64_t)token * ls_route_words(args);
-    room.weights = room.scores + args->experts;
-    room.ranks = (uint32_t *)(room.weights + LS_ROUTE_MOST_USED);
-    room.ids = (int32_t *)(room.ranks + args->experts);
-    return room;
-}
-
-/* In place. A member reads and writes only its own elements. */
-LS_FN void ls_route_softmax(float *x, int count, struct ls_team warp) {
+/* In place. A kernel passes a literal for `slots`, here and below, which keeps the arrays in registers. */
+LS_FN void ls_route_softmax(float *x, int slots, int count, int member) {
     float peak = -INFINITY;
-    LS_UNROLL(4)
-    for (int i = warp.member; i < count; i += warp.size) {
-        peak = ls_softmax_peak(peak, x[i]);
+    for (int slot = 0; slot < slots; slot++) {
+        x[slot] = slot * LS_ROUTE_TEAM + member < count ? x[slot] : -INFINITY;
+        peak = ls_softmax_peak(peak, x[slot]);
     }
     peak = ls_warp_highest(peak);
     int64_t units = 0;
-    LS_UNROLL(4)
-    for (int i = warp.member; i < count; i += warp.size) {
-        units += ls_softmax_units(x[i], peak);
+    for (int slot = 0; slot < slots; slot++) {
+        units += ls_softmax_units(x[slot], peak);
     }
     units = ls_warp_total(units);
-    LS_UNROLL(4)
-    for (int i = warp.member; i < count; i += warp.size) {
-        x[i] = ls_softmax_result(x[i], peak, units);
+    for (int slot = 0; slot < slots; slot++) {
+        x[slot] = ls_softmax_result(x[slot], peak, units);
     }
 }
 
-LS_FN void ls_route_fetch(const struct ls_route_args *args, int64_t token, struct ls_route_room room,
-                          struct ls_team warp) {
-    const float *logits = args->logits + token * args->experts;
-    for (int i = warp.member; i < args->experts; i += warp.size) {
-        ls_team_fetch(&room.scores[i], &logits[i]);
+/* All that reads the operands. Without `logits` it reads nothing. */
+LS_FN void ls_route_score(const struct ls_route_args *args, const float *logits, int slots, int member,
+                          struct ls_route_share *own) {
+    float preferences[LS_ROUTE_MOST_EXPERTS / LS_ROUTE_TEAM];
+    for (int slot = 0; slot < slots; slot++) {
+        const int i = slot * LS_ROUTE_TEAM + member;
+        const bool exists = logits && i < args->experts;
+        const float logit = exists ? logits[i] : 0.0F;
+        const float offset = exists && args->offsets ? args->offsets[i] : -0.0F;
+        preferences[slot] = exists && args->preferences ? args->preferences[i] : -0.0F;
+        own->scores[slot] = args->offsets ? ls_canonical(logit + offset) : logit;
     }
-    ls_team_await_fetches();
-}
-
-/* The rest of what reads the operands. */
-LS_FN void ls_route_score(const struct ls_route_args *args, struct ls_route_room room, struct ls_team warp) {
-    LS_UNROLL(1)
-    for (int i = warp.member; (args->offsets || args->gating == LS_SIGMOID_GATING) && i < args->experts;
-         i += warp.size) {
-        const float x = args->offsets ? room.scores[i] + args->offsets[i] : room.scores[i];
-        room.scores[i] = ls_canonical(args->gating == LS_SIGMOID_GATING ? ls_sigmoid(x) : x);
+    if (args->gating == LS_SIGMOID_GATING) {
+        for (int slot = 0; slot < slots; slot++) {
+            own->scores[slot] = ls_canonical(ls_sigmoid(own->scores[slot]));
+        }
+    } else if (args->gating == LS_SOFTMAX_GATING) {
+        ls_route_softmax(own->scores, slots, args->experts, member);
     }
-    if (args->gating == LS_SOFTMAX_GATING) {
-        ls_route_softmax(room.scores, args->experts, warp);
-    }
-    LS_UNROLL(1)
-    for (int i = warp.member; i < args->experts; i += warp.size) {
-        room.ranks[i] = ls_sort_rank(args->preferences ? room.scores[i] + args->preferences[i] : room.scores[i], true);
+    for (int slot = 0; slot < slots; slot++) { /* no rank is later than NaN's, and ties go by index */
+        const bool exists = slot * LS_ROUTE_TEAM + member < args->experts;
+        own->ranks[slot] = exists ? ls_sort_rank(own->scores[slot] + preferences[slot], true) : UINT32_MAX;
     }
 }
 
 /* All that writes the results. For a token below 0, it writes none. */
-LS_FN void ls_route_choose(const struct ls_route_args *args, int64_t token, struct ls_route_room room,
-                           struct ls_team warp) {
-    uint64_t floor = 0; /* the keys below it are taken */
+LS_FN void ls_route_choose(const struct ls_route_args *args, int64_t token, int slots, int member,
+                           const struct ls_route_share *own) {
+    enum { PLACES = LS_ROUTE_MOST_USED / LS_ROUTE_TEAM };
+    int32_t ids[PLACES] = {0};
+    float weights[PLACES] = {0};
+    uint32_t taken[(LS_ROUTE_MOST_EXPERTS / LS_ROUTE_TEAM + 31) / 32] = {0}; /* a bit for each slot */
     LS_UNROLL(1)
     for (int place = 0; place < args->used; place++) {
-        uint64_t first = UINT64_MAX;
-        LS_UNROLL(4)
-        for (int i = warp.member; i < args->experts; i += warp.size) {
-            const uint64_t key = (uint64_t)room.ranks[i] << 32 | (uint32_t)i;
-            first = key >= floor && key < first ? key : first;
+        uint32_t rank = UINT32_MAX;
+        uint32_t index = UINT32_MAX;
+        float score = 0.0F;
+        for (int slot = slots - 1; slot >= 0; slot--) {
+            const bool is_first = !(taken[slot / 32] >> slot % 32 & 1) && own->ranks[slot] <= rank;
+            rank = is_first ? own->ranks[slot] : rank;
+            index = is_first ? (uint32_t)(slot * LS_ROUTE_TEAM + member) : index;
+            score = is_first ? own->scores[slot] : score;
         }
-        first = ls_warp_least(first);
-        floor = first + 1;
-        if (place % warp.size == warp.member) {
-            room.ids[place] = (int32_t)(first & INT32_MAX);
+        const uint32_t first = (uint32_t)ls_warp_least((uint64_t)rank << 32 | index);
+        taken[LS_ROUTE_TEAM == 1 ? first / 32 : 0] |= (uint32_t)(first == index) << first / LS_ROUTE_TEAM % 32;
+        score = ls_warp_take(score, (int)(first % LS_ROUTE_TEAM));
+        if (place % LS_ROUTE_TEAM == member) {
+            ids[place % PLACES] = (int32_t)first;
+            weights[place % PLACES] = score;
         }
-    }
-    for (int place = warp.member; place < args->used; place += warp.size) {
-        room.weights[place] = room.scores[room.ids[place]];
     }
     if (args->softens) {
-        ls_route_softmax(room.weights, args->used, warp);
+        ls_route_softmax(weights, PLACES, args->used, member);
     }
-    const float sum = ls_clamp(ls_warp_sum_in_pairs(room.weights, args->used, warp), args->lowest, args->highest);
-    for (int place = warp.member; place < args->used; place += warp.size) {
-        const float x = args->normalises ? ls_canonical(room.weights[place] / sum) : room.weights[place];
+    float terms[PLACES];
+    for (int slot = 0; slot < PLACES; slot++) {
+        terms[slot] = 0.0F + (slot * LS_ROUTE_TEAM + member < args->used ? weights[slot] : 0.0F);
+    }
+    float sum = ls_sum_in_pairs(terms, PLACES);
+    LS_ACROSS_WARP(sum, sum + other)
+    sum = ls_clamp(sum, args->lowest, args->highest);
+    for (int slot = 0, place = member; slot < PLACES && place < args->used; slot++, place += LS_ROUTE_TEAM) {
+        const float x = args->normalises ? ls_canonical(weights[slot] / sum) : weights[slot];
         if (token >= 0) {
-            args->ids[token * args->id_stride + place] = room.ids[place];
+            args->ids[token * args->id_stride + place] = ids[slot];
             args->weights[token * args->used + place] =
                 args->scales ? ls_canonical(fmaf(x, args->scale, args->bias)) : x;
         }

@@ -2,7 +2,7 @@
  *
  *   sum = x + addend;  normed = rms_norm(sum) * gain;  logits = dot_f32(matrix, normed);  then route
  *
- * Takes   contiguous rows of whole runs. No kernel of the graph writes the matrix, the offsets or the preferences.
+ * Takes   contiguous rows of whole runs. No kernel of the graph writes the gain or the matrix.
  * Split   a token reads all its operands before it writes any result. */
 #ifndef LS_NUMERICS_ROUTER_H
 #define LS_NUMERICS_ROUTER_H
@@ -10,7 +10,12 @@
 #include "kernels/numerics/route.h"
 
 /* On a GPU a token has one cluster, which is too few SMs for a larger matrix. */
-enum { LS_ROUTER_MOST_TOKENS = 16, LS_ROUTER_MAX_LENGTH = 4096, LS_ROUTER_MOST_WEIGHTS = 3 << 17 };
+enum {
+    LS_ROUTER_MOST_TOKENS = 16,
+    LS_ROUTER_MOST_EXPERTS = 128,
+    LS_ROUTER_MAX_LENGTH = 4096,
+    LS_ROUTER_MOST_WEIGHTS = 3 << 17
+};
 
 struct ls_router_args {
     const float *x, *addend, *gain, *matrix;

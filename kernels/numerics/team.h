@@ -56,6 +56,16 @@ LS_FN int64_t ls_warp_total(int64_t x) {
     return x;
 }
 
+/* What one member has. */
+LS_FN float ls_warp_take(float x, int member) {
+#ifdef __CUDA_ARCH__
+    return __shfl_sync(0xFFFFFFFFU, x, member);
+#else
+    (void)member;
+    return x;
+#endif
+}
+
 LS_FN uint64_t ls_warp_least(uint64_t x) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
     const uint32_t high = __reduce_min_sync(0xFFFFFFFFU, (uint32_t)(x >> 32));

@@ -181,7 +181,6 @@ int ls_fuse_route(const struct ls_window *window, struct ls_launch *launch) {
     args.softens = take_softmax(&chain, &weights, args.used, args.tokens);
     take_normalisation(&chain, &weights, &args);
     take_scale(&chain, &weights, &args);
-    args.shared = ls_table_shared(window->target->table);
     if (!are_private(&chain, sort) || ls_overlap(sort, weights) || ls_overlap(sort, offsets) ||
         ls_overlap(sort, preferences) || ls_overlap(weights, offsets) || ls_overlap(weights, preferences) ||
         (ls_overlap(sort, logits) && scores == logits)) {

@@ -8,13 +8,13 @@ static bool is_rows(const struct gg_tensor *tensor, const struct gg_tensor *norm
     return ls_is_dense_f32(tensor) && ls_same_shape(tensor, norm) && (uintptr_t)tensor->data % LS_VEC16 == 0;
 }
 
-/* Whether the kernel may read all that the route adds to its logits before pdl_wait. */
-static bool adds_constants(const struct ls_window *route, int count) {
-    bool constant = true;
+/* The route reads what it adds to its logits while the rows are being written. */
+static bool adds_from(const struct ls_window *route, int count, const struct gg_tensor *rows) {
+    bool found = false;
     for (int i = 0; i < count; i++) {
-        constant &= !ls_is_op(route->nodes[i], "ADD") || ls_is_constant(route->graph, route->nodes[i]->src[1]);
+        found |= ls_is_op(route->nodes[i], "ADD") && ls_overlap(route->nodes[i]->src[1], rows);
     }
-    return constant;
+    return found;
 }
 
 /* Tokens run in any order, so with several only a whole row may take the place of another. */
@@ -53,15 +53,16 @@ int ls_fuse_router(const struct ls_window *window, struct ls_launch *launch) {
         route.nodes[0]->src[0] != logits || !ls_can_elide(window, logits, 1) ||
         !ls_has_shape(matrix, norm->ne[0], logits->ne[0], 1, 1) || norm->ne[0] % LS_NORM_RUN ||
         norm->ne[0] > LS_ROUTER_MAX_LENGTH || norm->ne[0] * logits->ne[0] > LS_ROUTER_MOST_WEIGHTS ||
-        norm->ne[1] > LS_ROUTER_MOST_TOKENS || ((uintptr_t)matrix->data | (uintptr_t)rows.gain) % LS_VEC16 ||
-        !is_rows(operands[0], norm) || !is_rows(normed, norm) ||
+        logits->ne[0] > LS_ROUTER_MOST_EXPERTS || norm->ne[1] > LS_ROUTER_MOST_TOKENS ||
+        ((uintptr_t)matrix->data | (uintptr_t)rows.gain) % LS_VEC16 || !is_rows(operands[0], norm) ||
+        !is_rows(normed, norm) ||
         (sum && (norm->src[0] != sum || !is_rows(sum, norm) || !is_rows(operands[1], norm)))) {
         return 0;
     }
     *launch = route.launches[0];
     const int routed = ls_fuse_route(&route, launch);
-    if (!routed || !adds_constants(&route, routed) || !ls_is_constant(window->graph, constants[0]) ||
-        !ls_is_constant(window->graph, matrix)) {
+    if (!routed || adds_from(&route, routed, sum) || adds_from(&route, routed, normed) ||
+        !ls_is_constant(window->graph, constants[0]) || !ls_is_constant(window->graph, matrix)) {
         return 0;
     }
     int sort = 0;

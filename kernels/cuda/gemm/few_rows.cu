@@ -178,6 +178,6 @@ bool has_few_rows(const ls_matmul_args &args, const ls_launch_config *how) {
 
 int launch_few_rows(const ls_matmul_args &args, const ls_launch_config *how) {
     const int ahead =
-        args.ahead_count && getenv("LSX_AHEAD") ? static_cast<int>(ls_min(args.ahead[0].size, 18 << 20)) : 0;
+        args.ahead_count && getenv("LSX_FEW_AHEAD") ? static_cast<int>(ls_min(args.ahead[0].size, 18 << 20)) : 0;
     return launch<few_rows_kernel>(how, {rows_of(args), ls_matmul_k_blocks(args.k) * WARP}, args, ahead);
 }

@@ -1,5 +1,5 @@
 /* route. The arithmetic is in kernels/numerics/route.h.
- * Split   a warp for each token, with the token's scores in shared memory.
+ * Split   a warp for each token, with the token's scores in registers.
  * Bound   by latency: one trip to memory, then a warp-wide minimum for each expert chosen. */
 #include "kernels/cuda/common/launch.cuh"
 #include "kernels/cuda/moe/router.cuh"
@@ -7,34 +7,26 @@
 constexpr int MOST_THREADS = LS_ROUTE_ONE_BLOCK * WARP;
 static_assert(LS_WARP_MEMBERS == WARP, "a token's team is a warp");
 
+template <int SLOTS>
 static __global__ void __launch_bounds__(MOST_THREADS)
     route_kernel(kernel_context ctx, const __grid_constant__ ls_route_args args) {
-    extern __shared__ float rooms[];
     pdl_trigger();
-    const ls_team warp = {lane_index(), WARP};
-    const int own = warp_index();
-    const int64_t token = static_cast<int64_t>(blockIdx.x) * ls_route_block_tokens(&args) + own;
-    const ls_route_room room = ls_route_room_at(&args, rooms, own);
-    /* Warming the icache routes whatever shared memory holds. It would read the offsets and preferences too early, so
-     * it is skipped when there are any. */
-    warm_icache_and_run(ctx, gridDim.x == 1 && !args.offsets && !args.preferences, [&](bool real) {
-        if (token < args.tokens) {
-            if (real) {
-                ls_route_fetch(&args, token, room, warp);
-            }
-            ls_route_score(&args, room, warp);
-        }
-        __syncthreads(); /* shows each lane the others' scores, and ends the block's reading of the logits */
-        if (token < args.tokens) {
-            ls_route_choose(&args, real ? token : -1, room, warp);
-        }
+    const int64_t token = static_cast<int64_t>(blockIdx.x) * ls_route_block_tokens(&args) + warp_index();
+    warm_icache_and_run(ctx, gridDim.x == 1, [&](bool real) {
+        const bool exists = real && token < args.tokens;
+        ls_route_share own;
+        ls_route_score(&args, exists ? args.logits + token * args.experts : nullptr, SLOTS, lane_index(), &own);
+        __syncthreads(); /* ends the block's reading of the logits */
+        ls_route_choose(&args, exists ? token : -1, SLOTS, lane_index(), &own);
     });
 }
 
 int ls_cuda_route(const ls_route_args *args, const ls_launch_config *how) {
+    constexpr int FEW_SLOTS = 4;
     const int tokens = ls_route_block_tokens(args);
-    const int shared_bytes = tokens * ls_route_words(args) * static_cast<int>(sizeof(float));
-    return launch<route_kernel>(how, {ls_ceil_div(args->tokens, tokens), tokens * WARP, shared_bytes}, *args);
+    const grid_shape shape = {ls_ceil_div(args->tokens, tokens), tokens * WARP};
+    return args->experts <= FEW_SLOTS * WARP ? launch<route_kernel<FEW_SLOTS>>(how, shape, *args)
+                                             : launch<route_kernel<LS_ROUTE_MOST_EXPERTS / WARP>>(how, shape, *args);
 }
 
 int ls_cuda_late_route(const ls_route_args *args, const ls_launch_config *how) {

@@ -72,7 +72,7 @@ DEVICE void store_row(float *to, const float *row, int length) {
 static __global__ void __launch_bounds__(ROW_THREADS, 2)
     norm_route_kernel(kernel_context ctx, const __grid_constant__ ls_router_args args) {
     __shared__ alignas(16) float sums[LS_ROUTER_MAX_LENGTH], normed[LS_ROUTER_MAX_LENGTH];
-    __shared__ float logits[LS_ROUTE_MOST_EXPERTS], room_floats[2 * (LS_ROUTE_MOST_EXPERTS + LS_ROUTE_MOST_USED)];
+    __shared__ float logits[LS_ROUTER_MOST_EXPERTS];
     pdl_trigger();
     const int token = blockIdx.x / CLUSTER;
     const int rank = blockIdx.x % CLUSTER;
@@ -83,6 +83,10 @@ static __global__ void __launch_bounds__(ROW_THREADS, 2)
         for (int at = lane_index() * WARP; at < args.length; at += WARP * WARP) {
             prefetch_l2(args.matrix + expert * args.length + at);
         }
+    }
+    const float *added = args.route.offsets ? args.route.offsets : args.route.preferences;
+    if (added && static_cast<int>(threadIdx.x) < args.route.experts) {
+        prefetch_l2(added + threadIdx.x);
     }
     float *first_logits = static_cast<float *>(__cluster_map_shared_rank(logits, 0));
     warm_icache_and_run(ctx, true, [&](bool real) {
@@ -115,14 +119,10 @@ static __global__ void __launch_bounds__(ROW_THREADS, 2)
             store_row(args.sum + token * args.length, sums, real && args.sum ? args.length : 0);
             store_row(args.normed + token * args.length, normed, real ? args.length : 0);
         } else if (rank == 0 && threadIdx.x < WARP) {
-            const ls_team warp = {lane_index(), WARP};
-            const ls_route_room room = ls_route_room_at(&args.route, room_floats, 0);
-            for (int i = warp.member; i < args.route.experts; i += WARP) {
-                room.scores[i] = real ? logits[i] : 0.0F;
-            }
-            ls_route_score(&args.route, room, warp);
-            __syncwarp();
-            ls_route_choose(&args.route, real ? token : -1, room, warp);
+            constexpr int SLOTS = LS_ROUTER_MOST_EXPERTS / WARP;
+            ls_route_share own;
+            ls_route_score(&args.route, real ? logits : nullptr, SLOTS, lane_index(), &own);
+            ls_route_choose(&args.route, real ? token : -1, SLOTS, lane_index(), &own);
         }
     });
 }

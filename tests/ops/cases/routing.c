@@ -176,7 +176,7 @@ static void add_router_cases(void) {
     add_router(SMALL, (struct routing){routers + 1, 70, 6, 16, PLAIN, 264});
     add_router(SMALL | PERF, (struct routing){routers + 2, 32, 4, 5, OVER_ADDEND, 2880});
     add_router(SMALL, (struct routing){routers + 4, 65, 4, 2, PLAIN, 4096});
-    add_router(SMALL, (struct routing){routers, 512, 10, 3, EDGES, 64});
+    add_router(SMALL, (struct routing){routers, 128, 10, 3, EDGES, 64});
     add_router(SMALL, (struct routing){routers, 8, 2, 1, OVER_WEIGHTS, 64});
     add_router(SMALL, (struct routing){routers, 8, 2, 3, OVER_WEIGHTS, 64});
     add_router(SMALL, (struct routing){routers, 8, 2, 3, KEPT, 64});
