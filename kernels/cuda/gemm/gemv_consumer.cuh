@@ -15,7 +15,7 @@ LS_CONSTANT_FN bool needs_group_sums(int type_group) {
 
 /* Multiplies one limb of a K block by the activations that are held. MMA s adds to chain s % CHAINS. */
 template <bool LOW_WEIGHTS, int TYPE, int GROUPS, int CHAINS>
-DEVICE void mma_limbs(dequantizer<TYPE> (&halves)[2], const held_activations<GROUPS> &held,
+DEVICE void mma_limbs(dequantizer<TYPE> (&halves)[2], const held_activations<GROUPS> &held, uint32_t zero,
                       accumulators<GROUPS> (&chains)[CHAINS]) {
     fetch_quarter(halves, 0);
 #pragma unroll
@@ -30,6 +30,9 @@ DEVICE void mma_limbs(dequantizer<TYPE> (&halves)[2], const held_activations<GRO
             const int s = i / GROUPS;
             const uint4 &pair = held.pairs[quarter * 2 + s / 2][i % GROUPS];
             mma(chains[s % CHAINS].of[i % GROUPS], a[s], s % 2 ? pair.z : pair.x, s % 2 ? pair.w : pair.y);
+        }
+        if constexpr (ls_rule_of(TYPE) == LS_FLOAT_RULE) {
+            scheduling_barrier(zero); /* or ptxas would spill registers to overlap the quarters */
         }
     }
 }
@@ -47,12 +50,11 @@ DEVICE accumulators<GROUPS> find_carries(const ls_matmul_args &args, const fragm
     }
     if constexpr (ls_rule_of(TYPE) == LS_FLOAT_RULE) {
         dequantizer<TYPE> halves[2] = {rows[0], rows[1]};
-        mma_limbs<true>(halves, held, acc);
-        scheduling_barrier(args.k >> 31); /* or ptxas would spill registers to overlap the products */
+        mma_limbs<true>(halves, held, args.k >> 31, acc);
     }
     held.load_refined(scales, operands + args.low_limbs_at);
     dequantizer<TYPE> halves[2] = {rows[0], rows[1]};
-    mma_limbs<false>(halves, held, acc);
+    mma_limbs<false>(halves, held, args.k >> 31, acc);
     held.load_refined(scales, operands);
 #pragma unroll
     for (int i = 0; i < GROUPS * 4; i++) {
@@ -75,10 +77,10 @@ DEVICE void add_folded_carries(float (&acc)[4], float scale) {
  * any order. */
 template <int TYPE, int GROUPS>
 DEVICE accumulators<GROUPS> mma_k_block(dequantizer<TYPE> (&halves)[2], const held_activations<GROUPS> &held,
-                                        const accumulators<GROUPS> &carries) {
+                                        uint32_t zero, const accumulators<GROUPS> &carries) {
     constexpr bool MINIMUMS = ls_has_minimums(TYPE);
     accumulators<GROUPS> chains[2 / GROUPS] = {carries};
-    mma_limbs<false>(halves, held, chains);
+    mma_limbs<false>(halves, held, zero, chains);
     const k_block_units<MINIMUMS> units(halves);
     float minimums[GROUPS][4] = {};
 #pragma unroll
@@ -168,7 +170,7 @@ template <int TYPE_GROUP, int TOKENS> struct gemv_consumer {
             carries = find_carries<TYPE>(args, sources, operands, held);
         }
         dequantizer<TYPE> halves[2] = {sources[0], sources[1]};
-        accumulators<GROUPS> values = mma_k_block(halves, held, carries);
+        accumulators<GROUPS> values = mma_k_block(halves, held, args.k >> 31, carries);
         uneven_rows<TYPE>(halves).template add_to<GROUPS * 4>(
             args, ctx, {pass.k_block, pass.first, pass.count, false},
             [&](int half) INLINED { return sources[half].k_block; }, &values.of[0][0]);
