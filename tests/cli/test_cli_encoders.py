@@ -114,13 +114,6 @@ class Probe(unittest.TestCase):
 
 
 class Encoders(unittest.TestCase):
-    def test_every_schedule_agrees_and_no_node_leaves_the_device(self):
-        for encoder, medium in (("gemma4", "image"), ("qwen3vl", "image"), ("whisper", "sound")):
-            with self.subTest(encoder):
-                report = probe(*files(encoder), env=QUIET)
-                self.assertEqual(faults(report), [])
-                self.assertEqual(sum(row["name"].startswith(medium) for row in report["schedules"]), 16)
-
     def test_other_hosts_are_probed_too(self):
         for host in support.other_hosts("lib/libmtmd.so"):
             with self.subTest(host):

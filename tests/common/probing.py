@@ -110,6 +110,21 @@ class Case:
         return report, {"sha256": sha256(path), "probe": settings, "hash": report["hash"]}
 
 
+@dataclass(frozen=True)
+class EncoderCase(Case):
+    """Its file is the tiny encoder's, and its hash that of the probe's image or sound."""
+
+    @property
+    def name(self) -> str:
+        return f"tiny-{self.model}-encoder"
+
+    def observe(self, env: Mapping[str, object]) -> tuple[Any, dict[str, Any]]:
+        model, encoder = support.tiny_encoder(self.model)
+        report = probe(model, "--mmproj", encoder, env=env)
+        settings = {key: report[key] for key in SETTINGS}
+        return report, {"sha256": sha256(encoder), "probe": settings, "hash": report["media"][0]["hash"]}
+
+
 # The host's weight types, the decoders but Gemma 3, each head size, and a history of several tiles of keys.
 CASES = [
     Case("smollm2", "q4_k_m", layers=4, vocabulary=2048),
@@ -130,6 +145,7 @@ CASES = [
     Case("tiny-mamba2", "q8_0"),
     Case("tiny-gpt-oss", "mxfp4"),
     Case("tiny-deepseek", "q8_0"),
+    *(EncoderCase(encoder, "f16") for encoder in support.ENCODED_FOR),
 ]
 
 
