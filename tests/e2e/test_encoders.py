@@ -11,7 +11,7 @@ from contextlib import ExitStack
 import support
 from support import needs_gpu, tiny_encoder
 
-from probing import ON_GPU, ON_REFERENCE
+from probing import ON_GPU, ON_REFERENCE, usual_device
 from serving import GREEDY, HOST_CPU, PLUGIN, Server, events, request, steps
 
 MARKER = "<media>"
@@ -78,7 +78,7 @@ class Checks:
         bodies = [
             request(prompt, n_predict=length, n_probs=0, **GREEDY) for length, prompt in prompts.items()
         ]
-        plain, drafting = self.serve(), self.serve(*CROWD, *NGRAMS, *KEEP_DRAFTS)
+        plain, drafting = self.serve(), self.serve(*CROWD, *NGRAMS, *KEEP_DRAFTS, env=usual_device())
         alone = [plain.ask("/completion", body)["tokens"] for body in bodies]
         with ExitStack() as stack:  # each is sent once the one before has its first token
             streams = [
