@@ -12,12 +12,13 @@ enum {
     LS_MMA_HEADERS = 2,
 };
 
-/* Bytes from one row of a stage to the next. An odd number of vec16s spreads the rows over the banks. */
+/* Bytes from one row of a stage to the next. An odd number of vec16s spreads the rows over the banks. The lanes of a row
+ * of F32 read two vec16s at a time, so those rows lie two apart. */
 LS_CONSTANT_FN int ls_row_pitch(int type) {
     const int bytes = ls_k_block_bytes(type);
     const int vec16s =
         (bytes + (ls_max_row_offset(type) ? ls_max_row_offset(type) + LS_OVERREAD : 0) + LS_VEC16 - 1) / LS_VEC16;
-    return (vec16s | 1) * LS_VEC16;
+    return (vec16s | (type == LS_F32 ? 2 : 1)) * LS_VEC16;
 }
 
 /* Blocks for each SM. The sm_90 GEMM's tile of 32 tokens is bound by dequantizing, so two of its blocks share an SM.
