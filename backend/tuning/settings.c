@@ -23,7 +23,7 @@ static const struct figure {
      {{"plain", 1 + LS_PLAIN_LOADS}, {"cp.async", 1 + LS_CP_ASYNC}, {"tma", 1 + LS_TMA}}},
     {"gemv/blocks",      FIELD(gemv.blocks),      false, {1, 4}, {{"1", 1}, {"2", 2}}},
     {"gemv/in-flight",   FIELD(gemv.flying_kib),  false, {1, 4}, {{"16KiB", 16}, {"36KiB", 36}, {"64KiB", 64}, {"256KiB", 256}}},
-    {"gemv/converts",    FIELD(gemv.converted),   false, {1, 1}, {{"k<=256", 1}, {"k<=4096", 16}, {"k<=8192", 32}}},
+    {"gemv/converts",    FIELD(gemv.converted),   false, {1, 1}, {{"k<=256", 1}, {"k<=4096", 16}, {"k<=8192", 32}, {"any", INT32_MAX}}},
     {"attention/blocks", FIELD(attention_blocks), true,  {1, 4}, {{"1", 1}, {"2", 2}}},
     {"attention/rows",   FIELD(attention_rows),   true,  {16, MICRO_BATCH}, {{"16", 16}, {"32", 32}}},
     /* clang-format on */

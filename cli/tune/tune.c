@@ -18,7 +18,6 @@
 
 #define FILE_NAME "tuning"
 
-enum { WARMING_ROUNDS = 2 }; /* after which a plan has its CUDA graph */
 enum { FEWEST_ROUNDS = 3, MOST_ROUNDS = 50 };
 static const double card_seconds = 45;     /* no setting is begun after this */
 static const double setting_seconds = 0.1; /* for its rounds */
@@ -59,8 +58,10 @@ static void compare_bits(struct card *card, const struct contest *contest) {
     free(results);
 }
 
+/* The first run leaves the L2 cache as this option does. It is not timed, since the option before it would count. */
 static double run_option(const struct card *card, const struct contest *contest, int option) {
     card->tuner->choose(card->device, contest->number, option);
+    workload_run(&contest->workload, card->backend);
     return workload_run(&contest->workload, card->backend);
 }
 
@@ -70,8 +71,8 @@ static int by_time(const void *a, const void *b) {
 
 /* The options take turns, so that a change of the card's clock meets them all. Each gets its median. */
 static void time_options(const struct card *card, struct contest *contest) {
-    for (int i = 0; i < WARMING_ROUNDS * contest->count; i++) {
-        run_option(card, contest, contest->entrants[i % contest->count]);
+    for (int i = 0; i < contest->count; i++) { /* after which each has its CUDA graph */
+        run_option(card, contest, contest->entrants[i]);
     }
     double seconds[LS_MOST_OPTIONS][MOST_ROUNDS];
     const double end = seconds_now() + setting_seconds;

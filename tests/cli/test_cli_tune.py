@@ -76,7 +76,7 @@ class Tune(WithCache):
         self.assertEqual(list((self.cache / "lockstep").iterdir()), [])
 
     def test_it_stops_in_time_and_saves_what_it_has(self):
-        self.assertIn("\ntime ran out after ", self.tune(MOCK_SECONDS=0.5).stdout)
+        self.assertIn("\ntime ran out after ", self.tune(MOCK_SECONDS=0.3).stdout)
         self.assertNotIn("q8_0/65+", self.choices())
 
     def test_what_cannot_be_tuned_is_named(self):
@@ -153,8 +153,7 @@ class File(WithCache):
 class OnGpu(WithCache):
     device = ON_GPU
 
-    def tune(self):
-        model = generated(support.MODELS, "8b", "q4_k_m", 1)
+    def tune(self, model):
         result = self.command("tune", model, LOCKSTEP_LOG="plan")
         self.assertEqual(result.returncode, 0, result.stdout + result.stderr[-2000:])
         return timings(result.stderr)
@@ -167,12 +166,12 @@ class OnGpu(WithCache):
         self.assertEqual(entry["hash"], read_golden()["models"][case.name]["hash"])
 
     def test_a_bad_table_is_repaired_and_the_hash_does_not_move(self):
-        narrow = next(name for name in self.tune()["q4_K/17-32"] if "x32-" in name)
+        narrow = next(name for name in self.tune(tiny_model("8b", "q4_k_m"))["q4_K/17-32"] if "x32-" in name)
         bad = [f"{kind}/{width}" for kind in ("q4_K", "q6_K") for width in ("1-8", "9-16", "33-64", "65+")]
         heading = self.file().read_text().splitlines()[0]
         self.file().write_text("\n".join([heading, *(f"{setting} {narrow}" for setting in bad), "end\n"]))
         self.assert_recorded_hash()
-        timed = self.tune()
+        timed = self.tune(generated(support.MODELS, "8b", "q4_k_m", 1))
         for setting in (name for name in bad if name.startswith("q4_K")):
             times = timed[setting]
             self.assertIn(narrow, times)

@@ -2,6 +2,7 @@
 
 import shutil
 import unittest
+from dataclasses import replace
 
 from support import ROOT, run, scratch
 
@@ -56,6 +57,10 @@ class Checks(unittest.TestCase):
             "sm_75 unbounded: .* declares neither",
         ]
         self.assertRegex("\n".join(faults), r"\AFAULT " + ".*\nFAULT ".join(expected) + r".*\Z")
+
+    def test_a_share_of_spills_can_be_allowed(self):
+        spilling = replace(kernel("some", 200, 2048), spills_in_loops=3)
+        self.assertEqual([len(list(spilling.faults(percent))) for percent in (0, 1, 2)], [1, 1, 0])
 
     def test_an_estimate_is_bound_by_the_cards_peaks_and_falls_with_more_instructions(self):
         def row(instructions):

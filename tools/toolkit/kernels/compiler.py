@@ -40,10 +40,11 @@ class Kernel:
         by_registers = SCHEDULER_REGISTERS // warp_registers * SCHEDULERS
         return min(by_registers, RESIDENT_THREADS[self.architecture] // WARP) // warps
 
-    def faults(self) -> Iterator[str]:
-        """A kernel takes its bounds from its table. compat/tiles/ checks its shared memory when it is built."""
-        if self.spills_in_loops:
-            yield f"its main loops load or store spilt registers {self.spills_in_loops} times"
+    def faults(self, most_spills: float) -> Iterator[str]:
+        """A kernel takes its bounds from its table. Its shared memory is checked in compat/tiles/."""
+        share = 100 * self.spills_in_loops / max(sum(loop.instructions for loop in self.loops), 1)
+        if share > most_spills:
+            yield f"its main loops load or store spilt registers {self.spills_in_loops} times ({share:.1f}%)"
         if self.loops and not (self.threads or self.most_registers):
             yield "it has a main loop, and declares neither launch bounds nor its registers"
         if self.threads and self.resident_blocks() < self.blocks:
@@ -67,7 +68,9 @@ def _figure(pattern: str, text: str) -> int:
 
 
 def _short_name(symbol: str) -> str:
-    name = capture(["c++filt", "--no-params", symbol[symbol.find("_Z") :] if "_Z" in symbol else symbol]).stdout
+    name = capture(
+        ["c++filt", "--no-params", symbol[symbol.find("_Z") :] if "_Z" in symbol else symbol]
+    ).stdout
     return name.strip().replace("(anonymous namespace)::", "")
 
 
@@ -90,5 +93,7 @@ def compiled(source: Path, architecture: str) -> list[Kernel]:
         declared = [_figure(rf"\.{word} (\d+)", bounds) for word in ("maxntid", "minnctapersm", "maxnreg")]
         threads, blocks, most = declared
         loops = main_loops(sass[symbol], spilt > 0)
-        kernels.append(Kernel(architecture, _short_name(symbol), registers, spilt, threads, blocks, most, *loops))
+        kernels.append(
+            Kernel(architecture, _short_name(symbol), registers, spilt, threads, blocks, most, *loops)
+        )
     return kernels
