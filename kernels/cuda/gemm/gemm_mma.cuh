@@ -110,6 +110,10 @@ template <typename Products, int TOKENS> struct mma_warp {
         return tile_job(loader.args, loader.ctx, loader.layout.jobs, opaque(static_cast<int>(blockIdx.x)));
     }
 
+    METHOD warp_tile rows_of(const tile_job &work, int tile) const {
+        return warp_tile(loader.args, loader.layout.jobs.tiles, work.row_tile, loader.args.tile.rows, first_tile + tile);
+    }
+
     METHOD ls_expert_tile tokens(const ls_expert_tile &all) const {
         return {all.expert, all.first + first_token, min(all.count - first_token, TOKENS), 0};
     }
@@ -169,23 +173,38 @@ template <typename Products, int TOKENS> struct mma_warp {
         }
     }
 
-    /* What the MMAs give an uneven block is 0, so the order of the two additions does not matter. */
-    template <typename Product>
-    METHOD void add_uneven(const Product &product, const fragment_source (&rows)[TILES][2]) {
-        const ls_expert_tile mine = tokens(loader.work.expert_tile);
-        const uneven_place place = {loader.work.k_block, mine.first, loader.pass == HIGH_LIMBS ? mine.count : 0,
-                                    !is_unscaled()};
-#pragma unroll
-        for (int tile = 0; tile < TILES; tile++) {
-            uneven_rows<Product::TYPE>(product.halves[tile])
-                .template add_to<ACC>(
-                    loader.args, loader.ctx, place, [&](int half) INLINED { return rows[tile][half].k_block; },
-                    slice[tile]);
+    /* The stage may have been refilled, so the weights come from global memory. */
+    template <int TYPE> METHOD void add_uneven(int tile, uneven_rows<TYPE> uneven) {
+        if (__builtin_expect(uneven.bits != 0, 0)) {
+            const tile_job work = job();
+            const ls_expert_tile mine = tokens(work.expert_tile);
+            const int k_block = loader.work.k_block;
+            const auto k_block_of = [&](int half) INLINED {
+                return rows_of(work, tile).weights_of(mine.expert, half, fresh_lane() / ROW_LANES) +
+                       k_block * k_block_format<TYPE>::BYTES;
+            };
+            uneven.template add_to<ACC>(loader.args, loader.ctx, {k_block, mine.first, mine.count, !is_unscaled()},
+                                        k_block_of, slice[tile]);
         }
     }
 
-    template <typename Product, typename Units>
-    METHOD void run_pass(typename Product::sum (&acc)[TILES][ACC], Units (&units)[TILES]) {
+    template <typename Product> METHOD void add_k_block(const Product &product, const typename Product::sum (&acc)[TILES][ACC]) {
+        k_block_units<ls_has_minimums(Product::TYPE)> units[TILES];
+#pragma unroll
+        for (int tile = 0; tile < TILES; tile++) {
+            units[tile] = product.halves[tile];
+        }
+#pragma unroll
+        for (int first = 0; first < ACC; first += 8) {
+            add_to_slice(first, units, acc);
+        }
+#pragma unroll
+        for (int tile = 0; tile < TILES; tile++) {
+            add_uneven<Product::TYPE>(tile, product.halves[tile]);
+        }
+    }
+
+    template <typename Product> METHOD Product run_pass(typename Product::sum (&acc)[TILES][ACC]) {
         constexpr weight_format FORMAT = format_of(Product::TYPE);
         fragment_source rows[TILES][2];
         find_rows(FORMAT, rows);
@@ -198,7 +217,6 @@ template <typename Products, int TOKENS> struct mma_warp {
                 for (int ahead = quarter; ahead < QUARTERS; ahead++) {
                     product.prepare(ahead, loader.pass);
                 }
-                add_uneven(product, rows);
             }
             if (quarter % STEP == 0) {
                 loader.begin_step(FORMAT, step);
@@ -214,10 +232,7 @@ template <typename Products, int TOKENS> struct mma_warp {
             product.multiply(quarter, loader.memory + loader.smem_tile(quarter) + first_token * SMEM_TILE_ROW, acc,
                              load);
         }
-#pragma unroll
-        for (int tile = 0; tile < TILES; tile++) {
-            units[tile] = product.halves[tile];
-        }
+        return product;
     }
 
     /* Runs up to the end of a term of the sum. The sums of a K block's low limbs are carried into its last pass. */
@@ -226,13 +241,9 @@ template <typename Products, int TOKENS> struct mma_warp {
         bool has_ended = false;
 #pragma unroll 1
         do {
-            k_block_units<ls_has_minimums(Product::TYPE)> units[TILES];
-            run_pass<Product>(acc, units);
+            const Product product = run_pass<Product>(acc);
             if (__builtin_expect(loader.pass == HIGH_LIMBS, 1)) {
-#pragma unroll
-                for (int first = 0; first < ACC; first += 8) {
-                    add_to_slice(first, units, acc);
-                }
+                add_k_block(product, acc);
                 has_ended = loader.work.advance() || is_unscaled();
                 memset(acc, 0, sizeof acc);
             } else if (loader.pass == LOW_ACTIVATIONS) {
@@ -294,8 +305,7 @@ template <typename Products, int TOKENS> struct mma_warp {
         const tile_job work = job();
 #pragma unroll 1
         for (int tile = 0; tile < TILES && loader.args.split_k == 1; tile++) {
-            const warp_tile rows(loader.args, loader.layout.jobs.tiles, work.row_tile, loader.args.tile.rows,
-                                 first_tile + tile);
+            const warp_tile rows = rows_of(work, tile);
             rows.gated ? store_tile<true>(loader.args, loader.ctx, rows, tokens(work.expert_tile), slice[0])
                        : store_tile<false>(loader.args, loader.ctx, rows, tokens(work.expert_tile), slice[0]);
 #pragma unroll
