@@ -31,6 +31,13 @@ foreach(tile IN LISTS decode_tiles)
                  "launch_decode_attention<${tile}, false>(${attention_parameters})")
 endforeach()
 
+read_rows(kernels/cuda/config/tile_layouts.h LS_SM90_DECODE_TILES decode_tiles)
+foreach(tile IN LISTS decode_tiles)
+    string(REPLACE "," "_" name "attention_decode_sm90_${tile}")
+    add_instance(hopper_kernels ${name} attention/sm90/decode.cuh
+                 "launch_sm90_decode_attention<${tile}>(${attention_parameters})")
+endforeach()
+
 read_rows(kernels/cuda/config/tile_layouts.h LS_WGMMA_DECODE_TILES decode_tiles)
 foreach(tile IN LISTS decode_tiles)
     string(REPLACE "," "_" name "attention_decode_wgmma_${tile}")

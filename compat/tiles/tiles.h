@@ -32,7 +32,7 @@ struct ls_target {
     uint8_t tuned[LS_TYPE_UNKNOWN][LS_MATMUL_WIDTHS];
     /* A tuner's choices for attention. Any value but those named leaves the choice to the planner. */
     int attention_rows;   /* 16 or 32: the most query rows in a tile */
-    int attention_blocks; /* 1 or 2: the blocks on an SM, where two fit */
+    int attention_blocks; /* 1: one block on an SM, even where two fit */
 };
 
 /* The matmul tiles that a table's cards can run. They end with one of zeros. */

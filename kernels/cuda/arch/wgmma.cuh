@@ -146,6 +146,8 @@ LS_FLOAT_PRODUCT(64, 128)
         const uint32_t keep = 1;                                                         \
         LS_WGMMA(count, "+r", "m64n" #columns "k32.s32.s8.u8", "");                      \
     }
+LS_BYTE_PRODUCT(4, 8)
+LS_BYTE_PRODUCT(8, 16)
 LS_BYTE_PRODUCT(16, 32)
 LS_BYTE_PRODUCT(32, 64)
 
@@ -166,14 +168,6 @@ DEVICE void wgmma_smem_tiles(float (&acc)[32], uint64_t a, uint64_t b, uint32_t 
     asm volatile("{\n.reg .pred keep;\nsetp.ne.u32 keep, %34, 0;\n"
                  "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" LS_REGS_32 "}, %32, %33, keep, 1, 1, 0, 0;\n}"
                  : LS_ACC_32("+f", 0)
-                 : "l"(a), "l"(b), "r"(keep));
-}
-
-/* The same with 32 columns. */
-DEVICE void wgmma_smem_tiles(float (&acc)[16], uint64_t a, uint64_t b, uint32_t keep) {
-    asm volatile("{\n.reg .pred keep;\nsetp.ne.u32 keep, %18, 0;\n"
-                 "wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 {" LS_REGS_16 "}, %16, %17, keep, 1, 1, 0, 0;\n}"
-                 : LS_ACC_16("+f", 0)
                  : "l"(a), "l"(b), "r"(keep));
 }
 /* clang-format on */

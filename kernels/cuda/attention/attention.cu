@@ -37,6 +37,9 @@ static int launch_prefill(ls_attention_args args, const ls_launch_config *how) {
 #endif
 
 int ls_cuda_attention(const ls_attention_args *args, const ls_launch_config *how) {
+#define LAUNCH_SM90(rows, values, keys)                                                                                \
+    case LS_SM90_DECODE_TILE_##rows##_##values##_##keys:                                                               \
+        return launch_all(*args, how, rows, launch_sm90_decode_attention<rows, values, keys>);
 #define LAUNCH_WGMMA(rows, values, keys)                                                                               \
     case LS_WGMMA_DECODE_TILE_##rows##_##values##_##keys:                                                              \
         return launch_all(*args, how, rows, launch_decode_attention<rows, values, keys, true>);
@@ -45,9 +48,11 @@ int ls_cuda_attention(const ls_attention_args *args, const ls_launch_config *how
         return launch_all(*args, how, rows, launch_decode_attention<rows, values, keys, false>);
     switch (args->tile) {
 #ifdef LS_WITH_HOPPER
-    case LS_PREFILL_ATTENTION: return launch_prefill(*args, how); LS_WGMMA_DECODE_TILES(LAUNCH_WGMMA)
+    case LS_PREFILL_ATTENTION:
+        return launch_prefill(*args, how);
+        LS_WGMMA_DECODE_TILES(LAUNCH_WGMMA)
+        LS_SM90_DECODE_TILES(LAUNCH_SM90)
 #endif
-        LS_DECODE_TILES(LAUNCH)
-    default: return cudaErrorInvalidValue;
+            LS_DECODE_TILES(LAUNCH) default : return cudaErrorInvalidValue;
     }
 }

@@ -13,7 +13,9 @@ attention_launcher launch_prefill_attention;
 
 int launch_attention_merge(const ls_attention_args &args, const ls_launch_config *how, int rows, int first, int count);
 
-/* The build instantiates it for each row of LS_DECODE_TILES and LS_WGMMA_DECODE_TILES. */
+/* The build instantiates these for each row of the lists in tile_layouts.h. */
+template <int ROWS, int VALUES, int KEYS>
+int launch_sm90_decode_attention(const ls_attention_args &args, const ls_launch_config *how, int first, int count);
 template <int ROWS, int VALUES, int KEYS, bool WGMMA>
 int launch_decode_attention(const ls_attention_args &args, const ls_launch_config *how, int first, int count);
 

@@ -119,21 +119,9 @@ template <int KEYS> struct cache_reader {
         }
     }
 
-    /* Starts the warp's copies. Eight lanes take a cell, so that an instruction asks for whole lines. F16 cells of the
-     * USUAL size take no loop. */
-    template <int USUAL> METHOD void copy(int tile, uint32_t smem_tiles) const {
+    /* Starts the warp's copies. Eight lanes take a cell, so that an instruction asks for whole lines. */
+    METHOD void copy(int tile, uint32_t smem_tiles) const {
         const int key = warp_key() + lane_index() / SMEM_TILE_VEC16S;
-        if (__builtin_expect(tile < (kind == LS_F16 && size() == USUAL && has_cells() ? plain_tiles : 0), 1)) {
-            const char *from = head + (tile * KEYS + key) * view.nb[1] + lane_index() % SMEM_TILE_VEC16S * VEC16;
-#pragma unroll
-            for (int pass = 0; pass < PASSES; pass++, from += PASS * view.nb[1]) {
-#pragma unroll
-                for (int i = 0; i < USUAL * 2 / SMEM_TILE_ROW; i++) {
-                    cp_async(smem_tiles + copied_offset(key, pass) + i * SMEM_TILE_BYTES, from + i * SMEM_TILE_ROW);
-                }
-            }
-            return;
-        }
         if (!has_cells() || !is_copied()) {
             return;
         }

@@ -1,12 +1,14 @@
-/* Decode attention, on every card, for up to 64 query rows at a time. It reads the KV cache as the host stores it, and
- * also serves the prefills that prefill_sm90.cu does not take. The build makes a source file for each tile.
+/* Attention for up to 64 query rows at a time, which reads the KV cache as the host stores it. It serves decoding and
+ * prefill on every card but Hopper, and there a tile of 64 rows over a deep cache. The build makes a source file for
+ * each tile.
  * Split   a block takes a tile of query rows and every splits-th tile of keys (split-KV). With several splits, each
  *         leaves its sums in scratch, and merge.cu adds them.
- * Bound   by memory for a few rows, and for many by the tensor cores and by the bandwidth of shared memory.
+ * Bound   by memory for a few rows. For many it is bound by the tensor cores, or where those are fast by the latency of a
+ *         turn's steps, so the usual caches have a copy of the main loop in which sizes are constants.
  *
  * A turn is one visible tile of keys. Its work is shared anew after each barrier:
  *
- *   copy and convert   warpgroup 0 takes the keys, and warpgroup 1 the values       cache.cuh
+ *   copy and convert   a warp takes 8 or 16 cells, and converts them in place       decode_loader.cuh
  *   ------------------------------------------------------------------ barrier
  *   Q.K and softmax    a warp takes 8 rows for 16 keys or more, and stores limbs    decode_scores.cuh
  *   split the values   a warp takes 16 of every 128 values into registers           decode_pv.cuh
@@ -16,12 +18,10 @@
 #define LS_CUDA_ATTENTION_DECODE_CUH
 
 #include "kernels/cuda/arch/mbarrier.cuh"
+#include "kernels/cuda/attention/decode_loader.cuh"
 #include "kernels/cuda/attention/decode_mask.cuh"
 #include "kernels/cuda/attention/decode_pv.cuh"
 #include "kernels/cuda/attention/decode_scores.cuh"
-#include "kernels/cuda/attention/usual_cache.cuh"
-
-#include <stdlib.h>
 
 /* Keys are usually as long as values. */
 template <int ROWS, int VALUES> using decode_query = query_converter<ROWS, THREADS / ROWS, VALUES>;
@@ -42,70 +42,6 @@ DEVICE const float *describe_rows(const decode_block<ROWS, KEYS> &block, ls_quer
     }
     return query.q;
 }
-
-/* Reads any cache, like usual_reader. One warpgroup takes the keys, and the other the values. */
-template <int KEYS, int VALUES> struct any_reader : cache_reader<KEYS> {
-    static constexpr int K_SIZE = 0, V_SIZE = 0; /* only the arguments tell them */
-    int offset;                                  /* of this warpgroup's cells in a stage */
-
-    METHOD void copy(int tile, uint32_t stage) const {
-        cache_reader<KEYS>::template copy<VALUES>(tile, stage + offset);
-    }
-};
-
-constexpr int NO_TILE = -1;
-
-/* A warp's copies, which run ahead of the turns by as many as there are stages. Each turn's are one cp.async group. */
-template <int ROWS, int KEYS, typename Reader> struct decode_loader {
-    const decode_block<ROWS, KEYS> &block;
-    const Reader &reader;
-    int turns;
-    /* Where the copies alone cannot hide the latency of memory, the tile after them goes to L2. */
-    int prefetched_turns = block.layout.prefetches || !reader.is_copied() || !HAS_CP_ASYNC ? turns : 0;
-
-    METHOD int tile_of(int turn, int end) const {
-        return turn < end ? block.tile_at(block.shared.listed[turn] >> 1) : NO_TILE;
-    }
-
-    /* What to copy and to prefetch once a turn has freed its stage. */
-    METHOD int2 tiles_after(int turn) const {
-        return {tile_of(turn + block.args.stages, turns), tile_of(turn + block.args.stages + 1, prefetched_turns)};
-    }
-
-    METHOD void fill(char *stage, int2 tiles) const {
-        if (tiles.x != NO_TILE) {
-            reader.copy(tiles.x, shared_address(stage));
-        }
-        cp_async_commit();
-        if (tiles.y != NO_TILE) {
-            reader.prefetch(tiles.y);
-        }
-    }
-
-    /* The block's first tile is usually visible, so it has been copied before the mask was scanned. */
-    METHOD void start() const {
-        const bool has_guessed = tile_of(0, turns) == block.split;
-        if (!has_guessed) {
-            cp_async_wait_all();
-            __syncwarp();
-        }
-#pragma unroll 1
-        for (int stage = 0; stage < block.args.stages; stage++) {
-            const int2 tiles = tiles_after(stage - block.args.stages);
-            fill(block.keys_in(stage), {stage == 0 && has_guessed ? NO_TILE : tiles.x, tiles.y});
-        }
-    }
-
-    METHOD void wait() const {
-        static_assert(LS_MOST_DECODE_STAGES == 3, "the instruction takes a constant");
-        if (block.args.stages == 1) {
-            cp_async_wait<0>();
-        } else if (block.args.stages == 2) {
-            cp_async_wait<1>();
-        }
-        cp_async_wait<2>();
-    }
-};
 
 template <bool WGMMA> DEVICE void sync_operands() {
     if constexpr (WGMMA) {
@@ -156,33 +92,6 @@ DEVICE void mainloop(const decode_block<ROWS, KEYS> &block, const Reader &reader
         loader.fill(stage, later);
         sums.follow_tops(two_rises);
     }
-}
-
-/* Calls visit(reader) with the reader that suits the caches. */
-template <int VALUES, int ROWS, int KEYS, typename Visitor>
-DEVICE void with_reader(const kernel_context &ctx, const decode_block<ROWS, KEYS> &block, ls_query_tile tile,
-                        Visitor visit) {
-    [[maybe_unused]] const int usual = block.layout.usual;
-    if constexpr (KEYS >= 32) {
-        if (__builtin_expect(usual == LS_USUAL_F16, 1)) {
-            return visit(usual_reader<KEYS, LS_F16, VALUES, VALUES>(block.args, tile));
-        }
-        if (usual == LS_USUAL_Q8_0) {
-            return visit(usual_reader<KEYS, LS_Q8_0, VALUES, VALUES>(block.args, tile));
-        }
-    }
-    if constexpr (VALUES == 128) {
-        if (usual == LS_USUAL_SHORT) {
-            return visit(usual_reader<KEYS, LS_F16, 64, 64>(block.args, tile));
-        }
-    }
-    if constexpr (VALUES == 512 && KEYS >= 32) {
-        if (usual == LS_USUAL_LATENT) {
-            return visit(usual_reader<KEYS, LS_F16, 576, 512>(block.args, tile));
-        }
-    }
-    const bool of_values = warp_index() >= WARPS / 2;
-    visit(any_reader<KEYS, VALUES>{{ctx, block.args, of_values, tile}, of_values ? block.layout.key_bytes : 0});
 }
 
 /* The epilogue without split-KV. */
@@ -258,13 +167,7 @@ static __global__ void __launch_bounds__(THREADS, LS_DECODE_BLOCKS(ROWS, VALUES)
 
 template <int ROWS, int VALUES, int KEYS, bool WGMMA>
 int launch_decode_attention(const ls_attention_args &args, const ls_launch_config *how, int first, int count) {
-    ls_decode_layout layout = ls_decode_layout_for(&args, {ROWS, VALUES, KEYS, WGMMA}, args.stages);
-    if (getenv("LSX_PREFETCH")) {
-        layout.prefetches = atoi(getenv("LSX_PREFETCH"));
-    }
-    if (getenv("LSX_ANY")) {
-        layout.usual = LS_UNUSUAL;
-    }
+    const ls_decode_layout layout = ls_decode_layout_for(&args, {ROWS, VALUES, KEYS, WGMMA, false}, args.stages);
     const grid_shape shape = {static_cast<int64_t>(count) * args.splits, THREADS, layout.bytes};
     return launch<decode_kernel<ROWS, VALUES, KEYS, WGMMA>>(how, shape, args, layout, first);
 }

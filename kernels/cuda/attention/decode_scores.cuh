@@ -12,7 +12,7 @@ template <int ROWS, int KEYS, bool WGMMA> struct decode_scores {
     static constexpr int EVEN_SHARE = KEYS * ROW_GROUPS / WARPS;
     static constexpr int WARP_KEYS = EVEN_SHARE < 16 ? 16 : EVEN_SHARE;
     static constexpr int COUNT = WARP_KEYS / 4;
-    static_assert(!WGMMA || (ROW_GROUPS >= 4 && KEYS == 64), "the limbs of 32 queries fill the rows of a wgmma");
+    static_assert(!WGMMA || (ROWS == 64 && KEYS == 64), "the limbs of 32 queries fill the rows of a wgmma");
     using tile_scores = row_scores<COUNT>;
     using part_sums = float[2 * COUNT];
 
@@ -79,8 +79,7 @@ template <int ROWS, int KEYS, bool WGMMA> struct decode_scores {
         part_sums sums;
         if constexpr (WGMMA) {
             const uint32_t a = queries + warp_row / 32 * 64 * SMEM_TILE_ROW;
-            const uint32_t b = keys + warp_key * SMEM_TILE_ROW;
-            smem_tiles == 2 ? multiply_part<ROWS, 2>(sums, a, b) : multiply_part<ROWS, 1>(sums, a, b);
+            smem_tiles == 2 ? multiply_part<ROWS, 2>(sums, a, keys) : multiply_part<ROWS, 1>(sums, a, keys);
         } else {
             sum_by_mma(queries, keys, smem_tiles, sums);
         }

@@ -4,6 +4,7 @@
  * Gives   the keys' integers as f16 smem tiles, the values as strips of bytes, and the prefill_notes.
  * Bound   by memory. */
 #include "kernels/cuda/attention/attention.cuh"
+#include "kernels/cuda/attention/sm90/producer_reader.cuh"
 #include "kernels/cuda/attention/values.cuh"
 
 constexpr int KEYS = LS_PREFILL_KEYS;
@@ -63,17 +64,29 @@ DEVICE void pack(const kernel_context &ctx, const ls_attention_args &args, const
                  bool takes_values) {
     extern __shared__ __align__(16) char smem_tiles[];
     __shared__ __align__(8) float value_factors[KEYS];
+    const ls_view &cache = takes_values ? args.v : args.k;
     /* Heads vary fastest, as they do in the host's cache. */
     const int head = number % args.heads;
     const int tile = number / args.heads;
-    const cache_reader<KEYS> reader(ctx, args, takes_values, ls_query_tile_at(&args, 1, head));
+    const producer_reader<KEYS> reader(ctx, args.lists, cache, ls_query_tile_at(&args, 1, head),
+                                       ls_staging_pitch(&cache));
     const int bytes = takes_values ? layout.value_bytes : layout.key_bytes;
     char *packed = ctx.scratch + args.packed_at + head * layout.head_bytes + tile * layout.tile_bytes;
     prefill_notes &notes = *reinterpret_cast<prefill_notes *>(packed + layout.key_bytes);
     pdl_wait(ctx);
-    reader.copy<LS_PREFILL_VALUES>(tile, shared_address(smem_tiles));
+    if (reader.staging_pitch) {
+        reader.stage(tile, shared_address(smem_tiles) + bytes);
+    } else if (reader.kind == LS_F16) {
+        reader.copy(tile, shared_address(smem_tiles));
+    }
     cp_async_wait_all();
-    reader.convert<1>(tile, smem_tiles, {notes.units, notes.exponents, value_factors});
+    __syncthreads();
+    with_cache_kind(reader.kind, [&](auto of) {
+        constexpr int KIND = of.KIND;
+        takes_values
+            ? reader.convert_values<KIND, 1>(tile, smem_tiles + bytes, smem_tiles, notes.exponents, value_factors)
+            : reader.convert_keys<KIND, 1>(tile, smem_tiles + bytes, smem_tiles, notes.units);
+    });
     if (takes_values) {
         const int first_key = warp_index() * 16;
         __syncwarp();
@@ -104,11 +117,16 @@ static __global__ void __launch_bounds__(WARPGROUP)
     }
 }
 
+/* A dequantizer reads a word past the staged cells. */
+static int shared_bytes_for(const ls_view &cache) {
+    return ls_smem_tiles_bytes(&cache, KEYS) + KEYS * ls_staging_pitch(&cache) + VEC16;
+}
+
 int launch_attention_packing(const ls_attention_args &args, const ls_launch_config *how) {
     const ls_prefill_layout layout = ls_prefill_layout_for(&args);
     const int64_t streams = (args.first_head + args.heads - 1) / args.k.ne[2] - args.first_head / args.k.ne[2] + 1;
     const int scans = static_cast<int>(streams * layout.bands * layout.tiles);
     const grid_shape shape = {ls_ceil_div(scans, WARPS) + 2 * args.heads * layout.tiles, WARPGROUP,
-                              max(layout.key_bytes, layout.value_bytes)};
+                              max(shared_bytes_for(args.k), shared_bytes_for(args.v))};
     return launch<pack_kernel>(how, shape, args, layout, scans);
 }

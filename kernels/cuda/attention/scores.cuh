@@ -6,14 +6,13 @@
 #include "kernels/cuda/attention/queries.cuh"
 #include "kernels/cuda/attention/shared.cuh"
 
-/* Starts the Q.K of a part that has SMEM_TILES smem tiles, with wgmma, for 32 queries and 2 * SUMS keys. The
- * smem tiles hold ROWS queries and 64 keys. */
-template <int ROWS, int SMEM_TILES, int SUMS>
-DEVICE void start_part(float (&sums)[SUMS], uint32_t queries, uint32_t keys) {
+/* Starts the Q.K of a part that has SMEM_TILES smem tiles, with wgmma, for 32 queries and 64 keys. The queries'
+ * smem tiles hold ROWS queries. */
+template <int ROWS, int SMEM_TILES> DEVICE void start_part(float (&sums)[32], uint32_t queries, uint32_t keys) {
     const uint64_t a = smem_tile_descriptor(queries);
     const uint64_t b = smem_tile_descriptor(keys);
 #pragma unroll
-    for (int i = 0; i < SUMS; i++) {
+    for (int i = 0; i < 32; i++) {
         asm volatile("" : "=f"(sums[i])); /* the first wgmma ignores them */
     }
     wgmma_fence();
@@ -25,8 +24,7 @@ DEVICE void start_part(float (&sums)[SUMS], uint32_t queries, uint32_t keys) {
     wgmma_commit();
 }
 
-template <int ROWS, int SMEM_TILES, int SUMS>
-DEVICE void multiply_part(float (&sums)[SUMS], uint32_t queries, uint32_t keys) {
+template <int ROWS, int SMEM_TILES> DEVICE void multiply_part(float (&sums)[32], uint32_t queries, uint32_t keys) {
     start_part<ROWS, SMEM_TILES>(sums, queries, keys);
     wgmma_wait<0>();
     fence_operand(sums);

@@ -68,7 +68,8 @@ DEVICE int staged_offset(int key) {
     return (key & -WARP_CELLS) * SMEM_TILE_ROW + (key & (WARP_CELLS - 1)) * STAGED_PITCH;
 }
 
-/* A quantized cell that has been staged. `skew` is the remainder of its address in the cache by 16. */
+/* A quantized cell that has been staged in smem tiles of KEYS rows, or in one piece if KEYS is 0. `skew` is the remainder
+ * of its address in the cache by 16. */
 template <int TYPE, int KEYS> struct staged_cell {
     using format = block_format<TYPE>;
 
@@ -78,6 +79,9 @@ template <int TYPE, int KEYS> struct staged_cell {
     METHOD const char *block_at(int block) const {
         constexpr unsigned BYTES = ls_block_bytes(TYPE);
         const unsigned number = min(block, static_cast<int>(static_cast<unsigned>(size) / LS_GROUP) - 1);
+        if constexpr (KEYS == 0) {
+            return first + number * BYTES;
+        }
         const unsigned smem_tile = number / SMEM_TILE_BLOCKS;
         return first + (smem_tile * KEYS * SMEM_TILE_ROW + (skew + smem_tile * SMEM_TILE_BLOCKS * BYTES) % VEC16 +
                         number % SMEM_TILE_BLOCKS * BYTES);

@@ -14,7 +14,8 @@ enum {
 };
 
 /* clang-format off */
-/* The tiles of decode attention, which every table may use where they fit. A thread holds rows * values / 64
+/* The tiles of decode attention, which every table but Hopper's uses where they fit.
+ * A thread holds rows * values / 64
  * accumulators, which is what bounds them. The last holds the largest heads in the least shared memory.
  *    rows values keys */
 #define LS_DECODE_TILES(X) \
@@ -23,29 +24,38 @@ enum {
     X(16,  128,  64)       \
     X( 8,  128,  64)       \
     X(32,  256,  32)       \
-    X(16,  256,  32)       \
     X( 8,  256,  64)       \
-    X(16,  512,  32)       \
     X( 8,  512,  32)       \
     X( 8,  512,  16)
 
-/* Those that use wgmma. */
+/* The same kernel with wgmma. */
 #define LS_WGMMA_DECODE_TILES(X) \
-    X(64,  128,  64)             \
-    X(32,  128,  64)             \
-    X(32,  256,  64)
+    X(64,  128,  64)
+
+/* The tiles of Hopper's own decode attention, whose warpgroups are specialised. */
+#define LS_SM90_DECODE_TILES(X) \
+    X(32,  128,  64)            \
+    X(16,  128,  64)            \
+    X( 8,  128,  64)            \
+    X(32,  256,  64)            \
+    X(16,  256,  64)            \
+    X( 8,  256,  64)            \
+    X(16,  512,  32)            \
+    X( 8,  512,  32)
 /* clang-format on */
 
 #define LS_WGMMA_DECODE_TILE_ENUM(rows, values, keys) LS_WGMMA_DECODE_TILE_##rows##_##values##_##keys,
+#define LS_SM90_DECODE_TILE_ENUM(rows, values, keys) LS_SM90_DECODE_TILE_##rows##_##values##_##keys,
 #define LS_DECODE_TILE_ENUM(rows, values, keys) LS_DECODE_TILE_##rows##_##values##_##keys,
 enum {
     LS_PREFILL_ATTENTION,
-    LS_WGMMA_DECODE_TILES(LS_WGMMA_DECODE_TILE_ENUM) LS_DECODE_TILES(LS_DECODE_TILE_ENUM) LS_ATTENTION_TILES
+    LS_WGMMA_DECODE_TILES(LS_WGMMA_DECODE_TILE_ENUM) LS_SM90_DECODE_TILES(LS_SM90_DECODE_TILE_ENUM)
+        LS_DECODE_TILES(LS_DECODE_TILE_ENUM) LS_ATTENTION_TILES
 };
 
 struct ls_attention_tile {
     int rows, values, keys;
-    bool uses_wgmma;
+    bool uses_wgmma, is_specialised;
 };
 
 /* Prefill attention has this one tile. */
@@ -142,8 +152,69 @@ LS_FN struct ls_decode_layout ls_decode_layout_for(const struct ls_attention_arg
     layout.bytes = layout.units_at + (int)ls_ceil_div(args->k.ne[0], LS_HEAD_PART) * tile.keys * (int)sizeof(float) +
                    (tile.uses_wgmma ? LS_SMEM_TILE_ALIGNMENT : 0);
     layout.group = ls_attention_group(args);
-    layout.prefetches = stages == 1;
+    layout.prefetches = stages == 1 && tile.rows == 8; /* with more rows, P.V covers the wait */
     layout.usual = ls_usual_caches(args, tile);
+    return layout;
+}
+
+/* The stages of keys, or of values, in the shared memory of Hopper's decode attention. */
+struct ls_sm90_pipeline {
+    int at, stage_bytes, stages;
+    int staging_at, staging_pitch; /* quantized cells before they are dequantized */
+};
+
+/* Where a block of Hopper's decode attention keeps its operands in shared memory. */
+struct ls_sm90_layout {
+    struct ls_sm90_pipeline pipelines[2]; /* K and V */
+    int q_at, limbs_at, bytes;
+    int units_at, units_bytes; /* the units of each stage of keys */
+    int group;                 /* query heads for each KV head */
+};
+
+/* Keys have two stages. Values stay until both consumers are done with them, so up to three tiles are in use at
+ * once. */
+enum { LS_MOST_VALUE_STAGES = 5, LS_LIMB_STAGES = 3 };
+
+/* The bytes of a block's static shared memory, with the slack for aligning its smem tiles. */
+#define LS_SM90_DECODE_OTHER_SHARED(rows) (4016 + 68 * (rows))
+
+/* How many decode blocks the registers of one SM can hold. */
+#define LS_SM90_DECODE_BLOCKS(rows, values) ((rows) == 8 && (values) == 128 ? 2 : 1)
+
+/* The bytes from one quantized cell to the next in the staging area. A cell may start some bytes into its first vec16.
+ * An odd number of vec16s spreads the cells over the banks. */
+LS_FN int ls_staging_pitch(const struct ls_view *cache) {
+    const int64_t low_bits = (int64_t)(uintptr_t)cache->data | cache->nb[1] | cache->nb[2] | cache->nb[3];
+    const int64_t offset = low_bits % 16 == 0 ? 0 : low_bits % 8 == 0 ? 8 : 14;
+    const int64_t bytes = offset + cache->ne[0] / LS_GROUP * cache->nb[0];
+    return ls_is_quantized((int)cache->type) ? (int)(ls_ceil_div(bytes, 16) | 1) * 16 : 0;
+}
+
+LS_FN struct ls_sm90_layout ls_sm90_layout_for(const struct ls_attention_args *args, int rows, int values, int keys) {
+    struct ls_sm90_layout layout;
+    int staging_bytes = 2 * LS_VEC16; /* a dequantizer reads a word too far, in K and in V */
+    for (int i = 0; i < 2; i++) {
+        layout.pipelines[i].stage_bytes = ls_smem_tiles_bytes(i ? &args->v : &args->k, keys);
+        layout.pipelines[i].staging_pitch = ls_staging_pitch(i ? &args->v : &args->k);
+        staging_bytes += keys * layout.pipelines[i].staging_pitch;
+    }
+    struct ls_sm90_pipeline *k = &layout.pipelines[0];
+    struct ls_sm90_pipeline *v = &layout.pipelines[1];
+    layout.q_at = 0;
+    layout.limbs_at = ls_query_bytes(args, rows);
+    layout.units_bytes = (int)ls_ceil_div(args->k.ne[0], LS_HEAD_PART) * keys * (int)sizeof(float);
+    k->at = layout.limbs_at + LS_LIMB_STAGES * LS_LIMBS * rows * keys;
+    k->stages = 2;
+    v->at = k->at + k->stages * k->stage_bytes;
+    const int share =
+        (LS_SHARED_MEMORY + LS_SHARED_PER_BLOCK) / LS_SM90_DECODE_BLOCKS(rows, values) - LS_SHARED_PER_BLOCK;
+    const int room = share - LS_SM90_DECODE_OTHER_SHARED(rows) - v->at - k->stages * layout.units_bytes - staging_bytes;
+    v->stages = (int)ls_min(ls_max(room / ls_max(v->stage_bytes, 1), 2), LS_MOST_VALUE_STAGES);
+    layout.units_at = v->at + v->stages * v->stage_bytes;
+    k->staging_at = layout.units_at + k->stages * layout.units_bytes;
+    v->staging_at = k->staging_at + keys * k->staging_pitch + LS_VEC16;
+    layout.bytes = k->staging_at + staging_bytes;
+    layout.group = ls_attention_group(args);
     return layout;
 }
 

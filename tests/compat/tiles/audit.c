@@ -56,6 +56,10 @@ static bool fits_shared_memory(int table, const struct ls_attention_args *args, 
     if (args->tile == LS_PREFILL_ATTENTION) {
         return ls_prefill_layout_for(args).bytes + LS_PREFILL_OTHER_SHARED <= ls_table_shared(table);
     }
+    if (row.is_specialised) {
+        return ls_sm90_layout_for(args, row.rows, row.values, row.keys).bytes + LS_SM90_DECODE_OTHER_SHARED(row.rows) <=
+               ls_table_shared(table);
+    }
     return args->stages >= 1 && args->stages <= LS_MOST_DECODE_STAGES &&
            ls_decode_layout_for(args, row, args->stages).bytes + LS_DECODE_STATIC_SHARED(row.rows) <=
                ls_table_shared(table);

@@ -36,6 +36,7 @@ static void judge_rows(struct audit *audit, const struct usage *swept, const str
         const struct ls_attention_tile row = ls_attention_table[i];
         snprintf(name, sizeof name, "%s %dx%dx%d",
                  i == LS_PREFILL_ATTENTION ? "prefill"
+                 : row.is_specialised      ? "sm90"
                  : row.uses_wgmma          ? "wgmma"
                                            : "mma",
                  row.rows, row.values, row.keys);
@@ -44,7 +45,8 @@ static void judge_rows(struct audit *audit, const struct usage *swept, const str
     for (int table = 0; table < LS_TABLE_COUNT; table++) {
         const struct ls_tile *rows = matmul_tables[table].rows;
         for (int i = 0; rows[i].tokens; i++) {
-            snprintf(name, sizeof name, "%s %s %dx%d", matmul_tables[table].name, ls_tile_kernel_name(rows[i].kernel), rows[i].rows, rows[i].tokens);
+            snprintf(name, sizeof name, "%s %s %dx%d", matmul_tables[table].name, ls_tile_kernel_name(rows[i].kernel),
+                     rows[i].rows, rows[i].tokens);
             judge_row(audit, name, swept->matmul_rows[table][i], small->matmul_rows[table][i]);
         }
     }

@@ -114,12 +114,21 @@ static void add_usual(void) {
     for (int64_t i = 0; i < COUNT(sizes) * COUNT(usual_types); i++) {
         const int *size = sizes[i / COUNT(usual_types)];
         for (int rows = 8; rows * size[1] <= 64 * 128 && rows <= 64; rows *= 2) {
-            struct attention c = typed(shape(size[0], 2, 2, rows - 3, rows == 16 ? 256 : 448), usual_types[i % 2]);
+            struct attention c = typed(shape(size[0], 2, 2, rows - 3, rows == 16 ? 256 : 960), usual_types[i % 2]);
             c.v_size = size[1];
-            c.scores = SCORES_RISING;
+            c.scores = c.k_type == GGML_TYPE_F16 ? SCORES_RISING : SCORES_PEAKED;
             c.mask = rows == 8 ? MASK_WINDOW : c.mask;
             add(SMALL, "usual/", c);
         }
+    }
+    /* Hopper takes 64 rows at a time only over a deep cache. */
+    for (int heads = 2; heads <= 134; heads += 132) {
+        struct attention c = shape(32, heads, heads, 33, heads == 2 ? 64 * 930 : 64 * 14);
+        c.mask = MASK_WINDOW;
+        add(SMALL, "tiles/", c);
+    }
+    for (int64_t i = 0; i < 2 * COUNT(usual_types); i++) {
+        add(LARGE, "usual/", typed(shape(i < 2 ? 64 : 128, 32, 8, 15, 16384), usual_types[i % 2]));
     }
 }
 
