@@ -171,8 +171,7 @@ class Planning(unittest.TestCase):
         case = [OPS, "--once", "--op", "FLASH_ATTN_EXT", "--case", "draft/+d128+/q16/"]
         for table in ("sm_75", "sm_90", "sm_121"):
             knobs = {"LOCKSTEP_DEVICE": "reference", "LOCKSTEP_TILES": table, "LOCKSTEP_LOG": "plan"}
-            plan = support.succeed(case, {**knobs, "LOCKSTEP_THREADS": "1"}).stderr
-            self.assertEqual("attention, tile wgmma" in plan, table == "sm_90")
+            self.assertEqual("attention, tile wgmma" in support.succeed(case, knobs).stderr, table == "sm_90")
 
 
 @support.needs_gpu

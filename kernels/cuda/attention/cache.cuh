@@ -15,6 +15,18 @@ DEVICE int block_in_row(int part, int size) {
     return min(block_of_lane(part), vec16s_of(size) / BLOCK_VEC16S - 1);
 }
 
+/* LANES neighbouring threads prefetch a cell to L2. */
+template <int LANES> DEVICE void prefetch_cell(const char *cell, int bytes) {
+    constexpr int STEP = LANES * 64;
+    const int first = static_cast<int>(threadIdx.x % LANES) * 64;
+    prefetch_l2(cell + min(first, bytes - 1));
+    prefetch_l2(cell + min(first + STEP, bytes - 1));
+#pragma unroll 1
+    for (int at = 2 * STEP; __builtin_expect(at < bytes, 0); at += STEP) {
+        prefetch_l2(cell + min(first + at, bytes - 1));
+    }
+}
+
 /* An f16 cell that has been copied to a row of the smem tiles. */
 template <int KEYS> struct copied_cell {
     const char *smem_tiles;
@@ -106,17 +118,9 @@ template <int KEYS> struct cache_reader {
 
     /* Prefetches a tile to L2. Unless the cells are listed, this may run before pdl_wait. */
     METHOD void prefetch(int tile) const {
-        constexpr int LANES = WARPGROUP / KEYS;
-        constexpr int STEP = LANES * 64;
-        const int key = thread() / LANES;
-        const int first = thread() % LANES * 64;
-        const char *from = is_plain(tile) ? head + (tile * KEYS + key) * view.nb[1] : cell(tile, key);
-        prefetch_l2(from + min(first, cell_bytes - 1));
-        prefetch_l2(from + min(first + STEP, cell_bytes - 1));
-#pragma unroll 1
-        for (int at = 2 * STEP; __builtin_expect(at < cell_bytes, 0); at += STEP) {
-            prefetch_l2(from + min(first + at, cell_bytes - 1));
-        }
+        const int key = thread() / (WARPGROUP / KEYS);
+        prefetch_cell<WARPGROUP / KEYS>(is_plain(tile) ? head + (tile * KEYS + key) * view.nb[1] : cell(tile, key),
+                                        cell_bytes);
     }
 
     /* Starts the warp's copies. Eight lanes take a cell, so that an instruction asks for whole lines. */
@@ -267,15 +271,15 @@ template <int KEYS> struct cache_reader {
 
     /* Leaves the keys' integers, or the values' f16 numbers, in the smem tiles. The warp's copies must have landed. The
      * two usual kinds of cache have code of their own. */
-    template <int AT_ONCE> METHOD void convert(int tile, char *smem_tiles, tile_notes notes) const {
+    METHOD void convert(int tile, char *smem_tiles, tile_notes notes) const {
         __syncwarp();
         if (!has_cells()) {
             return;
         }
         if (__builtin_expect(kind == LS_F16, 1)) {
-            convert_as<LS_F16, AT_ONCE>(tile, smem_tiles, notes);
+            convert_as<LS_F16, 2>(tile, smem_tiles, notes);
         } else if (kind == LS_Q8_0) {
-            convert_as<LS_Q8_0, AT_ONCE>(tile, smem_tiles, notes);
+            convert_as<LS_Q8_0, 2>(tile, smem_tiles, notes);
         } else {
             convert_as<OTHER_KIND, 1>(tile, smem_tiles, notes);
         }

@@ -68,7 +68,7 @@ DEVICE void mainloop(const decode_block<ROWS, KEYS> &block, const Reader &reader
         if constexpr (Reader::K_SIZE == 0) {
             sums.multiply();
             loader.wait();
-            reader.template convert<2>(block.tile_at(listed >> 1), stage + reader.offset, notes);
+            reader.convert(block.tile_at(listed >> 1), stage + reader.offset, notes);
         } else if constexpr (WGMMA && IS_WHOLE) {
             loader.wait();
             reader.convert(stage, notes, [&]() INLINED { sums.start_wgmmas(); });

@@ -14,9 +14,9 @@ enum {
 };
 
 /* clang-format off */
-/* The tiles of decode attention, which every table but Hopper's uses where they fit.
- * A thread holds rows * values / 64
- * accumulators, which is what bounds them. The last holds the largest heads in the least shared memory.
+/* The tiles of decode attention, which every table but Hopper's uses where they fit. A thread holds
+ * rows * values / 64 accumulators, which is what bounds them. The last holds the largest heads in the least shared
+ * memory.
  *    rows values keys */
 #define LS_DECODE_TILES(X) \
     X(64,  128,  64)       \
@@ -55,7 +55,8 @@ enum {
 
 struct ls_attention_tile {
     int rows, values, keys;
-    bool uses_wgmma, is_specialised;
+    bool uses_wgmma;
+    bool is_specialised; /* its warpgroups have jobs of their own, as in Hopper's decode and prefill attention */
 };
 
 /* Prefill attention has this one tile. */
@@ -135,8 +136,8 @@ LS_FN int ls_usual_caches(const struct ls_attention_args *args, struct ls_attent
 struct ls_decode_layout {
     int key_smem_tiles, key_bytes, stage_bytes;
     int q_at, limbs_at, units_at, bytes;
-    int group; /* query heads for each KV head */
-    int usual;
+    int group;      /* query heads for each KV head */
+    int usual;      /* from ls_usual_caches */
     int prefetches; /* whether tiles go to L2 before they are copied */
 };
 

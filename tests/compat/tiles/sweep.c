@@ -110,9 +110,9 @@ static void sweep_matmuls(struct audit *audit, struct usage *usage, int draws) {
     struct rng rng = {2};
     for (int i = 0; i < draws; i++) {
         struct ls_target target = {.sm_count = 1 + (int)rng_below(&rng, 2 * (int64_t)H100_SMS),
-                                         .table = i % LS_TABLE_COUNT,
-                                         .dispatch = i % 3,
-                                         .ptq1_mmvq_max = (int)rng_below(&rng, 9)};
+                                   .table = i % LS_TABLE_COUNT,
+                                   .dispatch = i % 3,
+                                   .ptq1_mmvq_max = (int)rng_below(&rng, 9)};
         const struct matmul_shape shape = draw_matmul(&rng);
         /* A tuning is a user's file, so any choice must be safe at any width. */
         for (int width = 0; i % 5 == 0 && width < LS_MATMUL_WIDTHS; width++) {
@@ -147,7 +147,7 @@ static void sweep_heads(struct audit *audit, struct usage *usage) {
 void sweep_shapes(struct audit *audit, struct usage *usage, bool in_full) {
     struct rng rng = {1};
     for (int i = 0; i < (in_full ? DRAWS : FEW_DRAWS); i++) {
-        audit_attention(audit, usage, 1 + i % H100_SMS, draw_attention(&rng));
+        audit_attention(audit, usage, 1 + i % (2 * H100_SMS), draw_attention(&rng));
     }
     sweep_matmuls(audit, usage, in_full ? MATMUL_DRAWS : FEW_DRAWS);
     if (in_full || audit->plant == AUDIT_SPLITS_TESTED) {

@@ -1,4 +1,4 @@
-/* FLASH_ATTN_EXT: which cases there are. Key tiles are 32 to 128; tiles of query rows, which count tokens
+/* FLASH_ATTN_EXT: which cases there are. Key tiles are 16 to 64; tiles of query rows, which count tokens
  * times grouped heads, are 8 to 64. */
 #include "tests/ops/cases/build_attention.h"
 

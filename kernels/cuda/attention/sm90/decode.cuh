@@ -1,7 +1,7 @@
-/* Hopper's own decode attention, for up to 32 query rows at a time. Its warpgroups are specialised, which needs
- * setmaxnreg and much shared memory, and takes a tenth to a fifth less time there than ../decode.cuh.
- * It reads the KV cache as the host stores it, and also
- * serves the prefills that prefill_sm90.cu does not take. The build makes a source file for each of LS_SM90_DECODE_TILES.
+/* Hopper's own decode attention, for up to 32 query rows at a time. It reads the KV cache as the host stores it, and
+ * also serves the prefills that prefill_sm90.cu does not take. Specialised warpgroups need setmaxnreg and much shared
+ * memory, and on Hopper they take a tenth to a fifth less time than ../decode.cuh. The build makes a source file for
+ * each of LS_SM90_DECODE_TILES.
  * Split   a block takes a tile of query rows and every splits-th tile of keys (split-KV). With several splits, each
  *         leaves its sums in scratch, and merge.cu adds them.
  * Bound   by memory for a few rows, and for many by converting the cells, which each tile of rows does again.

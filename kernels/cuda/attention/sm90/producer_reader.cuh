@@ -1,7 +1,7 @@
-/* On Hopper, one warpgroup loads a tile of keys or values from the KV cache into f16 smem tiles.
- * Aligned f16 is copied straight
- * there. Quantized cells are copied to a staging area, and other floats are read where they lie. Each warp then converts
- * a quarter of the cells. */
+/* How Hopper's own kernels read the KV cache. One warpgroup loads a tile of keys or values into f16 smem tiles. Aligned
+ * f16 is copied straight there, and other floats are read where they lie. Quantized cells go to a staging area of their
+ * own, which takes more room than cache_reader's way and fewer instructions. Each warp converts a quarter of the
+ * cells. */
 #ifndef LS_CUDA_ATTENTION_SM90_PRODUCER_READER_CUH
 #define LS_CUDA_ATTENTION_SM90_PRODUCER_READER_CUH
 
@@ -42,17 +42,9 @@ template <int KEYS> struct producer_reader {
 
     /* Prefetches a tile to L2. Unless the cells are listed, this may run before pdl_wait. */
     METHOD void prefetch(int tile) const {
-        constexpr int LANES = WARPGROUP / KEYS;
-        constexpr int STEP = LANES * 64;
-        const int key = thread() / LANES;
-        const int first = thread() % LANES * 64;
+        const int key = thread() / (WARPGROUP / KEYS);
         const char *from = __builtin_expect(is_plain(tile), 1) ? head + (tile * KEYS + key) * pitch : cell(tile, key);
-        prefetch_l2(from + min(first, cell_bytes - 1));
-        prefetch_l2(from + min(first + STEP, cell_bytes - 1));
-#pragma unroll 1
-        for (int at = 2 * STEP; __builtin_expect(at < cell_bytes, 0); at += STEP) {
-            prefetch_l2(from + min(first + at, cell_bytes - 1));
-        }
+        prefetch_cell<WARPGROUP / KEYS>(from, cell_bytes);
     }
 
     /* Copies quantized cells to the staging area. Copies start and end at multiples of 16, so they may read up to 14
