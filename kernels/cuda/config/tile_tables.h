@@ -11,7 +11,8 @@
 #define LS_TILE_TABLES(X) \
     X(sm_75, 64) X(sm_80, 163) X(sm_86, 99) X(sm_89, 99) X(sm_90, 227) X(sm_100, 227) X(sm_120, 99) X(sm_121, 99)
 
-/* The columns are the kernel, the weight rows, the tokens and the most stages. With one stage, two blocks fit in 99 KiB. */
+/* The columns are the kernel, the weight rows, the tokens and the most stages. Two narrow blocks fit in 99 KiB if each
+ * has one stage. */
 #define LS_GEMV_ROWS(X, table) X(table, LS_GEMV, 16, 8, 6) X(table, LS_GEMV, 16, 16, 6)
 #define LS_GEMM_ROWS(X, table, kernel, narrow_stages) \
     X(table, kernel, 128,  32, narrow_stages)         \

@@ -7,7 +7,7 @@
 /* The converted activations are the operands of all K blocks, and then their headers. The low limbs lie like the
  * operands, at low_limbs_at, but only those of refined blocks are written.
  *
- * For mma.sync, the operands are vec16s in the order [K block][two slots][pair of MMAs][slot][lane % 4], so that a warp
+ * For the GEMV, the operands are vec16s in the order [K block][two slots][pair of MMAs][slot][lane % 4], so that a warp
  * loads whole cache lines. */
 constexpr int PAIR_BYTES = 2 * 4 * LS_VEC16;
 
@@ -27,7 +27,7 @@ DEVICE int64_t unrounded_at(const ls_matmul_args &args, int k_block, int slot) {
            (static_cast<int64_t>(k_block) * ls_slot_pitch(&args) + slot) * LS_K_BLOCK * sizeof(float);
 }
 
-/* For wgmma, they are an smem tile of all slots for each quarter of a K block. */
+/* For the GEMMs, the operands are an smem tile of all slots for each quarter of a K block. */
 DEVICE int64_t smem_tile_at(const ls_matmul_args &args, int quarter, int slot) {
     return (static_cast<int64_t>(quarter) * ls_slot_pitch(&args) + slot) * LS_SMEM_TILE_ROW;
 }
