@@ -73,19 +73,6 @@ static void stage_activations(const struct ls_target *target, struct ls_gemv_dem
     }
 }
 
-/* Whether each half of a tile is an aligned run of bytes that fits a stage, and spreads over the banks without padding.
- * Rows of Q4_K and Q5_K take so few loads that their conflicts cost little. */
-static bool can_copy_halves(const struct ls_matmul_args *args) {
-    const int type = args->parts[0].type;
-    bool can = args->gemv.loader == LS_TMA && args->k % LS_K_BLOCK == 0 && !ls_has_float_weights(args) &&
-               ls_matmul_k_blocks(args->k) <= args->gemv.memory.consumers &&
-               (args->parts[0].row_bytes % 32 != 0 || type == LS_Q4_K || type == LS_Q5_K);
-    for (int part = 0; part < args->part_count; part++) {
-        can &= args->parts[part].type == type && args->parts[part].rows % args->tile.rows == 0;
-    }
-    return can;
-}
-
 void ls_tile_gemv(const struct ls_target *target, struct ls_matmul_args *args) {
     const struct row *row = &rows[target->table];
     const struct ls_gemv_tuning *tuned = &target->gemv;
@@ -96,8 +83,7 @@ void ls_tile_gemv(const struct ls_target *target, struct ls_matmul_args *args) {
     const int wanted = demand.k_blocks <= LS_SLICE_BLOCKS / 2 ? lsx("LSX_SHORT", fitting)
                                                               : tuned_or(tuned->blocks, 2, lsx("LSX_BLOCKS", 2));
     int blocks = (int)ls_min(wanted, fitting);
-    const bool pair = lsx("LSX_PAIR", 0) && args->tokens == 1 && demand.k_blocks >= 8 &&
-                      ls_matmul_all_row_tiles(args) < 20 * target->sm_count;
+    const bool pair = lsx("LSX_PAIR", 0) && args->tokens == 1 && demand.k_blocks >= 8 && ls_matmul_all_row_tiles(args) < 20 * target->sm_count;
     blocks = pair ? 1 : blocks;
     demand.shares = (int)ls_max(blocks, ls_min(lsx("LSX_SHARES", row->shares), fitting));
     plan->memory = ls_gemv_memory_for(demand, target->table);
@@ -122,16 +108,13 @@ void ls_tile_gemv(const struct ls_target *target, struct ls_matmul_args *args) {
     plan->run_cycles = resident * LS_GEMV_AHEAD_RUN / lsx("LSX_PACE", row->pace);
     plan->late = lsx("LSX_LATE", 0);
     plan->warms = lsx("LSX_WARMS", -1);
-    plan->in_halves = can_copy_halves(args) && lsx("LSX_HALVES", 1);
-    plan->row_pitch = plan->in_halves ? (int)args->parts[0].row_bytes : plan->memory.pitch;
     plan->folds = true;
     for (int part = 0; part < args->part_count; part++) {
         plan->folds &= ls_rule_of(args->parts[part].type) != LS_FLOAT_RULE;
     }
     plan->converts =
         can_convert(args) && demand.k_blocks <= tuned_or(tuned->converted, INT32_MAX, lsx("LSX_LONGEST", INT32_MAX));
-    plan->in_bytes = (args->tokens == 1 || args->dispatch == LS_UNSORTED) && args->tile.tokens == 8 &&
-                     ls_has_byte_product(args->parts[0].type) && lsx("LSX_BYTES", 1);
+    plan->in_bytes = (args->tokens == 1 || args->dispatch == LS_UNSORTED) && args->tile.tokens == 8 && ls_has_byte_product(args->parts[0].type) && lsx("LSX_BYTES", 1);
     for (int part = 1; part < args->part_count; part++) {
         plan->in_bytes &= args->parts[part].type == args->parts[0].type;
     }

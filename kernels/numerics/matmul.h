@@ -66,8 +66,7 @@ struct ls_gemv_plan {
     int folds;                              /* low limbs may take the MMA's spare columns */
     int converts;                           /* no conversion kernel runs, and scratch is not used */
     int in_bytes;                           /* the codes meet a lone token in int8 MMAs */
-    int in_halves, row_pitch; /* whether TMA copies eight rows at once, which then lie closer than the pitch */
-    int staging_at;           /* in shared memory, or 0 if the next pass's activations are not staged */
+    int staging_at; /* in shared memory, or 0 if the next pass's activations are not staged */
     int late, warms;
 };
 

@@ -179,7 +179,7 @@ template <int TYPE_GROUP, int TOKENS> struct gemv_consumer {
 
     template <int TYPE> METHOD accumulators<GROUPS> consume_k_block() {
         using format = k_block_format<TYPE>;
-        const int pitch = real * args.gemv.row_pitch;
+        const int pitch = real * args.gemv.memory.pitch;
         uint32_t rows[2];
 #pragma unroll
         for (int half = 0; half < 2; half++) {
@@ -194,8 +194,7 @@ template <int TYPE_GROUP, int TOKENS> struct gemv_consumer {
                                             {stage_pointer(rows[1]), lane_index() % ROW_LANES, codebook}};
         if constexpr (IN_BYTES) {
             accumulators<1> values;
-            byte_activations{held.pairs, held.group_sums[0]}.multiply_k_block(type_tag<TYPE>(), sources, held.low_limbs,
-                                                                              values.of[0]);
+            byte_activations{held.pairs, held.group_sums[0]}.multiply_k_block(type_tag<TYPE>(), sources, held.low_limbs, values.of[0]);
             return values;
         } else {
             return multiply_in_f16<TYPE>(sources);

@@ -44,21 +44,6 @@ template <bool SAME_SIZE> DEVICE void load_by_tma(row_copy mine, uint32_t stage,
     __syncwarp();
 }
 
-/* Where a stage holds whole rows, each half of a tile is one copy, from the lane that has its first row. */
-DEVICE void load_halves(const char *row, int size, uint32_t stage, uint32_t full) {
-    if constexpr (HAS_TMA) {
-        if (lane_index() < WARP_TILE_ROWS) {
-            mbarrier_expect_tx(full, size / HALF_ROWS);
-        }
-        const row_copy halves[2] = {row_copy{row, size}.of_row(0), row_copy{row, size}.of_row(HALF_ROWS)};
-        if (elect_one()) {
-            tma_load_evict_first(stage, halves[0].from, halves[0].size, full);
-            tma_load_evict_first(stage + halves[0].size, halves[1].from, halves[0].size, full);
-        }
-        __syncwarp();
-    }
-}
-
 /* Without TMA, eight lanes share a row, and a lane has four rows. */
 struct lane_copies {
     static constexpr int LANES = 8, ROWS = WARP_TILE_ROWS * LANES / WARP, TURN = LANES * LS_VEC16;
@@ -210,11 +195,10 @@ template <int GROUPS> struct gemv_producer {
         const ls_gemv_memory &memory = args.gemv.memory;
         const int lane = lane_index();
         const warp_tile rows(args, layout.tiles, row_tile, WARP_TILE_ROWS, 0);
-        const int k_block_bytes =
-            layout.k_block_bytes[(row_tile >= layout.tiles.first[1]) + (row_tile >= layout.tiles.first[2])];
+        const int k_block_bytes = layout.k_block_bytes[(row_tile >= layout.tiles.first[1]) + (row_tile >= layout.tiles.first[2])];
         const int at = k_block * k_block_bytes;
         const char *row = rows.weights_of(expert, lane / HALF_ROWS % 2, lane % HALF_ROWS) + at;
-        const int offset = args.gemv.in_halves ? 0 : low_bits(row, 15);
+        const int offset = low_bits(row, 15);
         const int bytes = min(static_cast<int>(rows.part->row_bytes) - at, memory.consumers * k_block_bytes);
         wait_for_room();
         stage_info &info = shared.infos[pipeline.stage];
@@ -224,13 +208,8 @@ template <int GROUPS> struct gemv_producer {
         if (lane < WARP_TILE_ROWS) {
             info.offset[lane % HALF_ROWS][lane / HALF_ROWS] = static_cast<uint8_t>(offset);
         }
-        const uint32_t stage = stages + pipeline.stage * WARP_TILE_ROWS * memory.pitch;
-        if (HAS_TMA && args.gemv.in_halves) {
-            load_halves(row, HALF_ROWS * bytes, stage, pipeline.full());
-        } else {
-            load_stage(args.gemv.loader, {row - offset, gemv_loads::copy_size(offset, bytes)},
-                       rows.part->row_bytes % LS_VEC16 == 0, stage, memory.pitch, pipeline.full());
-        }
+        load_stage(args.gemv.loader, {row - offset, gemv_loads::copy_size(offset, bytes)}, rows.part->row_bytes % LS_VEC16 == 0,
+                   stages + pipeline.stage * WARP_TILE_ROWS * memory.pitch, memory.pitch, pipeline.full());
         pipeline.advance();
     }
 
