@@ -19,10 +19,11 @@ constexpr void judge_layout(verdict &all, ls_gemv_demand demand, int table, int 
     const bool is_one_pass = demand.k_blocks <= memory.consumers;
     const int sums = is_one_pass ? 0 : memory.consumers < LS_SLICE_BLOCKS ? 2 : 1;
     all.totals &= (is_one_pass || LS_SLICE_BLOCKS % memory.consumers == 0) && memory.run_tiles >= 1 &&
-                  sums * 16 * demand.tokens * 4 <= memory.tile_bytes &&
+                  sums * 16 * ((demand.tokens + 7) & -8) * 4 <= memory.tile_bytes &&
                   memory.totals_at + memory.run_tiles * memory.tile_bytes <= memory.bytes;
-    all.fits &= memory.stages >= 2 && memory.shares * (memory.bytes + LS_GEMV_STATIC_SHARED + LS_SHARED_PER_BLOCK) <=
-                                          ls_table_shared(table) + LS_SHARED_PER_BLOCK;
+    all.fits &= memory.stages >= 2 &&
+                memory.shares * (memory.bytes + ls_gemv_static_shared(demand.tokens) + LS_SHARED_PER_BLOCK) <=
+                    ls_table_shared(table) + LS_SHARED_PER_BLOCK;
 }
 
 struct weights {
@@ -38,7 +39,7 @@ constexpr verdict judge(int table, int tokens) {
     verdict all;
     for (const weights &type : TYPES) {
         for (int k_blocks = 1; k_blocks <= LS_SLICE_BLOCKS + 1; k_blocks++) {
-            for (int shares = 1; shares <= ls_gemv_fitting_blocks(tokens, k_blocks - k_blocks / 9); shares++) {
+            for (int shares = 1; shares <= LS_GEMV_MOST_BLOCKS; shares++) {
                 judge_layout(all, {tokens, k_blocks, type.k_block_bytes, type.slack, type.codebook_bytes, shares},
                              table, type.offset);
             }
@@ -49,14 +50,14 @@ constexpr verdict judge(int table, int tokens) {
 
 template <int TABLE, int TOKENS> constexpr verdict VERDICT = judge(TABLE, TOKENS);
 
-#define HOLD(table, tokens, what, fault)                                                                               \
-    static_assert(what, "tile table " #table ", row 16x" #tokens ": " fault);
+#define HOLD(table, tokens, what, fault) static_assert(what, "tile table " #table ", row 16x" #tokens ": " fault);
 #define GUARD_ROW(table, tokens)                                                                                       \
-    HOLD(table, tokens, !gemv_loads::is_wanted(tokens - 1, tokens - 1), "the activation padding is short of the loads") \
+    HOLD(table, tokens, !gemv_loads::is_wanted(tokens - 1, tokens - 1),                                                \
+         "the activation padding is short of the loads")                                                               \
     HOLD(table, tokens, (VERDICT<LS_TABLE_##table, tokens>.stages), "the shared memory is short of the loads")         \
     HOLD(table, tokens, (VERDICT<LS_TABLE_##table, tokens>.totals), "the shared memory is short of the totals")        \
     HOLD(table, tokens, (VERDICT<LS_TABLE_##table, tokens>.fits), "the architecture has less shared memory")
-#define GUARD_TABLE(table, kib) GUARD_ROW(table, 8) GUARD_ROW(table, 16)
+#define GUARD_TABLE(table, kib) GUARD_ROW(table, 1) GUARD_ROW(table, 8) GUARD_ROW(table, 16)
 LS_TILE_TABLES(GUARD_TABLE)
 
 } // namespace

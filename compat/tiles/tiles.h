@@ -15,7 +15,7 @@ enum { LS_MATMUL_WIDTHS = 5, LS_MOST_CANDIDATES = 12 };
 struct ls_gemv_tuning {
     int loader;     /* 1 more than an enum ls_loader, up to the table's own */
     int flying_kib; /* of weights in flight for each SM, up to 256 */
-    int blocks;     /* for each SM: 1 or 2 */
+    int blocks;     /* for each SM, up to as many as it has registers for */
     int converted;  /* the most K blocks of a lone token that the GEMV converts itself */
 };
 

@@ -61,13 +61,11 @@ struct ls_gemv_memory {
 
 struct ls_gemv_plan {
     struct ls_gemv_memory memory;
+    int tokens; /* of the kernel's instance: the tile's, or 1 for the product in int8 */
     int blocks, loader, stages_in_flight;
-    int ahead_runs, burst_runs, run_cycles; /* of a block's prefetch of the next weights */
-    int folds;                              /* low limbs may take the MMA's spare columns */
-    int converts;                           /* no conversion kernel runs, and scratch is not used */
-    int in_bytes;                           /* the codes meet a lone token in int8 MMAs */
-    int staging_at; /* in shared memory, or 0 if the next pass's activations are not staged */
-    int late, warms;
+    int ahead_runs, run_cycles; /* of a block's prefetch of the next weights */
+    int folds;                  /* low limbs may take the MMA's spare columns */
+    int converts;               /* no conversion kernel runs, and scratch is not used */
 };
 
 struct ls_matmul_part {

@@ -138,7 +138,7 @@ static int launch(const ls_launch_config *how, grid_shape shape, const Arguments
     if (const cudaError_t code = configure_once<kernel>(how->shared)) {
         return code;
     }
-    return cudaLaunchKernelEx(&config, kernel, kernel_context{how->scratch, getenv("LSX_NOTRACE") ? reinterpret_cast<ls_trace *>(how->scratch + LS_SPLIT_SCRATCH - 256) : how->trace, how->tag}, arguments...);
+    return cudaLaunchKernelEx(&config, kernel, kernel_context{how->scratch, how->trace, how->tag}, arguments...);
 }
 
 /* A launch may take several kernels. This is the config of those after its first. */

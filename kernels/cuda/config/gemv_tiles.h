@@ -6,59 +6,62 @@
 #include "kernels/cuda/config/tile_tables.h"
 
 /* clang-format off */
-/* Only Hopper's row has been timed on its own card. All figures are for one SM:
- *   shares     2 if a block takes half the shared memory, so that the next product's block can fill its pipeline
- *   flying     KiB of weights in flight; more would only delay the small kernels' loads
- *   ahead      the most KiB of the next product's weights that are prefetched to L2
- *   burst      those of them that are prefetched at once, to span the gap between two kernels
- *   pace       bytes a cycle for the rest, a little under memory's bandwidth
- *    table  shares flying ahead burst pace */
-#define LS_GEMV_TABLES(X)           \
-    X(sm_75,  1, 36,  16, 16,  4)   \
-    X(sm_80,  1, 36,  48, 48, 10)   \
-    X(sm_86,  1, 36,  16, 16,  5)   \
-    X(sm_89,  1, 36,  48, 48,  3)   \
-    X(sm_90,  2, 36, 248,  0, 13)   \
-    X(sm_100, 2, 72, 248,  0, 24)   \
-    X(sm_120, 1, 36, 248,  0,  5)   \
-    X(sm_121, 1, 36, 124,  0,  2)
+/* Only Hopper's row has been timed on its own card.
+ *   converted  the most K blocks of a lone token that the GEMV converts itself. Every block repeats that work, so it
+ *              pays for long rows only where a kernel costs more, without PDL.
+ *   flying     KiB of weights in flight for each SM; more would only delay the small kernels' loads
+ *   ahead      the most KiB of the next product's weights that an SM prefetches to L2, with TMA
+ *   pace       the bytes a cycle at which it does, a little under memory's bandwidth
+ *    table converted flying ahead pace */
+#define LS_GEMV_TABLES(X)          \
+    X(sm_75,  128, 36,   0,  0)    \
+    X(sm_80,  128, 36,   0,  0)    \
+    X(sm_86,  128, 36,   0,  0)    \
+    X(sm_89,  128, 36,   0,  0)    \
+    X(sm_90,    8, 36, 248, 13)    \
+    X(sm_100,   8, 72, 248, 24)    \
+    X(sm_120,   8, 36, 248,  5)    \
+    X(sm_121,   8, 36, 124,  2)
 /* clang-format on */
 
 enum {
-    LS_GEMV_STATIC_SHARED = 15 << 10,
-    LS_GEMV_SPARE_SHARED = 4 << 10, /* of an SM, so that the next small kernel fits too */
+    LS_GEMV_SPARE_SHARED = 2 << 10, /* of an SM, so that the next small kernel fits too */
     LS_GEMV_MOST_STAGES = 6,
     LS_GEMV_MOST_BLOCKS = 4,      /* on an SM */
-    LS_GEMV_SHORT_RUN = 6,        /* tiles that a run may always have */
+    LS_GEMV_SHORT_RUN = 4,        /* tiles that a run may always have */
     LS_GEMV_LONG_RUN = 16,        /* and if there is room */
     LS_GEMV_FOLDED_TOKENS = 4,    /* so few leave half of an MMA's columns for their low limbs */
     LS_GEMV_NORM_TURNS = 4,       /* the most K blocks that a consumer measures for a norm */
-    LS_GEMV_TOTAL_BYTES = 16 * 4, /* of a warp tile's sums, for each token */
-    LS_GEMV_STAGING = 16 * LS_SLICE_BLOCKS * LS_OPERAND_BYTES, /* for the activations of 16 tokens' next pass */
+    LS_GEMV_TOTAL_BYTES = 16 * 4, /* of a warp tile's sums, for each column of its MMAs */
     LS_GEMV_AHEAD_RUN = 4 << 10,  /* bytes that are prefetched at a time */
 };
 
-/* Of a thread. Two blocks for 8 tokens fit on an SM, and one for 16 tokens leaves room for a small kernel. */
-LS_CONSTANT_FN int ls_gemv_registers(int tokens) {
-    return tokens > 8 ? 128 : 96;
+/* The kernel has instances for 8 and 16 tokens, and for some types one that multiplies a lone token in int8. */
+LS_CONSTANT_FN bool ls_has_byte_product(int type) {
+    return type == LS_Q4_K || type == LS_PQ2_0 || type == LS_PTQ1_0;
+}
+
+LS_CONSTANT_FN int ls_gemv_static_shared(int tokens) {
+    return (tokens == 1 ? 9 : 15) << 10;
+}
+
+/* Of a thread. An SM holds one of the largest blocks with 128, two with 96, two and a small kernel with 72, and three
+ * with 64. Plain loads need 96. */
+LS_CONSTANT_FN int ls_gemv_registers(int type_group, int tokens, bool has_tma) {
+    return tokens > 8 ? 128 : tokens > 1 || !has_tma ? 96 : type_group == ls_type_group_of(LS_Q4_K) ? 72 : 64;
 }
 
 /* The blocks that an SM has registers for. A block has its consumer warps and two more. */
-LS_CONSTANT_FN int ls_gemv_fitting_blocks(int tokens, int consumers) {
-    const int blocks = (16 << 10) / (32 * ls_gemv_registers(tokens)) * 4 / (consumers + 2);
+LS_CONSTANT_FN int ls_gemv_fitting_blocks(int registers, int consumers) {
+    const int blocks = (16 << 10) / (32 * registers) * 4 / (consumers + 2);
     return blocks < LS_GEMV_MOST_BLOCKS ? blocks : LS_GEMV_MOST_BLOCKS;
-}
-
-/* The types whose product with a lone token takes int8 MMAs. */
-LS_CONSTANT_FN bool ls_has_byte_product(int type) {
-    return type == LS_Q4_K || type == LS_PQ2_0 || type == LS_PTQ1_0;
 }
 
 /* What a launch asks of the GEMV's shared memory. Sizes are those of its widest weights. */
 struct ls_gemv_demand {
     int tokens, k_blocks, k_block_bytes;
     int slack; /* bytes that a misaligned row needs besides */
-    int codebook_bytes; /* and those of the staging, which lies behind it */
+    int codebook_bytes;
     int shares; /* blocks that should fit on an SM */
 };
 
@@ -69,21 +72,25 @@ LS_CONSTANT_FN int ls_gemv_slack(int type) {
 /* The layout with this many consumers and shares. It has as many stages as fit, which may be none. */
 LS_CONSTANT_FN struct ls_gemv_memory ls_gemv_layout(struct ls_gemv_demand demand, int table, int consumers,
                                                     int shares) {
-    const int share = (ls_table_shared(table) + LS_SHARED_PER_BLOCK) / shares - LS_SHARED_PER_BLOCK;
-    const int room = share - (shares > 1 ? 0 : LS_GEMV_SPARE_SHARED) - LS_GEMV_STATIC_SHARED - demand.codebook_bytes;
+    const int sm = ls_table_shared(table) + LS_SHARED_PER_BLOCK;
+    const int fixed = ls_gemv_static_shared(demand.tokens);
+    const int room =
+        (sm - LS_GEMV_SPARE_SHARED) / shares / 128 * 128 - LS_SHARED_PER_BLOCK - fixed - demand.codebook_bytes;
     /* An odd number of vec16s spreads the rows over the banks. */
     const int pitch = ((consumers * demand.k_block_bytes + demand.slack + LS_VEC16 - 1) / LS_VEC16 | 1) * LS_VEC16;
     const int sums = demand.k_blocks <= consumers ? 0 : consumers == LS_SLICE_BLOCKS ? 1 : 2;
-    const int tile_bytes = sums * demand.tokens * LS_GEMV_TOTAL_BYTES;
+    const int tile_bytes = sums * (demand.tokens > 8 ? 16 : 8) * LS_GEMV_TOTAL_BYTES;
     const int fitting = (room - LS_GEMV_SHORT_RUN * tile_bytes) / (16 * pitch);
     const int stages = fitting < LS_GEMV_MOST_STAGES ? fitting : LS_GEMV_MOST_STAGES;
     const int codebook_at = stages * 16 * pitch;
     const int spare_tiles = tile_bytes ? (room - codebook_at) / tile_bytes : 1 << 30;
     const int run_tiles = tile_bytes && spare_tiles > LS_GEMV_LONG_RUN ? LS_GEMV_LONG_RUN : spare_tiles;
     const int totals_at = codebook_at + demand.codebook_bytes;
-    const struct ls_gemv_memory memory = {consumers, shares,     pitch,
-                                          stages,    run_tiles,  codebook_at,
-                                          totals_at, tile_bytes, totals_at + run_tiles * tile_bytes};
+    /* If one more block fitted, some SMs would get it while others went short, and the fullest would set the pace. */
+    const int least = sm / (shares + 1) - fixed;
+    const int end = totals_at + run_tiles * tile_bytes;
+    const struct ls_gemv_memory memory = {
+        consumers, shares, pitch, stages, run_tiles, codebook_at, totals_at, tile_bytes, end < least ? least : end};
     return memory;
 }
 

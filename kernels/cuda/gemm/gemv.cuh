@@ -11,7 +11,7 @@
  *                                                                     v  the blocks' values, through shared memory
  *                                                                epilogue warp: adds the blocks in order, and stores
  *
- * Before pdl_wait, the producer fills the pipeline and the other warps warm the instruction cache. */
+ * Before pdl_wait, the producer fills the pipeline and the epilogue warp warms the instruction cache. */
 #ifndef LS_CUDA_GEMM_GEMV_CUH
 #define LS_CUDA_GEMM_GEMV_CUH
 
@@ -21,19 +21,18 @@
 
 /* The instances for one token are those of gemv_bytes.cuh. */
 template <int TYPE_GROUP, int TOKENS>
-static __global__ void __maxnreg__(ls_gemv_registers(TOKENS))
+static __global__ void __maxnreg__(ls_gemv_registers(TYPE_GROUP, TOKENS, HAS_TMA))
     gemv_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args,
                 const __grid_constant__ gemv_layout layout) {
-    constexpr int GROUPS = groups_of(TOKENS);
-    __shared__ gemv_shared<GROUPS> shared;
-    static_assert(sizeof shared <= LS_GEMV_STATIC_SHARED, "the plan leaves this much");
+    __shared__ gemv_shared<TOKENS> shared;
+    static_assert(sizeof shared <= ls_gemv_static_shared(TOKENS), "the plan leaves this much");
     const ls_gemv_memory &memory = args.gemv.memory;
-    if (args.dispatch == LS_DENSE && !args.gemv.late) {
+    if (args.dispatch == LS_DENSE) {
         pdl_trigger();
     }
     load_codebook<TYPE_GROUP>(args, gemv_stages + memory.codebook_at);
     const int warp = warp_index();
-    constexpr int HANDOVERS = gemv_shared<GROUPS>::HANDOVERS;
+    constexpr int HANDOVERS = gemv_shared<TOKENS>::HANDOVERS;
 #pragma unroll 1
     for (int stage = warp - HANDOVERS; stage < memory.stages; stage += memory.consumers + 2) {
         stage < 0 ? shared.handover.init_stage(stage + HANDOVERS, memory.consumers * WARP, WARP)
@@ -42,14 +41,13 @@ static __global__ void __maxnreg__(ls_gemv_registers(TOKENS))
     __syncthreads();
     if (warp == memory.consumers) {
         fence_async_proxy(); /* shows the barriers to TMA */
-        gemv_producer<GROUPS>{args, ctx, layout, shared, shared_address(gemv_stages)}.run();
+        gemv_producer<TOKENS>{args, ctx, layout, shared, shared_address(gemv_stages)}.run();
     } else if (warp < memory.consumers) {
-        const int type = warp_tile(args, layout.tiles, blockIdx.x, WARP_TILE_ROWS, 0).part->type;
         /* The address goes through a shuffle, or ptxas would compute it again for each stage. */
         const uint32_t address = __shfl_sync(ALL_LANES, shared_address(gemv_stages), 0);
-        gemv_consumer<TYPE_GROUP, TOKENS>{args, ctx, layout, shared, address, warp, {type, 0, 0, 0}}.run();
+        gemv_consumer<TYPE_GROUP, TOKENS>{args, ctx, layout, shared, address, warp}.run();
     } else {
-        gemv_epilogue<GROUPS>{args, ctx, layout, shared, gemv_stages + memory.totals_at}.run();
+        gemv_epilogue<TOKENS>{args, ctx, layout, shared, gemv_stages + memory.totals_at}.run();
     }
 }
 
@@ -73,16 +71,14 @@ template <int TYPE_GROUP> int launch_gemv(const ls_matmul_args &args, const ls_l
     layout.longer = static_cast<int>(tiles % plan.blocks);
     layout.top_k = static_cast<int>(args.experts.ne[0]);
     layout.choice_step = x.ne[1] > 1 ? x.nb[1] : 0;
-    layout.warms_icache = plan.warms < 0 ? uses_pdl(how) : plan.warms;
     const grid_shape shape = {plan.blocks, (plan.memory.consumers + 2) * WARP, plan.memory.bytes};
     if constexpr (TYPE_GROUP == ls_type_group_of(LS_Q4_K) || TYPE_GROUP == ls_type_group_of(LS_PQ2_0)) {
-        if (plan.in_bytes) {
+        if (plan.tokens == 1) {
             return launch<gemv_kernel<TYPE_GROUP, 1>>(how, shape, args, layout);
         }
     }
-    return args.tile.tokens == GROUP_TOKENS
-               ? launch<gemv_kernel<TYPE_GROUP, GROUP_TOKENS>>(how, shape, args, layout)
-               : launch<gemv_kernel<TYPE_GROUP, 2 * GROUP_TOKENS>>(how, shape, args, layout);
+    return plan.tokens == GROUP_TOKENS ? launch<gemv_kernel<TYPE_GROUP, GROUP_TOKENS>>(how, shape, args, layout)
+                                       : launch<gemv_kernel<TYPE_GROUP, 2 * GROUP_TOKENS>>(how, shape, args, layout);
 }
 
 #endif

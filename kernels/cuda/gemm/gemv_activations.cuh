@@ -4,8 +4,8 @@
 #define LS_CUDA_GEMM_GEMV_ACTIVATIONS_CUH
 
 #include "kernels/cuda/gemm/convert.cuh"
-#include "kernels/cuda/gemm/gemv_shared.cuh"
 #include "kernels/cuda/gemm/gemv_bytes.cuh"
+#include "kernels/cuda/gemm/gemv_shared.cuh"
 
 /* Where the low limbs of refined blocks are. FOLDED ones take the MMA's columns 4 to 7, and so cost no more MMAs. */
 enum low_limbs { NO_LOW_LIMBS, FOLDED, IN_SCRATCH };
@@ -46,47 +46,14 @@ template <int GROUPS> struct held_activations {
         }
     }
 
-    /* Where a lane keeps operand i of the next pass. */
-    static METHOD uint32_t staged_at(uint32_t staging, int i, int lane) {
-        return staging + (i * WARP + lane) * LS_VEC16;
-    }
-
-    /* Sends a later pass's operands on their way to this warp's `staging`, and its headers to L1. */
-    template <bool SUMS>
-    static METHOD void stage(const ls_matmul_args &args, const kernel_context &ctx, gemv_pass pass, uint32_t staging) {
-        const int lane = fresh_lane_index();
-        const header_layout headers{args};
-        const int slot = pass.first + min(lane % (GROUPS * GROUP_TOKENS), pass.count - 1);
-        const char *from = source(args, ctx, pass, lane);
-#pragma unroll
-        for (int i = 0; i < MMA_PAIRS * GROUPS; i++) {
-            const bool wanted = has(pass, i % GROUPS, lane);
-            cp_async_or_zeros(staged_at(staging, i, lane), wanted ? pair_at(from, i % GROUPS, i / GROUPS) : ctx.scratch, !wanted);
-        }
-        prefetch_l1(ctx.scratch + headers.scale_at(pass.k_block, slot));
-        if (SUMS) {
-            prefetch_l1(ctx.scratch + headers.sums_at(pass.k_block, slot, lane / (WARP / 2)));
-        }
-    }
-
-    /* The operands come from `staging`, unless that is 0. */
-    template <bool SUMS>
-    METHOD void load(const ls_matmul_args &args, const kernel_context &ctx, gemv_pass pass, uint32_t staging) {
+    template <bool SUMS> METHOD void load(const ls_matmul_args &args, const kernel_context &ctx, gemv_pass pass) {
         const int lane = fresh_lane_index();
         load_headers<SUMS>(args, ctx, pass, lane);
-        if (staging) {
-            cp_async_wait_all();
-#pragma unroll
-            for (int i = 0; i < MMA_PAIRS * GROUPS; i++) {
-                pairs[i / GROUPS][i % GROUPS] = *reinterpret_cast<const uint4 *>(stage_pointer(staged_at(staging, i, lane)));
-            }
-        } else {
         const char *from = source(args, ctx, pass, lane);
 #pragma unroll
         for (int i = 0; i < MMA_PAIRS * GROUPS; i++) {
             pairs[i / GROUPS][i % GROUPS] = {};
             load_if(has(pass, i % GROUPS, lane), pair_at(from, i % GROUPS, i / GROUPS), pairs[i / GROUPS][i % GROUPS]);
-        }
         }
         low_limbs = __any_sync(ALL_LANES, is_refined(scale)) ? IN_SCRATCH : NO_LOW_LIMBS;
         if (GROUPS == 1 && __builtin_expect(low_limbs && args.gemv.folds && pass.count <= LS_GEMV_FOLDED_TOKENS, 0)) {
@@ -147,12 +114,12 @@ template <int GROUPS> struct held_activations {
     }
 };
 
-/* A consumer's conversion of its own K blocks of one token. With a `length` of 0, it touches no global memory. */
+/* A consumer's conversion of its own K blocks of one token. */
 struct own_conversion {
     const ls_matmul_args &args;
     const gemv_layout &layout;
-    gemv_shared<1> &shared;
-    int warp, length;
+    int warp;
+    int length = args.k;
     int lane = fresh_lane_index();
 
     METHOD const float *row_of(unsigned slot) const {
@@ -176,7 +143,7 @@ struct own_conversion {
 
     /* Returns the norm's factor. A K block's runs are one warp's worth of the norm's lanes, so its sum is a subtree of
      * the norm's. All consumers call it together. */
-    METHOD float measure() const {
+    METHOD float measure(float (&sums)[WARP]) const {
         const int consumers = args.gemv.memory.consumers;
         run_of_floats runs[LS_GEMV_NORM_TURNS];
 #pragma unroll
@@ -194,13 +161,13 @@ struct own_conversion {
         }
 #pragma unroll
         for (int turn = 0; turn < LS_GEMV_NORM_TURNS; turn++) {
-            if (lane == 0 && length) {
-                shared.squares[warp + turn * consumers] = squares[turn];
+            if (lane == 0) {
+                sums[warp + turn * consumers] = squares[turn];
             }
         }
         sync_among(1, consumers * WARP);
-        const float sum = add_lanes<WARP>(lane * LS_K_BLOCK < length ? shared.squares[lane] : 0.0F);
-        return ls_norm_factor(length ? sum : 1.0F, args.k, args.activations.eps);
+        const float sum = add_lanes<WARP>(lane * LS_K_BLOCK < length ? sums[lane] : 0.0F);
+        return ls_norm_factor(sum, args.k, args.activations.eps);
     }
 
     /* Sets the headers, and gives each lane its limbs. */

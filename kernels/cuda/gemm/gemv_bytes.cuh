@@ -15,85 +15,101 @@
 
 constexpr int BYTE_MMAS = CODE_WORDS / 2;
 
-/* They take the registers of the f16 operands. */
-struct byte_activations {
-    uint4 (&quarters)[2 * QUARTERS][1]; /* the second half has Q4_K's low limbs */
-    uint32_t (&sums)[2];                /* Q4_K's group sums, or in the first the sum of this lane's ternary block */
+/* One limb of a lane's activations, for all the MMAs of a K block. */
+struct byte_operands {
+    uint4 quarters[QUARTERS] = {};
 
     METHOD void multiply(int32_t (&acc)[4], int i, const uint32_t (&a)[4]) const {
-        const uint4 &four = quarters[i / 2][0];
+        const uint4 &four = quarters[i / 2];
         mma_codes(acc, a, i % 2 ? four.z : four.x, i % 2 ? four.w : four.y);
     }
+
+    /* `planes` has the K block's high bytes and then its low ones, in the order of the elements. */
+    METHOD void gather_fragment(const char *planes, int lane) {
+        const int column = lane / ROW_LANES;
+        const int fragment = lane % ROW_LANES;
+#pragma unroll
+        for (int q = 0; q < QUARTERS; q++) {
+            load_shared_if(column / 2 == fragment, planes + column % 2 * LS_K_BLOCK + fragment * 64 + q * 16,
+                           quarters[q]);
+        }
+    }
+
+    METHOD void gather_ternary(int type, bool low, const char *planes, int lane) {
+        const int column = lane / ROW_LANES;
+        const int fragment = lane % ROW_LANES;
+        const char *plane = planes + column % 2 * LS_K_BLOCK;
+        const bool wanted = column / 2 == (fragment & 2) + low;
+        code_words got;
+        type == LS_PQ2_0 ? ternary_codes<LS_PQ2_0>::gather(plane, fragment, got)
+                         : ternary_codes<LS_PTQ1_0>::gather(plane, fragment, got);
+#pragma unroll
+        for (int q = 0; q < QUARTERS; q++) {
+            uint4 &four = quarters[q];
+            four = {wanted ? got[4 * q] : four.x, wanted ? got[4 * q + 1] : four.y, wanted ? got[4 * q + 2] : four.z,
+                    wanted ? got[4 * q + 3] : four.w};
+        }
+    }
+};
+
+struct byte_activations {
+    char *planes; /* shared memory of this warp's. Q4_K's low limbs stay there. */
+    byte_operands operands = {};
+    int32_t block_sum = 0; /* of this lane's columns of a ternary block, which the codes' offset of one meets */
 
     static METHOD int32_t sum_of(const int32_t (&acc)[4], int half) {
         return acc[2 * half] * 256 + acc[2 * half + 1];
     }
 
-    /* Takes one limb of each lane's eight activations. `planes` is shared memory of this warp's. */
-    template <bool TERNARY> METHOD void take_limb(int type, uint4 limbs, bool low, char *planes, int lane) const {
+    /* Takes one limb of each lane's eight activations. */
+    METHOD void fill_planes(uint4 limbs, int lane) const {
         const uint4 bytes = byte_limbs_of(limbs);
         const auto high = [](uint32_t floor, uint32_t rest) { return __vadd4(floor, rest >> 7 & 0x01010101); };
         __syncwarp();
         reinterpret_cast<uint2 *>(planes)[lane] = {high(bytes.x, bytes.z), high(bytes.y, bytes.w)};
         reinterpret_cast<uint2 *>(planes + LS_K_BLOCK)[lane] = {bytes.z, bytes.w};
         __syncwarp();
-        const int column = lane / ROW_LANES;
-        const int fragment = lane % ROW_LANES;
-        const char *plane = planes + column % 2 * LS_K_BLOCK;
-        if constexpr (TERNARY) {
-            code_words got;
-            type == LS_PQ2_0 ? ternary_codes<LS_PQ2_0>::gather(plane, fragment, got)
-                             : ternary_codes<LS_PTQ1_0>::gather(plane, fragment, got);
-#pragma unroll
-            for (int q = 0; q < QUARTERS; q++) {
-                const bool wanted = column / 2 == (fragment & 2) + low;
-                uint4 &four = quarters[q][0];
-                four = {wanted ? got[4 * q] : four.x, wanted ? got[4 * q + 1] : four.y,
-                        wanted ? got[4 * q + 2] : four.z, wanted ? got[4 * q + 3] : four.w};
-            }
-        } else {
-#pragma unroll
-            for (int q = 0; q < QUARTERS; q++) {
-                load_shared_if(column / 2 == fragment, plane + fragment * 64 + q * 16, quarters[low * QUARTERS + q][0]);
-            }
-        }
     }
 
-    template <bool TERNARY>
-    METHOD void take(int type, const uint4 (&limbs)[2], bool refined, char *planes, int lane) const {
-        memset(quarters, 0, sizeof quarters);
-        take_limb<TERNARY>(type, limbs[0], false, planes, lane);
+    template <bool TERNARY> METHOD void take(int type, const uint4 (&limbs)[2], bool refined) {
+        const int lane = fresh_lane_index();
+        operands = {};
+        fill_planes(limbs[0], lane);
+        TERNARY ? operands.gather_ternary(type, false, planes, lane) : operands.gather_fragment(planes, lane);
         if (__builtin_expect(refined, 0)) {
-            take_limb<TERNARY>(type, limbs[1], true, planes, lane);
+            fill_planes(limbs[1], lane);
+            if constexpr (TERNARY) {
+                operands.gather_ternary(type, true, planes, lane);
+            }
         }
         if constexpr (TERNARY) {
             constexpr uint32_t ONES = 0x01010101;
             int32_t chains[2][4] = {};
 #pragma unroll
             for (int i = 0; i < BYTE_MMAS; i++) {
-                multiply(chains[i % 2], i, {ONES, ONES, ONES, ONES});
+                operands.multiply(chains[i % 2], i, {ONES, ONES, ONES, ONES});
             }
-            sums[0] = sum_of(chains[0], 0) + sum_of(chains[1], 0);
+            block_sum = sum_of(chains[0], 0) + sum_of(chains[1], 0);
         }
     }
 
     /* The two functions of this name give the K block's values, as the first column of an MMA's accumulators. */
     template <int TYPE>
-    METHOD void multiply_k_block(type_tag<TYPE>, const fragment_source (&rows)[2], bool refined,
+    METHOD void multiply_k_block(type_tag<TYPE>, const fragment_source (&rows)[2], bool refined, const uint32_t (&)[2],
                                  float (&values)[4]) const {
         const ternary_codes<TYPE> halves[2] = {rows[0], rows[1]};
         int32_t chains[2][4] = {};
 #pragma unroll
         for (int i = 0; i < BYTE_MMAS; i++) {
-            multiply(chains[i % 2], i,
-                     {halves[0].codes[2 * i], halves[1].codes[2 * i], halves[0].codes[2 * i + 1],
-                      halves[1].codes[2 * i + 1]});
+            operands.multiply(chains[i % 2], i,
+                              {halves[0].codes[2 * i], halves[1].codes[2 * i], halves[0].codes[2 * i + 1],
+                               halves[1].codes[2 * i + 1]});
         }
         float totals[2];
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            const int32_t sum = sum_of(chains[0], half) + (sum_of(chains[1], half) >> ternary_codes<TYPE>::ODD_SHIFT) -
-                                static_cast<int32_t>(sums[0]);
+            const int32_t sum =
+                sum_of(chains[0], half) + (sum_of(chains[1], half) >> ternary_codes<TYPE>::ODD_SHIFT) - block_sum;
             const float own =
                 static_cast<float>(sum) * (float_of_half(halves[half].multipliers[0]) * (1.0F / OPERAND_STEPS));
             totals[half] = own + __shfl_xor_sync(ALL_LANES, own, 2);
@@ -111,15 +127,15 @@ struct byte_activations {
     }
 
     /* A chain is one of the K fragment's two groups. The second's codes stay in the high nibbles. */
-    METHOD void multiply_limb(const dequantizer<LS_Q4_K> (&halves)[2], bool low, float (&totals)[2]) const {
+    static METHOD void multiply_limb(const dequantizer<LS_Q4_K> (&halves)[2], const byte_operands &limb,
+                                     float (&totals)[2]) {
         int32_t chains[2][4] = {};
 #pragma unroll
         for (int i = 0; i < BYTE_MMAS; i++) {
             const auto codes = [&](int half, int n) {
                 return halves[half].nibbles[i / 4].at[i / 2 % 2 * 2 + n] & 0x0F0F0F0FU << i % 2 * 4;
             };
-            multiply(chains[i % 2], low * BYTE_MMAS + i % 2 * 4 + i / 2,
-                     {codes(0, 0), codes(1, 0), codes(0, 1), codes(1, 1)});
+            limb.multiply(chains[i % 2], i % 2 * 4 + i / 2, {codes(0, 0), codes(1, 0), codes(0, 1), codes(1, 1)});
         }
 #pragma unroll
         for (int half = 0; half < 2; half++) {
@@ -135,20 +151,27 @@ struct byte_activations {
     }
 
     METHOD void multiply_k_block(type_tag<LS_Q4_K>, const fragment_source (&rows)[2], bool refined,
-                                 float (&values)[4]) const {
+                                 const uint32_t (&group_sums)[2], float (&values)[4]) const {
+        const auto fetch = [](dequantizer<LS_Q4_K>(&halves)[2]) INLINED {
+            fetch_quarter(halves, 0);
+            fetch_quarter(halves, 1);
+            halves[0].unpack_head();
+            halves[1].unpack_head();
+        };
         dequantizer<LS_Q4_K> halves[2] = {rows[0], rows[1]};
-        fetch_quarter(halves, 0);
-        fetch_quarter(halves, 1);
-        halves[0].unpack_head();
-        halves[1].unpack_head();
+        fetch(halves);
+        float totals[2];
+        multiply_limb(halves, operands, totals);
         const k_block_units<true> units(halves);
         float minimums[4] = {};
-        mma(minimums, units.minimums, sums[0], sums[1]);
-        float totals[2];
-        multiply_limb(halves, false, totals);
+        mma(minimums, units.minimums, group_sums[0], group_sums[1]);
         if (__builtin_expect(refined, 0)) {
+            byte_operands low;
+            low.gather_fragment(planes, fresh_lane_index());
+            __syncwarp();
+            fetch(halves); /* again, since the codes would otherwise hold their registers until here */
             float lows[2];
-            multiply_limb(halves, true, lows);
+            multiply_limb(halves, low, lows);
             totals[0] += carry_of(lows[0], -1.0F);
             totals[1] += carry_of(lows[1], -1.0F);
         }

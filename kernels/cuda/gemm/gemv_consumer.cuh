@@ -117,11 +117,9 @@ DEVICE void clear_tails(const uint32_t (&rows)[2], int first, int end) {
     __syncwarp();
 }
 
-/* With PDL it first warms the instruction cache, with `real` at 0. Every row then points at memory that only this warp
- * writes. */
 template <int TYPE_GROUP, int TOKENS> struct gemv_consumer {
     static constexpr int GROUPS = groups_of(TOKENS);
-    static constexpr int HANDOVERS = gemv_shared<GROUPS>::HANDOVERS;
+    static constexpr int HANDOVERS = gemv_shared<TOKENS>::HANDOVERS;
     static constexpr bool SUMS = needs_group_sums(TYPE_GROUP);
     static constexpr bool MAY_CONVERT = GROUPS == 1 && !ls_is_wide_group(TYPE_GROUP);
     static constexpr bool IN_BYTES = TOKENS == 1;
@@ -129,19 +127,17 @@ template <int TYPE_GROUP, int TOKENS> struct gemv_consumer {
     const ls_matmul_args &args;
     const kernel_context &ctx;
     const gemv_layout &layout;
-    gemv_shared<GROUPS> &shared;
+    gemv_shared<TOKENS> &shared;
     uint32_t stages;
     int warp;
-    int4 info; /* the first four words of a stage_info */
     weight_pipeline pipeline{shared.weights, args.gemv.memory.stages};
     pipeline_state<HANDOVERS> handover{shared.handover, HANDOVERS};
-    uint32_t stage = shared_address(shared.values[warp]);
-    uint32_t offset = 0;
-    int real = opaque(0);
-    gemv_pass pass = {0, 0, warp}; /* with this warp's own K block */
-    float factor = 1.0F;           /* of the norm */
+    int4 info = {}; /* the first four words of a stage_info */
+    uint32_t stage = 0, offset = 0;
+    gemv_pass pass = {}; /* with this warp's own K block */
     held_activations<GROUPS> held = {};
-    static_assert(sizeof shared.values[0] >= ls_k_block_bytes(LS_F32), "it holds a K block of any type");
+    byte_activations bytes = {
+        reinterpret_cast<char *>(shared.fragments[warp])}; /* if IN_BYTES, in place of held.pairs */
 
     METHOD void wait_stage() {
         pipeline.wait_full();
@@ -156,7 +152,9 @@ template <int TYPE_GROUP, int TOKENS> struct gemv_consumer {
 #pragma unroll
         for (int group = 0; group < GROUPS; group++) {
             const float *four = values.of[group];
-            shared.values[warp][handover.stage][group][lane] = {four[0], four[1], four[2], four[3]};
+            store_shared_if(lane % shared.APART == 0,
+                            shared_address(&shared.values[warp][handover.stage][group][lane / shared.APART]),
+                            {ls_bits(four[0]), ls_bits(four[1]), ls_bits(four[2]), ls_bits(four[3])});
         }
         shared.scales[warp][handover.stage][lane % ROW_LANES][lane / ROW_LANES] = held.scale;
         mbarrier_arrive_if(true, handover.full());
@@ -179,14 +177,14 @@ template <int TYPE_GROUP, int TOKENS> struct gemv_consumer {
 
     template <int TYPE> METHOD accumulators<GROUPS> consume_k_block() {
         using format = k_block_format<TYPE>;
-        const int pitch = real * args.gemv.memory.pitch;
+        const int pitch = args.gemv.memory.pitch;
         uint32_t rows[2];
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            rows[half] = stage + real * warp * format::BYTES + (half * HALF_ROWS + lane_index() / ROW_LANES) * pitch +
+            rows[half] = stage + warp * format::BYTES + (half * HALF_ROWS + lane_index() / ROW_LANES) * pitch +
                          (format::IS_ALIGNED ? 0 : offset >> 8 * half & 15);
         }
-        if (format::ELEMENTS < LS_K_BLOCK && __builtin_expect(pass.k_block == layout.short_k_block && real, 0)) {
+        if (format::ELEMENTS < LS_K_BLOCK && __builtin_expect(pass.k_block == layout.short_k_block, 0)) {
             clear_tails(rows, args.k % LS_K_BLOCK / format::ELEMENTS * ls_block_bytes(TYPE), format::BYTES);
         }
         const char *codebook = stage_pointer(stages + args.gemv.memory.codebook_at);
@@ -194,24 +192,20 @@ template <int TYPE_GROUP, int TOKENS> struct gemv_consumer {
                                             {stage_pointer(rows[1]), lane_index() % ROW_LANES, codebook}};
         if constexpr (IN_BYTES) {
             accumulators<1> values;
-            byte_activations{held.pairs, held.group_sums[0]}.multiply_k_block(type_tag<TYPE>(), sources, held.low_limbs, values.of[0]);
+            bytes.multiply_k_block(type_tag<TYPE>(), sources, held.low_limbs, held.group_sums[0], values.of[0]);
             return values;
         } else {
             return multiply_in_f16<TYPE>(sources);
         }
     }
 
-    /* Consumes stages for as long as they have this type, or warms the icache once. Returns false at the end of the
-     * pass. */
+    /* Consumes stages for as long as they have this type. Returns false at the end of the pass. */
     template <int TYPE> METHOD bool consume_stages() {
 #pragma unroll 1
         do {
             accumulators<GROUPS> values = {};
             if (pass.k_block < layout.k_blocks) {
                 values = consume_k_block<TYPE>();
-            }
-            if (!real) {
-                return false;
             }
             mbarrier_arrive_if(true, pipeline.empty());
             pipeline.advance();
@@ -224,23 +218,17 @@ template <int TYPE_GROUP, int TOKENS> struct gemv_consumer {
         return true;
     }
 
-    METHOD void take_activations(bool is_first) {
+    METHOD void take_activations(float factor) {
         const gemv_pass own = {pass.first, pass.k_block < layout.k_blocks ? pass.count : 0, pass.k_block};
         if constexpr (MAY_CONVERT) {
             uint4 limbs[2] = {};
             if (args.gemv.converts) {
-                const own_conversion conversion{args, layout, shared, warp, real * args.k};
-                if (is_first && args.activations.normalise) {
-                    factor = conversion.measure();
-                }
-                conversion.convert<SUMS>(pass, factor, held, limbs);
+                own_conversion{args, layout, warp}.convert<SUMS>(pass, factor, held, limbs);
             } else if (IN_BYTES) {
                 held.template load_lone<SUMS>(args, ctx, own, limbs);
             }
             if constexpr (IN_BYTES) {
-                byte_activations{held.pairs, held.group_sums[0]}.take<TYPE_GROUP == LS_TYPE_GROUP_TERNARY>(
-                    args.parts[0].type, limbs, held.low_limbs, reinterpret_cast<char *>(shared.fragments[warp]),
-                    fresh_lane_index());
+                bytes.take<TYPE_GROUP == ls_type_group_of(LS_PQ2_0)>(args.parts[0].type, limbs, held.low_limbs);
                 return;
             }
             if (args.gemv.converts) {
@@ -248,45 +236,27 @@ template <int TYPE_GROUP, int TOKENS> struct gemv_consumer {
                 return;
             }
         }
-        const bool is_staged = GROUPS > 1 && args.gemv.staging_at && own.count;
-        const uint32_t staging = stages + args.gemv.staging_at + warp * (LS_GEMV_STAGING / MOST_CONSUMERS);
-        held.template load<SUMS>(args, ctx, own, is_staged && own.k_block != warp ? staging : 0);
-        if (is_staged && own.k_block + MOST_CONSUMERS < layout.k_blocks) {
-            held.template stage<SUMS>(args, ctx, {own.first, own.count, own.k_block + MOST_CONSUMERS}, staging);
-        }
+        held.template load<SUMS>(args, ctx, own);
     }
 
-    METHOD void begin() {
-        __syncwarp(); /* the memory that it has just read is written next */
+    METHOD void run() {
+        const bool normalises = MAY_CONVERT && args.gemv.converts && args.activations.normalise;
+        if (normalises) {
+            own_conversion{args, layout, warp}.prefetch_gain();
+        }
         if (args.dispatch == LS_SORTED) {
             pdl_wait(ctx);
         }
         gemv_schedule schedule{args, ctx, layout};
         schedule.start();
         const ls_expert_tile first = schedule.next().expert_tile;
-        pass = {first.first, first.count, warp};
-        real = 1;
         pdl_wait(ctx);
-    }
-
-    METHOD void run() {
-        if constexpr (MAY_CONVERT) {
-            if (args.gemv.converts) {
-                own_conversion{args, layout, shared, warp, args.k}.prefetch_gain();
-            }
-        }
+        const float factor = normalises ? own_conversion{args, layout, warp}.measure(shared.squares) : 1.0F;
 #pragma unroll 1
-        for (int turn = !layout.warms_icache;; turn++) {
-            if (turn == 1) {
-                begin();
-            }
-            if (real && pass.count == gemv_pass::NONE) {
-                return;
-            }
-            take_activations(turn <= 1);
-            if (real) {
-                wait_stage();
-            }
+        for (pass = {first.first, first.count, warp}; pass.count != gemv_pass::NONE;
+             pass = {info.y, info.z, info.w + warp}) {
+            take_activations(factor);
+            wait_stage();
 #pragma unroll 1
             for (bool goes_on = true; goes_on;) {
                 with_weight_type<TYPE_GROUP>(info.x, [&](auto tag) INLINED {
@@ -295,7 +265,6 @@ template <int TYPE_GROUP, int TOKENS> struct gemv_consumer {
                     }
                 });
             }
-            pass = {info.y, info.z, info.w + warp};
         }
     }
 };

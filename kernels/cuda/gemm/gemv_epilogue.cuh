@@ -6,14 +6,14 @@
 #include "kernels/cuda/gemm/gemv_shared.cuh"
 
 /* It first warms the instruction cache, with `real` false. */
-template <int GROUPS> struct gemv_epilogue {
-    static constexpr int HANDOVERS = gemv_shared<GROUPS>::HANDOVERS;
+template <int TOKENS> struct gemv_epilogue {
+    static constexpr int GROUPS = groups_of(TOKENS), HANDOVERS = gemv_shared<TOKENS>::HANDOVERS;
     using sums = float[GROUPS * 4];
 
     const ls_matmul_args &args;
     const kernel_context &ctx;
     const gemv_layout &layout;
-    gemv_shared<GROUPS> &shared;
+    gemv_shared<TOKENS> &shared;
     char *totals;
     pipeline_state<HANDOVERS> handover{shared.handover, HANDOVERS};
     bool real = opaque(false);
@@ -24,7 +24,7 @@ template <int GROUPS> struct gemv_epilogue {
         for (int warp = args.gemv.memory.consumers; warp < MOST_CONSUMERS; warp++) {
 #pragma unroll
             for (int i = 0; i < HANDOVERS * GROUPS; i++) {
-                shared.values[warp][i / GROUPS][i % GROUPS][lane_index()] = {};
+                shared.values[warp][i / GROUPS][i % GROUPS][lane_index() / shared.APART] = {};
                 if (lane_index() < GROUP_TOKENS) {
                     shared.scales[warp][i / GROUPS][i % GROUPS][lane_index()] = 0.0F;
                 }
@@ -35,7 +35,8 @@ template <int GROUPS> struct gemv_epilogue {
 
     /* Between passes, tile i of a run keeps its total here, and behind it the sum of an unfinished K slice. */
     METHOD float4 *kept(int i, int which) const {
-        return reinterpret_cast<float4 *>(totals + i * args.gemv.memory.tile_bytes) + which * GROUPS * WARP + lane_index();
+        return reinterpret_cast<float4 *>(totals + i * args.gemv.memory.tile_bytes) + which * GROUPS * WARP +
+               lane_index();
     }
 
     static METHOD void recall(bool exists, const float4 *from, sums &to) {
@@ -61,7 +62,7 @@ template <int GROUPS> struct gemv_epilogue {
 #pragma unroll
         for (int n = 0; n < MOST_CONSUMERS * GROUPS; n++) {
             const int warp = n / GROUPS;
-            const float4 values = shared.values[warp][handover.stage][n % GROUPS][lane_index()];
+            const float4 values = shared.values[warp][handover.stage][n % GROUPS][lane_index() / shared.APART];
             const float2 scales =
                 reinterpret_cast<const float2 *>(shared.scales[warp][handover.stage][n % GROUPS])[lane_index() % 4];
             float *four = slice + n % GROUPS * 4;

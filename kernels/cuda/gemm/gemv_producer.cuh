@@ -131,21 +131,6 @@ DEVICE void load_stage(int loader, row_copy mine, bool same_size, uint32_t stage
     }
 }
 
-DEVICE void prefetch_run(int loader, const char *run) {
-    if constexpr (HAS_TMA) {
-        if (loader == LS_TMA) {
-            if (lane_index() == 0) {
-                tma_prefetch_l2(run, LS_GEMV_AHEAD_RUN);
-            }
-            return;
-        }
-    }
-#pragma unroll
-    for (int at = 0; at < LS_GEMV_AHEAD_RUN; at += WARP * L2_FETCH) {
-        prefetch_l2(run + at + lane_index() * L2_FETCH);
-    }
-}
-
 /* Prefetches this block's share of the next product's first weights to L2, until the consumers reach its own last
  * stage. That keeps memory busy while the small kernels in between run. The pace stays under memory's bandwidth, since
  * a queue there would delay them. */
@@ -156,24 +141,24 @@ DEVICE void prefetch_next_weights(const ls_matmul_args &args, const weight_pipel
         const unsigned run = turn * gridDim.x + blockIdx.x;
         const ls_bytes &weights = args.ahead[run % args.ahead_count];
         const int64_t at = static_cast<int64_t>(run / args.ahead_count) * LS_GEMV_AHEAD_RUN;
-        for (bool waits = turn >= args.gemv.burst_runs; waits; waits = static_cast<int>(clock() - due) < 0) {
+        do {
             if (until.is_released()) {
                 return;
             }
             __nanosleep(64);
-        }
+        } while (static_cast<int>(clock() - due) < 0);
         due += args.gemv.run_cycles;
         if (at + LS_GEMV_AHEAD_RUN <= weights.size) {
-            prefetch_run(args.gemv.loader, weights.data + at);
+            tma_prefetch_l2(weights.data + at, LS_GEMV_AHEAD_RUN);
         }
     }
 }
 
-template <int GROUPS> struct gemv_producer {
+template <int TOKENS> struct gemv_producer {
     const ls_matmul_args &args;
     const kernel_context &ctx;
     const gemv_layout &layout;
-    gemv_shared<GROUPS> &shared;
+    gemv_shared<TOKENS> &shared;
     uint32_t stages;
     weight_pipeline pipeline{shared.weights, args.gemv.memory.stages};
     weight_pipeline oldest = pipeline; /* the oldest stage in flight */
@@ -195,7 +180,8 @@ template <int GROUPS> struct gemv_producer {
         const ls_gemv_memory &memory = args.gemv.memory;
         const int lane = lane_index();
         const warp_tile rows(args, layout.tiles, row_tile, WARP_TILE_ROWS, 0);
-        const int k_block_bytes = layout.k_block_bytes[(row_tile >= layout.tiles.first[1]) + (row_tile >= layout.tiles.first[2])];
+        const int k_block_bytes =
+            layout.k_block_bytes[(row_tile >= layout.tiles.first[1]) + (row_tile >= layout.tiles.first[2])];
         const int at = k_block * k_block_bytes;
         const char *row = rows.weights_of(expert, lane / HALF_ROWS % 2, lane % HALF_ROWS) + at;
         const int offset = low_bits(row, 15);
@@ -208,8 +194,9 @@ template <int GROUPS> struct gemv_producer {
         if (lane < WARP_TILE_ROWS) {
             info.offset[lane % HALF_ROWS][lane / HALF_ROWS] = static_cast<uint8_t>(offset);
         }
-        load_stage(args.gemv.loader, {row - offset, gemv_loads::copy_size(offset, bytes)}, rows.part->row_bytes % LS_VEC16 == 0,
-                   stages + pipeline.stage * WARP_TILE_ROWS * memory.pitch, memory.pitch, pipeline.full());
+        load_stage(args.gemv.loader, {row - offset, gemv_loads::copy_size(offset, bytes)},
+                   rows.part->row_bytes % LS_VEC16 == 0, stages + pipeline.stage * WARP_TILE_ROWS * memory.pitch,
+                   memory.pitch, pipeline.full());
         pipeline.advance();
     }
 
@@ -241,13 +228,13 @@ template <int GROUPS> struct gemv_producer {
             run = next;
             id = next_id;
         }
-        /* The next kernel's loads then start as this one's end, and do not compete with them. */
-        if (args.dispatch == LS_DENSE) {
-            pdl_trigger();
-        }
         if (issued) {
             pipeline.before().wait_full(); /* a thread must also outlive its cp.async copies */
-            prefetch_next_weights(args, issued > 1 ? pipeline.before().before() : pipeline.before());
+            if constexpr (HAS_TMA) {
+                if (lane_index() == 0) {
+                    prefetch_next_weights(args, issued > 1 ? pipeline.before().before() : pipeline.before());
+                }
+            }
         }
     }
 };

@@ -29,11 +29,10 @@ struct gemv_layout {
     int k_blocks;
     int short_k_block; /* the K block in which a row ends early, if any */
     int k_block_bytes[LS_MATMUL_PARTS];
-    int tile_step;                 /* between the row tiles of a run */
-    int block_tiles, longer;       /* unless sorted: each block's tiles, and the blocks that have one more */
+    int tile_step;           /* between the row tiles of a run */
+    int block_tiles, longer; /* unless sorted: each block's tiles, and the blocks that have one more */
     int top_k;
     int64_t choice_step; /* bytes between the activations of a token's columns */
-    bool warms_icache;
 };
 
 /* The activations of a pass over a run: the slots of its expert tile, and its first K block. */
@@ -55,14 +54,15 @@ struct alignas(16) converted_fragment {
     uint4 padding; /* puts the fragments in different banks */
 };
 
-template <int GROUPS> struct gemv_shared {
-    static constexpr int HANDOVERS = 2 / GROUPS;
+template <int TOKENS> struct gemv_shared {
+    static constexpr int GROUPS = groups_of(TOKENS), HANDOVERS = 2 / GROUPS;
+    static constexpr int APART = TOKENS == 1 ? ROW_LANES : 1; /* a lone token's values are in every fourth lane */
 
     pipeline_barriers<LS_GEMV_MOST_STAGES> weights;
     stage_info infos[LS_GEMV_MOST_STAGES];
     pipeline_barriers<HANDOVERS> handover;
     /* What each consumer hands to the epilogue warp: the values of its K block, and its tokens' scales. */
-    float4 values[MOST_CONSUMERS][HANDOVERS][GROUPS][WARP];
+    float4 values[MOST_CONSUMERS][HANDOVERS][GROUPS][WARP / APART];
     alignas(8) float scales[MOST_CONSUMERS][HANDOVERS][ROW_LANES][GROUP_TOKENS]; /* only GROUPS of the four count */
     converted_fragment fragments[MOST_CONSUMERS][ROW_LANES];
     float squares[WARP]; /* of each K block, for a norm */

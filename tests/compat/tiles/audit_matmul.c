@@ -84,7 +84,7 @@ static bool is_gemv_staged(const struct ls_matmul_args *args, int shared) {
            memory.stages * args->tile.rows * memory.pitch <= memory.codebook_at &&
            memory.codebook_at + ls_codebook_bytes(ls_codebook_of(type)) <= memory.totals_at &&
            memory.totals_at + memory.run_tiles * memory.tile_bytes <= memory.bytes &&
-           memory.bytes + LS_GEMV_STATIC_SHARED <= shared;
+           memory.bytes + ls_gemv_static_shared(args->gemv.tokens) <= shared;
 }
 
 static bool is_staged(const struct ls_matmul_args *args, int shared) {
