@@ -33,7 +33,7 @@ DEVICE int opaque(int value) {
     return value;
 }
 
-/* For code outside a main loop, whose values the compiler would otherwise work out early and hold all along. */
+/* The compiler cannot work out early what follows from this, and then hold it in registers all along. */
 DEVICE int fresh_lane_index() {
     return opaque(static_cast<int>(threadIdx.x)) & (WARP - 1);
 }

@@ -143,11 +143,12 @@ template <int TYPE_GROUP, int TOKENS> struct gemv_consumer {
         pipeline.wait_full();
         stage = stages + pipeline.stage * WARP_TILE_ROWS * args.gemv.memory.pitch;
         info = *reinterpret_cast<const int4 *>(&shared.infos[pipeline.stage]);
-        offset = *reinterpret_cast<const uint16_t *>(shared.infos[pipeline.stage].offset[lane_index() / ROW_LANES]);
+        offset =
+            *reinterpret_cast<const uint16_t *>(shared.infos[pipeline.stage].offset[fresh_lane_index() / ROW_LANES]);
     }
 
     METHOD void hand_over(const accumulators<GROUPS> &values) {
-        const int lane = lane_index();
+        const int lane = fresh_lane_index();
         handover.wait_empty();
 #pragma unroll
         for (int group = 0; group < GROUPS; group++) {
@@ -177,19 +178,20 @@ template <int TYPE_GROUP, int TOKENS> struct gemv_consumer {
 
     template <int TYPE> METHOD accumulators<GROUPS> consume_k_block() {
         using format = k_block_format<TYPE>;
+        const int lane = fresh_lane_index();
         const int pitch = args.gemv.memory.pitch;
         uint32_t rows[2];
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            rows[half] = stage + warp * format::BYTES + (half * HALF_ROWS + lane_index() / ROW_LANES) * pitch +
+            rows[half] = stage + warp * format::BYTES + (half * HALF_ROWS + lane / ROW_LANES) * pitch +
                          (format::IS_ALIGNED ? 0 : offset >> 8 * half & 15);
         }
         if (format::ELEMENTS < LS_K_BLOCK && __builtin_expect(pass.k_block == layout.short_k_block, 0)) {
             clear_tails(rows, args.k % LS_K_BLOCK / format::ELEMENTS * ls_block_bytes(TYPE), format::BYTES);
         }
         const char *codebook = stage_pointer(stages + args.gemv.memory.codebook_at);
-        const fragment_source sources[2] = {{stage_pointer(rows[0]), lane_index() % ROW_LANES, codebook},
-                                            {stage_pointer(rows[1]), lane_index() % ROW_LANES, codebook}};
+        const fragment_source sources[2] = {{stage_pointer(rows[0]), lane % ROW_LANES, codebook},
+                                            {stage_pointer(rows[1]), lane % ROW_LANES, codebook}};
         if constexpr (IN_BYTES) {
             accumulators<1> values;
             bytes.multiply_k_block(type_tag<TYPE>(), sources, held.low_limbs, held.group_sums[0], values.of[0]);

@@ -23,8 +23,8 @@ DEVICE int producer_arrivals(int loader) {
     return loader == LS_TMA ? WARP_TILE_ROWS : loader == LS_CP_ASYNC ? 2 * WARP : WARP;
 }
 
-/* TMA takes its operands from uniform registers. If each lane issued its own copy, they would take turns in a loop
- * that is three times as slow. */
+/* TMA takes its operands from uniform registers. If each lane issued its own copy, they would take turns in a loop,
+ * at some 60 cycles each. */
 template <bool SAME_SIZE> DEVICE void load_by_tma(row_copy mine, uint32_t stage, int pitch, uint32_t full) {
     if (lane_index() < WARP_TILE_ROWS) {
         mbarrier_expect_tx(full, mine.size);
