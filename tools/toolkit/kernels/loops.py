@@ -39,7 +39,9 @@ def _blocks(sass: str) -> tuple[list[list[str]], Graph]:
                 if not guard and not re.search(r"\.(DIV|CONV)\b|\bU?P\d", name + operands):
                     ends.add(len(blocks) - 1)
                 blocks.append([])
-    graph = {at: [labels[name] for name in targets.get(at, []) if name in labels] for at in range(len(blocks))}
+    graph = {
+        at: [labels[name] for name in targets.get(at, []) if name in labels] for at in range(len(blocks))
+    }
     for at in set(range(len(blocks) - 1)) - ends:
         graph[at].append(at + 1)
     return blocks, graph
