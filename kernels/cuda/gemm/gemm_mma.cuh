@@ -206,34 +206,40 @@ template <typename Products, int TOKENS> struct mma_warp {
         }
     }
 
+    template <int QUARTER, typename Product>
+    METHOD void run_quarter(Product &product, typename Product::sum (&acc)[TILES][ACC]) {
+        constexpr weight_format FORMAT = format_of(Product::TYPE);
+        constexpr int LAST_STEP = QUARTERS - STEP; /* its first quarter */
+        if constexpr (QUARTER == LAST_STEP) {
+#pragma unroll
+            for (int quarter = QUARTER; quarter < QUARTERS; quarter++) {
+                product.prepare(quarter, loader.pass);
+            }
+        }
+        if constexpr (QUARTER % STEP == 0) {
+            loader.begin_step(FORMAT, QUARTER / STEP);
+        }
+        if constexpr (QUARTER < LAST_STEP) {
+            product.prepare(QUARTER, loader.pass);
+        }
+        const auto load = [&](int piece) INLINED {
+            if (QUARTER % STEP == 0) {
+                loader.continue_step(FORMAT, QUARTER / STEP, piece);
+            }
+        };
+        product.multiply(QUARTER, loader.memory + loader.smem_tile(QUARTER) + first_token * SMEM_TILE_ROW, acc, load);
+    }
+
+    /* A loop over the quarters would be too long for the compiler to unroll. */
     template <typename Product> METHOD Product run_pass(typename Product::sum (&acc)[TILES][ACC]) {
         constexpr weight_format FORMAT = format_of(Product::TYPE);
         fragment_source rows[TILES][2];
         find_rows(FORMAT, rows);
         Product product(rows);
-#pragma unroll
-        for (int quarter = 0; quarter < QUARTERS; quarter++) {
-            const int step = quarter / STEP;
-            if (quarter == QUARTERS - STEP) {
-#pragma unroll
-                for (int ahead = quarter; ahead < QUARTERS; ahead++) {
-                    product.prepare(ahead, loader.pass);
-                }
-            }
-            if (quarter % STEP == 0) {
-                loader.begin_step(FORMAT, step);
-            }
-            if (step + 1 < STEPS) {
-                product.prepare(quarter, loader.pass);
-            }
-            const auto load = [&](int piece) INLINED {
-                if (quarter % STEP == 0) {
-                    loader.continue_step(FORMAT, step, piece);
-                }
-            };
-            product.multiply(quarter, loader.memory + loader.smem_tile(quarter) + first_token * SMEM_TILE_ROW, acc,
-                             load);
-        }
+        run_quarter<0>(product, acc);
+        run_quarter<1>(product, acc);
+        run_quarter<2>(product, acc);
+        run_quarter<3>(product, acc);
         return product;
     }
 
