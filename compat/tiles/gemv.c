@@ -33,10 +33,10 @@ static bool can_convert(const struct ls_matmul_args *args) {
     const struct ls_normed_rows *in = &args->activations;
     const struct ls_experts *experts = &args->experts;
     const int64_t row_bytes = args->k * (int64_t)sizeof(float);
-    const bool is_lone = args->dispatch == LS_DENSE
-                             ? args->tokens == 1
-                             : args->dispatch == LS_UNSORTED && experts->ids && experts->ne[2] == 1 &&
-                                   (in->x.ne[1] == 1 || in->x.ne[1] == experts->ne[0]);
+    const bool is_found = args->dispatch == LS_DENSE
+                              ? args->tokens == 1
+                              : args->dispatch == LS_UNSORTED && experts->ids && experts->ne[2] == 1 &&
+                                    (in->x.ne[1] == 1 || in->x.ne[1] == experts->ne[0]);
     const bool is_aligned =
         ((uintptr_t)in->x.data | (uintptr_t)in->gain | (uintptr_t)in->x.nb[1] | (uintptr_t)in->x.nb[2]) % LS_VEC16 == 0;
     const bool is_measured =
@@ -44,13 +44,17 @@ static bool can_convert(const struct ls_matmul_args *args) {
     const int64_t x_bytes = (in->x.ne[1] - 1) * in->x.nb[1] + (in->x.ne[2] - 1) * in->x.nb[2] + row_bytes;
     const int64_t id_bytes =
         (experts->ne[0] - 1) * experts->id_nb[0] + (experts->ne[1] - 1) * experts->id_nb[1] + (int64_t)sizeof(int32_t);
-    return is_lone && is_aligned && is_measured && args->gemv.folds && args->gemv.tokens <= 8 &&
-           !is_written(args, in->x.data, x_bytes) && !(in->gain && is_written(args, in->gain, row_bytes)) &&
+    return is_found && is_aligned && is_measured && args->gemv.folds && !is_written(args, in->x.data, x_bytes) &&
+           !(in->gain && is_written(args, in->gain, row_bytes)) &&
            !(experts->ids && is_written(args, experts->ids, id_bytes));
 }
 
+static bool is_lone(const struct ls_matmul_args *args) {
+    return args->tile.tokens == 8 && (args->tokens == 1 || args->dispatch == LS_UNSORTED);
+}
+
 static bool multiplies_bytes(const struct ls_matmul_args *args) {
-    bool can = (args->tokens == 1 || args->dispatch == LS_UNSORTED) && ls_has_byte_product(args->parts[0].type);
+    bool can = is_lone(args) && ls_has_byte_product(args->parts[0].type);
     for (int part = 1; part < args->part_count; part++) {
         can &= args->parts[part].type == args->parts[0].type;
     }
@@ -60,7 +64,8 @@ static bool multiplies_bytes(const struct ls_matmul_args *args) {
 static struct ls_gemv_demand demand_of(const struct ls_target *target, const struct ls_matmul_args *args) {
     struct ls_gemv_demand demand = {.tokens = multiplies_bytes(args) ? 1 : args->tile.tokens,
                                     .k_blocks = ls_matmul_k_blocks(args->k),
-                                    .codebook_bytes = ls_codebook_bytes(args->codebook)};
+                                    .codebook_bytes = ls_codebook_bytes(args->codebook),
+                                    .is_lone = is_lone(args)};
     for (int part = 0; part < args->part_count; part++) {
         demand.k_block_bytes = (int)ls_max(demand.k_block_bytes, ls_k_block_bytes(args->parts[part].type));
         demand.slack = (int)ls_max(demand.slack, ls_gemv_slack(args->parts[part].type));
@@ -96,6 +101,6 @@ void ls_tile_gemv(const struct ls_target *target, struct ls_matmul_args *args) {
     plan->ahead_runs = (lsx("LSX_AHEAD", row->ahead) << 10) / (resident * LS_GEMV_AHEAD_RUN);
     plan->run_cycles = row->pace ? resident * LS_GEMV_AHEAD_RUN / lsx("LSX_PACE", row->pace) : 0;
     plan->folds = !ls_has_float_weights(args);
-    plan->converts = can_convert(args) &&
+    plan->converts = demand.is_lone && can_convert(args) &&
                      demand.k_blocks <= tuned_or(tuned->converted, INT32_MAX, lsx("LSX_LONGEST", row->converted));
 }

@@ -14,7 +14,8 @@ constexpr void judge_layout(verdict &all, ls_gemv_demand demand, int table, int 
     all.stages &= gemv_loads::copy_size(offset, bytes) <= memory.pitch &&
                   offset + bytes + (offset ? LS_OVERREAD : 0) <= memory.pitch &&
                   memory.stages * 16 * memory.pitch <= memory.codebook_at &&
-                  memory.codebook_at + demand.codebook_bytes <= memory.totals_at;
+                  memory.codebook_at + demand.codebook_bytes <= memory.lone_at && memory.lone_at % LS_VEC16 == 0 &&
+                  memory.lone_at + demand.is_lone * LS_GEMV_LONE_BYTES <= memory.totals_at;
     /* Between passes over K, a tile keeps its total, and its K slice's sum if a pass ends within one. */
     const bool is_one_pass = demand.k_blocks <= memory.consumers;
     const int sums = is_one_pass ? 0 : memory.consumers < LS_SLICE_BLOCKS ? 2 : 1;
@@ -40,8 +41,12 @@ constexpr verdict judge(int table, int tokens) {
     for (const weights &type : TYPES) {
         for (int k_blocks = 1; k_blocks <= LS_SLICE_BLOCKS + 1; k_blocks++) {
             for (int shares = 1; shares <= LS_GEMV_MOST_BLOCKS; shares++) {
-                judge_layout(all, {tokens, k_blocks, type.k_block_bytes, type.slack, type.codebook_bytes, shares},
-                             table, type.offset);
+                for (int is_lone = tokens == 1; is_lone <= (tokens <= 8); is_lone++) {
+                    judge_layout(
+                        all,
+                        {tokens, k_blocks, type.k_block_bytes, type.slack, type.codebook_bytes, is_lone == 1, shares},
+                        table, type.offset);
+                }
             }
         }
     }

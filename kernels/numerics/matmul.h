@@ -52,11 +52,11 @@ struct ls_tile_memory {
     int smem_tiles, stages, stage_bytes, headers_at, header_bytes, total_at, codebook_at, bytes;
 };
 
-/* A GEMV block's shared memory: stages of weights, the codebook, and the totals of a run's tiles. */
+/* A GEMV block's shared memory: stages of weights, the codebook, room to rearrange a lone token, and the totals of a run's tiles. */
 struct ls_gemv_memory {
     int consumers; /* warps, and K blocks in a stage */
     int shares;    /* such blocks that fit on an SM */
-    int pitch, stages, run_tiles, codebook_at, totals_at, tile_bytes, bytes;
+    int pitch, stages, run_tiles, codebook_at, lone_at, totals_at, tile_bytes, bytes;
 };
 
 struct ls_gemv_plan {

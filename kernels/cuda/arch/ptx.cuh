@@ -92,6 +92,12 @@ DEVICE void load_shared_if(bool wanted, const void *from, uint4 &value) {
                  : "memory");
 }
 
+DEVICE void store_shared_if(bool wanted, uint32_t to, float value) {
+    asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %2, 0;\n@wanted st.shared.f32 [%0], %1;\n}" ::"r"(to),
+                 "f"(value), "r"(static_cast<uint32_t>(wanted))
+                 : "memory");
+}
+
 DEVICE void store_shared_if(bool wanted, uint32_t to, uint4 value) {
     asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %5, 0;\n@wanted st.shared.v4.u32 [%0], {%1, %2, "
                  "%3, %4};\n}" ::"r"(to),

@@ -27,13 +27,14 @@
 enum {
     LS_GEMV_SPARE_SHARED = 2 << 10, /* of an SM, so that the next small kernel fits too */
     LS_GEMV_MOST_STAGES = 6,
-    LS_GEMV_MOST_BLOCKS = 4,      /* on an SM */
-    LS_GEMV_SHORT_RUN = 4,        /* tiles that a run may always have */
-    LS_GEMV_LONG_RUN = 16,        /* and if there is room */
-    LS_GEMV_FOLDED_TOKENS = 4,    /* so few leave half of an MMA's columns for their low limbs */
-    LS_GEMV_NORM_TURNS = 4,       /* the most K blocks that a consumer measures for a norm */
-    LS_GEMV_TOTAL_BYTES = 16 * 4, /* of a warp tile's sums, for each column of its MMAs */
-    LS_GEMV_AHEAD_RUN = 4 << 10,  /* bytes that are prefetched at a time */
+    LS_GEMV_MOST_BLOCKS = 4,                    /* on an SM */
+    LS_GEMV_SHORT_RUN = 4,                      /* tiles that a run may always have */
+    LS_GEMV_LONG_RUN = 16,                      /* and if there is room */
+    LS_GEMV_FOLDED_TOKENS = 4,                  /* so few leave half of an MMA's columns for their low limbs */
+    LS_GEMV_NORM_TURNS = 4,                     /* the most K blocks that a consumer measures for a norm */
+    LS_GEMV_TOTAL_BYTES = 16 * 4,               /* of a warp tile's sums, for each column of its MMAs */
+    LS_GEMV_LONE_BYTES = LS_SLICE_BLOCKS * 576, /* through which the consumers rearrange a lone token */
+    LS_GEMV_AHEAD_RUN = 4 << 10,                /* bytes that are prefetched at a time */
 };
 
 /* The kernel has instances for 8 and 16 tokens, and for some types one that multiplies a lone token in int8. */
@@ -42,7 +43,7 @@ LS_CONSTANT_FN bool ls_has_byte_product(int type) {
 }
 
 LS_CONSTANT_FN int ls_gemv_static_shared(int tokens) {
-    return (tokens == 1 ? 9 : 15) << 10;
+    return (tokens == 1 ? 3 : 9) << 10;
 }
 
 /* Of a thread. An SM holds one of the largest blocks with 128, two with 96, two and a small kernel with 72, and three
@@ -62,7 +63,8 @@ struct ls_gemv_demand {
     int tokens, k_blocks, k_block_bytes;
     int slack; /* bytes that a misaligned row needs besides */
     int codebook_bytes;
-    int shares; /* blocks that should fit on an SM */
+    bool is_lone; /* each expert tile has one token */
+    int shares;   /* blocks that should fit on an SM */
 };
 
 LS_CONSTANT_FN int ls_gemv_slack(int type) {
@@ -74,8 +76,9 @@ LS_CONSTANT_FN struct ls_gemv_memory ls_gemv_layout(struct ls_gemv_demand demand
                                                     int shares) {
     const int sm = ls_table_shared(table) + LS_SHARED_PER_BLOCK;
     const int fixed = ls_gemv_static_shared(demand.tokens);
-    const int room =
-        (sm - LS_GEMV_SPARE_SHARED) / shares / 128 * 128 - LS_SHARED_PER_BLOCK - fixed - demand.codebook_bytes;
+    const int lone_bytes = demand.is_lone ? LS_GEMV_LONE_BYTES : 0;
+    const int room = (sm - LS_GEMV_SPARE_SHARED) / shares / 128 * 128 - LS_SHARED_PER_BLOCK - fixed -
+                     demand.codebook_bytes - lone_bytes;
     /* An odd number of vec16s spreads the rows over the banks. */
     const int pitch = ((consumers * demand.k_block_bytes + demand.slack + LS_VEC16 - 1) / LS_VEC16 | 1) * LS_VEC16;
     const int sums = demand.k_blocks <= consumers ? 0 : consumers == LS_SLICE_BLOCKS ? 1 : 2;
@@ -85,12 +88,13 @@ LS_CONSTANT_FN struct ls_gemv_memory ls_gemv_layout(struct ls_gemv_demand demand
     const int codebook_at = stages * 16 * pitch;
     const int spare_tiles = tile_bytes ? (room - codebook_at) / tile_bytes : 1 << 30;
     const int run_tiles = tile_bytes && spare_tiles > LS_GEMV_LONG_RUN ? LS_GEMV_LONG_RUN : spare_tiles;
-    const int totals_at = codebook_at + demand.codebook_bytes;
+    const int lone_at = codebook_at + demand.codebook_bytes;
+    const int totals_at = lone_at + lone_bytes;
     /* If one more block fitted, some SMs would get it while others went short, and the fullest would set the pace. */
     const int least = sm / (shares + 1) - fixed;
     const int end = totals_at + run_tiles * tile_bytes;
-    const struct ls_gemv_memory memory = {
-        consumers, shares, pitch, stages, run_tiles, codebook_at, totals_at, tile_bytes, end < least ? least : end};
+    const struct ls_gemv_memory memory = {consumers,   shares,  pitch,     stages,     run_tiles,
+                                          codebook_at, lone_at, totals_at, tile_bytes, end < least ? least : end};
     return memory;
 }
 

@@ -73,7 +73,7 @@ template <int GROUPS> struct held_activations {
     }
 
     /* Takes a lone token as each lane has converted it. Every column gets it, but only the first has its scale. */
-    METHOD void spread(const uint4 (&limbs)[2], converted_fragment (&fragments)[ROW_LANES]) {
+    METHOD void spread(const uint4 (&limbs)[2], converted_fragment *fragments) {
         const int lane = fresh_lane_index();
         const auto put = [&](uint4 operands) INLINED {
             __syncwarp();

@@ -136,8 +136,12 @@ template <int TYPE_GROUP, int TOKENS> struct gemv_consumer {
     uint32_t stage = 0, offset = 0;
     gemv_pass pass = {}; /* with this warp's own K block */
     held_activations<GROUPS> held = {};
-    byte_activations bytes = {
-        reinterpret_cast<char *>(shared.fragments[warp])}; /* if IN_BYTES, in place of held.pairs */
+    byte_activations bytes = {own_memory()}; /* if IN_BYTES, in place of held.pairs */
+
+    /* For a lone token only. */
+    METHOD char *own_memory() const {
+        return stage_pointer(stages + args.gemv.memory.lone_at + warp * sizeof(converted_block));
+    }
 
     METHOD void wait_stage() {
         pipeline.wait_full();
@@ -155,9 +159,11 @@ template <int TYPE_GROUP, int TOKENS> struct gemv_consumer {
             const float *four = values.of[group];
             store_shared_if(lane % shared.APART == 0,
                             shared_address(&shared.values[warp][handover.stage][group][lane / shared.APART]),
-                            {ls_bits(four[0]), ls_bits(four[1]), ls_bits(four[2]), ls_bits(four[3])});
+                            uint4{ls_bits(four[0]), ls_bits(four[1]), ls_bits(four[2]), ls_bits(four[3])});
         }
-        shared.scales[warp][handover.stage][lane % ROW_LANES][lane / ROW_LANES] = held.scale;
+        store_shared_if(lane % ROW_LANES < GROUPS,
+                        shared_address(&shared.scales[warp][handover.stage][lane % GROUPS][lane / ROW_LANES]),
+                        held.scale);
         mbarrier_arrive_if(true, handover.full());
         handover.advance();
     }
@@ -234,7 +240,7 @@ template <int TYPE_GROUP, int TOKENS> struct gemv_consumer {
                 return;
             }
             if (args.gemv.converts) {
-                held.spread(limbs, shared.fragments[warp]);
+                held.spread(limbs, reinterpret_cast<converted_fragment *>(own_memory()));
                 return;
             }
         }

@@ -54,6 +54,9 @@ struct alignas(16) converted_fragment {
     uint4 padding; /* puts the fragments in different banks */
 };
 
+using converted_block = converted_fragment[ROW_LANES];
+static_assert(MOST_CONSUMERS * sizeof(converted_block) <= LS_GEMV_LONE_BYTES, "the plan leaves this much");
+
 template <int TOKENS> struct gemv_shared {
     static constexpr int GROUPS = groups_of(TOKENS), HANDOVERS = 2 / GROUPS;
     static constexpr int APART = TOKENS == 1 ? ROW_LANES : 1; /* a lone token's values are in every fourth lane */
@@ -63,8 +66,7 @@ template <int TOKENS> struct gemv_shared {
     pipeline_barriers<HANDOVERS> handover;
     /* What each consumer hands to the epilogue warp: the values of its K block, and its tokens' scales. */
     float4 values[MOST_CONSUMERS][HANDOVERS][GROUPS][WARP / APART];
-    alignas(8) float scales[MOST_CONSUMERS][HANDOVERS][ROW_LANES][GROUP_TOKENS]; /* only GROUPS of the four count */
-    converted_fragment fragments[MOST_CONSUMERS][ROW_LANES];
+    alignas(8) float scales[MOST_CONSUMERS][HANDOVERS][GROUPS][GROUP_TOKENS];
     float squares[WARP]; /* of each K block, for a norm */
 };
 
