@@ -101,6 +101,8 @@ class Fusions(unittest.TestCase):
     def test_what_comes_before_a_few_tokens_experts_is_one_launch(self):
         ops = {"ADD", "RMS_NORM", "MUL", "MUL_MAT", "ARGSORT", "GET_ROWS", "SOFT_MAX"}
         self.assertEqual(fused_ops("router/gpt-oss/", "router"), ops)
+        self.assertIn("ADD", fused_ops("router/+/n1/over-weights/", "router"))
+        self.assertNotIn("ADD", fused_ops("router/+/n3/over-weights/", "router"))
 
     def test_gates_biases_and_concats_join_their_neighbours(self):
         for case, kernel, ops in (
@@ -116,7 +118,7 @@ class Fusions(unittest.TestCase):
         twists = ("over-z", "kept", "read-again", "swapped", "other-scale", "oldest-first", "older-window")
         for kernel, cases in {
             "delta_mixer": [f"delta-mixer/+/{twist}/" for twist in twists],
-            "router": ["router/+/n3/over-weights/", "router/+/kept/", "router/+/n17/"],
+            "router": ["router/+/kept/", "router/+/n17/"],
             "biased_unit": ["biased-unit/+/kept/", "biased-unit/+/over-input/", "biased-unit/l33/"],
         }.items():
             with self.subTest(kernel):
