@@ -13,20 +13,33 @@ static uint32_t tag_of(const struct ls_kept_plan *kept, int index) {
     return kept->serial << LAUNCH_BITS | (uint32_t)index % (1U << LAUNCH_BITS);
 }
 
-static const char *describe_tag(const struct ls_executor *executor, uint32_t tag, char text[LS_DESCRIPTION_SIZE]) {
-    const int index = (int)(tag % (1U << LAUNCH_BITS));
+static int index_of(uint32_t tag) {
+    return (int)(tag % (1U << LAUNCH_BITS));
+}
+
+/* NULL if it is no longer kept. */
+static const struct ls_kept_plan *plan_of(const struct ls_executor *executor, uint32_t tag) {
     for (const struct ls_kept_plan *kept = executor->kept; kept < executor->kept + executor->kept_count; kept++) {
-        if (kept->serial == tag >> LAUNCH_BITS && index < kept->plan.count) {
-            return ls_describe(&kept->plan.launches[index].subject, text, LS_DESCRIPTION_SIZE);
+        if (kept->serial == tag >> LAUNCH_BITS && index_of(tag) < kept->plan.count) {
+            return kept;
         }
     }
-    return "work outside the current graphs";
+    return NULL;
+}
+
+static const char *describe_tag(const struct ls_executor *executor, uint32_t tag, char text[LS_DESCRIPTION_SIZE]) {
+    const struct ls_kept_plan *kept = plan_of(executor, tag);
+    return kept ? ls_describe(&kept->plan.launches[index_of(tag)].subject, text, LS_DESCRIPTION_SIZE)
+                : "work outside the current graphs";
 }
 
 static void report(struct ls_executor *executor, int code, uint32_t tag) {
+    const struct ls_kept_plan *kept = plan_of(executor, tag);
+    const bool is_replayed = kept && kept->cuda_graph && index_of(tag) == 0;
     char text[LS_DESCRIPTION_SIZE];
-    ls_log(LS_LOG_ERROR, "%s: %s failed: %s", executor->device->name, describe_tag(executor, tag, text),
-           executor->device->driver->explain(code));
+    ls_log(LS_LOG_ERROR, "%s: %s%s failed: %s%s", executor->device->name, describe_tag(executor, tag, text),
+           is_replayed ? ", or an op after it," : "", executor->device->driver->explain(code),
+           is_replayed ? ". Set LOCKSTEP_GRAPHS=0 to have the op named" : "");
 }
 
 bool ls_executor_check(struct ls_executor *executor, int code) {
@@ -203,21 +216,20 @@ static enum gg_status find_plan(struct ls_executor *executor, const struct gg_gr
     return GG_SUCCESS;
 }
 
-/* Returns 0, or the code of the first launch that was refused and its tag. */
-static int launch_all(struct ls_executor *executor, const struct ls_kept_plan *kept, uint32_t *tag) {
+/* Returns 0, or the code of the first launch that was refused and its tag. A kernel cannot end before its tag has
+ * crossed the bus, so in a CUDA graph only the first launch stores one. */
+static int launch_all(struct ls_executor *executor, const struct ls_kept_plan *kept, bool is_captured, uint32_t *tag) {
     const struct ls_device *device = executor->device;
     struct ls_launch_config how = {.queue = executor->queue,
                                    .scratch = executor->scratch.data,
                                    .trace = executor->trace,
                                    .sm_count = executor->sm_count,
                                    .pdl = ls_knobs()->pdl && ls_has_pdl(&device->card)};
-    if (getenv("LSX_DEVICE_TRACE") && !device->target.is_reference) {
-        how.trace = (struct ls_trace *)(executor->scratch.data + executor->scratch.size - sizeof(struct ls_trace));
-    }
     int code = 0;
     for (int i = 0; i < kept->plan.count && !code; i++) {
         *tag = how.tag = tag_of(kept, i);
         how.opens_graph = i == 0;
+        how.is_silent = is_captured && i > 0 && !getenv("LSX_TAGS");
         const struct ls_launch *launch = &kept->plan.launches[i];
         code = ls_knobs()->guard ? ls_launch_guarded(device, &executor->scratch, launch, how)
                                  : device->driver->launch(device, launch->kernel, &launch->args, &how);
@@ -234,7 +246,7 @@ static void capture(struct ls_executor *executor, struct ls_kept_plan *kept) {
         return;
     }
     uint32_t tag = 0;
-    const int code = launch_all(executor, kept, &tag);
+    const int code = launch_all(executor, kept, true, &tag);
     kept->cuda_graph = driver->end_capture(executor->queue);
     if (code) {
         forget_cuda_graph(executor, kept);
@@ -248,7 +260,7 @@ static enum gg_status launch_plan(struct ls_executor *executor, struct ls_kept_p
         return ls_executor_check(executor, code) ? GG_SUCCESS : GG_FAILED;
     }
     uint32_t tag = 0;
-    const int code = launch_all(executor, kept, &tag);
+    const int code = launch_all(executor, kept, false, &tag);
     if (code) {
         /* A launch is also refused when an earlier kernel has faulted, and then that one is to blame. */
         if (ls_executor_check(executor, device->driver->drain(device, executor->queue))) {

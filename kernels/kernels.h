@@ -8,12 +8,12 @@
 #include "kernels/numerics/copy.h"
 #include "kernels/numerics/delta_mixer.h"
 #include "kernels/numerics/dot.h"
-#include "kernels/numerics/expert_bias.h"
 #include "kernels/numerics/encoders/conv_gemm.h"
 #include "kernels/numerics/encoders/convolution.h"
 #include "kernels/numerics/encoders/pooling.h"
 #include "kernels/numerics/encoders/resample.h"
 #include "kernels/numerics/encoders/timesteps.h"
+#include "kernels/numerics/expert_bias.h"
 #include "kernels/numerics/hadamard.h"
 #include "kernels/numerics/hyper.h"
 #include "kernels/numerics/indexer.h"
@@ -108,6 +108,7 @@ struct ls_launch_config {
     uint32_t tag;     /* never 0 */
     int sm_count;     /* on the CPU, its threads */
     bool pdl;         /* with PDL, a kernel may start before the one ahead of it has ended */
+    bool is_silent;   /* its kernels do not store the tag as they start */
     bool opens_graph; /* except the first of a graph, which may follow a write to weights */
     int shared;       /* the most bytes of shared memory that a block may take, or 0 for all that the card has */
 };

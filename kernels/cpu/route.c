@@ -41,31 +41,10 @@ int LS_VARIANT(late_route)(const struct ls_route_args *args, const struct ls_lau
     return LS_VARIANT(route)(&route, how);
 }
 
-static struct ls_view rows_at(const float *data, int64_t length, int64_t count) {
-    const int64_t row = length * (int64_t)sizeof(float);
-    return (struct ls_view){
-        (char *)data, {length, count, 1, 1}, {sizeof(float), row, row * count, row * count}, LS_F32};
-}
-
 int LS_VARIANT(router)(const struct ls_router_args *args, const struct ls_launch_config *how) {
-    const int64_t tokens = args->route.tokens;
-    const int64_t floats = tokens * args->length;
-    float *rows = (float *)how->scratch;
-    for (int64_t i = 0; i < floats; i++) {
-        rows[i] = ls_canonical(args->x[i] + (args->addend ? args->addend[i] : -0.0F));
+    const int code = LS_VARIANT(norm)(&args->norm, how);
+    if (code) {
+        return code;
     }
-    if (args->sum) {
-        memcpy(args->sum, rows, (size_t)floats * sizeof *rows);
-    }
-    const struct ls_norm_args norm = {.rows = {rows_at(rows, args->length, tokens), args->gain, args->eps, 1},
-                                      .dst = rows_at(args->normed, args->length, tokens)};
-    const struct ls_dot_args product = {.dst = rows_at(rows + floats, args->route.experts, tokens),
-                                        .a = rows_at(args->matrix, args->length, args->route.experts),
-                                        .b = norm.dst,
-                                        .experts = {.ne = {tokens, 1, 1}, .stacks = {1, 1}}};
-    struct ls_route_args route = args->route;
-    route.logits = rows + floats;
-    int code = LS_VARIANT(norm)(&norm, how);
-    code = code ? code : LS_VARIANT(dot_f32)(&product, how);
-    return code ? code : LS_VARIANT(route)(&route, how);
+    return LS_VARIANT(dot_f32)(&args->product, how);
 }

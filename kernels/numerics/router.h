@@ -1,33 +1,19 @@
-/* router: all that comes before the experts' products for a few tokens, with the bits of the nodes that it stands for.
+/* router: the logits of a few tokens' experts, with the bits of the nodes that it stands for.
  *
- *   sum = x + addend;  normed = rms_norm(sum) * gain;  logits = dot_f32(matrix, normed);  then route
+ *   normed = rms_norm(x) * gain;  logits = dot_f32(matrix, normed)
  *
- * Takes   contiguous rows of whole runs. No kernel of the graph writes the gain or the matrix.
- * Split   a token reads all its operands before it writes any result. */
+ * Takes   contiguous rows of whole runs, of which no two overlap. No kernel of the graph writes the matrix. */
 #ifndef LS_NUMERICS_ROUTER_H
 #define LS_NUMERICS_ROUTER_H
 
-#include "kernels/numerics/route.h"
+#include "kernels/numerics/dot.h"
+#include "kernels/numerics/norm.h"
 
-/* On a GPU a token has one cluster, which is too few SMs for a larger matrix. */
-enum {
-    LS_ROUTER_MOST_TOKENS = 16,
-    LS_ROUTER_MOST_EXPERTS = 128,
-    LS_ROUTER_MAX_LENGTH = 4096,
-    LS_ROUTER_MOST_WEIGHTS = 3 << 17
-};
+enum { LS_ROUTER_MOST_TOKENS = 8, LS_ROUTER_MAX_LENGTH = 4096 };
 
 struct ls_router_args {
-    const float *x, *addend, *gain, *matrix;
-    float *sum, *normed;        /* without an addend there is no sum */
-    struct ls_route_args route; /* but for its logits */
-    int length;
-    float eps;
+    struct ls_norm_args norm; /* with no addend */
+    struct ls_dot_args product;
 };
-
-/* The CPU keeps the rows and the logits there. */
-LS_FN int64_t ls_router_cpu_scratch(const struct ls_router_args *args) {
-    return args->route.tokens * (args->length + args->route.experts) * (int64_t)sizeof(float);
-}
 
 #endif

@@ -27,6 +27,20 @@ bool ls_can_elide(const struct ls_window *window, const struct gg_tensor *tensor
            ls_host_use_count(window->graph, tensor) == readers;
 }
 
+bool ls_is_only_reader(const struct ls_window *window, const struct gg_tensor *result, const struct gg_tensor *view) {
+    if (view->data != result->data || !ls_is_dense_f32(view) || !ls_is_dense_f32(result) ||
+        ls_host.tensor_bytes(view) != ls_host.tensor_bytes(result)) {
+        return false;
+    }
+    for (; view != result; view = view->src[0]) {
+        if (view->view_src != result || ls_does_work(view) || (view->flags & GG_FLAG_OUTPUT) ||
+            ls_host_use_count(window->graph, view) != 1) {
+            return false;
+        }
+    }
+    return ls_can_elide(window, result, 1);
+}
+
 int ls_take_gain(const struct ls_window *window, struct ls_normed_rows *rows) {
     if (window->count < 2 || ls_op_of(window->nodes[1])->plan != ls_plan_binary ||
         window->launches[1].args.binary.combine != LS_MUL) {

@@ -19,7 +19,7 @@ struct ls_window {
 typedef int ls_fusion(const struct ls_window *, struct ls_launch *);
 
 ls_fusion ls_fuse_router, ls_fuse_matmul, ls_fuse_norm, ls_fuse_layer_norm, ls_fuse_gelu, ls_fuse_heads, ls_fuse_route,
-    ls_fuse_gate, ls_fuse_biased_unit, ls_fuse_moe_combine, ls_fuse_delta_mixer;
+    ls_fuse_gate, ls_fuse_copied_product, ls_fuse_biased_unit, ls_fuse_moe_combine, ls_fuse_delta_mixer;
 
 /* The window without its first `at` nodes. */
 struct ls_window ls_window_from(const struct ls_window *window, int at);
@@ -34,6 +34,9 @@ bool ls_is_constant(const struct gg_graph *graph, const struct gg_tensor *tensor
 
 /* Whether `tensor` need not be written when its `readers` join its launch. */
 bool ls_can_elide(const struct ls_window *window, const struct gg_tensor *tensor, int readers);
+
+/* Whether `view` is all of `result` in another shape, and nothing else reads either. */
+bool ls_is_only_reader(const struct ls_window *window, const struct gg_tensor *result, const struct gg_tensor *view);
 
 /* For a window that starts with a norm: folds in the product by its gain if that follows.
  * Returns how many nodes `rows` then stands for. */

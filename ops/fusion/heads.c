@@ -30,27 +30,11 @@ static bool is_cache_write(const struct ls_launch *launch) {
            args->src.ne[2] * args->src.ne[3] == 1 && args->index.nb[0] == ls_block_bytes((int)args->index.type);
 }
 
-/* Whether `view` is all of `result` in another shape, and nothing else reads either. */
-static bool is_only_reader(const struct ls_window *window, const struct gg_tensor *result,
-                           const struct gg_tensor *view) {
-    if (view->data != result->data || !ls_is_dense_f32(view) || !ls_is_dense_f32(result) ||
-        ls_host.tensor_bytes(view) != ls_host.tensor_bytes(result)) {
-        return false;
-    }
-    for (; view != result; view = view->src[0]) {
-        if (view->view_src != result || ls_does_work(view) || (view->flags & GG_FLAG_OUTPUT) ||
-            ls_host_use_count(window->graph, view) != 1) {
-            return false;
-        }
-    }
-    return ls_can_elide(window, result, 1);
-}
-
 /* The job whose result only this operand reads, or -1. */
 static int job_behind(const struct ls_window *window, const struct jobs *jobs, const struct gg_tensor *operand) {
     for (int i = 0; i < jobs->count; i++) {
         if (!jobs->footprints[i].cells && !jobs->footprints[i].joined &&
-            is_only_reader(window, jobs->footprints[i].writes, operand)) {
+            ls_is_only_reader(window, jobs->footprints[i].writes, operand)) {
             return i;
         }
     }
@@ -86,7 +70,7 @@ static bool take_joined_write(const struct ls_window *window, struct jobs *jobs,
         struct footprint *footprint = &jobs->footprints[i];
         struct ls_rope_job *job = &jobs->args->jobs[i];
         const struct gg_tensor *joined = footprint->joined;
-        if (!joined || footprint->cells || !is_only_reader(window, joined, node->src[0]) || joined->ne[3] != 1 ||
+        if (!joined || footprint->cells || !ls_is_only_reader(window, joined, node->src[0]) || joined->ne[3] != 1 ||
             joined->ne[0] * joined->ne[1] != write->src.ne[0] || joined->ne[0] % block ||
             joined->src[0]->ne[0] % block) {
             continue;

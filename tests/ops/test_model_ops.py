@@ -98,17 +98,15 @@ class Fusions(unittest.TestCase):
             with self.subTest(case):
                 self.assertEqual(fused_ops(f"delta-mixer/+{case}", "delta_mixer"), common | ops)
 
-    def test_what_comes_before_a_few_tokens_experts_is_one_launch(self):
-        ops = {"ADD", "RMS_NORM", "MUL", "MUL_MAT", "ARGSORT", "GET_ROWS", "SOFT_MAX"}
-        self.assertEqual(fused_ops("router/gpt-oss/", "router"), ops)
-        self.assertIn("ADD", fused_ops("router/+/n1/over-weights/", "router"))
-        self.assertNotIn("ADD", fused_ops("router/+/n3/over-weights/", "router"))
+    def test_a_few_tokens_norm_joins_their_router(self):
+        self.assertEqual(fused_ops("router/gpt-oss/", "router"), {"RMS_NORM", "MUL", "MUL_MAT"})
 
     def test_gates_biases_and_concats_join_their_neighbours(self):
         for case, kernel, ops in (
             ("gated/attention/l256/k3/n5/edges/", "unary", {"CONT", "SIGMOID", "MUL"}),
             ("gated/biased-unit/+/edges/", "biased_unit", {"ADD_ID", "SWIGLU_OAI"}),
             ("gated/biased-sum/+/edges/", "moe_combine", {"ADD_ID", "MUL", "ADD"}),
+            ("latent/values/h5/n1/", "matmul", {"MUL_MAT", "CONT"}),
             ("latent/q8_0/d512/n1/", "hadamard", {"ROPE", "CONCAT", "RMS_NORM", "MUL", "SET_ROWS"}),
         ):
             with self.subTest(case):
@@ -118,7 +116,8 @@ class Fusions(unittest.TestCase):
         twists = ("over-z", "kept", "read-again", "swapped", "other-scale", "oldest-first", "older-window")
         for kernel, cases in {
             "delta_mixer": [f"delta-mixer/+/{twist}/" for twist in twists],
-            "router": ["router/+/kept/", "router/+/n17/"],
+            "router": ["router/+/over-weights/", "router/+/kept/", "router/+/n9/"],
+            "matmul": ["latent/values/h5/n34/"],
             "biased_unit": ["biased-unit/+/kept/", "biased-unit/+/over-input/", "biased-unit/l33/"],
         }.items():
             with self.subTest(kernel):

@@ -19,7 +19,7 @@
 struct kernel_context {
     char *scratch;
     ls_trace *trace;
-    uint32_t tag;
+    uint32_t tag, is_silent;
 };
 
 #if __CUDA_ARCH__ >= 900
@@ -44,7 +44,7 @@ DEVICE void pdl_wait(const kernel_context &ctx) {
     /* After a branch here, ptxas may take the warp for diverged, and stop using uniform registers. */
     asm volatile("{\n.reg .pred first;\nsetp.eq.u32 first, %2, 0;\n@first st.volatile.u32 [%0], %1;\n}" ::"l"(
                      &ctx.trace->running),
-                 "r"(ctx.tag), "r"(threadIdx.x | blockIdx.x));
+                 "r"(ctx.tag), "r"(threadIdx.x | blockIdx.x | ctx.is_silent));
 }
 
 /* A kernel starts with cold instruction caches, and a small one spends most of its time filling them. So it first calls
@@ -138,7 +138,8 @@ static int launch(const ls_launch_config *how, grid_shape shape, const Arguments
     if (const cudaError_t code = configure_once<kernel>(how->shared)) {
         return code;
     }
-    return cudaLaunchKernelEx(&config, kernel, kernel_context{how->scratch, how->trace, how->tag}, arguments...);
+    return cudaLaunchKernelEx(&config, kernel, kernel_context{how->scratch, how->trace, how->tag, how->is_silent},
+                              arguments...);
 }
 
 /* A launch may take several kernels. This is the config of those after its first. */

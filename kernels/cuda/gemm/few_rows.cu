@@ -6,8 +6,6 @@
 #include "kernels/cuda/common/rows.cuh"
 #include "kernels/cuda/gemm/few_rows.cuh"
 
-#include <cstdlib>
-
 constexpr int MOST_TOKENS = 16;
 constexpr int MOST_K_BLOCKS = 32;
 constexpr int OWN = LS_K_BLOCK / WARP; /* elements of a lane */
@@ -100,7 +98,7 @@ struct weight_block {
 };
 
 static __global__ void __launch_bounds__(MOST_K_BLOCKS *WARP)
-    few_rows_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args, int ahead_bytes) {
+    few_rows_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args) {
     __shared__ float2 values[MOST_K_BLOCKS][MOST_TOKENS];
     pdl_trigger();
     const ls_matmul_part *part = args.parts;
@@ -147,9 +145,6 @@ static __global__ void __launch_bounds__(MOST_K_BLOCKS *WARP)
         }
         store_if(own < tokens, part->dst + own * part->rows + row, ls_matmul_plain(total, 1.0F, addend));
     });
-    for (int at = (blockIdx.x * blockDim.x + threadIdx.x) * 128; at < ahead_bytes; at += gridDim.x * blockDim.x * 128) {
-        prefetch_l2(args.ahead[0].data + at);
-    }
 }
 
 static int rows_of(const ls_matmul_args &args) {
@@ -177,7 +172,5 @@ bool has_few_rows(const ls_matmul_args &args, const ls_launch_config *how) {
 }
 
 int launch_few_rows(const ls_matmul_args &args, const ls_launch_config *how) {
-    const int ahead =
-        args.ahead_count && getenv("LSX_FEW_AHEAD") ? static_cast<int>(ls_min(args.ahead[0].size, 18 << 20)) : 0;
-    return launch<few_rows_kernel>(how, {rows_of(args), ls_matmul_k_blocks(args.k) * WARP}, args, ahead);
+    return launch<few_rows_kernel>(how, {rows_of(args), ls_matmul_k_blocks(args.k) * WARP}, args);
 }

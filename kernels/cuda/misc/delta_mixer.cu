@@ -171,7 +171,6 @@ DEVICE int staged_source(const ls_delta_mixer_args &args, int head, int first_ro
 /* One lane of recurrence.h in each of two rows. */
 struct state_share {
     float s[ROWS][SLOTS];
-    alignas(16) float query[SLOTS] = {};
     int lane = lane_index() / LANES_APART;
     int pair = threadIdx.x / WARP * LANES_APART + threadIdx.x % LANES_APART;
 
@@ -194,15 +193,25 @@ struct state_share {
         }
     }
 
-    METHOD void advance(const staged_token &token) {
-        float key[SLOTS];
+    static METHOD float add_from(int distance, float sum) {
+#pragma unroll
+        for (; distance < WARP; distance *= 2) {
+            sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+        }
+        return sum;
+    }
+
+    /* Returns the output of the first row in even lanes, and that of the second in odd ones. */
+    METHOD float step(const staged_token &token) {
+        float key[SLOTS], query[SLOTS];
 #pragma unroll
         for (int run = 0; run < SLOTS / LS_STATE_RUN; run++) {
             reinterpret_cast<float4 *>(key)[run] = token.key[run * LS_STATE_LANES + lane];
+            reinterpret_cast<float4 *>(query)[run] = token.query[run * LS_STATE_LANES + lane];
         }
         const float2 values = token.values[pair];
         const float2 gates = reinterpret_cast<const float2 &>(token.gates);
-        float recalled[ROWS] = {};
+        float recalled[ROWS] = {}, sums[ROWS] = {};
 #pragma unroll
         for (int i = 0; i < ROWS * SLOTS; i++) {
             float &element = s[i % ROWS][i / ROWS];
@@ -221,27 +230,10 @@ struct state_share {
         for (int i = 0; i < ROWS * SLOTS; i++) {
             float &element = s[i % ROWS][i / ROWS];
             element = fmaf(key[i / ROWS], corrections[i % ROWS], element);
+            sums[i % ROWS] = fmaf(element, query[i / ROWS], sums[i % ROWS]);
         }
-#pragma unroll
-        for (int run = 0; run < SLOTS / LS_STATE_RUN; run++) {
-            reinterpret_cast<float4 *>(query)[run] = token.query[run * LS_STATE_LANES + lane];
-        }
-    }
-
-    /* Of the last token. That of the first row is in even lanes, and that of the second in odd ones. */
-    METHOD float output() const {
-        float sums[ROWS] = {};
-#pragma unroll
-        for (int i = 0; i < ROWS * SLOTS; i++) {
-            sums[i % ROWS] = fmaf(s[i % ROWS][i / ROWS], query[i / ROWS], sums[i % ROWS]);
-        }
-        float sum =
-            (lane % 2 ? sums[1] : sums[0]) + __shfl_xor_sync(ALL_LANES, lane % 2 ? sums[0] : sums[1], LANES_APART);
-#pragma unroll
-        for (int distance = 2 * LANES_APART; distance < WARP; distance *= 2) {
-            sum += __shfl_xor_sync(ALL_LANES, sum, distance);
-        }
-        return sum;
+        const float given = __shfl_xor_sync(ALL_LANES, lane % 2 ? sums[0] : sums[1], LANES_APART);
+        return add_from(2 * LANES_APART, (lane % 2 ? sums[1] : sums[0]) + given);
     }
 };
 
@@ -296,26 +288,27 @@ static __global__ void __launch_bounds__(THREADS, 2)
     pdl_wait(ctx);
     place.fetch(args, args.tokens, stages[0]);
     place.load(ctx, true, own);
-    bool stores = false;
 #pragma unroll 1
     for (int left = args.tokens, stage = 0; left > 0; left -= CHUNK, stage ^= 1) {
         cp_async_wait_all();
         __syncthreads();
         place.fetch(args, left - CHUNK, stages[stage ^ 1]);
-        const int saves_from = left - args.states.snapshots;
+        if (left - CHUNK >= args.states.snapshots) { /* with no branch, a token's sums overlap the next one's loads */
+#pragma unroll
+            for (int token = 0; token < CHUNK; token++, output += pitch) {
+                store_if(own.lane < ROWS, output, own.step(stages[stage][token]) * args.scale);
+            }
+            continue;
+        }
+        pdl_trigger();
 #pragma unroll 1
         for (int token = 0; token < min(left, CHUNK); token++, output += pitch) {
-            /* The output of the token before fills this one's waits for its loads and shuffles. */
-            store_if(stores, output - pitch, own.output() * args.scale);
-            own.advance(stages[stage][token]);
-            stores = own.lane < ROWS;
-            if (__builtin_expect(token >= saves_from, 0)) {
-                pdl_trigger();
+            store_if(own.lane < ROWS, output, own.step(stages[stage][token]) * args.scale);
+            if (left - 1 - token < args.states.snapshots) {
                 own.store(true, place.snapshot(args, left - 1 - token));
             }
         }
     }
-    store_if(stores, output - pitch, own.output() * args.scale);
 }
 
 /* The walk of one chunk. The outputs go to the shared memory of the cluster's first block, which finishes them. The
@@ -342,8 +335,7 @@ static __global__ void __launch_bounds__(THREADS)
         __syncthreads();
 #pragma unroll 1
         for (int token = 0, age = real ? args.tokens - 1 : 0; age >= 0; token++, age--) {
-            own.advance(stage[token]);
-            const float sum = own.output() * args.scale;
+            const float sum = own.step(stage[token]) * args.scale;
             if (real && own.lane < ROWS) {
                 output[token * LS_MIXER_HEAD] = sum;
             }

@@ -2,7 +2,6 @@
  * Split   a warp for each token, with the token's scores in registers.
  * Bound   by latency: one trip to memory, then a warp-wide minimum for each expert chosen. */
 #include "kernels/cuda/common/launch.cuh"
-#include "kernels/cuda/moe/router.cuh"
 
 constexpr int MOST_THREADS = LS_ROUTE_ONE_BLOCK * WARP;
 static_assert(LS_WARP_MEMBERS == WARP, "a token's team is a warp");
@@ -37,12 +36,4 @@ int ls_cuda_late_route(const ls_route_args *args, const ls_launch_config *how) {
         return code;
     }
     return ls_cuda_route(&route, &next);
-}
-
-int ls_cuda_router([[maybe_unused]] const ls_router_args *args, [[maybe_unused]] const ls_launch_config *how) {
-#ifdef LS_WITH_HOPPER
-    return launch_router_sm90(*args, how);
-#else
-    return cudaErrorInvalidValue;
-#endif
 }

@@ -11,6 +11,7 @@
     X(ROTATED, "/rotated")     /* each sequence starts from the row that the next one writes */                        \
     X(PROJECTED, "/projected") /* the projections lie among the nodes, until a scheduler has them moved */             \
     X(EDGES, "/edges")                                                                                                 \
+    X(BAD_INDEX, "/bad-index")                                                                                         \
     X(OVER_X, "/over-x") /* the result lies in the convolution's operand */                                            \
     X(OVER_Z, "/over-z") /* from here on, it is not fused */                                                           \
     X(KEPT, "/kept")                                                                                                   \
@@ -153,6 +154,10 @@ static void build_mixer(struct problem *p, const void *params) {
     for (int64_t i = 0; c->twist == ROTATED && i < c->sequences; i++) { /* from the oldest slot that is written */
         ((int32_t *)host_data(p, l.indices))[i] = (int32_t)(l.saved * l.cells - 1 - (i + 1) % c->sequences);
     }
+    p->bad_ids = c->twist == BAD_INDEX;
+    if (p->bad_ids) {
+        *(int32_t *)host_data(p, l.indices) = (int32_t)(l.cells * l.slots);
+    }
     if (c->twist == PROJECTED) {
         l.activations = random_input(p, GGML_TYPE_F32, WIDTH, (int64_t)c->tokens * c->sequences, 1, 1);
     }
@@ -168,7 +173,7 @@ static void build_mixer(struct problem *p, const void *params) {
     if (c->twist == OVER_X || c->twist == OVER_Z) {
         overlay(result, (c->twist == OVER_X ? x : z)->view_src, HEAD * sizeof(float));
     }
-    p->bits_only = c->twist == EDGES;
+    p->bits_only = c->twist == EDGES || p->bad_ids;
     problem_output(p, result);
     if (c->twist == KEPT || c->twist == READ_AGAIN) {
         problem_output(p, c->twist == KEPT ? convolved : ggml_cont(ctx, joined));
@@ -187,6 +192,8 @@ void add_delta_mixer_cases(void) {
         add(SMALL, (struct mixer){1, 2, widths[i], 1 + (int)i % 2, 5, ROTATED});
     }
     add(SMALL, (struct mixer){1, 1, 1, 3, 0, ROTATED});
+    add(SMALL, (struct mixer){1, 1, 1, 2, 0, BAD_INDEX});
+    add(SMALL, (struct mixer){1, 1, 9, 2, 2, BAD_INDEX});
     add(SMALL, (struct mixer){1, 1, 20, 2, 11, PLAIN});
     for (enum twist twist = PROJECTED; twist <= OLDER_WINDOW; twist++) {
         add(SMALL, (struct mixer){1, 2, 5, 1, twist == OLDEST_FIRST ? 3 : 0, twist});

@@ -136,6 +136,20 @@ static void build_latent(struct problem *p, const void *params) {
     }
 }
 
+/* The product with the values after latent attention, which the host copies into the order of the tokens. */
+static void build_values(struct problem *p, const void *params) {
+    const struct cache_write *c = params;
+    tensor *x = random_input(p, GGML_TYPE_F32, c->size, c->heads, c->n, 1);
+    tensor *values = formed_weights(p, c->type, (int64_t[]){c->size, 48, c->heads, 1}, FORM_DENSE, SCALES_SANE);
+    tensor *copy = ggml_cont(p->ctx, permuted(p, ggml_mul_mat(p->ctx, values, permuted(p, x))));
+    problem_output(p, c->write == QUERIES_IN_PLACE ? overlay(copy, x, 0) : copy);
+}
+
+static void add_values(int heads, int n, enum write write) {
+    const struct cache_write c = {GGML_TYPE_Q8_0, 256, heads, 1, n, 0, write, BARE};
+    ADD_CASE(FUSED, SMALL, build_values, &c, "latent/values/h%d/n%d%s/", heads, n, write_names[write]);
+}
+
 static void add_latent(enum ggml_type type, int size, int n, enum write write) {
     const struct cache_write c = {type, size, 5, 1, n, 0, write, GAINED};
     ADD_CASE(FUSED, SMALL, build_latent, &c, "latent/%s/d%d/n%d%s/", ggml_type_name(type), size, n, write_names[write]);
@@ -164,6 +178,9 @@ static void add_normed_writes(int n) {
 void add_head_cases(void) {
     for (int n = 1; n <= 34; n += 33) {
         add_normed_writes(n);
+        add_values(5, n, WRITE_PLAIN);
+        add_values(5, n, QUERIES_IN_PLACE);
+        add_values(1, n, QUERIES_IN_PLACE);
         add_latent(GGML_TYPE_F16, 512, n, WRITE_PLAIN);
         add_latent(GGML_TYPE_Q8_0, 512, n, WRITE_PLAIN);
         add_latent(GGML_TYPE_F16, 320, n, WRITE_PLAIN);

@@ -88,23 +88,16 @@ static tensor *weigh(struct problem *p, const struct routing *c, tensor *weights
                              : weights;
 }
 
-/* OVER_ADDEND puts the sum in place, and OVER_WEIGHTS puts each token's norm in the next one's operand. */
+/* OVER_WEIGHTS puts each token's norm in the next one's operand. */
 static tensor *project(struct problem *p, const struct routing *c) {
-    const struct routing rows = {NULL, c->length, 1, c->tokens, c->twist, 0};
-    tensor *x = operand(p, &rows, c->length, c->tokens, 1);
-    if (c->twist != NO_ADDEND) {
-        tensor *addend = operand(p, &rows, c->length, c->tokens, 1);
-        x = ggml_add(p->ctx, x, addend);
-        problem_output(p, c->twist == OVER_ADDEND ? overlay(x, addend->view_src, 0) : x);
+    tensor *x = operand(p, &(struct routing){NULL, c->length, 1, c->tokens, c->twist, 0}, c->length, c->tokens, 1);
+    tensor *norm = ggml_rms_norm(p->ctx, x, 1e-6F);
+    tensor *normed = ggml_mul(p->ctx, norm, random_input(p, GGML_TYPE_F32, c->length, 1, 1, 1));
+    problem_output(p, c->twist == OVER_WEIGHTS ? overlay(normed, x->view_src, x->nb[1]) : normed);
+    if (c->twist == KEPT) {
+        problem_output(p, norm);
     }
-    tensor *gain = random_input(p, GGML_TYPE_F32, c->length, 1, 1, 1);
-    tensor *normed = ggml_mul(p->ctx, ggml_rms_norm(p->ctx, x, 1e-6F), gain);
-    if (c->twist == OVER_WEIGHTS) {
-        overlay(normed, x->src[0]->view_src, (size_t)c->length * sizeof(float));
-    }
-    tensor *logits =
-        ggml_mul_mat(p->ctx, random_weights(p, GGML_TYPE_F32, c->length, c->size), problem_output(p, normed));
-    return c->twist == KEPT ? problem_output(p, logits) : logits;
+    return ggml_mul_mat(p->ctx, random_weights(p, GGML_TYPE_F32, c->length, c->size), normed);
 }
 
 static void build_route(struct problem *p, const void *params) {
@@ -170,17 +163,16 @@ static void add_router(unsigned flags, struct routing c) {
              c.tokens, twist_names[c.twist]);
 }
 
-/* A cluster takes 64 experts and 2,048 elements at a time. */
+/* A block takes 8 experts, and 2,048 elements at a time. */
 static void add_router_cases(void) {
-    add_router(SMALL | PERF, (struct routing){routers, 128, 8, 1, NO_ADDEND, 2048});
-    add_router(SMALL, (struct routing){routers + 1, 70, 6, 16, PLAIN, 264});
-    add_router(SMALL | PERF, (struct routing){routers + 2, 32, 4, 5, OVER_ADDEND, 2880});
-    add_router(SMALL, (struct routing){routers + 4, 65, 4, 2, PLAIN, 4096});
-    add_router(SMALL, (struct routing){routers, 128, 10, 3, EDGES, 64});
-    add_router(SMALL, (struct routing){routers, 8, 2, 1, OVER_WEIGHTS, 64});
-    add_router(SMALL, (struct routing){routers, 8, 2, 3, OVER_WEIGHTS, 64});
+    add_router(SMALL | PERF, (struct routing){routers, 128, 8, 1, PLAIN, 2048});
+    add_router(SMALL, (struct routing){routers + 1, 70, 6, 8, PLAIN, 264});
+    add_router(SMALL | PERF, (struct routing){routers + 2, 32, 4, 5, PLAIN, 2880});
+    add_router(SMALL, (struct routing){routers + 4, 5, 4, 2, PLAIN, 4096});
+    add_router(SMALL, (struct routing){routers, 512, 10, 3, EDGES, 64});
+    add_router(SMALL, (struct routing){routers, 16, 2, 3, OVER_WEIGHTS, 64});
     add_router(SMALL, (struct routing){routers, 8, 2, 3, KEPT, 64});
-    add_router(SMALL, (struct routing){routers, 8, 2, 17, PLAIN, 64});
+    add_router(SMALL, (struct routing){routers, 8, 2, 9, PLAIN, 64});
 }
 
 void add_routing_cases(void) {

@@ -31,7 +31,8 @@ static bool reads_bad_id(const struct problem *p, struct ggml_cgraph *graph) {
     for (int i = 0; p->bad_ids && i < ggml_graph_n_nodes(graph); i++) {
         const tensor *node = ggml_graph_node(graph, i);
         const tensor *ids = node->src[2];
-        if (node->op == GGML_OP_ADD_ID || node->op == GGML_OP_SSM_SCAN || node->op == GGML_OP_FLASH_ATTN_EXT) {
+        if (node->op == GGML_OP_ADD_ID || node->op == GGML_OP_GET_ROWS || node->op == GGML_OP_SSM_SCAN ||
+            node->op == GGML_OP_FLASH_ATTN_EXT) {
             return true; /* such a case has no twins */
         }
         for (int64_t j = 0; node->op == GGML_OP_MUL_MAT_ID && j < ggml_nelements(ids); j++) {
