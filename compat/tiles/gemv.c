@@ -96,8 +96,9 @@ void ls_tile_gemv(const struct ls_target *target, struct ls_matmul_args *args) {
     plan->loader = tuned_or(tuned->loader, loaders, loaders) - 1;
     const int flying = tuned_or(tuned->flying_kib, MOST_FLYING_KIB, lsx("LSX_FLYING", row->flying)) << 10;
     const int stage_bytes = args->tile.rows * plan->memory.consumers * demand.k_block_bytes;
-    plan->stages_in_flight =
-        args->dispatch == LS_DENSE ? (int)ls_ceil_div(flying, (int64_t)resident * stage_bytes) : plan->memory.stages;
+    plan->stages_in_flight = args->dispatch == LS_DENSE
+                                 ? (int)ls_ceil_div(flying, ls_max((int64_t)resident * stage_bytes, 1))
+                                 : plan->memory.stages;
     plan->ahead_runs = (lsx("LSX_AHEAD", row->ahead) << 10) / (resident * LS_GEMV_AHEAD_RUN);
     plan->run_cycles = row->pace ? resident * LS_GEMV_AHEAD_RUN / lsx("LSX_PACE", row->pace) : 0;
     plan->folds = !ls_has_float_weights(args);
