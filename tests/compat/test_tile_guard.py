@@ -34,7 +34,7 @@ MUTATIONS = [
     (GEMV, "token < count", "token <= count", "activation padding", EVERY_TABLE),
     (GEMV, "ls_max_row_offset(type) + LS_OVERREAD", "0", "short of the loads", EVERY_TABLE),
     (GEMV, "LS_SLICE_BLOCKS ? 1 : 2", "LS_SLICE_BLOCKS ? 1 : 1", "short of the totals", EVERY_TABLE),
-    (GEMV, "LS_GEMV_SHORT_RUN = 4", "LS_GEMV_SHORT_RUN = 8", "less shared memory", {"sm_75"}),
+    (GEMV, "LS_GEMV_SHORT_RUN = 4", "LS_GEMV_SHORT_RUN = 12", "less shared memory", {"sm_75"}),
 ]
 
 

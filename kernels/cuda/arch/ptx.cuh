@@ -287,56 +287,33 @@ DEVICE void mma(float *acc, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #endif
 }
 
-/* One m16n8k32 MMA of signed bytes times unsigned bytes. Turing takes 8 rows and 16 bytes at a time.
+/* One m16n8k32 MMA of bytes. Turing takes 8 rows and 16 bytes at a time.
  * https://docs.nvidia.com/cuda/parallel-thread-execution/#warp-level-matrix-fragment-mma-16832 */
+#if __CUDA_ARCH__ >= 800
+#define MMA_OF_BYTES(types)                                                                                            \
+    asm("mma.sync.aligned.m16n8k32.row.col.s32." types ".s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "           \
+        "{%0, %1, %2, %3};"                                                                                            \
+        : "+r"(acc[0]), "+r"(acc[1]), "+r"(acc[2]), "+r"(acc[3])                                                       \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+#else
+#define MMA_OF_BYTES(types)                                                                                            \
+    _Pragma("unroll") for (int i = 0; i < 4; i++) asm("mma.sync.aligned.m8n8k16.row.col.s32." types                    \
+                                                      ".s32 {%0, %1}, {%2}, {%3}, {%0, %1};" : "+r"(acc[i % 2 * 2]),   \
+                                                      "+r"(acc[i % 2 * 2 + 1]) : "r"(a[i]), "r"(i / 2 ? b1 : b0))
+#endif
+
+/* Signed bytes times unsigned bytes. */
 DEVICE void mma_bytes(int32_t (&acc)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#if __CUDA_ARCH__ >= 800
-    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.u8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-        "{%0, %1, %2, %3};"
-        : "+r"(acc[0]), "+r"(acc[1]), "+r"(acc[2]), "+r"(acc[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-#else
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-        asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.u8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
-            : "+r"(acc[i % 2 * 2]), "+r"(acc[i % 2 * 2 + 1])
-            : "r"(a[i]), "r"(i / 2 ? b1 : b0));
-    }
-#endif
+    MMA_OF_BYTES("s8.u8");
 }
 
-/* The same with signed bytes on both sides. */
 DEVICE void mma_signed_bytes(int32_t (&acc)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#if __CUDA_ARCH__ >= 800
-    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-        "{%0, %1, %2, %3};"
-        : "+r"(acc[0]), "+r"(acc[1]), "+r"(acc[2]), "+r"(acc[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-#else
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-        asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
-            : "+r"(acc[i % 2 * 2]), "+r"(acc[i % 2 * 2 + 1])
-            : "r"(a[i]), "r"(i / 2 ? b1 : b0));
-    }
-#endif
+    MMA_OF_BYTES("s8.s8");
 }
 
-/* The same with unsigned codes times signed bytes. */
+/* Unsigned codes times signed bytes. */
 DEVICE void mma_codes(int32_t (&acc)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#if __CUDA_ARCH__ >= 800
-    asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-        "{%0, %1, %2, %3};"
-        : "+r"(acc[0]), "+r"(acc[1]), "+r"(acc[2]), "+r"(acc[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-#else
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-        asm("mma.sync.aligned.m8n8k16.row.col.s32.u8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
-            : "+r"(acc[i % 2 * 2]), "+r"(acc[i % 2 * 2 + 1])
-            : "r"(a[i]), "r"(i / 2 ? b1 : b0));
-    }
-#endif
+    MMA_OF_BYTES("u8.s8");
 }
 
 /* Computes (value & mask) | bits in one instruction. With two constants the compiler would spend two. */
