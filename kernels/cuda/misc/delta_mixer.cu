@@ -2,17 +2,16 @@
  *
  *   [set aside]  ->  prepare: convolution, norms, gates  ->  walk: the delta net  ->  [finish: the gated norm]
  *
- * Split   prepare gives a block one head of channels for a chunk of tokens. walk gives it a quarter of a head's state,
- *         which stays in registers through all tokens. For one chunk a head's blocks are a cluster, and also finish.
+ * Split   prepare gives a block one head of channels for a chunk of tokens. walk gives it some rows of a head's state,
+ *         which stay in registers through all tokens. For one chunk a head's blocks are a cluster, and also finish.
  * Bound   by latency for a few tokens. For many, by the walk's four f32 instructions for each element of the state. */
 #include "kernels/cuda/common/rows.cuh"
+
+#include <cstdlib>
 
 constexpr int THREADS = LS_MIXER_HEAD;
 constexpr int CHUNK = THREADS / LS_MIXER_SHARES; /* tokens */
 constexpr int SLOTS = LS_MIXER_HEAD / LS_STATE_LANES;
-constexpr int ROWS = 2; /* of a thread, which share its loads of the key and the query */
-constexpr int BLOCK_ROWS = THREADS / LS_STATE_LANES * ROWS;
-constexpr int HEAD_BLOCKS = LS_MIXER_HEAD / BLOCK_ROWS;
 constexpr int LANES_APART = WARP / LS_STATE_LANES; /* neighbouring threads load the same key, which halves its cost */
 constexpr int ASIDE_BLOCKS = 128;                  /* for each sequence */
 
@@ -150,66 +149,101 @@ static __global__ void __launch_bounds__(THREADS)
     norm.store(args.eps, run);
 }
 
-/* A block's operands of one token. */
-struct staged_token {
-    float4 query[LS_MIXER_HEAD / LS_STATE_RUN], key[LS_MIXER_HEAD / LS_STATE_RUN];
-    float2 values[BLOCK_ROWS / ROWS];
-    float4 gates; /* the decay and the rate */
-};
+/* ROWS are those of a thread, which share its loads of the key and the query. */
+template <int ROWS> struct walk {
+    static constexpr int BLOCK_ROWS = THREADS / LS_STATE_LANES * ROWS;
+    static constexpr int HEAD_BLOCKS = LS_MIXER_HEAD / BLOCK_ROWS;
 
-/* Where in a token's operands the 16 bytes lie that this thread stages. */
-DEVICE int staged_source(const ls_delta_mixer_args &args, int head, int first_row) {
-    const int at = threadIdx.x * LS_STATE_RUN;
-    if (at < 2 * LS_MIXER_HEAD) {
-        return (at / LS_MIXER_HEAD * args.key_heads + head % args.key_heads) * LS_MIXER_HEAD + at % LS_MIXER_HEAD;
-    }
-    return at < 2 * LS_MIXER_HEAD + BLOCK_ROWS
-               ? (2 * args.key_heads + head) * LS_MIXER_HEAD + first_row + at - 2 * LS_MIXER_HEAD
-               : ls_mixer_channels(&args) + head * LS_MIXER_GATE_FLOATS;
-}
+    /* A block's operands of one token. */
+    struct staged_token {
+        float4 query[LS_MIXER_HEAD / LS_STATE_RUN], key[LS_MIXER_HEAD / LS_STATE_RUN];
+        alignas(16) float values[BLOCK_ROWS];
+        float4 gates; /* the decay and the rate */
+    };
 
-/* One lane of recurrence.h in each of two rows. */
-struct state_share {
+    const ls_delta_mixer_args &args;
+    const int first_row = blockIdx.x % HEAD_BLOCKS * BLOCK_ROWS;
+    const int head = blockIdx.x / HEAD_BLOCKS % args.heads;
+    const int sequence = blockIdx.x / HEAD_BLOCKS / args.heads;
+    const int64_t start = int64_t{sequence} * args.tokens;
+    const int lane = lane_index() / LANES_APART;                                           /* that of recurrence.h */
+    const int row = (threadIdx.x / WARP * LANES_APART + threadIdx.x % LANES_APART) * ROWS; /* in the block */
+    const int state_offset = (head * LS_MIXER_HEAD + first_row + row) * LS_MIXER_HEAD + lane;
+    const float *state, *operands;
     float s[ROWS][SLOTS];
-    int lane = lane_index() / LANES_APART;
-    int pair = threadIdx.x / WARP * LANES_APART + threadIdx.x % LANES_APART;
 
-    METHOD int offset() const {
-        return pair * ROWS * LS_MIXER_HEAD + lane;
+    METHOD walk(const ls_delta_mixer_args &all, char *scratch)
+        : args(all), state(ls_starting_row(&all.states, all.sequences, sequence, scratch)),
+          operands(reinterpret_cast<const float *>(scratch) + start * ls_mixer_token_floats(&all) + staged_source()) {
+        for (int at = lane * WARP; state && at < ROWS * LS_MIXER_HEAD; at += LS_STATE_LANES * WARP) {
+            prefetch_l2(state + state_offset + at);
+        }
     }
 
-    /* Both take the block's first row. */
-    METHOD void load(bool wanted, const float *from) {
+    /* Where in a token's operands the 16 bytes lie that this thread stages. */
+    METHOD int staged_source() const {
+        const int at = threadIdx.x * LS_STATE_RUN;
+        if (at < 2 * LS_MIXER_HEAD) {
+            return (at / LS_MIXER_HEAD * args.key_heads + head % args.key_heads) * LS_MIXER_HEAD + at % LS_MIXER_HEAD;
+        }
+        return at < 2 * LS_MIXER_HEAD + BLOCK_ROWS
+                   ? (2 * args.key_heads + head) * LS_MIXER_HEAD + first_row + at - 2 * LS_MIXER_HEAD
+                   : ls_mixer_channels(&args) + head * LS_MIXER_GATE_FLOATS;
+    }
+
+    /* Starts to stage a chunk from the token `first`, as far as it is before `end`. */
+    METHOD void fetch(int first, int end, staged_token *stage) const {
+        const float *source = operands + int64_t{first} * ls_mixer_token_floats(&args);
+#pragma unroll
+        for (int token = 0; token < CHUNK; token++, source += ls_mixer_token_floats(&args)) {
+            if (first + token < end && threadIdx.x < sizeof(staged_token) / sizeof(float4)) {
+                cp_async(shared_address(stage + token) + threadIdx.x * sizeof(float4), source);
+            }
+        }
+    }
+
+    METHOD void load(const kernel_context &ctx, bool real) {
 #pragma unroll
         for (int i = 0; i < ROWS * SLOTS; i++) {
-            s[i / SLOTS][i % SLOTS] = load_if(wanted, from + offset() + i * LS_STATE_LANES, ls_nan());
+            s[i / SLOTS][i % SLOTS] = load_if(real && state, state + state_offset + i * LS_STATE_LANES, ls_nan());
+        }
+        if (real && !state) {
+            ctx.trace->bad_index = ctx.tag;
         }
     }
 
-    METHOD void store(bool wanted, float *to) const {
+    METHOD void save(bool real, int age) const {
+        float *to = reinterpret_cast<float *>(ls_saved_row(&args.states, sequence, age)) + state_offset;
 #pragma unroll
         for (int i = 0; i < ROWS * SLOTS; i++) { /* a GPU's own NaN is the canonical one */
-            store_if(wanted, to + offset() + i * LS_STATE_LANES, s[i / SLOTS][i % SLOTS]);
+            store_if(real, to + i * LS_STATE_LANES, s[i / SLOTS][i % SLOTS]);
         }
     }
 
-    static METHOD float add_from(int distance, float sum) {
+    /* Each lane gets the total of the row whose number is its own, modulo ROWS. While a lane has several rows, it gives
+     * half of them to its neighbour, which saves shuffles. */
+    METHOD float add_rows(float (&sums)[ROWS]) const {
 #pragma unroll
-        for (; distance < WARP; distance *= 2) {
-            sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+        for (int bit = 1; bit < LS_STATE_LANES; bit *= 2) {
+#pragma unroll
+            for (int i = 0; i < ROWS; i += 2 * bit) {
+                const float upper = sums[bit < ROWS ? i + bit : i];
+                const float given = __shfl_xor_sync(ALL_LANES, lane & bit ? sums[i] : upper, bit * LANES_APART);
+                sums[i] = (lane & bit ? upper : sums[i]) + given;
+            }
         }
-        return sum;
+        return sums[0];
     }
 
-    /* Returns the output of the first row in even lanes, and that of the second in odd ones. */
+    /* Returns an output, as add_rows does. */
     METHOD float step(const staged_token &token) {
-        float key[SLOTS], query[SLOTS];
+        alignas(16) float key[SLOTS], query[SLOTS], values[ROWS];
 #pragma unroll
         for (int run = 0; run < SLOTS / LS_STATE_RUN; run++) {
             reinterpret_cast<float4 *>(key)[run] = token.key[run * LS_STATE_LANES + lane];
             reinterpret_cast<float4 *>(query)[run] = token.query[run * LS_STATE_LANES + lane];
         }
-        const float2 values = token.values[pair];
+        memcpy(values, __builtin_assume_aligned(token.values + row, sizeof values), sizeof values);
         const float2 gates = reinterpret_cast<const float2 &>(token.gates);
         float recalled[ROWS] = {}, sums[ROWS] = {};
 #pragma unroll
@@ -225,135 +259,97 @@ struct state_share {
                 sum += __shfl_xor_sync(ALL_LANES, sum, distance);
             }
         }
-        const float corrections[ROWS] = {(values.x - recalled[0]) * gates.y, (values.y - recalled[1]) * gates.y};
 #pragma unroll
         for (int i = 0; i < ROWS * SLOTS; i++) {
             float &element = s[i % ROWS][i / ROWS];
-            element = fmaf(key[i / ROWS], corrections[i % ROWS], element);
+            element = fmaf(key[i / ROWS], (values[i % ROWS] - recalled[i % ROWS]) * gates.y, element);
             sums[i % ROWS] = fmaf(element, query[i / ROWS], sums[i % ROWS]);
         }
-        const float given = __shfl_xor_sync(ALL_LANES, lane % 2 ? sums[0] : sums[1], LANES_APART);
-        return add_from(2 * LANES_APART, (lane % 2 ? sums[1] : sums[0]) + given);
+        return add_rows(sums) * args.scale;
     }
 };
 
-/* What both forms of the walk know of their block. */
-struct walk_place {
-    int first_row, head, sequence;
-    int64_t start, state_offset;
-    const float *state, *source;
-
-    METHOD walk_place(const ls_delta_mixer_args &args, char *scratch)
-        : first_row(blockIdx.x % HEAD_BLOCKS * BLOCK_ROWS), head(blockIdx.x / HEAD_BLOCKS % args.heads),
-          sequence(blockIdx.x / HEAD_BLOCKS / args.heads), start(int64_t{sequence} * args.tokens),
-          state_offset((int64_t{head} * LS_MIXER_HEAD + first_row) * LS_MIXER_HEAD),
-          state(ls_starting_row(&args.states, args.sequences, sequence, scratch)),
-          source(reinterpret_cast<const float *>(scratch) + start * ls_mixer_token_floats(&args) +
-                 staged_source(args, head, first_row)) {
-        if (state) {
-            prefetch_l2(state + state_offset + threadIdx.x * (BLOCK_ROWS * LS_MIXER_HEAD / THREADS));
-        }
-    }
-
-    /* Starts to stage the next `count` tokens. */
-    METHOD void fetch(const ls_delta_mixer_args &args, int count, staged_token *stage) {
-#pragma unroll
-        for (int token = 0; token < CHUNK; token++, source += ls_mixer_token_floats(&args)) {
-            if (token < count && threadIdx.x < sizeof(staged_token) / sizeof(float4)) {
-                cp_async(shared_address(stage + token) + threadIdx.x * sizeof(float4), source);
-            }
-        }
-    }
-
-    METHOD void load(const kernel_context &ctx, bool real, state_share &own) const {
-        own.load(real && state, state + state_offset);
-        if (real && !state) {
-            ctx.trace->bad_index = ctx.tag;
-        }
-    }
-
-    METHOD float *snapshot(const ls_delta_mixer_args &args, int age) const {
-        return reinterpret_cast<float *>(ls_saved_row(&args.states, sequence, age)) + state_offset;
-    }
-};
-
+template <int ROWS, int UNROLLED>
 static __global__ void __launch_bounds__(THREADS, 2)
     walk_kernel(kernel_context ctx, const __grid_constant__ ls_delta_mixer_args args) {
-    __shared__ staged_token stages[2][CHUNK];
-    walk_place place(args, ctx.scratch);
-    state_share own;
+    __shared__ typename walk<ROWS>::staged_token stages[2][CHUNK];
+    walk<ROWS> own(args, ctx.scratch);
     const int pitch = args.heads * LS_MIXER_HEAD;
-    float *output =
-        args.dst + place.start * pitch + place.head * LS_MIXER_HEAD + place.first_row + own.pair * ROWS + own.lane;
+    float *output = args.dst + own.start * pitch + own.head * LS_MIXER_HEAD + own.first_row + own.row + own.lane;
     pdl_wait(ctx);
-    place.fetch(args, args.tokens, stages[0]);
-    place.load(ctx, true, own);
+    own.fetch(0, args.tokens, stages[0]);
+    own.load(ctx, true);
 #pragma unroll 1
     for (int left = args.tokens, stage = 0; left > 0; left -= CHUNK, stage ^= 1) {
         cp_async_wait_all();
         __syncthreads();
-        place.fetch(args, left - CHUNK, stages[stage ^ 1]);
+        own.fetch(args.tokens - left + CHUNK, args.tokens, stages[stage ^ 1]);
         if (left - CHUNK >= args.states.snapshots) { /* with no branch, a token's sums overlap the next one's loads */
-#pragma unroll
+#pragma unroll UNROLLED
             for (int token = 0; token < CHUNK; token++, output += pitch) {
-                store_if(own.lane < ROWS, output, own.step(stages[stage][token]) * args.scale);
+                store_if(own.lane < ROWS, output, own.step(stages[stage][token]));
             }
             continue;
         }
         pdl_trigger();
 #pragma unroll 1
         for (int token = 0; token < min(left, CHUNK); token++, output += pitch) {
-            store_if(own.lane < ROWS, output, own.step(stages[stage][token]) * args.scale);
+            store_if(own.lane < ROWS, output, own.step(stages[stage][token]));
             if (left - 1 - token < args.states.snapshots) {
-                own.store(true, place.snapshot(args, left - 1 - token));
+                own.save(true, left - 1 - token);
             }
         }
     }
 }
+
+constexpr int CLUSTER_ROWS = 2;
+using cluster_walk = walk<CLUSTER_ROWS>;
 
 /* The walk of one chunk. The outputs go to the shared memory of the cluster's first block, which finishes them. The
  * pass that warms the icache also shows that this block has started. */
 static __global__ void __launch_bounds__(THREADS)
     cluster_walk_kernel(kernel_context ctx, const __grid_constant__ ls_delta_mixer_args args) {
 #if __CUDA_ARCH__ >= 900
-    __shared__ staged_token stage[CHUNK];
+    __shared__ cluster_walk::staged_token stage[CHUNK];
     __shared__ alignas(16) float outputs[CHUNK][LS_MIXER_HEAD];
     pdl_trigger();
-    const walk_place first_place(args, ctx.scratch);
-    state_share own;
-    float *output = static_cast<float *>(__cluster_map_shared_rank(outputs, 0)) + first_place.first_row +
-                    own.pair * ROWS + own.lane;
+    cluster_walk own(args, ctx.scratch);
+    float *output = static_cast<float *>(__cluster_map_shared_rank(outputs, 0)) + own.first_row + own.row + own.lane;
     const int finished = threadIdx.x / LS_MIXER_SHARES;
     prefetch_l2(args.gain + threadIdx.x);
     warm_icache_and_run(ctx, true, [&](bool real) {
-        walk_place place = first_place;
-        place.fetch(args, real ? args.tokens : 0, stage);
-        place.load(ctx, real, own);
-        const gated_norm norm(args, (place.start + finished) * args.heads + place.head,
-                              real && place.first_row == 0 && finished < args.tokens);
+        own.fetch(0, real ? args.tokens : 0, stage);
+        own.load(ctx, real);
+        const gated_norm norm(args, (own.start + finished) * args.heads + own.head,
+                              real && own.first_row == 0 && finished < args.tokens);
         cp_async_wait_all();
         __syncthreads();
 #pragma unroll 1
         for (int token = 0, age = real ? args.tokens - 1 : 0; age >= 0; token++, age--) {
-            const float sum = own.step(stage[token]) * args.scale;
-            if (real && own.lane < ROWS) {
+            const float sum = own.step(stage[token]);
+            if (real && own.lane < CLUSTER_ROWS) {
                 output[token * LS_MIXER_HEAD] = sum;
             }
             if (age == 0) { /* the barrier need not wait for the last state's stores */
                 __cluster_barrier_arrive();
             }
             if (age < args.states.snapshots) {
-                own.store(real, place.snapshot(args, age));
+                own.save(real, age);
             }
         }
         __cluster_barrier_wait();
-        if (place.first_row == 0) {
+        if (own.first_row == 0) {
             float run[LS_NORM_RUN];
             memcpy(run, &outputs[finished][threadIdx.x % LS_MIXER_SHARES * LS_NORM_RUN], sizeof run);
             norm.store(args.eps, run);
         }
     });
 #endif
+}
+
+template <int ROWS, int UNROLLED> static int launch_walk(const ls_delta_mixer_args &args, const ls_launch_config *how) {
+    return launch<walk_kernel<ROWS, UNROLLED>>(
+        how, {int64_t{args.sequences} * args.heads * walk<ROWS>::HEAD_BLOCKS, THREADS}, args);
 }
 
 int ls_cuda_delta_mixer(const ls_delta_mixer_args *args, const ls_launch_config *how) {
@@ -373,9 +369,12 @@ int ls_cuda_delta_mixer(const ls_delta_mixer_args *args, const ls_launch_config 
     const int64_t heads = sequences * args->heads;
     /* Every card with PDL has clusters. In more than a wave, each block would pay for warming the icache. */
     if (how->pdl && chunks == 1 && heads <= how->sm_count) {
-        return launch<cluster_walk_kernel>(&next, {heads * HEAD_BLOCKS, THREADS, 0, HEAD_BLOCKS}, *args);
+        return launch<cluster_walk_kernel>(
+            &next, {heads * cluster_walk::HEAD_BLOCKS, THREADS, 0, cluster_walk::HEAD_BLOCKS}, *args);
     }
-    if (const int code = launch<walk_kernel>(&next, {heads * HEAD_BLOCKS, THREADS}, *args)) {
+    if (const int code = getenv("LSX_R48")   ? launch_walk<4, 8>(*args, &next)
+                         : getenv("LSX_R44") ? launch_walk<4, 4>(*args, &next)
+                                             : launch_walk<2, 8>(*args, &next)) {
         return code;
     }
     return launch<finish_kernel>(&next, {ls_ceil_div(heads * args->tokens, CHUNK), THREADS}, *args,

@@ -44,7 +44,7 @@ static tensor *operand(const struct layer *l, int64_t length) {
         return ggml_mul_mat(l->p->ctx, random_weights(l->p, GGML_TYPE_Q8_0, WIDTH, length), l->activations);
     }
     tensor *leaf = problem_input(l->p, GGML_TYPE_F32, length, columns + 1, 1, 1);
-    fill(l->p, leaf, l->c->twist == EDGES && length > HEAD * l->c->heads ? shape_varied_rows : NULL, NULL);
+    fill(l->p, leaf, l->c->twist == EDGES && length > (int64_t)HEAD * l->c->heads ? shape_varied_rows : NULL, NULL);
     if (l->c->twist == EDGES) {
         float *last = (float *)host_data(l->p, leaf) + length * columns - 1;
         last[0] = NAN;
