@@ -2,8 +2,6 @@
 #include "compat/tiles/tiles.h"
 #include "kernels/cpu/matmul/scratch.h"
 
-#include <stdlib.h>
-
 enum { SCRATCH_ALIGNMENT = 256, WIDEST = 128, MOST_SPLIT_SLICES = 3, FEWEST_SPLIT_BLOCKS = 2 };
 
 #define ROW(table, kernel, rows, tokens, stages) {kernel, rows, tokens, stages},
@@ -86,7 +84,7 @@ static struct ls_tile tuned_tile_for(const struct ls_target *target, const struc
     while (width < LS_MATMUL_WIDTHS - 1 && tokens_of_a_tile(args) > 8 << width) {
         width++;
     }
-    const int choice = getenv("LSX_TILE") ? atoi(getenv("LSX_TILE")) : target->tuned[args->parts[0].type][width];
+    const int choice = target->tuned[args->parts[0].type][width];
     const struct ls_tile tile =
         candidates[target->table][choice && choice <= LS_MOST_CANDIDATES ? choice - 1 : LS_MOST_CANDIDATES];
     return serves(target, args, tile) ? tile : (struct ls_tile){0};
