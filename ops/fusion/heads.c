@@ -258,9 +258,6 @@ static int take_next(const struct ls_window *window, struct jobs *jobs, int at) 
 
 /* A head is read whole before it is written, so a job may work in place, in whatever shape. */
 static bool overwrites_itself(const struct footprint *job) {
-    if (job->joined) {
-        return ls_overlap(job->writes, job->reads);
-    }
     return ls_overlap_partly(job->writes, job->reads) &&
            !(job->writes->data == job->reads->data && ls_is_dense_f32(job->writes) && ls_is_dense_f32(job->reads));
 }
