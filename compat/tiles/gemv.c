@@ -1,17 +1,10 @@
 /* Plans the GEMV: its blocks, its pipeline, and whether it converts the activations itself. */
 #include "compat/tiles/tiles.h"
 
-#include <stdlib.h>
-
-enum { MOST_FLYING_KIB = 256 };
+enum { USUAL_BLOCKS = 2, MOST_FLYING_KIB = 256 };
 
 #define ROW(table, ...) [LS_TABLE_##table] = {__VA_ARGS__},
 static const struct row { int converted, flying, ahead, pace; } rows[] = {LS_GEMV_TABLES(ROW)};
-
-static int lsx(const char *name, int usual) {
-    const char *text = getenv(name);
-    return text ? atoi(text) : usual;
-}
 
 /* A tuned figure comes from a user's file, and may be anything. */
 static int tuned_or(int tuned, int most, int usual) {
@@ -70,14 +63,11 @@ static struct ls_gemv_demand demand_of(const struct ls_target *target, const str
         demand.k_block_bytes = (int)ls_max(demand.k_block_bytes, ls_k_block_bytes(args->parts[part].type));
         demand.slack = (int)ls_max(demand.slack, ls_gemv_slack(args->parts[part].type));
     }
-    /* Short rows have few consumers and ternary ones few bytes, so an SM takes all the blocks that it can. */
-    const int group = ls_type_group_of(args->parts[0].type);
-    const int registers = ls_gemv_registers(group, demand.tokens, ls_table_loader(target->table) == LS_TMA);
+    const int registers = ls_gemv_registers(demand.tokens, ls_table_loader(target->table) == LS_TMA);
     const int fitting = ls_gemv_fitting_blocks(registers, (int)ls_min(demand.k_blocks, LS_SLICE_BLOCKS));
-    const bool is_ternary = group == ls_type_group_of(LS_PQ2_0);
-    const int wanted = demand.k_blocks <= LS_SLICE_BLOCKS / 2
-                           ? fitting
-                           : tuned_or(target->gemv.blocks, fitting, lsx("LSX_BLOCKS", is_ternary ? fitting : 2));
+    /* Short rows have few consumers in a block, so an SM takes all the blocks that it can. */
+    const int wanted =
+        demand.k_blocks <= LS_SLICE_BLOCKS / 2 ? fitting : tuned_or(target->gemv.blocks, fitting, USUAL_BLOCKS);
     demand.shares = (int)ls_min(wanted, fitting);
     return demand;
 }
@@ -94,14 +84,14 @@ void ls_tile_gemv(const struct ls_target *target, struct ls_matmul_args *args) {
     plan->blocks = (int)ls_min(tiles, (int64_t)resident * target->sm_count);
     const int loaders = ls_table_loader(target->table) + 1;
     plan->loader = tuned_or(tuned->loader, loaders, loaders) - 1;
-    const int flying = tuned_or(tuned->flying_kib, MOST_FLYING_KIB, lsx("LSX_FLYING", row->flying)) << 10;
+    const int flying = tuned_or(tuned->flying_kib, MOST_FLYING_KIB, row->flying) << 10;
     const int stage_bytes = args->tile.rows * plan->memory.consumers * demand.k_block_bytes;
     plan->stages_in_flight = args->dispatch == LS_DENSE
                                  ? (int)ls_ceil_div(flying, ls_max((int64_t)resident * stage_bytes, 1))
                                  : plan->memory.stages;
-    plan->ahead_runs = (lsx("LSX_AHEAD", row->ahead) << 10) / (resident * LS_GEMV_AHEAD_RUN);
-    plan->run_cycles = row->pace ? resident * LS_GEMV_AHEAD_RUN / lsx("LSX_PACE", row->pace) : 0;
+    plan->ahead_runs = (row->ahead << 10) / (resident * LS_GEMV_AHEAD_RUN);
+    plan->run_cycles = row->pace ? resident * LS_GEMV_AHEAD_RUN / row->pace : 0;
     plan->folds = !ls_has_float_weights(args);
-    plan->converts = demand.is_lone && can_convert(args) &&
-                     demand.k_blocks <= tuned_or(tuned->converted, INT32_MAX, lsx("LSX_LONGEST", row->converted));
+    plan->converts =
+        demand.is_lone && can_convert(args) && demand.k_blocks <= tuned_or(tuned->converted, INT32_MAX, row->converted);
 }

@@ -18,8 +18,8 @@
     X(sm_80,  128, 36,   0,  0)    \
     X(sm_86,  128, 36,   0,  0)    \
     X(sm_89,  128, 36,   0,  0)    \
-    X(sm_90,    8, 36, 248, 13)    \
-    X(sm_100,   8, 72, 248, 24)    \
+    X(sm_90,   16, 36, 248, 13)    \
+    X(sm_100,  16, 72, 248, 24)    \
     X(sm_120,   8, 36, 248,  5)    \
     X(sm_121,   8, 36, 124,  2)
 /* clang-format on */
@@ -46,10 +46,10 @@ LS_CONSTANT_FN int ls_gemv_static_shared(int tokens) {
     return (tokens == 1 ? 3 : 9) << 10;
 }
 
-/* Of a thread. An SM holds one of the largest blocks with 128, two with 96, two and a small kernel with 72, and three
- * with 64. Plain loads need 96. */
-LS_CONSTANT_FN int ls_gemv_registers(int type_group, int tokens, bool has_tma) {
-    return tokens > 8 ? 128 : tokens > 1 || !has_tma ? 96 : type_group == ls_type_group_of(LS_Q4_K) ? 72 : 64;
+/* Of a thread. An SM holds one of the largest blocks with 128, two with 96, and two and a small kernel with 72. Plain
+ * loads need 96. */
+LS_CONSTANT_FN int ls_gemv_registers(int tokens, bool has_tma) {
+    return tokens > 8 ? 128 : tokens > 1 || !has_tma ? 96 : 72;
 }
 
 /* The blocks that an SM has registers for. A block has its consumer warps and two more. */

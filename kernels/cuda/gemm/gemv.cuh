@@ -2,7 +2,7 @@
  * Split   a block takes warp tiles of 16 weight rows, in runs that share their activations. A stage of its pipeline
  *         holds up to 8 K blocks of each row. A pass takes the same K blocks of every tile of a run, so a consumer
  *         keeps its activations in registers, and only the weights move.
- * Bound   by memory, or by dequantizing when a weight has fewer than 4 bits.
+ * Bound   by memory, or by the instructions of each stage when a weight has fewer than 4 bits.
  *
  *   producer warp        one stage, 16 rows by 8 K blocks        consumer warps, one for each K block
  *                       +---------+---------+-----+---------+
@@ -21,7 +21,7 @@
 
 /* The instances for one token are those of gemv_bytes.cuh. */
 template <int TYPE_GROUP, int TOKENS>
-static __global__ void __maxnreg__(ls_gemv_registers(TYPE_GROUP, TOKENS, HAS_TMA))
+static __global__ void __maxnreg__(ls_gemv_registers(TOKENS, HAS_TMA))
     gemv_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args,
                 const __grid_constant__ gemv_layout layout) {
     __shared__ gemv_shared<TOKENS> shared;
