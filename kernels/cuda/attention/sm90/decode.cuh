@@ -93,7 +93,7 @@ static __global__ void __launch_bounds__(THREADS, LS_SM90_DECODE_BLOCKS(ROWS, VA
     shared.keys.init(WARPGROUP, WARPGROUP);
     shared.limbs.init(WARPGROUP, 1);
     shared.tops.init(WARPGROUP, 1);
-    shared.scanned.init(PRODUCERS, 1);
+    shared.scanned.init(PRODUCERS / WARP, 1);
     __syncthreads();
     if (warp_index() >= CONSUMERS / WARP) {
         setmaxnreg_dec<PRODUCER_REGISTERS>();

@@ -73,11 +73,19 @@ template <int ROWS, int KEYS, int BLOCKS, int REGISTERS> struct decode_producer 
         if (lane_index() == 0) {
             findings[thread() / WARP] = of_warp;
         }
-        /* The two warpgroups may come here from different copies of the code, which bar.sync does not suit. */
-        mbarrier_arrive_if(true, shared_address(shared.scanned.full));
+        /* The two warpgroups may come here from different copies of the code, which bar.sync does not suit. Arrivals
+         * take turns, so only one lane of each warp arrives, and only that lane reads. */
+        mbarrier_arrive_if(lane_index() == 0, shared_address(shared.scanned.full));
         mbarrier_wait(shared_address(shared.scanned.full), scanned / SCAN_TURNS % 2);
-        visible = __reduce_or_sync(ALL_LANES, findings[lane_index() % (PRODUCERS / WARP)].x);
-        uneven = __reduce_or_sync(ALL_LANES, findings[lane_index() % (PRODUCERS / WARP)].y);
+        uint2 of_all = {};
+        if (lane_index() == 0) {
+#pragma unroll
+            for (const uint2 &found : findings) {
+                of_all = {of_all.x | found.x, of_all.y | found.y};
+            }
+        }
+        visible = __reduce_or_sync(ALL_LANES, of_all.x);
+        uneven = __reduce_or_sync(ALL_LANES, of_all.y);
         scanned += SCAN_TURNS;
     }
 
