@@ -172,7 +172,7 @@ class Bench(unittest.TestCase):
 
     def test_a_mistake_is_named(self):
         for flags, cause in (
-            (["--peer", "cpu", "8b-q4_k_m/encode"], "no row '8b-q4_k_m/encode'"),
+            (["--peer", "cpu", "8b-q4_k_m/encode"], "encode is the work of these generated encoders"),
             (["--peer", "cpu", "8b-q4_k_m/cpu-moe"], "8b-q4_k_m has no experts"),
             (["--peer", "cpu", "--arms", "cpu,ours"], "no arm 'ours'"),
             (["--peer", "cpu", "--arm", "b,LOCKSTEP_GRAPHS"], "--arm takes NAME"),
