@@ -229,7 +229,7 @@ static int launch_all(struct ls_executor *executor, const struct ls_kept_plan *k
     for (int i = 0; i < kept->plan.count && !code; i++) {
         *tag = how.tag = tag_of(kept, i);
         how.opens_graph = i == 0;
-        how.is_silent = is_captured && i > 0 && !getenv("LSX_TAGS");
+        how.is_silent = is_captured && i > 0;
         const struct ls_launch *launch = &kept->plan.launches[i];
         code = ls_knobs()->guard ? ls_launch_guarded(device, &executor->scratch, launch, how)
                                  : device->driver->launch(device, launch->kernel, &launch->args, &how);

@@ -1,15 +1,12 @@
 /* Fuses an RMS norm and its gain with the product by a router's matrix, for a few tokens. */
 #include "ops/fusion/fusion.h"
 
-#include <stdlib.h>
-
 static bool is_aligned(const struct gg_tensor *tensor) {
     return ls_is_dense_f32(tensor) && (uintptr_t)tensor->data % LS_VEC16 == 0;
 }
 
 int ls_fuse_router(const struct ls_window *window, struct ls_launch *launch) {
-    if (window->count < 3 || launch->kernel != LS_KERNEL_norm || window->launches[2].kernel != LS_KERNEL_dot_f32 ||
-        getenv("LSX_NO_ROUTER")) {
+    if (window->count < 3 || launch->kernel != LS_KERNEL_norm || window->launches[2].kernel != LS_KERNEL_dot_f32) {
         return 0;
     }
     struct ls_router_args *args = &launch->args.router;

@@ -164,6 +164,7 @@ template <int ROWS> struct walk {
     const ls_delta_mixer_args &args;
     const int first_row = blockIdx.x % HEAD_BLOCKS * BLOCK_ROWS;
     const int head = blockIdx.x / HEAD_BLOCKS % args.heads;
+    const int key_head = opaque(head % args.key_heads); /* or it is worked out behind a branch that splits warps */
     const int sequence = blockIdx.x / HEAD_BLOCKS / args.heads;
     const int64_t start = int64_t{sequence} * args.tokens;
     const int lane = lane_index() / LANES_APART;                                           /* that of recurrence.h */
@@ -175,20 +176,19 @@ template <int ROWS> struct walk {
     METHOD walk(const ls_delta_mixer_args &all, char *scratch)
         : args(all), state(ls_starting_row(&all.states, all.sequences, sequence, scratch)),
           operands(reinterpret_cast<const float *>(scratch) + start * ls_mixer_token_floats(&all) + staged_source()) {
-        for (int at = lane * WARP; state && at < ROWS * LS_MIXER_HEAD; at += LS_STATE_LANES * WARP) {
-            prefetch_l2(state + state_offset + at);
+#pragma unroll
+        for (int i = 0; i < ROWS * LS_MIXER_HEAD; i += LS_STATE_LANES * WARP) {
+            prefetch_l2_if(state, state + state_offset + i + lane * WARP);
         }
     }
 
     /* Where in a token's operands the 16 bytes lie that this thread stages. */
     METHOD int staged_source() const {
         const int at = threadIdx.x * LS_STATE_RUN;
-        if (at < 2 * LS_MIXER_HEAD) {
-            return (at / LS_MIXER_HEAD * args.key_heads + head % args.key_heads) * LS_MIXER_HEAD + at % LS_MIXER_HEAD;
-        }
-        return at < 2 * LS_MIXER_HEAD + BLOCK_ROWS
-                   ? (2 * args.key_heads + head) * LS_MIXER_HEAD + first_row + at - 2 * LS_MIXER_HEAD
-                   : ls_mixer_channels(&args) + head * LS_MIXER_GATE_FLOATS;
+        const int keys = (at / LS_MIXER_HEAD * args.key_heads + key_head) * LS_MIXER_HEAD + at % LS_MIXER_HEAD;
+        const int values = (2 * args.key_heads + head) * LS_MIXER_HEAD + first_row + at - 2 * LS_MIXER_HEAD;
+        const int gates = ls_mixer_channels(&args) + head * LS_MIXER_GATE_FLOATS;
+        return at < 2 * LS_MIXER_HEAD ? keys : at < 2 * LS_MIXER_HEAD + BLOCK_ROWS ? values : gates;
     }
 
     /* Starts to stage a chunk from the token `first`, as far as it is before `end`. */
@@ -196,9 +196,8 @@ template <int ROWS> struct walk {
         const float *source = operands + int64_t{first} * ls_mixer_token_floats(&args);
 #pragma unroll
         for (int token = 0; token < CHUNK; token++, source += ls_mixer_token_floats(&args)) {
-            if (first + token < end && threadIdx.x < sizeof(staged_token) / sizeof(float4)) {
-                cp_async(shared_address(stage + token) + threadIdx.x * sizeof(float4), source);
-            }
+            cp_async_if(first + token < end && threadIdx.x < sizeof(staged_token) / sizeof(float4),
+                        shared_address(stage + token) + threadIdx.x * sizeof(float4), source);
         }
     }
 
@@ -224,12 +223,17 @@ template <int ROWS> struct walk {
      * half of them to its neighbour, which saves shuffles. */
     METHOD float add_rows(float (&sums)[ROWS]) const {
 #pragma unroll
-        for (int bit = 1; bit < LS_STATE_LANES; bit *= 2) {
+        for (int round = 0; 1 << round < LS_STATE_LANES; round++) {
+            const int bit = 1 << round;
 #pragma unroll
-            for (int i = 0; i < ROWS; i += 2 * bit) {
-                const float upper = sums[bit < ROWS ? i + bit : i];
-                const float given = __shfl_xor_sync(ALL_LANES, lane & bit ? sums[i] : upper, bit * LANES_APART);
-                sums[i] = (lane & bit ? upper : sums[i]) + given;
+            for (int i = 0; i < ROWS; i++) {
+                if (i % (2 * bit) == 0) {
+                    const float lower = sums[i];
+                    const float upper = sums[(i + bit) % ROWS];
+                    const bool is_upper = lane & bit;
+                    const float kept = is_upper ? upper : lower;
+                    sums[i] = kept + __shfl_xor_sync(ALL_LANES, is_upper ? lower : upper, bit * LANES_APART);
+                }
             }
         }
         return sums[0];
