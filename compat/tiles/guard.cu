@@ -61,9 +61,8 @@ constexpr bool holds_the_loads(ls_tile tile, const weight_type &of, ls_tile_memo
            memory.headers_at + headers * memory.header_bytes <= memory.total_at &&
            (memory.total_at == memory.codebook_at ||
             memory.codebook_at - memory.total_at == tile.rows * tile.tokens * 4) &&
-           (is_sm90
-                ? memory.smem_tiles >= LS_FEWEST_SMEM_TILES
-                : memory.smem_tiles == 4 || memory.smem_tiles == 2 * ls_step_quarters(ls_warp_tokens(tile.tokens))) &&
+           (is_sm90 ? memory.smem_tiles >= LS_FEWEST_SMEM_TILES
+                    : memory.smem_tiles == 2 * ls_step_quarters(ls_warp_tokens(tile.tokens))) &&
            is_sm90 * LS_SMEM_TILE_ALIGNMENT + memory.codebook_at + ls_codebook_bytes(of.weights.codebook) <=
                memory.bytes;
 }

@@ -38,17 +38,15 @@ LS_CONSTANT_FN struct ls_tile_memory ls_sm90_memory(struct ls_tile tile, int sha
     return memory;
 }
 
-/* The mma.sync GEMM has two steps of activations and one stage. Further room goes to a whole K block of activations, and
- * then to a second stage if the row allows it. */
+/* The mma.sync GEMM has two steps of activations, and a second stage if the row allows it and it fits. */
 LS_CONSTANT_FN struct ls_tile_memory ls_mma_memory(struct ls_tile tile, int shared, struct ls_tile_weights weights) {
-    const int smem_tile = tile.tokens * LS_SMEM_TILE_ROW;
+    const int smem_tiles = 2 * ls_step_quarters(ls_warp_tokens(tile.tokens));
+    const int stages_at = smem_tiles * tile.tokens * LS_SMEM_TILE_ROW;
     const int header = ls_header_bytes(tile, weights);
     const int stage = tile.rows * weights.pitch;
     const int codebook = ls_codebook_bytes(weights.codebook);
-    const int room = shared - LS_STATIC_SHARED - LS_MMA_HEADERS * header - codebook;
-    const int smem_tiles = 4 * smem_tile + stage <= room ? 4 : 2 * ls_step_quarters(ls_warp_tokens(tile.tokens));
-    const int stages_at = smem_tiles * smem_tile;
-    const int stages = tile.most_stages > 1 && stages_at + 2 * stage <= room ? 2 : 1;
+    const int room = shared - LS_STATIC_SHARED - stages_at - LS_MMA_HEADERS * header - codebook;
+    const int stages = tile.most_stages > 1 && 2 * stage <= room ? 2 : 1;
     const int headers_at = stages_at + stages * stage;
     const int end = headers_at + LS_MMA_HEADERS * header;
     const struct ls_tile_memory memory = {smem_tiles, stages, stage, headers_at, header, end, end, end + codebook};

@@ -111,8 +111,7 @@ template <typename Products, int TOKENS> struct mma_warp {
     }
 
     METHOD warp_tile rows_of(const tile_job &work, int tile) const {
-        return warp_tile(loader.args, loader.layout.jobs.tiles, work.row_tile, loader.args.tile.rows,
-                         first_tile + tile);
+        return warp_tile(loader.args, loader.layout.jobs.tiles, work.row_tile, loader.args.tile.rows, first_tile + tile);
     }
 
     METHOD ls_expert_tile tokens(const ls_expert_tile &all) const {
@@ -189,8 +188,7 @@ template <typename Products, int TOKENS> struct mma_warp {
         }
     }
 
-    template <typename Product>
-    METHOD void add_k_block(const Product &product, const typename Product::sum (&acc)[TILES][ACC]) {
+    template <typename Product> METHOD void add_k_block(const Product &product, const typename Product::sum (&acc)[TILES][ACC]) {
         k_block_units<ls_has_minimums(Product::TYPE)> units[TILES];
 #pragma unroll
         for (int tile = 0; tile < TILES; tile++) {
@@ -332,9 +330,10 @@ static __global__ void __launch_bounds__(ls_most_mma_warps(TOKENS, ls_is_wide_gr
     __shared__ tma_state state;
     pdl_trigger();
     if (HAS_TMA && layout.uses_tma) {
-        for (int i = 0; i < 2 && threadIdx.x == 0; i++) {
-            mbarrier_init(shared_address(state.steps + i), 1);
-            mbarrier_init(shared_address(state.stages + i), 1);
+        if (threadIdx.x == 0) {
+            mbarrier_init(shared_address(&state.activations), 1);
+            mbarrier_init(shared_address(state.stages), 1);
+            mbarrier_init(shared_address(state.stages + 1), 1);
         }
         fence_barrier_init();
         __syncthreads();
@@ -374,6 +373,7 @@ template <typename Products> static int launch_products(const ls_matmul_args &ar
     layout.slots = ls_slot_pitch(&args);
     layout.headers_at = layout.quarter_bytes * QUARTERS * layout.jobs.k_blocks;
     layout.header_step = int64_t{layout.slots} * gemm_loads::header_bytes(1, true);
+    layout.lsx = getenv("LSX_SKIP") ? atoi(getenv("LSX_SKIP")) : 0;
     const weight_tensor_maps tma = layout.uses_tma ? tensor_maps_of(args) : weight_tensor_maps{};
     const grid_shape shape = {layout.jobs.jobs, warps * WARP, args.memory.bytes};
     return warp_tokens == 64 ? launch<gemm_mma_kernel<Products, 64>>(how, shape, args, layout, tma)

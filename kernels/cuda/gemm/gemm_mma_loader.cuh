@@ -1,8 +1,8 @@
 /* The loader of the mma.sync GEMM. Every thread of a block calls each method.
  *
- * A pass over a K block takes two or four steps. A step waits for its own activations, meets the block at a barrier, and
- * then loads those of the next step, or of the one after that where four smem tiles fit. In a K block's last pass, the
- * first step also loads the next header. By the last step the weights are in registers, so that one refills their stage.
+ * A pass over a K block takes two or four steps, and each step has its activations in one of two buffers. A step waits
+ * for its own, meets the block at a barrier, and then loads those of the next. In a K block's last pass, the first step
+ * also loads the next header. By the last step the weights are in registers, so that one refills their stage.
  *
  * TMA and the rare cases are issued behind a branch, in begin_step. The usual copies by cp.async are predicated, in
  * continue_step, so that they can lie between the MMAs. */
@@ -37,11 +37,13 @@ struct mma_layout {
     int turn_bytes;  /* of an smem tile, that the block loads in one turn */
     bool uses_tma;
     bool branches; /* a step needs TMA, or more than one turn */
+    int lsx;
 };
 
+/* For TMA. A pass has an even number of steps, so the phase of the first barrier follows from the step's number. */
 struct tma_state {
-    uint64_t steps[2], stages[2]; /* barriers */
-    int part, first_row, expert;  /* of the tile, for the thread that issues the copies */
+    uint64_t activations, stages[2]; /* barriers */
+    int part, first_row, expert;     /* of the tile, for the thread that issues the copies */
 };
 
 /* What follows from these is computed where it is used. Else the compiler would compute every address of the main loop
@@ -104,22 +106,13 @@ template <int WARP_TOKENS> struct tile_loader {
         return (thread / WARP * RUN * WARP + thread % WARP) * VEC16;
     }
 
-    METHOD int smem_tiles() const {
-        return STEPS == 2 ? QUARTERS : args.memory.smem_tiles;
-    }
-
-    /* By how many steps the loads of activations lead. */
-    METHOD int lead() const {
-        return smem_tiles() / (2 * STEP);
-    }
-
     /* These three are offsets in shared memory. */
     METHOD int smem_tile(int quarter) const {
-        return (quarter & (smem_tiles() - 1)) * gemm_loads::smem_tile_bytes(args.tile.tokens);
+        return quarter % (2 * STEP) * gemm_loads::smem_tile_bytes(args.tile.tokens);
     }
 
     METHOD int stage(int k_block) const {
-        return smem_tiles() * gemm_loads::smem_tile_bytes(args.tile.tokens) +
+        return 2 * STEP * gemm_loads::smem_tile_bytes(args.tile.tokens) +
                (k_block & (args.memory.stages - 1)) * args.memory.stage_bytes;
     }
 
@@ -134,11 +127,6 @@ template <int WARP_TOKENS> struct tile_loader {
 
     METHOD int lane_row(int half) const {
         return (rows_before(half) + lane_index() / ROW_LANES) * layout.formats[part].pitch;
-    }
-
-    /* Each of these barriers has two phases in a pass. */
-    METHOD uint32_t step_barrier(int step) const {
-        return shared_address(state.steps + (step & (STEPS / 2 - 1)));
     }
 
     METHOD uint32_t stage_barrier(int k_block) const {
@@ -252,15 +240,15 @@ template <int WARP_TOKENS> struct tile_loader {
             if (layout.uses_tma) {
                 if (threadIdx.x == 0) {
                     const int header_bytes = gemm_loads::header_bytes(args.tile.tokens, format.has_minimums);
-                    mbarrier_expect_tx(step_barrier(step), STEP * bytes + wanted * header_bytes);
+                    mbarrier_expect_tx(shared_address(&state.activations), STEP * bytes + wanted * header_bytes);
 #pragma unroll
                     for (int i = 0; i < STEP; i++) {
                         tma_load(memory + smem_tile(step * STEP + i), operands + i * layout.quarter_bytes, bytes,
-                                 step_barrier(step));
+                                 shared_address(&state.activations));
                     }
                     if (wanted) {
                         for_header(format, k_block, [&](uint32_t to, const char *from, int size) INLINED {
-                            tma_load(to, from, size, step_barrier(step));
+                            tma_load(to, from, size, shared_address(&state.activations));
                         });
                     }
                 }
@@ -300,72 +288,51 @@ template <int WARP_TOKENS> struct tile_loader {
         const weight_format format = layout.formats[part];
         next_pass = first_pass(format, header_in_scratch(work.k_block) + work.expert_tile.first * sizeof(float));
         operands += limbs_at(next_pass);
+        load_behind_branch(format, 0, true, work.k_block);
         load_header(true, format, work.k_block);
-#pragma unroll 1
-        for (int step = 0; step < lead(); step++) {
-            if (step > 0) {
-                cp_async_commit(); /* in place of a stage's */
-            }
-            load_behind_branch(format, step, step == 0, work.k_block);
-            load_first_turn(true, step);
-            cp_async_commit();
-        }
-        if constexpr (STEPS == 2) {
-            cp_async_commit();
-        }
+        load_first_turn(true, 0);
+        cp_async_commit();
+        cp_async_commit();
     }
 
     /* The next header must have landed. After the job's last K block it is stale, and the result is not used. */
     METHOD void choose_next_pass(weight_format format) {
         const int first = first_pass(format, shared_pointer<const char>(memory + header(work.k_block + 1)));
         next_pass = pass == HIGH_LIMBS ? first : pass - 1;
-    }
-
-    /* From the end of this pass's activations to the start of the next one's. */
-    METHOD int64_t gap_to_next_pass() const {
-        return limbs_at(next_pass) - limbs_at(pass) - (pass == HIGH_LIMBS ? 0 : QUARTERS * layout.quarter_bytes);
+        operands += limbs_at(next_pass) - limbs_at(pass) - (pass == HIGH_LIMBS ? 0 : QUARTERS * layout.quarter_bytes);
     }
 
     METHOD bool is_followed(int step) const {
-        return step + lead() < STEPS || pass != HIGH_LIMBS || moves_on(1);
+        return step + 1 < STEPS || pass != HIGH_LIMBS || moves_on(1);
     }
 
     METHOD bool needs_any_weights(weight_format format) const {
         return (HAS_TMA && tma.exist) || ends_row(format, work.k_block + args.memory.stages);
     }
 
-    /* Each step commits its activations. The last one also commits the weights: after them if it has two quarters, and
-     * else before. Whatever a later step needs may stay in flight. */
-    METHOD void wait_for_copies(int step) const {
-        const bool has_spare_stage = step == 0 && args.memory.stages == 2;
-        if (STEPS == 2) {
-            has_spare_stage ? cp_async_wait<1>() : cp_async_wait<0>();
-        } else {
-            lead() == 1 ? cp_async_wait<0>() : has_spare_stage ? cp_async_wait<2>() : cp_async_wait<1>();
+    /* At the first step, the copies of the last commit may stay in flight. They are the second stage's. */
+    METHOD void begin_step(weight_format format, int step) {
+        const bool is_last = step + 1 == STEPS;
+        pass = step == 0 ? next_pass : pass;
+        if (is_last && step > 1) {
+            choose_next_pass(format);
         }
+        step == 0 && args.memory.stages == 2 ? cp_async_wait<1>() : cp_async_wait<0>();
         if (HAS_TMA && layout.uses_tma) {
-            mbarrier_wait(step_barrier(step), step / (STEPS / 2));
+            mbarrier_wait(shared_address(&state.activations), step % 2);
             if (step == 0 && tma.exist) {
                 mbarrier_wait(stage_barrier(work.k_block), (work.k_block & layout.phase_bit) != 0);
             }
         }
-    }
-
-    METHOD void begin_step(weight_format format, int step) {
-        pass = step == 0 ? next_pass : pass;
-        wait_for_copies(step);
         __syncwarp();
         asm volatile("bar.sync 1, %0;" ::"r"(blockDim.x) : "memory");
-        if (step == STEPS / 2) {
+        if (is_last && step == 1) {
             choose_next_pass(format);
         }
-        if (step >= STEPS / 2) {
-            operands += step + lead() == STEPS ? gap_to_next_pass() : 0;
-        }
         if (__builtin_expect(layout.branches && is_followed(step), 0)) {
-            load_behind_branch(format, (step + lead()) & (STEPS - 1), step == 0 && moves_on(1), work.k_block + 1);
+            load_behind_branch(format, (step + 1) % STEPS, step == 0 && moves_on(1), work.k_block + 1);
         }
-        if (__builtin_expect(step + 1 == STEPS && moves_on(args.memory.stages) && needs_any_weights(format), 0)) {
+        if (__builtin_expect(is_last && moves_on(args.memory.stages) && needs_any_weights(format), 0)) {
             load_any_weights(format, work.k_block + args.memory.stages);
         }
         __syncwarp();
@@ -373,16 +340,16 @@ template <int WARP_TOKENS> struct tile_loader {
 
     /* A step calls it with `piece` 0 and then 1. */
     METHOD void continue_step(weight_format format, int step, int piece) {
-        const bool is_last = step + 1 == STEPS;
-        if (piece == (is_last && STEPS > 2)) {
-            load_first_turn(is_followed(step), (step + lead()) & (STEPS - 1));
+        const int stages = args.memory.stages;
+        if (piece == 0) {
+            load_first_turn(is_followed(step) && !(layout.lsx & 1), (step + 1) % STEPS);
             if (step == 0) {
                 load_header(moves_on(1), format, work.k_block + 1);
             }
             cp_async_commit();
-        } else if (is_last) {
-            const int stages = args.memory.stages;
-            load_inner_weights(moves_on(stages) && !needs_any_weights(format), format, work.k_block + stages);
+        } else if (step + 1 == STEPS) {
+            load_inner_weights(moves_on(stages) && !needs_any_weights(format) && !(layout.lsx & 2), format,
+                               work.k_block + stages);
             cp_async_commit();
             prefetch_weights(moves_on(2), format, work.k_block + 2);
         }
