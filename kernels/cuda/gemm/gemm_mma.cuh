@@ -111,7 +111,8 @@ template <typename Products, int TOKENS> struct mma_warp {
     }
 
     METHOD warp_tile rows_of(const tile_job &work, int tile) const {
-        return warp_tile(loader.args, loader.layout.jobs.tiles, work.row_tile, loader.args.tile.rows, first_tile + tile);
+        return warp_tile(loader.args, loader.layout.jobs.tiles, work.row_tile, loader.args.tile.rows,
+                         first_tile + tile);
     }
 
     METHOD ls_expert_tile tokens(const ls_expert_tile &all) const {
@@ -150,7 +151,7 @@ template <typename Products, int TOKENS> struct mma_warp {
         uint32_t sums[4] = {};
         if constexpr (MINIMUMS) {
             const int lane = fresh_lane();
-            const int width = loader.args.tile.tokens;
+            const int width = loader.width();
             ldmatrix(sums, loader.memory + loader.header(loader.work.k_block) + gemm_loads::header_bytes(width, false) +
                                (lane / 8 % 2 * width + first_token + 2 * first + lane / 16 * 8 + lane % 8) * VEC16);
         }
@@ -188,7 +189,8 @@ template <typename Products, int TOKENS> struct mma_warp {
         }
     }
 
-    template <typename Product> METHOD void add_k_block(const Product &product, const typename Product::sum (&acc)[TILES][ACC]) {
+    template <typename Product>
+    METHOD void add_k_block(const Product &product, const typename Product::sum (&acc)[TILES][ACC]) {
         k_block_units<ls_has_minimums(Product::TYPE)> units[TILES];
 #pragma unroll
         for (int tile = 0; tile < TILES; tile++) {
@@ -373,7 +375,6 @@ template <typename Products> static int launch_products(const ls_matmul_args &ar
     layout.slots = ls_slot_pitch(&args);
     layout.headers_at = layout.quarter_bytes * QUARTERS * layout.jobs.k_blocks;
     layout.header_step = int64_t{layout.slots} * gemm_loads::header_bytes(1, true);
-    layout.lsx = getenv("LSX_SKIP") ? atoi(getenv("LSX_SKIP")) : 0;
     const weight_tensor_maps tma = layout.uses_tma ? tensor_maps_of(args) : weight_tensor_maps{};
     const grid_shape shape = {layout.jobs.jobs, warps * WARP, args.memory.bytes};
     return warp_tokens == 64 ? launch<gemm_mma_kernel<Products, 64>>(how, shape, args, layout, tma)

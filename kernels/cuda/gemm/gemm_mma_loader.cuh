@@ -37,7 +37,6 @@ struct mma_layout {
     int turn_bytes;  /* of an smem tile, that the block loads in one turn */
     bool uses_tma;
     bool branches; /* a step needs TMA, or more than one turn */
-    int lsx;
 };
 
 /* For TMA. A pass has an even number of steps, so the phase of the first barrier follows from the step's number. */
@@ -106,13 +105,18 @@ template <int WARP_TOKENS> struct tile_loader {
         return (thread / WARP * RUN * WARP + thread % WARP) * VEC16;
     }
 
+    /* The tile's tokens. As a constant, it saves the main loop many additions. */
+    METHOD int width() const {
+        return WARP_TOKENS == 64 ? 2 * WARP_TOKENS : args.tile.tokens;
+    }
+
     /* These three are offsets in shared memory. */
     METHOD int smem_tile(int quarter) const {
-        return quarter % (2 * STEP) * gemm_loads::smem_tile_bytes(args.tile.tokens);
+        return quarter % (2 * STEP) * gemm_loads::smem_tile_bytes(width());
     }
 
     METHOD int stage(int k_block) const {
-        return 2 * STEP * gemm_loads::smem_tile_bytes(args.tile.tokens) +
+        return 2 * STEP * gemm_loads::smem_tile_bytes(width()) +
                (k_block & (args.memory.stages - 1)) * args.memory.stage_bytes;
     }
 
@@ -204,8 +208,8 @@ template <int WARP_TOKENS> struct tile_loader {
     /* Calls copy(to, from, bytes) for each array of a header. */
     template <typename Copy> METHOD void for_header(weight_format format, int k_block, Copy copy) const {
         const uint32_t first = opaque(work.expert_tile.first);
-        const int scale_bytes = gemm_loads::header_bytes(args.tile.tokens, false);
-        const int strip_bytes = args.tile.tokens * VEC16;
+        const int scale_bytes = gemm_loads::header_bytes(width(), false);
+        const int strip_bytes = width() * VEC16;
         const char *from = header_in_scratch(k_block);
         copy(memory + header(k_block), from + first * sizeof(float), scale_bytes);
 #pragma unroll
@@ -235,11 +239,11 @@ template <int WARP_TOKENS> struct tile_loader {
 
     /* Loads the activations of a step by TMA, with a header if it is `wanted`. Or loads all their turns but the first. */
     METHOD void load_behind_branch(weight_format format, int step, bool wanted, int k_block) const {
-        const int bytes = gemm_loads::smem_tile_bytes(args.tile.tokens);
+        const int bytes = gemm_loads::smem_tile_bytes(width());
         if constexpr (HAS_TMA) {
             if (layout.uses_tma) {
                 if (threadIdx.x == 0) {
-                    const int header_bytes = gemm_loads::header_bytes(args.tile.tokens, format.has_minimums);
+                    const int header_bytes = gemm_loads::header_bytes(width(), format.has_minimums);
                     mbarrier_expect_tx(shared_address(&state.activations), STEP * bytes + wanted * header_bytes);
 #pragma unroll
                     for (int i = 0; i < STEP; i++) {
@@ -272,7 +276,7 @@ template <int WARP_TOKENS> struct tile_loader {
 
     /* Where any token of the tile is refined, the low limbs come first. */
     METHOD int first_pass(weight_format format, const char *scales) const {
-        const int4 four = reinterpret_cast<const int4 *>(scales)[fresh_lane() & (args.tile.tokens / 4 - 1)];
+        const int4 four = reinterpret_cast<const int4 *>(scales)[fresh_lane() & (width() / 4 - 1)];
         return is_any_refined(four) ? format.first_refined_pass : HIGH_LIMBS;
     }
 
@@ -325,6 +329,7 @@ template <int WARP_TOKENS> struct tile_loader {
             }
         }
         __syncwarp();
+        /* A named barrier, since warps without tokens reach it in a loop of their own. */
         asm volatile("bar.sync 1, %0;" ::"r"(blockDim.x) : "memory");
         if (is_last && step == 1) {
             choose_next_pass(format);
@@ -342,14 +347,13 @@ template <int WARP_TOKENS> struct tile_loader {
     METHOD void continue_step(weight_format format, int step, int piece) {
         const int stages = args.memory.stages;
         if (piece == 0) {
-            load_first_turn(is_followed(step) && !(layout.lsx & 1), (step + 1) % STEPS);
+            load_first_turn(is_followed(step), (step + 1) % STEPS);
             if (step == 0) {
                 load_header(moves_on(1), format, work.k_block + 1);
             }
             cp_async_commit();
         } else if (step + 1 == STEPS) {
-            load_inner_weights(moves_on(stages) && !needs_any_weights(format) && !(layout.lsx & 2), format,
-                               work.k_block + stages);
+            load_inner_weights(moves_on(stages) && !needs_any_weights(format), format, work.k_block + stages);
             cp_async_commit();
             prefetch_weights(moves_on(2), format, work.k_block + 2);
         }
