@@ -7,8 +7,6 @@
  * Bound   by latency for a few tokens. For many, by the walk's four f32 instructions for each element of the state. */
 #include "kernels/cuda/common/rows.cuh"
 
-#include <cstdlib>
-
 constexpr int THREADS = LS_MIXER_HEAD;
 constexpr int CHUNK = THREADS / LS_MIXER_SHARES; /* tokens */
 constexpr int SLOTS = LS_MIXER_HEAD / LS_STATE_LANES;
@@ -273,11 +271,13 @@ template <int ROWS> struct walk {
     }
 };
 
-template <int ROWS, int UNROLLED>
+constexpr int LONG_ROWS = 2; /* with 4, an SM has too few warps to hide the shuffles */
+using long_walk = walk<LONG_ROWS>;
+
 static __global__ void __launch_bounds__(THREADS, 2)
     walk_kernel(kernel_context ctx, const __grid_constant__ ls_delta_mixer_args args) {
-    __shared__ typename walk<ROWS>::staged_token stages[2][CHUNK];
-    walk<ROWS> own(args, ctx.scratch);
+    __shared__ long_walk::staged_token stages[2][CHUNK];
+    long_walk own(args, ctx.scratch);
     const int pitch = args.heads * LS_MIXER_HEAD;
     float *output = args.dst + own.start * pitch + own.head * LS_MIXER_HEAD + own.first_row + own.row + own.lane;
     pdl_wait(ctx);
@@ -289,16 +289,16 @@ static __global__ void __launch_bounds__(THREADS, 2)
         __syncthreads();
         own.fetch(args.tokens - left + CHUNK, args.tokens, stages[stage ^ 1]);
         if (left - CHUNK >= args.states.snapshots) { /* with no branch, a token's sums overlap the next one's loads */
-#pragma unroll UNROLLED
+#pragma unroll
             for (int token = 0; token < CHUNK; token++, output += pitch) {
-                store_if(own.lane < ROWS, output, own.step(stages[stage][token]));
+                store_if(own.lane < LONG_ROWS, output, own.step(stages[stage][token]));
             }
             continue;
         }
         pdl_trigger();
 #pragma unroll 1
         for (int token = 0; token < min(left, CHUNK); token++, output += pitch) {
-            store_if(own.lane < ROWS, output, own.step(stages[stage][token]));
+            store_if(own.lane < LONG_ROWS, output, own.step(stages[stage][token]));
             if (left - 1 - token < args.states.snapshots) {
                 own.save(true, left - 1 - token);
             }
@@ -351,11 +351,6 @@ static __global__ void __launch_bounds__(THREADS)
 #endif
 }
 
-template <int ROWS, int UNROLLED> static int launch_walk(const ls_delta_mixer_args &args, const ls_launch_config *how) {
-    return launch<walk_kernel<ROWS, UNROLLED>>(
-        how, {int64_t{args.sequences} * args.heads * walk<ROWS>::HEAD_BLOCKS, THREADS}, args);
-}
-
 int ls_cuda_delta_mixer(const ls_delta_mixer_args *args, const ls_launch_config *how) {
     const ls_launch_config next = config_for_next_kernel(how);
     const int64_t sequences = args->sequences;
@@ -376,9 +371,7 @@ int ls_cuda_delta_mixer(const ls_delta_mixer_args *args, const ls_launch_config 
         return launch<cluster_walk_kernel>(
             &next, {heads * cluster_walk::HEAD_BLOCKS, THREADS, 0, cluster_walk::HEAD_BLOCKS}, *args);
     }
-    if (const int code = getenv("LSX_R48")   ? launch_walk<4, 8>(*args, &next)
-                         : getenv("LSX_R44") ? launch_walk<4, 4>(*args, &next)
-                                             : launch_walk<2, 8>(*args, &next)) {
+    if (const int code = launch<walk_kernel>(&next, {heads * long_walk::HEAD_BLOCKS, THREADS}, *args)) {
         return code;
     }
     return launch<finish_kernel>(&next, {ls_ceil_div(heads * args->tokens, CHUNK), THREADS}, *args,
