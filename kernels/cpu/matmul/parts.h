@@ -21,7 +21,7 @@ struct ls_weight_tile {
     i16v high[LS_LANES][2 * LS_BLOCK_STEPS], low[LS_LANES][2 * LS_BLOCK_STEPS];
     f32v minimums[LS_BLOCK_GROUPS];
     f32v unit, minimum_unit;
-    i32v sums; /* in place of `high`, if the source has limbs */
+    i32v sums;       /* in place of `high`, if the source has limbs */
     uint32_t uneven; /* of float weights: a bit for each uneven row, whose unit is 0 */
 };
 

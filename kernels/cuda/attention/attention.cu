@@ -53,6 +53,6 @@ int ls_cuda_attention(const ls_attention_args *args, const ls_launch_config *how
         LS_WGMMA_DECODE_TILES(LAUNCH_WGMMA)
         LS_SM90_DECODE_TILES(LAUNCH_SM90)
 #endif
-            LS_DECODE_TILES(LAUNCH) default : return cudaErrorInvalidValue;
+        LS_DECODE_TILES(LAUNCH) default : return cudaErrorInvalidValue;
     }
 }

@@ -42,7 +42,8 @@ DEVICE void load_scales(const float *factors, int lane, float2 (&scales)[2]) {
 }
 
 /* Makes a warp's A operands, for 16 values of 32 keys. With one strip of 16 keys, the rest are zeros. */
-template <int STRIPS> DEVICE value_bytes split_values(const char *smem_tile, int vec16, const float *factors, int lane) {
+template <int STRIPS>
+DEVICE value_bytes split_values(const char *smem_tile, int vec16, const float *factors, int lane) {
     value_square squares[STRIPS];
     float2 scales[STRIPS][2];
 #pragma unroll

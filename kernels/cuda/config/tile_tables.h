@@ -71,10 +71,10 @@ LS_CONSTANT_FN bool ls_table_has_wgmma(int table) {
 }
 
 enum {
-    LS_LEAST_SHARED = 64 << 10,       /* what a block may have under every table */
-    LS_VEC16 = 16,                    /* a vec16 is 16 aligned bytes, the most that one load moves */
-    LS_OVERREAD = 4,                  /* a dequantizer may read a word past its K block */
-    LS_SMEM_TILE_ROW = 128,           /* bytes: a quarter of a K block of one token */
+    LS_LEAST_SHARED = 64 << 10, /* what a block may have under every table */
+    LS_VEC16 = 16,              /* a vec16 is 16 aligned bytes, the most that one load moves */
+    LS_OVERREAD = 4,            /* a dequantizer may read a word past its K block */
+    LS_SMEM_TILE_ROW = 128,     /* bytes: a quarter of a K block of one token */
     LS_SMEM_TILE_ALIGNMENT = 1024,
     /* For each K block of each slot, scratch has the operands, the group sums and the scale. */
     LS_OPERAND_BYTES = 2 * LS_K_BLOCK,

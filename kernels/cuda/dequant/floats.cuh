@@ -23,7 +23,7 @@ struct set_extremes {
 
 struct float_rule {
     float unit, ratio;
-    uint32_t uneven; /* the lanes that find their row's block uneven. Such a row's unit is 0. */
+    uint32_t uneven;  /* the lanes that find their row's block uneven. Such a row's unit is 0. */
     uint32_t factors; /* for f16: a power of two, and in the high half a factor that then rounds to an operand */
 
     /* An f16 holds the second factor exactly once the first has brought the top under 1/2. */

@@ -268,7 +268,8 @@ template <int TOKENS> struct consumer {
         float4 *total = IS_SHARED ? shared_total + threadIdx.x : in_local_memory(args, own);
         for_each_job(args, ctx, layout, [&](const tile_job &work) INLINED {
             const warp_tile rows(args, layout.tiles, work.row_tile, ROWS, warp);
-            const k_slice_sink<IS_SHARED ? CONSUMERS : 1> sink{work.term_in_scratch(args, ctx, layout, work.k_block) + threadIdx.x, total};
+            const k_slice_sink<IS_SHARED ? CONSUMERS : 1> sink{
+                work.term_in_scratch(args, ctx, layout, work.k_block) + threadIdx.x, total};
             float slice[ACC] = {};
             with_weight_type<TYPE_GROUP>(
                 rows.part->type, [&](auto tag) INLINED { mainloop<tag.value>(args, ctx, work, rows, sink, slice); });

@@ -91,8 +91,7 @@ template <int PITCH> struct k_slice_sink {
     bool is_first = true;
 
     /* Unless the job is done, the slice is cleared. */
-    template <int ACC>
-    METHOD void take(const ls_matmul_args &args, float (&slice)[ACC], int threads, bool is_done) {
+    template <int ACC> METHOD void take(const ls_matmul_args &args, float (&slice)[ACC], int threads, bool is_done) {
         if (args.split_k > 1) {
 #pragma unroll
             for (int i = 0; i < ACC; i += 4) {

@@ -20,7 +20,7 @@ template <int TYPE> struct type_tag { static constexpr int value = TYPE; };
 template <int TYPE_GROUP, typename Visitor> DEVICE void with_weight_type(int type, Visitor visit) {
 #define LS_VISIT(name, ...)                                                                                            \
     case LS_##name:                                                                                                    \
-        if constexpr (TYPE_GROUP == ls_type_group_of(LS_##name)) {                   \
+        if constexpr (TYPE_GROUP == ls_type_group_of(LS_##name)) {                                                     \
             visit(type_tag<LS_##name>());                                                                              \
         }                                                                                                              \
         break;

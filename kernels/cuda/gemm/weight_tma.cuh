@@ -29,7 +29,7 @@ struct weight_tensor_maps {
         uint64_t policy;
         asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
         asm volatile(TMA_TILE_COPY ".global.mbarrier::complete_tx::bytes.L2::cache_hint "
-                     "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+                                   "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
                      "l"(maps + part), "r"(at / 8), "r"(row), "r"(expert), "r"(barrier), "l"(policy)
                      : "memory");
     }
