@@ -343,8 +343,10 @@ static __global__ void __launch_bounds__(THREADS)
         }
         __cluster_barrier_wait();
         if (own.first_row == 0) {
-            float run[LS_NORM_RUN];
-            memcpy(run, &outputs[finished][threadIdx.x % LS_MIXER_SHARES * LS_NORM_RUN], sizeof run);
+            float run[LS_NORM_RUN] = {};
+            if (real) { /* after the warming pass, the other blocks may be writing already */
+                memcpy(run, &outputs[finished][threadIdx.x % LS_MIXER_SHARES * LS_NORM_RUN], sizeof run);
+            }
             norm.store(args.eps, run);
         }
     });
