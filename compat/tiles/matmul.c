@@ -160,7 +160,7 @@ static void count_slots(struct ls_matmul_args *args, struct ls_tile_needs needs)
  * eight times as much through scratch, which pays only for few tokens and short rows. Returns each block's share. */
 static int split_blocks_for(const struct ls_matmul_args *args, int64_t resident, int64_t tiles) {
     const int k_slices = ls_matmul_k_slices(args->k);
-    const int64_t shares = ls_max(resident / tiles, 1);
+    const int64_t shares = ls_max(resident / ls_max(tiles, 1), 1); /* weights may have no rows */
     int blocks = (int)ls_ceil_div(k_slices, shares) * LS_SLICE_BLOCKS;
     const bool may_split_slices = args->tile.tokens <= LS_MOST_SLICE_SPLIT_TOKENS && k_slices <= MOST_SPLIT_SLICES &&
                                   ls_matmul_k_blocks(args->k) > FEWEST_SPLIT_BLOCKS;
