@@ -181,6 +181,9 @@ void audit_matmul(struct audit *audit, struct usage *usage, struct ls_target tar
     const struct matmul_table *table = &matmul_tables[target.table];
     struct ls_matmul_args args;
     int64_t scratch = plan(&target, shape, &args);
+    if (!shape.rows) { /* such a product is planned, and never launched */
+        return;
+    }
     const int64_t reserved = scratch <= LS_SPLIT_SCRATCH ? LS_SPLIT_SCRATCH : least_reserved(&target, shape);
     spoil(audit->plant, &args, &scratch);
     const int row = find_row(table->rows, args.tile);

@@ -113,7 +113,8 @@ static void sweep_matmuls(struct audit *audit, struct usage *usage, int draws) {
                                    .table = i % LS_TABLE_COUNT,
                                    .dispatch = i % 3,
                                    .ptq1_mmvq_max = (int)rng_below(&rng, 9)};
-        const struct matmul_shape shape = draw_matmul(&rng);
+        struct matmul_shape shape = draw_matmul(&rng);
+        shape.rows *= i % 101 != 0;
         /* A tuning is a user's file, so any choice must be safe at any width. */
         for (int width = 0; i % 5 == 0 && width < LS_MATMUL_WIDTHS; width++) {
             target.tuned[shape.type][width] = (uint8_t)rng_below(&rng, LS_MOST_CANDIDATES + 3);
