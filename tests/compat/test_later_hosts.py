@@ -20,8 +20,8 @@ EMPTY_PAIRS = {"buffer types": (4, 5), "buffers": (10, 11, 12), "backends": (8, 
 def assemble(folder):
     """Puts the changes before the real libggml-base and libllama, under those libraries' names."""
     real = support.newest_host() / "lib"
-    for name in ("libggml.so.1", "libggml-cpu.so.1", "libllama.so.1"):
-        shutil.copy(real / name, folder)
+    for library in {*real.glob("libggml*.so.1"), real / "libllama.so.1"} - {real / "libggml-base.so.1"}:
+        shutil.copy(library, folder)
     base = (real / "libggml-base.so.1").read_bytes()
     (folder / "libggml-real.so.1").write_bytes(base.replace(b"libggml-base.so.1", b"libggml-real.so.1"))
     for name, behind in (("libggml-base.so.1", "libggml-real.so.1"), ("libllama.so", "libllama.so.1")):
