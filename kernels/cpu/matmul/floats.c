@@ -15,7 +15,7 @@ struct magnitudes {
 /* Each lane of `tops` takes a part of one set. */
 LS_FN struct magnitudes magnitudes_in(int type, const uint8_t *row) {
     const int quarter_bytes = LS_K_BLOCK / 4 * ls_block_bytes(type);
-    const int period = (int)ls_max(8 * ls_block_bytes(type), LS_VECTOR_BYTES);
+    const int period = (int)ls_max((int64_t)8 * ls_block_bytes(type), LS_VECTOR_BYTES);
     i32v largest = {0};
     i32v inverted = {0}; /* the largest of 2^31 less a magnitude, where 0 stays 0 */
     LS_UNROLLED
@@ -23,7 +23,7 @@ LS_FN struct magnitudes magnitudes_in(int type, const uint8_t *row) {
         i32v tops = {0};
         LS_UNROLLED
         for (int at = i / 4 * LS_VECTOR_BYTES; at < quarter_bytes; at += period) {
-            const i32v x = (i32v)v_load(row + (int64_t)(i % 4 * quarter_bytes + at));
+            const i32v x = (i32v)v_load(row + (int64_t)(i % 4) * quarter_bytes + at);
             tops = type == LS_F32 ? v_max(tops, x & 0x7FFFFFFF) : (i32v)v_max_16((i16v)tops, (i16v)(x & 0x7FFF7FFF));
         }
         tops = type == LS_F32 ? tops : v_max(tops & 0xFFFF, tops >> 16);
