@@ -40,19 +40,6 @@ static int blocks_on_sm(const struct ls_target *target, const struct ls_attentio
     return target->attention_blocks != 1 && fits(args, tile, share_of(target, most)) ? most : 1;
 }
 
-static bool has_prefill_heads(const struct ls_attention_args *args) {
-    return args->k.ne[0] <= LS_PREFILL_MAX_K_SIZE && args->v.ne[0] > 0 && args->v.ne[0] <= LS_PREFILL_VALUES;
-}
-
-/* Packing reads and writes the cache once more, which one tile of rows cannot repay. The prefill kernel reads the mask
- * in words, as llama.cpp's caches always allow. */
-static bool suits_prefill_tile(const struct ls_attention_args *args) {
-    const struct ls_view *mask = &args->mask;
-    const int64_t low_bits = (int64_t)(uintptr_t)mask->data | mask->nb[1] | mask->nb[2] | mask->nb[3];
-    return has_prefill_heads(args) && ls_attention_rows(args) > LS_PREFILL_ROWS && args->k.ne[1] > 0 &&
-           args->k.ne[1] % 2 == 0 && low_bits % 4 == 0 && ls_prefill_layout_for(args).head_bytes <= LS_PACKED_SCRATCH;
-}
-
 static bool can_take(const struct ls_target *target, const struct ls_attention_args *args,
                      struct ls_attention_tile tile) {
     const bool is_limited = target->attention_rows == 16 || target->attention_rows == 32;
@@ -67,7 +54,7 @@ static bool can_take(const struct ls_target *target, const struct ls_attention_a
  * tile is passed over if it would be at most half full, or if the work is so small that the next one takes it in one
  * wave. The last tile of each kind of card fits every accepted shape. */
 static int attention_tile_for(const struct ls_target *target, const struct ls_attention_args *args) {
-    int chosen = ls_table_has_wgmma(target->table) && suits_prefill_tile(args) ? LS_PREFILL_ATTENTION : -1;
+    int chosen = ls_suits_prefill(target, args) ? LS_PREFILL_ATTENTION : -1;
     for (int number = LS_PREFILL_ATTENTION + 1; number < LS_ATTENTION_TILES; number++) {
         const struct ls_attention_tile tile = ls_attention_table[number];
         if ((chosen >= 0 && tile.rows >= ls_attention_table[chosen].rows) || !can_take(target, args, tile)) {
@@ -82,9 +69,7 @@ static int attention_tile_for(const struct ls_target *target, const struct ls_at
     return chosen;
 }
 
-/* Chooses the splits for tiles of `rows` by `keys`, of which the GPU holds `resident` at once. Returns the bytes of
- * scratch that the splits need. */
-static int64_t choose_splits(struct ls_attention_args *args, int rows, int keys, int64_t resident) {
+int64_t ls_choose_splits(struct ls_attention_args *args, int rows, int keys, int64_t resident) {
     const int64_t tiles = ls_attention_tiles(args, rows);
     const int64_t key_tiles = ls_ceil_div(args->k.ne[1], keys);
     const int64_t tile_bytes = rows * ls_split_bytes(args);
@@ -110,22 +95,11 @@ int64_t ls_tile_attention(const struct ls_target *target, struct ls_attention_ar
     if (target->is_reference) {
         return 0;
     }
+    if (args->tile == LS_PREFILL_ATTENTION) {
+        return ls_tile_prefill(target, args);
+    }
     const struct ls_attention_tile tile = ls_attention_table[args->tile];
-    if (args->tile != LS_PREFILL_ATTENTION) {
-        const int blocks = blocks_on_sm(target, args, tile);
-        args->stages = tile.is_specialised ? 0 : fitting_stages(args, tile, share_of(target, blocks));
-        return choose_splits(args, tile.rows, tile.keys, (int64_t)target->sm_count * blocks);
-    }
-    const int64_t head_bytes = ls_prefill_layout_for(args).head_bytes;
-    args->heads = (int)ls_ceil_div(args->heads, ls_ceil_div(args->heads, LS_PACKED_SCRATCH / head_bytes));
-    args->packed_at = ls_round_up(choose_splits(args, tile.rows, tile.keys, target->sm_count), LS_SMEM_TILE_ROW);
-    return args->packed_at + args->heads * head_bytes;
-}
-
-int64_t ls_attention_reserve(const struct ls_target *target, const struct ls_attention_args *args) {
-    if (!ls_table_has_wgmma(target->table) || target->is_reference || !has_prefill_heads(args)) {
-        return 0;
-    }
-    const int64_t heads = ls_min(args->k.ne[2] * args->k.ne[3], LS_PACKED_SCRATCH);
-    return LS_SPLIT_SCRATCH + ls_min(heads * ls_prefill_layout_for(args).head_bytes, LS_PACKED_SCRATCH);
+    const int blocks = blocks_on_sm(target, args, tile);
+    args->stages = tile.is_specialised ? 0 : fitting_stages(args, tile, share_of(target, blocks));
+    return ls_choose_splits(args, tile.rows, tile.keys, (int64_t)target->sm_count * blocks);
 }

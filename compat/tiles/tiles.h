@@ -5,7 +5,7 @@
 
 #include "compat/tiles/padding.h"
 #include "kernels/cuda/config/gemv_tiles.h"
-#include "kernels/cuda/config/tile_layouts.h"
+#include "kernels/cuda/config/prefill_tiles.h"
 
 /* A tuner chooses a tile for each weight type and width. Width w is for up to 8 << w tokens, and the last for any more.
  * In a routed product those are the tokens that most experts get. */
@@ -52,6 +52,14 @@ int64_t ls_tile_attention(const struct ls_target *target, struct ls_attention_ar
 
 /* The part of ls_tile_matmul that is the GEMV's own. It needs the tile, the codebook and the expert tiles. */
 void ls_tile_gemv(const struct ls_target *target, struct ls_matmul_args *args);
+
+/* Chooses the splits for attention's tiles of `rows` by `keys`, of which the GPU holds `resident` at once. Returns the
+ * bytes of scratch that the splits need. */
+int64_t ls_choose_splits(struct ls_attention_args *args, int rows, int keys, int64_t resident);
+
+/* The parts of ls_tile_attention that are prefill attention's own. */
+bool ls_suits_prefill(const struct ls_target *target, const struct ls_attention_args *args);
+int64_t ls_tile_prefill(const struct ls_target *target, struct ls_attention_args *args);
 
 /* The scratch to reserve for attention over this cache, whatever the queries and however much of it is in use. */
 int64_t ls_attention_reserve(const struct ls_target *target, const struct ls_attention_args *args);

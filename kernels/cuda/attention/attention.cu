@@ -1,9 +1,8 @@
 /* The entry point of attention on a GPU. It launches the kernels of the planned tile in order. */
 #include "kernels/cuda/attention/attention.cuh"
 
-/* Runs all tiles of query rows, as many at a time as their splits have room for in scratch. */
-static int launch_all(const ls_attention_args &args, const ls_launch_config *how, int rows,
-                      attention_launcher *launch_tiles) {
+int launch_attention_tiles(const ls_attention_args &args, const ls_launch_config *how, int rows,
+                           attention_launcher *launch_tiles) {
     const ls_launch_config next = config_for_next_kernel(how);
     const int tiles = static_cast<int>(ls_attention_tiles(&args, rows));
     for (int first = 0; first < tiles; first += args.tiles_per_launch, how = &next) {
@@ -18,38 +17,20 @@ static int launch_all(const ls_attention_args &args, const ls_launch_config *how
     return 0;
 }
 
-#ifdef LS_WITH_HOPPER
-/* Goes through the KV heads in passes, each of which packs as many caches as scratch has room for. */
-static int launch_prefill(ls_attention_args args, const ls_launch_config *how) {
-    const ls_launch_config next = config_for_next_kernel(how);
-    const int heads = static_cast<int>(args.k.ne[2] * args.k.ne[3]);
-    for (; args.first_head < heads; args.first_head += args.heads, how = &next) {
-        args.heads = static_cast<int>(ls_min(args.heads, heads - args.first_head));
-        if (const int code = launch_attention_packing(args, how)) {
-            return code;
-        }
-        if (const int code = launch_all(args, &next, LS_PREFILL_ROWS, launch_prefill_attention)) {
-            return code;
-        }
-    }
-    return 0;
-}
-#endif
-
 int ls_cuda_attention(const ls_attention_args *args, const ls_launch_config *how) {
 #define LAUNCH_SM90(rows, values, keys)                                                                                \
     case LS_SM90_DECODE_TILE_##rows##_##values##_##keys:                                                               \
-        return launch_all(*args, how, rows, launch_sm90_decode_attention<rows, values, keys>);
+        return launch_attention_tiles(*args, how, rows, launch_sm90_decode_attention<rows, values, keys>);
 #define LAUNCH_WGMMA(rows, values, keys)                                                                               \
     case LS_WGMMA_DECODE_TILE_##rows##_##values##_##keys:                                                              \
-        return launch_all(*args, how, rows, launch_decode_attention<rows, values, keys, true>);
+        return launch_attention_tiles(*args, how, rows, launch_decode_attention<rows, values, keys, true>);
 #define LAUNCH(rows, values, keys)                                                                                     \
     case LS_DECODE_TILE_##rows##_##values##_##keys:                                                                    \
-        return launch_all(*args, how, rows, launch_decode_attention<rows, values, keys, false>);
+        return launch_attention_tiles(*args, how, rows, launch_decode_attention<rows, values, keys, false>);
     switch (args->tile) {
 #ifdef LS_WITH_HOPPER
     case LS_PREFILL_ATTENTION:
-        return launch_prefill(*args, how);
+        return launch_prefill_attention(*args, how);
         LS_WGMMA_DECODE_TILES(LAUNCH_WGMMA)
         LS_SM90_DECODE_TILES(LAUNCH_SM90)
 #endif

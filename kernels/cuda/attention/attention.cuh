@@ -7,9 +7,11 @@
 /* Runs `count` tiles of query rows. */
 using attention_launcher = int(const ls_attention_args &args, const ls_launch_config *how, int first, int count);
 
-/* Prefill first packs the caches of a pass's heads into scratch. */
-int launch_attention_packing(const ls_attention_args &args, const ls_launch_config *how);
-attention_launcher launch_prefill_attention;
+/* Runs all tiles of a pass and merges their splits, as many at a time as the splits have room for in scratch. */
+int launch_attention_tiles(const ls_attention_args &args, const ls_launch_config *how, int rows,
+                           attention_launcher *launch_tiles);
+
+int launch_prefill_attention(const ls_attention_args &args, const ls_launch_config *how);
 
 int launch_attention_merge(const ls_attention_args &args, const ls_launch_config *how, int rows, int first, int count);
 
@@ -29,23 +31,6 @@ DEVICE char *split_at(const ls_attention_args &args, const kernel_context &ctx, 
  * skipped. An even one has a mask of zeros, which need not be read. Any other is uneven, and so is a tile in which the
  * cache ends. */
 enum block_mask : uint8_t { TILE_HIDDEN, TILE_EVEN, TILE_UNEVEN };
-
-/* What prefill's scoring must know of each key of a tile: the exponent of its values, and the unit of each part. */
-struct alignas(LS_VEC16) prefill_notes {
-    int exponents[LS_PREFILL_KEYS];
-    float units[2 * LS_PREFILL_KEYS];
-};
-static_assert(sizeof(prefill_notes) == LS_PREFILL_NOTES && LS_PREFILL_MAX_K_SIZE <= 2 * LS_HEAD_PART,
-              "the plan must hold");
-
-/* A stream's block mask is stored after the packed cache of its first head in this pass. */
-DEVICE block_mask *block_mask_of(const ls_attention_args &args, const ls_prefill_layout &layout,
-                                 const kernel_context &ctx, int stream, int band) {
-    const int head = max(stream * static_cast<int>(args.k.ne[2]) - args.first_head, 0);
-    return reinterpret_cast<block_mask *>(ctx.scratch + args.packed_at + head * layout.head_bytes +
-                                          layout.block_mask_at) +
-           band * layout.tiles;
-}
 
 DEVICE void store_split_sums(bool exists, char *record, int value, const int32_t *limbs) {
     store_if(exists, record + (static_cast<int>(sizeof(ls_split_record)) + value * LS_VEC16),

@@ -3,7 +3,7 @@
  *         instead, with a warp for each tile of keys and band of rows.
  * Gives   the keys' integers as f16 smem tiles, the values as strips of bytes, and the prefill_notes.
  * Bound   by memory. */
-#include "kernels/cuda/attention/attention.cuh"
+#include "kernels/cuda/attention/prefill_packed.cuh"
 #include "kernels/cuda/attention/sm90/producer_reader.cuh"
 #include "kernels/cuda/attention/values.cuh"
 

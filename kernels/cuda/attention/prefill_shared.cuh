@@ -2,7 +2,7 @@
 #ifndef LS_CUDA_ATTENTION_PREFILL_SHARED_CUH
 #define LS_CUDA_ATTENTION_PREFILL_SHARED_CUH
 
-#include "kernels/cuda/attention/attention.cuh"
+#include "kernels/cuda/attention/prefill_packed.cuh"
 #include "kernels/cuda/attention/shared.cuh"
 #include "kernels/cuda/common/pipeline.cuh"
 

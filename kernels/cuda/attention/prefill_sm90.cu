@@ -13,7 +13,7 @@
  *                  +--TMA-> values ------> warpgroup 3: the same for values 64 to 127
  *
  * prefill_scores.cuh has the first two warpgroups, and prefill_pv.cuh the others. */
-#include "kernels/cuda/attention/attention.cuh"
+#include "kernels/cuda/attention/prefill_packed.cuh"
 #include "kernels/cuda/attention/prefill_pv.cuh"
 #include "kernels/cuda/attention/prefill_scores.cuh"
 #include "kernels/cuda/attention/queries.cuh"
@@ -143,8 +143,25 @@ static __global__ void __launch_bounds__(THREADS, 1)
     }
 }
 
-int launch_prefill_attention(const ls_attention_args &args, const ls_launch_config *how, int first, int count) {
+static int launch_tiles(const ls_attention_args &args, const ls_launch_config *how, int first, int count) {
     const ls_prefill_layout layout = ls_prefill_layout_for(&args);
     const grid_shape shape = {static_cast<int64_t>(count) * args.splits, THREADS, SMEM_TILE_ALIGNMENT + layout.bytes};
     return launch<prefill_kernel>(how, shape, args, layout, first);
+}
+
+/* Goes through the KV heads in passes, each of which packs as many caches as scratch has room for. */
+int launch_prefill_attention(const ls_attention_args &all, const ls_launch_config *how) {
+    ls_attention_args args = all;
+    const ls_launch_config next = config_for_next_kernel(how);
+    const int heads = static_cast<int>(args.k.ne[2] * args.k.ne[3]);
+    for (; args.first_head < heads; args.first_head += args.heads, how = &next) {
+        args.heads = static_cast<int>(ls_min(args.heads, heads - args.first_head));
+        if (const int code = launch_attention_packing(args, how)) {
+            return code;
+        }
+        if (const int code = launch_attention_tiles(args, &next, LS_PREFILL_ROWS, launch_tiles)) {
+            return code;
+        }
+    }
+    return 0;
 }
