@@ -2,6 +2,7 @@
 #include "backend/driver.h"
 #include "backend/cuda/staging.h"
 #include "backend/host_memory.h"
+#include "backend/lsx.h"
 #include "backend/pages.h"
 #include "env/log.h"
 
@@ -16,10 +17,10 @@ static int checked(cudaError_t code) {
     return (int)code;
 }
 
-/* Every call but `post` begins here, so none can overtake a posted upload. */
+/* Every call but `post` and `replay` begins here, so none can overtake a posted upload. */
 static int select_device(const struct ls_device *device) {
-    ls_await_uploads();
-    return checked(cudaSetDevice(device->ordinal));
+    const int code = ls_await_uploads(device->ordinal);
+    return code ? code : checked(cudaSetDevice(device->ordinal));
 }
 
 /* The code of the selection if that failed, and else of the call. Each is made at most once. */
@@ -91,8 +92,7 @@ static int transfer(const struct ls_device *device, void *queue, const struct ls
 }
 
 static bool post(const struct ls_device *device, const struct ls_transfer *upload) {
-    return upload->rows == 1 && !checked(cudaSetDevice(device->ordinal)) &&
-           ls_post_upload(device->ordinal, upload->to, upload->from, upload->size);
+    return upload->rows == 1 && ls_post_upload(device->ordinal, upload->to, upload->from, upload->size);
 }
 
 static bool is_pinned(const void *host_memory) {
@@ -179,7 +179,10 @@ static void *end_capture(void *queue) {
 }
 
 static int replay(const struct ls_device *device, void *queue, void *cuda_graph) {
-    return ON_DEVICE(device, cudaGraphLaunch(cuda_graph, queue));
+    int code = checked(cudaSetDevice(device->ordinal));
+    code = code ? code : ls_await_uploads_on(device->ordinal, queue);
+    LSX(5);
+    return code ? code : checked(cudaGraphLaunch(cuda_graph, queue));
 }
 
 static void free_cuda_graph(void *cuda_graph) {

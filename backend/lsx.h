@@ -1,0 +1,3 @@
+/* Temporary marks of time. */
+int lsx_on(void);
+void LSX(int mark);
