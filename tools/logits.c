@@ -1,9 +1,9 @@
 /* Writes the logits at each of a text's first tokens to a file, as f32. tools/accuracy compares them.
  *
- *     lockstep-logits HOST MODEL TEXT TOKENS OUTPUT [PLUGIN]
+ *     lockstep-logits HOST MODEL TEXT TOKENS OUTPUT CACHE_TYPE [PLUGIN]
  *
- * The plugin runs as in use, with flash attention and an f16 cache. Without it the host's CPU backend runs, with f32
- * attention, so that only its products round anything further. */
+ * The plugin runs as in use, with flash attention. Without it the host's CPU backend runs, with flash attention off,
+ * so that with an f32 cache only its products round anything further. */
 #include "cli/common/file.h"
 #include "cli/common/util.h"
 #include "cli/host/placement.h"
@@ -55,16 +55,16 @@ static void write_logits(const struct model *model, const int32_t *tokens, int c
 }
 
 int main(int argc, char **argv) {
-    const long count = argc == 6 || argc == 7 ? strtol(argv[4], NULL, 10) : 0;
+    const long count = argc == 7 || argc == 8 ? strtol(argv[4], NULL, 10) : 0;
     if (count < 1 || count > MOST_BYTES) {
-        fail("usage: lockstep-logits HOST MODEL TEXT TOKENS OUTPUT [PLUGIN]; tools/accuracy runs it");
+        fail("usage: lockstep-logits HOST MODEL TEXT TOKENS OUTPUT CACHE_TYPE [PLUGIN]; tools/accuracy runs it");
     }
     struct options options = options_parse((char *[]){argv[0], "probe", "--", argv[2], NULL});
     options.host = argv[1];
-    options.plugin = argv[6];
+    options.plugin = argv[7];
     options.devices = options.plugin ? "LOCKSTEP0" : "CPU";
     options.flash_attention = options.plugin;
-    options.cache_type_k = options.cache_type_v = options.plugin ? "f16" : "f32";
+    options.cache_type_k = options.cache_type_v = argv[6];
     host_open(&options);
     struct devices devices;
     devices_start(options.devices, &devices);

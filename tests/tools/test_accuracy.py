@@ -18,7 +18,7 @@ ACCURACY = [ROOT / "tools" / "accuracy", "--host", HOST, "--build", BUILD, "--mo
 
 class Accuracy(unittest.TestCase):
     def measure(self, *arguments):
-        """The status, and for each type what the format, the CPU backend and the plugin cost."""
+        """The status, and for each type what the format, the CPU backend, the plugin and the cache cost."""
         smollm2("q8_0", 4, 2048)  # skips the test if the checkpoint cannot be had
         result = run([*ACCURACY, *arguments])
         rows = [(line.split()[0], re.findall(r"([\d,]+) ±", line)) for line in result.stdout.splitlines()[2:]]
@@ -29,6 +29,7 @@ class Accuracy(unittest.TestCase):
         status, costs = self.measure("f16", "q8_0", "q6_k")
         self.assertEqual((status, list(costs)), (0, ["f16", "q8_0", "q6_k"]), costs)
         self.assertGreater(costs["q8_0"][1], 100)
+        self.assertLess(costs["q8_0"][3], costs["q8_0"][2])
         # Q6_K needs a padded model, which would cost far more than this if its function had changed.
         self.assertLess(costs["q6_k"][0], 40 * costs["q8_0"][0])
 
@@ -42,7 +43,7 @@ class Accuracy(unittest.TestCase):
         self.assertEqual(status, 0, costs)
 
     def test_the_cpu_backend_in_place_of_the_plugin_fails(self):
-        script = f'exec {shlex.quote(str(BUILD / "lockstep-logits"))} "$1" "$2" "$3" "$4" "$5"'
+        script = f'exec {shlex.quote(str(BUILD / "lockstep-logits"))} "$1" "$2" "$3" "$4" "$5" f32'
         status, costs = self.measure("q8_0", "--build", stand_in_program(self, "lockstep-logits", script))
         self.assertEqual((status, costs["q8_0"][1]), (1, costs["q8_0"][2]))
 

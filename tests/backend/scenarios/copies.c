@@ -96,6 +96,17 @@ static void check_burst(struct mirror *m) {
     mirror_check(m, "a burst of writes");
 }
 
+/* Small writes that a device can send together, of every size and alignment. The byte between two must stay. */
+static void check_scattered(struct mirror *m) {
+    uint8_t *data = random_bytes(7, m->size);
+    for (size_t offset = 0, size = 1; offset + size <= m->size; offset += ++size) {
+        memcpy(m->want + offset, data + offset, size);
+        ggml_backend_tensor_set(m->t, data + offset, offset, size);
+    }
+    mirror_check(m, "scattered writes");
+    free(data);
+}
+
 void check_buffers(const struct stage *stage) {
     ggml_backend_buffer_type_t type = ggml_backend_dev_buffer_type(stage->device);
     struct mirror m = mirror_new(type, REGION_ROWS, 1);
@@ -103,6 +114,7 @@ void check_buffers(const struct stage *stage) {
     mirror_check(&m, "a whole tensor");
     check_regions(NULL, &m);
     check_burst(&m);
+    check_scattered(&m);
 
     ggml_backend_tensor_memset(m.t, 0xa7, 1003, 517);
     memset(m.want + 1003, 0xa7, 517);
