@@ -1,5 +1,7 @@
 #include "backend/digest.h"
 
+#include "compat/ggml/host.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -39,8 +41,21 @@ static uint64_t digest_of(const struct gg_tensor *const *tensors, size_t count) 
     return mixed(mixed(count, lanes[0], lanes[1]), lanes[2], lanes[3]);
 }
 
-static uint64_t digest_of_nodes(const struct gg_graph *graph) {
+uint64_t ls_digest_of_nodes(const struct gg_graph *graph) {
     return digest_of((const struct gg_tensor *const *)graph->nodes, (size_t)graph->n_nodes);
+}
+
+/* The nodes' readers in other splits, the marks that they got while they were placed, and what the sources are views of. */
+static uint64_t digest_of_surroundings(const struct ls_digest *digest, const struct gg_graph *graph) {
+    uint64_t all = 0;
+    for (int i = 0; i < graph->n_nodes; i++) {
+        all = mixed(all, (uint64_t)ls_host_use_count(graph, graph->nodes[i]), (uintptr_t)graph->nodes[i]->extra);
+    }
+    for (size_t i = 0; i < digest->source_count; i++) {
+        const struct gg_tensor *owner = digest->sources[i]->view_src;
+        all = owner ? mixed(all, digest_of(&owner, 1), i) : all;
+    }
+    return all;
 }
 
 static bool is_just_before(const struct gg_graph *graph, int node, const struct gg_tensor *source) {
@@ -52,7 +67,7 @@ static bool is_just_before(const struct gg_graph *graph, int node, const struct 
     return false;
 }
 
-bool ls_take_digest(struct ls_digest *digest, const struct gg_graph *graph) {
+bool ls_take_digest(struct ls_digest *digest, const struct gg_graph *graph, uint64_t of_nodes) {
     const size_t most = (size_t)graph->n_nodes * GG_MAX_SOURCES;
     digest->uid = 0;
     if (digest->capacity < most) {
@@ -77,13 +92,19 @@ bool ls_take_digest(struct ls_digest *digest, const struct gg_graph *graph) {
         }
     }
     digest->uid = graph->uid;
-    digest->of_nodes = digest_of_nodes(graph);
+    digest->of_nodes = of_nodes;
     digest->of_sources = digest_of(digest->sources, digest->source_count);
+    digest->of_surroundings = digest_of_surroundings(digest, graph);
     return true;
 }
 
 /* The nodes come first: unless they are the same, the sources may be gone. */
-bool ls_digest_fits(const struct ls_digest *digest, const struct gg_graph *graph) {
-    return graph->uid && digest->uid == graph->uid && digest->of_nodes == digest_of_nodes(graph) &&
-           digest->of_sources == digest_of(digest->sources, digest->source_count);
+bool ls_digest_fits(struct ls_digest *digest, const struct gg_graph *graph, uint64_t of_nodes) {
+    const bool fits = graph->uid && digest->uid && digest->of_nodes == of_nodes &&
+                      digest->of_sources == digest_of(digest->sources, digest->source_count) &&
+                      (digest->uid == graph->uid || digest->of_surroundings == digest_of_surroundings(digest, graph));
+    if (fits) {
+        digest->uid = graph->uid;
+    }
+    return fits;
 }

@@ -198,8 +198,9 @@ static struct ls_kept_plan *keep_fresh_plan(struct ls_executor *executor) {
 
 static enum gg_status find_plan(struct ls_executor *executor, const struct gg_graph *graph,
                                 struct ls_kept_plan **found) {
+    const uint64_t of_nodes = ls_digest_of_nodes(graph);
     for (int i = 0; i < executor->kept_count; i++) {
-        if (ls_digest_fits(&executor->kept[i].digest, graph)) {
+        if (ls_digest_fits(&executor->kept[i].digest, graph, of_nodes)) {
             *found = &executor->kept[i];
             return GG_SUCCESS;
         }
@@ -210,7 +211,7 @@ static enum gg_status find_plan(struct ls_executor *executor, const struct gg_gr
         return status;
     }
     *found = keep_fresh_plan(executor);
-    if (!ls_take_digest(&(*found)->digest, graph)) {
+    if (!ls_take_digest(&(*found)->digest, graph, of_nodes)) {
         ls_log(LS_LOG_ERROR, "out of host memory while keeping the plan of %d nodes", graph->n_nodes);
         return GG_ALLOC_FAILED;
     }

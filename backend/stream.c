@@ -29,6 +29,7 @@ struct stream {
     int threads;       /* for the uploader; 0 outside a context of llama.cpp, where it is not used */
     bool has_streamed; /* the uploader has been used since the queue was last drained */
     bool holds_host;   /* a copy on the queue reads or writes the host's memory */
+    bool has_computed; /* since the last graph was optimized */
     bool busy;         /* hosts synchronize several times for each token, mostly with nothing queued */
 };
 
@@ -231,6 +232,7 @@ static bool copy_tensor(struct gg_backend *from, struct gg_backend *to, const st
 static enum gg_status compute(struct gg_backend *backend, struct gg_graph *graph) {
     const struct gg_graph known = ls_read_graph(graph);
     stream_of(backend)->looped = NULL;
+    stream_of(backend)->has_computed = true;
     const bool is_accel = stream_of(backend)->executor.device->is_accel;
     LSX(is_accel ? 1 : 3);
     const enum gg_status status = ls_executor_run(&queue_on(backend)->executor, &known);
@@ -239,7 +241,8 @@ static enum gg_status compute(struct gg_backend *backend, struct gg_graph *graph
 }
 
 /* The host calls this for its largest graphs when it makes a context, so scratch does not grow in
- * mid-request. If reserving fails here, it is tried again, with a status, when a graph needs it. */
+ * mid-request. If reserving fails here, it is tried again, with a status, when a graph needs it. Those calls come in a
+ * row, and the last is for the largest graph. One that follows a computed graph is for the next batch, which waits. */
 static void optimize(struct gg_backend *backend, struct gg_graph *graph) {
     struct ls_executor *executor = &stream_of(backend)->executor;
     ls_note_expert_ids(graph);
@@ -249,7 +252,10 @@ static void optimize(struct gg_backend *backend, struct gg_graph *graph) {
     if (ls_knobs()->fusion) {
         ls_order_graph(graph);
     }
-    ls_executor_reserve(executor, ls_graph_scratch(&executor->device->target, graph));
+    if (!stream_of(backend)->has_computed) {
+        ls_executor_reserve(executor, ls_graph_scratch(&executor->device->target, graph));
+    }
+    stream_of(backend)->has_computed = false;
 }
 
 static void record_event(struct gg_backend *backend, struct gg_event *event) {

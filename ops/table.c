@@ -2,6 +2,9 @@
 #include "compat/ggml/param_check.h"
 #include "ops/planner.h"
 
+#include <limits.h>
+#include <stdatomic.h>
+
 #define BIT(n) (1U << (n))
 #define FIRST(n) (BIT(n) - 1)
 
@@ -122,10 +125,22 @@ static const struct ls_op table[] = {
 
 const char ls_not_in_numerics1[] = "numerics 1 does not have it";
 
+/* Planning asks this many times for each node. The host's names are literals, so a row is remembered by its address. */
 const struct ls_op *ls_op_of(const struct gg_tensor *node) {
+    enum { ROWS = sizeof table / sizeof table[0], SLOTS = 1024 };
+    _Static_assert(ROWS <= UCHAR_MAX, "a slot holds a row's number");
+    static const char *_Atomic host_names[ROWS];
+    static atomic_uchar last_rows[SLOTS];
     const char *name = ls_host.op_name(node);
-    for (size_t i = 0; i < sizeof table / sizeof table[0]; i++) {
+    atomic_uchar *last = &last_rows[(uintptr_t)name % SLOTS];
+    const int guess = *last;
+    if (host_names[guess] == name) {
+        return &table[guess];
+    }
+    for (int i = 0; i < ROWS; i++) {
         if (table[i].name[0] == name[0] && strcmp(table[i].name, name) == 0) {
+            host_names[i] = name;
+            *last = (unsigned char)i;
             return &table[i];
         }
     }

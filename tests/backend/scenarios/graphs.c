@@ -106,6 +106,31 @@ static void move_sinks(const struct stage *stage, ggml_backend_sched_t sched) {
     ggml_free(ctx);
 }
 
+/* A product that only its bias reads is never written. Then the same nodes come again, and the CPU reads it too. */
+static void gain_reader(const struct stage *stage, ggml_backend_sched_t sched, ggml_backend_t cpu) {
+    enum { ROWS = 2048, K = 32 };
+    struct ggml_context *ctx = host_context(16);
+    tensor *w = ggml_new_tensor_2d(ctx, GGML_TYPE_F16, K, ROWS);
+    tensor *product = ggml_mul_mat(ctx, w, ggml_new_tensor_1d(ctx, GGML_TYPE_F32, K));
+    struct ggml_cgraph *graph = graph_of(ctx, ggml_add(ctx, product, ggml_new_tensor_1d(ctx, GGML_TYPE_F32, ROWS)));
+    ggml_backend_buffer_t buffer = place_all(ctx, ggml_backend_dev_buffer_type(stage->device));
+    ggml_backend_buffer_clear(buffer, 0);
+    ggml_backend_tensor_memset(product, 0xff, 0, ggml_nbytes(product));
+    ggml_backend_sched_reset(sched);
+    EXPECT(ggml_backend_sched_graph_compute(sched, graph) == GGML_STATUS_SUCCESS);
+    tensor *total = ggml_sum(ctx, product);
+    ggml_build_forward_expand(graph, total);
+    ggml_backend_sched_reset(sched);
+    ggml_backend_sched_set_tensor_backend(sched, total, cpu);
+    EXPECT(ggml_backend_sched_alloc_graph(sched, graph));
+    EXPECT(ggml_backend_sched_graph_compute(sched, graph) == GGML_STATUS_SUCCESS);
+    float got = -1;
+    ggml_backend_tensor_get(total, &got, 0, sizeof got);
+    expect(got == 0, "a product of zeros that gained a reader sums to %g", got);
+    ggml_backend_buffer_free(buffer);
+    ggml_free(ctx);
+}
+
 /* A product whose activations need more scratch than a backend starts with. */
 static void outgrow_scratch(const struct stage *stage) {
     struct ggml_context *ctx = host_context(4);
@@ -127,6 +152,7 @@ void check_replay(const struct stage *stage) {
         run_changes(stage, tokens, sched);
     }
     move_sinks(stage, sched);
+    gain_reader(stage, sched, backends[1]);
     ggml_backend_sched_free(sched);
     ggml_backend_free(backends[1]);
 
