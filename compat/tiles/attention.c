@@ -10,7 +10,7 @@ enum {
 #define SM90_TILE(rows, values, keys) {rows, values, keys, true, true},
 #define MMA_TILE(rows, values, keys) {rows, values, keys, false, false},
 const struct ls_attention_tile ls_attention_table[LS_ATTENTION_TILES] = {
-    {LS_PREFILL_ROWS, LS_PREFILL_VALUES, LS_PREFILL_KEYS, true, true},
+    {LS_PREFILL_ROWS, LS_ATTENTION_MAX_V_SIZE, LS_PREFILL_KEYS, false, false},
     LS_WGMMA_DECODE_TILES(WGMMA_TILE) LS_SM90_DECODE_TILES(SM90_TILE) LS_DECODE_TILES(MMA_TILE)};
 
 /* The bytes of shared memory that each of `blocks` blocks on an SM can have. */

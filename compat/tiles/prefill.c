@@ -1,8 +1,21 @@
-/* Plans prefill attention. */
+/* Plans prefill attention: whether packing the cache pays, how many heads a pass packs, and the splits. */
 #include "compat/tiles/tiles.h"
 
-static bool has_prefill_heads(const struct ls_attention_args *args) {
-    return args->k.ne[0] <= LS_PREFILL_MAX_K_SIZE && args->v.ne[0] > 0 && args->v.ne[0] <= LS_PREFILL_VALUES;
+#include <stdlib.h>
+
+/* A pass needs only enough heads to fill the card, and a card with few SMs has little memory to spare. */
+enum { PACKED_FOR_SM = 1200 << 10 };
+
+static int fitting_stages(const struct ls_target *target, const struct ls_prefill_layout *layout) {
+    const int room = ls_table_shared(target->table) - LS_PREFILL_STATIC_SHARED - layout->query_bytes;
+    return (int)ls_min(room / ls_slab_bytes(layout->width), LS_MOST_PREFILL_STAGES);
+}
+
+/* Packing holds a tile of keys or of values in shared memory, as f16. */
+static bool fits_shared_memory(const struct ls_target *target, const struct ls_attention_args *args) {
+    const struct ls_prefill_layout layout = ls_prefill_layout_for(args);
+    return args->v.ne[0] > 0 && fitting_stages(target, &layout) >= LS_LEAST_PREFILL_STAGES &&
+           ls_packing_shared(args) + LS_PREFILL_STATIC_SHARED <= ls_table_shared(target->table);
 }
 
 /* Packing reads and writes the cache once more, which one tile of rows cannot repay. The prefill kernel reads the mask
@@ -10,23 +23,32 @@ static bool has_prefill_heads(const struct ls_attention_args *args) {
 bool ls_suits_prefill(const struct ls_target *target, const struct ls_attention_args *args) {
     const struct ls_view *mask = &args->mask;
     const int64_t low_bits = (int64_t)(uintptr_t)mask->data | mask->nb[1] | mask->nb[2] | mask->nb[3];
-    return ls_table_has_wgmma(target->table) && has_prefill_heads(args) && ls_attention_rows(args) > LS_PREFILL_ROWS &&
+    return getenv("LSX_PREFILL") && fits_shared_memory(target, args) && ls_attention_rows(args) > LS_PREFILL_ROWS &&
            args->k.ne[1] > 0 && args->k.ne[1] % 2 == 0 && low_bits % 4 == 0 &&
            ls_prefill_layout_for(args).head_bytes <= LS_PACKED_SCRATCH;
 }
 
+/* The most scratch that the packed caches of a pass may take. It is enough for one head. */
+static int64_t packed_room(const struct ls_target *target, int64_t head_bytes) {
+    return ls_min(ls_max((int64_t)target->sm_count * PACKED_FOR_SM, head_bytes), LS_PACKED_SCRATCH);
+}
+
 int64_t ls_tile_prefill(const struct ls_target *target, struct ls_attention_args *args) {
-    const int64_t head_bytes = ls_prefill_layout_for(args).head_bytes;
-    args->heads = (int)ls_ceil_div(args->heads, ls_ceil_div(args->heads, LS_PACKED_SCRATCH / head_bytes));
-    args->packed_at =
-        ls_round_up(ls_choose_splits(args, LS_PREFILL_ROWS, LS_PREFILL_KEYS, target->sm_count), LS_SMEM_TILE_ROW);
-    return args->packed_at + args->heads * head_bytes;
+    const struct ls_prefill_layout layout = ls_prefill_layout_for(args);
+    const int64_t passes = ls_ceil_div(args->heads, packed_room(target, layout.head_bytes) / layout.head_bytes);
+    args->table = target->table;
+    args->stages = fitting_stages(target, &layout);
+    args->heads = (int)ls_ceil_div(args->heads, passes);
+    const int64_t resident = ls_max(target->sm_count / layout.slices, 1);
+    args->packed_at = ls_round_up(ls_choose_splits(args, LS_PREFILL_ROWS, LS_PREFILL_KEYS, resident), LS_SMEM_TILE_ROW);
+    return args->packed_at + args->heads * layout.head_bytes;
 }
 
 int64_t ls_attention_reserve(const struct ls_target *target, const struct ls_attention_args *args) {
-    if (!ls_table_has_wgmma(target->table) || target->is_reference || !has_prefill_heads(args)) {
+    if (target->is_reference || !fits_shared_memory(target, args)) {
         return 0;
     }
     const int64_t heads = ls_min(args->k.ne[2] * args->k.ne[3], LS_PACKED_SCRATCH);
-    return LS_SPLIT_SCRATCH + ls_min(heads * ls_prefill_layout_for(args).head_bytes, LS_PACKED_SCRATCH);
+    const int64_t head_bytes = ls_prefill_layout_for(args).head_bytes;
+    return LS_SPLIT_SCRATCH + ls_min(heads * head_bytes, packed_room(target, head_bytes));
 }

@@ -55,7 +55,8 @@ struct ls_attention_args {
     float cap;           /* 0, or the factor on that tanh, in log2 units */
     float max_bias;
     int tile;             /* row of the tile table */
-    int stages;           /* tiles of keys that decode attention has in shared memory */
+    int table;            /* enum ls_tile_table, which gives the loader and the MMA */
+    int stages;           /* of the pipeline in shared memory */
     int splits;           /* split-KV: above 1, that many blocks share a tile's keys */
     int tiles_per_launch; /* bounds the scratch that the splits leave their sums in */
     /* The KV heads of all streams are numbered in one sequence, and a pass takes `heads` of them from `first_head`. */

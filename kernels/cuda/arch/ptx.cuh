@@ -131,6 +131,12 @@ template <int THREADS> DEVICE void sync_among(int barrier) {
     asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
 }
 
+/* Counts toward such a barrier, without waiting at it. */
+template <int THREADS> DEVICE void arrive_among(int barrier) {
+    __syncwarp();
+    asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
+}
+
 DEVICE uint32_t shared_address(const void *pointer) {
     return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }

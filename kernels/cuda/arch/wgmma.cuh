@@ -151,16 +151,21 @@ LS_BYTE_PRODUCT(8, 16)
 LS_BYTE_PRODUCT(16, 32)
 LS_BYTE_PRODUCT(32, 64)
 
-/* The same with both operands in shared memory. */
-template <int COLUMNS> DEVICE void wgmma_strips(int32_t *acc, uint64_t a, uint64_t b) {
-    static_assert(COLUMNS == 64 || COLUMNS == 192, "no other shape is spelled out");
-    if constexpr (COLUMNS == 64) {
-        asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.s32.s8.u8 {" LS_REGS_32 "}, %32, %33, 1;"
-                     : LS_ACC_32("+r", 0) : "l"(a), "l"(b));
-    } else {
-        asm volatile("wgmma.mma_async.sync.aligned.m64n192k32.s32.s8.u8 {" LS_REGS_96 "}, %96, %97, 1;"
-                     : LS_ACC_96("+r", 0) : "l"(a), "l"(b));
+/* The same of unsigned bytes times signed bytes. */
+#define LS_LIMB_PRODUCT(count, columns)                                                  \
+    DEVICE void wgmma_limbs(int32_t (&acc)[count], const uint32_t (&a)[4], uint64_t b) { \
+        const uint32_t keep = 1;                                                         \
+        LS_WGMMA(count, "+r", "m64n" #columns "k32.s32.u8.s8", "");                      \
     }
+LS_LIMB_PRODUCT(32, 64)
+LS_LIMB_PRODUCT(64, 128)
+
+/* One wgmma of signed bytes with 128 columns, with both operands in shared memory. */
+DEVICE void wgmma_signed_bytes(int32_t (&acc)[64], uint64_t a, uint64_t b, uint32_t keep) {
+    asm volatile("{\n.reg .pred keep;\nsetp.ne.u32 keep, %66, 0;\n"
+                 "wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" LS_REGS_64 "}, %64, %65, keep;\n}"
+                 : LS_ACC_64("+r", 0)
+                 : "l"(a), "l"(b), "r"(keep));
 }
 
 /* One f16 wgmma with k = 16 and 64 columns, with both operands in shared memory. */

@@ -28,9 +28,8 @@ int ls_cuda_attention(const ls_attention_args *args, const ls_launch_config *how
     case LS_DECODE_TILE_##rows##_##values##_##keys:                                                                    \
         return launch_attention_tiles(*args, how, rows, launch_decode_attention<rows, values, keys, false>);
     switch (args->tile) {
+    case LS_PREFILL_ATTENTION: return launch_prefill_attention(*args, how);
 #ifdef LS_WITH_HOPPER
-    case LS_PREFILL_ATTENTION:
-        return launch_prefill_attention(*args, how);
         LS_WGMMA_DECODE_TILES(LAUNCH_WGMMA)
         LS_SM90_DECODE_TILES(LAUNCH_SM90)
 #endif

@@ -1,26 +1,64 @@
-/* The packed cache of prefill attention. */
+/* The packed cache of prefill attention. config/prefill_tiles.h has its outline.
+ *
+ * An integer of a query, a key or a value is 256 * high + low, in two signed bytes. They lie in strips, which both
+ * wgmma and ldmatrix read without bank conflicts. A strip holds 16 bytes along K for each of its rows:
+ *
+ *             a strip for each   its rows
+ *   queries   16 elements        the high bytes of 8 queries, then their low bytes, and so on
+ *   keys      16 elements        the high bytes of 64 keys, then their low bytes
+ *   values    16 keys            the high bytes of each element of the slice, then the low bytes
+ *
+ * After the strips, a slab of keys has each key's unit, and a slab of values has each key's exponent. */
 #ifndef LS_CUDA_ATTENTION_PREFILL_PACKED_CUH
 #define LS_CUDA_ATTENTION_PREFILL_PACKED_CUH
 
 #include "kernels/cuda/attention/attention.cuh"
 #include "kernels/cuda/config/prefill_tiles.h"
 
+constexpr int ROWS = LS_PREFILL_ROWS;
+constexpr int KEYS = LS_PREFILL_KEYS;
+constexpr int STRIP_LENGTH = LS_VEC16;
+constexpr int QUERY_STRIP = 2 * ROWS * LS_VEC16;
+constexpr int KEY_STRIP = 2 * KEYS * LS_VEC16;
+constexpr int KEY_WORDS = KEYS * 4; /* their bytes, at the end of a slab */
+
 int launch_attention_packing(const ls_attention_args &args, const ls_launch_config *how);
 
-/* What prefill's scoring must know of each key of a tile: the exponent of its values, and the unit of each part. */
-struct alignas(LS_VEC16) prefill_notes {
-    int exponents[LS_PREFILL_KEYS];
-    float units[2 * LS_PREFILL_KEYS];
+/* Where a key lies in a strip of values, and among a slab's words. Of every 16 keys, an MMA gives thread t the scores
+ * of keys 2t, 2t + 1, 2t + 8 and 2t + 9, so those are neighbours. */
+DEVICE int place_of_key(int key) {
+    return key / 16 * 16 + key % 8 / 2 * 4 + key / 8 % 2 * 2 + key % 2;
+}
+
+/* The low bytes and the high bytes of 8 integers. */
+struct byte_run {
+    uint2 low, high;
+
+    /* The integers are the numbers times the factor, rounded. None may be over 32,639. */
+    METHOD byte_run(const float (&numbers)[8], float factor) {
+        uint32_t pairs[4];
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            pairs[i] =
+                __byte_perm(ls_value_bytes(numbers[2 * i], factor), ls_value_bytes(numbers[2 * i + 1], factor), 0x5140);
+        }
+        low = {__byte_perm(pairs[0], pairs[1], 0x5410) ^ 0x80808080U,
+               __byte_perm(pairs[2], pairs[3], 0x5410) ^ 0x80808080U};
+        high = {__byte_perm(pairs[0], pairs[1], 0x7632), __byte_perm(pairs[2], pairs[3], 0x7632)};
+    }
 };
-static_assert(sizeof(prefill_notes) == LS_PREFILL_NOTES && LS_PREFILL_MAX_K_SIZE <= 2 * LS_HEAD_PART,
-              "the plan must hold");
+
+/* `head` counts from the first of the pass. */
+DEVICE char *packed_head(const ls_attention_args &args, const ls_prefill_layout &layout, const kernel_context &ctx,
+                         int head) {
+    return ctx.scratch + args.packed_at + head * layout.head_bytes;
+}
 
 /* A stream's block mask is stored after the packed cache of its first head in this pass. */
 DEVICE block_mask *block_mask_of(const ls_attention_args &args, const ls_prefill_layout &layout,
                                  const kernel_context &ctx, int stream, int band) {
     const int head = max(stream * static_cast<int>(args.k.ne[2]) - args.first_head, 0);
-    return reinterpret_cast<block_mask *>(ctx.scratch + args.packed_at + head * layout.head_bytes +
-                                          layout.block_mask_at) +
+    return reinterpret_cast<block_mask *>(packed_head(args, layout, ctx, head) + layout.block_mask_at) +
            band * layout.tiles;
 }
 

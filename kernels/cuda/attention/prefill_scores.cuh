@@ -1,140 +1,157 @@
-/* A scoring warpgroup of prefill attention. For half of the rows, it does Q.K and turns the scores into the limbs of
- * their weights. A thread holds one row for 16 keys, and four neighbouring lanes hold the same row. */
+/* The softmax of prefill attention, which turns sums of Q.K into the limbs of weights. A thread holds one row for 16 keys
+ * of a tile, and four neighbouring lanes hold the same row. The arithmetic is in kernels/numerics/attention.h. */
 #ifndef LS_CUDA_ATTENTION_PREFILL_SCORES_CUH
 #define LS_CUDA_ATTENTION_PREFILL_SCORES_CUH
 
 #include "kernels/cuda/attention/prefill_shared.cuh"
 #include "kernels/cuda/attention/weights.cuh"
 
-struct prefill_scorer {
-    static constexpr int COUNT = KEYS / 4;
-    static_assert(KEYS == 64 && ROWS == 2 * 32, "that is the wgmma's shape, for two warpgroups");
-    static_assert(LS_PREFILL_MAX_K_SIZE * 2 <= 3 * SMEM_TILE_ROW, "there is a main loop for each size");
-    using tile_scores = row_scores<COUNT>;
+using tile_scores = row_scores<SCORES>;
+
+/* Loads this thread's share of a slab's words. */
+DEVICE void load_key_words(uint32_t words, int (&mine)[SCORES]) {
+#pragma unroll
+    for (int n = 0; n < SCORES; n += 4) {
+        const int4 four = shared_pointer<const int4>(words)[n + lane_index() % ROW_LANES];
+        mine[n] = four.x, mine[n + 1] = four.y, mine[n + 2] = four.z, mine[n + 3] = four.w;
+    }
+}
+
+/* A part's sum fits an int32, so it does not matter that its terms may wrap around. */
+DEVICE void add_part(tile_scores &scores, const key_sums &sums, uint32_t words) {
+    int units[SCORES];
+    load_key_words(words, units);
+#pragma unroll
+    for (int n = 0; n < SCORES; n++) {
+        const auto with_query = [&](int first) {
+            return static_cast<uint32_t>(sums[first + n / 2 * 4 + n % 2]) * 256 + sums[first + n / 2 * 4 + n % 2 + 2];
+        };
+        const int32_t sum = static_cast<int32_t>(with_query(0) * 256 + with_query(2 * SCORES));
+        scores.of[n] = ls_add_part(scores.of[n], static_cast<float>(sum), __int_as_float(units[n]));
+    }
+}
+
+struct prefill_softmax {
+    /* A score is usable if it is less than this below a top, and the top is less than this from zero. */
+    static constexpr uint32_t NEAR = SCORE_LIMIT / 2;
 
     const prefill_block &block;
-    prefill_shared &shared = block.shared;
-    int warp = warp_index();
-    /* Through a shuffle, or ptxas would read the thread's number again at each use. */
-    int lane = __shfl_sync(ALL_LANES, lane_index(), lane_index());
+    float factor;
     row_weights weights;
+    uint32_t is_far = NEAR; /* NEAR while the denominator's top is not near zero */
     bool usable = true;
 
-    METHOD int row() const {
-        return warp * 8 + (lane >> 2);
-    }
-
-    METHOD int first_key() const {
-        return (lane & 3) * 2;
+    static METHOD int row() {
+        return static_cast<int>(threadIdx.x) / ROW_LANES;
     }
 
     /* The planner ensures that the cache ends with a whole pair of keys, and that a pair's entries in the mask are one
      * aligned word. */
-    METHOD bool apply_mask(int tile, float factor, tile_scores &scores) const {
-        const int key = tile * KEYS + first_key();
+    METHOD bool apply_mask(int tile, float last_factor, tile_scores &scores) const {
+        const int thread = opaque(static_cast<int>(threadIdx.x));
+        const int key = tile * KEYS + thread % ROW_LANES * 2;
         const int left = static_cast<int>(block.args.k.ne[1]) - key;
-        const int32_t *mask = reinterpret_cast<const int32_t *>(shared.masks[row()] + key);
-        uint32_t pairs[COUNT / 2];
+        const int32_t *mask = reinterpret_cast<const int32_t *>(block.shared.masks[thread / ROW_LANES] + key);
+        uint32_t pairs[SCORES / 2];
 #pragma unroll
-        for (int i = 0; i < COUNT / 2; i++) {
+        for (int i = 0; i < SCORES / 2; i++) {
             const bool exists = i * 8 < left;
             pairs[i] =
                 load_if(exists && block.args.mask.data, mask + i * 4, exists ? 0 : static_cast<int32_t>(HIDDEN_PAIR));
         }
-        return scores.mask(factor, shared.mask_factors[row()], [&](int n) { return f16_of_pair(pairs[n / 2], n % 2); });
+        return scores.mask(last_factor, block.shared.mask_factors[thread / ROW_LANES],
+                           [&](int n) { return f16_of_pair(pairs[n / 2], n % 2); });
     }
 
-    METHOD uint32_t raise_tops(int2 peaks) {
-        return weights.follow({max(weights.tops.x, ls_top(largest_of_lanes<4>(peaks.x))),
-                               max(weights.tops.y, ls_top(largest_of_lanes<4>(peaks.y)))});
-    }
-
-    /* Turns a tile's products into the limbs of its weights. The usual tile takes one vote and no other branch. */
-    METHOD void weigh(int listed, float factor, tile_scores &scores, int stage) {
-        if (__builtin_expect(listed & 1, 0)) {
-            usable &= apply_mask(listed >> 1, factor, scores);
-            factor = 1.0F;
+    /* Raises the row's tops over the scores, whose shifts follow. Returns by how many limbs the numerators move down. */
+    METHOD uint32_t raise_tops(uint2 (&shifts)[SCORES]) {
+        int2 least = {0, 0};
+#pragma unroll
+        for (const uint2 &shift : shifts) {
+            least = {min(least.x, static_cast<int>(shift.x)), min(least.y, static_cast<int>(shift.y))};
         }
-        scores.scale(factor);
-        const score_range range = scores.range(ls_from_bits(LS_ROUNDER_BITS + (block.args.splits >> 31)));
-        uint32_t rise = 0;
-        if (__builtin_expect(__any_sync(ALL_LANES, weights.is_under(range.peaks) | !range.is_safe), 0)) {
-            usable &= scores.is_sound(range, listed & 1);
-            rise = raise_tops(range.peaks);
+        /* Only the scores of a spoiled row can pass the limit, which keeps its tops from overflowing. */
+        const auto risen = [](int top, int shift) {
+            return ls_top(min(largest_of_lanes<ROW_LANES>(top - max(shift, -4 * NOTED_NOT_FINITE)), NOTED_NOT_FINITE));
+        };
+        const int2 before = weights.tops;
+        const uint32_t rise = weights.follow({risen(before.x, least.x), risen(before.y, least.y)});
+#pragma unroll
+        for (uint2 &shift : shifts) {
+            shift.x += weights.tops.x - before.x;
+            shift.y += weights.tops.y - before.y;
         }
-        weights.write<ROWS, true>(scores,
-                                  block.limbs_at(stage) + weights.offset_of_lane<ROWS, true>(lane, warp * 8, 0));
-        shared.rises[stage][row()] = static_cast<uint8_t>(rise);
+        is_far = abs(weights.tops.x) < NEAR ? 0 : NEAR;
+        return rise;
     }
 
-    /* The next tile's Q.K runs while the weights of this tile are made. After the last tile it multiplies the queries
-     * by themselves, since a branch would make ptxas wait for each wgmma.
+    /* Turns a tile's products into weights. lower(rise) moves the numerators down.
      *
-     * A warp's accesses to shared memory queue behind its wgmmas, so all loads and waits come before those. The limbs
-     * of the tile before are handed over only then, so that their P.V follows this Q.K and does not hold it up. */
-    template <int SMEM_TILES> METHOD void mainloop(int count) {
-        constexpr int FIRST_PART = SMEM_TILES < PART_SMEM_TILES ? SMEM_TILES : PART_SMEM_TILES;
-        const uint32_t queries = block.address + warp / 4 * ROWS * SMEM_TILE_ROW;
-        pipeline_state<LS_MOST_PREFILL_KEY_STAGES> keys(shared.keys, block.layout.key_stages);
-        limb_pipeline limbs(shared.limbs, STAGES);
-        float sums[2 * COUNT];
-        keys.wait_full();
-        start_part<ROWS, FIRST_PART>(sums, queries, block.address + block.keys_at(0));
-        wgmma_wait<0>();
-#pragma unroll 1
-        for (int turn = 0; turn < count; turn++, limbs.advance()) {
-            /* This adds zero. Otherwise every address that follows from the lane would keep a register. */
-            lane += block.args.splits >> 31;
-            const int keys_at = block.keys_at(keys.stage);
-            const auto &notes =
-                *reinterpret_cast<const prefill_notes *>(block.memory + keys_at + block.layout.key_bytes);
-            const int listed = shared.tiles[turn];
-            const float own_factor = shared.factors[row()];
-            tile_scores scores;
-            keys.advance();
-            fence_operand(sums);
-            scores.add_part(sums, notes.units + first_key());
-            scores.load_exponents(notes.exponents + first_key());
-            const bool is_ready =
-                mbarrier_test(keys.full(), keys.phase) & mbarrier_test(limbs.empty(), limbs.phase ^ 1);
-            if constexpr (SMEM_TILES > FIRST_PART) {
-                multiply_part<ROWS, SMEM_TILES - FIRST_PART>(sums, queries + FIRST_PART * 2 * ROWS * SMEM_TILE_ROW,
-                                                             block.address + keys_at +
-                                                                 FIRST_PART * KEYS * SMEM_TILE_ROW);
-                scores.add_part(sums, notes.units + KEYS + first_key());
-            }
-            fence_async_proxy();
-            const float factor = scores.squash<COUNT>(own_factor, block.args.cap);
-            mbarrier_arrive_if(turn > 0, limbs.before().full());
-            if (__builtin_expect(!is_ready, 0)) {
-                limbs.wait_empty();
-                if (turn + 1 < count) {
-                    keys.wait_full();
-                }
-            }
-            fence_operand(scores.of);
-            start_part<ROWS, FIRST_PART>(sums, queries,
-                                         block.address + (turn + 1 < count ? block.keys_at(keys.stage) : 0));
-            weigh(listed, factor, scores, limbs.stage);
-            wgmma_wait<0>();
+     * A weight is its mantissa, shifted by its distance from a top. So one OR of all shifts shows whether a top must
+     * rise or a score may be unusable, and the usual tile takes one vote. */
+    template <typename Lower>
+    METHOD void weigh(int listed, tile_scores &scores, uint32_t words, weight_limbs &limbs, Lower lower) {
+        const float last_factor = scores.squash<4>(factor, block.args.cap);
+        load_key_words(words, scores.exponents);
+        if (__builtin_expect(listed & 1, 0)) {
+            usable &= apply_mask(block.tile_of(listed), last_factor, scores);
+        } else {
+            scores.scale(last_factor);
         }
-        fence_async_proxy();
-        mbarrier_arrive_if(true, limbs.before().full());
+        const uint32_t over = opaque(weights.tops.x + LS_ROUNDER_BITS);
+        const uint32_t apart = opaque(weights.tops.y - weights.tops.x);
+        uint32_t mantissas[SCORES];
+        uint2 shifts[SCORES]; /* for the denominator, and for the numerators */
+        uint32_t all = is_far;
+#pragma unroll
+        for (int n = 0; n < SCORES; n++) {
+            mantissas[n] = ls_mantissa(scores.of[n]);
+            shifts[n].x = over - ls_bits(scores.of[n] + LS_ROUNDER);
+            shifts[n].y = shifts[n].x + apart - scores.exponents[n];
+            all |= shifts[n].x | shifts[n].y;
+        }
+        if (__builtin_expect(__any_sync(ALL_LANES, all >= NEAR), 0)) {
+#pragma unroll
+            for (float &score : scores.of) {
+                fence_operand(score); /* keeps these comparisons out of the usual path */
+                usable &= (listed & 1) | ls_score_is_usable(score);
+            }
+            lower(raise_tops(shifts));
+        }
+        cut(mantissas, shifts, limbs);
     }
 
-    /* Returns the record of the thread's row. */
-    METHOD ls_split_record run(int count) {
-        if (count > 0) {
-            const int smem_tiles = block.layout.key_bytes / (KEYS * SMEM_TILE_ROW);
-            smem_tiles == 2 ? mainloop<2>(count) : smem_tiles == 1 ? mainloop<1>(count) : mainloop<3>(count);
+    METHOD void cut(const uint32_t (&mantissas)[SCORES], const uint2 (&shifts)[SCORES], weight_limbs &limbs) {
+        constexpr int PAIR_BITS = row_weights::PAIR_BITS;
+        uint32_t pairs[2] = {}; /* this tile's sums: two limbs in each, the higher from bit PAIR_BITS */
+#pragma unroll
+        for (int n = 0; n < SCORES; n++) {
+            const uint32_t weight = __funnelshift_rc(mantissas[n], 0, shifts[n].x);
+            pairs[0] = __dp2a_lo(1U << (16 + PAIR_BITS) | 1U, weight, pairs[0]);
+            pairs[1] = __dp2a_hi(1U << (16 + PAIR_BITS) | 1U, weight, pairs[1]);
+            limbs[n / 4][n % 4] = __funnelshift_rc(mantissas[n], 0, shifts[n].y);
         }
+#pragma unroll
+        for (uint32_t(&of_strip)[LS_LIMBS] : limbs) {
+            transpose_bytes(of_strip);
+        }
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            weights.limbs[2 * i] += pairs[i] % (1 << PAIR_BITS);
+            weights.limbs[2 * i + 1] += pairs[i] >> PAIR_BITS;
+        }
+    }
+
+    /* Values that are not finite have lifted the numerators' top far above that of any sound key. */
+    METHOD ls_split_record record(int head) {
+        const bool is_sound = usable && weights.tops.y < NOTED_NOT_FINITE - 2 * SCORE_LIMIT;
         weights.total();
         const int32_t(&limbs)[LS_LIMBS] = weights.limbs;
         return {{limbs[0], limbs[1], limbs[2], limbs[3]},
                 weights.tops.x,
                 weights.tops.y,
-                largest_of_lanes<4>(usable ? 0 : 1),
-                shared.heads[row()]};
+                largest_of_lanes<ROW_LANES>(is_sound ? 0 : 1),
+                head};
     }
 };
 

@@ -1,4 +1,4 @@
-/* What the four warpgroups of a prefill attention block share. */
+/* What the warps of a prefill attention block share. */
 #ifndef LS_CUDA_ATTENTION_PREFILL_SHARED_CUH
 #define LS_CUDA_ATTENTION_PREFILL_SHARED_CUH
 
@@ -6,75 +6,41 @@
 #include "kernels/cuda/attention/shared.cuh"
 #include "kernels/cuda/common/pipeline.cuh"
 
-constexpr int ROWS = LS_PREFILL_ROWS;
-constexpr int KEYS = LS_PREFILL_KEYS;
-constexpr int STAGES = LS_PREFILL_STAGES;
-constexpr int SCORERS = 2 * WARPGROUP; /* these threads come first */
-constexpr int PV_THREADS = 2 * WARPGROUP;
-constexpr int LIMB_BYTES = LS_LIMBS * ROWS * KEYS;
+constexpr int WARP_ROWS = 8;
+constexpr int WARPS = ROWS / WARP_ROWS;
+constexpr int THREADS = WARPS * WARP;
+constexpr int ROW_LANES = WARP / WARP_ROWS;
+constexpr int SCORES = KEYS / ROW_LANES; /* a thread's, in a turn */
+constexpr int MOST_TURNS = LS_ATTENTION_SPLIT_KEYS / KEYS;
 
-using limb_pipeline = pipeline_state<STAGES>;
+/* A thread's sums of Q.K. Each 8 keys take four: two keys with the query's high bytes, then with its low ones. The first
+ * half is with the keys' high bytes, and the second with their low ones. */
+using key_sums = int32_t[4 * SCORES];
 
-struct alignas(VEC16) prefill_result {
-    float *dst;
-    ls_result_scale scale;
-};
+/* A thread's weights. A word has one limb for the thread's four keys in a strip. */
+using weight_limbs = uint32_t[KEYS / STRIP_LENGTH][LS_LIMBS];
 
 struct prefill_shared {
-    /* The barriers of the limbs also tell when keys and values are free again, so these two use only their full
-     * barriers. */
-    pipeline_barriers<LS_MOST_PREFILL_KEY_STAGES> keys;
-    pipeline_barriers<STAGES> values;
-    pipeline_barriers<STAGES> limbs;
-    pipeline_barriers<1> closed; /* the rows' results have their scales */
-    /* The visible tiles. Each is its number, times two, plus 1 if it is uneven. */
-    int count, tiles[LS_ATTENTION_SPLIT_KEYS / KEYS];
-    int counts[(SCORERS + PV_THREADS) / WARP]; /* of those that each warp has found */
-    alignas(2) uint8_t rises[STAGES][ROWS];    /* by how many limbs the numerators move down first */
-    int heads[ROWS];
-    prefill_result results[ROWS];
+    pipeline_barriers<LS_MOST_PREFILL_STAGES> slabs;
+    uint16_t tiles[MOST_TURNS];    /* the visible ones. Each is its number in the split, times two, plus 1 if uneven */
+    int counts[MOST_TURNS / WARP]; /* of the visible ones among each 32 */
     const uint16_t *masks[ROWS];
-    float factors[ROWS], mask_factors[ROWS];
+    float mask_factors[ROWS];
+    float *results[ROWS];
 };
-static_assert(sizeof(prefill_shared) + SMEM_TILE_ALIGNMENT <= LS_PREFILL_OTHER_SHARED, "the plan must hold");
+static_assert(sizeof(prefill_shared) <= LS_PREFILL_STATIC_SHARED, "the plan must hold");
 
 struct prefill_block {
     const ls_attention_args &args;
     const ls_prefill_layout &layout;
     prefill_shared &shared;
-    char *memory;
-    uint32_t address;   /* of `memory`, in shared memory */
+    uint32_t queries;   /* in shared memory, with the stages after them */
     const char *packed; /* the packed cache of this block's head */
+    int split, slice;
+    int turns;
 
-    METHOD uint32_t limbs_at(int stage) const {
-        return address + layout.limbs_at + stage * LIMB_BYTES;
-    }
-
-    METHOD int keys_at(int stage) const {
-        return layout.keys_at + stage * (layout.key_bytes + SMEM_TILE_ALIGNMENT);
-    }
-
-    METHOD uint32_t values_at(int stage) const {
-        return address + layout.values_at + stage * layout.value_bytes;
-    }
-
-    METHOD const char *packed_tile(int listed) const {
-        return packed + (listed >> 1) * layout.tile_bytes;
-    }
-
-    /* One thread calls it. The notes come with the keys. */
-    METHOD void bring_keys(int listed, int stage) const {
-        const uint32_t barrier = shared_address(&shared.keys.full[stage]);
-        const int bytes = layout.key_bytes + sizeof(prefill_notes);
-        mbarrier_expect_tx(barrier, bytes);
-        tma_load(address + keys_at(stage), packed_tile(listed), bytes, barrier);
-    }
-
-    METHOD void bring_values(int listed, int stage) const {
-        const uint32_t barrier = shared_address(&shared.values.full[stage]);
-        mbarrier_expect_tx(barrier, layout.value_bytes);
-        tma_load(values_at(stage), packed_tile(listed) + (layout.tile_bytes - layout.value_bytes), layout.value_bytes,
-                 barrier);
+    METHOD int tile_of(int listed) const {
+        return split + (listed >> 1) * args.splits;
     }
 };
 

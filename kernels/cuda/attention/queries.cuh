@@ -15,6 +15,7 @@ DEVICE float join_query_limbs(float high, float low) {
  * registers, and read the rest again in each pass. */
 template <int ROWS, int LANES, int SIZE = LS_HEAD_PART> struct query_converter {
     static constexpr int HELD = (SIZE / VEC16_ELEMENTS + LANES - 1) / LANES;
+    using run = float[VEC16_ELEMENTS];
 
     const float *query;
     int size;
@@ -64,9 +65,7 @@ template <int ROWS, int LANES, int SIZE = LS_HEAD_PART> struct query_converter {
         }
     }
 
-    /* Stores the limbs, and returns the factor on the query's products. */
-    METHOD float convert(char *smem_tiles, float score_scale) const {
-        using run = float[VEC16_ELEMENTS];
+    METHOD ls_query_scale scale(float score_scale) const {
         uint32_t largest = 0;
         for_each([&](int, const run &x) { largest = largest_of_run(largest, x); });
         const float prescale =
@@ -78,7 +77,12 @@ template <int ROWS, int LANES, int SIZE = LS_HEAD_PART> struct query_converter {
                 squares += ls_query_square(element, prescale);
             }
         });
-        const ls_query_scale scale = ls_query_scale_for(prescale, add_row(squares), score_scale);
+        return ls_query_scale_for(prescale, add_row(squares), score_scale);
+    }
+
+    /* Stores the limbs, and returns the factor on the query's products. */
+    METHOD float convert(char *smem_tiles, float score_scale) const {
+        const ls_query_scale scale = this->scale(score_scale);
         for_each([&](int vec16, const run &x) {
             run high, low;
 #pragma unroll

@@ -54,7 +54,10 @@ static void spoil_attention(enum audit_check plant, struct ls_attention_args *ar
 
 static bool fits_shared_memory(int table, const struct ls_attention_args *args, struct ls_attention_tile row) {
     if (args->tile == LS_PREFILL_ATTENTION) {
-        return ls_prefill_layout_for(args).bytes + LS_PREFILL_OTHER_SHARED <= ls_table_shared(table);
+        const struct ls_prefill_layout layout = ls_prefill_layout_for(args);
+        const int64_t bytes = ls_max(ls_prefill_shared(&layout, args->stages), ls_packing_shared(args));
+        return args->stages >= LS_LEAST_PREFILL_STAGES && args->stages <= LS_MOST_PREFILL_STAGES &&
+               bytes + LS_PREFILL_STATIC_SHARED <= ls_table_shared(table);
     }
     if (row.is_specialised) {
         return ls_sm90_layout_for(args, row.rows, row.values, row.keys).bytes + LS_SM90_DECODE_OTHER_SHARED(row.rows) <=

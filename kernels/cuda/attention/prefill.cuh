@@ -1,0 +1,238 @@
+/* Prefill attention, for 64 query rows at a time. It reads the cache that prefill_pack.cu has packed.
+ * Split   a block takes a tile of query rows, one slice of the values, and every splits-th tile of keys. It first lists
+ *         the tiles that the block mask does not hide. A turn is one tile of that list.
+ * Warps   each takes 8 rows through Q.K, the softmax and P.V, so their weights never leave its registers.
+ * Bound   by the tensor cores, with four int8 products for Q.K and seven for P.V.
+ *
+ * The products are a policy: prefill_mma.cuh or prefill_wgmma.cuh. */
+#ifndef LS_CUDA_ATTENTION_PREFILL_CUH
+#define LS_CUDA_ATTENTION_PREFILL_CUH
+
+#include "kernels/cuda/attention/prefill_loader.cuh"
+#include "kernels/cuda/attention/prefill_scores.cuh"
+#include "kernels/cuda/attention/queries.cuh"
+
+/* Lists the visible tiles, and returns their number. The list is in order, so that the blocks of a head want the same
+ * tiles at the same time, and L2 serves all but the first. A barrier must follow. */
+DEVICE int list_tiles(const prefill_block &block, const block_mask *block_masks) {
+    constexpr int ROUNDS = MOST_TURNS / THREADS;
+    const int lane = lane_index();
+    block_mask found[ROUNDS];
+    uint32_t visible[ROUNDS];
+#pragma unroll
+    for (int round = 0; round < ROUNDS; round++) {
+        const int tile = block.tile_of(2 * (round * THREADS + static_cast<int>(threadIdx.x)));
+        found[round] = tile < block.layout.tiles ? block_masks[tile] : TILE_HIDDEN;
+    }
+#pragma unroll
+    for (int round = 0; round < ROUNDS; round++) {
+        visible[round] = __ballot_sync(ALL_LANES, found[round] != TILE_HIDDEN);
+        block.shared.counts[round * WARPS + threadIdx.x / WARP] = __popc(visible[round]);
+    }
+    __syncthreads();
+    const int count = lane < ROUNDS * WARPS ? block.shared.counts[lane] : 0;
+#pragma unroll
+    for (int round = 0; round < ROUNDS; round++) {
+        const int number = round * THREADS + static_cast<int>(threadIdx.x);
+        const int turn = sum_in_warp(lane < number / WARP ? count : 0) + __popc(visible[round] & ((1U << lane) - 1));
+        if (found[round] != TILE_HIDDEN) {
+            block.shared.tiles[turn] = static_cast<uint16_t>(2 * number + (found[round] == TILE_UNEVEN));
+        }
+    }
+    return sum_in_warp(count);
+}
+
+/* Writes the strips of the thread's query, padded with zeros, and returns the factor on its products. */
+template <int WIDTH>
+DEVICE float store_query(const prefill_block &block, const query_converter<ROWS, ROW_LANES, WIDTH> &query) {
+    const ls_query_scale scale = query.scale(block.args.score_scale);
+    const int row = query.row() / WARP_ROWS * 2 * WARP_ROWS + query.row() % WARP_ROWS;
+    const auto store = [&](int run, const float(&elements)[VEC16_ELEMENTS]) {
+        const byte_run bytes(elements, scale.in);
+        const uint32_t to = block.queries + run / 2 * QUERY_STRIP + row * VEC16 + run % 2 * VEC16_ELEMENTS;
+        *shared_pointer<uint2>(to) = bytes.high;
+        *shared_pointer<uint2>(to + WARP_ROWS * VEC16) = bytes.low;
+    };
+    query.for_each(store);
+#pragma unroll 1
+    for (int run = vec16s_of(query.size) + query.vec16_of(0); run * VEC16_ELEMENTS < block.layout.parts * WIDTH;
+         run += ROW_LANES) {
+        store(run, {});
+    }
+    return scale.factor;
+}
+
+/* Moves the numerators of each row down by its `rise`, in limbs. */
+template <typename Products> DEVICE void lower_numerators(Products &products, uint32_t rise) {
+#pragma unroll 1
+    for (; __any_sync(ALL_LANES, rise); rise -= rise > 0) {
+        const bool rises[2] = {products.from_row(0, rise) > 0, products.from_row(1, rise) > 0};
+#pragma unroll
+        for (int n = 0; n < Products::WIDTH / 4; n++) {
+#pragma unroll
+            for (int limb = 0; limb < LS_LIMBS; limb++) {
+                int32_t &sum = products.numerator(limb, n);
+                sum = !rises[n % 2] ? sum : limb + 1 < LS_LIMBS ? products.numerator(limb + 1, n) : 0;
+            }
+        }
+    }
+}
+
+/* With wgmma a turn's P.V still runs when the next turn's Q.K is issued, and one wait serves both. That Q.K's slab is
+ * taken before either, because a warp's accesses to shared memory queue behind its wgmmas. */
+template <bool IN_PARTS, typename Products, typename Loader>
+DEVICE void mainloop(const prefill_block &block, Loader &loader, prefill_softmax &softmax, Products &products) {
+    constexpr bool IS_ASYNC = Products::IS_ASYNC;
+    slab keys = {}, values = {};
+    if constexpr (IS_ASYNC) {
+        keys = loader.take();
+        if (products.warpgroup == 1) {
+            products.await_tensor_cores();
+        }
+    }
+    int turn = 0;
+#pragma unroll 1
+    do {
+        tile_scores scores;
+        key_sums sums;
+        if constexpr (!IS_ASYNC) {
+            keys = loader.take();
+        }
+        products.multiply_keys(sums, block.queries, keys.strips);
+        if constexpr (IS_ASYNC) {
+            products.yield_tensor_cores();
+            products.finish();
+            fence_operand(sums);
+            loader.release(values, turn > 0);
+        }
+        const int listed = block.shared.tiles[turn];
+        add_part(scores, sums, keys.words);
+        loader.release(keys);
+#pragma unroll 1
+        for (int part = 1; IN_PARTS && part < block.layout.parts; part++) {
+            keys = loader.take();
+            products.multiply_keys(sums, block.queries + part * (LS_HEAD_PART / STRIP_LENGTH) * QUERY_STRIP,
+                                   keys.strips);
+            if constexpr (IS_ASYNC) {
+                products.finish();
+                fence_operand(sums);
+            }
+            add_part(scores, sums, keys.words);
+            loader.release(keys);
+        }
+        values = loader.take();
+        if (IS_ASYNC && turn + 1 < block.turns) {
+            keys = loader.take();
+        }
+        weight_limbs limbs;
+        softmax.weigh(listed, scores, values.words, limbs, [&](uint32_t rise) { lower_numerators(products, rise); });
+        products.multiply_values(limbs, values.strips);
+        if constexpr (!IS_ASYNC) {
+            loader.release(values);
+        }
+    } while (++turn < block.turns);
+    if constexpr (IS_ASYNC) {
+        if (products.warpgroup == 0) {
+            products.yield_tensor_cores();
+        }
+        products.finish();
+    }
+}
+
+/* Stores the results of the first `rows` rows, or with split-KV their records and sums. `first` is where this split
+ * leaves its first row. */
+template <typename Products>
+DEVICE void store_rows(const prefill_block &block, Products &products, const ls_split_record &record, int rows,
+                       char *first) {
+    const int warp_row = static_cast<int>(threadIdx.x) / WARP * WARP_ROWS;
+    const int first_value = block.slice * Products::WIDTH;
+    const int size = static_cast<int>(block.args.v.ne[0]);
+    const int row[2] = {warp_row + products.row_of(0), warp_row + products.row_of(1)};
+    const int left[2] = {row[0] < rows ? size - first_value : 0, row[1] < rows ? size - first_value : 0};
+    const auto for_each = [&](auto visit) {
+#pragma unroll
+        for (int n = 0; n < Products::WIDTH / 4; n++) {
+            const int32_t limbs[LS_LIMBS] = {products.numerator(0, n), products.numerator(1, n),
+                                             products.numerator(2, n), products.numerator(3, n)};
+            visit(products.value_of(n) < left[n % 2], n % 2, first_value + products.value_of(n), limbs);
+        }
+    };
+    if (block.args.splits == 1) {
+        const ls_result_scale mine = unsplit_scale(block.args, record);
+        const ls_result_scale scales[2] = {{products.from_row(0, mine.ratio), products.from_row(0, mine.power)},
+                                           {products.from_row(1, mine.ratio), products.from_row(1, mine.power)}};
+        float *const results[2] = {block.shared.results[row[0]], block.shared.results[row[1]]};
+        for_each([&](bool exists, int i, int value, const int32_t *limbs) {
+            store_if(exists, results[i] + value, ls_attention_result(ls_join_limbs(limbs, 0, 0), scales[i]));
+        });
+        return;
+    }
+    const int pitch = block.args.splits * static_cast<int>(ls_split_bytes(&block.args));
+    if (block.slice == 0 && threadIdx.x % ROW_LANES == 0 && prefill_softmax::row() < rows) {
+        *reinterpret_cast<ls_split_record *>(first + prefill_softmax::row() * pitch) = record;
+    }
+    for_each([&](bool exists, int i, int value, const int32_t *limbs) {
+        store_split_sums(exists, first + row[i] * pitch, value, limbs);
+    });
+}
+
+template <typename Products>
+static __global__ void __launch_bounds__(THREADS, 1)
+    prefill_kernel(kernel_context ctx, const __grid_constant__ ls_attention_args args,
+                   const __grid_constant__ ls_prefill_layout layout, int first_tile) {
+    constexpr int WIDTH = Products::WIDTH;
+    extern __shared__ __align__(128) char memory[];
+    __shared__ prefill_shared shared;
+    pdl_trigger();
+    const unsigned whole = blockIdx.x / layout.slices;
+    const unsigned number = whole / args.splits;
+    const ls_query_tile tile = ls_query_tile_at(&args, ROWS, first_tile + number);
+    const int rows = min(ls_attention_rows(&args) - tile.first_row, ROWS);
+    const int head = tile.stream * static_cast<int>(args.k.ne[2]) + tile.kv_head - args.first_head;
+    prefill_block block = {args,
+                           layout,
+                           shared,
+                           shared_address(memory),
+                           packed_head(args, layout, ctx, head),
+                           static_cast<int>(whole - number * args.splits),
+                           static_cast<int>(blockIdx.x - whole * layout.slices)};
+    /* A row past the last repeats that one, and is not stored. */
+    const int row = prefill_softmax::row();
+    const ls_query own = ls_query_at(&args, tile, min(row, rows - 1));
+    if (threadIdx.x % ROW_LANES == 0) {
+        shared.masks[row] = own.mask;
+        shared.mask_factors[row] = ls_mask_factor(&args, own.head);
+        shared.results[row] = own.dst;
+    }
+    prefill_loader<WIDTH, Products::IS_ASYNC> loader{block};
+    loader.init();
+    pdl_wait(ctx);
+    const query_converter<ROWS, ROW_LANES, WIDTH> query(args.q, own.q);
+    block.turns = list_tiles(block, block_mask_of(args, layout, ctx, tile.stream, tile.first_row / layout.band_rows));
+    __syncthreads();
+    loader.start();
+    prefill_softmax softmax{block, store_query(block, query)};
+    fence_async_proxy();
+    __syncthreads();
+    Products products{block};
+    if (block.turns > 0) {
+        mainloop<WIDTH == LS_HEAD_PART>(block, loader, softmax, products);
+    }
+    store_rows(block, products, softmax.record(own.head), rows, split_at(args, ctx, number * ROWS, block.split));
+}
+
+/* Runs `count` tiles of query rows. */
+template <template <int> class Products>
+static int launch_prefill_tiles(const ls_attention_args &args, const ls_launch_config *how, int first, int count) {
+    ls_prefill_layout layout = ls_prefill_layout_for(&args);
+    layout.variant = getenv("LSX_PREFILL") ? atoi(getenv("LSX_PREFILL")) : 0;
+    const grid_shape shape = {static_cast<int64_t>(count) * args.splits * layout.slices, THREADS,
+                              ls_prefill_shared(&layout, args.stages)};
+    return layout.width == LS_HEAD_PART
+               ? launch<prefill_kernel<Products<LS_HEAD_PART>>>(how, shape, args, layout, first)
+               : launch<prefill_kernel<Products<LS_HEAD_PART / 2>>>(how, shape, args, layout, first);
+}
+
+attention_launcher launch_prefill_tiles_sm90;
+
+#endif

@@ -1,0 +1,101 @@
+/* The products of prefill attention with wgmma. In P.V the weights are the A operand, from registers. A warp's 16 rows
+ * of it are two limbs of 8 queries, so a thread's accumulators all belong to the row that it scores.
+ *
+ * The two warpgroups take turns on the tensor cores, so that one makes its weights while the other multiplies:
+ *
+ *   warpgroup 0   | P.V  Q.K | softmax  | P.V  Q.K | softmax  |
+ *   warpgroup 1   | softmax  | P.V  Q.K | softmax  | P.V  Q.K | */
+#ifndef LS_CUDA_ATTENTION_PREFILL_WGMMA_CUH
+#define LS_CUDA_ATTENTION_PREFILL_WGMMA_CUH
+
+#include "kernels/cuda/attention/prefill_shared.cuh"
+
+template <int WIDTH_> struct prefill_wgmma {
+    static constexpr int WIDTH = WIDTH_;
+    static constexpr int VALUE_STRIP_BYTES = 2 * WIDTH * VEC16;
+    static constexpr bool IS_ASYNC = true;
+    static_assert(THREADS == 2 * WARPGROUP, "two warpgroups take turns");
+
+    const prefill_block &block;
+    int warpgroup = warp_index() / 4;
+    int32_t acc[2][WIDTH / 2] = {}; /* limbs 2 and 0, and limbs 3 and 1 */
+
+    /* Each warpgroup waits at a named barrier of its own. */
+    METHOD void await_tensor_cores() const {
+        if (!(block.layout.variant & 1))
+            sync_among<THREADS>(1 + warpgroup);
+    }
+
+    METHOD void yield_tensor_cores() const {
+        if (!(block.layout.variant & 1))
+            arrive_among<THREADS>(2 - warpgroup);
+    }
+
+    METHOD void multiply_keys(key_sums &sums, uint32_t queries, uint32_t keys) const {
+        const uint64_t a = strip_descriptor(queries + warpgroup * (QUERY_STRIP / 2), QUERY_STRIP);
+        const uint64_t b = strip_descriptor(keys, KEY_STRIP);
+#pragma unroll
+        for (int32_t &sum : sums) {
+            asm volatile("" : "=r"(sum)); /* the first wgmma ignores them */
+        }
+        wgmma_fence();
+#pragma unroll
+        for (int strip = 0; strip < WIDTH / STRIP_LENGTH; strip += 2) {
+            wgmma_signed_bytes(sums, a + strip * QUERY_STRIP / VEC16, b + strip * KEY_STRIP / VEC16, strip);
+        }
+        wgmma_commit();
+    }
+
+    /* A value's low byte is worth a 256th of its high byte, so its products go to the next lower limb. That takes seven
+     * products, and the eighth half of an operand is zeros. */
+    METHOD void multiply_values(const weight_limbs &limbs, uint32_t values) {
+        constexpr int STEPS = KEYS / 32;
+        uint32_t a[STEPS][3][4];
+#pragma unroll
+        for (int i = 0; i < 2 * STEPS; i++) {
+            uint32_t(&of_step)[3][4] = a[i / 2];
+            const int upper = i % 2 * 2;
+            of_step[0][upper] = limbs[i][2], of_step[0][upper + 1] = limbs[i][0];
+            of_step[1][upper] = limbs[i][3], of_step[1][upper + 1] = limbs[i][1];
+            of_step[2][upper] = 0, of_step[2][upper + 1] = limbs[i][2];
+        }
+        fence_operand(a);
+        fence_operand(acc);
+        await_tensor_cores();
+        wgmma_fence();
+#pragma unroll
+        for (int step = 0; step < STEPS; step++) {
+            const uint64_t high = strip_descriptor(values, VALUE_STRIP_BYTES) + 2 * step * VALUE_STRIP_BYTES / VEC16;
+            const uint64_t low = high + WIDTH;
+            wgmma_limbs(acc[0], a[step][0], high);
+            wgmma_limbs(acc[1], a[step][1], high);
+            wgmma_limbs(acc[0], a[step][1], low);
+            wgmma_limbs(acc[1], a[step][2], low);
+        }
+        wgmma_commit();
+    }
+
+    METHOD void finish() {
+        wgmma_wait<0>();
+        fence_operand(acc);
+    }
+
+    METHOD int32_t &numerator(int limb, int n) {
+        return acc[limb % 2][n / 2 * 4 + (limb < 2 ? 2 : 0) + n % 2];
+    }
+
+    /* Numerator n belongs to this row of the warp, and this value of the slice. */
+    static METHOD int row_of(int) {
+        return lane_index() / ROW_LANES;
+    }
+
+    static METHOD int value_of(int n) {
+        return n / 2 * 8 + lane_index() % 4 * 2 + n % 2;
+    }
+
+    template <typename T> static METHOD T from_row(int, T mine) {
+        return mine;
+    }
+};
+
+#endif
