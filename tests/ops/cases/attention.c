@@ -406,6 +406,19 @@ static void add_lists(void) {
     add(SMALL | REFUSED, "lists/", listed(shape(64, 2, 1, 1, 256), LIST_IN_ORDER, 2, MASK_CAUSAL));
 }
 
+/* Prefill over a cache of some depth for each kind of head, and the widths from which packing the cache may pay. */
+static void add_prefill_timings(void) {
+    static const int heads[][4] = {
+        {64, 64, 64, 8}, {128, 128, 32, 8}, {256, 256, 24, 4}, {512, 512, 16, 1}, {576, 512, 16, 1}};
+    static const int queries[] = {24, 64, 128, 512};
+    for (int64_t i = 0; i < COUNT(heads) * COUNT(queries); i++) {
+        const int *of = heads[i / COUNT(queries)];
+        struct attention c = shape(of[0], of[2], of[3], queries[i % COUNT(queries)], 4096);
+        c.v_size = of[1];
+        add(PERF, "prefill/", c);
+    }
+}
+
 void add_attention_cases(void) {
     static const int perf_queries[] = {1, 5, 16, 32, 512};
     add_edges();
@@ -423,6 +436,7 @@ void add_attention_cases(void) {
     add_accuracy(SMALL, 32768);
     add_accuracy(LARGE, 262144);
     add_field_cases();
+    add_prefill_timings();
     add_random(SMALL, 60, 2048, 4e7);
     add_random(LARGE, 40, 16384, 1e9);
     for (int64_t i = 0; i < COUNT(usual_types) * COUNT(perf_queries); i++) {
