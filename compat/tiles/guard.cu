@@ -54,7 +54,8 @@ constexpr int row_end(int kernel, const weight_type &of) {
 constexpr bool holds_the_loads(ls_tile tile, const weight_type &of, ls_tile_memory memory) {
     const bool is_sm90 = tile.kernel == LS_GEMM_SM90;
     const int stages_end = memory.smem_tiles * gemm_loads::smem_tile_bytes(tile.tokens) +
-                           (memory.stages - 1) * memory.stage_bytes + tile.rows * of.weights.pitch;
+                           (memory.stages - 1) * memory.stage_bytes +
+                           (is_sm90 ? LS_SM90_STAGE_ROWS : tile.rows) * of.weights.pitch;
     const int headers = is_sm90 ? ls_header_stages(tile.tokens) : LS_MMA_HEADERS;
     return row_end(tile.kernel, of) <= of.weights.pitch && stages_end <= memory.headers_at &&
            gemm_loads::header_bytes(tile.tokens, of.weights.has_minimums) <= memory.header_bytes &&

@@ -20,14 +20,19 @@ LS_CONSTANT_FN struct ls_tile_memory ls_sm90_memory(struct ls_tile tile, int sha
     const int header = ls_header_bytes(tile, weights);
     const int headers = ls_header_stages(tile.tokens) * header;
     const int share = (shared + LS_SHARED_PER_BLOCK) / ls_tile_blocks(tile.kernel, tile.tokens) - LS_SHARED_PER_BLOCK;
-    const int stage = tile.rows * weights.pitch;
+    const int stage = LS_SM90_STAGE_ROWS * weights.pitch;
     const int codebook = ls_codebook_bytes(weights.codebook);
     const bool has_total = ls_total_is_shared(tile.tokens, weights.is_wide) && weights.k > LS_SLICE_BLOCKS * LS_K_BLOCK;
     const int total = has_total ? tile.rows * tile.tokens * (int)sizeof(float) : 0;
     const int room = share - LS_STATIC_SHARED - LS_SMEM_TILE_ALIGNMENT - headers - codebook - total;
     const int fitting = (room - LS_MOST_SMEM_TILES / 2 * smem_tile) / stage; // NOLINT(clang-analyzer-core.DivideZero)
-    const int fewest = 2 * stage + LS_FEWEST_SMEM_TILES * smem_tile <= room ? 2 : 1;
-    const int stages = fitting < fewest ? fewest : fitting < tile.most_stages ? fitting : tile.most_stages;
+    /* Only warpgroups that take turns can share a stage, as they do if the count is odd. */
+    const int multiple = ls_tile_blocks(tile.kernel, tile.tokens);
+    const int fewest = (2 + multiple) * stage + LS_FEWEST_SMEM_TILES * smem_tile <= room ? 2 + multiple : 2;
+    const int stages = (fitting < fewest             ? fewest
+                        : fitting < tile.most_stages ? fitting
+                                                     : tile.most_stages) &
+                       -multiple;
     const int spare = (room - stages * stage) / smem_tile;
     const int smem_tiles = spare < LS_MOST_SMEM_TILES ? spare : LS_MOST_SMEM_TILES;
     const int headers_at = smem_tiles * smem_tile + stages * stage;

@@ -101,22 +101,29 @@ template <typename T, int COUNT> DEVICE void fence_operand(T (&values)[COUNT]) {
 #define LS_ACC_4(c, i)  c(acc[i]), c(acc[(i) + 1]), c(acc[(i) + 2]), c(acc[(i) + 3])
 #define LS_ACC_8(c, i)  LS_ACC_4(c, i), LS_ACC_4(c, (i) + 4)
 #define LS_ACC_16(c, i) LS_ACC_8(c, i), LS_ACC_8(c, (i) + 8)
+#define LS_ACC_24(c, i) LS_ACC_16(c, i), LS_ACC_8(c, (i) + 16)
 #define LS_ACC_32(c, i) LS_ACC_16(c, i), LS_ACC_16(c, (i) + 16)
+#define LS_ACC_48(c, i) LS_ACC_32(c, i), LS_ACC_16(c, (i) + 32)
 #define LS_ACC_64(c, i) LS_ACC_32(c, i), LS_ACC_32(c, (i) + 32)
 #define LS_ACC_96(c, i) LS_ACC_64(c, i), LS_ACC_32(c, (i) + 64)
 #define LS_REGS_4  "%0, %1, %2, %3"
 #define LS_REGS_8  LS_REGS_4 ", %4, %5, %6, %7"
 #define LS_REGS_16 LS_REGS_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define LS_REGS_32 LS_REGS_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define LS_REGS_64 LS_REGS_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-                              ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define LS_REGS_24 LS_REGS_16 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define LS_REGS_32 LS_REGS_24 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define LS_REGS_40 LS_REGS_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define LS_REGS_48 LS_REGS_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define LS_REGS_56 LS_REGS_48 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define LS_REGS_64 LS_REGS_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
 #define LS_REGS_96 LS_REGS_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
                               ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 /* The operands after the accumulators: a and b, then the flag. */
 #define LS_AFTER_4  "{%4, %5, %6, %7}, %8"
 #define LS_AFTER_8  "{%8, %9, %10, %11}, %12"
 #define LS_AFTER_16 "{%16, %17, %18, %19}, %20"
+#define LS_AFTER_24 "{%24, %25, %26, %27}, %28"
 #define LS_AFTER_32 "{%32, %33, %34, %35}, %36"
+#define LS_AFTER_48 "{%48, %49, %50, %51}, %52"
 #define LS_AFTER_64 "{%64, %65, %66, %67}, %68"
 #define LS_FLAG_4  "%9"
 #define LS_FLAG_8  "%13"
@@ -130,15 +137,26 @@ template <typename T, int COUNT> DEVICE void fence_operand(T (&values)[COUNT]) {
                  : LS_ACC_##count(constraint, 0)                                            \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(keep))
 
-/* One wgmma with k = 16, for twice as many columns as a thread has accumulators. Unless `keep` is set, they start from
- * zero. */
-#define LS_FLOAT_PRODUCT(count, columns)                                                        \
-    DEVICE void wgmma(float (&acc)[count], const uint32_t (&a)[4], uint64_t b, uint32_t keep) { \
-        LS_WGMMA(count, "+f", "m64n" #columns "k16.f32.f16.f16", ", 1, 1, 0");                  \
+/* One f16 wgmma with k = 16, on the first COLUMNS / 2 accumulators. wgmma_anew starts them from zero, which tells the
+ * compiler that their registers were free until then. */
+template <int COLUMNS> DEVICE void wgmma(float *acc, const uint32_t (&a)[4], uint64_t b);
+template <int COLUMNS> DEVICE void wgmma_anew(float *acc, const uint32_t (&a)[4], uint64_t b);
+
+#define LS_FLOAT_PRODUCT(name, count, columns, constraint, keep)                                    \
+    template <> METHOD void name<columns>(float *acc, const uint32_t (&a)[4], uint64_t b) {         \
+        asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.f16.f16 "                \
+                     "{" LS_REGS_##count "}, " LS_AFTER_##count ", " #keep ", 1, 1, 0;"             \
+                     : LS_ACC_##count(constraint, 0)                                                \
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                         \
     }
-LS_FLOAT_PRODUCT(16, 32)
-LS_FLOAT_PRODUCT(32, 64)
-LS_FLOAT_PRODUCT(64, 128)
+#define LS_FLOAT_PRODUCTS(count, columns)           \
+    LS_FLOAT_PRODUCT(wgmma, count, columns, "+f", 1) \
+    LS_FLOAT_PRODUCT(wgmma_anew, count, columns, "=f", 0)
+LS_FLOAT_PRODUCTS(16, 32)
+LS_FLOAT_PRODUCTS(24, 48)
+LS_FLOAT_PRODUCTS(32, 64)
+LS_FLOAT_PRODUCTS(48, 96)
+LS_FLOAT_PRODUCTS(64, 128)
 
 /* One wgmma with k = 32, of signed bytes times unsigned bytes. */
 #define LS_BYTE_PRODUCT(count, columns)                                                  \

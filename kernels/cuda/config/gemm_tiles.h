@@ -6,6 +6,7 @@
 
 enum {
     LS_WARP_TILE_ROWS = 16,
+    LS_SM90_STAGE_ROWS = 64, /* in the sm_90 GEMM, each of the two warpgroups has stages of its own */
     LS_MOST_SMEM_TILES = 16,
     LS_FEWEST_SMEM_TILES = 4,        /* in the sm_90 GEMM, where low limbs of weights take a K block's twice */
     LS_MOST_SLICE_SPLIT_TOKENS = 32, /* in a tile whose split-K may cut a K slice */

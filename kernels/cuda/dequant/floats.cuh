@@ -208,17 +208,7 @@ template <int TYPE> struct holding_dequantizer : float_dequantizer<halves_source
 };
 
 template <> struct holding_dequantizer<LS_F32> : float_dequantizer<singles_source> {
-    mma_pairs held[QUARTERS][QUARTER_MMAS];
-
     using float_dequantizer::float_dequantizer;
-
-    METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
-#pragma unroll
-        for (int each = 0; each < QUARTERS && q == 0; each++) {
-            float_dequantizer::quarter(each, held[each]);
-        }
-        memcpy(out, held[q], sizeof out);
-    }
 };
 
 template <> struct dequantizer<LS_F16> : float_dequantizer<halves_source<false, false>> {

@@ -40,7 +40,7 @@ static __global__ void __launch_bounds__(THREADS<TYPE_GROUP, TOKENS>, BLOCKS<TOK
     const char *stages = smem_tiles + args.memory.smem_tiles * gemm_loads::smem_tile_bytes(TOKENS);
     load_codebook<TYPE_GROUP>(args, smem_tiles + args.memory.codebook_at);
     shared.smem_tiles.init(1, WARP_TILES * layout.cluster);
-    shared.stages.init(tma.exist ? 1 : WARPGROUP, CONSUMERS);
+    shared.stages.init(tma.exist ? 1 : WARPGROUP, WARPGROUP);
     shared.headers.init(1, CONSUMERS + WARP);
     fence_barrier_init();
     layout.cluster == 1 ? __syncthreads() : sync_cluster();
@@ -51,17 +51,7 @@ static __global__ void __launch_bounds__(THREADS<TYPE_GROUP, TOKENS>, BLOCKS<TOK
     if (warp < WARP_TILES) {
         setmaxnreg_inc<BLOCKS<TOKENS> == 2 ? 104 : MISALIGNED ? 224 : 232>();
         pdl_wait(ctx);
-        consumer<TOKENS>{layout,
-                         args.memory,
-                         activations,
-                         pipeline,
-                         headers,
-                         static_cast<uint32_t>(smem_tile_descriptor(shared_address(smem_tiles))),
-                         stages,
-                         smem_tiles + args.memory.codebook_at,
-                         reinterpret_cast<float4 *>(smem_tiles + args.memory.total_at),
-                         warp}
-            .template run<TYPE_GROUP>(args, ctx);
+        consumer<TYPE_GROUP, TOKENS>{args, ctx, layout, activations, pipeline, headers, smem_tiles, warp}.run();
         return;
     }
     const bool can_prefetch = args.weights_prefetchable && args.dispatch == LS_DENSE;
@@ -73,7 +63,7 @@ static __global__ void __launch_bounds__(THREADS<TYPE_GROUP, TOKENS>, BLOCKS<TOK
                     pdl_wait(ctx);
                 }
                 produce_misaligned_weights<TYPE_GROUP>(args, ctx, layout, pipeline, shared_address(stages),
-                                                       (warp - WARP_TILES) * 2);
+                                                       warp - WARP_TILES);
             }
         }
         return;
@@ -93,15 +83,56 @@ static __global__ void __launch_bounds__(THREADS<TYPE_GROUP, TOKENS>, BLOCKS<TOK
     }
 }
 
-template <int TYPE_GROUP, int TOKENS> static int launch_tiles(const ls_matmul_args &args, const ls_launch_config *how) {
+#include <stdio.h>
+#include <stdlib.h>
+static int lsx(const char *name, int otherwise) {
+    return getenv(name) ? atoi(getenv(name)) : otherwise;
+}
+
+template <int TYPE_GROUP, int TOKENS>
+static int launch_tiles(const ls_matmul_args &given, const ls_launch_config *how) {
+    ls_matmul_args args = given;
+    if (TOKENS == 128 && lsx("LSX_TILES", 0)) {
+        ls_tile_memory &m = args.memory;
+        const int headers = m.total_at - m.headers_at;
+        const int total = lsx("LSX_TOTAL", 1) ? m.codebook_at - m.total_at : 0;
+        const int codebook = ls_codebook_bytes(args.codebook);
+        m.smem_tiles = lsx("LSX_TILES", 0);
+        m.stages = (int)ls_min((225 * 1024 - headers - total - codebook - m.smem_tiles * 16384) / m.stage_bytes, 16);
+        m.headers_at = m.smem_tiles * 16384 + m.stages * m.stage_bytes;
+        m.total_at = m.headers_at + headers;
+        m.codebook_at = m.total_at + total;
+        m.bytes = 1024 + m.codebook_at + codebook;
+        m = m.stages < 2 ? given.memory : m;
+    }
     const bool paired = TOKENS == 128 && args.split_k == 1 && args.dispatch == LS_DENSE &&
-                        ls_matmul_all_row_tiles(&args) > 1 && how->sm_count > 1;
+                        ls_matmul_all_row_tiles(&args) > 1 && how->sm_count > 1 && lsx("LSX_PAIR", 1);
     job_layout layout = lay_out_jobs(args, paired ? 2 : 1);
     layout.clusters = static_cast<int>(ls_min(layout.jobs, how->sm_count * BLOCKS<TOKENS> / layout.cluster));
-    const weight_tensor_maps tma = tensor_maps_of(args);
+    layout.lsx_turn = lsx("LSX_TURN", 3);
+    const weight_tensor_maps tma = tensor_maps_of(args, STAGE_ROWS);
     if (!tma.exist && !TAKES_MISALIGNED_ROWS<TYPE_GROUP, TOKENS>) {
         return cudaErrorNotSupported;
     }
+#ifdef LSX_CLOCK
+    struct dump {
+        ~dump() {
+            static uint32_t m[2][1024];
+            cudaDeviceSynchronize();
+            cudaMemcpyFromSymbol(m, lsx_marks, sizeof m);
+            for (int w = 0; w < 2; w++) {
+                printf("@%d t%d", w, TOKENS);
+                for (int i = 1; i < 330 && m[w][i]; i++) {
+                    printf("%s%d:%u", m[w][i] % 8 ? " " : " |", m[w][i] % 8,
+                           ((m[w][i] & ~7U) - (m[w][i - 1] & ~7U)) >> 3);
+                }
+                printf("\n");
+            }
+            memset(m, 0, sizeof m);
+            cudaMemcpyToSymbol(lsx_marks, m, sizeof m);
+        }
+    } dumper;
+#endif
     return launch<gemm_sm90_kernel<TYPE_GROUP, TOKENS>>(
         how, {layout.clusters * layout.cluster, THREADS<TYPE_GROUP, TOKENS>, args.memory.bytes, layout.cluster}, args,
         layout, tma);

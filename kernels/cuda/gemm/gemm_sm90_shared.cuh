@@ -10,9 +10,16 @@
 constexpr int ROWS = 128;
 constexpr int WARP_TILES = ROWS / WARP_TILE_ROWS;
 constexpr int CONSUMERS = WARP_TILES * WARP;
+constexpr int STAGE_ROWS = LS_SM90_STAGE_ROWS;
+constexpr int STAGE_WARP_TILES = STAGE_ROWS / WARP_TILE_ROWS;
 constexpr int MOST_SMEM_TILES = LS_MOST_SMEM_TILES; /* each is a quarter of a K block of the tokens */
-constexpr int MOST_STAGES = 8;                      /* each is a K block of the tile's rows */
+constexpr int MOST_STAGES = 16;                     /* each is a K block of one warpgroup's rows */
 constexpr int MOST_HEADERS = 4;                     /* each is for a K block of the tokens */
+
+/* A job loads and multiplies half, three quarters or all of a tile's tokens, since few experts fill a tile. */
+template <int TOKENS> DEVICE int width_of(const tile_job &work) {
+    return max((work.expert_tile.count + TOKENS / 4 - 1) & -(TOKENS / 4), TOKENS / 2);
+}
 
 template <int TYPE> constexpr int K_BLOCK_PITCH = ls_row_pitch(TYPE);
 
@@ -40,14 +47,10 @@ template <int TOKENS> struct header_pipeline : pipeline_state<MOST_HEADERS> {
         return scales() + TOKENS * (static_cast<int>(sizeof(float)) + limb * VEC16);
     }
 
-    /* A lane's share of the scales. */
-    METHOD int4 some_scales() const {
-        return shared_pointer<const int4>(scales())[lane_index() % (TOKENS / 4)];
-    }
-
-    METHOD bool wait_and_vote() const {
+    /* Whether the K block is refined for one of the first `count` tokens, or for one of the three after them. */
+    METHOD bool wait_and_vote(int count) const {
         wait_full();
-        return is_any_refined(some_scales());
+        return is_any_refined(shared_pointer<const int4>(scales())[min(lane_index(), (count - 1) >> 2)]);
     }
 
     METHOD void release() {

@@ -9,6 +9,7 @@ struct job_layout {
     int cluster, clusters;
     int jobs; /* 0 if they are too many to number */
     int k_blocks, split_k_terms;
+    int lsx_turn;
 };
 
 static inline job_layout lay_out_jobs(const ls_matmul_args &args, int cluster) {
@@ -27,6 +28,8 @@ struct tile_job {
     int tile, row_tile;
     ls_expert_tile expert_tile;
     int k_block, end_k_block;
+
+    tile_job() = default;
 
     /* In a dense product tokens vary fastest, so that blocks that run together read the same weights. In a routed
      * one rows do, so that the empty expert tiles come last. */

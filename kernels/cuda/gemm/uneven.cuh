@@ -18,6 +18,8 @@ template <int TYPE> struct uneven_rows {
 
     uint32_t bits = 0; /* bit 4 * row + half */
 
+    uneven_rows() = default;
+
     /* The dequantizers must have given their first quarter. */
     template <typename Dequantizer> METHOD uneven_rows(const Dequantizer (&halves)[2]) {
         if constexpr (ls_rule_of(TYPE) == LS_FLOAT_RULE) {

@@ -49,7 +49,7 @@ struct weight_tensor_maps {
 };
 
 /* There are no maps if some part's rows are misaligned, or if the driver refuses one. */
-static inline weight_tensor_maps tensor_maps_of(const ls_matmul_args &args) {
+static inline weight_tensor_maps tensor_maps_of(const ls_matmul_args &args, int stage_rows) {
     weight_tensor_maps tma = {};
     tma.exist = true;
     for (int i = 0; i < args.part_count && tma.exist; i++) {
@@ -59,12 +59,16 @@ static inline weight_tensor_maps tensor_maps_of(const ls_matmul_args &args) {
                                     static_cast<cuuint64_t>(ls_expert_count(&args.experts))};
         const cuuint64_t strides[] = {row_bytes, row_bytes * part.rows};
         const cuuint32_t tma_tile[] = {static_cast<cuuint32_t>(ls_row_pitch(part.type)) / 8,
-                                       static_cast<cuuint32_t>(args.tile.rows) / 2, 1};
+                                       static_cast<cuuint32_t>(stage_rows) / 2, 1};
         tma.exist = row_bytes % LS_VEC16 == 0 &&
                     encode_tensor_map(tma.maps[i], CU_TENSOR_MAP_DATA_TYPE_UINT64, part.weights, sizes, strides,
                                       tma_tile, CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_NONE);
     }
     return tma;
+}
+
+static inline weight_tensor_maps tensor_maps_of(const ls_matmul_args &args) {
+    return tensor_maps_of(args, args.tile.rows);
 }
 
 #endif

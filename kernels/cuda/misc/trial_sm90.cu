@@ -20,7 +20,7 @@ static __global__ void wgmma_trial_kernel(kernel_context ctx, ls_trial *trial) {
     fence_operand(mine.a);
     fence_operand(mine.sums);
     wgmma_fence();
-    wgmma(mine.sums, mine.a, smem_tile_descriptor(shared_address(smem_tile)), 1);
+    wgmma<LS_TRIAL_COLUMNS>(mine.sums, mine.a, smem_tile_descriptor(shared_address(smem_tile)));
     wgmma_commit();
     wgmma_wait<0>();
     fence_operand(mine.sums);

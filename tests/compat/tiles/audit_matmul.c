@@ -96,8 +96,9 @@ static bool is_staged(const struct ls_matmul_args *args, int shared) {
     const int bytes = ls_k_block_bytes(type);
     const int64_t row = ls_round_up(ls_max_row_offset(type) + bytes, LS_VEC16);
     const int headers = args->tile.kernel == LS_GEMM_SM90 ? ls_header_stages(args->tile.tokens) : LS_MMA_HEADERS;
-    return memory.stages >= 1 && memory.stages <= args->tile.most_stages &&
-           row * args->tile.rows <= memory.stage_bytes &&
+    const int rows = args->tile.kernel == LS_GEMM_SM90 ? LS_SM90_STAGE_ROWS : args->tile.rows;
+    return memory.stages * rows >= args->tile.rows && memory.stages <= args->tile.most_stages &&
+           row * rows <= memory.stage_bytes &&
            memory.stages * memory.stage_bytes + memory.smem_tiles * args->tile.tokens * LS_SMEM_TILE_ROW <=
                memory.headers_at &&
            memory.headers_at + headers * memory.header_bytes <= memory.codebook_at &&
