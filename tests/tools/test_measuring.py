@@ -60,6 +60,14 @@ class Bench(unittest.TestCase):
             self.assertTrue(0 < facts["load_seconds"] < facts["ready_seconds"], facts)
             self.assertTrue(model.stat().st_size < facts["host_bytes"] < 4 << 30, facts)
 
+    def test_a_model_can_be_generated_with_fewer_layers(self):
+        build = self.build_with(f'[ -z "$4" ] || stat -c %s "$4" >>"$0.sizes"; exec {TIMER} "$@"')
+        for layers in (1, 2):
+            flags = ["--arms", "lockstep", "--rounds", 1, "--build", build, "--models", scratch(self)]
+            self.report(*flags, "--peer", "cpu", "--layers", layers, "tiny-1b-q8_0/decode")
+        fewer, more = map(int, (build / "lockstep-timer.sizes").read_text().split())
+        self.assertLess(fewer, more)
+
     def test_an_encoder_is_timed_in_each_arm(self):
         flags = ["--peer", "cpu", "--arms", "cpu,lockstep", "--rounds", 1]
         report = self.report(*flags, "tiny-gemma3-encoder")

@@ -13,7 +13,8 @@ SVG = "{http://www.w3.org/2000/svg}"
 SPEEDS = {
     "8b-q4_k_m/decode": {"stock": 200, "stock-again": 202, "lockstep": 325, "other-cards": 98},
     "8b-q4_k_m/deep-block16": {"stock": 2000, "stock-again": 1960, "lockstep": 1800},
-    "8b-q4_k_m/width1": {"stock": 100, "lockstep": 100},
+    "8b-q4_k_m/block8": {"stock": 1000, "lockstep": 2080},
+    "8b-q4_k_m/width1": {"stock": 100, "lockstep": 95},
     "8b-q4_k_m/width8": {"stock": 200, "lockstep": 640},
     "8b-q4_k_m/ngl24-decode": {"stock": 30, "lockstep": 4.5, "other": 27},
     "12b-q4_k_m/undrafted": {"stock": 50, "lockstep": 100},
@@ -43,10 +44,10 @@ class Report(unittest.TestCase):
             {title: [round(value, 2) for _, value in ends] for title, ends in ranges(made_up())},
             {
                 "Noise: stock over itself": [0.98, 1.01],
-                "Batch widths, over stock": [1, 3.2],
+                "Batch widths, over stock": [0.95, 3.2],
                 "Peak GPU memory, over stock": [1.05],
                 "Load time, over stock": [1.25],
-                "Time of a batch of 8, over one token's": [1.25],
+                "Time of a block of 8, over one token's": [1.25],
                 "Scripted drafts over plain decoding, on lockstep": [1.9],
                 "Scripted drafts over plain decoding, on stock": [1.2],
             },
@@ -76,7 +77,7 @@ class Report(unittest.TestCase):
             "\n| | Block of 16 at depth 32,768 | 2,000 | 1,800 | **0.90** |\n",
             "| 8B Q4_K_M | Decode | 200 | 98.0 | **0.49** |\n\n### Weights in host memory",
             "| 8B Q4_K_M | Decode, -ngl 24 | 30.0 | 4.5 | **0.15** | 27.0 (**0.90**) |\n",
-            "| Batch widths, over stock | 1.00 to 3.20 |\n",
+            "| 8B Q4_K_M | 0 | **0.95** to 3.20 | 1 |\n",
         ):
             self.assertIn(text, path.read_text())
 
@@ -97,7 +98,7 @@ class Report(unittest.TestCase):
         self.read([made_up()], "--chart", path)
         chart = ElementTree.parse(path)
         faster, slower, *others = chart.iter(f"{SVG}rect")
-        self.assertEqual(len(others), 3)
+        self.assertEqual(len(others), 4)
         self.assertAlmostEqual(
             float(faster.get("width")) / float(slower.get("width")), 1.625 / 0.9, delta=0.01
         )

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from toolkit.bench.works import MAIN_MODEL, Work
+from toolkit.bench.works import EXPERT_MODEL, MAIN_MODEL, Work
 from toolkit.errors import ToolError
 from toolkit.process import clean_environment
 from toolkit.setup.build import PLUGIN_NAME
@@ -58,7 +58,7 @@ def add_arm_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--other-cards",
         action="store_true",
-        help=f"run {OTHER_CARDS}, stock{NO_PDL} and {BLACKWELL} in the short rows of {MAIN_MODEL}",
+        help=f"run {OTHER_CARDS}, stock{NO_PDL} and {BLACKWELL} on {MAIN_MODEL} and {EXPERT_MODEL}",
     )
 
 
@@ -103,6 +103,8 @@ class Arms:
         names, context = list(self.always), work.context
         if self.with_controls and work.kind != "width" and not context.speculates:
             names.insert(1, names[0] + AGAIN)
-        if self.other_cards and model == MAIN_MODEL and context.name.startswith(("short", "sequences")):
-            names += [name for name in (names[0] + NO_PDL, OTHER_CARDS, BLACKWELL) if name in self.known]
+        is_short = context.name.startswith(("short", "sequences"))
+        if self.other_cards and model in (MAIN_MODEL, EXPERT_MODEL) and (is_short or context.name == "deep"):
+            names += [name for name in (names[0] + NO_PDL, OTHER_CARDS) if name in self.known]
+            names += [BLACKWELL] * (is_short and model == MAIN_MODEL)
         return [self.known[name] for name in dict.fromkeys(names)]

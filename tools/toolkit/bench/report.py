@@ -133,8 +133,8 @@ def _comparisons(report: Report) -> Iterator[tuple[str, dict[str, float]]]:
                 if all(facts.get(arm, {}).get(key) for arm in (OURS, peer))
             }
             yield f"{title}, over {peer}", costs
-    blocks = _speed_ratios(report, OURS, "width8", "width1")
-    yield "Time of a batch of 8, over one token's", {name: 8 / ratio for name, ratio in blocks.items()}
+    blocks = _speed_ratios(report, OURS, "block8", "decode")
+    yield "Time of a block of 8, over one token's", {name: 8 / ratio for name, ratio in blocks.items()}
     for arm in (OURS, *PEERS):
         yield (
             f"Scripted drafts over plain decoding, on {arm}",

@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 from toolkit.bench.works import ENCODERS, GENERATED
@@ -34,20 +35,21 @@ def cached(path: Path) -> Path:
     return path
 
 
-def _size(model: str) -> int:
-    shape, quant = GENERATED[model]
-    return sum(part.tensor.size for part in parts(SHAPES[shape], QUANTS[quant]))
+def _size(model: str, layers: int | None) -> int:
+    name, quant = GENERATED[model]
+    shape = replace(SHAPES[name], layers=layers or SHAPES[name].layers)
+    return sum(part.tensor.size for part in parts(shape, QUANTS[quant]))
 
 
-def _generate(missing: Sequence[str], folder: Path) -> dict[str, Path]:
+def _generate(missing: Sequence[str], folder: Path, layers: int | None) -> dict[str, Path]:
     """The first, and those after it that fit the disk and stay in the page cache."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     room = min(0.85 * shutil.disk_usage(folder).free, 0.45 * memory, MOST_BYTES)
-    sizes = itertools.accumulate(map(_size, missing))
+    sizes = itertools.accumulate(_size(model, layers) for model in missing)
     batch = missing[: max(sum(size <= room for size in sizes), 1)]
     paths = {model: folder / file_name(*GENERATED[model]) for model in batch}
     note(f"generating {', '.join(batch)}")
-    program = [sys.executable, ROOT / "tools" / "model"]
+    program = [sys.executable, ROOT / "tools" / "model", *(["--layers", str(layers)] if layers else [])]
     with ThreadPoolExecutor(cores()) as pool:  # writes to one file wait for each other
         list(pool.map(capture, ([*program, *GENERATED[m], "--output", paths[m]] for m in batch)))
     return paths
@@ -65,18 +67,18 @@ def _supplied_encoders(models: Sequence[str], directory: Path) -> Iterator[tuple
             yield model, path
 
 
-def supplied(models: Sequence[str], directory: Path) -> Iterator[tuple[str, Path]]:
+def supplied(models: Sequence[str], directory: Path, layers: int | None) -> Iterator[tuple[str, Path]]:
     """Each model and its file. One that the directory lacks is removed again: large ones fill a disk."""
     directory.mkdir(parents=True, exist_ok=True)
     yield from _supplied_encoders([model for model in models if model in ENCODERS], directory)
     models = [model for model in models if model not in ENCODERS]
-    missing = [model for model in models if not (directory / file_name(*GENERATED[model])).is_file()]
+    missing = [m for m in models if not (directory / file_name(*GENERATED[m], layers)).is_file()]
     with tempfile.TemporaryDirectory(dir=directory) if missing else nullcontext("") as folder:
         made: dict[str, Path] = {}
         for model in models:
             if model not in missing:
-                yield model, cached(generated(directory, *GENERATED[model]))
+                yield model, cached(generated(directory, *GENERATED[model], layers))
                 continue
-            made = made or _generate(missing[missing.index(model) :], Path(folder))
+            made = made or _generate(missing[missing.index(model) :], Path(folder), layers)
             yield model, made[model]
             made.pop(model).unlink()

@@ -54,8 +54,24 @@ def _in_host_memory(row: str) -> bool:
     return bool(work and work.context.placement.in_host_memory)
 
 
+def _widths(rows: Mapping[str, Any]) -> Iterator[str]:
+    """For each model and depth, the range of the ratios, and the widths at which the first arm is faster."""
+    groups: dict[tuple[str, int], dict[int, Mapping[str, float]]] = {}
+    for name, row in rows.items():
+        work = work_named(name.split("/")[1])
+        if work and work.kind == "width" and OURS in list(row)[1:]:
+            groups.setdefault((label(name)[0], work.context.depth), {})[work.width] = row[OURS]
+    lines, last = [], ""
+    for (model, depth), widths in groups.items():
+        ordered = sorted(widths.values(), key=lambda figures: figures["ratio"])
+        span = f"{_ratio(ordered[0])} to {_ratio(ordered[-1])}"
+        slower = ", ".join(str(width) for width, figures in widths.items() if figures["ratio"] < 1)
+        lines.append([model * (model != last), f"{depth:,}", span, slower])
+        last = model
+    yield from _table("Batch widths", ["Model", "Depth", "Ratio", "Slower at"], lines)
+
+
 def markdown(report: Report) -> str:
-    """Widths appear only as a range."""
     rows = {name: row for name, row in report["rows"].items() if not is_width(name)}
     on_card = {name: row for name, row in rows.items() if not _in_host_memory(name)}
     apart = (OURS, OTHER_CARDS, BLACKWELL)
@@ -63,6 +79,7 @@ def markdown(report: Report) -> str:
     spans = [[title, " to ".join(f"{value:.2f}" for _, value in ends)] for title, ends in ranges(report)]
     tables = [
         *_speeds("On the CPU" if "cpu" in report["arms"] else "On the card", on_card, OURS, others),
+        *_widths(report["rows"]),
         *_speeds("The route of other cards", {n: _without_pdl(on_card[n]) for n in on_card}, OTHER_CARDS),
         *_speeds("The route of Blackwell", on_card, BLACKWELL),
         *_speeds("Weights in host memory", {n: rows[n] for n in rows if n not in on_card}, OURS, others),

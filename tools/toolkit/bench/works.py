@@ -99,7 +99,7 @@ def work_named(name: str) -> Work | None:
     return Work(context, kind, PREFILL if kind == "prefill" else count // sequences, words)
 
 
-MAIN_MODEL = "8b-q4_k_m"
+MAIN_MODEL, EXPERT_MODEL = "8b-q4_k_m", "30b-q4_k_m"
 DEFAULT_WORKS = ["decode", "block5", "prefill"]
 TABLE = {  # the rows of `all`
     MAIN_MODEL: [
@@ -111,7 +111,7 @@ TABLE = {  # the rows of `all`
     "1b-q8_0": ["decode", "prefill"],
     "gemma4-12b-q4_k_m": DEFAULT_WORKS,
     "bonsai-27b-q4_k_m": DEFAULT_WORKS,
-    "30b-q4_k_m": DEFAULT_WORKS,
+    EXPERT_MODEL: DEFAULT_WORKS,
     "gpt-oss-20b-mxfp4": DEFAULT_WORKS,
     "deepseek-16b-q4_k_m": DEFAULT_WORKS,
 }
@@ -127,8 +127,8 @@ SETS = {
     "widths": (MAIN_MODEL, [f"width{width}" for width in range(1, WIDEST + 1)]),
     "speculation": ("gemma4-12b-q4_k_m", ["undrafted", "drafted"]),
     "partial": (MAIN_MODEL, ["ngl24-decode", "ngl24-prefill"]),
-    "cpu-moe": ("30b-q4_k_m", ["cpu-moe-decode", "cpu-moe-prefill"]),
-    "expert-cache": ("30b-q4_k_m", ["expert-cache-decode"]),
+    "cpu-moe": (EXPERT_MODEL, ["cpu-moe-decode", "cpu-moe-prefill"]),
+    "expert-cache": (EXPERT_MODEL, ["expert-cache-decode"]),
 }
 
 
