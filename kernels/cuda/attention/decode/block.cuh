@@ -1,0 +1,108 @@
+/* What the warps of a block of decode attention share. */
+#ifndef LS_CUDA_ATTENTION_DECODE_BLOCK_CUH
+#define LS_CUDA_ATTENTION_DECODE_BLOCK_CUH
+
+#include "kernels/cuda/attention/attention.cuh"
+#include "kernels/cuda/attention/shared.cuh"
+#include "kernels/cuda/config/decode_tiles.h"
+
+#include <type_traits>
+
+/* What one kernel is compiled for: a row of config/decode_tiles.h, and an enum ls_decode_caches. */
+template <int ROWS_, int VALUES_, int KEYS_, int WARPS_, bool WGMMA_, int CACHES> struct decode_shape {
+    static constexpr int ROWS = ROWS_, KEYS = KEYS_, WARPS = WARPS_, THREADS = WARPS * WARP;
+    static constexpr bool WGMMA = WGMMA_;
+    static constexpr int RESIDENT = LS_DECODE_RESIDENT(ROWS, VALUES_, WARPS);
+    static constexpr bool IS_USUAL = CACHES != LS_CACHES_ANY;
+    static constexpr bool DEFERS = WGMMA && IS_USUAL; /* see ls_decode_defers */
+    static constexpr int BUFFERS = DEFERS ? 2 : 1;    /* of limbs and of notes */
+    static constexpr int TYPE = CACHES == LS_CACHES_Q8_0 ? LS_Q8_0 : LS_F16;
+    /* The heads of a usual cache have these sizes. Of any other, the values are no longer than this. */
+    static constexpr int V_SIZE = CACHES == LS_CACHES_SHORT ? 64 : VALUES_;
+    static constexpr int K_SIZE = CACHES == LS_CACHES_LATENT ? 576 : V_SIZE;
+};
+
+/* What the launcher has worked out. */
+struct decode_launch {
+    int first_tile;
+    int group;       /* query heads for each KV head */
+    int prefetched;  /* tiles that a block sends to L2 before pdl_wait */
+    bool is_streamed; /* the cache is large and is read once, so L2 should evict it first */
+    bool prefetches; /* tiles go to L2 before they are copied */
+    bool warms_icache;
+};
+
+/* What a turn's conversion finds out about each key's values. The usual caches have the factors as f16. */
+template <typename Shape> struct alignas(VEC16) value_notes {
+    int exponents[Shape::KEYS];
+    std::conditional_t<Shape::IS_USUAL, uint16_t, float> factors[Shape::KEYS];
+};
+
+template <typename Shape> struct decode_shared {
+    static constexpr int ROWS = Shape::ROWS;
+
+    value_notes<Shape> notes[Shape::BUFFERS];
+    alignas(VEC16) ls_split_record records[ROWS];
+    const uint16_t *masks[ROWS];
+    float *results[ROWS];
+    ls_result_scale result_scales[ROWS];
+    float factors[ROWS], mask_factors[ROWS], sinks[ROWS];
+    uint8_t rises[Shape::BUFFERS][ROWS]; /* by how many limbs the numerators move down before a turn's P.V */
+    /* The visible tiles. Each is twice its place among the block's tiles, plus 1 if it is uneven (see block_mask). */
+    uint16_t listed[LS_MOST_DECODE_TURNS];
+    int turns;
+};
+
+/* A block takes the tiles split, split + splits, and so on, so that visible keys spread evenly over the splits. */
+template <typename Shape> struct decode_block {
+    const ls_attention_args &args;
+    const decode_launch &launch;
+    decode_shared<Shape> &shared;
+    char *memory;
+    int rows, split;
+    bool is_real; /* false while the icache is warmed, when nothing may touch global memory */
+
+    METHOD int k_size() const {
+        return Shape::IS_USUAL ? Shape::K_SIZE : static_cast<int>(args.k.ne[0]);
+    }
+
+    METHOD int v_size() const {
+        return Shape::IS_USUAL ? Shape::V_SIZE : static_cast<int>(args.v.ne[0]);
+    }
+
+    METHOD int key_count() const {
+        return static_cast<int>(args.k.ne[1]);
+    }
+
+    METHOD int tile_at(int place) const {
+        return split + place * args.splits;
+    }
+
+    METHOD bool has_tile(int place) const {
+        return tile_at(place) * Shape::KEYS < key_count();
+    }
+
+    METHOD ls_decode_memory layout() const {
+        return ls_decode_memory_for({Shape::ROWS, 0, Shape::KEYS, 0, false}, k_size(), v_size(), args.stages,
+                                    Shape::DEFERS);
+    }
+
+    METHOD char *keys_in(int stage) const {
+        return memory + layout().stages_at + stage * layout().stage_bytes;
+    }
+
+    METHOD int key_bytes() const {
+        return ls_smem_tiles_of(k_size()) * Shape::KEYS * SMEM_TILE_ROW;
+    }
+
+    METHOD uint32_t limbs(int buffer) const {
+        return shared_address(memory) + layout().limbs_at + buffer * LS_LIMBS * Shape::ROWS * Shape::KEYS;
+    }
+
+    /* As [part][key]. */
+    METHOD float *units(int buffer) const {
+        return reinterpret_cast<float *>(memory + layout().units_at) + buffer * parts_of(k_size()) * Shape::KEYS;
+    }
+};
+
+#endif

@@ -1,0 +1,240 @@
+/* How decode attention fills its stages with keys and values, and converts them there. A warp converts the cells that it
+ * has copied, so it never waits for another. Every card copies with cp.async, but for Turing, whose copies go through
+ * registers. */
+#ifndef LS_CUDA_ATTENTION_DECODE_LOADER2_CUH
+#define LS_CUDA_ATTENTION_DECODE_LOADER2_CUH
+
+#include "kernels/cuda/attention/decode/usual_cells.cuh"
+
+/* Reads any cache. With two warpgroups, one takes the keys and the other the values. */
+template <typename Shape> struct any_reader {
+    static constexpr int KEYS = Shape::KEYS;
+
+    const kernel_context &ctx;
+    const decode_block<Shape> &block;
+    ls_query_tile at;
+
+    /* Calls visit(reader, the offset of its cells in a stage) for each cache that this warpgroup takes. */
+    template <typename Visitor> METHOD void for_each_cache(Visitor visit) const {
+#pragma unroll 1
+        for (int which = warp_index() / 4; which < 2; which += Shape::WARPS / 4) {
+            visit(cache_reader<KEYS>(ctx, block.args, which, at), which * block.key_bytes());
+        }
+    }
+
+    /* Floats of 32 bits and bf16 are read where they lie. */
+    METHOD bool is_copied() const {
+        const auto copies = [](int64_t type) { return type != LS_F32 && type != LS_BF16; };
+        return copies(block.args.k.type) && copies(block.args.v.type);
+    }
+
+    METHOD void prefetch(int tile) const {
+        for_each_cache([&](const auto &reader, int) INLINED { reader.prefetch(tile); });
+    }
+
+    METHOD void copy(int tile, uint32_t stage) const {
+        for_each_cache([&](const auto &reader, int offset) INLINED { reader.copy(tile, stage + offset); });
+    }
+
+    METHOD void convert(int tile, char *stage, int buffer) const {
+        value_notes<Shape> &notes = block.shared.notes[buffer];
+        for_each_cache([&](const auto &reader, int offset) INLINED {
+            reader.convert(tile, stage + offset, {block.units(buffer), notes.exponents, notes.factors});
+        });
+    }
+};
+
+/* Reads a usual cache. A warp takes 8 or 16 keys and their values. Where there are too few keys for that, two warps
+ * share eight: one takes the first parts of the keys, and the other the rest and the values. A key past the last reads
+ * the last cell again, and counts as masked. */
+template <typename Shape> struct usual_reader {
+    static constexpr int KEYS = Shape::KEYS, TYPE = Shape::TYPE;
+    using key_cell = usual_cell<TYPE, KEYS, Shape::K_SIZE>;
+    using value_cell = usual_cell<TYPE, KEYS, Shape::V_SIZE>;
+    static constexpr bool IS_SHARED = KEYS < Shape::WARPS * WARP_CELLS;
+    static constexpr int WARP_KEYS = IS_SHARED ? WARP_CELLS : KEYS / Shape::WARPS;
+    static constexpr int PASS = WARP / SMEM_TILE_VEC16S; /* the cells of one cp.async */
+    static constexpr int SMEM_TILE_BYTES = KEYS * SMEM_TILE_ROW;
+    /* The bytes of a cell that go to one smem tile. */
+    static constexpr int SHARE = SMEM_TILE_ROW / 2 / ls_block_elements(TYPE) * ls_block_bytes(TYPE);
+    static constexpr int K_SMEM_TILES = ls_smem_tiles_of(Shape::K_SIZE), V_SMEM_TILES = ls_smem_tiles_of(Shape::V_SIZE);
+    static constexpr int FIRST_PARTS = !IS_SHARED ? 0 : TYPE == LS_F16 && key_cell::PARTS > 2 ? 3 : key_cell::PARTS;
+
+    const kernel_context &ctx;
+    const decode_block<Shape> &block;
+    int stream;
+    int warp = warp_index();
+    const char *keys, *values; /* at the first vec16 of cell 0 that this lane copies */
+    int skew;                  /* the remainder of the cells' addresses by 16 */
+
+    METHOD usual_reader(const kernel_context &context, const decode_block<Shape> &own, ls_query_tile at)
+        : ctx(context), block(own), stream(at.stream) {
+        keys = ls_row_at(&block.args.k, 0, at.kv_head, at.stream);
+        skew = TYPE == LS_F16 ? 0 : low_bits(keys, VEC16 - 1);
+        keys += vec16() * VEC16 - skew;
+        values = ls_row_at(&block.args.v, 0, at.kv_head, at.stream) + (vec16() * VEC16 - skew);
+    }
+
+    static METHOD int vec16() {
+        return lane_index() % SMEM_TILE_VEC16S;
+    }
+
+    METHOD bool takes_first_parts() const {
+        return IS_SHARED && warp < Shape::WARPS / 2;
+    }
+
+    METHOD int warp_key() const {
+        return warp * WARP_KEYS & (KEYS - 1);
+    }
+
+    METHOD int copied_key(int pass) const {
+        return warp_key() + lane_index() / SMEM_TILE_VEC16S + pass * PASS;
+    }
+
+    METHOD bool is_copied() const {
+        return true;
+    }
+
+    /* Calls visit(pass, key, values) with this lane's addresses in each of its cells of a tile. */
+    template <typename Visitor> METHOD void for_each_cell(int tile, Visitor visit) const {
+        uint32_t cells[WARP_KEYS / PASS];
+#pragma unroll
+        for (int pass = 0; pass < WARP_KEYS / PASS; pass++) {
+            cells[pass] = min(tile * KEYS + copied_key(pass), block.key_count() - 1);
+        }
+        if (__builtin_expect(block.args.lists.cells != nullptr, 0)) {
+#pragma unroll
+            for (uint32_t &cell : cells) {
+                cell = ls_cell_of_key(&block.args.lists, stream, static_cast<int>(cell), &ctx.trace->bad_index, ctx.tag);
+            }
+        }
+#pragma unroll
+        for (int pass = 0; pass < WARP_KEYS / PASS; pass++) {
+            visit(pass, keys + uint64_t{cells[pass]} * static_cast<uint32_t>(block.args.k.nb[1]),
+                  values + uint64_t{cells[pass]} * static_cast<uint32_t>(block.args.v.nb[1]));
+        }
+    }
+
+    template <int SMEM_TILES> METHOD void prefetch_cell(const char *first) const {
+        constexpr int BYTES = SMEM_TILES * SHARE;
+#pragma unroll
+        for (int at = 0; at < BYTES; at += SMEM_TILE_VEC16S * L2_FETCH) {
+            prefetch_l2_if(at + vec16() * L2_FETCH < BYTES + skew, first + at + vec16() * (L2_FETCH - VEC16));
+        }
+    }
+
+    METHOD void prefetch(int tile) const {
+        for_each_cell(tile, [&](int, const char *key, const char *of_key) INLINED {
+            if (!IS_SHARED || takes_first_parts()) {
+                prefetch_cell<K_SMEM_TILES>(key);
+            }
+            if (!takes_first_parts()) {
+                prefetch_cell<V_SMEM_TILES>(of_key);
+            }
+        });
+    }
+
+    template <int FIRST, int END>
+    METHOD void copy_cell(const char *from, int pass, uint32_t smem_tiles, uint64_t policy) const {
+        const int key = copied_key(0);
+        const uint32_t to = smem_tiles + (TYPE == LS_F16 ? cache_reader<KEYS>::copied_offset(key, pass)
+                                                         : staged_offset(key) + staged_offset(pass * PASS) + vec16() * VEC16);
+#pragma unroll
+        for (int i = FIRST; i < END; i++) {
+            const int start = skew + i * SHARE;
+            const bool exists = TYPE == LS_F16 || vec16() * VEC16 < (start & (VEC16 - 1)) + SHARE;
+            cp_async_if(block.is_real && exists, to + i * SMEM_TILE_BYTES, from + (start & -VEC16), policy);
+        }
+    }
+
+    METHOD void copy(int tile, uint32_t stage) const {
+        const uint64_t policy = l2_policy(block.launch.is_streamed);
+        if (takes_first_parts()) {
+            for_each_cell(tile, [&](int pass, const char *key, const char *) INLINED {
+                copy_cell<0, FIRST_PARTS * PART_SMEM_TILES>(key, pass, stage, policy);
+            });
+        } else {
+            for_each_cell(tile, [&](int pass, const char *key, const char *of_key) INLINED {
+                copy_cell<FIRST_PARTS * PART_SMEM_TILES, K_SMEM_TILES>(key, pass, stage, policy);
+                copy_cell<0, V_SMEM_TILES>(of_key, pass, stage + K_SMEM_TILES * SMEM_TILE_BYTES, policy);
+            });
+        }
+    }
+
+    METHOD void convert(int, char *stage, int buffer) const {
+        constexpr int COUNT = WARP_KEYS / WARP_CELLS;
+        key_cell key_cells[COUNT];
+        value_cell value_cells[COUNT];
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            const int key = warp_key() + i * WARP_CELLS + lane_index() / CELL_LANES;
+            key_cells[i] = {stage, key, skew};
+            value_cells[i] = {stage + K_SMEM_TILES * SMEM_TILE_BYTES, key, skew};
+        }
+        __syncwarp();
+        if (takes_first_parts()) {
+#pragma unroll
+            for (int part = 0; part < FIRST_PARTS; part++) {
+                convert_keys(key_cells, part, block.units(buffer) + part * KEYS);
+            }
+        } else {
+#pragma unroll
+            for (int part = FIRST_PARTS; part < key_cell::PARTS; part++) {
+                convert_keys(key_cells, part, block.units(buffer) + part * KEYS);
+            }
+            convert_values(value_cells, TYPE != LS_F16, block.shared.notes[buffer]);
+        }
+    }
+};
+
+template <typename Shape>
+using decode_reader = std::conditional_t<Shape::IS_USUAL, usual_reader<Shape>, any_reader<Shape>>;
+
+/* A warp's copies, which run ahead of the turns. Each turn's are one cp.async group. */
+template <typename Shape> struct decode_loader {
+    const decode_block<Shape> &block;
+    const decode_reader<Shape> &reader;
+    int turns;
+    /* The turns whose copies have been started when a turn begins, itself included. */
+    int ahead = block.args.stages - Shape::DEFERS;
+
+    METHOD int tile_of(int turn) const {
+        return block.tile_at(block.shared.listed[turn] >> 1);
+    }
+
+    /* Where the copies alone cannot hide the latency of memory, the tile after them goes to L2. */
+    METHOD void fill(int turn, char *stage, bool is_copied = false) const {
+        if (turn < turns && !is_copied) {
+            reader.copy(tile_of(turn), shared_address(stage));
+        }
+        cp_async_commit();
+        if ((block.launch.prefetches || !reader.is_copied() || !HAS_CP_ASYNC) && turn + 1 < turns) {
+            reader.prefetch(tile_of(turn + 1));
+        }
+    }
+
+    /* The block's first tile is usually visible, so it has been copied before the mask was scanned. */
+    METHOD void start() const {
+        const bool has_guessed = turns > 0 && block.shared.listed[0] >> 1 == 0;
+        if (!has_guessed) {
+            cp_async_wait_all();
+            __syncwarp();
+        }
+#pragma unroll 1
+        for (int stage = 0; stage < ahead; stage++) {
+            fill(stage, block.keys_in(stage), stage == 0 && has_guessed);
+        }
+    }
+
+    METHOD void wait() const {
+        static_assert(LS_MOST_DECODE_STAGES == 3, "the instruction takes a constant");
+        if (ahead == 1) {
+            cp_async_wait<0>();
+        } else if (ahead == 2) {
+            cp_async_wait<1>();
+        }
+        cp_async_wait<2>();
+    }
+};
+
+#endif

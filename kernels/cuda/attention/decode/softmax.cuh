@@ -1,0 +1,206 @@
+/* The Q.K and softmax of decode attention. They turn a tile of keys into the limbs of their weights, and add to the
+ * denominators. A thread holds one row for many keys. The arithmetic is in kernels/numerics/attention.h. */
+#ifndef LS_CUDA_ATTENTION_DECODE_SOFTMAX_CUH
+#define LS_CUDA_ATTENTION_DECODE_SOFTMAX_CUH
+
+#include "kernels/cuda/attention/decode/block.cuh"
+#include "kernels/cuda/attention/weights.cuh"
+
+template <typename Shape> struct decode_softmax {
+    static constexpr int ROWS = Shape::ROWS, KEYS = Shape::KEYS;
+    /* The warps form a grid of row groups and key groups. With few rows or keys, some warps get none. */
+    static constexpr int ROW_GROUPS = ROWS == 24 ? 4 : ROWS / 8;
+    static constexpr int EVEN_SHARE = KEYS * ROW_GROUPS / Shape::WARPS;
+    static constexpr int WARP_KEYS = EVEN_SHARE < 16 ? 16 : EVEN_SHARE;
+    static constexpr int COUNT = WARP_KEYS / 4;
+    static constexpr int USUAL_PARTS = (Shape::K_SIZE + LS_HEAD_PART - 1) / LS_HEAD_PART;
+    static_assert(!Shape::WGMMA || (ROWS % 32 == 0 && EVEN_SHARE >= 32), "the limbs of 32 queries fill a wgmma's rows");
+    using tile_scores = row_scores<COUNT>;
+    using part_sums = float[2 * COUNT];
+
+    const decode_block<Shape> &block;
+    decode_shared<Shape> &shared = block.shared;
+    int warp = warp_index();
+    int warp_row = (warp & (ROW_GROUPS - 1)) * 8;
+    int warp_key = WARP_KEYS == KEYS ? 0 : warp / ROW_GROUPS * WARP_KEYS;
+    int lane = lane_index();
+    row_weights weights;
+
+    METHOD int row() const {
+        return warp_row + (lane >> 2);
+    }
+
+    METHOD int first_key() const {
+        return warp_key + (lane & 3) * 2;
+    }
+
+    METHOD bool has_scores() const {
+        return (EVEN_SHARE >= 16 || warp_key < KEYS) && (ROWS == 8 || warp_row < block.rows);
+    }
+
+    METHOD int smem_tiles_in(int part) const {
+        return min(ls_smem_tiles_of(block.k_size()) - part * PART_SMEM_TILES, PART_SMEM_TILES);
+    }
+
+    METHOD uint32_t queries_of(int part) const {
+        return shared_address(block.memory) + part * PART_SMEM_TILES * 2 * ROWS * SMEM_TILE_ROW;
+    }
+
+    METHOD void sum_by_mma(int part, uint32_t keys, part_sums &sums) const {
+#pragma unroll
+        for (float &sum : sums) {
+            sum = 0.0F;
+        }
+        keys += part * PART_SMEM_TILES * KEYS * SMEM_TILE_ROW;
+        const int q_offset = smem_tile_offset(2 * ROWS, 2 * warp_row + (lane & 15), lane >> 4);
+        const int k_offset = smem_tile_offset(KEYS, warp_key + (lane >> 4) * 8 + (lane & 7), lane >> 3 & 1);
+        /* Unrolled for so many accumulators, the loads would take all the registers. */
+#pragma unroll(COUNT > 8 && ROWS > 24 ? 1 : PART_BLOCKS)
+        for (int first = 0; first < PART_VEC16S; first += BLOCK_VEC16S) {
+            if (first == SMEM_TILE_VEC16S && smem_tiles_in(part) == 1) {
+                break;
+            }
+#pragma unroll
+            for (int i = 0; i < BLOCK_VEC16S; i += 2) {
+                const int swizzle = ((first & 7) + i) * VEC16;
+                uint32_t a[4];
+                ldmatrix(a, queries_of(part) + (q_offset ^ swizzle) + (first >> 3) * 2 * ROWS * SMEM_TILE_ROW);
+#pragma unroll
+                for (int key = 0; key < WARP_KEYS; key += 16) {
+                    uint32_t b[4];
+                    ldmatrix(b, keys + (k_offset ^ swizzle) + ((first >> 3) * KEYS + key) * SMEM_TILE_ROW);
+                    mma(sums + key / 2, a, b[0], b[1]);
+                    mma(sums + key / 2 + 4, a, b[2], b[3]);
+                }
+            }
+        }
+    }
+
+    template <int SMEM_TILES> METHOD void start_wgmmas(int part, uint32_t keys, part_sums &sums) const {
+        const uint64_t a = smem_tile_descriptor(queries_of(part) + warp_row / 32 * 64 * SMEM_TILE_ROW);
+        const uint64_t b = smem_tile_descriptor(keys + (part * PART_SMEM_TILES * KEYS + warp_key) * SMEM_TILE_ROW);
+#pragma unroll
+        for (float &sum : sums) {
+            asm volatile("" : "=f"(sum)); /* the first wgmma ignores them */
+        }
+        wgmma_fence();
+#pragma unroll
+        for (int vec16 = 0; vec16 < SMEM_TILES * SMEM_TILE_VEC16S; vec16 += 2) {
+            wgmma_smem_tiles(sums, a + smem_tile_offset(2 * ROWS, 0, vec16) / VEC16,
+                             b + smem_tile_offset(KEYS, 0, vec16) / VEC16, vec16);
+        }
+        wgmma_commit();
+    }
+
+    /* Q.K. Where P.V is deferred, meanwhile() must start it, as one group of wgmmas. */
+    template <typename Work> METHOD void multiply(uint32_t keys, int buffer, tile_scores &scores, Work meanwhile) const {
+        const float *units = block.units(buffer) + first_key();
+        if constexpr (Shape::DEFERS) {
+            part_sums sums[USUAL_PARTS];
+#pragma unroll
+            for (int part = 0; part < USUAL_PARTS; part++) {
+                start_wgmmas<Shape::K_SIZE == 64 ? 1 : PART_SMEM_TILES>(part, keys, sums[part]);
+            }
+            meanwhile();
+            wgmma_wait<1>();
+            fence_operand(sums);
+#pragma unroll
+            for (int part = 0; part < USUAL_PARTS; part++) {
+                scores.add_part(sums[part], units + part * KEYS);
+            }
+        } else if (Shape::WGMMA || has_scores()) {
+            int part = 0;
+#pragma unroll(Shape::IS_USUAL ? USUAL_PARTS : 1)
+            do {
+                part_sums sums;
+                if constexpr (Shape::WGMMA) {
+                    smem_tiles_in(part) == 2 ? start_wgmmas<2>(part, keys, sums) : start_wgmmas<1>(part, keys, sums);
+                    wgmma_wait<0>();
+                    fence_operand(sums);
+                } else {
+                    sum_by_mma(part, keys, sums);
+                }
+                scores.add_part(sums, units + part * KEYS);
+            } while (++part < parts_of(block.k_size()));
+        }
+    }
+
+    METHOD bool apply_mask(int tile, float factor, tile_scores &scores) const {
+        const int left = block.key_count() - tile * KEYS - first_key();
+        const uint16_t *mask = shared.masks[row()];
+        const int loaded = mask && block.is_real ? left : 0;
+        uint16_t entries[COUNT];
+#pragma unroll
+        for (int n = 0; n < COUNT; n++) {
+            entries[n] = load_if(scores.key_of(n) < loaded, mask + (tile * KEYS + first_key()) + scores.key_of(n));
+        }
+        return scores.mask(factor, shared.mask_factors[row()],
+                           [&](int n) { return scores.key_of(n) < left ? ls_from_f16(entries[n]) : -INFINITY; });
+    }
+
+    /* Turns the products into scores, and raises the row's tops to them. */
+    METHOD void rate(int listed, int buffer, tile_scores &scores) const {
+        ls_split_record &record = shared.records[row()];
+        const float factor = scores.template squash<2>(shared.factors[row()], Shape::DEFERS ? 0.0F : block.args.cap);
+        scores.load_exponents(shared.notes[buffer].exponents + first_key());
+        bool sound = true;
+        if (listed & 1) {
+            sound = apply_mask(block.tile_at(listed >> 1), factor, scores);
+        } else {
+            scores.scale(factor);
+        }
+        const score_range range = scores.range();
+        if (!(sound & range.is_safe) | weights.is_under(range.peaks)) {
+            atomicMax(&record.weight_top, ls_top(range.peaks.x));
+            atomicMax(&record.value_top, ls_top(range.peaks.y));
+            if (!(sound & scores.is_sound(range, listed & 1))) {
+                atomicOr(&record.spoiled, 1);
+            }
+        }
+    }
+
+    /* Once all threads of the row have rated their keys, writes the weights' limbs. */
+    METHOD void weigh(const tile_scores &scores, int buffer) {
+        const int2 tops = *reinterpret_cast<const int2 *>(&shared.records[row()].weight_top);
+        uint32_t rise = 0;
+        if (weights.is_under(tops)) {
+            rise = weights.follow(tops);
+        }
+        if (warp_key == 0) {
+            shared.rises[buffer][row()] = static_cast<uint8_t>(rise);
+        }
+        __syncwarp();
+        weights.write<ROWS, HAS_TMA>(scores, block.limbs(buffer) +
+                                                 weights.offset_of_lane<ROWS, HAS_TMA>(lane, warp_row, warp_key));
+    }
+
+    /* Scores the keys of one turn. */
+    template <typename Work> METHOD void run(uint32_t keys, int listed, int buffer, Work meanwhile) {
+        if constexpr (COUNT > 8 && ROWS > 24) {
+            /* This adds zero. Otherwise every address that follows from the lane would keep a register. */
+            lane += block.args.splits >> 31;
+        }
+        tile_scores scores;
+        multiply(keys, buffer, scores, meanwhile);
+        if (has_scores()) {
+            rate(listed, buffer, scores);
+        }
+        WARP_KEYS == KEYS ? __syncwarp() : __syncthreads();
+        if (has_scores()) {
+            weigh(scores, buffer);
+        }
+    }
+
+    /* Adds the threads' denominators to the rows' records. Each lane adds one limb. */
+    METHOD void total_weights() {
+        const int t = lane & 3;
+        weights.total();
+        const int32_t(&limbs)[LS_LIMBS] = weights.limbs;
+        if (has_scores()) {
+            atomicAdd(&shared.records[row()].weight[t],
+                      t < 2 ? (t ? limbs[1] : limbs[0]) : (t == 2 ? limbs[2] : limbs[3]));
+        }
+    }
+};
+
+#endif

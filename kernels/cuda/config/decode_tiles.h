@@ -1,0 +1,115 @@
+/* The tiles of decode attention, and the layout of its shared memory. Both the kernel and its planner in compat/tiles/
+ * take them from here. No row changes a result. */
+#ifndef LS_CUDA_CONFIG_DECODE_TILES_H
+#define LS_CUDA_CONFIG_DECODE_TILES_H
+
+#include "kernels/cuda/config/tile_layouts.h"
+
+/* clang-format off */
+/* A thread holds rows * values / (8 * warps) accumulators, which is what bounds a tile. The last holds the largest heads
+ * in the least shared memory.
+ *    rows values keys warps */
+#define LS_NEW_DECODE_TILES(X) \
+    X(64,  128,  64,  8)   \
+    X(32,  128,  64,  4)   \
+    X(24,  128,  64,  4)   \
+    X(16,  128,  64,  4)   \
+    X( 8,  128,  64,  4)   \
+    X( 8,  128,  64,  8)   \
+    X(32,  256,  32,  8)   \
+    X(16,  256,  64,  8)   \
+    X( 8,  256,  64,  8)   \
+    X(16,  512,  32,  8)   \
+    X( 8,  512,  32,  8)   \
+    X( 8,  512,  16,  8)
+
+/* Those with wgmma, which Hopper takes in place of a tile with as many rows and values. */
+#define LS_NEW_WGMMA_DECODE_TILES(X) \
+    X(64,  128,  64,  8)         \
+    X(32,  128,  64,  4)         \
+    X(32,  256,  64,  8)
+/* clang-format on */
+
+#define LS_NEW_WGMMA_DECODE_TILE_ENUM(rows, values, keys, warps) LS_WGMMA_DECODE_##rows##_##values##_##keys##_##warps,
+#define LS_NEW_DECODE_TILE_ENUM(rows, values, keys, warps) LS_DECODE_##rows##_##values##_##keys##_##warps,
+enum {
+    LS_BEFORE_NEW_TILES = 99,
+    LS_NEW_WGMMA_DECODE_TILES(LS_NEW_WGMMA_DECODE_TILE_ENUM) LS_NEW_DECODE_TILES(LS_NEW_DECODE_TILE_ENUM) LS_NEW_TILES_END
+};
+
+struct ls_decode_tile {
+    int rows, values, keys, warps;
+    bool uses_wgmma;
+};
+
+enum { LS_MOST_CLUSTER_SPLITS = 8 };
+
+/* The bytes of a block's static shared memory. */
+#define LS_DECODE_STATIC(rows) (2200 + 70 * (rows))
+
+/* How many blocks an SM has registers for. */
+#define LS_DECODE_RESIDENT(rows, values, warps) ((warps) == 4 ? ((rows) == 8 ? 3 : 2) : (rows) * (values) <= 1024 ? 2 : 1)
+
+/* The caches that have a kernel of their own. The first two have heads of the tile's size. The others are of f16, with
+ * heads of 64, or with keys of 576 and values of 512. */
+enum ls_decode_caches { LS_CACHES_F16, LS_CACHES_Q8_0, LS_CACHES_SHORT, LS_CACHES_LATENT, LS_CACHES_ANY };
+
+/* Their keys and values must be aligned alike. A soft cap divides, and the call for that cannot overlap a wgmma. */
+LS_FN int ls_decode_caches_of(const struct ls_attention_args *args, struct ls_decode_tile tile) {
+    const struct ls_view *k = &args->k;
+    const struct ls_view *v = &args->v;
+    const int64_t unlike =
+        (int64_t)((uintptr_t)k->data ^ (uintptr_t)v->data) | (k->nb[2] ^ v->nb[2]) | (k->nb[3] ^ v->nb[3]);
+    const int64_t skew = k->type == LS_F16 ? (int64_t)(uintptr_t)k->data | k->nb[2] | k->nb[3] : 0;
+    if (tile.keys < 32 || (tile.uses_wgmma && args->cap != 0.0F) || k->type != v->type ||
+        (k->nb[1] | v->nb[1]) > INT32_MAX || (unlike | skew | k->nb[1] | v->nb[1]) % LS_VEC16) {
+        return LS_CACHES_ANY;
+    }
+    if (k->ne[0] == tile.values && v->ne[0] == tile.values) {
+        return k->type == LS_F16 ? LS_CACHES_F16 : k->type == LS_Q8_0 ? LS_CACHES_Q8_0 : LS_CACHES_ANY;
+    }
+    if (k->type == LS_F16 && k->ne[0] == 64 && v->ne[0] == 64 && tile.values == 128) {
+        return LS_CACHES_SHORT;
+    }
+    return k->type == LS_F16 && k->ne[0] == 576 && v->ne[0] == 512 ? LS_CACHES_LATENT : LS_CACHES_ANY;
+}
+
+/* Whether a turn's P.V runs during the next turn's softmax. That takes two stages, and two buffers of limbs. */
+LS_FN bool ls_decode_defers(const struct ls_attention_args *args, struct ls_decode_tile tile) {
+    return tile.uses_wgmma && ls_decode_caches_of(args, tile) != LS_CACHES_ANY;
+}
+
+/* The dynamic shared memory. In the end a block of a cluster leaves its sums there, from the start.
+ *
+ *   | queries | limbs | stage 0: keys, values | stage 1 | ... | the keys' units, for two turns | */
+struct ls_decode_memory {
+    int limbs_at, stages_at, stage_bytes, units_at, bytes;
+};
+
+LS_CONSTANT_FN int ls_smem_tiles_of(int size) {
+    return (size * 2 + LS_SMEM_TILE_ROW - 1) / LS_SMEM_TILE_ROW;
+}
+
+LS_FN struct ls_decode_memory ls_decode_memory_for(struct ls_decode_tile tile, int k_size, int v_size, int stages,
+                                                   bool defers) {
+    struct ls_decode_memory memory;
+    memory.limbs_at = 2 * tile.rows * ls_smem_tiles_of(k_size) * LS_SMEM_TILE_ROW; /* a query has two limbs */
+    memory.stages_at = memory.limbs_at + (defers ? 2 : 1) * LS_LIMBS * tile.rows * tile.keys;
+    memory.stage_bytes = tile.keys * (ls_smem_tiles_of(k_size) + ls_smem_tiles_of(v_size)) * LS_SMEM_TILE_ROW;
+    memory.units_at = memory.stages_at + stages * memory.stage_bytes;
+    const int units = (k_size + LS_HEAD_PART - 1) / LS_HEAD_PART * tile.keys * (defers ? 2 : 1);
+    memory.bytes = memory.units_at + units * (int)sizeof(float) + (tile.uses_wgmma ? LS_SMEM_TILE_ALIGNMENT : 0);
+    return memory;
+}
+
+LS_FN int ls_decode_bytes(const struct ls_attention_args *args, struct ls_decode_tile tile, int stages) {
+    return ls_decode_memory_for(tile, (int)args->k.ne[0], (int)args->v.ne[0], stages, ls_decode_defers(args, tile)).bytes;
+}
+
+/* What a block of a cluster needs for its sums. */
+LS_FN int ls_decode_cluster_bytes(const struct ls_attention_args *args, struct ls_decode_tile tile) {
+    return (int)(ls_min(ls_attention_rows(args), tile.rows) * ls_split_bytes(args)) +
+           (tile.uses_wgmma ? LS_SMEM_TILE_ALIGNMENT : 0);
+}
+
+#endif
