@@ -39,12 +39,18 @@ static __global__ void __launch_bounds__(THREADS<TYPE_GROUP, TOKENS>, BLOCKS<TOK
     char *smem_tiles = align_to_smem_tile(memory);
     const char *stages = smem_tiles + args.memory.smem_tiles * gemm_loads::smem_tile_bytes(TOKENS);
     load_codebook<TYPE_GROUP>(args, smem_tiles + args.memory.codebook_at);
-    shared.smem_tiles.init(1, WARP_TILES * layout.cluster);
-    shared.stages.init(tma.exist ? 1 : WARPGROUP, WARPGROUP);
-    shared.headers.init(1, CONSUMERS + WARP);
-    fence_barrier_init();
-    layout.cluster == 1 ? __syncthreads() : sync_cluster();
     const int warp = warp_index();
+#pragma unroll 1
+    for (int stage = warp; stage < max(args.memory.stages, args.memory.smem_tiles); stage += LAST_WARP + 1) {
+        shared.smem_tiles.init_stage(stage, 1, WARP_TILES * layout.cluster);
+        shared.stages.init_stage(stage, tma.exist ? 1 : WARPGROUP, WARPGROUP);
+    }
+    if (warp > LAST_WARP - MOST_HEADERS) {
+        shared.headers.init_stage(LAST_WARP - warp, 1, CONSUMERS + WARP);
+    }
+    fence_barrier_init();
+    fence_async_proxy();
+    layout.cluster == 1 ? __syncthreads() : sync_cluster();
     const pipeline_state<MOST_STAGES> pipeline(shared.stages, args.memory.stages);
     const pipeline_state<MOST_SMEM_TILES> activations(shared.smem_tiles, args.memory.smem_tiles);
     const header_pipeline<TOKENS> headers(shared, args.memory, shared_address(smem_tiles));
@@ -108,7 +114,11 @@ static int launch_tiles(const ls_matmul_args &given, const ls_launch_config *how
     const bool paired = TOKENS == 128 && args.split_k == 1 && args.dispatch == LS_DENSE &&
                         ls_matmul_all_row_tiles(&args) > 1 && how->sm_count > 1 && lsx("LSX_PAIR", 1);
     job_layout layout = lay_out_jobs(args, paired ? 2 : 1);
-    layout.clusters = static_cast<int>(ls_min(layout.jobs, how->sm_count * BLOCKS<TOKENS> / layout.cluster));
+    const int resident = how->sm_count * BLOCKS<TOKENS> / layout.cluster;
+    if (TOKENS == 128 && args.split_k == 1 && args.dispatch == LS_DENSE && lsx("LSX_HALVE", 1)) {
+        halve_last_wave(layout, resident);
+    }
+    layout.clusters = static_cast<int>(ls_min(layout.jobs, resident));
     layout.lsx_turn = lsx("LSX_TURN", 3);
     const weight_tensor_maps tma = tensor_maps_of(args, STAGE_ROWS);
     if (!tma.exist && !TAKES_MISALIGNED_ROWS<TYPE_GROUP, TOKENS>) {
@@ -122,7 +132,7 @@ static int launch_tiles(const ls_matmul_args &given, const ls_launch_config *how
             cudaMemcpyFromSymbol(m, lsx_marks, sizeof m);
             for (int w = 0; w < 2; w++) {
                 printf("@%d t%d", w, TOKENS);
-                for (int i = 1; i < 330 && m[w][i]; i++) {
+                for (int i = 1; i < (w ? 30 : 130) && m[w][i]; i++) {
                     printf("%s%d:%u", m[w][i] % 8 ? " " : " |", m[w][i] % 8,
                            ((m[w][i] & ~7U) - (m[w][i - 1] & ~7U)) >> 3);
                 }

@@ -8,19 +8,21 @@
 template <int TOKENS>
 DEVICE void produce_headers(const ls_matmul_args &args, const kernel_context &ctx, const job_layout &layout,
                             header_pipeline<TOKENS> headers) {
+    const bool has_sums = args.memory.header_bytes == gemm_loads::header_bytes(TOKENS, true);
     for_each_job(args, ctx, layout, [&](tile_job work) {
+        const int width = width_of<TOKENS>(work);
 #pragma unroll 1
         for (; !work.is_done(); work.advance(), headers.advance()) {
             const header_layout from{args};
             const int first = work.expert_tile.first;
             headers.wait_empty();
-            mbarrier_expect_tx(headers.full(), args.memory.header_bytes);
-            tma_load(headers.scales(), ctx.scratch + from.scale_at(work.k_block, first), TOKENS * sizeof(float),
+            mbarrier_expect_tx(headers.full(), gemm_loads::header_bytes(width, has_sums));
+            tma_load(headers.scales(), ctx.scratch + from.scale_at(work.k_block, first), width * sizeof(float),
                      headers.full());
-            if (args.memory.header_bytes == gemm_loads::header_bytes(TOKENS, true)) {
-                tma_load(headers.sums(0), ctx.scratch + from.sums_at(work.k_block, first, 0), TOKENS * VEC16,
+            if (has_sums) {
+                tma_load(headers.sums(0), ctx.scratch + from.sums_at(work.k_block, first, 0), width * VEC16,
                          headers.full());
-                tma_load(headers.sums(1), ctx.scratch + from.sums_at(work.k_block, first, 1), TOKENS * VEC16,
+                tma_load(headers.sums(1), ctx.scratch + from.sums_at(work.k_block, first, 1), width * VEC16,
                          headers.full());
             }
         }

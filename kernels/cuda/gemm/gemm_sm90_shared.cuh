@@ -28,6 +28,7 @@ struct gemm_sm90_shared {
     pipeline_barriers<MOST_STAGES> stages;
     pipeline_barriers<MOST_HEADERS> headers;
 };
+static_assert(MOST_SMEM_TILES == MOST_STAGES, "one loop makes the barriers of both");
 static_assert(sizeof(gemm_sm90_shared) <= LS_STATIC_SHARED, "the tile tables leave this much");
 
 /* One warp's place in the pipeline of headers. */

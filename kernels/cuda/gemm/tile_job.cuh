@@ -7,7 +7,8 @@
 struct job_layout {
     tile_numbers tiles;
     int cluster, clusters;
-    int jobs; /* 0 if they are too many to number */
+    int jobs;         /* 0 if they are too many to number */
+    int first_halved; /* from this job on, two jobs share the tokens of a tile */
     int k_blocks, split_k_terms;
     int lsx_turn;
 };
@@ -20,7 +21,17 @@ static inline job_layout lay_out_jobs(const ls_matmul_args &args, int cluster) {
     layout.split_k_terms = ls_split_k_terms(&args);
     const int64_t jobs = ls_ceil_div(layout.tiles.count, cluster) * args.expert_tiles * args.split_k;
     layout.jobs = jobs > INT32_MAX / 2 ? 0 : static_cast<int>(jobs);
+    layout.first_halved = layout.jobs;
     return layout;
+}
+
+/* Where the last wave of a dense product would leave half the clusters idle, each of its tiles becomes two jobs. */
+static inline void halve_last_wave(job_layout &layout, int clusters) {
+    const int left = layout.jobs % clusters;
+    if (2 * left <= clusters) {
+        layout.first_halved = layout.jobs - left;
+        layout.jobs += left;
+    }
 }
 
 /* Walks the K blocks of a job. */
@@ -36,14 +47,17 @@ struct tile_job {
     METHOD tile_job(const ls_matmul_args &args, const kernel_context &ctx, const job_layout &layout, unsigned number) {
         const bool dense = args.dispatch == LS_DENSE;
         const unsigned inner = dense ? args.expert_tiles : layout.tiles.count;
+        const int halves = max(static_cast<int>(number) - layout.first_halved, -1);
+        const int width = args.tile.tokens >> (halves >= 0);
+        number -= (halves + 1) >> 1;
         tile = number / args.split_k;
         const int slow = tile / inner;
         const int fast = tile - slow * inner;
         row_tile = dense ? slow * layout.cluster + (blockIdx.x & (layout.cluster - 1)) : fast;
         expert_tile = routed_expert_tile(args, ctx, slow, !dense);
         if (dense) {
-            expert_tile.first = fast * args.tile.tokens;
-            expert_tile.count = min(args.tile.tokens, args.tokens - expert_tile.first);
+            expert_tile.first = fast * args.tile.tokens + (halves >= 0 && halves % 2 ? width : 0);
+            expert_tile.count = min(width, max(args.tokens - expert_tile.first, 0));
         }
         k_block = (number - tile * args.split_k) * args.split_blocks;
         end_k_block = min(k_block + args.split_blocks, layout.k_blocks);
