@@ -157,6 +157,7 @@ static void choose_kernels(struct ls_target *target) {
                        : knobs->experts == LS_DISPATCH_UNSORTED ? LS_UNSORTED
                                                                 : LS_DENSE;
     target->ptq1_mmvq_max = knobs->ptq1_mmvq_max;
+    target->may_vary = !knobs->batch_invariant;
 }
 
 /* Lists each of the first `count` devices as often as the knob asks. llama.cpp drops a device whose id it has seen. */

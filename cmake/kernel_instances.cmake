@@ -45,6 +45,20 @@ foreach(tile IN LISTS decode_tiles)
                  "launch_decode_attention<${tile}, true>(${attention_parameters})")
 endforeach()
 
+read_rows(kernels/cuda/config/online_tiles.h LS_ONLINE_TILES online_tiles)
+foreach(tile IN LISTS online_tiles)
+    string(REPLACE "," "_" name "attention_online_${tile}")
+    add_instance(cuda_kernels ${name} attention/online.cuh
+                 "launch_online_tiles<${tile}, false>(const ls_attention_args &, const ls_launch_config *)")
+endforeach()
+
+read_rows(kernels/cuda/config/online_tiles.h LS_WGMMA_ONLINE_TILES online_tiles)
+foreach(tile IN LISTS online_tiles)
+    string(REPLACE "," "_" name "attention_online_wgmma_${tile}")
+    add_instance(hopper_kernels ${name} attention/online.cuh
+                 "launch_online_tiles<${tile}, true>(const ls_attention_args &, const ls_launch_config *)")
+endforeach()
+
 read_rows(kernels/numerics/formats.h LS_TYPE_GROUPS type_groups)
 set(matmul_parameters "const ls_matmul_args &, const ls_launch_config *")
 

@@ -80,7 +80,9 @@ const char *ls_plan_attention(const struct ls_target *target, const struct ls_op
     args->score_scale = cap == 0.0F ? scale * LS_LOG2E : scale / cap;
     args->cap = cap * LS_LOG2E;
     args->max_bias = ls_float_param(node, 1);
-    launch->scratch = ls_rows(&args->q) ? ls_tile_attention(target, args) : 0;
+    if (ls_rows(&args->q) && !ls_tile_online_attention(target, args, &launch->scratch)) {
+        launch->scratch = ls_tile_attention(target, args);
+    }
     launch->reserve = ls_attention_reserve(target, args);
     return take_sinks(node->src[4], args->q.ne[2], &args->sinks);
 }

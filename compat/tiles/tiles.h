@@ -5,6 +5,7 @@
 
 #include "compat/tiles/padding.h"
 #include "kernels/cuda/config/gemv_tiles.h"
+#include "kernels/cuda/config/online_tiles.h"
 #include "kernels/cuda/config/prefill_tiles.h"
 
 /* A tuner chooses a tile for each weight type and width. Width w is for up to 8 << w tokens, and the last for any more.
@@ -27,6 +28,7 @@ struct ls_target {
     int table;         /* enum ls_tile_table */
     int dispatch;      /* of routed products: LS_SORTED, LS_UNSORTED, or LS_DENSE to leave the choice */
     int ptq1_mmvq_max; /* the most tokens that PTQ1_0 sends to a table's first row */
+    bool may_vary;     /* BATCH_INVARIANT is off, so a kernel's bits may depend on the batch */
     struct ls_gemv_tuning gemv;
     /* 0 for the table's own choice, or 1 more than a candidate's number. One that cannot serve a product is ignored. */
     uint8_t tuned[LS_TYPE_UNKNOWN][LS_MATMUL_WIDTHS];
@@ -49,6 +51,10 @@ extern const struct ls_attention_tile ls_attention_table[LS_ATTENTION_TILES];
 /* Each fills in the tile, the splits and the scratch layout, and returns the bytes of scratch. */
 int64_t ls_tile_matmul(const struct ls_target *target, struct ls_matmul_args *args);
 int64_t ls_tile_attention(const struct ls_target *target, struct ls_attention_args *args);
+
+/* The same for attention with an online softmax, if the target permits it and it is the faster. Otherwise it returns
+ * false and changes nothing. */
+bool ls_tile_online_attention(const struct ls_target *target, struct ls_attention_args *args, int64_t *scratch);
 
 /* The part of ls_tile_matmul that is the GEMV's own. It needs the tile, the codebook and the expert tiles. */
 void ls_tile_gemv(const struct ls_target *target, struct ls_matmul_args *args);

@@ -45,6 +45,13 @@ struct ls_cell_lists {
     int64_t cache_cells;
 };
 
+/* A tile of attention with an online softmax, which a GPU may run instead with BATCH_INVARIANT=0. */
+struct ls_online_tile {
+    int keys, warp_rows;
+    int warps; /* of a block, or 0 for the exact kernels */
+    bool uses_wgmma;
+};
+
 struct ls_attention_args {
     struct ls_view q;    /* f32 [k size, tokens, heads, streams] */
     struct ls_view k, v; /* [size, keys, kv heads, streams] */
@@ -63,6 +70,7 @@ struct ls_attention_args {
     int first_head, heads;
     int64_t packed_at; /* where in scratch prefill finds their packed caches */
     struct ls_cell_lists lists;
+    struct ls_online_tile online;
 };
 
 /* Padding stands for the last cell. So does an entry past the cache, which also sets *out_of_range to `tag`. */

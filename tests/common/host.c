@@ -89,6 +89,17 @@ int host_numerics_version(ggml_backend_reg_t reg) {
     return address ? ((int (*)(void))address)() : 0;
 }
 
+bool host_may_vary(ggml_backend_reg_t reg) {
+    void *address = ggml_backend_reg_get_proc_address(reg, "ggml_backend_get_features");
+    const struct ggml_backend_feature *feature = address ? ((ggml_backend_get_features_t)address)(reg) : NULL;
+    for (; feature && feature->name; feature++) {
+        if (strcmp(feature->name, "BATCH_INVARIANT") == 0) {
+            return strcmp(feature->value, "0") == 0;
+        }
+    }
+    return false;
+}
+
 bool host_is_reference(ggml_backend_dev_t device) {
     static const char prefix[] = "Lockstep reference";
     return strncmp(ggml_backend_dev_description(device), prefix, sizeof prefix - 1) == 0;

@@ -15,6 +15,9 @@ ggml_backend_dev_t host_reference_device(ggml_backend_reg_t reg);
 int host_numerics_version(ggml_backend_reg_t reg);
 bool host_is_reference(ggml_backend_dev_t device);
 
+/* Whether the library says that BATCH_INVARIANT is off. */
+bool host_may_vary(ggml_backend_reg_t reg);
+
 /* A tensor of bytes over part of a buffer, which reaches memory that belongs to no tensor. */
 struct ggml_tensor host_window(ggml_backend_buffer_t buffer, void *address, size_t size);
 

@@ -382,6 +382,13 @@ template <bool BF16> DEVICE uint32_t raise_pair(uint32_t largest, uint32_t pair)
 #endif
 }
 
+/* 2^x, in bits that differ between cards. So no batch-invariant kernel may call it. */
+DEVICE float fast_exp2(float x) {
+    float result;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+    return result;
+}
+
 DEVICE uint32_t pack_f16(float low, float high) {
 #if __CUDA_ARCH__ >= 800
     uint32_t result;

@@ -49,6 +49,12 @@ DEVICE uint64_t smem_tile_descriptor_from(uint32_t low) {
     return descriptor;
 }
 
+/* The low word for an operand whose rows lie along K. Each 64 of its columns are an smem tile, `apart` bytes after the
+ * one before. */
+DEVICE uint32_t transposed_descriptor_low(uint32_t address, uint32_t apart) {
+    return apart / VEC16 << 16 | (address & 0x3FFFF) >> 4;
+}
+
 /* The descriptor of an operand without a swizzle. It lies in strips: a strip holds the same 16 bytes along K of every
  * row, with the rows in order. One MMA reads two strips. */
 DEVICE uint64_t strip_descriptor(uint32_t address, uint32_t strip_bytes) {
@@ -157,6 +163,15 @@ LS_FLOAT_PRODUCTS(24, 48)
 LS_FLOAT_PRODUCTS(32, 64)
 LS_FLOAT_PRODUCTS(48, 96)
 LS_FLOAT_PRODUCTS(64, 128)
+
+/* The same with the rows of b along K. It adds to the accumulators. */
+#define LS_TRANSPOSED_PRODUCT(count, columns)                                               \
+    DEVICE void wgmma_transposed(float (&acc)[count], const uint32_t (&a)[4], uint64_t b) { \
+        const uint32_t keep = 1;                                                            \
+        LS_WGMMA(count, "+f", "m64n" #columns "k16.f32.f16.f16", ", 1, 1, 1");              \
+    }
+LS_TRANSPOSED_PRODUCT(32, 64)
+LS_TRANSPOSED_PRODUCT(64, 128)
 
 /* One wgmma with k = 32, of signed bytes times unsigned bytes. */
 #define LS_BYTE_PRODUCT(count, columns)                                                  \

@@ -18,6 +18,9 @@ int launch_attention_tiles(const ls_attention_args &args, const ls_launch_config
 }
 
 int ls_cuda_attention(const ls_attention_args *args, const ls_launch_config *how) {
+    if (args->online.warps) {
+        return launch_online_attention(*args, how);
+    }
 #define LAUNCH_SM90(rows, values, keys)                                                                                \
     case LS_SM90_DECODE_TILE_##rows##_##values##_##keys:                                                               \
         return launch_attention_tiles(*args, how, rows, launch_sm90_decode_attention<rows, values, keys>);

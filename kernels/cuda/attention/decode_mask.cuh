@@ -4,10 +4,10 @@
 
 #include "kernels/cuda/attention/decode_shared.cuh"
 
-template <int ROWS, int KEYS> struct mask_scanner {
+template <int ROWS, int KEYS, typename Block = decode_block<ROWS, KEYS>> struct mask_scanner {
     static constexpr int TILE_VEC16S = KEYS / VEC16_ELEMENTS;
 
-    const decode_block<ROWS, KEYS> &block;
+    const Block &block;
 
     METHOD bool has_tile(int place) const {
         return block.tile_at(place) * KEYS < static_cast<int>(block.args.k.ne[1]);
@@ -50,11 +50,11 @@ template <int ROWS, int KEYS> struct mask_scanner {
     }
 
     /* Leaves the block_mask of each of the block's tiles in the list. A barrier must follow. */
-    METHOD void scan() const {
+    METHOD void scan(int threads = THREADS) const {
         constexpr uint32_t TILE_LANES = (1U << TILE_VEC16S) - 1;
         const int vec16 = lane_index() % TILE_VEC16S;
 #pragma unroll 1
-        for (int first = warp_index() * (WARP / TILE_VEC16S); has_tile(first); first += THREADS / TILE_VEC16S) {
+        for (int first = warp_index() * (WARP / TILE_VEC16S); has_tile(first); first += threads / TILE_VEC16S) {
             const int place = first + lane_index() / TILE_VEC16S;
             uint32_t seen, set;
             scan_keys(block.tile_at(place) * KEYS + vec16 * VEC16_ELEMENTS, seen, set);

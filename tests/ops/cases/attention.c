@@ -419,6 +419,38 @@ static void add_prefill_timings(void) {
     }
 }
 
+/* With BATCH_INVARIANT=0 a GPU gives these heads and caches to the online softmax. Each feature meets each of its
+ * tiles, and the small cases are a sample of that. */
+static void add_online(void) {
+    static const int sizes[][2] = {{64, 64}, {128, 128}, {256, 256}, {512, 512}, {576, 512}};
+    static const struct attention features[] = {
+        {.scores = SCORES_RISING},
+        {.mask = MASK_NONE, .scores = SCORES_PEAKED},
+        {.mask = MASK_WINDOW, .sinks = true},
+        {.mask = MASK_RANDOM, .alibi = true},
+        {.mask = MASK_PER_HEAD, .softcap = true},
+        {.mask = MASK_SEQUENCES, .values = VALUES_BAD_LAST},
+        {.mask = MASK_ALL, .sinks = true},
+        {.values = VALUES_BAD_LAST, .softcap = true},
+        {.mask = MASK_SEQUENCES, .list = LIST_SHUFFLED},
+        {.list = LIST_BAD},
+        {.scores = SCORES_SINK, .layout = LAYOUT_V_IN_K},
+    };
+    for (int64_t i = 0; i < COUNT(features) * COUNT(sizes) * 4; i++) {
+        const int64_t tile = i / COUNT(features);
+        const bool is_wide = tile / 2 % 2;
+        struct attention c = typed(features[i % COUNT(features)], usual_types[tile % 2]);
+        c.k_size = sizes[tile / 4][0];
+        c.v_size = sizes[tile / 4][1];
+        c.kv_heads = c.k_type == GGML_TYPE_F16 ? 1 : c.k_size % 128 ? 4 : 2; /* a cell of all heads is whole vec16s */
+        c.heads = 3 * c.kv_heads;
+        c.queries = !is_wide ? 7 : c.v_size > 256 ? 30 : 90;
+        c.keys = c.mask == MASK_NONE ? 601 : 602;
+        c.streams = c.list == LIST_SHUFFLED ? 2 : 1;
+        add(i % 23 == 0 ? SMALL : LARGE, "online/", c);
+    }
+}
+
 void add_attention_cases(void) {
     static const int perf_queries[] = {1, 5, 16, 32, 512};
     add_edges();
@@ -430,6 +462,7 @@ void add_attention_cases(void) {
     add_types();
     add_features();
     add_lists();
+    add_online();
     add_ranges();
     add_steered_heads();
     add_accuracy(SMALL, 4096);

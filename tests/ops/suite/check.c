@@ -92,6 +92,14 @@ static bool has_several_nodes(const struct problem *p) {
     return count > 1;
 }
 
+static bool bits_may_vary(const struct trial *trial) {
+    bool attends = false;
+    for (int i = 0; i < ggml_graph_n_nodes(trial->p->graph); i++) {
+        attends |= ggml_graph_node(trial->p->graph, i)->op == GGML_OP_FLASH_ATTN_EXT;
+    }
+    return attends && trial->bench->may_vary;
+}
+
 static void keep(struct slot *slot, uint8_t *bytes) {
     if (slot->now != slot->initial) {
         free(slot->now);
@@ -154,13 +162,19 @@ static bool run_again(const struct trial *trial) {
 
 static bool run_twins(const struct trial *trial) {
     for (const struct twin *twin = trial->p->twins; twin < trial->p->twins + trial->p->n_twins; twin++) {
-        if (twin->is_newer && trial->bench->is_foreign) {
+        /* The oracle needs a node's sources, which only a twin of one node has in host memory. */
+        if ((twin->is_newer && trial->bench->is_foreign) || (bits_may_vary(trial) && has_several_nodes(trial->p))) {
             continue;
         }
         if (!compute(trial, twin->graph, twin->label)) {
             return false;
         }
         uint8_t *got = download(twin->result);
+        if (bits_may_vary(trial)) {
+            oracle_check(trial->p, twin->result, got, trial->verdict);
+            free(got);
+            continue;
+        }
         uint8_t *want = pack(twin->expected, slot_of(trial->p, twin->expected)->now);
         if (twin->places) {
             const size_t size = ggml_type_size(twin->result->type);
@@ -314,7 +328,7 @@ void check_case(const struct bench *bench, const struct test_case *c, struct ver
         take_hashes(trial.p, verdict);
     }
     placement_close(&placement);
-    if (ran && bench->reference) {
+    if (ran && bench->reference && !bits_may_vary(&trial)) {
         run_on_reference(&trial);
     }
     if (ran && !bench->once && has_several_nodes(trial.p) && !trial.p->bad_ids &&

@@ -12,6 +12,7 @@ struct bench {
     ggml_backend_t cpu;       /* ggml's scheduler insists on one */
     bool once;                /* compute and hash each case, with no check that needs more work */
     bool is_foreign;          /* the backend is not Lockstep */
+    bool may_vary;            /* BATCH_INVARIANT is off, so attention is held to float64 and to no other bits */
     int repeats;              /* runs to add to the usual three */
 };
 

@@ -171,6 +171,10 @@ static void open_devices(struct suite *suite) {
     if (suite->options[RECORD] && !reference) {
         die("--record needs one of Lockstep's devices");
     }
+    suite->bench.may_vary = host_may_vary(reg);
+    if (suite->bench.may_vary && (suite->options[RECORD] || suite->options[GOLDEN])) {
+        die("--golden and --record need BATCH_INVARIANT on");
+    }
     if (suite->options[RECORD]) {
         suite->recording = golden_new(version, ggml_backend_dev_description(device));
     }

@@ -1,0 +1,89 @@
+/* The tiles of online-softmax attention, and the layout of its shared memory and scratch. Only BATCH_INVARIANT=0
+ * selects them: their results depend on the tile, on the splits and on where the keys lie. */
+#ifndef LS_CUDA_CONFIG_ONLINE_TILES_H
+#define LS_CUDA_CONFIG_ONLINE_TILES_H
+
+#include "kernels/cuda/config/tile_layouts.h"
+
+/* clang-format off */
+/* A warp takes `rows` query rows, and a block has up to `warps` warps. The registers bound them.
+ *    k size, v size, keys, rows, warps */
+#define LS_ONLINE_TILES(X)  \
+    X( 64,  64, 64, 16, 8)  \
+    X( 64,  64, 64, 32, 8)  \
+    X(128, 128, 32, 16, 8)  \
+    X(128, 128, 64, 16, 8)  \
+    X(128, 128, 32, 32, 8)  \
+    X(256, 256, 32, 16, 8)  \
+    X(512, 512, 16, 16, 8)  \
+    X(576, 512, 16, 16, 8)
+
+/* The same kernel with wgmma. */
+#define LS_WGMMA_ONLINE_TILES(X) \
+    X( 64,  64,  64, 16, 16)     \
+    X( 64,  64, 128, 16,  8)     \
+    X(128, 128,  64, 16, 12)     \
+    X(128, 128, 128, 16,  8)     \
+    X(256, 256,  32, 16,  8)     \
+    X(512, 512,  32, 16,  8)     \
+    X(576, 512,  32, 16,  8)
+/* clang-format on */
+
+enum {
+    LS_MOST_ONLINE_STAGES = 4,
+    LS_MOST_ONLINE_TURNS = 2048, /* tiles of keys for one block */
+    LS_ONLINE_WARP_VALUES = 256, /* the most that a warp has accumulators for */
+};
+
+/* The warps that share a query row. Each takes its share of the elements of the keys, and of the values. */
+LS_CONSTANT_FN int ls_online_shares(int v_size) {
+    return (v_size + LS_ONLINE_WARP_VALUES - 1) / LS_ONLINE_WARP_VALUES;
+}
+
+/* The elements of each query that a warp has no registers for. */
+LS_CONSTANT_FN int ls_online_stashed(int k_size, int warp_rows) {
+    return warp_rows > 16 ? k_size / 2 : 0;
+}
+
+/* The query rows of a block. */
+LS_FN int ls_online_rows(const struct ls_attention_args *args) {
+    return args->online.warps / ls_online_shares((int)args->v.ne[0]) * args->online.warp_rows;
+}
+
+/* The dynamic shared memory of a block.
+ *
+ *   | stage 0: keys, values | stage 1 | ... | stashed queries or shared scores | masks | their factors | list | */
+struct ls_online_layout {
+    int stash_at, masks_at, factors_at, turns_at, listed_at, bytes;
+    int rows;  /* of a block */
+    int group; /* query heads for each KV head */
+};
+
+LS_FN struct ls_online_layout ls_online_layout_for(const struct ls_attention_args *args) {
+    const struct ls_online_tile *tile = &args->online;
+    const int k_size = (int)args->k.ne[0];
+    const int v_size = (int)args->v.ne[0];
+    const int64_t turns = ls_ceil_div(ls_ceil_div(args->k.ne[1], tile->keys), args->splits);
+    const int stash_pitch =
+        ls_online_shares(v_size) > 1 ? tile->keys * (int)sizeof(float) : ls_online_stashed(k_size, tile->warp_rows) * 2;
+    struct ls_online_layout layout;
+    layout.rows = ls_online_rows(args);
+    layout.group = ls_attention_group(args);
+    layout.stash_at = args->stages * tile->keys * (k_size + v_size) * 2;
+    layout.masks_at = layout.stash_at + tile->warps * tile->warp_rows * stash_pitch;
+    layout.factors_at = layout.masks_at + layout.rows * (int)sizeof(void *);
+    layout.turns_at = layout.factors_at + layout.rows * (int)sizeof(float);
+    layout.listed_at = layout.turns_at + (int)sizeof(int);
+    /* The mask is scanned up to 16 tiles at a time. */
+    layout.bytes = layout.listed_at + (int)ls_round_up(turns, 16) * (int)sizeof(uint16_t) +
+                   (tile->uses_wgmma ? LS_SMEM_TILE_ALIGNMENT : 0);
+    return layout;
+}
+
+/* A split leaves this many floats in scratch for each row: its numerators, the score that they are relative to, and its
+ * denominator. Scratch holds [row of the result][split]. */
+LS_FN int ls_online_split_floats(const struct ls_attention_args *args) {
+    return (int)args->v.ne[0] + LS_VEC16 / (int)sizeof(float);
+}
+
+#endif
