@@ -43,7 +43,7 @@ static __global__ void __launch_bounds__(THREADS<TYPE_GROUP, TOKENS>, BLOCKS<TOK
 #pragma unroll 1
     for (int stage = warp; stage < max(args.memory.stages, args.memory.smem_tiles); stage += LAST_WARP + 1) {
         shared.smem_tiles.init_stage(stage, 1, WARP_TILES * layout.cluster);
-        shared.stages.init_stage(stage, tma.exist ? 1 : WARPGROUP, WARPGROUP);
+        shared.stages.init_stage(stage, tma.exist ? 1 : WARPGROUP, WARPGROUP + 4 * layout.lsx_quad);
     }
     if (warp > LAST_WARP - MOST_HEADERS) {
         shared.headers.init_stage(LAST_WARP - warp, 1, CONSUMERS + WARP);
@@ -114,13 +114,34 @@ static int launch_tiles(const ls_matmul_args &given, const ls_launch_config *how
     const bool paired = TOKENS == 128 && args.split_k == 1 && args.dispatch == LS_DENSE &&
                         ls_matmul_all_row_tiles(&args) > 1 && how->sm_count > 1 && lsx("LSX_PAIR", 1);
     job_layout layout = lay_out_jobs(args, paired ? 2 : 1);
-    const int resident = how->sm_count * BLOCKS<TOKENS> / layout.cluster;
+    const weight_tensor_maps tma = tensor_maps_of(args, STAGE_ROWS);
+    int resident = how->sm_count * BLOCKS<TOKENS> / layout.cluster;
+    if (paired && tma.exist && args.tokens % 256 == 0 && lsx("LSX_QUAD", 0)) {
+        constexpr auto kernel = gemm_sm90_kernel<TYPE_GROUP, TOKENS>;
+        configure_once<kernel>(how->shared);
+        cudaLaunchAttribute attribute = {};
+        attribute.id = cudaLaunchAttributeClusterDimension;
+        attribute.val.clusterDim = {4, 1, 1};
+        cudaLaunchConfig_t config = {};
+        config.gridDim = 128;
+        config.blockDim = THREADS<TYPE_GROUP, TOKENS>;
+        config.dynamicSmemBytes = args.memory.bytes;
+        config.attrs = &attribute;
+        config.numAttrs = 1;
+        static int quads;
+        if (!quads) {
+            cudaOccupancyMaxActiveClusters(&quads, kernel, &config);
+            fprintf(stderr, "quads %d\n", quads);
+        }
+        resident = quads;
+        layout.lsx_quad = 1;
+        layout.first_halved = layout.jobs /= 2;
+    }
     if (TOKENS == 128 && args.split_k == 1 && args.dispatch == LS_DENSE && lsx("LSX_HALVE", 1)) {
         halve_last_wave(layout, resident);
     }
     layout.clusters = static_cast<int>(ls_min(layout.jobs, resident));
     layout.lsx_turn = lsx("LSX_TURN", 3);
-    const weight_tensor_maps tma = tensor_maps_of(args, STAGE_ROWS);
     if (!tma.exist && !TAKES_MISALIGNED_ROWS<TYPE_GROUP, TOKENS>) {
         return cudaErrorNotSupported;
     }
@@ -143,9 +164,11 @@ static int launch_tiles(const ls_matmul_args &given, const ls_launch_config *how
         }
     } dumper;
 #endif
-    return launch<gemm_sm90_kernel<TYPE_GROUP, TOKENS>>(
-        how, {layout.clusters * layout.cluster, THREADS<TYPE_GROUP, TOKENS>, args.memory.bytes, layout.cluster}, args,
-        layout, tma);
+    return launch<gemm_sm90_kernel<TYPE_GROUP, TOKENS>>(how,
+                                                        {layout.clusters * layout.cluster << layout.lsx_quad,
+                                                         THREADS<TYPE_GROUP, TOKENS>, args.memory.bytes,
+                                                         layout.cluster << layout.lsx_quad},
+                                                        args, layout, tma);
 }
 
 template <int TYPE_GROUP> int launch_gemm_sm90(const ls_matmul_args &args, const ls_launch_config *how) {

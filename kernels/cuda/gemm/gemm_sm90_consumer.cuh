@@ -8,9 +8,6 @@
 
 #include <type_traits>
 
-#ifndef LSX_STEP
-#define LSX_STEP 1
-#endif
 #ifdef LSX_CLOCK
 static __device__ uint32_t lsx_marks[2][1024];
 #define LSX_MARK(n) warp.mark(n)
@@ -37,10 +34,8 @@ template <int WEIGHT_TYPE, typename Consumer> struct wgmma_product {
     static constexpr int ACC = Consumer::ACC;
     static constexpr int TOKENS = 2 * ACC;
     static constexpr bool MINIMUMS = ls_has_minimums(TYPE);
-    static constexpr bool HOLDS = Consumer::TAKES_TURNS;
-    static constexpr int STEP = HOLDS ? QUARTERS : LSX_STEP; /* quarters whose operands are in registers at once */
+    static constexpr bool IS_FLOAT = ls_rule_of(TYPE) == LS_FLOAT_RULE;
     using format = k_block_format<TYPE>;
-    using row_dequantizer = std::conditional_t<ls_is_wide_float(TYPE), holding_dequantizer<TYPE>, dequantizer<TYPE>>;
 
     Consumer &warp;
     int lane;
@@ -71,9 +66,12 @@ template <int WEIGHT_TYPE, typename Consumer> struct wgmma_product {
         return {warp.stage() + at, lane % ROW_LANES, warp.codebook()};
     }
 
-    /* The weights of a pass over a K block. The first step is dequantized at once. */
-    template <limb_pass PASS> struct operands {
-        row_dequantizer halves[2];
+    /* The weights of a pass over a K block. The registers hold STEP quarters of them, and at first the first ones. */
+    template <limb_pass PASS, int HELD> struct operands {
+        static constexpr int STEP = HELD;
+
+        std::conditional_t<ls_is_wide_float(TYPE) && STEP == QUARTERS, holding_dequantizer<TYPE>, dequantizer<TYPE>>
+            halves[2];
         uint32_t a[STEP][QUARTER_MMAS][4];
 
         METHOD operands(const wgmma_product &product) : halves{product.row(0), product.row(1)} {
@@ -109,6 +107,7 @@ template <int WEIGHT_TYPE, typename Consumer> struct wgmma_product {
      * so those stay. The sums over the minimums take the registers of operands that are done with. */
     template <limb_pass PASS, bool KEEPS, typename Operands, int COUNT>
     METHOD void run_pass(Operands &weights, float (&acc)[COUNT]) {
+        constexpr int STEP = Operands::STEP;
         pipeline_state<MOST_SMEM_TILES> tiles = warp.smem_tiles;
         uint32_t in_use = 0;
         const auto release = [&](uint32_t barrier) INLINED {
@@ -122,14 +121,14 @@ template <int WEIGHT_TYPE, typename Consumer> struct wgmma_product {
             if (quarter > 0 && quarter % STEP == 0) {
                 weights.dequantize(quarter);
             }
-            if (!HOLDS && PASS == HIGH_LIMBS && is_last) {
+            if (STEP < QUARTERS && PASS == HIGH_LIMBS && is_last) {
                 take_units(weights);
             }
             if (quarter == 0) {
                 LSX_MARK(2);
             }
             tiles.wait_full();
-            if (HOLDS && quarter == 0) {
+            if (Consumer::TAKES_TURNS && quarter == 0) {
                 LSX_MARK(3);
                 warp.turns().take();
                 LSX_MARK(4);
@@ -145,7 +144,7 @@ template <int WEIGHT_TYPE, typename Consumer> struct wgmma_product {
                 start_minimums<chunk_of(COUNT)>(0);
             }
             wgmma_commit();
-            if (HOLDS && quarter == warp.layout.lsx_turn) {
+            if (Consumer::TAKES_TURNS && quarter == (STEP == 1 ? 0 : warp.layout.lsx_turn)) {
                 warp.turns().pass();
             }
             if (quarter % STEP > 0) {
@@ -165,62 +164,69 @@ template <int WEIGHT_TYPE, typename Consumer> struct wgmma_product {
         }
     }
 
-    /* A K block that is not refined, of a job that is narrower than the tile. */
+    /* Dequantizes a quarter at a time, and anew for each pass, which takes the fewest registers. */
+    template <typename Carry, typename Rescale>
+    METHOD void multiply_in_quarters(bool refines, Carry carry, Rescale rescale) {
+        float acc[1][ACC] = {};
+        if (__builtin_expect(refines, Consumer::TAKES_TURNS)) {
+            operands<HIGH_LIMBS, 1> high(*this);
+            run_pass<LOW_ACTIVATIONS, false>(high, acc[0]);
+            if constexpr (IS_FLOAT) {
+                operands<LOW_WEIGHTS, 1> low(*this);
+                run_pass<LOW_WEIGHTS, true>(low, acc[0]);
+            }
+            carry(acc);
+        }
+        operands<HIGH_LIMBS, 1> weights(*this);
+        fence_operand(acc);
+        run_pass<HIGH_LIMBS, true>(weights, acc[0]);
+        warp.release_stage();
+        rescale(acc);
+    }
+
     template <int WIDTH, typename Operands, typename Rescale>
-    METHOD void multiply_narrow(Operands &weights, Rescale rescale) {
+    METHOD void multiply_unrefined(Operands &weights, Rescale rescale) {
         float acc[1][WIDTH / 2];
         run_pass<HIGH_LIMBS, false>(weights, acc[0]);
         rescale(acc);
     }
 
+    /* Dequantizes the whole K block before its turn, so that its wgmmas follow one another without a gap. */
+    template <typename Carry, typename Rescale>
+    METHOD void multiply_at_once(bool refines, Carry carry, Rescale rescale) {
+        operands<HIGH_LIMBS, QUARTERS> weights(*this);
+        take_units(weights);
+        warp.release_stage();
+        const int width = width_of<TOKENS>(warp.work);
+        if (__builtin_expect(refines, 0)) {
+            float acc[1][ACC];
+            run_pass<LOW_ACTIVATIONS, false>(weights, acc[0]);
+            carry(acc);
+            fence_operand(acc);
+            run_pass<HIGH_LIMBS, true>(weights, acc[0]);
+            rescale(acc);
+        } else if (width == TOKENS) {
+            multiply_unrefined<TOKENS>(weights, rescale);
+        } else if (width == TOKENS / 2) {
+            multiply_unrefined<TOKENS / 2>(weights, rescale);
+        } else {
+            multiply_unrefined<TOKENS / 4 * 3>(weights, rescale);
+        }
+    }
+
     template <typename Carry, typename Rescale> METHOD void multiply(Carry carry, Rescale rescale) {
-        /* Held operands serve the low limbs of the activations too, unless the weights' own low limbs come between. */
-        constexpr bool REUSES = HOLDS && ls_rule_of(TYPE) != LS_FLOAT_RULE;
-        float sums[1][ACC];
-        float(&acc)[ACC] = sums[0];
         LSX_MARK(0);
         warp.stages.wait_full();
         const bool refines = warp.headers.wait_and_vote(warp.work.expert_tile.count);
         LSX_MARK(1);
-        if constexpr (!REUSES) {
-            memset(acc, 0, sizeof acc);
-            if (__builtin_expect(refines, 0)) {
-                operands<HIGH_LIMBS> high(*this);
-                run_pass<LOW_ACTIVATIONS, false>(high, acc);
-                if constexpr (ls_rule_of(TYPE) == LS_FLOAT_RULE) {
-                    operands<LOW_WEIGHTS> low(*this);
-                    run_pass<LOW_WEIGHTS, true>(low, acc);
-                }
-                carry(sums);
-            }
-        }
-        operands<HIGH_LIMBS> weights(*this);
-        if constexpr (HOLDS) {
-            take_units(weights);
-            warp.release_stage();
-        }
-        if constexpr (HOLDS) {
-            const int width = width_of<TOKENS>(warp.work);
-            if (width < TOKENS && !refines) {
-                width == TOKENS / 2 ? multiply_narrow<TOKENS / 2>(weights, rescale)
-                                    : multiply_narrow<TOKENS / 4 * 3>(weights, rescale);
-                return;
-            }
-        }
-        if (!HOLDS || __builtin_expect(refines, 0)) {
-            if constexpr (REUSES) {
-                run_pass<LOW_ACTIVATIONS, false>(weights, acc);
-                carry(sums);
-            }
-            fence_operand(acc);
-            run_pass<HIGH_LIMBS, true>(weights, acc);
+        if constexpr (!Consumer::TAKES_TURNS) {
+            multiply_in_quarters(refines, carry, rescale);
+        } else if constexpr (IS_FLOAT) {
+            __builtin_expect(refines, 0) ? multiply_in_quarters(true, carry, rescale)
+                                         : multiply_at_once(false, carry, rescale);
         } else {
-            run_pass<HIGH_LIMBS, false>(weights, acc);
+            multiply_at_once(refines, carry, rescale);
         }
-        if constexpr (!HOLDS) {
-            warp.release_stage();
-        }
-        rescale(sums);
     }
 
     METHOD k_block_units<MINIMUMS> units(int) const {
@@ -333,11 +339,15 @@ template <int TYPE_GROUP, int TOKENS> struct consumer {
 
     /* Arrives at the empty barrier in every block of the cluster, since each produces a part of the smem tile. */
     METHOD void release_smem_tile(uint32_t barrier) const {
-        mbarrier_arrive_in_cluster(barrier, lane_index() & (layout.cluster - 1), lane_index() < layout.cluster);
+        mbarrier_arrive_in_cluster(barrier, (lane_index() & (layout.cluster - 1)) | (blockIdx.x & 2 * layout.lsx_quad),
+                                   lane_index() < layout.cluster);
     }
 
     METHOD void release_stage() {
         mbarrier_arrive_if(true, stages.empty());
+        if constexpr (TOKENS == 128) {
+            mbarrier_arrive_in_cluster(stages.empty(), (blockIdx.x & 3) ^ 2, layout.lsx_quad && lane_index() == 0);
+        }
         stages.advance();
         stages.advance();
     }

@@ -59,8 +59,9 @@ DEVICE void produce_activations(const ls_matmul_args &args, const kernel_context
                 const uint32_t to = smem_tiles + pipeline.stage * BYTES + offset;
                 pipeline.wait_empty();
                 mbarrier_expect_tx(pipeline.full(), bytes);
-                layout.cluster == 1 ? tma_load(to, from, bytes, pipeline.full())
-                                    : tma_load_multicast(to, from, bytes / 2, pipeline.full(), 3);
+                layout.cluster == 1
+                    ? tma_load(to, from, bytes, pipeline.full())
+                    : tma_load_multicast(to, from, bytes / 2, pipeline.full(), 3 << (blockIdx.x & 2 * layout.lsx_quad));
             }
             __syncwarp();
         }
@@ -91,12 +92,22 @@ DEVICE void produce_weights(const ls_matmul_args &args, const kernel_context &ct
 #pragma unroll 1
             for (int first = 0; first < ROWS; first += STAGE_ROWS, pipeline.advance()) {
                 pipeline.wait_empty();
+                if (TOKENS == 128 && layout.lsx_quad) {
+                    tma.share_stage(args, stages + pipeline.stage * args.memory.stage_bytes, pitch, STAGE_ROWS, part,
+                                    work.k_block * k_block_bytes, rows.first_row + (first >> rows.gated),
+                                    pipeline.full());
+                    continue;
+                }
                 tma.copy_stage(args, stages + pipeline.stage * args.memory.stage_bytes, pitch, STAGE_ROWS, part,
                                work.k_block * k_block_bytes, rows.first_row + (first >> rows.gated),
                                work.expert_tile.expert, pipeline.full());
             }
         }
     });
+#pragma unroll 1
+    for (int i = 0; i < pipeline.stages && layout.lsx_quad; i++, pipeline.advance()) {
+        pipeline.wait_empty();
+    }
 }
 
 /* Without a tensor map, four lanes load a row's K block with cp.async. They load zeros past the end of the row. */

@@ -64,7 +64,7 @@ template <int TOKENS> struct header_pipeline : pipeline_state<MOST_HEADERS> {
 template <typename Taker>
 DEVICE void for_each_job(const ls_matmul_args &args, const kernel_context &ctx, const job_layout &layout, Taker take) {
 #pragma unroll 1
-    for (int number = static_cast<int>(blockIdx.x >> (layout.cluster - 1)); number < layout.jobs;
+    for (int number = static_cast<int>(blockIdx.x >> (layout.cluster - 1 + layout.lsx_quad)); number < layout.jobs;
          number += layout.clusters) {
         const tile_job work(args, ctx, layout, number);
         if (work.expert_tile.count == 0) {
