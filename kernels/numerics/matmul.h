@@ -59,7 +59,16 @@ struct ls_gemv_memory {
     int pitch, stages, run_tiles, codebook_at, lone_at, totals_at, tile_bytes, bytes;
 };
 
+struct ls_gemv_block {
+    int warps, consumers, producers, adders, shares;
+    int pitch, stages, run_tiles, codebook_at, lone_at, values_at, stage_bytes, pair_bytes, totals_at, tile_bytes,
+        bytes;
+};
+
 struct ls_gemv_plan {
+    struct ls_gemv_block block;
+    int part_blocks[LS_MATMUL_PARTS];
+    int is_lone, lead, tail_runs, experiment;
     struct ls_gemv_memory memory;
     int tokens; /* of the kernel's instance: the tile's, or 1 for the product in int8 */
     int blocks, loader, stages_in_flight;

@@ -34,7 +34,8 @@ enum {
     LS_GEMV_NORM_TURNS = 4,                     /* the most K blocks that a consumer measures for a norm */
     LS_GEMV_TOTAL_BYTES = 16 * 4,               /* of a warp tile's sums, for each column of its MMAs */
     LS_GEMV_LONE_BYTES = LS_SLICE_BLOCKS * 576, /* through which the consumers rearrange a lone token */
-    LS_GEMV_AHEAD_RUN = 4 << 10,                /* bytes that are prefetched at a time */
+    LS_GEMV_VALUE_BYTES = 144,
+    LS_GEMV_AHEAD_RUN = 4 << 10, /* bytes that are prefetched at a time */
 };
 
 /* The kernel has instances for 8 and 16 tokens, and for some types one that multiplies a lone token in int8. */

@@ -15,6 +15,7 @@
 #ifndef LS_CUDA_GEMM_GEMV_CUH
 #define LS_CUDA_GEMM_GEMV_CUH
 
+#include "kernels/cuda/gemm/gemv/kernel.cuh"
 #include "kernels/cuda/gemm/gemv_consumer.cuh"
 #include "kernels/cuda/gemm/gemv_epilogue.cuh"
 #include "kernels/cuda/gemm/gemv_producer.cuh"
@@ -53,6 +54,9 @@ static __global__ void __maxnreg__(ls_gemv_registers(TOKENS, HAS_TMA))
 
 template <int TYPE_GROUP> int launch_gemv(const ls_matmul_args &args, const ls_launch_config *how) {
     const ls_gemv_plan &plan = args.gemv;
+    if (plan.block.warps) {
+        return launch_gemv2<TYPE_GROUP>(args, how);
+    }
     const ls_view &x = args.activations.x;
     const bool dense = args.dispatch == LS_DENSE;
     gemv_layout layout = {};

@@ -1,0 +1,147 @@
+/* The work of one block of the GEMV, and the order of its steps. */
+#ifndef LS_CUDA_GEMM_GEMV_JOB_CUH
+#define LS_CUDA_GEMM_GEMV_JOB_CUH
+
+#include "kernels/cuda/gemm/gemv_consumer.cuh"
+
+#ifdef LSX_TRACE
+#include "gemv_trace.cuh"
+#else
+#define STAMP(n)
+#define STAMP_START()
+#define STAMP_ONCE(n)
+#endif
+
+#ifndef LSX_REGS
+#define LSX_REGS 96
+#endif
+#define LSX_ONE args.gemv.experiment
+
+/* A warp's place in the ring of stages. A stage has three barriers, which pass it on in turn:
+ *
+ *   producers --FULL--> consumers --DONE--> adders --EMPTY--> producers */
+struct gemv_ring {
+    enum kind { FULL, DONE, EMPTY, KINDS };
+    static constexpr int STAGE_BARRIERS = KINDS * sizeof(uint64_t);
+
+    const ls_gemv_block &block;
+    uint32_t barriers, stages;
+    int stage = 0;
+    uint32_t phase = 0;
+
+    METHOD gemv_ring &operator=(const gemv_ring &other) {
+        stage = other.stage;
+        phase = other.phase;
+        return *this;
+    }
+
+    METHOD uint32_t barrier(kind which) const {
+        return barriers + stage * STAGE_BARRIERS + which * sizeof(uint64_t);
+    }
+
+    METHOD uint32_t memory() const {
+        return stages + stage * block.stage_bytes;
+    }
+
+    METHOD void wait(kind which) const {
+        mbarrier_wait(barrier(which), phase);
+    }
+
+    /* The first time through the stages, it returns at once. */
+    METHOD void wait_empty() const {
+        mbarrier_wait(barrier(EMPTY), phase ^ 1);
+    }
+
+    METHOD bool has_passed(kind which) const {
+        return mbarrier_test(barrier(which), phase);
+    }
+
+    METHOD void advance() {
+        phase ^= stage + 1 == block.stages;
+        stage = stage + 1 == block.stages ? 0 : stage + 1;
+    }
+};
+
+/* What the launcher works out, so that the kernel need not. */
+struct gemv_grid {
+    struct part {
+        int first_block; /* INT32_MAX if it has none */
+        int blocks;
+        int tiles, longer; /* each block's, and the blocks that have one more */
+        int k_block_bytes;
+    } parts[LS_MATMUL_PARTS];
+    int blocks; /* of an expert tile */
+    int k_blocks;
+    int short_k_block; /* the K block in which a row ends early, if any */
+    int top_k;
+    int64_t ahead_end;   /* the size of the next product's largest matrix */
+    int64_t choice_step; /* bytes between the activations of a token's columns */
+};
+
+/* A block has warp tiles of one part, for one expert tile. The blocks of a part take its tiles in turn, so that together
+ * they move through the weights from the start, where the prefetch has been. */
+struct gemv_job {
+    const ls_matmul_part *part;
+    bool gated;
+    int tiles, first_row, row_step, k_block_bytes;
+    ls_expert_tile expert_tile; /* its expert is the id, which may be out of range */
+    const char *matrices[2];    /* of the two halves of a warp tile */
+
+    METHOD gemv_job(const ls_matmul_args &args, const gemv_grid &grid) : gated(args.gate != LS_IDENTITY) {
+        static_assert(LS_MATMUL_PARTS == 3, "two comparisons find the part");
+        const int index = args.dispatch == LS_DENSE ? 0 : static_cast<int>(blockIdx.x / grid.blocks);
+        int block = static_cast<int>(blockIdx.x) - index * grid.blocks;
+        const int number = (block >= grid.parts[1].first_block) + (block >= grid.parts[2].first_block);
+        const gemv_grid::part &share = grid.parts[number];
+        const int rows = gated ? HALF_ROWS : WARP_TILE_ROWS;
+        block -= share.first_block;
+        part = &args.parts[number];
+        tiles = share.tiles + (block < share.longer);
+        first_row = block * rows;
+        row_step = share.blocks * rows;
+        k_block_bytes = share.k_block_bytes;
+        expert_tile = {0, index, args.dispatch == LS_DENSE ? args.tokens : 1, 0};
+        matrices[0] = part->weights;
+        matrices[1] = part[gated].weights;
+    }
+
+    /* Unless the ids are prefetchable, pdl_wait must come first. They are read past L1, which may still hold an earlier
+     * layer's. */
+    METHOD void find_expert(const ls_matmul_args &args, const kernel_context &ctx, const gemv_grid &grid) {
+        const unsigned index = expert_tile.first;
+        if (args.ids_prefetchable || args.gemv.converts) {
+            expert_tile.expert = __ldcg(ls_id_at(&args.experts, index % grid.top_k, index / grid.top_k));
+        } else {
+            expert_tile = routed_expert_tile(args, ctx, expert_tile.first);
+        }
+        const auto uniform = [](int value) { return __shfl_sync(ALL_LANES, value, 0); };
+        expert_tile = {uniform(expert_tile.expert), uniform(expert_tile.first), uniform(expert_tile.count), 0};
+        const int64_t expert = ls_is_expert(&args.experts, expert_tile.expert) ? expert_tile.expert : 0;
+        matrices[0] += expert * part->rows * part->row_bytes;
+        matrices[1] += expert * part->rows * part->row_bytes;
+        tiles = expert_tile.count ? tiles : 0;
+    }
+
+    /* The number in its matrix of one of the 16 rows of a tile. */
+    METHOD int row_of(int tile, int row) const {
+        return first_row + tile * row_step + (gated ? row & (HALF_ROWS - 1) : row);
+    }
+};
+
+/* A step multiplies one stage: some K blocks of one tile. A pass takes the same K blocks of each tile of a run, so the
+ * activations change only between passes. */
+struct gemv_step {
+    int tile = 0, k_block = 0;
+    int run = 0; /* its first tile */
+
+    METHOD void advance(const ls_gemv_block &block, const gemv_grid &grid, int tiles) {
+        if (++tile == min(run + block.run_tiles, tiles)) {
+            k_block += block.consumers;
+            run = k_block < grid.k_blocks ? run : tile;
+            k_block = k_block < grid.k_blocks ? k_block : 0;
+            tile = run;
+        }
+    }
+};
+
+#endif
