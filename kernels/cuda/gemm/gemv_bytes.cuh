@@ -126,23 +126,36 @@ struct byte_activations {
         }
     }
 
+    /* The scales of the K fragment's two groups, and then their minimums, as four bytes. K fragments 0 and 1 have the 6
+     * bits of each in one byte of the head, and the others have them in two. */
+    static METHOD uint32_t factors_of(const words &head, int fragment) {
+        const uint32_t own = 0x5410 + fragment % 2 * 0x2222;
+        const uint32_t whole = permute(head.at[1], head.at[2], own) >> (fragment & 2);
+        const uint32_t nibbles = permute(head.at[3], head.at[3] >> 4, own);
+        return choose_bits(fragment < 2 ? 0 : 0x0F0F0F0F, nibbles, whole) & 0x3F3F3F3F;
+    }
+
     /* A chain is one of the K fragment's two groups. The second's codes stay in the high nibbles. */
-    static METHOD void multiply_limb(const dequantizer<LS_Q4_K> (&halves)[2], const byte_operands &limb,
-                                     float (&totals)[2]) {
+    static METHOD void multiply_limb(const fragment_source (&rows)[2], const uint32_t (&factors)[2],
+                                     const byte_operands &limb, int32_t (&totals)[2]) {
+        words nibbles[2][2];
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            nibbles[i % 2][i / 2] = load_words(rows[i % 2].k_block + 16 + rows[i % 2].fragment * 32 + i / 2 * 16);
+        }
         int32_t chains[2][4] = {};
 #pragma unroll
         for (int i = 0; i < BYTE_MMAS; i++) {
             const auto codes = [&](int half, int n) {
-                return halves[half].nibbles[i / 4].at[i / 2 % 2 * 2 + n] & 0x0F0F0F0FU << i % 2 * 4;
+                return nibbles[half][i / 4].at[i / 2 % 2 * 2 + n] & 0x0F0F0F0FU << i % 2 * 4;
             };
             limb.multiply(chains[i % 2], i % 2 * 4 + i / 2, {codes(0, 0), codes(1, 0), codes(0, 1), codes(1, 1)});
         }
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            const uint32_t multipliers = halves[half].multipliers;
-            const float first = static_cast<float>(sum_of(chains[0], half)) * float_of_half(multipliers);
-            const float second = static_cast<float>(sum_of(chains[1], half)) * float_of_half(multipliers >> 16);
-            totals[half] = fmaf(second, 1.0F / 16, first) * (1.0F / OPERAND_STEPS);
+            /* The products of bytes pick a scale each, on another pipe than that of the masks. */
+            totals[half] = sum_of(chains[0], half) * static_cast<int32_t>(__dp4a(factors[half], 0x10U, 0U)) +
+                           sum_of(chains[1], half) * static_cast<int32_t>(__dp4a(factors[half], 0x100U, 0U));
         }
 #pragma unroll
         for (int i = 0; i < 4; i++) {
@@ -150,34 +163,33 @@ struct byte_activations {
         }
     }
 
+    /* The totals are 16 times too large, and the minimums are subnormals, as the operands of a dequantizer are. */
     METHOD void multiply_k_block(type_tag<LS_Q4_K>, const fragment_source (&rows)[2], bool refined,
                                  const uint32_t (&group_sums)[2], float (&values)[4]) const {
-        const auto fetch = [](dequantizer<LS_Q4_K>(&halves)[2]) INLINED {
-            fetch_quarter(halves, 0);
-            fetch_quarter(halves, 1);
-            halves[0].unpack_head();
-            halves[1].unpack_head();
-        };
-        dequantizer<LS_Q4_K> halves[2] = {rows[0], rows[1]};
-        fetch(halves);
-        float totals[2];
-        multiply_limb(halves, operands, totals);
-        const k_block_units<true> units(halves);
+        const words heads[2] = {load_words(rows[0].k_block), load_words(rows[1].k_block)};
+        const uint32_t factors[2] = {factors_of(heads[0], rows[0].fragment), factors_of(heads[1], rows[1].fragment)};
+        const uint32_t low[2] = {permute(factors[0], 0, 0x4342), permute(factors[1], 0, 0x4342)};
         float minimums[4] = {};
-        mma(minimums, units.minimums, group_sums[0], group_sums[1]);
+        mma(minimums, {multiply_pairs(low[0], f16_pair(256)), multiply_pairs(low[1], f16_pair(256)), low[0], low[1]},
+            group_sums[0], group_sums[1]);
+        int32_t totals[2];
+        multiply_limb(rows, factors, operands, totals);
         if (__builtin_expect(refined, 0)) {
-            byte_operands low;
-            low.gather_fragment(planes, fresh_lane_index());
+            byte_operands low_limb;
+            low_limb.gather_fragment(planes, fresh_lane_index());
             __syncwarp();
-            fetch(halves); /* again, since the codes would otherwise hold their registers until here */
-            float lows[2];
-            multiply_limb(halves, low, lows);
-            totals[0] += carry_of(lows[0], -1.0F);
-            totals[1] += carry_of(lows[1], -1.0F);
+            int32_t lows[2];
+            multiply_limb(rows, factors, low_limb, lows);
+            totals[0] += ls_round_low_sum(lows[0] >> 4) * 16;
+            totals[1] += ls_round_low_sum(lows[1] >> 4) * 16;
         }
 #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            values[i] = i % 2 ? 0.0F : units.value(i, totals[i / 2], minimums[i]);
+        for (int half = 0; half < 2; half++) {
+            const uint32_t units = multiply_add_pairs(heads[half].at[0], 0, heads[half].at[0]); /* finite, or NaN */
+            values[2 * half] =
+                ls_block_value(static_cast<float>(totals[half]), float_of_half(units) * (1.0F / 16), minimums[2 * half],
+                               float_of_half(units >> 16) * (OPERAND_STEPS / LS_GROUP_SUM_UNIT));
+            values[2 * half + 1] = 0.0F;
         }
     }
 };
