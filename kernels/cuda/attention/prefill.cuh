@@ -80,7 +80,7 @@ template <typename Products> DEVICE void lower_numerators(Products &products, ui
 
 /* With wgmma a turn's P.V still runs when the next turn's Q.K is issued, and one wait serves both. That Q.K's slab is
  * taken before either, because a warp's accesses to shared memory queue behind its wgmmas. */
-template <bool IN_PARTS, typename Products, typename Loader>
+template <typename Products, typename Loader>
 DEVICE void mainloop(const prefill_block &block, Loader &loader, prefill_softmax &softmax, Products &products) {
     constexpr bool IS_ASYNC = Products::IS_ASYNC;
     slab keys = {}, values = {};
@@ -98,25 +98,17 @@ DEVICE void mainloop(const prefill_block &block, Loader &loader, prefill_softmax
         if constexpr (!IS_ASYNC) {
             keys = loader.take();
         }
-        products.multiply_keys(sums, block.queries, keys.strips);
-        if constexpr (IS_ASYNC) {
-            products.yield_tensor_cores();
-            products.finish();
-            fence_operand(sums);
-            loader.release(values, turn > 0);
-        }
+        products.multiply_keys(sums, 0, keys.strips);
         const int listed = block.shared.tiles[turn];
         add_part(scores, sums, keys.words);
+        if (IS_ASYNC && turn > 0) {
+            loader.release(values);
+        }
         loader.release(keys);
 #pragma unroll 1
-        for (int part = 1; IN_PARTS && part < block.layout.parts; part++) {
+        for (int part = 1; part < loader.parts(); part++) {
             keys = loader.take();
-            products.multiply_keys(sums, block.queries + part * (LS_HEAD_PART / STRIP_LENGTH) * QUERY_STRIP,
-                                   keys.strips);
-            if constexpr (IS_ASYNC) {
-                products.finish();
-                fence_operand(sums);
-            }
+            products.multiply_keys(sums, part, keys.strips);
             add_part(scores, sums, keys.words);
             loader.release(keys);
         }
@@ -176,7 +168,7 @@ DEVICE void store_rows(const prefill_block &block, Products &products, const ls_
     });
 }
 
-template <typename Products>
+template <typename Products, bool IN_PARTS>
 static __global__ void __launch_bounds__(THREADS, 1)
     prefill_kernel(kernel_context ctx, const __grid_constant__ ls_attention_args args,
                    const __grid_constant__ ls_prefill_layout layout, int first_tile) {
@@ -204,19 +196,23 @@ static __global__ void __launch_bounds__(THREADS, 1)
         shared.mask_factors[row] = ls_mask_factor(&args, own.head);
         shared.results[row] = own.dst;
     }
-    prefill_loader<WIDTH, Products::IS_ASYNC> loader{block};
+    prefill_loader<WIDTH, IN_PARTS, Products::IS_ASYNC> loader{block};
     loader.init();
     pdl_wait(ctx);
     const query_converter<ROWS, ROW_LANES, WIDTH> query(args.q, own.q);
     block.turns = list_tiles(block, block_mask_of(args, layout, ctx, tile.stream, tile.first_row / layout.band_rows));
     __syncthreads();
     loader.start();
+    /* Under a causal mask the last tile is uneven, and with few keys the wait for its mask would show. */
+    if (own.mask && block.turns > 0) {
+        prefetch_l1(own.mask + block.tile_of(shared.tiles[block.turns - 1]) * KEYS);
+    }
     prefill_softmax softmax{block, store_query(block, query)};
     fence_async_proxy();
     __syncthreads();
     Products products{block};
     if (block.turns > 0) {
-        mainloop<WIDTH == LS_HEAD_PART>(block, loader, softmax, products);
+        mainloop(block, loader, softmax, products);
     }
     store_rows(block, products, softmax.record(own.head), rows, split_at(args, ctx, number * ROWS, block.split));
 }
@@ -228,9 +224,11 @@ static int launch_prefill_tiles(const ls_attention_args &args, const ls_launch_c
     layout.variant = getenv("LSX_PREFILL") ? atoi(getenv("LSX_PREFILL")) : 0;
     const grid_shape shape = {static_cast<int64_t>(count) * args.splits * layout.slices, THREADS,
                               ls_prefill_shared(&layout, args.stages)};
-    return layout.width == LS_HEAD_PART
-               ? launch<prefill_kernel<Products<LS_HEAD_PART>>>(how, shape, args, layout, first)
-               : launch<prefill_kernel<Products<LS_HEAD_PART / 2>>>(how, shape, args, layout, first);
+    if (layout.width < LS_HEAD_PART) {
+        return launch<prefill_kernel<Products<LS_HEAD_PART / 2>, false>>(how, shape, args, layout, first);
+    }
+    return layout.parts == 1 ? launch<prefill_kernel<Products<LS_HEAD_PART>, false>>(how, shape, args, layout, first)
+                             : launch<prefill_kernel<Products<LS_HEAD_PART>, true>>(how, shape, args, layout, first);
 }
 
 attention_launcher launch_prefill_tiles_sm90;

@@ -11,7 +11,7 @@ struct slab {
     uint32_t strips, words, empty;
 };
 
-template <int WIDTH, bool ALWAYS_TMA> struct prefill_loader {
+template <int WIDTH, bool IN_PARTS, bool ALWAYS_TMA> struct prefill_loader {
     static constexpr int SLAB = ls_slab_bytes(WIDTH);
     using state = pipeline_state<LS_MOST_PREFILL_STAGES>;
 
@@ -20,6 +20,10 @@ template <int WIDTH, bool ALWAYS_TMA> struct prefill_loader {
     state filling{block.shared.slabs, block.args.stages};
     state reading{block.shared.slabs, block.args.stages};
     int turn = 0, part = 0; /* of the next slab to load */
+
+    METHOD int parts() const {
+        return IN_PARTS ? block.layout.parts : 1;
+    }
 
     METHOD bool uses_tma() const {
         return ALWAYS_TMA || (HAS_TMA && ls_table_loader(block.args.table) == LS_TMA);
@@ -40,7 +44,7 @@ template <int WIDTH, bool ALWAYS_TMA> struct prefill_loader {
 
     METHOD const char *source() const {
         return block.packed + (block.tile_of(block.shared.tiles[turn]) * block.layout.tile_bytes +
-                               (part + (part == block.layout.parts ? block.slice : 0)) * SLAB);
+                               (part + (part == parts() ? block.slice : 0)) * SLAB);
     }
 
     /* The last four warps issue the copies in turn, because their warpgroup runs behind. */
@@ -76,8 +80,8 @@ template <int WIDTH, bool ALWAYS_TMA> struct prefill_loader {
             uses_tma() ? copy_by_tma() : copy_by_threads();
         }
         filling.advance();
-        turn += part == block.layout.parts;
-        part = part == block.layout.parts ? 0 : part + 1;
+        turn += part == parts();
+        part = part == parts() ? 0 : part + 1;
     }
 
     /* Two thirds of the stages are loaded ahead. The rest are for slabs that are in use, and let the warps drift
@@ -97,9 +101,8 @@ template <int WIDTH, bool ALWAYS_TMA> struct prefill_loader {
         return taken;
     }
 
-    METHOD void release(slab taken, bool exists = true) const {
-        __syncwarp();
-        mbarrier_arrive_if(exists && (!(block.layout.variant & 2) || lane_index() == 0), taken.empty);
+    METHOD void release(slab taken) const {
+        mbarrier_arrive_if(!(block.layout.variant & 2) || lane_index() == 0, taken.empty);
     }
 };
 

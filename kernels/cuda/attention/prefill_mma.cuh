@@ -22,23 +22,22 @@ template <int WIDTH_> struct prefill_mma {
         ldmatrix(a, first + lane_index() / 16 * STRIP + lane_index() % 16 * VEC16);
     }
 
-    METHOD void multiply_keys(key_sums &sums, uint32_t queries, uint32_t keys) const {
+    METHOD void multiply_keys(key_sums &sums, int part, uint32_t keys) const {
         constexpr int STEPS = WIDTH / 32;
+        const uint32_t queries = block.queries_of(part) + threadIdx.x / WARP * 2 * WARP_ROWS * VEC16;
         uint32_t a[STEPS][4];
 #pragma unroll
         for (int step = 0; step < STEPS; step++) {
-            load_rows<QUERY_STRIP>(a[step], queries + threadIdx.x / WARP * 16 * VEC16 + 2 * step * QUERY_STRIP);
+            load_rows<QUERY_STRIP>(a[step], queries + 2 * step * QUERY_STRIP);
         }
         /* A load takes two strips of the high bytes of 8 keys, and of their low bytes. */
         keys += lane_index() / 8 % 2 * KEY_STRIP + (lane_index() / 16 * KEYS + lane_index() % 8) * VEC16;
 #pragma unroll
         for (int key = 0; key < KEYS; key += 8) {
-            int32_t(&high)[4] = four_of(sums + key / 2);
-            int32_t(&low)[4] = four_of(sums + (KEYS + key) / 2);
-#pragma unroll
-            for (int i = 0; i < 4; i++) {
-                high[i] = low[i] = 0;
+            if (key == KEYS / 2 && WIDTH == LS_HEAD_PART) { /* ptxas would start all keys at once, and spill */
+                scheduling_barrier(block.args.splits >> 31);
             }
+            int32_t high[4] = {}, low[4] = {};
 #pragma unroll
             for (int step = 0; step < STEPS; step++) {
                 uint32_t b[4];
@@ -46,6 +45,7 @@ template <int WIDTH_> struct prefill_mma {
                 mma_signed_bytes(high, a[step], b[0], b[1]);
                 mma_signed_bytes(low, a[step], b[2], b[3]);
             }
+            join_bytes(sums + key / 4, high, low);
         }
     }
 

@@ -17,20 +17,17 @@ DEVICE void load_key_words(uint32_t words, int (&mine)[SCORES]) {
     }
 }
 
-/* A part's sum fits an int32, so it does not matter that its terms may wrap around. */
 DEVICE void add_part(tile_scores &scores, const key_sums &sums, uint32_t words) {
     int units[SCORES];
     load_key_words(words, units);
 #pragma unroll
     for (int n = 0; n < SCORES; n++) {
-        const auto with_query = [&](int first) {
-            return static_cast<uint32_t>(sums[first + n / 2 * 4 + n % 2]) * 256 + sums[first + n / 2 * 4 + n % 2 + 2];
-        };
-        const int32_t sum = static_cast<int32_t>(with_query(0) * 256 + with_query(2 * SCORES));
-        scores.of[n] = ls_add_part(scores.of[n], static_cast<float>(sum), __int_as_float(units[n]));
+        scores.of[n] = ls_add_part(scores.of[n], static_cast<float>(sums[n]), __int_as_float(units[n]));
     }
 }
 
+/* Values that are not finite lift the numerators' top far above that of any sound key, and so mark their row as spoiled.
+ * A score that is not usable is made to do the same. */
 struct prefill_softmax {
     /* A score is usable if it is less than this below a top, and the top is less than this from zero. */
     static constexpr uint32_t NEAR = SCORE_LIMIT / 2;
@@ -38,8 +35,6 @@ struct prefill_softmax {
     const prefill_block &block;
     float factor;
     row_weights weights;
-    uint32_t is_far = NEAR; /* NEAR while the denominator's top is not near zero */
-    bool usable = true;
 
     static METHOD int row() {
         return static_cast<int>(threadIdx.x) / ROW_LANES;
@@ -47,25 +42,29 @@ struct prefill_softmax {
 
     /* The planner ensures that the cache ends with a whole pair of keys, and that a pair's entries in the mask are one
      * aligned word. */
-    METHOD bool apply_mask(int tile, float last_factor, tile_scores &scores) const {
+    METHOD void apply_mask(int tile, float last_factor, tile_scores &scores) const {
         const int thread = opaque(static_cast<int>(threadIdx.x));
         const int key = tile * KEYS + thread % ROW_LANES * 2;
-        const int left = static_cast<int>(block.args.k.ne[1]) - key;
-        const int32_t *mask = reinterpret_cast<const int32_t *>(block.shared.masks[thread / ROW_LANES] + key);
+        const int last = static_cast<int>(block.args.k.ne[1]) - 2;
+        const uint16_t *mask = block.shared.masks[thread / ROW_LANES];
         uint32_t pairs[SCORES / 2];
 #pragma unroll
         for (int i = 0; i < SCORES / 2; i++) {
-            const bool exists = i * 8 < left;
-            pairs[i] =
-                load_if(exists && block.args.mask.data, mask + i * 4, exists ? 0 : static_cast<int32_t>(HIDDEN_PAIR));
+            pairs[i] = load_if(mask, reinterpret_cast<const int32_t *>(mask + min(key + i * 8, last)), 0);
         }
-        return scores.mask(last_factor, block.shared.mask_factors[thread / ROW_LANES],
-                           [&](int n) { return f16_of_pair(pairs[n / 2], n % 2); });
+#pragma unroll
+        for (int i = 0; i < SCORES / 2; i++) {
+            pairs[i] = key + i * 8 <= last ? pairs[i] : HIDDEN_PAIR;
+        }
+        const bool usable = scores.mask(last_factor, block.shared.mask_factors[thread / ROW_LANES],
+                                        [&](int n) { return f16_of_pair(pairs[n / 2], n % 2); });
+        scores.of[0] = usable ? scores.of[0] : 0.0F;
+        scores.exponents[0] = usable ? scores.exponents[0] : NOTED_NOT_FINITE;
     }
 
     /* Raises the row's tops over the scores, whose shifts follow. Returns by how many limbs the numerators move down. */
-    METHOD uint32_t raise_tops(uint2 (&shifts)[SCORES]) {
-        int2 least = {0, 0};
+    METHOD uint32_t raise_tops(uint2 (&shifts)[SCORES], bool usable) {
+        int2 least = {0, usable ? 0 : INT32_MIN};
 #pragma unroll
         for (const uint2 &shift : shifts) {
             least = {min(least.x, static_cast<int>(shift.x)), min(least.y, static_cast<int>(shift.y))};
@@ -81,7 +80,6 @@ struct prefill_softmax {
             shift.x += weights.tops.x - before.x;
             shift.y += weights.tops.y - before.y;
         }
-        is_far = abs(weights.tops.x) < NEAR ? 0 : NEAR;
         return rise;
     }
 
@@ -94,42 +92,45 @@ struct prefill_softmax {
         const float last_factor = scores.squash<4>(factor, block.args.cap);
         load_key_words(words, scores.exponents);
         if (__builtin_expect(listed & 1, 0)) {
-            usable &= apply_mask(block.tile_of(listed), last_factor, scores);
+            apply_mask(block.tile_of(listed), last_factor, scores);
         } else {
             scores.scale(last_factor);
         }
         const uint32_t over = opaque(weights.tops.x + LS_ROUNDER_BITS);
         const uint32_t apart = opaque(weights.tops.y - weights.tops.x);
-        uint32_t mantissas[SCORES];
+        float fractions[SCORES];
         uint2 shifts[SCORES]; /* for the denominator, and for the numerators */
-        uint32_t all = is_far;
+        uint32_t all = (weights.tops.x + NEAR) / 2;
 #pragma unroll
         for (int n = 0; n < SCORES; n++) {
-            mantissas[n] = ls_mantissa(scores.of[n]);
+            fractions[n] = ls_score_fraction(scores.of[n]);
             shifts[n].x = over - ls_bits(scores.of[n] + LS_ROUNDER);
             shifts[n].y = shifts[n].x + apart - scores.exponents[n];
             all |= shifts[n].x | shifts[n].y;
         }
         if (__builtin_expect(__any_sync(ALL_LANES, all >= NEAR), 0)) {
+            bool usable = true;
 #pragma unroll
-            for (float &score : scores.of) {
-                fence_operand(score); /* keeps these comparisons out of the usual path */
-                usable &= (listed & 1) | ls_score_is_usable(score);
+            for (int n = 0; n < SCORES; n++) {
+                /* Keeping the scores would take more registers than putting them together again. */
+                const float score = ls_from_bits(over - opaque(shifts[n].x)) - LS_ROUNDER + fractions[n];
+                usable &= ls_score_is_usable(score);
             }
-            lower(raise_tops(shifts));
+            lower(raise_tops(shifts, usable || listed & 1));
         }
-        cut(mantissas, shifts, limbs);
+        cut(fractions, shifts, limbs);
     }
 
-    METHOD void cut(const uint32_t (&mantissas)[SCORES], const uint2 (&shifts)[SCORES], weight_limbs &limbs) {
+    METHOD void cut(const float (&fractions)[SCORES], const uint2 (&shifts)[SCORES], weight_limbs &limbs) {
         constexpr int PAIR_BITS = row_weights::PAIR_BITS;
         uint32_t pairs[2] = {}; /* this tile's sums: two limbs in each, the higher from bit PAIR_BITS */
 #pragma unroll
         for (int n = 0; n < SCORES; n++) {
-            const uint32_t weight = __funnelshift_rc(mantissas[n], 0, shifts[n].x);
+            const uint32_t mantissa = ls_fraction_mantissa(fractions[n]);
+            const uint32_t weight = __funnelshift_rc(mantissa, 0, shifts[n].x);
             pairs[0] = __dp2a_lo(1U << (16 + PAIR_BITS) | 1U, weight, pairs[0]);
             pairs[1] = __dp2a_hi(1U << (16 + PAIR_BITS) | 1U, weight, pairs[1]);
-            limbs[n / 4][n % 4] = __funnelshift_rc(mantissas[n], 0, shifts[n].y);
+            limbs[n / 4][n % 4] = __funnelshift_rc(mantissa, 0, shifts[n].y);
         }
 #pragma unroll
         for (uint32_t(&of_strip)[LS_LIMBS] : limbs) {
@@ -142,16 +143,11 @@ struct prefill_softmax {
         }
     }
 
-    /* Values that are not finite have lifted the numerators' top far above that of any sound key. */
     METHOD ls_split_record record(int head) {
-        const bool is_sound = usable && weights.tops.y < NOTED_NOT_FINITE - 2 * SCORE_LIMIT;
+        const bool is_sound = weights.tops.y < NOTED_NOT_FINITE - 2 * SCORE_LIMIT;
         weights.total();
         const int32_t(&limbs)[LS_LIMBS] = weights.limbs;
-        return {{limbs[0], limbs[1], limbs[2], limbs[3]},
-                weights.tops.x,
-                weights.tops.y,
-                largest_of_lanes<ROW_LANES>(is_sound ? 0 : 1),
-                head};
+        return {{limbs[0], limbs[1], limbs[2], limbs[3]}, weights.tops.x, weights.tops.y, !is_sound, head};
     }
 };
 

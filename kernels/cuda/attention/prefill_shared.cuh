@@ -13,9 +13,18 @@ constexpr int ROW_LANES = WARP / WARP_ROWS;
 constexpr int SCORES = KEYS / ROW_LANES; /* a thread's, in a turn */
 constexpr int MOST_TURNS = LS_ATTENTION_SPLIT_KEYS / KEYS;
 
-/* A thread's sums of Q.K. Each 8 keys take four: two keys with the query's high bytes, then with its low ones. The first
- * half is with the keys' high bytes, and the second with their low ones. */
-using key_sums = int32_t[4 * SCORES];
+/* A thread's sums of Q.K for one part. */
+using key_sums = int32_t[SCORES];
+
+/* Joins the sums of two keys from the accumulators of their high bytes and of their low bytes. Each has the products
+ * with the query's high bytes, and then with its low ones. A part's sum fits an int32, so its terms may wrap around. */
+DEVICE void join_bytes(int32_t *sums, const int32_t *high, const int32_t *low) {
+    const auto join = [](uint32_t upper, uint32_t lower) { return upper * 256 + lower; };
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+        sums[i] = static_cast<int32_t>(join(join(high[i], high[i + 2]), join(low[i], low[i + 2])));
+    }
+}
 
 /* A thread's weights. A word has one limb for the thread's four keys in a strip. */
 using weight_limbs = uint32_t[KEYS / STRIP_LENGTH][LS_LIMBS];
@@ -38,6 +47,10 @@ struct prefill_block {
     const char *packed; /* the packed cache of this block's head */
     int split, slice;
     int turns;
+
+    METHOD uint32_t queries_of(int part) const {
+        return queries + part * (LS_HEAD_PART / STRIP_LENGTH * QUERY_STRIP);
+    }
 
     METHOD int tile_of(int listed) const {
         return split + (listed >> 1) * args.splits;

@@ -31,19 +31,30 @@ template <int WIDTH_> struct prefill_wgmma {
             arrive_among<THREADS>(2 - warpgroup);
     }
 
-    METHOD void multiply_keys(key_sums &sums, uint32_t queries, uint32_t keys) const {
-        const uint64_t a = strip_descriptor(queries + warpgroup * (QUERY_STRIP / 2), QUERY_STRIP);
+    /* It also waits for the P.V before it. */
+    METHOD void multiply_keys(key_sums &sums, int part, uint32_t keys) {
+        const uint64_t a = strip_descriptor(block.queries_of(part) + warpgroup * (QUERY_STRIP / 2), QUERY_STRIP);
         const uint64_t b = strip_descriptor(keys, KEY_STRIP);
+        int32_t of_bytes[4 * SCORES];
 #pragma unroll
-        for (int32_t &sum : sums) {
+        for (int32_t &sum : of_bytes) {
             asm volatile("" : "=r"(sum)); /* the first wgmma ignores them */
         }
         wgmma_fence();
 #pragma unroll
         for (int strip = 0; strip < WIDTH / STRIP_LENGTH; strip += 2) {
-            wgmma_signed_bytes(sums, a + strip * QUERY_STRIP / VEC16, b + strip * KEY_STRIP / VEC16, strip);
+            wgmma_signed_bytes(of_bytes, a + strip * QUERY_STRIP / VEC16, b + strip * KEY_STRIP / VEC16, strip);
         }
         wgmma_commit();
+        if (part == 0) {
+            yield_tensor_cores();
+        }
+        finish();
+        fence_operand(of_bytes);
+#pragma unroll
+        for (int n = 0; n < SCORES; n += 2) {
+            join_bytes(sums + n, of_bytes + 2 * n, of_bytes + 2 * (SCORES + n));
+        }
     }
 
     /* A value's low byte is worth a 256th of its high byte, so its products go to the next lower limb. That takes seven
