@@ -3,8 +3,13 @@
 
 #include <stdlib.h>
 
-/* A pass needs only enough heads to fill the card, and a card with few SMs has little memory to spare. */
-enum { PACKED_FOR_SM = 1200 << 10 };
+enum {
+    /* A pass needs only enough heads to fill the card, and a card with few SMs has little memory to spare. */
+    PACKED_FOR_SM = 1200 << 10,
+    BLOCK_TURNS = 4,        /* starting and ending a block takes as long as so many turns */
+    SPLIT_BLOCK_TURNS = 12, /* the same, if its sums must be merged */
+    MOST_WAVES = 4,         /* that splits are added to fill */
+};
 
 static int fitting_stages(const struct ls_target *target, const struct ls_prefill_layout *layout) {
     const int room = ls_table_shared(target->table) - LS_PREFILL_STATIC_SHARED - layout->query_bytes;
@@ -33,14 +38,36 @@ static int64_t packed_room(const struct ls_target *target, int64_t head_bytes) {
     return ls_min(ls_max((int64_t)target->sm_count * PACKED_FOR_SM, head_bytes), LS_PACKED_SCRATCH);
 }
 
+/* How long a pass takes, in turns of the main loop. */
+static int64_t turns_of_pass(const struct ls_target *target, const struct ls_attention_args *args,
+                             const struct ls_prefill_layout *layout) {
+    const int64_t tiles = ls_attention_tiles(args, LS_PREFILL_ROWS);
+    const int64_t blocks = (int64_t)args->splits * layout->slices; /* for each tile */
+    const int64_t waves =
+        tiles / args->tiles_per_launch * ls_ceil_div(args->tiles_per_launch * blocks, target->sm_count) +
+        ls_ceil_div(tiles % args->tiles_per_launch * blocks, target->sm_count);
+    return waves * (ls_ceil_div(layout->tiles, args->splits) + (args->splits > 1 ? SPLIT_BLOCK_TURNS : BLOCK_TURNS));
+}
+
+/* A block has an SM to itself, so the last wave may leave many idle. More splits can make whole waves. */
 int64_t ls_tile_prefill(const struct ls_target *target, struct ls_attention_args *args) {
     const struct ls_prefill_layout layout = ls_prefill_layout_for(args);
     const int64_t passes = ls_ceil_div(args->heads, packed_room(target, layout.head_bytes) / layout.head_bytes);
     args->table = target->table;
     args->stages = fitting_stages(target, &layout);
     args->heads = (int)ls_ceil_div(args->heads, passes);
-    const int64_t resident = ls_max(target->sm_count / layout.slices, 1);
-    args->packed_at = ls_round_up(ls_choose_splits(args, LS_PREFILL_ROWS, LS_PREFILL_KEYS, resident), LS_SMEM_TILE_ROW);
+    struct ls_attention_args trial = *args;
+    int64_t least = INT64_MAX;
+    for (int waves = 1; waves <= MOST_WAVES; waves++) {
+        const int64_t resident = ls_max((int64_t)waves * target->sm_count / layout.slices, 1);
+        const int64_t sums = ls_choose_splits(&trial, LS_PREFILL_ROWS, LS_PREFILL_KEYS, resident);
+        const int64_t turns = turns_of_pass(target, &trial, &layout);
+        if (turns < least) {
+            least = turns;
+            *args = trial;
+            args->packed_at = ls_round_up(sums, LS_SMEM_TILE_ROW);
+        }
+    }
     return args->packed_at + args->heads * layout.head_bytes;
 }
 
