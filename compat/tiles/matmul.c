@@ -21,7 +21,7 @@ const struct ls_tile *ls_matmul_candidates(int table) {
 }
 
 static bool takes_type(struct ls_tile tile, int type) {
-    return tile.kernel == LS_GEMM_INT8 ? type == LS_Q4_K
+    return tile.kernel == LS_GEMM_INT8 ? type == LS_Q4_K || type == LS_Q6_K
                                        : ls_tile_blocks(tile.kernel, tile.tokens) == 1 || !ls_is_wide_float(type);
 }
 

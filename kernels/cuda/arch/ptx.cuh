@@ -327,6 +327,10 @@ DEVICE void mma_codes(int32_t (&acc)[4], const uint32_t (&a)[4], uint32_t b0, ui
     MMA_OF_BYTES("u8.s8");
 }
 
+DEVICE void mma_unsigned_bytes(int32_t (&acc)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    MMA_OF_BYTES("u8.u8");
+}
+
 /* Computes (value & mask) | bits in one instruction. With two constants the compiler would spend two. */
 DEVICE uint32_t mask_and_set(uint32_t value, uint32_t mask, uint32_t bits) {
     uint32_t result;

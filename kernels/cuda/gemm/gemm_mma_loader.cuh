@@ -1,11 +1,8 @@
-/* The loader of the mma.sync GEMM. Every thread of a block calls each method.
+/* The loader of the mma.sync GEMM. It has no warps of its own, so every thread of a block calls each method.
  *
  * A pass over a K block takes two or four steps, and each step has its activations in one of two buffers. A step waits
  * for its own, meets the block at a barrier, and then loads those of the next. In a K block's last pass, the first step
- * also loads the next header. By the last step the weights are in registers, so that one refills their stage.
- *
- * TMA and the rare cases are issued behind a branch, in begin_step. The usual copies by cp.async are predicated, in
- * continue_step, so that they can lie between the MMAs. */
+ * also loads the next header. By the last step the weights are in registers, so that one refills their stage. */
 #ifndef LS_CUDA_GEMM_GEMM_MMA_LOADER_CUH
 #define LS_CUDA_GEMM_GEMM_MMA_LOADER_CUH
 
@@ -15,12 +12,15 @@
 
 struct weight_format {
     int k_block_bytes, pitch, first_refined_pass;
-    bool is_aligned, has_minimums;
+    int most_offset; /* of a row, past a multiple of 16 bytes */
+    bool has_minimums;
 };
 
 LS_CONSTANT_FN weight_format format_of(int type) {
-    return {ls_k_block_bytes(type), ls_row_pitch(type),
-            ls_rule_of(type) == LS_FLOAT_RULE ? LOW_WEIGHTS : LOW_ACTIVATIONS, ls_max_row_offset(type) == 0,
+    return {ls_k_block_bytes(type),
+            ls_row_pitch(type),
+            ls_rule_of(type) == LS_FLOAT_RULE ? LOW_WEIGHTS : LOW_ACTIVATIONS,
+            ls_max_row_offset(type),
             ls_has_minimums(type)};
 }
 
@@ -28,109 +28,112 @@ LS_CONSTANT_FN weight_format format_of(int type) {
 struct mma_layout {
     job_layout jobs;
     weight_format formats[LS_MATMUL_PARTS];
+    int inner_k_blocks[LS_MATMUL_PARTS]; /* the first ones, whose vec16s all end within their row */
     int64_t quarter_bytes;           /* of all slots in scratch */
     int64_t headers_at, header_step; /* in scratch: the first K block's scales, and from one to the next */
-    uint32_t slots;
+    int64_t strips_at[2];            /* in scratch, from a K block's scales */
+    int smem_tile_bytes, stages_at;
     int phase_bit; /* of a K block's number, that gives the phase of its stage. Jobs start at multiples of twice that. */
     int row_warps;   /* side by side along the rows */
-    int warp_halves; /* halves of warp tiles that each warp loads: 1 or 2 */
+    int loaded_rows; /* of a stage, by each warp */
     int turn_bytes;  /* of an smem tile, that the block loads in one turn */
+    int half_rows[4]; /* of a stage, from the first half of a warp's tiles to each */
     bool uses_tma;
-    bool branches; /* a step needs TMA, or more than one turn */
+    bool is_plain; /* the activations of a step take one turn of cp.async */
 };
 
-/* For TMA. A pass has an even number of steps, so the phase of the first barrier follows from the step's number. */
-struct tma_state {
-    uint64_t activations, stages[2]; /* barriers */
-    int part, first_row, expert;     /* of the tile, for the thread that issues the copies */
+DEVICE void cp_async_commit_if(bool wanted) {
+    if (wanted) {
+        cp_async_commit();
+    }
+}
+
+constexpr int MOST_MMA_WARPS = 16;
+
+/* The rows of a stage that one warp loads. Those past the end of the matrix repeat its last. */
+struct __align__(VEC16) loaded_rows {
+    const char *first;
+    int last, row_bytes;
 };
 
-/* What follows from these is computed where it is used. Else the compiler would compute every address of the main loop
+/* What the loader needs once for a K block lies in shared memory, since the main loop has no registers to spare. */
+struct loader_state {
+    loaded_rows rows[MOST_MMA_WARPS];
+    uint64_t activations[2], stages[2]; /* barriers for TMA */
+    int part, first_row, expert; /* of the tile, for the thread that issues the TMA copies */
+};
+
+/* What follows from this is computed where it is used. Else the compiler would compute every address of the main loop
  * once, and keep them all in registers. */
 DEVICE uint32_t fresh_thread() {
     return opaque(static_cast<int>(threadIdx.x));
 }
 
-DEVICE int fresh_lane() {
-    return static_cast<int>(fresh_thread() % WARP);
-}
-
-template <int WARP_TOKENS> struct tile_loader {
+template <int WARP_TOKENS, int TILES> struct tile_loader {
     static constexpr int STEP = ls_step_quarters(WARP_TOKENS);
     static constexpr int STEPS = QUARTERS / STEP;
     static constexpr int RUN = gemm_mma_loads::run(WARP_TOKENS);
     static constexpr int TURN = ROW_LANES * VEC16; /* bytes of a row in one turn */
-    static constexpr int PREFETCHED = 64;          /* bytes that one prefetch brings */
 
     const ls_matmul_args &args;
     const kernel_context &ctx;
     const mma_layout &layout;
     const weight_tensor_maps &tma;
-    tma_state &state;
+    loader_state &state;
     uint32_t memory;
     tile_job work;
-    int part, row_bytes;
-    const char *rows[2];  /* that this lane loads with three others */
-    int rows_to;          /* the offset of the first of them in a stage */
-    const char *operands; /* this thread's first vec16 of the next step to load */
+    int part;
+    int inner_end; /* the weights of the K blocks before this one take the usual copies */
+    uint32_t operands_to; /* this thread's first vec16 in the first smem tile */
+    const char *operands; /* and in the next step to load */
     int pass = HIGH_LIMBS, next_pass = HIGH_LIMBS;
+    uint32_t odd_pass = 0;
 
     METHOD tile_loader(const ls_matmul_args &all, const kernel_context &context, const mma_layout &laid_out,
-                       const weight_tensor_maps &maps, const char *shared, tma_state &shared_state)
+                       const weight_tensor_maps &maps, const char *shared, loader_state &shared_state)
         : args(all), ctx(context), layout(laid_out), tma(maps), state(shared_state), memory(shared_address(shared)),
           work(all, context, laid_out.jobs, blockIdx.x) {
-        part = static_cast<int>(warp_tile_at(0).part - args.parts);
-        row_bytes = static_cast<int>(args.parts[part].row_bytes);
+        const warp_tile first = warp_tile_at(0);
+        part = static_cast<int>(first.part - args.parts);
+        inner_end = HAS_TMA && tma.exist ? 0 : min(work.end_k_block, layout.inner_k_blocks[part]);
         if (HAS_TMA && threadIdx.x == 0) {
             state.part = part;
-            state.first_row = warp_tile_at(0).first_row;
+            state.first_row = first.first_row;
             state.expert = work.expert_tile.expert;
         }
-        const int first_half = warp_index() * layout.warp_halves;
-#pragma unroll
-        for (int i = 0; i < 2; i++) {
-            const int half = first_half + (i & (layout.warp_halves - 1));
-            rows[i] = warp_tile_at(half / 2).weights_of(work.expert_tile.expert, half % 2, lane_index() / ROW_LANES);
+        const int warp = warp_index();
+        const bool is_up = first.gated && warp * layout.loaded_rows >= args.tile.rows / 2;
+        const int row = warp * layout.loaded_rows - is_up * args.tile.rows / 2;
+        if (lane_index() == 0) {
+            state.rows[warp] = {first.weights_of(work.expert_tile.expert, is_up, row),
+                                max(first.part->rows - 1 - first.first_row - row, 0),
+                                static_cast<int>(first.part->row_bytes)};
         }
-        rows_to = opaque(lane_row(first_half) + lane_index() % ROW_LANES * VEC16);
-        operands = ctx.scratch + smem_tile_at(args, work.k_block * QUARTERS, work.expert_tile.first) + thread_at();
+        __syncwarp();
+        const int thread_at = (warp * RUN * WARP + lane_index()) * VEC16;
+        operands_to = opaque(static_cast<int>(memory) + thread_at);
+        operands = ctx.scratch + smem_tile_at(args, work.k_block * QUARTERS, work.expert_tile.first) + thread_at;
     }
 
     METHOD warp_tile warp_tile_at(int index) const {
         return warp_tile(args, layout.jobs.tiles, work.row_tile, args.tile.rows, index);
     }
 
-    static METHOD uint32_t thread_at() {
-        const uint32_t thread = fresh_thread();
-        return (thread / WARP * RUN * WARP + thread % WARP) * VEC16;
-    }
-
-    /* The tile's tokens. As a constant, it saves the main loop many additions. */
-    METHOD int width() const {
-        return WARP_TOKENS == 64 ? 2 * WARP_TOKENS : args.tile.tokens;
+    static METHOD bool issues_tma() {
+        return warp_index() == 0 && elect_one();
     }
 
     /* These three are offsets in shared memory. */
     METHOD int smem_tile(int quarter) const {
-        return quarter % (2 * STEP) * gemm_loads::smem_tile_bytes(width());
+        return quarter % (2 * STEP) * layout.smem_tile_bytes;
     }
 
     METHOD int stage(int k_block) const {
-        return 2 * STEP * gemm_loads::smem_tile_bytes(width()) +
-               (k_block & (args.memory.stages - 1)) * args.memory.stage_bytes;
+        return layout.stages_at + (k_block & (args.memory.stages - 1)) * args.memory.stage_bytes;
     }
 
     METHOD int header(int k_block) const {
         return args.memory.headers_at + (k_block & 1) * args.memory.header_bytes;
-    }
-
-    /* The rows of a stage from the first half of a warp tile to the one that lies `halves` further on. */
-    METHOD int rows_before(int halves) const {
-        return stage_row(args.gate != LS_IDENTITY, args.tile.rows, halves / 2, halves % 2);
-    }
-
-    METHOD int lane_row(int half) const {
-        return (rows_before(half) + lane_index() / ROW_LANES) * layout.formats[part].pitch;
     }
 
     METHOD uint32_t stage_barrier(int k_block) const {
@@ -142,29 +145,63 @@ template <int WARP_TOKENS> struct tile_loader {
         return pass == HIGH_LIMBS && work.k_block + ahead < work.end_k_block;
     }
 
-    /* Whether the vec16s of a K block may reach past the end of its row. */
-    METHOD bool ends_row(weight_format format, int k_block) const {
-        return row_bytes - k_block * format.k_block_bytes < format.k_block_bytes + (format.is_aligned ? 0 : VEC16);
+    /* Four lanes share a row. */
+    struct weight_cursor {
+        loaded_rows rows; /* from the lane's first vec16 of a K block on */
+        int left;         /* bytes from there to the end of the row */
+        int lane_row, lane_at;
+        uint32_t to;
+    };
+
+    METHOD weight_cursor weights_of(weight_format format, int k_block) const {
+        const uint32_t thread = fresh_thread();
+        const loaded_rows rows = state.rows[thread / WARP];
+        const int lane_row = static_cast<int>(thread % WARP / ROW_LANES);
+        const int lane_at = static_cast<int>(thread % ROW_LANES) * VEC16;
+        const int at = k_block * format.k_block_bytes + lane_at;
+        return {{rows.first + at, rows.last, rows.row_bytes},
+                rows.row_bytes - at,
+                lane_row,
+                lane_at,
+                memory + stage(k_block) + (thread / WARP * layout.loaded_rows + lane_row) * format.pitch + lane_at};
     }
 
-    /* Calls copy(to, from, wanted, left) for each of the lane's rows. The counts of bytes start at `from`. */
-    template <typename Copy> METHOD void for_rows(weight_format format, int k_block, Copy copy) const {
-        const int at = k_block * format.k_block_bytes;
-        const int lane_at = fresh_lane() % ROW_LANES * VEC16;
+    /* Calls copy(to, from, left) for each of the lane's rows, with the vec16 that its bytes start in. */
+    template <int TOGETHER, typename Copy> METHOD void for_rows(weight_format format, weight_cursor at, Copy copy) const {
+        int done = 0;
+#pragma unroll 1
+        do {
 #pragma unroll
-        for (int i = 0; i < 2; i++) {
-            const int offset = format.is_aligned ? 0 : low_bits(rows[i] + at, VEC16 - 1);
-            const int wanted = gemm_mma_loads::end(offset, format.k_block_bytes) - lane_at;
-            copy(memory + stage(k_block) + rows_to + rows_before(i) * format.pitch, rows[i] + (at + lane_at - offset),
-                 i < layout.warp_halves ? wanted : 0, row_bytes - at + offset - lane_at);
-        }
+            for (int i = 0; i < TOGETHER; i++, done += HALF_ROWS) {
+                const uint32_t row = min(done + at.lane_row, at.rows.last);
+                const char *from = at.rows.first + uint64_t{row} * static_cast<uint32_t>(at.rows.row_bytes);
+                const int offset = format.most_offset ? low_bits(from, VEC16 - 1) : 0;
+                copy(at.to + done * format.pitch, from - offset, at.left + offset);
+            }
+        } while (done < layout.loaded_rows);
+    }
+
+    /* A single stage has only a step's time to land, so the K block after it is brought to L2. */
+    METHOD void copy_inner_weights(weight_format format, weight_cursor at) const {
+        const int end = gemm_mma_loads::end(format.most_offset, format.k_block_bytes);
+        for_rows<TILES>(format, at, [&](uint32_t to, const char *from, int left) INLINED {
+#pragma unroll
+            for (int byte = 0; byte < end; byte += TURN) {
+                cp_async_if(byte + TURN - VEC16 < end || at.lane_at + byte < end, to + byte, from + byte);
+            }
+#pragma unroll
+            for (int byte = 0; byte < format.k_block_bytes; byte += ROW_LANES * L2_FETCH) {
+                const int ahead = format.k_block_bytes + byte + at.lane_at * (L2_FETCH / VEC16 - 1);
+                prefetch_l2_if(args.memory.stages == 1 && ahead < left, from + ahead);
+            }
+        });
     }
 
     /* Loads zeros past the end of a row. */
     METHOD void load_any_weights(weight_format format, int k_block) const {
         if constexpr (HAS_TMA) {
             if (tma.exist) {
-                if (threadIdx.x == 0) {
+                if (issues_tma()) {
                     tma.copy_stage(args, memory + stage(k_block), format.pitch, args.tile.rows, state.part,
                                    k_block * format.k_block_bytes, state.first_row, state.expert,
                                    stage_barrier(k_block));
@@ -172,87 +209,70 @@ template <int WARP_TOKENS> struct tile_loader {
                 return;
             }
         }
-        for_rows(format, k_block, [&](uint32_t to, const char *from, int wanted, int left) INLINED {
+        const weight_cursor at = weights_of(format, k_block);
+        const int end = gemm_mma_loads::end(format.most_offset, format.k_block_bytes) - at.lane_at;
+        for_rows<1>(format, at, [&](uint32_t to, const char *from, int left) INLINED {
 #pragma unroll 1
-            for (int byte = 0; byte < wanted; byte += TURN) {
+            for (int byte = 0; byte < end; byte += TURN) {
                 cp_async(to + byte, from + byte, min(max(left - byte, 0), VEC16));
             }
         });
-    }
-
-    METHOD void load_inner_weights(bool loads, weight_format format, int k_block) const {
-        const int most = gemm_mma_loads::end(format.is_aligned ? 0 : VEC16 - 1, format.k_block_bytes);
-        for_rows(format, k_block, [&](uint32_t to, const char *from, int wanted, int) INLINED {
-#pragma unroll
-            for (int byte = 0; byte < most; byte += TURN) {
-                cp_async_if(loads && byte < wanted, to + byte, from + byte);
-            }
-        });
-    }
-
-    /* A single stage has only a step's time to land, so its weights should be in L2 by then. */
-    METHOD void prefetch_weights(bool loads, weight_format format, int k_block) const {
-        const int first = k_block * format.k_block_bytes + fresh_lane() % ROW_LANES * PREFETCHED;
-#pragma unroll
-        for (int at = 0; at < format.k_block_bytes; at += ROW_LANES * PREFETCHED) {
-            const bool wanted = loads && args.memory.stages == 1 && first + at < row_bytes;
-            prefetch_l2_if(wanted, rows[0] + first + at);
-            prefetch_l2_if(wanted && layout.warp_halves == 2, rows[1] + first + at);
-        }
     }
 
     METHOD const char *header_in_scratch(int k_block) const {
         return ctx.scratch + layout.headers_at + k_block * layout.header_step;
     }
 
-    /* Calls copy(to, from, bytes) for each array of a header. */
-    template <typename Copy> METHOD void for_header(weight_format format, int k_block, Copy copy) const {
+    /* Calls copy(to, from, bytes) for each array of a header, with its addresses from byte `at` on. */
+    template <typename Copy> METHOD void for_header(weight_format format, int k_block, uint32_t at, Copy copy) const {
         const uint32_t first = opaque(work.expert_tile.first);
-        const int scale_bytes = gemm_loads::header_bytes(width(), false);
-        const int strip_bytes = width() * VEC16;
-        const char *from = header_in_scratch(k_block);
-        copy(memory + header(k_block), from + first * sizeof(float), scale_bytes);
+        const int scale_bytes = gemm_loads::header_bytes(args.tile.tokens, false);
+        const int strip_bytes = args.tile.tokens * VEC16;
+        const uint32_t to = memory + header(k_block) + at;
+        const char *from = header_in_scratch(k_block) + at;
+        copy(to, from + size_t{first} * sizeof(float), scale_bytes);
 #pragma unroll
         for (int limb = 0; limb < 2; limb++) {
             if (format.has_minimums) {
-                copy(memory + header(k_block) + scale_bytes + limb * strip_bytes,
-                     from + layout.slots * (sizeof(float) + limb * VEC16) + size_t{first} * VEC16, strip_bytes);
+                copy(to + scale_bytes + limb * strip_bytes, from + size_t{first} * VEC16 + layout.strips_at[limb],
+                     strip_bytes);
             }
         }
     }
 
-    METHOD void load_header(bool loads, weight_format format, int k_block) const {
-        const int byte = static_cast<int>(fresh_thread()) * VEC16;
-        for_header(format, k_block, [&](uint32_t to, const char *from, int bytes) INLINED {
-            cp_async_if(loads && !(HAS_TMA && layout.uses_tma) && byte < bytes, to + byte, from + byte);
-        });
+    METHOD void copy_header(weight_format format, int k_block) const {
+        const uint32_t at = fresh_thread() * VEC16;
+        for_header(format, k_block, at,
+                   [&](uint32_t to, const char *from, uint32_t bytes) INLINED { cp_async_if(at < bytes, to, from); });
     }
 
-    METHOD void load_turn(bool loads, int step, uint32_t done) const {
+    /* One turn over the smem tiles of a step. */
+    METHOD void copy_activations(int step, int done) const {
 #pragma unroll
         for (int i = 0; i < STEP * RUN; i++) {
-            const int byte = i % RUN * WARP * VEC16;
-            cp_async_if(loads, memory + smem_tile(step * STEP + i / RUN) + thread_at() + done + byte,
-                        operands + i / RUN * layout.quarter_bytes + done + byte);
+            const int byte = done + i % RUN * WARP * VEC16;
+            cp_async(operands_to + smem_tile(step * STEP + i / RUN) + byte,
+                     operands + i / RUN * layout.quarter_bytes + byte);
         }
     }
 
-    /* Loads the activations of a step by TMA, with a header if it is `wanted`. Or loads all their turns but the first. */
-    METHOD void load_behind_branch(weight_format format, int step, bool wanted, int k_block) const {
-        const int bytes = gemm_loads::smem_tile_bytes(width());
+    /* Loads the activations of a step, and perhaps the header of `k_block`. */
+    METHOD void load_any_activations(weight_format format, int step, bool with_header, int k_block) const {
         if constexpr (HAS_TMA) {
             if (layout.uses_tma) {
-                if (threadIdx.x == 0) {
-                    const int header_bytes = gemm_loads::header_bytes(width(), format.has_minimums);
-                    mbarrier_expect_tx(shared_address(&state.activations), STEP * bytes + wanted * header_bytes);
+                if (issues_tma()) {
+                    const uint32_t barrier = shared_address(state.activations + step % 2);
+                    const int header_bytes = gemm_loads::header_bytes(args.tile.tokens, format.has_minimums);
+                    mbarrier_expect_tx(barrier, STEP * layout.smem_tile_bytes + with_header * header_bytes);
 #pragma unroll
                     for (int i = 0; i < STEP; i++) {
-                        tma_load(memory + smem_tile(step * STEP + i), operands + i * layout.quarter_bytes, bytes,
-                                 shared_address(&state.activations));
+                        tma_load(memory + smem_tile(step * STEP + i),
+                                 operands - (operands_to - memory) + i * layout.quarter_bytes, layout.smem_tile_bytes,
+                                 barrier);
                     }
-                    if (wanted) {
-                        for_header(format, k_block, [&](uint32_t to, const char *from, int size) INLINED {
-                            tma_load(to, from, size, shared_address(&state.activations));
+                    if (with_header) {
+                        for_header(format, k_block, 0, [&](uint32_t to, const char *from, uint32_t bytes) INLINED {
+                            tma_load(to, from, bytes, barrier);
                         });
                     }
                 }
@@ -260,14 +280,12 @@ template <int WARP_TOKENS> struct tile_loader {
             }
         }
 #pragma unroll 1
-        for (int done = layout.turn_bytes; done < bytes; done += layout.turn_bytes) {
-            load_turn(true, step, done);
+        for (int done = 0; done < layout.smem_tile_bytes; done += layout.turn_bytes) {
+            copy_activations(step, done);
         }
-    }
-
-    METHOD void load_first_turn(bool loads, int step) {
-        load_turn(loads && !(HAS_TMA && layout.uses_tma), step, 0);
-        operands += STEP * layout.quarter_bytes;
+        if (with_header) {
+            copy_header(format, k_block);
+        }
     }
 
     METHOD int64_t limbs_at(int of_pass) const {
@@ -276,7 +294,7 @@ template <int WARP_TOKENS> struct tile_loader {
 
     /* Where any token of the tile is refined, the low limbs come first. */
     METHOD int first_pass(weight_format format, const char *scales) const {
-        const int4 four = reinterpret_cast<const int4 *>(scales)[fresh_lane() & (width() / 4 - 1)];
+        const int4 four = reinterpret_cast<const int4 *>(scales)[fresh_lane_index() & (args.tile.tokens / 4 - 1)];
         return is_any_refined(four) ? format.first_refined_pass : HIGH_LIMBS;
     }
 
@@ -285,16 +303,14 @@ template <int WARP_TOKENS> struct tile_loader {
         for (int ahead = 0; ahead < args.memory.stages && moves_on(ahead); ahead++) {
             load_any_weights(layout.formats[part], work.k_block + ahead);
         }
-        prefetch_weights(moves_on(1), layout.formats[part], work.k_block + 1);
     }
 
     METHOD void start_activations() {
         const weight_format format = layout.formats[part];
         next_pass = first_pass(format, header_in_scratch(work.k_block) + work.expert_tile.first * sizeof(float));
         operands += limbs_at(next_pass);
-        load_behind_branch(format, 0, true, work.k_block);
-        load_header(true, format, work.k_block);
-        load_first_turn(true, 0);
+        load_any_activations(format, 0, true, work.k_block);
+        operands += STEP * layout.quarter_bytes;
         cp_async_commit();
         cp_async_commit();
     }
@@ -306,57 +322,76 @@ template <int WARP_TOKENS> struct tile_loader {
         operands += limbs_at(next_pass) - limbs_at(pass) - (pass == HIGH_LIMBS ? 0 : QUARTERS * layout.quarter_bytes);
     }
 
-    METHOD bool is_followed(int step) const {
-        return step + 1 < STEPS || pass != HIGH_LIMBS || moves_on(1);
-    }
-
-    METHOD bool needs_any_weights(weight_format format) const {
-        return (HAS_TMA && tma.exist) || ends_row(format, work.k_block + args.memory.stages);
-    }
-
-    /* At the first step, the copies of the last commit may stay in flight. They are the second stage's. */
-    METHOD void begin_step(weight_format format, int step) {
-        const bool is_last = step + 1 == STEPS;
-        pass = step == 0 ? next_pass : pass;
-        if (is_last && step > 1) {
-            choose_next_pass(format);
-        }
-        step == 0 && args.memory.stages == 2 ? cp_async_wait<1>() : cp_async_wait<0>();
+    METHOD void wait_for_tma(int step) {
         if (HAS_TMA && layout.uses_tma) {
-            mbarrier_wait(shared_address(&state.activations), step % 2);
+            mbarrier_wait(shared_address(state.activations + step % 2), STEPS == 2 ? odd_pass : step / 2);
+            odd_pass ^= STEPS == 2 && step == 1;
             if (step == 0 && tma.exist) {
                 mbarrier_wait(stage_barrier(work.k_block), (work.k_block & layout.phase_bit) != 0);
             }
         }
-        __syncwarp();
-        /* A named barrier, since warps without tokens reach it in a loop of their own. */
-        asm volatile("bar.sync 1, %0;" ::"r"(blockDim.x) : "memory");
-        if (is_last && step == 1) {
-            choose_next_pass(format);
-        }
-        if (__builtin_expect(layout.branches && is_followed(step), 0)) {
-            load_behind_branch(format, (step + 1) % STEPS, step == 0 && moves_on(1), work.k_block + 1);
-        }
-        if (__builtin_expect(is_last && moves_on(args.memory.stages) && needs_any_weights(format), 0)) {
-            load_any_weights(format, work.k_block + args.memory.stages);
-        }
-        __syncwarp();
     }
 
-    /* A step calls it with `piece` 0 and then 1. */
-    METHOD void continue_step(weight_format format, int step, int piece) {
-        const int stages = args.memory.stages;
-        if (piece == 0) {
-            load_first_turn(is_followed(step), (step + 1) % STEPS);
+    /* A named barrier, since warps without tokens reach it in a loop of their own. */
+    static METHOD void meet() {
+        __syncwarp();
+        asm volatile("bar.sync 1;" ::: "memory");
+    }
+
+    /* Any step but the last. At the first, the copies of the last commit may stay in flight: see begin_last_step. */
+    METHOD void begin_step(weight_format format, int step) {
+        pass = step == 0 ? next_pass : pass;
+        const bool with_header = step == 0 && moves_on(1);
+        step == 0 ? cp_async_wait<1>() : cp_async_wait<0>();
+        meet();
+        if (__builtin_expect(layout.is_plain && (step != 0 || with_header), 1)) {
+            copy_activations(step + 1, 0);
             if (step == 0) {
-                load_header(moves_on(1), format, work.k_block + 1);
+                copy_header(format, work.k_block + 1);
             }
-            cp_async_commit();
-        } else if (step + 1 == STEPS) {
-            load_inner_weights(moves_on(stages) && !needs_any_weights(format), format, work.k_block + stages);
-            cp_async_commit();
-            prefetch_weights(moves_on(2), format, work.k_block + 2);
+        } else {
+            wait_for_tma(step);
+            load_any_activations(format, step + 1, with_header, work.k_block + 1);
+            __syncwarp();
         }
+        cp_async_commit();
+        operands += STEP * layout.quarter_bytes;
+    }
+
+    /* It makes two commits. The second has the weights if there are two stages, and is empty if not. */
+    METHOD void begin_last_step(weight_format format, bool is_busy = true) {
+        const int stages = args.memory.stages;
+        if (STEPS > 2) {
+            choose_next_pass(format);
+        }
+        const weight_cursor weights = weights_of(format, work.k_block + stages);
+        cp_async_wait<0>();
+        meet();
+        if (__builtin_expect(layout.is_plain && moves_on(1), 1)) {
+            if (STEPS == 2) {
+                choose_next_pass(format);
+            }
+            copy_activations(0, 0);
+        } else {
+            wait_for_tma(STEPS - 1);
+            if (STEPS == 2) {
+                choose_next_pass(format);
+            }
+            if (pass != HIGH_LIMBS || moves_on(1)) {
+                load_any_activations(format, 0, false, 0);
+            }
+            __syncwarp();
+        }
+        cp_async_commit_if(stages == 2);
+        if (__builtin_expect(is_busy && pass == HIGH_LIMBS && work.k_block + stages < inner_end, 1)) {
+            copy_inner_weights(format, weights);
+        } else if (moves_on(stages)) {
+            load_any_weights(format, work.k_block + stages);
+            __syncwarp();
+        }
+        cp_async_commit();
+        cp_async_commit_if(stages == 1);
+        operands += STEP * layout.quarter_bytes;
     }
 };
 

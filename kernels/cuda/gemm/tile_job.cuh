@@ -103,39 +103,4 @@ DEVICE float4 *in_local_memory(const ls_matmul_args &args, float4 *array) {
     return array + (args.k >> 31);
 }
 
-/* Takes the finished K slices of a job. With split-K it stores them in scratch. Otherwise it adds them up, and leaves
- * the total in the last one. The running total lies in memory, with PITCH from one float4 of a thread to its next. */
-template <int PITCH> struct k_slice_sink {
-    float4 *in_scratch, *total;
-    bool is_first = true;
-
-    /* Unless the job is done, the slice is cleared. */
-    template <int ACC> METHOD void take(const ls_matmul_args &args, float (&slice)[ACC], int threads, bool is_done) {
-        if (args.split_k > 1) {
-#pragma unroll
-            for (int i = 0; i < ACC; i += 4) {
-                in_scratch[i / 4 * threads] = {slice[i], slice[i + 1], slice[i + 2], slice[i + 3]};
-            }
-            in_scratch += ACC / 4 * threads;
-        } else {
-            if (!is_first) {
-#pragma unroll
-                for (int i = 0; i < ACC; i += 4) {
-                    const float4 sum = total[i / 4 * PITCH];
-                    slice[i] += sum.x, slice[i + 1] += sum.y, slice[i + 2] += sum.z, slice[i + 3] += sum.w;
-                }
-            }
-            if (is_done) {
-                return;
-            }
-#pragma unroll
-            for (int i = 0; i < ACC; i += 4) {
-                total[i / 4 * PITCH] = {slice[i], slice[i + 1], slice[i + 2], slice[i + 3]};
-            }
-        }
-        is_first = false;
-        memset(slice, 0, sizeof slice);
-    }
-};
-
 #endif

@@ -83,8 +83,4 @@ static inline weight_tensor_maps tensor_maps_of(const ls_matmul_args &args, int 
     return tma;
 }
 
-static inline weight_tensor_maps tensor_maps_of(const ls_matmul_args &args) {
-    return tensor_maps_of(args, args.tile.rows);
-}
-
 #endif
