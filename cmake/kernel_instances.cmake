@@ -24,6 +24,18 @@ endfunction()
 
 set(attention_parameters "const ls_attention_args &, const ls_launch_config *, int, int")
 
+function(add_decode_instances list macro uses_wgmma)
+    read_rows(kernels/cuda/config/decode_tiles.h ${macro} tiles)
+    foreach(tile IN LISTS tiles)
+        string(REPLACE "," "_" name "attention_decode_${tile}_${uses_wgmma}")
+        add_instance(${list} ${name} attention/decode/kernel.cuh
+                     "launch_decode_tiles<${tile}, ${uses_wgmma}>(${attention_parameters})")
+    endforeach()
+    set(${list} ${${list}} PARENT_SCOPE)
+endfunction()
+add_decode_instances(cuda_kernels LS_NEW_DECODE_TILES false)
+add_decode_instances(hopper_kernels LS_NEW_WGMMA_DECODE_TILES true)
+
 read_rows(kernels/cuda/config/tile_layouts.h LS_DECODE_TILES decode_tiles)
 foreach(tile IN LISTS decode_tiles)
     string(REPLACE "," "_" name "attention_decode_${tile}")

@@ -1,5 +1,8 @@
 /* Chooses attention's kernel and tile, and how many blocks share a tile's keys (split-KV). */
 #include "compat/tiles/tiles.h"
+#include "kernels/cuda/config/decode_tiles.h"
+
+#include <stdlib.h>
 
 enum {
     UNSPLIT_KEYS = 256, /* merging splits costs about as much as walking this many keys */
@@ -89,6 +92,62 @@ int64_t ls_choose_splits(struct ls_attention_args *args, int rows, int keys, int
     return args->tiles_per_launch * tile_bytes * args->splits;
 }
 
+static int lsx(const char *name, int otherwise) {
+    const char *text = getenv(name);
+    return text ? atoi(text) : otherwise;
+}
+
+#define NEW_WGMMA(rows, values, keys, warps) {rows, values, keys, warps, true},
+#define NEW_MMA(rows, values, keys, warps) {rows, values, keys, warps, false},
+static const struct ls_decode_tile new_tiles[] = {LS_NEW_WGMMA_DECODE_TILES(NEW_WGMMA) LS_NEW_DECODE_TILES(NEW_MMA)};
+
+static int new_stages(const struct ls_attention_args *args, struct ls_decode_tile tile, int share) {
+    int stages = LS_MOST_DECODE_STAGES;
+    while (stages > 0 && ls_decode_bytes(args, tile, stages) + LS_DECODE_STATIC(tile.rows) > share) {
+        stages--;
+    }
+    return stages > ls_decode_defers(args, tile) ? stages : 0;
+}
+
+static int64_t plan_new(const struct ls_target *target, struct ls_attention_args *args) {
+    int chosen = -1;
+    for (int number = 0; number < (int)(sizeof new_tiles / sizeof *new_tiles); number++) {
+        const struct ls_decode_tile tile = new_tiles[number];
+        if ((chosen >= 0 && tile.rows >= new_tiles[chosen].rows) || tile.values < args->v.ne[0] ||
+            (tile.uses_wgmma && !(ls_table_has_wgmma(target->table) && lsx("LSX_WGMMA", 1))) ||
+            !new_stages(args, tile, share_of(target, 1)) || tile.rows > lsx("LSX_ROWS", 64) ||
+            (tile.rows == 24 && !lsx("LSX_24", 1)) || (tile.rows == 8 && tile.warps == 4 && lsx("LSX_W8", 0))) {
+            continue;
+        }
+        const int64_t blocks = ls_attention_tiles(args, tile.rows) * ls_ceil_div(args->k.ne[1], UNSPLIT_KEYS);
+        if (chosen < 0 || ls_attention_rows(args) <= tile.rows || blocks <= target->sm_count) {
+            chosen = number;
+        }
+    }
+    const struct ls_decode_tile tile = new_tiles[chosen];
+    args->tile = LS_BEFORE_NEW_TILES + 1 + chosen;
+    int blocks = (int)ls_min(LS_DECODE_RESIDENT(tile.rows, tile.values, tile.warps), lsx("LSX_BLOCKS", 2));
+    while (!new_stages(args, tile, share_of(target, blocks))) {
+        blocks--;
+    }
+    const int64_t resident = (int64_t)target->sm_count * blocks;
+    int64_t scratch = ls_choose_splits(args, tile.rows, tile.keys, resident);
+    const int64_t key_tiles = ls_ceil_div(args->k.ne[1], tile.keys);
+    const int64_t tiles = ls_attention_tiles(args, tile.rows);
+    const int64_t cluster = ls_min(ls_min(key_tiles, LS_MOST_CLUSTER_SPLITS), resident * 3 / 4 / tiles);
+    if (ls_table_has_pdl(target->table) && cluster > 1 && key_tiles <= (int64_t)lsx("LSX_CLUSTER", 2) * cluster &&
+        ls_decode_cluster_bytes(args, tile) + LS_DECODE_STATIC(tile.rows) <= share_of(target, blocks)) {
+        args->splits = (int)cluster;
+        args->splits_in_cluster = 1;
+        args->tiles_per_launch = (int)tiles;
+        scratch = 0;
+    }
+    const int64_t turns = ls_max(ls_ceil_div(key_tiles, args->splits), 1);
+    args->stages = (int)ls_min(ls_min(new_stages(args, tile, share_of(target, blocks)), lsx("LSX_STAGES", 3)),
+                               turns + ls_decode_defers(args, tile));
+    return scratch;
+}
+
 int64_t ls_tile_attention(const struct ls_target *target, struct ls_attention_args *args) {
     args->heads = (int)(args->k.ne[2] * args->k.ne[3]);
     args->tile = attention_tile_for(target, args);
@@ -97,6 +156,9 @@ int64_t ls_tile_attention(const struct ls_target *target, struct ls_attention_ar
     }
     if (args->tile == LS_PREFILL_ATTENTION) {
         return ls_tile_prefill(target, args);
+    }
+    if (lsx("LSX_DECODE", 0)) {
+        return plan_new(target, args);
     }
     const struct ls_attention_tile tile = ls_attention_table[args->tile];
     const int blocks = blocks_on_sm(target, args, tile);

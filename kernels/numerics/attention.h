@@ -65,6 +65,7 @@ struct ls_attention_args {
     int table;            /* enum ls_tile_table, which gives the loader and the MMA */
     int stages;           /* of the pipeline in shared memory */
     int splits;           /* split-KV: above 1, that many blocks share a tile's keys */
+    int splits_in_cluster; /* whether they are a cluster, which needs no scratch */
     int tiles_per_launch; /* bounds the scratch that the splits leave their sums in */
     /* The KV heads of all streams are numbered in one sequence, and a pass takes `heads` of them from `first_head`. */
     int first_head, heads;
@@ -73,18 +74,23 @@ struct ls_attention_args {
     struct ls_online_tile online;
 };
 
-/* Padding stands for the last cell. So does an entry past the cache, which also sets *out_of_range to `tag`. */
-LS_FN int ls_cell_of_key(const struct ls_cell_lists *lists, int stream, int key, volatile uint32_t *out_of_range,
-                         uint32_t tag) {
-    if (!lists->cells) {
-        return key;
-    }
+/* Padding stands for the last cell. So does an entry past the cache, which also sets *is_bad. */
+LS_FN int ls_listed_cell(const struct ls_cell_lists *lists, int stream, int key, uint32_t *is_bad) {
     const int last = (int)lists->cache_cells - 1;
     const int cell = lists->cells[stream * lists->pitch + key];
-    if (cell > last) {
+    *is_bad |= cell > last;
+    return (unsigned)cell > (unsigned)last ? last : cell;
+}
+
+/* The same with or without a list. An entry past the cache sets *out_of_range to `tag`. */
+LS_FN int ls_cell_of_key(const struct ls_cell_lists *lists, int stream, int key, volatile uint32_t *out_of_range,
+                         uint32_t tag) {
+    uint32_t is_bad = 0;
+    const int cell = lists->cells ? ls_listed_cell(lists, stream, key, &is_bad) : key;
+    if (is_bad) {
         *out_of_range = tag;
     }
-    return (unsigned)cell > (unsigned)last ? last : cell;
+    return cell;
 }
 
 /* The query rows that share one KV head of one stream are numbered token by token, head by head. */

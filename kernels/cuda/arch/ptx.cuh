@@ -188,6 +188,21 @@ DEVICE void cp_async_evict_first_if(bool wanted, uint32_t to, const void *from) 
                  : "memory");
 }
 
+/* Tells L2 whether to evict a load's bytes first. */
+DEVICE uint64_t l2_policy(bool evicts_first) {
+    uint64_t first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+    return evicts_first ? first : normal;
+}
+
+DEVICE void cp_async_if(bool wanted, uint32_t to, const void *from, uint64_t policy) {
+    asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %2, 0;\n@wanted "
+                 "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %3;\n}" ::"r"(to),
+                 "l"(from), "r"(static_cast<uint32_t>(wanted)), "l"(policy)
+                 : "memory");
+}
+
 DEVICE void cp_async_commit() {
     asm volatile("cp.async.commit_group;" ::: "memory");
 }
@@ -226,6 +241,14 @@ DEVICE void cp_async_if(bool wanted, uint32_t to, const void *from) {
     if (wanted) {
         cp_async(to, from);
     }
+}
+
+DEVICE uint64_t l2_policy(bool) {
+    return 0;
+}
+
+DEVICE void cp_async_if(bool wanted, uint32_t to, const void *from, uint64_t) {
+    cp_async_if(wanted, to, from);
 }
 
 DEVICE void cp_async_commit() {}
@@ -296,6 +319,13 @@ DEVICE void mma(float *acc, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
             : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
     }
 #endif
+}
+
+/* The first half of that, with k = 8. */
+DEVICE void mma_half_depth(float (&acc)[4], uint32_t a0, uint32_t a1, uint32_t b) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
+        : "r"(a0), "r"(a1), "r"(b));
 }
 
 /* One m16n8k32 MMA of bytes. Turing takes 8 rows and 16 bytes at a time.

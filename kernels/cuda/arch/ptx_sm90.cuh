@@ -71,6 +71,22 @@ DEVICE void tma_load_multicast(uint32_t to, const void *from, uint32_t size, uin
                  : "memory");
 }
 
+/* Reads the 16 bytes that have this address in block `rank` of the cluster. */
+DEVICE int4 load_from_cluster(uint32_t address, uint32_t rank) {
+    int4 value;
+    asm volatile("{\n.reg .b32 remote;\nmapa.shared::cluster.u32 remote, %4, %5;\n"
+                 "ld.shared::cluster.v4.u32 {%0, %1, %2, %3}, [remote];\n}"
+                 : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+                 : "r"(address), "r"(rank)
+                 : "memory");
+    return value;
+}
+
+/* Waits for the cluster's other blocks, but not for this thread's stores to reach them. */
+DEVICE void sync_cluster_relaxed() {
+    asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
+}
+
 DEVICE void sync_cluster() {
     asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
 }

@@ -201,7 +201,14 @@ DEVICE void wgmma_signed_bytes(int32_t (&acc)[64], uint64_t a, uint64_t b, uint3
                  : "l"(a), "l"(b), "r"(keep));
 }
 
-/* One f16 wgmma with k = 16 and 64 columns, with both operands in shared memory. */
+/* One f16 wgmma with k = 16 and 32 or 64 columns, with both operands in shared memory. */
+DEVICE void wgmma_smem_tiles(float (&acc)[16], uint64_t a, uint64_t b, uint32_t keep) {
+    asm volatile("{\n.reg .pred keep;\nsetp.ne.u32 keep, %18, 0;\n"
+                 "wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 {" LS_REGS_16 "}, %16, %17, keep, 1, 1, 0, 0;\n}"
+                 : LS_ACC_16("+f", 0)
+                 : "l"(a), "l"(b), "r"(keep));
+}
+
 DEVICE void wgmma_smem_tiles(float (&acc)[32], uint64_t a, uint64_t b, uint32_t keep) {
     asm volatile("{\n.reg .pred keep;\nsetp.ne.u32 keep, %34, 0;\n"
                  "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" LS_REGS_32 "}, %32, %33, keep, 1, 1, 0, 0;\n}"

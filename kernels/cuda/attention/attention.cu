@@ -1,5 +1,6 @@
 /* The entry point of attention on a GPU. It launches the kernels of the planned tile in order. */
 #include "kernels/cuda/attention/attention.cuh"
+#include "kernels/cuda/config/decode_tiles.h"
 
 int launch_attention_tiles(const ls_attention_args &args, const ls_launch_config *how, int rows,
                            attention_launcher *launch_tiles) {
@@ -10,7 +11,8 @@ int launch_attention_tiles(const ls_attention_args &args, const ls_launch_config
         if (const int code = launch_tiles(args, how, first, count)) {
             return code;
         }
-        if (const int code = args.splits > 1 ? launch_attention_merge(args, &next, rows, first, count) : 0) {
+        const bool merges = args.splits > 1 && !args.splits_in_cluster;
+        if (const int code = merges ? launch_attention_merge(args, &next, rows, first, count) : 0) {
             return code;
         }
     }
@@ -30,9 +32,17 @@ int ls_cuda_attention(const ls_attention_args *args, const ls_launch_config *how
 #define LAUNCH(rows, values, keys)                                                                                     \
     case LS_DECODE_TILE_##rows##_##values##_##keys:                                                                    \
         return launch_attention_tiles(*args, how, rows, launch_decode_attention<rows, values, keys, false>);
+#define LAUNCH_NEW_WGMMA(rows, values, keys, warps) \
+    case LS_WGMMA_DECODE_##rows##_##values##_##keys##_##warps: \
+        return launch_attention_tiles(*args, how, rows, launch_decode_tiles<rows, values, keys, warps, true>);
+#define LAUNCH_NEW(rows, values, keys, warps) \
+    case LS_DECODE_##rows##_##values##_##keys##_##warps: \
+        return launch_attention_tiles(*args, how, rows, launch_decode_tiles<rows, values, keys, warps, false>);
     switch (args->tile) {
+        LS_NEW_DECODE_TILES(LAUNCH_NEW)
     case LS_PREFILL_ATTENTION: return launch_prefill_attention(*args, how);
 #ifdef LS_WITH_HOPPER
+        LS_NEW_WGMMA_DECODE_TILES(LAUNCH_NEW_WGMMA)
         LS_WGMMA_DECODE_TILES(LAUNCH_WGMMA)
         LS_SM90_DECODE_TILES(LAUNCH_SM90)
 #endif

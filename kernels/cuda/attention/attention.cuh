@@ -18,6 +18,8 @@ int launch_attention_merge(const ls_attention_args &args, const ls_launch_config
 /* The build instantiates these for each row of the lists in tile_layouts.h. */
 template <int ROWS, int VALUES, int KEYS>
 int launch_sm90_decode_attention(const ls_attention_args &args, const ls_launch_config *how, int first, int count);
+template <int ROWS, int VALUES, int KEYS, int WARPS, bool WGMMA>
+int launch_decode_tiles(const ls_attention_args &args, const ls_launch_config *how, int first, int count);
 template <int ROWS, int VALUES, int KEYS, bool WGMMA>
 int launch_decode_attention(const ls_attention_args &args, const ls_launch_config *how, int first, int count);
 
@@ -42,13 +44,16 @@ DEVICE void store_split_sums(bool exists, char *record, int value, const int32_t
              make_uint4(limbs[0], limbs[1], limbs[2], limbs[3]));
 }
 
-/* What turns numerators into results, for a row whose record covers all its keys. */
-DEVICE ls_result_scale unsplit_scale(const ls_attention_args &args, const ls_split_record &record) {
-    const float sink = ls_sink_score(&args, record.head);
+/* What turns numerators into results, for a row whose record covers all its keys. `sink` is its ls_sink_score. */
+DEVICE ls_result_scale scale_with_sink(const ls_split_record &record, float sink) {
     ls_row_sums sums = {0, record.weight_top, record.value_top, record.spoiled != 0};
     ls_sink_raise(&sums, sink);
     sums.weight = ls_join_limbs(record.weight, record.weight_top, sums.weight_top) + ls_sink_weight(&sums, sink);
     return ls_result_scale_for(&sums);
+}
+
+DEVICE ls_result_scale unsplit_scale(const ls_attention_args &args, const ls_split_record &record) {
+    return scale_with_sink(record, ls_sink_score(&args, record.head));
 }
 
 #endif

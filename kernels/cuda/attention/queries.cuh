@@ -27,19 +27,23 @@ template <int ROWS, int LANES, int SIZE = LS_HEAD_PART> struct query_converter {
     }
 
     static METHOD int vec16_of(int turn) {
-        return turn * LANES + static_cast<int>(threadIdx.x) % LANES;
+        return turn * LANES + static_cast<int>(threadIdx.x % LANES);
     }
 
     /* Starts the first loads. */
     METHOD query_converter(const ls_view &queries, const float *own)
-        : query(own), size(static_cast<int>(queries.ne[0])), is_aligned(is_in_runs(queries)) {
-        is_aligned ? load_held<true>() : load_held<false>();
+        : query_converter(own, static_cast<int>(queries.ne[0]), is_in_runs(queries), true) {}
+
+    /* Unless it `loads`, the elements that it holds are zeros. */
+    METHOD query_converter(const float *own, int length, bool aligned, bool loads)
+        : query(own), size(length), is_aligned(aligned) {
+        is_aligned ? load_held<true>(loads ? size : 0) : load_held<false>(loads ? size : 0);
     }
 
-    template <bool ALIGNED> METHOD void load_held() {
+    template <bool ALIGNED> METHOD void load_held(int length) {
 #pragma unroll
         for (int turn = 0; turn < HELD; turn++) {
-            load_run<ALIGNED>(query, vec16_of(turn) * VEC16_ELEMENTS, size, 0.0F, held[turn]);
+            load_run<ALIGNED>(query, vec16_of(turn) * VEC16_ELEMENTS, length, 0.0F, held[turn]);
         }
     }
 

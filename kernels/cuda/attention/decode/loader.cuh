@@ -103,9 +103,13 @@ template <typename Shape> struct usual_reader {
             cells[pass] = min(tile * KEYS + copied_key(pass), block.key_count() - 1);
         }
         if (__builtin_expect(block.args.lists.cells != nullptr, 0)) {
+            uint32_t is_bad = 0; /* a store between the loads would make each wait for the one before */
 #pragma unroll
             for (uint32_t &cell : cells) {
-                cell = ls_cell_of_key(&block.args.lists, stream, static_cast<int>(cell), &ctx.trace->bad_index, ctx.tag);
+                cell = ls_listed_cell(&block.args.lists, stream, static_cast<int>(cell), &is_bad);
+            }
+            if (is_bad) {
+                ctx.trace->bad_index = ctx.tag;
             }
         }
 #pragma unroll

@@ -22,7 +22,7 @@ template <typename Shape> struct decode_softmax {
     decode_shared<Shape> &shared = block.shared;
     int warp = warp_index();
     int warp_row = (warp & (ROW_GROUPS - 1)) * 8;
-    int warp_key = WARP_KEYS == KEYS ? 0 : warp / ROW_GROUPS * WARP_KEYS;
+    int warp_key = EVEN_SHARE == KEYS ? 0 : warp / ROW_GROUPS * WARP_KEYS;
     int lane = lane_index();
     row_weights weights;
 
