@@ -29,6 +29,7 @@
 #ifndef LS_CUDA_GEMM_MAINLOOP_CUH
 #define LS_CUDA_GEMM_MAINLOOP_CUH
 
+#include "kernels/cuda/gemm/store_tile.cuh"
 #include "kernels/cuda/gemm/tile_job.cuh"
 #include "kernels/cuda/gemm/uneven.cuh"
 
@@ -180,9 +181,7 @@ template <typename Warp> struct mainloop {
         const tile_job job = warp.job();
 #pragma unroll 1
         for (int tile = 0; tile < TILES; tile++) {
-            const warp_tile rows = rows_of(job, tile);
-            rows.gated ? store_tile<true>(warp.args(), warp.ctx(), rows, tokens_of(job), slice[0])
-                       : store_tile<false>(warp.args(), warp.ctx(), rows, tokens_of(job), slice[0]);
+            tile_results<ACC>(warp.args(), warp.ctx(), rows_of(job, tile), tokens_of(job), slice[0]).store();
 #pragma unroll
             for (int i = 0; i < ACC; i++) {
                 slice[0][i] = slice[TILES - 1][i];
