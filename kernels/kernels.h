@@ -14,6 +14,7 @@
 #include "kernels/numerics/encoders/resample.h"
 #include "kernels/numerics/encoders/timesteps.h"
 #include "kernels/numerics/expert_bias.h"
+#include "kernels/numerics/expert_block.h"
 #include "kernels/numerics/hadamard.h"
 #include "kernels/numerics/hyper.h"
 #include "kernels/numerics/indexer.h"
@@ -66,6 +67,7 @@
     X(route,            ls_route_args)       \
     X(late_route,       ls_route_args)       \
     X(router,           ls_router_args)      \
+    X(expert_block,     ls_expert_block_args) \
     X(biased_unit,      ls_biased_unit_args) \
     X(moe_combine,      ls_moe_combine_args) \
     X(late_moe_combine, ls_moe_combine_args) \

@@ -6,9 +6,10 @@
 #include <stdlib.h>
 
 /* The first that takes a window wins. */
-static ls_fusion *const fusions[] = {ls_fuse_router, ls_fuse_matmul,         ls_fuse_heads,       ls_fuse_norm,
-                                     ls_fuse_route,  ls_fuse_moe_combine,    ls_fuse_delta_mixer, ls_fuse_layer_norm,
-                                     ls_fuse_gate,   ls_fuse_copied_product, ls_fuse_biased_unit, ls_fuse_gelu};
+static ls_fusion *const fusions[] = {ls_fuse_expert_block, ls_fuse_router, ls_fuse_matmul,         ls_fuse_heads,
+                                     ls_fuse_norm,         ls_fuse_route,  ls_fuse_moe_combine,    ls_fuse_delta_mixer,
+                                     ls_fuse_layer_norm,   ls_fuse_gate,   ls_fuse_copied_product, ls_fuse_biased_unit,
+                                     ls_fuse_gelu};
 
 /* The buffers that a graph writes: in llama.cpp its compute buffer and its caches. */
 struct written {
@@ -82,6 +83,7 @@ static void look_ahead(struct ls_plan *plan) {
 static void give_codebooks(const int8_t *codebooks, struct ls_launch *launch) {
     switch (launch->kernel) {
     case LS_KERNEL_matmul: launch->args.matmul.codebooks = codebooks; break;
+    case LS_KERNEL_expert_block: launch->args.expert_block.codebooks = codebooks; break;
     case LS_KERNEL_dot_exact: launch->args.dot_exact.codebooks = codebooks; break;
     case LS_KERNEL_copy: launch->args.copy.codebooks = codebooks; break;
     default: break;

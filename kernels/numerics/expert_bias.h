@@ -46,9 +46,12 @@ struct ls_biased_unit_args {
     float steepness, limit;
 };
 
+LS_FN float ls_limited_unit(float gate, float up, float steepness, float limit) {
+    return ls_canonical(ls_limited_silu(gate, steepness, limit) * (ls_clamp(up, -limit, limit) + 1.0F));
+}
+
 LS_FN float ls_biased_unit(const struct ls_biased_unit_args *args, float gate, float up) {
-    return ls_canonical(ls_limited_silu(gate, args->steepness, args->limit) *
-                        (ls_clamp(up, -args->limit, args->limit) + 1.0F));
+    return ls_limited_unit(gate, up, args->steepness, args->limit);
 }
 
 #endif

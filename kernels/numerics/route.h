@@ -53,6 +53,13 @@ struct ls_route_share {
     uint32_t ranks[LS_ROUTE_MOST_EXPERTS / LS_ROUTE_TEAM];
 };
 
+enum { LS_ROUTE_PLACES = LS_ROUTE_MOST_USED / LS_ROUTE_TEAM };
+
+struct ls_route_choice {
+    int32_t ids[LS_ROUTE_PLACES];
+    float scores[LS_ROUTE_PLACES];
+};
+
 /* Only if all tokens share a block may the results overlap the logits. */
 LS_FN bool ls_route_is_one_block(const struct ls_route_args *args) {
     return args->tokens <= LS_ROUTE_ONE_BLOCK;
@@ -105,12 +112,10 @@ LS_FN void ls_route_score(const struct ls_route_args *args, const float *logits,
     }
 }
 
-/* All that writes the results. For a token below 0, it writes none. */
-LS_FN void ls_route_choose(const struct ls_route_args *args, int64_t token, int slots, int member,
-                           const struct ls_route_share *own) {
-    enum { PLACES = LS_ROUTE_MOST_USED / LS_ROUTE_TEAM };
-    int32_t ids[PLACES] = {0};
-    float weights[PLACES] = {0};
+/* Gives the member's places their experts, and those experts' scores. */
+LS_FN struct ls_route_choice ls_route_choose(const struct ls_route_args *args, int slots, int member,
+                                             const struct ls_route_share *own) {
+    struct ls_route_choice choice = {{0}, {0}};
     uint32_t taken[(LS_ROUTE_MOST_EXPERTS / LS_ROUTE_TEAM + 31) / 32] = {0}; /* a bit for each slot */
     LS_UNROLL(1)
     for (int place = 0; place < args->used; place++) {
@@ -127,10 +132,18 @@ LS_FN void ls_route_choose(const struct ls_route_args *args, int64_t token, int 
         taken[LS_ROUTE_TEAM == 1 ? first / 32 : 0] |= (uint32_t)(first == index) << first / LS_ROUTE_TEAM % 32;
         score = ls_warp_take(score, (int)(first % LS_ROUTE_TEAM));
         if (place % LS_ROUTE_TEAM == member) {
-            ids[place % PLACES] = (int32_t)first;
-            weights[place % PLACES] = score;
+            choice.ids[place % LS_ROUTE_PLACES] = (int32_t)first;
+            choice.scores[place % LS_ROUTE_PLACES] = score;
         }
     }
+    return choice;
+}
+
+/* Turns the scores into weights, and writes the results. For a token below 0, it writes none. */
+LS_FN void ls_route_weigh(const struct ls_route_args *args, int64_t token, int member, bool writes_ids,
+                          struct ls_route_choice choice) {
+    enum { PLACES = LS_ROUTE_PLACES };
+    float *weights = choice.scores;
     if (args->softens) {
         ls_route_softmax(weights, PLACES, args->used, member);
     }
@@ -141,10 +154,14 @@ LS_FN void ls_route_choose(const struct ls_route_args *args, int64_t token, int 
     float sum = ls_sum_in_pairs(terms, PLACES);
     LS_ACROSS_WARP(sum, sum + other)
     sum = ls_clamp(sum, args->lowest, args->highest);
-    for (int slot = 0, place = member; slot < PLACES && place < args->used; slot++, place += LS_ROUTE_TEAM) {
+    for (int slot = 0; slot < PLACES && slot * LS_ROUTE_TEAM < args->used; slot++) {
+        const int place = slot * LS_ROUTE_TEAM + member;
+        const bool exists = token >= 0 && place < args->used;
         const float x = args->normalises ? ls_canonical(weights[slot] / sum) : weights[slot];
-        if (token >= 0) {
-            args->ids[token * args->id_stride + place] = ids[slot];
+        if (exists && writes_ids) {
+            args->ids[token * args->id_stride + place] = choice.ids[slot];
+        }
+        if (exists) {
             args->weights[token * args->used + place] =
                 args->scales ? ls_canonical(fmaf(x, args->scale, args->bias)) : x;
         }

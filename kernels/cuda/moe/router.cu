@@ -3,6 +3,7 @@
  * Bound   by latency, so a warp loads its first weights before pdl_wait. */
 #include "kernels/cuda/common/rows.cuh"
 #include "kernels/cuda/gemm/dot.cuh"
+#include "kernels/cuda/moe/router.cuh"
 
 using reader = row_reader<row_kind<SHORT_RUNS, true>>;
 constexpr int DEPTH = 16; /* loads of weights that a lane has in flight */
@@ -20,7 +21,8 @@ DEVICE void load_weights(const float *row, int first, int length, uint4 (&weight
 
 /* With at most 128 registers, a block fits on an SM beside one of the GEMV. */
 static __global__ void __launch_bounds__(ROW_THREADS, 2)
-    norm_router_kernel(kernel_context ctx, const __grid_constant__ ls_router_args args, int token_blocks) {
+    norm_router_kernel(kernel_context ctx, const __grid_constant__ ls_router_args args, int token_blocks,
+                       int unwritten_bytes) {
     __shared__ uint4 normed[LS_ROUTER_MAX_LENGTH / LS_DOT_RUN];
     pdl_trigger();
     const ls_dot_args &product = args.product;
@@ -48,6 +50,11 @@ static __global__ void __launch_bounds__(ROW_THREADS, 2)
                 store_if(first < count && expert < ROW_WARPS, dst + first + i, four);
             }
         });
+#pragma unroll 1
+        for (int at = (blockIdx.x * ROW_THREADS + threadIdx.x) * LS_VEC16; real && at < unwritten_bytes;
+             at += gridDim.x * ROW_THREADS * LS_VEC16) {
+            store_if(true, ctx.scratch + at, uint4{UNWRITTEN, UNWRITTEN, UNWRITTEN, UNWRITTEN});
+        }
         __syncthreads();
         float sum = 0.0F;
 #pragma unroll 1
@@ -66,7 +73,12 @@ static __global__ void __launch_bounds__(ROW_THREADS, 2)
     });
 }
 
+int launch_router(const ls_router_args &args, int64_t unwritten_bytes, const ls_launch_config *how) {
+    const int token_blocks = static_cast<int>(ls_ceil_div(args.product.a.ne[1], ROW_WARPS));
+    return launch<norm_router_kernel>(how, {ls_rows(&args.norm.dst) * token_blocks, ROW_THREADS}, args, token_blocks,
+                                      static_cast<int>(unwritten_bytes));
+}
+
 int ls_cuda_router(const ls_router_args *args, const ls_launch_config *how) {
-    const int token_blocks = static_cast<int>(ls_ceil_div(args->product.a.ne[1], ROW_WARPS));
-    return launch<norm_router_kernel>(how, {ls_rows(&args->norm.dst) * token_blocks, ROW_THREADS}, *args, token_blocks);
+    return launch_router(*args, 0, how);
 }

@@ -100,11 +100,13 @@ static tensor *project(struct problem *p, const struct routing *c) {
     return ggml_mul_mat(p->ctx, random_weights(p, GGML_TYPE_F32, c->length, c->size), normed);
 }
 
-static void build_route(struct problem *p, const void *params) {
-    const struct routing *c = params;
+struct choice {
+    tensor *scores, *by_expert, *order, *ids, *weights;
+};
+
+static struct choice route(struct problem *p, const struct routing *c, tensor *logits) {
     const int features = c->router->features;
     struct ggml_context *ctx = p->ctx;
-    tensor *logits = c->length ? project(p, c) : operand(p, c, c->size, c->tokens, 1);
     tensor *scores = logits;
     scores = features & OFFSETS ? ggml_add(ctx, scores, random_input(p, GGML_TYPE_F32, c->size, 1, 1, 1)) : scores;
     scores = features & SOFTMAX ? ggml_soft_max(ctx, scores) : features & SIGMOID ? ggml_sigmoid(ctx, scores) : scores;
@@ -115,12 +117,100 @@ static void build_route(struct problem *p, const void *params) {
                         : ggml_argsort(ctx, ranked, c->twist == ASCENDING ? GGML_SORT_ORDER_ASC : GGML_SORT_ORDER_DESC);
     tensor *ids = features & TOP_K ? order : slice(p, order, 0, 0, c->used);
     tensor *by_expert = ggml_reshape_3d(ctx, scores, 1, c->size, c->tokens);
-    tensor *weights = weigh(p, c, ggml_get_rows(ctx, by_expert, ids));
+    return (struct choice){scores, by_expert, order, ids, weigh(p, c, ggml_get_rows(ctx, by_expert, ids))};
+}
+
+static void build_route(struct problem *p, const void *params) {
+    const struct routing *c = params;
+    tensor *logits = c->length ? project(p, c) : operand(p, c, c->size, c->tokens, 1);
+    const struct choice made = route(p, c, logits);
     p->bits_only = c->twist == EDGES;
-    problem_output(p, c->twist == OVER_INPUT ? overlay(weights, logits->view_src, logits->nb[1]) : weights);
-    problem_output(p, ggml_cont(ctx, c->twist == WHOLE_ORDER ? order : ids));
+    problem_output(p, c->twist == OVER_INPUT ? overlay(made.weights, logits->view_src, logits->nb[1]) : made.weights);
+    problem_output(p, ggml_cont(p->ctx, c->twist == WHOLE_ORDER ? made.order : made.ids));
     if (!c->length) {
-        keep_or_read(p, c, c->twist == KEPT ? scores : by_expert);
+        keep_or_read(p, c, c->twist == KEPT ? made.scores : made.by_expert);
+    }
+}
+
+#define BLOCK_TWISTS(X)                                                                                                \
+    X(USUAL, "")                                                                                                       \
+    X(OUTLIERS, "/outliers")       /* in the gain and the biases, which refine K blocks */                             \
+    X(BAD_TOKEN, "/bad-token")     /* one is not finite */                                                             \
+    X(ALL_READ, "/all-read")       /* later nodes read the ids and the normed rows */                                  \
+    X(HIDDEN_KEPT, "/hidden-kept") /* and these three may not be fused */                                              \
+    X(LOGITS_READ, "/logits-read")                                                                                     \
+    X(OVER_GATE, "/over-gate") /* the outputs lie over the gate's weights */
+enum block_twist { BLOCK_TWISTS(ENUM_ITEM) };
+static const char *const block_twist_names[] = {BLOCK_TWISTS(NAME_ITEM)};
+
+/* A whole layer of experts. With gpt-oss's router it has that model's biases and unit. */
+struct block {
+    struct routing routing;
+    enum ggml_type up_type, down_type;
+    int hidden, shared_hidden;
+    enum block_twist twist;
+};
+
+static void shape_outliers(const struct draft *draft, const void *arg) {
+    for (int64_t i = draft->row; *(const enum block_twist *)arg == OUTLIERS && i < draft->length; i += 400) {
+        draft->values[i] *= 1000;
+    }
+}
+
+static tensor *vectors(struct problem *p, const struct block *c, int64_t length, int64_t count) {
+    tensor *leaf = problem_input(p, GGML_TYPE_F32, length, count, 1, 1);
+    fill(p, leaf, shape_outliers, &c->twist);
+    return leaf;
+}
+
+static tensor *multiply(struct problem *p, const struct block *c, enum ggml_type type, int rows, tensor *x,
+                        tensor *ids) {
+    const int64_t ne[4] = {x->ne[0], rows, ids ? c->routing.size : 1, 1};
+    tensor *weights = formed_weights(p, type, ne, FORM_DENSE, SCALES_SANE);
+    return problem_expand(p, ids ? ggml_mul_mat_id(p->ctx, weights, x, ids) : ggml_mul_mat(p->ctx, weights, x));
+}
+
+/* Without ids it is the shared expert. */
+static tensor *run_expert(struct problem *p, const struct block *c, tensor *x, tensor *ids) {
+    const bool has_biases = ids && c->routing.router->features & OFFSETS;
+    tensor *parts[2];
+    for (int i = 0; i < 2; i++) {
+        parts[i] = multiply(p, c, c->up_type, ids ? c->hidden : c->shared_hidden, x, ids);
+    }
+    tensor *gate_weights = parts[0]->src[0];
+    for (int i = 0; i < 2 && has_biases; i++) {
+        parts[i] = ggml_add_id(p->ctx, parts[i], vectors(p, c, c->hidden, c->routing.size), ids);
+    }
+    tensor *hidden = has_biases ? ggml_swiglu_oai(p->ctx, parts[0], parts[1], 1.702F, 70.0F)
+                                : ggml_swiglu_split(p->ctx, parts[1], parts[0]);
+    if (c->twist == HIDDEN_KEPT) {
+        problem_output(p, hidden);
+    }
+    tensor *outputs = multiply(p, c, ids ? c->down_type : c->up_type, c->routing.length, hidden, ids);
+    return c->twist == OVER_GATE ? overlay(outputs, gate_weights, 0) : outputs;
+}
+
+static void build_block(struct problem *p, const void *params) {
+    const struct block *c = params;
+    const struct routing *r = &c->routing;
+    tensor *x = random_input(p, GGML_TYPE_F32, r->length, r->tokens, 1, 1);
+    if (c->twist == BAD_TOKEN) {
+        *(float *)host_data(p, x) = INFINITY;
+    }
+    tensor *normed = ggml_mul(p->ctx, ggml_rms_norm(p->ctx, x, 1e-6F), vectors(p, c, r->length, 1));
+    tensor *logits = ggml_mul_mat(p->ctx, random_weights(p, GGML_TYPE_F32, r->length, r->size), normed);
+    const struct choice made = route(p, r, logits);
+    p->bits_only = c->twist == BAD_TOKEN;
+    problem_output(p, made.weights);
+    problem_output(p, run_expert(p, c, ggml_reshape_3d(p->ctx, normed, r->length, 1, r->tokens), made.ids));
+    if (c->shared_hidden) {
+        problem_output(p, run_expert(p, c, normed, NULL));
+    }
+    if (c->twist == ALL_READ) {
+        problem_output(p, ggml_cont(p->ctx, made.ids));
+    }
+    if (c->twist == ALL_READ || c->twist == LOGITS_READ) {
+        problem_output(p, ggml_scale(p->ctx, c->twist == ALL_READ ? normed : logits, 2));
     }
 }
 
@@ -175,7 +265,39 @@ static void add_router_cases(void) {
     add_router(SMALL, (struct routing){routers, 8, 2, 9, PLAIN, 64});
 }
 
+static void add_block(unsigned flags, struct block c) {
+    const struct routing *r = &c.routing;
+    ADD_CASE(FUSED, flags, build_block, &c, "expert-block/%s/%s-%s/l%d/h%d+%d/e%d/k%d/n%d%s/", r->router->name,
+             ggml_type_name(c.up_type), ggml_type_name(c.down_type), r->length, c.hidden, c.shared_hidden, r->size,
+             r->used, r->tokens, block_twist_names[c.twist]);
+}
+
+static void add_block_cases(void) {
+    const struct router *qwen = routers;
+    const struct router *deepseek = routers + 1;
+    const struct router *gpt_oss = routers + 2;
+    const enum ggml_type q4 = GGML_TYPE_Q4_K;
+    const enum ggml_type q8 = GGML_TYPE_Q8_0;
+    const enum ggml_type fp4 = GGML_TYPE_MXFP4;
+    for (int n = 1; n <= 9; n += n == 5 ? 3 : n == 8 ? 1 : 4) {
+        add_block(SMALL, (struct block){{qwen, 6, 4, n, PLAIN, 256}, q4, GGML_TYPE_Q6_K, 256, 0, USUAL});
+        add_block(SMALL, (struct block){{deepseek, 8, 3, n, PLAIN, 512}, q4, GGML_TYPE_Q5_0, 128, 256, OUTLIERS});
+        add_block(SMALL, (struct block){{gpt_oss, 5, 2, n, PLAIN, 320}, fp4, fp4, 320, 0, OUTLIERS});
+        if (n <= 8) { /* the models' rows, with fewer experts */
+            add_block(LARGE, (struct block){{qwen, 24, 8, n, PLAIN, 2048}, q4, q4, 768, 0, USUAL});
+            add_block(LARGE, (struct block){{deepseek, 12, 6, n, PLAIN, 2048}, q4, q8, 1408, 2816, USUAL});
+            add_block(LARGE, (struct block){{gpt_oss, 6, 4, n, PLAIN, 2880}, fp4, fp4, 2880, 0, OUTLIERS});
+        }
+    }
+    for (enum block_twist twist = BAD_TOKEN; twist <= OVER_GATE; twist++) {
+        add_block(SMALL, (struct block){{deepseek, 4, 2, 3, PLAIN, 128}, q8, q8, 64, 192, twist});
+    }
+    add_block(SMALL, (struct block){{routers + 3, 300, 12, 8, PLAIN, 64}, GGML_TYPE_Q4_0, q8, 64, 0, USUAL});
+    add_block(SMALL, (struct block){{routers + 4, 3, 2, 2, PLAIN, 2304}, GGML_TYPE_Q5_K, GGML_TYPE_Q4_0, 64, 0, USUAL});
+}
+
 void add_routing_cases(void) {
+    add_block_cases();
     add_router_cases();
     /* Experts, those used, and tokens. One block has up to 32 tokens, and beyond that 4. */
     static const int shapes[][3] = {{8, 2, 1}, {8, 8, 3}, {60, 1, 32}, {128, 8, 1}, {160, 32, 33}, {512, 10, 32}};

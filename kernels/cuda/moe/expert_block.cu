@@ -1,0 +1,130 @@
+/* expert_block. The arithmetic is in kernels/numerics/expert_block.h. The router's kernel runs first, and then one
+ * persistent kernel routes the tokens and takes all the products.
+ * Split   a block on each SM takes a stretch of each product's warp tiles. A stage of its pipeline holds whole rows of a
+ *         few tiles. The pipeline runs on from one product into the next, so the down weights arrive while the block
+ *         waits for the hidden values of other blocks.
+ * Bound   by latency for one token, and for more by memory or by dequantization. */
+#include "kernels/cuda/moe/expert_block_consumer.cuh"
+#include "kernels/cuda/moe/expert_block_producer.cuh"
+#include "kernels/cuda/moe/expert_block_schedule.cuh"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+constexpr int THREADS = (PRODUCERS + CONSUMERS) * WARP;
+static_assert(PRODUCERS >= LS_ROUTER_MOST_TOKENS, "a producer routes a token");
+
+/* The blocks take the shared expert's weights in turn. */
+DEVICE void prefetch_shared_expert(const ls_expert_block_args &args) {
+#pragma unroll 1
+    for (int i = 0; i < 2 * args.product_count; i++) {
+        const ls_expert_product &product = args.products[i / 2];
+        const int bytes = product.is_shared && product.weights[i % 2] ? product.rows * product.row_bytes : 0;
+#pragma unroll 1
+        for (int first = 0; first < bytes; first += gridDim.x * THREADS * L2_FETCH) {
+            const int at = first + (blockIdx.x * THREADS + threadIdx.x) * L2_FETCH;
+            prefetch_l2_if(at < bytes, product.weights[i % 2] + at);
+        }
+    }
+}
+
+/* With 72 registers, a block of the weighted sum fits beside it. */
+static __global__ void __maxnreg__(72)
+    expert_block_kernel(kernel_context ctx, const __grid_constant__ ls_expert_block_args args, int flags,
+                        unsigned *stamps) {
+    __shared__ expert_shared shared;
+    pdl_trigger();
+    const int warp = warp_index();
+    if (threadIdx.x < 32) {
+        shared.stamps[threadIdx.x] = threadIdx.x ? 0 : clock();
+    }
+    if (warp < args.memory.stages) {
+        shared.pipeline.init_stage(warp, 2 * WARP, CONSUMERS * WARP);
+        fence_async_proxy(); /* shows the barriers to TMA */
+    }
+    if (threadIdx.x < sizeof shared.columns_of / LS_VEC16) {
+        reinterpret_cast<uint4 *>(shared.columns_of)[threadIdx.x] = {};
+    }
+    if (threadIdx.x < sizeof shared.zeros / LS_VEC16) {
+        reinterpret_cast<uint4 *>(shared.zeros)[threadIdx.x] = {};
+    }
+    if (!(flags & 4)) {
+        prefetch_shared_expert(args);
+    }
+    __syncthreads();
+#pragma unroll 1
+    for (int pass = opaque(!HAS_PDL || flags & 1); warp <= PRODUCERS && pass < 2; pass++) {
+        if (pass) {
+            STAMP(warp == 0, 7);
+            pdl_wait(ctx);
+            STAMP(warp == 0, 1);
+        }
+        schedule_block(args, ctx, shared, warp, pass);
+    }
+    if (warp >= PRODUCERS) {
+        expert_consumer{args, ctx, shared, warp - PRODUCERS, warp == PRODUCERS || flags & 2}.run();
+    } else if (warp < args.memory.stages) {
+        expert_producer{args, ctx, shared, warp, flags}.run();
+    }
+    if (stamps) {
+        __syncthreads();
+        if (threadIdx.x < 32) {
+            stamps[blockIdx.x * 32 + threadIdx.x] = shared.stamps[threadIdx.x];
+        }
+    }
+}
+
+static unsigned *all_stamps;
+static int stamped_blocks;
+
+static void print_stamps() {
+    static const char *const names[] = {"start", "waited", "routed", "team", "dealt", "issued", "warm", "prewait"};
+    for (int kind = 0; kind < 16; kind++) {
+        const unsigned *stamps = all_stamps + kind * 32 * 512;
+        if (!stamps[1]) {
+            continue;
+        }
+        fprintf(stderr, "tokens %d kind %d (min/mean/max ns after the wait):", kind / 2 + 1, kind % 2);
+        for (int i = 0; i < 28; i++) {
+            int low = 1 << 30, high = -low, sum = 0, count = 0;
+            for (int b = 0; b < stamped_blocks; b++) {
+                if (stamps[b * 32 + i] && stamps[b * 32 + 1]) {
+                    const int t = static_cast<int>(static_cast<int>(stamps[b * 32 + i] - stamps[b * 32 + 1]) / 1.98);
+                    low = t < low ? t : low, high = t > high ? t : high, sum += t, count++;
+                }
+            }
+            static const char *const steps[] = {"x", "conv", "full", "done"};
+            if (count && i != 1) {
+                fprintf(stderr, " %s%.0d %d/%d/%d",
+                        i < 8    ? names[i]
+                        : i < 24 ? steps[i % 4]
+                                 : "stored",
+                        i < 8    ? 0
+                        : i < 24 ? i / 4 - 1
+                                 : i - 23,
+                        low, sum / count, high);
+            }
+        }
+        fprintf(stderr, "\n");
+    }
+}
+
+int ls_cuda_expert_block(const ls_expert_block_args *args, const ls_launch_config *how) {
+    const ls_expert_block_args placed = ls_place_expert_block(args, how->scratch);
+    const ls_launch_config next = config_for_next_kernel(how);
+    if (const int code = launch_router(placed.router, placed.logits_at, how)) {
+        return code;
+    }
+    const int blocks = getenv("LSX_GRID") ? atoi(getenv("LSX_GRID")) : how->sm_count;
+    if (getenv("LSX_STAMP") && !all_stamps) {
+        cudaHostAlloc(reinterpret_cast<void **>(&all_stamps), 16 * 32 * 512 * 4, cudaHostAllocMapped);
+        memset(all_stamps, 0, 16 * 32 * 512 * 4);
+        stamped_blocks = blocks;
+        atexit(print_stamps);
+    }
+    const int type = args->products[args->product_count - 1].type;
+    const int kind = (static_cast<int>(args->route.tokens) - 1) * 2 + (type == LS_Q6_K || type == LS_Q8_0);
+    return launch<expert_block_kernel>(&next, {blocks, THREADS, args->memory.bytes}, placed,
+                                       getenv("LSX_BLOCK") ? atoi(getenv("LSX_BLOCK")) : 0,
+                                       all_stamps ? all_stamps + kind * 32 * 512 : nullptr);
+}

@@ -1,0 +1,149 @@
+/* How a block of the expert block's kernel finds its work. Every block routes all the tokens for itself, which is
+ * quicker than hearing the result from another. */
+#ifndef LS_CUDA_MOE_EXPERT_BLOCK_SCHEDULE_CUH
+#define LS_CUDA_MOE_EXPERT_BLOCK_SCHEDULE_CUH
+
+#include "kernels/cuda/moe/expert_block_shared.cuh"
+
+/* The blocks that share the work. A block that is not among them has a rank beyond their number. */
+struct block_team_place {
+    unsigned rank, size;
+};
+
+/* Blocks wait for each other's results, so only blocks that are running may get work. Each counts itself in, and waits
+ * for the whole grid to do so. If that takes long, because other kernels hold some SMs, one block closes the count.
+ * Those counted by then do all the work, and later ones do none.
+ *
+ * The word is kept inverted, so that it starts as UNWRITTEN. It has the count, and once closed, the size above it. */
+DEVICE block_team_place join_team(uint32_t *word) {
+    constexpr int PATIENCE = 256; /* trips to L2 */
+    constexpr int SIZE_BIT = 16;
+    constexpr uint32_t COUNT = (1U << SIZE_BIT) - 1;
+    const uint32_t before = ~__shfl_sync(ALL_LANES, lane_index() == 0 ? atomicSub(word, 1) : 0, 0);
+    uint32_t seen = before + 1;
+#pragma unroll 1
+    for (int polls = 0; seen < gridDim.x; polls++) {
+        if (polls >= PATIENCE && lane_index() == 0) {
+            atomicCAS(word, ~seen, ~(seen | seen << SIZE_BIT));
+        }
+        asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(word) : "memory");
+        seen = ~__shfl_sync(ALL_LANES, seen, 0);
+    }
+    return {before & COUNT, seen > COUNT ? seen >> SIZE_BIT : seen};
+}
+
+template <int SLOTS> DEVICE ls_route_choice choose_experts(const ls_route_args &route, const float *logits) {
+    ls_route_share own;
+    ls_route_score(&route, logits, SLOTS, lane_index(), &own);
+    return ls_route_choose(&route, SLOTS, lane_index(), &own);
+}
+
+DEVICE ls_route_choice route_token(const ls_route_args &route, expert_shared &shared, int token, bool real) {
+    constexpr int FEW_SLOTS = 4;
+    const float *logits = real ? route.logits + token * route.experts : nullptr;
+    const ls_route_choice choice = route.experts <= FEW_SLOTS * WARP
+                                       ? choose_experts<FEW_SLOTS>(route, logits)
+                                       : choose_experts<LS_ROUTE_MOST_EXPERTS / WARP>(route, logits);
+    const int column = token * route.used + lane_index();
+    if (real && lane_index() < route.used) {
+        shared.columns_of[choice.ids[0]][token] = static_cast<uint8_t>(column + 1);
+        shared.choices[column] = choice.ids[0] | token << 16;
+    }
+    return choice;
+}
+
+/* Lists the expert tiles in the order of their first columns, and returns how many there are. */
+DEVICE unsigned list_routed_tiles(const ls_expert_block_args &args, expert_shared &shared, bool real) {
+    const int columns = real ? static_cast<int>(args.route.tokens) * args.route.used : 0;
+    unsigned count = 0;
+#pragma unroll 1
+    for (int first = 0; first == 0 || first < columns; first += WARP) {
+        const bool exists = first + lane_index() < columns;
+        const uint32_t choice = exists ? shared.choices[first + lane_index()] : 0;
+        expert_columns tile = {static_cast<int>(choice & 0xFFFF), 0, 0, 0};
+        const uint2 row = *reinterpret_cast<const uint2 *>(shared.columns_of[tile.expert]);
+        int place = 0; /* of this column in its tile */
+#pragma unroll 1
+        for (int token = 0; token < args.route.tokens; token++) {
+            const uint32_t mark = __byte_perm(row.x, row.y, token) & 255;
+            if (mark && token < static_cast<int>(choice >> 16)) {
+                place = place + 1 == args.memory.width ? 0 : place + 1;
+            } else if (mark && tile.count < args.memory.width) {
+                tile.columns |= (mark - 1) << 8 * tile.count;
+                tile.tokens |= token << 8 * tile.count++;
+            }
+        }
+        const uint32_t leaders = __ballot_sync(ALL_LANES, exists && place == 0);
+        if (leaders >> lane_index() & 1) {
+            shared.expert_tiles[FIRST_ROUTED_TILE + count + __popc(leaders & (1U << lane_index()) - 1)] = tile;
+        }
+        count += __popc(leaders);
+    }
+    return count;
+}
+
+DEVICE unsigned list_shared_tiles(const ls_expert_block_args &args, expert_shared &shared) {
+    const int first = lane_index() * args.memory.width;
+    const int count = min(static_cast<int>(args.route.tokens) - first, args.memory.width);
+    const uint32_t tokens = 0x03020100U + first * 0x01010101U;
+    if (count > 0) {
+        shared.expert_tiles[lane_index()] = {0, count, tokens, tokens};
+    }
+    return __popc(__ballot_sync(ALL_LANES, count > 0));
+}
+
+/* Each block takes a stretch of a product's warp tiles. Going on to another expert tile means converting its
+ * activations, so if it costs little, each expert tile has blocks of its own instead. */
+DEVICE tile_span span_for(unsigned expert_tiles, unsigned row_tiles, block_team_place team) {
+    const unsigned sharers = max(team.size / expert_tiles, 1U);
+    const unsigned each = expert_tiles * row_tiles / team.size;
+    const unsigned longer = expert_tiles * row_tiles - each * team.size;
+    const bool is_aligned = expert_tiles <= team.size && row_tiles <= (each + (longer > 0) + 1) * sharers;
+    const unsigned first = team.rank * each + min(team.rank, longer);
+    const unsigned expert_tile = is_aligned ? team.rank / sharers : first / row_tiles;
+    const unsigned share = team.rank - expert_tile * sharers;
+    const unsigned begin = is_aligned ? share * row_tiles / sharers : first - expert_tile * row_tiles;
+    const unsigned count = is_aligned ? (share + 1) * row_tiles / sharers - begin : each + (team.rank < longer);
+    const bool has_work = team.rank < team.size && expert_tile < expert_tiles;
+    return {static_cast<int>(expert_tile), static_cast<int>(begin), has_work ? static_cast<int>(count) : 0};
+}
+
+/* The producers and one more warp call it. A producer routes a token, while that warp joins the team, and then that
+ * warp deals out the work. Unless `real`, it only warms the instruction cache. */
+DEVICE void schedule_block(const ls_expert_block_args &args, const kernel_context &ctx, expert_shared &shared, int warp,
+                           bool real) {
+    constexpr int THREADS = (PRODUCERS + 1) * WARP;
+    ls_route_choice choice = {};
+    block_team_place team = {0, 1};
+    unsigned shared_tiles = 0;
+    if (warp == PRODUCERS) {
+        shared_tiles = list_shared_tiles(args, shared);
+        if (real) {
+            team = join_team(reinterpret_cast<uint32_t *>(ctx.scratch));
+            store_shared_if(lane_index() == 0, shared_address(&shared.rank), ls_from_bits(team.rank));
+        }
+        STAMP(true, 3);
+    } else if (warp < args.route.tokens) {
+        choice = route_token(args.route, shared, warp, real);
+        STAMP(warp == 0, 2);
+    }
+    if (real) {
+        sync_among<THREADS>(ROUTING_BARRIER);
+    }
+    if (warp == PRODUCERS) {
+        const unsigned routed_tiles = max(list_routed_tiles(args, shared, real), 1U);
+        const ls_expert_product &product = args.products[min(lane_index(), args.product_count - 1)];
+        tile_span span =
+            span_for(product.is_shared ? shared_tiles : routed_tiles, half_rows_of(product) / HALF_ROWS, team);
+        span.expert_tile += product.is_shared ? 0 : FIRST_ROUTED_TILE;
+        if (lane_index() < LS_EXPERT_PRODUCTS) {
+            shared.spans[lane_index()] = span;
+        }
+        STAMP(true, 4);
+    } else if (warp < args.route.tokens) {
+        ls_route_weigh(&args.route, real && shared.rank == 0 ? warp : -1, lane_index(), args.keeps_ids, choice);
+    }
+    sync_among<THREADS>(ROUTING_BARRIER);
+}
+
+#endif
