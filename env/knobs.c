@@ -22,9 +22,8 @@ static const struct ls_knob table[] = {
      .field = FIELD(batch_invariant),
      .fallback = 1,
      .help = "keep a token's bits independent of its batch",
-     .more = "Off permits order-dependent kernels. [None is shipped](../guide/guarantee.md#what-it-costs), so it "
-             "selects no "
-             "other kernel."},
+     .more = "Off gives a GPU [faster attention](../guide/guarantee.md#turning-it-off) whose bits depend on the batch, "
+             "and draws a warning."},
     {.names = {PREFIX "DEVICE"},
      .kind = LS_KNOB_CHOICE,
      .field = FIELD(device),
@@ -293,5 +292,9 @@ void ls_knobs_check(ls_logger *say) {
         if (strncmp(*entry, PREFIX, strlen(PREFIX)) == 0) {
             warn_if_unknown(say, *entry);
         }
+    }
+    if (!knobs.batch_invariant) {
+        say(LS_LOG_WARN,
+            "BATCH_INVARIANT is off, so on a GPU logits depend on the batch and are outside the guarantee.");
     }
 }

@@ -59,7 +59,7 @@ bool ls_knob_in_force(int index, struct ls_knob_setting *setting);
 
 typedef void ls_logger(enum ls_log_level level, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
-/* Gives `say` one warning for each bad value and each unknown LOCKSTEP_ name. */
+/* Gives `say` one warning for each bad value and each unknown LOCKSTEP_ name, and one if BATCH_INVARIANT is off. */
 void ls_knobs_check(ls_logger *say);
 
 /* Another program's variable (PATH, LLAMA_ARG_DEVICE, ...), or NULL when it is unset or empty. */

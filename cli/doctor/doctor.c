@@ -42,9 +42,6 @@ static void check_knobs(const struct options *options) {
 static void check_values(const struct options *options) {
     (void)options;
     ls_knobs_warn();
-    if (!ls_knobs()->batch_invariant) {
-        puts(PROBLEM "BATCH_INVARIANT is off, which permits logits that depend on the batch");
-    }
 }
 
 static void check_driver(const struct options *options) {

@@ -44,7 +44,8 @@ void report_begin(const struct report *report) {
     progress_clear();
     printf("model     %s\ndevice    %s: %s", options->model, report->devices->names, description_of(report->devices));
     if (report->devices->numerics_version) {
-        printf(", numerics version %d", report->devices->numerics_version);
+        printf(", numerics version %d%s", report->devices->numerics_version,
+               ls_knobs()->batch_invariant ? "" : ", BATCH_INVARIANT off");
     }
     if (options->lora) {
         printf("\nadapter   %s", options->lora);
@@ -197,6 +198,9 @@ static json_object *setup_as_json(const struct options *options, const struct de
     json_set(object, "device", json_text(devices->names));
     json_set(object, "description", json_text(description_of(devices)));
     json_set(object, "numerics_version", devices->numerics_version ? json_whole(devices->numerics_version) : NULL);
+    if (devices->numerics_version && !ls_knobs()->batch_invariant) {
+        json_set(object, "batch_invariant", json_flag(false));
+    }
     json_set(object, "cache_type_k", json_text(options->cache_type_k));
     json_set(object, "cache_type_v", json_text(options->cache_type_v));
     json_set(object, "flash_attn", json_flag(options->flash_attention));

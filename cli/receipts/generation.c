@@ -39,7 +39,7 @@ const char *generation_family(const struct devices *devices) {
         }
     }
     if (!ls_knobs()->batch_invariant) {
-        fail("BATCH_INVARIANT is off, which permits bits that depend on the batch; receipts need it on");
+        fail("BATCH_INVARIANT is off, and receipts need it on");
     }
     return host_family(devices->list[0]);
 }

@@ -226,6 +226,9 @@ void tool_add_tags(const struct tool *tool, int numerics_version) {
     const struct tool *owner = tool->name ? tool : &without_flags;
     char *own = tool_all_chosen(owner, &tags);
     tool_drop(owner, &tags);
-    tool_set(owner, &tags, text_of("%s%slockstep,lockstep-numerics-%d", own, *own ? "," : "", numerics_version));
+    const char *comma = *own ? "," : "";
+    tool_set(owner, &tags,
+             ls_knobs()->batch_invariant ? text_of("%s%slockstep,lockstep-numerics-%d", own, comma, numerics_version)
+                                         : text_of("%s%slockstep", own, comma));
     free(own);
 }

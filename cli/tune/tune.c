@@ -232,6 +232,7 @@ int tune_cards(const struct options *options) {
     if (options->model) {
         model_check_files(options);
     }
+    setenv("LOCKSTEP_BATCH_INVARIANT", "1", 1); /* only the exact kernels have options */
     host_open(options);
     locate_library(options, library);
     const char *problem = ls_graphs_bind(library);

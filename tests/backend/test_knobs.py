@@ -13,6 +13,7 @@ from programs import OPS, SCENARIOS
 
 PAGE = support.ROOT / "docs/reference/knobs.md"
 NAMES = ("LOCKSTEP_BATCH_INVARIANT", "GGML_CUDA_BATCH_INVARIANT", "BATCH_INVARIANT")
+IS_OFF = "BATCH_INVARIANT is off"
 LIMITS = ("LOCKSTEP_PTQ1_MMVQ_MAX", "GGML_CUDA_PTQ1_MMVQ_MAX", "PTQ1_MMVQ_MAX")
 
 
@@ -23,8 +24,9 @@ def load(env: dict[str, str]) -> tuple[dict[str, str], list[str]]:
 
 
 def invariance(env: dict[str, str]) -> tuple[str, list[str]]:
+    """The feature, and the warnings besides the one that it is off."""
     offered, lines = load(env)
-    return offered["BATCH_INVARIANT"], warnings(lines)
+    return offered["BATCH_INVARIANT"], [line for line in warnings(lines) if IS_OFF not in line]
 
 
 def warnings(lines: list[str]) -> list[str]:
@@ -45,6 +47,11 @@ def table() -> list[tuple[list[str], list[str]]]:
 class Booleans(unittest.TestCase):
     def test_invariance_is_on_by_default(self):
         self.assertEqual(invariance({}), ("1", []))
+
+    def test_only_turning_it_off_draws_a_warning(self):
+        self.assertEqual(warnings(load({NAMES[2]: "1"})[1]), [])
+        (warning,) = warnings(load({NAMES[2]: "0"})[1])
+        self.assertRegex(warning, f"{IS_OFF}.*outside the guarantee")
 
     def test_the_most_specific_name_wins(self):
         for values in itertools.product((None, "0", "1"), repeat=len(NAMES)):
@@ -70,7 +77,7 @@ class Booleans(unittest.TestCase):
 
 class BadValues(unittest.TestCase):
     def assert_warns(self, env, name, allowed, used):
-        (warning,) = warnings(load(env)[1])
+        (warning,) = invariance(env)[1]
         self.assertIn(f" {name}=", warning)
         self.assertIn(f"Allowed: {allowed}.", warning)
         self.assertIn(f"Using {used}.", warning)
@@ -142,6 +149,11 @@ class Limit(unittest.TestCase):
                 with self.subTest(name=name, value=value):
                     values = [""] * place + [value, "3", "3"]
                     self.assertEqual(self.told(*values), [(name, "out of range", str(used))])
+
+    def test_only_turning_it_off_draws_a_warning(self):
+        self.assertEqual(warnings(load({NAMES[2]: "1"})[1]), [])
+        (warning,) = warnings(load({NAMES[2]: "0"})[1])
+        self.assertRegex(warning, f"{IS_OFF}.*outside the guarantee")
 
     def test_the_most_specific_name_wins(self):
         self.assertEqual(self.told("2", "24", "5"), [(LIMITS[1], "out of range", "2")])
