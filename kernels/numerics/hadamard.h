@@ -25,6 +25,10 @@ struct ls_head {
     float scale;
 };
 
+LS_FN float ls_hadamard_scale(const struct ls_rope_job *job) {
+    return job->hadamard ? 1.0F / sqrtf((float)job->hadamard) : 1.0F;
+}
+
 LS_FN struct ls_head ls_head_at(const struct ls_rope_args *args, int64_t item) {
     struct ls_head head;
     head.job = ls_rope_job_of(args, &item);
@@ -32,7 +36,7 @@ LS_FN struct ls_head ls_head_at(const struct ls_rope_args *args, int64_t item) {
     head.from = ls_row_at(&head.job->src, at.i[1], at.i[2], at.i[3]);
     head.to = ls_row_at(&head.job->dst, at.i[1], 0, at.i[3]);
     head.token = at.i[2];
-    head.scale = head.job->hadamard ? 1.0F / sqrtf((float)head.job->hadamard) : 1.0F;
+    head.scale = ls_hadamard_scale(head.job);
     return head;
 }
 

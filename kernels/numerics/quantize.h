@@ -16,28 +16,34 @@ struct ls_coding {
     bool is_bytes, has_minimum, has_fifth;
 };
 
-LS_FN struct ls_coding ls_coding_for(int type, const float x[LS_GROUP]) {
+/* `extreme` is the element of the largest magnitude. Only `largest`, the largest magnitude's bits, counts a NaN. */
+LS_FN struct ls_coding ls_coding_from(int type, float extreme, float lowest, float highest, uint32_t largest) {
     struct ls_coding coding;
-    float highest = x[0];
-    float extreme = 0.0F;
-    uint32_t largest = 0;
-    coding.lowest = x[0];
-    LS_UNROLL(8)
-    for (int i = 0; i < LS_GROUP; i++) {
-        coding.lowest = x[i] < coding.lowest ? x[i] : coding.lowest;
-        highest = x[i] > highest ? x[i] : highest;
-        extreme = fabsf(x[i]) > fabsf(extreme) ? x[i] : extreme;
-        largest = ls_larger_magnitude(largest, x[i]);
-    }
+    coding.lowest = lowest;
     coding.is_bytes = type == LS_Q8_0;
     coding.has_minimum = type == LS_Q4_1 || type == LS_Q5_1;
     coding.has_fifth = type == LS_Q5_0 || type == LS_Q5_1;
     const float levels = coding.has_fifth ? 32.0F : 16.0F;
-    const float range = coding.is_bytes ? fabsf(extreme) : coding.has_minimum ? highest - coding.lowest : extreme;
+    const float range = coding.is_bytes ? fabsf(extreme) : coding.has_minimum ? highest - lowest : extreme;
     const float scale = range / (coding.is_bytes ? 127.0F : coding.has_minimum ? levels - 1 : -levels / 2);
     coding.inverse = scale != 0.0F ? 1.0F / scale : 0.0F;
     coding.scale = largest > LS_INFINITY_BITS ? ls_nan() : scale;
     return coding;
+}
+
+LS_FN struct ls_coding ls_coding_for(int type, const float x[LS_GROUP]) {
+    float lowest = x[0];
+    float highest = x[0];
+    float extreme = 0.0F;
+    uint32_t largest = 0;
+    LS_UNROLL(8)
+    for (int i = 0; i < LS_GROUP; i++) {
+        lowest = x[i] < lowest ? x[i] : lowest;
+        highest = x[i] > highest ? x[i] : highest;
+        extreme = fabsf(x[i]) > fabsf(extreme) ? x[i] : extreme;
+        largest = ls_larger_magnitude(largest, x[i]);
+    }
+    return ls_coding_from(type, extreme, lowest, highest, largest);
 }
 
 /* Truncates into low..high. CPUs and GPUs differ in how they convert what lies outside, and NaN. */
@@ -52,6 +58,15 @@ LS_FN int ls_code(const struct ls_coding *coding, float x) {
     return ls_clamped_int(level, 0, coding->has_fifth ? 31 : 15);
 }
 
+/* The codes of two elements of Q8_0. */
+LS_FN uint16_t ls_coded_bytes(const struct ls_coding *coding, const float x[2]) {
+    int bits = 0;
+    for (int i = 0; i < 2; i++) {
+        bits |= (ls_clamped_int(roundf(x[i] * coding->inverse), -127, 127) & 255) << 8 * i;
+    }
+    return (uint16_t)bits;
+}
+
 /* Bytes 2 * word and 2 * word + 1 of the block. Threads can share a block's words. */
 LS_FN uint16_t ls_coded_word(const struct ls_coding *coding, const float x[LS_GROUP], int word) {
     const int scales = coding->has_minimum ? 2 : 1;
@@ -60,9 +75,7 @@ LS_FN uint16_t ls_coded_word(const struct ls_coding *coding, const float x[LS_GR
     if (word < scales) {
         bits = ls_to_f16(word ? coding->lowest : coding->scale);
     } else if (coding->is_bytes) {
-        for (int i = 0; i < 2; i++) {
-            bits |= (ls_clamped_int(roundf(x[2 * at + i] * coding->inverse), -127, 127) & 255) << 8 * i;
-        }
+        bits = ls_coded_bytes(coding, x + (int64_t)2 * at);
     } else if (at < 0) {
         LS_UNROLL(1)
         for (int i = 0; i < 16; i++) {

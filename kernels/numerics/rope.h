@@ -46,6 +46,7 @@ struct ls_rope_args {
     struct ls_rope_job jobs[LS_ROPE_JOBS];
     int64_t job_end[LS_ROPE_JOBS]; /* running item count */
     struct ls_rope_angles angles;
+    int is_prefetchable; /* no kernel of the graph writes the positions, the divisors, the cells or the gains */
 };
 
 LS_FN int64_t ls_rope_job_items(const struct ls_rope_job *job) {

@@ -256,8 +256,12 @@ static int take_next(const struct ls_window *window, struct jobs *jobs, int at) 
     }
 }
 
-/* A head is read whole before it is written, so a job may work in place, in whatever shape. */
+/* A head is read whole before it is written, so a job may work in place, in whatever shape. A concat or a cache
+ * puts the heads elsewhere. */
 static bool overwrites_itself(const struct footprint *job) {
+    if (job->joined || job->cells) {
+        return ls_overlap(job->writes, job->reads);
+    }
     return ls_overlap_partly(job->writes, job->reads) &&
            !(job->writes->data == job->reads->data && ls_is_dense_f32(job->writes) && ls_is_dense_f32(job->reads));
 }
@@ -295,42 +299,27 @@ static bool reads_a_taken_node(const struct ls_window *window, const struct jobs
     return false;
 }
 
-/* The rope kernel normalises only on a GPU, where whole warps of one block take each four heads. */
-static bool rope_can_normalise(const struct ls_target *target, const struct jobs *jobs) {
-    bool able = !target->is_reference;
-    for (const struct ls_rope_job *job = jobs->args->jobs; job < jobs->args->jobs + jobs->count; job++) {
-        const int64_t pairs = job->src.ne[0] / 2;
-        able &= job->src.type == LS_F32 && (job->dst.type == LS_F32 || job->dst.type == LS_F16) &&
-                (!job->normalises || (pairs >= LS_WARP_MEMBERS && !(pairs & (pairs - 1))));
-    }
-    return able;
-}
-
-/* Only the slower kernel transforms and quantizes. Returns -1 if it is needed and cannot take some job. */
-static int kernel_for(const struct ls_target *target, const struct jobs *jobs) {
+/* Only hadamard normalises, transforms and quantizes. Returns -1 if it is needed and cannot take some job. */
+static int kernel_for(const struct jobs *jobs) {
     bool needed = false;
     bool able = true;
     for (const struct ls_rope_job *job = jobs->args->jobs; job < jobs->args->jobs + jobs->count; job++) {
-        needed |= job->hadamard || ls_is_quantized((int)job->dst.type) ||
-                  (job->normalises && !rope_can_normalise(target, jobs));
+        needed |= job->hadamard || ls_is_quantized((int)job->dst.type) || job->normalises;
         able &= job->src.type == LS_F32 && job->src.nb[0] == sizeof(float) && job->src.ne[0] <= LS_HADAMARD_MAX_SIZE;
     }
     return !needed ? LS_KERNEL_rope : able ? LS_KERNEL_hadamard : -1;
 }
 
-static int64_t normed_length(const struct ls_rope_job *job) {
-    return job->normalises ? job->src.ne[0] : 0;
+static bool is_given(const struct ls_window *window, const struct gg_tensor *tensor) {
+    return !tensor || ls_is_constant(window->graph, tensor);
 }
 
-/* With the longest normalised heads first, each starts at a multiple of its own length among the items. */
-static void sort_jobs(struct ls_rope_job jobs[LS_ROPE_JOBS]) {
-    for (int end = 1; end < LS_ROPE_JOBS; end++) {
-        for (int i = end; i > 0 && normed_length(&jobs[i]) > normed_length(&jobs[i - 1]); i--) {
-            const struct ls_rope_job longer = jobs[i];
-            jobs[i] = jobs[i - 1];
-            jobs[i - 1] = longer;
-        }
+static bool is_prefetchable(const struct ls_window *window, const struct jobs *jobs) {
+    bool is = !jobs->rope || (is_given(window, jobs->rope->src[1]) && is_given(window, jobs->rope->src[2]));
+    for (int i = 0; i < jobs->count; i++) {
+        is = is && is_given(window, jobs->footprints[i].cells) && is_given(window, jobs->footprints[i].gain);
     }
+    return is;
 }
 
 /* Takes the longest run of nodes that can be one launch. */
@@ -342,6 +331,7 @@ int ls_fuse_heads(const struct ls_window *window, struct ls_launch *launch) {
     memset(&args, 0, sizeof args);
     memset(&launch->args, 0, sizeof launch->args);
     struct jobs jobs = {.args = &args};
+    struct jobs kept = jobs;
     const struct ls_subject *subject = &window->launches[0].subject;
     int fused = 0;
     for (int taken = 0, more = 0; taken < window->count && (more = take_next(window, &jobs, taken));) {
@@ -350,15 +340,16 @@ int ls_fuse_heads(const struct ls_window *window, struct ls_launch *launch) {
         }
         const bool is_first = taken == 0;
         taken += more;
-        const int kernel = kernel_for(window->target, &jobs);
+        const int kernel = kernel_for(&jobs);
         if (!is_first && kernel >= 0 && are_independent(&jobs) && !reads_a_taken_node(window, &jobs, taken)) {
             launch->kernel = kernel;
             memcpy(&launch->args.rope, &args, sizeof args);
             launch->subject = *subject;
             fused = taken;
+            kept = jobs;
         }
     }
-    sort_jobs(launch->args.rope.jobs);
+    launch->args.rope.is_prefetchable = fused && is_prefetchable(window, &kept);
     ls_count_head_items(launch);
     return fused;
 }

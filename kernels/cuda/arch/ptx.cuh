@@ -110,6 +110,11 @@ DEVICE void store_if(bool wanted, float *to, float value) {
                  "f"(value), "r"(static_cast<uint32_t>(wanted)));
 }
 
+DEVICE void store_if(bool wanted, uint16_t *to, uint16_t value) {
+    asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %2, 0;\n@wanted st.global.u16 [%0], %1;\n}" ::"l"(to),
+                 "h"(value), "r"(static_cast<uint32_t>(wanted)));
+}
+
 DEVICE void store_if(bool wanted, void *to, uint4 value) {
     asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %5, 0;\n@wanted st.global.v4.u32 [%0], {%1, %2, "
                  "%3, %4};\n}" ::"l"(to),

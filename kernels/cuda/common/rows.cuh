@@ -11,6 +11,8 @@ constexpr int ROW_WARPS = ROW_THREADS / WARP;
 constexpr int SHORT_RUNS = 2;
 constexpr int LONG_RUNS = 8;
 
+using run_of_floats = float[LS_NORM_RUN];
+
 LS_FN bool is_in_runs(const ls_view &rows) {
     return (reinterpret_cast<uintptr_t>(rows.data) | rows.nb[1] | rows.nb[2] | rows.nb[3]) % sizeof(uint4) == 0 &&
            rows.ne[0] % LS_NORM_RUN == 0;
@@ -47,6 +49,22 @@ DEVICE void load_run(const float *row, int first, int length, float fill, float 
             out[i] = load_if(first + i < length, row + first + i, fill);
         }
     }
+}
+
+DEVICE void store_run(bool wanted, float *to, const run_of_floats &run) {
+#pragma unroll
+    for (int i = 0; i < LS_NORM_RUN; i += 4) {
+        store_if(wanted, to + i, uint4{ls_bits(run[i]), ls_bits(run[i + 1]), ls_bits(run[i + 2]), ls_bits(run[i + 3])});
+    }
+}
+
+/* The logarithm of the fewest threads, a power of two, that hold a row with a run each. */
+static inline int lane_bits_for(int64_t length) {
+    int bits = 0;
+    while (LS_NORM_RUN << bits < length) {
+        bits++;
+    }
+    return bits;
 }
 
 /* Raises `largest` to the magnitude bits of each value of the run. */

@@ -8,8 +8,6 @@
 
 static_assert(WARP * LS_NORM_RUN == LS_K_BLOCK, "a warp's runs are one K block");
 
-using run_of_floats = float[LS_NORM_RUN];
-
 /* For an integer under 2^22, this is faster than a conversion. */
 DEVICE float float_of(int32_t small) {
     return ls_from_bits(small + LS_ROUNDER_BITS) - LS_ROUNDER;

@@ -31,13 +31,6 @@ static __global__ void __launch_bounds__(THREADS)
     }
 }
 
-DEVICE void store_run(bool wanted, float *to, const float (&run)[LS_NORM_RUN]) {
-#pragma unroll
-    for (int i = 0; i < LS_NORM_RUN; i += 4) {
-        store_if(wanted, to + i, uint4{ls_bits(run[i]), ls_bits(run[i + 1]), ls_bits(run[i + 2]), ls_bits(run[i + 3])});
-    }
-}
-
 /* Stores a share of a query or a key, in the order in which the walk loads it: four slots of each lane in turn. */
 DEVICE void store_key(const ls_delta_mixer_args &args, bool wanted, const float *head, int share, float *to) {
     const float squares = add_lanes<LS_MIXER_SHARES>(ls_mixer_squares(args.is_unit_length, head, share));

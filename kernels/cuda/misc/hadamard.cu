@@ -1,6 +1,6 @@
-/* hadamard. The arithmetic is in kernels/numerics/hadamard.h.
+/* hadamard, for the jobs that heads.cu does not take. The arithmetic is in kernels/numerics/hadamard.h.
  * Split   a warp for each head, which it keeps in shared memory. */
-#include "kernels/cuda/common/launch.cuh"
+#include "kernels/cuda/misc/heads.cuh"
 
 constexpr int WARPS = 4;
 static_assert(WARPS * LS_HADAMARD_MAX_SIZE * sizeof(float) <= LS_LEAST_SHARED, "the heads must fit every GPU");
@@ -30,6 +30,9 @@ static __global__ void __launch_bounds__(WARPS *WARP)
 }
 
 int ls_cuda_hadamard(const ls_rope_args *args, const ls_launch_config *how) {
+    if (are_heads_in_runs(*args)) {
+        return launch_heads(*args, how);
+    }
     int longest = 0;
     for (const ls_rope_job &job : args->jobs) {
         longest = static_cast<int>(ls_max(longest, job.src.ne[0]));

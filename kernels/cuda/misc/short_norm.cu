@@ -34,11 +34,7 @@ static __global__ void __launch_bounds__(THREADS)
     for (int i = 0; i < LS_NORM_RUN; i++) {
         y[i] += x[i] * factor * gain[i]; /* a GPU's own NaN is the canonical one */
     }
-#pragma unroll
-    for (int i = 0; i < LS_NORM_RUN; i += 4) {
-        store_if(first < length, row(args.dst) + first + i,
-                 uint4{ls_bits(y[i]), ls_bits(y[i + 1]), ls_bits(y[i + 2]), ls_bits(y[i + 3])});
-    }
+    store_run(first < length, row(args.dst) + first, y);
 }
 
 bool has_many_short_rows(const ls_norm_args &args) {
@@ -48,10 +44,7 @@ bool has_many_short_rows(const ls_norm_args &args) {
 }
 
 int launch_short_norm(const ls_norm_args &args, const ls_launch_config *how) {
-    int lane_bits = 0;
-    while (LS_NORM_RUN << lane_bits < args.dst.ne[0]) {
-        lane_bits++;
-    }
+    const int lane_bits = lane_bits_for(args.dst.ne[0]);
     return launch<short_norm_kernel>(how, {ls_ceil_div(ls_rows(&args.dst) << lane_bits, THREADS), THREADS}, args,
                                      lane_bits);
 }
