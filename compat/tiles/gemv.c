@@ -39,8 +39,8 @@ static bool can_convert(const struct ls_matmul_args *args) {
     const int64_t x_bytes = (in->x.ne[1] - 1) * in->x.nb[1] + (in->x.ne[2] - 1) * in->x.nb[2] + row_bytes;
     const int64_t id_bytes =
         (experts->ne[0] - 1) * experts->id_nb[0] + (experts->ne[1] - 1) * experts->id_nb[1] + (int64_t)sizeof(int32_t);
-    return is_found && is_aligned && is_measured && args->gemv.folds && !is_written(args, in->x.data, x_bytes) &&
-           !(in->gain && is_written(args, in->gain, row_bytes)) &&
+    return !ls_has_prologue(args) && is_found && is_aligned && is_measured && args->gemv.folds &&
+           !is_written(args, in->x.data, x_bytes) && !(in->gain && is_written(args, in->gain, row_bytes)) &&
            !(experts->ids && is_written(args, experts->ids, id_bytes));
 }
 

@@ -34,4 +34,9 @@ LS_FN float ls_row_value(const struct ls_normed_rows *rows, const float *x, floa
     return rows->gain ? x[i] * factor * rows->gain[i] : x[i] * factor;
 }
 
+#ifdef LS_SIMD
+/* Writes the prologue's results, and then calls matmul without it. */
+int LS_VARIANT(matmul_with_prologue)(const struct ls_matmul_args *, const struct ls_launch_config *);
+#endif
+
 #endif

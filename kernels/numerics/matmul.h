@@ -94,8 +94,15 @@ struct ls_bytes {
 
 enum ls_gelu { LS_NO_GELU, LS_TANH_GELU, LS_ERF_GELU, LS_QUICK_GELU };
 
+/* What a dense product with a norm may write before it multiplies. */
+struct ls_prologue {
+    struct ls_residual residual; /* if it has an x, its result is the norm's operand */
+    float *normed;               /* NULL, or where the norm's result goes, contiguous */
+};
+
 struct ls_matmul_args {
-    struct ls_normed_rows activations;
+    struct ls_normed_rows activations; /* if normalised, they are aligned and have at most one run for each lane */
+    struct ls_prologue prologue;
     struct ls_matmul_part parts[LS_MATMUL_PARTS];
     struct ls_experts experts;
     const int8_t *codebooks;
@@ -123,6 +130,10 @@ struct ls_matmul_args {
     /* Offsets into scratch. The converted activations are at 0. */
     int64_t low_limbs_at, unrounded_at, factors_at, expert_tiles_at, sorted_ids_at, split_k_at;
 };
+
+LS_FN bool ls_has_prologue(const struct ls_matmul_args *args) {
+    return args->prologue.residual.x || args->prologue.normed;
+}
 
 /* Zeros stay zeros. */
 LS_FN void ls_apply_gelu(int gelu, float *x, int count) {

@@ -23,6 +23,17 @@ struct ls_norm_args {
     struct ls_view addend; /* may be absent */
 };
 
+/* The end of a layer's branch, which the next product may compute on its way. All rows are contiguous.
+ *     y[r][:] = ([rms_norm](x[rows[r]][:]) * gain[:] + addend[rows[r]][:]) * scale
+ * The gain, the scale and the rows may be NULL. An index out of range fails the graph, and gives a row of NaN. */
+struct ls_residual {
+    const float *x, *gain, *addend, *scale;
+    const int32_t *rows;
+    int row_count; /* of x and the addend, with `rows` */
+    int normalise;
+    float eps;
+};
+
 /* A lane's sum, where a row has at most one run for each. */
 LS_FN float ls_run_squares(const float *run) {
     float squares = 0.0F;

@@ -103,6 +103,19 @@ static bool is_free_of_hazards(const struct group *group) {
     return true;
 }
 
+/* On a GPU, a thread takes one aligned run of a row that it normalises. */
+static bool fits_one_block(const struct ls_normed_rows *rows) {
+    return rows->x.ne[0] <= (int64_t)LS_NORM_LANES * LS_NORM_RUN &&
+           (ls_row_offsets(&rows->x) | (int64_t)(uintptr_t)rows->gain) % LS_VEC16 == 0;
+}
+
+/* Whether the product can also write the result of the window's first `count` nodes, a norm and perhaps its gain. */
+static bool can_keep(const struct ls_window *window, int count) {
+    const struct gg_tensor *normed = window->nodes[count - 1];
+    return ls_is_dense_f32(normed) && (uintptr_t)normed->data % LS_VEC16 == 0 &&
+           !ls_overlap_partly(normed, window->nodes[0]->src[0]) && !(count > 1 && ls_overlap(normed, normed->src[1]));
+}
+
 int ls_fuse_matmul(const struct ls_window *window, struct ls_launch *launch) {
     const bool normed = launch->kernel == LS_KERNEL_norm;
     if (!normed && launch->kernel != LS_KERNEL_matmul) {
@@ -112,7 +125,7 @@ int ls_fuse_matmul(const struct ls_window *window, struct ls_launch *launch) {
     const int first = normed ? ls_take_gain(window, &rows) : 0;
     const struct gg_tensor *activations = normed ? window->nodes[first - 1] : window->nodes[0]->src[1];
     if (!is_product_of(window, first, activations) ||
-        (normed && window->launches[first].args.matmul.dispatch != LS_DENSE)) {
+        (normed && (window->launches[first].args.matmul.dispatch != LS_DENSE || !fits_one_block(&rows)))) {
         return 0;
     }
     struct ls_matmul_args *args = &launch->args.matmul;
@@ -125,8 +138,14 @@ int ls_fuse_matmul(const struct ls_window *window, struct ls_launch *launch) {
         memset(args->parts, 0, sizeof args->parts);
         end = take_products(window, first, args, &group);
     }
-    if (end == 1 || !is_free_of_hazards(&group) || (normed && !ls_can_elide(window, activations, args->part_count))) {
+    if (end == 1 || !is_free_of_hazards(&group)) {
         return 0;
+    }
+    if (normed && !ls_can_elide(window, activations, args->part_count)) {
+        if (!can_keep(window, first)) {
+            return 0;
+        }
+        args->prologue.normed = activations->data;
     }
     launch->scratch = ls_tile_matmul(window->target, args);
     return end;

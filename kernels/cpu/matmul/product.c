@@ -169,6 +169,9 @@ int LS_VARIANT(matmul)(const struct ls_matmul_args *args, const struct ls_launch
     if (!args->tokens) {
         return 0;
     }
+    if (ls_has_prologue(args)) {
+        return LS_VARIANT(matmul_with_prologue)(args, how);
+    }
     const struct ls_cpu_scratch at = ls_cpu_scratch_for(args);
     const int64_t blocks = ls_matmul_k_blocks(args->k);
     struct job job = {.args = args,

@@ -5,7 +5,10 @@
 #include "kernels/cuda/gemm/convert.cuh"
 #include "kernels/cuda/gemm/matmul.cuh"
 
+#include <cstdlib>
+
 constexpr int MOST_WARMED_BLOCKS = 128;
+constexpr int SHARE_K_BLOCKS = 8;  /* an SM converts so many hardly slower than one */
 constexpr int RESIDENT_WARPS = 32; /* of an SM, with 64 registers each */
 
 /* Transposes among four lanes that lie APART: afterwards word i of lane n is what was word n of lane i. */
@@ -141,41 +144,83 @@ static __global__ void __maxnreg__(64)
     });
 }
 
-/* The same behind a norm, for a dense product. `shares` blocks share a slot's K blocks, and each measures the whole row.
- * With at most 112 registers, a block fits on any SM where one block of the GEMV has ended. */
-template <typename Kind, bool WGMMA, bool FRAGMENTS>
-static __global__ void __maxnreg__(Kind::RUNS == SHORT_RUNS ? 64 : 112)
-    norm_convert_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args, int shares) {
+/* The factor of a row that the block holds with a run for each thread. A warp's runs are a subtree of the norm's sum. */
+DEVICE float factor_of_row(const run_of_floats &x, bool exists, int length, float eps, float (&sums)[WARP]) {
+    const float own = add_lanes<WARP>(ls_run_squares(x));
+    store_shared_if(lane_index() == 0, shared_address(sums + threadIdx.x / WARP), own);
+    __syncthreads();
+    const float squares = add_lanes<WARP>(lane_index() * LS_K_BLOCK < length ? sums[lane_index()] : 0.0F);
+    return ls_norm_factor(exists ? squares : 1.0F, length, eps);
+}
+
+/* Gives this thread's run of a slot's row of ls_residual. With a `length` of 0 it reads nothing. */
+DEVICE void add_residual(const ls_matmul_args &args, const kernel_context &ctx, int slot, int length,
+                         run_of_floats &x) {
+    __shared__ float sums[WARP];
+    const ls_residual &residual = args.prologue.residual;
+    const int first = static_cast<int>(threadIdx.x) * LS_NORM_RUN;
+    const int row = load_if(length && residual.rows, residual.rows + slot, slot);
+    const bool is_bad = length && residual.rows && (row < 0 || row >= residual.row_count);
+    const int64_t at = int64_t{row} * args.k;
+    run_of_floats gain;
+    run_of_floats addend;
+    load_run<true>(residual.x + at, first, is_bad ? 0 : length, 0.0F, x);
+    load_run<true>(residual.gain, first, residual.gain ? length : 0, 1.0F, gain);
+    load_run<true>(residual.addend + at, first, residual.addend && !is_bad ? length : 0, -0.0F, addend);
+    const float scale = load_if(length && residual.scale && !is_bad, residual.scale, is_bad ? ls_nan() : 1.0F);
+    const float factor = residual.normalise ? factor_of_row(x, length, args.k, residual.eps, sums) : 1.0F;
+#pragma unroll
+    for (int i = 0; i < LS_NORM_RUN; i++) {
+        x[i] = first < length ? (x[i] * factor * gain[i] + addend[i]) * scale : 0.0F;
+    }
+    if (is_bad) {
+        ctx.trace->bad_index = ctx.tag;
+    }
+}
+
+/* The same behind a norm, for a dense product. A block holds a slot's row, with a warp for each K block. For a few
+ * tokens `shares` blocks do that, and each converts a part. They are a cluster if there is a prologue, which may store
+ * over what the others read. With 48 registers, a block fits on an SM where one block of the GEMV has ended. */
+template <bool WGMMA, bool FRAGMENTS>
+static __global__ void __maxnreg__(48)
+    norm_convert_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args, int shares, bool warms) {
+    __shared__ float sums[WARP];
     pdl_trigger();
     const ls_normed_rows &rows = args.activations;
-    prefetch_gain(rows);
+    const ls_prologue &prologue = args.prologue;
     const int slot = static_cast<int>(blockIdx.x) / shares;
-    const int first_k_block = static_cast<int>(blockIdx.x) % shares * ROW_WARPS + warp_index();
-    const float *row = reinterpret_cast<const float *>(ls_row(&rows.x, slot));
-    warm_icache_and_run(ctx, gridDim.x <= MOST_WARMED_BLOCKS, [&](bool real) {
+    const int k_block = warp_index();
+    const int first = static_cast<int>(threadIdx.x) * LS_NORM_RUN;
+    const bool is_own = k_block * shares / ls_matmul_k_blocks(args.k) == static_cast<int>(blockIdx.x) % shares;
+    const bool is_cluster = shares > 1 && ls_has_prologue(&args);
+    float *row = reinterpret_cast<float *>(ls_row(&rows.x, slot));
+    /* The gains are weights, so they would come from DRAM. */
+    prefetch_l2_if(rows.gain && first < args.k, rows.gain + first);
+    prefetch_l2_if(prologue.residual.gain && first < args.k, prologue.residual.gain + first);
+    prefetch_l2_if(prologue.residual.scale && first == 0, prologue.residual.scale);
+    warm_icache_and_run(ctx, warms, [&](bool real) {
         const int length = real && slot < args.tokens ? args.k : 0;
         run_of_floats x;
-        run_of_floats gain;
-        const auto load = [&](int k_block) {
-            const int first = k_block * LS_K_BLOCK + lane_index() * LS_NORM_RUN;
-            load_run<Kind::ALIGNED>(row, first, length, 0.0F, x);
-            load_run<Kind::ALIGNED>(rows.gain, first, rows.gain ? length : 0, 1.0F, gain);
-        };
-        load(first_k_block);
-        k_block_writer<WGMMA, FRAGMENTS> writer(args, ctx.scratch, slot, first_k_block, shares * ROW_WARPS);
-        const float factor = row_reader<Kind>::factor_of(rows, row, length);
-#pragma unroll 1
-        for (int k_block = first_k_block; k_block * LS_K_BLOCK < args.k; k_block += shares * ROW_WARPS) {
-            const int first = k_block * LS_K_BLOCK + lane_index() * LS_NORM_RUN;
-            run_of_floats normed;
-#pragma unroll
-            for (int i = 0; i < LS_NORM_RUN; i++) {
-                normed[i] = x[i] * (first + (Kind::ALIGNED ? 0 : i) < length ? factor : 0.0F) * gain[i];
-            }
-            load(k_block + shares * ROW_WARPS);
-            writer.convert(real, normed);
+        run_of_floats normed;
+        if (prologue.residual.x) {
+            add_residual(args, ctx, slot, length, x);
+        } else {
+            load_run<true>(row, first, length, 0.0F, x);
         }
-        describe_slot(args, ctx, real && first_k_block == 0 && lane_index() == 0, slot, 0);
+        load_run<true>(rows.gain, first, rows.gain && is_own ? length : 0, 1.0F, normed);
+        const float factor = factor_of_row(x, length, args.k, rows.eps, sums);
+        sync_cluster_if(is_cluster);
+        if (!is_own) {
+            return;
+        }
+#pragma unroll
+        for (int i = 0; i < LS_NORM_RUN; i++) { /* a GPU's own NaN is the canonical one */
+            normed[i] = x[i] * (first < length ? factor : 0.0F) * normed[i];
+        }
+        store_run(first < length && prologue.residual.x, row + first, x);
+        store_run(first < length && prologue.normed, prologue.normed + int64_t{slot} * args.k + first, normed);
+        k_block_writer<WGMMA, FRAGMENTS>(args, ctx.scratch, slot, k_block, 0).convert(real, normed);
+        describe_slot(args, ctx, real && threadIdx.x == 0, slot, 0);
     });
 }
 
@@ -193,12 +238,15 @@ static int launch_layout(const ls_matmul_args &args, const ls_launch_config *how
                    ? launch<convert_kernel<true, WGMMA, FRAGMENTS>>(how, shape, args, shares)
                    : launch<convert_kernel<false, WGMMA, FRAGMENTS>>(how, shape, args, shares);
     }
-    const int shares =
-        static_cast<int>(ls_min(ls_ceil_div(k_blocks, ROW_WARPS), ls_max(how->sm_count / args.padded_tokens, 1)));
-    return with_row_kind(args.activations, true, [&](auto kind) {
-        return launch<norm_convert_kernel<decltype(kind), WGMMA, FRAGMENTS>>(
-            how, {static_cast<int64_t>(args.padded_tokens) * shares, ROW_THREADS}, args, shares);
-    });
+    const bool stores = ls_has_prologue(&args);
+    const int sharing = getenv("LSX_SHARING") ? atoi(getenv("LSX_SHARING")) : SHARE_K_BLOCKS;
+    const int64_t fitting =
+        stores && (!how->pdl || getenv("LSX_NO_CLUSTER")) ? 1 : ls_max(how->sm_count / args.padded_tokens, 1);
+    const int shares = static_cast<int>(ls_min(ls_min(ls_ceil_div(k_blocks, sharing), fitting), 8));
+    const grid_shape shape = {int64_t{args.padded_tokens} * shares, static_cast<int>(k_blocks) * WARP, 0,
+                              stores ? shares : 1};
+    return launch<norm_convert_kernel<WGMMA, FRAGMENTS>>(
+        how, shape, args, shares, shape.blocks <= MOST_WARMED_BLOCKS && !getenv("LSX_COLD_NORM"));
 }
 
 int launch_conversion(const ls_matmul_args &args, const ls_launch_config *how) {

@@ -149,7 +149,7 @@ struct head_run {
 
 /* Without FOR_BYTES, no job transforms or quantizes. */
 template <bool FOR_BYTES>
-static __global__ void __maxnreg__(64)
+static __global__ void __launch_bounds__(THREADS, FOR_BYTES ? 3 : 4)
     heads_kernel(kernel_context ctx, const __grid_constant__ ls_rope_args args,
                  const __grid_constant__ head_layout layout) {
     __shared__ head_shared shared;
@@ -197,7 +197,7 @@ static __global__ void __maxnreg__(64)
             run.transform(scale);
         }
         const bool wanted = real && is_valid && first < size;
-        FOR_BYTES && job.dst.type == LS_Q8_0 ? run.store_bytes(wanted, to) : run.store_floats(wanted, to);
+        FOR_BYTES &&job.dst.type == LS_Q8_0 ? run.store_bytes(wanted, to) : run.store_floats(wanted, to);
     });
     if (!is_valid) {
         ctx.trace->bad_index = ctx.tag;
@@ -208,8 +208,8 @@ static bool is_job_in_runs(const ls_rope_job &job, const ls_rope_angles &angles)
     const int type = static_cast<int>(job.dst.type);
     ls_view dst = job.dst;
     dst.ne[0] = job.src.ne[0];
-    const bool can_store = type == LS_Q8_0 || ((type == LS_F32 || type == LS_F16) && is_in_runs(dst) &&
-                                               dst.nb[0] == ls_block_bytes(type));
+    const bool can_store =
+        type == LS_Q8_0 || ((type == LS_F32 || type == LS_F16) && is_in_runs(dst) && dst.nb[0] == ls_block_bytes(type));
     const bool can_turn = !job.rotated || (job.rotated % (angles.split_halves ? 2 * RUN : RUN) == 0 &&
                                            job.rotated <= 2 * THREADS && angles.offset % RUN == 0);
     return job.src.type == LS_F32 && job.src.nb[0] == sizeof(float) && is_in_runs(job.src) &&

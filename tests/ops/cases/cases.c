@@ -84,6 +84,7 @@ const struct test_case *all_cases(int *count) {
         add_attention_cases();
         add_indexer_cases();
         add_fusion_cases();
+        add_residual_cases();
         add_head_cases();
         add_hadamard_cases();
         add_layer_cases();

@@ -63,6 +63,7 @@ void add_expert_cases(void);
 void add_attention_cases(void);
 void add_indexer_cases(void);
 void add_fusion_cases(void);
+void add_residual_cases(void);
 void add_head_cases(void);
 void add_hadamard_cases(void);
 void add_layer_cases(void);

@@ -10,7 +10,8 @@ target_link_libraries(lockstep-pool PRIVATE lockstep-test-cpu)
 
 foreach(set avx2 avx512 neon)
     if(TARGET cpu-${set})
-        add_executable(lockstep-products-${set} products.c $<FILTER:$<TARGET_OBJECTS:cpu-${set}>,INCLUDE,/cpu/matmul/>)
+        add_executable(lockstep-products-${set} products.c
+                       "$<FILTER:$<TARGET_OBJECTS:cpu-${set}>,INCLUDE,/cpu/(matmul/|norm)>")
         add_executable(lockstep-kernels-${set} kernels.c
                        "$<FILTER:$<TARGET_OBJECTS:cpu-${set}>,INCLUDE,/cpu/(attention|misc)/>")
         foreach(program products kernels)
