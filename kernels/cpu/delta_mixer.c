@@ -1,4 +1,4 @@
-/* delta_mixer: prepares the delta net's operands in scratch, runs the recurrence on the cache, and normalises in place. */
+/* delta_mixer: prepares the delta net's operands in scratch, runs the recurrence on the cache, and normalises its outputs. */
 #include "kernels/cpu/rows.h"
 
 enum { GRAIN_HEADS = 16 };
@@ -95,7 +95,7 @@ static int walk_sequence(const struct ls_delta_mixer_args *args, const struct ls
         .values = series_at(args, operands + 2 * keys, args->heads, LS_MIXER_HEAD),
         .gate = series_at(args, gates, args->heads, LS_MIXER_GATE_FLOATS),
         .rate = series_at(args, gates + 1, args->heads, LS_MIXER_GATE_FLOATS),
-        .outputs = args->dst + start * args->heads * LS_MIXER_HEAD,
+        .outputs = ls_mixer_outputs(args, how->scratch) + start * args->heads * LS_MIXER_HEAD,
         .snapshots = ls_saved_row(states, sequence, states->snapshots - 1),
         .snapshot_stride = -states->slot_bytes,
         .snapshot_count = states->snapshots,
@@ -108,14 +108,13 @@ static int walk_sequence(const struct ls_delta_mixer_args *args, const struct ls
 }
 
 static int finish_task(const void *opaque, const struct ls_launch_config *how, int64_t first, int64_t end) {
-    (void)how;
     const struct ls_delta_mixer_args *args = opaque;
     for (int64_t at = first * LS_MIXER_HEAD; at < end * LS_MIXER_HEAD; at += LS_MIXER_HEAD) {
-        float *head = args->dst + at;
+        const float *head = ls_mixer_outputs(args, how->scratch) + at;
         const float factor = ls_norm_factor(squares_of(false, head), LS_MIXER_HEAD, args->eps);
 #pragma omp simd
         for (int i = 0; i < LS_MIXER_HEAD; i++) {
-            head[i] = ls_mixer_result(head[i], factor, args->gain[i], args->z[at + i]);
+            args->dst[at + i] = ls_mixer_gated(head[i], factor, args->gain[i], ls_gate(LS_SILU, args->z[at + i]));
         }
     }
     return 0;

@@ -37,7 +37,8 @@ struct ls_delta_mixer_args {
     float *dst;
     struct ls_state_cache windows, states;
     int key_heads, heads, tokens, sequences;
-    int is_unit_length; /* queries and keys take L2_NORM, not RMS_NORM */
+    int is_unit_length;      /* queries and keys take L2_NORM, not RMS_NORM */
+    int overwrites_operands; /* dst lies over an operand of the convolution or the gates. It may always be z itself. */
     float key_eps, key_scale, key_bias;
     float scale, eps; /* of the delta net's outputs, and of their norm */
 };
@@ -50,6 +51,11 @@ LS_FN int ls_mixer_channels(const struct ls_delta_mixer_args *args) {
 /* Scratch starts with each token's operands of the delta net: its channels, then the gates of each head. */
 LS_FN int ls_mixer_token_floats(const struct ls_delta_mixer_args *args) {
     return ls_mixer_channels(args) + args->heads * LS_MIXER_GATE_FLOATS;
+}
+
+/* The delta net's outputs follow, laid out like dst. */
+LS_FN float *ls_mixer_outputs(const struct ls_delta_mixer_args *args, char *scratch) {
+    return (float *)scratch + (int64_t)args->sequences * args->tokens * ls_mixer_token_floats(args);
 }
 
 /* NULL for an index out of range. */
@@ -110,8 +116,8 @@ LS_FN float ls_mixer_gate(float alpha, float bias, float factor) {
     return ls_softplus(alpha + bias) * factor;
 }
 
-LS_FN float ls_mixer_result(float output, float factor, float gain, float z) {
-    return ls_canonical(output * factor * gain * ls_gate(LS_SILU, z));
+LS_FN float ls_mixer_gated(float output, float factor, float gain, float silu_of_z) {
+    return ls_canonical(output * factor * gain * silu_of_z);
 }
 
 /* Saves one channel's windows. `before` is the window that it started from, and `x` its first token's input. */

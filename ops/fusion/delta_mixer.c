@@ -38,6 +38,7 @@ enum role {
 struct mixer {
     const struct gg_tensor *nodes[ROLES]; /* some may be absent */
     int count, first, last;               /* how many there are, and their places in the graph */
+    int z_operand;                        /* which of the result's two factors is the gate */
 };
 
 enum { MOST_TOKENS = 1 << 24, MOST_HEADS = 1 << 12 }; /* so that the kernels' offsets fit an int */
@@ -48,14 +49,16 @@ static const struct gg_tensor *source_of(const struct gg_tensor *node, int opera
     return source && ls_is_op(source, op) ? source : NULL;
 }
 
-/* The first node of this op whose first operand is `node`, or a view of it. */
+/* The first node of this op that reads `node`, or a view of it, as one of its first two operands. */
 static const struct gg_tensor *reader_of(const struct gg_graph *graph, int near, const struct gg_tensor *node,
                                          const char *op) {
     const int place = ls_place_of(graph, node, near);
     for (int at = place + 1; place >= 0 && at < graph->n_nodes && at <= near + LS_FUSION_REACH; at++) {
         const struct gg_tensor *reader = graph->nodes[at];
-        if (reader->src[0] && ls_owner_of(reader->src[0]) == node && ls_is_op(reader, op)) {
-            return reader;
+        for (int i = 0; i < 2; i++) {
+            if (reader->src[i] && ls_owner_of(reader->src[i]) == node && ls_is_op(reader, op)) {
+                return reader;
+            }
         }
     }
     return NULL;
@@ -81,7 +84,8 @@ static bool find_mixer(const struct gg_graph *graph, int at, struct mixer *mixer
     nodes[NORM] = reader_of(graph, at, delta, "RMS_NORM");
     nodes[GAINED] = reader_of(graph, at, nodes[NORM], "MUL");
     nodes[RESULT] = reader_of(graph, at, nodes[GAINED], "MUL");
-    nodes[Z_GATE] = source_of(nodes[RESULT], 1, "SILU");
+    mixer->z_operand = !source_of(nodes[RESULT], 0, "SILU");
+    nodes[Z_GATE] = source_of(nodes[RESULT], mixer->z_operand, "SILU");
     nodes[STATE_SAVE] = reader_of(graph, at, delta, "CPY");
     const struct gg_tensor *copy = reader_of(graph, at, nodes[JOINED], "CPY");
     nodes[WINDOW_SAVE] = copy ? copy : reader_of(graph, at, nodes[JOINED], "SET_ROWS");
@@ -113,12 +117,23 @@ static bool has_role(const struct mixer *mixer, const struct gg_tensor *node, en
     return found;
 }
 
+/* The allocator puts a product in the place of its first factor. With the gate first, the result replaces z, and so
+ * lies over nothing that another head still has to read. */
+static void put_gate_first(struct gg_tensor *result, int z_operand) {
+    struct gg_tensor *gate = result->src[z_operand];
+    if (!result->view_src && ls_same_shape(gate, result) && gate->type == result->type) {
+        result->src[z_operand] = result->src[0];
+        result->src[0] = gate;
+    }
+}
+
 /* The projections then follow one another, the two large ones first, since those often share a type. */
 void ls_arrange_delta_mixer(struct gg_graph *graph, int at) {
     struct mixer mixer;
     if (!find_mixer(graph, at, &mixer)) {
         return;
     }
+    put_gate_first(graph->nodes[ls_place_of(graph, mixer.nodes[RESULT], at)], mixer.z_operand);
     for (int from = mixer.first; from < mixer.last; from++) {
         mixer.first += !has_role(&mixer, graph->nodes[from], ROLES) && ls_hoist(graph, from, mixer.first);
     }
@@ -243,8 +258,9 @@ static bool take_gated_norm(const struct mixer *mixer, struct ls_delta_mixer_arg
     args->dst = nodes[RESULT]->data;
     return outputs->data == nodes[DELTA]->data && outputs->ne[0] == LS_MIXER_HEAD && is_dense(outputs, count) &&
            is_all_of(nodes[GAINED]->src[0], nodes[NORM]) && ls_is_f32_vector(nodes[GAINED]->src[1], LS_MIXER_HEAD) &&
-           is_all_of(nodes[RESULT]->src[0], nodes[GAINED]) && is_all_of(nodes[RESULT]->src[1], nodes[Z_GATE]) &&
-           is_dense(nodes[Z_GATE]->src[0], count) && is_dense(nodes[RESULT], count);
+           is_all_of(nodes[RESULT]->src[!mixer->z_operand], nodes[GAINED]) &&
+           is_all_of(nodes[RESULT]->src[mixer->z_operand], nodes[Z_GATE]) && is_dense(nodes[Z_GATE]->src[0], count) &&
+           is_dense(nodes[RESULT], count);
 }
 
 /* Completes a cache whose snapshots and bytes are set. */
@@ -327,8 +343,9 @@ static bool take_states(const struct gg_graph *graph, const struct mixer *mixer,
            take_cache(graph, mixer->nodes[STATE_GATHER], save, args, &args->states);
 }
 
-/* The first kernel reads the operands of the convolution and the gates, so only those may lie under the result. */
-static bool is_free_of_hazards(const struct mixer *mixer) {
+/* The first of several kernels reads the operands of the convolution and the gates, so those may lie under the result.
+ * So may z, element for element. */
+static bool is_free_of_hazards(const struct mixer *mixer, struct ls_delta_mixer_args *args) {
     enum { READ_LATE = 3 };
     const struct gg_tensor *const *nodes = mixer->nodes;
     const struct gg_tensor *windows = ls_owner_of(nodes[WINDOW_SAVE]);
@@ -341,8 +358,10 @@ static bool is_free_of_hazards(const struct mixer *mixer) {
     bool is_free = ls_is_op(windows, "NONE") && ls_is_op(states, "NONE") && !ls_overlap(windows, states) &&
                    !ls_overlap(nodes[RESULT], windows) && !ls_overlap(nodes[RESULT], states);
     for (size_t i = 0; i < sizeof operands / sizeof operands[0] && is_free; i++) {
+        const bool is_overwritten = ls_overlap(operands[i], nodes[RESULT]) && (i > 0 || args->z != args->dst);
+        args->overwrites_operands |= is_overwritten;
         is_free = !has_role(mixer, ls_owner_of(operands[i]), ROLES) && !ls_overlap(operands[i], windows) &&
-                  !ls_overlap(operands[i], states) && (i >= READ_LATE || !ls_overlap(operands[i], nodes[RESULT]));
+                  !ls_overlap(operands[i], states) && (i >= READ_LATE || !is_overwritten);
     }
     return is_free;
 }
@@ -366,7 +385,8 @@ static int64_t lay_out(const struct ls_recurrence_args *alone, struct ls_delta_m
     args->sequences = (int)alone->sequences;
     args->scale = alone->scale;
     const int64_t aside = (alone->sequences > 1 ? alone->sequences : 0) * (int64_t)sizeof(float);
-    args->windows.aside_at = alone->tokens * alone->sequences * ls_mixer_token_floats(args) * (int64_t)sizeof(float);
+    args->windows.aside_at = alone->tokens * alone->sequences *
+                             (ls_mixer_token_floats(args) + args->heads * LS_MIXER_HEAD) * (int64_t)sizeof(float);
     args->states.aside_at = args->windows.aside_at + aside * LS_MIXER_WINDOW * ls_mixer_channels(args);
     return args->states.aside_at + aside * args->heads * LS_MIXER_HEAD * LS_MIXER_HEAD;
 }
@@ -393,7 +413,7 @@ int ls_fuse_delta_mixer(const struct ls_window *window, struct ls_launch *launch
         !find_mixer(graph, window->places[delta], &mixer) || mixer.first != window->places[0] ||
         !is_closed(graph, &mixer) || !take_convolution(&mixer, args) || !take_heads(&mixer, args) ||
         !take_gates(&mixer, args) || !take_gated_norm(&mixer, args) || !take_windows(graph, &mixer, args) ||
-        !take_states(graph, &mixer, alone, args) || !is_aligned(args) || !is_free_of_hazards(&mixer)) {
+        !take_states(graph, &mixer, alone, args) || !is_aligned(args) || !is_free_of_hazards(&mixer, args)) {
         return 0;
     }
     launch->kernel = LS_KERNEL_delta_mixer;

@@ -48,16 +48,6 @@ DEVICE int32_t sum_in_warp(int32_t mine) {
 #endif
 }
 
-/* Only cards with PDL have clusters. The barrier orders no stores. */
-DEVICE void sync_cluster_if([[maybe_unused]] bool wanted) {
-#if __CUDA_ARCH__ >= 900
-    if (wanted) {
-        __cluster_barrier_arrive_relaxed();
-        __cluster_barrier_wait();
-    }
-#endif
-}
-
 DEVICE ls_team block_team() {
     return {static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x)};
 }

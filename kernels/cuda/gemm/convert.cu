@@ -1,6 +1,7 @@
 /* The first kernel of matmul. It turns the activations into the integers of kernels/numerics/activations.h, and writes
  * them to scratch as MMA operands. matmul.cuh has the layouts. A slot without a column is zeros.
  * Split   a warp converts one K block of a slot at a time. */
+#include "kernels/cuda/common/cluster.cuh"
 #include "kernels/cuda/gemm/byte_limbs.cuh"
 #include "kernels/cuda/gemm/convert.cuh"
 #include "kernels/cuda/gemm/matmul.cuh"
@@ -8,7 +9,7 @@
 #include <cstdlib>
 
 constexpr int MOST_WARMED_BLOCKS = 128;
-constexpr int SHARE_K_BLOCKS = 8;  /* an SM converts so many hardly slower than one */
+constexpr int SHARE_K_BLOCKS = 8;  /* a block with so many fits on an SM beside the GEMV */
 constexpr int RESIDENT_WARPS = 32; /* of an SM, with 64 registers each */
 
 /* Transposes among four lanes that lie APART: afterwards word i of lane n is what was word n of lane i. */
@@ -144,21 +145,32 @@ static __global__ void __maxnreg__(64)
     });
 }
 
-/* The factor of a row that the block holds with a run for each thread. A warp's runs are a subtree of the norm's sum. */
-DEVICE float factor_of_row(const run_of_floats &x, bool exists, int length, float eps, float (&sums)[WARP]) {
-    const float own = add_lanes<WARP>(ls_run_squares(x));
-    store_shared_if(lane_index() == 0, shared_address(sums + threadIdx.x / WARP), own);
-    __syncthreads();
-    const float squares = add_lanes<WARP>(lane_index() * LS_K_BLOCK < length ? sums[lane_index()] : 0.0F);
-    return ls_norm_factor(exists ? squares : 1.0F, length, eps);
-}
+/* The norm of a row that a block or a cluster holds, with a warp for each K block and a run for each thread. A warp's
+ * runs are a subtree of the norm's sum. */
+struct row_sum {
+    cluster_inbox<WARP> &inbox;
+    int blocks, k_block, length;
+
+    METHOD float factor_of(const run_of_floats &x, bool exists, float eps) const {
+        const float own = add_lanes<WARP>(ls_run_squares(x));
+        const bool has_sum = k_block * LS_K_BLOCK < length;
+        if (blocks > 1) {
+            inbox.send_if(has_sum && lane_index() < blocks, lane_index(), k_block, own);
+            inbox.wait();
+        } else {
+            store_shared_if(lane_index() == 0, shared_address(inbox.values + k_block), own);
+            __syncthreads();
+        }
+        const float squares = add_lanes<WARP>(lane_index() * LS_K_BLOCK < length ? inbox.values[lane_index()] : 0.0F);
+        return ls_norm_factor(exists ? squares : 1.0F, length, eps);
+    }
+};
 
 /* Gives this thread's run of a slot's row of ls_residual. With a `length` of 0 it reads nothing. */
-DEVICE void add_residual(const ls_matmul_args &args, const kernel_context &ctx, int slot, int length,
-                         run_of_floats &x) {
-    __shared__ float sums[WARP];
+DEVICE void add_residual(const ls_matmul_args &args, const kernel_context &ctx, const row_sum &sum, int slot,
+                         int length, run_of_floats &x) {
     const ls_residual &residual = args.prologue.residual;
-    const int first = static_cast<int>(threadIdx.x) * LS_NORM_RUN;
+    const int first = sum.k_block * LS_K_BLOCK + lane_index() * LS_NORM_RUN;
     const int row = load_if(length && residual.rows, residual.rows + slot, slot);
     const bool is_bad = length && residual.rows && (row < 0 || row >= residual.row_count);
     const int64_t at = int64_t{row} * args.k;
@@ -168,7 +180,7 @@ DEVICE void add_residual(const ls_matmul_args &args, const kernel_context &ctx, 
     load_run<true>(residual.gain, first, residual.gain ? length : 0, 1.0F, gain);
     load_run<true>(residual.addend + at, first, residual.addend && !is_bad ? length : 0, -0.0F, addend);
     const float scale = load_if(length && residual.scale && !is_bad, residual.scale, is_bad ? ls_nan() : 1.0F);
-    const float factor = residual.normalise ? factor_of_row(x, length, args.k, residual.eps, sums) : 1.0F;
+    const float factor = residual.normalise ? sum.factor_of(x, length, residual.eps) : 1.0F;
 #pragma unroll
     for (int i = 0; i < LS_NORM_RUN; i++) {
         x[i] = first < length ? (x[i] * factor * gain[i] + addend[i]) * scale : 0.0F;
@@ -178,49 +190,50 @@ DEVICE void add_residual(const ls_matmul_args &args, const kernel_context &ctx, 
     }
 }
 
-/* The same behind a norm, for a dense product. A block holds a slot's row, with a warp for each K block. For a few
- * tokens `shares` blocks do that, and each converts a part. They are a cluster if there is a prologue, which may store
- * over what the others read. With 48 registers, a block fits on an SM where one block of the GEMV has ended. */
+/* The same behind a norm, for a dense product. A cluster of `blocks` blocks takes a slot. A thread stores only where it
+ * has loaded, so the prologue may work in place. */
 template <bool WGMMA, bool FRAGMENTS>
 static __global__ void __maxnreg__(48)
-    norm_convert_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args, int shares, bool warms) {
-    __shared__ float sums[WARP];
+    norm_convert_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args, int blocks, bool warms) {
+    __shared__ cluster_inbox<WARP> inboxes[2 * 2]; /* for each pass and each norm */
     pdl_trigger();
     const ls_normed_rows &rows = args.activations;
     const ls_prologue &prologue = args.prologue;
-    const int slot = static_cast<int>(blockIdx.x) / shares;
-    const int k_block = warp_index();
-    const int first = static_cast<int>(threadIdx.x) * LS_NORM_RUN;
-    const bool is_own = k_block * shares / ls_matmul_k_blocks(args.k) == static_cast<int>(blockIdx.x) % shares;
-    const bool is_cluster = shares > 1 && ls_has_prologue(&args);
+    const int slot = static_cast<int>(blockIdx.x) / blocks;
+    const int k_block = static_cast<int>(blockIdx.x % blocks * (blockDim.x / WARP)) + warp_index();
+    const int first = k_block * LS_K_BLOCK + lane_index() * LS_NORM_RUN;
     float *row = reinterpret_cast<float *>(ls_row(&rows.x, slot));
     /* The gains are weights, so they would come from DRAM. */
     prefetch_l2_if(rows.gain && first < args.k, rows.gain + first);
     prefetch_l2_if(prologue.residual.gain && first < args.k, prologue.residual.gain + first);
     prefetch_l2_if(prologue.residual.scale && first == 0, prologue.residual.scale);
+    if (blocks > 1) {
+        if (threadIdx.x < 2 * 2) {
+            inboxes[threadIdx.x].expect(ls_matmul_k_blocks(args.k));
+        }
+        arrive_in_cluster();
+        wait_in_cluster();
+    }
     warm_icache_and_run(ctx, warms, [&](bool real) {
         const int length = real && slot < args.tokens ? args.k : 0;
         run_of_floats x;
-        run_of_floats normed;
+        run_of_floats gain;
         if (prologue.residual.x) {
-            add_residual(args, ctx, slot, length, x);
+            add_residual(args, ctx, {inboxes[2 * real], blocks, k_block, args.k}, slot, length, x);
+            store_run(first < length, row + first, x);
         } else {
             load_run<true>(row, first, length, 0.0F, x);
         }
-        load_run<true>(rows.gain, first, rows.gain && is_own ? length : 0, 1.0F, normed);
-        const float factor = factor_of_row(x, length, args.k, rows.eps, sums);
-        sync_cluster_if(is_cluster);
-        if (!is_own) {
-            return;
-        }
+        load_run<true>(rows.gain, first, rows.gain ? length : 0, 1.0F, gain);
+        const float factor = row_sum{inboxes[2 * real + 1], blocks, k_block, args.k}.factor_of(x, length, rows.eps);
 #pragma unroll
         for (int i = 0; i < LS_NORM_RUN; i++) { /* a GPU's own NaN is the canonical one */
-            normed[i] = x[i] * (first < length ? factor : 0.0F) * normed[i];
+            x[i] = x[i] * (first < length ? factor : 0.0F) * gain[i];
         }
-        store_run(first < length && prologue.residual.x, row + first, x);
-        store_run(first < length && prologue.normed, prologue.normed + int64_t{slot} * args.k + first, normed);
-        k_block_writer<WGMMA, FRAGMENTS>(args, ctx.scratch, slot, k_block, 0).convert(real, normed);
-        describe_slot(args, ctx, real && threadIdx.x == 0, slot, 0);
+        store_run(first < length && prologue.normed, prologue.normed + int64_t{slot} * args.k + first, x);
+        k_block_writer<WGMMA, FRAGMENTS>(args, ctx.scratch, slot, k_block, 0)
+            .convert(real && k_block * LS_K_BLOCK < args.k, x);
+        describe_slot(args, ctx, real && first == 0, slot, 0);
     });
 }
 
@@ -238,15 +251,13 @@ static int launch_layout(const ls_matmul_args &args, const ls_launch_config *how
                    ? launch<convert_kernel<true, WGMMA, FRAGMENTS>>(how, shape, args, shares)
                    : launch<convert_kernel<false, WGMMA, FRAGMENTS>>(how, shape, args, shares);
     }
-    const bool stores = ls_has_prologue(&args);
     const int sharing = getenv("LSX_SHARING") ? atoi(getenv("LSX_SHARING")) : SHARE_K_BLOCKS;
-    const int64_t fitting =
-        stores && (!how->pdl || getenv("LSX_NO_CLUSTER")) ? 1 : ls_max(how->sm_count / args.padded_tokens, 1);
-    const int shares = static_cast<int>(ls_min(ls_min(ls_ceil_div(k_blocks, sharing), fitting), 8));
-    const grid_shape shape = {int64_t{args.padded_tokens} * shares, static_cast<int>(k_blocks) * WARP, 0,
-                              stores ? shares : 1};
+    const bool shares = how->pdl && (args.tile.kernel == LS_GEMV || getenv("LSX_ALL_CLUSTERS"));
+    const int blocks = shares ? static_cast<int>(ls_ceil_div(k_blocks, sharing)) : 1;
+    const grid_shape shape = {int64_t{args.padded_tokens} * blocks,
+                              static_cast<int>(ls_ceil_div(k_blocks, blocks)) * WARP, 0, blocks};
     return launch<norm_convert_kernel<WGMMA, FRAGMENTS>>(
-        how, shape, args, shares, shape.blocks <= MOST_WARMED_BLOCKS && !getenv("LSX_COLD_NORM"));
+        how, shape, args, blocks, shape.blocks <= MOST_WARMED_BLOCKS && !getenv("LSX_COLD_NORM"));
 }
 
 int launch_conversion(const ls_matmul_args &args, const ls_launch_config *how) {

@@ -19,20 +19,26 @@ struct head_layout {
     bool warms_icache;
 };
 
-struct head_shared {
-    alignas(16) ls_angle angles[THREADS / RUN * ANGLE_PITCH];
-    float4 halves[2][THREADS]; /* of each thread's run */
-    float squares[THREADS / WARP];
+/* Dynamic shared memory has the angles. Little of it is left on an SM beside the GEMV. */
+extern __shared__ float4 head_memory[];
 
-    METHOD ls_angle *angles_from(int pair) {
-        return angles + pair / RUN * ANGLE_PITCH + pair % RUN;
-    }
-};
+LS_FN int angle_index(int pair) {
+    return pair / RUN * ANGLE_PITCH + pair % RUN;
+}
+
+DEVICE ls_angle *angles_from(int pair) {
+    return reinterpret_cast<ls_angle *>(head_memory) + angle_index(pair);
+}
+
+/* Halves that may lie in different warps meet in shared memory, behind the angles. */
+LS_FN bool pairs_cross_warps(const ls_rope_job &job, const ls_rope_angles &angles) {
+    return angles.split_halves && angles.offset + job.rotated > WARP * RUN;
+}
 
 /* One thread's run of a head. The whole block calls each method. */
 struct head_run {
     const ls_rope_job &job;
-    head_shared &shared;
+    const ls_rope_angles &turning;
     int first; /* of its elements in the head */
     run_of_floats x;
 
@@ -44,11 +50,12 @@ struct head_run {
             squares += distance < lanes ? other : 0.0F;
         }
         if (lanes > WARP) {
+            __shared__ float of_warps[THREADS / WARP];
             if (lane_index() == 0) {
-                shared.squares[threadIdx.x / WARP] = squares;
+                of_warps[threadIdx.x / WARP] = squares;
             }
             __syncthreads();
-            squares += shared.squares[threadIdx.x / WARP ^ 1];
+            squares += of_warps[threadIdx.x / WARP ^ 1];
         }
         const float factor = ls_norm_factor(exists ? squares : 1.0F, job.src.ne[0], job.eps);
 #pragma unroll
@@ -57,11 +64,11 @@ struct head_run {
         }
     }
 
-    /* `at` counts from the first element that turns. */
-    METHOD void rotate_neighbours(int at) {
+    METHOD void rotate_neighbours() {
+        const int at = first - turning.offset;
         const bool turns = at >= 0 && at < job.rotated;
         alignas(16) ls_angle angles[RUN / 2];
-        memcpy(angles, __builtin_assume_aligned(shared.angles_from(turns ? at / 2 : 0), 16), sizeof angles);
+        memcpy(angles, __builtin_assume_aligned(angles_from(turns ? at / 2 : 0), 16), sizeof angles);
 #pragma unroll
         for (int i = 0; i < RUN; i += 2) {
             float pair[2] = {x[i], x[i + 1]};
@@ -71,20 +78,32 @@ struct head_run {
         }
     }
 
-    METHOD void rotate_halves(int at) {
+    METHOD void fetch_run(int thread, run_of_floats &other) const {
+        if (pairs_cross_warps(job, turning)) {
+            float4 *halves = reinterpret_cast<float4 *>(angles_from(job.rotated / 2));
+            halves[threadIdx.x] = {x[0], x[1], x[2], x[3]};
+            halves[THREADS + threadIdx.x] = {x[4], x[5], x[6], x[7]};
+            __syncthreads();
+            const float4 both[2] = {halves[thread], halves[THREADS + thread]};
+            memcpy(other, both, sizeof other);
+            return;
+        }
+#pragma unroll
+        for (int i = 0; i < RUN; i++) {
+            other[i] = __shfl_sync(ALL_LANES, x[i], thread % WARP);
+        }
+    }
+
+    METHOD void rotate_halves() {
+        const int at = first - turning.offset;
         const bool turns = at >= 0 && at < job.rotated;
         const int half = job.rotated / 2;
         const bool is_second = at >= half;
         const int partner = static_cast<int>(threadIdx.x) + (!turns ? 0 : is_second ? -half : half) / RUN;
         alignas(16) ls_angle angles[RUN];
-        memcpy(angles, __builtin_assume_aligned(shared.angles_from(turns ? at - is_second * half : 0), 16),
-               sizeof angles);
-        shared.halves[0][threadIdx.x] = {x[0], x[1], x[2], x[3]};
-        shared.halves[1][threadIdx.x] = {x[4], x[5], x[6], x[7]};
-        __syncthreads();
-        const float4 halves[2] = {shared.halves[0][partner], shared.halves[1][partner]};
+        memcpy(angles, __builtin_assume_aligned(angles_from(turns ? at - is_second * half : 0), 16), sizeof angles);
         run_of_floats other;
-        memcpy(other, halves, sizeof other);
+        fetch_run(partner, other);
 #pragma unroll
         for (int i = 0; i < RUN; i++) {
             float pair[2] = {is_second ? other[i] : x[i], is_second ? x[i] : other[i]};
@@ -149,10 +168,9 @@ struct head_run {
 
 /* Without FOR_BYTES, no job transforms or quantizes. */
 template <bool FOR_BYTES>
-static __global__ void __launch_bounds__(THREADS, FOR_BYTES ? 3 : 4)
+static __global__ void __launch_bounds__(THREADS, 4)
     heads_kernel(kernel_context ctx, const __grid_constant__ ls_rope_args args,
                  const __grid_constant__ head_layout layout) {
-    __shared__ head_shared shared;
     pdl_trigger();
     const int block = static_cast<int>(blockIdx.x);
     const int own = static_cast<int>(threadIdx.x);
@@ -174,20 +192,19 @@ static __global__ void __launch_bounds__(THREADS, FOR_BYTES ? 3 : 4)
     load_run<true>(job.gain, first, job.gain ? size : 0, 1.0F, gain);
     const int64_t cell = ls_rope_cell(&job, token);
     if (2 * own < job.rotated) {
-        *shared.angles_from(own) = ls_rope_angle(&args, ls_rope_frequency(&args, own), own, token);
+        *angles_from(own) = ls_rope_angle(&args, ls_rope_frequency(&args, own), own, token);
     }
     const bool is_valid = cell >= 0 && cell < job.dst.ne[2];
     char *to = ls_row_at(&job.dst, head, cell, stream);
     __syncthreads();
     warm_icache_and_run(ctx, layout.warms_icache, [&](bool real) {
-        head_run run{job, shared, first};
+        head_run run{job, args.angles, first};
         load_run<true>(from, first, real ? size : 0, 0.0F, run.x);
         if (job.normalises) {
             run.normalise(real && size, 1 << lane_bits, gain);
         }
         if (job.rotated) {
-            const int at = first - args.angles.offset;
-            args.angles.split_halves ? run.rotate_halves(at) : run.rotate_neighbours(at);
+            args.angles.split_halves ? run.rotate_halves() : run.rotate_neighbours();
         }
 #pragma unroll
         for (float &value : run.x) {
@@ -228,15 +245,19 @@ bool are_heads_in_runs(const ls_rope_args &args) {
 int launch_heads(const ls_rope_args &args, const ls_launch_config *how) {
     head_layout layout = {};
     int64_t blocks = 0;
+    int shared_bytes = 0;
     bool for_bytes = false;
     for (int i = 0; i < LS_ROPE_JOBS; i++) {
         const ls_rope_job &job = args.jobs[i];
         layout.lane_bits[i] = lane_bits_for(job.src.ne[0]);
         blocks += ls_ceil_div(job.src.ne[1] << layout.lane_bits[i], THREADS) * job.src.ne[2] * job.src.ne[3];
         layout.block_end[i] = static_cast<int>(blocks);
+        const int angle_bytes = angle_index(job.rotated / 2) * static_cast<int>(sizeof(ls_angle));
+        const int run_bytes = job.rotated && pairs_cross_warps(job, args.angles) ? THREADS * sizeof(run_of_floats) : 0;
+        shared_bytes = max(shared_bytes, max(angle_bytes, RUN * static_cast<int>(sizeof(ls_angle))) + run_bytes);
         for_bytes |= job.hadamard || job.dst.type == LS_Q8_0;
     }
     layout.warms_icache = args.is_prefetchable && blocks <= how->sm_count && !getenv("LSX_COLD_HEADS");
-    return for_bytes ? launch<heads_kernel<true>>(how, {blocks, THREADS}, args, layout)
-                     : launch<heads_kernel<false>>(how, {blocks, THREADS}, args, layout);
+    return for_bytes ? launch<heads_kernel<true>>(how, {blocks, THREADS, shared_bytes}, args, layout)
+                     : launch<heads_kernel<false>>(how, {blocks, THREADS, shared_bytes}, args, layout);
 }

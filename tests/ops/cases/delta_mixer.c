@@ -13,6 +13,7 @@
     X(EDGES, "/edges")                                                                                                 \
     X(BAD_INDEX, "/bad-index")                                                                                         \
     X(OVER_X, "/over-x") /* the result lies in the convolution's operand */                                            \
+    X(IN_Z, "/in-z")     /* the gate is the first factor, and the result takes the place of z */                       \
     X(OVER_Z, "/over-z") /* from here on, it is not fused */                                                           \
     X(KEPT, "/kept")                                                                                                   \
     X(READ_AGAIN, "/read-again")                                                                                       \
@@ -169,7 +170,12 @@ static void build_mixer(struct problem *p, const void *params) {
     tensor *convolved = convolve(&l, x, &joined);
     tensor *outputs = delta_net(&l, convolved, alpha, beta);
     tensor *normed = ggml_mul(ctx, ggml_rms_norm(ctx, outputs, 1e-6F), random_input(p, GGML_TYPE_F32, HEAD, 1, 1, 1));
-    tensor *result = ggml_mul(ctx, normed, ggml_silu(ctx, ggml_reshape(ctx, z, normed)));
+    tensor *gate = ggml_silu(ctx, ggml_reshape(ctx, z, normed));
+    tensor *result = ggml_mul(ctx, normed, gate);
+    if (c->twist == IN_Z) {
+        problem_expand(p, normed);
+        result = overlay(ggml_mul(ctx, gate, normed), z->view_src, 0);
+    }
     if (c->twist == OVER_X || c->twist == OVER_Z) {
         overlay(result, (c->twist == OVER_X ? x : z)->view_src, HEAD * sizeof(float));
     }
@@ -195,6 +201,10 @@ void add_delta_mixer_cases(void) {
     add(SMALL, (struct mixer){1, 1, 1, 2, 0, BAD_INDEX});
     add(SMALL, (struct mixer){1, 1, 9, 2, 2, BAD_INDEX});
     add(SMALL, (struct mixer){1, 1, 20, 2, 11, PLAIN});
+    add(SMALL, (struct mixer){2, 6, 3, 1, 2, IN_Z});
+    add(SMALL, (struct mixer){1, 4, 7, 2, 0, IN_Z});
+    add(SMALL, (struct mixer){1, 5, 4, 1, 0, PLAIN}); /* too many heads for a cluster */
+    add(SMALL, (struct mixer){1, 1, 261, 1, 3, IN_Z});
     for (enum twist twist = PROJECTED; twist <= OLDER_WINDOW; twist++) {
         add(SMALL, (struct mixer){1, 2, 5, 1, twist == OLDEST_FIRST ? 3 : 0, twist});
     }
