@@ -62,7 +62,7 @@ template <int ROWS> struct state_rows {
     const int lane = lane_index() / LANES_APART;                                           /* that of recurrence.h */
     const int row = (threadIdx.x / WARP * LANES_APART + threadIdx.x % LANES_APART) * ROWS; /* in the block */
     const int offset = (head * LS_MIXER_HEAD + first_row + row) * LS_MIXER_HEAD + lane;
-    float s[ROWS][SLOTS];
+    float s[ROWS][SLOTS] = {};
 
     METHOD void prefetch(const float *state) const {
         prefetch_l2_if(state, state + offset - lane + lane * ROWS * SLOTS);
