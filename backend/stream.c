@@ -12,10 +12,11 @@
 #include "compat/ggml/marks.h"
 #include "compat/ggml/scheduler.h"
 #include "env/log.h"
+#include "kernels/cpu/runtime.h"
 
 #include <stdlib.h>
 
-enum { TRACKED_DOWNLOADS = 64, MOST_THREADS = 256, SMALLEST_STREAMED = 64 << 10 };
+enum { TRACKED_DOWNLOADS = 64, SMALLEST_STREAMED = 64 << 10 };
 
 struct stream {
     struct gg_backend handle; /* first, so that a backend is its stream */
@@ -66,7 +67,7 @@ static const char *get_name(struct gg_backend *backend) {
 
 void ls_set_threads(struct gg_backend *backend, int threads) {
     struct stream *stream = stream_of(backend);
-    stream->threads = ls_knobs()->threads ? ls_knobs()->threads : (int)ls_min(ls_max(threads, 1), MOST_THREADS);
+    stream->threads = ls_knobs()->threads ? ls_knobs()->threads : (int)ls_min(ls_max(threads, 1), LS_MOST_THREADS);
     if (stream->executor.device->target.is_reference) {
         stream->executor.sm_count = stream->threads;
     }

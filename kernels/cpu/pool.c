@@ -12,7 +12,6 @@
 #include <time.h>
 
 enum {
-    MAX_THREADS = 256,
     MOST_TASKS = 1 << 30,
     APART = 128, /* bytes: processors fetch cache lines in pairs */
     /* A thread that waits first spins, then offers its core to others, and if it is a worker at last sleeps. */
@@ -42,7 +41,7 @@ struct worker {
 static struct {
     pthread_mutex_t turn; /* among callers: held for a whole job, and to start or stop the workers */
     int holders, started;
-    struct worker workers[MAX_THREADS]; /* the first is the caller */
+    struct worker workers[LS_MOST_THREADS]; /* the first is the caller */
 } pool = {.turn = PTHREAD_MUTEX_INITIALIZER};
 
 static int64_t nanoseconds(void) {
@@ -185,7 +184,7 @@ static bool has_default_environment(void) {
 int ls_pool_run(ls_task *task, const void *args, const struct ls_launch_config *how, int64_t items, int64_t grain) {
     struct job job = {task, args, how, items, .grain = ls_max(grain, items / MOST_TASKS + 1)};
     const int64_t tasks = ls_ceil_div(items, job.grain);
-    job.threads = (int)ls_min(ls_min(how->sm_count, MAX_THREADS), tasks);
+    job.threads = (int)ls_min(ls_min(how->sm_count, LS_MOST_THREADS), tasks);
     const bool is_default = has_default_environment();
     fenv_t callers;
     if (!is_default) {

@@ -5,6 +5,8 @@
 
 #include "kernels/kernels.h"
 
+enum { LS_MOST_THREADS = 256 };
+
 /* Does items first..end - 1 of a kernel. Returns 0 or an errno value. */
 typedef int ls_task(const void *args, const struct ls_launch_config *, int64_t first, int64_t end);
 

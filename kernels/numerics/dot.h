@@ -33,6 +33,16 @@ struct ls_dot_tally {
     int64_t units;    /* the sum, on the grid that was passed in */
 };
 
+/* dot_f32's sum, but for the sign of zero. */
+LS_FN float ls_sum_in_lanes(const float *a, const float *b, int64_t length) {
+    float lanes[LS_DOT_LANES] = {0};
+    for (int64_t k = 0; k < length; k++) {
+        float *lane = &lanes[k / LS_DOT_RUN % LS_DOT_LANES];
+        *lane = fmaf(a[k], b[k], *lane);
+    }
+    return ls_sum_in_pairs(lanes, LS_DOT_LANES);
+}
+
 LS_FN struct ls_dot_operands ls_dot_operands_at(const struct ls_dot_args *args, int64_t output) {
     const int64_t row = ls_peel(&output, args->dst.ne[0]);
     const struct ls_column column = ls_column_at(&args->experts, &args->b, output);

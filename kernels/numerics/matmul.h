@@ -225,16 +225,7 @@ LS_FN float ls_block_product(const struct ls_weight_block *w, const struct ls_ac
 
 /* The same for an uneven block. */
 LS_FN float ls_uneven_product(const float weights[LS_K_BLOCK], const float unrounded[LS_K_BLOCK]) {
-    float lanes[LS_DOT_LANES];
-    for (int lane = 0; lane < LS_DOT_LANES; lane++) {
-        lanes[lane] = 0.0F;
-        for (int first = lane * LS_DOT_RUN; first < LS_K_BLOCK; first += LS_DOT_LANES * LS_DOT_RUN) {
-            for (int i = first; i < first + LS_DOT_RUN; i++) {
-                lanes[lane] = fmaf(weights[i], unrounded[i], lanes[lane]);
-            }
-        }
-    }
-    return ls_sum_in_pairs(lanes, LS_DOT_LANES);
+    return ls_sum_in_lanes(weights, unrounded, LS_K_BLOCK);
 }
 
 /* The factor on a column's sums. A factor of 0 marks a column that is skipped. */

@@ -10,12 +10,7 @@ struct job {
 };
 
 static float f32_result(const struct ls_dot_args *args, const char *a, const char *b) {
-    float lanes[LS_DOT_LANES] = {0};
-    for (int64_t k = 0; k < args->a.ne[0]; k++) {
-        float *lane = &lanes[k / LS_DOT_RUN % LS_DOT_LANES];
-        *lane = fmaf(((const float *)a)[k], ((const float *)b)[k], *lane);
-    }
-    return ls_sum_in_pairs(lanes, LS_DOT_LANES) + 0.0F;
+    return ls_sum_in_lanes((const float *)a, (const float *)b, args->a.ne[0]) + 0.0F;
 }
 
 static int task(const void *opaque, const struct ls_launch_config *how, int64_t first, int64_t end) {
