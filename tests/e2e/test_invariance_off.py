@@ -1,4 +1,4 @@
-"""BATCH_INVARIANT=0: only it selects the online softmax, which is held to float64, and every tool tells of it."""
+"""BATCH_INVARIANT=0 alone selects the online softmax. It is held to float64, and every tool tells of it."""
 
 from __future__ import annotations
 
