@@ -17,6 +17,10 @@ template <typename Tile> struct online_cells {
     const char *keys = ls_row_at(&args.k, 0, block.at.kv_head, block.at.stream);
     const char *values = ls_row_at(&args.v, 0, block.at.kv_head, block.at.stream);
 
+    METHOD bool is_f16() const {
+        return static_cast<int>(args.k.type) == LS_F16;
+    }
+
     /* Calls work(first) for each eight cells of a tile that are this warp's. */
     template <typename Work> METHOD void for_own_cells(Work work) const {
 #pragma unroll 1
@@ -37,7 +41,7 @@ template <typename Tile> struct online_cells {
 
     /* Prefetches a tile to L2. Unless the cells are listed, this may run before pdl_wait. */
     METHOD void prefetch(int tile) const {
-        const int block_bytes = args.k.type == LS_F16 ? 2 * LS_GROUP : ls_block_bytes(LS_Q8_0);
+        const int block_bytes = is_f16() ? 2 * LS_GROUP : ls_block_bytes(LS_Q8_0);
         for_own_cells([&](int first) INLINED {
             const int cell = cell_of(tile * KEYS + first + lane_index() / PART_BLOCKS);
             prefetch_cell<PART_BLOCKS>(cell_in(keys, args.k, cell), Tile::K_SIZE / LS_GROUP * block_bytes);
@@ -71,8 +75,11 @@ template <typename Tile> struct online_cells {
         const int vec16 = lane % SMEM_TILE_VEC16S;
         for_own_cells([&](int first) INLINED {
             const int key = first + lane / SMEM_TILE_VEC16S;
-            const int cells[] = {cell_of(tile * KEYS + key), cell_of(tile * KEYS + key + PASS)};
-            if (args.k.type == LS_F16) {
+            int cells[] = {tile * KEYS + key, tile * KEYS + key + PASS};
+            if (__builtin_expect(tile >= block.layout.plain_tiles, 0)) {
+                cells[0] = cell_of(cells[0]), cells[1] = cell_of(cells[1]);
+            }
+            if (__builtin_expect(is_f16(), 1)) {
 #pragma unroll
                 for (int i = 0; i < WARP_CELLS / PASS; i++) {
                     const int row = key + i * PASS;
@@ -118,7 +125,7 @@ template <typename Tile> struct online_cells {
 
     /* Makes the warp's copies, which have landed, ready for the products. A barrier must follow. */
     METHOD void prepare(char *stage, bool is_uneven) const {
-        if (args.k.type != LS_F16) {
+        if (__builtin_expect(!is_f16(), 0)) {
             __syncwarp();
             for_own_cells([&](int first) INLINED {
                 const int key = first + fresh_lane_index() % WARP_CELLS;
@@ -126,7 +133,7 @@ template <typename Tile> struct online_cells {
                 dequantize<Tile::V_SIZE>(values, key, stage + Tile::KEY_BYTES);
             });
         }
-        if (is_uneven) {
+        if (__builtin_expect(is_uneven, 0)) {
             __syncwarp();
             for_own_cells([&](int first) INLINED { move_nans_to_key(first + fresh_lane_index() % WARP_CELLS, stage); });
         }

@@ -55,8 +55,9 @@ LS_FN int ls_online_rows(const struct ls_attention_args *args) {
  *   | stage 0: keys, values | stage 1 | ... | stashed queries or shared scores | masks | their factors | list | */
 struct ls_online_layout {
     int stash_at, masks_at, factors_at, turns_at, listed_at, bytes;
-    int rows;  /* of a block */
-    int group; /* query heads for each KV head */
+    int rows;        /* of a block */
+    int plain_tiles; /* those of keys whose cells all exist and follow one another */
+    int group;       /* query heads for each KV head */
 };
 
 LS_FN struct ls_online_layout ls_online_layout_for(const struct ls_attention_args *args) {
@@ -68,6 +69,7 @@ LS_FN struct ls_online_layout ls_online_layout_for(const struct ls_attention_arg
         ls_online_shares(v_size) > 1 ? tile->keys * (int)sizeof(float) : ls_online_stashed(k_size, tile->warp_rows) * 2;
     struct ls_online_layout layout;
     layout.rows = ls_online_rows(args);
+    layout.plain_tiles = args->lists.cells ? 0 : (int)args->k.ne[1] / tile->keys;
     layout.group = ls_attention_group(args);
     layout.stash_at = args->stages * tile->keys * (k_size + v_size) * 2;
     layout.masks_at = layout.stash_at + tile->warps * tile->warp_rows * stash_pitch;
