@@ -1,6 +1,7 @@
 /* The two ends of a layer of experts, each one launch with the bits of the nodes that it stands for.
  *
  * route:  scores = gating(logits + offsets);  ids = the highest of scores + preferences;
+ *         with groups, only among those groups whose two highest have the highest sums;
  *         weights = their scores, then perhaps their softmax, over their clamped sum, and scaled.
  * Split   a warp for each token. The tokens of a block all read their operands before any of them writes.
  *
@@ -35,6 +36,7 @@ struct ls_route_args {
     float *weights; /* contiguous */
     int64_t id_stride, tokens;
     int experts, used;
+    int groups, used_groups; /* of neighbouring experts; at most LS_ROUTE_MOST_USED, or 0 */
     int gating;
     int softens, normalises, scales;
     float lowest, highest; /* of the sum */
@@ -87,6 +89,57 @@ LS_FN void ls_route_softmax(float *x, int slots, int count, int member) {
     }
 }
 
+/* The value that has this rank, but for the sign of a zero. */
+LS_FN float ls_value_of_rank(uint32_t rank) {
+    return rank == UINT32_MAX ? ls_nan() : ls_from_bits(rank <= 0x80000000U ? 0x80000000U - rank : rank);
+}
+
+/* The sum of the two highest values among `count` experts from `first`. */
+LS_FN float ls_group_score(int first, int count, int slots, int member, const struct ls_route_share *own) {
+    uint32_t best = UINT32_MAX;
+    uint32_t next = UINT32_MAX;
+    for (int slot = 0; slot < slots; slot++) {
+        const bool belongs = (unsigned)(slot * LS_ROUTE_TEAM + member - first) < (unsigned)count;
+        const uint32_t rank = belongs ? own->ranks[slot] : UINT32_MAX;
+        next = rank < best ? best : rank < next ? rank : next;
+        best = rank < best ? rank : best;
+    }
+    const uint64_t key = (uint64_t)best << 32 | (uint32_t)member;
+    const uint64_t highest = ls_warp_least(key);
+    const uint64_t second = ls_warp_least((uint64_t)(key == highest ? next : best) << 32);
+    return ls_value_of_rank((uint32_t)(highest >> 32)) + ls_value_of_rank((uint32_t)(second >> 32));
+}
+
+/* Ranks the experts of the groups that are not chosen as minus infinity. A member has groups as it has places. */
+LS_FN void ls_route_keep_groups(const struct ls_route_args *args, int slots, int member, struct ls_route_share *own) {
+    const int size = args->experts / args->groups;
+    uint64_t keys[LS_ROUTE_PLACES];
+    for (int slot = 0; slot < LS_ROUTE_PLACES; slot++) {
+        keys[slot] = UINT64_MAX;
+    }
+    LS_UNROLL(1)
+    for (int group = 0; group < args->groups; group++) {
+        const uint64_t key = ls_sort_key(ls_group_score(group * size, size, slots, member, own), true, group);
+        keys[group % LS_ROUTE_PLACES] = group % LS_ROUTE_TEAM == member ? key : keys[group % LS_ROUTE_PLACES];
+    }
+    uint64_t from = 0; /* the groups with lower keys have had their turn */
+    LS_UNROLL(1)
+    for (int place = 0; place < args->groups; place++) {
+        uint64_t least = UINT64_MAX;
+        for (int slot = 0; slot < LS_ROUTE_PLACES; slot++) {
+            least = keys[slot] >= from && keys[slot] < least ? keys[slot] : least;
+        }
+        least = ls_warp_least(least);
+        from = least + 1;
+        const int first = (int)(uint32_t)least * size;
+        const int dropped = place < args->used_groups ? 0 : size;
+        for (int slot = 0; slot < slots; slot++) {
+            const bool is_dropped = (unsigned)(slot * LS_ROUTE_TEAM + member - first) < (unsigned)dropped;
+            own->ranks[slot] = is_dropped ? ls_sort_rank(-INFINITY, true) : own->ranks[slot];
+        }
+    }
+}
+
 /* All that reads the operands. Without `logits` it reads nothing. */
 LS_FN void ls_route_score(const struct ls_route_args *args, const float *logits, int slots, int member,
                           struct ls_route_share *own) {
@@ -109,6 +162,9 @@ LS_FN void ls_route_score(const struct ls_route_args *args, const float *logits,
     for (int slot = 0; slot < slots; slot++) { /* no rank is later than NaN's, and ties go by index */
         const bool exists = slot * LS_ROUTE_TEAM + member < args->experts;
         own->ranks[slot] = exists ? ls_sort_rank(own->scores[slot] + preferences[slot], true) : UINT32_MAX;
+    }
+    if (args->groups) {
+        ls_route_keep_groups(args, slots, member, own);
     }
 }
 

@@ -28,9 +28,7 @@ static bool is_product(const struct ls_window *window, int at, const struct gg_t
         return false;
     }
     const struct gg_tensor *node = window->nodes[at];
-    const struct gg_tensor *operand = node->src[1];
-    return node->src[2] == ids && ls_owner_of(operand) == x && operand->data == x->data && ls_is_dense_f32(operand) &&
-           operand->ne[0] == x->ne[0] && ls_host.tensor_bytes(operand) == ls_host.tensor_bytes(x) &&
+    return node->src[2] == ids && ls_is_all_of(node->src[1], x) && node->src[1]->ne[0] == x->ne[0] &&
            node->src[0]->ne[3] == 1 && (ids || node->src[0]->ne[2] == 1);
 }
 

@@ -1,5 +1,5 @@
 /* Fusion around a layer of experts. Before the products:
- *     [add]  [softmax | sigmoid]  [add]  sort  lookup  [softmax]  [sum [clamp] divide]  [scale]
+ *     [add]  [softmax | sigmoid]  [add]  [choose groups]  sort  lookup  [softmax]  [sum [clamp] divide]  [scale]
  * and after them:
  *     [add the biases]  multiply by the weights,  add the experts one by one,  [add]  [add] */
 #include "ops/fusion/fusion.h"
@@ -10,11 +10,9 @@ struct chain {
     int count;
 };
 
-/* Whether `operand` is all of the dense `value`, in the shape given. */
 static bool is_reshaped(const struct gg_tensor *operand, const struct gg_tensor *value, int64_t ne0, int64_t ne1,
                         int64_t ne2) {
-    return ls_owner_of(operand) == ls_owner_of(value) && operand->data == value->data && ls_is_dense_f32(operand) &&
-           ls_has_shape(operand, ne0, ne1, ne2, 1) && ls_host.tensor_bytes(operand) == ls_host.tensor_bytes(value);
+    return ls_is_all_of(operand, value) && ls_has_shape(operand, ne0, ne1, ne2, 1);
 }
 
 /* The node `ahead` places after the chain, if it is this op. */
@@ -32,12 +30,12 @@ static const struct gg_tensor *take(struct chain *chain) {
 /* Whether the nodes before the chain's last, other than `kept`, need not be written: nothing outside it reads them,
  * or a view of them. */
 static bool are_private(const struct chain *chain, const struct gg_tensor *kept) {
-    enum { MOST_READS = 4 * LS_ROUTE_MOST_USED };
+    enum { SOURCES = 3, MOST_READS = 4 * LS_ROUTE_MOST_USED };
     const struct ls_window *window = chain->window;
     const struct gg_tensor *reads[MOST_READS]; /* what the nodes read, then what the views among those do */
     int count = 0;
-    for (int i = 0; i < 2 * chain->count; i++) {
-        const struct gg_tensor *source = window->nodes[i / 2]->src[i % 2];
+    for (int i = 0; i < SOURCES * chain->count; i++) {
+        const struct gg_tensor *source = window->nodes[i / SOURCES]->src[i % SOURCES];
         for (bool is_new = true; source && is_new; source = source->src[0]) {
             for (int j = 0; j < count; j++) {
                 is_new &= reads[j] != source;
@@ -51,9 +49,9 @@ static bool are_private(const struct chain *chain, const struct gg_tensor *kept)
     }
     for (int i = 0; i < chain->count - 1; i++) {
         const struct gg_tensor *node = window->nodes[i];
-        /* CLAMP works in place on the sum before it. Any other view would be somebody else's memory. */
-        if (node != kept && node->view_src &&
-            !(i && node->view_src == window->nodes[i - 1] && strcmp(window->launches[i].subject.op, "CLAMP") == 0)) {
+        /* CLAMP and SET_ROWS work in place on the node before them. Any other view would be somebody else's memory. */
+        const bool is_in_place = ls_is_op(node, "CLAMP") || ls_is_op(node, "SET_ROWS");
+        if (node != kept && node->view_src && !(i && node->view_src == window->nodes[i - 1] && is_in_place)) {
             return false;
         }
         for (int j = -1; node != kept && j < count; j++) {
@@ -103,23 +101,69 @@ static bool take_softmax(struct chain *chain, const struct gg_tensor **value, in
     return true;
 }
 
-/* Takes the sort of `ranked` and the lookup in `scores`, and returns the sort. */
-static const struct gg_tensor *take_choice(struct chain *chain, const struct gg_tensor *ranked,
-                                           const struct gg_tensor *scores, struct ls_route_args *args) {
-    const struct gg_tensor *sort = peek(chain, 0, "ARGSORT") ? peek(chain, 0, "ARGSORT") : peek(chain, 0, "TOP_K");
-    const struct gg_tensor *lookup = peek(chain, 1, "GET_ROWS");
-    if (!sort || !lookup || !chain->window->launches[chain->count].args.sort.descending || !ls_is_contiguous(sort) ||
-        !is_reshaped(sort->src[0], ranked, args->experts, args->tokens, 1) ||
-        !is_reshaped(lookup->src[0], scores, 1, args->experts, args->tokens) || !ls_is_dense_f32(lookup)) {
+/* The lookup after the node `ahead` places after the chain, if that node sorts from the highest down, and the lookup
+ * takes the first places of each of its rows. */
+static const struct gg_tensor *peek_top(const struct chain *chain, int ahead) {
+    const struct gg_tensor *sort = peek(chain, ahead, "ARGSORT");
+    sort = sort ? sort : peek(chain, ahead, "TOP_K");
+    const struct gg_tensor *lookup = peek(chain, ahead + 1, "GET_ROWS");
+    if (!sort || !lookup || !chain->window->launches[chain->count + ahead].args.sort.descending ||
+        !ls_is_contiguous(sort) || !ls_is_dense_f32(lookup)) {
         return NULL;
     }
     /* Only the places that the lookup reads are written. */
     const struct gg_tensor *ids = lookup->src[1];
-    const bool is_start = ids->src[0] == sort && !ls_does_work(ids) && ids->data == sort->data &&
-                          ids->ne[0] <= sort->ne[0] && memcmp(ids->nb, sort->nb, 2 * sizeof ids->nb[0]) == 0 &&
-                          ls_can_elide(chain->window, sort, 1);
-    if ((ids != sort && !is_start) || ids->ne[0] > LS_ROUTE_MOST_USED ||
-        !ls_has_shape(ids, ids->ne[0], args->tokens, 1, 1)) {
+    bool is_start = ids->src[0] == sort && !ls_does_work(ids) && ids->data == sort->data && ids->ne[0] <= sort->ne[0] &&
+                    ids->nb[0] == sort->nb[0] && ls_can_elide(chain->window, sort, 1);
+    for (int d = 1; d < 4; d++) {
+        is_start &= ids->ne[d] == sort->ne[d] && (ids->ne[d] == 1 || ids->nb[d] == sort->nb[d]);
+    }
+    return ids == sort || is_start ? lookup : NULL;
+}
+
+/* Takes DeepSeek V3's choice of groups, which leaves *ranked with minus infinity in the others:
+ *     sort each group  lookup two  sum  sort the groups  lookup  fill  set the rows */
+static void take_groups(struct chain *chain, const struct gg_tensor **ranked, struct ls_route_args *args) {
+    enum { SORT, BEST, SUM, GROUP_SORT, KEPT, FILL, MASKED, NODES };
+    const struct gg_tensor *best = peek_top(chain, SORT);
+    const struct gg_tensor *sum = peek(chain, SUM, "SUM_ROWS");
+    const struct gg_tensor *kept = peek_top(chain, GROUP_SORT);
+    const struct gg_tensor *fill = peek(chain, FILL, "FILL");
+    const struct gg_tensor *masked = peek(chain, MASKED, "SET_ROWS");
+    if (!best || !sum || !kept || !fill || !masked) {
+        return;
+    }
+    const struct gg_tensor *const *nodes = chain->window->nodes + chain->count;
+    const struct gg_tensor *grouped = nodes[SORT]->src[0];
+    const int64_t size = grouped->ne[0];
+    const int64_t groups = grouped->ne[1];
+    const bool scores_groups =
+        groups <= LS_ROUTE_MOST_USED && is_reshaped(grouped, *ranked, size, groups, args->tokens) &&
+        ls_is_all_of(best->src[0], *ranked) && ls_has_shape(best->src[0], 1, size, groups, args->tokens) &&
+        is_reshaped(sum->src[0], best, 2, groups, args->tokens) && ls_is_dense_f32(sum) &&
+        is_reshaped(nodes[GROUP_SORT]->src[0], sum, groups, args->tokens, 1);
+    const bool masks_groups = kept->src[0] == grouped && ls_is_dense_f32(fill) && ls_same_shape(fill, grouped) &&
+                              ls_float_param(fill, 0) == -INFINITY && masked->src[0] == kept &&
+                              masked->src[1] == kept->src[1] && masked->src[2] == fill;
+    if (scores_groups && masks_groups) {
+        args->groups = (int)groups;
+        args->used_groups = (int)kept->ne[1];
+        chain->count += NODES;
+        *ranked = masked;
+    }
+}
+
+/* Takes the sort of `ranked` and the lookup in `scores`, and returns the sort. */
+static const struct gg_tensor *take_choice(struct chain *chain, const struct gg_tensor *ranked,
+                                           const struct gg_tensor *scores, struct ls_route_args *args) {
+    const struct gg_tensor *lookup = peek_top(chain, 0);
+    if (!lookup) {
+        return NULL;
+    }
+    const struct gg_tensor *sort = chain->window->nodes[chain->count];
+    const struct gg_tensor *ids = lookup->src[1];
+    if (!is_reshaped(sort->src[0], ranked, args->experts, args->tokens, 1) ||
+        !is_reshaped(lookup->src[0], scores, 1, args->experts, args->tokens) || ids->ne[0] > LS_ROUTE_MOST_USED) {
         return NULL;
     }
     args->ids = sort->data;
@@ -173,6 +217,7 @@ int ls_fuse_route(const struct ls_window *window, struct ls_launch *launch) {
     }
     const struct gg_tensor *ranked = scores;
     const struct gg_tensor *preferences = take_vector(&chain, &ranked);
+    take_groups(&chain, &ranked, &args);
     const struct gg_tensor *sort = take_choice(&chain, ranked, scores, &args);
     if (!sort) {
         return 0;

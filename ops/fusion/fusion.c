@@ -9,6 +9,11 @@ const struct gg_tensor *ls_owner_of(const struct gg_tensor *tensor) {
     return tensor->view_src ? tensor->view_src : tensor;
 }
 
+bool ls_is_all_of(const struct gg_tensor *operand, const struct gg_tensor *value) {
+    return ls_owner_of(operand) == ls_owner_of(value) && operand->data == value->data && ls_is_dense_f32(operand) &&
+           ls_host.tensor_bytes(operand) == ls_host.tensor_bytes(value);
+}
+
 bool ls_is_op(const struct gg_tensor *node, const char *op) {
     return strcmp(ls_host.op_name(node), op) == 0;
 }

@@ -28,6 +28,9 @@ struct ls_window ls_window_from(const struct ls_window *window, int at);
 /* The tensor whose memory this one is. */
 const struct gg_tensor *ls_owner_of(const struct gg_tensor *tensor);
 
+/* Whether `operand` is all of the dense f32 `value`, in any shape. */
+bool ls_is_all_of(const struct gg_tensor *operand, const struct gg_tensor *value);
+
 bool ls_is_op(const struct gg_tensor *node, const char *op);
 
 /* Whether the tensor is given to the graph, and no node writes it. */

@@ -14,6 +14,7 @@ enum feature {
     NORMALISED = 64,
     CLAMPED = 128,
     SCALED = 256,
+    GROUPED = 512,
 };
 
 static const struct router {
@@ -26,6 +27,7 @@ static const struct router {
     {"bare", 0},
     {"all", OFFSETS | SOFTMAX | PREFERENCES | TOP_K | SOFTENED | NORMALISED | SCALED},
 };
+static const struct router grouped = {"grouped", SIGMOID | PREFERENCES | GROUPED | NORMALISED | CLAMPED | SCALED};
 
 #define TWISTS(X)                                                                                                      \
     X(PLAIN, "")                                                                                                       \
@@ -100,6 +102,20 @@ static tensor *project(struct problem *p, const struct routing *c) {
     return ggml_mul_mat(p->ctx, random_weights(p, GGML_TYPE_F32, c->length, c->size), normed);
 }
 
+/* Keeps three of eight groups of experts, by the sum of the two highest in each. */
+static tensor *keep_groups(struct problem *p, const struct routing *c, tensor *ranked) {
+    enum { GROUPS = 8, USED_GROUPS = 3 };
+    struct ggml_context *ctx = p->ctx;
+    tensor *groups = ggml_reshape_3d(ctx, ranked, c->size / GROUPS, GROUPS, c->tokens);
+    const int summed = c->twist == WHOLE_ORDER ? c->size / GROUPS : 2;
+    tensor *best = ggml_get_rows(ctx, ggml_reshape_4d(ctx, groups, 1, c->size / GROUPS, GROUPS, c->tokens),
+                                 ggml_argsort_top_k(ctx, groups, summed));
+    tensor *sums = ggml_sum_rows(ctx, ggml_reshape_3d(ctx, best, summed, GROUPS, c->tokens));
+    tensor *kept = ggml_argsort_top_k(ctx, ggml_reshape_2d(ctx, sums, GROUPS, c->tokens), USED_GROUPS);
+    tensor *masked = ggml_set_rows(ctx, ggml_fill(ctx, groups, -INFINITY), ggml_get_rows(ctx, groups, kept), kept);
+    return ggml_reshape_2d(ctx, masked, c->size, c->tokens);
+}
+
 struct choice {
     tensor *scores, *by_expert, *order, *ids, *weights;
 };
@@ -112,6 +128,7 @@ static struct choice route(struct problem *p, const struct routing *c, tensor *l
     scores = features & SOFTMAX ? ggml_soft_max(ctx, scores) : features & SIGMOID ? ggml_sigmoid(ctx, scores) : scores;
     tensor *ranked =
         features & PREFERENCES ? ggml_add(ctx, scores, random_input(p, GGML_TYPE_F32, c->size, 1, 1, 1)) : scores;
+    ranked = features & GROUPED ? keep_groups(p, c, ranked) : ranked;
     tensor *order = features & TOP_K
                         ? ggml_top_k(ctx, ranked, c->used)
                         : ggml_argsort(ctx, ranked, c->twist == ASCENDING ? GGML_SORT_ORDER_ASC : GGML_SORT_ORDER_DESC);
@@ -292,6 +309,7 @@ static void add_block_cases(void) {
     for (enum block_twist twist = BAD_TOKEN; twist <= OVER_GATE; twist++) {
         add_block(SMALL, (struct block){{deepseek, 4, 2, 3, PLAIN, 128}, q8, q8, 64, 192, twist});
     }
+    add_block(SMALL, (struct block){{&grouped, 160, 6, 2, PLAIN, 64}, q8, q8, 64, 64, USUAL});
     add_block(SMALL, (struct block){{routers + 3, 300, 12, 8, PLAIN, 64}, GGML_TYPE_Q4_0, q8, 64, 0, USUAL});
     add_block(SMALL, (struct block){{routers + 4, 3, 2, 2, PLAIN, 2304}, GGML_TYPE_Q5_K, GGML_TYPE_Q4_0, 64, 0, USUAL});
 }
@@ -310,6 +328,11 @@ void add_routing_cases(void) {
     }
     for (enum twist twist = OVER_INPUT; twist <= ASCENDING; twist++) {
         add(SMALL, (struct routing){routers, 32, 4, 5, twist, 0});
+    }
+    add(SMALL, (struct routing){&grouped, 256, 8, 33, PLAIN, 0});
+    add(SMALL, (struct routing){&grouped, 16, 8, 1, PLAIN, 0}); /* more are used than the groups have */
+    for (enum twist twist = EDGES; twist <= WHOLE_ORDER; twist++) {
+        add(SMALL, (struct routing){&grouped, 72, 6, 9, twist, 0});
     }
     add(SMALL, (struct routing){routers, 32, 4, 70, OVER_INPUT, 0});
     add(SMALL, (struct routing){routers, 513, 4, 2, PLAIN, 0});
