@@ -10,8 +10,8 @@ static const struct table_row {
     int k_size, v_size;
     struct ls_online_tile tile;
 } table[] = {
-#define MMA_ROW(k_size, v_size, keys, rows, warps) {k_size, v_size, {keys, rows, warps, false}},
-#define WGMMA_ROW(k_size, v_size, keys, rows, warps) {k_size, v_size, {keys, rows, warps, true}},
+#define MMA_ROW(k_size, v_size, keys, rows, warps) {k_size, v_size, {keys, rows, warps, false, false}},
+#define WGMMA_ROW(k_size, v_size, keys, rows, warps) {k_size, v_size, {keys, rows, warps, true, false}},
     LS_ONLINE_TILES(MMA_ROW) LS_WGMMA_ONLINE_TILES(WGMMA_ROW)};
 
 static int lsx(const char *name, int otherwise) {
@@ -64,6 +64,7 @@ static bool lay_out(const struct ls_target *target, struct ls_attention_args *ar
     args->splits = splits_for(args, (int64_t)target->sm_count * blocks);
     for (args->stages = lsx("LSX_STAGES", LS_MOST_ONLINE_STAGES); args->splits && args->stages >= 2; args->stages--) {
         if (ls_online_layout_for(args).bytes <= share) {
+            args->online.is_staggered = lsx("LSX_LAG", 0) && args->stages > 2;
             return true;
         }
     }

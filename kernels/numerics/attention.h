@@ -50,6 +50,7 @@ struct ls_online_tile {
     int keys, warp_rows;
     int warps; /* of a block, or 0 for the exact kernels */
     bool uses_wgmma;
+    bool is_staggered; /* every second warpgroup leaves its P.V to the next turn */
 };
 
 struct ls_attention_args {
@@ -61,12 +62,12 @@ struct ls_attention_args {
     float score_scale;   /* on q . k: to log2 units, or with a cap to the argument of tanh */
     float cap;           /* 0, or the factor on that tanh, in log2 units */
     float max_bias;
-    int tile;             /* row of the tile table */
-    int table;            /* enum ls_tile_table, which gives the loader and the MMA */
-    int stages;           /* of the pipeline in shared memory */
-    int splits;           /* split-KV: above 1, that many blocks share a tile's keys */
+    int tile;              /* row of the tile table */
+    int table;             /* enum ls_tile_table, which gives the loader and the MMA */
+    int stages;            /* of the pipeline in shared memory */
+    int splits;            /* split-KV: above 1, that many blocks share a tile's keys */
     int splits_in_cluster; /* whether they are a cluster, which needs no scratch */
-    int tiles_per_launch; /* bounds the scratch that the splits leave their sums in */
+    int tiles_per_launch;  /* bounds the scratch that the splits leave their sums in */
     /* The KV heads of all streams are numbered in one sequence, and a pass takes `heads` of them from `first_head`. */
     int first_head, heads;
     int64_t packed_at; /* where in scratch prefill finds their packed caches */

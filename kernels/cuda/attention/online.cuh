@@ -18,12 +18,12 @@
 #include "kernels/cuda/attention/online_cells.cuh"
 #include "kernels/cuda/attention/online_rows.cuh"
 
-/* Waits for the oldest of the stages - 1 groups of copies in flight. */
-DEVICE void wait_for_stage(int stages) {
+/* Waits for the oldest of so many groups of copies. */
+DEVICE void wait_for_oldest(int groups) {
     static_assert(LS_MOST_ONLINE_STAGES == 4, "the instruction takes a constant");
-    if (stages == 2) {
+    if (groups == 1) {
         cp_async_wait<0>();
-    } else if (stages == 3) {
+    } else if (groups == 2) {
         cp_async_wait<1>();
     }
     cp_async_wait<2>();
@@ -32,38 +32,52 @@ DEVICE void wait_for_stage(int stages) {
 template <typename Tile>
 DEVICE void online_mainloop(const online_block &block, const online_cells<Tile> &cells, online_rows<Tile> &rows) {
     const int stages = block.args.stages;
+    const int ahead = stages - 1 - block.args.online.is_staggered;
     const int turns = __shfl_sync(ALL_LANES, block.shared.turns, 0);
+    const bool lags = Tile::SHARES == 1 && block.args.online.is_staggered && block.warp & 4 && rows.has_rows();
+    const auto stage_at = [&](int slot) INLINED {
+        return block.memory + (slot < stages ? slot : slot - stages) * Tile::STAGE_BYTES;
+    };
     const auto fill = [&](int turn, int slot) INLINED {
         if (turn < turns) {
-            cells.copy(block.tile_at(block.shared.listed[turn] >> 1),
-                       shared_address(block.memory) + slot * Tile::STAGE_BYTES);
+            cells.copy(block.tile_at(block.shared.listed[turn] >> 1), shared_address(stage_at(slot)));
         }
         cp_async_commit();
     };
 #pragma unroll 1
-    for (int turn = 0; turn < stages - 1; turn++) {
+    for (int turn = 0; turn < ahead; turn++) {
         fill(turn, turn);
     }
+    typename online_rows<Tile>::weights weights;
 #pragma unroll 1
-    for (int turn = 0, slot = 0; turn < turns; turn++, slot = slot + 1 == stages ? 0 : slot + 1) {
-        const int listed = __shfl_sync(ALL_LANES, block.shared.listed[turn], 0);
-        char *stage = block.memory + slot * Tile::STAGE_BYTES;
-        wait_for_stage(stages);
-        cells.prepare(stage, listed & 1);
-        if constexpr (Tile::WGMMA) {
-            fence_async_proxy();
+    for (int turn = 0, slot = 0;; turn++, slot = slot + 1 == stages ? 0 : slot + 1) {
+        const int listed = __shfl_sync(ALL_LANES, turn < turns ? block.shared.listed[turn] : 0, 0);
+        if (turn < turns) {
+            wait_for_oldest(ahead);
+            cells.prepare(stage_at(slot), listed & 1);
+            if constexpr (Tile::WGMMA) {
+                fence_async_proxy();
+            }
+            __syncthreads();
         }
-        __syncthreads();
-        const auto refill = [&]() INLINED { fill(turn + stages - 1, (slot ? slot : stages) - 1); };
+        if (lags && turn > 0) {
+            rows.multiply_values(shared_address(stage_at(slot + stages - 1)) + Tile::KEY_BYTES, weights);
+        }
+        if (turn == turns) {
+            break;
+        }
+        const auto refill = [&]() INLINED { fill(turn + ahead, slot + ahead); };
         if (!rows.has_rows()) {
             refill();
+            memset(weights, 0, sizeof weights);
             continue;
         }
         typename online_rows<Tile>::scores scores;
-        typename online_rows<Tile>::weights weights;
-        rows.multiply_keys(shared_address(stage), scores, refill);
+        rows.multiply_keys(shared_address(stage_at(slot)), scores, refill);
         rows.softmax(scores, listed, weights);
-        rows.multiply_values(shared_address(stage) + Tile::KEY_BYTES, weights);
+        if (!lags) {
+            rows.multiply_values(shared_address(stage_at(slot)) + Tile::KEY_BYTES, weights);
+        }
     }
 }
 
@@ -106,7 +120,8 @@ int launch_online_tiles(const ls_attention_args &args, const ls_launch_config *h
     const ls_online_layout layout = ls_online_layout_for(&args);
     const grid_shape shape = {ls_attention_tiles(&args, layout.rows) * args.splits, args.online.warps * WARP,
                               layout.bytes};
-    return launch<online_kernel<online_tile<K_SIZE, V_SIZE, KEYS, WARP_ROWS, WGMMA>, MOST_WARPS>>(how, shape, args, layout);
+    return launch<online_kernel<online_tile<K_SIZE, V_SIZE, KEYS, WARP_ROWS, WGMMA>, MOST_WARPS>>(how, shape, args,
+                                                                                                  layout);
 }
 
 #endif
