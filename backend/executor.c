@@ -1,7 +1,6 @@
 #include "backend/executor.h"
 
 #include "backend/guard.h"
-#include "backend/lsx.h"
 #include "compat/ggml/codebooks.h"
 #include "env/log.h"
 
@@ -258,13 +257,7 @@ static void capture(struct ls_executor *executor, struct ls_kept_plan *kept) {
 static enum gg_status launch_plan(struct ls_executor *executor, struct ls_kept_plan *kept) {
     const struct ls_device *device = executor->device;
     if (kept->cuda_graph) {
-        LSX(4);
-        executor->trace->running = lsx_on() ? 0 : executor->trace->running;
         const int code = device->driver->replay(device, executor->queue, kept->cuda_graph);
-        LSX(6);
-        for (int i = 0; lsx_on() && !executor->trace->running && i < 10000000; i++) {
-        }
-        LSX(7);
         return ls_executor_check(executor, code) ? GG_SUCCESS : GG_FAILED;
     }
     uint32_t tag = 0;

@@ -3,7 +3,6 @@
 #include "backend/buffer.h"
 #include "backend/deferral.h"
 #include "backend/executor.h"
-#include "backend/lsx.h"
 #include "backend/self_check.h"
 #include "backend/uploader.h"
 #include "compat/ggml/dry_runs.h"
@@ -92,9 +91,6 @@ static void synchronize(struct gg_backend *backend) {
         for (int i = 0; i < stream->download_count; i++) {
             ls_spoil(&stream->downloads[i]);
         }
-    }
-    if (stream->download_count) {
-        LSX(9);
     }
     stream->download_count = 0;
     stream->busy = stream->has_streamed = stream->holds_host = false;
@@ -234,11 +230,7 @@ static enum gg_status compute(struct gg_backend *backend, struct gg_graph *graph
     const struct gg_graph known = ls_read_graph(graph);
     stream_of(backend)->looped = NULL;
     stream_of(backend)->has_computed = true;
-    const bool is_accel = stream_of(backend)->executor.device->is_accel;
-    LSX(is_accel ? 1 : 3);
-    const enum gg_status status = ls_executor_run(&queue_on(backend)->executor, &known);
-    LSX(is_accel ? 2 : 8);
-    return status;
+    return ls_executor_run(&queue_on(backend)->executor, &known);
 }
 
 /* The host calls this for its largest graphs when it makes a context, so scratch does not grow in

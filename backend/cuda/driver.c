@@ -2,7 +2,6 @@
 #include "backend/driver.h"
 #include "backend/cuda/staging.h"
 #include "backend/host_memory.h"
-#include "backend/lsx.h"
 #include "backend/pages.h"
 #include "env/log.h"
 
@@ -181,7 +180,6 @@ static void *end_capture(void *queue) {
 static int replay(const struct ls_device *device, void *queue, void *cuda_graph) {
     int code = checked(cudaSetDevice(device->ordinal));
     code = code ? code : ls_await_uploads_on(device->ordinal, queue);
-    LSX(5);
     return code ? code : checked(cudaGraphLaunch(cuda_graph, queue));
 }
 

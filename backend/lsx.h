@@ -1,3 +1,0 @@
-/* Temporary marks of time. */
-int lsx_on(void);
-void LSX(int mark);
