@@ -285,7 +285,7 @@ static bool settles_failure(struct ls_executor *executor) {
     return owed;
 }
 
-enum gg_status ls_executor_run(struct ls_executor *executor, const struct gg_graph *graph) {
+static enum gg_status run_part(struct ls_executor *executor, const struct gg_graph *graph) {
     if (atomic_load(&executor->device->broken)) {
         ls_log(LS_LOG_ERROR, "%s cannot compute after its earlier error; restart the process", executor->device->name);
         return GG_FAILED;
@@ -304,4 +304,20 @@ enum gg_status ls_executor_run(struct ls_executor *executor, const struct gg_gra
     }
     /* On a GPU the kernels may still be running, and the next synchronize looks instead. */
     return executor->device->target.is_reference && settles_failure(executor) ? GG_FAILED : status;
+}
+
+/* Recognizing a long graph takes up to a tenth of a millisecond, and planning it ten times that. So its first layers go
+ * ahead, and keep the GPU busy meanwhile. */
+enum gg_status ls_executor_run(struct ls_executor *executor, const struct gg_graph *graph) {
+    enum { SHORTEST_CUT = 900, FRONT_IS_ONE_IN = 12 };
+    const int cut = graph->n_nodes < (getenv("LSX_CUT") ? atoi(getenv("LSX_CUT")) : SHORTEST_CUT)
+                        ? 0
+                        : ls_place_to_cut(graph, graph->n_nodes / FRONT_IS_ONE_IN);
+    struct gg_graph front = *graph;
+    struct gg_graph rest = *graph;
+    front.n_nodes = cut;
+    rest.nodes += cut;
+    rest.n_nodes -= cut;
+    const enum gg_status status = cut ? run_part(executor, &front) : GG_SUCCESS;
+    return status == GG_SUCCESS ? run_part(executor, &rest) : status;
 }

@@ -7,9 +7,9 @@
 #include "backend/memory.h"
 #include "ops/ops.h"
 
-/* 16 whole graphs are enough for a server that alternates between drafting, verifying and prefilling. With weights in
+/* 16 whole graphs, of two parts each, are enough for a server that alternates between drafting, verifying and prefilling. With weights in
  * host memory a graph comes as hundreds of splits, so more plans are kept while they have few launches in all. */
-enum { LS_LEAST_KEPT_PLANS = 16, LS_MOST_KEPT_PLANS = 1024, LS_MOST_KEPT_LAUNCHES = 8192 };
+enum { LS_LEAST_KEPT_PLANS = 32, LS_MOST_KEPT_PLANS = 1024, LS_MOST_KEPT_LAUNCHES = 8192 };
 
 struct ls_kept_plan {
     struct ls_plan plan;

@@ -59,6 +59,10 @@ int64_t ls_rows_looked_up(const struct gg_tensor *node);
 enum gg_status ls_plan_graph(const struct ls_target *target, const int8_t *codebooks, const struct gg_graph *graph,
                              struct ls_plan *plan);
 
+/* The first place from `from` on where a cut through the graph would spoil little: the start of a layer or of its second
+ * half. If there is none nearby, 0. */
+int ls_place_to_cut(const struct gg_graph *graph, int from);
+
 /* Before allocation: moves nodes that can share a launch next to each other. */
 void ls_order_graph(struct gg_graph *graph);
 
