@@ -1,8 +1,6 @@
 /* Plans prefill attention: whether packing the cache pays, how many heads a pass packs, and the splits. */
 #include "compat/tiles/tiles.h"
 
-#include <stdlib.h>
-
 enum {
     /* A pass needs only enough heads to fill the card, and a card with few SMs has little memory to spare. */
     PACKED_FOR_SM = 1200 << 10,
@@ -28,9 +26,8 @@ static bool fits_shared_memory(const struct ls_target *target, const struct ls_a
 bool ls_suits_prefill(const struct ls_target *target, const struct ls_attention_args *args) {
     const struct ls_view *mask = &args->mask;
     const int64_t low_bits = (int64_t)(uintptr_t)mask->data | mask->nb[1] | mask->nb[2] | mask->nb[3];
-    return getenv("LSX_PREFILL") && fits_shared_memory(target, args) && ls_attention_rows(args) > LS_PREFILL_ROWS &&
-           args->k.ne[1] > 0 && args->k.ne[1] % 2 == 0 && low_bits % 4 == 0 &&
-           ls_prefill_layout_for(args).head_bytes <= LS_PACKED_SCRATCH;
+    return fits_shared_memory(target, args) && ls_attention_rows(args) > LS_PREFILL_ROWS && args->k.ne[1] > 0 &&
+           args->k.ne[1] % 2 == 0 && low_bits % 4 == 0 && ls_prefill_layout_for(args).head_bytes <= LS_PACKED_SCRATCH;
 }
 
 /* The most scratch that the packed caches of a pass may take. It is enough for one head. */

@@ -161,19 +161,11 @@ LS_FN int ls_score_exponent(float score) {
     return (int)(ls_bits(score + LS_ROUNDER) - LS_ROUNDER_BITS);
 }
 
-/* The score less its exponent. */
-LS_FN float ls_score_fraction(float score) {
-    return score - ((score + LS_ROUNDER) - LS_ROUNDER);
-}
-
-/* 2^(f + 1/2) within 2e-4, as a fraction with its top bit set: the cubic stays inside [1, 2). The extra
+/* 2^(score - exponent + 1/2) within 2e-4, as a fraction with its top bit set: the cubic stays inside [1, 2). The extra
  * half cancels in the quotient. */
-LS_FN uint32_t ls_fraction_mantissa(float f) {
-    return ls_bits(fmaf(fmaf(fmaf(0.078564F, f, 0.34363F), f, 0.980259F), f, 1.414062F)) << 8;
-}
-
 LS_FN uint32_t ls_mantissa(float score) {
-    return ls_fraction_mantissa(ls_score_fraction(score));
+    const float f = score - ((score + LS_ROUNDER) - LS_ROUNDER);
+    return ls_bits(fmaf(fmaf(fmaf(0.078564F, f, 0.34363F), f, 0.980259F), f, 1.414062F)) << 8;
 }
 
 /* The position of the highest bit of the limb that holds this exponent. */

@@ -12,9 +12,20 @@
 #include "kernels/cuda/attention/prefill_scores.cuh"
 #include "kernels/cuda/attention/queries.cuh"
 
-/* Lists the visible tiles, and returns their number. The list is in order, so that the blocks of a head want the same
+#include <cstdio>
+#include <initializer_list>
+
+template <typename Products> constexpr int BLOCK_THREADS = THREADS + (Products::IS_ASYNC ? WARPGROUP : 0);
+constexpr int PRODUCER_REGISTERS = 24;
+constexpr int CONSUMER_REGISTERS = 240;
+
+DEVICE int count_of_lane(const prefill_block &block) {
+    return lane_index() < MOST_TURNS / WARP ? block.shared.counts[lane_index()] : 0;
+}
+
+/* Lists the visible tiles. The list is in order, so that the blocks of a head want the same
  * tiles at the same time, and L2 serves all but the first. A barrier must follow. */
-DEVICE int list_tiles(const prefill_block &block, const block_mask *block_masks) {
+DEVICE void list_tiles(const prefill_block &block, const block_mask *block_masks) {
     constexpr int ROUNDS = MOST_TURNS / THREADS;
     const int lane = lane_index();
     block_mask found[ROUNDS];
@@ -29,8 +40,8 @@ DEVICE int list_tiles(const prefill_block &block, const block_mask *block_masks)
         visible[round] = __ballot_sync(ALL_LANES, found[round] != TILE_HIDDEN);
         block.shared.counts[round * WARPS + threadIdx.x / WARP] = __popc(visible[round]);
     }
-    __syncthreads();
-    const int count = lane < ROUNDS * WARPS ? block.shared.counts[lane] : 0;
+    sync_among<THREADS>(CONSUMER_BARRIER);
+    const int count = count_of_lane(block);
 #pragma unroll
     for (int round = 0; round < ROUNDS; round++) {
         const int number = round * THREADS + static_cast<int>(threadIdx.x);
@@ -39,12 +50,11 @@ DEVICE int list_tiles(const prefill_block &block, const block_mask *block_masks)
             block.shared.tiles[turn] = static_cast<uint16_t>(2 * number + (found[round] == TILE_UNEVEN));
         }
     }
-    return sum_in_warp(count);
 }
 
 /* Writes the strips of the thread's query, padded with zeros, and returns the factor on its products. */
-template <int WIDTH>
-DEVICE float store_query(const prefill_block &block, const query_converter<ROWS, ROW_LANES, WIDTH> &query) {
+template <int SIZE>
+DEVICE float store_query(const prefill_block &block, const query_converter<ROWS, ROW_LANES, SIZE> &query) {
     const ls_query_scale scale = query.scale(block.args.score_scale);
     const int row = query.row() / WARP_ROWS * 2 * WARP_ROWS + query.row() % WARP_ROWS;
     const auto store = [&](int run, const float(&elements)[VEC16_ELEMENTS]) {
@@ -53,12 +63,11 @@ DEVICE float store_query(const prefill_block &block, const query_converter<ROWS,
         *shared_pointer<uint2>(to) = bytes.high;
         *shared_pointer<uint2>(to + WARP_ROWS * VEC16) = bytes.low;
     };
-    query.for_each(store);
-#pragma unroll 1
-    for (int run = vec16s_of(query.size) + query.vec16_of(0); run * VEC16_ELEMENTS < block.layout.parts * WIDTH;
-         run += ROW_LANES) {
-        store(run, {});
-    }
+    query.for_each([&](int run, const float(&elements)[VEC16_ELEMENTS]) {
+        if (SIZE <= 2 * LS_HEAD_PART || run * VEC16_ELEMENTS < block.layout.parts * LS_HEAD_PART) {
+            store(run, elements);
+        }
+    });
     return scale.factor;
 }
 
@@ -78,57 +87,71 @@ template <typename Products> DEVICE void lower_numerators(Products &products, ui
     }
 }
 
-/* With wgmma a turn's P.V still runs when the next turn's Q.K is issued, and one wait serves both. That Q.K's slab is
- * taken before either, because a warp's accesses to shared memory queue behind its wgmmas. */
+/* A turn's P.V and the next turn's Q.K follow each other closely, so both slabs are awaited before the softmax. Only if
+ * there are just two stages does the second have to wait for the first to be released. With wgmma the P.V still runs
+ * when that Q.K is issued, and one wait serves both. */
 template <typename Products, typename Loader>
 DEVICE void mainloop(const prefill_block &block, Loader &loader, prefill_softmax &softmax, Products &products) {
     constexpr bool IS_ASYNC = Products::IS_ASYNC;
-    slab keys = {}, values = {};
-    if constexpr (IS_ASYNC) {
-        keys = loader.take();
-        if (products.warpgroup == 1) {
-            products.await_tensor_cores();
-        }
+    const bool holds_two = IS_ASYNC || block.args.stages > 2;
+    slab keys = loader.take();
+    slab values = {};
+    if (block.warpgroup == 1) {
+        products.tensor_cores.await();
     }
     int turn = 0;
 #pragma unroll 1
     do {
+        const bool has_next = turn + 1 < block.turns;
         tile_scores scores;
         key_sums sums;
-        if constexpr (!IS_ASYNC) {
-            keys = loader.take();
-        }
         products.multiply_keys(sums, 0, keys.strips);
-        const int listed = block.shared.tiles[turn];
-        add_part(scores, sums, keys.words);
         if (IS_ASYNC && turn > 0) {
-            loader.release(values);
+            values.release();
         }
-        loader.release(keys);
-#pragma unroll 1
+#pragma unroll(Loader::IS_UNROLLED ? 2 : 1)
         for (int part = 1; part < loader.parts(); part++) {
+            add_part(scores, sums, keys.words);
+            keys.release();
             keys = loader.take();
             products.multiply_keys(sums, part, keys.strips);
-            add_part(scores, sums, keys.words);
-            loader.release(keys);
         }
-        values = loader.take();
-        if (IS_ASYNC && turn + 1 < block.turns) {
-            keys = loader.take();
-        }
-        weight_limbs limbs;
-        softmax.weigh(listed, scores, values.words, limbs, [&](uint32_t rise) { lower_numerators(products, rise); });
-        products.multiply_values(limbs, values.strips);
+        const slab last_part = keys;
+        const int listed = block.shared.tiles[turn];
         if constexpr (!IS_ASYNC) {
-            loader.release(values);
+            add_part(scores, sums, last_part.words);
+            last_part.release();
+        }
+        values = loader.claim();
+        keys = holds_two ? loader.claim() : values;
+        const bool have_landed = values.has_landed() & (keys.has_landed() | !has_next);
+        if constexpr (IS_ASYNC) {
+            add_part(scores, sums, last_part.words);
+            last_part.release();
+        }
+        tile_weights weights;
+        if (!__all_sync(ALL_LANES, have_landed & softmax.may_be_usual(listed)) ||
+            !softmax.weigh_usual(scores, values.words, weights)) {
+            values.wait();
+            softmax.weigh_any(listed, scores, values.words, weights,
+                              [&](uint32_t rise) { lower_numerators(products, rise); });
+            if (has_next) {
+                keys.wait();
+            }
+        }
+        products.multiply_values(weights.limbs, values.strips);
+        softmax.add_to_denominator(weights);
+        if constexpr (!IS_ASYNC) {
+            values.release();
+            if (!holds_two && has_next) {
+                keys = loader.take();
+            }
         }
     } while (++turn < block.turns);
-    if constexpr (IS_ASYNC) {
-        if (products.warpgroup == 0) {
-            products.yield_tensor_cores();
-        }
-        products.finish();
+    if (block.warpgroup == 0) {
+        products.tensor_cores.yield();
     }
+    products.finish();
 }
 
 /* Stores the results of the first `rows` rows, or with split-KV their records and sums. `first` is where this split
@@ -168,18 +191,69 @@ DEVICE void store_rows(const prefill_block &block, Products &products, const ls_
     });
 }
 
-template <typename Products, bool IN_PARTS>
-static __global__ void __launch_bounds__(THREADS, 1)
+static __device__ unsigned long long stamps[1024][8];
+DEVICE void stamp(const ls_prefill_layout &layout, int slot) {
+    unsigned long long t;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t));
+    if (slot >= 6)
+        t = clock64();
+    if (layout.variant & 8 && threadIdx.x == 0)
+        stamps[blockIdx.x % 1024][slot] = t;
+}
+
+/* What the eight warps that compute do. `first` is where this split leaves its first row. */
+template <typename Products, int MOST_SIZE, typename Loader>
+DEVICE void consume(const kernel_context &ctx, prefill_block &block, Loader &loader, ls_query_tile tile, char *first) {
+    const ls_attention_args &args = block.args;
+    /* A row past the last repeats that one, and is not stored. */
+    const int rows = min(ls_attention_rows(&args) - tile.first_row, ROWS);
+    const int row = prefill_softmax::row();
+    const ls_query own = ls_query_at(&args, tile, min(row, rows - 1));
+    if (threadIdx.x % ROW_LANES == 0) {
+        block.shared.masks[row] = own.mask;
+        block.shared.mask_factors[row] = ls_mask_factor(&args, own.head);
+        block.shared.results[row] = own.dst;
+    }
+    loader.init();
+    pdl_wait(ctx);
+    stamp(block.layout, 1);
+    const query_converter<ROWS, ROW_LANES, MOST_SIZE> query(args.q, own.q);
+    list_tiles(block, block_mask_of(args, block.layout, ctx, tile.stream, tile.first_row / block.layout.band_rows));
+    sync_among<BLOCK_THREADS<Products>>(LIST_BARRIER);
+    stamp(block.layout, 2);
+    block.turns = sum_in_warp(count_of_lane(block));
+    loader.start();
+    /* Under a causal mask the last tile is uneven, and with few keys the wait for its mask would show. */
+    if (own.mask && block.turns > 0) {
+        prefetch_l1(own.mask + block.tile_of(block.shared.tiles[block.turns - 1]) * KEYS);
+    }
+    prefill_softmax softmax{block, store_query(block, query)};
+    fence_async_proxy();
+    sync_among<THREADS>(CONSUMER_BARRIER);
+    Products products{block};
+    stamp(block.layout, 3);
+    stamp(block.layout, 6);
+    if (block.turns > 0) {
+        mainloop(block, loader, softmax, products);
+    }
+    stamp(block.layout, 4);
+    stamp(block.layout, 7);
+    store_rows(block, products, softmax.record(own.head), rows, first);
+    stamp(block.layout, 5);
+}
+
+/* MOST_SIZE is that of a key with its padding. Beyond two parts, one kernel serves all sizes. */
+template <typename Products, int MOST_SIZE>
+static __global__ void __launch_bounds__(BLOCK_THREADS<Products>, 1)
     prefill_kernel(kernel_context ctx, const __grid_constant__ ls_attention_args args,
                    const __grid_constant__ ls_prefill_layout layout, int first_tile) {
-    constexpr int WIDTH = Products::WIDTH;
     extern __shared__ __align__(128) char memory[];
     __shared__ prefill_shared shared;
     pdl_trigger();
+    stamp(layout, 0);
     const unsigned whole = blockIdx.x / layout.slices;
     const unsigned number = whole / args.splits;
     const ls_query_tile tile = ls_query_tile_at(&args, ROWS, first_tile + number);
-    const int rows = min(ls_attention_rows(&args) - tile.first_row, ROWS);
     const int head = tile.stream * static_cast<int>(args.k.ne[2]) + tile.kv_head - args.first_head;
     prefill_block block = {args,
                            layout,
@@ -188,47 +262,57 @@ static __global__ void __launch_bounds__(THREADS, 1)
                            packed_head(args, layout, ctx, head),
                            static_cast<int>(whole - number * args.splits),
                            static_cast<int>(blockIdx.x - whole * layout.slices)};
-    /* A row past the last repeats that one, and is not stored. */
-    const int row = prefill_softmax::row();
-    const ls_query own = ls_query_at(&args, tile, min(row, rows - 1));
-    if (threadIdx.x % ROW_LANES == 0) {
-        shared.masks[row] = own.mask;
-        shared.mask_factors[row] = ls_mask_factor(&args, own.head);
-        shared.results[row] = own.dst;
+    prefill_loader<Products::WIDTH, MOST_SIZE, Products::IS_ASYNC> loader{block};
+    if constexpr (Products::IS_ASYNC) {
+        if (block.warpgroup == THREADS / WARPGROUP) {
+            setmaxnreg_dec<PRODUCER_REGISTERS>();
+            sync_among<BLOCK_THREADS<Products>>(LIST_BARRIER);
+            block.turns = loader.warp == WARPS ? sum_in_warp(count_of_lane(block)) : 0;
+            loader.produce();
+            return;
+        }
+        setmaxnreg_inc<CONSUMER_REGISTERS>();
     }
-    prefill_loader<WIDTH, IN_PARTS, Products::IS_ASYNC> loader{block};
-    loader.init();
-    pdl_wait(ctx);
-    const query_converter<ROWS, ROW_LANES, WIDTH> query(args.q, own.q);
-    block.turns = list_tiles(block, block_mask_of(args, layout, ctx, tile.stream, tile.first_row / layout.band_rows));
-    __syncthreads();
-    loader.start();
-    /* Under a causal mask the last tile is uneven, and with few keys the wait for its mask would show. */
-    if (own.mask && block.turns > 0) {
-        prefetch_l1(own.mask + block.tile_of(shared.tiles[block.turns - 1]) * KEYS);
+    if constexpr (HAS_CP_ASYNC || MOST_SIZE <= LS_HEAD_PART) {
+        consume<Products, MOST_SIZE>(ctx, block, loader, tile, split_at(args, ctx, number * ROWS, block.split));
+    } else {
+        __trap(); /* the planner knows that longer keys do not fit Turing's shared memory */
     }
-    prefill_softmax softmax{block, store_query(block, query)};
-    fence_async_proxy();
-    __syncthreads();
-    Products products{block};
-    if (block.turns > 0) {
-        mainloop(block, loader, softmax, products);
+}
+
+template <typename Products, int MOST_SIZE>
+static int launch_prefill_kernel(const ls_attention_args &args, const ls_launch_config *how, int first, int count) {
+    ls_prefill_layout layout = ls_prefill_layout_for(&args);
+    layout.variant = getenv("LSX_PREFILL") ? atoi(getenv("LSX_PREFILL")) : 0;
+    const grid_shape shape = {static_cast<int64_t>(count) * args.splits * layout.slices, BLOCK_THREADS<Products>,
+                              ls_prefill_shared(&layout, args.stages)};
+    const int code = launch<prefill_kernel<Products, MOST_SIZE>>(how, shape, args, layout, first);
+    static int calls;
+    if (layout.variant & 8 && ++calls == 6) {
+        static unsigned long long s[1024][8];
+        cudaDeviceSynchronize();
+        cudaMemcpyFromSymbol(s, stamps, sizeof s);
+        for (int b : {0, 64, 131, 132, 200, 255}) {
+            fprintf(stderr, "STAMP %d:", b);
+            for (int i = 0; i < 6; i++)
+                fprintf(stderr, " %lld", (long long)(s[b][i] - s[0][0]));
+            fprintf(stderr, " cycles %lld\n", (long long)(s[b][7] - s[b][6]));
+        }
     }
-    store_rows(block, products, softmax.record(own.head), rows, split_at(args, ctx, number * ROWS, block.split));
+    return code;
 }
 
 /* Runs `count` tiles of query rows. */
 template <template <int> class Products>
 static int launch_prefill_tiles(const ls_attention_args &args, const ls_launch_config *how, int first, int count) {
-    ls_prefill_layout layout = ls_prefill_layout_for(&args);
-    layout.variant = getenv("LSX_PREFILL") ? atoi(getenv("LSX_PREFILL")) : 0;
-    const grid_shape shape = {static_cast<int64_t>(count) * args.splits * layout.slices, THREADS,
-                              ls_prefill_shared(&layout, args.stages)};
-    if (layout.width < LS_HEAD_PART) {
-        return launch<prefill_kernel<Products<LS_HEAD_PART / 2>, false>>(how, shape, args, layout, first);
+    constexpr int PART = LS_HEAD_PART;
+    const ls_prefill_layout layout = ls_prefill_layout_for(&args);
+    switch (layout.parts * layout.width) {
+    case PART / 2: return launch_prefill_kernel<Products<PART / 2>, PART / 2>(args, how, first, count);
+    case PART: return launch_prefill_kernel<Products<PART>, PART>(args, how, first, count);
+    case 2 * PART: return launch_prefill_kernel<Products<PART>, 2 * PART>(args, how, first, count);
+    default: return launch_prefill_kernel<Products<PART>, MOST_PARTS * PART>(args, how, first, count);
     }
-    return layout.parts == 1 ? launch<prefill_kernel<Products<LS_HEAD_PART>, false>>(how, shape, args, layout, first)
-                             : launch<prefill_kernel<Products<LS_HEAD_PART>, true>>(how, shape, args, layout, first);
 }
 
 attention_launcher launch_prefill_tiles_sm90;

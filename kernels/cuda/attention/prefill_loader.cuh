@@ -1,18 +1,35 @@
 /* Brings the slabs of prefill attention to shared memory, in the order of their use: for each turn the parts of the
- * keys, and then the block's slice of the values. No warp can be spared as a producer, since the accumulators take all
- * registers. So whenever the warps take a slab, they start to load a later one. */
+ * keys, and then the block's slice of the values.
+ *
+ * With wgmma a producer warp does that. Elsewhere a further warp would take as many registers as the others, and there
+ * are none left. So whenever the second warpgroup takes a slab, it starts to load a later one. It runs behind the first, and
+ * so does not have to wait for it. */
 #ifndef LS_CUDA_ATTENTION_PREFILL_LOADER_CUH
 #define LS_CUDA_ATTENTION_PREFILL_LOADER_CUH
 
 #include "kernels/cuda/attention/prefill_shared.cuh"
 
-/* A slab that a warp has taken. */
+/* A slab in a stage of shared memory. */
 struct slab {
-    uint32_t strips, words, empty;
+    uint32_t strips, words;
+    uint32_t full, empty, phase;
+
+    METHOD bool has_landed() const {
+        return mbarrier_test(full, phase);
+    }
+
+    METHOD void wait() const {
+        mbarrier_wait(full, phase);
+    }
+
+    METHOD void release() const {
+        mbarrier_arrive_if(true, empty);
+    }
 };
 
-template <int WIDTH, bool IN_PARTS, bool ALWAYS_TMA> struct prefill_loader {
+template <int WIDTH, int MOST_SIZE, bool HAS_PRODUCER> struct prefill_loader {
     static constexpr int SLAB = ls_slab_bytes(WIDTH);
+    static constexpr bool IS_UNROLLED = MOST_SIZE <= 2 * LS_HEAD_PART;
     using state = pipeline_state<LS_MOST_PREFILL_STAGES>;
 
     const prefill_block &block;
@@ -22,18 +39,18 @@ template <int WIDTH, bool IN_PARTS, bool ALWAYS_TMA> struct prefill_loader {
     int turn = 0, part = 0; /* of the next slab to load */
 
     METHOD int parts() const {
-        return IN_PARTS ? block.layout.parts : 1;
+        return IS_UNROLLED ? MOST_SIZE / WIDTH : block.layout.parts;
     }
 
     METHOD bool uses_tma() const {
-        return ALWAYS_TMA || (HAS_TMA && ls_table_loader(block.args.table) == LS_TMA);
+        return HAS_PRODUCER || (HAS_TMA && ls_table_loader(block.args.table) == LS_TMA);
     }
 
     /* A barrier must follow. */
     METHOD void init() const {
 #pragma unroll 1
         for (int stage = warp; stage < block.args.stages; stage += WARPS) {
-            block.shared.slabs.init_stage(stage, uses_tma() ? 1 : THREADS, block.layout.variant & 2 ? WARPS : THREADS);
+            block.shared.slabs.init_stage(stage, uses_tma() ? 1 : WARPGROUP, THREADS);
         }
         fence_async_proxy();
     }
@@ -47,16 +64,14 @@ template <int WIDTH, bool IN_PARTS, bool ALWAYS_TMA> struct prefill_loader {
                                (part + (part == parts() ? block.slice : 0)) * SLAB);
     }
 
-    /* The last four warps issue the copies in turn, because their warpgroup runs behind. */
     METHOD void copy_by_tma() const {
         if constexpr (HAS_TMA) {
-            if (warp == (filling.stage % 4 | 4)) {
+            if (HAS_PRODUCER || warp % 4 == filling.stage % 4) {
                 const char *from = source();
                 filling.wait_empty();
                 if (elect_one()) {
-                    mbarrier_expect_tx(filling.full(), block.layout.variant & 4 && turn > 8 ? 16 : SLAB);
-                    tma_load(address_of(filling.stage), from, block.layout.variant & 4 && turn > 8 ? 16 : SLAB,
-                             filling.full());
+                    mbarrier_expect_tx(filling.full(), SLAB);
+                    tma_load(address_of(filling.stage), from, SLAB, filling.full());
                 }
                 __syncwarp();
             }
@@ -64,19 +79,20 @@ template <int WIDTH, bool IN_PARTS, bool ALWAYS_TMA> struct prefill_loader {
     }
 
     METHOD void copy_by_threads() const {
-        const int mine = static_cast<int>(threadIdx.x) * VEC16;
+        const int mine = (opaque(static_cast<int>(threadIdx.x)) & (WARPGROUP - 1)) * VEC16;
         const char *from = source() + mine;
+        asm volatile("" : "+l"(from)); /* or each copy would have an addition of 64 bits */
         filling.wait_empty();
 #pragma unroll
-        for (int at = 0; at < SLAB; at += THREADS * VEC16) {
-            cp_async_if(at + THREADS * VEC16 <= SLAB || at + mine < SLAB, address_of(filling.stage) + mine + at,
+        for (int at = 0; at < SLAB; at += WARPGROUP * VEC16) {
+            cp_async_if(at + WARPGROUP * VEC16 <= SLAB || at + mine < SLAB, address_of(filling.stage) + mine + at,
                         from + at);
         }
         cp_async_mbarrier_arrive(filling.full());
     }
 
     METHOD void load_next() {
-        if (turn < block.turns) {
+        if (turn < block.turns && block.warpgroup > 0) {
             uses_tma() ? copy_by_tma() : copy_by_threads();
         }
         filling.advance();
@@ -84,25 +100,37 @@ template <int WIDTH, bool IN_PARTS, bool ALWAYS_TMA> struct prefill_loader {
         part = part == parts() ? 0 : part + 1;
     }
 
-    /* Two thirds of the stages are loaded ahead. The rest are for slabs that are in use, and let the warps drift
-     * apart. */
-    METHOD void start() {
+    METHOD void produce() {
 #pragma unroll 1
-        for (int stage = 0; 3 * (stage + 1) < 2 * block.args.stages; stage++) {
+        while (turn < block.turns) {
             load_next();
         }
     }
 
-    METHOD slab take() {
-        load_next();
-        reading.wait_full();
-        const slab taken = {address_of(reading.stage), address_of(reading.stage) + SLAB - KEY_WORDS, reading.empty()};
-        reading.advance();
-        return taken;
+    /* Two thirds of the stages are loaded ahead. The rest are for slabs that are in use, and let the warps drift
+     * apart. */
+    METHOD void start() {
+#pragma unroll 1
+        for (int stage = 0; !HAS_PRODUCER && 3 * (stage + 1) < 2 * block.args.stages; stage++) {
+            load_next();
+        }
     }
 
-    METHOD void release(slab taken) const {
-        mbarrier_arrive_if(!(block.layout.variant & 2) || lane_index() == 0, taken.empty);
+    /* The slab may be read only after wait(), or once has_landed() has said so. */
+    METHOD slab claim() {
+        if constexpr (!HAS_PRODUCER) {
+            load_next();
+        }
+        const slab claimed = {address_of(reading.stage), address_of(reading.stage) + SLAB - KEY_WORDS, reading.full(),
+                              reading.empty(), reading.phase};
+        reading.advance();
+        return claimed;
+    }
+
+    METHOD slab take() {
+        const slab taken = claim();
+        taken.wait();
+        return taken;
     }
 };
 

@@ -11,6 +11,8 @@ template <int WIDTH_> struct prefill_mma {
     static constexpr bool IS_ASYNC = false;
 
     const prefill_block &block;
+    /* With two stages, the warpgroup that runs ahead would wait for a slab that the other still holds. */
+    ping_pong tensor_cores = {block.warpgroup, block.args.stages > 2 && !(block.layout.variant & 1)};
     int32_t acc[LS_LIMBS][WIDTH / 4] = {};
 
     static METHOD int32_t (&four_of(int32_t *first))[4] {
@@ -34,6 +36,9 @@ template <int WIDTH_> struct prefill_mma {
         keys += lane_index() / 8 % 2 * KEY_STRIP + (lane_index() / 16 * KEYS + lane_index() % 8) * VEC16;
 #pragma unroll
         for (int key = 0; key < KEYS; key += 8) {
+            if (key == KEYS / 2 && part == 0) {
+                tensor_cores.yield();
+            }
             if (key == KEYS / 2 && WIDTH == LS_HEAD_PART) { /* ptxas would start all keys at once, and spill */
                 scheduling_barrier(block.args.splits >> 31);
             }
@@ -51,6 +56,7 @@ template <int WIDTH_> struct prefill_mma {
 
     /* A value's low byte is worth a 256th of its high byte, so its products go to the next lower limb. */
     METHOD void multiply_values(const weight_limbs &limbs, uint32_t values) {
+        tensor_cores.await();
 #pragma unroll
         for (int strip = 0; strip < KEYS / STRIP_LENGTH; strip += 2) {
 #pragma unroll
@@ -69,6 +75,8 @@ template <int WIDTH_> struct prefill_mma {
             }
         }
     }
+
+    METHOD void finish() {}
 
     METHOD int32_t &numerator(int limb, int n) {
         return acc[limb][n];

@@ -117,7 +117,7 @@ DEVICE void pack_values(char *slab, const ls_prefill_layout &layout, int size, c
 DEVICE void pack(const kernel_context &ctx, const ls_attention_args &args, const ls_prefill_layout &layout, int number,
                  bool takes_values) {
     extern __shared__ __align__(16) char smem_tiles[];
-    __shared__ float units[(LS_ATTENTION_MAX_K_SIZE + LS_HEAD_PART - 1) / LS_HEAD_PART * KEYS];
+    __shared__ float units[MOST_PARTS * KEYS];
     __shared__ __align__(8) float value_factors[KEYS];
     __shared__ int exponents[KEYS];
     const tile_notes notes = {units, exponents, value_factors};

@@ -17,6 +17,7 @@
 
 constexpr int ROWS = LS_PREFILL_ROWS;
 constexpr int KEYS = LS_PREFILL_KEYS;
+constexpr int MOST_PARTS = (LS_ATTENTION_MAX_K_SIZE + LS_HEAD_PART - 1) / LS_HEAD_PART;
 constexpr int STRIP_LENGTH = LS_VEC16;
 constexpr int QUERY_STRIP = 2 * ROWS * LS_VEC16;
 constexpr int KEY_STRIP = 2 * KEYS * LS_VEC16;

@@ -7,6 +7,12 @@
 #include "kernels/cuda/attention/weights.cuh"
 
 using tile_scores = row_scores<SCORES>;
+using tile_shifts = uint2[SCORES]; /* for the denominator, and for the numerators */
+
+struct tile_weights {
+    uint32_t of_denominator[SCORES];
+    weight_limbs limbs; /* of the numerators */
+};
 
 /* Loads this thread's share of a slab's words. */
 DEVICE void load_key_words(uint32_t words, int (&mine)[SCORES]) {
@@ -42,7 +48,7 @@ struct prefill_softmax {
 
     /* The planner ensures that the cache ends with a whole pair of keys, and that a pair's entries in the mask are one
      * aligned word. */
-    METHOD void apply_mask(int tile, float last_factor, tile_scores &scores) const {
+    METHOD bool apply_mask(int tile, float last_factor, tile_scores &scores) const {
         const int thread = opaque(static_cast<int>(threadIdx.x));
         const int key = tile * KEYS + thread % ROW_LANES * 2;
         const int last = static_cast<int>(block.args.k.ne[1]) - 2;
@@ -56,14 +62,12 @@ struct prefill_softmax {
         for (int i = 0; i < SCORES / 2; i++) {
             pairs[i] = key + i * 8 <= last ? pairs[i] : HIDDEN_PAIR;
         }
-        const bool usable = scores.mask(last_factor, block.shared.mask_factors[thread / ROW_LANES],
-                                        [&](int n) { return f16_of_pair(pairs[n / 2], n % 2); });
-        scores.of[0] = usable ? scores.of[0] : 0.0F;
-        scores.exponents[0] = usable ? scores.exponents[0] : NOTED_NOT_FINITE;
+        return scores.mask(last_factor, block.shared.mask_factors[thread / ROW_LANES],
+                           [&](int n) { return f16_of_pair(pairs[n / 2], n % 2); });
     }
 
     /* Raises the row's tops over the scores, whose shifts follow. Returns by how many limbs the numerators move down. */
-    METHOD uint32_t raise_tops(uint2 (&shifts)[SCORES], bool usable) {
+    METHOD uint32_t raise_tops(tile_shifts &shifts, bool usable) {
         int2 least = {0, usable ? 0 : INT32_MIN};
 #pragma unroll
         for (const uint2 &shift : shifts) {
@@ -83,58 +87,78 @@ struct prefill_softmax {
         return rise;
     }
 
-    /* Turns a tile's products into weights. lower(rise) moves the numerators down.
-     *
-     * A weight is its mantissa, shifted by its distance from a top. So one OR of all shifts shows whether a top must
-     * rise or a score may be unusable, and the usual tile takes one vote. */
-    template <typename Lower>
-    METHOD void weigh(int listed, tile_scores &scores, uint32_t words, weight_limbs &limbs, Lower lower) {
-        const float last_factor = scores.squash<4>(factor, block.args.cap);
-        load_key_words(words, scores.exponents);
-        if (__builtin_expect(listed & 1, 0)) {
-            apply_mask(block.tile_of(listed), last_factor, scores);
-        } else {
-            scores.scale(last_factor);
-        }
+    /* A weight is its mantissa, shifted by its distance from a top. Returns the OR of all shifts, which is under NEAR
+     * unless a top must rise or a score may be unusable. */
+    METHOD uint32_t measure(const tile_scores &scores, tile_shifts &shifts) const {
         const uint32_t over = opaque(weights.tops.x + LS_ROUNDER_BITS);
         const uint32_t apart = opaque(weights.tops.y - weights.tops.x);
-        float fractions[SCORES];
-        uint2 shifts[SCORES]; /* for the denominator, and for the numerators */
-        uint32_t all = (weights.tops.x + NEAR) / 2;
+        uint32_t all = 0;
 #pragma unroll
         for (int n = 0; n < SCORES; n++) {
-            fractions[n] = ls_score_fraction(scores.of[n]);
             shifts[n].x = over - ls_bits(scores.of[n] + LS_ROUNDER);
             shifts[n].y = shifts[n].x + apart - scores.exponents[n];
             all |= shifts[n].x | shifts[n].y;
         }
-        if (__builtin_expect(__any_sync(ALL_LANES, all >= NEAR), 0)) {
-            bool usable = true;
-#pragma unroll
-            for (int n = 0; n < SCORES; n++) {
-                /* Keeping the scores would take more registers than putting them together again. */
-                const float score = ls_from_bits(over - opaque(shifts[n].x)) - LS_ROUNDER + fractions[n];
-                usable &= ls_score_is_usable(score);
-            }
-            lower(raise_tops(shifts, usable || listed & 1));
-        }
-        cut(fractions, shifts, limbs);
+        return all;
     }
 
-    METHOD void cut(const float (&fractions)[SCORES], const uint2 (&shifts)[SCORES], weight_limbs &limbs) {
+    static METHOD void cut(const tile_scores &scores, const tile_shifts &shifts, tile_weights &out) {
+#pragma unroll
+        for (int n = 0; n < SCORES; n++) {
+            const uint32_t mantissa = ls_mantissa(scores.of[n]);
+            out.of_denominator[n] = __funnelshift_rc(mantissa, 0, shifts[n].x);
+            out.limbs[n / 4][n % 4] = __funnelshift_rc(mantissa, 0, shifts[n].y);
+        }
+#pragma unroll
+        for (uint32_t(&of_strip)[LS_LIMBS] : out.limbs) {
+            transpose_bytes(of_strip);
+        }
+    }
+
+    /* Whether a tile is likely to be a usual one: even, without a cap, and under tops that are near zero. */
+    METHOD bool may_be_usual(int listed) const {
+        return !(listed & 1) & (block.args.cap == 0.0F) & (weights.tops.x + NEAR < 2 * NEAR);
+    }
+
+    /* Weighs the products of a usual tile, with no branch. Returns whether it was one for the whole warp. */
+    METHOD bool weigh_usual(tile_scores scores, uint32_t words, tile_weights &out) const {
+        tile_shifts shifts;
+        load_key_words(words, scores.exponents);
+        scores.scale(factor);
+        const bool is_usual = __all_sync(ALL_LANES, measure(scores, shifts) < NEAR);
+        cut(scores, shifts, out);
+        return is_usual;
+    }
+
+    /* Weighs the products of any tile. lower(rise) moves the numerators down. */
+    template <typename Lower>
+    METHOD void weigh_any(int listed, tile_scores &scores, uint32_t words, tile_weights &out, Lower lower) {
+        const float last_factor = scores.squash<4>(factor, block.args.cap);
+        load_key_words(words, scores.exponents);
+        bool usable = true;
+        if (listed & 1) {
+            usable = apply_mask(block.tile_of(listed), last_factor, scores);
+        } else {
+            scores.scale(last_factor);
+#pragma unroll
+            for (const float score : scores.of) {
+                usable &= ls_score_is_usable(score);
+            }
+        }
+        tile_shifts shifts;
+        measure(scores, shifts);
+        const uint32_t rise = raise_tops(shifts, usable);
+        cut(scores, shifts, out);
+        lower(rise);
+    }
+
+    METHOD void add_to_denominator(const tile_weights &tile) {
         constexpr int PAIR_BITS = row_weights::PAIR_BITS;
         uint32_t pairs[2] = {}; /* this tile's sums: two limbs in each, the higher from bit PAIR_BITS */
 #pragma unroll
-        for (int n = 0; n < SCORES; n++) {
-            const uint32_t mantissa = ls_fraction_mantissa(fractions[n]);
-            const uint32_t weight = __funnelshift_rc(mantissa, 0, shifts[n].x);
+        for (const uint32_t weight : tile.of_denominator) {
             pairs[0] = __dp2a_lo(1U << (16 + PAIR_BITS) | 1U, weight, pairs[0]);
             pairs[1] = __dp2a_hi(1U << (16 + PAIR_BITS) | 1U, weight, pairs[1]);
-            limbs[n / 4][n % 4] = __funnelshift_rc(mantissa, 0, shifts[n].y);
-        }
-#pragma unroll
-        for (uint32_t(&of_strip)[LS_LIMBS] : limbs) {
-            transpose_bytes(of_strip);
         }
 #pragma unroll
         for (int i = 0; i < 2; i++) {

@@ -29,6 +29,9 @@ DEVICE void join_bytes(int32_t *sums, const int32_t *high, const int32_t *low) {
 /* A thread's weights. A word has one limb for the thread's four keys in a strip. */
 using weight_limbs = uint32_t[KEYS / STRIP_LENGTH][LS_LIMBS];
 
+/* Named barriers. Each warpgroup waits for the tensor cores at one of its own. */
+enum { TENSOR_BARRIER = 1, CONSUMER_BARRIER = 3, LIST_BARRIER };
+
 struct prefill_shared {
     pipeline_barriers<LS_MOST_PREFILL_STAGES> slabs;
     uint16_t tiles[MOST_TURNS];    /* the visible ones. Each is its number in the split, times two, plus 1 if uneven */
@@ -47,6 +50,7 @@ struct prefill_block {
     const char *packed; /* the packed cache of this block's head */
     int split, slice;
     int turns;
+    int warpgroup = warp_index() / 4;
 
     METHOD uint32_t queries_of(int part) const {
         return queries + part * (LS_HEAD_PART / STRIP_LENGTH * QUERY_STRIP);
@@ -54,6 +58,30 @@ struct prefill_block {
 
     METHOD int tile_of(int listed) const {
         return split + (listed >> 1) * args.splits;
+    }
+};
+
+/* The two warpgroups take turns on the tensor cores, so that one makes its weights while the other multiplies. Left
+ * alone they would stay in step, and want the same units at the same time.
+ *
+ *   warpgroup 0   | P.V  Q.K | softmax  | P.V  Q.K | softmax  |
+ *   warpgroup 1   | softmax  | P.V  Q.K | softmax  | P.V  Q.K | */
+struct ping_pong {
+    static_assert(THREADS == 2 * WARPGROUP, "two warpgroups take turns");
+
+    int warpgroup;
+    bool is_on;
+
+    METHOD void await() const {
+        if (is_on) {
+            sync_among<THREADS>(TENSOR_BARRIER + warpgroup);
+        }
+    }
+
+    METHOD void yield() const {
+        if (is_on) {
+            arrive_among<THREADS>(TENSOR_BARRIER + 1 - warpgroup);
+        }
     }
 };
 

@@ -1,10 +1,5 @@
 /* The products of prefill attention with wgmma. In P.V the weights are the A operand, from registers. A warp's 16 rows
- * of it are two limbs of 8 queries, so a thread's accumulators all belong to the row that it scores.
- *
- * The two warpgroups take turns on the tensor cores, so that one makes its weights while the other multiplies:
- *
- *   warpgroup 0   | P.V  Q.K | softmax  | P.V  Q.K | softmax  |
- *   warpgroup 1   | softmax  | P.V  Q.K | softmax  | P.V  Q.K | */
+ * of it are two limbs of 8 queries, so a thread's accumulators all belong to the row that it scores. */
 #ifndef LS_CUDA_ATTENTION_PREFILL_WGMMA_CUH
 #define LS_CUDA_ATTENTION_PREFILL_WGMMA_CUH
 
@@ -14,26 +9,14 @@ template <int WIDTH_> struct prefill_wgmma {
     static constexpr int WIDTH = WIDTH_;
     static constexpr int VALUE_STRIP_BYTES = 2 * WIDTH * VEC16;
     static constexpr bool IS_ASYNC = true;
-    static_assert(THREADS == 2 * WARPGROUP, "two warpgroups take turns");
 
     const prefill_block &block;
-    int warpgroup = warp_index() / 4;
+    ping_pong tensor_cores = {block.warpgroup, !(block.layout.variant & 1)};
     int32_t acc[2][WIDTH / 2] = {}; /* limbs 2 and 0, and limbs 3 and 1 */
-
-    /* Each warpgroup waits at a named barrier of its own. */
-    METHOD void await_tensor_cores() const {
-        if (!(block.layout.variant & 1))
-            sync_among<THREADS>(1 + warpgroup);
-    }
-
-    METHOD void yield_tensor_cores() const {
-        if (!(block.layout.variant & 1))
-            arrive_among<THREADS>(2 - warpgroup);
-    }
 
     /* It also waits for the P.V before it. */
     METHOD void multiply_keys(key_sums &sums, int part, uint32_t keys) {
-        const uint64_t a = strip_descriptor(block.queries_of(part) + warpgroup * (QUERY_STRIP / 2), QUERY_STRIP);
+        const uint64_t a = strip_descriptor(block.queries_of(part) + block.warpgroup * (QUERY_STRIP / 2), QUERY_STRIP);
         const uint64_t b = strip_descriptor(keys, KEY_STRIP);
         int32_t of_bytes[4 * SCORES];
 #pragma unroll
@@ -47,7 +30,7 @@ template <int WIDTH_> struct prefill_wgmma {
         }
         wgmma_commit();
         if (part == 0) {
-            yield_tensor_cores();
+            tensor_cores.yield();
         }
         finish();
         fence_operand(of_bytes);
@@ -72,7 +55,7 @@ template <int WIDTH_> struct prefill_wgmma {
         }
         fence_operand(a);
         fence_operand(acc);
-        await_tensor_cores();
+        tensor_cores.await();
         wgmma_fence();
 #pragma unroll
         for (int step = 0; step < STEPS; step++) {
@@ -82,8 +65,9 @@ template <int WIDTH_> struct prefill_wgmma {
             wgmma_limbs(acc[1], a[step][1], high);
             wgmma_limbs(acc[0], a[step][1], low);
             wgmma_limbs(acc[1], a[step][2], low);
+            wgmma_commit();
         }
-        wgmma_commit();
+        wgmma_wait<1>(); /* the Q.K that follows needs the registers of the first step */
     }
 
     METHOD void finish() {
