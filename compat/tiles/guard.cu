@@ -30,7 +30,7 @@ constexpr int last_token(ls_tile tile, bool is_wide) {
     const int bytes = gemm_loads::smem_tile_bytes(tile.tokens);
     const int turn = tile.kernel == LS_GEMM_SM90
                          ? bytes
-                         : gemm_mma_loads::turn_bytes(ls_mma_warps(tile, is_wide) * LANES, ls_warp_tokens(tile.tokens));
+                         : gemm_mma_loads::turn_bytes(ls_mma_warps(tile, is_wide) * LANES, ls_warp_tokens(tile.tokens, is_wide));
     return (bytes + turn - 1) / turn * turn / LS_SMEM_TILE_ROW - 1;
 }
 
@@ -63,19 +63,19 @@ constexpr bool holds_the_loads(ls_tile tile, const weight_type &of, ls_tile_memo
            (memory.total_at == memory.codebook_at ||
             memory.codebook_at - memory.total_at == tile.rows * tile.tokens * 4) &&
            (is_sm90 ? memory.smem_tiles >= LS_FEWEST_SMEM_TILES
-                    : memory.smem_tiles == 2 * ls_step_quarters(ls_warp_tokens(tile.tokens))) &&
+                    : memory.smem_tiles == 2 * ls_step_quarters(ls_warp_tokens(tile.tokens, of.weights.is_wide))) &&
            is_sm90 * LS_SMEM_TILE_ALIGNMENT + memory.codebook_at + ls_codebook_bytes(of.weights.codebook) <=
                memory.bytes;
 }
 
-/* In the mma.sync GEMM, a warp loads one or two halves of warp tiles, and a thread one vec16 of each array of a header.
- * The tile's tokens go to one or two warps. */
+/* In the mma.sync GEMM, a warp loads eight rows at a time for each of its warp tiles, all from one half of the stage.
+ * A thread loads one vec16 of each array of a header. The tile's tokens go to one or two warps. */
 constexpr bool suits_the_warps(ls_tile tile, ls_tile_weights weights) {
-    const int warp_tokens = ls_warp_tokens(tile.tokens);
+    const int warp_tokens = ls_warp_tokens(tile.tokens, weights.is_wide);
     const int warps = ls_mma_warps(tile, weights.is_wide);
     return tile.kernel == LS_GEMM_SM90 ||
            (warps <= ls_most_mma_warps(warp_tokens, weights.is_wide) &&
-            (tile.rows == 8 * warps || tile.rows == 16 * warps) &&
+            warps >= 2 && tile.rows % (8 * ls_warp_tiles(warp_tokens, weights.is_wide) * warps) == 0 &&
             (tile.tokens == warp_tokens || tile.tokens == 2 * warp_tokens) && tile.most_stages <= 2 &&
             warps * LANES >= (weights.has_minimums ? tile.tokens : tile.tokens / 4));
 }

@@ -20,8 +20,9 @@ const struct ls_tile *ls_matmul_candidates(int table) {
     return candidates[table];
 }
 
+/* With 32 tokens, splitting Q6_K's weights into bytes takes longer than int8 saves. */
 static bool takes_type(struct ls_tile tile, int type) {
-    return tile.kernel == LS_GEMM_INT8 ? type == LS_Q4_K || type == LS_Q6_K
+    return tile.kernel == LS_GEMM_INT8 ? type == LS_Q4_K || (type == LS_Q6_K && tile.tokens > 32)
                                        : ls_tile_blocks(tile.kernel, tile.tokens) == 1 || !ls_is_wide_float(type);
 }
 
@@ -120,12 +121,13 @@ static int resident_blocks(const struct ls_matmul_args *args) {
     const bool is_wide = ls_is_wide_float(args->parts[0].type);
     const int warps = ls_mma_warps(args->tile, is_wide);
     const int bytes = args->memory.bytes + LS_STATIC_SHARED + LS_SHARED_PER_BLOCK;
-    return (int)ls_min(ls_most_mma_warps(ls_warp_tokens(args->tile.tokens), is_wide) / warps,
+    return (int)ls_min(ls_most_mma_warps(ls_warp_tokens(args->tile.tokens, is_wide), is_wide) / warps,
                        (ls_table_shared(args->table) + LS_SHARED_PER_BLOCK) / bytes);
 }
 
 /* Where the widest tiles would leave half the SMs idle, twice as many tiles of half the width are faster than
- * split-K. The padding stays that of the wider tile, which a fused product may keep within its nodes' scratch. */
+ * split-K. So they are in the mma.sync GEMM if two fit on an SM, since one multiplies while the other loads or scales.
+ * The padding stays that of the wider tile, which a fused product may keep within its nodes' scratch. */
 static void shrink_tile_if_few(const struct ls_target *target, struct ls_matmul_args *args) {
     if (args->dispatch != LS_DENSE || args->tile.tokens != WIDEST) {
         return;
@@ -134,7 +136,8 @@ static void shrink_tile_if_few(const struct ls_target *target, struct ls_matmul_
     lay_out_shared(target, &narrow, tile_for(target, args, WIDEST / 2));
     const int64_t tiles = ls_matmul_all_row_tiles(&narrow) * ls_ceil_div(args->tokens, narrow.tile.tokens);
     const int64_t resident = (int64_t)target->sm_count * resident_blocks(&narrow);
-    if (narrow.tile.rows == args->tile.rows && tiles <= resident && 2 * tiles > resident) {
+    const bool shares_sm = args->tile.kernel != LS_GEMM_SM90 && resident_blocks(&narrow) > resident_blocks(args);
+    if (narrow.tile.rows == args->tile.rows && (shares_sm || (tiles <= resident && 2 * tiles > resident))) {
         *args = narrow;
     }
 }

@@ -45,7 +45,7 @@ LS_CONSTANT_FN struct ls_tile_memory ls_sm90_memory(struct ls_tile tile, int sha
 
 /* The mma.sync GEMM has two steps of activations, and a second stage if the row allows it and it fits. */
 LS_CONSTANT_FN struct ls_tile_memory ls_mma_memory(struct ls_tile tile, int shared, struct ls_tile_weights weights) {
-    const int smem_tiles = 2 * ls_step_quarters(ls_warp_tokens(tile.tokens));
+    const int smem_tiles = 2 * ls_step_quarters(ls_warp_tokens(tile.tokens, weights.is_wide));
     const int stages_at = smem_tiles * tile.tokens * LS_SMEM_TILE_ROW;
     const int header = ls_header_bytes(tile, weights);
     const int stage = tile.rows * weights.pitch;
@@ -61,7 +61,7 @@ LS_CONSTANT_FN struct ls_tile_memory ls_mma_memory(struct ls_tile tile, int shar
 /* The mma.sync GEMM halves its rows until their warps and one stage of them fit. */
 LS_CONSTANT_FN struct ls_tile ls_fitted_tile(struct ls_tile tile, int table, struct ls_tile_weights weights) {
     const int shared = ls_table_shared(table);
-    const int warp_tokens = ls_warp_tokens(tile.tokens);
+    const int warp_tokens = ls_warp_tokens(tile.tokens, weights.is_wide);
     while (tile.kernel != LS_GEMM_SM90 && tile.rows > LS_WARP_TILE_ROWS * ls_warp_tiles(warp_tokens, weights.is_wide) &&
            (ls_mma_warps(tile, weights.is_wide) > ls_most_mma_warps(warp_tokens, weights.is_wide) ||
             ls_mma_memory(tile, shared, weights).bytes + LS_STATIC_SHARED > shared)) {

@@ -39,9 +39,9 @@ LS_CONSTANT_FN int ls_header_stages(int tokens) {
     return tokens > 64 ? 3 : 4;
 }
 
-/* The tokens of one warp of the mma.sync GEMM. */
-LS_CONSTANT_FN int ls_warp_tokens(int tokens) {
-    return tokens > 64 ? 64 : 32;
+/* The tokens of one warp of the mma.sync GEMM. Few rows of wide floats fit in a stage, so they take more warps. */
+LS_CONSTANT_FN int ls_warp_tokens(int tokens, bool wide_floats) {
+    return tokens > (wide_floats ? 64 : 32) ? 64 : 32;
 }
 
 /* The warp tiles of such a warp. A stage has too few rows of wide floats to keep the warps busy with two each. */
@@ -50,7 +50,7 @@ LS_CONSTANT_FN int ls_warp_tiles(int warp_tokens, bool wide_floats) {
 }
 
 LS_CONSTANT_FN int ls_mma_warps(struct ls_tile tile, bool wide_floats) {
-    const int warp_tokens = ls_warp_tokens(tile.tokens);
+    const int warp_tokens = ls_warp_tokens(tile.tokens, wide_floats);
     return tile.rows / (LS_WARP_TILE_ROWS * ls_warp_tiles(warp_tokens, wide_floats)) * (tile.tokens / warp_tokens);
 }
 

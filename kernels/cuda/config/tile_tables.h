@@ -16,7 +16,7 @@
 #define LS_GEMV_ROWS(X, table) X(table, LS_GEMV, 16, 8, 6) X(table, LS_GEMV, 16, 16, 6)
 #define LS_GEMM_ROWS(X, table, kernel, narrow_stages) \
     X(table, kernel, 128,  32, narrow_stages)         \
-    X(table, kernel, 128,  64, 2)                     \
+    X(table, kernel, 128,  64, narrow_stages)         \
     X(table, kernel, 128, 128, 2)
 
 /* A product takes the first row that can serve it and holds its tokens, or else the first of the widest. Only Hopper's

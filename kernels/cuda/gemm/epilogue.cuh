@@ -42,11 +42,6 @@ template <int ACC> struct epilogue {
         tokens_left = tokens - lane_index() % 4 * 2;
     }
 
-    /* Moves on to the next batch of tokens, for the addends and the results. */
-    METHOD void advance() {
-        tokens_left -= 2 * ACC;
-    }
-
     template <typename T> static METHOD T *column_of(T *first, int column, uint32_t bytes) {
         asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(first) : "r"(column), "r"(bytes));
         return first;
@@ -96,18 +91,6 @@ template <int ACC> struct epilogue {
         return in;
     }
 
-    /* Shuffles the inputs, of which each lane has loaded one token's, to the threads that need them. */
-    METHOD inputs spread(const token_inputs *tokens) const {
-        inputs in;
-#pragma unroll
-        for (int n = 0; n < TOKENS; n++) {
-            const int lane = token_of(n) % WARP + lane_index() % 4 * 2;
-            in.columns[n] = __shfl_sync(ALL_LANES, tokens[token_of(n) / WARP].column, lane);
-            in.factors[n] = __shfl_sync(ALL_LANES, tokens[token_of(n) / WARP].factor, lane);
-        }
-        return in;
-    }
-
     /* No NaN needs replacing, since a GPU's own NaN is the canonical one. */
     METHOD void store_gated(int gate, const float *acc, const inputs &in) const {
 #pragma unroll
@@ -134,39 +117,5 @@ template <int ACC> struct epilogue {
         gate == LS_IDENTITY ? store_plain(acc, in) : store_gated(gate, acc, in);
     }
 };
-
-/* The epilogue of the GEMMs. It loops over batches of tokens. Registers cannot be indexed, so the accumulators move
- * down after each batch. */
-template <bool GATED, int ACC>
-DEVICE void store_tile(const ls_matmul_args &args, const kernel_context &ctx, const warp_tile &of,
-                       ls_expert_tile expert_tile, float (&total)[ACC]) {
-    constexpr int BATCH = GATED || ACC < 32 ? 16 : 32;
-    constexpr int RUNS = (2 * ACC + WARP - 1) / WARP; /* tokens that each lane loads */
-    epilogue<BATCH> results(args, ctx, of, expert_tile.first, expert_tile.count);
-    token_inputs tokens[RUNS];
-#pragma unroll
-    for (int i = 0; ACC > BATCH && i < RUNS; i++) {
-        tokens[i] = results.load_token(i * WARP + lane_index() - lane_index() % 4 * 2);
-    }
-#pragma unroll 1
-    for (int done = 0; done < ACC && (done == 0 || 2 * done < expert_tile.count); done += BATCH, results.advance()) {
-        auto inputs = ACC > BATCH ? results.spread(tokens) : results.load_tokens();
-        if constexpr (GATED) {
-            results.store_gated(args.gate, total, inputs);
-        } else {
-            results.load_addends(inputs);
-            scheduling_barrier(args.k >> 31);
-            results.store_plain(total, inputs);
-        }
-#pragma unroll
-        for (int i = 0; i + BATCH < ACC; i++) {
-            total[i] = total[i + BATCH];
-        }
-#pragma unroll
-        for (int i = 0; i + 2 * BATCH / WARP < RUNS; i++) {
-            tokens[i] = tokens[i + 2 * BATCH / WARP];
-        }
-    }
-}
 
 #endif

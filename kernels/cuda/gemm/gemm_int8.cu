@@ -123,11 +123,10 @@ template <int TILES, int TOKENS> struct q6_k_pass {
     using sum = int32_t;
 
     struct row {
-        const char *block;
-        int fragment;
+        int at; /* in shared memory */
         float unit = 0;
 
-        METHOD row(fragment_source from) : block(from.k_block), fragment(from.fragment) {}
+        METHOD row(fragment_source from) : at(static_cast<int>(shared_address(from.k_block))) {}
     };
 
     /* Of four weights. The high bytes are negated. */
@@ -143,10 +142,13 @@ template <int TILES, int TOKENS> struct q6_k_pass {
         : halves{{rows[0][0], rows[0][1]}, {rows[TILES - 1][0], rows[TILES - 1][1]}} {}
 
     METHOD void prepare(int quarter, int) {
+        const int fragment = fresh_lane_index() % ROW_LANES;
 #pragma unroll
         for (int half = 0; half < 2 * TILES; half++) {
             row &of = halves[half / 2][half % 2];
-            const char *eight = of.block + of.fragment * 8;
+            of.at = opaque(of.at);
+            const char *block = shared_pointer<const char>(of.at);
+            const char *eight = block + fragment * 8;
             loose_words<2> tops;
             tops.load(eight, 128 + quarter / 2 * LS_GROUP);
 #pragma unroll
@@ -160,11 +162,11 @@ template <int TILES, int TOKENS> struct q6_k_pass {
                         mask_and_set(nibbles.word(i, quarter % 2 * 4), 0x0F0F0F0F, top);
                 }
             }
-            const char *factors = of.block + 192 + quarter * 4 + of.fragment / 2;
+            const char *factors = block + 192 + quarter * 4 + fragment / 2;
             const uint32_t two = byte_at(factors) | byte_at(factors + 2) << 16;
             multipliers[quarter % STEP][half] = factored_multipliers<TYPE>(numbers_of(two ^ 0x80 * BOTH, 8, 128));
             if (quarter + 1 == QUARTERS) {
-                of.unit = factored_unit<TYPE>(half_at(of.block + 208), 1.0F / OPERAND_STEPS);
+                of.unit = factored_unit<TYPE>(half_at(block + 208), 1.0F / OPERAND_STEPS);
             }
         }
     }
@@ -242,7 +244,7 @@ struct byte_products {
     template <int TILES, int TOKENS, typename Visitor> static METHOD void with_pass(int type, Visitor visit) {
         if (type == LS_Q4_K) {
             visit(static_cast<q4_k_pass<TILES, TOKENS> *>(nullptr));
-        } else {
+        } else if constexpr (TOKENS > 32) {
             visit(static_cast<q6_k_pass<TILES, TOKENS> *>(nullptr));
         }
     }

@@ -87,9 +87,9 @@ template <typename Warp, typename Pass> struct mma_product {
     static constexpr int TILES = Warp::TILES;
     static constexpr int STEP = Pass::STEP;
     static constexpr int LAST_STEP = QUARTERS - STEP; /* its first quarter */
-    using sums = typename Pass::sum[TILES][Warp::ACC];
 
     Warp &warp;
+    typename Pass::sum acc[TILES][Warp::ACC] = {};
     k_block_units<ls_has_minimums(TYPE)> last_units[TILES];
     uneven_rows<TYPE> last_uneven[TILES];
 
@@ -110,12 +110,12 @@ template <typename Warp, typename Pass> struct mma_product {
         }
     }
 
-    METHOD void run_quarter(Pass &pass, int quarter, sums &acc) {
+    METHOD void run_quarter(Pass &pass, int quarter) {
         pass.multiply(quarter, warp.tokens_at + warp.loader.smem_tile(quarter), acc);
         move_to(pass, quarter + 1);
     }
 
-    METHOD void run_pass(sums &acc) {
+    METHOD void run_pass() {
         warp.loader.begin_step(format_of(TYPE), 0);
         fragment_source rows[TILES][2];
         warp.find_rows(format_of(TYPE), rows);
@@ -126,14 +126,14 @@ template <typename Warp, typename Pass> struct mma_product {
 #pragma unroll 1
             for (uint32_t quarter = warp.args().k >> 31; quarter < QUARTERS; quarter++) {
                 __builtin_assume(quarter < QUARTERS);
-                run_quarter(pass, static_cast<int>(quarter), acc);
+                run_quarter(pass, static_cast<int>(quarter));
             }
         } else {
             /* A loop would be too long for the compiler to unroll. */
-            run_quarter(pass, 0, acc);
-            run_quarter(pass, 1, acc);
-            run_quarter(pass, 2, acc);
-            run_quarter(pass, 3, acc);
+            run_quarter(pass, 0);
+            run_quarter(pass, 1);
+            run_quarter(pass, 2);
+            run_quarter(pass, 3);
         }
 #pragma unroll
         for (int tile = 0; tile < TILES; tile++) {
@@ -142,20 +142,19 @@ template <typename Warp, typename Pass> struct mma_product {
         }
     }
 
+    /* It takes one pass. With a loop of its own over the passes, ptxas would spill the slice around that loop. */
     template <typename Carry, typename Rescale> METHOD void multiply(Carry carry, Rescale rescale) {
-        sums acc = {};
-#pragma unroll 1
-        do {
-            run_pass(acc);
-            if (__builtin_expect(warp.loader.pass == LOW_ACTIVATIONS, 0)) {
-                Pass::carry(acc, carry);
-            }
-        } while (__builtin_expect(warp.loader.pass != HIGH_LIMBS, 0));
+        run_pass();
+        if (__builtin_expect(warp.loader.pass == HIGH_LIMBS, 1)) {
 #pragma unroll
-        for (int i = 0; i < TILES * Warp::ACC; i++) {
-            acc[i / Warp::ACC][i % Warp::ACC] = Pass::in_units(acc[i / Warp::ACC][i % Warp::ACC]);
+            for (int i = 0; i < TILES * Warp::ACC; i++) {
+                acc[i / Warp::ACC][i % Warp::ACC] = Pass::in_units(acc[i / Warp::ACC][i % Warp::ACC]);
+            }
+            rescale(acc);
+            memset(acc, 0, sizeof acc);
+        } else if (warp.loader.pass == LOW_ACTIVATIONS) {
+            Pass::carry(acc, carry);
         }
-        rescale(acc);
     }
 
     METHOD auto units(int tile) const {
@@ -334,8 +333,9 @@ static __global__ void __launch_bounds__(ls_most_mma_warps(TOKENS, ls_is_wide_gr
 }
 
 template <typename Products> static int launch_products(const ls_matmul_args &args, const ls_launch_config *how) {
-    const int warp_tokens = ls_warp_tokens(args.tile.tokens);
-    const int warps = ls_mma_warps(args.tile, ls_is_wide_group(Products::TYPE_GROUP));
+    constexpr bool IS_WIDE = ls_is_wide_group(Products::TYPE_GROUP);
+    const int warp_tokens = ls_warp_tokens(args.tile.tokens, IS_WIDE);
+    const int warps = ls_mma_warps(args.tile, IS_WIDE);
     mma_layout layout = {};
     layout.jobs = lay_out_jobs(args, 1);
     for (int part = 0; part < args.part_count; part++) {

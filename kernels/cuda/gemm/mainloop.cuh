@@ -22,7 +22,8 @@
  *   TYPE                  the weight type
  *   multiply(carry, rescale)      sums a K block into an array acc[TILES][ACC] of float or int32_t. It calls carry(acc)
  *                         between the low limbs and the high ones, and rescale(acc) at the end. That last array may
- *                         be shorter, if the job has no tokens for the rest.
+ *                         be shorter, if the job has no tokens for the rest. It may return before rescale, and is
+ *                         then called again.
  *   units(tile), uneven(tile)     the k_block_units and the uneven_rows of that K block
  *   chunk_of(count)       how many of `count` accumulators are scaled together
  *   sum_minimums<count>(first, units, sums)   gives the sums over the minimums, for the chunk that starts at `first` */
@@ -119,16 +120,24 @@ template <typename Warp> struct mainloop {
 
     /* Runs to the end of a K slice, or of one K block if that is unscaled. */
     template <typename Product> METHOD void sum_slice(Product &product) {
+        bool has_ended = false;
 #pragma unroll 1
         do {
+            bool is_rescaled = false;
             product.multiply([&](auto &acc) INLINED { carry(acc); },
-                             [&](const auto &acc) INLINED { rescale(product, acc); });
-            warp.end_k_block();
+                             [&](const auto &acc) INLINED {
+                                 rescale(product, acc);
+                                 is_rescaled = true;
+                             });
+            if (is_rescaled) {
+                warp.end_k_block();
 #pragma unroll
-            for (int tile = 0; tile < TILES; tile++) {
-                add_uneven<Product::TYPE>(tile, product.uneven(tile));
+                for (int tile = 0; tile < TILES; tile++) {
+                    add_uneven<Product::TYPE>(tile, product.uneven(tile));
+                }
+                has_ended = warp.place().advance() || is_unscaled();
             }
-        } while (!warp.place().advance() && !is_unscaled());
+        } while (!has_ended);
     }
 
     METHOD void leave_slice_in_scratch() const {

@@ -138,7 +138,7 @@ static unsigned faults_of(const struct ls_matmul_args *args, int shared, int64_t
     /* An smem tile is swizzled by slot, so it cannot hold an expert tile that starts at just any slot. */
     const bool launches =
         (args->dispatch != LS_UNSORTED || gemv) &&
-        (args->tile.kernel != LS_GEMM_INT8 || args->parts[0].type == LS_Q4_K || args->parts[0].type == LS_Q6_K) &&
+        (args->tile.kernel != LS_GEMM_INT8 || args->parts[0].type == LS_Q4_K || (args->parts[0].type == LS_Q6_K && args->tile.tokens > 32)) &&
         (args->parts[0].row_bytes % LS_VEC16 == 0 || ls_tile_blocks(args->tile.kernel, args->tile.tokens) == 1);
     return (unsigned)!covered << AUDIT_TOKENS |
            (unsigned)(reach.slots > args->padded_tokens) << AUDIT_ACTIVATION_PADDING |
