@@ -78,6 +78,7 @@ static int64_t lay_out_scratch(const struct ls_target *target, struct ls_expert_
     }
     args->logits_at = append_floats(&end, args->route.tokens * args->route.experts);
     args->normed_at = append_floats(&end, args->route.tokens * args->products[0].k);
+    args->residual_at = append_floats(&end, args->addend ? args->route.tokens * args->products[0].k : 0);
     if (!target->is_reference) {
         return end;
     }

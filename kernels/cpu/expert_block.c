@@ -55,7 +55,14 @@ static int multiply(const struct ls_expert_block_args *args, const struct ls_exp
 }
 
 int LS_VARIANT(expert_block)(const struct ls_expert_block_args *args, const struct ls_launch_config *how) {
-    const struct ls_expert_block_args placed = ls_place_expert_block(args, how->scratch);
+    struct ls_expert_block_args placed = ls_place_expert_block(args, how->scratch);
+    if (args->addend) {
+        const float *x = (const float *)args->router.norm.rows.x.data;
+        for (int64_t i = 0; i < args->route.tokens * args->products[0].k; i++) {
+            args->residual[i] = ls_canonical(x[i] + args->addend[i]);
+        }
+        placed.router.norm.rows.x.data = (char *)args->residual;
+    }
     int code = LS_VARIANT(router)(&placed.router, how);
     code = code ? code : LS_VARIANT(route)(&placed.route, how);
     for (int is_shared = 0; is_shared < 2; is_shared++) {

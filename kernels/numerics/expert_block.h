@@ -1,7 +1,7 @@
 /* expert_block: a layer of experts for a few tokens, up to their weighted sum, with the bits of the nodes that it
  * stands for.
  *
- *   router, route;  hidden = unit(gate(normed), up(normed));  outputs = down(hidden)
+ *   [residual = x + addend];  router, route;  hidden = unit(gate(normed), up(normed));  outputs = down(hidden)
  *
  * Takes   the routed experts, whose gate and up products may have the biases of expert_bias.h, and perhaps a shared
  *         expert. The logits and the hidden values lie in scratch, and so do the normed rows if nothing else reads them. */
@@ -40,6 +40,8 @@ struct ls_expert_memory {
 
 struct ls_expert_block_args {
     struct ls_router_args router; /* a result without data lies in scratch */
+    const float *addend;          /* NULL, or what is first added to the router's rows */
+    float *residual;              /* and where that sum goes */
     struct ls_route_args route;
     struct ls_expert_product products[LS_EXPERT_PRODUCTS]; /* every gate and up product comes before any down product */
     const int8_t *codebooks;
@@ -49,7 +51,7 @@ struct ls_expert_block_args {
     int loader;
     struct ls_expert_memory memory;
     /* Offsets into scratch. What the blocks of a GPU wait for lies before the logits. Only the CPU needs the last two. */
-    int64_t logits_at, normed_at, up_at, matmul_at;
+    int64_t logits_at, normed_at, residual_at, up_at, matmul_at;
 };
 
 LS_FN bool ls_is_down(const struct ls_expert_product *product) {

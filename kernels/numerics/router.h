@@ -2,7 +2,7 @@
  *
  *   normed = rms_norm(x) * gain;  logits = dot_f32(matrix, normed)
  *
- * Takes   contiguous rows of whole runs, of which no two overlap. No kernel of the graph writes the matrix. */
+ * Takes   contiguous rows of whole runs, of which no two overlap. No kernel of the graph writes the matrix or the gain. */
 #ifndef LS_NUMERICS_ROUTER_H
 #define LS_NUMERICS_ROUTER_H
 

@@ -1,5 +1,5 @@
 /* Fuses a layer of experts for a few tokens, up to their weighted sum:
- *     router  route  expert  [shared expert]
+ *     [add the residual]  router  route  expert  [shared expert]
  * where an expert is:  gate product, up product, [their biases] gated unit, down product */
 #include "ops/fusion/fusion.h"
 
@@ -165,11 +165,12 @@ static bool are_logits_private(const struct ls_window *window, int routed) {
     return window->nodes[3]->src[0] == logits && is_private(window, routed, logits, view);
 }
 
-int ls_fuse_expert_block(const struct ls_window *window, struct ls_launch *launch) {
+/* For a window that starts with the router. If `residual` is given, it is the router's operand and is written too. */
+static int take_block(const struct ls_window *window, const struct gg_tensor *residual, struct ls_launch *launch) {
     struct ls_launch router;
     struct ls_launch route;
     int routed = 0;
-    if (launch->kernel != LS_KERNEL_norm || !getenv("LSX_BLOCK") ||
+    if (window->launches->kernel != LS_KERNEL_norm || !getenv("LSX_BLOCK") ||
         !take_fused(window, &routed, ls_fuse_router, &router) || !take_fused(window, &routed, ls_fuse_route, &route) ||
         routed >= window->count || !are_logits_private(window, routed)) {
         return 0;
@@ -200,9 +201,18 @@ int ls_fuse_expert_block(const struct ls_window *window, struct ls_launch *launc
         const bool keeps_normed = !is_private(window, end, normed, window->nodes[routed]->src[1]);
         args->router.norm.dst.data = keeps_normed ? normed->data : NULL;
         args->keeps_ids = !is_private(window, end, ls_owner_of(ids), ids);
-        const struct gg_tensor *written[] = {experts[0].outputs, count == 2 ? experts[1].outputs : NULL,
-                                             window->nodes[routed - 1], args->keeps_ids ? ids : NULL,
-                                             keeps_normed ? normed : NULL};
+        const struct gg_tensor *written[] = {experts[0].outputs,           count == 2 ? experts[1].outputs : NULL,
+                                             window->nodes[routed - 1],    args->keeps_ids ? ids : NULL,
+                                             keeps_normed ? normed : NULL, residual};
+        if (residual) {
+            args->router.norm.rows.x.data = residual->src[0]->data;
+            args->addend = residual->src[1]->data;
+            args->residual = residual->data;
+        }
+        if (residual && keeps_normed &&
+            (ls_overlap(normed, residual->src[0]) || ls_overlap(normed, residual->src[1]))) {
+            return 0;
+        }
         launch->kernel = LS_KERNEL_expert_block;
         launch->scratch = ls_tile_expert_block(window->target, args);
         if (launch->scratch && are_apart(window, end, written, sizeof written / sizeof written[0])) {
@@ -210,4 +220,20 @@ int ls_fuse_expert_block(const struct ls_window *window, struct ls_launch *launc
         }
     }
     return 0;
+}
+
+int ls_fuse_expert_block(const struct ls_window *window, struct ls_launch *launch) {
+    if (window->count < 2 || launch->kernel != LS_KERNEL_binary) {
+        return take_block(window, NULL, launch);
+    }
+    const struct gg_tensor *sum = window->nodes[0];
+    bool adds = ls_is_op(sum, "ADD") && window->nodes[1]->src[0] == sum;
+    for (int i = 0; i < 2 && adds; i++) {
+        const struct gg_tensor *term = sum->src[i];
+        adds = ls_is_dense_f32(term) && ls_same_shape(term, sum) && (uintptr_t)term->data % LS_VEC16 == 0 &&
+               !ls_overlap_partly(sum, term);
+    }
+    const struct ls_window rest = ls_window_from(window, 1);
+    const int count = adds ? take_block(&rest, sum, launch) : 0;
+    return count ? 1 + count : 0;
 }

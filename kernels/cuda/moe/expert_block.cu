@@ -12,19 +12,40 @@
 #include <stdlib.h>
 
 constexpr int THREADS = (PRODUCERS + CONSUMERS) * WARP;
-static_assert(PRODUCERS >= LS_ROUTER_MOST_TOKENS, "a producer routes a token");
 
-/* The blocks take the shared expert's weights in turn. */
-DEVICE void prefetch_shared_expert(const ls_expert_block_args &args) {
+/* What the consumers do first. Those before WARMING_ROUTE may warm a product, and those from FIRST_ROUTING on route. */
+enum first_task { WARMING_ROUTE = LS_EXPERT_PRODUCTS, WARMING_DEALER, COPYING, DEALING, FIRST_ROUTING };
+static_assert(FIRST_ROUTING + LS_ROUTER_MOST_TOKENS <= CONSUMERS, "a consumer routes a token");
+
+DEVICE void init_shared(const ls_expert_block_args &args, expert_shared &shared, int warp) {
+    if (warp < args.memory.stages) {
+        shared.pipeline.init_stage(warp, 2 * WARP, CONSUMERS * WARP);
+        fence_async_proxy(); /* shows the barriers to TMA */
+    }
+    if (warp >= PRODUCERS && warp < 2 * PRODUCERS + 2 && lane_index() == 0) {
+        const int number = warp - PRODUCERS;
+        uint64_t *barrier = number < PRODUCERS    ? &shared.issued[number]
+                            : number == PRODUCERS ? &shared.dealt
+                                                  : &shared.routed;
+        mbarrier_init(shared_address(barrier), number > PRODUCERS ? static_cast<int>(args.route.tokens) * WARP : WARP);
+    }
+    if (threadIdx.x < sizeof shared.columns_of / LS_VEC16) {
+        reinterpret_cast<uint4 *>(shared.columns_of)[threadIdx.x] = {};
+    }
+    if (threadIdx.x < sizeof shared.zeros / LS_VEC16) {
+        reinterpret_cast<uint4 *>(shared.zeros)[threadIdx.x] = {};
+    }
+}
+
+/* The residual may lie over one of its terms, which all the router's blocks read. So the router leaves it in scratch. */
+DEVICE void copy_residual(const ls_expert_block_args &args, const kernel_context &ctx) {
+    const int bytes = static_cast<int>(args.route.tokens) * args.products[0].k * sizeof(float);
 #pragma unroll 1
-    for (int i = 0; i < 2 * args.product_count; i++) {
-        const ls_expert_product &product = args.products[i / 2];
-        const int bytes = product.is_shared && product.weights[i % 2] ? product.rows * product.row_bytes : 0;
-#pragma unroll 1
-        for (int first = 0; first < bytes; first += gridDim.x * THREADS * L2_FETCH) {
-            const int at = first + (blockIdx.x * THREADS + threadIdx.x) * L2_FETCH;
-            prefetch_l2_if(at < bytes, product.weights[i % 2] + at);
-        }
+    for (int first = blockIdx.x * WARP * LS_VEC16; first < bytes; first += gridDim.x * WARP * LS_VEC16) {
+        const int at = first + lane_index() * LS_VEC16;
+        uint4 four = {};
+        load_if(at < bytes, ctx.scratch + args.residual_at + at, four);
+        store_if(at < bytes, reinterpret_cast<char *>(args.residual) + at, four);
     }
 }
 
@@ -38,31 +59,25 @@ static __global__ void __maxnreg__(72)
     if (threadIdx.x < 32) {
         shared.stamps[threadIdx.x] = threadIdx.x ? 0 : clock();
     }
-    if (warp < args.memory.stages) {
-        shared.pipeline.init_stage(warp, 2 * WARP, CONSUMERS * WARP);
-        fence_async_proxy(); /* shows the barriers to TMA */
-    }
-    if (threadIdx.x < sizeof shared.columns_of / LS_VEC16) {
-        reinterpret_cast<uint4 *>(shared.columns_of)[threadIdx.x] = {};
-    }
-    if (threadIdx.x < sizeof shared.zeros / LS_VEC16) {
-        reinterpret_cast<uint4 *>(shared.zeros)[threadIdx.x] = {};
-    }
-    if (!(flags & 4)) {
-        prefetch_shared_expert(args);
-    }
+    init_shared(args, shared, warp);
     __syncthreads();
-#pragma unroll 1
-    for (int pass = opaque(!HAS_PDL || flags & 1); warp <= PRODUCERS && pass < 2; pass++) {
-        if (pass) {
-            STAMP(warp == 0, 7);
+    const int task = warp - PRODUCERS;
+    if (task >= 0) {
+        const bool routes = task >= FIRST_ROUTING && task < FIRST_ROUTING + args.route.tokens;
+        const bool warms = HAS_PDL && !(flags & 4);
+        if (task >= COPYING) {
+            STAMP(task == DEALING, 7);
             pdl_wait(ctx);
-            STAMP(warp == 0, 1);
+            STAMP(task == DEALING, 1);
         }
-        schedule_block(args, ctx, shared, warp, pass);
-    }
-    if (warp >= PRODUCERS) {
-        expert_consumer{args, ctx, shared, warp - PRODUCERS, warp == PRODUCERS || flags & 2}.run();
+        if (routes || (warms && task == WARMING_ROUTE)) {
+            route_token(args, shared, task - FIRST_ROUTING, routes);
+        } else if (task == DEALING || (warms && task == WARMING_DEALER)) {
+            deal_work(args, ctx, shared, task == DEALING);
+        } else if (task == COPYING && args.residual) {
+            copy_residual(args, ctx);
+        }
+        expert_consumer{args, ctx, shared, task, task >= args.product_count || flags & 2}.run();
     } else if (warp < args.memory.stages) {
         expert_producer{args, ctx, shared, warp, flags}.run();
     }
@@ -112,7 +127,9 @@ static void print_stamps() {
 int ls_cuda_expert_block(const ls_expert_block_args *args, const ls_launch_config *how) {
     const ls_expert_block_args placed = ls_place_expert_block(args, how->scratch);
     const ls_launch_config next = config_for_next_kernel(how);
-    if (const int code = launch_router(placed.router, placed.logits_at, how)) {
+    const router_extras extras = {args->addend, reinterpret_cast<float *>(how->scratch + args->residual_at),
+                                  static_cast<int>(args->logits_at)};
+    if (const int code = launch_router(placed.router, extras, how)) {
         return code;
     }
     const int blocks = getenv("LSX_GRID") ? atoi(getenv("LSX_GRID")) : how->sm_count;

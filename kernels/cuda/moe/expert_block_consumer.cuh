@@ -4,6 +4,7 @@
 #define LS_CUDA_MOE_EXPERT_BLOCK_CONSUMER_CUH
 
 #include "kernels/cuda/gemm/convert.cuh"
+#include "kernels/cuda/gemm/gemv_bytes.cuh"
 #include "kernels/cuda/moe/expert_block_shared.cuh"
 
 enum { HIGH_LIMB, LOW_LIMB, NO_LIMB }; /* what a lane gives to the MMAs */
@@ -58,7 +59,7 @@ DEVICE void multiply_k_block(const fragment_source (&rows)[2], const char *opera
     }
 }
 
-/* While the tokens are routed, it goes through each product once with `real` false, to warm the instruction cache. */
+/* While the tokens are routed, a warp may go through one product with `real` false, to warm the instruction cache. */
 struct expert_consumer {
     const ls_expert_block_args &args;
     const kernel_context &ctx;
@@ -70,9 +71,7 @@ struct expert_consumer {
     int stamp = 0;
 
     METHOD void meet() const {
-        if (real) {
-            sync_among<CONSUMERS * WARP>(CONSUMER_BARRIER);
-        }
+        sync_among(real ? 1 : 2 + warp, real ? CONSUMERS * WARP : WARP);
     }
 
     METHOD int operand_pitch() const {
@@ -84,6 +83,32 @@ struct expert_consumer {
         return shared_address(expert_stages) + args.memory.activations_at +
                k_block * LS_EXPERT_OPERAND_ROWS * operand_pitch() +
                (column + (low ? args.memory.width : 0)) * ROW_LANES * LS_VEC16;
+    }
+
+    /* Q4_K is multiplied in int8, a column at a time, and its limbs take the place of those rows. */
+    METHOD char *planes_of(int k_block, int column, bool low) const {
+        return stage_pointer(operands_of(k_block, 0, false) + (2 * column + low) * 2 * LS_K_BLOCK);
+    }
+
+    /* Leaves a K block's values for each column at `to`. */
+    METHOD void multiply_bytes(const fragment_source (&rows)[2], int k_block, int columns, byte_activations &bytes,
+                               uint32_t to) const {
+        const int lane = fresh_lane_index();
+#pragma unroll 1
+        for (int column = 0; column == 0 || column < columns; column++) {
+            uint4 header = {};
+            const uint32_t headers = operands_of(k_block, column, false) + HEADER_ROW * operand_pitch();
+            load_shared_if(real, stage_pointer(headers + lane % ROW_LANES * LS_VEC16), header);
+            bytes.operands.gather_fragment(real ? planes_of(k_block, column, false) : shared.zeros, lane);
+            bytes.planes = planes_of(k_block, column, true);
+            float values[4];
+            bytes.multiply_k_block(type_tag<LS_Q4_K>(), rows, __any_sync(ALL_LANES, is_refined(ls_from_bits(header.z))),
+                                   {header.x, header.y}, values);
+            if (real && lane % ROW_LANES == column) {
+                reinterpret_cast<float2 *>(stage_pointer(to))[lane] = {values[0], values[2]};
+            }
+            store_shared_if(real && lane == 0, to + SCALES_AT + column * sizeof(float), ls_from_bits(header.z));
+        }
     }
 
     /* Hidden values come from other blocks, so this waits until they all have. */
@@ -133,8 +158,12 @@ struct expert_consumer {
             const block_header header = convert_k_block<true, true>(
                 x, product.refining_peak, [](auto &, float) {},
                 [&](uint4 limbs, bool low) INLINED {
-                    const uint32_t to = operands_of(k_block, column, low) + lane % 8 * operand_pitch();
-                    store_shared_if(real, to + lane / 8 * LS_VEC16, limbs);
+                    if (product.type != LS_Q4_K) {
+                        const uint32_t to = operands_of(k_block, column, low) + lane % 8 * operand_pitch();
+                        store_shared_if(real, to + lane / 8 * LS_VEC16, limbs);
+                    } else if (real) {
+                        byte_activations{planes_of(k_block, column, low)}.fill_planes(limbs, lane);
+                    }
                 });
             const uint4 both = {header.group_sums, __shfl_down_sync(ALL_LANES, header.group_sums, 1),
                                 ls_bits(header.scale), 0};
@@ -158,6 +187,7 @@ struct expert_consumer {
         const int own_end =
             opaque(real ? (product.k - fragment * LS_EXPERT_FRAGMENT + LS_K_BLOCK - 1) / LS_K_BLOCK : 0);
         const int limb = opaque(row % WIDTH < columns ? row / WIDTH : NO_LIMB);
+        byte_activations bytes = {};
 #pragma unroll 1
         for (; tiles > 0; tiles -= product.stage_tiles) {
             const int count = real ? min(tiles, product.stage_tiles) * k_blocks : CONSUMERS;
@@ -175,15 +205,21 @@ struct expert_consumer {
                 const bool exists = k_block < own_end;
                 const fragment_source rows[2] = {{stage_pointer(exists ? first : zeros), fragment, nullptr},
                                                  {stage_pointer(exists ? second : zeros), fragment, nullptr}};
-                const char *operands = stage_pointer(own_operands + k_block * LS_EXPERT_OPERAND_ROWS * operand_pitch());
-                uint4 header = {};
-                load_shared_if(limb == HIGH_LIMB, operands + HEADER_ROW * operand_pitch(), header);
-                float values[4];
-                multiply_k_block<TYPE>(rows, operands, operand_pitch(), limb, header, values);
                 const uint32_t to = stages + stage + args.memory.values_at + next * LS_EXPERT_VALUE_BYTES;
-                store_shared_if(real && fragment < WIDTH / 2, to + (row * 2 + fragment) * LS_VEC16,
-                                uint4{ls_bits(values[0]), ls_bits(values[2]), ls_bits(values[1]), ls_bits(values[3])});
-                store_shared_if(limb == HIGH_LIMB && fragment == 0, to + SCALES_AT + lane, ls_from_bits(header.z));
+                if constexpr (TYPE == LS_Q4_K) {
+                    multiply_bytes(rows, k_block, columns, bytes, to);
+                } else {
+                    const char *operands =
+                        stage_pointer(own_operands + k_block * LS_EXPERT_OPERAND_ROWS * operand_pitch());
+                    uint4 header = {};
+                    load_shared_if(limb == HIGH_LIMB, operands + HEADER_ROW * operand_pitch(), header);
+                    float values[4];
+                    multiply_k_block<TYPE>(rows, operands, operand_pitch(), limb, header, values);
+                    store_shared_if(
+                        real && fragment < WIDTH / 2, to + (row * 2 + fragment) * LS_VEC16,
+                        uint4{ls_bits(values[0]), ls_bits(values[2]), ls_bits(values[1]), ls_bits(values[3])});
+                    store_shared_if(limb == HIGH_LIMB && fragment == 0, to + SCALES_AT + lane, ls_from_bits(header.z));
+                }
             }
             next -= count;
             mbarrier_arrive_if(real, pipeline.empty());
@@ -216,10 +252,10 @@ struct expert_consumer {
         for (;; real = true) {
             if (real) {
                 pdl_wait(ctx);
+                wait_for_work(shared);
             }
-            meet(); /* the first consumer has dealt out the work */
 #pragma unroll 1
-            for (int number = 0; number < args.product_count; number++) {
+            for (int number = real ? 0 : warp; number < (real ? args.product_count : warp + 1); number++) {
                 take_product(number);
             }
             if (real) {

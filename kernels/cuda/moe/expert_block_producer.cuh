@@ -14,7 +14,8 @@ struct expert_producer {
     char *stage = expert_stages + warp * args.memory.stage_bytes;
     uint32_t full = shared_address(&shared.pipeline.full[warp]);
     uint32_t phase = 0;
-    bool real = opaque(false); /* the first time, finish only warms the instruction cache */
+    bool real = opaque(!HAS_PDL || flags & 1); /* a first pass only warms the instruction cache */
+    bool has_loaded = false;
 
     /* Copies `pieces` of `size` bytes that follow each other in memory, to places `pitch` apart. */
     METHOD void copy(uint32_t to, const char *from, int pieces, int size, int pitch) const {
@@ -35,14 +36,14 @@ struct expert_producer {
 #pragma unroll 1
             for (int first = 0; first < size; first += WARP * LS_VEC16) {
                 const int at = first + lane_index() * LS_VEC16;
-                cp_async_evict_first_if(at < size, to + i * pitch + at, from + i * size + at);
+                cp_async_if(at < size, to + i * pitch + at, from + i * size + at);
             }
         }
         __syncwarp();
     }
 
     /* Each lane arrives twice: for its reads of the stage's last values, and for its copies. */
-    METHOD void load(const ls_expert_product &product, int expert, int first_tile, int tiles) const {
+    METHOD void load(const ls_expert_product &product, int expert, int first_tile, int tiles) {
         const int rows = tiles * HALF_ROWS;
         const int64_t at = (static_cast<int64_t>(expert) * product.rows + first_tile * HALF_ROWS) * product.row_bytes;
         const char *second = ls_is_down(&product)
@@ -50,21 +51,32 @@ struct expert_producer {
                                  : product.weights[1];
         const bool uses_tma = HAS_TMA && args.loader == LS_TMA;
         const bool is_packed = product.pitch == product.row_bytes;
+        /* The stages are first loaded in order. If they came all together, the consumers could not start. */
+        const bool is_first = real && !has_loaded;
+        if (is_first && warp > 0 && !(flags & 8)) {
+            mbarrier_wait(shared_address(&shared.issued[warp - 1]), 0);
+        }
         if constexpr (HAS_TMA) {
-            if (uses_tma) {
+            if (uses_tma && real) {
                 mbarrier_expect_tx(full, 2 * rows * product.row_bytes / WARP);
             }
         }
 #pragma unroll 1
         for (int half = 0; half < 2; half++) {
             copy(shared_address(stage) + half * product.stage_tiles * HALF_ROWS * product.pitch,
-                 (half ? second : product.weights[0]) + at, is_packed ? 1 : rows,
+                 (half ? second : product.weights[0]) + at,
+                 !real       ? 0
+                 : is_packed ? 1
+                             : rows,
                  (is_packed ? rows : 1) * product.row_bytes, product.pitch);
         }
-        if (!uses_tma) {
+        if (!uses_tma && real) {
             cp_async_mbarrier_arrive(full);
         }
-        mbarrier_arrive_if(true, full);
+        mbarrier_arrive_if(is_first, shared_address(&shared.issued[warp]));
+        mbarrier_arrive_if(real, full);
+        STAMP(is_first && warp == 0, 5);
+        has_loaded = real;
     }
 
     /* A lane has one row of each half, and one column. */
@@ -100,11 +112,11 @@ struct expert_producer {
         float *results = (is_down ? product.dst : reinterpret_cast<float *>(ctx.scratch + product.hidden_at)) +
                          nth_byte(of.columns, lane_index() % WIDTH) * product.rows;
 #pragma unroll 1
-        for (int tile = 0; tile < tiles; tile += real, real = true) {
+        for (int tile = 0; tile < tiles; tile++) {
             const int row = (first_tile + tile) * HALF_ROWS + lane_index() / WIDTH;
             const int bias_at = of.expert * product.rows + row;
-            const float gate_bias = load_if(product.biases[0], product.biases[0] + bias_at, 0.0F);
-            const float up_bias = load_if(product.biases[0], product.biases[1] + bias_at, 0.0F);
+            const float gate_bias = load_if(real && product.biases[0], product.biases[0] + bias_at, 0.0F);
+            const float up_bias = load_if(real && product.biases[0], product.biases[1] + bias_at, 0.0F);
             if (real) {
                 mbarrier_wait(shared_address(&shared.pipeline.empty[warp]), phase);
             }
@@ -119,30 +131,44 @@ struct expert_producer {
             publish_if(real && has_column, results + row, result);
             store_if(real && has_column && is_down, results + row + product.rows / 2, sums.y);
         }
-        phase ^= 1;
+        phase ^= real;
     }
 
     /* Stages are numbered through all the runs of all the products, and go to the producers in turn. */
-    METHOD void run() {
-        int next = warp; /* this warp's next stage, counted from the first of the run */
+    METHOD void take_products() {
+        int next = real ? warp : 0; /* this warp's next stage, counted from the first of the run */
 #pragma unroll 1
         for (int number = 0; number < args.product_count; number++) {
             const ls_expert_product &product = args.products[number];
 #pragma unroll 1
-            for (tile_span span = shared.spans[number]; span.count;) {
+            for (tile_span span = real ? shared.spans[number] : tile_span{0, 0, product.is_shared ? 0 : 1};
+                 span.count;) {
                 const tile_span run = take_run(product, span);
-                const expert_columns of = shared.expert_tiles[run.expert_tile];
+                const expert_columns of = real ? shared.expert_tiles[run.expert_tile] : expert_columns{};
 #pragma unroll 1
                 for (int done = 0; done < run.count; done += product.stage_tiles, next--) {
                     if (next == 0) {
                         const int tiles = min(run.count - done, product.stage_tiles);
                         load(product, of.expert, run.first + done, tiles);
-                        STAMP(warp == 0 && !real, 5);
                         finish(product, of, run.first + done, tiles);
-                        STAMP(true, 24 + number);
+                        STAMP(real && flags & 16, 24 + number);
                         next = args.memory.stages;
                     }
                 }
+            }
+        }
+    }
+
+    METHOD void run() {
+#pragma unroll 1
+        for (;; real = true) {
+            if (real) {
+                pdl_wait(ctx);
+                wait_for_work(shared);
+            }
+            take_products();
+            if (real) {
+                return;
             }
         }
     }

@@ -4,6 +4,7 @@
 #define LS_CUDA_MOE_EXPERT_BLOCK_SCHEDULE_CUH
 
 #include "kernels/cuda/moe/expert_block_shared.cuh"
+#include "kernels/cuda/moe/route.cuh"
 
 /* The blocks that share the work. A block that is not among them has a rank beyond their number. */
 struct block_team_place {
@@ -32,24 +33,34 @@ DEVICE block_team_place join_team(uint32_t *word) {
     return {before & COUNT, seen > COUNT ? seen >> SIZE_BIT : seen};
 }
 
-template <int SLOTS> DEVICE ls_route_choice choose_experts(const ls_route_args &route, const float *logits) {
+template <int SLOTS> DEVICE ls_route_choice choose_by_logits(const ls_route_args &route, const float *logits) {
     ls_route_share own;
     ls_route_score(&route, logits, SLOTS, lane_index(), &own);
-    return ls_route_choose(&route, SLOTS, lane_index(), &own);
+    return choose_experts<SLOTS>(route, own);
 }
 
-DEVICE ls_route_choice route_token(const ls_route_args &route, expert_shared &shared, int token, bool real) {
-    constexpr int FEW_SLOTS = 4;
+/* A warp routes a token. A lone token's columns are expert tiles as they are. */
+DEVICE void route_token(const ls_expert_block_args &args, expert_shared &shared, int token, bool real) {
+    const ls_route_args &route = args.route;
     const float *logits = real ? route.logits + token * route.experts : nullptr;
-    const ls_route_choice choice = route.experts <= FEW_SLOTS * WARP
-                                       ? choose_experts<FEW_SLOTS>(route, logits)
-                                       : choose_experts<LS_ROUTE_MOST_EXPERTS / WARP>(route, logits);
-    const int column = token * route.used + lane_index();
+    const ls_route_choice choice = route.experts <= FEW_SLOTS * WARP ? choose_by_logits<FEW_SLOTS>(route, logits)
+                                                                     : choose_by_logits<MANY_SLOTS>(route, logits);
+    const uint32_t column = token * route.used + lane_index();
     if (real && lane_index() < route.used) {
         shared.columns_of[choice.ids[0]][token] = static_cast<uint8_t>(column + 1);
         shared.choices[column] = choice.ids[0] | token << 16;
+        if (route.tokens == 1) {
+            shared.expert_tiles[FIRST_ROUTED_TILE + column] = {choice.ids[0], 1, column, 0};
+        }
     }
-    return choice;
+    mbarrier_arrive_if(real, shared_address(&shared.routed));
+    STAMP(real && token == 0, 2);
+    if (real) {
+        wait_for_work(shared);
+        if (shared.writes_route) {
+            ls_route_weigh(&route, token, lane_index(), args.keeps_ids, choice);
+        }
+    }
 }
 
 /* Lists the expert tiles in the order of their first columns, and returns how many there are. */
@@ -61,7 +72,7 @@ DEVICE unsigned list_routed_tiles(const ls_expert_block_args &args, expert_share
         const bool exists = first + lane_index() < columns;
         const uint32_t choice = exists ? shared.choices[first + lane_index()] : 0;
         expert_columns tile = {static_cast<int>(choice & 0xFFFF), 0, 0, 0};
-        const uint2 row = *reinterpret_cast<const uint2 *>(shared.columns_of[tile.expert]);
+        const uint2 row = exists ? *reinterpret_cast<const uint2 *>(shared.columns_of[tile.expert]) : uint2{};
         int place = 0; /* of this column in its tile */
 #pragma unroll 1
         for (int token = 0; token < args.route.tokens; token++) {
@@ -82,11 +93,11 @@ DEVICE unsigned list_routed_tiles(const ls_expert_block_args &args, expert_share
     return count;
 }
 
-DEVICE unsigned list_shared_tiles(const ls_expert_block_args &args, expert_shared &shared) {
+DEVICE unsigned list_shared_tiles(const ls_expert_block_args &args, expert_shared &shared, bool real) {
     const int first = lane_index() * args.memory.width;
     const int count = min(static_cast<int>(args.route.tokens) - first, args.memory.width);
     const uint32_t tokens = 0x03020100U + first * 0x01010101U;
-    if (count > 0) {
+    if (real && count > 0) {
         shared.expert_tiles[lane_index()] = {0, count, tokens, tokens};
     }
     return __popc(__ballot_sync(ALL_LANES, count > 0));
@@ -108,42 +119,47 @@ DEVICE tile_span span_for(unsigned expert_tiles, unsigned row_tiles, block_team_
     return {static_cast<int>(expert_tile), static_cast<int>(begin), has_work ? static_cast<int>(count) : 0};
 }
 
-/* The producers and one more warp call it. A producer routes a token, while that warp joins the team, and then that
- * warp deals out the work. Unless `real`, it only warms the instruction cache. */
-DEVICE void schedule_block(const ls_expert_block_args &args, const kernel_context &ctx, expert_shared &shared, int warp,
-                           bool real) {
-    constexpr int THREADS = (PRODUCERS + 1) * WARP;
-    ls_route_choice choice = {};
-    block_team_place team = {0, 1};
-    unsigned shared_tiles = 0;
-    if (warp == PRODUCERS) {
-        shared_tiles = list_shared_tiles(args, shared);
+/* With a shared expert the team splits in two, in proportion to the bytes, so that no block need take both. */
+DEVICE block_team_place place_for(const ls_expert_block_args &args, int number, unsigned shared_tiles,
+                                  unsigned routed_tiles, block_team_place team) {
+    if (args.product_count < LS_EXPERT_PRODUCTS || team.size == 1) {
+        return team;
+    }
+    const ls_expert_product *pair = args.products + (number & -2);
+    const auto bytes = [&](int i, unsigned tiles) {
+        return static_cast<float>(pair[i].rows * pair[i].row_bytes) * static_cast<float>(tiles);
+    };
+    const float part = __fdividef(bytes(0, shared_tiles), bytes(0, shared_tiles) + bytes(1, routed_tiles));
+    const unsigned size = min(max(__float2uint_rn(part * static_cast<float>(team.size)), 1U), team.size - 1);
+    /* A rank that falls below zero is beyond every size. */
+    return args.products[number].is_shared ? block_team_place{team.rank, size}
+                                           : block_team_place{team.rank - size, team.size - size};
+}
+
+/* One warp joins the team while others route the tokens, and then finds the block's span of each product. */
+DEVICE void deal_work(const ls_expert_block_args &args, const kernel_context &ctx, expert_shared &shared, bool real) {
+    const unsigned shared_tiles = list_shared_tiles(args, shared, real);
+    const block_team_place team = real ? join_team(reinterpret_cast<uint32_t *>(ctx.scratch)) : block_team_place{0, 2};
+    STAMP(real, 3);
+    unsigned routed_tiles = args.route.used;
+    if (args.route.tokens > 1) {
         if (real) {
-            team = join_team(reinterpret_cast<uint32_t *>(ctx.scratch));
-            store_shared_if(lane_index() == 0, shared_address(&shared.rank), ls_from_bits(team.rank));
+            mbarrier_wait(shared_address(&shared.routed), 0);
         }
-        STAMP(true, 3);
-    } else if (warp < args.route.tokens) {
-        choice = route_token(args.route, shared, warp, real);
-        STAMP(warp == 0, 2);
+        routed_tiles = max(list_routed_tiles(args, shared, real), 1U);
     }
-    if (real) {
-        sync_among<THREADS>(ROUTING_BARRIER);
+    const int number = min(lane_index(), args.product_count - 1);
+    const ls_expert_product &product = args.products[number];
+    tile_span span = span_for(product.is_shared ? shared_tiles : routed_tiles, half_rows_of(product) / HALF_ROWS,
+                              place_for(args, number, shared_tiles, routed_tiles, team));
+    span.expert_tile += product.is_shared ? 0 : FIRST_ROUTED_TILE;
+    if (real && lane_index() < LS_EXPERT_PRODUCTS) {
+        shared.spans[lane_index()] = span;
     }
-    if (warp == PRODUCERS) {
-        const unsigned routed_tiles = max(list_routed_tiles(args, shared, real), 1U);
-        const ls_expert_product &product = args.products[min(lane_index(), args.product_count - 1)];
-        tile_span span =
-            span_for(product.is_shared ? shared_tiles : routed_tiles, half_rows_of(product) / HALF_ROWS, team);
-        span.expert_tile += product.is_shared ? 0 : FIRST_ROUTED_TILE;
-        if (lane_index() < LS_EXPERT_PRODUCTS) {
-            shared.spans[lane_index()] = span;
-        }
-        STAMP(true, 4);
-    } else if (warp < args.route.tokens) {
-        ls_route_weigh(&args.route, real && shared.rank == 0 ? warp : -1, lane_index(), args.keeps_ids, choice);
-    }
-    sync_among<THREADS>(ROUTING_BARRIER);
+    store_shared_if(real && lane_index() == 0, shared_address(&shared.writes_route),
+                    ls_from_bits(team.rank + 1 == team.size));
+    mbarrier_arrive_if(real, shared_address(&shared.dealt));
+    STAMP(real, 4);
 }
 
 #endif

@@ -12,8 +12,6 @@ constexpr int CONSUMERS = LS_EXPERT_CONSUMERS;
 constexpr int WIDTH = LS_EXPERT_MOST_WIDTH;
 constexpr int SCALES_AT = WARP_TILE_ROWS * WIDTH * sizeof(float); /* among the values of a K block */
 
-enum named_barrier { ROUTING_BARRIER = 1, CONSUMER_BARRIER };
-
 extern __shared__ __align__(16) char expert_stages[];
 
 using stage_pipeline = pipeline_state<LS_EXPERT_MOST_STAGES>;
@@ -38,20 +36,27 @@ constexpr int FIRST_ROUTED_TILE = LS_ROUTER_MOST_TOKENS;
 
 struct expert_shared {
     pipeline_barriers<LS_EXPERT_MOST_STAGES> pipeline;
+    /* Barriers that are used once: the tokens are routed, the work is dealt out, a stage's first load is issued. */
+    uint64_t routed, dealt, issued[PRODUCERS];
     alignas(16) uint8_t columns_of[LS_ROUTE_MOST_EXPERTS][LS_ROUTER_MOST_TOKENS]; /* one more than each, or 0 */
     uint32_t choices[LS_EXPERT_MOST_COLUMNS]; /* each column's expert, and above it its token */
     expert_columns expert_tiles[FIRST_ROUTED_TILE + LS_EXPERT_MOST_COLUMNS];
     tile_span spans[LS_EXPERT_PRODUCTS];
-    int rank;
-    alignas(16) char zeros[ls_k_block_bytes(LS_Q8_0) + LS_VEC16]; /* weights past the end of a row */
+    int writes_route;                       /* this block is the one that does */
+    alignas(16) char zeros[2 * LS_K_BLOCK]; /* weights past the end of a row */
     unsigned stamps[32];
 };
 static_assert(sizeof(expert_shared) <= LS_EXPERT_STATIC_SHARED, "the plan leaves this much");
 
+DEVICE void wait_for_work(const expert_shared &shared) {
+    mbarrier_wait(shared_address(&shared.routed), 0);
+    mbarrier_wait(shared_address(&shared.dealt), 0);
+}
+
 #define STAMP(wanted, i) store_shared_if(wanted, shared_address(&shared.stamps[i]), ls_from_bits(clock()))
 
 /* Pointers into shared memory are derived from the array, so that the compiler knows where they point. */
-DEVICE const char *stage_pointer(uint32_t address) {
+DEVICE char *stage_pointer(uint32_t address) {
     return expert_stages + static_cast<int>(address - shared_address(expert_stages));
 }
 

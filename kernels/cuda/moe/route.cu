@@ -1,7 +1,7 @@
 /* route. The arithmetic is in kernels/numerics/route.h.
  * Split   a warp for each token, with the token's scores in registers.
  * Bound   by latency: one trip to memory, then a warp-wide minimum for each expert chosen. */
-#include "kernels/cuda/common/launch.cuh"
+#include "kernels/cuda/moe/route.cuh"
 
 constexpr int MOST_THREADS = LS_ROUTE_ONE_BLOCK * WARP;
 static_assert(LS_WARP_MEMBERS == WARP, "a token's team is a warp");
@@ -16,17 +16,15 @@ static __global__ void __launch_bounds__(MOST_THREADS)
         ls_route_share own;
         ls_route_score(&args, exists ? args.logits + token * args.experts : nullptr, SLOTS, lane_index(), &own);
         __syncthreads(); /* ends the block's reading of the logits */
-        ls_route_weigh(&args, exists ? token : -1, lane_index(), true,
-                       ls_route_choose(&args, SLOTS, lane_index(), &own));
+        ls_route_weigh(&args, exists ? token : -1, lane_index(), true, choose_experts<SLOTS>(args, own));
     });
 }
 
 int ls_cuda_route(const ls_route_args *args, const ls_launch_config *how) {
-    constexpr int FEW_SLOTS = 4;
     const int tokens = ls_route_block_tokens(args);
     const grid_shape shape = {ls_ceil_div(args->tokens, tokens), tokens * WARP};
     return args->experts <= FEW_SLOTS * WARP ? launch<route_kernel<FEW_SLOTS>>(how, shape, *args)
-                                             : launch<route_kernel<LS_ROUTE_MOST_EXPERTS / WARP>>(how, shape, *args);
+                                             : launch<route_kernel<MANY_SLOTS>>(how, shape, *args);
 }
 
 int ls_cuda_late_route(const ls_route_args *args, const ls_launch_config *how) {

@@ -160,7 +160,7 @@ static void build_route(struct problem *p, const void *params) {
 enum block_twist { BLOCK_TWISTS(ENUM_ITEM) };
 static const char *const block_twist_names[] = {BLOCK_TWISTS(NAME_ITEM)};
 
-/* A whole layer of experts. With gpt-oss's router it has that model's biases and unit. */
+/* A whole layer of experts. With gpt-oss's router it has that model's residual, biases and unit. */
 struct block {
     struct routing routing;
     enum ggml_type up_type, down_type;
@@ -213,6 +213,10 @@ static void build_block(struct problem *p, const void *params) {
     tensor *x = random_input(p, GGML_TYPE_F32, r->length, r->tokens, 1, 1);
     if (c->twist == BAD_TOKEN) {
         *(float *)host_data(p, x) = INFINITY;
+    }
+    if (r->router->features & OFFSETS) { /* the residual takes the place of a term */
+        x = problem_output(
+            p, overlay(ggml_add(p->ctx, x, random_input(p, GGML_TYPE_F32, r->length, r->tokens, 1, 1)), x, 0));
     }
     tensor *normed = ggml_mul(p->ctx, ggml_rms_norm(p->ctx, x, 1e-6F), vectors(p, c, r->length, 1));
     tensor *logits = ggml_mul_mat(p->ctx, random_weights(p, GGML_TYPE_F32, r->length, r->size), normed);
