@@ -153,6 +153,13 @@ static void add_packed(void) {
         c.mask = MASK_RANDOM;
         add(LARGE, "packed/", c);
     }
+    /* Keys of several parts, and values of several slices. */
+    for (int64_t i = 0; i < COUNT(head_sizes); i++) {
+        c = shape(head_sizes[i][0], 32, 2, 300, 1100);
+        c.v_size = head_sizes[i][1];
+        c.scores = i % 2 ? SCORES_SPIKED : SCORES_RISING;
+        add(LARGE, "packed/", c);
+    }
     /* With so many rows, a band of the block mask is several tiles. */
     for (enum mask_kind mask = MASK_WINDOW; mask <= MASK_SEQUENCES; mask++) {
         c = shape(32, 35, 1, 2000, 330);

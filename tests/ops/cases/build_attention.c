@@ -39,6 +39,17 @@ static void make_parallel(const struct draft *draft, float norm) {
     scale_draft(draft, norm / sqrtf(squares));
 }
 
+/* In each part, one element lies just under a power of two. Its integer is then about the largest that a key can have,
+ * and on either side of the largest that two signed bytes hold. */
+static void add_spikes(const struct draft *draft) {
+    scale_draft(draft, 0.02F);
+    for (int64_t first = 0; first < draft->length; first += 128) {
+        const float spike = 16 - (float)(1 + rng_below(draft->rng, 12)) / 128;
+        draft->values[first + rng_below(draft->rng, min64(draft->length - first, 128))] =
+            rng_below(draft->rng, 2) ? spike : -spike;
+    }
+}
+
 static void shape_query(const struct draft *draft, const void *arg) {
     const struct attention *c = arg;
     scale_draft(draft, c->scores == SCORES_FLAT ? 0.1F : c->scores == SCORES_PEAKED ? 4 : 1);
@@ -71,6 +82,8 @@ static void shape_key(const struct draft *draft, const void *arg) {
         make_parallel(draft, rng_below(draft->rng, 2) ? 15.99F : -15.99F);
     } else if (c->scores == SCORES_OUTLIER && key_of(c, draft) == 1) {
         draft->values[3] = beyond_f16(c->k_type);
+    } else if (c->scores == SCORES_SPIKED) {
+        add_spikes(draft);
     }
     scale_draft(draft, ldexpf(1, c->key_exponent));
 }

@@ -22,6 +22,7 @@ enum mask_kind { MASKS(ENUM_ITEM) };
     X(SCORES_PEAKED, "/peaked")                                                                                        \
     X(SCORES_PARALLEL, "/parallel") /* keys lie along the queries, so the integer sums come near their bounds */       \
     X(SCORES_OUTLIER, "/outlier-k") /* one element of one key is beyond f16 */                                         \
+    X(SCORES_SPIKED, "/spiked-k")   /* one element has nearly all of a part's norm */                                  \
     X(SCORES_SINK, "/sink-key")     /* the first key takes most of the weight */                                       \
     X(SCORES_RISING, "/rising")                                                                                        \
     X(SCORES_FALLING, "/falling")                                                                                      \
