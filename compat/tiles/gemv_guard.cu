@@ -1,6 +1,8 @@
-/* The GEMV's compile-time guard. It emits no code. For every table, weight type, length of row and share of an SM, it
+/* The GEMV's compile-time guard. It emits no code. For every table, weight type and kind of row, it
  * asserts that the shared memory covers what the kernel loads and fits the card. */
 #include "kernels/cuda/config/gemv_tiles.h"
+
+#include <initializer_list>
 
 namespace {
 
@@ -9,21 +11,23 @@ struct verdict {
 };
 
 constexpr void judge_layout(verdict &all, ls_gemv_demand demand, int table, int offset) {
-    const ls_gemv_memory memory = ls_gemv_memory_for(demand, table);
-    const int bytes = memory.consumers * demand.k_block_bytes;
-    all.stages &= gemv_loads::copy_size(offset, bytes) <= memory.pitch &&
-                  offset + bytes + (offset ? LS_OVERREAD : 0) <= memory.pitch &&
-                  memory.stages * 16 * memory.pitch <= memory.codebook_at &&
-                  memory.codebook_at + demand.codebook_bytes <= memory.lone_at && memory.lone_at % LS_VEC16 == 0 &&
-                  memory.lone_at + demand.is_lone * LS_GEMV_LONE_BYTES <= memory.totals_at;
-    /* Between passes over K, a tile keeps its total, and its K slice's sum if a pass ends within one. */
-    const bool is_one_pass = demand.k_blocks <= memory.consumers;
-    const int sums = is_one_pass ? 0 : memory.consumers < LS_SLICE_BLOCKS ? 2 : 1;
-    all.totals &= (is_one_pass || LS_SLICE_BLOCKS % memory.consumers == 0) && memory.run_tiles >= 1 &&
-                  sums * 16 * ((demand.tokens + 7) & -8) * 4 <= memory.tile_bytes &&
-                  memory.totals_at + memory.run_tiles * memory.tile_bytes <= memory.bytes;
-    all.fits &= memory.stages >= 2 &&
-                memory.shares * (memory.bytes + ls_gemv_static_shared(demand.tokens) + LS_SHARED_PER_BLOCK) <=
+    const ls_gemv_block block = ls_gemv_block_for(demand, table);
+    const int bytes = block.consumers * demand.k_block_bytes;
+    all.stages &= gemv_loads::copy_size(offset, bytes) <= block.pitch &&
+                  offset + bytes + (offset ? LS_OVERREAD : 0) <= block.pitch && 16 * block.pitch <= block.values_at &&
+                  block.stages * block.stage_bytes <= block.codebook_at &&
+                  block.codebook_at + demand.codebook_bytes <= block.own_at &&
+                  (block.own_at | block.own_bytes | block.stage_bytes) % LS_VEC16 == 0 &&
+                  block.own_bytes >= (demand.tokens == 1 ? LS_GEMV_LONE_BYTES : 0) &&
+                  block.own_at + block.consumers * block.own_bytes <= block.totals_at;
+    const bool is_one_pass = demand.k_blocks <= block.consumers;
+    all.totals &= block.consumers * LS_GEMV_VALUE_BYTES <= block.pair_bytes &&
+                  block.values_at + (demand.tokens + 1) / 2 * block.pair_bytes <= block.stage_bytes &&
+                  (is_one_pass || demand.tokens * 16 * 2 * 4 <= block.tile_bytes) && block.run_tiles >= 1 &&
+                  block.totals_at + block.run_tiles * block.tile_bytes <= block.bytes;
+    all.fits &= block.stages >= 2 && block.shares >= 1 &&
+                block.shares * block.warps <= ls_gemv_resident_warps(demand.tokens) &&
+                block.shares * (block.bytes + LS_GEMV_STATIC_SHARED + LS_SHARED_PER_BLOCK) <=
                     ls_table_shared(table) + LS_SHARED_PER_BLOCK;
 }
 
@@ -39,15 +43,11 @@ constexpr weights TYPES[] = {LS_MATMUL_TYPES(WEIGHTS_OF)};
 constexpr verdict judge(int table, int tokens) {
     verdict all;
     for (const weights &type : TYPES) {
-        for (int k_blocks = 1; k_blocks <= LS_SLICE_BLOCKS + 1; k_blocks++) {
-            for (int shares = 1; shares <= LS_GEMV_MOST_BLOCKS; shares++) {
-                for (int is_lone = tokens == 1; is_lone <= (tokens <= 8); is_lone++) {
-                    judge_layout(
-                        all,
-                        {tokens, k_blocks, type.k_block_bytes, type.slack, type.codebook_bytes, is_lone == 1, shares},
-                        table, type.offset);
-                }
-            }
+        for (const int k_blocks : {1, 3, 8, 9, 16, 17, 32}) {
+            judge_layout(all,
+                         {tokens, k_blocks, type.k_block_bytes, type.slack, type.codebook_bytes, LS_GEMV_MOST_CONSUMERS,
+                          false, 3},
+                         table, type.offset);
         }
     }
     return all;

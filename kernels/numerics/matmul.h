@@ -52,29 +52,29 @@ struct ls_tile_memory {
     int smem_tiles, stages, stage_bytes, headers_at, header_bytes, total_at, codebook_at, bytes;
 };
 
-/* A GEMV block's shared memory: stages of weights, the codebook, room to rearrange a lone token, and the totals of a run's tiles. */
-struct ls_gemv_memory {
-    int consumers; /* warps, and K blocks in a stage */
-    int shares;    /* such blocks that fit on an SM */
-    int pitch, stages, run_tiles, codebook_at, lone_at, totals_at, tile_bytes, bytes;
-};
-
+/* A block of the GEMV. Its shared memory has the stages, the codebook, some bytes of each consumer's own, and the totals
+ * of a run's tiles. */
 struct ls_gemv_block {
-    int warps, consumers, producers, adders, shares;
-    int pitch, stages, run_tiles, codebook_at, lone_at, values_at, stage_bytes, pair_bytes, totals_at, tile_bytes,
-        bytes;
+    int consumers; /* warps, and K blocks in a stage */
+    int producers, adders, warps;
+    int groups; /* of 8 tokens, which chooses the kernel's instance */
+    int shares; /* such blocks that fit on an SM */
+    int stages, stage_bytes, pitch, values_at, pair_bytes;
+    int codebook_at, own_at, own_bytes;
+    int copied_operands; /* the bytes of a K block's operands, if a consumer copies its next one from scratch */
+    int totals_at, tile_bytes, run_tiles, bytes;
 };
 
 struct ls_gemv_plan {
     struct ls_gemv_block block;
-    int part_blocks[LS_MATMUL_PARTS];
-    int is_lone, lead, tail_runs, experiment;
-    struct ls_gemv_memory memory;
-    int tokens; /* of the kernel's instance: the tile's, or 1 for the product in int8 */
-    int blocks, loader, stages_in_flight;
-    int ahead_runs, run_cycles; /* of a block's prefetch of the next weights */
-    int folds;                  /* low limbs may take the MMA's spare columns */
-    int converts;               /* no conversion kernel runs, and scratch is not used */
+    int part_blocks[LS_MATMUL_PARTS]; /* for each expert tile */
+    int loader, stages_in_flight;
+    int row_cycles;                        /* the pace of a producer's loads until the activations have come, or 0 */
+    int tail_runs, ahead_runs, run_cycles; /* of a block's prefetch of the next weights: at once, and at this pace */
+    int lead, experiment;
+    int is_lone;  /* each expert tile has one token */
+    int folds;    /* low limbs may take the MMA's spare columns */
+    int converts; /* no conversion kernel runs, and scratch is not used */
 };
 
 struct ls_matmul_part {

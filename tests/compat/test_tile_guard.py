@@ -33,8 +33,8 @@ MUTATIONS = [
     (TABLES, "LS_GEMM_MMA, 64, 64, 1", "LS_GEMM_MMA, 64, 256, 1", "cannot share", EVERY_TABLE - {"sm_90"}),
     (GEMV, "token < count", "token <= count", "activation padding", EVERY_TABLE),
     (GEMV, "ls_max_row_offset(type) + LS_OVERREAD", "0", "short of the loads", EVERY_TABLE),
-    (GEMV, "LS_SLICE_BLOCKS ? 1 : 2", "LS_SLICE_BLOCKS ? 1 : 1", "short of the totals", EVERY_TABLE),
-    (GEMV, "LS_GEMV_SHORT_RUN = 4", "LS_GEMV_SHORT_RUN = 12", "less shared memory", {"sm_75"}),
+    (GEMV, "LS_GEMV_TOTAL_BYTES = 128", "LS_GEMV_TOTAL_BYTES = 64", "short of the totals", EVERY_TABLE),
+    (GEMV, "LS_GEMV_SHORT_RUN = 4", "LS_GEMV_SHORT_RUN = 16", "less shared memory", {"sm_75"}),
 ]
 
 

@@ -33,6 +33,11 @@ DEVICE int opaque(int value) {
     return value;
 }
 
+DEVICE uint64_t opaque_address(uint64_t address) {
+    asm volatile("" : "+l"(address));
+    return address;
+}
+
 /* The compiler cannot work out early what follows from this, and then hold it in registers all along. */
 DEVICE int fresh_lane_index() {
     return opaque(static_cast<int>(threadIdx.x)) & (WARP - 1);
@@ -72,6 +77,31 @@ DEVICE void load_if(bool wanted, const void *from, uint4 &value) {
                  "%3}, [%4];\n}"
                  : "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
                  : "l"(from), "r"(static_cast<uint32_t>(wanted)));
+}
+
+/* The same from a generic address, which may be in shared memory. */
+DEVICE uint32_t load_generic_if(bool wanted, uint64_t from) {
+    uint32_t value = 0;
+    asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %2, 0;\n@wanted ld.u32 %0, [%1];\n}"
+                 : "+r"(value)
+                 : "l"(from), "r"(static_cast<uint32_t>(wanted))
+                 : "memory");
+    return value;
+}
+
+DEVICE uint4 load_generic_vec16_if(bool wanted, uint64_t from) {
+    uint4 value = {};
+    asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %5, 0;\n@wanted ld.v4.u32 {%0, %1, %2, %3}, [%4];\n}"
+                 : "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
+                 : "l"(from), "r"(static_cast<uint32_t>(wanted))
+                 : "memory");
+    return value;
+}
+
+DEVICE uint64_t generic_address(uint32_t shared) {
+    uint64_t address = shared;
+    asm("cvta.shared.u64 %0, %0;" : "+l"(address));
+    return address;
 }
 
 /* For bytes that are read only once. */
@@ -183,13 +213,12 @@ DEVICE void cp_async(uint32_t to, const void *from, int size) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(size) : "memory");
 }
 
-/* For bytes that are read only once. L2 evicts them first, so that code, activations and the KV cache can stay. */
+/* For a long run of bytes, of which L2 then fetches whole lines. It has no cache hint, since ptxas 13.0 can turn one into
+ * an illegal instruction. */
 DEVICE void cp_async_evict_first_if(bool wanted, uint32_t to, const void *from) {
-    uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
     asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %2, 0;\n@wanted "
-                 "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %3;\n}" ::"r"(to),
-                 "l"(from), "r"(static_cast<uint32_t>(wanted)), "l"(policy)
+                 "cp.async.cg.shared.global.L2::128B [%0], [%1], 16;\n}" ::"r"(to),
+                 "l"(from), "r"(static_cast<uint32_t>(wanted))
                  : "memory");
 }
 

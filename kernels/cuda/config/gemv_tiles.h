@@ -18,98 +18,127 @@
     X(sm_80,  128, 36,   0,  0)    \
     X(sm_86,  128, 36,   0,  0)    \
     X(sm_89,  128, 36,   0,  0)    \
-    X(sm_90,   16, 36, 248, 13)    \
-    X(sm_100,  16, 72, 248, 24)    \
+    X(sm_90,   16, 72, 176, 13)    \
+    X(sm_100,  16, 108, 248, 24)    \
     X(sm_120,   8, 36, 248,  5)    \
     X(sm_121,   8, 36, 124,  2)
 /* clang-format on */
 
 enum {
-    LS_GEMV_SPARE_SHARED = 2 << 10, /* of an SM, so that the next small kernel fits too */
+    LS_GEMV_SPARE_SHARED = 3 << 10, /* of an SM, so that the next small kernel fits too */
+    LS_GEMV_STATIC_SHARED = 512,
     LS_GEMV_MOST_STAGES = 6,
-    LS_GEMV_MOST_BLOCKS = 4,                    /* on an SM */
-    LS_GEMV_SHORT_RUN = 4,                      /* tiles that a run may always have */
-    LS_GEMV_LONG_RUN = 16,                      /* and if there is room */
-    LS_GEMV_FOLDED_TOKENS = 4,                  /* so few leave half of an MMA's columns for their low limbs */
-    LS_GEMV_NORM_TURNS = 4,                     /* the most K blocks that a consumer measures for a norm */
-    LS_GEMV_TOTAL_BYTES = 16 * 4,               /* of a warp tile's sums, for each column of its MMAs */
-    LS_GEMV_LONE_BYTES = LS_SLICE_BLOCKS * 576, /* through which the consumers rearrange a lone token */
-    LS_GEMV_VALUE_BYTES = 144,
+    LS_GEMV_MOST_CONSUMERS = 16,
+    LS_GEMV_MOST_BLOCKS = 4,     /* on an SM */
+    LS_GEMV_SHORT_RUN = 4,       /* tiles that a run may always have */
+    LS_GEMV_LONG_RUN = 32,       /* and if there is room */
+    LS_GEMV_ADDER_TOKENS = 4,    /* of each group of 8, for one adder warp */
+    LS_GEMV_FOLDED_TOKENS = 4,   /* so few leave half of an MMA's columns for their low limbs */
+    LS_GEMV_NORM_BLOCKS = 32,    /* the most K blocks whose norm the GEMV measures */
+    LS_GEMV_VALUE_BYTES = 144,   /* of a K block's values and scales, for a warp tile and two tokens */
+    LS_GEMV_TOTAL_BYTES = 128,   /* of a warp tile's sums between passes, for one token */
+    LS_GEMV_LONE_BYTES = 576,    /* through which a consumer rearranges a lone token */
+    LS_GEMV_PACED_ROWS = 2,      /* that are loaded at a time, at a pace */
     LS_GEMV_AHEAD_RUN = 4 << 10, /* bytes that are prefetched at a time */
 };
 
-/* The kernel has instances for 8 and 16 tokens, and for some types one that multiplies a lone token in int8. */
+/* The types that multiply a lone token in int8. */
 LS_CONSTANT_FN bool ls_has_byte_product(int type) {
     return type == LS_Q4_K || type == LS_PQ2_0 || type == LS_PTQ1_0;
 }
 
-LS_CONSTANT_FN int ls_gemv_static_shared(int tokens) {
-    return (tokens == 1 ? 3 : 9) << 10;
+/* Of a thread. The kernel has instances for up to 8 and up to 16 tokens. */
+LS_CONSTANT_FN int ls_gemv_registers(int tokens) {
+    return tokens > 8 ? 128 : 96;
 }
 
-/* Of a thread. An SM holds one of the largest blocks with 128, two with 96, and two and a small kernel with 72. Plain
- * loads need 96. */
-LS_CONSTANT_FN int ls_gemv_registers(int tokens, bool has_tma) {
-    return tokens > 8 ? 128 : tokens > 1 || !has_tma ? 96 : 72;
+/* Each of an SM's four schedulers has 16K registers. */
+LS_CONSTANT_FN int ls_gemv_resident_warps(int tokens) {
+    return (16 << 10) / (32 * ls_gemv_registers(tokens)) * 4;
 }
 
-/* The blocks that an SM has registers for. A block has its consumer warps and two more. */
-LS_CONSTANT_FN int ls_gemv_fitting_blocks(int registers, int consumers) {
-    const int blocks = (16 << 10) / (32 * registers) * 4 / (consumers + 2);
-    return blocks < LS_GEMV_MOST_BLOCKS ? blocks : LS_GEMV_MOST_BLOCKS;
-}
-
-/* What a launch asks of the GEMV's shared memory. Sizes are those of its widest weights. */
+/* What a launch asks of the GEMV's block. Sizes are those of its widest weights. */
 struct ls_gemv_demand {
-    int tokens, k_blocks, k_block_bytes;
+    int tokens; /* the most of an expert tile */
+    int k_blocks, k_block_bytes;
     int slack; /* bytes that a misaligned row needs besides */
     int codebook_bytes;
-    bool is_lone; /* each expert tile has one token */
-    int shares;   /* blocks that should fit on an SM */
+    int widest;  /* the most consumers */
+    bool copies; /* whether they should copy their next K block from scratch */
+    int least;
 };
 
 LS_CONSTANT_FN int ls_gemv_slack(int type) {
     return ls_max_row_offset(type) ? ls_max_row_offset(type) + LS_OVERREAD : 0;
 }
 
-/* The layout with this many consumers and shares. It has as many stages as fit, which may be none. */
-LS_CONSTANT_FN struct ls_gemv_memory ls_gemv_layout(struct ls_gemv_demand demand, int table, int consumers,
-                                                    int shares) {
-    const int sm = ls_table_shared(table) + LS_SHARED_PER_BLOCK;
-    const int fixed = ls_gemv_static_shared(demand.tokens);
-    const int lone_bytes = demand.is_lone ? LS_GEMV_LONE_BYTES : 0;
-    const int room = (sm - LS_GEMV_SPARE_SHARED) / shares / 128 * 128 - LS_SHARED_PER_BLOCK - fixed -
-                     demand.codebook_bytes - lone_bytes;
-    /* An odd number of vec16s spreads the rows over the banks. */
+LS_CONSTANT_FN int ls_gemv_at_most(int value, int most) {
+    return value < most ? value : most;
+}
+
+/* The block with at most so many consumers and shares. It has as many stages as fit, which may be none. */
+LS_CONSTANT_FN struct ls_gemv_block ls_gemv_layout(struct ls_gemv_demand demand, int table, int widest,
+                                                   int most_shares) {
+    const int passes = (demand.k_blocks + widest - 1) / widest;
+    const int consumers = (demand.k_blocks + passes - 1) / passes;
+    const int producers = consumers > LS_GEMV_MOST_CONSUMERS / 2 ? 2 : 1;
+    const int adders = demand.tokens > LS_GEMV_ADDER_TOKENS ? 2 : 1;
+    const int groups = demand.tokens > 8 ? 2 : 1;
+    const int warps = consumers + producers + adders;
+    const int shares = ls_gemv_at_most(ls_gemv_resident_warps(demand.tokens) / warps, most_shares);
+    /* An odd number of vec16s spreads the rows over the banks, and two more vec16s spread the pairs of tokens. */
     const int pitch = ((consumers * demand.k_block_bytes + demand.slack + LS_VEC16 - 1) / LS_VEC16 | 1) * LS_VEC16;
-    const int sums = demand.k_blocks <= consumers ? 0 : consumers == LS_SLICE_BLOCKS ? 1 : 2;
-    const int tile_bytes = sums * (demand.tokens > 8 ? 16 : 8) * LS_GEMV_TOTAL_BYTES;
-    const int fitting = (room - LS_GEMV_SHORT_RUN * tile_bytes) / (16 * pitch);
-    const int stages = fitting < LS_GEMV_MOST_STAGES ? fitting : LS_GEMV_MOST_STAGES;
-    const int codebook_at = stages * 16 * pitch;
-    const int spare_tiles = tile_bytes ? (room - codebook_at) / tile_bytes : 1 << 30;
-    const int run_tiles = tile_bytes && spare_tiles > LS_GEMV_LONG_RUN ? LS_GEMV_LONG_RUN : spare_tiles;
-    const int lone_at = codebook_at + demand.codebook_bytes;
-    const int totals_at = lone_at + lone_bytes;
-    /* If one more block fitted, some SMs would get it while others went short, and the fullest would set the pace. */
-    const int least = sm / (shares + 1) - fixed;
+    const int pair_bytes = (consumers * LS_GEMV_VALUE_BYTES + 127) / 128 * 128 + 2 * LS_VEC16;
+    const int pairs = (demand.tokens + 1) / 2;
+    const int stage_bytes = 16 * pitch + pairs * pair_bytes;
+    const int copied = demand.copies && passes > 1 ? 2 * pairs * LS_OPERAND_BYTES : 0;
+    const int header_bytes = (demand.tokens + 3) / 4 * 4 * (LS_GROUP_SUM_BYTES + 4);
+    const int own_bytes = (copied ? copied + header_bytes : 0) + (demand.tokens == 1 ? LS_GEMV_LONE_BYTES : 0);
+    const int tile_bytes = passes > 1 ? demand.tokens * LS_GEMV_TOTAL_BYTES : 0;
+    const int sm = ls_table_shared(table) + LS_SHARED_PER_BLOCK;
+    const int room = (sm - LS_GEMV_SPARE_SHARED) / shares / 128 * 128 - LS_SHARED_PER_BLOCK - LS_GEMV_STATIC_SHARED -
+                     demand.codebook_bytes - consumers * own_bytes;
+    const int stages = ls_gemv_at_most((room - LS_GEMV_SHORT_RUN * tile_bytes) / stage_bytes, LS_GEMV_MOST_STAGES);
+    const int codebook_at = stages * stage_bytes;
+    const int run_tiles = tile_bytes ? ls_gemv_at_most((room - codebook_at) / tile_bytes, LS_GEMV_LONG_RUN) : 1 << 24;
+    const int own_at = codebook_at + demand.codebook_bytes;
+    const int totals_at = own_at + consumers * own_bytes;
     const int end = totals_at + run_tiles * tile_bytes;
-    const struct ls_gemv_memory memory = {consumers,   shares,  pitch,     stages,     run_tiles,
-                                          codebook_at, lone_at, totals_at, tile_bytes, end < least ? least : end};
-    return memory;
+    /* If one more block fitted, some SMs would get it while others went short, and the fullest would set the pace. */
+    const int least = sm / (shares + 1);
+    const struct ls_gemv_block block = {consumers,
+                                        producers,
+                                        adders,
+                                        warps,
+                                        groups,
+                                        shares,
+                                        stages,
+                                        stage_bytes,
+                                        pitch,
+                                        16 * pitch,
+                                        pair_bytes,
+                                        codebook_at,
+                                        own_at,
+                                        own_bytes,
+                                        copied,
+                                        totals_at,
+                                        tile_bytes,
+                                        run_tiles,
+                                        end < least ? least : end};
+    return block;
 }
 
 /* Where two stages do not fit, a block first takes more of its SM, and then fewer K blocks at a time. */
-LS_CONSTANT_FN struct ls_gemv_memory ls_gemv_memory_for(struct ls_gemv_demand demand, int table) {
-    struct ls_gemv_memory memory = ls_gemv_layout(
-        demand, table, demand.k_blocks < LS_SLICE_BLOCKS ? demand.k_blocks : LS_SLICE_BLOCKS, demand.shares);
-    while (memory.stages < 2 && memory.shares > 1) {
-        memory = ls_gemv_layout(demand, table, memory.consumers, memory.shares - 1);
+LS_CONSTANT_FN struct ls_gemv_block ls_gemv_block_for(struct ls_gemv_demand demand, int table) {
+    const int widest = demand.tokens > 8 ? LS_GEMV_MOST_CONSUMERS / 2 : demand.widest;
+    struct ls_gemv_block block = ls_gemv_layout(demand, table, widest, LS_GEMV_MOST_BLOCKS);
+    while (block.stages < demand.least && block.shares > 1) {
+        block = ls_gemv_layout(demand, table, widest, block.shares - 1);
     }
-    for (int consumers = LS_SLICE_BLOCKS / 2; memory.stages < 2 && consumers; consumers /= 2) {
-        memory = consumers < memory.consumers ? ls_gemv_layout(demand, table, consumers, 1) : memory;
+    while (block.stages < 2 && block.consumers > 1) {
+        block = ls_gemv_layout(demand, table, block.consumers - 1, 1);
     }
-    return memory;
+    return block;
 }
 
 #ifdef __cplusplus

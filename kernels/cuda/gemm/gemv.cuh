@@ -1,88 +1,111 @@
-/* The GEMV: matmul for up to 16 tokens on every card, with mma.sync. It is persistent and warp-specialized.
- * Split   a block takes warp tiles of 16 weight rows, in runs that share their activations. A stage of its pipeline
- *         holds up to 8 K blocks of each row. A pass takes the same K blocks of every tile of a run, so a consumer
- *         keeps its activations in registers, and only the weights move.
+/* The GEMV: matmul for up to 16 tokens on every card, with mma.sync. It is warp-specialized.
+ * Split   a block takes warp tiles of 16 weight rows from one matrix. A stage of its pipeline holds up to 16 K blocks of
+ *         each row. A pass takes the same K blocks of a run of tiles, so a consumer keeps its activations in registers,
+ *         and only the weights move.
  * Bound   by memory, or by the instructions of each stage when a weight has fewer than 4 bits.
  *
- *   producer warp        one stage, 16 rows by 8 K blocks        consumer warps, one for each K block
- *                       +---------+---------+-----+---------+
- *   TMA, cp.async ----> | block 0 | block 1 | ... | block 7 | -> dequantize, mma.sync  <-- activations, once a pass
- *   or plain loads      +---------+---------+-----+---------+         |
- *                                                                     v  the blocks' values, through shared memory
- *                                                                epilogue warp: adds the blocks in order, and stores
+ *   producer warps       one stage, 16 rows by 16 K blocks        consumer warps, one for each K block
+ *                       +---------+---------+-----+----------+
+ *   TMA, cp.async ----> | block 0 | block 1 | ... | block 15 | -> dequantize, mma.sync  <-- activations, once a pass
+ *   or plain loads      +---------+---------+-----+----------+         |
+ *                                                                      v  the blocks' values, through the stage
+ *                                                                 adder warps: add the blocks in order, and store
  *
- * Before pdl_wait, the producer fills the pipeline and the epilogue warp warms the instruction cache. */
+ * The producers fill the pipeline before pdl_wait. */
 #ifndef LS_CUDA_GEMM_GEMV_CUH
 #define LS_CUDA_GEMM_GEMV_CUH
 
-#include "kernels/cuda/gemm/gemv/kernel.cuh"
+#include "kernels/cuda/gemm/gemv_adder.cuh"
 #include "kernels/cuda/gemm/gemv_consumer.cuh"
-#include "kernels/cuda/gemm/gemv_epilogue.cuh"
 #include "kernels/cuda/gemm/gemv_producer.cuh"
 
-/* The instances for one token are those of gemv_bytes.cuh. */
 template <int TYPE_GROUP, int TOKENS>
-static __global__ void __maxnreg__(ls_gemv_registers(TOKENS, HAS_TMA))
+static __global__ void __maxnreg__(ls_gemv_registers(TOKENS))
     gemv_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args,
-                const __grid_constant__ gemv_layout layout) {
-    __shared__ gemv_shared<TOKENS> shared;
-    static_assert(sizeof shared <= ls_gemv_static_shared(TOKENS), "the plan leaves this much");
-    const ls_gemv_memory &memory = args.gemv.memory;
-    if (args.dispatch == LS_DENSE) {
+                const __grid_constant__ gemv_grid grid) {
+    __shared__ gemv_static_shared shared;
+    static_assert(sizeof shared <= LS_GEMV_STATIC_SHARED, "the plan leaves this much");
+    STAMP_START();
+    if (args.gemv.experiment & 1) {
+        const int word = reinterpret_cast<const int *>(
+            &args)[min(threadIdx.x / WARP * 16, static_cast<unsigned>(sizeof args / 4 - 1))];
+        store_shared_if(word == 0x12345677 && args.k < 0, shared_address(shared.squares), 0.0F);
+    }
+    const ls_gemv_block &block = args.gemv.block;
+    const bool is_dense = args.dispatch == LS_DENSE;
+    if (is_dense) {
         pdl_trigger();
     }
-    load_codebook<TYPE_GROUP>(args, gemv_stages + memory.codebook_at);
     const int warp = warp_index();
-    constexpr int HANDOVERS = gemv_shared<TOKENS>::HANDOVERS;
+    /* The addresses go through a shuffle, or ptxas would compute them again for each stage. */
+    const gemv_ring ring = {block, __shfl_sync(ALL_LANES, shared_address(&shared), 0),
+                            __shfl_sync(ALL_LANES, shared_address(gemv_stages), 0)};
+    /* A barrier takes some 50 cycles to make, so the warps share that. */
 #pragma unroll 1
-    for (int stage = warp - HANDOVERS; stage < memory.stages; stage += memory.consumers + 2) {
-        stage < 0 ? shared.handover.init_stage(stage + HANDOVERS, memory.consumers * WARP, WARP)
-                  : shared.weights.init_stage(stage, producer_arrivals(args.gemv.loader), memory.consumers * WARP);
+    for (int i = warp; i <= block.stages * gemv_ring::KINDS; i += block.warps) {
+        const int kind = i ? (i - 1) % gemv_ring::KINDS : gemv_ring::DONE;
+        const int arrivals = kind == gemv_ring::FULL   ? half_stage::arrivals(args.gemv.loader)
+                             : kind == gemv_ring::DONE ? block.consumers * WARP
+                                                       : block.adders * WARP;
+        if (lane_index() == 0) {
+            mbarrier_init(ring.started() + i * sizeof(uint64_t), arrivals);
+        }
+    }
+    load_codebook<TYPE_GROUP>(args, gemv_stages + block.codebook_at);
+    gemv_job job(args, grid);
+    if (!args.weights_prefetchable || (!is_dense && !args.ids_prefetchable)) {
+        pdl_wait(ctx);
+    }
+    if (!is_dense) {
+        job.find_expert(args, ctx, grid);
     }
     __syncthreads();
-    if (warp == memory.consumers) {
+    if (warp < block.consumers) {
+        gemv_consumer<TYPE_GROUP, TOKENS / GROUP_TOKENS>{args, ctx, grid, job, warp, ring}.run();
+    } else if (const int adder = warp - block.consumers - block.producers; adder < 0) {
         fence_async_proxy(); /* shows the barriers to TMA */
-        gemv_producer<TOKENS>{args, ctx, layout, shared, shared_address(gemv_stages)}.run();
-    } else if (warp < memory.consumers) {
-        /* The address goes through a shuffle, or ptxas would compute it again for each stage. */
-        const uint32_t address = __shfl_sync(ALL_LANES, shared_address(gemv_stages), 0);
-        gemv_consumer<TYPE_GROUP, TOKENS>{args, ctx, layout, shared, address, warp}.run();
+        gemv_producer{args, grid, job, warp - block.consumers, ring}.run();
     } else {
-        gemv_epilogue<TOKENS>{args, ctx, layout, shared, gemv_stages + memory.totals_at}.run();
+        pdl_wait(ctx);
+        /* A routed product triggers only now, so that later products can prefetch the ids. */
+        if (!is_dense) {
+            pdl_trigger();
+        }
+        gemv_adder<TOKENS / GROUP_TOKENS>{args, ctx, grid, job, adder * LS_GEMV_ADDER_TOKENS + lane_index() / HALF_ROWS,
+                                          ring}
+            .run();
     }
 }
 
 template <int TYPE_GROUP> int launch_gemv(const ls_matmul_args &args, const ls_launch_config *how) {
     const ls_gemv_plan &plan = args.gemv;
-    if (plan.block.warps) {
-        return launch_gemv2<TYPE_GROUP>(args, how);
-    }
     const ls_view &x = args.activations.x;
-    const bool dense = args.dispatch == LS_DENSE;
-    gemv_layout layout = {};
-    layout.tiles = number_tiles(args);
-    const int64_t tiles = static_cast<int64_t>(layout.tiles.count) * args.expert_tiles;
-    if (tiles > INT32_MAX || plan.blocks < 1) {
+    gemv_grid grid = {};
+    for (int part = 0; part < LS_MATMUL_PARTS; part++) {
+        const int blocks = plan.part_blocks[part];
+        const int tiles = blocks ? ls_matmul_row_tiles(&args, part) : 0;
+        const bool is_followed = part < ls_matmul_outputs(&args);
+        grid.parts[part] = {is_followed ? grid.blocks : INT32_MAX, blocks, blocks ? tiles / blocks : 0,
+                            blocks ? tiles % blocks : 0, ls_k_block_bytes(args.parts[part].type)};
+        grid.blocks += blocks;
+    }
+    const int64_t blocks = int64_t{grid.blocks} * args.expert_tiles;
+    if (blocks < 1) {
         return cudaErrorInvalidValue;
     }
-    layout.k_blocks = ls_matmul_k_blocks(args.k);
-    layout.short_k_block = args.k / LS_K_BLOCK;
-    for (int part = 0; part < args.part_count; part++) {
-        layout.k_block_bytes[part] = ls_k_block_bytes(args.parts[part].type);
+    grid.k_blocks = ls_matmul_k_blocks(args.k);
+    grid.short_k_block = args.k / LS_K_BLOCK;
+    grid.top_k = static_cast<int>(args.experts.ne[0]);
+    grid.choice_step = x.ne[1] > 1 ? x.nb[1] : 0;
+    for (int part = 0; part < args.ahead_count; part++) {
+        grid.ahead_end = ls_max(grid.ahead_end, args.ahead[part].size);
     }
-    layout.tile_step = dense ? plan.blocks : 1;
-    layout.block_tiles = static_cast<int>(tiles / plan.blocks);
-    layout.longer = static_cast<int>(tiles % plan.blocks);
-    layout.top_k = static_cast<int>(args.experts.ne[0]);
-    layout.choice_step = x.ne[1] > 1 ? x.nb[1] : 0;
-    const grid_shape shape = {plan.blocks, (plan.memory.consumers + 2) * WARP, plan.memory.bytes};
-    if constexpr (TYPE_GROUP == ls_type_group_of(LS_Q4_K) || TYPE_GROUP == ls_type_group_of(LS_PQ2_0)) {
-        if (plan.tokens == 1) {
-            return launch<gemv_kernel<TYPE_GROUP, 1>>(how, shape, args, layout);
-        }
-    }
-    return plan.tokens == GROUP_TOKENS ? launch<gemv_kernel<TYPE_GROUP, GROUP_TOKENS>>(how, shape, args, layout)
-                                       : launch<gemv_kernel<TYPE_GROUP, 2 * GROUP_TOKENS>>(how, shape, args, layout);
+#ifdef LSX_TRACE
+    trace_launch(args, how, blocks);
+#endif
+    const grid_shape shape = {blocks, plan.block.warps * WARP, plan.block.bytes};
+    return plan.block.groups == 1 ? launch<gemv_kernel<TYPE_GROUP, GROUP_TOKENS>>(how, shape, args, grid)
+                                  : launch<gemv_kernel<TYPE_GROUP, 2 * GROUP_TOKENS>>(how, shape, args, grid);
 }
 
 #endif

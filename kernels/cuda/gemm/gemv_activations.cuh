@@ -4,13 +4,48 @@
 #define LS_CUDA_GEMM_GEMV_ACTIVATIONS_CUH
 
 #include "kernels/cuda/gemm/convert.cuh"
-#include "kernels/cuda/gemm/gemv_bytes.cuh"
 #include "kernels/cuda/gemm/gemv_shared.cuh"
+
+constexpr int MMA_PAIRS = QUARTERS * QUARTER_MMAS / 2;
+
+/* The activations of a consumer's pass: the slots of its expert tile, and its K block. */
+struct gemv_pass {
+    int first, count, k_block;
+};
+
+/* Where a consumer that converts hands one K fragment to the lanes that multiply it. */
+struct alignas(16) converted_fragment {
+    uint4 pairs[MMA_PAIRS];
+    uint4 padding; /* puts the fragments in different banks */
+};
+
+static_assert(ROW_LANES * sizeof(converted_fragment) <= LS_GEMV_LONE_BYTES, "the plan leaves this much");
 
 /* Where the low limbs of refined blocks are. FOLDED ones take the MMA's columns 4 to 7, and so cost no more MMAs. */
 enum low_limbs { NO_LOW_LIMBS, FOLDED, IN_SCRATCH };
 
 constexpr int FOLDED_LANES = LS_GEMV_FOLDED_TOKENS * ROW_LANES;
+
+/* The generic addresses from which a lane loads its share of a K block. That is in scratch, or in a copy. */
+struct lane_sources {
+    uint64_t operands, scale, sums[2];
+
+    /* A lone token's operands are dealt out to all the lanes. */
+    METHOD lane_sources(const ls_matmul_args &args, uint64_t k_block, uint64_t header, int first, bool is_dealt) {
+        const header_layout headers{args};
+        const int lane = fresh_lane_index();
+        const int64_t start = headers.scale_at(0, 0);
+        operands = opaque_address(
+            k_block +
+            operands_at(args, 0, first + (is_dealt ? 0 : lane / ROW_LANES), is_dealt ? lane / MMA_PAIRS : lane) +
+            (is_dealt ? lane % MMA_PAIRS * PAIR_BYTES : 0));
+        scale = opaque_address(header + (headers.scale_at(0, first + token_of_lane(lane % ROW_LANES, lane)) - start));
+#pragma unroll
+        for (int limb = 0; limb < 2; limb++) {
+            sums[limb] = opaque_address(header + (headers.sums_at(0, first, limb) - start) + lane * sizeof(uint32_t));
+        }
+    }
+};
 
 template <int GROUPS> struct held_activations {
     uint4 pairs[MMA_PAIRS][GROUPS] = {};
@@ -23,37 +58,32 @@ template <int GROUPS> struct held_activations {
         return ctx.scratch + operands_at(args, pass.k_block, pass.first + lane / ROW_LANES, lane);
     }
 
-    static METHOD const char *pair_at(const char *source, int group, int j) {
-        return source + (group * GROUP_TOKENS * LS_OPERAND_BYTES + j * PAIR_BYTES);
+    static METHOD int pair_at(int group, int j) {
+        return group * GROUP_TOKENS * LS_OPERAND_BYTES + j * PAIR_BYTES;
     }
 
     static METHOD bool has(gemv_pass pass, int group, int lane) {
         return gemv_loads::is_wanted(token_of_lane(group, lane), pass.count);
     }
 
-    /* With a count of 0, the loads touch no memory. */
-    template <bool SUMS>
-    METHOD void load_headers(const ls_matmul_args &args, const kernel_context &ctx, gemv_pass pass, int lane) {
-        const header_layout headers{args};
-        const auto *scales = reinterpret_cast<const float *>(ctx.scratch + headers.scale_at(pass.k_block, pass.first));
-        scale = load_if(lane % ROW_LANES < GROUPS && has(pass, lane % ROW_LANES, lane),
-                        scales + token_of_lane(lane % ROW_LANES, lane), 0.0F);
+    template <bool SUMS> METHOD void load_headers(const lane_sources &from, gemv_pass pass, int lane) {
+        scale =
+            ls_from_bits(load_generic_if(lane % ROW_LANES < GROUPS && has(pass, lane % ROW_LANES, lane), from.scale));
 #pragma unroll
         for (int i = 0; SUMS && i < 2 * GROUPS; i++) {
-            const char *sums = ctx.scratch + headers.sums_at(pass.k_block, pass.first, i % 2);
             group_sums[i / 2][i % 2] =
-                load_if(has(pass, i / 2, lane), reinterpret_cast<const int32_t *>(sums) + i / 2 * WARP + lane, 0);
+                load_generic_if(has(pass, i / 2, lane), from.sums[i % 2] + i / 2 * GROUP_TOKENS * LS_VEC16);
         }
     }
 
-    template <bool SUMS> METHOD void load(const ls_matmul_args &args, const kernel_context &ctx, gemv_pass pass) {
+    template <bool SUMS>
+    METHOD void load(const ls_matmul_args &args, const kernel_context &ctx, const lane_sources &from, gemv_pass pass) {
         const int lane = fresh_lane_index();
-        load_headers<SUMS>(args, ctx, pass, lane);
-        const char *from = source(args, ctx, pass, lane);
+        load_headers<SUMS>(from, pass, lane);
 #pragma unroll
         for (int i = 0; i < MMA_PAIRS * GROUPS; i++) {
-            pairs[i / GROUPS][i % GROUPS] = {};
-            load_if(has(pass, i % GROUPS, lane), pair_at(from, i % GROUPS, i / GROUPS), pairs[i / GROUPS][i % GROUPS]);
+            pairs[i / GROUPS][i % GROUPS] =
+                load_generic_vec16_if(has(pass, i % GROUPS, lane), from.operands + pair_at(i % GROUPS, i / GROUPS));
         }
         low_limbs = __any_sync(ALL_LANES, is_refined(scale)) ? IN_SCRATCH : NO_LOW_LIMBS;
         if (GROUPS == 1 && __builtin_expect(low_limbs && args.gemv.folds && pass.count <= LS_GEMV_FOLDED_TOKENS, 0)) {
@@ -63,13 +93,16 @@ template <int GROUPS> struct held_activations {
 
     /* Loads a lone token's headers, and gives each lane the limbs that it would have converted. */
     template <bool SUMS>
-    METHOD void load_lone(const ls_matmul_args &args, const kernel_context &ctx, gemv_pass pass, uint4 (&limbs)[2]) {
+    METHOD void load_lone(const ls_matmul_args &args, const kernel_context &ctx, const lane_sources &from,
+                          gemv_pass pass, uint4 (&limbs)[2]) {
         const int lane = fresh_lane_index();
-        const char *from = pair_at(source(args, ctx, pass, lane / MMA_PAIRS), 0, lane % MMA_PAIRS);
-        load_headers<SUMS>(args, ctx, pass, lane);
-        load_if(pass.count, from, limbs[0]);
+        load_headers<SUMS>(from, pass, lane);
+        limbs[0] = load_generic_vec16_if(true, from.operands);
         low_limbs = __any_sync(ALL_LANES, is_refined(scale)) ? FOLDED : NO_LOW_LIMBS;
-        load_if(low_limbs, from + args.low_limbs_at, limbs[1]);
+        if (__builtin_expect(low_limbs, 0)) {
+            load_if(true, source(args, ctx, pass, lane / MMA_PAIRS) + args.low_limbs_at + pair_at(0, lane % MMA_PAIRS),
+                    limbs[1]);
+        }
     }
 
     /* Takes a lone token as each lane has converted it. Every column gets it, but only the first has its scale. */
@@ -99,7 +132,7 @@ template <int GROUPS> struct held_activations {
     METHOD void load_refined(const float (&scales)[GROUPS], const char *from) {
 #pragma unroll
         for (int i = 0; i < MMA_PAIRS * GROUPS; i++) {
-            load_if(is_refined(scales[i % GROUPS]), pair_at(from, i % GROUPS, i / GROUPS),
+            load_if(is_refined(scales[i % GROUPS]), from + pair_at(i % GROUPS, i / GROUPS),
                     pairs[i / GROUPS][i % GROUPS]);
         }
     }
@@ -108,7 +141,7 @@ template <int GROUPS> struct held_activations {
         const float own_scale = __shfl_sync(ALL_LANES, scale, lane % FOLDED_LANES & -ROW_LANES);
 #pragma unroll
         for (int j = 0; j < MMA_PAIRS; j++) {
-            load_if(lane >= FOLDED_LANES && is_refined(own_scale), pair_at(limbs, 0, j), pairs[j][0]);
+            load_if(lane >= FOLDED_LANES && is_refined(own_scale), limbs + pair_at(0, j), pairs[j][0]);
         }
         low_limbs = FOLDED;
     }
@@ -117,15 +150,15 @@ template <int GROUPS> struct held_activations {
 /* A consumer's conversion of its own K blocks of one token. */
 struct own_conversion {
     const ls_matmul_args &args;
-    const gemv_layout &layout;
-    int warp;
-    int length = args.k;
+    const gemv_grid &grid;
+    int slot, warp;
     int lane = fresh_lane_index();
+    const float *row = reinterpret_cast<const float *>(opaque_address(reinterpret_cast<uint64_t>(find_row())));
 
-    METHOD const float *row_of(unsigned slot) const {
-        const unsigned token = args.dispatch == LS_DENSE ? 0 : slot / layout.top_k;
+    METHOD const float *find_row() const {
+        const unsigned token = args.dispatch == LS_DENSE ? 0 : static_cast<unsigned>(slot) / grid.top_k;
         return reinterpret_cast<const float *>(args.activations.x.data + token * args.activations.x.nb[2] +
-                                               (slot - token * layout.top_k) * layout.choice_step);
+                                               (slot - token * grid.top_k) * grid.choice_step);
     }
 
     METHOD int first_of(int k_block) const {
@@ -135,64 +168,62 @@ struct own_conversion {
     /* The gain is a weight, so it would come from DRAM without this. */
     METHOD void prefetch_gain() const {
 #pragma unroll 1
-        for (int k_block = warp; args.activations.gain && k_block < layout.k_blocks;
-             k_block += args.gemv.memory.consumers) {
-            prefetch_l2(args.activations.gain + min(first_of(k_block), length - 1));
+        for (int k_block = warp; args.activations.gain && k_block < grid.k_blocks;
+             k_block += args.gemv.block.consumers) {
+            prefetch_l2(args.activations.gain + min(first_of(k_block), args.k - 1));
         }
     }
 
-    /* Returns the norm's factor. A K block's runs are one warp's worth of the norm's lanes, so its sum is a subtree of
-     * the norm's. All consumers call it together. */
-    METHOD float measure(float (&sums)[WARP]) const {
-        const int consumers = args.gemv.memory.consumers;
-        run_of_floats runs[LS_GEMV_NORM_TURNS];
-#pragma unroll
-        for (int turn = 0; turn < LS_GEMV_NORM_TURNS; turn++) {
-            const int first = first_of(warp + turn * consumers);
-            load_run<true>(reinterpret_cast<const float *>(args.activations.x.data), first, length, 0.0F, runs[turn]);
-            if (args.activations.gain && first < length) {
-                prefetch_l1(args.activations.gain + first);
-            }
-        }
-        float squares[LS_GEMV_NORM_TURNS];
-#pragma unroll
-        for (int turn = 0; turn < LS_GEMV_NORM_TURNS; turn++) {
-            squares[turn] = add_lanes<WARP>(ls_run_squares(runs[turn]));
-        }
-#pragma unroll
-        for (int turn = 0; turn < LS_GEMV_NORM_TURNS; turn++) {
-            if (lane == 0) {
-                sums[warp + turn * consumers] = squares[turn];
-            }
+    /* Leaves the sum of each K block's squares, given this warp's first run. All consumers call it together. */
+    METHOD void measure(const run_of_floats &own, uint32_t squares) const {
+        const int consumers = args.gemv.block.consumers;
+        const auto leave = [&](int k_block, const run_of_floats &x) INLINED {
+            store_shared_if(lane == 0, squares + k_block * sizeof(float), add_lanes<WARP>(ls_run_squares(x)));
+        };
+        leave(warp, own);
+#pragma unroll 1
+        for (int k_block = warp + consumers; k_block < grid.k_blocks; k_block += consumers) {
+            run_of_floats x;
+            load_run<true>(row, first_of(k_block), args.k, 0.0F, x);
+            leave(k_block, x);
         }
         sync_among(1, consumers * WARP);
-        const float sum = add_lanes<WARP>(lane * LS_K_BLOCK < length ? sums[lane] : 0.0F);
+    }
+
+    /* A K block's runs are one warp's worth of the norm's lanes, so its sum is a subtree of the norm's. */
+    METHOD float norm_factor(uint32_t squares) const {
+        const float sum =
+            add_lanes<WARP>(lane < grid.k_blocks ? *shared_pointer<float>(squares + lane * sizeof(float)) : 0.0F);
         return ls_norm_factor(sum, args.k, args.activations.eps);
     }
 
     /* Sets the headers, and gives each lane its limbs. */
     template <bool SUMS>
-    METHOD void convert(gemv_pass pass, float factor, held_activations<1> &held, uint4 (&limbs)[2]) const {
+    METHOD void convert(int k_block, bool is_first, uint32_t squares, held_activations<1> &held,
+                        uint4 (&limbs)[2]) const {
         const ls_normed_rows &rows = args.activations;
-        const int first = first_of(pass.k_block);
-        const int following = first + args.gemv.memory.consumers * LS_K_BLOCK;
-        const float *row = row_of(pass.first);
+        const int first = first_of(k_block);
         run_of_floats x;
-        load_run<true>(row, first, length, 0.0F, x);
+        load_run<true>(row, first, args.k, 0.0F, x);
         if (rows.normalise) {
             run_of_floats gain;
-            load_run<true>(rows.gain, first, rows.gain ? length : 0, 1.0F, gain);
+            load_run<true>(rows.gain, first, rows.gain ? args.k : 0, 1.0F, gain);
+            if (is_first) {
+                measure(x, squares);
+            }
+            const float factor = norm_factor(squares);
+            STAMP_IF(is_first, 6);
 #pragma unroll
             for (int i = 0; i < LS_NORM_RUN; i++) {
-                x[i] = x[i] * (first < length ? factor : 0.0F) * gain[i];
+                x[i] = x[i] * (first < args.k ? factor : 0.0F) * gain[i];
             }
-        } else if (following < length) {
-            prefetch_l1(row + following);
+        } else {
+            prefetch_l1(row + min(first_of(k_block + args.gemv.block.consumers), args.k - 1));
         }
         const block_header header = convert_k_block<true, SUMS>(
             x, args.refining_peak, [](auto &, float) {},
             [&](uint4 operands, bool low) INLINED { limbs[low] = operands; });
-        held.scale = lane == 0 && first < length ? header.scale : 0.0F;
+        held.scale = lane == 0 ? header.scale : 0.0F;
         held.low_limbs = __any_sync(ALL_LANES, is_refined(header.scale)) ? FOLDED : NO_LOW_LIMBS;
 #pragma unroll
         for (int limb = 0; SUMS && limb < 2; limb++) {

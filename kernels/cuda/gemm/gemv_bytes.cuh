@@ -10,7 +10,6 @@
 #define LS_CUDA_GEMM_GEMV_BYTES_CUH
 
 #include "kernels/cuda/dequant/ternary_codes.cuh"
-#include "kernels/cuda/gemm/byte_limbs.cuh"
 #include "kernels/cuda/gemm/warp_tile.cuh"
 
 constexpr int BYTE_MMAS = CODE_WORDS / 2;
@@ -61,13 +60,20 @@ struct byte_activations {
         return acc[2 * half] * 256 + acc[2 * half + 1];
     }
 
-    /* Takes one limb of each lane's eight activations. */
+    /* Takes one limb of each lane's eight activations, as pairs of f16 in the order (0, 2), (1, 3), (4, 6), (5, 7). With
+     * 128 added, an activation's second byte is its high one, and its first is 128 more than its low one. */
     METHOD void fill_planes(uint4 limbs, int lane) const {
-        const uint4 bytes = byte_limbs_of(limbs);
-        const auto high = [](uint32_t floor, uint32_t rest) { return __vadd4(floor, rest >> 7 & 0x01010101); };
+        const auto shorts = [](uint32_t pair) {
+            constexpr float BIASED = LS_ROUNDER + 128;
+            return __byte_perm(ls_bits(float_of_half(pair) + BIASED), ls_bits(float_of_half(pair >> 16) + BIASED),
+                               0x5410);
+        };
+        const uint4 all = {shorts(limbs.x), shorts(limbs.y), shorts(limbs.z), shorts(limbs.w)};
         __syncwarp();
-        reinterpret_cast<uint2 *>(planes)[lane] = {high(bytes.x, bytes.z), high(bytes.y, bytes.w)};
-        reinterpret_cast<uint2 *>(planes + LS_K_BLOCK)[lane] = {bytes.z, bytes.w};
+        reinterpret_cast<uint2 *>(planes)[lane] = {__byte_perm(all.x, all.y, 0x7351),
+                                                   __byte_perm(all.z, all.w, 0x7351)};
+        reinterpret_cast<uint2 *>(planes + LS_K_BLOCK)[lane] = {__byte_perm(all.x, all.y, 0x6240) ^ 0x80808080U,
+                                                                __byte_perm(all.z, all.w, 0x6240) ^ 0x80808080U};
         __syncwarp();
     }
 

@@ -1,107 +1,15 @@
-/* The GEMV's consumer warps. Each multiplies one K block of every stage, and hands its values to the epilogue warp. */
+/* The GEMV's consumer warps. Each multiplies one K block of every stage, and leaves its values there for the adders. */
 #ifndef LS_CUDA_GEMM_GEMV_CONSUMER_CUH
 #define LS_CUDA_GEMM_GEMV_CONSUMER_CUH
 
-#include "kernels/cuda/gemm/gemv_activations.cuh"
+#include "kernels/cuda/gemm/gemv_bytes.cuh"
+#include "kernels/cuda/gemm/gemv_product.cuh"
 #include "kernels/cuda/gemm/uneven.cuh"
-
-template <int GROUPS> struct accumulators { float of[GROUPS][4]; };
 
 LS_CONSTANT_FN bool needs_group_sums(int type_group) {
 #define LS_NEEDS_SUMS(name, ...) (ls_type_group_of(LS_##name) == type_group && ls_has_minimums(LS_##name)) ||
     return LS_MATMUL_TYPES(LS_NEEDS_SUMS) false;
 #undef LS_NEEDS_SUMS
-}
-
-/* Multiplies one limb of a K block by the activations that are held. MMA s adds to chain s % CHAINS. */
-template <bool LOW_WEIGHTS, int TYPE, int GROUPS, int CHAINS>
-DEVICE void mma_limbs(dequantizer<TYPE> (&halves)[2], const held_activations<GROUPS> &held, uint32_t zero,
-                      accumulators<GROUPS> (&chains)[CHAINS]) {
-    fetch_quarter(halves, 0);
-#pragma unroll
-    for (int quarter = 0; quarter < QUARTERS; quarter++) {
-        uint32_t a[QUARTER_MMAS][4];
-        dequantize_quarter<LOW_WEIGHTS>(halves, quarter, a);
-        if (quarter + 1 < QUARTERS) {
-            fetch_quarter(halves, quarter + 1);
-        }
-#pragma unroll
-        for (int i = 0; i < QUARTER_MMAS * GROUPS; i++) {
-            const int s = i / GROUPS;
-            const uint4 &pair = held.pairs[quarter * 2 + s / 2][i % GROUPS];
-            mma(chains[s % CHAINS].of[i % GROUPS], a[s], s % 2 ? pair.z : pair.x, s % 2 ? pair.w : pair.y);
-        }
-        if constexpr (ls_rule_of(TYPE) == LS_FLOAT_RULE) {
-            scheduling_barrier(zero); /* or ptxas would spill registers to overlap the quarters */
-        }
-    }
-}
-
-/* Finds what the low limbs in scratch carry into the accumulators. They borrow the registers of the high limbs, which
- * are at `operands`. */
-template <int TYPE, int GROUPS>
-DEVICE accumulators<GROUPS> find_carries(const ls_matmul_args &args, const fragment_source (&rows)[2],
-                                         const char *operands, held_activations<GROUPS> &held) {
-    accumulators<GROUPS> acc[1] = {};
-    float scales[GROUPS];
-#pragma unroll
-    for (int group = 0; group < GROUPS; group++) {
-        scales[group] = __shfl_sync(ALL_LANES, held.scale, group, ROW_LANES);
-    }
-    if constexpr (ls_rule_of(TYPE) == LS_FLOAT_RULE) {
-        dequantizer<TYPE> halves[2] = {rows[0], rows[1]};
-        mma_limbs<true>(halves, held, args.k >> 31, acc);
-    }
-    held.load_refined(scales, operands + args.low_limbs_at);
-    dequantizer<TYPE> halves[2] = {rows[0], rows[1]};
-    mma_limbs<false>(halves, held, args.k >> 31, acc);
-    held.load_refined(scales, operands);
-#pragma unroll
-    for (int i = 0; i < GROUPS * 4; i++) {
-        acc[0].of[i / 4][i % 4] = carry_of(acc[0].of[i / 4][i % 4], scale_of_accumulator(scales[i / 4], i));
-    }
-    scheduling_barrier(args.k >> 31);
-    return acc[0];
-}
-
-/* The same from folded limbs, whose sums lie two lanes further on. */
-DEVICE void add_folded_carries(float (&acc)[4], float scale) {
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-        acc[i] +=
-            carry_of(__shfl_xor_sync(ALL_LANES, acc[i], LS_GEMV_FOLDED_TOKENS / 2), scale_of_accumulator(scale, i));
-    }
-}
-
-/* Returns the K block's values. An SM has few consumers, so each keeps two MMAs under way. The sums are exact, in
- * any order. */
-template <int TYPE, int GROUPS>
-DEVICE accumulators<GROUPS> mma_k_block(dequantizer<TYPE> (&halves)[2], const held_activations<GROUPS> &held,
-                                        uint32_t zero, const accumulators<GROUPS> &carries) {
-    constexpr bool MINIMUMS = ls_has_minimums(TYPE);
-    accumulators<GROUPS> chains[2 / GROUPS] = {carries};
-    mma_limbs<false>(halves, held, zero, chains);
-    const k_block_units<MINIMUMS> units(halves);
-    float minimums[GROUPS][4] = {};
-#pragma unroll
-    for (int group = 0; MINIMUMS && group < GROUPS; group++) {
-        mma(minimums[group], units.minimums, held.group_sums[group][0], held.group_sums[group][1]);
-    }
-    accumulators<GROUPS> values = chains[0];
-    if constexpr (GROUPS == 1) {
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            values.of[0][i] += chains[1].of[0][i];
-        }
-        if (ls_rule_of(TYPE) != LS_FLOAT_RULE && __builtin_expect(held.low_limbs == FOLDED, 0)) {
-            add_folded_carries(values.of[0], held.scale);
-        }
-    }
-#pragma unroll
-    for (int i = 0; i < GROUPS * 4; i++) {
-        values.of[i / 4][i % 4] = units.value(i % 4, values.of[i / 4][i % 4], minimums[i / 4][i % 4]);
-    }
-    return values;
 }
 
 /* Zeroes the bytes past the end of a row. They would otherwise count toward the block's largest scale. */
@@ -117,161 +25,225 @@ DEVICE void clear_tails(const uint32_t (&rows)[2], int first, int end) {
     __syncwarp();
 }
 
-template <int TYPE_GROUP, int TOKENS> struct gemv_consumer {
-    static constexpr int GROUPS = groups_of(TOKENS);
-    static constexpr int HANDOVERS = gemv_shared<TOKENS>::HANDOVERS;
+template <int TYPE_GROUP, int GROUPS> struct gemv_consumer {
     static constexpr bool SUMS = needs_group_sums(TYPE_GROUP);
     static constexpr bool MAY_CONVERT = GROUPS == 1 && !ls_is_wide_group(TYPE_GROUP);
-    static constexpr bool IN_BYTES = TOKENS == 1;
+    static constexpr bool TERNARY = TYPE_GROUP == ls_type_group_of(LS_PQ2_0);
+    static constexpr bool HAS_BYTES = GROUPS == 1 && (TERNARY || TYPE_GROUP == ls_type_group_of(LS_Q4_K));
 
     const ls_matmul_args &args;
     const kernel_context &ctx;
-    const gemv_layout &layout;
-    gemv_shared<TOKENS> &shared;
-    uint32_t stages;
+    const gemv_grid &grid;
+    const gemv_job &job;
     int warp;
-    weight_pipeline pipeline{shared.weights, args.gemv.memory.stages};
-    pipeline_state<HANDOVERS> handover{shared.handover, HANDOVERS};
-    int4 info = {}; /* the first four words of a stage_info */
-    uint32_t stage = 0, offset = 0;
-    gemv_pass pass = {}; /* with this warp's own K block */
+    gemv_ring ring;
+    uint32_t memory = ring.stages;
     held_activations<GROUPS> held = {};
-    byte_activations bytes = {own_memory()}; /* if IN_BYTES, in place of held.pairs */
+    bool is_first = true; /* of the passes */
 
-    /* For a lone token only. */
-    METHOD char *own_memory() const {
-        return stage_pointer(stages + args.gemv.memory.lone_at + warp * sizeof(converted_block));
+    METHOD bool is_in_bytes() const {
+        return HAS_BYTES && args.gemv.is_lone && ls_has_byte_product(job.part->type);
     }
 
-    METHOD void wait_stage() {
-        pipeline.wait_full();
-        stage = stages + pipeline.stage * WARP_TILE_ROWS * args.gemv.memory.pitch;
-        info = *reinterpret_cast<const int4 *>(&shared.infos[pipeline.stage]);
-        offset =
-            *reinterpret_cast<const uint16_t *>(shared.infos[pipeline.stage].offset[fresh_lane_index() / ROW_LANES]);
+    /* A consumer's own shared memory has the copy of its next K block, and then room to rearrange a lone token. */
+    METHOD uint32_t copy_address() const {
+        return memory + args.gemv.block.own_at + warp * args.gemv.block.own_bytes;
     }
 
-    METHOD void hand_over(const accumulators<GROUPS> &values) {
-        const int lane = fresh_lane_index();
-        handover.wait_empty();
-#pragma unroll
-        for (int group = 0; group < GROUPS; group++) {
-            const float *four = values.of[group];
-            store_shared_if(lane % shared.APART == 0,
-                            shared_address(&shared.values[warp][handover.stage][group][lane / shared.APART]),
-                            uint4{ls_bits(four[0]), ls_bits(four[1]), ls_bits(four[2]), ls_bits(four[3])});
+    METHOD char *lone_memory() const {
+        return stage_pointer(copy_address() + args.gemv.block.own_bytes - LS_GEMV_LONE_BYTES);
+    }
+
+    /* Starts to copy a K block from scratch, whose loads would otherwise queue behind the weights when they are due. */
+    METHOD void copy_activations(int k_block) const {
+        const header_layout headers{args};
+        const int operand_bytes = args.gemv.block.copied_operands;
+        const int own = fresh_lane_index() * LS_VEC16;
+        const char *operands = ctx.scratch + k_block_at(args, k_block);
+        const char *header = ctx.scratch + headers.scale_at(k_block, 0);
+        __syncwarp();
+#pragma unroll 2
+        for (int at = 0; at < operand_bytes; at += WARP * LS_VEC16) {
+            cp_async(copy_address() + at + own, operands + at + own);
         }
-        store_shared_if(lane % ROW_LANES < GROUPS,
-                        shared_address(&shared.scales[warp][handover.stage][lane % GROUPS][lane / ROW_LANES]),
-                        held.scale);
-        mbarrier_arrive_if(true, handover.full());
-        handover.advance();
+#pragma unroll
+        for (int at = own, turn = 0; turn < GROUPS; turn++, at += WARP * LS_VEC16) {
+            cp_async_if(at < headers.k_block_bytes(), copy_address() + operand_bytes + at, header + at);
+        }
     }
 
-    template <int TYPE> METHOD accumulators<GROUPS> multiply_in_f16(const fragment_source (&sources)[2]) {
+    METHOD lane_sources find_activations(int k_block, bool is_dealt) const {
+        const bool is_copied = args.gemv.block.copied_operands && !is_first;
+        const uint64_t copy = generic_address(copy_address());
+        const auto scratch = reinterpret_cast<uint64_t>(ctx.scratch);
+        return {args, is_copied ? copy : scratch + k_block_at(args, k_block),
+                is_copied ? copy + args.gemv.block.copied_operands : scratch + header_layout{args}.scale_at(k_block, 0),
+                job.expert_tile.first, is_dealt};
+    }
+
+    /* The addresses are worked out before this, so that the first loads follow it at once. */
+    METHOD void wait_for_activations() const {
+        if (is_first) {
+            pdl_wait(ctx);
+            STAMP(2);
+        }
+        cp_async_wait_all();
+        __syncwarp();
+    }
+
+    METHOD void take_activations(int k_block) {
+        const gemv_pass pass = {job.expert_tile.first, job.expert_tile.count, k_block};
+        uint4 limbs[2] = {};
+        held = {}; /* or the last pass's would seem to live on */
+        if (MAY_CONVERT && args.gemv.converts) {
+            if constexpr (MAY_CONVERT) {
+                const own_conversion conversion{args, grid, pass.first, warp};
+                wait_for_activations();
+                conversion.convert<SUMS>(k_block, is_first, ring.squares(), held, limbs);
+                STAMP_IF(is_first, 11);
+                if (!is_in_bytes()) {
+                    held.spread(limbs, reinterpret_cast<converted_fragment *>(lone_memory()));
+                }
+            }
+        } else {
+            const lane_sources from = find_activations(k_block, is_in_bytes());
+            wait_for_activations();
+            is_in_bytes() ? held.template load_lone<SUMS>(args, ctx, from, pass, limbs)
+                          : held.template load<SUMS>(args, ctx, from, pass);
+            STAMP_IF(is_first, 11);
+        }
+        if (is_in_bytes()) {
+            byte_activations bytes = {lone_memory()};
+            bytes.take<TERNARY>(job.part->type, limbs, held.low_limbs);
+#pragma unroll
+            for (int i = 0; i < MMA_PAIRS; i++) {
+                held.pairs[i][0] = i < QUARTERS ? bytes.operands.quarters[i % QUARTERS] : uint4{};
+            }
+            held.group_sums[0][0] = TERNARY ? bytes.block_sum : held.group_sums[0][0];
+        }
+        mbarrier_arrive_if(is_first, ring.started());
+    }
+
+    template <int TYPE> METHOD accumulators<GROUPS> multiply_in_f16(const fragment_source (&sources)[2], int k_block) {
+        const gemv_pass pass = {job.expert_tile.first, job.expert_tile.count, k_block};
         accumulators<GROUPS> carries = {};
         if (__builtin_expect(held.low_limbs == IN_SCRATCH, 0)) {
-            const char *operands = held.source(args, ctx, pass, fresh_lane_index());
-            carries = find_carries<TYPE>(args, sources, operands, held);
+            carries = find_carries<TYPE>(args, sources, held.source(args, ctx, pass, fresh_lane_index()), held);
         }
         dequantizer<TYPE> halves[2] = {sources[0], sources[1]};
         accumulators<GROUPS> values = mma_k_block(halves, held, args.k >> 31, carries);
         uneven_rows<TYPE>(halves).template add_to<GROUPS * 4>(
-            args, ctx, {pass.k_block, pass.first, pass.count, false},
+            args, ctx, {k_block, pass.first, pass.count, false},
             [&](int half) INLINED { return sources[half].k_block; }, &values.of[0][0]);
         return values;
     }
 
-    template <int TYPE> METHOD accumulators<GROUPS> consume_k_block() {
+    template <int TYPE, bool IN_BYTES>
+    METHOD accumulators<GROUPS> multiply(const uint32_t (&rows)[2], int k_block, int fragment) {
         using format = k_block_format<TYPE>;
-        const int lane = fresh_lane_index();
-        const int pitch = args.gemv.memory.pitch;
-        uint32_t rows[2];
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            rows[half] = stage + warp * format::BYTES + (half * HALF_ROWS + lane / ROW_LANES) * pitch +
-                         (format::IS_ALIGNED ? 0 : offset >> 8 * half & 15);
-        }
-        if (format::ELEMENTS < LS_K_BLOCK && __builtin_expect(pass.k_block == layout.short_k_block, 0)) {
+        if (format::ELEMENTS < LS_K_BLOCK && __builtin_expect(k_block == grid.short_k_block, 0)) {
             clear_tails(rows, args.k % LS_K_BLOCK / format::ELEMENTS * ls_block_bytes(TYPE), format::BYTES);
         }
-        const char *codebook = stage_pointer(stages + args.gemv.memory.codebook_at);
-        const fragment_source sources[2] = {{stage_pointer(rows[0]), lane % ROW_LANES, codebook},
-                                            {stage_pointer(rows[1]), lane % ROW_LANES, codebook}};
+        const char *codebook = stage_pointer(memory + args.gemv.block.codebook_at);
+        const fragment_source sources[2] = {{stage_pointer(rows[0]), fragment, codebook},
+                                            {stage_pointer(rows[1]), fragment, codebook}};
         if constexpr (IN_BYTES) {
+            const byte_activations bytes = {lone_memory(),
+                                            {{held.pairs[0][0], held.pairs[1][0], held.pairs[2][0], held.pairs[3][0]}},
+                                            static_cast<int32_t>(held.group_sums[0][0])};
             accumulators<1> values;
             bytes.multiply_k_block(type_tag<TYPE>(), sources, held.low_limbs, held.group_sums[0], values.of[0]);
             return values;
         } else {
-            return multiply_in_f16<TYPE>(sources);
+            return multiply_in_f16<TYPE>(sources, k_block);
         }
     }
 
-    /* Consumes stages for as long as they have this type. Returns false at the end of the pass. */
-    template <int TYPE> METHOD bool consume_stages() {
+    /* Where this lane's row of a half has the warp's K block, from the start of a stage. */
+    template <int TYPE> METHOD uint32_t place_of(int tile, int half, int k_block) const {
+        using format = k_block_format<TYPE>;
+        const int row = half * HALF_ROWS + fresh_lane_index() / ROW_LANES;
+        const unsigned start =
+            low_bits(job.matrices[half], LS_VEC16 - 1) + (k_block - warp) * format::BYTES +
+            static_cast<unsigned>(job.row_of(tile, row)) * static_cast<unsigned>(job.part->row_bytes);
+        return row * args.gemv.block.pitch + warp * format::BYTES + (format::IS_ALIGNED ? 0 : start % LS_VEC16);
+    }
+
+    METHOD void finish_stage() {
+        mbarrier_arrive_if(true, ring.barrier(gemv_ring::DONE));
+        ring.advance();
+    }
+
+    /* Tiles lie a multiple of eight rows apart, so their rows are aligned alike unless their size is odd. */
+    template <int TYPE, bool IN_BYTES> METHOD void take_pass(int tile, int end, int k_block) {
+        const ls_gemv_block &block = args.gemv.block;
+        const int lane = fresh_lane_index();
+        const int count = job.expert_tile.count;
+        const int scaled_token = token_of_lane(lane % ROW_LANES, lane);
+        const uint32_t own = block.values_at + warp * LS_GEMV_VALUE_BYTES;
+        const uint32_t values_at = own + lane % ROW_LANES * block.pair_bytes + lane / ROW_LANES * sizeof(float4);
+        const uint32_t scale_at =
+            own + scaled_token / 2 * block.pair_bytes + SCALES_AT + scaled_token % 2 * sizeof(float);
+        const uint32_t places[2] = {place_of<TYPE>(tile, 0, k_block), place_of<TYPE>(tile, 1, k_block)};
 #pragma unroll 1
         do {
-            accumulators<GROUPS> values = {};
-            if (pass.k_block < layout.k_blocks) {
-                values = consume_k_block<TYPE>();
+            const uint32_t stage = ring.memory();
+            const auto row_of = [&](int half) INLINED {
+                return stage + (ls_block_bytes(TYPE) % 2 && !k_block_format<TYPE>::IS_ALIGNED
+                                    ? place_of<TYPE>(tile, half, k_block)
+                                    : places[half]);
+            };
+            ring.wait(gemv_ring::FULL);
+            STAMP(is_first && tile == 0 ? 4 : 8);
+            const accumulators<GROUPS> values = multiply<TYPE, IN_BYTES>(
+                {row_of(0), row_of(1)}, k_block, (IN_BYTES ? lane : fresh_lane_index()) % ROW_LANES);
+#pragma unroll
+            for (int group = 0; group < GROUPS; group++) {
+                const float *four = values.of[group];
+                store_shared_if(group * GROUP_TOKENS + lane % ROW_LANES * 2 < count,
+                                stage + values_at + group * ROW_LANES * block.pair_bytes,
+                                uint4{ls_bits(four[0]), ls_bits(four[2]), ls_bits(four[1]), ls_bits(four[3])});
             }
-            mbarrier_arrive_if(true, pipeline.empty());
-            pipeline.advance();
-            hand_over(values);
-            if (info.z != gemv_pass::SAME) {
-                return false;
-            }
-            wait_stage();
-        } while (IN_BYTES || info.x == TYPE);
-        return true;
-    }
-
-    METHOD void take_activations(float factor) {
-        const gemv_pass own = {pass.first, pass.k_block < layout.k_blocks ? pass.count : 0, pass.k_block};
-        if constexpr (MAY_CONVERT) {
-            uint4 limbs[2] = {};
-            if (args.gemv.converts) {
-                own_conversion{args, layout, warp}.convert<SUMS>(pass, factor, held, limbs);
-            } else if (IN_BYTES) {
-                held.template load_lone<SUMS>(args, ctx, own, limbs);
-            }
-            if constexpr (IN_BYTES) {
-                bytes.take<TYPE_GROUP == ls_type_group_of(LS_PQ2_0)>(args.parts[0].type, limbs, held.low_limbs);
-                return;
-            }
-            if (args.gemv.converts) {
-                held.spread(limbs, reinterpret_cast<converted_fragment *>(own_memory()));
-                return;
-            }
-        }
-        held.template load<SUMS>(args, ctx, own);
+            store_shared_if(scaled_token < count, stage + scale_at, held.scale);
+            finish_stage();
+            STAMP(is_first && tile == 0 ? 5 : 9);
+        } while (++tile < end);
     }
 
     METHOD void run() {
-        const bool normalises = MAY_CONVERT && args.gemv.converts && args.activations.normalise;
-        if (normalises) {
-            own_conversion{args, layout, warp}.prefetch_gain();
+        const ls_gemv_block &block = args.gemv.block;
+        if (MAY_CONVERT && args.gemv.converts) {
+            own_conversion{args, grid, 0, warp}.prefetch_gain();
         }
-        if (args.dispatch == LS_SORTED) {
-            pdl_wait(ctx);
-        }
-        gemv_schedule schedule{args, ctx, layout};
-        schedule.start();
-        const ls_expert_tile first = schedule.next().expert_tile;
-        pdl_wait(ctx);
-        const float factor = normalises ? own_conversion{args, layout, warp}.measure(shared.squares) : 1.0F;
 #pragma unroll 1
-        for (pass = {first.first, first.count, warp}; pass.count != gemv_pass::NONE;
-             pass = {info.y, info.z, info.w + warp}) {
-            take_activations(factor);
-            wait_stage();
+        for (int run = 0; run < job.tiles; run += block.run_tiles) {
+            const int end = min(run + block.run_tiles, job.tiles);
 #pragma unroll 1
-            for (bool goes_on = true; goes_on;) {
-                with_weight_type<TYPE_GROUP>(info.x, [&](auto tag) INLINED {
-                    if constexpr (!IN_BYTES || ls_has_byte_product(tag.value)) {
-                        goes_on = consume_stages<tag.value>();
+            for (int k_block = warp; k_block - warp < grid.k_blocks; k_block += block.consumers) {
+                if (k_block >= grid.k_blocks) {
+#pragma unroll 1
+                    for (int tile = run; tile < end; tile++) {
+                        ring.wait(gemv_ring::FULL);
+                        finish_stage();
                     }
+                    continue;
+                }
+                take_activations(k_block);
+                STAMP_IF(is_first, 3);
+                const bool has_more = k_block + block.consumers < grid.k_blocks;
+                if (block.copied_operands && (has_more || end < job.tiles)) {
+                    copy_activations(has_more ? k_block + block.consumers : warp);
+                }
+                with_weight_type<TYPE_GROUP>(job.part->type, [&](auto tag) INLINED {
+                    if constexpr (HAS_BYTES && ls_has_byte_product(tag.value)) {
+                        if (is_in_bytes()) {
+                            take_pass<tag.value, true>(run, end, k_block);
+                            return;
+                        }
+                    }
+                    take_pass<tag.value, false>(run, end, k_block);
                 });
+                is_first = false;
             }
         }
     }

@@ -1,17 +1,10 @@
-/* What the warps of the GEMV share: their memory, and the order of the block's work. */
+/* What the warps of the GEMV share: the ring of stages, the block's work, and the order of its steps. */
 #ifndef LS_CUDA_GEMM_GEMV_SHARED_CUH
 #define LS_CUDA_GEMM_GEMV_SHARED_CUH
 
-#include "kernels/cuda/common/pipeline.cuh"
+#include "kernels/cuda/arch/ptx_sm90.cuh"
 #include "kernels/cuda/config/gemv_tiles.h"
 #include "kernels/cuda/gemm/warp_tile.cuh"
-
-constexpr int MOST_CONSUMERS = LS_SLICE_BLOCKS;
-constexpr int MMA_PAIRS = QUARTERS * QUARTER_MMAS / 2;
-
-constexpr __host__ __device__ int groups_of(int tokens) {
-    return (tokens + GROUP_TOKENS - 1) / GROUP_TOKENS;
-}
 
 extern __shared__ __align__(16) char gemv_stages[];
 
@@ -21,133 +14,159 @@ DEVICE char *stage_pointer(uint32_t address) {
     return gemv_stages + static_cast<int>(address - shared_address(gemv_stages));
 }
 
-using weight_pipeline = pipeline_state<LS_GEMV_MOST_STAGES>;
+#ifdef LSX_TRACE
+#include "gemv_trace.cuh"
+#else
+#define STAMP(n)
+#define STAMP_END()
+#define STAMP_START()
+#define STAMP_IF(c, n)
+#endif
 
-/* What the launcher works out, so that the kernel need not. */
-struct gemv_layout {
-    tile_numbers tiles;
-    int k_blocks;
-    int short_k_block; /* the K block in which a row ends early, if any */
-    int k_block_bytes[LS_MATMUL_PARTS];
-    int tile_step;           /* between the row tiles of a run */
-    int block_tiles, longer; /* unless sorted: each block's tiles, and the blocks that have one more */
-    int top_k;
-    int64_t choice_step; /* bytes between the activations of a token's columns */
-};
+/* A stage has 16 rows of weights, and behind them what the consumers make of those:
+ *
+ *   values   [pair of tokens][K block]   8 rows of [token][half], and then the two tokens' scales */
+constexpr int SCALES_AT = HALF_ROWS * sizeof(float4);
+static_assert(SCALES_AT + 2 * sizeof(float) <= LS_GEMV_VALUE_BYTES, "the plan leaves this much");
 
-/* The activations of a pass over a run: the slots of its expert tile, and its first K block. */
-struct gemv_pass {
-    static constexpr int SAME = -1, NONE = 0; /* as counts */
-    int first, count, k_block;
-};
-
-/* What the producer tells the consumers about a stage, so that they need know nothing of tiles. */
-struct alignas(16) stage_info {
-    int type;
-    gemv_pass next;               /* that of the stage after this one */
-    uint8_t offset[HALF_ROWS][2]; /* each row's misalignment, in bytes */
-};
-
-/* Where a consumer that converts hands one K fragment to the lanes that multiply it. */
-struct alignas(16) converted_fragment {
-    uint4 pairs[MMA_PAIRS];
-    uint4 padding; /* puts the fragments in different banks */
-};
-
-using converted_block = converted_fragment[ROW_LANES];
-static_assert(MOST_CONSUMERS * sizeof(converted_block) <= LS_GEMV_LONE_BYTES, "the plan leaves this much");
-
-template <int TOKENS> struct gemv_shared {
-    static constexpr int GROUPS = groups_of(TOKENS), HANDOVERS = 2 / GROUPS;
-    static constexpr int APART = TOKENS == 1 ? ROW_LANES : 1; /* a lone token's values are in every fourth lane */
-
-    pipeline_barriers<LS_GEMV_MOST_STAGES> weights;
-    stage_info infos[LS_GEMV_MOST_STAGES];
-    pipeline_barriers<HANDOVERS> handover;
-    /* What each consumer hands to the epilogue warp: the values of its K block, and its tokens' scales. */
-    float4 values[MOST_CONSUMERS][HANDOVERS][GROUPS][WARP / APART];
-    alignas(8) float scales[MOST_CONSUMERS][HANDOVERS][GROUPS][GROUP_TOKENS];
+struct gemv_static_shared {
+    uint64_t started; /* the consumers have their first activations */
+    uint64_t barriers[LS_GEMV_MOST_STAGES][3];
     float squares[WARP]; /* of each K block, for a norm */
 };
 
-/* Row tiles that share an expert tile of tokens, and so their activations. */
-struct gemv_run {
-    int first_tile, tiles;
-    ls_expert_tile expert_tile;
+/* A warp's place in the ring of stages. A stage has three barriers, which pass it on in turn:
+ *
+ *   producers --FULL--> consumers --DONE--> adders --EMPTY--> producers */
+struct gemv_ring {
+    enum kind { FULL, DONE, EMPTY, KINDS };
+    static constexpr int STAGE_BARRIERS = KINDS * sizeof(uint64_t);
 
-    /* The id may be out of range. It is read past L1, which may still hold an earlier layer's ids. */
-    METHOD int load_expert(const ls_matmul_args &args, const kernel_context &ctx) const {
-        if (args.dispatch != LS_UNSORTED || !tiles) {
-            return expert_tile.expert;
-        }
-        const unsigned top_k = args.experts.ne[0];
-        return args.ids_prefetchable || args.gemv.converts
-                   ? __ldcg(ls_id_at(&args.experts, expert_tile.first % top_k, expert_tile.first / top_k))
-                   : routed_expert_tile(args, ctx, expert_tile.first).expert;
+    const ls_gemv_block &block;
+    uint32_t fixed, stages; /* the addresses of the static and the dynamic shared memory */
+    int stage = 0;
+    uint32_t phase = 0;
+
+    METHOD gemv_ring &operator=(const gemv_ring &other) {
+        stage = other.stage;
+        phase = other.phase;
+        return *this;
+    }
+
+    METHOD uint32_t barrier(kind which) const {
+        return fixed + offsetof(gemv_static_shared, barriers) + stage * STAGE_BARRIERS + which * sizeof(uint64_t);
+    }
+
+    METHOD uint32_t started() const {
+        return fixed + offsetof(gemv_static_shared, started);
+    }
+
+    METHOD uint32_t squares() const {
+        return fixed + offsetof(gemv_static_shared, squares);
+    }
+
+    METHOD uint32_t memory() const {
+        return stages + stage * block.stage_bytes;
+    }
+
+    METHOD void wait(kind which) const {
+        mbarrier_wait(barrier(which), phase);
+    }
+
+    /* The first time through the stages, it returns at once. */
+    METHOD void wait_empty() const {
+        mbarrier_wait(barrier(EMPTY), phase ^ 1);
+    }
+
+    METHOD bool has_passed(kind which) const {
+        return mbarrier_test(barrier(which), phase);
+    }
+
+    METHOD void advance() {
+        phase ^= stage + 1 == block.stages;
+        stage = stage + 1 == block.stages ? 0 : stage + 1;
     }
 };
 
-/* Gives a block's runs in turn. The blocks take a dense product's row tiles in turn, so that together they move through
- * the weights from the start, where the prefetch has been. In a routed product each takes a stretch of them, so that it
- * meets few experts. */
-struct gemv_schedule {
-    const ls_matmul_args &args;
-    const kernel_context &ctx;
-    const gemv_layout &layout;
-    int index = 0; /* of the expert tile */
-    int row_tile = static_cast<int>(blockIdx.x);
-    int left = 0;
+/* What the launcher works out, so that the kernel need not. */
+struct gemv_grid {
+    struct part {
+        int first_block; /* INT32_MAX if it has none */
+        int blocks;
+        int tiles, longer; /* each block's, and the blocks that have one more */
+        int k_block_bytes;
+    } parts[LS_MATMUL_PARTS];
+    int blocks; /* of an expert tile */
+    int k_blocks;
+    int short_k_block; /* the K block in which a row ends early, if any */
+    int top_k;
+    int64_t ahead_end;   /* the size of the next product's largest matrix */
+    int64_t choice_step; /* bytes between the activations of a token's columns */
+};
 
-    /* A whole warp calls it, and if the product is sorted, only after pdl_wait. */
-    METHOD void start() {
-        unsigned each = layout.block_tiles;
-        unsigned longer = layout.longer;
-        if (args.dispatch == LS_SORTED) {
-            const unsigned tiles = count_expert_tiles() * layout.tiles.count;
-            each = tiles / gridDim.x;
-            longer = tiles - each * gridDim.x;
-        }
-        left = static_cast<int>(each + (blockIdx.x < longer));
-        if (args.dispatch != LS_DENSE) {
-            const unsigned first = blockIdx.x * each + min(blockIdx.x, longer);
-            index = static_cast<int>(first / layout.tiles.count);
-            row_tile = static_cast<int>(first) - index * layout.tiles.count;
-        }
+/* A block has warp tiles of one part, for one expert tile. The blocks of a part take its tiles in turn, so that together
+ * they move through the weights from the start, where the prefetch has been. */
+struct gemv_job {
+    const ls_matmul_part *part;
+    bool gated;
+    int tiles, first_row, row_step, k_block_bytes;
+    ls_expert_tile expert_tile; /* its expert is the id, which may be out of range */
+    const char *matrices[2];    /* of the two halves of a warp tile */
+
+    METHOD gemv_job(const ls_matmul_args &args, const gemv_grid &grid) : gated(args.gate != LS_IDENTITY) {
+        static_assert(LS_MATMUL_PARTS == 3, "two comparisons find the part");
+        const int index = args.dispatch == LS_DENSE ? 0 : static_cast<int>(blockIdx.x / grid.blocks);
+        int block = static_cast<int>(blockIdx.x) - index * grid.blocks;
+        const int number = (block >= grid.parts[1].first_block) + (block >= grid.parts[2].first_block);
+        const gemv_grid::part &share = grid.parts[number];
+        const int rows = gated ? HALF_ROWS : WARP_TILE_ROWS;
+        block -= share.first_block;
+        part = &args.parts[number];
+        tiles = share.tiles + (block < share.longer);
+        first_row = block * rows;
+        row_step = share.blocks * rows;
+        k_block_bytes = share.k_block_bytes;
+        expert_tile = {0, index, args.dispatch == LS_DENSE ? args.tokens : 1, 0};
+        matrices[0] = part->weights;
+        matrices[1] = part[gated].weights;
     }
 
-    METHOD int count_expert_tiles() const {
-        constexpr int TURNS = 4;
-        int count = 0;
-#pragma unroll 1
-        for (int first = 0; first == count; first += TURNS * WARP) {
-            int counts[TURNS];
-#pragma unroll
-            for (int turn = 0; turn < TURNS; turn++) {
-                counts[turn] = routed_expert_tile(args, ctx, first + turn * WARP + lane_index()).count;
-            }
-#pragma unroll
-            for (const int tokens : counts) {
-                count += __popc(__ballot_sync(ALL_LANES, tokens != 0));
-            }
-        }
-        return count;
-    }
-
-    /* After the last, a run has no tiles and no tokens. */
-    METHOD gemv_run next() {
-        gemv_run run = {row_tile, min(left, args.gemv.memory.run_tiles), {0, 0, left ? args.tokens : 0, 0}};
-        if (args.dispatch == LS_DENSE) {
-            row_tile += run.tiles * layout.tile_step;
+    /* Unless the ids are prefetchable, pdl_wait must come first. They are read past L1, which may still hold an earlier
+     * layer's. */
+    METHOD void find_expert(const ls_matmul_args &args, const kernel_context &ctx, const gemv_grid &grid) {
+        const unsigned index = expert_tile.first;
+        if (args.ids_prefetchable || args.gemv.converts) {
+            expert_tile.expert = __ldcg(ls_id_at(&args.experts, index % grid.top_k, index / grid.top_k));
         } else {
-            run.tiles = min(run.tiles, layout.tiles.count - row_tile);
-            run.expert_tile = args.dispatch == LS_UNSORTED ? ls_expert_tile{0, index, left != 0, 0}
-                                                           : routed_expert_tile(args, ctx, index, left != 0);
-            row_tile += run.tiles;
-            index += row_tile == layout.tiles.count;
-            row_tile = row_tile == layout.tiles.count ? 0 : row_tile;
+            expert_tile = routed_expert_tile(args, ctx, expert_tile.first);
         }
-        left -= run.tiles;
-        return run;
+        const auto uniform = [](int value) { return __shfl_sync(ALL_LANES, value, 0); };
+        expert_tile = {uniform(expert_tile.expert), uniform(expert_tile.first), uniform(expert_tile.count), 0};
+        const int64_t expert = ls_is_expert(&args.experts, expert_tile.expert) ? expert_tile.expert : 0;
+        matrices[0] += expert * part->rows * part->row_bytes;
+        matrices[1] += expert * part->rows * part->row_bytes;
+        tiles = expert_tile.count ? tiles : 0;
+    }
+
+    /* The number in its matrix of one of the 16 rows of a tile. */
+    METHOD int row_of(int tile, int row) const {
+        return first_row + tile * row_step + (gated ? row & (HALF_ROWS - 1) : row);
+    }
+};
+
+/* A step multiplies one stage: some K blocks of one tile. A pass takes the same K blocks of each tile of a run, so the
+ * activations change only between passes. */
+struct gemv_step {
+    int tile = 0, k_block = 0;
+    int run = 0; /* its first tile */
+
+    METHOD void advance(const ls_gemv_block &block, const gemv_grid &grid, int tiles) {
+        if (++tile == min(run + block.run_tiles, tiles)) {
+            k_block += block.consumers;
+            run = k_block < grid.k_blocks ? run : tile;
+            k_block = k_block < grid.k_blocks ? k_block : 0;
+            tile = run;
+        }
     }
 };
 

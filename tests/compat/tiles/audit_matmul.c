@@ -34,7 +34,7 @@ static void spoil(enum audit_check plant, struct ls_matmul_args *args, int64_t *
     case AUDIT_EXPERT_TILES: args->expert_tiles -= args->dispatch == LS_SORTED; break;
     case AUDIT_STAGES:
         args->memory.stage_bytes -= LS_VEC16 * args->tile.rows;
-        args->gemv.memory.pitch -= 2 * LS_VEC16;
+        args->gemv.block.pitch -= 2 * LS_VEC16;
         break;
     case AUDIT_K_SLICES: args->split_k += args->split_k > 1; break;
     case AUDIT_MATMUL_SCRATCH: *scratch -= 1; break;
@@ -78,13 +78,23 @@ static struct reach worst_reach(const struct ls_matmul_args *args) {
 
 static bool is_gemv_staged(const struct ls_matmul_args *args, int shared) {
     const int type = args->parts[0].type;
-    const struct ls_gemv_memory memory = args->gemv.memory;
-    const int64_t row = ls_round_up(ls_max_row_offset(type) + memory.consumers * ls_k_block_bytes(type), LS_VEC16);
-    return memory.stages >= 2 && memory.stages <= args->tile.most_stages && row <= memory.pitch &&
-           memory.stages * args->tile.rows * memory.pitch <= memory.codebook_at &&
-           memory.codebook_at + ls_codebook_bytes(ls_codebook_of(type)) <= memory.totals_at &&
-           memory.totals_at + memory.run_tiles * memory.tile_bytes <= memory.bytes &&
-           memory.bytes + ls_gemv_static_shared(args->gemv.tokens) <= shared;
+    const struct ls_gemv_block block = args->gemv.block;
+    const int64_t row = ls_round_up(ls_max_row_offset(type) + block.consumers * ls_k_block_bytes(type), LS_VEC16);
+    const int64_t tokens = args->dispatch == LS_UNSORTED ? 1 : ls_min(args->tokens, args->tile.tokens);
+    const int64_t operands = ls_round_up(tokens, 2) * LS_OPERAND_BYTES;
+    const int64_t header = ls_slot_pitch(args) * (LS_GROUP_SUM_BYTES + 4LL);
+    const bool holds_copy = args->dispatch == LS_DENSE && block.copied_operands == operands &&
+                            operands + header + (tokens == 1 ? LS_GEMV_LONE_BYTES : 0) <= block.own_bytes;
+    return block.stages >= 2 && block.stages <= args->tile.most_stages && row <= block.pitch &&
+           args->tile.rows * block.pitch <= block.values_at &&
+           tokens <= (int64_t)block.groups * block.adders * LS_GEMV_ADDER_TOKENS &&
+           block.values_at + ls_ceil_div(tokens, 2) * block.pair_bytes <= block.stage_bytes &&
+           block.stages * block.stage_bytes <= block.codebook_at &&
+           block.codebook_at + ls_codebook_bytes(ls_codebook_of(type)) <= block.own_at &&
+           (!block.copied_operands || holds_copy) &&
+           block.own_at + block.consumers * block.own_bytes <= block.totals_at &&
+           block.totals_at + block.run_tiles * block.tile_bytes <= block.bytes &&
+           block.bytes + LS_GEMV_STATIC_SHARED <= shared;
 }
 
 static bool is_staged(const struct ls_matmul_args *args, int shared) {
