@@ -3,15 +3,18 @@
 
 #include <stdlib.h>
 
-/* What a block's start and end, and the merge of splits, cost in keys walked. */
-enum { BLOCK_KEYS = 128, MERGE_KEYS = 128, WARPGROUP_WARPS = 4 };
+enum {
+    BLOCK_KEYS = 128, /* what a block's start and end cost, in keys walked */
+    MERGE_KEYS = 128, /* and the launch that merges splits */
+    DEEP_KEYS = 1024, /* from so many for each SM, a head size's second tile repays its longer start and end */
+};
 
 static const struct table_row {
-    int k_size, v_size;
+    int k_size, v_size, blocks;
     struct ls_online_tile tile;
 } table[] = {
-#define MMA_ROW(k_size, v_size, keys, rows, warps) {k_size, v_size, {keys, rows, warps, false, false}},
-#define WGMMA_ROW(k_size, v_size, keys, rows, warps) {k_size, v_size, {keys, rows, warps, true, false}},
+#define MMA_ROW(k_size, v_size, keys, rows, warps, blocks) {k_size, v_size, blocks, {keys, rows, warps, false, false}},
+#define WGMMA_ROW(k_size, v_size, keys, rows, warps, blocks) {k_size, v_size, blocks, {keys, rows, warps, true, false}},
     LS_ONLINE_TILES(MMA_ROW) LS_WGMMA_ONLINE_TILES(WGMMA_ROW)};
 
 static int lsx(const char *name, int otherwise) {
@@ -19,36 +22,42 @@ static int lsx(const char *name, int otherwise) {
     return text ? (int)strtol(text, NULL, 10) : otherwise;
 }
 
-/* Cells are copied in vec16s. Quantized ones may start anywhere in one, if all of a head's start alike. */
+static bool has_aligned_rows(const struct ls_view *view, int alignment) {
+    return ((int64_t)(uintptr_t)view->data | view->nb[1] | view->nb[2] | view->nb[3]) % alignment == 0;
+}
+
+/* Cells are copied in vec16s. Those of q8_0 may start at any word of one, if all of a head's start alike. */
 static bool can_copy(const struct ls_view *cache) {
-    const int64_t skew = cache->type == LS_F16 ? (int64_t)(uintptr_t)cache->data | cache->nb[2] | cache->nb[3] : 0;
-    return (cache->type == LS_F16 || cache->type == LS_Q8_0) && (skew | cache->nb[1]) % LS_VEC16 == 0 &&
+    return (cache->type == LS_F16 || cache->type == LS_Q8_0) &&
+           has_aligned_rows(cache, cache->type == LS_F16 ? LS_VEC16 : 4) && cache->nb[1] % LS_VEC16 == 0 &&
            cache->nb[1] <= INT32_MAX;
 }
 
 /* The kernel reads the mask in words, and takes a row's maximum before it scales the scores. */
 static bool can_take(const struct ls_attention_args *args) {
-    const struct ls_view *q = &args->q;
-    const struct ls_view *mask = &args->mask;
-    const int64_t low_bits = (int64_t)(uintptr_t)mask->data | mask->nb[1] | mask->nb[2] | mask->nb[3];
     return args->k.type == args->v.type && can_copy(&args->k) && can_copy(&args->v) && args->k.ne[1] > 0 &&
-           (!mask->data || (low_bits | args->k.ne[1] * 2) % 4 == 0) && args->score_scale > 0 &&
-           ((int64_t)((uintptr_t)q->data | (uintptr_t)args->dst) | q->nb[1] | q->nb[2] | q->nb[3]) % LS_VEC16 == 0;
+           has_aligned_rows(&args->q, LS_VEC16) && (uintptr_t)args->dst % LS_VEC16 == 0 &&
+           (!args->mask.data || (has_aligned_rows(&args->mask, 4) && args->k.ne[1] % 2 == 0)) && args->score_scale > 0;
 }
 
-/* The splits that end soonest if the GPU holds `resident` blocks at once, or 0 if scratch cannot hold enough. */
+static int64_t split_bytes(const struct ls_attention_args *args) {
+    return ls_rows(&args->q) * ls_online_split_floats(args) * (int64_t)sizeof(float);
+}
+
+/* The splits that end soonest if the GPU holds `resident` blocks at once, or 0 if scratch cannot hold enough. A split's
+ * sums for one row take about as long to store and merge as a key takes to walk. */
 static int splits_for(const struct ls_attention_args *args, int64_t resident) {
+    const int64_t rows = ls_min(ls_attention_rows(args), ls_online_rows(args));
     const int64_t tiles = ls_attention_tiles(args, ls_online_rows(args));
     const int64_t key_tiles = ls_ceil_div(args->k.ne[1], args->online.keys);
-    const int64_t split_bytes = ls_rows(&args->q) * ls_online_split_floats(args) * (int64_t)sizeof(float);
-    const int64_t most = ls_max(ls_min(LS_SPLIT_SCRATCH / split_bytes, ls_ceil_div(4 * resident, tiles)), 1);
+    const int64_t most = ls_max(ls_min(LS_SPLIT_SCRATCH / split_bytes(args), ls_ceil_div(4 * resident, tiles)), 1);
     if (lsx("LSX_SPLITS", 0)) {
         return lsx("LSX_SPLITS", 0);
     }
     int64_t best = 0;
     int64_t least = INT64_MAX;
     for (int64_t splits = ls_ceil_div(key_tiles, LS_MOST_ONLINE_TURNS); splits <= most; splits++) {
-        const int64_t keys = ls_ceil_div(key_tiles, splits) * args->online.keys + BLOCK_KEYS;
+        const int64_t keys = ls_ceil_div(key_tiles, splits) * args->online.keys + BLOCK_KEYS + (splits > 1 ? rows : 0);
         const int64_t cost = ls_ceil_div(tiles * splits, resident) * keys + (splits > 1 ? MERGE_KEYS : 0);
         if (cost < least) {
             least = cost;
@@ -58,54 +67,46 @@ static int splits_for(const struct ls_attention_args *args, int64_t resident) {
     return (int)best;
 }
 
-/* Lays out `blocks` blocks for each SM, with as many stages as fit. Fails if two do not. */
-static bool lay_out(const struct ls_target *target, struct ls_attention_args *args, int blocks) {
-    const int share = (ls_table_shared(target->table) + LS_SHARED_PER_BLOCK) / blocks - LS_SHARED_PER_BLOCK;
-    args->splits = splits_for(args, (int64_t)target->sm_count * blocks);
-    for (args->stages = lsx("LSX_STAGES", LS_MOST_ONLINE_STAGES); args->splits && args->stages >= 2; args->stages--) {
-        if (ls_online_layout_for(args).bytes <= share) {
-            args->online.is_staggered = lsx("LSX_LAG", 0) && args->stages > 2;
-            return true;
+/* Lays out as many blocks on an SM as have room for two stages, and then as many stages as fit. */
+static bool lay_out(const struct ls_target *target, const struct table_row *row, struct ls_attention_args *args) {
+    args->heads = (int)(args->k.ne[2] * args->k.ne[3]);
+    args->online = row->tile;
+    const bool fills_both_warpgroups = 2 * ls_attention_rows(args) > ls_online_rows(args);
+    for (int blocks = (int)ls_min(row->blocks, lsx("LSX_BLOCKS", 2)); blocks > 0; blocks--) {
+        const int share = (ls_table_shared(target->table) + LS_SHARED_PER_BLOCK) / blocks - LS_SHARED_PER_BLOCK;
+        args->splits = splits_for(args, (int64_t)target->sm_count * blocks);
+        for (args->stages = LS_MOST_ONLINE_STAGES; args->splits && args->stages >= 2; args->stages--) {
+            args->online.is_staggered = fills_both_warpgroups && args->stages > 2 && lsx("LSX_LAG", 1) &&
+                                        ls_online_can_stagger(row->v_size, row->tile.warps);
+            if (ls_online_layout_for(args).bytes <= share) {
+                return true;
+            }
         }
     }
     return false;
 }
 
-static bool take_tile(const struct ls_target *target, struct ls_attention_args *args, struct ls_online_tile tile) {
-    const int shares = ls_online_shares((int)args->v.ne[0]);
-    const int fewest = WARPGROUP_WARPS * shares;
-    const int64_t wanted = ls_round_up(ls_ceil_div(ls_attention_rows(args), tile.warp_rows) * shares, fewest);
-    args->online = tile;
-    args->online.warps = (int)ls_min(ls_min(wanted, tile.warps), ls_max(lsx("LSX_WARPS", 99), fewest));
-    for (int blocks = (int)ls_min(tile.warps / args->online.warps, lsx("LSX_BLOCKS", 2)); blocks > 0; blocks--) {
-        if (lay_out(target, args, blocks)) {
-            return true;
-        }
-    }
-    return false;
+/* Whether a tile is more than half full, and has enough keys to walk. */
+static bool suits_second_tile(const struct ls_target *target, const struct ls_attention_args *args) {
+    const int rows = ls_online_rows(args);
+    return 2 * ls_attention_rows(args) > rows &&
+           ls_attention_tiles(args, rows) * args->k.ne[1] >= (int64_t)DEEP_KEYS * target->sm_count;
 }
 
 bool ls_tile_online_attention(const struct ls_target *target, struct ls_attention_args *args, int64_t *scratch) {
     if (!target->may_vary || !can_take(args) || lsx("LSX_EXACT", 0)) {
         return false;
     }
-    struct ls_attention_args chosen = {0};
     for (const struct table_row *row = table; row < table + sizeof table / sizeof *table; row++) {
         struct ls_attention_args tried = *args;
-        tried.heads = (int)(args->k.ne[2] * args->k.ne[3]);
         if (row->k_size == args->k.ne[0] && row->v_size == args->v.ne[0] &&
             row->tile.uses_wgmma == (ls_table_has_wgmma(target->table) && !lsx("LSX_MMA", 0)) &&
-            (!chosen.online.warps || ls_attention_rows(args) > lsx("LSX_WIDE", 64)) &&
-            lsx("LSX_KEYS", row->tile.keys) == row->tile.keys &&
-            lsx("LSX_ROWS", row->tile.warp_rows) == row->tile.warp_rows && take_tile(target, &tried, row->tile)) {
-            chosen = tried;
+            lsx("LSX_KEYS", row->tile.keys) == row->tile.keys && lsx("LSX_WARPS", row->tile.warps) == row->tile.warps &&
+            lsx("LSX_ROWS", row->tile.warp_rows) == row->tile.warp_rows && lay_out(target, row, &tried) &&
+            (!args->online.warps || suits_second_tile(target, &tried))) {
+            *args = tried;
+            *scratch = args->splits > 1 && !target->is_reference ? args->splits * split_bytes(args) : 0;
         }
     }
-    if (!chosen.online.warps) {
-        return false;
-    }
-    *args = chosen;
-    const int64_t splits = args->splits > 1 && !target->is_reference ? args->splits : 0;
-    *scratch = splits * ls_rows(&args->q) * ls_online_split_floats(args) * (int64_t)sizeof(float);
-    return true;
+    return args->online.warps > 0;
 }

@@ -25,7 +25,7 @@ int launch_decode_attention(const ls_attention_args &args, const ls_launch_confi
 
 /* Attention with an online softmax. The build instantiates the template for each row of the lists in online_tiles.h. */
 int launch_online_attention(const ls_attention_args &args, const ls_launch_config *how);
-template <int K_SIZE, int V_SIZE, int KEYS, int WARP_ROWS, int MOST_WARPS, bool WGMMA>
+template <int K_SIZE, int V_SIZE, int KEYS, int WARP_ROWS, int WARPS, int BLOCKS, bool WGMMA>
 int launch_online_tiles(const ls_attention_args &args, const ls_launch_config *how);
 
 /* Where a split leaves its sums. Scratch holds [row of the launch][split], and in prefill then the packed caches, as

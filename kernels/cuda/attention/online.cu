@@ -71,10 +71,11 @@ static __global__ void __launch_bounds__(MOST_WARPS *WARP)
 }
 
 static int launch_tiles(const ls_attention_args &args, const ls_launch_config *how) {
-#define LAUNCH_IF_PLANNED(k_size, v_size, tile_keys, rows, warps, wgmma)                                               \
-    if (args.k.ne[0] == k_size && args.online.keys == tile_keys && args.online.warp_rows == rows &&                    \
-        args.online.uses_wgmma == wgmma) {                                                                             \
-        return launch_online_tiles<k_size, v_size, tile_keys, rows, warps, wgmma>(args, how);                          \
+    const ls_online_tile &tile = args.online;
+#define LAUNCH_IF_PLANNED(k_size, v_size, tile_keys, rows, tile_warps, blocks, wgmma)                                  \
+    if (args.k.ne[0] == k_size && tile.keys == tile_keys && tile.warp_rows == rows && tile.warps == tile_warps &&      \
+        tile.uses_wgmma == wgmma) {                                                                                    \
+        return launch_online_tiles<k_size, v_size, tile_keys, rows, tile_warps, blocks, wgmma>(args, how);             \
     }
 #define LAUNCH_MMA(...) LAUNCH_IF_PLANNED(__VA_ARGS__, false)
 #define LAUNCH_WGMMA(...) LAUNCH_IF_PLANNED(__VA_ARGS__, true)

@@ -15,48 +15,61 @@ DEVICE float online_result_scale(const ls_attention_args &args, int head, float 
     return total == 0.0F ? 0.0F : __fdividef(1.0F, total);
 }
 
-template <int K_SIZE_, int V_SIZE_, int KEYS_, int WARP_ROWS_, bool WGMMA_> struct online_tile {
-    static constexpr int K_SIZE = K_SIZE_, V_SIZE = V_SIZE_, KEYS = KEYS_, WARP_ROWS = WARP_ROWS_;
+template <int K_SIZE_, int V_SIZE_, int KEYS_, int WARP_ROWS_, int WARPS_, bool WGMMA_> struct online_tile {
+    static constexpr int K_SIZE = K_SIZE_, V_SIZE = V_SIZE_, KEYS = KEYS_, WARP_ROWS = WARP_ROWS_, WARPS = WARPS_;
     static constexpr bool WGMMA = WGMMA_;
+    static constexpr bool CAN_STAGGER = ls_online_can_stagger(V_SIZE, WARPS);
     static constexpr int SHARES = ls_online_shares(V_SIZE);
+    static constexpr int ROWS = WARPS / SHARES * WARP_ROWS;
     static constexpr int STASHED = ls_online_stashed(K_SIZE, WARP_ROWS);
     static constexpr int SMEM_TILE_BYTES = KEYS * SMEM_TILE_ROW;
     static constexpr int KEY_BYTES = KEYS * K_SIZE * 2;
     static constexpr int STAGE_BYTES = KEY_BYTES + KEYS * V_SIZE * 2;
 };
 
-/* A block takes the tiles of keys split, split + splits, and so on. */
-struct online_block {
+/* A block takes the tiles of keys split, split + splits, and so on. A tile's place is its number among those. */
+template <typename Tile> struct online_block {
     const ls_attention_args &args;
     const ls_online_layout &layout;
     char *memory;
     ls_query_tile at;
     int split;
-    int rows = min(ls_attention_rows(&args) - at.first_row, layout.rows);
+    int rows = min(ls_attention_rows(&args) - at.first_row, Tile::ROWS);
     int warp = warp_index();
-
-    /* As in decode attention, whose mask_scanner makes the list. */
-    struct {
-        const uint16_t **masks;
-        float *mask_factors;
-        int &turns;
-        uint16_t *listed;
-    } shared = {reinterpret_cast<const uint16_t **>(memory + layout.masks_at),
-                reinterpret_cast<float *>(memory + layout.factors_at),
-                *reinterpret_cast<int *>(memory + layout.turns_at),
-                reinterpret_cast<uint16_t *>(memory + layout.listed_at)};
-
-    METHOD int warps() const {
-        return args.online.warps;
-    }
 
     METHOD int tile_at(int place) const {
         return split + place * args.splits;
     }
 
+    METHOD bool has_tile(int place) const {
+        return tile_at(place) * Tile::KEYS < static_cast<int>(args.k.ne[1]);
+    }
+
     /* A row past the last repeats that one, and is not stored. */
     METHOD ls_query query(int row) const {
         return ls_query_at(&args, at, min(row, rows - 1));
+    }
+
+    METHOD const uint16_t **masks() const {
+        return reinterpret_cast<const uint16_t **>(memory + layout.masks_at);
+    }
+
+    METHOD float *mask_factors() const {
+        return reinterpret_cast<float *>(memory + layout.factors_at);
+    }
+
+    /* In a turn whose tile is uneven, a bit for each key whose values were not finite. */
+    METHOD uint32_t *spoiled(int turn) const {
+        return reinterpret_cast<uint32_t *>(memory + layout.spoiled_at) + (turn & 1) * ((Tile::KEYS + 31) / 32);
+    }
+
+    METHOD int &turns() const {
+        return *reinterpret_cast<int *>(memory + layout.turns_at);
+    }
+
+    /* The visible tiles. Each is twice its place, plus 1 if it is uneven (see block_mask). */
+    METHOD uint16_t *listed() const {
+        return reinterpret_cast<uint16_t *>(memory + layout.listed_at);
     }
 };
 

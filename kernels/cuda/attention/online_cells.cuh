@@ -1,141 +1,155 @@
-/* Fills a stage of online-softmax attention with the f16 numbers of a tile of keys and their values. A warp copies eight
- * cells at a time, and later prepares the same ones in place, so it never waits for another. */
+/* Fills a stage of online-softmax attention with the f16 numbers of a tile. Half of the warps take its keys, and the
+ * others its values. A warp prepares the cells that it has copied, in place, so it never waits for another. */
 #ifndef LS_CUDA_ATTENTION_ONLINE_CELLS_CUH
 #define LS_CUDA_ATTENTION_ONLINE_CELLS_CUH
 
 #include "kernels/cuda/attention/cache.cuh"
 #include "kernels/cuda/attention/online_block.cuh"
 
-template <typename Tile> struct online_cells {
+template <typename Tile, int TYPE> struct online_cells {
     static constexpr int KEYS = Tile::KEYS;
+    static constexpr int WARP_KEYS = 2 * KEYS / Tile::WARPS < WARP_CELLS ? WARP_CELLS : 2 * KEYS / Tile::WARPS;
     static constexpr int PASS = WARP / SMEM_TILE_VEC16S; /* the cells of one cp.async */
-    static constexpr int SMEM_TILE_ELEMENTS = SMEM_TILE_ROW / 2;
+    static constexpr int K_SMEM_TILES = Tile::K_SIZE * 2 / SMEM_TILE_ROW;
+    static constexpr int V_SMEM_TILES = Tile::V_SIZE * 2 / SMEM_TILE_ROW;
+    /* The bytes of a cell for one smem tile. Those of q8_0 start at a multiple of 4, and so always span five vec16s. */
+    static constexpr int PIECE = SMEM_TILE_ROW / 2 / ls_block_elements(TYPE) * ls_block_bytes(TYPE);
 
     const kernel_context &ctx;
-    const online_block &block;
-    const ls_attention_args &args = block.args;
-    const char *keys = ls_row_at(&args.k, 0, block.at.kv_head, block.at.stream);
-    const char *values = ls_row_at(&args.v, 0, block.at.kv_head, block.at.stream);
+    const online_block<Tile> &block;
+    bool of_values = block.warp >= Tile::WARPS / 2;
+    int warp_key = block.warp % (Tile::WARPS / 2) * WARP_KEYS;
+    const ls_view &view = of_values ? block.args.v : block.args.k;
+    unsigned pitch = static_cast<unsigned>(view.nb[1]);
+    const char *first = ls_row_at(&view, 0, block.at.kv_head, block.at.stream) + vec16() * VEC16; /* for this lane */
 
-    METHOD bool is_f16() const {
-        return static_cast<int>(args.k.type) == LS_F16;
+    static METHOD int vec16() {
+        return lane_index() % SMEM_TILE_VEC16S;
     }
 
-    /* Calls work(first) for each eight cells of a tile that are this warp's. */
-    template <typename Work> METHOD void for_own_cells(Work work) const {
-#pragma unroll 1
-        for (int first = block.warp * WARP_CELLS; first < KEYS; first += block.warps() * WARP_CELLS) {
-            work(first);
-        }
+    METHOD int copied_key() const {
+        return warp_key + lane_index() / SMEM_TILE_VEC16S;
     }
 
-    static METHOD const char *cell_in(const char *head, const ls_view &cache, int cell) {
-        return head + static_cast<uint64_t>(static_cast<unsigned>(cell)) * static_cast<unsigned>(cache.nb[1]);
+    METHOD bool has_cells() const {
+        return WARP_KEYS * Tile::WARPS == 2 * KEYS || warp_key < KEYS;
     }
 
-    /* A key past the last reads the last cell again, and counts as masked. */
-    METHOD int cell_of(int key) const {
-        return ls_cell_of_key(&args.lists, block.at.stream, min(key, static_cast<int>(args.k.ne[1]) - 1),
-                              &ctx.trace->bad_index, ctx.tag);
+    METHOD bool has_smem_tile(int number) const {
+        return number < V_SMEM_TILES || !of_values;
     }
 
-    /* Prefetches a tile to L2. Unless the cells are listed, this may run before pdl_wait. */
+    METHOD char *smem_tiles_in(char *stage) const {
+        return stage + of_values * Tile::KEY_BYTES;
+    }
+
+    METHOD const char *cell_at(int cell) const {
+        return first + static_cast<uint64_t>(static_cast<unsigned>(cell)) * pitch;
+    }
+
+    /* Prefetches a tile to L2, unless its cells are listed. This may run before pdl_wait. */
     METHOD void prefetch(int tile) const {
-        const int block_bytes = is_f16() ? 2 * LS_GROUP : ls_block_bytes(LS_Q8_0);
-        for_own_cells([&](int first) INLINED {
-            const int cell = cell_of(tile * KEYS + first + lane_index() / PART_BLOCKS);
-            prefetch_cell<PART_BLOCKS>(cell_in(keys, args.k, cell), Tile::K_SIZE / LS_GROUP * block_bytes);
-            prefetch_cell<PART_BLOCKS>(cell_in(values, args.v, cell), Tile::V_SIZE / LS_GROUP * block_bytes);
-        });
-    }
-
-    template <int SIZE> static METHOD void copy_f16(const char *cell, int key, int vec16, uint32_t smem_tiles) {
-#pragma unroll
-        for (int i = 0; i < SIZE / SMEM_TILE_ELEMENTS; i++) {
-            cp_async(smem_tiles + smem_tile_offset(KEYS, key, vec16) + i * Tile::SMEM_TILE_BYTES,
-                     cell + vec16 * VEC16 + i * SMEM_TILE_ROW);
-        }
-    }
-
-    /* Copies a q8_0 cell to where a staged_cell reads it. */
-    template <int SIZE> static METHOD void stage_blocks(const char *cell, int key, int vec16, uint32_t smem_tiles) {
-        constexpr int BYTES = SMEM_TILE_BLOCKS * ls_block_bytes(LS_Q8_0);
-#pragma unroll
-        for (int i = 0; i < SIZE / SMEM_TILE_ELEMENTS; i++) {
-            const int skew = low_bits(cell + i * BYTES, VEC16 - 1);
-            cp_async_if(vec16 * VEC16 < skew + BYTES,
-                        smem_tiles + staged_offset(key) + vec16 * VEC16 + i * Tile::SMEM_TILE_BYTES,
-                        cell + i * BYTES + (vec16 * VEC16 - skew));
-        }
-    }
-
-    /* Starts the warp's copies. Eight lanes take a cell, so that an instruction asks for whole lines. */
-    METHOD void copy(int tile, uint32_t stage) const {
-        const int lane = fresh_lane_index();
-        const int vec16 = lane % SMEM_TILE_VEC16S;
-        for_own_cells([&](int first) INLINED {
-            const int key = first + lane / SMEM_TILE_VEC16S;
-            int cells[] = {tile * KEYS + key, tile * KEYS + key + PASS};
-            if (__builtin_expect(tile >= block.layout.plain_tiles, 0)) {
-                cells[0] = cell_of(cells[0]), cells[1] = cell_of(cells[1]);
-            }
-            if (__builtin_expect(is_f16(), 1)) {
-#pragma unroll
-                for (int i = 0; i < WARP_CELLS / PASS; i++) {
-                    const int row = key + i * PASS;
-                    copy_f16<Tile::K_SIZE>(cell_in(keys, args.k, cells[i]), row, vec16, stage);
-                    copy_f16<Tile::V_SIZE>(cell_in(values, args.v, cells[i]), row, vec16, stage + Tile::KEY_BYTES);
-                }
-                return;
-            }
-#pragma unroll
-            for (int i = 0; i < WARP_CELLS / PASS; i++) {
-                const int row = key + i * PASS;
-                stage_blocks<Tile::K_SIZE>(cell_in(keys, args.k, cells[i]), row, vec16, stage);
-                stage_blocks<Tile::V_SIZE>(cell_in(values, args.v, cells[i]), row, vec16, stage + Tile::KEY_BYTES);
-            }
-        });
-    }
-
-    template <int SIZE> static METHOD void dequantize(const char *head, int key, char *smem_tiles) {
-        const staged_cell<LS_Q8_0, KEYS> cell = {smem_tiles + staged_offset(key), SIZE, low_bits(head, VEC16 - 1)};
 #pragma unroll 1
-        for (int part = 0; part * LS_HEAD_PART < SIZE; part++) {
+        for (int key = copied_key(); tile < block.layout.plain_tiles && key < min(warp_key + WARP_KEYS, KEYS);
+             key += PASS) {
+#pragma unroll
+            for (int i = 0; i < V_SMEM_TILES; i++) {
+                prefetch_l2_if(vec16() * VEC16 % L2_FETCH == 0, cell_at(tile * KEYS + key) + i * PIECE);
+            }
+        }
+    }
+
+    /* Eight lanes take a cell, so that an instruction asks for whole lines. q8_0 goes where a staged_cell reads it. */
+    METHOD void copy_cell(const char *cell, int pass, uint32_t smem_tiles) const {
+        const int key = lane_index() / SMEM_TILE_VEC16S + pass % 2 * PASS;
+        const uint32_t to =
+            smem_tiles + (warp_key + pass / 2 * WARP_CELLS) * SMEM_TILE_ROW +
+            (TYPE == LS_F16 ? smem_tile_offset(KEYS, key, vec16()) : staged_offset(key) + vec16() * VEC16);
+#pragma unroll
+        for (int i = 0; i < K_SMEM_TILES; i++) {
+            const char *from = cell + i * PIECE;
+            if (TYPE == LS_F16 && i < V_SMEM_TILES) {
+                cp_async(to + i * Tile::SMEM_TILE_BYTES, from);
+            } else {
+                cp_async_if(has_smem_tile(i) && vec16() * VEC16 < PIECE, to + i * Tile::SMEM_TILE_BYTES,
+                            from - low_bits(from, VEC16 - 1));
+            }
+        }
+    }
+
+    /* Starts the warp's copies. A key past the last reads the last cell again, and counts as masked. */
+    METHOD void copy(int tile, char *stage) const {
+        const ls_attention_args &args = block.args;
+        const uint32_t smem_tiles = shared_address(smem_tiles_in(stage));
+        const int key = tile * KEYS + copied_key();
+        if (!has_cells()) {
+            return;
+        }
+        if (__builtin_expect(tile < block.layout.plain_tiles, 1)) {
+#pragma unroll
+            for (int pass = 0; pass < WARP_KEYS / PASS; pass++) {
+                copy_cell(cell_at(key + pass * PASS), pass, smem_tiles);
+            }
+            return;
+        }
+        /* Each lane looks up one of the warp's cells. */
+        const int wanted = min(tile * KEYS + warp_key + lane_index() % WARP_KEYS, static_cast<int>(args.k.ne[1]) - 1);
+        const int found = ls_cell_of_key(&args.lists, block.at.stream, wanted, &ctx.trace->bad_index, ctx.tag);
+#pragma unroll
+        for (int pass = 0; pass < WARP_KEYS / PASS; pass++) {
+            copy_cell(cell_at(__shfl_sync(ALL_LANES, found, lane_index() / SMEM_TILE_VEC16S + pass * PASS)), pass,
+                      smem_tiles);
+        }
+    }
+
+    METHOD void dequantize(char *smem_tiles, int key) const {
+        const int size = of_values ? Tile::V_SIZE : Tile::K_SIZE;
+        const staged_cell<TYPE, KEYS> cell = {smem_tiles + staged_offset(key), size, low_bits(first, VEC16 - 1)};
+#pragma unroll 1
+        for (int part = 0; part * LS_HEAD_PART < size; part++) {
             const int number = block_of_lane(part);
             const cell_block numbers = cell.read(number, 0);
             __syncwarp(); /* a lane's stores replace what others have read */
-            if (SIZE % LS_HEAD_PART == 0 || number < SIZE / LS_GROUP) {
+            if (Tile::K_SIZE % LS_HEAD_PART == 0 || number < size / LS_GROUP) {
                 numbers.store<KEYS>(smem_tiles, key, number);
             }
         }
     }
 
-    /* A masked key weighs zero, but zero times NaN is NaN. So values that are not finite become zeros, and their key
-     * becomes NaN instead, which reaches only the rows that see it. */
-    static METHOD void move_nans_to_key(int key, char *stage) {
-        const copied_cell<KEYS> cell = {stage + Tile::KEY_BYTES, key};
+    /* A masked key weighs zero, but zero times NaN is NaN. So values that are not finite become zeros, and their key is
+     * noted, which spoils only the rows that see it. */
+    static METHOD void clear_nans(char *smem_tiles, int key, uint32_t *spoiled) {
+        const copied_cell<KEYS> cell = {smem_tiles, key};
+        bool is_spoiled = false;
 #pragma unroll 1
         for (int number = block_of_lane(0); number < Tile::V_SIZE / LS_GROUP; number += PART_BLOCKS) {
             if (cell.read(number, 0).largest() >= (LS_F16_MINUS_INFINITY & 0x7FFF)) {
-                cell_block().store<KEYS>(stage + Tile::KEY_BYTES, key, number);
-                *reinterpret_cast<uint32_t *>(stage + smem_tile_offset(KEYS, key, number)) = ~0U;
+                cell_block().store<KEYS>(smem_tiles, key, number);
+                is_spoiled = true;
             }
+        }
+        const uint32_t lanes = __ballot_sync(ALL_LANES, is_spoiled);
+        if (lane_index() == 0) {
+            reinterpret_cast<uint8_t *>(spoiled)[key / WARP_CELLS] =
+                static_cast<uint8_t>(lanes | lanes >> 8 | lanes >> 16 | lanes >> 24);
         }
     }
 
     /* Makes the warp's copies, which have landed, ready for the products. A barrier must follow. */
-    METHOD void prepare(char *stage, bool is_uneven) const {
-        if (__builtin_expect(!is_f16(), 0)) {
+    METHOD void prepare(char *stage, int turn, bool is_uneven) const {
+        if constexpr (TYPE != LS_F16) {
             __syncwarp();
-            for_own_cells([&](int first) INLINED {
-                const int key = first + fresh_lane_index() % WARP_CELLS;
-                dequantize<Tile::K_SIZE>(keys, key, stage);
-                dequantize<Tile::V_SIZE>(values, key, stage + Tile::KEY_BYTES);
-            });
+#pragma unroll 1
+            for (int i = 0; i < WARP_KEYS && has_cells(); i += WARP_CELLS) {
+                dequantize(smem_tiles_in(stage), warp_key + i + lane_index() % WARP_CELLS);
+            }
         }
-        if (__builtin_expect(is_uneven, 0)) {
+        if (__builtin_expect(is_uneven && of_values && has_cells(), 0)) {
             __syncwarp();
-            for_own_cells([&](int first) INLINED { move_nans_to_key(first + fresh_lane_index() % WARP_CELLS, stage); });
+#pragma unroll 1
+            for (int i = 0; i < WARP_KEYS; i += WARP_CELLS) {
+                clear_nans(smem_tiles_in(stage), warp_key + i + lane_index() % WARP_CELLS, block.spoiled(turn));
+            }
         }
     }
 };

@@ -24,10 +24,10 @@ template <typename Tile> struct online_rows {
     using scores = float[BANDS][KEYS / 2];
     using weights = uint32_t[BANDS][KEYS / 16][4];
 
-    const online_block &block;
-    int share = SHARES > 1 && block.warp >= block.warps() / 2;
-    int band_warp = block.warp - share * (block.warps() / 2); /* among those with the same share */
-    float factor;                                             /* from a product to its score */
+    const online_block<Tile> &block;
+    int share = SHARES > 1 && block.warp >= Tile::WARPS / 2;
+    int band_warp = block.warp - share * (Tile::WARPS / 2); /* among those with the same share */
+    float factor;                                           /* from a product to its score */
     uint32_t queries[BANDS][HELD][4];
     float references[BANDS][2];
     float denominators[BANDS][2] = {}; /* this lane's part of them */
@@ -50,10 +50,10 @@ template <typename Tile> struct online_rows {
         return stashed<BANDS *(STEPS - HELD), uint4>(block.warp, (step - HELD) * BANDS + band);
     }
 
-    /* Rounds the queries to f16, after a power of two has brought the warp's largest finite element near its top. */
-    METHOD explicit online_rows(const online_block &of_block) : block(of_block) {
+    /* Rounds the queries to f16, after a power of two has brought the warp's largest finite element near its top. It calls
+     * meanwhile() while they load. */
+    template <typename Work> METHOD online_rows(const online_block<Tile> &of_block, Work meanwhile) : block(of_block) {
         float2 loaded[BANDS][STEPS][4];
-        float largest = 0x1p-100F;
 #pragma unroll
         for (int row = 0; row < BANDS * 2; row++) {
             const float *q =
@@ -61,11 +61,17 @@ template <typename Tile> struct online_rows {
             references[row / 2][row % 2] = NO_REFERENCE;
 #pragma unroll
             for (int i = 0; i < STEPS * 2; i++) {
-                const float2 pair = *reinterpret_cast<const float2 *>(q + i / 2 * SHARES * 16 + i % 2 * 8);
-                loaded[row / 2][i / 2][i % 2 * 2 + row % 2] = pair;
-                const float size = fmaxf(fabsf(pair.x), fabsf(pair.y));
-                largest = fmaxf(largest, size < INFINITY ? size : 0.0F);
+                loaded[row / 2][i / 2][i % 2 * 2 + row % 2] =
+                    *reinterpret_cast<const float2 *>(q + i / 2 * SHARES * 16 + i % 2 * 8);
             }
+        }
+        meanwhile();
+        float largest = 0x1p-100F;
+#pragma unroll
+        for (int i = 0; i < BANDS * STEPS * 4; i++) {
+            const float2 pair = loaded[i / 4 / STEPS][i / 4 % STEPS][i % 4];
+            const float size = fmaxf(fabsf(pair.x), fabsf(pair.y));
+            largest = fmaxf(largest, size < INFINITY ? size : 0.0F);
         }
         const int exponent = static_cast<int>(largest_in_warp(ls_bits(largest)) >> 23) - 127 - 14;
         const float scale = ls_pow2(-exponent);
@@ -151,7 +157,7 @@ template <typename Tile> struct online_rows {
         sync_among<2 * WARP>(1 + band_warp);
 #pragma unroll
         for (int i = 0; i < KEYS / 2; i += 4) {
-            const float4 theirs = stashed<KEYS / 8, float4>(band_warp + (1 - share) * (block.warps() / 2), i / 4);
+            const float4 theirs = stashed<KEYS / 8, float4>(band_warp + (1 - share) * (Tile::WARPS / 2), i / 4);
             mine[i] = mine[i] * factor + theirs.x, mine[i + 1] = mine[i + 1] * factor + theirs.y;
             mine[i + 2] = mine[i + 2] * factor + theirs.z, mine[i + 3] = mine[i + 3] * factor + theirs.w;
         }
@@ -166,23 +172,36 @@ template <typename Tile> struct online_rows {
         }
     }
 
-    METHOD void add_mask(scores &all, float pending, int tile) const {
-        const int lane = fresh_lane_index();
-        const int first = tile * KEYS + lane % QUAD * 2;
-        const int left = static_cast<int>(block.args.k.ne[1]) - first;
+    /* Scales the scores of an uneven tile. A spoiled key's become NaN, and those past the last key are hidden. */
+    METHOD void scale_by_key(scores &all, float pending, int left, const uint32_t *spoiled) const {
+        const int first = lane_index() % QUAD * 2;
+#pragma unroll
+        for (int i = 0; i < KEYS / 4; i++) {
+            const int key = i / 2 * 8 + i % 2;
+            const float scale = spoiled[key / 32] >> first >> key % 32 & 1 ? NAN : pending;
+#pragma unroll
+            for (int row = 0; row < BANDS * 2; row++) {
+                float &score = all[row / 2][i / 2 * 4 + row % 2 * 2 + i % 2];
+                score = key < left - first ? score * scale : -INFINITY;
+            }
+        }
+    }
+
+    METHOD void add_mask(scores &all, int tile, int left) const {
+        const int first = lane_index() % QUAD * 2;
 #pragma unroll
         for (int row = 0; row < BANDS * 2; row++) {
-            const int number = row_of(lane, row / 2, row % 2);
-            const int32_t *mask = reinterpret_cast<const int32_t *>(block.shared.masks[number] + first);
-            const float slope = block.shared.mask_factors[number];
+            const int number = opaque(row_of(lane_index(), row / 2, row % 2));
+            const int32_t *mask = reinterpret_cast<const int32_t *>(block.masks()[number] + (tile * KEYS + first));
+            const float slope = block.mask_factors()[number];
 #pragma unroll
             for (int key = 0; key < KEYS; key += 8) {
-                const uint32_t pair = load_if(block.args.mask.data && key < left, mask + key / 2, 0);
+                const uint32_t pair = load_if(key < left - first, mask + key / 2, 0);
 #pragma unroll
                 for (int i = 0; i < 2; i++) {
                     const float bias = ls_from_f16(static_cast<uint16_t>(pair >> i * 16));
                     float &score = all[row / 2][key / 2 + row % 2 * 2 + i];
-                    score = key + i >= left || bias == -INFINITY ? -INFINITY : fmaf(score, pending, bias * slope);
+                    score = bias == -INFINITY ? bias : fmaf(bias, slope, score);
                 }
             }
         }
@@ -223,7 +242,7 @@ template <typename Tile> struct online_rows {
     }
 
     /* The scores are the products times `pending`, which an even tile leaves to the multiply-add before the power. */
-    METHOD void softmax(scores &all, int listed, weights &out) {
+    METHOD void softmax(scores &all, int turn, int listed, weights &out) {
         float pending = factor;
         if constexpr (SHARES > 1) {
             add_shares(all[0]);
@@ -234,7 +253,12 @@ template <typename Tile> struct online_rows {
             pending = 1;
         }
         if (__builtin_expect(listed & 1, 0)) {
-            add_mask(all, pending, block.tile_at(listed >> 1));
+            const int tile = block.tile_at(listed >> 1);
+            const int left = static_cast<int>(block.args.k.ne[1]) - tile * KEYS;
+            scale_by_key(all, pending, left, block.spoiled(turn));
+            if (block.args.mask.data) {
+                add_mask(all, tile, left);
+            }
             pending = 1;
         }
         follow_maximum(all, pending);

@@ -6,27 +6,27 @@
 #include "kernels/cuda/config/tile_layouts.h"
 
 /* clang-format off */
-/* A warp takes `rows` query rows, and a block has up to `warps` warps. The registers bound them.
- *    k size, v size, keys, rows, warps */
-#define LS_ONLINE_TILES(X)  \
-    X( 64,  64, 64, 16, 8)  \
-    X( 64,  64, 64, 32, 8)  \
-    X(128, 128, 32, 16, 8)  \
-    X(128, 128, 64, 16, 8)  \
-    X(128, 128, 32, 32, 8)  \
-    X(256, 256, 32, 16, 8)  \
-    X(512, 512, 16, 16, 8)  \
-    X(576, 512, 16, 16, 8)
+/* Each warp takes `rows` query rows, and an SM has registers for `blocks` blocks. Where a head size has two tiles, the
+ * one with more rows comes second.
+ *    k size, v size, keys, rows, warps, blocks */
+#define LS_ONLINE_TILES(X)     \
+    X( 64,  64, 64, 16, 4, 2)  \
+    X( 64,  64, 64, 32, 4, 2)  \
+    X( 64,  64, 64, 32, 8, 1)  \
+    X(128, 128, 32, 16, 4, 2)  \
+    X(128, 128, 32, 32, 8, 1)  \
+    X(256, 256, 32, 16, 8, 1)  \
+    X(512, 512, 16, 16, 8, 1)  \
+    X(576, 512, 16, 16, 8, 1)
 
 /* The same kernel with wgmma. */
 #define LS_WGMMA_ONLINE_TILES(X) \
-    X( 64,  64,  64, 16, 16)     \
-    X( 64,  64, 128, 16,  8)     \
-    X(128, 128,  64, 16, 12)     \
-    X(128, 128, 128, 16,  8)     \
-    X(256, 256,  32, 16,  8)     \
-    X(512, 512,  32, 16,  8)     \
-    X(576, 512,  32, 16,  8)
+    X( 64,  64,  64, 16, 8, 2)   \
+    X( 64,  64, 128, 16, 8, 1)   \
+    X(128, 128, 128, 16, 8, 1)   \
+    X(256, 256,  32, 16, 8, 1)   \
+    X(512, 512,  32, 16, 8, 1)   \
+    X(576, 512,  32, 16, 8, 1)
 /* clang-format on */
 
 enum {
@@ -42,7 +42,12 @@ LS_CONSTANT_FN int ls_online_shares(int v_size) {
 
 /* The elements of each query that a warp has no registers for. */
 LS_CONSTANT_FN int ls_online_stashed(int k_size, int warp_rows) {
-    return warp_rows > 16 ? k_size / 2 : 0;
+    return k_size >= 128 && warp_rows > 16 ? k_size / 2 : 0;
+}
+
+/* Whether a tile has two warpgroups, and registers for one of them to keep its weights until the next turn. */
+LS_CONSTANT_FN bool ls_online_can_stagger(int v_size, int warps) {
+    return v_size <= 128 && warps == 8;
 }
 
 /* The query rows of a block. */
@@ -50,14 +55,14 @@ LS_FN int ls_online_rows(const struct ls_attention_args *args) {
     return args->online.warps / ls_online_shares((int)args->v.ne[0]) * args->online.warp_rows;
 }
 
-/* The dynamic shared memory of a block.
+/* The dynamic shared memory of a block. online_block.cuh describes the parts after the stash.
  *
- *   | stage 0: keys, values | stage 1 | ... | stashed queries or shared scores | masks | their factors | list | */
+ *   | stage 0: keys, values | stage 1 | ... | stash: queries or shared scores | masks | factors | spoiled | list | */
 struct ls_online_layout {
-    int stash_at, masks_at, factors_at, turns_at, listed_at, bytes;
-    int rows;        /* of a block */
+    int stash_at, masks_at, factors_at, spoiled_at, turns_at, listed_at, bytes;
+    int ahead;       /* the turns by which copies precede their use */
     int plain_tiles; /* those of keys whose cells all exist and follow one another */
-    int group;       /* query heads for each KV head */
+    int mask_stride; /* the rows that share a row of the mask */
 };
 
 LS_FN struct ls_online_layout ls_online_layout_for(const struct ls_attention_args *args) {
@@ -68,17 +73,17 @@ LS_FN struct ls_online_layout ls_online_layout_for(const struct ls_attention_arg
     const int stash_pitch =
         ls_online_shares(v_size) > 1 ? tile->keys * (int)sizeof(float) : ls_online_stashed(k_size, tile->warp_rows) * 2;
     struct ls_online_layout layout;
-    layout.rows = ls_online_rows(args);
+    layout.ahead = args->stages - 1 - tile->is_staggered;
     layout.plain_tiles = args->lists.cells ? 0 : (int)args->k.ne[1] / tile->keys;
-    layout.group = ls_attention_group(args);
+    layout.mask_stride = args->mask.ne[2] > 1 ? 1 : ls_attention_group(args);
     layout.stash_at = args->stages * tile->keys * (k_size + v_size) * 2;
     layout.masks_at = layout.stash_at + tile->warps * tile->warp_rows * stash_pitch;
-    layout.factors_at = layout.masks_at + layout.rows * (int)sizeof(void *);
-    layout.turns_at = layout.factors_at + layout.rows * (int)sizeof(float);
+    layout.factors_at = layout.masks_at + ls_online_rows(args) * (int)sizeof(void *);
+    layout.spoiled_at = layout.factors_at + ls_online_rows(args) * (int)sizeof(float);
+    layout.turns_at = layout.spoiled_at + 2 * (int)ls_round_up(tile->keys, 32) / 8;
     layout.listed_at = layout.turns_at + (int)sizeof(int);
-    /* The mask is scanned up to 16 tiles at a time. */
-    layout.bytes = layout.listed_at + (int)ls_round_up(turns, 16) * (int)sizeof(uint16_t) +
-                   (tile->uses_wgmma ? LS_SMEM_TILE_ALIGNMENT : 0);
+    layout.bytes =
+        layout.listed_at + (int)turns * (int)sizeof(uint16_t) + (tile->uses_wgmma ? LS_SMEM_TILE_ALIGNMENT : 0);
     return layout;
 }
 

@@ -452,7 +452,8 @@ static void add_online(void) {
         c.kv_heads = c.k_type == GGML_TYPE_F16 ? 1 : c.k_size % 128 ? 4 : 2; /* a cell of all heads is whole vec16s */
         c.heads = 3 * c.kv_heads;
         c.queries = !is_wide ? 7 : c.v_size > 256 ? 30 : 90;
-        c.keys = c.mask == MASK_NONE ? 601 : 602;
+        c.keys = c.mask == MASK_NONE ? 601 : i % 5 ? 600 : 602; /* the last leaves the mask unaligned */
+        c.scores = c.scores == SCORES_RISING && c.k_type != GGML_TYPE_F16 ? SCORES_PEAKED : c.scores;
         c.streams = c.list == LIST_SHUFFLED ? 2 : 1;
         add(i % 23 == 0 ? SMALL : LARGE, "online/", c);
     }
