@@ -9,7 +9,7 @@
 static ls_fusion *const fusions[] = {ls_fuse_expert_block, ls_fuse_router,     ls_fuse_residual, ls_fuse_matmul,
                                      ls_fuse_heads,        ls_fuse_norm,       ls_fuse_route,    ls_fuse_moe_combine,
                                      ls_fuse_delta_mixer,  ls_fuse_layer_norm, ls_fuse_gate,     ls_fuse_copied_product,
-                                     ls_fuse_biased_unit,  ls_fuse_gelu};
+                                     ls_fuse_biased_unit,  ls_fuse_gelu,       ls_fuse_softcap};
 
 /* The buffers that a graph writes: in llama.cpp its compute buffer and its caches. */
 struct written {

@@ -32,13 +32,16 @@ enum ls_function {
     LS_LEAKY_RELU,   /* constants: the slope below zero */
     LS_CLAMPED_SILU, /* a limit that also holds for b */
     LS_CLAMP,        /* the lowest and the highest value */
-    LS_XIELU,        /* the factors below and above zero, the slope, and the exponent's limit */
     LS_LIMITED_SILU, /* the sigmoid's steepness, and a limit that also holds for b, to which 1 is added */
+    LS_XIELU,        /* the factors below and above zero, the slope, and the exponent's limit */
+    LS_SOFTCAP,      /* the scale and the bias before a tanh, and those after it */
 };
 
 /* Those that models apply to whole layers, for which the tuned kernels have loops of their own. */
 #define LS_COMMON_FUNCTIONS(X)                                                                                         \
-    X(SQR) X(EXP) X(SIGMOID) X(SOFTPLUS) X(GELU_QUICK) X(GELU_ERF) X(CLAMPED_SILU) X(CLAMP) X(XIELU) X(LIMITED_SILU)
+    X(SQR)                                                                                                             \
+    X(EXP) X(SIGMOID) X(SOFTPLUS) X(GELU_QUICK) X(GELU_ERF) X(CLAMPED_SILU) X(CLAMP) X(XIELU) X(LIMITED_SILU)          \
+        X(SOFTCAP)
 
 enum { LS_FUNCTION_CONSTANTS = 4 };
 
@@ -50,7 +53,7 @@ struct ls_unary_args {
 };
 
 LS_FN int ls_constants_of(int function) {
-    return function < LS_LEAKY_RELU ? 0 : function < LS_CLAMP ? 1 : function == LS_XIELU ? 4 : 2;
+    return function < LS_LEAKY_RELU ? 0 : function < LS_CLAMP ? 1 : function < LS_XIELU ? 2 : 4;
 }
 
 LS_FN float ls_hard_sigmoid(float x) {
@@ -96,6 +99,7 @@ LS_FN float ls_evaluate(int function, const float *constants, float x) {
     case LS_CLAMPED_SILU: return ls_limited_silu(x, 1.0F, constants[0]);
     case LS_CLAMP: return ls_clamp(x, constants[0], constants[1]);
     case LS_XIELU: return ls_xielu(x, constants);
+    case LS_SOFTCAP: return fmaf(ls_tanh(fmaf(x, constants[0], constants[1])), constants[2], constants[3]);
     default: return ls_limited_silu(x, constants[0], constants[1]);
     }
 }

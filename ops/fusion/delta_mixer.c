@@ -140,7 +140,12 @@ void ls_arrange_delta_mixer(struct gg_graph *graph, int at) {
         mixer.first += !has_role(&mixer, graph->nodes[from], ROLES) && ls_hoist(graph, from, mixer.first);
     }
     static const enum role readers[] = {Z_GATE, BIASED, RATE};
-    int place = ls_place_of(graph, ls_owner_of(mixer.nodes[JOINED]->src[1]), at) + 1;
+    const struct gg_tensor *x = ls_owner_of(mixer.nodes[JOINED]->src[1]);
+    const int normed = ls_place_of(graph, x->src[1], at);
+    if (normed >= 0 && ls_place_of(graph, x, at) > normed) { /* a new sequence clears its window between the two */
+        ls_hoist(graph, ls_place_of(graph, x, at), normed + 1);
+    }
+    int place = ls_place_of(graph, x, at) + 1;
     for (size_t i = 0; place > 0 && i < sizeof readers / sizeof readers[0]; i++) {
         const int from = ls_place_of(graph, ls_owner_of(mixer.nodes[readers[i]]->src[0]), at);
         place += from >= place && ls_hoist(graph, from, place);

@@ -19,8 +19,8 @@ struct ls_window {
 typedef int ls_fusion(const struct ls_window *, struct ls_launch *);
 
 ls_fusion ls_fuse_expert_block, ls_fuse_router, ls_fuse_residual, ls_fuse_matmul, ls_fuse_norm, ls_fuse_layer_norm,
-    ls_fuse_gelu, ls_fuse_heads, ls_fuse_route, ls_fuse_gate, ls_fuse_copied_product, ls_fuse_biased_unit,
-    ls_fuse_moe_combine, ls_fuse_delta_mixer;
+    ls_fuse_gelu, ls_fuse_softcap, ls_fuse_heads, ls_fuse_route, ls_fuse_gate, ls_fuse_copied_product,
+    ls_fuse_biased_unit, ls_fuse_moe_combine, ls_fuse_delta_mixer;
 
 /* The window without its first `at` nodes. */
 struct ls_window ls_window_from(const struct ls_window *window, int at);

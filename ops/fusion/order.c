@@ -15,8 +15,11 @@ int ls_place_of(const struct gg_graph *graph, const struct gg_tensor *node, int 
 
 /* Whether `writer` works in place on memory that `other` uses. */
 static bool writes_under(const struct gg_tensor *writer, const struct gg_tensor *other) {
-    bool shares = writer->view_src && writer->view_src == other->view_src;
-    for (int i = 0; writer->view_src && i < GG_MAX_SOURCES; i++) {
+    if (!writer->view_src) {
+        return false;
+    }
+    bool shares = writer->view_src == other->view_src;
+    for (int i = 0; i < GG_MAX_SOURCES; i++) {
         shares |= other->src[i] && ls_owner_of(other->src[i]) == writer->view_src;
     }
     return shares && ls_does_work(writer) && ls_does_work(other);

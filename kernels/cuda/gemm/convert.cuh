@@ -43,23 +43,44 @@ struct block_header {
     uint32_t group_sums;
 };
 
+/* The first step of the conversion, for a lane that has any 8 of the block's elements. */
+struct shifted_k_block {
+    run_of_floats shifted;
+    uint32_t largest;
+    int shift;
+    ls_activation_scale scale;
+
+    METHOD explicit shifted_k_block(const run_of_floats &x)
+        : largest(largest_in_warp(largest_of_run(0, x))), shift(ls_activation_shift(largest)) {
+        int32_t sum = 0;
+        int32_t magnitudes = 0;
+#pragma unroll
+        for (int i = 0; i < LS_NORM_RUN; i++) {
+            shifted[i] = is_finite() ? x[i] * ls_pow2(shift) : 0.0F;
+            sum += ls_product_to_int(shifted[i], 1.0F);
+            magnitudes += ls_product_to_int(fabsf(shifted[i]), 1.0F);
+        }
+        scale = ls_activation_scale_for(shift, sum_in_warp(sum), sum_in_warp(magnitudes));
+    }
+
+    METHOD bool is_finite() const {
+        return largest < LS_INFINITY_BITS;
+    }
+
+    /* `spare` is the lane's sum of ls_spare_levels. */
+    METHOD bool is_refined(float spare, float refining_peak) const {
+        return sum_in_warp(ls_product_to_int(spare, 1.0F)) < 0 ||
+               (is_finite() && ls_reaches_peak(largest, shift, scale.in, refining_peak));
+    }
+};
+
 /* Calls unrounded(shifted, in), emit(operands, false) with the high limbs, and then emit(operands, true) with the low
  * ones if there are any. */
 template <bool FRAGMENTS, bool SUMS, typename Unrounded, typename Emit>
 DEVICE block_header convert_k_block(const run_of_floats &x, float refining_peak, Unrounded unrounded, Emit emit) {
-    const uint32_t largest = largest_in_warp(largest_of_run(0, x));
-    const bool finite = largest < LS_INFINITY_BITS;
-    const int shift = ls_activation_shift(largest);
-    run_of_floats shifted;
-    int32_t sum = 0;
-    int32_t magnitudes = 0;
-#pragma unroll
-    for (int i = 0; i < LS_NORM_RUN; i++) {
-        shifted[i] = finite ? x[i] * ls_pow2(shift) : 0.0F;
-        sum += ls_product_to_int(shifted[i], 1.0F);
-        magnitudes += ls_product_to_int(fabsf(shifted[i]), 1.0F);
-    }
-    const ls_activation_scale scale = ls_activation_scale_for(shift, sum_in_warp(sum), sum_in_warp(magnitudes));
+    const shifted_k_block block(x);
+    const run_of_floats &shifted = block.shifted;
+    const ls_activation_scale scale = block.scale;
     run_of_floats limbs;
     float spare = 0.0F;
 #pragma unroll
@@ -69,8 +90,7 @@ DEVICE block_header convert_k_block(const run_of_floats &x, float refining_peak,
     }
     const uint4 high = pack_limbs<FRAGMENTS>(limbs);
     const int32_t high_sum = SUMS ? sum_of_group(limbs) : 0;
-    const bool refined = sum_in_warp(ls_product_to_int(spare, 1.0F)) < 0 ||
-                         (finite && ls_reaches_peak(largest, shift, scale.in, refining_peak));
+    const bool refined = block.is_refined(spare, refining_peak);
     unrounded(shifted, scale.in);
     emit(high, false);
     int32_t low_sum = 0;
@@ -84,9 +104,9 @@ DEVICE block_header convert_k_block(const run_of_floats &x, float refining_peak,
     }
     const int32_t group_sum = ls_group_sum(high_sum, low_sum);
     const float limb = float_of(lane_index() % 2 ? group_sum & 255 : group_sum >> 8);
-    return {!finite   ? ls_nan()
-            : refined ? -scale.out
-                      : scale.out,
+    return {!block.is_finite() ? ls_nan()
+            : refined          ? -scale.out
+                               : scale.out,
             SUMS ? pack_f16(limb, __shfl_down_sync(ALL_LANES, limb, 4)) : 0};
 }
 

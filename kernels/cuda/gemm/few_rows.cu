@@ -1,149 +1,170 @@
 /* matmul for a few rows of float weights and a few tokens, such as the gates of a delta net. The GEMV's tiles of 16 rows
  * would leave most SMs idle. The arithmetic is in kernels/numerics/matmul.h.
- * Split   a block for each row and a warp for each K block, with no tensor cores and no scratch. A lane has the elements
- *         that it has in dot.h, which an uneven block needs.
- * Bound   by latency for one token, and then by converting the activations, which every block does. */
-#include "kernels/cuda/common/rows.cuh"
+ * Split   a block takes some rows for one token, with a warp for each K block, no tensor cores and no scratch. A lane
+ *         has the elements that it has in dot.h, which an uneven block needs.
+ * Bound   by latency for one token, and then by rounding the weights, which is done again for each token. */
 #include "kernels/cuda/gemm/few_rows.cuh"
+
+#include "kernels/cuda/common/widen.cuh"
+#include "kernels/cuda/gemm/convert.cuh"
+
+#include <cstdlib>
 
 constexpr int MOST_TOKENS = 16;
 constexpr int MOST_K_BLOCKS = 32;
+constexpr int MOST_BLOCK_ROWS = 2 * MOST_TOKENS;
 constexpr int OWN = LS_K_BLOCK / WARP; /* elements of a lane */
+constexpr int RUNS = OWN / LS_DOT_RUN;
 
-DEVICE int element_of(int i) {
-    return threadIdx.x / WARP * LS_K_BLOCK + (i / LS_DOT_RUN * WARP + lane_index()) * LS_DOT_RUN + i % LS_DOT_RUN;
+DEVICE int first_of_run(int run) {
+    return threadIdx.x / WARP * LS_K_BLOCK + (run * WARP + lane_index()) * LS_DOT_RUN;
 }
 
-struct weight_block {
-    float high[OWN], low[OWN]; /* in an uneven block, `high` has the floats */
-    float unit;
-    bool is_uneven;
+/* A lane's weights of a row, as they are stored. Those from `length` on are zeros. */
+struct stored_weights {
+    uint2 runs[RUNS] = {};
 
-    METHOD weight_block(int type, const char *row, int k) {
+    METHOD stored_weights(const char *row, int length) {
 #pragma unroll
-        for (int i = 0; i < OWN; i++) {
-            const int at = min(element_of(i), k - 1);
-            high[i] = type == LS_F16 ? ls_float_weight(LS_F16, row, at) : ls_float_weight(LS_BF16, row, at);
-        }
-        uint32_t sets[OWN / 2];
-        uint32_t largest = 0;
-#pragma unroll
-        for (int i = 0; i < OWN; i++) {
-            high[i] = element_of(i) < k ? high[i] : 0.0F;
-            sets[i / 2] = ls_larger_magnitude(i % 2 ? sets[i / 2] : 0, high[i]);
-            largest = max(largest, sets[i / 2]);
-        }
-        const float top = ls_weights_top(largest_in_warp(largest));
-        bool is_far = false;
-#pragma unroll
-        for (uint32_t set : sets) { /* a set of ls_set_of is one pair of every second lane in half a warp */
-#pragma unroll
-            for (int distance = 2; distance < WARP / 2; distance *= 2) {
-                set = max(set, __shfl_xor_sync(ALL_LANES, set, distance));
+        for (int run = 0; run < RUNS; run++) {
+            if (first_of_run(run) < length) {
+                runs[run] = *reinterpret_cast<const uint2 *>(row + first_of_run(run) * sizeof(uint16_t));
             }
-            is_far |= set && ls_is_far_below(ls_from_bits(set), top);
-        }
-        is_uneven = __any_sync(ALL_LANES, is_far);
-        const float ratio = ls_float_ratio(top);
-        unit = ls_reciprocal(ratio);
-#pragma unroll
-        for (int i = 0; i < OWN; i++) {
-            const float rounded = ls_round_product(high[i], ratio);
-            low[i] = ls_low_limb(high[i], ratio, rounded);
-            high[i] = is_uneven ? high[i] : rounded;
         }
     }
 
-    /* Returns the K block's value and the activations' scale. A lane's sums of integers are exact in f32. */
-    METHOD float2 multiply(const float (&x)[OWN], float refining_peak) const {
-        const uint32_t largest = largest_in_warp(largest_of_run(0, x));
-        const bool finite = largest < LS_INFINITY_BITS;
-        const int shift = ls_activation_shift(largest);
-        float shifted[OWN];
-        int32_t sum = 0;
-        int32_t magnitudes = 0;
+    METHOD void widen(int type, run_of_floats &weights) const {
 #pragma unroll
-        for (int i = 0; i < OWN; i++) {
-            shifted[i] = finite ? x[i] * ls_pow2(shift) : 0.0F;
-            sum += ls_product_to_int(shifted[i], 1.0F);
-            magnitudes += ls_product_to_int(fabsf(shifted[i]), 1.0F);
+        for (int run = 0; run < RUNS; run++) {
+            const float4 four = widen_run(type == LS_F16 ? LS_F16 : LS_BF16, {runs[run].x, runs[run].y, 0, 0});
+            memcpy(weights + run * LS_DOT_RUN, &four, sizeof four);
         }
-        const ls_activation_scale scale = ls_activation_scale_for(shift, sum_in_warp(sum), sum_in_warp(magnitudes));
-        const float out = finite ? scale.out : ls_nan();
-        float highs = 0.0F;
-        if (is_uneven) {
-#pragma unroll
-            for (int i = 0; i < OWN; i++) {
-                highs = fmaf(high[i], shifted[i] * scale.in, highs);
-            }
-            return {add_lanes<WARP>(highs), out};
-        }
-        float lows = 0.0F;
-        float spare = 0.0F;
-#pragma unroll
-        for (int i = 0; i < OWN; i++) {
-            const float a = ls_activation(shifted[i], scale.in);
-            spare += ls_spare_levels(shifted[i], a);
-            highs = fmaf(high[i], a, highs);
-            lows = fmaf(high[i], ls_low_limb(shifted[i], scale.in, a), fmaf(low[i], a, lows));
-        }
-        const int32_t high_sum = sum_in_warp(__float2int_rn(highs));
-        const int32_t low_sum = sum_in_warp(__float2int_rn(lows));
-        const bool refined =
-            sum_in_warp(__float2int_rn(spare)) < 0 || ls_reaches_peak(largest, shift, scale.in, refining_peak);
-        return {
-            ls_block_value(static_cast<float>(high_sum + ls_round_low_sum(refined ? low_sum : 0)), unit, 0.0F, 0.0F),
-            out};
     }
 };
 
-static __global__ void __launch_bounds__(MOST_K_BLOCKS *WARP)
-    few_rows_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args) {
-    __shared__ float2 values[MOST_K_BLOCKS][MOST_TOKENS];
-    pdl_trigger();
-    const ls_matmul_part *part = args.parts;
-    int row = static_cast<int>(blockIdx.x);
-    for (; row >= part->rows; part++) {
-        row -= part->rows;
-    }
-    const weight_block weights(part->type, part->weights + row * part->row_bytes, args.k);
-    const int own = static_cast<int>(threadIdx.x); /* the token whose K blocks the thread adds */
-    warm_icache_and_run(ctx, true, [&](bool real) {
-        const int tokens = real ? args.tokens : 0;
-        const auto load = [&](int token, float(&x)[OWN]) {
-            const float *from =
-                reinterpret_cast<const float *>(args.activations.x.data + token * args.activations.x.nb[1]);
+/* A set of ls_set_of is one pair of every second lane in half a warp. It is far below the top if all its pairs are. */
+DEVICE bool is_uneven(const uint32_t (&pairs)[OWN / 2], float top) {
+    const unsigned set = 0x5555U << (lane_index() & 17);
+    bool is_far = false;
 #pragma unroll
-            for (int i = 0; i < OWN; i += LS_DOT_RUN) {
-                uint4 run = {};
-                load_if(token < tokens && element_of(i) < args.k, from + element_of(i), run);
-                memcpy(x + i, &run, sizeof run);
+    for (const uint32_t pair : pairs) {
+        is_far |= !(__ballot_sync(ALL_LANES, !ls_is_far_below(ls_from_bits(pair), top)) & set) && pair;
+    }
+    return __any_sync(ALL_LANES, is_far);
+}
+
+struct activation_block : shifted_k_block {
+    run_of_floats high;
+    bool refined;
+
+    METHOD activation_block(const run_of_floats &x, float refining_peak) : shifted_k_block(x) {
+        float spare = 0.0F;
+#pragma unroll
+        for (int i = 0; i < OWN; i++) {
+            high[i] = ls_activation(shifted[i], scale.in);
+            spare += ls_spare_levels(shifted[i], high[i]);
+        }
+        refined = is_refined(spare, refining_peak);
+    }
+
+    /* The K block's value, but for the activations' scale. A lane's sums of integers are exact in f32. */
+    METHOD float multiply(const run_of_floats &weights) const {
+        uint32_t pairs[OWN / 2];
+#pragma unroll
+        for (int i = 0; i < OWN; i++) {
+            pairs[i / 2] = ls_larger_magnitude(i % 2 ? pairs[i / 2] : 0, weights[i]);
+        }
+        const float top = ls_weights_top(largest_in_warp(max(max(pairs[0], pairs[1]), max(pairs[2], pairs[3]))));
+        const float ratio = ls_float_ratio(top);
+        float sum = 0.0F;
+        if (__builtin_expect(is_uneven(pairs, top), 0)) {
+#pragma unroll
+            for (int i = 0; i < OWN; i++) {
+                sum = fmaf(weights[i], shifted[i] * scale.in, sum);
             }
-        };
-        float x[2][OWN];
-        load(0, x[0]);
-        const float addend =
-            load_if(own < tokens && part->addend, part->addend + own * part->addend_stride + row, -0.0F);
+            return add_lanes<WARP>(sum);
+        }
+        run_of_floats rounded;
+#pragma unroll
+        for (int i = 0; i < OWN; i++) {
+            rounded[i] = ls_round_product(weights[i], ratio);
+            sum = fmaf(rounded[i], high[i], sum);
+        }
+        int32_t total = sum_in_warp(__float2int_rn(sum));
+        if (refined) {
+            float lows = 0.0F;
+#pragma unroll
+            for (int i = 0; i < OWN; i++) {
+                lows = fmaf(ls_low_limb(weights[i], ratio, rounded[i]), high[i], lows);
+                lows = fmaf(rounded[i], ls_low_limb(shifted[i], scale.in, high[i]), lows);
+            }
+            total += ls_round_low_sum(sum_in_warp(__float2int_rn(lows)));
+        }
+        return ls_block_value(static_cast<float>(total), ls_reciprocal(ratio), 0.0F, 0.0F);
+    }
+};
+
+/* Adds one row's K blocks in the order of their slices. */
+DEVICE float add_k_blocks(const float (&values)[MOST_K_BLOCKS + 1], const float (&scales)[MOST_K_BLOCKS]) {
+    const int k_blocks = static_cast<int>(blockDim.x / WARP);
+    float total = 0.0F;
 #pragma unroll 1
-        for (int token = 0; token < max(tokens, 1); token++) {
-            load(token + 1, x[1]);
-            values[threadIdx.x / WARP][token] = weights.multiply(x[0], args.refining_peak);
-            memcpy(x[0], x[1], sizeof x[0]);
+    for (int first = 0; first < k_blocks; first += LS_SLICE_BLOCKS) {
+        float slice = 0.0F;
+#pragma unroll
+        for (int i = first; i < first + LS_SLICE_BLOCKS; i++) {
+            slice = i < k_blocks ? fmaf(values[i], scales[i], slice) : slice;
+        }
+        total += slice;
+    }
+    return total;
+}
+
+static __global__ void __launch_bounds__(MOST_K_BLOCKS *WARP)
+    few_rows_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args, int block_rows, bool warms) {
+    __shared__ float values[MOST_BLOCK_ROWS][MOST_K_BLOCKS + 1];
+    __shared__ float scales[MOST_K_BLOCKS];
+    pdl_trigger();
+    const int token = static_cast<int>(blockIdx.x) % args.tokens;
+    const ls_matmul_part *part = args.parts;
+    int first = static_cast<int>(blockIdx.x) / args.tokens * block_rows;
+    for (; first >= part->rows; part++) {
+        first -= (part->rows + block_rows - 1) / block_rows * block_rows;
+    }
+    const int rows = min(part->rows - first, block_rows);
+    const char *weights = part->weights + first * part->row_bytes;
+    const float *from = reinterpret_cast<const float *>(args.activations.x.data + token * args.activations.x.nb[1]);
+    const int own = static_cast<int>(threadIdx.x); /* the row whose K blocks the thread adds */
+#pragma unroll 1
+    for (int at = own * L2_FETCH; at < rows * part->row_bytes; at += static_cast<int>(blockDim.x) * L2_FETCH) {
+        prefetch_l2(weights + at);
+    }
+    warm_icache_and_run(ctx, warms, [&](bool real) {
+        const int length = real ? args.k : 0;
+        run_of_floats x;
+#pragma unroll
+        for (int run = 0; run < RUNS; run++) {
+            uint4 four = {};
+            load_if(first_of_run(run) < length, from + first_of_run(run), four);
+            memcpy(x + run * LS_DOT_RUN, &four, sizeof four);
+        }
+        stored_weights ahead(weights, length);
+        const float addend = load_if(real && own < rows && part->addend,
+                                     part->addend + token * part->addend_stride + first + own, -0.0F);
+        const activation_block block(x, args.refining_peak);
+        store_shared_if(lane_index() == 0, shared_address(scales + own / WARP),
+                        block.is_finite() ? block.scale.out : ls_nan());
+#pragma unroll 1
+        for (int row = 0; row < (real ? rows : 1); row++) {
+            ahead.widen(part->type, x);
+            ahead = stored_weights(weights + (row + 1) * part->row_bytes, row + 1 < rows ? length : 0);
+            store_shared_if(lane_index() == 0, shared_address(values[row] + own / WARP), block.multiply(x));
         }
         __syncthreads();
-        const int k_blocks = own < WARP ? static_cast<int>(blockDim.x / WARP) : 0;
-        float total = 0.0F;
-#pragma unroll 1
-        for (int first = 0; first < k_blocks; first += LS_SLICE_BLOCKS) {
-            float slice = 0.0F;
-#pragma unroll
-            for (int i = first; i < first + LS_SLICE_BLOCKS; i++) {
-                const float2 value = values[i][own % MOST_TOKENS];
-                slice = i < k_blocks ? fmaf(value.x, value.y, slice) : slice;
-            }
-            total += slice;
+        if (own < rows) {
+            store_if(real, part->dst + token * part->rows + first + own,
+                     ls_matmul_plain(add_k_blocks(values[own], scales), 1.0F, addend));
         }
-        store_if(own < tokens, part->dst + own * part->rows + row, ls_matmul_plain(total, 1.0F, addend));
     });
 }
 
@@ -158,8 +179,8 @@ static int rows_of(const ls_matmul_args &args) {
 /* Blocks write while others still read, so no result may lie over the activations. */
 bool has_few_rows(const ls_matmul_args &args, const ls_launch_config *how) {
     const ls_view &x = args.activations.x;
-    bool fits = args.dispatch == LS_DENSE && args.gate == LS_IDENTITY && !args.activations.normalise &&
-                args.weights_prefetchable && args.tokens <= MOST_TOKENS && args.tokens == x.ne[1] && is_in_runs(x) &&
+    bool fits = args.dispatch == LS_DENSE && args.gate == LS_IDENTITY && !args.activations.normalise && !args.gelu &&
+                args.tokens <= MOST_TOKENS && args.tokens == x.ne[1] && is_in_runs(x) &&
                 args.k <= MOST_K_BLOCKS * LS_K_BLOCK && args.k > LS_SLICE_BLOCKS * LS_K_BLOCK / 2 &&
                 rows_of(args) <= how->sm_count;
     const char *end = x.data + (x.ne[1] - 1) * x.nb[1] + args.k * sizeof(float);
@@ -172,5 +193,11 @@ bool has_few_rows(const ls_matmul_args &args, const ls_launch_config *how) {
 }
 
 int launch_few_rows(const ls_matmul_args &args, const ls_launch_config *how) {
-    return launch<few_rows_kernel>(how, {rows_of(args), ls_matmul_k_blocks(args.k) * WARP}, args);
+    const int block_rows = static_cast<int>(ls_ceil_div(rows_of(args), ls_max(how->sm_count / args.tokens, 1)));
+    int64_t blocks = 0;
+    for (int part = 0; part < args.part_count; part++) {
+        blocks += ls_ceil_div(args.parts[part].rows, block_rows) * args.tokens;
+    }
+    return launch<few_rows_kernel>(how, {blocks, ls_matmul_k_blocks(args.k) * WARP}, args, block_rows,
+                                   !getenv("LSX_COLD_FEW"));
 }

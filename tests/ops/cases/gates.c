@@ -45,6 +45,14 @@ static void build_attention_gate(struct problem *p, const void *params) {
     finish(p, c, ggml_mul(p->ctx, outputs, gate), both, gate);
 }
 
+/* Gemma bounds its logits. */
+static void build_softcap(struct problem *p, const void *params) {
+    const struct gate *c = params;
+    tensor *logits = operand(p, c, c->length);
+    tensor *bounded = ggml_tanh(p->ctx, ggml_scale_bias(p->ctx, logits, 0.7F, 0.125F));
+    finish(p, c, ggml_scale_bias(p->ctx, bounded, 30, -2), logits, bounded);
+}
+
 static tensor *ids_for(struct problem *p, const struct gate *c) {
     tensor *ids = random_indices(p, GGML_TYPE_I32, EXPERTS, EXPERTS, c->tokens, 1);
     if (c->twist >= BAD_ID) {
@@ -106,10 +114,12 @@ void add_gate_cases(void) {
     for (enum twist twist = PLAIN; twist <= NO_EXPERT; twist++) {
         if (twist < BAD_ID) {
             add("attention", build_attention_gate, (struct gate){256, 3, 5, twist});
+            add("softcap", build_softcap, (struct gate){1001, 1, 3, twist});
         }
         add("biased-unit", build_biased_unit, (struct gate){164, 4, 3, twist});
         add("biased-sum", build_biased_sum, (struct gate){165, 6, 3, twist});
     }
+    add("softcap", build_softcap, (struct gate){1 << 15, 1, 3, EDGES});
     add("attention", build_attention_gate, (struct gate){256, 24, 70, PLAIN});
     add("biased-unit", build_biased_unit, (struct gate){2880, 4, 13, PLAIN});
     add("biased-unit", build_biased_unit, (struct gate){33, 4, 1, PLAIN});
