@@ -8,8 +8,6 @@
  * The host puts the projections among these nodes, so they are moved out of the way before allocation. */
 #include "ops/fusion/fusion.h"
 
-#include <stdlib.h>
-
 enum role {
     DELTA,
     QUERY_SCALE,
@@ -123,7 +121,7 @@ static bool has_role(const struct mixer *mixer, const struct gg_tensor *node, en
  * lies over nothing that another head still has to read. */
 static void put_gate_first(struct gg_tensor *result, int z_operand) {
     struct gg_tensor *gate = result->src[z_operand];
-    if (getenv("LSX_LAYER") && !result->view_src && ls_same_shape(gate, result) && gate->type == result->type) {
+    if (!result->view_src && ls_same_shape(gate, result) && gate->type == result->type) {
         result->src[z_operand] = result->src[0];
         result->src[0] = gate;
     }

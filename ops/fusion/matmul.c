@@ -4,8 +4,6 @@
  * A result may overlap the activations and the ids: they are then read before any is written. */
 #include "ops/fusion/fusion.h"
 
-#include <stdlib.h>
-
 struct group {
     const struct gg_tensor *weights[LS_MATMUL_PARTS];
     const struct gg_tensor *results[LS_MATMUL_PARTS];
@@ -144,7 +142,7 @@ int ls_fuse_matmul(const struct ls_window *window, struct ls_launch *launch) {
         return 0;
     }
     if (normed && !ls_can_elide(window, activations, args->part_count)) {
-        if (!getenv("LSX_LAYER") || !can_keep(window, first)) {
+        if (!can_keep(window, first)) {
             return 0;
         }
         args->prologue.normed = activations->data;

@@ -4,8 +4,6 @@
  * from the branch and from the stream alike. */
 #include "ops/fusion/fusion.h"
 
-#include <stdlib.h>
-
 enum { WHOLE_ROWS = 2, READS = 6 };
 
 struct branch {
@@ -94,7 +92,7 @@ static bool can_write(const struct branch *branch, const struct gg_tensor *next_
 }
 
 int ls_fuse_residual(const struct ls_window *window, struct ls_launch *launch) {
-    if (!getenv("LSX_LAYER") || (launch->kernel != LS_KERNEL_norm && launch->kernel != LS_KERNEL_copy)) {
+    if (launch->kernel != LS_KERNEL_norm && launch->kernel != LS_KERNEL_copy) {
         return 0;
     }
     struct branch branch = {0};

@@ -145,44 +145,6 @@ static __global__ void __maxnreg__(64)
     });
 }
 
-/* The same behind a norm, for a dense product. `shares` blocks share a slot's K blocks, and each measures the whole row.
- * With at most 112 registers, a block fits on any SM where one block of the GEMV has ended. */
-template <typename Kind, bool WGMMA, bool FRAGMENTS>
-static __global__ void __maxnreg__(Kind::RUNS == SHORT_RUNS ? 64 : 112)
-    old_norm_convert_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args, int shares) {
-    pdl_trigger();
-    const ls_normed_rows &rows = args.activations;
-    prefetch_gain(rows);
-    const int slot = static_cast<int>(blockIdx.x) / shares;
-    const int first_k_block = static_cast<int>(blockIdx.x) % shares * ROW_WARPS + warp_index();
-    const float *row = reinterpret_cast<const float *>(ls_row(&rows.x, slot));
-    warm_icache_and_run(ctx, gridDim.x <= MOST_WARMED_BLOCKS, [&](bool real) {
-        const int length = real && slot < args.tokens ? args.k : 0;
-        run_of_floats x;
-        run_of_floats gain;
-        const auto load = [&](int k_block) {
-            const int first = k_block * LS_K_BLOCK + lane_index() * LS_NORM_RUN;
-            load_run<Kind::ALIGNED>(row, first, length, 0.0F, x);
-            load_run<Kind::ALIGNED>(rows.gain, first, rows.gain ? length : 0, 1.0F, gain);
-        };
-        load(first_k_block);
-        k_block_writer<WGMMA, FRAGMENTS> writer(args, ctx.scratch, slot, first_k_block, shares * ROW_WARPS);
-        const float factor = row_reader<Kind>::factor_of(rows, row, length);
-#pragma unroll 1
-        for (int k_block = first_k_block; k_block * LS_K_BLOCK < args.k; k_block += shares * ROW_WARPS) {
-            const int first = k_block * LS_K_BLOCK + lane_index() * LS_NORM_RUN;
-            run_of_floats normed;
-#pragma unroll
-            for (int i = 0; i < LS_NORM_RUN; i++) {
-                normed[i] = x[i] * (first + (Kind::ALIGNED ? 0 : i) < length ? factor : 0.0F) * gain[i];
-            }
-            load(k_block + shares * ROW_WARPS);
-            writer.convert(real, normed);
-        }
-        describe_slot(args, ctx, real && first_k_block == 0 && lane_index() == 0, slot, 0);
-    });
-}
-
 /* The norm of a row that a block or a cluster holds, with a warp for each K block and a run for each thread. A warp's
  * runs are a subtree of the norm's sum. */
 struct row_sum {
@@ -288,14 +250,6 @@ static int launch_layout(const ls_matmul_args &args, const ls_launch_config *how
         return is_in_runs(args.activations.x)
                    ? launch<convert_kernel<true, WGMMA, FRAGMENTS>>(how, shape, args, shares)
                    : launch<convert_kernel<false, WGMMA, FRAGMENTS>>(how, shape, args, shares);
-    }
-    if (!getenv("LSX_LAYER")) {
-    const int shares =
-        static_cast<int>(ls_min(ls_ceil_div(k_blocks, ROW_WARPS), ls_max(how->sm_count / args.padded_tokens, 1)));
-    return with_row_kind(args.activations, true, [&](auto kind) {
-        return launch<old_norm_convert_kernel<decltype(kind), WGMMA, FRAGMENTS>>(
-            how, {static_cast<int64_t>(args.padded_tokens) * shares, ROW_THREADS}, args, shares);
-    });
     }
     const int sharing = getenv("LSX_SHARING") ? atoi(getenv("LSX_SHARING")) : SHARE_K_BLOCKS;
     const bool shares = how->pdl && (args.tile.kernel == LS_GEMV || getenv("LSX_ALL_CLUSTERS"));

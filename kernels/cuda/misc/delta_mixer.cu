@@ -222,11 +222,7 @@ static __global__ void __launch_bounds__(THREADS)
     store_run(exists, args.dst + at, run);
 }
 
-int launch_old_mixer(const ls_delta_mixer_args *args, const ls_launch_config *how);
 int ls_cuda_delta_mixer(const ls_delta_mixer_args *args, const ls_launch_config *how) {
-    if (!getenv("LSX_LAYER")) {
-        return launch_old_mixer(args, how);
-    }
     const ls_launch_config next = config_for_next_kernel(how);
     const int64_t sequences = args->sequences;
     if (sequences > 1) {

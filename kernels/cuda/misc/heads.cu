@@ -235,7 +235,7 @@ static bool is_job_in_runs(const ls_rope_job &job, const ls_rope_angles &angles)
 }
 
 bool are_heads_in_runs(const ls_rope_args &args) {
-    bool are = ls_rope_items(&args) <= INT32_MAX && getenv("LSX_LAYER"); /* there are no more blocks than that */
+    bool are = ls_rope_items(&args) <= INT32_MAX; /* there are no more blocks than that */
     for (const ls_rope_job &job : args.jobs) {
         are &= !job.src.data || is_job_in_runs(job, args.angles);
     }
