@@ -101,7 +101,7 @@ struct ls_prologue {
 };
 
 struct ls_matmul_args {
-    struct ls_normed_rows activations; /* if normalised, they are aligned and have at most one run for each lane */
+    struct ls_normed_rows activations; /* if normalised, aligned rows nb[1] apart, of at most one run for each lane */
     struct ls_prologue prologue;
     struct ls_matmul_part parts[LS_MATMUL_PARTS];
     struct ls_experts experts;

@@ -105,8 +105,11 @@ static bool is_free_of_hazards(const struct group *group) {
 
 /* On a GPU, a thread takes one aligned run of a row that it normalises. */
 static bool fits_one_block(const struct ls_normed_rows *rows) {
-    return rows->x.ne[0] <= (int64_t)LS_NORM_LANES * LS_NORM_RUN &&
-           (ls_row_offsets(&rows->x) | (int64_t)(uintptr_t)rows->gain) % LS_VEC16 == 0;
+    const struct ls_view *x = &rows->x;
+    const bool is_matrix = (x->ne[2] == 1 || x->nb[2] == x->ne[1] * x->nb[1]) &&
+                           (x->ne[3] == 1 || x->nb[3] == x->ne[2] * x->ne[1] * x->nb[1]);
+    return is_matrix && x->ne[0] <= (int64_t)LS_NORM_LANES * LS_NORM_RUN &&
+           (ls_row_offsets(x) | (int64_t)(uintptr_t)rows->gain) % LS_VEC16 == 0;
 }
 
 /* Whether the product can also write the result of the window's first `count` nodes, a norm and perhaps its gain. */

@@ -19,7 +19,7 @@ DEVICE void wait_in_cluster() {
     }
 }
 
-/* Floats in shared memory that blocks of the cluster fill, once. One thread calls `expect`, and a barrier of the cluster
+/* Floats in shared memory that blocks of the cluster fill, once. One warp calls `expect`, and a barrier of the cluster
  * must follow before any block sends. A block may not end before it has waited. */
 template <int COUNT> struct cluster_inbox {
     uint64_t barrier;
@@ -27,9 +27,15 @@ template <int COUNT> struct cluster_inbox {
 
     METHOD void expect(int count) {
         if constexpr (HAS_TMA) {
-            mbarrier_init(shared_address(&barrier), 1);
-            mbarrier_expect_tx(shared_address(&barrier), count * sizeof(float));
+            if (elect_one()) {
+                mbarrier_init(shared_address(&barrier), 1);
+            }
             fence_barrier_init();
+            __syncwarp();
+            if (elect_one()) {
+                mbarrier_expect_tx(shared_address(&barrier), count * sizeof(float));
+            }
+            __syncwarp();
         }
     }
 

@@ -1,7 +1,6 @@
 /* The first kernel of matmul. It turns the activations into the integers of kernels/numerics/activations.h, and writes
  * them to scratch as MMA operands. matmul.cuh has the layouts. A slot without a column is zeros.
  * Split   a warp converts one K block of a slot at a time. */
-#include "kernels/cuda/common/cluster.cuh"
 #include "kernels/cuda/gemm/byte_limbs.cuh"
 #include "kernels/cuda/gemm/convert.cuh"
 #include "kernels/cuda/gemm/matmul.cuh"
@@ -9,7 +8,6 @@
 #include <cstdlib>
 
 constexpr int MOST_WARMED_BLOCKS = 128;
-constexpr int SHARE_K_BLOCKS = 8;  /* a block with so many fits on an SM beside the GEMV */
 constexpr int RESIDENT_WARPS = 32; /* of an SM, with 64 registers each */
 
 /* Transposes among four lanes that lie APART: afterwards word i of lane n is what was word n of lane i. */
@@ -75,7 +73,7 @@ template <bool WGMMA, bool FRAGMENTS> struct k_block_writer {
         }
     }
 
-    METHOD void convert(bool wanted, const run_of_floats &x) {
+    METHOD void convert(bool wanted, const run_of_floats &x) const {
         const int lane = lane_index();
         const block_header made = convert_k_block<FRAGMENTS, FRAGMENTS>(
             x, args.refining_peak,
@@ -83,6 +81,9 @@ template <bool WGMMA, bool FRAGMENTS> struct k_block_writer {
             [&](uint4 limbs, bool low) INLINED { write_operands(wanted, limbs, low); });
         store_if(wanted && (lane == 2 || (FRAGMENTS && lane % 8 < 2)), reinterpret_cast<float *>(header),
                  lane == 2 ? made.scale : ls_from_bits(made.group_sums));
+    }
+
+    METHOD void advance() {
         unrounded += unrounded_at(args, step, 0) - args.unrounded_at;
         operands += k_block_at(args, step);
         header += step * header_layout{args}.k_block_bytes();
@@ -139,38 +140,27 @@ static __global__ void __maxnreg__(64)
             }
             ls_apply_gelu(GELU ? args.gelu : LS_NO_GELU, ahead[0], LS_NORM_RUN);
             writer.convert(wanted, ahead[0]);
+            writer.advance();
             memcpy(ahead[0], ahead[1], sizeof ahead[0]);
         }
         describe_slot(args, ctx, wanted && first_k_block == 0 && lane_index() == 0, slot, expert);
     });
 }
 
-/* The norm of a row that a block or a cluster holds, with a warp for each K block and a run for each thread. A warp's
- * runs are a subtree of the norm's sum. */
-struct row_sum {
-    cluster_inbox<WARP> &inbox;
-    int blocks, k_block, length;
-
-    METHOD float factor_of(const run_of_floats &x, bool exists, float eps) const {
-        const float own = add_lanes<WARP>(ls_run_squares(x));
-        const bool has_sum = k_block * LS_K_BLOCK < length;
-        if (blocks > 1) {
-            inbox.send_if(has_sum && lane_index() < blocks, lane_index(), k_block, own);
-            inbox.wait();
-        } else {
-            store_shared_if(lane_index() == 0, shared_address(inbox.values + k_block), own);
-            __syncthreads();
-        }
-        const float squares = add_lanes<WARP>(lane_index() * LS_K_BLOCK < length ? inbox.values[lane_index()] : 0.0F);
-        return ls_norm_factor(exists ? squares : 1.0F, length, eps);
-    }
-};
+/* The factor of a row that the block holds with a run for each thread. A warp's runs are a subtree of the norm's sum. */
+DEVICE float factor_of_row(const run_of_floats &x, bool exists, int length, float eps, float (&sums)[WARP]) {
+    store_shared_if(lane_index() == 0, shared_address(sums + threadIdx.x / WARP), add_lanes<WARP>(ls_run_squares(x)));
+    __syncthreads();
+    const float squares = add_lanes<WARP>(lane_index() * LS_K_BLOCK < length ? sums[lane_index()] : 0.0F);
+    return ls_norm_factor(exists ? squares : 1.0F, length, eps);
+}
 
 /* Gives this thread's run of a slot's row of ls_residual. With a `length` of 0 it reads nothing. */
-DEVICE void add_residual(const ls_matmul_args &args, const kernel_context &ctx, const row_sum &sum, int slot,
-                         int length, run_of_floats &x) {
+DEVICE void add_residual(const ls_matmul_args &args, const kernel_context &ctx, int slot, int length,
+                         run_of_floats &x) {
+    __shared__ float sums[WARP];
     const ls_residual &residual = args.prologue.residual;
-    const int first = sum.k_block * LS_K_BLOCK + lane_index() * LS_NORM_RUN;
+    const int first = static_cast<int>(threadIdx.x) * LS_NORM_RUN;
     const int row = load_if(length && residual.rows, residual.rows + slot, slot);
     const bool is_bad = length && residual.rows && (row < 0 || row >= residual.row_count);
     const int64_t at = int64_t{row} * args.k;
@@ -180,7 +170,7 @@ DEVICE void add_residual(const ls_matmul_args &args, const kernel_context &ctx, 
     load_run<true>(residual.gain, first, residual.gain ? length : 0, 1.0F, gain);
     load_run<true>(residual.addend + at, first, residual.addend && !is_bad ? length : 0, -0.0F, addend);
     const float scale = load_if(length && residual.scale && !is_bad, residual.scale, is_bad ? ls_nan() : 1.0F);
-    const float factor = residual.normalise ? sum.factor_of(x, length, residual.eps) : 1.0F;
+    const float factor = residual.normalise ? factor_of_row(x, length, args.k, residual.eps, sums) : 1.0F;
 #pragma unroll
     for (int i = 0; i < LS_NORM_RUN; i++) {
         x[i] = first < length ? (x[i] * factor * gain[i] + addend[i]) * scale : 0.0F;
@@ -190,49 +180,44 @@ DEVICE void add_residual(const ls_matmul_args &args, const kernel_context &ctx, 
     }
 }
 
-/* The same behind a norm, for a dense product. A cluster of `blocks` blocks takes a slot. A thread stores only where it
- * has loaded, so the prologue may work in place. */
+/* The same behind a norm, for a dense product. A block takes a slot, with a warp for each K block. A thread stores only
+ * where it has loaded, so the prologue may work in place. With 48 registers, an SM holds two blocks of 5,120 elements. */
 template <bool WGMMA, bool FRAGMENTS>
 static __global__ void __maxnreg__(48)
-    norm_convert_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args, int blocks, bool warms) {
-    __shared__ cluster_inbox<WARP> inboxes[2 * 2]; /* for each pass and each norm */
+    norm_convert_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args, bool warms, int shares) {
+    __shared__ float sums[WARP];
     pdl_trigger();
     const ls_normed_rows &rows = args.activations;
     const ls_prologue &prologue = args.prologue;
-    const int slot = static_cast<int>(blockIdx.x) / blocks;
-    const int k_block = static_cast<int>(blockIdx.x % blocks * (blockDim.x / WARP)) + warp_index();
-    const int first = k_block * LS_K_BLOCK + lane_index() * LS_NORM_RUN;
-    float *row = reinterpret_cast<float *>(ls_row(&rows.x, slot));
+    const int slot = static_cast<int>(blockIdx.x) >> shares;
+    const int first = static_cast<int>(threadIdx.x) * LS_NORM_RUN;
+    float *row = reinterpret_cast<float *>(rows.x.data + slot * rows.x.nb[1]);
+    const k_block_writer<WGMMA, FRAGMENTS> writer(args, ctx.scratch, slot, warp_index(), 0);
     /* The gains are weights, so they would come from DRAM. */
     prefetch_l2_if(rows.gain && first < args.k, rows.gain + first);
     prefetch_l2_if(prologue.residual.gain && first < args.k, prologue.residual.gain + first);
     prefetch_l2_if(prologue.residual.scale && first == 0, prologue.residual.scale);
-    if (blocks > 1) {
-        if (threadIdx.x < 2 * 2) {
-            inboxes[threadIdx.x].expect(ls_matmul_k_blocks(args.k));
-        }
-        arrive_in_cluster();
-        wait_in_cluster();
-    }
     warm_icache_and_run(ctx, warms, [&](bool real) {
         const int length = real && slot < args.tokens ? args.k : 0;
         run_of_floats x;
         run_of_floats gain;
         if (prologue.residual.x) {
-            add_residual(args, ctx, {inboxes[2 * real], blocks, k_block, args.k}, slot, length, x);
+            add_residual(args, ctx, slot, length, x);
             store_run(first < length, row + first, x);
         } else {
             load_run<true>(row, first, length, 0.0F, x);
         }
         load_run<true>(rows.gain, first, rows.gain ? length : 0, 1.0F, gain);
-        const float factor = row_sum{inboxes[2 * real + 1], blocks, k_block, args.k}.factor_of(x, length, rows.eps);
+        const float factor = factor_of_row(x, length, args.k, rows.eps, sums);
+        if ((warp_index() / 4 ^ blockIdx.x) & ((1 << shares) - 1)) {
+            return;
+        }
 #pragma unroll
         for (int i = 0; i < LS_NORM_RUN; i++) { /* a GPU's own NaN is the canonical one */
             x[i] = x[i] * (first < length ? factor : 0.0F) * gain[i];
         }
         store_run(first < length && prologue.normed, prologue.normed + int64_t{slot} * args.k + first, x);
-        k_block_writer<WGMMA, FRAGMENTS>(args, ctx.scratch, slot, k_block, 0)
-            .convert(real && k_block * LS_K_BLOCK < args.k, x);
+        writer.convert(real, x);
         describe_slot(args, ctx, real && first == 0, slot, 0);
     });
 }
@@ -251,13 +236,11 @@ static int launch_layout(const ls_matmul_args &args, const ls_launch_config *how
                    ? launch<convert_kernel<true, WGMMA, FRAGMENTS>>(how, shape, args, shares)
                    : launch<convert_kernel<false, WGMMA, FRAGMENTS>>(how, shape, args, shares);
     }
-    const int sharing = getenv("LSX_SHARING") ? atoi(getenv("LSX_SHARING")) : SHARE_K_BLOCKS;
-    const bool shares = how->pdl && (args.tile.kernel == LS_GEMV || getenv("LSX_ALL_CLUSTERS"));
-    const int blocks = shares ? static_cast<int>(ls_ceil_div(k_blocks, sharing)) : 1;
-    const grid_shape shape = {int64_t{args.padded_tokens} * blocks,
-                              static_cast<int>(ls_ceil_div(k_blocks, blocks)) * WARP, 0, blocks};
+    const int shares =
+        getenv("LSX_SHARES") && !ls_has_prologue(&args) && args.tile.kernel == LS_GEMV ? atoi(getenv("LSX_SHARES")) : 0;
+    const grid_shape shape = {args.padded_tokens << shares, static_cast<int>(k_blocks) * WARP};
     return launch<norm_convert_kernel<WGMMA, FRAGMENTS>>(
-        how, shape, args, blocks, shape.blocks <= MOST_WARMED_BLOCKS && !getenv("LSX_COLD_NORM"));
+        how, shape, args, shape.blocks <= MOST_WARMED_BLOCKS && !getenv("LSX_COLD_NORM"), shares);
 }
 
 int launch_conversion(const ls_matmul_args &args, const ls_launch_config *how) {

@@ -8,8 +8,6 @@
 #include "kernels/cuda/common/widen.cuh"
 #include "kernels/cuda/gemm/convert.cuh"
 
-#include <cstdlib>
-
 constexpr int MOST_TOKENS = 16;
 constexpr int MOST_K_BLOCKS = 32;
 constexpr int MOST_BLOCK_ROWS = 2 * MOST_TOKENS;
@@ -67,6 +65,11 @@ struct activation_block : shifted_k_block {
         refined = is_refined(spare, refining_peak);
     }
 
+    /* Hidden, so that what only the rare branches need is not held in registers. */
+    METHOD float hidden_scale() const {
+        return ls_from_bits(opaque(ls_bits(scale.in)));
+    }
+
     /* The K block's value, but for the activations' scale. A lane's sums of integers are exact in f32. */
     METHOD float multiply(const run_of_floats &weights) const {
         uint32_t pairs[OWN / 2];
@@ -78,9 +81,10 @@ struct activation_block : shifted_k_block {
         const float ratio = ls_float_ratio(top);
         float sum = 0.0F;
         if (__builtin_expect(is_uneven(pairs, top), 0)) {
+            const float in = hidden_scale();
 #pragma unroll
             for (int i = 0; i < OWN; i++) {
-                sum = fmaf(weights[i], shifted[i] * scale.in, sum);
+                sum = fmaf(weights[i], shifted[i] * in, sum);
             }
             return add_lanes<WARP>(sum);
         }
@@ -92,11 +96,12 @@ struct activation_block : shifted_k_block {
         }
         int32_t total = sum_in_warp(__float2int_rn(sum));
         if (refined) {
+            const float in = hidden_scale();
             float lows = 0.0F;
 #pragma unroll
             for (int i = 0; i < OWN; i++) {
                 lows = fmaf(ls_low_limb(weights[i], ratio, rounded[i]), high[i], lows);
-                lows = fmaf(rounded[i], ls_low_limb(shifted[i], scale.in, high[i]), lows);
+                lows = fmaf(rounded[i], ls_low_limb(shifted[i], in, high[i]), lows);
             }
             total += ls_round_low_sum(sum_in_warp(__float2int_rn(lows)));
         }
@@ -120,8 +125,10 @@ DEVICE float add_k_blocks(const float (&values)[MOST_K_BLOCKS + 1], const float 
     return total;
 }
 
-static __global__ void __launch_bounds__(MOST_K_BLOCKS *WARP)
-    few_rows_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args, int block_rows, bool warms) {
+/* With 48 registers, the mixer that follows can start on the same SM. This kernel itself starts only as the GEMV before
+ * it ends, too late to warm the icache. */
+static __global__ void __maxnreg__(48)
+    few_rows_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args, int block_rows) {
     __shared__ float values[MOST_BLOCK_ROWS][MOST_K_BLOCKS + 1];
     __shared__ float scales[MOST_K_BLOCKS];
     pdl_trigger();
@@ -139,33 +146,30 @@ static __global__ void __launch_bounds__(MOST_K_BLOCKS *WARP)
     for (int at = own * L2_FETCH; at < rows * part->row_bytes; at += static_cast<int>(blockDim.x) * L2_FETCH) {
         prefetch_l2(weights + at);
     }
-    warm_icache_and_run(ctx, warms, [&](bool real) {
-        const int length = real ? args.k : 0;
-        run_of_floats x;
+    pdl_wait(ctx);
+    run_of_floats x;
 #pragma unroll
-        for (int run = 0; run < RUNS; run++) {
-            uint4 four = {};
-            load_if(first_of_run(run) < length, from + first_of_run(run), four);
-            memcpy(x + run * LS_DOT_RUN, &four, sizeof four);
-        }
-        stored_weights ahead(weights, length);
-        const float addend = load_if(real && own < rows && part->addend,
-                                     part->addend + token * part->addend_stride + first + own, -0.0F);
-        const activation_block block(x, args.refining_peak);
-        store_shared_if(lane_index() == 0, shared_address(scales + own / WARP),
-                        block.is_finite() ? block.scale.out : ls_nan());
+    for (int run = 0; run < RUNS; run++) {
+        uint4 four = {};
+        load_if(first_of_run(run) < args.k, from + first_of_run(run), four);
+        memcpy(x + run * LS_DOT_RUN, &four, sizeof four);
+    }
+    stored_weights ahead(weights, args.k);
+    const float addend =
+        load_if(own < rows && part->addend, part->addend + token * part->addend_stride + first + own, -0.0F);
+    const activation_block block(x, args.refining_peak);
+    store_shared_if(lane_index() == 0, shared_address(scales + own / WARP),
+                    block.is_finite() ? block.scale.out : ls_nan());
 #pragma unroll 1
-        for (int row = 0; row < (real ? rows : 1); row++) {
-            ahead.widen(part->type, x);
-            ahead = stored_weights(weights + (row + 1) * part->row_bytes, row + 1 < rows ? length : 0);
-            store_shared_if(lane_index() == 0, shared_address(values[row] + own / WARP), block.multiply(x));
-        }
-        __syncthreads();
-        if (own < rows) {
-            store_if(real, part->dst + token * part->rows + first + own,
-                     ls_matmul_plain(add_k_blocks(values[own], scales), 1.0F, addend));
-        }
-    });
+    for (int row = 0; row < rows; row++) {
+        ahead.widen(part->type, x);
+        ahead = stored_weights(weights + (row + 1) * part->row_bytes, row + 1 < rows ? args.k : 0);
+        store_shared_if(lane_index() == 0, shared_address(values[row] + own / WARP), block.multiply(x));
+    }
+    __syncthreads();
+    if (own < rows) {
+        part->dst[token * part->rows + first + own] = ls_matmul_plain(add_k_blocks(values[own], scales), 1.0F, addend);
+    }
 }
 
 static int rows_of(const ls_matmul_args &args) {
@@ -198,6 +202,5 @@ int launch_few_rows(const ls_matmul_args &args, const ls_launch_config *how) {
     for (int part = 0; part < args.part_count; part++) {
         blocks += ls_ceil_div(args.parts[part].rows, block_rows) * args.tokens;
     }
-    return launch<few_rows_kernel>(how, {blocks, ls_matmul_k_blocks(args.k) * WARP}, args, block_rows,
-                                   !getenv("LSX_COLD_FEW"));
+    return launch<few_rows_kernel>(how, {blocks, ls_matmul_k_blocks(args.k) * WARP}, args, block_rows);
 }

@@ -7,8 +7,6 @@
  * Bound   by the walk's four f32 instructions for each element of the state. */
 #include "kernels/cuda/misc/delta_mixer.cuh"
 
-#include <cstdlib>
-
 constexpr int THREADS = LS_MIXER_HEAD;
 constexpr int ASIDE_BLOCKS = 128; /* for each sequence */
 constexpr int LONG_SPAN = WARP;   /* the most tokens that a block prepares */
@@ -241,9 +239,10 @@ int ls_cuda_delta_mixer(const ls_delta_mixer_args *args, const ls_launch_config 
         return code;
     }
     const int64_t heads = sequences * args->heads;
-    if (const int code = getenv("LSX_ONE_ROW")
-                             ? launch<walk_kernel<1>>(&next, {heads * walk<1>::HEAD_BLOCKS, THREADS}, *args)
-                             : launch<walk_kernel<2>>(&next, {heads * walk<2>::HEAD_BLOCKS, THREADS}, *args)) {
+    /* Two rows take fewer instructions, but one spreads a few heads more evenly. */
+    const bool are_few = heads * walk<2>::HEAD_BLOCKS < 2 * how->sm_count;
+    if (const int code = are_few ? launch<walk_kernel<1>>(&next, {heads * walk<1>::HEAD_BLOCKS, THREADS}, *args)
+                                 : launch<walk_kernel<2>>(&next, {heads * walk<2>::HEAD_BLOCKS, THREADS}, *args)) {
         return code;
     }
     return launch<finish_kernel>(&next, {ls_ceil_div(heads * args->tokens, CHUNK), THREADS}, *args,

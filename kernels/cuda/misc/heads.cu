@@ -1,21 +1,23 @@
 /* rope and hadamard, for heads that are made of aligned runs. The arithmetic is in kernels/numerics/hadamard.h.
- * Split   a block takes some heads of one token of one job. A thread has one run of 8 elements, and a head has a power
- *         of two of neighbouring threads. The block computes the token's angles once, before pdl_wait if it may.
+ * Split   a block takes some heads of one job, for one token or a few. A thread has one run of 8 elements, and a head has a power
+ *         of two of neighbouring threads. The block computes a token's angles once, before pdl_wait if it may.
  * Bound   by latency for a few tokens, and for many by memory. */
 #include "kernels/cuda/misc/heads.cuh"
 
 #include "kernels/cuda/common/rows.cuh"
 
-#include <cstdlib>
-
 constexpr int THREADS = 256;
+constexpr int RESIDENT_BLOCKS = 3; /* on an SM */
 constexpr int RUN = LS_NORM_RUN;
+constexpr int LONG_SPAN = 8;         /* tokens that repay a block's start, once blocks are many */
 constexpr int ANGLE_PITCH = RUN + 2; /* spreads the runs' angles over the banks */
 static_assert(LS_LONGEST_NORMED_HEAD <= 2 * WARP * RUN, "a norm's sum takes at most two warps");
 
 struct head_layout {
     int block_end[LS_ROPE_JOBS]; /* a running count */
     int lane_bits[LS_ROPE_JOBS]; /* the logarithm of a head's threads */
+    int spans[LS_ROPE_JOBS];
+    int span; /* the tokens of a block */
     bool warms_icache;
 };
 
@@ -26,8 +28,12 @@ LS_FN int angle_index(int pair) {
     return pair / RUN * ANGLE_PITCH + pair % RUN;
 }
 
-DEVICE ls_angle *angles_from(int pair) {
-    return reinterpret_cast<ls_angle *>(head_memory) + angle_index(pair);
+LS_FN int angles_of_token(const ls_rope_job &job) {
+    return (job.rotated / 2 + RUN - 1) / RUN * ANGLE_PITCH;
+}
+
+DEVICE ls_angle *angles_at(const ls_rope_job &job, int token) {
+    return reinterpret_cast<ls_angle *>(head_memory) + token * angles_of_token(job);
 }
 
 /* Halves that may lie in different warps meet in shared memory, behind the angles. */
@@ -39,6 +45,8 @@ LS_FN bool pairs_cross_warps(const ls_rope_job &job, const ls_rope_angles &angle
 struct head_run {
     const ls_rope_job &job;
     const ls_rope_angles &turning;
+    const ls_angle *table; /* of the token */
+    float4 *halves;
     int first; /* of its elements in the head */
     run_of_floats x;
 
@@ -56,6 +64,7 @@ struct head_run {
             }
             __syncthreads();
             squares += of_warps[threadIdx.x / WARP ^ 1];
+            __syncthreads(); /* the next token writes there */
         }
         const float factor = ls_norm_factor(exists ? squares : 1.0F, job.src.ne[0], job.eps);
 #pragma unroll
@@ -68,7 +77,7 @@ struct head_run {
         const int at = first - turning.offset;
         const bool turns = at >= 0 && at < job.rotated;
         alignas(16) ls_angle angles[RUN / 2];
-        memcpy(angles, __builtin_assume_aligned(angles_from(turns ? at / 2 : 0), 16), sizeof angles);
+        memcpy(angles, __builtin_assume_aligned(table + angle_index(turns ? at / 2 : 0), 16), sizeof angles);
 #pragma unroll
         for (int i = 0; i < RUN; i += 2) {
             float pair[2] = {x[i], x[i + 1]};
@@ -80,12 +89,12 @@ struct head_run {
 
     METHOD void fetch_run(int thread, run_of_floats &other) const {
         if (pairs_cross_warps(job, turning)) {
-            float4 *halves = reinterpret_cast<float4 *>(angles_from(job.rotated / 2));
             halves[threadIdx.x] = {x[0], x[1], x[2], x[3]};
             halves[THREADS + threadIdx.x] = {x[4], x[5], x[6], x[7]};
             __syncthreads();
             const float4 both[2] = {halves[thread], halves[THREADS + thread]};
             memcpy(other, both, sizeof other);
+            __syncthreads(); /* the next token writes there */
             return;
         }
 #pragma unroll
@@ -101,7 +110,8 @@ struct head_run {
         const bool is_second = at >= half;
         const int partner = static_cast<int>(threadIdx.x) + (!turns ? 0 : is_second ? -half : half) / RUN;
         alignas(16) ls_angle angles[RUN];
-        memcpy(angles, __builtin_assume_aligned(angles_from(turns ? at - is_second * half : 0), 16), sizeof angles);
+        memcpy(angles, __builtin_assume_aligned(table + angle_index(turns ? at - is_second * half : 0), 16),
+               sizeof angles);
         run_of_floats other;
         fetch_run(partner, other);
 #pragma unroll
@@ -168,7 +178,7 @@ struct head_run {
 
 /* Without FOR_BYTES, no job transforms or quantizes. */
 template <bool FOR_BYTES>
-static __global__ void __launch_bounds__(THREADS, 4)
+static __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     heads_kernel(kernel_context ctx, const __grid_constant__ ls_rope_args args,
                  const __grid_constant__ head_layout layout) {
     pdl_trigger();
@@ -178,46 +188,64 @@ static __global__ void __launch_bounds__(THREADS, 4)
     const ls_rope_job &job = args.jobs[which];
     const int lane_bits = layout.lane_bits[which];
     int64_t item = block - (which ? layout.block_end[which - 1] : 0);
-    const int64_t token = ls_peel(&item, job.src.ne[2]);
+    const int64_t start = ls_peel(&item, layout.spans[which]) * layout.span;
+    const int tokens = static_cast<int>(ls_min(job.src.ne[2] - start, layout.span));
     const int64_t stream = ls_peel(&item, job.src.ne[3]);
     const int64_t head = (item * THREADS + own) >> lane_bits;
     const int first = (own & ((1 << lane_bits) - 1)) * RUN;
     const int size = head < job.src.ne[1] ? static_cast<int>(job.src.ne[0]) : 0;
-    const float *from = reinterpret_cast<const float *>(ls_row_at(&job.src, head, token, stream));
+    const char *from = ls_row_at(&job.src, head, start, stream);
+    char *to = ls_row_at(&job.dst, head, 0, stream);
     const float scale = FOR_BYTES ? ls_hadamard_scale(&job) : 1.0F;
     if (!args.is_prefetchable) {
         pdl_wait(ctx);
     }
     run_of_floats gain;
     load_run<true>(job.gain, first, job.gain ? size : 0, 1.0F, gain);
-    const int64_t cell = ls_rope_cell(&job, token);
-    if (2 * own < job.rotated) {
-        *angles_from(own) = ls_rope_angle(&args, ls_rope_frequency(&args, own), own, token);
+#pragma unroll 1
+    for (int token = 0; token < tokens; token++) {
+        const int pair = (own + token * 2 * WARP) % THREADS; /* the warps take turns */
+        if (2 * pair < job.rotated) {
+            angles_at(job, token)[angle_index(pair)] =
+                ls_rope_angle(&args, ls_rope_frequency(&args, pair), pair, start + token);
+        }
     }
-    const bool is_valid = cell >= 0 && cell < job.dst.ne[2];
-    char *to = ls_row_at(&job.dst, head, cell, stream);
     __syncthreads();
-    warm_icache_and_run(ctx, layout.warms_icache, [&](bool real) {
-        head_run run{job, args.angles, first};
-        load_run<true>(from, first, real ? size : 0, 0.0F, run.x);
+    /* Turn -1 warms the icache. */
+#pragma unroll 1
+    for (int turn = opaque(-layout.warms_icache); turn < tokens; turn++) {
+        if (turn == 0) {
+            pdl_wait(ctx);
+        }
+        const int token = max(turn, 0);
+        const bool exists = turn >= 0 && size;
+        head_run run{job, args.angles, angles_at(job, token), reinterpret_cast<float4 *>(angles_at(job, layout.span)),
+                     first};
+        load_run<true>(reinterpret_cast<const float *>(from + token * job.src.nb[2]), first, exists ? size : 0, 0.0F,
+                       run.x);
+        const int64_t cell = ls_rope_cell(&job, start + token);
         if (job.normalises) {
-            run.normalise(real && size, 1 << lane_bits, gain);
+            run.normalise(exists, 1 << lane_bits, gain);
         }
         if (job.rotated) {
             args.angles.split_halves ? run.rotate_halves() : run.rotate_neighbours();
         }
+        if (job.scales) {
 #pragma unroll
-        for (float &value : run.x) {
-            value = ls_rope_scaled(&job, value);
+            for (float &value : run.x) {
+                value = ls_rope_scaled(&job, value);
+            }
         }
         if (FOR_BYTES && job.hadamard) {
             run.transform(scale);
         }
-        const bool wanted = real && is_valid && first < size;
-        FOR_BYTES &&job.dst.type == LS_Q8_0 ? run.store_bytes(wanted, to) : run.store_floats(wanted, to);
-    });
-    if (!is_valid) {
-        ctx.trace->bad_index = ctx.tag;
+        const bool is_valid = cell >= 0 && cell < job.dst.ne[2];
+        const bool wanted = exists && is_valid && first < size;
+        char *stored = to + cell * job.dst.nb[2];
+        FOR_BYTES &&job.dst.type == LS_Q8_0 ? run.store_bytes(wanted, stored) : run.store_floats(wanted, stored);
+        if (exists && !is_valid) {
+            ctx.trace->bad_index = ctx.tag;
+        }
     }
 }
 
@@ -242,22 +270,33 @@ bool are_heads_in_runs(const ls_rope_args &args) {
     return are;
 }
 
-int launch_heads(const ls_rope_args &args, const ls_launch_config *how) {
+static head_layout lay_out_blocks(const ls_rope_args &args, int span) {
     head_layout layout = {};
+    layout.span = span;
     int64_t blocks = 0;
-    int shared_bytes = 0;
-    bool for_bytes = false;
     for (int i = 0; i < LS_ROPE_JOBS; i++) {
-        const ls_rope_job &job = args.jobs[i];
-        layout.lane_bits[i] = lane_bits_for(job.src.ne[0]);
-        blocks += ls_ceil_div(job.src.ne[1] << layout.lane_bits[i], THREADS) * job.src.ne[2] * job.src.ne[3];
+        const ls_view &heads = args.jobs[i].src;
+        layout.lane_bits[i] = lane_bits_for(heads.ne[0]);
+        layout.spans[i] = static_cast<int>(ls_ceil_div(heads.ne[2], span));
+        blocks += ls_ceil_div(heads.ne[1] << layout.lane_bits[i], THREADS) * layout.spans[i] * heads.ne[3];
         layout.block_end[i] = static_cast<int>(blocks);
-        const int angle_bytes = angle_index(job.rotated / 2) * static_cast<int>(sizeof(ls_angle));
+    }
+    return layout;
+}
+
+int launch_heads(const ls_rope_args &args, const ls_launch_config *how) {
+    const int64_t most_blocks = lay_out_blocks(args, 1).block_end[LS_ROPE_JOBS - 1];
+    const int64_t waves = ls_ceil_div(most_blocks, int64_t{RESIDENT_BLOCKS} * how->sm_count);
+    head_layout layout = lay_out_blocks(args, static_cast<int>(ls_min(waves, LONG_SPAN)));
+    layout.warms_icache = args.is_prefetchable && uses_pdl(how) && most_blocks <= how->sm_count;
+    grid_shape shape = {layout.block_end[LS_ROPE_JOBS - 1], THREADS};
+    bool for_bytes = false;
+    for (const ls_rope_job &job : args.jobs) {
+        const int angle_bytes = layout.span * angles_of_token(job) * static_cast<int>(sizeof(ls_angle));
         const int run_bytes = job.rotated && pairs_cross_warps(job, args.angles) ? THREADS * sizeof(run_of_floats) : 0;
-        shared_bytes = max(shared_bytes, max(angle_bytes, RUN * static_cast<int>(sizeof(ls_angle))) + run_bytes);
+        shape.shared_bytes = max(shape.shared_bytes, angle_bytes + run_bytes);
         for_bytes |= job.hadamard || job.dst.type == LS_Q8_0;
     }
-    layout.warms_icache = args.is_prefetchable && blocks <= how->sm_count && !getenv("LSX_COLD_HEADS");
-    return for_bytes ? launch<heads_kernel<true>>(how, {blocks, THREADS, shared_bytes}, args, layout)
-                     : launch<heads_kernel<false>>(how, {blocks, THREADS, shared_bytes}, args, layout);
+    return for_bytes ? launch<heads_kernel<true>>(how, shape, args, layout)
+                     : launch<heads_kernel<false>>(how, shape, args, layout);
 }

@@ -182,9 +182,10 @@ static __global__ void __launch_bounds__(THREADS, 2)
     if constexpr (HAS_PDL) {
         __shared__ mixer_shared shared;
         pdl_trigger();
-        if (threadIdx.x < 2) {
-            shared.squares[threadIdx.x].expect(threadIdx.x ? 2 * args.tokens : 2);
+        if (const int pass = warp_index(); pass < 2) {
+            shared.squares[pass].expect(pass ? 2 * args.tokens : 2);
         }
+        __syncthreads();
         arrive_in_cluster();
         short_mixer mixer{args, ctx, shared};
         mixer.prefetch();
