@@ -71,10 +71,11 @@ static void look_ahead(struct ls_plan *plan) {
         if (plan->launches[i].kernel != LS_KERNEL_matmul) {
             continue;
         }
-        args->ahead_count = next && next->dispatch == LS_DENSE ? next->part_count : 0;
+        args->ahead_count = next && !next->experts.ids ? next->part_count : 0;
         for (int part = 0; next && part < args->ahead_count; part++) {
             const struct ls_matmul_part *weights = &next->parts[part];
-            args->ahead[part] = (struct ls_bytes){weights->weights, weights->rows * weights->row_bytes};
+            const int64_t rows = ls_expert_count(&next->experts) * weights->rows;
+            args->ahead[part] = (struct ls_bytes){weights->weights, rows * weights->row_bytes};
         }
         next = args;
     }

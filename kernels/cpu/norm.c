@@ -62,8 +62,13 @@ static void add_residual(const struct ls_residual *residual, const struct ls_lau
 
 static int prologue_task(const void *opaque, const struct ls_launch_config *how, int64_t first, int64_t end) {
     const struct ls_matmul_args *args = opaque;
+    const struct ls_segments *copied = &args->prologue.copied;
     for (int64_t token = first; token < end; token++) {
         float *row = (float *)ls_row(&args->activations.x, token);
+        for (int i = 0; copied->data && i < args->k; i += LS_NORM_RUN) {
+            memcpy(row + i, copied->data + token * copied->row_stride + i + ls_gaps_before(copied, i),
+                   LS_NORM_RUN * sizeof *row);
+        }
         if (args->prologue.residual.x) {
             add_residual(&args->prologue.residual, how, args->k, token, row);
         }

@@ -94,10 +94,18 @@ struct ls_bytes {
 
 enum ls_gelu { LS_NO_GELU, LS_TANH_GELU, LS_ERF_GELU, LS_QUICK_GELU };
 
-/* What a dense product with a norm may write before it multiplies. */
+/* Rows whose floats lie in aligned segments, with a gap after each. The strides count floats. */
+struct ls_segments {
+    const float *data;
+    int64_t row_stride, gap;
+    int length_bits; /* the logarithm of a segment's length, which is at least a run */
+};
+
+/* What a dense product may do before it multiplies. The first two members need a norm, and the last excludes one. */
 struct ls_prologue {
     struct ls_residual residual; /* if it has an x, its result is the norm's operand */
     float *normed;               /* NULL, or where the norm's result goes, contiguous */
+    struct ls_segments copied;   /* if there, the source of the activations, which nothing else reads */
 };
 
 struct ls_matmul_args {
@@ -132,7 +140,12 @@ struct ls_matmul_args {
 };
 
 LS_FN bool ls_has_prologue(const struct ls_matmul_args *args) {
-    return args->prologue.residual.x || args->prologue.normed;
+    return args->prologue.residual.x || args->prologue.normed || args->prologue.copied.data;
+}
+
+/* The floats of the gaps before an element of a row. */
+LS_FN int64_t ls_gaps_before(const struct ls_segments *segments, int element) {
+    return (element >> segments->length_bits) * segments->gap;
 }
 
 /* Zeros stay zeros. */

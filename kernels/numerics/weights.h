@@ -202,41 +202,70 @@ LS_FN void ls_convert_float_weights(int type, const char *first, int count, stru
     }
 }
 
-LS_FN void ls_convert_groups(int type, const struct ls_group *groups, int count, struct ls_weight_block *out) {
-    const int rule = ls_rule_of(type);
-    uint32_t largest = 0;
-    struct ls_reach reach = {0, 0};
-    for (int half = 0; half < 2 * count; half++) {
-        const float scale = groups[half / 2].scale[half % 2];
-        largest = ls_larger_magnitude(largest, scale);
-        reach = ls_shifted_reach(type, reach, scale, groups[half / 2].offset[half % 2]);
+/* What the rules need to know of all the groups of a K block. Each member is the largest over them. */
+struct ls_extent {
+    uint32_t largest; /* of the scales */
+    struct ls_reach reach;
+};
+
+LS_FN struct ls_extent ls_extend(int type, struct ls_extent extent, const struct ls_group *group) {
+    for (int half = 0; half < 2; half++) {
+        extent.largest = ls_larger_magnitude(extent.largest, group->scale[half]);
+        extent.reach = ls_shifted_reach(type, extent.reach, group->scale[half], group->offset[half]);
     }
-    const float top = rule == LS_FACTORED ? ls_finite_or_nan(groups->block_scale)
-                      : rule == LS_SCALED ? ls_weights_top(largest)
-                                          : ls_shifted_span(reach);
-    out->unit = rule == LS_SHIFTED ? top * (1.0F / LS_SHIFTED_SPAN) : ls_unit_of(type, top);
-    for (int half = 0; half < 2 * count && !isnan(top); half++) {
-        const struct ls_group *group = &groups[half / 2];
-        const float scale = group->scale[half % 2];
+    return extent;
+}
+
+LS_FN float ls_top_of_groups(int type, struct ls_extent extent, const struct ls_group *any) {
+    const int rule = ls_rule_of(type);
+    return rule == LS_FACTORED ? ls_finite_or_nan(any->block_scale)
+           : rule == LS_SCALED ? ls_weights_top(extent.largest)
+                               : ls_shifted_span(extent.reach);
+}
+
+LS_FN float ls_unit_of_groups(int type, float top) {
+    return ls_rule_of(type) == LS_SHIFTED ? top * (1.0F / LS_SHIFTED_SPAN) : ls_unit_of(type, top);
+}
+
+LS_FN float ls_minimum_unit_of(const struct ls_group *any) {
+    return ls_finite_or_nan(any->minimum_scale) * (1.0F / LS_GROUP_SUM_UNIT);
+}
+
+LS_FN void ls_round_group(int type, const struct ls_group *group, float top, int16_t rounded[LS_GROUP]) {
+    const int rule = ls_rule_of(type);
+    LS_UNROLL(2)
+    for (int half = 0; half < 2; half++) {
+        const float scale = group->scale[half];
         float multiplier = 0.0F;
         float offset = 0.0F;
         if (rule == LS_SHIFTED) {
             const float ratio = ls_shifted_ratio(top);
-            multiplier = ls_from_f16(ls_to_f16(ls_shifted_multiplier(type, scale, group->offset[half % 2], ratio)));
-            offset = ls_round_product(group->offset[half % 2], ratio);
+            multiplier = ls_from_f16(ls_to_f16(ls_shifted_multiplier(type, scale, group->offset[half], ratio)));
+            offset = ls_round_product(group->offset[half], ratio);
         } else {
-            const int n = rule == LS_FACTORED ? ls_factored_n(type, group->factor[half % 2])
+            const int n = rule == LS_FACTORED ? ls_factored_n(type, group->factor[half])
                                               : ls_scaled_n(type, scale, ls_scaled_ratio(type, top));
             multiplier = (float)n / (float)ls_divisor_of(type);
         }
-        for (int i = 0; i < LS_GROUP / 2; i++) {
-            const float exact = (float)group->q[half % 2 * 16 + i] * multiplier - offset;
-            out->high[half * 16 + i] = (int16_t)ls_product_to_int(exact, 1.0F);
+        for (int i = half * LS_GROUP / 2; i < (half + 1) * LS_GROUP / 2; i++) {
+            rounded[i] = (int16_t)ls_product_to_int((float)group->q[i] * multiplier - offset, 1.0F);
         }
+    }
+}
+
+LS_FN void ls_convert_groups(int type, const struct ls_group *groups, int count, struct ls_weight_block *out) {
+    struct ls_extent extent = {0, {0, 0}};
+    for (int group = 0; group < count; group++) {
+        extent = ls_extend(type, extent, &groups[group]);
+    }
+    const float top = ls_top_of_groups(type, extent, groups);
+    out->unit = ls_unit_of_groups(type, top);
+    for (int64_t group = 0; group < count && !isnan(top); group++) {
+        ls_round_group(type, &groups[group], top, out->high + group * LS_GROUP);
     }
     for (int group = 0; group < count && ls_has_minimums(type); group++) {
         out->minimums[group] = groups[group].minimum;
-        out->minimum_unit = ls_finite_or_nan(groups->minimum_scale) * (1.0F / LS_GROUP_SUM_UNIT);
+        out->minimum_unit = ls_minimum_unit_of(groups);
     }
 }
 

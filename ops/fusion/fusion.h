@@ -46,6 +46,9 @@ bool ls_is_only_reader(const struct ls_window *window, const struct gg_tensor *r
  * Returns how many nodes `rows` then stands for. */
 int ls_take_gain(const struct ls_window *window, struct ls_normed_rows *rows);
 
+/* Makes the launch that of the product at `at`, with all that it can take after it. Returns how many nodes that is. */
+int ls_take_products(const struct ls_window *window, int at, struct ls_launch *launch);
+
 /* The bias or residual that the node after `at` adds to the result there, which nothing else reads; or NULL. */
 const struct gg_tensor *ls_addend_after(const struct ls_window *window, int at);
 

@@ -23,13 +23,7 @@ int ls_fuse_gelu(const struct ls_window *window, struct ls_launch *launch) {
         window->nodes[1]->src[1] != node || !ls_is_dense_f32(input) || (uintptr_t)input->data % LS_VEC16) {
         return 0;
     }
-    const struct ls_window rest = ls_window_from(window, 1);
-    *launch = rest.launches[0];
-    int products = ls_fuse_matmul(&rest, launch);
-    if (!products) {
-        *launch = rest.launches[0];
-        products = 1;
-    }
+    const int products = ls_take_products(window, 1, launch);
     struct ls_matmul_args *args = &launch->args.matmul;
     /* The GEMV may convert its own activations, and its time is the weights' anyway. */
     if (args->tile.kernel == LS_GEMV || !ls_can_elide(window, node, args->part_count)) {

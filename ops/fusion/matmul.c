@@ -154,6 +154,16 @@ int ls_fuse_matmul(const struct ls_window *window, struct ls_launch *launch) {
     return end;
 }
 
+int ls_take_products(const struct ls_window *window, int at, struct ls_launch *launch) {
+    const struct ls_window rest = ls_window_from(window, at);
+    *launch = rest.launches[0];
+    const int taken = ls_fuse_matmul(&rest, launch);
+    if (!taken) {
+        *launch = rest.launches[0];
+    }
+    return taken ? taken : 1;
+}
+
 /* Whether the node after `at` adds a given bias to the product there. */
 static bool has_bias(const struct gg_graph *graph, int at) {
     const struct gg_tensor *next = at + 1 < graph->n_nodes ? graph->nodes[at + 1] : NULL;

@@ -112,7 +112,10 @@ static __global__ void __maxnreg__(64)
     const int slot = static_cast<int>(item / shares);
     const int first_k_block = static_cast<int>(item % shares);
     routed_column column = {reinterpret_cast<const float *>(ls_row(&args.activations.x, slot)), nullptr, 0};
-    if (args.dispatch == LS_UNSORTED && slot < args.tokens) {
+    const ls_segments &copied = args.prologue.copied;
+    if (copied.data) {
+        column.x = copied.data + slot * copied.row_stride;
+    } else if (args.dispatch == LS_UNSORTED && slot < args.tokens) {
         column = locate_column(args, slot);
     }
     warm_icache_and_run(ctx, gridDim.x <= MOST_WARMED_BLOCKS, [&](bool real) {
@@ -125,8 +128,8 @@ static __global__ void __maxnreg__(64)
         }
         run_of_floats ahead[2];
         const auto load = [&](int k_block, run_of_floats &run) {
-            load_run<ALIGNED>(column.x, k_block * LS_K_BLOCK + lane_index() * LS_NORM_RUN, exists ? args.k : 0, 0.0F,
-                              run);
+            const int first = k_block * LS_K_BLOCK + lane_index() * LS_NORM_RUN;
+            load_run<ALIGNED>(column.x + ls_gaps_before(&copied, first), first, exists ? args.k : 0, 0.0F, run);
         };
         load(first_k_block, ahead[0]);
         k_block_writer<WGMMA, FRAGMENTS> writer(args, ctx.scratch, slot, first_k_block, shares);
@@ -136,7 +139,7 @@ static __global__ void __maxnreg__(64)
             load(k_block + shares, ahead[1]);
             const int far = (k_block + 2 * shares) * LS_K_BLOCK + lane_index() * LS_NORM_RUN;
             if (exists && far < args.k) {
-                prefetch_l2(column.x + far);
+                prefetch_l2(column.x + ls_gaps_before(&copied, far) + far);
             }
             ls_apply_gelu(GELU ? args.gelu : LS_NO_GELU, ahead[0], LS_NORM_RUN);
             writer.convert(wanted, ahead[0]);

@@ -74,6 +74,35 @@ struct shifted_k_block {
     }
 };
 
+/* The K block with its high limbs, for a product without tensor cores. */
+struct rounded_k_block : shifted_k_block {
+    run_of_floats high;
+    bool refined;
+
+    METHOD rounded_k_block(const run_of_floats &x, float refining_peak) : shifted_k_block(x) {
+        float spare = 0.0F;
+#pragma unroll
+        for (int i = 0; i < LS_NORM_RUN; i++) {
+            high[i] = ls_activation(shifted[i], scale.in);
+            spare += ls_spare_levels(shifted[i], high[i]);
+        }
+        refined = is_refined(spare, refining_peak);
+    }
+
+    METHOD float scale_or_nan() const {
+        return is_finite() ? scale.out : ls_nan();
+    }
+};
+
+/* Whether a part's result lies over the activations. Then only a kernel of its own can convert them. */
+static inline bool overwrites_activations(const ls_matmul_args &args, const ls_matmul_part &part) {
+    const ls_view &x = args.activations.x;
+    const char *end = ls_row_at(&x, x.ne[1] - 1, x.ne[2] - 1, x.ne[3] - 1) + args.k * sizeof(float);
+    return reinterpret_cast<const char *>(
+               part.dst)<end &&reinterpret_cast<const char *>(part.dst + int64_t{part.rows} * args.tokens)>
+        x.data;
+}
+
 /* Calls unrounded(shifted, in), emit(operands, false) with the high limbs, and then emit(operands, true) with the low
  * ones if there are any. */
 template <bool FRAGMENTS, bool SUMS, typename Unrounded, typename Emit>

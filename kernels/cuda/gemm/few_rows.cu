@@ -51,19 +51,8 @@ DEVICE bool is_uneven(const uint32_t (&pairs)[OWN / 2], float top) {
     return __any_sync(ALL_LANES, is_far);
 }
 
-struct activation_block : shifted_k_block {
-    run_of_floats high;
-    bool refined;
-
-    METHOD activation_block(const run_of_floats &x, float refining_peak) : shifted_k_block(x) {
-        float spare = 0.0F;
-#pragma unroll
-        for (int i = 0; i < OWN; i++) {
-            high[i] = ls_activation(shifted[i], scale.in);
-            spare += ls_spare_levels(shifted[i], high[i]);
-        }
-        refined = is_refined(spare, refining_peak);
-    }
+struct activation_block : rounded_k_block {
+    using rounded_k_block::rounded_k_block;
 
     /* Hidden, so that what only the rare branches need is not held in registers. */
     METHOD float hidden_scale() const {
@@ -158,8 +147,7 @@ static __global__ void __maxnreg__(48)
     const float addend =
         load_if(own < rows && part->addend, part->addend + token * part->addend_stride + first + own, -0.0F);
     const activation_block block(x, args.refining_peak);
-    store_shared_if(lane_index() == 0, shared_address(scales + own / WARP),
-                    block.is_finite() ? block.scale.out : ls_nan());
+    store_shared_if(lane_index() == 0, shared_address(scales + own / WARP), block.scale_or_nan());
 #pragma unroll 1
     for (int row = 0; row < rows; row++) {
         ahead.widen(part->type, x);
@@ -184,14 +172,11 @@ static int rows_of(const ls_matmul_args &args) {
 bool has_few_rows(const ls_matmul_args &args, const ls_launch_config *how) {
     const ls_view &x = args.activations.x;
     bool fits = args.dispatch == LS_DENSE && args.gate == LS_IDENTITY && !args.activations.normalise && !args.gelu &&
-                args.tokens <= MOST_TOKENS && args.tokens == x.ne[1] && is_in_runs(x) &&
+                !ls_has_prologue(&args) && args.tokens <= MOST_TOKENS && args.tokens == x.ne[1] && is_in_runs(x) &&
                 args.k <= MOST_K_BLOCKS * LS_K_BLOCK && args.k > LS_SLICE_BLOCKS * LS_K_BLOCK / 2 &&
                 rows_of(args) <= how->sm_count;
-    const char *end = x.data + (x.ne[1] - 1) * x.nb[1] + args.k * sizeof(float);
     for (const ls_matmul_part *part = args.parts; part < args.parts + args.part_count; part++) {
-        fits &= (part->type == LS_F16 || part->type == LS_BF16) &&
-                (reinterpret_cast<const char *>(part->dst) >= end ||
-                 reinterpret_cast<const char *>(part->dst + int64_t{part->rows} * args.tokens) <= x.data);
+        fits &= (part->type == LS_F16 || part->type == LS_BF16) && !overwrites_activations(args, *part);
     }
     return fits;
 }

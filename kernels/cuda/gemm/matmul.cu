@@ -1,6 +1,7 @@
 /* The entry point of matmul on a GPU. It launches the kernels of a product in order. */
 #include "kernels/cuda/gemm/few_rows.cuh"
 #include "kernels/cuda/gemm/matmul.cuh"
+#include "kernels/cuda/gemm/short_stack.cuh"
 
 template <int TYPE_GROUP> static int launch_for_group(const ls_matmul_args &args, const ls_launch_config *how) {
     switch (args.tile.kernel) {
@@ -26,6 +27,9 @@ static int launch_mainloop(const ls_matmul_args &args, const ls_launch_config *h
 int ls_cuda_matmul(const ls_matmul_args *args, const ls_launch_config *how) {
     if (has_few_rows(*args, how)) {
         return launch_few_rows(*args, how);
+    }
+    if (is_short_stack(*args, how)) {
+        return launch_short_stack(*args, how);
     }
     if (args->gemv.converts) {
         return launch_mainloop(*args, how);

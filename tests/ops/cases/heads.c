@@ -136,6 +136,12 @@ static void build_latent(struct problem *p, const void *params) {
     }
 }
 
+/* Every third row has a K block that is refined. */
+static void shape_some_outliers(const struct draft *draft, const void *unused) {
+    (void)unused;
+    draft->values[draft->row * 37 % draft->length] *= draft->row % 3 ? 1.0F : 3000.0F;
+}
+
 /* The product with the values after latent attention, which the host copies into the order of the tokens. */
 static void build_values(struct problem *p, const void *params) {
     const struct cache_write *c = params;
@@ -143,6 +149,44 @@ static void build_values(struct problem *p, const void *params) {
     tensor *values = formed_weights(p, c->type, (int64_t[]){c->size, 48, c->heads, 1}, FORM_DENSE, SCALES_SANE);
     tensor *copy = ggml_cont(p->ctx, permuted(p, ggml_mul_mat(p->ctx, values, permuted(p, x))));
     problem_output(p, c->write == QUERIES_IN_PLACE ? overlay(copy, x, 0) : copy);
+}
+
+/* The same with the projection that reads the copy. Here `kv_heads` is the length of a head's values. */
+static void build_projected_values(struct problem *p, const void *params) {
+    const struct cache_write *c = params;
+    struct ggml_context *ctx = p->ctx;
+    const int64_t width = (int64_t)c->kv_heads * c->heads;
+    tensor *x = problem_input(p, GGML_TYPE_F32, c->size, c->heads, c->n, 1);
+    fill(p, x, shape_some_outliers, NULL);
+    tensor *values =
+        formed_weights(p, c->type, (int64_t[]){c->size, c->kv_heads, c->heads, 1}, FORM_DENSE, SCALES_SANE);
+    tensor *heads = ggml_mul_mat(ctx, values, permuted(p, x));
+    tensor *copy = ggml_cont(ctx, permuted(p, heads));
+    problem_output(
+        p, ggml_mul_mat(ctx, random_weights(p, GGML_TYPE_Q8_0, width, 24), ggml_reshape_2d(ctx, copy, width, c->n)));
+    problem_output(p, c->write == KEYS_KEPT ? copy : heads);
+}
+
+static void add_projected_values(enum ggml_type type, int size, int length, int n, enum write write) {
+    const struct cache_write c = {type, size, 6, length, n, 0, write, BARE};
+    ADD_CASE(FUSED, SMALL, build_projected_values, &c, "latent/projected/%s/k%d/m%d/n%d%s/", ggml_type_name(type), size,
+             length, n, write_names[write]);
+}
+
+/* A GPU has a kernel for such stacks of every block format, with rows of up to two K blocks. */
+static void add_short_stacks(void) {
+    static const int sizes[] = {32, 96, 128, 288, 256, 512};
+    static const int widths[] = {1, 5, 11, 40};
+    for (int i = 0; i < weight_type_count(); i++) {
+        const enum ggml_type type = weight_type(i);
+        for (int j = i % 2; j < COUNT(sizes); j += 2) {
+            const int size = sizes[j];
+            if (size % length_step(type) == 0 && type != GGML_TYPE_F32) {
+                add_projected_values(type, size, j % 3 ? 64 : 48, widths[(i + j / 2) % COUNT(widths)], WRITE_PLAIN);
+            }
+        }
+    }
+    add_projected_values(GGML_TYPE_Q8_0, 256, 64, 5, KEYS_KEPT);
 }
 
 static void add_values(int heads, int n, enum write write) {
@@ -176,6 +220,7 @@ static void add_normed_writes(int n) {
 }
 
 void add_head_cases(void) {
+    add_short_stacks();
     for (int n = 1; n <= 34; n += 33) {
         add_normed_writes(n);
         add_values(5, n, WRITE_PLAIN);
