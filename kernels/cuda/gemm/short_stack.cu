@@ -15,6 +15,9 @@ constexpr int MOST_K_BLOCKS = 2;
 constexpr int MOST_BLOCKS = 4; /* for each SM; with more, the tensor cores are faster */
 constexpr int GROUPS = LS_K_BLOCK / LS_GROUP;
 
+/* Those that llama.cpp's usual mixes give such matrices. */
+#define STACK_TYPES(X) X(Q4_0) X(Q5_0) X(Q5_1) X(Q8_0) X(IQ4_NL) X(Q4_K) X(Q5_K) X(Q6_K)
+
 /* 32 activations of a token. The size spreads a row's groups over the banks. */
 struct alignas(16) converted_group {
     float high[LS_GROUP], low[LS_GROUP];
@@ -43,28 +46,36 @@ struct weight_group {
     float unit, minimum_unit;
     int minimum, lanes;
 
-    /* A group past the end of the row is zeros. */
     METHOD weight_group(const ls_matmul_args &args, const char *row, int number, int row_lanes) : lanes(row_lanes) {
-        const int type = args.parts[0].type;
+#define ROUND(type)                                                                                                    \
+    case LS_##type: round<LS_##type>(args, row, number); break;
+        switch (args.parts[0].type) {
+            STACK_TYPES(ROUND)
+        default: __builtin_unreachable();
+        }
+    }
+
+    /* A group past the end of the row is zeros. */
+    template <int TYPE> METHOD void round(const ls_matmul_args &args, const char *row, int number) {
         const auto largest = [&](uint32_t bits) {
             return combine_groups(bits, lanes, [](uint32_t a, uint32_t b) { return max(a, b); });
         };
         ls_group group = {};
         if (number * LS_GROUP < args.k) {
-            ls_unpack_inline(type, args.codebooks, row, number, &group);
+            ls_unpack_inline(TYPE, args.codebooks, row, number, &group);
         }
-        ls_extent extent = ls_extend(type, {}, &group);
+        ls_extent extent = ls_extend(TYPE, {}, &group);
         extent = {largest(extent.largest), {largest(extent.reach.above), largest(extent.reach.below)}};
-        const float top = ls_top_of_groups(type, extent, &group);
+        const float top = ls_top_of_groups(TYPE, extent, &group);
         int16_t rounded[LS_GROUP];
-        ls_round_group(type, &group, top, rounded);
+        ls_round_group(TYPE, &group, top, rounded);
 #pragma unroll
         for (int i = 0; i < LS_GROUP; i++) {
             weights[i] = number * LS_GROUP < args.k ? rounded[i] : 0.0F;
         }
-        unit = ls_unit_of_groups(type, top);
-        minimum = ls_has_minimums(type) ? group.minimum : 0;
-        minimum_unit = ls_has_minimums(type) ? ls_minimum_unit_of(&group) : 0.0F;
+        unit = ls_unit_of_groups(TYPE, top);
+        minimum = ls_has_minimums(TYPE) ? group.minimum : 0;
+        minimum_unit = ls_has_minimums(TYPE) ? ls_minimum_unit_of(&group) : 0.0F;
     }
 
     METHOD int32_t add(int32_t mine) const {
@@ -157,6 +168,11 @@ static __global__ void __launch_bounds__(THREADS, 2)
     });
 }
 
+static bool has_stack_type(int type) {
+#define OR_IS(name) || type == LS_##name
+    return false STACK_TYPES(OR_IS);
+}
+
 static stack_layout layout_of(const ls_matmul_args &args) {
     const int lane_bits = lane_bits_for(args.k / (LS_GROUP / LS_NORM_RUN));
     return {lane_bits, static_cast<int>(ls_ceil_div(int64_t{args.parts[0].rows} << lane_bits, THREADS)),
@@ -173,9 +189,9 @@ bool is_short_stack(const ls_matmul_args &args, const ls_launch_config *how) {
     const ls_matmul_part &part = args.parts[0];
     const bool is_stack = args.dispatch != LS_DENSE && !args.experts.ids && x.ne[2] == args.experts.stacks[0] &&
                           x.ne[3] == 1 && args.part_count == 1 && !part.addend && !args.gelu;
-    return is_stack && args.k <= MOST_K_BLOCKS * LS_K_BLOCK && ls_rule_of(part.type) != LS_FLOAT_RULE &&
-           is_in_runs(x) && blocks_of(args, layout_of(args)) <= MOST_BLOCKS * how->sm_count &&
-           !overwrites_activations(args, part) && getenv("LSX_STACK");
+    return is_stack && args.k <= MOST_K_BLOCKS * LS_K_BLOCK && has_stack_type(part.type) && is_in_runs(x) &&
+           blocks_of(args, layout_of(args)) <= MOST_BLOCKS * how->sm_count && !overwrites_activations(args, part) &&
+           getenv("LSX_STACK");
 }
 
 int launch_short_stack(const ls_matmul_args &args, const ls_launch_config *how) {

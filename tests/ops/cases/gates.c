@@ -48,7 +48,7 @@ static void build_attention_gate(struct problem *p, const void *params) {
 /* Gemma bounds its logits. */
 static void build_softcap(struct problem *p, const void *params) {
     const struct gate *c = params;
-    tensor *logits = operand(p, c, c->length);
+    tensor *logits = ggml_reshape_2d(p->ctx, operand(p, c, c->length), c->length, c->tokens);
     tensor *bounded = ggml_tanh(p->ctx, ggml_scale_bias(p->ctx, logits, 0.7F, 0.125F));
     finish(p, c, ggml_scale_bias(p->ctx, bounded, 30, -2), logits, bounded);
 }

@@ -173,16 +173,18 @@ static void add_projected_values(enum ggml_type type, int size, int length, int 
              length, n, write_names[write]);
 }
 
-/* A GPU has a kernel for such stacks of every block format, with rows of up to two K blocks. */
+/* A GPU has a kernel for stacks of most of these types, with rows of up to two K blocks. */
 static void add_short_stacks(void) {
+    static const enum ggml_type stacked[] = {GGML_TYPE_Q4_0, GGML_TYPE_Q5_0,   GGML_TYPE_Q5_1,
+                                             GGML_TYPE_Q8_0, GGML_TYPE_IQ4_NL, GGML_TYPE_Q4_K,
+                                             GGML_TYPE_Q5_K, GGML_TYPE_Q6_K,   GGML_TYPE_F16};
     static const int sizes[] = {32, 96, 128, 288, 256, 512};
     static const int widths[] = {1, 5, 11, 40};
-    for (int i = 0; i < weight_type_count(); i++) {
-        const enum ggml_type type = weight_type(i);
-        for (int j = i % 2; j < COUNT(sizes); j += 2) {
-            const int size = sizes[j];
-            if (size % length_step(type) == 0 && type != GGML_TYPE_F32) {
-                add_projected_values(type, size, j % 3 ? 64 : 48, widths[(i + j / 2) % COUNT(widths)], WRITE_PLAIN);
+    for (int i = 0; i < COUNT(stacked); i++) {
+        for (int j = 0; j < COUNT(sizes); j++) {
+            if (sizes[j] % length_step(stacked[i]) == 0) {
+                add_projected_values(stacked[i], sizes[j], j % 3 ? 64 : 48, widths[(i + j) % COUNT(widths)],
+                                     WRITE_PLAIN);
             }
         }
     }
