@@ -27,7 +27,7 @@
 #define LS_TILES_sm_90(X, table)         \
     LS_GEMV_ROWS(X, table)               \
     X(table, LS_GEMM_SM90, 128,  32, 16) \
-    X(table, LS_GEMM_SM90, 128,  64, 16) \
+    X(table, LS_GEMM_SM90, 128,  64, 8)  \
     X(table, LS_GEMM_SM90, 128, 128, 16)
 #define LS_TILES_sm_121(X, table) LS_GEMV_ROWS(X, table) LS_GEMM_ROWS(X, table, LS_GEMM_MMA, 1)
 #define LS_TILES_sm_80  LS_TILES_sm_75

@@ -189,7 +189,6 @@ template <typename Warp, typename Pass> struct mma_product {
 template <typename Products, int TOKENS> struct mma_warp {
     static constexpr int TILES = ls_warp_tiles(TOKENS, ls_is_wide_group(Products::TYPE_GROUP));
     static constexpr int ACC = TOKENS / 2;
-    static constexpr int TOTAL_PITCH = 1;
     using loader_type = tile_loader<TOKENS, TILES>;
 
     loader_type &loader;

@@ -24,15 +24,13 @@
 template <int TOKENS> constexpr int BLOCKS = ls_tile_blocks(LS_GEMM_SM90, TOKENS);
 template <int TYPE_GROUP, int TOKENS>
 constexpr bool TAKES_MISALIGNED_ROWS = !ls_is_wide_group(TYPE_GROUP) && BLOCKS<TOKENS> == 1;
-template <int TYPE_GROUP, int TOKENS>
-constexpr int THREADS = CONSUMERS + (1 + TAKES_MISALIGNED_ROWS<TYPE_GROUP, TOKENS>)*WARPGROUP;
+constexpr int THREADS = CONSUMERS + WARPGROUP;
 
 template <int TYPE_GROUP, int TOKENS>
-static __global__ void __launch_bounds__(THREADS<TYPE_GROUP, TOKENS>, BLOCKS<TOKENS>)
+static __global__ void __launch_bounds__(THREADS, BLOCKS<TOKENS>)
     gemm_sm90_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args,
                      const __grid_constant__ job_layout layout, const __grid_constant__ weight_tensor_maps tma) {
-    constexpr bool MISALIGNED = TAKES_MISALIGNED_ROWS<TYPE_GROUP, TOKENS>;
-    constexpr int LAST_WARP = THREADS<TYPE_GROUP, TOKENS> / WARP - 1;
+    constexpr int LAST_WARP = THREADS / WARP - 1;
     extern __shared__ __align__(16) char memory[];
     __shared__ gemm_sm90_shared shared;
     pdl_trigger();
@@ -41,134 +39,65 @@ static __global__ void __launch_bounds__(THREADS<TYPE_GROUP, TOKENS>, BLOCKS<TOK
     load_codebook<TYPE_GROUP>(args, smem_tiles + args.memory.codebook_at);
     const int warp = warp_index();
 #pragma unroll 1
-    for (int stage = warp; stage < max(args.memory.stages, args.memory.smem_tiles); stage += LAST_WARP + 1) {
-        shared.smem_tiles.init_stage(stage, 1, WARP_TILES * layout.cluster);
-        shared.stages.init_stage(stage, tma.exist ? 1 : WARPGROUP, WARPGROUP + 4 * layout.lsx_quad);
+    for (int stage = warp; stage < args.memory.stages; stage += LAST_WARP + 1) {
+        shared.stages.init_stage(stage, tma.exist ? 1 : COPYING_WARPS * WARP, WARPGROUP);
     }
-    if (warp > LAST_WARP - MOST_HEADERS) {
-        shared.headers.init_stage(LAST_WARP - warp, 1, CONSUMERS + WARP);
+    if (warp > LAST_WARP - MOST_BUFFERS && lane_index() == 0) {
+        const int readers = CONSUMERS + (layout.cluster - 1) * WARP_TILES;
+        shared.buffers.init_stage(LAST_WARP - warp, BUFFER_ARRIVALS, readers);
+        mbarrier_init(shared_address(&shared.rest_empty[LAST_WARP - warp]), readers);
     }
     fence_barrier_init();
     fence_async_proxy();
     layout.cluster == 1 ? __syncthreads() : sync_cluster();
     const pipeline_state<MOST_STAGES> pipeline(shared.stages, args.memory.stages);
-    const pipeline_state<MOST_SMEM_TILES> activations(shared.smem_tiles, args.memory.smem_tiles);
-    const header_pipeline<TOKENS> headers(shared, args.memory, shared_address(smem_tiles));
     if (warp < WARP_TILES) {
-        setmaxnreg_inc<BLOCKS<TOKENS> == 2 ? 104 : MISALIGNED ? 224 : 232>();
+        setmaxnreg_inc<BLOCKS<TOKENS> == 2 ? 104 : 232>();
         pdl_wait(ctx);
-        consumer<TYPE_GROUP, TOKENS>{args, ctx, layout, activations, pipeline, headers, smem_tiles, warp}.run();
+        consumer<TYPE_GROUP, TOKENS>{args,     ctx, layout, {shared, args.memory, shared_address(smem_tiles)},
+                                     pipeline, warp}
+            .run();
         return;
     }
-    const bool can_prefetch = args.weights_prefetchable && args.dispatch == LS_DENSE;
-    if (MISALIGNED && warp < WARP_TILES + 4) {
-        setmaxnreg_dec<40>();
-        if constexpr (MISALIGNED) {
-            if (!tma.exist) {
-                if (!can_prefetch) {
-                    pdl_wait(ctx);
-                }
-                produce_misaligned_weights<TYPE_GROUP>(args, ctx, layout, pipeline, shared_address(stages),
-                                                       warp - WARP_TILES);
-            }
-        }
-        return;
+    setmaxnreg_dec<BLOCKS<TOKENS> == 2 ? 32 : 40>();
+    if (warp == LAST_WARP || !args.weights_prefetchable || args.dispatch != LS_DENSE) {
+        pdl_wait(ctx);
     }
-    setmaxnreg_dec<ls_is_wide_group(TYPE_GROUP) ? 40 : MISALIGNED ? 24 : 32>();
     if (warp == LAST_WARP) {
-        pdl_wait(ctx);
-        produce_activations(args, ctx, layout, headers, activations, shared_address(smem_tiles));
-    } else if (warp == LAST_WARP - 1 && lane_index() == 0 && tma.exist) {
-        if (!can_prefetch) {
-            pdl_wait(ctx);
+        produce_activations<TOKENS>(args, ctx, layout, {shared, args.memory, shared_address(smem_tiles)});
+    } else if (tma.exist) {
+        if (warp == LAST_WARP - 1 && elect_one()) {
+            produce_weights<TOKENS>(args, ctx, layout, tma, pipeline, shared_address(stages));
         }
-        produce_weights<TOKENS>(args, ctx, layout, tma, pipeline, shared_address(stages));
-    } else if (warp == LAST_WARP - 2 && lane_index() == 0) {
-        pdl_wait(ctx);
-        produce_headers(args, ctx, layout, headers);
+    } else if constexpr (TAKES_MISALIGNED_ROWS<TYPE_GROUP, TOKENS>) {
+        if (warp < WARP_TILES + COPYING_WARPS) {
+            produce_misaligned_weights<TYPE_GROUP>(args, ctx, layout, pipeline, shared_address(stages),
+                                                   warp - WARP_TILES);
+        }
     }
 }
 
-#include <stdio.h>
 #include <stdlib.h>
 static int lsx(const char *name, int otherwise) {
     return getenv(name) ? atoi(getenv(name)) : otherwise;
 }
 
-template <int TYPE_GROUP, int TOKENS>
-static int launch_tiles(const ls_matmul_args &given, const ls_launch_config *how) {
-    ls_matmul_args args = given;
-    if (TOKENS == 128 && lsx("LSX_TILES", 0)) {
-        ls_tile_memory &m = args.memory;
-        const int headers = m.total_at - m.headers_at;
-        const int total = lsx("LSX_TOTAL", 1) ? m.codebook_at - m.total_at : 0;
-        const int codebook = ls_codebook_bytes(args.codebook);
-        m.smem_tiles = lsx("LSX_TILES", 0);
-        m.stages = (int)ls_min((225 * 1024 - headers - total - codebook - m.smem_tiles * 16384) / m.stage_bytes, 16);
-        m.headers_at = m.smem_tiles * 16384 + m.stages * m.stage_bytes;
-        m.total_at = m.headers_at + headers;
-        m.codebook_at = m.total_at + total;
-        m.bytes = 1024 + m.codebook_at + codebook;
-        m = m.stages < 2 ? given.memory : m;
-    }
-    const bool paired = TOKENS == 128 && args.split_k == 1 && args.dispatch == LS_DENSE &&
-                        ls_matmul_all_row_tiles(&args) > 1 && how->sm_count > 1 && lsx("LSX_PAIR", 1);
+template <int TYPE_GROUP, int TOKENS> static int launch_tiles(const ls_matmul_args &args, const ls_launch_config *how) {
+    const bool is_large = TOKENS == 128 && args.split_k == 1 && args.dispatch == LS_DENSE;
+    const bool paired = is_large && ls_matmul_all_row_tiles(&args) > 1 && how->sm_count > 1 && lsx("LSX_PAIR", 1);
     job_layout layout = lay_out_jobs(args, paired ? 2 : 1);
-    const weight_tensor_maps tma = tensor_maps_of(args, STAGE_ROWS);
-    int resident = how->sm_count * BLOCKS<TOKENS> / layout.cluster;
-    if (paired && tma.exist && args.tokens % 256 == 0 && lsx("LSX_QUAD", 0)) {
-        constexpr auto kernel = gemm_sm90_kernel<TYPE_GROUP, TOKENS>;
-        configure_once<kernel>(how->shared);
-        cudaLaunchAttribute attribute = {};
-        attribute.id = cudaLaunchAttributeClusterDimension;
-        attribute.val.clusterDim = {4, 1, 1};
-        cudaLaunchConfig_t config = {};
-        config.gridDim = 128;
-        config.blockDim = THREADS<TYPE_GROUP, TOKENS>;
-        config.dynamicSmemBytes = args.memory.bytes;
-        config.attrs = &attribute;
-        config.numAttrs = 1;
-        static int quads;
-        if (!quads) {
-            cudaOccupancyMaxActiveClusters(&quads, kernel, &config);
-            fprintf(stderr, "quads %d\n", quads);
-        }
-        resident = quads;
-        layout.lsx_quad = 1;
-        layout.first_halved = layout.jobs /= 2;
-    }
-    if (TOKENS == 128 && args.split_k == 1 && args.dispatch == LS_DENSE && lsx("LSX_HALVE", 1)) {
+    layout.lsx_ahead = lsx("LSX_AHEAD", 0);
+    const int resident = how->sm_count * BLOCKS<TOKENS> / layout.cluster;
+    if (is_large) {
         halve_last_wave(layout, resident);
     }
     layout.clusters = static_cast<int>(ls_min(layout.jobs, resident));
-    layout.lsx_turn = lsx("LSX_TURN", 3);
+    const weight_tensor_maps tma = tensor_maps_of(args, STAGE_ROWS);
     if (!tma.exist && !TAKES_MISALIGNED_ROWS<TYPE_GROUP, TOKENS>) {
         return cudaErrorNotSupported;
     }
-#ifdef LSX_CLOCK
-    struct dump {
-        ~dump() {
-            static uint32_t m[2][1024];
-            cudaDeviceSynchronize();
-            cudaMemcpyFromSymbol(m, lsx_marks, sizeof m);
-            for (int w = 0; w < 2; w++) {
-                printf("@%d t%d", w, TOKENS);
-                for (int i = 1; i < (w ? 30 : 130) && m[w][i]; i++) {
-                    printf("%s%d:%u", m[w][i] % 8 ? " " : " |", m[w][i] % 8,
-                           ((m[w][i] & ~7U) - (m[w][i - 1] & ~7U)) >> 3);
-                }
-                printf("\n");
-            }
-            memset(m, 0, sizeof m);
-            cudaMemcpyToSymbol(lsx_marks, m, sizeof m);
-        }
-    } dumper;
-#endif
-    return launch<gemm_sm90_kernel<TYPE_GROUP, TOKENS>>(how,
-                                                        {layout.clusters * layout.cluster << layout.lsx_quad,
-                                                         THREADS<TYPE_GROUP, TOKENS>, args.memory.bytes,
-                                                         layout.cluster << layout.lsx_quad},
-                                                        args, layout, tma);
+    return launch<gemm_sm90_kernel<TYPE_GROUP, TOKENS>>(
+        how, {layout.clusters * layout.cluster, THREADS, args.memory.bytes, layout.cluster}, args, layout, tma);
 }
 
 template <int TYPE_GROUP> int launch_gemm_sm90(const ls_matmul_args &args, const ls_launch_config *how) {

@@ -1,33 +1,8 @@
-/* The producers of the sm_90 GEMM: of headers, of activations and of weights. */
+/* The producers of the sm_90 GEMM: of activations and of weights. */
 #ifndef LS_CUDA_GEMM_GEMM_SM90_PRODUCER_CUH
 #define LS_CUDA_GEMM_GEMM_SM90_PRODUCER_CUH
 
 #include "kernels/cuda/gemm/gemm_sm90_shared.cuh"
-
-/* One thread calls it. */
-template <int TOKENS>
-DEVICE void produce_headers(const ls_matmul_args &args, const kernel_context &ctx, const job_layout &layout,
-                            header_pipeline<TOKENS> headers) {
-    const bool has_sums = args.memory.header_bytes == gemm_loads::header_bytes(TOKENS, true);
-    for_each_job(args, ctx, layout, [&](tile_job work) {
-        const int width = width_of<TOKENS>(work);
-#pragma unroll 1
-        for (; !work.is_done(); work.advance(), headers.advance()) {
-            const header_layout from{args};
-            const int first = work.expert_tile.first;
-            headers.wait_empty();
-            mbarrier_expect_tx(headers.full(), gemm_loads::header_bytes(width, has_sums));
-            tma_load(headers.scales(), ctx.scratch + from.scale_at(work.k_block, first), width * sizeof(float),
-                     headers.full());
-            if (has_sums) {
-                tma_load(headers.sums(0), ctx.scratch + from.sums_at(work.k_block, first, 0), width * VEC16,
-                         headers.full());
-                tma_load(headers.sums(1), ctx.scratch + from.sums_at(work.k_block, first, 1), width * VEC16,
-                         headers.full());
-            }
-        }
-    });
-}
 
 /* Brings the columns and the factors of a routed job's tokens to L1, where the epilogue then finds them. */
 DEVICE void warm_tokens(const ls_matmul_args &args, const kernel_context &ctx, const ls_expert_tile &tokens) {
@@ -38,38 +13,85 @@ DEVICE void warm_tokens(const ls_matmul_args &args, const kernel_context &ctx, c
                    reinterpret_cast<const float *>(array) + tokens.first + token);
 }
 
-/* A whole warp calls it, to read the headers. Where a token is refined, the K block's low limbs come first. */
+constexpr int BUFFER_ARRIVALS = 3; /* at a full barrier: one for each half of the buffer, and one for the header */
+
+/* Loads a buffer with one K block of limbs, from `operands` on. A cluster's blocks each load half of the tokens. */
+template <int TOKENS>
+DEVICE void load_buffer(const ls_matmul_args &args, const job_layout &layout,
+                        const activation_pipeline<TOKENS> &pipeline, const char *operands, int width, bool refines) {
+    const int bytes = gemm_loads::smem_tile_bytes(width);
+    const int offset = static_cast<int>(blockIdx.x) & (layout.cluster - 1) ? bytes / 2 : 0;
+#pragma unroll
+    for (int quarter = 0; quarter < QUARTERS; quarter++) {
+        if (quarter % 2 == 0) {
+            mbarrier_wait(pipeline.empty(quarter / 2), pipeline.phase ^ 1);
+            if (quarter == 0) {
+                pipeline.refines() = refines;
+            }
+            mbarrier_expect_tx(pipeline.full(), 2 * bytes);
+        }
+        const char *from = operands + smem_tile_at(args, quarter, 0) + offset;
+        const uint32_t to = pipeline.smem_tile(quarter) + offset;
+        TOKENS <= 64 || layout.cluster == 1 ? tma_load(to, from, bytes, pipeline.full())
+                                            : tma_load_multicast(to, from, bytes / 2, pipeline.full(), 3);
+    }
+}
+
+template <int TOKENS>
+DEVICE void load_header(const ls_matmul_args &args, const kernel_context &ctx,
+                        const activation_pipeline<TOKENS> &pipeline, const tile_job &work, bool wanted) {
+    const bool has_sums = args.memory.header_bytes == gemm_loads::header_bytes(TOKENS, true);
+    const int width = width_of<TOKENS>(work);
+    const int first = work.expert_tile.first;
+    const header_layout from{args};
+    mbarrier_expect_tx(pipeline.full(), wanted ? gemm_loads::header_bytes(width, has_sums) : 0);
+    if (wanted) {
+        tma_load(pipeline.scales(), ctx.scratch + from.scale_at(work.k_block, first), width * sizeof(float),
+                 pipeline.full());
+#pragma unroll
+        for (int limb = 0; limb < 2 && has_sums; limb++) {
+            tma_load(pipeline.sums(limb), ctx.scratch + from.sums_at(work.k_block, first, limb), width * VEC16,
+                     pipeline.full());
+        }
+    }
+}
+
+/* A whole warp calls it, to read the scales one K block ahead. Where a token is refined, the low limbs come first. */
 template <int TOKENS>
 DEVICE void produce_activations(const ls_matmul_args &args, const kernel_context &ctx, const job_layout &layout,
-                                header_pipeline<TOKENS> headers, pipeline_state<MOST_SMEM_TILES> pipeline,
-                                uint32_t smem_tiles) {
-    constexpr int BYTES = gemm_loads::smem_tile_bytes(TOKENS);
+                                activation_pipeline<TOKENS> pipeline) {
     for_each_job(args, ctx, layout, [&](tile_job work) {
+        const auto scales_of = [&](int k_block) {
+            const int token = lane_index() * 4;
+            uint4 four = {};
+            load_if(token < work.expert_tile.count && k_block < work.end_k_block,
+                    ctx.scratch + header_layout{args}.scale_at(k_block, work.expert_tile.first + token), four);
+            return four;
+        };
+        uint4 scales = scales_of(work.k_block);
         warm_tokens(args, ctx, work.expert_tile);
-        const int bytes = gemm_loads::smem_tile_bytes(width_of<TOKENS>(work));
-        const int offset = static_cast<int>(blockIdx.x) & (layout.cluster - 1) ? bytes / 2 : 0;
 #pragma unroll 1
-        for (; !work.is_done(); work.advance()) {
-            const int first = headers.wait_and_vote(work.expert_tile.count) ? -QUARTERS : 0;
-            headers.release();
+        for (; !work.is_done(); work.advance(), pipeline.next_header()) {
+            const bool refines =
+                __any_sync(ALL_LANES, is_refined(ls_from_bits(scales.x | scales.y | scales.z | scales.w)));
+            scales = scales_of(work.k_block + 1);
 #pragma unroll 1
-            for (int quarter = first; quarter < QUARTERS && lane_index() == 0; quarter++, pipeline.advance()) {
-                const char *from = ctx.scratch + offset + (quarter < 0 ? args.low_limbs_at : 0) +
-                                   smem_tile_at(args, work.k_block * QUARTERS + (quarter & 3), work.expert_tile.first);
-                const uint32_t to = smem_tiles + pipeline.stage * BYTES + offset;
-                pipeline.wait_empty();
-                mbarrier_expect_tx(pipeline.full(), bytes);
-                layout.cluster == 1
-                    ? tma_load(to, from, bytes, pipeline.full())
-                    : tma_load_multicast(to, from, bytes / 2, pipeline.full(), 3 << (blockIdx.x & 2 * layout.lsx_quad));
+            for (int pass = refines ? LOW_ACTIVATIONS : HIGH_LIMBS; pass >= HIGH_LIMBS; pass--, pipeline.advance()) {
+                const char *operands = ctx.scratch + (pass == HIGH_LIMBS ? 0 : args.low_limbs_at) +
+                                       smem_tile_at(args, work.k_block * QUARTERS, work.expert_tile.first);
+                if (elect_one()) {
+                    load_buffer(args, layout, pipeline, operands, width_of<TOKENS>(work), pass != HIGH_LIMBS);
+                    load_header(args, ctx, pipeline, work, pass == (refines ? LOW_ACTIVATIONS : HIGH_LIMBS));
+                }
+                __syncwarp();
             }
-            __syncwarp();
         }
     });
     /* The barriers must outlive the arrivals of the cluster's other block. */
 #pragma unroll 1
-    for (int i = 0; i < pipeline.stages && lane_index() == 0; i++, pipeline.advance()) {
-        pipeline.wait_empty();
+    for (int i = 0; i < pipeline.stages; i++, pipeline.advance()) {
+        mbarrier_wait(pipeline.empty(0), pipeline.phase ^ 1);
+        mbarrier_wait(pipeline.empty(1), pipeline.phase ^ 1);
     }
 }
 
@@ -92,22 +114,16 @@ DEVICE void produce_weights(const ls_matmul_args &args, const kernel_context &ct
 #pragma unroll 1
             for (int first = 0; first < ROWS; first += STAGE_ROWS, pipeline.advance()) {
                 pipeline.wait_empty();
-                if (TOKENS == 128 && layout.lsx_quad) {
-                    tma.share_stage(args, stages + pipeline.stage * args.memory.stage_bytes, pitch, STAGE_ROWS, part,
-                                    work.k_block * k_block_bytes, rows.first_row + (first >> rows.gated),
-                                    pipeline.full());
-                    continue;
-                }
                 tma.copy_stage(args, stages + pipeline.stage * args.memory.stage_bytes, pitch, STAGE_ROWS, part,
                                work.k_block * k_block_bytes, rows.first_row + (first >> rows.gated),
                                work.expert_tile.expert, pipeline.full());
+                if (layout.lsx_ahead && work.k_block + layout.lsx_ahead < work.end_k_block) {
+                    tma.prefetch_stage(args, STAGE_ROWS, part, (work.k_block + layout.lsx_ahead) * k_block_bytes,
+                                       rows.first_row + (first >> rows.gated), work.expert_tile.expert);
+                }
             }
         }
     });
-#pragma unroll 1
-    for (int i = 0; i < pipeline.stages && layout.lsx_quad; i++, pipeline.advance()) {
-        pipeline.wait_empty();
-    }
 }
 
 /* Without a tensor map, four lanes load a row's K block with cp.async. They load zeros past the end of the row. */
@@ -127,45 +143,45 @@ template <int TYPE, bool ENDS_ROW> DEVICE void fetch_k_block(const char *k_block
     }
 }
 
-/* Each warp of a warpgroup calls it, and loads warp tile `index` of every stage. */
+constexpr int COPYING_WARPS = 2;
+
+/* Copying warp `index` loads what is the same TMA tile of every stage: a run of rows of one matrix. */
 template <int TYPE_GROUP>
 DEVICE void produce_misaligned_weights(const ls_matmul_args &args, const kernel_context &ctx, const job_layout &layout,
                                        pipeline_state<MOST_STAGES> pipeline, uint32_t stages, int index) {
-    constexpr int TILE_STAGES = ROWS / STAGE_ROWS;
+    constexpr int RUN = STAGE_ROWS / COPYING_WARPS;
     for_each_job(args, ctx, layout, [&](tile_job work) {
-        const ls_matmul_part *part = nullptr;
-        const char *rows[TILE_STAGES][2];
-#pragma unroll
-        for (int i = 0; i < 2 * TILE_STAGES; i++) {
-            const warp_tile of(args, layout.tiles, work.row_tile, ROWS, i / 2 * STAGE_WARP_TILES + index);
-            rows[i / 2][i % 2] = of.weights_of(work.expert_tile.expert, i % 2, lane_index() / ROW_LANES);
-            part = of.part;
-        }
-        with_weight_type<TYPE_GROUP>(part->type, [&](auto tag) {
+        const warp_tile of(args, layout.tiles, work.row_tile, ROWS, 0);
+        const ls_matmul_part &part = of.part[of.gated ? index : 0];
+        const auto row_bytes = static_cast<uint32_t>(part.row_bytes);
+        const char *matrix = part.weights + int64_t{work.expert_tile.expert} * part.rows * row_bytes;
+        const int first_row = of.first_row + (of.gated ? 0 : index * RUN) + lane_index() / ROW_LANES;
+        with_weight_type<TYPE_GROUP>(part.type, [&](auto tag) {
             using format = k_block_format<tag.value>;
             constexpr int PITCH = K_BLOCK_PITCH<tag.value>;
-            const bool gated = args.gate != LS_IDENTITY;
-            const int row_at = (stage_row(gated, STAGE_ROWS, index, 0) + opaque(lane_index()) / ROW_LANES) * PITCH;
+            const int row_at = (index * RUN + fresh_lane_index() / ROW_LANES) * PITCH;
+            const auto fetch = [&](int first, auto ends_row) {
+                const int at = work.k_block * format::BYTES;
+                const uint32_t to = stages + pipeline.stage * args.memory.stage_bytes + row_at;
+#pragma unroll
+                for (int row = 0; row < RUN; row += HALF_ROWS) {
+                    const uint32_t number = min(first + row, part.rows - 1);
+                    fetch_k_block<tag.value, ends_row.value>(matrix + at + uint64_t{number} * row_bytes, row_bytes - at,
+                                                             to + row * PITCH);
+                }
+            };
 #pragma unroll 1
             for (; !work.is_done(); work.advance()) {
-                const int at = work.k_block * format::BYTES;
-                const int left = static_cast<int>(part->row_bytes) - at;
-                const auto fetch = [&](auto ends_row) {
-#pragma unroll
-                    for (int i = 0; i < TILE_STAGES; i++, pipeline.advance()) {
-                        const uint32_t to = stages + pipeline.stage * args.memory.stage_bytes + row_at;
-                        pipeline.wait_empty();
-#pragma unroll
-                        for (int half = 0; half < 2; half++) {
-                            fetch_k_block<tag.value, ends_row.value>(
-                                rows[i][half] + at, left, to + stage_row(gated, STAGE_ROWS, 0, half) * PITCH);
-                        }
-                        cp_async_mbarrier_arrive(pipeline.full());
-                    }
-                };
+                const int left = static_cast<int>(row_bytes) - work.k_block * format::BYTES;
                 const bool is_whole = format::IS_ALIGNED && format::ELEMENTS == LS_K_BLOCK;
-                is_whole || left >= gemm_sm90_loads::vec16s(tag.value) * VEC16 ? fetch(type_tag<false>())
-                                                                               : fetch(type_tag<true>());
+                const bool is_inside = is_whole || left >= gemm_sm90_loads::vec16s(tag.value) * VEC16;
+#pragma unroll 1
+                for (int first = 0; first < ROWS; first += STAGE_ROWS, pipeline.advance()) {
+                    pipeline.wait_empty();
+                    const int row = first_row + (first >> of.gated);
+                    is_inside ? fetch(row, type_tag<false>()) : fetch(row, type_tag<true>());
+                    cp_async_mbarrier_arrive(pipeline.full());
+                }
             }
         });
     });

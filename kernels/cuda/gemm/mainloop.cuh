@@ -10,7 +10,6 @@
  *
  * Two policies do the rest. A Warp has the loader, and the warp's share of the tile:
  *   TILES, ACC            its warp tiles, and a thread's accumulators for each
- *   TOTAL_PITCH           1 if the total is in local memory. Else shared_total() has it with this pitch, if there is room.
  *   args(), ctx(), jobs() the launch and its job_layout
  *   job()                 the tile_job, which it may work out anew to save registers
  *   place()               the tile_job that walks the K blocks. Only its K blocks are read.
@@ -47,8 +46,14 @@ template <typename Warp> struct mainloop {
     float slice[TILES][ACC] = {};
 
     /* A split-K that cuts K slices leaves the value of each K block in scratch, without the activations' scale. */
-    METHOD bool is_unscaled() const {
-        return TOKENS <= LS_MOST_SLICE_SPLIT_TOKENS && ls_splits_k_slices(&warp.args());
+    static METHOD bool is_unscaled(const Warp &of) {
+        return TOKENS <= LS_MOST_SLICE_SPLIT_TOKENS && ls_splits_k_slices(&of.args());
+    }
+
+    /* Whether the same Product will multiply the next K block. */
+    static METHOD bool slice_goes_on(Warp &of) {
+        tile_job next = of.place();
+        return !next.advance() && !is_unscaled(of);
     }
 
     METHOD warp_tile rows_of(const tile_job &job, int tile) const {
@@ -90,7 +95,7 @@ template <typename Warp> struct mainloop {
 #pragma unroll
             for (int i = first; i < first + CHUNK; i += 4) {
                 const float2 loaded = scales_of(warp.scales(), i);
-                const float2 scales = is_unscaled() ? float2{1.0F, 1.0F} : loaded;
+                const float2 scales = is_unscaled(warp) ? float2{1.0F, 1.0F} : loaded;
 #pragma unroll
                 for (int each = 0; each < 4 * TILES; each++) {
                     const int tile = each / 4;
@@ -113,8 +118,9 @@ template <typename Warp> struct mainloop {
                 return rows_of(job, tile).weights_of(tokens.expert, half, opaque(lane_index()) / ROW_LANES) +
                        k_block * k_block_format<TYPE>::BYTES;
             };
-            uneven.template add_to<ACC>(warp.args(), warp.ctx(), {k_block, tokens.first, tokens.count, !is_unscaled()},
-                                        k_block_of, slice[tile]);
+            uneven.template add_to<ACC>(warp.args(), warp.ctx(),
+                                        {k_block, tokens.first, tokens.count, !is_unscaled(warp)}, k_block_of,
+                                        slice[tile]);
         }
     }
 
@@ -135,7 +141,7 @@ template <typename Warp> struct mainloop {
                 for (int tile = 0; tile < TILES; tile++) {
                     add_uneven<Product::TYPE>(tile, product.uneven(tile));
                 }
-                has_ended = warp.place().advance() || is_unscaled();
+                has_ended = warp.place().advance() || is_unscaled(warp);
             }
         } while (!has_ended);
     }
@@ -152,12 +158,12 @@ template <typename Warp> struct mainloop {
     }
 
     /* The last slice of a job becomes its total. */
-    template <int PITCH> METHOD void add_slice_to(float4 *total) {
+    METHOD void add_slice_to(float4 *total) {
         if (warp.place().k_block > LS_SLICE_BLOCKS) {
 #pragma unroll
             for (int i = 0; i < TILES * ACC; i += 4) {
                 float *four = slice[i / ACC] + i % ACC;
-                const float4 sum = total[i / 4 * PITCH];
+                const float4 sum = total[i / 4];
                 four[0] += sum.x, four[1] += sum.y, four[2] += sum.z, four[3] += sum.w;
             }
         }
@@ -165,23 +171,9 @@ template <typename Warp> struct mainloop {
 #pragma unroll
             for (int i = 0; i < TILES * ACC; i += 4) {
                 const float *four = slice[i / ACC] + i % ACC;
-                total[i / 4 * PITCH] = {four[0], four[1], four[2], four[3]};
+                total[i / 4] = {four[0], four[1], four[2], four[3]};
             }
         }
-    }
-
-    METHOD void end_slice(float4 *own_total) {
-        if (warp.args().split_k > 1) {
-            leave_slice_in_scratch();
-            return;
-        }
-        if constexpr (Warp::TOTAL_PITCH > 1) {
-            if (warp.args().memory.total_at < warp.args().memory.codebook_at) {
-                add_slice_to<Warp::TOTAL_PITCH>(warp.shared_total());
-                return;
-            }
-        }
-        add_slice_to<1>(own_total);
     }
 
     /* Registers cannot be indexed, so a second warp tile moves to the place of the first. */
@@ -205,7 +197,7 @@ template <typename Warp> struct mainloop {
         do {
             memset(slice, 0, sizeof slice);
             warp.with_product([&](auto &&product) INLINED { sum_slice(product); });
-            end_slice(in_local_memory(warp.args(), own));
+            warp.args().split_k > 1 ? leave_slice_in_scratch() : add_slice_to(in_local_memory(warp.args(), own));
         } while (!warp.place().is_done());
         if (warp.args().split_k == 1) {
             store();

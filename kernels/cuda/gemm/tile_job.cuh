@@ -10,8 +10,7 @@ struct job_layout {
     int jobs;         /* 0 if they are too many to number */
     int first_halved; /* from this job on, two jobs share the tokens of a tile */
     int k_blocks, split_k_terms;
-    int lsx_turn;
-    int lsx_quad;
+    int lsx_ahead;
 };
 
 static inline job_layout lay_out_jobs(const ls_matmul_args &args, int cluster) {
@@ -47,7 +46,7 @@ struct tile_job {
      * one rows do, so that the empty expert tiles come last. */
     METHOD tile_job(const ls_matmul_args &args, const kernel_context &ctx, const job_layout &layout, unsigned number) {
         const bool dense = args.dispatch == LS_DENSE;
-        const unsigned inner = dense ? args.expert_tiles >> layout.lsx_quad : layout.tiles.count;
+        const unsigned inner = dense ? args.expert_tiles : layout.tiles.count;
         const int halves = max(static_cast<int>(number) - layout.first_halved, -1);
         const int width = args.tile.tokens >> (halves >= 0);
         number -= (halves + 1) >> 1;
@@ -57,8 +56,7 @@ struct tile_job {
         row_tile = dense ? slow * layout.cluster + (blockIdx.x & (layout.cluster - 1)) : fast;
         expert_tile = routed_expert_tile(args, ctx, slow, !dense);
         if (dense) {
-            expert_tile.first = ((fast << layout.lsx_quad) + (blockIdx.x >> 1 & layout.lsx_quad)) * args.tile.tokens +
-                                (halves >= 0 && halves % 2 ? width : 0);
+            expert_tile.first = fast * args.tile.tokens + (halves >= 0 && halves % 2 ? width : 0);
             expert_tile.count = min(width, max(args.tokens - expert_tile.first, 0));
         }
         k_block = (number - tile * args.split_k) * args.split_blocks;

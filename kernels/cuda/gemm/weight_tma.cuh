@@ -34,20 +34,16 @@ struct weight_tensor_maps {
                      : "memory");
     }
 
-    METHOD void share_stage(const ls_matmul_args &args, uint32_t to, int pitch, int tile_rows, int part, int at,
-                            int first_row, uint32_t barrier) const {
+    METHOD void prefetch_stage(const ls_matmul_args &args, int tile_rows, int part, int at, int first_row,
+                               int expert) const {
         const bool gated = args.gate != LS_IDENTITY;
-        const int tma_tile = blockIdx.x >> 1 & 1;
-        const int row = tma_tile * (tile_rows / 2);
-        mbarrier_expect_tx(barrier, tile_rows * pitch);
-        uint64_t policy;
-        asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-        asm volatile(TMA_TILE_COPY ".global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint "
-                                   "[%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(to + row * pitch),
-                     "l"(maps + (gated ? tma_tile : part)), "r"((at & -LS_VEC16) / 8),
-                     "r"(first_row + (gated ? 0 : row)), "r"(0), "r"(barrier),
-                     "h"(static_cast<uint16_t>(5 << (blockIdx.x & 1))), "l"(policy)
-                     : "memory");
+#pragma unroll
+        for (int tma_tile = 0; tma_tile < 2; tma_tile++) {
+            asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(
+                             maps + (gated ? tma_tile : part)),
+                         "r"((at & -LS_VEC16) / 8), "r"(first_row + (gated ? 0 : tma_tile * (tile_rows / 2))),
+                         "r"(expert));
+        }
     }
 
     /* Loads the K block at byte `at` of a tile's rows, and arrives at the barrier. One thread calls it. */
