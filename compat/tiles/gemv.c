@@ -28,9 +28,10 @@ static bool can_convert(const struct ls_matmul_args *args) {
     const struct ls_normed_rows *in = &args->activations;
     const struct ls_experts *experts = &args->experts;
     const int64_t row_bytes = args->k * (int64_t)sizeof(float);
+    const bool has_expert = experts->ids || experts->stacks[0] == experts->ne[1]; /* or a matrix for each plane */
     const bool is_found = args->dispatch == LS_DENSE
                               ? args->tokens == 1
-                              : args->dispatch == LS_UNSORTED && experts->ids && experts->ne[2] == 1 &&
+                              : args->dispatch == LS_UNSORTED && has_expert && experts->ne[2] == 1 &&
                                     (in->x.ne[1] == 1 || in->x.ne[1] == experts->ne[0]);
     const bool is_aligned =
         ((uintptr_t)in->x.data | (uintptr_t)in->gain | (uintptr_t)in->x.nb[1] | (uintptr_t)in->x.nb[2]) % LS_VEC16 == 0;

@@ -53,7 +53,7 @@ static __global__ void __maxnreg__(ls_gemv_registers(TOKENS))
     }
     load_codebook<TYPE_GROUP>(args, gemv_stages + block.codebook_at);
     gemv_job job(args, grid);
-    if (!args.weights_prefetchable || (!is_dense && !args.ids_prefetchable)) {
+    if (!args.weights_prefetchable || gemv_job::has_late_expert(args)) {
         pdl_wait(ctx);
     }
     if (!is_dense) {

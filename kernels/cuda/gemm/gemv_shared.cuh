@@ -131,11 +131,17 @@ struct gemv_job {
         matrices[1] = part[gated].weights;
     }
 
-    /* Unless the ids are prefetchable, pdl_wait must come first. They are read past L1, which may still hold an earlier
-     * layer's. */
+    /* Whether find_expert reads what a kernel in flight may write. */
+    static METHOD bool has_late_expert(const ls_matmul_args &args) {
+        return args.dispatch != LS_DENSE && !args.ids_prefetchable && (args.experts.ids || !args.gemv.converts);
+    }
+
+    /* An id is read past L1, which may still hold an earlier layer's. */
     METHOD void find_expert(const ls_matmul_args &args, const kernel_context &ctx, const gemv_grid &grid) {
         const unsigned index = expert_tile.first;
-        if (args.ids_prefetchable || args.gemv.converts) {
+        if (args.gemv.converts && !args.experts.ids) {
+            expert_tile.expert = static_cast<int>(index / grid.top_k);
+        } else if (args.ids_prefetchable || args.gemv.converts) {
             expert_tile.expert = __ldcg(ls_id_at(&args.experts, index % grid.top_k, index / grid.top_k));
         } else {
             expert_tile = routed_expert_tile(args, ctx, expert_tile.first);
