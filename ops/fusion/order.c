@@ -25,18 +25,20 @@ static bool writes_under(const struct gg_tensor *writer, const struct gg_tensor 
     return shares && ls_does_work(writer) && ls_does_work(other);
 }
 
-static bool must_follow(const struct gg_tensor *node, const struct gg_tensor *earlier) {
-    bool reads = node->view_src == earlier;
+static bool reads(const struct gg_tensor *node, const struct gg_tensor *earlier) {
+    bool found = node->view_src == earlier;
     for (int i = 0; i < GG_MAX_SOURCES; i++) {
-        reads |= node->src[i] == earlier;
+        found |= node->src[i] == earlier;
     }
-    return reads || writes_under(node, earlier) || writes_under(earlier, node);
+    return found;
 }
 
 bool ls_hoist(struct gg_graph *graph, int from, int to) {
     struct gg_tensor *node = graph->nodes[from];
-    for (int at = to; at < from; at++) {
-        if (must_follow(node, graph->nodes[at])) {
+    const bool works = ls_does_work(node);
+    for (int at = from - 1; at >= to; at--) { /* what a node reads is usually near it */
+        const struct gg_tensor *earlier = graph->nodes[at];
+        if (reads(node, earlier) || (works && (writes_under(node, earlier) || writes_under(earlier, node)))) {
             return false;
         }
     }

@@ -19,11 +19,12 @@ static void move_rows(const struct problem *p, const tensor *node, uint8_t *slot
     for (int64_t row = 0; row < ggml_nrows(dense); row++) {
         const struct row_index at = row_index(dense, row);
         const struct row_index indexed = {index_at(p, node->src[1], at), at.i2, at.i3};
-        read_row(p, node->src[0], gather ? indexed : at, values);
-        if (gather && indexed.i1 >= node->src[0]->ne[1]) { /* the plugin's NaN has every bit but the sign */
-            for (int64_t i = 0; i < node->ne[0]; i++) {
+        if (gather && (indexed.i1 < 0 || indexed.i1 >= node->src[0]->ne[1])) {
+            for (int64_t i = 0; i < node->ne[0]; i++) { /* the plugin's NaN has every bit but the sign */
                 memcpy(values + i, &(uint32_t){INT32_MAX}, sizeof *values);
             }
+        } else {
+            read_row(p, node->src[0], gather ? indexed : at, values);
         }
         encode(node->type, values, slot_bytes + row_offset(node, gather ? at : indexed), node->ne[0]);
     }
