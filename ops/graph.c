@@ -47,6 +47,13 @@ static void mark_weights_prefetchable(const struct written *written, const struc
     }
 }
 
+static void mark_mask_constant(const struct ls_window *window, struct ls_launch *launch) {
+    if (launch->kernel == LS_KERNEL_attention && launch->nodes == 1) {
+        const struct gg_tensor *mask = window->nodes[0]->src[3];
+        launch->args.attention.mask_is_constant = !mask || ls_is_constant(window->graph, mask);
+    }
+}
+
 /* Lets a routed GEMV read its expert ids before pdl_wait, where that is safe. No kernel after a routed GEMV starts
  * until all kernels before that GEMV have ended. So the ids are prefetchable unless a node from the last routed GEMV on
  * writes them, this launch's own nodes included. `since` counts such nodes before this launch. Returns the count for
@@ -157,6 +164,7 @@ static enum gg_status plan_nodes(const struct ls_target *target, const int8_t *c
         struct ls_launch launch;
         fuse(&window, &launch);
         mark_weights_prefetchable(&written, &window, &launch);
+        mark_mask_constant(&window, &launch);
         in_flight = mark_ids_prefetchable(&window, in_flight, &launch);
         give_codebooks(codebooks, &launch);
         if (ls_log_enabled(LS_LOG_PLAN)) {

@@ -62,6 +62,7 @@ struct ls_attention_args {
     float score_scale;   /* on q . k: to log2 units, or with a cap to the argument of tanh */
     float cap;           /* 0, or the factor on that tanh, in log2 units */
     float max_bias;
+    int mask_is_constant;  /* no kernel of the graph writes it, so it may be read before pdl_wait */
     int tile;              /* row of the tile table */
     int table;             /* enum ls_tile_table, which gives the loader and the MMA */
     int stages;            /* of the pipeline in shared memory */

@@ -222,21 +222,6 @@ DEVICE void cp_async_evict_first_if(bool wanted, uint32_t to, const void *from) 
                  : "memory");
 }
 
-/* Tells L2 whether to evict a load's bytes first. */
-DEVICE uint64_t l2_policy(bool evicts_first) {
-    uint64_t first, normal;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
-    return evicts_first ? first : normal;
-}
-
-DEVICE void cp_async_if(bool wanted, uint32_t to, const void *from, uint64_t policy) {
-    asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %2, 0;\n@wanted "
-                 "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %3;\n}" ::"r"(to),
-                 "l"(from), "r"(static_cast<uint32_t>(wanted)), "l"(policy)
-                 : "memory");
-}
-
 DEVICE void cp_async_commit() {
     asm volatile("cp.async.commit_group;" ::: "memory");
 }
@@ -275,14 +260,6 @@ DEVICE void cp_async_if(bool wanted, uint32_t to, const void *from) {
     if (wanted) {
         cp_async(to, from);
     }
-}
-
-DEVICE uint64_t l2_policy(bool) {
-    return 0;
-}
-
-DEVICE void cp_async_if(bool wanted, uint32_t to, const void *from, uint64_t) {
-    cp_async_if(wanted, to, from);
 }
 
 DEVICE void cp_async_commit() {}

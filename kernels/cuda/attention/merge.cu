@@ -4,8 +4,9 @@
 #include "kernels/cuda/attention/attention.cuh"
 #include "kernels/cuda/common/lanes.cuh"
 
+#include <stdlib.h>
+
 constexpr int WARPS = 8;
-constexpr int BATCH = 5;                  /* splits in flight, for each warp */
 constexpr int FEWEST_KEYS_TO_WARM = 4096; /* with fewer, warming the icache takes longer than the PDL wait */
 
 DEVICE int64_t joined(uint4 sums, int top, int final_top) {
@@ -67,7 +68,7 @@ struct row_splits {
 };
 
 /* The limbs of one value in BATCH splits, which lie `apart` splits from each other. */
-struct split_batch {
+template <int BATCH> struct split_batch {
     uint4 sums[BATCH] = {};
 
     METHOD split_batch(const row_splits &splits, int first, int apart, int value) {
@@ -88,14 +89,16 @@ struct split_batch {
     }
 };
 
-/* tile_rows, items and shares are logarithms to base 2, so that no division comes before the first load. */
 struct merge_layout {
-    int first_tile, rows;         /* of the launch */
-    int last_rows;                /* in each head's last tile, which comes first */
-    int tile_rows, items, shares; /* items of a row, and warps for each */
+    int first_tile, rows; /* of the launch */
+    int tile_rows;
+    int last_rows;     /* in each head's last tile, which comes first */
+    int items, shares; /* the logarithms to base 2 of the items of a row, and of the warps for each */
     bool warms_icache;
 };
 
+/* A warp has BATCH splits in flight. */
+template <int BATCH>
 static __global__ void __launch_bounds__(WARPS *WARP)
     merge_kernel(kernel_context ctx, const __grid_constant__ ls_attention_args args, merge_layout layout) {
     __shared__ int64_t numerators[WARPS][WARP];
@@ -107,20 +110,20 @@ static __global__ void __launch_bounds__(WARPS *WARP)
     const int number = item >> layout.items;
     const int value = (item - (number << layout.items)) * WARP + lane_index();
     const int size = static_cast<int>(args.v.ne[0]);
-    const int tile = layout.first_tile + (number >> layout.tile_rows);
-    const int row = number & ((1 << layout.tile_rows) - 1);
+    const int tile = layout.first_tile + (number / layout.tile_rows);
+    const int row = number % layout.tile_rows;
     const bool exists = number < layout.rows && (tile >= args.heads || row < layout.last_rows);
-    float *dst = exists ? ls_query_at(&args, ls_query_tile_at(&args, 1 << layout.tile_rows, tile), row).dst : nullptr;
+    float *dst = exists ? ls_query_at(&args, ls_query_tile_at(&args, layout.tile_rows, tile), row).dst : nullptr;
     warm_icache_and_run(ctx, layout.warms_icache, [&](bool real) {
         const row_splits splits = {split_at(args, ctx, number, 0), static_cast<int>(ls_split_bytes(&args)),
                                    real ? args.splits : 0};
         int64_t numerator = 0;
         ls_result_scale scale = {};
         if (exists) {
-            split_batch batch(splits, share, shares, min(value, size - 1));
+            split_batch<BATCH> batch(splits, share, shares, min(value, size - 1));
             const ls_row_sums sums = splits.merge_records(args);
 #pragma unroll 1
-            for (int first = share;; batch = split_batch(splits, first, shares, min(value, size - 1))) {
+            for (int first = share;; batch = split_batch<BATCH>(splits, first, shares, min(value, size - 1))) {
                 numerator += batch.total(splits, first, shares, sums.value_top);
                 first += BATCH * shares;
                 if (first >= splits.count) {
@@ -148,12 +151,16 @@ int launch_attention_merge(const ls_attention_args &args, const ls_launch_config
     layout.first_tile = first;
     layout.rows = count * rows;
     layout.last_rows = (ls_attention_rows(&args) - 1) % rows + 1;
-    layout.tile_rows = log2_above(rows);
+    layout.tile_rows = rows;
     layout.items = log2_above(ls_ceil_div(args.v.ne[0], WARP));
-    layout.shares = log2_above(ls_min(ls_ceil_div(args.splits, BATCH), WARPS));
+    const int batch = getenv("LSX_BATCH") ? atoi(getenv("LSX_BATCH")) : 5;
+    layout.shares = log2_above(ls_min(ls_ceil_div(args.splits, batch), WARPS));
     const int64_t warps = static_cast<int64_t>(layout.rows) << (layout.items + layout.shares);
     /* Warming the icache would read the sinks, which a kernel in flight may be writing. */
     layout.warms_icache =
         uses_pdl(how) && !args.sinks && args.k.ne[1] >= FEWEST_KEYS_TO_WARM && warps <= 2 * WARPS * how->sm_count;
-    return launch<merge_kernel>(how, {ls_ceil_div(warps, WARPS), WARPS * WARP}, args, layout);
+    const grid_shape shape = {ls_ceil_div(warps, WARPS), WARPS * WARP};
+    return batch == 5   ? launch<merge_kernel<5>>(how, shape, args, layout)
+           : batch == 9 ? launch<merge_kernel<9>>(how, shape, args, layout)
+                        : launch<merge_kernel<17>>(how, shape, args, layout);
 }

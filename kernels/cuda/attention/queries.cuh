@@ -12,8 +12,8 @@ DEVICE float join_query_limbs(float high, float low) {
 }
 
 /* LANES neighbouring threads share a row, and take its vec16s in turn. They keep the first SIZE elements in
- * registers, and read the rest again in each pass. */
-template <int ROWS, int LANES, int SIZE = LS_HEAD_PART> struct query_converter {
+ * registers, and read the rest again in each pass. If they keep all, they may take the vec16s IN_PAIRS. */
+template <int ROWS, int LANES, int SIZE = LS_HEAD_PART, bool IN_PAIRS = false> struct query_converter {
     static constexpr int HELD = (SIZE / VEC16_ELEMENTS + LANES - 1) / LANES;
     using run = float[VEC16_ELEMENTS];
 
@@ -27,7 +27,8 @@ template <int ROWS, int LANES, int SIZE = LS_HEAD_PART> struct query_converter {
     }
 
     static METHOD int vec16_of(int turn) {
-        return turn * LANES + static_cast<int>(threadIdx.x % LANES);
+        const int lane = static_cast<int>(threadIdx.x % LANES);
+        return IN_PAIRS ? (turn / 2 * LANES + lane) * 2 + turn % 2 : turn * LANES + lane;
     }
 
     /* Starts the first loads. */
@@ -53,7 +54,7 @@ template <int ROWS, int LANES, int SIZE = LS_HEAD_PART> struct query_converter {
             visit(vec16_of(turn), held[turn]);
         }
 #pragma unroll 1
-        for (int vec16 = vec16_of(HELD); __builtin_expect(vec16 < vec16s_of(size), 0); vec16 += LANES) {
+        for (int vec16 = vec16_of(HELD); !IN_PAIRS && __builtin_expect(vec16 < vec16s_of(size), 0); vec16 += LANES) {
             float x[VEC16_ELEMENTS];
             is_aligned ? load_run<true>(query, vec16 * VEC16_ELEMENTS, size, 0.0F, x)
                        : load_run<false>(query, vec16 * VEC16_ELEMENTS, size, 0.0F, x);
@@ -84,8 +85,8 @@ template <int ROWS, int LANES, int SIZE = LS_HEAD_PART> struct query_converter {
         return ls_query_scale_for(prescale, add_row(squares), score_scale);
     }
 
-    /* Stores the limbs, and returns the factor on the query's products. */
-    METHOD float convert(char *smem_tiles, float score_scale) const {
+    /* Calls visit(vec16, high limbs, low limbs), and returns the factor on the query's products. */
+    template <typename Visitor> METHOD float split(float score_scale, Visitor visit) const {
         const ls_query_scale scale = this->scale(score_scale);
         for_each([&](int vec16, const run &x) {
             run high, low;
@@ -95,13 +96,20 @@ template <int ROWS, int LANES, int SIZE = LS_HEAD_PART> struct query_converter {
                 high[i] = ls_query_high_limb(integer);
                 low[i] = fmaf(high[i], -LS_QUERY_RADIX, integer);
             }
-            if (vec16 < vec16s_of(size)) {
-                char *to = smem_tiles + smem_tile_offset(2 * ROWS, row() / 8 * 16 + row() % 8, vec16);
-                *reinterpret_cast<uint4 *>(to) = pack_vec16(high);
-                *reinterpret_cast<uint4 *>(to + 8 * SMEM_TILE_ROW) = pack_vec16(low);
-            }
+            visit(vec16, pack_vec16(high), pack_vec16(low));
         });
         return scale.factor;
+    }
+
+    /* The same, and it stores the limbs. */
+    METHOD float convert(char *smem_tiles, float score_scale) const {
+        return split(score_scale, [&](int vec16, uint4 high, uint4 low) {
+            if (vec16 < vec16s_of(size)) {
+                char *to = smem_tiles + smem_tile_offset(2 * ROWS, row() / 8 * 16 + row() % 8, vec16);
+                *reinterpret_cast<uint4 *>(to) = high;
+                *reinterpret_cast<uint4 *>(to + 8 * SMEM_TILE_ROW) = low;
+            }
+        });
     }
 };
 

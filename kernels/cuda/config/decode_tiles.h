@@ -48,7 +48,8 @@ enum { LS_MOST_CLUSTER_SPLITS = 8 };
 #define LS_DECODE_STATIC(rows) (2200 + 70 * (rows))
 
 /* How many blocks an SM has registers for. */
-#define LS_DECODE_RESIDENT(rows, values, warps) ((warps) == 4 ? ((rows) == 8 ? 3 : 2) : (rows) * (values) <= 1024 ? 2 : 1)
+#define LS_DECODE_RESIDENT(rows, values, warps)                                                                        \
+    ((warps) == 4 ? ((rows) == 8 ? 3 : 2) : (rows) * (values) <= 1024 ? 2 : 1)
 
 /* The caches that have a kernel of their own. The first two have heads of the tile's size. The others are of f16, with
  * heads of 64, or with keys of 576 and values of 512. */
@@ -75,8 +76,17 @@ LS_FN int ls_decode_caches_of(const struct ls_attention_args *args, struct ls_de
 }
 
 /* Whether a turn's P.V runs during the next turn's softmax. That takes two stages, and two buffers of limbs. */
+LS_CONSTANT_FN bool ls_defers_pv(struct ls_decode_tile tile, int caches) {
+    return tile.uses_wgmma && caches != LS_CACHES_ANY;
+}
+
 LS_FN bool ls_decode_defers(const struct ls_attention_args *args, struct ls_decode_tile tile) {
-    return tile.uses_wgmma && ls_decode_caches_of(args, tile) != LS_CACHES_ANY;
+    return ls_defers_pv(tile, ls_decode_caches_of(args, tile));
+}
+
+/* Whether the queries stay in the registers of the warps that convert them, which then score them for all keys. */
+LS_CONSTANT_FN bool ls_holds_queries(struct ls_decode_tile tile, int caches) {
+    return !tile.uses_wgmma && caches != LS_CACHES_ANY && tile.values == LS_HEAD_PART && tile.rows >= 24;
 }
 
 /* The dynamic shared memory. In the end a block of a cluster leaves its sums there, from the start.
@@ -90,10 +100,12 @@ LS_CONSTANT_FN int ls_smem_tiles_of(int size) {
     return (size * 2 + LS_SMEM_TILE_ROW - 1) / LS_SMEM_TILE_ROW;
 }
 
-LS_FN struct ls_decode_memory ls_decode_memory_for(struct ls_decode_tile tile, int k_size, int v_size, int stages,
-                                                   bool defers) {
+LS_FN struct ls_decode_memory ls_decode_memory_for(struct ls_decode_tile tile, int caches, int k_size, int v_size,
+                                                   int stages) {
+    const bool defers = ls_defers_pv(tile, caches);
+    const int query_rows = ls_holds_queries(tile, caches) ? 0 : 2 * tile.rows; /* a query has two limbs */
     struct ls_decode_memory memory;
-    memory.limbs_at = 2 * tile.rows * ls_smem_tiles_of(k_size) * LS_SMEM_TILE_ROW; /* a query has two limbs */
+    memory.limbs_at = query_rows * ls_smem_tiles_of(k_size) * LS_SMEM_TILE_ROW;
     memory.stages_at = memory.limbs_at + (defers ? 2 : 1) * LS_LIMBS * tile.rows * tile.keys;
     memory.stage_bytes = tile.keys * (ls_smem_tiles_of(k_size) + ls_smem_tiles_of(v_size)) * LS_SMEM_TILE_ROW;
     memory.units_at = memory.stages_at + stages * memory.stage_bytes;
@@ -103,7 +115,8 @@ LS_FN struct ls_decode_memory ls_decode_memory_for(struct ls_decode_tile tile, i
 }
 
 LS_FN int ls_decode_bytes(const struct ls_attention_args *args, struct ls_decode_tile tile, int stages) {
-    return ls_decode_memory_for(tile, (int)args->k.ne[0], (int)args->v.ne[0], stages, ls_decode_defers(args, tile)).bytes;
+    const int caches = ls_decode_caches_of(args, tile);
+    return ls_decode_memory_for(tile, caches, (int)args->k.ne[0], (int)args->v.ne[0], stages).bytes;
 }
 
 /* What a block of a cluster needs for its sums. */

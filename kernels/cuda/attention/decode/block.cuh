@@ -9,26 +9,29 @@
 #include <type_traits>
 
 /* What one kernel is compiled for: a row of config/decode_tiles.h, and an enum ls_decode_caches. */
-template <int ROWS_, int VALUES_, int KEYS_, int WARPS_, bool WGMMA_, int CACHES> struct decode_shape {
-    static constexpr int ROWS = ROWS_, KEYS = KEYS_, WARPS = WARPS_, THREADS = WARPS * WARP;
+template <int ROWS_, int VALUES_, int KEYS_, int WARPS_, bool WGMMA_, int CACHES_> struct decode_shape {
+    static constexpr int ROWS = ROWS_, VALUES = VALUES_, KEYS = KEYS_, CACHES = CACHES_, WARPS = WARPS_,
+                         THREADS = WARPS * WARP;
     static constexpr bool WGMMA = WGMMA_;
-    static constexpr int RESIDENT = LS_DECODE_RESIDENT(ROWS, VALUES_, WARPS);
+    static constexpr int RESIDENT = LS_DECODE_RESIDENT(ROWS, VALUES, WARPS);
     static constexpr bool IS_USUAL = CACHES != LS_CACHES_ANY;
-    static constexpr bool DEFERS = WGMMA && IS_USUAL; /* see ls_decode_defers */
-    static constexpr int BUFFERS = DEFERS ? 2 : 1;    /* of limbs and of notes */
+    static constexpr bool DEFERS = ls_defers_pv({ROWS, VALUES, KEYS, WARPS, WGMMA}, CACHES);
+    static constexpr bool HOLDS_QUERIES = ls_holds_queries({ROWS, VALUES, KEYS, WARPS, WGMMA}, CACHES);
+    static constexpr int BUFFERS = DEFERS ? 2 : 1; /* of limbs and of notes */
     static constexpr int TYPE = CACHES == LS_CACHES_Q8_0 ? LS_Q8_0 : LS_F16;
     /* The heads of a usual cache have these sizes. Of any other, the values are no longer than this. */
-    static constexpr int V_SIZE = CACHES == LS_CACHES_SHORT ? 64 : VALUES_;
+    static constexpr int V_SIZE = CACHES == LS_CACHES_SHORT ? 64 : VALUES;
     static constexpr int K_SIZE = CACHES == LS_CACHES_LATENT ? 576 : V_SIZE;
+    static constexpr bool IS_CROWDED = ROWS * V_SIZE >= 768 * WARPS || (RESIDENT * WARPS == 16 && !IS_USUAL);
 };
 
 /* What the launcher has worked out. */
 struct decode_launch {
     int first_tile;
-    int group;       /* query heads for each KV head */
-    int prefetched;  /* tiles that a block sends to L2 before pdl_wait */
-    bool is_streamed; /* the cache is large and is read once, so L2 should evict it first */
-    bool prefetches; /* tiles go to L2 before they are copied */
+    int group;        /* query heads for each KV head */
+    int prefetched;   /* tiles that a block sends to L2 before pdl_wait */
+    bool prefetches;  /* tiles go to L2 before they are copied */
+    bool scans_early; /* the mask, before pdl_wait */
     bool warms_icache;
 };
 
@@ -43,6 +46,7 @@ template <typename Shape> struct decode_shared {
 
     value_notes<Shape> notes[Shape::BUFFERS];
     alignas(VEC16) ls_split_record records[ROWS];
+    const char *heads[2]; /* cell 0 of the keys and of the values */
     const uint16_t *masks[ROWS];
     float *results[ROWS];
     ls_result_scale result_scales[ROWS];
@@ -51,6 +55,7 @@ template <typename Shape> struct decode_shared {
     /* The visible tiles. Each is twice its place among the block's tiles, plus 1 if it is uneven (see block_mask). */
     uint16_t listed[LS_MOST_DECODE_TURNS];
     int turns;
+    ls_query_tile at;
 };
 
 /* A block takes the tiles split, split + splits, and so on, so that visible keys spread evenly over the splits. */
@@ -61,6 +66,19 @@ template <typename Shape> struct decode_block {
     char *memory;
     int rows, split;
     bool is_real; /* false while the icache is warmed, when nothing may touch global memory */
+    unsigned thread = threadIdx.x;
+
+    METHOD int lane() const {
+        return static_cast<int>(thread % WARP);
+    }
+
+    /* This adds zero. Otherwise every address that follows from the lane would keep a register through the main loop,
+     * and a large tile has none to spare. */
+    METHOD void forget_addresses() {
+        if constexpr (Shape::IS_CROWDED) {
+            thread += args.splits >> 31;
+        }
+    }
 
     METHOD int k_size() const {
         return Shape::IS_USUAL ? Shape::K_SIZE : static_cast<int>(args.k.ne[0]);
@@ -68,6 +86,10 @@ template <typename Shape> struct decode_block {
 
     METHOD int v_size() const {
         return Shape::IS_USUAL ? Shape::V_SIZE : static_cast<int>(args.v.ne[0]);
+    }
+
+    METHOD bool scans_early() const {
+        return HAS_PDL && launch.scans_early;
     }
 
     METHOD int key_count() const {
@@ -83,8 +105,8 @@ template <typename Shape> struct decode_block {
     }
 
     METHOD ls_decode_memory layout() const {
-        return ls_decode_memory_for({Shape::ROWS, 0, Shape::KEYS, 0, false}, k_size(), v_size(), args.stages,
-                                    Shape::DEFERS);
+        return ls_decode_memory_for({Shape::ROWS, Shape::VALUES, Shape::KEYS, Shape::WARPS, Shape::WGMMA},
+                                    Shape::CACHES, k_size(), v_size(), args.stages);
     }
 
     METHOD char *keys_in(int stage) const {

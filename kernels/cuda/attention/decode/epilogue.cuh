@@ -39,7 +39,8 @@ template <typename Shape> DEVICE void merge_in_cluster(const decode_block<Shape>
     const int4 tops = load_from_cluster(record_at + VEC16, min(lane, splits - 1));
     static_assert(offsetof(ls_split_record, weight_top) == 16 && offsetof(ls_split_record, spoiled) == 24,
                   "they are read as words");
-    const uint32_t sums_at = shared_address(block.memory) + (row * block.v_size() + min(value, block.v_size() - 1)) * VEC16;
+    const uint32_t sums_at =
+        shared_address(block.memory) + (row * block.v_size() + min(value, block.v_size() - 1)) * VEC16;
     int4 sums[LS_MOST_CLUSTER_SPLITS] = {};
 #pragma unroll
     for (int split = 0; split < LS_MOST_CLUSTER_SPLITS; split++) {
@@ -73,12 +74,13 @@ template <typename Shape> DEVICE void merge_in_cluster(const decode_block<Shape>
 }
 
 /* The splits are the blocks of a cluster. Each leaves its sums in its shared memory, and adds up a share of them all. */
-template <typename Shape> DEVICE void store_from_cluster(const decode_block<Shape> &block, const decode_pv<Shape> &sums) {
+template <typename Shape>
+DEVICE void store_from_cluster(const decode_block<Shape> &block, const decode_pv<Shape> &sums) {
     sums.for_each([&](bool exists, int row, int value, const int32_t *limbs) {
         store_shared_if(exists, shared_address(block.memory) + (row * block.v_size() + value) * VEC16,
                         make_uint4(limbs[0], limbs[1], limbs[2], limbs[3]));
     });
-    sync_cluster();
+    sync_cluster_shared();
     const unsigned items = (block.v_size() + WARP - 1) / WARP; /* of a row */
 #pragma unroll 1
     for (unsigned item = block.split + warp_index() * block.args.splits; item < block.rows * items;

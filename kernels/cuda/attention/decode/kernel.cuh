@@ -21,22 +21,20 @@
 
 #include "kernels/cuda/attention/decode/epilogue.cuh"
 #include "kernels/cuda/attention/decode/loader.cuh"
-#include "kernels/cuda/attention/decode/mask.cuh"
 #include "kernels/cuda/attention/decode/softmax.cuh"
+#include "kernels/cuda/attention/decode/mask.cuh"
 
 #include <stdlib.h>
 
-/* Neighbouring threads share a query. A tile of 24 rows leaves the last warp without one. */
-template <typename Shape>
-using decode_query =
-    query_converter<Shape::ROWS, Shape::THREADS / (8 * decode_softmax<Shape>::ROW_GROUPS), Shape::K_SIZE>;
-
-template <typename Shape> DEVICE bool has_query() {
-    return Shape::ROWS != 24 || decode_query<Shape>::row() < Shape::ROWS;
-}
+template <typename Shape> using decode_query = typename decode_softmax<Shape>::query;
 
 template <typename Shape> DEVICE bool leads_row() {
-    return has_query<Shape>() && decode_query<Shape>::vec16_of(0) == 0;
+    return decode_softmax<Shape>::has_query() && decode_query<Shape>::vec16_of(0) == 0;
+}
+
+/* Tells the compiler that all lanes have the same value, which can then stay in a uniform register. */
+DEVICE int uniform(int value) {
+    return __shfl_sync(ALL_LANES, value, 0);
 }
 
 template <bool WGMMA> DEVICE void sync_operands() {
@@ -47,16 +45,18 @@ template <bool WGMMA> DEVICE void sync_operands() {
 }
 
 template <typename Shape>
-DEVICE void mainloop(const decode_block<Shape> &block, const decode_reader<Shape> &reader,
-                     decode_softmax<Shape> &softmax, decode_pv<Shape> &sums) {
-    const decode_loader<Shape> loader{block, reader, __shfl_sync(ALL_LANES, block.shared.turns, 0)};
+DEVICE void mainloop(decode_block<Shape> &block, const decode_reader<Shape> &reader, decode_softmax<Shape> &softmax,
+                     decode_pv<Shape> &sums) {
+    const int turns = uniform(block.shared.turns);
+    const decode_loader<Shape> loader{block, reader, block.is_real ? turns : min(turns, 1)};
     const int stages = block.args.stages;
     loader.start();
 #pragma unroll 1
     for (int turn = 0, slot = 0; turn < loader.turns; turn++, slot = slot + 1 == stages ? 0 : slot + 1) {
-        const int listed = block.shared.listed[turn];
+        const int listed = uniform(block.shared.listed[turn]);
         const int buffer = turn & (Shape::BUFFERS - 1);
         char *stage = block.keys_in(slot);
+        block.forget_addresses();
         loader.wait();
         reader.convert(block.tile_at(listed >> 1), stage, buffer);
         sync_operands<Shape::WGMMA>();
@@ -82,34 +82,41 @@ DEVICE void mainloop(const decode_block<Shape> &block, const decode_reader<Shape
     }
 }
 
+/* A barrier must follow. */
+template <typename Shape> DEVICE void list_visible_tiles(const decode_block<Shape> &block) {
+    const mask_scanner<Shape::ROWS, Shape::KEYS, decode_block<Shape>> scanner{block, block.launch.group, block.is_real};
+    scanner.scan(Shape::THREADS);
+    __syncthreads();
+    if (warp_index() == Shape::WARPS - 1) {
+        scanner.list_visible();
+    }
+}
+
 /* Everything that waits for the kernel before. The loads of queries, cells and mask are all in flight together. */
 template <typename Shape>
-DEVICE void attend(const kernel_context &ctx, const decode_block<Shape> &block, const decode_reader<Shape> &reader,
+DEVICE void attend(const kernel_context &ctx, decode_block<Shape> &block, const decode_reader<Shape> &reader,
                    const float *own_query, int head, unsigned number) {
     const ls_attention_args &args = block.args;
     decode_shared<Shape> &shared = block.shared;
     const int row = decode_query<Shape>::row();
     const decode_query<Shape> query(own_query, block.k_size(), is_in_runs(args.q), block.is_real);
-    if (block.has_tile(0)) {
-        reader.copy(block.split, shared_address(block.keys_in(0)));
+    if (block.scans_early() ? shared.turns > 0 : block.has_tile(0)) {
+        reader.copy(block.tile_at(block.scans_early() ? shared.listed[0] >> 1 : 0), shared_address(block.keys_in(0)));
     }
     const float sink = load_if(block.is_real && args.sinks, args.sinks + head, -INFINITY);
-    const mask_scanner<Shape::ROWS, Shape::KEYS, decode_block<Shape>> scanner{block, block.launch.group, block.is_real};
-    scanner.scan(Shape::THREADS);
+    if (!block.scans_early()) {
+        list_visible_tiles(block);
+    }
+    decode_softmax<Shape> softmax{block};
+    if (softmax.has_query()) {
+        softmax.take_query(query);
+    }
     if (leads_row<Shape>()) {
         shared.records[row] = {{}, LS_NO_TOP, LS_NO_TOP, 0, head};
         shared.sinks[row] = sink * LS_LOG2E;
         shared.rises[0][row] = shared.rises[Shape::BUFFERS - 1][row] = 0;
     }
     __syncthreads();
-    if (warp_index() == Shape::WARPS - 1) {
-        scanner.list_visible();
-    }
-    if (has_query<Shape>()) {
-        shared.factors[row] = query.convert(block.memory, args.score_scale);
-    }
-    __syncthreads();
-    decode_softmax<Shape> softmax{block};
     decode_pv<Shape> sums{block};
     mainloop(block, reader, softmax, sums);
     softmax.total_weights();
@@ -131,19 +138,19 @@ static __global__ void __launch_bounds__(Shape::THREADS, Shape::RESIDENT)
     __shared__ decode_shared<Shape> shared;
     static_assert(sizeof shared + SMEM_TILE_ROW <= LS_DECODE_STATIC(Shape::ROWS), "the plan must hold");
     pdl_trigger();
-    const unsigned number = blockIdx.x / args.splits;
+    const unsigned number = uniform(static_cast<int>(blockIdx.x / args.splits));
     const ls_query_tile tile = ls_query_tile_at(&args, Shape::ROWS, launch.first_tile + number);
     decode_block<Shape> block = {args,
                                  launch,
                                  shared,
                                  Shape::WGMMA ? align_to_smem_tile(dynamic) : dynamic,
-                                 min(ls_attention_rows(&args) - tile.first_row, Shape::ROWS),
+                                 uniform(min(ls_attention_rows(&args) - tile.first_row, Shape::ROWS)),
                                  static_cast<int>(blockIdx.x - number * args.splits),
                                  true};
-    const decode_reader<Shape> reader{ctx, block, tile};
-#pragma unroll 1
-    for (int place = 0; place < launch.prefetched && block.has_tile(place); place++) {
-        reader.prefetch(block.tile_at(place));
+    if (threadIdx.x == 0) {
+        shared.at = tile;
+        shared.heads[0] = ls_row_at(&args.k, 0, tile.kv_head, tile.stream);
+        shared.heads[1] = ls_row_at(&args.v, 0, tile.kv_head, tile.stream);
     }
     /* A row past the last repeats that one, and is not stored. */
     const int row = decode_query<Shape>::row();
@@ -156,7 +163,16 @@ static __global__ void __launch_bounds__(Shape::THREADS, Shape::RESIDENT)
         prefetch_l2_if(args.sinks, args.sinks + query.head);
     }
     __syncthreads();
-    if constexpr (Shape::IS_USUAL && HAS_PDL && Shape::ROWS <= 16) {
+    const decode_reader<Shape> reader{ctx, block};
+#pragma unroll 1
+    for (int place = 0; place < launch.prefetched && block.has_tile(place); place++) {
+        reader.prefetch(block.tile_at(place));
+    }
+    if (block.scans_early()) {
+        list_visible_tiles(block);
+        __syncthreads();
+    }
+    if constexpr (Shape::IS_USUAL && HAS_PDL && Shape::ROWS <= 16 && !Shape::IS_CROWDED) {
         warm_icache_and_run(ctx, launch.warms_icache, [&](bool real) INLINED {
             block.is_real = real;
             attend(ctx, block, reader, query.q, query.head, number);
@@ -173,7 +189,6 @@ static int lsx(const char *name, int otherwise) {
 
 template <int ROWS, int VALUES, int KEYS, int WARPS, bool WGMMA>
 int launch_decode_tiles(const ls_attention_args &args, const ls_launch_config *how, int first, int count) {
-    constexpr int64_t STREAMED_CELLS = 1 << 15;
     constexpr ls_decode_tile TILE = {ROWS, VALUES, KEYS, WARPS, WGMMA};
     const int64_t turns = ls_ceil_div(ls_ceil_div(args.k.ne[1], KEYS), args.splits);
     const bool starts_early = uses_pdl(how) && !args.lists.cells && count * args.splits <= 3 * how->sm_count;
@@ -181,9 +196,8 @@ int launch_decode_tiles(const ls_attention_args &args, const ls_launch_config *h
     plan.first_tile = first;
     plan.group = ls_attention_group(&args);
     plan.prefetched = starts_early ? lsx("LSX_AHEAD", turns <= 4 ? 4 : 2) : 0;
-    plan.is_streamed = lsx("LSX_STREAM", 1) && ls_attention_rows(&args) <= ROWS && args.k.ne[1] * args.heads >= STREAMED_CELLS &&
-                       args.k.data != args.v.data;
     plan.prefetches = lsx("LSX_PREFETCH", args.stages - ls_decode_defers(&args, TILE) == 1 && !args.lists.cells);
+    plan.scans_early = starts_early && args.mask_is_constant && lsx("LSX_EARLY", 1);
     plan.warms_icache = starts_early && turns <= 4 && lsx("LSX_WARM", 1);
     const int bytes = ls_decode_bytes(&args, TILE, args.stages);
     const grid_shape shape = {static_cast<int64_t>(count) * args.splits, WARPS * WARP,

@@ -1,8 +1,8 @@
 /* How decode attention fills its stages with keys and values, and converts them there. A warp converts the cells that it
  * has copied, so it never waits for another. Every card copies with cp.async, but for Turing, whose copies go through
  * registers. */
-#ifndef LS_CUDA_ATTENTION_DECODE_LOADER2_CUH
-#define LS_CUDA_ATTENTION_DECODE_LOADER2_CUH
+#ifndef LS_CUDA_ATTENTION_DECODE_LOADER_CUH
+#define LS_CUDA_ATTENTION_DECODE_LOADER_CUH
 
 #include "kernels/cuda/attention/decode/usual_cells.cuh"
 
@@ -12,13 +12,12 @@ template <typename Shape> struct any_reader {
 
     const kernel_context &ctx;
     const decode_block<Shape> &block;
-    ls_query_tile at;
 
     /* Calls visit(reader, the offset of its cells in a stage) for each cache that this warpgroup takes. */
     template <typename Visitor> METHOD void for_each_cache(Visitor visit) const {
 #pragma unroll 1
         for (int which = warp_index() / 4; which < 2; which += Shape::WARPS / 4) {
-            visit(cache_reader<KEYS>(ctx, block.args, which, at), which * block.key_bytes());
+            visit(cache_reader<KEYS>(ctx, block.args, which, block.shared.at), which * block.key_bytes());
         }
     }
 
@@ -62,21 +61,11 @@ template <typename Shape> struct usual_reader {
 
     const kernel_context &ctx;
     const decode_block<Shape> &block;
-    int stream;
     int warp = warp_index();
-    const char *keys, *values; /* at the first vec16 of cell 0 that this lane copies */
-    int skew;                  /* the remainder of the cells' addresses by 16 */
+    int skew = TYPE == LS_F16 ? 0 : low_bits(block.shared.heads[0], VEC16 - 1); /* of every cell's address */
 
-    METHOD usual_reader(const kernel_context &context, const decode_block<Shape> &own, ls_query_tile at)
-        : ctx(context), block(own), stream(at.stream) {
-        keys = ls_row_at(&block.args.k, 0, at.kv_head, at.stream);
-        skew = TYPE == LS_F16 ? 0 : low_bits(keys, VEC16 - 1);
-        keys += vec16() * VEC16 - skew;
-        values = ls_row_at(&block.args.v, 0, at.kv_head, at.stream) + (vec16() * VEC16 - skew);
-    }
-
-    static METHOD int vec16() {
-        return lane_index() % SMEM_TILE_VEC16S;
+    METHOD int vec16() const {
+        return block.lane() % SMEM_TILE_VEC16S;
     }
 
     METHOD bool takes_first_parts() const {
@@ -88,7 +77,7 @@ template <typename Shape> struct usual_reader {
     }
 
     METHOD int copied_key(int pass) const {
-        return warp_key() + lane_index() / SMEM_TILE_VEC16S + pass * PASS;
+        return warp_key() + block.lane() / SMEM_TILE_VEC16S + pass * PASS;
     }
 
     METHOD bool is_copied() const {
@@ -97,6 +86,8 @@ template <typename Shape> struct usual_reader {
 
     /* Calls visit(pass, key, values) with this lane's addresses in each of its cells of a tile. */
     template <typename Visitor> METHOD void for_each_cell(int tile, Visitor visit) const {
+        const char *keys = block.shared.heads[0] + (vec16() * VEC16 - skew);
+        const char *values = block.shared.heads[1] + (vec16() * VEC16 - skew);
         uint32_t cells[WARP_KEYS / PASS];
 #pragma unroll
         for (int pass = 0; pass < WARP_KEYS / PASS; pass++) {
@@ -106,7 +97,7 @@ template <typename Shape> struct usual_reader {
             uint32_t is_bad = 0; /* a store between the loads would make each wait for the one before */
 #pragma unroll
             for (uint32_t &cell : cells) {
-                cell = ls_listed_cell(&block.args.lists, stream, static_cast<int>(cell), &is_bad);
+                cell = ls_listed_cell(&block.args.lists, block.shared.at.stream, static_cast<int>(cell), &is_bad);
             }
             if (is_bad) {
                 ctx.trace->bad_index = ctx.tag;
@@ -138,29 +129,28 @@ template <typename Shape> struct usual_reader {
         });
     }
 
-    template <int FIRST, int END>
-    METHOD void copy_cell(const char *from, int pass, uint32_t smem_tiles, uint64_t policy) const {
+    template <int FIRST, int END> METHOD void copy_cell(const char *from, int pass, uint32_t smem_tiles) const {
         const int key = copied_key(0);
-        const uint32_t to = smem_tiles + (TYPE == LS_F16 ? cache_reader<KEYS>::copied_offset(key, pass)
-                                                         : staged_offset(key) + staged_offset(pass * PASS) + vec16() * VEC16);
+        const uint32_t to =
+            smem_tiles + (TYPE == LS_F16 ? (smem_tile_offset(KEYS, key, vec16()) ^ pass % 2 * PASS * VEC16) +
+                                               pass * PASS * SMEM_TILE_ROW
+                                         : staged_offset(key) + staged_offset(pass * PASS) + vec16() * VEC16);
 #pragma unroll
         for (int i = FIRST; i < END; i++) {
             const int start = skew + i * SHARE;
             const bool exists = TYPE == LS_F16 || vec16() * VEC16 < (start & (VEC16 - 1)) + SHARE;
-            cp_async_if(block.is_real && exists, to + i * SMEM_TILE_BYTES, from + (start & -VEC16), policy);
+            cp_async_if(block.is_real && exists, to + i * SMEM_TILE_BYTES, from + (start & -VEC16));
         }
     }
 
     METHOD void copy(int tile, uint32_t stage) const {
-        const uint64_t policy = l2_policy(block.launch.is_streamed);
         if (takes_first_parts()) {
-            for_each_cell(tile, [&](int pass, const char *key, const char *) INLINED {
-                copy_cell<0, FIRST_PARTS * PART_SMEM_TILES>(key, pass, stage, policy);
-            });
+            for_each_cell(tile, [&](int pass, const char *key, const char *)
+                                    INLINED { copy_cell<0, FIRST_PARTS * PART_SMEM_TILES>(key, pass, stage); });
         } else {
             for_each_cell(tile, [&](int pass, const char *key, const char *of_key) INLINED {
-                copy_cell<FIRST_PARTS * PART_SMEM_TILES, K_SMEM_TILES>(key, pass, stage, policy);
-                copy_cell<0, V_SMEM_TILES>(of_key, pass, stage + K_SMEM_TILES * SMEM_TILE_BYTES, policy);
+                copy_cell<FIRST_PARTS * PART_SMEM_TILES, K_SMEM_TILES>(key, pass, stage);
+                copy_cell<0, V_SMEM_TILES>(of_key, pass, stage + K_SMEM_TILES * SMEM_TILE_BYTES);
             });
         }
     }
@@ -171,9 +161,9 @@ template <typename Shape> struct usual_reader {
         value_cell value_cells[COUNT];
 #pragma unroll
         for (int i = 0; i < COUNT; i++) {
-            const int key = warp_key() + i * WARP_CELLS + lane_index() / CELL_LANES;
-            key_cells[i] = {stage, key, skew};
-            value_cells[i] = {stage + K_SMEM_TILES * SMEM_TILE_BYTES, key, skew};
+            const int key = warp_key() + i * WARP_CELLS + block.lane() / CELL_LANES;
+            key_cells[i] = {stage, key, skew, block.lane()};
+            value_cells[i] = {stage + K_SMEM_TILES * SMEM_TILE_BYTES, key, skew, block.lane()};
         }
         __syncwarp();
         if (takes_first_parts()) {
@@ -217,9 +207,9 @@ template <typename Shape> struct decode_loader {
         }
     }
 
-    /* The block's first tile is usually visible, so it has been copied before the mask was scanned. */
+    /* One tile has been copied already: the first that is visible if that was known, or else the block's first. */
     METHOD void start() const {
-        const bool has_guessed = turns > 0 && block.shared.listed[0] >> 1 == 0;
+        const bool has_guessed = turns > 0 && (block.scans_early() || block.shared.listed[0] >> 1 == 0);
         if (!has_guessed) {
             cp_async_wait_all();
             __syncwarp();

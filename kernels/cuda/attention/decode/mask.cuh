@@ -10,7 +10,7 @@ template <int ROWS, int KEYS, typename Block> struct mask_scanner {
 
     const Block &block;
     int group;
-    bool is_real = true; /* otherwise it reads no mask, and lists one uneven tile */
+    bool is_real = true; /* otherwise it reads no mask, and finds every tile uneven */
 
     METHOD bool has_tile(int place) const {
         return block.tile_at(place) * KEYS < static_cast<int>(block.args.k.ne[1]);
@@ -18,7 +18,7 @@ template <int ROWS, int KEYS, typename Block> struct mask_scanner {
 
     /* Looks at 8 keys for all rows. Where heads share a mask, one row of each token stands for all. */
     METHOD void scan_keys(int key, uint32_t &seen, uint32_t &set) const {
-        constexpr int BATCH = ROWS / 4; /* loads in flight */
+        constexpr int BATCH = ROWS < 64 ? ROWS / 4 : 16; /* loads in flight */
         const ls_view &mask = block.args.mask;
         const int stride = mask.ne[2] == 1 ? group : 1;
         const int count = min(static_cast<int>(block.args.k.ne[1]) - key, VEC16_ELEMENTS);
@@ -84,7 +84,7 @@ template <int ROWS, int KEYS, typename Block> struct mask_scanner {
             }
             turns += __popc(visible);
         }
-        block.shared.turns = is_real ? turns : min(turns, 1);
+        block.shared.turns = turns;
     }
 };
 

@@ -1,8 +1,8 @@
 /* The P.V of decode attention, which multiplies the bytes of the values by the limbs of the weights. The warps take 16
  * values each in turn, for all rows. A value's low byte is worth a 256th of its high byte, so its products go to the
  * next lower limb. */
-#ifndef LS_CUDA_ATTENTION_DECODE_PV2_CUH
-#define LS_CUDA_ATTENTION_DECODE_PV2_CUH
+#ifndef LS_CUDA_ATTENTION_DECODE_PV_CUH
+#define LS_CUDA_ATTENTION_DECODE_PV_CUH
 
 #include "kernels/cuda/attention/decode/usual_cells.cuh"
 
@@ -30,7 +30,7 @@ template <typename Shape> struct decode_pv {
     /* Takes the warp's values into registers, which frees their stage. Past the end of a cell it takes the first values
      * again. */
     METHOD void take_values(const char *smem_tiles, int buffer) {
-        const int lane = lane_index();
+        const int lane = block.lane();
         const int vec16 = (warp & 3) * 2;
 #pragma unroll
         for (int part = 0; part < PARTS; part++) {
@@ -51,7 +51,8 @@ template <typename Shape> struct decode_pv {
 
     /* Moves down the limbs of the rows whose tops have risen. Lane i reads by how many limbs rows 2i and 2i + 1 move. */
     METHOD void follow_tops(int buffer) {
-        const uint32_t rises = reinterpret_cast<const uint16_t *>(block.shared.rises[buffer])[lane_index() % (ROWS / 2)];
+        const uint32_t rises =
+            reinterpret_cast<const uint16_t *>(block.shared.rises[buffer])[block.lane() % (ROWS / 2)];
         const uint32_t most = max(rises % 256, rises >> 8);
 #pragma unroll 1
         for (uint32_t done = 0; __builtin_expect(__any_sync(ALL_LANES, most > done), 0); done++) {
@@ -71,7 +72,7 @@ template <typename Shape> struct decode_pv {
         for (int n = 0; n < PARTS * 4; n++) {
             auto &limbs = acc[n / 4];
             const int i = group * 4 + n % 4;
-            const bool rises = rising[n % 2] >> lane_index() % 4 >> group * 4 & 1;
+            const bool rises = rising[n % 2] >> block.lane() % 4 >> group * 4 & 1;
 #pragma unroll
             for (int limb = 0; limb < LS_LIMBS; limb++) {
                 limbs[limb][i] = !rises ? limbs[limb][i] : limb + 1 < LS_LIMBS ? limbs[limb + 1][i] : 0;
@@ -105,7 +106,7 @@ template <typename Shape> struct decode_pv {
     }
 
     template <int COUNT> METHOD void multiply_groups(int first) {
-        const int lane = lane_index();
+        const int lane = block.lane();
         /* A load takes two limbs of two strips, so that each operand is a pair of neighbouring registers. */
         const uint32_t limbs = block.limbs(0) + limb_offset<ROWS>(lane % 8, lane / 16, lane / 8 % STRIPS * 16);
 #pragma unroll
@@ -153,8 +154,8 @@ template <typename Shape> struct decode_pv {
         for (int part = 0; part < PARTS; part++) {
 #pragma unroll
             for (int i = 0; i < ROWS / 2; i++) {
-                const int row = i / 4 * 8 + lane_index() % 4 * 2 + i % 2;
-                const int value = first_value(part) + i / 2 % 2 * 8 + lane_index() / 4;
+                const int row = i / 4 * 8 + block.lane() % 4 * 2 + i % 2;
+                const int value = first_value(part) + i / 2 % 2 * 8 + block.lane() / 4;
                 const bool is_value = Shape::IS_USUAL ? has_values(part) : value < block.v_size();
                 const int32_t limbs[LS_LIMBS] = {acc[part][0][i], acc[part][1][i], acc[part][2][i], acc[part][3][i]};
                 visit(row < block.rows && is_value, row, value, limbs);

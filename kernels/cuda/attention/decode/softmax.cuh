@@ -17,21 +17,41 @@ template <typename Shape> struct decode_softmax {
     static_assert(!Shape::WGMMA || (ROWS % 32 == 0 && EVEN_SHARE >= 32), "the limbs of 32 queries fill a wgmma's rows");
     using tile_scores = row_scores<COUNT>;
     using part_sums = float[2 * COUNT];
+    /* Neighbouring threads share a query. A tile of 24 rows leaves the last warp without one. */
+    using query = query_converter<ROWS, Shape::THREADS / (8 * ROW_GROUPS), Shape::K_SIZE, Shape::HOLDS_QUERIES>;
 
     const decode_block<Shape> &block;
     decode_shared<Shape> &shared = block.shared;
     int warp = warp_index();
     int warp_row = (warp & (ROW_GROUPS - 1)) * 8;
     int warp_key = EVEN_SHARE == KEYS ? 0 : warp / ROW_GROUPS * WARP_KEYS;
-    int lane = lane_index();
     row_weights weights;
+    uint32_t held[Shape::HOLDS_QUERIES ? 2 * query::HELD : 1][4] = {}; /* A operands, two for each vec16 of the query */
+
+    static METHOD bool has_query() {
+        return ROWS != 24 || query::row() < ROWS;
+    }
+
+    /* A barrier must follow. */
+    METHOD void take_query(const query &own) {
+        float &factor = shared.factors[query::row()];
+        if constexpr (Shape::HOLDS_QUERIES) {
+            int n = 0;
+            factor = own.split(block.args.score_scale, [&](int, uint4 high, uint4 low) {
+                held[n][0] = high.x, held[n][1] = low.x, held[n][2] = high.y, held[n++][3] = low.y;
+                held[n][0] = high.z, held[n][1] = low.z, held[n][2] = high.w, held[n++][3] = low.w;
+            });
+        } else {
+            factor = own.convert(block.memory, block.args.score_scale);
+        }
+    }
 
     METHOD int row() const {
-        return warp_row + (lane >> 2);
+        return warp_row + (block.lane() >> 2);
     }
 
     METHOD int first_key() const {
-        return warp_key + (lane & 3) * 2;
+        return warp_key + (block.lane() & 3) * 2;
     }
 
     METHOD bool has_scores() const {
@@ -46,16 +66,28 @@ template <typename Shape> struct decode_softmax {
         return shared_address(block.memory) + part * PART_SMEM_TILES * 2 * ROWS * SMEM_TILE_ROW;
     }
 
-    METHOD void sum_by_mma(int part, uint32_t keys, part_sums &sums) const {
+    /* The order along K is free, so a lane reads the same vec16s of a key that it holds of its query. */
+    METHOD void sum_held(uint32_t keys, part_sums &sums) const {
+        const int offset = smem_tile_offset(KEYS, block.lane() >> 2, (block.lane() & 3) * 2);
 #pragma unroll
-        for (float &sum : sums) {
-            sum = 0.0F;
+        for (int i = 0; i < query::HELD; i++) {
+#pragma unroll
+            for (int key = 0; key < KEYS; key += 8) {
+                const uint4 b =
+                    *shared_pointer<uint4>(keys + (offset ^ i % 2 * VEC16) + (i / 2 * KEYS + key) * SMEM_TILE_ROW);
+                mma(sums + key / 2, held[2 * i], b.x, b.y);
+                mma(sums + key / 2, held[2 * i + 1], b.z, b.w);
+            }
         }
+    }
+
+    METHOD void sum_by_mma(int part, uint32_t keys, part_sums &sums) const {
         keys += part * PART_SMEM_TILES * KEYS * SMEM_TILE_ROW;
-        const int q_offset = smem_tile_offset(2 * ROWS, 2 * warp_row + (lane & 15), lane >> 4);
-        const int k_offset = smem_tile_offset(KEYS, warp_key + (lane >> 4) * 8 + (lane & 7), lane >> 3 & 1);
-        /* Unrolled for so many accumulators, the loads would take all the registers. */
-#pragma unroll(COUNT > 8 && ROWS > 24 ? 1 : PART_BLOCKS)
+        const int q_offset = smem_tile_offset(2 * ROWS, 2 * warp_row + (block.lane() & 15), block.lane() >> 4);
+        const int k_offset =
+            smem_tile_offset(KEYS, warp_key + (block.lane() >> 4) * 8 + (block.lane() & 7), block.lane() >> 3 & 1);
+        /* Unrolled for 64 keys, the loads would take all the registers. */
+#pragma unroll(COUNT > 8 ? 1 : PART_BLOCKS)
         for (int first = 0; first < PART_VEC16S; first += BLOCK_VEC16S) {
             if (first == SMEM_TILE_VEC16S && smem_tiles_in(part) == 1) {
                 break;
@@ -93,7 +125,8 @@ template <typename Shape> struct decode_softmax {
     }
 
     /* Q.K. Where P.V is deferred, meanwhile() must start it, as one group of wgmmas. */
-    template <typename Work> METHOD void multiply(uint32_t keys, int buffer, tile_scores &scores, Work meanwhile) const {
+    template <typename Work>
+    METHOD void multiply(uint32_t keys, int buffer, tile_scores &scores, Work meanwhile) const {
         const float *units = block.units(buffer) + first_key();
         if constexpr (Shape::DEFERS) {
             part_sums sums[USUAL_PARTS];
@@ -112,11 +145,13 @@ template <typename Shape> struct decode_softmax {
             int part = 0;
 #pragma unroll(Shape::IS_USUAL ? USUAL_PARTS : 1)
             do {
-                part_sums sums;
+                part_sums sums = {};
                 if constexpr (Shape::WGMMA) {
                     smem_tiles_in(part) == 2 ? start_wgmmas<2>(part, keys, sums) : start_wgmmas<1>(part, keys, sums);
                     wgmma_wait<0>();
                     fence_operand(sums);
+                } else if constexpr (Shape::HOLDS_QUERIES) {
+                    sum_held(keys, sums);
                 } else {
                     sum_by_mma(part, keys, sums);
                 }
@@ -170,16 +205,12 @@ template <typename Shape> struct decode_softmax {
             shared.rises[buffer][row()] = static_cast<uint8_t>(rise);
         }
         __syncwarp();
-        weights.write<ROWS, HAS_TMA>(scores, block.limbs(buffer) +
-                                                 weights.offset_of_lane<ROWS, HAS_TMA>(lane, warp_row, warp_key));
+        weights.write<ROWS, HAS_TMA>(
+            scores, block.limbs(buffer) + weights.offset_of_lane<ROWS, HAS_TMA>(block.lane(), warp_row, warp_key));
     }
 
     /* Scores the keys of one turn. */
     template <typename Work> METHOD void run(uint32_t keys, int listed, int buffer, Work meanwhile) {
-        if constexpr (COUNT > 8 && ROWS > 24) {
-            /* This adds zero. Otherwise every address that follows from the lane would keep a register. */
-            lane += block.args.splits >> 31;
-        }
         tile_scores scores;
         multiply(keys, buffer, scores, meanwhile);
         if (has_scores()) {
@@ -193,7 +224,7 @@ template <typename Shape> struct decode_softmax {
 
     /* Adds the threads' denominators to the rows' records. Each lane adds one limb. */
     METHOD void total_weights() {
-        const int t = lane & 3;
+        const int t = block.lane() & 3;
         weights.total();
         const int32_t(&limbs)[LS_LIMBS] = weights.limbs;
         if (has_scores()) {

@@ -16,10 +16,10 @@ template <int TYPE, int KEYS, int SIZE> struct usual_cell {
     static_assert(SIZE % (TYPE == LS_F16 ? LS_HEAD_PART / 2 : LS_HEAD_PART) == 0, "lanes must have equal shares");
 
     char *smem_tiles;
-    int key, skew;
+    int key, skew, lane;
 
-    static METHOD int quarter() {
-        return lane_index() % CELL_LANES;
+    METHOD int quarter() const {
+        return lane % CELL_LANES;
     }
 
     static METHOD int vec16s_in(int part) {
@@ -51,7 +51,7 @@ template <int TYPE, int KEYS, int SIZE> struct usual_cell {
                 bits = max(bits, block_format<TYPE>::largest(block_in(part)));
             }
             const uint32_t shifted = __ballot_sync(ALL_LANES, ls_cell_shift(TYPE, bits));
-            return shifted & 0xFU << (lane_index() & -CELL_LANES) ? LS_LARGE_SCALE_SHIFT : 0;
+            return shifted & 0xFU << (lane & -CELL_LANES) ? LS_LARGE_SCALE_SHIFT : 0;
         }
     }
 
@@ -90,14 +90,14 @@ template <int TYPE, int KEYS, int SIZE> struct usual_cell {
     }
 
     /* The sum of a part's squares within 2^-16, from the diagonal of the cells' products with each other. */
-    static METHOD float rough_squares(int part, const cell_block &block) {
+    METHOD float rough_squares(int part, const cell_block &block) const {
         float even[4] = {}, odd[4] = {};
 #pragma unroll
         for (int i = 0; i < vec16s_in(part) * 4; i += 2) {
             mma_half_depth(even, block.pairs[i], block.pairs[i + 1], block.pairs[i]);
             mma_half_depth(odd, block.pairs[i], block.pairs[i + 1], block.pairs[i + 1]);
         }
-        const int cell = lane_index() / CELL_LANES;
+        const int cell = lane / CELL_LANES;
         return __shfl_sync(ALL_LANES, cell % 2 ? even[1] + odd[3] : even[0] + odd[2], cell / 2, CELL_LANES);
     }
 
@@ -105,10 +105,11 @@ template <int TYPE, int KEYS, int SIZE> struct usual_cell {
     METHOD float exact_squares(int part, const cell_block &block) const {
         store(part, block);
         __syncwarp();
-        const copied_cell<KEYS> cell = {smem_tiles, (key & -WARP_CELLS) + lane_index() % WARP_CELLS};
-        const float sum = cell.read(block_in_row(part, SIZE), 0).squares(block_of_lane(part) * LS_GROUP < SIZE);
+        const int number = part * PART_BLOCKS + lane / WARP_CELLS;
+        const copied_cell<KEYS> cell = {smem_tiles, (key & -WARP_CELLS) + lane % WARP_CELLS};
+        const float sum = cell.read(min(number, SIZE / LS_GROUP - 1), 0).squares(number < SIZE / LS_GROUP);
         __syncwarp();
-        return __shfl_sync(ALL_LANES, sum, lane_index() / CELL_LANES);
+        return __shfl_sync(ALL_LANES, sum, lane / CELL_LANES);
     }
 };
 
@@ -127,7 +128,7 @@ template <typename Cell, int COUNT> DEVICE void convert_keys(const Cell (&cells)
     }
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {
-        sums[i] = Cell::rough_squares(part, blocks[i]);
+        sums[i] = cells[i].rough_squares(part, blocks[i]);
         exponents[i] = ls_key_exponent(sums[i] * (1 + MARGIN));
         is_doubtful |= (exponents[i] != ls_key_exponent(sums[i] * (1 - MARGIN))) | (exponents[i] > 0);
     }
