@@ -126,8 +126,8 @@ static int resident_blocks(const struct ls_matmul_args *args) {
 }
 
 /* Where the widest tiles would leave half the SMs idle, twice as many tiles of half the width are faster than
- * split-K. So they are in the mma.sync GEMM if two fit on an SM, since one multiplies while the other loads or scales.
- * The padding stays that of the wider tile, which a fused product may keep within its nodes' scratch. */
+ * split-K. So they are in the mma.sync GEMM if there are several waves and two fit on an SM, since one then
+ * multiplies while the other starts or ends. The padding stays that of the wider tile, which a fused product may keep within its nodes' scratch. */
 static void shrink_tile_if_few(const struct ls_target *target, struct ls_matmul_args *args) {
     if (args->dispatch != LS_DENSE || args->tile.tokens != WIDEST) {
         return;
@@ -136,7 +136,8 @@ static void shrink_tile_if_few(const struct ls_target *target, struct ls_matmul_
     lay_out_shared(target, &narrow, tile_for(target, args, WIDEST / 2));
     const int64_t tiles = ls_matmul_all_row_tiles(&narrow) * ls_ceil_div(args->tokens, narrow.tile.tokens);
     const int64_t resident = (int64_t)target->sm_count * resident_blocks(&narrow);
-    const bool shares_sm = args->tile.kernel != LS_GEMM_SM90 && resident_blocks(&narrow) > resident_blocks(args);
+    const bool shares_sm = args->tile.kernel != LS_GEMM_SM90 && resident_blocks(&narrow) > resident_blocks(args) &&
+                           ls_matmul_all_row_tiles(args) * ls_ceil_div(args->tokens, WIDEST) > target->sm_count;
     if (narrow.tile.rows == args->tile.rows && (shares_sm || (tiles <= resident && 2 * tiles > resident))) {
         *args = narrow;
     }
