@@ -20,7 +20,7 @@ static int route_task(const void *opaque, const struct ls_launch_config *how, in
             ls_route_score(args, args->logits + (start + i) * args->experts, args->experts, 0, &shares[i]);
         }
         for (int i = 0; i < count; i++) {
-            ls_route_weigh(args, start + i, 0, true, ls_route_choose(args, args->experts, 0, &shares[i]));
+            ls_route_weigh(args, start + i, 0, true, ls_route_choose(args->used, args->experts, 0, &shares[i]));
         }
     }
     free(shares);

@@ -52,6 +52,7 @@ enum { LS_ROUTE_TEAM = 1 };
 
 struct ls_route_share {
     float scores[LS_ROUTE_MOST_EXPERTS / LS_ROUTE_TEAM];
+    float preferences[LS_ROUTE_MOST_EXPERTS / LS_ROUTE_TEAM];
     uint32_t ranks[LS_ROUTE_MOST_EXPERTS / LS_ROUTE_TEAM];
 };
 
@@ -141,17 +142,19 @@ LS_FN void ls_route_keep_groups(const struct ls_route_args *args, int slots, int
 }
 
 /* All that reads the operands. Without `logits` it reads nothing. */
-LS_FN void ls_route_score(const struct ls_route_args *args, const float *logits, int slots, int member,
-                          struct ls_route_share *own) {
-    float preferences[LS_ROUTE_MOST_EXPERTS / LS_ROUTE_TEAM];
+LS_FN void ls_route_read(const struct ls_route_args *args, const float *logits, int slots, int member,
+                         struct ls_route_share *own) {
     for (int slot = 0; slot < slots; slot++) {
         const int i = slot * LS_ROUTE_TEAM + member;
         const bool exists = logits && i < args->experts;
         const float logit = exists ? logits[i] : 0.0F;
         const float offset = exists && args->offsets ? args->offsets[i] : -0.0F;
-        preferences[slot] = exists && args->preferences ? args->preferences[i] : -0.0F;
+        own->preferences[slot] = exists && args->preferences ? args->preferences[i] : -0.0F;
         own->scores[slot] = args->offsets ? ls_canonical(logit + offset) : logit;
     }
+}
+
+LS_FN void ls_route_gate(const struct ls_route_args *args, int slots, int member, struct ls_route_share *own) {
     if (args->gating == LS_SIGMOID_GATING) {
         for (int slot = 0; slot < slots; slot++) {
             own->scores[slot] = ls_canonical(ls_sigmoid(own->scores[slot]));
@@ -159,22 +162,31 @@ LS_FN void ls_route_score(const struct ls_route_args *args, const float *logits,
     } else if (args->gating == LS_SOFTMAX_GATING) {
         ls_route_softmax(own->scores, slots, args->experts, member);
     }
+}
+
+LS_FN void ls_route_rank(const struct ls_route_args *args, int slots, int member, struct ls_route_share *own) {
     for (int slot = 0; slot < slots; slot++) { /* no rank is later than NaN's, and ties go by index */
         const bool exists = slot * LS_ROUTE_TEAM + member < args->experts;
-        own->ranks[slot] = exists ? ls_sort_rank(own->scores[slot] + preferences[slot], true) : UINT32_MAX;
+        own->ranks[slot] = exists ? ls_sort_rank(own->scores[slot] + own->preferences[slot], true) : UINT32_MAX;
     }
     if (args->groups) {
         ls_route_keep_groups(args, slots, member, own);
     }
 }
 
+LS_FN void ls_route_score(const struct ls_route_args *args, const float *logits, int slots, int member,
+                          struct ls_route_share *own) {
+    ls_route_read(args, logits, slots, member, own);
+    ls_route_gate(args, slots, member, own);
+    ls_route_rank(args, slots, member, own);
+}
+
 /* Gives the member's places their experts, and those experts' scores. */
-LS_FN struct ls_route_choice ls_route_choose(const struct ls_route_args *args, int slots, int member,
-                                             const struct ls_route_share *own) {
+LS_FN struct ls_route_choice ls_route_choose(int places, int slots, int member, const struct ls_route_share *own) {
     struct ls_route_choice choice = {{0}, {0}};
     uint32_t taken[(LS_ROUTE_MOST_EXPERTS / LS_ROUTE_TEAM + 31) / 32] = {0}; /* a bit for each slot */
     LS_UNROLL(1)
-    for (int place = 0; place < args->used; place++) {
+    for (int place = 0; place < places; place++) {
         uint32_t rank = UINT32_MAX;
         uint32_t index = UINT32_MAX;
         float score = 0.0F;

@@ -71,7 +71,9 @@ static __global__ void __maxnreg__(72)
             STAMP(task == DEALING, 1);
         }
         if (routes || (warms && task == WARMING_ROUTE)) {
-            route_token(args, shared, task - FIRST_ROUTING, routes);
+            args.route.experts <= FEW_SLOTS *WARP
+                ? route_token<FEW_SLOTS>(args, shared, task - FIRST_ROUTING, routes, flags)
+                : route_token<MANY_SLOTS>(args, shared, task - FIRST_ROUTING, routes, flags);
         } else if (task == DEALING || (warms && task == WARMING_DEALER)) {
             deal_work(args, ctx, shared, task == DEALING);
         } else if (task == COPYING && args.residual) {

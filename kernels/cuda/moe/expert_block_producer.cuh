@@ -77,6 +77,26 @@ struct expert_producer {
         mbarrier_arrive_if(real, full);
         STAMP(is_first && warp == 0, 5);
         has_loaded = real;
+        if constexpr (HAS_TMA) {
+            if (flags & 64 && is_first && warp == args.memory.stages - 1 && args.route.tokens == 1) {
+#pragma unroll 1
+                for (int number = args.product_count / 2; number < args.product_count; number++) {
+                    const ls_expert_product &down = args.products[number];
+                    tile_span span = shared.spans[number];
+                    const tile_span run = take_run(down, span);
+                    if (run.count && elect_one()) {
+                        const char *from =
+                            down.weights[0] +
+                            (static_cast<int64_t>(shared.expert_tiles[run.expert_tile].expert) * down.rows +
+                             run.first * HALF_ROWS) *
+                                down.row_bytes;
+                        tma_prefetch_l2(from, run.count * HALF_ROWS * down.row_bytes);
+                        tma_prefetch_l2(from + down.rows / 2 * down.row_bytes, run.count * HALF_ROWS * down.row_bytes);
+                    }
+                    __syncwarp();
+                }
+            }
+        }
     }
 
     /* A lane has one row of each half, and one column. */

@@ -33,18 +33,48 @@ DEVICE block_team_place join_team(uint32_t *word) {
     return {before & COUNT, seen > COUNT ? seen >> SIZE_BIT : seen};
 }
 
-template <int SLOTS> DEVICE ls_route_choice choose_by_logits(const ls_route_args &route, const float *logits) {
-    ls_route_share own;
-    ls_route_score(&route, logits, SLOTS, lane_index(), &own);
-    return choose_experts<SLOTS>(route, own);
+/* Whether the softmax is sure to keep the order of these logits, which are the highest, one in each of `places` lanes.
+ * Its errors are under a thirtieth of this gap, and within this reach of the peak no result is subnormal. */
+DEVICE bool keeps_order(float logit, int places) {
+    constexpr float GAP = 0x1p-14F, REACH = 16.0F;
+    const float above = __shfl_up_sync(ALL_LANES, logit, 1);
+    const float peak = __shfl_sync(ALL_LANES, logit, 0);
+    const bool is_clear = (lane_index() == 0 || above - logit > GAP) && peak - logit < REACH;
+    return __all_sync(ALL_LANES, is_clear || lane_index() >= places);
+}
+
+/* Every block waits for the ids, and only one needs the weights. So if the logits settle the choice, the softmax is
+ * left to that block. Returns whether it is. */
+template <int SLOTS>
+DEVICE bool choose_early(const ls_route_args &route, ls_route_share &own, ls_route_choice &choice, int flags) {
+    bool is_spoilt = false; /* NaN ranks last, but spoils all of a softmax */
+#pragma unroll
+    for (int slot = 0; slot < SLOTS; slot++) {
+        is_spoilt |= isnan(own.scores[slot]);
+    }
+    bool is_early = route.gating == LS_SOFTMAX_GATING && !route.preferences && !route.groups &&
+                    route.used < min(route.experts, WARP) && !__any_sync(ALL_LANES, is_spoilt) && !(flags & 32);
+#pragma unroll 1
+    for (;; is_early = false) {
+        if (!is_early) {
+            ls_route_gate(&route, SLOTS, lane_index(), &own);
+        }
+        ls_route_rank(&route, SLOTS, lane_index(), &own);
+        choice = choose_experts<SLOTS>(route.used + is_early, own);
+        if (!is_early || keeps_order(choice.scores[0], route.used + 1)) {
+            return is_early;
+        }
+    }
 }
 
 /* A warp routes a token. A lone token's columns are expert tiles as they are. */
-DEVICE void route_token(const ls_expert_block_args &args, expert_shared &shared, int token, bool real) {
+template <int SLOTS>
+DEVICE void route_token(const ls_expert_block_args &args, expert_shared &shared, int token, bool real, int flags) {
     const ls_route_args &route = args.route;
-    const float *logits = real ? route.logits + token * route.experts : nullptr;
-    const ls_route_choice choice = route.experts <= FEW_SLOTS * WARP ? choose_by_logits<FEW_SLOTS>(route, logits)
-                                                                     : choose_by_logits<MANY_SLOTS>(route, logits);
+    ls_route_share own;
+    ls_route_choice choice;
+    ls_route_read(&route, real ? route.logits + token * route.experts : nullptr, SLOTS, lane_index(), &own);
+    const bool is_early = choose_early<SLOTS>(route, own, choice, flags);
     const uint32_t column = token * route.used + lane_index();
     if (real && lane_index() < route.used) {
         shared.columns_of[choice.ids[0]][token] = static_cast<uint8_t>(column + 1);
@@ -57,6 +87,10 @@ DEVICE void route_token(const ls_expert_block_args &args, expert_shared &shared,
     STAMP(real && token == 0, 2);
     if (real) {
         wait_for_work(shared);
+        if (shared.writes_route && is_early) {
+            ls_route_softmax(own.scores, SLOTS, route.experts, lane_index());
+            choice.scores[0] = score_of<SLOTS>(choice.ids[0], own);
+        }
         if (shared.writes_route) {
             ls_route_weigh(&route, token, lane_index(), args.keeps_ids, choice);
         }

@@ -16,7 +16,7 @@ static __global__ void __launch_bounds__(MOST_THREADS)
         ls_route_share own;
         ls_route_score(&args, exists ? args.logits + token * args.experts : nullptr, SLOTS, lane_index(), &own);
         __syncthreads(); /* ends the block's reading of the logits */
-        ls_route_weigh(&args, exists ? token : -1, lane_index(), true, choose_experts<SLOTS>(args, own));
+        ls_route_weigh(&args, exists ? token : -1, lane_index(), true, choose_experts<SLOTS>(args.used, own));
     });
 }
 

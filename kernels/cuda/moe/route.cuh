@@ -7,10 +7,20 @@
 constexpr int FEW_SLOTS = 4;
 constexpr int MANY_SLOTS = LS_ROUTE_MOST_EXPERTS / WARP;
 
+template <int SLOTS> DEVICE float score_of(int expert, const ls_route_share &own) {
+    float found = 0.0F;
+#pragma unroll
+    for (int slot = 0; slot < SLOTS; slot++) {
+        const float score = __shfl_sync(ALL_LANES, own.scores[slot], expert);
+        found = expert / WARP == slot ? score : found;
+    }
+    return found;
+}
+
 /* Gives what ls_route_choose does. With few slots a lane sorts its own first, which leaves little in each turn. */
-template <int SLOTS> DEVICE ls_route_choice choose_experts(const ls_route_args &args, const ls_route_share &own) {
+template <int SLOTS> DEVICE ls_route_choice choose_experts(int places, const ls_route_share &own) {
     if constexpr (SLOTS > FEW_SLOTS) {
-        return ls_route_choose(&args, SLOTS, lane_index(), &own);
+        return ls_route_choose(places, SLOTS, lane_index(), &own);
     } else {
         uint32_t ranks[SLOTS], experts[SLOTS];
 #pragma unroll
@@ -30,7 +40,7 @@ template <int SLOTS> DEVICE ls_route_choice choose_experts(const ls_route_args &
         }
         ls_route_choice choice = {};
 #pragma unroll 1
-        for (int place = 0; place < args.used; place++) {
+        for (int place = 0; place < places; place++) {
             const uint32_t first = static_cast<uint32_t>(ls_warp_least(uint64_t{ranks[0]} << 32 | experts[0]));
             const bool is_own = first == experts[0];
 #pragma unroll
@@ -40,11 +50,7 @@ template <int SLOTS> DEVICE ls_route_choice choose_experts(const ls_route_args &
             }
             choice.ids[0] = place == lane_index() ? static_cast<int32_t>(first) : choice.ids[0];
         }
-#pragma unroll
-        for (int slot = 0; slot < SLOTS; slot++) {
-            const float score = __shfl_sync(ALL_LANES, own.scores[slot], choice.ids[0]);
-            choice.scores[0] = choice.ids[0] / WARP == slot ? score : choice.scores[0];
-        }
+        choice.scores[0] = score_of<SLOTS>(choice.ids[0], own);
         return choice;
     }
 }

@@ -151,10 +151,11 @@ static void build_route(struct problem *p, const void *params) {
 
 #define BLOCK_TWISTS(X)                                                                                                \
     X(USUAL, "")                                                                                                       \
-    X(OUTLIERS, "/outliers")       /* in the gain and the biases, which refine K blocks */                             \
-    X(BAD_TOKEN, "/bad-token")     /* one is not finite */                                                             \
-    X(ALL_READ, "/all-read")       /* later nodes read the ids and the normed rows */                                  \
-    X(HIDDEN_KEPT, "/hidden-kept") /* and these three may not be fused */                                              \
+    X(OUTLIERS, "/outliers")         /* in the gain and the biases, which refine K blocks */                           \
+    X(CLOSE_LOGITS, "/close-logits") /* which differ, though their softmax does not */                                 \
+    X(BAD_TOKEN, "/bad-token")       /* one is not finite */                                                           \
+    X(ALL_READ, "/all-read")         /* later nodes read the ids and the normed rows */                                \
+    X(HIDDEN_KEPT, "/hidden-kept")   /* and these three may not be fused */                                            \
     X(LOGITS_READ, "/logits-read")                                                                                     \
     X(OVER_GATE, "/over-gate") /* the outputs lie over the gate's weights */
 enum block_twist { BLOCK_TWISTS(ENUM_ITEM) };
@@ -219,7 +220,11 @@ static void build_block(struct problem *p, const void *params) {
             p, overlay(ggml_add(p->ctx, x, random_input(p, GGML_TYPE_F32, r->length, r->tokens, 1, 1)), x, 0));
     }
     tensor *normed = ggml_mul(p->ctx, ggml_rms_norm(p->ctx, x, 1e-6F), vectors(p, c, r->length, 1));
-    tensor *logits = ggml_mul_mat(p->ctx, random_weights(p, GGML_TYPE_F32, r->length, r->size), normed);
+    tensor *matrix = random_weights(p, GGML_TYPE_F32, r->length, r->size);
+    for (int64_t i = 0; c->twist == CLOSE_LOGITS && i < ggml_nelements(matrix); i++) {
+        ((float *)host_data(p, matrix))[i] *= 0x1p-40F;
+    }
+    tensor *logits = ggml_mul_mat(p->ctx, matrix, normed);
     const struct choice made = route(p, r, logits);
     p->bits_only = c->twist == BAD_TOKEN;
     problem_output(p, made.weights);
@@ -313,6 +318,10 @@ static void add_block_cases(void) {
     for (enum block_twist twist = BAD_TOKEN; twist <= OVER_GATE; twist++) {
         add_block(SMALL, (struct block){{deepseek, 4, 2, 3, PLAIN, 128}, q8, q8, 64, 192, twist});
     }
+    for (enum block_twist twist = CLOSE_LOGITS; twist <= BAD_TOKEN; twist++) {
+        add_block(SMALL, (struct block){{qwen, 40, 3, 2, PLAIN, 64}, q8, q8, 64, 0, twist});
+    }
+    add_block(SMALL, (struct block){{qwen, 200, 10, 1, PLAIN, 64}, q8, q8, 64, 0, USUAL});
     add_block(SMALL, (struct block){{&grouped, 160, 6, 2, PLAIN, 64}, q8, q8, 64, 64, USUAL});
     add_block(SMALL, (struct block){{routers + 3, 300, 12, 8, PLAIN, 64}, GGML_TYPE_Q4_0, q8, 64, 0, USUAL});
     add_block(SMALL, (struct block){{routers + 4, 3, 2, 2, PLAIN, 2304}, GGML_TYPE_Q5_K, GGML_TYPE_Q4_0, 64, 0, USUAL});
