@@ -23,6 +23,7 @@
     X(BAD_WEIGHTS, "/bad-weights")                                                                                     \
     X(WILD_SCALES, "/wild-scales")                                                                                     \
     X(STACKED_WEIGHTS, "/stacked-weights") /* 2 by 2 matrices, each serving several of the batches */                  \
+    X(HEAD_WEIGHTS, "/head-weights")       /* a matrix for each head, as in latent attention */                        \
     X(PADDED_WEIGHTS, "/padded-weights")                                                                               \
     X(PERMUTED_WEIGHTS, "/permuted-weights")                                                                           \
     X(SUBNORMAL_WEIGHTS, "/subnormal-weights")                                                                         \
@@ -33,6 +34,8 @@
     X(UNKNOWN_PARAMETER, "/unknown-parameter")
 enum twist { TWISTS(ENUM_ITEM) };
 static const char *const twist_names[] = {TWISTS(NAME_ITEM)};
+
+enum { HEADS = 5 };
 
 struct product {
     enum ggml_type type;
@@ -91,8 +94,8 @@ static tensor *make_weights(struct problem *p, const struct product *c) {
     const enum form form = c->twist == PADDED_WEIGHTS     ? FORM_PADDED
                            : c->twist == PERMUTED_WEIGHTS ? FORM_PERMUTED
                                                           : FORM_DENSE;
-    tensor *w = formed_weights(p, c->type, (int64_t[]){c->k, c->m, stack, stack}, form,
-                               c->twist == WILD_SCALES ? SCALES_WILD : SCALES_SANE);
+    tensor *w = formed_weights(p, c->type, (int64_t[]){c->k, c->m, c->twist == HEAD_WEIGHTS ? HEADS : stack, stack},
+                               form, c->twist == WILD_SCALES ? SCALES_WILD : SCALES_SANE);
     if (c->twist == SUBNORMAL_WEIGHTS || c->twist == WIDE_WEIGHTS || c->twist == EXTREME_WEIGHTS) {
         fill(p, w, shape_weights, c);
     }
@@ -109,6 +112,7 @@ static tensor *make_activations(struct problem *p, const struct product *c) {
     case BATCHED: return random_input(p, GGML_TYPE_F32, c->k, c->n, 3, 2);
     case STACKED_WEIGHTS:
     case PERMUTED_WEIGHTS: return random_input(p, GGML_TYPE_F32, c->k, c->n, 4, c->n % 2 ? 4 : 2);
+    case HEAD_WEIGHTS: return ggml_permute(p->ctx, random_input(p, GGML_TYPE_F32, c->k, HEADS, c->n, 1), 0, 2, 1, 3);
     case PERMUTED: return ggml_permute(p->ctx, random_input(p, GGML_TYPE_F32, c->k, 3, c->n, 1), 0, 2, 1, 3);
     default: break;
     }
@@ -134,7 +138,7 @@ static void build_product(struct problem *p, const void *params) {
                    (c->twist == WILD_SCALES && c->type == GGML_TYPE_MXFP4);
     p->flops = 2.0 * c->k * (double)ggml_nelements(y);
     add_alone_twins(p, y, (struct token_dims){1, {SHARED, 1}});
-    if (!has_stacked_weights(c)) {
+    if (!has_stacked_weights(c) && c->twist != HEAD_WEIGHTS) {
         add_alone_twins(p, y, (struct token_dims){2, {SHARED, 2}});
     }
 }
@@ -265,6 +269,8 @@ static void add_model_shapes(enum ggml_type type) {
         }
     }
     add(SMALL, type, 1536, 576, 5, PLAIN);
+    add(SMALL, type, 40, 128, 1, HEAD_WEIGHTS);
+    add(SMALL, type, 24, 512, 2, HEAD_WEIGHTS);
     add(SMALL, type, 576, 1536, 20, PLAIN);
     add(LARGE, type, 4096, 4096, 5, PLAIN);
     add(LARGE, type, 1024, 4096, 321, PLAIN);
@@ -275,8 +281,9 @@ static void add_model_shapes(enum ggml_type type) {
         add(LARGE, type, 14336, 4096, 64, PLAIN);
         add(LARGE, type, 4096, 14336, 16, PLAIN);
         add(LARGE, type, 128256, 512, 8, PLAIN);
-        for (int n = 1; n <= 9; n += 4) { /* each block of the GEMV has several runs, of two passes each */
+        for (int n = 1; n <= 9; n += 4) { /* each block of the GEMV has many tiles, and for long rows several runs */
             add(LARGE, type, 70001, 2304, n, PLAIN);
+            add(LARGE, type, 70001, 4352, n, PLAIN);
         }
     }
 }
