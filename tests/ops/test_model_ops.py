@@ -94,6 +94,7 @@ class Fusions(unittest.TestCase):
             "/n2/s2/k5/": {"SCALE", "ARANGE", "SET_ROWS"},
             "/over-x/+/n5/": {"SCALE"},
             "/projected/": {"SCALE"},
+            "/in-z/+/n3/": {"SCALE", "ARANGE", "SET_ROWS"},
         }.items():
             with self.subTest(case):
                 self.assertEqual(fused_ops(f"delta-mixer/+{case}", "delta_mixer"), common | ops)
@@ -106,18 +107,38 @@ class Fusions(unittest.TestCase):
             ("gated/attention/l256/k3/n5/edges/", "unary", {"CONT", "SIGMOID", "MUL"}),
             ("gated/biased-unit/+/edges/", "biased_unit", {"ADD_ID", "SWIGLU_OAI"}),
             ("gated/biased-sum/+/edges/", "moe_combine", {"ADD_ID", "MUL", "ADD"}),
-            ("latent/values/h5/n1/", "matmul", {"MUL_MAT", "CONT"}),
+            ("gated/softcap/l1001/+/edges/", "unary", {"SCALE", "TANH"}),
+            ("latent/projected/q8_0/k128/m64/n5/", "matmul", {"MUL_MAT", "CONT"}),
+            ("latent/projected/q8_0/k96/m64/n1/", "matmul", {"MUL_MAT", "CONT"}),
             ("latent/q8_0/d512/n1/", "hadamard", {"ROPE", "CONCAT", "RMS_NORM", "MUL", "SET_ROWS"}),
         ):
             with self.subTest(case):
                 self.assertEqual(fused_ops(case, kernel), ops)
+
+    def test_the_end_of_a_branch_joins_the_next_product_unless_tokens_would_race(self):
+        """The reference device takes the tokens in order, so only the plan shows some of those races."""
+        scaled, gathered = "norm-gain-add-scale/q8_0/k2592/n6/", "gather-add/q8_0/k288/n6/"
+        for case, joins in {
+            scaled + "over-branch/": True,
+            scaled + "over-stream/": True,
+            scaled + "norm-over-stream/": True,
+            scaled + "over-stream-askew/": False,
+            scaled + "norm-over-stream-askew/": False,
+            scaled + "over-next-gain/": False,
+            gathered + "norm-kept/": True,
+            gathered + "over-stream/": False,
+            gathered + "norm-over-stream/": False,
+        }.items():
+            with self.subTest(case):
+                self.assertEqual("ADD" in fused_ops(f"^residual/{case}", "matmul"), joins)
 
     def test_near_misses_stay_apart(self):
         twists = ("over-z", "kept", "read-again", "swapped", "other-scale", "oldest-first", "older-window")
         for kernel, cases in {
             "delta_mixer": [f"delta-mixer/+/{twist}/" for twist in twists],
             "router": ["router/+/over-weights/", "router/+/kept/", "router/+/n9/"],
-            "matmul": ["latent/values/h5/n34/"],
+            "matmul": ["latent/projected/+/keys-kept/", "latent/projected/q8_0/k32/m48/"],
+            "unary": ["softcap/+/kept/", "softcap/+/over-input/"],
             "biased_unit": ["biased-unit/+/kept/", "biased-unit/+/over-input/", "biased-unit/l33/"],
         }.items():
             with self.subTest(kernel):

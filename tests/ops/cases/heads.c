@@ -136,6 +136,18 @@ static void build_latent(struct problem *p, const void *params) {
     }
 }
 
+/* A concat in the place of the heads that it starts from, which it would spread out while they are still read. */
+static void build_joined_in_place(struct problem *p, const void *params) {
+    const struct cache_write *c = params;
+    struct ggml_context *ctx = p->ctx;
+    tensor *room = random_input(p, GGML_TYPE_F32, c->size, c->heads, 2 * (int64_t)c->n, 1);
+    tensor *other = random_input(p, GGML_TYPE_F32, c->size, c->heads, c->n, 1);
+    tensor *positions = positions_from(p, 1000, c->n);
+    tensor *joined = ggml_concat(ctx, ggml_rope(ctx, slice(p, room, 2, 0, c->n), positions, c->size, c->mode),
+                                 ggml_rope(ctx, other, positions, c->size, c->mode), 0);
+    problem_output(p, overlay(joined, room, 0));
+}
+
 /* Every third row has a K block that is refined. */
 static void shape_some_outliers(const struct draft *draft, const void *unused) {
     (void)unused;
@@ -222,6 +234,8 @@ static void add_normed_writes(int n) {
 }
 
 void add_head_cases(void) {
+    const struct cache_write joined = {GGML_TYPE_F32, 64, 5, 5, 3, 0, QUERIES_IN_PLACE, BARE};
+    ADD_CASE(FUSED, SMALL, build_joined_in_place, &joined, "latent/joined/in-place/");
     add_short_stacks();
     for (int n = 1; n <= 34; n += 33) {
         add_normed_writes(n);
