@@ -86,7 +86,7 @@ static bool can_write(const struct branch *branch, const struct gg_tensor *next_
                                             branch->scale, branch->rows,   next_gain};
     bool can = true;
     for (int i = 0; i < READS; i++) {
-        can &= i < WHOLE_ROWS && !branch->rows ? !ls_overlap_partly(result, reads[i]) : !ls_overlap(result, reads[i]);
+        can &= !ls_overlap(result, reads[i]) || (i < WHOLE_ROWS && !branch->rows && result->data == reads[i]->data);
     }
     return can;
 }
