@@ -103,6 +103,15 @@ template <> struct dequantizer<LS_Q3_K> {
     }
 };
 
+/* The scales of a K fragment's two groups, and then their minimums, as four bytes. K fragments 0 and 1 have the 6 bits of
+ * each in one byte of the block's head, and the others have them in two. */
+DEVICE uint32_t k_quant_factors(const words &head, int fragment) {
+    const uint32_t own = 0x5410 + fragment % 2 * 0x2222;
+    const uint32_t whole = permute(head.at[1], head.at[2], own) >> (fragment & 2);
+    const uint32_t nibbles = permute(head.at[3], head.at[3] >> 4, own);
+    return choose_bits(fragment < 2 ? 0 : 0x0F0F0F0F, nibbles, whole) & 0x3F3F3F3F;
+}
+
 /* What Q4_K and Q5_K share. A K fragment is two groups, in the low and the high nibbles of 32 bytes. */
 template <int TYPE> struct k_quant_block {
     const char *block;
@@ -114,18 +123,9 @@ template <int TYPE> struct k_quant_block {
     METHOD k_quant_block(fragment_source from) : block(from.k_block), fragment(from.fragment) {}
 
     METHOD void unpack_head() {
-        const uint32_t spread =
-            fragment % 2 ? 0x4342 : 0x4140; /* the K fragment's two bytes of a word, one to each half */
-        const uint32_t first = __byte_perm(head.at[1], 0, spread);
-        const uint32_t second = __byte_perm(head.at[2], 0, spread);
-        const uint32_t third = __byte_perm(head.at[3], 0, spread);
-        /* K fragments 0 and 1 have their 6 bits in one byte, and the others have them in two. */
-        const uint32_t from_third = fragment < 2 ? 0 : 0x0F * BOTH;
-        const int shift = fragment & 2;
-        const uint32_t scale = choose_bits(from_third, third, first >> shift);
-        const uint32_t minimum = choose_bits(from_third, third >> 4, second >> shift);
-        multipliers = factored_multipliers<TYPE>(numbers_of(scale, 6));
-        minimums = numbers_of(minimum, 6);
+        const uint32_t factors = k_quant_factors(head, fragment);
+        multipliers = factored_multipliers<TYPE>(subtract_pairs(permute(factors, F16_1024, 0x5150), F16_1024));
+        minimums = subtract_pairs(permute(factors, F16_1024, 0x5352), F16_1024);
         unit = factored_unit<TYPE>(head.at[0]);
         minimum_unit = ls_finite_or_nan(float_of_half(head.at[0] >> 16)) * (1.0F / LS_GROUP_SUM_UNIT);
     }

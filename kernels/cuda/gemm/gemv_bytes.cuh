@@ -132,15 +132,6 @@ struct byte_activations {
         }
     }
 
-    /* The scales of the K fragment's two groups, and then their minimums, as four bytes. K fragments 0 and 1 have the 6
-     * bits of each in one byte of the head, and the others have them in two. */
-    static METHOD uint32_t factors_of(const words &head, int fragment) {
-        const uint32_t own = 0x5410 + fragment % 2 * 0x2222;
-        const uint32_t whole = permute(head.at[1], head.at[2], own) >> (fragment & 2);
-        const uint32_t nibbles = permute(head.at[3], head.at[3] >> 4, own);
-        return choose_bits(fragment < 2 ? 0 : 0x0F0F0F0F, nibbles, whole) & 0x3F3F3F3F;
-    }
-
     /* A chain is one of the K fragment's two groups. The second's codes stay in the high nibbles. */
     static METHOD void multiply_limb(const fragment_source (&rows)[2], const uint32_t (&factors)[2],
                                      const byte_operands &limb, int32_t (&totals)[2]) {
@@ -173,7 +164,8 @@ struct byte_activations {
     METHOD void multiply_k_block(type_tag<LS_Q4_K>, const fragment_source (&rows)[2], bool refined,
                                  const uint32_t (&group_sums)[2], float (&values)[4]) const {
         const words heads[2] = {load_words(rows[0].k_block), load_words(rows[1].k_block)};
-        const uint32_t factors[2] = {factors_of(heads[0], rows[0].fragment), factors_of(heads[1], rows[1].fragment)};
+        const uint32_t factors[2] = {k_quant_factors(heads[0], rows[0].fragment),
+                                     k_quant_factors(heads[1], rows[1].fragment)};
         const uint32_t low[2] = {permute(factors[0], 0, 0x4342), permute(factors[1], 0, 0x4342)};
         float minimums[4] = {};
         mma(minimums, {multiply_pairs(low[0], f16_pair(256)), multiply_pairs(low[1], f16_pair(256)), low[0], low[1]},

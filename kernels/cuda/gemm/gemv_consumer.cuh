@@ -174,37 +174,45 @@ template <int TYPE_GROUP, int GROUPS> struct gemv_consumer {
         ring.advance();
     }
 
-    /* Tiles lie a multiple of eight rows apart, so their rows are aligned alike unless their size is odd. */
-    template <int TYPE, bool IN_BYTES> METHOD void take_pass(int tile, int end, int k_block) {
+    /* Leaves the values and the scales in the stage. `own` is where this lane's values of the first group go. */
+    METHOD void leave(const accumulators<GROUPS> &values, uint32_t own, int lane) const {
         const ls_gemv_block &block = args.gemv.block;
-        const int lane = fresh_lane_index();
         const int count = job.expert_tile.count;
-        const int scaled_token = token_of_lane(lane % ROW_LANES, lane);
-        const uint32_t own = block.values_at + warp * LS_GEMV_VALUE_BYTES;
-        const uint32_t values_at = own + lane % ROW_LANES * block.pair_bytes + lane / ROW_LANES * sizeof(float4);
-        const uint32_t scale_at =
-            own + scaled_token / 2 * block.pair_bytes + SCALES_AT + scaled_token % 2 * sizeof(float);
+#pragma unroll
+        for (int group = 0; group < GROUPS; group++) {
+            const float *four = values.of[group];
+            store_shared_if(group * GROUP_TOKENS + lane % ROW_LANES * 2 < count,
+                            own + group * ROW_LANES * block.pair_bytes,
+                            uint4{ls_bits(four[0]), ls_bits(four[2]), ls_bits(four[1]), ls_bits(four[3])});
+        }
+        const unsigned token = token_of_lane(lane % ROW_LANES, lane);
+        store_shared_if(token < count,
+                        ring.memory() + block.values_at + warp * LS_GEMV_VALUE_BYTES + SCALES_AT +
+                            token / 2 * block.pair_bytes + token % 2 * sizeof(float),
+                        held.scale);
+    }
+
+    /* Tiles lie a multiple of eight rows apart, so their rows are aligned alike unless their size is odd. Only the
+     * products in int8 have registers to keep what follows from the lane's index. */
+    template <int TYPE, bool IN_BYTES> METHOD void take_pass(int tile, int end, int k_block) {
+        constexpr bool IS_ALIGNED = k_block_format<TYPE>::IS_ALIGNED;
+        constexpr bool SHIFTS = !IS_ALIGNED && ls_block_bytes(TYPE) % 2;
+        const ls_gemv_block &block = args.gemv.block;
+        const int kept_lane = fresh_lane_index();
+        const auto lane = [&]() INLINED { return IN_BYTES ? kept_lane : fresh_lane_index(); };
+        const uint32_t values_at = block.values_at + warp * LS_GEMV_VALUE_BYTES +
+                                   kept_lane % ROW_LANES * block.pair_bytes + kept_lane / ROW_LANES * sizeof(float4);
         const uint32_t places[2] = {place_of<TYPE>(tile, 0, k_block), place_of<TYPE>(tile, 1, k_block)};
 #pragma unroll 1
         do {
             const uint32_t stage = ring.memory();
-            const auto row_of = [&](int half) INLINED {
-                return stage + (ls_block_bytes(TYPE) % 2 && !k_block_format<TYPE>::IS_ALIGNED
-                                    ? place_of<TYPE>(tile, half, k_block)
-                                    : places[half]);
-            };
+            const uint32_t first = stage + (SHIFTS ? place_of<TYPE>(tile, 0, k_block) : places[0]);
+            const uint32_t second = IS_ALIGNED ? first + HALF_ROWS * block.pitch
+                                               : stage + (SHIFTS ? place_of<TYPE>(tile, 1, k_block) : places[1]);
             ring.wait(gemv_ring::FULL);
             STAMP(is_first && tile == 0 ? 4 : 8);
-            const accumulators<GROUPS> values = multiply<TYPE, IN_BYTES>(
-                {row_of(0), row_of(1)}, k_block, (IN_BYTES ? lane : fresh_lane_index()) % ROW_LANES);
-#pragma unroll
-            for (int group = 0; group < GROUPS; group++) {
-                const float *four = values.of[group];
-                store_shared_if(group * GROUP_TOKENS + lane % ROW_LANES * 2 < count,
-                                stage + values_at + group * ROW_LANES * block.pair_bytes,
-                                uint4{ls_bits(four[0]), ls_bits(four[2]), ls_bits(four[1]), ls_bits(four[3])});
-            }
-            store_shared_if(scaled_token < count, stage + scale_at, held.scale);
+            const accumulators<GROUPS> values = multiply<TYPE, IN_BYTES>({first, second}, k_block, lane() % ROW_LANES);
+            leave(values, stage + values_at, lane());
             finish_stage();
             STAMP(is_first && tile == 0 ? 5 : 9);
         } while (++tile < end);
