@@ -309,10 +309,8 @@ static enum gg_status run_part(struct ls_executor *executor, const struct gg_gra
 /* Recognizing a long graph takes up to a tenth of a millisecond, and planning it ten times that. So its first layers go
  * ahead, and keep the GPU busy meanwhile. */
 enum gg_status ls_executor_run(struct ls_executor *executor, const struct gg_graph *graph) {
-    enum { SHORTEST_CUT = 900, FRONT_IS_ONE_IN = 12 };
-    const int cut = graph->n_nodes < (getenv("LSX_CUT") ? atoi(getenv("LSX_CUT")) : SHORTEST_CUT)
-                        ? 0
-                        : ls_place_to_cut(graph, graph->n_nodes / FRONT_IS_ONE_IN);
+    enum { SHORTEST_CUT = 512, FRONT_IS_ONE_IN = 12 };
+    const int cut = graph->n_nodes < SHORTEST_CUT ? 0 : ls_place_to_cut(graph, graph->n_nodes / FRONT_IS_ONE_IN);
     struct gg_graph front = *graph;
     struct gg_graph rest = *graph;
     front.n_nodes = cut;
