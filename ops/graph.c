@@ -50,7 +50,7 @@ static void mark_weights_prefetchable(const struct written *written, const struc
 static void mark_mask_constant(const struct ls_window *window, struct ls_launch *launch) {
     if (launch->kernel == LS_KERNEL_attention && launch->nodes == 1) {
         const struct gg_tensor *mask = window->nodes[0]->src[3];
-        launch->args.attention.mask_is_constant = !mask || ls_is_constant(window->graph, mask);
+        launch->args.attention.mask_is_constant = !mask || ls_is_constant(window, mask);
     }
 }
 
@@ -138,9 +138,11 @@ static void log_launch(const struct ls_window *window, const struct ls_launch *l
     }
 }
 
+/* `nodes` has room for two pointers for each node, and `places` for one number. */
 static enum gg_status plan_nodes(const struct ls_target *target, const int8_t *codebooks, const struct gg_graph *graph,
                                  const struct gg_tensor **nodes, int *places, struct ls_plan *plan) {
     struct written written = {0};
+    struct ls_overwritten overwritten = {nodes + graph->n_nodes, 0};
     int count = 0;
     for (int i = 0; i < graph->n_nodes; i++) {
         const struct gg_tensor *node = graph->nodes[i];
@@ -156,11 +158,15 @@ static enum gg_status plan_nodes(const struct ls_target *target, const int8_t *c
             return GG_FAILED;
         }
         note_written(&written, gg_buffer_of(node));
+        if (node->view_src && ls_is_op(node->view_src, "NONE")) {
+            overwritten.leaves[overwritten.count++] = node->view_src;
+        }
         places[count] = i;
         nodes[count++] = node;
     }
     for (int at = 0, in_flight = 0; at < count;) {
-        const struct ls_window window = {target, graph, nodes + at, plan->launches + at, count - at, places + at};
+        const struct ls_window window = {target,     graph,       nodes + at, plan->launches + at,
+                                         count - at, places + at, overwritten};
         struct ls_launch launch;
         fuse(&window, &launch);
         mark_weights_prefetchable(&written, &window, &launch);
@@ -190,7 +196,7 @@ enum gg_status ls_plan_graph(const struct ls_target *target, const int8_t *codeb
         plan->launches = malloc((size_t)graph->n_nodes * sizeof *plan->launches);
         plan->capacity = plan->launches ? graph->n_nodes : 0;
     }
-    const struct gg_tensor **nodes = (const struct gg_tensor **)calloc((size_t)graph->n_nodes, sizeof(void *));
+    const struct gg_tensor **nodes = (const struct gg_tensor **)calloc(2 * (size_t)graph->n_nodes, sizeof(void *));
     int *places = calloc((size_t)graph->n_nodes, sizeof *places);
     enum gg_status status = GG_ALLOC_FAILED;
     if (nodes && places && plan->launches) {

@@ -170,62 +170,33 @@ LS_FN float ls_rope_scaled(const struct ls_rope_job *job, float x) {
     return job->scales ? fmaf(x, job->scale, job->bias) : x;
 }
 
-/* Past the last head, the first again. */
-LS_FN const char *ls_rope_head(const struct ls_rope_place *place, int h) {
-    return place->head + (h < place->heads ? h : 0) * place->job->src.nb[1];
-}
-
-/* The types are parameters so that a caller can make them constants. */
-LS_FN void ls_rope_load(const struct ls_rope_place *place, int from_type, float x[LS_ROPE_HEADS][2]) {
-    for (int h = 0; h < LS_ROPE_HEADS; h++) {
-        for (int i = 0; i < 2; i++) {
-            x[h][i] = ls_load_float(from_type, ls_rope_head(place, h) + place->members[i] * place->job->src.nb[0]);
-        }
-    }
-}
-
-LS_FN bool ls_rope_finish(const struct ls_rope_args *args, const struct ls_rope_place *place, int to_type,
-                          float x[LS_ROPE_HEADS][2]) {
-    const struct ls_rope_job *job = place->job;
-    const int64_t cell = ls_rope_cell(job, place->token);
-    if (place->turns) {
-        const struct ls_angle angle = ls_rope_angle(args, place->frequency, place->pair, place->token);
-        for (int h = 0; h < LS_ROPE_HEADS; h++) {
-            ls_rope_rotate(angle, x[h]);
-        }
-    }
-    if (cell < 0 || cell >= job->dst.ne[2]) {
-        return false;
-    }
-    for (int h = 0; h < LS_ROPE_HEADS; h++) {
-        for (int i = 0; i < 2; i++) { /* a head past the last stores the first again */
-            ls_store_float(to_type, place->to[i] + cell * job->dst.nb[2] + (h < place->heads ? h : 0) * job->dst.nb[1],
-                           ls_rope_scaled(job, x[h][i]));
-        }
-    }
-    return true;
-}
-
-LS_FN bool ls_rope_turn(const struct ls_rope_args *args, const struct ls_rope_place *place, int from_type,
-                        int to_type) {
-    float x[LS_ROPE_HEADS][2];
-    ls_rope_load(place, from_type, x);
-    return ls_rope_finish(args, place, to_type, x);
-}
-
-/* Models take one of the first two ways, which run without a branch. */
-LS_FN bool ls_rope_apply(const struct ls_rope_args *args, const struct ls_rope_place *place) {
-    const int from = (int)place->job->src.type;
-    const int to = (int)place->job->dst.type;
-    return from == LS_F32 && to == LS_F32   ? ls_rope_turn(args, place, LS_F32, LS_F32)
-           : from == LS_F32 && to == LS_F16 ? ls_rope_turn(args, place, LS_F32, LS_F16)
-                                            : ls_rope_turn(args, place, from, to);
-}
-
 /* For jobs that do not normalise. */
 LS_FN bool ls_rope_item(const struct ls_rope_args *args, int64_t item) {
     const struct ls_rope_place place = ls_rope_locate(args, item);
-    return ls_rope_apply(args, &place);
+    const struct ls_rope_job *job = place.job;
+    const int64_t cell = ls_rope_cell(job, place.token);
+    if (cell < 0 || cell >= job->dst.ne[2]) {
+        return false;
+    }
+    struct ls_angle angle = {0.0F, 0.0F};
+    if (place.turns) {
+        angle = ls_rope_angle(args, place.frequency, place.pair, place.token);
+    }
+    for (int64_t h = 0; h < place.heads; h++) {
+        float pair[2];
+        for (int i = 0; i < 2; i++) {
+            pair[i] =
+                ls_load_float((int)job->src.type, place.head + h * job->src.nb[1] + place.members[i] * job->src.nb[0]);
+        }
+        if (place.turns) {
+            ls_rope_rotate(angle, pair);
+        }
+        for (int i = 0; i < 2; i++) {
+            ls_store_float((int)job->dst.type, place.to[i] + cell * job->dst.nb[2] + h * job->dst.nb[1],
+                           ls_rope_scaled(job, pair[i]));
+        }
+    }
+    return true;
 }
 
 #endif

@@ -269,7 +269,7 @@ static bool take_gated_norm(const struct mixer *mixer, struct ls_delta_mixer_arg
 }
 
 /* Completes a cache whose snapshots and bytes are set. */
-static bool take_cache(const struct gg_graph *graph, const struct gg_tensor *gather, const struct gg_tensor *save,
+static bool take_cache(const struct ls_window *window, const struct gg_tensor *gather, const struct gg_tensor *save,
                        const struct ls_delta_mixer_args *args, struct ls_state_cache *cache) {
     const struct gg_tensor *rows = gather->src[0];
     const struct gg_tensor *indices = gather->src[1];
@@ -279,7 +279,7 @@ static bool take_cache(const struct gg_graph *graph, const struct gg_tensor *gat
     cache->saved = save->data;
     return ls_is_dense_f32(rows) && ls_has_shape(rows, cache->row_bytes / (int64_t)sizeof(float), rows->ne[1], 1, 1) &&
            ls_has_rows_of(indices, LS_I32) && ls_has_shape(indices, args->sequences, 1, 1, 1) &&
-           ls_is_constant(graph, indices) && ls_is_f32(save) && ls_owner_of(save) == ls_owner_of(rows) &&
+           ls_is_constant(window, indices) && ls_is_f32(save) && ls_owner_of(save) == ls_owner_of(rows) &&
            (cache->saved - cache->rows) % cache->row_bytes == 0 && cache->snapshots <= args->tokens &&
            (cache->snapshots == 1 ||
             (cache->slot_bytes % cache->row_bytes == 0 && cache->slot_bytes >= args->sequences * cache->row_bytes));
@@ -303,7 +303,7 @@ static bool counts_down(const struct mixer *mixer, int64_t count) {
 }
 
 /* The host copies the last window, or scatters the last few. */
-static bool take_windows(const struct gg_graph *graph, const struct mixer *mixer, struct ls_delta_mixer_args *args) {
+static bool take_windows(const struct ls_window *window, const struct mixer *mixer, struct ls_delta_mixer_args *args) {
     const struct gg_tensor *save = mixer->nodes[WINDOW_SAVE];
     const int64_t channels = ls_mixer_channels(args);
     const int64_t length = LS_MIXER_WINDOW + args->tokens;
@@ -324,12 +324,12 @@ static bool take_windows(const struct gg_graph *graph, const struct mixer *mixer
                            (int64_t[]){LS_MIXER_WINDOW, channels, args->sequences, 1},
                            (int64_t[]){1, length, length * channels, 0}) &&
                        ls_is_contiguous(save);
-    return fits && take_cache(graph, mixer->nodes[WINDOW_GATHER], save, args, &args->windows);
+    return fits && take_cache(window, mixer->nodes[WINDOW_GATHER], save, args, &args->windows);
 }
 
 /* The host copies the newest state, or the newest few with the newest first. */
-static bool take_states(const struct gg_graph *graph, const struct mixer *mixer, const struct ls_recurrence_args *alone,
-                        struct ls_delta_mixer_args *args) {
+static bool take_states(const struct ls_window *window, const struct mixer *mixer,
+                        const struct ls_recurrence_args *alone, struct ls_delta_mixer_args *args) {
     const struct gg_tensor *save = mixer->nodes[STATE_SAVE];
     const int64_t floats = (int64_t)args->heads * LS_MIXER_HEAD * LS_MIXER_HEAD;
     const int64_t count = floats_of(save) / (floats * args->sequences);
@@ -345,7 +345,7 @@ static bool take_states(const struct gg_graph *graph, const struct mixer *mixer,
     return is_in_slots && is_dense(save->src[0], count * floats * args->sequences) &&
            save->src[0]->data == alone->snapshots + (alone->snapshot_count - 1) * alone->snapshot_stride &&
            is_all_of(mixer->nodes[DELTA]->src[5], mixer->nodes[STATE_GATHER]) &&
-           take_cache(graph, mixer->nodes[STATE_GATHER], save, args, &args->states);
+           take_cache(window, mixer->nodes[STATE_GATHER], save, args, &args->states);
 }
 
 /* The first of several kernels reads the operands of the convolution and the gates, so those may lie under the result.
@@ -417,8 +417,8 @@ int ls_fuse_delta_mixer(const struct ls_window *window, struct ls_launch *launch
     if (window->launches[delta].kernel != LS_KERNEL_recurrence || !(launch->scratch = lay_out(alone, args)) ||
         !find_mixer(graph, window->places[delta], &mixer) || mixer.first != window->places[0] ||
         !is_closed(graph, &mixer) || !take_convolution(&mixer, args) || !take_heads(&mixer, args) ||
-        !take_gates(&mixer, args) || !take_gated_norm(&mixer, args) || !take_windows(graph, &mixer, args) ||
-        !take_states(graph, &mixer, alone, args) || !is_aligned(args) || !is_free_of_hazards(&mixer, args)) {
+        !take_gates(&mixer, args) || !take_gated_norm(&mixer, args) || !take_windows(window, &mixer, args) ||
+        !take_states(window, &mixer, alone, args) || !is_aligned(args) || !is_free_of_hazards(&mixer, args)) {
         return 0;
     }
     launch->kernel = LS_KERNEL_delta_mixer;

@@ -1,8 +1,12 @@
 #include "ops/fusion/fusion.h"
 
 struct ls_window ls_window_from(const struct ls_window *window, int at) {
-    return (struct ls_window){window->target,        window->graph,      window->nodes + at,
-                              window->launches + at, window->count - at, window->places + at};
+    struct ls_window rest = *window;
+    rest.nodes += at;
+    rest.launches += at;
+    rest.places += at;
+    rest.count -= at;
+    return rest;
 }
 
 const struct gg_tensor *ls_owner_of(const struct gg_tensor *tensor) {
@@ -18,11 +22,11 @@ bool ls_is_op(const struct gg_tensor *node, const char *op) {
     return strcmp(ls_host.op_name(node), op) == 0;
 }
 
-bool ls_is_constant(const struct gg_graph *graph, const struct gg_tensor *tensor) {
+bool ls_is_constant(const struct ls_window *window, const struct gg_tensor *tensor) {
     const struct gg_tensor *owner = ls_owner_of(tensor);
     bool constant = ls_is_op(owner, "NONE");
-    for (int i = 0; i < graph->n_nodes && constant; i++) {
-        constant = graph->nodes[i]->view_src != owner || !ls_does_work(graph->nodes[i]);
+    for (int i = 0; i < window->overwritten.count && constant; i++) {
+        constant = window->overwritten.leaves[i] != owner;
     }
     return constant;
 }

@@ -4,6 +4,12 @@
 
 #include "ops/planner.h"
 
+/* The tensors that are given to a graph and that its nodes write in place, such as caches. */
+struct ls_overwritten {
+    const struct gg_tensor **leaves;
+    int count;
+};
+
 /* The nodes still to be placed, each with the launch that would compute it alone. */
 struct ls_window {
     const struct ls_target *target;
@@ -12,6 +18,7 @@ struct ls_window {
     const struct ls_launch *launches;
     int count;
     const int *places; /* of the nodes in the graph */
+    struct ls_overwritten overwritten;
 };
 
 /* Given a copy of the window's first launch, makes it do the work of more nodes, with the same bits.
@@ -34,7 +41,7 @@ bool ls_is_all_of(const struct gg_tensor *operand, const struct gg_tensor *value
 bool ls_is_op(const struct gg_tensor *node, const char *op);
 
 /* Whether the tensor is given to the graph, and no node writes it. */
-bool ls_is_constant(const struct gg_graph *graph, const struct gg_tensor *tensor);
+bool ls_is_constant(const struct ls_window *window, const struct gg_tensor *tensor);
 
 /* Whether `tensor` need not be written when its `readers` join its launch. */
 bool ls_can_elide(const struct ls_window *window, const struct gg_tensor *tensor, int readers);

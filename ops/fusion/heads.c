@@ -256,10 +256,10 @@ static int take_next(const struct ls_window *window, struct jobs *jobs, int at) 
     }
 }
 
-/* A head is read whole before it is written, so a job may work in place, in whatever shape. A concat or a cache
+/* A head is read whole before it is written, so a job may work in place, in whatever shape. A cache
  * puts the heads elsewhere. */
 static bool overwrites_itself(const struct footprint *job) {
-    if (job->joined || job->cells) {
+    if (job->cells) {
         return ls_overlap(job->writes, job->reads);
     }
     return ls_overlap_partly(job->writes, job->reads) &&
@@ -311,7 +311,7 @@ static int kernel_for(const struct jobs *jobs) {
 }
 
 static bool is_given(const struct ls_window *window, const struct gg_tensor *tensor) {
-    return !tensor || ls_is_constant(window->graph, tensor);
+    return !tensor || ls_is_constant(window, tensor);
 }
 
 static bool is_prefetchable(const struct ls_window *window, const struct jobs *jobs) {

@@ -18,7 +18,7 @@ int ls_fuse_router(const struct ls_window *window, struct ls_launch *launch) {
     if (ls_take_gain(window, &args->norm.rows) != 2 || logits->src[1] != normed || logits->src[2] ||
         !ls_has_shape(matrix, x->ne[0], logits->ne[0], 1, 1) || x->ne[0] % LS_NORM_RUN ||
         x->ne[0] > LS_ROUTER_MAX_LENGTH || ls_rows(&args->norm.rows.x) > LS_ROUTER_MOST_TOKENS ||
-        !ls_is_constant(window->graph, matrix) || !ls_is_constant(window->graph, normed->src[1])) {
+        !ls_is_constant(window, matrix) || !ls_is_constant(window, normed->src[1])) {
         return 0;
     }
     const struct gg_tensor *tensors[] = {normed, logits, x, normed->src[1], matrix}; /* the first two are written */

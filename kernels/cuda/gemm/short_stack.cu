@@ -191,12 +191,12 @@ bool is_short_stack(const ls_matmul_args &args, const ls_launch_config *how) {
                           x.ne[3] == 1 && args.part_count == 1 && !part.addend && !args.gelu;
     return is_stack && args.k <= MOST_K_BLOCKS * LS_K_BLOCK && has_stack_type(part.type) && is_in_runs(x) &&
            blocks_of(args, layout_of(args)) <= MOST_BLOCKS * how->sm_count && !overwrites_activations(args, part) &&
-           getenv("LSX_STACK");
+           !getenv("LSX_NO_STACK");
 }
 
 int launch_short_stack(const ls_matmul_args &args, const ls_launch_config *how) {
     stack_layout layout = layout_of(args);
     const int64_t blocks = blocks_of(args, layout);
-    layout.warms_icache = blocks <= how->sm_count && atoi(getenv("LSX_STACK")) == 1;
+    layout.warms_icache = blocks <= how->sm_count && !getenv("LSX_COLD_STACK");
     return launch<short_stack_kernel>(how, {blocks, THREADS}, args, layout);
 }

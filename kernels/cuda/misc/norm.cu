@@ -1,7 +1,7 @@
 /* rms_norm. The arithmetic is in kernels/numerics/norm.h.
  * Split   one block per row.
  * Bound   by memory: one read and one write per element. */
-#include "kernels/cuda/common/rows.cuh"
+#include "kernels/cuda/misc/row_reader.cuh"
 #include "kernels/cuda/misc/short_norm.cuh"
 
 template <typename Kind>

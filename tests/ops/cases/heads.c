@@ -136,7 +136,7 @@ static void build_latent(struct problem *p, const void *params) {
     }
 }
 
-/* A concat in the place of the heads that it starts from, which it would spread out while they are still read. */
+/* A concat in the place of the heads that it starts from, which one launch would overwrite while it reads them. */
 static void build_joined_in_place(struct problem *p, const void *params) {
     const struct cache_write *c = params;
     struct ggml_context *ctx = p->ctx;
