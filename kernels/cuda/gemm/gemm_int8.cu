@@ -73,7 +73,8 @@ template <int TILES, int TOKENS> struct q4_k_pass {
         }
     }
 
-    METHOD void multiply(int quarter, uint32_t tokens, int32_t (&acc)[TILES][TOKENS / 2]) const {
+    template <typename Load>
+    METHOD void multiply(int quarter, uint32_t tokens, int32_t (&acc)[TILES][TOKENS / 2], Load load) const {
 #pragma unroll
         for (int group = 0; group < 2; group++) {
             uint32_t codes[TILES][4];
@@ -90,6 +91,9 @@ template <int TILES, int TOKENS> struct q4_k_pass {
 #pragma unroll
                 for (int tile = 0; tile < TILES; tile++) {
                     add_group(acc[tile] + first, codes[tile], factors[tile], limbs);
+                }
+                if (group == 0 && first % 8) {
+                    load(first / 8);
                 }
             });
         }
@@ -184,7 +188,8 @@ template <int TILES, int TOKENS> struct q6_k_pass {
     }
 
     /* Unrolled, so many MMAs would be started at once that their sums would spill. */
-    METHOD void multiply(int quarter, uint32_t tokens, int32_t (&acc)[TILES][TOKENS / 2]) {
+    template <typename Load>
+    METHOD void multiply(int quarter, uint32_t tokens, int32_t (&acc)[TILES][TOKENS / 2], Load) {
 #pragma unroll 1
         for (int group = 0; group < 2; group++) {
             uint32_t high[TILES][4];

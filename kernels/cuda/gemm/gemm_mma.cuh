@@ -43,7 +43,8 @@ template <int WEIGHT_TYPE, int TILES, int TOKENS> struct f16_pass {
         }
     }
 
-    METHOD void multiply(int quarter, uint32_t tokens, float (&acc)[TILES][TOKENS / 2]) const {
+    template <typename Load>
+    METHOD void multiply(int quarter, uint32_t tokens, float (&acc)[TILES][TOKENS / 2], Load load) const {
 #pragma unroll
         for (int i = 0; i < QUARTER_MMAS * SIXTEENS; i++) {
             const int s = i / SIXTEENS;
@@ -54,6 +55,9 @@ template <int WEIGHT_TYPE, int TILES, int TOKENS> struct f16_pass {
             for (int tile = 0; tile < TILES; tile++) {
                 mma(acc[tile] + sixteen * 8, a[quarter % STEP][tile][s], b[0], b[1]);
                 mma(acc[tile] + sixteen * 8 + 4, a[quarter % STEP][tile][s], b[2], b[3]);
+            }
+            if (i % 2 && i / 2 < 2 * TILES) {
+                load(i / 2);
             }
         }
     }
@@ -88,10 +92,20 @@ template <typename Warp, typename Pass> struct mma_product {
     static constexpr int STEP = Pass::STEP;
     static constexpr int LAST_STEP = QUARTERS - STEP; /* its first quarter */
 
+    static constexpr bool SPREADS = STEP == 1 && !Pass::LOOPS;
+
     Warp &warp;
+    typename Warp::loader_type::weight_cursor weights;
     typename Pass::sum acc[TILES][Warp::ACC] = {};
     k_block_units<ls_has_minimums(TYPE)> last_units[TILES];
     uneven_rows<TYPE> last_uneven[TILES];
+
+    METHOD void load(int piece) const {
+        warp.loader.copy_piece(format_of(TYPE), weights, piece);
+        if (piece + 1 == Warp::loader_type::PIECES) {
+            warp.loader.end_last_step();
+        }
+    }
 
     /* A quarter's weights are prepared beside the MMAs of the one before. Those of the last step are all taken before
      * it begins, because it refills their stage. */
@@ -106,12 +120,20 @@ template <typename Warp, typename Pass> struct mma_product {
             for (int quarter = LAST_STEP; quarter < QUARTERS; quarter++) {
                 pass.prepare(quarter, warp.loader.pass);
             }
-            warp.loader.begin_last_step(format_of(TYPE));
+            weights = warp.loader.begin_last_step(format_of(TYPE), true);
+#pragma unroll
+            for (int piece = 0; !SPREADS && piece < Warp::loader_type::PIECES; piece++) {
+                load(piece);
+            }
         }
     }
 
     METHOD void run_quarter(Pass &pass, int quarter) {
-        pass.multiply(quarter, warp.tokens_at + warp.loader.smem_tile(quarter), acc);
+        pass.multiply(quarter, warp.tokens_at + warp.loader.smem_tile(quarter), acc, [&](int piece) INLINED {
+            if (SPREADS && quarter == LAST_STEP) {
+                load(piece);
+            }
+        });
         move_to(pass, quarter + 1);
     }
 
@@ -282,6 +304,7 @@ template <typename Products, int TOKENS> struct mma_warp {
                 loader.begin_step(format, step);
             }
             loader.begin_last_step(format, false);
+            loader.end_last_step();
             loader.work.k_block += loader.pass == HIGH_LIMBS;
         }
     }

@@ -17,10 +17,8 @@ struct weight_format {
 };
 
 LS_CONSTANT_FN weight_format format_of(int type) {
-    return {ls_k_block_bytes(type),
-            ls_row_pitch(type),
-            ls_rule_of(type) == LS_FLOAT_RULE ? LOW_WEIGHTS : LOW_ACTIVATIONS,
-            ls_max_row_offset(type),
+    return {ls_k_block_bytes(type), ls_row_pitch(type),
+            ls_rule_of(type) == LS_FLOAT_RULE ? LOW_WEIGHTS : LOW_ACTIVATIONS, ls_max_row_offset(type),
             ls_has_minimums(type)};
 }
 
@@ -29,14 +27,14 @@ struct mma_layout {
     job_layout jobs;
     weight_format formats[LS_MATMUL_PARTS];
     int inner_k_blocks[LS_MATMUL_PARTS]; /* the first ones, whose vec16s all end within their row */
-    int64_t quarter_bytes;           /* of all slots in scratch */
-    int64_t headers_at, header_step; /* in scratch: the first K block's scales, and from one to the next */
-    int64_t strips_at[2];            /* in scratch, from a K block's scales */
+    int64_t quarter_bytes;               /* of all slots in scratch */
+    int64_t headers_at, header_step;     /* in scratch: the first K block's scales, and from one to the next */
+    int64_t strips_at[2];                /* in scratch, from a K block's scales */
     int smem_tile_bytes, stages_at;
     int phase_bit; /* of a K block's number, that gives the phase of its stage. Jobs start at multiples of twice that. */
-    int row_warps;   /* side by side along the rows */
-    int loaded_rows; /* of a stage, by each warp */
-    int turn_bytes;  /* of an smem tile, that the block loads in one turn */
+    int row_warps;    /* side by side along the rows */
+    int loaded_rows;  /* of a stage, by each warp */
+    int turn_bytes;   /* of an smem tile, that the block loads in one turn */
     int half_rows[4]; /* of a stage, from the first half of a warp's tiles to each */
     bool uses_tma;
     bool is_plain; /* the activations of a step take one turn of cp.async */
@@ -60,7 +58,7 @@ struct __align__(VEC16) loaded_rows {
 struct loader_state {
     loaded_rows rows[MOST_MMA_WARPS];
     uint64_t activations[2], stages[2]; /* barriers for TMA */
-    int part, first_row, expert; /* of the tile, for the thread that issues the TMA copies */
+    int part, first_row, expert;        /* of the tile, for the thread that issues the TMA copies */
 };
 
 /* What follows from this is computed where it is used. Else the compiler would compute every address of the main loop
@@ -72,6 +70,7 @@ DEVICE uint32_t fresh_thread() {
 template <int WARP_TOKENS, int TILES> struct tile_loader {
     static constexpr int STEP = ls_step_quarters(WARP_TOKENS);
     static constexpr int STEPS = QUARTERS / STEP;
+    static constexpr int PIECES = 2 * TILES;
     static constexpr int RUN = gemm_mma_loads::run(WARP_TOKENS);
     static constexpr int TURN = ROW_LANES * VEC16; /* bytes of a row in one turn */
 
@@ -83,7 +82,8 @@ template <int WARP_TOKENS, int TILES> struct tile_loader {
     uint32_t memory;
     tile_job work;
     int part;
-    int inner_end; /* the weights of the K blocks before this one take the usual copies */
+    bool prefetches;
+    int inner_end;        /* the weights of the K blocks before this one take the usual copies */
     uint32_t operands_to; /* this thread's first vec16 in the first smem tile */
     const char *operands; /* and in the next step to load */
     int pass = HIGH_LIMBS, next_pass = HIGH_LIMBS;
@@ -95,6 +95,7 @@ template <int WARP_TOKENS, int TILES> struct tile_loader {
           work(all, context, laid_out.jobs, blockIdx.x) {
         const warp_tile first = warp_tile_at(0);
         part = static_cast<int>(first.part - args.parts);
+        prefetches = args.memory.stages == 1 && (work.expert_tile.first == 0 || args.dispatch != LS_DENSE);
         inner_end = HAS_TMA && tma.exist ? 0 : min(work.end_k_block, layout.inner_k_blocks[part]);
         if (HAS_TMA && threadIdx.x == 0) {
             state.part = part;
@@ -151,6 +152,7 @@ template <int WARP_TOKENS, int TILES> struct tile_loader {
         int left;         /* bytes from there to the end of the row */
         int lane_row, lane_at;
         uint32_t to;
+        int due = 0; /* rows that are left to copy_piece */
     };
 
     METHOD weight_cursor weights_of(weight_format format, int k_block) const {
@@ -166,33 +168,28 @@ template <int WARP_TOKENS, int TILES> struct tile_loader {
                 memory + stage(k_block) + (thread / WARP * layout.loaded_rows + lane_row) * format.pitch + lane_at};
     }
 
-    /* Calls copy(to, from, left) for each of the lane's rows, with the vec16 that its bytes start in. */
-    template <int TOGETHER, typename Copy> METHOD void for_rows(weight_format format, weight_cursor at, Copy copy) const {
-        int done = 0;
-#pragma unroll 1
-        do {
-#pragma unroll
-            for (int i = 0; i < TOGETHER; i++, done += HALF_ROWS) {
-                const uint32_t row = min(done + at.lane_row, at.rows.last);
-                const char *from = at.rows.first + uint64_t{row} * static_cast<uint32_t>(at.rows.row_bytes);
-                const int offset = format.most_offset ? low_bits(from, VEC16 - 1) : 0;
-                copy(at.to + done * format.pitch, from - offset, at.left + offset);
-            }
-        } while (done < layout.loaded_rows);
+    /* Calls copy(to, from, left) for the lane's row among those from `first` on, with the vec16 that its bytes start in. */
+    template <typename Copy> static METHOD void for_row(weight_format format, weight_cursor at, int first, Copy copy) {
+        const uint32_t row = min(first + at.lane_row, at.rows.last);
+        const char *from = at.rows.first + uint64_t{row} * static_cast<uint32_t>(at.rows.row_bytes);
+        const int offset = format.most_offset ? low_bits(from, VEC16 - 1) : 0;
+        copy(at.to + first * format.pitch, from - offset, at.left + offset);
     }
 
-    /* A single stage has only a step's time to land, so the K block after it is brought to L2. */
-    METHOD void copy_inner_weights(weight_format format, weight_cursor at) const {
+    /* One of the PIECES of a stage that begin_last_step has left. It has no branch, so that it can lie between MMAs. A
+     * single stage has only a step's time to land, so the K block after it is brought to L2. */
+    METHOD void copy_piece(weight_format format, weight_cursor at, int piece) const {
         const int end = gemm_mma_loads::end(format.most_offset, format.k_block_bytes);
-        for_rows<TILES>(format, at, [&](uint32_t to, const char *from, int left) INLINED {
+        const bool wanted = piece * HALF_ROWS < at.due;
+        for_row(format, at, piece * HALF_ROWS, [&](uint32_t to, const char *from, int left) INLINED {
 #pragma unroll
             for (int byte = 0; byte < end; byte += TURN) {
-                cp_async_if(byte + TURN - VEC16 < end || at.lane_at + byte < end, to + byte, from + byte);
+                cp_async_if(wanted && (byte + TURN - VEC16 < end || at.lane_at + byte < end), to + byte, from + byte);
             }
 #pragma unroll
             for (int byte = 0; byte < format.k_block_bytes; byte += ROW_LANES * L2_FETCH) {
                 const int ahead = format.k_block_bytes + byte + at.lane_at * (L2_FETCH / VEC16 - 1);
-                prefetch_l2_if(args.memory.stages == 1 && ahead < left, from + ahead);
+                prefetch_l2_if(wanted && prefetches && ahead < left, from + ahead);
             }
         });
     }
@@ -211,12 +208,15 @@ template <int WARP_TOKENS, int TILES> struct tile_loader {
         }
         const weight_cursor at = weights_of(format, k_block);
         const int end = gemm_mma_loads::end(format.most_offset, format.k_block_bytes) - at.lane_at;
-        for_rows<1>(format, at, [&](uint32_t to, const char *from, int left) INLINED {
 #pragma unroll 1
-            for (int byte = 0; byte < end; byte += TURN) {
-                cp_async(to + byte, from + byte, min(max(left - byte, 0), VEC16));
-            }
-        });
+        for (int first = 0; first < layout.loaded_rows; first += HALF_ROWS) {
+            for_row(format, at, first, [&](uint32_t to, const char *from, int left) INLINED {
+#pragma unroll 1
+                for (int byte = 0; byte < end; byte += TURN) {
+                    cp_async(to + byte, from + byte, min(max(left - byte, 0), VEC16));
+                }
+            });
+        }
     }
 
     METHOD const char *header_in_scratch(int k_block) const {
@@ -338,7 +338,7 @@ template <int WARP_TOKENS, int TILES> struct tile_loader {
         asm volatile("bar.sync 1;" ::: "memory");
     }
 
-    /* Any step but the last. At the first, the copies of the last commit may stay in flight: see begin_last_step. */
+    /* Any step but the last. At the first, the copies of the last commit may stay in flight: see end_last_step. */
     METHOD void begin_step(weight_format format, int step) {
         pass = step == 0 ? next_pass : pass;
         const bool with_header = step == 0 && moves_on(1);
@@ -358,13 +358,13 @@ template <int WARP_TOKENS, int TILES> struct tile_loader {
         operands += STEP * layout.quarter_bytes;
     }
 
-    /* It makes two commits. The second has the weights if there are two stages, and is empty if not. */
-    METHOD void begin_last_step(weight_format format, bool is_busy = true) {
+    /* The usual copies of weights are left to copy_piece, if the warp `copies_pieces`. */
+    METHOD weight_cursor begin_last_step(weight_format format, bool copies_pieces) {
         const int stages = args.memory.stages;
         if (STEPS > 2) {
             choose_next_pass(format);
         }
-        const weight_cursor weights = weights_of(format, work.k_block + stages);
+        weight_cursor weights = weights_of(format, work.k_block + stages);
         cp_async_wait<0>();
         meet();
         if (__builtin_expect(layout.is_plain && moves_on(1), 1)) {
@@ -383,15 +383,20 @@ template <int WARP_TOKENS, int TILES> struct tile_loader {
             __syncwarp();
         }
         cp_async_commit_if(stages == 2);
-        if (__builtin_expect(is_busy && pass == HIGH_LIMBS && work.k_block + stages < inner_end, 1)) {
-            copy_inner_weights(format, weights);
-        } else if (moves_on(stages)) {
+        const bool is_usual = copies_pieces && pass == HIGH_LIMBS && work.k_block + stages < inner_end;
+        weights.due = is_usual ? layout.loaded_rows : 0;
+        if (__builtin_expect(!is_usual && moves_on(stages), 0)) {
             load_any_weights(format, work.k_block + stages);
             __syncwarp();
         }
-        cp_async_commit();
-        cp_async_commit_if(stages == 1);
         operands += STEP * layout.quarter_bytes;
+        return weights;
+    }
+
+    /* Of the last step's two commits, the second has the weights if there are two stages, and is empty if not. */
+    METHOD void end_last_step() const {
+        cp_async_commit();
+        cp_async_commit_if(args.memory.stages == 1);
     }
 };
 
