@@ -60,10 +60,10 @@ static void mark_mask_constant(const struct ls_window *window, struct ls_launch 
  * the next launch. */
 static int mark_ids_prefetchable(const struct ls_window *window, int since, struct ls_launch *launch) {
     struct ls_matmul_args *args = &launch->args.matmul;
-    if (launch->kernel != LS_KERNEL_matmul || args->tile.kernel != LS_GEMV || args->dispatch == LS_DENSE) {
-        return since + launch->nodes;
+    if (launch->kernel != LS_KERNEL_matmul || args->tile.kernel != LS_GEMV || !args->experts.ids) {
+        return since + launch->nodes; /* a stack without ids may take a kernel that does not hold the next one back */
     }
-    args->ids_prefetchable = args->dispatch == LS_UNSORTED && args->experts.ids;
+    args->ids_prefetchable = args->dispatch == LS_UNSORTED;
     for (int i = -since; i < launch->nodes && args->ids_prefetchable; i++) {
         args->ids_prefetchable = !ls_overlap(window->nodes[i], window->nodes[0]->src[2]);
     }
