@@ -49,9 +49,17 @@ static int lsx(const char *name, int usual) {
     return value ? (int)strtol(value, NULL, 10) : usual;
 }
 
+static int instance_for(const struct ls_matmul_args *args) {
+    bool is_ternary = args->gemv.is_lone && ls_type_group_of(args->parts[0].type) == LS_TYPE_GROUP_TERNARY;
+    for (int part = 0; part < args->part_count; part++) {
+        is_ternary &= ls_has_byte_product(args->parts[part].type);
+    }
+    return is_ternary ? 1 : args->tile.tokens > 8 && (args->dispatch != LS_DENSE || args->tokens > 8) ? 16 : 8;
+}
+
 static struct ls_gemv_block block_for(const struct ls_target *target, const struct ls_matmul_args *args) {
     const int tokens = args->dispatch == LS_DENSE ? args->tokens : args->tile.tokens;
-    struct ls_gemv_demand demand = {.tokens = args->gemv.is_lone ? 1 : tokens,
+    struct ls_gemv_demand demand = {.instance = instance_for(args), .turns = lsx("LSX_TURNS", 1), .tokens = args->gemv.is_lone ? 1 : tokens,
                                     .k_blocks = ls_matmul_k_blocks(args->k),
                                     .codebook_bytes = ls_codebook_bytes(args->codebook),
                                     .widest =

@@ -57,7 +57,8 @@ struct ls_tile_memory {
 struct ls_gemv_block {
     int consumers; /* warps, and K blocks in a stage */
     int producers, adders, warps;
-    int groups; /* of 8 tokens, which chooses the kernel's instance */
+    int takes_turns; /* the adders share the tiles, and not the tokens */
+    int instance; /* of the kernel: the most tokens that it takes */
     int shares; /* such blocks that fit on an SM */
     int stages, stage_bytes, pitch, values_at, pair_bytes;
     int codebook_at, own_at, own_bytes;

@@ -29,6 +29,7 @@ enum {
     LS_GEMV_STATIC_SHARED = 512,
     LS_GEMV_MOST_STAGES = 6,
     LS_GEMV_MOST_CONSUMERS = 16,
+    LS_GEMV_NARROW = 10, /* so few consumers need only one producer and one adder */
     LS_GEMV_MOST_BLOCKS = 4,     /* on an SM */
     LS_GEMV_SHORT_RUN = 4,       /* tiles that a run may always have */
     LS_GEMV_LONG_RUN = 32,       /* and if there is room */
@@ -47,25 +48,27 @@ LS_CONSTANT_FN bool ls_has_byte_product(int type) {
     return type == LS_Q4_K || type == LS_PQ2_0 || type == LS_PTQ1_0;
 }
 
-/* Of a thread. The kernel has instances for up to 8 and up to 16 tokens. */
-LS_CONSTANT_FN int ls_gemv_registers(int tokens) {
-    return tokens > 8 ? 128 : 96;
+/* The kernel has instances for up to 8 and up to 16 tokens. The ternary types in int8 are bound by instructions, and have
+ * one of their own for 1 token, with so few registers that two blocks fit an SM. */
+LS_CONSTANT_FN int ls_gemv_registers(int instance) {
+    return instance > 8 ? 128 : instance > 1 ? 96 : 80;
 }
 
 /* Each of an SM's four schedulers has 16K registers. */
-LS_CONSTANT_FN int ls_gemv_resident_warps(int tokens) {
-    return (16 << 10) / (32 * ls_gemv_registers(tokens)) * 4;
+LS_CONSTANT_FN int ls_gemv_resident_warps(int instance) {
+    return (16 << 10) / (32 * ls_gemv_registers(instance)) * 4;
 }
 
 /* What a launch asks of the GEMV's block. Sizes are those of its widest weights. */
 struct ls_gemv_demand {
+    int instance;
     int tokens; /* the most of an expert tile */
     int k_blocks, k_block_bytes;
     int slack; /* bytes that a misaligned row needs besides */
     int codebook_bytes;
     int widest;  /* the most consumers */
     bool copies; /* whether they should copy their next K block from scratch */
-    int least;
+    int least, turns;
 };
 
 LS_CONSTANT_FN int ls_gemv_slack(int type) {
@@ -81,11 +84,12 @@ LS_CONSTANT_FN struct ls_gemv_block ls_gemv_layout(struct ls_gemv_demand demand,
                                                    int most_shares) {
     const int passes = (demand.k_blocks + widest - 1) / widest;
     const int consumers = (demand.k_blocks + passes - 1) / passes;
-    const int producers = consumers > LS_GEMV_MOST_CONSUMERS / 2 ? 2 : 1;
-    const int adders = demand.tokens > LS_GEMV_ADDER_TOKENS ? 2 : 1;
-    const int groups = demand.tokens > 8 ? 2 : 1;
+    const bool is_wide = consumers > LS_GEMV_NARROW;
+    const int producers = is_wide ? 2 : 1;
+    const bool has_halves = demand.tokens > LS_GEMV_ADDER_TOKENS;
+    const int adders = has_halves || (is_wide && demand.turns) ? 2 : 1;
     const int warps = consumers + producers + adders;
-    const int shares = ls_gemv_at_most(ls_gemv_resident_warps(demand.tokens) / warps, most_shares);
+    const int shares = ls_gemv_at_most(ls_gemv_resident_warps(demand.instance) / warps, most_shares);
     /* An odd number of vec16s spreads the rows over the banks, and two more vec16s spread the pairs of tokens. */
     const int pitch = ((consumers * demand.k_block_bytes + demand.slack + LS_VEC16 - 1) / LS_VEC16 | 1) * LS_VEC16;
     const int pair_bytes = (consumers * LS_GEMV_VALUE_BYTES + 127) / 128 * 128 + 2 * LS_VEC16;
@@ -109,8 +113,7 @@ LS_CONSTANT_FN struct ls_gemv_block ls_gemv_layout(struct ls_gemv_demand demand,
     const struct ls_gemv_block block = {consumers,
                                         producers,
                                         adders,
-                                        warps,
-                                        groups,
+                                        warps, !has_halves && adders > 1 && stages > 2, demand.instance,
                                         shares,
                                         stages,
                                         stage_bytes,

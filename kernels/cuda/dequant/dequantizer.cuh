@@ -60,6 +60,11 @@ template <int COUNT, int ALIGNMENT = 2> struct loose_words {
         return ALIGNMENT < 4 ? __funnelshift_r(aligned[i], aligned[i + 1], shift + more) : aligned[i] >> more;
     }
 
+    /* Returns bytes `first` and `first` + 2 of word i, each with its sign in the byte above it. */
+    METHOD uint32_t signed_pair(int i, int first) const {
+        return permute(aligned[i], aligned[i + 1], 0xA280 + (first + (shift / 8 & 3)) * 0x1111);
+    }
+
     /* Returns, in the low half, the two bytes of word i that the nibbles of `which` name. */
     METHOD uint32_t two_of(int i, uint32_t which) const {
         return permute(aligned[i], ALIGNMENT < 4 ? aligned[i + 1] : 0, which + (shift / 8 & 3) * 0x11);
@@ -146,7 +151,8 @@ DEVICE mma_pairs scaled(mma_pairs q, uint32_t multiplier, uint32_t addend) {
     return {multiply_add_pairs(q.even, multiplier, addend), multiply_add_pairs(q.odd, multiplier, addend)};
 }
 
-/* The addend that takes `centre` from each code. It saves a subtraction where the multiplier is an integer. */
+/* The addend that takes `centre` from each code. It saves a subtraction, and is exact if their product is an integer. So
+ * codes whose multiplier has a divisor are first moved to where that is their centre. */
 DEVICE uint32_t centring(uint32_t multiplier, uint32_t centre) {
     return multiply_pairs(multiplier, centre * BOTH | SIGNS);
 }

@@ -212,14 +212,21 @@ template <> struct dequantizer<LS_Q6_K> {
             multipliers = {factored_multipliers<LS_Q6_K>(numbers.even), factored_multipliers<LS_Q6_K>(numbers.odd)};
             unit = factored_unit<LS_Q6_K>(scale);
         }
+        constexpr uint32_t CENTRE = ls_divisor_of(LS_Q6_K);
+        const uint32_t multiplier = of_quarter(multipliers, q);
+        const uint32_t addend = centring(multiplier, CENTRE);
+        /* The address is even. With constants, ptxas would shift and add on the pipe that the masks keep busy. */
+        const uint32_t raising = (16 >> q / 2 * 2) + (shared_address(block) & 1);
+        const uint32_t lowering = (shared_address(block) & 1) - 256;
 #pragma unroll
         for (int s = 0; s < QUARTER_MMAS; s++) {
             if (q < 2) {
                 tops[q].at[s] = high.word(s, fragment % 2 * 4);
             }
-            const uint32_t top = tops[q % 2].at[s] << (q < 2 ? 4 : 2) & 0x30303030U;
-            out[s] = scaled(less(from_bytes(mask_and_set(low.word(s, fragment % 2 * 4), 0x0F0F0F0F, top)), 32),
-                            of_quarter(multipliers, q));
+            const uint32_t top = (tops[q % 2].at[s] & 0x03030303U << q / 2 * 2) * raising + (CENTRE - 32) * 0x01010101U;
+            const uint32_t codes = mask_and_set(low.word(s, fragment % 2 * 4), 0x0F0F0F0F, top);
+            const uint32_t odd = from_bytes(codes).odd;
+            out[s] = scaled({odd * lowering + codes, odd}, multiplier, addend);
         }
     }
 };

@@ -69,16 +69,18 @@ template <> struct dequantizer<LS_Q8_0> : block_pair<LS_Q8_0, 4, true> {
 
     METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
         const uint32_t multiplier = begin_quarter(q);
+        const uint32_t addend = centring(multiplier, CENTRE);
 #pragma unroll
         for (int s = 0; s < QUARTER_MMAS; s++) {
-            const uint32_t word = bytes.word(s);
-            out[s] = scaled(less({flipped_field(word), flipped_field(word >> 8)}, 128), multiplier);
+            out[s] = scaled({centred(bytes.signed_pair(s, 0)), centred(bytes.signed_pair(s, 1))}, multiplier, addend);
         }
     }
 
-    /* A signed byte in the low 8 bits of each half, plus 128. */
-    static METHOD uint32_t flipped_field(uint32_t word) {
-        return mask_and_flip(word, 0xFF * BOTH, 0x80 * BOTH);
+    static constexpr uint32_t CENTRE = ls_divisor_of(LS_Q8_0);
+
+    /* Adds CENTRE to the signed number in each half. */
+    static METHOD uint32_t centred(uint32_t pair) {
+        return mask_and_flip(pair, (2 * CENTRE - 1) * BOTH, CENTRE * BOTH);
     }
 };
 

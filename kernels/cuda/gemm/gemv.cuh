@@ -26,11 +26,6 @@ static __global__ void __maxnreg__(ls_gemv_registers(TOKENS))
     __shared__ gemv_static_shared shared;
     static_assert(sizeof shared <= LS_GEMV_STATIC_SHARED, "the plan leaves this much");
     STAMP_START();
-    if (args.gemv.experiment & 1) {
-        const int word = reinterpret_cast<const int *>(
-            &args)[min(threadIdx.x / WARP * 16, static_cast<unsigned>(sizeof args / 4 - 1))];
-        store_shared_if(word == 0x12345677 && args.k < 0, shared_address(shared.squares), 0.0F);
-    }
     const ls_gemv_block &block = args.gemv.block;
     const bool is_dense = args.dispatch == LS_DENSE;
     if (is_dense) {
@@ -46,7 +41,7 @@ static __global__ void __maxnreg__(ls_gemv_registers(TOKENS))
         const int kind = i ? (i - 1) % gemv_ring::KINDS : gemv_ring::DONE;
         const int arrivals = kind == gemv_ring::FULL   ? half_stage::arrivals(args.gemv.loader)
                              : kind == gemv_ring::DONE ? block.consumers * WARP
-                                                       : block.adders * WARP;
+                                                       : (block.takes_turns ? 1 : block.adders) * WARP;
         if (lane_index() == 0) {
             mbarrier_init(ring.started() + i * sizeof(uint64_t), arrivals);
         }
@@ -61,7 +56,7 @@ static __global__ void __maxnreg__(ls_gemv_registers(TOKENS))
     }
     __syncthreads();
     if (warp < block.consumers) {
-        gemv_consumer<TYPE_GROUP, TOKENS / GROUP_TOKENS>{args, ctx, grid, job, warp, ring}.run();
+        gemv_consumer<TYPE_GROUP, TOKENS>{args, ctx, grid, job, warp, ring}.run();
     } else if (const int adder = warp - block.consumers - block.producers; adder < 0) {
         fence_async_proxy(); /* shows the barriers to TMA */
         gemv_producer{args, grid, job, warp - block.consumers, ring}.run();
@@ -71,7 +66,7 @@ static __global__ void __maxnreg__(ls_gemv_registers(TOKENS))
         if (!is_dense) {
             pdl_trigger();
         }
-        gemv_adder<TOKENS / GROUP_TOKENS>{args, ctx, grid, job, adder * LS_GEMV_ADDER_TOKENS + lane_index() / HALF_ROWS,
+        gemv_adder<groups_of(TOKENS)>{args, ctx, grid, job, adder,
                                           ring}
             .run();
     }
@@ -104,7 +99,12 @@ template <int TYPE_GROUP> int launch_gemv(const ls_matmul_args &args, const ls_l
     trace_launch(args, how, blocks);
 #endif
     const grid_shape shape = {blocks, plan.block.warps * WARP, plan.block.bytes};
-    return plan.block.groups == 1 ? launch<gemv_kernel<TYPE_GROUP, GROUP_TOKENS>>(how, shape, args, grid)
+    if constexpr (TYPE_GROUP == LS_TYPE_GROUP_TERNARY) {
+        if (plan.block.instance == 1) {
+            return launch<gemv_kernel<TYPE_GROUP, 1>>(how, shape, args, grid);
+        }
+    }
+    return plan.block.instance == GROUP_TOKENS ? launch<gemv_kernel<TYPE_GROUP, GROUP_TOKENS>>(how, shape, args, grid)
                                   : launch<gemv_kernel<TYPE_GROUP, 2 * GROUP_TOKENS>>(how, shape, args, grid);
 }
 

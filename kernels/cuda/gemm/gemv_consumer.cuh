@@ -25,11 +25,12 @@ DEVICE void clear_tails(const uint32_t (&rows)[2], int first, int end) {
     __syncwarp();
 }
 
-template <int TYPE_GROUP, int GROUPS> struct gemv_consumer {
+template <int TYPE_GROUP, int TOKENS> struct gemv_consumer {
+    static constexpr int GROUPS = groups_of(TOKENS);
     static constexpr bool SUMS = needs_group_sums(TYPE_GROUP);
     static constexpr bool MAY_CONVERT = GROUPS == 1 && !ls_is_wide_group(TYPE_GROUP);
     static constexpr bool TERNARY = TYPE_GROUP == ls_type_group_of(LS_PQ2_0);
-    static constexpr bool HAS_BYTES = GROUPS == 1 && (TERNARY || TYPE_GROUP == ls_type_group_of(LS_Q4_K));
+    static constexpr bool HAS_BYTES = TOKENS == 1 || (GROUPS == 1 && TYPE_GROUP == ls_type_group_of(LS_Q4_K));
 
     const ls_matmul_args &args;
     const kernel_context &ctx;
@@ -42,7 +43,7 @@ template <int TYPE_GROUP, int GROUPS> struct gemv_consumer {
     bool is_first = true; /* of the passes */
 
     METHOD bool is_in_bytes() const {
-        return HAS_BYTES && args.gemv.is_lone && ls_has_byte_product(job.part->type);
+        return TOKENS == 1 || (HAS_BYTES && args.gemv.is_lone && ls_has_byte_product(job.part->type));
     }
 
     /* A consumer's own shared memory has the copy of its next K block, and then room to rearrange a lone token. */
@@ -249,7 +250,9 @@ template <int TYPE_GROUP, int GROUPS> struct gemv_consumer {
                             return;
                         }
                     }
-                    take_pass<tag.value, false>(run, end, k_block);
+                    if constexpr (TOKENS > 1) {
+ take_pass<tag.value, false>(run, end, k_block);
+}
                 });
                 is_first = false;
             }

@@ -6,6 +6,10 @@
 #include "kernels/cuda/config/gemv_tiles.h"
 #include "kernels/cuda/gemm/warp_tile.cuh"
 
+constexpr __host__ __device__ int groups_of(int tokens) {
+    return (tokens + GROUP_TOKENS - 1) / GROUP_TOKENS;
+}
+
 extern __shared__ __align__(16) char gemv_stages[];
 
 /* Pointers into the stages are derived from the array. With shared_pointer, the compiler's inference of address spaces
