@@ -59,12 +59,14 @@ static int instance_for(const struct ls_matmul_args *args) {
 
 static struct ls_gemv_block block_for(const struct ls_target *target, const struct ls_matmul_args *args) {
     const int tokens = args->dispatch == LS_DENSE ? args->tokens : args->tile.tokens;
-    struct ls_gemv_demand demand = {.instance = instance_for(args), .turns = lsx("LSX_TURNS", 1), .tokens = args->gemv.is_lone ? 1 : tokens,
+    struct ls_gemv_demand demand = {.instance = instance_for(args),
+                                    .turns = lsx("LSX_TURNS", 1),
+                                    .tokens = args->gemv.is_lone ? 1 : tokens,
                                     .k_blocks = ls_matmul_k_blocks(args->k),
                                     .codebook_bytes = ls_codebook_bytes(args->codebook),
                                     .widest =
                                         lsx("LSX_WIDE", LS_GEMV_MOST_CONSUMERS / tuned_or(target->gemv.blocks, 2, 1)),
-                                    .least = lsx("LSX_LEAST", 3)};
+                                    .least = lsx("LSX_LEAST", 2)};
     for (int part = 0; part < args->part_count; part++) {
         demand.k_block_bytes = (int)ls_max(demand.k_block_bytes, ls_k_block_bytes(args->parts[part].type));
         demand.slack = (int)ls_max(demand.slack, ls_gemv_slack(args->parts[part].type));
@@ -106,6 +108,10 @@ static void deal_tiles(struct ls_matmul_args *args, int64_t blocks) {
         *(deal_within(args, middle) <= blocks ? &enough : &too_little) = middle;
     }
     deal_within(args, enough);
+    /* Blocks that share an SM even each other out, if there are as many on each. */
+    if (args->gemv.block.shares > 1 && ls_matmul_outputs(args) == 1 && lsx("LSX_ALL", 1)) {
+        args->gemv.part_blocks[0] = (int)ls_min(ls_matmul_row_tiles(args, 0), ls_max(blocks, 1));
+    }
 }
 
 void ls_tile_gemv(const struct ls_target *target, struct ls_matmul_args *args) {
@@ -134,13 +140,13 @@ void ls_tile_gemv(const struct ls_target *target, struct ls_matmul_args *args) {
     const int flying = lsx("LSX_FLY", tuned_or(tuned->flying_kib, MOST_FLYING_KIB, row->flying)) << 10;
     plan->stages_in_flight = (int)ls_min(ls_ceil_div(flying, (int64_t)block->shares * block->values_at), block->stages);
     plan->lead = lsx("LSX_LEAD", 1);
-    plan->experiment = lsx("LSX_X", 2);
+    plan->experiment = lsx("LSX_X", 4);
     if (row->pace && is_one_wave) {
         const int sm_run = block->shares * LS_GEMV_AHEAD_RUN;
         const int gap = lsx("LSX_GAP", row->pace);
         plan->row_cycles = gap ? block->shares * block->producers * LS_GEMV_PACED_ROWS * block->pitch / gap : 0;
         plan->run_cycles = sm_run / lsx("LSX_PACE", row->pace);
-        plan->tail_runs = (lsx("LSX_TAIL", 32) << 10) / sm_run;
+        plan->tail_runs = (lsx("LSX_TAIL", 0) << 10) / sm_run;
         plan->ahead_runs = (lsx("LSX_IDLE", row->ahead) << 10) / sm_run;
     }
 }

@@ -38,6 +38,12 @@ DEVICE uint64_t opaque_address(uint64_t address) {
     return address;
 }
 
+/* Keeps ptxas from splitting an address into a register and a uniform one. In a cp.async with a cache hint, version 13.0
+ * makes an illegal instruction of that. A whole warp calls it. */
+DEVICE uint32_t in_one_register(uint32_t address) {
+    return __shfl_sync(ALL_LANES, address, lane_index());
+}
+
 /* The compiler cannot work out early what follows from this, and then hold it in registers all along. */
 DEVICE int fresh_lane_index() {
     return opaque(static_cast<int>(threadIdx.x)) & (WARP - 1);
@@ -213,12 +219,14 @@ DEVICE void cp_async(uint32_t to, const void *from, int size) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(size) : "memory");
 }
 
-/* For a long run of bytes, of which L2 then fetches whole lines. It has no cache hint, since ptxas 13.0 can turn one into
- * an illegal instruction. */
+/* For bytes that are read only once. L2 evicts them first, so that code, activations and the KV cache can stay. `to`
+ * must be a constant away from a result of in_one_register. */
 DEVICE void cp_async_evict_first_if(bool wanted, uint32_t to, const void *from) {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
     asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %2, 0;\n@wanted "
-                 "cp.async.cg.shared.global.L2::128B [%0], [%1], 16;\n}" ::"r"(to),
-                 "l"(from), "r"(static_cast<uint32_t>(wanted))
+                 "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %3;\n}" ::"r"(to),
+                 "l"(from), "r"(static_cast<uint32_t>(wanted)), "l"(policy)
                  : "memory");
 }
 

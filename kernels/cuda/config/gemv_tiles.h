@@ -14,14 +14,14 @@
  *   pace       the bytes a cycle at which it does, a little under memory's bandwidth
  *    table converted flying ahead pace */
 #define LS_GEMV_TABLES(X)          \
-    X(sm_75,  128, 36,   0,  0)    \
-    X(sm_80,  128, 36,   0,  0)    \
-    X(sm_86,  128, 36,   0,  0)    \
-    X(sm_89,  128, 36,   0,  0)    \
-    X(sm_90,   16, 72, 176, 13)    \
+    X(sm_75,  128, 72,   0,  0)    \
+    X(sm_80,  128, 72,   0,  0)    \
+    X(sm_86,  128, 72,   0,  0)    \
+    X(sm_89,  128, 72,   0,  0)    \
+    X(sm_90,   16, 72,  96, 13)    \
     X(sm_100,  16, 108, 248, 24)    \
-    X(sm_120,   8, 36, 248,  5)    \
-    X(sm_121,   8, 36, 124,  2)
+    X(sm_120,   8, 72, 248,  5)    \
+    X(sm_121,   8, 72, 124,  2)
 /* clang-format on */
 
 enum {
@@ -29,7 +29,7 @@ enum {
     LS_GEMV_STATIC_SHARED = 512,
     LS_GEMV_MOST_STAGES = 6,
     LS_GEMV_MOST_CONSUMERS = 16,
-    LS_GEMV_NARROW = 10, /* so few consumers need only one producer and one adder */
+    LS_GEMV_NARROW = 10,         /* so few consumers need only one producer and one adder */
     LS_GEMV_MOST_BLOCKS = 4,     /* on an SM */
     LS_GEMV_SHORT_RUN = 4,       /* tiles that a run may always have */
     LS_GEMV_LONG_RUN = 32,       /* and if there is room */
@@ -110,24 +110,11 @@ LS_CONSTANT_FN struct ls_gemv_block ls_gemv_layout(struct ls_gemv_demand demand,
     const int end = totals_at + run_tiles * tile_bytes;
     /* If one more block fitted, some SMs would get it while others went short, and the fullest would set the pace. */
     const int least = sm / (shares + 1);
-    const struct ls_gemv_block block = {consumers,
-                                        producers,
-                                        adders,
-                                        warps, !has_halves && adders > 1 && stages > 2, demand.instance,
-                                        shares,
-                                        stages,
-                                        stage_bytes,
-                                        pitch,
-                                        16 * pitch,
-                                        pair_bytes,
-                                        codebook_at,
-                                        own_at,
-                                        own_bytes,
-                                        copied,
-                                        totals_at,
-                                        tile_bytes,
-                                        run_tiles,
-                                        end < least ? least : end};
+    const struct ls_gemv_block block = {
+        consumers,       producers,  adders,      warps,       !has_halves && adders > 1 && stages > 2,
+        demand.instance, shares,     stages,      stage_bytes, pitch,
+        16 * pitch,      pair_bytes, codebook_at, own_at,      own_bytes,
+        copied,          totals_at,  tile_bytes,  run_tiles,   end < least ? least : end};
     return block;
 }
 

@@ -37,14 +37,11 @@ static __global__ void __maxnreg__(ls_gemv_registers(TOKENS))
                             __shfl_sync(ALL_LANES, shared_address(gemv_stages), 0)};
     /* A barrier takes some 50 cycles to make, so the warps share that. */
 #pragma unroll 1
-    for (int i = warp; i <= block.stages * gemv_ring::KINDS; i += block.warps) {
-        const int kind = i ? (i - 1) % gemv_ring::KINDS : gemv_ring::DONE;
-        const int arrivals = kind == gemv_ring::FULL   ? half_stage::arrivals(args.gemv.loader)
-                             : kind == gemv_ring::DONE ? block.consumers * WARP
-                                                       : (block.takes_turns ? 1 : block.adders) * WARP;
-        if (lane_index() == 0) {
-            mbarrier_init(ring.started() + i * sizeof(uint64_t), arrivals);
-        }
+    for (int stage = warp; stage < block.stages; stage += block.warps) {
+        ring.make_barriers(stage, half_stage::arrivals(args.gemv.loader));
+    }
+    if (threadIdx.x == blockDim.x - 1) {
+        mbarrier_init(ring.started(), block.consumers * WARP);
     }
     load_codebook<TYPE_GROUP>(args, gemv_stages + block.codebook_at);
     gemv_job job(args, grid);
@@ -61,14 +58,20 @@ static __global__ void __maxnreg__(ls_gemv_registers(TOKENS))
         fence_async_proxy(); /* shows the barriers to TMA */
         gemv_producer{args, grid, job, warp - block.consumers, ring}.run();
     } else {
+        constexpr int GAIN_STEP = L2_FETCH / sizeof(float);
+        /* The gain is a weight, so it would come from DRAM without this. */
+#pragma unroll 1
+        for (int i = lane_index() * GAIN_STEP; args.gemv.converts && args.activations.gain && i < args.k;
+             i += WARP * GAIN_STEP) {
+            prefetch_l2(args.activations.gain + i);
+        }
+        __syncwarp();
         pdl_wait(ctx);
         /* A routed product triggers only now, so that later products can prefetch the ids. */
         if (!is_dense) {
             pdl_trigger();
         }
-        gemv_adder<groups_of(TOKENS)>{args, ctx, grid, job, adder,
-                                          ring}
-            .run();
+        gemv_adder<groups_of(TOKENS)>{args, ctx, grid, job, adder, ring}.run();
     }
 }
 
@@ -104,8 +107,9 @@ template <int TYPE_GROUP> int launch_gemv(const ls_matmul_args &args, const ls_l
             return launch<gemv_kernel<TYPE_GROUP, 1>>(how, shape, args, grid);
         }
     }
-    return plan.block.instance == GROUP_TOKENS ? launch<gemv_kernel<TYPE_GROUP, GROUP_TOKENS>>(how, shape, args, grid)
-                                  : launch<gemv_kernel<TYPE_GROUP, 2 * GROUP_TOKENS>>(how, shape, args, grid);
+    return plan.block.instance == GROUP_TOKENS
+               ? launch<gemv_kernel<TYPE_GROUP, GROUP_TOKENS>>(how, shape, args, grid)
+               : launch<gemv_kernel<TYPE_GROUP, 2 * GROUP_TOKENS>>(how, shape, args, grid);
 }
 
 #endif

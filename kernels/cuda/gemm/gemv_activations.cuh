@@ -165,15 +165,6 @@ struct own_conversion {
         return k_block * LS_K_BLOCK + lane * LS_NORM_RUN;
     }
 
-    /* The gain is a weight, so it would come from DRAM without this. */
-    METHOD void prefetch_gain() const {
-#pragma unroll 1
-        for (int k_block = warp; args.activations.gain && k_block < grid.k_blocks;
-             k_block += args.gemv.block.consumers) {
-            prefetch_l2(args.activations.gain + min(first_of(k_block), args.k - 1));
-        }
-    }
-
     /* Leaves the sum of each K block's squares, given this warp's first run. All consumers call it together. */
     METHOD void measure(const run_of_floats &own, uint32_t squares) const {
         const int consumers = args.gemv.block.consumers;

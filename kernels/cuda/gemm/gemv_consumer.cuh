@@ -221,9 +221,6 @@ template <int TYPE_GROUP, int TOKENS> struct gemv_consumer {
 
     METHOD void run() {
         const ls_gemv_block &block = args.gemv.block;
-        if (MAY_CONVERT && args.gemv.converts) {
-            own_conversion{args, grid, 0, warp}.prefetch_gain();
-        }
 #pragma unroll 1
         for (int run = 0; run < job.tiles; run += block.run_tiles) {
             const int end = min(run + block.run_tiles, job.tiles);
@@ -251,8 +248,8 @@ template <int TYPE_GROUP, int TOKENS> struct gemv_consumer {
                         }
                     }
                     if constexpr (TOKENS > 1) {
- take_pass<tag.value, false>(run, end, k_block);
-}
+                        take_pass<tag.value, false>(run, end, k_block);
+                    }
                 });
                 is_first = false;
             }

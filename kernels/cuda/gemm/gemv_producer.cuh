@@ -111,9 +111,12 @@ struct half_stage {
     METHOD void load_by_cp_async(uint32_t full) const {
         for_batches([](const copy(&own)[ROWS]) INLINED {
 #pragma unroll
-            for (int i = 0; i < ROWS * TURNS; i++) {
-                const int at = i % TURNS * TURN;
-                cp_async_evict_first_if(at < own[i / TURNS].size, own[i / TURNS].to + at, own[i / TURNS].from + at);
+            for (const copy &row : own) {
+                const uint32_t first = in_one_register(row.to);
+#pragma unroll
+                for (int at = 0; at < TURNS * TURN; at += TURN) {
+                    cp_async_evict_first_if(at < row.size, first + at, row.from + at);
+                }
             }
         });
         cp_async_mbarrier_arrive(full);

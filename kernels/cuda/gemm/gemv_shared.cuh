@@ -61,6 +61,15 @@ struct gemv_ring {
         return fixed + offsetof(gemv_static_shared, barriers) + stage * STAGE_BARRIERS + which * sizeof(uint64_t);
     }
 
+    METHOD void make_barriers(int of_stage, int producers) const {
+        const gemv_ring at = {block, fixed, stages, of_stage};
+        if (lane_index() == 0) {
+            mbarrier_init(at.barrier(FULL), producers);
+            mbarrier_init(at.barrier(DONE), block.consumers * WARP);
+            mbarrier_init(at.barrier(EMPTY), (block.takes_turns ? 1 : block.adders) * WARP);
+        }
+    }
+
     METHOD uint32_t started() const {
         return fixed + offsetof(gemv_static_shared, started);
     }
