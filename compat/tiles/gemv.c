@@ -73,7 +73,7 @@ static struct ls_gemv_block block_for(const struct ls_target *target, const stru
     }
     const struct ls_gemv_block plain = ls_gemv_block_for(demand, target->table);
     demand.copies = args->dispatch == LS_DENSE && !args->gemv.converts && args->gemv.loader != LS_PLAIN_LOADS &&
-                    lsx("LSX_COPIES", 1);
+                    demand.tokens <= lsx("LSX_COPIES", args->gemv.loader == LS_TMA ? 16 : 4);
     const struct ls_gemv_block copying = ls_gemv_block_for(demand, target->table);
     const bool is_as_wide = copying.consumers == plain.consumers && copying.shares == plain.shares;
     return is_as_wide && copying.stages >= ls_min(plain.stages, lsx("LSX_COPY_STAGES", 3)) ? copying : plain;
@@ -144,7 +144,7 @@ void ls_tile_gemv(const struct ls_target *target, struct ls_matmul_args *args) {
     if (row->pace && is_one_wave) {
         const int sm_run = block->shares * LS_GEMV_AHEAD_RUN;
         const int gap = lsx("LSX_GAP", row->pace);
-        plan->row_cycles = gap ? block->shares * block->producers * LS_GEMV_PACED_ROWS * block->pitch / gap : 0;
+        plan->row_cycles = gap ? block->shares * LS_GEMV_PACED_ROWS * block->pitch / gap : 0;
         plan->run_cycles = sm_run / lsx("LSX_PACE", row->pace);
         plan->tail_runs = (lsx("LSX_TAIL", 0) << 10) / sm_run;
         plan->ahead_runs = (lsx("LSX_IDLE", row->ahead) << 10) / sm_run;

@@ -39,7 +39,7 @@ enum {
     LS_GEMV_VALUE_BYTES = 144,   /* of a K block's values and scales, for a warp tile and two tokens */
     LS_GEMV_TOTAL_BYTES = 128,   /* of a warp tile's sums between passes, for one token */
     LS_GEMV_LONE_BYTES = 576,    /* through which a consumer rearranges a lone token */
-    LS_GEMV_PACED_ROWS = 2,      /* that are loaded at a time, at a pace */
+    LS_GEMV_PACED_ROWS = 4,      /* that the producers load at a time, at a pace */
     LS_GEMV_AHEAD_RUN = 4 << 10, /* bytes that are prefetched at a time */
 };
 

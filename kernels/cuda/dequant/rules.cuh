@@ -64,12 +64,19 @@ template <int TYPE, int COUNT> struct shifted_rule {
     uint32_t terms[COUNT]; /* a multiplier, and an addend in the high half */
 
     METHOD void apply(const float (&scales)[COUNT], const float (&offsets)[COUNT]) {
-        ls_reach reach = {0, 0};
+        /* As in ls_shifted_reach. Among floats' bits, the signed maximum is the highest float, and the unsigned one is
+         * the lowest if any has a sign. */
+        constexpr uint32_t SIGN = 0x80000000U;
+        int32_t above = 0;
+        uint32_t below = SIGN;
 #pragma unroll
         for (int i = 0; i < COUNT; i++) {
-            reach = ls_shifted_reach(TYPE, reach, scales[i], offsets[i]);
+            const uint32_t first = ls_bits(-offsets[i]);
+            const uint32_t last = ls_bits(fmaf(scales[i], static_cast<float>(ls_numerator_of(TYPE)), -offsets[i]));
+            above = max(above, max(static_cast<int32_t>(first), static_cast<int32_t>(last)));
+            below = max(below, max(first, last));
         }
-        const float span = ls_shifted_span({largest_of_row(reach.above), largest_of_row(reach.below)});
+        const float span = ls_shifted_span({largest_of_row(above), largest_of_row(below) - SIGN});
         const float ratio = ls_shifted_ratio(span);
 #pragma unroll
         for (int i = 0; i < COUNT; i++) {

@@ -25,7 +25,6 @@ static __global__ void __maxnreg__(ls_gemv_registers(TOKENS))
                 const __grid_constant__ gemv_grid grid) {
     __shared__ gemv_static_shared shared;
     static_assert(sizeof shared <= LS_GEMV_STATIC_SHARED, "the plan leaves this much");
-    STAMP_START();
     const ls_gemv_block &block = args.gemv.block;
     const bool is_dense = args.dispatch == LS_DENSE;
     if (is_dense) {

@@ -203,7 +203,6 @@ struct own_conversion {
                 measure(x, squares);
             }
             const float factor = norm_factor(squares);
-            STAMP_IF(is_first, 6);
 #pragma unroll
             for (int i = 0; i < LS_NORM_RUN; i++) {
                 x[i] = x[i] * (first < args.k ? factor : 0.0F) * gain[i];

@@ -40,7 +40,8 @@ template <int TYPE_GROUP, int TOKENS> struct gemv_consumer {
     gemv_ring ring;
     uint32_t memory = ring.stages;
     held_activations<GROUPS> held = {};
-    bool is_first = true; /* of the passes */
+    bool is_first = true;    /* of the passes */
+    uint32_t copy_phase = 1; /* of the last copy by TMA */
 
     METHOD bool is_in_bytes() const {
         return TOKENS == 1 || (HAS_BYTES && args.gemv.is_lone && ls_has_byte_product(job.part->type));
@@ -56,12 +57,30 @@ template <int TYPE_GROUP, int TOKENS> struct gemv_consumer {
     }
 
     /* Starts to copy a K block from scratch, whose loads would otherwise queue behind the weights when they are due. */
-    METHOD void copy_activations(int k_block) const {
+    METHOD void copy_activations(int k_block) {
         const header_layout headers{args};
         const int operand_bytes = args.gemv.block.copied_operands;
         const int own = fresh_lane_index() * LS_VEC16;
         const char *operands = ctx.scratch + k_block_at(args, k_block);
         const char *header = ctx.scratch + headers.scale_at(k_block, 0);
+        if constexpr (HAS_TMA) {
+            if (args.gemv.loader == LS_TMA) {
+                const auto header_bytes = static_cast<uint32_t>(headers.k_block_bytes());
+                if (is_first && lane_index() == 0) {
+                    mbarrier_init(ring.copied(warp), 1);
+                }
+                fence_async_proxy();
+                __syncwarp();
+                if (elect_one()) {
+                    mbarrier_expect_tx(ring.copied(warp), operand_bytes + header_bytes);
+                    tma_load(copy_address(), operands, operand_bytes, ring.copied(warp));
+                    tma_load(copy_address() + operand_bytes, header, header_bytes, ring.copied(warp));
+                }
+                __syncwarp();
+                copy_phase ^= 1;
+                return;
+            }
+        }
         __syncwarp();
 #pragma unroll 2
         for (int at = 0; at < operand_bytes; at += WARP * LS_VEC16) {
@@ -86,10 +105,11 @@ template <int TYPE_GROUP, int TOKENS> struct gemv_consumer {
     METHOD void wait_for_activations() const {
         if (is_first) {
             pdl_wait(ctx);
-            STAMP(2);
         }
-        cp_async_wait_all();
-        __syncwarp();
+        if (args.gemv.block.copied_operands && !is_first) {
+            HAS_TMA &&args.gemv.loader == LS_TMA ? mbarrier_wait(ring.copied(warp), copy_phase) : cp_async_wait_all();
+            __syncwarp();
+        }
     }
 
     METHOD void take_activations(int k_block) {
@@ -101,7 +121,6 @@ template <int TYPE_GROUP, int TOKENS> struct gemv_consumer {
                 const own_conversion conversion{args, grid, pass.first, warp};
                 wait_for_activations();
                 conversion.convert<SUMS>(k_block, is_first, ring.squares(), held, limbs);
-                STAMP_IF(is_first, 11);
                 if (!is_in_bytes()) {
                     held.spread(limbs, reinterpret_cast<converted_fragment *>(lone_memory()));
                 }
@@ -111,7 +130,6 @@ template <int TYPE_GROUP, int TOKENS> struct gemv_consumer {
             wait_for_activations();
             is_in_bytes() ? held.template load_lone<SUMS>(args, ctx, from, pass, limbs)
                           : held.template load<SUMS>(args, ctx, from, pass);
-            STAMP_IF(is_first, 11);
         }
         if (is_in_bytes()) {
             byte_activations bytes = {lone_memory()};
@@ -170,6 +188,14 @@ template <int TYPE_GROUP, int TOKENS> struct gemv_consumer {
         return row * args.gemv.block.pitch + warp * format::BYTES + (format::IS_ALIGNED ? 0 : start % LS_VEC16);
     }
 
+    /* The same for this lane's values of the first group. */
+    METHOD uint32_t place_of_values() const {
+        const ls_gemv_block &block = args.gemv.block;
+        const int lane = fresh_lane_index();
+        return block.values_at + warp * LS_GEMV_VALUE_BYTES + lane % ROW_LANES * block.pair_bytes +
+               lane / ROW_LANES * sizeof(float4);
+    }
+
     METHOD void finish_stage() {
         mbarrier_arrive_if(true, ring.barrier(gemv_ring::DONE));
         ring.advance();
@@ -193,29 +219,26 @@ template <int TYPE_GROUP, int TOKENS> struct gemv_consumer {
                         held.scale);
     }
 
-    /* Tiles lie a multiple of eight rows apart, so their rows are aligned alike unless their size is odd. Only the
-     * products in int8 have registers to keep what follows from the lane's index. */
+    /* What follows from the lane's index is worked out for each stage, unless there are registers to keep it. Tiles lie a
+     * multiple of eight rows apart, and those types' rows have an even size, so they are aligned alike in every tile. */
     template <int TYPE, bool IN_BYTES> METHOD void take_pass(int tile, int end, int k_block) {
-        constexpr bool IS_ALIGNED = k_block_format<TYPE>::IS_ALIGNED;
-        constexpr bool SHIFTS = !IS_ALIGNED && ls_block_bytes(TYPE) % 2;
+        constexpr bool KEEPS_PLACES = IN_BYTES || TYPE_GROUP == LS_TYPE_GROUP_COMMON;
         const ls_gemv_block &block = args.gemv.block;
         const int kept_lane = fresh_lane_index();
         const auto lane = [&]() INLINED { return IN_BYTES ? kept_lane : fresh_lane_index(); };
-        const uint32_t values_at = block.values_at + warp * LS_GEMV_VALUE_BYTES +
-                                   kept_lane % ROW_LANES * block.pair_bytes + kept_lane / ROW_LANES * sizeof(float4);
-        const uint32_t places[2] = {place_of<TYPE>(tile, 0, k_block), place_of<TYPE>(tile, 1, k_block)};
+        const uint32_t kept[3] = {place_of<TYPE>(tile, 0, k_block), place_of<TYPE>(tile, 1, k_block),
+                                  place_of_values()};
 #pragma unroll 1
         do {
             const uint32_t stage = ring.memory();
-            const uint32_t first = stage + (SHIFTS ? place_of<TYPE>(tile, 0, k_block) : places[0]);
-            const uint32_t second = IS_ALIGNED ? first + HALF_ROWS * block.pitch
-                                               : stage + (SHIFTS ? place_of<TYPE>(tile, 1, k_block) : places[1]);
+            const uint32_t first = stage + (KEEPS_PLACES ? kept[0] : place_of<TYPE>(tile, 0, k_block));
+            const uint32_t second = k_block_format<TYPE>::IS_ALIGNED
+                                        ? first + HALF_ROWS * block.pitch
+                                        : stage + (KEEPS_PLACES ? kept[1] : place_of<TYPE>(tile, 1, k_block));
             ring.wait(gemv_ring::FULL);
-            STAMP(is_first && tile == 0 ? 4 : 8);
             const accumulators<GROUPS> values = multiply<TYPE, IN_BYTES>({first, second}, k_block, lane() % ROW_LANES);
-            leave(values, stage + values_at, lane());
+            leave(values, stage + (KEEPS_PLACES ? kept[2] : place_of_values()), lane());
             finish_stage();
-            STAMP(is_first && tile == 0 ? 5 : 9);
         } while (++tile < end);
     }
 
@@ -235,7 +258,6 @@ template <int TYPE_GROUP, int TOKENS> struct gemv_consumer {
                     continue;
                 }
                 take_activations(k_block);
-                STAMP_IF(is_first, 3);
                 const bool has_more = k_block + block.consumers < grid.k_blocks;
                 if (block.copied_operands && (has_more || end < job.tiles)) {
                     copy_activations(has_more ? k_block + block.consumers : warp);

@@ -9,7 +9,8 @@
 /* Spreads a warp's requests out in time. While memory has a queue, every load and store on the GPU waits in it, and the
  * kernels before this one have little else to do. The pace ends once `barrier` has passed `phase`. */
 struct gemv_pace {
-    int cycles; /* between requests, or 0 if it has ended */
+    static constexpr int SHORTEST_NAP = 400; /* cycles */
+    int cycles;                              /* between requests, or 0 if it has ended */
     uint32_t barrier, phase;
     unsigned due = clock();
 
@@ -22,7 +23,7 @@ struct gemv_pace {
             } else if (__any_sync(ALL_LANES, static_cast<int>(clock() - due) >= 0)) {
                 due += cycles;
                 return;
-            } else {
+            } else if (static_cast<int>(due - clock()) > SHORTEST_NAP) {
                 __nanosleep(20);
             }
         }
@@ -53,7 +54,7 @@ struct half_stage {
 
     /* TMA takes its operands from uniform registers. Lanes with copies of their own take turns in a loop, at some 60
      * cycles each. */
-    METHOD void load_by_tma(uint32_t full, gemv_pace &pace) const {
+    METHOD void load_by_tma(uint32_t full, gemv_pace &pace, int paced_rows) const {
         if (row_bytes % LS_VEC16 == 0 && last_row >= HALF_ROWS - 1 && !pace.cycles) {
             const copy first = copy_of(0);
             if (elect_one()) {
@@ -73,7 +74,7 @@ struct half_stage {
 #pragma unroll 1
             for (int first = 0, end = 0; first < HALF_ROWS; first = end) {
                 pace.wait();
-                end = pace.cycles ? first + LS_GEMV_PACED_ROWS : HALF_ROWS;
+                end = pace.cycles ? first + paced_rows : HALF_ROWS;
                 if (lane_index() >= first && lane_index() < end) {
                     tma_load_evict_first(own.to, own.from, own.size, full);
                 }
@@ -154,10 +155,11 @@ struct half_stage {
         return 2 * (loader == LS_TMA ? 1 : loader == LS_CP_ASYNC ? 2 * WARP : WARP);
     }
 
-    METHOD void load(int loader, uint32_t full, gemv_pace &pace) const {
+    METHOD void load(const ls_gemv_plan &plan, uint32_t full, gemv_pace &pace) const {
+        const int loader = plan.loader;
         if constexpr (HAS_TMA) {
             if (loader == LS_TMA) {
-                load_by_tma(full, pace);
+                load_by_tma(full, pace, LS_GEMV_PACED_ROWS >> (plan.block.producers - 1));
                 return;
             }
         }
@@ -237,14 +239,12 @@ struct gemv_producer {
             }
 #pragma unroll 1
             for (int half = number; half < 2; half += plan.block.producers) {
-                half_of(step, half).load(plan.loader, ring.barrier(gemv_ring::FULL), pace);
+                half_of(step, half).load(plan, ring.barrier(gemv_ring::FULL), pace);
             }
             flying++;
             last = ring;
             ring.advance();
-            STAMP_IF(step.tile + step.k_block == 0, 1);
         }
-        STAMP(7);
         if constexpr (HAS_TMA) {
             if (number == 0 && args.ahead_count && job.tiles) {
                 wait_until_flying(plan.lead);

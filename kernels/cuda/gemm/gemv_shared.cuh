@@ -21,10 +21,7 @@ DEVICE char *stage_pointer(uint32_t address) {
 #ifdef LSX_TRACE
 #include "gemv_trace.cuh"
 #else
-#define STAMP(n)
 #define STAMP_END()
-#define STAMP_START()
-#define STAMP_IF(c, n)
 #endif
 
 /* A stage has 16 rows of weights, and behind them what the consumers make of those:
@@ -36,7 +33,8 @@ static_assert(SCALES_AT + 2 * sizeof(float) <= LS_GEMV_VALUE_BYTES, "the plan le
 struct gemv_static_shared {
     uint64_t started; /* the consumers have their first activations */
     uint64_t barriers[LS_GEMV_MOST_STAGES][3];
-    float squares[WARP]; /* of each K block, for a norm */
+    uint64_t copied[LS_GEMV_MOST_CONSUMERS]; /* TMA has brought a consumer's next K block */
+    float squares[WARP];                     /* of each K block, for a norm */
 };
 
 /* A warp's place in the ring of stages. A stage has three barriers, which pass it on in turn:
@@ -72,6 +70,10 @@ struct gemv_ring {
 
     METHOD uint32_t started() const {
         return fixed + offsetof(gemv_static_shared, started);
+    }
+
+    METHOD uint32_t copied(int consumer) const {
+        return fixed + offsetof(gemv_static_shared, copied) + consumer * sizeof(uint64_t);
     }
 
     METHOD uint32_t squares() const {
