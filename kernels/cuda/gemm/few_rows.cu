@@ -116,7 +116,7 @@ DEVICE float add_k_blocks(const float (&values)[MOST_K_BLOCKS + 1], const float 
 
 /* With 48 registers, the mixer that follows can start on the same SM. This kernel itself starts only as the GEMV before
  * it ends, too late to warm the icache. */
-static __global__ void __maxnreg__(48)
+static __global__ void __maxnreg__(HAS_PDL ? 48 : 64)
     few_rows_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args, int block_rows) {
     __shared__ float values[MOST_BLOCK_ROWS][MOST_K_BLOCKS + 1];
     __shared__ float scales[MOST_K_BLOCKS];
