@@ -22,40 +22,17 @@ function(read_rows header macro result)
     set(${result} ${rows} PARENT_SCOPE)
 endfunction()
 
-set(attention_parameters "const ls_attention_args &, const ls_launch_config *, int, int")
-
 function(add_decode_instances list macro uses_wgmma)
     read_rows(kernels/cuda/config/decode_tiles.h ${macro} tiles)
     foreach(tile IN LISTS tiles)
         string(REPLACE "," "_" name "attention_decode_${tile}_${uses_wgmma}")
         add_instance(${list} ${name} attention/decode/kernel.cuh
-                     "launch_decode_tiles<${tile}, ${uses_wgmma}>(${attention_parameters})")
+                     "launch_decode_tiles<${tile}, ${uses_wgmma}>(const ls_attention_args &, const ls_launch_config *, int, int)")
     endforeach()
     set(${list} ${${list}} PARENT_SCOPE)
 endfunction()
-add_decode_instances(cuda_kernels LS_NEW_DECODE_TILES false)
-add_decode_instances(hopper_kernels LS_NEW_WGMMA_DECODE_TILES true)
-
-read_rows(kernels/cuda/config/tile_layouts.h LS_DECODE_TILES decode_tiles)
-foreach(tile IN LISTS decode_tiles)
-    string(REPLACE "," "_" name "attention_decode_${tile}")
-    add_instance(cuda_kernels ${name} attention/decode.cuh
-                 "launch_decode_attention<${tile}, false>(${attention_parameters})")
-endforeach()
-
-read_rows(kernels/cuda/config/tile_layouts.h LS_SM90_DECODE_TILES decode_tiles)
-foreach(tile IN LISTS decode_tiles)
-    string(REPLACE "," "_" name "attention_decode_sm90_${tile}")
-    add_instance(hopper_kernels ${name} attention/sm90/decode.cuh
-                 "launch_sm90_decode_attention<${tile}>(${attention_parameters})")
-endforeach()
-
-read_rows(kernels/cuda/config/tile_layouts.h LS_WGMMA_DECODE_TILES decode_tiles)
-foreach(tile IN LISTS decode_tiles)
-    string(REPLACE "," "_" name "attention_decode_wgmma_${tile}")
-    add_instance(hopper_kernels ${name} attention/decode.cuh
-                 "launch_decode_attention<${tile}, true>(${attention_parameters})")
-endforeach()
+add_decode_instances(cuda_kernels LS_DECODE_TILES false)
+add_decode_instances(hopper_kernels LS_WGMMA_DECODE_TILES true)
 
 read_rows(kernels/cuda/config/online_tiles.h LS_ONLINE_TILES online_tiles)
 foreach(tile IN LISTS online_tiles)

@@ -4,6 +4,7 @@
 #define LS_COMPAT_TILES_TILES_H
 
 #include "compat/tiles/padding.h"
+#include "kernels/cuda/config/decode_tiles.h"
 #include "kernels/cuda/config/gemv_tiles.h"
 #include "kernels/cuda/config/online_tiles.h"
 #include "kernels/cuda/config/prefill_tiles.h"

@@ -25,29 +25,18 @@ int ls_cuda_attention(const ls_attention_args *args, const ls_launch_config *how
     if (args->online.warps) {
         return launch_online_attention(*args, how);
     }
-#define LAUNCH_SM90(rows, values, keys)                                                                                \
-    case LS_SM90_DECODE_TILE_##rows##_##values##_##keys:                                                               \
-        return launch_attention_tiles(*args, how, rows, launch_sm90_decode_attention<rows, values, keys>);
-#define LAUNCH_WGMMA(rows, values, keys)                                                                               \
-    case LS_WGMMA_DECODE_TILE_##rows##_##values##_##keys:                                                              \
-        return launch_attention_tiles(*args, how, rows, launch_decode_attention<rows, values, keys, true>);
-#define LAUNCH(rows, values, keys)                                                                                     \
-    case LS_DECODE_TILE_##rows##_##values##_##keys:                                                                    \
-        return launch_attention_tiles(*args, how, rows, launch_decode_attention<rows, values, keys, false>);
-#define LAUNCH_NEW_WGMMA(rows, values, keys, warps) \
-    case LS_WGMMA_DECODE_##rows##_##values##_##keys##_##warps: \
+#define LAUNCH_WGMMA(rows, values, keys, warps)                                                                        \
+    case LS_WGMMA_DECODE_##rows##_##values##_##keys##_##warps:                                                         \
         return launch_attention_tiles(*args, how, rows, launch_decode_tiles<rows, values, keys, warps, true>);
-#define LAUNCH_NEW(rows, values, keys, warps) \
-    case LS_DECODE_##rows##_##values##_##keys##_##warps: \
+#define LAUNCH(rows, values, keys, warps)                                                                              \
+    case LS_DECODE_##rows##_##values##_##keys##_##warps:                                                               \
         return launch_attention_tiles(*args, how, rows, launch_decode_tiles<rows, values, keys, warps, false>);
     switch (args->tile) {
-        LS_NEW_DECODE_TILES(LAUNCH_NEW)
-    case LS_PREFILL_ATTENTION: return launch_prefill_attention(*args, how);
 #ifdef LS_WITH_HOPPER
-        LS_NEW_WGMMA_DECODE_TILES(LAUNCH_NEW_WGMMA)
         LS_WGMMA_DECODE_TILES(LAUNCH_WGMMA)
-        LS_SM90_DECODE_TILES(LAUNCH_SM90)
 #endif
-        LS_DECODE_TILES(LAUNCH) default : return cudaErrorInvalidValue;
+        LS_DECODE_TILES(LAUNCH)
+    case LS_PREFILL_ATTENTION: return launch_prefill_attention(*args, how);
+    default: return cudaErrorInvalidValue;
     }
 }

@@ -15,13 +15,9 @@ int launch_prefill_attention(const ls_attention_args &args, const ls_launch_conf
 
 int launch_attention_merge(const ls_attention_args &args, const ls_launch_config *how, int rows, int first, int count);
 
-/* The build instantiates these for each row of the lists in tile_layouts.h. */
-template <int ROWS, int VALUES, int KEYS>
-int launch_sm90_decode_attention(const ls_attention_args &args, const ls_launch_config *how, int first, int count);
+/* The build instantiates this for each row of the lists in decode_tiles.h. */
 template <int ROWS, int VALUES, int KEYS, int WARPS, bool WGMMA>
 int launch_decode_tiles(const ls_attention_args &args, const ls_launch_config *how, int first, int count);
-template <int ROWS, int VALUES, int KEYS, bool WGMMA>
-int launch_decode_attention(const ls_attention_args &args, const ls_launch_config *how, int first, int count);
 
 /* Attention with an online softmax. The build instantiates the template for each row of the lists in online_tiles.h. */
 int launch_online_attention(const ls_attention_args &args, const ls_launch_config *how);

@@ -6,30 +6,6 @@
 #include "kernels/cuda/attention/queries.cuh"
 #include "kernels/cuda/attention/shared.cuh"
 
-/* Starts the Q.K of a part that has SMEM_TILES smem tiles, with wgmma, for 32 queries and 64 keys. The queries'
- * smem tiles hold ROWS queries. */
-template <int ROWS, int SMEM_TILES> DEVICE void start_part(float (&sums)[32], uint32_t queries, uint32_t keys) {
-    const uint64_t a = smem_tile_descriptor(queries);
-    const uint64_t b = smem_tile_descriptor(keys);
-#pragma unroll
-    for (int i = 0; i < 32; i++) {
-        asm volatile("" : "=f"(sums[i])); /* the first wgmma ignores them */
-    }
-    wgmma_fence();
-#pragma unroll
-    for (int vec16 = 0; vec16 < SMEM_TILES * SMEM_TILE_VEC16S; vec16 += 2) {
-        wgmma_smem_tiles(sums, a + smem_tile_offset(2 * ROWS, 0, vec16) / VEC16,
-                         b + smem_tile_offset(64, 0, vec16) / VEC16, vec16);
-    }
-    wgmma_commit();
-}
-
-template <int ROWS, int SMEM_TILES> DEVICE void multiply_part(float (&sums)[32], uint32_t queries, uint32_t keys) {
-    start_part<ROWS, SMEM_TILES>(sums, queries, keys);
-    wgmma_wait<0>();
-    fence_operand(sums);
-}
-
 constexpr int SCORE_LIMIT = static_cast<int>(LS_SCORE_LIMIT);
 
 struct score_range {

@@ -32,25 +32,6 @@ DEVICE void lower_limbs(int32_t &d0, int32_t &d1, int32_t &d2, int32_t &d3, uint
     d0 = all ? 0 : d0, d1 = all ? 0 : d1, d2 = all ? 0 : d2, d3 = all ? 0 : d3;
 }
 
-/* The same for the accumulators of P.V, in which a thread has two rows of every eight. Lane i gives by how many limbs
- * rows 2i and 2i + 1 move, in its two low bytes. */
-template <int COUNT> DEVICE void lower_accumulators(int32_t (&acc)[LS_LIMBS][COUNT], uint32_t two_rises) {
-#pragma unroll 1
-    for (uint32_t done = 0; __builtin_expect(__any_sync(ALL_LANES, two_rises >> 8 > done || two_rises % 256 > done), 0);
-         done++) {
-        const uint32_t rising[2] = {__ballot_sync(ALL_LANES, two_rises % 256 > done) >> lane_index() % 4,
-                                    __ballot_sync(ALL_LANES, two_rises >> 8 > done) >> lane_index() % 4};
-#pragma unroll
-        for (int i = 0; i < COUNT; i++) {
-            const bool rises = rising[i % 2] >> i / 4 * 4 & 1;
-#pragma unroll
-            for (int limb = 0; limb < LS_LIMBS; limb++) {
-                acc[limb][i] = !rises ? acc[limb][i] : limb + 1 < LS_LIMBS ? acc[limb + 1][i] : 0;
-            }
-        }
-    }
-}
-
 /* The byte offset in a stage of limbs, which is the B operand of P.V. It has one strip for each 16 keys:
  *
  *   keys 0..15                                               keys 16..31

@@ -59,23 +59,4 @@ DEVICE value_bytes split_values(const char *smem_tile, int vec16, const float *f
     return bytes;
 }
 
-/* Rewrites 16 keys as a strip, in place. One warp calls it. */
-DEVICE void split_into_strip(char *keys, const float *factors) {
-    const int lane = opaque(lane_index());
-    value_square squares[SMEM_TILE_VEC16S / 2];
-    float2 scales[2];
-#pragma unroll
-    for (int i = 0; i < SMEM_TILE_VEC16S / 2; i++) {
-        squares[i].load(keys, 2 * i, lane);
-    }
-    load_scales(factors, lane, scales);
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < SMEM_TILE_VEC16S / 2; i++) {
-        uint32_t bytes[4];
-        squares[i].split(scales, bytes, bytes + 2);
-        stmatrix(shared_address(keys) + lane / 16 * (VALUE_STRIP / 2) + (16 * i + lane % 16) * VEC16, bytes);
-    }
-}
-
 #endif

@@ -9,7 +9,7 @@
 /* A thread holds rows * values / (8 * warps) accumulators, which is what bounds a tile. The last holds the largest heads
  * in the least shared memory.
  *    rows values keys warps */
-#define LS_NEW_DECODE_TILES(X) \
+#define LS_DECODE_TILES(X) \
     X(64,  128,  64,  8)   \
     X(32,  128,  64,  4)   \
     X(24,  128,  64,  4)   \
@@ -24,25 +24,29 @@
     X( 8,  512,  16,  8)
 
 /* Those with wgmma, which Hopper takes in place of a tile with as many rows and values. */
-#define LS_NEW_WGMMA_DECODE_TILES(X) \
+#define LS_WGMMA_DECODE_TILES(X) \
     X(64,  128,  64,  8)         \
     X(32,  128,  64,  4)         \
     X(32,  256,  64,  8)
 /* clang-format on */
 
-#define LS_NEW_WGMMA_DECODE_TILE_ENUM(rows, values, keys, warps) LS_WGMMA_DECODE_##rows##_##values##_##keys##_##warps,
-#define LS_NEW_DECODE_TILE_ENUM(rows, values, keys, warps) LS_DECODE_##rows##_##values##_##keys##_##warps,
+#define LS_WGMMA_DECODE_TILE_ENUM(rows, values, keys, warps) LS_WGMMA_DECODE_##rows##_##values##_##keys##_##warps,
+#define LS_DECODE_TILE_ENUM(rows, values, keys, warps) LS_DECODE_##rows##_##values##_##keys##_##warps,
 enum {
-    LS_BEFORE_NEW_TILES = 99,
-    LS_NEW_WGMMA_DECODE_TILES(LS_NEW_WGMMA_DECODE_TILE_ENUM) LS_NEW_DECODE_TILES(LS_NEW_DECODE_TILE_ENUM) LS_NEW_TILES_END
+    LS_PREFILL_ATTENTION,
+    LS_WGMMA_DECODE_TILES(LS_WGMMA_DECODE_TILE_ENUM) LS_DECODE_TILES(LS_DECODE_TILE_ENUM) LS_ATTENTION_TILES
 };
 
-struct ls_decode_tile {
+struct ls_attention_tile {
     int rows, values, keys, warps;
     bool uses_wgmma;
 };
 
-enum { LS_MOST_CLUSTER_SPLITS = 8 };
+enum {
+    LS_MOST_DECODE_STAGES = 3,
+    LS_MOST_DECODE_TURNS = 512, /* tiles of keys for one block */
+    LS_MOST_CLUSTER_SPLITS = 8, /* the largest cluster that every card with clusters can run */
+};
 
 /* The bytes of a block's static shared memory. */
 #define LS_DECODE_STATIC(rows) (2200 + 70 * (rows))
@@ -56,7 +60,7 @@ enum { LS_MOST_CLUSTER_SPLITS = 8 };
 enum ls_decode_caches { LS_CACHES_F16, LS_CACHES_Q8_0, LS_CACHES_SHORT, LS_CACHES_LATENT, LS_CACHES_ANY };
 
 /* Their keys and values must be aligned alike. A soft cap divides, and the call for that cannot overlap a wgmma. */
-LS_FN int ls_decode_caches_of(const struct ls_attention_args *args, struct ls_decode_tile tile) {
+LS_FN int ls_decode_caches_of(const struct ls_attention_args *args, struct ls_attention_tile tile) {
     const struct ls_view *k = &args->k;
     const struct ls_view *v = &args->v;
     const int64_t unlike =
@@ -76,17 +80,8 @@ LS_FN int ls_decode_caches_of(const struct ls_attention_args *args, struct ls_de
 }
 
 /* Whether a turn's P.V runs during the next turn's softmax. That takes two stages, and two buffers of limbs. */
-LS_CONSTANT_FN bool ls_defers_pv(struct ls_decode_tile tile, int caches) {
-    return tile.uses_wgmma && caches != LS_CACHES_ANY;
-}
-
-LS_FN bool ls_decode_defers(const struct ls_attention_args *args, struct ls_decode_tile tile) {
-    return ls_defers_pv(tile, ls_decode_caches_of(args, tile));
-}
-
-/* Whether the queries stay in the registers of the warps that convert them, which then score them for all keys. */
-LS_CONSTANT_FN bool ls_holds_queries(struct ls_decode_tile tile, int caches) {
-    return !tile.uses_wgmma && caches != LS_CACHES_ANY && tile.values == LS_HEAD_PART && tile.rows >= 24;
+LS_FN bool ls_decode_defers(const struct ls_attention_args *args, struct ls_attention_tile tile) {
+    return tile.uses_wgmma && ls_decode_caches_of(args, tile) != LS_CACHES_ANY;
 }
 
 /* The dynamic shared memory. In the end a block of a cluster leaves its sums there, from the start.
@@ -100,10 +95,8 @@ LS_CONSTANT_FN int ls_smem_tiles_of(int size) {
     return (size * 2 + LS_SMEM_TILE_ROW - 1) / LS_SMEM_TILE_ROW;
 }
 
-LS_FN struct ls_decode_memory ls_decode_memory_for(struct ls_decode_tile tile, int caches, int k_size, int v_size,
-                                                   int stages) {
-    const bool defers = ls_defers_pv(tile, caches);
-    const int query_rows = ls_holds_queries(tile, caches) ? 0 : 2 * tile.rows; /* a query has two limbs */
+LS_FN struct ls_decode_memory ls_decode_memory_for(struct ls_attention_tile tile, int k_size, int v_size, int stages,
+                                                   bool defers) {
     struct ls_decode_memory memory;
     memory.limbs_at = query_rows * ls_smem_tiles_of(k_size) * LS_SMEM_TILE_ROW;
     memory.stages_at = memory.limbs_at + (defers ? 2 : 1) * LS_LIMBS * tile.rows * tile.keys;
@@ -114,13 +107,13 @@ LS_FN struct ls_decode_memory ls_decode_memory_for(struct ls_decode_tile tile, i
     return memory;
 }
 
-LS_FN int ls_decode_bytes(const struct ls_attention_args *args, struct ls_decode_tile tile, int stages) {
-    const int caches = ls_decode_caches_of(args, tile);
-    return ls_decode_memory_for(tile, caches, (int)args->k.ne[0], (int)args->v.ne[0], stages).bytes;
+LS_FN int ls_decode_bytes(const struct ls_attention_args *args, struct ls_attention_tile tile, int stages) {
+    return ls_decode_memory_for(tile, (int)args->k.ne[0], (int)args->v.ne[0], stages, ls_decode_defers(args, tile))
+        .bytes;
 }
 
 /* What a block of a cluster needs for its sums. */
-LS_FN int ls_decode_cluster_bytes(const struct ls_attention_args *args, struct ls_decode_tile tile) {
+LS_FN int ls_decode_cluster_bytes(const struct ls_attention_args *args, struct ls_attention_tile tile) {
     return (int)(ls_min(ls_attention_rows(args), tile.rows) * ls_split_bytes(args)) +
            (tile.uses_wgmma ? LS_SMEM_TILE_ALIGNMENT : 0);
 }

@@ -39,7 +39,7 @@ static struct ls_view dense_view(enum ls_type type, int64_t size, int64_t rows, 
 static void spoil_attention(enum audit_check plant, struct ls_attention_args *args, int64_t *scratch) {
     const int rows = ls_attention_table[args->tile].rows;
     switch (plant) {
-    case AUDIT_VALUES: args->tile = LS_DECODE_TILE_8_128_64; break;
+    case AUDIT_VALUES: args->tile = LS_DECODE_8_128_64_4; break;
     case AUDIT_SHARED_MEMORY: args->stages += args->stages < LS_MOST_DECODE_STAGES; break;
     case AUDIT_SPLIT_KEYS: args->splits -= args->splits > 1; break;
     case AUDIT_LAUNCHES: args->tiles_per_launch--; break;
@@ -59,26 +59,31 @@ static bool fits_shared_memory(int table, const struct ls_attention_args *args, 
         return args->stages >= LS_LEAST_PREFILL_STAGES && args->stages <= LS_MOST_PREFILL_STAGES &&
                bytes + LS_PREFILL_STATIC_SHARED <= ls_table_shared(table);
     }
-    if (row.is_specialised) {
-        return ls_sm90_layout_for(args, row.rows, row.values, row.keys).bytes + LS_SM90_DECODE_OTHER_SHARED(row.rows) <=
-               ls_table_shared(table);
-    }
-    return args->stages >= 1 && args->stages <= LS_MOST_DECODE_STAGES &&
-           ls_decode_layout_for(args, row, args->stages).bytes + LS_DECODE_STATIC_SHARED(row.rows) <=
-               ls_table_shared(table);
+    const int64_t bytes = ls_max(ls_decode_bytes(args, row, args->stages),
+                                 args->splits_in_cluster ? ls_decode_cluster_bytes(args, row) : 0);
+    return args->stages > ls_decode_defers(args, row) && args->stages <= LS_MOST_DECODE_STAGES &&
+           bytes + LS_DECODE_STATIC(row.rows) <= ls_table_shared(table);
+}
+
+/* A cluster adds its limbs in 32 bits. */
+static bool is_sound_cluster(int table, const struct ls_attention_args *args) {
+    return ls_table_has_pdl(table) && args->tile != LS_PREFILL_ATTENTION && args->splits <= LS_MOST_CLUSTER_SPLITS &&
+           args->k.ne[1] <= LS_ATTENTION_SPLIT_KEYS;
 }
 
 /* A bit for each check that the plan fails. */
 static unsigned attention_faults(int table, const struct ls_attention_args *args, int64_t scratch) {
     if (args->tile < 0 || args->tile >= LS_ATTENTION_TILES || args->splits < 1 || args->tiles_per_launch < 1 ||
-        args->heads < 1 || ls_attention_table[args->tile].uses_wgmma > ls_table_has_wgmma(table)) {
+        args->heads < 1 || ls_attention_table[args->tile].uses_wgmma > ls_table_has_wgmma(table) ||
+        (args->splits_in_cluster && !is_sound_cluster(table, args))) {
         return 1U << AUDIT_LAUNCHES;
     }
     const struct ls_attention_tile row = ls_attention_table[args->tile];
     const int64_t split_keys = ls_ceil_div(ls_ceil_div(args->k.ne[1], row.keys), args->splits) * row.keys;
     const int64_t tiles = ls_min(ls_attention_tiles(args, row.rows), args->tiles_per_launch);
     const int64_t blocks = tiles * (args->splits > 1 ? ls_max(args->splits, row.rows) : 1);
-    const int64_t sums = args->splits > 1 ? tiles * row.rows * args->splits * ls_split_bytes(args) : 0;
+    const int64_t sums =
+        args->splits > 1 && !args->splits_in_cluster ? tiles * row.rows * args->splits * ls_split_bytes(args) : 0;
     const int64_t packed =
         args->tile == LS_PREFILL_ATTENTION ? args->heads * ls_prefill_layout_for(args).head_bytes : 0;
     const bool is_roomy = packed ? sums <= args->packed_at && args->packed_at + packed <= scratch : sums <= scratch;

@@ -36,7 +36,6 @@ static void judge_rows(struct audit *audit, const struct usage *swept, const str
         const struct ls_attention_tile row = ls_attention_table[i];
         snprintf(name, sizeof name, "%s %dx%dx%d",
                  i == LS_PREFILL_ATTENTION ? "prefill"
-                 : row.is_specialised      ? "sm90"
                  : row.uses_wgmma          ? "wgmma"
                                            : "mma",
                  row.rows, row.values, row.keys);

@@ -22,7 +22,7 @@
 #include "kernels/cuda/attention/decode/epilogue.cuh"
 #include "kernels/cuda/attention/decode/loader.cuh"
 #include "kernels/cuda/attention/decode/softmax.cuh"
-#include "kernels/cuda/attention/decode/mask.cuh"
+#include "kernels/cuda/attention/mask.cuh"
 
 #include <stdlib.h>
 
@@ -45,9 +45,9 @@ template <bool WGMMA> DEVICE void sync_operands() {
 }
 
 template <typename Shape>
-DEVICE void mainloop(decode_block<Shape> &block, const decode_reader<Shape> &reader, decode_softmax<Shape> &softmax,
-                     decode_pv<Shape> &sums) {
-    const int turns = uniform(block.shared.turns);
+DEVICE void mainloop(const decode_block<Shape> &block, const decode_reader<Shape> &reader,
+                     decode_softmax<Shape> &softmax, decode_pv<Shape> &sums) {
+    const int turns = __shfl_sync(ALL_LANES, block.shared.turns, 0);
     const decode_loader<Shape> loader{block, reader, block.is_real ? turns : min(turns, 1)};
     const int stages = block.args.stages;
     loader.start();
@@ -107,9 +107,8 @@ DEVICE void attend(const kernel_context &ctx, decode_block<Shape> &block, const 
     if (!block.scans_early()) {
         list_visible_tiles(block);
     }
-    decode_softmax<Shape> softmax{block};
-    if (softmax.has_query()) {
-        softmax.take_query(query);
+    if (has_query<Shape>()) {
+        shared.factors[row] = query.convert(block.memory, args.score_scale);
     }
     if (leads_row<Shape>()) {
         shared.records[row] = {{}, LS_NO_TOP, LS_NO_TOP, 0, head};
@@ -117,6 +116,7 @@ DEVICE void attend(const kernel_context &ctx, decode_block<Shape> &block, const 
         shared.rises[0][row] = shared.rises[Shape::BUFFERS - 1][row] = 0;
     }
     __syncthreads();
+    decode_softmax<Shape> softmax{block};
     decode_pv<Shape> sums{block};
     mainloop(block, reader, softmax, sums);
     softmax.total_weights();
@@ -163,16 +163,11 @@ static __global__ void __launch_bounds__(Shape::THREADS, Shape::RESIDENT)
         prefetch_l2_if(args.sinks, args.sinks + query.head);
     }
     __syncthreads();
-    const decode_reader<Shape> reader{ctx, block};
-#pragma unroll 1
-    for (int place = 0; place < launch.prefetched && block.has_tile(place); place++) {
-        reader.prefetch(block.tile_at(place));
-    }
     if (block.scans_early()) {
         list_visible_tiles(block);
         __syncthreads();
     }
-    if constexpr (Shape::IS_USUAL && HAS_PDL && Shape::ROWS <= 16 && !Shape::IS_CROWDED) {
+    if constexpr (Shape::IS_USUAL && HAS_PDL && Shape::ROWS <= 16) {
         warm_icache_and_run(ctx, launch.warms_icache, [&](bool real) INLINED {
             block.is_real = real;
             attend(ctx, block, reader, query.q, query.head, number);
@@ -189,7 +184,7 @@ static int lsx(const char *name, int otherwise) {
 
 template <int ROWS, int VALUES, int KEYS, int WARPS, bool WGMMA>
 int launch_decode_tiles(const ls_attention_args &args, const ls_launch_config *how, int first, int count) {
-    constexpr ls_decode_tile TILE = {ROWS, VALUES, KEYS, WARPS, WGMMA};
+    constexpr ls_attention_tile TILE = {ROWS, VALUES, KEYS, WARPS, WGMMA};
     const int64_t turns = ls_ceil_div(ls_ceil_div(args.k.ne[1], KEYS), args.splits);
     const bool starts_early = uses_pdl(how) && !args.lists.cells && count * args.splits <= 3 * how->sm_count;
     decode_launch plan = {};

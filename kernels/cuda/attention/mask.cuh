@@ -1,6 +1,6 @@
 /* Before its main loop, a block of attention scans the mask, and lists the tiles of keys that some row sees. */
-#ifndef LS_CUDA_ATTENTION_DECODE_MASK2_CUH
-#define LS_CUDA_ATTENTION_DECODE_MASK2_CUH
+#ifndef LS_CUDA_ATTENTION_MASK_CUH
+#define LS_CUDA_ATTENTION_MASK_CUH
 
 #include "kernels/cuda/attention/attention.cuh"
 #include "kernels/cuda/attention/shared.cuh"
