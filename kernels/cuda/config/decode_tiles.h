@@ -80,8 +80,17 @@ LS_FN int ls_decode_caches_of(const struct ls_attention_args *args, struct ls_at
 }
 
 /* Whether a turn's P.V runs during the next turn's softmax. That takes two stages, and two buffers of limbs. */
+LS_CONSTANT_FN bool ls_defers_pv(struct ls_attention_tile tile, int caches) {
+    return tile.uses_wgmma && caches != LS_CACHES_ANY;
+}
+
 LS_FN bool ls_decode_defers(const struct ls_attention_args *args, struct ls_attention_tile tile) {
-    return tile.uses_wgmma && ls_decode_caches_of(args, tile) != LS_CACHES_ANY;
+    return ls_defers_pv(tile, ls_decode_caches_of(args, tile));
+}
+
+/* Whether the queries stay in the registers of the warps that convert them, which then score them for all keys. */
+LS_CONSTANT_FN bool ls_holds_queries(struct ls_attention_tile tile, int caches) {
+    return !tile.uses_wgmma && caches != LS_CACHES_ANY && tile.values == LS_HEAD_PART && tile.rows >= 24;
 }
 
 /* The dynamic shared memory. In the end a block of a cluster leaves its sums there, from the start.
@@ -95,8 +104,10 @@ LS_CONSTANT_FN int ls_smem_tiles_of(int size) {
     return (size * 2 + LS_SMEM_TILE_ROW - 1) / LS_SMEM_TILE_ROW;
 }
 
-LS_FN struct ls_decode_memory ls_decode_memory_for(struct ls_attention_tile tile, int k_size, int v_size, int stages,
-                                                   bool defers) {
+LS_FN struct ls_decode_memory ls_decode_memory_for(struct ls_attention_tile tile, int caches, int k_size, int v_size,
+                                                   int stages) {
+    const bool defers = ls_defers_pv(tile, caches);
+    const int query_rows = ls_holds_queries(tile, caches) ? 0 : 2 * tile.rows; /* a query has two limbs */
     struct ls_decode_memory memory;
     memory.limbs_at = query_rows * ls_smem_tiles_of(k_size) * LS_SMEM_TILE_ROW;
     memory.stages_at = memory.limbs_at + (defers ? 2 : 1) * LS_LIMBS * tile.rows * tile.keys;
@@ -108,8 +119,8 @@ LS_FN struct ls_decode_memory ls_decode_memory_for(struct ls_attention_tile tile
 }
 
 LS_FN int ls_decode_bytes(const struct ls_attention_args *args, struct ls_attention_tile tile, int stages) {
-    return ls_decode_memory_for(tile, (int)args->k.ne[0], (int)args->v.ne[0], stages, ls_decode_defers(args, tile))
-        .bytes;
+    const int caches = ls_decode_caches_of(args, tile);
+    return ls_decode_memory_for(tile, caches, (int)args->k.ne[0], (int)args->v.ne[0], stages).bytes;
 }
 
 /* What a block of a cluster needs for its sums. */

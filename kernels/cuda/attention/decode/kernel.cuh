@@ -45,9 +45,9 @@ template <bool WGMMA> DEVICE void sync_operands() {
 }
 
 template <typename Shape>
-DEVICE void mainloop(const decode_block<Shape> &block, const decode_reader<Shape> &reader,
-                     decode_softmax<Shape> &softmax, decode_pv<Shape> &sums) {
-    const int turns = __shfl_sync(ALL_LANES, block.shared.turns, 0);
+DEVICE void mainloop(decode_block<Shape> &block, const decode_reader<Shape> &reader, decode_softmax<Shape> &softmax,
+                     decode_pv<Shape> &sums) {
+    const int turns = uniform(block.shared.turns);
     const decode_loader<Shape> loader{block, reader, block.is_real ? turns : min(turns, 1)};
     const int stages = block.args.stages;
     loader.start();
@@ -107,8 +107,9 @@ DEVICE void attend(const kernel_context &ctx, decode_block<Shape> &block, const 
     if (!block.scans_early()) {
         list_visible_tiles(block);
     }
-    if (has_query<Shape>()) {
-        shared.factors[row] = query.convert(block.memory, args.score_scale);
+    decode_softmax<Shape> softmax{block};
+    if (softmax.has_query()) {
+        softmax.take_query(query);
     }
     if (leads_row<Shape>()) {
         shared.records[row] = {{}, LS_NO_TOP, LS_NO_TOP, 0, head};
@@ -116,7 +117,6 @@ DEVICE void attend(const kernel_context &ctx, decode_block<Shape> &block, const 
         shared.rises[0][row] = shared.rises[Shape::BUFFERS - 1][row] = 0;
     }
     __syncthreads();
-    decode_softmax<Shape> softmax{block};
     decode_pv<Shape> sums{block};
     mainloop(block, reader, softmax, sums);
     softmax.total_weights();
@@ -163,11 +163,16 @@ static __global__ void __launch_bounds__(Shape::THREADS, Shape::RESIDENT)
         prefetch_l2_if(args.sinks, args.sinks + query.head);
     }
     __syncthreads();
+    const decode_reader<Shape> reader{ctx, block};
+#pragma unroll 1
+    for (int place = 0; place < launch.prefetched && block.has_tile(place); place++) {
+        reader.prefetch(block.tile_at(place));
+    }
     if (block.scans_early()) {
         list_visible_tiles(block);
         __syncthreads();
     }
-    if constexpr (Shape::IS_USUAL && HAS_PDL && Shape::ROWS <= 16) {
+    if constexpr (Shape::IS_USUAL && HAS_PDL && Shape::ROWS <= 16 && !Shape::IS_CROWDED) {
         warm_icache_and_run(ctx, launch.warms_icache, [&](bool real) INLINED {
             block.is_real = real;
             attend(ctx, block, reader, query.q, query.head, number);

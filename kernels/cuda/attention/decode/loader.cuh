@@ -129,11 +129,11 @@ template <typename Shape> struct usual_reader {
         });
     }
 
-    template <int FIRST, int END>
-    METHOD void copy_cell(const char *from, int pass, uint32_t smem_tiles) const {
+    template <int FIRST, int END> METHOD void copy_cell(const char *from, int pass, uint32_t smem_tiles) const {
         const int key = copied_key(0);
         const uint32_t to =
-            smem_tiles + (TYPE == LS_F16 ? cache_reader<KEYS>::copied_offset(key, pass)
+            smem_tiles + (TYPE == LS_F16 ? (smem_tile_offset(KEYS, key, vec16()) ^ pass % 2 * PASS * VEC16) +
+                                               pass * PASS * SMEM_TILE_ROW
                                          : staged_offset(key) + staged_offset(pass * PASS) + vec16() * VEC16);
 #pragma unroll
         for (int i = FIRST; i < END; i++) {

@@ -52,7 +52,7 @@ template <typename Shape> struct decode_pv {
     /* Moves down the limbs of the rows whose tops have risen. Lane i reads by how many limbs rows 2i and 2i + 1 move. */
     METHOD void follow_tops(int buffer) {
         const uint32_t rises =
-            reinterpret_cast<const uint16_t *>(block.shared.rises[buffer])[lane_index() % (ROWS / 2)];
+            reinterpret_cast<const uint16_t *>(block.shared.rises[buffer])[block.lane() % (ROWS / 2)];
         const uint32_t most = max(rises % 256, rises >> 8);
 #pragma unroll 1
         for (uint32_t done = 0; __builtin_expect(__any_sync(ALL_LANES, most > done), 0); done++) {
