@@ -18,7 +18,6 @@
 #ifndef LS_CUDA_ATTENTION_ONLINE_CUH
 #define LS_CUDA_ATTENTION_ONLINE_CUH
 
-#include "kernels/cuda/attention/mask.cuh"
 #include "kernels/cuda/attention/online_cells.cuh"
 #include "kernels/cuda/attention/online_mask.cuh"
 #include "kernels/cuda/attention/online_rows.cuh"
@@ -112,16 +111,11 @@ static __global__ void __launch_bounds__(Tile::WARPS *WARP, BLOCKS)
     extern __shared__ __align__(SMEM_TILE_ROW) char dynamic[];
     pdl_trigger();
     const unsigned number = blockIdx.x / args.splits;
-    const online_block block = {args, layout, Tile::WGMMA ? align_to_smem_tile(dynamic) : dynamic,
-                                ls_query_tile_at(&args, layout.rows, number),
-                                static_cast<int>(blockIdx.x - number * args.splits)};
-    const online_cells<Tile> cells = {ctx, block};
-    const mask_scanner<Tile::WARP_ROWS * MOST_WARPS, Tile::KEYS, online_block> scanner = {block, layout.group};
-#pragma unroll 1
-    for (int place = 0; place < args.stages - 1 && scanner.has_tile(place) && !args.lists.cells; place++) {
-        cells.prefetch(block.tile_at(place));
-    }
-    if (static_cast<int>(threadIdx.x) < layout.rows) {
+    const online_block<Tile> block = {args, layout, Tile::WGMMA ? align_to_smem_tile(dynamic) : dynamic,
+                                      ls_query_tile_at(&args, Tile::ROWS, number),
+                                      static_cast<int>(blockIdx.x - number * args.splits)};
+    with_cells(ctx, block, [&](const auto &cells) INLINED { cells.prefetch(block.split); });
+    if (threadIdx.x < Tile::ROWS) {
         const ls_query query = block.query(static_cast<int>(threadIdx.x));
         block.masks()[threadIdx.x] = query.mask;
         block.mask_factors()[threadIdx.x] = ls_mask_factor(&args, query.head);

@@ -80,6 +80,13 @@ template <typename Shape> struct decode_block {
         }
     }
 
+    /* With 64 rows, ptxas would start so many loads early that it had to spill. */
+    METHOD void stop_hoisting() const {
+        if constexpr (Shape::ROWS == 64) {
+            scheduling_barrier(args.splits >> 31);
+        }
+    }
+
     METHOD int k_size() const {
         return Shape::IS_USUAL ? Shape::K_SIZE : static_cast<int>(args.k.ne[0]);
     }

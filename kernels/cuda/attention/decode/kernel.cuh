@@ -21,8 +21,8 @@
 
 #include "kernels/cuda/attention/decode/epilogue.cuh"
 #include "kernels/cuda/attention/decode/loader.cuh"
+#include "kernels/cuda/attention/decode/mask.cuh"
 #include "kernels/cuda/attention/decode/softmax.cuh"
-#include "kernels/cuda/attention/mask.cuh"
 
 #include <stdlib.h>
 
@@ -79,16 +79,6 @@ DEVICE void mainloop(decode_block<Shape> &block, const decode_reader<Shape> &rea
     if constexpr (Shape::DEFERS) {
         sync_operands<Shape::WGMMA>();
         sums.multiply((loader.turns - 1) & 1);
-    }
-}
-
-/* A barrier must follow. */
-template <typename Shape> DEVICE void list_visible_tiles(const decode_block<Shape> &block) {
-    const mask_scanner<Shape::ROWS, Shape::KEYS, decode_block<Shape>> scanner{block, block.launch.group, block.is_real};
-    scanner.scan(Shape::THREADS);
-    __syncthreads();
-    if (warp_index() == Shape::WARPS - 1) {
-        scanner.list_visible();
     }
 }
 

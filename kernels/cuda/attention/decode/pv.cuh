@@ -113,6 +113,9 @@ template <typename Shape> struct decode_pv {
         for (int n = 0; n < STEPS * COUNT; n++) {
             const int step = n / COUNT;
             const int group = first + n % COUNT;
+            if (COUNT > 1 && n == COUNT) {
+                block.stop_hoisting();
+            }
             uint32_t b[LS_LIMBS / 2][4];
             ldmatrix(b[0], limbs + limb_offset<ROWS>(group * 8, 0, step * 32));
             ldmatrix(b[1], limbs + limb_offset<ROWS>(group * 8, 2, step * 32));

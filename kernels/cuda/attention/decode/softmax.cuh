@@ -70,13 +70,16 @@ template <typename Shape> struct decode_softmax {
     METHOD void sum_held(uint32_t keys, part_sums &sums) const {
         const int offset = smem_tile_offset(KEYS, block.lane() >> 2, (block.lane() & 3) * 2);
 #pragma unroll
-        for (int i = 0; i < query::HELD; i++) {
-#pragma unroll
-            for (int key = 0; key < KEYS; key += 8) {
-                const uint4 b =
-                    *shared_pointer<uint4>(keys + (offset ^ i % 2 * VEC16) + (i / 2 * KEYS + key) * SMEM_TILE_ROW);
-                mma(sums + key / 2, held[2 * i], b.x, b.y);
-                mma(sums + key / 2, held[2 * i + 1], b.z, b.w);
+        for (int n = 0; n < query::HELD * KEYS / 8; n++) {
+            /* Four chains of MMAs hide their latency, and more would only take registers. */
+            const int i = n / 4 % query::HELD;
+            const int key = (n / 4 / query::HELD * 4 + n % 4) * 8;
+            const uint4 b =
+                *shared_pointer<uint4>(keys + (offset ^ i % 2 * VEC16) + (i / 2 * KEYS + key) * SMEM_TILE_ROW);
+            mma(sums + key / 2, held[2 * i], b.x, b.y);
+            mma(sums + key / 2, held[2 * i + 1], b.z, b.w);
+            if (n == 4 * query::HELD - 1) {
+                block.stop_hoisting();
             }
         }
     }
