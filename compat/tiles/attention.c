@@ -31,13 +31,13 @@ static int fitting_stages(const struct ls_attention_args *args, struct ls_attent
     while (stages > 0 && ls_decode_bytes(args, tile, stages) > share) {
         stages--;
     }
-    return stages > ls_decode_defers(args, tile) ? stages : 0;
+    return stages > tile.uses_wgmma ? stages : 0;
 }
 
 /* Two blocks on an SM hide each other's waits, which is worth more than a second stage. */
 static int blocks_on_sm(const struct ls_target *target, const struct ls_attention_args *args,
                         struct ls_attention_tile tile) {
-    int blocks = target->attention_blocks == 1 ? 1 : LS_DECODE_RESIDENT(tile.rows, tile.values, tile.warps);
+    int blocks = target->attention_blocks == 1 ? 1 : ls_decode_resident(tile);
     blocks = (int)ls_min(blocks, lsx("LSX_BLOCKS", 2));
     while (blocks > 1 && !fitting_stages(args, tile, share_of(target, tile, blocks))) {
         blocks--;
@@ -49,12 +49,24 @@ static bool can_take(const struct ls_target *target, const struct ls_attention_a
                      struct ls_attention_tile tile) {
     const bool is_limited = target->attention_rows == 16 || target->attention_rows == 32;
     if ((tile.uses_wgmma && !lsx("LSX_WGMMA", 1)) || tile.rows > lsx("LSX_ROWS", 64) ||
-        (tile.rows == 24 && !lsx("LSX_24", 1)) || (tile.rows == 8 && tile.warps == 4 && lsx("LSX_W8", 0))) {
+        (tile.rows == 24 && ls_table_has_wgmma(target->table)) ||
+        (tile.uses_wgmma && tile.rows == 32 && tile.values == 128 && tile.warps != lsx("LSX_W", 8))) {
         return false;
     }
-    return (!tile.uses_wgmma || ls_table_has_wgmma(target->table)) && tile.values >= args->v.ne[0] &&
+    return ls_has_decode_kernel(tile, ls_decode_caches_of(args, tile)) &&
+           (!tile.uses_wgmma || ls_table_has_wgmma(target->table)) && tile.values >= args->v.ne[0] &&
            (!is_limited || tile.rows <= target->attention_rows) &&
            fitting_stages(args, tile, share_of(target, tile, 1));
+}
+
+/* Enough splits for a block to end soon. Those of a cluster cost little, so the smallest tile should have many. */
+static int64_t wanted_splits(const struct ls_target *target, const struct ls_attention_args *args,
+                             struct ls_attention_tile tile) {
+    const int64_t unclustered = ls_ceil_div(args->k.ne[1], UNSPLIT_KEYS);
+    const int64_t clustered = ls_min(ls_ceil_div(args->k.ne[1], tile.keys), LS_MOST_CLUSTER_SPLITS);
+    return ls_table_has_pdl(target->table) && tile.rows == 8 && tile.values < 512 && lsx("LSX_UP", 1)
+               ? ls_max(unclustered, clustered)
+               : unclustered;
 }
 
 /* Among the tiles that it can take, larger ones do more for each key that they read, and smaller ones end sooner. So a
@@ -67,7 +79,7 @@ static int attention_tile_for(const struct ls_target *target, const struct ls_at
         if ((chosen >= 0 && tile.rows >= ls_attention_table[chosen].rows) || !can_take(target, args, tile)) {
             continue;
         }
-        const int64_t blocks = ls_attention_tiles(args, tile.rows) * ls_ceil_div(args->k.ne[1], UNSPLIT_KEYS);
+        const int64_t blocks = ls_attention_tiles(args, tile.rows) * wanted_splits(target, args, tile);
         if (chosen < 0 || ls_attention_rows(args) <= tile.rows || blocks <= target->sm_count) {
             chosen = number;
         }
@@ -95,15 +107,15 @@ int64_t ls_choose_splits(struct ls_attention_args *args, int rows, int keys, int
     return args->tiles_per_launch * tile_bytes * args->splits;
 }
 
-/* Makes a tile's splits a cluster, if its keys are few. Clusters do not pack a GPU tightly, so they leave some of it
- * free. */
+/* Makes a tile's splits a cluster, if its keys are few. Each of its blocks should have an SM to itself. */
 static bool choose_cluster(const struct ls_target *target, struct ls_attention_args *args,
                            struct ls_attention_tile tile, int blocks) {
     const int64_t key_tiles = ls_ceil_div(args->k.ne[1], tile.keys);
     const int64_t tiles = ls_attention_tiles(args, tile.rows);
-    const int64_t room = (int64_t)target->sm_count * blocks * 3 / 4 / tiles;
+    const int64_t room = (int64_t)target->sm_count * lsx("LSX_ROOM", 1) / tiles;
     const int64_t splits = ls_min(ls_min(key_tiles, LS_MOST_CLUSTER_SPLITS), room);
-    if (!ls_table_has_pdl(target->table) || splits < 2 || key_tiles > lsx("LSX_CLUSTER", CLUSTER_TURNS) * splits ||
+    if (!ls_table_has_pdl(target->table) || splits < 2 ||
+        key_tiles > lsx("LSX_CLUSTER", tile.values == 512 ? 1 : CLUSTER_TURNS) * splits ||
         ls_decode_cluster_bytes(args, tile) > share_of(target, tile, blocks)) {
         return false;
     }
@@ -129,7 +141,6 @@ int64_t ls_tile_attention(const struct ls_target *target, struct ls_attention_ar
                                 : ls_choose_splits(args, tile.rows, tile.keys, (int64_t)target->sm_count * blocks);
     /* A block without spare stages can start beside the kernel before it. */
     const int64_t turns = ls_max(ls_ceil_div(ls_ceil_div(args->k.ne[1], tile.keys), args->splits), 1);
-    args->stages =
-        (int)ls_min(fitting_stages(args, tile, share_of(target, tile, blocks)), turns + ls_decode_defers(args, tile));
+    args->stages = (int)ls_min(fitting_stages(args, tile, share_of(target, tile, blocks)), turns + tile.uses_wgmma);
     return scratch;
 }

@@ -131,18 +131,24 @@ LS_FN struct ls_query_tile ls_query_tile_at(const struct ls_attention_args *args
     return at;
 }
 
+/* The last two are the head and the stream of the mask, which may have fewer. */
+LS_FN struct ls_query ls_query_of(const struct ls_attention_args *args, int token, int head, int stream,
+                                  int64_t mask_head, int64_t mask_stream) {
+    const struct ls_view *mask = &args->mask;
+    struct ls_query query;
+    query.head = head;
+    query.q = (const float *)ls_row_at(&args->q, token, head, stream);
+    query.mask = mask->data ? (const uint16_t *)ls_row_at(mask, token, mask_head, mask_stream) : NULL;
+    query.dst = args->dst + ((stream * args->q.ne[1] + token) * args->q.ne[2] + head) * args->v.ne[0];
+    return query;
+}
+
 LS_FN struct ls_query ls_query_at(const struct ls_attention_args *args, struct ls_query_tile tile, int row) {
     const struct ls_view *mask = &args->mask;
     const int group = ls_attention_group(args);
-    const int token = (tile.first_row + row) / group;
-    struct ls_query query;
-    query.head = tile.kv_head * group + (tile.first_row + row) % group;
-    query.q = (const float *)ls_row_at(&args->q, token, query.head, tile.stream);
-    query.mask = mask->data ? (const uint16_t *)ls_row_at(mask, token, ls_wrap(query.head, mask->ne[2]),
-                                                          ls_wrap(tile.stream, mask->ne[3]))
-                            : NULL;
-    query.dst = args->dst + ((tile.stream * args->q.ne[1] + token) * args->q.ne[2] + query.head) * args->v.ne[0];
-    return query;
+    const int head = tile.kv_head * group + (tile.first_row + row) % group;
+    return ls_query_of(args, (tile.first_row + row) / group, head, tile.stream,
+                       mask->data ? ls_wrap(head, mask->ne[2]) : 0, mask->data ? ls_wrap(tile.stream, mask->ne[3]) : 0);
 }
 
 LS_FN float ls_mask_factor(const struct ls_attention_args *args, int head) {

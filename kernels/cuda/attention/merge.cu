@@ -7,6 +7,7 @@
 #include <stdlib.h>
 
 constexpr int WARPS = 8;
+constexpr int BATCH = 9;                  /* splits in flight, for each warp */
 constexpr int FEWEST_KEYS_TO_WARM = 4096; /* with fewer, warming the icache takes longer than the PDL wait */
 
 DEVICE int64_t joined(uint4 sums, int top, int final_top) {
@@ -68,7 +69,7 @@ struct row_splits {
 };
 
 /* The limbs of one value in BATCH splits, which lie `apart` splits from each other. */
-template <int BATCH> struct split_batch {
+struct split_batch {
     uint4 sums[BATCH] = {};
 
     METHOD split_batch(const row_splits &splits, int first, int apart, int value) {
@@ -97,8 +98,6 @@ struct merge_layout {
     bool warms_icache;
 };
 
-/* A warp has BATCH splits in flight. */
-template <int BATCH>
 static __global__ void __launch_bounds__(WARPS *WARP)
     merge_kernel(kernel_context ctx, const __grid_constant__ ls_attention_args args, merge_layout layout) {
     __shared__ int64_t numerators[WARPS][WARP];
@@ -120,10 +119,10 @@ static __global__ void __launch_bounds__(WARPS *WARP)
         int64_t numerator = 0;
         ls_result_scale scale = {};
         if (exists) {
-            split_batch<BATCH> batch(splits, share, shares, min(value, size - 1));
+            split_batch batch(splits, share, shares, min(value, size - 1));
             const ls_row_sums sums = splits.merge_records(args);
 #pragma unroll 1
-            for (int first = share;; batch = split_batch<BATCH>(splits, first, shares, min(value, size - 1))) {
+            for (int first = share;; batch = split_batch(splits, first, shares, min(value, size - 1))) {
                 numerator += batch.total(splits, first, shares, sums.value_top);
                 first += BATCH * shares;
                 if (first >= splits.count) {
@@ -153,14 +152,10 @@ int launch_attention_merge(const ls_attention_args &args, const ls_launch_config
     layout.last_rows = (ls_attention_rows(&args) - 1) % rows + 1;
     layout.tile_rows = rows;
     layout.items = log2_above(ls_ceil_div(args.v.ne[0], WARP));
-    const int batch = getenv("LSX_BATCH") ? atoi(getenv("LSX_BATCH")) : 5;
-    layout.shares = log2_above(ls_min(ls_ceil_div(args.splits, batch), WARPS));
+    layout.shares = log2_above(ls_min(ls_ceil_div(args.splits, BATCH), WARPS));
     const int64_t warps = static_cast<int64_t>(layout.rows) << (layout.items + layout.shares);
     /* Warming the icache would read the sinks, which a kernel in flight may be writing. */
-    layout.warms_icache =
-        uses_pdl(how) && !args.sinks && args.k.ne[1] >= FEWEST_KEYS_TO_WARM && warps <= 2 * WARPS * how->sm_count;
-    const grid_shape shape = {ls_ceil_div(warps, WARPS), WARPS * WARP};
-    return batch == 5   ? launch<merge_kernel<5>>(how, shape, args, layout)
-           : batch == 9 ? launch<merge_kernel<9>>(how, shape, args, layout)
-                        : launch<merge_kernel<17>>(how, shape, args, layout);
+    layout.warms_icache = !getenv("LSX_COLD") && uses_pdl(how) && !args.sinks && args.k.ne[1] >= FEWEST_KEYS_TO_WARM &&
+                          warps <= 2 * WARPS * how->sm_count;
+    return launch<merge_kernel>(how, {ls_ceil_div(warps, WARPS), WARPS * WARP}, args, layout);
 }

@@ -33,18 +33,16 @@ template <int ROWS, int LANES, int SIZE = LS_HEAD_PART, bool IN_PAIRS = false> s
 
     /* Starts the first loads. */
     METHOD query_converter(const ls_view &queries, const float *own)
-        : query_converter(own, static_cast<int>(queries.ne[0]), is_in_runs(queries), true) {}
+        : query_converter(own, static_cast<int>(queries.ne[0]), is_in_runs(queries)) {}
 
-    /* Unless it `loads`, the elements that it holds are zeros. */
-    METHOD query_converter(const float *own, int length, bool aligned, bool loads)
-        : query(own), size(length), is_aligned(aligned) {
-        is_aligned ? load_held<true>(loads ? size : 0) : load_held<false>(loads ? size : 0);
+    METHOD query_converter(const float *own, int length, bool aligned) : query(own), size(length), is_aligned(aligned) {
+        is_aligned ? load_held<true>() : load_held<false>();
     }
 
-    template <bool ALIGNED> METHOD void load_held(int length) {
+    template <bool ALIGNED> METHOD void load_held() {
 #pragma unroll
         for (int turn = 0; turn < HELD; turn++) {
-            load_run<ALIGNED>(query, vec16_of(turn) * VEC16_ELEMENTS, length, 0.0F, held[turn]);
+            load_run<ALIGNED>(query, vec16_of(turn) * VEC16_ELEMENTS, size, 0.0F, held[turn]);
         }
     }
 

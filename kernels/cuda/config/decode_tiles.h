@@ -13,8 +13,7 @@
     X(64,  128,  64,  8)   \
     X(32,  128,  64,  4)   \
     X(24,  128,  64,  4)   \
-    X(16,  128,  64,  4)   \
-    X( 8,  128,  64,  4)   \
+    X(16,  128,  64,  8)   \
     X( 8,  128,  64,  8)   \
     X(32,  256,  32,  8)   \
     X(16,  256,  64,  8)   \
@@ -26,6 +25,7 @@
 /* Those with wgmma, which Hopper takes in place of a tile with as many rows and values. */
 #define LS_WGMMA_DECODE_TILES(X) \
     X(64,  128,  64,  8)         \
+    X(32,  128,  64,  8)         \
     X(32,  128,  64,  4)         \
     X(32,  256,  64,  8)
 /* clang-format on */
@@ -49,53 +49,70 @@ enum {
 };
 
 /* The bytes of a block's static shared memory. */
-#define LS_DECODE_STATIC(rows) (2200 + 70 * (rows))
+#define LS_DECODE_STATIC(rows) (2500 + 70 * (rows))
 
-/* How many blocks an SM has registers for. */
-#define LS_DECODE_RESIDENT(rows, values, warps)                                                                        \
-    ((warps) == 4 ? ((rows) == 8 ? 3 : 2) : (rows) * (values) <= 1024 ? 2 : 1)
-
-/* The caches that have a kernel of their own. The first two have heads of the tile's size. The others are of f16, with
+/* The caches that have a kernel of their own. The first three have heads of the tile's size. The others are of f16, with
  * heads of 64, or with keys of 576 and values of 512. */
-enum ls_decode_caches { LS_CACHES_F16, LS_CACHES_Q8_0, LS_CACHES_SHORT, LS_CACHES_LATENT, LS_CACHES_ANY };
+enum ls_decode_caches {
+    LS_CACHES_F16,
+    LS_CACHES_Q8_0,
+    LS_CACHES_Q4_0,
+    LS_CACHES_SHORT,
+    LS_CACHES_LATENT,
+    LS_CACHES_ANY
+};
 
-/* Their keys and values must be aligned alike. A soft cap divides, and the call for that cannot overlap a wgmma. */
-LS_FN int ls_decode_caches_of(const struct ls_attention_args *args, struct ls_attention_tile tile) {
+/* Four warps would be too slow at converting a cache that is not usual. */
+LS_CONSTANT_FN bool ls_has_decode_kernel(struct ls_attention_tile tile, int caches) {
+    if (caches == LS_CACHES_ANY) {
+        return tile.warps == 8;
+    }
+    return tile.keys >= 32 && (caches != LS_CACHES_SHORT || tile.values == 128) &&
+           (caches != LS_CACHES_LATENT || tile.values == 512) && (caches != LS_CACHES_Q4_0 || tile.values < 512);
+}
+
+/* Their keys and values must be aligned alike. */
+LS_FN int ls_usual_caches(const struct ls_attention_args *args, int values) {
     const struct ls_view *k = &args->k;
     const struct ls_view *v = &args->v;
     const int64_t unlike =
         (int64_t)((uintptr_t)k->data ^ (uintptr_t)v->data) | (k->nb[2] ^ v->nb[2]) | (k->nb[3] ^ v->nb[3]);
     const int64_t skew = k->type == LS_F16 ? (int64_t)(uintptr_t)k->data | k->nb[2] | k->nb[3] : 0;
-    if (tile.keys < 32 || (tile.uses_wgmma && args->cap != 0.0F) || k->type != v->type ||
-        (k->nb[1] | v->nb[1]) > INT32_MAX || (unlike | skew | k->nb[1] | v->nb[1]) % LS_VEC16) {
+    if (k->type != v->type || (k->nb[1] | v->nb[1]) > INT32_MAX || (unlike | skew | k->nb[1] | v->nb[1]) % LS_VEC16) {
         return LS_CACHES_ANY;
     }
-    if (k->ne[0] == tile.values && v->ne[0] == tile.values) {
-        return k->type == LS_F16 ? LS_CACHES_F16 : k->type == LS_Q8_0 ? LS_CACHES_Q8_0 : LS_CACHES_ANY;
+    if (k->ne[0] == values && v->ne[0] == values) {
+        return k->type == LS_F16    ? LS_CACHES_F16
+               : k->type == LS_Q8_0 ? LS_CACHES_Q8_0
+               : k->type == LS_Q4_0 ? LS_CACHES_Q4_0
+                                    : LS_CACHES_ANY;
     }
-    if (k->type == LS_F16 && k->ne[0] == 64 && v->ne[0] == 64 && tile.values == 128) {
+    if (k->type == LS_F16 && k->ne[0] == 64 && v->ne[0] == 64) {
         return LS_CACHES_SHORT;
     }
     return k->type == LS_F16 && k->ne[0] == 576 && v->ne[0] == 512 ? LS_CACHES_LATENT : LS_CACHES_ANY;
 }
 
-/* Whether a turn's P.V runs during the next turn's softmax. That takes two stages, and two buffers of limbs. */
-LS_CONSTANT_FN bool ls_defers_pv(struct ls_attention_tile tile, int caches) {
-    return tile.uses_wgmma && caches != LS_CACHES_ANY;
+LS_FN int ls_decode_caches_of(const struct ls_attention_args *args, struct ls_attention_tile tile) {
+    const int usual = ls_usual_caches(args, tile.values);
+    return ls_has_decode_kernel(tile, usual) ? usual : LS_CACHES_ANY;
 }
 
-LS_FN bool ls_decode_defers(const struct ls_attention_args *args, struct ls_attention_tile tile) {
-    return ls_defers_pv(tile, ls_decode_caches_of(args, tile));
+/* How many blocks an SM has registers for. */
+LS_CONSTANT_FN int ls_decode_resident(struct ls_attention_tile tile) {
+
+    return tile.warps == 4 || (tile.rows <= 16 && tile.values == LS_HEAD_PART) ? 2 : 1;
 }
 
 /* Whether the queries stay in the registers of the warps that convert them, which then score them for all keys. */
 LS_CONSTANT_FN bool ls_holds_queries(struct ls_attention_tile tile, int caches) {
-    return !tile.uses_wgmma && caches != LS_CACHES_ANY && tile.values == LS_HEAD_PART && tile.rows >= 24;
+    return !tile.uses_wgmma && caches != LS_CACHES_ANY && tile.warps == 4;
 }
 
-/* The dynamic shared memory. In the end a block of a cluster leaves its sums there, from the start.
+/* The dynamic shared memory. With wgmma a turn's P.V is deferred to the next, which takes at least two stages, and
+ * limbs and units for two turns. In the end a block of a cluster leaves its sums there, from the start.
  *
- *   | queries | limbs | stage 0: keys, values | stage 1 | ... | the keys' units, for two turns | */
+ *   | queries | limbs | stage 0: keys, values | stage 1 | ... | the keys' units | */
 struct ls_decode_memory {
     int limbs_at, stages_at, stage_bytes, units_at, bytes;
 };
@@ -106,14 +123,14 @@ LS_CONSTANT_FN int ls_smem_tiles_of(int size) {
 
 LS_FN struct ls_decode_memory ls_decode_memory_for(struct ls_attention_tile tile, int caches, int k_size, int v_size,
                                                    int stages) {
-    const bool defers = ls_defers_pv(tile, caches);
+    const int buffers = tile.uses_wgmma ? 2 : 1;
     const int query_rows = ls_holds_queries(tile, caches) ? 0 : 2 * tile.rows; /* a query has two limbs */
     struct ls_decode_memory memory;
     memory.limbs_at = query_rows * ls_smem_tiles_of(k_size) * LS_SMEM_TILE_ROW;
-    memory.stages_at = memory.limbs_at + (defers ? 2 : 1) * LS_LIMBS * tile.rows * tile.keys;
+    memory.stages_at = memory.limbs_at + buffers * LS_LIMBS * tile.rows * tile.keys;
     memory.stage_bytes = tile.keys * (ls_smem_tiles_of(k_size) + ls_smem_tiles_of(v_size)) * LS_SMEM_TILE_ROW;
     memory.units_at = memory.stages_at + stages * memory.stage_bytes;
-    const int units = (k_size + LS_HEAD_PART - 1) / LS_HEAD_PART * tile.keys * (defers ? 2 : 1);
+    const int units = (k_size + LS_HEAD_PART - 1) / LS_HEAD_PART * tile.keys * buffers;
     memory.bytes = memory.units_at + units * (int)sizeof(float) + (tile.uses_wgmma ? LS_SMEM_TILE_ALIGNMENT : 0);
     return memory;
 }

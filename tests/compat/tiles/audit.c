@@ -39,7 +39,7 @@ static struct ls_view dense_view(enum ls_type type, int64_t size, int64_t rows, 
 static void spoil_attention(enum audit_check plant, struct ls_attention_args *args, int64_t *scratch) {
     const int rows = ls_attention_table[args->tile].rows;
     switch (plant) {
-    case AUDIT_VALUES: args->tile = LS_DECODE_8_128_64_4; break;
+    case AUDIT_VALUES: args->tile = LS_DECODE_8_128_64_8; break;
     case AUDIT_SHARED_MEMORY: args->stages += args->stages < LS_MOST_DECODE_STAGES; break;
     case AUDIT_SPLIT_KEYS: args->splits -= args->splits > 1; break;
     case AUDIT_LAUNCHES: args->tiles_per_launch--; break;
@@ -61,7 +61,7 @@ static bool fits_shared_memory(int table, const struct ls_attention_args *args, 
     }
     const int64_t bytes = ls_max(ls_decode_bytes(args, row, args->stages),
                                  args->splits_in_cluster ? ls_decode_cluster_bytes(args, row) : 0);
-    return args->stages > ls_decode_defers(args, row) && args->stages <= LS_MOST_DECODE_STAGES &&
+    return args->stages > row.uses_wgmma && args->stages <= LS_MOST_DECODE_STAGES &&
            bytes + LS_DECODE_STATIC(row.rows) <= ls_table_shared(table);
 }
 

@@ -3,6 +3,7 @@
 #define LS_CUDA_ATTENTION_DECODE_BLOCK_CUH
 
 #include "kernels/cuda/attention/attention.cuh"
+#include "kernels/cuda/attention/decode/divisor.cuh"
 #include "kernels/cuda/attention/shared.cuh"
 #include "kernels/cuda/config/decode_tiles.h"
 
@@ -13,26 +14,29 @@ template <int ROWS_, int VALUES_, int KEYS_, int WARPS_, bool WGMMA_, int CACHES
     static constexpr int ROWS = ROWS_, VALUES = VALUES_, KEYS = KEYS_, CACHES = CACHES_, WARPS = WARPS_,
                          THREADS = WARPS * WARP;
     static constexpr bool WGMMA = WGMMA_;
-    static constexpr int RESIDENT = LS_DECODE_RESIDENT(ROWS, VALUES, WARPS);
+    static constexpr int RESIDENT = ls_decode_resident({ROWS, VALUES, KEYS, WARPS, WGMMA});
     static constexpr bool IS_USUAL = CACHES != LS_CACHES_ANY;
-    static constexpr bool DEFERS = ls_defers_pv({ROWS, VALUES, KEYS, WARPS, WGMMA}, CACHES);
     static constexpr bool HOLDS_QUERIES = ls_holds_queries({ROWS, VALUES, KEYS, WARPS, WGMMA}, CACHES);
-    static constexpr int BUFFERS = DEFERS ? 2 : 1; /* of limbs and of notes */
-    static constexpr int TYPE = CACHES == LS_CACHES_Q8_0 ? LS_Q8_0 : LS_F16;
+    static constexpr int BUFFERS = WGMMA ? 2 : 1; /* of limbs and of notes */
+    static constexpr int TYPE = CACHES == LS_CACHES_Q8_0 ? LS_Q8_0 : CACHES == LS_CACHES_Q4_0 ? LS_Q4_0 : LS_F16;
     /* The heads of a usual cache have these sizes. Of any other, the values are no longer than this. */
     static constexpr int V_SIZE = CACHES == LS_CACHES_SHORT ? 64 : VALUES;
     static constexpr int K_SIZE = CACHES == LS_CACHES_LATENT ? 576 : V_SIZE;
-    static constexpr bool IS_CROWDED = ROWS * V_SIZE >= 768 * WARPS || (RESIDENT * WARPS == 16 && !IS_USUAL);
+    static constexpr bool IS_CROWDED =
+        ROWS * V_SIZE * RESIDENT >= 1024 * WARPS || WARPS == 4 || (RESIDENT == 2 && !IS_USUAL);
 };
 
 /* What the launcher has worked out. */
 struct decode_launch {
+    divisor splits, heads, kv_heads;
+    divisor group; /* query heads for each KV head */
+    divisor mask_heads, mask_streams;
     int first_tile;
-    int group;        /* query heads for each KV head */
-    int prefetched;   /* tiles that a block sends to L2 before pdl_wait */
-    bool prefetches;  /* tiles go to L2 before they are copied */
-    bool scans_early; /* the mask, before pdl_wait */
-    bool warms_icache;
+    int rows, last_first_row; /* of a KV head, and where its last tile of rows starts */
+    int prefetched;           /* the tiles of keys that a block sends to L2 as it starts */
+    bool prefetches;          /* the later ones go to L2 too, before they are copied */
+    bool scans_early;         /* the mask, before pdl_wait */
+    int stagger;
 };
 
 /* What a turn's conversion finds out about each key's values. The usual caches have the factors as f16. */
@@ -65,7 +69,6 @@ template <typename Shape> struct decode_block {
     decode_shared<Shape> &shared;
     char *memory;
     int rows, split;
-    bool is_real; /* false while the icache is warmed, when nothing may touch global memory */
     unsigned thread = threadIdx.x;
 
     METHOD int lane() const {
@@ -80,23 +83,12 @@ template <typename Shape> struct decode_block {
         }
     }
 
-    /* With 64 rows, ptxas would start so many loads early that it had to spill. */
-    METHOD void stop_hoisting() const {
-        if constexpr (Shape::ROWS == 64) {
-            scheduling_barrier(args.splits >> 31);
-        }
-    }
-
     METHOD int k_size() const {
         return Shape::IS_USUAL ? Shape::K_SIZE : static_cast<int>(args.k.ne[0]);
     }
 
     METHOD int v_size() const {
         return Shape::IS_USUAL ? Shape::V_SIZE : static_cast<int>(args.v.ne[0]);
-    }
-
-    METHOD bool scans_early() const {
-        return HAS_PDL && launch.scans_early;
     }
 
     METHOD int key_count() const {

@@ -12,7 +12,7 @@ template <typename Shape> DEVICE void store_results(const decode_block<Shape> &b
     }
     __syncthreads();
     sums.for_each([&](bool exists, int row, int value, const int32_t *limbs) {
-        store_if(exists && block.is_real, shared.results[row] + value,
+        store_if(exists, shared.results[row] + value,
                  ls_attention_result(ls_join_limbs(limbs, 0, 0), shared.result_scales[row]));
     });
 }
@@ -21,11 +21,11 @@ template <typename Shape> DEVICE void store_results(const decode_block<Shape> &b
 template <typename Shape>
 DEVICE void store_split(const decode_block<Shape> &block, const decode_pv<Shape> &sums, char *first) {
     const int pitch = block.args.splits * static_cast<int>(ls_split_bytes(&block.args));
-    if (block.is_real && static_cast<int>(threadIdx.x) < block.rows) {
+    if (static_cast<int>(threadIdx.x) < block.rows) {
         *reinterpret_cast<ls_split_record *>(first + threadIdx.x * pitch) = block.shared.records[threadIdx.x];
     }
     sums.for_each([&](bool exists, int row, int value, const int32_t *limbs) {
-        store_split_sums(exists && block.is_real, first + row * pitch, value, limbs);
+        store_split_sums(exists, first + row * pitch, value, limbs);
     });
 }
 
@@ -69,7 +69,7 @@ template <typename Shape> DEVICE void merge_in_cluster(const decode_block<Shape>
         }
         limbs[0] += own.x, limbs[1] += own.y, limbs[2] += own.z, limbs[3] += own.w;
     }
-    store_if(block.is_real && value < block.v_size(), block.shared.results[row] + value,
+    store_if(value < block.v_size(), block.shared.results[row] + value,
              ls_attention_result(ls_join_limbs(limbs, 0, 0), scale_with_sink(all, block.shared.sinks[row])));
 }
 

@@ -14,8 +14,8 @@
  *   ------------------------------------------------------------------ barrier, which frees the stage for a later turn
  *   P.V                a warp takes the same values, for all rows                   pv.cuh
  *
- * wgmma runs beside other instructions. With it, the last step and its barrier are deferred to the next turn, where P.V
- * overlaps the softmax. */
+ * With wgmma, P.V is deferred to the next turn, which saves the second barrier. One warpgroup does it before its softmax
+ * and the other after, so that each computes weights while the other has the tensor cores. */
 #ifndef LS_CUDA_ATTENTION_DECODE_KERNEL_CUH
 #define LS_CUDA_ATTENTION_DECODE_KERNEL_CUH
 
@@ -26,15 +26,47 @@
 
 #include <stdlib.h>
 
-template <typename Shape> using decode_query = typename decode_softmax<Shape>::query;
-
-template <typename Shape> DEVICE bool leads_row() {
-    return decode_softmax<Shape>::has_query() && decode_query<Shape>::vec16_of(0) == 0;
-}
-
 /* Tells the compiler that all lanes have the same value, which can then stay in a uniform register. */
 DEVICE int uniform(int value) {
     return __shfl_sync(ALL_LANES, value, 0);
+}
+
+/* Gives what ls_query_tile_at gives. */
+DEVICE ls_query_tile query_tile_at(const ls_attention_args &args, const decode_launch &launch, int rows, int number) {
+    const int tile = launch.first_tile + number;
+    const int head = args.first_head + launch.heads.remainder(tile);
+    return {launch.last_first_row - launch.heads.quotient(tile) * rows, launch.kv_heads.remainder(head),
+            launch.kv_heads.quotient(head)};
+}
+
+/* Fills in what the block shares, and returns this thread's query, as ls_query_at does. It reads no tensor. A row past
+ * the last repeats that one, and is not stored. */
+template <typename Shape> DEVICE ls_query describe_rows(const decode_block<Shape> &block, ls_query_tile tile) {
+    using softmax = decode_softmax<Shape>;
+    const ls_attention_args &args = block.args;
+    const decode_launch &launch = block.launch;
+    decode_shared<Shape> &shared = block.shared;
+    const int row = softmax::query::row();
+    const int of_head = tile.first_row + min(row, block.rows - 1);
+    const int token = launch.group.quotient(of_head);
+    const int head = tile.kv_head * launch.group.value + launch.group.remainder(of_head);
+    const ls_query query = ls_query_of(&args, token, head, tile.stream, launch.mask_heads.remainder(head),
+                                       launch.mask_streams.remainder(tile.stream));
+    if (softmax::leads_row()) {
+        shared.records[row] = {{}, LS_NO_TOP, LS_NO_TOP, 0, head};
+        shared.masks[row] = query.mask;
+        shared.results[row] = query.dst;
+        shared.mask_factors[row] = __builtin_expect(args.max_bias <= 0.0F, 1) ? LS_LOG2E : ls_mask_factor(&args, head);
+        shared.rises[0][row] = shared.rises[Shape::BUFFERS - 1][row] = 0;
+        prefetch_l2_if(args.sinks, args.sinks + head);
+    }
+    if (threadIdx.x == 0) {
+        shared.at = tile;
+        shared.heads[0] = ls_row_at(&args.k, 0, tile.kv_head, tile.stream);
+        shared.heads[1] = ls_row_at(&args.v, 0, tile.kv_head, tile.stream);
+    }
+    __syncthreads();
+    return query;
 }
 
 template <bool WGMMA> DEVICE void sync_operands() {
@@ -45,12 +77,10 @@ template <bool WGMMA> DEVICE void sync_operands() {
 }
 
 template <typename Shape>
-DEVICE void mainloop(decode_block<Shape> &block, const decode_reader<Shape> &reader, decode_softmax<Shape> &softmax,
+DEVICE void mainloop(decode_block<Shape> &block, const decode_loader<Shape> &loader, decode_softmax<Shape> &softmax,
                      decode_pv<Shape> &sums) {
-    const int turns = uniform(block.shared.turns);
-    const decode_loader<Shape> loader{block, reader, block.is_real ? turns : min(turns, 1)};
     const int stages = block.args.stages;
-    loader.start();
+    const bool multiplies_first = block.launch.stagger >> warp_index() / 4 & 1;
 #pragma unroll 1
     for (int turn = 0, slot = 0; turn < loader.turns; turn++, slot = slot + 1 == stages ? 0 : slot + 1) {
         const int listed = uniform(block.shared.listed[turn]);
@@ -58,65 +88,28 @@ DEVICE void mainloop(decode_block<Shape> &block, const decode_reader<Shape> &rea
         char *stage = block.keys_in(slot);
         block.forget_addresses();
         loader.wait();
-        reader.convert(block.tile_at(listed >> 1), stage, buffer);
+        loader.reader.convert(block.tile_at(listed >> 1), stage, buffer);
         sync_operands<Shape::WGMMA>();
-        if constexpr (Shape::DEFERS) { /* the first turn multiplies zeros */
-            sums.follow_tops(buffer ^ 1);
-            softmax.run(shared_address(stage), listed, buffer, [&]() INLINED {
-                sums.start_wgmmas(buffer ^ 1);
-                loader.fill(turn + loader.ahead, block.keys_in((slot ? slot : stages) - 1));
-            });
-            sums.finish_wgmmas();
-            sums.take_values(stage + block.key_bytes(), buffer);
-        } else {
-            softmax.run(shared_address(stage), listed, buffer, [] {});
-            sums.take_values(stage + block.key_bytes(), buffer);
-            sync_operands<Shape::WGMMA>();
+        if constexpr (Shape::WGMMA) {
+            loader.fill(turn + loader.ahead, block.keys_in((slot ? slot : stages) - 1));
+            if (turn > 0 && multiplies_first) {
+                sums.multiply(buffer ^ 1);
+            }
+        }
+        softmax.run(shared_address(stage), listed, buffer);
+        if (Shape::WGMMA && turn > 0 && !multiplies_first) {
+            sums.multiply(buffer ^ 1);
+        }
+        sums.take_values(stage + block.key_bytes(), buffer);
+        if constexpr (!Shape::WGMMA) {
+            __syncthreads();
             loader.fill(turn + loader.ahead, stage);
             sums.multiply(buffer);
         }
     }
-    if constexpr (Shape::DEFERS) {
+    if constexpr (Shape::WGMMA) {
         sync_operands<Shape::WGMMA>();
         sums.multiply((loader.turns - 1) & 1);
-    }
-}
-
-/* Everything that waits for the kernel before. The loads of queries, cells and mask are all in flight together. */
-template <typename Shape>
-DEVICE void attend(const kernel_context &ctx, decode_block<Shape> &block, const decode_reader<Shape> &reader,
-                   const float *own_query, int head, unsigned number) {
-    const ls_attention_args &args = block.args;
-    decode_shared<Shape> &shared = block.shared;
-    const int row = decode_query<Shape>::row();
-    const decode_query<Shape> query(own_query, block.k_size(), is_in_runs(args.q), block.is_real);
-    if (block.scans_early() ? shared.turns > 0 : block.has_tile(0)) {
-        reader.copy(block.tile_at(block.scans_early() ? shared.listed[0] >> 1 : 0), shared_address(block.keys_in(0)));
-    }
-    const float sink = load_if(block.is_real && args.sinks, args.sinks + head, -INFINITY);
-    if (!block.scans_early()) {
-        list_visible_tiles(block);
-    }
-    decode_softmax<Shape> softmax{block};
-    if (softmax.has_query()) {
-        softmax.take_query(query);
-    }
-    if (leads_row<Shape>()) {
-        shared.records[row] = {{}, LS_NO_TOP, LS_NO_TOP, 0, head};
-        shared.sinks[row] = sink * LS_LOG2E;
-        shared.rises[0][row] = shared.rises[Shape::BUFFERS - 1][row] = 0;
-    }
-    __syncthreads();
-    decode_pv<Shape> sums{block};
-    mainloop(block, reader, softmax, sums);
-    softmax.total_weights();
-    __syncthreads();
-    if (args.splits == 1) {
-        store_results(block, sums);
-    } else if (!args.splits_in_cluster) {
-        store_split(block, sums, split_at(args, ctx, number * Shape::ROWS, block.split));
-    } else if constexpr (HAS_TMA) {
-        store_from_cluster(block, sums);
     }
 }
 
@@ -128,48 +121,44 @@ static __global__ void __launch_bounds__(Shape::THREADS, Shape::RESIDENT)
     __shared__ decode_shared<Shape> shared;
     static_assert(sizeof shared + SMEM_TILE_ROW <= LS_DECODE_STATIC(Shape::ROWS), "the plan must hold");
     pdl_trigger();
-    const unsigned number = uniform(static_cast<int>(blockIdx.x / args.splits));
-    const ls_query_tile tile = ls_query_tile_at(&args, Shape::ROWS, launch.first_tile + number);
+    const int number = launch.splits.quotient(static_cast<int>(blockIdx.x));
+    const ls_query_tile tile = query_tile_at(args, launch, Shape::ROWS, number);
     decode_block<Shape> block = {args,
                                  launch,
                                  shared,
                                  Shape::WGMMA ? align_to_smem_tile(dynamic) : dynamic,
-                                 uniform(min(ls_attention_rows(&args) - tile.first_row, Shape::ROWS)),
-                                 static_cast<int>(blockIdx.x - number * args.splits),
-                                 true};
-    if (threadIdx.x == 0) {
-        shared.at = tile;
-        shared.heads[0] = ls_row_at(&args.k, 0, tile.kv_head, tile.stream);
-        shared.heads[1] = ls_row_at(&args.v, 0, tile.kv_head, tile.stream);
-    }
-    /* A row past the last repeats that one, and is not stored. */
-    const int row = decode_query<Shape>::row();
-    const ls_query query = ls_query_at(&args, tile, min(row, block.rows - 1));
-    if (leads_row<Shape>()) {
-        shared.masks[row] = query.mask;
-        shared.results[row] = query.dst;
-        shared.mask_factors[row] = ls_mask_factor(&args, query.head);
-        prefetch_l2_if(query.mask && block.has_tile(0), query.mask + block.split * Shape::KEYS);
-        prefetch_l2_if(args.sinks, args.sinks + query.head);
-    }
-    __syncthreads();
+                                 min(launch.rows - tile.first_row, Shape::ROWS),
+                                 launch.splits.remainder(static_cast<int>(blockIdx.x))};
+    const ls_query own = describe_rows(block, tile);
     const decode_reader<Shape> reader{ctx, block};
+    /* A block's first tiles are usually visible, so they go to L2 while the mask is scanned. */
 #pragma unroll 1
     for (int place = 0; place < launch.prefetched && block.has_tile(place); place++) {
         reader.prefetch(block.tile_at(place));
     }
-    if (block.scans_early()) {
-        list_visible_tiles(block);
-        __syncthreads();
-    }
-    if constexpr (Shape::IS_USUAL && HAS_PDL && Shape::ROWS <= 16 && !Shape::IS_CROWDED) {
-        warm_icache_and_run(ctx, launch.warms_icache, [&](bool real) INLINED {
-            block.is_real = real;
-            attend(ctx, block, reader, query.q, query.head, number);
-        });
-    } else {
+    if (!launch.scans_early) {
         pdl_wait(ctx);
-        attend(ctx, block, reader, query.q, query.head, number);
+    }
+    list_visible_tiles(block);
+    pdl_wait(ctx);
+    const typename decode_softmax<Shape>::query query(own.q, block.k_size(), is_in_runs(args.q));
+    const float sink = load_if(args.sinks, args.sinks + own.head, -INFINITY);
+    const decode_loader<Shape> loader{block, reader, uniform(shared.turns)};
+    loader.start();
+    decode_softmax<Shape> softmax{block};
+    softmax.take_query(query, sink);
+    decode_pv<Shape> sums{block};
+    mainloop(block, loader, softmax, sums);
+    softmax.total_weights();
+    __syncthreads();
+    if (args.splits_in_cluster) {
+        if constexpr (HAS_TMA) {
+            store_from_cluster(block, sums);
+        }
+    } else if (args.splits == 1) {
+        store_results(block, sums);
+    } else {
+        store_split(block, sums, split_at(args, ctx, number * Shape::ROWS, block.split));
     }
 }
 
@@ -177,37 +166,50 @@ static int lsx(const char *name, int otherwise) {
     return getenv(name) ? atoi(getenv(name)) : otherwise;
 }
 
+static decode_launch decode_launch_for(const ls_attention_args &args, const ls_launch_config *how,
+                                       ls_attention_tile tile, int first) {
+    const int rows = ls_attention_rows(&args);
+    const bool is_listed = args.lists.cells;
+    return {divisor(args.splits),
+            divisor(args.heads),
+            divisor(args.k.ne[2]),
+            divisor(ls_attention_group(&args)),
+            divisor(args.mask.ne[2]),
+            divisor(args.mask.ne[3]),
+            first,
+            rows,
+            (rows - 1) / tile.rows * tile.rows,
+            is_listed ? 0 : lsx("LSX_AHEAD", 1),
+            !is_listed && lsx("LSX_PREFETCH", args.stages - tile.uses_wgmma == 1),
+            uses_pdl(how) && args.mask_is_constant && lsx("LSX_EARLY", 1),
+            lsx("LSX_STAGGER", 2)};
+}
+
+/* Launches the tile's kernel for these caches, which are CACHES or later ones. */
+template <int ROWS, int VALUES, int KEYS, int WARPS, bool WGMMA, int CACHES = 0>
+static int launch_for_caches(int caches, const ls_launch_config *how, grid_shape grid, const ls_attention_args &args,
+                             const decode_launch &plan) {
+    if constexpr (ls_has_decode_kernel({ROWS, VALUES, KEYS, WARPS, WGMMA}, CACHES)) {
+        if (caches == CACHES) {
+            return launch<decode_kernel<decode_shape<ROWS, VALUES, KEYS, WARPS, WGMMA, CACHES>>>(how, grid, args, plan);
+        }
+    }
+    if constexpr (CACHES < LS_CACHES_ANY) {
+        return launch_for_caches<ROWS, VALUES, KEYS, WARPS, WGMMA, CACHES + 1>(caches, how, grid, args, plan);
+    } else {
+        return cudaErrorInvalidValue;
+    }
+}
+
 template <int ROWS, int VALUES, int KEYS, int WARPS, bool WGMMA>
 int launch_decode_tiles(const ls_attention_args &args, const ls_launch_config *how, int first, int count) {
     constexpr ls_attention_tile TILE = {ROWS, VALUES, KEYS, WARPS, WGMMA};
-    const int64_t turns = ls_ceil_div(ls_ceil_div(args.k.ne[1], KEYS), args.splits);
-    const bool starts_early = uses_pdl(how) && !args.lists.cells && count * args.splits <= 3 * how->sm_count;
-    decode_launch plan = {};
-    plan.first_tile = first;
-    plan.group = ls_attention_group(&args);
-    plan.prefetched = starts_early ? lsx("LSX_AHEAD", turns <= 4 ? 4 : 2) : 0;
-    plan.prefetches = lsx("LSX_PREFETCH", args.stages - ls_decode_defers(&args, TILE) == 1 && !args.lists.cells);
-    plan.scans_early = starts_early && args.mask_is_constant && lsx("LSX_EARLY", 1);
-    plan.warms_icache = starts_early && turns <= 4 && lsx("LSX_WARM", 1);
-    const int bytes = ls_decode_bytes(&args, TILE, args.stages);
-    const grid_shape shape = {static_cast<int64_t>(count) * args.splits, WARPS * WARP,
-                              args.splits_in_cluster ? max(bytes, ls_decode_cluster_bytes(&args, TILE)) : bytes,
-                              args.splits_in_cluster ? args.splits : 1};
-    const int caches = ls_decode_caches_of(&args, TILE);
-#define LAUNCH_IF(exists, CACHES)                                                                                      \
-    if constexpr (exists) {                                                                                            \
-        if (caches == (CACHES)) {                                                                                      \
-            return launch<decode_kernel<decode_shape<ROWS, VALUES, KEYS, WARPS, WGMMA, CACHES>>>(how, shape, args,     \
-                                                                                                 plan);                \
-        }                                                                                                              \
-    }
-    LAUNCH_IF(KEYS >= 32, LS_CACHES_F16)
-    LAUNCH_IF(KEYS >= 32, LS_CACHES_Q8_0)
-    LAUNCH_IF(VALUES == 128, LS_CACHES_SHORT)
-    LAUNCH_IF(KEYS >= 32 && VALUES == 512, LS_CACHES_LATENT)
-    LAUNCH_IF(true, LS_CACHES_ANY)
-#undef LAUNCH_IF
-    return cudaErrorInvalidValue;
+    const grid_shape grid = {static_cast<int64_t>(count) * args.splits, WARPS * WARP,
+                             max(ls_decode_bytes(&args, TILE, args.stages),
+                                 args.splits_in_cluster ? ls_decode_cluster_bytes(&args, TILE) : 0),
+                             args.splits_in_cluster ? args.splits : 1};
+    return launch_for_caches<ROWS, VALUES, KEYS, WARPS, WGMMA>(ls_decode_caches_of(&args, TILE), how, grid, args,
+                                                               decode_launch_for(args, how, TILE, first));
 }
 
 #endif

@@ -139,7 +139,7 @@ template <typename Shape> struct usual_reader {
         for (int i = FIRST; i < END; i++) {
             const int start = skew + i * SHARE;
             const bool exists = TYPE == LS_F16 || vec16() * VEC16 < (start & (VEC16 - 1)) + SHARE;
-            cp_async_if(block.is_real && exists, to + i * SMEM_TILE_BYTES, from + (start & -VEC16));
+            cp_async_if(exists, to + i * SMEM_TILE_BYTES, from + (start & -VEC16));
         }
     }
 
@@ -190,15 +190,15 @@ template <typename Shape> struct decode_loader {
     const decode_reader<Shape> &reader;
     int turns;
     /* The turns whose copies have been started when a turn begins, itself included. */
-    int ahead = block.args.stages - Shape::DEFERS;
+    int ahead = block.args.stages - Shape::WGMMA;
 
     METHOD int tile_of(int turn) const {
         return block.tile_at(block.shared.listed[turn] >> 1);
     }
 
     /* Where the copies alone cannot hide the latency of memory, the tile after them goes to L2. */
-    METHOD void fill(int turn, char *stage, bool is_copied = false) const {
-        if (turn < turns && !is_copied) {
+    METHOD void fill(int turn, char *stage) const {
+        if (turn < turns) {
             reader.copy(tile_of(turn), shared_address(stage));
         }
         cp_async_commit();
@@ -207,16 +207,10 @@ template <typename Shape> struct decode_loader {
         }
     }
 
-    /* One tile has been copied already: the first that is visible if that was known, or else the block's first. */
     METHOD void start() const {
-        const bool has_guessed = turns > 0 && (block.scans_early() || block.shared.listed[0] >> 1 == 0);
-        if (!has_guessed) {
-            cp_async_wait_all();
-            __syncwarp();
-        }
 #pragma unroll 1
         for (int stage = 0; stage < ahead; stage++) {
-            fill(stage, block.keys_in(stage), stage == 0 && has_guessed);
+            fill(stage, block.keys_in(stage));
         }
     }
 

@@ -4,7 +4,6 @@
 
 #include "kernels/cuda/attention/decode/block.cuh"
 
-/* While the icache is warmed it reads no mask, and finds every tile uneven. */
 template <typename Shape> struct mask_scanner {
     static constexpr int KEYS = Shape::KEYS, TILE_VEC16S = KEYS / VEC16_ELEMENTS;
 
@@ -14,19 +13,19 @@ template <typename Shape> struct mask_scanner {
     METHOD void scan_keys(int key, uint32_t &seen, uint32_t &set) const {
         constexpr int BATCH = Shape::ROWS / 4; /* loads in flight */
         const ls_view &mask = block.args.mask;
-        const int stride = mask.ne[2] == 1 ? block.launch.group : 1;
+        const int stride = mask.ne[2] == 1 ? block.launch.group.value : 1;
         const int count = min(block.key_count() - key, VEC16_ELEMENTS);
         const bool is_aligned = (low_bits(mask.data, 15) | mask.nb[1] | mask.nb[2] | mask.nb[3]) % VEC16 == 0;
         const auto entries = [&](int row) { return block.shared.masks[min(row, block.rows - 1)] + key; };
         seen = !mask.data && count > 0;
-        set = count < VEC16_ELEMENTS || !block.is_real;
+        set = count < VEC16_ELEMENTS;
         if (mask.data && is_aligned && count == VEC16_ELEMENTS) {
 #pragma unroll 1
             for (int row = 0; row < block.rows + stride - 1; row += BATCH * stride) {
-                uint4 loaded[BATCH] = {};
+                uint4 loaded[BATCH];
 #pragma unroll
                 for (int i = 0; i < BATCH; i++) {
-                    load_if(block.is_real, entries(row + i * stride), loaded[i]);
+                    loaded[i] = __ldca(reinterpret_cast<const uint4 *>(entries(row + i * stride)));
                 }
 #pragma unroll
                 for (const uint4 &vec16 : loaded) {
@@ -38,7 +37,7 @@ template <typename Shape> struct mask_scanner {
             for (int row = 0; row < block.rows + stride - 1; row += stride) {
 #pragma unroll 1
                 for (int i = 0; i < count; i++) {
-                    const uint32_t entry = load_if(block.is_real, entries(row) + i);
+                    const uint32_t entry = __ldca(entries(row) + i);
                     seen |= entry ^ LS_F16_MINUS_INFINITY;
                     set |= entry;
                 }
@@ -83,7 +82,6 @@ template <typename Shape> struct mask_scanner {
     }
 };
 
-/* A barrier must follow. */
 template <typename Shape> DEVICE void list_visible_tiles(const decode_block<Shape> &block) {
     const mask_scanner<Shape> scanner{block};
     scanner.scan();
@@ -91,6 +89,7 @@ template <typename Shape> DEVICE void list_visible_tiles(const decode_block<Shap
     if (warp_index() == Shape::WARPS - 1) {
         scanner.list_visible();
     }
+    __syncthreads();
 }
 
 #endif

@@ -80,7 +80,7 @@ template <typename Shape> struct decode_pv {
         }
     }
 
-    METHOD void start_wgmmas(int buffer) {
+    METHOD void multiply_by_wgmma(int buffer) {
         fence_operand(acc);
 #pragma unroll
         for (int n = 0; n < PARTS * STEPS; n++) {
@@ -98,9 +98,6 @@ template <typename Shape> struct decode_pv {
                         limbs_from<ROWS>(block.limbs(buffer), position + !is_high, step * 32));
         }
         wgmma_commit();
-    }
-
-    METHOD void finish_wgmmas() {
         wgmma_wait<0>();
         fence_operand(acc);
     }
@@ -113,9 +110,6 @@ template <typename Shape> struct decode_pv {
         for (int n = 0; n < STEPS * COUNT; n++) {
             const int step = n / COUNT;
             const int group = first + n % COUNT;
-            if (COUNT > 1 && n == COUNT) {
-                block.stop_hoisting();
-            }
             uint32_t b[LS_LIMBS / 2][4];
             ldmatrix(b[0], limbs + limb_offset<ROWS>(group * 8, 0, step * 32));
             ldmatrix(b[1], limbs + limb_offset<ROWS>(group * 8, 2, step * 32));
@@ -136,8 +130,9 @@ template <typename Shape> struct decode_pv {
     METHOD void multiply(int buffer) {
         follow_tops(buffer);
         if constexpr (Shape::WGMMA) {
-            start_wgmmas(buffer);
-            finish_wgmmas();
+            if (Shape::WARPS == 4 || (Shape::IS_USUAL && Shape::V_SIZE >= ROUND) || warp / 4 * 64 < block.v_size()) {
+                multiply_by_wgmma(buffer);
+            }
         } else if (has_values(0)) {
             /* A tile is usually more than half full, so only the rows after that are worth a branch. */
             constexpr int SURE = GROUPS <= 3 ? GROUPS : GROUPS / 2 + 1;

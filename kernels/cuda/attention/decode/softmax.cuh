@@ -32,8 +32,16 @@ template <typename Shape> struct decode_softmax {
         return ROWS != 24 || query::row() < ROWS;
     }
 
-    /* A barrier must follow. */
-    METHOD void take_query(const query &own) {
+    static METHOD bool leads_row() {
+        return has_query() && query::vec16_of(0) == 0;
+    }
+
+    /* The main loop's first barrier shows it to the other warps. */
+    METHOD void take_query(const query &own, float sink) {
+        if (!has_query()) {
+            return;
+        }
+        shared.sinks[query::row()] = sink * LS_LOG2E;
         float &factor = shared.factors[query::row()];
         if constexpr (Shape::HOLDS_QUERIES) {
             int n = 0;
@@ -78,9 +86,6 @@ template <typename Shape> struct decode_softmax {
                 *shared_pointer<uint4>(keys + (offset ^ i % 2 * VEC16) + (i / 2 * KEYS + key) * SMEM_TILE_ROW);
             mma(sums + key / 2, held[2 * i], b.x, b.y);
             mma(sums + key / 2, held[2 * i + 1], b.z, b.w);
-            if (n == 4 * query::HELD - 1) {
-                block.stop_hoisting();
-            }
         }
     }
 
@@ -127,18 +132,15 @@ template <typename Shape> struct decode_softmax {
         wgmma_commit();
     }
 
-    /* Q.K. Where P.V is deferred, meanwhile() must start it, as one group of wgmmas. */
-    template <typename Work>
-    METHOD void multiply(uint32_t keys, int buffer, tile_scores &scores, Work meanwhile) const {
+    METHOD void multiply(uint32_t keys, int buffer, tile_scores &scores) const {
         const float *units = block.units(buffer) + first_key();
-        if constexpr (Shape::DEFERS) {
+        if constexpr (Shape::WGMMA && Shape::IS_USUAL) {
             part_sums sums[USUAL_PARTS];
 #pragma unroll
             for (int part = 0; part < USUAL_PARTS; part++) {
                 start_wgmmas<Shape::K_SIZE == 64 ? 1 : PART_SMEM_TILES>(part, keys, sums[part]);
             }
-            meanwhile();
-            wgmma_wait<1>();
+            wgmma_wait<0>();
             fence_operand(sums);
 #pragma unroll
             for (int part = 0; part < USUAL_PARTS; part++) {
@@ -166,7 +168,7 @@ template <typename Shape> struct decode_softmax {
     METHOD bool apply_mask(int tile, float factor, tile_scores &scores) const {
         const int left = block.key_count() - tile * KEYS - first_key();
         const uint16_t *mask = shared.masks[row()];
-        const int loaded = mask && block.is_real ? left : 0;
+        const int loaded = mask ? left : 0;
         uint16_t entries[COUNT];
 #pragma unroll
         for (int n = 0; n < COUNT; n++) {
@@ -179,7 +181,7 @@ template <typename Shape> struct decode_softmax {
     /* Turns the products into scores, and raises the row's tops to them. */
     METHOD void rate(int listed, int buffer, tile_scores &scores) const {
         ls_split_record &record = shared.records[row()];
-        const float factor = scores.template squash<2>(shared.factors[row()], Shape::DEFERS ? 0.0F : block.args.cap);
+        const float factor = scores.template squash<2>(shared.factors[row()], block.args.cap);
         scores.load_exponents(shared.notes[buffer].exponents + first_key());
         bool sound = true;
         if (listed & 1) {
@@ -213,9 +215,9 @@ template <typename Shape> struct decode_softmax {
     }
 
     /* Scores the keys of one turn. */
-    template <typename Work> METHOD void run(uint32_t keys, int listed, int buffer, Work meanwhile) {
+    METHOD void run(uint32_t keys, int listed, int buffer) {
         tile_scores scores;
-        multiply(keys, buffer, scores, meanwhile);
+        multiply(keys, buffer, scores);
         if (has_scores()) {
             rate(listed, buffer, scores);
         }

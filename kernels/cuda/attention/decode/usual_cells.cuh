@@ -26,18 +26,22 @@ template <int TYPE, int KEYS, int SIZE> struct usual_cell {
         return (part + 1) * LS_HEAD_PART <= SIZE ? BLOCK_VEC16S : BLOCK_VEC16S / 2;
     }
 
-    /* A lane of a quantized cell has a block, and the last two lanes have its second half first. */
+    /* A lane of a quantized cell has a block. With q8_0, the last two lanes have its second half first. */
     METHOD uint4 &vec16_at(int part, int i) const {
-        const int first = TYPE == LS_F16 ? 2 * quarter() : BLOCK_VEC16S * quarter() + (quarter() & 2);
+        const int first =
+            TYPE == LS_F16 ? 2 * quarter() : BLOCK_VEC16S * quarter() + (TYPE == LS_Q8_0 ? quarter() & 2 : 0);
         const int flipped = TYPE == LS_F16 ? i % 2 : i;
         const int smem_tile = part * PART_SMEM_TILES + (TYPE == LS_F16 ? i / 2 : 0);
         return *reinterpret_cast<uint4 *>(smem_tiles + (smem_tile_offset(KEYS, key, first) ^ flipped * VEC16) +
                                           smem_tile * SMEM_TILE_BYTES);
     }
 
+    METHOD staged_cell<TYPE, KEYS> staged() const {
+        return {smem_tiles + staged_offset(key), SIZE, skew};
+    }
+
     METHOD const char *block_in(int part) const {
-        return staged_cell<LS_Q8_0, KEYS>{smem_tiles + staged_offset(key), SIZE, skew}.block_at(part * PART_BLOCKS +
-                                                                                                quarter());
+        return staged().block_at(part * PART_BLOCKS + quarter());
     }
 
     /* The shift that the parts from `first` up to `end` share. */
@@ -69,6 +73,8 @@ template <int TYPE, int KEYS, int SIZE> struct usual_cell {
     METHOD cell_block read(int part, int shift) const {
         if constexpr (TYPE == LS_F16) {
             return load(part);
+        } else if constexpr (TYPE != LS_Q8_0) {
+            return staged().read(part * PART_BLOCKS + quarter(), shift);
         } else {
             const char *codes = block_in(part) + block_format<TYPE>::HEADER;
             loose_words<4> halves[2];
