@@ -73,7 +73,7 @@ static int64_t wanted_splits(const struct ls_target *target, const struct ls_att
  * tile is passed over if a smaller one holds all rows, or if the work is so small that the smaller one takes it in one
  * wave. The last tile fits every accepted shape. */
 static int attention_tile_for(const struct ls_target *target, const struct ls_attention_args *args) {
-    int chosen = ls_suits_prefill(target, args) ? LS_PREFILL_ATTENTION : -1;
+    int chosen = lsx("LSX_PACK", 1) && ls_suits_prefill(target, args) ? LS_PREFILL_ATTENTION : -1;
     for (int number = LS_PREFILL_ATTENTION + 1; number < LS_ATTENTION_TILES; number++) {
         const struct ls_attention_tile tile = ls_attention_table[number];
         if ((chosen >= 0 && tile.rows >= ls_attention_table[chosen].rows) || !can_take(target, args, tile)) {
