@@ -7,7 +7,6 @@
 
 #include <cstdlib>
 
-constexpr int MOST_WARMED_BLOCKS = 128;
 constexpr int RESIDENT_WARPS = 32; /* of an SM, with 64 registers each */
 
 /* Transposes among four lanes that lie APART: afterwards word i of lane n is what was word n of lane i. */
@@ -106,7 +105,7 @@ DEVICE void describe_slot(const ls_matmul_args &args, const kernel_context &ctx,
 /* `shares` warps share a slot's K blocks. */
 template <bool ALIGNED, bool WGMMA, bool FRAGMENTS, bool GELU = false>
 static __global__ void __maxnreg__(64)
-    convert_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args, int shares) {
+    convert_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args, int shares, bool warms) {
     pdl_trigger();
     const unsigned item = blockIdx.x * ROW_WARPS + warp_index();
     const int slot = static_cast<int>(item / shares);
@@ -118,7 +117,7 @@ static __global__ void __maxnreg__(64)
     } else if (args.dispatch == LS_UNSORTED && slot < args.tokens) {
         column = locate_column(args, slot);
     }
-    warm_icache_and_run(ctx, gridDim.x <= MOST_WARMED_BLOCKS, [&](bool real) {
+    warm_icache_and_run(ctx, warms, [&](bool real) {
         const bool wanted = real && slot < args.padded_tokens;
         bool exists = real && slot < args.tokens;
         if (wanted && args.dispatch == LS_SORTED) {
@@ -232,18 +231,19 @@ static int launch_layout(const ls_matmul_args &args, const ls_launch_config *how
         const int64_t fitting = ls_max(int64_t{RESIDENT_WARPS} * how->sm_count / args.padded_tokens, 1);
         const int shares = static_cast<int>(ls_ceil_div(k_blocks, ls_ceil_div(k_blocks, fitting)));
         const grid_shape shape = {ls_ceil_div(int64_t{args.padded_tokens} * shares, ROW_WARPS), ROW_THREADS};
+        const bool warms = repays_warming(shape.blocks, how);
         if (WGMMA && args.gelu) {
-            return launch<convert_kernel<true, true, FRAGMENTS, true>>(how, shape, args, shares);
+            return launch<convert_kernel<true, true, FRAGMENTS, true>>(how, shape, args, shares, warms);
         }
         return is_in_runs(args.activations.x)
-                   ? launch<convert_kernel<true, WGMMA, FRAGMENTS>>(how, shape, args, shares)
-                   : launch<convert_kernel<false, WGMMA, FRAGMENTS>>(how, shape, args, shares);
+                   ? launch<convert_kernel<true, WGMMA, FRAGMENTS>>(how, shape, args, shares, warms)
+                   : launch<convert_kernel<false, WGMMA, FRAGMENTS>>(how, shape, args, shares, warms);
     }
     const int shares =
         getenv("LSX_SHARES") && !ls_has_prologue(&args) && args.tile.kernel == LS_GEMV ? atoi(getenv("LSX_SHARES")) : 0;
     const grid_shape shape = {args.padded_tokens << shares, static_cast<int>(k_blocks) * WARP};
     return launch<norm_convert_kernel<WGMMA, FRAGMENTS>>(
-        how, shape, args, shape.blocks <= MOST_WARMED_BLOCKS && !getenv("LSX_COLD_NORM"), shares);
+        how, shape, args, repays_warming(shape.blocks, how) && !getenv("LSX_COLD_NORM"), shares);
 }
 
 int launch_conversion(const ls_matmul_args &args, const ls_launch_config *how) {

@@ -288,7 +288,7 @@ int launch_heads(const ls_rope_args &args, const ls_launch_config *how) {
     const int64_t most_blocks = lay_out_blocks(args, 1).block_end[LS_ROPE_JOBS - 1];
     const int64_t waves = ls_ceil_div(most_blocks, int64_t{RESIDENT_BLOCKS} * how->sm_count);
     head_layout layout = lay_out_blocks(args, static_cast<int>(ls_min(waves, LONG_SPAN)));
-    layout.warms_icache = args.is_prefetchable && uses_pdl(how) && most_blocks <= how->sm_count;
+    layout.warms_icache = args.is_prefetchable && repays_warming(most_blocks, how);
     grid_shape shape = {layout.block_end[LS_ROPE_JOBS - 1], THREADS};
     bool for_bytes = false;
     for (const ls_rope_job &job : args.jobs) {
