@@ -225,8 +225,8 @@ DEVICE void cp_async_evict_first_if(bool wanted, uint32_t to, const void *from) 
     uint64_t policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
     asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %2, 0;\n@wanted "
-                 "cp.async.cg.shared.global.L2::128B [%0], [%1], 16;\n}" ::"r"(to),
-                 "l"(from), "r"(static_cast<uint32_t>(wanted))
+                 "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %3;\n}" ::"r"(to),
+                 "l"(from), "r"(static_cast<uint32_t>(wanted)), "l"(policy)
                  : "memory");
 }
 
