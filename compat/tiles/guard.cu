@@ -28,9 +28,9 @@ constexpr int larger(int a, int b) {
  * slot up to that one, and reads its sorted id to do so. */
 constexpr int last_token(ls_tile tile, bool is_wide) {
     const int bytes = gemm_loads::smem_tile_bytes(tile.tokens);
-    const int turn = tile.kernel == LS_GEMM_SM90
-                         ? bytes
-                         : gemm_mma_loads::turn_bytes(ls_mma_warps(tile, is_wide) * LANES, ls_warp_tokens(tile.tokens, is_wide));
+    const int turn = tile.kernel == LS_GEMM_SM90 ? bytes
+                                                 : gemm_mma_loads::turn_bytes(ls_mma_warps(tile, is_wide) * LANES,
+                                                                              ls_warp_tokens(tile.tokens, is_wide));
     return (bytes + turn - 1) / turn * turn / LS_SMEM_TILE_ROW - 1;
 }
 
@@ -57,7 +57,10 @@ constexpr bool holds_the_loads(ls_tile tile, const weight_type &of, ls_tile_memo
                            (memory.stages - 1) * memory.stage_bytes +
                            (is_sm90 ? LS_SM90_STAGE_ROWS : tile.rows) * of.weights.pitch;
     const int headers = is_sm90 ? ls_header_stages(tile.tokens) : LS_MMA_HEADERS;
-    return row_end(tile.kernel, of) <= of.weights.pitch && stages_end <= memory.headers_at &&
+    const int copied = (gemm_mma_loads::end(of.offset, of.k_block_bytes) + LS_VEC16 - 1) / LS_VEC16 * LS_VEC16;
+    return row_end(tile.kernel, of) <= of.weights.pitch &&
+           (is_sm90 || copied <= of.k_block_bytes + gemm_mma_loads::overrun(of.offset)) &&
+           stages_end <= memory.headers_at &&
            gemm_loads::header_bytes(tile.tokens, of.weights.has_minimums) <= memory.header_bytes &&
            memory.headers_at + headers * memory.header_bytes <= memory.total_at &&
            (memory.total_at == memory.codebook_at ||
@@ -74,8 +77,8 @@ constexpr bool suits_the_warps(ls_tile tile, ls_tile_weights weights) {
     const int warp_tokens = ls_warp_tokens(tile.tokens, weights.is_wide);
     const int warps = ls_mma_warps(tile, weights.is_wide);
     return tile.kernel == LS_GEMM_SM90 ||
-           (warps <= ls_most_mma_warps(warp_tokens, weights.is_wide) &&
-            warps >= 2 && tile.rows % (8 * ls_warp_tiles(warp_tokens, weights.is_wide) * warps) == 0 &&
+           (warps <= ls_most_mma_warps(warp_tokens, weights.is_wide) && warps >= 2 &&
+            tile.rows % (8 * ls_warp_tiles(warp_tokens, weights.is_wide) * warps) == 0 &&
             (tile.tokens == warp_tokens || tile.tokens == 2 * warp_tokens) && tile.most_stages <= 2 &&
             warps * LANES >= (weights.has_minimums ? tile.tokens : tile.tokens / 4));
 }

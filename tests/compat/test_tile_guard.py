@@ -13,6 +13,7 @@ import programs
 TABLES = "kernels/cuda/config/tile_tables.h"
 RULES = "compat/tiles/padding.h"
 TILES = "kernels/cuda/config/gemm_tiles.h"
+LOADS = "kernels/cuda/config/tile_loads.h"
 GEMV = "kernels/cuda/config/gemv_tiles.h"
 EVERY_TABLE = set(programs.TABLES)
 PADDING = "_padding = tile.tokens - "
@@ -29,6 +30,13 @@ MUTATIONS = [
         {"sm_75"},
     ),
     (TILES, "ls_max_row_offset(type) + LS_OVERREAD", "0", "shared memory is short", EVERY_TABLE),
+    (
+        LOADS,
+        "most_offset ? 2 * LS_VEC16",
+        "most_offset ? LS_VEC16",
+        "memory is short",
+        EVERY_TABLE - {"sm_90"},
+    ),
     (RULES, "LS_STATIC_SHARED > shared", "LS_STATIC_SHARED > 99 << 10", "less shared memory", {"sm_75"}),
     (TABLES, "LS_GEMM_MMA, 64, 64, 1", "LS_GEMM_MMA, 64, 256, 1", "cannot share", EVERY_TABLE - {"sm_90"}),
     (GEMV, "token < count", "token <= count", "activation padding", EVERY_TABLE),

@@ -54,6 +54,11 @@ struct gemm_mma_loads {
         return offset + k_block_bytes;
     }
 
+    /* No vec16 ends further than this past the K block, whatever the row's own offset is. */
+    LS_CONSTANT_FN int overrun(int most_offset) {
+        return most_offset ? 2 * LS_VEC16 : 0;
+    }
+
     /* The vec16s of activations that a thread loads in one turn. */
     LS_CONSTANT_FN int run(int warp_tokens) {
         return warp_tokens == 64 ? 4 : 1;

@@ -84,8 +84,7 @@ template <int TILES, int TOKENS> struct q4_k_pass {
                 codes[half / 2][half % 2] = nibbles[quarter % STEP][half].x & 0x0F0F0F0FU << group * 4;
                 codes[half / 2][half % 2 + 2] = nibbles[quarter % STEP][half].y & 0x0F0F0F0FU << group * 4;
                 const uint32_t chooser = (group ? 1U : EXCESS) << (quarter % 2 * 2 + group) * 8;
-                const uint32_t four = quarter < 2 ? all_factors[half][0] : all_factors[half][1];
-                factors[half / 2][half % 2] = static_cast<int32_t>(__dp4a(four, chooser, 0U));
+                factors[half / 2][half % 2] = static_cast<int32_t>(__dp4a(all_factors[half][quarter / 2], chooser, 0U));
             }
             for_tokens<TOKENS>(tokens, group, [&](const words &limbs, int first) INLINED {
 #pragma unroll
@@ -120,7 +119,8 @@ template <int TILES, int TOKENS> struct q4_k_pass {
 template <int TILES, int TOKENS> struct q6_k_pass {
     static constexpr int TYPE = LS_Q6_K;
     static constexpr int STEP = ls_step_quarters(TOKENS);
-    static constexpr bool LOOPS = STEP == 1;
+    static constexpr bool LOOPS = true; /* or its code would not fit the instruction cache */
+    static_assert(STEP == 1, "the loop takes a step for each quarter");
     static constexpr uint32_t DIVISOR = -127U;
     static constexpr uint32_t INVERSE = 0x10204081U;
     static_assert(DIVISOR * INVERSE == 1, "modulo 2^32");

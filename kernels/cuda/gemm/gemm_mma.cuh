@@ -1,22 +1,20 @@
-/* The mma.sync GEMM: matmul for more than 16 tokens on every card but Hopper. It has the sm_90 GEMM's jobs, smem tiles,
- * dequantizers and epilogue, but no producer warps. Without setmaxnreg one of those would leave every warp 168
- * registers, and the sums alone take 128.
+/* The mma.sync GEMM: matmul for more than 16 tokens on every card but Hopper. It runs mainloop.cuh as the sm_90 GEMM
+ * does, but has no producer warps. Without setmaxnreg one of those would leave every warp 168 registers, and the sums
+ * alone take 128.
  * Split   a block for each job. A warp takes one or two warp tiles, and 32 or 64 of the tokens. With two, each ldmatrix
  *         serves twice as many MMAs, without which shared memory would be the limit.
- * Sums    a K block in one set of accumulators, and its K slice in another.
  * Loads   by TMA, by cp.async or through registers: see gemm_mma_loader.cuh.
- * The instruction is a policy: f16_pass here, or byte_product in gemm_int8.cu. */
+ * Bound   by the tensor cores on GeForce cards. On Hopper an MMA takes 6 cycles in which its scheduler issues nothing
+ *         else, so there every other instruction counts too.
+ * The instruction is a Pass of gemm_mma_product.cuh: f16_pass here, or one of gemm_int8.cu. */
 #ifndef LS_CUDA_GEMM_GEMM_MMA_CUH
 #define LS_CUDA_GEMM_GEMM_MMA_CUH
 
-#include "kernels/cuda/gemm/gemm_mma_loader.cuh"
+#include "kernels/cuda/gemm/gemm_mma_product.cuh"
 #include "kernels/cuda/gemm/mainloop.cuh"
 
 #include <type_traits>
 
-/* A product serves one warp for one pass over a K block. prepare(quarter) takes that quarter's weights from their stage
- * into registers, which have room for a step's. multiply(quarter) then takes the smem tile whose first row for this warp
- * is at `tokens`. */
 template <int WEIGHT_TYPE, int TILES, int TOKENS> struct f16_pass {
     static constexpr int TYPE = WEIGHT_TYPE;
     static constexpr int STEP = ls_step_quarters(TOKENS);
@@ -71,7 +69,7 @@ template <int WEIGHT_TYPE, int TILES, int TOKENS> struct f16_pass {
     }
 };
 
-/* The products of a kernel, one for each of its weight types. */
+/* The Passes of a kernel, one for each of its weight types. They all read a lane's activations from `lane_offset`. */
 template <int GROUP> struct f16_products {
     static constexpr int TYPE_GROUP = GROUP;
 
@@ -82,128 +80,6 @@ template <int GROUP> struct f16_products {
     template <int TILES, int TOKENS, typename Visitor> static METHOD void with_pass(int type, Visitor visit) {
         with_weight_type<GROUP>(
             type, [&](auto tag) INLINED { visit(static_cast<f16_pass<tag.value, TILES, TOKENS> *>(nullptr)); });
-    }
-};
-
-/* The Product of mainloop.cuh. It runs the passes over a K block, with one copy of their code. */
-template <typename Warp, typename Pass> struct mma_product {
-    static constexpr int TYPE = Pass::TYPE;
-    static constexpr int TILES = Warp::TILES;
-    static constexpr int STEP = Pass::STEP;
-    static constexpr int LAST_STEP = QUARTERS - STEP; /* its first quarter */
-
-    static constexpr bool SPREADS = STEP == 1 && !Pass::LOOPS;
-
-    Warp &warp;
-    typename Warp::loader_type::weight_cursor weights;
-    typename Pass::sum acc[TILES][Warp::ACC] = {};
-    k_block_units<ls_has_minimums(TYPE)> last_units[TILES];
-    uneven_rows<TYPE> last_uneven[TILES];
-
-    METHOD void load(int piece) const {
-        warp.loader.copy_piece(format_of(TYPE), weights, piece);
-        if (piece + 1 == Warp::loader_type::PIECES) {
-            warp.loader.end_last_step();
-        }
-    }
-
-    /* A quarter's weights are prepared beside the MMAs of the one before. Those of the last step are all taken before
-     * it begins, because it refills their stage. */
-    METHOD void move_to(Pass &pass, int next) {
-        if (next < LAST_STEP) {
-            pass.prepare(next, warp.loader.pass);
-            if (next % STEP == 0) {
-                warp.loader.begin_step(format_of(TYPE), next / STEP);
-            }
-        } else if (next == LAST_STEP) {
-#pragma unroll
-            for (int quarter = LAST_STEP; quarter < QUARTERS; quarter++) {
-                pass.prepare(quarter, warp.loader.pass);
-            }
-            weights = warp.loader.begin_last_step(format_of(TYPE), true);
-#pragma unroll
-            for (int piece = 0; !SPREADS && piece < Warp::loader_type::PIECES; piece++) {
-                load(piece);
-            }
-        }
-    }
-
-    METHOD void run_quarter(Pass &pass, int quarter) {
-        pass.multiply(quarter, warp.tokens_at + warp.loader.smem_tile(quarter), acc, [&](int piece) INLINED {
-            if (SPREADS && quarter == LAST_STEP) {
-                load(piece);
-            }
-        });
-        move_to(pass, quarter + 1);
-    }
-
-    METHOD void run_pass() {
-        warp.loader.begin_step(format_of(TYPE), 0);
-        fragment_source rows[TILES][2];
-        warp.find_rows(format_of(TYPE), rows);
-        Pass pass(rows);
-        pass.prepare(0, warp.loader.pass);
-        if constexpr (Pass::LOOPS) {
-            /* If it knew where the loop starts, the compiler would make a copy of its first turn. */
-#pragma unroll 1
-            for (uint32_t quarter = warp.args().k >> 31; quarter < QUARTERS; quarter++) {
-                __builtin_assume(quarter < QUARTERS);
-                run_quarter(pass, static_cast<int>(quarter));
-            }
-        } else {
-            /* A loop would be too long for the compiler to unroll. */
-            run_quarter(pass, 0);
-            run_quarter(pass, 1);
-            run_quarter(pass, 2);
-            run_quarter(pass, 3);
-        }
-#pragma unroll
-        for (int tile = 0; tile < TILES; tile++) {
-            last_units[tile] = pass.halves[tile];
-            last_uneven[tile] = pass.halves[tile];
-        }
-    }
-
-    /* It takes one pass. With a loop of its own over the passes, ptxas would spill the slice around that loop. */
-    template <typename Carry, typename Rescale> METHOD void multiply(Carry carry, Rescale rescale) {
-        run_pass();
-        if (__builtin_expect(warp.loader.pass == HIGH_LIMBS, 1)) {
-#pragma unroll
-            for (int i = 0; i < TILES * Warp::ACC; i++) {
-                acc[i / Warp::ACC][i % Warp::ACC] = Pass::in_units(acc[i / Warp::ACC][i % Warp::ACC]);
-            }
-            rescale(acc);
-            memset(acc, 0, sizeof acc);
-        } else if (warp.loader.pass == LOW_ACTIVATIONS) {
-            Pass::carry(acc, carry);
-        }
-    }
-
-    METHOD auto units(int tile) const {
-        return last_units[tile];
-    }
-
-    METHOD auto uneven(int tile) const {
-        return last_uneven[tile];
-    }
-
-    static constexpr METHOD int chunk_of(int) {
-        return 8;
-    }
-
-    template <int COUNT>
-    METHOD void sum_minimums(int first, const k_block_units<true> (&of)[TILES], float (&minimums)[TILES][8]) const {
-        const int lane = fresh_lane_index();
-        const int width = warp.args().tile.tokens;
-        const int token = warp.first_token() + 2 * first + lane / 16 * 8 + lane % 8;
-        uint32_t group_sums[4];
-        ldmatrix(group_sums,
-                 warp.header() + gemm_loads::header_bytes(width, false) + (lane / 8 % 2 * width + token) * VEC16);
-#pragma unroll
-        for (int tile = 0; tile < TILES; tile++) {
-            mma(minimums[tile], of[tile].minimums, group_sums[0], group_sums[1]);
-            mma(minimums[tile] + 4, of[tile].minimums, group_sums[2], group_sums[3]);
-        }
     }
 };
 
@@ -358,32 +234,7 @@ template <typename Products> static int launch_products(const ls_matmul_args &ar
     constexpr bool IS_WIDE = ls_is_wide_group(Products::TYPE_GROUP);
     const int warp_tokens = ls_warp_tokens(args.tile.tokens, IS_WIDE);
     const int warps = ls_mma_warps(args.tile, IS_WIDE);
-    mma_layout layout = {};
-    layout.jobs = lay_out_jobs(args, 1);
-    for (int part = 0; part < args.part_count; part++) {
-        const weight_format format = format_of(args.parts[part].type);
-        const int overrun = format.most_offset ? 2 * VEC16 : 0;
-        layout.formats[part] = format;
-        layout.inner_k_blocks[part] = static_cast<int>((args.parts[part].row_bytes - overrun) / format.k_block_bytes);
-    }
-    layout.row_warps = warps / (args.tile.tokens / warp_tokens);
-    layout.loaded_rows = args.tile.rows / warps;
-    layout.quarter_bytes = int64_t{ls_slot_pitch(&args)} * SMEM_TILE_ROW;
-    layout.turn_bytes = gemm_mma_loads::turn_bytes(warps * WARP, warp_tokens);
-    layout.uses_tma = ls_table_loader(args.table) == LS_TMA;
-    layout.smem_tile_bytes = gemm_loads::smem_tile_bytes(args.tile.tokens);
-    layout.is_plain = !layout.uses_tma && layout.turn_bytes == layout.smem_tile_bytes;
-    for (int half = 0; half < 4; half++) {
-        const bool gated = args.gate != LS_IDENTITY;
-        layout.half_rows[half] = gated ? half % 2 * args.tile.rows / 2 + half / 2 * HALF_ROWS : half * HALF_ROWS;
-    }
-    layout.stages_at = args.memory.smem_tiles * layout.smem_tile_bytes;
-    layout.phase_bit = args.split_blocks > args.memory.stages ? args.memory.stages : 0;
-    const int64_t slots = ls_slot_pitch(&args);
-    layout.strips_at[0] = slots * gemm_loads::header_bytes(1, false);
-    layout.strips_at[1] = layout.strips_at[0] + slots * VEC16;
-    layout.headers_at = layout.quarter_bytes * QUARTERS * layout.jobs.k_blocks;
-    layout.header_step = slots * gemm_loads::header_bytes(1, true);
+    const mma_layout layout = lay_out_mma(args, warp_tokens, warps);
     const weight_tensor_maps tma = layout.uses_tma ? tensor_maps_of(args, args.tile.rows) : weight_tensor_maps{};
     const grid_shape shape = {layout.jobs.jobs, warps * WARP, args.memory.bytes};
     return warp_tokens == 64 ? launch<gemm_mma_kernel<Products, 64>>(how, shape, args, layout, tma)

@@ -2,43 +2,16 @@
  *
  * A pass over a K block takes two or four steps, and each step has its activations in one of two buffers. A step waits
  * for its own, meets the block at a barrier, and then loads those of the next. In a K block's last pass, the first step
- * also loads the next header. By the last step the weights are in registers, so that one refills their stage. */
+ * also loads the next header. By the last step the weights are in registers, so that one refills their stage.
+ *
+ * With two warps for each scheduler, a branch is seldom hidden. So the usual copies by cp.async are straight code, and
+ * TMA and the rare cases share one branch. */
 #ifndef LS_CUDA_GEMM_GEMM_MMA_LOADER_CUH
 #define LS_CUDA_GEMM_GEMM_MMA_LOADER_CUH
 
 #include "kernels/cuda/arch/wgmma.cuh"
-#include "kernels/cuda/gemm/tile_job.cuh"
+#include "kernels/cuda/gemm/gemm_mma_layout.cuh"
 #include "kernels/cuda/gemm/weight_tma.cuh"
-
-struct weight_format {
-    int k_block_bytes, pitch, first_refined_pass;
-    int most_offset; /* of a row, past a multiple of 16 bytes */
-    bool has_minimums;
-};
-
-LS_CONSTANT_FN weight_format format_of(int type) {
-    return {ls_k_block_bytes(type), ls_row_pitch(type),
-            ls_rule_of(type) == LS_FLOAT_RULE ? LOW_WEIGHTS : LOW_ACTIVATIONS, ls_max_row_offset(type),
-            ls_has_minimums(type)};
-}
-
-/* What the launcher works out for the kernel. */
-struct mma_layout {
-    job_layout jobs;
-    weight_format formats[LS_MATMUL_PARTS];
-    int inner_k_blocks[LS_MATMUL_PARTS]; /* the first ones, whose vec16s all end within their row */
-    int64_t quarter_bytes;               /* of all slots in scratch */
-    int64_t headers_at, header_step;     /* in scratch: the first K block's scales, and from one to the next */
-    int64_t strips_at[2];                /* in scratch, from a K block's scales */
-    int smem_tile_bytes, stages_at;
-    int phase_bit; /* of a K block's number, that gives the phase of its stage. Jobs start at multiples of twice that. */
-    int row_warps;    /* side by side along the rows */
-    int loaded_rows;  /* of a stage, by each warp */
-    int turn_bytes;   /* of an smem tile, that the block loads in one turn */
-    int half_rows[4]; /* of a stage, from the first half of a warp's tiles to each */
-    bool uses_tma;
-    bool is_plain; /* the activations of a step take one turn of cp.async */
-};
 
 DEVICE void cp_async_commit_if(bool wanted) {
     if (wanted) {
@@ -70,7 +43,7 @@ DEVICE uint32_t fresh_thread() {
 template <int WARP_TOKENS, int TILES> struct tile_loader {
     static constexpr int STEP = ls_step_quarters(WARP_TOKENS);
     static constexpr int STEPS = QUARTERS / STEP;
-    static constexpr int PIECES = 2 * TILES;
+    static constexpr int PIECES = 2 * TILES; /* the most, of eight rows each, that a warp loads */
     static constexpr int RUN = gemm_mma_loads::run(WARP_TOKENS);
     static constexpr int TURN = ROW_LANES * VEC16; /* bytes of a row in one turn */
 
@@ -82,12 +55,12 @@ template <int WARP_TOKENS, int TILES> struct tile_loader {
     uint32_t memory;
     tile_job work;
     int part;
-    bool prefetches;
+    bool prefetches;      /* of the tiles that share their weights, only the first does */
     int inner_end;        /* the weights of the K blocks before this one take the usual copies */
     uint32_t operands_to; /* this thread's first vec16 in the first smem tile */
     const char *operands; /* and in the next step to load */
     int pass = HIGH_LIMBS, next_pass = HIGH_LIMBS;
-    uint32_t odd_pass = 0;
+    uint32_t odd_pass = 0; /* the phase of the activations' barriers, if a pass has two steps */
 
     METHOD tile_loader(const ls_matmul_args &all, const kernel_context &context, const mma_layout &laid_out,
                        const weight_tensor_maps &maps, const char *shared, loader_state &shared_state)

@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from toolkit.kernels.compiler import SCHEDULERS, WARP, Kernel
+from toolkit.kernels.compiler import SCHEDULERS, Kernel
+from toolkit.kernels.loops import Loop
 
 # The weights of the layers by type, and those of the output, which a prefill takes for one token only.
 Q4_K_WEIGHTS, Q6_K_WEIGHTS, OUTPUT_WEIGHTS = 5.973e9, 1.007e9, 0.525e9
@@ -14,8 +15,9 @@ TOKEN_BYTES = Q4_K_WEIGHTS * 144 / 256 + (Q6_K_WEIGHTS + OUTPUT_WEIGHTS) * 210 /
 STREAMED_SHARE = 0.9  # of memory's peak
 OTHER_DECODE_SECONDS = 1e-3  # what an H100 takes for a token beyond streaming those bytes
 GEMV_COLUMNS = 8
-# The int8 GEMM scales a K block's 256 products outside its innermost loop, in about 4 instructions of a lane.
-SCALING_INSTRUCTIONS = 4 / (256 * WARP)
+MINIMUM_PRODUCTS = 1 / 16  # in f16, for each weight of Q4_K
+# Outside its innermost loop, Q6_K's int8 route takes about this many for a warp's 32 x 64 x 256 products.
+Q6_K_OTHER_INSTRUCTIONS = 1100 / (32 * 64 * 256)
 
 # The instances for the type group COMMON, which has Q4_K and Q6_K.
 GEMV = r"gemv_kernel<3, 8\b"
@@ -42,15 +44,25 @@ CARDS = (
 )
 
 
-def _issue_seconds(card: Card, kernels: Sequence[Kernel], pattern: str, more: float) -> list[float]:
-    """For each main loop of those kernels, the card's time to issue one product's share of it."""
-    rate = card.sms * SCHEDULERS * card.hertz
+def _loops(card: Card, kernels: Sequence[Kernel], pattern: str) -> list[Loop]:
     return [
-        (loop.instructions / (loop.f16_products + loop.int8_products) + more) / rate
+        loop
         for kernel in kernels
         if kernel.architecture == card.architecture and re.match(pattern, kernel.name)
         for loop in kernel.loops
     ]
+
+
+def _issue_seconds(card: Card, loops: Sequence[Loop], limbs: int = 0, more: float = 0) -> list[float]:
+    """For each loop, the card's time to issue the share of one weight and one token.
+
+    On the int8 route that share has `limbs` products of bytes.
+    """
+    rate = card.sms * SCHEDULERS * card.hertz
+    shares = [
+        loop.int8_products / limbs if limbs else loop.f16_products + loop.int8_products for loop in loops
+    ]
+    return [(loop.instructions / share + more) / rate for loop, share in zip(loops, shares)]
 
 
 def _span(unit_seconds: float, issue_seconds: Sequence[float], products: float) -> tuple[float, float]:
@@ -64,18 +76,25 @@ def _speeds(*spans: tuple[float, float]) -> str:
 
 
 def _row(card: Card, kernels: Sequence[Kernel]) -> Iterator[str]:
-    gemv = _issue_seconds(card, kernels, GEMV, 0)
-    f16 = _issue_seconds(card, kernels, F16_GEMM, 0)
-    int8 = _issue_seconds(card, kernels, INT8_GEMM, SCALING_INSTRUCTIONS / 2)
-    if not (gemv and f16 and int8):
+    gemv, f16, int8 = (_loops(card, kernels, pattern) for pattern in (GEMV, F16_GEMM, INT8_GEMM))
+    q4_k = [loop for loop in int8 if loop.f16_products]
+    q6_k = [loop for loop in int8 if not loop.f16_products]
+    if not (gemv and f16 and q4_k and q6_k):
         return
     streaming = TOKEN_BYTES / (STREAMED_SHARE * card.bytes_per_second)
-    decode = _span(streaming, gemv, (Q4_K_WEIGHTS + Q6_K_WEIGHTS + OUTPUT_WEIGHTS) * GEMV_COLUMNS)
-    f16_products = Q6_K_WEIGHTS + (0 if card.int8_peak else Q4_K_WEIGHTS)
-    prefill = [_span(2 * f16_products / card.f16_peak, f16, f16_products)]
+    all_weights = Q4_K_WEIGHTS + Q6_K_WEIGHTS + OUTPUT_WEIGHTS
+    decode = _span(streaming, _issue_seconds(card, gemv), all_weights * GEMV_COLUMNS)
+    in_f16 = 2 / card.f16_peak
     if card.int8_peak:
-        int8_products = 2 * Q4_K_WEIGHTS  # one for each byte of an activation
-        prefill.append(_span(2 * int8_products / card.int8_peak, int8, int8_products))
+        in_int8 = 2 / card.int8_peak
+        q4_k_route = (2 * in_int8, _issue_seconds(card, q4_k, 2))
+        q6_k_route = (3 * in_int8, _issue_seconds(card, q6_k, 3, Q6_K_OTHER_INSTRUCTIONS))
+    else:
+        q4_k_route = q6_k_route = (in_f16, _issue_seconds(card, f16))
+    prefill = [
+        _span(Q4_K_WEIGHTS * (q4_k_route[0] + MINIMUM_PRODUCTS * in_f16), q4_k_route[1], Q4_K_WEIGHTS),
+        _span(Q6_K_WEIGHTS * q6_k_route[0], q6_k_route[1], Q6_K_WEIGHTS),
+    ]
     yield f"| {card.name} | {_speeds(decode, (OTHER_DECODE_SECONDS,) * 2)} | {_speeds(*prefill)} |"
 
 
