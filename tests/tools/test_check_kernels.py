@@ -74,6 +74,6 @@ class Checks(unittest.TestCase):
             )[2:]
 
         # Decode: 4.62 GB at 454 GB/s, and 1 ms more. Prefill: 0.75 GFLOP at 58 TFLOP/s, 29.9 GOP at
-        # 233 TOP/s, and 2.1 million further instructions for Q6_K at 456 billion a second.
+        # 233 TOP/s, and 1.9 million further instructions for Q6_K at 456 billion a second.
         self.assertEqual(row(0), ["| RTX 4070 | 89 to 89 | 6,900 to 7,100 |"])
         self.assertEqual(row(200), ["| RTX 4070 | 42 to 72 | 610 to 670 |"])

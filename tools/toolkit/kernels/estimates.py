@@ -16,8 +16,9 @@ STREAMED_SHARE = 0.9  # of memory's peak
 OTHER_DECODE_SECONDS = 1e-3  # what an H100 takes for a token beyond streaming those bytes
 GEMV_COLUMNS = 8
 MINIMUM_PRODUCTS = 1 / 16  # in f16, for each weight of Q4_K
-# Outside its innermost loop, Q6_K's int8 route takes about this many for a warp's 32 x 64 x 256 products.
-Q6_K_OTHER_INSTRUCTIONS = 1100 / (32 * 64 * 256)
+# An int8 route's innermost loop may be one over groups of 32. Outside it, a warp then takes about so many
+# instructions for its 32 x 64 x 256 products.
+OTHER_INSTRUCTIONS = 1000 / (32 * 64 * 256)
 
 # The instances for the type group COMMON, which has Q4_K and Q6_K.
 GEMV = r"gemv_kernel<3, 8\b"
@@ -53,16 +54,19 @@ def _loops(card: Card, kernels: Sequence[Kernel], pattern: str) -> list[Loop]:
     ]
 
 
-def _issue_seconds(card: Card, loops: Sequence[Loop], limbs: int = 0, more: float = 0) -> list[float]:
+def _issue_seconds(card: Card, loops: Sequence[Loop], limbs: int = 0) -> list[float]:
     """For each loop, the card's time to issue the share of one weight and one token.
 
     On the int8 route that share has `limbs` products of bytes.
     """
     rate = card.sms * SCHEDULERS * card.hertz
-    shares = [
-        loop.int8_products / limbs if limbs else loop.f16_products + loop.int8_products for loop in loops
+    if not limbs:
+        return [loop.instructions / (loop.f16_products + loop.int8_products) / rate for loop in loops]
+    return [
+        (loop.instructions * limbs / loop.int8_products + (0 if loop.f16_products else OTHER_INSTRUCTIONS))
+        / rate
+        for loop in loops
     ]
-    return [(loop.instructions / share + more) / rate for loop, share in zip(loops, shares)]
 
 
 def _span(unit_seconds: float, issue_seconds: Sequence[float], products: float) -> tuple[float, float]:
@@ -77,8 +81,8 @@ def _speeds(*spans: tuple[float, float]) -> str:
 
 def _row(card: Card, kernels: Sequence[Kernel]) -> Iterator[str]:
     gemv, f16, int8 = (_loops(card, kernels, pattern) for pattern in (GEMV, F16_GEMM, INT8_GEMM))
-    q4_k = [loop for loop in int8 if loop.f16_products]
-    q6_k = [loop for loop in int8 if not loop.f16_products]
+    q4_k = [loop for loop in int8 if loop.int8_products % 3]
+    q6_k = [loop for loop in int8 if not loop.int8_products % 3]
     if not (gemv and f16 and q4_k and q6_k):
         return
     streaming = TOKEN_BYTES / (STREAMED_SHARE * card.bytes_per_second)
@@ -88,7 +92,7 @@ def _row(card: Card, kernels: Sequence[Kernel]) -> Iterator[str]:
     if card.int8_peak:
         in_int8 = 2 / card.int8_peak
         q4_k_route = (2 * in_int8, _issue_seconds(card, q4_k, 2))
-        q6_k_route = (3 * in_int8, _issue_seconds(card, q6_k, 3, Q6_K_OTHER_INSTRUCTIONS))
+        q6_k_route = (3 * in_int8, _issue_seconds(card, q6_k, 3))
     else:
         q4_k_route = q6_k_route = (in_f16, _issue_seconds(card, f16))
     prefill = [
