@@ -59,7 +59,8 @@ static int instance_for(const struct ls_matmul_args *args) {
 
 static struct ls_gemv_block block_for(const struct ls_target *target, const struct ls_matmul_args *args) {
     const int tokens = args->dispatch == LS_DENSE ? args->tokens : args->tile.tokens;
-    struct ls_gemv_demand demand = {.instance = instance_for(args),
+    struct ls_gemv_demand demand = {.type_group = ls_type_group_of(args->parts[0].type),
+                                    .instance = instance_for(args),
                                     .turns = lsx("LSX_TURNS", 1),
                                     .tokens = args->gemv.is_lone ? 1 : tokens,
                                     .k_blocks = ls_matmul_k_blocks(args->k),

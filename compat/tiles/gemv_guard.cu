@@ -26,17 +26,17 @@ constexpr void judge_layout(verdict &all, ls_gemv_demand demand, int table, int 
                   (is_one_pass || demand.tokens * 16 * 2 * 4 <= block.tile_bytes) && block.run_tiles >= 1 &&
                   block.totals_at + block.run_tiles * block.tile_bytes <= block.bytes;
     all.fits &= block.stages >= 2 && block.shares >= 1 &&
-                block.shares * block.warps <= ls_gemv_resident_warps(demand.instance) &&
+                block.shares * block.warps <= ls_gemv_resident_warps(demand.type_group, demand.instance, table) &&
                 block.shares * (block.bytes + LS_GEMV_STATIC_SHARED + LS_SHARED_PER_BLOCK) <=
                     ls_table_shared(table) + LS_SHARED_PER_BLOCK;
 }
 
 struct weights {
-    int k_block_bytes, offset, slack, codebook_bytes;
+    int type_group, k_block_bytes, offset, slack, codebook_bytes;
 };
 
 #define WEIGHTS_OF(name, ...)                                                                                          \
-    {ls_k_block_bytes(LS_##name), ls_max_row_offset(LS_##name), ls_gemv_slack(LS_##name),                              \
+    {ls_type_group_of(LS_##name), ls_k_block_bytes(LS_##name), ls_max_row_offset(LS_##name), ls_gemv_slack(LS_##name), \
      ls_codebook_bytes(ls_codebook_of(LS_##name))},
 constexpr weights TYPES[] = {LS_MATMUL_TYPES(WEIGHTS_OF)};
 
@@ -45,8 +45,8 @@ constexpr verdict judge(int table, int tokens) {
     for (const weights &type : TYPES) {
         for (const int k_blocks : {1, 3, 8, 9, 16, 17, 32}) {
             judge_layout(all,
-                         {tokens, tokens, k_blocks, type.k_block_bytes, type.slack, type.codebook_bytes, LS_GEMV_MOST_CONSUMERS,
-                          false, 3, 1},
+                         {type.type_group, tokens, tokens, k_blocks, type.k_block_bytes, type.slack,
+                          type.codebook_bytes, LS_GEMV_MOST_CONSUMERS, false, 3, 1},
                          table, type.offset);
         }
     }

@@ -29,6 +29,7 @@ enum {
     LS_GEMV_STATIC_SHARED = 512,
     LS_GEMV_MOST_STAGES = 6,
     LS_GEMV_MOST_CONSUMERS = 16,
+    LS_GEMV_MOST_HELPERS = 4,    /* two producers and two adders */
     LS_GEMV_NARROW = 10,         /* so few consumers need only one producer and one adder */
     LS_GEMV_MOST_BLOCKS = 4,     /* on an SM */
     LS_GEMV_SHORT_RUN = 4,       /* tiles that a run may always have */
@@ -48,20 +49,24 @@ LS_CONSTANT_FN bool ls_has_byte_product(int type) {
     return type == LS_Q4_K || type == LS_PQ2_0 || type == LS_PTQ1_0;
 }
 
-/* The kernel has instances for up to 8 and up to 16 tokens. The ternary types in int8 are bound by instructions, and have
- * one of their own for 1 token, with so few registers that two blocks fit an SM. */
-LS_CONSTANT_FN int ls_gemv_registers(int instance) {
-    return instance > 8 ? 128 : instance > 1 ? 96 : 80;
+/* Of a thread. The kernel has instances for up to 8 and up to 16 tokens. The ternary types in int8 are bound by
+ * instructions, and have one of their own for 1 token, with so few registers that two blocks fit an SM. Hopper needs all
+ * its warps to keep up with its memory, and spills a little for that. Other cards get the registers not to spill. */
+LS_CONSTANT_FN int ls_gemv_registers(int type_group, int instance, bool is_hopper) {
+    if (instance > 8) {
+        return is_hopper ? 128 : 168;
+    }
+    return instance == 1 ? 80 : is_hopper || type_group == LS_TYPE_GROUP_COMMON ? 96 : 128;
 }
 
 /* Each of an SM's four schedulers has 16K registers. */
-LS_CONSTANT_FN int ls_gemv_resident_warps(int instance) {
-    return (16 << 10) / (32 * ls_gemv_registers(instance)) * 4;
+LS_CONSTANT_FN int ls_gemv_resident_warps(int type_group, int instance, int table) {
+    return (16 << 10) / (32 * ls_gemv_registers(type_group, instance, table == LS_TABLE_sm_90)) * 4;
 }
 
 /* What a launch asks of the GEMV's block. Sizes are those of its widest weights. */
 struct ls_gemv_demand {
-    int instance;
+    int type_group, instance;
     int tokens; /* the most of an expert tile */
     int k_blocks, k_block_bytes;
     int slack; /* bytes that a misaligned row needs besides */
@@ -89,7 +94,8 @@ LS_CONSTANT_FN struct ls_gemv_block ls_gemv_layout(struct ls_gemv_demand demand,
     const bool has_halves = demand.tokens > LS_GEMV_ADDER_TOKENS;
     const int adders = has_halves || (is_wide && demand.turns) ? 2 : 1;
     const int warps = consumers + producers + adders;
-    const int shares = ls_gemv_at_most(ls_gemv_resident_warps(demand.instance) / warps, most_shares);
+    const int shares =
+        ls_gemv_at_most(ls_gemv_resident_warps(demand.type_group, demand.instance, table) / warps, most_shares);
     /* An odd number of vec16s spreads the rows over the banks, and two more vec16s spread the pairs of tokens. */
     const int pitch = ((consumers * demand.k_block_bytes + demand.slack + LS_VEC16 - 1) / LS_VEC16 | 1) * LS_VEC16;
     const int pair_bytes = (consumers * LS_GEMV_VALUE_BYTES + 127) / 128 * 128 + 2 * LS_VEC16;
@@ -120,7 +126,8 @@ LS_CONSTANT_FN struct ls_gemv_block ls_gemv_layout(struct ls_gemv_demand demand,
 
 /* Where two stages do not fit, a block first takes more of its SM, and then fewer K blocks at a time. */
 LS_CONSTANT_FN struct ls_gemv_block ls_gemv_block_for(struct ls_gemv_demand demand, int table) {
-    const int widest = demand.tokens > 8 ? LS_GEMV_MOST_CONSUMERS / 2 : demand.widest;
+    const int fitting = ls_gemv_resident_warps(demand.type_group, demand.instance, table) - LS_GEMV_MOST_HELPERS;
+    const int widest = demand.instance > 8 ? LS_GEMV_MOST_CONSUMERS / 2 : ls_gemv_at_most(demand.widest, fitting);
     struct ls_gemv_block block = ls_gemv_layout(demand, table, widest, LS_GEMV_MOST_BLOCKS);
     while (block.stages < demand.least && block.shares > 1) {
         block = ls_gemv_layout(demand, table, widest, block.shares - 1);

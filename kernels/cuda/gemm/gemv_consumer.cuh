@@ -222,7 +222,7 @@ template <int TYPE_GROUP, int TOKENS> struct gemv_consumer {
     /* What follows from the lane's index is worked out for each stage, unless there are registers to keep it. Tiles lie a
      * multiple of eight rows apart, and those types' rows have an even size, so they are aligned alike in every tile. */
     template <int TYPE, bool IN_BYTES> METHOD void take_pass(int tile, int end, int k_block) {
-        constexpr bool KEEPS_PLACES = IN_BYTES || TYPE_GROUP == LS_TYPE_GROUP_COMMON;
+        constexpr bool KEEPS_PLACES = IN_BYTES || (TYPE_GROUP == LS_TYPE_GROUP_COMMON && IS_HOPPER);
         const ls_gemv_block &block = args.gemv.block;
         const int kept_lane = fresh_lane_index();
         const auto lane = [&]() INLINED { return IN_BYTES ? kept_lane : fresh_lane_index(); };

@@ -6,6 +6,12 @@
 #include "kernels/cuda/config/gemv_tiles.h"
 #include "kernels/cuda/gemm/warp_tile.cuh"
 
+#if __CUDA_ARCH__ == 900
+constexpr bool IS_HOPPER = true;
+#else
+constexpr bool IS_HOPPER = false;
+#endif
+
 constexpr __host__ __device__ int groups_of(int tokens) {
     return (tokens + GROUP_TOKENS - 1) / GROUP_TOKENS;
 }
