@@ -38,10 +38,10 @@ DEVICE uint64_t opaque_address(uint64_t address) {
     return address;
 }
 
-/* Keeps ptxas from splitting an address into a register and a uniform one. In a cp.async with a cache hint, version 13.0
- * makes an illegal instruction of that. A whole warp calls it. */
-DEVICE uint32_t in_one_register(uint32_t address) {
-    return __shfl_sync(ALL_LANES, address, lane_index());
+/* Hides where a value came from, even from ptxas. That then neither keeps what follows from it in registers all along,
+ * nor splits it into a register and a uniform one. A whole warp calls it. */
+DEVICE uint32_t in_one_register(uint32_t value) {
+    return __shfl_sync(ALL_LANES, value, lane_index());
 }
 
 /* The compiler cannot work out early what follows from this, and then hold it in registers all along. */
@@ -220,7 +220,7 @@ DEVICE void cp_async(uint32_t to, const void *from, int size) {
 }
 
 /* For bytes that are read only once. L2 evicts them first, so that code, activations and the KV cache can stay. `to`
- * must be a constant away from a result of in_one_register. */
+ * must be a constant away from a result of in_one_register, or ptxas 13.0 may make an illegal instruction of this. */
 DEVICE void cp_async_evict_first_if(bool wanted, uint32_t to, const void *from) {
     uint64_t policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));

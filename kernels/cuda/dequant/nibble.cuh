@@ -49,7 +49,9 @@ template <int ALIGNMENT> struct nibble_groups {
 constexpr int SMALL_FLOAT_SHIFT = 9;
 
 DEVICE mma_pairs from_small_floats(uint32_t word, bool high) {
-    const uint32_t high_bytes = choose_bits(0x80808080U, high ? word : word << 4, high ? word >> 3 : word << 1);
+    /* Times 18, a nibble lies at bit 1 and again at bit 4. Taking 16 from that leaves its sign in bit 7, and what a byte
+     * carries into the next is masked. */
+    const uint32_t high_bytes = ((high ? word >> 4 : word) & 0x0F0F0F0FU) * 18 + 0xF0F0F0F0U;
     return {high_bytes << 8 & 0x8E00 * BOTH, high_bytes & 0x8E00 * BOTH};
 }
 

@@ -147,7 +147,10 @@ template <int TYPE_GROUP, int TOKENS> struct gemv_consumer {
         const gemv_pass pass = {job.expert_tile.first, job.expert_tile.count, k_block};
         accumulators<GROUPS> carries = {};
         if (__builtin_expect(held.low_limbs == IN_SCRATCH, 0)) {
-            carries = find_carries<TYPE>(args, sources, held.source(args, ctx, pass, fresh_lane_index()), held);
+            carries = find_carries<TYPE>(
+                args, sources,
+                [&]() INLINED { return held.source(args, ctx, pass, static_cast<int>(in_one_register(lane_index()))); },
+                held);
         }
         dequantizer<TYPE> halves[2] = {sources[0], sources[1]};
         accumulators<GROUPS> values = mma_k_block(halves, held, args.k >> 31, carries);

@@ -24,17 +24,17 @@ DEVICE void mma_limbs(dequantizer<TYPE> (&halves)[2], const held_activations<GRO
             const uint4 &pair = held.pairs[quarter * 2 + s / 2][i % GROUPS];
             mma(chains[s % CHAINS].of[i % GROUPS], a[s], s % 2 ? pair.z : pair.x, s % 2 ? pair.w : pair.y);
         }
-        if constexpr (ls_rule_of(TYPE) == LS_FLOAT_RULE) {
+        if constexpr (ls_rule_of(TYPE) == LS_FLOAT_RULE || (TYPE == LS_Q5_K && !IS_HOPPER)) {
             scheduling_barrier(zero); /* or ptxas would spill registers to overlap the quarters */
         }
     }
 }
 
 /* Finds what the low limbs in scratch carry into the accumulators. They borrow the registers of the high limbs, which
- * are at `operands`. */
-template <int TYPE, int GROUPS>
+ * find_operands() finds again each time, so that no address is held meanwhile. */
+template <int TYPE, int GROUPS, typename Locator>
 DEVICE accumulators<GROUPS> find_carries(const ls_matmul_args &args, const fragment_source (&rows)[2],
-                                         const char *operands, held_activations<GROUPS> &held) {
+                                         Locator find_operands, held_activations<GROUPS> &held) {
     accumulators<GROUPS> acc[1] = {};
     float scales[GROUPS];
 #pragma unroll
@@ -45,10 +45,10 @@ DEVICE accumulators<GROUPS> find_carries(const ls_matmul_args &args, const fragm
         dequantizer<TYPE> halves[2] = {rows[0], rows[1]};
         mma_limbs<true>(halves, held, args.k >> 31, acc);
     }
-    held.load_refined(scales, operands + args.low_limbs_at);
+    held.load_refined(scales, find_operands() + args.low_limbs_at);
     dequantizer<TYPE> halves[2] = {rows[0], rows[1]};
     mma_limbs<false>(halves, held, args.k >> 31, acc);
-    held.load_refined(scales, operands);
+    held.load_refined(scales, find_operands());
 #pragma unroll
     for (int i = 0; i < GROUPS * 4; i++) {
         acc[0].of[i / 4][i % 4] = carry_of(acc[0].of[i / 4][i % 4], scale_of_accumulator(scales[i / 4], i));
