@@ -22,20 +22,25 @@ LS_CONSTANT_FN struct ls_tile_memory ls_sm90_memory(struct ls_tile tile, int sha
     const int share = (shared + LS_SHARED_PER_BLOCK) / ls_tile_blocks(tile.kernel, tile.tokens) - LS_SHARED_PER_BLOCK;
     const int stage = LS_SM90_STAGE_ROWS * weights.pitch;
     const int codebook = ls_codebook_bytes(weights.codebook);
-    const int room = share - LS_STATIC_SHARED - LS_SMEM_TILE_ALIGNMENT - headers - codebook;
-    /* Activations come from L2, and weights from further away. So they get two K blocks, and the weights what is left. */
-    const int buffer = LS_FEWEST_SMEM_TILES * smem_tile;
-    const int fitting = (room - 2 * buffer) / stage; // NOLINT(clang-analyzer-core.DivideZero)
+    const bool has_total = ls_total_is_shared(tile.tokens, weights.is_wide) && weights.k > LS_SLICE_BLOCKS * LS_K_BLOCK;
+    const int total = has_total ? tile.rows * tile.tokens * (int)sizeof(float) : 0;
+    const int room = share - LS_STATIC_SHARED - LS_SMEM_TILE_ALIGNMENT - headers - codebook - total;
+    /* Activations come from L2, and weights from further away. So they get four buffers, or three if the weights would
+     * otherwise have fewer than three stages, and the weights get what is left. */
+    const int buffer = LS_BUFFER_SMEM_TILES * smem_tile;
+    const int wanted = 4 * buffer + 3 * stage <= room ? 4 : 3;
+    const int fitting = (room - wanted * buffer) / stage; // NOLINT(clang-analyzer-core.DivideZero)
     /* Only warpgroups that take turns can share a stage, as they do if the count is odd. */
     const int multiple = ls_tile_blocks(tile.kernel, tile.tokens);
     const int stages = (fitting < 2 ? 2 : fitting < tile.most_stages ? fitting : tile.most_stages) & -multiple;
-    const int spare = (room - stages * stage) / buffer;
-    const int buffers = spare < ls_header_stages(tile.tokens) ? spare : ls_header_stages(tile.tokens) - 1;
-    const int headers_at = buffers * buffer + stages * stage;
-    const int end = headers_at + headers;
-    const struct ls_tile_memory memory = {
-        buffers * LS_FEWEST_SMEM_TILES,         stages, stage, headers_at, header, end, end,
-        LS_SMEM_TILE_ALIGNMENT + end + codebook};
+    const int spare = (room - stages * stage) / buffer * LS_BUFFER_SMEM_TILES;
+    const int most = (ls_header_stages(tile.tokens) - 1) * LS_FEWEST_SMEM_TILES;
+    const int smem_tiles = spare < most ? spare : most;
+    const int headers_at = smem_tiles * smem_tile + stages * stage;
+    const int total_at = headers_at + headers;
+    const int bytes = LS_SMEM_TILE_ALIGNMENT + total_at + total + codebook;
+    const struct ls_tile_memory memory = {smem_tiles, stages,           stage, headers_at, header,
+                                          total_at,   total_at + total, bytes};
     return memory;
 }
 

@@ -157,11 +157,6 @@ DEVICE void store_if(bool wanted, void *to, uint4 value) {
                  "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "r"(static_cast<uint32_t>(wanted)));
 }
 
-DEVICE void prefetch_l1_if(bool wanted, const void *at) {
-    asm volatile("{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %1, 0;\n@wanted prefetch.global.L1 [%0];\n}" ::"l"(at),
-                 "r"(static_cast<uint32_t>(wanted)));
-}
-
 DEVICE int low_bits(const void *address, int mask) {
     return static_cast<int>(reinterpret_cast<uintptr_t>(address)) & mask;
 }

@@ -4,15 +4,12 @@
 
 #include "kernels/cuda/config/tile_tables.h"
 
-#ifndef LSX_BLOCKS
-#define LSX_BLOCKS 2
-#endif
-
 enum {
     LS_WARP_TILE_ROWS = 16,
-    LS_SM90_STAGE_ROWS = 64, /* in the sm_90 GEMM, each of the two warpgroups has stages of its own */
+    LS_SM90_STAGE_ROWS = 64,  /* in the sm_90 GEMM, each of the two warpgroups has stages of its own */
+    LS_BUFFER_SMEM_TILES = 2, /* which it loads and releases together */
     LS_MOST_SMEM_TILES = 16,
-    LS_FEWEST_SMEM_TILES = 4,        /* in the sm_90 GEMM, which loads whole K blocks of activations */
+    LS_FEWEST_SMEM_TILES = 4,        /* in the sm_90 GEMM, where low limbs of weights take a K block's twice */
     LS_MOST_SLICE_SPLIT_TOKENS = 32, /* in a tile whose split-K may cut a K slice */
     LS_MMA_HEADERS = 2,
 };
@@ -29,10 +26,16 @@ LS_CONSTANT_FN int ls_row_pitch(int type) {
 /* Blocks for each SM. The sm_90 GEMM's tile of 32 tokens is bound by dequantizing, so two of its blocks share an SM.
  * They have no registers left for loading misaligned rows, and no shared memory for wide floats. */
 LS_CONSTANT_FN int ls_tile_blocks(int kernel, int tokens) {
-    return kernel == LS_GEMM_SM90 && tokens == 32 ? LSX_BLOCKS : 1;
+    return kernel == LS_GEMM_SM90 && tokens == 32 ? 2 : 1;
 }
 
-/* The headers of the sm_90 GEMM. It has fewer K blocks of activations than that. */
+/* The sm_90 GEMM's widest tile has no registers for the running total of its K slices. That lies in shared memory, unless
+ * the stages of wide floats take the room. */
+LS_CONSTANT_FN bool ls_total_is_shared(int tokens, bool wide_floats) {
+    return tokens > 64 && !wide_floats;
+}
+
+/* The headers of the sm_90 GEMM. Its smem tiles may hold one K block less than that. */
 LS_CONSTANT_FN int ls_header_stages(int tokens) {
     return tokens > 64 ? 3 : 5;
 }

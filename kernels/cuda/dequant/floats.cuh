@@ -207,6 +207,27 @@ template <int TYPE> struct holding_dequantizer : float_dequantizer<halves_source
     using float_dequantizer<halves_source<TYPE == LS_BF16, true>>::float_dequantizer;
 };
 
+/* The first factor is 1 unless a weight reaches 1/2, so most warps multiply once. */
+template <> struct holding_dequantizer<LS_F16> : halves_source<false, true>, float_rule {
+    using halves_source::halves_source;
+
+    METHOD void quarter(int q, mma_pairs (&out)[QUARTER_MMAS]) {
+        if (q == 0) {
+            apply(extremes());
+            if (__builtin_expect(__any_sync(ALL_LANES, both(factors, 0) != f16_pair(1)), 0)) {
+#pragma unroll
+                for (int i = 0; i < 2 * QUARTERS * 4; i++) {
+                    pairs[i / 4][i % 4] = multiply_pairs(pairs[i / 4][i % 4], both(factors, 0));
+                }
+            }
+        }
+#pragma unroll
+        for (int s = 0; s < QUARTER_MMAS; s++) {
+            out[s] = scaled({pair(q, 2 * s), pair(q, 2 * s + 1)}, both(factors, 1));
+        }
+    }
+};
+
 template <> struct holding_dequantizer<LS_F32> : float_dequantizer<singles_source> {
     using float_dequantizer::float_dequantizer;
 };

@@ -35,7 +35,7 @@ struct mma_layout {
 
 static inline mma_layout lay_out_mma(const ls_matmul_args &args, int warp_tokens, int warps) {
     mma_layout layout = {};
-    layout.jobs = lay_out_jobs(args, 1);
+    layout.jobs = lay_out_jobs(args);
     for (int part = 0; part < args.part_count; part++) {
         const weight_format format = format_of(args.parts[part].type);
         const int overrun = gemm_mma_loads::overrun(format.most_offset);

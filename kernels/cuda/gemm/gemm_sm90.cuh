@@ -2,19 +2,17 @@
  * Split   a block takes tiles of 128 weight rows in turn. When tiles are few, several blocks share the K slices of one
  *         (split-K), and split_k.cu adds them.
  * Sums    a K block in one set of accumulators, and its K slice in another.
- * Bound   by the tensor cores, as long as one warpgroup scales a K block during the other's wgmmas.
+ * Bound   by the register file. The wgmmas read and write their accumulators there, so dequantizing and rescaling
+ *         overlap them only in part.
  *
- *   producers                                  pipelines                     consumers
- *   last warp but one: TMA, or         ----->  weights, still quantized  --> warps 0 to 7, a warp tile each:
- *   warps 8 to 11: cp.async, if the            (128 rows, one K block)       dequantize into registers (A)
- *                  rows are misaligned                                            |
- *                                                                                 v
- *   last warp: TMA                     ----->  activations, as smem tiles -> wgmma (B), then the epilogue
- *                                              (the tokens, 64 of K)             ^
- *   last warp but two: TMA             ----->  headers: scales, group sums ------+
- *
- * With tiles of 128 tokens, two blocks form a cluster. Each loads half of the activations and multicasts them to both,
- * since L2 could not supply each block alone. */
+ *   producers                                  pipelines                       consumers
+ *   warp 10: TMA, or warps 8 and 9:    ----->  stages of weights           --> warps 0 to 7, a warp tile each:
+ *   cp.async, if rows are misaligned           (64 rows, one K block)          dequantize into registers (A)
+ *                                                                                   |
+ *                                                                                   v
+ *   warp 11: TMA                       ----->  buffers of activations      --> wgmma (B), rescale, epilogue
+ *                                              (the tokens, half a K block),
+ *                                              and headers: scales, group sums */
 #ifndef LS_CUDA_GEMM_GEMM_SM90_CUH
 #define LS_CUDA_GEMM_GEMM_SM90_CUH
 
@@ -42,14 +40,11 @@ static __global__ void __launch_bounds__(THREADS, BLOCKS<TOKENS>)
     for (int stage = warp; stage < args.memory.stages; stage += LAST_WARP + 1) {
         shared.stages.init_stage(stage, tma.exist ? 1 : COPYING_WARPS * WARP, WARPGROUP);
     }
-    if (warp > LAST_WARP - MOST_BUFFERS && lane_index() == 0) {
-        const int readers = CONSUMERS + (layout.cluster - 1) * WARP_TILES;
-        shared.buffers.init_stage(LAST_WARP - warp, BUFFER_ARRIVALS, readers);
-        mbarrier_init(shared_address(&shared.rest_empty[LAST_WARP - warp]), readers);
+    if (warp > LAST_WARP - MOST_BUFFERS) {
+        shared.buffers.init_stage(LAST_WARP - warp, 1, CONSUMERS);
     }
-    fence_barrier_init();
     fence_async_proxy();
-    layout.cluster == 1 ? __syncthreads() : sync_cluster();
+    __syncthreads();
     const pipeline_state<MOST_STAGES> pipeline(shared.stages, args.memory.stages);
     if (warp < WARP_TILES) {
         setmaxnreg_inc<BLOCKS<TOKENS> == 2 ? 104 : 232>();
@@ -77,27 +72,18 @@ static __global__ void __launch_bounds__(THREADS, BLOCKS<TOKENS>)
     }
 }
 
-#include <stdlib.h>
-static int lsx(const char *name, int otherwise) {
-    return getenv(name) ? atoi(getenv(name)) : otherwise;
-}
-
 template <int TYPE_GROUP, int TOKENS> static int launch_tiles(const ls_matmul_args &args, const ls_launch_config *how) {
-    const bool is_large = TOKENS == 128 && args.split_k == 1 && args.dispatch == LS_DENSE;
-    const bool paired = is_large && ls_matmul_all_row_tiles(&args) > 1 && how->sm_count > 1 && lsx("LSX_PAIR", 1);
-    job_layout layout = lay_out_jobs(args, paired ? 2 : 1);
-    layout.lsx_ahead = lsx("LSX_AHEAD", 0);
-    const int resident = how->sm_count * BLOCKS<TOKENS> / layout.cluster;
-    if (is_large) {
+    const int resident = how->sm_count * BLOCKS<TOKENS>;
+    job_layout layout = lay_out_jobs(args);
+    if (TOKENS == 128 && args.split_k == 1 && args.dispatch == LS_DENSE) {
         halve_last_wave(layout, resident);
     }
-    layout.clusters = static_cast<int>(ls_min(layout.jobs, resident));
     const weight_tensor_maps tma = tensor_maps_of(args, STAGE_ROWS);
     if (!tma.exist && !TAKES_MISALIGNED_ROWS<TYPE_GROUP, TOKENS>) {
         return cudaErrorNotSupported;
     }
     return launch<gemm_sm90_kernel<TYPE_GROUP, TOKENS>>(
-        how, {layout.clusters * layout.cluster, THREADS, args.memory.bytes, layout.cluster}, args, layout, tma);
+        how, {ls_min(layout.jobs, resident), THREADS, args.memory.bytes}, args, layout, tma);
 }
 
 template <int TYPE_GROUP> int launch_gemm_sm90(const ls_matmul_args &args, const ls_launch_config *how) {

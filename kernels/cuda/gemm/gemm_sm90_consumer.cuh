@@ -4,11 +4,15 @@
 #define LS_CUDA_GEMM_GEMM_SM90_CONSUMER_CUH
 
 #include "kernels/cuda/gemm/gemm_sm90_product.cuh"
+#include "kernels/cuda/gemm/mainloop.cuh"
 
 template <int TYPE_GROUP, int TOKENS> struct consumer {
     static constexpr int TILES = 1;
     static constexpr int ACC = TOKENS / 2;
     static constexpr bool TAKES_TURNS = ls_tile_blocks(LS_GEMM_SM90, TOKENS) == 1;
+    static constexpr total_place TOTAL = ls_total_is_shared(TOKENS, ls_is_wide_group(TYPE_GROUP)) ? IN_SHARED_MEMORY
+                                         : TOKENS == 64                                           ? IN_REGISTERS
+                                                                                                  : IN_LOCAL_MEMORY;
 
     const ls_matmul_args &arguments;
     const kernel_context &context;
@@ -66,6 +70,11 @@ template <int TYPE_GROUP, int TOKENS> struct consumer {
         activations.next_header();
     }
 
+    METHOD float4 *shared_total() const {
+        return shared_pointer<float4>(activations.memory + arguments.memory.total_at) + index * ACC / 4 * WARP +
+               fresh_lane_index();
+    }
+
     METHOD const char *stage() const {
         return shared_pointer<const char>(activations.memory +
                                           arguments.memory.smem_tiles * gemm_loads::smem_tile_bytes(TOKENS) +
@@ -83,26 +92,19 @@ template <int TYPE_GROUP, int TOKENS> struct consumer {
     /* The two warpgroups take turns at the tensor cores, with a named barrier for each. Left to themselves, they would
      * multiply at the same time, and then both leave the tensor cores idle. */
     METHOD void take_turn() const {
-        if constexpr (TAKES_TURNS) {
+        if constexpr (TAKES_TURNS && LSX_TURN < 3) {
             asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup()), "n"(CONSUMERS) : "memory");
         }
     }
 
     METHOD void pass_turn() const {
-        if constexpr (TAKES_TURNS) {
+        if constexpr (TAKES_TURNS && LSX_TURN < 3) {
             asm volatile("bar.arrive %0, %1;" ::"r"(2 - warpgroup()), "n"(CONSUMERS) : "memory");
         }
     }
 
-    /* Each block of a cluster produces a part of the buffer, so a lane arrives in the other block too. */
-    METHOD void release_buffer(int half) const {
-        mbarrier_arrive_if(true, activations.empty(half));
-        if constexpr (TOKENS > 64) {
-            mbarrier_arrive_in_cluster(activations.empty(half), ~blockIdx.x & 1, lane_index() + 1 < layout.cluster);
-        }
-    }
-
-    /* Every other stage is the other warpgroup's. */
+    /* An arrival can overtake loads from the stage that are still queued, so it must follow the wgmmas that use them.
+     * Every other stage is the other warpgroup's. */
     METHOD void release_stage() {
         mbarrier_arrive_if(true, stages.empty());
         stages.stage += 2;
@@ -119,15 +121,17 @@ template <int TYPE_GROUP, int TOKENS> struct consumer {
 
     /* The first warpgroup has the first turn, and takes back the last. */
     METHOD void run() {
+        /* Else ptxas would read the barriers' address from a special register for each K block, which is slow. */
+        stages.barriers = __shfl_sync(ALL_LANES, stages.barriers, 0);
+        activations.barriers = stages.barriers + offsetof(gemm_sm90_shared, buffers);
         stages.stage = warpgroup();
-        stages.barriers = kept_in_register(stages.barriers);
         if (warpgroup() == 1) {
             pass_turn();
         }
         for_each_job(arguments, context, layout, [&](const tile_job &next) INLINED {
             work = next;
             mark(6);
-            mainloop<consumer>{*this}.run();
+            mainloop<consumer, TOTAL>{*this}.run();
             mark(7);
         });
         if (warpgroup() == 0) {

@@ -4,48 +4,37 @@
 
 #include "kernels/cuda/gemm/gemm_sm90_shared.cuh"
 
-/* Brings the columns and the factors of a routed job's tokens to L1, where the epilogue then finds them. */
-DEVICE void warm_tokens(const ls_matmul_args &args, const kernel_context &ctx, const ls_expert_tile &tokens) {
+/* Brings the columns and the factors of a routed job's tokens to L1, where the epilogue then finds them. A prefetch would
+ * stop at L2. Returns zero, once the loads have ended. */
+DEVICE uint32_t warm_tokens(const ls_matmul_args &args, const kernel_context &ctx, const ls_expert_tile &tokens) {
     constexpr int SECTOR_TOKENS = 8;
     const int token = lane_index() / 2 * SECTOR_TOKENS;
     const char *array = ctx.scratch + (lane_index() % 2 ? args.factors_at : args.sorted_ids_at);
-    prefetch_l1_if(args.dispatch == LS_SORTED && token < tokens.count,
-                   reinterpret_cast<const float *>(array) + tokens.first + token);
+    const bool wanted = args.dispatch == LS_SORTED && token < tokens.count;
+    return load_if(wanted, reinterpret_cast<const int32_t *>(array) + tokens.first + token, 0) & args.k >> 31;
 }
 
-constexpr int BUFFER_ARRIVALS = 3; /* at a full barrier: one for each half of the buffer, and one for the header */
-
-/* Loads a buffer with one K block of limbs, from `operands` on. A cluster's blocks each load half of the tokens. */
+/* Loads a buffer, and perhaps the header of its K block. One thread calls it. */
 template <int TOKENS>
-DEVICE void load_buffer(const ls_matmul_args &args, const job_layout &layout,
-                        const activation_pipeline<TOKENS> &pipeline, const char *operands, int width, bool refines) {
-    const int bytes = gemm_loads::smem_tile_bytes(width);
-    const int offset = static_cast<int>(blockIdx.x) & (layout.cluster - 1) ? bytes / 2 : 0;
-#pragma unroll
-    for (int quarter = 0; quarter < QUARTERS; quarter++) {
-        if (quarter % 2 == 0) {
-            mbarrier_wait(pipeline.empty(quarter / 2), pipeline.phase ^ 1);
-            if (quarter == 0) {
-                pipeline.refines() = refines;
-            }
-            mbarrier_expect_tx(pipeline.full(), 2 * bytes);
-        }
-        const char *from = operands + smem_tile_at(args, quarter, 0) + offset;
-        const uint32_t to = pipeline.smem_tile(quarter) + offset;
-        TOKENS <= 64 || layout.cluster == 1 ? tma_load(to, from, bytes, pipeline.full())
-                                            : tma_load_multicast(to, from, bytes / 2, pipeline.full(), 3);
-    }
-}
-
-template <int TOKENS>
-DEVICE void load_header(const ls_matmul_args &args, const kernel_context &ctx,
-                        const activation_pipeline<TOKENS> &pipeline, const tile_job &work, bool wanted) {
+DEVICE void load_buffer(const ls_matmul_args &args, const kernel_context &ctx,
+                        const activation_pipeline<TOKENS> &pipeline, const tile_job &work, int quarter, bool is_low,
+                        bool has_header) {
     const bool has_sums = args.memory.header_bytes == gemm_loads::header_bytes(TOKENS, true);
     const int width = width_of<TOKENS>(work);
+    const int bytes = gemm_loads::smem_tile_bytes(width);
     const int first = work.expert_tile.first;
-    const header_layout from{args};
-    mbarrier_expect_tx(pipeline.full(), wanted ? gemm_loads::header_bytes(width, has_sums) : 0);
-    if (wanted) {
+    const char *limbs = ctx.scratch + (is_low ? args.low_limbs_at : 0);
+    pipeline.wait_empty();
+    pipeline.refines() = is_low;
+    mbarrier_expect_tx(pipeline.full(),
+                       BUFFER_QUARTERS * bytes + has_header * gemm_loads::header_bytes(width, has_sums));
+#pragma unroll
+    for (int i = 0; i < BUFFER_QUARTERS; i++) {
+        tma_load(pipeline.buffer() + i * pipeline.SMEM_TILE_BYTES,
+                 limbs + smem_tile_at(args, work.k_block * QUARTERS + quarter + i, first), bytes, pipeline.full());
+    }
+    if (has_header) {
+        const header_layout from{args};
         tma_load(pipeline.scales(), ctx.scratch + from.scale_at(work.k_block, first), width * sizeof(float),
                  pipeline.full());
 #pragma unroll
@@ -61,38 +50,30 @@ template <int TOKENS>
 DEVICE void produce_activations(const ls_matmul_args &args, const kernel_context &ctx, const job_layout &layout,
                                 activation_pipeline<TOKENS> pipeline) {
     for_each_job(args, ctx, layout, [&](tile_job work) {
-        const auto scales_of = [&](int k_block) {
+        const auto load_scales = [&](int k_block) {
             const int token = lane_index() * 4;
             uint4 four = {};
             load_if(token < work.expert_tile.count && k_block < work.end_k_block,
                     ctx.scratch + header_layout{args}.scale_at(k_block, work.expert_tile.first + token), four);
             return four;
         };
-        uint4 scales = scales_of(work.k_block);
-        warm_tokens(args, ctx, work.expert_tile);
+        uint4 scales = load_scales(work.k_block);
+        scales.x |= warm_tokens(args, ctx, work.expert_tile);
 #pragma unroll 1
         for (; !work.is_done(); work.advance(), pipeline.next_header()) {
             const bool refines =
                 __any_sync(ALL_LANES, is_refined(ls_from_bits(scales.x | scales.y | scales.z | scales.w)));
-            scales = scales_of(work.k_block + 1);
+            const int first = refines ? -QUARTERS : 0;
+            scales = load_scales(work.k_block + 1);
 #pragma unroll 1
-            for (int pass = refines ? LOW_ACTIVATIONS : HIGH_LIMBS; pass >= HIGH_LIMBS; pass--, pipeline.advance()) {
-                const char *operands = ctx.scratch + (pass == HIGH_LIMBS ? 0 : args.low_limbs_at) +
-                                       smem_tile_at(args, work.k_block * QUARTERS, work.expert_tile.first);
+            for (int quarter = first; quarter < QUARTERS; quarter += BUFFER_QUARTERS, pipeline.advance()) {
                 if (elect_one()) {
-                    load_buffer(args, layout, pipeline, operands, width_of<TOKENS>(work), pass != HIGH_LIMBS);
-                    load_header(args, ctx, pipeline, work, pass == (refines ? LOW_ACTIVATIONS : HIGH_LIMBS));
+                    load_buffer(args, ctx, pipeline, work, quarter & (QUARTERS - 1), quarter < 0, quarter == first);
                 }
                 __syncwarp();
             }
         }
     });
-    /* The barriers must outlive the arrivals of the cluster's other block. */
-#pragma unroll 1
-    for (int i = 0; i < pipeline.stages; i++, pipeline.advance()) {
-        mbarrier_wait(pipeline.empty(0), pipeline.phase ^ 1);
-        mbarrier_wait(pipeline.empty(1), pipeline.phase ^ 1);
-    }
 }
 
 /* With few tokens, the pipeline first fills while earlier small kernels still run, and their loads would queue behind
@@ -117,10 +98,6 @@ DEVICE void produce_weights(const ls_matmul_args &args, const kernel_context &ct
                 tma.copy_stage(args, stages + pipeline.stage * args.memory.stage_bytes, pitch, STAGE_ROWS, part,
                                work.k_block * k_block_bytes, rows.first_row + (first >> rows.gated),
                                work.expert_tile.expert, pipeline.full());
-                if (layout.lsx_ahead && work.k_block + layout.lsx_ahead < work.end_k_block) {
-                    tma.prefetch_stage(args, STAGE_ROWS, part, (work.k_block + layout.lsx_ahead) * k_block_bytes,
-                                       rows.first_row + (first >> rows.gated), work.expert_tile.expert);
-                }
             }
         }
     });

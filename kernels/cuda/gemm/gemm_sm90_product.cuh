@@ -1,27 +1,22 @@
 /* The wgmmas of the sm_90 GEMM, as a Product of mainloop.cuh.
  *
- * A warp issues a dependent instruction only every five cycles or more, so whatever lies between two wgmmas leaves the
- * tensor cores idle. A warpgroup therefore dequantizes a whole K block into registers, waits for everything, and then
- * issues all 16 wgmmas in its turn. It does the rest of its work in the other's turn:
+ * A warpgroup dequantizes a whole K block into registers, and then issues all 16 wgmmas in its turn, with nothing between
+ * them. It does the rest of its work in the other's turn:
  *
  *   warpgroup 0   | wgmmas           | rescale, dequantize | wgmmas              | rescale, dequantize |
  *   warpgroup 1   | ...,  dequantize | wgmmas              | rescale, dequantize | wgmmas              |
  *
- * For most types that is too much for one turn. They begin the next K block during their own wgmmas, in the registers
- * of the quarters that are done. */
+ * Where the registers do not suffice for that, it streams a quarter at a time. */
 #ifndef LS_CUDA_GEMM_GEMM_SM90_PRODUCT_CUH
 #define LS_CUDA_GEMM_GEMM_SM90_PRODUCT_CUH
 
 #include "kernels/cuda/gemm/gemm_sm90_shared.cuh"
-#include "kernels/cuda/gemm/mainloop.cuh"
+#include "kernels/cuda/gemm/uneven.cuh"
 
 #include <type_traits>
 
-#ifndef LSX_EARLY
-#define LSX_EARLY 2
-#endif
 #ifndef LSX_TURN
-#define LSX_TURN 1
+#define LSX_TURN 2
 #endif
 #ifdef LSX_CLOCK
 static __device__ uint32_t lsx_marks[2][1024];
@@ -34,101 +29,45 @@ template <int WEIGHT_TYPE, typename Consumer> struct wgmma_product {
     static constexpr bool MINIMUMS = ls_has_minimums(TYPE);
     static constexpr bool IS_FLOAT = ls_rule_of(TYPE) == LS_FLOAT_RULE;
     static constexpr int CROWDED = 64; /* so many accumulators leave no registers to spare */
-    /* The quarters that are dequantized early. The sums over the minimums may need their registers, and floats must
-     * see the whole K block first. */
-    static constexpr int EARLY = !Consumer::TAKES_TURNS || IS_FLOAT || (MINIMUMS && ACC == CROWDED) ? 0 : LSX_EARLY;
+    static constexpr int CHUNK = 32;   /* the most sums over the minimums that are taken at once */
     using format = k_block_format<TYPE>;
     using quarter_operands = uint32_t[QUARTER_MMAS][4];
 
     Consumer &warp;
     int lane;
     int starts[2]; /* the offset of the lane's row in a stage, plus the misalignment of that row's first K block */
-    std::conditional_t<ls_is_wide_float(TYPE), holding_dequantizer<TYPE>, dequantizer<TYPE>> halves[2];
-    quarter_operands held[QUARTERS];
     k_block_units<MINIMUMS> block_units;
     uneven_rows<TYPE> uneven_block;
-    float minimums[2][CROWDED / 2];
+    float minimums[2][CHUNK];
 
-    /* Without opaque, the compiler would compute every type's addresses once, and keep them all in registers. */
-    METHOD wgmma_product(Consumer &consumer, const warp_tile &rows)
-        : warp(consumer),
-          lane(opaque(lane_index())), starts{start_of(rows, 0), start_of(rows, 1)}, halves{row(0, 0), row(1, 0)} {
-        begin_early(warp.work.k_block, [](int) {});
+    /* Without a fresh lane, the compiler would compute every type's addresses once, and keep them all in registers. */
+    METHOD wgmma_product(Consumer &consumer, const warp_tile &rows) : warp(consumer), lane(fresh_lane_index()) {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const char *row = rows.weights_of(warp.work.expert_tile.expert, half, lane / ROW_LANES);
+            const int number =
+                stage_row(rows.gated, STAGE_ROWS, warp.index % STAGE_WARP_TILES, half) + lane / ROW_LANES;
+            starts[half] = number * K_BLOCK_PITCH<TYPE> + low_bits(row, format::IS_ALIGNED ? 0 : VEC16 - 1);
+        }
     }
 
-    METHOD int start_of(const warp_tile &rows, int half) const {
-        const char *row = rows.weights_of(warp.work.expert_tile.expert, half, lane / ROW_LANES);
-        const int number = stage_row(rows.gated, STAGE_ROWS, warp.index % STAGE_WARP_TILES, half) + lane / ROW_LANES;
-        return number * K_BLOCK_PITCH<TYPE> + low_bits(row, format::IS_ALIGNED ? 0 : VEC16 - 1);
-    }
-
-    METHOD fragment_source row(int half, int k_block) const {
+    METHOD fragment_source row(int half) const {
         const int start = starts[half];
         const int at =
-            format::IS_ALIGNED ? start : (start & -VEC16) | ((start + k_block * format::BYTES) & (VEC16 - 1));
+            format::IS_ALIGNED ? start : (start & -VEC16) | ((start + warp.work.k_block * format::BYTES) & (VEC16 - 1));
         return {warp.stage() + at, lane % ROW_LANES, warp.codebook()};
     }
 
-    METHOD void point_at(int k_block) {
-        halves[0] = row(0, k_block);
-        halves[1] = row(1, k_block);
-    }
-
-    /* Calls before(quarter) ahead of the first write to each quarter's registers. */
-    template <typename Hook> METHOD void begin_early(int k_block, Hook before) {
-        if constexpr (EARLY > 0) {
-            warp.stages.wait_full();
-            point_at(k_block);
-#pragma unroll
-            for (int quarter = 0; quarter < EARLY; quarter++) {
-                fetch_quarter(halves, quarter);
-                before(quarter);
-                dequantize_quarter(halves, quarter, held[quarter]);
-            }
-        }
-    }
-
-    /* Where no K block follows, zeros tell the compiler that the registers were free. */
-    template <typename Hook> METHOD void begin_next(Hook before) {
-        if constexpr (EARLY > 0) {
-            if (__builtin_expect(mainloop<Consumer>::slice_goes_on(warp), 1)) {
-                begin_early(warp.work.k_block + 1, before);
-            } else {
-#pragma unroll
-                for (int quarter = 0; quarter < EARLY; quarter++) {
-                    before(quarter);
-                }
-                memset(static_cast<void *>(halves), 0, sizeof halves);
-                memset(held, 0, EARLY * sizeof held[0]);
-            }
-        }
-    }
-
-    template <typename Dequantizer> METHOD void take_units(const Dequantizer (&of)[2]) {
-        block_units = of;
-        uneven_block = of;
+    template <typename Dequantizer> METHOD void take_units(const Dequantizer (&halves)[2]) {
+        block_units = halves;
+        uneven_block = halves;
         if constexpr (MINIMUMS) {
             fence_operand(block_units.minimums);
         }
     }
 
-    METHOD void dequantize_rest() {
-        if constexpr (EARLY == 0) {
-            warp.stages.wait_full();
-            point_at(warp.work.k_block);
-        }
-#pragma unroll
-        for (int quarter = EARLY; quarter < QUARTERS; quarter++) {
-            fetch_quarter(halves, quarter);
-            dequantize_quarter(halves, quarter, held[quarter]);
-        }
-        take_units(halves);
-        fence_operand(held);
-        warp.release_stage();
-    }
-
     static constexpr METHOD int chunk_of(int count) {
-        return count == CROWDED ? count / 2 : count;
+        return count > CHUNK ? count / 2 : count;
     }
 
     template <int COUNT> METHOD void start_minimums(int chunk) {
@@ -139,37 +78,47 @@ template <int WEIGHT_TYPE, typename Consumer> struct wgmma_product {
         }
     }
 
-    template <int COUNT>
-    METHOD void start_quarter(int quarter, const quarter_operands &a, float (&acc)[COUNT], bool keeps) const {
-        const auto first = static_cast<uint32_t>(smem_tile_descriptor(warp.activations.smem_tile(0)));
+    template <bool KEEPS, int COUNT>
+    static METHOD void start_quarter(int quarter, const quarter_operands &a, uint32_t buffer, float (&acc)[COUNT]) {
+        const auto first = static_cast<uint32_t>(smem_tile_descriptor(buffer));
 #pragma unroll
         for (int s = 0; s < QUARTER_MMAS; s++) {
-            const uint64_t b = smem_tile_descriptor_from(first + quarter * TOKENS * SMEM_TILE_ROW / VEC16 + s * 2);
-            keeps || quarter || s ? wgmma<2 * COUNT>(acc, a[s], b) : wgmma_anew<2 * COUNT>(acc, a[s], b);
+            const int smem_tile = quarter % BUFFER_QUARTERS * TOKENS * SMEM_TILE_ROW / VEC16;
+            const uint64_t b = smem_tile_descriptor_from(first + smem_tile + s * 2);
+            KEEPS || quarter || s ? wgmma<2 * COUNT>(acc, a[s], b) : wgmma_anew<2 * COUNT>(acc, a[s], b);
         }
     }
 
-    /* One pass of the held operands over a buffer that has landed. */
-    template <limb_pass PASS, bool KEEPS, int COUNT> METHOD void run_held(float (&acc)[COUNT]) {
-        constexpr bool BEGINS_NEXT = PASS == HIGH_LIMBS && COUNT == ACC && EARLY > 0;
+    /* One pass over a K block whose first buffer has landed. If the registers are crowded, the sums over the minimums
+     * take those of the first two quarters. */
+    template <limb_pass PASS, bool KEEPS, int COUNT>
+    METHOD void run_held(const quarter_operands (&held)[QUARTERS], float (&acc)[COUNT]) {
+        constexpr bool ADDS_MINIMUMS = MINIMUMS && PASS == HIGH_LIMBS;
+        const auto first = warp.activations;
+        warp.activations.advance();
+        const auto second = warp.activations;
+        warp.activations.advance();
         warp.mark(2);
         warp.take_turn();
         warp.mark(3);
         wgmma_fence();
-        if (PASS == HIGH_LIMBS && COUNT < CROWDED) {
+        if (ADDS_MINIMUMS && COUNT < CROWDED) {
             start_minimums<COUNT>(0);
         }
-#pragma unroll
-        for (int quarter = 0; quarter < QUARTERS; quarter++) {
-            start_quarter(quarter, held[quarter], acc, KEEPS);
-            wgmma_commit();
-        }
+        start_quarter<KEEPS>(0, held[0], first.buffer(), acc);
+        start_quarter<KEEPS>(1, held[1], first.buffer(), acc);
+        wgmma_commit();
+        second.wait_full();
+        wgmma_fence();
+        start_quarter<KEEPS>(2, held[2], second.buffer(), acc);
+        start_quarter<KEEPS>(3, held[3], second.buffer(), acc);
+        wgmma_commit();
         warp.mark(4);
-        if (LSX_TURN == 0) {
-            warp.pass_turn();
+        if (PASS == HIGH_LIMBS) {
+            warp.release_stage();
         }
-        wgmma_wait<2>();
-        if (PASS == HIGH_LIMBS && COUNT == CROWDED && MINIMUMS) {
+        wgmma_wait<1>();
+        if (ADDS_MINIMUMS && COUNT == CROWDED) {
             wgmma_fence();
             start_minimums<COUNT>(0);
             wgmma_commit();
@@ -177,121 +126,125 @@ template <int WEIGHT_TYPE, typename Consumer> struct wgmma_product {
         if (LSX_TURN == 1) {
             warp.pass_turn();
         }
-        warp.release_buffer(0);
-        if constexpr (BEGINS_NEXT) {
-            begin_next([](int quarter) INLINED {
-                if (quarter == 2 || (COUNT == CROWDED && quarter == 1)) {
-                    wgmma_wait<1>();
-                }
-            });
-        }
+        mbarrier_arrive_if(true, first.empty());
         wgmma_wait<0>();
         if (LSX_TURN == 2) {
             warp.pass_turn();
         }
         fence_operand(acc);
-        warp.release_buffer(1);
-        warp.activations.advance();
+        mbarrier_arrive_if(true, second.empty());
         warp.mark(5);
     }
 
-    /* The same with one quarter in registers at a time. The low limbs of float weights meet the same buffer as the high
-     * ones, so that stays. */
+    /* The same with one quarter in registers at a time. The low limbs of float weights meet the same buffers as the high
+     * ones, so those stay. */
     template <limb_pass PASS, bool KEEPS> METHOD void run_streamed(float (&acc)[ACC]) {
-        dequantizer<TYPE> rows[2] = {row(0, warp.work.k_block), row(1, warp.work.k_block)};
+        dequantizer<TYPE> halves[2] = {row(0), row(1)};
+        auto activations = warp.activations;
         warp.take_turn();
         warp.pass_turn();
 #pragma unroll
         for (int quarter = 0; quarter < QUARTERS; quarter++) {
+            const bool is_last = PASS == HIGH_LIMBS && quarter + 1 == QUARTERS;
             quarter_operands a;
-            fetch_quarter(rows, quarter);
-            dequantize_quarter<PASS == LOW_WEIGHTS>(rows, quarter, a);
+            fetch_quarter(halves, quarter);
+            dequantize_quarter<PASS == LOW_WEIGHTS>(halves, quarter, a);
             fence_operand(a);
-            if (PASS == HIGH_LIMBS && quarter + 1 == QUARTERS) {
-                take_units(rows);
-                warp.release_stage();
+            if (is_last) {
+                take_units(halves);
+            }
+            if (quarter == BUFFER_QUARTERS) {
+                activations.wait_full();
             }
             wgmma_fence();
-            start_quarter(quarter, a, acc, KEEPS);
-            if (PASS == HIGH_LIMBS && quarter + 1 == QUARTERS) {
+            start_quarter<KEEPS>(quarter, a, activations.buffer(), acc);
+            if (is_last) {
                 start_minimums<ACC>(0);
             }
             wgmma_commit();
+            if (is_last) {
+                warp.release_stage();
+            }
             wgmma_wait<0>();
-            if (PASS != LOW_WEIGHTS && quarter % 2) {
-                warp.release_buffer(quarter / 2);
+            if ((quarter + 1) % BUFFER_QUARTERS == 0) {
+                if (PASS != LOW_WEIGHTS) {
+                    mbarrier_arrive_if(true, activations.empty());
+                }
+                activations.advance();
             }
         }
         fence_operand(acc);
         if (PASS != LOW_WEIGHTS) {
-            warp.activations.advance();
+            warp.activations = activations;
         }
-    }
-
-    METHOD bool wait_for_activations() const {
-        warp.activations.wait_full();
-        return warp.activations.refines();
-    }
-
-    template <typename Carry> METHOD void carry_streamed(float (&acc)[1][ACC], Carry carry) {
-        run_streamed<LOW_ACTIVATIONS, false>(acc[0]);
-        warp.activations.wait_full();
-        if constexpr (IS_FLOAT) {
-            run_streamed<LOW_WEIGHTS, true>(acc[0]);
-        }
-        carry(acc);
-        fence_operand(acc);
     }
 
     template <typename Carry, typename Rescale>
     METHOD void multiply_streamed(bool refines, Carry carry, Rescale rescale) {
         float acc[1][ACC] = {};
-        warp.stages.wait_full();
         if (__builtin_expect(refines, Consumer::TAKES_TURNS)) {
-            carry_streamed(acc, carry);
+            run_streamed<LOW_ACTIVATIONS, false>(acc[0]);
+            warp.activations.wait_full();
+            if constexpr (IS_FLOAT) {
+                run_streamed<LOW_WEIGHTS, true>(acc[0]);
+            }
+            carry(acc);
         }
+        fence_operand(acc);
         run_streamed<HIGH_LIMBS, true>(acc[0]);
         rescale(acc);
     }
 
-    template <typename Carry, typename Rescale> METHOD void multiply_held(Carry carry, Rescale rescale) {
-        dequantize_rest();
-        warp.mark(1);
-        const bool refines = !IS_FLOAT && wait_for_activations();
-        if constexpr (TOKENS > 64) {
-            if (width_of<TOKENS>(warp.work) < TOKENS && !refines) {
-                float acc[1][ACC / 2];
-                run_held<HIGH_LIMBS, false>(acc[0]);
-                rescale(acc);
-                begin_next([](int) {});
-                return;
-            }
-        }
-        float acc[1][ACC];
-        if (__builtin_expect(refines, 0)) {
-            run_held<LOW_ACTIVATIONS, false>(acc[0]);
-            carry(acc);
-            warp.activations.wait_full();
-        } else if constexpr (!IS_FLOAT) {
-            memset(acc, 0, sizeof acc);
-        }
-        if constexpr (!IS_FLOAT) {
-            fence_operand(acc);
-        }
-        run_held<HIGH_LIMBS, !IS_FLOAT>(acc[0]);
+    template <int WIDTH, typename Rescale>
+    METHOD void multiply_unrefined(const quarter_operands (&held)[QUARTERS], Rescale rescale) {
+        float acc[1][WIDTH / 2];
+        run_held<HIGH_LIMBS, false>(held, acc[0]);
         rescale(acc);
     }
 
-    /* A refined K block of floats needs two sets of operands, so it is streamed. */
+    template <typename Carry, typename Rescale> METHOD void multiply_held(bool refines, Carry carry, Rescale rescale) {
+        std::conditional_t<ls_is_wide_float(TYPE), holding_dequantizer<TYPE>, dequantizer<TYPE>> halves[2] = {row(0),
+                                                                                                              row(1)};
+        quarter_operands held[QUARTERS];
+#pragma unroll
+        for (int quarter = 0; quarter < QUARTERS; quarter++) {
+            fetch_quarter(halves, quarter);
+            dequantize_quarter(halves, quarter, held[quarter]);
+        }
+        fence_operand(held);
+        take_units(halves);
+        const int width = width_of<TOKENS>(warp.work);
+        if (__builtin_expect(refines, 0)) {
+            float acc[1][ACC];
+            run_held<LOW_ACTIVATIONS, false>(held, acc[0]);
+            carry(acc);
+            fence_operand(acc);
+            warp.activations.wait_full();
+            run_held<HIGH_LIMBS, true>(held, acc[0]);
+            rescale(acc);
+        } else if (__builtin_expect(width == TOKENS, 1)) {
+            multiply_unrefined<TOKENS>(held, rescale);
+        } else if (width == TOKENS / 2) {
+            multiply_unrefined<TOKENS / 2>(held, rescale);
+        } else {
+            multiply_unrefined<TOKENS / 4 * 3>(held, rescale);
+        }
+    }
+
+    /* A refined K block of floats has two sets of operands, so it is streamed. */
     template <typename Carry, typename Rescale> METHOD void multiply(Carry carry, Rescale rescale) {
         warp.mark(0);
+        warp.stages.wait_full();
+        warp.activations.wait_full();
+        const bool refines = warp.activations.refines();
+        warp.mark(1);
         if constexpr (!Consumer::TAKES_TURNS) {
-            multiply_streamed(wait_for_activations(), carry, rescale);
+            multiply_streamed(refines, carry, rescale);
         } else if constexpr (IS_FLOAT) {
-            __builtin_expect(wait_for_activations(), 0) ? multiply_streamed(true, carry, rescale)
-                                                        : multiply_held(carry, rescale);
+            __builtin_expect(refines, 0) ? multiply_streamed(true, carry, rescale)
+                                         : multiply_held(false, carry, rescale);
         } else {
-            multiply_held(carry, rescale);
+            multiply_held(refines, carry, rescale);
         }
     }
 
@@ -304,17 +257,17 @@ template <int WEIGHT_TYPE, typename Consumer> struct wgmma_product {
     }
 
     /* The second chunk is in the tensor cores while the first is scaled. */
-    template <int COUNT, int CHUNK>
-    METHOD void sum_minimums(int first, const k_block_units<MINIMUMS> (&)[1], float (&sums)[1][CHUNK]) {
+    template <int COUNT, int SIZE>
+    METHOD void sum_minimums(int first, const k_block_units<MINIMUMS> (&)[1], float (&sums)[1][SIZE]) {
         if (first > 0) {
             wgmma_wait<0>();
         }
 #pragma unroll
-        for (int i = 0; i < CHUNK; i++) {
-            fence_operand(minimums[first / CHUNK][i]);
-            sums[0][i] = minimums[first / CHUNK][i];
+        for (int i = 0; i < SIZE; i++) {
+            fence_operand(minimums[first / SIZE][i]);
+            sums[0][i] = minimums[first / SIZE][i];
         }
-        if (first + CHUNK < COUNT) {
+        if (first + SIZE < COUNT) {
             wgmma_fence();
             start_minimums<COUNT>(1);
             wgmma_commit();

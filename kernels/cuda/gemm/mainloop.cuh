@@ -37,7 +37,11 @@ DEVICE int32_t carry_of(int32_t low_sum, float scale) {
     return is_refined(scale) ? ls_round_low_sum(low_sum) : 0;
 }
 
-template <typename Warp> struct mainloop {
+/* Where a warp keeps the total of its earlier K slices. In shared memory, Warp::shared_total() is the lane's first float4,
+ * and the warp's lanes lie side by side. */
+enum total_place { IN_REGISTERS, IN_SHARED_MEMORY, IN_LOCAL_MEMORY };
+
+template <typename Warp, total_place TOTAL = IN_LOCAL_MEMORY> struct mainloop {
     static constexpr int TILES = Warp::TILES;
     static constexpr int ACC = Warp::ACC;
     static constexpr int TOKENS = 2 * ACC;
@@ -46,14 +50,8 @@ template <typename Warp> struct mainloop {
     float slice[TILES][ACC] = {};
 
     /* A split-K that cuts K slices leaves the value of each K block in scratch, without the activations' scale. */
-    static METHOD bool is_unscaled(const Warp &of) {
-        return TOKENS <= LS_MOST_SLICE_SPLIT_TOKENS && ls_splits_k_slices(&of.args());
-    }
-
-    /* Whether the same Product will multiply the next K block. */
-    static METHOD bool slice_goes_on(Warp &of) {
-        tile_job next = of.place();
-        return !next.advance() && !is_unscaled(of);
+    METHOD bool is_unscaled() const {
+        return TOKENS <= LS_MOST_SLICE_SPLIT_TOKENS && ls_splits_k_slices(&warp.args());
     }
 
     METHOD warp_tile rows_of(const tile_job &job, int tile) const {
@@ -95,7 +93,7 @@ template <typename Warp> struct mainloop {
 #pragma unroll
             for (int i = first; i < first + CHUNK; i += 4) {
                 const float2 loaded = scales_of(warp.scales(), i);
-                const float2 scales = is_unscaled(warp) ? float2{1.0F, 1.0F} : loaded;
+                const float2 scales = is_unscaled() ? float2{1.0F, 1.0F} : loaded;
 #pragma unroll
                 for (int each = 0; each < 4 * TILES; each++) {
                     const int tile = each / 4;
@@ -118,9 +116,8 @@ template <typename Warp> struct mainloop {
                 return rows_of(job, tile).weights_of(tokens.expert, half, opaque(lane_index()) / ROW_LANES) +
                        k_block * k_block_format<TYPE>::BYTES;
             };
-            uneven.template add_to<ACC>(warp.args(), warp.ctx(),
-                                        {k_block, tokens.first, tokens.count, !is_unscaled(warp)}, k_block_of,
-                                        slice[tile]);
+            uneven.template add_to<ACC>(warp.args(), warp.ctx(), {k_block, tokens.first, tokens.count, !is_unscaled()},
+                                        k_block_of, slice[tile]);
         }
     }
 
@@ -141,7 +138,7 @@ template <typename Warp> struct mainloop {
                 for (int tile = 0; tile < TILES; tile++) {
                     add_uneven<Product::TYPE>(tile, product.uneven(tile));
                 }
-                has_ended = warp.place().advance() || is_unscaled(warp);
+                has_ended = warp.place().advance() || is_unscaled();
             }
         } while (!has_ended);
     }
@@ -158,12 +155,17 @@ template <typename Warp> struct mainloop {
     }
 
     /* The last slice of a job becomes its total. */
-    METHOD void add_slice_to(float4 *total) {
+    METHOD void add_slice_to(float4 *own) {
+        constexpr int PITCH = TOTAL == IN_SHARED_MEMORY ? WARP : 1;
+        float4 *total = TOTAL == IN_REGISTERS ? own : in_local_memory(warp.args(), own);
+        if constexpr (TOTAL == IN_SHARED_MEMORY) {
+            total = warp.shared_total();
+        }
         if (warp.place().k_block > LS_SLICE_BLOCKS) {
 #pragma unroll
             for (int i = 0; i < TILES * ACC; i += 4) {
                 float *four = slice[i / ACC] + i % ACC;
-                const float4 sum = total[i / 4];
+                const float4 sum = total[i / 4 * PITCH];
                 four[0] += sum.x, four[1] += sum.y, four[2] += sum.z, four[3] += sum.w;
             }
         }
@@ -171,7 +173,7 @@ template <typename Warp> struct mainloop {
 #pragma unroll
             for (int i = 0; i < TILES * ACC; i += 4) {
                 const float *four = slice[i / ACC] + i % ACC;
-                total[i / 4] = {four[0], four[1], four[2], four[3]};
+                total[i / 4 * PITCH] = {four[0], four[1], four[2], four[3]};
             }
         }
     }
@@ -197,7 +199,7 @@ template <typename Warp> struct mainloop {
         do {
             memset(slice, 0, sizeof slice);
             warp.with_product([&](auto &&product) INLINED { sum_slice(product); });
-            warp.args().split_k > 1 ? leave_slice_in_scratch() : add_slice_to(in_local_memory(warp.args(), own));
+            warp.args().split_k > 1 ? leave_slice_in_scratch() : add_slice_to(own);
         } while (!warp.place().is_done());
         if (warp.args().split_k == 1) {
             store();

@@ -62,7 +62,7 @@ static __global__ void split_k_reduce_kernel(kernel_context ctx, const __grid_co
 }
 
 int launch_split_k_reduce(const ls_matmul_args &args, const ls_launch_config *how) {
-    const job_layout layout = lay_out_jobs(args, 1);
+    const job_layout layout = lay_out_jobs(args);
     const grid_shape shape = {layout.jobs / args.split_k * (args.tile.tokens / GROUP_TOKENS),
                               args.tile.rows / WARP_TILE_ROWS * WARP};
     return launch<split_k_reduce_kernel>(how, shape, args, layout, uses_pdl(how));

@@ -8,7 +8,7 @@
 /* For each group of 8 tokens, a thread has four sums: two tokens of its row in each half of the warp tile. */
 template <int ACC> struct tile_results {
     static constexpr int GROUPS = ACC / 4;
-    static constexpr int BATCH = 4; /* groups in one turn of a gated product's loop */
+    static constexpr int BATCH = 4; /* groups, after which it looks whether any tokens are left */
 
     const ls_matmul_args &args;
     const kernel_context &ctx;
@@ -70,29 +70,38 @@ template <int ACC> struct tile_results {
         return i / 4 * GROUP_TOKENS + i % 2 < ends[i / 2 % 2];
     }
 
-    /* A result may replace its own addend, and no other. */
-    METHOD void store_plain() {
+    /* A result may replace its own addend, and no other. All the addends are asked for at once. */
+    METHOD void add_addends() {
         int columns[GROUPS][2];
         find_columns(0, columns);
+        const float *addends = part.addend + row;
+        const uint32_t bytes = part.addend_stride ? pitch() : 0;
+#pragma unroll
+        for (int i = 0; i < ACC; i++) {
+            const float *addend = column_of(addends, columns[i / 4][i % 2], bytes) + i / 2 % 2 * HALF_ROWS;
+            sums[i] = ls_matmul_plain(sums[i], 1.0F, load_if(is_wanted(i), addend, 0.0F));
+        }
+    }
+
+    /* A sum with an addend is never -0, so storing it as one without changes no bit. */
+    METHOD void store_plain() {
         if (part.addend) {
-            const float *addends = part.addend + row;
-            const uint32_t bytes = part.addend_stride ? pitch() : 0;
-#pragma unroll
-            for (int i = 0; i < ACC; i++) {
-                const float *addend = column_of(addends, columns[i / 4][i % 2], bytes) + i / 2 % 2 * HALF_ROWS;
-                sums[i] = ls_matmul_plain(sums[i], 1.0F, load_if(is_wanted(i), addend, 0.0F));
-            }
-        } else {
-#pragma unroll
-            for (float &sum : sums) {
-                sum = ls_matmul_plain(sum, 1.0F, -0.0F);
-            }
+            add_addends();
         }
         float *dst = part.dst + row;
         const uint32_t bytes = pitch();
 #pragma unroll
-        for (int i = 0; i < ACC; i++) {
-            store_if(is_wanted(i), column_of(dst, columns[i / 4][i % 2], bytes) + i / 2 % 2 * HALF_ROWS, sums[i]);
+        for (int first = 0; first < ACC; first += 4 * BATCH) {
+            if (first > 0 && 2 * first >= tokens.count) {
+                return;
+            }
+            int columns[BATCH][2];
+            find_columns(2 * first, columns);
+#pragma unroll
+            for (int i = 0; i < 4 * BATCH; i++) {
+                store_if(is_wanted(first + i), column_of(dst, columns[i / 4][i % 2], bytes) + i / 2 % 2 * HALF_ROWS,
+                         ls_matmul_plain(sums[first + i], 1.0F, -0.0F));
+            }
         }
     }
 

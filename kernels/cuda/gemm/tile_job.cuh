@@ -1,34 +1,49 @@
-/* The tile scheduler of both GEMMs. A job is one split-K share of one tile, for each block of a cluster. */
+/* The tile scheduler of both GEMMs. A job is one split-K share of one tile. */
 #ifndef LS_CUDA_GEMM_TILE_JOB_CUH
 #define LS_CUDA_GEMM_TILE_JOB_CUH
 
 #include "kernels/cuda/gemm/epilogue.cuh"
 
+/* A GPU takes some hundred cycles to divide. */
+struct divisor {
+    uint64_t reciprocal; /* times 2^63, rounded up */
+    int value;
+
+    /* Exact for numbers under 2^31. */
+    METHOD int quotient(unsigned number) const {
+        return static_cast<int>(__umul64hi(2 * number, reciprocal));
+    }
+};
+
+static inline divisor divisor_of(int value) {
+    return {INT64_MAX / static_cast<uint64_t>(ls_max(value, 1)) + 1, value};
+}
+
 struct job_layout {
     tile_numbers tiles;
-    int cluster, clusters;
     int jobs;         /* 0 if they are too many to number */
     int first_halved; /* from this job on, two jobs share the tokens of a tile */
     int k_blocks, split_k_terms;
-    int lsx_ahead;
+    divisor shares, inner_tiles; /* split_k, and the tiles that vary fastest */
 };
 
-static inline job_layout lay_out_jobs(const ls_matmul_args &args, int cluster) {
+static inline job_layout lay_out_jobs(const ls_matmul_args &args) {
     job_layout layout = {};
     layout.tiles = number_tiles(args);
-    layout.cluster = cluster;
+    layout.shares = divisor_of(args.split_k);
+    layout.inner_tiles = divisor_of(args.dispatch == LS_DENSE ? args.expert_tiles : layout.tiles.count);
     layout.k_blocks = ls_matmul_k_blocks(args.k);
     layout.split_k_terms = ls_split_k_terms(&args);
-    const int64_t jobs = ls_ceil_div(layout.tiles.count, cluster) * args.expert_tiles * args.split_k;
+    const int64_t jobs = int64_t{layout.tiles.count} * args.expert_tiles * args.split_k;
     layout.jobs = jobs > INT32_MAX / 2 ? 0 : static_cast<int>(jobs);
     layout.first_halved = layout.jobs;
     return layout;
 }
 
-/* Where the last wave of a dense product would leave half the clusters idle, each of its tiles becomes two jobs. */
-static inline void halve_last_wave(job_layout &layout, int clusters) {
-    const int left = layout.jobs % clusters;
-    if (2 * left <= clusters) {
+/* Where the last wave of a dense product would leave half the blocks idle, each of its tiles becomes two jobs. */
+static inline void halve_last_wave(job_layout &layout, int blocks) {
+    const int left = layout.jobs % blocks;
+    if (2 * left <= blocks) {
         layout.first_halved = layout.jobs - left;
         layout.jobs += left;
     }
@@ -46,14 +61,13 @@ struct tile_job {
      * one rows do, so that the empty expert tiles come last. */
     METHOD tile_job(const ls_matmul_args &args, const kernel_context &ctx, const job_layout &layout, unsigned number) {
         const bool dense = args.dispatch == LS_DENSE;
-        const unsigned inner = dense ? args.expert_tiles : layout.tiles.count;
         const int halves = max(static_cast<int>(number) - layout.first_halved, -1);
         const int width = args.tile.tokens >> (halves >= 0);
         number -= (halves + 1) >> 1;
-        tile = number / args.split_k;
-        const int slow = tile / inner;
-        const int fast = tile - slow * inner;
-        row_tile = dense ? slow * layout.cluster + (blockIdx.x & (layout.cluster - 1)) : fast;
+        tile = layout.shares.quotient(number);
+        const int slow = layout.inner_tiles.quotient(tile);
+        const int fast = tile - slow * layout.inner_tiles.value;
+        row_tile = dense ? slow : fast;
         expert_tile = routed_expert_tile(args, ctx, slow, !dense);
         if (dense) {
             expert_tile.first = fast * args.tile.tokens + (halves >= 0 && halves % 2 ? width : 0);
@@ -91,9 +105,11 @@ DEVICE bool is_any_refined(int4 four) {
     return __any_sync(ALL_LANES, (four.x | four.y | four.z | four.w) < 0);
 }
 
-/* From the scales of a header, those of the two tokens that accumulator i and its three neighbours belong to. */
+/* From the scales of a header, those of the two tokens that accumulator i and its three neighbours belong to. Without
+ * opaque, the compiler would keep the offset of each pair in a register. */
 DEVICE float2 scales_of(uint32_t scales, int i) {
-    return load_shared_pair(scales + (i / 4 * 4 + lane_index() % 4) * sizeof(float2));
+    constexpr int PAIR = sizeof(float2);
+    return load_shared_pair(opaque(static_cast<int>(scales) + lane_index() % 4 * PAIR) + i / 4 * 4 * PAIR);
 }
 
 /* An address that the compiler cannot follow keeps an array out of the registers. */

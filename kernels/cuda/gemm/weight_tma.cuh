@@ -34,18 +34,6 @@ struct weight_tensor_maps {
                      : "memory");
     }
 
-    METHOD void prefetch_stage(const ls_matmul_args &args, int tile_rows, int part, int at, int first_row,
-                               int expert) const {
-        const bool gated = args.gate != LS_IDENTITY;
-#pragma unroll
-        for (int tma_tile = 0; tma_tile < 2; tma_tile++) {
-            asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(
-                             maps + (gated ? tma_tile : part)),
-                         "r"((at & -LS_VEC16) / 8), "r"(first_row + (gated ? 0 : tma_tile * (tile_rows / 2))),
-                         "r"(expert));
-        }
-    }
-
     /* Loads the K block at byte `at` of a tile's rows, and arrives at the barrier. One thread calls it. */
     METHOD void copy_stage(const ls_matmul_args &args, uint32_t to, int pitch, int tile_rows, int part, int at,
                            int first_row, int expert, uint32_t barrier) const {
