@@ -35,6 +35,12 @@ LS_CONSTANT_FN bool ls_total_is_shared(int tokens, bool wide_floats) {
     return tokens > 64 && !wide_floats;
 }
 
+/* Few experts fill a tile. So for `count` tokens, the sm_90 GEMM loads and multiplies half, three quarters or all of a tile
+ * that has more than 32. */
+LS_CONSTANT_FN int ls_sm90_width(int tokens, int count) {
+    return tokens <= 32 || 4 * count > 3 * tokens ? tokens : 2 * count > tokens ? tokens / 4 * 3 : tokens / 2;
+}
+
 /* The headers of the sm_90 GEMM. Its smem tiles may hold one K block less than that. */
 LS_CONSTANT_FN int ls_header_stages(int tokens) {
     return tokens > 64 ? 3 : 5;

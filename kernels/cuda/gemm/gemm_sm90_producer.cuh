@@ -20,7 +20,7 @@ DEVICE void load_buffer(const ls_matmul_args &args, const kernel_context &ctx,
                         const activation_pipeline<TOKENS> &pipeline, const tile_job &work, int quarter, bool is_low,
                         bool has_header) {
     const bool has_sums = args.memory.header_bytes == gemm_loads::header_bytes(TOKENS, true);
-    const int width = width_of<TOKENS>(work);
+    const int width = ls_sm90_width(TOKENS, work.expert_tile.count);
     const int bytes = gemm_loads::smem_tile_bytes(width);
     const int first = work.expert_tile.first;
     const char *limbs = ctx.scratch + (is_low ? args.low_limbs_at : 0);

@@ -213,7 +213,7 @@ template <int WEIGHT_TYPE, typename Consumer> struct wgmma_product {
         }
         fence_operand(held);
         take_units(halves);
-        const int width = width_of<TOKENS>(warp.work);
+        const int width = ls_sm90_width(TOKENS, warp.work.expert_tile.count);
         if (__builtin_expect(refines, 0)) {
             float acc[1][ACC];
             run_held<LOW_ACTIVATIONS, false>(held, acc[0]);

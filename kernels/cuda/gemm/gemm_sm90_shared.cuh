@@ -18,11 +18,6 @@ constexpr int MOST_BUFFERS = LS_MOST_SMEM_TILES / BUFFER_QUARTERS; /* each is ha
 
 template <int TYPE> constexpr int K_BLOCK_PITCH = ls_row_pitch(TYPE);
 
-/* Few experts fill a tile, so a job loads and multiplies half, three quarters or all of its tokens. */
-template <int TOKENS> DEVICE int width_of(const tile_job &work) {
-    return TOKENS == 32 ? TOKENS : max((work.expert_tile.count + TOKENS / 4 - 1) & -(TOKENS / 4), TOKENS / 2);
-}
-
 struct gemm_sm90_shared {
     pipeline_barriers<MOST_STAGES> stages;
     pipeline_barriers<MOST_BUFFERS> buffers;

@@ -52,11 +52,12 @@ static __global__ void split_k_reduce_kernel(kernel_context ctx, const __grid_co
     const char *scales = ls_splits_k_slices(&args) ? ctx.scratch + headers.scale_at(0, slot) : nullptr;
     const float4 *terms = work.term_in_scratch(args, ctx, layout, 0) + group * threads + threadIdx.x;
     warm_icache_and_run(ctx, warms_icache, [&](bool real) {
-        const epilogue<4> results(args, ctx, rows, work.expert_tile.first + group * GROUP_TOKENS,
-                                  real ? work.expert_tile.count - group * GROUP_TOKENS : 0);
+        const int tokens = real ? work.expert_tile.count - group * GROUP_TOKENS : 0;
+        const epilogue<4> results(args, ctx, rows, work.expert_tile.first + group * GROUP_TOKENS, tokens);
         const auto inputs = results.load();
         float total[4];
-        add_terms(total, terms, groups * threads, real ? layout.split_k_terms : 0, scales, headers.k_block_bytes());
+        add_terms(total, terms, groups * threads, tokens > 0 ? layout.split_k_terms : 0, scales,
+                  headers.k_block_bytes());
         results.store(args.gate, total, inputs);
     });
 }

@@ -11,27 +11,26 @@ constexpr int MOST_BLOCKS = 16;
 constexpr int BLOCK_COLUMNS = 256; /* fewer are not worth a block */
 constexpr int DEALING_THREADS = 128;
 
-/* Calls visit(exists, column, expert) for this thread's share of the first `count` columns. Their ids are loaded in
- * batches. */
-template <typename Visitor> DEVICE void for_each_column(const ls_matmul_args &args, int count, Visitor visit) {
+/* Calls visit(column, expert) for this thread's columns. Their ids are loaded in batches. */
+template <typename Visitor> DEVICE void for_each_column(const ls_matmul_args &args, Visitor visit) {
     constexpr int BATCH = 4;
-    const unsigned top_k = static_cast<unsigned>(args.experts.ne[0]);
-    int first = static_cast<int>(threadIdx.x);
 #pragma unroll 1
-    do {
+    for (int first = static_cast<int>(threadIdx.x); first < args.tokens; first += BATCH * THREADS) {
         int experts[BATCH];
 #pragma unroll
         for (int i = 0; i < BATCH; i++) {
             const unsigned column = min(first + i * THREADS, args.tokens - 1);
-            experts[i] = args.experts.ids
-                             ? load_if(first < count, ls_id_at(&args.experts, column % top_k, column / top_k), 0)
-                             : locate_column(args, column).expert;
+            const unsigned top_k = static_cast<unsigned>(args.experts.ne[0]);
+            experts[i] = args.experts.ids ? *ls_id_at(&args.experts, column % top_k, column / top_k)
+                                          : locate_column(args, column).expert;
         }
 #pragma unroll
-        for (int i = 0; i < BATCH; i++, first += THREADS) {
-            visit(first < count, first, ls_is_expert(&args.experts, experts[i]) ? experts[i] : 0);
+        for (int i = 0; i < BATCH; i++) {
+            if (first + i * THREADS < args.tokens) {
+                visit(first + i * THREADS, ls_is_expert(&args.experts, experts[i]) ? experts[i] : 0);
+            }
         }
-    } while (first < count);
+    }
 }
 
 /* The grid's size is a power of two. */
@@ -84,15 +83,9 @@ struct sorter {
         }
     }
 
-    /* Unless it is `real` there are no columns, and every count stays zero. */
-    METHOD void run(bool real) const {
-        const int columns = real ? args.tokens : 0;
+    METHOD void run() const {
         const int experts = static_cast<int>(ls_expert_count(&args.experts));
-        for_each_column(args, columns, [&](bool exists, int, int expert) {
-            if (exists) {
-                atomicAdd(&next[expert], 1);
-            }
-        });
+        for_each_column(args, [&](int, int expert) { atomicAdd(&next[expert], 1); });
         __syncthreads();
         int64_t needs = 0;
 #pragma unroll 1
@@ -106,12 +99,10 @@ struct sorter {
         for (int expert = static_cast<int>(threadIdx.x); expert < experts; expert += THREADS) {
             lay_out_expert(expert, place);
         }
-        if (real) {
-            clear_rest(used);
-        }
+        clear_rest(used);
         __syncthreads();
-        for_each_column(args, columns, [&](bool exists, int column, int expert) {
-            if (exists && is_own(expert)) {
+        for_each_column(args, [&](int column, int expert) {
+            if (is_own(expert)) {
                 sorted_ids[atomicAdd(&next[expert], 1)] = column;
             }
         });
@@ -129,7 +120,8 @@ static __global__ void __launch_bounds__(THREADS)
     __syncthreads();
     const sorter sort = {args, reinterpret_cast<ls_expert_tile *>(ctx.scratch + args.expert_tiles_at),
                          reinterpret_cast<int32_t *>(ctx.scratch + args.sorted_ids_at), next, storage};
-    warm_icache_and_run(ctx, true, [&](bool real) { sort.run(real); });
+    pdl_wait(ctx);
+    sort.run();
 }
 
 /* Without ids, a stack's matrices take equal runs of columns in turn. A thread writes one slot and one expert tile. */

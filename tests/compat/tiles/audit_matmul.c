@@ -47,9 +47,11 @@ struct reach {
     int64_t slots, expert_tiles;
 };
 
-/* The end of the slots that are loaded for a last expert tile. Only the GEMV stops at its last token. */
+/* The end of the slots that are loaded for a last expert tile. Only the GEMV stops at its last token. The sm_90
+ * GEMM's tile of 64 stops halfway if the tokens do. */
 static int64_t end_of_loads(struct ls_tile tile, int64_t first, int64_t count) {
-    return first + (tile.kernel == LS_GEMV ? count : tile.tokens);
+    const bool is_half = tile.kernel == LS_GEMM_SM90 && tile.tokens == 64 && count <= 32;
+    return first + (tile.kernel == LS_GEMV ? count : is_half ? 32 : tile.tokens);
 }
 
 /* The first expert takes what is left once as many others as can have `share` columns each. */
@@ -86,8 +88,9 @@ static bool is_gemv_staged(const struct ls_matmul_args *args, int shared) {
     const bool holds_copy = args->dispatch == LS_DENSE && block.copied_operands == operands &&
                             operands + header + (tokens == 1 ? LS_GEMV_LONE_BYTES : 0) <= block.own_bytes;
     return block.stages >= 2 && block.stages <= args->tile.most_stages && row <= block.pitch &&
-           args->tile.rows * block.pitch <= block.values_at &&
-           tokens <= block.instance && ls_min(tokens, 8) <= (block.takes_turns ? 1LL : block.adders) * LS_GEMV_ADDER_TOKENS && (!block.takes_turns || block.stages > 2) &&
+           args->tile.rows * block.pitch <= block.values_at && tokens <= block.instance &&
+           ls_min(tokens, 8) <= (block.takes_turns ? 1LL : block.adders) * LS_GEMV_ADDER_TOKENS &&
+           (!block.takes_turns || block.stages > 2) &&
            block.values_at + ls_ceil_div(tokens, 2) * block.pair_bytes <= block.stage_bytes &&
            block.stages * block.stage_bytes <= block.codebook_at &&
            block.codebook_at + ls_codebook_bytes(ls_codebook_of(type)) <= block.own_at &&
@@ -148,7 +151,8 @@ static unsigned faults_of(const struct ls_matmul_args *args, int shared, int64_t
     /* An smem tile is swizzled by slot, so it cannot hold an expert tile that starts at just any slot. */
     const bool launches =
         (args->dispatch != LS_UNSORTED || gemv) &&
-        (args->tile.kernel != LS_GEMM_INT8 || args->parts[0].type == LS_Q4_K || (args->parts[0].type == LS_Q6_K && args->tile.tokens > 32)) &&
+        (args->tile.kernel != LS_GEMM_INT8 || args->parts[0].type == LS_Q4_K ||
+         (args->parts[0].type == LS_Q6_K && args->tile.tokens > 32)) &&
         (args->parts[0].row_bytes % LS_VEC16 == 0 || ls_tile_blocks(args->tile.kernel, args->tile.tokens) == 1);
     return (unsigned)!covered << AUDIT_TOKENS |
            (unsigned)(reach.slots > args->padded_tokens) << AUDIT_ACTIVATION_PADDING |
