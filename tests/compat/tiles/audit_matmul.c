@@ -121,7 +121,8 @@ static bool is_staged(const struct ls_matmul_args *args, int shared) {
 
 static bool lies_apart(const struct ls_matmul_args *args, int64_t scratch) {
     const int64_t slots = args->padded_tokens;
-    const int64_t sums = args->split_k > 1 ? slots * ls_matmul_all_row_tiles(args) * args->tile.rows : 0;
+    const int64_t tiles = (int64_t)args->expert_tiles * ls_matmul_all_row_tiles(args);
+    const int64_t sums = args->split_k > 1 ? tiles * args->tile.tokens * args->tile.rows : 0;
     const int64_t expert_tiles = args->dispatch == LS_DENSE ? 0 : args->expert_tiles;
     const int64_t sorted_ids_end = args->sorted_ids_at + args->sorted_ids * (int64_t)sizeof(int32_t);
     const int terms = args->split_blocks % LS_SLICE_BLOCKS ? ls_matmul_k_blocks(args->k) : ls_matmul_k_slices(args->k);
