@@ -127,9 +127,10 @@ static int resident_blocks(const struct ls_matmul_args *args) {
                        (ls_table_shared(args->table) + LS_SHARED_PER_BLOCK) / bytes);
 }
 
-/* Where the widest tiles would leave half the SMs idle, twice as many tiles of half the width are faster than
- * split-K. So they are in the mma.sync GEMM if there are several waves and two fit on an SM, since one then
- * multiplies while the other starts or ends. The padding stays that of the wider tile, which a fused product may keep within its nodes' scratch. */
+/* Where the widest tiles would leave half the SMs idle, twice as many tiles of half the width are faster than split-K,
+ * and where split-K would too, both are. So they are in the mma.sync GEMM if there are several waves and two fit on an
+ * SM, since one then multiplies while the other starts or ends. The padding stays that of the wider tile, which a fused
+ * product may keep within its nodes' scratch. */
 static void shrink_tile_if_few(const struct ls_target *target, struct ls_matmul_args *args) {
     if (args->dispatch != LS_DENSE || args->tile.tokens != WIDEST) {
         return;
@@ -140,16 +141,11 @@ static void shrink_tile_if_few(const struct ls_target *target, struct ls_matmul_
     const int64_t resident = (int64_t)target->sm_count * resident_blocks(&narrow);
     const bool shares_sm = args->tile.kernel != LS_GEMM_SM90 && resident_blocks(&narrow) > resident_blocks(args) &&
                            ls_matmul_all_row_tiles(args) * ls_ceil_div(args->tokens, WIDEST) > target->sm_count;
-    const bool is_few = tiles <= resident && (2 * tiles > resident || tiles * ls_matmul_k_slices(args->k) <= resident);
+    const int64_t slices = tiles * ls_matmul_k_slices(args->k);
+    const bool is_few = (tiles <= resident && 2 * tiles > resident) || (slices <= resident && 4 * slices > resident);
     if (narrow.tile.rows == args->tile.rows && (shares_sm || is_few)) {
         *args = narrow;
     }
-}
-
-/* Splitting a K slice sends eight times as much through scratch, which pays only for few tokens and short rows. */
-static bool may_split_slices(const struct ls_matmul_args *args) {
-    return args->tile.tokens <= LS_MOST_SLICE_SPLIT_TOKENS && ls_matmul_k_slices(args->k) <= MOST_SPLIT_SLICES &&
-           ls_matmul_k_blocks(args->k) > FEWEST_SPLIT_BLOCKS;
 }
 
 /* The narrowest tile of the sm_90 GEMM needs two blocks on an SM to keep it busy. If there are too few K slices for
@@ -160,7 +156,7 @@ static void widen_tile_if_alone(const struct ls_target *target, struct ls_matmul
     }
     const int64_t slices = (int64_t)ls_matmul_all_row_tiles(args) * ls_matmul_k_slices(args->k);
     const char *lsx = getenv("LSX_WIDEN");
-    if (slices <= target->sm_count && (!may_split_slices(args) || (lsx ? atoi(lsx) : 3) * slices > target->sm_count)) {
+    if (slices <= target->sm_count && (lsx ? atoi(lsx) : 3) * slices > target->sm_count) {
         lay_out_shared(target, args, tile_for(target, args, 2 * (int64_t)args->tile.tokens));
     }
 }
@@ -182,12 +178,15 @@ static void count_slots(struct ls_matmul_args *args, struct ls_tile_needs needs)
     }
 }
 
-/* A few tiles would leave most SMs idle, so their K blocks are dealt out to several blocks. Returns each block's share. */
+/* A few tiles would leave most SMs idle, so their K blocks are dealt out to several blocks. Splitting a K slice sends
+ * eight times as much through scratch, which pays only for few tokens and short rows. Returns each block's share. */
 static int split_blocks_for(const struct ls_matmul_args *args, int64_t resident, int64_t tiles) {
     const int k_slices = ls_matmul_k_slices(args->k);
     const int64_t shares = ls_max(resident / ls_max(tiles, 1), 1); /* weights may have no rows */
     int blocks = (int)ls_ceil_div(k_slices, shares) * LS_SLICE_BLOCKS;
-    while (may_split_slices(args) && blocks > FEWEST_SPLIT_BLOCKS && blocks <= LS_SLICE_BLOCKS &&
+    const bool may_split_slices = args->tile.tokens <= LS_MOST_SLICE_SPLIT_TOKENS && k_slices <= MOST_SPLIT_SLICES &&
+                                  ls_matmul_k_blocks(args->k) > FEWEST_SPLIT_BLOCKS;
+    while (may_split_slices && blocks > FEWEST_SPLIT_BLOCKS && blocks <= LS_SLICE_BLOCKS &&
            ls_ceil_div(ls_matmul_k_blocks(args->k), blocks / 2) <= shares) {
         blocks /= 2;
     }
