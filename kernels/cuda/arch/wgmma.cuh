@@ -98,8 +98,8 @@ DEVICE void fence_operand(uint32_t &value) {
 
 template <typename T, int COUNT> DEVICE void fence_operand(T (&values)[COUNT]) {
 #pragma unroll
-    for (T &value : values) {
-        fence_operand(value);
+    for (int i = 0; i < COUNT; i++) {
+        fence_operand(values[i]);
     }
 }
 

@@ -52,7 +52,7 @@ DEVICE void scan_mask(const kernel_context &ctx, const ls_attention_args &args, 
  *
  * Two signed bytes reach from -32,896 to 32,639, and an integer of a key to 32,752. The key's norm leaves room for only
  * one integer that large. So a part that has one is negated, and its unit with it. */
-DEVICE void pack_key(char *slab, int width, int key, const cell_block &block, float unit, int variant) {
+DEVICE void pack_key(char *slab, int width, int key, const cell_block &block, float unit) {
     constexpr float STEP = 0x1p-24F; /* round_key leaves the integers times this, and the unit over it */
     float numbers[BLOCK_VEC16S][VEC16_ELEMENTS];
     float highest = 0.0F;
@@ -61,7 +61,7 @@ DEVICE void pack_key(char *slab, int width, int key, const cell_block &block, fl
         numbers[i / VEC16_ELEMENTS][i % VEC16_ELEMENTS] = f16_of_pair(block.pairs[i / 2], i % 2);
         highest = fmaxf(highest, f16_of_pair(block.pairs[i / 2], i % 2));
     }
-    const float sign = largest_of_cell(highest > 32639 * STEP && !(variant & 16)) ? -1.0F : 1.0F;
+    const float sign = largest_of_cell(highest > 32639 * STEP) ? -1.0F : 1.0F;
     const int first = block_of_lane(0) * LS_GROUP;
 #pragma unroll
     for (int i = 0; i < LS_GROUP / STRIP_LENGTH; i++) {
@@ -81,7 +81,7 @@ DEVICE void pack_keys(char *slab, const ls_prefill_layout &layout, int size, con
         for (int first = 0; first < STRIP_LENGTH; first += WARP_CELLS) {
             const int key = cache_reader<KEYS>::warp_key() + first + lane_index() % WARP_CELLS;
             pack_key(slab, layout.width, key, copied_cell<KEYS>{smem_tiles, key}.read(block_in_row(part, size), 0),
-                     notes.units[part * KEYS + key], layout.variant);
+                     notes.units[part * KEYS + key]);
         }
     }
 }
@@ -155,8 +155,7 @@ static __global__ void __launch_bounds__(WARPGROUP)
 }
 
 int launch_attention_packing(const ls_attention_args &args, const ls_launch_config *how) {
-    ls_prefill_layout layout = ls_prefill_layout_for(&args);
-    layout.variant = getenv("LSX_PREFILL") ? atoi(getenv("LSX_PREFILL")) : 0;
+    const ls_prefill_layout layout = ls_prefill_layout_for(&args);
     const int64_t streams = (args.first_head + args.heads - 1) / args.k.ne[2] - args.first_head / args.k.ne[2] + 1;
     const int scans = static_cast<int>(streams * layout.bands * layout.tiles);
     const grid_shape shape = {ls_ceil_div(scans, WARPS) + 2 * args.heads * layout.tiles, WARPGROUP,
