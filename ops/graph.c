@@ -70,21 +70,30 @@ static int mark_ids_prefetchable(const struct ls_window *window, int since, stru
     return launch->nodes;
 }
 
-/* Tells each product of the weights of the next, unless ids choose among those. */
+/* Tells each product of the weights of the next, unless ids choose among those. An expert block starts with its
+ * router's. */
 static void look_ahead(struct ls_plan *plan) {
-    const struct ls_matmul_args *next = NULL;
+    struct ls_bytes next[LS_MATMUL_PARTS] = {0};
+    int count = 0;
     for (int i = plan->count - 1; i >= 0; i--) {
         struct ls_matmul_args *args = &plan->launches[i].args.matmul;
-        if (plan->launches[i].kernel != LS_KERNEL_matmul) {
-            continue;
+        struct ls_expert_block_args *block = &plan->launches[i].args.expert_block;
+        if (plan->launches[i].kernel == LS_KERNEL_expert_block) {
+            const struct ls_view *router = &block->router.product.a;
+            memcpy(block->ahead, next, sizeof next);
+            block->ahead_count = count;
+            next[0] = (struct ls_bytes){router->data, router->ne[1] * router->nb[1]};
+            count = 1;
+        } else if (plan->launches[i].kernel == LS_KERNEL_matmul) {
+            memcpy(args->ahead, next, (size_t)count * sizeof *next);
+            args->ahead_count = count;
+            count = args->experts.ids ? 0 : args->part_count;
+            for (int part = 0; part < count; part++) {
+                const struct ls_matmul_part *weights = &args->parts[part];
+                const int64_t rows = ls_expert_count(&args->experts) * weights->rows;
+                next[part] = (struct ls_bytes){weights->weights, rows * weights->row_bytes};
+            }
         }
-        args->ahead_count = next && !next->experts.ids ? next->part_count : 0;
-        for (int part = 0; next && part < args->ahead_count; part++) {
-            const struct ls_matmul_part *weights = &next->parts[part];
-            const int64_t rows = ls_expert_count(&next->experts) * weights->rows;
-            args->ahead[part] = (struct ls_bytes){weights->weights, rows * weights->row_bytes};
-        }
-        next = args;
     }
 }
 

@@ -3,6 +3,8 @@
 #include "kernels/cpu/matmul/scratch.h"
 #include "kernels/cuda/config/expert_tiles.h"
 
+#include <stdlib.h>
+
 enum {
     SCRATCH_ALIGNMENT = 256,
     SPARE_SHARED = 2 << 10, /* of an SM, so that the next small kernel fits too */
@@ -54,6 +56,8 @@ static bool lay_out_shared(int table, struct ls_expert_block_args *args) {
         memory->stages = (int)ls_min((room - activations) / memory->stage_bytes, LS_EXPERT_MOST_STAGES);
         memory->activations_at = memory->stages * memory->stage_bytes;
         memory->bytes = memory->activations_at + activations;
+        memory->flying = (int)ls_min(
+            ls_ceil_div((getenv("LSX_FLY") ? atoi(getenv("LSX_FLY")) : 56) << 10, memory->values_at), memory->stages);
         if (memory->stages >= LS_EXPERT_LEAST_STAGES) {
             return true;
         }

@@ -35,7 +35,8 @@ struct ls_expert_product {
  * values of their K blocks. */
 struct ls_expert_memory {
     int stages, stage_bytes, values_at, activations_at, bytes;
-    int width; /* the most columns of an expert tile */
+    int flying; /* the most stages that are on their way */
+    int width;  /* the most columns of an expert tile */
 };
 
 struct ls_expert_block_args {
@@ -47,6 +48,8 @@ struct ls_expert_block_args {
     const int8_t *codebooks;
     int product_count;
     int keeps_ids; /* a later node reads them; if none does, their memory may be an output's */
+    int ahead_count;
+    struct ls_bytes ahead[LS_MATMUL_PARTS]; /* the next product's weights, to be prefetched to L2 */
     /* The rest come from compat/tiles/expert_block.c. */
     int loader;
     struct ls_expert_memory memory;

@@ -11,7 +11,7 @@
 enum {
     LS_EXPERT_CONSUMERS = 16,
     LS_EXPERT_MOST_STAGES = 8, /* each has a producer warp */
-    LS_EXPERT_LEAST_STAGES = 3,
+    LS_EXPERT_LEAST_STAGES = 2,
     LS_EXPERT_MOST_WIDTH = 4,    /* of an expert tile: the MMA's other four columns take the low limbs */
     LS_EXPERT_MOST_COLUMNS = 96, /* of a routed product */
     LS_EXPERT_FRAGMENT = 64,     /* a row is whole K fragments */

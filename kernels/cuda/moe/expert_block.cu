@@ -13,8 +13,11 @@
 
 constexpr int THREADS = (PRODUCERS + CONSUMERS) * WARP;
 
-/* What the consumers do first. Those before WARMING_ROUTE may warm a product, and those from FIRST_ROUTING on route. */
-enum first_task { WARMING_ROUTE = LS_EXPERT_PRODUCTS, WARMING_DEALER, COPYING, DEALING, FIRST_ROUTING };
+/* What the warps do while the tokens are routed. Cold code runs at a third of its speed, so warps that have time go
+ * through the later steps side by side, to warm the instruction cache. Those are the producers whose turn comes last:
+ * from the last down they take the last products. */
+enum producer_task { WARMING_PRODUCER = 3, WARMING_CONVERSION, FIRST_WARMING_PRODUCT };
+enum consumer_task { WARMING_ROUTE = 4, WARMING_DEALER, COPYING, DEALING, FIRST_ROUTING };
 static_assert(FIRST_ROUTING + LS_ROUTER_MOST_TOKENS <= CONSUMERS, "a consumer routes a token");
 
 DEVICE void init_shared(const ls_expert_block_args &args, expert_shared &shared, int warp) {
@@ -22,12 +25,10 @@ DEVICE void init_shared(const ls_expert_block_args &args, expert_shared &shared,
         shared.pipeline.init_stage(warp, 2 * WARP, CONSUMERS * WARP);
         fence_async_proxy(); /* shows the barriers to TMA */
     }
-    if (warp >= PRODUCERS && warp < 2 * PRODUCERS + 2 && lane_index() == 0) {
-        const int number = warp - PRODUCERS;
-        uint64_t *barrier = number < PRODUCERS    ? &shared.issued[number]
-                            : number == PRODUCERS ? &shared.dealt
-                                                  : &shared.routed;
-        mbarrier_init(shared_address(barrier), number > PRODUCERS ? static_cast<int>(args.route.tokens) * WARP : WARP);
+    const int number = warp - PRODUCERS;
+    if (number >= 0 && number < ONE_WAY_BARRIERS && lane_index() == 0) {
+        mbarrier_init(shared_address(shared.barriers + number),
+                      number == ROUTED ? static_cast<int>(args.route.tokens) * WARP : WARP);
     }
     if (threadIdx.x < sizeof shared.columns_of / LS_VEC16) {
         reinterpret_cast<uint4 *>(shared.columns_of)[threadIdx.x] = {};
@@ -49,11 +50,20 @@ DEVICE void copy_residual(const ls_expert_block_args &args, const kernel_context
     }
 }
 
-/* With 72 registers, a block of the weighted sum fits beside it. */
-static __global__ void __maxnreg__(72)
+/* With 72 registers, a block of the weighted sum fits beside it. Only Hopper's code has no spill then. */
+#if __CUDA_ARCH__ == 900
+constexpr int REGISTERS = 72;
+#else
+constexpr int REGISTERS = 80;
+#endif
+
+static __global__ void __maxnreg__(REGISTERS)
     expert_block_kernel(kernel_context ctx, const __grid_constant__ ls_expert_block_args args, int flags,
                         unsigned *stamps) {
     __shared__ expert_shared shared;
+    if (!HAS_CP_ASYNC) { /* Turing has too little shared memory, and is never given this kernel */
+        __trap();
+    }
     pdl_trigger();
     const int warp = warp_index();
     if (threadIdx.x < 32) {
@@ -69,6 +79,7 @@ static __global__ void __maxnreg__(72)
             STAMP(task == DEALING, 7);
             pdl_wait(ctx);
             STAMP(task == DEALING, 1);
+            mbarrier_arrive_if(task == COPYING, shared.barrier(WAITED));
         }
         if (routes || (warms && task == WARMING_ROUTE)) {
             args.route.experts <= FEW_SLOTS *WARP
@@ -79,9 +90,23 @@ static __global__ void __maxnreg__(72)
         } else if (task == COPYING && args.residual) {
             copy_residual(args, ctx);
         }
-        expert_consumer{args, ctx, shared, task, task >= args.product_count || flags & 2}.run();
-    } else if (warp < args.memory.stages) {
-        expert_producer{args, ctx, shared, warp, flags}.run();
+        pdl_wait(ctx);
+        wait_for_work(shared);
+    }
+    bool is_early = HAS_PDL && task < 0 && warp >= WARMING_PRODUCER;
+    if (is_early && !(flags & 128)) {
+        __nanosleep(200);
+        is_early = !__any_sync(ALL_LANES, mbarrier_test(shared.barrier(WAITED), 0));
+    }
+    const int warmed = warp == WARMING_CONVERSION ? 0 : args.product_count - PRODUCERS + warp;
+    if (task >= 0 || (is_early && !(flags & 2) && warp >= WARMING_CONVERSION && warmed >= 0)) {
+        const bool real = task >= 0;
+        expert_consumer{args, ctx, shared, real ? task : warp, real, flags}.take_products(
+            real ? 0 : warmed, real ? args.product_count : warmed + 1, real || warp == WARMING_CONVERSION);
+        STAMP(warp == 7, 6);
+    }
+    if (warp < args.memory.stages) {
+        expert_producer{args, ctx, shared, warp, flags, !is_early || flags & 1 || warp != WARMING_PRODUCER}.run();
     }
     if (stamps) {
         __syncthreads();
@@ -130,7 +155,7 @@ int ls_cuda_expert_block(const ls_expert_block_args *args, const ls_launch_confi
     const ls_expert_block_args placed = ls_place_expert_block(args, how->scratch);
     const ls_launch_config next = config_for_next_kernel(how);
     const router_extras extras = {args->addend, reinterpret_cast<float *>(how->scratch + args->residual_at),
-                                  static_cast<int>(args->logits_at)};
+                                  static_cast<int>(args->logits_at), !!getenv("LSX_COLD")};
     if (const int code = launch_router(placed.router, extras, how)) {
         return code;
     }

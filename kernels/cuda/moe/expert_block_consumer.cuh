@@ -59,13 +59,19 @@ DEVICE void multiply_k_block(const fragment_source (&rows)[2], const char *opera
     }
 }
 
-/* While the tokens are routed, a warp may go through one product with `real` false, to warm the instruction cache. */
+/* The product in int8 takes half the time, but one column at a time. */
+DEVICE bool takes_bytes(const ls_expert_product &product, int columns, int flags) {
+    return product.type == LS_Q4_K && columns <= (flags & 8 ? 1 : 2);
+}
+
+/* Unless `real`, the warp is not among the consumers. It only warms the instruction cache, and writes nothing. */
 struct expert_consumer {
     const ls_expert_block_args &args;
     const kernel_context &ctx;
     expert_shared &shared;
     int warp;
     bool real;
+    int flags;
     stage_pipeline pipeline{shared.pipeline, args.memory.stages};
     int next = warp; /* this warp's next K block, counted from the first of the stage */
     int stamp = 0;
@@ -85,7 +91,7 @@ struct expert_consumer {
                (column + (low ? args.memory.width : 0)) * ROW_LANES * LS_VEC16;
     }
 
-    /* Q4_K is multiplied in int8, a column at a time, and its limbs take the place of those rows. */
+    /* Limbs in bytes take the place of those rows. */
     METHOD char *planes_of(int k_block, int column, bool low) const {
         return stage_pointer(operands_of(k_block, 0, false) + (2 * column + low) * 2 * LS_K_BLOCK);
     }
@@ -158,7 +164,7 @@ struct expert_consumer {
             const block_header header = convert_k_block<true, true>(
                 x, product.refining_peak, [](auto &, float) {},
                 [&](uint4 limbs, bool low) INLINED {
-                    if (product.type != LS_Q4_K) {
+                    if (!takes_bytes(product, of.count, flags)) {
                         const uint32_t to = operands_of(k_block, column, low) + lane % 8 * operand_pitch();
                         store_shared_if(real, to + lane / 8 * LS_VEC16, limbs);
                     } else if (real) {
@@ -175,7 +181,8 @@ struct expert_consumer {
     }
 
     /* Every warp passes through every stage, even one in which it has no K block, or it could mistake a phase. */
-    template <int TYPE> METHOD void consume_run(const ls_expert_product &product, int columns, int tiles) {
+    template <int TYPE, bool IN_BYTES = false>
+    METHOD void consume_run(const ls_expert_product &product, int columns, int tiles) {
         const int lane = fresh_lane_index();
         const int row = lane / ROW_LANES; /* of the weights, and the column of the activations */
         const int fragment = lane % ROW_LANES;
@@ -206,7 +213,7 @@ struct expert_consumer {
                 const fragment_source rows[2] = {{stage_pointer(exists ? first : zeros), fragment, nullptr},
                                                  {stage_pointer(exists ? second : zeros), fragment, nullptr}};
                 const uint32_t to = stages + stage + args.memory.values_at + next * LS_EXPERT_VALUE_BYTES;
-                if constexpr (TYPE == LS_Q4_K) {
+                if constexpr (IN_BYTES) {
                     multiply_bytes(rows, k_block, columns, bytes, to);
                 } else {
                     const char *operands =
@@ -228,17 +235,22 @@ struct expert_consumer {
         STAMP(real && warp == 0, stamp + 3);
     }
 
-    METHOD void take_product(int number) {
+    METHOD void take_product(int number, bool converts) {
         const ls_expert_product &product = args.products[number];
         stamp = 8 + 4 * number;
 #pragma unroll 1
         for (tile_span span = real ? shared.spans[number] : tile_span{0, 0, 1}; span.count;) {
             const tile_span run = take_run(product, span);
             const expert_columns of = real ? shared.expert_tiles[run.expert_tile] : expert_columns{};
-            convert(product, of);
-            if (real && warp == 0) {
-                pipeline.wait_full();
-                STAMP(true, stamp + 2);
+            if (converts) {
+                convert(product, of);
+            }
+            if (converts && !real) {
+                break;
+            }
+            if (takes_bytes(product, of.count, flags)) {
+                consume_run<LS_Q4_K, true>(product, of.count, run.count);
+                continue;
             }
 #define CONSUME(name)                                                                                                  \
     case LS_##name: consume_run<LS_##name>(product, of.count, run.count); break;
@@ -247,21 +259,10 @@ struct expert_consumer {
         }
     }
 
-    METHOD void run() {
+    METHOD void take_products(int first, int end, bool converts) {
 #pragma unroll 1
-        for (;; real = true) {
-            if (real) {
-                pdl_wait(ctx);
-                wait_for_work(shared);
-            }
-#pragma unroll 1
-            for (int number = real ? 0 : warp; number < (real ? args.product_count : warp + 1); number++) {
-                take_product(number);
-            }
-            if (real) {
-                return;
-            }
-            STAMP(warp == 1, 6);
+        for (int number = first; number < end; number++) {
+            take_product(number, converts);
         }
     }
 };

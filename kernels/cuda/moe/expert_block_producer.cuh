@@ -11,11 +11,10 @@ struct expert_producer {
     expert_shared &shared;
     int warp;
     int flags;
+    bool real; /* a first pass without it only warms the instruction cache */
     char *stage = expert_stages + warp * args.memory.stage_bytes;
     uint32_t full = shared_address(&shared.pipeline.full[warp]);
-    uint32_t phase = 0;
-    bool real = opaque(!HAS_PDL || flags & 1); /* a first pass only warms the instruction cache */
-    bool has_loaded = false;
+    int loaded = 0; /* stages that this warp has loaded */
 
     /* Copies `pieces` of `size` bytes that follow each other in memory, to places `pitch` apart. */
     METHOD void copy(uint32_t to, const char *from, int pieces, int size, int pitch) const {
@@ -42,6 +41,15 @@ struct expert_producer {
         __syncwarp();
     }
 
+    /* Waits at the barrier of the stage that is `back` before this warp's next, if there is one. */
+    METHOD void wait_for_earlier(const uint64_t *barriers, int back) const {
+        const bool wraps = warp < back;
+        if (loaded >= wraps) {
+            mbarrier_wait(shared_address(barriers + (warp - back + (wraps ? args.memory.stages : 0))),
+                          (loaded - wraps) & 1);
+        }
+    }
+
     /* Each lane arrives twice: for its reads of the stage's last values, and for its copies. */
     METHOD void load(const ls_expert_product &product, int expert, int first_tile, int tiles) {
         const int rows = tiles * HALF_ROWS;
@@ -51,10 +59,12 @@ struct expert_producer {
                                  : product.weights[1];
         const bool uses_tma = HAS_TMA && args.loader == LS_TMA;
         const bool is_packed = product.pitch == product.row_bytes;
-        /* The stages are first loaded in order. If they came all together, the consumers could not start. */
-        const bool is_first = real && !has_loaded;
-        if (is_first && warp > 0 && !(flags & 8)) {
-            mbarrier_wait(shared_address(&shared.issued[warp - 1]), 0);
+        const int pieces = is_packed ? 1 : rows;
+        /* Stages are loaded in order, and few at a time. If they came all together the consumers could not start, and
+         * a queue at memory would delay every small load. */
+        if (real) {
+            wait_for_earlier(shared.barriers + ISSUED, 1);
+            wait_for_earlier(shared.pipeline.full, args.memory.flying);
         }
         if constexpr (HAS_TMA) {
             if (uses_tma && real) {
@@ -64,37 +74,29 @@ struct expert_producer {
 #pragma unroll 1
         for (int half = 0; half < 2; half++) {
             copy(shared_address(stage) + half * product.stage_tiles * HALF_ROWS * product.pitch,
-                 (half ? second : product.weights[0]) + at,
-                 !real       ? 0
-                 : is_packed ? 1
-                             : rows,
+                 (half ? second : product.weights[0]) + at, real ? pieces : 0,
                  (is_packed ? rows : 1) * product.row_bytes, product.pitch);
         }
         if (!uses_tma && real) {
             cp_async_mbarrier_arrive(full);
         }
-        mbarrier_arrive_if(is_first, shared_address(&shared.issued[warp]));
         mbarrier_arrive_if(real, full);
-        STAMP(is_first && warp == 0, 5);
-        has_loaded = real;
+        mbarrier_arrive_if(real, shared.barrier(ISSUED + warp));
+        STAMP(real && !loaded && warp == 0, 5);
+        loaded += real;
+    }
+
+    /* Memory has nothing more to bring for this kernel, so the block's share of the next one's weights goes to L2. */
+    METHOD void prefetch_ahead() const {
+        constexpr int RUN = 4 << 10;
         if constexpr (HAS_TMA) {
-            if (flags & 64 && is_first && warp == args.memory.stages - 1 && args.route.tokens == 1) {
 #pragma unroll 1
-                for (int number = args.product_count / 2; number < args.product_count; number++) {
-                    const ls_expert_product &down = args.products[number];
-                    tile_span span = shared.spans[number];
-                    const tile_span run = take_run(down, span);
-                    if (run.count && elect_one()) {
-                        const char *from =
-                            down.weights[0] +
-                            (static_cast<int64_t>(shared.expert_tiles[run.expert_tile].expert) * down.rows +
-                             run.first * HALF_ROWS) *
-                                down.row_bytes;
-                        tma_prefetch_l2(from, run.count * HALF_ROWS * down.row_bytes);
-                        tma_prefetch_l2(from + down.rows / 2 * down.row_bytes, run.count * HALF_ROWS * down.row_bytes);
-                    }
-                    __syncwarp();
+            for (int part = 0; part < args.ahead_count; part++) {
+                const int64_t at = (lane_index() * int64_t{gridDim.x} + blockIdx.x) * RUN;
+                if (at + RUN <= args.ahead[part].size) {
+                    tma_prefetch_l2(args.ahead[part].data + at, RUN);
                 }
+                __syncwarp();
             }
         }
     }
@@ -138,7 +140,7 @@ struct expert_producer {
             const float gate_bias = load_if(real && product.biases[0], product.biases[0] + bias_at, 0.0F);
             const float up_bias = load_if(real && product.biases[0], product.biases[1] + bias_at, 0.0F);
             if (real) {
-                mbarrier_wait(shared_address(&shared.pipeline.empty[warp]), phase);
+                mbarrier_wait(shared_address(&shared.pipeline.empty[warp]), (loaded - 1) & 1);
             }
             const float2 sums = add_k_blocks(stage + args.memory.values_at + tile * k_blocks * LS_EXPERT_VALUE_BYTES,
                                              real ? k_blocks : 0);
@@ -151,7 +153,6 @@ struct expert_producer {
             publish_if(real && has_column, results + row, result);
             store_if(real && has_column && is_down, results + row + product.rows / 2, sums.y);
         }
-        phase ^= real;
     }
 
     /* Stages are numbered through all the runs of all the products, and go to the producers in turn. */
@@ -170,6 +171,11 @@ struct expert_producer {
                     if (next == 0) {
                         const int tiles = min(run.count - done, product.stage_tiles);
                         load(product, of.expert, run.first + done, tiles);
+                        if (real && flags & 64 && number + 1 == args.product_count && !span.count &&
+                            done + tiles == run.count) {
+                            mbarrier_wait(full, (loaded - 1) & 1);
+                            prefetch_ahead();
+                        }
                         finish(product, of, run.first + done, tiles);
                         STAMP(real && flags & 16, 24 + number);
                         next = args.memory.stages;

@@ -83,7 +83,7 @@ DEVICE void route_token(const ls_expert_block_args &args, expert_shared &shared,
             shared.expert_tiles[FIRST_ROUTED_TILE + column] = {choice.ids[0], 1, column, 0};
         }
     }
-    mbarrier_arrive_if(real, shared_address(&shared.routed));
+    mbarrier_arrive_if(real, shared.barrier(ROUTED));
     STAMP(real && token == 0, 2);
     if (real) {
         wait_for_work(shared);
@@ -138,12 +138,12 @@ DEVICE unsigned list_shared_tiles(const ls_expert_block_args &args, expert_share
 }
 
 /* Each block takes a stretch of a product's warp tiles. Going on to another expert tile means converting its
- * activations, so if it costs little, each expert tile has blocks of its own instead. */
-DEVICE tile_span span_for(unsigned expert_tiles, unsigned row_tiles, block_team_place team) {
+ * activations, so unless that takes `slack` more tiles, each expert tile has blocks of its own instead. */
+DEVICE tile_span span_for(unsigned expert_tiles, unsigned row_tiles, unsigned slack, block_team_place team) {
     const unsigned sharers = max(team.size / expert_tiles, 1U);
     const unsigned each = expert_tiles * row_tiles / team.size;
     const unsigned longer = expert_tiles * row_tiles - each * team.size;
-    const bool is_aligned = expert_tiles <= team.size && row_tiles <= (each + (longer > 0) + 1) * sharers;
+    const bool is_aligned = expert_tiles <= team.size && row_tiles <= (each + (longer > 0) + slack) * sharers;
     const unsigned first = team.rank * each + min(team.rank, longer);
     const unsigned expert_tile = is_aligned ? team.rank / sharers : first / row_tiles;
     const unsigned share = team.rank - expert_tile * sharers;
@@ -170,6 +170,8 @@ DEVICE block_team_place place_for(const ls_expert_block_args &args, int number, 
                                            : block_team_place{team.rank - size, team.size - size};
 }
 
+constexpr int RUN_COST = 2 * CONSUMERS; /* the K blocks that a block could multiply while it starts another run */
+
 /* One warp joins the team while others route the tokens, and then finds the block's span of each product. */
 DEVICE void deal_work(const ls_expert_block_args &args, const kernel_context &ctx, expert_shared &shared, bool real) {
     const unsigned shared_tiles = list_shared_tiles(args, shared, real);
@@ -178,13 +180,14 @@ DEVICE void deal_work(const ls_expert_block_args &args, const kernel_context &ct
     unsigned routed_tiles = args.route.used;
     if (args.route.tokens > 1) {
         if (real) {
-            mbarrier_wait(shared_address(&shared.routed), 0);
+            mbarrier_wait(shared.barrier(ROUTED), 0);
         }
         routed_tiles = max(list_routed_tiles(args, shared, real), 1U);
     }
     const int number = min(lane_index(), args.product_count - 1);
     const ls_expert_product &product = args.products[number];
     tile_span span = span_for(product.is_shared ? shared_tiles : routed_tiles, half_rows_of(product) / HALF_ROWS,
+                              RUN_COST * product.per_k_block >> LS_EXPERT_RECIPROCAL_BITS,
                               place_for(args, number, shared_tiles, routed_tiles, team));
     span.expert_tile += product.is_shared ? 0 : FIRST_ROUTED_TILE;
     if (real && lane_index() < LS_EXPERT_PRODUCTS) {
@@ -192,7 +195,7 @@ DEVICE void deal_work(const ls_expert_block_args &args, const kernel_context &ct
     }
     store_shared_if(real && lane_index() == 0, shared_address(&shared.writes_route),
                     ls_from_bits(team.rank + 1 == team.size));
-    mbarrier_arrive_if(real, shared_address(&shared.dealt));
+    mbarrier_arrive_if(real, shared.barrier(DEALT));
     STAMP(real, 4);
 }
 

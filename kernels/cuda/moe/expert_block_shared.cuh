@@ -34,10 +34,12 @@ struct alignas(16) tile_span {
 /* The shared expert's tiles come first in the list. */
 constexpr int FIRST_ROUTED_TILE = LS_ROUTER_MOST_TOKENS;
 
+/* The kernels before this one have ended; the tokens are routed; the block has its work; a stage's loads are issued. */
+enum one_way_barrier { WAITED, ROUTED, DEALT, ISSUED, ONE_WAY_BARRIERS = ISSUED + PRODUCERS };
+
 struct expert_shared {
     pipeline_barriers<LS_EXPERT_MOST_STAGES> pipeline;
-    /* Barriers that are used once: the tokens are routed, the work is dealt out, a stage's first load is issued. */
-    uint64_t routed, dealt, issued[PRODUCERS];
+    uint64_t barriers[ONE_WAY_BARRIERS];
     alignas(16) uint8_t columns_of[LS_ROUTE_MOST_EXPERTS][LS_ROUTER_MOST_TOKENS]; /* one more than each, or 0 */
     uint32_t choices[LS_EXPERT_MOST_COLUMNS]; /* each column's expert, and above it its token */
     expert_columns expert_tiles[FIRST_ROUTED_TILE + LS_EXPERT_MOST_COLUMNS];
@@ -45,12 +47,16 @@ struct expert_shared {
     int writes_route;                       /* this block is the one that does */
     alignas(16) char zeros[2 * LS_K_BLOCK]; /* weights past the end of a row */
     unsigned stamps[32];
+
+    METHOD uint32_t barrier(int number) const {
+        return shared_address(barriers + number);
+    }
 };
 static_assert(sizeof(expert_shared) <= LS_EXPERT_STATIC_SHARED, "the plan leaves this much");
 
 DEVICE void wait_for_work(const expert_shared &shared) {
-    mbarrier_wait(shared_address(&shared.routed), 0);
-    mbarrier_wait(shared_address(&shared.dealt), 0);
+    mbarrier_wait(shared.barrier(ROUTED), 0);
+    mbarrier_wait(shared.barrier(DEALT), 0);
 }
 
 #define STAMP(wanted, i) store_shared_if(wanted, shared_address(&shared.stamps[i]), ls_from_bits(clock()))
