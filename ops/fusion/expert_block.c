@@ -170,7 +170,7 @@ static int take_block(const struct ls_window *window, const struct gg_tensor *re
     struct ls_launch router;
     struct ls_launch route;
     int routed = 0;
-    if (window->launches->kernel != LS_KERNEL_norm || !getenv("LSX_BLOCK") ||
+    if (window->launches->kernel != LS_KERNEL_norm || getenv("LSX_OFF") ||
         !take_fused(window, &routed, ls_fuse_router, &router) || !take_fused(window, &routed, ls_fuse_route, &route) ||
         routed >= window->count || !are_logits_private(window, routed)) {
         return 0;

@@ -92,6 +92,9 @@ static __global__ void __maxnreg__(REGISTERS)
         }
         pdl_wait(ctx);
         wait_for_work(shared);
+        if constexpr (!HAS_PDL) { /* or, on these cards, ptxas takes the warps for diverged from join_team on */
+            sync_among<CONSUMERS * WARP>(1);
+        }
     }
     bool is_early = HAS_PDL && task < 0 && warp >= WARMING_PRODUCER;
     if (is_early && !(flags & 128)) {
