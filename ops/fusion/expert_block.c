@@ -165,12 +165,13 @@ static bool are_logits_private(const struct ls_window *window, int routed) {
     return window->nodes[3]->src[0] == logits && is_private(window, routed, logits, view);
 }
 
-/* For a window that starts with the router. If `residual` is given, it is the router's operand and is written too. */
+/* For a window that starts with the router. If `residual` is given, it is the router's operand and is written too.
+ * Where LOCKSTEP_EXPERTS names a way to multiply, the products stay apart and take it. */
 static int take_block(const struct ls_window *window, const struct gg_tensor *residual, struct ls_launch *launch) {
     struct ls_launch router;
     struct ls_launch route;
     int routed = 0;
-    if (window->launches->kernel != LS_KERNEL_norm || getenv("LSX_OFF") ||
+    if (window->launches->kernel != LS_KERNEL_norm || window->target->dispatch != LS_DENSE || getenv("LSX_OFF") ||
         !take_fused(window, &routed, ls_fuse_router, &router) || !take_fused(window, &routed, ls_fuse_route, &route) ||
         routed >= window->count || !are_logits_private(window, routed)) {
         return 0;

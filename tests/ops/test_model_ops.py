@@ -69,6 +69,7 @@ class Fusions(unittest.TestCase):
             "qwen/+/n5/over-input/": {"SOFT_MAX", *choice, *norm},
             "deepseek/e512/": {"SIGMOID", "ADD", *choice, *norm, "SCALE"},
             "gpt-oss/+/edges/": {"ADD", *choice, "SOFT_MAX"},
+            "grouped/e256/": {"SIGMOID", "ADD", "FILL", "SET_ROWS", *choice, *norm, "SCALE"},
             "all/e60/": {"ADD", "SOFT_MAX", "TOP_K", "GET_ROWS", "SUM_ROWS", "DIV", "SCALE"},
         }.items():
             with self.subTest(case):
@@ -101,6 +102,18 @@ class Fusions(unittest.TestCase):
 
     def test_a_few_tokens_norm_joins_their_router(self):
         self.assertEqual(fused_ops("router/gpt-oss/", "router"), {"RMS_NORM", "MUL", "MUL_MAT"})
+
+    def test_a_few_tokens_layer_of_experts_is_one_launch(self):
+        common = {"RMS_NORM", "MUL", "MUL_MAT", "ARGSORT", "GET_ROWS", "MUL_MAT_ID"}
+        norm = {"SUM_ROWS", "CLAMP", "DIV"}
+        for case, ops in {
+            "qwen/+/e6/k4/n8/": {"SOFT_MAX", *norm, "SWIGLU"},
+            "deepseek/+/all-read/": {"SIGMOID", "ADD", *norm, "SCALE", "SWIGLU"},
+            "gpt-oss/+/e5/k2/n1/": {"ADD", "SOFT_MAX", "ADD_ID", "SWIGLU_OAI"},
+        }.items():
+            with self.subTest(case):
+                self.assertEqual(fused_ops(f"expert-block/{case}", "expert_block"), common | ops)
+        self.assertEqual(fused_ops("expert-block/+/h128+/e8/k3/n5/", "matmul"), set(), "the shared expert")
 
     def test_gates_biases_and_concats_join_their_neighbours(self):
         for case, kernel, ops in (
@@ -136,6 +149,9 @@ class Fusions(unittest.TestCase):
         twists = ("over-z", "kept", "read-again", "swapped", "other-scale", "oldest-first", "older-window")
         for kernel, cases in {
             "delta_mixer": [f"delta-mixer/+/{twist}/" for twist in twists],
+            "expert_block": [
+                f"expert-block/+/{twist}/" for twist in ("hidden-kept", "logits-read", "over-gate", "n9")
+            ],
             "router": ["router/+/over-weights/", "router/+/kept/", "router/+/n9/"],
             "matmul": ["latent/projected/+/keys-kept/", "latent/projected/q8_0/k32/m48/"],
             "unary": ["softcap/+/kept/", "softcap/+/over-input/"],

@@ -64,7 +64,6 @@ static __global__ void __maxnreg__(REGISTERS)
     if (!HAS_CP_ASYNC) { /* Turing has too little shared memory, and is never given this kernel */
         __trap();
     }
-    pdl_trigger();
     const int warp = warp_index();
     if (threadIdx.x < 32) {
         shared.stamps[threadIdx.x] = threadIdx.x ? 0 : clock();

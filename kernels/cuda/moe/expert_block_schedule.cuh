@@ -94,6 +94,7 @@ DEVICE void route_token(const ls_expert_block_args &args, expert_shared &shared,
         if (shared.writes_route) {
             ls_route_weigh(&route, token, lane_index(), args.keeps_ids, choice);
         }
+        pdl_trigger(); /* only now, so that the weighted sum can prefetch the biases that the ids name */
     }
 }
 
