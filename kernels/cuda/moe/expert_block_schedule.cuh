@@ -98,6 +98,12 @@ DEVICE void route_token(const ls_expert_block_args &args, expert_shared &shared,
     }
 }
 
+/* A bit for each byte that is not zero. All are under 128. */
+DEVICE uint32_t set_bytes_of(uint32_t word) {
+    static_assert(LS_EXPERT_MOST_COLUMNS < 128, "a column's mark has seven bits");
+    return (word + 0x7F7F7F7F & 0x80808080U) * 0x00204081U >> 28;
+}
+
 /* Lists the expert tiles in the order of their first columns, and returns how many there are. */
 DEVICE unsigned list_routed_tiles(const ls_expert_block_args &args, expert_shared &shared, bool real) {
     const int columns = real ? static_cast<int>(args.route.tokens) * args.route.used : 0;
@@ -106,20 +112,20 @@ DEVICE unsigned list_routed_tiles(const ls_expert_block_args &args, expert_share
     for (int first = 0; first == 0 || first < columns; first += WARP) {
         const bool exists = first + lane_index() < columns;
         const uint32_t choice = exists ? shared.choices[first + lane_index()] : 0;
-        expert_columns tile = {static_cast<int>(choice & 0xFFFF), 0, 0, 0};
-        const uint2 row = exists ? *reinterpret_cast<const uint2 *>(shared.columns_of[tile.expert]) : uint2{};
-        int place = 0; /* of this column in its tile */
-#pragma unroll 1
-        for (int token = 0; token < args.route.tokens; token++) {
-            const uint32_t mark = __byte_perm(row.x, row.y, token) & 255;
-            if (mark && token < static_cast<int>(choice >> 16)) {
-                place = place + 1 == args.memory.width ? 0 : place + 1;
-            } else if (mark && tile.count < args.memory.width) {
-                tile.columns |= (mark - 1) << 8 * tile.count;
-                tile.tokens |= token << 8 * tile.count++;
-            }
+        const int expert = static_cast<int>(choice & 0xFFFF);
+        const uint2 row = exists ? *reinterpret_cast<const uint2 *>(shared.columns_of[expert]) : uint2{};
+        const uint32_t choosers = set_bytes_of(row.x) | set_bytes_of(row.y) << 4; /* a bit for each token */
+        const uint32_t earlier = choosers & (1U << (choice >> 16)) - 1;
+        uint32_t rest = choosers ^ earlier;
+        expert_columns tile = {expert, min(__popc(rest), args.memory.width), 0, 0};
+#pragma unroll
+        for (int i = 0; i < WIDTH; i++, rest &= rest - 1) { /* past the count, a byte means nothing */
+            const uint32_t token = __ffs(static_cast<int>(rest)) - 1 & 7;
+            tile.tokens |= token << 8 * i;
+            tile.columns |= (__byte_perm(row.x, row.y, token) - 1 & 255) << 8 * i;
         }
-        const uint32_t leaders = __ballot_sync(ALL_LANES, exists && place == 0);
+        const uint32_t leaders =
+            __ballot_sync(ALL_LANES, exists && __popc(earlier) % static_cast<unsigned>(args.memory.width) == 0);
         if (leaders >> lane_index() & 1) {
             shared.expert_tiles[FIRST_ROUTED_TILE + count + __popc(leaders & (1U << lane_index()) - 1)] = tile;
         }
