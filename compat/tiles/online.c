@@ -4,6 +4,8 @@
 #include <stdlib.h>
 
 enum {
+    /* The exact kernels' time grows with the keys for each 8 query rows. Up to so many for each SM, they end sooner. */
+    EXACT_KEYS = 256,
     BLOCK_KEYS = 128, /* what a block's start and end cost, in keys walked */
     MERGE_KEYS = 128, /* and the launch that merges splits */
     DEEP_KEYS = 1024, /* from so many for each SM, a head size's second tile repays its longer start and end */
@@ -33,21 +35,29 @@ static bool can_copy(const struct ls_view *cache) {
            cache->nb[1] <= INT32_MAX;
 }
 
-/* The kernel reads the mask in words, and takes a row's maximum before it scales the scores. */
+/* The mask is read in words, at offsets of 32 bits. */
+static bool can_mask(const struct ls_view *mask, int64_t keys) {
+    int64_t bytes = keys * 2;
+    for (int i = 1; i < 4; i++) {
+        bytes += (mask->ne[i] - 1) * mask->nb[i];
+    }
+    return !mask->data || (has_aligned_rows(mask, 4) && keys % 2 == 0 && bytes <= UINT32_MAX);
+}
+
 static bool can_take(const struct ls_attention_args *args) {
-    return args->k.type == args->v.type && can_copy(&args->k) && can_copy(&args->v) && args->k.ne[1] > 0 &&
+    return args->k.type == args->v.type && can_copy(&args->k) && can_copy(&args->v) &&
            has_aligned_rows(&args->q, LS_VEC16) && (uintptr_t)args->dst % LS_VEC16 == 0 &&
-           (!args->mask.data || (has_aligned_rows(&args->mask, 4) && args->k.ne[1] % 2 == 0)) && args->score_scale > 0;
+           can_mask(&args->mask, args->k.ne[1]);
 }
 
 static int64_t split_bytes(const struct ls_attention_args *args) {
     return ls_rows(&args->q) * ls_online_split_floats(args) * (int64_t)sizeof(float);
 }
 
-/* The splits that end soonest if the GPU holds `resident` blocks at once, or 0 if scratch cannot hold enough. A split's
- * sums for one row take about as long to store and merge as a key takes to walk. */
-static int splits_for(const struct ls_attention_args *args, int64_t resident) {
-    const int64_t rows = ls_min(ls_attention_rows(args), ls_online_rows(args));
+/* The splits that end soonest with so many blocks on each SM, or 0 if scratch cannot hold enough. A split's
+ * sums for one row take half as long again to store and merge as a key takes to walk. */
+static int splits_for(const struct ls_attention_args *args, int64_t sm_count, int blocks) {
+    const int64_t resident = sm_count * blocks;
     const int64_t tiles = ls_attention_tiles(args, ls_online_rows(args));
     const int64_t key_tiles = ls_ceil_div(args->k.ne[1], args->online.keys);
     const int64_t most = ls_max(ls_min(LS_SPLIT_SCRATCH / split_bytes(args), ls_ceil_div(4 * resident, tiles)), 1);
@@ -57,8 +67,9 @@ static int splits_for(const struct ls_attention_args *args, int64_t resident) {
     int64_t best = 0;
     int64_t least = INT64_MAX;
     for (int64_t splits = ls_ceil_div(key_tiles, LS_MOST_ONLINE_TURNS); splits <= most; splits++) {
-        const int64_t keys = ls_ceil_div(key_tiles, splits) * args->online.keys + BLOCK_KEYS + (splits > 1 ? rows : 0);
-        const int64_t cost = ls_ceil_div(tiles * splits, resident) * keys + (splits > 1 ? MERGE_KEYS : 0);
+        const int64_t keys = ls_ceil_div(key_tiles, splits) * args->online.keys + BLOCK_KEYS;
+        const int64_t merging = splits > 1 ? MERGE_KEYS + 3 * ls_rows(&args->q) * splits / (2 * sm_count) : 0;
+        const int64_t cost = ls_ceil_div(tiles * splits, resident) * keys + merging;
         if (cost < least) {
             least = cost;
             best = splits;
@@ -74,7 +85,7 @@ static bool lay_out(const struct ls_target *target, const struct table_row *row,
     const bool fills_both_warpgroups = 2 * ls_attention_rows(args) > ls_online_rows(args);
     for (int blocks = (int)ls_min(row->blocks, lsx("LSX_BLOCKS", 2)); blocks > 0; blocks--) {
         const int share = (ls_table_shared(target->table) + LS_SHARED_PER_BLOCK) / blocks - LS_SHARED_PER_BLOCK;
-        args->splits = splits_for(args, (int64_t)target->sm_count * blocks);
+        args->splits = splits_for(args, target->sm_count, blocks);
         for (args->stages = LS_MOST_ONLINE_STAGES; args->splits && args->stages >= 2; args->stages--) {
             args->online.is_staggered = fills_both_warpgroups && args->stages > 2 && lsx("LSX_LAG", 1) &&
                                         ls_online_can_stagger(row->v_size, row->tile.warps);
@@ -93,8 +104,13 @@ static bool suits_second_tile(const struct ls_target *target, const struct ls_at
            ls_attention_tiles(args, rows) * args->k.ne[1] >= (int64_t)DEEP_KEYS * target->sm_count;
 }
 
+static bool is_faster(const struct ls_target *target, const struct ls_attention_args *args) {
+    const int64_t bands = ls_ceil_div(ls_attention_rows(args), 8) * args->k.ne[2] * args->k.ne[3];
+    return bands * ls_online_shares((int)args->v.ne[0]) * args->k.ne[1] > (int64_t)lsx("LSX_MIN", EXACT_KEYS) * target->sm_count;
+}
+
 bool ls_tile_online_attention(const struct ls_target *target, struct ls_attention_args *args, int64_t *scratch) {
-    if (!target->may_vary || !can_take(args) || lsx("LSX_EXACT", 0)) {
+    if (!target->may_vary || !can_take(args) || !is_faster(target, args) || lsx("LSX_EXACT", 0)) {
         return false;
     }
     for (const struct table_row *row = table; row < table + sizeof table / sizeof *table; row++) {

@@ -33,7 +33,6 @@ static __global__ void __launch_bounds__(MOST_WARPS *WARP)
     const int warps = static_cast<int>(blockDim.x / WARP);
     const int size = static_cast<int>(args.v.ne[0]);
     const int row = static_cast<int>(blockIdx.x / row_blocks);
-    const int head = row % static_cast<int>(args.q.ne[2]);
     const int value = static_cast<int>(blockIdx.x % row_blocks) * BLOCK_VALUES + lane_index() * 4;
     const int pitch = ls_online_split_floats(&args);
     const float *splits = reinterpret_cast<const float *>(ctx.scratch) + row * args.splits * pitch;
@@ -65,7 +64,7 @@ static __global__ void __launch_bounds__(MOST_WARPS *WARP)
     for (int other = 1; other < warps; other++) {
         sums.add(of_warps[other][lane_index()]);
     }
-    const float scale = online_result_scale(args, head, sums.reference, sums.denominator);
+    const float scale = online_result_scale(args, row, sums.reference, sums.denominator);
     *reinterpret_cast<float4 *>(args.dst + row * size + value) = {sums.numerators.x * scale, sums.numerators.y * scale,
                                                                   sums.numerators.z * scale, sums.numerators.w * scale};
 }

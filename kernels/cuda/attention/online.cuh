@@ -113,13 +113,9 @@ static __global__ void __launch_bounds__(Tile::WARPS *WARP, BLOCKS)
     const unsigned number = blockIdx.x / args.splits;
     const online_block<Tile> block = {args, layout, Tile::WGMMA ? align_to_smem_tile(dynamic) : dynamic,
                                       ls_query_tile_at(&args, Tile::ROWS, number),
-                                      static_cast<int>(blockIdx.x - number * args.splits)};
+                                      __shfl_sync(ALL_LANES, static_cast<int>(blockIdx.x - number * args.splits), 0)};
     with_cells(ctx, block, [&](const auto &cells) INLINED { cells.prefetch(block.split); });
-    if (threadIdx.x < Tile::ROWS) {
-        const ls_query query = block.query(static_cast<int>(threadIdx.x));
-        block.masks()[threadIdx.x] = query.mask;
-        block.mask_factors()[threadIdx.x] = ls_mask_factor(&args, query.head);
-    }
+    block.describe_rows();
     __syncthreads();
     pdl_wait(ctx);
     /* The block's first tiles are usually visible, so they are copied before the mask is read. */

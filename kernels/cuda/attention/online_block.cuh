@@ -9,8 +9,9 @@
 /* The reference of a row that has seen no key. It is finite, so that a masked score minus it is not NaN. */
 constexpr float NO_REFERENCE = -0x1p100F;
 
-/* What turns a row's numerators into results. A row with no visible key gives zeros. */
-DEVICE float online_result_scale(const ls_attention_args &args, int head, float reference, float denominator) {
+/* What turns the numerators of a row of the result into its values. A row with no visible key gives zeros. */
+DEVICE float online_result_scale(const ls_attention_args &args, int row, float reference, float denominator) {
+    const int head = args.sinks ? row % static_cast<int>(args.q.ne[2]) : 0;
     const float total = denominator + fast_exp2(ls_sink_score(&args, head) - reference);
     return total == 0.0F ? 0.0F : __fdividef(1.0F, total);
 }
@@ -50,12 +51,23 @@ template <typename Tile> struct online_block {
         return ls_query_at(&args, at, min(row, rows - 1));
     }
 
-    METHOD const uint16_t **masks() const {
-        return reinterpret_cast<const uint16_t **>(memory + layout.masks_at);
+    METHOD ls_online_row &row(int number) const {
+        return reinterpret_cast<ls_online_row *>(memory + layout.rows_at)[number];
     }
 
-    METHOD float *mask_factors() const {
-        return reinterpret_cast<float *>(memory + layout.factors_at);
+    METHOD const char *mask_of(int number, int key) const {
+        return args.mask.data + (row(number).mask_at + static_cast<uint32_t>(key) * 2);
+    }
+
+    /* It reads no tensor, so it may run before pdl_wait. A barrier must follow. */
+    METHOD void describe_rows() const {
+        const int number = static_cast<int>(threadIdx.x);
+        if (number < Tile::ROWS) {
+            const ls_query own = query(number);
+            row(number) = {static_cast<uint32_t>(reinterpret_cast<const char *>(own.mask) - args.mask.data),
+                           ls_mask_factor(&args, own.head),
+                           number < rows ? static_cast<int>((own.dst - args.dst) / Tile::V_SIZE) : -1};
+        }
     }
 
     /* In a turn whose tile is uneven, a bit for each key whose values were not finite. */

@@ -50,11 +50,10 @@ template <typename Tile, int TYPE> struct online_cells {
     /* Prefetches a tile to L2, unless its cells are listed. This may run before pdl_wait. */
     METHOD void prefetch(int tile) const {
 #pragma unroll 1
-        for (int key = copied_key(); tile < block.layout.plain_tiles && key < min(warp_key + WARP_KEYS, KEYS);
-             key += PASS) {
+        for (int key = 0; tile < block.layout.plain_tiles && has_cells() && key < WARP_KEYS; key += PASS) {
 #pragma unroll
             for (int i = 0; i < V_SMEM_TILES; i++) {
-                prefetch_l2_if(vec16() * VEC16 % L2_FETCH == 0, cell_at(tile * KEYS + key) + i * PIECE);
+                prefetch_l2_if(vec16() * VEC16 % L2_FETCH == 0, cell_at(tile * KEYS + copied_key() + key) + i * PIECE);
             }
         }
     }
@@ -93,25 +92,40 @@ template <typename Tile, int TYPE> struct online_cells {
             return;
         }
         /* Each lane looks up one of the warp's cells. */
-        const int wanted = min(tile * KEYS + warp_key + lane_index() % WARP_KEYS, static_cast<int>(args.k.ne[1]) - 1);
+        const int lane = fresh_lane_index();
+        const int wanted = min(tile * KEYS + warp_key + lane % WARP_KEYS, static_cast<int>(args.k.ne[1]) - 1);
         const int found = ls_cell_of_key(&args.lists, block.at.stream, wanted, &ctx.trace->bad_index, ctx.tag);
 #pragma unroll
         for (int pass = 0; pass < WARP_KEYS / PASS; pass++) {
-            copy_cell(cell_at(__shfl_sync(ALL_LANES, found, lane_index() / SMEM_TILE_VEC16S + pass * PASS)), pass,
+            copy_cell(cell_at(__shfl_sync(ALL_LANES, found, lane / SMEM_TILE_VEC16S + pass * PASS)), pass,
                       smem_tiles);
         }
     }
 
-    METHOD void dequantize(char *smem_tiles, int key) const {
+    /* A step takes one part of eight cells. Two steps go together where they can, which hides their latency. */
+    METHOD void dequantize(char *smem_tiles) const {
+        constexpr int GROUPS = WARP_KEYS / WARP_CELLS;
+        constexpr int STEPS = GROUPS * ((Tile::K_SIZE + LS_HEAD_PART - 1) / LS_HEAD_PART);
+        constexpr int TOGETHER = STEPS % 2 || Tile::K_SIZE < LS_HEAD_PART ? 1 : 2;
         const int size = of_values ? Tile::V_SIZE : Tile::K_SIZE;
-        const staged_cell<TYPE, KEYS> cell = {smem_tiles + staged_offset(key), size, low_bits(first, VEC16 - 1)};
+        const int lane = fresh_lane_index();
+        const auto key_of = [&](unsigned step) { return warp_key + step % GROUPS * WARP_CELLS + lane % WARP_CELLS; };
 #pragma unroll 1
-        for (int part = 0; part * LS_HEAD_PART < size; part++) {
-            const int number = block_of_lane(part);
-            const cell_block numbers = cell.read(number, 0);
+        for (unsigned step = 0; step < STEPS; step += TOGETHER) {
+            cell_block numbers[TOGETHER];
+#pragma unroll
+            for (int i = 0; i < TOGETHER; i++) {
+                const staged_cell<TYPE, KEYS> cell = {smem_tiles + staged_offset(key_of(step + i)), size,
+                                                      low_bits(first, VEC16 - 1)};
+                numbers[i] = cell.read(block_of_lane((step + i) / GROUPS), 0);
+            }
             __syncwarp(); /* a lane's stores replace what others have read */
-            if (Tile::K_SIZE % LS_HEAD_PART == 0 || number < size / LS_GROUP) {
-                numbers.store<KEYS>(smem_tiles, key, number);
+#pragma unroll
+            for (int i = 0; i < TOGETHER; i++) {
+                const int number = block_of_lane((step + i) / GROUPS);
+                if (Tile::K_SIZE % LS_HEAD_PART == 0 || number < size / LS_GROUP) {
+                    numbers[i].template store<KEYS>(smem_tiles, key_of(step + i), number);
+                }
             }
         }
     }
@@ -122,8 +136,9 @@ template <typename Tile, int TYPE> struct online_cells {
         const copied_cell<KEYS> cell = {smem_tiles, key};
         bool is_spoiled = false;
 #pragma unroll 1
-        for (int number = block_of_lane(0); number < Tile::V_SIZE / LS_GROUP; number += PART_BLOCKS) {
-            if (cell.read(number, 0).largest() >= (LS_F16_MINUS_INFINITY & 0x7FFF)) {
+        for (int part = 0; part * LS_HEAD_PART < Tile::V_SIZE; part++) {
+            const int number = block_of_lane(part);
+            if (number < Tile::V_SIZE / LS_GROUP && cell.read(number, 0).largest() >= (LS_F16_MINUS_INFINITY & 0x7FFF)) {
                 cell_block().store<KEYS>(smem_tiles, key, number);
                 is_spoiled = true;
             }
@@ -139,16 +154,15 @@ template <typename Tile, int TYPE> struct online_cells {
     METHOD void prepare(char *stage, int turn, bool is_uneven) const {
         if constexpr (TYPE != LS_F16) {
             __syncwarp();
-#pragma unroll 1
-            for (int i = 0; i < WARP_KEYS && has_cells(); i += WARP_CELLS) {
-                dequantize(smem_tiles_in(stage), warp_key + i + lane_index() % WARP_CELLS);
+            if (has_cells()) {
+                dequantize(smem_tiles_in(stage));
             }
         }
         if (__builtin_expect(is_uneven && of_values && has_cells(), 0)) {
             __syncwarp();
 #pragma unroll 1
             for (int i = 0; i < WARP_KEYS; i += WARP_CELLS) {
-                clear_nans(smem_tiles_in(stage), warp_key + i + lane_index() % WARP_CELLS, block.spoiled(turn));
+                clear_nans(smem_tiles_in(stage), warp_key + i + fresh_lane_index() % WARP_CELLS, block.spoiled(turn));
             }
         }
     }

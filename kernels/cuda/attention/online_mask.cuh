@@ -32,12 +32,13 @@ template <typename Tile> DEVICE void classify_tiles(const online_block<Tile> &bl
         uint32_t seen = !is_plain || !mask.data;
         uint32_t set = !is_plain;
 #pragma unroll 1
-        for (int row = own / VEC16S * stride; is_plain && mask.data && row < end; row += BATCH * step) {
-            uint4 loaded[BATCH];
+        for (int done = 0; mask.data && done < end; done += BATCH * step) {
+            const int row = done + own / VEC16S * stride;
+            uint4 loaded[BATCH] = {};
 #pragma unroll
             for (int i = 0; i < BATCH; i++) {
-                const uint16_t *entries = block.masks()[min(row + i * step, block.rows - 1)] + key;
-                loaded[i] = __ldca(reinterpret_cast<const uint4 *>(entries) + own % VEC16S);
+                const char *entries = block.mask_of(min(row + i * step, block.rows - 1), key);
+                load_if(is_plain, entries + own % VEC16S * VEC16, loaded[i]);
             }
 #pragma unroll
             for (const uint4 &vec16 : loaded) {
@@ -56,7 +57,8 @@ template <typename Tile> DEVICE void classify_tiles(const online_block<Tile> &bl
 template <typename Tile> DEVICE void drop_hidden_tiles(const online_block<Tile> &block) {
     int kept = 0;
 #pragma unroll 1
-    for (int place = lane_index(); block.has_tile(place - lane_index()); place += WARP) {
+    for (int first = 0; block.has_tile(first); first += WARP) {
+        const int place = first + lane_index();
         const int kind = block.has_tile(place) ? block.listed()[place] : +TILE_HIDDEN;
         const uint32_t keepers = __ballot_sync(ALL_LANES, kind != TILE_HIDDEN);
         const int turn = kept + __popc(keepers << 1 << (WARP - 1 - lane_index()));

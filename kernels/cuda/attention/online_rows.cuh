@@ -50,7 +50,7 @@ template <typename Tile> struct online_rows {
         return stashed<BANDS *(STEPS - HELD), uint4>(block.warp, (step - HELD) * BANDS + band);
     }
 
-    /* Rounds the queries to f16, after a power of two has brought the warp's largest finite element near its top. It calls
+    /* Scales the queries and rounds them to f16, after a power of two has brought the warp's largest finite element near its top. It calls
      * meanwhile() while they load. */
     template <typename Work> METHOD online_rows(const online_block<Tile> &of_block, Work meanwhile) : block(of_block) {
         float2 loaded[BANDS][STEPS][4];
@@ -66,16 +66,18 @@ template <typename Tile> struct online_rows {
             }
         }
         meanwhile();
-        float largest = 0x1p-100F;
+        constexpr float SMALLEST = 0x1p-100F; /* keeps both factors finite */
+        float largest = SMALLEST;
 #pragma unroll
         for (int i = 0; i < BANDS * STEPS * 4; i++) {
             const float2 pair = loaded[i / 4 / STEPS][i / 4 % STEPS][i % 4];
             const float size = fmaxf(fabsf(pair.x), fabsf(pair.y));
             largest = fmaxf(largest, size < INFINITY ? size : 0.0F);
         }
+        largest = fmaxf(largest * fabsf(block.args.score_scale), SMALLEST);
         const int exponent = static_cast<int>(largest_in_warp(ls_bits(largest)) >> 23) - 127 - 14;
-        const float scale = ls_pow2(-exponent);
-        factor = block.args.score_scale * ls_pow2(exponent);
+        const float scale = block.args.score_scale * ls_pow2(-exponent);
+        factor = ls_pow2(exponent);
 #pragma unroll
         for (int i = 0; i < BANDS * STEPS; i++) {
             const int band = i / STEPS, step = i % STEPS;
@@ -172,28 +174,35 @@ template <typename Tile> struct online_rows {
         }
     }
 
-    /* Scales the scores of an uneven tile. A spoiled key's become NaN, and those past the last key are hidden. */
-    METHOD void scale_by_key(scores &all, float pending, int left, const uint32_t *spoiled) const {
-        const int first = lane_index() % QUAD * 2;
+    /* The scores of spoiled keys become NaN, and those past the last key minus infinity. */
+    METHOD void mark_keys(scores &all, int left, const uint32_t *spoiled) const {
+        const int first = fresh_lane_index() % QUAD * 2;
 #pragma unroll
-        for (int i = 0; i < KEYS / 4; i++) {
-            const int key = i / 2 * 8 + i % 2;
-            const float scale = spoiled[key / 32] >> first >> key % 32 & 1 ? NAN : pending;
+        for (int word = 0; word * 32 < KEYS; word++) {
+            const uint32_t bits = __shfl_sync(ALL_LANES, spoiled[word], 0) << (KEYS < 32 ? 32 - KEYS : 0);
+            if (bits == 0 && left >= KEYS) {
+                continue;
+            }
 #pragma unroll
-            for (int row = 0; row < BANDS * 2; row++) {
-                float &score = all[row / 2][i / 2 * 4 + row % 2 * 2 + i % 2];
-                score = key < left - first ? score * scale : -INFINITY;
+            for (int i = word * 8; i < word * 8 + 8 && i < KEYS / 4; i++) {
+                const int key = i / 2 * 8 + i % 2;
+                const bool is_spoiled = spoiled[word] >> first >> key % 32 & 1;
+#pragma unroll
+                for (int row = 0; row < BANDS * 2; row++) {
+                    float &score = all[row / 2][i / 2 * 4 + row % 2 * 2 + i % 2];
+                    score = key >= left - first ? -INFINITY : is_spoiled ? NAN : score;
+                }
             }
         }
     }
 
-    METHOD void add_mask(scores &all, int tile, int left) const {
-        const int first = lane_index() % QUAD * 2;
+    METHOD void add_mask(scores &all, float pending, int tile, int left) const {
+        const int first = fresh_lane_index() % QUAD * 2;
 #pragma unroll
         for (int row = 0; row < BANDS * 2; row++) {
-            const int number = opaque(row_of(lane_index(), row / 2, row % 2));
-            const int32_t *mask = reinterpret_cast<const int32_t *>(block.masks()[number] + (tile * KEYS + first));
-            const float slope = block.mask_factors()[number];
+            const int number = row_of(fresh_lane_index(), row / 2, row % 2);
+            const int32_t *mask = reinterpret_cast<const int32_t *>(block.mask_of(number, tile * KEYS + first));
+            const float slope = block.row(number).mask_factor;
 #pragma unroll
             for (int key = 0; key < KEYS; key += 8) {
                 const uint32_t pair = load_if(key < left - first, mask + key / 2, 0);
@@ -201,7 +210,7 @@ template <typename Tile> struct online_rows {
                 for (int i = 0; i < 2; i++) {
                     const float bias = ls_from_f16(static_cast<uint16_t>(pair >> i * 16));
                     float &score = all[row / 2][key / 2 + row % 2 * 2 + i];
-                    score = bias == -INFINITY ? bias : fmaf(bias, slope, score);
+                    score = bias == -INFINITY ? bias : fmaf(score, pending, bias * slope);
                 }
             }
         }
@@ -255,11 +264,11 @@ template <typename Tile> struct online_rows {
         if (__builtin_expect(listed & 1, 0)) {
             const int tile = block.tile_at(listed >> 1);
             const int left = static_cast<int>(block.args.k.ne[1]) - tile * KEYS;
-            scale_by_key(all, pending, left, block.spoiled(turn));
+            mark_keys(all, left, block.spoiled(turn));
             if (block.args.mask.data) {
-                add_mask(all, tile, left);
+                add_mask(all, pending, tile, left);
+                pending = 1;
             }
-            pending = 1;
         }
         follow_maximum(all, pending);
 #pragma unroll
@@ -318,16 +327,15 @@ template <typename Tile> struct online_rows {
         for (int row = 0; row < BANDS * 2; row++) {
             const int band = row / 2, half = row % 2;
             const float denominator = add_lanes<QUAD>(denominators[band][half]);
-            if (row_of(lane, band, half) >= block.rows) {
+            const int number = block.row(row_of(lane, band, half)).number;
+            if (number < 0) {
                 continue;
             }
-            const ls_query query = block.query(row_of(lane, band, half));
-            float *to = query.dst;
+            float *to = args.dst + static_cast<int64_t>(number) * Tile::V_SIZE;
             float scale = 1;
             if (args.splits == 1) {
-                scale = online_result_scale(args, query.head, references[band][half], denominator);
+                scale = online_result_scale(args, number, references[band][half], denominator);
             } else {
-                const int number = static_cast<int>((query.dst - args.dst) / Tile::V_SIZE);
                 to = reinterpret_cast<float *>(ctx.scratch) +
                      (number * args.splits + block.split) * ls_online_split_floats(&args);
                 if (lane % QUAD + share == 0) {

@@ -12,7 +12,6 @@
 #define LS_ONLINE_TILES(X)     \
     X( 64,  64, 64, 16, 4, 2)  \
     X( 64,  64, 64, 32, 4, 2)  \
-    X( 64,  64, 64, 32, 8, 1)  \
     X(128, 128, 32, 16, 4, 2)  \
     X(128, 128, 32, 32, 8, 1)  \
     X(256, 256, 32, 16, 8, 1)  \
@@ -22,7 +21,6 @@
 /* The same kernel with wgmma. */
 #define LS_WGMMA_ONLINE_TILES(X) \
     X( 64,  64,  64, 16, 8, 2)   \
-    X( 64,  64, 128, 16, 8, 1)   \
     X(128, 128, 128, 16, 8, 1)   \
     X(256, 256,  32, 16, 8, 1)   \
     X(512, 512,  32, 16, 8, 1)   \
@@ -42,7 +40,7 @@ LS_CONSTANT_FN int ls_online_shares(int v_size) {
 
 /* The elements of each query that a warp has no registers for. */
 LS_CONSTANT_FN int ls_online_stashed(int k_size, int warp_rows) {
-    return k_size >= 128 && warp_rows > 16 ? k_size / 2 : 0;
+    return k_size >= 128 && warp_rows > 16 ? k_size * 5 / 8 : 0;
 }
 
 /* Whether a tile has two warpgroups, and registers for one of them to keep its weights until the next turn. */
@@ -55,11 +53,18 @@ LS_FN int ls_online_rows(const struct ls_attention_args *args) {
     return args->online.warps / ls_online_shares((int)args->v.ne[0]) * args->online.warp_rows;
 }
 
+/* What a block keeps of each query row. */
+struct ls_online_row {
+    uint32_t mask_at; /* in bytes */
+    float mask_factor;
+    int number; /* among the rows of the result, or -1 past the last */
+};
+
 /* The dynamic shared memory of a block. online_block.cuh describes the parts after the stash.
  *
- *   | stage 0: keys, values | stage 1 | ... | stash: queries or shared scores | masks | factors | spoiled | list | */
+ *   | stage 0: keys, values | stage 1 | ... | stash: queries or shared scores | rows | spoiled keys | list | */
 struct ls_online_layout {
-    int stash_at, masks_at, factors_at, spoiled_at, turns_at, listed_at, bytes;
+    int stash_at, rows_at, spoiled_at, turns_at, listed_at, bytes;
     int ahead;       /* the turns by which copies precede their use */
     int plain_tiles; /* those of keys whose cells all exist and follow one another */
     int mask_stride; /* the rows that share a row of the mask */
@@ -77,9 +82,8 @@ LS_FN struct ls_online_layout ls_online_layout_for(const struct ls_attention_arg
     layout.plain_tiles = args->lists.cells ? 0 : (int)args->k.ne[1] / tile->keys;
     layout.mask_stride = args->mask.ne[2] > 1 ? 1 : ls_attention_group(args);
     layout.stash_at = args->stages * tile->keys * (k_size + v_size) * 2;
-    layout.masks_at = layout.stash_at + tile->warps * tile->warp_rows * stash_pitch;
-    layout.factors_at = layout.masks_at + ls_online_rows(args) * (int)sizeof(void *);
-    layout.spoiled_at = layout.factors_at + ls_online_rows(args) * (int)sizeof(float);
+    layout.rows_at = layout.stash_at + tile->warps * tile->warp_rows * stash_pitch;
+    layout.spoiled_at = layout.rows_at + ls_online_rows(args) * (int)sizeof(struct ls_online_row);
     layout.turns_at = layout.spoiled_at + 2 * (int)ls_round_up(tile->keys, 32) / 8;
     layout.listed_at = layout.turns_at + (int)sizeof(int);
     layout.bytes =
