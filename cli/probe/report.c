@@ -122,9 +122,11 @@ static void end_table(const struct report *report) {
     }
     if (differing == 0) {
         const bool is_partial = report->options->has_projector && !report->options->mmproj;
-        printf("%s: %d of %d schedules give the bits of one-token decoding%s%s\n", is_partial ? "TEXT ONLY" : "PASS",
+        const bool may_vary = report->devices->numerics_version && !ls_knobs()->batch_invariant;
+        printf("%s: %d of %d schedules give the bits of one-token decoding%s%s%s\n", is_partial ? "TEXT ONLY" : "PASS",
                report->row_count - skipped, report->row_count, skipped ? "; the rest were skipped" : "",
-               is_partial ? "; images and sound were not probed" : "");
+               is_partial ? "; images and sound were not probed" : "",
+               may_vary ? "; BATCH_INVARIANT is off, so on a GPU larger batches may not" : "");
         return;
     }
     print_divergence(&report->divergence);

@@ -20,8 +20,8 @@ ONE_CASE = [*ATTENTION, "--case", "online/+d128+/q7/"]
 
 
 def online(argv: list[object], env: Mapping[str, object]) -> set[bool]:
-    """Whether the plans of attention have the online softmax. The CPU logs the plans of a GPU."""
-    log = support.succeed(argv, {**ON_REFERENCE, "LOCKSTEP_LOG": "plan", **env}).stderr
+    """Whether the plans of attention have the online softmax. The CPU logs those of a GPU with one SM."""
+    log = support.succeed(argv, {**ON_REFERENCE, "LOCKSTEP_THREADS": 1, "LOCKSTEP_LOG": "plan", **env}).stderr
     return {"online" in tile for tile in re.findall(r"kernel attention, ([^,]*)", log)}
 
 
@@ -98,6 +98,6 @@ class OnGpu(unittest.TestCase):
                 in_shards([*ATTENTION, "--case", "online/", "--processors", 2], {**ON_GPU, **OFF, **table})
 
     def test_the_probe_fails_at_attention(self):
-        report = probe(model("1b"), env={**ON_GPU, **OFF})
+        report = probe(model("1b"), "--depth", 4096, env={**ON_GPU, **OFF})
         self.assertFalse(report["pass"])
         self.assertEqual(report["divergence"]["node"]["op"], "FLASH_ATTN_EXT")

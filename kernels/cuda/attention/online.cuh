@@ -108,11 +108,10 @@ template <typename Tile, int BLOCKS>
 static __global__ void __launch_bounds__(Tile::WARPS *WARP, BLOCKS)
     online_kernel(kernel_context ctx, const __grid_constant__ ls_attention_args args,
                   const __grid_constant__ ls_online_layout layout) {
-    extern __shared__ __align__(SMEM_TILE_ROW) char dynamic[];
+    extern __shared__ __align__(SMEM_TILE_ALIGNMENT) char stages[];
     pdl_trigger();
     const unsigned number = blockIdx.x / args.splits;
-    const online_block<Tile> block = {args, layout, Tile::WGMMA ? align_to_smem_tile(dynamic) : dynamic,
-                                      ls_query_tile_at(&args, Tile::ROWS, number),
+    const online_block<Tile> block = {args, layout, stages, ls_query_tile_at(&args, Tile::ROWS, number),
                                       __shfl_sync(ALL_LANES, static_cast<int>(blockIdx.x - number * args.splits), 0)};
     with_cells(ctx, block, [&](const auto &cells) INLINED { cells.prefetch(block.split); });
     block.describe_rows();

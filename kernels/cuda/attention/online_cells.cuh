@@ -59,18 +59,18 @@ template <typename Tile, int TYPE> struct online_cells {
     }
 
     /* Eight lanes take a cell, so that an instruction asks for whole lines. q8_0 goes where a staged_cell reads it. */
-    METHOD void copy_cell(const char *cell, int pass, uint32_t smem_tiles) const {
-        const int key = lane_index() / SMEM_TILE_VEC16S + pass % 2 * PASS;
-        const uint32_t to =
-            smem_tiles + (warp_key + pass / 2 * WARP_CELLS) * SMEM_TILE_ROW +
-            (TYPE == LS_F16 ? smem_tile_offset(KEYS, key, vec16()) : staged_offset(key) + vec16() * VEC16);
+    METHOD void copy_cell(const char *cell, int lane, int pass, uint32_t smem_tiles) const {
+        const int key = lane / SMEM_TILE_VEC16S + pass % 2 * PASS;
+        const int vec16 = lane % SMEM_TILE_VEC16S;
+        const uint32_t to = smem_tiles + (warp_key + pass / 2 * WARP_CELLS) * SMEM_TILE_ROW +
+                            (TYPE == LS_F16 ? smem_tile_offset(KEYS, key, vec16) : staged_offset(key) + vec16 * VEC16);
 #pragma unroll
         for (int i = 0; i < K_SMEM_TILES; i++) {
             const char *from = cell + i * PIECE;
             if (TYPE == LS_F16 && i < V_SMEM_TILES) {
                 cp_async(to + i * Tile::SMEM_TILE_BYTES, from);
             } else {
-                cp_async_if(has_smem_tile(i) && vec16() * VEC16 < PIECE, to + i * Tile::SMEM_TILE_BYTES,
+                cp_async_if(has_smem_tile(i) && vec16 * VEC16 < PIECE, to + i * Tile::SMEM_TILE_BYTES,
                             from - low_bits(from, VEC16 - 1));
             }
         }
@@ -80,24 +80,24 @@ template <typename Tile, int TYPE> struct online_cells {
     METHOD void copy(int tile, char *stage) const {
         const ls_attention_args &args = block.args;
         const uint32_t smem_tiles = shared_address(smem_tiles_in(stage));
-        const int key = tile * KEYS + copied_key();
+        const int lane = fresh_lane_index();
+        const int key = tile * KEYS + warp_key + lane / SMEM_TILE_VEC16S;
         if (!has_cells()) {
             return;
         }
         if (__builtin_expect(tile < block.layout.plain_tiles, 1)) {
 #pragma unroll
             for (int pass = 0; pass < WARP_KEYS / PASS; pass++) {
-                copy_cell(cell_at(key + pass * PASS), pass, smem_tiles);
+                copy_cell(cell_at(key + pass * PASS), lane, pass, smem_tiles);
             }
             return;
         }
         /* Each lane looks up one of the warp's cells. */
-        const int lane = fresh_lane_index();
         const int wanted = min(tile * KEYS + warp_key + lane % WARP_KEYS, static_cast<int>(args.k.ne[1]) - 1);
         const int found = ls_cell_of_key(&args.lists, block.at.stream, wanted, &ctx.trace->bad_index, ctx.tag);
 #pragma unroll
         for (int pass = 0; pass < WARP_KEYS / PASS; pass++) {
-            copy_cell(cell_at(__shfl_sync(ALL_LANES, found, lane / SMEM_TILE_VEC16S + pass * PASS)), pass,
+            copy_cell(cell_at(__shfl_sync(ALL_LANES, found, lane / SMEM_TILE_VEC16S + pass * PASS)), lane, pass,
                       smem_tiles);
         }
     }
@@ -106,7 +106,7 @@ template <typename Tile, int TYPE> struct online_cells {
     METHOD void dequantize(char *smem_tiles) const {
         constexpr int GROUPS = WARP_KEYS / WARP_CELLS;
         constexpr int STEPS = GROUPS * ((Tile::K_SIZE + LS_HEAD_PART - 1) / LS_HEAD_PART);
-        constexpr int TOGETHER = STEPS % 2 || Tile::K_SIZE < LS_HEAD_PART ? 1 : 2;
+        constexpr int TOGETHER = STEPS % 2 == 0 && (Tile::K_SIZE == 128 || Tile::K_SIZE == 256) ? 2 : 1;
         const int size = of_values ? Tile::V_SIZE : Tile::K_SIZE;
         const int lane = fresh_lane_index();
         const auto key_of = [&](unsigned step) { return warp_key + step % GROUPS * WARP_CELLS + lane % WARP_CELLS; };
@@ -138,7 +138,8 @@ template <typename Tile, int TYPE> struct online_cells {
 #pragma unroll 1
         for (int part = 0; part * LS_HEAD_PART < Tile::V_SIZE; part++) {
             const int number = block_of_lane(part);
-            if (number < Tile::V_SIZE / LS_GROUP && cell.read(number, 0).largest() >= (LS_F16_MINUS_INFINITY & 0x7FFF)) {
+            if (number < Tile::V_SIZE / LS_GROUP &&
+                cell.read(number, 0).largest() >= (LS_F16_MINUS_INFINITY & 0x7FFF)) {
                 cell_block().store<KEYS>(smem_tiles, key, number);
                 is_spoiled = true;
             }

@@ -43,7 +43,9 @@ template <typename Tile> struct online_rows {
 
     /* This lane's vec16 number `i`, among COUNT that each lane of a warp has in the stash. */
     template <int COUNT, typename T> METHOD T &stashed(int warp, int i) const {
-        return reinterpret_cast<T *>(block.memory + block.layout.stash_at)[(warp * COUNT + i) * WARP + lane_index()];
+        return reinterpret_cast<T *>(
+            block.memory +
+            block.layout.stash_at)[(warp * COUNT + i) * WARP + (SHARES > 1 ? fresh_lane_index() : lane_index())];
     }
 
     METHOD uint4 &stashed_query(int band, int step) const {
@@ -103,6 +105,10 @@ template <typename Tile> struct online_rows {
 
     /* Q.K. It calls meanwhile() where that costs least. */
     template <typename Work> METHOD void multiply_keys(uint32_t keys, scores &products, Work meanwhile) {
+        constexpr bool OVERLAPS = Tile::WGMMA && STEPS <= 16; /* longer queries leave no registers for it */
+        if constexpr (!OVERLAPS) {
+            meanwhile();
+        }
         if constexpr (Tile::WGMMA) {
             const uint32_t first = static_cast<uint32_t>(smem_tile_descriptor(keys + share * 32));
             wgmma_fence();
@@ -114,11 +120,12 @@ template <typename Tile> struct online_rows {
                           : wgmma_anew<KEYS>(products[i / STEPS], queries[i / STEPS][0], b);
             }
             wgmma_commit();
-            meanwhile();
+            if constexpr (OVERLAPS) {
+                meanwhile();
+            }
             wgmma_wait<0>();
             fence_operand(products);
         } else {
-            meanwhile();
             const int lane = fresh_lane_index();
             const uint32_t first = keys + smem_tile_offset(KEYS, lane % 8 + lane / 16 * 8, lane / 8 % 2 + share * 2);
 #pragma unroll
@@ -197,10 +204,11 @@ template <typename Tile> struct online_rows {
     }
 
     METHOD void add_mask(scores &all, float pending, int tile, int left) const {
-        const int first = fresh_lane_index() % QUAD * 2;
+        const int lane = fresh_lane_index();
+        const int first = lane % QUAD * 2;
 #pragma unroll
         for (int row = 0; row < BANDS * 2; row++) {
-            const int number = row_of(fresh_lane_index(), row / 2, row % 2);
+            const int number = row_of(lane, row / 2, row % 2);
             const int32_t *mask = reinterpret_cast<const int32_t *>(block.mask_of(number, tile * KEYS + first));
             const float slope = block.row(number).mask_factor;
 #pragma unroll

@@ -86,8 +86,7 @@ LS_FN struct ls_online_layout ls_online_layout_for(const struct ls_attention_arg
     layout.spoiled_at = layout.rows_at + ls_online_rows(args) * (int)sizeof(struct ls_online_row);
     layout.turns_at = layout.spoiled_at + 2 * (int)ls_round_up(tile->keys, 32) / 8;
     layout.listed_at = layout.turns_at + (int)sizeof(int);
-    layout.bytes =
-        layout.listed_at + (int)turns * (int)sizeof(uint16_t) + (tile->uses_wgmma ? LS_SMEM_TILE_ALIGNMENT : 0);
+    layout.bytes = layout.listed_at + (int)turns * (int)sizeof(uint16_t);
     return layout;
 }
 
