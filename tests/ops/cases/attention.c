@@ -121,7 +121,17 @@ static void add_usual(void) {
             add(SMALL, "usual/", c);
         }
     }
-    /* Hopper takes 64 rows at a time only over a deep cache. */
+    /* Their conversion has paths of its own for tiny values and for large keys. */
+    static const enum ggml_type types[] = {GGML_TYPE_F16, GGML_TYPE_Q8_0, GGML_TYPE_Q4_0};
+    for (int64_t i = 0; i < 2 * COUNT(types); i++) {
+        struct attention c = typed(shape(i % 2 ? 256 : 128, 2, 2, 21, 330), types[i / 2]);
+        add(SMALL, "usual/", c);
+        c.key_exponent = 12;
+        c.value_exponent = -12;
+        add(SMALL, "usual/range/", c);
+    }
+    add(SMALL, "usual/", shape(64, 68, 68, 21, 20));
+    /* Many rows over a deep cache. */
     for (int heads = 2; heads <= 134; heads += 132) {
         struct attention c = shape(32, heads, heads, 33, heads == 2 ? 64 * 930 : 64 * 14);
         c.mask = MASK_WINDOW;
@@ -181,7 +191,7 @@ static void add_splits(void) {
         c.scores = SCORES_PEAKED;
         add(LARGE, "splits/", c);
     }
-    for (int splits = 2; splits <= 8; splits++) {
+    for (int splits = 2; splits <= 16; splits++) {
         add(LARGE, "splits/", shape(32, 264 / splits, 264 / splits, 1, 1100));
     }
     /* The splits of so many rows do not fit the scratch at once. */
