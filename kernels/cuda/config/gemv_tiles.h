@@ -51,17 +51,19 @@ LS_CONSTANT_FN bool ls_has_byte_product(int type) {
 
 /* Of a thread. The kernel has instances for up to 8 and up to 16 tokens. The ternary types in int8 are bound by
  * instructions, and have one of their own for 1 token, with so few registers that two blocks fit an SM. Hopper needs all
- * its warps to keep up with its memory, and spills a little for that. Other cards get the registers not to spill. */
-LS_CONSTANT_FN int ls_gemv_registers(int type_group, int instance, bool is_hopper) {
+ * its warps to keep up with its memory, and spills a little for that. Other cards get the registers not to spill. A card's code must have no more than any table that it can run assumes. */
+LS_CONSTANT_FN int ls_gemv_registers(int type_group, int instance, int table) {
+    const bool is_hopper = table == LS_TABLE_sm_90;
+    const bool is_common = type_group == LS_TYPE_GROUP_COMMON && table != LS_TABLE_sm_75;
     if (instance > 8) {
         return is_hopper ? 128 : 168;
     }
-    return instance == 1 ? 80 : is_hopper || type_group == LS_TYPE_GROUP_COMMON ? 96 : 128;
+    return instance == 1 ? 80 : is_hopper || is_common ? 96 : 128;
 }
 
 /* Each of an SM's four schedulers has 16K registers. */
 LS_CONSTANT_FN int ls_gemv_resident_warps(int type_group, int instance, int table) {
-    return (16 << 10) / (32 * ls_gemv_registers(type_group, instance, table == LS_TABLE_sm_90)) * 4;
+    return (16 << 10) / (32 * ls_gemv_registers(type_group, instance, table)) * 4;
 }
 
 /* What a launch asks of the GEMV's block. Sizes are those of its widest weights. */

@@ -20,7 +20,7 @@
 #include "kernels/cuda/gemm/gemv_producer.cuh"
 
 template <int TYPE_GROUP, int TOKENS>
-static __global__ void __maxnreg__(ls_gemv_registers(TYPE_GROUP, TOKENS, IS_HOPPER))
+static __global__ void __maxnreg__(ls_gemv_registers(TYPE_GROUP, TOKENS, CODE_TABLE))
     gemv_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args,
                 const __grid_constant__ gemv_grid grid) {
     __shared__ gemv_static_shared shared;

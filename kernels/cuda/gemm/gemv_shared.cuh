@@ -6,11 +6,15 @@
 #include "kernels/cuda/config/gemv_tiles.h"
 #include "kernels/cuda/gemm/warp_tile.cuh"
 
+/* The table whose registers this code has. */
 #if __CUDA_ARCH__ == 900
-constexpr bool IS_HOPPER = true;
+constexpr int CODE_TABLE = LS_TABLE_sm_90;
+#elif __CUDA_ARCH__ == 750
+constexpr int CODE_TABLE = LS_TABLE_sm_75;
 #else
-constexpr bool IS_HOPPER = false;
+constexpr int CODE_TABLE = LS_TABLE_sm_80;
 #endif
+constexpr bool IS_HOPPER = CODE_TABLE == LS_TABLE_sm_90;
 
 constexpr __host__ __device__ int groups_of(int tokens) {
     return (tokens + GROUP_TOKENS - 1) / GROUP_TOKENS;
