@@ -83,16 +83,15 @@ template <int COUNT> struct row_scores {
         return usable;
     }
 
-    /* `rounder` must equal LS_ROUNDER. If ptxas knows that, it keeps each exponent in a register for the weights. */
-    METHOD score_range range(float rounder = LS_ROUNDER) const {
+    METHOD score_range range() const {
         constexpr int NONE = LS_NO_TOP + LS_ROUNDER_BITS;
         int highest = NONE;
         int lowest = INT32_MAX;
         int with_values[2] = {NONE, NONE};
 #pragma unroll
         for (int n = 0; n < COUNT; n += 2) {
-            const int pair[2] = {static_cast<int>(ls_bits(of[n] + rounder)),
-                                 static_cast<int>(ls_bits(of[n + 1] + rounder))};
+            const int pair[2] = {static_cast<int>(ls_bits(of[n] + LS_ROUNDER)),
+                                 static_cast<int>(ls_bits(of[n + 1] + LS_ROUNDER))};
             highest = __vimax3_s32(highest, pair[0], pair[1]);
             lowest = __vimin3_s32(lowest, pair[0], pair[1]);
             with_values[0] = __viaddmax_s32(pair[0], exponents[n], with_values[0]);

@@ -4,9 +4,6 @@
 
 #include "kernels/cuda/attention/shared.cuh"
 
-/* In prefill, 16 keys of an smem tile become a strip: the high bytes of their 64 values, then the low ones. */
-constexpr int VALUE_STRIP = 16 * SMEM_TILE_ROW;
-
 struct value_bytes {
     uint32_t high[4], low[4];
 };
@@ -48,7 +45,7 @@ DEVICE value_bytes split_values(const char *smem_tile, int vec16, const float *f
     float2 scales[STRIPS][2];
 #pragma unroll
     for (int i = 0; i < STRIPS; i++) {
-        squares[i].load(smem_tile + i * VALUE_STRIP, vec16, lane);
+        squares[i].load(smem_tile + i * 16 * SMEM_TILE_ROW, vec16, lane);
         load_scales(factors + i * 16, lane, scales[i]);
     }
     value_bytes bytes = {};

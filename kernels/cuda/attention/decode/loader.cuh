@@ -6,19 +6,22 @@
 
 #include "kernels/cuda/attention/decode/usual_cells.cuh"
 
-/* Reads any cache. With two warpgroups, one takes the keys and the other the values. */
+/* Reads any cache. One warpgroup takes the keys, and the other the values. */
 template <typename Shape> struct any_reader {
     static constexpr int KEYS = Shape::KEYS;
+    static_assert(Shape::THREADS == 2 * WARPGROUP, "see ls_has_decode_kernel");
 
     const kernel_context &ctx;
     const decode_block<Shape> &block;
+    bool of_values = warp_index() >= Shape::WARPS / 2;
 
-    /* Calls visit(reader, the offset of its cells in a stage) for each cache that this warpgroup takes. */
-    template <typename Visitor> METHOD void for_each_cache(Visitor visit) const {
-#pragma unroll 1
-        for (int which = warp_index() / 4; which < 2; which += Shape::WARPS / 4) {
-            visit(cache_reader<KEYS>(ctx, block.args, which, block.shared.at), which * block.key_bytes());
-        }
+    METHOD cache_reader<KEYS> cache() const {
+        return {ctx, block.args, of_values, block.shared.at};
+    }
+
+    /* Of this warpgroup's cells in a stage. */
+    METHOD int offset() const {
+        return of_values ? block.key_bytes() : 0;
     }
 
     /* Floats of 32 bits and bf16 are read where they lie. */
@@ -28,18 +31,16 @@ template <typename Shape> struct any_reader {
     }
 
     METHOD void prefetch(int tile) const {
-        for_each_cache([&](const auto &reader, int) INLINED { reader.prefetch(tile); });
+        cache().prefetch(tile);
     }
 
     METHOD void copy(int tile, uint32_t stage) const {
-        for_each_cache([&](const auto &reader, int offset) INLINED { reader.copy(tile, stage + offset); });
+        cache().copy(tile, stage + offset());
     }
 
     METHOD void convert(int tile, char *stage, int buffer) const {
         value_notes<Shape> &notes = block.shared.notes[buffer];
-        for_each_cache([&](const auto &reader, int offset) INLINED {
-            reader.convert(tile, stage + offset, {block.units(buffer), notes.exponents, notes.factors});
-        });
+        cache().convert(tile, stage + offset(), {block.units(buffer), notes.exponents, notes.factors});
     }
 };
 
