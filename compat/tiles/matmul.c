@@ -23,16 +23,21 @@ const struct ls_tile *ls_matmul_candidates(int table) {
 }
 
 /* With 32 tokens, splitting Q6_K's weights into bytes takes longer than int8 saves. */
-static bool takes_type(struct ls_tile tile, int type) {
+static bool takes_type(int table, struct ls_tile tile, int type) {
+    const bool is_wide = ls_is_wide_float(type);
+    if (tile.kernel != LS_GEMV &&
+        !ls_has_registers_for(ls_table_loader(table), ls_warp_tokens(tile.tokens, is_wide), is_wide)) {
+        return false;
+    }
     return tile.kernel == LS_GEMM_INT8 ? type == LS_Q4_K || (type == LS_Q6_K && tile.tokens > 32)
-                                       : ls_tile_blocks(tile.kernel, tile.tokens) == 1 || !ls_is_wide_float(type);
+                                       : ls_tile_blocks(tile.kernel, tile.tokens) == 1 || !is_wide;
 }
 
 bool ls_is_candidate_for(int table, struct ls_tile tile, int type, int width) {
     const int tokens = 8 << width;
     const bool is_near =
         tile.kernel == LS_GEMV ? tile.tokens == tokens : tile.tokens >= tokens / 2 && tile.tokens <= 2 * tokens;
-    return table < LS_TABLE_COUNT && is_near && takes_type(tile, type);
+    return table < LS_TABLE_COUNT && is_near && takes_type(table, tile, type);
 }
 
 /* Unsorted, each column reads its expert's weights for itself. Sorting takes one more kernel, which pays once experts
@@ -64,7 +69,7 @@ static bool serves(const struct ls_target *target, const struct ls_matmul_args *
     const bool is_dense_gemv = tile.kernel == LS_GEMV && args->dispatch == LS_DENSE;
     bool can = is_dense_gemv ? args->tokens <= tile.tokens : tile.kernel == LS_GEMV || args->dispatch != LS_UNSORTED;
     for (const struct ls_matmul_part *part = args->parts; part < args->parts + args->part_count; part++) {
-        can &= takes_type(tile, part->type) &&
+        can &= takes_type(target->table, tile, part->type) &&
                (part->row_bytes % LS_VEC16 == 0 || ls_tile_blocks(tile.kernel, tile.tokens) == 1) &&
                !(is_dense_gemv && part->type == LS_PTQ1_0 && args->tokens > target->ptq1_mmvq_max);
     }

@@ -56,6 +56,11 @@ LS_CONSTANT_FN int ls_warp_tiles(int warp_tokens, bool wide_floats) {
     return warp_tokens == 64 && !wide_floats ? 2 : 1;
 }
 
+/* Turing copies through registers, and has none left for two warp tiles. */
+LS_CONSTANT_FN bool ls_has_registers_for(int loader, int warp_tokens, bool wide_floats) {
+    return loader != LS_PLAIN_LOADS || ls_warp_tiles(warp_tokens, wide_floats) == 1;
+}
+
 LS_CONSTANT_FN int ls_mma_warps(struct ls_tile tile, bool wide_floats) {
     const int warp_tokens = ls_warp_tokens(tile.tokens, wide_floats);
     return tile.rows / (LS_WARP_TILE_ROWS * ls_warp_tiles(warp_tokens, wide_floats)) * (tile.tokens / warp_tokens);

@@ -38,13 +38,14 @@
 /* The further rows that `lockstep tune` may choose. */
 #define LS_SHORT_ROWS(X, table) X(table, LS_GEMM_MMA, 64, 32, 2) X(table, LS_GEMM_MMA, 64, 64, 1)
 #define LS_SPARE_TILES_sm_75(X, table) \
+    LS_SHORT_ROWS(X, table) X(table, LS_GEMM_MMA, 128, 32, 1) X(table, LS_GEMM_INT8, 128, 32, 2)
+#define LS_SPARE_TILES_sm_80(X, table) \
     LS_SHORT_ROWS(X, table) X(table, LS_GEMM_MMA, 128, 32, 1) LS_GEMM_ROWS(X, table, LS_GEMM_INT8, 2)
 #define LS_SPARE_TILES_sm_86(X, table) LS_SHORT_ROWS(X, table) X(table, LS_GEMM_MMA, 128, 32, 2)
 #define LS_SPARE_TILES_sm_90(X, table)
 #define LS_SPARE_TILES_sm_121(X, table) LS_SPARE_TILES_sm_86(X, table) LS_GEMM_ROWS(X, table, LS_GEMM_INT8, 1)
-#define LS_SPARE_TILES_sm_80  LS_SPARE_TILES_sm_75
 #define LS_SPARE_TILES_sm_89  LS_SPARE_TILES_sm_86
-#define LS_SPARE_TILES_sm_100 LS_SPARE_TILES_sm_75
+#define LS_SPARE_TILES_sm_100 LS_SPARE_TILES_sm_80
 #define LS_SPARE_TILES_sm_120 LS_SPARE_TILES_sm_86
 /* clang-format on */
 

@@ -83,6 +83,11 @@ template <int GROUP> struct f16_products {
     }
 };
 
+/* For a condition that all lanes share. Without the vote, ptxas takes Turing's warps for diverged from there on. */
+DEVICE bool is_uniformly(bool condition) {
+    return HAS_CP_ASYNC ? condition : __any_sync(ALL_LANES, condition);
+}
+
 /* The Warp of mainloop.cuh. */
 template <typename Products, int TOKENS> struct mma_warp {
     static constexpr int TILES = ls_warp_tiles(TOKENS, ls_is_wide_group(Products::TYPE_GROUP));
@@ -188,7 +193,7 @@ template <typename Products, int TOKENS> struct mma_warp {
     /* The last tile of an expert may have nothing for a warp, which then only loads. Split-K wants every term. */
     METHOD void run() {
         loader.start_activations();
-        if (tokens_before < loader.work.expert_tile.count || args().split_k > 1) {
+        if (is_uniformly(tokens_before < loader.work.expert_tile.count) || args().split_k > 1) {
             mainloop<mma_warp>{*this}.run();
         } else {
             only_load();
@@ -197,9 +202,8 @@ template <typename Products, int TOKENS> struct mma_warp {
 };
 
 template <typename Products, int TOKENS>
-static __global__ void __launch_bounds__(ls_most_mma_warps(TOKENS, ls_is_wide_group(Products::TYPE_GROUP)) * WARP, 1)
-    gemm_mma_kernel(const __grid_constant__ kernel_context ctx, const __grid_constant__ ls_matmul_args args,
-                    const __grid_constant__ mma_layout layout, const __grid_constant__ weight_tensor_maps tma) {
+DEVICE void run_block(const kernel_context &ctx, const ls_matmul_args &args, const mma_layout &layout,
+                      const weight_tensor_maps &tma) {
     extern __shared__ __align__(SMEM_TILE_ROW) char tile_memory[];
     __shared__ loader_state state;
     pdl_trigger();
@@ -218,7 +222,7 @@ static __global__ void __launch_bounds__(ls_most_mma_warps(TOKENS, ls_is_wide_gr
         pdl_wait(ctx);
     }
     typename mma_warp<Products, TOKENS>::loader_type loader(args, ctx, layout, tma, tile_memory, state);
-    if (loader.work.expert_tile.count == 0) {
+    if (is_uniformly(loader.work.expert_tile.count == 0)) {
         return;
     }
     loader.start_weights();
@@ -228,6 +232,21 @@ static __global__ void __launch_bounds__(ls_most_mma_warps(TOKENS, ls_is_wide_gr
         pdl_wait(ctx);
     }
     warp.run();
+}
+
+/* Turing's shared memory holds one block, so its warps may take all the registers. Its table has no rows for the
+ * instances that would still spill. */
+template <typename Products, int TOKENS>
+static __global__ void
+__launch_bounds__(ls_most_mma_warps(HAS_CP_ASYNC ? TOKENS : 64, ls_is_wide_group(Products::TYPE_GROUP)) * WARP, 1)
+    gemm_mma_kernel(const __grid_constant__ kernel_context ctx, const __grid_constant__ ls_matmul_args args,
+                    const __grid_constant__ mma_layout layout, const __grid_constant__ weight_tensor_maps tma) {
+    constexpr int LOADER = HAS_CP_ASYNC ? LS_CP_ASYNC : LS_PLAIN_LOADS;
+    if constexpr (ls_has_registers_for(LOADER, TOKENS, ls_is_wide_group(Products::TYPE_GROUP))) {
+        run_block<Products, TOKENS>(ctx, args, layout, tma);
+    } else {
+        __trap();
+    }
 }
 
 template <typename Products> static int launch_products(const ls_matmul_args &args, const ls_launch_config *how) {

@@ -180,13 +180,15 @@ template <int WARP_TOKENS, int TILES> struct tile_loader {
             }
         }
         const weight_cursor at = weights_of(format, k_block);
-        const int end = gemm_mma_loads::end(format.most_offset, format.k_block_bytes) - at.lane_at;
+        const int end = gemm_mma_loads::end(format.most_offset, format.k_block_bytes);
 #pragma unroll 1
         for (int first = 0; first < layout.loaded_rows; first += HALF_ROWS) {
             for_row(format, at, first, [&](uint32_t to, const char *from, int left) INLINED {
 #pragma unroll 1
                 for (int byte = 0; byte < end; byte += TURN) {
-                    cp_async(to + byte, from + byte, min(max(left - byte, 0), VEC16));
+                    if (at.lane_at + byte < end) {
+                        cp_async(to + byte, from + byte, min(max(left - byte, 0), VEC16));
+                    }
                 }
             });
         }
