@@ -109,6 +109,9 @@ static __global__ void __launch_bounds__(Tile::WARPS *WARP, BLOCKS)
     online_kernel(kernel_context ctx, const __grid_constant__ ls_attention_args args,
                   const __grid_constant__ ls_online_layout layout) {
     extern __shared__ __align__(SMEM_TILE_ALIGNMENT) char stages[];
+    if (!HAS_CP_ASYNC && !Tile::FITS_TURING) { /* never planned there, so no code is made for it */
+        __trap();
+    }
     pdl_trigger();
     const unsigned number = blockIdx.x / args.splits;
     const online_block<Tile> block = {args, layout, stages, ls_query_tile_at(&args, Tile::ROWS, number),

@@ -26,6 +26,7 @@ template <int K_SIZE_, int V_SIZE_, int KEYS_, int WARP_ROWS_, int WARPS_, bool 
     static constexpr int SMEM_TILE_BYTES = KEYS * SMEM_TILE_ROW;
     static constexpr int KEY_BYTES = KEYS * K_SIZE * 2;
     static constexpr int STAGE_BYTES = KEY_BYTES + KEYS * V_SIZE * 2;
+    static constexpr bool FITS_TURING = 2 * STAGE_BYTES + ROWS * STASHED * 2 < LS_LEAST_SHARED;
 };
 
 /* A block takes the tiles of keys split, split + splits, and so on. A tile's place is its number among those. */
