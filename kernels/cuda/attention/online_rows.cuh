@@ -38,7 +38,8 @@ template <typename Tile> struct online_rows {
     }
 
     METHOD bool has_rows() const {
-        return (Tile::WGMMA ? band_warp & -4 : band_warp) * Tile::WARP_ROWS < block.rows;
+        constexpr int TEAM = Tile::WGMMA ? WARPGROUP / WARP : 1; /* the warps of one MMA */
+        return TEAM * Tile::WARP_ROWS == Tile::ROWS || (band_warp & -TEAM) * Tile::WARP_ROWS < block.rows;
     }
 
     /* This lane's vec16 number `i`, among COUNT that each lane of a warp has in the stash. */
