@@ -47,6 +47,7 @@ add_executable(lockstep-scenarios ${scenarios})
 target_link_libraries(lockstep-scenarios PRIVATE lockstep-test-cases)
 
 add_executable(lockstep-tiles compat/tiles/main.c compat/tiles/audit.c compat/tiles/audit_matmul.c compat/tiles/sweep.c compat/tiles/suite.c
+               compat/tiles/audit_online.c ../compat/tiles/online.c
                ../compat/tiles/attention.c ../compat/tiles/gemv.c ../compat/tiles/matmul.c ../compat/tiles/prefill.c)
 target_link_libraries(lockstep-tiles PRIVATE lockstep-test-cases)
 

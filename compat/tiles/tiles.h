@@ -1,5 +1,5 @@
 /* Chooses how a kernel's work is laid over a device, from the tables in kernels/cuda/config/. No choice changes a
- * result. A planner picks a row here, once, and the launcher runs exactly that row. */
+ * result, unless the target may vary. A planner picks a row here, once, and the launcher runs exactly that row. */
 #ifndef LS_COMPAT_TILES_TILES_H
 #define LS_COMPAT_TILES_TILES_H
 

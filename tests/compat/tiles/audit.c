@@ -110,6 +110,7 @@ static void audit_plan(struct audit *audit, struct usage *usage, const struct ls
         .v = dense_view(shape.v_type, shape.v_size, shape.keys, shape.kv_heads, shape.streams),
         .mask = dense_view(LS_F16, shape.keys, shape.tokens, 1, shape.streams)};
     args.k.data = args.v.data = cache + shape.offset;
+    audit_online(audit, *target, args);
     int64_t scratch = ls_tile_attention(target, &args);
     spoil_attention(audit->plant, &args, &scratch);
     const unsigned faults = attention_faults(target->table, &args, scratch) |

@@ -12,6 +12,8 @@
     X(SCRATCH_SIZE, "scratch-size")                                                                                    \
     X(SCRATCH_LIMIT, "scratch-limit")                                                                                  \
     X(CACHE_RESERVED, "cache-reserved")                                                                                \
+    X(INVARIANT, "invariant")                                                                                          \
+    X(ONLINE, "online")                                                                                                \
     X(TOKENS, "tokens")                                                                                                \
     X(ACTIVATION_PADDING, "activation-padding")                                                                        \
     X(EXPERT_ID_PADDING, "expert-id-padding")                                                                          \
@@ -74,6 +76,7 @@ void audit_fail(struct audit *audit, enum audit_check check, const char *format,
 
 /* Under Hopper's table, under Turing's, and under one of those between them in turn. */
 void audit_attention(struct audit *audit, struct usage *usage, int sm_count, struct attention_shape shape);
+void audit_online(struct audit *audit, struct ls_target target, struct ls_attention_args args);
 void audit_matmul(struct audit *audit, struct usage *usage, struct ls_target target, struct matmul_shape shape);
 
 /* Shapes from end to end of what the plugin accepts, on 1 to 132 SMs. Unless `in_full`, a few suffice. */
