@@ -71,7 +71,6 @@ DEVICE void online_mainloop(const online_block<Tile> &block, const Cells &cells,
 #pragma unroll 1
     for (int turn = 0, now = 0, vacant = ahead * Tile::STAGE_BYTES; turn < turns; turn++) {
         const int listed = block.listed()[turn];
-        const int later = block.listed()[min(turn + ahead, turns - 1)];
         wait_for_oldest(ahead);
         cells.prepare(block.memory + now, turn, listed & 1);
         if constexpr (Tile::WGMMA) {
@@ -80,7 +79,7 @@ DEVICE void online_mainloop(const online_block<Tile> &block, const Cells &cells,
         __syncthreads();
         const auto refill = [&]() INLINED {
             if (turn + ahead < turns) {
-                cells.copy(block.tile_at(later >> 1), block.memory + vacant);
+                cells.copy(block.tile_at(block.listed()[turn + ahead] >> 1), block.memory + vacant);
             }
             cp_async_commit();
         };

@@ -66,7 +66,7 @@ template <typename Tile> struct online_block {
         if (number < Tile::ROWS) {
             const ls_query own = query(number);
             row(number) = {static_cast<uint32_t>(reinterpret_cast<const char *>(own.mask) - args.mask.data),
-                           ls_mask_factor(&args, own.head),
+                           fmaxf(ls_mask_factor(&args, own.head), 0x1p-126F), /* so that minus infinity stays that */
                            number < rows ? static_cast<int>((own.dst - args.dst) / Tile::V_SIZE) : -1};
         }
     }

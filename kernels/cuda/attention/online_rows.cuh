@@ -37,24 +37,24 @@ template <typename Tile> struct online_rows {
         return band_warp * Tile::WARP_ROWS + band * 16 + half * 8 + lane / QUAD;
     }
 
+    /* Whether the warp computes. Tiles of two bands are planned more than half full, so there asking gains little. */
     METHOD bool has_rows() const {
         constexpr int TEAM = Tile::WGMMA ? WARPGROUP / WARP : 1; /* the warps of one MMA */
-        return TEAM * Tile::WARP_ROWS == Tile::ROWS || (band_warp & -TEAM) * Tile::WARP_ROWS < block.rows;
+        return BANDS > 1 || TEAM * Tile::WARP_ROWS == Tile::ROWS || (band_warp & -TEAM) * Tile::WARP_ROWS < block.rows;
     }
 
     /* This lane's vec16 number `i`, among COUNT that each lane of a warp has in the stash. */
     template <int COUNT, typename T> METHOD T &stashed(int warp, int i) const {
-        return reinterpret_cast<T *>(
-            block.memory +
-            block.layout.stash_at)[(warp * COUNT + i) * WARP + (SHARES > 1 ? fresh_lane_index() : lane_index())];
+        T *stash = reinterpret_cast<T *>(block.memory + block.layout.stash_at);
+        return stash[(warp * COUNT + i) * WARP + (SHARES > 1 ? fresh_lane_index() : lane_index())];
     }
 
     METHOD uint4 &stashed_query(int band, int step) const {
         return stashed<BANDS *(STEPS - HELD), uint4>(block.warp, (step - HELD) * BANDS + band);
     }
 
-    /* Scales the queries and rounds them to f16, after a power of two has brought the warp's largest finite element near its top. It calls
-     * meanwhile() while they load. */
+    /* Scales the queries and rounds them to f16, after a power of two has brought the warp's largest finite element
+     * near the top of its range. It calls meanwhile() while they load. */
     template <typename Work> METHOD online_rows(const online_block<Tile> &of_block, Work meanwhile) : block(of_block) {
         float2 loaded[BANDS][STEPS][4];
 #pragma unroll
@@ -219,7 +219,7 @@ template <typename Tile> struct online_rows {
                 for (int i = 0; i < 2; i++) {
                     const float bias = ls_from_f16(static_cast<uint16_t>(pair >> i * 16));
                     float &score = all[row / 2][key / 2 + row % 2 * 2 + i];
-                    score = bias == -INFINITY ? bias : fmaf(score, pending, bias * slope);
+                    score = fmaf(bias, slope, bias == -INFINITY ? 0.0F : score * pending);
                 }
             }
         }
