@@ -3,7 +3,7 @@
 
 enum {
     /* The exact kernels' time grows with the keys for each 8 query rows. Up to so many for each SM, they end sooner. */
-    EXACT_KEYS = 256,
+    EXACT_KEYS = 128,
     BLOCK_KEYS = 128, /* what a block's start and end cost, in keys walked */
     MERGE_KEYS = 128, /* and the launch that merges splits */
     SPARE_SPLITS = 3, /* beyond those that fill the GPU once, for a fuller last wave */
