@@ -6,6 +6,13 @@
 #include "kernels/cuda/attention/cache.cuh"
 #include "kernels/cuda/attention/online_block.cuh"
 
+/* The longest heads that leave registers to dequantize two blocks at once. */
+#if __CUDA_ARCH__ / 100 == 10
+constexpr int LONGEST_IN_PAIRS = 128;
+#else
+constexpr int LONGEST_IN_PAIRS = 256;
+#endif
+
 template <typename Tile, int TYPE> struct online_cells {
     static constexpr int KEYS = Tile::KEYS;
     static constexpr int WARP_KEYS = 2 * KEYS / Tile::WARPS < WARP_CELLS ? WARP_CELLS : 2 * KEYS / Tile::WARPS;
@@ -106,7 +113,7 @@ template <typename Tile, int TYPE> struct online_cells {
     METHOD void dequantize(char *smem_tiles) const {
         constexpr int GROUPS = WARP_KEYS / WARP_CELLS;
         constexpr int STEPS = GROUPS * ((Tile::K_SIZE + LS_HEAD_PART - 1) / LS_HEAD_PART);
-        constexpr int TOGETHER = STEPS % 2 == 0 && (Tile::K_SIZE == 128 || Tile::K_SIZE == 256) ? 2 : 1;
+        constexpr int TOGETHER = STEPS % 2 == 0 && Tile::K_SIZE >= 128 && Tile::K_SIZE <= LONGEST_IN_PAIRS ? 2 : 1;
         const int size = of_values ? Tile::V_SIZE : Tile::K_SIZE;
         const int lane = fresh_lane_index();
         const auto key_of = [&](unsigned step) { return warp_key + step % GROUPS * WARP_CELLS + lane % WARP_CELLS; };
