@@ -65,6 +65,12 @@ static inline bool uses_pdl(const ls_launch_config *how) {
     return how->pdl && !how->opens_graph;
 }
 
+/* Only a few blocks find room beside a GEMV. Any more start as it ends, and warming the icache would delay them. */
+static inline bool repays_warming(int64_t blocks, const ls_launch_config *how) {
+    constexpr int MOST_EARLY_BLOCKS = 10;
+    return uses_pdl(how) && blocks <= MOST_EARLY_BLOCKS;
+}
+
 struct grid_shape {
     int64_t blocks;
     int threads;

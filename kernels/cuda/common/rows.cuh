@@ -4,8 +4,6 @@
 
 #include "kernels/cuda/common/lanes.cuh"
 
-#include <cstdlib>
-
 /* These are few enough to fit on an SM beside a matmul that is still running. */
 constexpr int ROW_THREADS = 256;
 constexpr int ROW_WARPS = ROW_THREADS / WARP;
@@ -49,10 +47,6 @@ static inline int lane_bits_for(int64_t length) {
         bits++;
     }
     return bits;
-}
-
-static inline bool repays_warming(int64_t blocks, const ls_launch_config *how) {
-    return uses_pdl(how) && blocks <= (getenv("LSX_WARMED") ? atoi(getenv("LSX_WARMED")) : how->sm_count);
 }
 
 /* Raises `largest` to the magnitude bits of each value of the run. */

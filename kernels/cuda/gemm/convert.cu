@@ -5,8 +5,6 @@
 #include "kernels/cuda/gemm/convert.cuh"
 #include "kernels/cuda/gemm/matmul.cuh"
 
-#include <cstdlib>
-
 constexpr int RESIDENT_WARPS = 32; /* of an SM, with 64 registers each */
 
 /* Transposes among four lanes that lie APART: afterwards word i of lane n is what was word n of lane i. */
@@ -186,12 +184,12 @@ DEVICE void add_residual(const ls_matmul_args &args, const kernel_context &ctx, 
  * where it has loaded, so the prologue may work in place. With 48 registers, an SM holds two blocks of 5,120 elements. */
 template <bool WGMMA, bool FRAGMENTS>
 static __global__ void __maxnreg__(48)
-    norm_convert_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args, bool warms, int shares) {
+    norm_convert_kernel(kernel_context ctx, const __grid_constant__ ls_matmul_args args, bool warms) {
     __shared__ float sums[WARP];
     pdl_trigger();
     const ls_normed_rows &rows = args.activations;
     const ls_prologue &prologue = args.prologue;
-    const int slot = static_cast<int>(blockIdx.x) >> shares;
+    const int slot = static_cast<int>(blockIdx.x);
     const int first = static_cast<int>(threadIdx.x) * LS_NORM_RUN;
     float *row = reinterpret_cast<float *>(rows.x.data + slot * rows.x.nb[1]);
     const k_block_writer<WGMMA, FRAGMENTS> writer(args, ctx.scratch, slot, warp_index(), 0);
@@ -211,9 +209,6 @@ static __global__ void __maxnreg__(48)
         }
         load_run<true>(rows.gain, first, rows.gain ? length : 0, 1.0F, gain);
         const float factor = factor_of_row(x, length, args.k, rows.eps, sums);
-        if ((warp_index() / 4 ^ blockIdx.x) & ((1 << shares) - 1)) {
-            return;
-        }
 #pragma unroll
         for (int i = 0; i < LS_NORM_RUN; i++) { /* a GPU's own NaN is the canonical one */
             x[i] = x[i] * (first < length ? factor : 0.0F) * gain[i];
@@ -239,11 +234,8 @@ static int launch_layout(const ls_matmul_args &args, const ls_launch_config *how
                    ? launch<convert_kernel<true, WGMMA, FRAGMENTS>>(how, shape, args, shares, warms)
                    : launch<convert_kernel<false, WGMMA, FRAGMENTS>>(how, shape, args, shares, warms);
     }
-    const int shares =
-        getenv("LSX_SHARES") && !ls_has_prologue(&args) && args.tile.kernel == LS_GEMV ? atoi(getenv("LSX_SHARES")) : 0;
-    const grid_shape shape = {args.padded_tokens << shares, static_cast<int>(k_blocks) * WARP};
-    return launch<norm_convert_kernel<WGMMA, FRAGMENTS>>(
-        how, shape, args, repays_warming(shape.blocks, how) && !getenv("LSX_COLD_NORM"), shares);
+    const grid_shape shape = {args.padded_tokens, static_cast<int>(k_blocks) * WARP};
+    return launch<norm_convert_kernel<WGMMA, FRAGMENTS>>(how, shape, args, repays_warming(shape.blocks, how));
 }
 
 int launch_conversion(const ls_matmul_args &args, const ls_launch_config *how) {

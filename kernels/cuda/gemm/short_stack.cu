@@ -7,8 +7,6 @@
 
 #include "kernels/cuda/gemm/convert.cuh"
 
-#include <cstdlib>
-
 constexpr int THREADS = 256;
 constexpr int BLOCK_TOKENS = 8;
 constexpr int MOST_K_BLOCKS = 2;
@@ -28,7 +26,6 @@ struct alignas(16) converted_group {
 struct stack_layout {
     int lane_bits; /* the logarithm of a row's threads */
     int row_blocks, token_blocks;
-    bool warms_icache;
 };
 
 /* Reduces among the threads of one K block of a row, of which there are `lanes`. */
@@ -144,28 +141,26 @@ static __global__ void __launch_bounds__(THREADS, 2)
     }
     const weight_group weights(args, part.weights + (matrix * part.rows + min(row, part.rows - 1)) * part.row_bytes,
                                group, 1 << layout.lane_bits);
-    warm_icache_and_run(ctx, layout.warms_icache, [&](bool real) {
-        const int tokens = real ? min(static_cast<int>(x.ne[1]) - first, BLOCK_TOKENS) : 1;
+    pdl_wait(ctx);
+    const int tokens = min(static_cast<int>(x.ne[1]) - first, BLOCK_TOKENS);
 #pragma unroll 1
-        for (int item = warp_index(); item < tokens << k_bits; item += THREADS / WARP) {
-            const int k_block = item & k_bits;
-            run_of_floats run;
-            load_run<true>(reinterpret_cast<const float *>(from + (item >> k_bits) * x.nb[1]),
-                           k_block * LS_K_BLOCK + lane_index() * LS_NORM_RUN, real ? args.k : 0, 0.0F, run);
-            convert_groups(run, args.refining_peak, converted[item >> k_bits] + k_block * GROUPS);
-        }
-        __syncthreads();
+    for (int item = warp_index(); item < tokens << k_bits; item += THREADS / WARP) {
+        const int k_block = item & k_bits;
+        run_of_floats run;
+        load_run<true>(reinterpret_cast<const float *>(from + (item >> k_bits) * x.nb[1]),
+                       k_block * LS_K_BLOCK + lane_index() * LS_NORM_RUN, args.k, 0.0F, run);
+        convert_groups(run, args.refining_peak, converted[item >> k_bits] + k_block * GROUPS);
+    }
+    __syncthreads();
 #pragma unroll 1
-        for (int token = 0; token < tokens; token++) {
-            const converted_group *groups = converted[token];
-            const float value = weights.multiply(groups[group]);
-            const float second = __shfl_down_sync(ALL_LANES, value, GROUPS);
-            float slice = fmaf(value, groups[0].scale, 0.0F);
-            slice = k_bits ? fmaf(second, groups[GROUPS].scale, slice) : slice;
-            store_if(real && group == 0 && row < part.rows, dst + token * part.rows,
-                     ls_matmul_plain(0.0F + slice, 1.0F, -0.0F));
-        }
-    });
+    for (int token = 0; token < tokens; token++) {
+        const converted_group *groups = converted[token];
+        const float value = weights.multiply(groups[group]);
+        const float second = __shfl_down_sync(ALL_LANES, value, GROUPS);
+        float slice = fmaf(value, groups[0].scale, 0.0F);
+        slice = k_bits ? fmaf(second, groups[GROUPS].scale, slice) : slice;
+        store_if(group == 0 && row < part.rows, dst + token * part.rows, ls_matmul_plain(0.0F + slice, 1.0F, -0.0F));
+    }
 }
 
 static bool has_stack_type(int type) {
@@ -176,7 +171,7 @@ static bool has_stack_type(int type) {
 static stack_layout layout_of(const ls_matmul_args &args) {
     const int lane_bits = lane_bits_for(args.k / (LS_GROUP / LS_NORM_RUN));
     return {lane_bits, static_cast<int>(ls_ceil_div(int64_t{args.parts[0].rows} << lane_bits, THREADS)),
-            static_cast<int>(ls_ceil_div(args.activations.x.ne[1], BLOCK_TOKENS)), false};
+            static_cast<int>(ls_ceil_div(args.activations.x.ne[1], BLOCK_TOKENS))};
 }
 
 static int64_t blocks_of(const ls_matmul_args &args, const stack_layout &layout) {
@@ -190,13 +185,10 @@ bool is_short_stack(const ls_matmul_args &args, const ls_launch_config *how) {
     const bool is_stack = args.dispatch != LS_DENSE && !args.experts.ids && x.ne[2] == args.experts.stacks[0] &&
                           x.ne[3] == 1 && args.part_count == 1 && !part.addend && !args.gelu;
     return is_stack && args.k <= MOST_K_BLOCKS * LS_K_BLOCK && has_stack_type(part.type) && is_in_runs(x) &&
-           blocks_of(args, layout_of(args)) <= MOST_BLOCKS * how->sm_count && !overwrites_activations(args, part) &&
-           !getenv("LSX_NO_STACK");
+           blocks_of(args, layout_of(args)) <= MOST_BLOCKS * how->sm_count && !overwrites_activations(args, part);
 }
 
 int launch_short_stack(const ls_matmul_args &args, const ls_launch_config *how) {
-    stack_layout layout = layout_of(args);
-    const int64_t blocks = blocks_of(args, layout);
-    layout.warms_icache = blocks <= how->sm_count && !getenv("LSX_COLD_STACK");
-    return launch<short_stack_kernel>(how, {blocks, THREADS}, args, layout);
+    const stack_layout layout = layout_of(args);
+    return launch<short_stack_kernel>(how, {blocks_of(args, layout), THREADS}, args, layout);
 }

@@ -191,7 +191,7 @@ static __global__ void __launch_bounds__(THREADS, 4 - ROWS)
             rows.step(stages[stage][token], sums);
             store_if(rows.lane < ROWS, output + rows.lane, rows.output_of(sums));
             if (left - 1 - token < args.states.snapshots) {
-                rows.save(true, left - 1 - token);
+                rows.save(left - 1 - token);
             }
         }
     }

@@ -76,11 +76,11 @@ template <int ROWS> struct state_rows {
         }
     }
 
-    METHOD void save(bool wanted, int age) const {
+    METHOD void save(int age) const {
         float *to = reinterpret_cast<float *>(ls_saved_row(&args.states, sequence, age)) + offset;
 #pragma unroll
         for (int i = 0; i < ROWS * SLOTS; i++) { /* a GPU's own NaN is the canonical one */
-            store_if(wanted, to + i * LS_STATE_LANES, s[i / SLOTS][i % SLOTS]);
+            store_if(true, to + i * LS_STATE_LANES, s[i / SLOTS][i % SLOTS]);
         }
     }
 

@@ -2,11 +2,9 @@
  * Split   a block takes half the rows of a head's state. It convolves their values, and for itself the query and the
  *         key. The blocks that share those are a cluster, since one of them overwrites the window that all read.
  *         The two halves of a head send each other their sums of squares.
- * Bound   by latency. */
+ * Bound   by latency. It starts too late for warming the icache to pay. */
 #include "kernels/cuda/common/cluster.cuh"
 #include "kernels/cuda/misc/delta_mixer.cuh"
-
-#include <cstdlib>
 
 constexpr int THREADS = 2 * LS_MIXER_HEAD; /* one for each channel of the query and the key */
 constexpr int ROWS = 2;
@@ -21,7 +19,7 @@ struct mixer_shared {
     staged_token<BLOCK_ROWS> tokens[CHUNK];
     float windows[BLOCK_ROWS][LS_MIXER_WINDOW]; /* of the values, as they were */
     alignas(16) float outputs[CHUNK][BLOCK_ROWS];
-    cluster_inbox<2 * CHUNK> squares[2]; /* of both halves of each token, in the warming pass and in the real one */
+    cluster_inbox<2 * CHUNK> squares; /* of both halves of each token */
 };
 
 struct short_mixer {
@@ -79,41 +77,37 @@ struct short_mixer {
         }
     }
 
-    METHOD void send_squares(cluster_inbox<2 * CHUNK> &inbox, int tokens) const {
+    METHOD void send_squares(int tokens) const {
         if (own < CHUNK * HALF_SHARES) {
             const int token = own / HALF_SHARES;
             const int share = own % HALF_SHARES;
             alignas(16) run_of_floats run;
             memcpy(run, __builtin_assume_aligned(shared.outputs[token] + share * LS_NORM_RUN, 16), sizeof run);
-            inbox.send_if(token < tokens && share < 2, rank ^ share, 2 * token + rank % 2,
-                          add_lanes<HALF_SHARES>(ls_run_squares(run)));
+            shared.squares.send_if(token < tokens && share < 2, rank ^ share, 2 * token + rank % 2,
+                                   add_lanes<HALF_SHARES>(ls_run_squares(run)));
         }
     }
 
-    /* The warming pass has one token, and touches no global memory. */
-    METHOD void run(bool real) {
-        const int loaded = real ? args.tokens : 0;
-        const int tokens = max(loaded, 1);
-        const channel_inputs<CHUNK> keys(x + key_channel, channels, window_of(key_channel), 0, loaded);
+    METHOD void run() {
+        const int tokens = args.tokens;
+        const channel_inputs<CHUNK> keys(x + key_channel, channels, window_of(key_channel), 0, tokens);
         const channel_inputs<1> values[ROUNDS] = {
-            {x + value_channel, channels, window_of(value_channel), value_token(0), loaded},
-            {x + value_channel, channels, window_of(value_channel), value_token(1), loaded}};
-        uint4 key_taps = {};
-        uint4 value_taps = {};
-        load_if(real, args.taps + key_channel * LS_MIXER_TAPS, key_taps);
-        load_if(real, args.taps + value_channel * LS_MIXER_TAPS, value_taps);
+            {x + value_channel, channels, window_of(value_channel), value_token(0), tokens},
+            {x + value_channel, channels, window_of(value_channel), value_token(1), tokens}};
+        const uint4 key_taps = reinterpret_cast<const uint4 *>(args.taps)[key_channel];
+        const uint4 value_taps = reinterpret_cast<const uint4 *>(args.taps)[value_channel];
         /* The last two warps, which have the fewest values, take the decays and the rates. */
         const int gate = (THREADS - 1 - own) / WARP;
-        const bool has_gate = gate < 2 && lane_index() < loaded;
+        const bool has_gate = gate < 2 && lane_index() < tokens;
         const float projected =
             load_if(has_gate, (gate ? args.beta : args.alpha) + (start + lane_index()) * args.heads + head, 0.0F);
         const float bias = load_if(has_gate, args.alpha_bias + head, 0.0F);
         const float factor = load_if(has_gate, args.alpha_factor + head, 0.0F);
-        const float gain = load_if(real, args.gain + value_row, 0.0F);
+        const float gain = args.gain[value_row];
         float z[ROUNDS];
 #pragma unroll
         for (int round = 0; round < ROUNDS; round++) {
-            z[round] = load_if(value_token(round) < loaded, args.z + result_at(round), 0.0F);
+            z[round] = load_if(value_token(round) < tokens, args.z + result_at(round), 0.0F);
         }
 #pragma unroll
         for (int token = 0; token < CHUNK; token++) {
@@ -132,7 +126,7 @@ struct short_mixer {
         if (own < BLOCK_ROWS) {
             memcpy(shared.windows[own], values[0].values, sizeof shared.windows[own]);
         }
-        rows.load(real ? state : nullptr);
+        rows.load(state);
         if (gate < 2 && lane_index() < CHUNK) {
             (&shared.tokens[lane_index()].gates.x)[gate] =
                 gate ? ls_sigmoid(projected) : ls_exp(ls_mixer_gate(projected, bias, factor));
@@ -140,7 +134,7 @@ struct short_mixer {
         __syncthreads();
         arrive_in_cluster();
         normalise_keys(tokens);
-        if (real && own >= THREADS - BLOCK_ROWS) { /* these have the fewest keys to normalise */
+        if (own >= THREADS - BLOCK_ROWS) { /* these have the fewest keys to normalise */
             ls_save_windows(&args, sequence, value_channel, shared.windows[own % BLOCK_ROWS], x + value_channel);
         }
         __syncthreads();
@@ -152,45 +146,45 @@ struct short_mixer {
                             rows.output_of(sums));
             if (age == 0) {
                 __syncthreads();
-                send_squares(shared.squares[real], tokens);
+                send_squares(tokens);
             }
             if (age < args.states.snapshots) {
-                rows.save(real, age);
+                rows.save(age);
             }
         }
-        shared.squares[real].wait();
+        shared.squares.wait();
 #pragma unroll
         for (int round = 0; round < ROUNDS; round++) {
             const int token = value_token(round);
             if (token < tokens) {
-                const float squares =
-                    shared.squares[real].values[2 * token] + shared.squares[real].values[2 * token + 1];
-                const float norm = ls_norm_factor(real ? squares : 1.0F, LS_MIXER_HEAD, args.eps);
-                store_if(real, args.dst + result_at(round),
-                         ls_mixer_gated(shared.outputs[token][own % BLOCK_ROWS], norm, gain, z[round]));
+                const float squares = shared.squares.values[2 * token] + shared.squares.values[2 * token + 1];
+                const float norm = ls_norm_factor(squares, LS_MIXER_HEAD, args.eps);
+                args.dst[result_at(round)] =
+                    ls_mixer_gated(shared.outputs[token][own % BLOCK_ROWS], norm, gain, z[round]);
             }
         }
         wait_in_cluster();
-        if (real && own / WARP % blocks == rank) {
+        if (own / WARP % blocks == rank) {
             ls_save_windows(&args, sequence, key_channel, keys.values, x + key_channel);
         }
     }
 };
 
 static __global__ void __launch_bounds__(THREADS, 2)
-    short_mixer_kernel(kernel_context ctx, const __grid_constant__ ls_delta_mixer_args args, bool warms) {
+    short_mixer_kernel(kernel_context ctx, const __grid_constant__ ls_delta_mixer_args args) {
     if constexpr (HAS_PDL) {
         __shared__ mixer_shared shared;
         pdl_trigger();
-        if (const int pass = warp_index(); pass < 2) {
-            shared.squares[pass].expect(pass ? 2 * args.tokens : 2);
+        if (warp_index() == 0) {
+            shared.squares.expect(2 * args.tokens);
         }
         __syncthreads();
         arrive_in_cluster();
         short_mixer mixer{args, ctx, shared};
         mixer.prefetch();
         wait_in_cluster();
-        warm_icache_and_run(ctx, warms, [&](bool real) { mixer.run(real); });
+        pdl_wait(ctx);
+        mixer.run();
         if (!mixer.window || !mixer.state) {
             ctx.trace->bad_index = ctx.tag;
         }
@@ -200,11 +194,10 @@ static __global__ void __launch_bounds__(THREADS, 2)
 /* Blocks write their results while others still read. */
 bool is_short_mixer(const ls_delta_mixer_args &args, const ls_launch_config *how) {
     return how->pdl && args.tokens <= CHUNK && !args.overwrites_operands && args.heads % args.key_heads == 0 &&
-           2 * args.heads <= MOST_CLUSTER_BLOCKS * args.key_heads && !getenv("LSX_LONG_MIXER");
+           2 * args.heads <= MOST_CLUSTER_BLOCKS * args.key_heads;
 }
 
 int launch_short_mixer(const ls_delta_mixer_args &args, const ls_launch_config *how) {
     const grid_shape shape = {int64_t{args.sequences} * args.heads * 2, THREADS, 0, 2 * args.heads / args.key_heads};
-    /* In more than a wave, each block would pay for warming the icache. */
-    return launch<short_mixer_kernel>(how, shape, args, shape.blocks <= how->sm_count && !getenv("LSX_COLD_MIXER"));
+    return launch<short_mixer_kernel>(how, shape, args);
 }
