@@ -1,12 +1,10 @@
 /* Plans the GEMV: its blocks, its pipeline, and whether it converts the activations itself. */
 #include "compat/tiles/tiles.h"
 
-#include <stdlib.h>
-
-enum { WAVES = 3, FEWEST_STEPS = 4, MOST_FLYING_KIB = 256 };
+enum { WAVES = 3, FEWEST_STEPS = 4, COPYING_STAGES = 3, MOST_FLYING_KIB = 256 };
 
 #define ROW(table, ...) [LS_TABLE_##table] = {__VA_ARGS__},
-static const struct row { int converted, flying, ahead, pace; } rows[] = {LS_GEMV_TABLES(ROW)};
+static const struct row { int converted, flying, filling, ahead, pace; } rows[] = {LS_GEMV_TABLES(ROW)};
 
 /* A tuned figure comes from a user's file, and may be anything. */
 static int tuned_or(int tuned, int most, int usual) {
@@ -44,11 +42,6 @@ static bool can_convert(const struct ls_matmul_args *args) {
            !(experts->ids && is_written(args, experts->ids, id_bytes));
 }
 
-static int lsx(const char *name, int usual) {
-    const char *value = getenv(name); // NOLINT(concurrency-mt-unsafe)
-    return value ? (int)strtol(value, NULL, 10) : usual;
-}
-
 static int instance_for(const struct ls_matmul_args *args) {
     bool is_ternary = args->gemv.is_lone && ls_type_group_of(args->parts[0].type) == LS_TYPE_GROUP_TERNARY;
     for (int part = 0; part < args->part_count; part++) {
@@ -57,27 +50,30 @@ static int instance_for(const struct ls_matmul_args *args) {
     return is_ternary ? 1 : args->tile.tokens > 8 && (args->dispatch != LS_DENSE || args->tokens > 8) ? 16 : 8;
 }
 
+/* A copy of the next activations pays only if it is small, and takes the place of few stages. cp.async holds up its warp,
+ * and so does not pay for as many tokens. */
 static struct ls_gemv_block block_for(const struct ls_target *target, const struct ls_matmul_args *args) {
+    const struct ls_gemv_plan *plan = &args->gemv;
     const int tokens = args->dispatch == LS_DENSE ? args->tokens : args->tile.tokens;
     struct ls_gemv_demand demand = {.type_group = ls_type_group_of(args->parts[0].type),
                                     .instance = instance_for(args),
-                                    .turns = lsx("LSX_TURNS", 1),
-                                    .tokens = args->gemv.is_lone ? 1 : tokens,
+                                    .tokens = plan->is_lone ? 1 : tokens,
                                     .k_blocks = ls_matmul_k_blocks(args->k),
                                     .codebook_bytes = ls_codebook_bytes(args->codebook),
-                                    .widest =
-                                        lsx("LSX_WIDE", LS_GEMV_MOST_CONSUMERS / tuned_or(target->gemv.blocks, 2, 1)),
-                                    .least = lsx("LSX_LEAST", 2)};
+                                    .widest = LS_GEMV_MOST_CONSUMERS / tuned_or(target->gemv.blocks, 2, 1)};
     for (int part = 0; part < args->part_count; part++) {
         demand.k_block_bytes = (int)ls_max(demand.k_block_bytes, ls_k_block_bytes(args->parts[part].type));
         demand.slack = (int)ls_max(demand.slack, ls_gemv_slack(args->parts[part].type));
     }
     const struct ls_gemv_block plain = ls_gemv_block_for(demand, target->table);
-    demand.copies = args->dispatch == LS_DENSE && !args->gemv.converts && args->gemv.loader != LS_PLAIN_LOADS &&
-                    demand.tokens <= lsx("LSX_COPIES", args->gemv.loader == LS_TMA ? 16 : 4);
+    const int most_copied = plan->loader == LS_TMA ? 8 : plan->loader == LS_CP_ASYNC ? 4 : 0;
+    if (args->dispatch != LS_DENSE || plan->converts || tokens > most_copied || demand.k_blocks <= plain.consumers) {
+        return plain;
+    }
+    demand.copies = true;
     const struct ls_gemv_block copying = ls_gemv_block_for(demand, target->table);
     const bool is_as_wide = copying.consumers == plain.consumers && copying.shares == plain.shares;
-    return is_as_wide && copying.stages >= ls_min(plain.stages, lsx("LSX_COPY_STAGES", 3)) ? copying : plain;
+    return is_as_wide && copying.stages >= ls_min(plain.stages, COPYING_STAGES) ? copying : plain;
 }
 
 /* In proportion to the time that a tile takes. */
@@ -97,8 +93,16 @@ static int64_t deal_within(struct ls_matmul_args *args, int64_t most) {
     return used;
 }
 
-/* Finds the fewest blocks that end as soon as `blocks` would. An SM without one is free for the next kernel. */
+/* Finds the fewest blocks that end as soon as `blocks` would, since an SM without one is free for the next kernel. But
+ * blocks that share an SM even each other out only if there are as many on each. */
 static void deal_tiles(struct ls_matmul_args *args, int64_t blocks) {
+    if (ls_matmul_outputs(args) == 1) {
+        const int64_t tiles = ls_matmul_row_tiles(args, 0);
+        const int64_t each = ls_max(ls_ceil_div(tiles, blocks), 1);
+        args->gemv.part_blocks[0] =
+            (int)(args->gemv.block.shares > 1 ? ls_min(tiles, blocks) : ls_ceil_div(tiles, each));
+        return;
+    }
     int64_t too_little = 0;
     int64_t enough = 1;
     for (int part = 0; part < ls_matmul_outputs(args); part++) {
@@ -106,12 +110,24 @@ static void deal_tiles(struct ls_matmul_args *args, int64_t blocks) {
     }
     while (too_little + 1 < enough) {
         const int64_t middle = (too_little + enough) / 2;
-        *(deal_within(args, middle) <= blocks ? &enough : &too_little) = middle;
+        if (deal_within(args, middle) <= blocks) {
+            enough = middle;
+        } else {
+            too_little = middle;
+        }
     }
     deal_within(args, enough);
-    /* Blocks that share an SM even each other out, if there are as many on each. */
-    if (args->gemv.block.shares > 1 && ls_matmul_outputs(args) == 1 && lsx("LSX_ALL", 1)) {
-        args->gemv.part_blocks[0] = (int)ls_min(ls_matmul_row_tiles(args, 0), ls_max(blocks, 1));
+}
+
+/* With more than 8 tokens, filling at a pace measured slower. */
+static void set_paces(const struct row *row, struct ls_gemv_plan *plan) {
+    const struct ls_gemv_block *block = &plan->block;
+    if (row->filling && block->instance <= 8) {
+        plan->row_cycles = block->shares * LS_GEMV_PACED_ROWS * block->pitch / row->filling;
+    }
+    if (row->pace) {
+        plan->run_cycles = block->shares * LS_GEMV_AHEAD_RUN / row->pace;
+        plan->ahead_runs = (row->ahead << 10) / (block->shares * LS_GEMV_AHEAD_RUN);
     }
 }
 
@@ -124,10 +140,12 @@ void ls_tile_gemv(const struct ls_target *target, struct ls_matmul_args *args) {
     plan->loader = tuned_or(tuned->loader, loaders, loaders) - 1;
     plan->is_lone = args->tile.tokens == 8 && (args->tokens == 1 || args->dispatch == LS_UNSORTED);
     plan->folds = !ls_has_float_weights(args);
-    plan->converts = plan->is_lone && can_convert(args) &&
-                     k_blocks <= lsx("LSX_CONV", tuned_or(tuned->converted, INT32_MAX, row->converted));
+    plan->converts =
+        plan->is_lone && can_convert(args) && k_blocks <= tuned_or(tuned->converted, INT32_MAX, row->converted);
     plan->block = block_for(target, args);
     const struct ls_gemv_block *block = &plan->block;
+    const int flying = tuned_or(tuned->flying_kib, MOST_FLYING_KIB, row->flying) << 10;
+    plan->stages_in_flight = (int)ls_min(ls_ceil_div(flying, (int64_t)block->shares * block->values_at), block->stages);
 
     /* Where expert tiles are many, or some may be empty, the GPU evens out several waves of blocks. */
     const int64_t resident = (int64_t)block->shares * target->sm_count;
@@ -135,19 +153,10 @@ void ls_tile_gemv(const struct ls_target *target, struct ls_matmul_args *args) {
     const int64_t steps = ls_matmul_all_row_tiles(args) * ls_ceil_div(k_blocks, block->consumers);
     const bool is_one_wave =
         args->dispatch == LS_DENSE || (args->dispatch == LS_UNSORTED && expert_tiles * 4 <= resident);
-    deal_tiles(args, is_one_wave ? resident / expert_tiles
-                                 : ls_min(ls_ceil_div(WAVES * resident, expert_tiles), steps / FEWEST_STEPS));
-
-    const int flying = lsx("LSX_FLY", tuned_or(tuned->flying_kib, MOST_FLYING_KIB, row->flying)) << 10;
-    plan->stages_in_flight = (int)ls_min(ls_ceil_div(flying, (int64_t)block->shares * block->values_at), block->stages);
-    plan->lead = lsx("LSX_LEAD", 1);
-    plan->experiment = lsx("LSX_X", 4);
-    if (row->pace && is_one_wave) {
-        const int sm_run = block->shares * LS_GEMV_AHEAD_RUN;
-        const int gap = lsx("LSX_GAP", row->pace);
-        plan->row_cycles = gap ? block->shares * LS_GEMV_PACED_ROWS * block->pitch / gap : 0;
-        plan->run_cycles = sm_run / lsx("LSX_PACE", row->pace);
-        plan->tail_runs = (lsx("LSX_TAIL", 0) << 10) / sm_run;
-        plan->ahead_runs = (lsx("LSX_IDLE", row->ahead) << 10) / sm_run;
+    const int64_t blocks = is_one_wave ? resident / expert_tiles
+                                       : ls_min(ls_ceil_div(WAVES * resident, expert_tiles), steps / FEWEST_STEPS);
+    deal_tiles(args, ls_max(blocks, 1));
+    if (is_one_wave) {
+        set_paces(row, plan);
     }
 }

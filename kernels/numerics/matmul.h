@@ -57,9 +57,8 @@ struct ls_tile_memory {
 struct ls_gemv_block {
     int consumers; /* warps, and K blocks in a stage */
     int producers, adders, warps;
-    int takes_turns; /* the adders share the tiles, and not the tokens */
     int instance; /* of the kernel: the most tokens that it takes */
-    int shares; /* such blocks that fit on an SM */
+    int shares;   /* such blocks that fit on an SM */
     int stages, stage_bytes, pitch, values_at, pair_bytes;
     int codebook_at, own_at, own_bytes;
     int copied_operands; /* the bytes of a K block's operands, if a consumer copies its next one from scratch */
@@ -70,12 +69,11 @@ struct ls_gemv_plan {
     struct ls_gemv_block block;
     int part_blocks[LS_MATMUL_PARTS]; /* for each expert tile */
     int loader, stages_in_flight;
-    int row_cycles;                        /* the pace of a producer's loads until the activations have come, or 0 */
-    int tail_runs, ahead_runs, run_cycles; /* of a block's prefetch of the next weights: at once, and at this pace */
-    int lead, experiment;
-    int is_lone;  /* each expert tile has one token */
-    int folds;    /* low limbs may take the MMA's spare columns */
-    int converts; /* no conversion kernel runs, and scratch is not used */
+    int row_cycles;             /* the pace of a producer's loads until the activations have come, or 0 */
+    int ahead_runs, run_cycles; /* of a block's prefetch of the next weights, and its pace */
+    int is_lone;                /* each expert tile has one token */
+    int folds;                  /* low limbs may take the MMA's spare columns */
+    int converts;               /* no conversion kernel runs, and scratch is not used */
 };
 
 struct ls_matmul_part {

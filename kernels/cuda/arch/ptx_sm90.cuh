@@ -59,13 +59,6 @@ DEVICE void tma_load_evict_first(uint32_t to, const void *from, uint32_t size, u
                  : "memory");
 }
 
-DEVICE void tma_prefetch_l2_evict_first(const void *from, uint32_t size) {
-    asm volatile("{\n.reg .b64 policy;\ncreatepolicy.fractional.L2::evict_first.b64 policy, 1.0;\n"
-                 "cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, policy;\n}" ::"l"(from),
-                 "r"(size)
-                 : "memory");
-}
-
 DEVICE void tma_prefetch_l2(const void *from, uint32_t size) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(size) : "memory");
 }

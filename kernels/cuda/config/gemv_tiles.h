@@ -9,19 +9,21 @@
 /* Only Hopper's row has been timed on its own card.
  *   converted  the most K blocks of a lone token that the GEMV converts itself. Every block repeats that work, so it
  *              pays for long rows only where a kernel costs more, without PDL.
- *   flying     KiB of weights in flight for each SM; more would only delay the small kernels' loads
- *   ahead      the most KiB of the next product's weights that an SM prefetches to L2, with TMA
+ *   flying     KiB of weights in flight for each SM
+ *   filling    with PDL, the bytes a cycle at which an SM loads until its activations have come
+ *   ahead      the most KiB of the next product's weights that an SM prefetches to L2. That gains nothing on an H200,
+ *              whose L2 is hardly faster than its memory.
  *   pace       the bytes a cycle at which it does, a little under memory's bandwidth
- *    table converted flying ahead pace */
-#define LS_GEMV_TABLES(X)          \
-    X(sm_75,  128, 72,   0,  0)    \
-    X(sm_80,  128, 72,   0,  0)    \
-    X(sm_86,  128, 72,   0,  0)    \
-    X(sm_89,  128, 72,   0,  0)    \
-    X(sm_90,   16, 72,  96, 13)    \
-    X(sm_100,  16, 108, 248, 24)    \
-    X(sm_120,   8, 72, 248,  5)    \
-    X(sm_121,   8, 72, 124,  2)
+ *    table converted flying filling ahead pace */
+#define LS_GEMV_TABLES(X)             \
+    X(sm_75,  128,  72,  0,   0,  0)  \
+    X(sm_80,  128,  72,  0,   0,  0)  \
+    X(sm_86,  128,  72,  0,   0,  0)  \
+    X(sm_89,  128,  72,  0,   0,  0)  \
+    X(sm_90,   16,  72, 13,  96, 13)  \
+    X(sm_100,  16, 108, 24,  96, 24)  \
+    X(sm_120,  16,  72, 13, 248,  5)  \
+    X(sm_121,  16,  72,  2, 124,  2)
 /* clang-format on */
 
 enum {
@@ -30,7 +32,7 @@ enum {
     LS_GEMV_MOST_STAGES = 6,
     LS_GEMV_MOST_CONSUMERS = 16,
     LS_GEMV_MOST_HELPERS = 4,    /* two producers and two adders */
-    LS_GEMV_NARROW = 10,         /* so few consumers need only one producer and one adder */
+    LS_GEMV_NARROW = 10,         /* so few consumers need only one producer */
     LS_GEMV_MOST_BLOCKS = 4,     /* on an SM */
     LS_GEMV_SHORT_RUN = 4,       /* tiles that a run may always have */
     LS_GEMV_LONG_RUN = 32,       /* and if there is room */
@@ -49,9 +51,9 @@ LS_CONSTANT_FN bool ls_has_byte_product(int type) {
     return type == LS_Q4_K || type == LS_PQ2_0 || type == LS_PTQ1_0;
 }
 
-/* Of a thread. The kernel has instances for up to 8 and up to 16 tokens. The ternary types in int8 are bound by
- * instructions, and have one of their own for 1 token, with so few registers that two blocks fit an SM. Hopper needs all
- * its warps to keep up with its memory, and spills a little for that. Other cards get the registers not to spill. A card's code must have no more than any table that it can run assumes. */
+/* Of a thread. The kernel has instances for up to 8 and up to 16 tokens. The ternary types in int8 have one of their own
+ * for 1 token, with so few registers that two blocks fit an SM. Hopper needs all its warps to keep up with its memory,
+ * and other cards get the registers not to spill. A card's code may have no more than any table that it can run. */
 LS_CONSTANT_FN int ls_gemv_registers(int type_group, int instance, int table) {
     const bool is_hopper = table == LS_TABLE_sm_90;
     const bool is_common = type_group == LS_TYPE_GROUP_COMMON && table != LS_TABLE_sm_75;
@@ -75,7 +77,6 @@ struct ls_gemv_demand {
     int codebook_bytes;
     int widest;  /* the most consumers */
     bool copies; /* whether they should copy their next K block from scratch */
-    int least, turns;
 };
 
 LS_CONSTANT_FN int ls_gemv_slack(int type) {
@@ -91,10 +92,8 @@ LS_CONSTANT_FN struct ls_gemv_block ls_gemv_layout(struct ls_gemv_demand demand,
                                                    int most_shares) {
     const int passes = (demand.k_blocks + widest - 1) / widest;
     const int consumers = (demand.k_blocks + passes - 1) / passes;
-    const bool is_wide = consumers > LS_GEMV_NARROW;
-    const int producers = is_wide ? 2 : 1;
-    const bool has_halves = demand.tokens > LS_GEMV_ADDER_TOKENS;
-    const int adders = has_halves || (is_wide && demand.turns) ? 2 : 1;
+    const int producers = consumers > LS_GEMV_NARROW ? 2 : 1;
+    const int adders = demand.tokens > LS_GEMV_ADDER_TOKENS ? 2 : 1;
     const int warps = consumers + producers + adders;
     const int shares =
         ls_gemv_at_most(ls_gemv_resident_warps(demand.type_group, demand.instance, table) / warps, most_shares);
@@ -118,11 +117,12 @@ LS_CONSTANT_FN struct ls_gemv_block ls_gemv_layout(struct ls_gemv_demand demand,
     const int end = totals_at + run_tiles * tile_bytes;
     /* If one more block fitted, some SMs would get it while others went short, and the fullest would set the pace. */
     const int least = sm / (shares + 1);
-    const struct ls_gemv_block block = {
-        consumers,       producers,  adders,      warps,       !has_halves && adders > 1 && stages > 2,
-        demand.instance, shares,     stages,      stage_bytes, pitch,
-        16 * pitch,      pair_bytes, codebook_at, own_at,      own_bytes,
-        copied,          totals_at,  tile_bytes,  run_tiles,   end < least ? least : end};
+    /* clang-format off */
+    const struct ls_gemv_block block = {consumers, producers, adders, warps, demand.instance, shares,
+                                        stages, stage_bytes, pitch, 16 * pitch, pair_bytes,
+                                        codebook_at, own_at, own_bytes, copied,
+                                        totals_at, tile_bytes, run_tiles, end < least ? least : end};
+    /* clang-format on */
     return block;
 }
 
@@ -131,7 +131,7 @@ LS_CONSTANT_FN struct ls_gemv_block ls_gemv_block_for(struct ls_gemv_demand dema
     const int fitting = ls_gemv_resident_warps(demand.type_group, demand.instance, table) - LS_GEMV_MOST_HELPERS;
     const int widest = demand.instance > 8 ? LS_GEMV_MOST_CONSUMERS / 2 : ls_gemv_at_most(demand.widest, fitting);
     struct ls_gemv_block block = ls_gemv_layout(demand, table, widest, LS_GEMV_MOST_BLOCKS);
-    while (block.stages < demand.least && block.shares > 1) {
+    while (block.stages < 2 && block.shares > 1) {
         block = ls_gemv_layout(demand, table, widest, block.shares - 1);
     }
     while (block.stages < 2 && block.consumers > 1) {

@@ -81,8 +81,8 @@ template <int TYPE_GROUP> int launch_gemv(const ls_matmul_args &args, const ls_l
     for (int part = 0; part < LS_MATMUL_PARTS; part++) {
         const int blocks = plan.part_blocks[part];
         const int tiles = blocks ? ls_matmul_row_tiles(&args, part) : 0;
-        const bool is_followed = part < ls_matmul_outputs(&args);
-        grid.parts[part] = {is_followed ? grid.blocks : INT32_MAX, blocks, blocks ? tiles / blocks : 0,
+        const bool has_results = part < ls_matmul_outputs(&args);
+        grid.parts[part] = {has_results ? grid.blocks : INT32_MAX, blocks, blocks ? tiles / blocks : 0,
                             blocks ? tiles % blocks : 0, ls_k_block_bytes(args.parts[part].type)};
         grid.blocks += blocks;
     }
@@ -97,9 +97,6 @@ template <int TYPE_GROUP> int launch_gemv(const ls_matmul_args &args, const ls_l
     for (int part = 0; part < args.ahead_count; part++) {
         grid.ahead_end = ls_max(grid.ahead_end, args.ahead[part].size);
     }
-#ifdef LSX_TRACE
-    trace_launch(args, how, blocks);
-#endif
     const grid_shape shape = {blocks, plan.block.warps * WARP, plan.block.bytes};
     if constexpr (TYPE_GROUP == LS_TYPE_GROUP_TERNARY) {
         if (plan.block.instance == 1) {

@@ -82,7 +82,7 @@ template <int GROUPS> struct gemv_adder {
     const gemv_job &job;
     int number;
     gemv_ring ring;
-    int token = (args.gemv.block.takes_turns ? 0 : number * LS_GEMV_ADDER_TOKENS) + lane_index() / HALF_ROWS; /* in a group */
+    int token = number * LS_GEMV_ADDER_TOKENS + lane_index() / HALF_ROWS; /* in a group */
     int own_row = lane_index() % HALF_ROWS;
     token_sums sums[GROUPS] = {};
 
@@ -134,11 +134,6 @@ template <int GROUPS> struct gemv_adder {
         const uint32_t totals = ring.stages + block.totals_at + (token * HALF_ROWS + own_row) * sizeof(float4);
 #pragma unroll 1
         for (gemv_step step; step.tile < job.tiles; step.advance(block, grid, job.tiles)) {
-            /* An adder skips at most two stages in a row, and there are more, so it cannot mistake a barrier's phase. */
-            if (block.takes_turns && step.tile % 2 != number) {
-                ring.advance();
-                continue;
-            }
             const bool is_last = step.k_block + block.consumers >= grid.k_blocks;
             const int row = job.row_of(step.tile, 0) + own_row;
             const auto kept = [&](int group) INLINED {
@@ -160,7 +155,6 @@ template <int GROUPS> struct gemv_adder {
                 for_tokens([&](token_sums &own, int) INLINED { own.store<false>(args.gate, part, row); });
             }
         }
-        STAMP_END();
     }
 };
 

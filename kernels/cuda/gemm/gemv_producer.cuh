@@ -14,6 +14,11 @@ struct gemv_pace {
     uint32_t barrier, phase;
     unsigned due = clock();
 
+    /* Requests that are overdue do not then go all at once. */
+    METHOD void forget_delay() {
+        due = static_cast<int>(clock() - due) > cycles ? clock() : due;
+    }
+
     METHOD void wait() {
         __syncwarp();
 #pragma unroll 1
@@ -198,27 +203,26 @@ struct gemv_producer {
         }
     }
 
-    /* Prefetches the block's share of the next product's weights to L2, from their start or from their end. */
-    METHOD void prefetch_next(int runs, bool backward, gemv_pace pace) const {
-        const bool is_paced = pace.cycles;
+    /* Prefetches the block's share of the next product's first weights to L2, until the consumers are done with its own
+     * last stage. That is long only for a product that fits its stages and waits for attention. */
+    METHOD void prefetch_next(const gemv_ring &last) const {
+        gemv_pace pace = {args.gemv.run_cycles, last.barrier(gemv_ring::DONE), last.phase};
+        int runs = args.gemv.ahead_runs;
 #pragma unroll 1
         for (int64_t at = blockIdx.x * int64_t{LS_GEMV_AHEAD_RUN}; at < grid.ahead_end && runs > 0;
              at += gridDim.x * int64_t{LS_GEMV_AHEAD_RUN}) {
 #pragma unroll 1
             for (int part = 0; part < args.ahead_count; part++) {
-                const int64_t behind = (args.ahead[part].size & -LS_GEMV_AHEAD_RUN) - LS_GEMV_AHEAD_RUN - at;
-                if (behind < 0) {
+                if (at + LS_GEMV_AHEAD_RUN > args.ahead[part].size) {
                     continue;
                 }
                 pace.wait();
-                if (is_paced && !pace.cycles) {
+                if (!pace.cycles) {
                     return;
                 }
                 runs--;
                 if (elect_one()) {
-                    const char *from = args.ahead[part].data + (backward ? behind : at);
-                    args.gemv.experiment & 4 ? tma_prefetch_l2_evict_first(from, LS_GEMV_AHEAD_RUN)
-                                             : tma_prefetch_l2(from, LS_GEMV_AHEAD_RUN);
+                    tma_prefetch_l2(args.ahead[part].data + at, LS_GEMV_AHEAD_RUN);
                 }
             }
         }
@@ -232,7 +236,7 @@ struct gemv_producer {
         for (gemv_step step; step.tile < job.tiles; step.advance(plan.block, grid, job.tiles)) {
             wait_until_flying(plan.stages_in_flight - 1);
             ring.wait_empty();
-            pace.due = static_cast<int>(clock() - pace.due) > pace.cycles ? clock() : pace.due;
+            pace.forget_delay();
 #pragma unroll 1
             for (int half = number; plan.loader == LS_PLAIN_LOADS && half < 2; half += plan.block.producers) {
                 half_of(step, half).prefetch();
@@ -247,14 +251,8 @@ struct gemv_producer {
         }
         if constexpr (HAS_TMA) {
             if (number == 0 && args.ahead_count && job.tiles) {
-                wait_until_flying(plan.lead);
-#pragma unroll 1
-                for (int is_paced = 0; is_paced < 2; is_paced++) {
-                    prefetch_next(is_paced ? plan.ahead_runs : plan.tail_runs, is_paced && (plan.experiment & 2),
-                                  {is_paced ? plan.run_cycles : 0, last.barrier(gemv_ring::DONE), last.phase,
-                                   static_cast<unsigned>(clock()) +
-                                       (plan.experiment & 2 ? plan.tail_runs * plan.run_cycles : 0)});
-                }
+                wait_until_flying(1);
+                prefetch_next(last);
             }
         }
         wait_until_flying(0); /* a thread must outlive its cp.async copies */

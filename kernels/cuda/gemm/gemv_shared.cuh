@@ -28,12 +28,6 @@ DEVICE char *stage_pointer(uint32_t address) {
     return gemv_stages + static_cast<int>(address - shared_address(gemv_stages));
 }
 
-#ifdef LSX_TRACE
-#include "gemv_trace.cuh"
-#else
-#define STAMP_END()
-#endif
-
 /* A stage has 16 rows of weights, and behind them what the consumers make of those:
  *
  *   values   [pair of tokens][K block]   8 rows of [token][half], and then the two tokens' scales */
@@ -74,7 +68,7 @@ struct gemv_ring {
         if (lane_index() == 0) {
             mbarrier_init(at.barrier(FULL), producers);
             mbarrier_init(at.barrier(DONE), block.consumers * WARP);
-            mbarrier_init(at.barrier(EMPTY), (block.takes_turns ? 1 : block.adders) * WARP);
+            mbarrier_init(at.barrier(EMPTY), block.adders * WARP);
         }
     }
 
@@ -116,7 +110,7 @@ struct gemv_ring {
 /* What the launcher works out, so that the kernel need not. */
 struct gemv_grid {
     struct part {
-        int first_block; /* INT32_MAX if it has none */
+        int first_block; /* INT32_MAX for a part without results */
         int blocks;
         int tiles, longer; /* each block's, and the blocks that have one more */
         int k_block_bytes;

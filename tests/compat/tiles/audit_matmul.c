@@ -89,8 +89,7 @@ static bool is_gemv_staged(const struct ls_matmul_args *args, int shared) {
                             operands + header + (tokens == 1 ? LS_GEMV_LONE_BYTES : 0) <= block.own_bytes;
     return block.stages >= 2 && block.stages <= args->tile.most_stages && row <= block.pitch &&
            args->tile.rows * block.pitch <= block.values_at && tokens <= block.instance &&
-           ls_min(tokens, 8) <= (block.takes_turns ? 1LL : block.adders) * LS_GEMV_ADDER_TOKENS &&
-           (!block.takes_turns || block.stages > 2) &&
+           ls_min(tokens, 8) <= (int64_t)block.adders * LS_GEMV_ADDER_TOKENS &&
            block.values_at + ls_ceil_div(tokens, 2) * block.pair_bytes <= block.stage_bytes &&
            block.stages * block.stage_bytes <= block.codebook_at &&
            block.codebook_at + ls_codebook_bytes(ls_codebook_of(type)) <= block.own_at &&
