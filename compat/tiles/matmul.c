@@ -2,8 +2,6 @@
 #include "compat/tiles/tiles.h"
 #include "kernels/cpu/matmul/scratch.h"
 
-#include <stdlib.h>
-
 enum { SCRATCH_ALIGNMENT = 256, WIDEST = 128, MOST_SPLIT_SLICES = 3, FEWEST_SPLIT_BLOCKS = 2 };
 
 #define ROW(table, kernel, rows, tokens, stages) {kernel, rows, tokens, stages},
@@ -160,8 +158,7 @@ static void widen_tile_if_alone(const struct ls_target *target, struct ls_matmul
         return;
     }
     const int64_t slices = (int64_t)ls_matmul_all_row_tiles(args) * ls_matmul_k_slices(args->k);
-    const char *lsx = getenv("LSX_WIDEN");
-    if (slices <= target->sm_count && (lsx ? atoi(lsx) : 3) * slices > target->sm_count) {
+    if (slices <= target->sm_count && 3 * slices > target->sm_count) {
         lay_out_shared(target, args, tile_for(target, args, 2 * (int64_t)args->tile.tokens));
     }
 }

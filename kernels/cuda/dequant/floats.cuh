@@ -228,10 +228,6 @@ template <> struct holding_dequantizer<LS_F16> : halves_source<false, true>, flo
     }
 };
 
-template <> struct holding_dequantizer<LS_F32> : float_dequantizer<singles_source> {
-    using float_dequantizer::float_dequantizer;
-};
-
 template <> struct dequantizer<LS_F16> : float_dequantizer<halves_source<false, false>> {
     using float_dequantizer::float_dequantizer;
 };

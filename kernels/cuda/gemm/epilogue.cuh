@@ -1,5 +1,5 @@
-/* The matmul epilogue: it applies the addend or the gate to a warp tile's sums, and stores the results. It
- * runs once or a few times, from a cold instruction cache, so it is kept short and free of branches. */
+/* The epilogue after a split-K: it applies the addend or the gate to a warp tile's sums,
+ * and stores the results. It runs from a cold instruction cache, so it is kept short and free of branches. */
 #ifndef LS_CUDA_GEMM_EPILOGUE_CUH
 #define LS_CUDA_GEMM_EPILOGUE_CUH
 

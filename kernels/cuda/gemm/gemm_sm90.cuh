@@ -2,8 +2,8 @@
  * Split   a block takes tiles of 128 weight rows in turn. When tiles are few, several blocks share the K slices of one
  *         (split-K), and split_k.cu adds them.
  * Sums    a K block in one set of accumulators, and its K slice in another.
- * Bound   by the register file. The wgmmas read and write their accumulators there, so dequantizing and rescaling
- *         overlap them only in part.
+ * Bound   by wgmmas and other instructions together. On one scheduler they hardly overlap, so a K block takes its tensor
+ *         cycles plus nearly one for each instruction that dequantizes or rescales.
  *
  *   producers                                  pipelines                       consumers
  *   warp 10: TMA, or warps 8 and 9:    ----->  stages of weights           --> warps 0 to 7, a warp tile each:
@@ -43,15 +43,14 @@ static __global__ void __launch_bounds__(THREADS, BLOCKS<TOKENS>)
     if (warp > LAST_WARP - MOST_BUFFERS) {
         shared.buffers.init_stage(LAST_WARP - warp, 1, CONSUMERS);
     }
-    fence_async_proxy();
+    fence_async_proxy(); /* shows the barriers to TMA */
     __syncthreads();
     const pipeline_state<MOST_STAGES> pipeline(shared.stages, args.memory.stages);
+    const activation_pipeline<TOKENS> activations(shared, args.memory, shared_address(smem_tiles));
     if (warp < WARP_TILES) {
         setmaxnreg_inc<BLOCKS<TOKENS> == 2 ? 104 : 232>();
         pdl_wait(ctx);
-        consumer<TYPE_GROUP, TOKENS>{args,     ctx, layout, {shared, args.memory, shared_address(smem_tiles)},
-                                     pipeline, warp}
-            .run();
+        consumer<TYPE_GROUP, TOKENS>{args, ctx, layout, activations, pipeline, warp}.run();
         return;
     }
     setmaxnreg_dec<BLOCKS<TOKENS> == 2 ? 32 : 40>();
@@ -59,7 +58,7 @@ static __global__ void __launch_bounds__(THREADS, BLOCKS<TOKENS>)
         pdl_wait(ctx);
     }
     if (warp == LAST_WARP) {
-        produce_activations<TOKENS>(args, ctx, layout, {shared, args.memory, shared_address(smem_tiles)});
+        produce_activations<TOKENS>(args, ctx, layout, activations);
     } else if (tma.exist) {
         if (warp == LAST_WARP - 1 && elect_one()) {
             produce_weights<TOKENS>(args, ctx, layout, tma, pipeline, shared_address(stages));

@@ -21,18 +21,6 @@ template <int TYPE_GROUP, int TOKENS> struct consumer {
     pipeline_state<MOST_STAGES> stages;
     int index; /* of the warp */
     tile_job work = {};
-#ifdef LSX_CLOCK
-    int marks = 0;
-    METHOD void mark(int n) {
-        uint32_t now;
-        asm volatile("mov.u32 %0, %%clock;" : "=r"(now)::"memory");
-        store_if(blockIdx.x == 0 && threadIdx.x % WARPGROUP == 0 && marks < 1024,
-                 reinterpret_cast<float *>(lsx_marks[threadIdx.x / WARPGROUP] + marks), ls_from_bits(now << 3 | n));
-        marks++;
-    }
-#else
-    METHOD void mark(int) {}
-#endif
 
     METHOD const ls_matmul_args &args() const {
         return arguments;
@@ -92,13 +80,13 @@ template <int TYPE_GROUP, int TOKENS> struct consumer {
     /* The two warpgroups take turns at the tensor cores, with a named barrier for each. Left to themselves, they would
      * multiply at the same time, and then both leave the tensor cores idle. */
     METHOD void take_turn() const {
-        if constexpr (TAKES_TURNS && LSX_TURN < 3) {
+        if constexpr (TAKES_TURNS) {
             asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup()), "n"(CONSUMERS) : "memory");
         }
     }
 
     METHOD void pass_turn() const {
-        if constexpr (TAKES_TURNS && LSX_TURN < 3) {
+        if constexpr (TAKES_TURNS) {
             asm volatile("bar.arrive %0, %1;" ::"r"(2 - warpgroup()), "n"(CONSUMERS) : "memory");
         }
     }
@@ -130,9 +118,7 @@ template <int TYPE_GROUP, int TOKENS> struct consumer {
         }
         for_each_job(arguments, context, layout, [&](const tile_job &next) INLINED {
             work = next;
-            mark(6);
             mainloop<consumer, TOTAL>{*this}.run();
-            mark(7);
         });
         if (warpgroup() == 0) {
             take_turn();

@@ -15,13 +15,6 @@
 
 #include <type_traits>
 
-#ifndef LSX_TURN
-#define LSX_TURN 2
-#endif
-#ifdef LSX_CLOCK
-static __device__ uint32_t lsx_marks[2][1024];
-#endif
-
 template <int WEIGHT_TYPE, typename Consumer> struct wgmma_product {
     static constexpr int TYPE = WEIGHT_TYPE;
     static constexpr int ACC = Consumer::ACC;
@@ -90,7 +83,8 @@ template <int WEIGHT_TYPE, typename Consumer> struct wgmma_product {
     }
 
     /* One pass over a K block whose first buffer has landed. If the registers are crowded, the sums over the minimums
-     * take those of the first two quarters. */
+     * take those of the first two quarters. With minimums the turn is passed later, or their second chunk would queue
+     * behind the other warpgroup's wgmmas. */
     template <limb_pass PASS, bool KEEPS, int COUNT>
     METHOD void run_held(const quarter_operands (&held)[QUARTERS], float (&acc)[COUNT]) {
         constexpr bool ADDS_MINIMUMS = MINIMUMS && PASS == HIGH_LIMBS;
@@ -98,9 +92,7 @@ template <int WEIGHT_TYPE, typename Consumer> struct wgmma_product {
         warp.activations.advance();
         const auto second = warp.activations;
         warp.activations.advance();
-        warp.mark(2);
         warp.take_turn();
-        warp.mark(3);
         wgmma_fence();
         if (ADDS_MINIMUMS && COUNT < CROWDED) {
             start_minimums<COUNT>(0);
@@ -113,7 +105,6 @@ template <int WEIGHT_TYPE, typename Consumer> struct wgmma_product {
         start_quarter<KEEPS>(2, held[2], second.buffer(), acc);
         start_quarter<KEEPS>(3, held[3], second.buffer(), acc);
         wgmma_commit();
-        warp.mark(4);
         if (PASS == HIGH_LIMBS) {
             warp.release_stage();
         }
@@ -123,17 +114,16 @@ template <int WEIGHT_TYPE, typename Consumer> struct wgmma_product {
             start_minimums<COUNT>(0);
             wgmma_commit();
         }
-        if (LSX_TURN == 1) {
+        if (!MINIMUMS) {
             warp.pass_turn();
         }
         mbarrier_arrive_if(true, first.empty());
         wgmma_wait<0>();
-        if (LSX_TURN == 2) {
+        if (MINIMUMS) {
             warp.pass_turn();
         }
         fence_operand(acc);
         mbarrier_arrive_if(true, second.empty());
-        warp.mark(5);
     }
 
     /* The same with one quarter in registers at a time. The low limbs of float weights meet the same buffers as the high
@@ -203,7 +193,7 @@ template <int WEIGHT_TYPE, typename Consumer> struct wgmma_product {
     }
 
     template <typename Carry, typename Rescale> METHOD void multiply_held(bool refines, Carry carry, Rescale rescale) {
-        std::conditional_t<ls_is_wide_float(TYPE), holding_dequantizer<TYPE>, dequantizer<TYPE>> halves[2] = {row(0),
+        std::conditional_t<TYPE == LS_F16 || TYPE == LS_BF16, holding_dequantizer<TYPE>, dequantizer<TYPE>> halves[2] = {row(0),
                                                                                                               row(1)};
         quarter_operands held[QUARTERS];
 #pragma unroll
@@ -233,11 +223,9 @@ template <int WEIGHT_TYPE, typename Consumer> struct wgmma_product {
 
     /* A refined K block of floats has two sets of operands, so it is streamed. */
     template <typename Carry, typename Rescale> METHOD void multiply(Carry carry, Rescale rescale) {
-        warp.mark(0);
         warp.stages.wait_full();
         warp.activations.wait_full();
         const bool refines = warp.activations.refines();
-        warp.mark(1);
         if constexpr (!Consumer::TAKES_TURNS) {
             multiply_streamed(refines, carry, rescale);
         } else if constexpr (IS_FLOAT) {

@@ -15,6 +15,7 @@
  *   place()               the tile_job that walks the K blocks. Only its K blocks are read.
  *   first_tile(), first_token()   where its share starts in the tile
  *   scales()              the shared address of its tokens' scales, from multiply until end_k_block()
+ *   end_k_block()         is told that the scales are no longer needed
  *   with_product(visit)   calls visit(product) with the Product for the job's weight type
  *
  * A Product has the instruction, for one weight type:

@@ -1,6 +1,7 @@
 /* The last kernel of a GEMM with split-K. It adds the terms that a tile's blocks left in scratch, and runs the
  * epilogue.
  * Split   a block for each 8 tokens of a tile, with its threads laid out as the GEMM's consumers are. */
+#include "kernels/cuda/gemm/epilogue.cuh"
 #include "kernels/cuda/gemm/tile_job.cuh"
 
 /* Adds the terms in order. They are K slices, or else K blocks, which then have `scales`. */

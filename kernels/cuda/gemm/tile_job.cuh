@@ -2,7 +2,7 @@
 #ifndef LS_CUDA_GEMM_TILE_JOB_CUH
 #define LS_CUDA_GEMM_TILE_JOB_CUH
 
-#include "kernels/cuda/gemm/epilogue.cuh"
+#include "kernels/cuda/gemm/warp_tile.cuh"
 
 /* A GPU takes some hundred cycles to divide. */
 struct divisor {
