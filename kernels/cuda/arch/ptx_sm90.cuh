@@ -21,19 +21,6 @@ template <int REGISTERS> DEVICE void setmaxnreg_dec() {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
-/* If `arrives`, arrives at the barrier that has this address in block `rank` of the cluster. */
-DEVICE void mbarrier_arrive_in_cluster(uint32_t barrier, uint32_t rank, bool arrives) {
-    asm volatile("{\n"
-                 ".reg .pred arrives;\n"
-                 ".reg .b32 remote;\n"
-                 "setp.ne.u32 arrives, %2, 0;\n"
-                 "mapa.shared::cluster.u32 remote, %0, %1;\n"
-                 "@arrives mbarrier.arrive.shared::cluster.b64 _, [remote];\n"
-                 "}" ::"r"(barrier),
-                 "r"(rank), "r"(static_cast<uint32_t>(arrives))
-                 : "memory");
-}
-
 /* True in one lane of a converged warp. ptxas knows that, and needs no loop to bring operands to uniform registers. */
 DEVICE bool elect_one() {
     uint32_t elected;
@@ -61,14 +48,6 @@ DEVICE void tma_load_evict_first(uint32_t to, const void *from, uint32_t size, u
 
 DEVICE void tma_prefetch_l2(const void *from, uint32_t size) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(size) : "memory");
-}
-
-/* Writes to the same address, and signals the same barrier, in each block of the cluster that has a bit in `blocks`. */
-DEVICE void tma_load_multicast(uint32_t to, const void *from, uint32_t size, uint32_t barrier, uint16_t blocks) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
-                 "[%0], [%1], %2, [%3], %4;" ::"r"(to),
-                 "l"(from), "r"(size), "r"(barrier), "h"(blocks)
-                 : "memory");
 }
 
 /* Reads the 16 bytes that have this address in block `rank` of the cluster. */

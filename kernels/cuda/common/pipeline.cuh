@@ -54,11 +54,6 @@ template <int MOST_STAGES> struct pipeline_state {
         mbarrier_wait(full(), phase);
     }
 
-    /* Asking early hides the latency of asking, where the stage is full already. */
-    METHOD bool is_full() const {
-        return mbarrier_test(full(), phase);
-    }
-
     /* The first time through the stages, it returns at once. */
     METHOD void wait_empty() const {
         mbarrier_wait(empty(), phase ^ 1);

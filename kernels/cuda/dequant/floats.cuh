@@ -202,9 +202,11 @@ struct f8_source {
     }
 };
 
-/* For a kernel that has the registers to hold a K block in 16 bits. After quarter 0 it reads its stage no more. */
-template <int TYPE> struct holding_dequantizer : float_dequantizer<halves_source<TYPE == LS_BF16, true>> {
-    using float_dequantizer<halves_source<TYPE == LS_BF16, true>>::float_dequantizer;
+/* For a kernel that has the registers to hold a K block. Floats of 16 bits then read their stage only once. */
+template <int TYPE> struct holding_dequantizer : dequantizer<TYPE> { using dequantizer<TYPE>::dequantizer; };
+
+template <> struct holding_dequantizer<LS_BF16> : float_dequantizer<halves_source<true, true>> {
+    using float_dequantizer::float_dequantizer;
 };
 
 /* The first factor is 1 unless a weight reaches 1/2, so most warps multiply once. */

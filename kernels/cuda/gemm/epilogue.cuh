@@ -5,6 +5,12 @@
 
 #include "kernels/cuda/gemm/warp_tile.cuh"
 
+/* Finds a column in one instruction. */
+template <typename T> DEVICE T *column_of(T *first, int column, uint32_t pitch_bytes) {
+    asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(first) : "r"(column), "r"(pitch_bytes));
+    return first;
+}
+
 struct token_inputs {
     int column;
     float factor;
@@ -23,7 +29,7 @@ template <int ACC> struct epilogue {
     const float *factors, *addends;
     const int32_t *sorted_ids;
     float *dst;
-    uint32_t pitch, addend_pitch; /* in bytes, so that one instruction finds a column */
+    uint32_t pitch, addend_pitch; /* in bytes */
     int rows_left, addend_rows_left, tokens_left, slot;
     bool sorted, routed;
 
@@ -40,11 +46,6 @@ template <int ACC> struct epilogue {
         rows_left = of.part->rows - row;
         addend_rows_left = of.part->addend ? rows_left : 0;
         tokens_left = tokens - lane_index() % 4 * 2;
-    }
-
-    template <typename T> static METHOD T *column_of(T *first, int column, uint32_t bytes) {
-        asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(first) : "r"(column), "r"(bytes));
-        return first;
     }
 
     static METHOD int token_of(int n) {

@@ -13,8 +13,6 @@
 #include "kernels/cuda/gemm/gemm_sm90_shared.cuh"
 #include "kernels/cuda/gemm/uneven.cuh"
 
-#include <type_traits>
-
 template <int WEIGHT_TYPE, typename Consumer> struct wgmma_product {
     static constexpr int TYPE = WEIGHT_TYPE;
     static constexpr int ACC = Consumer::ACC;
@@ -193,8 +191,7 @@ template <int WEIGHT_TYPE, typename Consumer> struct wgmma_product {
     }
 
     template <typename Carry, typename Rescale> METHOD void multiply_held(bool refines, Carry carry, Rescale rescale) {
-        std::conditional_t<TYPE == LS_F16 || TYPE == LS_BF16, holding_dequantizer<TYPE>, dequantizer<TYPE>> halves[2] = {row(0),
-                                                                                                              row(1)};
+        holding_dequantizer<TYPE> halves[2] = {row(0), row(1)};
         quarter_operands held[QUARTERS];
 #pragma unroll
         for (int quarter = 0; quarter < QUARTERS; quarter++) {

@@ -3,7 +3,7 @@
 #ifndef LS_CUDA_GEMM_STORE_TILE_CUH
 #define LS_CUDA_GEMM_STORE_TILE_CUH
 
-#include "kernels/cuda/gemm/warp_tile.cuh"
+#include "kernels/cuda/gemm/epilogue.cuh"
 
 /* For each group of 8 tokens, a thread has four sums: two tokens of its row in each half of the warp tile. */
 template <int ACC> struct tile_results {
@@ -55,11 +55,6 @@ template <int ACC> struct tile_results {
             const int token = i / 2 * GROUP_TOKENS + i % 2;
             columns[i / 2][i % 2] = load_if(token < end, ids + token, slot + token);
         }
-    }
-
-    template <typename T> static METHOD T *column_of(T *first, int column, uint32_t bytes) {
-        asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(first) : "r"(column), "r"(bytes));
-        return first;
     }
 
     METHOD uint32_t pitch() const {
