@@ -1,17 +1,7 @@
 /* Chooses attention's kernel and tile, and how many blocks share a tile's keys (split-KV). */
 #include "compat/tiles/tiles.h"
 
-#include <stdlib.h>
-
-enum {
-    UNSPLIT_KEYS = 256, /* merging splits in a second kernel costs about as much as walking this many keys */
-    CLUSTER_TURNS = 2,  /* with more for each block of a cluster, more splits repay that kernel */
-};
-
-static int lsx(const char *name, int otherwise) {
-    const char *text = getenv(name);
-    return text ? atoi(text) : otherwise;
-}
+enum { UNSPLIT_KEYS = 256 }; /* merging splits in a second kernel costs about as much as walking this many keys */
 
 #define WGMMA_TILE(rows, values, keys, warps) {rows, values, keys, warps, true},
 #define MMA_TILE(rows, values, keys, warps) {rows, values, keys, warps, false},
@@ -27,7 +17,7 @@ static int share_of(const struct ls_target *target, struct ls_attention_tile til
 
 /* It is 0 if the tile does not fit. */
 static int fitting_stages(const struct ls_attention_args *args, struct ls_attention_tile tile, int share) {
-    int stages = lsx("LSX_STAGES", LS_MOST_DECODE_STAGES);
+    int stages = LS_MOST_DECODE_STAGES;
     while (stages > 0 && ls_decode_bytes(args, tile, stages) > share) {
         stages--;
     }
@@ -37,49 +27,46 @@ static int fitting_stages(const struct ls_attention_args *args, struct ls_attent
 /* Two blocks on an SM hide each other's waits, which is worth more than a second stage. */
 static int blocks_on_sm(const struct ls_target *target, const struct ls_attention_args *args,
                         struct ls_attention_tile tile) {
-    int blocks = target->attention_blocks == 1 ? 1 : ls_decode_resident(tile);
-    blocks = (int)ls_min(blocks, lsx("LSX_BLOCKS", 2));
-    while (blocks > 1 && !fitting_stages(args, tile, share_of(target, tile, blocks))) {
-        blocks--;
-    }
-    return blocks;
+    const int most = target->attention_blocks == 1 ? 1 : ls_decode_resident(tile);
+    return fitting_stages(args, tile, share_of(target, tile, most)) ? most : 1;
 }
 
 static bool can_take(const struct ls_target *target, const struct ls_attention_args *args,
                      struct ls_attention_tile tile) {
     const bool is_limited = target->attention_rows == 16 || target->attention_rows == 32;
-    if ((tile.uses_wgmma && !lsx("LSX_WGMMA", 1)) || tile.rows > lsx("LSX_ROWS", 64) ||
-        (tile.rows == 24 && ls_table_has_wgmma(target->table)) ||
-        (tile.uses_wgmma && tile.rows == 32 && tile.values == 128 && tile.warps != lsx("LSX_W", 8))) {
-        return false;
-    }
     return ls_has_decode_kernel(tile, ls_decode_caches_of(args, tile)) &&
            (!tile.uses_wgmma || ls_table_has_wgmma(target->table)) && tile.values >= args->v.ne[0] &&
            (!is_limited || tile.rows <= target->attention_rows) &&
            fitting_stages(args, tile, share_of(target, tile, 1));
 }
 
-/* Enough splits for a block to end soon. Those of a cluster cost little, so the smallest tile should have many. */
-static int64_t wanted_splits(const struct ls_target *target, const struct ls_attention_args *args,
-                             struct ls_attention_tile tile) {
-    const int64_t unclustered = ls_ceil_div(args->k.ne[1], UNSPLIT_KEYS);
-    const int64_t clustered = ls_min(ls_ceil_div(args->k.ne[1], tile.keys), LS_MOST_CLUSTER_SPLITS);
-    return ls_table_has_pdl(target->table) && tile.rows == 8 && tile.values < 512 && lsx("LSX_UP", 1)
-               ? ls_max(unclustered, clustered)
-               : unclustered;
+/* Up to so many rows, converting a usual cache again for each tile of rows takes less time than packing it. */
+static int most_unpacked_rows(const struct ls_target *target, const struct ls_attention_args *args) {
+    const int values = (int)args->v.ne[0];
+    const bool fills_tile = values == 128 || values == 256 || values == 512;
+    if (!fills_tile || ls_usual_caches(args, values) == LS_CACHES_ANY) {
+        return 0;
+    }
+    return values > LS_HEAD_PART ? 96 : ls_table_has_wgmma(target->table) ? 128 : 0;
+}
+
+/* A tile with wgmma is no slower than one without that has three quarters of its rows. */
+static bool is_smaller(struct ls_attention_tile tile, struct ls_attention_tile than) {
+    return than.uses_wgmma ? 2 * tile.rows <= than.rows : tile.rows < than.rows;
 }
 
 /* Among the tiles that it can take, larger ones do more for each key that they read, and smaller ones end sooner. So a
  * tile is passed over if a smaller one holds all rows, or if the work is so small that the smaller one takes it in one
  * wave. The last tile fits every accepted shape. */
 static int attention_tile_for(const struct ls_target *target, const struct ls_attention_args *args) {
-    int chosen = lsx("LSX_PACK", 1) && ls_suits_prefill(target, args) ? LS_PREFILL_ATTENTION : -1;
+    const bool packs = ls_attention_rows(args) > most_unpacked_rows(target, args) && ls_suits_prefill(target, args);
+    int chosen = packs ? LS_PREFILL_ATTENTION : -1;
     for (int number = LS_PREFILL_ATTENTION + 1; number < LS_ATTENTION_TILES; number++) {
         const struct ls_attention_tile tile = ls_attention_table[number];
-        if ((chosen >= 0 && tile.rows >= ls_attention_table[chosen].rows) || !can_take(target, args, tile)) {
+        if ((chosen >= 0 && !is_smaller(tile, ls_attention_table[chosen])) || !can_take(target, args, tile)) {
             continue;
         }
-        const int64_t blocks = ls_attention_tiles(args, tile.rows) * wanted_splits(target, args, tile);
+        const int64_t blocks = ls_attention_tiles(args, tile.rows) * ls_ceil_div(args->k.ne[1], UNSPLIT_KEYS);
         if (chosen < 0 || ls_attention_rows(args) <= tile.rows || blocks <= target->sm_count) {
             chosen = number;
         }
@@ -107,16 +94,13 @@ int64_t ls_choose_splits(struct ls_attention_args *args, int rows, int keys, int
     return args->tiles_per_launch * tile_bytes * args->splits;
 }
 
-/* Makes a tile's splits a cluster, if its keys are few. Each of its blocks should have an SM to itself. */
+/* Makes a tile's splits a cluster, if each can have one tile of keys and an SM to itself. */
 static bool choose_cluster(const struct ls_target *target, struct ls_attention_args *args,
                            struct ls_attention_tile tile, int blocks) {
-    const int64_t key_tiles = ls_ceil_div(args->k.ne[1], tile.keys);
+    const int64_t splits = ls_ceil_div(args->k.ne[1], tile.keys);
     const int64_t tiles = ls_attention_tiles(args, tile.rows);
-    const int64_t room = (int64_t)target->sm_count * lsx("LSX_ROOM", 1) / tiles;
-    const int64_t splits = ls_min(ls_min(key_tiles, LS_MOST_CLUSTER_SPLITS), room);
-    if (!ls_table_has_pdl(target->table) || splits < 2 ||
-        key_tiles > lsx("LSX_CLUSTER", tile.values == 512 ? 1 : CLUSTER_TURNS) * splits ||
-        ls_decode_cluster_bytes(args, tile) > share_of(target, tile, blocks)) {
+    if (!ls_table_has_pdl(target->table) || splits < 2 || splits > LS_MOST_CLUSTER_SPLITS ||
+        tiles * splits > target->sm_count || ls_decode_cluster_bytes(args, tile) > share_of(target, tile, blocks)) {
         return false;
     }
     args->splits = (int)splits;

@@ -2,8 +2,6 @@
 #include "kernels/cuda/attention/attention.cuh"
 #include "kernels/cuda/config/decode_tiles.h"
 
-#include <stdlib.h>
-
 int launch_attention_tiles(const ls_attention_args &args, const ls_launch_config *how, int rows,
                            attention_launcher *launch_tiles) {
     const ls_launch_config next = config_for_next_kernel(how);
@@ -13,7 +11,7 @@ int launch_attention_tiles(const ls_attention_args &args, const ls_launch_config
         if (const int code = launch_tiles(args, how, first, count)) {
             return code;
         }
-        const bool merges = args.splits > 1 && !args.splits_in_cluster && !getenv("LSX_NOMERGE");
+        const bool merges = args.splits > 1 && !args.splits_in_cluster;
         if (const int code = merges ? launch_attention_merge(args, &next, rows, first, count) : 0) {
             return code;
         }

@@ -4,8 +4,6 @@
 #include "kernels/cuda/attention/attention.cuh"
 #include "kernels/cuda/common/lanes.cuh"
 
-#include <stdlib.h>
-
 constexpr int WARPS = 8;
 constexpr int BATCH = 9;                  /* splits in flight, for each warp */
 constexpr int FEWEST_KEYS_TO_WARM = 4096; /* with fewer, warming the icache takes longer than the PDL wait */
@@ -155,7 +153,7 @@ int launch_attention_merge(const ls_attention_args &args, const ls_launch_config
     layout.shares = log2_above(ls_min(ls_ceil_div(args.splits, BATCH), WARPS));
     const int64_t warps = static_cast<int64_t>(layout.rows) << (layout.items + layout.shares);
     /* Warming the icache would read the sinks, which a kernel in flight may be writing. */
-    layout.warms_icache = !getenv("LSX_COLD") && uses_pdl(how) && !args.sinks && args.k.ne[1] >= FEWEST_KEYS_TO_WARM &&
-                          warps <= 2 * WARPS * how->sm_count;
+    layout.warms_icache =
+        uses_pdl(how) && !args.sinks && args.k.ne[1] >= FEWEST_KEYS_TO_WARM && warps <= 2 * WARPS * how->sm_count;
     return launch<merge_kernel>(how, {ls_ceil_div(warps, WARPS), WARPS * WARP}, args, layout);
 }

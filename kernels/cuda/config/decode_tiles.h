@@ -22,10 +22,9 @@
     X( 8,  512,  32,  8)   \
     X( 8,  512,  16,  8)
 
-/* Those with wgmma, which Hopper takes in place of a tile with as many rows and values. */
+/* Those with wgmma, which only Hopper has. */
 #define LS_WGMMA_DECODE_TILES(X) \
     X(64,  128,  64,  8)         \
-    X(32,  128,  64,  8)         \
     X(32,  128,  64,  4)         \
     X(32,  256,  64,  8)
 /* clang-format on */

@@ -33,10 +33,9 @@ struct decode_launch {
     divisor mask_heads, mask_streams;
     int first_tile;
     int rows, last_first_row; /* of a KV head, and where its last tile of rows starts */
-    int prefetched;           /* the tiles of keys that a block sends to L2 as it starts */
+    bool prefetches_first;    /* tile of keys, to L2, as the block starts */
     bool prefetches;          /* the later ones go to L2 too, before they are copied */
     bool scans_early;         /* the mask, before pdl_wait */
-    int stagger;
 };
 
 /* What a turn's conversion finds out about each key's values. The usual caches have the factors as f16. */

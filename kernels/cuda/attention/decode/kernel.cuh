@@ -14,8 +14,8 @@
  *   ------------------------------------------------------------------ barrier, which frees the stage for a later turn
  *   P.V                a warp takes the same values, for all rows                   pv.cuh
  *
- * With wgmma, P.V is deferred to the next turn, which saves the second barrier. One warpgroup does it before its softmax
- * and the other after, so that each computes weights while the other has the tensor cores. */
+ * With wgmma, P.V is deferred to the next turn, which saves the second barrier. The first warpgroup does it before its
+ * softmax and a second one after, so that each computes weights while the other has the tensor cores. */
 #ifndef LS_CUDA_ATTENTION_DECODE_KERNEL_CUH
 #define LS_CUDA_ATTENTION_DECODE_KERNEL_CUH
 
@@ -23,8 +23,6 @@
 #include "kernels/cuda/attention/decode/loader.cuh"
 #include "kernels/cuda/attention/decode/mask.cuh"
 #include "kernels/cuda/attention/decode/softmax.cuh"
-
-#include <stdlib.h>
 
 /* Tells the compiler that all lanes have the same value, which can then stay in a uniform register. */
 DEVICE int uniform(int value) {
@@ -80,7 +78,7 @@ template <typename Shape>
 DEVICE void mainloop(decode_block<Shape> &block, const decode_loader<Shape> &loader, decode_softmax<Shape> &softmax,
                      decode_pv<Shape> &sums) {
     const int stages = block.args.stages;
-    const bool multiplies_first = block.launch.stagger >> warp_index() / 4 & 1;
+    const bool multiplies_first = Shape::WARPS == 4 || warp_index() < 4;
 #pragma unroll 1
     for (int turn = 0, slot = 0; turn < loader.turns; turn++, slot = slot + 1 == stages ? 0 : slot + 1) {
         const int listed = uniform(block.shared.listed[turn]);
@@ -131,10 +129,9 @@ static __global__ void __launch_bounds__(Shape::THREADS, Shape::RESIDENT)
                                  launch.splits.remainder(static_cast<int>(blockIdx.x))};
     const ls_query own = describe_rows(block, tile);
     const decode_reader<Shape> reader{ctx, block};
-    /* A block's first tiles are usually visible, so they go to L2 while the mask is scanned. */
-#pragma unroll 1
-    for (int place = 0; place < launch.prefetched && block.has_tile(place); place++) {
-        reader.prefetch(block.tile_at(place));
+    /* A block's first tile is usually visible, so it goes to L2 while the mask is scanned. */
+    if (launch.prefetches_first && block.has_tile(0)) {
+        reader.prefetch(block.split);
     }
     if (!launch.scans_early) {
         pdl_wait(ctx);
@@ -162,14 +159,12 @@ static __global__ void __launch_bounds__(Shape::THREADS, Shape::RESIDENT)
     }
 }
 
-static int lsx(const char *name, int otherwise) {
-    return getenv(name) ? atoi(getenv(name)) : otherwise;
-}
-
 static decode_launch decode_launch_for(const ls_attention_args &args, const ls_launch_config *how,
                                        ls_attention_tile tile, int first) {
     const int rows = ls_attention_rows(&args);
     const bool is_listed = args.lists.cells;
+    /* Elsewhere P.V or a second block covers the wait for a lone stage. */
+    const bool is_exposed = args.stages == 1 && tile.rows <= 16 && tile.values > LS_HEAD_PART;
     return {divisor(args.splits),
             divisor(args.heads),
             divisor(args.k.ne[2]),
@@ -179,10 +174,9 @@ static decode_launch decode_launch_for(const ls_attention_args &args, const ls_l
             first,
             rows,
             (rows - 1) / tile.rows * tile.rows,
-            is_listed ? 0 : lsx("LSX_AHEAD", 1),
-            !is_listed && lsx("LSX_PREFETCH", args.stages - tile.uses_wgmma == 1),
-            uses_pdl(how) && args.mask_is_constant && lsx("LSX_EARLY", 1),
-            lsx("LSX_STAGGER", 2)};
+            !is_listed,
+            !is_listed && is_exposed,
+            uses_pdl(how) && args.mask_is_constant};
 }
 
 /* Launches the tile's kernel for these caches, which are CACHES or later ones. */

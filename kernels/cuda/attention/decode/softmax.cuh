@@ -148,7 +148,8 @@ template <typename Shape> struct decode_softmax {
             }
         } else if (Shape::WGMMA || has_scores()) {
             int part = 0;
-#pragma unroll(Shape::IS_USUAL ? USUAL_PARTS : 1)
+            /* Turing has no registers to spare for several parts at a time. */
+#pragma unroll(Shape::IS_USUAL && (HAS_CP_ASYNC || USUAL_PARTS <= 4) ? USUAL_PARTS : 1)
             do {
                 part_sums sums = {};
                 if constexpr (Shape::WGMMA) {
