@@ -6,6 +6,7 @@ import json
 import re
 import unittest
 from collections.abc import Mapping
+from itertools import product
 
 import support
 
@@ -71,6 +72,13 @@ class Tools(unittest.TestCase):
         self.assertEqual((off["pass"], off["hash"]), (True, usual["hash"]))
         self.assertEqual((off["batch_invariant"], "batch_invariant" in usual), (False, False))
 
+    def test_a_pass_does_not_vouch_for_a_gpu(self):
+        small = support.tiny_model("1b", "q8_0", layers=1)
+        command = [support.LOCKSTEP, "probe", "--quick", "--host", support.HOST, small]
+        self.assertRegex(
+            support.succeed(command, {**ON_REFERENCE, **OFF}).stdout, "PASS.*BATCH_INVARIANT is off"
+        )
+
     def test_score_warns_once(self):
         result = support.succeed([support.LOCKSTEP, "score", "--host", support.HOST, model("1b")], OFF)
         self.assertEqual(result.stderr.count(WARNING), 1)
@@ -88,14 +96,13 @@ class Tools(unittest.TestCase):
 @support.needs_gpu
 class OnGpu(unittest.TestCase):
     def test_attention_is_near_float64(self):
-        for table in ({}, {"LOCKSTEP_TILES": "sm_75"}, {"LOCKSTEP_TILES": "sm_80"}):
-            with self.subTest(**table):
-                in_shards([*ATTENTION, *(["--case", "online/"] if table else [])], {**ON_GPU, **OFF, **table})
+        in_shards(ATTENTION, {**ON_GPU, **OFF})
 
-    def test_so_it_is_with_few_splits_and_many_turns(self):
-        for table in ({}, {"LOCKSTEP_TILES": "sm_80"}):
-            with self.subTest(**table):
-                in_shards([*ATTENTION, "--case", "online/", "--processors", 2], {**ON_GPU, **OFF, **table})
+    def test_so_is_every_tile_whole_and_split(self):
+        """A whole GPU gives many of these cases to the exact kernels. A part of one does not."""
+        for table, sms in product(({}, {"LOCKSTEP_TILES": "sm_75"}, {"LOCKSTEP_TILES": "sm_86"}), (1, 7)):
+            with self.subTest(sms=sms, **table):
+                in_shards([*ATTENTION, "--case", "online/", "--processors", sms], {**ON_GPU, **OFF, **table})
 
     def test_the_probe_fails_at_attention(self):
         report = probe(model("1b"), "--depth", 4096, env={**ON_GPU, **OFF})

@@ -1,6 +1,6 @@
-/* Attention with an online softmax, as in FlashAttention: f16 products, f32 accumulators and a running maximum. Its bits
- * depend on the batch and on where the keys lie, so only BATCH_INVARIANT=0 selects it. The build makes a source file for
- * each tile.
+/* Attention with an online softmax, as in FlashAttention: f16 products, f32 accumulators and a running maximum. Its
+ * bits depend on the batch and on where the keys lie, so only BATCH_INVARIANT=0 selects it. The build makes a source
+ * file for each tile.
  * Split   a block takes a tile of query rows and every splits-th tile of keys, and a warp takes 16 or 32 of those rows.
  *         With several splits, each leaves its sums in scratch, and online.cu merges them.
  * Bound   by memory for up to some 64 rows of a KV head. For more it is bound by the latency of a warp's steps, since

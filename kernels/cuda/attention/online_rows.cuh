@@ -6,8 +6,8 @@
 #include "kernels/cuda/attention/online_block.cuh"
 #include "kernels/cuda/common/lanes.cuh"
 
-/* A weight is 2^(score - reference), as an f16. When a row's reference moves, its heaviest key gets 2^7, which keeps light
- * keys out of the subnormals. It moves again only when a weight would pass 2^15, so the sums are seldom rescaled. */
+/* A weight is 2^(score - reference), as an f16. When a row's reference moves, its heaviest key gets 2^7, which keeps
+ * light keys out of the subnormals. It moves again only when a weight would pass 2^15, so sums are seldom rescaled. */
 constexpr float HEAVIEST_AFTER_MOVE = 7, HEAVIEST_ALLOWED = 15;
 
 template <typename Tile> struct online_rows {
@@ -98,7 +98,7 @@ template <typename Tile> struct online_rows {
         }
     }
 
-    /* Where a step's elements of the keys start, as an smem tile and a byte of its rows. The share adds to the second. */
+    /* Where a step starts in the keys, as an smem tile and a byte of its rows. The share adds to the second. */
     static METHOD int2 place_of_step(int step) {
         const int byte = step * SHARES * 32;
         return {byte / SMEM_TILE_ROW * Tile::SMEM_TILE_BYTES, byte % SMEM_TILE_ROW};
