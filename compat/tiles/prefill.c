@@ -21,12 +21,22 @@ static bool fits_shared_memory(const struct ls_target *target, const struct ls_a
            ls_packing_shared(args) + LS_PREFILL_STATIC_SHARED <= ls_table_shared(target->table);
 }
 
-/* Packing reads and writes the cache once more, which one tile of rows cannot repay. The prefill kernel reads the mask
- * in words, as llama.cpp's caches always allow. */
+/* Packing reads and writes the cache once more, which one tile of rows cannot repay. Where the tiles are too few to fill
+ * the card, decode attention stays ahead for longer: with wgmma for two tiles, and for four if the values are two
+ * slices, each of which repeats the softmax. It has no large tile for longer values. */
+static bool repays_packing(const struct ls_target *target, const struct ls_attention_args *args) {
+    const int64_t tiles = ls_ceil_div(ls_attention_rows(args), LS_PREFILL_ROWS);
+    if (tiles * args->k.ne[2] * args->k.ne[3] >= target->sm_count) {
+        return tiles > 1;
+    }
+    return tiles > (ls_prefill_layout_for(args).slices == 2 ? 4 : ls_table_has_wgmma(target->table) ? 2 : 1);
+}
+
+/* The kernel reads the mask in words, as llama.cpp's caches always allow. */
 bool ls_suits_prefill(const struct ls_target *target, const struct ls_attention_args *args) {
     const struct ls_view *mask = &args->mask;
     const int64_t low_bits = (int64_t)(uintptr_t)mask->data | mask->nb[1] | mask->nb[2] | mask->nb[3];
-    return fits_shared_memory(target, args) && ls_attention_rows(args) > LS_PREFILL_ROWS && args->k.ne[1] > 0 &&
+    return fits_shared_memory(target, args) && repays_packing(target, args) && args->k.ne[1] > 0 &&
            args->k.ne[1] % 2 == 0 && low_bits % 4 == 0 && ls_prefill_layout_for(args).head_bytes <= LS_PACKED_SCRATCH;
 }
 

@@ -2,7 +2,8 @@
  * Split   a block takes a tile of query rows, one slice of the values, and every splits-th tile of keys. It first lists
  *         the tiles that the block mask does not hide. A turn is one tile of that list.
  * Warps   each takes 8 rows through Q.K, the softmax and P.V, so their weights never leave its registers.
- * Bound   by the tensor cores, with four int8 products for Q.K and seven for P.V.
+ * Bound   by the tensor cores, with four int8 products for Q.K and seven for P.V. About half of the softmax's time
+ *         adds to theirs, in whatever order the two are issued.
  *
  * The products are a policy: prefill_mma.cuh or prefill_wgmma.cuh. */
 #ifndef LS_CUDA_ATTENTION_PREFILL_CUH
@@ -11,9 +12,6 @@
 #include "kernels/cuda/attention/prefill_loader.cuh"
 #include "kernels/cuda/attention/prefill_scores.cuh"
 #include "kernels/cuda/attention/queries.cuh"
-
-#include <cstdio>
-#include <initializer_list>
 
 template <typename Products> constexpr int BLOCK_THREADS = THREADS + (Products::IS_ASYNC ? WARPGROUP : 0);
 constexpr int PRODUCER_REGISTERS = 24;
@@ -130,15 +128,8 @@ DEVICE void mainloop(const prefill_block &block, Loader &loader, prefill_softmax
             last_part.release();
         }
         tile_weights weights;
-        if (Products::V == 5 && block.layout.variant & 4) {
-            values.wait();
-            if (has_next)
-                keys.wait();
-#pragma unroll
-            for (int n = 0; n < SCORES; n++)
-                weights.of_denominator[n] = weights.limbs[n / 4][n % 4] = ls_bits(scores.of[n]);
-        } else if (!__all_sync(ALL_LANES, have_landed & softmax.may_be_usual(listed)) ||
-                   !softmax.weigh_usual(scores, values.words, weights)) {
+        if (!__all_sync(ALL_LANES, have_landed & softmax.may_be_usual(listed)) ||
+            !softmax.weigh_usual(scores, values.words, weights)) {
             values.wait();
             softmax.weigh_any(listed, scores, values.words, weights,
                               [&](uint32_t rise) { lower_numerators(products, rise); });
@@ -155,101 +146,6 @@ DEVICE void mainloop(const prefill_block &block, Loader &loader, prefill_softmax
             }
         }
     } while (++turn < block.turns);
-    if (block.warpgroup == 0) {
-        products.tensor_cores.yield();
-    }
-    products.finish();
-}
-
-template <typename Products, typename Loader>
-DEVICE void mainloop2(const prefill_block &block, Loader &loader, prefill_softmax &softmax, Products &products) {
-    constexpr int V = Products::V;
-    constexpr bool DEFERS = V >= 2;
-    slab keys = loader.take();
-    slab earlier = keys;
-    tile_weights weights = {};
-    if (block.warpgroup == 1) {
-        products.tensor_cores.await();
-    }
-    int turn = 0;
-#pragma unroll 1
-    do {
-        const bool has_next = turn + 1 < block.turns;
-        tile_scores scores;
-        key_sums sums;
-#pragma unroll(Loader::IS_UNROLLED ? 2 : 1)
-        for (int part = 0; part < loader.parts() - 1; part++) {
-            products.multiply_keys(sums, part, keys.strips);
-            add_part(scores, sums, keys.words);
-            keys.release();
-            keys = loader.take();
-        }
-        const slab last_part = keys;
-        const slab values = loader.claim();
-        keys = loader.claim();
-        int units[SCORES];
-        int listed;
-        bool has_keys;
-        products.multiply_keys(sums, loader.parts() - 1, last_part.strips, [&]() INLINED {
-            load_key_words(last_part.words, units);
-            listed = block.shared.tiles[turn];
-            has_keys = keys.has_landed();
-            if (loader.parts() == 1)
-                products.tensor_cores.yield();
-            values.wait();
-        });
-        load_key_words(values.words, scores.exponents);
-        typename Products::limb_operands operands;
-        add_part(scores, sums, units);
-        if constexpr (DEFERS) {
-#pragma unroll
-            for (int i = 0; i < 4; i++)
-                transpose_bytes(weights.limbs[i]);
-            products.prepare_values(operands, weights.limbs);
-        }
-        const bool is_usual = softmax.weigh_beside(scores, weights, [&](int strip) INLINED {
-            if constexpr (V == 2) {
-#pragma unroll
-                for (int quarter = 0; strip == 0 && quarter < 4; quarter++) {
-                    products.start_quarter(operands, quarter, earlier.strips);
-                }
-                if (strip == 0)
-                    scheduling_barrier(block.args.splits >> 31);
-            } else if constexpr (V == 3) {
-                if (strip)
-                    scheduling_barrier(block.args.splits >> 31);
-                products.start_quarter(operands, strip, earlier.strips);
-            } else if constexpr (V == 4) {
-                products.start_quarter(operands, strip, earlier.strips);
-            }
-        });
-        if constexpr (V == 2)
-            scheduling_barrier(block.args.splits >> 31);
-        last_part.release();
-        const bool is_done = __all_sync(ALL_LANES, is_usual & (has_keys | !has_next) & softmax.may_be_usual(listed));
-        if constexpr (DEFERS) {
-            products.finish();
-        }
-        mbarrier_arrive_if(turn > 0, earlier.empty);
-        if (!is_done) {
-            softmax.weigh_any(listed, scores, values.words, weights,
-                              [&](uint32_t rise) { lower_numerators(products, rise); });
-            if (has_next) {
-                keys.wait();
-            }
-        }
-        if constexpr (!DEFERS) {
-            products.multiply_values(weights.limbs, values.strips);
-        }
-        softmax.add_to_denominator(weights);
-        earlier = values;
-    } while (++turn < block.turns);
-    if constexpr (DEFERS) {
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            transpose_bytes(weights.limbs[i]);
-        products.multiply_values(weights.limbs, earlier.strips);
-    }
     if (block.warpgroup == 0) {
         products.tensor_cores.yield();
     }
@@ -301,14 +197,14 @@ DEVICE void consume(const kernel_context &ctx, prefill_block &block, Loader &loa
     const int rows = min(ls_attention_rows(&args) - tile.first_row, ROWS);
     const int row = prefill_softmax::row();
     const ls_query own = ls_query_at(&args, tile, min(row, rows - 1));
-    pdl_wait(ctx);
-    const query_converter<ROWS, ROW_LANES, MOST_SIZE> query(args.q, own.q);
     if (threadIdx.x % ROW_LANES == 0) {
         block.shared.masks[row] = own.mask;
         block.shared.mask_factors[row] = ls_mask_factor(&args, own.head);
         block.shared.results[row] = own.dst;
     }
     loader.init();
+    pdl_wait(ctx);
+    const query_converter<ROWS, ROW_LANES, MOST_SIZE> query(args.q, own.q);
     list_tiles(block, block_mask_of(args, block.layout, ctx, tile.stream, tile.first_row / block.layout.band_rows));
     sync_among<BLOCK_THREADS<Products>>(LIST_BARRIER);
     block.turns = sum_in_warp(count_of_lane(block));
@@ -317,15 +213,12 @@ DEVICE void consume(const kernel_context &ctx, prefill_block &block, Loader &loa
     if (own.mask && block.turns > 0) {
         prefetch_l1(own.mask + block.tile_of(block.shared.tiles[block.turns - 1]) * KEYS);
     }
-    prefill_softmax softmax{block, store_query(block, query), !Products::IS_ASYNC || Products::V % 5 < 2};
+    prefill_softmax softmax{block, store_query(block, query)};
     fence_async_proxy();
     sync_among<THREADS>(CONSUMER_BARRIER);
     Products products{block};
     if (block.turns > 0) {
-        if constexpr (Products::IS_ASYNC && Products::V % 5)
-            mainloop2(block, loader, softmax, products);
-        else
-            mainloop(block, loader, softmax, products);
+        mainloop(block, loader, softmax, products);
     }
     store_rows(block, products, softmax.record(own.head), rows, first);
 }
@@ -367,59 +260,19 @@ static __global__ void __launch_bounds__(BLOCK_THREADS<Products>, 1)
     }
 }
 
-static int lsx_flags;
 template <typename Products, int MOST_SIZE>
 static int launch_prefill_kernel(const ls_attention_args &args, const ls_launch_config *how, int first, int count) {
-    ls_prefill_layout layout = ls_prefill_layout_for(&args);
-    layout.variant = lsx_flags;
+    const ls_prefill_layout layout = ls_prefill_layout_for(&args);
     const grid_shape shape = {static_cast<int64_t>(count) * args.splits * layout.slices, BLOCK_THREADS<Products>,
                               ls_prefill_shared(&layout, args.stages)};
-    const int code = launch<prefill_kernel<Products, MOST_SIZE>>(how, shape, args, layout, first);
-    return code;
+    return launch<prefill_kernel<Products, MOST_SIZE>>(how, shape, args, layout, first);
 }
 
 /* Runs `count` tiles of query rows. */
-template <template <int, int = 0> class Products>
+template <template <int> class Products>
 static int launch_prefill_tiles(const ls_attention_args &args, const ls_launch_config *how, int first, int count) {
     constexpr int PART = LS_HEAD_PART;
     const ls_prefill_layout layout = ls_prefill_layout_for(&args);
-    if (getenv("LSX_PREFILL")) {
-        const auto trial = [&](const char *name, int flags, attention_launcher *go) {
-            const cudaStream_t stream = static_cast<cudaStream_t>(how->queue);
-            const size_t words = ls_rows(&args.q) * args.v.ne[0];
-            cudaEvent_t a, b;
-            cudaEventCreate(&a), cudaEventCreate(&b);
-            cudaMemsetAsync(args.dst, 0, words * 4, stream);
-            lsx_flags = flags;
-            go(args, how, first, count);
-            cudaEventRecord(a, stream);
-            for (int i = 0; i < 8; i++)
-                go(args, how, first, count);
-            cudaEventRecord(b, stream);
-            const int code = cudaStreamSynchronize(stream);
-            float ms = 0;
-            cudaEventElapsedTime(&ms, a, b);
-            uint32_t *host = static_cast<uint32_t *>(malloc(words * 4)), hash = 0;
-            cudaMemcpy(host, args.dst, words * 4, cudaMemcpyDeviceToHost);
-            for (size_t i = 0; i < words; i++)
-                hash = hash * 31 + host[i];
-            free(host);
-            fprintf(stderr, "TRIAL d%d kv%d %s f%d: %.1f us %08x %d\n", (int)args.k.ne[0], (int)args.k.ne[1], name,
-                    flags, ms * 125, hash, code);
-            lsx_flags = 0;
-        };
-#define TRIAL(width, size, v, flags)                                                                                   \
-    if (layout.parts * layout_width == size || (size == 640 && layout.parts > 2))                                      \
-        trial("V" #v, flags, launch_prefill_kernel<Products<width, v>, size>);
-        const int layout_width = layout.width;
-        TRIAL(64, 64, 0, 0)
-        TRIAL(64, 64, 2, 0) TRIAL(64, 64, 2, 1) TRIAL(128, 256, 0, 0) TRIAL(128, 128, 0, 0) TRIAL(128, 128, 0, 1)
-            TRIAL(128, 128, 5, 4) TRIAL(128, 128, 5, 5) TRIAL(128, 128, 1, 0) TRIAL(128, 128, 1, 1)
-                TRIAL(128, 128, 2, 0) TRIAL(128, 128, 2, 1) TRIAL(128, 128, 3, 0)
-                    TRIAL(128, 128, 3, 1) if constexpr (Products<64>::IS_ASYNC) {
-            TRIAL(64, 64, 1, 0) TRIAL(64, 64, 3, 0) TRIAL(128, 256, 1, 0) TRIAL(128, 256, 3, 0)
-        }
-    }
     switch (layout.parts * layout.width) {
     case PART / 2: return launch_prefill_kernel<Products<PART / 2>, PART / 2>(args, how, first, count);
     case PART: return launch_prefill_kernel<Products<PART>, PART>(args, how, first, count);

@@ -5,16 +5,14 @@
 
 #include "kernels/cuda/attention/prefill_shared.cuh"
 
-template <int WIDTH_, int V_ = 0> struct prefill_mma {
-    static constexpr int V = V_;
-    static constexpr int AHEAD = V % 5 == 0 ? 1 : V == 1 ? 4 : 8;
+template <int WIDTH_> struct prefill_mma {
     static constexpr int WIDTH = WIDTH_;
     static constexpr int VALUE_STRIP_BYTES = 2 * WIDTH * VEC16;
     static constexpr bool IS_ASYNC = false;
 
     const prefill_block &block;
     /* With two stages, the warpgroup that runs ahead would wait for a slab that the other still holds. */
-    ping_pong tensor_cores = {block.warpgroup, block.args.stages > 2 && !(block.layout.variant & 1)};
+    ping_pong tensor_cores = {block.warpgroup, block.args.stages > 2};
     int32_t acc[LS_LIMBS][WIDTH / 4] = {};
 
     static METHOD int32_t (&four_of(int32_t *first))[4] {
@@ -36,31 +34,22 @@ template <int WIDTH_, int V_ = 0> struct prefill_mma {
         }
         /* A load takes two strips of the high bytes of 8 keys, and of their low bytes. */
         keys += lane_index() / 8 % 2 * KEY_STRIP + (lane_index() / 16 * KEYS + lane_index() % 8) * VEC16;
-        constexpr int LOADS = KEYS / 8 * STEPS;
-        uint32_t b[LOADS][4];
-        const auto load = [&](int n) { ldmatrix(b[n], keys + n % STEPS * 2 * KEY_STRIP + n / STEPS * 8 * VEC16); };
-#pragma unroll
-        for (int n = 0; n < AHEAD - 1; n++) {
-            load(n);
-        }
 #pragma unroll
         for (int key = 0; key < KEYS; key += 8) {
             if (key == KEYS / 2 && part == 0) {
                 tensor_cores.yield();
             }
-            /* ptxas would start all keys at once, and spill */
-            if (V == 3 ? key % 16 == 0 : key == KEYS / 2 && WIDTH == LS_HEAD_PART) {
+            /* ptxas would start all keys at once, and spill. After the first part the scores take registers too. */
+            if (WIDTH == LS_HEAD_PART && key > 0 && key % (part > 0 ? KEYS / 4 : KEYS / 2) == 0) {
                 scheduling_barrier(block.args.splits >> 31);
             }
             int32_t high[4] = {}, low[4] = {};
 #pragma unroll
             for (int step = 0; step < STEPS; step++) {
-                const int n = key / 8 * STEPS + step;
-                if (n + AHEAD - 1 < LOADS) {
-                    load(n + AHEAD - 1);
-                }
-                mma_signed_bytes(high, a[step], b[n][0], b[n][1]);
-                mma_signed_bytes(low, a[step], b[n][2], b[n][3]);
+                uint32_t b[4];
+                ldmatrix(b, keys + 2 * step * KEY_STRIP + key * VEC16);
+                mma_signed_bytes(high, a[step], b[0], b[1]);
+                mma_signed_bytes(low, a[step], b[2], b[3]);
             }
             join_bytes(sums + key / 4, high, low);
         }
@@ -68,32 +57,22 @@ template <int WIDTH_, int V_ = 0> struct prefill_mma {
 
     /* A value's low byte is worth a 256th of its high byte, so its products go to the next lower limb. */
     METHOD void multiply_values(const weight_limbs &limbs, uint32_t values) {
-        constexpr int STEP_LOADS = 2 * WIDTH / 16;
-        constexpr int LOADS = KEYS / 32 * STEP_LOADS;
-        uint32_t a[LOADS][4];
-        const auto load = [&](int n) {
-            load_rows<VALUE_STRIP_BYTES>(a[n], values + n / STEP_LOADS * 2 * VALUE_STRIP_BYTES +
-                                                   (n % 2 * WIDTH + n % STEP_LOADS / 2 * 16) * VEC16);
-        };
-#pragma unroll
-        for (int n = 0; n < AHEAD - 1; n++) {
-            load(n);
-        }
         tensor_cores.await();
 #pragma unroll
-        for (int n = 0; n < LOADS; n++) {
-            const int strip = n / STEP_LOADS * 2;
-            const int is_low = n % 2;
-            if (V == 3 && n % 8 == 0 && n) {
-                scheduling_barrier(block.args.splits >> 31);
-            }
-            if (n + AHEAD - 1 < LOADS) {
-                load(n + AHEAD - 1);
-            }
+        for (int strip = 0; strip < KEYS / STRIP_LENGTH; strip += 2) {
 #pragma unroll
-            for (int limb = is_low; limb < LS_LIMBS; limb++) {
-                mma_bytes(four_of(acc[limb - is_low] + n % STEP_LOADS / 2 * 4), a[n], limbs[strip][limb],
-                          limbs[strip + 1][limb]);
+            for (int value = 0; value < WIDTH; value += 16) {
+#pragma unroll
+                for (int is_low = 0; is_low < 2; is_low++) {
+                    uint32_t a[4];
+                    load_rows<VALUE_STRIP_BYTES>(a,
+                                                 values + strip * VALUE_STRIP_BYTES + (is_low * WIDTH + value) * VEC16);
+#pragma unroll
+                    for (int limb = is_low; limb < LS_LIMBS; limb++) {
+                        mma_bytes(four_of(acc[limb - is_low] + value / 4), a, limbs[strip][limb],
+                                  limbs[strip + 1][limb]);
+                    }
+                }
             }
         }
     }

@@ -23,13 +23,6 @@ DEVICE void load_key_words(uint32_t words, int (&mine)[SCORES]) {
     }
 }
 
-DEVICE void add_part(tile_scores &scores, const key_sums &sums, const int (&units)[SCORES]) {
-#pragma unroll
-    for (int n = 0; n < SCORES; n++) {
-        scores.of[n] = ls_add_part(scores.of[n], static_cast<float>(sums[n]), __int_as_float(units[n]));
-    }
-}
-
 DEVICE void add_part(tile_scores &scores, const key_sums &sums, uint32_t words) {
     int units[SCORES];
     load_key_words(words, units);
@@ -47,7 +40,6 @@ struct prefill_softmax {
 
     const prefill_block &block;
     float factor;
-    bool transposes;
     row_weights weights;
 
     static METHOD int row() {
@@ -110,7 +102,7 @@ struct prefill_softmax {
         return all;
     }
 
-    METHOD void cut(const tile_scores &scores, const tile_shifts &shifts, tile_weights &out) const {
+    static METHOD void cut(const tile_scores &scores, const tile_shifts &shifts, tile_weights &out) {
 #pragma unroll
         for (int n = 0; n < SCORES; n++) {
             const uint32_t mantissa = ls_mantissa(scores.of[n]);
@@ -119,8 +111,7 @@ struct prefill_softmax {
         }
 #pragma unroll
         for (uint32_t(&of_strip)[LS_LIMBS] : out.limbs) {
-            if (transposes)
-                transpose_bytes(of_strip);
+            transpose_bytes(of_strip);
         }
     }
 
@@ -137,32 +128,6 @@ struct prefill_softmax {
         const bool is_usual = __all_sync(ALL_LANES, measure(scores, shifts) < NEAR);
         cut(scores, shifts, out);
         return is_usual;
-    }
-
-    template <typename Work>
-    METHOD bool weigh_beside(const tile_scores &scores, tile_weights &out, Work before_strip) const {
-        const uint32_t over = opaque(weights.tops.x + LS_ROUNDER_BITS);
-        const uint32_t apart = opaque(weights.tops.y - weights.tops.x);
-        uint32_t all = 0;
-#pragma unroll
-        for (int strip = 0; strip < KEYS / STRIP_LENGTH; strip++) {
-            before_strip(strip);
-#pragma unroll
-            for (int n = 4 * strip; n < 4 * strip + 4; n++) {
-                float product = scores.of[n];
-                fence_operand(product);
-                const float score = ls_score(product, factor, 0.0F, 0.0F);
-                const uint32_t shift = over - ls_bits(score + LS_ROUNDER);
-                const uint32_t with_values = shift + apart - scores.exponents[n];
-                all |= shift | with_values;
-                out.of_denominator[n] = __funnelshift_rc(ls_mantissa(score), 0, shift);
-                out.limbs[strip][n % 4] = __funnelshift_rc(ls_mantissa(score), 0, with_values);
-            }
-            if (transposes)
-                transpose_bytes(out.limbs[strip]);
-            fence_operand(out.limbs[strip]);
-        }
-        return all < NEAR;
     }
 
     /* Weighs the products of any tile. lower(rise) moves the numerators down. */

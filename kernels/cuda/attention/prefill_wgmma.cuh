@@ -5,24 +5,17 @@
 
 #include "kernels/cuda/attention/prefill_shared.cuh"
 
-template <int WIDTH_, int V_ = 0> struct prefill_wgmma {
-    static constexpr int V = V_;
+template <int WIDTH_> struct prefill_wgmma {
     static constexpr int WIDTH = WIDTH_;
     static constexpr int VALUE_STRIP_BYTES = 2 * WIDTH * VEC16;
     static constexpr bool IS_ASYNC = true;
 
     const prefill_block &block;
-    ping_pong tensor_cores = {block.warpgroup, V % 5 < 2 && !(block.layout.variant & 1)};
+    ping_pong tensor_cores = {block.warpgroup, true};
     int32_t acc[2][WIDTH / 2] = {}; /* limbs 2 and 0, and limbs 3 and 1 */
 
     /* It also waits for the P.V before it. */
     METHOD void multiply_keys(key_sums &sums, int part, uint32_t keys) {
-        multiply_keys(sums, part, keys, [&]() INLINED {
-            if (part == 0)
-                tensor_cores.yield();
-        });
-    }
-    template <typename Work> METHOD void multiply_keys(key_sums &sums, int part, uint32_t keys, Work meanwhile) {
         const uint64_t a = strip_descriptor(block.queries_of(part) + block.warpgroup * (QUERY_STRIP / 2), QUERY_STRIP);
         const uint64_t b = strip_descriptor(keys, KEY_STRIP);
         int32_t of_bytes[4 * SCORES];
@@ -36,7 +29,9 @@ template <int WIDTH_, int V_ = 0> struct prefill_wgmma {
             wgmma_signed_bytes(of_bytes, a + strip * QUERY_STRIP / VEC16, b + strip * KEY_STRIP / VEC16, strip);
         }
         wgmma_commit();
-        meanwhile();
+        if (part == 0) {
+            tensor_cores.yield();
+        }
         finish();
         fence_operand(of_bytes);
 #pragma unroll
@@ -73,34 +68,6 @@ template <int WIDTH_, int V_ = 0> struct prefill_wgmma {
             wgmma_commit();
         }
         wgmma_wait<1>(); /* the Q.K that follows needs the registers of the first step */
-    }
-
-    using limb_operands = uint32_t[KEYS / 32][3][4];
-
-    METHOD void prepare_values(limb_operands &operands, const weight_limbs &limbs) {
-#pragma unroll
-        for (int i = 0; i < KEYS / STRIP_LENGTH; i++) {
-            uint32_t(&of_step)[3][4] = operands[i / 2];
-            const int upper = i % 2 * 2;
-            of_step[0][upper] = limbs[i][2], of_step[0][upper + 1] = limbs[i][0];
-            of_step[1][upper] = limbs[i][3], of_step[1][upper + 1] = limbs[i][1];
-            of_step[2][upper] = 0, of_step[2][upper + 1] = limbs[i][2];
-        }
-        fence_operand(operands);
-        fence_operand(acc);
-    }
-
-    METHOD void start_quarter(const limb_operands &operands, int quarter, uint32_t values) {
-        const int step = quarter / 2;
-        const int is_low = quarter % 2;
-        const uint64_t bytes =
-            strip_descriptor(values, VALUE_STRIP_BYTES) + 2 * step * VALUE_STRIP_BYTES / VEC16 + is_low * WIDTH;
-        if (quarter == 0 || V == 3)
-            wgmma_fence();
-        wgmma_limbs(acc[0], operands[step][is_low], bytes);
-        wgmma_limbs(acc[1], operands[step][is_low + 1], bytes);
-        if (quarter == 3 || V == 3)
-            wgmma_commit();
     }
 
     METHOD void finish() {

@@ -31,7 +31,6 @@ struct ls_prefill_layout {
     int tiles, bands, band_rows;
     int width, parts, slices; /* keys and values are padded to whole slabs */
     int tile_bytes, query_bytes;
-    int variant;
 };
 
 LS_FN struct ls_prefill_layout ls_prefill_layout_for(const struct ls_attention_args *args) {
@@ -47,7 +46,6 @@ LS_FN struct ls_prefill_layout ls_prefill_layout_for(const struct ls_attention_a
     layout.head_bytes = layout.block_mask_at + (int64_t)layout.tiles * LS_PREFILL_BANDS;
     layout.band_rows = (int)ls_max(ls_ceil_div(rows, (int64_t)LS_PREFILL_ROWS * LS_PREFILL_BANDS), 1) * LS_PREFILL_ROWS;
     layout.bands = (int)ls_ceil_div(rows, layout.band_rows);
-    layout.variant = 0;
     return layout;
 }
 
