@@ -44,7 +44,7 @@ constexpr verdict judge(int table, int tokens) {
     verdict all;
     for (const weights &type : TYPES) {
         const int instance = tokens == 1 && type.type_group != LS_TYPE_GROUP_TERNARY ? 8 : tokens;
-        for (const int k_blocks : {1, 3, 8, 9, 16, 17, 32}) {
+        for (const int k_blocks : {1, 3, 8, 9, 16, 17, 20, 32}) {
             judge_layout(all,
                          {type.type_group, instance, tokens, k_blocks, type.k_block_bytes, type.slack,
                           type.codebook_bytes, LS_GEMV_MOST_CONSUMERS, false},

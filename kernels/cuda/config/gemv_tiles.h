@@ -87,11 +87,21 @@ LS_CONSTANT_FN int ls_gemv_at_most(int value, int most) {
     return value < most ? value : most;
 }
 
-/* The block with at most so many consumers and shares. It has as many stages as fit, which may be none. */
-LS_CONSTANT_FN struct ls_gemv_block ls_gemv_layout(struct ls_gemv_demand demand, int table, int widest,
+/* The fewest consumers that take a row in as few passes as `widest` would. */
+LS_CONSTANT_FN int ls_gemv_even_consumers(int k_blocks, int widest) {
+    const int passes = (k_blocks + widest - 1) / widest;
+    return (k_blocks + passes - 1) / passes;
+}
+
+/* The K blocks of a row that fall to the busiest of an SM's four schedulers. */
+LS_CONSTANT_FN int ls_gemv_turns(int k_blocks, int consumers) {
+    return k_blocks / consumers * ((consumers + 3) / 4) + (k_blocks % consumers + 3) / 4;
+}
+
+/* The block with so many consumers, and at most so many shares. It has as many stages as fit, which may be none. */
+LS_CONSTANT_FN struct ls_gemv_block ls_gemv_layout(struct ls_gemv_demand demand, int table, int consumers,
                                                    int most_shares) {
-    const int passes = (demand.k_blocks + widest - 1) / widest;
-    const int consumers = (demand.k_blocks + passes - 1) / passes;
+    const bool has_passes = demand.k_blocks > consumers;
     const int producers = consumers > LS_GEMV_NARROW ? 2 : 1;
     const int adders = demand.tokens > LS_GEMV_ADDER_TOKENS ? 2 : 1;
     const int warps = consumers + producers + adders;
@@ -102,10 +112,10 @@ LS_CONSTANT_FN struct ls_gemv_block ls_gemv_layout(struct ls_gemv_demand demand,
     const int pair_bytes = (consumers * LS_GEMV_VALUE_BYTES + 127) / 128 * 128 + 2 * LS_VEC16;
     const int pairs = (demand.tokens + 1) / 2;
     const int stage_bytes = 16 * pitch + pairs * pair_bytes;
-    const int copied = demand.copies && passes > 1 ? 2 * pairs * LS_OPERAND_BYTES : 0;
+    const int copied = demand.copies && has_passes ? 2 * pairs * LS_OPERAND_BYTES : 0;
     const int header_bytes = (demand.tokens + 3) / 4 * 4 * (LS_GROUP_SUM_BYTES + 4);
     const int own_bytes = (copied ? copied + header_bytes : 0) + (demand.tokens == 1 ? LS_GEMV_LONE_BYTES : 0);
-    const int tile_bytes = passes > 1 ? demand.tokens * LS_GEMV_TOTAL_BYTES : 0;
+    const int tile_bytes = has_passes ? demand.tokens * LS_GEMV_TOTAL_BYTES : 0;
     const int sm = ls_table_shared(table) + LS_SHARED_PER_BLOCK;
     const int room = (sm - LS_GEMV_SPARE_SHARED) / shares / 128 * 128 - LS_SHARED_PER_BLOCK - LS_GEMV_STATIC_SHARED -
                      demand.codebook_bytes - consumers * own_bytes;
@@ -126,18 +136,27 @@ LS_CONSTANT_FN struct ls_gemv_block ls_gemv_layout(struct ls_gemv_demand demand,
     return block;
 }
 
-/* Where two stages do not fit, a block first takes more of its SM, and then fewer K blocks at a time. */
+/* Where two stages do not fit, a block first takes more of its SM, and then fewer K blocks at a time. A block that is
+ * alone on its SM has consumers in fours, if that saves a sixth of the turns: 20 K blocks go as 12 and 8. */
 LS_CONSTANT_FN struct ls_gemv_block ls_gemv_block_for(struct ls_gemv_demand demand, int table) {
+    const int k_blocks = demand.k_blocks;
     const int fitting = ls_gemv_resident_warps(demand.type_group, demand.instance, table) - LS_GEMV_MOST_HELPERS;
     const int widest = demand.instance > 8 ? LS_GEMV_MOST_CONSUMERS / 2 : ls_gemv_at_most(demand.widest, fitting);
-    struct ls_gemv_block block = ls_gemv_layout(demand, table, widest, LS_GEMV_MOST_BLOCKS);
+    struct ls_gemv_block block =
+        ls_gemv_layout(demand, table, ls_gemv_even_consumers(k_blocks, widest), LS_GEMV_MOST_BLOCKS);
     while (block.stages < 2 && block.shares > 1) {
-        block = ls_gemv_layout(demand, table, widest, block.shares - 1);
+        block = ls_gemv_layout(demand, table, block.consumers, block.shares - 1);
     }
     while (block.stages < 2 && block.consumers > 1) {
-        block = ls_gemv_layout(demand, table, block.consumers - 1, 1);
+        block = ls_gemv_layout(demand, table, ls_gemv_even_consumers(k_blocks, block.consumers - 1), 1);
     }
-    return block;
+    const int fours = (block.consumers + 3) / 4 * 4;
+    if (block.shares > 1 || fours > widest ||
+        6 * ls_gemv_turns(k_blocks, fours) > 5 * ls_gemv_turns(k_blocks, block.consumers)) {
+        return block;
+    }
+    const struct ls_gemv_block wider = ls_gemv_layout(demand, table, fours, 1);
+    return wider.stages >= ls_gemv_at_most(block.stages, 3) ? wider : block;
 }
 
 #ifdef __cplusplus

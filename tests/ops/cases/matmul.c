@@ -269,6 +269,9 @@ static void add_model_shapes(enum ggml_type type) {
         }
     }
     add(SMALL, type, 1536, 576, 5, PLAIN);
+    for (int n = 1; n <= 9; n += 4) { /* the GEMV's last pass leaves several consumers idle */
+        add(SMALL, type, 33, 5120, n, PLAIN);
+    }
     add(SMALL, type, 40, 128, 1, HEAD_WEIGHTS);
     add(SMALL, type, 24, 512, 2, HEAD_WEIGHTS);
     add(SMALL, type, 576, 1536, 20, PLAIN);
