@@ -234,7 +234,7 @@ DEVICE void run_block(const kernel_context &ctx, const ls_matmul_args &args, con
     warp.run();
 }
 
-/* Turing's shared memory holds one block, so its warps may take all the registers. Its table has no rows for the
+/* Turing's shared memory seldom holds two blocks, so its warps may take all the registers. Its table has no rows for the
  * instances that would still spill. */
 template <typename Products, int TOKENS>
 static __global__ void

@@ -125,7 +125,6 @@ template <int WARP_TOKENS, int TILES> struct tile_loader {
         int left;         /* bytes from there to the end of the row */
         int lane_row, lane_at;
         uint32_t to;
-        int due = 0; /* rows that are left to copy_piece */
     };
 
     METHOD weight_cursor weights_of(weight_format format, int k_block) const {
@@ -151,9 +150,9 @@ template <int WARP_TOKENS, int TILES> struct tile_loader {
 
     /* One of the PIECES of a stage that begin_last_step has left. It has no branch, so that it can lie between MMAs. A
      * single stage has only a step's time to land, so the K block after it is brought to L2. */
-    METHOD void copy_piece(weight_format format, weight_cursor at, int piece) const {
+    METHOD void copy_piece(weight_format format, weight_cursor at, int due, int piece) const {
         const int end = gemm_mma_loads::end(format.most_offset, format.k_block_bytes);
-        const bool wanted = piece * HALF_ROWS < at.due;
+        const bool wanted = piece * HALF_ROWS < due;
         for_row(format, at, piece * HALF_ROWS, [&](uint32_t to, const char *from, int left) INLINED {
 #pragma unroll
             for (int byte = 0; byte < end; byte += TURN) {
@@ -333,13 +332,12 @@ template <int WARP_TOKENS, int TILES> struct tile_loader {
         operands += STEP * layout.quarter_bytes;
     }
 
-    /* The usual copies of weights are left to copy_piece, if the warp `copies_pieces`. */
-    METHOD weight_cursor begin_last_step(weight_format format, bool copies_pieces) {
+    /* The usual copies of weights are left to copy_piece, if the warp `copies_pieces`. Returns how many rows. */
+    METHOD int begin_last_step(weight_format format, bool copies_pieces) {
         const int stages = args.memory.stages;
         if (STEPS > 2) {
             choose_next_pass(format);
         }
-        weight_cursor weights = weights_of(format, work.k_block + stages);
         cp_async_wait<0>();
         meet();
         if (__builtin_expect(layout.is_plain && moves_on(1), 1)) {
@@ -359,13 +357,12 @@ template <int WARP_TOKENS, int TILES> struct tile_loader {
         }
         cp_async_commit_if(stages == 2);
         const bool is_usual = copies_pieces && pass == HIGH_LIMBS && work.k_block + stages < inner_end;
-        weights.due = is_usual ? layout.loaded_rows : 0;
         if (__builtin_expect(!is_usual && moves_on(stages), 0)) {
             load_any_weights(format, work.k_block + stages);
             __syncwarp();
         }
         operands += STEP * layout.quarter_bytes;
-        return weights;
+        return is_usual ? layout.loaded_rows : 0;
     }
 
     /* Of the last step's two commits, the second has the weights if there are two stages, and is empty if not. */

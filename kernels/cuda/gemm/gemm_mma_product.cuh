@@ -26,12 +26,17 @@ template <typename Warp, typename Pass> struct mma_product {
 
     Warp &warp;
     typename Warp::loader_type::weight_cursor weights;
+    int due; /* its rows that are yet to be copied */
     typename Pass::sum acc[TILES][Warp::ACC] = {};
     k_block_units<ls_has_minimums(TYPE)> last_units[TILES];
     uneven_rows<TYPE> last_uneven[TILES];
 
+    METHOD void find_next_weights() {
+        weights = warp.loader.weights_of(format_of(TYPE), warp.loader.work.k_block + warp.args().memory.stages);
+    }
+
     METHOD void load(int piece) const {
-        warp.loader.copy_piece(format_of(TYPE), weights, piece);
+        warp.loader.copy_piece(format_of(TYPE), weights, due, piece);
         if (piece + 1 == Warp::loader_type::PIECES) {
             warp.loader.end_last_step();
         }
@@ -50,7 +55,14 @@ template <typename Warp, typename Pass> struct mma_product {
             for (int quarter = LAST_STEP; quarter < QUARTERS; quarter++) {
                 pass.prepare(quarter, warp.loader.pass);
             }
-            weights = warp.loader.begin_last_step(format_of(TYPE), true);
+            /* Where MMAs hide its latency, the cursor waits until the dequantizers have freed their registers. */
+            if (!SPREADS) {
+                find_next_weights();
+            }
+            due = warp.loader.begin_last_step(format_of(TYPE), true);
+            if (SPREADS) {
+                find_next_weights();
+            }
 #pragma unroll
             for (int piece = 0; !SPREADS && piece < Warp::loader_type::PIECES; piece++) {
                 load(piece);
