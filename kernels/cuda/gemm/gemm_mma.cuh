@@ -96,26 +96,25 @@ template <typename Products, int TOKENS> struct mma_warp {
 
     loader_type &loader;
     const char *memory;
-    int tiles_before, tokens_before;
-    int rows_at;             /* the offset of the lane's first row in a stage */
-    uint32_t tokens_at;      /* the address of its first vec16 in the first smem tile */
-    uint32_t misaligned = 0; /* a byte for each of its rows: how far the row starts into a vec16 */
+    int tokens_before;
+    uint32_t tokens_at; /* the address of the lane's first vec16 in the first smem tile */
+    /* One register has the lane's first row of a stage in its high half, and a nibble for each of its rows: how far that
+     * starts into a vec16. */
+    uint32_t lane_rows;
 
     METHOD mma_warp(loader_type &shared_loader, const char *shared) : loader(shared_loader), memory(shared) {
-        const int warp = warp_index();
-        const bool is_second = warp >= loader.layout.row_warps;
-        tiles_before = (warp - is_second * loader.layout.row_warps) * TILES;
-        tokens_before = is_second * TOKENS;
-        tokens_at = opaque(static_cast<int>(loader.memory) + tokens_before * SMEM_TILE_ROW +
+        tokens_before = warp_index() >= loader.layout.row_warps ? TOKENS : 0;
+        tokens_at = opaque(static_cast<int>(loader.memory) + first_token() * SMEM_TILE_ROW +
                            Products::lane_offset(lane_index()));
+        int misaligned = 0;
 #pragma unroll
         for (int half = 0; half < 2 * TILES; half++) {
-            const char *row = loader.warp_tile_at(tiles_before + half / 2)
+            const char *row = loader.warp_tile_at(first_tile() + half / 2)
                                   .weights_of(loader.work.expert_tile.expert, half % 2, lane_index() / ROW_LANES);
-            misaligned |= low_bits(row, VEC16 - 1) << 8 * half;
+            misaligned |= low_bits(row, VEC16 - 1) << 4 * half;
         }
-        const int first_row = stage_row(loader.args.gate != LS_IDENTITY, loader.args.tile.rows, tiles_before, 0);
-        rows_at = opaque((first_row + lane_index() / ROW_LANES) * loader.layout.formats[loader.part].pitch);
+        const int first_row = stage_row(loader.args.gate != LS_IDENTITY, loader.args.tile.rows, first_tile(), 0);
+        lane_rows = (first_row + lane_index() / ROW_LANES) << 16 | misaligned;
     }
 
     /* The job once more, so that the main loop need not keep it in registers. */
@@ -139,8 +138,9 @@ template <typename Products, int TOKENS> struct mma_warp {
         return loader.work;
     }
 
+    /* The warps along the rows are a power of two. */
     METHOD int first_tile() const {
-        return tiles_before;
+        return static_cast<int>(fresh_thread() / WARP & (loader.layout.row_warps - 1)) * TILES;
     }
 
     METHOD int first_token() const {
@@ -152,7 +152,7 @@ template <typename Products, int TOKENS> struct mma_warp {
     }
 
     METHOD uint32_t scales() const {
-        return header() + tokens_before * sizeof(float);
+        return header() + first_token() * sizeof(float);
     }
 
     METHOD void end_k_block() const {}
@@ -165,13 +165,13 @@ template <typename Products, int TOKENS> struct mma_warp {
 
     METHOD void find_rows(weight_format format, fragment_source (&rows)[TILES][2]) const {
         const int at = loader.work.k_block * format.k_block_bytes;
-        const uint32_t offsets = format.most_offset ? misaligned + (at & (VEC16 - 1)) * 0x01010101U : 0;
-        const char *first = memory + loader.stage(loader.work.k_block) + rows_at;
+        const uint32_t packed = opaque(static_cast<int>(lane_rows));
+        const char *first = memory + loader.stage(loader.work.k_block) + (packed >> 16) * format.pitch;
         const int fragment = fresh_lane_index() % ROW_LANES;
 #pragma unroll
         for (int half = 0; half < 2 * TILES; half++) {
             rows[half / 2][half % 2] = {first + (half ? loader.layout.half_rows[half] : 0) * format.pitch +
-                                            (offsets >> 8 * half & (VEC16 - 1)),
+                                            (format.most_offset ? ((packed >> 4 * half) + at) % VEC16 : 0),
                                         fragment, memory + loader.args.memory.codebook_at};
         }
     }
@@ -193,7 +193,7 @@ template <typename Products, int TOKENS> struct mma_warp {
     /* The last tile of an expert may have nothing for a warp, which then only loads. Split-K wants every term. */
     METHOD void run() {
         loader.start_activations();
-        if (is_uniformly(tokens_before < loader.work.expert_tile.count) || args().split_k > 1) {
+        if (is_uniformly(first_token() < loader.work.expert_tile.count) || args().split_k > 1) {
             mainloop<mma_warp>{*this}.run();
         } else {
             only_load();

@@ -55,7 +55,6 @@ template <int WARP_TOKENS, int TILES> struct tile_loader {
     uint32_t memory;
     tile_job work;
     int part;
-    bool prefetches;      /* of the tiles that share their weights, only the first does */
     int inner_end;        /* the weights of the K blocks before this one take the usual copies */
     uint32_t operands_to; /* this thread's first vec16 in the first smem tile */
     const char *operands; /* and in the next step to load */
@@ -68,7 +67,8 @@ template <int WARP_TOKENS, int TILES> struct tile_loader {
           work(all, context, laid_out.jobs, blockIdx.x) {
         const warp_tile first = warp_tile_at(0);
         part = static_cast<int>(first.part - args.parts);
-        prefetches = args.memory.stages == 1 && (work.expert_tile.first == 0 || args.dispatch != LS_DENSE);
+        /* The shuffle lets it stay in a uniform register. */
+        work.expert_tile.first = __shfl_sync(ALL_LANES, work.expert_tile.first, 0);
         inner_end = HAS_TMA && tma.exist ? 0 : min(work.end_k_block, layout.inner_k_blocks[part]);
         if (HAS_TMA && threadIdx.x == 0) {
             state.part = part;
@@ -149,9 +149,11 @@ template <int WARP_TOKENS, int TILES> struct tile_loader {
     }
 
     /* One of the PIECES of a stage that begin_last_step has left. It has no branch, so that it can lie between MMAs. A
-     * single stage has only a step's time to land, so the K block after it is brought to L2. */
+     * single stage has only a step's time to land, so the K block after it is brought to L2, by the first of the
+     * tiles that share it. */
     METHOD void copy_piece(weight_format format, weight_cursor at, int due, int piece) const {
         const int end = gemm_mma_loads::end(format.most_offset, format.k_block_bytes);
+        const bool prefetches = args.memory.stages == 1 && (work.expert_tile.first == 0 || args.dispatch != LS_DENSE);
         const bool wanted = piece * HALF_ROWS < due;
         for_row(format, at, piece * HALF_ROWS, [&](uint32_t to, const char *from, int left) INLINED {
 #pragma unroll
@@ -199,7 +201,7 @@ template <int WARP_TOKENS, int TILES> struct tile_loader {
 
     /* Calls copy(to, from, bytes) for each array of a header, with its addresses from byte `at` on. */
     template <typename Copy> METHOD void for_header(weight_format format, int k_block, uint32_t at, Copy copy) const {
-        const uint32_t first = opaque(work.expert_tile.first);
+        const uint32_t first = work.expert_tile.first;
         const int scale_bytes = gemm_loads::header_bytes(args.tile.tokens, false);
         const int strip_bytes = args.tile.tokens * VEC16;
         const uint32_t to = memory + header(k_block) + at;

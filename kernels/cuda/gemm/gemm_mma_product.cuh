@@ -23,6 +23,8 @@ template <typename Warp, typename Pass> struct mma_product {
     static constexpr int LAST_STEP = QUARTERS - STEP; /* its first quarter */
     /* Whether the copies of weights lie between the MMAs. A step of a narrow tile is too short to delay them. */
     static constexpr bool SPREADS = STEP == 1 && !Pass::LOOPS;
+    /* Whether a quarter's weights would spill if they were prepared beside the MMAs of the one before. */
+    static constexpr bool IS_CROWDED = TILES == 2 && TYPE == LS_Q3_K;
 
     Warp &warp;
     typename Warp::loader_type::weight_cursor weights;
@@ -76,6 +78,9 @@ template <typename Warp, typename Pass> struct mma_product {
                 load(piece);
             }
         });
+        if (IS_CROWDED && quarter < 2) {
+            scheduling_barrier(warp.args().k >> 31);
+        }
         move_to(pass, quarter + 1);
     }
 
