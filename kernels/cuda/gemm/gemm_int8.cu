@@ -4,13 +4,6 @@
 #include "kernels/cuda/gemm/byte_limbs.cuh"
 #include "kernels/cuda/gemm/gemm_mma.cuh"
 
-/* For other architectures, ptxas starts so many MMAs of an unrolled quarter at once that their sums spill. */
-#if __CUDA_ARCH__ >= 800 && __CUDA_ARCH__ < 1000
-constexpr bool UNROLLS_GROUPS = true;
-#else
-constexpr bool UNROLLS_GROUPS = false;
-#endif
-
 /* (value << LIMB_BITS) + addend. As a funnel shift it takes the integer pipe, which the multiplications leave free. */
 DEVICE int32_t shift_and_add(int32_t value, int32_t addend) {
     return static_cast<int32_t>(__funnelshift_l(0, value, LIMB_BITS) + addend);
@@ -80,9 +73,10 @@ template <int TILES, int TOKENS> struct q4_k_pass {
         }
     }
 
+    /* With the groups unrolled, a K block would not fit the instruction cache. */
     template <typename Load>
     METHOD void multiply(int quarter, uint32_t tokens, int32_t (&acc)[TILES][TOKENS / 2], Load load) const {
-#pragma unroll(UNROLLS_GROUPS ? 2 : 1)
+#pragma unroll 1
         for (int group = 0; group < 2; group++) {
             uint32_t codes[TILES][4];
             int32_t factors[TILES][2];
@@ -98,8 +92,8 @@ template <int TILES, int TOKENS> struct q4_k_pass {
                 for (int tile = 0; tile < TILES; tile++) {
                     add_group(acc[tile] + first, codes[tile], factors[tile], limbs);
                 }
-                if (UNROLLS_GROUPS ? group == 0 && first % 8 : first % 16 == 4) {
-                    load(UNROLLS_GROUPS ? first / 8 : 2 * group + first / 16);
+                if (first % 16 == 4) {
+                    load(2 * group + first / 16);
                 }
             });
         }

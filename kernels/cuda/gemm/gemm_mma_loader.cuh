@@ -148,22 +148,15 @@ template <int WARP_TOKENS, int TILES> struct tile_loader {
         copy(at.to + first * format.pitch, from - offset, at.left + offset);
     }
 
-    /* One of the PIECES of a stage that begin_last_step has left. It has no branch, so that it can lie between MMAs. A
-     * single stage has only a step's time to land, so the K block after it is brought to L2, by the first of the
-     * tiles that share it. */
+    /* One of the PIECES of a stage that begin_last_step has left. It has no branch, so that it can lie between MMAs.
+     * Prefetching the next K block to L2 costs more than it saves. */
     METHOD void copy_piece(weight_format format, weight_cursor at, int due, int piece) const {
         const int end = gemm_mma_loads::end(format.most_offset, format.k_block_bytes);
-        const bool prefetches = args.memory.stages == 1 && (work.expert_tile.first == 0 || args.dispatch != LS_DENSE);
         const bool wanted = piece * HALF_ROWS < due;
-        for_row(format, at, piece * HALF_ROWS, [&](uint32_t to, const char *from, int left) INLINED {
+        for_row(format, at, piece * HALF_ROWS, [&](uint32_t to, const char *from, int) INLINED {
 #pragma unroll
             for (int byte = 0; byte < end; byte += TURN) {
                 cp_async_if(wanted && (byte + TURN - VEC16 < end || at.lane_at + byte < end), to + byte, from + byte);
-            }
-#pragma unroll
-            for (int byte = 0; byte < format.k_block_bytes; byte += ROW_LANES * L2_FETCH) {
-                const int ahead = format.k_block_bytes + byte + at.lane_at * (L2_FETCH / VEC16 - 1);
-                prefetch_l2_if(wanted && prefetches && ahead < left, from + ahead);
             }
         });
     }
