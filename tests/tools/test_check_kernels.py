@@ -68,12 +68,12 @@ class Checks(unittest.TestCase):
                 [
                     kernel("gemv_kernel<3, 8>", instructions, 2048),
                     kernel("gemm_mma_kernel<f16_products<3>, 64>", instructions, 2048),
-                    kernel("gemm_mma_kernel<byte_products, 64>", instructions, 128, 4096),
+                    kernel("gemm_mma_kernel<byte_products, 64>", instructions, 0, 4096),
                     kernel("gemm_mma_kernel<byte_products, 64>", instructions, 0, 6144),
                 ]
             )[2:]
 
         # Decode: 4.62 GB at 454 GB/s, and 1 ms more. Prefill: 0.75 GFLOP at 58 TFLOP/s, 29.9 GOP at
-        # 233 TOP/s, and 1.9 million further instructions for Q6_K at 456 billion a second.
-        self.assertEqual(row(0), ["| RTX 4070 | 89 to 89 | 6,900 to 7,100 |"])
-        self.assertEqual(row(200), ["| RTX 4070 | 42 to 72 | 610 to 670 |"])
+        # 233 TOP/s, and 13 million further instructions at 456 billion a second.
+        self.assertEqual(row(0), ["| RTX 4070 | 89 to 89 | 5,900 to 7,100 |"])
+        self.assertEqual(row(200), ["| RTX 4070 | 42 to 72 | 600 to 660 |"])

@@ -16,7 +16,7 @@ STREAMED_SHARE = 0.9  # of memory's peak
 OTHER_DECODE_SECONDS = 1e-3  # what an H100 takes for a token beyond streaming those bytes
 GEMV_COLUMNS = 8
 MINIMUM_PRODUCTS = 1 / 16  # in f16, for each weight of Q4_K
-# An int8 route's innermost loop may be one over groups of 32. Outside it, a warp then takes about so many
+# The int8 routes' innermost loops are over groups of 32. Outside them, a warp takes about so many
 # instructions for its 32 x 64 x 256 products.
 OTHER_INSTRUCTIONS = 1000 / (32 * 64 * 256)
 
@@ -62,11 +62,7 @@ def _issue_seconds(card: Card, loops: Sequence[Loop], limbs: int = 0) -> list[fl
     rate = card.sms * SCHEDULERS * card.hertz
     if not limbs:
         return [loop.instructions / (loop.f16_products + loop.int8_products) / rate for loop in loops]
-    return [
-        (loop.instructions * limbs / loop.int8_products + (0 if loop.f16_products else OTHER_INSTRUCTIONS))
-        / rate
-        for loop in loops
-    ]
+    return [(loop.instructions * limbs / loop.int8_products + OTHER_INSTRUCTIONS) / rate for loop in loops]
 
 
 def _span(unit_seconds: float, issue_seconds: Sequence[float], products: float) -> tuple[float, float]:
