@@ -34,6 +34,10 @@ static int blocks_on_sm(const struct ls_target *target, const struct ls_attentio
 static bool can_take(const struct ls_target *target, const struct ls_attention_args *args,
                      struct ls_attention_tile tile) {
     const bool is_limited = target->attention_rows == 16 || target->attention_rows == 32;
+    /* A wgmma would multiply the empty half too. */
+    if (tile.uses_wgmma && tile.values > LS_HEAD_PART && args->v.ne[0] <= tile.values / 2) {
+        return false;
+    }
     return ls_has_decode_kernel(tile, ls_decode_caches_of(args, tile)) &&
            (!tile.uses_wgmma || ls_table_has_wgmma(target->table)) && tile.values >= args->v.ne[0] &&
            (!is_limited || tile.rows <= target->attention_rows) &&
