@@ -6,6 +6,16 @@
 
 template <int GROUPS> struct accumulators { float of[GROUPS][4]; };
 
+/* Whether ptxas would spill registers to overlap this quarter with the next. */
+DEVICE constexpr bool ends_overlap(int type, int quarter) {
+#if __CUDA_ARCH__ == 800
+    if (type == LS_Q6_K) {
+        return quarter == 1;
+    }
+#endif
+    return ls_rule_of(type) == LS_FLOAT_RULE || (type == LS_Q5_K && !IS_HOPPER);
+}
+
 /* Multiplies one limb of a K block by the activations that are held. MMA s adds to chain s % CHAINS. */
 template <bool LOW_WEIGHTS, int TYPE, int GROUPS, int CHAINS>
 DEVICE void mma_limbs(dequantizer<TYPE> (&halves)[2], const held_activations<GROUPS> &held, uint32_t zero,
@@ -24,8 +34,8 @@ DEVICE void mma_limbs(dequantizer<TYPE> (&halves)[2], const held_activations<GRO
             const uint4 &pair = held.pairs[quarter * 2 + s / 2][i % GROUPS];
             mma(chains[s % CHAINS].of[i % GROUPS], a[s], s % 2 ? pair.z : pair.x, s % 2 ? pair.w : pair.y);
         }
-        if constexpr (ls_rule_of(TYPE) == LS_FLOAT_RULE || (TYPE == LS_Q5_K && !IS_HOPPER)) {
-            scheduling_barrier(zero); /* or ptxas would spill registers to overlap the quarters */
+        if (ends_overlap(TYPE, quarter)) {
+            scheduling_barrier(zero);
         }
     }
 }
