@@ -88,7 +88,7 @@ static int64_t lay_out_scratch(const struct ls_target *target, struct ls_expert_
     }
     args->up_at = append_floats(&end, most_hidden);
     args->matmul_at = end;
-    for (const struct ls_expert_product *product = args->products; product < args->products + 2 * experts; product++) {
+    for (const struct ls_expert_product *product = args->products; product < args->products + args->product_count; product++) {
         const struct ls_matmul_args matmul = {.experts = {.stacks = {args->route.experts, 1}},
                                               .k = product->k,
                                               .tokens = ls_product_columns(args, product)};
