@@ -77,11 +77,8 @@ static void look_ahead(struct ls_plan *plan) {
     int count = 0;
     for (int i = plan->count - 1; i >= 0; i--) {
         struct ls_matmul_args *args = &plan->launches[i].args.matmul;
-        struct ls_expert_block_args *block = &plan->launches[i].args.expert_block;
         if (plan->launches[i].kernel == LS_KERNEL_expert_block) {
-            const struct ls_view *router = &block->router.product.a;
-            memcpy(block->ahead, next, sizeof next);
-            block->ahead_count = count;
+            const struct ls_view *router = &plan->launches[i].args.expert_block.router.product.a;
             next[0] = (struct ls_bytes){router->data, router->ne[1] * router->nb[1]};
             count = 1;
         } else if (plan->launches[i].kernel == LS_KERNEL_matmul) {

@@ -3,11 +3,11 @@
 #include "kernels/cpu/matmul/scratch.h"
 #include "kernels/cuda/config/expert_tiles.h"
 
-#include <stdlib.h>
-
 enum {
     SCRATCH_ALIGNMENT = 256,
-    SPARE_SHARED = 2 << 10, /* of an SM, so that the next small kernel fits too */
+    SPARE_SHARED = 2 << 10,   /* of an SM, so that the next small kernel fits too */
+    FLYING_BYTES = 110 << 10, /* of weights, for an SM */
+    AMPLE_STAGES = 4,
     MOST_ROWS = 1 << 16,
 };
 
@@ -56,8 +56,7 @@ static bool lay_out_shared(int table, struct ls_expert_block_args *args) {
         memory->stages = (int)ls_min((room - activations) / memory->stage_bytes, LS_EXPERT_MOST_STAGES);
         memory->activations_at = memory->stages * memory->stage_bytes;
         memory->bytes = memory->activations_at + activations;
-        memory->flying = (int)ls_min(
-            ls_ceil_div((getenv("LSX_FLY") ? atoi(getenv("LSX_FLY")) : 56) << 10, memory->values_at), memory->stages);
+        memory->flying = (int)ls_min(ls_ceil_div(FLYING_BYTES, memory->values_at), memory->stages);
         if (memory->stages >= LS_EXPERT_LEAST_STAGES) {
             return true;
         }
@@ -88,7 +87,8 @@ static int64_t lay_out_scratch(const struct ls_target *target, struct ls_expert_
     }
     args->up_at = append_floats(&end, most_hidden);
     args->matmul_at = end;
-    for (const struct ls_expert_product *product = args->products; product < args->products + args->product_count; product++) {
+    for (const struct ls_expert_product *product = args->products; product < args->products + args->product_count;
+         product++) {
         const struct ls_matmul_args matmul = {.experts = {.stacks = {args->route.experts, 1}},
                                               .k = product->k,
                                               .tokens = ls_product_columns(args, product)};
@@ -97,11 +97,18 @@ static int64_t lay_out_scratch(const struct ls_target *target, struct ls_expert_
     return end;
 }
 
-int64_t ls_tile_expert_block(const struct ls_target *target, struct ls_expert_block_args *args) {
+/* The kernel is no faster than two GEMVs. It pays where the products would take more kernels than those: for a sort,
+ * and with stages enough, for biases or a shared expert. */
+static bool pays(const struct ls_expert_block_args *args, bool would_sort) {
+    const bool has_more = args->products[0].biases[0] || args->products[0].is_shared;
+    return would_sort || (has_more && args->memory.stages >= AMPLE_STAGES);
+}
+
+int64_t ls_tile_expert_block(const struct ls_target *target, bool would_sort, struct ls_expert_block_args *args) {
     args->loader = ls_table_loader(target->table);
     bool can = args->loader >= LS_CP_ASYNC && args->route.tokens * args->route.used <= LS_EXPERT_MOST_COLUMNS;
     for (int i = 0; i < args->product_count; i++) {
         can &= has_kernel_for(&args->products[i]);
     }
-    return can && lay_out_shared(target->table, args) ? lay_out_scratch(target, args) : 0;
+    return can && lay_out_shared(target->table, args) && pays(args, would_sort) ? lay_out_scratch(target, args) : 0;
 }

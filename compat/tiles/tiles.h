@@ -43,8 +43,8 @@ const struct ls_tile *ls_matmul_candidates(int table);
 
 const char *ls_tile_kernel_name(int kernel);
 
-/* Fills in the rest of the arguments. Returns the bytes of scratch, or 0 if the kernel cannot take these products. */
-int64_t ls_tile_expert_block(const struct ls_target *target, struct ls_expert_block_args *args);
+/* Fills in the rest of the arguments. Returns the bytes of scratch, or 0 if the products are better left apart. */
+int64_t ls_tile_expert_block(const struct ls_target *target, bool would_sort, struct ls_expert_block_args *args);
 
 /* Whether it is worth timing a candidate for this type and width. */
 bool ls_is_candidate_for(int table, struct ls_tile tile, int type, int width);

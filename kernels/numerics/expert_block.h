@@ -48,8 +48,6 @@ struct ls_expert_block_args {
     const int8_t *codebooks;
     int product_count;
     int keeps_ids; /* a later node reads them; if none does, their memory may be an output's */
-    int ahead_count;
-    struct ls_bytes ahead[LS_MATMUL_PARTS]; /* the next product's weights, to be prefetched to L2 */
     /* The rest come from compat/tiles/expert_block.c. */
     int loader;
     struct ls_expert_memory memory;

@@ -3,8 +3,6 @@
  * where an expert is:  gate product, up product, [their biases] gated unit, down product */
 #include "ops/fusion/fusion.h"
 
-#include <stdlib.h>
-
 struct expert {
     struct ls_expert_product up, down;
     const struct gg_tensor *outputs;
@@ -171,7 +169,7 @@ static int take_block(const struct ls_window *window, const struct gg_tensor *re
     struct ls_launch router;
     struct ls_launch route;
     int routed = 0;
-    if (window->launches->kernel != LS_KERNEL_norm || window->target->dispatch != LS_DENSE || getenv("LSX_OFF") ||
+    if (window->launches->kernel != LS_KERNEL_norm || window->target->dispatch != LS_DENSE ||
         !take_fused(window, &routed, ls_fuse_router, &router) || !take_fused(window, &routed, ls_fuse_route, &route) ||
         routed >= window->count || !are_logits_private(window, routed)) {
         return 0;
@@ -184,6 +182,7 @@ static int take_block(const struct ls_window *window, const struct gg_tensor *re
     if (!shared) {
         return 0;
     }
+    const bool would_sort = window->launches[routed].args.matmul.dispatch == LS_SORTED;
     /* Without the shared expert, the rest may still fit. */
     for (int count = 2; count > 0; count--) {
         const int end = count == 2 ? take_expert(window, shared, &route.args.route, NULL, &experts[1]) : shared;
@@ -215,7 +214,7 @@ static int take_block(const struct ls_window *window, const struct gg_tensor *re
             return 0;
         }
         launch->kernel = LS_KERNEL_expert_block;
-        launch->scratch = ls_tile_expert_block(window->target, args);
+        launch->scratch = ls_tile_expert_block(window->target, would_sort, args);
         if (launch->scratch && are_apart(window, end, written, sizeof written / sizeof written[0])) {
             return end;
         }

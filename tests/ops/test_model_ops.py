@@ -150,7 +150,8 @@ class Fusions(unittest.TestCase):
         for kernel, cases in {
             "delta_mixer": [f"delta-mixer/+/{twist}/" for twist in twists],
             "expert_block": [
-                f"expert-block/+/{twist}/" for twist in ("hidden-kept", "logits-read", "over-gate", "n9")
+                f"expert-block/+/{twist}/"
+                for twist in ("hidden-kept", "logits-read", "over-gate", "n9", "e6/k4/n1")
             ],
             "router": ["router/+/over-weights/", "router/+/kept/", "router/+/n9/"],
             "matmul": ["latent/projected/+/keys-kept/", "latent/projected/q8_0/k32/m48/"],

@@ -8,15 +8,12 @@
 #include "kernels/cuda/moe/expert_block_producer.cuh"
 #include "kernels/cuda/moe/expert_block_schedule.cuh"
 
-#include <stdio.h>
-#include <stdlib.h>
-
 constexpr int THREADS = (PRODUCERS + CONSUMERS) * WARP;
 
 /* What the warps do while the tokens are routed. Cold code runs at a third of its speed, so warps that have time go
  * through the later steps side by side, to warm the instruction cache. Those are the producers whose turn comes last:
- * from the last down they take the last products. */
-enum producer_task { WARMING_PRODUCER = 3, WARMING_CONVERSION, FIRST_WARMING_PRODUCT };
+ * those after WARMING_CONVERSION take the last products. */
+enum producer_task { WARMING_PRODUCER = 3, WARMING_CONVERSION };
 enum consumer_task { WARMING_ROUTE = 4, WARMING_DEALER, COPYING, DEALING, FIRST_ROUTING };
 static_assert(FIRST_ROUTING + LS_ROUTER_MOST_TOKENS <= CONSUMERS, "a consumer routes a token");
 
@@ -50,7 +47,40 @@ DEVICE void copy_residual(const ls_expert_block_args &args, const kernel_context
     }
 }
 
-/* With 72 registers, a block of the weighted sum fits beside it. Only Hopper's code has no spill then. */
+/* The consumers' tasks before the products. */
+DEVICE void start_consumer(const ls_expert_block_args &args, const kernel_context &ctx, expert_shared &shared,
+                           int task) {
+    const int token = task - FIRST_ROUTING;
+    const bool routes = token >= 0 && token < args.route.tokens;
+    if (task >= COPYING) {
+        pdl_wait(ctx);
+        mbarrier_arrive_if(task == COPYING, shared.barrier(WAITED));
+    }
+    if (routes || (HAS_PDL && task == WARMING_ROUTE)) {
+        if (args.route.experts <= FEW_SLOTS * WARP) {
+            route_token<FEW_SLOTS>(args, shared, token, routes);
+        } else {
+            route_token<MANY_SLOTS>(args, shared, token, routes);
+        }
+    } else if (task == DEALING || (HAS_PDL && task == WARMING_DEALER)) {
+        deal_work(args, ctx, shared, task == DEALING);
+    } else if (task == COPYING && args.residual) {
+        copy_residual(args, ctx);
+    }
+    pdl_wait(ctx);
+    wait_for_work(shared);
+    if constexpr (!HAS_PDL) { /* or, on these cards, ptxas takes the warps for diverged from join_team on */
+        sync_among<CONSUMERS * WARP>(1);
+    }
+}
+
+/* Whether the router is still running. A block that had to wait for the router's SM has no time to warm anything. */
+DEVICE bool has_time(const expert_shared &shared) {
+    __nanosleep(200);
+    return !__any_sync(ALL_LANES, mbarrier_test(shared.barrier(WAITED), 0));
+}
+
+/* With 72 registers, a block of the weighted sum fits beside it. Other cards' code would spill in its loops. */
 #if __CUDA_ARCH__ == 900
 constexpr int REGISTERS = 72;
 #else
@@ -58,98 +88,26 @@ constexpr int REGISTERS = 80;
 #endif
 
 static __global__ void __maxnreg__(REGISTERS)
-    expert_block_kernel(kernel_context ctx, const __grid_constant__ ls_expert_block_args args, int flags,
-                        unsigned *stamps) {
+    expert_block_kernel(kernel_context ctx, const __grid_constant__ ls_expert_block_args args) {
     __shared__ expert_shared shared;
     if (!HAS_CP_ASYNC) { /* Turing has too little shared memory, and is never given this kernel */
         __trap();
     }
     const int warp = warp_index();
-    if (threadIdx.x < 32) {
-        shared.stamps[threadIdx.x] = threadIdx.x ? 0 : clock();
-    }
     init_shared(args, shared, warp);
     __syncthreads();
-    const int task = warp - PRODUCERS;
-    if (task >= 0) {
-        const bool routes = task >= FIRST_ROUTING && task < FIRST_ROUTING + args.route.tokens;
-        const bool warms = HAS_PDL && !(flags & 4);
-        if (task >= COPYING) {
-            STAMP(task == DEALING, 7);
-            pdl_wait(ctx);
-            STAMP(task == DEALING, 1);
-            mbarrier_arrive_if(task == COPYING, shared.barrier(WAITED));
-        }
-        if (routes || (warms && task == WARMING_ROUTE)) {
-            args.route.experts <= FEW_SLOTS *WARP
-                ? route_token<FEW_SLOTS>(args, shared, task - FIRST_ROUTING, routes, flags)
-                : route_token<MANY_SLOTS>(args, shared, task - FIRST_ROUTING, routes, flags);
-        } else if (task == DEALING || (warms && task == WARMING_DEALER)) {
-            deal_work(args, ctx, shared, task == DEALING);
-        } else if (task == COPYING && args.residual) {
-            copy_residual(args, ctx);
-        }
-        pdl_wait(ctx);
-        wait_for_work(shared);
-        if constexpr (!HAS_PDL) { /* or, on these cards, ptxas takes the warps for diverged from join_team on */
-            sync_among<CONSUMERS * WARP>(1);
-        }
+    const bool consumes = warp >= PRODUCERS;
+    if (consumes) {
+        start_consumer(args, ctx, shared, warp - PRODUCERS);
     }
-    bool is_early = HAS_PDL && task < 0 && warp >= WARMING_PRODUCER;
-    if (is_early && !(flags & 128)) {
-        __nanosleep(200);
-        is_early = !__any_sync(ALL_LANES, mbarrier_test(shared.barrier(WAITED), 0));
-    }
+    const bool warms = HAS_PDL && !consumes && warp >= WARMING_PRODUCER && has_time(shared);
     const int warmed = warp == WARMING_CONVERSION ? 0 : args.product_count - PRODUCERS + warp;
-    if (task >= 0 || (is_early && !(flags & 2) && warp >= WARMING_CONVERSION && warmed >= 0)) {
-        const bool real = task >= 0;
-        expert_consumer{args, ctx, shared, real ? task : warp, real, flags}.take_products(
-            real ? 0 : warmed, real ? args.product_count : warmed + 1, real || warp == WARMING_CONVERSION);
-        STAMP(warp == 7, 6);
+    if (consumes || (warms && warp >= WARMING_CONVERSION && warmed >= 0)) {
+        expert_consumer{args, ctx, shared, consumes ? warp - PRODUCERS : warp, consumes}.take_products(
+            consumes ? 0 : warmed, consumes ? args.product_count : warmed + 1, consumes || warp == WARMING_CONVERSION);
     }
     if (warp < args.memory.stages) {
-        expert_producer{args, ctx, shared, warp, flags, !is_early || flags & 1 || warp != WARMING_PRODUCER}.run();
-    }
-    if (stamps) {
-        __syncthreads();
-        if (threadIdx.x < 32) {
-            stamps[blockIdx.x * 32 + threadIdx.x] = shared.stamps[threadIdx.x];
-        }
-    }
-}
-
-static unsigned *all_stamps;
-static int stamped_blocks;
-
-static void print_stamps() {
-    static const char *const names[] = {"start", "waited", "routed", "team", "dealt", "issued", "warm", "prewait"};
-    for (int kind = 0; kind < 16; kind++) {
-        const unsigned *stamps = all_stamps + kind * 32 * 512;
-        if (!stamps[1]) {
-            continue;
-        }
-        fprintf(stderr, "tokens %d kind %d (min/mean/max ns after the wait):", kind / 2 + 1, kind % 2);
-        for (int i = 0; i < 28; i++) {
-            int low = 1 << 30, high = -low, sum = 0, count = 0;
-            for (int b = 0; b < stamped_blocks; b++) {
-                if (stamps[b * 32 + i] && stamps[b * 32 + 1]) {
-                    const int t = static_cast<int>(static_cast<int>(stamps[b * 32 + i] - stamps[b * 32 + 1]) / 1.98);
-                    low = t < low ? t : low, high = t > high ? t : high, sum += t, count++;
-                }
-            }
-            static const char *const steps[] = {"x", "conv", "full", "done"};
-            if (count && i != 1) {
-                fprintf(stderr, " %s%.0d %d/%d/%d",
-                        i < 8    ? names[i]
-                        : i < 24 ? steps[i % 4]
-                                 : "stored",
-                        i < 8    ? 0
-                        : i < 24 ? i / 4 - 1
-                                 : i - 23,
-                        low, sum / count, high);
-            }
-        }
-        fprintf(stderr, "\n");
+        expert_producer{args, ctx, shared, warp, !warms || warp != WARMING_PRODUCER}.run();
     }
 }
 
@@ -157,20 +115,9 @@ int ls_cuda_expert_block(const ls_expert_block_args *args, const ls_launch_confi
     const ls_expert_block_args placed = ls_place_expert_block(args, how->scratch);
     const ls_launch_config next = config_for_next_kernel(how);
     const router_extras extras = {args->addend, reinterpret_cast<float *>(how->scratch + args->residual_at),
-                                  static_cast<int>(args->logits_at), !!getenv("LSX_COLD")};
+                                  static_cast<int>(args->logits_at)};
     if (const int code = launch_router(placed.router, extras, how)) {
         return code;
     }
-    const int blocks = getenv("LSX_GRID") ? atoi(getenv("LSX_GRID")) : how->sm_count;
-    if (getenv("LSX_STAMP") && !all_stamps) {
-        cudaHostAlloc(reinterpret_cast<void **>(&all_stamps), 16 * 32 * 512 * 4, cudaHostAllocMapped);
-        memset(all_stamps, 0, 16 * 32 * 512 * 4);
-        stamped_blocks = blocks;
-        atexit(print_stamps);
-    }
-    const int type = args->products[args->product_count - 1].type;
-    const int kind = (static_cast<int>(args->route.tokens) - 1) * 2 + (type == LS_Q6_K || type == LS_Q8_0);
-    return launch<expert_block_kernel>(&next, {blocks, THREADS, args->memory.bytes}, placed,
-                                       getenv("LSX_BLOCK") ? atoi(getenv("LSX_BLOCK")) : 0,
-                                       all_stamps ? all_stamps + kind * 32 * 512 : nullptr);
+    return launch<expert_block_kernel>(&next, {how->sm_count, THREADS, args->memory.bytes}, placed);
 }

@@ -60,8 +60,8 @@ DEVICE void multiply_k_block(const fragment_source (&rows)[2], const char *opera
 }
 
 /* The product in int8 takes half the time, but one column at a time. */
-DEVICE bool takes_bytes(const ls_expert_product &product, int columns, int flags) {
-    return product.type == LS_Q4_K && columns <= (flags & 8 ? 1 : 2);
+DEVICE bool takes_bytes(const ls_expert_product &product, int columns) {
+    return product.type == LS_Q4_K && columns <= 2;
 }
 
 /* Unless `real`, the warp is not among the consumers. It only warms the instruction cache, and writes nothing. */
@@ -71,10 +71,8 @@ struct expert_consumer {
     expert_shared &shared;
     int warp;
     bool real;
-    int flags;
     stage_pipeline pipeline{shared.pipeline, args.memory.stages};
     int next = warp; /* this warp's next K block, counted from the first of the stage */
-    int stamp = 0;
 
     METHOD void meet() const {
         sync_among(real ? 1 : 2 + warp, real ? CONSUMERS * WARP : WARP);
@@ -154,7 +152,6 @@ struct expert_consumer {
             }
             run_of_floats x;
             load_activations(product, of, k_block, column, x);
-            STAMP(real && warp == 0 && !turn, stamp);
             if (turn == 0) {
                 meet(); /* ends the reading of the last run's operands */
             }
@@ -164,7 +161,7 @@ struct expert_consumer {
             const block_header header = convert_k_block<true, true>(
                 x, product.refining_peak, [](auto &, float) {},
                 [&](uint4 limbs, bool low) INLINED {
-                    if (!takes_bytes(product, of.count, flags)) {
+                    if (!takes_bytes(product, of.count)) {
                         const uint32_t to = operands_of(k_block, column, low) + lane % 8 * operand_pitch();
                         store_shared_if(real, to + lane / 8 * LS_VEC16, limbs);
                     } else if (real) {
@@ -177,7 +174,6 @@ struct expert_consumer {
             store_shared_if(real && lane % 8 == 0, to + lane / 8 * LS_VEC16, both);
         }
         meet();
-        STAMP(real && warp == 0, stamp + 1);
     }
 
     /* Every warp passes through every stage, even one in which it has no K block, or it could mistake a phase. */
@@ -232,12 +228,10 @@ struct expert_consumer {
             mbarrier_arrive_if(real, pipeline.empty());
             pipeline.advance_if(real);
         }
-        STAMP(real && warp == 0, stamp + 3);
     }
 
     METHOD void take_product(int number, bool converts) {
         const ls_expert_product &product = args.products[number];
-        stamp = 8 + 4 * number;
 #pragma unroll 1
         for (tile_span span = real ? shared.spans[number] : tile_span{0, 0, 1}; span.count;) {
             const tile_span run = take_run(product, span);
@@ -248,7 +242,7 @@ struct expert_consumer {
             if (converts && !real) {
                 break;
             }
-            if (takes_bytes(product, of.count, flags)) {
+            if (takes_bytes(product, of.count)) {
                 consume_run<LS_Q4_K, true>(product, of.count, run.count);
                 continue;
             }

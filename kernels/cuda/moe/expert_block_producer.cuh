@@ -10,7 +10,6 @@ struct expert_producer {
     const kernel_context &ctx;
     expert_shared &shared;
     int warp;
-    int flags;
     bool real; /* a first pass without it only warms the instruction cache */
     char *stage = expert_stages + warp * args.memory.stage_bytes;
     uint32_t full = shared_address(&shared.pipeline.full[warp]);
@@ -82,23 +81,7 @@ struct expert_producer {
         }
         mbarrier_arrive_if(real, full);
         mbarrier_arrive_if(real, shared.barrier(ISSUED + warp));
-        STAMP(real && !loaded && warp == 0, 5);
         loaded += real;
-    }
-
-    /* Memory has nothing more to bring for this kernel, so the block's share of the next one's weights goes to L2. */
-    METHOD void prefetch_ahead() const {
-        constexpr int RUN = 4 << 10;
-        if constexpr (HAS_TMA) {
-#pragma unroll 1
-            for (int part = 0; part < args.ahead_count; part++) {
-                const int64_t at = (lane_index() * int64_t{gridDim.x} + blockIdx.x) * RUN;
-                if (at + RUN <= args.ahead[part].size) {
-                    tma_prefetch_l2(args.ahead[part].data + at, RUN);
-                }
-                __syncwarp();
-            }
-        }
     }
 
     /* A lane has one row of each half, and one column. */
@@ -171,13 +154,7 @@ struct expert_producer {
                     if (next == 0) {
                         const int tiles = min(run.count - done, product.stage_tiles);
                         load(product, of.expert, run.first + done, tiles);
-                        if (real && flags & 64 && number + 1 == args.product_count && !span.count &&
-                            done + tiles == run.count) {
-                            mbarrier_wait(full, (loaded - 1) & 1);
-                            prefetch_ahead();
-                        }
                         finish(product, of, run.first + done, tiles);
-                        STAMP(real && flags & 16, 24 + number);
                         next = args.memory.stages;
                     }
                 }

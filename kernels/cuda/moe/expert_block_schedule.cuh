@@ -46,14 +46,14 @@ DEVICE bool keeps_order(float logit, int places) {
 /* Every block waits for the ids, and only one needs the weights. So if the logits settle the choice, the softmax is
  * left to that block. Returns whether it is. */
 template <int SLOTS>
-DEVICE bool choose_early(const ls_route_args &route, ls_route_share &own, ls_route_choice &choice, int flags) {
+DEVICE bool choose_early(const ls_route_args &route, ls_route_share &own, ls_route_choice &choice) {
     bool is_spoilt = false; /* NaN ranks last, but spoils all of a softmax */
 #pragma unroll
     for (int slot = 0; slot < SLOTS; slot++) {
         is_spoilt |= isnan(own.scores[slot]);
     }
     bool is_early = route.gating == LS_SOFTMAX_GATING && !route.preferences && !route.groups &&
-                    route.used < min(route.experts, WARP) && !__any_sync(ALL_LANES, is_spoilt) && !(flags & 32);
+                    route.used < min(route.experts, WARP) && !__any_sync(ALL_LANES, is_spoilt);
 #pragma unroll 1
     for (;; is_early = false) {
         if (!is_early) {
@@ -69,12 +69,12 @@ DEVICE bool choose_early(const ls_route_args &route, ls_route_share &own, ls_rou
 
 /* A warp routes a token. A lone token's columns are expert tiles as they are. */
 template <int SLOTS>
-DEVICE void route_token(const ls_expert_block_args &args, expert_shared &shared, int token, bool real, int flags) {
+DEVICE void route_token(const ls_expert_block_args &args, expert_shared &shared, int token, bool real) {
     const ls_route_args &route = args.route;
     ls_route_share own;
     ls_route_choice choice;
     ls_route_read(&route, real ? route.logits + token * route.experts : nullptr, SLOTS, lane_index(), &own);
-    const bool is_early = choose_early<SLOTS>(route, own, choice, flags);
+    const bool is_early = choose_early<SLOTS>(route, own, choice);
     const uint32_t column = token * route.used + lane_index();
     if (real && lane_index() < route.used) {
         shared.columns_of[choice.ids[0]][token] = static_cast<uint8_t>(column + 1);
@@ -84,7 +84,6 @@ DEVICE void route_token(const ls_expert_block_args &args, expert_shared &shared,
         }
     }
     mbarrier_arrive_if(real, shared.barrier(ROUTED));
-    STAMP(real && token == 0, 2);
     if (real) {
         wait_for_work(shared);
         if (shared.writes_route && is_early) {
@@ -183,7 +182,6 @@ constexpr int RUN_COST = 2 * CONSUMERS; /* the K blocks that a block could multi
 DEVICE void deal_work(const ls_expert_block_args &args, const kernel_context &ctx, expert_shared &shared, bool real) {
     const unsigned shared_tiles = list_shared_tiles(args, shared, real);
     const block_team_place team = real ? join_team(reinterpret_cast<uint32_t *>(ctx.scratch)) : block_team_place{0, 2};
-    STAMP(real, 3);
     unsigned routed_tiles = args.route.used;
     if (args.route.tokens > 1) {
         if (real) {
@@ -203,7 +201,6 @@ DEVICE void deal_work(const ls_expert_block_args &args, const kernel_context &ct
     store_shared_if(real && lane_index() == 0, shared_address(&shared.writes_route),
                     ls_from_bits(team.rank + 1 == team.size));
     mbarrier_arrive_if(real, shared.barrier(DEALT));
-    STAMP(real, 4);
 }
 
 #endif

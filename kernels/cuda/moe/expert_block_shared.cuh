@@ -46,7 +46,6 @@ struct expert_shared {
     tile_span spans[LS_EXPERT_PRODUCTS];
     int writes_route;                       /* this block is the one that does */
     alignas(16) char zeros[2 * LS_K_BLOCK]; /* weights past the end of a row */
-    unsigned stamps[32];
 
     METHOD uint32_t barrier(int number) const {
         return shared_address(barriers + number);
@@ -58,8 +57,6 @@ DEVICE void wait_for_work(const expert_shared &shared) {
     mbarrier_wait(shared.barrier(ROUTED), 0);
     mbarrier_wait(shared.barrier(DEALT), 0);
 }
-
-#define STAMP(wanted, i) store_shared_if(wanted, shared_address(&shared.stamps[i]), ls_from_bits(clock()))
 
 /* Pointers into shared memory are derived from the array, so that the compiler knows where they point. */
 DEVICE char *stage_pointer(uint32_t address) {

@@ -88,7 +88,7 @@ static __global__ void __maxnreg__(112)
     for (int run = 0; run < RUNS; run++) { /* the gain is constant, so L1 may keep it */
         prefetch_l1(args.norm.rows.gain + min(first_of_run(run), length - 1));
     }
-    warm_icache_and_run(ctx, !extras.cold, [&](bool real) {
+    warm_icache_and_run(ctx, true, [&](bool real) {
         const int count = real ? length : 0;
         normalise(args.norm, extras, token, count, expert < ROW_WARPS, &normed[0].x);
 #pragma unroll 1

@@ -11,7 +11,6 @@ struct router_extras {
     const float *addend; /* NULL, or the rows are first added to these */
     float *sums;         /* and the sums stored here */
     int unwritten_bytes; /* at the start of scratch, which it marks */
-    int cold;
 };
 
 int launch_router(const ls_router_args &args, router_extras extras, const ls_launch_config *how);

@@ -1,4 +1,4 @@
-/* The two ends of a layer of experts, as llama.cpp builds them, and runs like them that must stay apart. */
+/* A layer of experts and its two ends, as llama.cpp builds them, and runs like them that must stay apart. */
 #include "tests/ops/cases/cases.h"
 #include "tests/ops/suite/inputs.h"
 
@@ -319,11 +319,11 @@ static void add_block_cases(void) {
         add_block(SMALL, (struct block){{deepseek, 4, 2, 3, PLAIN, 128}, q8, q8, 64, 192, twist});
     }
     for (enum block_twist twist = CLOSE_LOGITS; twist <= BAD_TOKEN; twist++) {
-        add_block(SMALL, (struct block){{qwen, 40, 3, 2, PLAIN, 64}, q8, q8, 64, 0, twist});
+        add_block(SMALL, (struct block){{qwen, 40, 3, 2, PLAIN, 64}, q8, q8, 64, 64, twist});
     }
-    add_block(SMALL, (struct block){{qwen, 200, 10, 1, PLAIN, 64}, q8, q8, 64, 0, USUAL});
+    add_block(SMALL, (struct block){{qwen, 200, 10, 1, PLAIN, 64}, q8, q8, 64, 64, USUAL});
     add_block(SMALL, (struct block){{&grouped, 160, 6, 2, PLAIN, 64}, q8, q8, 64, 64, USUAL});
-    add_block(SMALL, (struct block){{routers + 3, 300, 12, 8, PLAIN, 64}, GGML_TYPE_Q4_0, q8, 64, 0, USUAL});
+    add_block(SMALL, (struct block){{routers + 3, 300, 12, 8, PLAIN, 64}, GGML_TYPE_Q4_0, q8, 64, 64, USUAL});
     add_block(SMALL, (struct block){{routers + 4, 3, 2, 2, PLAIN, 2304}, GGML_TYPE_Q5_K, GGML_TYPE_Q4_0, 64, 0, USUAL});
 }
 
