@@ -37,6 +37,11 @@ DEVICE void multiply_k_block(const fragment_source (&rows)[2], const char *opera
             const uint4 &pair = pairs[s / 2];
             mma(chains[s % 2], a[s], s % 2 ? pair.z : pair.x, s % 2 ? pair.w : pair.y);
         }
+#if __CUDA_ARCH__ >= 1200
+        if constexpr (TYPE == LS_Q5_K) {
+            scheduling_barrier(pitch >> 31); /* or ptxas would spill a register to overlap the quarters */
+        }
+#endif
     }
     const k_block_units<MINIMUMS> units(halves);
     float minimums[4] = {};
