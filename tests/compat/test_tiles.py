@@ -37,6 +37,10 @@ class FewerSms(unittest.TestCase):
                 result = support.run([OPS, *arguments, "--processors", sms], ON_GPU, timeout=900)
                 self.assertEqual(result.returncode, 0, result.stdout + result.stderr)
 
+    def test_a_persistent_kernel_ends_when_some_of_its_blocks_cannot_start(self):
+        arguments = ["--size", "small", "--op", "FUSED", "--case", "expert-block/+/n5/"]
+        support.succeed([OPS, *arguments, "--processors", 400], ON_GPU)
+
     def test_the_count_reaches_the_planner(self):
         case = [OPS, "--op", "FLASH_ATTN_EXT", "--case", "draft/f16+/kv1061/"]
         logs = [

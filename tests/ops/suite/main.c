@@ -27,7 +27,7 @@ static const char usage[] =
     "  --record FILE  record hashes; needs a clean run\n"
     "  --plant CHECK  plant a fault in the plugin that this check must catch\n"
     "  --peer LIB     perf: time another backend library in turn with the plugin\n"
-    "  --processors N plan as if the device had only this many SMs\n"
+    "  --processors N plan as if the device had this many SMs\n"
     "  --once         compute each case once and hash it; skip the oracle, the twins and the reference\n"
     "  --repeats N    run each case N more times\n"
     "  --shard I/N    only every Nth of the chosen cases, from the Ith\n"
@@ -189,7 +189,7 @@ static void open_devices(struct suite *suite) {
         if (!reference) {
             die("--processors needs one of Lockstep's devices");
         }
-        limit_sms(device, suite->options[PROCESSORS]);
+        set_sms(device, suite->options[PROCESSORS]);
     }
     suite->arms[ARM_PLUGIN] = suite->bench.backend = host_start(device);
     plant_fault_for(suite->plant, suite->bench.backend);

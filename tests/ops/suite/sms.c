@@ -5,15 +5,17 @@
 
 #include <stdlib.h>
 
-void limit_sms(void *device, const char *count) {
+enum { MOST_SMS = 512 };
+
+void set_sms(void *device, const char *count) {
     struct ls_device *own = ((struct gg_device *)device)->context;
     if (!own || &own->handle != device) {
         die("--processors needs a device of the plugin that was built with this program");
     }
     char *end = NULL;
     const long sms = strtol(count, &end, 10);
-    if (*end || sms < 1 || sms > own->target.sm_count) {
-        die("--processors takes a number from 1 to %d on %s", own->target.sm_count, own->name);
+    if (*end || sms < 1 || sms > MOST_SMS) {
+        die("--processors takes a number from 1 to %d", MOST_SMS);
     }
     own->target.sm_count = (int)sms;
 }

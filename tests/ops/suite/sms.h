@@ -4,6 +4,6 @@
 
 /* `device` is one of the plugin's, with no backend yet. Ends the program unless `count` spells a number from
  * 1 to the SMs that it has. */
-void limit_sms(void *device, const char *count);
+void set_sms(void *device, const char *count);
 
 #endif
