@@ -16,6 +16,14 @@
 #include "kernels/cuda/gemm/gemm_mma_loader.cuh"
 #include "kernels/cuda/gemm/uneven.cuh"
 
+#include <type_traits>
+
+#if __CUDA_ARCH__ == 800
+constexpr bool IS_SM80 = true;
+#else
+constexpr bool IS_SM80 = false;
+#endif
+
 template <typename Warp, typename Pass> struct mma_product {
     static constexpr int TYPE = Pass::TYPE;
     static constexpr int TILES = Warp::TILES;
@@ -23,8 +31,12 @@ template <typename Warp, typename Pass> struct mma_product {
     static constexpr int LAST_STEP = QUARTERS - STEP; /* its first quarter */
     /* Whether the copies of weights lie between the MMAs. A step of a narrow tile is too short to delay them. */
     static constexpr bool SPREADS = STEP == 1 && !Pass::LOOPS;
-    /* Whether a quarter's weights would spill if they were prepared beside the MMAs of the one before. */
-    static constexpr bool IS_CROWDED = TILES == 2 && TYPE == LS_Q3_K;
+    /* The longer dequantizers spill if ptxas overlaps all that it can, above all where the loader has no TMA. So the
+     * MMAs of the first few quarters end before the next is prepared, and one quarter is prepared before its own begin. */
+    static constexpr bool IS_TIGHT = TILES == 2 && !HAS_TMA && std::is_same_v<typename Pass::sum, float> &&
+                                     ((TYPE == LS_Q3_K && IS_SM80) || TYPE == LS_Q5_K || TYPE == LS_Q6_K);
+    static constexpr int CROWDED_QUARTERS = IS_TIGHT ? 3 : TILES == 2 && TYPE == LS_Q3_K ? 2 : 0;
+    static constexpr int PREPARED_APART = !IS_TIGHT || TYPE == LS_Q6_K ? -1 : TYPE == LS_Q3_K ? 1 : 0;
 
     Warp &warp;
     typename Warp::loader_type::weight_cursor weights;
@@ -72,16 +84,21 @@ template <typename Warp, typename Pass> struct mma_product {
         }
     }
 
+    METHOD void end_overlap_if(bool ends) const {
+        if (ends) {
+            scheduling_barrier(warp.args().k >> 31);
+        }
+    }
+
     METHOD void run_quarter(Pass &pass, int quarter) {
         pass.multiply(quarter, warp.tokens_at + warp.loader.smem_tile(quarter), acc, [&](int piece) INLINED {
             if (SPREADS && quarter == LAST_STEP) {
                 load(piece);
             }
         });
-        if (IS_CROWDED && quarter < 2) {
-            scheduling_barrier(warp.args().k >> 31);
-        }
+        end_overlap_if(CROWDED_QUARTERS && quarter < CROWDED_QUARTERS);
         move_to(pass, quarter + 1);
+        end_overlap_if(PREPARED_APART > 0 && quarter + 1 == PREPARED_APART);
     }
 
     METHOD void run_pass() {
@@ -90,6 +107,7 @@ template <typename Warp, typename Pass> struct mma_product {
         warp.find_rows(format_of(TYPE), rows);
         Pass pass(rows);
         pass.prepare(0, warp.loader.pass);
+        end_overlap_if(PREPARED_APART == 0);
         if constexpr (Pass::LOOPS) {
             /* If it knew where the loop starts, the compiler would make a copy of its first turn. */
 #pragma unroll 1

@@ -246,7 +246,7 @@ struct gemv_producer {
                 half_of(step, half).load(plan, ring.barrier(gemv_ring::FULL), pace);
             }
             flying++;
-            last = ring;
+            last.move_to(ring);
             ring.advance();
         }
         if constexpr (HAS_TMA) {

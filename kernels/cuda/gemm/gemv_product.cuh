@@ -7,7 +7,7 @@
 template <int GROUPS> struct accumulators { float of[GROUPS][4]; };
 
 /* Whether ptxas would spill registers to overlap this quarter with the next. */
-DEVICE constexpr bool ends_overlap(int type, int quarter) {
+DEVICE constexpr bool ends_overlap(int type, [[maybe_unused]] int quarter) {
 #if __CUDA_ARCH__ == 800
     if (type == LS_Q6_K) {
         return quarter == 1;

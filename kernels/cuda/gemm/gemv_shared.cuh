@@ -53,10 +53,9 @@ struct gemv_ring {
     int stage = 0;
     uint32_t phase = 0;
 
-    METHOD gemv_ring &operator=(const gemv_ring &other) {
+    METHOD void move_to(const gemv_ring &other) {
         stage = other.stage;
         phase = other.phase;
-        return *this;
     }
 
     METHOD uint32_t barrier(kind which) const {
