@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from support import ROOT, run, scratch
 
-from toolkit.kernels.compiler import Kernel
+from toolkit.kernels.compiler import ODD_DESCRIPTOR, Kernel
 from toolkit.kernels.estimates import estimates
 from toolkit.kernels.loops import Loop
 
@@ -58,9 +58,12 @@ class Checks(unittest.TestCase):
         ]
         self.assertRegex("\n".join(faults), r"\AFAULT " + ".*\nFAULT ".join(expected) + r".*\Z")
 
-    def test_a_share_of_spills_can_be_allowed(self):
-        spilling = replace(kernel("some", 200, 2048), spills_in_loops=3)
-        self.assertEqual([len(list(spilling.faults(percent))) for percent in (0, 1, 2)], [1, 1, 0])
+    def test_a_miscompiled_copy_is_a_fault(self):
+        for register, faults in ((14, 0), (15, 1)):
+            found = ODD_DESCRIPTOR.findall(f"@P0 LDGSTS.E.BYPASS.128 [R3], desc[UR{register}][R4.64] ;")
+            self.assertEqual(
+                len(list(replace(kernel("some", 1), odd_descriptors=len(found)).faults())), faults
+            )
 
     def test_an_estimate_is_bound_by_the_cards_peaks_and_falls_with_more_instructions(self):
         def row(instructions):

@@ -19,6 +19,8 @@ RESIDENT_THREADS = {"75": 1024, "80": 2048, "86": 1536, "100": 2048, "120": 1536
 WARP = 32
 SCHEDULERS = 4  # in an SM, each with its own quarter of the registers
 SCHEDULER_REGISTERS = 16 << 10
+# A descriptor takes an even pair of registers. CUDA 13.0 can give cp.async with a cache hint an odd one.
+ODD_DESCRIPTOR = re.compile(r"\bLDGSTS\b.*\bdesc\[UR\d*[13579]\]")
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Kernel:
     loops: list[Loop]
     spills_in_loops: int
     spills_around_loops: int
+    odd_descriptors: int = 0
 
     def resident_blocks(self) -> int:
         warps = -(-self.threads // WARP)
@@ -40,11 +43,13 @@ class Kernel:
         by_registers = SCHEDULER_REGISTERS // warp_registers * SCHEDULERS
         return min(by_registers, RESIDENT_THREADS[self.architecture] // WARP) // warps
 
-    def faults(self, most_spills: float) -> Iterator[str]:
+    def faults(self) -> Iterator[str]:
         """A kernel takes its bounds from its table. Its shared memory is checked in compat/tiles/."""
         share = 100 * self.spills_in_loops / max(sum(loop.instructions for loop in self.loops), 1)
-        if share > most_spills:
+        if self.spills_in_loops:
             yield f"its main loops load or store spilt registers {self.spills_in_loops} times ({share:.1f}%)"
+        if self.odd_descriptors:
+            yield "a copy has its descriptor in an odd register, which is an illegal instruction"
         if self.loops and not (self.threads or self.most_registers):
             yield "it has a main loop, and declares neither launch bounds nor its registers"
         if self.threads and self.resident_blocks() < self.blocks:
@@ -93,7 +98,6 @@ def compiled(source: Path, architecture: str) -> list[Kernel]:
         declared = [_figure(rf"\.{word} (\d+)", bounds) for word in ("maxntid", "minnctapersm", "maxnreg")]
         threads, blocks, most = declared
         loops = main_loops(sass[symbol], spilt > 0)
-        kernels.append(
-            Kernel(architecture, _short_name(symbol), registers, spilt, threads, blocks, most, *loops)
-        )
+        name, odd = _short_name(symbol), len(ODD_DESCRIPTOR.findall(sass[symbol]))
+        kernels.append(Kernel(architecture, name, registers, spilt, threads, blocks, most, *loops, odd))
     return kernels
