@@ -40,8 +40,7 @@ enum ls_function {
 /* Those that models apply to whole layers, for which the tuned kernels have loops of their own. */
 #define LS_COMMON_FUNCTIONS(X)                                                                                         \
     X(SQR)                                                                                                             \
-    X(EXP) X(SIGMOID) X(SOFTPLUS) X(GELU_QUICK) X(GELU_ERF) X(CLAMPED_SILU) X(CLAMP) X(XIELU) X(LIMITED_SILU)          \
-        X(SOFTCAP)
+    X(EXP) X(SIGMOID) X(SOFTPLUS) X(GELU_QUICK) X(GELU_ERF) X(CLAMPED_SILU) X(CLAMP) X(XIELU) X(LIMITED_SILU) X(SOFTCAP)
 
 enum { LS_FUNCTION_CONSTANTS = 4 };
 

@@ -34,10 +34,12 @@ static bool is_tiled_product(const tensor *node) {
     if (node->op != GGML_OP_MUL_MAT) {
         return false;
     }
-    const bool is_aligned_f16 = weights->type == GGML_TYPE_F16 && weights->ne[0] > 0 && weights->nb[1] % LS_VEC16 == 0 &&
-                                ggml_is_contiguous(weights) && !(weights->flags & GGML_TENSOR_FLAG_INPUT);
+    const bool is_aligned_f16 = weights->type == GGML_TYPE_F16 && weights->ne[0] > 0 &&
+                                weights->nb[1] % LS_VEC16 == 0 && ggml_is_contiguous(weights) &&
+                                !(weights->flags & GGML_TENSOR_FLAG_INPUT);
     return weights->op == GGML_OP_NONE && ggml_is_matrix(weights) &&
-           (ggml_is_quantized(weights->type) || is_aligned_f16) && node->src[1]->type == GGML_TYPE_F32 && ggml_is_contiguous(node->src[1]);
+           (ggml_is_quantized(weights->type) || is_aligned_f16) && node->src[1]->type == GGML_TYPE_F32 &&
+           ggml_is_contiguous(node->src[1]);
 }
 
 void sweep_suite(struct audit *audit, struct usage *usage, unsigned flags) {
