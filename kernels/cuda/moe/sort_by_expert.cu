@@ -56,9 +56,11 @@ struct sorter {
         for (int done = 0; done < count && is_own(expert); done += args.tile.tokens) {
             *expert_tile++ = {expert, slot + done, min(count - done, args.tile.tokens), 0};
         }
+        /* The last expert's padding may have no slots. */
 #pragma unroll 1
-        for (int padding = count; padding % LS_EXPERT_ALIGNMENT && is_own(expert); padding++) {
-            sorted_ids[slot + padding] = -1;
+        for (int padding = slot + count; padding % LS_EXPERT_ALIGNMENT && padding < args.sorted_ids && is_own(expert);
+             padding++) {
+            sorted_ids[padding] = -1;
         }
         place += needs_of(count);
         next[expert] = slot;
