@@ -48,7 +48,7 @@ class WithoutHost(unittest.TestCase):
         return support.succeed([*QEMU, program]).stdout
 
     def test_products_of_every_type_on_several_thread_counts(self):
-        kernels = [f"kernels/cpu/{name}.c" for name in ("matmul/*", "reference/matmul", "unpack")]
+        kernels = [f"kernels/cpu/{name}.c" for name in ("matmul/*", "norm", "reference/matmul", "unpack")]
         self.assertRegex(self.output_of("tests/ops/cpu/products.c", *kernels), r"^(\d{3,}) of \1 products")
 
     def test_attention_and_the_other_kernels_on_several_thread_counts(self):
