@@ -18,11 +18,28 @@
 
 #include <type_traits>
 
+/* With two warp tiles, the longer f16 dequantizers spill if ptxas overlaps all that it can. */
+struct overlap_limits {
+    int crowded_quarters = 0; /* the MMAs of this many end before the next quarter is prepared */
+    int prepared_apart = -1;  /* the quarter, if any, that is prepared wholly before its MMAs begin */
+};
+
+/* Found with tools/check-kernels. */
+DEVICE constexpr overlap_limits overlap_limits_of(int type) {
 #if __CUDA_ARCH__ == 800
-constexpr bool IS_SM80 = true;
-#else
-constexpr bool IS_SM80 = false;
+    if (type == LS_Q3_K) {
+        return {3, 1};
+    }
+#elif __CUDA_ARCH__ == 1200
+    if (type == LS_Q2_K) {
+        return {0, 1};
+    }
 #endif
+    if (!HAS_TMA && (type == LS_Q5_K || type == LS_Q6_K)) {
+        return {3, type == LS_Q5_K ? 0 : -1};
+    }
+    return {type == LS_Q3_K ? 2 : 0};
+}
 
 template <typename Warp, typename Pass> struct mma_product {
     static constexpr int TYPE = Pass::TYPE;
@@ -31,12 +48,8 @@ template <typename Warp, typename Pass> struct mma_product {
     static constexpr int LAST_STEP = QUARTERS - STEP; /* its first quarter */
     /* Whether the copies of weights lie between the MMAs. A step of a narrow tile is too short to delay them. */
     static constexpr bool SPREADS = STEP == 1 && !Pass::LOOPS;
-    /* The longer dequantizers spill if ptxas overlaps all that it can, above all where the loader has no TMA. So the
-     * MMAs of the first few quarters end before the next is prepared, and one quarter is prepared before its own begin. */
-    static constexpr bool IS_TIGHT = TILES == 2 && !HAS_TMA && std::is_same_v<typename Pass::sum, float> &&
-                                     ((TYPE == LS_Q3_K && IS_SM80) || TYPE == LS_Q5_K || TYPE == LS_Q6_K);
-    static constexpr int CROWDED_QUARTERS = IS_TIGHT ? 3 : TILES == 2 && TYPE == LS_Q3_K ? 2 : 0;
-    static constexpr int PREPARED_APART = !IS_TIGHT || TYPE == LS_Q6_K ? -1 : TYPE == LS_Q3_K ? 1 : 0;
+    static constexpr overlap_limits LIMITS =
+        TILES == 2 && std::is_same_v<typename Pass::sum, float> ? overlap_limits_of(TYPE) : overlap_limits{};
 
     Warp &warp;
     typename Warp::loader_type::weight_cursor weights;
@@ -96,9 +109,9 @@ template <typename Warp, typename Pass> struct mma_product {
                 load(piece);
             }
         });
-        end_overlap_if(CROWDED_QUARTERS && quarter < CROWDED_QUARTERS);
+        end_overlap_if(LIMITS.crowded_quarters && quarter < LIMITS.crowded_quarters);
         move_to(pass, quarter + 1);
-        end_overlap_if(PREPARED_APART > 0 && quarter + 1 == PREPARED_APART);
+        end_overlap_if(LIMITS.prepared_apart > 0 && quarter + 1 == LIMITS.prepared_apart);
     }
 
     METHOD void run_pass() {
@@ -107,7 +120,7 @@ template <typename Warp, typename Pass> struct mma_product {
         warp.find_rows(format_of(TYPE), rows);
         Pass pass(rows);
         pass.prepare(0, warp.loader.pass);
-        end_overlap_if(PREPARED_APART == 0);
+        end_overlap_if(LIMITS.prepared_apart == 0);
         if constexpr (Pass::LOOPS) {
             /* If it knew where the loop starts, the compiler would make a copy of its first turn. */
 #pragma unroll 1
