@@ -96,10 +96,6 @@ struct gemv_ring {
         mbarrier_wait(barrier(EMPTY), phase ^ 1);
     }
 
-    METHOD bool has_passed(kind which) const {
-        return mbarrier_test(barrier(which), phase);
-    }
-
     METHOD void advance() {
         phase ^= stage + 1 == block.stages;
         stage = stage + 1 == block.stages ? 0 : stage + 1;
