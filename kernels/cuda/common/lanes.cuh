@@ -24,6 +24,17 @@ template <int LANES, typename T, typename Combine> DEVICE T combine_lanes(T mine
     return mine;
 }
 
+/* The same tree within a warp, for groups of `lanes` threads: a power of two that is known only at run time. It stops at
+ * MOST lanes. */
+template <int MOST, typename T, typename Combine> DEVICE T combine_lanes(T mine, int lanes, Combine combine) {
+#pragma unroll
+    for (int distance = 1; distance < MOST; distance *= 2) {
+        const T other = __shfl_xor_sync(ALL_LANES, mine, distance);
+        mine = distance < lanes ? combine(mine, other) : mine;
+    }
+    return mine;
+}
+
 template <int LANES, typename T> DEVICE T add_lanes(T mine) {
     return combine_lanes<LANES>(mine, [](T a, T b) { return a + b; });
 }

@@ -28,20 +28,11 @@ struct stack_layout {
     int row_blocks, token_blocks;
 };
 
-/* Reduces among the threads of one K block of a row, of which there are `lanes`. */
-template <typename T, typename Combine> DEVICE T combine_groups(T mine, int lanes, Combine combine) {
-#pragma unroll
-    for (int distance = 1; distance < GROUPS; distance *= 2) {
-        const T other = __shfl_xor_sync(ALL_LANES, mine, distance);
-        mine = distance < lanes ? combine(mine, other) : mine;
-    }
-    return mine;
-}
-
 struct weight_group {
     float weights[LS_GROUP];
     float unit, minimum_unit;
-    int minimum, lanes;
+    int minimum;
+    int lanes; /* the threads of one K block of a row */
 
     METHOD weight_group(const ls_matmul_args &args, const char *row, int number, int row_lanes) : lanes(row_lanes) {
 #define ROUND(type)                                                                                                    \
@@ -55,7 +46,7 @@ struct weight_group {
     /* A group past the end of the row is zeros. */
     template <int TYPE> METHOD void round(const ls_matmul_args &args, const char *row, int number) {
         const auto largest = [&](uint32_t bits) {
-            return combine_groups(bits, lanes, [](uint32_t a, uint32_t b) { return max(a, b); });
+            return combine_lanes<GROUPS>(bits, lanes, [](uint32_t a, uint32_t b) { return max(a, b); });
         };
         ls_group group = {};
         if (number * LS_GROUP < args.k) {
@@ -76,7 +67,7 @@ struct weight_group {
     }
 
     METHOD int32_t add(int32_t mine) const {
-        return combine_groups(mine, lanes, [](int32_t a, int32_t b) { return a + b; });
+        return combine_lanes<GROUPS>(mine, lanes, [](int32_t a, int32_t b) { return a + b; });
     }
 
     METHOD int32_t sum_with(const float (&limbs)[LS_GROUP]) const {

@@ -51,12 +51,7 @@ struct head_run {
     run_of_floats x;
 
     METHOD void normalise(bool exists, int lanes, const run_of_floats &gain) {
-        float squares = ls_run_squares(x);
-#pragma unroll
-        for (int distance = 1; distance < WARP; distance *= 2) {
-            const float other = __shfl_xor_sync(ALL_LANES, squares, distance);
-            squares += distance < lanes ? other : 0.0F;
-        }
+        float squares = combine_lanes<WARP>(ls_run_squares(x), lanes, [](float a, float b) { return a + b; });
         if (lanes > WARP) {
             __shared__ float of_warps[THREADS / WARP];
             if (lane_index() == 0) {
