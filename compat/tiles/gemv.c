@@ -55,12 +55,14 @@ static int instance_for(const struct ls_matmul_args *args) {
 static struct ls_gemv_block block_for(const struct ls_target *target, const struct ls_matmul_args *args) {
     const struct ls_gemv_plan *plan = &args->gemv;
     const int tokens = args->dispatch == LS_DENSE ? args->tokens : args->tile.tokens;
+    const int instance = instance_for(args);
+    const int blocks = instance > 8 ? 1 : tuned_or(target->gemv.blocks, 2, 1);
     struct ls_gemv_demand demand = {.type_group = ls_type_group_of(args->parts[0].type),
-                                    .instance = instance_for(args),
+                                    .instance = instance,
                                     .tokens = plan->is_lone ? 1 : tokens,
                                     .k_blocks = ls_matmul_k_blocks(args->k),
                                     .codebook_bytes = ls_codebook_bytes(args->codebook),
-                                    .widest = LS_GEMV_MOST_CONSUMERS / tuned_or(target->gemv.blocks, 2, 1)};
+                                    .widest = ls_gemv_widest(instance) / blocks};
     for (int part = 0; part < args->part_count; part++) {
         demand.k_block_bytes = (int)ls_max(demand.k_block_bytes, ls_k_block_bytes(args->parts[part].type));
         demand.slack = (int)ls_max(demand.slack, ls_gemv_slack(args->parts[part].type));
@@ -119,10 +121,10 @@ static void deal_tiles(struct ls_matmul_args *args, int64_t blocks) {
     deal_within(args, enough);
 }
 
-/* With more than 8 tokens, filling at a pace measured slower. */
+/* With more than 8 tokens, and with ternary weights for one, filling at a pace measured slower. */
 static void set_paces(const struct row *row, struct ls_gemv_plan *plan) {
     const struct ls_gemv_block *block = &plan->block;
-    if (row->filling && block->instance <= 8) {
+    if (row->filling && block->instance == 8) {
         plan->row_cycles = block->shares * LS_GEMV_PACED_ROWS * block->pitch / row->filling;
     }
     if (row->pace) {
@@ -140,8 +142,9 @@ void ls_tile_gemv(const struct ls_target *target, struct ls_matmul_args *args) {
     plan->loader = tuned_or(tuned->loader, loaders, loaders) - 1;
     plan->is_lone = args->tile.tokens == 8 && (args->tokens == 1 || args->dispatch == LS_UNSORTED);
     plan->folds = !ls_has_float_weights(args);
-    plan->converts =
-        plan->is_lone && can_convert(args) && k_blocks <= tuned_or(tuned->converted, INT32_MAX, row->converted);
+    /* The instance for one token has more consumers to share the conversion. */
+    const int converted = (int)ls_max(row->converted, instance_for(args) == 1 ? LS_GEMV_NORM_BLOCKS : 0);
+    plan->converts = plan->is_lone && can_convert(args) && k_blocks <= tuned_or(tuned->converted, INT32_MAX, converted);
     plan->block = block_for(target, args);
     const struct ls_gemv_block *block = &plan->block;
     const int flying = tuned_or(tuned->flying_kib, MOST_FLYING_KIB, row->flying) << 10;

@@ -47,7 +47,7 @@ constexpr verdict judge(int table, int tokens) {
         for (const int k_blocks : {1, 3, 8, 9, 16, 17, 20, 32}) {
             judge_layout(all,
                          {type.type_group, instance, tokens, k_blocks, type.k_block_bytes, type.slack,
-                          type.codebook_bytes, LS_GEMV_MOST_CONSUMERS, false},
+                          type.codebook_bytes, ls_gemv_widest(instance), false},
                          table, type.offset);
         }
     }

@@ -30,7 +30,7 @@ enum {
     LS_GEMV_SPARE_SHARED = 3 << 10, /* of an SM, so that the next small kernel fits too */
     LS_GEMV_STATIC_SHARED = 512,
     LS_GEMV_MOST_STAGES = 6,
-    LS_GEMV_MOST_CONSUMERS = 16,
+    LS_GEMV_MOST_CONSUMERS = 20,
     LS_GEMV_MOST_HELPERS = 4,    /* two producers and two adders */
     LS_GEMV_NARROW = 10,         /* so few consumers need only one producer */
     LS_GEMV_MOST_BLOCKS = 4,     /* on an SM */
@@ -52,7 +52,7 @@ LS_CONSTANT_FN bool ls_has_byte_product(int type) {
 }
 
 /* Of a thread. The kernel has instances for up to 8 and up to 16 tokens. The ternary types in int8 have one of their own
- * for 1 token, with so few registers that two blocks fit an SM. Hopper needs all its warps to keep up with its memory,
+ * for 1 token, with so few registers that 24 warps fit an SM. Hopper needs all its warps to keep up with its memory,
  * and other cards get the registers not to spill. A card's code may have no more than any table that it can run. */
 LS_CONSTANT_FN int ls_gemv_registers(int type_group, int instance, int table) {
     const bool is_hopper = table == LS_TABLE_sm_90;
@@ -61,6 +61,11 @@ LS_CONSTANT_FN int ls_gemv_registers(int type_group, int instance, int table) {
         return is_hopper ? 128 : 168;
     }
     return instance == 1 ? 80 : is_hopper || is_common ? 96 : 128;
+}
+
+/* The most consumers of an instance. With 20, a row of 5,120 takes one pass. */
+LS_CONSTANT_FN int ls_gemv_widest(int instance) {
+    return instance == 1 ? LS_GEMV_MOST_CONSUMERS : instance <= 8 ? 16 : 8;
 }
 
 /* Each of an SM's four schedulers has 16K registers. */
@@ -141,7 +146,7 @@ LS_CONSTANT_FN struct ls_gemv_block ls_gemv_layout(struct ls_gemv_demand demand,
 LS_CONSTANT_FN struct ls_gemv_block ls_gemv_block_for(struct ls_gemv_demand demand, int table) {
     const int k_blocks = demand.k_blocks;
     const int fitting = ls_gemv_resident_warps(demand.type_group, demand.instance, table) - LS_GEMV_MOST_HELPERS;
-    const int widest = demand.instance > 8 ? LS_GEMV_MOST_CONSUMERS / 2 : ls_gemv_at_most(demand.widest, fitting);
+    const int widest = ls_gemv_at_most(demand.widest, fitting);
     struct ls_gemv_block block =
         ls_gemv_layout(demand, table, ls_gemv_even_consumers(k_blocks, widest), LS_GEMV_MOST_BLOCKS);
     while (block.stages < 2 && block.shares > 1) {

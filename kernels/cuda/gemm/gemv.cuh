@@ -1,5 +1,5 @@
 /* The GEMV: matmul for up to 16 tokens on every card, with mma.sync. It is warp-specialized.
- * Split   a block takes warp tiles of 16 weight rows from one matrix. A stage of its pipeline holds up to 16 K blocks of
+ * Split   a block takes warp tiles of 16 weight rows from one matrix. A stage of its pipeline holds up to 20 K blocks of
  *         each row. A pass takes the same K blocks of a run of tiles, so a consumer keeps its activations in registers,
  *         and only the weights move.
  * Bound   by memory, or by the instructions of each stage when a weight has fewer than 4 bits.
