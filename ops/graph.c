@@ -132,6 +132,8 @@ static void log_launch(const struct ls_window *window, const struct ls_launch *l
         const struct ls_attention_args *args = &launch->args.attention;
         snprintf(tile, sizeof tile, ", online tile %s %dx%dx%d, %d splits", args->online.uses_wgmma ? "wgmma" : "mma",
                  ls_online_rows(args), (int)args->v.ne[0], args->online.keys, args->splits);
+    } else if (launch->kernel == LS_KERNEL_attention && launch->args.attention.tile == LS_PREFILL_ATTENTION) {
+        snprintf(tile, sizeof tile, ", packed cache");
     } else if (launch->kernel == LS_KERNEL_attention) {
         const struct ls_attention_tile row = ls_attention_table[launch->args.attention.tile];
         snprintf(tile, sizeof tile, ", tile %s %dx%dx%d", row.uses_wgmma ? "wgmma" : "mma", row.rows, row.values,

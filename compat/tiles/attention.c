@@ -1,7 +1,7 @@
 /* Chooses attention's kernel and tile, and how many blocks share a tile's keys (split-KV). */
 #include "compat/tiles/tiles.h"
 
-enum { UNSPLIT_KEYS = 256 }; /* merging splits in a second kernel costs about as much as walking this many keys */
+enum { UNSPLIT_KEYS = 256 }; /* a further kernel, to merge or to pack, costs about as much as walking this many keys */
 
 #define WGMMA_TILE(rows, values, keys, warps) {rows, values, keys, warps, true},
 #define MMA_TILE(rows, values, keys, warps) {rows, values, keys, warps, false},
@@ -44,42 +44,58 @@ static bool can_take(const struct ls_target *target, const struct ls_attention_a
            fitting_stages(args, tile, share_of(target, tile, 1));
 }
 
-/* Up to so many rows, converting a usual cache again for each tile of rows takes less time than packing it. */
-static int most_unpacked_rows(const struct ls_target *target, const struct ls_attention_args *args) {
-    const int values = (int)args->v.ne[0];
-    const bool fills_tile = values == 128 || values == 256 || values == 512;
-    if (!fills_tile || ls_usual_caches(args, values) == LS_CACHES_ANY) {
-        return 0;
-    }
-    return values > LS_HEAD_PART ? 96 : ls_table_has_wgmma(target->table) ? 128 : 0;
-}
-
 /* A tile with wgmma is no slower than one without that has three quarters of its rows. */
 static bool is_smaller(struct ls_attention_tile tile, struct ls_attention_tile than) {
-    return than.uses_wgmma ? 2 * tile.rows <= than.rows : tile.rows < than.rows;
+    return than.uses_wgmma && !tile.uses_wgmma ? 2 * tile.rows <= than.rows : tile.rows < than.rows;
 }
 
 /* Among the tiles that it can take, larger ones do more for each key that they read, and smaller ones end sooner. So a
- * tile is passed over if a smaller one holds all rows, or if the work is so small that the smaller one takes it in one
- * wave. The last tile fits every accepted shape. */
-static int attention_tile_for(const struct ls_target *target, const struct ls_attention_args *args) {
-    const bool packs = ls_attention_rows(args) > most_unpacked_rows(target, args) && ls_suits_prefill(target, args);
-    int chosen = packs ? LS_PREFILL_ATTENTION : -1;
+ * tile is passed over if as many of a smaller one hold all rows, or if the work is so small that the smaller one takes it
+ * in one wave. The last tile fits every accepted shape. */
+static int decode_tile_for(const struct ls_target *target, const struct ls_attention_args *args) {
+    int chosen = -1;
     for (int number = LS_PREFILL_ATTENTION + 1; number < LS_ATTENTION_TILES; number++) {
         const struct ls_attention_tile tile = ls_attention_table[number];
         if ((chosen >= 0 && !is_smaller(tile, ls_attention_table[chosen])) || !can_take(target, args, tile)) {
             continue;
         }
-        const int64_t blocks = ls_attention_tiles(args, tile.rows) * ls_ceil_div(args->k.ne[1], UNSPLIT_KEYS);
-        if (chosen < 0 || ls_attention_rows(args) <= tile.rows || blocks <= target->sm_count) {
+        const int64_t tiles = ls_attention_tiles(args, tile.rows);
+        if (chosen < 0 || tiles == ls_attention_tiles(args, ls_attention_table[chosen].rows) ||
+            tiles * ls_ceil_div(args->k.ne[1], UNSPLIT_KEYS) <= target->sm_count) {
             chosen = number;
         }
     }
     return chosen;
 }
 
-int64_t ls_choose_splits(struct ls_attention_args *args, int rows, int keys, int64_t resident) {
-    const int64_t tiles = ls_attention_tiles(args, rows);
+/* Decode attention converts the cache again for each tile of rows. Over a deep cache, so many of its tiles take no longer
+ * than packing the cache and prefill attention. */
+static int most_unpacked_tiles(const struct ls_attention_args *args, struct ls_attention_tile tile) {
+    if (tile.values > LS_HEAD_PART) {
+        return tile.values == 2 * LS_HEAD_PART ? 5 : 2;
+    }
+    const int caches = ls_decode_caches_of(args, tile);
+    return tile.uses_wgmma && (caches == LS_CACHES_F16 || caches == LS_CACHES_SHORT) ? 2 : 1;
+}
+
+/* Packing takes a kernel of its own, and reads and writes the cache once more. Rows that fill the card always repay that,
+ * and others must save enough keys for each SM. */
+static bool repays_packing(const struct ls_target *target, const struct ls_attention_args *args,
+                           struct ls_attention_tile tile) {
+    if (ls_attention_tiles(args, LS_PREFILL_ROWS) >= target->sm_count) {
+        return ls_attention_rows(args) > LS_PREFILL_ROWS;
+    }
+    const int64_t further = ls_ceil_div(ls_attention_rows(args), tile.rows) - most_unpacked_tiles(args, tile);
+    return further * args->heads * args->k.ne[1] > (int64_t)UNSPLIT_KEYS * target->sm_count;
+}
+
+static int attention_tile_for(const struct ls_target *target, const struct ls_attention_args *args) {
+    const int number = decode_tile_for(target, args);
+    const bool packs = repays_packing(target, args, ls_attention_table[number]) && ls_suits_prefill(target, args);
+    return packs ? LS_PREFILL_ATTENTION : number;
+}
+
+int64_t ls_choose_splits(struct ls_attention_args *args, int rows, int keys, int64_t resident, int64_t tiles) {
     const int64_t key_tiles = ls_ceil_div(args->k.ne[1], keys);
     const int64_t tile_bytes = rows * ls_split_bytes(args);
     const int64_t wanted = ls_min(ls_min(resident / tiles, args->k.ne[1] > UNSPLIT_KEYS ? key_tiles : 1),
@@ -124,9 +140,11 @@ int64_t ls_tile_attention(const struct ls_target *target, struct ls_attention_ar
     }
     const struct ls_attention_tile tile = ls_attention_table[args->tile];
     const int blocks = blocks_on_sm(target, args, tile);
-    const int64_t scratch = choose_cluster(target, args, tile, blocks)
-                                ? 0
-                                : ls_choose_splits(args, tile.rows, tile.keys, (int64_t)target->sm_count * blocks);
+    const int64_t resident = (int64_t)target->sm_count * blocks;
+    const int64_t scratch =
+        choose_cluster(target, args, tile, blocks)
+            ? 0
+            : ls_choose_splits(args, tile.rows, tile.keys, resident, ls_attention_tiles(args, tile.rows));
     /* A block without spare stages can start beside the kernel before it. */
     const int64_t turns = ls_max(ls_ceil_div(ls_ceil_div(args->k.ne[1], tile.keys), args->splits), 1);
     args->stages = (int)ls_min(fitting_stages(args, tile, share_of(target, tile, blocks)), turns + tile.uses_wgmma);

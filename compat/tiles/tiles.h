@@ -63,9 +63,9 @@ bool ls_tile_online_attention(const struct ls_target *target, struct ls_attentio
 /* The part of ls_tile_matmul that is the GEMV's own. It needs the tile, the codebook and the expert tiles. */
 void ls_tile_gemv(const struct ls_target *target, struct ls_matmul_args *args);
 
-/* Chooses the splits for attention's tiles of `rows` by `keys`, of which the GPU holds `resident` at once. Returns the
- * bytes of scratch that the splits need. */
-int64_t ls_choose_splits(struct ls_attention_args *args, int rows, int keys, int64_t resident);
+/* Chooses the splits for attention's tiles of `rows` by `keys`, of which the GPU holds `resident` at once, and a
+ * launch may take `tiles`. Returns the bytes of scratch that the splits need. */
+int64_t ls_choose_splits(struct ls_attention_args *args, int rows, int keys, int64_t resident, int64_t tiles);
 
 /* The parts of ls_tile_attention that are prefill attention's own. */
 bool ls_suits_prefill(const struct ls_target *target, const struct ls_attention_args *args);

@@ -134,6 +134,7 @@ template <typename T, int COUNT> DEVICE void fence_operand(T (&values)[COUNT]) {
 #define LS_FLAG_4  "%9"
 #define LS_FLAG_8  "%13"
 #define LS_FLAG_16 "%21"
+#define LS_FLAG_24 "%29"
 #define LS_FLAG_32 "%37"
 #define LS_FLAG_64 "%69"
 #define LS_WGMMA(count, constraint, shape_and_types, options)                               \
@@ -182,6 +183,7 @@ LS_TRANSPOSED_PRODUCT(64, 128)
 LS_BYTE_PRODUCT(4, 8)
 LS_BYTE_PRODUCT(8, 16)
 LS_BYTE_PRODUCT(16, 32)
+LS_BYTE_PRODUCT(24, 48)
 LS_BYTE_PRODUCT(32, 64)
 
 /* The same of unsigned bytes times signed bytes. */
@@ -199,6 +201,11 @@ DEVICE void wgmma_signed_bytes(int32_t (&acc)[64], uint64_t a, uint64_t b, uint3
                  "wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" LS_REGS_64 "}, %64, %65, keep;\n}"
                  : LS_ACC_64("+r", 0)
                  : "l"(a), "l"(b), "r"(keep));
+}
+
+/* The same with a in registers. */
+DEVICE void wgmma_signed_bytes(int32_t (&acc)[64], const uint32_t (&a)[4], uint64_t b, uint32_t keep) {
+    LS_WGMMA(64, "+r", "m64n128k32.s32.s8.s8", "");
 }
 
 /* One f16 wgmma with k = 16 and 32 or 64 columns, with both operands in shared memory. */

@@ -5,13 +5,12 @@
  * Bound   by the tensor cores, with four int8 products for Q.K and seven for P.V. About half of the softmax's time
  *         adds to theirs, in whatever order the two are issued.
  *
- * The products are a policy: prefill_mma.cuh or prefill_wgmma.cuh. */
+ * The products are a policy: prefill_mma.cuh or prefill_wgmma.cuh. For long keys the kernel runs twice: once for Q.K
+ * alone (prefill_qk.cuh), and once for the rest. */
 #ifndef LS_CUDA_ATTENTION_PREFILL_CUH
 #define LS_CUDA_ATTENTION_PREFILL_CUH
 
-#include "kernels/cuda/attention/prefill_loader.cuh"
-#include "kernels/cuda/attention/prefill_scores.cuh"
-#include "kernels/cuda/attention/queries.cuh"
+#include "kernels/cuda/attention/prefill_qk.cuh"
 
 template <typename Products> constexpr int BLOCK_THREADS = THREADS + (Products::IS_ASYNC ? WARPGROUP : 0);
 constexpr int PRODUCER_REGISTERS = 24;
@@ -55,17 +54,13 @@ template <int SIZE>
 DEVICE float store_query(const prefill_block &block, const query_converter<ROWS, ROW_LANES, SIZE> &query) {
     const ls_query_scale scale = query.scale(block.args.score_scale);
     const int row = query.row() / WARP_ROWS * 2 * WARP_ROWS + query.row() % WARP_ROWS;
-    const auto store = [&](int run, const float(&elements)[VEC16_ELEMENTS]) {
-        const byte_run bytes(elements, scale.in);
-        const uint32_t to = block.queries + run / 2 * QUERY_STRIP + row * VEC16 + run % 2 * VEC16_ELEMENTS;
-        *shared_pointer<uint2>(to) = bytes.high;
-        *shared_pointer<uint2>(to + WARP_ROWS * VEC16) = bytes.low;
-    };
-    query.for_each([&](int run, const float(&elements)[VEC16_ELEMENTS]) {
-        if (SIZE <= 2 * LS_HEAD_PART || run * VEC16_ELEMENTS < block.layout.parts * LS_HEAD_PART) {
-            store(run, elements);
-        }
-    });
+    const uint32_t first = block.queries + row * VEC16 + threadIdx.x % ROW_LANES * sizeof(uint32_t);
+#pragma unroll
+    for (int strip = 0; strip < SIZE / STRIP_LENGTH; strip++) {
+        const byte_run bytes(query.held[strip / 2], scale.in);
+        *shared_pointer<uint32_t>(first + strip * QUERY_STRIP) = bytes.high[strip % 2];
+        *shared_pointer<uint32_t>(first + strip * QUERY_STRIP + WARP_ROWS * VEC16) = bytes.low[strip % 2];
+    }
     return scale.factor;
 }
 
@@ -94,38 +89,45 @@ DEVICE void mainloop(const prefill_block &block, Loader &loader, prefill_softmax
     const bool holds_two = IS_ASYNC || block.args.stages > 2;
     slab keys = loader.take();
     slab values = {};
-    if (block.warpgroup == 1) {
-        products.tensor_cores.await();
-    }
+    products.tensor_cores.begin();
     int turn = 0;
 #pragma unroll 1
     do {
         const bool has_next = turn + 1 < block.turns;
         tile_scores scores;
         key_sums sums;
-        products.multiply_keys(sums, 0, keys.strips);
+        const auto take_part = [&](const slab &from) INLINED {
+            if constexpr (Loader::WORK == FUSED) {
+                add_part(scores, sums, from.words);
+            }
+            from.release();
+        };
+        if constexpr (Loader::WORK == FUSED) {
+            products.multiply_keys(sums, 0, keys.strips);
+        } else {
+            products.tensor_cores.yield();
+            softmax.factor = load_products(keys, scores);
+            products.finish();
+        }
         if (IS_ASYNC && turn > 0) {
             values.release();
         }
-#pragma unroll(Loader::IS_UNROLLED ? 2 : 1)
-        for (int part = 1; part < loader.parts(); part++) {
-            add_part(scores, sums, keys.words);
-            keys.release();
+#pragma unroll
+        for (int part = 1; part < Loader::PARTS; part++) {
+            take_part(keys);
             keys = loader.take();
             products.multiply_keys(sums, part, keys.strips);
         }
         const slab last_part = keys;
         const int listed = block.shared.tiles[turn];
         if constexpr (!IS_ASYNC) {
-            add_part(scores, sums, last_part.words);
-            last_part.release();
+            take_part(last_part);
         }
         values = loader.claim();
         keys = holds_two ? loader.claim() : values;
         const bool have_landed = values.has_landed() & (keys.has_landed() | !has_next);
         if constexpr (IS_ASYNC) {
-            add_part(scores, sums, last_part.words);
-            last_part.release();
+            take_part(last_part);
         }
         tile_weights weights;
         if (!__all_sync(ALL_LANES, have_landed & softmax.may_be_usual(listed)) ||
@@ -146,9 +148,7 @@ DEVICE void mainloop(const prefill_block &block, Loader &loader, prefill_softmax
             }
         }
     } while (++turn < block.turns);
-    if (block.warpgroup == 0) {
-        products.tensor_cores.yield();
-    }
+    products.tensor_cores.end();
     products.finish();
 }
 
@@ -189,49 +189,52 @@ DEVICE void store_rows(const prefill_block &block, Products &products, const ls_
     });
 }
 
-/* What the eight warps that compute do. `first` is where this split leaves its first row. */
-template <typename Products, int MOST_SIZE, typename Loader>
-DEVICE void consume(const kernel_context &ctx, prefill_block &block, Loader &loader, ls_query_tile tile, char *first) {
-    const ls_attention_args &args = block.args;
-    /* A row past the last repeats that one, and is not stored. */
-    const int rows = min(ls_attention_rows(&args) - tile.first_row, ROWS);
+/* A row past the last repeats that one, and is not stored. It reads no tensor. */
+DEVICE ls_query describe_rows(const prefill_block &block, ls_query_tile tile, int rows) {
     const int row = prefill_softmax::row();
-    const ls_query own = ls_query_at(&args, tile, min(row, rows - 1));
-    if (threadIdx.x % ROW_LANES == 0) {
+    const ls_query own = ls_query_at(&block.args, tile, min(row, rows - 1));
+    if (threadIdx.x % ROW_LANES == 0 && row < ROWS) {
         block.shared.masks[row] = own.mask;
-        block.shared.mask_factors[row] = ls_mask_factor(&args, own.head);
+        block.shared.mask_factors[row] = ls_mask_factor(&block.args, own.head);
         block.shared.results[row] = own.dst;
     }
-    loader.init();
-    pdl_wait(ctx);
-    const query_converter<ROWS, ROW_LANES, MOST_SIZE> query(args.q, own.q);
-    list_tiles(block, block_mask_of(args, block.layout, ctx, tile.stream, tile.first_row / block.layout.band_rows));
-    sync_among<BLOCK_THREADS<Products>>(LIST_BARRIER);
-    block.turns = sum_in_warp(count_of_lane(block));
-    loader.start();
-    /* Under a causal mask the last tile is uneven, and with few keys the wait for its mask would show. */
-    if (own.mask && block.turns > 0) {
-        prefetch_l1(own.mask + block.tile_of(block.shared.tiles[block.turns - 1]) * KEYS);
-    }
-    prefill_softmax softmax{block, store_query(block, query)};
-    fence_async_proxy();
-    sync_among<THREADS>(CONSUMER_BARRIER);
-    Products products{block};
-    if (block.turns > 0) {
-        mainloop(block, loader, softmax, products);
-    }
-    store_rows(block, products, softmax.record(own.head), rows, first);
+    return own;
 }
 
-/* MOST_SIZE is that of a key with its padding. Beyond two parts, one kernel serves all sizes. */
-template <typename Products, int MOST_SIZE>
+/* What the eight warps that compute do. `first` is where this split leaves its first row. */
+template <typename Products, typename Loader>
+DEVICE void consume(const prefill_block &block, Loader &loader, const ls_query &own, int rows, char *first) {
+    loader.start();
+    if constexpr (Loader::WORK == QK_ALONE) {
+        multiply_tiles<Products>(block, loader, long_query(block.args.q, own.q));
+    } else {
+        /* Under a causal mask the last tile is uneven, and with few keys the wait for its mask would show. */
+        if (own.mask && block.turns > 0) {
+            prefetch_l1(own.mask + block.tile_of(block.shared.tiles[block.turns - 1]) * KEYS);
+        }
+        prefill_softmax softmax{block};
+        if constexpr (Loader::WORK == FUSED) {
+            softmax.factor = store_query<Loader::PARTS * Products::WIDTH>(block, {block.args.q, own.q});
+            fence_async_proxy();
+            sync_among<THREADS>(CONSUMER_BARRIER);
+        }
+        Products products{block};
+        if (block.turns > 0) {
+            mainloop(block, loader, softmax, products);
+        }
+        store_rows(block, products, softmax.record(own.head), rows, first);
+    }
+}
+
+template <typename Products, prefill_work WORK, int PARTS>
 static __global__ void __launch_bounds__(BLOCK_THREADS<Products>, 1)
     prefill_kernel(kernel_context ctx, const __grid_constant__ ls_attention_args args,
                    const __grid_constant__ ls_prefill_layout layout, int first_tile) {
     extern __shared__ __align__(128) char memory[];
     __shared__ prefill_shared shared;
     pdl_trigger();
-    const unsigned whole = blockIdx.x / layout.slices;
+    const unsigned slices = WORK == QK_ALONE ? 1 : layout.slices;
+    const unsigned whole = blockIdx.x / slices;
     const unsigned number = whole / args.splits;
     const ls_query_tile tile = ls_query_tile_at(&args, ROWS, first_tile + number);
     const int head = tile.stream * static_cast<int>(args.k.ne[2]) + tile.kv_head - args.first_head;
@@ -240,45 +243,60 @@ static __global__ void __launch_bounds__(BLOCK_THREADS<Products>, 1)
                            shared,
                            shared_address(memory),
                            packed_head(args, layout, ctx, head),
+                           products_of(args, layout, ctx, static_cast<int>(number)),
                            static_cast<int>(whole - number * args.splits),
-                           static_cast<int>(blockIdx.x - whole * layout.slices)};
-    prefill_loader<Products::WIDTH, MOST_SIZE, Products::IS_ASYNC> loader{block};
+                           static_cast<int>(blockIdx.x - whole * slices)};
+    prefill_loader<Products::WIDTH, WORK, PARTS, Products::IS_ASYNC> loader{block};
+    const bool produces = Products::IS_ASYNC && block.warpgroup == THREADS / WARPGROUP;
+    const int rows = min(ls_attention_rows(&args) - tile.first_row, ROWS);
+    const ls_query own = describe_rows(block, tile, rows);
+    if (!produces) {
+        loader.init();
+        pdl_wait(ctx);
+        list_tiles(block, block_mask_of(args, layout, ctx, tile.stream, tile.first_row / layout.band_rows));
+    }
+    __syncthreads();
+    block.turns = sum_in_warp(count_of_lane(block));
     if constexpr (Products::IS_ASYNC) {
-        if (block.warpgroup == THREADS / WARPGROUP) {
+        __syncthreads(); /* after only one, racecheck takes the producer's first read of the list for a hazard */
+        if (produces) {
             setmaxnreg_dec<PRODUCER_REGISTERS>();
-            sync_among<BLOCK_THREADS<Products>>(LIST_BARRIER);
-            block.turns = loader.warp == WARPS ? sum_in_warp(count_of_lane(block)) : 0;
             loader.produce();
             return;
         }
         setmaxnreg_inc<CONSUMER_REGISTERS>();
     }
-    if constexpr (HAS_CP_ASYNC || MOST_SIZE <= LS_HEAD_PART) {
-        consume<Products, MOST_SIZE>(ctx, block, loader, tile, split_at(args, ctx, number * ROWS, block.split));
+    if constexpr (HAS_CP_ASYNC || WORK != FUSED || PARTS == 1) {
+        consume<Products>(block, loader, own, rows, split_at(args, ctx, number * ROWS, block.split));
     } else {
-        __trap(); /* the planner knows that longer keys do not fit Turing's shared memory */
+        __trap(); /* the planner knows that longer queries do not fit Turing's shared memory */
     }
 }
 
-template <typename Products, int MOST_SIZE>
+template <typename Products, prefill_work WORK, int PARTS = 1>
 static int launch_prefill_kernel(const ls_attention_args &args, const ls_launch_config *how, int first, int count) {
     const ls_prefill_layout layout = ls_prefill_layout_for(&args);
-    const grid_shape shape = {static_cast<int64_t>(count) * args.splits * layout.slices, BLOCK_THREADS<Products>,
-                              ls_prefill_shared(&layout, args.stages)};
-    return launch<prefill_kernel<Products, MOST_SIZE>>(how, shape, args, layout, first);
+    const grid_shape shape = {static_cast<int64_t>(count) * args.splits * (WORK == QK_ALONE ? 1 : layout.slices),
+                              BLOCK_THREADS<Products>, ls_prefill_shared(&layout, args.stages)};
+    return launch<prefill_kernel<Products, WORK, PARTS>>(how, shape, args, layout, first);
 }
 
 /* Runs `count` tiles of query rows. */
 template <template <int> class Products>
 static int launch_prefill_tiles(const ls_attention_args &args, const ls_launch_config *how, int first, int count) {
-    constexpr int PART = LS_HEAD_PART;
+    using whole_part = Products<LS_HEAD_PART>;
     const ls_prefill_layout layout = ls_prefill_layout_for(&args);
-    switch (layout.parts * layout.width) {
-    case PART / 2: return launch_prefill_kernel<Products<PART / 2>, PART / 2>(args, how, first, count);
-    case PART: return launch_prefill_kernel<Products<PART>, PART>(args, how, first, count);
-    case 2 * PART: return launch_prefill_kernel<Products<PART>, 2 * PART>(args, how, first, count);
-    default: return launch_prefill_kernel<Products<PART>, MOST_PARTS * PART>(args, how, first, count);
+    if (layout.width < LS_HEAD_PART) {
+        return launch_prefill_kernel<Products<LS_HEAD_PART / 2>, FUSED>(args, how, first, count);
     }
+    if (layout.parts <= LS_MOST_FUSED_PARTS) {
+        return layout.parts == 1 ? launch_prefill_kernel<whole_part, FUSED>(args, how, first, count)
+                                 : launch_prefill_kernel<whole_part, FUSED, 2>(args, how, first, count);
+    }
+    ls_attention_args of_qk = args;
+    of_qk.splits = ls_qk_splits(&layout, count, how->sm_count);
+    const int code = launch_prefill_kernel<whole_part, QK_ALONE>(of_qk, how, first, count);
+    return code ? code : launch_prefill_kernel<whole_part, AFTER_QK>(args, how, first, count);
 }
 
 attention_launcher launch_prefill_tiles_sm90;

@@ -1,5 +1,5 @@
 /* Brings the slabs of prefill attention to shared memory, in the order of their use: for each turn the parts of the
- * keys, and then the block's slice of the values.
+ * keys, or their products, and then the block's slice of the values, if it has one.
  *
  * With wgmma a producer warp does that. Elsewhere a further warp would take as many registers as the others, and there
  * are none left. So whenever the second warpgroup takes a slab, it starts to load a later one. It runs behind the first, and
@@ -27,9 +27,10 @@ struct slab {
     }
 };
 
-template <int WIDTH, int MOST_SIZE, bool HAS_PRODUCER> struct prefill_loader {
-    static constexpr int SLAB = ls_slab_bytes(WIDTH);
-    static constexpr bool IS_UNROLLED = MOST_SIZE <= 2 * LS_HEAD_PART;
+/* PARTS is the number of slabs before that of the values. */
+template <int WIDTH, prefill_work WORK_, int PARTS_, bool HAS_PRODUCER> struct prefill_loader {
+    static constexpr prefill_work WORK = WORK_;
+    static constexpr int PARTS = PARTS_, SLAB = ls_slab_bytes(WIDTH);
     using state = pipeline_state<LS_MOST_PREFILL_STAGES>;
 
     const prefill_block &block;
@@ -38,8 +39,8 @@ template <int WIDTH, int MOST_SIZE, bool HAS_PRODUCER> struct prefill_loader {
     state reading{block.shared.slabs, block.args.stages};
     int turn = 0, part = 0; /* of the next slab to load */
 
-    METHOD int parts() const {
-        return IS_UNROLLED ? MOST_SIZE / WIDTH : block.layout.parts;
+    METHOD bool ends_turn() const {
+        return part == (WORK == QK_ALONE ? block.layout.parts - 1 : PARTS);
     }
 
     METHOD bool uses_tma() const {
@@ -60,8 +61,12 @@ template <int WIDTH, int MOST_SIZE, bool HAS_PRODUCER> struct prefill_loader {
     }
 
     METHOD const char *source() const {
-        return block.packed + (block.tile_of(block.shared.tiles[turn]) * block.layout.tile_bytes +
-                               (part + (part == parts() ? block.slice : 0)) * SLAB);
+        const int tile = block.tile_of(block.shared.tiles[turn]);
+        if (WORK == AFTER_QK && !ends_turn()) {
+            return block.products + tile * SLAB;
+        }
+        const int number = WORK != QK_ALONE && ends_turn() ? block.layout.parts + block.slice : part;
+        return block.packed + (tile * block.layout.tile_bytes + number * SLAB);
     }
 
     METHOD void copy_by_tma() const {
@@ -96,13 +101,14 @@ template <int WIDTH, int MOST_SIZE, bool HAS_PRODUCER> struct prefill_loader {
             uses_tma() ? copy_by_tma() : copy_by_threads();
         }
         filling.advance();
-        turn += part == parts();
-        part = part == parts() ? 0 : part + 1;
+        turn += ends_turn();
+        part = ends_turn() ? 0 : part + 1;
     }
 
+    /* The first warp after the consumers does it all. */
     METHOD void produce() {
 #pragma unroll 1
-        while (turn < block.turns) {
+        while (warp == WARPS && turn < block.turns) {
             load_next();
         }
     }

@@ -7,7 +7,6 @@
 
 template <int WIDTH_> struct prefill_mma {
     static constexpr int WIDTH = WIDTH_;
-    static constexpr int VALUE_STRIP_BYTES = 2 * WIDTH * VEC16;
     static constexpr bool IS_ASYNC = false;
 
     const prefill_block &block;
@@ -24,25 +23,14 @@ template <int WIDTH_> struct prefill_mma {
         ldmatrix(a, first + lane_index() / 16 * STRIP + lane_index() % 16 * VEC16);
     }
 
-    METHOD void multiply_keys(key_sums &sums, int part, uint32_t keys) const {
-        constexpr int STEPS = WIDTH / 32;
-        const uint32_t queries = block.queries_of(part) + threadIdx.x / WARP * 2 * WARP_ROWS * VEC16;
-        uint32_t a[STEPS][4];
-#pragma unroll
-        for (int step = 0; step < STEPS; step++) {
-            load_rows<QUERY_STRIP>(a[step], queries + 2 * step * QUERY_STRIP);
-        }
+    /* Calls before(key) ahead of each 8 keys. */
+    template <int STEPS, typename Work>
+    static METHOD void sum_part(key_sums &sums, const query_operand *a, uint32_t keys, Work before) {
         /* A load takes two strips of the high bytes of 8 keys, and of their low bytes. */
         keys += lane_index() / 8 % 2 * KEY_STRIP + (lane_index() / 16 * KEYS + lane_index() % 8) * VEC16;
 #pragma unroll
         for (int key = 0; key < KEYS; key += 8) {
-            if (key == KEYS / 2 && part == 0) {
-                tensor_cores.yield();
-            }
-            /* ptxas would start all keys at once, and spill. After the first part the scores take registers too. */
-            if (WIDTH == LS_HEAD_PART && key > 0 && key % (part > 0 ? KEYS / 4 : KEYS / 2) == 0) {
-                scheduling_barrier(block.args.splits >> 31);
-            }
+            before(key);
             int32_t high[4] = {}, low[4] = {};
 #pragma unroll
             for (int step = 0; step < STEPS; step++) {
@@ -55,6 +43,30 @@ template <int WIDTH_> struct prefill_mma {
         }
     }
 
+    METHOD void multiply_keys(key_sums &sums, int part, uint32_t keys) const {
+        constexpr int STEPS = WIDTH / STEP_LENGTH;
+        const uint32_t queries = block.queries_of(part) + threadIdx.x / WARP * 2 * WARP_ROWS * VEC16;
+        query_operand a[STEPS];
+#pragma unroll
+        for (int step = 0; step < STEPS; step++) {
+            load_rows<QUERY_STRIP>(a[step], queries + 2 * step * QUERY_STRIP);
+        }
+        sum_part<STEPS>(sums, a, keys, [&](int key) {
+            if (key == KEYS / 2 && part == 0) {
+                tensor_cores.yield();
+            }
+            /* ptxas would start all keys at once, and spill. After the first part the scores take registers too. */
+            if (WIDTH == LS_HEAD_PART && key > 0 && key % (part > 0 ? KEYS / 4 : KEYS / 2) == 0) {
+                scheduling_barrier(block.args.splits >> 31);
+            }
+        });
+    }
+
+    /* The same for a kernel without P.V, whose queries are in registers. Its warpgroups need not take turns. */
+    template <int STEPS> METHOD void multiply_held(key_sums &sums, const query_operand *held, uint32_t keys) const {
+        sum_part<STEPS>(sums, held, keys, [](int) {});
+    }
+
     /* A value's low byte is worth a 256th of its high byte, so its products go to the next lower limb. */
     METHOD void multiply_values(const weight_limbs &limbs, uint32_t values) {
         tensor_cores.await();
@@ -65,8 +77,8 @@ template <int WIDTH_> struct prefill_mma {
 #pragma unroll
                 for (int is_low = 0; is_low < 2; is_low++) {
                     uint32_t a[4];
-                    load_rows<VALUE_STRIP_BYTES>(a,
-                                                 values + strip * VALUE_STRIP_BYTES + (is_low * WIDTH + value) * VEC16);
+                    load_rows<VALUE_STRIP<WIDTH>>(a, values + strip * VALUE_STRIP<WIDTH> +
+                                                         (is_low * WIDTH + value) * VEC16);
 #pragma unroll
                     for (int limb = is_low; limb < LS_LIMBS; limb++) {
                         mma_bytes(four_of(acc[limb - is_low] + value / 4), a, limbs[strip][limb],

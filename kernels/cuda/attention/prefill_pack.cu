@@ -63,12 +63,13 @@ DEVICE void pack_key(char *slab, int width, int key, const cell_block &block, fl
     }
     const float sign = largest_of_cell(highest > 32639 * STEP) ? -1.0F : 1.0F;
     const int first = block_of_lane(0) * LS_GROUP;
+    const float factor = sign * (1 / STEP);
+    const byte_run runs[] = {{numbers[0], factor}, {numbers[1], factor}, {numbers[2], factor}, {numbers[3], factor}};
 #pragma unroll
-    for (int i = 0; i < LS_GROUP / STRIP_LENGTH; i++) {
-        const byte_run runs[2] = {{numbers[2 * i], sign * (1 / STEP)}, {numbers[2 * i + 1], sign * (1 / STEP)}};
+    for (int i = 0; i < 2; i++) {
         char *to = slab + (first / STRIP_LENGTH + i) * KEY_STRIP + key * VEC16;
-        store_if(first < width, to, {runs[0].high.x, runs[0].high.y, runs[1].high.x, runs[1].high.y});
-        store_if(first < width, to + KEYS * VEC16, {runs[0].low.x, runs[0].low.y, runs[1].low.x, runs[1].low.y});
+        store_if(first < width, to, {runs[0].high[i], runs[1].high[i], runs[2].high[i], runs[3].high[i]});
+        store_if(first < width, to + KEYS * VEC16, {runs[0].low[i], runs[1].low[i], runs[2].low[i], runs[3].low[i]});
     }
     store_if(first == 0, reinterpret_cast<float *>(slab + ls_slab_bytes(width) - KEY_WORDS) + place_of_key(key),
              unit * (sign * STEP));

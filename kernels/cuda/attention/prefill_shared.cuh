@@ -13,6 +13,12 @@ constexpr int ROW_LANES = WARP / WARP_ROWS;
 constexpr int SCORES = KEYS / ROW_LANES; /* a thread's, in a turn */
 constexpr int MOST_TURNS = LS_ATTENTION_SPLIT_KEYS / KEYS;
 
+/* What a kernel does for its rows. Where Q.K has a kernel of its own, the rest reads that kernel's products. */
+enum prefill_work { FUSED, QK_ALONE, AFTER_QK };
+
+/* A thread's share of an MMA's A operand, which has the high bytes of 8 queries and then their low bytes. */
+using query_operand = uint32_t[4];
+
 /* A thread's sums of Q.K for one part. */
 using key_sums = int32_t[SCORES];
 
@@ -30,7 +36,7 @@ DEVICE void join_bytes(int32_t *sums, const int32_t *high, const int32_t *low) {
 using weight_limbs = uint32_t[KEYS / STRIP_LENGTH][LS_LIMBS];
 
 /* Named barriers. Each warpgroup waits for the tensor cores at one of its own. */
-enum { TENSOR_BARRIER = 1, CONSUMER_BARRIER = 3, LIST_BARRIER };
+enum { TENSOR_BARRIER = 1, CONSUMER_BARRIER = 3 };
 
 struct prefill_shared {
     pipeline_barriers<LS_MOST_PREFILL_STAGES> slabs;
@@ -48,6 +54,7 @@ struct prefill_block {
     prefill_shared &shared;
     uint32_t queries;   /* in shared memory, with the stages after them */
     const char *packed; /* the packed cache of this block's head */
+    char *products;     /* of its rows, if Q.K has a kernel of its own */
     int split, slice;
     int turns;
     int warpgroup = warp_index() / 4;
@@ -71,6 +78,19 @@ struct ping_pong {
 
     int warpgroup;
     bool is_on;
+
+    /* The first warpgroup begins, and the last call of yield is its own too. */
+    METHOD void begin() const {
+        if (warpgroup == 1) {
+            await();
+        }
+    }
+
+    METHOD void end() const {
+        if (warpgroup == 0) {
+            yield();
+        }
+    }
 
     METHOD void await() const {
         if (is_on) {

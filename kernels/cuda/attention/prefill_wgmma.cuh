@@ -7,37 +7,52 @@
 
 template <int WIDTH_> struct prefill_wgmma {
     static constexpr int WIDTH = WIDTH_;
-    static constexpr int VALUE_STRIP_BYTES = 2 * WIDTH * VEC16;
     static constexpr bool IS_ASYNC = true;
 
     const prefill_block &block;
     ping_pong tensor_cores = {block.warpgroup, true};
-    int32_t acc[2][WIDTH / 2] = {}; /* limbs 2 and 0, and limbs 3 and 1 */
+    int32_t acc[2][WIDTH / 2] = {};    /* limbs 2 and 0, and limbs 3 and 1 */
+    int32_t of_bytes[4 * SCORES] = {}; /* Q.K's accumulators */
 
-    /* It also waits for the P.V before it. */
-    METHOD void multiply_keys(key_sums &sums, int part, uint32_t keys) {
-        const uint64_t a = strip_descriptor(block.queries_of(part) + block.warpgroup * (QUERY_STRIP / 2), QUERY_STRIP);
+    /* Calls meanwhile() once the wgmmas are issued. queries(step) gives the A operand. */
+    template <int STEPS, typename Queries, typename Work>
+    METHOD void sum_part(key_sums &sums, Queries queries, uint32_t keys, Work meanwhile) {
         const uint64_t b = strip_descriptor(keys, KEY_STRIP);
-        int32_t of_bytes[4 * SCORES];
-#pragma unroll
-        for (int32_t &sum : of_bytes) {
-            asm volatile("" : "=r"(sum)); /* the first wgmma ignores them */
-        }
         wgmma_fence();
 #pragma unroll
-        for (int strip = 0; strip < WIDTH / STRIP_LENGTH; strip += 2) {
-            wgmma_signed_bytes(of_bytes, a + strip * QUERY_STRIP / VEC16, b + strip * KEY_STRIP / VEC16, strip);
+        for (int step = 0; step < STEPS; step++) {
+            wgmma_signed_bytes(of_bytes, queries(step), b + 2 * step * KEY_STRIP / VEC16, step);
         }
         wgmma_commit();
-        if (part == 0) {
-            tensor_cores.yield();
-        }
-        finish();
+        meanwhile();
+        wgmma_wait<0>();
         fence_operand(of_bytes);
 #pragma unroll
         for (int n = 0; n < SCORES; n += 2) {
             join_bytes(sums + n, of_bytes + 2 * n, of_bytes + 2 * (SCORES + n));
         }
+    }
+
+    /* It also waits for the P.V before it. */
+    METHOD void multiply_keys(key_sums &sums, int part, uint32_t keys) {
+        const uint64_t a = strip_descriptor(block.queries_of(part) + block.warpgroup * (QUERY_STRIP / 2), QUERY_STRIP);
+        const auto queries = [&](int step) { return a + 2 * step * QUERY_STRIP / VEC16; };
+#pragma unroll
+        for (int32_t &sum : of_bytes) {
+            asm volatile("" : "=r"(sum)); /* the first wgmma ignores them, so the softmax may have their registers */
+        }
+        sum_part<WIDTH / STEP_LENGTH>(sums, queries, keys, [&] {
+            if (part == 0) {
+                tensor_cores.yield();
+            }
+        });
+        fence_operand(acc);
+    }
+
+    /* The same for a kernel without P.V, whose queries are in registers. */
+    template <int STEPS> METHOD void multiply_held(key_sums &sums, const query_operand *held, uint32_t keys) {
+        const auto queries = [&](int step) -> const query_operand & { return held[step]; };
+        sum_part<STEPS>(sums, queries, keys, [&] { tensor_cores.yield(); });
     }
 
     /* A value's low byte is worth a 256th of its high byte, so its products go to the next lower limb. That takes seven
@@ -59,7 +74,7 @@ template <int WIDTH_> struct prefill_wgmma {
         wgmma_fence();
 #pragma unroll
         for (int step = 0; step < STEPS; step++) {
-            const uint64_t high = strip_descriptor(values, VALUE_STRIP_BYTES) + 2 * step * VALUE_STRIP_BYTES / VEC16;
+            const uint64_t high = strip_descriptor(values, VALUE_STRIP<WIDTH>) + 2 * step * VALUE_STRIP<WIDTH> / VEC16;
             const uint64_t low = high + WIDTH;
             wgmma_limbs(acc[0], a[step][0], high);
             wgmma_limbs(acc[1], a[step][1], high);

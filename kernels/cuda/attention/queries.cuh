@@ -12,8 +12,9 @@ DEVICE float join_query_limbs(float high, float low) {
 }
 
 /* LANES neighbouring threads share a row, and take its vec16s in turn. They keep the first SIZE elements in
- * registers, and read the rest again in each pass. If they keep all, they may take the vec16s IN_PAIRS. */
-template <int ROWS, int LANES, int SIZE = LS_HEAD_PART, bool IN_PAIRS = false> struct query_converter {
+ * registers, and read the rest again in each pass. If they keep all, they may take the vec16s IN_PAIRS. The threads
+ * before FIRST have a row past the last. */
+template <int ROWS, int LANES, int SIZE = LS_HEAD_PART, bool IN_PAIRS = false, int FIRST = 0> struct query_converter {
     static constexpr int HELD = (SIZE / VEC16_ELEMENTS + LANES - 1) / LANES;
     using run = float[VEC16_ELEMENTS];
 
@@ -23,7 +24,7 @@ template <int ROWS, int LANES, int SIZE = LS_HEAD_PART, bool IN_PAIRS = false> s
     float held[HELD][VEC16_ELEMENTS];
 
     static METHOD int row() {
-        return static_cast<int>(threadIdx.x) / LANES;
+        return static_cast<int>((threadIdx.x - FIRST) / LANES);
     }
 
     static METHOD int vec16_of(int turn) {

@@ -22,11 +22,12 @@
     X( 8,  512,  32,  8)   \
     X( 8,  512,  16,  8)
 
-/* Those with wgmma, which only Hopper has. */
+/* Those with wgmma, which only Hopper has. They have a further warpgroup for each 32 rows, which scores them. */
 #define LS_WGMMA_DECODE_TILES(X) \
     X(64,  128,  64,  8)         \
-    X(32,  128,  64,  4)         \
-    X(32,  256,  64,  8)
+    X(48,  128,  64,  8)         \
+    X(32,  128,  64,  8)         \
+    X(32,  256,  32,  8)
 /* clang-format on */
 
 #define LS_WGMMA_DECODE_TILE_ENUM(rows, values, keys, warps) LS_WGMMA_DECODE_##rows##_##values##_##keys##_##warps,
@@ -61,10 +62,11 @@ enum ls_decode_caches {
     LS_CACHES_ANY
 };
 
-/* Four warps would be too slow at converting a cache that is not usual. */
+/* Four warps would be too slow at converting a cache that is not usual, and beside eight that score, the eight that
+ * convert have too few registers for it. */
 LS_CONSTANT_FN bool ls_has_decode_kernel(struct ls_attention_tile tile, int caches) {
     if (caches == LS_CACHES_ANY) {
-        return tile.warps == 8;
+        return tile.warps == 8 && !(tile.uses_wgmma && tile.rows > 32);
     }
     return tile.keys >= 32 && (caches != LS_CACHES_SHORT || tile.values == 128) &&
            (caches != LS_CACHES_LATENT || tile.values == 512) && (caches != LS_CACHES_Q4_0 || tile.values < 512);
@@ -99,17 +101,21 @@ LS_FN int ls_decode_caches_of(const struct ls_attention_args *args, struct ls_at
 
 /* How many blocks an SM has registers for. */
 LS_CONSTANT_FN int ls_decode_resident(struct ls_attention_tile tile) {
-
     return tile.warps == 4 || (tile.rows <= 16 && tile.values == LS_HEAD_PART) ? 2 : 1;
+}
+
+/* Whether a block with one stage would wait for memory. In other tiles P.V or a second block covers that. */
+LS_CONSTANT_FN bool ls_exposes_lone_stage(int rows, int values) {
+    return rows <= 16 && values > LS_HEAD_PART;
 }
 
 /* Whether the queries stay in the registers of the warps that convert them, which then score them for all keys. */
 LS_CONSTANT_FN bool ls_holds_queries(struct ls_attention_tile tile, int caches) {
-    return !tile.uses_wgmma && caches != LS_CACHES_ANY && tile.warps == 4;
+    return caches != LS_CACHES_ANY && tile.warps == 4;
 }
 
-/* The dynamic shared memory. With wgmma a turn's P.V is deferred to the next, which takes at least two stages, and
- * limbs and units for two turns. In the end a block of a cluster leaves its sums there, from the start.
+/* The dynamic shared memory. With wgmma two turns overlap, which takes at least two stages, and limbs and units for
+ * both. In the end a block of a cluster leaves its sums there, from the start.
  *
  *   | queries | limbs | stage 0: keys, values | stage 1 | ... | the keys' units | */
 struct ls_decode_memory {

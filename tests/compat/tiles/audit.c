@@ -6,7 +6,8 @@
 #include <stdlib.h>
 
 enum { SHOWN = 3, MOST_SCRATCH = 512 << 20 };
-_Static_assert(LS_SPLIT_SCRATCH + LS_PACKED_SCRATCH < MOST_SCRATCH, "scratch stays under 512 MiB at any depth");
+_Static_assert(LS_SPLIT_SCRATCH + LS_PACKED_SCRATCH + LS_PRODUCT_SCRATCH < MOST_SCRATCH,
+               "scratch stays under 512 MiB at any depth");
 
 #define AUDIT_NAME(item, name) name,
 const char *const audit_names[] = {CHECKS(AUDIT_NAME)};
@@ -86,13 +87,17 @@ static unsigned attention_faults(int table, const struct ls_attention_args *args
         args->splits > 1 && !args->splits_in_cluster ? tiles * row.rows * args->splits * ls_split_bytes(args) : 0;
     const int64_t packed =
         args->tile == LS_PREFILL_ATTENTION ? args->heads * ls_prefill_layout_for(args).head_bytes : 0;
-    const bool is_roomy = packed ? sums <= args->packed_at && args->packed_at + packed <= scratch : sums <= scratch;
+    const int64_t products = packed ? tiles * ls_prefill_layout_for(args).product_bytes : 0;
+    const bool is_roomy =
+        packed ? sums <= args->packed_at && args->packed_at + packed + products <= scratch : sums <= scratch;
     return (unsigned)(row.values < args->v.ne[0]) << AUDIT_VALUES |
            (unsigned)!fits_shared_memory(table, args, row) << AUDIT_SHARED_MEMORY |
            (unsigned)(split_keys > ls_min(LS_ATTENTION_SPLIT_KEYS, (int64_t)LS_MOST_DECODE_TURNS * row.keys))
                << AUDIT_SPLIT_KEYS |
            (unsigned)(blocks > INT_MAX) << AUDIT_LAUNCHES | (unsigned)!is_roomy << AUDIT_SCRATCH_SIZE |
-           (unsigned)(scratch - packed > LS_SPLIT_SCRATCH || packed > LS_PACKED_SCRATCH) << AUDIT_SCRATCH_LIMIT;
+           (unsigned)(scratch - packed - products > LS_SPLIT_SCRATCH || packed > LS_PACKED_SCRATCH ||
+                      products > LS_PRODUCT_SCRATCH)
+               << AUDIT_SCRATCH_LIMIT;
 }
 
 /* A context is made with the whole cache, but not always with the most queries for a head. */

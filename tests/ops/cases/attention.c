@@ -145,18 +145,18 @@ static void add_usual(void) {
 /* Many heads, each with more than one tile of 64 rows, have their caches packed. */
 static void add_packed(void) {
     for (int64_t i = 0; i < COUNT(cache_types); i++) {
-        struct attention c = shape(i % 2 ? 32 : 96, 45, 45, 65, 70);
+        struct attention c = shape(i % 2 ? 32 : 96, 66, 66, 65, 70);
         c.k_type = cache_types[i];
         c.v_type = cache_types[(i + 3) % COUNT(cache_types)];
         c.layout = i % 2 ? c.layout : LAYOUT_DENSE;
         add(i % 2 ? SMALL : LARGE, "packed/", c);
     }
-    struct attention c = shape(32, 2, 2, 65, 256 * 23);
+    struct attention c = shape(32, 2, 2, 129, 256 * 40);
     c.mask = MASK_WINDOW;
     add(SMALL, "packed/", c);
-    /* The longest keys leave room for only three slots. */
+    /* Keys of two parts leave the least room for stages. */
     for (int64_t i = 0; i < COUNT(usual_types); i++) {
-        c = typed(shape(i ? 160 : 192, 2, 2, 65, 256 * 23), usual_types[i]);
+        c = typed(shape(i ? 160 : 192, 2, 2, 129, 256 * 40), usual_types[i]);
         c.v_size = i ? 32 : 128;
         c.mask = MASK_WINDOW;
         add(i ? SMALL : LARGE, "packed/", c);
@@ -248,7 +248,7 @@ static void add_features(void) {
 
 /* Each of these shapes takes another kernel or tile. The last is packed on a GPU. */
 static void add_in_each_kernel(const char *group, struct attention c) {
-    static const int shapes[][4] = {{128, 4, 1, 1}, {320, 2, 1, 7}, {96, 2, 1, 13}, {128, 45, 45, 65}};
+    static const int shapes[][4] = {{128, 4, 1, 1}, {320, 2, 1, 7}, {96, 2, 1, 13}, {128, 66, 66, 65}};
     for (int64_t i = 0; i < COUNT(shapes); i++) {
         c.k_size = c.v_size = shapes[i][0];
         c.heads = shapes[i][1];
@@ -326,6 +326,69 @@ static void add_accuracy(unsigned flags, int keys) {
         snprintf(group, sizeof group, "accuracy/lift%d/", c.lift);
         add(flags, group, c);
     }
+}
+
+/* Each usual cache has a kernel of its own for each tile. So many heads, or so many keys, leave the work to large tiles. */
+static void add_usual_tiles(void) {
+    static const struct {
+        enum ggml_type type;
+        int k_size, v_size;
+    } caches[] = {{GGML_TYPE_F16, 64, 64},    {GGML_TYPE_F16, 128, 128},  {GGML_TYPE_Q8_0, 128, 128},
+                  {GGML_TYPE_Q4_0, 128, 128}, {GGML_TYPE_Q4_0, 256, 256}, {GGML_TYPE_F16, 576, 512}};
+    static const int rows[] = {7, 15, 23, 31, 47, 63};
+    for (int64_t i = 0; i < COUNT(caches) * COUNT(rows); i++) {
+        const int64_t cache = i / COUNT(rows);
+        struct attention c =
+            typed(shape(caches[cache].k_size, 134, 134, rows[i % COUNT(rows)], 200), caches[cache].type);
+        c.v_size = caches[cache].v_size;
+        if (c.queries * c.v_size < 64 * 128) {
+            add(LARGE, "tiles/", c);
+            c.heads = c.kv_heads = 2; /* for a GPU of one SM */
+            c.keys = 330;
+            add(LARGE, "tiles/", c);
+            c.heads = c.kv_heads = 4;
+            c.keys = 64 * 33 * 7 - 2;
+            c.scores = c.k_type == GGML_TYPE_F16 ? SCORES_RISING : SCORES_PEAKED;
+            add(LARGE, "tiles/", c);
+        }
+    }
+    for (int queries = 33; queries <= 49; queries += 16) {
+        struct attention c = shape(64, 2, 2, queries, 256 * 34);
+        c.mask = MASK_WINDOW;
+        add(SMALL, "tiles/", c);
+        add(SMALL, "tiles/", shape(64, 68, 68, queries, 20));
+    }
+}
+
+/* Over a packed cache, Q.K has a kernel of its own for keys of more than two parts. */
+static void add_long_keys(void) {
+    static const int sizes[][2] = {{320, 256}, {512, 512}, {576, 512}, {448, 96}};
+    static const struct attention features[] = {
+        {.mask = MASK_WINDOW, .sinks = true},
+        {.mask = MASK_RANDOM, .alibi = true},
+        {.mask = MASK_NONE, .softcap = true},
+        {.mask = MASK_SEQUENCES, .values = VALUES_BAD_LAST},
+        {.mask = MASK_ALL},
+        {.scores = SCORES_PARALLEL, .layout = LAYOUT_V_IN_K},
+        {.mask = MASK_SEQUENCES, .list = LIST_SHUFFLED},
+    };
+    for (int64_t i = 0; i < COUNT(features) * COUNT(sizes); i++) {
+        struct attention c = typed(features[i % COUNT(features)], usual_types[i % 2]);
+        c.k_size = sizes[i / COUNT(features)][0];
+        c.v_size = sizes[i / COUNT(features)][1];
+        c.heads = 12, c.kv_heads = 1, c.queries = 25, c.keys = 3330, c.streams = 2;
+        add(i == 0 ? SMALL : LARGE, "long-keys/", c);
+    }
+    for (int64_t i = 0; i < COUNT(sizes); i++) { /* for a GPU of one SM */
+        struct attention c = shape(sizes[i][0], 2, 1, 33, 330);
+        c.v_size = sizes[i][1];
+        add(SMALL, "long-keys/", c);
+    }
+    /* The products of so many rows do not fit the scratch at once. */
+    struct attention c = shape(576, 16, 1, 45, 33024);
+    c.v_size = 512;
+    c.mask = MASK_WINDOW;
+    add(LARGE, "long-keys/", c);
 }
 
 /* Faults that other backends have had with drafts, neighbours and sizes. */
@@ -467,6 +530,7 @@ static void add_online(void) {
         c.streams = c.list == LIST_SHUFFLED ? 2 : 1;
         add(i % 23 == 0 ? SMALL : LARGE, "online/", c);
     }
+    add(LARGE, "online/", shape(64, 32, 8, 30, 17408));
 }
 
 void add_attention_cases(void) {
@@ -475,7 +539,9 @@ void add_attention_cases(void) {
     add_heads();
     add_full_tiles();
     add_usual();
+    add_usual_tiles();
     add_packed();
+    add_long_keys();
     add_splits();
     add_types();
     add_features();

@@ -231,11 +231,23 @@ static void add_model_runs(unsigned flags, int n) {
     add(flags, (struct run){GIVEN, RESIDUAL, q6, q6, 4096, 14336, n, PLAIN});
 }
 
+/* For one token, these types take up to 20 K blocks in a pass, and convert up to 32 themselves. */
+static void add_ternary_runs(enum ggml_type type) {
+    static const int k_blocks[] = {17, 20, 21, 32, 33};
+    for (int64_t i = 0; i < COUNT(k_blocks); i++) {
+        add(SMALL, (struct run){GAINED, i % 2 ? SWIGLU : THREE, type, type, 68, 256 * k_blocks[i], 1, PLAIN});
+    }
+    add(LARGE, (struct run){GAINED, SWIGLU, type, type, 17408, 5120, 1, PLAIN});
+    add(LARGE, (struct run){GIVEN, RESIDUAL, type, type, 5120, 17408, 1, PLAIN});
+}
+
 void add_fusion_cases(void) {
     static const int timed_widths[] = {1, 5, 16, 32, 512};
     add_plain_runs();
     add_mixed_runs(SMALL, 2);
     add_mixed_runs(LARGE, 37);
+    add_ternary_runs(TYPE_PQ2_0);
+    add_ternary_runs(TYPE_PTQ1_0);
     add_twisted_runs(1);
     add_twisted_runs(5);
     add_twisted_runs(70);

@@ -207,6 +207,10 @@ static void add_timings(enum ggml_type type) {
     for (int n = 1; n <= 8 && (type == TYPE_PQ2_0 || type == TYPE_PTQ1_0); n++) {
         add(PERF, type, 17408, 5120, n, PLAIN);
     }
+    if (type == TYPE_PQ2_0 || type == TYPE_PTQ1_0) {
+        add(PERF, type, 5120, 17408, 1, PLAIN);
+        add(PERF, type, 2 * 17408, 5120, 1, PLAIN);
+    }
 }
 
 /* Row tiles are 16 and 128, token tiles 8 to 128. K goes in K blocks of 256, and 16 of them make a K slice. */

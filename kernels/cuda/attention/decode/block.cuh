@@ -9,11 +9,19 @@
 
 #include <type_traits>
 
+/* Tells the compiler that all lanes have the same value, which can then stay in a uniform register. */
+DEVICE int uniform(int value) {
+    return __shfl_sync(ALL_LANES, value, 0);
+}
+
 /* What one kernel is compiled for: a row of config/decode_tiles.h, and an enum ls_decode_caches. */
 template <int ROWS_, int VALUES_, int KEYS_, int WARPS_, bool WGMMA_, int CACHES_> struct decode_shape {
     static constexpr int ROWS = ROWS_, VALUES = VALUES_, KEYS = KEYS_, CACHES = CACHES_, WARPS = WARPS_,
                          THREADS = WARPS * WARP;
     static constexpr bool WGMMA = WGMMA_;
+    /* With wgmma the warps that score are further ones, after those WARPS. */
+    static constexpr int FIRST_SCORING_WARP = WGMMA ? WARPS : 0, SCORING_WARPS = WGMMA ? (ROWS + 31) / 32 * 4 : WARPS;
+    static constexpr int BLOCK_THREADS = (FIRST_SCORING_WARP + SCORING_WARPS) * WARP;
     static constexpr int RESIDENT = ls_decode_resident({ROWS, VALUES, KEYS, WARPS, WGMMA});
     static constexpr bool IS_USUAL = CACHES != LS_CACHES_ANY;
     static constexpr bool HOLDS_QUERIES = ls_holds_queries({ROWS, VALUES, KEYS, WARPS, WGMMA}, CACHES);
@@ -23,7 +31,7 @@ template <int ROWS_, int VALUES_, int KEYS_, int WARPS_, bool WGMMA_, int CACHES
     static constexpr int V_SIZE = CACHES == LS_CACHES_SHORT ? 64 : VALUES;
     static constexpr int K_SIZE = CACHES == LS_CACHES_LATENT ? 576 : V_SIZE;
     static constexpr bool IS_CROWDED =
-        ROWS * V_SIZE * RESIDENT >= 1024 * WARPS || WARPS == 4 || (RESIDENT == 2 && !IS_USUAL);
+        ROWS * V_SIZE * RESIDENT >= 1024 * WARPS || WARPS == 4 || ROWS == 48 || (RESIDENT == 2 && !IS_USUAL);
 };
 
 /* What the launcher has worked out. */
@@ -113,6 +121,10 @@ template <typename Shape> struct decode_block {
 
     METHOD int key_bytes() const {
         return ls_smem_tiles_of(k_size()) * Shape::KEYS * SMEM_TILE_ROW;
+    }
+
+    static METHOD int buffer_of(int turn) {
+        return turn & (Shape::BUFFERS - 1);
     }
 
     METHOD uint32_t limbs(int buffer) const {

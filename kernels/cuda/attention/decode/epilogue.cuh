@@ -10,7 +10,7 @@ template <typename Shape> DEVICE void store_results(const decode_block<Shape> &b
     if (threadIdx.x < Shape::ROWS) {
         shared.result_scales[threadIdx.x] = scale_with_sink(shared.records[threadIdx.x], shared.sinks[threadIdx.x]);
     }
-    __syncthreads();
+    sync_among<Shape::THREADS>(0);
     sums.for_each([&](bool exists, int row, int value, const int32_t *limbs) {
         store_if(exists, shared.results[row] + value,
                  ls_attention_result(ls_join_limbs(limbs, 0, 0), shared.result_scales[row]));

@@ -14,20 +14,14 @@
  *   ------------------------------------------------------------------ barrier, which frees the stage for a later turn
  *   P.V                a warp takes the same values, for all rows                   pv.cuh
  *
- * With wgmma, P.V is deferred to the next turn, which saves the second barrier. The first warpgroup does it before its
- * softmax and a second one after, so that each computes weights while the other has the tensor cores. */
+ * With wgmma, Q.K and the softmax are left to further warps (scoring_warps.cuh), and P.V follows a turn later. */
 #ifndef LS_CUDA_ATTENTION_DECODE_KERNEL_CUH
 #define LS_CUDA_ATTENTION_DECODE_KERNEL_CUH
 
 #include "kernels/cuda/attention/decode/epilogue.cuh"
 #include "kernels/cuda/attention/decode/loader.cuh"
 #include "kernels/cuda/attention/decode/mask.cuh"
-#include "kernels/cuda/attention/decode/softmax.cuh"
-
-/* Tells the compiler that all lanes have the same value, which can then stay in a uniform register. */
-DEVICE int uniform(int value) {
-    return __shfl_sync(ALL_LANES, value, 0);
-}
+#include "kernels/cuda/attention/decode/scoring_warps.cuh"
 
 /* Gives what ls_query_tile_at gives. */
 DEVICE ls_query_tile query_tile_at(const ls_attention_args &args, const decode_launch &launch, int rows, int number) {
@@ -67,52 +61,40 @@ template <typename Shape> DEVICE ls_query describe_rows(const decode_block<Shape
     return query;
 }
 
-template <bool WGMMA> DEVICE void sync_operands() {
-    if constexpr (WGMMA) {
-        fence_async_proxy();
-    }
-    __syncthreads();
-}
-
 template <typename Shape>
 DEVICE void mainloop(decode_block<Shape> &block, const decode_loader<Shape> &loader, decode_softmax<Shape> &softmax,
                      decode_pv<Shape> &sums) {
+    /* The turns by which P.V follows the conversion. Before its first, the values that are taken are not used. */
+    constexpr int LAG = Shape::WGMMA;
     const int stages = block.args.stages;
-    const bool multiplies_first = Shape::WARPS == 4 || warp_index() < 4;
 #pragma unroll 1
-    for (int turn = 0, slot = 0; turn < loader.turns; turn++, slot = slot + 1 == stages ? 0 : slot + 1) {
-        const int listed = uniform(block.shared.listed[turn]);
-        const int buffer = turn & (Shape::BUFFERS - 1);
+    for (int turn = 0, slot = 0; turn < loader.turns + LAG; turn++, slot = slot + 1 == stages ? 0 : slot + 1) {
+        const int weighed = turn - LAG;
         char *stage = block.keys_in(slot);
+        char *weighed_stage = LAG ? block.keys_in((slot ? slot : stages) - 1) : stage;
         block.forget_addresses();
-        loader.wait();
-        loader.reader.convert(block.tile_at(listed >> 1), stage, buffer);
-        sync_operands<Shape::WGMMA>();
-        if constexpr (Shape::WGMMA) {
-            loader.fill(turn + loader.ahead, block.keys_in((slot ? slot : stages) - 1));
-            if (turn > 0 && multiplies_first) {
-                sums.multiply(buffer ^ 1);
+        if (!LAG || turn < loader.turns) {
+            const int listed = uniform(block.shared.listed[turn]);
+            loader.wait();
+            loader.reader.convert(block.tile_at(listed >> 1), stage, block.buffer_of(turn));
+            if constexpr (Shape::WGMMA) {
+                handover<Shape>::give(CELLS_BARRIER, turn);
+            } else {
+                __syncthreads();
+                softmax.run(shared_address(stage), listed, 0);
             }
         }
-        softmax.run(shared_address(stage), listed, buffer);
-        if (Shape::WGMMA && turn > 0 && !multiplies_first) {
-            sums.multiply(buffer ^ 1);
+        sums.take_values(weighed_stage + block.key_bytes(), block.buffer_of(weighed));
+        Shape::WGMMA ? handover<Shape>::take(LIMBS_BARRIER, weighed) : __syncthreads();
+        loader.fill(turn + loader.ahead, weighed_stage);
+        if (!LAG || weighed >= 0) {
+            sums.multiply(block.buffer_of(weighed));
         }
-        sums.take_values(stage + block.key_bytes(), buffer);
-        if constexpr (!Shape::WGMMA) {
-            __syncthreads();
-            loader.fill(turn + loader.ahead, stage);
-            sums.multiply(buffer);
-        }
-    }
-    if constexpr (Shape::WGMMA) {
-        sync_operands<Shape::WGMMA>();
-        sums.multiply((loader.turns - 1) & 1);
     }
 }
 
 template <typename Shape>
-static __global__ void __launch_bounds__(Shape::THREADS, Shape::RESIDENT)
+static __global__ void __launch_bounds__(Shape::BLOCK_THREADS, Shape::RESIDENT)
     decode_kernel(kernel_context ctx, const __grid_constant__ ls_attention_args args,
                   const __grid_constant__ decode_launch launch) {
     extern __shared__ __align__(SMEM_TILE_ROW) char dynamic[];
@@ -121,16 +103,18 @@ static __global__ void __launch_bounds__(Shape::THREADS, Shape::RESIDENT)
     pdl_trigger();
     const int number = launch.splits.quotient(static_cast<int>(blockIdx.x));
     const ls_query_tile tile = query_tile_at(args, launch, Shape::ROWS, number);
-    decode_block<Shape> block = {args,
-                                 launch,
-                                 shared,
-                                 Shape::WGMMA ? align_to_smem_tile(dynamic) : dynamic,
-                                 min(launch.rows - tile.first_row, Shape::ROWS),
-                                 launch.splits.remainder(static_cast<int>(blockIdx.x))};
+    decode_block<Shape> block = {
+        args,
+        launch,
+        shared,
+        Shape::WGMMA ? shared_pointer<char>(uniform(shared_address(align_to_smem_tile(dynamic)))) : dynamic,
+        min(launch.rows - tile.first_row, Shape::ROWS),
+        launch.splits.remainder(static_cast<int>(blockIdx.x))};
     const ls_query own = describe_rows(block, tile);
     const decode_reader<Shape> reader{ctx, block};
+    const bool only_scores = Shape::WGMMA && warp_index() >= Shape::WARPS;
     /* A block's first tile is usually visible, so it goes to L2 while the mask is scanned. */
-    if (launch.prefetches_first && block.has_tile(0)) {
+    if (launch.prefetches_first && block.has_tile(0) && !only_scores) {
         reader.prefetch(block.split);
     }
     if (!launch.scans_early) {
@@ -138,16 +122,27 @@ static __global__ void __launch_bounds__(Shape::THREADS, Shape::RESIDENT)
     }
     list_visible_tiles(block);
     pdl_wait(ctx);
-    const typename decode_softmax<Shape>::query query(own.q, block.k_size(), is_in_runs(args.q));
-    const float sink = load_if(args.sinks, args.sinks + own.head, -INFINITY);
     const decode_loader<Shape> loader{block, reader, uniform(shared.turns)};
-    loader.start();
     decode_softmax<Shape> softmax{block};
-    softmax.take_query(query, sink);
+    if constexpr (Shape::WGMMA) {
+        if (only_scores) {
+            setmaxnreg_dec<SCORING_REGISTERS<Shape>>();
+            score_turns(block, softmax, own, loader.turns);
+            return;
+        }
+        setmaxnreg_inc<SUMMING_REGISTERS<Shape>>();
+        loader.start();
+    } else {
+        softmax.take_query(own, [&]() INLINED { loader.start(); });
+    }
     decode_pv<Shape> sums{block};
     mainloop(block, loader, softmax, sums);
-    softmax.total_weights();
-    __syncthreads();
+    if constexpr (Shape::WGMMA) {
+        handover<Shape>::take(RECORDS_BARRIER, 0);
+    } else {
+        softmax.total_weights();
+        __syncthreads();
+    }
     if (args.splits_in_cluster) {
         if constexpr (HAS_TMA) {
             store_from_cluster(block, sums);
@@ -163,8 +158,7 @@ static decode_launch decode_launch_for(const ls_attention_args &args, const ls_l
                                        ls_attention_tile tile, int first) {
     const int rows = ls_attention_rows(&args);
     const bool is_listed = args.lists.cells;
-    /* Elsewhere P.V or a second block covers the wait for a lone stage. */
-    const bool is_exposed = args.stages == 1 && tile.rows <= 16 && tile.values > LS_HEAD_PART;
+    const bool is_exposed = args.stages == 1 && ls_exposes_lone_stage(tile.rows, tile.values);
     return {divisor(args.splits),
             divisor(args.heads),
             divisor(args.k.ne[2]),
@@ -198,7 +192,8 @@ static int launch_for_caches(int caches, const ls_launch_config *how, grid_shape
 template <int ROWS, int VALUES, int KEYS, int WARPS, bool WGMMA>
 int launch_decode_tiles(const ls_attention_args &args, const ls_launch_config *how, int first, int count) {
     constexpr ls_attention_tile TILE = {ROWS, VALUES, KEYS, WARPS, WGMMA};
-    const grid_shape grid = {static_cast<int64_t>(count) * args.splits, WARPS * WARP,
+    const grid_shape grid = {static_cast<int64_t>(count) * args.splits,
+                             decode_shape<ROWS, VALUES, KEYS, WARPS, WGMMA, LS_CACHES_ANY>::BLOCK_THREADS,
                              max(ls_decode_bytes(&args, TILE, args.stages),
                                  args.splits_in_cluster ? ls_decode_cluster_bytes(&args, TILE) : 0),
                              args.splits_in_cluster ? args.splits : 1};

@@ -173,11 +173,13 @@ template <typename Shape> struct usual_reader {
                 convert_keys(key_cells, part, block.units(buffer) + part * KEYS);
             }
         } else {
+            /* No branch comes between measuring the values and the first part, so each hides the other's latencies. */
+            value_converter<value_cell, COUNT> values(value_cells);
 #pragma unroll
             for (int part = FIRST_PARTS; part < key_cell::PARTS; part++) {
                 convert_keys(key_cells, part, block.units(buffer) + part * KEYS);
             }
-            convert_values(value_cells, TYPE != LS_F16, block.shared.notes[buffer]);
+            values.finish(block.shared.notes[buffer]);
         }
     }
 };
@@ -187,6 +189,8 @@ using decode_reader = std::conditional_t<Shape::IS_USUAL, usual_reader<Shape>, a
 
 /* A warp's copies, which run ahead of the turns. Each turn's are one cp.async group. */
 template <typename Shape> struct decode_loader {
+    static constexpr bool MAY_PREFETCH = ls_exposes_lone_stage(Shape::ROWS, Shape::VALUES);
+
     const decode_block<Shape> &block;
     const decode_reader<Shape> &reader;
     int turns;
@@ -203,7 +207,7 @@ template <typename Shape> struct decode_loader {
             reader.copy(tile_of(turn), shared_address(stage));
         }
         cp_async_commit();
-        if ((block.launch.prefetches || !reader.is_copied() || !HAS_CP_ASYNC) && turn + 1 < turns) {
+        if (((MAY_PREFETCH && block.launch.prefetches) || !reader.is_copied() || !HAS_CP_ASYNC) && turn + 1 < turns) {
             reader.prefetch(tile_of(turn + 1));
         }
     }
@@ -219,10 +223,11 @@ template <typename Shape> struct decode_loader {
         static_assert(LS_MOST_DECODE_STAGES == 3, "the instruction takes a constant");
         if (ahead == 1) {
             cp_async_wait<0>();
-        } else if (ahead == 2) {
+        } else if (Shape::WGMMA || ahead == 2) {
             cp_async_wait<1>();
+        } else {
+            cp_async_wait<2>();
         }
-        cp_async_wait<2>();
     }
 };
 

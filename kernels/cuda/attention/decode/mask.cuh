@@ -51,7 +51,7 @@ template <typename Shape> struct mask_scanner {
         const int vec16 = lane_index() % TILE_VEC16S;
 #pragma unroll 1
         for (int first = warp_index() * (WARP / TILE_VEC16S); block.has_tile(first);
-             first += Shape::THREADS / TILE_VEC16S) {
+             first += Shape::BLOCK_THREADS / TILE_VEC16S) {
             const int place = first + lane_index() / TILE_VEC16S;
             uint32_t seen, set;
             scan_keys(block.tile_at(place) * KEYS + vec16 * VEC16_ELEMENTS, seen, set);

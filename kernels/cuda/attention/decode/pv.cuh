@@ -58,10 +58,13 @@ template <typename Shape> struct decode_pv {
         for (uint32_t done = 0; __builtin_expect(__any_sync(ALL_LANES, most > done), 0); done++) {
             const uint32_t rising[2] = {__ballot_sync(ALL_LANES, rises % 256 > done),
                                         __ballot_sync(ALL_LANES, rises >> 8 > done)};
+            /* Unless it is hidden, the compiler makes a mask for each group in every turn. */
+            const uint32_t own[2] = {in_one_register(rising[0] >> block.lane() % 4),
+                                     in_one_register(rising[1] >> block.lane() % 4)};
 #pragma unroll
             for (int group = 0; group < GROUPS; group++) {
                 if (GROUPS == 1 || (rising[0] | rising[1]) >> group * 4 & 15) {
-                    lower_group(group, rising);
+                    lower_group(group, own);
                 }
             }
         }
@@ -72,7 +75,7 @@ template <typename Shape> struct decode_pv {
         for (int n = 0; n < PARTS * 4; n++) {
             auto &limbs = acc[n / 4];
             const int i = group * 4 + n % 4;
-            const bool rises = rising[n % 2] >> block.lane() % 4 >> group * 4 & 1;
+            const bool rises = rising[n % 2] >> group * 4 & 1;
 #pragma unroll
             for (int limb = 0; limb < LS_LIMBS; limb++) {
                 limbs[limb][i] = !rises ? limbs[limb][i] : limb + 1 < LS_LIMBS ? limbs[limb + 1][i] : 0;
@@ -130,7 +133,7 @@ template <typename Shape> struct decode_pv {
     METHOD void multiply(int buffer) {
         follow_tops(buffer);
         if constexpr (Shape::WGMMA) {
-            if (Shape::WARPS == 4 || (Shape::IS_USUAL && Shape::V_SIZE >= ROUND) || warp / 4 * 64 < block.v_size()) {
+            if ((Shape::IS_USUAL && Shape::V_SIZE >= ROUND) || warp / 4 * 64 < block.v_size()) {
                 multiply_by_wgmma(buffer);
             }
         } else if (has_values(0)) {

@@ -9,36 +9,40 @@
 template <typename Shape> struct decode_softmax {
     static constexpr int ROWS = Shape::ROWS, KEYS = Shape::KEYS;
     /* The warps form a grid of row groups and key groups. With few rows or keys, some warps get none. */
-    static constexpr int ROW_GROUPS = ROWS == 24 ? 4 : ROWS / 8;
-    static constexpr int EVEN_SHARE = KEYS * ROW_GROUPS / Shape::WARPS;
+    static constexpr int ROW_GROUPS = ROWS < 24 ? ROWS / 8 : (ROWS + 31) / 32 * 4;
+    static constexpr int EVEN_SHARE = KEYS * ROW_GROUPS / Shape::SCORING_WARPS;
     static constexpr int WARP_KEYS = EVEN_SHARE < 16 ? 16 : EVEN_SHARE;
+    static constexpr bool OWNS_ROWS = EVEN_SHARE == KEYS;
     static constexpr int COUNT = WARP_KEYS / 4;
     static constexpr int USUAL_PARTS = (Shape::K_SIZE + LS_HEAD_PART - 1) / LS_HEAD_PART;
-    static_assert(!Shape::WGMMA || (ROWS % 32 == 0 && EVEN_SHARE >= 32), "the limbs of 32 queries fill a wgmma's rows");
     using tile_scores = row_scores<COUNT>;
     using part_sums = float[2 * COUNT];
-    /* Neighbouring threads share a query. A tile of 24 rows leaves the last warp without one. */
-    using query = query_converter<ROWS, Shape::THREADS / (8 * ROW_GROUPS), Shape::K_SIZE, Shape::HOLDS_QUERIES>;
+    /* Neighbouring threads share a query. A tile of 24 or 48 rows leaves the last warps without one. */
+    using query = query_converter<ROWS, Shape::SCORING_WARPS * WARP / (8 * ROW_GROUPS), Shape::K_SIZE,
+                                  Shape::HOLDS_QUERIES, Shape::FIRST_SCORING_WARP * WARP>;
 
     const decode_block<Shape> &block;
     decode_shared<Shape> &shared = block.shared;
-    int warp = warp_index();
+    int warp = warp_index() - Shape::FIRST_SCORING_WARP;
     int warp_row = (warp & (ROW_GROUPS - 1)) * 8;
-    int warp_key = EVEN_SHARE == KEYS ? 0 : warp / ROW_GROUPS * WARP_KEYS;
+    int warp_key = OWNS_ROWS ? 0 : warp / ROW_GROUPS * WARP_KEYS;
     row_weights weights;
     uint32_t held[Shape::HOLDS_QUERIES ? 2 * query::HELD : 1][4] = {}; /* A operands, two for each vec16 of the query */
 
     static METHOD bool has_query() {
-        return ROWS != 24 || query::row() < ROWS;
+        return (ROWS != 24 && !Shape::WGMMA) || query::row() < ROWS;
     }
 
     static METHOD bool leads_row() {
         return has_query() && query::vec16_of(0) == 0;
     }
 
-    /* The main loop's first barrier shows it to the other warps. */
-    METHOD void take_query(const query &own, float sink) {
-        if (!has_query()) {
+    /* Calls meanwhile() while the query is on its way. The main loop's first barrier shows it to the other warps. */
+    template <typename Work> METHOD void take_query(const ls_query &at, Work meanwhile) {
+        const query own(at.q, block.k_size(), is_in_runs(block.args.q));
+        const float sink = load_if(block.args.sinks, block.args.sinks + at.head, -INFINITY);
+        meanwhile();
+        if (ROWS != 8 * ROW_GROUPS && !has_query()) {
             return;
         }
         shared.sinks[query::row()] = sink * LS_LOG2E;
@@ -118,7 +122,7 @@ template <typename Shape> struct decode_softmax {
 
     template <int SMEM_TILES> METHOD void start_wgmmas(int part, uint32_t keys, part_sums &sums) const {
         const uint64_t a = smem_tile_descriptor(queries_of(part) + warp_row / 32 * 64 * SMEM_TILE_ROW);
-        const uint64_t b = smem_tile_descriptor(keys + (part * PART_SMEM_TILES * KEYS + warp_key) * SMEM_TILE_ROW);
+        const uint64_t b = smem_tile_descriptor(keys + part * PART_SMEM_TILES * KEYS * SMEM_TILE_ROW);
 #pragma unroll
         for (float &sum : sums) {
             asm volatile("" : "=f"(sum)); /* the first wgmma ignores them */
@@ -179,9 +183,8 @@ template <typename Shape> struct decode_softmax {
                            [&](int n) { return scores.key_of(n) < left ? ls_from_f16(entries[n]) : -INFINITY; });
     }
 
-    /* Turns the products into scores, and raises the row's tops to them. */
-    METHOD void rate(int listed, int buffer, tile_scores &scores) const {
-        ls_split_record &record = shared.records[row()];
+    /* Turns the products into scores, and returns their highest exponents. */
+    METHOD int2 rate(int listed, int buffer, tile_scores &scores) const {
         const float factor = scores.template squash<2>(shared.factors[row()], block.args.cap);
         scores.load_exponents(shared.notes[buffer].exponents + first_key());
         bool sound = true;
@@ -191,22 +194,13 @@ template <typename Shape> struct decode_softmax {
             scores.scale(factor);
         }
         const score_range range = scores.range();
-        if (!(sound & range.is_safe) | weights.is_under(range.peaks)) {
-            atomicMax(&record.weight_top, ls_top(range.peaks.x));
-            atomicMax(&record.value_top, ls_top(range.peaks.y));
-            if (!(sound & scores.is_sound(range, listed & 1))) {
-                atomicOr(&record.spoiled, 1);
-            }
+        if (__builtin_expect(!(sound & range.is_safe), 0) && !(sound & scores.is_sound(range, listed & 1))) {
+            atomicOr(&shared.records[row()].spoiled, 1);
         }
+        return range.peaks;
     }
 
-    /* Once all threads of the row have rated their keys, writes the weights' limbs. */
-    METHOD void weigh(const tile_scores &scores, int buffer) {
-        const int2 tops = *reinterpret_cast<const int2 *>(&shared.records[row()].weight_top);
-        uint32_t rise = 0;
-        if (weights.is_under(tops)) {
-            rise = weights.follow(tops);
-        }
+    METHOD void weigh(const tile_scores &scores, int buffer, uint32_t rise) {
         if (warp_key == 0) {
             shared.rises[buffer][row()] = static_cast<uint8_t>(rise);
         }
@@ -215,16 +209,33 @@ template <typename Shape> struct decode_softmax {
             scores, block.limbs(buffer) + weights.offset_of_lane<ROWS, HAS_TMA>(block.lane(), warp_row, warp_key));
     }
 
-    /* Scores the keys of one turn. */
+    /* Scores the keys of one turn, and writes the weights' limbs. The warps that share a row agree on its tops through
+     * its record. */
     METHOD void run(uint32_t keys, int listed, int buffer) {
         tile_scores scores;
         multiply(keys, buffer, scores);
-        if (has_scores()) {
-            rate(listed, buffer, scores);
-        }
-        WARP_KEYS == KEYS ? __syncwarp() : __syncthreads();
-        if (has_scores()) {
-            weigh(scores, buffer);
+        if constexpr (OWNS_ROWS) {
+            if (has_scores()) {
+                const int2 peaks = rate(listed, buffer, scores);
+                const auto risen = [](int top, int peak) { return ls_top(largest_of_lanes<4>(max(top, peak))); };
+                uint32_t rise = 0;
+                if (__builtin_expect(__any_sync(ALL_LANES, weights.is_under(peaks)), 0)) {
+                    rise = weights.follow({risen(weights.tops.x, peaks.x), risen(weights.tops.y, peaks.y)});
+                }
+                weigh(scores, buffer, rise);
+            }
+        } else {
+            ls_split_record &record = shared.records[row()];
+            if (const int2 peaks = has_scores() ? rate(listed, buffer, scores) : weights.tops;
+                weights.is_under(peaks)) {
+                atomicMax(&record.weight_top, ls_top(peaks.x));
+                atomicMax(&record.value_top, ls_top(peaks.y));
+            }
+            __syncthreads();
+            if (has_scores()) {
+                const int2 tops = *reinterpret_cast<const int2 *>(&record.weight_top);
+                weigh(scores, buffer, weights.is_under(tops) ? weights.follow(tops) : 0);
+            }
         }
     }
 
@@ -236,6 +247,9 @@ template <typename Shape> struct decode_softmax {
         if (has_scores()) {
             atomicAdd(&shared.records[row()].weight[t],
                       t < 2 ? (t ? limbs[1] : limbs[0]) : (t == 2 ? limbs[2] : limbs[3]));
+            if (OWNS_ROWS && t == 0) {
+                *reinterpret_cast<int2 *>(&shared.records[row()].weight_top) = weights.tops;
+            }
         }
     }
 };

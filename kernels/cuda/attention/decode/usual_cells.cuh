@@ -13,6 +13,7 @@ constexpr int CELL_LANES = WARP / WARP_CELLS;
 template <int TYPE, int KEYS, int SIZE> struct usual_cell {
     static constexpr int PARTS = (SIZE + LS_HEAD_PART - 1) / LS_HEAD_PART;
     static constexpr int SMEM_TILE_BYTES = KEYS * SMEM_TILE_ROW;
+    static constexpr bool IS_QUANTIZED = TYPE != LS_F16;
     static_assert(SIZE % (TYPE == LS_F16 ? LS_HEAD_PART / 2 : LS_HEAD_PART) == 0, "lanes must have equal shares");
 
     char *smem_tiles;
@@ -166,58 +167,68 @@ DEVICE int factor_place(int key) {
 
 /* Leaves the f16 numbers of COUNT keys' values in place, and notes their exponents. A key's factor takes its numbers to
  * 1/256 of their integers. Where no f16 is so large, the numbers themselves are scaled. */
-template <typename Cell, int COUNT, typename Notes>
-DEVICE void convert_values(const Cell (&cells)[COUNT], bool is_quantized, Notes &notes) {
-    constexpr int LEAST_EXPONENT = -9, LIFT = 8;
-    int shifts[COUNT], exponents[COUNT];
+template <typename Cell, int COUNT> struct value_converter {
+    static constexpr int LEAST_EXPONENT = -9, LIFT = 8;
+
+    const Cell (&cells)[COUNT];
+    int shifts[COUNT];
     uint32_t largest[COUNT] = {};
-#pragma unroll
-    for (int i = 0; i < COUNT; i++) {
-        shifts[i] = cells[i].shift(0, Cell::PARTS);
-    }
-#pragma unroll
-    for (int part = 0; part < Cell::PARTS; part++) {
+
+    /* Dequantizes them, and finds their largest magnitudes. */
+    METHOD value_converter(const Cell (&own)[COUNT]) : cells(own) {
 #pragma unroll
         for (int i = 0; i < COUNT; i++) {
+            shifts[i] = cells[i].shift(0, Cell::PARTS);
+        }
+#pragma unroll
+        for (int n = 0; n < Cell::PARTS * COUNT; n++) {
+            const int part = n / COUNT, i = n % COUNT;
             const cell_block block = cells[i].read(part, shifts[i]);
 #pragma unroll
             for (int pair = 0; pair < Cell::vec16s_in(part) * 4; pair++) {
                 largest[i] = raise_pair<false>(largest[i], block.pairs[pair]);
             }
-            if (is_quantized) {
+            if constexpr (Cell::IS_QUANTIZED) {
                 __syncwarp(); /* a lane's stores replace what others have read */
                 cells[i].store(part, block);
             }
         }
-    }
-    bool any_is_tiny = false;
 #pragma unroll
-    for (int i = 0; i < COUNT; i++) {
-        largest[i] = largest_of_lanes<CELL_LANES>(max(largest[i] & 0xFFFF, largest[i] >> 16));
-        exponents[i] = ls_values_exponent(largest[i]);
-        notes.exponents[cells[i].key] =
-            exponents[i] == LS_VALUES_NOT_FINITE ? NOTED_NOT_FINITE : exponents[i] + shifts[i];
-        exponents[i] = largest[i] ? exponents[i] : 0; /* any factor suits zeros */
-        any_is_tiny |= exponents[i] < LEAST_EXPONENT;
-    }
-    if (__builtin_expect(any_is_tiny, 0)) {
-#pragma unroll
-        for (int i = 0; i < COUNT; i++) {
-            const int lift = exponents[i] < LEAST_EXPONENT ? LIFT : 0;
-#pragma unroll
-            for (int part = 0; part < Cell::PARTS; part++) {
-                cell_block block = cells[i].load(part);
-                block.scale(lift);
-                cells[i].store(part, block);
-            }
-            exponents[i] += lift;
+        for (uint32_t &bits : largest) {
+            bits = largest_of_lanes<CELL_LANES>(max(bits & 0xFFFF, bits >> 16));
         }
     }
+
+    template <typename Notes> METHOD void finish(Notes &notes) const {
+        int exponents[COUNT];
+        bool any_is_tiny = false;
 #pragma unroll
-    for (int i = 0; i < COUNT; i++) {
-        notes.factors[factor_place(cells[i].key)] = static_cast<uint16_t>((6 - exponents[i] + 15) << 10);
+        for (int i = 0; i < COUNT; i++) {
+            exponents[i] = ls_values_exponent(largest[i]);
+            notes.exponents[cells[i].key] =
+                exponents[i] == LS_VALUES_NOT_FINITE ? NOTED_NOT_FINITE : exponents[i] + shifts[i];
+            exponents[i] = largest[i] ? exponents[i] : 0; /* any factor suits zeros */
+            any_is_tiny |= exponents[i] < LEAST_EXPONENT;
+        }
+        if (__builtin_expect(any_is_tiny, 0)) {
+#pragma unroll
+            for (int i = 0; i < COUNT; i++) {
+                const int lift = exponents[i] < LEAST_EXPONENT ? LIFT : 0;
+#pragma unroll
+                for (int part = 0; part < Cell::PARTS; part++) {
+                    cell_block block = cells[i].load(part);
+                    block.scale(lift);
+                    cells[i].store(part, block);
+                }
+                exponents[i] += lift;
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            notes.factors[factor_place(cells[i].key)] = static_cast<uint16_t>((6 - exponents[i] + 15) << 10);
+        }
     }
-}
+};
 
 /* Makes a warp's A operands for 16 values of 32 keys, with the bytes that ls_value_bytes gives. With x a number times
  * its factor, each step is one f16 FMA for two values:
