@@ -112,6 +112,14 @@ if(TARGET cuda-kernels)
     foreach(call GetDeviceCount GetDeviceProperties GetDeviceProperties_v2 InitDevice MemGetInfo)
         target_link_options(lockstep-integrated PRIVATE LINKER:--wrap=cuda${call})
     endforeach()
+
+    add_executable(lockstep-launches compat/launches/main.c compat/launches/runtime.c)
+    target_link_libraries(lockstep-launches PRIVATE cuda-kernels lockstep-test-cases CUDA::cudart_static)
+    set_target_properties(lockstep-launches PROPERTIES CUDA_ARCHITECTURES OFF LINKER_LANGUAGE C ENABLE_EXPORTS ON)
+    foreach(call __cudaRegisterFunction cudaLaunchKernelExC cudaGetDevice cudaDeviceGetAttribute cudaFuncGetAttributes
+            cudaFuncSetAttribute cudaGetDriverEntryPoint cudaGetDriverEntryPointByVersion)
+        target_link_options(lockstep-launches PRIVATE LINKER:--wrap=${call})
+    endforeach()
 endif()
 
 add_subdirectory(ops/cpu)

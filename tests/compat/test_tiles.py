@@ -9,6 +9,7 @@ from probing import ON_GPU
 from programs import OPS
 
 TILES = support.BUILD / "lockstep-tiles"
+LAUNCHES = support.BUILD / "lockstep-launches"
 
 
 class Audit(unittest.TestCase):
@@ -24,6 +25,26 @@ class Audit(unittest.TestCase):
                 result = support.run([TILES, "--plant", check])
                 self.assertEqual(result.returncode, 1, result.stdout + result.stderr)
                 self.assertIn(f"\nFAIL {check}\n", result.stdout)
+
+
+@unittest.skipUnless(LAUNCHES.is_file(), "no nvcc")
+class Launches(unittest.TestCase):
+    def test_some_case_launches_every_kernel(self):
+        self.assertRegex(support.succeed([LAUNCHES]).stdout, r"\d{3} are launched, .* 0 are missed")
+
+    def test_it_notices_cases_that_are_gone(self):
+        result = support.run([LAUNCHES, "--plant"])
+        self.assertEqual(result.returncode, 1, result.stdout + result.stderr)
+        self.assertRegex(result.stdout, "FAIL no case launches .*decode_kernel")
+
+    def test_the_cases_that_it_lists_are_those_of_the_table(self):
+        def planned(table):
+            cases = support.succeed([LAUNCHES, "kernels", table, 132]).stdout.strip()
+            accepted = support.succeed([OPS, "support", "--size", "small,large", "--case", cases]).stdout
+            return set(re.findall(r"^accepted FLASH_ATTN_EXT (\S+)", accepted, re.M))
+
+        hopper, turing = planned("sm_90"), planned("sm_75")
+        self.assertTrue(any("/q47/" in case for case in hopper - turing), hopper)
 
 
 @support.needs_gpu
