@@ -81,6 +81,13 @@ class Report(unittest.TestCase):
         ):
             self.assertIn(text, path.read_text())
 
+    def test_neighbouring_widths_at_which_stock_is_faster_are_joined(self):
+        path = scratch(self) / "tables.md"
+        speeds = {9: 90, 1: 95, 2: 120, 3: 99, 4: 98, 5: 97, 6: 100}
+        rows = {f"8b-q4_k_m/width{width}": {"stock": 100, "lockstep": x} for width, x in speeds.items()}
+        self.read([made_up(rows)], "--markdown", path)
+        self.assertIn("| **0.90** to 1.20 | 1, 3 to 5, 9 |\n", path.read_text())
+
     def test_the_route_of_other_cards_is_compared_with_stock_without_pdl(self):
         path = scratch(self) / "tables.md"
         arms = {"stock": 200, "lockstep": 325, "stock-no-pdl": 160, "other-cards": 240, "blackwell": 300}

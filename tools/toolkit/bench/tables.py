@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from toolkit.bench.arms import AGAIN, BLACKWELL, INVARIANCE_OFF, NO_PDL, OTHER_CARDS, OURS
@@ -54,6 +55,13 @@ def _in_host_memory(row: str) -> bool:
     return bool(work and work.context.placement.in_host_memory)
 
 
+def _runs(numbers: Iterable[int]) -> str:
+    """The numbers in order, with neighbours joined, as in `4, 17 to 24`."""
+    groups = groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
+    runs = [[number for _, number in group] for _, group in groups]
+    return ", ".join(f"{run[0]} to {run[-1]}" if run[1:] else str(run[0]) for run in runs)
+
+
 def _widths(rows: Mapping[str, Any]) -> Iterator[str]:
     """For each model and depth, the range of the ratios, and the widths at which the first arm is faster."""
     groups: dict[tuple[str, int], dict[int, Mapping[str, float]]] = {}
@@ -65,7 +73,7 @@ def _widths(rows: Mapping[str, Any]) -> Iterator[str]:
     for (model, depth), widths in groups.items():
         ordered = sorted(widths.values(), key=lambda figures: figures["ratio"])
         span = f"{_ratio(ordered[0])} to {_ratio(ordered[-1])}"
-        slower = ", ".join(str(width) for width, figures in widths.items() if figures["ratio"] < 1)
+        slower = _runs(width for width, figures in widths.items() if figures["ratio"] < 1)
         lines.append([model * (model != last), f"{depth:,}", span, slower])
         last = model
     yield from _table("Batch widths", ["Model", "Depth", "Ratio", "Slower at"], lines)
