@@ -38,6 +38,13 @@ class Accuracy(unittest.TestCase):
         self.assertEqual((status, costs["f16"][0]), (0, 0), costs)
         self.assertGreater(costs["q8_0"][1], 50_000)
 
+    def test_a_format_with_a_minimum_survives_unread_outliers(self):
+        status, costs = self.measure("f16", "q4_k", "--outliers", 1000, "--unread")
+        self.assertEqual((status, costs["f16"][0]), (0, 0), costs)
+        _, plain = self.measure("q4_k")
+        self.assertLess(costs["q4_k"][0], 2 * plain["q4_k"][0])
+        self.assertGreater(costs["q4_k"][1], 20 * plain["q4_k"][1])
+
     def test_large_columns_of_float_weights_keep_the_function(self):
         status, costs = self.measure("f16", "bf16", "--outliers", 0.001)
         self.assertEqual(status, 0, costs)

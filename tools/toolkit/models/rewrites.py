@@ -9,6 +9,8 @@ from toolkit.models.checkpoint import Array
 from toolkit.models.smollm2 import Llama
 
 K_BLOCK = 256
+GROUP = 32
+OUTLIERS = slice(5, None, K_BLOCK)
 
 
 def with_head(model: Llama) -> Llama:
@@ -30,16 +32,45 @@ def with_outliers(model: Llama, factor: float) -> Llama:
             ("ffn_up", ("ffn_down",)),
         ):
             sources[f"blk.{layer}.{source}"] = [f"blk.{layer}.{reader}" for reader in readers]
-    channels = slice(5, None, K_BLOCK)
     for source, names in sources.items():
-        tensors[f"{source}.weight"][channels] *= factor
+        tensors[f"{source}.weight"][OUTLIERS] *= factor
         for name in names:
-            tensors[f"{name}.weight"][:, channels] /= factor
+            tensors[f"{name}.weight"][:, OUTLIERS] /= factor
     return replace(model, tensors=tensors)
 
 
-def padded(model: Llama) -> Llama:
-    """Adds channels and heads of zeros, until every row is a whole number of K blocks.
+def with_unread_outliers(model: Llama, factor: float) -> Llama:
+    """Ends each K block with a group of new channels whose weights are zeros, and puts an outlier there.
+
+    A format with a minimum holds zeros exactly only as a whole group. The outlier is a copy of another
+    channel, times `factor`. The residual stream has it so faint that the norms hardly see it.
+    """
+    import numpy as np
+
+    kept, faint = K_BLOCK - GROUP, 1 / 64
+    old = model.shape
+    wide = padded(model, *(math.ceil(size / kept) * K_BLOCK for size in (old.width, old.ffn)))
+
+    def spread(values: Array, axis: int, copied: float) -> Array:
+        """Moves the padding into the K blocks. Each one's last channel becomes a copy, times `copied`."""
+        places = np.arange(values.shape[axis])
+        order = np.argsort(places % K_BLOCK >= kept, kind="stable").argsort()
+        moved = np.moveaxis(values, axis, 0)[order]
+        moved[K_BLOCK - 1 :: K_BLOCK] = moved[OUTLIERS] * copied
+        return np.ascontiguousarray(np.moveaxis(moved, 0, axis))
+
+    rows = {"attn_output": faint, "ffn_down": faint, "ffn_gate": 1, "ffn_up": factor}
+    tensors = {}
+    for name, values in wide.tensors.items():
+        role = name.split(".")[-2]
+        copied = factor / faint if values.ndim == 1 else faint if role == "token_embd" else 0
+        moved = values if role == "attn_output" else spread(values, -1, copied)
+        tensors[name] = spread(moved, 0, rows[role]) if role in rows else moved
+    return replace(wide, tensors=tensors)
+
+
+def padded(model: Llama, width: int = 0, ffn: int = 0) -> Llama:
+    """Adds channels and heads of zeros, until every row is a whole number of K blocks, or the size given.
 
     The norms then divide by more channels, which their gains and epsilon make up for.
     """
@@ -50,7 +81,8 @@ def padded(model: Llama) -> Llama:
     kv_heads = old.kv_heads
     while kv_heads * group * old.head_size % K_BLOCK:
         kv_heads += 1
-    new = replace(old, width=old.width + -old.width % K_BLOCK, heads=kv_heads * group, kv_heads=kv_heads)
+    width = width or old.width + -old.width % K_BLOCK
+    new = replace(old, width=width, ffn=ffn or old.ffn, heads=kv_heads * group, kv_heads=kv_heads)
     share = old.width / new.width
     queries, keys = new.heads * new.head_size, new.kv_heads * new.head_size
     shapes = {
@@ -58,6 +90,8 @@ def padded(model: Llama) -> Llama:
         "attn_k": (keys, new.width),
         "attn_v": (keys, new.width),
         "attn_output": (new.width, queries),
+        "ffn_gate": (new.ffn, new.width),
+        "ffn_up": (new.ffn, new.width),
         "ffn_down": (new.width, new.ffn),
     }
 
