@@ -22,9 +22,13 @@ DEVICE int lane_index() {
     return static_cast<int>(threadIdx.x % WARP);
 }
 
-/* The shuffle tells the compiler that the index is the same in every lane. */
+/* Tells the compiler that all lanes have the same value, which can then stay in a uniform register. */
+DEVICE int uniform(int value) {
+    return __shfl_sync(ALL_LANES, value, 0);
+}
+
 DEVICE int warp_index() {
-    return __shfl_sync(ALL_LANES, static_cast<int>(threadIdx.x) / WARP, 0);
+    return uniform(static_cast<int>(threadIdx.x) / WARP);
 }
 
 /* Returns the value, but hides from the compiler where it came from. */

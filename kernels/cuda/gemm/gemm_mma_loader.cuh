@@ -67,8 +67,7 @@ template <int WARP_TOKENS, int TILES> struct tile_loader {
           work(all, context, laid_out.jobs, blockIdx.x) {
         const warp_tile first = warp_tile_at(0);
         part = static_cast<int>(first.part - args.parts);
-        /* The shuffle lets it stay in a uniform register. */
-        work.expert_tile.first = __shfl_sync(ALL_LANES, work.expert_tile.first, 0);
+        work.expert_tile.first = uniform(work.expert_tile.first);
         inner_end = HAS_TMA && tma.exist ? 0 : min(work.end_k_block, layout.inner_k_blocks[part]);
         if (HAS_TMA && threadIdx.x == 0) {
             state.part = part;

@@ -160,7 +160,6 @@ struct gemv_job {
         } else {
             expert_tile = routed_expert_tile(args, ctx, expert_tile.first);
         }
-        const auto uniform = [](int value) { return __shfl_sync(ALL_LANES, value, 0); };
         expert_tile = {uniform(expert_tile.expert), uniform(expert_tile.first), uniform(expert_tile.count), 0};
         const int64_t expert = ls_is_expert(&args.experts, expert_tile.expert) ? expert_tile.expert : 0;
         matrices[0] += expert * part->rows * part->row_bytes;

@@ -9,11 +9,6 @@
 
 #include <type_traits>
 
-/* Tells the compiler that all lanes have the same value, which can then stay in a uniform register. */
-DEVICE int uniform(int value) {
-    return __shfl_sync(ALL_LANES, value, 0);
-}
-
 /* What one kernel is compiled for: a row of config/decode_tiles.h, and an enum ls_decode_caches. */
 template <int ROWS_, int VALUES_, int KEYS_, int WARPS_, bool WGMMA_, int CACHES_> struct decode_shape {
     static constexpr int ROWS = ROWS_, VALUES = VALUES_, KEYS = KEYS_, CACHES = CACHES_, WARPS = WARPS_,
